@@ -1,0 +1,39 @@
+#include <csignal>
+#include <cstdio>
+
+#include <pybind11/stl.h>
+
+#include "bindings/bindings.hpp"
+#include "devices/gpu.hpp"
+#include "errors.hpp"
+#include "limits.hpp"
+#include "options/option_table.hpp"
+#include "options/words.hpp"
+#include "platform/signals.hpp"
+
+PYBIND11_MODULE(_core, module) {
+    using namespace xdist;
+    module.doc() = "The C++ core of xeus-distributed. Not a public interface.";
+    pybind11::register_local_exception<usage_error>(module, "Refusal");
+    bind_shared_memory(module);
+    bind_session(module);
+    bind_line_writer(module);
+
+    module.attr("VERSION") = XDIST_VERSION;
+    module.attr("STACK_SIGNAL") = stack_signal;
+    module.attr("CELL_LIMIT") = limits::cell;
+    module.attr("MESSAGE_LIMIT") = limits::message;
+    module.attr("SWEEP_LIMIT") = limits::sweep_items;
+    module.def("option_names", option_names);
+    module.def("option_help", option_help);
+    module.def("nearest", nearest);
+    module.def("format_bytes", format_bytes);
+    module.def("command_words", [](std::string_view line) {
+        strings words;
+        for (auto& found : option_words(line)) { words.push_back(std::move(found.text)); }
+        return words;
+    });
+    module.def("holds_cuda_context", holds_cuda_context);
+    module.def("die_with_parent", [] { signal_when_parent_ends(SIGKILL); });
+    module.def("flush_c_streams", [] { return std::fflush(nullptr) == 0; });
+}

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "devices/gpu.hpp"
+#include "platform/environment.hpp"
+#include "platform/files.hpp"
+
+namespace xdist {
+/// A GPU that CUDA would show to a process.
+struct visible_gpu {
+    /// Selects it in CUDA_VISIBLE_DEVICES.
+    std::string selector;
+    /// Empty, like the fields after it, where CUDA's order leaves open which GPU an index means.
+    std::string uuid;
+    std::string name;
+    std::uint64_t total_memory = 0;
+    std::uint64_t used_memory = 0;
+    std::uint64_t own_memory = 0;
+
+    bool is_mig() const { return uuid.starts_with("MIG-"); }
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(visible_gpu, selector, uuid, name, total_memory, used_memory, own_memory)
+
+/// The accelerators of one node.
+struct inventory {
+    std::vector<visible_gpu> gpus;
+    int tpu_chips = 0;
+    /// Why there are no GPUs.
+    std::string problem;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(inventory, gpus, tpu_chips, problem)
+
+/// Applies CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER as CUDA does.
+inventory visible_gpus(const driver_report& driver, const environment& variables);
+int count_tpu_chips(const environment& variables, const fs::path& pci_devices = "/sys/bus/pci/devices");
+inventory discover_devices(const environment& variables);
+}

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstddef>
+
+/// Every limit that docs/reference.md states.
+namespace xdist::limits {
+inline constexpr std::size_t kib = 1024;
+inline constexpr std::size_t mib = 1024 * kib;
+inline constexpr std::size_t gib = 1024 * mib;
+
+inline constexpr int ranks_per_node = 1024;
+inline constexpr int nodes = 1024;
+inline constexpr int sweep_items = 10'000;
+inline constexpr std::size_t option_line = 64 * kib;
+inline constexpr std::size_t cell = 4 * mib;
+inline constexpr std::size_t message = 64 * mib;
+inline constexpr std::size_t shown_line = 64 * kib;
+inline constexpr std::size_t unthrottled_line = 8 * mib;
+inline constexpr std::size_t log_file = gib;
+inline constexpr std::size_t output_between_cells = mib;
+}

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "platform/environment.hpp"
+#include "text/strings.hpp"
+
+namespace xdist {
+/// What a cell asked for. An empty text or optional means that the option has its default.
+struct cell_options {
+    std::optional<int> nprocs;
+    std::string init;
+    std::optional<std::vector<int>> gpus;
+    strings args;
+    environment env;
+    std::optional<double> timeout;
+    strings push;
+    strings pull;
+    strings gather;
+    std::optional<std::vector<int>> show;
+    std::string logs;
+    bool throttle = true;
+    std::string group;
+    std::optional<std::vector<int>> ranks;
+    std::string each;
+    std::string as;
+    std::optional<int> nodes;
+    strings slurm;
+    bool standby = true;
+    /// The options written on the cell's own line, as opposed to configured defaults.
+    std::set<std::string> given;
+
+    bool is_sweep() const { return !each.empty(); }
+    bool on_slurm() const { return nodes.has_value(); }
+    const char* noun() const { return is_sweep() ? "trial" : "rank"; }
+};
+}

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "options/cell_options.hpp"
+
+namespace xdist {
+struct option_spec {
+    std::string name;
+    std::string usage;
+    std::string meaning;
+    std::string fallback;
+    /// Throws `usage_error` with what the value should have been.
+    void (*apply)(cell_options&, const std::string& value);
+};
+
+const std::vector<option_spec>& option_table();
+strings option_names();
+/// The table as `%%distributed?` shows it.
+std::string option_help();
+}

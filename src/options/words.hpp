@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "text/strings.hpp"
+
+namespace xdist {
+/// One word of an option line, without its quotes.
+struct word {
+    std::string text;
+    /// Where its first unquoted '=' is, or npos.
+    std::size_t equals = std::string::npos;
+    bool quoted = false;
+};
+
+/// Splits an option line at blanks of any kind. `{...}` stays whole, and a word that starts with '#' ends the line.
+std::vector<word> option_words(std::string_view line);
+/// Splits as a POSIX shell does, and expands nothing. `option` is for the error message.
+strings shell_words(std::string_view text, std::string_view option);
+/// The candidate that takes the fewest edits to reach.
+std::string nearest(std::string_view text, const strings& candidates);
+}

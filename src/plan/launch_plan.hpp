@@ -1,0 +1,43 @@
+#pragma once
+
+#include "devices/inventory.hpp"
+#include "options/cell_options.hpp"
+
+namespace xdist {
+/// How many processes run at once on a node, and on what. A slot is a local rank, or a sweep's lane.
+struct launch_plan {
+    int slots = 0;
+    std::vector<visible_gpu> gpus;
+    bool is_sweep = false;
+    bool is_group = false;
+    bool on_tpu = false;
+    /// Whether CUDA_VISIBLE_DEVICES has to be set for the ranks to see just `gpus`.
+    bool masks_gpus = false;
+    /// The user's `env=`.
+    environment variables;
+    strings notices;
+
+    /// Null on the CPU.
+    const visible_gpu* gpu_of(int slot) const;
+    std::string device_of(int slot) const;
+};
+
+/// Throws `usage_error` if the node cannot give what the options ask for.
+launch_plan make_plan(const cell_options& options, const inventory& devices);
+/// Throws `usage_error` if `show=` or `ranks=` names a member past `count`.
+void check_indices(const cell_options& options, int count);
+
+struct placement {
+    int node = 0;
+    int nodes = 1;
+    int slot = 0;
+    std::string master_address;
+    int master_port = 0;
+    /// For JAX's coordinator, which cannot share torch's port.
+    int second_port = 0;
+    std::string run_id;
+};
+
+/// What a process gets on top of `inherited`: torchrun's variables, its GPUs and the user's `env=`.
+environment rank_variables(const launch_plan& plan, const placement& place, const environment& inherited);
+}

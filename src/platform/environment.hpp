@@ -1,0 +1,14 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+namespace xdist {
+using environment = std::map<std::string, std::string>;
+
+environment own_environment();
+std::optional<std::string> lookup(const environment& variables, const std::string& name);
+/// TMPDIR, or /tmp.
+std::string temp_folder(const environment& variables);
+}

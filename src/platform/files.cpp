@@ -1,0 +1,42 @@
+#include "platform/files.hpp"
+
+#include <cstdlib>
+#include <fstream>
+#include <sstream>
+
+#include <fcntl.h>
+
+#include "platform/descriptor.hpp"
+
+namespace xdist {
+namespace {
+void store(const fs::path& path, std::string_view bytes, int mode) {
+    const auto action = "cannot write " + path.string();
+    const descriptor file(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK | mode, 0600), action);
+    write_all(file.get(), bytes, action);
+}
+}
+
+std::string read_file(const fs::path& path) {
+    std::ostringstream text;
+    text << std::ifstream(path, std::ios::binary).rdbuf();
+    return text.str();
+}
+
+void write_file(const fs::path& path, std::string_view bytes) { store(path, bytes, O_TRUNC); }
+
+void append_file(const fs::path& path, std::string_view bytes) { store(path, bytes, O_APPEND); }
+
+fs::path make_private_folder(const fs::path& parent) {
+    auto name = (fs::absolute(parent) / "xdist-XXXXXX").string();
+    if (::mkdtemp(name.data()) == nullptr) { throw_errno("cannot write to the temp folder " + parent.string() + " (set TMPDIR to another)"); }
+    return name;
+}
+
+void remove_folder(const fs::path& folder) noexcept {
+    std::error_code ignored;
+    fs::remove_all(folder, ignored);
+}
+
+fs::path own_executable() { return fs::read_symlink("/proc/self/exe"); }
+}

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace xdist {
+namespace fs = std::filesystem;
+
+/// Empty if the file cannot be read.
+std::string read_file(const fs::path& path);
+/// Both create the file for its owner alone.
+void write_file(const fs::path& path, std::string_view bytes);
+void append_file(const fs::path& path, std::string_view bytes);
+/// A new folder under `parent` that only its owner can enter.
+fs::path make_private_folder(const fs::path& parent);
+void remove_folder(const fs::path& folder) noexcept;
+fs::path own_executable();
+}

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <sys/types.h>
+
+#include "platform/environment.hpp"
+#include "platform/time.hpp"
+#include "text/strings.hpp"
+
+namespace xdist {
+/// How a process ended: by `signal` if that is not 0, else with `code`.
+struct exit_status { pid_t pid = 0; int code = 0; int signal = 0; };
+
+/// Starts `command` in a process group of its own, with default signals. `descriptors[n]` becomes its
+/// descriptor n, and -1 means /dev/null. Throws if the program cannot be run.
+pid_t spawn(const strings& command, const environment& variables, const std::vector<int>& descriptors);
+/// Any child that has ended, without waiting.
+std::optional<exit_status> reap_any();
+exit_status wait_for(pid_t child);
+/// Makes orphaned descendants our children, so that `kill_descendants` finds those in other sessions.
+void adopt_orphans();
+/// Only for a process that has called `adopt_orphans`. Returns once all are gone.
+void kill_descendants();
+
+std::optional<std::string> find_program(const std::string& name, const environment& variables);
+/// What a short command prints. It is killed at the deadline.
+std::string output_of(const strings& command, const environment& variables, time_point deadline);
+}

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "platform/descriptor.hpp"
+
+namespace xdist {
+/// An anonymous file in memory. It has no name to clean up and does not count against /dev/shm.
+class memory_file {
+public:
+    memory_file();
+    void append(std::string_view bytes);
+    /// Forbids every later change, so that all readers can share the pages.
+    void seal() const;
+    /// Opens the file from another process of the same user, while this object lives.
+    std::string path() const;
+    std::uint64_t size() const { return m_size; }
+
+private:
+    descriptor m_file;
+    std::uint64_t m_size = 0;
+};
+
+/// A copy-on-write view of a whole file. It holds no descriptor and outlives the file's owner.
+class mapping {
+public:
+    explicit mapping(const std::string& path);
+    mapping(const mapping&) = delete;
+    mapping& operator=(const mapping&) = delete;
+    ~mapping();
+
+    char* data() const { return m_data; }
+    std::size_t size() const { return m_size; }
+
+private:
+    char* m_data = nullptr;
+    std::size_t m_size = 0;
+};
+
+/// Throws if copying `bytes` would leave so little memory that Linux might kill a process.
+void require_memory(std::uint64_t bytes);
+}

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <csignal>
+#include <initializer_list>
+#include <string>
+#include <vector>
+
+#include <sys/types.h>
+
+#include "platform/descriptor.hpp"
+
+namespace xdist {
+/// Makes a rank write its Python stack. A real-time signal, because frameworks use SIGUSR1 and SIGUSR2.
+inline constexpr int stack_signal = 57;
+/// Sent by Linux when a thread of the parent ends; see `parent_watch`.
+inline constexpr int parent_signal = SIGUSR1;
+
+std::string signal_name(int number);
+void signal_main_thread(pid_t process, int number);
+void signal_when_parent_ends(int number);
+
+/// Blocks every signal in this thread, and so in the threads that it starts, while it lives.
+class signals_blocked {
+public:
+    signals_blocked();
+    signals_blocked(const signals_blocked&) = delete;
+    signals_blocked& operator=(const signals_blocked&) = delete;
+    ~signals_blocked();
+
+private:
+    sigset_t m_before{};
+};
+
+/// Turns signals into a descriptor to poll. Make it before any thread.
+class signal_queue {
+public:
+    signal_queue(std::initializer_list<int> numbers);
+    int get() const { return m_source.get(); }
+    std::vector<int> take() const;
+
+private:
+    descriptor m_source;
+};
+
+/// Notices the parent's death, even by SIGKILL. A pipe would not: the parent's forks hold it open.
+/// `parent_signal` also comes when only one of its threads ends, so ask `lost` after each.
+class parent_watch {
+public:
+    explicit parent_watch(pid_t parent);
+    bool lost() const;
+
+private:
+    pid_t m_parent;
+};
+}

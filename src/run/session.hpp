@@ -1,0 +1,55 @@
+#pragma once
+
+#include "options/parser.hpp"
+#include "run/job.hpp"
+#include "run/temp_space.hpp"
+
+namespace xdist {
+/// A group ended between cells. It is thrown once, at the group's next cell.
+class group_lost : public std::runtime_error {
+public:
+    explicit group_lost(const failure_report& obituary) : std::runtime_error(obituary.headline), m_report(std::make_shared<failure_report>(obituary)) {}
+    const failure_report& report() const { return *m_report; }
+
+private:
+    std::shared_ptr<const failure_report> m_report;
+};
+
+/// All that one kernel keeps between cells: defaults, groups and standby ranks. It is for one thread.
+class session {
+public:
+    explicit session(std::string agent_program, clock::duration standby_life = 10min);
+
+    cell_options parse(std::string_view line, const expander& expand) const;
+    /// The options for `%distributed check`: of the defaults, only those that choose hardware apply.
+    cell_options check_options(std::string_view line, const expander& expand, const environment& variables) const;
+    /// Adds to the defaults, or clears them for "reset". Returns them as a line.
+    std::string configure(std::string_view line, const expander& expand);
+
+    /// Throws what `start` would throw for these options, before the caller spends time on the cell's data.
+    /// True if the cell joins a group that already runs.
+    bool check(const cell_options& options, const environment& variables);
+    /// The cell runs on the job that this returns until `finish`.
+    std::shared_ptr<job> start(cell_request request);
+    /// Takes the cell off its job, and starts standby ranks for the next one.
+    std::unique_ptr<run> finish(job& worker);
+
+    bool has_group(const std::string& name) const { return m_groups.contains(name); }
+    /// No name: every group and standby rank. Returns what was stopped, in words.
+    std::string stop(const std::string& group);
+    /// Ends every process and removes the temp folders.
+    void close();
+    std::string status(const environment& variables) const;
+
+private:
+    job* live_group(const std::string& name);
+    std::shared_ptr<job> new_job(const cell_request& request, const launch_plan& plan, bool stand_by);
+
+    std::string m_agent_program;
+    clock::duration m_standby_life;
+    settings m_defaults;
+    temp_space m_temp;
+    std::map<std::string, std::shared_ptr<job>> m_groups;
+    std::shared_ptr<job> m_standby;
+};
+}

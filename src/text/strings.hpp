@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <sstream>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace xdist {
+using strings = std::vector<std::string>;
+
+template <class... Parts> std::string concat(const Parts&... parts) {
+    std::ostringstream text;
+    (text << ... << parts);
+    return text.str();
+}
+
+std::string join(const strings& parts, std::string_view separator);
+/// Keeps empty parts, so that "a,,b" has three.
+strings split(std::string_view text, char separator);
+std::string_view trim(std::string_view text);
+bool contains(std::string_view text, std::string_view part);
+/// Nothing unless the whole text is one decimal integer.
+std::optional<std::int64_t> to_integer(std::string_view text);
+
+/// "rank 3" or "ranks 0, 2-7", with `noun` in the singular.
+std::string name_ranks(std::string_view noun, std::vector<int> ranks);
+/// "1 rank" or "2 ranks".
+std::string counted(std::uint64_t count, std::string_view noun);
+std::string format_bytes(std::uint64_t bytes);
+std::string format_seconds(double seconds);
+std::string escape_html(std::string_view text);
+}
