@@ -1,0 +1,39 @@
+"""The `xeus-distributed` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+from . import _core, colab, kernelspec
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="xeus-distributed")
+    parser.add_argument("--version", action="version", version=_core.VERSION)
+    commands = parser.add_subparsers(dest="command", required=True)
+    register = commands.add_parser("register", help="show this environment's kernel to a Jupyter that lives in another")
+    register.add_argument("--prefix", type=Path, help="that Jupyter's environment (default: your own Jupyter folder, which all see)")
+    serve = commands.add_parser("colab", help='start a runtime for Colab\'s "Connect to a local runtime"')
+    serve.add_argument("--port", type=_port, default=8888)
+    arguments = parser.parse_args()
+    try:
+        if arguments.command == "register":
+            print(f"Registered the kernel in {kernelspec.register(arguments.prefix)}")
+        else:
+            colab.serve(arguments.port)
+    except (OSError, RuntimeError) as error:
+        print(f"xeus-distributed: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 65536:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a port from 1 to 65535")
+    return int(text)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,49 @@
+"""accelerate: one job on CPU ranks too, and a new Accelerator in every cell of a group."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+from ..rank import link
+from . import instance_of, refuse_launcher_object
+
+
+def reduce(value: Any, _pickler: Any) -> Any:
+    if instance_of(value, "accelerate.accelerator", "Accelerator"):
+        refuse_launcher_object(value)
+    return NotImplemented
+
+
+def patch_state(state: Any) -> None:
+    """Without `cpu=True`, each CPU rank would decide that it is a job of one process."""
+    original = state.PartialState._prepare_backend
+
+    @functools.wraps(original)
+    def prepare_backend(self: Any, cpu: bool = False, *more: Any, **options: Any) -> Any:
+        backend, kind = original(self, cpu, *more, **options)
+        if kind == state.DistributedType.NO and link.world_size > 1 and link.is_rank():
+            return original(self, True, *more, **options)
+        return backend, kind
+
+    state.PartialState._prepare_backend = prepare_backend
+
+
+def patch_accelerator(accelerator: Any) -> None:
+    """Its state is global. It outlives the process group, and refuses other settings in a later cell."""
+    original = accelerator.Accelerator.__init__
+    last_cell = None
+
+    @functools.wraps(original)
+    def init(self: Any, *arguments: Any, **options: Any) -> None:
+        nonlocal last_cell
+        state = sys.modules["accelerate.state"]
+        group_is_gone = state.PartialState._shared_state.get("backend") in ("gloo", "nccl") and not sys.modules["torch.distributed"].is_initialized()
+        if group_is_gone or last_cell not in (None, link.cell_serial):
+            state.AcceleratorState._reset_state(reset_partial_state=group_is_gone)
+            state.GradientState._reset_state()
+        last_cell = link.cell_serial
+        original(self, *arguments, **options)
+
+    accelerator.Accelerator.__init__ = init

@@ -1,0 +1,163 @@
+"""torch.distributed in a rank: its rendezvous, starting it, and getting out of a collective that will never finish."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import gc
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+from ..rank import link
+
+_ADDRESS, _PORT = os.environ.get("MASTER_ADDR", ""), int(os.environ.get("MASTER_PORT", 0))
+_UNUSED_TAG = 0x78646973
+_store: Any = None
+_inits_by_cell: collections.Counter[int] = collections.Counter()
+_severed = False
+
+
+def _distributed() -> Any:
+    """This module is imported while torch is, so it cannot import torch itself."""
+    return sys.modules["torch.distributed"]
+
+
+def patch_rendezvous(rendezvous: Any) -> None:
+    """torchrun hosts the store for its workers. Here rank 0 does, once, with fresh keys for every init."""
+    original = rendezvous._create_c10d_store
+
+    @functools.wraps(original)
+    def create_store(host: str, port: int, rank: int, world_size: int, timeout: timedelta, *more: Any, **options: Any) -> Any:
+        is_ours = link.is_rank() and host in (_ADDRESS, "localhost") and (port, rank, world_size) == (_PORT, link.rank, link.world_size)
+        return _meet(timeout) if is_ours else original(host, port, rank, world_size, timeout, *more, **options)
+
+    rendezvous._create_c10d_store = create_store
+
+
+def _meet(timeout: timedelta) -> Any:
+    global _store
+    if _store is None:
+        _store = _open_store(timeout)
+    _store.set_timeout(timeout)
+    _inits_by_cell[link.cell_serial] += 1
+    store = _distributed().PrefixStore(f"{link.cell_serial}.{_inits_by_cell[link.cell_serial]}", _store)
+    store.add("arrived", 1)
+    _wait_until(lambda: store.add("arrived", 0) >= link.world_size, timeout)
+    return store
+
+
+def _open_store(timeout: timedelta) -> Any:
+    options: dict[str, Any] = {"timeout": timeout, "wait_for_workers": False}
+    if link.rank == 0:
+        # Left to itself, torch listens on every interface.
+        listener = socket.create_server((_ADDRESS if link.world_size == link.local_world_size else "", _PORT), backlog=4096)
+        options.update(is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+    else:
+        # torch's own retries start half a second apart.
+        _wait_until(_is_listening, timeout)
+    return _distributed().TCPStore(_ADDRESS, _PORT, **options)
+
+
+def _is_listening() -> bool:
+    with socket.socket() as probe:
+        # A socket that Linux gives the very port which it calls connects to itself.
+        return probe.connect_ex((_ADDRESS, _PORT)) == 0 and probe.getsockname() != probe.getpeername()
+
+
+def _wait_until(condition: Callable[[], bool], timeout: timedelta) -> None:
+    """In Python, where an interrupt can end the wait for a rank that will never come."""
+    start = time.monotonic()
+    while not condition():
+        waited = time.monotonic() - start
+        if waited > timeout.total_seconds():
+            raise TimeoutError(f"not every rank called init_process_group within {timeout}")
+        time.sleep(min(0.0005 + waited / 50, 0.1))
+
+
+def has_started() -> bool:
+    return _store is not None
+
+
+def _is_running() -> bool:
+    is_initialized = getattr(_distributed(), "is_initialized", None)
+    return is_initialized is not None and is_initialized()
+
+
+def start(init: str) -> None:
+    import torch
+
+    from .torch import own_gpu
+
+    has_gpu = torch.cuda.is_available()
+    if init == "nccl" and not has_gpu:
+        raise RuntimeError(f"init=nccl needs CUDA, and torch {torch.__version__} cannot use it here; is it a CPU build?")
+    if init == "auto":
+        gpus = max(torch.cuda.device_count(), int(os.environ["XEUS_DISTRIBUTED_GPUS"])) if has_gpu else 0
+        is_mig = os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-") and link.local_world_size > 1
+        init = "nccl" if gpus >= link.local_world_size and not is_mig else "gloo"
+    if has_gpu:
+        torch.cuda.set_device(own_gpu())
+    if not _is_running():
+        torch.distributed.init_process_group(init, **({"device_id": torch.device("cuda", own_gpu())} if init == "nccl" else {}))
+    elif init not in torch.distributed.get_backend():
+        link.notice(f"the group's process group already runs on {torch.distributed.get_backend()}, so init={init} does nothing")
+
+
+def _groups() -> list[Any]:
+    return list(_distributed().distributed_c10d._world.pg_map) if _is_running() else []
+
+
+def _calls_made(group: Any) -> int:
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0
+
+
+def progress() -> int | None:
+    """How many collectives this rank has begun, or -1 after `sever`. Ranks that differ can never meet again."""
+    if _severed:
+        return -1
+    return _calls_made(_distributed().group.WORLD) if _is_running() else None
+
+
+def call_at(frame: FrameType) -> str:
+    """A token that stays the same only while the thread stays in one collective call. Empty outside any."""
+    filename, function = frame.f_code.co_filename, frame.f_code.co_name
+    is_collective = "/torch/distributed/" in filename or filename.endswith("/nn/parallel/distributed.py") or function == "_wait_until"
+    # DDP waits inside the backward pass, and NCCL's collectives block whoever next waits for the GPU.
+    waits_for_one = _is_running() and "/torch/" in filename and function in ("_engine_run_backward", "backward", "synchronize")
+    return f"{id(frame)}:{frame.f_lasti}:{sum(map(_calls_made, _groups()))}" if is_collective or waits_for_one else ""
+
+
+def sever() -> None:
+    """From another thread: makes every collective that waits on or in this rank fail."""
+    global _severed
+    for group in _groups():
+        _severed = True
+        backend = _distributed().get_backend(group)
+        # Both ways end in an error by design, and one group's must not spare the next.
+        if "nccl" in backend:
+            with contextlib.suppress(Exception):
+                group.abort()
+        if "gloo" in backend and group.size() > 1:
+            with contextlib.suppress(Exception):
+                # gloo cannot abort, but it closes all its connections when any wait times out.
+                group.recv([sys.modules["torch"].zeros(1, device="cpu")], (group.rank() + 1) % group.size(), _UNUSED_TAG).wait(timedelta(milliseconds=10))
+
+
+def discard() -> None:
+    """Forgets a lost process group, so that a new one can start."""
+    global _severed
+    if _is_running():
+        sever()
+        _distributed().destroy_process_group()
+    _severed = False
+    gc.collect()

@@ -1,0 +1,55 @@
+"""Keras 3: the notebook's own layers, the rank's GPU, and a warning for `fit`, which knows nothing of ranks."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+from ..rank import link
+from . import instance_of
+
+
+def reduce(value: Any, pickler: Any) -> Any:
+    if not instance_of(value, "keras.src.layers.layer", "Layer"):
+        return NotImplemented
+    parts = [*value._flatten_layers(), getattr(value, "loss", None), getattr(value, "optimizer", None)]
+    parts += [getattr(layer, "activation", None) for layer in value._flatten_layers()]
+    code = [part if hasattr(part, "__name__") else type(part) for part in parts]
+    # Keras saves its own archive, which names these and does not hold them.
+    custom = {one.__name__: one for one in code if getattr(one, "__module__", None) == "__main__"}
+    if pickler.for_digest:
+        # That archive holds the time, so it never compares equal.
+        return tuple, ([custom, repr(value.get_config()), value.get_weights()],)
+    return _rebuild, (custom, *value.__reduce__())
+
+
+def _rebuild(custom: dict[str, Any], load: Any, arguments: tuple[Any, ...]) -> Any:
+    import keras
+
+    registered = {keras.saving.get_registered_name(one): one for one in custom.values()}
+    with keras.saving.custom_object_scope({**custom, **registered}):
+        return load(*arguments)
+
+
+def patch_device(core: Any) -> None:
+    if core.DEFAULT_DEVICE == "cuda":
+        from .torch import own_gpu
+
+        core.DEFAULT_DEVICE = f"cuda:{own_gpu()}"
+
+
+def patch_fit(trainer: Any) -> None:
+    original = trainer.TorchTrainer.fit
+
+    @functools.wraps(original)
+    def fit(self: Any, *arguments: Any, **options: Any) -> Any:
+        wrapper = sys.modules["torch"].nn.parallel.DistributedDataParallel
+        if link.world_size > 1 and not any(isinstance(part, wrapper) for part in self.modules()):
+            link.notice(
+                f"Keras's fit() shares no gradients, so each of the {link.world_size} ranks trains a model of its own; "
+                "for one model, wrap it in DistributedDataParallel and write the training loop"
+            )
+        return original(self, *arguments, **options)
+
+    trainer.TorchTrainer.fit = fit

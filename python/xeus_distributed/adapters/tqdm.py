@@ -1,0 +1,15 @@
+"""tqdm: every bar of a rank is drawn on that rank's one live line."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def patch_cursor(std: Any) -> None:
+    """A nested bar reaches its row by printing newlines, each of which would end a line in the cell."""
+    std.tqdm.moveto = lambda self, rows: None
+
+
+def patch_widget(notebook: Any) -> None:
+    """Widgets cannot live in a rank."""
+    notebook.tqdm = notebook.tqdm_notebook = notebook.std_tqdm

@@ -1,0 +1,115 @@
+"""`%distributed export`: the last distributed cell as a script that runs under plain torchrun."""
+
+from __future__ import annotations
+
+import builtins
+import inspect
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from .. import _core
+from ..notebook import outgoing
+from ..notebook.body import Body
+from .prelude import Prelude
+
+_STARTS = {
+    "gloo": '    torch.cuda.set_device(_local_rank % torch.cuda.device_count())\ntorch.distributed.init_process_group("gloo")',
+    "nccl": '    torch.cuda.set_device(_local_rank)\ntorch.distributed.init_process_group("nccl")',
+    "auto": "    torch.cuda.set_device(_local_rank % torch.cuda.device_count())\n"
+    'torch.distributed.init_process_group("nccl" if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")',
+}
+
+
+def export(shell: Any, last_cell: tuple[_core.Options, Body, set[str]] | None, words: list[str]) -> None:
+    files = [word for word in words if word not in ("-f", "--force")]
+    if len(files) != 1 or files[0].startswith("-"):
+        raise UsageError("export takes one file name, and -f to overwrite it: %distributed export train.py")
+    if last_cell is None:
+        raise UsageError("no distributed cell has run yet")
+    options, body, replaced = last_cell
+    if options.each:
+        raise UsageError("cannot export a sweep: torchrun runs one job")
+    if compile(body.tree, body.label, "exec", body.flags, dont_inherit=True).co_flags & inspect.CO_COROUTINE:
+        raise UsageError("cannot export a cell with top-level await, which a script cannot have; use asyncio.run")
+    script = Path(files[0]).expanduser()
+    data = script.parent / f"{script.stem}_data.pkl"
+
+    selection = outgoing.select(shell, body, options, set())
+    prelude = Prelude(selection, body, data.name)
+    outputs = {script: _script(script.name, options, body, selection, prelude).encode()}
+    if prelude.data:
+        outputs[data] = prelude.data
+    _write(outputs, overwrite=len(files) < len(words))
+    print(f"Wrote {' and '.join(map(str, outputs))}. Run it with:\n  {_command(str(script), options)}")
+    for caveat in _caveats(options, body, selection, replaced):
+        print(f"[distributed] {caveat}", file=sys.stderr)
+
+
+def _command(script: str, options: _core.Options) -> str:
+    return shlex.join(["torchrun", "--standalone", f"--nproc-per-node={options.nprocs or 'gpu'}", script, *options.args])
+
+
+def _script(name: str, options: _core.Options, body: Body, selection: outgoing.Selection, prelude: Prelude) -> str:
+    command = " ".join(_command(name, options).splitlines())
+    futures = "".join(f"from __future__ import {feature}\n\n" for feature in body.futures)
+    variables = {**{key: value for key, value in os.environ.items() if key == "KERAS_BACKEND"}, **options.env}
+    setup = [f"os.environ[{key!r}] = {value!r}" for key, value in variables.items()]
+    setup += [f'{one} = int(os.environ["{one.upper()}"])' for one in ("rank", "local_rank", "world_size") if one not in selection.surveys]
+    sections = [f"# Run with: {command}\n{futures}import os", "\n".join(setup), _start(options.init), prelude.text, _cell_text(body)]
+    return "\n\n".join(section for section in sections if section) + "\n"
+
+
+def _start(init: str) -> str:
+    if init in _STARTS:
+        start = f"import torch.distributed\n\nif torch.cuda.is_available():\n{_STARTS[init]}"
+        return start.replace("_local_rank", 'int(os.environ["LOCAL_RANK"])')
+    if init == "xla":
+        return 'import torch.distributed\nimport torch_xla.distributed.xla_backend\n\ntorch.distributed.init_process_group("xla", init_method="xla://")'
+    if init == "jax":
+        return (
+            "import jax\n\n# torchrun's own store has MASTER_PORT.\n"
+            "jax.distributed.initialize(\n"
+            """    f"{os.environ['MASTER_ADDR']}:{int(os.environ['MASTER_PORT']) + 1}",\n"""
+            '    int(os.environ["WORLD_SIZE"]),\n    int(os.environ["RANK"]),\n    [int(os.environ["LOCAL_RANK"])],\n)'
+        )
+    return ""
+
+
+def _cell_text(body: Body) -> str:
+    lines = [line for line in body.text.split("\n")[1:] if not line.startswith("from __future__ import")]
+    return "\n".join(["# The distributed cell.", *lines]).rstrip()
+
+
+def _caveats(options: _core.Options, body: Body, selection: outgoing.Selection, replaced: set[str]) -> list[str]:
+    known = {*selection.surveys, *vars(builtins), *body.usage.stored, "rank", "local_rank", "world_size", "__file__"} - {"display"}
+    missing = sorted(body.usage.required - known)
+    return [
+        *(f"`{name}` is exported as it is now, with the result that the cell brought back" for name in sorted(replaced)),
+        *(f"`{name}` is not exported: it exists only in ranks, so define it in the script" for name in missing),
+        *(["pull= and gather= are not exported: save what you need in the script"] if options.pull or options.gather else []),
+        *(f"{name}= is not exported: give it to torchrun or to the scheduler" for name in ("gpus", "nodes", "slurm", "timeout", "ranks") if name in options.given),
+    ]
+
+
+def _write(outputs: dict[Path, bytes], overwrite: bool) -> None:
+    for path in outputs:
+        if path.is_dir() or (os.path.lexists(path) and not overwrite):
+            raise UsageError(f"{path} is a folder" if path.is_dir() else f"{path} exists; add -f to overwrite it")
+    # Renamed into place, so that a full disk cannot cost the old files.
+    drafts = {path: path.with_name(f".{path.name}.{os.getpid()}") for path in outputs}
+    try:
+        for path, contents in outputs.items():
+            drafts[path].write_bytes(contents)
+        for path, draft in drafts.items():
+            draft.replace(path)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        for draft in drafts.values():
+            if draft.exists():
+                draft.unlink()

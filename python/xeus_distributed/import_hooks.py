@@ -1,0 +1,59 @@
+"""Runs a function once a module has been imported, without importing it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+Hook = Callable[[Any], None]
+_waiting: dict[str, list[Hook]] = {}
+
+
+def when_imported(name: str, hook: Hook) -> None:
+    """The hook gets the module before whoever imports it does."""
+    if name in sys.modules:
+        hook(sys.modules[name])
+        return
+    _waiting.setdefault(name, []).append(hook)
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+
+
+class _Loader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        for hook in _waiting.pop(module.__spec__.name, []):
+            hook(module)
+
+
+class _Finder:
+    def __init__(self) -> None:
+        # Other libraries' finders also ask all the rest, and so would ask this one again.
+        self._finding: set[str] = set()
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in _waiting or name in self._finding:
+            return None
+        self._finding.add(name)
+        try:
+            for finder in sys.meta_path:
+                spec: Any = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                if spec is not None:
+                    spec.loader = spec.loader and _Loader(spec.loader)
+                    return spec
+            return None
+        finally:
+            self._finding.discard(name)
+
+
+_FINDER = _Finder()

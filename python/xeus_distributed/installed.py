@@ -1,0 +1,19 @@
+"""Tells installed code from the user's own, which may be edited between two cells."""
+
+from __future__ import annotations
+
+import functools
+import os
+import site
+import sysconfig
+
+
+@functools.cache
+def install_folders() -> tuple[str, ...]:
+    folders = {sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), site.getusersitepackages(), *site.getsitepackages()}
+    # Our own package counts even where it is run from a checkout.
+    return tuple(os.path.join(folder, "") for folder in (*folders, os.path.dirname(__file__)))
+
+
+def is_installed_file(path: str) -> bool:
+    return path.startswith(install_folders())

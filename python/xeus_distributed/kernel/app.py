@@ -1,0 +1,77 @@
+"""xeus-python's IPython shell, brought to what people expect from ipykernel."""
+
+from __future__ import annotations
+
+import codecs
+import faulthandler
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from xeus_python_shell.compiler import XCachingCompiler
+from xeus_python_shell.display import XDisplayHook, XDisplayPublisher
+from xeus_python_shell.shell import XPythonShell, XPythonShellApp
+
+from ..streams import use_line_writers
+from .cells import Cells
+
+
+class ZMQInteractiveShell(XPythonShell):  # type: ignore[misc]
+    """Named as ipykernel's shell is, because libraries such as rich recognise a notebook by that name."""
+
+    report_error: Callable[[str, str, list[str]], None]
+
+    def _showtraceback(self, kind: Any, error: Any, lines: list[str]) -> None:
+        try:
+            message = str(error)
+        except Exception:
+            message = "<exception str() failed>"
+        name, message, *lines = (text.encode(errors="replace").decode() for text in (kind.__name__, message, *lines))
+        self.last_error = [name, message, lines]
+        # At once and not with the reply, so that errors in widgets' handlers show too.
+        self.report_error(name, message, lines)
+
+    def ask_exit(self) -> None:
+        self.exit_now = True
+        self.payload_manager.write_payload({"source": "ask_exit", "keepkernel": False})
+
+    def set_next_input(self, text: str, replace: bool = False) -> None:
+        self.payload_manager.write_payload({"source": "set_next_input", "text": text, "replace": replace})
+
+
+class KernelApp(XPythonShellApp):  # type: ignore[misc]
+    def initialize(self, use_jedi: bool = False, argv: list[str] | None = None) -> None:
+        # A crash must be told to the terminal: nothing will be left to read the cell's pipes.
+        faulthandler.enable(os.dup(2))
+        codecs.register_error("replacement_character", _replacement_character)
+        use_line_writers("replacement_character")
+        # Commands run with `!` get a terminal, and must not wait in a pager.
+        os.environ.update(TERM="xterm-color", CLICOLOR="1", PAGER="cat", GIT_PAGER="cat")
+        super().initialize(use_jedi, [])
+
+    def init_shell(self, use_jedi: bool = False) -> None:
+        # tqdm and transformers look for this section to decide that they can use widgets.
+        self.config.IPKernelApp.parent_appname = "xdistributed"
+        self.shell = ZMQInteractiveShell.instance(
+            use_jedi,
+            parent=self,
+            profile_dir=self.profile_dir,
+            display_pub_class=XDisplayPublisher,
+            displayhook_class=XDisplayHook,
+            compiler_class=XCachingCompiler,
+            user_ns=self.user_ns,
+        )
+        self.shell.report_error = lambda name, message, lines: print(*lines, sep="\n", file=sys.stderr)
+
+    def connect(self, ask_user: Callable[[str, bool], str | None], publish_error: Callable[[str, str, list[str]], None]) -> None:
+        """Called by the C++ interpreter once xeus-python has set the shell up."""
+        self.shell.report_error = publish_error
+        self.cells = Cells(self.shell, ask_user)
+        self.shell.extension_manager.load_extension("xeus_distributed")
+        # Left out of the loaded ones, so that `%load_ext xeus_distributed` is silent.
+        self.shell.extension_manager.loaded.discard("xeus_distributed")
+
+
+def _replacement_character(error: Any) -> tuple[bytes, int]:
+    return "\N{REPLACEMENT CHARACTER}".encode() * (error.end - error.start), error.end

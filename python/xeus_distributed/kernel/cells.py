@@ -1,0 +1,132 @@
+"""Runs cells inside one asyncio loop, which goes on running between them."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import builtins
+import contextlib
+import contextvars
+import getpass
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from IPython.core.async_helpers import _asyncio_runner
+from IPython.core.error import StdinNotImplementedError
+
+
+class Cells:
+    def __init__(self, shell: Any, ask_user: Callable[[str, bool], str | None]) -> None:
+        self._shell = shell
+        self._ask_user = ask_user
+        self._allow_stdin = False
+        self._asking = threading.Lock()
+        self._pid = os.getpid()
+        self._loop = asyncio.new_event_loop()
+        # One for all cells, or what a cell sets with np.set_printoptions or decimal would end with it.
+        self._context = contextvars.copy_context()
+        self._cell: asyncio.Task[Any] | None = None
+        asyncio.set_event_loop(self._loop)
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        os.register_at_fork(after_in_child=self._after_fork)
+        builtins.input = lambda prompt="": self._ask(prompt, False)
+        getpass.getpass = lambda prompt="Password: ", stream=None, **_: self._ask(prompt, True)
+
+    def idle(self, *descriptors: int) -> None:
+        if self._shell.exit_now:
+            # Late enough for the reply to have left.
+            self._loop.call_later(0.1, _exit)
+        for descriptor in descriptors:
+            self._loop.add_reader(descriptor, self._loop.stop)
+        try:
+            self._run_loop()
+        finally:
+            for descriptor in descriptors:
+                self._loop.remove_reader(descriptor)
+
+    def execute(self, code: str, silent: bool, store_history: bool, allow_stdin: bool, expressions: str) -> str:
+        """Returns the content of the reply as JSON."""
+        shell = self._shell
+        shell.last_error = None
+        self._allow_stdin = allow_stdin
+        # A cell may have replaced it.
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        cell = self._cell = self._loop.create_task(self._run(code, silent, store_history), context=self._context)
+        cell.add_done_callback(lambda _: self._loop.stop())
+        while not cell.done():
+            self._run_loop()
+        self._cell = None
+        self._allow_stdin = False
+
+        error = KeyboardInterrupt() if cell.cancelled() else cell.exception() or cell.result().error_before_exec or cell.result().error_in_exec
+        payload = shell.payload_manager.read_payload()
+        shell.payload_manager.clear_payload()
+        if error is None:
+            return json.dumps({"status": "ok", "payload": payload, "user_expressions": shell.user_expressions(json.loads(expressions))}, default=str)
+        name, message, lines = shell.last_error or (type(error).__name__, str(error).encode(errors="replace").decode(), [])
+        return json.dumps({"status": "error", "ename": name, "evalue": message, "traceback": lines, "payload": payload})
+
+    async def _run(self, code: str, silent: bool, store_history: bool) -> Any:
+        shell = self._shell
+        try:
+            if "await" not in code and "async" not in code:
+                return shell.run_cell(code, store_history=store_history, silent=silent)
+            try:
+                transformed = shell.transform_cell(code)
+            except Exception:
+                transformed = None
+            if transformed is None or not shell.should_run_async(code, transformed_cell=transformed) or shell.loop_runner is not _asyncio_runner:
+                return shell.run_cell(code, store_history=store_history, silent=silent)
+            result = await shell.run_cell_async(code, store_history=store_history, silent=silent, transformed_cell=transformed)
+            shell.events.trigger("post_execute")
+            if not silent:
+                shell.events.trigger("post_run_cell", result)
+            return result
+        finally:
+            # A fork that the cell made has no kernel to go back to.
+            if os.getpid() != self._pid:
+                os._exit(0)
+
+    def _run_loop(self) -> None:
+        asyncio._set_running_loop(None)
+        # These two leave the loop from whichever task raised them, which then holds them as its result.
+        with contextlib.suppress(KeyboardInterrupt, SystemExit):
+            self._loop.run_forever()
+        # Widgets' handlers are called outside the loop, and expect to be able to start tasks.
+        asyncio._set_running_loop(self._loop)
+
+    def _on_interrupt(self, *_: object) -> None:
+        if self._cell is None or self._cell.done():
+            return
+        running = asyncio.current_task(self._loop)
+        if running is not self._cell:
+            self._loop.call_soon_threadsafe(self._cell.cancel)
+        if running is not None:
+            raise KeyboardInterrupt
+
+    def _after_fork(self) -> None:
+        self._allow_stdin = False
+        if signal.getsignal(signal.SIGINT) == self._on_interrupt:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def _ask(self, prompt: object, password: bool) -> str:
+        with self._asking:
+            if not self._allow_stdin:
+                raise StdinNotImplementedError("input was requested, but this front end takes none now")
+            answer = self._ask_user(str(prompt), password)
+        if answer is None:
+            raise KeyboardInterrupt
+        if answer == "\x04":
+            raise EOFError
+        return answer
+
+
+def _exit() -> None:
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(0)

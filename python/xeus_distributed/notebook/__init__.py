@@ -1,0 +1,1 @@
+"""The IPython side of `%%distributed`, the same under every kernel."""

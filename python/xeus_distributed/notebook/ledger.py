@@ -1,0 +1,87 @@
+"""What the notebook knows of a group's ranks, so that each cell sends only what has changed."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from .. import _core
+from ..transfer import anchors
+from ..transfer.survey import Survey, survey
+from .outgoing import Selection
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.owned_by_ranks: set[str] = set()
+        """Names that every rank has assigned itself."""
+        self.rank_names: set[str] = set()
+        self.process_group_lost = False
+        self.classes: set[type] = set()
+        """Ranks send instances home without their class, so it must live on even if the notebook redefines it."""
+        self.sources: dict[str, tuple[str, str]] = {}
+        self._sent: dict[str, Survey] = {}
+        self._anchors: dict[int, tuple[weakref.ref[Any], anchors.Key]] = {}
+        self._surroundings = _surroundings()
+
+    def changes(self, options: _core.Options) -> dict[str, Any]:
+        """The directory, sys.path and variables that the notebook has changed since the last cell."""
+        before, now = self._surroundings, _surroundings()
+        changes = {key: now[key] for key in ("directory", "path") if now[key] != before[key]}
+        old, new = before["environment"], now["environment"]
+        variables = {name: new.get(name) for name in old.keys() | new.keys() if old.get(name) != new.get(name)}
+        # The group's devices and its place in the world were fixed by its first cell.
+        fixed = {"CUDA_VISIBLE_DEVICES", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
+        changes["environment"] = {name: value for name, value in {**variables, **options.env}.items() if name not in fixed}
+        if "args" in options.given:
+            changes["args"] = options.args
+        return changes
+
+    def stale_names(self, selection: Selection, pushed: list[str]) -> list[str]:
+        return [name for name, found in selection.surveys.items() if name in pushed or not self._matches(name, found)]
+
+    def _matches(self, name: str, found: Survey) -> bool:
+        return name in self._sent and self._sent[name].digest == found.digest
+
+    def known_objects(self, selection: Selection, sending: list[str], pushed: list[str]) -> dict[int, anchors.Key]:
+        """The objects about to be sent that the ranks already hold, as part of a name that has not changed."""
+        outgoing = {key for name in sending for key in selection.surveys[name].objects}
+        outgoing -= {key for name in pushed for key in selection.surveys[name].objects}
+        outgoing = {key for key in outgoing if key in self._anchors and self._anchors[key][0]() is not None}
+        known = {}
+        for name, earlier in self._sent.items():
+            shared = outgoing & earlier.objects.keys()
+            if shared and name not in sending and name in selection.values:
+                # A value that can no longer be pickled has changed.
+                with contextlib.suppress(Exception):
+                    if self._matches(name, selection.surveys.get(name) or survey(selection.values[name], compare=True)):
+                        known.update((key, self._anchors[key][1]) for key in shared)
+        return known
+
+    def record(self, notes: list[dict[str, Any]], sent: dict[str, Survey], anchored: Iterable[tuple[weakref.ref[Any], anchors.Key]], failed: bool) -> None:
+        if all(one["loaded"] for one in notes):
+            self._sent.update(sent)
+            self._surroundings = _surroundings()
+            self._anchors.update((id(reference()), (reference, key)) for reference, key in anchored)
+        lost = {tuple(key) for one in notes for key in one["lost_anchors"]}
+        self._anchors = {at: anchor for at, anchor in self._anchors.items() if anchor[0]() is not None and anchor[1] not in lost}
+        self.owned_by_ranks = set.intersection(*(set(one["assigned"]) for one in notes))
+        self.rank_names = {name for one in notes for name in one["names"]}
+        # A name that a rank has deleted is sent again when a cell next needs it.
+        everywhere = set.intersection(*(set(one["names"]) for one in notes))
+        self._sent = {name: found for name, found in self._sent.items() if name in everywhere}
+        progress = {one["collectives"] for one in notes}
+        self.process_group_lost = -1 in progress or (failed and len(progress) > 1)
+
+    def record_pulled(self, values: dict[str, Any]) -> None:
+        for name, value in values.items():
+            with contextlib.suppress(Exception):
+                self._sent[name] = survey(value, compare=True)
+
+
+def _surroundings() -> dict[str, Any]:
+    return {"directory": os.getcwd(), "path": [os.fspath(entry) for entry in sys.path], "environment": dict(os.environ)}

@@ -1,0 +1,194 @@
+"""`%%distributed` and `%distributed`."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import no_var_expand
+
+from .. import _core, children
+from ..errors import RankError
+from ..transfer import sources
+from . import completion
+from .hints import Hints
+
+_PROGRAMS = os.path.dirname(os.path.abspath(_core.__file__))
+_STANDBY_SECONDS = 600
+
+_CELL_HELP = f"""Run this cell on several processes, as if the notebook so far and the cell were one torchrun script.
+
+    %%distributed nprocs=2 init=auto pull=model
+
+The names that the cell uses are sent to the ranks, where `rank`, `local_rank` and `world_size` are defined.
+Options, with their defaults in brackets:
+
+{_core.option_help()}"""
+
+_LINE_HELP = """Look after the ranks of `%%distributed` cells.
+
+%distributed status            groups and standby ranks, with their pids, devices and memory
+%distributed stop [GROUP]      end one group, or every group and standby rank
+%distributed logs [RANK]       the last cell's logs
+%distributed config [OPTIONS]  set defaults for later cells; `config reset` clears them
+%distributed check [OPTIONS]   test the GPUs and NCCL
+%distributed export FILE [-f]  write the last distributed cell as a script for torchrun
+
+`%%distributed?` lists the options."""
+
+
+def install(shell: Any) -> None:
+    """Does nothing the second time, apart from taking the names back from another extension."""
+    magics = vars(shell).get("_xeus_distributed")
+    if magics is None:
+        magics = shell._xeus_distributed = Magics(shell)
+    for kind, function in (("cell", magics.cell_magic), ("line", magics.line_magic)):
+        other = shell.magics_manager.magics[kind].get("distributed")
+        if other not in (None, function):
+            name = "%%distributed" if kind == "cell" else "%distributed"
+            owner = getattr(other, "__module__", None) or "another extension"
+            print(f"[distributed] {name} belonged to {owner}; xeus_distributed has taken it over", file=sys.stderr)
+        shell.magics_manager.magics[kind]["distributed"] = function
+
+
+def _without_launcher_frames(show: Callable[..., None]) -> Callable[..., None]:
+    """IPython shows the frames above a SyntaxError that running code raised, and for a cell's body those are ours."""
+
+    def showsyntaxerror(filename: str | None = None, running_compiled_code: bool = False) -> None:
+        show(filename, running_compiled_code and not hasattr(sys.exception(), "is_in_distributed_cell"))
+
+    return showsyntaxerror
+
+
+class Magics:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        standby_seconds = float(os.environ.get("XEUS_DISTRIBUTED_STANDBY_SECONDS", _STANDBY_SECONDS))
+        self._session = _core.Session(os.fsencode(os.path.join(_PROGRAMS, "xdistributed-agent")), standby_seconds)
+        self._pid = os.getpid()
+        self._ledgers: dict[str, Any] = {}
+        self._last_cell: Any = None
+        self._hints = Hints()
+
+        @no_var_expand  # type: ignore[untyped-decorator]
+        def cell_magic(line: str, cell: str) -> None:
+            with self._plain_errors():
+                error = self._run_cell(line, cell)
+            if error is not None:
+                raise error
+
+        @no_var_expand  # type: ignore[untyped-decorator]
+        def line_magic(line: str) -> None:
+            with self._plain_errors():
+                self._run_command(line)
+
+        cell_magic.__doc__, line_magic.__doc__ = _CELL_HELP, _LINE_HELP
+        self.cell_magic, self.line_magic = cell_magic, line_magic
+        sources.label_of_own_cell = lambda filename: " ".join(shell.compile.format_code_name(filename) or ()) or None
+        shell.events.register("post_run_cell", self._hints.after_cell)
+        shell.showsyntaxerror = _without_launcher_frames(shell.showsyntaxerror)
+        completion.install(shell, self._names_in_ranks)
+        children.install()
+        atexit.register(self._close)
+
+    def _close(self) -> None:
+        if os.getpid() == self._pid:
+            self._session.close()
+
+    @contextlib.contextmanager
+    def _plain_errors(self) -> Iterator[None]:
+        """Turns the core's refusals into errors that show no launcher frames."""
+        if os.getpid() != self._pid:
+            raise UsageError("%%distributed cannot run in a fork of the kernel")
+        try:
+            yield
+        except _core.GroupLost as error:
+            raise RankError(**error.args[0]) from None
+        except (_core.Refusal, UnicodeError) as error:
+            raise UsageError(str(error)) from None
+
+    def _expand(self, text: str) -> str:
+        return str(self._shell.var_expand(text))
+
+    def _run_cell(self, line: str, text: str) -> BaseException | None:
+        # Imported at the first cell, to keep cloudpickle and the rest out of the kernel's start.
+        from . import body
+        from .cell import Cell, environment
+        from .ledger import Ledger
+
+        options = self._session.parse(line.encode(), self._expand)
+        checked = body.read(text, self._shell)
+        try:
+            os.getcwd()
+        except FileNotFoundError:
+            raise UsageError("the notebook's current directory no longer exists; change to another with %cd") from None
+        if not self._session.check(options, environment()) and options.group:
+            self._ledgers[options.group] = Ledger()
+        cell = Cell(self._shell, self._session, options, checked, self._ledgers.get(options.group))
+        try:
+            return cell.run()
+        finally:
+            self._last_cell = options, checked, cell.replaced
+            self._hints.defined_in_ranks |= checked.usage.stored
+            self._forget_ended_groups()
+
+    def _forget_ended_groups(self) -> None:
+        self._ledgers = {name: ledger for name, ledger in self._ledgers.items() if self._session.has_group(name)}
+
+    def _names_in_ranks(self, line: str) -> set[str]:
+        try:
+            # Not expanded: completing must not run the user's expressions.
+            ledger = self._ledgers.get(self._session.parse(line.encode(errors="replace"), str).group)
+        except _core.Refusal:
+            return set()
+        return set() if ledger is None else set(ledger.rank_names)
+
+    def _run_command(self, line: str) -> None:
+        from .cell import environment
+
+        command, rest = [*line.split(maxsplit=1), "", ""][:2]
+        if command == "config":
+            print(f"Defaults: {self._session.configure(rest.encode(), self._expand) or 'none'}")
+            return
+        if command == "check":
+            self._check(rest)
+            return
+        words = [self._expand(word) for word in _core.command_words(rest.encode())]
+        if command in ("status", "") and not words:
+            print(self._session.status(environment()), end="")
+        elif command == "stop" and len(words) <= 1:
+            print(self._session.stop("".join(words).removeprefix("group=")))
+            self._forget_ended_groups()
+        elif command == "logs":
+            from .logs import show
+
+            show(words)
+        elif command == "export":
+            from ..export import export
+
+            export(self._shell, self._last_cell, words)
+        elif command in completion.COMMANDS:
+            raise UsageError(f"%distributed {command} does not take '{words[-1]}'")
+        elif "=" in command or command.startswith("-"):
+            raise UsageError("options go after %%distributed, with two percent signs, on the first line of a cell")
+        else:
+            raise UsageError(f"unknown command '{command}'; did you mean {_core.nearest(command, list(completion.COMMANDS))}? (%distributed? lists them)")
+
+    def _check(self, line: str) -> None:
+        from . import supervise
+        from .cell import environment
+        from .view import View
+
+        options = self._session.check_options(line.encode(), self._expand, environment())
+        request = _core.Request(options, [os.fsencode(os.path.join(_PROGRAMS, "xdistributed-check"))], environment())
+        outcome = supervise.run(self._session, request, View(self._shell))
+        if outcome["interrupted"]:
+            raise KeyboardInterrupt
+        if (error := outcome["error"]) is not None:
+            raise RankError(**{**error, "headline": f"the check failed: {error['headline']}"})
+        print("The check passed.")

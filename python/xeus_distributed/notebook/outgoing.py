@@ -1,0 +1,99 @@
+"""Chooses the notebook's names that a cell needs, and packs them."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from .. import _core
+from ..rank.namespace import ITEMS, PREDEFINED
+from ..transfer import survey
+from ..transfer.survey import Survey, Want
+from .body import Body
+
+_MODULE_OWN = {"__name__", "__doc__", "__package__", "__loader__", "__spec__", "__file__", "__builtin__", "__builtins__"}
+
+
+@dataclass
+class Selection:
+    values: dict[str, Any]
+    """Every name that the notebook can offer."""
+    surveys: dict[str, Survey]
+    """Those that the cell needs."""
+    item_labels: list[str]
+
+
+def user_names(shell: Any) -> dict[str, Any]:
+    """The notebook's variables, without those that IPython put there."""
+    hidden = shell.user_ns_hidden
+    return {
+        name: value
+        for name, value in list(shell.user_ns.items())
+        # `_` and `_3` are hidden too, but they are the user's results.
+        if name not in _MODULE_OWN and not (name in hidden and hidden[name] is value and name.strip("_0123456789"))
+    }
+
+
+def wants_of(body: Body, options: _core.Options, values: dict[str, Any]) -> Iterator[Want]:
+    usage = body.usage
+    for name in options.push:
+        if name not in values:
+            raise UsageError(f"push={name}: the notebook has no such name{_suggestion(name, values)}")
+        yield Want(name, True)
+    yield from (Want(name, name in usage.required, assigned) for name, assigned in usage.reads.items())
+    yield from (Want(name, False) for name in usage.annotations if survey.is_annotation(values.get(name)))
+
+
+def select(shell: Any, body: Body, options: _core.Options, owned_by_ranks: set[str]) -> Selection:
+    values = user_names(shell)
+    wants = list(wants_of(body, options, values))
+    offered = {name: value for name, value in values.items() if name not in owned_by_ranks or name in options.push}
+    labels = []
+    if options.each:
+        values[ITEMS] = offered[ITEMS] = _items(options.each, values)
+        labels = [_label(options.item_name, item) for item in values[ITEMS]]
+        offered.pop(options.item_name, None)
+        wants.append(Want(ITEMS, True))
+    try:
+        measure = functools.partial(survey.survey, compare=bool(options.group))
+        return Selection(values, survey.survey_closure(offered, wants, reassigned=body.usage.stored, measure=measure), labels)
+    except survey.TransferError as error:
+        message = str(error).replace(ITEMS, options.each)
+        raise UsageError(f"cannot send {message}. Create it inside the cell instead.") from None
+
+
+def shadowing_notice(sent: dict[str, Survey]) -> str | None:
+    names = [f"`{name}`" for name in PREDEFINED if name in sent]
+    if not names:
+        return None
+    return f"the notebook's own {' and '.join(names)} is used in the ranks, not the predefined one; os.environ has RANK, LOCAL_RANK and WORLD_SIZE"
+
+
+def _suggestion(name: str, values: dict[str, Any]) -> str:
+    candidates = [other for other in values if not other.startswith("_")]
+    return f"; did you mean {_core.nearest(name, candidates)}?" if candidates else ""
+
+
+def _items(name: str, values: dict[str, Any]) -> list[Any]:
+    if name not in values:
+        raise UsageError(f"each={name}: the notebook has no such name{_suggestion(name, values)}")
+    try:
+        iterator = iter(values[name])
+    except TypeError:
+        raise UsageError(f"each={name}: it is of type {type(values[name]).__name__}, which cannot be iterated") from None
+    items = list(itertools.islice(iterator, _core.SWEEP_LIMIT + 1))
+    if len(items) > _core.SWEEP_LIMIT:
+        raise UsageError(f"each={name}: it has more than {_core.SWEEP_LIMIT:,} items, the limit for a sweep; if it is endless, use itertools.islice")
+    return items
+
+
+def _label(name: str, item: Any) -> str:
+    short = reprlib.Repr()
+    short.maxdict = short.maxother = short.maxstring = 60
+    return f"{name}={' '.join(short.repr(item).split())}"[:120].encode(errors="replace").decode()

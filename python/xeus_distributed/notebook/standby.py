@@ -1,0 +1,70 @@
+"""What a standby rank may import ahead of a cell, and what must be unchanged for a cell to take it."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import importlib.util
+import os
+import resource
+import sys
+from collections.abc import Iterator
+
+from ..installed import is_installed_file
+from ..rank.runtimes import imports_for
+
+
+def leading_imports(init: str, sent_modules: list[str], tree: ast.Module) -> list[str]:
+    """The imports that a cold rank would run first, up to the first thing that is not an installed package's import."""
+    entries = []
+    for entry in [] if init == "xla" else [*imports_for(init), *sent_modules, *_imports_at_top(tree)]:
+        if not _is_installed(_package_of(entry)):
+            break
+        entries.append(entry)
+    # The standard library imports too quickly to be worth waiting processes.
+    return list(dict.fromkeys(entries)) if any(_package_of(entry) not in sys.stdlib_module_names for entry in entries) else []
+
+
+def _package_of(entry: str) -> str:
+    return entry.partition(":")[0].partition(".")[0]
+
+
+def _imports_at_top(tree: ast.Module) -> Iterator[str]:
+    for statement in tree.body:
+        if isinstance(statement, ast.Import):
+            yield from (alias.name for alias in statement.names)
+        elif isinstance(statement, ast.ImportFrom) and statement.level == 0:
+            yield from (f"{statement.module}:{alias.name}" for alias in statement.names)
+        elif not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)):
+            return
+
+
+def _is_installed(package: str) -> bool:
+    try:
+        spec = importlib.util.find_spec(package)
+    except (ImportError, ValueError):
+        return False
+    if spec is None:
+        return False
+    places = [spec.origin] if spec.origin else list(spec.submodule_search_locations or ())
+    return all(place in ("built-in", "frozen") or is_installed_file(place) for place in places)
+
+
+def fingerprint() -> str:
+    """All that a new process would inherit or find, beyond its command and its variables."""
+    limits = [resource.getrlimit(getattr(resource, name)) for name in dir(resource) if name.startswith("RLIMIT_")]
+    with open("/proc/self/status") as status:
+        inherited = [line for line in status if line.startswith(("Umask", "Uid", "Gid", "Cpus_allowed:"))]
+    here = os.stat(".")
+    return ascii([os.getcwd(), here.st_ino, limits, inherited, os.nice(0), [_contents(os.fspath(entry) or ".") for entry in sys.path]])
+
+
+def _contents(folder: str) -> object:
+    with contextlib.suppress(OSError):
+        # Installing, upgrading or removing a package changes its folder's time.
+        if is_installed_file(os.path.join(folder, "")) or not os.path.isdir(folder):
+            return os.stat(folder).st_mtime_ns
+        # The user's folders change with every checkpoint. Only a module that could shadow an installed one matters.
+        with os.scandir(folder) as entries:
+            return sorted(entry.name for entry in entries if entry.name.endswith((".py", ".so", ".dist-info")) or (entry.is_dir() and os.path.exists(f"{entry.path}/__init__.py")))
+    return None

@@ -1,0 +1,84 @@
+"""Waits for a job on the kernel's main thread, passing it interrupts and answers."""
+
+from __future__ import annotations
+
+import getpass
+import signal
+import threading
+from pathlib import Path
+from typing import Any
+
+from .. import _core, record
+from .view import View
+
+# A signal that another thread took does not end the wait, so this bounds how late its handler runs.
+_WAIT_SECONDS = 0.1
+
+
+def run(session: _core.Session, request: _core.Request, view: View) -> dict[str, Any]:
+    """Returns the core's outcome. Between start and finish an interrupt never raises, so nothing is left half done."""
+    with _Interrupts() as interrupts:
+        job = session.start(request)
+        try:
+            finished = False
+            while not finished:
+                for _ in range(interrupts.take()):
+                    job.interrupt()
+                events, finished = job.wait(_WAIT_SECONDS)
+                for kind, text, detail, member in events:
+                    if kind != "prompt":
+                        view.handle(kind, text, detail, member)
+                    else:
+                        interrupts.ask(job, member, text, detail == "password")
+                view.catch_up(finished)
+        finally:
+            outcome = session.finish(job)
+            del job
+        if outcome["members"]:
+            ranks = [record.Rank(index, one["pid"], one["state"], one["duration"]) for index, one in enumerate(outcome["members"])]
+            record.remember(record.Run(Path(outcome["log_dir"]), ranks))
+        return outcome
+
+
+class _Interrupts:
+    def __init__(self) -> None:
+        self._count = 0
+        self._taken = 0
+        self._asking = False
+        self._before: Any = None
+
+    def __enter__(self) -> _Interrupts:
+        if threading.current_thread() is threading.main_thread():
+            self._before = signal.signal(signal.SIGINT, self._on_signal)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._before is not None:
+            signal.signal(signal.SIGINT, self._before)
+
+    def _on_signal(self, *_: object) -> None:
+        self._count += 1
+        if self._asking:
+            self._asking = False
+            raise KeyboardInterrupt
+
+    def take(self) -> int:
+        count = self._count
+        new, self._taken = count - self._taken, count
+        return new
+
+    def ask(self, job: _core.Job, member: int, prompt: str, password: bool) -> None:
+        """The one wait that an interrupt has to break. The rank then gets that in place of an answer."""
+        if self._count:
+            return
+        try:
+            try:
+                self._asking = True
+                answer = getpass.getpass(prompt) if password else input(prompt)
+            finally:
+                self._asking = False
+            job.answer(member, answer.encode(errors="replace"))
+        except KeyboardInterrupt:
+            self._count = max(self._count, 1)
+        except (NotImplementedError, EOFError):
+            job.answer(member, None)

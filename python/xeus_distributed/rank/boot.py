@@ -1,0 +1,11 @@
+"""The script that a rank's Python is started on."""
+
+import os
+import sys
+
+if __name__ == "__main__":
+    # The notebook's copy of the package, wherever it found that. The notebook's own sys.path replaces this next.
+    sys.path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
+    from xeus_distributed.rank.main import main
+
+    main()

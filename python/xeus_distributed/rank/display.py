@@ -1,0 +1,122 @@
+"""display() in a rank. It follows IPython's display protocol without the half second that importing IPython takes."""
+
+from __future__ import annotations
+
+import base64
+import builtins
+import io
+import json
+import os
+import pprint
+import sys
+from typing import Any
+
+from .. import _core
+from ..import_hooks import when_imported
+from . import link
+
+Bundle = dict[str, Any]
+
+_METHODS = {
+    "_repr_html_": "text/html",
+    "_repr_markdown_": "text/markdown",
+    "_repr_latex_": "text/latex",
+    "_repr_svg_": "image/svg+xml",
+    "_repr_png_": "image/png",
+    "_repr_jpeg_": "image/jpeg",
+    "_repr_json_": "application/json",
+    "_repr_javascript_": "application/javascript",
+    "_repr_pdf_": "application/pdf",
+}
+_FIGURE_BACKEND = "module://xeus_distributed.rank.figures"
+
+
+def install() -> None:
+    vars(builtins)["display"] = display
+    when_imported("IPython.core.display_functions", _replace_ipythons)
+    # The notebook's backends need its kernel.
+    if any(name in os.environ.get("MPLBACKEND", "inline") for name in ("inline", "ipympl", "widget")):
+        os.environ["MPLBACKEND"] = _FIGURE_BACKEND
+
+
+def _replace_ipythons(functions: Any) -> None:
+    functions.display, functions.clear_output, functions.publish_display_data = display, clear_output, publish_display_data
+
+
+def show_open_figures() -> None:
+    if (figures := sys.modules.get(_FIGURE_BACKEND.removeprefix("module://"))) is not None:
+        figures.show()
+
+
+def format_value(value: Any) -> tuple[Bundle, Bundle]:
+    data: Bundle = {"text/plain": pprint.pformat(value, width=100, compact=True, sort_dicts=False) if type(value) in (list, dict, tuple) else repr(value)}
+    metadata: Bundle = {}
+    if isinstance(value, type):
+        return data, metadata
+    if isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
+        image = io.BytesIO()
+        value.savefig(image, format="png", bbox_inches="tight")
+        return {**data, "image/png": image.getvalue()}, metadata
+    # Looked up on the class, since some objects claim to have every attribute.
+    for method, mime in _METHODS.items():
+        shown = getattr(value, method)() if hasattr(type(value), method) else None
+        if isinstance(shown, tuple):
+            shown, metadata[mime] = shown
+        if shown is not None:
+            data[mime] = shown
+    bundle = value._repr_mimebundle_(include=None, exclude=None) if hasattr(type(value), "_repr_mimebundle_") else None
+    more_data, more_metadata = bundle if isinstance(bundle, tuple) else (bundle, None)
+    return {**data, **(more_data or {})}, {**metadata, **(more_metadata or {})}
+
+
+def encode(data: Bundle, metadata: Bundle | None, display_id: str | None = None, update: bool = False) -> str:
+    # A widget's model would live in the rank, where the front end cannot reach it.
+    data = {mime: content for mime, content in data.items() if not mime.startswith("application/vnd.jupyter.widget")}
+    text = json.dumps({"data": data, "metadata": metadata or {}, "id": display_id, "update": update}, default=_as_json)
+    if len(text) > _core.MESSAGE_LIMIT // 2:
+        refusal = f"<a display of {_core.format_bytes(len(text))}, over the limit of {_core.format_bytes(_core.MESSAGE_LIMIT // 2)}>"
+        return encode({"text/plain": refusal}, None, display_id, update)
+    return text
+
+
+def _as_json(value: Any) -> Any:
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def publish_display_data(data: Bundle, metadata: Bundle | None = None, *, transient: Bundle | None = None, update: bool = False, **_: Any) -> None:
+    display_id = (transient or {}).get("display_id")
+    if link.is_rank():
+        link.report("display", bundle=encode(data, metadata, display_id, update), updates=str(display_id) if update else "")
+    else:
+        print(data.get("text/plain", ""))
+
+
+def display(*values: Any, raw: bool = False, display_id: str | bool | None = None, update: bool = False, clear: bool = False, metadata: Bundle | None = None, **_: Any) -> Any:
+    name = os.urandom(16).hex() if display_id is True else display_id or None
+    if update and name is None:
+        raise TypeError("display_id is required for an update")
+    if clear:
+        clear_output()
+    for value in values:
+        if not raw and hasattr(type(value), "_ipython_display_"):
+            value._ipython_display_()
+            continue
+        data, own_metadata = (value, {}) if raw else format_value(value)
+        publish_display_data(data, {**own_metadata, **(metadata or {})}, transient={"display_id": name}, update=update)
+    return None if name is None else DisplayHandle(name)
+
+
+def clear_output(wait: bool = False) -> None:
+    if link.is_rank():
+        link.report("clear")
+
+
+class DisplayHandle:
+    def __init__(self, display_id: str) -> None:
+        self.display_id = display_id
+
+    def display(self, value: Any, **options: Any) -> None:
+        display(value, display_id=self.display_id, **options)
+
+    def update(self, value: Any, **options: Any) -> None:
+        self.display(value, update=True, **options)

@@ -1,0 +1,58 @@
+"""The end of a script, without the third of a second that tearing down torch's modules takes."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import io
+import sys
+import threading
+from types import FunctionType, ModuleType
+from typing import Any
+
+from .. import _core
+
+
+def join_threads() -> None:
+    threading._shutdown()  # type: ignore[attr-defined]
+
+
+def finish(namespace: dict[str, Any]) -> None:
+    """Runs atexit handlers and destructors, and flushes every file."""
+    atexit._run_exitfuncs()
+    # Before the collection, which may close a file ahead of the buffer that sits on it.
+    _flush(_open_files())
+    # Code stays, since destructors may call it.
+    for name in reversed(list(namespace)):
+        if not name.startswith("__") and not isinstance(namespace.get(name), ModuleType | FunctionType | type | str | int | float):
+            namespace.pop(name, None)
+    gc.collect()
+    files = _open_files()
+    _flush(files)
+    # A compressed file is complete only once it is closed.
+    for file in files:
+        if type(file).__module__ in ("gzip", "bz2", "lzma", "compression.zstd"):
+            with contextlib.suppress(Exception):
+                file.close()
+    _flush(files)
+    flush_streams()
+
+
+def flush_streams() -> None:
+    _flush([sys.stdout, sys.stderr])
+    _core.flush_c_streams()
+
+
+def _open_files() -> list[io.IOBase]:
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if io.IOBase.__base__ in kind.__mro__}
+    return [one for one in objects if type(one) in kinds]
+
+
+def _flush(files: list[Any]) -> None:
+    for file in files:
+        # Closed and read-only files refuse, and a reader that another thread is blocked in would hold its lock.
+        with contextlib.suppress(Exception):
+            if file.writable():
+                file.flush()

@@ -1,0 +1,51 @@
+"""An exception in a rank, as the text that the notebook shows."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from typing import Any
+
+from ..transfer import sources
+from ..transfer.survey import TransferError
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_LONGEST = 100_000
+
+
+def exit_code_of(error: BaseException) -> int:
+    if isinstance(error, SystemExit):
+        return error.code if isinstance(error.code, int) else int(error.code is not None)
+    return 1
+
+
+def describe(error: BaseException) -> dict[str, Any]:
+    """The fields of an "error" report."""
+    if isinstance(error, getattr(sys.modules.get("bdb"), "BdbQuit", ())):
+        return {"summary": "you quit the debugger", "traceback": "", "signature": "", "exit_code": 1}
+    shown = traceback.TracebackException.from_exception(error.__cause__ or error if isinstance(error, TransferError) else error)
+    _hide_launcher(shown)
+    text = "".join(shown.format())
+    if isinstance(error, TransferError):
+        summary, text = str(error), text if error.__cause__ else ""
+    else:
+        lines = "".join(shown.format_exception_only()).strip()
+        summary = lines.rpartition("\n")[2] if isinstance(error, SyntaxError) else lines
+    for filename, label in sources.labels.items():
+        text = text.replace(f'File "{filename}"', label)
+    signature = repr([type(error).__name__, *((os.path.basename(frame.filename), frame.lineno) for frame in shown.stack)])
+    return {"summary": _shorten(summary), "traceback": _shorten(text), "signature": _shorten(signature), "exit_code": exit_code_of(error)}
+
+
+def _hide_launcher(shown: traceback.TracebackException) -> None:
+    first_in_cell = next((index for index, frame in enumerate(shown.stack) if frame.filename in sources.labels), 0)
+    shown.stack[:] = [frame for frame in shown.stack[first_in_cell:] if not frame.filename.startswith(_PACKAGE)]
+    for linked in (shown.__cause__, shown.__context__, *(shown.exceptions or ())):
+        if linked is not None:
+            _hide_launcher(linked)
+
+
+def _shorten(text: str) -> str:
+    half = _LONGEST // 2
+    return text if len(text) <= _LONGEST else f"{text[:half]}\n… {len(text) - _LONGEST} characters left out …\n{text[-half:]}"

@@ -1,0 +1,59 @@
+"""A rank's line to its agent, and its place among the ranks."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+STACK_DESCRIPTOR = 3
+CONTROL_DESCRIPTOR = 4
+
+_pid: int | None = None
+_sending = threading.RLock()
+
+rank = int(os.environ.get("RANK", 0))
+local_rank = int(os.environ.get("LOCAL_RANK", 0))
+world_size = int(os.environ.get("WORLD_SIZE", 1))
+local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+cell_serial = 0
+"""The same on every rank, and different for each cell."""
+
+
+def connect() -> None:
+    global _pid
+    _pid = os.getpid()
+
+
+def is_rank() -> bool:
+    """False in the notebook and in a rank's children, which must not speak for it."""
+    return _pid == os.getpid()
+
+
+def report(kind: str, **fields: Any) -> None:
+    line = memoryview(json.dumps({"type": kind, **fields}, ensure_ascii=False).encode(errors="replace") + b"\n")
+    # An interrupt halfway through would leave the agent with half a line.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        with _sending:
+            while line:
+                line = line[os.write(CONTROL_DESCRIPTOR, line) :]
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def notice(text: str) -> None:
+    """One line in the cell, however many ranks say it."""
+    if is_rank():
+        report("notice", text=text)
+
+
+def orders() -> Iterator[dict[str, Any]]:
+    """Read without a file object, whose lock a fork could inherit while it is held."""
+    pending = b""
+    while chunk := os.read(CONTROL_DESCRIPTOR, 1 << 16):
+        *lines, pending = (pending + chunk).split(b"\n")
+        yield from map(json.loads, lines)

@@ -1,0 +1,87 @@
+"""A rank's life: set up, wait for a cell, run it, and either end or wait for the group's next."""
+
+from __future__ import annotations
+
+import _thread
+import faulthandler
+import json
+import os
+import queue
+import signal
+import sys
+import types
+import warnings
+from typing import Any, NoReturn
+
+from .. import _core, adapters, children
+from ..streams import use_line_writers
+from ..transfer.sources import let_inspect_find_classes
+from . import display, link, position, preload, prompts
+from .cell import Cell
+from .namespace import Namespace
+
+
+def main() -> NoReturn:
+    _core.die_with_parent()
+    link.connect()
+    command = list(sys.orig_argv)
+    sys.path[:] = json.loads(sys.argv.pop(1))
+    # Kept, because a module's globals are cleared when it is dropped.
+    sys.modules["xeus_distributed.rank.boot"] = sys.modules["__main__"]
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    _set_up_process()
+    preload.run(command)
+    for descriptor in (link.STACK_DESCRIPTOR, link.CONTROL_DESCRIPTOR):
+        os.set_inheritable(descriptor, False)
+    folder = os.environ.pop("XEUS_DISTRIBUTED_FOLDER")
+
+    inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+    _thread.start_new_thread(_listen, (inbox, _thread.get_ident()))
+    namespace = Namespace()
+    cell = None
+    while True:
+        order = inbox.get()
+        if order["type"] == "cell":
+            cell = Cell(order, folder, namespace)
+            cell.run()
+        elif cell is not None:
+            cell.release()
+
+
+def _set_up_process() -> None:
+    signal.signal(signal.SIGINT, lambda *_: None)
+    faulthandler.enable(link.STACK_DESCRIPTOR)
+    # Written by the signal handler itself, so it works inside native code that holds the GIL.
+    faulthandler.register(_core.STACK_SIGNAL, link.STACK_DESCRIPTOR, all_threads=False)
+    # The only other thread is ours, and it holds no lock that a fork needs.
+    warnings.filterwarnings("ignore", r"This process \(pid=\d+\) is multi-threaded", DeprecationWarning)
+    os.register_at_fork(after_in_child=_restore_interrupt)
+    use_line_writers("backslashreplace")
+    let_inspect_find_classes()
+    children.install()
+    display.install()
+    prompts.install()
+    adapters.install()
+
+
+def _restore_interrupt() -> None:
+    if getattr(signal.getsignal(signal.SIGINT), "__module__", "").startswith("xeus_distributed."):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _listen(inbox: queue.SimpleQueue[dict[str, Any]], main_thread: int) -> None:
+    """Answers while the main thread is busy or stuck."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    for order in link.orders():
+        if order["type"] == "roll_call":
+            link.report("present")
+        elif order["type"] == "where":
+            position.report(main_thread)
+        elif order["type"] == "sever":
+            if (collectives := adapters.loaded_collectives()) is not None:
+                collectives.sever()
+        elif order["type"] == "answer":
+            prompts.answers.put(order["text"])
+        else:
+            inbox.put(order)
+    os._exit(1)

@@ -1,0 +1,80 @@
+"""A rank's `__main__`: names in from the notebook, and results back."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import os
+import sys
+from typing import Any
+
+from .. import _core
+from ..transfer import anchors, parcel, survey
+from ..transfer.pickler import Pickler
+from ..transfer.rebuild import main_namespace
+from . import link
+
+ITEMS = "<items>"
+"""The parcel's name for a sweep's items."""
+PREDEFINED = ("rank", "local_rank", "world_size")
+
+
+class Namespace:
+    def __init__(self) -> None:
+        self.values = main_namespace()
+        self.values.update({name: getattr(link, name) for name in PREDEFINED}, __builtins__=builtins, __cached__=None)
+        self.assigned: set[str] = set()
+        """What this rank's cells have assigned, which the notebook's values never replace."""
+        self._before: dict[str, int] = {}
+
+    def apply_changes(self, changes: dict[str, Any]) -> None:
+        """What the notebook changed since the group's last cell."""
+        for name, value in changes.get("environment", {}).items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        if "directory" in changes:
+            os.chdir(changes["directory"])
+        sys.path[:] = changes.get("path", sys.path)
+        sys.argv[1:] = changes.get("args", sys.argv[1:])
+
+    def receive(self, sent: parcel.Parcel, trial: int | None) -> None:
+        header = sent.header
+
+        def bind(name: str, value: Any) -> None:
+            if name == anchors.NAME:
+                anchors.hold(link.cell_serial, value)
+            elif name == ITEMS:
+                self.values[header["item_name"]] = value[trial]
+            elif name not in self.assigned or name in header["push"]:
+                self.assigned.discard(name)
+                self.values[name] = value
+
+        parcel.import_submodules(header["imports"])
+        sent.load(bind)
+
+    def mark(self) -> None:
+        self._before = {name: id(value) for name, value in self.values.items()}
+
+    def note_assignments(self, certain: set[str]) -> None:
+        """`certain` covers assigning the very object that was there, which identity cannot show."""
+        self.assigned |= certain | {name for name, value in self.values.items() if self._before.get(name) != id(value)}
+        self.assigned &= self.values.keys()
+
+    def pack(self, names: list[str], notebook_names: set[str], progress: parcel.Progress) -> _core.MemoryFile:
+        """The named values, and the cell's own helpers that their code needs and the notebook lacks."""
+        for name in names:
+            if name not in self.values:
+                close = _core.nearest(name, [other for other in self.values if not other.startswith("__")])
+                raise survey.TransferError(f"cannot bring back `{name}`: this rank has no such name (the nearest is `{close}`)")
+        candidates = {name: value for name, value in self.values.items() if name in names or name not in notebook_names and not name.startswith("__")}
+        try:
+            wants = [survey.Want(name, True) for name in names]
+            surveys = survey.survey_closure(candidates, wants, reassigned=candidates.keys(), measure=functools.partial(survey.survey, homeward=True))
+            header = {"imports": survey.imports_of(surveys.values())}
+            return parcel.write({name: candidates[name] for name in surveys}, header, functools.partial(Pickler, homeward=True), progress)
+        except survey.TransferError as error:
+            raise survey.TransferError(f"cannot bring back {error}") from None
+        except _core.Refusal as error:
+            raise survey.TransferError(f"cannot bring back `{'`, `'.join(names)}`: {error}") from None

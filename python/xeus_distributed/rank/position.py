@@ -1,0 +1,19 @@
+"""Tells the core where the main thread is, without disturbing it."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+
+from .. import adapters
+from . import link
+
+
+def report(main_thread: int) -> None:
+    frame = sys._current_frames().get(main_thread)
+    if frame is None:
+        return
+    collectives = adapters.loaded_collectives()
+    # As faulthandler writes a stack, so that the core reads both the same way.
+    stack = "".join(f'  File "{at.f_code.co_filename}", line {line} in {at.f_code.co_name}\n' for at, line in traceback.walk_stack(frame))
+    link.report("position", stack=stack, collective=collectives.call_at(frame) if collectives else "")

@@ -1,0 +1,42 @@
+"""The imports that a standby rank runs before it has a cell."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+
+from .. import _core
+from ..installed import is_installed_file
+from . import link
+
+
+def run(command: list[str]) -> None:
+    """Where the imports did more than a waiting rank may, the process starts again without them."""
+    wanted = os.environ.pop("XEUS_DISTRIBUTED_IMPORTS", "").split()
+    if not wanted:
+        return
+    before = set(sys.modules)
+    try:
+        imported = [entry for entry in wanted if _import(entry)]
+    except BaseException:
+        # The cell will meet the same error, and report it with its own line.
+        imported = None
+    files = (vars(module).get("__file__") for name, module in list(sys.modules.items()) if name not in before and hasattr(module, "__dict__"))
+    has_users_code = any(isinstance(file, str) and os.path.isabs(file) and not is_installed_file(file) for file in files)
+    if imported is None or has_users_code or _core.holds_cuda_context():
+        link.report("spoilt")
+        os.execv(command[0], command)
+    # The end of the cell collects garbage, and would otherwise walk through all of torch.
+    gc.freeze()
+    link.report("ready", imported=imported)
+
+
+def _import(entry: str) -> bool:
+    """Runs "module" or "module:name", and says whether that loaded anything."""
+    module, _, name = entry.partition(":")
+    count = len(sys.modules)
+    loaded = __import__(module, fromlist=[name] if name else [])
+    if name and name != "*":
+        getattr(loaded, name)
+    return len(sys.modules) != count

@@ -1,0 +1,1 @@
+"""Moves names between processes: which ones, and how they are pickled."""

@@ -1,0 +1,146 @@
+"""cloudpickle, changed so that a notebook's code shares one set of globals wherever it arrives."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import io
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from .. import adapters
+from . import rebuild, sources
+from .names import names_in
+
+_CACHED_FUNCTION = type(functools.lru_cache(len))
+_FUNCTION_ATTRIBUTES = (
+    "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__",
+    "__annotate__" if sys.version_info >= (3, 14) else "__annotations__",
+)  # fmt: skip
+
+
+class Findings:
+    """What a pickled value relies on, and does not hold."""
+
+    def __init__(self) -> None:
+        self.needs: dict[str, None] = {}
+        """Globals that its functions read."""
+        self.aliases: dict[str, None] = {}
+        """The global names of its classes and functions. Ordinary pickle, and so `torch.save`, looks those up."""
+        self.annotations: dict[str, None] = {}
+        self.attributes: set[str] = set()
+        self.modules: dict[str, None] = {}
+        self.sources: dict[str, sources.Source] = {}
+        self.classes: list[type] = []
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Functions of `__main__` go without their globals. Whoever uses this sends `findings.needs` along."""
+
+    class_token_prefix: str | None = None
+    """Set in ranks, so that a class which every rank defined arrives in the notebook as one class."""
+
+    def __init__(self, file: Any, buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None, *, homeward: bool = False) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffer_callback)
+        self.findings = Findings()
+        self.homeward = homeward
+        """Whether the receiver is the one who sent us our received classes, and still has them."""
+        self.for_digest = False
+        self.adapter_memo: dict[Any, Any] = {}
+        self._namespace = rebuild.main_namespace()
+        self._adapters = adapters.reducers()
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is FunctionType and value.__globals__ is self._namespace:
+            return self._reduce_function(value)
+        if kind is CellType:
+            return self._reduce_cell(value)
+        if kind is _CACHED_FUNCTION and value.__module__ == "__main__":
+            return rebuild.make_cached, (value.__wrapped__, value.cache_parameters())
+        if issubclass(kind, ModuleType):
+            return self._reduce_module(value)
+        if kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
+            # cloudpickle would send the whole file's text in its place.
+            raise pickle.PicklingError("an open or closed file cannot be pickled")
+        for reduce in self._adapters:
+            if (reduced := reduce(value, self)) is not NotImplemented:
+                return reduced
+        reduced = super().reducer_override(value)
+        if issubclass(kind, type) and reduced is not NotImplemented and len(reduced) == 6:
+            return self._reduce_class(value, reduced)
+        if reduced is NotImplemented and issubclass(kind, type | FunctionType | BuiltinFunctionType):
+            self.findings.modules[value.__module__] = None
+        return reduced
+
+    def _note_code(self, value: Any, source: sources.Source | None, name: str, line: int | None) -> sources.Source | None:
+        if lookup(sys.modules["__main__"], value.__qualname__) is value:
+            self.findings.aliases[value.__qualname__.partition(".")[0]] = None
+        if source is None:
+            return None
+        self.findings.annotations.update(dict.fromkeys(sources.annotations_of(source, name, line)))
+        # One object for each cell, so that the pickle holds its text once.
+        return self.findings.sources.setdefault(source.filename, source)
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        code = function.__code__
+        source = self._note_code(function, sources.find(code.co_filename), code.co_name, code.co_firstlineno)
+        if not (self.homeward and function in rebuild.received):
+            names = names_in(code)
+            self.findings.needs.update(dict.fromkeys(names.now + names.later))
+            self.findings.attributes |= names.attributes
+        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+        return rebuild.make_function, (code, function.__closure__, source), attributes, None, None, rebuild.fill_attributes
+
+    @staticmethod
+    def _reduce_cell(cell: CellType) -> Any:
+        """Filled after it is made, so that closures which share a variable still do, and may refer to themselves."""
+        try:
+            return rebuild.make_cell, (), (cell.cell_contents,), None, None, rebuild.fill_cell
+        except ValueError:
+            return rebuild.make_cell, ()
+
+    def _reduce_module(self, module: ModuleType) -> Any:
+        if sys.modules.get(module.__name__) is not module:
+            return NotImplemented
+        self.findings.modules[module.__name__] = None
+        # cloudpickle knows only plain modules, and lazy packages such as transformers are of a subclass.
+        return NotImplemented if type(module) is ModuleType and module.__name__ != "__main__" else (import_module, (module.__name__,))
+
+    def _reduce_class(self, cls: Any, reduced: tuple[Any, ...]) -> Any:
+        make, arguments, contents, _, _, fill = reduced
+        token = rebuild.tokens.get(cls)
+        if token is not None and self.homeward and cls in rebuild.received:
+            return rebuild.own_class, (token,)
+        source = self._note_code(cls, sources.find_class(cls), cls.__name__, None)
+        if token is None:
+            token = f"{self.class_token_prefix}/{cls.__qualname__}"
+            if self.class_token_prefix is None or lookup(sys.modules["__main__"], cls.__qualname__) is not cls:
+                token = os.urandom(16).hex()
+            rebuild.tokens[cls], rebuild.classes[token] = token, cls
+        self.findings.classes.append(cls)
+        # pickle caches this on the class, which would make an unchanged class look changed.
+        contents[0].pop("__slotnames__", None)
+        members = cls.__members__.items() if issubclass(cls, enum.Enum) else ()
+        extras = {name: {key: item for key, item in vars(member).items() if not key.endswith("_")} for name, member in members}
+        return rebuild.make_class, (token, make, arguments, source), (fill, contents, cls.__qualname__, extras), None, None, rebuild.fill_class
+
+
+def lookup(owner: Any, qualified_name: str) -> Any:
+    for part in qualified_name.split("."):
+        owner = getattr(owner, part, None)
+    return owner
+
+
+class Discard:
+    """A file for pickling that only wants the findings."""
+
+    def write(self, data: Any) -> None:
+        pass

@@ -1,0 +1,88 @@
+"""The text of cells, which has to travel with their code for tracebacks, `inspect` and TorchScript."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import linecache
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .names import annotation_names
+
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
+
+class Source(NamedTuple):
+    filename: str
+    label: str
+    text: str
+
+
+labels: dict[str, str] = {}
+"""What to call a file in a traceback, such as "Cell In[3]"."""
+label_of_own_cell: Callable[[str], str | None] = labels.get
+
+
+def find(filename: str) -> Source | None:
+    # Cells are the entries with no modification time: there is no file to check them against.
+    entry: Any = linecache.cache.get(filename, ())
+    if len(entry) != 4 or entry[1] is not None:
+        return None
+    return Source(filename, labels.get(filename) or label_of_own_cell(filename) or filename, "".join(entry[2]))
+
+
+def remember(source: Source | None) -> None:
+    if source is not None and find(source.filename) is None:
+        lines = [line + "\n" for line in source.text.removesuffix("\n").split("\n")]
+        linecache.cache[source.filename] = (len(source.text), None, lines, source.filename)
+        labels[source.filename] = source.label
+
+
+def find_class(cls: type) -> Source | None:
+    """A class does not know its file. Its methods do, and without any the latest cell that defines it is the best guess."""
+    methods = [member.__code__.co_filename for member in vars(cls).values() if inspect.isfunction(member)]
+    statement = re.compile(rf"^\s*class\s+{re.escape(cls.__name__)}\b", re.MULTILINE)
+    for filename in [*methods, *reversed(list(linecache.cache))]:
+        source = find(filename)
+        if source is not None and statement.search(source.text):
+            return source
+    return None
+
+
+def let_inspect_find_classes() -> None:
+    """`inspect` looks for every class of `__main__` in one file, and here they come from many cells."""
+    original = inspect.getfile
+
+    @functools.wraps(original)
+    def getfile(target: Any) -> str:
+        source = find_class(target) if isinstance(target, type) and target.__module__ == "__main__" else None
+        return original(target) if source is None else source.filename
+
+    inspect.getfile = getfile  # type: ignore[assignment]
+
+
+@functools.lru_cache(maxsize=256)
+def _definitions(text: str) -> list[Definition]:
+    try:
+        return [node for node in ast.walk(ast.parse(text)) if isinstance(node, Definition)]
+    except SyntaxError:
+        return []
+
+
+def first_line(node: Definition) -> int:
+    return min(part.lineno for part in (node, *node.decorator_list))
+
+
+def definition_in(source: Source, name: str, line: int | None = None) -> Definition | None:
+    """The statement that defines `name` and starts on `line`, or else the last one of that name."""
+    found = [node for node in _definitions(source.text) if node.name == name and line in (None, first_line(node))]
+    return max(found, key=first_line, default=None)
+
+
+@functools.lru_cache(maxsize=1024)
+def annotations_of(source: Source, name: str, line: int | None = None) -> tuple[str, ...]:
+    node = definition_in(source, name, line)
+    return () if node is None else tuple(annotation_names(node))

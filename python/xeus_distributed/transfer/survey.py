@@ -1,0 +1,131 @@
+"""Pickles names one by one without keeping the bytes, to learn what they need and whether they can go."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Set
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from .. import _core
+from . import culprit
+from .pickler import Discard, Findings, Pickler
+
+
+class TransferError(Exception):
+    """A value cannot go, or could not be rebuilt. The message names it."""
+
+
+class Want(NamedTuple):
+    name: str
+    required: bool
+    """If not, a value that cannot be pickled is left out."""
+    shadowed: Set[str] = frozenset()
+    """Names that the receiver will have assigned before this value's code runs."""
+    user: str | None = None
+    """The name whose code reads this one."""
+
+
+@dataclass
+class Survey:
+    findings: Findings
+    digest: int
+    objects: dict[int, weakref.ref[Any]]
+    """By id, the objects in it that have an identity worth keeping. Both are known only if `compare` was set."""
+
+
+def has_identity(value: Any) -> bool:
+    return type(value).__weakrefoffset__ != 0 and not issubclass(type(value), type | FunctionType | ModuleType | pickle.PickleBuffer)
+
+
+class _Digest:
+    value = 0
+
+    def write(self, data: Any) -> None:
+        self.value = hash((self.value, _core.hash_bytes(data)))
+
+
+class _Surveyor(Pickler):
+    objects: dict[int, weakref.ref[Any]]
+
+    def reducer_override(self, value: Any) -> Any:
+        if self.for_digest and has_identity(value):
+            self.objects[id(value)] = weakref.ref(value)
+        return super().reducer_override(value)
+
+
+def survey(value: Any, *, compare: bool = False, homeward: bool = False) -> Survey:
+    digest = _Digest()
+    sink = digest if compare else Discard()
+    pickler = _Surveyor(sink, sink.write, homeward=homeward)
+    pickler.for_digest, pickler.objects = compare, {}
+    pickler.dump(value)
+    return Survey(pickler.findings, digest.value, pickler.objects)
+
+
+def is_annotation(value: Any) -> bool:
+    return isinstance(value, type | ModuleType) or type(value).__module__ in ("typing", "types")
+
+
+def survey_closure(
+    namespace: Mapping[str, Any],
+    wants: Iterable[Want],
+    *,
+    reassigned: Set[str] = frozenset(),
+    measure: Callable[[Any], Survey] = survey,
+) -> dict[str, Survey]:
+    """The wanted names that `namespace` has, and all that they need, in an order that can be rebuilt.
+
+    The receiver assigns the `reassigned` names somewhere itself, so code can do without them.
+    """
+    surveys: dict[str, Survey] = {}
+    followed: dict[str, Want] = {}
+    pending = list(wants)
+    for want in pending:
+        name, earlier = want.name, followed.get(want.name)
+        if name not in namespace or (earlier and earlier.required >= want.required and earlier.shadowed <= want.shadowed):
+            continue
+        if earlier:
+            want = want._replace(required=want.required or earlier.required, shadowed=want.shadowed & earlier.shadowed)
+        followed[name] = want
+        try:
+            findings = (surveys.get(name) or surveys.setdefault(name, measure(namespace[name]))).findings
+        except Exception as error:
+            if not want.required:
+                continue
+            used_by = f", which `{want.user}` uses" if want.user else ""
+            raise TransferError(f"`{name}`{used_by}: {culprit.describe(name, namespace[name], error)}") from None
+        needs = [other for other in findings.needs if other not in want.shadowed]
+        pending += [Want(other, want.required and other not in reassigned, want.shadowed, name) for other in needs]
+        extras = [*findings.aliases, *(other for other in findings.annotations if is_annotation(namespace.get(other)))]
+        pending += [Want(other, False, want.shadowed, name) for other in extras]
+    position = {name: index for index, name in enumerate(namespace)}
+    return dict(sorted(surveys.items(), key=lambda item: (_stage(namespace[item[0]]), position[item[0]])))
+
+
+def _stage(value: Any) -> int:
+    """Rebuilding an object can run its class's code, so the globals that code is likely to read go first."""
+    if isinstance(value, ModuleType):
+        return 0
+    if isinstance(value, str | int | float | None):
+        return 1
+    return 2 if isinstance(value, type | FunctionType) else 3
+
+
+def imports_of(surveys: Iterable[Survey], attributes: Set[str] = frozenset()) -> list[str]:
+    """The modules behind these values, with the submodules that code reaches as attributes, as in `xml.dom`."""
+    modules: dict[str, None] = {}
+    wanted = set(attributes)
+    for one in surveys:
+        modules.update(one.findings.modules)
+        wanted |= one.findings.attributes
+    found = [name for name in modules if name in sys.modules and name.partition(".")[0] not in ("__main__", "xeus_distributed", "cloudpickle")]
+    for parent in found:
+        with contextlib.suppress(AttributeError):
+            if sys.modules[parent].__path__:
+                found += [child for name in sorted(wanted) if (child := f"{parent}.{name}") in sys.modules and child not in modules]
+    return list(dict.fromkeys(found))
