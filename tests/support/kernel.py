@@ -1,0 +1,235 @@
+"""A real kernel, driven as a front end drives it."""
+
+import os
+import queue
+import re
+import shutil
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+from jupyter_client import KernelManager
+
+KERNELS = ("xdistributed", "ipykernel")
+
+
+def wait_until(condition, seconds=10, what=None):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"waited {seconds} s for {what or condition}"
+        time.sleep(0.01)
+    return result
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Cell:
+    """One request, and what has come back for it so far."""
+
+    def __init__(self, kernel, message_id):
+        self.kernel, self.id = kernel, message_id
+        self.messages = []
+        self.reply = None
+        self.idle = False
+
+    def until(self, condition, seconds=60):
+        deadline = time.monotonic() + seconds
+        while not condition(self):
+            assert time.monotonic() < deadline, f"waited {seconds} s; the cell shows:\n{self.text[-3000:]}"
+            self.kernel.pump()
+        return self
+
+    def until_shown(self, text, count=1):
+        self.until(lambda cell: cell.idle or (cell.out + cell.err + cell.panel).count(text) >= count)
+        assert (self.out + self.err + self.panel).count(text) >= count, self.text
+        return self
+
+    def finish(self, seconds=120):
+        self.until(lambda cell: cell.idle, seconds)
+        while self.reply is None:
+            reply = self.kernel.client.get_shell_msg(timeout=10)
+            if (cell := self.kernel.cells.get(reply["parent_header"]["msg_id"])) is not None:
+                cell.reply = reply["content"]
+        return self
+
+    def of_type(self, *types):
+        return [message["content"] for message in self.messages if message["msg_type"] in types]
+
+    def stream(self, name):
+        return "".join(content["text"] for content in self.of_type("stream") if content["name"] == name)
+
+    @property
+    def out(self):
+        return self.stream("stdout")
+
+    @property
+    def err(self):
+        return self.stream("stderr")
+
+    @property
+    def lines(self):
+        return sorted(self.out.splitlines())
+
+    @property
+    def status(self):
+        return self.reply["status"]
+
+    @property
+    def ename(self):
+        return self.reply.get("ename")
+
+    @property
+    def traceback(self):
+        return re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(line for error in self.of_type("error") for line in error["traceback"]))
+
+    @property
+    def text(self):
+        return self.out + self.err + self.traceback
+
+    @property
+    def panels(self):
+        """Every state of the live panel. Ranks' own display ids end in their rank."""
+        shown = self.of_type("display_data", "update_display_data")
+        return [one["data"] for one in shown if re.fullmatch(r"[0-9a-f]{16}", (one.get("transient") or {}).get("display_id", ""))]
+
+    @property
+    def panel(self):
+        return self.panels[-1]["text/plain"] if self.panels else ""
+
+    @property
+    def saved(self):
+        """The outputs that a front end would be left with."""
+        outputs, clear_next = [], False
+        for message in self.messages:
+            kind, content = message["msg_type"], message["content"]
+            display_id = (content.get("transient") or {}).get("display_id")
+            if kind == "clear_output":
+                outputs, clear_next = (outputs, True) if content["wait"] else ([], False)
+            elif kind == "update_display_data":
+                outputs = [(key, content["data"] if key == display_id else data) for key, data in outputs]
+            elif kind in ("stream", "display_data", "execute_result"):
+                outputs, clear_next = [] if clear_next else outputs, False
+                outputs.append((display_id, content.get("data") or {"text/plain": content.get("text", "")}))
+        return [data for _, data in outputs]
+
+    @property
+    def saved_text(self):
+        return "".join(data.get("text/plain", "").removesuffix("\n") + "\n" for data in self.saved)
+
+
+class Kernel:
+    """It has its own directory and temp folder, so that what it leaves behind can be seen."""
+
+    def __init__(self, name="xdistributed", environment=None, manager=None, **launch):
+        self.name = name
+        # Short, for the socket's sake, and with a space and an accent, for every test's.
+        self.root = Path(tempfile.mkdtemp(prefix="é "))
+        self.folder, self.temp = self.root / "work", self.root / "tmp"
+        self.folder.mkdir()
+        self.temp.mkdir()
+        variables = {**os.environ, "TMPDIR": str(self.temp), "IPYTHONDIR": str(self.root / "ipython"), **(environment or {})}
+        # ipykernel leaves descriptors alone when it sees this.
+        variables.pop("PYTEST_CURRENT_TEST", None)
+        self.manager = manager or KernelManager(kernel_name="python3" if name == "ipykernel" else name)
+        self.manager.start_kernel(cwd=str(self.folder), env=variables, **launch)
+        self.client = self.manager.client()
+        self.client.start_channels()
+        self.client.wait_for_ready(timeout=60)
+        self.pid = self.manager.provisioner.process.pid
+        self.cells = {}
+        self.ok("%load_ext xeus_distributed")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def close(self):
+        self.client.stop_channels()
+        if self.manager.has_kernel:
+            self.manager.shutdown_kernel(now=not self.manager.is_alive())
+        shutil.rmtree(self.root, ignore_errors=True)
+
+    def pump(self):
+        try:
+            message = self.client.get_iopub_msg(timeout=0.05)
+        except queue.Empty:
+            assert self.manager.is_alive(), "the kernel died"
+            return
+        if (cell := self.cells.get(message["parent_header"].get("msg_id"))) is not None:
+            cell.messages.append(message)
+            cell.idle = cell.idle or message["content"].get("execution_state") == "idle"
+
+    def watch(self, message_id):
+        return self.cells.setdefault(message_id, Cell(self, message_id))
+
+    def start(self, code, **options):
+        options = {"allow_stdin": False, "stop_on_error": False, **options}
+        return self.watch(self.client.execute(textwrap.dedent(code).lstrip("\n"), **options))
+
+    def run(self, code, **options):
+        return self.start(code, **options).finish()
+
+    def ok(self, code, **options):
+        cell = self.run(code, **options)
+        assert cell.status == "ok", cell.text
+        return cell
+
+    def fails(self, code, ename, *fragments):
+        cell = self.run(code)
+        assert (cell.status, cell.ename) == ("error", ename), cell.text
+        for fragment in fragments:
+            assert fragment in cell.text, cell.text
+        return cell
+
+    def value(self, expression):
+        answer = self.ok("", user_expressions={"it": f"repr({expression})"}).reply["user_expressions"]["it"]
+        assert answer["status"] == "ok", answer
+        return eval(eval(answer["data"]["text/plain"]))
+
+    def request(self, method, *arguments):
+        return getattr(self.client, method)(*arguments, reply=True, timeout=30)["content"]
+
+    def prompt(self):
+        return self.client.get_stdin_msg(timeout=30)["content"]
+
+    def interrupt(self):
+        self.manager.interrupt_kernel()
+
+    def rank_pids(self):
+        return self.value("[one.pid for one in __import__('xeus_distributed').last_run().ranks]")
+
+    def processes(self):
+        """Every live process that has this kernel's temp folder in its environment, wherever it has been reparented."""
+        found = []
+        for process in psutil.process_iter():
+            try:
+                if process.pid != self.pid and process.environ().get("TMPDIR") == str(self.temp):
+                    found.append(process)
+            except psutil.Error:
+                continue
+        return found
+
+    def leftovers(self):
+        """Processes and files that should not outlive a cell. The log folders and their guard stay until the kernel ends."""
+        processes = []
+        for process in self.processes():
+            try:
+                command = process.cmdline()
+            except psutil.Error:
+                continue
+            if command and not (len(command) == 4 and command[1] == "guard"):
+                processes.append(command)
+        return processes + list(self.temp.glob("xdist-*/job*"))
+
+    def reset(self):
+        self.ok("%distributed stop\n%distributed config reset\n%reset -f")
+        self.cells.clear()
