@@ -1,3 +1,6 @@
+import os
+import shutil
+
 import pytest
 
 from .support.kernel import KERNELS, Kernel
@@ -39,3 +42,21 @@ def own_kernel(request):
     """For tests that change a kernel for good, or end it."""
     with Kernel(request.param) as kernel:
         yield kernel
+
+
+# These need programs that conda does not provide. CI installs them, and there they must run.
+NEEDS = {"test_slurm.py": ("slurmd", "slurmctld", "munged", "nft", "ip"), "test_lab.py": ("chromium",), "test_other_users.py": ("setpriv",)}
+NEEDS_ROOT = ("test_slurm.py", "test_other_users.py")
+
+
+def _lacks(file):
+    missing = [program for program in NEEDS[file] if shutil.which(program) is None]
+    return missing + (["root"] if file in NEEDS_ROOT and os.geteuid() != 0 else [])
+
+
+collect_ignore = [] if os.environ.get("CI") else [file for file in NEEDS if _lacks(file)]
+
+
+def pytest_terminal_summary(terminalreporter):
+    for file in collect_ignore:
+        terminalreporter.write_line(f"Left out tests/{file}: it needs {', '.join(_lacks(file))}.", yellow=True)

@@ -31,6 +31,8 @@ def _skip_main_module(spawn: Any) -> None:
 
     @functools.wraps(original)
     def get_preparation_data(name: str) -> dict[str, Any]:
+        # It reads this, and IPython's %reset deletes it.
+        vars(sys.modules["__main__"]).setdefault("__spec__", None)
         data = {key: value for key, value in original(name).items() if not key.startswith("init_main_from")}
         return {**data, "xeus_distributed": _ChildSetup()}
 

@@ -185,7 +185,11 @@ void agent::forward_reports(int id, rank_process& process) {
     const auto reports = process.read_reports();
     // What a rank printed before a report must arrive before it.
     if (!reports.empty()) { forward_streams(id, process); }
-    for (const auto& report : reports) { send({json{{"type", "report"}, {"id", id}}, report}); }
+    for (const auto& report : reports) {
+        // An empty line asks when the rank may print again without overtaking its report.
+        if (report.empty()) { process.tell(encode({{"type", "caught_up"}})); }
+        else { send({json{{"type", "report"}, {"id", id}}, report}); }
+    }
 }
 
 void agent::flush() {

@@ -16,6 +16,9 @@ verdict judge(const std::vector<member>& members, const cell_request& request, s
         report.details = report_places(outcomes, options.noun(), request.sources);
         const auto first = std::ranges::find(outcomes, rank_outcome::ending::stopped, &rank_outcome::how);
         report.rank = first == outcomes.end() ? -1 : first->rank;
+        for (const auto& outcome : outcomes) {
+            if (outcome.how == rank_outcome::ending::failed) { report.details += describe_failure(name_ranks(options.noun(), {outcome.rank}), outcome.fault) + '\n'; }
+        }
         report.cause.traceback = report.details;
         report.headline = stopped_by == stop_reason::timeout ? concat("timed out: the cell ran for more than timeout=", options.timeout.value_or(0), " seconds") : "the cell was interrupted";
         result.how = stopped_by == stop_reason::timeout ? verdict::ending::failed : verdict::ending::interrupted;

@@ -127,7 +127,7 @@ class Cell:
 class Kernel:
     """It has its own directory and temp folder, so that what it leaves behind can be seen."""
 
-    def __init__(self, name="xdistributed", environment=None, manager=None, **launch):
+    def __init__(self, name="xdistributed", environment=None, prefix=(), user=None):
         self.name = name
         # Short, for the socket's sake, and with a space and an accent, for every test's.
         self.root = Path(tempfile.mkdtemp(prefix="é "))
@@ -137,8 +137,15 @@ class Kernel:
         variables = {**os.environ, "TMPDIR": str(self.temp), "IPYTHONDIR": str(self.root / "ipython"), **(environment or {})}
         # ipykernel leaves descriptors alone when it sees this.
         variables.pop("PYTEST_CURRENT_TEST", None)
-        self.manager = manager or KernelManager(kernel_name="python3" if name == "ipykernel" else name)
-        self.manager.start_kernel(cwd=str(self.folder), env=variables, **launch)
+        # Sockets in the file system, which also reach a kernel that `prefix` puts in another network namespace.
+        address = {"transport": "ipc", "ip": str(self.root / "k")} if prefix else {}
+        self.manager = KernelManager(kernel_name="python3" if name == "ipykernel" else name, connection_file=str(self.root / "k.json"), **address)
+        self.manager.kernel_spec.argv[:0] = prefix
+        if user is not None:
+            self.manager.write_connection_file()
+            for path in [self.root, *self.root.iterdir()]:
+                os.chown(path, user, user)
+        self.manager.start_kernel(cwd=str(self.folder), env=variables)
         self.client = self.manager.client()
         self.client.start_channels()
         self.client.wait_for_ready(timeout=60)
@@ -191,7 +198,7 @@ class Kernel:
         return cell
 
     def value(self, expression):
-        answer = self.ok("", user_expressions={"it": f"repr({expression})"}).reply["user_expressions"]["it"]
+        answer = self.ok("", user_expressions={"it": f"repr(({expression}))"}).reply["user_expressions"]["it"]
         assert answer["status"] == "ok", answer
         return eval(eval(answer["data"]["text/plain"]))
 
@@ -224,6 +231,9 @@ class Kernel:
         for process in self.processes():
             try:
                 command = process.cmdline()
+                # The helpers that a plain cell's own multiprocessing keeps for the kernel's life.
+                if process.ppid() == self.pid and "from multiprocessing." in " ".join(command):
+                    continue
             except psutil.Error:
                 continue
             if command and not (len(command) == 4 and command[1] == "guard"):

@@ -23,7 +23,7 @@ _PATCHES = {
     **{
         f"{package}.trainer.connectors.{module}": f"lightning.{patch}"
         for package in ("lightning.pytorch", "pytorch_lightning")
-        for module, patch in (("accelerator_connector", "patch_trainer"), ("callback_connector", "patch_progress_bar"))
+        for module, patch in (("accelerator_connector", "patch_trainer"), ("callback_connector", "patch_progress_bar"), ("signal_connector", "patch_signals"))
     },
 }
 _REDUCERS = {

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copyreg
 import functools
+import threading
 from typing import Any
 
-from ..rank import link
+from ..rank import link, stack_dumps
 from . import instance_of, refuse_launcher_object
 
 
@@ -46,6 +47,20 @@ def _follow_ranks(connector: Any) -> None:
         original(self)
 
     connector._set_devices_flag_if_auto_passed = set_devices
+
+
+def patch_signals(module: Any) -> None:
+    """Its teardown resets the handler of every signal, and so takes faulthandler's away."""
+    original = module._SignalConnector.teardown
+
+    @functools.wraps(original)
+    def teardown(self: Any) -> None:
+        had_handlers = bool(self._original_handlers)
+        original(self)
+        if had_handlers and link.is_rank() and threading.current_thread() is threading.main_thread():
+            stack_dumps.arm()
+
+    module._SignalConnector.teardown = teardown
 
 
 def patch_progress_bar(module: Any) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import faulthandler
+import importlib
 import os
 import sys
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from xeus_python_shell.compiler import XCachingCompiler
 from xeus_python_shell.display import XDisplayHook, XDisplayPublisher
 from xeus_python_shell.shell import XPythonShell, XPythonShellApp
 
+from ..import_hooks import when_imported
 from ..streams import use_line_writers
 from .cells import Cells
 
@@ -48,10 +50,11 @@ class KernelApp(XPythonShellApp):  # type: ignore[misc]
         use_line_writers("replacement_character")
         # Commands run with `!` get a terminal, and must not wait in a pager.
         os.environ.update(TERM="xterm-color", CLICOLOR="1", PAGER="cat", GIT_PAGER="cat")
+        when_imported("tqdm.autonotebook", _use_widget_bars)
         super().initialize(use_jedi, [])
 
     def init_shell(self, use_jedi: bool = False) -> None:
-        # tqdm and transformers look for this section to decide that they can use widgets.
+        # transformers and older tqdm look for this section to decide that they can use widgets.
         self.config.IPKernelApp.parent_appname = "xdistributed"
         self.shell = ZMQInteractiveShell.instance(
             use_jedi,
@@ -71,6 +74,13 @@ class KernelApp(XPythonShellApp):  # type: ignore[misc]
         self.shell.extension_manager.load_extension("xeus_distributed")
         # Left out of the loaded ones, so that `%load_ext xeus_distributed` is silent.
         self.shell.extension_manager.loaded.discard("xeus_distributed")
+
+
+def _use_widget_bars(autonotebook: Any) -> None:
+    """tqdm chooses widgets only where ipykernel has been imported."""
+    notebook = importlib.import_module("tqdm.notebook")
+    if notebook.IProgress is not None:
+        autonotebook.tqdm, autonotebook.trange = notebook.tqdm, notebook.trange
 
 
 def _replacement_character(error: Any) -> tuple[bytes, int]:

@@ -30,7 +30,7 @@ Options, with their defaults in brackets:
 
 {_core.option_help()}"""
 
-_LINE_HELP = """Look after the ranks of `%%distributed` cells.
+_LINE_HELP = f"""Look after the ranks of `%%distributed` cells.
 
 %distributed status            groups and standby ranks, with their pids, devices and memory
 %distributed stop [GROUP]      end one group, or every group and standby rank
@@ -39,7 +39,9 @@ _LINE_HELP = """Look after the ranks of `%%distributed` cells.
 %distributed check [OPTIONS]   test the GPUs and NCCL
 %distributed export FILE [-f]  write the last distributed cell as a script for torchrun
 
-`%%distributed?` lists the options."""
+The options of a cell, with their defaults in brackets:
+
+{_core.option_help()}"""
 
 
 def install(shell: Any) -> None:

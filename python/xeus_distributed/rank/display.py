@@ -86,7 +86,7 @@ def _as_json(value: Any) -> Any:
 def publish_display_data(data: Bundle, metadata: Bundle | None = None, *, transient: Bundle | None = None, update: bool = False, **_: Any) -> None:
     display_id = (transient or {}).get("display_id")
     if link.is_rank():
-        link.report("display", bundle=encode(data, metadata, display_id, update), updates=str(display_id) if update else "")
+        link.report_in_order("display", bundle=encode(data, metadata, display_id, update), updates=str(display_id) if update else "")
     else:
         print(data.get("text/plain", ""))
 
@@ -108,7 +108,7 @@ def display(*values: Any, raw: bool = False, display_id: str | bool | None = Non
 
 def clear_output(wait: bool = False) -> None:
     if link.is_rank():
-        link.report("clear")
+        link.report_in_order("clear")
 
 
 class DisplayHandle:

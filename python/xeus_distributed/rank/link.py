@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import queue
 import signal
 import threading
 from collections.abc import Iterator
@@ -14,6 +15,8 @@ CONTROL_DESCRIPTOR = 4
 
 _pid: int | None = None
 _sending = threading.RLock()
+_keeping_order = threading.RLock()
+caught_up: queue.SimpleQueue[None] = queue.SimpleQueue()
 
 rank = int(os.environ.get("RANK", 0))
 local_rank = int(os.environ.get("LOCAL_RANK", 0))
@@ -34,7 +37,22 @@ def is_rank() -> bool:
 
 
 def report(kind: str, **fields: Any) -> None:
-    line = memoryview(json.dumps({"type": kind, **fields}, ensure_ascii=False).encode(errors="replace") + b"\n")
+    _send(json.dumps({"type": kind, **fields}, ensure_ascii=False).encode(errors="replace") + b"\n")
+
+
+def report_in_order(kind: str, **fields: Any) -> None:
+    """Returns once the agent has passed it on, so that text printed next cannot overtake it."""
+    with _keeping_order:
+        # Left by a wait that an interrupt cut short.
+        while not caught_up.empty():
+            caught_up.get()
+        report(kind, **fields)
+        _send(b"\n")
+        caught_up.get()
+
+
+def _send(data: bytes) -> None:
+    line = memoryview(data)
     # An interrupt halfway through would leave the agent with half a line.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:

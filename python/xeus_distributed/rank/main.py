@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import faulthandler
 import json
 import os
 import queue
@@ -16,7 +15,7 @@ from typing import Any, NoReturn
 from .. import _core, adapters, children
 from ..streams import use_line_writers
 from ..transfer.sources import let_inspect_find_classes
-from . import display, link, position, preload, prompts
+from . import display, link, position, preload, prompts, stack_dumps
 from .cell import Cell
 from .namespace import Namespace
 
@@ -50,9 +49,7 @@ def main() -> NoReturn:
 
 def _set_up_process() -> None:
     signal.signal(signal.SIGINT, lambda *_: None)
-    faulthandler.enable(link.STACK_DESCRIPTOR)
-    # Written by the signal handler itself, so it works inside native code that holds the GIL.
-    faulthandler.register(_core.STACK_SIGNAL, link.STACK_DESCRIPTOR, all_threads=False)
+    stack_dumps.arm()
     # The only other thread is ours, and it holds no lock that a fork needs.
     warnings.filterwarnings("ignore", r"This process \(pid=\d+\) is multi-threaded", DeprecationWarning)
     os.register_at_fork(after_in_child=_restore_interrupt)
@@ -73,7 +70,9 @@ def _listen(inbox: queue.SimpleQueue[dict[str, Any]], main_thread: int) -> None:
     """Answers while the main thread is busy or stuck."""
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     for order in link.orders():
-        if order["type"] == "roll_call":
+        if order["type"] == "caught_up":
+            link.caught_up.put(None)
+        elif order["type"] == "roll_call":
             link.report("present")
         elif order["type"] == "where":
             position.report(main_thread)

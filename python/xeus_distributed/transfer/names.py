@@ -31,6 +31,9 @@ def names_in(code: CodeType) -> CodeNames:
     attributes = set(code.co_names)
     own: set[str] = set()
     for instruction in dis.get_instructions(code):
+        # Past a jump target a class body may have skipped an assignment, and then reads the global.
+        if instruction.is_jump_target:
+            own.clear()
         if instruction.opname == "STORE_NAME":
             own.add(instruction.argval)
         elif instruction.opname in _LOADS and instruction.argval not in own:

@@ -1,0 +1,94 @@
+#include <random>
+
+#include "output/console.hpp"
+#include "output/panel.hpp"
+#include "support.hpp"
+#include "text/utf8.hpp"
+
+using namespace xdist;
+using namespace xdist::testing;
+
+namespace {
+strings assemble(const strings& pieces, std::size_t longest = 1000) {
+    strings lines;
+    const auto keep = [&](std::string_view line) { lines.emplace_back(line); };
+    line_assembler assembler(longest);
+    for (const auto& piece : pieces) { assembler.feed(piece, keep); }
+    assembler.finish(keep);
+    return lines;
+}
+
+std::string text_of(const std::vector<cell_event>& events) {
+    std::string text;
+    for (const auto& event : events) { text += event.text; }
+    return text;
+}
+}
+
+TEST_CASE("a line ends in its last state") {
+    CHECK(assemble({"a\r\nb\n\nc"}) == strings{"a", "b", "", "c"});
+    CHECK(assemble({"10%\r50%\r100%\n"}) == strings{"100%"});
+    CHECK(assemble({"café\b\bt\n", "kept\b\b\n"}) == strings{"cat", "kept"});
+    CHECK(assemble({"bar\r   \r"}).empty());
+    CHECK(assemble({"\x1B[2K\x1B[A\x1B[31mred\n"}) == strings{"\x1B[31mred"});
+    CHECK(assemble({"\xED\xA0\x80 \xC0\xAF"}) == strings{"��� ��"});
+    CHECK(assemble({"abcé!\n"}, 4) == strings{"abc … [3 B more of this line only in the log]"});
+}
+
+TEST_CASE("any split of a byte stream gives the same valid lines") {
+    const strings alphabet{"a", " ", "\n", "\r", "\b", "é", "😀", "\xFF", "\xE2\x82", "\x1B[", "1m", std::string(1, '\0')};
+    for (unsigned seed = 0; seed < 2000; ++seed) {
+        std::mt19937 random(seed);
+        std::string bytes;
+        while (bytes.size() < 60) { bytes += alphabet[random() % alphabet.size()]; }
+        strings pieces;
+        for (std::size_t at = 0; at < bytes.size(); at += pieces.back().size()) { pieces.push_back(bytes.substr(at, 1 + (random() % 5))); }
+        CAPTURE(seed);
+        const auto whole = assemble({bytes}, 12);
+        REQUIRE(assemble(pieces, 12) == whole);
+        REQUIRE(valid_utf8(join(whole, "\n")) == join(whole, "\n"));
+    }
+}
+
+TEST_CASE("a flood stays under Jupyter's limit and does not silence a quiet rank") {
+    const scratch_folder folder;
+    auto now = clock::now();
+    console output(parse("nprocs=2"), 2, folder.path, now);
+    std::string flood;
+    for (int line = 0; line < 500; ++line) { flood += std::string(99, 'x') + '\n'; }
+    std::string shown;
+    for (int step = 0; step < 150; ++step, now += 20ms) {
+        output.write(0, 0, flood, now);
+        output.write(1, 0, concat("step ", step, '\n'), now);
+        output.tick(now);
+        shown += text_of(output.take_events());
+    }
+    CHECK(shown.size() < 2'000'000);
+    CHECK_SAYS(shown, "[rank 1] step 149\n");
+    CHECK_SAYS(output.live_lines().at(0), "held back");
+    output.write(0, 0, "the end\n", now);
+    output.finish();
+    const auto end = text_of(output.take_events());
+    CHECK_SAYS(end, "lines only in");
+    CHECK(end.ends_with("[rank 0] the end\n"));
+    CHECK(fs::file_size(output.logs().path(0, 0)) == (150 * flood.size()) + 8);
+}
+
+TEST_CASE("a log stops at its cap and says so once") {
+    const scratch_folder folder;
+    rank_logs logs(folder.path, 1, 5);
+    CHECK_FALSE(logs.append(0, 1, "abc"));
+    CHECK_SAYS(logs.append(0, 1, "defg").value_or(""), "reached 5 B");
+    CHECK_FALSE(logs.append(0, 1, "h"));
+    CHECK(read_file(logs.path(0, 1)) == "abcde");
+}
+
+TEST_CASE("the panel stays short at 64 ranks and escapes their text") {
+    panel state{.noun = "rank", .rows = {}, .seconds = 61, .waiting = "", .live_lines = strings(64, "<b>")};
+    for (int rank = 0; rank < 64; ++rank) { state.rows.push_back({.index = rank, .state = rank < 60 ? "done" : "running", .device = "CPU", .note = ""}); }
+    const auto live = render_live(state);
+    CHECK(split(live.text, '\n').size() <= 26);
+    CHECK_SAYS(live.text, "rank 63  running");
+    CHECK_FALSE(contains(live.detail, "<b>"));
+    CHECK(render_summary(state, false).text == "64 ranks: 60 done, 4 running · 1 min 1 s");
+}

@@ -1,0 +1,64 @@
+#include "limits.hpp"
+#include "support.hpp"
+#include "wire/blob.hpp"
+#include "wire/curve.hpp"
+
+using namespace xdist;
+
+TEST_CASE("only a shallow object with a type is a message") {
+    CHECK(decode(encode({{"type", "bad \xFF"}})).at("type") == "bad �");
+    for (const auto& bytes : strings{"", "[]", "{}", R"({"type":1})", R"({"type":"a")", std::string(100'000, '[')}) { CHECK_THROWS_AS(decode(bytes), protocol_error); }
+    CHECK_THROWS_WITH(decode(std::string(limits::message + 1, ' ')), doctest::Contains("size limit"));
+}
+
+TEST_CASE("a blob arrives whole and sealed, or not at all") {
+    memory_file original;
+    const auto bytes = std::string(2 * limits::mib, 'a') + "end";
+    original.append(bytes);
+    auto chunks = blob_chunks(std::make_shared<mapping>(original.path()), 0);
+    REQUIRE(chunks.size() == 3);
+    blob_receiver receiver;
+    CHECK_THROWS_AS(receiver.add(chunks[1]), protocol_error);
+    CHECK_FALSE((receiver.add(chunks[0]) || receiver.add(chunks[1])));
+    const auto copy = receiver.add(chunks[2]);
+    CHECK(read_file(copy->path()) == bytes);
+    CHECK_THROWS(copy->append("more"));
+    chunks[0].header["total"] = 1ULL << 60U;
+    CHECK_REFUSED(receiver.add(chunks[0]), "memory is free");
+}
+
+TEST_CASE("only a peer with the job's key gets in") {
+    zmq::context_t context;
+    zmq::socket_t server(context, zmq::socket_type::router);
+    curve_server curve(context, server);
+    server.bind("tcp://127.0.0.1:*");
+    zmq::context_t other_context;
+    zmq::socket_t other_server(other_context, zmq::socket_type::router);
+    const auto right = split(trim(curve.credentials()), ' ');
+    const auto other = split(trim(curve_server(other_context, other_server).credentials()), ' ');
+
+    const auto gets_in = [&](const std::string& credentials) {
+        zmq::context_t own;
+        zmq::socket_t peer(own, zmq::socket_type::dealer);
+        zmq::socket_t outcome(own, zmq::socket_type::pair);
+        peer.set(zmq::sockopt::linger, 0);
+        if (!credentials.empty()) { use_credentials(peer, credentials); }
+        zmq_socket_monitor(peer.handle(), "inproc://outcome", ZMQ_EVENT_DISCONNECTED);
+        outcome.connect("inproc://outcome");
+        peer.connect(server.get(zmq::sockopt::last_endpoint));
+        message hello(json{{"type", "hello"}});
+        REQUIRE(try_send(peer, hello));
+        std::vector<zmq::pollitem_t> items{{server.handle(), 0, ZMQ_POLLIN, 0}, {outcome.handle(), 0, ZMQ_POLLIN, 0}, {curve.requests().handle(), 0, ZMQ_POLLIN, 0}};
+        while (items[0].revents == 0 && items[1].revents == 0) {
+            REQUIRE(zmq::poll(items, 10s) > 0);
+            curve.authenticate();
+        }
+        zmq_socket_monitor(peer.handle(), nullptr, 0);
+        std::string sender;
+        return try_receive(server, &sender).has_value();
+    };
+    CHECK_FALSE(gets_in(""));
+    CHECK_FALSE(gets_in(join({right[0], other[1], other[2]}, " ")));
+    CHECK_FALSE(gets_in(join({other[0], right[1], right[2]}, " ")));
+    CHECK(gets_in(join(right, " ")));
+}

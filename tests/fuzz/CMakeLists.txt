@@ -1,0 +1,7 @@
+add_custom_target(fuzzers)
+foreach(name IN ITEMS options wire lines)
+    add_executable(fuzz_${name} ${name}.cpp)
+    target_link_libraries(fuzz_${name} PRIVATE xdist_core)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+    add_dependencies(fuzzers fuzz_${name})
+endforeach()

@@ -1,0 +1,18 @@
+// An option line is either refused with a usage error, or survives being printed and read again.
+#include <cstdlib>
+
+#include "errors.hpp"
+#include "options/parser.hpp"
+
+extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
+    using namespace xdist;
+    const auto unexpanded = [](const std::string& text) { return text; };
+    settings first;
+    try {
+        first = parse_settings({data, size}, unexpanded);
+        resolve_options({}, first);
+    } catch (const usage_error&) { return 0; }
+    const auto printed = format_settings(first);
+    if (format_settings(parse_settings(printed, unexpanded)) != printed) { std::abort(); }
+    return 0;
+}

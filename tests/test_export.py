@@ -1,0 +1,71 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+QUICKSTART = Path(__file__).parent.parent / "notebooks" / "quickstart.ipynb"
+
+
+def run_script(kernel, *launcher, **variables):
+    """With this package made unimportable."""
+    (kernel.folder / "xeus_distributed.py").write_text("raise ImportError('a script must not need this')")
+    try:
+        result = subprocess.run([sys.executable, *launcher], cwd=kernel.folder, capture_output=True, text=True, env=os.environ | variables)
+    finally:
+        (kernel.folder / "xeus_distributed.py").unlink()
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_the_exported_quickstart_gets_the_same_weights_under_torchrun(xkernel):
+    for cell in json.loads(QUICKSTART.read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            xkernel.ok("".join(cell["source"]))
+    assert "torchrun --standalone --nproc-per-node=2 train.py" in xkernel.ok("%distributed export train.py").out
+    script = xkernel.folder / "train.py"
+    assert "class Classifier(nn.Module):" in script.read_text() and "from torch.utils.data import DataLoader" in script.read_text()
+    script.write_text(script.read_text() + "if rank == 0:\n    torch.save(trained.cpu().state_dict(), 'weights.pt')\n")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    run_script(xkernel, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "train.py", GLOO_SOCKET_IFNAME="lo")
+    xkernel.ok("torch.testing.assert_close(torch.load('weights.pt'), trained.state_dict())")
+
+
+def test_definitions_go_as_source_in_an_order_that_runs(kernel):
+    kernel.ok("""
+        import dataclasses, functools, xml.dom.minidom
+        from math import sqrt as root
+        def report():
+            return root(shape.side), same is shape, double(2), xml.dom.minidom.parseString("<a/>").firstChild.tagName, cached()
+        SIDE, unused = 9, object()
+        @dataclasses.dataclass
+        class Square:
+            side: int = SIDE  # kept as written
+        double = lambda x: 2 * x
+        @functools.cache
+        def cached():
+            return {"a": [1.5, None]}
+        shape = same = Square()
+    """)
+    expected = kernel.ok("%%distributed nprocs=1 env=MODE=x\nimport os\nprint(report(), rank, os.environ['MODE'])").out
+    kernel.ok("%distributed export -f 'my script.py'")
+    text = (kernel.folder / "my script.py").read_text()
+    assert "SIDE = 9" in text and "# kept as written" in text and "unused" not in text
+    assert "[rank 0] " + run_script(kernel, "my script.py", RANK="0", LOCAL_RANK="0", WORLD_SIZE="1") == expected
+
+
+def test_nothing_is_overwritten_unasked_and_what_cannot_go_is_named(own_kernel):
+    kernel = own_kernel
+    kernel.fails("%distributed export a.py", "UsageError", "no distributed cell")
+    kernel.ok("def make():\n    return lambda: 1\nclosure, x = make(), 1")
+    kernel.ok("%%distributed nprocs=1\nclosure()")
+    kernel.fails("%distributed export a.py", "UsageError", "`closure`")
+    assert not list(kernel.folder.iterdir())
+    kernel.ok("%%distributed nprocs=1 pull=x\nx += 1")
+    (kernel.folder / "a.py").write_text("mine")
+    kernel.fails("%distributed export a.py", "UsageError", "add -f")
+    kernel.fails("%distributed export missing/a.py", "UsageError", "cannot write")
+    assert (kernel.folder / "a.py").read_text() == "mine"
+    assert "`x` is exported as it is now" in kernel.ok("%distributed export a.py -f").err

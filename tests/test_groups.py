@@ -1,0 +1,119 @@
+import os
+import signal
+
+import pytest
+
+from .support.kernel import is_gone, wait_until
+
+
+@pytest.fixture
+def kernel(kernel):
+    kernel.ok("%distributed config nprocs=2 group=main")
+    return kernel
+
+
+def test_groups_keep_their_variables_side_by_side_until_stopped(kernel):
+    kernel.ok("%%distributed\nx = rank")
+    main = kernel.rank_pids()
+    kernel.ok("%%distributed group=other nprocs=1\nx = 'other'")
+    other = kernel.rank_pids()
+    assert kernel.ok("%%distributed\nprint(x)").lines == ["[rank 0] 0", "[rank 1] 1"]
+    assert kernel.ok("%%distributed group=other\nprint(x)").lines == ["[rank 0] other"]
+    kernel.fails("%%distributed group=none\nx", "RankError", "NameError")
+    status = kernel.ok("%distributed status").out
+    assert all(f"pid {pid}" in status for pid in main + other) and "MiB" in status and "nprocs=2 group=main" in status
+    kernel.ok("%distributed stop other")
+    assert is_gone(other[0]) and not is_gone(main[0])
+    kernel.fails("%distributed stop other", "UsageError", "no group 'other'", "main")
+    kernel.ok("%distributed stop")
+    assert all(map(is_gone, main))
+    assert kernel.ok("%distributed config reset").out == "Defaults: none\n"
+    kernel.fails("%distributed staus", "UsageError", "did you mean status")
+
+
+def test_a_cell_cannot_contradict_its_group(kernel):
+    kernel.ok("%%distributed\nx = 1")
+    kernel.fails("%%distributed nprocs=3\nx = 2", "UsageError", "nprocs=2")
+    kernel.fails("%%distributed gpus=none\nx = 2", "UsageError", "devices")
+    kernel.fails("%%distributed ranks=2\nx = 2", "UsageError", "rank 2")
+    kernel.ok("%%distributed nprocs=2\nassert x == 1")
+
+
+def test_ranks_runs_on_some_only(kernel):
+    kernel.ok("base = 10")
+    assert kernel.ok("%%distributed ranks=1 pull=x\nx = base + rank\nprint('ran')").out == "[rank 1] ran\n"
+    assert kernel.value("x") == 11
+    assert kernel.ok("%%distributed\nprint(base)").lines == ["[rank 0] 10", "[rank 1] 10"]
+
+
+def test_only_what_changed_in_the_notebook_is_sent_again(kernel):
+    kernel.ok("history, lr, K = [], 1, 1\ndef f():\n    return K")
+    kernel.ok("%%distributed\nhistory.append(f())\nlr = lr")
+    kernel.ok("K, lr = 2, 5")
+    kernel.ok("%%distributed\nhistory.append(f())\nassert lr == 1")
+    kernel.ok("def f():\n    return -K")
+    kernel.ok("%%distributed pull=history\nhistory.append(f())")
+    assert kernel.value("history") == [1, 2, -2]
+    kernel.ok("%%distributed\nhistory.append(0)")
+    kernel.ok("%%distributed push=lr\nassert history == [1, 2, -2, 0] and lr == 5")
+    kernel.ok("history.clear()")
+    kernel.ok("%%distributed\nassert history == []")
+
+
+def test_a_group_follows_the_notebooks_directory_and_environment(kernel):
+    kernel.ok("import os")
+    kernel.ok("%%distributed\npass")
+    kernel.ok("os.makedirs('inner', exist_ok=True); os.chdir('inner'); os.environ['LATER'] = 'yes'")
+    cell = kernel.ok("%%distributed show=0 args=-v\nimport sys\nprint(os.path.basename(os.getcwd()), os.environ['LATER'], sys.argv[1:])")
+    kernel.ok("os.chdir('..')")
+    assert cell.out == "[rank 0] inner yes ['-v']\n"
+
+
+def test_errors_and_interrupts_keep_the_ranks(kernel):
+    kernel.ok("%%distributed\nimport asyncio, sys, time\nkept = rank")
+    pids = kernel.rank_pids()
+    kernel.fails("%%distributed\n1 / rank\ntime.sleep(600)", "RankError", "rank 0 failed")
+    kernel.fails("%%distributed\nsys.exit(2)", "RankError")
+    kernel.fails("%%distributed timeout=0.3\nawait asyncio.sleep(600)", "RankError", "timed out")
+    cell = kernel.start("%%distributed\nprint('ready'); time.sleep(600)").until_shown("ready", 2)
+    kernel.interrupt()
+    assert cell.finish(10).ename == "KeyboardInterrupt"
+    kernel.ok("%%distributed\nassert kept == rank")
+    assert kernel.rank_pids() == pids
+
+
+def test_a_rank_that_dies_in_a_cell_ends_the_group(kernel):
+    kernel.fails("%%distributed\nimport os\nx = 1\nif rank:\n    os._exit(0)", "RankError", "rank 1 exited", "variables are gone")
+    assert kernel.leftovers() == []
+    kernel.fails("%%distributed\nx", "RankError", "NameError")
+
+
+def test_a_rank_that_cannot_be_freed_ends_the_group(xkernel):
+    xkernel.ok("%%distributed nprocs=1 group=g\nimport signal, time")
+    xkernel.fails("%%distributed group=g timeout=0.3\nsignal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)", "RankError", "line 2", "variables are gone")
+
+
+def test_a_death_between_cells_is_reported_by_the_next(kernel):
+    kernel.ok("%%distributed\nx = 1")
+    pids = kernel.rank_pids()
+    os.kill(pids[1], signal.SIGKILL)
+    wait_until(lambda: all(map(is_gone, pids)))
+    assert "has ended" in kernel.ok("%distributed status").out
+    assert kernel.fails("%%distributed\nprint('ran')", "RankError", "rank 1 died of SIGKILL", "variables are gone").out == ""
+    kernel.ok("%%distributed\nassert 'x' not in dir()")
+
+
+def test_what_a_rank_prints_between_cells_is_kept(kernel):
+    kernel.ok("""
+        %%distributed ranks=1
+        import os, threading, time
+        def later():
+            while not os.path.exists("speak"):
+                time.sleep(0.01)
+            print("between cells")
+            os.rename("speak", "spoken")
+        threading.Thread(target=later).start()
+    """)
+    (kernel.folder / "speak").touch()
+    wait_until((kernel.folder / "spoken").exists)
+    assert kernel.ok("%%distributed\npass").out == "[rank 1] between cells\n"

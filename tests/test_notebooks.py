@@ -1,0 +1,19 @@
+"""Every example runs, and each checks its own result."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebook(notebook, tmp_path):
+    result = subprocess.run([sys.executable, ROOT / "tools" / "run_notebook.py", notebook], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    if notebook.stem == "quickstart":
+        assert "[rank 0] test accuracy" in result.stdout and "[rank 1] test accuracy" in result.stdout
+    if notebook.stem == "interactive_group":
+        assert "rank 1 failed: NameError" in result.stderr

@@ -1,0 +1,178 @@
+"""Ordinary cells. Each test also runs on ipykernel, which is the oracle."""
+
+import itertools
+
+import psutil
+import pytest
+
+from .support.kernel import wait_until
+
+
+@pytest.mark.parametrize("work", ["time.sleep(600)", "while True: pass", "while True: print('more')", "await asyncio.sleep(600)"])
+def test_an_interrupt_keeps_the_kernel_and_its_variables(kernel, work):
+    cell = kernel.start(f"import asyncio, time\nkept = 1\nprint('ready', flush=True)\n{work}").until_shown("ready")
+    kernel.interrupt()
+    assert cell.finish(20).ename in ("KeyboardInterrupt", "CancelledError")
+    assert kernel.value("kept") == 1
+
+
+def test_an_interrupt_of_an_idle_kernel_does_nothing(kernel):
+    kernel.ok("import os; kept = 1")
+    wait_until(lambda: psutil.Process(kernel.pid).status() == psutil.STATUS_SLEEPING)
+    kernel.interrupt()
+    assert kernel.value("kept, os.getpid()") == (1, kernel.pid)
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        pytest.param("for n in range(100_000): print(n)", "".join(f"{n}\n" for n in range(100_000)), id="fast loop"),
+        ("import os\nif (pid := os.fork()) == 0:\n    print('child', flush=True); os._exit(0)\nassert os.waitpid(pid, 0)[1] == 0", "child\n"),
+        ("import os; os.write(1, b'raw\\n');", "raw\n"),
+        ("import sys; print(sys.stdout.encoding.lower(), sys.stdout.write('abc'), sys.stdout.isatty())", "abcutf-8 3 False\n"),
+        ("import asyncio; print(await asyncio.sleep(0, 'awaited'))", "awaited\n"),
+        ("!echo shell", "shell\r\n"),
+        ("import subprocess, sys; print(subprocess.getoutput(f'{sys.executable} -c \"print(1)\"'))", "1\n"),
+    ],
+)
+def test_what_a_cell_prints_arrives(kernel, code, expected):
+    # ipykernel's descriptor output can come after the cell is idle.
+    cell = kernel.ok(code).until(lambda cell: len(cell.out) >= len(expected))
+    assert cell.out == expected
+
+
+def test_a_lone_surrogate_prints_as_the_replacement_character(xkernel):
+    # ipykernel fails to send this line, so it cannot be the oracle.
+    assert xkernel.ok("print('a\\ud800b')").out == "a\ufffdb\n"
+
+
+def test_threads_print_under_the_cell_and_while_idle(kernel):
+    cell = kernel.ok("""
+        import os, threading, time
+        def count(name):
+            for n in range(100):
+                print(f"{name} {n}\\n", end="")
+        def later():
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+            print("idle", flush=True)
+        threads = [threading.Thread(target=count, args=[name]) for name in "abcd"]
+        [thread.start() for thread in threads], [thread.join() for thread in threads], threading.Thread(target=later).start();
+    """)
+    assert len(set(cell.lines)) == 400
+    (kernel.folder / "go").touch()
+    cell.until(lambda cell: cell.out.endswith("idle\n"))
+
+
+def test_native_code_that_writes_much_with_the_gil_held_does_not_deadlock(xkernel):
+    cell = xkernel.ok("import ctypes; ctypes.PyDLL(None).write(1, b'x' * 3_000_000, 3_000_000); ctypes.PyDLL(None).printf(b'!');")
+    assert cell.out == "x" * 3_000_000 + "!"
+
+
+def test_errors_have_their_plain_name(kernel):
+    assert kernel.fails("1 / 0", "ZeroDivisionError", "division by zero").reply["evalue"] == "division by zero"
+    kernel.fails("x = (", "SyntaxError")
+    kernel.fails("%nothing", "UsageError", "not found")
+    kernel.fails("raise SystemExit(2)", "SystemExit")
+
+
+def test_text_and_displays_keep_their_order(kernel):
+    assert kernel.ok("print('a'); display('b'); print('c'); 'd'").saved_text == "a\n'b'\nc\n'd'\n"
+
+
+def test_widgets_and_plots_need_no_magic(kernel):
+    assert "application/vnd.jupyter.widget-view+json" in kernel.ok("from tqdm.auto import tqdm; list(tqdm(range(3)));").saved[0]
+    assert sum("image/png" in data for data in kernel.ok("import matplotlib.pyplot as plt; plt.plot([1, 2]);").saved) == 1
+
+
+def test_a_buttons_output_has_the_click_as_its_parent(kernel):
+    kernel.ok("""
+        import ipywidgets
+        button, area = ipywidgets.Button(), ipywidgets.Output()
+        button.on_click(area.capture()(lambda _: print("clicked")))
+    """)
+    click = kernel.client.session.msg("comm_msg", {"comm_id": kernel.value("button.model_id"), "data": {"method": "custom", "content": {"event": "click"}}})
+    kernel.client.shell_channel.send(click)
+    event = kernel.watch(click["msg_id"]).until(lambda event: event.idle)
+    order = [one["content"].get("text") or one["content"]["data"]["state"]["msg_id"] for one in event.messages if one["msg_type"] in ("stream", "comm_msg")]
+    assert order == [click["msg_id"], "clicked\n", ""]
+
+
+def test_input_asks_the_front_end(kernel):
+    cell = kernel.start("import getpass; print(input('name? '), getpass.getpass())", allow_stdin=True)
+    assert kernel.prompt() == {"prompt": "name? ", "password": False}
+    kernel.client.input("é")
+    assert kernel.prompt()["password"]
+    kernel.client.input("secret")
+    assert cell.finish().out == "é secret\n"
+    kernel.fails("input()", "StdinNotImplementedError")
+    cell = kernel.start("input()", allow_stdin=True)
+    kernel.prompt()
+    kernel.interrupt()
+    assert cell.finish(10).ename == "KeyboardInterrupt"
+
+
+def test_logging_and_common_magics(kernel):
+    assert kernel.ok("import logging; logging.getLogger('mine').warning('careful')").err == "careful\n"
+    assert "Wall time" in kernel.ok("%%time\nx = 1").out
+    assert "Name: cloudpickle" in kernel.ok("%pip show cloudpickle").out
+    assert kernel.ok("%%capture caught\nprint('plain')").text == "" and kernel.value("caught.stdout") == "plain\n"
+    kernel.ok("%%capture caught\n%%distributed nprocs=1\nprint('rank')")
+    assert kernel.value("caught.stdout") == "[rank 0] rank\n"
+
+
+def test_autoreload(own_kernel):
+    module = own_kernel.folder / "edited.py"
+    module.write_text("def version():\n    return 1\n")
+    own_kernel.ok("%load_ext autoreload\n%autoreload 2\nfrom edited import version")
+    module.write_text("def version():\n    return 22\n")
+    own_kernel.ok("import os; os.utime('edited.py', (2e9, 2e9))")
+    assert own_kernel.ok("print(version())").out == "22\n"
+    assert own_kernel.ok("%%distributed nprocs=1\nprint(version())").out == "[rank 0] 22\n"
+
+
+def test_asyncio_tasks_and_context_variables_go_on_between_cells(kernel):
+    kernel.ok("""
+        import asyncio, decimal, os
+        async def answer():
+            while not os.path.exists("question"):
+                await asyncio.sleep(0.01)
+            open("answer", "w").close()
+        task = asyncio.create_task(answer())
+    """)
+    (kernel.folder / "question").touch()
+    wait_until((kernel.folder / "answer").exists)
+    kernel.ok("decimal.setcontext(decimal.Context(prec=3))")
+    kernel.ok("assert decimal.getcontext().prec == 3 and task.done()")
+
+
+def test_the_debugger_stops_at_a_breakpoint_and_shows_variables(own_kernel):
+    kernel, sequence = own_kernel, itertools.count(1)
+
+    def ask(command, **arguments):
+        request = kernel.client.session.msg("debug_request", {"type": "request", "seq": next(sequence), "command": command, "arguments": arguments})
+        kernel.client.control_channel.send(request)
+        reply = kernel.client.control_channel.get_msg(timeout=60)["content"]
+        assert reply["success"], reply
+        return reply.get("body")
+
+    code = "def f(a):\n    b = a + 1\n    return b\nf(41)"
+    ask("initialize", clientID="test", adapterID="python", pathFormat="path", linesStartAt1=True, columnsStartAt1=True)
+    ask("attach")
+    ask("setBreakpoints", source={"path": ask("dumpCell", code=code)["sourcePath"]}, breakpoints=[{"line": 3}], sourceModified=False)
+    ask("configurationDone")
+    cell = kernel.start(code)
+    thread = wait_until(lambda: ask("debugInfo")["stoppedThreads"] or kernel.pump(), 60)[0]
+    frame = ask("stackTrace", threadId=thread)["stackFrames"][0]
+    variables = ask("variables", variablesReference=ask("scopes", frameId=frame["id"])["scopes"][0]["variablesReference"])["variables"]
+    assert (frame["line"], {one["name"]: one["value"] for one in variables}) == (3, {"a": "41", "b": "42"})
+    ask("continue", threadId=thread)
+    assert cell.finish().status == "ok"
+    assert kernel.ok("%%distributed nprocs=1\nprint(f.__name__)").out == "[rank 0] f\n"
+
+
+def test_shutting_down_runs_atexit_handlers_and_exits_cleanly(own_kernel):
+    own_kernel.ok("import atexit, pathlib; atexit.register(pathlib.Path('ended').touch)")
+    process = own_kernel.manager.provisioner.process
+    own_kernel.manager.shutdown_kernel()
+    assert process.returncode == 0 and [path.name for path in own_kernel.folder.iterdir()] == ["ended"]

@@ -1,0 +1,30 @@
+"""input() and breakpoint() in ranks."""
+
+
+def test_ranks_ask_one_at_a_time_with_their_label(kernel):
+    cell = kernel.start("%%distributed nprocs=2 gather=name\nname = input('name? ')", allow_stdin=True)
+    for _ in range(2):
+        kernel.client.input(kernel.prompt()["prompt"].upper())
+    assert cell.finish().status == "ok"
+    assert kernel.value("name") == ["[RANK 0] NAME? ", "[RANK 1] NAME? "]
+
+
+def test_quitting_the_debugger_ends_the_cell_on_every_rank(kernel):
+    cell = kernel.start("%%distributed nprocs=2\nimport time\nsecret = 6\nif rank == 0:\n    breakpoint()\ntime.sleep(600)", allow_stdin=True)
+    for command in ("p secret * 7", "q"):
+        assert kernel.prompt()["prompt"] == "[rank 0] (Pdb) "
+        kernel.client.input(command)
+    assert cell.finish(10).ename == "RankError"
+    assert "[rank 0] 42\n" in cell.out and "quit the debugger" in cell.text
+
+
+def test_a_front_end_without_input_fails_at_once(kernel):
+    kernel.fails("%%distributed nprocs=2\ninput()", "RankError", "takes no input")
+    kernel.fails("%%distributed nprocs=1\nbreakpoint()\npass", "RankError", "takes no input")
+
+
+def test_an_interrupt_ends_a_prompt(kernel):
+    cell = kernel.start("%%distributed nprocs=2\ninput()", allow_stdin=True)
+    kernel.prompt()
+    kernel.interrupt()
+    assert cell.finish(10).ename == "KeyboardInterrupt"

@@ -1,0 +1,113 @@
+"""Standby ranks change when a cell runs, and never what it computes."""
+
+import os
+import re
+import signal
+import sys
+
+import pytest
+
+from .support.kernel import Kernel, is_gone, wait_until
+
+# It stands for an installed framework: it reads its surroundings once, when it is imported.
+PROBE = """
+import os, random, sys
+mode, folder, arguments, draw = os.environ.get("MODE"), os.getcwd(), sys.argv[1:], random.random()
+try:
+    from plugin import name as plugin
+except ImportError:
+    plugin = None
+print("importing probe")
+"""
+CELL = """
+%%distributed nprocs=2 gather=seen,draws {options}
+{first}
+import probe
+import local
+seen, draws = (probe.mode, probe.folder, probe.arguments, probe.plugin, local.value, world_size), probe.draw
+"""
+
+
+@pytest.fixture
+def kernel(tmp_path):
+    packages = tmp_path / "lib" / f"python3.{sys.version_info.minor}" / "site-packages"
+    packages.mkdir(parents=True)
+    (packages / "probe.py").write_text(PROBE)
+    with Kernel(environment={"PYTHONUSERBASE": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}) as kernel:
+        (kernel.folder / "local.py").write_text("value = 1")
+        kernel.packages = packages
+        yield kernel
+
+
+def run(kernel, options="", first=""):
+    cell = kernel.ok(CELL.format(options=options, first=first).replace("nprocs=2", "" if "nprocs" in options else "nprocs=2"))
+    return cell.lines, kernel.value("seen")
+
+
+def standby_pids(kernel):
+    return [int(pid) for pid in wait_until(lambda: re.fullmatch(r"(?s).*pid (\d+)[^\n]*ready\n.*pid (\d+)[^\n]*ready.*", kernel.ok("%distributed status").out)).groups()]
+
+
+def test_the_next_cell_takes_the_standby_ranks_and_their_held_output(kernel):
+    cold = run(kernel)
+    draws = kernel.value("draws")
+    waiting = standby_pids(kernel)
+    assert run(kernel, first="# edited") == cold and cold[0] == ["[rank 0] importing probe", "[rank 1] importing probe"]
+    assert kernel.rank_pids() == waiting
+    assert len({*draws, *kernel.value("draws")}) == 4
+    waiting = standby_pids(kernel)
+    run(kernel, "standby=off")
+    assert all(map(is_gone, waiting)) and kernel.leftovers() == []
+
+
+CHANGES = {
+    "environment": lambda kernel, _: kernel.ok("import os; os.environ['MODE'] = 'new'") and {},
+    "chdir": lambda kernel, _: kernel.ok("import os, sys; sys.path.append(os.getcwd()); os.chdir('..')") and {},
+    "edited module": lambda kernel, _: (kernel.folder / "local.py").write_text("value = 22") and {},
+    "new package": lambda kernel, _: (kernel.packages / "plugin.py").write_text("name = 'installed'") and {},
+    "new local module": lambda kernel, _: (kernel.folder / "plugin.py").write_text("name = 'local'") and {},
+    "nprocs": lambda *_: {"options": "nprocs=3"},
+    "env option": lambda *_: {"options": "env=MODE=option"},
+    "args": lambda *_: {"options": "args=-v"},
+    "variable before imports": lambda *_: {"first": "import os; os.environ['MODE'] = 'early'"},
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_cell_behaves_the_same_with_and_without_standby(kernel, change):
+    before = run(kernel)
+    edit = {"options": "", **CHANGES[change](kernel, standby_pids(kernel))}
+    with_standby = run(kernel, **edit)
+    assert with_standby == run(kernel, **{**edit, "options": edit["options"] + " standby=off"}) != before
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_standby_rank_that_was_killed_or_stopped_is_not_used(kernel, number):
+    cold = run(kernel)
+    victim = standby_pids(kernel)[1]
+    os.kill(victim, number)
+    assert run(kernel) == cold and victim not in kernel.rank_pids()
+
+
+def test_ranks_whose_import_reaches_the_users_code_are_dropped(kernel):
+    (kernel.folder / "plugin.py").write_text("name = 'first'")
+    run(kernel)
+    wait_until(lambda: kernel.leftovers() == [])
+    (kernel.folder / "plugin.py").write_text("name = 'second'")
+    assert run(kernel)[1][0][3] == "second"
+
+
+def test_a_sweep_takes_standby_processes(kernel):
+    kernel.ok("items = range(5)")
+    sweep = "%%distributed nprocs=2 each=items as=item gather=draw\nimport probe\ndraw = probe.draw"
+    kernel.ok(sweep)
+    waiting = standby_pids(kernel)
+    assert kernel.ok(sweep).lines == [f"[trial {index}] importing probe" for index in range(5)]
+    assert kernel.rank_pids()[:2] == waiting and len(set(kernel.value("draw"))) == 5
+
+
+def test_unused_standby_ranks_expire():
+    with Kernel(environment={"XEUS_DISTRIBUTED_STANDBY_SECONDS": "1"}) as kernel:
+        kernel.ok("%%distributed nprocs=1\nimport psutil")
+        assert kernel.leftovers() != []
+        wait_until(lambda: kernel.leftovers() == [])

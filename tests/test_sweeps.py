@@ -1,0 +1,42 @@
+def test_each_item_runs_alone_in_a_fresh_process_nprocs_at_a_time(kernel):
+    kernel.ok("import os, time\nitems = (lambda x, k=k: x * k for k in range(5))")
+    cell = kernel.ok("""
+        %%distributed nprocs=2 each=items as=scale gather=result,seen
+        start, result = time.time(), scale(10)
+        print(result)
+        time.sleep(0.3)
+        seen = os.getpid(), rank, world_size, start, time.time()
+    """)
+    assert kernel.value("result") == [0, 10, 20, 30, 40]
+    assert cell.lines == [f"[trial {index}] {index * 10}" for index in range(5)]
+    seen = kernel.value("seen")
+    assert len({one[0] for one in seen}) == 5 and {one[1:3] for one in seen} == {(0, 1)}
+    assert max(sum(other[3] <= one[3] < other[4] for other in seen) for one in seen) == 2
+    assert any("running" in panel["text/plain"].split("\n")[0] for panel in cell.panels)
+    assert cell.panel.startswith("5 trials: 5 done") and len(cell.panel.splitlines()) == 6
+
+
+def test_a_failed_trial_holds_its_error_and_does_not_stop_the_rest(kernel):
+    kernel.ok("import os, xeus_distributed\nvalues = [1, 0, None, 2]")
+    code = "%%distributed nprocs=2 each=values as=v gather=inverse\ninverse = os.abort() if v is None else 1 / v"
+    cell = kernel.fails(code, "RankError", "2 of 4 trials failed", "ZeroDivisionError", "SIGABRT")
+    assert kernel.value("inverse[0], inverse[3], inverse[1].rank, inverse[2].signal") == (1, 0.5, 1, 6)
+    assert kernel.value("isinstance(inverse[1], xeus_distributed.RankError)")
+    assert "2 done, 2 failed" in cell.panel and "v=0 → failed: ZeroDivisionError" in cell.panel
+
+
+def test_an_interrupt_keeps_the_finished_trials(kernel):
+    kernel.ok("import time; pauses = [0, 600, 0]")
+    cell = kernel.start("%%distributed nprocs=1 each=pauses as=pause gather=slept\nprint('ready'); time.sleep(pause); slept = pause").until_shown("ready", 2)
+    kernel.interrupt()
+    assert cell.finish(10).ename == "KeyboardInterrupt" and "trial 1: line 2" in cell.text
+    assert kernel.value("[one if one == 0 else type(one).__name__ for one in slept]") == [0, "RankError", "RankError"]
+
+
+def test_odd_iterables(kernel):
+    kernel.ok("import itertools, threading; nothing, number, endless, locks = [], 3, itertools.count(), [1, threading.Lock()]")
+    assert "no trial ran" in kernel.ok("%%distributed nprocs=1 each=nothing as=x gather=y\ny = x").err
+    assert kernel.value("y") == []
+    for name, fragment in [("number", "cannot be iterated"), ("endless", "10,000"), ("locks", "`locks[1]`"), ("numbr", "did you mean number")]:
+        kernel.fails(f"%%distributed nprocs=1 each={name} as=x\nx", "UsageError", fragment)
+    kernel.fails("%%distributed nprocs=1 each=nothing\npass", "UsageError", "as=")
