@@ -7,6 +7,9 @@ option(XDIST_TESTS "Build the core's tests" OFF)
 option(XDIST_FUZZERS "Build the libFuzzer targets, which needs clang" OFF)
 option(XDIST_REQUIRE_GPU_HEADERS "Fail where the NVML, CUDA or NCCL headers are missing" OFF)
 
+# Most of a file's compile time goes to the JSON and pybind11 headers, which a unity build reads once for many.
+option(CMAKE_UNITY_BUILD "Compile several source files at a time" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 12)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)

@@ -44,5 +44,10 @@ dependencies:
   - pytest-xdist
   - pytest-timeout
   - clang-tools
+  - clangxx
+  - compiler-rt
   - mypy
   - ruff
+  # Packaging
+  - pip
+  - rattler-build

@@ -7,10 +7,12 @@
 
 #include "output/descriptor_capture.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// Wraps xeus-zmq's server to publish what the process writes to descriptors 1 and 2. Every other message
 /// passes through here too, so text always goes out before the display, result or idle that followed it.
-class capturing_server : public xeus::xserver {
+class capturing_server : public xeus::xserver
+{
 public:
     /// `on_request` sees each shell message that can run user code, before xeus does.
     capturing_server(std::unique_ptr<xeus::xserver> inner, std::function<void(const xeus::xmessage&)> on_request);
@@ -42,4 +44,4 @@ private:
     nl::json m_parent = nl::json::object();
     std::optional<descriptor_capture> m_capture;
 };
-}
+} // namespace xdist

@@ -2,10 +2,12 @@
 
 #include <xeus-python/xinterpreter.hpp>
 
-namespace xdist {
+namespace xdist
+{
 /// xeus-python's interpreter with our shell, and with cells run inside an event loop.
 /// This is the only class that touches xeus-python's own, whose interface changes between releases.
-class __attribute__((visibility("hidden"))) interpreter : public xpyt::interpreter {
+class __attribute__((visibility("hidden"))) interpreter : public xpyt::interpreter
+{
 public:
     interpreter();
 
@@ -19,7 +21,8 @@ public:
 private:
     void configure_impl() override;
     void instanciate_ipython_shell() override;
-    void execute_request_impl(send_reply_callback reply, int execution_count, const std::string& code, xeus::execute_request_config config, nl::json user_expressions) override;
+    void execute_request_impl(send_reply_callback reply, int execution_count, const std::string& code,
+                              xeus::execute_request_config config, nl::json user_expressions) override;
     nl::json kernel_info_request_impl() override;
     nl::json shutdown_request_impl(bool restart) override;
     nl::json interrupt_request_impl() override;
@@ -28,4 +31,4 @@ private:
     /// Guarded by the GIL. One for all threads, so that their output lands under the current cell.
     xeus::xrequest_context m_context;
 };
-}
+} // namespace xdist

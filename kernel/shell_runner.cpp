@@ -2,13 +2,16 @@
 
 #include "platform/signals.hpp"
 
-namespace xdist {
-void shell_runner::run_impl() {
+namespace xdist
+{
+void shell_runner::run_impl()
+{
     // main() blocked signals for the sake of xeus's threads, which have all started by now.
     sigset_t none;
     sigemptyset(&none);
     pthread_sigmask(SIG_SETMASK, &none, nullptr);
-    while (true) {
+    while (true)
+    {
         std::optional<xeus::xmessage> request;
         std::optional<std::string> command;
         optional_channel ready;
@@ -18,17 +21,26 @@ void shell_runner::run_impl() {
             request = read_shell(ready);
             command = read_controller(ready);
         }
-        if (request) { notify_shell_listener(std::move(*request)); }
-        else if (command) {
+        if (request)
+        {
+            notify_shell_listener(std::move(*request));
+        }
+        else if (command)
+        {
             const bool stopping = *command == "stop";
             auto reply = stopping ? *command : notify_internal_listener(*command);
             const signals_blocked uninterrupted;
             send_controller(std::move(reply));
-            if (stopping) { return; }
-        } else if (!ready) {
+            if (stopping)
+            {
+                return;
+            }
+        }
+        else if (!ready)
+        {
             // ZeroMQ's descriptors signal only changes, so they may be waited on only after a poll found nothing.
             m_python.idle(get_shell_fd(), get_shell_controller_fd());
         }
     }
 }
-}
+} // namespace xdist

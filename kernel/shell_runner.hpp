@@ -4,9 +4,11 @@
 
 #include "interpreter.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// xeus-zmq's shell loop, except that it waits inside Python's event loop, so asyncio tasks go on between cells.
-class shell_runner : public xeus::xshell_runner {
+class shell_runner : public xeus::xshell_runner
+{
 public:
     explicit shell_runner(interpreter& python) : m_python(python) {}
 
@@ -15,4 +17,4 @@ private:
 
     interpreter& m_python;
 };
-}
+} // namespace xdist

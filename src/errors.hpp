@@ -2,10 +2,19 @@
 
 #include <stdexcept>
 
-namespace xdist {
+namespace xdist
+{
 /// The user asked for something that cannot be done. Nothing has been started.
-class usage_error : public std::runtime_error { public: using std::runtime_error::runtime_error; };
+class usage_error : public std::runtime_error
+{
+public:
+    using std::runtime_error::runtime_error;
+};
 
 /// A peer sent bytes that are not a message.
-class protocol_error : public std::runtime_error { public: using std::runtime_error::runtime_error; };
-}
+class protocol_error : public std::runtime_error
+{
+public:
+    using std::runtime_error::runtime_error;
+};
+} // namespace xdist

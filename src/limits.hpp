@@ -3,7 +3,8 @@
 #include <cstddef>
 
 /// Every limit that docs/reference.md states.
-namespace xdist::limits {
+namespace xdist::limits
+{
 inline constexpr std::size_t kib = 1024;
 inline constexpr std::size_t mib = 1024 * kib;
 inline constexpr std::size_t gib = 1024 * mib;
@@ -18,4 +19,4 @@ inline constexpr std::size_t shown_line = 64 * kib;
 inline constexpr std::size_t unthrottled_line = 8 * mib;
 inline constexpr std::size_t log_file = gib;
 inline constexpr std::size_t output_between_cells = mib;
-}
+} // namespace xdist::limits

@@ -45,7 +45,11 @@ def own_kernel(request):
 
 
 # These need programs that conda does not provide. CI installs them, and there they must run.
-NEEDS = {"test_slurm.py": ("slurmd", "slurmctld", "munged", "nft", "ip"), "test_lab.py": ("chromium",), "test_other_users.py": ("setpriv",)}
+NEEDS = {
+    "test_slurm.py": ("slurmd", "slurmctld", "munged", "nft", "ip"),
+    "test_lab.py": ("chromium",),
+    "test_other_users.py": ("setpriv",),
+}
 NEEDS_ROOT = ("test_slurm.py", "test_other_users.py")
 
 

@@ -16,9 +16,23 @@ from .support.kernel import Kernel, is_gone, wait_until
 
 MOMENTS = ("pickling", "spawn", "transfer", "run", "results", "teardown", "standby")
 SIGNALS = {"segfault": signal.SIGSEGV, "kill rank": signal.SIGKILL, "stop rank": signal.SIGSTOP}
-FAULTS = ("exception", *SIGNALS, "kill agent", "kill kernel", "interrupt", "many interrupts", "full disk", "no descriptors")
+FAULTS = (
+    "exception",
+    *SIGNALS,
+    "kill agent",
+    "kill kernel",
+    "interrupt",
+    "many interrupts",
+    "full disk",
+    "no descriptors",
+)
 # While the notebook pickles, its only processes are standby ranks, so every fault has something to hit.
-PAIRS = [(moment, fault) for moment in MOMENTS for fault in FAULTS if (moment, fault) not in {("spawn", "exception"), ("standby", "exception")}]
+PAIRS = [
+    (moment, fault)
+    for moment in MOMENTS
+    for fault in FAULTS
+    if (moment, fault) not in {("spawn", "exception"), ("standby", "exception")}
+]
 
 SETUP = """
     import atexit, os, resource, time
@@ -123,7 +137,15 @@ class Round:
                 time.sleep(self.random.choice([0, 0.002]))
 
     def check_after_death(self):
-        wait_until(lambda: all(map(is_gone, self.started)) and not self.kernel.processes() and not list(self.kernel.temp.glob("xdist-*")), 10, "the clean-up")
+        wait_until(
+            lambda: (
+                all(map(is_gone, self.started))
+                and not self.kernel.processes()
+                and not list(self.kernel.temp.glob("xdist-*"))
+            ),
+            10,
+            "the clean-up",
+        )
         return "kernel killed"
 
     def check(self, cell):

@@ -69,8 +69,12 @@ def test_ordinary_pickle_is_unchanged(kernel):
     assert "pickle" in kernel.run("pickle.dumps(lambda: 1)").text and kernel.cells.popitem()[1].status == "error"
 
 
-@pytest.mark.parametrize("message", ["Cannot re-initialize CUDA in forked subprocess.", "CUDA error: initialization error"])
+@pytest.mark.parametrize(
+    "message", ["Cannot re-initialize CUDA in forked subprocess.", "CUDA error: initialization error"]
+)
 def test_cuda_in_a_fork_gets_one_line_of_advice(kernel, message):
     kernel.ok(f"import multiprocessing\ndef child(_):\n    raise RuntimeError({message!r})")
-    cell = kernel.fails("with multiprocessing.get_context('fork').Pool(1) as pool:\n    pool.map(child, [0])", "RuntimeError")
+    cell = kernel.fails(
+        "with multiprocessing.get_context('fork').Pool(1) as pool:\n    pool.map(child, [0])", "RuntimeError"
+    )
     assert len(cell.err.splitlines()) == 1 and "%%distributed" in cell.err

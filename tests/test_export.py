@@ -12,7 +12,9 @@ def run_script(kernel, *launcher, **variables):
     """With this package made unimportable."""
     (kernel.folder / "xeus_distributed.py").write_text("raise ImportError('a script must not need this')")
     try:
-        result = subprocess.run([sys.executable, *launcher], cwd=kernel.folder, capture_output=True, text=True, env=os.environ | variables)
+        result = subprocess.run(
+            [sys.executable, *launcher], cwd=kernel.folder, capture_output=True, text=True, env=os.environ | variables
+        )
     finally:
         (kernel.folder / "xeus_distributed.py").unlink()
     assert result.returncode == 0, result.stderr
@@ -25,11 +27,23 @@ def test_the_exported_quickstart_gets_the_same_weights_under_torchrun(xkernel):
             xkernel.ok("".join(cell["source"]))
     assert "torchrun --standalone --nproc-per-node=2 train.py" in xkernel.ok("%distributed export train.py").out
     script = xkernel.folder / "train.py"
-    assert "class Classifier(nn.Module):" in script.read_text() and "from torch.utils.data import DataLoader" in script.read_text()
+    assert (
+        "class Classifier(nn.Module):" in script.read_text()
+        and "from torch.utils.data import DataLoader" in script.read_text()
+    )
     script.write_text(script.read_text() + "if rank == 0:\n    torch.save(trained.cpu().state_dict(), 'weights.pt')\n")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    run_script(xkernel, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", "train.py", GLOO_SOCKET_IFNAME="lo")
+    run_script(
+        xkernel,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+        "train.py",
+        GLOO_SOCKET_IFNAME="lo",
+    )
     xkernel.ok("torch.testing.assert_close(torch.load('weights.pt'), trained.state_dict())")
 
 
@@ -38,7 +52,8 @@ def test_definitions_go_as_source_in_an_order_that_runs(kernel):
         import dataclasses, functools, xml.dom.minidom
         from math import sqrt as root
         def report():
-            return root(shape.side), same is shape, double(2), xml.dom.minidom.parseString("<a/>").firstChild.tagName, cached()
+            tag = xml.dom.minidom.parseString("<a/>").firstChild.tagName
+            return root(shape.side), same is shape, double(2), tag, cached()
         SIDE, unused = 9, object()
         @dataclasses.dataclass
         class Square:

@@ -1,5 +1,8 @@
 import os
+import shutil
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -12,18 +15,28 @@ READY = 'print("ready")'
 
 def test_the_first_error_is_the_cause_and_the_rest_fell_with_it(kernel):
     kernel.ok("def divide(x):\n    return 1 / x\nkept = 1")
-    cell = kernel.fails("""
+    cell = kernel.fails(
+        """
         %%distributed nprocs=3 pull=kept
         import time
         kept = 2
         if rank == 1:
             divide(0)
         time.sleep(600)
-    """, "RankError", "line 5, in <module>", "line 2, in divide", "return 1 / x", "ranks 0, 2 only stopped because rank 1 failed")
+    """,
+        "RankError",
+        "line 5, in <module>",
+        "line 2, in divide",
+        "return 1 / x",
+        "ranks 0, 2 only stopped because rank 1 failed",
+    )
     assert "xeus_distributed" not in cell.text
     assert kernel.value(ERROR) == (1, 1, None)
     assert "ZeroDivisionError" in kernel.value("__import__('sys').last_value.remote_traceback")
-    assert kernel.value("kept, isinstance(__import__('sys').last_value, __import__('xeus_distributed').RankError)") == (1, True)
+    assert kernel.value("kept, isinstance(__import__('sys').last_value, __import__('xeus_distributed').RankError)") == (
+        1,
+        True,
+    )
 
 
 def test_the_same_error_on_several_ranks_is_shown_once(kernel):
@@ -45,7 +58,14 @@ def test_the_same_error_on_several_ranks_is_shown_once(kernel):
     ],
 )
 def test_a_death_is_named_after_the_ranks_last_words(kernel, death, fields, fragments):
-    code = f"%%distributed nprocs=2\nimport ctypes, os, sys, time\nif rank == 1:\n    print('last', 'words', end='')\n    {death}\ntime.sleep(600)"
+    code = (
+        "%%distributed nprocs=2\n"
+        "import ctypes, os, sys, time\n"
+        "if rank == 1:\n"
+        "    print('last', 'words', end='')\n"
+        f"    {death}\n"
+        "time.sleep(600)"
+    )
     assert kernel.fails(code, "RankError", *fragments).out == "[rank 1] last words\n"
     assert kernel.value(ERROR) == fields
 
@@ -71,7 +91,13 @@ def test_an_interrupt_shows_where_each_rank_was_and_lets_it_clean_up(kernel):
 
 
 def test_a_timeout_shows_a_rank_that_holds_the_gil_in_native_code(xkernel):
-    code = "%%distributed nprocs=2 timeout=2\nimport ctypes\nlibc, lock = ctypes.PyDLL(None), ctypes.create_string_buffer(64)\nif rank:\n    libc.pthread_mutex_lock(lock), libc.pthread_mutex_lock(lock)"
+    code = (
+        "%%distributed nprocs=2 timeout=2\n"
+        "import ctypes\n"
+        "libc, lock = ctypes.PyDLL(None), ctypes.create_string_buffer(64)\n"
+        "if rank:\n"
+        "    libc.pthread_mutex_lock(lock), libc.pthread_mutex_lock(lock)"
+    )
     xkernel.fails(code, "RankError", "timeout=2", "rank 1: line 5", "rank 0: finished")
 
 
@@ -111,7 +137,8 @@ def test_an_interrupt_during_start_up_leaves_nothing(kernel):
 WITH_CHILDREN = f"""
     %%distributed nprocs=2
     import multiprocessing, subprocess, time
-    subprocess.Popen(["sleep", "600"]), subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 600"], start_new_session=True)
+    subprocess.Popen(["sleep", "600"])
+    subprocess.Popen(["sh", "-c", "trap '' TERM; sleep 600"], start_new_session=True)
     lock = multiprocessing.get_context("spawn").Lock()
     open(f"semaphore{{rank}}", "w").write(lock._semlock.name[1:])
     {READY}
@@ -138,9 +165,23 @@ def test_nothing_outlives_the_kernel(own_kernel, ending):
     assert not os.path.exists("/dev/shm/sem." + (kernel.folder / "semaphore0").read_text())
 
 
+def test_the_kernel_and_its_ranks_end_with_a_killed_server():
+    script = (
+        "from tests.support.kernel import *; k = Kernel(); k.ok('%%distributed nprocs=1 group=g\\npass'); "
+        "print(k.pid, *k.rank_pids(), k.root, sep=',', flush=True); os.kill(os.getpid(), 9)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True) as server:
+        *pids, root = server.stdout.readline().strip().split(",")
+    wait_until(lambda: all(is_gone(int(pid)) for pid in pids))
+    shutil.rmtree(root, ignore_errors=True)
+    assert len(pids) == 2
+
+
 @pytest.mark.parametrize("generation", [1, 2], ids=["agent", "guard"])
 def test_a_killed_agent_ends_the_cell_and_its_ranks(xkernel, generation):
-    cell = xkernel.start(WITH_CHILDREN + "    import os; print(os.getpid()); time.sleep(600)").until(lambda cell: len(cell.lines) == 4)
+    cell = xkernel.start(WITH_CHILDREN + "    import os; print(os.getpid()); time.sleep(600)").until(
+        lambda cell: len(cell.lines) == 4
+    )
     rank = psutil.Process(int(cell.lines[0].split()[-1]))
     rank.parents()[generation - 1].kill()
     assert cell.finish(10).ename == "RankError" and "agent" in cell.text and "SIGKILL" in cell.text
@@ -151,17 +192,28 @@ def test_a_cgroups_counters_confirm_running_out_of_memory_and_refuse_large_data(
     # Made-up counters in a mount namespace of the test's own, for both cgroup versions.
     stage = """
         mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir memory
-        echo 500000000 | tee memory.max memory/memory.limit_in_bytes; echo 0 | tee memory.current memory/memory.usage_in_bytes
+        echo 500000000 | tee memory.max memory/memory.limit_in_bytes
+        echo 0 | tee memory.current memory/memory.usage_in_bytes
         cd "$OLDPWD" && exec "$@"
     """
     with Kernel(prefix=["unshare", "--map-root-user", "--mount", "sh", "-c", stage, "sh"]) as kernel:
-        kernel.fails("""
+        kernel.fails(
+            """
             %%distributed nprocs=1
             import os, pathlib
             for name in ("memory.events", "memory/memory.oom_control"):
                 pathlib.Path("/sys/fs/cgroup", name).write_text("oom_kill 1")
             os.kill(os.getpid(), 9)
-        """, "RankError", "SIGKILL", "cgroup's counters confirm")
+        """,
+            "RankError",
+            "SIGKILL",
+            "cgroup's counters confirm",
+        )
         kernel.ok("import numpy; data = numpy.zeros(600_000_000, 'u1')")
         kernel.fails("%%distributed nprocs=1\ndata.sum()", "UsageError", "`data`", "memory is free")
-        kernel.fails("%%distributed nprocs=1 pull=data\ndata = numpy.zeros(600_000_000, 'u1')", "RankError", "`data`", "memory is free")
+        kernel.fails(
+            "%%distributed nprocs=1 pull=data\ndata = numpy.zeros(600_000_000, 'u1')",
+            "RankError",
+            "`data`",
+            "memory is free",
+        )

@@ -44,7 +44,9 @@ def test_lightning_is_one_job_twice_and_after_an_interrupt(kernel):
             assert trainer.world_size == 2
     """)
     cell = kernel.ok("%%distributed\nfit(0.03)")
-    assert len({panel["text/plain"] for panel in cell.panels if "[rank 0] Epoch" in panel["text/plain"]}) > 1 and is_small(cell)
+    assert len(
+        {panel["text/plain"] for panel in cell.panels if "[rank 0] Epoch" in panel["text/plain"]}
+    ) > 1 and is_small(cell)
     kernel.ok("%%distributed\nfit()")
     for _ in range(2):
         interrupt_when_ready(kernel, "%%distributed\nfit(600)")
@@ -55,11 +57,18 @@ def test_lightning_is_one_job_twice_and_after_an_interrupt(kernel):
 
 def test_accelerate_is_one_job_twice_and_after_an_interrupt(kernel):
     check = "assert accelerator.gather(torch.tensor([rank])).tolist() == [0, 1]"
-    kernel.ok("%%distributed\nimport time, torch\nfrom accelerate import Accelerator, PartialState\nassert PartialState().num_processes == 2")
+    kernel.ok(
+        "%%distributed\n"
+        "import time, torch\n"
+        "from accelerate import Accelerator, PartialState\n"
+        "assert PartialState().num_processes == 2"
+    )
     kernel.ok(f"%%distributed\naccelerator = Accelerator()\n{check}\naccelerator.end_training()")
     kernel.ok(f"%%distributed\naccelerator = Accelerator()\n{check}")
     kernel.ok(f"%%distributed\naccelerator = Accelerator(mixed_precision='bf16')\n{check}")
-    interrupt_when_ready(kernel, "%%distributed\nprint('ready')\ntime.sleep(600 * rank)\naccelerator.wait_for_everyone()")
+    interrupt_when_ready(
+        kernel, "%%distributed\nprint('ready')\ntime.sleep(600 * rank)\naccelerator.wait_for_everyone()"
+    )
     kernel.ok(f"%%distributed\naccelerator = Accelerator()\n{check}")
 
 
@@ -76,7 +85,7 @@ def test_the_trainers_progress_bar_leaves_a_small_notebook(kernel):
             def forward(self, x):
                 time.sleep(0.02)
                 return {"loss": super().forward(x).sum()}
-        arguments = transformers.TrainingArguments("out", max_steps=60, report_to=[], save_strategy="no", dataloader_pin_memory=False)
+        arguments = transformers.TrainingArguments("out", max_steps=60, report_to=[], save_strategy="no")
         transformers.Trainer(Slow(2, 1), arguments, train_dataset=[{"x": torch.ones(2)}] * 64).train()
         assert arguments.world_size == 2
     """)
@@ -84,7 +93,10 @@ def test_the_trainers_progress_bar_leaves_a_small_notebook(kernel):
 
 
 def test_keras_fit_is_not_silently_independent_and_draws_one_line(kernel):
-    kernel.ok("import keras, numpy; net = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]); net.compile('sgd', 'mse')")
+    kernel.ok(
+        "import keras, numpy; net = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]); "
+        "net.compile('sgd', 'mse')"
+    )
     cell = kernel.ok("""
         %%distributed
         import time

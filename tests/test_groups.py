@@ -64,7 +64,11 @@ def test_a_group_follows_the_notebooks_directory_and_environment(kernel):
     kernel.ok("import os")
     kernel.ok("%%distributed\npass")
     kernel.ok("os.makedirs('inner', exist_ok=True); os.chdir('inner'); os.environ['LATER'] = 'yes'")
-    cell = kernel.ok("%%distributed show=0 args=-v\nimport sys\nprint(os.path.basename(os.getcwd()), os.environ['LATER'], sys.argv[1:])")
+    cell = kernel.ok(
+        "%%distributed show=0 args=-v\n"
+        "import sys\n"
+        "print(os.path.basename(os.getcwd()), os.environ['LATER'], sys.argv[1:])"
+    )
     kernel.ok("os.chdir('..')")
     assert cell.out == "[rank 0] inner yes ['-v']\n"
 
@@ -83,14 +87,21 @@ def test_errors_and_interrupts_keep_the_ranks(kernel):
 
 
 def test_a_rank_that_dies_in_a_cell_ends_the_group(kernel):
-    kernel.fails("%%distributed\nimport os\nx = 1\nif rank:\n    os._exit(0)", "RankError", "rank 1 exited", "variables are gone")
+    kernel.fails(
+        "%%distributed\nimport os\nx = 1\nif rank:\n    os._exit(0)", "RankError", "rank 1 exited", "variables are gone"
+    )
     assert kernel.leftovers() == []
     kernel.fails("%%distributed\nx", "RankError", "NameError")
 
 
 def test_a_rank_that_cannot_be_freed_ends_the_group(xkernel):
     xkernel.ok("%%distributed nprocs=1 group=g\nimport signal, time")
-    xkernel.fails("%%distributed group=g timeout=0.3\nsignal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)", "RankError", "line 2", "variables are gone")
+    xkernel.fails(
+        "%%distributed group=g timeout=0.3\nsignal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(600)",
+        "RankError",
+        "line 2",
+        "variables are gone",
+    )
 
 
 def test_a_death_between_cells_is_reported_by_the_next(kernel):
@@ -99,7 +110,10 @@ def test_a_death_between_cells_is_reported_by_the_next(kernel):
     os.kill(pids[1], signal.SIGKILL)
     wait_until(lambda: all(map(is_gone, pids)))
     assert "has ended" in kernel.ok("%distributed status").out
-    assert kernel.fails("%%distributed\nprint('ran')", "RankError", "rank 1 died of SIGKILL", "variables are gone").out == ""
+    assert (
+        kernel.fails("%%distributed\nprint('ran')", "RankError", "rank 1 died of SIGKILL", "variables are gone").out
+        == ""
+    )
     kernel.ok("%%distributed\nassert 'x' not in dir()")
 
 

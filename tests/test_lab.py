@@ -22,11 +22,26 @@ MANY = "%%distributed nprocs=64\nimport time\nprint(f'step {rank}', end='')\ntim
 @pytest.fixture(scope="module")
 def page(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lab")
-    offline = ["--LabApp.news_url=None", "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate", "--LabApp.extension_manager=readonly"]
-    command = ["jupyter", "lab", "--no-browser", "--allow-root", "--ip=127.0.0.1", "--IdentityProvider.token=test", "--expose-app-in-browser", *offline]
+    offline = [
+        "--LabApp.news_url=None",
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.extension_manager=readonly",
+    ]
+    command = [
+        "jupyter",
+        "lab",
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        "--IdentityProvider.token=test",
+        "--expose-app-in-browser",
+        *offline,
+    ]
     with server(folder, lambda port: [*command, f"--port={port}"]) as (port, _), sync_playwright() as playwright:
         loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1"
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--no-sandbox", loopback_only])
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--no-sandbox", loopback_only]
+        )
         page = browser.new_page(viewport={"width": 1100, "height": 900})
         page.set_default_timeout(60_000)
         expect.set_options(timeout=60_000)
@@ -80,7 +95,7 @@ def test_the_panel_of_64_ranks_fits_on_the_screen_in_the_dark_theme(page):
     expect(page.locator("#jupyterlab-splash")).to_have_count(0)
     cell = run(page, MANY)
     expect(cell).to_contain_text("64 ranks: 13 done, 51 running")
-    assert cell.locator(".jp-RenderedHTMLCommon").bounding_box()["height"] < 600
+    assert cell.locator(".jp-RenderedHTMLCommon").bounding_box()["height"] < 400
     picture(cell, "dark")
     stop(page)
     expect(cell).to_contain_text("KeyboardInterrupt")

@@ -14,8 +14,9 @@ def test_each_rank_is_a_new_process_with_torchruns_variables(kernel):
     kernel.ok("""
         %%distributed nprocs=3 gather=seen
         import multiprocessing, sys
-        seen = dict(os.environ, pid=os.getpid(), name=__name__, python=sys.executable, names=(rank, local_rank, world_size),
-                    daemon=multiprocessing.current_process().daemon, heavy={"torch", "IPython"} & set(sys.modules))
+        seen = dict(os.environ, pid=os.getpid(), name=__name__, python=sys.executable,
+                    names=(rank, local_rank, world_size), daemon=multiprocessing.current_process().daemon,
+                    heavy={"torch", "IPython"} & set(sys.modules))
     """)
     seen = kernel.value("seen")
     assert len({one["pid"] for one in seen} | {kernel.pid}) == 4
@@ -23,7 +24,12 @@ def test_each_rank_is_a_new_process_with_torchruns_variables(kernel):
     for rank, one in enumerate(seen):
         assert one["names"] == (rank, rank, 3)
         assert [one[name] for name in ("RANK", "LOCAL_RANK", "ROLE_RANK")] == [str(rank)] * 3
-        assert [one[name] for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR")] == ["3", "3", "0", "127.0.0.1"]
+        assert [one[name] for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR")] == [
+            "3",
+            "3",
+            "0",
+            "127.0.0.1",
+        ]
         assert (one["name"], one["daemon"], one["heavy"]) == ("__main__", False, set())
         assert one["python"] == kernel.value("__import__('sys').executable")
         assert is_gone(one["pid"])
@@ -32,7 +38,19 @@ def test_each_rank_is_a_new_process_with_torchruns_variables(kernel):
 
 @pytest.mark.parametrize(
     "line",
-    ["nprocs = 2", "--nprocs 2", "--nprocs=2", "-n 2", "nprocs={n}", "nprocs=$n", "nprocs={n - 1 + 1}", "\tnprocs=2\t", "nprocs=2\r", "nprocs=2\u00a0timeout=60", "nprocs=2  # it's {two}"],
+    [
+        "nprocs = 2",
+        "--nprocs 2",
+        "--nprocs=2",
+        "-n 2",
+        "nprocs={n}",
+        "nprocs=$n",
+        "nprocs={n - 1 + 1}",
+        "\tnprocs=2\t",
+        "nprocs=2\r",
+        "nprocs=2\u00a0timeout=60",
+        "nprocs=2  # it's {two}",
+    ],
 )
 def test_every_spelling_means_the_same(kernel, line):
     kernel.ok("n = 2")
@@ -88,7 +106,11 @@ def test_a_failed_cell_stops_run_all(kernel):
     ("change", "ename", "fragment"),
     [
         ("os.environ['TMPDIR'] = '/proc'", "UsageError", "cannot write to the temp folder /proc"),
-        ("os.environ['TMPDIR'] += '/' + 'long' * 30; os.mkdir(os.environ['TMPDIR'])", "UsageError", "too long for a socket"),
+        (
+            "os.environ['TMPDIR'] += '/' + 'long' * 30; os.mkdir(os.environ['TMPDIR'])",
+            "UsageError",
+            "too long for a socket",
+        ),
         ("sys.executable = '/no/such/python'", "RankError", "cannot run /no/such/python"),
         ("os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone')", "UsageError", "directory no longer exists"),
     ],
@@ -112,14 +134,24 @@ def test_args_and_env_stay_text(kernel):
         child = subprocess.check_output([sys.executable, "-c", "print(6 * 7)"], text=True)
         seen = parser.parse_known_args()[0].lr, sys.argv[1:], os.environ["A"], os.environ["B"], child
     """)
-    assert kernel.value("seen") == (0.1, ["--lr", "0.1", "two words", ";", "`id`", "*"], "1=2", "a b nprocs=9 # c", "42\n")
+    assert kernel.value("seen") == (
+        0.1,
+        ["--lr", "0.1", "two words", ";", "`id`", "*"],
+        "1=2",
+        "a b nprocs=9 # c",
+        "42\n",
+    )
 
 
 def test_a_rank_has_the_notebooks_directory_path_and_environment(kernel):
     (kernel.folder / "lib é").mkdir()
     (kernel.folder / "lib é" / "helper.py").write_text("ANSWER = 42")
     kernel.ok("import os, pathlib, sys; sys.path.append('lib é'); os.environb[b'RAW'] = b'\\xff'")
-    kernel.ok("%%distributed nprocs=1 pull=seen\nimport helper\nseen = helper.ANSWER, os.getcwd(), sys.path, os.environb[b'RAW']")
+    kernel.ok(
+        "%%distributed nprocs=1 pull=seen\n"
+        "import helper\n"
+        "seen = helper.ANSWER, os.getcwd(), sys.path, os.environb[b'RAW']"
+    )
     assert kernel.value("seen") == (42, str(kernel.folder), kernel.value("sys.path"), b"\xff")
 
 
@@ -131,7 +163,8 @@ def test_the_cell_is_a_module_with_source_and_await(kernel):
             pass
         async def answer():
             return 42
-        print(await asyncio.create_task(answer()), inspect.getsource(Thing).split()[1], inspect.getsourcelines(answer)[1])
+        result = await asyncio.create_task(answer())
+        print(result, inspect.getsource(Thing).split()[1], inspect.getsourcelines(answer)[1])
         print(oct(os.stat(os.path.dirname(os.path.dirname(__file__))).st_mode & 0o777))
     """)
     assert cell.out == "[rank 0] 42 Thing: 5\n[rank 0] 0o700\n"
@@ -151,7 +184,8 @@ def test_the_cell_ends_as_a_script_does(kernel):
         class Noisy:
             def __del__(self):
                 open("destructor", "w").write("ran")
-        noisy, plain, packed, archive = Noisy(), open("plain", "w"), gzip.open("packed.gz", "wt"), zipfile.ZipFile("archive.zip", "w")
+        noisy, plain, packed = Noisy(), open("plain", "w"), gzip.open("packed.gz", "wt")
+        archive = zipfile.ZipFile("archive.zip", "w")
         sys.kept = open("kept", "w")
         for file in (plain, packed, sys.kept):
             file.write("ran")
@@ -160,14 +194,20 @@ def test_the_cell_ends_as_a_script_does(kernel):
         threading.Thread(target=lambda: (time.sleep(0.2), open("thread", "w").write("ran"))).start()
         sys.exit(0)
     """)
-    assert {(kernel.folder / name).read_text() for name in ("destructor", "plain", "kept", "atexit", "thread")} == {"ran"}
-    kernel.ok("import gzip, zipfile; assert gzip.open('packed.gz').read() == zipfile.ZipFile('archive.zip').read('inner') == b'ran'")
+    assert {(kernel.folder / name).read_text() for name in ("destructor", "plain", "kept", "atexit", "thread")} == {
+        "ran"
+    }
+    kernel.ok(
+        "import gzip, zipfile; assert gzip.open('packed.gz').read() == "
+        "zipfile.ZipFile('archive.zip').read('inner') == b'ran'"
+    )
 
 
 def test_a_library_that_refuses_forks_is_fresh_in_every_rank(kernel):
     (kernel.folder / "fussy.py").write_text(
         "import os, threading\nlock, owner = threading.Lock(), None\n"
-        "def use():\n    global owner\n    with lock:\n        owner = owner or os.getpid()\n        return owner == os.getpid()\n"
+        "def use():\n    global owner\n    with lock:\n"
+        "        owner = owner or os.getpid()\n        return owner == os.getpid()\n"
     )
     kernel.ok("import fussy, threading; fussy.use(); threading.Thread(target=fussy.lock.acquire).start()")
     assert kernel.ok("%%distributed nprocs=2\nprint(fussy.use())").lines == ["[rank 0] True", "[rank 1] True"]

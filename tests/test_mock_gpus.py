@@ -41,7 +41,9 @@ def machine(kernel, gpus, **variables):
     ],
 )
 def test_ranks_get_the_right_gpus(mocked, gpus, variables, options, masks):
-    machine(mocked, gpus, **variables).ok(f"%%distributed {options} gather=mask\nmask = os.environ.get('CUDA_VISIBLE_DEVICES')")
+    machine(mocked, gpus, **variables).ok(
+        f"%%distributed {options} gather=mask\nmask = os.environ.get('CUDA_VISIBLE_DEVICES')"
+    )
     assert mocked.value("mask") == masks
 
 
@@ -64,7 +66,9 @@ def test_what_the_gpus_cannot_give_is_refused(mocked, gpus, variables, options, 
 
 def test_sharing_a_gpu_and_one_that_the_notebook_holds_get_a_notice(mocked):
     assert "share them" in machine(mocked, "a").ok("%%distributed nprocs=2\npass").err
-    assert "notebook itself holds 8.0 GiB of the 16.0 GiB on GPU 1" in machine(mocked, "ah").ok("%%distributed\npass").err
+    assert (
+        "notebook itself holds 8.0 GiB of the 16.0 GiB on GPU 1" in machine(mocked, "ah").ok("%%distributed\npass").err
+    )
     assert mocked.ok("%%distributed gpus=0\npass").err == ""
 
 
@@ -81,7 +85,9 @@ def test_each_trial_sees_only_a_gpu_that_is_free(mocked):
 
 
 def test_names_and_memory_show_where_the_order_is_certain(mocked):
-    cell = machine(mocked, "aa").start("%%distributed group=g\nimport time; time.sleep(600)").until_shown("GPU 1.0 GiB", 2)
+    cell = (
+        machine(mocked, "aa").start("%%distributed group=g\nimport time; time.sleep(600)").until_shown("GPU 1.0 GiB", 2)
+    )
     assert "GPU 1 (Mock A)" in cell.panel
     mocked.interrupt()
     cell.finish()
@@ -92,7 +98,14 @@ def test_names_and_memory_show_where_the_order_is_certain(mocked):
 
 def test_the_self_test_reports_the_machine(mocked):
     shown = machine(mocked, "aa").ok("%distributed check").out
-    for fact in ("driver 999.1", "CUDA runtime 13.0", "NCCL 2.29.3", "GPU 0 has peer access to GPU 1", "/dev/shm", "2 GPUs: correct, bus bandwidth"):
+    for fact in (
+        "driver 999.1",
+        "CUDA runtime 13.0",
+        "NCCL 2.29.3",
+        "GPU 0 has peer access to GPU 1",
+        "/dev/shm",
+        "2 GPUs: correct, bus bandwidth",
+    ):
         assert fact in shown
 
 
@@ -103,8 +116,15 @@ def test_without_a_gpu_the_self_test_checks_the_cpu_path(mocked):
 
 @pytest.mark.parametrize(
     ("fault", "fragments"),
-    [("hang", ["hung for 1 s", "NCCL_P2P_DISABLE"]), ("wrong", ["the all-reduce gave", "NCCL_P2P_DISABLE"]), ("duplicate", ["share a GPU"]), ("driver", ["driver is older"])],
+    [
+        ("hang", ["hung for 1 s", "NCCL_P2P_DISABLE"]),
+        ("wrong", ["the all-reduce gave", "NCCL_P2P_DISABLE"]),
+        ("duplicate", ["share a GPU"]),
+        ("driver", ["driver is older"]),
+    ],
 )
 def test_a_failing_self_test_names_the_likely_cause(mocked, fault, fragments):
     limit = 1 if fault == "hang" else 30
-    machine(mocked, "aa").fails(f"%distributed check env=MOCK_FAULT={fault} env=XEUS_DISTRIBUTED_CHECK_SECONDS={limit}", "RankError", *fragments)
+    machine(mocked, "aa").fails(
+        f"%distributed check env=MOCK_FAULT={fault} env=XEUS_DISTRIBUTED_CHECK_SECONDS={limit}", "RankError", *fragments
+    )

@@ -20,7 +20,15 @@ def test_imports_functions_classes_and_data_arrive_with_current_values(kernel):
     assert not (kernel.folder / "ran").exists()
 
 
-UNSENDABLE = "import threading\nx = threading.Lock()\ndef read_x():\n    return x\nclass Reader:\n    def read(self):\n        return x\n"
+UNSENDABLE = (
+    "import threading\n"
+    "x = threading.Lock()\n"
+    "def read_x():\n"
+    "    return x\n"
+    "class Reader:\n"
+    "    def read(self):\n"
+    "        return x\n"
+)
 
 
 @pytest.mark.parametrize(
@@ -67,6 +75,17 @@ def test_a_name_that_the_cell_does_not_need_cannot_fail(xkernel, body):
 def test_a_name_that_is_read_before_it_is_assigned_arrives(xkernel, body):
     xkernel.ok("x = 5\nclass Kind: pass")
     xkernel.ok(f"%%distributed nprocs=1\n{body}")
+
+
+def test_code_that_runs_while_a_value_is_rebuilt_has_the_globals_that_the_cell_assigns_later(xkernel):
+    xkernel.ok(
+        "import math\n"
+        "class Root:\n"
+        "    def __setstate__(self, state):\n"
+        "        self.value = math.sqrt(state['of'])\n"
+        "root = Root(); root.of = 9"
+    )
+    xkernel.ok("%%distributed nprocs=1\nimport math\nassert root.value == 3")
 
 
 def test_push_sends_a_name_that_the_cell_only_reads_dynamically(kernel):
@@ -170,16 +189,28 @@ def test_what_the_cell_defines_pickles_there_and_works_after_the_ranks_are_gone(
 
 def test_results_bind_all_or_nothing(kernel):
     kernel.ok("a = b = 'old'")
-    kernel.fails("%%distributed nprocs=2 pull=a gather=b\na = 1\nif rank == 0:\n    b = 1", "RankError", "rank 1", "`b`", "no such name")
-    kernel.fails("%%distributed nprocs=2 pull=a,b\nimport threading\na, b = 1, {'k': threading.Lock()}", "RankError", "`b['k']`")
-    kernel.fails("""
+    kernel.fails(
+        "%%distributed nprocs=2 pull=a gather=b\na = 1\nif rank == 0:\n    b = 1",
+        "RankError",
+        "rank 1",
+        "`b`",
+        "no such name",
+    )
+    kernel.fails(
+        "%%distributed nprocs=2 pull=a,b\nimport threading\na, b = 1, {'k': threading.Lock()}", "RankError", "`b['k']`"
+    )
+    kernel.fails(
+        """
         %%distributed nprocs=1 pull=a,b
         class Breaks:
             def __reduce__(self):
                 return int, ("not a number",)
         class Helper: pass
         a, b = Helper(), Breaks()
-    """, "RankError", "`b` could not be rebuilt")
+    """,
+        "RankError",
+        "`b` could not be rebuilt",
+    )
     assert kernel.value("a, b, 'Helper' in dir()") == ("old", "old", False)
 
 
@@ -189,11 +220,14 @@ def test_a_value_that_cannot_be_rebuilt_in_a_rank_is_named(kernel):
 
 
 def test_large_arrays_are_one_shared_copy_that_each_rank_can_write(kernel):
-    kernel.ok("import numpy as np; data = np.ones(4_000_000); columns = np.asfortranarray(data.reshape(2000, -1).cumsum(0))")
+    kernel.ok(
+        "import numpy as np; data = np.ones(4_000_000); columns = np.asfortranarray(data.reshape(2000, -1).cumsum(0))"
+    )
     kernel.ok("""
         %%distributed nprocs=2 gather=seen
         address = data.ctypes.data
-        mapped = next(line.split() for line in open("/proc/self/maps") if int(line.split()[0].split("-")[1], 16) > address)
+        regions = map(str.split, open("/proc/self/maps"))
+        mapped = next(one for one in regions if int(one[0].split("-")[1], 16) > address)
         data[rank] = 100
         seen = data[:2].tolist(), mapped[1], mapped[4], mapped[5], float(columns[-1, 0])
     """)
@@ -210,7 +244,14 @@ def test_data_past_four_gibibytes_goes_both_ways(xkernel):
 
 
 def test_a_slow_transfer_shows_its_progress(xkernel):
-    xkernel.ok("import time\nclass Slow:\n    def __reduce__(self):\n        time.sleep(2.05)\n        return int, ()\nslow = Slow()")
+    xkernel.ok(
+        "import time\n"
+        "class Slow:\n"
+        "    def __reduce__(self):\n"
+        "        time.sleep(2.05)\n"
+        "        return int, ()\n"
+        "slow = Slow()"
+    )
     cell = xkernel.ok("%%distributed nprocs=1\nslow")
     assert any("sending data" in panel["text/plain"] for panel in cell.panels) and "sending" not in cell.saved_text
 

@@ -11,7 +11,9 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebook(notebook, tmp_path):
-    result = subprocess.run([sys.executable, ROOT / "tools" / "run_notebook.py", notebook], cwd=tmp_path, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, ROOT / "tools" / "run_notebook.py", notebook], cwd=tmp_path, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     if notebook.stem == "quickstart":
         assert "[rank 0] test accuracy" in result.stdout and "[rank 1] test accuracy" in result.stdout

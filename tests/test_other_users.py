@@ -29,7 +29,10 @@ def reachable(folder):
     closed = next((parent for parent in reversed(folder.parents) if not parent.stat().st_mode & 0o001), None)
     if closed is None:
         return []
-    stage = 'exec 3<"$1" && mount -t tmpfs -o mode=755 none "$2" && mkdir -p "$1" && mount --no-canonicalize --bind /proc/self/fd/3 "$1" && shift 2 && exec "$@"'
+    stage = (
+        'exec 3<"$1" && mount -t tmpfs -o mode=755 none "$2" && mkdir -p "$1" && '
+        'mount --no-canonicalize --bind /proc/self/fd/3 "$1" && shift 2 && exec "$@"'
+    )
     return ["unshare", "--mount", "sh", "-c", stage, "sh", str(folder), str(closed)]
 
 
@@ -42,13 +45,26 @@ def test_a_second_user_can_read_nothing_and_connect_to_nothing():
         kernel.ok("%%distributed nprocs=2 gather=total logs=kept\ntotal = int(data.sum())")
         assert kernel.value("total, __import__('os').getuid()") == ([10**6] * 2, OWNER)
 
-        cell = kernel.start("%%distributed nprocs=1\nimport time\nprint('ready', data[0]); time.sleep(600)").until_shown("ready")
-        memory = [path for path in Path(f"/proc/{kernel.pid}/fd").iterdir() if path.is_symlink() and "memfd:xeus" in str(path.readlink())]
-        private = [next(kernel.temp.glob(f"xdist-*/{name}")) for name in ("job*/cell_*.py", "job*/socket", "logs*/rank-0.stdout")]
+        cell = kernel.start(
+            "%%distributed nprocs=1\nimport time\nprint('ready', data[0]); time.sleep(600)"
+        ).until_shown("ready")
+        memory = [
+            path
+            for path in Path(f"/proc/{kernel.pid}/fd").iterdir()
+            if path.is_symlink() and "memfd:xeus" in str(path.readlink())
+        ]
+        private = [
+            next(kernel.temp.glob(f"xdist-*/{name}"))
+            for name in ("job*/cell_*.py", "job*/socket", "logs*/rank-0.stdout")
+        ]
         targets = [*private, memory[0], kernel.folder / "kept" / "rank-0.stdout"]
         for user, outcome in ((OWNER, "allowed"), (OTHER, "refused")):
-            tried = subprocess.check_output([*environment, *as_user(user), sys.executable, "-c", TRY_ALL, *targets], cwd="/")
+            tried = subprocess.check_output(
+                [*environment, *as_user(user), sys.executable, "-c", TRY_ALL, *targets], cwd="/"
+            )
             assert json.loads(tried) == [outcome] * len(targets)
-        assert [one for process in kernel.processes() for one in process.net_connections() if one.status == "LISTEN"] == []
+        assert [
+            one for process in kernel.processes() for one in process.net_connections() if one.status == "LISTEN"
+        ] == []
         kernel.interrupt()
         assert "rank 0: line 3" in cell.finish().text

@@ -3,7 +3,13 @@
 import re
 from pathlib import Path
 
-WAIT = "import os, time\ndef wait_for(name):\n    while not os.path.exists(name):\n        time.sleep(0.01)\n    os.remove(name)"
+WAIT = (
+    "import os, time\n"
+    "def wait_for(name):\n"
+    "    while not os.path.exists(name):\n"
+    "        time.sleep(0.01)\n"
+    "    os.remove(name)"
+)
 
 
 def log_dir(kernel):
@@ -12,7 +18,8 @@ def log_dir(kernel):
 
 def test_lines_are_live_whole_and_on_their_own_stream(kernel):
     kernel.ok(WAIT)
-    cell = kernel.start(r"""
+    cell = (
+        kernel.start(r"""
         %%distributed nprocs=1
         import ctypes, subprocess, sys
         print("python")
@@ -23,9 +30,14 @@ def test_lines_are_live_whole_and_on_their_own_stream(kernel):
         wait_for("go")
         os.write(1, b"\xa9 \xff\x00\n")
         print("\ud800", end="")
-    """).until_shown("[rank 0] child\n").until(lambda cell: "[rank 0] caf" in cell.panel)
+    """)
+        .until_shown("[rank 0] child\n")
+        .until(lambda cell: "[rank 0] caf" in cell.panel)
+    )
     (kernel.folder / "go").touch()
-    assert cell.finish().out == "".join(f"[rank 0] {text}\n" for text in ["python", "native", "child", "café \ufffd\ufffd", "\\ud800"])
+    assert cell.finish().out == "".join(
+        f"[rank 0] {text}\n" for text in ["python", "native", "child", "café \ufffd\ufffd", "\\ud800"]
+    )
     assert cell.err.startswith("[rank 0] problem\n") and "not text" in cell.err
 
 
@@ -41,7 +53,9 @@ def test_lines_of_ranks_and_their_threads_are_never_spliced_and_keep_their_order
     """)
     for rank in range(3):
         for name in ("main", "thread"):
-            assert re.findall(rf"^\[rank {rank}\] {rank} {name} (\d+)$", cell.out, re.MULTILINE) == list(map(str, range(2000)))
+            assert re.findall(rf"^\[rank {rank}\] {rank} {name} (\d+)$", cell.out, re.MULTILINE) == list(
+                map(str, range(2000))
+            )
     assert len(cell.lines) == 12000 and len(cell.messages) < 200
 
 
@@ -64,14 +78,25 @@ def test_progress_bars_are_one_live_line_a_rank_and_save_their_last_state(kernel
 
 
 def test_show_and_logs(kernel):
-    cell = kernel.fails("%%distributed nprocs=2 show=0 logs='my logs'\nprint('from', rank)\nif rank:\n    import time; time.sleep(0.5); 1 / 0", "RankError", "ZeroDivisionError")
+    cell = kernel.fails(
+        (
+            "%%distributed nprocs=2 show=0 logs='my logs'\n"
+            "print('from', rank)\n"
+            "if rank:\n"
+            "    import time; time.sleep(0.5); 1 / 0"
+        ),
+        "RankError",
+        "ZeroDivisionError",
+    )
     assert cell.out == "[rank 0] from 0\n"
     assert log_dir(kernel) == kernel.folder / "my logs"
     assert (log_dir(kernel) / "rank-1.stdout").read_text() == "from 1\n"
     shown = kernel.ok("%distributed logs 1").out
     assert "[rank 1] from 1\n" in shown and "from 0" not in shown
     kernel.fails("%distributed logs 2", "UsageError", "0 to 1")
-    assert kernel.value("[(one.state, one.duration > 0) for one in __import__('xeus_distributed').last_run().ranks]") == [("done", True), ("failed", True)]
+    assert kernel.value(
+        "[(one.state, one.duration > 0) for one in __import__('xeus_distributed').last_run().ranks]"
+    ) == [("done", True), ("failed", True)]
 
 
 def test_a_flood_shows_its_start_and_end_and_logs_every_byte(kernel):
@@ -123,7 +148,12 @@ def test_rich_output_is_labelled_and_text_is_never_html(kernel):
         "<b>same</b>"
     """)
     rich = [data.get("text/html", "") for data in cell.saved]
-    assert sum("<th>column</th>" in html for html in rich) == rich.count("<i>new</i>") == sum("image/png" in data for data in cell.saved) == 1
+    assert (
+        sum("<th>column</th>" in html for html in rich)
+        == rich.count("<i>new</i>")
+        == sum("image/png" in data for data in cell.saved)
+        == 1
+    )
     assert cell.lines.count("[rank 1]") == 2 and cell.lines.count("[rank 0]") == 1
     assert {"text/plain": "[ranks 0-1] '<b>same</b>'"} in cell.saved
     live = "".join(panel.get("text/html", "") for panel in cell.panels)
@@ -153,7 +183,12 @@ def test_clear_output_clears_only_that_rank(kernel):
 
 
 def test_a_flood_of_displays_stays_under_the_message_limit_and_keeps_the_last_update(xkernel):
-    cell = xkernel.ok("%%distributed nprocs=1\nhandle = display(0, display_id=True)\nfor n in range(5000):\n    display('x'), handle.update(n)")
+    cell = xkernel.ok(
+        "%%distributed nprocs=1\n"
+        "handle = display(0, display_id=True)\n"
+        "for n in range(5000):\n"
+        "    display('x'), handle.update(n)"
+    )
     assert len(cell.messages) < 1500 and "came too fast" in cell.err and {"text/plain": "[rank 0] 4999"} in cell.saved
 
 
@@ -168,8 +203,19 @@ def test_a_long_run_has_a_panel_that_ends_as_one_line(kernel):
 
 
 def test_a_notebook_thread_that_prints_during_the_cell_is_not_labelled(xkernel):
-    xkernel.ok(WAIT + "\nimport threading\nthreading.Thread(target=lambda: (wait_for('started'), print('from a thread'), open('go', 'w'))).start()")
-    assert xkernel.ok("%%distributed nprocs=1\nopen('started', 'w'); wait_for('go'); print('mine')").lines == ["[rank 0] mine", "from a thread"]
+    xkernel.ok(
+        WAIT
+        + (
+            "\n"
+            "import threading\n"
+            "threading.Thread(target=lambda: (wait_for('started'), print('from a thread'), open('go', "
+            "'w'))).start()"
+        )
+    )
+    assert xkernel.ok("%%distributed nprocs=1\nopen('started', 'w'); wait_for('go'); print('mine')").lines == [
+        "[rank 0] mine",
+        "from a thread",
+    ]
 
 
 def test_completion_and_help(kernel):
@@ -183,7 +229,12 @@ def test_completion_and_help(kernel):
     assert matches("%distributed sto") == ["stop"]
     assert any(one.endswith("getcwd") for one in matches("%%distributed nprocs=2\nos.getcw"))
     assert "world_size" in matches("%%distributed nprocs=2\nworld_")
-    assert "only_in_ranks" in matches("%%distributed group=g\nonly_in") and not matches("%%distributed nprocs=2\nonly_in")
+    assert "only_in_ranks" in matches("%%distributed group=g\nonly_in") and not matches(
+        "%%distributed nprocs=2\nonly_in"
+    )
     assert "ranks per node" in kernel.request("inspect", "%%distributed nprocs=2\npass", 17)["data"]["text/plain"]
-    assert "current working directory" in kernel.request("inspect", "%%distributed nprocs=2\nos.getcwd")["data"]["text/plain"]
+    assert (
+        "current working directory"
+        in kernel.request("inspect", "%%distributed nprocs=2\nos.getcwd")["data"]["text/plain"]
+    )
     assert "standby=off" in kernel.ok("%%distributed?").reply["payload"][0]["data"]["text/plain"]

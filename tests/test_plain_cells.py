@@ -8,7 +8,9 @@ import pytest
 from .support.kernel import wait_until
 
 
-@pytest.mark.parametrize("work", ["time.sleep(600)", "while True: pass", "while True: print('more')", "await asyncio.sleep(600)"])
+@pytest.mark.parametrize(
+    "work", ["time.sleep(600)", "while True: pass", "while True: print('more')", "await asyncio.sleep(600)"]
+)
 def test_an_interrupt_keeps_the_kernel_and_its_variables(kernel, work):
     cell = kernel.start(f"import asyncio, time\nkept = 1\nprint('ready', flush=True)\n{work}").until_shown("ready")
     kernel.interrupt()
@@ -27,9 +29,20 @@ def test_an_interrupt_of_an_idle_kernel_does_nothing(kernel):
     ("code", "expected"),
     [
         pytest.param("for n in range(100_000): print(n)", "".join(f"{n}\n" for n in range(100_000)), id="fast loop"),
-        ("import os\nif (pid := os.fork()) == 0:\n    print('child', flush=True); os._exit(0)\nassert os.waitpid(pid, 0)[1] == 0", "child\n"),
+        (
+            (
+                "import os\n"
+                "if (pid := os.fork()) == 0:\n"
+                "    print('child', flush=True); os._exit(0)\n"
+                "assert os.waitpid(pid, 0)[1] == 0"
+            ),
+            "child\n",
+        ),
         ("import os; os.write(1, b'raw\\n');", "raw\n"),
-        ("import sys; print(sys.stdout.encoding.lower(), sys.stdout.write('abc'), sys.stdout.isatty())", "abcutf-8 3 False\n"),
+        (
+            "import sys; print(sys.stdout.encoding.lower(), sys.stdout.write('abc'), sys.stdout.isatty())",
+            "abcutf-8 3 False\n",
+        ),
         ("import asyncio; print(await asyncio.sleep(0, 'awaited'))", "awaited\n"),
         ("!echo shell", "shell\r\n"),
         ("import subprocess, sys; print(subprocess.getoutput(f'{sys.executable} -c \"print(1)\"'))", "1\n"),
@@ -57,7 +70,8 @@ def test_threads_print_under_the_cell_and_while_idle(kernel):
                 time.sleep(0.01)
             print("idle", flush=True)
         threads = [threading.Thread(target=count, args=[name]) for name in "abcd"]
-        [thread.start() for thread in threads], [thread.join() for thread in threads], threading.Thread(target=later).start();
+        [thread.start() for thread in threads], [thread.join() for thread in threads]
+        threading.Thread(target=later).start();
     """)
     assert len(set(cell.lines)) == 400
     (kernel.folder / "go").touch()
@@ -65,7 +79,9 @@ def test_threads_print_under_the_cell_and_while_idle(kernel):
 
 
 def test_native_code_that_writes_much_with_the_gil_held_does_not_deadlock(xkernel):
-    cell = xkernel.ok("import ctypes; ctypes.PyDLL(None).write(1, b'x' * 3_000_000, 3_000_000); ctypes.PyDLL(None).printf(b'!');")
+    cell = xkernel.ok(
+        "import ctypes; ctypes.PyDLL(None).write(1, b'x' * 3_000_000, 3_000_000); ctypes.PyDLL(None).printf(b'!');"
+    )
     assert cell.out == "x" * 3_000_000 + "!"
 
 
@@ -81,8 +97,13 @@ def test_text_and_displays_keep_their_order(kernel):
 
 
 def test_widgets_and_plots_need_no_magic(kernel):
-    assert "application/vnd.jupyter.widget-view+json" in kernel.ok("from tqdm.auto import tqdm; list(tqdm(range(3)));").saved[0]
-    assert sum("image/png" in data for data in kernel.ok("import matplotlib.pyplot as plt; plt.plot([1, 2]);").saved) == 1
+    assert (
+        "application/vnd.jupyter.widget-view+json"
+        in kernel.ok("from tqdm.auto import tqdm; list(tqdm(range(3)));").saved[0]
+    )
+    assert (
+        sum("image/png" in data for data in kernel.ok("import matplotlib.pyplot as plt; plt.plot([1, 2]);").saved) == 1
+    )
 
 
 def test_a_buttons_output_has_the_click_as_its_parent(kernel):
@@ -91,10 +112,17 @@ def test_a_buttons_output_has_the_click_as_its_parent(kernel):
         button, area = ipywidgets.Button(), ipywidgets.Output()
         button.on_click(area.capture()(lambda _: print("clicked")))
     """)
-    click = kernel.client.session.msg("comm_msg", {"comm_id": kernel.value("button.model_id"), "data": {"method": "custom", "content": {"event": "click"}}})
+    click = kernel.client.session.msg(
+        "comm_msg",
+        {"comm_id": kernel.value("button.model_id"), "data": {"method": "custom", "content": {"event": "click"}}},
+    )
     kernel.client.shell_channel.send(click)
     event = kernel.watch(click["msg_id"]).until(lambda event: event.idle)
-    order = [one["content"].get("text") or one["content"]["data"]["state"]["msg_id"] for one in event.messages if one["msg_type"] in ("stream", "comm_msg")]
+    order = [
+        one["content"].get("text") or one["content"]["data"]["state"]["msg_id"]
+        for one in event.messages
+        if one["msg_type"] in ("stream", "comm_msg")
+    ]
     assert order == [click["msg_id"], "clicked\n", ""]
 
 
@@ -150,7 +178,9 @@ def test_the_debugger_stops_at_a_breakpoint_and_shows_variables(own_kernel):
     kernel, sequence = own_kernel, itertools.count(1)
 
     def ask(command, **arguments):
-        request = kernel.client.session.msg("debug_request", {"type": "request", "seq": next(sequence), "command": command, "arguments": arguments})
+        request = kernel.client.session.msg(
+            "debug_request", {"type": "request", "seq": next(sequence), "command": command, "arguments": arguments}
+        )
         kernel.client.control_channel.send(request)
         reply = kernel.client.control_channel.get_msg(timeout=60)["content"]
         assert reply["success"], reply
@@ -159,12 +189,19 @@ def test_the_debugger_stops_at_a_breakpoint_and_shows_variables(own_kernel):
     code = "def f(a):\n    b = a + 1\n    return b\nf(41)"
     ask("initialize", clientID="test", adapterID="python", pathFormat="path", linesStartAt1=True, columnsStartAt1=True)
     ask("attach")
-    ask("setBreakpoints", source={"path": ask("dumpCell", code=code)["sourcePath"]}, breakpoints=[{"line": 3}], sourceModified=False)
+    ask(
+        "setBreakpoints",
+        source={"path": ask("dumpCell", code=code)["sourcePath"]},
+        breakpoints=[{"line": 3}],
+        sourceModified=False,
+    )
     ask("configurationDone")
     cell = kernel.start(code)
     thread = wait_until(lambda: ask("debugInfo")["stoppedThreads"] or kernel.pump(), 60)[0]
     frame = ask("stackTrace", threadId=thread)["stackFrames"][0]
-    variables = ask("variables", variablesReference=ask("scopes", frameId=frame["id"])["scopes"][0]["variablesReference"])["variables"]
+    variables = ask(
+        "variables", variablesReference=ask("scopes", frameId=frame["id"])["scopes"][0]["variablesReference"]
+    )["variables"]
     assert (frame["line"], {one["name"]: one["value"] for one in variables}) == (3, {"a": "41", "b": "42"})
     ask("continue", threadId=thread)
     assert cell.finish().status == "ok"

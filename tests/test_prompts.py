@@ -10,7 +10,10 @@ def test_ranks_ask_one_at_a_time_with_their_label(kernel):
 
 
 def test_quitting_the_debugger_ends_the_cell_on_every_rank(kernel):
-    cell = kernel.start("%%distributed nprocs=2\nimport time\nsecret = 6\nif rank == 0:\n    breakpoint()\ntime.sleep(600)", allow_stdin=True)
+    cell = kernel.start(
+        "%%distributed nprocs=2\nimport time\nsecret = 6\nif rank == 0:\n    breakpoint()\ntime.sleep(600)",
+        allow_stdin=True,
+    )
     for command in ("p secret * 7", "q"):
         assert kernel.prompt()["prompt"] == "[rank 0] (Pdb) "
         kernel.client.input(command)

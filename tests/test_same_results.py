@@ -24,7 +24,8 @@ STATEMENTS = [
     "try:\n    1 // ({x} % 2)\n{body}\nexcept ZeroDivisionError:\n{other}",
     "with contextlib.suppress(ZeroDivisionError):\n    1 // ({x} % 2)\n{body}",
     "def second():\n    return {n}", "def local({m}=1):\n    return {n} + {m}\nseen.append(local())",
-    "def change():\n    global {n}\n    {n} = {x}\nchange()", "class Local:\n    {n} = {x}\n    got = {m}\nseen.append(Local.got)",
+    "def change():\n    global {n}\n    {n} = {x}\nchange()",
+    "class Local:\n    {n} = {x}\n    got = {m}\nseen.append(Local.got)",
     "class Local:\n    if {x} % 2:\n        {n} = 0\n    got = {n}\nseen.append(Local.got)",
     "match {x} % 3:\n    case 0:\n        {n} = 1\n    case 1 as {m}:\n        pass",
 ]  # fmt: skip
@@ -39,8 +40,14 @@ def statements(draw, count, depth=2):
     made = []
     for _ in range(count):
         form = draw.choice([one for one in STATEMENTS if depth or "{body}" not in one])
-        blocks = {part: "    " + statements(draw, 2, depth - 1).replace("\n", "\n    ") for part in ("body", "other") if "{body}" in form}
-        made.append(form.format(n=draw.choice(NAMES), m=draw.choice(NAMES), x=expression(draw, draw.randint(0, 2)), **blocks))
+        blocks = {
+            part: "    " + statements(draw, 2, depth - 1).replace("\n", "\n    ")
+            for part in ("body", "other")
+            if "{body}" in form
+        }
+        made.append(
+            form.format(n=draw.choice(NAMES), m=draw.choice(NAMES), x=expression(draw, draw.randint(0, 2)), **blocks)
+        )
     return "\n".join(made)
 
 

@@ -23,7 +23,9 @@ def slurm():
 
 @pytest.fixture
 def kernel(slurm):
-    with Kernel(environment=slurm.environment | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}, prefix=slurm.prefix) as kernel:
+    with Kernel(
+        environment=slurm.environment | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}, prefix=slurm.prefix
+    ) as kernel:
         yield kernel
         slurm.wait_until_idle()
         wait_until(lambda: kernel.leftovers() == [], 20)
@@ -55,7 +57,10 @@ def test_two_nodes_of_two_ranks_train_and_the_model_comes_back(kernel):
         print("trained")
     """)
     assert [line for line in cell.lines if "Gloo" not in line] == [f"[rank {rank}] trained" for rank in range(4)]
-    kernel.ok("torch.testing.assert_close(trained.state_dict(), train(model, inputs).state_dict()); assert ballast.equal(torch.arange(3e6) + 1)")
+    kernel.ok(
+        "torch.testing.assert_close(trained.state_dict(), train(model, inputs).state_dict()); "
+        "assert ballast.equal(torch.arange(3e6) + 1)"
+    )
     place = kernel.value("place")
     assert [one[:3] for one in place] == [("alpha", 0, 4), ("alpha", 1, 4), ("beta", 0, 4), ("beta", 1, 4)]
     # One copy of the data and one temp folder on each node.
@@ -70,7 +75,13 @@ def test_groups_failures_and_stacks_work_across_nodes(kernel):
     kernel.fails("%%distributed timeout=1\ntime.sleep(600)", "RankError", "ranks 0-1: line 2")
     kernel.ok("%%distributed gather=kept\npass")
     assert kernel.value("kept") == [1, 2]
-    kernel.fails("%%distributed\nif rank:\n    import os; os.abort()", "RankError", "rank 1 died of SIGABRT", "line 3", "variables are gone")
+    kernel.fails(
+        "%%distributed\nif rank:\n    import os; os.abort()",
+        "RankError",
+        "rank 1 died of SIGABRT",
+        "line 3",
+        "variables are gone",
+    )
 
 
 def test_the_keys_are_on_no_command_line_and_a_peer_without_them_is_refused(kernel, slurm):
@@ -93,7 +104,9 @@ import os; os._exit(0)
 
 
 def test_a_queued_job_shows_why_and_an_interrupt_cancels_it(kernel, slurm):
-    cell = kernel.start("%%distributed nodes=2 nprocs=1 slurm=--begin=now+600\npass").until_shown("is queued: BeginTime")
+    cell = kernel.start("%%distributed nodes=2 nprocs=1 slurm=--begin=now+600\npass").until_shown(
+        "is queued: BeginTime"
+    )
     assert len(slurm.jobs()) == 1
     kernel.interrupt()
     assert cell.finish(10).ename == "KeyboardInterrupt"
@@ -124,7 +137,13 @@ def test_a_lost_node_is_named(kernel):
 def test_a_cut_link_is_named_and_the_node_cleans_up(kernel, slurm):
     cell, rank = start_waiting(kernel)
     port = re.search(rf":(\d+) +\S+ +users.*pid={rank.ppid()},", slurm.run("ss", "-tnp"))[1]
-    slurm.run("nft", f"add table ip cut; add chain ip cut in {{ type filter hook input priority 0; }}; add rule ip cut in tcp sport {port} drop; add rule ip cut in tcp dport {port} drop")
+    slurm.run(
+        "nft",
+        (
+            f"add table ip cut; add chain ip cut in {{ type filter hook input priority 0; }}; "
+            f"add rule ip cut in tcp sport {port} drop; add rule ip cut in tcp dport {port} drop"
+        ),
+    )
     try:
         assert cell.finish(30).ename == "RankError" and "node beta was lost" in cell.reply["evalue"], cell.text
         wait_until(lambda: is_gone(rank.pid))

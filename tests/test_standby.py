@@ -40,12 +40,21 @@ def kernel(tmp_path):
 
 
 def run(kernel, options="", first=""):
-    cell = kernel.ok(CELL.format(options=options, first=first).replace("nprocs=2", "" if "nprocs" in options else "nprocs=2"))
+    cell = kernel.ok(
+        CELL.format(options=options, first=first).replace("nprocs=2", "" if "nprocs" in options else "nprocs=2")
+    )
     return cell.lines, kernel.value("seen")
 
 
 def standby_pids(kernel):
-    return [int(pid) for pid in wait_until(lambda: re.fullmatch(r"(?s).*pid (\d+)[^\n]*ready\n.*pid (\d+)[^\n]*ready.*", kernel.ok("%distributed status").out)).groups()]
+    return [
+        int(pid)
+        for pid in wait_until(
+            lambda: re.fullmatch(
+                r"(?s).*pid (\d+)[^\n]*ready\n.*pid (\d+)[^\n]*ready.*", kernel.ok("%distributed status").out
+            )
+        ).groups()
+    ]
 
 
 def test_the_next_cell_takes_the_standby_ranks_and_their_held_output(kernel):

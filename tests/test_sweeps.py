@@ -27,16 +27,25 @@ def test_a_failed_trial_holds_its_error_and_does_not_stop_the_rest(kernel):
 
 def test_an_interrupt_keeps_the_finished_trials(kernel):
     kernel.ok("import time; pauses = [0, 600, 0]")
-    cell = kernel.start("%%distributed nprocs=1 each=pauses as=pause gather=slept\nprint('ready'); time.sleep(pause); slept = pause").until_shown("ready", 2)
+    cell = kernel.start(
+        "%%distributed nprocs=1 each=pauses as=pause gather=slept\nprint('ready'); time.sleep(pause); slept = pause"
+    ).until_shown("ready", 2)
     kernel.interrupt()
     assert cell.finish(10).ename == "KeyboardInterrupt" and "trial 1: line 2" in cell.text
     assert kernel.value("[one if one == 0 else type(one).__name__ for one in slept]") == [0, "RankError", "RankError"]
 
 
 def test_odd_iterables(kernel):
-    kernel.ok("import itertools, threading; nothing, number, endless, locks = [], 3, itertools.count(), [1, threading.Lock()]")
+    kernel.ok(
+        "import itertools, threading; nothing, number, endless, locks = [], 3, itertools.count(), [1, threading.Lock()]"
+    )
     assert "no trial ran" in kernel.ok("%%distributed nprocs=1 each=nothing as=x gather=y\ny = x").err
     assert kernel.value("y") == []
-    for name, fragment in [("number", "cannot be iterated"), ("endless", "10,000"), ("locks", "`locks[1]`"), ("numbr", "did you mean number")]:
+    for name, fragment in [
+        ("number", "cannot be iterated"),
+        ("endless", "10,000"),
+        ("locks", "`locks[1]`"),
+        ("numbr", "did you mean number"),
+    ]:
         kernel.fails(f"%%distributed nprocs=1 each={name} as=x\nx", "UsageError", fragment)
     kernel.fails("%%distributed nprocs=1 each=nothing\npass", "UsageError", "as=")

@@ -83,14 +83,20 @@ def test_loader_workers_print_under_their_rank_with_every_start_method(kernel):
     cell = kernel.ok("""
         %%distributed nprocs=1
         for method in ("fork", "spawn", "forkserver"):
-            loader = torch.utils.data.DataLoader(Squares(), num_workers=2, multiprocessing_context=method, collate_fn=lambda rows: torch.tensor(rows) + 1)
+            loader = torch.utils.data.DataLoader(
+                Squares(), num_workers=2, multiprocessing_context=method, collate_fn=lambda rows: torch.tensor(rows) + 1
+            )
             assert [int(batch) for batch in loader] == [1, 2]
     """)
     assert cell.lines == ["[rank 0] item 0"] * 3 + ["[rank 0] item 1"] * 3
 
 
 def test_torch_spawn_from_a_plain_cell(kernel):
-    cell = kernel.ok("def worker(index, scale):\n    print(index, tuple(model(inputs * scale).shape))\ntorch.multiprocessing.spawn(worker, (2,), nprocs=2)")
+    cell = kernel.ok(
+        "def worker(index, scale):\n"
+        "    print(index, tuple(model(inputs * scale).shape))\n"
+        "torch.multiprocessing.spawn(worker, (2,), nprocs=2)"
+    )
     assert cell.lines == ["0 (16, 1)", "1 (16, 1)"]
 
 
@@ -125,7 +131,11 @@ def test_a_pasted_torchrun_script_runs_again_and_listens_on_loopback_only(kernel
     ],
 )
 def test_a_rank_that_leaves_a_barrier_is_told_from_the_one_that_waits(kernel, rank_1, fragments):
-    kernel.fails(f"%%distributed nprocs=2 init=gloo\nif rank == 1:\n    {rank_1}\nelse:\n    dist.barrier()", "RankError", *fragments)
+    kernel.fails(
+        f"%%distributed nprocs=2 init=gloo\nif rank == 1:\n    {rank_1}\nelse:\n    dist.barrier()",
+        "RankError",
+        *fragments,
+    )
 
 
 def test_a_group_is_rescued_from_collectives_with_its_variables(kernel):
@@ -134,13 +144,22 @@ def test_a_group_is_rescued_from_collectives_with_its_variables(kernel):
     pids = kernel.rank_pids()
     recover = "%%distributed init=gloo gather=total\ntotal = torch.tensor(mine); dist.all_reduce(total)"
     for waits_in in ("dist.barrier()", "loss.backward()"):
-        code = f"%%distributed\nnet = DistributedDataParallel(model)\nloss = net(inputs).sum()\nif rank == 1:\n    typo\n{waits_in}"
+        code = (
+            "%%distributed\n"
+            "net = DistributedDataParallel(model)\n"
+            "loss = net(inputs).sum()\n"
+            "if rank == 1:\n"
+            "    typo\n"
+            f"{waits_in}"
+        )
         cell = kernel.start(code).finish(10)
         assert "rank 1 failed: NameError" in cell.text and "process group was lost" in cell.text, cell.text
         kernel.ok(recover)
         assert kernel.value("[int(one) for one in total]") == [3, 3]
 
-    deadlock = kernel.start("%%distributed\nprint('ready')\ndist.recv(torch.zeros(1), 1 - rank)").until_shown("2 running")
+    deadlock = kernel.start("%%distributed\nprint('ready')\ndist.recv(torch.zeros(1), 1 - rank)").until_shown(
+        "2 running"
+    )
     kernel.interrupt()
     assert "ranks 0-1: line 3, in `recv`" in deadlock.finish(10).text
     kernel.ok(recover)
@@ -153,9 +172,17 @@ def test_a_group_is_rescued_from_collectives_with_its_variables(kernel):
 def test_a_group_keeps_what_it_trained_and_links_a_later_optimizer_to_it(kernel):
     kernel.ok("%distributed config nprocs=1 group=main")
     kernel.ok("%%distributed\nwith torch.no_grad():\n    model.layers[0].bias.fill_(5)")
-    kernel.ok("%%distributed\nassert optimizer.param_groups[0]['params'][1] is model.layers[0].bias and model.layers[0].bias[0] == 5")
+    kernel.ok(
+        "%%distributed\n"
+        "assert optimizer.param_groups[0]['params'][1] is model.layers[0].bias and model.layers[0].bias[0] "
+        "== 5"
+    )
     kernel.ok("optimizer.param_groups[0]['lr'] = 0.5")
-    kernel.ok("%%distributed\nassert optimizer.param_groups[0]['lr'] == 0.5 and optimizer.param_groups[0]['params'][1] is model.layers[0].bias")
+    kernel.ok(
+        "%%distributed\n"
+        "assert optimizer.param_groups[0]['lr'] == 0.5 and optimizer.param_groups[0]['params'][1] is "
+        "model.layers[0].bias"
+    )
     kernel.ok("%%distributed push=model\nassert model.layers[0].bias[0] != 5")
 
 

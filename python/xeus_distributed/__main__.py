@@ -14,7 +14,9 @@ def main() -> int:
     parser.add_argument("--version", action="version", version=_core.VERSION)
     commands = parser.add_subparsers(dest="command", required=True)
     register = commands.add_parser("register", help="show this environment's kernel to a Jupyter that lives in another")
-    register.add_argument("--prefix", type=Path, help="that Jupyter's environment (default: your own Jupyter folder, which all see)")
+    register.add_argument(
+        "--prefix", type=Path, help="that Jupyter's environment (default: your own Jupyter folder, which all see)"
+    )
     serve = commands.add_parser("colab", help='start a runtime for Colab\'s "Connect to a local runtime"')
     serve.add_argument("--port", type=_port, default=8888)
     arguments = parser.parse_args()

@@ -70,7 +70,11 @@ def _send_code_by_value(reduction: Any) -> None:
 
 def _may_be_cell_code(value: Any) -> bool:
     if isinstance(value, FunctionType | type):
-        return value.__module__ == "__main__" or "<" in value.__qualname__ or getattr(value, "__globals__", None) is vars(sys.modules["__main__"])
+        return (
+            value.__module__ == "__main__"
+            or "<" in value.__qualname__
+            or getattr(value, "__globals__", None) is vars(sys.modules["__main__"])
+        )
     return isinstance(value, functools._lru_cache_wrapper) and value.__module__ == "__main__"
 
 
@@ -102,15 +106,27 @@ class _CodeReducer:
         if not is_code and kind is not CellType and not isinstance(value, ModuleType):
             # The parts of functions and classes that only cloudpickle can take apart.
             known = self._pickler.dispatch_table
-            return known[kind](value) if kind not in own_reducers and kind in known and kind is not io.TextIOWrapper else NotImplemented
+            return (
+                known[kind](value)
+                if kind not in own_reducers and kind in known and kind is not io.TextIOWrapper
+                else NotImplemented
+            )
         reduced = self._pickler.reducer_override(value)
         if reduced is NotImplemented and kind in self._pickler.dispatch_table:
             return self._pickler.dispatch_table[kind](value)
         if not is_code or reduced is NotImplemented or len(reduced) < 6:
             return reduced
         make, arguments, state, _, _, fill = reduced
-        alias = value.__qualname__ if vars(sys.modules["__main__"]).get(value.__qualname__) is value else None
-        return make, arguments, (fill, state, alias if self._with_globals else None, self._new_globals()), None, None, _fill
+        name = value.__qualname__
+        alias = name if vars(sys.modules["__main__"]).get(name) is value else None
+        return (
+            make,
+            arguments,
+            (fill, state, alias if self._with_globals else None, self._new_globals()),
+            None,
+            None,
+            _fill,
+        )
 
     def _new_globals(self) -> tuple[list[str], list[str], bytes] | None:
         from .transfer import parcel, survey
@@ -118,7 +134,10 @@ class _CodeReducer:
 
         findings = self._pickler.findings
         namespace = vars(sys.modules["__main__"])
-        wanted = [*findings.needs, *(name for name in findings.annotations if survey.is_annotation(namespace.get(name)))]
+        wanted = [
+            *findings.needs,
+            *(name for name in findings.annotations if survey.is_annotation(namespace.get(name))),
+        ]
         wanted = [name for name in wanted if name in namespace and name not in self._covered]
         if not self._with_globals or not wanted:
             return None

@@ -21,7 +21,9 @@ def serve(port: int) -> None:
 
     token = secrets.token_hex(24)
     config = Config()
-    config.ServerApp.update(ip="127.0.0.1", port=port, port_retries=0, open_browser=False, allow_root=True, log_level="WARN")
+    config.ServerApp.update(
+        ip="127.0.0.1", port=port, port_retries=0, open_browser=False, allow_root=True, log_level="WARN"
+    )
     config.ServerApp.update(allow_origin=ORIGIN, allow_origin_pat="", allow_credentials=True, disable_check_xsrf=False)
     config.IdentityProvider.token = token
     # Otherwise Jupyter lets a request with the token come from any origin.

@@ -10,7 +10,12 @@ import sysconfig
 
 @functools.cache
 def install_folders() -> tuple[str, ...]:
-    folders = {sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), site.getusersitepackages(), *site.getsitepackages()}
+    folders = {
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_path("platstdlib"),
+        site.getusersitepackages(),
+        *site.getsitepackages(),
+    }
     # Our own package counts even where it is run from a checkout.
     return tuple(os.path.join(folder, "") for folder in (*folders, os.path.dirname(__file__)))
 

@@ -22,7 +22,12 @@ def write(folder: Path) -> None:
     else:
         # The wheel has no kernel of its own, so ipykernel starts with the extension loaded.
         command = [sys.executable, "-m", "ipykernel_launcher", "--ext=xeus_distributed", "-f", "{connection_file}"]
-        spec = {"display_name": "Python 3 (Distributed)", "argv": command, "language": "python", "metadata": {"debugger": True}}
+        spec = {
+            "display_name": "Python 3 (Distributed)",
+            "argv": command,
+            "language": "python",
+            "metadata": {"debugger": True},
+        }
     # So that `!pip` and `!torchrun` are this environment's. Jupyter expands the `$`.
     programs = os.path.dirname(sys.executable).replace("$", "$$")
     spec["env"] = {"PATH": f"{programs}:${{PATH}}"}

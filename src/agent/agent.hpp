@@ -10,8 +10,10 @@
 #include "platform/signals.hpp"
 #include "wire/blob.hpp"
 
-namespace xdist {
-struct agent_settings {
+namespace xdist
+{
+struct agent_settings
+{
     std::string endpoint;
     /// Empty for an agent on the kernel's machine.
     std::string credentials;
@@ -25,7 +27,8 @@ struct agent_settings {
 
 /// Runs one job's processes on one node for the core. It decides nothing, except to end them all
 /// when it loses the core.
-class agent {
+class agent
+{
 public:
     explicit agent(agent_settings settings);
     /// Returns once told to stop, or cut off. The caller ends what is left.
@@ -69,4 +72,4 @@ private:
     time_point m_answer_due;
     bool m_stopping = false;
 };
-}
+} // namespace xdist

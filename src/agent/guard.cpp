@@ -4,20 +4,38 @@
 
 #include "platform/process.hpp"
 
-namespace xdist {
-guard::guard(pid_t parent, fs::path folder) : m_parent(parent), m_folder(std::move(folder)) { adopt_orphans(); }
+namespace xdist
+{
+guard::guard(pid_t parent, fs::path folder) : m_parent(parent), m_folder(std::move(folder))
+{
+    adopt_orphans();
+}
 
-int guard::watch(pid_t child) {
+int guard::watch(pid_t child)
+{
     std::optional<exit_status> status;
     auto give_up = never;
-    while (!status && clock::now() < give_up) {
-        const bool asked = std::ranges::any_of(m_signals.take(), [](int number) { return number != SIGCHLD && number != parent_signal; });
-        while (const auto ended = reap_any()) {
-            if (ended->pid == child) { status = ended; }
+    while (!status && clock::now() < give_up)
+    {
+        const bool asked = std::ranges::any_of(m_signals.take(),
+                                               [](int number) { return number != SIGCHLD && number != parent_signal; });
+        while (const auto ended = reap_any())
+        {
+            if (ended->pid == child)
+            {
+                status = ended;
+            }
         }
-        if (status) { break; }
-        if (give_up == never && (asked || m_parent.lost())) {
-            if (child == 0) { break; }
+        if (status)
+        {
+            break;
+        }
+        if (give_up == never && (asked || m_parent.lost()))
+        {
+            if (child == 0)
+            {
+                break;
+            }
             // Gently at first: srun has to live long enough to cancel its job.
             ::kill(child, SIGTERM);
             ::kill(child, SIGCONT);
@@ -27,7 +45,10 @@ int guard::watch(pid_t child) {
     }
     kill_descendants();
     remove_folder(m_folder);
-    if (!status) { return 0; }
+    if (!status)
+    {
+        return 0;
+    }
     return status->signal != 0 ? 128 + status->signal : status->code;
 }
-}
+} // namespace xdist

@@ -5,9 +5,11 @@
 #include "platform/files.hpp"
 #include "platform/signals.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// Cleans up after a process that cannot: it outlives a parent or a child that was killed with SIGKILL.
-class guard {
+class guard
+{
 public:
     guard(pid_t parent, fs::path folder);
 
@@ -20,4 +22,4 @@ private:
     parent_watch m_parent;
     fs::path m_folder;
 };
-}
+} // namespace xdist

@@ -5,7 +5,8 @@
 #include "agent/agent.hpp"
 #include "agent/guard.hpp"
 
-namespace {
+namespace
+{
 using namespace xdist;
 
 constexpr const char* usage = "The kernel starts this program; it is not for use by hand.\n"
@@ -14,15 +15,26 @@ constexpr const char* usage = "The kernel starts this program; it is not for use
                               "  slurm PORT [ADDRESS]               serve a job as a task of srun\n";
 
 /// Serves in a child of a guard, so that either one cleans up when the other is killed.
-int serve_guarded(agent_settings settings) {
+int serve_guarded(agent_settings settings)
+{
     guard keeper(settings.parent, settings.folder);
     settings.parent = ::getpid();
     const pid_t child = ::fork();
-    if (child < 0) { throw_errno("cannot start the agent"); }
-    if (child > 0) { return keeper.watch(child); }
+    if (child < 0)
+    {
+        throw_errno("cannot start the agent");
+    }
+    if (child > 0)
+    {
+        return keeper.watch(child);
+    }
     int status = 0;
-    try { agent(settings).serve(); }
-    catch (const std::exception& error) {
+    try
+    {
+        agent(settings).serve();
+    }
+    catch (const std::exception& error)
+    {
         std::cerr << concat("the agent on ", settings.name, ": ", error.what(), '\n');
         status = 1;
     }
@@ -31,10 +43,12 @@ int serve_guarded(agent_settings settings) {
     return status;
 }
 
-agent_settings slurm_settings(const strings& arguments) {
+agent_settings slurm_settings(const strings& arguments)
+{
     const auto variables = own_environment();
     agent_settings settings;
-    const auto address = arguments.size() > 2 ? arguments[2] : lookup(variables, "SLURM_LAUNCH_NODE_IPADDR").value_or("");
+    const auto address =
+        arguments.size() > 2 ? arguments[2] : lookup(variables, "SLURM_LAUNCH_NODE_IPADDR").value_or("");
     settings.endpoint = concat("tcp://", address, ':', arguments[1]);
     std::getline(std::cin, settings.credentials);
     settings.credentials += '\n';
@@ -47,28 +61,44 @@ agent_settings slurm_settings(const strings& arguments) {
     return settings;
 }
 
-int run(const strings& arguments) {
+int run(const strings& arguments)
+{
     close_inherited_descriptors();
     raise_descriptor_limit();
     // The reader of our messages may be the very process that died.
     static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
-    if (arguments.size() >= 3 && arguments[0] == "guard") {
+    if (arguments.size() >= 3 && arguments[0] == "guard")
+    {
         guard keeper(std::stoi(arguments[1]), arguments[2]);
         const strings command(arguments.begin() + 3, arguments.end());
         return keeper.watch(command.empty() ? 0 : spawn(command, own_environment(), {0, 1, 2}));
     }
-    if (arguments.size() == 4 && arguments[0] == "local") {
-        return serve_guarded({.endpoint = arguments[3], .credentials = "", .node = 0, .name = host_name(), .folder = arguments[2], .parent = std::stoi(arguments[1])});
+    if (arguments.size() == 4 && arguments[0] == "local")
+    {
+        return serve_guarded({.endpoint = arguments[3],
+                              .credentials = "",
+                              .node = 0,
+                              .name = host_name(),
+                              .folder = arguments[2],
+                              .parent = std::stoi(arguments[1])});
     }
-    if (arguments.size() >= 2 && arguments[0] == "slurm") { return serve_guarded(slurm_settings(arguments)); }
+    if (arguments.size() >= 2 && arguments[0] == "slurm")
+    {
+        return serve_guarded(slurm_settings(arguments));
+    }
     std::cerr << usage;
     return 2;
 }
-}
+} // namespace
 
-int main(int argc, char* argv[]) {
-    try { return run(strings(argv + 1, argv + argc)); }
-    catch (const std::exception& error) {
+int main(int argc, char* argv[])
+{
+    try
+    {
+        return run(strings(argv + 1, argv + argc));
+    }
+    catch (const std::exception& error)
+    {
         std::cerr << error.what() << '\n';
         return 1;
     }

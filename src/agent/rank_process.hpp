@@ -7,10 +7,12 @@
 #include "platform/descriptor.hpp"
 #include "platform/process.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// One child of the agent. Its descriptors 1 and 2 are its output, 3 takes Python stack dumps,
 /// and 4 carries lines of JSON both ways.
-class rank_process {
+class rank_process
+{
 public:
     static constexpr std::size_t stream_count = 3;
 
@@ -37,4 +39,4 @@ private:
     std::string m_unfinished_report;
     std::string m_untold;
 };
-}
+} // namespace xdist

@@ -2,8 +2,9 @@
 
 #include <pybind11/pybind11.h>
 
-namespace xdist {
+namespace xdist
+{
 void bind_session(pybind11::module_& module);
 void bind_shared_memory(pybind11::module_& module);
 void bind_line_writer(pybind11::module_& module);
-}
+} // namespace xdist

@@ -15,26 +15,36 @@
 
 namespace py = pybind11;
 
-namespace xdist {
-namespace {
-struct writer_state {
+namespace xdist
+{
+namespace
+{
+struct writer_state
+{
     std::array<std::string, 3> held;
     bool flush_is_due = false;
     std::thread::id main_thread;
 };
 
-writer_state& state() {
+writer_state& state()
+{
     static writer_state shared;
     return shared;
 }
 
 /// False with a Python error set.
-bool write_held(std::size_t fd) {
+bool write_held(std::size_t fd)
+{
     auto& held = state().held.at(fd);
-    while (!held.empty()) {
+    while (!held.empty())
+    {
         const auto count = ::write(static_cast<int>(fd), held.data(), held.size());
-        if (count >= 0) { held.erase(0, static_cast<std::size_t>(count)); }
-        else if (errno != EINTR) {
+        if (count >= 0)
+        {
+            held.erase(0, static_cast<std::size_t>(count));
+        }
+        else if (errno != EINTR)
+        {
             PyErr_SetFromErrno(PyExc_OSError);
             held.clear();
             return false;
@@ -43,46 +53,73 @@ bool write_held(std::size_t fd) {
     return true;
 }
 
-int write_all_held(void* /*unused*/) {
+int write_all_held(void* /*unused*/)
+{
     state().flush_is_due = false;
-    for (const std::size_t fd : {1U, 2U}) {
+    for (const std::size_t fd : {1U, 2U})
+    {
         // Raised here, the error would come from an unrelated line. The next write reports it.
-        if (!write_held(fd)) { PyErr_Clear(); }
+        if (!write_held(fd))
+        {
+            PyErr_Clear();
+        }
     }
     return 0;
 }
 
-bool can_hold() {
+bool can_hold()
+{
     auto& shared = state();
     // Only the main thread runs pending calls.
-    if (std::this_thread::get_id() != shared.main_thread) { return false; }
+    if (std::this_thread::get_id() != shared.main_thread)
+    {
+        return false;
+    }
     shared.flush_is_due = shared.flush_is_due || Py_AddPendingCall(write_all_held, nullptr) == 0;
     return shared.flush_is_due;
 }
 
-PyObject* write_bytes(PyObject* descriptor_number, PyObject* data) {
+PyObject* write_bytes(PyObject* descriptor_number, PyObject* data)
+{
     constexpr std::size_t most_held = 4096;
     const auto fd = PyLong_AsSize_t(descriptor_number);
     Py_buffer view;
-    if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE) != 0) { return nullptr; }
+    if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE) != 0)
+    {
+        return nullptr;
+    }
     const auto size = view.len;
     auto& held = state().held.at(fd);
     held.append(static_cast<const char*>(view.buf), static_cast<std::size_t>(size));
     PyBuffer_Release(&view);
-    if (!held.empty() && (held.back() == '\n' || held.size() > most_held || !can_hold()) && !write_held(fd)) { return nullptr; }
-    if (held.capacity() > 16 * most_held) { held.shrink_to_fit(); }
+    if (!held.empty() && (held.back() == '\n' || held.size() > most_held || !can_hold()) && !write_held(fd))
+    {
+        return nullptr;
+    }
+    if (held.capacity() > 16 * most_held)
+    {
+        held.shrink_to_fit();
+    }
     return PyLong_FromSsize_t(size);
 }
-}
+} // namespace
 
-void bind_line_writer(py::module_& module) {
-    pthread_atfork(nullptr, nullptr, [] { state() = {.held = {}, .flush_is_due = false, .main_thread = std::this_thread::get_id()}; });
-    module.def("line_writer", [](int fd) {
-        // A plain C function: pybind11's dispatch would double the cost of a print.
-        static PyMethodDef method{.ml_name = "write", .ml_meth = write_bytes, .ml_flags = METH_O, .ml_doc = nullptr};
-        if (fd != STDOUT_FILENO && fd != STDERR_FILENO) { throw py::value_error("only descriptors 1 and 2 have a line writer"); }
-        state().main_thread = std::this_thread::get_id();
-        return py::reinterpret_steal<py::object>(PyCFunction_New(&method, py::int_(fd).ptr()));
-    });
+void bind_line_writer(py::module_& module)
+{
+    pthread_atfork(nullptr, nullptr,
+                   [] { state() = {.held = {}, .flush_is_due = false, .main_thread = std::this_thread::get_id()}; });
+    module.def("line_writer",
+               [](int fd)
+               {
+                   // A plain C function: pybind11's dispatch would double the cost of a print.
+                   static PyMethodDef method{
+                       .ml_name = "write", .ml_meth = write_bytes, .ml_flags = METH_O, .ml_doc = nullptr};
+                   if (fd != STDOUT_FILENO && fd != STDERR_FILENO)
+                   {
+                       throw py::value_error("only descriptors 1 and 2 have a line writer");
+                   }
+                   state().main_thread = std::this_thread::get_id();
+                   return py::reinterpret_steal<py::object>(PyCFunction_New(&method, py::int_(fd).ptr()));
+               });
 }
-}
+} // namespace xdist

@@ -11,7 +11,8 @@
 #include "options/words.hpp"
 #include "platform/signals.hpp"
 
-PYBIND11_MODULE(_core, module) {
+PYBIND11_MODULE(_core, module)
+{
     using namespace xdist;
     module.doc() = "The C++ core of xeus-distributed. Not a public interface.";
     pybind11::register_local_exception<usage_error>(module, "Refusal");
@@ -28,11 +29,16 @@ PYBIND11_MODULE(_core, module) {
     module.def("option_help", option_help);
     module.def("nearest", nearest);
     module.def("format_bytes", format_bytes);
-    module.def("command_words", [](std::string_view line) {
-        strings words;
-        for (auto& found : option_words(line)) { words.push_back(std::move(found.text)); }
-        return words;
-    });
+    module.def("command_words",
+               [](std::string_view line)
+               {
+                   strings words;
+                   for (auto& found : option_words(line))
+                   {
+                       words.push_back(std::move(found.text));
+                   }
+                   return words;
+               });
     module.def("holds_cuda_context", holds_cuda_context);
     module.def("die_with_parent", [] { signal_when_parent_ends(SIGKILL); });
     module.def("flush_c_streams", [] { return std::fflush(nullptr) == 0; });

@@ -10,38 +10,70 @@
 namespace py = pybind11;
 using namespace pybind11::literals;
 
-namespace xdist {
-namespace {
+namespace xdist
+{
+namespace
+{
 using unlocked = py::call_guard<py::gil_scoped_release>;
 
-py::object as_path(const fs::path& path) { return py::module_::import("os").attr("fsdecode")(py::bytes(path.string())); }
-
-py::dict as_dict(const failure_report& report) {
-    return py::dict("headline"_a = valid_utf8(report.headline), "details"_a = valid_utf8(report.details), "rank"_a = report.rank < 0 ? std::nullopt : std::optional(report.rank), "exit_code"_a = report.cause.exit_code,
-                    "signal"_a = report.cause.signal == 0 ? std::nullopt : std::optional(report.cause.signal), "remote_traceback"_a = valid_utf8(report.cause.traceback));
+py::object as_path(const fs::path& path)
+{
+    return py::module_::import("os").attr("fsdecode")(py::bytes(path.string()));
 }
 
-py::dict as_dict(const run& cell) {
+py::dict as_dict(const failure_report& report)
+{
+    return py::dict("headline"_a = valid_utf8(report.headline), "details"_a = valid_utf8(report.details),
+                    "rank"_a = report.rank < 0 ? std::nullopt : std::optional(report.rank),
+                    "exit_code"_a = report.cause.exit_code,
+                    "signal"_a = report.cause.signal == 0 ? std::nullopt : std::optional(report.cause.signal),
+                    "remote_traceback"_a = valid_utf8(report.cause.traceback));
+}
+
+py::dict as_dict(const run& cell)
+{
     py::list members;
-    for (const auto& one : cell.members()) {
+    for (const auto& one : cell.members())
+    {
         const bool has_own_error = cell.request().options.is_sweep() && one.state != member::phase::done;
-        members.append(py::dict("pid"_a = one.pid, "state"_a = one.state_name(), "duration"_a = one.seconds(clock::now()), "notes"_a = one.notes, "results"_a = one.results,
-                                "error"_a = has_own_error ? py::object(as_dict(judge_trial(one, cell.request().sources))) : py::none()));
+        members.append(py::dict(
+            "pid"_a = one.pid, "state"_a = one.state_name(), "duration"_a = one.seconds(clock::now()),
+            "notes"_a = one.notes, "results"_a = one.results,
+            "error"_a = has_own_error ? py::object(as_dict(judge_trial(one, cell.request().sources))) : py::none()));
     }
     const auto result = cell.result().value_or(verdict{.how = verdict::ending::interrupted, .report = {}});
-    return py::dict("interrupted"_a = result.how == verdict::ending::interrupted, "error"_a = result.how == verdict::ending::ok ? py::none() : py::object(as_dict(result.report)), "log_dir"_a = as_path(cell.log_folder()), "members"_a = members);
+    return py::dict("interrupted"_a = result.how == verdict::ending::interrupted,
+                    "error"_a = result.how == verdict::ending::ok ? py::none() : py::object(as_dict(result.report)),
+                    "log_dir"_a = as_path(cell.log_folder()), "members"_a = members);
 }
 
-void translate_errors(std::exception_ptr thrown) { // NOLINT(performance-unnecessary-value-param): pybind11's signature
+void translate_errors(std::exception_ptr thrown)
+{ // NOLINT(performance-unnecessary-value-param): pybind11's signature
     const auto core = [](const char* name) { return py::module_::import("xeus_distributed._core").attr(name); };
-    try { std::rethrow_exception(thrown); }
-    catch (const group_lost& error) { py::set_error(core("GroupLost"), as_dict(error.report())); }
-    catch (const usage_error& error) { py::set_error(core("Refusal"), valid_utf8(error.what()).c_str()); }
-    catch (const std::system_error& error) { py::set_error(core("Refusal"), valid_utf8(error.what()).c_str()); }
-    catch (const zmq::error_t& error) { py::set_error(core("Refusal"), concat("cannot open the agent's socket: ", error.what()).c_str()); }
+    try
+    {
+        std::rethrow_exception(thrown);
+    }
+    catch (const group_lost& error)
+    {
+        py::set_error(core("GroupLost"), as_dict(error.report()));
+    }
+    catch (const usage_error& error)
+    {
+        py::set_error(core("Refusal"), valid_utf8(error.what()).c_str());
+    }
+    catch (const std::system_error& error)
+    {
+        py::set_error(core("Refusal"), valid_utf8(error.what()).c_str());
+    }
+    catch (const zmq::error_t& error)
+    {
+        py::set_error(core("Refusal"), concat("cannot open the agent's socket: ", error.what()).c_str());
+    }
 }
 
-void bind_request(py::module_& module) {
+void bind_request(py::module_& module)
+{
     py::class_<cell_options>(module, "Options")
         .def_readonly("nprocs", &cell_options::nprocs)
         .def_readonly("init", &cell_options::init)
@@ -58,28 +90,37 @@ void bind_request(py::module_& module) {
         .def_readonly("standby", &cell_options::standby)
         .def_readonly("given", &cell_options::given);
     py::class_<cell_request>(module, "Request")
-        .def(py::init([](const cell_options& options, const strings& command, const environment& variables) {
-            cell_request request;
-            request.options = options;
-            request.launch.command = command;
-            request.launch.variables = variables;
-            return request;
-        }))
-        .def("set_cell", [](cell_request& request, const std::string& name, const std::string& source, const std::string& order, const std::shared_ptr<memory_file>& payload) {
-            request.module = name;
-            request.source = source;
-            request.order = json::parse(order);
-            request.payload = payload;
-        })
-        .def("set_standby", [](cell_request& request, const strings& imports, const std::string& fingerprint) {
-            request.launch.imports = imports;
-            request.launch.fingerprint = fingerprint;
-        })
-        .def("add_source", [](cell_request& request, const std::string& file, const std::string& label, const std::string& text) { request.sources[file] = {.label = label, .text = text}; })
+        .def(py::init(
+            [](const cell_options& options, const strings& command, const environment& variables)
+            {
+                cell_request request;
+                request.options = options;
+                request.launch.command = command;
+                request.launch.variables = variables;
+                return request;
+            }))
+        .def("set_cell",
+             [](cell_request& request, const std::string& name, const std::string& source, const std::string& order,
+                const std::shared_ptr<memory_file>& payload)
+             {
+                 request.module = name;
+                 request.source = source;
+                 request.order = json::parse(order);
+                 request.payload = payload;
+             })
+        .def("set_standby",
+             [](cell_request& request, const strings& imports, const std::string& fingerprint)
+             {
+                 request.launch.imports = imports;
+                 request.launch.fingerprint = fingerprint;
+             })
+        .def("add_source", [](cell_request& request, const std::string& file, const std::string& label,
+                              const std::string& text) { request.sources[file] = {.label = label, .text = text}; })
         .def_readwrite("items", &cell_request::items);
 }
 
-py::tuple next_events(job& worker, double seconds) {
+py::tuple next_events(job& worker, double seconds)
+{
     constexpr std::array kinds{"stdout", "stderr", "display", "clear", "live", "prompt"};
     bool finished = false;
     std::vector<cell_event> events;
@@ -88,31 +129,49 @@ py::tuple next_events(job& worker, double seconds) {
         events = worker.wait(clock::now() + std::chrono::milliseconds(static_cast<int>(seconds * 1000)), finished);
     }
     py::list converted;
-    for (const auto& event : events) {
-        const auto text = [](const std::string& bytes) { return py::reinterpret_steal<py::str>(PyUnicode_DecodeUTF8(bytes.data(), static_cast<py::ssize_t>(bytes.size()), "replace")); };
-        converted.append(py::make_tuple(kinds.at(static_cast<std::size_t>(event.what)), text(event.text), text(event.detail), event.member));
+    for (const auto& event : events)
+    {
+        const auto text = [](const std::string& bytes)
+        {
+            return py::reinterpret_steal<py::str>(
+                PyUnicode_DecodeUTF8(bytes.data(), static_cast<py::ssize_t>(bytes.size()), "replace"));
+        };
+        converted.append(py::make_tuple(kinds.at(static_cast<std::size_t>(event.what)), text(event.text),
+                                        text(event.detail), event.member));
     }
     return py::make_tuple(converted, finished);
 }
-}
+} // namespace
 
-void bind_session(py::module_& module) {
-    module.attr("GroupLost") = py::reinterpret_steal<py::object>(PyErr_NewException("xeus_distributed._core.GroupLost", nullptr, nullptr));
+void bind_session(py::module_& module)
+{
+    module.attr("GroupLost") =
+        py::reinterpret_steal<py::object>(PyErr_NewException("xeus_distributed._core.GroupLost", nullptr, nullptr));
     py::register_local_exception_translator(translate_errors);
     bind_request(module);
-    py::class_<job, std::shared_ptr<job>>(module, "Job").def("wait", next_events).def("interrupt", &job::interrupt).def("answer", &job::answer);
+    py::class_<job, std::shared_ptr<job>>(module, "Job")
+        .def("wait", next_events)
+        .def("interrupt", &job::interrupt)
+        .def("answer", &job::answer);
     // Never deleted by Python: a fork of the kernel would wait for threads that it does not have. See `close`.
     py::class_<session, std::unique_ptr<session, py::nodelete>>(module, "Session")
-        .def(py::init([](const std::string& agent_program, double standby_seconds) { return new session(agent_program, std::chrono::milliseconds(static_cast<std::int64_t>(standby_seconds * 1000))); }))
+        .def(py::init(
+            [](const std::string& agent_program, double standby_seconds)
+            {
+                return new session(agent_program,
+                                   std::chrono::milliseconds(static_cast<std::int64_t>(standby_seconds * 1000)));
+            }))
         .def("parse", &session::parse)
         .def("check_options", &session::check_options)
         .def("configure", &session::configure)
         .def("check", &session::check, unlocked())
-        .def("start", [](session& self, cell_request& request) { return self.start(std::move(request)); }, unlocked())
+        .def(
+            "start", [](session& self, cell_request& request) { return self.start(std::move(request)); }, unlocked())
         .def("finish", [](session& self, job& worker) { return as_dict(*self.finish(worker)); })
         .def("has_group", &session::has_group)
         .def("stop", &session::stop, unlocked())
         .def("close", &session::close, unlocked())
-        .def("status", [](const session& self, const environment& variables) { return valid_utf8(self.status(variables)); });
+        .def("status",
+             [](const session& self, const environment& variables) { return valid_utf8(self.status(variables)); });
 }
-}
+} // namespace xdist

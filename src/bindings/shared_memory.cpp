@@ -4,29 +4,44 @@
 
 namespace py = pybind11;
 
-namespace xdist {
-namespace {
+namespace xdist
+{
+namespace
+{
 /// Calls `use` on the bytes of a contiguous buffer, without the GIL.
-template <class Use> auto with_bytes(const py::buffer& source, const Use& use) {
+template <class Use>
+auto with_bytes(const py::buffer& source, const Use& use)
+{
     Py_buffer view;
-    if (PyObject_GetBuffer(source.ptr(), &view, PyBUF_ANY_CONTIGUOUS) != 0) { throw py::error_already_set(); }
+    if (PyObject_GetBuffer(source.ptr(), &view, PyBUF_ANY_CONTIGUOUS) != 0)
+    {
+        throw py::error_already_set();
+    }
     const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release(&view, PyBuffer_Release);
     const py::gil_scoped_release unlocked;
     return use(std::string_view(static_cast<const char*>(view.buf), static_cast<std::size_t>(view.len)));
 }
-}
+} // namespace
 
-void bind_shared_memory(py::module_& module) {
+void bind_shared_memory(py::module_& module)
+{
     py::class_<memory_file, std::shared_ptr<memory_file>>(module, "MemoryFile")
         .def(py::init<>())
-        .def("append", [](memory_file& file, const py::buffer& source) { with_bytes(source, [&](std::string_view bytes) { file.append(bytes); }); })
+        .def("append", [](memory_file& file, const py::buffer& source)
+             { with_bytes(source, [&](std::string_view bytes) { file.append(bytes); }); })
         .def("seal", &memory_file::seal)
         .def_property_readonly("path", &memory_file::path)
         .def_property_readonly("size", &memory_file::size);
     py::class_<mapping, std::shared_ptr<mapping>>(module, "Mapping", py::buffer_protocol())
         .def(py::init<std::string>())
-        .def_buffer([](const mapping& mapped) { return py::buffer_info(reinterpret_cast<std::uint8_t*>(mapped.data()), static_cast<py::ssize_t>(mapped.size()), false); });
+        .def_buffer(
+            [](const mapping& mapped)
+            {
+                return py::buffer_info(reinterpret_cast<std::uint8_t*>(mapped.data()),
+                                       static_cast<py::ssize_t>(mapped.size()), false);
+            });
     module.def("require_memory", require_memory);
-    module.def("hash_bytes", [](const py::buffer& source) { return with_bytes(source, std::hash<std::string_view>()); });
+    module.def("hash_bytes",
+               [](const py::buffer& source) { return with_bytes(source, std::hash<std::string_view>()); });
 }
-}
+} // namespace xdist

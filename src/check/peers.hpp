@@ -6,9 +6,11 @@
 #include "platform/descriptor.hpp"
 #include "platform/environment.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// TCP connections from every rank to rank 0, found through torchrun's variables.
-class peers {
+class peers
+{
 public:
     explicit peers(const environment& variables);
 
@@ -24,4 +26,4 @@ private:
     /// On rank 0 one for each other rank; elsewhere one, to rank 0.
     std::vector<descriptor> m_links;
 };
-}
+} // namespace xdist

@@ -7,9 +7,11 @@
 
 #include <sys/types.h>
 
-namespace xdist {
+namespace xdist
+{
 /// A GPU or a MIG instance, as the driver reports it.
-struct physical_gpu {
+struct physical_gpu
+{
     std::string uuid;
     std::string name;
     std::uint64_t total_memory = 0;
@@ -19,7 +21,8 @@ struct physical_gpu {
     std::vector<physical_gpu> instances;
 };
 
-struct driver_report {
+struct driver_report
+{
     /// In NVML's order, which is that of the PCI bus.
     std::vector<physical_gpu> gpus;
     std::string version;
@@ -31,4 +34,4 @@ struct driver_report {
 driver_report query_driver();
 /// Whether this process has a CUDA context, found without making one.
 bool holds_cuda_context();
-}
+} // namespace xdist

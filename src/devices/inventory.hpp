@@ -6,9 +6,11 @@
 #include "platform/environment.hpp"
 #include "platform/files.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// A GPU that CUDA would show to a process.
-struct visible_gpu {
+struct visible_gpu
+{
     /// Selects it in CUDA_VISIBLE_DEVICES.
     std::string selector;
     /// Empty, like the fields after it, where CUDA's order leaves open which GPU an index means.
@@ -23,7 +25,8 @@ struct visible_gpu {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(visible_gpu, selector, uuid, name, total_memory, used_memory, own_memory)
 
 /// The accelerators of one node.
-struct inventory {
+struct inventory
+{
     std::vector<visible_gpu> gpus;
     int tpu_chips = 0;
     /// Why there are no GPUs.
@@ -35,4 +38,4 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(inventory, gpus, tpu_chips, problem)
 inventory visible_gpus(const driver_report& driver, const environment& variables);
 int count_tpu_chips(const environment& variables, const fs::path& pci_devices = "/sys/bus/pci/devices");
 inventory discover_devices(const environment& variables);
-}
+} // namespace xdist

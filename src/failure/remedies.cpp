@@ -5,30 +5,54 @@
 
 #include "text/strings.hpp"
 
-namespace xdist {
-std::string remedy_for(std::string_view evidence) {
-    struct remedy { const char* sign; const char* advice; };
-    constexpr const char* gpu_memory = "The GPU is out of memory: lower the batch size, and look in %distributed status for what else holds it.";
-    constexpr const char* small_shm = "/dev/shm is too small: give the container --shm-size=1g or more, or try env=NCCL_SHM_DISABLE=1 and num_workers=0.";
+namespace xdist
+{
+std::string remedy_for(std::string_view evidence)
+{
+    struct remedy
+    {
+        const char* sign;
+        const char* advice;
+    };
+    constexpr const char* gpu_memory =
+        "The GPU is out of memory: lower the batch size, and look in %distributed status for what else holds it.";
+    constexpr const char* small_shm = "/dev/shm is too small: give the container --shm-size=1g or more, or try "
+                                      "env=NCCL_SHM_DISABLE=1 and num_workers=0.";
     constexpr std::array remedies{
         remedy{.sign = "CUDA out of memory", .advice = gpu_memory},
         remedy{.sign = "CUDA error: out of memory", .advice = gpu_memory},
-        remedy{.sign = "Duplicate GPU detected", .advice = "Two ranks chose one GPU: use init=nccl, or call torch.cuda.set_device(local_rank) first."},
-        remedy{.sign = "invalid device ordinal", .advice = "A rank asked for a GPU that is not there: lower nprocs=, or use nprocs=auto."},
+        remedy{.sign = "Duplicate GPU detected",
+               .advice = "Two ranks chose one GPU: use init=nccl, or call torch.cuda.set_device(local_rank) first."},
+        remedy{.sign = "invalid device ordinal",
+               .advice = "A rank asked for a GPU that is not there: lower nprocs=, or use nprocs=auto."},
         remedy{.sign = "/dev/shm/nccl-", .advice = small_shm},
         remedy{.sign = "insufficient shared memory", .advice = small_shm},
         remedy{.sign = "unable to allocate shared memory", .advice = small_shm},
-        remedy{.sign = "collective operation timeout", .advice = "NCCL timed out: check that every rank makes the same collective calls in the same order, then run %distributed check."},
-        remedy{.sign = "Default process group has not been initialized", .advice = "Add init=auto to the cell's first line, or call init_process_group in the cell."},
-        remedy{.sign = "initialize the default process group twice", .advice = "The process group is already running: drop init=, or the cell's own init_process_group."},
+        remedy{.sign = "collective operation timeout",
+               .advice = "NCCL timed out: check that every rank makes the same collective calls in the same order, "
+                         "then run %distributed check."},
+        remedy{.sign = "Default process group has not been initialized",
+               .advice = "Add init=auto to the cell's first line, or call init_process_group in the cell."},
+        remedy{.sign = "initialize the default process group twice",
+               .advice = "The process group is already running: drop init=, or the cell's own init_process_group."},
     };
     const auto* found = std::ranges::find_if(remedies, [&](const remedy& one) { return contains(evidence, one.sign); });
     return found == remedies.end() ? "" : found->advice;
 }
 
-bool is_lost_peer(std::string_view error) {
-    constexpr std::array signs{"Connection closed by peer", "Connection reset by peer", "Broken pipe", "Application timeout caused pair closure", "Failed to recv", "failed to recv", "remote process exited", "communicator was aborted", "Connection refused"};
-    const bool from_a_collective = contains(error, "gloo") || contains(error, "Gloo") || contains(error, "NCCL") || contains(error, "torch.distributed.Dist") || contains(error, "pair closure");
+bool is_lost_peer(std::string_view error)
+{
+    constexpr std::array signs{"Connection closed by peer",
+                               "Connection reset by peer",
+                               "Broken pipe",
+                               "Application timeout caused pair closure",
+                               "Failed to recv",
+                               "failed to recv",
+                               "remote process exited",
+                               "communicator was aborted",
+                               "Connection refused"};
+    const bool from_a_collective = contains(error, "gloo") || contains(error, "Gloo") || contains(error, "NCCL") ||
+                                   contains(error, "torch.distributed.Dist") || contains(error, "pair closure");
     return from_a_collective && std::ranges::any_of(signs, [&](const char* sign) { return contains(error, sign); });
 }
-}
+} // namespace xdist

@@ -8,93 +8,178 @@
 #include "platform/signals.hpp"
 #include "text/utf8.hpp"
 
-namespace xdist {
-namespace {
+namespace xdist
+{
+namespace
+{
 using outcome_list = std::vector<const rank_outcome*>;
 constexpr std::size_t most_groups = 8;
 
-outcome_list ended_as(const std::vector<rank_outcome>& outcomes, rank_outcome::ending how) {
+outcome_list ended_as(const std::vector<rank_outcome>& outcomes, rank_outcome::ending how)
+{
     outcome_list found;
-    for (const auto& outcome : outcomes) {
-        if (outcome.how == how) { found.push_back(&outcome); }
+    for (const auto& outcome : outcomes)
+    {
+        if (outcome.how == how)
+        {
+            found.push_back(&outcome);
+        }
     }
     return found;
 }
 
-std::string name(const std::string& noun, const outcome_list& outcomes) {
+std::string name(const std::string& noun, const outcome_list& outcomes)
+{
     std::vector<int> ranks;
-    for (const auto* outcome : outcomes) { ranks.push_back(outcome->rank); }
+    for (const auto* outcome : outcomes)
+    {
+        ranks.push_back(outcome->rank);
+    }
     return name_ranks(noun, ranks);
 }
 
 /// Groups keep the order of their first members.
-std::vector<outcome_list> group_by(const outcome_list& outcomes, const std::function<std::string(const rank_outcome&)>& key) {
+std::vector<outcome_list> group_by(const outcome_list& outcomes,
+                                   const std::function<std::string(const rank_outcome&)>& key)
+{
     std::map<std::string, std::size_t> positions;
     std::vector<outcome_list> groups;
-    for (const auto* outcome : outcomes) {
+    for (const auto* outcome : outcomes)
+    {
         const auto [entry, is_new] = positions.try_emplace(key(*outcome), groups.size());
-        if (is_new) { groups.emplace_back(); }
+        if (is_new)
+        {
+            groups.emplace_back();
+        }
         groups[entry->second].push_back(outcome);
     }
     return groups;
 }
 
-std::string show_error(const outcome_list& group, const std::string& noun, const cell_sources& sources) {
+std::string show_error(const outcome_list& group, const std::string& noun, const cell_sources& sources)
+{
     const auto& first = *group.front();
-    if (first.fault.traceback.empty()) {
+    if (first.fault.traceback.empty())
+    {
         const auto frames = describe_frames(first.frames, sources);
         return concat(describe_failure(name(noun, group), first.fault), frames.empty() ? "\n" : ", at:\n", frames);
     }
     auto text = concat('[', name(noun, group), "] ", first.fault.traceback);
     const auto messages = group_by(group, [](const auto& outcome) { return outcome.fault.summary; });
-    for (std::size_t other = 1; other < std::min(messages.size(), most_groups); ++other) { text += concat("  on ", name(noun, messages[other]), ": ", shorten(messages[other].front()->fault.summary, 300), '\n'); }
+    for (std::size_t other = 1; other < std::min(messages.size(), most_groups); ++other)
+    {
+        text += concat("  on ", name(noun, messages[other]), ": ", shorten(messages[other].front()->fault.summary, 300),
+                       '\n');
+    }
     return text;
 }
+} // namespace
+
+bool failure::is_lost_peer() const
+{
+    return xdist::is_lost_peer(summary);
 }
 
-bool failure::is_lost_peer() const { return xdist::is_lost_peer(summary); }
-
-std::string describe_failure(const std::string& who, const failure& fault) {
-    if (!fault.summary.empty()) { return concat(who, " failed: ", shorten(fault.summary, 2000)); }
-    if (fault.signal == 0) { return concat(who, " exited with status ", fault.exit_code.value_or(0)); }
+std::string describe_failure(const std::string& who, const failure& fault)
+{
+    if (!fault.summary.empty())
+    {
+        return concat(who, " failed: ", shorten(fault.summary, 2000));
+    }
+    if (fault.signal == 0)
+    {
+        return concat(who, " exited with status ", fault.exit_code.value_or(0));
+    }
     auto text = concat(who, " died of ", signal_name(fault.signal));
-    if (fault.out_of_memory) { return text + ": it ran out of memory, as the cgroup's counters confirm"; }
+    if (fault.out_of_memory)
+    {
+        return text + ": it ran out of memory, as the cgroup's counters confirm";
+    }
     return fault.signal == SIGKILL ? text + ", which often means that the machine ran out of memory" : text;
 }
 
-failure_report report_failure(const std::vector<rank_outcome>& outcomes, const std::string& noun, const cell_sources& sources, bool independent) {
+failure_report report_failure(const std::vector<rank_outcome>& outcomes, const std::string& noun,
+                              const cell_sources& sources, bool independent)
+{
     auto failed = ended_as(outcomes, rank_outcome::ending::failed);
     // A dying rank's sockets close before its end is known, so its peers can be the first to complain.
     const auto is_echo = [&](const rank_outcome* outcome) { return !independent && outcome->fault.is_lost_peer(); };
-    std::ranges::sort(failed, {}, [&](const rank_outcome* outcome) { return std::pair(is_echo(outcome), independent ? outcome->rank : outcome->fault.order); });
+    std::ranges::sort(failed, {}, [&](const rank_outcome* outcome)
+                      { return std::pair(is_echo(outcome), independent ? outcome->rank : outcome->fault.order); });
     const auto& cause = *failed.front();
     auto fallen = ended_as(outcomes, rank_outcome::ending::stopped);
-    while (!is_echo(&cause) && is_echo(failed.back())) {
+    while (!is_echo(&cause) && is_echo(failed.back()))
+    {
         fallen.push_back(failed.back());
         failed.pop_back();
     }
 
-    const auto groups = group_by(failed, [&](const auto& outcome) { return outcome.fault.traceback.empty() ? describe_failure("", outcome.fault) + describe_frames(outcome.frames, sources) : outcome.fault.signature; });
-    failure_report report{.headline = describe_failure(name_ranks(noun, {cause.rank}), cause.fault), .details = "", .rank = cause.rank, .cause = cause.fault};
-    for (std::size_t shown = 0; shown < std::min(groups.size(), most_groups); ++shown) { report.details += show_error(groups[shown], noun, sources); }
-    if (report.details == report.headline + '\n') { report.details.clear(); }
-    if (groups.size() > most_groups) { report.details += concat("… and ", counted(groups.size() - most_groups, "other error"), ".\n"); }
-    if (cause.fault.traceback.empty()) { report.cause.traceback = describe_frames(cause.frames, sources); }
-
-    if (independent) { report.headline = concat(failed.size(), " of ", counted(outcomes.size(), noun), " failed (", shorten(name(noun, failed), 200), "); ", report.headline); }
-    else if (const auto finished = ended_as(outcomes, rank_outcome::ending::finished); is_echo(&cause) && !finished.empty()) {
-        report.details += concat(name(noun, finished), " had already finished the cell while ", name(noun, failed), " still waited in a collective.\n");
+    const auto groups =
+        group_by(failed,
+                 [&](const auto& outcome)
+                 {
+                     return outcome.fault.traceback.empty()
+                                ? describe_failure("", outcome.fault) + describe_frames(outcome.frames, sources)
+                                : outcome.fault.signature;
+                 });
+    failure_report report{.headline = describe_failure(name_ranks(noun, {cause.rank}), cause.fault),
+                          .details = "",
+                          .rank = cause.rank,
+                          .cause = cause.fault};
+    for (std::size_t shown = 0; shown < std::min(groups.size(), most_groups); ++shown)
+    {
+        report.details += show_error(groups[shown], noun, sources);
     }
-    if (!fallen.empty()) { report.details += concat(name(noun, fallen), " only stopped because ", name_ranks(noun, {cause.rank}), " failed.\n"); }
-    if (const auto remedy = remedy_for(cause.fault.traceback + cause.last_errors); !remedy.empty()) { report.details += remedy + '\n'; }
+    if (report.details == report.headline + '\n')
+    {
+        report.details.clear();
+    }
+    if (groups.size() > most_groups)
+    {
+        report.details += concat("… and ", counted(groups.size() - most_groups, "other error"), ".\n");
+    }
+    if (cause.fault.traceback.empty())
+    {
+        report.cause.traceback = describe_frames(cause.frames, sources);
+    }
+
+    if (independent)
+    {
+        report.headline = concat(failed.size(), " of ", counted(outcomes.size(), noun), " failed (",
+                                 shorten(name(noun, failed), 200), "); ", report.headline);
+    }
+    else if (const auto finished = ended_as(outcomes, rank_outcome::ending::finished);
+             is_echo(&cause) && !finished.empty())
+    {
+        report.details += concat(name(noun, finished), " had already finished the cell while ", name(noun, failed),
+                                 " still waited in a collective.\n");
+    }
+    if (!fallen.empty())
+    {
+        report.details +=
+            concat(name(noun, fallen), " only stopped because ", name_ranks(noun, {cause.rank}), " failed.\n");
+    }
+    if (const auto remedy = remedy_for(cause.fault.traceback + cause.last_errors); !remedy.empty())
+    {
+        report.details += remedy + '\n';
+    }
     return report;
 }
 
-std::string report_places(const std::vector<rank_outcome>& outcomes, const std::string& noun, const cell_sources& sources) {
+std::string report_places(const std::vector<rank_outcome>& outcomes, const std::string& noun,
+                          const cell_sources& sources)
+{
     std::string text;
-    const auto place = [&](const rank_outcome& outcome) { return concat(describe_place(outcome.frames, sources), '\n', describe_frames(outcome.frames, sources)); };
-    for (const auto& group : group_by(ended_as(outcomes, rank_outcome::ending::stopped), place)) { text += concat(name(noun, group), ": ", place(*group.front())); }
-    if (const auto finished = ended_as(outcomes, rank_outcome::ending::finished); !finished.empty()) { text += name(noun, finished) + ": finished\n"; }
+    const auto place = [&](const rank_outcome& outcome)
+    { return concat(describe_place(outcome.frames, sources), '\n', describe_frames(outcome.frames, sources)); };
+    for (const auto& group : group_by(ended_as(outcomes, rank_outcome::ending::stopped), place))
+    {
+        text += concat(name(noun, group), ": ", place(*group.front()));
+    }
+    if (const auto finished = ended_as(outcomes, rank_outcome::ending::finished); !finished.empty())
+    {
+        text += name(noun, finished) + ": finished\n";
+    }
     return text;
 }
-}
+} // namespace xdist

@@ -6,9 +6,11 @@
 
 #include "failure/stack.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// Why one rank did not finish its cell.
-struct failure {
+struct failure
+{
     /// The exception's last line, or the launcher's own words. Empty if the process just ended.
     std::string summary;
     std::string traceback;
@@ -23,8 +25,15 @@ struct failure {
     bool is_lost_peer() const;
 };
 
-struct rank_outcome {
-    enum class ending : std::uint8_t { finished, failed, stopped, absent };
+struct rank_outcome
+{
+    enum class ending : std::uint8_t
+    {
+        finished,
+        failed,
+        stopped,
+        absent
+    };
 
     int rank = 0;
     ending how = ending::absent;
@@ -33,7 +42,8 @@ struct rank_outcome {
     std::string last_errors;
 };
 
-struct failure_report {
+struct failure_report
+{
     std::string headline;
     /// Lines to show above the headline.
     std::string details;
@@ -44,7 +54,9 @@ struct failure_report {
 /// "rank 1 was killed by SIGSEGV", or "rank 1 failed: ValueError: ...".
 std::string describe_failure(const std::string& who, const failure& fault);
 /// Picks the cause among at least one failed rank. Trials are `independent`: none falls with another.
-failure_report report_failure(const std::vector<rank_outcome>& outcomes, const std::string& noun, const cell_sources& sources, bool independent);
+failure_report report_failure(const std::vector<rank_outcome>& outcomes, const std::string& noun,
+                              const cell_sources& sources, bool independent);
 /// Where each stopped rank was, with equal stacks grouped.
-std::string report_places(const std::vector<rank_outcome>& outcomes, const std::string& noun, const cell_sources& sources);
-}
+std::string report_places(const std::vector<rank_outcome>& outcomes, const std::string& noun,
+                          const cell_sources& sources);
+} // namespace xdist

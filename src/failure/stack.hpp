@@ -5,12 +5,18 @@
 
 #include "text/strings.hpp"
 
-namespace xdist {
-struct cell_source { std::string label; std::string text; };
+namespace xdist
+{
+struct cell_source
+{
+    std::string label;
+    std::string text;
+};
 /// The notebook's code that a rank runs, by the last part of its file name.
 using cell_sources = std::map<std::string, cell_source>;
 
-struct frame {
+struct frame
+{
     std::string file;
     int line = 0;
     std::string function;
@@ -24,4 +30,4 @@ stack parse_stack(std::string_view dump);
 std::string describe_place(const stack& frames, const cell_sources& sources);
 /// The user's frames with their source, outermost first, as lines that each end in a newline.
 std::string describe_frames(const stack& frames, const cell_sources& sources);
-}
+} // namespace xdist

@@ -8,9 +8,11 @@
 #include "platform/environment.hpp"
 #include "text/strings.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// What a cell asked for. An empty text or optional means that the option has its default.
-struct cell_options {
+struct cell_options
+{
     std::optional<int> nprocs;
     std::string init;
     std::optional<std::vector<int>> gpus;
@@ -37,4 +39,4 @@ struct cell_options {
     bool on_slurm() const { return nodes.has_value(); }
     const char* noun() const { return is_sweep() ? "trial" : "rank"; }
 };
-}
+} // namespace xdist

@@ -8,144 +8,213 @@
 #include "limits.hpp"
 #include "options/words.hpp"
 
-namespace xdist {
-namespace {
-using text = const std::string&;
+namespace xdist
+{
+namespace
+{
+using value_text = const std::string&;
 
-int count_up_to(text value, int most, std::string_view alternative = "") {
+int count_up_to(value_text value, int most, std::string_view alternative = "")
+{
     const auto count = to_integer(value);
-    if (!count || *count < 1 || *count > most) { throw usage_error(concat("expected a whole number from 1 to ", most, alternative)); }
+    if (!count || *count < 1 || *count > most)
+    {
+        throw usage_error(concat("expected a whole number from 1 to ", most, alternative));
+    }
     return static_cast<int>(*count);
 }
 
-std::string one_of(text value, const strings& choices) {
-    if (std::ranges::find(choices, value) == choices.end()) { throw usage_error(concat("expected one of ", join(choices, ", "), "; did you mean ", nearest(value, choices), "?")); }
+std::string one_of(value_text value, const strings& choices)
+{
+    if (std::ranges::find(choices, value) == choices.end())
+    {
+        throw usage_error(
+            concat("expected one of ", join(choices, ", "), "; did you mean ", nearest(value, choices), "?"));
+    }
     return value;
 }
 
-double positive_seconds(text value) {
+double positive_seconds(value_text value)
+{
     constexpr double year = 365 * 24 * 3600;
     double seconds = 0;
     const auto [end, error] = std::from_chars(value.data(), value.data() + value.size(), seconds);
-    if (error == std::errc() && end == value.data() + value.size() && seconds > 0 && seconds <= year) { return seconds; }
+    if (error == std::errc() && end == value.data() + value.size() && seconds > 0 && seconds <= year)
+    {
+        return seconds;
+    }
     throw usage_error("expected a number of seconds, above 0 and at most a year");
 }
 
 /// Brackets are allowed because `{a_list}` expands to them.
-strings list_items(std::string_view value) {
-    if (value.size() >= 2 && (value.starts_with('[') || value.starts_with('(')) && (value.ends_with(']') || value.ends_with(')'))) { value = value.substr(1, value.size() - 2); }
+strings list_items(std::string_view value)
+{
+    if (value.size() >= 2 && (value.starts_with('[') || value.starts_with('(')) &&
+        (value.ends_with(']') || value.ends_with(')')))
+    {
+        value = value.substr(1, value.size() - 2);
+    }
     auto items = split(value, ',');
-    for (auto& item : items) { item = std::string(trim(item)); }
-    if (items.size() > 1 && items.back().empty()) { items.pop_back(); }
+    for (auto& item : items)
+    {
+        item = std::string(trim(item));
+    }
+    if (items.size() > 1 && items.back().empty())
+    {
+        items.pop_back();
+    }
     return items;
 }
 
-std::vector<int> indices(text value) {
+std::vector<int> indices(value_text value)
+{
     constexpr auto most = static_cast<std::int64_t>(limits::ranks_per_node) * limits::nodes;
     std::vector<int> result;
     std::set<std::int64_t> seen;
-    for (const auto& item : list_items(value)) {
+    for (const auto& item : list_items(value))
+    {
         const auto ends = split(item, '-');
         const auto first = to_integer(ends.front());
         const auto last = to_integer(ends.back());
-        if (ends.size() > 2 || !first || !last || *first > *last || *last >= most) { throw usage_error("expected indices such as 0,2 or 0-3"); }
-        for (auto index = *first; index <= *last; ++index) {
-            if (!seen.insert(index).second) { throw usage_error(concat(index, " is listed twice")); }
+        if (ends.size() > 2 || !first || !last || *first > *last || *last >= most)
+        {
+            throw usage_error("expected indices such as 0,2 or 0-3");
+        }
+        for (auto index = *first; index <= *last; ++index)
+        {
+            if (!seen.insert(index).second)
+            {
+                throw usage_error(concat(index, " is listed twice"));
+            }
             result.push_back(static_cast<int>(index));
         }
     }
     return result;
 }
 
-std::optional<std::vector<int>> indices_or_all(text value) {
-    if (value == "all") { return std::nullopt; }
+std::optional<std::vector<int>> indices_or_all(value_text value)
+{
+    if (value == "all")
+    {
+        return std::nullopt;
+    }
     return value == "none" ? std::vector<int>() : indices(value);
 }
 
-std::string identifier(text value) {
+std::string identifier(value_text value)
+{
     const auto allowed = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c >= 0x80; };
-    if (value.empty() || std::isdigit(static_cast<unsigned char>(value[0])) != 0 || !std::ranges::all_of(value, allowed)) { throw usage_error("expected the name of a variable"); }
+    if (value.empty() || std::isdigit(static_cast<unsigned char>(value[0])) != 0 ||
+        !std::ranges::all_of(value, allowed))
+    {
+        throw usage_error("expected the name of a variable");
+    }
     return value;
 }
 
-void add_names(strings& names, text value) {
-    for (const auto& item : list_items(value)) {
-        if (std::ranges::find(names, item) == names.end()) { names.push_back(identifier(item)); }
+void add_names(strings& names, value_text value)
+{
+    for (const auto& item : list_items(value))
+    {
+        if (std::ranges::find(names, item) == names.end())
+        {
+            names.push_back(identifier(item));
+        }
     }
 }
 
-void add_variable(cell_options& options, text value) {
+void add_variable(cell_options& options, value_text value)
+{
     const auto equals = value.find('=');
-    if (equals == 0 || equals == std::string::npos) { throw usage_error("expected env=NAME=VALUE"); }
+    if (equals == 0 || equals == std::string::npos)
+    {
+        throw usage_error("expected env=NAME=VALUE");
+    }
     const auto name = value.substr(0, equals);
-    if (name == "RANK" || name == "LOCAL_RANK" || name == "WORLD_SIZE" || name == "LOCAL_WORLD_SIZE") { throw usage_error(name + " is set for each rank, from nprocs= and nodes="); }
+    if (name == "RANK" || name == "LOCAL_RANK" || name == "WORLD_SIZE" || name == "LOCAL_WORLD_SIZE")
+    {
+        throw usage_error(name + " is set for each rank, from nprocs= and nodes=");
+    }
     options.env[name] = value.substr(equals + 1);
 }
 
-std::string not_empty(text value) {
-    if (value.empty()) { throw usage_error("expected a value"); }
+std::string not_empty(value_text value)
+{
+    if (value.empty())
+    {
+        throw usage_error("expected a value");
+    }
     return value;
 }
-}
+} // namespace
 
-const std::vector<option_spec>& option_table() {
+const std::vector<option_spec>& option_table()
+{
     // clang-format off
     static const std::vector<option_spec> table{
         {"nprocs", "nprocs=N|auto", "ranks per node; auto is one per visible GPU or TPU chip", "auto",
-         [](cell_options& o, text v) {
+         [](cell_options& o, value_text v) {
              o.nprocs = v == "auto" ? std::nullopt : std::optional(count_up_to(v, limits::ranks_per_node, ", or auto"));
          }},
         {"init", "init=gloo|nccl|xla|jax|auto", "select the device and start that runtime before the cell", "none",
-         [](cell_options& o, text v) {
+         [](cell_options& o, value_text v) {
              o.init = v == "none" ? "" : one_of(v, {"gloo", "nccl", "xla", "jax", "auto"});
          }},
         {"gpus", "gpus=0,2|none", "the GPUs to use, as indices into the visible ones", "all",
-         [](cell_options& o, text v) { o.gpus = indices_or_all(v); }},
+         [](cell_options& o, value_text v) { o.gpus = indices_or_all(v); }},
         {"args", "args=\"--lr 0.1\"", "sys.argv[1:] in the ranks, split as a shell would", "empty",
-         [](cell_options& o, text v) { o.args = shell_words(v, "args"); }},
+         [](cell_options& o, value_text v) { o.args = shell_words(v, "args"); }},
         {"env", "env=NAME=VALUE", "an extra variable for the ranks; may repeat", "none", add_variable},
         {"timeout", "timeout=SECONDS", "stop the cell and show where each rank was", "none",
-         [](cell_options& o, text v) { o.timeout = v == "none" ? std::nullopt : std::optional(positive_seconds(v)); }},
+         [](cell_options& o, value_text v) { o.timeout = v == "none" ? std::nullopt : std::optional(positive_seconds(v)); }},
         {"push", "push=a,b", "send these names even if the cell does not visibly use them", "none",
-         [](cell_options& o, text v) { add_names(o.push, v); }},
+         [](cell_options& o, value_text v) { add_names(o.push, v); }},
         {"pull", "pull=a,b", "afterwards, bind rank 0's values in the notebook", "none",
-         [](cell_options& o, text v) { add_names(o.pull, v); }},
+         [](cell_options& o, value_text v) { add_names(o.pull, v); }},
         {"gather", "gather=a,b", "afterwards, bind a list of every rank's value", "none",
-         [](cell_options& o, text v) { add_names(o.gather, v); }},
+         [](cell_options& o, value_text v) { add_names(o.gather, v); }},
         {"show", "show=0,2", "whose output appears in the cell; failures always do", "all",
-         [](cell_options& o, text v) { o.show = indices_or_all(v); }},
+         [](cell_options& o, value_text v) { o.show = indices_or_all(v); }},
         {"logs", "logs=DIR", "keep the rank logs there", "a temp folder",
-         [](cell_options& o, text v) { o.logs = not_empty(v); }},
+         [](cell_options& o, value_text v) { o.logs = not_empty(v); }},
         {"throttle", "throttle=off", "never shorten output in the cell", "on",
-         [](cell_options& o, text v) { o.throttle = one_of(v, {"on", "off"}) == "on"; }},
+         [](cell_options& o, value_text v) { o.throttle = one_of(v, {"on", "off"}) == "on"; }},
         {"group", "group=NAME", "keep the ranks and their variables for later cells", "none",
-         [](cell_options& o, text v) { o.group = v == "none" ? "" : not_empty(v); }},
+         [](cell_options& o, value_text v) { o.group = v == "none" ? "" : not_empty(v); }},
         {"ranks", "ranks=0,2", "in a group: run on these ranks only", "all",
-         [](cell_options& o, text v) { o.ranks = v == "all" ? std::nullopt : std::optional(indices(v)); }},
+         [](cell_options& o, value_text v) { o.ranks = v == "all" ? std::nullopt : std::optional(indices(v)); }},
         {"each", "each=NAME", "sweep: run the cell once per item of NAME, nprocs at a time", "none",
-         [](cell_options& o, text v) { o.each = identifier(v); }},
+         [](cell_options& o, value_text v) { o.each = identifier(v); }},
         {"as", "as=VAR", "in a sweep: the variable that holds the item", "none",
-         [](cell_options& o, text v) { o.as = identifier(v); }},
+         [](cell_options& o, value_text v) { o.as = identifier(v); }},
         {"nodes", "nodes=M", "run on M Slurm nodes", "this machine",
-         [](cell_options& o, text v) { o.nodes = count_up_to(v, limits::nodes); }},
+         [](cell_options& o, value_text v) { o.nodes = count_up_to(v, limits::nodes); }},
         {"slurm", "slurm=\"FLAGS\"", "flags for srun", "none",
-         [](cell_options& o, text v) { o.slurm = shell_words(v, "slurm"); }},
+         [](cell_options& o, value_text v) { o.slurm = shell_words(v, "slurm"); }},
         {"standby", "standby=off", "start no ranks ahead of time", "on",
-         [](cell_options& o, text v) { o.standby = one_of(v, {"on", "off"}) == "on"; }},
+         [](cell_options& o, value_text v) { o.standby = one_of(v, {"on", "off"}) == "on"; }},
     };
     // clang-format on
     return table;
 }
 
-strings option_names() {
+strings option_names()
+{
     strings names;
-    for (const auto& option : option_table()) { names.push_back(option.name); }
+    for (const auto& option : option_table())
+    {
+        names.push_back(option.name);
+    }
     return names;
 }
 
-std::string option_help() {
+std::string option_help()
+{
     std::string help;
-    for (const auto& option : option_table()) { help += concat(std::left, std::setw(29), option.usage, option.meaning, " [", option.fallback, "]\n"); }
+    for (const auto& option : option_table())
+    {
+        help += concat(std::left, std::setw(29), option.usage, option.meaning, " [", option.fallback, "]\n");
+    }
     return help;
 }
-}
+} // namespace xdist

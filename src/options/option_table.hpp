@@ -5,8 +5,10 @@
 
 #include "options/cell_options.hpp"
 
-namespace xdist {
-struct option_spec {
+namespace xdist
+{
+struct option_spec
+{
     std::string name;
     std::string usage;
     std::string meaning;
@@ -19,4 +21,4 @@ const std::vector<option_spec>& option_table();
 strings option_names();
 /// The table as `%%distributed?` shows it.
 std::string option_help();
-}
+} // namespace xdist

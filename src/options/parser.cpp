@@ -10,85 +10,153 @@
 #include "options/words.hpp"
 #include "text/utf8.hpp"
 
-namespace xdist {
-namespace {
+namespace xdist
+{
+namespace
+{
 constexpr std::size_t quoted_length = 80;
 
-const option_spec* find_option(std::string_view name) {
-    if (name == "-n") { name = "nprocs"; }
-    if (name.starts_with("--")) { name.remove_prefix(2); }
+const option_spec* find_option(std::string_view name)
+{
+    if (name == "-n")
+    {
+        name = "nprocs";
+    }
+    if (name.starts_with("--"))
+    {
+        name.remove_prefix(2);
+    }
     const auto found = std::ranges::find(option_table(), name, &option_spec::name);
     return found == option_table().end() ? nullptr : &*found;
 }
 
-[[noreturn]] void refuse_unknown(const std::string& name) {
+[[noreturn]] void refuse_unknown(const std::string& name)
+{
     // Other launchers' words, whose nearest option by spelling would be the wrong one.
-    static const std::map<std::string, std::string> synonyms{{"num_processes", "nprocs"}, {"nproc_per_node", "nprocs"}, {"nproc-per-node", "nprocs"}, {"world_size", "nprocs"}, {"n", "nprocs"}, {"backend", "init"}, {"devices", "gpus"}, {"targets", "ranks"}};
+    static const std::map<std::string, std::string> synonyms{{"num_processes", "nprocs"},
+                                                             {"nproc_per_node", "nprocs"},
+                                                             {"nproc-per-node", "nprocs"},
+                                                             {"world_size", "nprocs"},
+                                                             {"n", "nprocs"},
+                                                             {"backend", "init"},
+                                                             {"devices", "gpus"},
+                                                             {"targets", "ranks"}};
     const auto bare = name.substr(std::min(name.find_first_not_of('-'), name.size()));
     auto suggestion = to_integer(name) ? "nprocs" : nearest(bare, option_names());
-    if (synonyms.contains(bare)) { suggestion = synonyms.at(bare); }
-    throw usage_error(concat("unknown option '", shorten(name, quoted_length), "'; did you mean ", suggestion, "=? (%%distributed? lists them)"));
+    if (synonyms.contains(bare))
+    {
+        suggestion = synonyms.at(bare);
+    }
+    throw usage_error(concat("unknown option '", shorten(name, quoted_length), "'; did you mean ", suggestion,
+                             "=? (%%distributed? lists them)"));
 }
 
-bool may_repeat(std::string_view name) { return name == "env" || name == "push" || name == "pull" || name == "gather"; }
+bool may_repeat(std::string_view name)
+{
+    return name == "env" || name == "push" || name == "pull" || name == "gather";
+}
 
-bool starts_option(const word& next) { return next.equals != std::string::npos && find_option(next.text.substr(0, next.equals)) != nullptr; }
+bool starts_option(const word& next)
+{
+    return next.equals != std::string::npos && find_option(next.text.substr(0, next.equals)) != nullptr;
+}
 
 /// Reads the setting that starts at `words[at]`, and moves `at` past it.
-setting take_setting(const std::vector<word>& words, std::size_t& at) {
+setting take_setting(const std::vector<word>& words, std::size_t& at)
+{
     const auto& first = words[at++];
     const auto name = first.text.substr(0, first.equals);
     const auto* option = find_option(name);
-    if (option == nullptr) { refuse_unknown(name.empty() ? first.text : name); }
+    if (option == nullptr)
+    {
+        refuse_unknown(name.empty() ? first.text : name);
+    }
 
     const word* holder = &first;
-    if (first.equals == std::string::npos && at < words.size() && words[at].equals == 0) { holder = &words[at++]; }
+    if (first.equals == std::string::npos && at < words.size() && words[at].equals == 0)
+    {
+        holder = &words[at++];
+    }
     const bool has_equals = holder->equals != std::string::npos;
     auto value = has_equals ? holder->text.substr(holder->equals + 1) : "";
-    if (value.empty() && !holder->quoted) {
-        const bool value_follows = (has_equals || name.starts_with('-')) && at < words.size() && (words[at].quoted || !starts_option(words[at]));
-        if (!value_follows) { throw usage_error(concat("'", name, "' needs a value, as in ", option->usage)); }
+    if (value.empty() && !holder->quoted)
+    {
+        const bool value_follows = (has_equals || name.starts_with('-')) && at < words.size() &&
+                                   (words[at].quoted || !starts_option(words[at]));
+        if (!value_follows)
+        {
+            throw usage_error(concat("'", name, "' needs a value, as in ", option->usage));
+        }
         value = words[at++].text;
     }
     // People type lists with a blank after the comma.
-    while (value.ends_with(',') && at < words.size() && words[at].equals == std::string::npos && !words[at].text.starts_with('-')) { value += words[at++].text; }
+    while (value.ends_with(',') && at < words.size() && words[at].equals == std::string::npos &&
+           !words[at].text.starts_with('-'))
+    {
+        value += words[at++].text;
+    }
     return {.name = option->name, .value = value};
 }
 
-void apply(cell_options& options, const setting& one) {
-    try { find_option(one.name)->apply(options, one.value); }
-    catch (const usage_error& error) { throw usage_error(concat(one.name, '=', shorten(one.value, quoted_length), ": ", error.what())); }
+void apply(cell_options& options, const setting& one)
+{
+    try
+    {
+        find_option(one.name)->apply(options, one.value);
+    }
+    catch (const usage_error& error)
+    {
+        throw usage_error(concat(one.name, '=', shorten(one.value, quoted_length), ": ", error.what()));
+    }
 }
 
-bool names(const settings& all, std::string_view name) { return std::ranges::find(all, name, &setting::name) != all.end(); }
-
-void require(bool condition, const std::string& message) {
-    if (!condition) { throw usage_error(message); }
+bool names(const settings& all, std::string_view name)
+{
+    return std::ranges::find(all, name, &setting::name) != all.end();
 }
 
-void check_combination(const cell_options& options) {
+void require(bool condition, const std::string& message)
+{
+    if (!condition)
+    {
+        throw usage_error(message);
+    }
+}
+
+void check_combination(const cell_options& options)
+{
     require(options.each.empty() == options.as.empty(), "each= and as= go together, as in each=configs as=config");
     require(!options.ranks || !options.group.empty(), "ranks= needs group=: fresh ranks all run the cell");
-    if (options.is_sweep()) {
+    if (options.is_sweep())
+    {
         require(options.group.empty(), "each= cannot go with group=: every trial gets a fresh process");
         require(!options.on_slurm(), "each= cannot go with nodes= or slurm=: a sweep runs on this machine");
         require(options.pull.empty(), "pull= has no meaning in a sweep; use gather=");
     }
-    for (const auto& name : options.pull) {
-        require(std::ranges::find(options.gather, name) == options.gather.end(), concat("'", name, "' is in both pull= and gather="));
+    for (const auto& name : options.pull)
+    {
+        require(std::ranges::find(options.gather, name) == options.gather.end(),
+                concat("'", name, "' is in both pull= and gather="));
     }
 }
-}
+} // namespace
 
-settings parse_settings(std::string_view line, const expander& expand) {
-    require(line.size() <= limits::option_line, concat("the option line is longer than ", format_bytes(limits::option_line)));
+settings parse_settings(std::string_view line, const expander& expand)
+{
+    require(line.size() <= limits::option_line,
+            concat("the option line is longer than ", format_bytes(limits::option_line)));
     const auto words = option_words(line);
     settings result;
     cell_options trial;
-    for (std::size_t at = 0; at < words.size();) {
+    for (std::size_t at = 0; at < words.size();)
+    {
         auto one = take_setting(words, at);
-        if (one.value.find_first_of("{$") != std::string::npos) { one.value = expand(one.value); }
-        require(one.value.size() <= limits::option_line, concat(one.name, "= is longer than ", format_bytes(limits::option_line)));
+        if (one.value.find_first_of("{$") != std::string::npos)
+        {
+            one.value = expand(one.value);
+        }
+        require(one.value.size() <= limits::option_line,
+                concat(one.name, "= is longer than ", format_bytes(limits::option_line)));
         require(one.value.find('\0') == std::string::npos, one.name + "= holds a NUL character");
         require(may_repeat(one.name) || !names(result, one.name), concat("'", one.name, "' is given twice"));
         apply(trial, one);
@@ -97,33 +165,47 @@ settings parse_settings(std::string_view line, const expander& expand) {
     return result;
 }
 
-settings override_settings(settings older, const settings& newer) {
+settings override_settings(settings older, const settings& newer)
+{
     std::erase_if(older, [&](const setting& one) { return one.name != "env" && names(newer, one.name); });
     older.insert(older.end(), newer.begin(), newer.end());
     return older;
 }
 
-cell_options resolve_options(const settings& defaults, const settings& line) {
+cell_options resolve_options(const settings& defaults, const settings& line)
+{
     auto inherited = defaults;
-    if (names(line, "each")) {
+    if (names(line, "each"))
+    {
         // Defaults that are meant for ordinary cells must not make every sweep an error.
         const std::set<std::string> not_for_sweeps{"group", "ranks", "pull", "nodes", "slurm"};
         std::erase_if(inherited, [&](const setting& one) { return not_for_sweeps.contains(one.name); });
     }
     cell_options options;
-    for (const auto& one : override_settings(inherited, line)) { apply(options, one); }
-    for (const auto& one : line) { options.given.insert(one.name); }
-    if (!options.slurm.empty() && !options.nodes) { options.nodes = 1; }
+    for (const auto& one : override_settings(inherited, line))
+    {
+        apply(options, one);
+    }
+    for (const auto& one : line)
+    {
+        options.given.insert(one.name);
+    }
+    if (!options.slurm.empty() && !options.nodes)
+    {
+        options.nodes = 1;
+    }
     check_combination(options);
     return options;
 }
 
-std::string format_settings(const settings& all) {
+std::string format_settings(const settings& all)
+{
     strings words;
-    for (const auto& [name, value] : all) {
+    for (const auto& [name, value] : all)
+    {
         const bool plain = !value.empty() && value.find_first_of(" \t\"'\\") == std::string::npos;
         words.push_back(plain ? concat(name, '=', value) : concat(name, '=', std::quoted(value)));
     }
     return join(words, " ");
 }
-}
+} // namespace xdist

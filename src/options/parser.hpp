@@ -7,8 +7,13 @@
 
 #include "options/cell_options.hpp"
 
-namespace xdist {
-struct setting { std::string name; std::string value; };
+namespace xdist
+{
+struct setting
+{
+    std::string name;
+    std::string value;
+};
 using settings = std::vector<setting>;
 
 /// Replaces `{expression}` and `$name` in a value. It runs after the line is split, so that what
@@ -23,4 +28,4 @@ settings override_settings(settings older, const settings& newer);
 cell_options resolve_options(const settings& defaults, const settings& line);
 /// A line that parses to these settings.
 std::string format_settings(const settings& all);
-}
+} // namespace xdist

@@ -7,49 +7,80 @@
 #include "errors.hpp"
 #include "text/utf8.hpp"
 
-namespace xdist {
-namespace {
-std::size_t blank_length(std::string_view text) {
-    // After ASCII: the no-break, thin, narrow, ideographic and zero-width spaces and the byte order mark of pasted text.
-    constexpr std::array<std::string_view, 10> blanks{" ", "\t", "\r", "\n", "\u00A0", "\u2009", "\u202F", "\u3000", "\u200B", "\uFEFF"};
+namespace xdist
+{
+namespace
+{
+std::size_t blank_length(std::string_view text)
+{
+    // After ASCII: the no-break, thin, narrow, ideographic and zero-width spaces and the byte order mark of pasted
+    // text.
+    constexpr std::array<std::string_view, 10> blanks{" ",      "\t",     "\r",     "\n",     "\u00A0",
+                                                      "\u2009", "\u202F", "\u3000", "\u200B", "\uFEFF"};
     const auto* found = std::ranges::find_if(blanks, [&](auto blank) { return text.starts_with(blank); });
     return found == blanks.end() ? 0 : found->size();
 }
 
 /// Moves the quoted text at the start of `rest` to `into`.
-void take_quoted(std::string_view& rest, std::string& into, std::string_view where) {
+void take_quoted(std::string_view& rest, std::string& into, std::string_view where)
+{
     const char quote = rest.front();
-    for (std::size_t i = 1; i < rest.size(); ++i) {
-        if (rest[i] == quote) { rest.remove_prefix(i + 1); return; }
-        if (quote == '"' && rest[i] == '\\' && i + 1 < rest.size() && (rest[i + 1] == '"' || rest[i + 1] == '\\')) { ++i; }
+    for (std::size_t i = 1; i < rest.size(); ++i)
+    {
+        if (rest[i] == quote)
+        {
+            rest.remove_prefix(i + 1);
+            return;
+        }
+        if (quote == '"' && rest[i] == '\\' && i + 1 < rest.size() && (rest[i + 1] == '"' || rest[i + 1] == '\\'))
+        {
+            ++i;
+        }
         into += rest[i];
     }
     throw usage_error(concat("no closing quote in ", where, ": ", shorten(rest, 60)));
 }
 
 /// The length of the `{...}` that starts `text`, or 1 if it never closes.
-std::size_t braces_length(std::string_view text) {
+std::size_t braces_length(std::string_view text)
+{
     int depth = 0;
     const auto longest = std::min<std::size_t>(text.size(), 1024);
-    for (std::size_t i = 0; i < longest; ++i) {
+    for (std::size_t i = 0; i < longest; ++i)
+    {
         depth += static_cast<int>(text[i] == '{') - static_cast<int>(text[i] == '}');
-        if (depth == 0) { return i + 1; }
+        if (depth == 0)
+        {
+            return i + 1;
+        }
     }
     return 1;
 }
 
-word take_word(std::string_view& rest, bool is_option, std::string_view where) {
+word take_word(std::string_view& rest, bool is_option, std::string_view where)
+{
     word result;
-    while (!rest.empty() && blank_length(rest) == 0) {
+    while (!rest.empty() && blank_length(rest) == 0)
+    {
         const char c = rest.front();
-        if (c == '"' || c == '\'') {
+        if (c == '"' || c == '\'')
+        {
             result.quoted = true;
             take_quoted(rest, result.text, where);
             continue;
         }
-        if (is_option && (rest.starts_with("“") || rest.starts_with("‘"))) { throw usage_error(concat("curly quote at ", shorten(rest, 60), "; use straight quotes")); }
-        if (c == '\\' && rest.size() > 1) { rest.remove_prefix(1); }
-        if (c == '=' && result.equals == std::string::npos) { result.equals = result.text.size(); }
+        if (is_option && (rest.starts_with("“") || rest.starts_with("‘")))
+        {
+            throw usage_error(concat("curly quote at ", shorten(rest, 60), "; use straight quotes"));
+        }
+        if (c == '\\' && rest.size() > 1)
+        {
+            rest.remove_prefix(1);
+        }
+        if (c == '=' && result.equals == std::string::npos)
+        {
+            result.equals = result.text.size();
+        }
         const auto length = is_option && c == '{' ? braces_length(rest) : 1;
         result.text += rest.substr(0, length);
         rest.remove_prefix(length);
@@ -57,21 +88,32 @@ word take_word(std::string_view& rest, bool is_option, std::string_view where) {
     return result;
 }
 
-std::vector<word> take_words(std::string_view rest, bool is_option, std::string_view where) {
+std::vector<word> take_words(std::string_view rest, bool is_option, std::string_view where)
+{
     std::vector<word> words;
-    while (!rest.empty() && !(is_option && rest.front() == '#')) {
-        if (const auto blank = blank_length(rest)) { rest.remove_prefix(blank); }
-        else { words.push_back(take_word(rest, is_option, where)); }
+    while (!rest.empty() && !(is_option && rest.front() == '#'))
+    {
+        if (const auto blank = blank_length(rest))
+        {
+            rest.remove_prefix(blank);
+        }
+        else
+        {
+            words.push_back(take_word(rest, is_option, where));
+        }
     }
     return words;
 }
 
-std::size_t edit_distance(std::string_view from, std::string_view to) {
+std::size_t edit_distance(std::string_view from, std::string_view to)
+{
     std::vector<std::size_t> row(to.size() + 1);
     std::iota(row.begin(), row.end(), 0);
-    for (const char c : from) {
+    for (const char c : from)
+    {
         auto diagonal = row[0]++;
-        for (std::size_t j = 1; j < row.size(); ++j) {
+        for (std::size_t j = 1; j < row.size(); ++j)
+        {
             const auto replaced = diagonal + (c == to[j - 1] ? 0 : 2);
             diagonal = row[j];
             row[j] = std::min({replaced, row[j] + 1, row[j - 1] + 1});
@@ -79,22 +121,33 @@ std::size_t edit_distance(std::string_view from, std::string_view to) {
     }
     return row.back();
 }
+} // namespace
+
+std::vector<word> option_words(std::string_view line)
+{
+    return take_words(line, true, "the options");
 }
 
-std::vector<word> option_words(std::string_view line) { return take_words(line, true, "the options"); }
-
-strings shell_words(std::string_view text, std::string_view option) {
+strings shell_words(std::string_view text, std::string_view option)
+{
     strings result;
-    for (auto& found : take_words(text, false, option)) { result.push_back(std::move(found.text)); }
+    for (auto& found : take_words(text, false, option))
+    {
+        result.push_back(std::move(found.text));
+    }
     return result;
 }
 
-std::string nearest(std::string_view text, const strings& candidates) {
+std::string nearest(std::string_view text, const strings& candidates)
+{
     std::string lowered(text.substr(0, 64));
     std::ranges::transform(lowered, lowered.begin(), [](unsigned char c) { return std::tolower(c); });
     // Relative to the lengths, or the shortest candidate would be nearest to everything.
-    return *std::ranges::min_element(candidates, {}, [&](const std::string& candidate) {
-        return static_cast<double>(edit_distance(lowered, candidate)) / static_cast<double>(lowered.size() + candidate.size());
-    });
+    return *std::ranges::min_element(candidates, {},
+                                     [&](const std::string& candidate)
+                                     {
+                                         return static_cast<double>(edit_distance(lowered, candidate)) /
+                                                static_cast<double>(lowered.size() + candidate.size());
+                                     });
 }
-}
+} // namespace xdist

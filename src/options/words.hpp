@@ -6,9 +6,11 @@
 
 #include "text/strings.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// One word of an option line, without its quotes.
-struct word {
+struct word
+{
     std::string text;
     /// Where its first unquoted '=' is, or npos.
     std::size_t equals = std::string::npos;
@@ -21,4 +23,4 @@ std::vector<word> option_words(std::string_view line);
 strings shell_words(std::string_view text, std::string_view option);
 /// The candidate that takes the fewest edits to reach.
 std::string nearest(std::string_view text, const strings& candidates);
-}
+} // namespace xdist

@@ -3,10 +3,13 @@
 #include <cstdint>
 #include <string>
 
-namespace xdist {
+namespace xdist
+{
 /// Something for the front end to show or ask. It is all that a kernel needs from the core while a cell runs.
-struct cell_event {
-    enum class kind : std::uint8_t {
+struct cell_event
+{
+    enum class kind : std::uint8_t
+    {
         out,     ///< `text` is whole labelled lines.
         err,     ///< The same, and the core's own notices.
         display, ///< `detail` is the rank's bundle as JSON, `text` its label.
@@ -20,4 +23,4 @@ struct cell_event {
     std::string detail;
     int member = -1;
 };
-}
+} // namespace xdist

@@ -4,8 +4,10 @@
 
 #include "text/utf8.hpp"
 
-namespace xdist {
-namespace {
+namespace xdist
+{
+namespace
+{
 // Jupyter's server drops messages past 3 MB or 3000 messages in three seconds. These budgets leave room
 // for the tails of floods, and for the two stream messages that can come between any two displays.
 constexpr double text_burst = 1'000'000;
@@ -16,111 +18,196 @@ constexpr auto flood_window = 500ms;
 constexpr std::size_t tail_bytes = 16 * limits::kib;
 
 /// The server counts a line as JSON, in which a control or non-ASCII byte can take six.
-double wire_size(std::string_view line) {
+double wire_size(std::string_view line)
+{
     std::size_t size = 2;
-    for (const char c : line) { size += static_cast<signed char>(c) < ' ' ? 6 : 1 + static_cast<std::size_t>(c == '"' || c == '\\'); }
+    for (const char c : line)
+    {
+        size += static_cast<signed char>(c) < ' ' ? 6 : 1 + static_cast<std::size_t>(c == '"' || c == '\\');
+    }
     return static_cast<double>(size);
 }
 
-cell_event::kind kind_of(std::size_t stream) { return stream == 0 ? cell_event::kind::out : cell_event::kind::err; }
+cell_event::kind kind_of(std::size_t stream)
+{
+    return stream == 0 ? cell_event::kind::out : cell_event::kind::err;
 }
+} // namespace
 
 console::console(const cell_options& options, int members, const fs::path& log_folder, time_point now)
-    : m_noun(options.noun()), m_throttle(options.throttle), m_logs(log_folder, members), m_text_budget(text_burst, text_per_second, now), m_display_budget(display_burst, displays_per_second, now), m_window_start(now) {
-    if (options.show) { m_shown.emplace(options.show->begin(), options.show->end()); }
+    : m_noun(options.noun()), m_throttle(options.throttle), m_logs(log_folder, members),
+      m_text_budget(text_burst, text_per_second, now), m_display_budget(display_burst, displays_per_second, now),
+      m_window_start(now)
+{
+    if (options.show)
+    {
+        m_shown.emplace(options.show->begin(), options.show->end());
+    }
 }
 
-std::string console::label(int member) const { return concat('[', m_noun, ' ', member, "] "); }
+std::string console::label(int member) const
+{
+    return concat('[', m_noun, ' ', member, "] ");
+}
 
-void console::write(int member, std::size_t stream, std::string_view bytes, time_point now) {
-    if (const auto problem = m_logs.append(member, stream, bytes)) { notice(*problem); }
-    if (!shows(member)) { return; }
+void console::write(int member, std::size_t stream, std::string_view bytes, time_point now)
+{
+    if (const auto problem = m_logs.append(member, stream, bytes))
+    {
+        notice(*problem);
+    }
+    if (!shows(member))
+    {
+        return;
+    }
     auto found = m_streams.find({member, stream});
-    if (found == m_streams.end()) {
+    if (found == m_streams.end())
+    {
         const line_assembler lines(m_throttle ? limits::shown_line : limits::unthrottled_line);
-        found = m_streams.emplace(std::pair(member, stream), stream_state{.member = member, .stream = stream, .label = label(member), .lines = lines, .tail = ""}).first;
+        found =
+            m_streams
+                .emplace(std::pair(member, stream),
+                         stream_state{
+                             .member = member, .stream = stream, .label = label(member), .lines = lines, .tail = ""})
+                .first;
     }
     auto& state = found->second;
     m_text_budget.refill(now);
     state.lines.feed(bytes, [&](std::string_view line) { add_line(state, line); });
-    if (state.lines.saw_binary()) { notice_once("binary", concat(m_noun, ' ', member, " wrote bytes that are not text; they show as ", replacement_character, " and are intact in ", m_logs.path(member, stream).string())); }
+    if (state.lines.saw_binary())
+    {
+        notice_once("binary",
+                    concat(m_noun, ' ', member, " wrote bytes that are not text; they show as ", replacement_character,
+                           " and are intact in ", m_logs.path(member, stream).string()));
+    }
 }
 
-void console::add_line(stream_state& state, std::string_view line) {
-    if (m_throttle && (state.flooding || !m_text_budget.has_tokens())) { hold_line(state, line); return; }
-    if (m_throttle) { m_text_budget.spend(wire_size(line) + static_cast<double>(state.label.size())); }
+void console::add_line(stream_state& state, std::string_view line)
+{
+    if (m_throttle && (state.flooding || !m_text_budget.has_tokens()))
+    {
+        hold_line(state, line);
+        return;
+    }
+    if (m_throttle)
+    {
+        m_text_budget.spend(wire_size(line) + static_cast<double>(state.label.size()));
+    }
     batch(kind_of(state.stream)).append(state.label).append(line).push_back('\n');
     m_pending_bytes += state.label.size() + line.size();
 }
 
-void console::hold_line(stream_state& state, std::string_view line) {
+void console::hold_line(stream_state& state, std::string_view line)
+{
     m_flooding += std::exchange(state.flooding, true) ? 0 : 1;
     const auto share = std::max<std::size_t>(tail_bytes / m_flooding, 256);
     ++state.lines_held;
     state.recent_bytes += state.label.size() + line.size();
     state.tail.append(state.label).append(line.size() > share ? shorten(line, share) : line).push_back('\n');
-    if (state.tail.size() > 2 * share) {
+    if (state.tail.size() > 2 * share)
+    {
         const auto cut = state.tail.rfind('\n', state.tail.size() - share);
         state.tail.erase(0, cut == std::string::npos ? 0 : cut + 1);
     }
 }
 
-void console::end_flood(stream_state& state) {
-    if (!std::exchange(state.flooding, false)) { return; }
+void console::end_flood(stream_state& state)
+{
+    if (!std::exchange(state.flooding, false))
+    {
+        return;
+    }
     --m_flooding;
-    const auto hidden = std::exchange(state.lines_held, 0) - static_cast<std::size_t>(std::ranges::count(state.tail, '\n'));
-    if (hidden > 0) {
-        state.tail.insert(0, valid_utf8(concat(state.label, "… ", counted(hidden, "line"), " only in ", m_logs.path(state.member, state.stream).string(), " (throttle=off shows all) …\n")));
+    const auto hidden =
+        std::exchange(state.lines_held, 0) - static_cast<std::size_t>(std::ranges::count(state.tail, '\n'));
+    if (hidden > 0)
+    {
+        state.tail.insert(
+            0, valid_utf8(concat(state.label, "… ", counted(hidden, "line"), " only in ",
+                                 m_logs.path(state.member, state.stream).string(), " (throttle=off shows all) …\n")));
     }
     m_text_budget.spend(wire_size(state.tail));
     batch(kind_of(state.stream)) += std::exchange(state.tail, "");
 }
 
-void console::tick(time_point now) {
-    if (now - m_window_start < flood_window) { return; }
-    const auto calm_bytes = seconds_between(m_window_start, now) * text_per_second / static_cast<double>(2 * std::max<std::size_t>(m_flooding, 1));
+void console::tick(time_point now)
+{
+    if (now - m_window_start < flood_window)
+    {
+        return;
+    }
+    const auto calm_bytes = seconds_between(m_window_start, now) * text_per_second /
+                            static_cast<double>(2 * std::max<std::size_t>(m_flooding, 1));
     m_window_start = now;
     m_text_budget.refill(now);
-    for (auto& [key, state] : m_streams) {
-        if (static_cast<double>(std::exchange(state.recent_bytes, 0)) <= calm_bytes && m_text_budget.has_tokens()) { end_flood(state); }
+    for (auto& [key, state] : m_streams)
+    {
+        if (static_cast<double>(std::exchange(state.recent_bytes, 0)) <= calm_bytes && m_text_budget.has_tokens())
+        {
+            end_flood(state);
+        }
     }
     m_display_budget.refill(now);
-    while (!m_late_updates.empty() && m_display_budget.has_tokens()) {
+    while (!m_late_updates.empty() && m_display_budget.has_tokens())
+    {
         m_display_budget.spend(1);
         m_events.push_back(std::move(m_late_updates.extract(m_late_updates.begin()).mapped()));
     }
 }
 
-void console::display(int member, const std::string& label, std::string bundle, const std::string& updated_id, time_point now) {
+void console::display(int member, const std::string& label, std::string bundle, const std::string& updated_id,
+                      time_point now)
+{
     cell_event event{.what = cell_event::kind::display, .text = label, .detail = std::move(bundle), .member = member};
     m_display_budget.refill(now);
     const bool has_room = !m_throttle || m_display_budget.has_tokens();
     const auto key = std::pair(member, updated_id);
-    if (!updated_id.empty() && (m_late_updates.contains(key) || (!has_room && m_late_updates.size() < 256))) { m_late_updates.insert_or_assign(key, std::move(event)); }
-    else if (has_room) {
+    if (!updated_id.empty() && (m_late_updates.contains(key) || (!has_room && m_late_updates.size() < 256)))
+    {
+        m_late_updates.insert_or_assign(key, std::move(event));
+    }
+    else if (has_room)
+    {
         m_display_budget.spend(1);
         m_pending_bytes += event.detail.size();
         m_events.push_back(std::move(event));
-    } else { ++m_dropped_displays; }
+    }
+    else
+    {
+        ++m_dropped_displays;
+    }
 }
 
-void console::clear(int member) {
+void console::clear(int member)
+{
     // What has not been sent yet need not be, and refunding it keeps a fast animation's last frame.
-    const auto unsent = std::erase_if(m_events, [&](const cell_event& event) { return event.member == member && event.what == cell_event::kind::display; });
+    const auto unsent = std::erase_if(m_events, [&](const cell_event& event)
+                                      { return event.member == member && event.what == cell_event::kind::display; });
     m_display_budget.spend(-static_cast<double>(unsent));
-    std::erase_if(m_events, [&](const cell_event& event) { return event.member == member && event.what == cell_event::kind::clear; });
+    std::erase_if(m_events, [&](const cell_event& event)
+                  { return event.member == member && event.what == cell_event::kind::clear; });
     m_events.push_back({.what = cell_event::kind::clear, .text = label(member), .detail = "", .member = member});
 }
 
-void console::notice(const std::string& text) { batch(cell_event::kind::err) += valid_utf8("[distributed] " + text + '\n'); }
-
-void console::notice_once(const std::string& topic, const std::string& text) {
-    if (m_noticed.insert(topic).second) { notice(text); }
+void console::notice(const std::string& text)
+{
+    batch(cell_event::kind::err) += valid_utf8("[distributed] " + text + '\n');
 }
 
-void console::flush(int member) {
-    for (std::size_t stream = 0; stream < stream_names.size(); ++stream) {
-        if (const auto found = m_streams.find({member, stream}); found != m_streams.end()) {
+void console::notice_once(const std::string& topic, const std::string& text)
+{
+    if (m_noticed.insert(topic).second)
+    {
+        notice(text);
+    }
+}
+
+void console::flush(int member)
+{
+    for (std::size_t stream = 0; stream < stream_names.size(); ++stream)
+    {
+        if (const auto found = m_streams.find({member, stream}); found != m_streams.end())
+        {
             auto& state = found->second;
             state.lines.finish([&](std::string_view line) { add_line(state, line); });
             end_flood(state);
@@ -129,36 +216,63 @@ void console::flush(int member) {
     }
 }
 
-void console::finish() {
-    while (!m_streams.empty()) { flush(m_streams.begin()->second.member); }
-    for (auto& [key, event] : std::exchange(m_late_updates, {})) { m_events.push_back(std::move(event)); }
-    if (m_dropped_displays > 0) { notice(counted(m_dropped_displays, "display") + " came too fast to be shown; throttle=off shows all"); }
+void console::finish()
+{
+    while (!m_streams.empty())
+    {
+        flush(m_streams.begin()->second.member);
+    }
+    for (auto& [key, event] : std::exchange(m_late_updates, {}))
+    {
+        m_events.push_back(std::move(event));
+    }
+    if (m_dropped_displays > 0)
+    {
+        notice(counted(m_dropped_displays, "display") + " came too fast to be shown; throttle=off shows all");
+    }
 }
 
-strings console::live_lines() const {
+strings console::live_lines() const
+{
     strings lines;
-    for (const auto& [key, state] : m_streams) {
-        if (const auto text = state.lines.unfinished(); !text.empty()) { lines.push_back(state.label + text); }
-        else if (state.flooding) {
+    for (const auto& [key, state] : m_streams)
+    {
+        if (const auto text = state.lines.unfinished(); !text.empty())
+        {
+            lines.push_back(state.label + text);
+        }
+        else if (state.flooding)
+        {
             const auto tail = trim(state.tail);
-            lines.push_back(concat(shorten(without_escapes(tail.substr(tail.rfind('\n') + 1), false), 400), "  (", counted(state.lines_held, "line"), " held back)"));
+            lines.push_back(concat(shorten(without_escapes(tail.substr(tail.rfind('\n') + 1), false), 400), "  (",
+                                   counted(state.lines_held, "line"), " held back)"));
         }
     }
     return lines;
 }
 
-bool console::is_full() const { return m_pending_bytes > 4 * limits::mib; }
+bool console::is_full() const
+{
+    return m_pending_bytes > 4 * limits::mib;
+}
 
-std::string& console::batch(cell_event::kind what) {
+std::string& console::batch(cell_event::kind what)
+{
     // The two streams have no order between them, so alternating lines need only two messages.
-    for (auto event = m_events.rbegin(); event != m_events.rend() && event->member < 0 && event->what <= cell_event::kind::err; ++event) {
-        if (event->what == what) { return event->text; }
+    for (auto event = m_events.rbegin();
+         event != m_events.rend() && event->member < 0 && event->what <= cell_event::kind::err; ++event)
+    {
+        if (event->what == what)
+        {
+            return event->text;
+        }
     }
     return m_events.emplace_back(cell_event{.what = what, .text = "", .detail = ""}).text;
 }
 
-std::vector<cell_event> console::take_events() {
+std::vector<cell_event> console::take_events()
+{
     m_pending_bytes = 0;
     return std::exchange(m_events, {});
 }
-}
+} // namespace xdist

@@ -10,16 +10,19 @@
 #include "output/rank_logs.hpp"
 #include "output/token_bucket.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// One cell's output: logs every byte, labels lines, and batches them within Jupyter's rate limits.
 /// A stream that floods shows its start, and its end once it calms down.
-class console {
+class console
+{
 public:
     console(const cell_options& options, int members, const fs::path& log_folder, time_point now);
 
     void write(int member, std::size_t stream, std::string_view bytes, time_point now);
     /// An update has the `id` of the display that it replaces.
-    void display(int member, const std::string& label, std::string bundle, const std::string& updated_id, time_point now);
+    void display(int member, const std::string& label, std::string bundle, const std::string& updated_id,
+                 time_point now);
     void clear(int member);
     void notice(const std::string& text);
     /// Shows all that `member` has written, finished or not.
@@ -41,7 +44,8 @@ public:
     const rank_logs& logs() const { return m_logs; }
 
 private:
-    struct stream_state {
+    struct stream_state
+    {
         int member;
         std::size_t stream;
         std::string label;
@@ -74,4 +78,4 @@ private:
     std::map<std::pair<int, std::string>, cell_event> m_late_updates;
     std::size_t m_dropped_displays = 0;
 };
-}
+} // namespace xdist

@@ -8,10 +8,12 @@
 
 #include "platform/descriptor.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// Takes over this process's descriptors 1 and 2, and hands what anyone writes there to a sink in batches
 /// of valid UTF-8. Its thread needs no interpreter lock, so a writer that holds one cannot deadlock.
-class descriptor_capture {
+class descriptor_capture
+{
 public:
     /// Called with `lock` held. `stream` is 0 for stdout and 1 for stderr.
     using sink = std::function<void(std::size_t stream, const std::string& text)>;
@@ -26,7 +28,12 @@ public:
     void drain();
 
 private:
-    struct captured { descriptor original; descriptor pipe; std::string unsent; };
+    struct captured
+    {
+        descriptor original;
+        descriptor pipe;
+        std::string unsent;
+    };
 
     void watch();
 
@@ -37,4 +44,4 @@ private:
     std::atomic<bool> m_stopping = false;
     std::thread m_thread;
 };
-}
+} // namespace xdist

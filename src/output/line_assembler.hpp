@@ -4,10 +4,12 @@
 #include <string>
 #include <string_view>
 
-namespace xdist {
+namespace xdist
+{
 /// Turns one stream's bytes, however they are split, into lines of valid UTF-8.
 /// Text after a carriage return replaces the line, and text after backspaces replaces that many characters.
-class line_assembler {
+class line_assembler
+{
 public:
     using line_sink = std::function<void(std::string_view)>;
 
@@ -35,4 +37,4 @@ private:
 
 /// Drops terminal sequences. Those that move the cursor could overwrite a line's label.
 std::string without_escapes(std::string_view text, bool keep_colours);
-}
+} // namespace xdist

@@ -6,8 +6,10 @@
 #include "output/cell_event.hpp"
 #include "text/strings.hpp"
 
-namespace xdist {
-struct panel_row {
+namespace xdist
+{
+struct panel_row
+{
     int index = 0;
     std::string state;
     std::string device;
@@ -18,7 +20,8 @@ struct panel_row {
     std::string note;
 };
 
-struct panel {
+struct panel
+{
     std::string noun;
     /// Empty while the cell is too young for a panel; live lines show all the same.
     std::vector<panel_row> rows;
@@ -32,4 +35,4 @@ struct panel {
 cell_event render_live(const panel& state);
 /// What is left in the notebook: one line, or for a sweep a table of trials.
 cell_event render_summary(const panel& state, bool with_rows);
-}
+} // namespace xdist

@@ -3,28 +3,51 @@
 #include "errors.hpp"
 #include "text/strings.hpp"
 
-namespace xdist {
-rank_logs::rank_logs(fs::path folder, int ranks, std::uint64_t cap) : m_folder(std::move(folder)), m_cap(cap), m_files(static_cast<std::size_t>(ranks)) {
-    try {
+namespace xdist
+{
+rank_logs::rank_logs(fs::path folder, int ranks, std::uint64_t cap)
+    : m_folder(std::move(folder)), m_cap(cap), m_files(static_cast<std::size_t>(ranks))
+{
+    try
+    {
         fs::create_directories(m_folder);
-        for (int rank = 0; rank < ranks; ++rank) {
+        for (int rank = 0; rank < ranks; ++rank)
+        {
             write_file(path(rank, 0), "");
             write_file(path(rank, 1), "");
         }
-    } catch (const std::system_error& error) { throw usage_error(concat("cannot keep logs in ", m_folder.string(), ": ", error.code().message())); }
+    }
+    catch (const std::system_error& error)
+    {
+        throw usage_error(concat("cannot keep logs in ", m_folder.string(), ": ", error.code().message()));
+    }
 }
 
-std::optional<std::string> rank_logs::append(int rank, std::size_t stream, std::string_view bytes) {
+std::optional<std::string> rank_logs::append(int rank, std::size_t stream, std::string_view bytes)
+{
     auto& file = m_files.at(static_cast<std::size_t>(rank)).at(stream);
-    if (file.stopped) { return std::nullopt; }
+    if (file.stopped)
+    {
+        return std::nullopt;
+    }
     const auto kept = bytes.substr(0, m_cap - file.written);
     auto reason = kept.size() < bytes.size() ? "it has reached " + format_bytes(m_cap) : "";
-    try { append_file(path(rank, stream), kept); }
-    catch (const std::system_error& error) { reason = error.code().message(); }
+    try
+    {
+        append_file(path(rank, stream), kept);
+    }
+    catch (const std::system_error& error)
+    {
+        reason = error.code().message();
+    }
     file.written += kept.size();
     file.stopped = !reason.empty();
-    return file.stopped ? std::optional(concat("the log ", path(rank, stream).string(), " takes no more: ", reason)) : std::nullopt;
+    return file.stopped ? std::optional(concat("the log ", path(rank, stream).string(), " takes no more: ", reason))
+                        : std::nullopt;
 }
 
-fs::path rank_logs::path(int rank, std::size_t stream) const { return m_folder / concat("rank-", rank, '.', stream_names.at(stream)); }
+fs::path rank_logs::path(int rank, std::size_t stream) const
+{
+    return m_folder / concat("rank-", rank, '.', stream_names.at(stream));
 }
+} // namespace xdist

@@ -8,12 +8,14 @@
 #include "limits.hpp"
 #include "platform/files.hpp"
 
-namespace xdist {
+namespace xdist
+{
 inline constexpr std::array stream_names{"stdout", "stderr"};
 
 /// The files `rank-N.stdout` and `rank-N.stderr` of one cell. None stays open: a thousand ranks
 /// would use up the kernel's descriptors.
-class rank_logs {
+class rank_logs
+{
 public:
     /// Creates the folder and empty files. Throws `usage_error` if it cannot.
     rank_logs(fs::path folder, int ranks, std::uint64_t cap = limits::log_file);
@@ -24,10 +26,14 @@ public:
     const fs::path& folder() const { return m_folder; }
 
 private:
-    struct progress { std::uint64_t written = 0; bool stopped = false; };
+    struct progress
+    {
+        std::uint64_t written = 0;
+        bool stopped = false;
+    };
 
     fs::path m_folder;
     std::uint64_t m_cap;
     std::vector<std::array<progress, 2>> m_files;
 };
-}
+} // namespace xdist

@@ -2,13 +2,19 @@
 
 #include "platform/time.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// Allows a burst, and after it a steady rate.
-class token_bucket {
+class token_bucket
+{
 public:
-    token_bucket(double burst, double per_second, time_point now) : m_burst(burst), m_per_second(per_second), m_tokens(burst), m_filled_at(now) {}
+    token_bucket(double burst, double per_second, time_point now)
+        : m_burst(burst), m_per_second(per_second), m_tokens(burst), m_filled_at(now)
+    {
+    }
 
-    void refill(time_point now) {
+    void refill(time_point now)
+    {
         m_tokens = std::min(m_burst, m_tokens + (seconds_between(m_filled_at, now) * m_per_second));
         m_filled_at = now;
     }
@@ -23,4 +29,4 @@ private:
     double m_tokens;
     time_point m_filled_at;
 };
-}
+} // namespace xdist

@@ -4,14 +4,23 @@
 
 #include "errors.hpp"
 
-namespace xdist {
-namespace {
-std::vector<visible_gpu> chosen_gpus(const cell_options& options, const inventory& devices) {
-    if (!options.gpus) { return devices.gpus; }
+namespace xdist
+{
+namespace
+{
+std::vector<visible_gpu> chosen_gpus(const cell_options& options, const inventory& devices)
+{
+    if (!options.gpus)
+    {
+        return devices.gpus;
+    }
     std::vector<visible_gpu> chosen;
-    for (const int index : *options.gpus) {
-        if (std::cmp_greater_equal(index, devices.gpus.size())) {
-            const auto there = devices.gpus.empty() ? concat("no GPU is visible (", devices.problem, ")") : concat("the visible ones are 0 to ", devices.gpus.size() - 1);
+    for (const int index : *options.gpus)
+    {
+        if (std::cmp_greater_equal(index, devices.gpus.size()))
+        {
+            const auto there = devices.gpus.empty() ? concat("no GPU is visible (", devices.problem, ")")
+                                                    : concat("the visible ones are 0 to ", devices.gpus.size() - 1);
             throw usage_error(concat("gpus= names GPU ", index, ", but ", there));
         }
         chosen.push_back(devices.gpus[static_cast<std::size_t>(index)]);
@@ -19,95 +28,168 @@ std::vector<visible_gpu> chosen_gpus(const cell_options& options, const inventor
     return chosen;
 }
 
-void check_gpu_count(const cell_options& options, launch_plan& plan, const std::string& why_none) {
-    if (options.init == "nccl" && plan.gpus.empty()) { throw usage_error(concat("init=nccl needs a GPU, and there is none (", why_none, "); use init=gloo or init=auto")); }
-    if (plan.gpus.empty() || std::cmp_less_equal(plan.slots, plan.gpus.size())) { return; }
+void check_gpu_count(const cell_options& options, launch_plan& plan, const std::string& why_none)
+{
+    if (options.init == "nccl" && plan.gpus.empty())
+    {
+        throw usage_error(
+            concat("init=nccl needs a GPU, and there is none (", why_none, "); use init=gloo or init=auto"));
+    }
+    if (plan.gpus.empty() || std::cmp_less_equal(plan.slots, plan.gpus.size()))
+    {
+        return;
+    }
     const auto shortage = concat("nprocs=", plan.slots, " is more than the ", counted(plan.gpus.size(), "GPU"));
-    if (options.gpus) { throw usage_error(shortage + " in gpus="); }
-    if (options.init == "nccl") { throw usage_error(shortage + " here, and NCCL needs one for each rank"); }
-    plan.notices.push_back(concat(shortage, " here, so ", options.noun(), "s share them", options.init == "auto" && !plan.is_sweep ? " and init=auto uses gloo" : "", "; gpus=none keeps them on the CPU"));
+    if (options.gpus)
+    {
+        throw usage_error(shortage + " in gpus=");
+    }
+    if (options.init == "nccl")
+    {
+        throw usage_error(shortage + " here, and NCCL needs one for each rank");
+    }
+    plan.notices.push_back(concat(shortage, " here, so ", options.noun(), "s share them",
+                                  options.init == "auto" && !plan.is_sweep ? " and init=auto uses gloo" : "",
+                                  "; gpus=none keeps them on the CPU"));
 }
 
-void warn_of_held_memory(launch_plan& plan) {
-    for (int slot = 0; slot < plan.slots && std::cmp_less(slot, plan.gpus.size()); ++slot) {
+void warn_of_held_memory(launch_plan& plan)
+{
+    for (int slot = 0; slot < plan.slots && std::cmp_less(slot, plan.gpus.size()); ++slot)
+    {
         const auto& gpu = *plan.gpu_of(slot);
-        if (gpu.total_memory > 0 && gpu.own_memory >= gpu.total_memory / 4) {
-            plan.notices.push_back(concat("the notebook itself holds ", format_bytes(gpu.own_memory), " of the ", format_bytes(gpu.total_memory), " on ", plan.device_of(slot), "; delete its tensors and call torch.cuda.empty_cache() to free it for the ranks"));
+        if (gpu.total_memory > 0 && gpu.own_memory >= gpu.total_memory / 4)
+        {
+            plan.notices.push_back(
+                concat("the notebook itself holds ", format_bytes(gpu.own_memory), " of the ",
+                       format_bytes(gpu.total_memory), " on ", plan.device_of(slot),
+                       "; delete its tensors and call torch.cuda.empty_cache() to free it for the ranks"));
         }
     }
 }
 
-std::string gpu_mask(const launch_plan& plan, int slot) {
+std::string gpu_mask(const launch_plan& plan, int slot)
+{
     // A process can use only one MIG instance, so each gets its own as device 0.
-    if (const auto* own = plan.gpu_of(slot); own != nullptr && (plan.is_sweep || own->is_mig())) { return own->selector; }
+    if (const auto* own = plan.gpu_of(slot); own != nullptr && (plan.is_sweep || own->is_mig()))
+    {
+        return own->selector;
+    }
     strings selectors;
-    for (const auto& gpu : plan.gpus) { selectors.push_back(gpu.selector); }
+    for (const auto& gpu : plan.gpus)
+    {
+        selectors.push_back(gpu.selector);
+    }
     return join(selectors, ",");
 }
+} // namespace
+
+const visible_gpu* launch_plan::gpu_of(int slot) const
+{
+    return gpus.empty() ? nullptr : &gpus[static_cast<std::size_t>(slot) % gpus.size()];
 }
 
-const visible_gpu* launch_plan::gpu_of(int slot) const { return gpus.empty() ? nullptr : &gpus[static_cast<std::size_t>(slot) % gpus.size()]; }
-
-std::string launch_plan::device_of(int slot) const {
+std::string launch_plan::device_of(int slot) const
+{
     const auto* gpu = gpu_of(slot);
-    if (gpu == nullptr) { return on_tpu ? concat("TPU ", slot) : "CPU"; }
+    if (gpu == nullptr)
+    {
+        return on_tpu ? concat("TPU ", slot) : "CPU";
+    }
     const auto id = concat("GPU ", gpu->selector.substr(0, 12));
     return gpu->name.empty() ? id : concat(id, " (", gpu->name, ")");
 }
 
-launch_plan make_plan(const cell_options& options, const inventory& devices) {
+launch_plan make_plan(const cell_options& options, const inventory& devices)
+{
     launch_plan plan;
     plan.gpus = chosen_gpus(options, devices);
     plan.is_sweep = options.is_sweep();
     plan.is_group = !options.group.empty();
     plan.on_tpu = devices.tpu_chips > 0 && !options.gpus;
-    plan.masks_gpus = options.gpus || (plan.is_sweep && !plan.gpus.empty()) || std::ranges::any_of(plan.gpus, &visible_gpu::is_mig);
+    plan.masks_gpus =
+        options.gpus || (plan.is_sweep && !plan.gpus.empty()) || std::ranges::any_of(plan.gpus, &visible_gpu::is_mig);
     plan.variables = options.env;
     plan.slots = options.nprocs.value_or(plan.on_tpu ? devices.tpu_chips : static_cast<int>(plan.gpus.size()));
     const auto why_none = options.gpus ? "gpus=none" : devices.problem;
-    if (plan.slots == 0) { throw usage_error(concat("nprocs=auto is one rank per GPU or TPU chip, and there is none (", why_none, "); give a number, as in nprocs=2")); }
+    if (plan.slots == 0)
+    {
+        throw usage_error(concat("nprocs=auto is one rank per GPU or TPU chip, and there is none (", why_none,
+                                 "); give a number, as in nprocs=2"));
+    }
     check_gpu_count(options, plan, why_none);
     warn_of_held_memory(plan);
     return plan;
 }
 
-void check_indices(const cell_options& options, int count) {
-    for (const auto& [name, indices] : {std::pair("show", options.show), std::pair("ranks", options.ranks)}) {
-        for (const int index : indices.value_or(std::vector<int>())) {
-            if (index >= count) { throw usage_error(concat(name, "= names ", options.noun(), ' ', index, ", but the last is ", count - 1)); }
+void check_indices(const cell_options& options, int count)
+{
+    for (const auto& [name, indices] : {std::pair("show", options.show), std::pair("ranks", options.ranks)})
+    {
+        for (const int index : indices.value_or(std::vector<int>()))
+        {
+            if (index >= count)
+            {
+                throw usage_error(
+                    concat(name, "= names ", options.noun(), ' ', index, ", but the last is ", count - 1));
+            }
         }
     }
 }
 
-environment rank_variables(const launch_plan& plan, const placement& place, const environment& inherited) {
+environment rank_variables(const launch_plan& plan, const placement& place, const environment& inherited)
+{
     const int local_size = plan.is_sweep ? 1 : plan.slots;
     const int local_rank = plan.is_sweep ? 0 : place.slot;
     const auto rank = std::to_string((place.node * local_size) + local_rank);
     const auto world_size = std::to_string(place.nodes * local_size);
     environment variables{
-        {"RANK", rank}, {"LOCAL_RANK", std::to_string(local_rank)}, {"WORLD_SIZE", world_size}, {"LOCAL_WORLD_SIZE", std::to_string(local_size)},
-        {"GROUP_RANK", std::to_string(place.node)}, {"GROUP_WORLD_SIZE", std::to_string(place.nodes)},
-        {"ROLE_NAME", "default"}, {"ROLE_RANK", rank}, {"ROLE_WORLD_SIZE", world_size},
-        {"MASTER_ADDR", place.master_address}, {"MASTER_PORT", std::to_string(place.master_port)},
-        {"TORCHELASTIC_RUN_ID", place.run_id}, {"TORCHELASTIC_RESTART_COUNT", "0"}, {"TORCHELASTIC_MAX_RESTARTS", "0"},
+        {"RANK", rank},
+        {"LOCAL_RANK", std::to_string(local_rank)},
+        {"WORLD_SIZE", world_size},
+        {"LOCAL_WORLD_SIZE", std::to_string(local_size)},
+        {"GROUP_RANK", std::to_string(place.node)},
+        {"GROUP_WORLD_SIZE", std::to_string(place.nodes)},
+        {"ROLE_NAME", "default"},
+        {"ROLE_RANK", rank},
+        {"ROLE_WORLD_SIZE", world_size},
+        {"MASTER_ADDR", place.master_address},
+        {"MASTER_PORT", std::to_string(place.master_port)},
+        {"TORCHELASTIC_RUN_ID", place.run_id},
+        {"TORCHELASTIC_RESTART_COUNT", "0"},
+        {"TORCHELASTIC_MAX_RESTARTS", "0"},
         // True would make every rank wait for a store that only torchrun hosts.
         {"TORCHELASTIC_USE_AGENT_STORE", "False"},
         {"XEUS_DISTRIBUTED_SECOND_PORT", std::to_string(place.second_port)},
         {"XEUS_DISTRIBUTED_GPUS", std::to_string(plan.gpus.size())},
     };
-    const auto set_default = [&](const char* name, const char* value) {
-        if (!inherited.contains(name)) { variables[name] = value; }
+    const auto set_default = [&](const char* name, const char* value)
+    {
+        if (!inherited.contains(name))
+        {
+            variables[name] = value;
+        }
     };
     // NCCL's watchdog ends the process on an error, which would cost a group its variables.
     set_default("TORCH_NCCL_ASYNC_ERROR_HANDLING", plan.is_group ? "0" : "1");
-    if (plan.slots > 1) { set_default("OMP_NUM_THREADS", "1"); }
-    if (place.nodes == 1) {
+    if (plan.slots > 1)
+    {
+        set_default("OMP_NUM_THREADS", "1");
+    }
+    if (place.nodes == 1)
+    {
         // One node needs no port that other machines can reach.
         set_default("GLOO_SOCKET_IFNAME", "lo");
         set_default("NCCL_SOCKET_IFNAME", "lo");
     }
-    for (const auto& [name, value] : plan.variables) { variables[name] = value; }
-    if (plan.masks_gpus) { variables["CUDA_VISIBLE_DEVICES"] = gpu_mask(plan, place.slot); }
+    for (const auto& [name, value] : plan.variables)
+    {
+        variables[name] = value;
+    }
+    if (plan.masks_gpus)
+    {
+        variables["CUDA_VISIBLE_DEVICES"] = gpu_mask(plan, place.slot);
+    }
     return variables;
 }
-}
+} // namespace xdist

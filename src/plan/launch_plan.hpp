@@ -3,9 +3,11 @@
 #include "devices/inventory.hpp"
 #include "options/cell_options.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// How many processes run at once on a node, and on what. A slot is a local rank, or a sweep's lane.
-struct launch_plan {
+struct launch_plan
+{
     int slots = 0;
     std::vector<visible_gpu> gpus;
     bool is_sweep = false;
@@ -27,7 +29,8 @@ launch_plan make_plan(const cell_options& options, const inventory& devices);
 /// Throws `usage_error` if `show=` or `ranks=` names a member past `count`.
 void check_indices(const cell_options& options, int count);
 
-struct placement {
+struct placement
+{
     int node = 0;
     int nodes = 1;
     int slot = 0;
@@ -40,4 +43,4 @@ struct placement {
 
 /// What a process gets on top of `inherited`: torchrun's variables, its GPUs and the user's `env=`.
 environment rank_variables(const launch_plan& plan, const placement& place, const environment& inherited);
-}
+} // namespace xdist

@@ -6,17 +6,23 @@
 
 #include "platform/time.hpp"
 
-namespace xdist {
+namespace xdist
+{
 [[noreturn]] void throw_errno(const std::string& action);
 
 /// Owns one file descriptor. Every descriptor that this library opens is close-on-exec.
-class descriptor {
+class descriptor
+{
 public:
     descriptor() = default;
     /// Takes the result of a system call, and throws with `action` if that failed.
     descriptor(int fd, const std::string& action);
     descriptor(descriptor&& other) noexcept : m_fd(std::exchange(other.m_fd, -1)) {}
-    descriptor& operator=(descriptor&& other) noexcept { std::swap(m_fd, other.m_fd); return *this; }
+    descriptor& operator=(descriptor&& other) noexcept
+    {
+        std::swap(m_fd, other.m_fd);
+        return *this;
+    }
     descriptor(const descriptor&) = delete;
     descriptor& operator=(const descriptor&) = delete;
     ~descriptor() { close(); }
@@ -30,7 +36,11 @@ private:
 };
 
 /// `ours` never blocks. `theirs` does, as a child expects.
-struct channel { descriptor ours; descriptor theirs; };
+struct channel
+{
+    descriptor ours;
+    descriptor theirs;
+};
 channel make_output_pipe();
 channel make_socket_pair();
 
@@ -45,7 +55,8 @@ void close_inherited_descriptors();
 void raise_descriptor_limit();
 
 /// Lets one thread end another's poll.
-class wakeup {
+class wakeup
+{
 public:
     wakeup();
     int get() const { return m_event.get(); }
@@ -55,4 +66,4 @@ public:
 private:
     descriptor m_event;
 };
-}
+} // namespace xdist

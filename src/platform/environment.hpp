@@ -4,11 +4,12 @@
 #include <optional>
 #include <string>
 
-namespace xdist {
+namespace xdist
+{
 using environment = std::map<std::string, std::string>;
 
 environment own_environment();
 std::optional<std::string> lookup(const environment& variables, const std::string& name);
 /// TMPDIR, or /tmp.
 std::string temp_folder(const environment& variables);
-}
+} // namespace xdist

@@ -8,35 +8,61 @@
 
 #include "platform/descriptor.hpp"
 
-namespace xdist {
-namespace {
-void store(const fs::path& path, std::string_view bytes, int mode) {
+namespace xdist
+{
+namespace
+{
+void store(const fs::path& path, std::string_view bytes, int mode)
+{
     const auto action = "cannot write " + path.string();
     const descriptor file(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK | mode, 0600), action);
     write_all(file.get(), bytes, action);
 }
-}
+} // namespace
 
-std::string read_file(const fs::path& path) {
+std::string read_file(const fs::path& path)
+{
     std::ostringstream text;
     text << std::ifstream(path, std::ios::binary).rdbuf();
     return text.str();
 }
 
-void write_file(const fs::path& path, std::string_view bytes) { store(path, bytes, O_TRUNC); }
+void write_file(const fs::path& path, std::string_view bytes)
+{
+    store(path, bytes, O_TRUNC);
+}
 
-void append_file(const fs::path& path, std::string_view bytes) { store(path, bytes, O_APPEND); }
+void append_file(const fs::path& path, std::string_view bytes)
+{
+    store(path, bytes, O_APPEND);
+}
 
-fs::path make_private_folder(const fs::path& parent) {
+fs::path make_private_folder(const fs::path& parent)
+{
     auto name = (fs::absolute(parent) / "xdist-XXXXXX").string();
-    if (::mkdtemp(name.data()) == nullptr) { throw_errno("cannot write to the temp folder " + parent.string() + " (set TMPDIR to another)"); }
+    if (::mkdtemp(name.data()) == nullptr)
+    {
+        throw_errno("cannot write to the temp folder " + parent.string() + " (set TMPDIR to another)");
+    }
     return name;
 }
 
-void remove_folder(const fs::path& folder) noexcept {
-    std::error_code ignored;
-    fs::remove_all(folder, ignored);
+void remove_folder(const fs::path& folder) noexcept
+{
+    // When the kernel dies, a job's guard and the whole folder's both remove files, and each can trip the other.
+    for (int attempt = 0; attempt < 10; ++attempt)
+    {
+        std::error_code error;
+        fs::remove_all(folder, error);
+        if (!error && !fs::exists(folder, error))
+        {
+            return;
+        }
+    }
 }
 
-fs::path own_executable() { return fs::read_symlink("/proc/self/exe"); }
+fs::path own_executable()
+{
+    return fs::read_symlink("/proc/self/exe");
 }
+} // namespace xdist

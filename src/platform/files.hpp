@@ -4,7 +4,8 @@
 #include <string>
 #include <string_view>
 
-namespace xdist {
+namespace xdist
+{
 namespace fs = std::filesystem;
 
 /// Empty if the file cannot be read.
@@ -16,4 +17,4 @@ void append_file(const fs::path& path, std::string_view bytes);
 fs::path make_private_folder(const fs::path& parent);
 void remove_folder(const fs::path& folder) noexcept;
 fs::path own_executable();
-}
+} // namespace xdist

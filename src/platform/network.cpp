@@ -6,23 +6,30 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-namespace xdist {
-std::string host_name() {
+namespace xdist
+{
+std::string host_name()
+{
     std::array<char, 256> name{};
     ::gethostname(name.data(), name.size() - 1);
     return name.data();
 }
 
-port_reservation::port_reservation(bool loopback_only) : m_socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "cannot open a socket") {
+port_reservation::port_reservation(bool loopback_only)
+    : m_socket(::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), "cannot open a socket")
+{
     sockaddr_in address{};
     address.sin_family = AF_INET;
     address.sin_addr.s_addr = htonl(loopback_only ? INADDR_LOOPBACK : INADDR_ANY);
     socklen_t size = sizeof address;
     auto* generic = reinterpret_cast<sockaddr*>(&address);
-    if (::bind(m_socket.get(), generic, size) != 0 || ::getsockname(m_socket.get(), generic, &size) != 0) { throw_errno("cannot find a free port"); }
+    if (::bind(m_socket.get(), generic, size) != 0 || ::getsockname(m_socket.get(), generic, &size) != 0)
+    {
+        throw_errno("cannot find a free port");
+    }
     // Set after binding: before it, Linux may pick a port that another reservation holds.
     const int on = 1;
     ::setsockopt(m_socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
     m_number = ntohs(address.sin_port);
 }
-}
+} // namespace xdist

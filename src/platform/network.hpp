@@ -4,12 +4,14 @@
 
 #include "platform/descriptor.hpp"
 
-namespace xdist {
+namespace xdist
+{
 std::string host_name();
 
 /// Keeps a free TCP port from being handed to anyone else. It is bound but never listened on,
 /// so a server that sets SO_REUSEADDR, as torch's and JAX's do, can still take it.
-class port_reservation {
+class port_reservation
+{
 public:
     explicit port_reservation(bool loopback_only);
     int number() const { return m_number; }
@@ -18,4 +20,4 @@ private:
     descriptor m_socket;
     int m_number = 0;
 };
-}
+} // namespace xdist

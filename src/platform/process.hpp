@@ -10,9 +10,15 @@
 #include "platform/time.hpp"
 #include "text/strings.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// How a process ended: by `signal` if that is not 0, else with `code`.
-struct exit_status { pid_t pid = 0; int code = 0; int signal = 0; };
+struct exit_status
+{
+    pid_t pid = 0;
+    int code = 0;
+    int signal = 0;
+};
 
 /// Starts `command` in a process group of its own, with default signals. `descriptors[n]` becomes its
 /// descriptor n, and -1 means /dev/null. Throws if the program cannot be run.
@@ -28,4 +34,4 @@ void kill_descendants();
 std::optional<std::string> find_program(const std::string& name, const environment& variables);
 /// What a short command prints. It is killed at the deadline.
 std::string output_of(const strings& command, const environment& variables, time_point deadline);
-}
+} // namespace xdist

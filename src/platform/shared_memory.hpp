@@ -7,9 +7,11 @@
 
 #include "platform/descriptor.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// An anonymous file in memory. It has no name to clean up and does not count against /dev/shm.
-class memory_file {
+class memory_file
+{
 public:
     memory_file();
     void append(std::string_view bytes);
@@ -25,7 +27,8 @@ private:
 };
 
 /// A copy-on-write view of a whole file. It holds no descriptor and outlives the file's owner.
-class mapping {
+class mapping
+{
 public:
     explicit mapping(const std::string& path);
     mapping(const mapping&) = delete;
@@ -42,4 +45,4 @@ private:
 
 /// Throws if copying `bytes` would leave so little memory that Linux might kill a process.
 void require_memory(std::uint64_t bytes);
-}
+} // namespace xdist

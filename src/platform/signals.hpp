@@ -9,7 +9,8 @@
 
 #include "platform/descriptor.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// Makes a rank write its Python stack. A real-time signal, because frameworks use SIGUSR1 and SIGUSR2.
 inline constexpr int stack_signal = 57;
 /// Sent by Linux when a thread of the parent ends; see `parent_watch`.
@@ -20,7 +21,8 @@ void signal_main_thread(pid_t process, int number);
 void signal_when_parent_ends(int number);
 
 /// Blocks every signal in this thread, and so in the threads that it starts, while it lives.
-class signals_blocked {
+class signals_blocked
+{
 public:
     signals_blocked();
     signals_blocked(const signals_blocked&) = delete;
@@ -32,7 +34,8 @@ private:
 };
 
 /// Turns signals into a descriptor to poll. Make it before any thread.
-class signal_queue {
+class signal_queue
+{
 public:
     signal_queue(std::initializer_list<int> numbers);
     int get() const { return m_source.get(); }
@@ -44,7 +47,8 @@ private:
 
 /// Notices the parent's death, even by SIGKILL. A pipe would not: the parent's forks hold it open.
 /// `parent_signal` also comes when only one of its threads ends, so ask `lost` after each.
-class parent_watch {
+class parent_watch
+{
 public:
     explicit parent_watch(pid_t parent);
     bool lost() const;
@@ -52,4 +56,4 @@ public:
 private:
     pid_t m_parent;
 };
-}
+} // namespace xdist

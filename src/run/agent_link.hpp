@@ -10,13 +10,16 @@
 #include "wire/curve.hpp"
 #include "wire/message.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// Starts a job's agents, here or through srun, and carries messages to and from them.
 /// `send`, `wake` and `end_launcher` are for any thread that holds the job's lock; the rest is for the job's own.
-class agent_link {
+class agent_link
+{
 public:
     /// Takes over `folder`. Throws if the agents cannot be started, and then leaves nothing behind.
-    agent_link(const std::string& agent_program, const fs::path& folder, const cell_options& options, const environment& variables);
+    agent_link(const std::string& agent_program, const fs::path& folder, const cell_options& options,
+               const environment& variables);
     agent_link(const agent_link&) = delete;
     agent_link& operator=(const agent_link&) = delete;
     ~agent_link();
@@ -36,7 +39,8 @@ public:
 
 private:
     strings listen_locally(const std::string& agent_program);
-    strings listen_for_nodes(const std::string& agent_program, const cell_options& options, const environment& variables);
+    strings listen_for_nodes(const std::string& agent_program, const cell_options& options,
+                             const environment& variables);
 
     fs::path m_folder;
     zmq::context_t m_context;
@@ -48,4 +52,4 @@ private:
     descriptor m_launcher_pipe;
     std::string m_launcher_output;
 };
-}
+} // namespace xdist

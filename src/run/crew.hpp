@@ -2,9 +2,11 @@
 
 #include "run/request.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// What a running cell may do to processes. Every call returns at once; answers come as calls on `run`.
-class crew {
+class crew
+{
 public:
     crew() = default;
     crew(const crew&) = delete;
@@ -23,4 +25,4 @@ public:
     /// Ends every process and the agents, then calls `run::on_disbanded`.
     virtual void disband() = 0;
 };
-}
+} // namespace xdist

@@ -8,12 +8,15 @@
 #include "run/run.hpp"
 #include "wire/blob.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// A job's nodes and processes as the core knows them. It turns a run's wishes into messages for the agents,
 /// and their messages into calls on the run. What comes while no cell runs is held for the next one.
-class fleet : public crew {
+class fleet : public crew
+{
 public:
-    struct node {
+    struct node
+    {
         bool present = false;
         std::string name;
         std::string address;
@@ -21,7 +24,8 @@ public:
         time_point heard_at;
     };
 
-    struct process {
+    struct process
+    {
         int node = 0;
         int slot = 0;
         pid_t pid = 0;
@@ -100,4 +104,4 @@ private:
     bool m_payload_sent = false;
     bool m_disbanding = false;
 };
-}
+} // namespace xdist

@@ -5,12 +5,15 @@
 
 #include "run/fleet.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// One set of agents and ranks, and the thread that serves them: a fresh cell's, a group's, a sweep's,
 /// or standby ranks. The thread runs between cells too, so output never backs up and deaths are seen.
-class job {
+class job
+{
 public:
-    struct settings {
+    struct settings
+    {
         std::string agent_program;
         fs::path folder;
         cell_options options;
@@ -38,7 +41,9 @@ public:
     /// Why the job ended between cells, or nothing while it lives.
     std::optional<failure_report> obituary() const;
 
-    template <class Reader> auto inspect(const Reader& read) const {
+    template <class Reader>
+    auto inspect(const Reader& read) const
+    {
         const std::scoped_lock held(m_lock);
         return read(m_fleet);
     }
@@ -73,4 +78,4 @@ private:
     bool m_ended = false;
     std::thread m_thread;
 };
-}
+} // namespace xdist

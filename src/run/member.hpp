@@ -7,10 +7,20 @@
 #include "platform/shared_memory.hpp"
 #include "platform/time.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// One rank's or one trial's part in a cell.
-struct member {
-    enum class phase : std::uint8_t { waiting, starting, running, done, failed, stopped };
+struct member
+{
+    enum class phase : std::uint8_t
+    {
+        waiting,
+        starting,
+        running,
+        done,
+        failed,
+        stopped
+    };
 
     int index = 0;
     int slot = 0;
@@ -50,4 +60,4 @@ struct member {
     rank_outcome outcome() const;
     panel_row row(time_point now) const;
 };
-}
+} // namespace xdist

@@ -7,9 +7,11 @@
 #include "platform/shared_memory.hpp"
 #include "wire/message.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// How to start a rank. The core does not know what language it speaks.
-struct launch_context {
+struct launch_context
+{
     strings command;
     environment variables;
     /// All else that a started rank depends on. Standby ranks are only taken while it is unchanged.
@@ -18,7 +20,8 @@ struct launch_context {
     strings imports;
 };
 
-struct cell_request {
+struct cell_request
+{
     cell_options options;
     launch_context launch;
     /// The name and text of the file that the agent writes for the ranks. No name: they are plain programs.
@@ -31,4 +34,4 @@ struct cell_request {
     /// For a sweep: a few words on each item.
     strings items;
 };
-}
+} // namespace xdist

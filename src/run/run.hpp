@@ -7,10 +7,12 @@
 #include "run/stall_watch.hpp"
 #include "run/verdict.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// One cell from launch to verdict. It does no I/O but its logs and reads no clock: the job feeds it
 /// what the agents say and the time, and the kernel takes its events.
-class run {
+class run
+{
 public:
     run(cell_request request, crew& processes, fs::path log_folder, time_point now);
 
@@ -100,4 +102,4 @@ private:
     time_point m_positions_at;
     time_point m_batch_at;
 };
-}
+} // namespace xdist

@@ -2,33 +2,59 @@
 #include "run/run.hpp"
 #include "text/utf8.hpp"
 
-namespace xdist {
-namespace {
+namespace xdist
+{
+namespace
+{
 constexpr auto batch_interval = 20ms;
 constexpr auto panel_interval = 200ms;
 constexpr auto panel_delay = 2s;
-}
+} // namespace
 
-void run::notice(const std::string& text) {
+void run::notice(const std::string& text)
+{
     // Every rank tends to say the same thing.
-    if (is_launched() && m_notices.insert(text).second) { output().notice(text); }
+    if (is_launched() && m_notices.insert(text).second)
+    {
+        output().notice(text);
+    }
 }
 
-panel run::panel_state(time_point now) const {
-    panel state{.noun = m_request.options.noun(), .rows = {}, .seconds = seconds_between(m_started_at, now), .waiting = m_waiting, .live_lines = m_console ? m_console->live_lines() : strings()};
-    if (now - m_started_at < panel_delay && !m_request.options.is_sweep()) { return state; }
-    for (const auto& one : m_members) {
+panel run::panel_state(time_point now) const
+{
+    panel state{.noun = m_request.options.noun(),
+                .rows = {},
+                .seconds = seconds_between(m_started_at, now),
+                .waiting = m_waiting,
+                .live_lines = m_console ? m_console->live_lines() : strings()};
+    if (now - m_started_at < panel_delay && !m_request.options.is_sweep())
+    {
+        return state;
+    }
+    for (const auto& one : m_members)
+    {
         auto& row = state.rows.emplace_back(one.row(now));
-        if (m_request.options.is_sweep()) { row.note = m_request.items.at(static_cast<std::size_t>(one.index)); }
-        if (m_request.options.is_sweep() && one.state == member::phase::failed) { row.note += " →" + shorten(split(describe_failure("", one.fault), '\n').front(), 120); }
+        if (m_request.options.is_sweep())
+        {
+            row.note = m_request.items.at(static_cast<std::size_t>(one.index));
+        }
+        if (m_request.options.is_sweep() && one.state == member::phase::failed)
+        {
+            row.note += " →" + shorten(split(describe_failure("", one.fault), '\n').front(), 120);
+        }
     }
     return state;
 }
 
-void run::refresh_panel(time_point now) {
-    if (now < m_panel_at || is_finished()) { return; }
+void run::refresh_panel(time_point now)
+{
+    if (now < m_panel_at || is_finished())
+    {
+        return;
+    }
     m_panel_at = now + panel_interval;
-    if (now >= m_sample_at && is_launched()) {
+    if (now >= m_sample_at && is_launched())
+    {
         m_sample_at = now + 1s;
         m_crew.sample();
     }
@@ -37,30 +63,50 @@ void run::refresh_panel(time_point now) {
     m_panel = std::move(fresh);
 }
 
-void run::show_values(time_point now) {
+void run::show_values(time_point now)
+{
     std::map<std::string_view, std::vector<int>> ranks_by_value;
-    for (const auto& one : m_members) {
-        if (!one.value.empty() && output().shows(one.index)) { ranks_by_value[one.value].push_back(one.index); }
+    for (const auto& one : m_members)
+    {
+        if (!one.value.empty() && output().shows(one.index))
+        {
+            ranks_by_value[one.value].push_back(one.index);
+        }
         output().flush(one.index);
     }
-    for (const auto& one : m_members) {
-        if (const auto found = ranks_by_value.find(one.value); found != ranks_by_value.end() && found->second.front() == one.index) {
-            output().display(one.index, concat('[', name_ranks(m_request.options.noun(), found->second), "] "), one.value, "", now);
+    for (const auto& one : m_members)
+    {
+        if (const auto found = ranks_by_value.find(one.value);
+            found != ranks_by_value.end() && found->second.front() == one.index)
+        {
+            output().display(one.index, concat('[', name_ranks(m_request.options.noun(), found->second), "] "),
+                             one.value, "", now);
         }
     }
 }
 
-bool run::has_events(time_point now) const {
+bool run::has_events(time_point now) const
+{
     const bool has_output = m_panel_changed || !m_prompts.empty() || (m_console && m_console->has_events());
     return is_finished() || is_backed_up() || (has_output && now >= m_batch_at);
 }
 
-std::vector<cell_event> run::take_events(time_point now) {
-    if (!has_events(now)) { return {}; }
+std::vector<cell_event> run::take_events(time_point now)
+{
+    if (!has_events(now))
+    {
+        return {};
+    }
     m_batch_at = now + batch_interval;
     auto events = m_console ? m_console->take_events() : std::vector<cell_event>();
-    if (std::exchange(m_panel_changed, false)) { events.push_back(m_panel); }
-    if (auto prompt = m_prompts.take(now)) { events.push_back(std::move(*prompt)); }
+    if (std::exchange(m_panel_changed, false))
+    {
+        events.push_back(m_panel);
+    }
+    if (auto prompt = m_prompts.take(now))
+    {
+        events.push_back(std::move(*prompt));
+    }
     return events;
 }
-}
+} // namespace xdist

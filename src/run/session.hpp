@@ -4,11 +4,16 @@
 #include "run/job.hpp"
 #include "run/temp_space.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// A group ended between cells. It is thrown once, at the group's next cell.
-class group_lost : public std::runtime_error {
+class group_lost : public std::runtime_error
+{
 public:
-    explicit group_lost(const failure_report& obituary) : std::runtime_error(obituary.headline), m_report(std::make_shared<failure_report>(obituary)) {}
+    explicit group_lost(const failure_report& obituary)
+        : std::runtime_error(obituary.headline), m_report(std::make_shared<failure_report>(obituary))
+    {
+    }
     const failure_report& report() const { return *m_report; }
 
 private:
@@ -16,7 +21,8 @@ private:
 };
 
 /// All that one kernel keeps between cells: defaults, groups and standby ranks. It is for one thread.
-class session {
+class session
+{
 public:
     explicit session(std::string agent_program, clock::duration standby_life = 10min);
 
@@ -52,4 +58,4 @@ private:
     std::map<std::string, std::shared_ptr<job>> m_groups;
     std::shared_ptr<job> m_standby;
 };
-}
+} // namespace xdist

@@ -1,34 +1,63 @@
 #include "run/stall_watch.hpp"
 
-namespace xdist {
-void stall_watch::record(int rank, const json& report, time_point now) {
+namespace xdist
+{
+void stall_watch::record(int rank, const json& report, time_point now)
+{
     auto& known = m_positions[rank];
     const auto collective = report.at("collective").get<std::string>();
-    if (collective != known.collective) { known = {.frames = {}, .collective = collective, .since = now}; }
+    if (collective != known.collective)
+    {
+        known = {.frames = {}, .collective = collective, .since = now};
+    }
     known.frames = parse_stack(report.at("stack").get<std::string>());
 }
 
-std::optional<std::string> stall_watch::check(const std::vector<member>& members, const cell_sources& sources, time_point now) {
-    const auto is_stalled = [&](const member& one) {
+std::optional<std::string> stall_watch::check(const std::vector<member>& members, const cell_sources& sources,
+                                              time_point now)
+{
+    const auto is_stalled = [&](const member& one)
+    {
         const auto& known = m_positions[one.index];
         return one.is_active() && !known.collective.empty() && !known.announced && now - known.since >= patience;
     };
-    if (std::ranges::none_of(members, is_stalled)) { return std::nullopt; }
+    if (std::ranges::none_of(members, is_stalled))
+    {
+        return std::nullopt;
+    }
 
     std::map<std::string, std::vector<int>> by_place;
     std::vector<int> waiting;
-    for (const auto& one : members) {
+    for (const auto& one : members)
+    {
         const auto& known = m_positions[one.index];
         std::string place = one.selected ? "finished" : "not running this cell";
-        if (one.is_active()) { place = known.frames.empty() ? "busy in native code" : describe_place(known.frames, sources); }
-        if (one.is_active() && !known.collective.empty()) { waiting.push_back(one.index); }
+        if (one.is_active())
+        {
+            place = known.frames.empty() ? "busy in native code" : describe_place(known.frames, sources);
+        }
+        if (one.is_active() && !known.collective.empty())
+        {
+            waiting.push_back(one.index);
+        }
         by_place[place].push_back(one.index);
     }
-    if (by_place.size() == 1) { return std::nullopt; }
+    if (by_place.size() == 1)
+    {
+        return std::nullopt;
+    }
 
-    auto text = concat(name_ranks("rank", waiting), waiting.size() == 1 ? " has" : " have", " waited in a collective for ", patience / 1s, " s. Nothing is being stopped; interrupt if this is a hang.");
-    for (const auto& [place, ranks] : by_place) { text += concat("\n  ", name_ranks("rank", ranks), ": ", place); }
-    for (const int rank : waiting) { m_positions[rank].announced = true; }
+    auto text =
+        concat(name_ranks("rank", waiting), waiting.size() == 1 ? " has" : " have", " waited in a collective for ",
+               patience / 1s, " s. Nothing is being stopped; interrupt if this is a hang.");
+    for (const auto& [place, ranks] : by_place)
+    {
+        text += concat("\n  ", name_ranks("rank", ranks), ": ", place);
+    }
+    for (const int rank : waiting)
+    {
+        m_positions[rank].announced = true;
+    }
     return text;
 }
-}
+} // namespace xdist

@@ -7,9 +7,11 @@
 #include "run/member.hpp"
 #include "wire/message.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// Notices ranks that wait long in one collective while others have finished or are elsewhere.
-class stall_watch {
+class stall_watch
+{
 public:
     static constexpr auto ask_every = 2s;
     static constexpr auto patience = 30s;
@@ -20,8 +22,14 @@ public:
     std::optional<std::string> check(const std::vector<member>& members, const cell_sources& sources, time_point now);
 
 private:
-    struct position { stack frames; std::string collective; time_point since; bool announced = false; };
+    struct position
+    {
+        stack frames;
+        std::string collective;
+        time_point since;
+        bool announced = false;
+    };
 
     std::map<int, position> m_positions;
 };
-}
+} // namespace xdist

@@ -2,31 +2,50 @@
 
 #include "platform/memory.hpp"
 
-namespace xdist {
-std::string describe_fleet(const std::string& title, const fleet& processes) {
+namespace xdist
+{
+std::string describe_fleet(const std::string& title, const fleet& processes)
+{
     const auto& plan = processes.plan();
     const bool remote = processes.options().on_slurm();
-    auto text = concat(title, ": ", counted(static_cast<std::size_t>(plan.slots) * processes.nodes().size(), "rank"), '\n');
-    for (const auto& [id, one] : processes.processes()) {
+    auto text =
+        concat(title, ": ", counted(static_cast<std::size_t>(plan.slots) * processes.nodes().size(), "rank"), '\n');
+    for (const auto& [id, one] : processes.processes())
+    {
         const auto memory = remote ? one.memory : resident_memory(one.pid);
         const auto host = remote ? " on " + processes.nodes().at(static_cast<std::size_t>(one.node)).name : "";
-        text += concat("  rank ", (one.node * plan.slots) + one.slot, "  pid ", one.pid, host, "  ", plan.device_of(one.slot));
+        text += concat("  rank ", (one.node * plan.slots) + one.slot, "  pid ", one.pid, host, "  ",
+                       plan.device_of(one.slot));
         text += memory > 0 ? "  " + format_bytes(memory) : "";
-        if (processes.options().group.empty()) { text += one.imported ? "  ready" : "  importing"; }
+        if (processes.options().group.empty())
+        {
+            text += one.imported ? "  ready" : "  importing";
+        }
         text += '\n';
     }
     return text;
 }
 
-std::string describe_gpus(const inventory& devices) {
-    if (devices.tpu_chips > 0) { return counted(static_cast<std::uint64_t>(devices.tpu_chips), "TPU chip") + '\n'; }
-    if (devices.gpus.empty()) { return concat("No GPU: ", devices.problem, '\n'); }
+std::string describe_gpus(const inventory& devices)
+{
+    if (devices.tpu_chips > 0)
+    {
+        return counted(static_cast<std::uint64_t>(devices.tpu_chips), "TPU chip") + '\n';
+    }
+    if (devices.gpus.empty())
+    {
+        return concat("No GPU: ", devices.problem, '\n');
+    }
     std::string text;
-    for (std::size_t index = 0; index < devices.gpus.size(); ++index) {
+    for (std::size_t index = 0; index < devices.gpus.size(); ++index)
+    {
         const auto& gpu = devices.gpus[index];
-        text += concat("GPU ", index, ": ", gpu.uuid.empty() ? "set CUDA_DEVICE_ORDER=PCI_BUS_ID to see which, as the models differ" : concat(gpu.name, ", ", format_bytes(gpu.used_memory), " of ", format_bytes(gpu.total_memory), " in use"));
+        text += concat("GPU ", index, ": ",
+                       gpu.uuid.empty() ? "set CUDA_DEVICE_ORDER=PCI_BUS_ID to see which, as the models differ"
+                                        : concat(gpu.name, ", ", format_bytes(gpu.used_memory), " of ",
+                                                 format_bytes(gpu.total_memory), " in use"));
         text += gpu.own_memory > 0 ? concat(", ", format_bytes(gpu.own_memory), " of it by the notebook\n") : "\n";
     }
     return text;
 }
-}
+} // namespace xdist

@@ -6,10 +6,18 @@
 
 #include "platform/time.hpp"
 
-namespace xdist {
-enum class stop_reason : std::uint8_t { failure, lost_peer, interrupt, timeout };
+namespace xdist
+{
+enum class stop_reason : std::uint8_t
+{
+    failure,
+    lost_peer,
+    interrupt,
+    timeout
+};
 
-enum class stop_action : std::uint8_t {
+enum class stop_action : std::uint8_t
+{
     interrupt, ///< Record each stack, then raise one KeyboardInterrupt.
     sever,     ///< Break the process group, which frees ranks that wait in a collective.
     terminate,
@@ -18,7 +26,8 @@ enum class stop_action : std::uint8_t {
 };
 
 /// The steps that stop a cell, each some time after the one before.
-class stop_plan {
+class stop_plan
+{
 public:
     /// `keep_ranks` is for a group, whose processes should survive.
     stop_plan(stop_reason reason, bool keep_ranks, time_point now);
@@ -30,11 +39,15 @@ public:
     time_point next_due() const { return m_steps.empty() ? never : m_last + m_steps.front().wait; }
 
 private:
-    struct step { clock::duration wait; stop_action action; };
+    struct step
+    {
+        clock::duration wait;
+        stop_action action;
+    };
 
     stop_reason m_reason;
     bool m_keep_ranks;
     time_point m_last;
     std::deque<step> m_steps;
 };
-}
+} // namespace xdist

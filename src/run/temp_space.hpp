@@ -5,9 +5,11 @@
 #include "platform/environment.hpp"
 #include "platform/files.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// The kernel's private temp folders. Each has a guard process that removes it when the kernel ends, however it ends.
-class temp_space {
+class temp_space
+{
 public:
     explicit temp_space(std::string agent_program) : m_agent_program(std::move(agent_program)) {}
     temp_space(const temp_space&) = delete;
@@ -19,7 +21,11 @@ public:
     fs::path new_path(const std::string& prefix, const environment& variables);
 
 private:
-    struct guarded_folder { fs::path path; pid_t guard = 0; };
+    struct guarded_folder
+    {
+        fs::path path;
+        pid_t guard = 0;
+    };
 
     static void discard(const guarded_folder& folder);
 
@@ -27,4 +33,4 @@ private:
     std::map<std::string, guarded_folder> m_by_parent;
     int m_names = 0;
 };
-}
+} // namespace xdist

@@ -2,7 +2,8 @@
 
 #include "options/cell_options.hpp"
 
-namespace xdist {
+namespace xdist
+{
 /// srun with our flags and the user's, ready for the program to be appended: one task on each node.
 /// Throws `usage_error` if there is no srun, or a flag would break that shape.
 strings srun_command(const cell_options& options, const environment& variables);
@@ -12,4 +13,4 @@ std::string queued_job(std::string_view srun_output);
 std::string why_srun_ended(std::string_view srun_output);
 /// squeue's word for why a job waits. Takes at most a second.
 std::string queue_reason(const std::string& job, const environment& variables);
-}
+} // namespace xdist

@@ -5,16 +5,23 @@
 #include <charconv>
 #include <iomanip>
 
-namespace xdist {
-std::string join(const strings& parts, std::string_view separator) {
+namespace xdist
+{
+std::string join(const strings& parts, std::string_view separator)
+{
     std::string text;
-    for (std::size_t i = 0; i < parts.size(); ++i) { text.append(i == 0 ? "" : separator).append(parts[i]); }
+    for (std::size_t i = 0; i < parts.size(); ++i)
+    {
+        text.append(i == 0 ? "" : separator).append(parts[i]);
+    }
     return text;
 }
 
-strings split(std::string_view text, char separator) {
+strings split(std::string_view text, char separator)
+{
     strings parts;
-    for (auto end = text.find(separator); end != std::string_view::npos; end = text.find(separator)) {
+    for (auto end = text.find(separator); end != std::string_view::npos; end = text.find(separator))
+    {
         parts.emplace_back(text.substr(0, end));
         text.remove_prefix(end + 1);
     }
@@ -22,53 +29,81 @@ strings split(std::string_view text, char separator) {
     return parts;
 }
 
-std::string_view trim(std::string_view text) {
+std::string_view trim(std::string_view text)
+{
     constexpr std::string_view blanks = " \t\r\n";
     const auto first = text.find_first_not_of(blanks);
     return first == std::string_view::npos ? "" : text.substr(first, text.find_last_not_of(blanks) - first + 1);
 }
 
-bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
+bool contains(std::string_view text, std::string_view part)
+{
+    return text.find(part) != std::string_view::npos;
+}
 
-std::optional<std::int64_t> to_integer(std::string_view text) {
+std::optional<std::int64_t> to_integer(std::string_view text)
+{
     std::int64_t value = 0;
     const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-    if (error != std::errc() || end != text.data() + text.size()) { return std::nullopt; }
+    if (error != std::errc() || end != text.data() + text.size())
+    {
+        return std::nullopt;
+    }
     return value;
 }
 
-std::string name_ranks(std::string_view noun, std::vector<int> ranks) {
+std::string name_ranks(std::string_view noun, std::vector<int> ranks)
+{
     std::ranges::sort(ranks);
     strings spans;
-    for (std::size_t first = 0; first < ranks.size();) {
+    for (std::size_t first = 0; first < ranks.size();)
+    {
         auto last = first;
-        while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) { ++last; }
+        while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1)
+        {
+            ++last;
+        }
         spans.push_back(last == first ? concat(ranks[first]) : concat(ranks[first], '-', ranks[last]));
         first = last + 1;
     }
     return concat(noun, ranks.size() == 1 ? " " : "s ", join(spans, ", "));
 }
 
-std::string counted(std::uint64_t count, std::string_view noun) { return concat(count, ' ', noun, count == 1 ? "" : "s"); }
+std::string counted(std::uint64_t count, std::string_view noun)
+{
+    return concat(count, ' ', noun, count == 1 ? "" : "s");
+}
 
-std::string format_bytes(std::uint64_t bytes) {
+std::string format_bytes(std::uint64_t bytes)
+{
     constexpr std::array units{"B", "KiB", "MiB", "GiB", "TiB"};
     auto amount = static_cast<double>(bytes);
     std::size_t unit = 0;
-    for (; amount >= 1024 && unit + 1 < units.size(); ++unit) { amount /= 1024; }
+    for (; amount >= 1024 && unit + 1 < units.size(); ++unit)
+    {
+        amount /= 1024;
+    }
     return concat(std::fixed, std::setprecision(unit >= 3 ? 1 : 0), amount, ' ', units.at(unit));
 }
 
-std::string format_seconds(double seconds) {
+std::string format_seconds(double seconds)
+{
     const auto whole = static_cast<std::int64_t>(seconds);
-    if (whole < 60) { return concat(std::fixed, std::setprecision(1), seconds, " s"); }
-    return whole < 3600 ? concat(whole / 60, " min ", whole % 60, " s") : concat(whole / 3600, " h ", whole / 60 % 60, " min");
+    if (whole < 60)
+    {
+        return concat(std::fixed, std::setprecision(1), seconds, " s");
+    }
+    return whole < 3600 ? concat(whole / 60, " min ", whole % 60, " s")
+                        : concat(whole / 3600, " h ", whole / 60 % 60, " min");
 }
 
-std::string escape_html(std::string_view text) {
+std::string escape_html(std::string_view text)
+{
     std::string html;
-    for (const char c : text) {
-        switch (c) {
+    for (const char c : text)
+    {
+        switch (c)
+        {
         case '&': html += "&amp;"; break;
         case '<': html += "&lt;"; break;
         case '>': html += "&gt;"; break;
@@ -78,4 +113,4 @@ std::string escape_html(std::string_view text) {
     }
     return html;
 }
-}
+} // namespace xdist

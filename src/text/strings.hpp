@@ -8,10 +8,13 @@
 #include <utility>
 #include <vector>
 
-namespace xdist {
+namespace xdist
+{
 using strings = std::vector<std::string>;
 
-template <class... Parts> std::string concat(const Parts&... parts) {
+template <class... Parts>
+std::string concat(const Parts&... parts)
+{
     std::ostringstream text;
     (text << ... << parts);
     return text.str();
@@ -32,4 +35,4 @@ std::string counted(std::uint64_t count, std::string_view noun);
 std::string format_bytes(std::uint64_t bytes);
 std::string format_seconds(double seconds);
 std::string escape_html(std::string_view text);
-}
+} // namespace xdist

@@ -3,7 +3,8 @@
 #include <string>
 #include <string_view>
 
-namespace xdist {
+namespace xdist
+{
 inline constexpr std::string_view replacement_character = "\xEF\xBF\xBD";
 
 /// The length of the valid character that starts `bytes`, or 0.
@@ -15,5 +16,8 @@ std::string valid_utf8(std::string_view bytes);
 /// At most `limit` bytes of whole characters, and an ellipsis if some were cut.
 std::string shorten(std::string_view text, std::size_t limit);
 
-inline bool is_continuation(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) == 0x80U; }
+inline bool is_continuation(char byte)
+{
+    return (static_cast<unsigned char>(byte) & 0xC0U) == 0x80U;
 }
+} // namespace xdist

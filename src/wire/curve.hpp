@@ -4,10 +4,12 @@
 
 #include <zmq.hpp>
 
-namespace xdist {
+namespace xdist
+{
 /// The core's half of CURVE for one job: fresh keys, and a check that a peer holds the agents' key.
 /// Encryption alone would admit anyone who learnt the server's public key.
-class curve_server {
+class curve_server
+{
 public:
     /// Secures `socket`, which must not be bound yet.
     curve_server(zmq::context_t& context, zmq::socket_t& socket);
@@ -19,7 +21,8 @@ public:
     void authenticate();
 
 private:
-    struct key_pair {
+    struct key_pair
+    {
         key_pair();
         std::string public_key;
         std::string secret_key;
@@ -31,4 +34,4 @@ private:
 };
 
 void use_credentials(zmq::socket_t& socket, const std::string& credentials);
-}
+} // namespace xdist

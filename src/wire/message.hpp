@@ -7,12 +7,14 @@
 #include <nlohmann/json.hpp>
 #include <zmq.hpp>
 
-namespace xdist {
+namespace xdist
+{
 using json = nlohmann::json;
 
 /// What passes between the core and an agent: a JSON object with a "type", and a frame of raw bytes.
 /// docs/architecture.md lists the types.
-struct message {
+struct message
+{
     json header;
     zmq::message_t body;
 
@@ -31,4 +33,4 @@ json decode(std::string_view bytes);
 bool try_send(zmq::socket_t& socket, message& outgoing);
 /// Never blocks. On a ROUTER socket, pass `sender` to learn the peer's identity.
 std::optional<message> try_receive(zmq::socket_t& socket, std::string* sender = nullptr);
-}
+} // namespace xdist

@@ -6,12 +6,20 @@
 #include "options/parser.hpp"
 #include "platform/files.hpp"
 
-namespace xdist::testing {
-inline std::string unexpanded(const std::string& text) { return text; }
+namespace xdist::testing
+{
+inline std::string unexpanded(const std::string& text)
+{
+    return text;
+}
 
-inline cell_options parse(std::string_view line) { return resolve_options({}, parse_settings(line, unexpanded)); }
+inline cell_options parse(std::string_view line)
+{
+    return resolve_options({}, parse_settings(line, unexpanded));
+}
 
-struct scratch_folder {
+struct scratch_folder
+{
     scratch_folder() = default;
     scratch_folder(const scratch_folder&) = delete;
     scratch_folder& operator=(const scratch_folder&) = delete;
@@ -19,7 +27,7 @@ struct scratch_folder {
 
     fs::path path = make_private_folder("/tmp");
 };
-}
+} // namespace xdist::testing
 
 #define CHECK_REFUSED(call, fragment) CHECK_THROWS_WITH_AS(call, doctest::Contains(fragment), xdist::usage_error)
 #define CHECK_SAYS(text, fragment) CHECK(doctest::String(std::string(text).c_str()) == doctest::Contains(fragment))

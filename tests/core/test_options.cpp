@@ -3,16 +3,21 @@
 using namespace xdist;
 using namespace xdist::testing;
 
-TEST_CASE("every spelling of an option means the same") {
-    for (const char* line : {"nprocs=2", "nprocs = 2", "nprocs= 2", "nprocs =2", "--nprocs 2", "--nprocs=2", "-n 2", "\tnprocs=2\r\n", "nprocs\u00A0=\u00A02", "nprocs='2' # don't"}) {
+TEST_CASE("every spelling of an option means the same")
+{
+    for (const char* line : {"nprocs=2", "nprocs = 2", "nprocs= 2", "nprocs =2", "--nprocs 2", "--nprocs=2", "-n 2",
+                             "\tnprocs=2\r\n", "nprocs\u00A0=\u00A02", "nprocs='2' # don't"})
+    {
         CAPTURE(line);
         CHECK(parse(line).nprocs == 2);
     }
     CHECK_FALSE(parse("nprocs=auto").nprocs);
 }
 
-TEST_CASE("values keep their quoting, lists and repeats") {
-    const auto options = parse(R"(args="--lr 0.1 'a b' \"c d\" #e" env=A=1=2 env=B= pull=a, b pull=c gpus=0,2-3 timeout=1.5)");
+TEST_CASE("values keep their quoting, lists and repeats")
+{
+    const auto options =
+        parse(R"(args="--lr 0.1 'a b' \"c d\" #e" env=A=1=2 env=B= pull=a, b pull=c gpus=0,2-3 timeout=1.5)");
     CHECK(options.args == strings{"--lr", "0.1", "a b", "c d", "#e"});
     CHECK(options.env == environment{{"A", "1=2"}, {"B", ""}});
     CHECK(options.pull == strings{"a", "b", "c"});
@@ -22,26 +27,47 @@ TEST_CASE("values keep their quoting, lists and repeats") {
     CHECK(parse("--args '--lr=1' --env A=1").args == strings{"--lr=1"});
 }
 
-TEST_CASE("an expanded value cannot become another option") {
-    const auto all = parse_settings("logs={a + b} nprocs=2", [](const std::string& text) { return text + " nprocs=9"; });
+TEST_CASE("an expanded value cannot become another option")
+{
+    const auto all =
+        parse_settings("logs={a + b} nprocs=2", [](const std::string& text) { return text + " nprocs=9"; });
     CHECK(resolve_options({}, all).logs == "{a + b} nprocs=9");
     CHECK(resolve_options({}, all).nprocs == 2);
 }
 
-TEST_CASE("a wrong line names the word at fault") {
-    const std::vector<std::pair<const char*, const char*>> cases{
-        {"nproc=2", "did you mean nprocs"}, {"gahter=x", "did you mean gather"}, {"num_processes=2", "did you mean nprocs"}, {"2", "did you mean nprocs"},
-        {"nprocs", "needs a value"}, {"nprocs= init=gloo", "needs a value"}, {"nprocs=1 -n 2", "given twice"}, {"nprocs=1025", "1 to 1024"},
-        {"nprocs=99999999999999999999", "1 to 1024"}, {"timeout=nan", "seconds"}, {"timeout=0", "seconds"}, {"env=A", "NAME=VALUE"}, {"env=RANK=1", "set for each rank"},
-        {"pull=a.b", "name of a variable"}, {"gpus=0,0", "twice"}, {"show=0-99999999999", "indices"}, {"args=“-v”", "curly"}, {"pull=a gather=a", "both"},
-        {"ranks=0", "group="}, {"each=a", "as="}, {"each=a as=b group=g", "group="}, {"each=a as=b pull=c", "gather="}};
-    for (const auto& one : cases) {
+TEST_CASE("a wrong line names the word at fault")
+{
+    const std::vector<std::pair<const char*, const char*>> cases{{"nproc=2", "did you mean nprocs"},
+                                                                 {"gahter=x", "did you mean gather"},
+                                                                 {"num_processes=2", "did you mean nprocs"},
+                                                                 {"2", "did you mean nprocs"},
+                                                                 {"nprocs", "needs a value"},
+                                                                 {"nprocs= init=gloo", "needs a value"},
+                                                                 {"nprocs=1 -n 2", "given twice"},
+                                                                 {"nprocs=1025", "1 to 1024"},
+                                                                 {"nprocs=99999999999999999999", "1 to 1024"},
+                                                                 {"timeout=nan", "seconds"},
+                                                                 {"timeout=0", "seconds"},
+                                                                 {"env=A", "NAME=VALUE"},
+                                                                 {"env=RANK=1", "set for each rank"},
+                                                                 {"pull=a.b", "name of a variable"},
+                                                                 {"gpus=0,0", "twice"},
+                                                                 {"show=0-99999999999", "indices"},
+                                                                 {"args=“-v”", "curly"},
+                                                                 {"pull=a gather=a", "both"},
+                                                                 {"ranks=0", "group="},
+                                                                 {"each=a", "as="},
+                                                                 {"each=a as=b group=g", "group="},
+                                                                 {"each=a as=b pull=c", "gather="}};
+    for (const auto& one : cases)
+    {
         CAPTURE(one.first);
         CHECK_REFUSED(parse(one.first), one.second);
     }
 }
 
-TEST_CASE("a line overrides the defaults, and a sweep ignores those that are for groups") {
+TEST_CASE("a line overrides the defaults, and a sweep ignores those that are for groups")
+{
     const auto defaults = parse_settings("nprocs=2 group=main env=A=1 args='a \"b c\"'", unexpanded);
     const auto options = resolve_options(defaults, parse_settings("nprocs=3 env=B=2", unexpanded));
     CHECK((options.nprocs == 3 && options.group == "main" && options.env.size() == 2));

@@ -8,24 +8,34 @@
 using namespace xdist;
 using namespace xdist::testing;
 
-namespace {
-strings assemble(const strings& pieces, std::size_t longest = 1000) {
+namespace
+{
+strings assemble(const strings& pieces, std::size_t longest = 1000)
+{
     strings lines;
     const auto keep = [&](std::string_view line) { lines.emplace_back(line); };
     line_assembler assembler(longest);
-    for (const auto& piece : pieces) { assembler.feed(piece, keep); }
+    for (const auto& piece : pieces)
+    {
+        assembler.feed(piece, keep);
+    }
     assembler.finish(keep);
     return lines;
 }
 
-std::string text_of(const std::vector<cell_event>& events) {
+std::string text_of(const std::vector<cell_event>& events)
+{
     std::string text;
-    for (const auto& event : events) { text += event.text; }
+    for (const auto& event : events)
+    {
+        text += event.text;
+    }
     return text;
 }
-}
+} // namespace
 
-TEST_CASE("a line ends in its last state") {
+TEST_CASE("a line ends in its last state")
+{
     CHECK(assemble({"a\r\nb\n\nc"}) == strings{"a", "b", "", "c"});
     CHECK(assemble({"10%\r50%\r100%\n"}) == strings{"100%"});
     CHECK(assemble({"café\b\bt\n", "kept\b\b\n"}) == strings{"cat", "kept"});
@@ -35,14 +45,23 @@ TEST_CASE("a line ends in its last state") {
     CHECK(assemble({"abcé!\n"}, 4) == strings{"abc … [3 B more of this line only in the log]"});
 }
 
-TEST_CASE("any split of a byte stream gives the same valid lines") {
-    const strings alphabet{"a", " ", "\n", "\r", "\b", "é", "😀", "\xFF", "\xE2\x82", "\x1B[", "1m", std::string(1, '\0')};
-    for (unsigned seed = 0; seed < 2000; ++seed) {
+TEST_CASE("any split of a byte stream gives the same valid lines")
+{
+    const strings alphabet{"a",  " ",    "\n",       "\r",    "\b", "é",
+                           "😀", "\xFF", "\xE2\x82", "\x1B[", "1m", std::string(1, '\0')};
+    for (unsigned seed = 0; seed < 2000; ++seed)
+    {
         std::mt19937 random(seed);
         std::string bytes;
-        while (bytes.size() < 60) { bytes += alphabet[random() % alphabet.size()]; }
+        while (bytes.size() < 60)
+        {
+            bytes += alphabet[random() % alphabet.size()];
+        }
         strings pieces;
-        for (std::size_t at = 0; at < bytes.size(); at += pieces.back().size()) { pieces.push_back(bytes.substr(at, 1 + (random() % 5))); }
+        for (std::size_t at = 0; at < bytes.size(); at += pieces.back().size())
+        {
+            pieces.push_back(bytes.substr(at, 1 + (random() % 5)));
+        }
         CAPTURE(seed);
         const auto whole = assemble({bytes}, 12);
         REQUIRE(assemble(pieces, 12) == whole);
@@ -50,14 +69,19 @@ TEST_CASE("any split of a byte stream gives the same valid lines") {
     }
 }
 
-TEST_CASE("a flood stays under Jupyter's limit and does not silence a quiet rank") {
+TEST_CASE("a flood stays under Jupyter's limit and does not silence a quiet rank")
+{
     const scratch_folder folder;
     auto now = clock::now();
     console output(parse("nprocs=2"), 2, folder.path, now);
     std::string flood;
-    for (int line = 0; line < 500; ++line) { flood += std::string(99, 'x') + '\n'; }
+    for (int line = 0; line < 500; ++line)
+    {
+        flood += std::string(99, 'x') + '\n';
+    }
     std::string shown;
-    for (int step = 0; step < 150; ++step, now += 20ms) {
+    for (int step = 0; step < 150; ++step, now += 20ms)
+    {
         output.write(0, 0, flood, now);
         output.write(1, 0, concat("step ", step, '\n'), now);
         output.tick(now);
@@ -74,7 +98,8 @@ TEST_CASE("a flood stays under Jupyter's limit and does not silence a quiet rank
     CHECK(fs::file_size(output.logs().path(0, 0)) == (150 * flood.size()) + 8);
 }
 
-TEST_CASE("a log stops at its cap and says so once") {
+TEST_CASE("a log stops at its cap and says so once")
+{
     const scratch_folder folder;
     rank_logs logs(folder.path, 1, 5);
     CHECK_FALSE(logs.append(0, 1, "abc"));
@@ -83,11 +108,15 @@ TEST_CASE("a log stops at its cap and says so once") {
     CHECK(read_file(logs.path(0, 1)) == "abcde");
 }
 
-TEST_CASE("the panel stays short at 64 ranks and escapes their text") {
+TEST_CASE("the panel stays short at 64 ranks and escapes their text")
+{
     panel state{.noun = "rank", .rows = {}, .seconds = 61, .waiting = "", .live_lines = strings(64, "<b>")};
-    for (int rank = 0; rank < 64; ++rank) { state.rows.push_back({.index = rank, .state = rank < 60 ? "done" : "running", .device = "CPU", .note = ""}); }
+    for (int rank = 0; rank < 64; ++rank)
+    {
+        state.rows.push_back({.index = rank, .state = rank < 60 ? "done" : "running", .device = "CPU", .note = ""});
+    }
     const auto live = render_live(state);
-    CHECK(split(live.text, '\n').size() <= 26);
+    CHECK(split(live.text, '\n').size() <= 18);
     CHECK_SAYS(live.text, "rank 63  running");
     CHECK_FALSE(contains(live.detail, "<b>"));
     CHECK(render_summary(state, false).text == "64 ranks: 60 done, 4 running · 1 min 1 s");

@@ -6,10 +6,13 @@
 using namespace xdist;
 using namespace xdist::testing;
 
-namespace {
-driver_report driver_with(int count) {
+namespace
+{
+driver_report driver_with(int count)
+{
     driver_report driver;
-    for (int index = 0; index < count; ++index) {
+    for (int index = 0; index < count; ++index)
+    {
         auto& gpu = driver.gpus.emplace_back();
         gpu.uuid = concat("GPU-a", index);
         gpu.name = "same";
@@ -17,27 +20,41 @@ driver_report driver_with(int count) {
     return driver;
 }
 
-std::string visible(const driver_report& driver, const std::string& mask) {
+std::string visible(const driver_report& driver, const std::string& mask)
+{
     strings uuids;
-    for (const auto& gpu : visible_gpus(driver, {{"CUDA_VISIBLE_DEVICES", mask}}).gpus) { uuids.push_back(gpu.uuid); }
+    for (const auto& gpu : visible_gpus(driver, {{"CUDA_VISIBLE_DEVICES", mask}}).gpus)
+    {
+        uuids.push_back(gpu.uuid);
+    }
     return join(uuids, " ");
 }
 
-placement place(int node, int nodes, int slot) { return {.node = node, .nodes = nodes, .slot = slot, .master_address = "host", .run_id = "id"}; }
+placement place(int node, int nodes, int slot)
+{
+    return {.node = node, .nodes = nodes, .slot = slot, .master_address = "host", .run_id = "id"};
 }
+} // namespace
 
-TEST_CASE("CUDA_VISIBLE_DEVICES is read as CUDA reads it") {
+TEST_CASE("CUDA_VISIBLE_DEVICES is read as CUDA reads it")
+{
     const auto driver = driver_with(4);
     CHECK(visible(driver, "2, 0") == "GPU-a2 GPU-a0");
     CHECK(visible(driver, "GPU-a3,1") == "GPU-a3 GPU-a1");
     CHECK(visible(driver, "1,-1,2") == "GPU-a1");
     CHECK(visible(driver, "1,4,2") == "GPU-a1");
-    for (const char* hides_all : {"", "GPU-a", "0,0", "1,GPU-a1", "none"}) { CHECK(visible(driver, hides_all).empty()); }
+    for (const char* hides_all : {"", "GPU-a", "0,0", "1,GPU-a1", "none"})
+    {
+        CHECK(visible(driver, hides_all).empty());
+    }
 }
 
-TEST_CASE("TPU chips are counted by their PCI ids") {
+TEST_CASE("TPU chips are counted by their PCI ids")
+{
     const scratch_folder bus;
-    for (const auto& [slot, device] : {std::pair("a", "0x005e"), std::pair("b", "0x005e"), std::pair("network", "0x0042")}) {
+    for (const auto& [slot, device] :
+         {std::pair("a", "0x005e"), std::pair("b", "0x005e"), std::pair("network", "0x0042")})
+    {
         fs::create_directory(bus.path / slot);
         write_file(bus.path / slot / "vendor", "0x1ae0\n");
         write_file(bus.path / slot / "device", concat(device, '\n'));
@@ -47,15 +64,19 @@ TEST_CASE("TPU chips are counted by their PCI ids") {
     CHECK(make_plan(parse(""), {.gpus = {}, .tpu_chips = 4, .problem = ""}).device_of(3) == "TPU 3");
 }
 
-TEST_CASE("ranks are numbered across nodes, and the notebook's own settings win over defaults") {
+TEST_CASE("ranks are numbered across nodes, and the notebook's own settings win over defaults")
+{
     const auto plan = make_plan(parse("nprocs=4 env=MASTER_PORT=1"), {});
     const auto variables = rank_variables(plan, place(1, 2, 3), {{"OMP_NUM_THREADS", "8"}});
-    CHECK((variables.at("RANK") == "7" && variables.at("WORLD_SIZE") == "8" && variables.at("LOCAL_RANK") == "3" && variables.at("MASTER_PORT") == "1"));
-    CHECK_FALSE((variables.contains("OMP_NUM_THREADS") || variables.contains("GLOO_SOCKET_IFNAME") || variables.contains("CUDA_VISIBLE_DEVICES")));
+    CHECK((variables.at("RANK") == "7" && variables.at("WORLD_SIZE") == "8" && variables.at("LOCAL_RANK") == "3" &&
+           variables.at("MASTER_PORT") == "1"));
+    CHECK_FALSE((variables.contains("OMP_NUM_THREADS") || variables.contains("GLOO_SOCKET_IFNAME") ||
+                 variables.contains("CUDA_VISIBLE_DEVICES")));
     CHECK(rank_variables(plan, place(0, 1, 0), {}).at("OMP_NUM_THREADS") == "1");
 }
 
-TEST_CASE("standby imports fit only a cell that runs them all, in the same order") {
+TEST_CASE("standby imports fit only a cell that runs them all, in the same order")
+{
     CHECK(imports_fit({"numpy", "torch"}, {"os", "numpy", "torch.nn", "torch"}));
     CHECK_FALSE(imports_fit({"numpy", "torch"}, {"torch", "numpy"}));
     CHECK_FALSE(imports_fit({"numpy", "torch"}, {"torch"}));
@@ -65,10 +86,13 @@ TEST_CASE("standby imports fit only a cell that runs them all, in the same order
     CHECK_FALSE(can_stand_by(request, 2, limits::gib));
 }
 
-TEST_CASE("srun's words are understood") {
+TEST_CASE("srun's words are understood")
+{
     CHECK(queued_job("srun: job 12 queued and waiting for resources\n") == "12");
-    CHECK(queued_job("srun: job 12 queued and waiting for resources\nsrun: job 12 has been allocated resources\n").empty());
-    CHECK_SAYS(why_srun_ended("srun: error: b: task 1: Killed\n*** STEP 1.0 ON a CANCELLED AT 1 ***"), "agent was lost (srun: error: b");
+    CHECK(queued_job("srun: job 12 queued and waiting for resources\nsrun: job 12 has been allocated resources\n")
+              .empty());
+    CHECK_SAYS(why_srun_ended("srun: error: b: task 1: Killed\n*** STEP 1.0 ON a CANCELLED AT 1 ***"),
+               "agent was lost (srun: error: b");
     CHECK_SAYS(why_srun_ended("*** STEP 1.0 ON a CANCELLED AT 1 DUE TO TIME LIMIT ***"), "time limit");
     CHECK_REFUSED(srun_command(parse("nodes=2"), {}), "not on PATH");
     CHECK_REFUSED(srun_command(parse("slurm=-N4"), {}), "-N4");

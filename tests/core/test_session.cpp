@@ -11,7 +11,8 @@
 using namespace xdist;
 using namespace xdist::testing;
 
-namespace {
+namespace
+{
 /// Speaks the rank's protocol: runs each cell's module as shell code.
 constexpr const char* shell_rank = R"sh(
 while read -r order <&4; do
@@ -26,13 +27,24 @@ while read -r order <&4; do
     esac
 done)sh";
 
-struct shell_session {
-    struct result { std::string shown; verdict ended; std::vector<member> members; };
+struct shell_session
+{
+    struct result
+    {
+        std::string shown;
+        verdict ended;
+        std::vector<member> members;
+    };
 
-    result run_cell(const std::string& line, const std::string& source, const std::function<void(job&)>& when_ready = nullptr) {
+    result run_cell(const std::string& line, const std::string& source,
+                    const std::function<void(job&)>& when_ready = nullptr)
+    {
         cell_request request;
         request.options = core.parse(line, unexpanded);
-        request.launch = {.command = {program, "-c", shell_rank}, .variables = own_environment(), .fingerprint = "", .imports = imports};
+        request.launch = {.command = {program, "-c", shell_rank},
+                          .variables = own_environment(),
+                          .fingerprint = "",
+                          .imports = imports};
         request.launch.variables["TMPDIR"] = temp.path;
         request.module = concat("cell", ++cells);
         request.source = source;
@@ -42,11 +54,16 @@ struct shell_session {
         const auto worker = core.start(request);
         std::string shown;
         const auto deadline = clock::now() + 30s;
-        for (bool finished = false; !finished;) {
+        for (bool finished = false; !finished;)
+        {
             REQUIRE(clock::now() < deadline);
-            for (const auto& event : worker->wait(deadline, finished)) {
+            for (const auto& event : worker->wait(deadline, finished))
+            {
                 shown += event.what == cell_event::kind::live ? "" : event.text;
-                if (when_ready && event.what == cell_event::kind::out && contains(event.text, "ready")) { when_ready(*worker); }
+                if (when_ready && event.what == cell_event::kind::out && contains(event.text, "ready"))
+                {
+                    when_ready(*worker);
+                }
             }
         }
         const auto cell = core.finish(*worker);
@@ -60,10 +77,14 @@ struct shell_session {
     int cells = 0;
 };
 
-bool is_alive(pid_t pid) { return ::kill(pid, 0) == 0; }
+bool is_alive(pid_t pid)
+{
+    return ::kill(pid, 0) == 0;
 }
+} // namespace
 
-TEST_CASE_FIXTURE(shell_session, "ranks run, and nothing is left of them or their children") {
+TEST_CASE_FIXTURE(shell_session, "ranks run, and nothing is left of them or their children")
+{
     const auto cell = run_cell("nprocs=2 show=1", "setsid sleep 600 &\nprintf '%s of %s: %s' $RANK $WORLD_SIZE $!");
     CHECK(cell.ended.how == verdict::ending::ok);
     REQUIRE(cell.shown.starts_with("[rank 1] 1 of 2: "));
@@ -72,38 +93,50 @@ TEST_CASE_FIXTURE(shell_session, "ranks run, and nothing is left of them or thei
     CHECK(fs::is_empty(temp.path));
 }
 
-TEST_CASE_FIXTURE(shell_session, "one rank's death stops the others") {
+TEST_CASE_FIXTURE(shell_session, "one rank's death stops the others")
+{
     const auto cell = run_cell("nprocs=3", "[ $RANK = 2 ] && kill -SEGV $$; sleep 600");
     CHECK(cell.ended.report.headline == "rank 2 died of SIGSEGV");
     CHECK(cell.ended.report.details == "ranks 0-1 only stopped because rank 2 failed.\n");
     CHECK_FALSE(is_alive(cell.members[0].pid));
 }
 
-TEST_CASE_FIXTURE(shell_session, "two interrupts end a rank that ignores signals") {
-    const auto cell = run_cell("nprocs=1", "trap '' INT TERM 57; echo ready; sleep 600", [](job& worker) { worker.interrupt(); worker.interrupt(); });
+TEST_CASE_FIXTURE(shell_session, "two interrupts end a rank that ignores signals")
+{
+    const auto cell = run_cell("nprocs=1", "trap '' INT TERM 57; echo ready; sleep 600",
+                               [](job& worker)
+                               {
+                                   worker.interrupt();
+                                   worker.interrupt();
+                               });
     CHECK(cell.ended.how == verdict::ending::interrupted);
     CHECK_FALSE(is_alive(cell.members[0].pid));
 }
 
-TEST_CASE_FIXTURE(shell_session, "a failed exec and a garbled report are errors, not crashes") {
+TEST_CASE_FIXTURE(shell_session, "a failed exec and a garbled report are errors, not crashes")
+{
     CHECK_SAYS(run_cell("nprocs=1", "echo garbage >&4; sleep 600").ended.report.headline, "not a JSON object");
     CHECK(run_cell("nprocs=1", R"(echo '{"type":"error"}' >&4; sleep 600)").ended.how == verdict::ending::failed);
     program = "/no/such/program";
     CHECK_SAYS(run_cell("nprocs=2", "").ended.report.headline, "cannot run /no/such/program");
 }
 
-TEST_CASE_FIXTURE(shell_session, "unthrottled output is held back, not dropped") {
-    const auto cell = run_cell("nprocs=2 throttle=off", "yes 0123456789012345678901234567890123456789 | head -n 100000");
+TEST_CASE_FIXTURE(shell_session, "unthrottled output is held back, not dropped")
+{
+    const auto cell =
+        run_cell("nprocs=2 throttle=off", "yes 0123456789012345678901234567890123456789 | head -n 100000");
     CHECK(std::ranges::count(cell.shown, '\n') == 200'000);
 }
 
-TEST_CASE_FIXTURE(shell_session, "a sweep goes on past a failed trial") {
+TEST_CASE_FIXTURE(shell_session, "a sweep goes on past a failed trial")
+{
     const auto cell = run_cell("nprocs=2 each=a as=b", "case $order in *'\"trial\":1'*) exit 3 ;; esac");
     CHECK(std::ranges::count(cell.members, member::phase::done, &member::state) == 4);
     CHECK_SAYS(cell.ended.report.headline, "1 of 5 trials failed (trial 1)");
 }
 
-TEST_CASE_FIXTURE(shell_session, "the next cell takes the standby job") {
+TEST_CASE_FIXTURE(shell_session, "the next cell takes the standby job")
+{
     imports = {"anything"};
     run_cell("nprocs=2", "");
     CHECK_SAYS(core.status({}), "Standby: 2 ranks");
@@ -111,7 +144,8 @@ TEST_CASE_FIXTURE(shell_session, "the next cell takes the standby job") {
     CHECK(core.stop("") == "Stopped the standby ranks.");
 }
 
-TEST_CASE_FIXTURE(shell_session, "a group keeps its processes until one dies") {
+TEST_CASE_FIXTURE(shell_session, "a group keeps its processes until one dies")
+{
     // These ranks report no results, so they are never released.
     const auto pid = run_cell("nprocs=2 group=g", "kept=$RANK").members[1].pid;
     CHECK(run_cell("group=g show=1", "echo $kept $$").shown == concat("[rank 1] 1 ", pid, '\n'));
@@ -119,7 +153,8 @@ TEST_CASE_FIXTURE(shell_session, "a group keeps its processes until one dies") {
     CHECK_FALSE(core.has_group("g"));
 }
 
-TEST_CASE("captured descriptors deliver whole characters, in order") {
+TEST_CASE("captured descriptors deliver whole characters, in order")
+{
     std::mutex lock;
     std::string seen;
     std::cout.flush();

@@ -5,13 +5,18 @@
 
 using namespace xdist;
 
-TEST_CASE("only a shallow object with a type is a message") {
+TEST_CASE("only a shallow object with a type is a message")
+{
     CHECK(decode(encode({{"type", "bad \xFF"}})).at("type") == "bad �");
-    for (const auto& bytes : strings{"", "[]", "{}", R"({"type":1})", R"({"type":"a")", std::string(100'000, '[')}) { CHECK_THROWS_AS(decode(bytes), protocol_error); }
+    for (const auto& bytes : strings{"", "[]", "{}", R"({"type":1})", R"({"type":"a")", std::string(100'000, '[')})
+    {
+        CHECK_THROWS_AS(decode(bytes), protocol_error);
+    }
     CHECK_THROWS_WITH(decode(std::string(limits::message + 1, ' ')), doctest::Contains("size limit"));
 }
 
-TEST_CASE("a blob arrives whole and sealed, or not at all") {
+TEST_CASE("a blob arrives whole and sealed, or not at all")
+{
     memory_file original;
     const auto bytes = std::string(2 * limits::mib, 'a') + "end";
     original.append(bytes);
@@ -27,7 +32,8 @@ TEST_CASE("a blob arrives whole and sealed, or not at all") {
     CHECK_REFUSED(receiver.add(chunks[0]), "memory is free");
 }
 
-TEST_CASE("only a peer with the job's key gets in") {
+TEST_CASE("only a peer with the job's key gets in")
+{
     zmq::context_t context;
     zmq::socket_t server(context, zmq::socket_type::router);
     curve_server curve(context, server);
@@ -37,19 +43,26 @@ TEST_CASE("only a peer with the job's key gets in") {
     const auto right = split(trim(curve.credentials()), ' ');
     const auto other = split(trim(curve_server(other_context, other_server).credentials()), ' ');
 
-    const auto gets_in = [&](const std::string& credentials) {
+    const auto gets_in = [&](const std::string& credentials)
+    {
         zmq::context_t own;
         zmq::socket_t peer(own, zmq::socket_type::dealer);
         zmq::socket_t outcome(own, zmq::socket_type::pair);
         peer.set(zmq::sockopt::linger, 0);
-        if (!credentials.empty()) { use_credentials(peer, credentials); }
+        if (!credentials.empty())
+        {
+            use_credentials(peer, credentials);
+        }
         zmq_socket_monitor(peer.handle(), "inproc://outcome", ZMQ_EVENT_DISCONNECTED);
         outcome.connect("inproc://outcome");
         peer.connect(server.get(zmq::sockopt::last_endpoint));
         message hello(json{{"type", "hello"}});
         REQUIRE(try_send(peer, hello));
-        std::vector<zmq::pollitem_t> items{{server.handle(), 0, ZMQ_POLLIN, 0}, {outcome.handle(), 0, ZMQ_POLLIN, 0}, {curve.requests().handle(), 0, ZMQ_POLLIN, 0}};
-        while (items[0].revents == 0 && items[1].revents == 0) {
+        std::vector<zmq::pollitem_t> items{{server.handle(), 0, ZMQ_POLLIN, 0},
+                                           {outcome.handle(), 0, ZMQ_POLLIN, 0},
+                                           {curve.requests().handle(), 0, ZMQ_POLLIN, 0}};
+        while (items[0].revents == 0 && items[1].revents == 0)
+        {
             REQUIRE(zmq::poll(items, 10s) > 0);
             curve.authenticate();
         }

@@ -4,15 +4,24 @@
 #include "errors.hpp"
 #include "options/parser.hpp"
 
-extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size) {
+extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size)
+{
     using namespace xdist;
     const auto unexpanded = [](const std::string& text) { return text; };
     settings first;
-    try {
+    try
+    {
         first = parse_settings({data, size}, unexpanded);
         resolve_options({}, first);
-    } catch (const usage_error&) { return 0; }
+    }
+    catch (const usage_error&)
+    {
+        return 0;
+    }
     const auto printed = format_settings(first);
-    if (format_settings(parse_settings(printed, unexpanded)) != printed) { std::abort(); }
+    if (format_settings(parse_settings(printed, unexpanded)) != printed)
+    {
+        std::abort();
+    }
     return 0;
 }

@@ -87,7 +87,9 @@ class Cell:
 
     @property
     def traceback(self):
-        return re.sub(r"\x1b\[[0-9;]*m", "", "\n".join(line for error in self.of_type("error") for line in error["traceback"]))
+        return re.sub(
+            r"\x1b\[[0-9;]*m", "", "\n".join(line for error in self.of_type("error") for line in error["traceback"])
+        )
 
     @property
     def text(self):
@@ -97,7 +99,11 @@ class Cell:
     def panels(self):
         """Every state of the live panel. Ranks' own display ids end in their rank."""
         shown = self.of_type("display_data", "update_display_data")
-        return [one["data"] for one in shown if re.fullmatch(r"[0-9a-f]{16}", (one.get("transient") or {}).get("display_id", ""))]
+        return [
+            one["data"]
+            for one in shown
+            if re.fullmatch(r"[0-9a-f]{16}", (one.get("transient") or {}).get("display_id", ""))
+        ]
 
     @property
     def panel(self):
@@ -134,12 +140,19 @@ class Kernel:
         self.folder, self.temp = self.root / "work", self.root / "tmp"
         self.folder.mkdir()
         self.temp.mkdir()
-        variables = {**os.environ, "TMPDIR": str(self.temp), "IPYTHONDIR": str(self.root / "ipython"), **(environment or {})}
+        variables = {
+            **os.environ,
+            "TMPDIR": str(self.temp),
+            "IPYTHONDIR": str(self.root / "ipython"),
+            **(environment or {}),
+        }
         # ipykernel leaves descriptors alone when it sees this.
         variables.pop("PYTEST_CURRENT_TEST", None)
         # Sockets in the file system, which also reach a kernel that `prefix` puts in another network namespace.
         address = {"transport": "ipc", "ip": str(self.root / "k")} if prefix else {}
-        self.manager = KernelManager(kernel_name="python3" if name == "ipykernel" else name, connection_file=str(self.root / "k.json"), **address)
+        self.manager = KernelManager(
+            kernel_name="python3" if name == "ipykernel" else name, connection_file=str(self.root / "k.json"), **address
+        )
         self.manager.kernel_spec.argv[:0] = prefix
         if user is not None:
             self.manager.write_connection_file()
@@ -226,7 +239,7 @@ class Kernel:
         return found
 
     def leftovers(self):
-        """Processes and files that should not outlive a cell. The log folders and their guard stay until the kernel ends."""
+        """What should not outlive a cell. The log folders and their guard stay until the kernel ends."""
         processes = []
         for process in self.processes():
             try:

@@ -13,7 +13,10 @@ def server(folder, make_command):
     """Yields the port and the process. It keeps all its files in `folder`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    own = {name: str(folder / f".{name}") for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")}
+    own = {
+        name: str(folder / f".{name}")
+        for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+    }
     process = subprocess.Popen(make_command(port), cwd=folder, env=os.environ | own, stdout=subprocess.PIPE, text=True)
 
     def is_listening():

@@ -53,7 +53,13 @@ class Slurm:
         (root / "slurm.conf").write_text(CONFIGURATION.format(root=root, host=socket.gethostname().partition(".")[0]))
         (root / "munge.key").write_bytes(os.urandom(128))
         (root / "munge.key").chmod(0o600)
-        self._daemon("munged", "--foreground", "--force", f"--socket={root}/munge.socket", *(f"--{kind}-file={root}/munge.{kind}" for kind in ("key", "pid", "seed")))
+        self._daemon(
+            "munged",
+            "--foreground",
+            "--force",
+            f"--socket={root}/munge.socket",
+            *(f"--{kind}-file={root}/munge.{kind}" for kind in ("key", "pid", "seed")),
+        )
         wait_until((root / "munge.socket").exists)
         self._daemon("slurmctld", "-D", "-c")
         for node in NODES:
@@ -70,13 +76,28 @@ class Slurm:
         shutil.rmtree(self.root)
 
     def wait_until_idle(self, seconds=30):
-        wait_until(lambda: self.run("sinfo", "--noheader", "--Node", "--format=%T").split() == ["idle"] * 2 and not self.jobs(), seconds, "an empty queue")
+        wait_until(
+            lambda: (
+                self.run("sinfo", "--noheader", "--Node", "--format=%T").split() == ["idle"] * 2 and not self.jobs()
+            ),
+            seconds,
+            "an empty queue",
+        )
 
     def jobs(self):
         return self.run("squeue", "--noheader", "--format=%i").split()
 
     def run(self, *command):
-        return subprocess.run([*self.prefix, *command], env=os.environ | self.environment, check=True, capture_output=True, text=True).stdout
+        return subprocess.run(
+            [*self.prefix, *command], env=os.environ | self.environment, check=True, capture_output=True, text=True
+        ).stdout
 
     def _daemon(self, *command):
-        self._daemons.append(subprocess.Popen([*self.prefix, *command], env=os.environ | self.environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
+        self._daemons.append(
+            subprocess.Popen(
+                [*self.prefix, *command],
+                env=os.environ | self.environment,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+            )
+        )

@@ -23,7 +23,11 @@ _PATCHES = {
     **{
         f"{package}.trainer.connectors.{module}": f"lightning.{patch}"
         for package in ("lightning.pytorch", "pytorch_lightning")
-        for module, patch in (("accelerator_connector", "patch_trainer"), ("callback_connector", "patch_progress_bar"), ("signal_connector", "patch_signals"))
+        for module, patch in (
+            ("accelerator_connector", "patch_trainer"),
+            ("callback_connector", "patch_progress_bar"),
+            ("signal_connector", "patch_signals"),
+        )
     },
 }
 _REDUCERS = {
@@ -54,12 +58,18 @@ def _apply(patch: str, module: Any) -> None:
         # Patches reach into private parts, and a release that moves one must not break the import.
         from ..rank import link
 
-        link.notice(f"this version of {module.__name__.partition('.')[0]} is not one that the adapter knows ({error}); check the world size yourself")
+        link.notice(
+            f"this version of {module.__name__.partition('.')[0]} is not one that the adapter knows "
+            f"({error}); check the world size yourself"
+        )
 
 
 def reducers() -> list[Callable[[Any, Any], Any]]:
     """Each takes a value and the pickler, and returns what `reducer_override` would."""
-    return [_adapter(adapter).reduce for adapter in dict.fromkeys(adapter for module, adapter in _REDUCERS.items() if module in sys.modules)]
+    return [
+        _adapter(adapter).reduce
+        for adapter in dict.fromkeys(adapter for module, adapter in _REDUCERS.items() if module in sys.modules)
+    ]
 
 
 def loaded_collectives() -> Any:
@@ -83,4 +93,6 @@ def refuse_launcher_object(value: Any) -> None:
     """Its process count was fixed when it was made, so every rank would train alone."""
     import pickle
 
-    raise pickle.PicklingError(f"a {type(value).__name__} belongs to the process that made it; create it inside the distributed cell")
+    raise pickle.PicklingError(
+        f"a {type(value).__name__} belongs to the process that made it; create it inside the distributed cell"
+    )

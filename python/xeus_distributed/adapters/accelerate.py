@@ -39,7 +39,10 @@ def patch_accelerator(accelerator: Any) -> None:
     def init(self: Any, *arguments: Any, **options: Any) -> None:
         nonlocal last_cell
         state = sys.modules["accelerate.state"]
-        group_is_gone = state.PartialState._shared_state.get("backend") in ("gloo", "nccl") and not sys.modules["torch.distributed"].is_initialized()
+        group_is_gone = (
+            state.PartialState._shared_state.get("backend") in ("gloo", "nccl")
+            and not sys.modules["torch.distributed"].is_initialized()
+        )
         if group_is_gone or last_cell not in (None, link.cell_serial):
             state.AcceleratorState._reset_state(reset_partial_state=group_is_gone)
             state.GradientState._reset_state()

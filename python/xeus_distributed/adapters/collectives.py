@@ -34,8 +34,14 @@ def patch_rendezvous(rendezvous: Any) -> None:
     original = rendezvous._create_c10d_store
 
     @functools.wraps(original)
-    def create_store(host: str, port: int, rank: int, world_size: int, timeout: timedelta, *more: Any, **options: Any) -> Any:
-        is_ours = link.is_rank() and host in (_ADDRESS, "localhost") and (port, rank, world_size) == (_PORT, link.rank, link.world_size)
+    def create_store(
+        host: str, port: int, rank: int, world_size: int, timeout: timedelta, *more: Any, **options: Any
+    ) -> Any:
+        is_ours = (
+            link.is_rank()
+            and host in (_ADDRESS, "localhost")
+            and (port, rank, world_size) == (_PORT, link.rank, link.world_size)
+        )
         return _meet(timeout) if is_ours else original(host, port, rank, world_size, timeout, *more, **options)
 
     rendezvous._create_c10d_store = create_store
@@ -57,7 +63,9 @@ def _open_store(timeout: timedelta) -> Any:
     options: dict[str, Any] = {"timeout": timeout, "wait_for_workers": False}
     if link.rank == 0:
         # Left to itself, torch listens on every interface.
-        listener = socket.create_server((_ADDRESS if link.world_size == link.local_world_size else "", _PORT), backlog=4096)
+        listener = socket.create_server(
+            (_ADDRESS if link.world_size == link.local_world_size else "", _PORT), backlog=4096
+        )
         options.update(is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
     else:
         # torch's own retries start half a second apart.
@@ -97,7 +105,9 @@ def start(init: str) -> None:
 
     has_gpu = torch.cuda.is_available()
     if init == "nccl" and not has_gpu:
-        raise RuntimeError(f"init=nccl needs CUDA, and torch {torch.__version__} cannot use it here; is it a CPU build?")
+        raise RuntimeError(
+            f"init=nccl needs CUDA, and torch {torch.__version__} cannot use it here; is it a CPU build?"
+        )
     if init == "auto":
         gpus = max(torch.cuda.device_count(), int(os.environ["XEUS_DISTRIBUTED_GPUS"])) if has_gpu else 0
         is_mig = os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-") and link.local_world_size > 1
@@ -105,9 +115,13 @@ def start(init: str) -> None:
     if has_gpu:
         torch.cuda.set_device(own_gpu())
     if not _is_running():
-        torch.distributed.init_process_group(init, **({"device_id": torch.device("cuda", own_gpu())} if init == "nccl" else {}))
+        torch.distributed.init_process_group(
+            init, **({"device_id": torch.device("cuda", own_gpu())} if init == "nccl" else {})
+        )
     elif init not in torch.distributed.get_backend():
-        link.notice(f"the group's process group already runs on {torch.distributed.get_backend()}, so init={init} does nothing")
+        link.notice(
+            f"the group's process group already runs on {torch.distributed.get_backend()}, so init={init} does nothing"
+        )
 
 
 def _groups() -> list[Any]:
@@ -131,9 +145,15 @@ def progress() -> int | None:
 def call_at(frame: FrameType) -> str:
     """A token that stays the same only while the thread stays in one collective call. Empty outside any."""
     filename, function = frame.f_code.co_filename, frame.f_code.co_name
-    is_collective = "/torch/distributed/" in filename or filename.endswith("/nn/parallel/distributed.py") or function == "_wait_until"
+    is_collective = (
+        "/torch/distributed/" in filename
+        or filename.endswith("/nn/parallel/distributed.py")
+        or function == "_wait_until"
+    )
     # DDP waits inside the backward pass, and NCCL's collectives block whoever next waits for the GPU.
-    waits_for_one = _is_running() and "/torch/" in filename and function in ("_engine_run_backward", "backward", "synchronize")
+    waits_for_one = (
+        _is_running() and "/torch/" in filename and function in ("_engine_run_backward", "backward", "synchronize")
+    )
     return f"{id(frame)}:{frame.f_lasti}:{sum(map(_calls_made, _groups()))}" if is_collective or waits_for_one else ""
 
 
@@ -150,7 +170,9 @@ def sever() -> None:
         if "gloo" in backend and group.size() > 1:
             with contextlib.suppress(Exception):
                 # gloo cannot abort, but it closes all its connections when any wait times out.
-                group.recv([sys.modules["torch"].zeros(1, device="cpu")], (group.rank() + 1) % group.size(), _UNUSED_TAG).wait(timedelta(milliseconds=10))
+                group.recv(
+                    [sys.modules["torch"].zeros(1, device="cpu")], (group.rank() + 1) % group.size(), _UNUSED_TAG
+                ).wait(timedelta(milliseconds=10))
 
 
 def discard() -> None:

@@ -25,7 +25,12 @@ def patch_initialize(distributed: Any) -> None:
 def _cluster() -> dict[str, Any]:
     address = f"{os.environ['MASTER_ADDR']}:{os.environ['XEUS_DISTRIBUTED_SECOND_PORT']}"
     # Its Slurm detector would see one task a node.
-    cluster = {"coordinator_address": address, "num_processes": link.world_size, "process_id": link.rank, "cluster_detection_method": "deactivate"}
+    cluster = {
+        "coordinator_address": address,
+        "num_processes": link.world_size,
+        "process_id": link.rank,
+        "cluster_detection_method": "deactivate",
+    }
     if link.world_size == link.local_world_size:
         cluster["coordinator_bind_address"] = address
     if gpus := int(os.environ["XEUS_DISTRIBUTED_GPUS"]):
@@ -44,5 +49,9 @@ def start() -> None:
 def warn_if_alone() -> None:
     bridge, distributed = sys.modules.get("jax._src.xla_bridge"), sys.modules.get("jax._src.distributed")
     has_computed = getattr(bridge, "backends_are_initialized", bool)()
-    if link.world_size > 1 and has_computed and getattr(getattr(distributed, "global_state", None), "num_processes", 1) == 1:
+    if (
+        link.world_size > 1
+        and has_computed
+        and getattr(getattr(distributed, "global_state", None), "num_processes", 1) == 1
+    ):
         link.notice(f"JAX ran as {link.world_size} separate programs; for one, add init=jax to the cell's first line")

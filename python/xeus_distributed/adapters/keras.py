@@ -18,6 +18,7 @@ def reduce(value: Any, pickler: Any) -> Any:
     code = [part if hasattr(part, "__name__") else type(part) for part in parts]
     # Keras saves its own archive, which names these and does not hold them.
     custom = {one.__name__: one for one in code if getattr(one, "__module__", None) == "__main__"}
+    pickler.findings.runs_on_arrival |= bool(custom)
     if pickler.for_digest:
         # That archive holds the time, so it never compares equal.
         return tuple, ([custom, repr(value.get_config()), value.get_weights()],)

@@ -43,7 +43,10 @@ def _follow_ranks(connector: Any) -> None:
                 self._num_nodes_flag = link.world_size // link.local_world_size
             devices = self._devices_flag
             if link.local_world_size > 1 and (devices in (1, "1") or (isinstance(devices, list) and len(devices) == 1)):
-                link.notice(f"Lightning was given one device, so the {link.world_size} ranks do not train together; leave devices= out for one job")
+                link.notice(
+                    f"Lightning was given one device, so the {link.world_size} ranks do not train together; "
+                    "leave devices= out for one job"
+                )
         original(self)
 
     connector._set_devices_flag_if_auto_passed = set_devices

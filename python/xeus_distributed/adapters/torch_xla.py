@@ -32,4 +32,7 @@ def start() -> None:
     torch.distributed.init_process_group("xla", init_method="xla://")
     if (joined := torch_xla.runtime.process_count()) != link.world_size:
         device = torch_xla.runtime.device_type()
-        link.notice(f"XLA's {device} device joined {joined} of the {link.world_size} ranks, so its collectives do not cross them")
+        link.notice(
+            f"XLA's {device} device joined {joined} of the {link.world_size} ranks, so its collectives do not "
+            "cross them"
+        )

@@ -14,7 +14,14 @@ def reduce(value: Any, _pickler: Any) -> Any:
     if not instance_of(value, "transformers.training_args", "TrainingArguments"):
         return NotImplemented
     settings = {name: item for name, item in vars(value).items() if not name.endswith("_setup_devices")}
-    return vars(copyreg)["__newobj__"], (type(value),), {**settings, "distributed_state": None}, None, None, _set_up_here
+    return (
+        vars(copyreg)["__newobj__"],
+        (type(value),),
+        {**settings, "distributed_state": None},
+        None,
+        None,
+        _set_up_here,
+    )
 
 
 def _set_up_here(arguments: Any, settings: dict[str, Any]) -> None:

@@ -16,13 +16,7 @@ from .. import _core
 from ..notebook import outgoing
 from ..notebook.body import Body
 from .prelude import Prelude
-
-_STARTS = {
-    "gloo": '    torch.cuda.set_device(_local_rank % torch.cuda.device_count())\ntorch.distributed.init_process_group("gloo")',
-    "nccl": '    torch.cuda.set_device(_local_rank)\ntorch.distributed.init_process_group("nccl")',
-    "auto": "    torch.cuda.set_device(_local_rank % torch.cuda.device_count())\n"
-    'torch.distributed.init_process_group("nccl" if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")',
-}
+from .starts import STARTS
 
 
 def export(shell: Any, last_cell: tuple[_core.Options, Body, set[str]] | None, words: list[str]) -> None:
@@ -51,7 +45,9 @@ def export(shell: Any, last_cell: tuple[_core.Options, Body, set[str]] | None, w
 
 
 def _command(script: str, options: _core.Options) -> str:
-    return shlex.join(["torchrun", "--standalone", f"--nproc-per-node={options.nprocs or 'gpu'}", script, *options.args])
+    return shlex.join(
+        ["torchrun", "--standalone", f"--nproc-per-node={options.nprocs or 'gpu'}", script, *options.args]
+    )
 
 
 def _script(name: str, options: _core.Options, body: Body, selection: outgoing.Selection, prelude: Prelude) -> str:
@@ -59,25 +55,19 @@ def _script(name: str, options: _core.Options, body: Body, selection: outgoing.S
     futures = "".join(f"from __future__ import {feature}\n\n" for feature in body.futures)
     variables = {**{key: value for key, value in os.environ.items() if key == "KERAS_BACKEND"}, **options.env}
     setup = [f"os.environ[{key!r}] = {value!r}" for key, value in variables.items()]
-    setup += [f'{one} = int(os.environ["{one.upper()}"])' for one in ("rank", "local_rank", "world_size") if one not in selection.surveys]
-    sections = [f"# Run with: {command}\n{futures}import os", "\n".join(setup), _start(options.init), prelude.text, _cell_text(body)]
+    setup += [
+        f'{one} = int(os.environ["{one.upper()}"])'
+        for one in ("rank", "local_rank", "world_size")
+        if one not in selection.surveys
+    ]
+    sections = [
+        f"# Run with: {command}\n{futures}import os",
+        "\n".join(setup),
+        STARTS[options.init],
+        prelude.text,
+        _cell_text(body),
+    ]
     return "\n\n".join(section for section in sections if section) + "\n"
-
-
-def _start(init: str) -> str:
-    if init in _STARTS:
-        start = f"import torch.distributed\n\nif torch.cuda.is_available():\n{_STARTS[init]}"
-        return start.replace("_local_rank", 'int(os.environ["LOCAL_RANK"])')
-    if init == "xla":
-        return 'import torch.distributed\nimport torch_xla.distributed.xla_backend\n\ntorch.distributed.init_process_group("xla", init_method="xla://")'
-    if init == "jax":
-        return (
-            "import jax\n\n# torchrun's own store has MASTER_PORT.\n"
-            "jax.distributed.initialize(\n"
-            """    f"{os.environ['MASTER_ADDR']}:{int(os.environ['MASTER_PORT']) + 1}",\n"""
-            '    int(os.environ["WORLD_SIZE"]),\n    int(os.environ["RANK"]),\n    [int(os.environ["LOCAL_RANK"])],\n)'
-        )
-    return ""
 
 
 def _cell_text(body: Body) -> str:
@@ -86,13 +76,32 @@ def _cell_text(body: Body) -> str:
 
 
 def _caveats(options: _core.Options, body: Body, selection: outgoing.Selection, replaced: set[str]) -> list[str]:
-    known = {*selection.surveys, *vars(builtins), *body.usage.stored, "rank", "local_rank", "world_size", "__file__"} - {"display"}
+    known = {
+        *selection.surveys,
+        *vars(builtins),
+        *body.usage.stored,
+        "rank",
+        "local_rank",
+        "world_size",
+        "__file__",
+    } - {"display"}
     missing = sorted(body.usage.required - known)
     return [
-        *(f"`{name}` is exported as it is now, with the result that the cell brought back" for name in sorted(replaced)),
+        *(
+            f"`{name}` is exported as it is now, with the result that the cell brought back"
+            for name in sorted(replaced)
+        ),
         *(f"`{name}` is not exported: it exists only in ranks, so define it in the script" for name in missing),
-        *(["pull= and gather= are not exported: save what you need in the script"] if options.pull or options.gather else []),
-        *(f"{name}= is not exported: give it to torchrun or to the scheduler" for name in ("gpus", "nodes", "slurm", "timeout", "ranks") if name in options.given),
+        *(
+            ["pull= and gather= are not exported: save what you need in the script"]
+            if options.pull or options.gather
+            else []
+        ),
+        *(
+            f"{name}= is not exported: give it to torchrun or to the scheduler"
+            for name in ("gpus", "nodes", "slurm", "timeout", "ranks")
+            if name in options.given
+        ),
     ]
 
 

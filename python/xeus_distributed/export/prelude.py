@@ -1,4 +1,4 @@
-"""The part of an exported script that stands for the notebook: imports, definitions and values, in an order that runs."""
+"""What stands for the notebook in an exported script: imports, definitions and values, in an order that runs."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import inspect
 import io
 import linecache
 import pickle
+import re
 import sys
 from types import FunctionType, ModuleType
 from typing import Any
@@ -80,7 +81,10 @@ class Prelude:
             return
         if is_first:
             self._imports.update(dict.fromkeys(["import io", "import pathlib", "import pickle"]))
-            self._blocks.append(f"_data = pickle.Unpickler(io.BytesIO(pathlib.Path(__file__).with_name({self._data_file!r}).read_bytes()))")
+            self._blocks.append(
+                "_data = "
+                f"pickle.Unpickler(io.BytesIO(pathlib.Path(__file__).with_name({self._data_file!r}).read_bytes()))"
+            )
         self._blocks.append(f"{name} = _data.load()")
 
     def _add_submodules(self, body: Body) -> None:
@@ -90,14 +94,19 @@ class Prelude:
         own = {module for found in packages for module in found.findings.modules}
         for module in survey.imports_of(packages, attributes):
             top = module.partition(".")[0]
-            if module not in own and self._values.get(top, sys.modules[top]) is sys.modules[top] and _needs_own_import(module):
+            if (
+                module not in own
+                and self._values.get(top, sys.modules[top]) is sys.modules[top]
+                and _needs_own_import(module)
+            ):
                 self._imports[f"import {module}"] = None
 
 
 def _needs_own_import(module: str) -> bool:
     """Whether some cell imported it by name. Any other came with its package."""
     cells = filter(None, map(sources.find, list(linecache.cache)))
-    return any(f"import {module}" in source.text or f"from {module}" in source.text for source in cells)
+    statement = re.compile(rf"^\s*(import|from)\b.*[\s,]{re.escape(module)}(?![\w.])", re.MULTILINE)
+    return any(statement.search(source.text) for source in cells)
 
 
 def _import_of(name: str, value: Any) -> str | None:
@@ -118,7 +127,12 @@ def _is_literal(value: Any, depth: int = 0) -> bool:
     kind = type(value)
     if kind in (list, tuple, set, dict):
         items = [*value, *value.values()] if kind is dict else value
-        return depth < 4 and len(value) <= 50 and all(_is_literal(item, depth + 1) for item in items) and len(repr(value)) <= _LONGEST_LITERAL
+        return (
+            depth < 4
+            and len(value) <= 50
+            and all(_is_literal(item, depth + 1) for item in items)
+            and len(repr(value)) <= _LONGEST_LITERAL
+        )
     if kind is float:
         return abs(value) < float("inf")
     if kind in (str, bytes):
@@ -131,7 +145,9 @@ def _statement_of(name: str, value: Any) -> tuple[ast.stmt, sources.Source] | No
     if isinstance(value, type):
         source, line = sources.find_class(value) if value.__module__ == "__main__" else None, None
     else:
-        function = inspect.unwrap(value) if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()) else value
+        function = (
+            inspect.unwrap(value) if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()) else value
+        )
         if not isinstance(function, FunctionType):
             return None
         source, line = sources.find(function.__code__.co_filename), function.__code__.co_firstlineno
@@ -141,6 +157,11 @@ def _statement_of(name: str, value: Any) -> tuple[ast.stmt, sources.Source] | No
         if isinstance(node, sources.Definition):
             if node.name == name and line in (None, sources.first_line(node)):
                 return node, source
-        elif isinstance(node, ast.Assign) and isinstance(node.value, ast.Lambda) and node.value.lineno == line and ast.unparse(node.targets[0]) == name:
+        elif (
+            isinstance(node, ast.Assign)
+            and isinstance(node.value, ast.Lambda)
+            and node.value.lineno == line
+            and ast.unparse(node.targets[0]) == name
+        ):
             return node, source
     return None

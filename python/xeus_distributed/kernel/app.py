@@ -67,7 +67,9 @@ class KernelApp(XPythonShellApp):  # type: ignore[misc]
         )
         self.shell.report_error = lambda name, message, lines: print(*lines, sep="\n", file=sys.stderr)
 
-    def connect(self, ask_user: Callable[[str, bool], str | None], publish_error: Callable[[str, str, list[str]], None]) -> None:
+    def connect(
+        self, ask_user: Callable[[str, bool], str | None], publish_error: Callable[[str, str, list[str]], None]
+    ) -> None:
         """Called by the C++ interpreter once xeus-python has set the shell up."""
         self.shell.report_error = publish_error
         self.cells = Cells(self.shell, ask_user)

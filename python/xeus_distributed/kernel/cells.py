@@ -63,12 +63,27 @@ class Cells:
         self._cell = None
         self._allow_stdin = False
 
-        error = KeyboardInterrupt() if cell.cancelled() else cell.exception() or cell.result().error_before_exec or cell.result().error_in_exec
+        error = (
+            KeyboardInterrupt()
+            if cell.cancelled()
+            else cell.exception() or cell.result().error_before_exec or cell.result().error_in_exec
+        )
         payload = shell.payload_manager.read_payload()
         shell.payload_manager.clear_payload()
         if error is None:
-            return json.dumps({"status": "ok", "payload": payload, "user_expressions": shell.user_expressions(json.loads(expressions))}, default=str)
-        name, message, lines = shell.last_error or (type(error).__name__, str(error).encode(errors="replace").decode(), [])
+            return json.dumps(
+                {
+                    "status": "ok",
+                    "payload": payload,
+                    "user_expressions": shell.user_expressions(json.loads(expressions)),
+                },
+                default=str,
+            )
+        name, message, lines = shell.last_error or (
+            type(error).__name__,
+            str(error).encode(errors="replace").decode(),
+            [],
+        )
         return json.dumps({"status": "error", "ename": name, "evalue": message, "traceback": lines, "payload": payload})
 
     async def _run(self, code: str, silent: bool, store_history: bool) -> Any:
@@ -80,9 +95,15 @@ class Cells:
                 transformed = shell.transform_cell(code)
             except Exception:
                 transformed = None
-            if transformed is None or not shell.should_run_async(code, transformed_cell=transformed) or shell.loop_runner is not _asyncio_runner:
+            if (
+                transformed is None
+                or not shell.should_run_async(code, transformed_cell=transformed)
+                or shell.loop_runner is not _asyncio_runner
+            ):
                 return shell.run_cell(code, store_history=store_history, silent=silent)
-            result = await shell.run_cell_async(code, store_history=store_history, silent=silent, transformed_cell=transformed)
+            result = await shell.run_cell_async(
+                code, store_history=store_history, silent=silent, transformed_cell=transformed
+            )
             shell.events.trigger("post_execute")
             if not silent:
                 shell.events.trigger("post_run_cell", result)

@@ -1,7 +1,6 @@
 """A cell's text, checked and analysed before anything starts."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast
@@ -21,7 +20,10 @@ from .. import _core
 from ..transfer import sources
 from ..transfer.names import Usage, analyse
 
-_FUTURE_FLAGS = functools.reduce(operator.or_, (getattr(__future__, name).compiler_flag for name in __future__.all_feature_names if name != "nested_scopes"))
+_FUTURE_FLAGS = functools.reduce(
+    operator.or_,
+    (getattr(__future__, name).compiler_flag for name in __future__.all_feature_names if name != "nested_scopes"),
+)
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ class Body:
 
 def read(cell: str, shell: Any) -> Body:
     if len(cell) > _core.CELL_LIMIT:
-        raise UsageError(f"the cell is longer than {_core.format_bytes(_core.CELL_LIMIT)}; keep data in a variable or a file")
+        raise UsageError(
+            f"the cell is longer than {_core.format_bytes(_core.CELL_LIMIT)}; keep data in a variable or a file"
+        )
     lines = re.sub(r"\r\n?", "\n", cell).splitlines(keepends=True)
     text = "# %%distributed\n" + "".join(lines if _starts_at_margin(lines) else leading_indent(lines))
     label = _current_label()
@@ -75,7 +79,11 @@ def _current_label() -> str:
 def _ends_with_semicolon(text: str) -> bool:
     if ";" not in text:
         return False
-    tokens = [token for token in tokenize.generate_tokens(io.StringIO(text).readline) if token.string.strip() and token.type != tokenize.COMMENT]
+    tokens = [
+        token
+        for token in tokenize.generate_tokens(io.StringIO(text).readline)
+        if token.string.strip() and token.type != tokenize.COMMENT
+    ]
     return tokens[-1].string == ";"
 
 
@@ -83,7 +91,10 @@ def _explain(error: SyntaxError, text: str) -> Exception:
     lines = text.split("\n")
     line = lines[error.lineno - 1] if error.lineno and error.lineno <= len(lines) else ""
     if re.match(r"\s*([\w.]+\s*=\s*)?[!%]|\s*\?|\s*[\w.]+\?\??\s*$", line):
-        return UsageError(f"line {error.lineno}: `{line.strip()}` is IPython syntax, and ranks run plain Python; move it to a cell of its own")
+        return UsageError(
+            f"line {error.lineno}: `{line.strip()}` is IPython syntax, and ranks run plain Python; "
+            "move it to a cell of its own"
+        )
     error.text = line
     vars(error)["is_in_distributed_cell"] = True
     return error

@@ -19,6 +19,7 @@ from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
 from . import outgoing, results, standby, supervise
 from .body import Body
+from .environment import environment
 from .ledger import Ledger
 from .view import View
 
@@ -26,12 +27,10 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 _serials = itertools.count(1)
 
 
-def environment() -> dict[bytes, bytes]:
-    return dict(os.environb)
-
-
 class Cell:
-    def __init__(self, shell: Any, session: _core.Session, options: _core.Options, body: Body, ledger: Ledger | None) -> None:
+    def __init__(
+        self, shell: Any, session: _core.Session, options: _core.Options, body: Body, ledger: Ledger | None
+    ) -> None:
         self._shell, self._session, self._options, self._body, self._ledger = shell, session, options, body, ledger
         self._serial = next(_serials)
         self._view = View(shell)
@@ -43,7 +42,9 @@ class Cell:
     def run(self) -> BaseException | None:
         """Returns the cell's error, so that no frame that holds its data is kept with the traceback."""
         options = self._options
-        selection = outgoing.select(self._shell, self._body, options, self._ledger.owned_by_ranks if self._ledger else set())
+        selection = outgoing.select(
+            self._shell, self._body, options, self._ledger.owned_by_ranks if self._ledger else set()
+        )
         if options.each and not selection.item_labels:
             self._view.notice(f"{options.each} is empty, so no trial ran")
             results.bind(self._shell.user_ns, options, [])
@@ -51,9 +52,14 @@ class Cell:
         outcome = supervise.run(self._session, self._request(selection), self._view)
         error, members = outcome["error"], outcome["members"]
         if self._ledger is not None and self._session.has_group(options.group):
-            self._ledger.record([json.loads(one["notes"]) for one in members], self._sent, self._anchored, error is not None)
+            self._ledger.record(
+                [json.loads(one["notes"]) for one in members], self._sent, self._anchored, error is not None
+            )
             if self._ledger.process_group_lost and error is not None:
-                error["details"] += "The ranks keep their variables, but the process group was lost: init= in the next cell starts a new one. Wrap models in DDP again.\n"
+                error["details"] += (
+                    "The ranks keep their variables, but the process group was lost: init= in the next cell "
+                    "starts a new one. Wrap models in DDP again.\n"
+                )
         if error is None or (options.each and members):
             bound = results.bind(self._shell.user_ns, options, members)
             self.replaced = bound.keys() & selection.surveys.keys()
@@ -62,7 +68,9 @@ class Cell:
             error = error or next((one["error"] for one in members if one["error"]), None)
         if outcome["interrupted"]:
             interrupt = KeyboardInterrupt(error["headline"])
-            vars(interrupt)["_render_traceback_"] = lambda: render("KeyboardInterrupt", error["headline"], error["details"])
+            vars(interrupt)["_render_traceback_"] = lambda: render(
+                "KeyboardInterrupt", error["headline"], error["details"]
+            )
             return interrupt
         return None if error is None else RankError(**error)
 
@@ -80,14 +88,18 @@ class Cell:
         command = [sys.executable, "-P", "-u", os.path.join(_PACKAGE, "rank", "boot.py"), path, *options.args]
         request = _core.Request(options, [os.fsencode(word) for word in command], environment())
         module = f"cell_{self._serial}.py"
-        request.set_cell(module, body.text, json.dumps({"serial": self._serial, "in_group": ledger is not None}), payload)
+        request.set_cell(
+            module, body.text, json.dumps({"serial": self._serial, "in_group": ledger is not None}), payload
+        )
         request.items = selection.item_labels
         if ledger is None and options.standby and options.nodes is None:
             request.set_standby(standby.leading_imports(options.init, imports, body.tree), standby.fingerprint())
 
         sources = ledger.sources if ledger else {}
         for found in self._sent.values():
-            sources.update({os.path.basename(one.filename): (one.label, one.text) for one in found.findings.sources.values()})
+            sources.update(
+                {os.path.basename(one.filename): (one.label, one.text) for one in found.findings.sources.values()}
+            )
             if ledger is not None:
                 ledger.classes.update(found.findings.classes)
         sources[module] = body.label, body.text
@@ -127,7 +139,9 @@ class Cell:
             with contextlib.closing(ProgressLine("sending", self._view.show_panel)) as progress:
                 payload = parcel.write(values, header, make_pickler, progress)
         except _core.Refusal as error:
-            data = ", ".join(f"`{name}`" for name, value in values.items() if name.isidentifier() and not callable(value))
+            data = ", ".join(
+                f"`{name}`" for name, value in values.items() if name.isidentifier() and not callable(value)
+            )
             raise UsageError(f"cannot send {data or 'the names'}: {error}") from None
         self._anchored = [(weakref.ref(value), (self._serial, position)) for position, value in enumerate(collected)]
         return payload

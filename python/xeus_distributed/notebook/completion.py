@@ -32,7 +32,12 @@ def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:
         if re.fullmatch(r"\s*%distributed\s+", before):
             return _offer(list(COMMANDS), word, "keyword", only=True)
         if option := re.search(r"(init|throttle|standby)=$", before):
-            return _offer(["gloo", "nccl", "xla", "jax", "auto"] if option[1] == "init" else ["on", "off"], word, "keyword", only=True)
+            return _offer(
+                ["gloo", "nccl", "xla", "jax", "auto"] if option[1] == "init" else ["on", "off"],
+                word,
+                "keyword",
+                only=True,
+            )
         if before.endswith((" ", "\t")):
             return _offer([f"{name}=" for name in _core.option_names()], word, "param", only=True)
         return {"completions": []}

@@ -12,6 +12,7 @@ from typing import Any
 from .. import _core
 from ..transfer import anchors
 from ..transfer.survey import Survey, survey
+from .environment import environment
 from .outgoing import Selection
 
 
@@ -33,10 +34,22 @@ class Ledger:
         before, now = self._surroundings, _surroundings()
         changes = {key: now[key] for key in ("directory", "path") if now[key] != before[key]}
         old, new = before["environment"], now["environment"]
-        variables = {name: new.get(name) for name in old.keys() | new.keys() if old.get(name) != new.get(name)}
+        variables = {
+            os.fsdecode(name): os.fsdecode(new[name]) if name in new else None for name, _ in old.items() ^ new.items()
+        }
         # The group's devices and its place in the world were fixed by its first cell.
-        fixed = {"CUDA_VISIBLE_DEVICES", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
-        changes["environment"] = {name: value for name, value in {**variables, **options.env}.items() if name not in fixed}
+        fixed = {
+            "CUDA_VISIBLE_DEVICES",
+            "RANK",
+            "LOCAL_RANK",
+            "WORLD_SIZE",
+            "LOCAL_WORLD_SIZE",
+            "MASTER_ADDR",
+            "MASTER_PORT",
+        }
+        changes["environment"] = {
+            name: value for name, value in {**variables, **options.env}.items() if name not in fixed
+        }
         if "args" in options.given:
             changes["args"] = options.args
         return changes
@@ -52,7 +65,7 @@ class Ledger:
         outgoing = {key for name in sending for key in selection.surveys[name].objects}
         outgoing -= {key for name in pushed for key in selection.surveys[name].objects}
         outgoing = {key for key in outgoing if key in self._anchors and self._anchors[key][0]() is not None}
-        known = {}
+        known: dict[int, anchors.Key] = {}
         for name, earlier in self._sent.items():
             shared = outgoing & earlier.objects.keys()
             if shared and name not in sending and name in selection.values:
@@ -62,13 +75,21 @@ class Ledger:
                         known.update((key, self._anchors[key][1]) for key in shared)
         return known
 
-    def record(self, notes: list[dict[str, Any]], sent: dict[str, Survey], anchored: Iterable[tuple[weakref.ref[Any], anchors.Key]], failed: bool) -> None:
+    def record(
+        self,
+        notes: list[dict[str, Any]],
+        sent: dict[str, Survey],
+        anchored: Iterable[tuple[weakref.ref[Any], anchors.Key]],
+        failed: bool,
+    ) -> None:
         if all(one["loaded"] for one in notes):
             self._sent.update(sent)
             self._surroundings = _surroundings()
             self._anchors.update((id(reference()), (reference, key)) for reference, key in anchored)
         lost = {tuple(key) for one in notes for key in one["lost_anchors"]}
-        self._anchors = {at: anchor for at, anchor in self._anchors.items() if anchor[0]() is not None and anchor[1] not in lost}
+        self._anchors = {
+            at: anchor for at, anchor in self._anchors.items() if anchor[0]() is not None and anchor[1] not in lost
+        }
         self.owned_by_ranks = set.intersection(*(set(one["assigned"]) for one in notes))
         self.rank_names = {name for one in notes for name in one["names"]}
         # A name that a rank has deleted is sent again when a cell next needs it.
@@ -84,4 +105,4 @@ class Ledger:
 
 
 def _surroundings() -> dict[str, Any]:
-    return {"directory": os.getcwd(), "path": [os.fspath(entry) for entry in sys.path], "environment": dict(os.environ)}
+    return {"directory": os.getcwd(), "path": [os.fspath(entry) for entry in sys.path], "environment": environment()}

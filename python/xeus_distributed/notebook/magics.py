@@ -16,6 +16,7 @@ from .. import _core, children
 from ..errors import RankError
 from ..transfer import sources
 from . import completion
+from .environment import environment
 from .hints import Hints
 
 _PROGRAMS = os.path.dirname(os.path.abspath(_core.__file__))
@@ -120,7 +121,7 @@ class Magics:
     def _run_cell(self, line: str, text: str) -> BaseException | None:
         # Imported at the first cell, to keep cloudpickle and the rest out of the kernel's start.
         from . import body
-        from .cell import Cell, environment
+        from .cell import Cell
         from .ledger import Ledger
 
         options = self._session.parse(line.encode(), self._expand)
@@ -136,7 +137,7 @@ class Magics:
             return cell.run()
         finally:
             self._last_cell = options, checked, cell.replaced
-            self._hints.defined_in_ranks |= checked.usage.stored
+            self._hints.defined_in_ranks |= checked.usage.stored - self._shell.user_ns.keys()
             self._forget_ended_groups()
 
     def _forget_ended_groups(self) -> None:
@@ -151,8 +152,6 @@ class Magics:
         return set() if ledger is None else set(ledger.rank_names)
 
     def _run_command(self, line: str) -> None:
-        from .cell import environment
-
         command, rest = [*line.split(maxsplit=1), "", ""][:2]
         if command == "config":
             print(f"Defaults: {self._session.configure(rest.encode(), self._expand) or 'none'}")
@@ -179,11 +178,13 @@ class Magics:
         elif "=" in command or command.startswith("-"):
             raise UsageError("options go after %%distributed, with two percent signs, on the first line of a cell")
         else:
-            raise UsageError(f"unknown command '{command}'; did you mean {_core.nearest(command, list(completion.COMMANDS))}? (%distributed? lists them)")
+            raise UsageError(
+                f"unknown command '{command}'; did you mean "
+                f"{_core.nearest(command, list(completion.COMMANDS))}? (%distributed? lists them)"
+            )
 
     def _check(self, line: str) -> None:
         from . import supervise
-        from .cell import environment
         from .view import View
 
         options = self._session.check_options(line.encode(), self._expand, environment())

@@ -17,7 +17,16 @@ from ..transfer import survey
 from ..transfer.survey import Survey, Want
 from .body import Body
 
-_MODULE_OWN = {"__name__", "__doc__", "__package__", "__loader__", "__spec__", "__file__", "__builtin__", "__builtins__"}
+_MODULE_OWN = {
+    "__name__",
+    "__doc__",
+    "__package__",
+    "__loader__",
+    "__spec__",
+    "__file__",
+    "__builtin__",
+    "__builtins__",
+}
 
 
 @dataclass
@@ -31,13 +40,12 @@ class Selection:
 
 def user_names(shell: Any) -> dict[str, Any]:
     """The notebook's variables, without those that IPython put there."""
-    hidden = shell.user_ns_hidden
-    return {
-        name: value
-        for name, value in list(shell.user_ns.items())
-        # `_` and `_3` are hidden too, but they are the user's results.
-        if name not in _MODULE_OWN and not (name in hidden and hidden[name] is value and name.strip("_0123456789"))
-    }
+    hidden, namespace = shell.user_ns_hidden, shell.user_ns.copy()
+    names = {name: value for name, value in namespace.items() if name not in hidden or hidden[name] is not value}
+    # These are hidden too, but they are the user's results.
+    results = ("_", "__", "___", *(f"_{count}" for count in shell.history_manager.output_hist))
+    names.update((name, namespace[name]) for name in results if name in namespace)
+    return {name: value for name, value in names.items() if name not in _MODULE_OWN}
 
 
 def wants_of(body: Body, options: _core.Options, values: dict[str, Any]) -> Iterator[Want]:
@@ -62,7 +70,9 @@ def select(shell: Any, body: Body, options: _core.Options, owned_by_ranks: set[s
         wants.append(Want(ITEMS, True))
     try:
         measure = functools.partial(survey.survey, compare=bool(options.group))
-        return Selection(values, survey.survey_closure(offered, wants, reassigned=body.usage.stored, measure=measure), labels)
+        return Selection(
+            values, survey.survey_closure(offered, wants, reassigned=body.usage.stored, measure=measure), labels
+        )
     except survey.TransferError as error:
         message = str(error).replace(ITEMS, options.each)
         raise UsageError(f"cannot send {message}. Create it inside the cell instead.") from None
@@ -72,7 +82,10 @@ def shadowing_notice(sent: dict[str, Survey]) -> str | None:
     names = [f"`{name}`" for name in PREDEFINED if name in sent]
     if not names:
         return None
-    return f"the notebook's own {' and '.join(names)} is used in the ranks, not the predefined one; os.environ has RANK, LOCAL_RANK and WORLD_SIZE"
+    return (
+        f"the notebook's own {' and '.join(names)} is used in the ranks, not the predefined one; "
+        "os.environ has RANK, LOCAL_RANK and WORLD_SIZE"
+    )
 
 
 def _suggestion(name: str, values: dict[str, Any]) -> str:
@@ -86,10 +99,15 @@ def _items(name: str, values: dict[str, Any]) -> list[Any]:
     try:
         iterator = iter(values[name])
     except TypeError:
-        raise UsageError(f"each={name}: it is of type {type(values[name]).__name__}, which cannot be iterated") from None
+        raise UsageError(
+            f"each={name}: it is of type {type(values[name]).__name__}, which cannot be iterated"
+        ) from None
     items = list(itertools.islice(iterator, _core.SWEEP_LIMIT + 1))
     if len(items) > _core.SWEEP_LIMIT:
-        raise UsageError(f"each={name}: it has more than {_core.SWEEP_LIMIT:,} items, the limit for a sweep; if it is endless, use itertools.islice")
+        raise UsageError(
+            f"each={name}: it has more than {_core.SWEEP_LIMIT:,} items, the limit for a sweep; "
+            "if it is endless, use itertools.islice"
+        )
     return items
 
 

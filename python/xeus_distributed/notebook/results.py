@@ -39,7 +39,9 @@ def bind(namespace: dict[str, Any], options: _core.Options, members: list[dict[s
                     values = load(member)
                 except TransferError as error:
                     if not options.each:
-                        raise RankError(f"rank {index} finished, but {error}; no result was bound", rank=index) from None
+                        raise RankError(
+                            f"rank {index} finished, but {error}; no result was bound", rank=index
+                        ) from None
                     member["error"] = {"headline": f"trial {index} finished, but {error}", "rank": index}
             elif member["error"] is None:
                 continue

@@ -22,7 +22,11 @@ def leading_imports(init: str, sent_modules: list[str], tree: ast.Module) -> lis
             break
         entries.append(entry)
     # The standard library imports too quickly to be worth waiting processes.
-    return list(dict.fromkeys(entries)) if any(_package_of(entry) not in sys.stdlib_module_names for entry in entries) else []
+    return (
+        list(dict.fromkeys(entries))
+        if any(_package_of(entry) not in sys.stdlib_module_names for entry in entries)
+        else []
+    )
 
 
 def _package_of(entry: str) -> str:
@@ -56,7 +60,16 @@ def fingerprint() -> str:
     with open("/proc/self/status") as status:
         inherited = [line for line in status if line.startswith(("Umask", "Uid", "Gid", "Cpus_allowed:"))]
     here = os.stat(".")
-    return ascii([os.getcwd(), here.st_ino, limits, inherited, os.nice(0), [_contents(os.fspath(entry) or ".") for entry in sys.path]])
+    return ascii(
+        [
+            os.getcwd(),
+            here.st_ino,
+            limits,
+            inherited,
+            os.nice(0),
+            [_contents(os.fspath(entry) or ".") for entry in sys.path],
+        ]
+    )
 
 
 def _contents(folder: str) -> object:
@@ -66,5 +79,10 @@ def _contents(folder: str) -> object:
             return os.stat(folder).st_mtime_ns
         # The user's folders change with every checkpoint. Only a module that could shadow an installed one matters.
         with os.scandir(folder) as entries:
-            return sorted(entry.name for entry in entries if entry.name.endswith((".py", ".so", ".dist-info")) or (entry.is_dir() and os.path.exists(f"{entry.path}/__init__.py")))
+            return sorted(
+                entry.name
+                for entry in entries
+                if entry.name.endswith((".py", ".so", ".dist-info"))
+                or (entry.is_dir() and os.path.exists(f"{entry.path}/__init__.py"))
+            )
     return None

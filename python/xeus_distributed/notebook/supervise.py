@@ -35,7 +35,10 @@ def run(session: _core.Session, request: _core.Request, view: View) -> dict[str,
             outcome = session.finish(job)
             del job
         if outcome["members"]:
-            ranks = [record.Rank(index, one["pid"], one["state"], one["duration"]) for index, one in enumerate(outcome["members"])]
+            ranks = [
+                record.Rank(index, one["pid"], one["state"], one["duration"])
+                for index, one in enumerate(outcome["members"])
+            ]
             record.remember(record.Run(Path(outcome["log_dir"]), ranks))
         return outcome
 

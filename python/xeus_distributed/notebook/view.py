@@ -64,7 +64,9 @@ class View:
             return
         self._needs_redraw = False
         text_bytes = sum(len(output.text) for output in self._shown)
-        self._may_redraw_at = time.monotonic() + max(0.1, len(self._shown) / 200, text_bytes / _REDRAWN_BYTES_PER_SECOND)
+        self._may_redraw_at = time.monotonic() + max(
+            0.1, len(self._shown) / 200, text_bytes / _REDRAWN_BYTES_PER_SECOND
+        )
         self._publisher.clear_output(wait=bool(self._shown))
         if self._panel is not None:
             self._publisher.publish(self._panel, {}, transient={"display_id": self._id})
@@ -79,7 +81,11 @@ class View:
         earlier, self._shown, self._shown_bytes = self._shown, collections.deque(), 0
         for output in earlier:
             if output.kind != "display":
-                self._keep(output._replace(text="".join(f"{line}\n" for line in output.text.split("\n")[:-1] if not line.startswith(label))))
+                self._keep(
+                    output._replace(
+                        text="".join(f"{line}\n" for line in output.text.split("\n")[:-1] if not line.startswith(label))
+                    )
+                )
             elif output.member != member:
                 self._keep(output)
         self._needs_redraw = True

@@ -148,7 +148,9 @@ class Cell:
         adapters.check_cell()
         names = self._header["gather"] + (self._header["pull"] if link.rank == self._header["pull_from"] else [])
         if names:
-            with contextlib.closing(ProgressLine("bringing back", lambda text: sys.stderr.write(f"\r{text or ' '}\r"))) as progress:
+            with contextlib.closing(
+                ProgressLine("bringing back", lambda text: sys.stderr.write(f"\r{text or ' '}\r"))
+            ) as progress:
                 self._results = self._namespace.pack(names, set(self._header["notebook_names"]), progress)
 
     def _notes(self) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import sys
 from typing import Any
 
 from .. import _core
+from ..adapters import instance_of
 from ..import_hooks import when_imported
 from . import link
 
@@ -40,7 +41,11 @@ def install() -> None:
 
 
 def _replace_ipythons(functions: Any) -> None:
-    functions.display, functions.clear_output, functions.publish_display_data = display, clear_output, publish_display_data
+    functions.display, functions.clear_output, functions.publish_display_data = (
+        display,
+        clear_output,
+        publish_display_data,
+    )
 
 
 def show_open_figures() -> None:
@@ -49,11 +54,15 @@ def show_open_figures() -> None:
 
 
 def format_value(value: Any) -> tuple[Bundle, Bundle]:
-    data: Bundle = {"text/plain": pprint.pformat(value, width=100, compact=True, sort_dicts=False) if type(value) in (list, dict, tuple) else repr(value)}
+    data: Bundle = {
+        "text/plain": pprint.pformat(value, width=100, compact=True, sort_dicts=False)
+        if type(value) in (list, dict, tuple)
+        else repr(value)
+    }
     metadata: Bundle = {}
     if isinstance(value, type):
         return data, metadata
-    if isinstance(value, getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
+    if instance_of(value, "matplotlib.figure", "Figure"):
         image = io.BytesIO()
         value.savefig(image, format="png", bbox_inches="tight")
         return {**data, "image/png": image.getvalue()}, metadata
@@ -74,24 +83,45 @@ def encode(data: Bundle, metadata: Bundle | None, display_id: str | None = None,
     data = {mime: content for mime, content in data.items() if not mime.startswith("application/vnd.jupyter.widget")}
     text = json.dumps({"data": data, "metadata": metadata or {}, "id": display_id, "update": update}, default=_as_json)
     if len(text) > _core.MESSAGE_LIMIT // 2:
-        refusal = f"<a display of {_core.format_bytes(len(text))}, over the limit of {_core.format_bytes(_core.MESSAGE_LIMIT // 2)}>"
+        refusal = (
+            f"<a display of {_core.format_bytes(len(text))}, over the limit of "
+            f"{_core.format_bytes(_core.MESSAGE_LIMIT // 2)}>"
+        )
         return encode({"text/plain": refusal}, None, display_id, update)
     return text
 
 
 def _as_json(value: Any) -> Any:
-    return base64.b64encode(value).decode() if isinstance(value, bytes) else value.tolist() if hasattr(value, "tolist") else str(value)
+    return (
+        base64.b64encode(value).decode()
+        if isinstance(value, bytes)
+        else value.tolist()
+        if hasattr(value, "tolist")
+        else str(value)
+    )
 
 
-def publish_display_data(data: Bundle, metadata: Bundle | None = None, *, transient: Bundle | None = None, update: bool = False, **_: Any) -> None:
+def publish_display_data(
+    data: Bundle, metadata: Bundle | None = None, *, transient: Bundle | None = None, update: bool = False, **_: Any
+) -> None:
     display_id = (transient or {}).get("display_id")
     if link.is_rank():
-        link.report_in_order("display", bundle=encode(data, metadata, display_id, update), updates=str(display_id) if update else "")
+        link.report_in_order(
+            "display", bundle=encode(data, metadata, display_id, update), updates=str(display_id) if update else ""
+        )
     else:
         print(data.get("text/plain", ""))
 
 
-def display(*values: Any, raw: bool = False, display_id: str | bool | None = None, update: bool = False, clear: bool = False, metadata: Bundle | None = None, **_: Any) -> Any:
+def display(
+    *values: Any,
+    raw: bool = False,
+    display_id: str | bool | None = None,
+    update: bool = False,
+    clear: bool = False,
+    metadata: Bundle | None = None,
+    **_: Any,
+) -> Any:
     name = os.urandom(16).hex() if display_id is True else display_id or None
     if update and name is None:
         raise TypeError("display_id is required for an update")

@@ -25,7 +25,9 @@ def finish(namespace: dict[str, Any]) -> None:
     _flush(_open_files())
     # Code stays, since destructors may call it.
     for name in reversed(list(namespace)):
-        if not name.startswith("__") and not isinstance(namespace.get(name), ModuleType | FunctionType | type | str | int | float):
+        if not name.startswith("__") and not isinstance(
+            namespace.get(name), ModuleType | FunctionType | type | str | int | float
+        ):
             namespace.pop(name, None)
     gc.collect()
     files = _open_files()

@@ -24,7 +24,9 @@ def describe(error: BaseException) -> dict[str, Any]:
     """The fields of an "error" report."""
     if isinstance(error, getattr(sys.modules.get("bdb"), "BdbQuit", ())):
         return {"summary": "you quit the debugger", "traceback": "", "signature": "", "exit_code": 1}
-    shown = traceback.TracebackException.from_exception(error.__cause__ or error if isinstance(error, TransferError) else error)
+    shown = traceback.TracebackException.from_exception(
+        error.__cause__ or error if isinstance(error, TransferError) else error
+    )
     _hide_launcher(shown)
     text = "".join(shown.format())
     if isinstance(error, TransferError):
@@ -34,8 +36,15 @@ def describe(error: BaseException) -> dict[str, Any]:
         summary = lines.rpartition("\n")[2] if isinstance(error, SyntaxError) else lines
     for filename, label in sources.labels.items():
         text = text.replace(f'File "{filename}"', label)
-    signature = repr([type(error).__name__, *((os.path.basename(frame.filename), frame.lineno) for frame in shown.stack)])
-    return {"summary": _shorten(summary), "traceback": _shorten(text), "signature": _shorten(signature), "exit_code": exit_code_of(error)}
+    signature = repr(
+        [type(error).__name__, *((os.path.basename(frame.filename), frame.lineno) for frame in shown.stack)]
+    )
+    return {
+        "summary": _shorten(summary),
+        "traceback": _shorten(text),
+        "signature": _shorten(signature),
+        "exit_code": exit_code_of(error),
+    }
 
 
 def _hide_launcher(shown: traceback.TracebackException) -> None:
@@ -48,4 +57,8 @@ def _hide_launcher(shown: traceback.TracebackException) -> None:
 
 def _shorten(text: str) -> str:
     half = _LONGEST // 2
-    return text if len(text) <= _LONGEST else f"{text[:half]}\n… {len(text) - _LONGEST} characters left out …\n{text[-half:]}"
+    return (
+        text
+        if len(text) <= _LONGEST
+        else f"{text[:half]}\n… {len(text) - _LONGEST} characters left out …\n{text[-half:]}"
+    )

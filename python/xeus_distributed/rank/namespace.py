@@ -67,13 +67,26 @@ class Namespace:
         for name in names:
             if name not in self.values:
                 close = _core.nearest(name, [other for other in self.values if not other.startswith("__")])
-                raise survey.TransferError(f"cannot bring back `{name}`: this rank has no such name (the nearest is `{close}`)")
-        candidates = {name: value for name, value in self.values.items() if name in names or name not in notebook_names and not name.startswith("__")}
+                raise survey.TransferError(
+                    f"cannot bring back `{name}`: this rank has no such name (the nearest is `{close}`)"
+                )
+        candidates = {
+            name: value
+            for name, value in self.values.items()
+            if name in names or name not in notebook_names and not name.startswith("__")
+        }
         try:
             wants = [survey.Want(name, True) for name in names]
-            surveys = survey.survey_closure(candidates, wants, reassigned=candidates.keys(), measure=functools.partial(survey.survey, homeward=True))
+            surveys = survey.survey_closure(
+                candidates, wants, reassigned=candidates.keys(), measure=functools.partial(survey.survey, homeward=True)
+            )
             header = {"imports": survey.imports_of(surveys.values())}
-            return parcel.write({name: candidates[name] for name in surveys}, header, functools.partial(Pickler, homeward=True), progress)
+            return parcel.write(
+                {name: candidates[name] for name in surveys},
+                header,
+                functools.partial(Pickler, homeward=True),
+                progress,
+            )
         except survey.TransferError as error:
             raise survey.TransferError(f"cannot bring back {error}") from None
         except _core.Refusal as error:

@@ -15,5 +15,8 @@ def report(main_thread: int) -> None:
         return
     collectives = adapters.loaded_collectives()
     # As faulthandler writes a stack, so that the core reads both the same way.
-    stack = "".join(f'  File "{at.f_code.co_filename}", line {line} in {at.f_code.co_name}\n' for at, line in traceback.walk_stack(frame))
+    stack = "".join(
+        f'  File "{at.f_code.co_filename}", line {line} in {at.f_code.co_name}\n'
+        for at, line in traceback.walk_stack(frame)
+    )
     link.report("position", stack=stack, collective=collectives.call_at(frame) if collectives else "")

@@ -22,8 +22,14 @@ def run(command: list[str]) -> None:
     except BaseException:
         # The cell will meet the same error, and report it with its own line.
         imported = None
-    files = (vars(module).get("__file__") for name, module in list(sys.modules.items()) if name not in before and hasattr(module, "__dict__"))
-    has_users_code = any(isinstance(file, str) and os.path.isabs(file) and not is_installed_file(file) for file in files)
+    files = (
+        vars(module).get("__file__")
+        for name, module in list(sys.modules.items())
+        if name not in before and hasattr(module, "__dict__")
+    )
+    has_users_code = any(
+        isinstance(file, str) and os.path.isabs(file) and not is_installed_file(file) for file in files
+    )
     if imported is None or has_users_code or _core.holds_cuda_context():
         link.report("spoilt")
         os.execv(command[0], command)

@@ -42,7 +42,9 @@ class AnchoringPickler(Pickler):
 
 def hold(serial: int, objects: list[Any]) -> None:
     """Weakly, so that `del model` in a rank still frees it."""
-    _held.update(((serial, position), weakref.ref(value)) for position, value in enumerate(objects) if has_identity(value))
+    _held.update(
+        ((serial, position), weakref.ref(value)) for position, value in enumerate(objects) if has_identity(value)
+    )
 
 
 def take_lost() -> list[Key]:
@@ -55,5 +57,7 @@ def take_lost() -> list[Key]:
 def _recall(key: Key) -> Any:
     value = _held[key]() if key in _held else None
     if value is None:
-        raise LookupError("it shares an object with an earlier value, and this rank has dropped that; run the cell again")
+        raise LookupError(
+            "it shares an object with an earlier value, and this rank has dropped that; run the cell again"
+        )
     return value

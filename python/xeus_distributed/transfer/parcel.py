@@ -91,7 +91,12 @@ def import_submodules(names: Iterable[str]) -> None:
             import_module(name)
 
 
-def write(values: Mapping[str, Any], header: dict[str, Any], make_pickler: Callable[..., Pickler] = Pickler, progress: Progress | None = None) -> _core.MemoryFile:
+def write(
+    values: Mapping[str, Any],
+    header: dict[str, Any],
+    make_pickler: Callable[..., Pickler] = Pickler,
+    progress: Progress | None = None,
+) -> _core.MemoryFile:
     """One pickle holds all the values, so objects that they share stay shared."""
     writer = _Writer(progress)
     large: list[memoryview] = []

@@ -20,6 +20,16 @@ from . import rebuild, sources
 from .names import names_in
 
 _CACHED_FUNCTION = type(functools.lru_cache(len))
+_REBUILD_HOOKS = (
+    "__setstate__",
+    "__reduce__",
+    "__reduce_ex__",
+    "__new__",
+    "__init_subclass__",
+    "__getattr__",
+    "__setattr__",
+    "__setitem__",
+)
 _FUNCTION_ATTRIBUTES = (
     "__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__",
     "__annotate__" if sys.version_info >= (3, 14) else "__annotations__",
@@ -39,6 +49,8 @@ class Findings:
         self.modules: dict[str, None] = {}
         self.sources: dict[str, sources.Source] = {}
         self.classes: list[type] = []
+        self.runs_on_arrival = False
+        """Whether rebuilding it runs its own code, before the receiver can have assigned any global."""
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -47,7 +59,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     class_token_prefix: str | None = None
     """Set in ranks, so that a class which every rank defined arrives in the notebook as one class."""
 
-    def __init__(self, file: Any, buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None, *, homeward: bool = False) -> None:
+    def __init__(
+        self, file: Any, buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None, *, homeward: bool = False
+    ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self.findings = Findings()
         self.homeward = homeward
@@ -80,7 +94,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.findings.modules[value.__module__] = None
         return reduced
 
-    def _note_code(self, value: Any, source: sources.Source | None, name: str, line: int | None) -> sources.Source | None:
+    def _note_code(
+        self, value: Any, source: sources.Source | None, name: str, line: int | None
+    ) -> sources.Source | None:
         if lookup(sys.modules["__main__"], value.__qualname__) is value:
             self.findings.aliases[value.__qualname__.partition(".")[0]] = None
         if source is None:
@@ -97,7 +113,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.findings.needs.update(dict.fromkeys(names.now + names.later))
             self.findings.attributes |= names.attributes
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
-        return rebuild.make_function, (code, function.__closure__, source), attributes, None, None, rebuild.fill_attributes
+        return (
+            rebuild.make_function,
+            (code, function.__closure__, source),
+            attributes,
+            None,
+            None,
+            rebuild.fill_attributes,
+        )
 
     @staticmethod
     def _reduce_cell(cell: CellType) -> Any:
@@ -112,7 +135,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         self.findings.modules[module.__name__] = None
         # cloudpickle knows only plain modules, and lazy packages such as transformers are of a subclass.
-        return NotImplemented if type(module) is ModuleType and module.__name__ != "__main__" else (import_module, (module.__name__,))
+        return (
+            NotImplemented
+            if type(module) is ModuleType and module.__name__ != "__main__"
+            else (import_module, (module.__name__,))
+        )
 
     def _reduce_class(self, cls: Any, reduced: tuple[Any, ...]) -> Any:
         make, arguments, contents, _, _, fill = reduced
@@ -126,11 +153,23 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 token = os.urandom(16).hex()
             rebuild.tokens[cls], rebuild.classes[token] = token, cls
         self.findings.classes.append(cls)
+        self.findings.runs_on_arrival |= any(name in vars(cls) for name in _REBUILD_HOOKS) or isinstance(
+            vars(cls).get("__hash__"), FunctionType
+        )
         # pickle caches this on the class, which would make an unchanged class look changed.
         contents[0].pop("__slotnames__", None)
         members = cls.__members__.items() if issubclass(cls, enum.Enum) else ()
-        extras = {name: {key: item for key, item in vars(member).items() if not key.endswith("_")} for name, member in members}
-        return rebuild.make_class, (token, make, arguments, source), (fill, contents, cls.__qualname__, extras), None, None, rebuild.fill_class
+        extras = {
+            name: {key: item for key, item in vars(member).items() if not key.endswith("_")} for name, member in members
+        }
+        return (
+            rebuild.make_class,
+            (token, make, arguments, source),
+            (fill, contents, cls.__qualname__, extras),
+            None,
+            None,
+            rebuild.fill_class,
+        )
 
 
 def lookup(owner: Any, qualified_name: str) -> Any:

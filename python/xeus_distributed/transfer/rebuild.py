@@ -51,7 +51,9 @@ def make_cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any
     return functools.lru_cache(**parameters)(function)
 
 
-def make_class(token: str, make: Callable[..., type], arguments: tuple[Any, ...], source: sources.Source | None) -> type:
+def make_class(
+    token: str, make: Callable[..., type], arguments: tuple[Any, ...], source: sources.Source | None
+) -> type:
     cls = classes.get(token)
     if cls is None:
         sources.remember(source)

@@ -39,7 +39,9 @@ class Survey:
 
 
 def has_identity(value: Any) -> bool:
-    return type(value).__weakrefoffset__ != 0 and not issubclass(type(value), type | FunctionType | ModuleType | pickle.PickleBuffer)
+    return type(value).__weakrefoffset__ != 0 and not issubclass(
+        type(value), type | FunctionType | ModuleType | pickle.PickleBuffer
+    )
 
 
 class _Digest:
@@ -83,15 +85,15 @@ def survey_closure(
     The receiver assigns the `reassigned` names somewhere itself, so code can do without them.
     """
     surveys: dict[str, Survey] = {}
-    followed: dict[str, Want] = {}
+    followed: dict[tuple[str, bool], Set[str]] = {}
     pending = list(wants)
     for want in pending:
-        name, earlier = want.name, followed.get(want.name)
-        if name not in namespace or (earlier and earlier.required >= want.required and earlier.shadowed <= want.shadowed):
+        name, earlier = want.name, followed.get((want.name, want.required))
+        if name not in namespace or (earlier is not None and earlier <= want.shadowed):
             continue
-        if earlier:
-            want = want._replace(required=want.required or earlier.required, shadowed=want.shadowed & earlier.shadowed)
-        followed[name] = want
+        if earlier is not None:
+            want = want._replace(shadowed=want.shadowed & earlier)
+        followed[name, want.required] = want.shadowed
         try:
             findings = (surveys.get(name) or surveys.setdefault(name, measure(namespace[name]))).findings
         except Exception as error:
@@ -101,6 +103,8 @@ def survey_closure(
             raise TransferError(f"`{name}`{used_by}: {culprit.describe(name, namespace[name], error)}") from None
         needs = [other for other in findings.needs if other not in want.shadowed]
         pending += [Want(other, want.required and other not in reassigned, want.shadowed, name) for other in needs]
+        if findings.runs_on_arrival:
+            pending += [Want(other, False, user=name) for other in findings.needs]
         extras = [*findings.aliases, *(other for other in findings.annotations if is_annotation(namespace.get(other)))]
         pending += [Want(other, False, want.shadowed, name) for other in extras]
     position = {name: index for index, name in enumerate(namespace)}
@@ -123,9 +127,17 @@ def imports_of(surveys: Iterable[Survey], attributes: Set[str] = frozenset()) ->
     for one in surveys:
         modules.update(one.findings.modules)
         wanted |= one.findings.attributes
-    found = [name for name in modules if name in sys.modules and name.partition(".")[0] not in ("__main__", "xeus_distributed", "cloudpickle")]
+    found = [
+        name
+        for name in modules
+        if name in sys.modules and name.partition(".")[0] not in ("__main__", "xeus_distributed", "cloudpickle")
+    ]
     for parent in found:
         with contextlib.suppress(AttributeError):
             if sys.modules[parent].__path__:
-                found += [child for name in sorted(wanted) if (child := f"{parent}.{name}") in sys.modules and child not in modules]
+                found += [
+                    child
+                    for name in sorted(wanted)
+                    if (child := f"{parent}.{name}") in sys.modules and child not in modules
+                ]
     return list(dict.fromkeys(found))

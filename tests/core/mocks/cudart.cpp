@@ -5,38 +5,53 @@
 
 #include "setting.hpp"
 
-cudaError_t cudaDriverGetVersion(int* driverVersion) {
+cudaError_t cudaDriverGetVersion(int* driverVersion)
+{
     *driverVersion = 13010;
     return cudaSuccess;
 }
 
-cudaError_t cudaRuntimeGetVersion(int* runtimeVersion) {
+cudaError_t cudaRuntimeGetVersion(int* runtimeVersion)
+{
     *runtimeVersion = 13000;
     return setting("MOCK_FAULT") == "driver" ? cudaErrorInsufficientDriver : cudaSuccess;
 }
 
-cudaError_t cudaGetDeviceCount(int* count) {
+cudaError_t cudaGetDeviceCount(int* count)
+{
     *count = static_cast<int>(setting("MOCK_GPUS").size());
     return cudaSuccess;
 }
 
-cudaError_t cudaDeviceCanAccessPeer(int* canAccessPeer, int /*device*/, int /*peerDevice*/) {
+cudaError_t cudaDeviceCanAccessPeer(int* canAccessPeer, int /*device*/, int /*peerDevice*/)
+{
     *canAccessPeer = 1;
     return cudaSuccess;
 }
 
-cudaError_t cudaMalloc(void** devPtr, size_t size) {
+cudaError_t cudaMalloc(void** devPtr, size_t size)
+{
     *devPtr = ::operator new(size);
     return cudaSuccess;
 }
 
-cudaError_t cudaMemcpy(void* dst, const void* src, size_t count, cudaMemcpyKind /*kind*/) {
+cudaError_t cudaMemcpy(void* dst, const void* src, size_t count, cudaMemcpyKind /*kind*/)
+{
     std::memcpy(dst, src, count);
     return cudaSuccess;
 }
 
-cudaError_t cudaSetDevice(int /*device*/) { return cudaSuccess; }
+cudaError_t cudaSetDevice(int /*device*/)
+{
+    return cudaSuccess;
+}
 
-cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
+cudaError_t cudaDeviceSynchronize()
+{
+    return cudaSuccess;
+}
 
-const char* cudaGetErrorString(cudaError_t /*error*/) { return "mock CUDA error"; }
+const char* cudaGetErrorString(cudaError_t /*error*/)
+{
+    return "mock CUDA error";
+}

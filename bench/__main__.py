@@ -1,0 +1,41 @@
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from . import chart, own, peers
+
+BENCHMARKS = {
+    benchmark.__name__: benchmark
+    for benchmark in (
+        peers.job,
+        peers.empty_cell,
+        peers.large_array,
+        peers.lines,
+        peers.training,
+        peers.kernel_start,
+        own.latency,
+        own.scaling,
+        own.idle,
+        own.leaks,
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./run bench")
+    parser.add_argument("names", nargs="*", choices=list(BENCHMARKS), help="which to run (default: all)")
+    parser.add_argument("--rounds", type=int, choices=range(1, 101), metavar="N", default=5)
+    parser.add_argument("--chart", type=Path, help="draw the comparisons into this image")
+    arguments = parser.parse_args()
+    print("| Work | Who | Median | Range | Our advantage | Target |\n|---|---|---|---|---|---|")
+    results = []
+    for name in arguments.names or BENCHMARKS:
+        for result in BENCHMARKS[name](arguments.rounds):
+            print(*result.rows(), sep="\n", flush=True)
+            results.append(result)
+    if arguments.chart:
+        chart.draw(results, arguments.chart)
+
+
+main()

@@ -1,0 +1,163 @@
+"""Latency, memory and scaling, which have limits and no peers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+
+from .measure import OURS, Result, new_kernel, timed
+
+MIB = 1 << 20
+
+
+def latency(rounds: int) -> Iterator[Result]:
+    with new_kernel() as kernel:
+        cell = kernel.start(
+            "%%distributed nprocs=2\n"
+            "import random, time\n"
+            "for _ in range(500):\n"
+            "    time.sleep(random.random() / 50)\n"
+            "    print(time.time())"
+        )
+        delays: list[float] = []
+        while not cell.idle:
+            seen = len(cell.messages)
+            kernel.pump()
+            for message in cell.messages[seen:]:
+                delays += [
+                    time.time() - float(line.split()[-1]) for line in message["content"].get("text", "").splitlines()
+                ]
+        yield Result(
+            f"a line to the client, 99th percentile of {len(delays)}",
+            {OURS: [statistics.quantiles(delays, n=100)[-1]]},
+            limit=0.05,
+        )
+
+        crashes, interrupts = [], []
+        for _ in range(rounds):
+            cell = kernel.fails(
+                "%%distributed nprocs=2\nimport os, time\ntime.sleep(600 * rank + 0.2)\nprint(time.time())\nos.abort()",
+                "RankError",
+                "SIGABRT",
+            )
+            crashes.append(time.time() - float(cell.out.split()[-1]))
+            cell = kernel.start("%%distributed nprocs=2\nwhile True:\n    print('step', 1)").until_shown("held back")
+            start = time.perf_counter()
+            kernel.interrupt()
+            cell.finish()
+            interrupts.append(time.perf_counter() - start)
+        yield Result("a rank's crash to the error", {OURS: crashes}, limit=1)
+        yield Result("an interrupt in an endless flood", {OURS: interrupts}, limit=1)
+
+
+def _shared_memory() -> int:
+    return int(psutil.virtual_memory().shared)
+
+
+def _footprint(kernel: Any, code: str) -> tuple[float, float]:
+    """The seconds until every rank is ready, and the MiB that the cell then adds to the machine."""
+    shared = _shared_memory()
+    start = time.perf_counter()
+    cell = kernel.start(f"{code}\nprint('ready', world_size)\nimport time; time.sleep(600)")
+    cell.until(lambda cell: cell.idle or (cell.out and cell.out.count("ready") == int(cell.out.split()[-1])), 300)
+    seconds = time.perf_counter() - start
+    # Each process's own pages, and shared memory once.
+    added = sum(_anonymous(process) for process in kernel.processes()) + _shared_memory() - shared
+    kernel.interrupt()
+    if cell.finish().ename != "KeyboardInterrupt":
+        raise RuntimeError(cell.text)
+    return seconds, added / MIB
+
+
+def _anonymous(process: Any) -> int:
+    memory = process.memory_info()
+    return int(memory.rss - memory.shared)
+
+
+def _ends_at(step: int, cell: Any) -> bool:
+    return cell.out.count(f"step {step}\n") == 2
+
+
+def scaling(_rounds: int) -> Iterator[Result]:
+    with new_kernel() as kernel:
+        kernel.ok("%distributed config standby=off\nimport numpy")
+        runs = {f"{count} ranks": _footprint(kernel, f"%%distributed nprocs={count}") for count in (8, 64, 256)}
+        yield Result("start without torch", {name: [run[0]] for name, run in runs.items()})
+        yield Result("memory without torch", {name: [run[1]] for name, run in runs.items()}, "MiB")
+
+        runs = {}
+        for name, size in (("0.1 GiB", 2**27 // 10), ("1 GiB", 2**27)):
+            kernel.ok(f"data = numpy.ones({size})")
+            runs[name] = [_footprint(kernel, f"%%distributed nprocs=8\nassert data.sum() == {size}") for _ in range(2)][
+                -1
+            ]
+        kernel.ok("del data")
+        yield Result("data to 8 ranks, and summed", {name: [run[0]] for name, run in runs.items()})
+        yield Result("added memory for that", {name: [run[1]] for name, run in runs.items()}, "MiB", limit=1.2 * 1024)
+
+    with new_kernel() as kernel:
+        process = psutil.Process(kernel.pid)
+        before = process.memory_info().rss
+        times, growth = {}, {}
+        for count in (1_000_000, 10_000_000):
+            code = f"%%distributed nprocs=2\nfor step in range({count // 2}):\n    print('step', step)"
+            times[f"{count:,} lines"] = [timed(kernel, code, functools.partial(_ends_at, count // 2 - 1))]
+            growth[f"{count:,} lines"] = [(process.memory_info().rss - before) / MIB]
+        yield Result("a flood into the logs", times)
+        yield Result("the kernel's growth after that", growth, "MiB", limit=100)
+
+
+def _processor_seconds(processes: list[Any]) -> float:
+    """From the scheduler, in nanoseconds: clock ticks are too coarse for an idle process."""
+    total = 0
+    for process in processes:
+        for thread in process.threads():
+            with (
+                contextlib.suppress(FileNotFoundError),
+                open(f"/proc/{process.pid}/task/{thread.id}/schedstat") as counters,
+            ):
+                total += int(counters.read().split()[0])
+    return total / 1e9
+
+
+def idle(_rounds: int) -> Iterator[Result]:
+    seconds = 10
+    with new_kernel() as kernel:
+        kernel.ok("%%distributed nprocs=2\nimport numpy")
+        kernel.ok("%%distributed nprocs=2 group=g init=gloo\npass")
+        processes = [psutil.Process(kernel.pid), *kernel.processes()]
+        before = _processor_seconds(processes)
+        time.sleep(seconds)
+        used = _processor_seconds(processes) - before
+        agent = psutil.Process(kernel.rank_pids()[0]).parent()
+        yield Result(
+            "idle: kernel, a gloo group, standby ranks", {OURS: [100 * used / seconds]}, "% of a core", limit=0.5
+        )
+        yield Result("the agent's resident memory", {OURS: [agent.memory_info().rss / 1e6]}, "MB", limit=10)
+
+
+def leaks(_rounds: int) -> Iterator[Result]:
+    cells = [
+        "%%distributed nprocs=2 gather=result\nresult = data[rank]\nprint(result)",
+        *["%%distributed nprocs=2 group=g pull=result\nresult = data[:]\nprint(rank)"] * 3,
+    ]
+    with new_kernel() as kernel:
+        kernel.ok("data = bytearray(2 << 20)")
+        process = psutil.Process(kernel.pid)
+
+        def after(count: int) -> tuple[float, int, int]:
+            for index in range(count):
+                timed(kernel, cells[index % len(cells)])
+            return process.memory_info().rss / 1e6, process.num_fds(), process.num_threads()
+
+        before, later = after(8), after(1000)
+    yield Result("growth over 1,000 cells: memory, history included", {OURS: [later[0] - before[0]]}, "MB", limit=20)
+    yield Result(
+        "growth over 1,000 cells: descriptors and threads", {OURS: [sum(later[1:]) - sum(before[1:])]}, "more", limit=1
+    )

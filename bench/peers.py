@@ -1,0 +1,186 @@
+"""The work that peers can do too. They run on ipykernel, as their users run them."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import socket
+import subprocess
+import textwrap
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import zmq
+from jupyter_client.manager import KernelManager
+
+from tests.support.kernel import wait_until
+
+from .measure import OURS, Result, in_turn, new_kernel, timed
+
+JOB = """
+import torch
+import torch.distributed as dist
+dist.init_process_group("gloo")
+value = torch.tensor([{edit}])
+dist.all_reduce(value)
+print(f"sum {{value.item()}}\\n", end="")
+dist.destroy_process_group()
+"""
+LINES = 'for step in range(250_000):\n    print("step", step)'
+TRAINING = """
+import time, torch
+torch.distributed.init_process_group("gloo")
+layers = torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10)
+net = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
+optimizer, batch = torch.optim.SGD(net.parameters(), 0.01), torch.randn(256, 256)
+for step in range(-100, 1000):
+    if step == 0:
+        start = time.perf_counter()
+    optimizer.zero_grad()
+    net(batch).square().mean().backward()
+    optimizer.step()
+print(f"steps/s {1000 / (time.perf_counter() - start)}\\n", end="")
+torch.distributed.destroy_process_group()
+"""
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _torchrun(kernel: Any, script: str) -> str:
+    (kernel.folder / "job.py").write_text(script)
+    return f"!torchrun --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={_free_port()} job.py"
+
+
+def _has_sum(edit: int) -> Callable[[Any], bool]:
+    return lambda cell: cell.out.count(f"sum {2 * edit}") == 2
+
+
+@contextlib.contextmanager
+def _engines() -> Iterator[Any]:
+    with new_kernel("ipykernel") as kernel:
+        kernel.ok(
+            "import ipyparallel; cluster = ipyparallel.Cluster(n=2); "
+            "client = cluster.start_and_connect_sync(); client.activate().block = True"
+        )
+        try:
+            yield kernel
+        finally:
+            kernel.ok("cluster.stop_cluster_sync()")
+
+
+def job(rounds: int) -> Iterator[Result]:
+    with new_kernel() as ours, new_kernel() as again, new_kernel("ipykernel") as theirs:
+        theirs.ok("import os, torch\nfrom accelerate import notebook_launcher")
+
+        def with_standby(edit: int) -> float:
+            seconds = timed(again, "%%distributed nprocs=2" + JOB.format(edit=edit), _has_sum(edit))
+            # The user's few seconds of editing. No other contender is timed while these ranks import.
+            wait_until(lambda: time.sleep(0.2) or again.ok("%distributed status").out.count("ready") == 2, 60)  # type: ignore[func-returns-value]
+            return seconds
+
+        def forked(edit: int) -> float:
+            # Its forks print past the cell, so they leave their result in a file.
+            body = (
+                JOB.format(edit=edit)
+                .replace("print(", 'print(file=open("sums", "a", 1), *[')
+                .replace(', end="")', '], end="")')
+            )
+            (theirs.folder / "sums").write_text("")
+            code = (
+                f"def job():{textwrap.indent(body, '    ')}notebook_launcher(job, num_processes=2, "
+                f"use_port={_free_port()})"
+            )
+            return timed(theirs, code, lambda _: (theirs.folder / "sums").read_text().count(f"sum {2 * edit}") == 2)
+
+        samples = in_turn(
+            rounds,
+            {
+                "cold": lambda edit: timed(
+                    ours, "%%distributed nprocs=2 standby=off" + JOB.format(edit=edit), _has_sum(edit)
+                ),
+                "again": with_standby,
+                "!torchrun": lambda edit: timed(theirs, _torchrun(theirs, JOB.format(edit=edit)), _has_sum(edit)),
+                "notebook_launcher": forked,
+            },
+        )
+    cold, standby = samples.pop("cold"), samples.pop("again")
+    yield Result("the job, cold", {OURS: cold, "!torchrun": samples["!torchrun"]}, targets={"!torchrun": 2})
+    yield Result("the job again, edited", {OURS: standby, **samples}, targets={"!torchrun": 30, "notebook_launcher": 1})
+
+
+def empty_cell(rounds: int) -> Iterator[Result]:
+    with new_kernel() as ours, _engines() as theirs:
+        contenders = {
+            OURS: lambda _: timed(ours, "%%distributed nprocs=2 group=g\npass"),
+            "%%px": lambda _: timed(theirs, "%%px\npass"),
+        }
+        yield Result("an empty cell in a group", in_turn(40 * rounds, contenders), targets={"%%px": 3})
+
+
+def large_array(rounds: int) -> Iterator[Result]:
+    def is_summed(cell: Any) -> bool:
+        return cell.out.count(f"{2**27}.0") == 2
+
+    with new_kernel() as ours, _engines() as theirs:
+        for kernel in (ours, theirs):
+            kernel.ok("import numpy; data = numpy.ones(2**27)")
+        push = "client[:].push({'data': data}, block=True)\n%px print(data.sum()); del data"
+        contenders = {
+            OURS: lambda _: timed(ours, "%%distributed nprocs=2 standby=off\nprint(data.sum())", is_summed),
+            "ipyparallel": lambda _: timed(theirs, push, is_summed),
+        }
+        yield Result("1 GiB to 2 ranks, and summed", in_turn(rounds, contenders), targets={"ipyparallel": 6})
+
+
+def lines(rounds: int) -> Iterator[Result]:
+    def has_all(cell: Any) -> bool:
+        return cell.out.count("step") == 500_000
+
+    with new_kernel() as ours, _engines() as theirs:
+        contenders = {
+            OURS: lambda _: timed(ours, f"%%distributed nprocs=2 throttle=off\n{LINES}", has_all),
+            "!torchrun": lambda _: timed(theirs, _torchrun(theirs, LINES), has_all),
+            "%%px": lambda _: timed(theirs, f"%%px\n{LINES}", has_all),
+        }
+        yield Result("500,000 printed lines", in_turn(min(rounds, 3), contenders), targets={"!torchrun": 5, "%%px": 5})
+
+
+def training(rounds: int) -> Iterator[Result]:
+    def speed(kernel: Any, code: str) -> float:
+        first, second = map(float, re.findall(r"steps/s ([\d.]+)", kernel.ok(code).out))
+        return min(first, second)
+
+    with new_kernel() as ours, new_kernel("ipykernel") as theirs:
+        contenders = {
+            OURS: lambda _: speed(ours, "%%distributed nprocs=2 standby=off" + TRAINING),
+            "!torchrun": lambda _: speed(theirs, _torchrun(theirs, TRAINING)),
+        }
+        yield Result("DDP training", in_turn(rounds, contenders), "steps/s", targets={"!torchrun": 0.98})
+
+
+def kernel_start(rounds: int) -> Iterator[Result]:
+    def start(name: str) -> float:
+        manager = KernelManager(kernel_name=name)
+        began = time.perf_counter()
+        manager.start_kernel(stderr=subprocess.DEVNULL)
+        client = manager.client()
+        # Or the time would be mostly that of ZeroMQ's retries, a tenth of a second apart.
+        client.context.setsockopt(zmq.RECONNECT_IVL, 5)
+        client.start_channels()
+        status = client.execute("1", reply=True, timeout=60)["content"]["status"]
+        seconds = time.perf_counter() - began
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+        if status != "ok":
+            raise RuntimeError(f"{name} did not run its first cell")
+        return seconds
+
+    yield Result(
+        "kernel start, to the first reply",
+        in_turn(2 * rounds, {OURS: lambda _: start("xdistributed"), "ipykernel": lambda _: start("python3")}),
+        targets={"ipykernel": 1},
+    )
