@@ -43,9 +43,9 @@ dependencies:
   - pytest
   - pytest-xdist
   - pytest-timeout
-  - clang-tools
-  - clangxx
-  - compiler-rt
+  - clang-tools=22
+  - clangxx=22
+  - compiler-rt=22
   - mypy
   - ruff
   # Packaging
