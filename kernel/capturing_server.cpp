@@ -115,20 +115,22 @@ void capturing_server::start_impl(xeus::xpub_message message)
 void capturing_server::abort_queue_impl(const listener& /*refuse*/, long /*polling_interval*/)
 {
     // xeus would answer "error" with no idle status, and drop widgets' messages too. Front ends expect ipykernel's way.
-    const signals_blocked uninterrupted;
-    m_inner->abort_queue(
-        [this](xeus::xmessage request)
+    std::vector<xeus::xmessage> queued;
+    {
+        const signals_blocked uninterrupted;
+        m_inner->abort_queue([&](xeus::xmessage request) { queued.push_back(std::move(request)); }, 1);
+    }
+    for (auto& request : queued)
+    {
+        if (request.header().value("msg_type", "") == "execute_request")
         {
-            if (request.header().value("msg_type", "") == "execute_request")
-            {
-                abort(request);
-            }
-            else
-            {
-                on_shell_message(std::move(request));
-            }
-        },
-        1);
+            abort(request);
+        }
+        else
+        {
+            on_shell_message(std::move(request));
+        }
+    }
 }
 
 void capturing_server::abort(const xeus::xmessage& request)

@@ -78,3 +78,18 @@ def test_cuda_in_a_fork_gets_one_line_of_advice(kernel, message):
         "with multiprocessing.get_context('fork').Pool(1) as pool:\n    pool.map(child, [0])", "RuntimeError"
     )
     assert len(cell.err.splitlines()) == 1 and "%%distributed" in cell.err
+
+
+def test_a_spawned_process_can_use_a_global_queue_and_value(kernel):
+    cell = kernel.ok("""
+        import multiprocessing
+        context = multiprocessing.get_context("spawn")
+        queue, counter = context.Queue(), context.Value("i", 1)
+        def child(same):
+            counter.value += 1
+            queue.put(same is queue)
+        process = context.Process(target=child, args=(queue,))
+        process.start(), process.join()
+        assert (process.exitcode, counter.value) == (0, 2) and queue.get()
+    """)
+    assert cell.err == ""

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 QUICKSTART = Path(__file__).parent.parent / "notebooks" / "quickstart.ipynb"
 
 
@@ -84,3 +86,35 @@ def test_nothing_is_overwritten_unasked_and_what_cannot_go_is_named(own_kernel):
     kernel.fails("%distributed export missing/a.py", "UsageError", "cannot write")
     assert (kernel.folder / "a.py").read_text() == "mine"
     assert "`x` is exported as it is now" in kernel.ok("%distributed export a.py -f").err
+
+
+def test_what_changed_after_a_definition_is_exported_as_it_is_now(xkernel):
+    xkernel.ok("""
+        import collections
+        class Settings:
+            lr = 1
+        Settings.lr, shared = 5, [1]
+        holder, Pair = {"list": shared}, collections.namedtuple("Pair", "a b")
+    """)
+    expected = xkernel.ok("%%distributed nprocs=1\nshared.append(Settings.lr)\nprint(holder, Pair(1, 2))").out
+    xkernel.ok("%distributed export -f now.py")
+    assert "[rank 0] " + run_script(xkernel, "now.py", RANK="0", LOCAL_RANK="0", WORLD_SIZE="1") == expected
+
+
+@pytest.mark.parametrize(
+    ("setup", "reason"),
+    [
+        ("n = 1\ndef it(x=n): pass\nn = 2", "default `n` has changed"),
+        ("n = 1\ndef it(x=n): pass\ndel n", "no longer has"),
+        ("class A: pass\nclass it(A): pass\nclass A: pass", "base `A` has been redefined"),
+        ("class it: pass\nit.f = lambda self: 1", "method `f` was assigned"),
+        (
+            "known = []\ndef keep(f):\n    known.append(f)\n    return f\n@keep\ndef it(): return known",
+            "decorator `keep`",
+        ),
+    ],
+)
+def test_source_that_would_give_something_else_is_refused(xkernel, setup, reason):
+    xkernel.ok(setup)
+    xkernel.ok("%%distributed nprocs=1\nit;")
+    xkernel.fails("%distributed export -f other.py", "UsageError", "`it`", reason)

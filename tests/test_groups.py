@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 
 import pytest
@@ -131,3 +132,34 @@ def test_what_a_rank_prints_between_cells_is_kept(kernel):
     (kernel.folder / "speak").touch()
     wait_until((kernel.folder / "spoken").exists)
     assert kernel.ok("%%distributed\npass").out == "[rank 1] between cells\n"
+
+
+def test_the_ranks_own_functions_see_edits_and_their_class_state_stays(kernel):
+    kernel.ok("class Box:\n    count = 0\nbox = Box()\ndef f():\n    return 1")
+    kernel.ok("%%distributed\nBox.count, box.trained = 5, True\ndef g():\n    return f()")
+    kernel.ok("other = Box()\ndef f():\n    return 2")
+    assert kernel.ok("%%distributed\nassert (g(), other.count, box.trained) == (2, 5, True)").err == ""
+    kernel.ok("box.edited = True")
+    assert "`box` has changed in the notebook" in kernel.ok("%%distributed\nassert box.edited").err
+
+
+def test_a_group_survives_a_temp_cleaner_and_early_interrupts(kernel):
+    kernel.ok("%%distributed\nimport time\nkept = 1")
+    for folder in kernel.temp.glob("xdist-*"):
+        shutil.rmtree(folder)
+    kernel.ok("%%distributed\nassert kept")
+    kernel.ok("import os, signal, sys")
+    for _ in range(5):
+        # The signal comes as the core is handed the cell, before any rank has heard of it.
+        kernel.ok(
+            "sys.setprofile(lambda _, event, what: event == 'c_return' and what.__name__ == 'start' and "
+            "(sys.setprofile(None), os.kill(os.getpid(), signal.SIGINT)))"
+        )
+        kernel.fails("%%distributed\ntime.sleep(600)", "KeyboardInterrupt")
+    kernel.ok("%%distributed\nassert kept")
+
+
+def test_stopping_a_group_flushes_its_files(kernel):
+    kernel.ok("%%distributed ranks=0\nlog = open('group.log', 'w')\nlog.write('kept');")
+    kernel.ok("%distributed stop main")
+    assert (kernel.folder / "group.log").read_text() == "kept"

@@ -1,12 +1,8 @@
 """Discovery, planning and the self-test, against stand-ins for NVIDIA's libraries. No real GPU is used."""
 
-from pathlib import Path
-
 import pytest
 
-from .support.kernel import Kernel
-
-MOCKS = Path(__file__).parent.parent / "build" / "release" / "tests" / "core" / "mocks"
+from .support.kernel import MOCKS, Kernel
 
 
 @pytest.fixture(scope="module")

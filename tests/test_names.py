@@ -261,3 +261,54 @@ def test_a_name_from_an_earlier_distributed_cell_gets_a_hint(kernel):
     kernel.fails("only_there", "NameError", "pull=only_there", "group=")
     kernel.fails("%%distributed nprocs=1\nonly_there", "RankError", "pull=only_there")
     assert "pull=" not in kernel.fails("never_anywhere", "NameError").text
+
+
+def test_an_edited_cell_brings_back_its_new_helpers_and_a_clash_is_said(kernel):
+    cell = (
+        "%%distributed nprocs=1 pull=made\n"
+        "SCALE = {}\n"
+        "class Made:\n"
+        "    def get(self):\n"
+        "        return SCALE\n"
+        "made = Made()"
+    )
+    for scale in (1, 2):
+        assert kernel.ok(cell.format(scale)).err == ""
+        assert kernel.value("made.get(), type(made) is Made") == (scale, True)
+    kernel.ok("SCALE = 'mine'")
+    assert "reads `SCALE`" in kernel.ok(cell.format(3)).err and kernel.value("SCALE") == "mine"
+
+
+def test_the_standard_librarys_odd_corners(xkernel):
+    xkernel.ok("""
+        import dataclasses, enum, functools, random
+        import numpy as np, pandas as pd
+        from os import environ
+        from random import random as draw
+        from sys import argv
+        @dataclasses.dataclass
+        class Base:
+            lr: float = 0.1
+        Twins, registry, limit = enum.Enum("Twins", {"A": 1, "B": 1}), {}, 1
+        class Plugin:
+            def __init_subclass__(cls, key):
+                registry[key] = cls
+        class First(Plugin, key="first"): pass
+        type Numbers = list[int]
+        @functools.singledispatch
+        def kind(value: Numbers): return "other"
+        kind.register(int, lambda value: "int")
+        on_disk, frame = np.lib.format.open_memmap("out.npy", "w+", float, (4,)), pd.DataFrame({"x": [1, 2]})
+    """)
+    xkernel.ok("""
+        %%distributed nprocs=1 args=-v
+        @dataclasses.dataclass
+        class More(Base):
+            steps: int = 3
+        assert More().lr == 0.1 and Twins.B is Twins["B"] is Twins.A and registry["first"] is First
+        assert environ["RANK"] == "0" and argv[1:] == ["-v"] and (kind(1), kind("")) == ("int", "other")
+        random.seed(0)
+        assert draw() == random.Random(0).random() and len(frame.query("x > @limit")) == 1
+        on_disk[0] = 7
+    """)
+    assert xkernel.value("np.load('out.npy').tolist()") == [7, 0, 0, 0]

@@ -213,3 +213,8 @@ def test_shutting_down_runs_atexit_handlers_and_exits_cleanly(own_kernel):
     process = own_kernel.manager.provisioner.process
     own_kernel.manager.shutdown_kernel()
     assert process.returncode == 0 and [path.name for path in own_kernel.folder.iterdir()] == ["ended"]
+
+
+def test_a_display_may_hold_numpy_numbers(kernel):
+    cell = kernel.ok("import numpy; display({'application/json': {'a': numpy.int64(1)}}, raw=True)")
+    assert cell.saved == [{"application/json": {"a": 1}}]

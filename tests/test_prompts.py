@@ -31,3 +31,9 @@ def test_an_interrupt_ends_a_prompt(kernel):
     kernel.prompt()
     kernel.interrupt()
     assert cell.finish(10).ename == "KeyboardInterrupt"
+
+
+def test_a_timeout_ends_a_prompt(kernel):
+    cell = kernel.start("%%distributed nprocs=1 timeout=2\ninput()", allow_stdin=True)
+    kernel.prompt()
+    assert "timed out" in cell.finish(10).text

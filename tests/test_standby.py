@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from .support.kernel import Kernel, is_gone, wait_until
+from .support.kernel import MOCKS, Kernel, is_gone, wait_until
 
 # It stands for an installed framework: it reads its surroundings once, when it is imported.
 PROBE = """
@@ -120,3 +120,12 @@ def test_unused_standby_ranks_expire():
         kernel.ok("%%distributed nprocs=1\nimport psutil")
         assert kernel.leftovers() != []
         wait_until(lambda: kernel.leftovers() == [])
+
+
+def test_ranks_whose_import_takes_a_gpu_context_are_dropped(kernel):
+    (kernel.packages / "plugin.py").write_text(
+        f"import ctypes; name = bool(ctypes.CDLL({str(MOCKS / 'libcuda.so.1')!r}))"
+    )
+    cold = run(kernel)
+    wait_until(lambda: kernel.leftovers() == [])
+    assert run(kernel) == cold

@@ -49,3 +49,11 @@ def test_odd_iterables(kernel):
     ]:
         kernel.fails(f"%%distributed nprocs=1 each={name} as=x\nx", "UsageError", fragment)
     kernel.fails("%%distributed nprocs=1 each=nothing\npass", "UsageError", "as=")
+
+
+def test_a_refused_sweep_keeps_its_generator_and_a_used_one_keeps_the_results(kernel):
+    kernel.ok("import threading; lock, items = threading.Lock(), iter([1, 2])")
+    kernel.fails("%%distributed nprocs=1 each=items as=x\nlock", "UsageError", "`lock`")
+    kernel.ok("%%distributed nprocs=1 each=items as=x gather=x\npass")
+    kernel.fails("%%distributed nprocs=1 each=items as=x gather=x\npass", "UsageError", "used up")
+    assert kernel.value("x") == [1, 2]

@@ -140,7 +140,7 @@ def test_a_rank_that_leaves_a_barrier_is_told_from_the_one_that_waits(kernel, ra
 
 def test_a_group_is_rescued_from_collectives_with_its_variables(kernel):
     kernel.ok("%distributed config nprocs=2 group=main")
-    kernel.ok("%%distributed init=gloo\nmine = rank + 1")
+    kernel.ok("%%distributed\ndist.init_process_group()\nmine = rank + 1")
     pids = kernel.rank_pids()
     recover = "%%distributed init=gloo gather=total\ntotal = torch.tensor(mine); dist.all_reduce(total)"
     for waits_in in ("dist.barrier()", "loss.backward()"):
@@ -184,6 +184,31 @@ def test_a_group_keeps_what_it_trained_and_links_a_later_optimizer_to_it(kernel)
         "model.layers[0].bias"
     )
     kernel.ok("%%distributed push=model\nassert model.layers[0].bias[0] != 5")
+
+
+def test_an_optimizer_made_after_a_pull_trains_the_groups_model(kernel):
+    kernel.ok("%%distributed nprocs=2 group=g pull=model\nmodel.layers[0].bias.data.fill_(rank)")
+    kernel.ok("optimizer = torch.optim.SGD(model.parameters(), lr=0.1)")
+    kernel.ok("""
+        %%distributed group=g
+        assert optimizer.param_groups[0]["params"][1] is model.layers[0].bias and model.layers[0].bias[0] == rank
+    """)
+
+
+def test_rank_0_keeps_the_store_after_it_finishes_but_not_a_peer_waiting(kernel):
+    cell = kernel.fails(
+        """
+        %%distributed nprocs=2 init=gloo
+        if rank == 1:
+            time.sleep(2.5)
+            dist.distributed_c10d._get_default_store().set("key", "value")
+            print("store answered")
+            dist.barrier()
+    """,
+        "RankError",
+        "rank 0 had already finished",
+    )
+    assert "store answered" in cell.out
 
 
 def test_a_long_wait_in_a_collective_is_pointed_out_and_not_stopped(kernel):

@@ -14,6 +14,9 @@ from typing import Any
 
 from .import_hooks import when_imported
 
+_Globals = tuple[list[str], list[str], bytes, list[Any]]
+"""Their names, the modules behind them, their pickle, and the queues and pipes among them."""
+
 _installed = False
 _was_spawned = False
 
@@ -91,7 +94,8 @@ class _CodeReducer:
         # Not active_children(), which reaps, and would race with the thread that joins them.
         started_by = {getattr(child._popen, "method", None) for child in list(process._children)}  # type: ignore[attr-defined]
         is_child = process.parent_process() is not None
-        has_fresh_reader = context.get_spawning_popen() is not None or bool(started_by & {"spawn", "forkserver"})
+        self._is_starting = context.get_spawning_popen() is not None
+        has_fresh_reader = self._is_starting or bool(started_by & {"spawn", "forkserver"})
         # A fork has all the code and globals that existed before it, and sharing them is why people use fork.
         self._by_name = not has_fresh_reader and not _was_spawned and (is_child or "fork" in started_by)
         self._with_globals = has_fresh_reader or not is_child
@@ -128,7 +132,7 @@ class _CodeReducer:
             _fill,
         )
 
-    def _new_globals(self) -> tuple[list[str], list[str], bytes] | None:
+    def _new_globals(self) -> _Globals | None:
         from .transfer import parcel, survey
         from .transfer.pickler import Pickler
 
@@ -142,16 +146,27 @@ class _CodeReducer:
         if not self._with_globals or not wanted:
             return None
         # One that cannot be pickled is left out: an initializer may be about to assign it.
-        surveys = survey.survey_closure(namespace, [survey.Want(name, False, self._covered) for name in wanted])
+        surveys = survey.survey_closure(
+            namespace,
+            [survey.Want(name, False, self._covered) for name in wanted],
+            measure=functools.partial(survey.survey, with_channels=self._is_starting),
+        )
         self._covered = self._covered | {*wanted, *surveys}
         stream = io.BytesIO()
-        Pickler(stream).dump(parcel.named({name: namespace[name] for name in surveys}))
-        return list(surveys), survey.imports_of(surveys.values(), findings.attributes), stream.getvalue()
+        pickler = Pickler(stream)
+        pickler.channels = []
+        pickler.dump(parcel.named({name: namespace[name] for name in surveys}))
+        return (
+            list(surveys),
+            survey.imports_of(surveys.values(), findings.attributes),
+            stream.getvalue(),
+            pickler.channels,
+        )
 
 
-def _fill(target: Any, state: tuple[Any, Any, str | None, tuple[list[str], list[str], bytes] | None]) -> None:
+def _fill(target: Any, state: tuple[Any, Any, str | None, _Globals | None]) -> None:
     """Globals that the child already has are kept, as in a fork, so a worker's own state survives the next task."""
-    from .transfer import parcel
+    from .transfer import parcel, rebuild
 
     fill, contents, alias, needed = state
     fill(target, contents)
@@ -159,6 +174,6 @@ def _fill(target: Any, state: tuple[Any, Any, str | None, tuple[list[str], list[
     if alias is not None:
         namespace.setdefault(alias, target)
     if needed is not None and not namespace.keys() >= set(needed[0]):
-        names, imports, stream = needed
+        names, imports, stream, rebuild.channels[:] = needed
         parcel.import_submodules(imports)
         parcel.load_named(stream, (), names, namespace.setdefault)

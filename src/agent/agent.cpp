@@ -34,6 +34,7 @@ agent::agent(agent_settings settings)
         m_core.set(zmq::sockopt::heartbeat_ivl, static_cast<int>(heartbeat_interval / 1ms));
         m_core.set(zmq::sockopt::heartbeat_timeout, static_cast<int>(silence_limit / 1ms));
         m_heartbeat_at = clock::now();
+        hello["cpus"] = usable_cpus();
         hello["devices"] = discover_devices(own_environment());
     }
     zmq_socket_monitor(m_core.handle(), "inproc://disconnections", ZMQ_EVENT_DISCONNECTED);
@@ -230,8 +231,7 @@ void agent::reserve_ports(std::size_t count)
 void agent::start_process(const json& command)
 {
     const int id = command.at("id");
-    auto variables = command.at("variables").get<environment>();
-    variables.merge(own_environment());
+    auto variables = with_overrides(own_environment(), command.at("variables"));
     variables["XEUS_DISTRIBUTED_FOLDER"] = m_settings.folder;
     try
     {
@@ -249,10 +249,20 @@ void agent::begin_cell(const message& command)
 {
     auto order = command.header.at("order");
     const auto module = m_settings.folder / order.at("module").get<std::string>();
-    // A sweep begins the same cell many times, while earlier trials read it.
-    if (!fs::exists(module))
+    try
     {
-        write_file(module, command.body.to_string_view());
+        // A sweep begins the same cell many times, while earlier trials read it.
+        if (!fs::exists(module))
+        {
+            write_file(module, command.body.to_string_view());
+        }
+    }
+    catch (const std::system_error&)
+    {
+        // A full disk or a temp cleaner must not cost a group its variables.
+        std::error_code ignored;
+        fs::remove(module, ignored);
+        order["source"] = command.body.to_string_view();
     }
     if (m_payload)
     {
@@ -306,7 +316,7 @@ void agent::send_sample()
     }
     if (m_settings.is_remote())
     {
-        sample["devices"] = discover_devices(own_environment());
+        sample["devices"] = m_devices.latest(own_environment());
     }
     send({sample});
 }

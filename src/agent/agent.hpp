@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "agent/rank_process.hpp"
+#include "devices/device_watch.hpp"
 #include "platform/files.hpp"
 #include "platform/network.hpp"
 #include "platform/signals.hpp"
@@ -63,6 +64,7 @@ private:
 
     std::map<int, rank_process> m_processes;
     std::vector<port_reservation> m_ports;
+    device_watch m_devices;
     blob_receiver m_incoming;
     std::shared_ptr<memory_file> m_payload;
     std::uint64_t m_memory_kills;

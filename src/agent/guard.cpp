@@ -14,6 +14,7 @@ guard::guard(pid_t parent, fs::path folder) : m_parent(parent), m_folder(std::mo
 int guard::watch(pid_t child)
 {
     std::optional<exit_status> status;
+    auto patient_until = never;
     auto give_up = never;
     while (!status && clock::now() < give_up)
     {
@@ -35,6 +36,13 @@ int guard::watch(pid_t child)
             if (child == 0)
             {
                 break;
+            }
+            // Agents see their lost connection and clean up by themselves, if srun does not kill them first.
+            patient_until = std::min(patient_until, clock::now() + (asked ? 0s : 1s));
+            if (clock::now() < patient_until)
+            {
+                wait_readable(m_signals.get(), patient_until);
+                continue;
             }
             // Gently at first: srun has to live long enough to cancel its job.
             ::kill(child, SIGTERM);

@@ -38,8 +38,9 @@ int serve_guarded(agent_settings settings)
         std::cerr << concat("the agent on ", settings.name, ": ", error.what(), '\n');
         status = 1;
     }
-    kill_descendants();
+    // The folder first: a process can take seconds to let go of its GPU, and srun may not wait that long.
     remove_folder(settings.folder);
+    kill_descendants();
     return status;
 }
 

@@ -48,11 +48,11 @@ py::dict as_dict(const run& cell)
 }
 
 void translate_errors(std::exception_ptr thrown)
-{ // NOLINT(performance-unnecessary-value-param): pybind11's signature
+{
     const auto core = [](const char* name) { return py::module_::import("xeus_distributed._core").attr(name); };
     try
     {
-        std::rethrow_exception(thrown);
+        std::rethrow_exception(std::move(thrown));
     }
     catch (const group_lost& error)
     {
@@ -152,7 +152,8 @@ void bind_session(py::module_& module)
     py::class_<job, std::shared_ptr<job>>(module, "Job")
         .def("wait", next_events)
         .def("interrupt", &job::interrupt)
-        .def("answer", &job::answer);
+        .def("answer", &job::answer)
+        .def("awaits_answer", &job::awaits_answer);
     // Never deleted by Python: a fork of the kernel would wait for threads that it does not have. See `close`.
     py::class_<session, std::unique_ptr<session, py::nodelete>>(module, "Session")
         .def(py::init(

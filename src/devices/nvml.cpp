@@ -72,6 +72,14 @@ private:
             gpu.total_memory = memory.total;
             gpu.used_memory = memory.used;
         }
+        // Newer drivers can tell what is in use from what they reserve for themselves.
+        nvmlMemory_v2_t exact{};
+        exact.version = nvmlMemory_v2;
+        if (auto* ask = m_library.find<decltype(nvmlDeviceGetMemoryInfo_v2)>("nvmlDeviceGetMemoryInfo_v2");
+            ask != nullptr && ask(device, &exact) == NVML_SUCCESS)
+        {
+            gpu.used_memory = exact.used;
+        }
         std::vector<nvmlProcessInfo_t> processes(256);
         auto count = static_cast<unsigned>(processes.size());
         auto* list = m_library.find<decltype(nvmlDeviceGetComputeRunningProcesses_v3)>(

@@ -203,7 +203,14 @@ std::string format_settings(const settings& all)
     strings words;
     for (const auto& [name, value] : all)
     {
-        const bool plain = !value.empty() && value.find_first_of(" \t\"'\\") == std::string::npos;
+        const bool plain =
+            !value.empty() && std::ranges::all_of(value,
+                                                  [](unsigned char c)
+                                                  {
+                                                      return std::isalnum(c) != 0 ||
+                                                             std::string_view("_,./=-").find(static_cast<char>(c)) !=
+                                                                 std::string_view::npos;
+                                                  });
         words.push_back(plain ? concat(name, '=', value) : concat(name, '=', std::quoted(value)));
     }
     return join(words, " ");

@@ -91,7 +91,7 @@ word take_word(std::string_view& rest, bool is_option, std::string_view where)
 std::vector<word> take_words(std::string_view rest, bool is_option, std::string_view where)
 {
     std::vector<word> words;
-    while (!rest.empty() && !(is_option && rest.front() == '#'))
+    while (!rest.empty() && (!is_option || rest.front() != '#'))
     {
         if (const auto blank = blank_length(rest))
         {

@@ -39,6 +39,10 @@ console::console(const cell_options& options, int members, const fs::path& log_f
       m_text_budget(text_burst, text_per_second, now), m_display_budget(display_burst, displays_per_second, now),
       m_window_start(now)
 {
+    if (!m_logs.problem().empty())
+    {
+        notice(m_logs.problem());
+    }
     if (options.show)
     {
         m_shown.emplace(options.show->begin(), options.show->end());

@@ -1,6 +1,5 @@
 #include "output/rank_logs.hpp"
 
-#include "errors.hpp"
 #include "text/strings.hpp"
 
 namespace xdist
@@ -19,7 +18,7 @@ rank_logs::rank_logs(fs::path folder, int ranks, std::uint64_t cap)
     }
     catch (const std::system_error& error)
     {
-        throw usage_error(concat("cannot keep logs in ", m_folder.string(), ": ", error.code().message()));
+        m_problem = concat("cannot keep logs in ", m_folder.string(), ": ", error.code().message());
     }
 }
 

@@ -17,13 +17,13 @@ inline constexpr std::array stream_names{"stdout", "stderr"};
 class rank_logs
 {
 public:
-    /// Creates the folder and empty files. Throws `usage_error` if it cannot.
+    /// Creates the folder and empty files. If it cannot, `problem` says why.
     rank_logs(fs::path folder, int ranks, std::uint64_t cap = limits::log_file);
 
     /// Returns a notice the one time that a file stops taking bytes.
     std::optional<std::string> append(int rank, std::size_t stream, std::string_view bytes);
     fs::path path(int rank, std::size_t stream) const;
-    const fs::path& folder() const { return m_folder; }
+    const std::string& problem() const { return m_problem; }
 
 private:
     struct progress
@@ -33,6 +33,7 @@ private:
     };
 
     fs::path m_folder;
+    std::string m_problem;
     std::uint64_t m_cap;
     std::vector<std::array<progress, 2>> m_files;
 };

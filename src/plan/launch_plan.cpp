@@ -161,6 +161,7 @@ environment rank_variables(const launch_plan& plan, const placement& place, cons
         // True would make every rank wait for a store that only torchrun hosts.
         {"TORCHELASTIC_USE_AGENT_STORE", "False"},
         {"XEUS_DISTRIBUTED_SECOND_PORT", std::to_string(place.second_port)},
+        {"XEUS_DISTRIBUTED_HAS_MIG", std::ranges::any_of(plan.gpus, &visible_gpu::is_mig) ? "1" : ""},
         {"XEUS_DISTRIBUTED_GPUS", std::to_string(plan.gpus.size())},
     };
     const auto set_default = [&](const char* name, const char* value)

@@ -26,6 +26,12 @@ std::optional<std::string> lookup(const environment& variables, const std::strin
     return found == variables.end() ? std::nullopt : std::optional(found->second);
 }
 
+environment with_overrides(const environment& base, environment overrides)
+{
+    overrides.insert(base.begin(), base.end());
+    return overrides;
+}
+
 std::string temp_folder(const environment& variables)
 {
     auto folder = lookup(variables, "TMPDIR").value_or("");

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include <fcntl.h>
+#include <sched.h>
 #include <spawn.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -149,6 +150,12 @@ void kill_descendants()
             wait_for(child);
         }
     }
+}
+
+int usable_cpus()
+{
+    cpu_set_t allowed;
+    return ::sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : CPU_SETSIZE;
 }
 
 std::optional<std::string> find_program(const std::string& name, const environment& variables)

@@ -31,6 +31,8 @@ void adopt_orphans();
 /// Only for a process that has called `adopt_orphans`. Returns once all are gone.
 void kill_descendants();
 
+/// How many CPUs this process may run on.
+int usable_cpus();
 std::optional<std::string> find_program(const std::string& name, const environment& variables);
 /// What a short command prints. It is killed at the deadline.
 std::string output_of(const strings& command, const environment& variables, time_point deadline);

@@ -1,6 +1,7 @@
 #include "run/fleet.hpp"
 
 #include <csignal>
+#include <ranges>
 
 #include "errors.hpp"
 
@@ -86,6 +87,7 @@ void fleet::on_hello(node& sender, const std::string& address, const json& hello
     sender.present = true;
     sender.name = hello.at("name");
     sender.address = address;
+    sender.cpus = hello.value("cpus", 0);
     sender.devices = hello.value("devices", inventory());
     if (m_disbanding || !std::ranges::all_of(m_nodes, &node::present))
     {
@@ -106,6 +108,18 @@ void fleet::on_hello(node& sender, const std::string& address, const json& hello
         }
     }
     m_link.send(0, {json{{"type", "reserve"}, {"count", 2 * (m_plan.is_sweep ? m_plan.slots : 1)}}});
+}
+
+strings fleet::notices() const
+{
+    auto all = m_plan.notices;
+    if (const auto& least = *std::ranges::min_element(m_nodes, {}, &node::cpus);
+        m_options.on_slurm() && least.cpus < m_plan.slots)
+    {
+        all.push_back(concat("Slurm gave ", least.name, ' ', counted(static_cast<std::size_t>(least.cpus), "CPU"),
+                             " for ", m_plan.slots, " ranks; add --cpus-per-task to slurm="));
+    }
+    return all;
 }
 
 void fleet::on_sample(const json& sample, run* current)
@@ -129,8 +143,9 @@ void fleet::on_sample(const json& sample, run* current)
         {
             if (!devices)
             {
-                devices = sample.contains("devices") ? sample["devices"].get<inventory>()
-                                                     : discover_devices(m_launch.variables);
+                devices = sample.contains("devices")
+                              ? sample["devices"].get<inventory>()
+                              : m_devices.latest(with_overrides(m_launch.variables, m_options.env));
             }
             const auto own = m_options.gpus
                                  ? m_options.gpus->at(static_cast<std::size_t>(one.slot) % m_plan.gpus.size())
@@ -296,13 +311,17 @@ void fleet::stand_by()
 
 void fleet::call_roll()
 {
-    std::vector<int> all;
     for (auto& [id, one] : m_processes)
     {
         one.owes_answer = true;
-        all.push_back(id);
     }
-    tell(all, {{"type", "roll_call"}});
+    tell_all({{"type", "roll_call"}});
+}
+
+void fleet::tell_all(const json& order)
+{
+    const auto ids = std::views::keys(m_processes);
+    tell({ids.begin(), ids.end()}, order);
 }
 
 void fleet::give_up_on_absent()

@@ -2,6 +2,7 @@
 
 #include <deque>
 
+#include "devices/device_watch.hpp"
 #include "plan/launch_plan.hpp"
 #include "run/agent_link.hpp"
 #include "run/crew.hpp"
@@ -21,6 +22,7 @@ public:
         std::string name;
         std::string address;
         inventory devices;
+        int cpus = 0;
         time_point heard_at;
     };
 
@@ -48,6 +50,7 @@ public:
     /// Gives `current` the news that waited for it. Call after anything that can give it new processes.
     void deliver_held(run& current, time_point now);
     void forget_payload();
+    void tell_all(const json& order);
 
     /// Starts a process in every slot, to run the launch context's imports and wait.
     void stand_by();
@@ -61,6 +64,8 @@ public:
     /// What a sweep's next process imports while its slot is still busy.
     void set_prefetch(strings imports) { m_prefetch = std::move(imports); }
 
+    /// What the user should know before the job's first cell.
+    strings notices() const;
     bool is_assembled() const { return !m_ports.empty(); }
     bool is_disbanding() const { return m_disbanding; }
     const launch_plan& plan() const { return m_plan; }
@@ -99,6 +104,7 @@ private:
     std::map<int, int> m_by_slot;
     std::vector<int> m_handed_out;
     std::vector<std::pair<int, std::string>> m_to_map;
+    device_watch m_devices;
     strings m_prefetch;
     bool m_spoilt = false;
     bool m_payload_sent = false;

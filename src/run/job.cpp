@@ -41,8 +41,7 @@ job::~job()
 {
     {
         const std::scoped_lock held(m_lock);
-        m_run.reset();
-        m_fleet.disband();
+        m_is_wanted = false;
     }
     m_link.wake();
     m_thread.join();
@@ -101,6 +100,12 @@ void job::answer(int member, const std::optional<std::string>& text)
         cell->answer(member, text, clock::now());
     }
     m_link.wake();
+}
+
+bool job::awaits_answer(int member) const
+{
+    const std::scoped_lock held(m_lock);
+    return current() != nullptr && current()->is_asking(member);
 }
 
 std::unique_ptr<run> job::take_run()
@@ -193,6 +198,11 @@ void job::receive(time_point now)
 void job::advance(time_point now)
 {
     watch_nodes(now);
+    if (!m_is_wanted)
+    {
+        dismiss(now);
+        return;
+    }
     auto* cell = current();
     if (cell == nullptr)
     {
@@ -204,8 +214,12 @@ void job::advance(time_point now)
         m_roll_call_ends = never;
         m_fleet.give_up_on_absent();
     }
-    if (!cell->is_launched() && !cell->is_stopping() && !m_fleet.is_disbanding() && m_fleet.is_assembled() &&
-        m_fleet.has_all_answered())
+    // A group that already runs begins even a cell that is being stopped, since ending the job would end the group.
+    if (cell->is_stopping() && !m_has_launched)
+    {
+        m_fleet.disband();
+    }
+    if (!cell->is_launched() && !m_fleet.is_disbanding() && m_fleet.is_assembled() && m_fleet.has_all_answered())
     {
         strings hosts;
         for (const auto& node : m_fleet.nodes())
@@ -215,7 +229,7 @@ void job::advance(time_point now)
         cell->launch(m_fleet.plan(), hosts, now);
         if (!std::exchange(m_has_launched, true))
         {
-            for (const auto& notice : m_fleet.plan().notices)
+            for (const auto& notice : m_fleet.notices())
             {
                 cell->notice(notice);
             }
@@ -251,6 +265,27 @@ void job::watch_between_cells(time_point now)
         }
     }
     if (m_obituary || m_fleet.is_spoilt() || now >= m_expires_at)
+    {
+        m_fleet.disband();
+    }
+}
+
+void job::dismiss(time_point now)
+{
+    // An idle group's ranks get a moment to run their exit handlers and flush their files.
+    if (!std::exchange(m_dismissed, true))
+    {
+        const bool is_idle_group = !m_fleet.options().group.empty() && current() == nullptr;
+        m_run.reset();
+        m_expires_at = is_idle_group ? now + 2s : now;
+        m_stand_by_at = never;
+        if (is_idle_group)
+        {
+            m_fleet.tell_all({{"type", "leave"}});
+        }
+    }
+    if (now >= m_expires_at ||
+        std::ranges::all_of(m_fleet.processes(), [](const auto& entry) { return entry.second.ending.has_value(); }))
     {
         m_fleet.disband();
     }

@@ -35,6 +35,8 @@ public:
     std::vector<cell_event> wait(time_point deadline, bool& finished);
     void interrupt();
     void answer(int member, const std::optional<std::string>& text);
+    /// False once the member that asked has ended, so that its question is of no more use.
+    bool awaits_answer(int member) const;
     /// Hands over the finished cell.
     std::unique_ptr<run> take_run();
 
@@ -53,6 +55,7 @@ private:
     void receive(time_point now);
     void advance(time_point now);
     void watch_between_cells(time_point now);
+    void dismiss(time_point now);
     void watch_nodes(time_point now);
     void push_closing(time_point now);
     void lose(const std::string& why);
@@ -66,6 +69,8 @@ private:
     wakeup m_news;
     std::unique_ptr<run> m_run;
     bool m_has_launched = false;
+    bool m_is_wanted = true;
+    bool m_dismissed = false;
 
     time_point m_stand_by_at = never;
     time_point m_expires_at = never;

@@ -37,9 +37,9 @@ struct member
     bool reported = false;
     bool exited = false;
     bool released = false;
-    /// It may be serving its peers' rendezvous, so it should not be the first to leave.
+    /// It serves its peers' rendezvous, so it stays until they have finished.
     bool lingers = false;
-    time_point release_at = never;
+    time_point sever_at = never;
     bool awaits_results = false;
     /// The cell was being stopped before this member had failed by itself.
     bool asked_to_stop = false;

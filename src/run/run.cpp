@@ -10,7 +10,6 @@ namespace xdist
 namespace
 {
 constexpr std::size_t stack_stream = 2;
-constexpr auto longest_linger = 2s;
 
 time_point deadline_of(const cell_options& options, time_point now)
 {
@@ -234,7 +233,7 @@ void run::on_finished_cell(member& one, const json& report, time_point now)
     one.reported = true;
     one.notes = report.at("notes");
     one.lingers = report.at("lingers");
-    one.release_at = now + longest_linger;
+    one.sever_at = now + 1s;
     if (!one.is_active())
     {
         return;

@@ -16,7 +16,7 @@ class run
 public:
     run(cell_request request, crew& processes, fs::path log_folder, time_point now);
 
-    /// The nodes are there, so the number of ranks is known. Throws `usage_error` for logs that cannot be kept.
+    /// The nodes are there, so the number of ranks is known. Throws `usage_error` if an option names one too many.
     void launch(const launch_plan& plan, const strings& hosts, time_point now);
     void on_spawned(int process, pid_t pid);
     void on_output(int process, std::size_t stream, std::string_view bytes, time_point now);
@@ -40,6 +40,7 @@ public:
     std::vector<cell_event> take_events(time_point now);
 
     bool has_disbanded() const { return m_disbanding; }
+    bool is_asking(int index) const { return m_members.at(static_cast<std::size_t>(index)).is_active(); }
     bool is_stopping() const { return m_stop.has_value(); }
     bool is_launched() const { return m_console.has_value(); }
     bool has_member(int process) const { return m_by_process.contains(process); }

@@ -30,10 +30,6 @@ void run::stop(stop_reason reason, time_point now)
     {
         m_stop.emplace(reason, is_group(), now);
     }
-    if (!is_launched())
-    {
-        disband();
-    }
 }
 
 void run::carry_out(stop_action action)
@@ -88,11 +84,20 @@ void run::release_finished(time_point now)
     for (const auto& [process, index] : m_by_process)
     {
         auto& one = m_members[index];
-        if (one.reported && !one.released && !one.awaits_results &&
-            (!one.lingers || !peers_at_work || now >= one.release_at))
+        if (!one.reported || one.released || one.awaits_results)
+        {
+            continue;
+        }
+        if (!one.lingers || !peers_at_work)
         {
             one.released = true;
             leaving.push_back(process);
+        }
+        else if (now >= one.sever_at)
+        {
+            // A peer that waits for it in a collective must fail, as it would had the process ended.
+            one.sever_at = never;
+            m_crew.tell({process}, {{"type", "sever"}});
         }
     }
     m_crew.tell(leaving, {{"type", "release"}});
@@ -145,8 +150,8 @@ void run::on_disbanded(const std::string& lost, const std::string& remarks, time
         return;
     }
     m_verdict->report.details +=
-        concat("The group '", m_request.options.group,
-               "' has ended, because a rank died or could not be freed. Its variables are gone.\n");
+        concat("The group '", m_request.options.group, "' has ended",
+               lost.empty() ? ", because a rank died or could not be freed" : "", ". Its variables are gone.\n");
 }
 
 void run::conclude(const std::string& lost, const std::string& remarks, time_point now)

@@ -13,9 +13,7 @@ namespace
 {
 inventory devices_for(const cell_options& options, const environment& variables)
 {
-    auto seen_by_ranks = options.env;
-    seen_by_ranks.insert(variables.begin(), variables.end());
-    return discover_devices(seen_by_ranks);
+    return discover_devices(with_overrides(variables, options.env));
 }
 
 /// Empty for Slurm, whose nodes are not known yet.
@@ -156,7 +154,10 @@ std::shared_ptr<job> session::start(cell_request request)
         options.logs.empty() ? m_temp.new_path("logs", request.launch.variables) : fs::absolute(options.logs);
     if (!options.logs.empty())
     {
-        const rank_logs writable(logs, 1);
+        if (const auto problem = rank_logs(logs, 1).problem(); !problem.empty())
+        {
+            throw usage_error(problem);
+        }
     }
     // Between the two calls a group can only go from live to ended, and the second call then throws.
     while (auto* group = live_group(options.group))

@@ -49,6 +49,14 @@ strings srun_command(const cell_options& options, const environment& variables)
     {
         command.emplace_back("--overlap");
     }
+    else if (options.nprocs &&
+             std::ranges::none_of(
+                 options.slurm, [](const std::string& flag)
+                 { return flag.starts_with("-c") || flag.starts_with("--cpus") || flag == "--exclusive"; }))
+    {
+        // Slurm's default is one CPU for a task, and all of a node's ranks are in ours.
+        command.push_back(concat("--cpus-per-task=", *options.nprocs));
+    }
     command.insert(command.end(), options.slurm.begin(), options.slurm.end());
     return command;
 }
@@ -104,9 +112,15 @@ std::string why_srun_ended(std::string_view srun_output)
 
 std::string queue_reason(const std::string& job, const environment& variables)
 {
-    const auto squeue = find_program("squeue", variables);
-    return squeue ? std::string(trim(output_of({*squeue, "--noheader", "--jobs=" + job, "--format=%r"}, variables,
-                                               clock::now() + 1s)))
-                  : "";
+    const auto squeue = find_program("squeue", variables).value_or("squeue");
+    try
+    {
+        return std::string(
+            trim(output_of({squeue, "--noheader", "--jobs=" + job, "--format=%r"}, variables, clock::now() + 1s)));
+    }
+    catch (const std::system_error&)
+    {
+        return "";
+    }
 }
 } // namespace xdist

@@ -11,6 +11,6 @@ strings srun_command(const cell_options& options, const environment& variables);
 std::string queued_job(std::string_view srun_output);
 /// One line on why a job ended unasked, from what srun printed.
 std::string why_srun_ended(std::string_view srun_output);
-/// squeue's word for why a job waits. Takes at most a second.
+/// squeue's word for why a job waits. Takes at most a second, and is empty if squeue fails.
 std::string queue_reason(const std::string& job, const environment& variables);
 } // namespace xdist

@@ -11,7 +11,7 @@ add_dependencies(core_tests xdistributed-agent)
 add_test(NAME core COMMAND core_tests)
 
 # Stand-ins for NVIDIA's libraries, built against their real headers.
-foreach(mock IN ITEMS "nvml;nvidia-ml;1" "cudart;cudart;13" "nccl;nccl;2")
+foreach(mock IN ITEMS "nvml;nvidia-ml;1" "cudart;cudart;13" "nccl;nccl;2" "cuda;cuda;1")
     list(POP_FRONT mock source name version)
     add_library(mock_${source} SHARED mocks/${source}.cpp)
     target_include_directories(mock_${source} PRIVATE "${PROJECT_SOURCE_DIR}/src")

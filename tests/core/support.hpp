@@ -29,5 +29,9 @@ struct scratch_folder
 };
 } // namespace xdist::testing
 
+// Under clang 22 doctest names test cases by line alone, and the files of a unity build would collide.
+#undef DOCTEST_ANONYMOUS
+#define DOCTEST_ANONYMOUS(name) DOCTEST_CAT(name, __COUNTER__)
+
 #define CHECK_REFUSED(call, fragment) CHECK_THROWS_WITH_AS(call, doctest::Contains(fragment), xdist::usage_error)
 #define CHECK_SAYS(text, fragment) CHECK(doctest::String(std::string(text).c_str()) == doctest::Contains(fragment))

@@ -73,5 +73,6 @@ TEST_CASE("a line overrides the defaults, and a sweep ignores those that are for
     CHECK((options.nprocs == 3 && options.group == "main" && options.env.size() == 2));
     CHECK(options.given == std::set<std::string>{"nprocs", "env"});
     CHECK(resolve_options(defaults, parse_settings("each=a as=b", unexpanded)).group.empty());
+    CHECK(parse(format_settings({{.name = "logs", .value = "a\n{b"}})).logs == "a\n{b");
     CHECK(parse(format_settings(defaults)).args == strings{"a", "b c"});
 }

@@ -13,6 +13,7 @@ import psutil
 from jupyter_client import KernelManager
 
 KERNELS = ("xdistributed", "ipykernel")
+MOCKS = Path(__file__).parents[2] / "build" / "release" / "tests" / "core" / "mocks"
 
 
 def wait_until(condition, seconds=10, what=None):

@@ -31,6 +31,7 @@ _PATCHES = {
     },
 }
 _REDUCERS = {
+    "numpy": "numpy",
     "torch": "torch",
     "keras": "keras",
     "accelerate": "accelerate",

@@ -22,6 +22,7 @@ _UNUSED_TAG = 0x78646973
 _store: Any = None
 _inits_by_cell: collections.Counter[int] = collections.Counter()
 _severed = False
+_calls_before_cell = 0
 
 
 def _distributed() -> Any:
@@ -110,7 +111,7 @@ def start(init: str) -> None:
         )
     if init == "auto":
         gpus = max(torch.cuda.device_count(), int(os.environ["XEUS_DISTRIBUTED_GPUS"])) if has_gpu else 0
-        is_mig = os.environ.get("CUDA_VISIBLE_DEVICES", "").startswith("MIG-") and link.local_world_size > 1
+        is_mig = os.environ["XEUS_DISTRIBUTED_HAS_MIG"] and link.local_world_size > 1
         init = "nccl" if gpus >= link.local_world_size and not is_mig else "gloo"
     if has_gpu:
         torch.cuda.set_device(own_gpu())
@@ -118,10 +119,8 @@ def start(init: str) -> None:
         torch.distributed.init_process_group(
             init, **({"device_id": torch.device("cuda", own_gpu())} if init == "nccl" else {})
         )
-    elif init not in torch.distributed.get_backend():
-        link.notice(
-            f"the group's process group already runs on {torch.distributed.get_backend()}, so init={init} does nothing"
-        )
+    elif init not in (backends := torch.distributed.get_backend_config()):
+        link.notice(f"the group's process group already runs on {backends}, so init={init} does nothing")
 
 
 def _groups() -> list[Any]:
@@ -135,11 +134,19 @@ def _calls_made(group: Any) -> int:
         return 0
 
 
+def begin_cell() -> None:
+    global _calls_before_cell
+    _calls_before_cell = _calls_made(_distributed().group.WORLD) if _is_running() else 0
+
+
 def progress() -> int | None:
-    """How many collectives this rank has begun, or -1 after `sever`. Ranks that differ can never meet again."""
+    """How many collectives this rank has begun in this cell, or -1 after `sever`.
+
+    Ranks that differ after an error can never meet again. Totals would not do, since sends count too.
+    """
     if _severed:
         return -1
-    return _calls_made(_distributed().group.WORLD) if _is_running() else None
+    return abs(_calls_made(_distributed().group.WORLD) - _calls_before_cell) if _is_running() else None
 
 
 def call_at(frame: FrameType) -> str:
@@ -160,26 +167,25 @@ def call_at(frame: FrameType) -> str:
 def sever() -> None:
     """From another thread: makes every collective that waits on or in this rank fail."""
     global _severed
-    for group in _groups():
-        _severed = True
-        backend = _distributed().get_backend(group)
-        # Both ways end in an error by design, and one group's must not spare the next.
-        if "nccl" in backend:
-            with contextlib.suppress(Exception):
-                group.abort()
-        if "gloo" in backend and group.size() > 1:
-            with contextlib.suppress(Exception):
-                # gloo cannot abort, but it closes all its connections when any wait times out.
-                group.recv(
-                    [sys.modules["torch"].zeros(1, device="cpu")], (group.rank() + 1) % group.size(), _UNUSED_TAG
-                ).wait(timedelta(milliseconds=10))
+    # get_backend says "undefined" for a group that was started without naming one.
+    backends = {group: _distributed().get_backend_config(group) for group in _groups()}
+    _severed = _severed or bool(backends)
+    for group in (group for group in backends if "gloo" in backends[group] and group.size() > 1):
+        # gloo cannot abort, but it closes all its connections when any wait times out.
+        with contextlib.suppress(Exception):
+            nothing = [sys.modules["torch"].zeros(1, device="cpu")]
+            group.recv(nothing, (group.rank() + 1) % group.size(), _UNUSED_TAG).wait(timedelta(milliseconds=10))
+    if any("nccl" in names for names in backends.values()):
+        # All at once: communicators that are aborted one by one can wait for each other.
+        with contextlib.suppress(Exception):
+            _distributed().distributed_c10d._abort_process_group()
 
 
 def discard() -> None:
     """Forgets a lost process group, so that a new one can start."""
     global _severed
+    sever()
     if _is_running():
-        sever()
         _distributed().destroy_process_group()
     _severed = False
     gc.collect()

@@ -55,7 +55,9 @@ def _rebuild_storage(block: Any, was_on_gpu: bool) -> Any:
     storage = torch.frombuffer(block, dtype=torch.uint8).untyped_storage() if size else torch.UntypedStorage(0)
     # A rank's children have its variables. The notebook has none, and gets results on the CPU.
     if was_on_gpu and "XEUS_DISTRIBUTED_GPUS" in os.environ and torch.cuda.is_available():
-        return storage.cuda(own_gpu())
+        # To `cuda`, device 0 means the current one.
+        with torch.cuda.device(own_gpu()):
+            return storage.cuda()
     # torch cannot resize memory that it did not allocate, so only large blocks are worth sharing.
     return storage if size >= LARGE else storage.clone()
 

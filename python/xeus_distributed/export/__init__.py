@@ -13,13 +13,16 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from .. import _core
+from ..installed import is_installed_file
 from ..notebook import outgoing
 from ..notebook.body import Body
 from .prelude import Prelude
 from .starts import STARTS
 
 
-def export(shell: Any, last_cell: tuple[_core.Options, Body, set[str]] | None, words: list[str]) -> None:
+def export(
+    shell: Any, last_cell: tuple[_core.Options, Body, set[str]] | None, words: list[str], changed_variables: set[str]
+) -> None:
     files = [word for word in words if word not in ("-f", "--force")]
     if len(files) != 1 or files[0].startswith("-"):
         raise UsageError("export takes one file name, and -f to overwrite it: %distributed export train.py")
@@ -33,14 +36,18 @@ def export(shell: Any, last_cell: tuple[_core.Options, Body, set[str]] | None, w
     script = Path(files[0]).expanduser()
     data = script.parent / f"{script.stem}_data.pkl"
 
-    selection = outgoing.select(shell, body, options, set())
+    selection = outgoing.select(shell, body, options)
     prelude = Prelude(selection, body, data.name)
     outputs = {script: _script(script.name, options, body, selection, prelude).encode()}
     if prelude.data:
         outputs[data] = prelude.data
     _write(outputs, overwrite=len(files) < len(words))
     print(f"Wrote {' and '.join(map(str, outputs))}. Run it with:\n  {_command(str(script), options)}")
-    for caveat in _caveats(options, body, selection, replaced):
+    caveats = _caveats(options, body, selection, replaced)
+    # Named and not written, since they often hold tokens.
+    if variables := sorted(changed_variables - {"KERAS_BACKEND"}):
+        caveats.append(f"environment variables that were set in the notebook are not exported: {', '.join(variables)}")
+    for caveat in caveats:
         print(f"[distributed] {caveat}", file=sys.stderr)
 
 
@@ -86,7 +93,14 @@ def _caveats(options: _core.Options, body: Body, selection: outgoing.Selection, 
         "__file__",
     } - {"display"}
     missing = sorted(body.usage.required - known)
+    modules = {name.partition(".")[0] for found in selection.surveys.values() for name in found.findings.modules}
+    files = {name: getattr(sys.modules.get(name), "__file__", None) for name in sorted(modules - {"__main__"})}
     return [
+        *(
+            f"the script imports `{name}`, so put {file} where it can"
+            for name, file in files.items()
+            if file and not is_installed_file(file)
+        ),
         *(
             f"`{name}` is exported as it is now, with the result that the cell brought back"
             for name in sorted(replaced)

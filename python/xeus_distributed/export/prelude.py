@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import inspect
 import io
+import itertools
 import linecache
 import pickle
 import re
 import sys
+from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -19,6 +22,7 @@ from ..notebook.outgoing import Selection
 from ..transfer import sources, survey
 from ..transfer.names import names_of_node
 from ..transfer.pickler import lookup
+from . import drift
 
 _LONGEST_LITERAL = 500
 
@@ -35,6 +39,7 @@ class Prelude:
         self._blocks: list[str] = []
         self._problems: list[str] = []
         self._done: set[str] = set()
+        self._unfinished: set[str] = set()
         for name in self._values:
             if name in self._surveys:
                 self._add(name)
@@ -49,22 +54,42 @@ class Prelude:
             return
         self._done.add(name)
         value = self._values[name]
-        if (statement := _import_of(name, value)) is not None:
-            self._imports[statement] = None
-        elif _is_literal(value):
-            self._blocks.append(f"{name} = {value!r}")
-        elif (found := _statement_of(name, value)) is not None:
-            self._add_statement(*found)
-        else:
-            self._add_data(name, value)
+        self._unfinished.add(name)
+        try:
+            if (statement := _import_of(name, value)) is not None:
+                self._imports[statement] = None
+            elif _is_literal(value) and not self._shares_a_container(name):
+                self._blocks.append(f"{name} = {value!r}")
+            elif (found := _statement_of(name, value)) is not None:
+                self._add_statement(name, *found)
+            else:
+                self._add_data(name, value)
+        except drift.Drift as error:
+            self._problems.append(f"`{name}`: {error}")
+        self._unfinished.discard(name)
 
-    def _add_statement(self, node: ast.stmt, source: sources.Source) -> None:
+    def _shares_a_container(self, name: str) -> bool:
+        """Two literals would be two objects."""
+        own = set(_containers(self._values[name]))
+        return bool(own) and any(
+            own.intersection(_containers(self._values[other])) for other in self._surveys if other != name
+        )
+
+    def _add_statement(self, name: str, node: ast.stmt, source: sources.Source) -> None:
         used = names_of_node(node, self._flags)
         for other in used.now:
+            if other not in self._values and other not in vars(builtins) and not other.startswith("__"):
+                raise drift.Drift(f"its definition reads `{other}`, which the notebook no longer has")
             self._add(other)
+        for decorator in getattr(node, "decorator_list", ()):
+            for helper in set(names_of_node(decorator).now) & self._values.keys():
+                if self._unfinished & survey.survey(self._values[helper]).findings.needs.keys():
+                    raise drift.Drift(f"its decorator `{helper}` uses a value that holds it")
         start = sources.first_line(node) if isinstance(node, sources.Definition) else node.lineno
         text = "\n".join(source.text.split("\n")[start - 1 : node.end_lineno])
         self._blocks.append(f"\n\n{text}\n\n" if isinstance(node, sources.Definition) else ast.unparse(node))
+        self._blocks += drift.corrections(name, self._values[name], node, self._values, _is_literal)
+        self._unfinished.discard(name)
         for other in used.later:
             if other in self._surveys:
                 self._add(other)
@@ -74,6 +99,8 @@ class Prelude:
             # Ordinary pickle names classes and functions, so the script must have defined them by then.
             for other in (self._surveys.get(name) or survey.survey(value)).findings.aliases:
                 self._add(other)
+                if other in self._unfinished:
+                    raise pickle.PicklingError(f"it holds `{other}`, which cannot be defined before it")
             is_first = self._stream.tell() == 0
             self._pickler.dump(value)
         except Exception as error:
@@ -140,6 +167,17 @@ def _is_literal(value: Any, depth: int = 0) -> bool:
     return value is None or kind is bool or (kind is int and value.bit_length() <= 256)
 
 
+def _containers(value: Any, depth: int = 0) -> Iterator[int]:
+    """The ids of the small lists, sets and dictionaries near the top of a value."""
+    if type(value) in (list, set, dict):
+        yield id(value)
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    if not isinstance(value, ModuleType | type) and isinstance(getattr(value, "__dict__", None), dict):
+        parts = vars(value).values()
+    for part in itertools.islice(parts, 100 if depth < 3 else 0):
+        yield from _containers(part, depth + 1)
+
+
 def _statement_of(name: str, value: Any) -> tuple[ast.stmt, sources.Source] | None:
     """The top-level statement of a cell that made this function or class under this name."""
     if isinstance(value, type):
@@ -158,6 +196,10 @@ def _statement_of(name: str, value: Any) -> tuple[ast.stmt, sources.Source] | No
             if node.name == name and line in (None, sources.first_line(node)):
                 return node, source
         elif (
+            isinstance(value, type)
+            and isinstance(node, ast.Assign)
+            and ast.unparse(node.targets[0]) == name == value.__name__
+        ) or (
             isinstance(node, ast.Assign)
             and isinstance(node.value, ast.Lambda)
             and node.value.lineno == line

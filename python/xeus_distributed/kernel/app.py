@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import faulthandler
 import importlib
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from xeus_python_shell.display import XDisplayHook, XDisplayPublisher
 from xeus_python_shell.shell import XPythonShell, XPythonShellApp
 
 from ..import_hooks import when_imported
+from ..json_values import as_json
 from ..streams import use_line_writers
 from .cells import Cells
 
@@ -33,6 +35,10 @@ class ZMQInteractiveShell(XPythonShell):  # type: ignore[misc]
         self.last_error = [name, message, lines]
         # At once and not with the reply, so that errors in widgets' handlers show too.
         self.report_error(name, message, lines)
+
+    @property
+    def parent_header(self) -> Any:
+        return self.kernel.get_parent()
 
     def ask_exit(self) -> None:
         self.exit_now = True
@@ -72,10 +78,25 @@ class KernelApp(XPythonShellApp):  # type: ignore[misc]
     ) -> None:
         """Called by the C++ interpreter once xeus-python has set the shell up."""
         self.shell.report_error = publish_error
+        publisher, hook = self.shell.display_pub, self.shell.displayhook
+        publisher.publish_display_data = _with_plain_json(publisher.publish_display_data)
+        hook.publish_execution_result = _with_plain_json(hook.publish_execution_result)
         self.cells = Cells(self.shell, ask_user)
         self.shell.extension_manager.load_extension("xeus_distributed")
         # Left out of the loaded ones, so that `%load_ext xeus_distributed` is silent.
         self.shell.extension_manager.loaded.discard("xeus_distributed")
+
+
+def _with_plain_json(publish: Callable[..., None]) -> Callable[..., None]:
+    """xeus-python refuses NumPy numbers, dates and lone surrogates, which libraries put in their bundles."""
+
+    def publish_plain(*parts: Any) -> None:
+        try:
+            publish(*parts)
+        except (RuntimeError, UnicodeError):
+            publish(*json.loads(json.dumps(parts, default=as_json, ensure_ascii=False).encode(errors="replace")))
+
+    return publish_plain
 
 
 def _use_widget_bars(autonotebook: Any) -> None:

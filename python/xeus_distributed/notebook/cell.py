@@ -29,9 +29,16 @@ _serials = itertools.count(1)
 
 class Cell:
     def __init__(
-        self, shell: Any, session: _core.Session, options: _core.Options, body: Body, ledger: Ledger | None
+        self,
+        shell: Any,
+        session: _core.Session,
+        options: _core.Options,
+        body: Body,
+        ledger: Ledger | None,
+        binder: results.Binder,
     ) -> None:
         self._shell, self._session, self._options, self._body, self._ledger = shell, session, options, body, ledger
+        self._binder = binder
         self._serial = next(_serials)
         self._view = View(shell)
         self._sent: dict[str, survey.Survey] = {}
@@ -42,12 +49,13 @@ class Cell:
     def run(self) -> BaseException | None:
         """Returns the cell's error, so that no frame that holds its data is kept with the traceback."""
         options = self._options
-        selection = outgoing.select(
-            self._shell, self._body, options, self._ledger.owned_by_ranks if self._ledger else set()
-        )
+        owned = self._ledger.owned_by_ranks if self._ledger else set()
+        # What the ranks own may hold their functions, which must see the notebook's edits too.
+        latent = self._ledger.read_by_their_code if self._ledger and owned & self._body.usage.reads.keys() else set()
+        selection = outgoing.select(self._shell, self._body, options, owned, latent)
         if options.each and not selection.item_labels:
             self._view.notice(f"{options.each} is empty, so no trial ran")
-            results.bind(self._shell.user_ns, options, [])
+            self._binder.bind(options, [], self._view.notice)
             return None
         outcome = supervise.run(self._session, self._request(selection), self._view)
         error, members = outcome["error"], outcome["members"]
@@ -61,10 +69,10 @@ class Cell:
                     "starts a new one. Wrap models in DDP again.\n"
                 )
         if error is None or (options.each and members):
-            bound = results.bind(self._shell.user_ns, options, members)
+            bound = self._binder.bind(options, members, self._view.notice)
             self.replaced = bound.keys() & selection.surveys.keys()
             if self._ledger is not None:
-                self._ledger.record_pulled(bound)
+                self._ledger.record_pulled(self._serial, bound, options.pull)
             error = error or next((one["error"] for one in members if one["error"]), None)
         if outcome["interrupted"]:
             interrupt = KeyboardInterrupt(error["headline"])
@@ -78,6 +86,10 @@ class Cell:
         options, body, ledger = self._options, self._body, self._ledger
         names = ledger.stale_names(selection, options.push) if ledger else list(selection.surveys)
         self._sent = {name: selection.surveys[name] for name in names}
+        if ledger is not None:
+            ledger.read_by_their_code |= body.usage.of_functions
+            for name in ledger.replaced_objects(names, options.push):
+                self._view.notice(f"`{name}` has changed in the notebook, so it replaces the ranks' own copy")
         if notice := outgoing.shadowing_notice(self._sent):
             self._view.notice(notice)
         imports = survey.imports_of(selection.surveys.values(), body.usage.attributes)
@@ -122,7 +134,9 @@ class Cell:
             "pull_from": min(options.ranks or [0]),
             "gather": options.gather,
             "item_name": options.item_name,
-            "notebook_names": list(selection.values) if options.pull or options.gather else [],
+            "notebook_names": list(selection.values.keys() - self._binder.replaceable())
+            if options.pull or options.gather
+            else [],
             "changes": ledger.changes(options) if ledger else {},
             "process_group_lost": ledger is not None and ledger.process_group_lost,
         }
@@ -133,8 +147,9 @@ class Cell:
         make_pickler: Any = Pickler
         if self._ledger is not None and values:
             known = self._ledger.known_objects(selection, list(values), self._options.push)
+            classes = self._ledger.known_classes(selection, list(values))
             values[anchors.NAME] = anchors.Collected()
-            make_pickler = lambda *arguments: anchors.AnchoringPickler(*arguments).anchor_to(known, collected)  # noqa: E731
+            make_pickler = lambda *arguments: anchors.AnchoringPickler(*arguments).anchor_to(known, classes, collected)  # noqa: E731
         try:
             with contextlib.closing(ProgressLine("sending", self._view.show_panel)) as progress:
                 payload = parcel.write(values, header, make_pickler, progress)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from IPython.core.completer import SimpleCompletion, context_matcher
+from IPython.core import completer
 
 from .. import _core
 from ..rank.namespace import PREDEFINED
@@ -18,7 +18,13 @@ COMMANDS = ("status", "stop", "logs", "config", "check", "export")
 def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:
     """`names_in_ranks` gets the cell's option line."""
 
-    @context_matcher(identifier="xeus_distributed", priority=200)  # type: ignore[untyped-decorator]
+    shell.object_inspect_mime = _with_option_help(shell.object_inspect_mime)
+    if not hasattr(completer, "context_matcher"):
+        # Before IPython 8.6 a completer sees only the current line.
+        shell.set_hook("complete_command", lambda *_: _option_words(), str_key="%%distributed")
+        return
+
+    @completer.context_matcher(identifier="xeus_distributed", priority=200)  # type: ignore[untyped-decorator]
     def complete(context: Any) -> dict[str, Any]:
         first_line = re.match(r"\s*(%%?)distributed[ \t]([^\n]*)|\s*(%%)distributed()\r?\n", context.full_text)
         if first_line is None:
@@ -39,15 +45,18 @@ def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:
                 only=True,
             )
         if before.endswith((" ", "\t")):
-            return _offer([f"{name}=" for name in _core.option_names()], word, "param", only=True)
+            return _offer(_option_words(), word, "param", only=True)
         return {"completions": []}
 
     shell.Completer.custom_matchers.append(complete)
-    shell.object_inspect_mime = _with_option_help(shell.object_inspect_mime)
+
+
+def _option_words() -> list[str]:
+    return [f"{name}=" for name in _core.option_names()]
 
 
 def _offer(candidates: list[str], word: str, kind: str, only: bool) -> dict[str, Any]:
-    completions = [SimpleCompletion(text, type=kind) for text in candidates if text.startswith(word)]
+    completions = [completer.SimpleCompletion(text, type=kind) for text in candidates if text.startswith(word)]
     return {"completions": completions, "matched_fragment": word, "suppress": only}
 
 

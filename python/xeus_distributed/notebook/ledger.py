@@ -20,6 +20,8 @@ class Ledger:
     def __init__(self) -> None:
         self.owned_by_ranks: set[str] = set()
         """Names that every rank has assigned itself."""
+        self.read_by_their_code: set[str] = set()
+        """The globals of the functions that the group's cells have defined."""
         self.rank_names: set[str] = set()
         self.process_group_lost = False
         self.classes: set[type] = set()
@@ -56,6 +58,14 @@ class Ledger:
 
     def stale_names(self, selection: Selection, pushed: list[str]) -> list[str]:
         return [name for name, found in selection.surveys.items() if name in pushed or not self._matches(name, found)]
+
+    def replaced_objects(self, sending: list[str], pushed: list[str]) -> list[str]:
+        """The names whose objects, such as a model that the ranks have trained, are about to be lost unasked."""
+        return [name for name in sending if name not in pushed and name in self._sent and self._sent[name].objects]
+
+    def known_classes(self, selection: Selection, sending: list[str]) -> set[type]:
+        unchanged = (selection.values[name] for name in selection.surveys if name not in sending)
+        return {value for value in unchanged if isinstance(value, type) and value in self.classes}
 
     def _matches(self, name: str, found: Survey) -> bool:
         return name in self._sent and self._sent[name].digest == found.digest
@@ -98,10 +108,14 @@ class Ledger:
         progress = {one["collectives"] for one in notes}
         self.process_group_lost = -1 in progress or (failed and len(progress) > 1)
 
-    def record_pulled(self, values: dict[str, Any]) -> None:
+    def record_pulled(self, serial: int, values: dict[str, Any], pulled: list[str]) -> None:
         for name, value in values.items():
             with contextlib.suppress(Exception):
                 self._sent[name] = survey(value, compare=True)
+            if name in pulled:
+                self._anchors.update(
+                    (id(one()), (one, key)) for one, key in anchors.keys_of_pulled(serial, name, value)
+                )
 
 
 def _surroundings() -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -68,6 +69,12 @@ def _without_launcher_frames(show: Callable[..., None]) -> Callable[..., None]:
     return showsyntaxerror
 
 
+def _label_of(shell: Any, filename: str) -> str | None:
+    # IPython 7 does not remember which cell a file is.
+    number = getattr(shell.compile, "_filename_map", {}).get(filename)
+    return None if number is None else f"Cell In[{number}]"
+
+
 class Magics:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
@@ -75,6 +82,8 @@ class Magics:
         self._session = _core.Session(os.fsencode(os.path.join(_PROGRAMS, "xdistributed-agent")), standby_seconds)
         self._pid = os.getpid()
         self._ledgers: dict[str, Any] = {}
+        self._binder: Any = None
+        self._first_environment = dict(os.environ)
         self._last_cell: Any = None
         self._hints = Hints()
 
@@ -92,7 +101,7 @@ class Magics:
 
         cell_magic.__doc__, line_magic.__doc__ = _CELL_HELP, _LINE_HELP
         self.cell_magic, self.line_magic = cell_magic, line_magic
-        sources.label_of_own_cell = lambda filename: " ".join(shell.compile.format_code_name(filename) or ()) or None
+        sources.label_of_own_cell = functools.partial(_label_of, shell)
         shell.events.register("post_run_cell", self._hints.after_cell)
         shell.showsyntaxerror = _without_launcher_frames(shell.showsyntaxerror)
         completion.install(shell, self._names_in_ranks)
@@ -123,6 +132,7 @@ class Magics:
         from . import body
         from .cell import Cell
         from .ledger import Ledger
+        from .results import Binder
 
         options = self._session.parse(line.encode(), self._expand)
         checked = body.read(text, self._shell)
@@ -132,7 +142,8 @@ class Magics:
             raise UsageError("the notebook's current directory no longer exists; change to another with %cd") from None
         if not self._session.check(options, environment()) and options.group:
             self._ledgers[options.group] = Ledger()
-        cell = Cell(self._shell, self._session, options, checked, self._ledgers.get(options.group))
+        self._binder = self._binder or Binder(self._shell.user_ns)
+        cell = Cell(self._shell, self._session, options, checked, self._ledgers.get(options.group), self._binder)
         try:
             return cell.run()
         finally:
@@ -172,7 +183,8 @@ class Magics:
         elif command == "export":
             from ..export import export
 
-            export(self._shell, self._last_cell, words)
+            changed = {name for name, _ in os.environ.items() - self._first_environment.items()}
+            export(self._shell, self._last_cell, words, changed)
         elif command in completion.COMMANDS:
             raise UsageError(f"%distributed {command} does not take '{words[-1]}'")
         elif "=" in command or command.startswith("-"):

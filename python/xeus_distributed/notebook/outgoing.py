@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,24 +58,34 @@ def wants_of(body: Body, options: _core.Options, values: dict[str, Any]) -> Iter
     yield from (Want(name, False) for name in usage.annotations if survey.is_annotation(values.get(name)))
 
 
-def select(shell: Any, body: Body, options: _core.Options, owned_by_ranks: set[str]) -> Selection:
+def select(
+    shell: Any,
+    body: Body,
+    options: _core.Options,
+    owned_by_ranks: Set[str] = frozenset(),
+    latent: Set[str] = frozenset(),
+) -> Selection:
     values = user_names(shell)
-    wants = list(wants_of(body, options, values))
+    wants = [*wants_of(body, options, values), *(Want(name, False) for name in latent)]
     offered = {name: value for name, value in values.items() if name not in owned_by_ranks or name in options.push}
-    labels = []
-    if options.each:
-        values[ITEMS] = offered[ITEMS] = _items(options.each, values)
-        labels = [_label(options.item_name, item) for item in values[ITEMS]]
-        offered.pop(options.item_name, None)
-        wants.append(Want(ITEMS, True))
-    try:
-        measure = functools.partial(survey.survey, compare=bool(options.group))
-        return Selection(
-            values, survey.survey_closure(offered, wants, reassigned=body.usage.stored, measure=measure), labels
-        )
-    except survey.TransferError as error:
-        message = str(error).replace(ITEMS, options.each)
-        raise UsageError(f"cannot send {message}. Create it inside the cell instead.") from None
+    offered.pop(options.item_name, None)
+
+    def survey_all() -> dict[str, Survey]:
+        try:
+            measure = functools.partial(survey.survey, compare=bool(options.group))
+            return survey.survey_closure(offered, wants, reassigned=body.usage.stored, measure=measure)
+        except survey.TransferError as error:
+            message = str(error).replace(ITEMS, options.each)
+            raise UsageError(f"cannot send {message}. Create it inside the cell instead.") from None
+
+    if not options.each:
+        return Selection(values, survey_all(), [])
+    if isinstance(values.get(options.each), Iterator):
+        # Taking the items uses them up, so first make sure that the rest can go.
+        survey_all()
+    values[ITEMS] = offered[ITEMS] = _items(options.each, values)
+    wants.append(Want(ITEMS, True))
+    return Selection(values, survey_all(), [_label(options.item_name, item) for item in values[ITEMS]])
 
 
 def shadowing_notice(sent: dict[str, Survey]) -> str | None:
@@ -103,6 +113,8 @@ def _items(name: str, values: dict[str, Any]) -> list[Any]:
             f"each={name}: it is of type {type(values[name]).__name__}, which cannot be iterated"
         ) from None
     items = list(itertools.islice(iterator, _core.SWEEP_LIMIT + 1))
+    if not items and iterator is values[name]:
+        raise UsageError(f"each={name}: it yields nothing; an iterator is used up by its first sweep, so make a list")
     if len(items) > _core.SWEEP_LIMIT:
         raise UsageError(
             f"each={name}: it has more than {_core.SWEEP_LIMIT:,} items, the limit for a sweep; "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from .. import _core
@@ -9,52 +10,74 @@ from ..errors import RankError
 from ..transfer import parcel
 from ..transfer.survey import TransferError
 
+_ABSENT = object()
 
-def bind(namespace: dict[str, Any], options: _core.Options, members: list[dict[str, Any]]) -> dict[str, Any]:
-    """Returns what it bound. A trial whose results are missing or broken gets a RankError in their place."""
-    wanted = {*options.pull, *options.gather}
-    helpers: list[str] = []
-    bound: dict[str, Any] = {name: [] for name in options.gather}
 
-    def load(member: dict[str, Any]) -> dict[str, Any]:
-        values: dict[str, Any] = {}
+class Binder:
+    """Code that a cell defined comes back with its helpers, which are bound where the user has no such name."""
 
-        def receive(name: str, value: Any) -> None:
-            if name in wanted:
-                values[name] = value
-            elif name not in namespace:
-                # At once, since rebuilding the next value may run code that reads it.
-                helpers.append(name)
-                namespace[name] = value
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        self._namespace = namespace
+        self._helpers: dict[str, Any] = {}
 
-        sent = parcel.Parcel(member["results"])
-        parcel.import_submodules(sent.header["imports"])
-        sent.load(receive)
-        return values
+    def replaceable(self) -> set[str]:
+        """The helpers of earlier results that the user has not rebound. An edited cell's take their place."""
+        self._helpers = {
+            name: value for name, value in self._helpers.items() if self._namespace.get(name, _ABSENT) is value
+        }
+        return set(self._helpers)
 
-    try:
-        for index, member in enumerate(members):
-            if member["results"] is not None and member["error"] is None:
+    def bind(
+        self, options: _core.Options, members: list[dict[str, Any]], notice: Callable[[str], None]
+    ) -> dict[str, Any]:
+        """Returns what it bound. A trial whose results are missing or broken gets a RankError in their place."""
+        before: dict[str, Any] = {}
+        clashes: set[str] = set()
+        bound: dict[str, Any] = {name: [] for name in options.gather}
+        try:
+            for index, member in enumerate(members):
+                values = {}
                 try:
-                    values = load(member)
+                    if member["results"] is not None and member["error"] is None:
+                        sent = parcel.Parcel(member["results"])
+                        clashes.update(sent.header["clashes"])
+                        values = self._load(sent, {*options.pull, *options.gather}, before)
                 except TransferError as error:
                     if not options.each:
                         raise RankError(
                             f"rank {index} finished, but {error}; no result was bound", rank=index
                         ) from None
                     member["error"] = {"headline": f"trial {index} finished, but {error}", "rank": index}
-            elif member["error"] is None:
-                continue
-            if member["error"] is not None:
-                values = dict.fromkeys(options.gather, RankError(**member["error"]))
-            for name, value in values.items():
-                if name in options.gather:
-                    bound[name].append(value)
-                else:
-                    bound[name] = value
-    except BaseException:
-        for name in helpers:
-            del namespace[name]
-        raise
-    namespace.update(bound)
-    return bound
+                if member["error"] is not None:
+                    values = dict.fromkeys(options.gather, RankError(**member["error"]))
+                for name, value in values.items():
+                    if name in options.gather:
+                        bound[name].append(value)
+                    else:
+                        bound[name] = value
+        except BaseException:
+            self._namespace.update(before)
+            for name in (name for name, value in before.items() if value is _ABSENT):
+                del self._namespace[name]
+            raise
+        self._namespace.update(bound)
+        self._helpers.update((name, self._namespace[name]) for name in before)
+        for name in sorted(clashes):
+            notice(f"code that came back reads `{name}`, and here it sees the notebook's, not the cell's; pull it too")
+        return bound
+
+    def _load(self, sent: parcel.Parcel, wanted: set[str], before: dict[str, Any]) -> dict[str, Any]:
+        values = {}
+        replaceable = self.replaceable()
+
+        def receive(name: str, value: Any) -> None:
+            if name in wanted:
+                values[name] = value
+            elif name not in before and (name not in self._namespace or name in replaceable):
+                # At once, since rebuilding the next value may run code that reads it.
+                before[name] = self._namespace.get(name, _ABSENT)
+                self._namespace[name] = value
+
+        parcel.import_submodules(sent.header["imports"])
+        sent.load(receive)
+        return values

@@ -48,6 +48,7 @@ class _Interrupts:
         self._count = 0
         self._taken = 0
         self._asking = False
+        self._withdrawing = False
         self._before: Any = None
 
     def __enter__(self) -> _Interrupts:
@@ -60,7 +61,10 @@ class _Interrupts:
             signal.signal(signal.SIGINT, self._before)
 
     def _on_signal(self, *_: object) -> None:
-        self._count += 1
+        if self._withdrawing:
+            self._withdrawing = False
+        else:
+            self._count += 1
         if self._asking:
             self._asking = False
             raise KeyboardInterrupt
@@ -72,8 +76,21 @@ class _Interrupts:
 
     def ask(self, job: _core.Job, member: int, prompt: str, password: bool) -> None:
         """The one wait that an interrupt has to break. The rank then gets that in place of an answer."""
-        if self._count:
+        if self._count or not job.awaits_answer(member):
             return
+        answered, withdrawn = threading.Event(), threading.Event()
+
+        def withdraw_when_moot() -> None:
+            """A timeout or another rank's error ends the rank that asked, and the cell should not go on waiting."""
+            while not answered.wait(_WAIT_SECONDS):
+                if self._before is not None and not job.awaits_answer(member):
+                    withdrawn.set()
+                    self._withdrawing = True
+                    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+                    return
+
+        watcher = threading.Thread(target=withdraw_when_moot)
+        watcher.start()
         try:
             try:
                 self._asking = True
@@ -82,6 +99,9 @@ class _Interrupts:
                 self._asking = False
             job.answer(member, answer.encode(errors="replace"))
         except KeyboardInterrupt:
-            self._count = max(self._count, 1)
+            self._count = max(self._count, int(not withdrawn.is_set()))
         except (NotImplementedError, EOFError):
             job.answer(member, None)
+        finally:
+            answered.set()
+            watcher.join()

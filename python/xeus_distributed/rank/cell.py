@@ -13,6 +13,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from importlib import invalidate_caches
+from pathlib import Path
 from typing import Any
 
 from .. import _core, adapters
@@ -100,15 +101,17 @@ class Cell:
         link.report("started")
         sent = Parcel(_core.Mapping(self._order["payload"]))
         header = self._header = sent.header
-        with open(self._path, encoding="utf-8", newline="") as module:
-            source = sources.Source(self._path, header["label"], module.read())
+        text = self._order.get("source") or Path(self._path).read_bytes().decode()
+        source = sources.Source(self._path, header["label"], text)
         sources.remember(source)
         Pickler.class_token_prefix = header["token"]
         sys.argv[0] = self._namespace.values["__file__"] = self._path
         self._namespace.apply_changes(header["changes"])
         invalidate_caches()
-        if header["process_group_lost"] and (collectives := adapters.loaded_collectives()) is not None:
-            collectives.discard()
+        if (collectives := adapters.loaded_collectives()) is not None:
+            if header["process_group_lost"]:
+                collectives.discard()
+            collectives.begin_cell()
         if header["init"]:
             runtimes.start(header["init"])
         try:
@@ -146,12 +149,15 @@ class Cell:
 
     def _collect(self) -> None:
         adapters.check_cell()
+        if self._in_group:
+            for name in self._namespace.values.keys() & self._header["pull"]:
+                anchors.hold_pulled(link.cell_serial, name, self._namespace.values[name])
         names = self._header["gather"] + (self._header["pull"] if link.rank == self._header["pull_from"] else [])
         if names:
             with contextlib.closing(
                 ProgressLine("bringing back", lambda text: sys.stderr.write(f"\r{text or ' '}\r"))
             ) as progress:
-                self._results = self._namespace.pack(names, set(self._header["notebook_names"]), progress)
+                self._results = self._namespace.pack(names, self._header, progress)
 
     def _notes(self) -> dict[str, Any]:
         """What the notebook has to know to serve the group's next cell."""

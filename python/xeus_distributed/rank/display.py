@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import builtins
 import io
 import json
@@ -14,6 +13,7 @@ from typing import Any
 from .. import _core
 from ..adapters import instance_of
 from ..import_hooks import when_imported
+from ..json_values import as_json
 from . import link
 
 Bundle = dict[str, Any]
@@ -81,7 +81,7 @@ def format_value(value: Any) -> tuple[Bundle, Bundle]:
 def encode(data: Bundle, metadata: Bundle | None, display_id: str | None = None, update: bool = False) -> str:
     # A widget's model would live in the rank, where the front end cannot reach it.
     data = {mime: content for mime, content in data.items() if not mime.startswith("application/vnd.jupyter.widget")}
-    text = json.dumps({"data": data, "metadata": metadata or {}, "id": display_id, "update": update}, default=_as_json)
+    text = json.dumps({"data": data, "metadata": metadata or {}, "id": display_id, "update": update}, default=as_json)
     if len(text) > _core.MESSAGE_LIMIT // 2:
         refusal = (
             f"<a display of {_core.format_bytes(len(text))}, over the limit of "
@@ -89,16 +89,6 @@ def encode(data: Bundle, metadata: Bundle | None, display_id: str | None = None,
         )
         return encode({"text/plain": refusal}, None, display_id, update)
     return text
-
-
-def _as_json(value: Any) -> Any:
-    return (
-        base64.b64encode(value).decode()
-        if isinstance(value, bytes)
-        else value.tolist()
-        if hasattr(value, "tolist")
-        else str(value)
-    )
 
 
 def publish_display_data(

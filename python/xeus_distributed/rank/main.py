@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from .. import _core, adapters, children
 from ..streams import use_line_writers
 from ..transfer.sources import let_inspect_find_classes
-from . import display, link, position, preload, prompts, stack_dumps
+from . import display, ending, link, position, preload, prompts, stack_dumps
 from .cell import Cell
 from .namespace import Namespace
 
@@ -43,6 +43,9 @@ def main() -> NoReturn:
         if order["type"] == "cell":
             cell = Cell(order, folder, namespace)
             cell.run()
+        elif order["type"] == "leave":
+            ending.finish(namespace.values)
+            os._exit(0)
         elif cell is not None:
             cell.release()
 

@@ -6,6 +6,7 @@ import builtins
 import functools
 import os
 import sys
+from types import ModuleType
 from typing import Any
 
 from .. import _core
@@ -62,8 +63,9 @@ class Namespace:
         self.assigned |= certain | {name for name, value in self.values.items() if self._before.get(name) != id(value)}
         self.assigned &= self.values.keys()
 
-    def pack(self, names: list[str], notebook_names: set[str], progress: parcel.Progress) -> _core.MemoryFile:
+    def pack(self, names: list[str], cell: dict[str, Any], progress: parcel.Progress) -> _core.MemoryFile:
         """The named values, and the cell's own helpers that their code needs and the notebook lacks."""
+        notebook_names = set(cell["notebook_names"])
         for name in names:
             if name not in self.values:
                 close = _core.nearest(name, [other for other in self.values if not other.startswith("__")])
@@ -80,7 +82,12 @@ class Namespace:
             surveys = survey.survey_closure(
                 candidates, wants, reassigned=candidates.keys(), measure=functools.partial(survey.survey, homeward=True)
             )
-            header = {"imports": survey.imports_of(surveys.values())}
+            needs = {name for found in surveys.values() for name in found.findings.needs}
+            clashes = (needs & notebook_names & cell["assigned"]) - set(names)
+            header = {
+                "imports": survey.imports_of(surveys.values()),
+                "clashes": sorted(name for name in clashes if not _is_imported(self.values.get(name))),
+            }
             return parcel.write(
                 {name: candidates[name] for name in surveys},
                 header,
@@ -91,3 +98,7 @@ class Namespace:
             raise survey.TransferError(f"cannot bring back {error}") from None
         except _core.Refusal as error:
             raise survey.TransferError(f"cannot bring back `{'`, `'.join(names)}`: {error}") from None
+
+
+def _is_imported(value: Any) -> bool:
+    return isinstance(value, ModuleType) or (hasattr(value, "__qualname__") and value.__module__ != "__main__")

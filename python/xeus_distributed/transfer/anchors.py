@@ -5,19 +5,23 @@ An optimizer that is first used in the second cell must hold the parameters of t
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
+from . import rebuild
 from .pickler import Pickler
-from .survey import has_identity
+from .survey import has_identity, survey
 
 NAME = "<anchors>"
 """The parcel's last value: the objects in it that may be pointed at, by position."""
-Key = tuple[int, int]
-"""The cell's serial number, and that position."""
+Key = tuple[Any, ...]
+"""The cell's serial number, and then that position or what `keys_of_pulled` gives."""
 
 _held: dict[Key, weakref.ref[Any]] = {}
+_missed: list[Key] = []
 
 
 class Collected:
@@ -25,13 +29,16 @@ class Collected:
 
 
 class AnchoringPickler(Pickler):
-    def anchor_to(self, known: Mapping[int, Key], collected: list[Any]) -> AnchoringPickler:
-        self._known, self._collected = known, collected
+    def anchor_to(self, known: Mapping[int, Key], classes: Set[type], collected: list[Any]) -> AnchoringPickler:
+        """The ranks already have the `known` objects, by id, and the `classes`."""
+        self._known, self._classes, self._collected = known, classes, collected
         return self
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Collected:
             return list, (tuple(self._collected),)
+        if isinstance(value, type) and value in self._classes:
+            return rebuild.own_class, (rebuild.tokens[value],)
         if id(value) in self._known:
             return _recall, (self._known[id(value)],)
         # The parcel's own wrappers are still being pickled when the list is.
@@ -47,16 +54,34 @@ def hold(serial: int, objects: list[Any]) -> None:
     )
 
 
+def keys_of_pulled(serial: int, name: str, value: Any) -> Iterator[tuple[weakref.ref[Any], Key]]:
+    """The same keys for the notebook's copy and for each rank's own, as long as they have the same shape."""
+    by_type = collections.defaultdict(list)
+    # Only one rank's copy has to be picklable.
+    with contextlib.suppress(Exception):
+        for reference in survey(value, compare=True, homeward=True).objects.values():
+            by_type[type(reference()).__qualname__].append(reference)
+    by_type.pop("NoneType", None)
+    for kind, references in by_type.items():
+        yield from ((one, (serial, name, kind, len(references), at)) for at, one in enumerate(references))
+
+
+def hold_pulled(serial: int, name: str, value: Any) -> None:
+    _held.update((key, reference) for reference, key in keys_of_pulled(serial, name, value))
+
+
 def take_lost() -> list[Key]:
-    lost = [key for key, reference in _held.items() if reference() is None]
+    lost = [key for key, reference in _held.items() if reference() is None] + _missed
     for key in lost:
-        del _held[key]
+        _held.pop(key, None)
+    _missed.clear()
     return lost
 
 
 def _recall(key: Key) -> Any:
     value = _held[key]() if key in _held else None
     if value is None:
+        _missed.append(key)
         raise LookupError(
             "it shares an object with an earlier value, and this rank has dropped that; run the cell again"
         )

@@ -15,6 +15,11 @@ from types import CodeType
 _LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"}
 
 
+# pandas reads globals by name, as in frame.query("x > @limit").
+_QUERIES = {"query", "eval"}
+_AT_NAME = re.compile(r"(?<!\w)@([^\W\d]\w*)")
+
+
 @dataclass(frozen=True)
 class CodeNames:
     now: tuple[str, ...]
@@ -39,6 +44,8 @@ def names_in(code: CodeType) -> CodeNames:
         elif instruction.opname in _LOADS and instruction.argval not in own:
             now.append(instruction.argval)
     for inner in code.co_consts:
+        if isinstance(inner, str) and _QUERIES.intersection(code.co_names):
+            now += [name for name in _AT_NAME.findall(inner) if name not in code.co_varnames]
         if isinstance(inner, CodeType):
             found = names_in(inner)
             is_function = inner.co_flags & inspect.CO_OPTIMIZED and not inner.co_name.endswith(("comp>", "<genexpr>"))
@@ -74,6 +81,8 @@ class Usage:
     """Certainly assigned once the cell has run."""
     stored: set[str] = field(default_factory=set)
     """Assigned anywhere at the top level."""
+    of_functions: set[str] = field(default_factory=set)
+    """Read by the functions and classes that the cell defines."""
     annotations: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
 
@@ -141,6 +150,7 @@ class _Flow(ast.NodeVisitor):
     def _scope(self, node: ast.stmt | ast.expr, defines: str | None = None) -> None:
         found = names_of_node(node, self._flags)
         self._usage.attributes |= found.attributes
+        self._usage.of_functions.update(found.later)
         for name in found.now:
             self._read(name)
         self._store(defines)
@@ -169,6 +179,12 @@ class _Flow(ast.NodeVisitor):
     def visit_Attribute(self, node: ast.Attribute) -> None:
         self._usage.attributes.add(node.attr)
         self.visit(node.value)
+
+    def visit_Call(self, node: ast.Call) -> None:
+        self.generic_visit(node)
+        if isinstance(node.func, ast.Attribute) and node.func.attr in _QUERIES and node.args:
+            for name in _AT_NAME.findall(ast.unparse(node.args[0])):
+                self._read(name)
 
     def visit_alias(self, node: ast.alias) -> None:
         self._store(node.asname or node.name.partition(".")[0])

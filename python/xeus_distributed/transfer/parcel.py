@@ -13,6 +13,7 @@ from importlib import import_module
 from typing import Any
 
 from .. import _core
+from . import standard
 from .pickler import Pickler
 from .survey import TransferError
 
@@ -63,7 +64,9 @@ def _deliver(name: str, value: Any) -> None:
 
 def named(values: Mapping[str, Any]) -> list[Any]:
     """Pickles so that each value is handed over before the next is rebuilt."""
-    return [_Named(name, value) for name, value in values.items()]
+    # Lists and dictionaries never reach a reducer, so `from sys import argv` is caught here.
+    singletons = standard.singletons()
+    return [_Named(name, singletons.get(id(value), value)) for name, value in values.items()]
 
 
 def load_named(stream: Any, buffers: Iterable[Any], names: list[str], bind: Callable[[str, Any], object]) -> None:

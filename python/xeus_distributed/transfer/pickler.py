@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 import io
 import os
 import pickle
@@ -16,16 +15,14 @@ from typing import Any
 import cloudpickle
 
 from .. import adapters
-from . import rebuild, sources
+from . import rebuild, sources, standard
 from .names import names_in
 
-_CACHED_FUNCTION = type(functools.lru_cache(len))
 _REBUILD_HOOKS = (
     "__setstate__",
     "__reduce__",
     "__reduce_ex__",
     "__new__",
-    "__init_subclass__",
     "__getattr__",
     "__setattr__",
     "__setitem__",
@@ -70,6 +67,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.adapter_memo: dict[Any, Any] = {}
         self._namespace = rebuild.main_namespace()
         self._adapters = adapters.reducers()
+        self._singletons = standard.singletons()
+        self.channels: list[Any] | None = None
+        """If set, it collects queues, pipes and shared values, which only multiprocessing's pickler can send."""
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -77,8 +77,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_function(value)
         if kind is CellType:
             return self._reduce_cell(value)
-        if kind is _CACHED_FUNCTION and value.__module__ == "__main__":
-            return rebuild.make_cached, (value.__wrapped__, value.cache_parameters())
+        if id(value) in self._singletons:
+            return self._singletons[id(value)].__reduce__()
+        if (reduced := standard.reduce(value)) is not NotImplemented:
+            return reduced
+        if kind.__module__.startswith("multiprocessing.") and not kind.__module__.endswith(("context", "managers")):
+            return self._reduce_channel(value)
         if issubclass(kind, ModuleType):
             return self._reduce_module(value)
         if kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
@@ -115,7 +119,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
         return (
             rebuild.make_function,
-            (code, function.__closure__, source),
+            (code, code.co_filename, function.__closure__, source),
             attributes,
             None,
             None,
@@ -129,6 +133,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return rebuild.make_cell, (), (cell.cell_contents,), None, None, rebuild.fill_cell
         except ValueError:
             return rebuild.make_cell, ()
+
+    def _reduce_channel(self, channel: Any) -> Any:
+        if self.channels is None:
+            raise pickle.PicklingError("multiprocessing's objects can only be given to a process as it starts")
+        self.channels.append(channel)
+        return rebuild.channel, (len(self.channels) - 1,)
 
     def _reduce_module(self, module: ModuleType) -> Any:
         if sys.modules.get(module.__name__) is not module:
@@ -160,7 +170,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         contents[0].pop("__slotnames__", None)
         members = cls.__members__.items() if issubclass(cls, enum.Enum) else ()
         extras = {
-            name: {key: item for key, item in vars(member).items() if not key.endswith("_")} for name, member in members
+            name: (member.value, {key: item for key, item in vars(member).items() if not key.endswith("_")})
+            for name, member in members
         }
         return (
             rebuild.make_class,

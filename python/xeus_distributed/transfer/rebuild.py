@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -16,6 +16,10 @@ tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 """A class keeps its token in every process that it reaches, so it comes home as itself."""
 received: weakref.WeakSet[Any] = weakref.WeakSet()
 """The functions and classes that another process defined."""
+
+
+channels: list[Any] = []
+"""What a starting child has received of `Pickler.channels`."""
 
 
 def main_namespace() -> dict[str, Any]:
@@ -34,12 +38,22 @@ def fill_cell(cell: CellType, state: tuple[Any]) -> None:
     cell.cell_contents = state[0]
 
 
-def make_function(code: CodeType, closure: tuple[CellType, ...] | None, source: sources.Source | None) -> FunctionType:
+def make_function(
+    code: CodeType, filename: str, closure: tuple[CellType, ...] | None, source: sources.Source | None
+) -> FunctionType:
     """Its globals are this process's `__main__`, as if one script had defined everything."""
     sources.remember(source)
-    function = FunctionType(code, main_namespace(), None, None, closure)
+    function = FunctionType(_in_file(code, filename), main_namespace(), None, None, closure)
     received.add(function)
     return function
+
+
+def _in_file(code: CodeType, filename: str) -> CodeType:
+    """Some versions of cloudpickle drop the file's name, and with it the source."""
+    if code.co_filename == filename:
+        return code
+    constants = tuple(_in_file(one, filename) if isinstance(one, CodeType) else one for one in code.co_consts)
+    return code.replace(co_filename=filename, co_consts=constants)
 
 
 def fill_attributes(target: Any, attributes: dict[str, Any]) -> None:
@@ -47,8 +61,8 @@ def fill_attributes(target: Any, attributes: dict[str, Any]) -> None:
         setattr(target, name, value)
 
 
-def make_cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
+def channel(position: int) -> Any:
+    return channels[position]
 
 
 def make_class(
@@ -57,19 +71,36 @@ def make_class(
     cls = classes.get(token)
     if cls is None:
         sources.remember(source)
-        cls = classes[token] = make(*arguments)
+        with _without_subclass_hooks():
+            cls = classes[token] = make(*arguments)
         tokens[cls] = token
         received.add(cls)
     return cls
 
 
-def fill_class(cls: Any, state: tuple[Callable[[type, Any], None], Any, str, dict[str, dict[str, Any]]]) -> None:
+def fill_class(
+    cls: Any, state: tuple[Callable[[type, Any], None], Any, str, dict[str, tuple[Any, dict[str, Any]]]]
+) -> None:
     # A class that comes home is left alone: what a rank did to its copy must not show here.
     if cls in received:
         fill, contents, cls.__qualname__, enum_members = state
         fill(cls, contents)
-        for name, attributes in enum_members.items():
-            vars(cls[name]).update(attributes)
+        for name, (value, attributes) in enum_members.items():
+            # cloudpickle leaves aliases out.
+            vars(cls._member_map_.setdefault(name, cls(value))).update(attributes)
+
+
+@contextlib.contextmanager
+def _without_subclass_hooks() -> Iterator[None]:
+    """A cell's `__init_subclass__` ran when the class was defined, with arguments that are gone. Its effects travel."""
+    hooks = {base: vars(base)["__init_subclass__"] for base in classes.values() if "__init_subclass__" in vars(base)}
+    try:
+        for base in hooks:
+            delattr(base, "__init_subclass__")
+        yield
+    finally:
+        for base, hook in hooks.items():
+            fill_attributes(base, {"__init_subclass__": hook})
 
 
 def own_class(token: str) -> type:

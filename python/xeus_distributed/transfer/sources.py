@@ -44,7 +44,9 @@ def remember(source: Source | None) -> None:
 def find_class(cls: type) -> Source | None:
     """A class does not know its file. Its methods do, and without any, the latest cell to define it is taken."""
     methods = [member.__code__.co_filename for member in vars(cls).values() if inspect.isfunction(member)]
-    statement = re.compile(rf"^\s*class\s+{re.escape(cls.__name__)}\b", re.MULTILINE)
+    # A class statement, or a call such as namedtuple("Name", ...).
+    name = re.escape(cls.__name__)
+    statement = re.compile(rf"""^\s*class\s+{name}\b|^{name}\s*=.*\(\s*["']{name}["']""", re.MULTILINE)
     for filename in [*methods, *reversed(list(linecache.cache))]:
         source = find(filename)
         if source is not None and statement.search(source.text):

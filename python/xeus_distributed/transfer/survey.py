@@ -60,11 +60,12 @@ class _Surveyor(Pickler):
         return super().reducer_override(value)
 
 
-def survey(value: Any, *, compare: bool = False, homeward: bool = False) -> Survey:
+def survey(value: Any, *, compare: bool = False, homeward: bool = False, with_channels: bool = False) -> Survey:
     digest = _Digest()
     sink = digest if compare else Discard()
     pickler = _Surveyor(sink, sink.write, homeward=homeward)
     pickler.for_digest, pickler.objects = compare, {}
+    pickler.channels = [] if with_channels else None
     pickler.dump(value)
     return Survey(pickler.findings, digest.value, pickler.objects)
 

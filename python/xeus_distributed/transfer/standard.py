@@ -1,0 +1,72 @@
+"""Values from the standard library, and two of its neighbours, that cloudpickle gets wrong or refuses."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import typing
+from importlib import import_module
+from types import FunctionType
+from typing import Any
+
+# Each process has its own, and a copy would be cut off from the code that uses it.
+_SINGLETONS = {
+    "os": ("environ",),
+    "sys": ("argv", "path", "modules"),
+    "random": ("_inst",),
+    "dataclasses": ("MISSING", "KW_ONLY", "_HAS_DEFAULT_FACTORY"),
+    "numpy.random.mtrand": ("_rand",),
+    "matplotlib": ("rcParams",),
+}
+
+
+class Attribute:
+    """Pickles as a module's attribute."""
+
+    def __init__(self, module: str, name: str) -> None:
+        self._place = module, name
+
+    def __reduce__(self) -> Any:
+        return _attribute, self._place
+
+
+def singletons() -> dict[int, Attribute]:
+    """By id, those of the modules that are loaded."""
+    places = ((module, name) for module, names in _SINGLETONS.items() for name in names)
+    return {
+        id(found): Attribute(module, name)
+        for module, name in places
+        if (found := getattr(sys.modules.get(module), name, None)) is not None
+    }
+
+
+def reduce(value: Any) -> Any:
+    kind = type(value)
+    if kind is functools._lru_cache_wrapper and value.__module__ == "__main__":
+        return _cached, (value.__wrapped__, value.cache_parameters())
+    if (
+        kind is FunctionType
+        and value.__module__ == "__main__"
+        and value.__code__.co_qualname.startswith("singledispatch.")
+    ):
+        return functools.singledispatch, (value.__wrapped__,), dict(value.registry), None, None, _register
+    if kind is getattr(typing, "TypeAliasType", None) and value.__module__ == "__main__":
+        return _alias, (value.__name__, value.__value__, value.__type_params__)
+    return NotImplemented
+
+
+def _attribute(module: str, name: str) -> Any:
+    return getattr(import_module(module), name)
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _register(dispatcher: Any, registry: dict[type, Any]) -> None:
+    for kind, function in registry.items():
+        dispatcher.register(kind, function)
+
+
+def _alias(name: str, value: Any, parameters: tuple[Any, ...]) -> Any:
+    return vars(typing)["TypeAliasType"](name, value, type_params=parameters)
