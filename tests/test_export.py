@@ -94,7 +94,8 @@ def test_what_changed_after_a_definition_is_exported_as_it_is_now(xkernel):
         class Settings:
             lr = 1
         Settings.lr, shared = 5, [1]
-        holder, Pair = {"list": shared}, collections.namedtuple("Pair", "a b")
+        holder = {"list": shared}
+        Pair = collections.namedtuple("Pair", "a b")
     """)
     expected = xkernel.ok("%%distributed nprocs=1\nshared.append(Settings.lr)\nprint(holder, Pair(1, 2))").out
     xkernel.ok("%distributed export -f now.py")

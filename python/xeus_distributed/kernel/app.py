@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import contextlib
 import faulthandler
 import importlib
 import json
@@ -39,6 +40,10 @@ class ZMQInteractiveShell(XPythonShell):  # type: ignore[misc]
     @property
     def parent_header(self) -> Any:
         return self.kernel.get_parent()
+
+    def _tee(self, channel: str) -> contextlib.AbstractContextManager[None]:
+        """IPython's would keep all text for %notebook, through a wrapper that splits a print into several writes."""
+        return contextlib.nullcontext()
 
     def ask_exit(self) -> None:
         self.exit_now = True

@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .. import _core
@@ -40,7 +40,7 @@ class Survey:
 
 def has_identity(value: Any) -> bool:
     return type(value).__weakrefoffset__ != 0 and not issubclass(
-        type(value), type | FunctionType | ModuleType | pickle.PickleBuffer
+        type(value), type | CodeType | FunctionType | ModuleType | pickle.PickleBuffer
     )
 
 
