@@ -3,7 +3,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from . import chart, own, peers
+from . import chart, cluster, own, peers
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -18,19 +18,20 @@ BENCHMARKS = {
         own.scaling,
         own.idle,
         own.leaks,
+        cluster.cluster,
     )
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench")
-    parser.add_argument("names", nargs="*", choices=list(BENCHMARKS), help="which to run (default: all)")
+    parser.add_argument("names", nargs="*", choices=list(BENCHMARKS), help="which to run (default: all but cluster)")
     parser.add_argument("--rounds", type=int, choices=range(1, 101), metavar="N", default=5)
     parser.add_argument("--chart", type=Path, help="draw the comparisons into this image")
     arguments = parser.parse_args()
     print("| Work | Who | Median | Range | Our advantage | Target |\n|---|---|---|---|---|---|")
     results = []
-    for name in arguments.names or BENCHMARKS:
+    for name in arguments.names or [name for name in BENCHMARKS if name != "cluster"]:
         for result in BENCHMARKS[name](arguments.rounds):
             print(*result.rows(), sep="\n", flush=True)
             results.append(result)

@@ -104,12 +104,15 @@ def scaling(_rounds: int) -> Iterator[Result]:
     with new_kernel() as kernel:
         process = psutil.Process(kernel.pid)
         before = process.memory_info().rss
-        times, growth = {}, {}
+        times, growth, work = {}, {}, {}
         for count in (1_000_000, 10_000_000):
             code = f"%%distributed nprocs=2\nfor step in range({count // 2}):\n    print('step', step)"
+            busy = sum(process.cpu_times()[:2])
             times[f"{count:,} lines"] = [timed(kernel, code, functools.partial(_ends_at, count // 2 - 1))]
+            work[f"{count:,} lines"] = [sum(process.cpu_times()[:2]) - busy]
             growth[f"{count:,} lines"] = [(process.memory_info().rss - before) / MIB]
         yield Result("a flood into the logs", times)
+        yield Result("the kernel's processor time for that", work)
         yield Result("the kernel's growth after that", growth, "MiB", limit=100)
 
 

@@ -18,7 +18,7 @@ target_link_libraries(xdistributed-check PRIVATE xdist_core)
 
 # Only headers are needed. The libraries are loaded at run time, so one build works with and without GPUs.
 set(cuda_roots ${CMAKE_PREFIX_PATH} $ENV{CUDA_HOME} /usr/local/cuda)
-set(cuda_folders include targets/x86_64-linux/include targets/sbsa-linux/include)
+set(cuda_folders include targets/x86_64-linux/include targets/sbsa-linux/include nvidia/nvml_dev/include)
 if(XDIST_REQUIRE_GPU_HEADERS)
     set(required REQUIRED)
 endif()

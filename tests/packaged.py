@@ -85,5 +85,6 @@ def in_terminal():
 if __name__ == "__main__":
     for front_end in (in_ipykernel, in_terminal):
         text = re.sub(r"\x1b\[[0-9;]*m", "", front_end())
+        assert "without NVML" not in text
         assert [line for line in EXPECTED if line not in text] == [], text
         print(f"{front_end.__name__} works on Python {sys.version.split()[0]}")

@@ -91,7 +91,10 @@ class Round:
             (kernel.folder / f"stop-at-{'run' if moment == 'spawn' else moment}").touch()
         cell = kernel.start(CELL.format(options=options))
         if moment != "standby":
-            wait_until(self.has_reached_moment, 30, moment)
+            # On a loaded machine a round's timeout can end the cell before its moment comes.
+            wait_until(
+                lambda: self.has_reached_moment() or (fault == "stop rank" and (kernel.pump() or cell.idle)), 30, moment
+            )
             self.strike()
         (kernel.folder / "go").touch()
         if fault == "kill kernel":

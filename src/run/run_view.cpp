@@ -31,6 +31,12 @@ panel run::panel_state(time_point now) const
     {
         return state;
     }
+    if (m_request.options.on_slurm() && m_request.payload && is_launched() &&
+        std::ranges::all_of(m_members, [](const member& one) { return one.state == member::phase::starting; }))
+    {
+        state.waiting = concat("sending ", format_bytes(m_request.payload->size()), " to each of ",
+                               counted(m_hosts.size(), "node"));
+    }
     for (const auto& one : m_members)
     {
         auto& row = state.rows.emplace_back(one.row(now));

@@ -95,7 +95,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, type) and reduced is not NotImplemented and len(reduced) == 6:
             return self._reduce_class(value, reduced)
         if reduced is NotImplemented and issubclass(kind, type | FunctionType | BuiltinFunctionType):
-            self.findings.modules[value.__module__] = None
+            self.findings.modules[value.__module__ or "builtins"] = None
         return reduced
 
     def _note_code(
