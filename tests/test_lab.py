@@ -16,7 +16,7 @@ from tqdm.auto import tqdm
 print(f"training on shard {rank} of {world_size}")
 for step in tqdm(range(600), desc="epoch 1"):
     time.sleep(0.05 * (rank + 1))"""
-MANY = "%%distributed nprocs=64\nimport time\nprint(f'step {rank}', end='')\ntime.sleep(600 if rank % 5 else 0)"
+MANY = "%%distributed nprocs=64\nimport time\nif rank % 5:\n    print(f'step {rank}', end='')\n    time.sleep(600)"
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +49,8 @@ def page(tmp_path_factory):
         page.locator('.jp-LauncherCard[data-category="Notebook"]', has_text="Python 3 (Distributed)").click()
         expect(page.get_by_text("Python 3 (Distributed) | Idle")).to_be_visible()
         command_in(page, "application:toggle-left-area")
+        # The question about Jupyter's news would cover part of a picture.
+        page.add_style_tag(content=".Toastify { display: none }")
         yield page
         browser.close()
 

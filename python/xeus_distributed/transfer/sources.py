@@ -28,8 +28,10 @@ label_of_own_cell: Callable[[str], str | None] = labels.get
 
 def find(filename: str) -> Source | None:
     # Cells are the entries with no modification time: there is no file to check them against.
-    entry: Any = linecache.cache.get(filename, ())
-    if len(entry) != 4 or entry[1] is not None:
+    # IPython 7 gives them a time, and keeps its own copy.
+    old_style = getattr(linecache, "_ipython_cache", {}).get(filename)
+    entry: Any = old_style or linecache.cache.get(filename, ())
+    if len(entry) != 4 or (entry[1] is not None and old_style is None):
         return None
     return Source(filename, labels.get(filename) or label_of_own_cell(filename) or filename, "".join(entry[2]))
 
