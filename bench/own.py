@@ -11,6 +11,8 @@ from typing import Any
 
 import psutil
 
+from tests.support.kernel import wait_until
+
 from .measure import OURS, Result, new_kernel, timed
 
 MIB = 1 << 20
@@ -131,17 +133,21 @@ def _processor_seconds(processes: list[Any]) -> float:
 
 def idle(_rounds: int) -> Iterator[Result]:
     seconds = 10
-    with new_kernel() as kernel:
-        kernel.ok("%%distributed nprocs=2\nimport numpy")
-        kernel.ok("%%distributed nprocs=2 group=g init=gloo\npass")
+
+    def share_of_a_core(kernel: Any) -> list[float]:
         processes = [psutil.Process(kernel.pid), *kernel.processes()]
         before = _processor_seconds(processes)
         time.sleep(seconds)
-        used = _processor_seconds(processes) - before
+        return [100 * (_processor_seconds(processes) - before) / seconds]
+
+    with new_kernel() as kernel:
+        kernel.ok("%%distributed nprocs=2\nimport numpy")
+        kernel.ok("%%distributed nprocs=2 group=g\nimport torch")
+        wait_until(lambda: kernel.ok("%distributed status").out.count("ready") == 2)
+        yield Result("idle: kernel, a group, standby ranks", {OURS: share_of_a_core(kernel)}, "% of a core", limit=0.5)
+        kernel.ok("%%distributed group=g init=gloo\npass")
+        yield Result("the same with gloo started", {OURS: share_of_a_core(kernel)}, "% of a core", limit=0.5)
         agent = psutil.Process(kernel.rank_pids()[0]).parent()
-        yield Result(
-            "idle: kernel, a gloo group, standby ranks", {OURS: [100 * used / seconds]}, "% of a core", limit=0.5
-        )
         yield Result("the agent's resident memory", {OURS: [agent.memory_info().rss / 1e6]}, "MB", limit=10)
 
 

@@ -128,7 +128,11 @@ def large_array(rounds: int) -> Iterator[Result]:
     with new_kernel() as ours, _engines() as theirs:
         for kernel in (ours, theirs):
             kernel.ok("import numpy; data = numpy.ones(2**27)")
-        push = "client[:].push({'data': data}, block=True)\n%px print(data.sum()); del data"
+        push = (
+            "client[:].push({'data': data}, block=True)\n"
+            "client[:].execute('total = data.sum(); del data', block=True)\n"
+            "print(*client[:].pull('total', block=True))"
+        )
         contenders = {
             OURS: lambda _: timed(ours, "%%distributed nprocs=2 standby=off\nprint(data.sum())", is_summed),
             "ipyparallel": lambda _: timed(theirs, push, is_summed),
@@ -144,7 +148,7 @@ def lines(rounds: int) -> Iterator[Result]:
         contenders = {
             OURS: lambda _: timed(ours, f"%%distributed nprocs=2 throttle=off\n{LINES}", has_all),
             "!torchrun": lambda _: timed(theirs, _torchrun(theirs, LINES), has_all),
-            "%%px": lambda _: timed(theirs, f"%%px\n{LINES}", has_all),
+            "%%px": lambda _: timed(theirs, f"%%px --no-stream\n{LINES}", has_all),
         }
         yield Result("500,000 printed lines", in_turn(min(rounds, 3), contenders), targets={"!torchrun": 5, "%%px": 5})
 

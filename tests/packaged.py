@@ -77,8 +77,17 @@ def in_ipykernel():
 
 
 def in_terminal():
+    os.makedirs("ipython", exist_ok=True)
     program = f"for cell in {CELLS!r}: get_ipython().run_cell(cell, store_history=True)"
-    command = [sys.executable, "-m", "IPython", "--ipython-dir=ipython", "--ext=xeus_distributed", "-c", program]
+    command = [
+        sys.executable,
+        "-m",
+        "IPython",
+        f"--ipython-dir={os.path.abspath('ipython')}",
+        "--ext=xeus_distributed",
+        "-c",
+        program,
+    ]
     return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=120).stdout
 
 

@@ -1,4 +1,4 @@
-"""Named values in sealed shared memory: written once, and mapped copy-on-write by every reader.
+"""Named values in shared memory: written once, and mapped copy-on-write by every reader.
 
 The layout is the pickle, the large buffers at aligned offsets, the pickled index, and the index's offset.
 """
@@ -119,7 +119,9 @@ def write(
         writer.write(view)
     index_start = writer.file.size
     writer.write(pickle.dumps((stream_size, spans, list(values), header)) + index_start.to_bytes(8))
-    writer.file.seal()
+    # Sealing protects the pages that readers go on sharing, and takes long enough to show in an empty cell.
+    if large:
+        writer.file.seal()
     return writer.file
 
 
