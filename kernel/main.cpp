@@ -10,6 +10,7 @@
 #include <xeus/xkernel.hpp>
 
 #include "capturing_server.hpp"
+#include "history.hpp"
 #include "interpreter.hpp"
 #include "platform/environment.hpp"
 #include "platform/files.hpp"
@@ -82,7 +83,7 @@ int serve(const std::string& connection_file)
             { python.set_request_context({request.header(), request.identities()}); });
     };
     xeus::xkernel kernel(configuration, xeus::get_user_name(), xeus::make_zmq_context(), std::move(owned), make_server,
-                         xeus::make_in_memory_history_manager(), nullptr, xpyt::make_python_debugger,
+                         std::make_unique<ipython_history>(), nullptr, xpyt::make_python_debugger,
                          {{"python", python_program}}, nl::json::error_handler_t::replace);
     kernel.start();
     python.finalize();

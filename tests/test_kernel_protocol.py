@@ -15,7 +15,7 @@ class TestProtocol(jupyter_kernel_test.KernelTests):
     code_generate_error = "raise ValueError('no')"
     code_execute_result = [{"code": "6 * 7", "result": "42"}]
     code_display_data = [{"code": "from IPython.display import HTML; display(HTML('<b>x</b>'))", "mime": "text/html"}]
-    code_history_pattern = "6*7"
-    supported_history_operations = ("tail", "search")
+    code_history_pattern = "6 [*] 7"
+    supported_history_operations = ("tail", "range", "search")
     code_inspect_sample = "zip"
     code_clear_output = "from IPython.display import clear_output; clear_output()"

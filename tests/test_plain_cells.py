@@ -1,6 +1,7 @@
 """Ordinary cells. Each test also runs on ipykernel, which is the oracle."""
 
 import itertools
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,6 +14,9 @@ from .support.kernel import wait_until
 )
 def test_an_interrupt_keeps_the_kernel_and_its_variables(kernel, work):
     cell = kernel.start(f"import asyncio, time\nkept = 1\nprint('ready', flush=True)\n{work}").until_shown("ready")
+    if work.startswith("time.sleep"):
+        # CPython sleeps through a signal that comes between its last check and the system call.
+        wait_until(lambda: "nanosleep" in Path(f"/proc/{kernel.pid}/wchan").read_text())
     kernel.interrupt()
     assert cell.finish(20).ename in ("KeyboardInterrupt", "CancelledError")
     assert kernel.value("kept") == 1
