@@ -12,8 +12,8 @@ capturing_server::capturing_server(std::unique_ptr<xeus::xserver> inner,
     : m_inner(std::move(inner)), m_on_request(std::move(on_request)), m_pid(::getpid())
 {
     m_inner->register_shell_listener([this](xeus::xmessage message) { on_shell_message(std::move(message)); });
-    m_inner->register_control_listener([this](xeus::xmessage message) { notify_control_listener(std::move(message)); });
-    m_inner->register_stdin_listener([this](xeus::xmessage message) { notify_stdin_listener(std::move(message)); });
+    m_inner->register_control_listener([this](xeus::xmessage message) { on_control_message(std::move(message)); });
+    m_inner->register_stdin_listener([this](xeus::xmessage message) { on_stdin_message(std::move(message)); });
     m_inner->register_internal_listener([this](nl::json message)
                                         { return notify_internal_listener(std::move(message)); });
 }
@@ -112,33 +112,10 @@ void capturing_server::start_impl(xeus::xpub_message message)
     m_capture.reset();
 }
 
-void capturing_server::abort_queue_impl(const listener& /*refuse*/, long /*polling_interval*/)
+void capturing_server::abort_queue_impl(const listener& take, long polling_interval)
 {
-    // xeus would answer "error" with no idle status, and drop widgets' messages too. Front ends expect ipykernel's way.
-    std::vector<xeus::xmessage> queued;
-    {
-        const signals_blocked uninterrupted;
-        m_inner->abort_queue([&](xeus::xmessage request) { queued.push_back(std::move(request)); }, 1);
-    }
-    for (auto& request : queued)
-    {
-        if (request.header().value("msg_type", "") == "execute_request")
-        {
-            abort(request);
-        }
-        else
-        {
-            on_shell_message(std::move(request));
-        }
-    }
-}
-
-void capturing_server::abort(const xeus::xmessage& request)
-{
-    publish(make_message("status", request.header(), {{"execution_state", "busy"}}), xeus::channel::SHELL);
-    send_shell(xeus::xmessage(request.identities(), make_header("execute_reply"), request.header(), nl::json::object(),
-                              {{"status", "aborted"}}, {}));
-    publish(make_message("status", request.header(), {{"execution_state", "idle"}}), xeus::channel::SHELL);
+    const signals_blocked uninterrupted;
+    m_inner->abort_queue(take, polling_interval);
 }
 
 void capturing_server::stop_impl()

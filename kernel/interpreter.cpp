@@ -70,6 +70,7 @@ void interpreter::execute_request_impl(send_reply_callback reply, int /*executio
             const auto answer = m_ipython_shell_app.attr("cells").attr("execute")(
                 code, config.silent, config.store_history, config.allow_stdin, user_expressions.dump());
             content = nl::json::parse(answer.cast<std::string>());
+            m_cells_counted = m_ipython_shell.attr("execution_count").cast<int>() - 1;
         }
         catch (const py::error_already_set& error)
         {

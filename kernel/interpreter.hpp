@@ -15,6 +15,8 @@ public:
     void idle(int shell_fd, int controller_fd);
     /// xeus does this for cells only, and widgets need it for their events too.
     void set_request_context(xeus::xrequest_context context) override;
+    /// The number in the last cell's In[n].
+    int cells_counted() const { return m_cells_counted; }
     /// Ends Python as the end of a script does.
     void finalize();
 
@@ -30,5 +32,6 @@ private:
 
     /// Guarded by the GIL. One for all threads, so that their output lands under the current cell.
     xeus::xrequest_context m_context;
+    int m_cells_counted = 0;
 };
 } // namespace xdist

@@ -9,7 +9,7 @@
 #include <xeus/xhelper.hpp>
 #include <xeus/xkernel.hpp>
 
-#include "capturing_server.hpp"
+#include "conforming_server.hpp"
 #include "history.hpp"
 #include "interpreter.hpp"
 #include "platform/environment.hpp"
@@ -78,9 +78,7 @@ int serve(const std::string& connection_file)
         auto inner =
             xeus::make_xserver_shell(context, config, on_bad_text, std::make_unique<xeus::xcontrol_default_runner>(),
                                      std::make_unique<shell_runner>(python));
-        return std::make_unique<capturing_server>(
-            std::move(inner), [&](const xeus::xmessage& request)
-            { python.set_request_context({request.header(), request.identities()}); });
+        return std::make_unique<conforming_server>(std::move(inner), python);
     };
     xeus::xkernel kernel(configuration, xeus::get_user_name(), xeus::make_zmq_context(), std::move(owned), make_server,
                          std::make_unique<ipython_history>(), nullptr, xpyt::make_python_debugger,

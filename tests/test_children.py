@@ -93,3 +93,50 @@ def test_a_spawned_process_can_use_a_global_queue_and_value(kernel):
         assert (process.exitcode, counter.value) == (0, 2) and queue.get()
     """)
     assert cell.err == ""
+
+
+LARGE_GLOBAL = """
+    import multiprocessing, os
+    class Table:
+        pickled = 0
+        def __init__(self, first):
+            self.rows = bytes([first]) * (2 << 20)
+        def __getstate__(self):
+            Table.pickled += 1
+            return vars(self)
+    def look_up(index):
+        return table.rows[index] + later()
+    def kept_files():
+        return sum("memfd" in os.path.realpath(f"/proc/self/fd/{name}") for name in os.listdir("/proc/self/fd"))
+    table, context = Table(1), multiprocessing.get_context("spawn")
+"""
+
+
+def test_a_pool_gets_a_large_global_once_and_a_new_pool_gets_its_new_value(xkernel):
+    xkernel.ok(LARGE_GLOBAL)
+    xkernel.ok("""
+        later = int
+        for first in (1, 2):
+            table = Table(first)
+            with context.Pool(3) as pool:
+                assert set(pool.imap(look_up, range(60))) == {first}
+    """)
+    assert xkernel.value("Table.pickled") <= 4 and xkernel.value("kept_files()") == 0
+
+
+def test_a_kept_pool_gets_a_helper_that_was_defined_after_its_first_task(xkernel):
+    xkernel.ok(LARGE_GLOBAL + "    def later():\n        return extra\n    pool = context.Pool(1)")
+    xkernel.fails("list(pool.imap(look_up, range(3)))", "NameError", "extra")
+    xkernel.ok("extra = 5\nwith pool:\n    assert list(pool.imap(look_up, range(3))) == [6, 6, 6]")
+
+
+@pytest.mark.parametrize(("magic", "ename"), [("", "NameError"), ("%%distributed nprocs=1\n", "RankError")])
+def test_a_global_that_a_child_could_not_be_sent_is_explained(xkernel, magic, ename):
+    xkernel.fails(
+        magic + "import multiprocessing, threading\n"
+        "lock = threading.Lock()\n"
+        "with multiprocessing.get_context('spawn').Pool(1) as pool:\n"
+        "    pool.apply(lambda: lock.locked())",
+        ename,
+        "`lock` could not be sent to the child process: it is of type lock",
+    )

@@ -1,20 +1,28 @@
 """Run a notebook cell on several processes with `%%distributed`."""
 
+# Ranks and their children import this package too, so it imports the notebook's side only when that is used.
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 from .errors import RankError
-from .record import last_run
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
+    from .record import Run
+
 __all__ = ["RankError", "last_run"]
 
 
+def last_run() -> Run | None:
+    """The last distributed cell that started its ranks, whether it failed or not."""
+    from .record import last
+
+    return last()
+
+
 def load_ipython_extension(shell: InteractiveShell) -> None:
-    # Imported here because ranks and their children import this package too, and must not pay for IPython.
     from .notebook.magics import install
 
     install(shell)

@@ -7,6 +7,8 @@ import os
 import site
 import sysconfig
 
+PACKAGE_FOLDER = os.path.dirname(os.path.abspath(__file__))
+
 
 @functools.cache
 def install_folders() -> tuple[str, ...]:
@@ -17,7 +19,7 @@ def install_folders() -> tuple[str, ...]:
         *site.getsitepackages(),
     }
     # Our own package counts even where it is run from a checkout.
-    return tuple(os.path.join(folder, "") for folder in (*folders, os.path.dirname(__file__)))
+    return tuple(os.path.join(folder, "") for folder in (*folders, PACKAGE_FOLDER))
 
 
 def is_installed_file(path: str) -> bool:

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -23,14 +26,15 @@ class Run:
     ranks: list[Rank]
 
 
-_last: Run | None = None
+_describe_last: Callable[[], Run] | None = None
 
 
-def last_run() -> Run | None:
-    """The last distributed cell that started its ranks, whether it failed or not."""
-    return _last
+def last() -> Run | None:
+    return None if _describe_last is None else _describe_last()
 
 
-def remember(run: Run) -> None:
-    global _last
-    _last = run
+def remember(log_folder: Callable[[], str], members: list[dict[str, Any]]) -> None:
+    """`log_folder` makes the empty log files, so it is not called until someone asks."""
+    global _describe_last
+    ranks = [Rank(index, one["pid"], one["state"], one["duration"]) for index, one in enumerate(members)]
+    _describe_last = functools.cache(lambda: Run(Path(log_folder()), ranks))

@@ -2,6 +2,11 @@
 
 #include <pybind11/pybind11.h>
 
+#include "platform/environment.hpp"
+
+// Python keeps one, and does not convert every variable for every cell.
+PYBIND11_MAKE_OPAQUE(xdist::environment)
+
 namespace xdist
 {
 void bind_session(pybind11::module_& module);

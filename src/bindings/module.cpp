@@ -1,12 +1,14 @@
 #include <csignal>
 #include <cstdio>
 
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.hpp"
 #include "devices/gpu.hpp"
 #include "errors.hpp"
 #include "limits.hpp"
+#include "options/command.hpp"
 #include "options/option_table.hpp"
 #include "options/words.hpp"
 #include "platform/signals.hpp"
@@ -29,15 +31,12 @@ PYBIND11_MODULE(_core, module)
     module.def("option_help", option_help);
     module.def("nearest", nearest);
     module.def("format_bytes", format_bytes);
-    module.def("command_words",
-               [](std::string_view line)
+    module.def("command_names", command_names);
+    module.def("parse_command",
+               [](std::string_view line, const expander& expand)
                {
-                   strings words;
-                   for (auto& found : option_words(line))
-                   {
-                       words.push_back(std::move(found.text));
-                   }
-                   return words;
+                   const auto [name, options, words] = parse_command(line, expand);
+                   return std::tuple(name, options, words);
                });
     module.def("holds_cuda_context", holds_cuda_context);
     module.def("die_with_parent", [] { signal_when_parent_ends(SIGKILL); });

@@ -39,12 +39,12 @@ py::dict as_dict(const run& cell)
         members.append(py::dict(
             "pid"_a = one.pid, "state"_a = one.state_name(), "duration"_a = one.seconds(clock::now()),
             "notes"_a = one.notes, "results"_a = one.results,
-            "error"_a = has_own_error ? py::object(as_dict(judge_trial(one, cell.request().sources))) : py::none()));
+            "error"_a = has_own_error ? py::object(as_dict(judge_trial(one, *cell.request().sources))) : py::none()));
     }
     const auto result = cell.result().value_or(verdict{.how = verdict::ending::interrupted, .report = {}});
     return py::dict("interrupted"_a = result.how == verdict::ending::interrupted,
                     "error"_a = result.how == verdict::ending::ok ? py::none() : py::object(as_dict(result.report)),
-                    "log_dir"_a = as_path(cell.log_folder()), "members"_a = members);
+                    "members"_a = members);
 }
 
 void translate_errors(std::exception_ptr thrown)
@@ -78,7 +78,16 @@ void bind_request(py::module_& module)
         .def_readonly("nprocs", &cell_options::nprocs)
         .def_readonly("init", &cell_options::init)
         .def_readonly("args", &cell_options::args)
-        .def_readonly("env", &cell_options::env)
+        .def_property_readonly("env",
+                               [](const cell_options& options)
+                               {
+                                   py::dict entries;
+                                   for (const auto& [name, value] : options.env)
+                                   {
+                                       entries[py::str(name)] = value;
+                                   }
+                                   return entries;
+                               })
         .def_readonly("push", &cell_options::push)
         .def_readonly("pull", &cell_options::pull)
         .def_readonly("gather", &cell_options::gather)
@@ -89,6 +98,18 @@ void bind_request(py::module_& module)
         .def_readonly("nodes", &cell_options::nodes)
         .def_readonly("standby", &cell_options::standby)
         .def_readonly("given", &cell_options::given);
+    py::class_<environment>(module, "Environment")
+        .def(py::init(
+            [](const py::dict& entries)
+            {
+                environment variables;
+                for (const auto& [name, value] : entries)
+                {
+                    variables.emplace(name.cast<std::string>(), value.cast<std::string>());
+                }
+                return variables;
+            }));
+
     py::class_<cell_request>(module, "Request")
         .def(py::init(
             [](const cell_options& options, const strings& command, const environment& variables)
@@ -100,12 +121,12 @@ void bind_request(py::module_& module)
                 return request;
             }))
         .def("set_cell",
-             [](cell_request& request, const std::string& name, const std::string& source, const std::string& order,
+             [](cell_request& request, const std::string& name, const std::string& source, const std::string& header,
                 const std::shared_ptr<memory_file>& payload)
              {
                  request.module = name;
                  request.source = source;
-                 request.order = json::parse(order);
+                 request.header = header;
                  request.payload = payload;
              })
         .def("set_standby",
@@ -114,8 +135,14 @@ void bind_request(py::module_& module)
                  request.launch.imports = imports;
                  request.launch.fingerprint = fingerprint;
              })
+        .def("set_screen",
+             [](cell_request& request, const std::string& notices, bool can_clear)
+             {
+                 request.notices = notices;
+                 request.can_clear = can_clear;
+             })
         .def("add_source", [](cell_request& request, const std::string& file, const std::string& label,
-                              const std::string& text) { request.sources[file] = {.label = label, .text = text}; })
+                              const std::string& text) { (*request.sources)[file] = {.label = label, .text = text}; })
         .def_readwrite("items", &cell_request::items);
 }
 
@@ -169,6 +196,8 @@ void bind_session(py::module_& module)
         .def(
             "start", [](session& self, cell_request& request) { return self.start(std::move(request)); }, unlocked())
         .def("finish", [](session& self, job& worker) { return as_dict(*self.finish(worker)); })
+        .def("log_folder", [](session& self) { return as_path(self.log_folder()); })
+        .def("logs", [](session& self, const strings& words) { return valid_utf8(self.logs(words)); })
         .def("has_group", &session::has_group)
         .def("stop", &session::stop, unlocked())
         .def("close", &session::close, unlocked())

@@ -91,6 +91,7 @@ word take_word(std::string_view& rest, bool is_option, std::string_view where)
 std::vector<word> take_words(std::string_view rest, bool is_option, std::string_view where)
 {
     std::vector<word> words;
+    const auto length = rest.size();
     while (!rest.empty() && (!is_option || rest.front() != '#'))
     {
         if (const auto blank = blank_length(rest))
@@ -99,7 +100,8 @@ std::vector<word> take_words(std::string_view rest, bool is_option, std::string_
         }
         else
         {
-            words.push_back(take_word(rest, is_option, where));
+            const auto start = length - rest.size();
+            words.emplace_back(take_word(rest, is_option, where)).start = start;
         }
     }
     return words;

@@ -15,6 +15,8 @@ struct word
     /// Where its first unquoted '=' is, or npos.
     std::size_t equals = std::string::npos;
     bool quoted = false;
+    /// Where it begins in the line.
+    std::size_t start = 0;
 };
 
 /// Splits an option line at blanks of any kind. `{...}` stays whole, and a word that starts with '#' ends the line.

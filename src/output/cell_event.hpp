@@ -13,7 +13,7 @@ struct cell_event
         out,     ///< `text` is whole labelled lines.
         err,     ///< The same, and the core's own notices.
         display, ///< `detail` is the rank's bundle as JSON, `text` its label.
-        clear,   ///< Remove what `member` has shown. `text` is its label.
+        clear,   ///< Remove what `member` has shown, whose label is `text`. For the kernel: remove everything.
         live,    ///< The panel's new state: `text` in plain, `detail` in HTML.
         prompt,  ///< Ask the user for `member`. `detail` is "password" or empty.
     };

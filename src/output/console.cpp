@@ -39,9 +39,10 @@ console::console(const cell_options& options, int members, const fs::path& log_f
       m_text_budget(text_burst, text_per_second, now), m_display_budget(display_burst, displays_per_second, now),
       m_window_start(now)
 {
-    if (!m_logs.problem().empty())
+    // The user's own folder must not show an earlier cell's lines.
+    if (const auto problem = options.logs.empty() ? std::nullopt : m_logs.create_files())
     {
-        notice(m_logs.problem());
+        notice(*problem);
     }
     if (options.show)
     {

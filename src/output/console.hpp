@@ -31,7 +31,6 @@ public:
     void finish();
 
     void tick(time_point now);
-    bool is_flooded() const { return m_flooding > 0 || !m_late_updates.empty(); }
     /// Each member's unfinished line, or in a flood its latest, with its label.
     strings live_lines() const;
     bool has_events() const { return !m_events.empty(); }

@@ -7,18 +7,33 @@ namespace xdist
 rank_logs::rank_logs(fs::path folder, int ranks, std::uint64_t cap)
     : m_folder(std::move(folder)), m_cap(cap), m_files(static_cast<std::size_t>(ranks))
 {
+}
+
+void rank_logs::create(int rank, std::size_t stream)
+{
+    if (auto& file = m_files.at(static_cast<std::size_t>(rank)).at(stream); !file.exists)
+    {
+        // Only the last part: a private parent that a temp cleaner took must not come back open to all.
+        fs::create_directory(m_folder);
+        write_file(path(rank, stream), "");
+        file.exists = true;
+    }
+}
+
+std::optional<std::string> rank_logs::create_files()
+{
     try
     {
-        fs::create_directories(m_folder);
-        for (int rank = 0; rank < ranks; ++rank)
+        for (int rank = 0; rank < ranks(); ++rank)
         {
-            write_file(path(rank, 0), "");
-            write_file(path(rank, 1), "");
+            create(rank, 0);
+            create(rank, 1);
         }
+        return std::nullopt;
     }
     catch (const std::system_error& error)
     {
-        m_problem = concat("cannot keep logs in ", m_folder.string(), ": ", error.code().message());
+        return concat("cannot keep logs in ", m_folder.string(), ": ", error.code().message());
     }
 }
 
@@ -33,6 +48,7 @@ std::optional<std::string> rank_logs::append(int rank, std::size_t stream, std::
     auto reason = kept.size() < bytes.size() ? "it has reached " + format_bytes(m_cap) : "";
     try
     {
+        create(rank, stream);
         append_file(path(rank, stream), kept);
     }
     catch (const std::system_error& error)

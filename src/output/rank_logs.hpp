@@ -17,23 +17,29 @@ inline constexpr std::array stream_names{"stdout", "stderr"};
 class rank_logs
 {
 public:
-    /// Creates the folder and empty files. If it cannot, `problem` says why.
+    /// Touches nothing: most cells leave most of their files empty, and nobody looks at them.
     rank_logs(fs::path folder, int ranks, std::uint64_t cap = limits::log_file);
+
+    /// Creates the folder and every file that has had no bytes, emptying an earlier cell's. Returns why it could not.
+    std::optional<std::string> create_files();
 
     /// Returns a notice the one time that a file stops taking bytes.
     std::optional<std::string> append(int rank, std::size_t stream, std::string_view bytes);
     fs::path path(int rank, std::size_t stream) const;
-    const std::string& problem() const { return m_problem; }
+    const fs::path& folder() const { return m_folder; }
+    int ranks() const { return static_cast<int>(m_files.size()); }
 
 private:
     struct progress
     {
         std::uint64_t written = 0;
+        bool exists = false;
         bool stopped = false;
     };
 
+    void create(int rank, std::size_t stream);
+
     fs::path m_folder;
-    std::string m_problem;
     std::uint64_t m_cap;
     std::vector<std::array<progress, 2>> m_files;
 };

@@ -8,6 +8,8 @@
 #include <sched.h>
 #include <spawn.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -150,6 +152,23 @@ void kill_descendants()
             wait_for(child);
         }
     }
+}
+
+std::string inherited_state()
+{
+    std::error_code ignored;
+    struct stat here{};
+    ::stat(".", &here);
+    auto state = concat(fs::current_path(ignored), here.st_ino, ' ', ::getpriority(PRIO_PROCESS, 0),
+                        read_file("/proc/self/limits"));
+    for (const auto& line : split(read_file("/proc/thread-self/status"), '\n'))
+    {
+        for (const char* field : {"Umask:", "Uid:", "Gid:", "Groups:", "Cpus_allowed:"})
+        {
+            state += line.starts_with(field) ? line : "";
+        }
+    }
+    return state;
 }
 
 int usable_cpus()

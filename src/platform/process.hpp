@@ -31,6 +31,10 @@ void adopt_orphans();
 /// Only for a process that has called `adopt_orphans`. Returns once all are gone.
 void kill_descendants();
 
+/// What a child would inherit besides its variables: the directory, limits, umask, user, CPUs and priority.
+/// It is only for comparing.
+std::string inherited_state();
+
 /// How many CPUs this process may run on.
 int usable_cpus();
 std::optional<std::string> find_program(const std::string& name, const environment& variables);

@@ -1,31 +1,21 @@
 #pragma once
 
-#include <deque>
-
 #include "devices/device_watch.hpp"
 #include "plan/launch_plan.hpp"
 #include "run/agent_link.hpp"
 #include "run/crew.hpp"
+#include "run/held_output.hpp"
+#include "run/node_table.hpp"
 #include "run/run.hpp"
 #include "wire/blob.hpp"
 
 namespace xdist
 {
-/// A job's nodes and processes as the core knows them. It turns a run's wishes into messages for the agents,
+/// A job's processes as the core knows them. It turns a run's wishes into messages for the agents,
 /// and their messages into calls on the run. What comes while no cell runs is held for the next one.
 class fleet : public crew
 {
 public:
-    struct node
-    {
-        bool present = false;
-        std::string name;
-        std::string address;
-        inventory devices;
-        int cpus = 0;
-        time_point heard_at;
-    };
-
     struct process
     {
         int node = 0;
@@ -36,9 +26,7 @@ public:
         /// For a standby rank that is ready: the imports that it really had to run.
         std::optional<strings> imported;
         bool owes_answer = false;
-        std::deque<std::pair<std::size_t, std::string>> held;
-        std::size_t held_bytes = 0;
-        std::size_t dropped_bytes = 0;
+        held_output held;
         blob_receiver results;
     };
 
@@ -64,14 +52,12 @@ public:
     /// What a sweep's next process imports while its slot is still busy.
     void set_prefetch(strings imports) { m_prefetch = std::move(imports); }
 
-    /// What the user should know before the job's first cell.
-    strings notices() const;
     bool is_assembled() const { return !m_ports.empty(); }
     bool is_disbanding() const { return m_disbanding; }
     const launch_plan& plan() const { return m_plan; }
     const cell_options& options() const { return m_options; }
     const launch_context& launch() const { return m_launch; }
-    const std::vector<node>& nodes() const { return m_nodes; }
+    const node_table& nodes() const { return m_nodes; }
     const std::map<int, process>& processes() const { return m_processes; }
 
     int process_for(int slot, bool more) override;
@@ -83,8 +69,9 @@ public:
     void disband() override;
 
 private:
-    void on_hello(node& sender, const std::string& address, const json& hello);
+    void on_hello(int sender, const std::string& address, const json& hello);
     void on_sample(const json& sample, run* current);
+    std::uint64_t gpu_memory_of(int slot, const inventory& devices) const;
     void on_process_news(int id, const message& incoming, run* listener, time_point now);
     void on_report(int id, const json& report, run* listener, time_point now);
     int spawn(int slot, const strings& imports);
@@ -96,7 +83,7 @@ private:
     launch_context m_launch;
     launch_plan m_plan;
     std::string m_id;
-    std::vector<node> m_nodes;
+    node_table m_nodes;
     std::vector<int> m_ports;
     std::map<int, process> m_processes;
     int m_next_process = 0;

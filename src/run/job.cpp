@@ -13,7 +13,7 @@ constexpr auto node_silence_limit = 15s;
 std::string last_words(const fleet::process& dead)
 {
     std::string text;
-    for (const auto& [stream, bytes] : dead.held)
+    for (const auto& [stream, bytes] : dead.held.pieces())
     {
         text += stream == 0 ? "" : bytes;
     }
@@ -62,6 +62,12 @@ bool job::submit(cell_request& request, const fs::path& log_folder, strings pref
         m_roll_call_ends = now + 1s;
     }
     m_fleet.set_prefetch(std::move(prefetch));
+    // A group's stacks go through the code of its earlier cells too.
+    for (auto& [file, source] : *request.sources)
+    {
+        m_sources->insert_or_assign(file, std::move(source));
+    }
+    request.sources = m_sources;
     m_run = std::make_unique<run>(std::move(request), m_fleet, log_folder, now);
     m_link.wake();
     return true;
@@ -135,43 +141,74 @@ void job::serve()
     std::unique_lock held(m_lock);
     while (!m_ended)
     {
-        const bool reading = current() == nullptr || !current()->is_backed_up();
-        const auto deadline = next_deadline(clock::now());
-        const auto queued = current() != nullptr && clock::now() >= m_ask_queue_at && !m_fleet.is_assembled()
-                                ? queued_job(m_link.launcher_output())
-                                : "";
-        held.unlock();
-        const auto reason = queued.empty() ? "" : queue_reason(queued, m_fleet.launch().variables);
-        m_link.wait(reading, deadline);
-        held.lock();
-
-        const auto now = clock::now();
-        if (!queued.empty() && current() != nullptr)
-        {
-            current()->set_waiting(concat("Slurm job ", queued, " is queued", reason.empty() ? "" : ": ", reason));
-            m_ask_queue_at = now + 3s;
-        }
-        // Asked first: all that the agents sent before they ended is then received below.
-        const auto launcher_exit = m_link.check_launcher();
+        // An exception that left this thread would end the kernel.
         try
         {
-            receive(now);
-            advance(now);
+            wait_for_work(held);
+            take_turn(clock::now());
         }
         catch (const std::exception& error)
         {
-            lose(error.what());
+            if (!held)
+            {
+                held.lock();
+            }
+            abandon(error.what());
         }
-        if (launcher_exit)
-        {
-            on_launcher_exit(*launcher_exit, now);
-        }
-        push_closing(now);
-        m_link.flush();
-        if (m_run && m_run->has_events(now))
+        if (m_run && m_run->has_events(clock::now()))
         {
             m_news.set();
         }
+    }
+}
+
+void job::wait_for_work(std::unique_lock<std::mutex>& held)
+{
+    const bool reading = !is_backed_up();
+    const auto deadline = next_deadline(clock::now());
+    const auto queued = current() != nullptr && clock::now() >= m_ask_queue_at && !m_fleet.is_assembled()
+                            ? queued_job(m_link.launcher_output())
+                            : "";
+    held.unlock();
+    const auto reason = queued.empty() ? "" : queue_reason(queued, m_fleet.launch().variables);
+    m_link.wait(reading, deadline);
+    held.lock();
+    if (!queued.empty() && current() != nullptr)
+    {
+        current()->set_waiting(concat("Slurm job ", queued, " is queued", reason.empty() ? "" : ": ", reason));
+        m_ask_queue_at = clock::now() + 3s;
+    }
+}
+
+void job::take_turn(time_point now)
+{
+    // Asked first: all that the agents sent before they ended is then received below.
+    const auto launcher_exit = m_link.check_launcher();
+    try
+    {
+        receive(now);
+        advance(now);
+    }
+    catch (const std::exception& error)
+    {
+        lose(error.what());
+    }
+    if (launcher_exit)
+    {
+        on_launcher_exit(*launcher_exit, now);
+    }
+    push_closing(now);
+    m_link.flush();
+}
+
+void job::abandon(const std::string& why)
+{
+    m_link.end_launcher(SIGTERM);
+    m_ended = true;
+    m_lost = "the link to the agent failed: " + why;
+    if (auto* cell = current())
+    {
+        cell->on_disbanded(m_lost, "", clock::now());
     }
 }
 
@@ -180,7 +217,7 @@ void job::receive(time_point now)
     int node = 0;
     std::string address;
     // Bounded, so that a flood cannot keep the lock from an interrupt.
-    for (int count = 0; count < 64 && (current() == nullptr || !current()->is_backed_up()); ++count)
+    for (int count = 0; count < 64 && !is_backed_up(); ++count)
     {
         const auto incoming = m_link.receive(node, address);
         if (!incoming)
@@ -197,7 +234,12 @@ void job::receive(time_point now)
 
 void job::advance(time_point now)
 {
-    watch_nodes(now);
+    if (now >= node_lost_at())
+    {
+        lose(concat("node ", m_fleet.nodes().quietest()->name, " was lost: nothing has come from it for ",
+                    node_silence_limit / 1s, " s, so it is down or the network to it is cut"));
+        m_link.end_launcher(SIGTERM);
+    }
     if (!m_is_wanted)
     {
         dismiss(now);
@@ -221,15 +263,10 @@ void job::advance(time_point now)
     }
     if (!cell->is_launched() && !m_fleet.is_disbanding() && m_fleet.is_assembled() && m_fleet.has_all_answered())
     {
-        strings hosts;
-        for (const auto& node : m_fleet.nodes())
-        {
-            hosts.push_back(node.name);
-        }
-        cell->launch(m_fleet.plan(), hosts, now);
+        cell->launch(m_fleet.plan(), m_fleet.nodes().names(), now);
         if (!std::exchange(m_has_launched, true))
         {
-            for (const auto& notice : m_fleet.notices())
+            for (const auto& notice : m_fleet.plan().notices)
             {
                 cell->notice(notice);
             }
@@ -291,21 +328,11 @@ void job::dismiss(time_point now)
     }
 }
 
-void job::watch_nodes(time_point now)
+time_point job::node_lost_at() const
 {
-    if (!m_fleet.options().on_slurm() || (current() != nullptr && current()->is_backed_up()))
-    {
-        return;
-    }
-    for (const auto& node : m_fleet.nodes())
-    {
-        if (node.present && now - node.heard_at >= node_silence_limit && !m_fleet.is_disbanding())
-        {
-            lose(concat("node ", node.name, " was lost: nothing has come from it for ", node_silence_limit / 1s,
-                        " s, so it is down or the network to it is cut"));
-            m_link.end_launcher(SIGTERM);
-        }
-    }
+    const auto* node = m_fleet.options().on_slurm() && !m_fleet.is_disbanding() ? m_fleet.nodes().quietest() : nullptr;
+    // While the job reads nothing, silence says nothing.
+    return node == nullptr || is_backed_up() ? never : node->heard_at + node_silence_limit;
 }
 
 void job::lose(const std::string& why)
@@ -363,20 +390,12 @@ void job::on_launcher_exit(const exit_status& status, time_point now)
 
 time_point job::next_deadline(time_point now) const
 {
-    auto deadline = std::min(m_force_close_at,
-                             current() != nullptr ? std::min(current()->next_tick(now), m_roll_call_ends) : never);
+    const auto deadline = std::min(
+        m_force_close_at, current() != nullptr ? std::min(current()->next_tick(now), m_roll_call_ends) : never);
     if (m_fleet.is_disbanding())
     {
         return deadline;
     }
-    deadline = std::min({deadline, m_expires_at, m_fleet.is_assembled() ? m_stand_by_at : never});
-    for (const auto& node : m_fleet.nodes())
-    {
-        if (node.present && m_fleet.options().on_slurm())
-        {
-            deadline = std::min(deadline, std::max(node.heard_at + node_silence_limit, now + 10ms));
-        }
-    }
-    return deadline;
+    return std::min({deadline, m_expires_at, m_fleet.is_assembled() ? m_stand_by_at : never, node_lost_at()});
 }
 } // namespace xdist

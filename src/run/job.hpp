@@ -52,22 +52,28 @@ public:
 
 private:
     void serve();
+    void wait_for_work(std::unique_lock<std::mutex>& held);
+    void take_turn(time_point now);
+    /// For when the agents can no longer be told anything. Their guard ends them.
+    void abandon(const std::string& why);
     void receive(time_point now);
     void advance(time_point now);
     void watch_between_cells(time_point now);
     void dismiss(time_point now);
-    void watch_nodes(time_point now);
+    time_point node_lost_at() const;
     void push_closing(time_point now);
     void lose(const std::string& why);
     void on_launcher_exit(const exit_status& status, time_point now);
     time_point next_deadline(time_point now) const;
     run* current() const { return m_run && !m_run->is_finished() ? m_run.get() : nullptr; }
+    bool is_backed_up() const { return current() != nullptr && current()->is_backed_up(); }
 
     mutable std::mutex m_lock;
     agent_link m_link;
     fleet m_fleet;
     wakeup m_news;
     std::unique_ptr<run> m_run;
+    std::shared_ptr<cell_sources> m_sources = std::make_shared<cell_sources>();
     bool m_has_launched = false;
     bool m_is_wanted = true;
     bool m_dismissed = false;

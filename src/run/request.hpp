@@ -14,7 +14,8 @@ struct launch_context
 {
     strings command;
     environment variables;
-    /// All else that a started rank depends on. Standby ranks are only taken while it is unchanged.
+    /// All else that a started rank depends on, to which the session adds what any process would inherit.
+    /// Standby ranks are only taken while it is unchanged.
     std::string fingerprint;
     /// What a standby rank may import ahead of this cell, in order.
     strings imports;
@@ -28,9 +29,14 @@ struct cell_request
     std::string module;
     std::string source;
     /// Passed to each rank as it is.
-    json order = json::object();
+    std::string header;
+    /// Null if the cell needs no data.
     std::shared_ptr<memory_file> payload;
-    cell_sources sources;
+    /// The code that comes with this cell. The job adds that of its earlier cells.
+    std::shared_ptr<cell_sources> sources = std::make_shared<cell_sources>();
+    /// What the kernel has said in the cell already, and whether its front end can clear a cell.
+    std::string notices;
+    bool can_clear = true;
     /// For a sweep: a few words on each item.
     strings items;
 };

@@ -206,7 +206,7 @@ void run::on_report(int process, const json& report, time_point now)
     {
         output().display(one->index, output().label(one->index), report.at("bundle"), report.at("updates"), now);
     }
-    else if (type == "clear" && output().shows(one->index))
+    else if (type == "clear" && m_request.can_clear && output().shows(one->index))
     {
         output().clear(one->index);
     }
@@ -347,7 +347,7 @@ void run::watch_for_stalls(time_point now)
         return;
     }
     m_positions_at = now + stall_watch::ask_every;
-    if (const auto stall = m_stalls.check(m_members, m_request.sources, now))
+    if (const auto stall = m_stalls.check(m_members, *m_request.sources, now))
     {
         output().notice(*stall);
     }

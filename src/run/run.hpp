@@ -1,6 +1,7 @@
 #pragma once
 
 #include "output/console.hpp"
+#include "output/screen.hpp"
 #include "plan/launch_plan.hpp"
 #include "run/crew.hpp"
 #include "run/prompt_queue.hpp"
@@ -49,7 +50,8 @@ public:
     const std::optional<verdict>& result() const { return m_verdict; }
     const std::vector<member>& members() const { return m_members; }
     const cell_request& request() const { return m_request; }
-    const fs::path& log_folder() const { return m_log_folder; }
+    /// Null before the launch.
+    const rank_logs* logs() const { return m_console ? &m_console->logs() : nullptr; }
 
 private:
     bool is_group() const { return !m_request.options.group.empty(); }
@@ -93,6 +95,7 @@ private:
     std::optional<verdict> m_verdict;
 
     std::optional<console> m_console;
+    screen m_screen{m_request.notices};
     prompt_queue m_prompts;
     stall_watch m_stalls;
     std::string m_waiting;

@@ -93,7 +93,8 @@ void run::show_values(time_point now)
 
 bool run::has_events(time_point now) const
 {
-    const bool has_output = m_panel_changed || !m_prompts.empty() || (m_console && m_console->has_events());
+    const bool has_output =
+        m_panel_changed || !m_prompts.empty() || now >= m_screen.redraw_at() || (m_console && m_console->has_events());
     return is_finished() || is_backed_up() || (has_output && now >= m_batch_at);
 }
 
@@ -104,12 +105,20 @@ std::vector<cell_event> run::take_events(time_point now)
         return {};
     }
     m_batch_at = now + batch_interval;
-    auto events = m_console ? m_console->take_events() : std::vector<cell_event>();
-    if (std::exchange(m_panel_changed, false))
+    auto prompt = m_prompts.take(now);
+    // The kernel waits at a prompt, so all that came before it must show first.
+    auto events =
+        m_screen.pass(m_console ? m_console->take_events() : std::vector<cell_event>(), now, is_finished() || prompt);
+    const bool panel_changed = std::exchange(m_panel_changed, false);
+    if (!events.empty() && events.front().what == cell_event::kind::clear)
+    {
+        events.insert(events.begin() + 1, m_panel);
+    }
+    else if (panel_changed)
     {
         events.push_back(m_panel);
     }
-    if (auto prompt = m_prompts.take(now))
+    if (prompt)
     {
         events.push_back(std::move(*prompt));
     }

@@ -2,6 +2,7 @@
 
 #include "errors.hpp"
 #include "options/words.hpp"
+#include "output/log_tails.hpp"
 #include "platform/memory.hpp"
 #include "run/standby.hpp"
 #include "run/status.hpp"
@@ -154,9 +155,12 @@ std::shared_ptr<job> session::start(cell_request request)
         options.logs.empty() ? m_temp.new_path("logs", request.launch.variables) : fs::absolute(options.logs);
     if (!options.logs.empty())
     {
-        if (const auto problem = rank_logs(logs, 1).problem(); !problem.empty())
+        // Where this fails, the next step says why.
+        std::error_code ignored;
+        fs::create_directories(logs, ignored);
+        if (const auto problem = rank_logs(logs, 1).create_files())
         {
-            throw usage_error(problem);
+            throw usage_error(*problem);
         }
     }
     // Between the two calls a group can only go from live to ended, and the second call then throws.
@@ -168,6 +172,7 @@ std::shared_ptr<job> session::start(cell_request request)
         }
     }
 
+    request.launch.fingerprint += inherited_state();
     const auto plan = plan_here(options, request.launch.variables);
     const auto prefetch = options.is_sweep() && can_stand_by(request, 2 * plan.slots, available_memory())
                               ? request.launch.imports
@@ -199,6 +204,11 @@ std::unique_ptr<run> session::finish(job& worker)
     auto cell = worker.take_run();
     const auto& request = cell->request();
     const auto plan = worker.inspect([](const fleet& ranks) { return ranks.plan(); });
+    if (const auto* written = cell->logs())
+    {
+        m_last_logs = *written;
+        m_last_noun = request.options.noun();
+    }
     // A death in this cell has been reported by it. One that came just after is for the next to report.
     const bool ended_in_cell = !cell->is_finished() || cell->has_disbanded();
     if (ended_in_cell)
@@ -254,6 +264,27 @@ void session::close()
 {
     stop("");
     m_temp.clear();
+}
+
+const rank_logs& session::last_logs()
+{
+    if (!m_last_logs)
+    {
+        throw usage_error("no distributed cell has run yet");
+    }
+    // On a full disk the files that could be made are still worth having.
+    m_last_logs->create_files();
+    return *m_last_logs;
+}
+
+fs::path session::log_folder()
+{
+    return last_logs().folder();
+}
+
+std::string session::logs(const strings& words)
+{
+    return log_tails(last_logs(), m_last_noun, words);
 }
 
 std::string session::status(const environment& variables) const

@@ -46,9 +46,14 @@ public:
     /// Ends every process and removes the temp folders.
     void close();
     std::string status(const environment& variables) const;
+    /// The folder of the last cell that started its ranks, with a file in it for each of their streams.
+    fs::path log_folder();
+    /// The end of that cell's logs, or of the one rank's that `words` names.
+    std::string logs(const strings& words);
 
 private:
     job* live_group(const std::string& name);
+    const rank_logs& last_logs();
     std::shared_ptr<job> new_job(const cell_request& request, const launch_plan& plan, bool stand_by);
 
     std::string m_agent_program;
@@ -57,5 +62,7 @@ private:
     temp_space m_temp;
     std::map<std::string, std::shared_ptr<job>> m_groups;
     std::shared_ptr<job> m_standby;
+    std::optional<rank_logs> m_last_logs;
+    std::string m_last_noun;
 };
 } // namespace xdist

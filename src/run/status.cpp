@@ -8,12 +8,14 @@ std::string describe_fleet(const std::string& title, const fleet& processes)
 {
     const auto& plan = processes.plan();
     const bool remote = processes.options().on_slurm();
-    auto text =
-        concat(title, ": ", counted(static_cast<std::size_t>(plan.slots) * processes.nodes().size(), "rank"), '\n');
+    auto text = concat(
+        title, ": ",
+        counted(static_cast<std::size_t>(plan.slots) * static_cast<std::size_t>(processes.nodes().size()), "rank"),
+        '\n');
     for (const auto& [id, one] : processes.processes())
     {
         const auto memory = remote ? one.memory : resident_memory(one.pid);
-        const auto host = remote ? " on " + processes.nodes().at(static_cast<std::size_t>(one.node)).name : "";
+        const auto host = remote ? " on " + processes.nodes().at(one.node).name : "";
         text += concat("  rank ", (one.node * plan.slots) + one.slot, "  pid ", one.pid, host, "  ",
                        plan.device_of(one.slot));
         text += memory > 0 ? "  " + format_bytes(memory) : "";

@@ -23,7 +23,7 @@ verdict judge(const std::vector<member>& members, const cell_request& request, s
     auto& report = result.report;
     if (by_user)
     {
-        report.details = report_places(outcomes, options.noun(), request.sources);
+        report.details = report_places(outcomes, options.noun(), *request.sources);
         const auto first = std::ranges::find(outcomes, rank_outcome::ending::stopped, &rank_outcome::how);
         report.rank = first == outcomes.end() ? -1 : first->rank;
         for (const auto& outcome : outcomes)
@@ -42,7 +42,7 @@ verdict judge(const std::vector<member>& members, const cell_request& request, s
     }
     else if (any_failed)
     {
-        report = report_failure(outcomes, options.noun(), request.sources, options.is_sweep());
+        report = report_failure(outcomes, options.noun(), *request.sources, options.is_sweep());
         // Ranks that lose a node complain of their peers; the node is the news.
         if (!lost.empty() && (report.cause.is_lost_peer() || report.cause.signal != 0))
         {

@@ -1,3 +1,4 @@
+#include "options/command.hpp"
 #include "support.hpp"
 
 using namespace xdist;
@@ -75,4 +76,16 @@ TEST_CASE("a line overrides the defaults, and a sweep ignores those that are for
     CHECK(resolve_options(defaults, parse_settings("each=a as=b", unexpanded)).group.empty());
     CHECK(parse(format_settings({{.name = "logs", .value = "a\n{b"}})).logs == "a\n{b");
     CHECK(parse(format_settings(defaults)).args == strings{"a", "b c"});
+}
+
+TEST_CASE("a command keeps its options as typed, and expands its other words")
+{
+    const auto doubled = [](const std::string& text) { return text + text; };
+    CHECK(parse_command(" # nothing", doubled).name == "status");
+    CHECK(parse_command("config\u00A0args='a  b'", doubled).options == "args='a  b'");
+    CHECK(parse_command("export 'a b' -f", doubled).words == strings{"a ba b", "-f-f"});
+    CHECK(parse_command("stop group=g", unexpanded).words == strings{"g"});
+    CHECK_REFUSED(parse_command("stop a b", unexpanded), "does not take 'b'");
+    CHECK_REFUSED(parse_command("stats", unexpanded), "did you mean status?");
+    CHECK_REFUSED(parse_command("nprocs=2", unexpanded), "two percent signs");
 }

@@ -1,7 +1,9 @@
 #include <random>
 
 #include "output/console.hpp"
+#include "output/log_tails.hpp"
 #include "output/panel.hpp"
+#include "output/screen.hpp"
 #include "support.hpp"
 #include "text/utf8.hpp"
 
@@ -106,6 +108,55 @@ TEST_CASE("a log stops at its cap and says so once")
     CHECK_SAYS(logs.append(0, 1, "defg").value_or(""), "reached 5 B");
     CHECK_FALSE(logs.append(0, 1, "h"));
     CHECK(read_file(logs.path(0, 1)) == "abcde");
+}
+
+TEST_CASE("empty logs are made only on request, and never over written ones")
+{
+    const scratch_folder folder;
+    rank_logs logs(folder.path / "logs", 2);
+    CHECK(fs::is_empty(folder.path));
+    logs.append(1, 0, "kept");
+    CHECK_FALSE(logs.create_files());
+    CHECK(fs::file_size(logs.path(0, 1)) == 0);
+    CHECK(read_file(logs.path(1, 0)) == "kept");
+}
+
+TEST_CASE("the end of a log is whole labelled lines in their last state")
+{
+    const scratch_folder folder;
+    rank_logs logs(folder.path, 3);
+    CHECK_SAYS(log_tails(logs, "rank", {}), "hold nothing");
+    logs.append(0, 1, "\n1%\r2%\nend");
+    CHECK(log_tails(logs, "trial", {}).ends_with("--- rank-0.stderr\n[trial 0] \n[trial 0] 2%\n[trial 0] end\n"));
+    for (int line = 0; line < 3000; ++line)
+    {
+        logs.append(1, 0, concat(line, '\n'));
+    }
+    CHECK_SAYS(log_tails(logs, "rank", {"1"}), "--- rank-1.stdout, after its first 4 KiB\n[rank 1] 1000\n");
+    logs.append(2, 0, std::string(limits::mib, 'x') + '\n');
+    CHECK(log_tails(logs, "rank", {"2"}).ends_with("xxx\n"));
+    logs.append(2, 0, "short\n");
+    CHECK(log_tails(logs, "rank", {"2"}).ends_with(" MiB\n[rank 2] short\n"));
+    CHECK_REFUSED(log_tails(logs, "rank", {"-1"}), "from 0 to 2");
+}
+
+TEST_CASE("one rank's clear redraws the others' output, at a bounded rate")
+{
+    using enum cell_event::kind;
+    const auto now = clock::now();
+    const cell_event first_clears{.what = clear, .text = "[rank 0] ", .detail = "", .member = 0};
+    screen cell("notice\n");
+    CHECK(cell.pass({{.what = out, .text = "[rank 0] a\n[rank 1] b\n", .detail = ""},
+                     {.what = display, .text = "zero", .detail = "{}", .member = 0},
+                     {.what = display, .text = "one", .detail = "{}", .member = 1}},
+                    now, false)
+              .size() == 3);
+    const auto redrawn = cell.pass({first_clears}, now, false);
+    CHECK(redrawn.at(0).what == clear);
+    CHECK(text_of(redrawn) == "notice\n[rank 1] b\none");
+    CHECK(cell.pass({first_clears, {.what = out, .text = "[rank 0] c\n", .detail = ""}}, now + 1ms, false).empty());
+    CHECK(cell.redraw_at() == now + 100ms);
+    CHECK(text_of(cell.pass({}, now + 2ms, true)) == "notice\n[rank 1] b\none[rank 0] c\n");
 }
 
 TEST_CASE("the panel stays short at 64 ranks and escapes their text")

@@ -48,7 +48,6 @@ struct shell_session
         request.launch.variables["TMPDIR"] = temp.path;
         request.module = concat("cell", ++cells);
         request.source = source;
-        request.payload = std::make_shared<memory_file>();
         request.items = strings(request.options.is_sweep() ? 5 : 0, "item");
         core.check(request.options, request.launch.variables);
         const auto worker = core.start(request);

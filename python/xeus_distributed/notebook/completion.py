@@ -12,8 +12,6 @@ from IPython.core import completer
 from .. import _core
 from ..rank.namespace import PREDEFINED
 
-COMMANDS = ("status", "stop", "logs", "config", "check", "export")
-
 
 def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:
     """`names_in_ranks` gets the cell's option line."""
@@ -36,7 +34,7 @@ def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:
             names = [*PREDEFINED, *sorted(names_in_ranks(first_line[2] or ""))]
             return _offer([name for name in names if not name.startswith("__")], word, "variable", only=False)
         if re.fullmatch(r"\s*%distributed\s+", before):
-            return _offer(list(COMMANDS), word, "keyword", only=True)
+            return _offer(_core.command_names(), word, "keyword", only=True)
         if option := re.search(r"(init|throttle|standby)=$", before):
             return _offer(
                 ["gloo", "nccl", "xla", "jax", "auto"] if option[1] == "init" else ["on", "off"],

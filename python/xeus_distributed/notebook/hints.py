@@ -6,6 +6,7 @@ import re
 import sys
 from typing import Any
 
+from .. import children
 from ..errors import RankError
 
 _FORKED_CUDA = re.compile(
@@ -41,4 +42,4 @@ class Hints:
                 f"`{name}` was defined only in the ranks of an earlier cell. "
                 f"Add pull={name} to that cell to bring it to the notebook, or group=NAME to keep its ranks."
             )
-        return None
+        return None if isinstance(error, RankError) else children.explain(text)

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import sys
 import weakref
 from collections.abc import Iterable
 from typing import Any
 
-from .. import _core
 from ..transfer import anchors
 from ..transfer.survey import Survey, survey
-from .environment import environment
+from .environment import Surroundings
 from .outgoing import Selection
 
 
@@ -26,35 +23,9 @@ class Ledger:
         self.process_group_lost = False
         self.classes: set[type] = set()
         """Ranks send instances home without their class, so it must live on even if the notebook redefines it."""
-        self.sources: dict[str, tuple[str, str]] = {}
+        self.surroundings = Surroundings()
         self._sent: dict[str, Survey] = {}
         self._anchors: dict[int, tuple[weakref.ref[Any], anchors.Key]] = {}
-        self._surroundings = _surroundings()
-
-    def changes(self, options: _core.Options) -> dict[str, Any]:
-        """The directory, sys.path and variables that the notebook has changed since the last cell."""
-        before, now = self._surroundings, _surroundings()
-        changes = {key: now[key] for key in ("directory", "path") if now[key] != before[key]}
-        old, new = before["environment"], now["environment"]
-        variables = {
-            os.fsdecode(name): os.fsdecode(new[name]) if name in new else None for name, _ in old.items() ^ new.items()
-        }
-        # The group's devices and its place in the world were fixed by its first cell.
-        fixed = {
-            "CUDA_VISIBLE_DEVICES",
-            "RANK",
-            "LOCAL_RANK",
-            "WORLD_SIZE",
-            "LOCAL_WORLD_SIZE",
-            "MASTER_ADDR",
-            "MASTER_PORT",
-        }
-        changes["environment"] = {
-            name: value for name, value in {**variables, **options.env}.items() if name not in fixed
-        }
-        if "args" in options.given:
-            changes["args"] = options.args
-        return changes
 
     def stale_names(self, selection: Selection, pushed: list[str]) -> list[str]:
         return [name for name, found in selection.surveys.items() if name in pushed or not self._matches(name, found)]
@@ -92,9 +63,10 @@ class Ledger:
         anchored: Iterable[tuple[weakref.ref[Any], anchors.Key]],
         failed: bool,
     ) -> None:
+        self.classes.update(cls for found in sent.values() for cls in found.findings.classes)
         if all(one["loaded"] for one in notes):
             self._sent.update(sent)
-            self._surroundings = _surroundings()
+            self.surroundings = Surroundings()
             self._anchors.update((id(reference()), (reference, key)) for reference, key in anchored)
         lost = {tuple(key) for one in notes for key in one["lost_anchors"]}
         self._anchors = {
@@ -116,7 +88,3 @@ class Ledger:
                 self._anchors.update(
                     (id(one()), (one, key)) for one, key in anchors.keys_of_pulled(serial, name, value)
                 )
-
-
-def _surroundings() -> dict[str, Any]:
-    return {"directory": os.getcwd(), "path": [os.fspath(entry) for entry in sys.path], "environment": environment()}

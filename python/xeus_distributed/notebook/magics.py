@@ -15,12 +15,12 @@ from IPython.core.magic import no_var_expand
 
 from .. import _core, children
 from ..errors import RankError
+from ..installed import PACKAGE_FOLDER
 from ..transfer import sources
 from . import completion
 from .environment import environment
 from .hints import Hints
 
-_PROGRAMS = os.path.dirname(os.path.abspath(_core.__file__))
 _STANDBY_SECONDS = 600
 
 _CELL_HELP = f"""Run this cell on several processes, as if the notebook so far and the cell were one torchrun script.
@@ -79,7 +79,7 @@ class Magics:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         standby_seconds = float(os.environ.get("XEUS_DISTRIBUTED_STANDBY_SECONDS", _STANDBY_SECONDS))
-        self._session = _core.Session(os.fsencode(os.path.join(_PROGRAMS, "xdistributed-agent")), standby_seconds)
+        self._session = _core.Session(os.fsencode(os.path.join(PACKAGE_FOLDER, "xdistributed-agent")), standby_seconds)
         self._pid = os.getpid()
         self._ledgers: dict[str, Any] = {}
         self._binder: Any = None
@@ -106,6 +106,7 @@ class Magics:
         shell.showsyntaxerror = _without_launcher_frames(shell.showsyntaxerror)
         completion.install(shell, self._names_in_ranks)
         children.install()
+        shell.events.register("post_run_cell", children.after_cell)
         atexit.register(self._close)
 
     def _close(self) -> None:
@@ -131,6 +132,7 @@ class Magics:
         # Imported at the first cell, to keep cloudpickle and the rest out of the kernel's start.
         from . import body
         from .cell import Cell
+        from .group_cell import GroupCell
         from .ledger import Ledger
         from .results import Binder
 
@@ -143,12 +145,15 @@ class Magics:
         if not self._session.check(options, environment()) and options.group:
             self._ledgers[options.group] = Ledger()
         self._binder = self._binder or Binder(self._shell.user_ns)
-        cell = Cell(self._shell, self._session, options, checked, self._ledgers.get(options.group), self._binder)
+        parts = self._shell, self._session, options, checked, self._binder
+        cell = GroupCell(self._ledgers[options.group], *parts) if options.group else Cell(*parts)
         try:
             return cell.run()
         finally:
             self._last_cell = options, checked, cell.replaced
-            self._hints.defined_in_ranks |= checked.usage.stored - self._shell.user_ns.keys()
+            self._hints.defined_in_ranks.update(
+                name for name in checked.usage.stored if name not in self._shell.user_ns
+            )
             self._forget_ended_groups()
 
     def _forget_ended_groups(self) -> None:
@@ -163,44 +168,32 @@ class Magics:
         return set() if ledger is None else set(ledger.rank_names)
 
     def _run_command(self, line: str) -> None:
-        command, rest = [*line.split(maxsplit=1), "", ""][:2]
-        if command == "config":
-            print(f"Defaults: {self._session.configure(rest.encode(), self._expand) or 'none'}")
-            return
-        if command == "check":
-            self._check(rest)
-            return
-        words = [self._expand(word) for word in _core.command_words(rest.encode())]
-        if command in ("status", "") and not words:
+        command, options, words = _core.parse_command(line.encode(), self._expand)
+        if command == "status":
             print(self._session.status(environment()), end="")
-        elif command == "stop" and len(words) <= 1:
-            print(self._session.stop("".join(words).removeprefix("group=")))
+        elif command == "stop":
+            print(self._session.stop("".join(words)))
             self._forget_ended_groups()
         elif command == "logs":
-            from .logs import show
-
-            show(words)
-        elif command == "export":
+            print(self._session.logs(words), end="")
+        elif command == "config":
+            print(f"Defaults: {self._session.configure(options.encode(), self._expand) or 'none'}")
+        elif command == "check":
+            self._check(options)
+        else:
             from ..export import export
 
             changed = {name for name, _ in os.environ.items() - self._first_environment.items()}
             export(self._shell, self._last_cell, words, changed)
-        elif command in completion.COMMANDS:
-            raise UsageError(f"%distributed {command} does not take '{words[-1]}'")
-        elif "=" in command or command.startswith("-"):
-            raise UsageError("options go after %%distributed, with two percent signs, on the first line of a cell")
-        else:
-            raise UsageError(
-                f"unknown command '{command}'; did you mean "
-                f"{_core.nearest(command, list(completion.COMMANDS))}? (%distributed? lists them)"
-            )
 
     def _check(self, line: str) -> None:
         from . import supervise
         from .view import View
 
         options = self._session.check_options(line.encode(), self._expand, environment())
-        request = _core.Request(options, [os.fsencode(os.path.join(_PROGRAMS, "xdistributed-check"))], environment())
+        request = _core.Request(
+            options, [os.fsencode(os.path.join(PACKAGE_FOLDER, "xdistributed-check"))], environment()
+        )
         outcome = supervise.run(self._session, request, View(self._shell))
         if outcome["interrupted"]:
             raise KeyboardInterrupt

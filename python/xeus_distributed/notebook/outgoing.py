@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import reprlib
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
@@ -41,11 +42,13 @@ class Selection:
 def user_names(shell: Any) -> dict[str, Any]:
     """The notebook's variables, without those that IPython put there."""
     hidden, namespace = shell.user_ns_hidden, shell.user_ns.copy()
-    names = {name: value for name, value in namespace.items() if name not in hidden or hidden[name] is not value}
+    # IPython adds a name for every cell that is run, so a long session's are sifted without a loop in Python.
+    names = namespace.keys() - hidden.keys()
+    rebound = map(operator.is_not, map(namespace.get, hidden), hidden.values())
+    names.update(itertools.compress(hidden, rebound))
     # These are hidden too, but they are the user's results.
-    results = ("_", "__", "___", *(f"_{count}" for count in shell.history_manager.output_hist))
-    names.update((name, namespace[name]) for name in results if name in namespace)
-    return {name: value for name, value in names.items() if name not in _MODULE_OWN}
+    names.update(("_", "__", "___"), map("_{}".format, shell.history_manager.output_hist))
+    return {name: namespace[name] for name in filter((names - _MODULE_OWN).__contains__, namespace)}
 
 
 def wants_of(body: Body, options: _core.Options, values: dict[str, Any]) -> Iterator[Want]:

@@ -6,7 +6,6 @@ import ast
 import contextlib
 import importlib.util
 import os
-import resource
 import sys
 from collections.abc import Iterator
 
@@ -55,21 +54,8 @@ def _is_installed(package: str) -> bool:
 
 
 def fingerprint() -> str:
-    """All that a new process would inherit or find, beyond its command and its variables."""
-    limits = [resource.getrlimit(getattr(resource, name)) for name in dir(resource) if name.startswith("RLIMIT_")]
-    with open("/proc/self/status") as status:
-        inherited = [line for line in status if line.startswith(("Umask", "Uid", "Gid", "Cpus_allowed:"))]
-    here = os.stat(".")
-    return ascii(
-        [
-            os.getcwd(),
-            here.st_ino,
-            limits,
-            inherited,
-            os.nice(0),
-            [_contents(os.fspath(entry) or ".") for entry in sys.path],
-        ]
-    )
+    """What a new process's imports would find."""
+    return ascii([_contents(os.fspath(entry) or ".") for entry in sys.path])
 
 
 def _contents(folder: str) -> object:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import getpass
 import signal
 import threading
-from pathlib import Path
 from typing import Any
 
 from .. import _core, record
@@ -17,6 +16,7 @@ _WAIT_SECONDS = 0.1
 
 def run(session: _core.Session, request: _core.Request, view: View) -> dict[str, Any]:
     """Returns the core's outcome. Between start and finish an interrupt never raises, so nothing is left half done."""
+    request.set_screen(view.notices, view.has_front_end)
     with _Interrupts() as interrupts:
         job = session.start(request)
         try:
@@ -25,21 +25,16 @@ def run(session: _core.Session, request: _core.Request, view: View) -> dict[str,
                 for _ in range(interrupts.take()):
                     job.interrupt()
                 events, finished = job.wait(_WAIT_SECONDS)
+                view.show(events)
                 for kind, text, detail, member in events:
-                    if kind != "prompt":
-                        view.handle(kind, text, detail, member)
-                    else:
+                    if kind == "prompt":
                         interrupts.ask(job, member, text, detail == "password")
-                view.catch_up(finished)
+            view.finish()
         finally:
             outcome = session.finish(job)
             del job
         if outcome["members"]:
-            ranks = [
-                record.Rank(index, one["pid"], one["state"], one["duration"])
-                for index, one in enumerate(outcome["members"])
-            ]
-            record.remember(record.Run(Path(outcome["log_dir"]), ranks))
+            record.remember(session.log_folder, outcome["members"])
         return outcome
 
 

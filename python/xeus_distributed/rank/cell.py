@@ -16,9 +16,8 @@ from importlib import invalidate_caches
 from pathlib import Path
 from typing import Any
 
-from .. import _core, adapters
+from .. import _core, adapters, children
 from ..transfer import anchors, sources
-from ..transfer.parcel import Parcel
 from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
 from . import display, ending, errors, link, runtimes
@@ -32,8 +31,8 @@ class Cell:
         self._order = order
         self._path = os.path.join(folder, order["module"])
         self._namespace = namespace
-        self._header: dict[str, Any] = {}
-        self._in_group: bool = order["in_group"]
+        self._header: dict[str, Any] = json.loads(order["header"])
+        self._in_group = "group" in self._header
         self._interruptible = False
         self._interrupted = False
         self._loaded = False
@@ -50,6 +49,7 @@ class Cell:
             self._attempt(ending.join_threads)
         if self._exit_code == 0 and self._order["selected"]:
             self._attempt(self._collect)
+        children.after_cell()
         notes = self._notes() if self._in_group else {}
         if not self._in_group:
             self._attempt(functools.partial(ending.finish, self._namespace.values))
@@ -96,30 +96,29 @@ class Cell:
             os._exit(self._exit_code & 0xFF)
 
     def _run_body(self) -> None:
-        link.cell_serial = self._order["serial"]
+        header = self._header
+        link.cell_serial = header["serial"]
         self._namespace.mark()
         link.report("started")
-        sent = Parcel(_core.Mapping(self._order["payload"]))
-        header = self._header = sent.header
         text = self._order.get("source") or Path(self._path).read_bytes().decode()
         source = sources.Source(self._path, header["label"], text)
         sources.remember(source)
         Pickler.class_token_prefix = header["token"]
         sys.argv[0] = self._namespace.values["__file__"] = self._path
-        self._namespace.apply_changes(header["changes"])
+        group = header.get("group", {})
+        self._namespace.apply_changes(group.get("changes", {}))
         invalidate_caches()
         if (collectives := adapters.loaded_collectives()) is not None:
-            if header["process_group_lost"]:
+            if group.get("process_group_lost"):
                 collectives.discard()
             collectives.begin_cell()
         if header["init"]:
             runtimes.start(header["init"])
         try:
-            self._namespace.receive(sent, self._order.get("trial"))
+            self._namespace.receive(header, self._order.get("payload"), self._order.get("trial"))
         finally:
             self._namespace.mark()
         self._loaded = True
-        del sent
         if self._order["selected"]:
             self._execute(source)
 

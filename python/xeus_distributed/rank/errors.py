@@ -7,10 +7,11 @@ import sys
 import traceback
 from typing import Any
 
+from .. import children
+from ..installed import PACKAGE_FOLDER
 from ..transfer import sources
 from ..transfer.survey import TransferError
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LONGEST = 100_000
 
 
@@ -34,6 +35,8 @@ def describe(error: BaseException) -> dict[str, Any]:
     else:
         lines = "".join(shown.format_exception_only()).strip()
         summary = lines.rpartition("\n")[2] if isinstance(error, SyntaxError) else lines
+    if hint := children.explain(text):
+        text += f"{hint}\n"
     for filename, label in sources.labels.items():
         text = text.replace(f'File "{filename}"', label)
     signature = repr(
@@ -49,7 +52,9 @@ def describe(error: BaseException) -> dict[str, Any]:
 
 def _hide_launcher(shown: traceback.TracebackException) -> None:
     first_in_cell = next((index for index, frame in enumerate(shown.stack) if frame.filename in sources.labels), 0)
-    shown.stack[:] = [frame for frame in shown.stack[first_in_cell:] if not frame.filename.startswith(_PACKAGE)]
+    shown.stack[:] = [
+        frame for frame in shown.stack[first_in_cell:] if not frame.filename.startswith(PACKAGE_FOLDER + os.sep)
+    ]
     for linked in (shown.__cause__, shown.__context__, *(shown.exceptions or ())):
         if linked is not None:
             _hide_launcher(linked)

@@ -40,8 +40,7 @@ class Namespace:
         sys.path[:] = changes.get("path", sys.path)
         sys.argv[1:] = changes.get("args", sys.argv[1:])
 
-    def receive(self, sent: parcel.Parcel, trial: int | None) -> None:
-        header = sent.header
+    def receive(self, header: dict[str, Any], payload: str | None, trial: int | None) -> None:
 
         def bind(name: str, value: Any) -> None:
             if name == anchors.NAME:
@@ -53,7 +52,8 @@ class Namespace:
                 self.values[name] = value
 
         parcel.import_submodules(header["imports"])
-        sent.load(bind)
+        if payload is not None:
+            parcel.Parcel(_core.Mapping(payload)).load(bind)
 
     def mark(self) -> None:
         self._before = {name: id(value) for name, value in self.values.items()}
@@ -83,7 +83,7 @@ class Namespace:
                 candidates, wants, reassigned=candidates.keys(), measure=functools.partial(survey.survey, homeward=True)
             )
             needs = {name for found in surveys.values() for name in found.findings.needs}
-            clashes = (needs & notebook_names & cell["assigned"]) - set(names)
+            clashes = (needs & notebook_names & set(cell["assigned"])) - set(names)
             header = {
                 "imports": survey.imports_of(surveys.values()),
                 "clashes": sorted(name for name in clashes if not _is_imported(self.values.get(name))),

@@ -29,10 +29,10 @@ class Collected:
 
 
 class AnchoringPickler(Pickler):
-    def anchor_to(self, known: Mapping[int, Key], classes: Set[type], collected: list[Any]) -> AnchoringPickler:
+    def __init__(self, known: Mapping[int, Key], classes: Set[type], collected: list[Any], *arguments: Any) -> None:
         """The ranks already have the `known` objects, by id, and the `classes`."""
+        super().__init__(*arguments)
         self._known, self._classes, self._collected = known, classes, collected
-        return self
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Collected:
@@ -59,7 +59,7 @@ def keys_of_pulled(serial: int, name: str, value: Any) -> Iterator[tuple[weakref
     by_type = collections.defaultdict(list)
     # Only one rank's copy has to be picklable.
     with contextlib.suppress(Exception):
-        for reference in survey(value, compare=True, homeward=True).objects.values():
+        for reference in survey(value, list_objects=True, homeward=True).objects.values():
             by_type[type(reference()).__qualname__].append(reference)
     by_type.pop("NoneType", None)
     for kind, references in by_type.items():

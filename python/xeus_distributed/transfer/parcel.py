@@ -119,9 +119,7 @@ def write(
         writer.write(view)
     index_start = writer.file.size
     writer.write(pickle.dumps((stream_size, spans, list(values), header)) + index_start.to_bytes(8))
-    # Sealing protects the pages that readers go on sharing, and takes long enough to show in an empty cell.
-    if large:
-        writer.file.seal()
+    writer.file.seal()
     return writer.file
 
 

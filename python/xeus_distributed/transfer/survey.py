@@ -35,7 +35,7 @@ class Survey:
     findings: Findings
     digest: int
     objects: dict[int, weakref.ref[Any]]
-    """By id, the objects in it that have an identity worth keeping. Both are known only if `compare` was set."""
+    """By id, the objects in it that have an identity worth keeping. `compare` finds both."""
 
 
 def has_identity(value: Any) -> bool:
@@ -60,11 +60,18 @@ class _Surveyor(Pickler):
         return super().reducer_override(value)
 
 
-def survey(value: Any, *, compare: bool = False, homeward: bool = False, with_channels: bool = False) -> Survey:
+def survey(
+    value: Any,
+    *,
+    compare: bool = False,
+    list_objects: bool = False,
+    homeward: bool = False,
+    with_channels: bool = False,
+) -> Survey:
     digest = _Digest()
     sink = digest if compare else Discard()
     pickler = _Surveyor(sink, sink.write, homeward=homeward)
-    pickler.for_digest, pickler.objects = compare, {}
+    pickler.for_digest, pickler.objects = compare or list_objects, {}
     pickler.channels = [] if with_channels else None
     pickler.dump(value)
     return Survey(pickler.findings, digest.value, pickler.objects)
@@ -80,6 +87,7 @@ def survey_closure(
     *,
     reassigned: Set[str] = frozenset(),
     measure: Callable[[Any], Survey] = survey,
+    on_left_out: Callable[[str, Exception], None] = lambda name, error: None,
 ) -> dict[str, Survey]:
     """The wanted names that `namespace` has, and all that they need, in an order that can be rebuilt.
 
@@ -99,6 +107,7 @@ def survey_closure(
             findings = (surveys.get(name) or surveys.setdefault(name, measure(namespace[name]))).findings
         except Exception as error:
             if not want.required:
+                on_left_out(name, error)
                 continue
             used_by = f", which `{want.user}` uses" if want.user else ""
             raise TransferError(f"`{name}`{used_by}: {culprit.describe(name, namespace[name], error)}") from None

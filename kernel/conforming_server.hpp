@@ -1,0 +1,36 @@
+#pragma once
+
+#include <set>
+
+#include "capturing_server.hpp"
+#include "interpreter.hpp"
+
+namespace xdist
+{
+/// Corrects xeus where it departs from the Jupyter protocol, or from what front ends know from ipykernel.
+class __attribute__((visibility("hidden"))) conforming_server : public capturing_server
+{
+public:
+    conforming_server(std::unique_ptr<xeus::xserver> inner, interpreter& python);
+
+private:
+    void on_shell_message(xeus::xmessage message) override;
+    void on_control_message(xeus::xmessage message) override;
+    void on_stdin_message(xeus::xmessage message) override;
+
+    void send_shell_impl(xeus::xmessage message) override;
+    void send_stdin_impl(xeus::xmessage message) override;
+    void publish_impl(xeus::xpub_message message, xeus::channel channel) override;
+    void abort_queue_impl(const listener& refuse, long polling_interval) override;
+
+    void reply(const xeus::xmessage& request, nl::json content);
+    void publish_state(const xeus::xmessage& request, const char* state);
+
+    interpreter& m_python;
+    /// The ids of the requests that are being handled and have had no reply.
+    std::set<nl::json> m_unanswered;
+    bool m_cell_is_counted = false;
+    /// The id of the input request that waits for its answer, or null.
+    nl::json m_prompt;
+};
+} // namespace xdist

@@ -1,0 +1,60 @@
+"""A cell's functions and classes in `multiprocessing`'s messages."""
+
+from __future__ import annotations
+
+import functools
+import io
+import sys
+from collections.abc import Callable
+from multiprocessing import context, process
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+from . import child_globals
+from .pickler import Discard, Pickler, lookup
+from .rebuild import main_namespace
+
+
+class CodeReducer:
+    """Reduces the code in one message, and adds the globals that it reads."""
+
+    def __init__(self, was_spawned: bool) -> None:
+        self._pickler = Pickler(Discard())
+        self._covered: set[str] = set()
+        self._is_starting = context.get_spawning_popen() is not None
+        is_child = process.parent_process() is not None
+        has_fresh_reader = self._is_starting or bool(child_globals.children_by("spawn", "forkserver"))
+        # A fork has all the code and globals that existed before it, and sharing them is why people use fork.
+        self._by_name = not has_fresh_reader and not was_spawned and (is_child or child_globals.children_by("fork"))
+        self._with_globals = has_fresh_reader or not is_child
+
+    def reduce(self, value: Any, own_reducers: dict[type, Any]) -> Any:
+        kind, known = type(value), self._pickler.dispatch_table
+        is_code = isinstance(value, FunctionType | type | functools._lru_cache_wrapper)
+        if is_code and self._by_name and lookup(sys.modules.get(value.__module__), value.__qualname__) is value:
+            return NotImplemented
+        if not is_code and kind is not CellType and not isinstance(value, ModuleType):
+            # The parts of functions and classes that only cloudpickle can take apart.
+            is_part = kind not in own_reducers and kind in known and kind is not io.TextIOWrapper
+            return known[kind](value) if is_part else NotImplemented
+        reduced = self._pickler.reducer_override(value)
+        if reduced is NotImplemented and kind in known:
+            return known[kind](value)
+        if not is_code or reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        make, arguments, state, _, _, fill = reduced
+        alias, needed = None, None
+        if self._with_globals:
+            name = value.__qualname__
+            alias = name if main_namespace().get(name) is value else None
+            needed = child_globals.pack(self._pickler.findings, self._covered, self._is_starting)
+        return make, arguments, (fill, state, alias, needed), None, None, _fill
+
+
+def _fill(target: Any, state: tuple[Callable[[Any, Any], None], Any, str | None, child_globals.Packed | None]) -> None:
+    fill, contents, alias, needed = state
+    fill(target, contents)
+    if alias is not None:
+        main_namespace().setdefault(alias, target)
+    if needed is not None:
+        child_globals.unpack(needed)

@@ -1,0 +1,58 @@
+#include "options/command.hpp"
+
+#include <algorithm>
+
+#include "errors.hpp"
+#include "options/words.hpp"
+#include "text/utf8.hpp"
+
+namespace xdist
+{
+namespace
+{
+void check_name(const std::string& name)
+{
+    if (contains(name, "=") || name.starts_with('-'))
+    {
+        throw usage_error("options go after %%distributed, with two percent signs, on the first line of a cell");
+    }
+    if (const auto names = command_names(); std::ranges::find(names, name) == names.end())
+    {
+        throw usage_error(concat("unknown command '", shorten(name, 80), "'; did you mean ", nearest(name, names),
+                                 "? (%distributed? lists them)"));
+    }
+}
+} // namespace
+
+strings command_names()
+{
+    return {"status", "stop", "logs", "config", "check", "export"};
+}
+
+command parse_command(std::string_view line, const expander& expand)
+{
+    const auto words = option_words(line);
+    command result{.name = words.empty() ? "status" : words[0].text, .options = "", .words = {}};
+    check_name(result.name);
+    if (result.name == "config" || result.name == "check")
+    {
+        result.options = words.size() > 1 ? line.substr(words[1].start) : "";
+        return result;
+    }
+    for (std::size_t index = 1; index < words.size(); ++index)
+    {
+        result.words.push_back(expand(words[index].text));
+    }
+    if ((result.name == "status" && !result.words.empty()) || (result.name == "stop" && result.words.size() > 1))
+    {
+        throw usage_error(
+            concat("%distributed ", result.name, " does not take '", shorten(result.words.back(), 80), "'"));
+    }
+    if (constexpr std::string_view prefix = "group=";
+        result.name == "stop" && words.size() > 1 && result.words[0].starts_with(prefix))
+    {
+        result.words[0].erase(0, prefix.size());
+    }
+    return result;
+}
+} // namespace xdist

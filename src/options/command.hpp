@@ -1,0 +1,20 @@
+#pragma once
+
+#include "options/parser.hpp"
+
+namespace xdist
+{
+/// A `%distributed` line.
+struct command
+{
+    std::string name;
+    /// For config and check, which take a cell's options: the rest of the line as it was typed.
+    std::string options;
+    /// For the others: the rest as expanded words.
+    strings words;
+};
+
+strings command_names();
+/// An empty line means status. Throws `usage_error`.
+command parse_command(std::string_view line, const expander& expand);
+} // namespace xdist
