@@ -21,7 +21,12 @@ def shared_xdistributed():
 def _lend(kernel):
     kernel.ok("%distributed config standby=off")
     yield kernel
-    kernel.reset()
+    try:
+        kernel.reset()
+    except AssertionError:
+        # Or every later test of the file would wait for this kernel too.
+        kernel.restart()
+        raise
     assert kernel.leftovers() == []
 
 

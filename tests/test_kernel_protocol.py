@@ -3,8 +3,6 @@
 import jupyter_kernel_test
 import pytest
 
-from .support.kernel import wait_until
-
 
 class TestProtocol(jupyter_kernel_test.KernelTests):
     kernel_name = "xdistributed"
@@ -76,7 +74,7 @@ def test_a_request_that_cannot_be_handled_still_gets_its_reply_and_idle(xkernel,
 def test_a_late_answer_to_an_interrupted_prompt_is_not_given_to_the_next(xkernel):
     cell = xkernel.start("import getpass; getpass.getpass()", allow_stdin=True)
     first = xkernel.client.get_stdin_msg(timeout=30)
-    wait_until(lambda: xkernel.interrupt() or xkernel.pump() or cell.idle)
+    xkernel.interrupt()
     assert cell.finish().ename == "KeyboardInterrupt"
     send(xkernel, "stdin", "input_reply", {"value": "secret"}, first["header"])
     cell = xkernel.start("print(input())", allow_stdin=True)

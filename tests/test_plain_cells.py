@@ -1,7 +1,8 @@
 """Ordinary cells. Each test also runs on ipykernel, which is the oracle."""
 
 import itertools
-from pathlib import Path
+import re
+import time
 
 import psutil
 import pytest
@@ -14,12 +15,41 @@ from .support.kernel import wait_until
 )
 def test_an_interrupt_keeps_the_kernel_and_its_variables(kernel, work):
     cell = kernel.start(f"import asyncio, time\nkept = 1\nprint('ready', flush=True)\n{work}").until_shown("ready")
-    if work.startswith("time.sleep"):
-        # CPython sleeps through a signal that comes between its last check and the system call.
-        wait_until(lambda: "nanosleep" in Path(f"/proc/{kernel.pid}/wchan").read_text())
     kernel.interrupt()
+    # ipykernel sleeps through a signal that comes between Python's last check and the system call.
+    while kernel.name == "ipykernel" and not cell.idle:
+        again_at = time.monotonic() + 5
+        if not cell.until(lambda cell, again_at=again_at: cell.idle or time.monotonic() > again_at).idle:
+            kernel.interrupt()
     assert cell.finish(20).ename in ("KeyboardInterrupt", "CancelledError")
     assert kernel.value("kept") == 1
+
+
+@pytest.mark.parametrize(
+    ("magic", "work"),
+    [
+        ("", "time.sleep(600)"),
+        ("", "await asyncio.sleep(600)"),
+        ("", "input()"),
+        ("%%distributed nprocs=1 group=g", "time.sleep(600)"),
+    ],
+)
+def test_an_interrupt_that_misses_the_blocking_call_still_ends_it(xkernel, magic, work):
+    # One that another thread takes has the same effect as one that comes just before the call.
+    code = f"""
+        {magic}
+        import asyncio, os, signal, threading, time
+        def interrupt_this_thread():
+            while not any(name in open(f"/proc/{{os.getpid()}}/wchan").read() for name in ("nanosleep", "poll")):
+                time.sleep(0.01)
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        threading.Thread(target=interrupt_this_thread).start()
+        {work}
+    """
+    cell = xkernel.start(code, allow_stdin=True)
+    if work == "input()":
+        xkernel.prompt()
+    assert re.search("KeyboardInterrupt|CancelledError", cell.finish(20).text)
 
 
 def test_an_interrupt_of_an_idle_kernel_does_nothing(kernel):

@@ -11,6 +11,7 @@
 #include "options/command.hpp"
 #include "options/option_table.hpp"
 #include "options/words.hpp"
+#include "platform/interrupt_reminder.hpp"
 #include "platform/signals.hpp"
 
 PYBIND11_MODULE(_core, module)
@@ -39,6 +40,8 @@ PYBIND11_MODULE(_core, module)
                    return std::tuple(name, options, words);
                });
     module.def("holds_cuda_context", holds_cuda_context);
+    module.def("remind_of_interrupts", remind_of_interrupts);
+    module.def("interrupt_taken", interrupt_taken);
     module.def("die_with_parent", [] { signal_when_parent_ends(SIGKILL); });
     module.def("flush_c_streams", [] { return std::fflush(nullptr) == 0; });
 }

@@ -254,6 +254,13 @@ class Kernel:
                 processes.append(command)
         return processes + list(self.temp.glob("xdist-*/job*"))
 
+    def restart(self):
+        self.manager.restart_kernel(now=True)
+        self.client.wait_for_ready(timeout=60)
+        self.pid = self.manager.provisioner.process.pid
+        self.ok("%load_ext xeus_distributed")
+
     def reset(self):
-        self.ok("%distributed stop\n%distributed config reset\n%reset -f")
+        cell = self.start("%distributed stop\n%distributed config reset\n%reset -f").finish(30)
+        assert cell.status == "ok", cell.text
         self.cells.clear()

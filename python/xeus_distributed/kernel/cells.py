@@ -10,7 +10,6 @@ import contextvars
 import getpass
 import json
 import os
-import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -18,6 +17,8 @@ from typing import Any
 
 from IPython.core.async_helpers import _asyncio_runner
 from IPython.core.error import StdinNotImplementedError
+
+from .. import interrupts
 
 
 class Cells:
@@ -32,7 +33,7 @@ class Cells:
         self._context = contextvars.copy_context()
         self._cell: asyncio.Task[Any] | None = None
         asyncio.set_event_loop(self._loop)
-        signal.signal(signal.SIGINT, self._on_interrupt)
+        interrupts.handle_with(self._on_interrupt)
         os.register_at_fork(after_in_child=self._after_fork)
         builtins.input = lambda prompt="": self._ask(prompt, False)
         getpass.getpass = lambda prompt="Password: ", stream=None, **_: self._ask(prompt, True)
@@ -55,7 +56,7 @@ class Cells:
         shell.last_error = None
         self._allow_stdin = allow_stdin
         # A cell may have replaced it.
-        signal.signal(signal.SIGINT, self._on_interrupt)
+        interrupts.handle_with(self._on_interrupt)
         cell = self._cell = self._loop.create_task(self._run(code, silent, store_history), context=self._context)
         cell.add_done_callback(lambda _: self._loop.stop())
         while not cell.done():
@@ -121,7 +122,7 @@ class Cells:
         # Widgets' handlers are called outside the loop, and expect to be able to start tasks.
         asyncio._set_running_loop(self._loop)
 
-    def _on_interrupt(self, *_: object) -> None:
+    def _on_interrupt(self) -> None:
         if self._cell is None or self._cell.done():
             return
         running = asyncio.current_task(self._loop)
@@ -132,8 +133,6 @@ class Cells:
 
     def _after_fork(self) -> None:
         self._allow_stdin = False
-        if signal.getsignal(signal.SIGINT) == self._on_interrupt:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def _ask(self, prompt: object, password: bool) -> str:
         with self._asking:

@@ -8,9 +8,10 @@ import threading
 from typing import Any
 
 from .. import _core, record
+from ..interrupts import handle_with, restore
 from .view import View
 
-# A signal that another thread took does not end the wait, so this bounds how late its handler runs.
+# An interrupt that is handled just before the wait does not end it, so this bounds how late it is passed on.
 _WAIT_SECONDS = 0.1
 
 
@@ -48,14 +49,14 @@ class _Interrupts:
 
     def __enter__(self) -> _Interrupts:
         if threading.current_thread() is threading.main_thread():
-            self._before = signal.signal(signal.SIGINT, self._on_signal)
+            self._before = handle_with(self._on_signal)
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._before is not None:
-            signal.signal(signal.SIGINT, self._before)
+            restore(self._before)
 
-    def _on_signal(self, *_: object) -> None:
+    def _on_signal(self) -> None:
         if self._withdrawing:
             self._withdrawing = False
         else:

@@ -8,7 +8,6 @@ import functools
 import inspect
 import json
 import os
-import signal
 import sys
 import warnings
 from collections.abc import Callable
@@ -16,7 +15,7 @@ from importlib import invalidate_caches
 from pathlib import Path
 from typing import Any
 
-from .. import _core, adapters, children
+from .. import _core, adapters, children, interrupts
 from ..transfer import anchors, sources
 from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
@@ -43,7 +42,7 @@ class Cell:
 
     def run(self) -> None:
         # Each cell, since Lightning leaves SIGINT ignored after an interrupt.
-        signal.signal(signal.SIGINT, self._on_interrupt)
+        interrupts.handle_with(self._on_interrupt)
         self._attempt(self._run_body)
         if not self._in_group:
             self._attempt(ending.join_threads)
@@ -69,7 +68,7 @@ class Cell:
         if not self._in_group:
             os._exit(self._exit_code & 0xFF)
 
-    def _on_interrupt(self, *_: Any) -> None:
+    def _on_interrupt(self) -> None:
         if self._interruptible and not self._interrupted:
             self._interrupted = True
             raise KeyboardInterrupt

@@ -12,7 +12,7 @@ import types
 import warnings
 from typing import Any, NoReturn
 
-from .. import _core, adapters, children
+from .. import _core, adapters, children, interrupts
 from ..streams import use_line_writers
 from ..transfer.sources import let_inspect_find_classes
 from . import display, ending, link, position, preload, prompts, stack_dumps
@@ -51,22 +51,16 @@ def main() -> NoReturn:
 
 
 def _set_up_process() -> None:
-    signal.signal(signal.SIGINT, lambda *_: None)
+    interrupts.handle_with(lambda: None)
     stack_dumps.arm()
     # The only other thread is ours, and it holds no lock that a fork needs.
     warnings.filterwarnings("ignore", r"This process \(pid=\d+\) is multi-threaded", DeprecationWarning)
-    os.register_at_fork(after_in_child=_restore_interrupt)
     use_line_writers("backslashreplace")
     let_inspect_find_classes()
     children.install()
     display.install()
     prompts.install()
     adapters.install()
-
-
-def _restore_interrupt() -> None:
-    if getattr(signal.getsignal(signal.SIGINT), "__module__", "").startswith("xeus_distributed."):
-        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _listen(inbox: queue.SimpleQueue[dict[str, Any]], main_thread: int) -> None:

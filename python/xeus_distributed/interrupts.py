@@ -1,0 +1,39 @@
+"""Handlers of SIGINT that run even if the main thread was just about to block, and that forks do not keep."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from . import _core
+
+
+class _Handler:
+    def __init__(self, act: Callable[[], None]) -> None:
+        self._act = act
+
+    def __call__(self, *_: object) -> None:
+        _core.interrupt_taken()
+        self._act()
+
+
+def handle_with(act: Callable[[], None]) -> Any:
+    """Returns the handler that it replaces."""
+    return restore(_Handler(act))
+
+
+def restore(handler: Any) -> Any:
+    before = signal.signal(signal.SIGINT, handler)
+    if isinstance(handler, _Handler):
+        _core.remind_of_interrupts()
+    return before
+
+
+def _after_fork() -> None:
+    if isinstance(signal.getsignal(signal.SIGINT), _Handler):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+os.register_at_fork(after_in_child=_after_fork)
