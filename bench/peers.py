@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy
 import zmq
 from jupyter_client.manager import KernelManager
 
@@ -137,7 +138,21 @@ def large_array(rounds: int) -> Iterator[Result]:
             OURS: lambda _: timed(ours, "%%distributed nprocs=2 standby=off\nprint(data.sum())", is_summed),
             "ipyparallel": lambda _: timed(theirs, push, is_summed),
         }
-        yield Result("1 GiB to 2 ranks, and summed", in_turn(rounds, contenders), targets={"ipyparallel": 6})
+        on_real_memory = {name: _after_touching_memory(sample) for name, sample in contenders.items()}
+        yield Result("1 GiB to 2 ranks, and summed", in_turn(rounds, on_real_memory), targets={"ipyparallel": 6})
+        yield Result(
+            "the same, on memory that was not touched first", in_turn(rounds, contenders), targets={"ipyparallel": 6}
+        )
+
+
+def _after_touching_memory(sample: Callable[[int], float]) -> Callable[[int], float]:
+    """Some virtual machines hand free memory back to their host, and take seconds to fetch a gigabyte of it again."""
+
+    def touch_and_sample(round_number: int) -> float:
+        numpy.ones(4 << 30, numpy.uint8)
+        return sample(round_number)
+
+    return touch_and_sample
 
 
 def lines(rounds: int) -> Iterator[Result]:

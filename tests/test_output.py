@@ -238,3 +238,11 @@ def test_completion_and_help(kernel):
         in kernel.request("inspect", "%%distributed nprocs=2\nos.getcwd")["data"]["text/plain"]
     )
     assert "standby=off" in kernel.ok("%%distributed?").reply["payload"][0]["data"]["text/plain"]
+
+
+def test_a_reconfigured_stream_keeps_its_order(xkernel):
+    cell = xkernel.ok(
+        "%%distributed nprocs=1\nimport sys\nprint('a', 'é', 'b')\n"
+        "sys.stdout.reconfigure(write_through=False, encoding='ascii', errors='replace')\nprint('c', 'é', 'd')"
+    )
+    assert cell.out == "[rank 0] a é b\n[rank 0] c ? d\n"

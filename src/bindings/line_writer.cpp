@@ -79,28 +79,60 @@ bool can_hold()
     return shared.flush_is_due;
 }
 
-PyObject* write_bytes(PyObject* descriptor_number, PyObject* data)
+/// False with a Python error set.
+bool take(PyObject* descriptor_number, std::string_view bytes)
 {
     constexpr std::size_t most_held = 4096;
     const auto fd = PyLong_AsSize_t(descriptor_number);
+    auto& held = state().held.at(fd);
+    held.append(bytes);
+    if (!held.empty() && (held.back() == '\n' || held.size() > most_held || !can_hold()) && !write_held(fd))
+    {
+        return false;
+    }
+    if (held.capacity() > 16 * most_held)
+    {
+        held.shrink_to_fit();
+    }
+    return true;
+}
+
+PyObject* write_bytes(PyObject* descriptor_number, PyObject* data)
+{
     Py_buffer view;
     if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE) != 0)
     {
         return nullptr;
     }
     const auto size = view.len;
-    auto& held = state().held.at(fd);
-    held.append(static_cast<const char*>(view.buf), static_cast<std::size_t>(size));
+    const bool taken = take(descriptor_number, {static_cast<const char*>(view.buf), static_cast<std::size_t>(size)});
     PyBuffer_Release(&view);
-    if (!held.empty() && (held.back() == '\n' || held.size() > most_held || !can_hold()) && !write_held(fd))
+    return taken ? PyLong_FromSsize_t(size) : nullptr;
+}
+
+/// `context` holds the descriptor's number, and the function for text that has to be encoded.
+PyObject* write_text(PyObject* context, PyObject* text)
+{
+    if (PyUnicode_Check(text) == 0 || PyUnicode_IS_ASCII(text) == 0)
     {
-        return nullptr;
+        return PyObject_CallOneArg(PyTuple_GetItem(context, 1), text);
     }
-    if (held.capacity() > 16 * most_held)
+    const auto length = PyUnicode_GET_LENGTH(text);
+    const std::string_view bytes(static_cast<const char*>(PyUnicode_DATA(text)), static_cast<std::size_t>(length));
+    return take(PyTuple_GetItem(context, 0), bytes) ? PyLong_FromSsize_t(length) : nullptr;
+}
+
+/// A plain C function: pybind11's dispatch would double the cost of a print.
+template <PyCFunction Write>
+py::object make_writer(int fd, const py::object& context)
+{
+    static PyMethodDef method{.ml_name = "write", .ml_meth = Write, .ml_flags = METH_O, .ml_doc = nullptr};
+    if (fd != STDOUT_FILENO && fd != STDERR_FILENO)
     {
-        held.shrink_to_fit();
+        throw py::value_error("only descriptors 1 and 2 have a line writer");
     }
-    return PyLong_FromSsize_t(size);
+    state().main_thread = std::this_thread::get_id();
+    return py::reinterpret_steal<py::object>(PyCFunction_New(&method, context.ptr()));
 }
 } // namespace
 
@@ -108,18 +140,8 @@ void bind_line_writer(py::module_& module)
 {
     pthread_atfork(nullptr, nullptr,
                    [] { state() = {.held = {}, .flush_is_due = false, .main_thread = std::this_thread::get_id()}; });
-    module.def("line_writer",
-               [](int fd)
-               {
-                   // A plain C function: pybind11's dispatch would double the cost of a print.
-                   static PyMethodDef method{
-                       .ml_name = "write", .ml_meth = write_bytes, .ml_flags = METH_O, .ml_doc = nullptr};
-                   if (fd != STDOUT_FILENO && fd != STDERR_FILENO)
-                   {
-                       throw py::value_error("only descriptors 1 and 2 have a line writer");
-                   }
-                   state().main_thread = std::this_thread::get_id();
-                   return py::reinterpret_steal<py::object>(PyCFunction_New(&method, py::int_(fd).ptr()));
-               });
+    module.def("line_writer", [](int fd) { return make_writer<write_bytes>(fd, py::int_(fd)); });
+    module.def("ascii_writer", [](int fd, const py::function& otherwise)
+               { return make_writer<write_text>(fd, py::make_tuple(fd, otherwise)); });
 }
 } // namespace xdist

@@ -1,5 +1,7 @@
 #include "platform/shared_memory.hpp"
 
+#include <future>
+
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -9,6 +11,7 @@
 #include "errors.hpp"
 #include "limits.hpp"
 #include "platform/memory.hpp"
+#include "platform/signals.hpp"
 #include "text/strings.hpp"
 
 namespace xdist
@@ -19,6 +22,9 @@ namespace
 constexpr unsigned cloexec_and_sealable = 0x1U | 0x2U;
 constexpr int add_seals = 1033;
 constexpr int no_shrink_grow_or_write = 0x2 | 0x4 | 0x8;
+
+constexpr std::uint64_t stripe_size = 2 * huge_pages::size;
+constexpr const char* cannot_write = "cannot write to shared memory";
 } // namespace
 
 memory_file::memory_file()
@@ -29,8 +35,61 @@ memory_file::memory_file()
 
 void memory_file::append(std::string_view bytes)
 {
-    write_all(m_file.get(), bytes, "cannot write to shared memory");
+    if (bytes.size() < 2 * stripe_size)
+    {
+        write_at(m_size, bytes);
+    }
+    else
+    {
+        append_in_stripes(bytes);
+    }
     m_size += bytes.size();
+}
+
+void memory_file::append_in_stripes(std::string_view bytes)
+{
+    const auto end = m_size + bytes.size();
+    if (::ftruncate(m_file.get(), static_cast<off_t>(end)) != 0)
+    {
+        throw_errno(cannot_write);
+    }
+    std::atomic<std::uint64_t> next = m_size / stripe_size;
+    const auto copy_stripes = [&]
+    {
+        for (auto stripe = next++; stripe * stripe_size < end; stripe = next++)
+        {
+            const auto from = std::max(stripe * stripe_size, m_size);
+            const auto to = std::min((stripe + 1) * stripe_size, end);
+            m_huge_pages.request(m_file.get(), from, to);
+            write_at(from, bytes.substr(from - m_size, to - from));
+        }
+    };
+    // Linux lets only one thread write to a file, but another can clear new pages meanwhile.
+    std::future<void> helper;
+    if (m_huge_pages.are_worth_asking())
+    {
+        const signals_blocked for_the_new_thread;
+        helper = std::async(std::launch::async | std::launch::deferred, copy_stripes);
+    }
+    copy_stripes();
+    if (helper.valid())
+    {
+        helper.get();
+    }
+}
+
+void memory_file::write_at(std::uint64_t offset, std::string_view bytes) const
+{
+    for (std::size_t done = 0; done < bytes.size();)
+    {
+        const auto rest = bytes.substr(done);
+        const auto count = ::pwrite(m_file.get(), rest.data(), rest.size(), static_cast<off_t>(offset + done));
+        if (count < 0 && errno != EINTR)
+        {
+            throw_errno(cannot_write);
+        }
+        done += static_cast<std::size_t>(std::max<ssize_t>(count, 0));
+    }
 }
 
 void memory_file::seal() const

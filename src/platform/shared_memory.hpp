@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "platform/descriptor.hpp"
+#include "platform/huge_pages.hpp"
 
 namespace xdist
 {
@@ -22,8 +23,12 @@ public:
     std::uint64_t size() const { return m_size; }
 
 private:
+    void append_in_stripes(std::string_view bytes);
+    void write_at(std::uint64_t offset, std::string_view bytes) const;
+
     descriptor m_file;
     std::uint64_t m_size = 0;
+    huge_pages m_huge_pages;
 };
 
 /// A copy-on-write view of a whole file. It holds no descriptor and outlives the file's owner.

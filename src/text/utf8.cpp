@@ -63,6 +63,12 @@ std::string valid_utf8(std::string_view bytes)
     std::size_t valid = 0;
     while (valid < bytes.size())
     {
+        // Whole floods of output pass through here, and are nearly all ASCII.
+        if (static_cast<unsigned char>(bytes[valid]) < 0x80)
+        {
+            ++valid;
+            continue;
+        }
         if (const auto length = character_length(bytes.substr(valid)))
         {
             valid += length;

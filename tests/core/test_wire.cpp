@@ -75,3 +75,22 @@ TEST_CASE("only a peer with the job's key gets in")
     CHECK_FALSE(gets_in(join({other[0], right[1], right[2]}, " ")));
     CHECK(gets_in(join(right, " ")));
 }
+
+TEST_CASE("shared memory holds large pieces at any offset")
+{
+    memory_file file;
+    std::string expected;
+    for (const std::size_t size :
+         {std::size_t(3), (9 * limits::mib) + 5, 8 * limits::mib, std::size_t(1), 13 * limits::mib})
+    {
+        std::string piece(size, '\0');
+        std::ranges::generate(piece, [at = expected.size()]() mutable { return static_cast<char>(1 + (at++ % 251)); });
+        file.append(piece);
+        expected += piece;
+    }
+    file.seal();
+    const mapping mapped(file.path());
+    // Compared outside the macro, which would print both.
+    const bool is_intact = std::string_view(mapped.data(), mapped.size()) == expected;
+    CHECK(is_intact);
+}

@@ -23,7 +23,7 @@ Progress = Callable[[int, int], None]
 LARGE = 1 << 20
 """Smaller buffers are copied by each reader, so a small result does not keep a whole parcel alive."""
 _ALIGNMENT = 4096
-_CHUNK = 32 << 20
+_CHUNK = 64 << 20
 _loading = threading.local()
 
 
@@ -43,9 +43,11 @@ class _Writer:
     def write(self, data: Any) -> None:
         view = pickle.PickleBuffer(data).raw()
         self.expect(len(view))
-        # In chunks, so that an interrupt gets through.
-        for start in range(0, len(view), _CHUNK):
-            self.file.append(view[start : start + _CHUNK])
+        # In chunks, so that an interrupt gets through. They end at round offsets, where they split no huge page.
+        while view:
+            room = _CHUNK - self.file.size % _CHUNK
+            self.file.append(view[:room])
+            view = view[room:]
             if self._progress is not None:
                 self._progress(self.file.size, self.total)
 
