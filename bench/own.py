@@ -7,6 +7,7 @@ import functools
 import statistics
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -86,12 +87,18 @@ def _ends_at(step: int, cell: Any) -> bool:
     return cell.out.count(f"step {step}\n") == 2
 
 
-def scaling(_rounds: int) -> Iterator[Result]:
+def scaling(rounds: int) -> Iterator[Result]:
     with new_kernel() as kernel:
         kernel.ok("%distributed config standby=off\nimport numpy")
-        runs = {f"{count} ranks": _footprint(kernel, f"%%distributed nprocs={count}") for count in (8, 64, 256)}
-        yield Result("start without torch", {name: [run[0]] for name, run in runs.items()})
-        yield Result("memory without torch", {name: [run[1]] for name, run in runs.items()}, "MiB")
+        sizes = {f"{count} ranks": count for count in (8, 64, 256)}
+        starts: dict[str, list[tuple[float, float]]] = {name: [] for name in sizes}
+        for name, count in list(sizes.items()) * min(rounds, 3):
+            seconds, memory = _footprint(kernel, f"%%distributed nprocs={count}")
+            starts[name].append((seconds / count, memory / count))
+        yield Result("start without torch, for each rank", {name: [run[0] for run in starts[name]] for name in sizes})
+        yield Result(
+            "memory without torch, for each rank", {name: [run[1] for run in starts[name]] for name in sizes}, "MiB"
+        )
 
         runs = {}
         for name, size in (("0.1 GiB", 2**27 // 10), ("1 GiB", 2**27)):
@@ -118,35 +125,34 @@ def scaling(_rounds: int) -> Iterator[Result]:
         yield Result("the kernel's growth after that", growth, "MiB", limit=100)
 
 
-def _processor_seconds(processes: list[Any]) -> float:
-    """From the scheduler, in nanoseconds: clock ticks are too coarse for an idle process."""
-    total = 0
-    for process in processes:
-        for thread in process.threads():
-            with (
-                contextlib.suppress(FileNotFoundError),
-                open(f"/proc/{process.pid}/task/{thread.id}/schedstat") as counters,
-            ):
-                total += int(counters.read().split()[0])
-    return total / 1e9
+def _processor_seconds(kernel: Any) -> dict[str, float]:
+    """For each thread. From the scheduler, since clock ticks are too coarse for an idle process."""
+    seconds = {}
+    for pid in (kernel.pid, *(process.pid for process in kernel.processes())):
+        for thread in Path(f"/proc/{pid}/task").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                seconds[thread.name] = int((thread / "schedstat").read_text().split()[0]) / 1e9
+    return seconds
 
 
 def idle(_rounds: int) -> Iterator[Result]:
     seconds = 10
-
-    def share_of_a_core(kernel: Any) -> list[float]:
-        processes = [psutil.Process(kernel.pid), *kernel.processes()]
-        before = _processor_seconds(processes)
-        time.sleep(seconds)
-        return [100 * (_processor_seconds(processes) - before) / seconds]
-
     with new_kernel() as kernel:
         kernel.ok("%%distributed nprocs=2\nimport numpy")
         kernel.ok("%%distributed nprocs=2 group=g\nimport torch")
         wait_until(lambda: kernel.ok("%distributed status").out.count("ready") == 2)
-        yield Result("idle: kernel, a group, standby ranks", {OURS: share_of_a_core(kernel)}, "% of a core", limit=0.5)
+        without_gloo = _processor_seconds(kernel).keys()
         kernel.ok("%%distributed group=g init=gloo\npass")
-        yield Result("the same with gloo started", {OURS: share_of_a_core(kernel)}, "% of a core", limit=0.5)
+        before = _processor_seconds(kernel)
+        time.sleep(seconds)
+        shares = {
+            thread: 100 * (used - before.get(thread, 0)) / seconds
+            for thread, used in _processor_seconds(kernel).items()
+        }
+        of_gloo = sum(shares[thread] for thread in before.keys() - without_gloo if thread in shares)
+        ours = sum(shares.values()) - of_gloo
+        yield Result("idle: kernel, a group, standby ranks", {OURS: [ours]}, "% of a core", limit=0.5)
+        yield Result("idle: that group's process group", {"gloo's own threads": [of_gloo]}, "% of a core")
         agent = psutil.Process(kernel.rank_pids()[0]).parent()
         yield Result("the agent's resident memory", {OURS: [agent.memory_info().rss / 1e6]}, "MB", limit=10)
 

@@ -25,7 +25,9 @@ def handle_with(act: Callable[[], None]) -> Any:
 
 
 def restore(handler: Any) -> Any:
-    before = signal.signal(signal.SIGINT, handler)
+    # signal.signal spends longer on looking for the old handler in an enum than on its work, for every cell.
+    install = vars(signal)["_signal"].signal if callable(handler) else signal.signal
+    before = install(signal.SIGINT, handler)
     if isinstance(handler, _Handler):
         _core.remind_of_interrupts()
     return before

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,15 +25,20 @@ class Run:
     ranks: list[Rank]
 
 
-_describe_last: Callable[[], Run] | None = None
+_last: Run | tuple[Callable[[], str], list[dict[str, Any]]] | None = None
 
 
 def last() -> Run | None:
-    return None if _describe_last is None else _describe_last()
+    global _last
+    if isinstance(_last, tuple):
+        log_folder, members = _last
+        ranks = [Rank(index, one["pid"], one["state"], one["duration"]) for index, one in enumerate(members)]
+        _last = Run(Path(log_folder()), ranks)
+    return _last
 
 
 def remember(log_folder: Callable[[], str], members: list[dict[str, Any]]) -> None:
     """`log_folder` makes the empty log files, so it is not called until someone asks."""
-    global _describe_last
-    ranks = [Rank(index, one["pid"], one["state"], one["duration"]) for index, one in enumerate(members)]
-    _describe_last = functools.cache(lambda: Run(Path(log_folder()), ranks))
+    global _last
+    # Not their results, which would stay in memory.
+    _last = log_folder, [{key: one[key] for key in ("pid", "state", "duration")} for one in members]

@@ -259,11 +259,11 @@ void agent::begin_cell(const message& command)
     }
     catch (const std::system_error&)
     {
-        // A full disk or a temp cleaner must not cost a group its variables.
+        // The order has the text too, so a full disk or a temp cleaner does not cost a group its variables.
         std::error_code ignored;
         fs::remove(module, ignored);
-        order["source"] = command.body.to_string_view();
     }
+    order["source"] = command.body.to_string_view();
     if (m_payload)
     {
         order["payload"] = m_payload->path();

@@ -1,5 +1,6 @@
 #include <csignal>
 #include <cstdio>
+#include <mutex>
 
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
@@ -42,6 +43,15 @@ PYBIND11_MODULE(_core, module)
     module.def("holds_cuda_context", holds_cuda_context);
     module.def("remind_of_interrupts", remind_of_interrupts);
     module.def("interrupt_taken", interrupt_taken);
+    // No interrupt is raised halfway through, and no other thread's bytes come between.
+    module.def("write_whole",
+               [](int fd, std::string_view bytes)
+               {
+                   static std::mutex writing;
+                   const pybind11::gil_scoped_release other_threads_go_on;
+                   const std::scoped_lock held(writing);
+                   write_all(fd, bytes, "cannot reach the agent");
+               });
     module.def("die_with_parent", [] { signal_when_parent_ends(SIGKILL); });
     module.def("flush_c_streams", [] { return std::fflush(nullptr) == 0; });
 }

@@ -112,9 +112,7 @@ class Cell:
             "pull_from": min(options.ranks or [0]),
             "gather": options.gather,
             "item_name": options.item_name,
-            "notebook_names": list(map(str, selection.values.keys() - self._binder.replaceable()))
-            if has_results
-            else [],
+            "notebook_names": list(selection.values.keys() - self._binder.replaceable()) if has_results else [],
         }
 
     def _pack(self, selection: outgoing.Selection, values: dict[str, Any]) -> _core.MemoryFile:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
 import reprlib
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,41 +16,19 @@ from ..rank.namespace import ITEMS, PREDEFINED
 from ..transfer import survey
 from ..transfer.survey import Survey, Want
 from .body import Body
-
-_MODULE_OWN = {
-    "__name__",
-    "__doc__",
-    "__package__",
-    "__loader__",
-    "__spec__",
-    "__file__",
-    "__builtin__",
-    "__builtins__",
-}
+from .user_names import UserNames
 
 
 @dataclass
 class Selection:
-    values: dict[str, Any]
+    values: Mapping[str, Any]
     """Every name that the notebook can offer."""
     surveys: dict[str, Survey]
     """Those that the cell needs."""
     item_labels: list[str]
 
 
-def user_names(shell: Any) -> dict[str, Any]:
-    """The notebook's variables, without those that IPython put there."""
-    hidden, namespace = shell.user_ns_hidden, shell.user_ns.copy()
-    # IPython adds a name for every cell that is run, so a long session's are sifted without a loop in Python.
-    names = namespace.keys() - hidden.keys()
-    rebound = map(operator.is_not, map(namespace.get, hidden), hidden.values())
-    names.update(itertools.compress(hidden, rebound))
-    # These are hidden too, but they are the user's results.
-    names.update(("_", "__", "___"), map("_{}".format, shell.history_manager.output_hist))
-    return {name: namespace[name] for name in filter((names - _MODULE_OWN).__contains__, namespace)}
-
-
-def wants_of(body: Body, options: _core.Options, values: dict[str, Any]) -> Iterator[Want]:
+def wants_of(body: Body, options: _core.Options, values: Mapping[str, Any]) -> Iterator[Want]:
     usage = body.usage
     for name in options.push:
         if name not in values:
@@ -68,10 +45,9 @@ def select(
     owned_by_ranks: Set[str] = frozenset(),
     latent: Set[str] = frozenset(),
 ) -> Selection:
-    values = user_names(shell)
+    values = UserNames(shell)
     wants = [*wants_of(body, options, values), *(Want(name, False) for name in latent)]
-    offered = {name: value for name, value in values.items() if name not in owned_by_ranks or name in options.push}
-    offered.pop(options.item_name, None)
+    offered = values.without({*owned_by_ranks - set(options.push), options.item_name})
 
     def survey_all() -> dict[str, Survey]:
         try:
@@ -86,7 +62,7 @@ def select(
     if isinstance(values.get(options.each), Iterator):
         # Taking the items uses them up, so first make sure that the rest can go.
         survey_all()
-    values[ITEMS] = offered[ITEMS] = _items(options.each, values)
+    values.add(ITEMS, _items(options.each, values))
     wants.append(Want(ITEMS, True))
     return Selection(values, survey_all(), [_label(options.item_name, item) for item in values[ITEMS]])
 
@@ -101,12 +77,12 @@ def shadowing_notice(sent: dict[str, Survey]) -> str | None:
     )
 
 
-def _suggestion(name: str, values: dict[str, Any]) -> str:
+def _suggestion(name: str, values: Mapping[str, Any]) -> str:
     candidates = [other for other in values if not other.startswith("_")]
     return f"; did you mean {_core.nearest(name, candidates)}?" if candidates else ""
 
 
-def _items(name: str, values: dict[str, Any]) -> list[Any]:
+def _items(name: str, values: Mapping[str, Any]) -> list[Any]:
     if name not in values:
         raise UsageError(f"each={name}: the notebook has no such name{_suggestion(name, values)}")
     try:

@@ -12,7 +12,6 @@ import sys
 import warnings
 from collections.abc import Callable
 from importlib import invalidate_caches
-from pathlib import Path
 from typing import Any
 
 from .. import _core, adapters, children, interrupts
@@ -99,8 +98,7 @@ class Cell:
         link.cell_serial = header["serial"]
         self._namespace.mark()
         link.report("started")
-        text = self._order.get("source") or Path(self._path).read_bytes().decode()
-        source = sources.Source(self._path, header["label"], text)
+        source = sources.Source(self._path, header["label"], self._order["source"])
         sources.remember(source)
         Pickler.class_token_prefix = header["token"]
         sys.argv[0] = self._namespace.values["__file__"] = self._path

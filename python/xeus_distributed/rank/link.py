@@ -5,16 +5,16 @@ from __future__ import annotations
 import json
 import os
 import queue
-import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
+
+from .. import _core
 
 STACK_DESCRIPTOR = 3
 CONTROL_DESCRIPTOR = 4
 
 _pid: int | None = None
-_sending = threading.RLock()
 _keeping_order = threading.RLock()
 caught_up: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -52,15 +52,7 @@ def report_in_order(kind: str, **fields: Any) -> None:
 
 
 def _send(data: bytes) -> None:
-    line = memoryview(data)
-    # An interrupt halfway through would leave the agent with half a line.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        with _sending:
-            while line:
-                line = line[os.write(CONTROL_DESCRIPTOR, line) :]
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    _core.write_whole(CONTROL_DESCRIPTOR, data)
 
 
 def notice(text: str) -> None:

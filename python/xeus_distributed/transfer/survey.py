@@ -117,6 +117,8 @@ def survey_closure(
             pending += [Want(other, False, user=name) for other in findings.needs]
         extras = [*findings.aliases, *(other for other in findings.annotations if is_annotation(namespace.get(other)))]
         pending += [Want(other, False, want.shadowed, name) for other in extras]
+    if len(surveys) < 2:
+        return surveys
     position = {name: index for index, name in enumerate(namespace)}
     return dict(sorted(surveys.items(), key=lambda item: (_stage(namespace[item[0]]), position[item[0]])))
 
