@@ -2,6 +2,8 @@
 
 import pytest
 
+from .support.kernel import wait_until
+
 METHODS = ("fork", "spawn", "forkserver")
 SETUP = """
     import concurrent.futures, dataclasses, functools, multiprocessing, threading
@@ -121,7 +123,22 @@ def test_a_pool_gets_a_large_global_once_and_a_new_pool_gets_its_new_value(xkern
             with context.Pool(3) as pool:
                 assert set(pool.imap(look_up, range(60))) == {first}
     """)
-    assert xkernel.value("Table.pickled") <= 4 and xkernel.value("kept_files()") == 0
+    assert xkernel.value("Table.pickled") <= 4
+    wait_until(lambda: xkernel.value("kept_files()") == 0)
+
+
+def test_a_large_global_reaches_replaced_workers_and_each_pool_gets_its_current_value(xkernel):
+    xkernel.ok(LARGE_GLOBAL)
+    xkernel.ok("""
+        from concurrent.futures import ProcessPoolExecutor
+        later = int
+        with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as executor:
+            assert list(executor.map(look_up, range(4))) == [1] * 4 and Table.pickled <= 2
+        with context.Pool(1, maxtasksperchild=1) as first, context.Pool(1) as second:
+            assert list(first.imap(look_up, range(3))) == [1] * 3
+            table = Table(2)
+            assert first.apply(look_up, [0]) == second.apply(look_up, [0]) == 2
+    """)
 
 
 def test_a_kept_pool_gets_a_helper_that_was_defined_after_its_first_task(xkernel):

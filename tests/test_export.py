@@ -96,16 +96,42 @@ def test_what_changed_after_a_definition_is_exported_as_it_is_now(xkernel):
         Settings.lr, shared = 5, [1]
         holder = {"list": shared}
         Pair = collections.namedtuple("Pair", "a b")
+        import random as generator
+        from os import environ
+        from random import random
+        from sys import argv
+        N, _data = 1, [collections.deque()]
+        class Table:
+            _limit = N
+            weights = None
+        def doubled(function):
+            return lambda: 2 * function()
+        @doubled
+        def two():
+            return 1
+        def counter():
+            return counter.calls
+        N, Table.weights, counter.calls = 5, collections.deque([1]), 3
     """)
-    expected = xkernel.ok("%%distributed nprocs=1\nshared.append(Settings.lr)\nprint(holder, Pair(1, 2))").out
+    expected = xkernel.ok("""
+        %%distributed nprocs=1 args=-v
+        shared.append(Settings.lr)
+        generator.seed(0)
+        print(holder, Pair(1, 2), random(), argv[1:], environ["RANK"], _data, Table._limit, Table.weights)
+        print(two(), counter())
+    """).out.replace("\n[rank 0] ", "\n")
     xkernel.ok("%distributed export -f now.py")
-    assert "[rank 0] " + run_script(xkernel, "now.py", RANK="0", LOCAL_RANK="0", WORLD_SIZE="1") == expected
+    assert "[rank 0] " + run_script(xkernel, "now.py", "-v", RANK="0", LOCAL_RANK="0", WORLD_SIZE="1") == expected
 
 
 @pytest.mark.parametrize(
     ("setup", "reason"),
     [
         ("n = 1\ndef it(x=n): pass\nn = 2", "default `n` has changed"),
+        ("c = {'n': 1}\ndef it(x=c['n'] * 2): pass\nc['n'] = 2", "default `c['n'] * 2` has changed"),
+        ("n = 1\nclass it:\n    def f(self, x=n): pass\nn = 2", "default `n` has changed"),
+        ("import functools\ndef it(): pass\nit = functools.cache(it)", "wrapped after its definition"),
+        ("if True:\n    def it(): pass", "at the top of a cell"),
         ("n = 1\ndef it(x=n): pass\ndel n", "no longer has"),
         ("class A: pass\nclass it(A): pass\nclass A: pass", "base `A` has been redefined"),
         ("class it: pass\nit.f = lambda self: 1", "method `f` was assigned"),
@@ -119,3 +145,13 @@ def test_source_that_would_give_something_else_is_refused(xkernel, setup, reason
     xkernel.ok(setup)
     xkernel.ok("%%distributed nprocs=1\nit;")
     xkernel.fails("%distributed export -f other.py", "UsageError", "`it`", reason)
+
+
+def test_a_groups_earlier_options_are_exported_and_what_may_differ_is_named(xkernel):
+    xkernel.ok("lr, names = 1, []\ndef note(f):\n    names.append(f.__name__)\n    return f\n@note\ndef f(): pass")
+    xkernel.ok("%%distributed nprocs=1 group=g env=A=1 args='--lr 3'\nlr = 2")
+    xkernel.ok("%%distributed group=g\nf(), lr;")
+    cell = xkernel.ok("%distributed export -f group.py")
+    assert "--nproc-per-node=1 group.py --lr 3" in cell.out
+    assert "os.environ['A'] = '1'" in (xkernel.folder / "group.py").read_text()
+    assert "`lr` is exported as the notebook has it" in cell.err and "`note` runs again" in cell.err

@@ -163,3 +163,30 @@ def test_stopping_a_group_flushes_its_files(kernel):
     kernel.ok("%%distributed ranks=0\nlog = open('group.log', 'w')\nlog.write('kept');")
     kernel.ok("%distributed stop main")
     assert (kernel.folder / "group.log").read_text() == "kept"
+
+
+def test_an_edited_helper_reaches_an_object_that_the_ranks_built(kernel):
+    kernel.ok("def act(x): return x\nclass Net:\n    def forward(self, x): return act(x)")
+    kernel.ok("%%distributed\nnet = Net()")
+    kernel.ok("def act(x): return -x")
+    kernel.ok("%%distributed\nassert net.forward(1) == -1")
+
+
+def test_a_name_pulled_from_some_ranks_reaches_the_others(kernel):
+    kernel.ok("%%distributed ranks=0 pull=best\nbest = 7")
+    kernel.ok("%%distributed\nassert best == 7")
+
+
+def test_replacing_a_value_says_so_and_names_what_still_holds_the_old_one(kernel):
+    kernel.ok("class Box:\n    def __init__(self, item): self.item = item\nmodel, state = Box([Box(0)]), {'lr': 1}")
+    kernel.ok("%%distributed pull=model\noptimizer, other = Box(model.item[0]), Box(state['lr'])")
+    assert kernel.ok("%%distributed\nmodel, optimizer;").err == ""
+    kernel.ok("model.mode = 'eval'; state['lr'] = 2")
+    notices = kernel.ok("%%distributed\nmodel, state;").err.splitlines()
+    assert len(notices) == 3 and "`state` has changed" in notices[1]
+    assert "the ranks' `optimizer` still refers to the `model`" in notices[2]
+
+
+def test_a_cell_can_opt_out_of_the_defaults(kernel):
+    kernel.ok("%distributed config ranks=0 pull=missing")
+    assert len(kernel.ok("%%distributed group=none pull=none\nprint(rank)").lines) == 2

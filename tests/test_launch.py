@@ -237,3 +237,14 @@ def test_loading_the_extension_again_is_harmless_and_a_takeover_is_said(kernel):
     kernel.ok("get_ipython().register_magic_function(lambda line, cell: None, 'cell', 'distributed')")
     assert "%%distributed belonged to __main__" in kernel.ok("%reload_ext xeus_distributed").err
     assert kernel.ok("%%distributed group=kept\nprint(x)").out == "[rank 0] 1\n"
+
+
+def test_a_field_that_cannot_be_filled_is_pointed_out_and_the_others_are_filled(kernel):
+    kernel.ok("lr = 0.1")
+    cell = kernel.ok("""
+        %%distributed nprocs=1 pull=seen args="{lr:.2f} run-{epoch} $lr $$lr {{lr}}" env='A={"a": {"b": 1}}'
+        import os, sys
+        seen = [*sys.argv[1:], os.environ["A"]]
+    """)
+    assert kernel.value("seen") == ["0.10", "run-{epoch}", "0.1", "$lr", "{lr}", '{"a": {"b": 1}}']
+    assert cell.err.count("\n") == 1 and "{epoch} is left as it is" in cell.err

@@ -246,3 +246,11 @@ def test_a_reconfigured_stream_keeps_its_order(xkernel):
         "sys.stdout.reconfigure(write_through=False, encoding='ascii', errors='replace')\nprint('c', 'é', 'd')"
     )
     assert cell.out == "[rank 0] a é b\n[rank 0] c ? d\n"
+
+
+def test_a_streams_write_method_travels_and_a_closed_stream_refuses(xkernel):
+    xkernel.ok("import sys; write = sys.stdout.write")
+    cell = xkernel.fails(
+        "%%distributed nprocs=1\nwrite('sent\\n')\nsys.stdout.close()\nprint('late')", "RankError", "closed file"
+    )
+    assert cell.out == "[rank 0] sent\n"

@@ -37,3 +37,10 @@ def test_a_timeout_ends_a_prompt(kernel):
     cell = kernel.start("%%distributed nprocs=1 timeout=2\ninput()", allow_stdin=True)
     kernel.prompt()
     assert "timed out" in cell.finish(10).text
+
+
+def test_the_end_of_input_is_an_eof_error(kernel):
+    cell = kernel.start("%%distributed nprocs=1\ninput()", allow_stdin=True)
+    kernel.prompt()
+    kernel.client.input("\x04")
+    assert "rank 0 failed: EOFError" in cell.finish(10).text

@@ -57,3 +57,12 @@ def test_a_refused_sweep_keeps_its_generator_and_a_used_one_keeps_the_results(ke
     kernel.ok("%%distributed nprocs=1 each=items as=x gather=x\npass")
     kernel.fails("%%distributed nprocs=1 each=items as=x gather=x\npass", "UsageError", "used up")
     assert kernel.value("x") == [1, 2]
+
+
+def test_a_refused_sweep_does_not_use_up_its_generator(kernel):
+    kernel.ok("items = (x for x in range(2))")
+    kernel.fails("%%distributed nprocs=1 each=items as=i show=7\npass", "UsageError", "trial 7")
+    kernel.ok("%%distributed nprocs=1 each=items as=i gather=i\npass")
+    assert kernel.value("i") == [0, 1]
+    kernel.ok("items = (1 / x for x in (1, 0))")
+    kernel.fails("%%distributed nprocs=1 each=items as=i\npass", "UsageError", "item 1 raised ZeroDivisionError")

@@ -82,18 +82,11 @@ def _may_be_cell_code(value: Any) -> bool:
     return isinstance(value, functools._lru_cache_wrapper) and value.__module__ == "__main__"
 
 
-def after_cell(*_: object) -> None:
-    """Frees what was kept for children that have ended."""
-    if "xeus_distributed.transfer.child_globals" in sys.modules:
-        from .transfer.child_globals import release_unread
-
-        release_unread()
-
-
 def explain(error_text: str) -> str | None:
     """Why a child process had no such name, if `error_text` shows a NameError for one that was left out."""
     for name, reason in list(left_out.items()):
-        if f"NameError: name '{name}' is not defined" in error_text:
+        # While this process has the name, the error can only be a child's.
+        if name in vars(sys.modules["__main__"]) and f"NameError: name '{name}' is not defined" in error_text:
             return (
                 f"`{name}` could not be sent to the child process: {reason}. "
                 "Create it in the child, for example in the pool's initializer."

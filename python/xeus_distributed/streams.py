@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import sys
 from typing import Any
@@ -15,22 +16,24 @@ def use_line_writers(errors: str) -> None:
         getattr(sys, name).flush()
         raw = io.FileIO(descriptor, "w", closefd=False)
         raw.name = f"<{name}>"
-        vars(raw)["write"] = _core.line_writer(descriptor)
+        vars(raw)["write"] = _core.line_writer(raw)
         stream = io.TextIOWrapper(raw, encoding="utf-8", errors=errors, write_through=True)
         vars(stream)["mode"] = "w"
-        _bypass_encoder(stream, descriptor)
+        _bypass_encoder(stream)
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
 
 
-def _bypass_encoder(stream: io.TextIOWrapper, descriptor: int) -> None:
-    """ASCII needs none. No subclass does this, since cloudpickle and others know these streams by their exact type."""
-    shortcut = _core.ascii_writer(descriptor, stream.write)
+def _bypass_encoder(stream: io.TextIOWrapper) -> None:
+    """No subclass does this, since cloudpickle and others know these streams by their exact type."""
+    shortcut = _core.ascii_writer(stream)
 
-    def reconfigure(**settings: Any) -> None:
-        # The stream may now buffer or translate, and ASCII must not overtake the rest.
+    def change(method: str, **settings: Any) -> Any:
+        # The stream may now buffer, translate or refuse, and must do the same for ASCII.
         if vars(stream).get("write") is shortcut:
             del stream.write
-        io.TextIOWrapper.reconfigure(stream, **settings)
+        return getattr(io.TextIOWrapper, method)(stream, **settings)
 
-    vars(stream).update(write=shortcut, reconfigure=reconfigure)
+    vars(stream).update(
+        {name: functools.partial(change, name) for name in ("reconfigure", "close", "detach")}, write=shortcut
+    )

@@ -80,10 +80,9 @@ bool can_hold()
 }
 
 /// False with a Python error set.
-bool take(PyObject* descriptor_number, std::string_view bytes)
+bool take(std::size_t fd, std::string_view bytes)
 {
     constexpr std::size_t most_held = 4096;
-    const auto fd = PyLong_AsSize_t(descriptor_number);
     auto& held = state().held.at(fd);
     held.append(bytes);
     if (!held.empty() && (held.back() == '\n' || held.size() > most_held || !can_hold()) && !write_held(fd))
@@ -97,7 +96,8 @@ bool take(PyObject* descriptor_number, std::string_view bytes)
     return true;
 }
 
-PyObject* write_bytes(PyObject* descriptor_number, PyObject* data)
+template <std::size_t Descriptor>
+PyObject* write_bytes(PyObject* /*file*/, PyObject* data)
 {
     Py_buffer view;
     if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE) != 0)
@@ -105,34 +105,37 @@ PyObject* write_bytes(PyObject* descriptor_number, PyObject* data)
         return nullptr;
     }
     const auto size = view.len;
-    const bool taken = take(descriptor_number, {static_cast<const char*>(view.buf), static_cast<std::size_t>(size)});
+    const bool taken = take(Descriptor, {static_cast<const char*>(view.buf), static_cast<std::size_t>(size)});
     PyBuffer_Release(&view);
     return taken ? PyLong_FromSsize_t(size) : nullptr;
 }
 
-/// `context` holds the descriptor's number, and the function for text that has to be encoded.
-PyObject* write_text(PyObject* context, PyObject* text)
+/// ASCII needs no encoder. Anything else goes to the stream's own method.
+template <std::size_t Descriptor>
+PyObject* write_text(PyObject* stream, PyObject* text)
 {
     if (PyUnicode_Check(text) == 0 || PyUnicode_IS_ASCII(text) == 0)
     {
-        return PyObject_CallOneArg(PyTuple_GetItem(context, 1), text);
+        return PyObject_CallMethod(reinterpret_cast<PyObject*>(Py_TYPE(stream)), "write", "OO", stream, text);
     }
     const auto length = PyUnicode_GET_LENGTH(text);
     const std::string_view bytes(static_cast<const char*>(PyUnicode_DATA(text)), static_cast<std::size_t>(length));
-    return take(PyTuple_GetItem(context, 0), bytes) ? PyLong_FromSsize_t(length) : nullptr;
+    return take(Descriptor, bytes) ? PyLong_FromSsize_t(length) : nullptr;
 }
 
-/// A plain C function: pybind11's dispatch would double the cost of a print.
-template <PyCFunction Write>
-py::object make_writer(int fd, const py::object& context)
+/// A plain C method of `file`: pybind11's dispatch would double the cost of a print.
+template <PyCFunction WriteOutput, PyCFunction WriteErrors>
+py::object make_writer(const py::object& file)
 {
-    static PyMethodDef method{.ml_name = "write", .ml_meth = Write, .ml_flags = METH_O, .ml_doc = nullptr};
+    static PyMethodDef output{.ml_name = "write", .ml_meth = WriteOutput, .ml_flags = METH_O, .ml_doc = nullptr};
+    static PyMethodDef errors{.ml_name = "write", .ml_meth = WriteErrors, .ml_flags = METH_O, .ml_doc = nullptr};
+    const auto fd = file.attr("fileno")().cast<int>();
     if (fd != STDOUT_FILENO && fd != STDERR_FILENO)
     {
         throw py::value_error("only descriptors 1 and 2 have a line writer");
     }
     state().main_thread = std::this_thread::get_id();
-    return py::reinterpret_steal<py::object>(PyCFunction_New(&method, context.ptr()));
+    return py::reinterpret_steal<py::object>(PyCFunction_New(fd == STDOUT_FILENO ? &output : &errors, file.ptr()));
 }
 } // namespace
 
@@ -140,8 +143,7 @@ void bind_line_writer(py::module_& module)
 {
     pthread_atfork(nullptr, nullptr,
                    [] { state() = {.held = {}, .flush_is_due = false, .main_thread = std::this_thread::get_id()}; });
-    module.def("line_writer", [](int fd) { return make_writer<write_bytes>(fd, py::int_(fd)); });
-    module.def("ascii_writer", [](int fd, const py::function& otherwise)
-               { return make_writer<write_text>(fd, py::make_tuple(fd, otherwise)); });
+    module.def("line_writer", make_writer<write_bytes<STDOUT_FILENO>, write_bytes<STDERR_FILENO>>);
+    module.def("ascii_writer", make_writer<write_text<STDOUT_FILENO>, write_text<STDERR_FILENO>>);
 }
 } // namespace xdist

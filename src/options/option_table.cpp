@@ -46,7 +46,7 @@ double positive_seconds(value_text value)
     throw usage_error("expected a number of seconds, above 0 and at most a year");
 }
 
-/// Brackets are allowed because `{a_list}` expands to them.
+/// Brackets and quotes are allowed because `{a_list}` expands to them.
 strings list_items(std::string_view value)
 {
     if (value.size() >= 2 && (value.starts_with('[') || value.starts_with('(')) &&
@@ -58,6 +58,10 @@ strings list_items(std::string_view value)
     for (auto& item : items)
     {
         item = std::string(trim(item));
+        if (item.size() >= 2 && item.front() == '\'' && item.back() == '\'')
+        {
+            item = item.substr(1, item.size() - 2);
+        }
     }
     if (items.size() > 1 && items.back().empty())
     {
@@ -114,6 +118,10 @@ std::string identifier(value_text value)
 
 void add_names(strings& names, value_text value)
 {
+    if (value == "none")
+    {
+        return;
+    }
     for (const auto& item : list_items(value))
     {
         if (std::ranges::find(names, item) == names.end())
@@ -188,7 +196,7 @@ const std::vector<option_spec>& option_table()
         {"as", "as=VAR", "in a sweep: the variable that holds the item", "none",
          [](cell_options& o, value_text v) { o.as = identifier(v); }},
         {"nodes", "nodes=M", "run on M Slurm nodes", "this machine",
-         [](cell_options& o, value_text v) { o.nodes = count_up_to(v, limits::nodes); }},
+         [](cell_options& o, value_text v) { o.nodes = v == "none" ? std::nullopt : std::optional(count_up_to(v, limits::nodes)); }},
         {"slurm", "slurm=\"FLAGS\"", "flags for srun", "none",
          [](cell_options& o, value_text v) { o.slurm = shell_words(v, "slurm"); }},
         {"standby", "standby=off", "start no ranks ahead of time", "on",

@@ -42,7 +42,9 @@ const option_spec* find_option(std::string_view name)
                                                              {"devices", "gpus"},
                                                              {"targets", "ranks"}};
     const auto bare = name.substr(std::min(name.find_first_not_of('-'), name.size()));
-    auto suggestion = to_integer(name) ? "nprocs" : nearest(bare, option_names());
+    auto suggestion = to_integer(name) || (bare.starts_with('n') && to_integer(bare.substr(1)))
+                          ? "nprocs"
+                          : nearest(bare, option_names());
     if (synonyms.contains(bare))
     {
         suggestion = synonyms.at(bare);
@@ -180,6 +182,15 @@ cell_options resolve_options(const settings& defaults, const settings& line)
         // Defaults that are meant for ordinary cells must not make every sweep an error.
         const std::set<std::string> not_for_sweeps{"group", "ranks", "pull", "nodes", "slurm"};
         std::erase_if(inherited, [&](const setting& one) { return not_for_sweeps.contains(one.name); });
+    }
+    // Turning an option off also turns off the default that only makes sense with it.
+    for (const auto& [name, dependent] : {std::pair("group", "ranks"), std::pair("nodes", "slurm")})
+    {
+        if (const auto found = std::ranges::find(line, name, &setting::name);
+            found != line.end() && found->value == "none")
+        {
+            std::erase_if(inherited, [other = dependent](const setting& one) { return one.name == other; });
+        }
     }
     cell_options options;
     for (const auto& one : override_settings(inherited, line))

@@ -86,9 +86,9 @@ cell_options session::check_options(std::string_view line, const expander& expan
 std::string session::configure(std::string_view line, const expander& expand)
 {
     const auto words = option_words(line);
-    m_defaults = words.size() == 1 && words[0].text == "reset"
-                     ? settings()
-                     : override_settings(m_defaults, parse_settings(line, expand));
+    const bool resets = !words.empty() && words[0].text == "reset";
+    const auto rest = words.size() > 1 ? line.substr(words[1].start) : "";
+    m_defaults = resets ? parse_settings(rest, expand) : override_settings(m_defaults, parse_settings(line, expand));
     return format_settings(m_defaults);
 }
 

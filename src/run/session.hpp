@@ -29,7 +29,7 @@ public:
     cell_options parse(std::string_view line, const expander& expand) const;
     /// The options for `%distributed check`: of the defaults, only those that choose hardware apply.
     cell_options check_options(std::string_view line, const expander& expand, const environment& variables) const;
-    /// Adds to the defaults, or clears them for "reset". Returns them as a line.
+    /// Adds to the defaults, or after "reset" replaces them. Returns them as a line.
     std::string configure(std::string_view line, const expander& expand);
 
     /// Throws what `start` would throw for these options, before the caller spends time on the cell's data.

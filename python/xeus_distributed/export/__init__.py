@@ -12,23 +12,22 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from .. import _core
 from ..installed import is_installed_file
 from ..notebook import outgoing
 from ..notebook.body import Body
+from ..notebook.cell import Record
+from ..notebook.settings import Settings
 from .prelude import Prelude
 from .starts import STARTS
 
 
-def export(
-    shell: Any, last_cell: tuple[_core.Options, Body, set[str]] | None, words: list[str], changed_variables: set[str]
-) -> None:
+def export(shell: Any, last_cell: Record | None, words: list[str], changed_variables: set[str]) -> None:
     files = [word for word in words if word not in ("-f", "--force")]
     if len(files) != 1 or files[0].startswith("-"):
         raise UsageError("export takes one file name, and -f to overwrite it: %distributed export train.py")
     if last_cell is None:
         raise UsageError("no distributed cell has run yet")
-    options, body, replaced = last_cell
+    options, settings, body = last_cell.options, last_cell.settings, last_cell.body
     if options.each:
         raise UsageError("cannot export a sweep: torchrun runs one job")
     if compile(body.tree, body.label, "exec", body.flags, dont_inherit=True).co_flags & inspect.CO_COROUTINE:
@@ -38,12 +37,12 @@ def export(
 
     selection = outgoing.select(shell, body, options)
     prelude = Prelude(selection, body, data.name)
-    outputs = {script: _script(script.name, options, body, selection, prelude).encode()}
+    outputs = {script: _script(script.name, settings, body, selection, prelude).encode()}
     if prelude.data:
         outputs[data] = prelude.data
     _write(outputs, overwrite=len(files) < len(words))
-    print(f"Wrote {' and '.join(map(str, outputs))}. Run it with:\n  {_command(str(script), options)}")
-    caveats = _caveats(options, body, selection, replaced)
+    print(f"Wrote {' and '.join(map(str, outputs))}. Run it with:\n  {_command(str(script), settings)}")
+    caveats = [*_caveats(last_cell, selection), *dict.fromkeys(prelude.caveats)]
     # Named and not written, since they often hold tokens.
     if variables := sorted(changed_variables - {"KERAS_BACKEND"}):
         caveats.append(f"environment variables that were set in the notebook are not exported: {', '.join(variables)}")
@@ -51,16 +50,16 @@ def export(
         print(f"[distributed] {caveat}", file=sys.stderr)
 
 
-def _command(script: str, options: _core.Options) -> str:
+def _command(script: str, settings: Settings) -> str:
     return shlex.join(
-        ["torchrun", "--standalone", f"--nproc-per-node={options.nprocs or 'gpu'}", script, *options.args]
+        ["torchrun", "--standalone", f"--nproc-per-node={settings.nprocs or 'gpu'}", script, *(settings.args or ())]
     )
 
 
-def _script(name: str, options: _core.Options, body: Body, selection: outgoing.Selection, prelude: Prelude) -> str:
-    command = " ".join(_command(name, options).splitlines())
+def _script(name: str, settings: Settings, body: Body, selection: outgoing.Selection, prelude: Prelude) -> str:
+    command = " ".join(_command(name, settings).splitlines())
     futures = "".join(f"from __future__ import {feature}\n\n" for feature in body.futures)
-    variables = {**{key: value for key, value in os.environ.items() if key == "KERAS_BACKEND"}, **options.env}
+    variables = {**{key: value for key, value in os.environ.items() if key == "KERAS_BACKEND"}, **settings.env}
     setup = [f"os.environ[{key!r}] = {value!r}" for key, value in variables.items()]
     setup += [
         f'{one} = int(os.environ["{one.upper()}"])'
@@ -70,7 +69,7 @@ def _script(name: str, options: _core.Options, body: Body, selection: outgoing.S
     sections = [
         f"# Run with: {command}\n{futures}import os",
         "\n".join(setup),
-        STARTS[options.init],
+        STARTS[settings.init],
         prelude.text,
         _cell_text(body),
     ]
@@ -82,7 +81,8 @@ def _cell_text(body: Body) -> str:
     return "\n".join(["# The distributed cell.", *lines]).rstrip()
 
 
-def _caveats(options: _core.Options, body: Body, selection: outgoing.Selection, replaced: set[str]) -> list[str]:
+def _caveats(cell: Record, selection: outgoing.Selection) -> list[str]:
+    options, body = cell.options, cell.body
     known = {
         *selection.surveys,
         *vars(builtins),
@@ -103,7 +103,11 @@ def _caveats(options: _core.Options, body: Body, selection: outgoing.Selection, 
         ),
         *(
             f"`{name}` is exported as it is now, with the result that the cell brought back"
-            for name in sorted(replaced)
+            for name in sorted(cell.replaced)
+        ),
+        *(
+            f"`{name}` is exported as the notebook has it, not as the group's earlier cells assigned it"
+            for name in sorted(cell.owned_by_ranks & selection.surveys.keys())
         ),
         *(f"`{name}` is not exported: it exists only in ranks, so define it in the script" for name in missing),
         *(

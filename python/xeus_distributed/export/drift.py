@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import abc
 import ast
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..transfer.names import names_of_node
+from .literals import is_literal
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
 _UNKNOWN = object()
 
 
@@ -14,48 +19,67 @@ class Drift(Exception):
     """A difference that no added line can make up for."""
 
 
-def corrections(
-    name: str, value: Any, node: ast.stmt, values: Mapping[str, Any], is_literal: Callable[[Any], bool]
-) -> Iterator[str]:
-    """The assignments that bring the redefined value up to date."""
+def corrections(value: Any, node: ast.stmt, values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The attributes to assign, so that the redefined value is up to date."""
     if isinstance(node, ast.ClassDef):
-        for base in node.bases:
-            now = _simple_value(base, values)
-            if isinstance(now, type) and now not in value.__mro__:
-                raise Drift(f"its base `{ast.unparse(base)}` has been redefined since")
-        written = {
-            ast.unparse(target): line.value
-            for line in node.body
-            if isinstance(line, ast.Assign | ast.AnnAssign)
-            for target in getattr(line, "targets", None) or [vars(line)["target"]]
-        }
-        for attribute, item in vars(value).items():
-            if inspect.isfunction(item) and item.__module__ == "__main__" and attribute not in written:
-                if item.__qualname__ != f"{value.__qualname__}.{attribute}" and "<locals>" not in item.__qualname__:
-                    raise Drift(f"its method `{attribute}` was assigned outside the class")
-            elif (
-                not attribute.startswith("_")
-                and is_literal(item)
-                and _simple_value(written.get(attribute), values) != item
-            ):
-                yield f"{name}.{attribute} = {item!r}"
-    elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        yield from _class_corrections(value, node, values)
+    elif isinstance(node, Function):
         function = inspect.unwrap(value)
-        defaults = [*zip(node.args.defaults, function.__defaults__ or (), strict=False)]
-        defaults += zip(filter(None, node.args.kw_defaults), (function.__kwdefaults__ or {}).values(), strict=False)
-        for written_default, default in defaults:
-            if (
-                isinstance(written_default, ast.Name)
-                and (now := values.get(written_default.id, default)) is not default
-                and not (is_literal(now) and is_literal(default) and now == default)
-            ):
-                raise Drift(f"its default `{written_default.id}` has changed since")
+        if not node.decorator_list and (function is not value or getattr(value, "__qualname__", "") != node.name):
+            raise Drift("it was wrapped after its definition; use the wrapper as a decorator")
+        if inspect.isfunction(function) and function.__name__ == node.name:
+            _check_defaults(function, node, values)
+        if inspect.isfunction(value) and not node.decorator_list:
+            yield from vars(value).items()
 
 
-def _simple_value(node: ast.expr | None, values: Mapping[str, Any]) -> Any:
-    if isinstance(node, ast.Name):
-        return values.get(node.id, _UNKNOWN)
+def _class_corrections(cls: type, node: ast.ClassDef, values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for base in node.bases:
+        now = _value_now(base, values)
+        if isinstance(now, type) and now not in cls.__mro__:
+            raise Drift(f"its base `{ast.unparse(base)}` has been redefined since")
+    methods = {line.name: line for line in node.body if isinstance(line, Function)}
+    written = {
+        ast.unparse(target): line.value
+        for line in node.body
+        if isinstance(line, ast.Assign | ast.AnnAssign)
+        for target in getattr(line, "targets", None) or [vars(line)["target"]]
+    }
+    # Decorators and metaclasses put values of their own in a class.
+    is_plain = type(cls) in (type, abc.ABCMeta) and not node.decorator_list
+    for name, item in vars(cls).items():
+        if inspect.isfunction(item) and item.__module__ == "__main__" and name not in written:
+            if item.__qualname__ != f"{cls.__qualname__}.{name}" and "<locals>" not in item.__qualname__:
+                raise Drift(f"its method `{name}` was assigned outside the class")
+            if name in methods and not methods[name].decorator_list:
+                _check_defaults(item, methods[name], {**values, **vars(cls)})
+        elif not name.startswith("__") and (name in written or not name.startswith("_")):
+            now = _value_now(written.get(name), values)
+            was_replaced = is_plain and not hasattr(item, "__get__") and not isinstance(item, type)
+            is_known = now is not _UNKNOWN or name not in written
+            if (is_literal(item) or (was_replaced and is_known)) and not _is_same(now, item):
+                yield name, item
+
+
+def _check_defaults(function: Any, node: Function, values: Mapping[str, Any]) -> None:
+    defaults = [*zip(node.args.defaults, function.__defaults__ or (), strict=False)]
+    defaults += zip(filter(None, node.args.kw_defaults), (function.__kwdefaults__ or {}).values(), strict=False)
+    for written, default in defaults:
+        now = _value_now(written, values) if names_of_node(written).now else _UNKNOWN
+        can_tell = isinstance(written, ast.Name) or is_literal(default)
+        if can_tell and now is not _UNKNOWN and not _is_same(now, default):
+            raise Drift(f"its default `{ast.unparse(written)}` has changed since")
+
+
+def _is_same(now: Any, then: Any) -> bool:
+    return now is then or (is_literal(now) and is_literal(then) and now == then)
+
+
+def _value_now(node: ast.expr | None, values: Mapping[str, Any]) -> Any:
+    """Only of an expression that calls nothing, since a call could change the notebook."""
+    if node is None or any(isinstance(part, ast.Call | ast.NamedExpr | ast.Lambda) for part in ast.walk(node)):
+        return _UNKNOWN
     try:
-        return ast.literal_eval(node) if node is not None else _UNKNOWN
-    except (ValueError, TypeError):
+        return eval(compile(ast.Expression(node), "<export>", "eval"), {}, values)
+    except Exception:
         return _UNKNOWN

@@ -90,7 +90,7 @@ def _ends_with_semicolon(text: str) -> bool:
 def _explain(error: SyntaxError, text: str) -> Exception:
     lines = text.split("\n")
     line = lines[error.lineno - 1] if error.lineno and error.lineno <= len(lines) else ""
-    if re.match(r"\s*([\w.]+\s*=\s*)?[!%]|\s*\?|\s*[\w.]+\?\??\s*$", line):
+    if re.match(r"\s*([\w.][\w.,\s]*=\s*)?[!%]|\s*\?|\s*[\w.]+\?\??\s*$", line):
         return UsageError(
             f"line {error.lineno}: `{line.strip()}` is IPython syntax, and ranks run plain Python; "
             "move it to a cell of its own"

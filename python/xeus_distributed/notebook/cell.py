@@ -8,7 +8,7 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
 
@@ -21,10 +21,23 @@ from ..transfer.progress import ProgressLine
 from . import outgoing, results, standby, supervise
 from .body import Body
 from .environment import environment
+from .settings import Settings
 from .view import View
 
 _BOOT_SCRIPT = os.path.join(PACKAGE_FOLDER, "rank", "boot.py")
 _serials = itertools.count(1)
+
+
+class Record(NamedTuple):
+    """What `%distributed export` needs of a cell."""
+
+    options: _core.Options
+    settings: Settings
+    body: Body
+    owned_by_ranks: set[str]
+    """The names that earlier cells of its group had assigned."""
+    replaced: set[str]
+    """The names that the cell read, and that its results then replaced."""
 
 
 class Cell:
@@ -36,13 +49,15 @@ class Cell:
         self._shell, self._session, self._options, self._body, self._binder = shell, session, options, body, binder
         self._serial = next(_serials)
         self._view = View(shell)
-        self.replaced: set[str] = set()
-        """The names that the cell read, and that its results then replaced."""
+        self.record = Record(options, Settings().then(options), body, set(), set())
 
     def run(self) -> BaseException | None:
         """Returns the cell's error, so that no frame that holds its data is kept with the traceback."""
+        with outgoing.items_kept_if_refused(self._shell, self._options) as taken:
+            return self._run(self._select(taken))
+
+    def _run(self, selection: outgoing.Selection) -> BaseException | None:
         options = self._options
-        selection = self._select()
         if options.each and not selection.item_labels:
             self._view.notice(f"{options.each} is empty, so no trial ran")
             self._bind([])
@@ -50,7 +65,7 @@ class Cell:
         outcome = self._supervise(self._request(selection))
         error, members = outcome["error"], outcome["members"]
         if error is None or (options.each and members):
-            self.replaced = self._bind(members).keys() & selection.surveys.keys()
+            self.record.replaced.update(self._bind(members).keys() & selection.surveys.keys())
             error = error or next((one["error"] for one in members if one["error"]), None)
         if outcome["interrupted"]:
             interrupt = KeyboardInterrupt(error["headline"])
@@ -60,8 +75,8 @@ class Cell:
             return interrupt
         return None if error is None else RankError(**error)
 
-    def _select(self) -> outgoing.Selection:
-        return outgoing.select(self._shell, self._body, self._options)
+    def _select(self, taken: list[Any]) -> outgoing.Selection:
+        return outgoing.select(self._shell, self._body, self._options, taken=taken)
 
     def _choose_sent(self, selection: outgoing.Selection) -> dict[str, survey.Survey]:
         return selection.surveys

@@ -23,10 +23,13 @@ class GroupCell(Cell):
     def __init__(self, ledger: Ledger, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._ledger = ledger
+        self.record = self.record._replace(
+            settings=ledger.settings.then(self._options), owned_by_ranks=ledger.owned_by_ranks - set(self._options.push)
+        )
         self._sent: dict[str, survey.Survey] = {}
         self._anchored: list[tuple[weakref.ref[Any], anchors.Key]] = []
 
-    def _select(self) -> outgoing.Selection:
+    def _select(self, taken: list[Any]) -> outgoing.Selection:
         owned = self._ledger.owned_by_ranks
         # What the ranks own may hold their functions, which must see the notebook's edits too.
         latent = self._ledger.read_by_their_code if owned & self._body.usage.reads.keys() else set()
@@ -35,7 +38,7 @@ class GroupCell(Cell):
     def _choose_sent(self, selection: outgoing.Selection) -> dict[str, survey.Survey]:
         ledger, pushed = self._ledger, self._options.push
         names = ledger.stale_names(selection, pushed)
-        for name in ledger.replaced_objects(names, pushed):
+        for name in ledger.replaced_objects(selection, names, pushed):
             self._view.notice(f"`{name}` has changed in the notebook, so it replaces the ranks' own copy")
         self._sent = {name: selection.surveys[name] for name in names}
         return self._sent
@@ -63,6 +66,7 @@ class GroupCell(Cell):
         outcome = super()._supervise(request)
         if self._session.has_group(self._options.group):
             ledger, error = self._ledger, outcome["error"]
+            ledger.settings = self.record.settings
             ledger.read_by_their_code |= self._body.usage.of_functions
             notes = [json.loads(one["notes"]) for one in outcome["members"]]
             ledger.record(notes, self._sent, self._anchored, error is not None)

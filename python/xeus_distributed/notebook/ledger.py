@@ -11,6 +11,7 @@ from ..transfer import anchors
 from ..transfer.survey import Survey, survey
 from .environment import Surroundings
 from .outgoing import Selection
+from .settings import Settings
 
 
 class Ledger:
@@ -18,21 +19,26 @@ class Ledger:
         self.owned_by_ranks: set[str] = set()
         """Names that every rank has assigned itself."""
         self.read_by_their_code: set[str] = set()
-        """The globals of the functions that the group's cells have defined."""
+        """The globals of the functions that the group's cells have defined or were sent."""
         self.rank_names: set[str] = set()
         self.process_group_lost = False
         self.classes: set[type] = set()
         """Ranks send instances home without their class, so it must live on even if the notebook redefines it."""
         self.surroundings = Surroundings()
+        self.settings = Settings()
+        self._on_every_rank: set[str] = set()
         self._sent: dict[str, Survey] = {}
         self._anchors: dict[int, tuple[weakref.ref[Any], anchors.Key]] = {}
 
     def stale_names(self, selection: Selection, pushed: list[str]) -> list[str]:
         return [name for name, found in selection.surveys.items() if name in pushed or not self._matches(name, found)]
 
-    def replaced_objects(self, sending: list[str], pushed: list[str]) -> list[str]:
+    def replaced_objects(self, selection: Selection, sending: list[str], pushed: list[str]) -> list[str]:
         """The names whose objects, such as a model that the ranks have trained, are about to be lost unasked."""
-        return [name for name in sending if name not in pushed and name in self._sent and self._sent[name].objects]
+        again = (name for name in sending if name not in pushed and name in self._sent)
+        return [
+            name for name in again if self._sent[name].objects or isinstance(selection.values[name], list | dict | set)
+        ]
 
     def known_classes(self, selection: Selection, sending: list[str]) -> set[type]:
         unchanged = (selection.values[name] for name in selection.surveys if name not in sending)
@@ -63,6 +69,7 @@ class Ledger:
         anchored: Iterable[tuple[weakref.ref[Any], anchors.Key]],
         failed: bool,
     ) -> None:
+        self.read_by_their_code.update(name for found in sent.values() for name in found.findings.needs)
         self.classes.update(cls for found in sent.values() for cls in found.findings.classes)
         if all(one["loaded"] for one in notes):
             self._sent.update(sent)
@@ -75,15 +82,17 @@ class Ledger:
         self.owned_by_ranks = set.intersection(*(set(one["assigned"]) for one in notes))
         self.rank_names = {name for one in notes for name in one["names"]}
         # A name that a rank has deleted is sent again when a cell next needs it.
-        everywhere = set.intersection(*(set(one["names"]) for one in notes))
+        everywhere = self._on_every_rank = set.intersection(*(set(one["names"]) for one in notes))
         self._sent = {name: found for name, found in self._sent.items() if name in everywhere}
         progress = {one["collectives"] for one in notes}
         self.process_group_lost = -1 in progress or (failed and len(progress) > 1)
 
     def record_pulled(self, serial: int, values: dict[str, Any], pulled: list[str]) -> None:
         for name, value in values.items():
-            with contextlib.suppress(Exception):
-                self._sent[name] = survey(value, compare=True)
+            # After a cell with ranks=, the others may still lack it.
+            if name in self._on_every_rank:
+                with contextlib.suppress(Exception):
+                    self._sent[name] = survey(value, compare=True)
             if name in pulled:
                 self._anchors.update(
                     (id(one()), (one, key)) for one, key in anchors.keys_of_pulled(serial, name, value)

@@ -19,6 +19,7 @@ from ..installed import PACKAGE_FOLDER
 from ..transfer import sources
 from . import completion
 from .environment import environment
+from .expansion import expander
 from .hints import Hints
 
 _STANDBY_SECONDS = 600
@@ -96,8 +97,8 @@ class Magics:
 
         @no_var_expand  # type: ignore[untyped-decorator]
         def line_magic(line: str) -> None:
-            with self._plain_errors():
-                self._run_command(line)
+            with self._plain_errors(), expander(shell) as expand:
+                self._run_command(line, expand)
 
         cell_magic.__doc__, line_magic.__doc__ = _CELL_HELP, _LINE_HELP
         self.cell_magic, self.line_magic = cell_magic, line_magic
@@ -106,7 +107,6 @@ class Magics:
         shell.showsyntaxerror = _without_launcher_frames(shell.showsyntaxerror)
         completion.install(shell, self._names_in_ranks)
         children.install()
-        shell.events.register("post_run_cell", children.after_cell)
         atexit.register(self._close)
 
     def _close(self) -> None:
@@ -125,9 +125,6 @@ class Magics:
         except (_core.Refusal, UnicodeError) as error:
             raise UsageError(str(error)) from None
 
-    def _expand(self, text: str) -> str:
-        return str(self._shell.var_expand(text))
-
     def _run_cell(self, line: str, text: str) -> BaseException | None:
         # Imported at the first cell, to keep cloudpickle and the rest out of the kernel's start.
         from . import body
@@ -136,7 +133,8 @@ class Magics:
         from .ledger import Ledger
         from .results import Binder
 
-        options = self._session.parse(line.encode(), self._expand)
+        with expander(self._shell) as expand:
+            options = self._session.parse(line.encode(), expand)
         checked = body.read(text, self._shell)
         try:
             os.getcwd()
@@ -150,7 +148,7 @@ class Magics:
         try:
             return cell.run()
         finally:
-            self._last_cell = options, checked, cell.replaced
+            self._last_cell = cell.record
             self._hints.defined_in_ranks.update(
                 name for name in checked.usage.stored if name not in self._shell.user_ns
             )
@@ -167,8 +165,8 @@ class Magics:
             return set()
         return set() if ledger is None else set(ledger.rank_names)
 
-    def _run_command(self, line: str) -> None:
-        command, options, words = _core.parse_command(line.encode(), self._expand)
+    def _run_command(self, line: str, expand: Callable[[str], str]) -> None:
+        command, options, words = _core.parse_command(line.encode(), expand)
         if command == "status":
             print(self._session.status(environment()), end="")
         elif command == "stop":
@@ -177,20 +175,20 @@ class Magics:
         elif command == "logs":
             print(self._session.logs(words), end="")
         elif command == "config":
-            print(f"Defaults: {self._session.configure(options.encode(), self._expand) or 'none'}")
+            print(f"Defaults: {self._session.configure(options.encode(), expand) or 'none'}")
         elif command == "check":
-            self._check(options)
+            self._check(options, expand)
         else:
             from ..export import export
 
             changed = {name for name, _ in os.environ.items() - self._first_environment.items()}
             export(self._shell, self._last_cell, words, changed)
 
-    def _check(self, line: str) -> None:
+    def _check(self, line: str, expand: Callable[[str], str]) -> None:
         from . import supervise
         from .view import View
 
-        options = self._session.check_options(line.encode(), self._expand, environment())
+        options = self._session.check_options(line.encode(), expand, environment())
         request = _core.Request(
             options, [os.fsencode(os.path.join(PACKAGE_FOLDER, "xdistributed-check"))], environment()
         )

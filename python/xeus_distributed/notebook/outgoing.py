@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import reprlib
@@ -44,6 +45,7 @@ def select(
     options: _core.Options,
     owned_by_ranks: Set[str] = frozenset(),
     latent: Set[str] = frozenset(),
+    taken: list[Any] | None = None,
 ) -> Selection:
     values = UserNames(shell)
     wants = [*wants_of(body, options, values), *(Want(name, False) for name in latent)]
@@ -59,12 +61,21 @@ def select(
 
     if not options.each:
         return Selection(values, survey_all(), [])
-    if isinstance(values.get(options.each), Iterator):
-        # Taking the items uses them up, so first make sure that the rest can go.
-        survey_all()
-    values.add(ITEMS, _items(options.each, values))
+    values.add(ITEMS, _items(options.each, values, [] if taken is None else taken))
     wants.append(Want(ITEMS, True))
     return Selection(values, survey_all(), [_label(options.item_name, item) for item in values[ITEMS]])
+
+
+@contextlib.contextmanager
+def items_kept_if_refused(shell: Any, options: _core.Options) -> Iterator[list[Any]]:
+    """Gives the list for a sweep's items. If it never starts, those that were taken from an iterator are put back."""
+    taken: list[Any] = []
+    try:
+        yield taken
+    except (UsageError, _core.Refusal):
+        if taken and isinstance(rest := shell.user_ns.get(options.each), Iterator):
+            shell.user_ns[options.each] = itertools.chain(taken, rest)
+        raise
 
 
 def shadowing_notice(sent: dict[str, Survey]) -> str | None:
@@ -82,7 +93,7 @@ def _suggestion(name: str, values: Mapping[str, Any]) -> str:
     return f"; did you mean {_core.nearest(name, candidates)}?" if candidates else ""
 
 
-def _items(name: str, values: Mapping[str, Any]) -> list[Any]:
+def _items(name: str, values: Mapping[str, Any], items: list[Any]) -> list[Any]:
     if name not in values:
         raise UsageError(f"each={name}: the notebook has no such name{_suggestion(name, values)}")
     try:
@@ -91,7 +102,10 @@ def _items(name: str, values: Mapping[str, Any]) -> list[Any]:
         raise UsageError(
             f"each={name}: it is of type {type(values[name]).__name__}, which cannot be iterated"
         ) from None
-    items = list(itertools.islice(iterator, _core.SWEEP_LIMIT + 1))
+    try:
+        items.extend(itertools.islice(iterator, _core.SWEEP_LIMIT + 1))
+    except Exception as error:
+        raise UsageError(f"each={name}: item {len(items)} raised {type(error).__name__}: {error}") from None
     if not items and iterator is values[name]:
         raise UsageError(f"each={name}: it yields nothing; an iterator is used up by its first sweep, so make a list")
     if len(items) > _core.SWEEP_LIMIT:

@@ -96,7 +96,9 @@ class _Interrupts:
             job.answer(member, answer.encode(errors="replace"))
         except KeyboardInterrupt:
             self._count = max(self._count, int(not withdrawn.is_set()))
-        except (NotImplementedError, EOFError):
+        except EOFError:
+            job.answer(member, b"\x04")
+        except NotImplementedError:
             job.answer(member, None)
         finally:
             answered.set()

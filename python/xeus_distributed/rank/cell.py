@@ -14,7 +14,7 @@ from collections.abc import Callable
 from importlib import invalidate_caches
 from typing import Any
 
-from .. import _core, adapters, children, interrupts
+from .. import _core, adapters, interrupts
 from ..transfer import anchors, sources
 from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
@@ -47,7 +47,6 @@ class Cell:
             self._attempt(ending.join_threads)
         if self._exit_code == 0 and self._order["selected"]:
             self._attempt(self._collect)
-        children.after_cell()
         notes = self._notes() if self._in_group else {}
         if not self._in_group:
             self._attempt(functools.partial(ending.finish, self._namespace.values))

@@ -14,6 +14,7 @@ from ..transfer import anchors, parcel, survey
 from ..transfer.pickler import Pickler
 from ..transfer.rebuild import main_namespace
 from . import link
+from .holders import still_holding
 
 ITEMS = "<items>"
 """The parcel's name for a sweep's items."""
@@ -41,6 +42,7 @@ class Namespace:
         sys.argv[1:] = changes.get("args", sys.argv[1:])
 
     def receive(self, header: dict[str, Any], payload: str | None, trial: int | None) -> None:
+        replaced: dict[str, Any] = {}
 
         def bind(name: str, value: Any) -> None:
             if name == anchors.NAME:
@@ -49,11 +51,24 @@ class Namespace:
                 self.values[header["item_name"]] = value[trial]
             elif name not in self.assigned or name in header["push"]:
                 self.assigned.discard(name)
+                if name in self.values:
+                    replaced[name] = self.values[name]
                 self.values[name] = value
 
         parcel.import_submodules(header["imports"])
         if payload is not None:
             parcel.Parcel(_core.Mapping(payload)).load(bind)
+            self._warn_of_holders(replaced)
+
+    def _warn_of_holders(self, replaced: dict[str, Any]) -> None:
+        kept = {name: value for name, value in self.values.items() if name not in replaced and name != "__builtins__"}
+        for name, old in replaced.items():
+            if holders := still_holding(old, self.values[name], kept):
+                verb, them = ("refers", "it") if len(holders) == 1 else ("refer", "them")
+                link.notice(
+                    f"the ranks' `{'`, `'.join(map(str, holders))}` still {verb} to the `{name}` that was just "
+                    f"replaced; create {them} again"
+                )
 
     def mark(self) -> None:
         self._before = {name: id(value) for name, value in self.values.items()}

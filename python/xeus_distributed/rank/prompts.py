@@ -34,4 +34,6 @@ def _ask(prompt: object, password: bool) -> str:
         answer = answers.get()
     if answer is None:
         raise RuntimeError("input() or breakpoint() was called, but this front end takes no input")
+    if answer == "\x04":
+        raise EOFError
     return answer

@@ -23,9 +23,11 @@ class CodeReducer:
         self._covered: set[str] = set()
         self._is_starting = context.get_spawning_popen() is not None
         is_child = process.parent_process() is not None
-        has_fresh_reader = self._is_starting or bool(child_globals.children_by("spawn", "forkserver"))
+        # Not active_children(), which reaps, and would race with the thread that joins them.
+        started_by = {getattr(child._popen, "method", None) for child in list(vars(process)["_children"])}
+        has_fresh_reader = self._is_starting or bool(started_by & {"spawn", "forkserver"})
         # A fork has all the code and globals that existed before it, and sharing them is why people use fork.
-        self._by_name = not has_fresh_reader and not was_spawned and (is_child or child_globals.children_by("fork"))
+        self._by_name = not has_fresh_reader and not was_spawned and (is_child or "fork" in started_by)
         self._with_globals = has_fresh_reader or not is_child
 
     def reduce(self, value: Any, own_reducers: dict[type, Any]) -> Any:

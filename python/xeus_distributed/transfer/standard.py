@@ -24,10 +24,10 @@ class Attribute:
     """Pickles as a module's attribute."""
 
     def __init__(self, module: str, name: str) -> None:
-        self._place = module, name
+        self.place = module, name
 
     def __reduce__(self) -> Any:
-        return _attribute, self._place
+        return _attribute, self.place
 
 
 def singletons() -> dict[int, Attribute]:
