@@ -80,8 +80,7 @@ TEST_CASE("shared memory holds large pieces at any offset")
 {
     memory_file file;
     std::string expected;
-    for (const std::size_t size :
-         {std::size_t(3), (9 * limits::mib) + 5, 8 * limits::mib, std::size_t(1), 13 * limits::mib})
+    for (const auto size : std::to_array<std::size_t>({3, (9 * limits::mib) + 5, 8 * limits::mib, 1, 13 * limits::mib}))
     {
         std::string piece(size, '\0');
         std::ranges::generate(piece, [at = expected.size()]() mutable { return static_cast<char>(1 + (at++ % 251)); });
