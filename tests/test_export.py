@@ -155,3 +155,22 @@ def test_a_groups_earlier_options_are_exported_and_what_may_differ_is_named(xker
     assert "--nproc-per-node=1 group.py --lr 3" in cell.out
     assert "os.environ['A'] = '1'" in (xkernel.folder / "group.py").read_text()
     assert "`lr` is exported as the notebook has it" in cell.err and "`note` runs again" in cell.err
+
+
+def test_an_unchanged_class_is_exported_as_it_was_written(xkernel):
+    xkernel.ok("""
+        import json, math
+        device = "cpu"
+        square = lambda x: x * x
+        class Plain:
+            tools = {"json": json, "square": [square]}
+            worst = -math.inf
+            def __init__(self, device=device):
+                self.name = device
+            @property
+            def device(self):
+                return self.name
+    """)
+    xkernel.ok("%%distributed nprocs=1\nprint(Plain().device, Plain.tools['square'][0](3))")
+    assert ".pkl" not in xkernel.ok("%distributed export -f plain.py").out
+    assert run_script(xkernel, "plain.py", RANK="0", LOCAL_RANK="0", WORLD_SIZE="1") == "cpu 9\n"

@@ -190,3 +190,21 @@ def test_replacing_a_value_says_so_and_names_what_still_holds_the_old_one(kernel
 def test_a_cell_can_opt_out_of_the_defaults(kernel):
     kernel.ok("%distributed config ranks=0 pull=missing")
     assert len(kernel.ok("%%distributed group=none pull=none\nprint(rank)").lines) == 2
+
+
+def test_reading_a_number_from_the_ranks_replaces_nothing(kernel):
+    kernel.ok("state = [0]\ndef train():\n    state[0] += 10\n    return 1")
+    kernel.ok("%%distributed\nloss = train()")
+    kernel.ok("kept, state = state, [-1]")
+    kernel.ok("%%distributed\nloss;")
+    kernel.ok("state = kept")
+    kernel.ok("%%distributed\nassert state == [10]")
+
+
+def test_what_is_made_again_or_only_shares_a_librarys_object_is_not_called_a_holder(kernel):
+    setup = "model = Box(logging.getLogger('a'))\nwrapper = Box(model)"
+    cell = "%%distributed\noptimizer = Box(model)"
+    kernel.ok("import logging\nclass Box:\n    def __init__(self, item): self.item = item\n" + setup)
+    kernel.ok(cell + "\nlog = model.item\nwrapper;")
+    kernel.ok(setup.replace("logging.getLogger('a')", "1"))
+    assert "still refer" not in kernel.ok(cell).err

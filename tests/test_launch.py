@@ -242,9 +242,9 @@ def test_loading_the_extension_again_is_harmless_and_a_takeover_is_said(kernel):
 def test_a_field_that_cannot_be_filled_is_pointed_out_and_the_others_are_filled(kernel):
     kernel.ok("lr = 0.1")
     cell = kernel.ok("""
-        %%distributed nprocs=1 pull=seen args="{lr:.2f} run-{epoch} $lr $$lr {{lr}}" env='A={"a": {"b": 1}}'
+        %%distributed nprocs=1 pull=seen args="{lr:.2f} run-{epoch} $lr $$lr {{lr}}" env='A={"a": {"b":{lr}}}'
         import os, sys
         seen = [*sys.argv[1:], os.environ["A"]]
     """)
-    assert kernel.value("seen") == ["0.10", "run-{epoch}", "0.1", "$lr", "{lr}", '{"a": {"b": 1}}']
+    assert kernel.value("seen") == ["0.10", "run-{epoch}", "0.1", "$lr", "{lr}", '{"a": {"b":0.1}}']
     assert cell.err.count("\n") == 1 and "{epoch} is left as it is" in cell.err

@@ -2,12 +2,20 @@
 #include <cstdlib>
 
 #include "errors.hpp"
-#include "options/parser.hpp"
+#include "options/command.hpp"
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size)
 {
     using namespace xdist;
     const auto unexpanded = [](const std::string& text) { return text; };
+    try
+    {
+        parse_command({data, size}, unexpanded);
+    }
+    // NOLINTNEXTLINE(bugprone-empty-catch): a refusal is as good as a command.
+    catch (const usage_error&)
+    {
+    }
     settings first;
     try
     {

@@ -52,7 +52,8 @@ def _class_corrections(cls: type, node: ast.ClassDef, values: Mapping[str, Any])
             if item.__qualname__ != f"{cls.__qualname__}.{name}" and "<locals>" not in item.__qualname__:
                 raise Drift(f"its method `{name}` was assigned outside the class")
             if name in methods and not methods[name].decorator_list:
-                _check_defaults(item, methods[name], {**values, **vars(cls)})
+                above = (other for other, line in written.items() if line and line.lineno < methods[name].lineno)
+                _check_defaults(item, methods[name], {**values, **{one: vars(cls).get(one) for one in above}})
         elif not name.startswith("__") and (name in written or not name.startswith("_")):
             now = _value_now(written.get(name), values)
             was_replaced = is_plain and not hasattr(item, "__get__") and not isinstance(item, type)
@@ -72,7 +73,17 @@ def _check_defaults(function: Any, node: Function, values: Mapping[str, Any]) ->
 
 
 def _is_same(now: Any, then: Any) -> bool:
-    return now is then or (is_literal(now) and is_literal(then) and now == then)
+    """Also where it cannot tell, as for two arrays."""
+    if now is then or type(now) is not type(then):
+        return now is then
+    if type(now) is dict:
+        now, then = list(now.items()), list(then.items())
+    if type(now) in (list, tuple):
+        return len(now) == len(then) and all(map(_is_same, now, then))
+    try:
+        return (now == then) is not False
+    except Exception:
+        return True
 
 
 def _value_now(node: ast.expr | None, values: Mapping[str, Any]) -> Any:

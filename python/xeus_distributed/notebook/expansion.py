@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-_FIELD = re.compile(r"\$\$|\{\{|\}\}|\$[^\W\d]\w*(?:\.[^\W\d]\w*)*|\{(?:[^{}]|\{[^{}]*\})*\}")
+_TOKEN = re.compile(
+    r"""(?P<object> \{ (?= \s* (?: \} | (?: "[^"]*" | '[^']*' ) \s* : ) ) )
+      | (?P<escape> \$\$ | \{\{ | \}\} )
+      | \$ (?P<name> [^\W\d]\w* (?: \. [^\W\d]\w* )* )
+      | \{ (?P<expression> (?: [^{}] | \{ [^{}]* \} )* ) \}
+      | .""",
+    re.VERBOSE | re.DOTALL,
+)
 
 
 @contextlib.contextmanager
@@ -24,31 +30,22 @@ def expander(shell: Any) -> Iterator[Callable[[str], str]]:
 
 def _expand(namespace: dict[str, Any], notices: list[str], text: str) -> str:
     """Field by field. IPython's own would leave them all as they are where one fails, and not say so."""
-    filled, done = "", 0
-    for field in _FIELD.finditer(text):
-        if field.start() < done:
+    parts: list[str] = []
+    at = open_objects = 0
+    while token := _TOKEN.match(text, at):
+        part, field = token[0], token["name"] or token["expression"]
+        # The braces of JSON are text, two closing ones in a row included.
+        if open_objects and part.startswith("}"):
+            open_objects -= 1
+            parts.append("}")
+            at += 1
             continue
-        filled += text[done : field.start()]
-        json_end = _end_of_json(text, field.start())
-        done = json_end or field.end()
+        open_objects += bool(token["object"])
         try:
-            filled += text[field.start() : done] if json_end else _fill(namespace, field[0])
+            parts.append(eval(f'f"""{{{field}}}"""', namespace.copy()) if field else part[0])
         except Exception as error:
             # Not an error, since it may be meant for the script, as in run-{epoch}.pt.
-            notices.append(f"{field[0]} is left as it is ({type(error).__name__}: {error})")
-            filled += field[0]
-    return filled + text[done:]
-
-
-def _end_of_json(text: str, start: int) -> int | None:
-    try:
-        return json.JSONDecoder().raw_decode(text, start)[1]
-    except (ValueError, RecursionError):
-        return None
-
-
-def _fill(namespace: dict[str, Any], field: str) -> str:
-    if field in ("$$", "{{", "}}"):
-        return field[0]
-    braced = f"{{{field[1:]}}}" if field[0] == "$" else field
-    return eval(f'f"""{braced}"""', namespace.copy())
+            notices.append(f"{part} is left as it is ({type(error).__name__}: {error})")
+            parts.append(part)
+        at = token.end()
+    return "".join(parts)

@@ -30,10 +30,10 @@ class GroupCell(Cell):
         self._anchored: list[tuple[weakref.ref[Any], anchors.Key]] = []
 
     def _select(self, taken: list[Any]) -> outgoing.Selection:
-        owned = self._ledger.owned_by_ranks
-        # What the ranks own may hold their functions, which must see the notebook's edits too.
-        latent = self._ledger.read_by_their_code if owned & self._body.usage.reads.keys() else set()
-        return outgoing.select(self._shell, self._body, self._options, owned, latent)
+        ledger = self._ledger
+        # What the ranks have made may hold functions, which must see the notebook's edits too.
+        latent = ledger.read_by_their_code if ledger.may_hold_code & self._body.usage.reads.keys() else set()
+        return outgoing.select(self._shell, self._body, self._options, ledger.owned_by_ranks, latent)
 
     def _choose_sent(self, selection: outgoing.Selection) -> dict[str, survey.Survey]:
         ledger, pushed = self._ledger, self._options.push
@@ -47,6 +47,7 @@ class GroupCell(Cell):
         group = {
             "changes": self._ledger.surroundings.changes(self._options),
             "process_group_lost": self._ledger.process_group_lost,
+            "rebound": self._ledger.rebound_names(selection) if self._sent else [],
         }
         return {**super()._header(selection, imports), "group": group}
 

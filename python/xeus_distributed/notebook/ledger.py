@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..transfer import anchors
-from ..transfer.survey import Survey, survey
+from ..transfer.survey import Survey, has_identity, survey
 from .environment import Surroundings
 from .outgoing import Selection
 from .settings import Settings
@@ -18,6 +18,8 @@ class Ledger:
     def __init__(self) -> None:
         self.owned_by_ranks: set[str] = set()
         """Names that every rank has assigned itself."""
+        self.may_hold_code: set[str] = set()
+        """Names that some rank has assigned, apart from numbers, tensors and the like."""
         self.read_by_their_code: set[str] = set()
         """The globals of the functions that the group's cells have defined or were sent."""
         self.rank_names: set[str] = set()
@@ -38,6 +40,15 @@ class Ledger:
         again = (name for name in sending if name not in pushed and name in self._sent)
         return [
             name for name in again if self._sent[name].objects or isinstance(selection.values[name], list | dict | set)
+        ]
+
+    def rebound_names(self, selection: Selection) -> list[str]:
+        """The names that the notebook has given another object since it sent them."""
+        return [
+            name
+            for name, earlier in self._sent.items()
+            if has_identity(value := selection.values.get(name))
+            and not any(reference() is value for reference in earlier.objects.values())
         ]
 
     def known_classes(self, selection: Selection, sending: list[str]) -> set[type]:
@@ -80,6 +91,7 @@ class Ledger:
             at: anchor for at, anchor in self._anchors.items() if anchor[0]() is not None and anchor[1] not in lost
         }
         self.owned_by_ranks = set.intersection(*(set(one["assigned"]) for one in notes))
+        self.may_hold_code = {name for one in notes for name in set(one["assigned"]) - set(one["plain"])}
         self.rank_names = {name for one in notes for name in one["names"]}
         # A name that a rank has deleted is sent again when a cell next needs it.
         everywhere = self._on_every_rank = set.intersection(*(set(one["names"]) for one in notes))

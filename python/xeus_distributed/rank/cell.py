@@ -162,6 +162,7 @@ class Cell:
             "loaded": self._loaded,
             "names": [name for name in self._namespace.values if isinstance(name, str) and name.isidentifier()],
             "assigned": [name for name in self._namespace.assigned if isinstance(name, str)],
+            "plain": self._namespace.plain_names(),
             "lost_anchors": anchors.take_lost(),
             "collectives": collectives.progress() if collectives else None,
         }

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import enum
 import gc
 import time
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from ..transfer.survey import has_identity
+from ..adapters import instance_of
 
 _SEARCH_SECONDS = 0.5
 _OBJECTS_PER_VALUE = 100_000
@@ -17,15 +18,26 @@ _CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, CodeType, FrameTyp
 def still_holding(old: Any, new: Any, others: dict[str, Any]) -> list[str]:
     """Searches for a bounded time, so it can miss a holder."""
     deadline = time.monotonic() + _SEARCH_SECONDS
-    replaced = _changeable_parts(old).keys() - _changeable_parts(new).keys()
+    kept = _parts(new)
+    replaced = {at for at, part in _parts(old).items() if at not in kept and _is_state(part, part is old)}
     return [
         name
         for name, value in others.items()
-        if replaced and time.monotonic() < deadline and not replaced.isdisjoint(_changeable_parts(value))
+        if replaced and time.monotonic() < deadline and not replaced.isdisjoint(_parts(value))
     ]
 
 
-def _changeable_parts(value: Any) -> dict[int, Any]:
+def _is_state(part: Any, is_whole: bool) -> bool:
+    """Libraries share much else between unrelated values, such as loggers and a frame's index."""
+    kind = type(part)
+    return (
+        (kind.__module__ == "__main__" and not issubclass(kind, enum.Enum | tuple))
+        or instance_of(part, "torch.nn.parameter", "Parameter")
+        or (is_whole and (kind in (list, dict) or instance_of(part, "torch.utils.data.dataset", "Dataset")))
+    )
+
+
+def _parts(value: Any) -> dict[int, Any]:
     """By id. It follows the garbage collector's references, so it runs none of the value's code."""
     seen: dict[int, Any] = {}
     level = [value]
@@ -37,4 +49,4 @@ def _changeable_parts(value: Any) -> dict[int, Any]:
         }
         seen |= fresh
         level = gc.get_referents(*fresh.values())
-    return {at: one for at, one in seen.items() if type(one) in (list, dict) or has_identity(one)}
+    return seen

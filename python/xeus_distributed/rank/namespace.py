@@ -19,6 +19,7 @@ from .holders import still_holding
 ITEMS = "<items>"
 """The parcel's name for a sweep's items."""
 PREDEFINED = ("rank", "local_rank", "world_size")
+_SCALARS = {bool, int, float, str, bytes, type(None)}
 
 
 class Namespace:
@@ -58,10 +59,13 @@ class Namespace:
         parcel.import_submodules(header["imports"])
         if payload is not None:
             parcel.Parcel(_core.Mapping(payload)).load(bind)
-            self._warn_of_holders(replaced)
+            if replaced and "group" in header:
+                self._warn_of_holders(replaced, {*header["assigned"], *set(header["group"]["rebound"]) - self.assigned})
 
-    def _warn_of_holders(self, replaced: dict[str, Any]) -> None:
-        kept = {name: value for name, value in self.values.items() if name not in replaced and name != "__builtins__"}
+    def _warn_of_holders(self, replaced: dict[str, Any], renewed: set[str]) -> None:
+        """The `renewed` names get a new value from this cell, or from the notebook when they are next used."""
+        skipped = {*replaced, *renewed, "__builtins__"}
+        kept = {name: value for name, value in self.values.items() if name not in skipped}
         for name, old in replaced.items():
             if holders := still_holding(old, self.values[name], kept):
                 verb, them = ("refers", "it") if len(holders) == 1 else ("refer", "them")
@@ -77,6 +81,10 @@ class Namespace:
         """`certain` covers assigning the very object that was there, which identity cannot show."""
         self.assigned |= certain | {name for name, value in self.values.items() if self._before.get(name) != id(value)}
         self.assigned &= self.values.keys()
+
+    def plain_names(self) -> list[str]:
+        """The assigned names whose values certainly hold no code."""
+        return [name for name in self.assigned if isinstance(name, str) and _is_plain(self.values.get(name))]
 
     def pack(self, names: list[str], cell: dict[str, Any], progress: parcel.Progress) -> _core.MemoryFile:
         """The named values, and the cell's own helpers that their code needs and the notebook lacks."""
@@ -117,3 +125,11 @@ class Namespace:
 
 def _is_imported(value: Any) -> bool:
     return isinstance(value, ModuleType) or (hasattr(value, "__qualname__") and value.__module__ != "__main__")
+
+
+def _is_plain(value: Any) -> bool:
+    kind = type(value)
+    if kind in (list, tuple, dict):
+        return len(value) <= 1000 and _SCALARS.issuperset(map(type, value.values() if kind is dict else value))
+    is_array = (kind.__module__, kind.__name__) == ("numpy", "ndarray") and not value.dtype.hasobject
+    return kind in _SCALARS or is_array or (kind.__module__, kind.__name__) == ("torch", "Tensor")
