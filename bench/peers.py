@@ -165,7 +165,7 @@ def lines(rounds: int) -> Iterator[Result]:
             "!torchrun": lambda _: timed(theirs, _torchrun(theirs, LINES), has_all),
             "%%px": lambda _: timed(theirs, f"%%px --no-stream\n{LINES}", has_all),
         }
-        yield Result("500,000 printed lines", in_turn(min(rounds, 3), contenders), targets={"!torchrun": 5, "%%px": 5})
+        yield Result("500,000 printed lines", in_turn(rounds, contenders), targets={"!torchrun": 5, "%%px": 5})
 
 
 def training(rounds: int) -> Iterator[Result]:
@@ -178,7 +178,7 @@ def training(rounds: int) -> Iterator[Result]:
             OURS: lambda _: speed(ours, "%%distributed nprocs=2 standby=off" + TRAINING),
             "!torchrun": lambda _: speed(theirs, _torchrun(theirs, TRAINING)),
         }
-        yield Result("DDP training", in_turn(rounds, contenders), "steps/s", targets={"!torchrun": 0.98})
+        yield Result("DDP training", in_turn(2 * rounds, contenders), "steps/s", targets={"!torchrun": 0.98})
 
 
 def kernel_start(rounds: int) -> Iterator[Result]:

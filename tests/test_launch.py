@@ -248,3 +248,7 @@ def test_a_field_that_cannot_be_filled_is_pointed_out_and_the_others_are_filled(
     """)
     assert kernel.value("seen") == ["0.10", "run-{epoch}", "0.1", "$lr", "{lr}", '{"a": {"b":0.1}}']
     assert cell.err.count("\n") == 1 and "{epoch} is left as it is" in cell.err
+
+
+def test_a_rank_leads_a_session_as_under_torchrun(xkernel):
+    xkernel.ok("%%distributed nprocs=2\nimport os\nassert os.getsid(0) == os.getpgid(0) == os.getpid()")

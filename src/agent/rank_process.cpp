@@ -14,7 +14,8 @@ rank_process::rank_process(const strings& command, const environment& variables)
     std::array pipes{make_output_pipe(), make_output_pipe(), make_output_pipe()};
     auto control = make_socket_pair();
     m_pid = spawn(command, variables,
-                  {-1, pipes[0].theirs.get(), pipes[1].theirs.get(), pipes[2].theirs.get(), control.theirs.get()});
+                  {-1, pipes[0].theirs.get(), pipes[1].theirs.get(), pipes[2].theirs.get(), control.theirs.get()},
+                  leads::session);
     for (std::size_t index = 0; index < stream_count; ++index)
     {
         m_streams.at(index) = std::move(pipes.at(index).ours);

@@ -57,7 +57,7 @@ std::vector<pid_t> own_children()
 }
 } // namespace
 
-pid_t spawn(const strings& command, const environment& variables, const std::vector<int>& descriptors)
+pid_t spawn(const strings& command, const environment& variables, const std::vector<int>& descriptors, leads what)
 {
     // Copies above the targets, so that placing one cannot overwrite another.
     std::vector<descriptor> sources;
@@ -88,7 +88,13 @@ pid_t spawn(const strings& command, const environment& variables, const std::vec
     posix_spawnattr_setsigmask(&attributes, &signals);
     sigfillset(&signals);
     posix_spawnattr_setsigdefault(&attributes, &signals);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+    constexpr short default_signals = POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF;
+    // POSIX_SPAWN_SETSID, which glibc has from 2.26, and refuses before.
+    constexpr short new_session = 0x80;
+    if (what == leads::group || posix_spawnattr_setflags(&attributes, default_signals | new_session) != 0)
+    {
+        posix_spawnattr_setflags(&attributes, default_signals | POSIX_SPAWN_SETPGROUP);
+    }
 
     pid_t pid = 0;
     const int error =

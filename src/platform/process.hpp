@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -20,9 +21,17 @@ struct exit_status
     int signal = 0;
 };
 
+enum class leads : std::uint8_t
+{
+    group,
+    /// It has no terminal, and where Linux shares the processors out by session it gets a share of its own.
+    session
+};
+
 /// Starts `command` in a process group of its own, with default signals. `descriptors[n]` becomes its
 /// descriptor n, and -1 means /dev/null. Throws if the program cannot be run.
-pid_t spawn(const strings& command, const environment& variables, const std::vector<int>& descriptors);
+pid_t spawn(const strings& command, const environment& variables, const std::vector<int>& descriptors,
+            leads what = leads::group);
 /// Any child that has ended, without waiting.
 std::optional<exit_status> reap_any();
 exit_status wait_for(pid_t child);
