@@ -29,17 +29,24 @@ dependencies:
   - keras
   - lightning
   - transformers
+  - datasets
+  - peft
   - matplotlib-base
   - pandas
   - scikit-learn
   - tqdm
   # Tests, benchmark and linters
   - ipykernel
+  - hydra-core
+  - hypothesis
   - ipyparallel
   - jupyter_kernel_test
   - nbclient
+  - numba
+  - optuna
   - playwright-python
   - psutil
+  - pydantic
   - pytest
   - pytest-xdist
   - pytest-timeout
@@ -51,3 +58,4 @@ dependencies:
   # Packaging
   - pip
   - rattler-build
+  - uv
