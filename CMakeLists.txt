@@ -5,7 +5,7 @@ option(XDIST_KERNEL "Build the xdistributed kernel, which needs xeus-python" ON)
 option(XDIST_PYTHON_PACKAGE "Build the Python extension" ON)
 option(XDIST_TESTS "Build the core's tests" OFF)
 option(XDIST_FUZZERS "Build the libFuzzer targets, which needs clang" OFF)
-option(XDIST_REQUIRE_GPU_HEADERS "Fail where the NVML, CUDA or NCCL headers are missing" OFF)
+option(XDIST_REQUIRE_GPU_HEADERS "Fail where NVML's header is missing" OFF)
 
 # Most of a file's compile time goes to the JSON and pybind11 headers, which a unity build reads once for many.
 option(CMAKE_UNITY_BUILD "Compile several source files at a time" ON)

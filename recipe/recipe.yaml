@@ -41,22 +41,16 @@ requirements:
     - xeus-python 0.18.*
     - xeus-zmq
     - zeromq
-    - cuda-crt
-    - cuda-cudart-dev
     - cuda-nvml-dev
-    - nccl
   run:
     - python
     - cloudpickle >=3.0
     - ipython >=7.34
     - xeus-python 0.18.*
-  # Only their headers are used. The libraries are loaded at run time where they exist.
+  # Only its header is used. The library is loaded at run time where it exists.
   ignore_run_exports:
     from_package:
-      - cuda-crt
-      - cuda-cudart-dev
       - cuda-nvml-dev
-      - nccl
 
 tests:
   - python:

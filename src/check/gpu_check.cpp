@@ -1,21 +1,22 @@
 #include "check/gpu_check.hpp"
 
-#ifdef XDIST_WITH_NCCL
 #include <future>
 #include <iomanip>
 #include <iostream>
 
-#include <cuda_runtime_api.h>
-#include <nccl.h>
-
+#include "check/gpu_api.hpp"
 #include "check/pattern.hpp"
 #include "limits.hpp"
 #include "platform/library.hpp"
+
+#define XDIST_CALL(loaded, name) (loaded).require<gpu_api::name>(#name)
 
 namespace xdist
 {
 namespace
 {
+using namespace gpu_api;
+
 constexpr const char* setup_advice = "Likely cause: NCCL chose a network interface or shared memory that does not "
                                      "work. Try env=NCCL_SOCKET_IFNAME=<interface>, env=NCCL_IB_DISABLE=1 or "
                                      "env=NCCL_SHM_DISABLE=1; env=NCCL_DEBUG=INFO shows its choices.";
@@ -27,11 +28,26 @@ std::string cuda_version(int number)
     return concat(number / 1000, '.', number % 1000 / 10);
 }
 
+/// The copy that torch would use: one that is preloaded, then the one that `variable` names, then the loader's choice.
+library load_like_torch(const environment& variables, const char* variable, std::initializer_list<const char*> names)
+{
+    if (const library preloaded(names, RTLD_NOW | RTLD_NOLOAD); preloaded)
+    {
+        return preloaded;
+    }
+    const auto path = lookup(variables, variable);
+    return path ? library({path->c_str()}) : library(names);
+}
+
 class gpu_check
 {
 public:
     gpu_check(const peers& ranks, const environment& variables)
-        : m_ranks(ranks), m_limit(std::stoi(lookup(variables, "XEUS_DISTRIBUTED_CHECK_SECONDS").value_or("30")))
+        : m_ranks(ranks), m_limit(std::stoi(lookup(variables, "XEUS_DISTRIBUTED_CHECK_SECONDS").value_or("30"))),
+          // The functions used here are the same in all three.
+          m_cuda(load_like_torch(variables, "XEUS_DISTRIBUTED_CUDART",
+                                 {"libcudart.so.13", "libcudart.so.12", "libcudart.so.11.0"})),
+          m_nccl(load_like_torch(variables, "XEUS_DISTRIBUTED_NCCL", {"libnccl.so.2"}))
     {
         if (!m_cuda)
         {
@@ -42,37 +58,39 @@ public:
         {
             throw std::runtime_error("cannot load NCCL (libnccl.so.2). Install nccl, or a CUDA build of torch.");
         }
+        if (m_ranks.rank() == 0)
+        {
+            std::cout << concat("Using ", m_cuda.path(), " and ", m_nccl.path(), '\n');
+        }
         report_versions();
         select_device(std::stoi(variables.at("LOCAL_RANK")));
     }
 
     void all_reduce()
     {
-        ncclUniqueId id{};
+        unique_id id{};
         if (m_ranks.rank() == 0)
         {
-            check(XDIST_SYMBOL(m_nccl, ncclGetUniqueId)(&id), "starting NCCL");
+            check(XDIST_CALL(m_nccl, ncclGetUniqueId)(&id), "starting NCCL");
         }
-        m_ranks.broadcast(id.internal);
-        ncclComm_t communicator = nullptr;
+        m_ranks.broadcast(id.bytes);
+        void* communicator = nullptr;
         within_limit("starting NCCL", setup_advice,
                      [&]
                      {
-                         check(
-                             XDIST_SYMBOL(m_nccl, ncclCommInitRank)(&communicator, m_ranks.size(), id, m_ranks.rank()),
-                             "starting NCCL");
+                         check(XDIST_CALL(m_nccl, ncclCommInitRank)(&communicator, m_ranks.size(), id, m_ranks.rank()),
+                               "starting NCCL");
                      });
 
         constexpr std::size_t bytes = 64 * limits::mib;
         constexpr int rounds = 10;
         auto values = test_pattern(m_ranks.rank(), bytes / sizeof(float));
-        auto* allocate = m_cuda.require<cudaError_t(void**, std::size_t)>("cudaMalloc");
+        auto* allocate = XDIST_CALL(m_cuda, cudaMalloc);
         void* input = nullptr;
         void* output = nullptr;
         check(allocate(&input, bytes), "allocating GPU memory");
         check(allocate(&output, bytes), "allocating GPU memory");
-        check(XDIST_SYMBOL(m_cuda, cudaMemcpy)(input, values.data(), bytes, cudaMemcpyHostToDevice),
-              "copying to the GPU");
+        check(XDIST_CALL(m_cuda, cudaMemcpy)(input, values.data(), bytes, host_to_device), "copying to the GPU");
         const auto reduce = [&](int times)
         {
             within_limit("the all-reduce", transfer_advice,
@@ -80,11 +98,11 @@ public:
                          {
                              for (int round = 0; round < times; ++round)
                              {
-                                 check(XDIST_SYMBOL(m_nccl, ncclAllReduce)(input, output, values.size(), ncclFloat32,
-                                                                           ncclSum, communicator, nullptr),
+                                 check(XDIST_CALL(m_nccl, ncclAllReduce)(input, output, values.size(), float32, sum,
+                                                                         communicator, nullptr),
                                        "the all-reduce");
                              }
-                             check(XDIST_SYMBOL(m_cuda, cudaDeviceSynchronize)(), "the all-reduce");
+                             check(XDIST_CALL(m_cuda, cudaDeviceSynchronize)(), "the all-reduce");
                          });
         };
         // The first round also connects the ranks.
@@ -92,8 +110,7 @@ public:
         const auto start = clock::now();
         reduce(rounds);
         const auto seconds = seconds_between(start, clock::now()) / rounds;
-        check(XDIST_SYMBOL(m_cuda, cudaMemcpy)(values.data(), output, bytes, cudaMemcpyDeviceToHost),
-              "copying from the GPU");
+        check(XDIST_CALL(m_cuda, cudaMemcpy)(values.data(), output, bytes, device_to_host), "copying from the GPU");
         try
         {
             verify_sum(values, m_ranks.size());
@@ -103,7 +120,7 @@ public:
             throw std::runtime_error(concat(error.what(), ". ", transfer_advice));
         }
         within_limit("closing NCCL", transfer_advice,
-                     [&] { check(XDIST_SYMBOL(m_nccl, ncclCommDestroy)(communicator), "closing NCCL"); });
+                     [&] { check(XDIST_CALL(m_nccl, ncclCommDestroy)(communicator), "closing NCCL"); });
         if (m_ranks.rank() == 0)
         {
             report_bandwidth(static_cast<double>(bytes) / seconds);
@@ -111,40 +128,41 @@ public:
     }
 
 private:
-    void check(cudaError_t status, const char* step) const
+    void check(cuda_status status, const char* step) const
     {
-        if (status == cudaSuccess)
+        if (status == cuda_status::success)
         {
             return;
         }
         const char* advice = "";
-        if (status == cudaErrorInsufficientDriver)
+        if (status == cuda_status::driver_too_old)
         {
             advice = " The driver is older than this CUDA runtime: update it, or install an older cuda-version.";
         }
-        else if (status == cudaErrorMemoryAllocation)
+        else if (status == cuda_status::out_of_memory)
         {
             advice = " Something else fills the GPU: see %distributed status.";
         }
-        else if (status == cudaErrorSystemNotReady)
+        else if (status == cuda_status::system_not_ready)
         {
             advice = " On an NVSwitch machine, start nvidia-fabricmanager.";
         }
         throw std::runtime_error(
-            concat(step, " failed: ", XDIST_SYMBOL(m_cuda, cudaGetErrorString)(status), '.', advice));
+            concat(step, " failed: ", XDIST_CALL(m_cuda, cudaGetErrorString)(status), '.', advice));
     }
 
-    void check(ncclResult_t status, const char* step) const
+    void check(nccl_status status, const char* step) const
     {
-        if (status == ncclSuccess)
+        if (status == nccl_status::success)
         {
             return;
         }
-        const char* advice = status == ncclInvalidUsage ? "Likely cause: two ranks share a GPU, or they are MIG "
-                                                          "instances. Give each rank a whole GPU with gpus=."
-                                                        : setup_advice;
+        const char* advice = status == nccl_status::invalid_usage
+                                 ? "Likely cause: two ranks share a GPU, or they are MIG "
+                                   "instances. Give each rank a whole GPU with gpus=."
+                                 : setup_advice;
         throw std::runtime_error(
-            concat(step, " failed: ", XDIST_SYMBOL(m_nccl, ncclGetErrorString)(status), ". ", advice));
+            concat(step, " failed: ", XDIST_CALL(m_nccl, ncclGetErrorString)(status), ". ", advice));
     }
 
     /// A hung NCCL call cannot be cancelled, and aborting it can hang too, so the process ends instead.
@@ -153,7 +171,7 @@ private:
         auto done = std::async(std::launch::async,
                                [&]
                                {
-                                   check(XDIST_SYMBOL(m_cuda, cudaSetDevice)(m_device), step);
+                                   check(XDIST_CALL(m_cuda, cudaSetDevice)(m_device), step);
                                    work();
                                });
         if (done.wait_for(m_limit) == std::future_status::timeout)
@@ -169,9 +187,9 @@ private:
         int driver = 0;
         int runtime = 0;
         int nccl = 0;
-        check(XDIST_SYMBOL(m_cuda, cudaDriverGetVersion)(&driver), "asking the driver's version");
-        check(XDIST_SYMBOL(m_cuda, cudaRuntimeGetVersion)(&runtime), "starting CUDA");
-        check(XDIST_SYMBOL(m_nccl, ncclGetVersion)(&nccl), "asking NCCL's version");
+        check(XDIST_CALL(m_cuda, cudaDriverGetVersion)(&driver), "asking the driver's version");
+        check(XDIST_CALL(m_cuda, cudaRuntimeGetVersion)(&runtime), "starting CUDA");
+        check(XDIST_CALL(m_nccl, ncclGetVersion)(&nccl), "asking NCCL's version");
         if (m_ranks.rank() == 0)
         {
             std::cout << concat("CUDA runtime ", cuda_version(runtime), " (the driver supports ", cuda_version(driver),
@@ -182,16 +200,16 @@ private:
     void select_device(int local_rank)
     {
         int count = 0;
-        check(XDIST_SYMBOL(m_cuda, cudaGetDeviceCount)(&count), "counting GPUs");
+        check(XDIST_CALL(m_cuda, cudaGetDeviceCount)(&count), "counting GPUs");
         m_device = local_rank % std::max(count, 1);
-        check(XDIST_SYMBOL(m_cuda, cudaSetDevice)(m_device), "selecting the GPU");
+        check(XDIST_CALL(m_cuda, cudaSetDevice)(m_device), "selecting the GPU");
         std::vector<int> reachable;
         for (int other = 0; other < count; ++other)
         {
             int can = 0;
             if (other != m_device)
             {
-                check(XDIST_SYMBOL(m_cuda, cudaDeviceCanAccessPeer)(&can, m_device, other), "asking for peer access");
+                check(XDIST_CALL(m_cuda, cudaDeviceCanAccessPeer)(&can, m_device, other), "asking for peer access");
             }
             if (can != 0)
             {
@@ -217,9 +235,8 @@ private:
 
     const peers& m_ranks;
     std::chrono::seconds m_limit;
-    // The functions used here are the same in all three.
-    library m_cuda{"libcudart.so.13", "libcudart.so.12", "libcudart.so.11.0"};
-    library m_nccl{"libnccl.so.2"};
+    library m_cuda;
+    library m_nccl;
     int m_device = 0;
 };
 } // namespace
@@ -229,11 +246,3 @@ void check_gpus(const peers& ranks, const environment& variables)
     gpu_check(ranks, variables).all_reduce();
 }
 } // namespace xdist
-#else
-#include <stdexcept>
-
-void xdist::check_gpus(const peers& /*ranks*/, const environment& /*variables*/)
-{
-    throw std::runtime_error("this build has no GPU self-test: it was made without the headers of CUDA and NCCL.");
-}
-#endif

@@ -5,6 +5,7 @@
 #include <string>
 
 #include <dlfcn.h>
+#include <link.h>
 
 namespace xdist
 {
@@ -25,6 +26,13 @@ public:
     }
 
     explicit operator bool() const { return m_handle != nullptr; }
+
+    /// The file that was loaded.
+    std::string path() const
+    {
+        const link_map* entry = nullptr;
+        return ::dlinfo(m_handle, RTLD_DI_LINKMAP, static_cast<void*>(&entry)) == 0 ? entry->l_name : "";
+    }
 
     /// Null if the library has no such function.
     template <class Function>

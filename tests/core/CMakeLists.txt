@@ -2,8 +2,9 @@ find_package(doctest REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS test_*.cpp)
 add_executable(core_tests main.cpp ${sources})
-set_source_files_properties(main.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(main.cpp test_gpu_api.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(core_tests PRIVATE xdist_core doctest::doctest)
+target_include_directories(core_tests SYSTEM PRIVATE "${CUDART_INCLUDE_DIR}" "${CUDA_CRT_INCLUDE_DIR}" "${NCCL_INCLUDE_DIR}")
 target_compile_definitions(core_tests PRIVATE XDIST_AGENT="$<TARGET_FILE:xdistributed-agent>")
 # The tests are quick to run and slow to optimise.
 target_compile_options(core_tests PRIVATE -O0)
