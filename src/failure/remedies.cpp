@@ -18,11 +18,18 @@ std::string remedy_for(std::string_view evidence)
         "The GPU is out of memory: lower the batch size, and look in %distributed status for what else holds it.";
     constexpr const char* small_shm = "/dev/shm is too small: give the container --shm-size=1g or more, or try "
                                       "env=NCCL_SHM_DISABLE=1 and num_workers=0.";
+    constexpr const char* shared_gpu =
+        "Two ranks chose one GPU: use nprocs=auto with init=nccl, or call torch.cuda.set_device(local_rank) first.";
     constexpr std::array remedies{
         remedy{.sign = "CUDA out of memory", .advice = gpu_memory},
         remedy{.sign = "CUDA error: out of memory", .advice = gpu_memory},
-        remedy{.sign = "Duplicate GPU detected",
-               .advice = "Two ranks chose one GPU: use init=nccl, or call torch.cuda.set_device(local_rank) first."},
+        remedy{.sign = "Duplicate GPU detected", .advice = shared_gpu},
+        remedy{.sign = "Multiple Ranks are using the same GPU", .advice = shared_gpu},
+        remedy{.sign = "but backend constrained to",
+               .advice = "The code names one GPU, as in \"cuda:0\". Write \"cuda\", which is each rank's own."},
+        remedy{.sign = "RESOURCE_EXHAUSTED: Out of memory",
+               .advice = "JAX is out of memory: lower the batch size. If the notebook has used JAX too, restart it and "
+                         "set XLA_PYTHON_CLIENT_PREALLOCATE=false first."},
         remedy{.sign = "invalid device ordinal",
                .advice = "A rank asked for a GPU that is not there: lower nprocs=, or use nprocs=auto."},
         remedy{.sign = "/dev/shm/nccl-", .advice = small_shm},

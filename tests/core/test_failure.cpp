@@ -72,6 +72,8 @@ TEST_CASE("the usual GPU failures get a remedy")
     CHECK_SAYS(report_failure({raised(0, 1, "torch.OutOfMemoryError: CUDA out of memory.")}, "rank", {}, false).details,
                "batch size");
     CHECK_SAYS(remedy_for("Duplicate GPU detected : rank 0 and rank 1"), "set_device");
+    CHECK_SAYS(remedy_for("Multiple Ranks are using the same GPU/Partition"), "set_device");
+    CHECK_SAYS(remedy_for("RESOURCE_EXHAUSTED: Out of memory while trying to allocate"), "XLA_PYTHON_CLIENT");
     CHECK_SAYS(remedy_for("Error while creating shared memory segment /dev/shm/nccl-x"), "--shm-size");
     CHECK_SAYS(remedy_for("Watchdog caught collective operation timeout"), "same order");
     CHECK(remedy_for("KeyError").empty());
