@@ -111,9 +111,9 @@ inventory visible_gpus(const driver_report& driver, const environment& variables
         {
             if (!seen.insert(gpu.uuid.empty() ? gpu.selector : gpu.uuid).second)
             {
-                return {.gpus = {},
-                        .tpu_chips = 0,
-                        .problem = "CUDA_VISIBLE_DEVICES lists a GPU twice, which hides them all"};
+                result.gpus.clear();
+                result.problem = "CUDA_VISIBLE_DEVICES lists a GPU twice, which hides them all";
+                return result;
             }
             result.gpus.push_back(gpu);
         }
@@ -130,26 +130,41 @@ inventory visible_gpus(const driver_report& driver, const environment& variables
     return result;
 }
 
-int count_tpu_chips(const environment& variables, const fs::path& pci_devices)
+void add_tpu_chips(inventory& devices, const environment& variables, const fs::path& pci_devices)
 {
     // Google's vendor id also covers its network cards and disks, so the device id decides: v2 to v6e and TPU7x.
     const std::set<std::string, std::less<>> tpu_ids{"0x0027", "0x0056", "0x005e", "0x0062",
                                                      "0x0063", "0x006f", "0x0076"};
-    int chips = 0;
     std::error_code ignored;
     for (const auto& device : fs::directory_iterator(pci_devices, ignored))
     {
-        chips += static_cast<int>(trim(read_file(device.path() / "vendor")) == "0x1ae0" &&
-                                  tpu_ids.contains(trim(read_file(device.path() / "device"))));
+        if (trim(read_file(device.path() / "vendor")) != "0x1ae0")
+        {
+            continue;
+        }
+        if (const std::string id(trim(read_file(device.path() / "device"))); tpu_ids.contains(id))
+        {
+            devices.tpu_chips.push_back(std::to_string(devices.tpu_chips.size()));
+            devices.tpu_has_two_cores = id == "0x0027";
+        }
     }
-    const auto mask = lookup(variables, "TPU_VISIBLE_CHIPS").value_or("");
-    return mask.empty() ? chips : std::min(chips, static_cast<int>(split(mask, ',').size()));
+    if (const auto mask = lookup(variables, "TPU_VISIBLE_CHIPS").value_or(""); !mask.empty())
+    {
+        const auto visible = split(mask, ',');
+        std::erase_if(
+            devices.tpu_chips, [&](const auto& chip)
+            { return std::ranges::none_of(visible, [&](const auto& entry) { return trim(entry) == chip; }); });
+    }
+    devices.tpu_bounds_are_set = lookup(variables, "TPU_PROCESS_BOUNDS").value_or("1,1,1") != "1,1,1";
 }
 
 inventory discover_devices(const environment& variables)
 {
     auto result = visible_gpus(query_driver(), variables);
-    result.tpu_chips = result.gpus.empty() ? count_tpu_chips(variables) : 0;
+    if (result.gpus.empty())
+    {
+        add_tpu_chips(result, variables);
+    }
     return result;
 }
 } // namespace xdist

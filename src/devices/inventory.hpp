@@ -28,14 +28,20 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(visible_gpu, selector, uuid, name, total_memo
 struct inventory
 {
     std::vector<visible_gpu> gpus;
-    int tpu_chips = 0;
+    /// The numbers of the TPU chips that are visible.
+    strings tpu_chips;
+    /// TPU v2 and v3 show each chip as two devices.
+    bool tpu_has_two_cores = false;
+    /// Whether the user has said how several processes divide the chips.
+    bool tpu_bounds_are_set = false;
     /// Why there are no GPUs.
     std::string problem;
 };
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(inventory, gpus, tpu_chips, problem)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(inventory, gpus, tpu_chips, tpu_has_two_cores, tpu_bounds_are_set, problem)
 
 /// Applies CUDA_VISIBLE_DEVICES and CUDA_DEVICE_ORDER as CUDA does.
 inventory visible_gpus(const driver_report& driver, const environment& variables);
-int count_tpu_chips(const environment& variables, const fs::path& pci_devices = "/sys/bus/pci/devices");
+void add_tpu_chips(inventory& devices, const environment& variables,
+                   const fs::path& pci_devices = "/sys/bus/pci/devices");
 inventory discover_devices(const environment& variables);
 } // namespace xdist

@@ -48,6 +48,7 @@ void check_gpu_count(const cell_options& options, launch_plan& plan, const std::
     {
         throw usage_error(shortage + " here, and NCCL needs one for each rank");
     }
+    plan.shares_gpus = true;
     plan.notices.push_back(concat(shortage, " here, so ", options.noun(), "s share them",
                                   options.init == "auto" && !plan.is_sweep ? " and init=auto uses gloo" : "",
                                   "; gpus=none keeps them on the CPU"));
@@ -58,12 +59,14 @@ void warn_of_held_memory(launch_plan& plan)
     for (int slot = 0; slot < plan.slots && std::cmp_less(slot, plan.gpus.size()); ++slot)
     {
         const auto& gpu = *plan.gpu_of(slot);
+        // A GPU whose use is unknown may be the notebook's too.
+        plan.shares_gpus = plan.shares_gpus || gpu.used_memory >= gpu.total_memory / 4;
         if (gpu.total_memory > 0 && gpu.own_memory >= gpu.total_memory / 4)
         {
-            plan.notices.push_back(
-                concat("the notebook itself holds ", format_bytes(gpu.own_memory), " of the ",
-                       format_bytes(gpu.total_memory), " on ", plan.device_of(slot),
-                       "; delete its tensors and call torch.cuda.empty_cache() to free it for the ranks"));
+            plan.notices.push_back(concat("the notebook itself holds ", format_bytes(gpu.own_memory), " of the ",
+                                          format_bytes(gpu.total_memory), " on ", plan.device_of(slot),
+                                          ". With torch, delete its tensors and call torch.cuda.empty_cache(). With "
+                                          "JAX, restart and set XLA_PYTHON_CLIENT_PREALLOCATE=false first"));
         }
     }
 }
@@ -106,16 +109,20 @@ launch_plan make_plan(const cell_options& options, const inventory& devices)
     plan.gpus = chosen_gpus(options, devices);
     plan.is_sweep = options.is_sweep();
     plan.is_group = !options.group.empty();
-    plan.on_tpu = devices.tpu_chips > 0 && !options.gpus;
+    plan.on_tpu = !devices.tpu_chips.empty() && !options.gpus;
     plan.masks_gpus =
         options.gpus || (plan.is_sweep && !plan.gpus.empty()) || std::ranges::any_of(plan.gpus, &visible_gpu::is_mig);
     plan.variables = options.env;
-    plan.slots = options.nprocs.value_or(plan.on_tpu ? devices.tpu_chips : static_cast<int>(plan.gpus.size()));
+    plan.slots = options.nprocs.value_or(static_cast<int>(plan.on_tpu ? devices.tpu_chips.size() : plan.gpus.size()));
     const auto why_none = options.gpus ? "gpus=none" : devices.problem;
     if (plan.slots == 0)
     {
         throw usage_error(concat("nprocs=auto is one rank per GPU or TPU chip, and there is none (", why_none,
                                  "); give a number, as in nprocs=2"));
+    }
+    if (plan.on_tpu)
+    {
+        plan.tpus = plan_tpus(options, devices, plan.slots);
     }
     check_gpu_count(options, plan, why_none);
     warn_of_held_memory(plan);
@@ -173,6 +180,19 @@ environment rank_variables(const launch_plan& plan, const placement& place, cons
     };
     // NCCL's watchdog ends the process on an error, which would cost a group its variables.
     set_default("TORCH_NCCL_ASYNC_ERROR_HANDLING", plan.is_group ? "0" : "1");
+    if (plan.is_group)
+    {
+        // This thread would end it too, some minutes after a collective that a failed peer never joined.
+        set_default("TORCH_NCCL_ENABLE_MONITORING", "0");
+        // A rank that is still connecting inside its first collective cannot be freed from another thread.
+        set_default("NCCL_RUNTIME_CONNECT", "0");
+    }
+    if (plan.shares_gpus)
+    {
+        // JAX would ask for three quarters of the GPU at once.
+        set_default("XLA_PYTHON_CLIENT_PREALLOCATE", "false");
+    }
+    variables.merge(tpu_variables(plan.tpus, place.slot, place.tpu_ports));
     if (plan.slots > 1)
     {
         set_default("OMP_NUM_THREADS", "1");

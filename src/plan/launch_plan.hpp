@@ -1,7 +1,6 @@
 #pragma once
 
-#include "devices/inventory.hpp"
-#include "options/cell_options.hpp"
+#include "plan/tpu_plan.hpp"
 
 namespace xdist
 {
@@ -13,12 +12,18 @@ struct launch_plan
     bool is_sweep = false;
     bool is_group = false;
     bool on_tpu = false;
+    tpu_plan tpus;
+    /// Whether another process, such as the notebook or another rank, has or will take much of a rank's GPU.
+    bool shares_gpus = false;
     /// Whether CUDA_VISIBLE_DEVICES has to be set for the ranks to see just `gpus`.
     bool masks_gpus = false;
     /// The user's `env=`.
     environment variables;
     strings notices;
 
+    /// Two for each rendezvous, and then one for each slot that has TPU chips of its own.
+    int port_count() const { return rendezvous_ports() + (tpus.chips.empty() ? 0 : slots); }
+    int rendezvous_ports() const { return 2 * (is_sweep ? slots : 1); }
     /// Null on the CPU.
     const visible_gpu* gpu_of(int slot) const;
     std::string device_of(int slot) const;
@@ -38,6 +43,7 @@ struct placement
     int master_port = 0;
     /// For JAX's coordinator, which cannot share torch's port.
     int second_port = 0;
+    std::vector<int> tpu_ports;
     std::string run_id;
 };
 

@@ -31,6 +31,7 @@ int fleet::spawn(int slot, const strings& imports)
                           .master_address = m_nodes.master_address(),
                           .master_port = m_ports.at(first_port),
                           .second_port = m_ports.at(first_port + 1),
+                          .tpu_ports = {m_ports.begin() + m_plan.rendezvous_ports(), m_ports.end()},
                           .run_id = m_id};
     auto variables = rank_variables(plan, place, m_launch.variables);
     if (!imports.empty())

@@ -68,7 +68,7 @@ void fleet::on_hello(int sender, const std::string& address, const json& hello)
     {
         m_plan = m_nodes.common_plan(m_options);
     }
-    m_link.send(0, {json{{"type", "reserve"}, {"count", 2 * (m_plan.is_sweep ? m_plan.slots : 1)}}});
+    m_link.send(0, {json{{"type", "reserve"}, {"count", m_plan.port_count()}}});
 }
 
 void fleet::on_sample(const json& sample, run* current)

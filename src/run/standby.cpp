@@ -52,6 +52,7 @@ bool standby_fits(const fleet& waiting, const cell_request& request, const launc
     const auto& now = request.launch;
     const auto& had = waiting.plan();
     const bool same_shape = had.slots == plan.slots && had.is_sweep == plan.is_sweep && had.on_tpu == plan.on_tpu &&
+                            had.tpus == plan.tpus && had.shares_gpus == plan.shares_gpus &&
                             had.masks_gpus == plan.masks_gpus && selectors_of(had) == selectors_of(plan);
     const bool same_start = then.command == now.command && then.variables == now.variables &&
                             had.variables == plan.variables && then.fingerprint == now.fingerprint;

@@ -30,9 +30,9 @@ std::string describe_fleet(const std::string& title, const fleet& processes)
 
 std::string describe_gpus(const inventory& devices)
 {
-    if (devices.tpu_chips > 0)
+    if (!devices.tpu_chips.empty())
     {
-        return counted(static_cast<std::uint64_t>(devices.tpu_chips), "TPU chip") + '\n';
+        return counted(devices.tpu_chips.size(), "TPU chip") + '\n';
     }
     if (devices.gpus.empty())
     {

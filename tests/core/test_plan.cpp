@@ -32,7 +32,7 @@ std::string visible(const driver_report& driver, const std::string& mask)
 
 placement place(int node, int nodes, int slot)
 {
-    return {.node = node, .nodes = nodes, .slot = slot, .master_address = "host", .run_id = "id"};
+    return {.node = node, .nodes = nodes, .slot = slot, .master_address = "host", .tpu_ports = {}, .run_id = "id"};
 }
 } // namespace
 
@@ -59,9 +59,55 @@ TEST_CASE("TPU chips are counted by their PCI ids")
         write_file(bus.path / slot / "vendor", "0x1ae0\n");
         write_file(bus.path / slot / "device", concat(device, '\n'));
     }
-    CHECK(count_tpu_chips({}, bus.path) == 2);
-    CHECK(count_tpu_chips({{"TPU_VISIBLE_CHIPS", "1"}}, bus.path) == 1);
-    CHECK(make_plan(parse(""), {.gpus = {}, .tpu_chips = 4, .problem = ""}).device_of(3) == "TPU 3");
+    inventory all;
+    inventory masked;
+    add_tpu_chips(all, {}, bus.path);
+    add_tpu_chips(masked, {{"TPU_VISIBLE_CHIPS", "1"}}, bus.path);
+    CHECK(all.tpu_chips == strings{"0", "1"});
+    CHECK(masked.tpu_chips == strings{"1"});
+    CHECK(make_plan(parse(""), all).device_of(1) == "TPU 1");
+}
+
+TEST_CASE("JAX's ranks and a sweep's trials get TPU chips of their own")
+{
+    inventory host;
+    host.tpu_chips = {"0", "1", "2", "3"};
+    const auto second_of_two = [&](const char* line)
+    {
+        auto where = place(0, 1, 1);
+        where.tpu_ports = {70, 71};
+        auto found = rank_variables(make_plan(parse(line), host), where, {});
+        return join({found["TPU_VISIBLE_CHIPS"], found["TPU_PROCESS_BOUNDS"], found["TPU_CHIPS_PER_PROCESS_BOUNDS"],
+                     found["TPU_PROCESS_ADDRESSES"], found["TPU_PROCESS_PORT"], found["CLOUD_TPU_TASK_ID"]},
+                    " ");
+    };
+    CHECK(second_of_two("nprocs=2 init=jax") == "2,3 2,1,1 1,2,1 localhost:70,localhost:71 71 1");
+    CHECK(second_of_two("nprocs=2 init=xla each=a as=b") == "1 1,1,1 1,1,1 localhost:71 71 0");
+    CHECK(make_plan(parse("init=jax"), host).port_count() == 6);
+    CHECK(make_plan(parse("init=xla"), host).tpus.chips.empty());
+    CHECK_REFUSED(make_plan(parse("nprocs=3 init=jax"), host), "use 1 or 2 or 4");
+    CHECK_REFUSED(make_plan(parse("nprocs=5 init=jax each=a as=b"), host), "cannot share");
+    CHECK_REFUSED(make_plan(parse("nprocs=2 init=xla"), host), "all 4 TPU chips");
+    host.tpu_bounds_are_set = true;
+    CHECK(make_plan(parse("nprocs=2 init=xla"), host).slots == 2);
+    host.tpu_has_two_cores = true;
+    CHECK_REFUSED(make_plan(parse("init=xla"), host), "v2 and v3");
+}
+
+TEST_CASE("NCCL may not end a group's rank, and JAX may not take most of a shared GPU")
+{
+    inventory machine;
+    machine.gpus.resize(2);
+    machine.gpus[0].total_memory = machine.gpus[1].total_memory = 16;
+    const auto variable = [&](const char* line, const char* name)
+    { return rank_variables(make_plan(parse(line), machine), place(0, 1, 0), {})[name]; };
+    CHECK(variable("group=g", "TORCH_NCCL_ENABLE_MONITORING") == "0");
+    CHECK(variable("group=g", "NCCL_RUNTIME_CONNECT") == "0");
+    CHECK(variable("", "TORCH_NCCL_ENABLE_MONITORING").empty());
+    CHECK(variable("", "XLA_PYTHON_CLIENT_PREALLOCATE").empty());
+    CHECK(variable("nprocs=3", "XLA_PYTHON_CLIENT_PREALLOCATE") == "false");
+    machine.gpus[0].used_memory = 12;
+    CHECK(variable("", "XLA_PYTHON_CLIENT_PREALLOCATE") == "false");
 }
 
 TEST_CASE("ranks are numbered across nodes, and the notebook's own settings win over defaults")
