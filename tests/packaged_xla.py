@@ -25,7 +25,8 @@ seen = torch.distributed.get_backend(), inputs.device.type, loss.item(), torch_x
     """
 print(seen)
 assert [one[:3] for one in seen] == [("xla", "xla", before)] * 2
-assert model.cpu()(inputs.cpu()).sum().item() < before
+assert model.weight.device.type == "cpu"
+assert model(inputs.cpu()).sum().item() < before
 """,
 ]:
     shell.run_cell(cell, store_history=True).raise_error()

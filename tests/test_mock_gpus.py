@@ -1,5 +1,8 @@
 """Discovery, planning and the self-test, against stand-ins for NVIDIA's libraries. No real GPU is used."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from .support.kernel import MOCKS, Kernel
@@ -124,3 +127,24 @@ def test_a_failing_self_test_names_the_likely_cause(mocked, fault, fragments):
     machine(mocked, "aa").fails(
         f"%distributed check env=MOCK_FAULT={fault} env=XEUS_DISTRIBUTED_CHECK_SECONDS={limit}", "RankError", *fragments
     )
+
+
+def test_the_self_test_loads_the_libraries_that_pip_installed_for_torch(tmp_path):
+    packages = {
+        "torch": ("nvidia-nccl-cu13\nRequires-Dist: cuda-toolkit[cudart]", None),
+        "cuda_toolkit": ("nvidia-cuda-runtime", None),
+        "nvidia_cuda_runtime": ("", "nvidia/cu13/lib/libcudart.so.13"),
+        "nvidia_nccl_cu13": ("", "nvidia/nccl/lib/libnccl.so.2"),
+        "nvidia_cuda_runtime_cu12": ("", "nvidia/cuda_runtime/lib/libcudart.so.12"),
+    }
+    for name, (requires, file) in packages.items():
+        (information := tmp_path / f"{name}-1.dist-info").mkdir()
+        (information / "METADATA").write_text(f"Name: {name}\nVersion: 1\nRequires-Dist: {requires}\n")
+        if file:
+            (information / "RECORD").write_text(f"{file},,\n")
+            (tmp_path / file).parent.mkdir(parents=True)
+            shutil.copy(MOCKS / Path(file).name.replace("12", "13"), tmp_path / file)
+    environment = {"LD_PRELOAD": str(MOCKS / "libnvidia-ml.so.1"), "PYTHONPATH": str(tmp_path)}
+    with Kernel(environment=environment) as kernel:
+        shown = machine(kernel, "aa").ok("%distributed check").out
+    assert f"Using {tmp_path}/nvidia/cu13/lib/libcudart.so.13 and {tmp_path}/nvidia/nccl/lib/libnccl.so.2" in shown

@@ -16,6 +16,7 @@ from .import_hooks import when_imported
 left_out: dict[str, str] = {}
 """The globals that code for a child reads and that could not be pickled, each with the reason."""
 
+_CachedFunction: Any = type(functools.cache(len))
 _installed = False
 _was_spawned = False
 
@@ -79,7 +80,7 @@ def _may_be_cell_code(value: Any) -> bool:
             or "<" in value.__qualname__
             or getattr(value, "__globals__", None) is vars(sys.modules["__main__"])
         )
-    return isinstance(value, functools._lru_cache_wrapper) and value.__module__ == "__main__"
+    return type(value) is _CachedFunction and value.__module__ == "__main__"
 
 
 def explain(error_text: str) -> str | None:

@@ -23,4 +23,5 @@ def install_folders() -> tuple[str, ...]:
 
 
 def is_installed_file(path: str) -> bool:
-    return path.startswith(install_folders())
+    # A .pth file can add another environment's packages.
+    return path.startswith(install_folders()) or "/site-packages/" in path or "/dist-packages/" in path

@@ -8,6 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _core
+from .private_names import relied_on
+
+_install_quickly: Any = signal.signal
+# signal.signal spends longer on looking for the old handler in an enum than on its work, for every cell.
+with relied_on("Python", "each cell starts a little later"):
+    _install_quickly = signal._signal.signal  # type: ignore[attr-defined]
 
 
 class _Handler:
@@ -25,8 +31,7 @@ def handle_with(act: Callable[[], None]) -> Any:
 
 
 def restore(handler: Any) -> Any:
-    # signal.signal spends longer on looking for the old handler in an enum than on its work, for every cell.
-    install = vars(signal)["_signal"].signal if callable(handler) else signal.signal
+    install = _install_quickly if callable(handler) else signal.signal
     before = install(signal.SIGINT, handler)
     if isinstance(handler, _Handler):
         _core.remind_of_interrupts()

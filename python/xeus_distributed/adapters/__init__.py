@@ -3,41 +3,54 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..import_hooks import when_imported
+from ..private_names import relied_on
 
-_PATCHES = {
-    "torch.distributed.rendezvous": "collectives.patch_rendezvous",
-    "accelerate.state": "accelerate.patch_state",
-    "accelerate.accelerator": "accelerate.patch_accelerator",
-    "keras.src.backend.torch.core": "keras.patch_device",
-    "keras.src.backend.torch.trainer": "keras.patch_fit",
-    "jax._src.distributed": "jax.patch_initialize",
-    "tqdm.std": "tqdm.patch_cursor",
-    "tqdm.notebook": "tqdm.patch_widget",
-    **dict.fromkeys(["lightning.fabric.connector", "lightning_fabric.connector"], "lightning.patch_fabric"),
-    **{
-        f"{package}.trainer.connectors.{module}": f"lightning.{patch}"
+
+class Patch(NamedTuple):
+    module: str
+    function: str
+    consequence: str
+    """What goes wrong without it."""
+
+
+_ALONE = "each rank may train alone; check the world size"
+PATCHES = [
+    Patch("torch.distributed.rendezvous", "collectives.patch_rendezvous", "a second process group may not start"),
+    Patch("accelerate.state", "accelerate.patch_state", _ALONE),
+    Patch("accelerate.accelerator", "accelerate.patch_accelerator", "a group cannot make a second Accelerator"),
+    Patch("keras.src.backend.torch.core", "keras.patch_device", "every rank may use the first GPU"),
+    Patch("keras.src.backend.torch.trainer", "keras.patch_fit", "nothing warns that fit() shares no gradients"),
+    Patch("jax._src.distributed", "jax.patch_initialize", "jax.distributed.initialize() needs its addresses"),
+    Patch("tqdm.std", "tqdm.patch_cursor", "nested bars leave empty lines"),
+    Patch("tqdm.notebook", "tqdm.patch_widget", "notebook bars do not show"),
+    *(Patch(f"{one}.connector", "lightning.patch_fabric", _ALONE) for one in ("lightning.fabric", "lightning_fabric")),
+    *(
+        Patch(f"{package}.trainer.connectors.{module}", f"lightning.{function}", consequence)
         for package in ("lightning.pytorch", "pytorch_lightning")
-        for module, patch in (
-            ("accelerator_connector", "patch_trainer"),
-            ("callback_connector", "patch_progress_bar"),
-            ("signal_connector", "patch_signals"),
+        for module, function, consequence in (
+            ("accelerator_connector", "patch_trainer", _ALONE),
+            ("callback_connector", "patch_progress_bar", "its progress bar may show only at the end"),
+            ("signal_connector", "patch_signals", "a Stop may not show where a rank was"),
         )
-    },
-}
+    ),
+]
+# torch is last, since the others know some of its modules and optimizers better.
 _REDUCERS = {
     "numpy": "numpy",
-    "torch": "torch",
+    "jax": "jax",
     "keras": "keras",
     "accelerate": "accelerate",
-    "transformers.training_args": "transformers",
+    "transformers": "transformers",
     "lightning": "lightning",
-    "pytorch_lightning": "lightning",
+    "lightning_fabric": "lightning",
+    "torch": "torch",
 }
 
 
@@ -47,30 +60,33 @@ def _adapter(name: str) -> Any:
 
 def install() -> None:
     """For ranks only: the notebook's frameworks are never changed."""
-    for module, patch in _PATCHES.items():
-        when_imported(module, functools.partial(_apply, patch))
+    for patch in PATCHES:
+        when_imported(patch.module, functools.partial(_apply, patch))
+        when_imported(patch.module.partition(".")[0], functools.partial(_check_that_it_exists, patch))
 
 
-def _apply(patch: str, module: Any) -> None:
-    adapter, _, function = patch.partition(".")
-    try:
+def _apply(patch: Patch, module: Any) -> None:
+    adapter, _, function = patch.function.partition(".")
+    with relied_on(patch.module.partition(".")[0], patch.consequence):
         getattr(_adapter(adapter), function)(module)
-    except AttributeError as error:
-        # Patches reach into private parts, and a release that moves one must not break the import.
-        from ..rank import link
 
-        link.notice(
-            f"this version of {module.__name__.partition('.')[0]} is not one that the adapter knows "
-            f"({error}); check the world size yourself"
-        )
+
+def _check_that_it_exists(patch: Patch, package: Any) -> None:
+    """A module that has moved is never imported, so its patch would be left out in silence."""
+    places = [os.path.join(folder, *patch.module.split(".")[1:]) for folder in getattr(package, "__path__", ())]
+    if places and not any(os.path.exists(place) or os.path.exists(f"{place}.py") for place in places):
+        with relied_on(package.__name__, patch.consequence):
+            raise ImportError(name=patch.module)
+
+
+def in_use() -> list[Any]:
+    """The adapters that know how to send the values of a loaded framework."""
+    return [_adapter(name) for name in dict.fromkeys(name for one, name in _REDUCERS.items() if one in sys.modules)]
 
 
 def reducers() -> list[Callable[[Any, Any], Any]]:
     """Each takes a value and the pickler, and returns what `reducer_override` would."""
-    return [
-        _adapter(adapter).reduce
-        for adapter in dict.fromkeys(adapter for module, adapter in _REDUCERS.items() if module in sys.modules)
-    ]
+    return [adapter.reduce for adapter in in_use()]
 
 
 def loaded_collectives() -> Any:
@@ -88,6 +104,11 @@ def instance_of(value: Any, module: str, name: str) -> bool:
     """Without importing the module, and without asking the value, whose `__class__` may be a proxy's."""
     cls = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     return cls is not None and cls in type(value).__mro__
+
+
+def has_class_named(value: Any, name: str) -> bool:
+    """For a framework's class that has no public place, or that has moved between versions."""
+    return any(cls.__name__ == name and cls.__module__ != "__main__" for cls in type(value).__mro__)
 
 
 def refuse_launcher_object(value: Any) -> None:

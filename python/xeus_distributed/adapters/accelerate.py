@@ -1,4 +1,4 @@
-"""accelerate: one job on CPU ranks too, and a new Accelerator in every cell of a group."""
+"""accelerate: one job on CPU ranks too, a new Accelerator in each cell of a group, and unwrapped results."""
 
 from __future__ import annotations
 
@@ -6,14 +6,29 @@ import functools
 import sys
 from typing import Any
 
+from ..private_names import relied_on
 from ..rank import link
+from ..transfer import rebuild
 from . import instance_of, refuse_launcher_object
 
 
-def reduce(value: Any, _pickler: Any) -> Any:
+def reduce(value: Any, pickler: Any) -> Any:
     if instance_of(value, "accelerate.accelerator", "Accelerator"):
         refuse_launcher_object(value)
+    if pickler.homeward and instance_of(value, "accelerate.optimizer", "AcceleratedOptimizer"):
+        return rebuild.same, (value.optimizer,)
+    if pickler.homeward and instance_of(value, "accelerate.scheduler", "AcceleratedScheduler"):
+        return rebuild.same, (value.scheduler,)
     return NotImplemented
+
+
+def unwrap_state(module: Any, state: dict[str, Any]) -> None:
+    """Takes off mixed precision's `forward`, and the mark that would make a later Accelerator skip the model."""
+    state.pop("_is_accelerate_prepared", None)
+    if (original := state.pop("_original_forward", None)) is not None:
+        state["forward"] = original
+        if getattr(original, "__func__", None) is type(module).forward:
+            del state["forward"]
 
 
 def patch_state(state: Any) -> None:
@@ -38,15 +53,20 @@ def patch_accelerator(accelerator: Any) -> None:
     @functools.wraps(original)
     def init(self: Any, *arguments: Any, **options: Any) -> None:
         nonlocal last_cell
-        state = sys.modules["accelerate.state"]
-        group_is_gone = (
-            state.PartialState._shared_state.get("backend") in ("gloo", "nccl")
-            and not sys.modules["torch.distributed"].is_initialized()
-        )
-        if group_is_gone or last_cell not in (None, link.cell_serial):
-            state.AcceleratorState._reset_state(reset_partial_state=group_is_gone)
-            state.GradientState._reset_state()
+        _forget_state(is_new_cell=last_cell not in (None, link.cell_serial))
         last_cell = link.cell_serial
         original(self, *arguments, **options)
 
     accelerator.Accelerator.__init__ = init
+
+
+@relied_on("accelerate", "a group cannot make a second Accelerator")
+def _forget_state(is_new_cell: bool) -> None:
+    state = sys.modules["accelerate.state"]
+    group_is_gone = (
+        state.PartialState._shared_state.get("backend") in ("gloo", "nccl")
+        and not sys.modules["torch.distributed"].is_initialized()
+    )
+    if group_is_gone or is_new_cell:
+        state.AcceleratorState._reset_state(reset_partial_state=group_is_gone)
+        state.GradientState._reset_state()

@@ -9,20 +9,25 @@ import gc
 import os
 import socket
 import sys
+import threading
 import time
+import traceback
 from collections.abc import Callable
 from datetime import timedelta
 from types import FrameType
 from typing import Any
 
+from ..private_names import relied_on
 from ..rank import link
+from .gpus import own_gpu
 
 _ADDRESS, _PORT = os.environ.get("MASTER_ADDR", ""), int(os.environ.get("MASTER_PORT", 0))
 _UNUSED_TAG = 0x78646973
 _store: Any = None
 _inits_by_cell: collections.Counter[int] = collections.Counter()
 _severed = False
-_calls_before_cell = 0
+_calls_before_cell: dict[str, int] = {}
+_severing = threading.Lock()
 
 
 def _distributed() -> Any:
@@ -62,6 +67,9 @@ def _meet(timeout: timedelta) -> Any:
 
 def _open_store(timeout: timedelta) -> Any:
     options: dict[str, Any] = {"timeout": timeout, "wait_for_workers": False}
+    if sys.modules["torch"].__version__ < "2.8":
+        # Until then the libuv store refuses a socket that is already listening.
+        options["use_libuv"] = False
     if link.rank == 0:
         # Left to itself, torch listens on every interface.
         listener = socket.create_server(
@@ -102,8 +110,6 @@ def _is_running() -> bool:
 def start(init: str) -> None:
     import torch
 
-    from .torch import own_gpu
-
     has_gpu = torch.cuda.is_available()
     if init == "nccl" and not has_gpu:
         raise RuntimeError(
@@ -119,34 +125,47 @@ def start(init: str) -> None:
         torch.distributed.init_process_group(
             init, **({"device_id": torch.device("cuda", own_gpu())} if init == "nccl" else {})
         )
+        if init == "nccl":
+            # NCCL cannot be aborted while it connects, and may put that off until the first collective.
+            torch.distributed.all_reduce(torch.zeros(1, device="cuda"))
+            begin_cell()
     elif init not in (backends := torch.distributed.get_backend_config()):
         link.notice(f"the group's process group already runs on {backends}, so init={init} does nothing")
 
 
 def _groups() -> list[Any]:
-    return list(_distributed().distributed_c10d._world.pg_map) if _is_running() else []
+    if not _is_running():
+        return []
+    with relied_on("torch", "only the default process group can be rescued"):
+        return list(_distributed().distributed_c10d._world.pg_map)
+    return [_distributed().group.WORLD]
 
 
 def _calls_made(group: Any) -> int:
-    try:
+    # Some back ends do not count.
+    with contextlib.suppress(RuntimeError), relied_on("torch", "after an error, stop the group and start it again"):
         return int(group._get_sequence_number_for_group())
-    except RuntimeError:
-        return 0
+    return 0
 
 
 def begin_cell() -> None:
     global _calls_before_cell
-    _calls_before_cell = _calls_made(_distributed().group.WORLD) if _is_running() else 0
+    _calls_before_cell = {group.group_name: _calls_made(group) for group in _groups()}
 
 
-def progress() -> int | None:
-    """How many collectives this rank has begun in this cell, or -1 after `sever`.
+def progress() -> dict[str, int] | None:
+    """How many collectives this rank has begun in this cell, in each process group. None after `sever`.
 
     Ranks that differ after an error can never meet again. Totals would not do, since sends count too.
     """
     if _severed:
-        return -1
-    return abs(_calls_made(_distributed().group.WORLD) - _calls_before_cell) if _is_running() else None
+        return None
+    return {
+        f"{group.group_name} {_distributed().get_process_group_ranks(group)}": abs(
+            _calls_made(group) - _calls_before_cell.get(group.group_name, 0)
+        )
+        for group in _groups()
+    }
 
 
 def call_at(frame: FrameType) -> str:
@@ -157,6 +176,7 @@ def call_at(frame: FrameType) -> str:
         or filename.endswith("/nn/parallel/distributed.py")
         or function == "_wait_until"
     )
+    is_collective |= any(at.f_code.co_name == "wait_for_queued_work" for at, _ in traceback.walk_stack(frame))
     # DDP waits inside the backward pass, and NCCL's collectives block whoever next waits for the GPU.
     waits_for_one = (
         _is_running() and "/torch/" in filename and function in ("_engine_run_backward", "backward", "synchronize")
@@ -166,6 +186,11 @@ def call_at(frame: FrameType) -> str:
 
 def sever() -> None:
     """From another thread: makes every collective that waits on or in this rank fail."""
+    with _severing:
+        _sever()
+
+
+def _sever() -> None:
     global _severed
     # get_backend says "undefined" for a group that was started without naming one.
     backends = {group: _distributed().get_backend_config(group) for group in _groups()}
@@ -176,9 +201,20 @@ def sever() -> None:
             nothing = [sys.modules["torch"].zeros(1, device="cpu")]
             group.recv(nothing, (group.rank() + 1) % group.size(), _UNUSED_TAG).wait(timedelta(milliseconds=10))
     if any("nccl" in names for names in backends.values()):
+        try:
+            _abort_nccl()
+        except Exception as error:
+            link.notice(f"NCCL could not be aborted, so a waiting rank may not be freed ({error})")
+
+
+@relied_on("torch", "a rank that waits in an NCCL collective cannot be freed")
+def _abort_nccl() -> None:
+    if sys.modules["torch"].__version__ < "2.6":
+        # There, destroying a group aborts it.
+        _distributed().destroy_process_group()
+    else:
         # All at once: communicators that are aborted one by one can wait for each other.
-        with contextlib.suppress(Exception):
-            _distributed().distributed_c10d._abort_process_group()
+        _distributed().distributed_c10d._abort_process_group()
 
 
 def discard() -> None:

@@ -6,15 +6,20 @@ import functools
 import sys
 from typing import Any
 
+from ..private_names import relied_on
 from ..rank import link
 from . import instance_of
+from .gpus import own_gpu
 
 
 def reduce(value: Any, pickler: Any) -> Any:
-    if not instance_of(value, "keras.src.layers.layer", "Layer"):
+    if not instance_of(value, "keras.layers", "Layer"):
         return NotImplemented
-    parts = [*value._flatten_layers(), getattr(value, "loss", None), getattr(value, "optimizer", None)]
-    parts += [getattr(layer, "activation", None) for layer in value._flatten_layers()]
+    layers = [value]
+    with relied_on("Keras", "the notebook's own layers inside a model may not arrive"):
+        layers = value._flatten_layers()
+    parts = [*layers, getattr(value, "loss", None), getattr(value, "optimizer", None)]
+    parts += [getattr(layer, "activation", None) for layer in layers]
     code = [part if hasattr(part, "__name__") else type(part) for part in parts]
     # Keras saves its own archive, which names these and does not hold them.
     custom = {one.__name__: one for one in code if getattr(one, "__module__", None) == "__main__"}
@@ -35,8 +40,6 @@ def _rebuild(custom: dict[str, Any], load: Any, arguments: tuple[Any, ...]) -> A
 
 def patch_device(core: Any) -> None:
     if core.DEFAULT_DEVICE == "cuda":
-        from .torch import own_gpu
-
         core.DEFAULT_DEVICE = f"cuda:{own_gpu()}"
 
 

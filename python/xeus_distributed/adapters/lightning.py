@@ -2,24 +2,40 @@
 
 from __future__ import annotations
 
-import copyreg
 import functools
+import sys
 import threading
 from typing import Any
 
+from ..private_names import relied_on
 from ..rank import link, stack_dumps
-from . import instance_of, refuse_launcher_object
+from ..transfer import rebuild
+from . import has_class_named, instance_of, refuse_launcher_object
 
 
-def reduce(value: Any, _pickler: Any) -> Any:
+def reduce(value: Any, pickler: Any) -> Any:
     for package in ("lightning.pytorch", "pytorch_lightning"):
         if instance_of(value, package, "Trainer"):
             refuse_launcher_object(value)
         if instance_of(value, package, "LightningDataModule") and value.trainer is not None:
-            return vars(copyreg)["__newobj__"], (type(value),), {**vars(value), "trainer": None}
-    if instance_of(value, "lightning.fabric", "Fabric"):
+            return rebuild.blank, (type(value),), {**vars(value), "trainer": None}
+    if instance_of(value, "lightning.fabric", "Fabric") or instance_of(value, "lightning_fabric", "Fabric"):
         refuse_launcher_object(value)
+    if pickler.homeward and has_class_named(value, "_FabricModule"):
+        return rebuild.same, (value.module,)
+    if pickler.homeward and (
+        has_class_named(value, "_FabricOptimizer") or has_class_named(value, "LightningOptimizer")
+    ):
+        return rebuild.same, (value.optimizer,)
     return NotImplemented
+
+
+def unwrap_state(module: Any, state: dict[str, Any]) -> None:
+    if state.get("_fabric") is not None:
+        state.update(_fabric=None, _fabric_optimizers=[])
+    # Its weights arrive on the CPU.
+    if has_class_named(module, "_DeviceDtypeModuleMixin") and getattr(state.get("_device"), "type", "cpu") != "cpu":
+        state["_device"] = sys.modules["torch"].device("cpu")
 
 
 def patch_trainer(module: Any) -> None:
@@ -37,19 +53,24 @@ def _follow_ranks(connector: Any) -> None:
     @functools.wraps(original)
     def set_devices(self: Any) -> None:
         if link.is_rank():
-            if self._devices_flag == "auto":
-                self._devices_flag = link.local_world_size
-            if self._num_nodes_flag == 1 and self._devices_flag == link.local_world_size:
-                self._num_nodes_flag = link.world_size // link.local_world_size
-            devices = self._devices_flag
-            if link.local_world_size > 1 and (devices in (1, "1") or (isinstance(devices, list) and len(devices) == 1)):
-                link.notice(
-                    f"Lightning was given one device, so the {link.world_size} ranks do not train together; "
-                    "leave devices= out for one job"
-                )
+            _choose_devices(self)
         original(self)
 
     connector._set_devices_flag_if_auto_passed = set_devices
+
+
+@relied_on("Lightning", "each rank may train alone; check the world size")
+def _choose_devices(connector: Any) -> None:
+    if connector._devices_flag == "auto":
+        connector._devices_flag = link.local_world_size
+    devices = connector._devices_flag
+    if connector._num_nodes_flag == 1 and devices == link.local_world_size:
+        connector._num_nodes_flag = link.world_size // link.local_world_size
+    if link.local_world_size > 1 and (devices in (1, "1") or (isinstance(devices, list) and len(devices) == 1)):
+        link.notice(
+            f"Lightning was given one device, so the {link.world_size} ranks do not train together; "
+            "leave devices= out for one job"
+        )
 
 
 def patch_signals(module: Any) -> None:
@@ -58,9 +79,8 @@ def patch_signals(module: Any) -> None:
 
     @functools.wraps(original)
     def teardown(self: Any) -> None:
-        had_handlers = bool(self._original_handlers)
         original(self)
-        if had_handlers and link.is_rank() and threading.current_thread() is threading.main_thread():
+        if link.is_rank() and threading.current_thread() is threading.main_thread():
             stack_dumps.arm()
 
     module._SignalConnector.teardown = teardown

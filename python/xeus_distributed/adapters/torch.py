@@ -1,66 +1,124 @@
-"""Tensors as shared memory, and on the right device."""
+"""torch's values: which of them need more than their own pickling, and models without their wrappers."""
 
 from __future__ import annotations
 
-import ctypes
-import os
-import pickle
+import collections
+from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
 
-from ..rank import link
+from .. import notices
+from ..private_names import relied_on
 from ..transfer import rebuild
-from ..transfer.parcel import LARGE
-from . import instance_of
-
-
-class _Storage:
-    """One for each block of memory, so that tensors which are views of each other stay so."""
-
-    def __init__(self, storage: Any) -> None:
-        self._storage = storage
-
-    def __reduce__(self) -> Any:
-        host = self._storage.cpu()
-        block = (ctypes.c_char * host.nbytes()).from_address(host.data_ptr()) if host.nbytes() else bytearray()
-        if host.nbytes():
-            block.owner = host  # type: ignore[union-attr]
-        return _rebuild_storage, (pickle.PickleBuffer(block), self._storage.device.type == "cuda")
+from . import gpus, has_class_named, in_use, optimizers, tensors
 
 
 def reduce(value: Any, pickler: Any) -> Any:
     kind = type(value)
-    if kind is torch.storage.TypedStorage:
-        return _rebuild_typed, (value._untyped_storage, value.dtype)
+    if issubclass(kind, torch.Tensor):
+        return tensors.reduce_tensor(value, pickler)
     if kind is torch.UntypedStorage and value.device.type in ("cpu", "cuda"):
-        return rebuild.same, (pickler.adapter_memo.setdefault(value._cdata, _Storage(value)),)
-    if pickler.homeward:
-        # The wrappers need a process group or a compiler, and the notebook wants the model.
-        if instance_of(value, "torch.nn.parallel.distributed", "DistributedDataParallel"):
-            return rebuild.same, (value.module,)
-        if instance_of(value, "torch._dynamo.eval_frame", "OptimizedModule"):
-            return rebuild.same, (value._orig_mod,)
-        if instance_of(value, "torch.distributed.tensor._api", "DTensor"):
-            raise pickle.PicklingError("it is one shard of a tensor; call .full_tensor() on every rank first")
+        return tensors.reduce_storage(value, pickler)
+    if kind is collections.OrderedDict:
+        return _reduce_hook_table(value)
+    if issubclass(kind, torch.nn.Module):
+        return reduce_module(value, pickler)
+    if issubclass(kind, torch.optim.Optimizer):
+        return optimizers.reduce(value, pickler)
+    if kind is FunctionType:
+        return _reduce_compiled_function(value, pickler)
+    if kind is torch.storage.TypedStorage:
+        return tensors.reduce_typed_storage(value)
+    if kind is torch.device and value.type == "cuda":
+        return _reduce_device(value, pickler)
+    if issubclass(kind, torch.Generator):
+        return _reduce_generator(value)
     return NotImplemented
 
 
-def own_gpu() -> int:
-    return link.local_rank % torch.cuda.device_count()
+def _reduce_compiled_function(function: FunctionType, pickler: Any) -> Any:
+    """What `torch.compile` made of a function holds the compiler's state, so the receiver gets the function."""
+    original = vars(function).get("_torchdynamo_orig_callable")
+    # functools.wraps copies that attribute to the user's own wrappers.
+    if original is None or not function.__globals__.get("__name__", "").startswith("torch._dynamo"):
+        return NotImplemented
+    if not pickler.homeward:
+        notices.say(f"`{function.__name__}` arrives without torch.compile; compile it inside the cell")
+    return rebuild.same, (original,)
 
 
-def _rebuild_storage(block: Any, was_on_gpu: bool) -> Any:
-    size = memoryview(block).nbytes
-    storage = torch.frombuffer(block, dtype=torch.uint8).untyped_storage() if size else torch.UntypedStorage(0)
-    # A rank's children have its variables. The notebook has none, and gets results on the CPU.
-    if was_on_gpu and "XEUS_DISTRIBUTED_GPUS" in os.environ and torch.cuda.is_available():
-        # To `cuda`, device 0 means the current one.
-        with torch.cuda.device(own_gpu()):
-            return storage.cuda()
-    # torch cannot resize memory that it did not allocate, so only large blocks are worth sharing.
-    return storage if size >= LARGE else storage.clone()
+def reduce_module(module: Any, pickler: Any, on_arrival: Callable[[Any], None] | None = None) -> Any:
+    if pickler.homeward:
+        # The wrappers need a process group or a compiler, and the notebook wants the model.
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+            return rebuild.same, (module.module,)
+        if has_class_named(module, "OptimizedModule"):
+            with relied_on("torch", "a compiled model comes back in its wrapper"):
+                return rebuild.same, (module._orig_mod,)
+    state = dict(vars(module))
+    if pickler.homeward:
+        for adapter in pickler.adapter_memo.get("in use") or pickler.adapter_memo.setdefault("in use", in_use()):
+            if hasattr(adapter, "unwrap_state"):
+                adapter.unwrap_state(module, state)
+    removed = vars(module).keys() - state.keys()
+    changed = {name: item for name, item in state.items() if vars(module).get(name) is not item}
+    if not (removed or changed or on_arrival):
+        return NotImplemented
+    make, arguments, own_state, *_ = *module.__reduce_ex__(5), None
+    if not isinstance(own_state, dict):
+        return NotImplemented
+    kept = {name: changed.get(name, item) for name, item in own_state.items() if name not in removed}
+    return make, arguments, (kept, on_arrival), None, None, _restore_module
 
 
-def _rebuild_typed(storage: Any, dtype: Any) -> Any:
-    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+def _restore_module(module: Any, contents: tuple[dict[str, Any], Callable[[Any], None] | None]) -> None:
+    state, on_arrival = contents
+    module.__setstate__(state)
+    if on_arrival is not None:
+        on_arrival(module)
+
+
+def _reduce_hook_table(table: Any) -> Any:
+    """Hooks are numbered by a counter of the process, so the receiver's next hook would take the place of one."""
+    if not table or not all(type(number) is int and callable(hook) for number, hook in table.items()):
+        return NotImplemented
+    return _hook_table, (max(table),), vars(table) or None, None, iter(table.items())
+
+
+def _hook_table(highest: int) -> Any:
+    handles = torch.utils.hooks.RemovableHandle
+    handles.next_id = max(handles.next_id, highest + 1)
+    return collections.OrderedDict()
+
+
+def _reduce_device(device: Any, pickler: Any) -> Any:
+    if pickler.homeward or not torch.cuda.is_available():
+        return NotImplemented
+    pickler.findings.gpus[id(device)] = device.index
+    # A value that names several GPUs chooses among them itself.
+    if any(id(device) in one.gpus and len(set(one.gpus.values()) - {None}) > 1 for one in pickler.surveyed):
+        return NotImplemented
+    return _own_device, (device.index,)
+
+
+def _own_device(index: int | None) -> Any:
+    if not gpus.is_in_rank():
+        return torch.device("cuda", index)
+    gpu = gpus.place_of(index or 0)
+    return torch.device("cpu") if gpu is None else torch.device("cuda", None if index is None else gpu)
+
+
+def _reduce_generator(generator: Any) -> Any:
+    if generator is torch.default_generator:
+        return getattr, (torch, "default_generator")
+    if generator.device.type != "cuda":
+        return NotImplemented
+    return _gpu_generator, (generator.device.index or 0, generator.get_state())
+
+
+def _gpu_generator(index: int, state: Any) -> Any:
+    """Its state fits no generator of the CPU, so in the notebook it stays on a GPU."""
+    gpu = gpus.place_of(index)
+    return torch.Generator(torch.device("cuda", gpu or 0)).set_state(state)

@@ -11,12 +11,19 @@ from ..rank import link
 _SET_BY_THE_NOTEBOOK = (
     "PJRT_LOCAL_PROCESS_RANK",
     "PJRT_LOCAL_PROCESS_COUNT",
-    "TPU_CHIPS_PER_PROCESS_BOUNDS",
-    "TPU_PROCESS_BOUNDS",
     "TPU_PROCESS_ADDRESSES",
     "TPU_PROCESS_PORT",
     "CLOUD_TPU_TASK_ID",
 )
+
+
+def _forget_the_notebooks_own_process() -> None:
+    for name in _SET_BY_THE_NOTEBOOK:
+        os.environ.pop(name, None)
+    # Bounds for several processes are the user's choice of chips.
+    if os.environ.get("TPU_PROCESS_BOUNDS") == "1,1,1":
+        del os.environ["TPU_PROCESS_BOUNDS"]
+        os.environ.pop("TPU_CHIPS_PER_PROCESS_BOUNDS", None)
 
 
 def start() -> None:
@@ -27,12 +34,11 @@ def start() -> None:
     if torch.distributed.is_initialized():
         return
     if link.local_world_size > 1:
-        for name in _SET_BY_THE_NOTEBOOK:
-            os.environ.pop(name, None)
+        _forget_the_notebooks_own_process()
     torch.distributed.init_process_group("xla", init_method="xla://")
-    if (joined := torch_xla.runtime.process_count()) != link.world_size:
+    if (joined := torch_xla.runtime.world_size()) != link.world_size:
         device = torch_xla.runtime.device_type()
-        link.notice(
-            f"XLA's {device} device joined {joined} of the {link.world_size} ranks, so its collectives do not "
-            "cross them"
-        )
+        problem = f"XLA's {device} device has a world size of {joined}, and there are {link.world_size} ranks"
+        if device == "TPU" and link.world_size > 1:
+            raise RuntimeError(f"{problem}; use nprocs=auto")
+        link.notice(f"{problem}, so its collectives do not cross them")

@@ -1,27 +1,47 @@
-"""transformers: TrainingArguments from the notebook must not bring its one-process set-up along."""
+"""transformers: models that can record their outputs anywhere, and TrainingArguments that are set up in each rank."""
 
 from __future__ import annotations
 
-import copyreg
+import collections
+import sys
 from typing import Any
 
+from ..private_names import relied_on
+from ..transfer import rebuild
 from . import instance_of, refuse_launcher_object
 
 
-def reduce(value: Any, _pickler: Any) -> Any:
+def reduce(value: Any, pickler: Any) -> Any:
     if instance_of(value, "transformers.trainer", "Trainer"):
         refuse_launcher_object(value)
+    if instance_of(value, "transformers.modeling_utils", "PreTrainedModel"):
+        from .torch import reduce_module
+
+        return reduce_module(value, pickler, _register_outputs)
     if not instance_of(value, "transformers.training_args", "TrainingArguments"):
         return NotImplemented
     settings = {name: item for name, item in vars(value).items() if not name.endswith("_setup_devices")}
-    return (
-        vars(copyreg)["__newobj__"],
-        (type(value),),
-        {**settings, "distributed_state": None},
-        None,
-        None,
-        _set_up_here,
-    )
+    return rebuild.blank, (type(value),), {**settings, "distributed_state": None}, None, None, _set_up_here
+
+
+@relied_on("transformers", "output_hidden_states=True may give nothing")
+def _register_outputs(model: Any) -> None:
+    """A model's constructor enters its class in this table, and unpickling runs no constructor."""
+    sys.modules["transformers.modeling_utils"]._CAN_RECORD_REGISTRY[str(type(model))] = model._can_record_outputs
+
+
+def unwrap_state(_module: Any, state: dict[str, Any]) -> None:
+    """Takes off the hooks that capture outputs. The model puts them back when it next needs them."""
+    state.pop("_output_capturing_hooks_installed", None)
+    hooks = state.get("_forward_hooks", {})
+    kept = [
+        item for item in hooks.items() if getattr(item[1], "__module__", "") != "transformers.utils.output_capturing"
+    ]
+    if len(kept) < len(hooks):
+        state["_forward_hooks"] = collections.OrderedDict(kept)
+    # Its weights arrive on the CPU.
+    if isinstance(state.get("hf_device_map"), dict):
+        del state["hf_device_map"]
 
 
 def _set_up_here(arguments: Any, settings: dict[str, Any]) -> None:

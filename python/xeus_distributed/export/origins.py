@@ -30,6 +30,8 @@ def import_of(name: str, value: Any) -> str | None:
     singletons = standard.singletons()
     if id(value) in singletons:
         module, own_name = singletons[id(value)].place
+        if "." in own_name:
+            return f"import {module}; {name} = {module}.{own_name}"
     elif callable(value) and id(getattr(value, "__self__", None)) in singletons:
         module = singletons[id(value.__self__)].place[0]
     if not isinstance(module, str) or not isinstance(own_name, str) or module == "__main__":

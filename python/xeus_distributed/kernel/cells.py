@@ -15,10 +15,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from IPython.core.async_helpers import _asyncio_runner
 from IPython.core.error import StdinNotImplementedError
 
 from .. import interrupts
+from ..private_names import relied_on
 
 
 class Cells:
@@ -99,7 +99,7 @@ class Cells:
             if (
                 transformed is None
                 or not shell.should_run_async(code, transformed_cell=transformed)
-                or shell.loop_runner is not _asyncio_runner
+                or shell.loop_runner is not shell.loop_runner_map["asyncio"][0]
             ):
                 return shell.run_cell(code, store_history=store_history, silent=silent)
             result = await shell.run_cell_async(
@@ -115,12 +115,12 @@ class Cells:
                 os._exit(0)
 
     def _run_loop(self) -> None:
-        asyncio._set_running_loop(None)
+        _set_running_loop(None)
         # These two leave the loop from whichever task raised them, which then holds them as its result.
         with contextlib.suppress(KeyboardInterrupt, SystemExit):
             self._loop.run_forever()
         # Widgets' handlers are called outside the loop, and expect to be able to start tasks.
-        asyncio._set_running_loop(self._loop)
+        _set_running_loop(self._loop)
 
     def _on_interrupt(self) -> None:
         if self._cell is None or self._cell.done():
@@ -146,7 +146,13 @@ class Cells:
         return answer
 
 
+@relied_on("Python", "the handlers of widgets cannot start tasks")
+def _set_running_loop(loop: asyncio.AbstractEventLoop | None) -> None:
+    asyncio._set_running_loop(loop)
+
+
 def _exit() -> None:
-    atexit._run_exitfuncs()
+    with relied_on("Python", "atexit handlers do not run"):
+        atexit._run_exitfuncs()
     sys.stdout.flush()
     os._exit(0)

@@ -5,10 +5,10 @@ import __future__
 
 import ast
 import functools
+import inspect
 import io
 import operator
 import re
-import sys
 import tokenize
 from dataclasses import dataclass
 from typing import Any
@@ -68,7 +68,7 @@ def _starts_at_margin(lines: list[str]) -> bool:
 
 
 def _current_label() -> str:
-    frame: Any = sys._getframe()
+    frame: Any = inspect.currentframe()
     while frame is not None:
         if label := sources.label_of_own_cell(frame.f_code.co_filename):
             return label

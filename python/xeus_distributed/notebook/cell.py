@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
 
-from .. import _core
+from .. import _core, notices
 from ..errors import RankError, render
 from ..installed import PACKAGE_FOLDER
 from ..transfer import parcel, survey
@@ -53,7 +54,7 @@ class Cell:
 
     def run(self) -> BaseException | None:
         """Returns the cell's error, so that no frame that holds its data is kept with the traceback."""
-        with outgoing.items_kept_if_refused(self._shell, self._options) as taken:
+        with notices.sent_to(self._view.notice), outgoing.items_kept_if_refused(self._shell, self._options) as taken:
             return self._run(self._select(taken))
 
     def _run(self, selection: outgoing.Selection) -> BaseException | None:
@@ -131,12 +132,15 @@ class Cell:
         }
 
     def _pack(self, selection: outgoing.Selection, values: dict[str, Any]) -> _core.MemoryFile:
-        return self._write(values, Pickler)
+        return self._write(selection, values, Pickler)
 
-    def _write(self, values: dict[str, Any], make_pickler: Callable[..., Pickler]) -> _core.MemoryFile:
+    def _write(
+        self, selection: outgoing.Selection, values: dict[str, Any], make_pickler: Callable[..., Pickler]
+    ) -> _core.MemoryFile:
+        surveyed = [found.findings for name, found in selection.surveys.items() if name in values]
         try:
             with contextlib.closing(ProgressLine("sending", self._view.show_panel)) as progress:
-                return parcel.write(values, {}, make_pickler, progress)
+                return parcel.write(values, {}, functools.partial(make_pickler, surveyed=surveyed), progress)
         except _core.Refusal as error:
             data = ", ".join(
                 f"`{name}`" for name, value in values.items() if name.isidentifier() and not callable(value)

@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from .. import _core
+from ..private_names import relied_on
 
 # A group's devices and its place in the world were fixed by its first cell.
 _FIXED = {"CUDA_VISIBLE_DEVICES", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
@@ -16,7 +17,9 @@ _converted: tuple[dict[bytes, bytes], _core.Environment] = {}, _core.Environment
 
 def _variables() -> dict[bytes, bytes]:
     # Going through os.environ itself converts every entry twice, which is a fifth of an empty cell's time.
-    return vars(os.environ)["_data"]
+    with relied_on("Python", "each cell starts a little later"):
+        return os.environ._data  # type: ignore[attr-defined]
+    return dict(os.environb)
 
 
 def environment() -> _core.Environment:

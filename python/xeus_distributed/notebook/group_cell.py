@@ -59,7 +59,7 @@ class GroupCell(Cell):
             self._ledger.known_classes(selection, list(values)),
             collected,
         )
-        payload = self._write({**values, anchors.NAME: anchors.Collected()}, make_pickler)
+        payload = self._write(selection, {**values, anchors.NAME: anchors.Collected()}, make_pickler)
         self._anchored = [(weakref.ref(value), (self._serial, position)) for position, value in enumerate(collected)]
         return payload
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -96,8 +97,8 @@ class Ledger:
         # A name that a rank has deleted is sent again when a cell next needs it.
         everywhere = self._on_every_rank = set.intersection(*(set(one["names"]) for one in notes))
         self._sent = {name: found for name, found in self._sent.items() if name in everywhere}
-        progress = {one["collectives"] for one in notes}
-        self.process_group_lost = -1 in progress or (failed and len(progress) > 1)
+        progress = [one["collectives"] for one in notes]
+        self.process_group_lost = None in progress or (failed and not _are_in_step(progress))
 
     def record_pulled(self, serial: int, values: dict[str, Any], pulled: list[str]) -> None:
         for name, value in values.items():
@@ -109,3 +110,12 @@ class Ledger:
                 self._anchors.update(
                     (id(one()), (one, key)) for one, key in anchors.keys_of_pulled(serial, name, value)
                 )
+
+
+def _are_in_step(progress: list[dict[str, int]]) -> bool:
+    """Whether all the members of each process group have it, and have begun as many collectives in it."""
+    for group in {group for calls in progress for group in calls}:
+        members = json.loads(group.partition(" ")[2])
+        if len({progress[rank].get(group) for rank in members if rank < len(progress)}) > 1:
+            return False
+    return True

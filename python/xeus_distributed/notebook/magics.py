@@ -72,8 +72,8 @@ def _without_launcher_frames(show: Callable[..., None]) -> Callable[..., None]:
 
 def _label_of(shell: Any, filename: str) -> str | None:
     # IPython 7 does not remember which cell a file is.
-    number = getattr(shell.compile, "_filename_map", {}).get(filename)
-    return None if number is None else f"Cell In[{number}]"
+    format_name = getattr(shell.compile, "format_code_name", lambda _: None)
+    return " ".join(parts) if (parts := format_name(filename)) else None
 
 
 class Magics:
@@ -185,13 +185,13 @@ class Magics:
             export(self._shell, self._last_cell, words, changed)
 
     def _check(self, line: str, expand: Callable[[str], str]) -> None:
-        from . import supervise
+        from . import gpu_libraries, supervise
         from .view import View
 
         options = self._session.check_options(line.encode(), expand, environment())
-        request = _core.Request(
-            options, [os.fsencode(os.path.join(PACKAGE_FOLDER, "xdistributed-check"))], environment()
-        )
+        variables = {os.fsencode(name): os.fsencode(path) for name, path in gpu_libraries.of_torch().items()}
+        program = os.fsencode(os.path.join(PACKAGE_FOLDER, "xdistributed-check"))
+        request = _core.Request(options, [program], _core.Environment({**variables, **os.environb}))
         outcome = supervise.run(self._session, request, View(self._shell))
         if outcome["interrupted"]:
             raise KeyboardInterrupt

@@ -15,6 +15,7 @@ from importlib import invalidate_caches
 from typing import Any
 
 from .. import _core, adapters, interrupts
+from ..adapters import gpus
 from ..transfer import anchors, sources
 from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
@@ -52,8 +53,7 @@ class Cell:
             self._attempt(functools.partial(ending.finish, self._namespace.values))
         ending.flush_streams()
         collectives = adapters.loaded_collectives()
-        link.report(
-            "finished",
+        link.end_cell(
             value=self._value,
             results="" if self._results is None else self._results.path,
             notes=json.dumps(notes),
@@ -94,9 +94,8 @@ class Cell:
 
     def _run_body(self) -> None:
         header = self._header
-        link.cell_serial = header["serial"]
         self._namespace.mark()
-        link.report("started")
+        link.begin_cell(header["serial"])
         source = sources.Source(self._path, header["label"], self._order["source"])
         sources.remember(source)
         Pickler.class_token_prefix = header["token"]
@@ -109,6 +108,7 @@ class Cell:
                 collectives.discard()
             collectives.begin_cell()
         if header["init"]:
+            gpus.keeps_placement = False
             runtimes.start(header["init"])
         try:
             self._namespace.receive(header, self._order.get("payload"), self._order.get("trial"))
@@ -144,6 +144,7 @@ class Cell:
 
     def _collect(self) -> None:
         adapters.check_cell()
+        gpus.wait_for_queued_work()
         if self._in_group:
             for name in self._namespace.values.keys() & self._header["pull"]:
                 anchors.hold_pulled(link.cell_serial, name, self._namespace.values[name])
@@ -164,7 +165,7 @@ class Cell:
             "assigned": [name for name in self._namespace.assigned if isinstance(name, str)],
             "plain": self._namespace.plain_names(),
             "lost_anchors": anchors.take_lost(),
-            "collectives": collectives.progress() if collectives else None,
+            "collectives": collectives.progress() if collectives else {},
         }
 
 

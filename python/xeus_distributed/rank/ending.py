@@ -12,15 +12,18 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from .. import _core
+from ..private_names import relied_on
 
 
+@relied_on("Python", "a rank does not wait for its threads")
 def join_threads() -> None:
     threading._shutdown()  # type: ignore[attr-defined]
 
 
 def finish(namespace: dict[str, Any]) -> None:
     """Runs atexit handlers and destructors, and flushes every file."""
-    atexit._run_exitfuncs()
+    with relied_on("Python", "atexit handlers do not run in ranks"):
+        atexit._run_exitfuncs()
     # Before the collection, which may close a file ahead of the buffer that sits on it.
     _flush(_open_files())
     # Code stays, since destructors may call it.

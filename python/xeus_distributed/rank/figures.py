@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from matplotlib._pylab_helpers import Gcf
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from .display import display
@@ -13,6 +12,9 @@ FigureCanvas = FigureCanvasAgg
 
 
 def show(*_: Any, **__: Any) -> None:
-    for manager in Gcf.get_all_fig_managers():
-        display(manager.canvas.figure)
-    Gcf.destroy_all()
+    # Not at the top, since pyplot is what imports this.
+    from matplotlib import pyplot
+
+    for number in pyplot.get_fignums():
+        display(pyplot.figure(number))
+    pyplot.close("all")

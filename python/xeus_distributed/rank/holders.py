@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import enum
 import gc
+import itertools
+import sys
 import time
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -25,6 +27,14 @@ def still_holding(old: Any, new: Any, others: dict[str, Any]) -> list[str]:
         for name, value in others.items()
         if replaced and time.monotonic() < deadline and not replaced.isdisjoint(_parts(value))
     ]
+
+
+def name_holding(part: Any) -> str:
+    """The global that is this object, or else the first that holds it."""
+    values = {name: value for name, value in vars(sys.modules["__main__"]).items() if not name.startswith("_")}
+    itself = (name for name, value in values.items() if value is part)
+    holding = (name for name, value in values.items() if id(part) in _parts(value))
+    return next(itertools.chain(itself, holding), "a value")
 
 
 def _is_state(part: Any, is_whole: bool) -> bool:

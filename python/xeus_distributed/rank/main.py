@@ -75,7 +75,8 @@ def _listen(inbox: queue.SimpleQueue[dict[str, Any]], main_thread: int) -> None:
             position.report(main_thread)
         elif order["type"] == "sever":
             if (collectives := adapters.loaded_collectives()) is not None:
-                collectives.sever()
+                # Aborting NCCL can block, and this thread has to go on answering.
+                _thread.start_new_thread(collectives.sever, ())
         elif order["type"] == "answer":
             prompts.answers.put(order["text"])
         else:

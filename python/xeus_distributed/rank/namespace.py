@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from .. import _core
+from ..adapters import gpus
 from ..transfer import anchors, parcel, survey
 from ..transfer.pickler import Pickler
 from ..transfer.rebuild import main_namespace
@@ -49,12 +50,12 @@ class Namespace:
             if name == anchors.NAME:
                 anchors.hold(link.cell_serial, value)
             elif name == ITEMS:
-                self.values[header["item_name"]] = value[trial]
+                self.values[header["item_name"]] = gpus.with_own_gpu(value[trial])
             elif name not in self.assigned or name in header["push"]:
                 self.assigned.discard(name)
                 if name in self.values:
                     replaced[name] = self.values[name]
-                self.values[name] = value
+                self.values[name] = gpus.with_own_gpu(value)
 
         parcel.import_submodules(header["imports"])
         if payload is not None:

@@ -6,9 +6,11 @@ import sys
 import traceback
 
 from .. import adapters
+from ..private_names import relied_on
 from . import link
 
 
+@relied_on("Python", "long waits in a collective are not pointed out")
 def report(main_thread: int) -> None:
     frame = sys._current_frames().get(main_thread)
     if frame is None:

@@ -29,9 +29,11 @@ class Collected:
 
 
 class AnchoringPickler(Pickler):
-    def __init__(self, known: Mapping[int, Key], classes: Set[type], collected: list[Any], *arguments: Any) -> None:
+    def __init__(
+        self, known: Mapping[int, Key], classes: Set[type], collected: list[Any], *arguments: Any, **options: Any
+    ) -> None:
         """The ranks already have the `known` objects, by id, and the `classes`."""
-        super().__init__(*arguments)
+        super().__init__(*arguments, **options)
         self._known, self._classes, self._collected = known, classes, collected
 
     def reducer_override(self, value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import io
 import sys
 from collections.abc import Callable
@@ -10,9 +9,11 @@ from multiprocessing import context, process
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
+from ..private_names import relied_on
 from . import child_globals
 from .pickler import Discard, Pickler, lookup
 from .rebuild import main_namespace
+from .standard import CachedFunction
 
 
 class CodeReducer:
@@ -23,8 +24,11 @@ class CodeReducer:
         self._covered: set[str] = set()
         self._is_starting = context.get_spawning_popen() is not None
         is_child = process.parent_process() is not None
+        started_by: set[str | None] = {"spawn"}
         # Not active_children(), which reaps, and would race with the thread that joins them.
-        started_by = {getattr(child._popen, "method", None) for child in list(vars(process)["_children"])}
+        with relied_on("Python", "forked children are sent copies of the globals that they read"):
+            children = list(process._children)  # type: ignore[attr-defined]
+            started_by = {getattr(child._popen, "method", None) for child in children}
         has_fresh_reader = self._is_starting or bool(started_by & {"spawn", "forkserver"})
         # A fork has all the code and globals that existed before it, and sharing them is why people use fork.
         self._by_name = not has_fresh_reader and not was_spawned and (is_child or "fork" in started_by)
@@ -32,7 +36,7 @@ class CodeReducer:
 
     def reduce(self, value: Any, own_reducers: dict[type, Any]) -> Any:
         kind, known = type(value), self._pickler.dispatch_table
-        is_code = isinstance(value, FunctionType | type | functools._lru_cache_wrapper)
+        is_code = isinstance(value, FunctionType | type | CachedFunction)
         if is_code and self._by_name and lookup(sys.modules.get(value.__module__), value.__qualname__) is value:
             return NotImplemented
         if not is_code and kind is not CellType and not isinstance(value, ModuleType):

@@ -7,14 +7,15 @@ import io
 import os
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
-from .. import adapters
+from .. import adapters, notices
+from ..installed import is_installed_file
 from . import rebuild, sources, standard
 from .names import names_in
 
@@ -46,6 +47,8 @@ class Findings:
         self.modules: dict[str, None] = {}
         self.sources: dict[str, sources.Source] = {}
         self.classes: list[type] = []
+        self.gpus: dict[int, int | None] = {}
+        """The GPUs that its device objects name, by the object's id."""
         self.runs_on_arrival = False
         """Whether rebuilding it runs its own code, before the receiver can have assigned any global."""
 
@@ -57,13 +60,23 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Set in ranks, so that a class which every rank defined arrives in the notebook as one class."""
 
     def __init__(
-        self, file: Any, buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None, *, homeward: bool = False
+        self,
+        file: Any,
+        buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None,
+        *,
+        homeward: bool = False,
+        surveyed: Sequence[Findings] = (),
     ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self.findings = Findings()
         self.homeward = homeward
         """Whether the receiver is the one who sent us our received classes, and still has them."""
+        self.surveyed = surveyed
+        """What the surveys found in each of the values that this will pickle together."""
         self.for_digest = False
+        self.only_findings = isinstance(file, Discard)
+        """Whether the bytes are thrown away, so that data need not be fetched or copied."""
+        self._is_trying = False
         self.adapter_memo: dict[Any, Any] = {}
         self._namespace = rebuild.main_namespace()
         self._adapters = adapters.reducers()
@@ -94,9 +107,40 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(value)
         if issubclass(kind, type) and reduced is not NotImplemented and len(reduced) == 6:
             return self._reduce_class(value, reduced)
+        if issubclass(kind, type) and reduced is not NotImplemented and value.__module__ == "__main__":
+            notices.say("this version of cloudpickle takes classes apart differently, so they come back as copies")
+        if kind is FunctionType and reduced is not NotImplemented:
+            return self._reduce_library_function(value) or reduced
         if reduced is NotImplemented and issubclass(kind, type | FunctionType | BuiltinFunctionType):
             self.findings.modules[value.__module__ or "builtins"] = None
         return reduced
+
+    def can_send(self, part: Any, what: str) -> bool:
+        """For a part that its owner's own pickling leaves out. If it cannot go, a notice says that it stays behind."""
+        if self._is_trying or isinstance(part, str | int | float) or (isinstance(part, dict) and not part):
+            return True
+        trial = Pickler(Discard(), lambda buffer: False, homeward=self.homeward)
+        trial._is_trying = True
+        try:
+            trial.dump(part)
+        except Exception as error:
+            notices.say(f"{what} stays behind, since it cannot be pickled ({type(error).__name__}: {error})")
+            return False
+        return True
+
+    def _reduce_library_function(self, function: FunctionType) -> Any:
+        """An installed package's closure or lambda goes on using that package's globals, not a copy of them."""
+        name = function.__globals__.get("__name__", "")
+        if (
+            getattr(sys.modules.get(name), "__dict__", None) is not function.__globals__
+            or not is_installed_file(function.__globals__.get("__file__") or "")
+            or name.partition(".")[0] in cloudpickle.list_registry_pickle_by_value()
+        ):
+            return None
+        self.findings.modules[name] = None
+        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+        arguments = function.__code__, function.__closure__, name
+        return rebuild.make_library_function, arguments, attributes, None, None, rebuild.fill_attributes
 
     def _note_code(
         self, value: Any, source: sources.Source | None, name: str, line: int | None

@@ -6,9 +6,11 @@ import contextlib
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from importlib import import_module
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from ..private_names import relied_on
 from . import sources
 
 classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
@@ -30,6 +32,10 @@ def same(value: Any) -> Any:
     return value
 
 
+def blank(cls: Any) -> Any:
+    return cls.__new__(cls)
+
+
 def make_cell() -> CellType:
     return CellType()
 
@@ -46,6 +52,10 @@ def make_function(
     function = FunctionType(_in_file(code, filename), main_namespace(), None, None, closure)
     received.add(function)
     return function
+
+
+def make_library_function(code: CodeType, closure: tuple[CellType, ...] | None, module: str) -> FunctionType:
+    return FunctionType(code, vars(import_module(module)), None, None, closure)
 
 
 def _in_file(code: CodeType, filename: str) -> CodeType:
@@ -87,7 +97,8 @@ def fill_class(
         fill(cls, contents)
         for name, (value, attributes) in enum_members.items():
             # cloudpickle leaves aliases out.
-            vars(cls._member_map_.setdefault(name, cls(value))).update(attributes)
+            with relied_on("Python", "the aliases in an enum stay behind"):
+                vars(cls._member_map_.setdefault(name, cls(value))).update(attributes)
 
 
 @contextlib.contextmanager

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 import typing
 from importlib import import_module
 from types import FunctionType
 from typing import Any
 
+from ..private_names import relied_on
+
+CachedFunction: Any = type(functools.cache(len))
+
 # Each process has its own, and a copy would be cut off from the code that uses it.
 _SINGLETONS = {
     "os": ("environ",),
     "sys": ("argv", "path", "modules"),
-    "random": ("_inst",),
+    "random": ("random.__self__",),
     "dataclasses": ("MISSING", "KW_ONLY", "_HAS_DEFAULT_FACTORY"),
-    "numpy.random.mtrand": ("_rand",),
+    "numpy.random": ("rand.__self__",),
     "matplotlib": ("rcParams",),
 }
 
@@ -32,17 +37,17 @@ class Attribute:
 
 def singletons() -> dict[int, Attribute]:
     """By id, those of the modules that are loaded."""
-    places = ((module, name) for module, names in _SINGLETONS.items() for name in names)
-    return {
-        id(found): Attribute(module, name)
-        for module, name in places
-        if (found := getattr(sys.modules.get(module), name, None)) is not None
-    }
+    found = {}
+    for module in _SINGLETONS.keys() & sys.modules.keys():
+        for name in _SINGLETONS[module]:
+            with relied_on(module, "a copy is sent in its place"):
+                found[id(_attribute(module, name))] = Attribute(module, name)
+    return found
 
 
 def reduce(value: Any) -> Any:
     kind = type(value)
-    if kind is functools._lru_cache_wrapper and value.__module__ == "__main__":
+    if kind is CachedFunction and value.__module__ == "__main__":
         return _cached, (value.__wrapped__, value.cache_parameters())
     if (
         kind is FunctionType
@@ -56,7 +61,7 @@ def reduce(value: Any) -> Any:
 
 
 def _attribute(module: str, name: str) -> Any:
-    return getattr(import_module(module), name)
+    return operator.attrgetter(name)(sys.modules.get(module) or import_module(module))
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:

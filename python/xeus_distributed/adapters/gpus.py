@@ -1,0 +1,133 @@
+"""Which GPU is a rank's own. What was on a GPU in the notebook, or names one, goes to that one."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+from ..rank import link
+
+_NUMBERED = re.compile(r"cuda:(\d+)")
+_LONGEST_SEARCHED = 1000
+
+keeps_placement = link.world_size == 1
+"""A lone rank that has started no runtime may use every GPU, as the notebook did."""
+
+
+def is_in_rank() -> bool:
+    """A rank's children have its variables too. The notebook has none."""
+    return "XEUS_DISTRIBUTED_GPUS" in os.environ
+
+
+def own_gpu() -> int:
+    return link.local_rank % sys.modules["torch"].cuda.device_count()
+
+
+def place_of(index: int) -> int | None:
+    """The GPU for what was on this one, or None for the CPU. The notebook gets its results on the CPU."""
+    cuda = sys.modules["torch"].cuda
+    if not is_in_rank() or not cuda.is_available():
+        return None
+    if keeps_placement and index < cuda.device_count():
+        return index
+    # So that a plain "cuda" means the GPU that the tensors are on.
+    cuda.set_device(own_gpu())
+    return own_gpu()
+
+
+def with_own_gpu(value: Any) -> Any:
+    """Rewrites "cuda:0" in a value that has arrived. Pickle shows no text to a reducer, so this searches for it.
+
+    A value that names several GPUs chooses among them itself, and is left alone.
+    """
+    count = int(os.environ["XEUS_DISTRIBUTED_GPUS"])
+    if count == 0:
+        return value
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        count = os.environ["CUDA_VISIBLE_DEVICES"].count(",") + 1
+    holder = {"device": value}
+    found = [one for one in _settings(holder) if _gpu_in(one[0]) is not None]
+    named = {_gpu_in(setting) for setting, _ in found}
+    if len(named) == 1 and not (keeps_placement and max(filter(None, named), default=0) < count):
+        own = link.local_rank % count
+        for setting, replace in found:
+            replace(own if type(setting) is int else f"cuda:{own}")
+    return holder["device"]
+
+
+def _gpu_in(setting: Any) -> int | None:
+    if type(setting) is str and (match := _NUMBERED.fullmatch(setting)):
+        return int(match[1])
+    return setting if type(setting) is int else None
+
+
+def _settings(top: dict[str, Any]) -> Iterator[tuple[Any, Callable[[Any], None]]]:
+    """The texts under keys that mention a device, and the numbers in device maps, each with a way to replace it."""
+    pending: list[Any] = [top]
+    seen = set()
+    for value in pending:
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        for key, part, replace in _parts(value):
+            is_text = type(part) is str and "device" in str(key).lower()
+            if is_text or (type(part) is int and str(key) == "execution_device"):
+                yield part, replace
+            elif type(part) is dict and "device_map" in str(key):
+                yield from ((place, replace_place) for _, place, replace_place in _parts(part))
+            elif not isinstance(part, str | int | float | None):
+                pending.append(part)
+
+
+def _parts(value: Any) -> Iterator[tuple[Any, Any, Callable[[Any], None]]]:
+    kind = type(value)
+    if issubclass(kind, dict) and len(value) <= _LONGEST_SEARCHED:
+        yield from ((key, part, functools.partial(value.__setitem__, key)) for key, part in list(dict.items(value)))
+    elif kind in (list, tuple) and len(value) <= _LONGEST_SEARCHED:
+        yield from (("", part, id) for part in value)
+    elif kind is functools.partial:
+        yield "", value.keywords, id
+    elif kind is FunctionType and value.__module__ == "__main__":
+        yield "", value.__kwdefaults__, id
+        names = value.__code__.co_varnames[: value.__code__.co_argcount]
+        for back, (name, part) in enumerate(zip(names[::-1], (value.__defaults__ or ())[::-1], strict=False), 1):
+            yield name, part, functools.partial(_replace_default, value, -back)
+    elif issubclass(kind, type) and value.__module__ == "__main__":
+        yield from ((key, part, functools.partial(setattr, value, key)) for key, part in list(vars(value).items()))
+    elif kind.__dictoffset__ and not issubclass(kind, type | FunctionType | ModuleType):
+        yield "", vars(value), id
+
+
+def _replace_default(function: FunctionType, position: int, value: Any) -> None:
+    defaults = list(function.__defaults__ or ())
+    defaults[position] = value
+    function.__defaults__ = tuple(defaults)
+
+
+def wait_for_queued_work() -> None:
+    """NCCL's collectives may still be queued when the cell ends, and would be cut off with the process."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is None or not cuda.is_initialized():
+        return
+    errors: list[Exception] = []
+
+    def wait() -> None:
+        try:
+            # Asking any other GPU would create a context on it.
+            for index in filter(cuda.memory_reserved, range(cuda.device_count())):
+                cuda.synchronize(index)
+        except Exception as error:
+            errors.append(error)
+
+    # On another thread, since an interrupt cannot end a wait inside CUDA.
+    waiter = threading.Thread(target=wait, daemon=True)
+    waiter.start()
+    waiter.join()
+    if errors:
+        raise errors[0]

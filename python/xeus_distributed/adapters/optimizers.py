@@ -1,0 +1,61 @@
+"""torch's optimizers, whose own pickling keeps three of their attributes and none of their hooks."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+
+from ..transfer import rebuild
+
+
+def reduce(optimizer: Any, pickler: Any) -> Any:
+    kind, base = type(optimizer), torch.optim.Optimizer
+    if kind.__getstate__ is not base.__getstate__ or kind.__reduce_ex__ is not base.__reduce_ex__:
+        return NotImplemented
+    state = dict(vars(optimizer))
+    has_scheduler = hasattr(state.get("step"), "_wrapped_by_lr_sched")
+    if has_scheduler:
+        del state["step"]
+    if pickler.homeward:
+        state.pop("_is_accelerate_prepared", None)
+    for name in state.keys() - {"defaults", "state", "param_groups"}:
+        if state[name] is not None and not pickler.can_send(state[name], f"the `{name}` of a {kind.__name__}"):
+            del state[name]
+    return rebuild.blank, (kind,), (state, has_scheduler), None, None, _restore
+
+
+def _restore(optimizer: Any, contents: tuple[dict[str, Any], bool]) -> None:
+    state, has_scheduler = contents
+    optimizer.__setstate__(state)
+    if has_scheduler:
+        _tell_scheduler_of_steps(optimizer)
+    if torch.version.cuda and optimizer.state and not vars(optimizer).get("state_follows_parameters"):
+        optimizer.state_follows_parameters = True
+        optimizer.register_step_pre_hook(_move_state)
+
+
+def _tell_scheduler_of_steps(optimizer: Any) -> None:
+    """A scheduler wraps `step` in this way, and warns if it finds the wrapper gone."""
+    reference = weakref.ref(optimizer)
+
+    def step(*arguments: Any, **options: Any) -> Any:
+        alive: Any = reference()
+        alive._opt_called = True
+        return type(alive).step(alive, *arguments, **options)
+
+    vars(step)["_wrapped_by_lr_sched"] = True
+    optimizer.step = step
+
+
+def _move_state(optimizer: Any, *_: Any) -> None:
+    """A pulled optimizer's moments are on the CPU, and `model.to(device)` moves only the parameters."""
+    parameter, entries = next(iter(optimizer.state.items()), (None, {}))
+    if isinstance(parameter, torch.Tensor) and any(
+        name != "step" and isinstance(entry, torch.Tensor) and entry.device != parameter.device
+        for name, entry in entries.items()
+    ):
+        groups = optimizer.param_groups
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.param_groups = groups

@@ -1,0 +1,140 @@
+"""Tensors as shared memory, on the right device, and with what torch's own pickling leaves out."""
+
+from __future__ import annotations
+
+import ctypes
+import pickle
+from typing import Any
+
+import torch
+
+from .. import _core, notices
+from ..private_names import relied_on
+from ..rank.holders import name_holding
+from ..transfer.parcel import LARGE
+from . import gpus, has_class_named
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_OWN_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__torch_dispatch__", "__slots__")
+
+
+def reduce_storage(storage: Any, pickler: Any) -> Any:
+    """torch keeps one Python object for each, so tensors that are views of each other stay so."""
+    gpu = storage.device.index if storage.device.type == "cuda" else None
+    size = storage.nbytes()
+    if size == 0 or pickler.only_findings:
+        return _rebuild_storage, (bytearray(), gpu)
+    if gpu is not None:
+        _core.require_memory(size)
+        host = torch.empty(size, dtype=torch.uint8, device="cpu")
+        # Unlike the storage's own methods this lets go of the GIL, so a rank behind a stuck collective can be freed.
+        storage = host.copy_(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)).untyped_storage()
+    block: Any = (ctypes.c_char * size).from_address(storage.data_ptr())
+    block.owner = storage
+    return _rebuild_storage, (pickle.PickleBuffer(block), gpu)
+
+
+def _rebuild_storage(block: Any, was_on_gpu: int | None) -> Any:
+    size = memoryview(block).nbytes
+    data = torch.frombuffer(block, dtype=torch.uint8) if size else torch.empty(0, dtype=torch.uint8, device="cpu")
+    if was_on_gpu is not None and (gpu := gpus.place_of(was_on_gpu)) is not None:
+        return data.cuda(gpu).untyped_storage()
+    # torch cannot resize memory that it did not allocate, so only large blocks are worth sharing.
+    return (data if size >= LARGE else data.clone()).untyped_storage()
+
+
+def reduce_typed_storage(storage: Any) -> Any:
+    with relied_on("torch", "sparse and quantized tensors are copied, and keep their GPU"):
+        return _rebuild_typed, (storage._untyped_storage, storage.dtype)
+    return NotImplemented
+
+
+def _rebuild_typed(storage: Any, dtype: Any) -> Any:
+    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+
+
+def reduce_tensor(tensor: Any, pickler: Any) -> Any:
+    kind = type(tensor)
+    if kind not in _PLAIN:
+        if pickler.homeward and has_class_named(tensor, "DTensor"):
+            raise pickle.PicklingError("it is one shard of a tensor; call .full_tensor() on every rank first")
+        added = kind.__mro__[: kind.__mro__.index(torch.Tensor)]
+        if any(name in vars(cls) for cls in added if cls not in _PLAIN for name in _OWN_PICKLING):
+            return NotImplemented
+    is_leaf = tensor.is_leaf
+    if not is_leaf and (base := _leaf_under(tensor)) is not None:
+        return _view_of, (base, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+    extras = _extras(tensor, is_leaf, pickler)
+    data: Any = tensor.data if kind in _PLAIN else tensor.as_subclass(torch.Tensor).data
+    if _is_dense(data):
+        data = data.untyped_storage(), data.dtype, tuple(data.shape), data.stride(), data.storage_offset()
+    elif pickler.homeward and data.device.type == "xla":
+        # Rebuilding it on its device would make the notebook claim the TPU.
+        data = data.cpu()
+    elif kind is torch.Tensor and not tensor.requires_grad and not extras:
+        return NotImplemented
+    return _rebuild_tensor, (kind, data, tensor.requires_grad, is_leaf), extras or None, None, None, _restore
+
+
+def _is_dense(tensor: Any) -> bool:
+    return (
+        tensor.layout is torch.strided
+        and (tensor.is_cpu or tensor.is_cuda)
+        and not (tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def _leaf_under(view: Any) -> Any:
+    """The parameter that this is a view of, as `weight.t()` is. Gradients have to go on reaching it."""
+    with relied_on("torch", "gradients stop at a view of a parameter"):
+        base = view._base
+        if base is not None and base.is_leaf and base.requires_grad and base.dtype == view.dtype and _is_dense(view):
+            return base if type(view) is torch.Tensor else None
+    return None
+
+
+def _view_of(base: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
+    with torch.enable_grad():
+        return base.as_strided(shape, strides, offset)
+
+
+def _extras(tensor: Any, is_leaf: bool, pickler: Any) -> dict[str, Any]:
+    extras = {"__dict__": vars(tensor)} if vars(tensor) else {}
+    if not tensor.requires_grad and not (is_leaf and tensor.grad is not None):
+        return extras
+    if (is_leaf or tensor.retains_grad) and tensor.grad is not None:
+        extras["grad"] = tensor.grad
+    with relied_on("torch", "hooks on tensors stay behind"):
+        tables = {
+            "_backward_hooks": tensor._backward_hooks,
+            "_post_accumulate_grad_hooks": tensor._post_accumulate_grad_hooks,
+        }
+        extras |= {
+            name: table for name, table in tables.items() if table and pickler.can_send(table, "a tensor's hook")
+        }
+    return extras
+
+
+def _rebuild_tensor(kind: Any, data: Any, requires_grad: bool, was_leaf: bool) -> Any:
+    if type(data) is tuple:
+        storage, dtype, shape, strides, offset = data
+        data = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+    if kind is torch.nn.Parameter:
+        return kind(data, requires_grad)
+    tensor = (data if kind is torch.Tensor else data.as_subclass(kind)).requires_grad_(requires_grad)
+    if not was_leaf:
+        tensor.register_post_accumulate_grad_hook(_say_that_gradients_stop)
+    return tensor
+
+
+def _restore(tensor: Any, extras: dict[str, Any]) -> None:
+    vars(tensor).update(extras.pop("__dict__", {}))
+    for name, value in extras.items():
+        setattr(tensor, name, value)
+
+
+def _say_that_gradients_stop(tensor: Any) -> None:
+    notices.say(
+        f"gradients stop at a tensor in `{name_holding(tensor)}`, which another process computed from other tensors; "
+        "compute it in this cell, or detach() it"
+    )
