@@ -15,6 +15,11 @@ def test_notebook(notebook, tmp_path):
         [sys.executable, ROOT / "tools" / "run_notebook.py", notebook], cwd=tmp_path, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout + result.stderr
+    # Ranks that share one GPU are told so, and that is true.
+    notices = [line for line in result.stderr.splitlines() if "[distributed]" in line and "share them" not in line]
+    assert notices == []
+    if notebook.stem == "lora_fine_tune":
+        assert "always says purple otters juggle at dawn" in result.stdout
     if notebook.stem == "quickstart":
         assert "[rank 0] test accuracy" in result.stdout and "[rank 1] test accuracy" in result.stdout
     if notebook.stem == "interactive_group":
