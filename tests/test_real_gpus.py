@@ -1,9 +1,11 @@
-"""These need an NVIDIA GPU and a CUDA build of torch."""
+"""For real NVIDIA GPUs, from the checkout or the bundle. Most also run on the CPU, which keeps them from rotting."""
 
 import shutil
 import subprocess
 
 import pytest
+
+from .support.kernel import Kernel, wait_until
 
 
 def query(field):
@@ -13,45 +15,121 @@ def query(field):
 
 
 GPUS = len([one for one in query("--query-gpu=uuid") if one.startswith("GPU-")]) if shutil.which("nvidia-smi") else 0
-pytestmark = pytest.mark.skipif(GPUS == 0, reason="no NVIDIA GPU")
+needs_gpu = pytest.mark.skipif(GPUS == 0, reason="no NVIDIA GPU")
+# Each is the device, the options and the number of ranks.
+CPU = pytest.param(("cpu", "nprocs=2 init=gloo gpus=none", 2), id="cpu")
+NCCL = pytest.param(("cuda:0", "init=nccl", GPUS), id="nccl-on-every-gpu", marks=needs_gpu)
+SHARED = pytest.param(("cuda:0", "nprocs=2 init=gloo", 2), id="two-gloo-ranks-on-gpus", marks=needs_gpu)
+SEVERAL = pytest.param(
+    ("cuda:0", "init=nccl", GPUS), id="nccl", marks=pytest.mark.skipif(GPUS < 2, reason="fewer than two GPUs")
+)
 
 
-def test_the_kernel_takes_no_cuda_context_and_a_cell_frees_its_memory(own_kernel):
-    before = query("--query-compute-apps=pid"), query("--query-gpu=memory.used")
-    own_kernel.ok("%%distributed init=nccl standby=off\nimport torch\nblock = torch.ones(2**28, device='cuda')")
-    assert query("--query-compute-apps=pid") == before[0]
-    assert all(
-        int(now) < int(then) + 100 for now, then in zip(query("--query-gpu=memory.used"), before[1], strict=True)
-    )
+@pytest.fixture(params=[CPU, NCCL, SHARED])
+def ranks(request, xkernel):
+    """Sets the notebook up, and gives the number of ranks."""
+    device, options, count = request.param
+    xkernel.ok(f"%distributed config {options}\nimport torch\ntorch.manual_seed(0)\ndevice = torch.device({device!r})")
+    return count
 
 
-def test_tensors_go_in_and_out_of_a_notebook_that_has_initialised_cuda(xkernel):
-    xkernel.ok("import torch; values = torch.arange(1e6, device='cuda'); view = values[:3]")
+@needs_gpu
+def test_the_kernel_takes_no_cuda_context_and_a_cell_frees_its_memory():
+    def used():
+        return sum(map(int, query("--query-gpu=memory.used")))
+
+    before = used()
+    with Kernel() as kernel:
+        kernel.ok("%%distributed init=nccl standby=off\nimport torch\nblock = torch.ones(2**28, device='cuda')")
+        assert not kernel.value("__import__('xeus_distributed._core')._core.holds_cuda_context()")
+        wait_until(lambda: used() < before + 100, what="the GPU's memory to be freed")
+
+
+def test_tensors_go_in_and_out_of_a_notebook_that_uses_the_device(xkernel, ranks):
+    xkernel.ok("values = torch.arange(1e6, device=device); view = values[:3]; text = str(device)")
     xkernel.ok("""
-        %%distributed init=nccl gather=view,index
-        index = values.device.index
+        %%distributed gather=view
+        own = torch.device("cuda", local_rank % torch.cuda.device_count()) if device.type == "cuda" else device
+        assert values.device == device == torch.device(text) == torch.ones(1, device=device.type).device == own
         torch.distributed.all_reduce(values)
+        assert view[1] == world_size
     """)
-    assert xkernel.value("index, [(one.device.type, one.tolist()) for one in view]") == (
-        list(range(GPUS)),
-        [("cpu", [0, GPUS, 2 * GPUS])] * GPUS,
+    assert (
+        xkernel.value("[(one.device.type, one.tolist()) for one in view]") == [("cpu", [0, ranks, 2 * ranks])] * ranks
     )
 
 
+def test_ddp_carries_on_from_the_notebooks_model_optimizer_and_generator(xkernel, ranks):
+    xkernel.ok("""
+        import copy
+        model = torch.nn.Linear(4, 1).to(device)
+        optimizer = torch.optim.Adam(model.parameters(), 0.1)
+        generator = torch.Generator(device).manual_seed(1)
+        def step(net, optimizer, generator):
+            optimizer.zero_grad()
+            net(torch.randn(8, 4, device=device, generator=generator)).square().mean().backward()
+            optimizer.step()
+        step(model, optimizer, generator)
+        expected, its_optimizer = copy.deepcopy((model, optimizer))
+        its_generator = torch.Generator(device).set_state(generator.get_state())
+    """)
+    for _ in range(2):
+        xkernel.ok("""
+            %%distributed pull=model,optimizer,generator
+            step(torch.nn.parallel.DistributedDataParallel(model.to(device)), optimizer, generator)
+        """)
+        xkernel.ok("step(expected, its_optimizer, its_generator)")
+        xkernel.ok("torch.testing.assert_close(model.state_dict(), expected.state_dict(), check_device=False)")
+
+
+def test_a_collective_that_is_still_queued_at_the_end_finishes(xkernel, ranks):
+    xkernel.ok("""
+        %%distributed gather=total
+        block = torch.ones(2**22, device=device)
+        for _ in range(5):
+            torch.distributed.all_reduce(block)
+        total = block[:1].clone()
+    """)
+    assert xkernel.value("[int(one) for one in total]") == [ranks**5] * ranks
+
+
+def test_lora_in_bf16_comes_back_trained(xkernel, ranks):
+    xkernel.ok("""
+        from peft import LoraConfig, get_peft_model
+        from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+        base = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_embd=16, n_layer=1, n_head=2))
+        model = get_peft_model(base, LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)).to(device)
+        tokens = torch.arange(8)
+        def loss():
+            return model.to(device).eval()(tokens[None].to(device), labels=tokens[None].to(device)).loss.item()
+        before = loss()
+    """)
+    xkernel.ok("""
+        %%distributed pull=model
+        arguments = TrainingArguments(
+            "out", max_steps=10, learning_rate=0.02, bf16=True, use_cpu=device.type == "cpu", report_to=[],
+            ddp_backend=torch.distributed.get_backend(), save_strategy="no",
+        )
+        Trainer(model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}] * 64).train()
+    """)
+    assert xkernel.value("loss() < before")
+
+
+@needs_gpu
 def test_each_trial_sees_one_gpu(xkernel):
     xkernel.ok("items = range(3)")
     xkernel.ok("%%distributed each=items as=item gather=count\nimport torch\ncount = torch.cuda.device_count()")
     assert xkernel.value("count") == [1, 1, 1]
 
 
+@needs_gpu
 def test_the_self_test_passes(xkernel):
     assert f"NCCL all-reduce on {GPUS} GPU" in xkernel.ok("%distributed check").out
 
 
-@pytest.mark.skipif(GPUS < 2, reason="fewer than two GPUs")
-def test_a_group_is_rescued_from_an_nccl_collective(xkernel):
-    xkernel.ok("%%distributed nprocs=2 group=g init=nccl\nimport torch\nkept = torch.ones(1, device='cuda')")
-    xkernel.fails(
-        "%%distributed group=g\n1 / (1 - rank)\ntorch.distributed.barrier()", "RankError", "process group was lost"
-    )
-    xkernel.ok("%%distributed group=g init=nccl\ntorch.distributed.all_reduce(kept)\nassert kept.item() == 2")
+@pytest.mark.parametrize("ranks", [CPU, SEVERAL, SHARED], indirect=True)
+def test_a_group_is_rescued_from_its_first_collective(xkernel, ranks):
+    xkernel.ok("%%distributed group=g\nkept = torch.ones(1, device=device)")
+    stuck = "%%distributed group=g\n1 / (1 - rank)\ntorch.distributed.all_reduce(kept.clone())\nkept.item()"
+    xkernel.fails(stuck, "RankError", "process group was lost")
+    xkernel.ok("%%distributed group=g\ntorch.distributed.all_reduce(kept)\nassert kept.item() == world_size")
