@@ -2,15 +2,20 @@
 
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+
+from .support.gpus import GPUS
 
 ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebook(notebook, tmp_path):
+    if notebook.stem == "fsdp" and metadata.version("torch").startswith(("2.4.", "2.5.")) and not GPUS:
+        pytest.skip("before torch 2.6, fully_shard needs a GPU")
     result = subprocess.run(
         [sys.executable, ROOT / "tools" / "run_notebook.py", notebook], cwd=tmp_path, capture_output=True, text=True
     )

@@ -1,20 +1,10 @@
 """For real NVIDIA GPUs, from the checkout or the bundle. Most also run on the CPU, which keeps them from rotting."""
 
-import shutil
-import subprocess
-
 import pytest
 
+from .support.gpus import GPUS, query
 from .support.kernel import Kernel, wait_until
 
-
-def query(field):
-    return subprocess.run(
-        ["nvidia-smi", field, "--format=csv,noheader,nounits"], capture_output=True, text=True
-    ).stdout.split()
-
-
-GPUS = len([one for one in query("--query-gpu=uuid") if one.startswith("GPU-")]) if shutil.which("nvidia-smi") else 0
 needs_gpu = pytest.mark.skipif(GPUS == 0, reason="no NVIDIA GPU")
 # Each is the device, the options and the number of ranks.
 CPU = pytest.param(("cpu", "nprocs=2 init=gloo gpus=none", 2), id="cpu")
