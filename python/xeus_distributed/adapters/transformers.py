@@ -27,7 +27,9 @@ def reduce(value: Any, pickler: Any) -> Any:
 @relied_on("transformers", "output_hidden_states=True may give nothing")
 def _register_outputs(model: Any) -> None:
     """A model's constructor enters its class in this table, and unpickling runs no constructor."""
-    sys.modules["transformers.modeling_utils"]._CAN_RECORD_REGISTRY[str(type(model))] = model._can_record_outputs
+    table = sys.modules["transformers.modeling_utils"]._CAN_RECORD_REGISTRY
+    # Later versions wrap it in a class that takes the model, over the same keys.
+    dict.__setitem__(table, str(type(model)), model._can_record_outputs)
 
 
 def unwrap_state(_module: Any, state: dict[str, Any]) -> None:
