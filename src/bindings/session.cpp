@@ -21,6 +21,23 @@ py::object as_path(const fs::path& path)
     return py::module_::import("os").attr("fsdecode")(py::bytes(path.string()));
 }
 
+/// Python's parser stores `µ` as the Greek letter, and an option has to mean the same variable.
+py::object as_name(const std::string& text)
+{
+    const bool is_ascii = std::ranges::all_of(text, [](unsigned char c) { return c < 0x80; });
+    return is_ascii ? py::str(text) : py::module_::import("unicodedata").attr("normalize")("NFKC", text);
+}
+
+py::list as_names(const strings& texts)
+{
+    py::list names;
+    for (const auto& text : texts)
+    {
+        names.append(as_name(text));
+    }
+    return names;
+}
+
 py::dict as_dict(const failure_report& report)
 {
     return py::dict("headline"_a = valid_utf8(report.headline), "details"_a = valid_utf8(report.details),
@@ -38,7 +55,7 @@ py::dict as_dict(const run& cell)
         const bool has_own_error = cell.request().options.is_sweep() && one.state != member::phase::done;
         members.append(py::dict(
             "pid"_a = one.pid, "state"_a = one.state_name(), "duration"_a = one.seconds(clock::now()),
-            "notes"_a = one.notes, "results"_a = one.results,
+            "notes"_a = one.notes, "results"_a = one.results, "saves"_a = one.saves,
             "error"_a = has_own_error ? py::object(as_dict(judge_trial(one, *cell.request().sources))) : py::none()));
     }
     const auto result = cell.result().value_or(verdict{.how = verdict::ending::interrupted, .report = {}});
@@ -88,15 +105,17 @@ void bind_request(py::module_& module)
                                    }
                                    return entries;
                                })
-        .def_readonly("push", &cell_options::push)
-        .def_readonly("pull", &cell_options::pull)
-        .def_readonly("gather", &cell_options::gather)
+        .def_property_readonly("push", [](const cell_options& options) { return as_names(options.push); })
+        .def_property_readonly("pull", [](const cell_options& options) { return as_names(options.pull); })
+        .def_property_readonly("gather", [](const cell_options& options) { return as_names(options.gather); })
         .def_readonly("ranks", &cell_options::ranks)
         .def_readonly("group", &cell_options::group)
         .def_readonly("each", &cell_options::each)
-        .def_readonly("item_name", &cell_options::as)
+        .def_property_readonly("item_name", [](const cell_options& options) { return as_name(options.as); })
         .def_readonly("nodes", &cell_options::nodes)
         .def_readonly("standby", &cell_options::standby)
+        .def_readonly("setup", &cell_options::setup)
+        .def_readonly("state", &cell_options::state)
         .def_readonly("given", &cell_options::given);
     py::class_<environment>(module, "Environment")
         .def(py::init(

@@ -22,6 +22,7 @@ struct cell_options
     strings push;
     strings pull;
     strings gather;
+    /// In this and in `ranks`, a negative index counts from the end.
     std::optional<std::vector<int>> show;
     std::string logs;
     bool throttle = true;
@@ -32,10 +33,14 @@ struct cell_options
     std::optional<int> nodes;
     strings slurm;
     bool standby = true;
+    std::string setup;
+    bool state = true;
+    double grace = 30;
     /// The options written on the cell's own line, as opposed to configured defaults.
     std::set<std::string> given;
 
     bool is_sweep() const { return !each.empty(); }
+    bool has_results() const { return !pull.empty() || !gather.empty(); }
     bool on_slurm() const { return nodes.has_value(); }
     const char* noun() const { return is_sweep() ? "trial" : "rank"; }
 };

@@ -26,7 +26,7 @@ void check_name(const std::string& name)
 
 strings command_names()
 {
-    return {"status", "stop", "logs", "config", "check", "export"};
+    return {"status", "stop", "logs", "config", "check", "export", "recover"};
 }
 
 command parse_command(std::string_view line, const expander& expand)

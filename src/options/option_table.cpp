@@ -34,16 +34,29 @@ std::string one_of(value_text value, const strings& choices)
     return value;
 }
 
-double positive_seconds(value_text value)
+/// `None` is what `{name}` gives for Python's.
+bool is_none(value_text value)
+{
+    return value == "none" || value == "None";
+}
+
+bool is_on(value_text value)
+{
+    return value == "True" || (value != "False" && one_of(value, {"on", "off"}) == "on");
+}
+
+double seconds_in(value_text value, bool allows_zero = false)
 {
     constexpr double year = 365 * 24 * 3600;
     double seconds = 0;
     const auto [end, error] = std::from_chars(value.data(), value.data() + value.size(), seconds);
-    if (error == std::errc() && end == value.data() + value.size() && seconds > 0 && seconds <= year)
+    if (error == std::errc() && end == value.data() + value.size() && (seconds > 0 || (allows_zero && seconds == 0)) &&
+        seconds <= year)
     {
         return seconds;
     }
-    throw usage_error("expected a number of seconds, above 0 and at most a year");
+    throw usage_error(
+        concat("expected a number of seconds, ", allows_zero ? "from 0 to" : "above 0 and at most", " a year"));
 }
 
 /// Brackets and quotes are allowed because `{a_list}` expands to them.
@@ -70,17 +83,17 @@ strings list_items(std::string_view value)
     return items;
 }
 
-std::vector<int> indices(value_text value)
+std::vector<int> indices(value_text value, bool allows_negative)
 {
     constexpr auto most = static_cast<std::int64_t>(limits::ranks_per_node) * limits::nodes;
     std::vector<int> result;
     std::set<std::int64_t> seen;
     for (const auto& item : list_items(value))
     {
-        const auto ends = split(item, '-');
+        const auto ends = allows_negative && item.starts_with('-') ? strings{item} : split(item, '-');
         const auto first = to_integer(ends.front());
         const auto last = to_integer(ends.back());
-        if (ends.size() > 2 || !first || !last || *first > *last || *last >= most)
+        if (ends.size() > 2 || !first || !last || *first > *last || *last >= most || *first < -most)
         {
             throw usage_error("expected indices such as 0,2 or 0-3");
         }
@@ -96,13 +109,13 @@ std::vector<int> indices(value_text value)
     return result;
 }
 
-std::optional<std::vector<int>> indices_or_all(value_text value)
+std::optional<std::vector<int>> indices_or_all(value_text value, bool allows_negative)
 {
     if (value == "all")
     {
         return std::nullopt;
     }
-    return value == "none" ? std::vector<int>() : indices(value);
+    return is_none(value) ? std::vector<int>() : indices(value, allows_negative);
 }
 
 std::string identifier(value_text value)
@@ -118,7 +131,7 @@ std::string identifier(value_text value)
 
 void add_names(strings& names, value_text value)
 {
-    if (value == "none")
+    if (is_none(value))
     {
         return;
     }
@@ -166,15 +179,15 @@ const std::vector<option_spec>& option_table()
          }},
         {"init", "init=gloo|nccl|xla|jax|auto", "select the device and start that runtime before the cell", "none",
          [](cell_options& o, value_text v) {
-             o.init = v == "none" ? "" : one_of(v, {"gloo", "nccl", "xla", "jax", "auto"});
+             o.init = is_none(v) ? "" : one_of(v, {"gloo", "nccl", "xla", "jax", "auto"});
          }},
         {"gpus", "gpus=0,2|none", "the GPUs to use, as indices into the visible ones", "all",
-         [](cell_options& o, value_text v) { o.gpus = indices_or_all(v); }},
+         [](cell_options& o, value_text v) { o.gpus = indices_or_all(v, false); }},
         {"args", "args=\"--lr 0.1\"", "sys.argv[1:] in the ranks, split as a shell would", "empty",
          [](cell_options& o, value_text v) { o.args = shell_words(v, "args"); }},
         {"env", "env=NAME=VALUE", "an extra variable for the ranks; may repeat", "none", add_variable},
         {"timeout", "timeout=SECONDS", "stop the cell and show where each rank was", "none",
-         [](cell_options& o, value_text v) { o.timeout = v == "none" ? std::nullopt : std::optional(positive_seconds(v)); }},
+         [](cell_options& o, value_text v) { o.timeout = is_none(v) ? std::nullopt : std::optional(seconds_in(v)); }},
         {"push", "push=a,b", "send these names even if the cell does not visibly use them", "none",
          [](cell_options& o, value_text v) { add_names(o.push, v); }},
         {"pull", "pull=a,b", "afterwards, bind rank 0's values in the notebook", "none",
@@ -182,25 +195,31 @@ const std::vector<option_spec>& option_table()
         {"gather", "gather=a,b", "afterwards, bind a list of every rank's value", "none",
          [](cell_options& o, value_text v) { add_names(o.gather, v); }},
         {"show", "show=0,2", "whose output appears in the cell; failures always do", "all",
-         [](cell_options& o, value_text v) { o.show = indices_or_all(v); }},
+         [](cell_options& o, value_text v) { o.show = indices_or_all(v, true); }},
         {"logs", "logs=DIR", "keep the rank logs there", "a temp folder",
          [](cell_options& o, value_text v) { o.logs = not_empty(v); }},
         {"throttle", "throttle=off", "never shorten output in the cell", "on",
-         [](cell_options& o, value_text v) { o.throttle = one_of(v, {"on", "off"}) == "on"; }},
+         [](cell_options& o, value_text v) { o.throttle = is_on(v); }},
         {"group", "group=NAME", "keep the ranks and their variables for later cells", "none",
-         [](cell_options& o, value_text v) { o.group = v == "none" ? "" : not_empty(v); }},
+         [](cell_options& o, value_text v) { o.group = is_none(v) ? "" : not_empty(v); }},
         {"ranks", "ranks=0,2", "in a group: run on these ranks only", "all",
-         [](cell_options& o, value_text v) { o.ranks = v == "all" ? std::nullopt : std::optional(indices(v)); }},
+         [](cell_options& o, value_text v) { o.ranks = v == "all" ? std::nullopt : std::optional(indices(v, true)); }},
         {"each", "each=NAME", "sweep: run the cell once per item of NAME, nprocs at a time", "none",
-         [](cell_options& o, value_text v) { o.each = identifier(v); }},
+         [](cell_options& o, value_text v) { o.each = not_empty(v); }},
         {"as", "as=VAR", "in a sweep: the variable that holds the item", "none",
          [](cell_options& o, value_text v) { o.as = identifier(v); }},
         {"nodes", "nodes=M", "run on M Slurm nodes", "this machine",
-         [](cell_options& o, value_text v) { o.nodes = v == "none" ? std::nullopt : std::optional(count_up_to(v, limits::nodes)); }},
+         [](cell_options& o, value_text v) { o.nodes = is_none(v) ? std::nullopt : std::optional(count_up_to(v, limits::nodes)); }},
         {"slurm", "slurm=\"FLAGS\"", "flags for srun", "none",
          [](cell_options& o, value_text v) { o.slurm = shell_words(v, "slurm"); }},
         {"standby", "standby=off", "start no ranks ahead of time", "on",
-         [](cell_options& o, value_text v) { o.standby = one_of(v, {"on", "off"}) == "on"; }},
+         [](cell_options& o, value_text v) { o.standby = is_on(v); }},
+        {"setup", "setup=NAME", "run this cell in the notebook now, and in every later rank", "none",
+         [](cell_options& o, value_text v) { o.setup = not_empty(v); }},
+        {"state", "state=off", "send no seeds, logging set-up or other library state", "on",
+         [](cell_options& o, value_text v) { o.state = is_on(v); }},
+        {"grace", "grace=SECONDS", "how long a rank that is handling a Stop may take", "30",
+         [](cell_options& o, value_text v) { o.grace = seconds_in(v, true); }},
     };
     // clang-format on
     return table;

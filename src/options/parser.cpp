@@ -42,6 +42,12 @@ const option_spec* find_option(std::string_view name)
                                                              {"devices", "gpus"},
                                                              {"targets", "ranks"}};
     const auto bare = name.substr(std::min(name.find_first_not_of('-'), name.size()));
+    if (bare == "noblock" || bare == "block" || bare == "no-block")
+    {
+        throw usage_error(concat("there is no ", name,
+                                 ": a cell always waits for its ranks. Use group=NAME to keep "
+                                 "them and their variables for the next cell"));
+    }
     auto suggestion = to_integer(name) || (bare.starts_with('n') && to_integer(bare.substr(1)))
                           ? "nprocs"
                           : nearest(bare, option_names());
@@ -129,6 +135,11 @@ void check_combination(const cell_options& options)
 {
     require(options.each.empty() == options.as.empty(), "each= and as= go together, as in each=configs as=config");
     require(!options.ranks || !options.group.empty(), "ranks= needs group=: fresh ranks all run the cell");
+    for (const char* name : {"push", "pull", "gather", "each"})
+    {
+        require(options.setup.empty() || !options.given.contains(name),
+                concat(name, "= cannot go with setup=: that cell runs in the notebook, and starts no ranks"));
+    }
     if (options.is_sweep())
     {
         require(options.group.empty(), "each= cannot go with group=: every trial gets a fresh process");
@@ -155,7 +166,8 @@ settings parse_settings(std::string_view line, const expander& expand)
         auto one = take_setting(words, at);
         if (one.value.find_first_of("{$") != std::string::npos)
         {
-            one.value = expand(one.value);
+            const bool holds_words = one.name == "args" || one.name == "slurm";
+            one.value = holds_words ? expand_words(one.value, one.name, expand) : expand(one.value);
         }
         require(one.value.size() <= limits::option_line,
                 concat(one.name, "= is longer than ", format_bytes(limits::option_line)));
@@ -187,7 +199,7 @@ cell_options resolve_options(const settings& defaults, const settings& line)
     for (const auto& [name, dependent] : {std::pair("group", "ranks"), std::pair("nodes", "slurm")})
     {
         if (const auto found = std::ranges::find(line, name, &setting::name);
-            found != line.end() && found->value == "none")
+            found != line.end() && (found->value == "none" || found->value == "None"))
         {
             std::erase_if(inherited, [other = dependent](const setting& one) { return one.name == other; });
         }

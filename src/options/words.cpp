@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <iomanip>
 #include <numeric>
 
 #include "errors.hpp"
@@ -57,8 +58,17 @@ std::size_t braces_length(std::string_view text)
     return 1;
 }
 
-word take_word(std::string_view& rest, bool is_option, std::string_view where)
+enum class syntax : std::uint8_t
 {
+    options,
+    shell,
+    /// A shell's, before its `{fields}` are filled in.
+    shell_with_fields
+};
+
+word take_word(std::string_view& rest, syntax rules, std::string_view where)
+{
+    const bool is_option = rules == syntax::options;
     word result;
     while (!rest.empty() && blank_length(rest) == 0)
     {
@@ -81,18 +91,18 @@ word take_word(std::string_view& rest, bool is_option, std::string_view where)
         {
             result.equals = result.text.size();
         }
-        const auto length = is_option && c == '{' ? braces_length(rest) : 1;
+        const auto length = rules != syntax::shell && c == '{' ? braces_length(rest) : 1;
         result.text += rest.substr(0, length);
         rest.remove_prefix(length);
     }
     return result;
 }
 
-std::vector<word> take_words(std::string_view rest, bool is_option, std::string_view where)
+std::vector<word> take_words(std::string_view rest, syntax rules, std::string_view where)
 {
     std::vector<word> words;
     const auto length = rest.size();
-    while (!rest.empty() && (!is_option || rest.front() != '#'))
+    while (!rest.empty() && (rules != syntax::options || rest.front() != '#'))
     {
         if (const auto blank = blank_length(rest))
         {
@@ -101,7 +111,7 @@ std::vector<word> take_words(std::string_view rest, bool is_option, std::string_
         else
         {
             const auto start = length - rest.size();
-            words.emplace_back(take_word(rest, is_option, where)).start = start;
+            words.emplace_back(take_word(rest, rules, where)).start = start;
         }
     }
     return words;
@@ -127,17 +137,34 @@ std::size_t edit_distance(std::string_view from, std::string_view to)
 
 std::vector<word> option_words(std::string_view line)
 {
-    return take_words(line, true, "the options");
+    return take_words(line, syntax::options, "the options");
 }
 
 strings shell_words(std::string_view text, std::string_view option)
 {
     strings result;
-    for (auto& found : take_words(text, false, option))
+    for (auto& found : take_words(text, syntax::shell, option))
     {
         result.push_back(std::move(found.text));
     }
     return result;
+}
+
+std::string expand_words(std::string_view text, std::string_view option,
+                         const std::function<std::string(const std::string&)>& expand)
+{
+    text = trim(text);
+    const bool is_braced = text.starts_with('{') && braces_length(text) == text.size();
+    if (is_braced || (text.starts_with('$') && text.find_first_of(" \t/") == std::string_view::npos))
+    {
+        return expand(std::string(text));
+    }
+    strings quoted;
+    for (const auto& found : take_words(text, syntax::shell_with_fields, option))
+    {
+        quoted.push_back(concat(std::quoted(expand(found.text))));
+    }
+    return join(quoted, " ");
 }
 
 std::string nearest(std::string_view text, const strings& candidates)

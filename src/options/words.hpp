@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,6 +24,10 @@ struct word
 std::vector<word> option_words(std::string_view line);
 /// Splits as a POSIX shell does, and expands nothing. `option` is for the error message.
 strings shell_words(std::string_view text, std::string_view option);
+/// Expands each word of such a text by itself, so that a path with a blank stays one word. A text that is all one
+/// field holds the words themselves. The result is for `shell_words`.
+std::string expand_words(std::string_view text, std::string_view option,
+                         const std::function<std::string(const std::string&)>& expand);
 /// The candidate that takes the fewest edits to reach.
 std::string nearest(std::string_view text, const strings& candidates);
 } // namespace xdist

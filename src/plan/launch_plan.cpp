@@ -135,7 +135,7 @@ void check_indices(const cell_options& options, int count)
     {
         for (const int index : indices.value_or(std::vector<int>()))
         {
-            if (index >= count)
+            if (index >= count || index < -count)
             {
                 throw usage_error(
                     concat(name, "= names ", options.noun(), ' ', index, ", but the last is ", count - 1));

@@ -10,6 +10,11 @@ using clock = std::chrono::steady_clock;
 using time_point = clock::time_point;
 inline constexpr time_point never = time_point::max();
 
+inline clock::duration duration_of(double seconds)
+{
+    return std::chrono::duration_cast<clock::duration>(std::chrono::duration<double>(seconds));
+}
+
 inline double seconds_between(time_point from, time_point to)
 {
     return std::chrono::duration<double>(to - from).count();

@@ -5,7 +5,7 @@
 #include "failure/report.hpp"
 #include "output/panel.hpp"
 #include "platform/shared_memory.hpp"
-#include "platform/time.hpp"
+#include "run/stop_plan.hpp"
 
 namespace xdist
 {
@@ -43,6 +43,18 @@ struct member
     bool awaits_results = false;
     /// The cell was being stopped before this member had failed by itself.
     bool asked_to_stop = false;
+    /// It took the interrupt, and has not gone back to its work.
+    bool is_handling = false;
+    /// While handling it, it has been in one collective for some time.
+    bool waits_for_peer = false;
+    bool asked_to_save = false;
+    bool is_saving = false;
+    int saves_awaited = 0;
+    /// No signal is sent to it before then.
+    time_point spared_until;
+    /// The harshest step of the stop that it has had.
+    stop_action reached = stop_action::interrupt;
+    bool was_cut_short = false;
 
     failure fault;
     std::string stack_dump;
@@ -53,7 +65,11 @@ struct member
     std::string value;
     std::string notes;
     std::shared_ptr<mapping> results;
+    /// What it saved because the cell failed, or because the notebook replaced it.
+    std::vector<std::shared_ptr<mapping>> saves;
 
+    bool is_awaited() const { return awaits_results || saves_awaited > 0; }
+    bool is_busy() const { return !exited && (!reported || is_awaited()); }
     bool is_active() const { return state == phase::starting || state == phase::running; }
     const char* state_name() const;
     double seconds(time_point now) const;

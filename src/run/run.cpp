@@ -13,9 +13,15 @@ constexpr std::size_t stack_stream = 2;
 
 time_point deadline_of(const cell_options& options, time_point now)
 {
-    return options.timeout
-               ? now + std::chrono::duration_cast<clock::duration>(std::chrono::duration<double>(*options.timeout))
-               : never;
+    return options.timeout ? now + duration_of(*options.timeout) : never;
+}
+
+void count_from_start(std::optional<std::vector<int>>& indices, int count)
+{
+    if (indices)
+    {
+        std::ranges::transform(*indices, indices->begin(), [&](int index) { return (index + count) % count; });
+    }
 }
 
 void keep_end(std::string& kept, std::string_view bytes, std::size_t most)
@@ -42,6 +48,8 @@ void run::launch(const launch_plan& plan, const strings& hosts, time_point now)
     const auto count =
         options.is_sweep() ? m_request.items.size() : static_cast<std::size_t>(plan.slots) * hosts.size();
     check_indices(options, static_cast<int>(count));
+    count_from_start(m_request.options.ranks, static_cast<int>(count));
+    count_from_start(m_request.options.show, static_cast<int>(count));
     m_console.emplace(options, static_cast<int>(count), m_log_folder, now);
     m_plan = plan;
     m_hosts = hosts;
@@ -181,6 +189,7 @@ void run::on_report(int process, const json& report, time_point now)
         if (one->asked_to_stop)
         {
             m_crew.signal({process}, SIGINT);
+            m_crew.tell({process}, {{"type", "stopping"}});
         }
     }
     else if (type == "error")
@@ -201,6 +210,15 @@ void run::on_report(int process, const json& report, time_point now)
     else if (type == "finished")
     {
         on_finished_cell(*one, report, now);
+    }
+    else if (type == "handling" && !one->reported)
+    {
+        one->is_handling = report.at("now");
+        one->waits_for_peer = report.at("waits");
+    }
+    else if (type == "saving" || type == "saved")
+    {
+        on_save(*one, report, now);
     }
     else if (type == "display" && output().shows(one->index))
     {
@@ -234,24 +252,57 @@ void run::on_finished_cell(member& one, const json& report, time_point now)
     one.notes = report.at("notes");
     one.lingers = report.at("lingers");
     one.sever_at = now + 1s;
+    one.is_handling = false;
     if (!one.is_active())
     {
         return;
     }
     one.value = report.at("value");
     const auto results = report.at("results").get<std::string>();
-    if (one.asked_to_stop || results.empty())
+    if (results.empty())
     {
-        end(one, one.asked_to_stop ? member::phase::stopped : member::phase::done, now);
+        end_finished(one, now);
         return;
     }
     one.awaits_results = true;
     m_crew.fetch(one.process, results);
 }
 
+void run::end_finished(member& one, time_point now)
+{
+    // A rank that reaches the end of the cell after a Stop has succeeded. After a peer's failure nobody has.
+    const bool fell_with_peer = one.asked_to_stop && !(m_stop && m_stop->is_by_user());
+    end(one, fell_with_peer ? member::phase::stopped : member::phase::done, now);
+}
+
+void run::on_save(member& one, const json& report, time_point now)
+{
+    one.is_saving = report.at("type") == "saving";
+    one.spared_until = one.is_saving ? now + stop_plan::silence_while_saving : now;
+    if (const auto path = report.value("path", ""); !path.empty())
+    {
+        ++one.saves_awaited;
+        m_crew.fetch(one.process, path);
+    }
+}
+
 void run::on_results(int process, std::shared_ptr<mapping> results, const std::string& problem, time_point now)
 {
     auto* one = member_of(process);
+    // A rank's saves are fetched in order, and before its results.
+    if (one != nullptr && one->saves_awaited > 0)
+    {
+        --one->saves_awaited;
+        if (results)
+        {
+            one->saves.push_back(std::move(results));
+        }
+        else
+        {
+            notice(concat("what ", name_ranks(m_request.options.noun(), {one->index}), " saved is lost: ", problem));
+        }
+        return;
+    }
     if (one == nullptr || !std::exchange(one->awaits_results, false))
     {
         return;
@@ -259,7 +310,7 @@ void run::on_results(int process, std::shared_ptr<mapping> results, const std::s
     one->results = std::move(results);
     if (one->results)
     {
-        end(*one, member::phase::done, now);
+        end_finished(*one, now);
         return;
     }
     failure fault;
@@ -275,7 +326,8 @@ void run::on_exit(int process, const failure& ending, time_point now)
         return;
     }
     one->exited = true;
-    one->awaits_results = false;
+    one->awaits_results = one->is_saving = one->is_handling = false;
+    one->saves_awaited = 0;
     const bool is_clean = ending.summary.empty() && ending.signal == 0 && ending.exit_code == 0;
     const bool by_our_hand =
         one->asked_to_stop &&
@@ -285,6 +337,12 @@ void run::on_exit(int process, const failure& ending, time_point now)
     if (by_our_hand || was_expected)
     {
         end(*one, member::phase::stopped, now);
+    }
+    else if (is_clean && !is_group() && owes_results(*one))
+    {
+        auto fault = ending;
+        fault.summary = "it exited before handing over its results, as os._exit() does; use sys.exit()";
+        fail(*one, fault, now);
     }
     else if (is_clean && !is_group())
     {
@@ -301,6 +359,11 @@ void run::on_exit(int process, const failure& ending, time_point now)
         m_by_process.erase(process);
         start_trial(one->slot, now);
     }
+}
+
+bool run::owes_results(const member& one) const
+{
+    return !m_request.options.gather.empty() || (!m_request.options.pull.empty() && one.index == 0);
 }
 
 void run::fail(member& one, failure fault, time_point now)
@@ -373,9 +436,14 @@ void run::tick(time_point now)
     if (is_launched())
     {
         output().tick(now);
+        end_those_due(now);
         watch_for_stalls(now);
         release_finished(now);
         settle(now);
+    }
+    if (m_stop && m_stop->gives_up(now))
+    {
+        disband();
     }
     refresh_panel(now);
 }

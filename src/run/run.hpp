@@ -61,11 +61,19 @@ private:
     void assign(member& one, int slot, bool more, time_point now);
     void start_trial(int slot, time_point now);
     void on_finished_cell(member& one, const json& report, time_point now);
+    void end_finished(member& one, time_point now);
+    void on_save(member& one, const json& report, time_point now);
+    bool owes_results(const member& one) const;
     void fail(member& one, failure fault, time_point now);
     void end(member& one, member::phase how, time_point now);
 
     void stop(stop_reason reason, time_point now);
     void carry_out(stop_action action);
+    bool is_spared(const member& one, time_point now) const;
+    void end_those_due(time_point now);
+    void take_next_step(member& one, time_point now);
+    void show_failure_early(time_point now);
+    std::string describe_stop(time_point now) const;
     void release_finished(time_point now);
     void watch_for_stalls(time_point now);
     void settle(time_point now);
@@ -90,6 +98,10 @@ private:
     time_point m_started_at;
     time_point m_timeout_at = never;
     std::optional<stop_plan> m_stop;
+    /// The harshest step that the stop has reached. A member that is spared gets it later.
+    stop_action m_reached = stop_action::interrupt;
+    bool m_has_severed = false;
+    bool m_has_shown_failure = false;
     bool m_interrupted = false;
     bool m_disbanding = false;
     std::optional<verdict> m_verdict;

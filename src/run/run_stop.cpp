@@ -34,41 +34,90 @@ void run::stop(stop_reason reason, time_point now)
 
 void run::carry_out(stop_action action)
 {
-    const auto is_busy = [&](const member& one) { return !one.exited && (!one.reported || one.awaits_results); };
     for (auto& one : m_members)
     {
         one.asked_to_stop = one.asked_to_stop || one.is_active();
     }
-    switch (action)
+    m_reached = action;
+    if (action != stop_action::interrupt)
     {
-    case stop_action::interrupt:
-    {
-        // All stacks first: a rank that leaves would move its peers on.
-        const auto running =
-            processes_where([](const member& one) { return one.state == member::phase::running && !one.reported; });
-        m_crew.signal(running, stack_signal);
-        m_crew.signal(running, SIGINT);
-        if (!is_group())
-        {
-            m_crew.signal(processes_where([](const member& one) { return one.state == member::phase::starting; }),
-                          SIGKILL);
-        }
-        break;
+        return;
     }
-    case stop_action::sever:
+    // All stacks first: a rank that leaves would move its peers on.
+    const auto running =
+        processes_where([](const member& one) { return one.state == member::phase::running && !one.reported; });
+    m_crew.signal(running, stack_signal);
+    m_crew.signal(running, SIGINT);
+    m_crew.tell(running, {{"type", "stopping"}});
+    if (!is_group())
+    {
+        m_crew.signal(processes_where([](const member& one) { return one.state == member::phase::starting; }), SIGKILL);
+    }
+}
+
+bool run::is_spared(const member& one, time_point now) const
+{
+    // Ranks that only wait for each other will never finish.
+    const auto is_at_work = [](const member& other) { return other.is_handling && !other.waits_for_peer; };
+    const bool has_grace = one.is_handling && m_stop &&
+                           now < m_stop->began_at() + duration_of(m_request.options.grace) &&
+                           (is_at_work(one) || std::ranges::any_of(m_members, is_at_work));
+    return m_stop && !m_stop->is_hurried() && (has_grace || one.is_awaited() || now < one.spared_until);
+}
+
+void run::end_those_due(time_point now)
+{
+    if (!m_stop)
+    {
+        return;
+    }
+    show_failure_early(now);
+    // Ranks that all handle the Stop may need their process group for it.
+    const auto is_stuck = [&](const member& one) { return one.is_busy() && !is_spared(one, now); };
+    if (is_group() && m_reached >= stop_action::sever && !m_has_severed && std::ranges::any_of(m_members, is_stuck))
+    {
+        m_has_severed = true;
         m_crew.tell(processes_where([](const member& one) { return !one.exited; }), {{"type", "sever"}});
-        break;
-    case stop_action::terminate:
-        // A rank that has failed is running its own clean-up, and gets until SIGKILL for it.
-        m_crew.signal(
-            processes_where([&](const member& one) { return is_busy(one) && one.state != member::phase::failed; }),
-            SIGTERM);
-        break;
-    case stop_action::kill:
-        m_crew.signal(processes_where([&](const member& one) { return is_busy(one) || !is_group(); }), SIGKILL);
-        break;
-    case stop_action::abandon: disband(); break;
+        // If this was put off, they still get their time to come free.
+        for (auto& one : m_members)
+        {
+            one.spared_until = m_reached > stop_action::sever ? std::max(one.spared_until, now + 5s) : one.spared_until;
+        }
     }
+    for (const auto& [process, index] : m_by_process)
+    {
+        auto& one = m_members[index];
+        const bool may_stay = one.exited || (is_group() && !one.is_busy());
+        if (may_stay || m_reached < stop_action::terminate || one.reached >= m_reached)
+        {
+            continue;
+        }
+        m_stop->keep_waiting(now);
+        while (one.reached < m_reached && !is_spared(one, now))
+        {
+            take_next_step(one, now);
+        }
+    }
+}
+
+void run::take_next_step(member& one, time_point now)
+{
+    const bool can_save = m_request.options.has_results() && one.state == member::phase::running && !one.reported;
+    if (can_save && m_stop && !m_stop->is_hurried() && !std::exchange(one.asked_to_save, true))
+    {
+        m_crew.tell({one.process}, {{"type", "save"}});
+        // One that holds the GIL will never answer.
+        one.spared_until = now + 1s;
+        return;
+    }
+    one.reached = one.reached < stop_action::terminate ? stop_action::terminate : stop_action::kill;
+    // A rank that has failed is running its own clean-up, and gets until SIGKILL for it.
+    if (one.reached == stop_action::kill || (one.is_busy() && one.state != member::phase::failed))
+    {
+        one.was_cut_short = one.was_cut_short || one.is_handling || one.is_saving;
+        m_crew.signal({one.process}, one.reached == stop_action::kill ? SIGKILL : SIGTERM);
+    }
+    one.spared_until = now + 2s;
 }
 
 void run::release_finished(time_point now)
@@ -84,7 +133,7 @@ void run::release_finished(time_point now)
     for (const auto& [process, index] : m_by_process)
     {
         auto& one = m_members[index];
-        if (!one.reported || one.released || one.awaits_results)
+        if (!one.reported || one.released || one.is_awaited())
         {
             continue;
         }
@@ -109,7 +158,7 @@ void run::settle(time_point now)
     const auto is_settled = [&](const auto& entry)
     {
         const auto& one = m_members[entry.second];
-        return one.exited || (is_group() && one.reported && !one.awaits_results);
+        return one.exited || (is_group() && one.reported && !one.is_awaited());
     };
     if (m_disbanding || !std::ranges::all_of(m_by_process, is_settled))
     {
@@ -117,7 +166,8 @@ void run::settle(time_point now)
     }
     if (is_group() && !any_exited())
     {
-        m_crew.tell(processes_where([](const member& one) { return one.results != nullptr; }), {{"type", "release"}});
+        m_crew.tell(processes_where([](const member& one) { return one.results != nullptr || !one.saves.empty(); }),
+                    {{"type", "release"}});
         conclude("", "", now);
     }
     else

@@ -20,12 +20,53 @@ void run::notice(const std::string& text)
     }
 }
 
+void run::show_failure_early(time_point now)
+{
+    // A quick save is over before anyone could read this, and the cell's error follows it.
+    if (!m_stop || m_stop->is_by_user() || now < m_stop->began_at() + 500ms || describe_stop(now).empty() ||
+        std::exchange(m_has_shown_failure, true))
+    {
+        return;
+    }
+    const auto report = judge(m_members, m_request, m_stop->reason(), "").report;
+    notice(concat(report.headline, '\n', trim(report.cause.traceback)));
+}
+
+std::string run::describe_stop(time_point now) const
+{
+    if (!m_stop || now < m_stop->began_at() + 500ms)
+    {
+        return "";
+    }
+    std::vector<int> saving;
+    std::vector<int> handling;
+    for (const auto& one : m_members)
+    {
+        if (one.is_saving || one.is_handling)
+        {
+            (one.is_saving ? saving : handling).push_back(one.index);
+        }
+    }
+    const std::string noun = m_request.options.noun();
+    strings parts;
+    if (!handling.empty())
+    {
+        parts.push_back(concat(name_ranks(noun, handling), " still handling the interrupt, for up to ",
+                               m_request.options.grace, " s"));
+    }
+    if (!saving.empty())
+    {
+        parts.push_back(name_ranks(noun, saving) + " saving results");
+    }
+    return parts.empty() ? "" : concat(join(parts, "; "), m_interrupted ? " (Stop again to kill)" : "");
+}
+
 panel run::panel_state(time_point now) const
 {
     panel state{.noun = m_request.options.noun(),
                 .rows = {},
                 .seconds = seconds_between(m_started_at, now),
-                .waiting = m_waiting,
+                .waiting = m_stop && is_launched() ? describe_stop(now) : m_waiting,
                 .live_lines = m_console ? m_console->live_lines() : strings()};
     if (now - m_started_at < panel_delay && !m_request.options.is_sweep())
     {

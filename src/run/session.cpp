@@ -88,7 +88,12 @@ std::string session::configure(std::string_view line, const expander& expand)
     const auto words = option_words(line);
     const bool resets = !words.empty() && words[0].text == "reset";
     const auto rest = words.size() > 1 ? line.substr(words[1].start) : "";
-    m_defaults = resets ? parse_settings(rest, expand) : override_settings(m_defaults, parse_settings(line, expand));
+    const auto given = parse_settings(resets ? rest : line, expand);
+    if (std::ranges::find(given, "setup", &setting::name) != given.end())
+    {
+        throw usage_error("setup= cannot be a default: it belongs on the one cell that is the set-up");
+    }
+    m_defaults = resets ? given : override_settings(m_defaults, given);
     return format_settings(m_defaults);
 }
 

@@ -3,9 +3,9 @@
 namespace xdist
 {
 stop_plan::stop_plan(stop_reason reason, bool keep_ranks, time_point now)
-    : m_reason(reason), m_keep_ranks(keep_ranks), m_last(now)
+    : m_reason(reason), m_keep_ranks(keep_ranks), m_began_at(now), m_last(now)
 {
-    const bool by_user = reason == stop_reason::interrupt || reason == stop_reason::timeout;
+    const bool by_user = is_by_user();
     // Peers get a moment to meet the same error. After a mere echo, the real cause is still to be heard.
     clock::duration first_wait = reason == stop_reason::lost_peer ? 1500ms : 250ms;
     if (by_user)
@@ -24,11 +24,11 @@ stop_plan::stop_plan(stop_reason reason, bool keep_ranks, time_point now)
     }
     add(keep_ranks ? 5s : 3s, stop_action::terminate);
     add(by_user || keep_ranks ? 2s : 3s, stop_action::kill);
-    add(2s, stop_action::abandon);
 }
 
 void stop_plan::hurry()
 {
+    m_hurried = true;
     for (auto& [wait, action] : m_steps)
     {
         // A group's ranks still get a moment to be freed, and a stack takes one to be written.
@@ -36,7 +36,7 @@ void stop_plan::hurry()
         {
             wait = std::min<clock::duration>(wait, m_keep_ranks ? 1000ms : 50ms);
         }
-        else if (action != stop_action::abandon)
+        else
         {
             wait = 0s;
         }

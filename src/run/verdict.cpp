@@ -1,5 +1,7 @@
 #include "run/verdict.hpp"
 
+#include <ranges>
+
 namespace xdist
 {
 verdict judge(const std::vector<member>& members, const cell_request& request, std::optional<stop_reason> stopped_by,
@@ -52,6 +54,18 @@ verdict judge(const std::vector<member>& members, const cell_request& request, s
     else
     {
         report.headline = lost;
+    }
+    std::vector<int> cut_short;
+    for (const auto& one : members | std::views::filter(&member::was_cut_short))
+    {
+        cut_short.push_back(one.index);
+    }
+    if (!cut_short.empty())
+    {
+        report.details += concat(name_ranks(options.noun(), cut_short), cut_short.size() == 1 ? " was" : " were",
+                                 " killed during clean-up, so a file that was being written may be incomplete. "
+                                 "After one Stop, a rank gets grace=",
+                                 options.grace, " seconds.\n");
     }
     if (!lost.empty() && report.headline != lost)
     {

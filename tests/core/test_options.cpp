@@ -98,3 +98,27 @@ TEST_CASE("a list may be a Python list, and none turns a default off")
     CHECK((options.group.empty() && !options.ranks && !options.on_slurm() && options.pull.empty()));
     CHECK_REFUSED(parse("-n2"), "did you mean nprocs=");
 }
+
+TEST_CASE("a field among the arguments is one argument, and one that is all of them is split")
+{
+    const auto args = [](const char* line)
+    {
+        const auto fill = [](const std::string& text)
+        {
+            return text.ends_with("{a + b}") ? "it's \"my\" dir" : text == "$all" ? "-a -b" : text;
+        };
+        return resolve_options({}, parse_settings(line, fill)).args;
+    };
+    CHECK(args(R"(args="--out {a + b} 'c d'")") == strings{"--out", "it's \"my\" dir", "c d"});
+    CHECK(args("args=$all") == strings{"-a", "-b"});
+}
+
+TEST_CASE("Python's spellings mean what they do in Python")
+{
+    const auto options = parse("group=g ranks=-1,0 init=None state=False grace=0");
+    CHECK((options.ranks == std::vector{-1, 0} && options.init.empty() && !options.state && options.grace == 0));
+    CHECK(parse("group=None").group.empty());
+    CHECK_REFUSED(parse("gpus=-1"), "indices");
+    CHECK_REFUSED(parse("--noblock"), "always waits");
+    CHECK_REFUSED(parse("setup=a pull=b"), "starts no ranks");
+}
