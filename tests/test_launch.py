@@ -87,8 +87,6 @@ def test_a_wrong_body_is_reported_once_by_line(kernel):
     kernel.fails("%%distributed nprocs=2\nopen('ran', 'w')\nreturn", "SyntaxError", "outside function")
     kernel.fails("%%distributed nprocs=2\n# nothing\n", "UsageError", "no code")
     kernel.fails("%%distributed nprocs=2\n", "UsageError", "empty")
-    kernel.fails("%%distributed nprocs=2\nx = 1\n!ls", "UsageError", "line 3", "!ls")
-    kernel.fails("%%distributed nprocs=2\n%time x = 1", "UsageError", "line 2", "%time")
     kernel.ok("huge = 'x = 1\\n' * 1_000_000")
     kernel.fails("get_ipython().run_cell_magic('distributed', 'nprocs=1', huge)", "UsageError", "4 MiB")
     assert not (kernel.folder / "ran").exists()

@@ -89,9 +89,9 @@ def test_code_that_runs_while_a_value_is_rebuilt_has_the_globals_that_the_cell_a
 
 
 def test_push_sends_a_name_that_the_cell_only_reads_dynamically(kernel):
-    kernel.ok("hidden = 7")
-    kernel.fails("%%distributed nprocs=1\neval('hidden')", "RankError", "NameError")
-    assert kernel.ok("%%distributed nprocs=1 push=hidden\nprint(eval('hidden'))").out == "[rank 0] 7\n"
+    kernel.ok("hidden, name = 7, 'hidden'")
+    kernel.fails("%%distributed nprocs=1\neval(name)", "RankError", "NameError", "push=hidden")
+    assert kernel.ok("%%distributed nprocs=1 push=hidden\nprint(eval(name))").out == "[rank 0] 7\n"
 
 
 def test_the_culprit_is_named_by_its_path(kernel):

@@ -152,7 +152,9 @@ def test_a_group_is_rescued_from_collectives_with_its_variables(kernel):
             "net = DistributedDataParallel(model)\n"
             "loss = net(inputs).sum()\n"
             "if rank == 1:\n"
+            "    while dist.distributed_c10d._get_default_store().add('near', 0) == 0: time.sleep(0.01)\n"
             "    typo\n"
+            "dist.distributed_c10d._get_default_store().add('near', 1)\n"
             f"{waits_in}"
         )
         cell = kernel.start(code).finish(10)
@@ -224,3 +226,13 @@ def test_a_long_wait_in_a_collective_is_pointed_out_and_not_stopped(kernel):
     assert "rank 1: line 4, in `barrier`" in cell.err and "rank 0: line" in cell.err
     (kernel.folder / "go").touch()
     assert cell.finish().status == "ok" and cell.err.count("has waited") == 1
+
+
+def test_destroying_a_gloo_group_straight_after_a_collective_does_not_hang(kernel):
+    kernel.ok("""
+        %%distributed nprocs=2 timeout=60
+        for _ in range(50):
+            dist.init_process_group("gloo")
+            dist.all_gather([torch.empty(1), torch.empty(1)], torch.ones(1))
+            dist.destroy_process_group()
+    """)

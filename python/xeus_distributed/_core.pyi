@@ -27,6 +27,8 @@ class Options:
     nprocs: int | None
     nodes: int | None
     standby: bool
+    setup: str
+    state: bool
     given: set[str]
 
 class Environment:

@@ -30,6 +30,10 @@ def handle_with(act: Callable[[], None]) -> Any:
     return restore(_Handler(act))
 
 
+def is_ours(handler: Any) -> bool:
+    return isinstance(handler, _Handler)
+
+
 def restore(handler: Any) -> Any:
     install = _install_quickly if callable(handler) else signal.signal
     before = install(signal.SIGINT, handler)

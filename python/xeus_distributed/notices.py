@@ -6,7 +6,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Iterator
 
-_show: Callable[[str], None] | None = None
+_show: Callable[[str], object] | None = None
 _said: set[str] = set()
 
 
@@ -21,7 +21,7 @@ def say(text: str) -> None:
         _show(text)
 
 
-def send_to(show: Callable[[str], None] | None) -> None:
+def send_to(show: Callable[[str], object] | None) -> None:
     """Called as a cell begins."""
     global _show
     _show = show
@@ -29,7 +29,7 @@ def send_to(show: Callable[[str], None] | None) -> None:
 
 
 @contextlib.contextmanager
-def sent_to(show: Callable[[str], None]) -> Iterator[None]:
+def sent_to(show: Callable[[str], object]) -> Iterator[None]:
     before = _show
     send_to(show)
     try:

@@ -23,8 +23,10 @@ class Patch(NamedTuple):
 _ALONE = "each rank may train alone; check the world size"
 PATCHES = [
     Patch("torch.distributed.rendezvous", "collectives.patch_rendezvous", "a second process group may not start"),
+    Patch("torch.distributed.distributed_c10d", "collectives.patch_destroy", "destroying a gloo group may hang"),
     Patch("accelerate.state", "accelerate.patch_state", _ALONE),
     Patch("accelerate.accelerator", "accelerate.patch_accelerator", "a group cannot make a second Accelerator"),
+    Patch("accelerate.launchers", "accelerate.patch_launcher", "notebook_launcher forks again in each rank"),
     Patch("keras.src.backend.torch.core", "keras.patch_device", "every rank may use the first GPU"),
     Patch("keras.src.backend.torch.trainer", "keras.patch_fit", "nothing warns that fit() shares no gradients"),
     Patch("jax._src.distributed", "jax.patch_initialize", "jax.distributed.initialize() needs its addresses"),
@@ -44,6 +46,7 @@ PATCHES = [
 # torch is last, since the others know some of its modules and optimizers better.
 _REDUCERS = {
     "numpy": "numpy",
+    "pandas": "pandas",
     "jax": "jax",
     "keras": "keras",
     "accelerate": "accelerate",
@@ -93,6 +96,12 @@ def loaded_collectives() -> Any:
     """The `collectives` adapter if torch.distributed is in use, else None."""
     # An attribute, and not sys.modules, where it appears while another thread is still importing it.
     return globals().get("collectives")
+
+
+def begin_cell(imports: list[str]) -> None:
+    # With this, a rank would join the notebook's wandb service, which does not write its run out when it ends.
+    if "wandb.sdk.wandb_run" not in imports:
+        os.environ.pop("WANDB_SERVICE", None)
 
 
 def check_cell() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from typing import Any
 
@@ -43,6 +44,33 @@ def patch_state(state: Any) -> None:
         return backend, kind
 
     state.PartialState._prepare_backend = prepare_backend
+
+
+def patch_launcher(launchers: Any) -> None:
+    """The ranks are the processes that it would start."""
+    original = launchers.notebook_launcher
+
+    @functools.wraps(original)
+    def notebook_launcher(
+        function: Any,
+        args: Any = (),
+        num_processes: int | None = None,
+        mixed_precision: str = "no",
+        *more: Any,
+        **options: Any,
+    ) -> Any:
+        if not link.is_rank() or (link.world_size == 1 and num_processes != 1):
+            return original(function, args, num_processes, mixed_precision, *more, **options)
+        if num_processes not in (None, link.local_world_size):
+            raise ValueError(
+                f"notebook_launcher asks for {num_processes} processes, and the cell has {link.local_world_size}; "
+                f"write nprocs={num_processes}, and call the function directly"
+            )
+        if mixed_precision != "no":
+            os.environ["ACCELERATE_MIXED_PRECISION"] = mixed_precision
+        function(*args)
+
+    launchers.notebook_launcher = notebook_launcher
 
 
 def patch_accelerator(accelerator: Any) -> None:

@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from types import FrameType
@@ -19,6 +20,7 @@ from typing import Any
 
 from ..private_names import relied_on
 from ..rank import link
+from . import has_class_named, instance_of
 from .gpus import own_gpu
 
 _ADDRESS, _PORT = os.environ.get("MASTER_ADDR", ""), int(os.environ.get("MASTER_PORT", 0))
@@ -27,6 +29,8 @@ _store: Any = None
 _inits_by_cell: collections.Counter[int] = collections.Counter()
 _severed = False
 _calls_before_cell: dict[str, int] = {}
+_stale: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The models that still hold a process group which was lost."""
 _severing = threading.Lock()
 
 
@@ -51,6 +55,21 @@ def patch_rendezvous(rendezvous: Any) -> None:
         return _meet(timeout) if is_ours else original(host, port, rank, world_size, timeout, *more, **options)
 
     rendezvous._create_c10d_store = create_store
+
+
+def patch_destroy(c10d: Any) -> None:
+    """Freeing a gloo group straight after a collective can deadlock: it holds the GIL and joins a thread that needs it."""
+    original = c10d.destroy_process_group
+    recent: list[Any] = []
+
+    @functools.wraps(original)
+    def destroy_process_group(group: Any = None) -> None:
+        # These are freed by the next call, when their threads have long been idle.
+        if group is None and _is_running():
+            recent[:] = [one for one in _groups() if "nccl" not in c10d.get_backend_config(one)]
+        original(group)
+
+    c10d.destroy_process_group = destroy_process_group
 
 
 def _meet(timeout: timedelta) -> Any:
@@ -217,10 +236,30 @@ def _abort_nccl() -> None:
         _distributed().distributed_c10d._abort_process_group()
 
 
+def advice(values: dict[str, Any], only_stale: bool = False) -> list[str]:
+    """What to do with each model that depends on the process group, once that is lost."""
+    found = ((name, value, _advice_for(value)) for name, value in list(values.items()))
+    return [text.format(name=name) for name, value, text in found if text and (not only_stale or value in _stale)]
+
+
+def _advice_for(value: Any) -> str:
+    if instance_of(value, "torch.nn.parallel", "DistributedDataParallel"):
+        return "`{name}` holds the lost process group. Wrap it again: {name} = DistributedDataParallel({name}.module)"
+    if has_class_named(value, "FSDPModule"):
+        return (
+            "`{name}` is sharded over the lost process group. To keep its weights, build and shard a new model, then:\n"
+            "    {name}.reshard()\n"
+            "    for new, old in zip(new_model.parameters(), {name}.parameters()):\n"
+            "        new.data.to_local().copy_(old.data.to_local())"
+        )
+    return ""
+
+
 def discard() -> None:
     """Forgets a lost process group, so that a new one can start."""
     global _severed
     sever()
+    _stale.update(value for value in vars(sys.modules["__main__"]).values() if _advice_for(value))
     if _is_running():
         _distributed().destroy_process_group()
     _severed = False

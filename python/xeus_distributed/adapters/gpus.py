@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
@@ -15,6 +17,7 @@ from ..rank import link
 
 _NUMBERED = re.compile(r"cuda:(\d+)")
 _LONGEST_SEARCHED = 1000
+_SECONDS_FOR_QUEUED_WORK = 2
 
 keeps_placement = link.world_size == 1
 """A lone rank that has started no runtime may use every GPU, as the notebook did."""
@@ -67,7 +70,7 @@ def _gpu_in(setting: Any) -> int | None:
     return setting if type(setting) is int else None
 
 
-def _settings(top: dict[str, Any]) -> Iterator[tuple[Any, Callable[[Any], None]]]:
+def _settings(top: dict[str, Any]) -> Iterator[tuple[Any, Callable[[Any], object]]]:
     """The texts under keys that mention a device, and the numbers in device maps, each with a way to replace it."""
     pending: list[Any] = [top]
     seen = set()
@@ -85,7 +88,7 @@ def _settings(top: dict[str, Any]) -> Iterator[tuple[Any, Callable[[Any], None]]
                 pending.append(part)
 
 
-def _parts(value: Any) -> Iterator[tuple[Any, Any, Callable[[Any], None]]]:
+def _parts(value: Any) -> Iterator[tuple[Any, Any, Callable[[Any], object]]]:
     kind = type(value)
     if issubclass(kind, dict) and len(value) <= _LONGEST_SEARCHED:
         yield from ((key, part, functools.partial(value.__setitem__, key)) for key, part in list(dict.items(value)))
@@ -131,3 +134,19 @@ def wait_for_queued_work() -> None:
     waiter.join()
     if errors:
         raise errors[0]
+
+
+@contextlib.contextmanager
+def beside_queued_work() -> Iterator[None]:
+    """Copies from the GPU in this block do not wait behind a collective that a failed peer will never join."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is None or not cuda.is_initialized():
+        yield
+        return
+    # The current device is a thread's own.
+    gpu = next(filter(cuda.memory_reserved, [own_gpu(), *range(cuda.device_count())]), own_gpu())
+    deadline = time.monotonic() + _SECONDS_FOR_QUEUED_WORK
+    while not cuda.default_stream(gpu).query() and time.monotonic() < deadline:
+        time.sleep(0.01)
+    with cuda.stream(cuda.Stream(gpu)):
+        yield

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 import threading
 from typing import Any
@@ -63,7 +64,12 @@ def _follow_ranks(connector: Any) -> None:
 def _choose_devices(connector: Any) -> None:
     if connector._devices_flag == "auto":
         connector._devices_flag = link.local_world_size
-    devices = connector._devices_flag
+    devices, strategy = connector._devices_flag, connector._strategy_flag
+    # These start processes of their own, and the ranks are those processes already.
+    if link.world_size > 1 and isinstance(strategy, str):
+        connector._strategy_flag = re.sub("^ddp_(notebook|fork|spawn)", "ddp", strategy)
+    elif link.world_size > 1 and getattr(strategy, "_start_method", "popen") != "popen":
+        strategy._start_method = "popen"
     if connector._num_nodes_flag == 1 and devices == link.local_world_size:
         connector._num_nodes_flag = link.world_size // link.local_world_size
     if link.local_world_size > 1 and (devices in (1, "1") or (isinstance(devices, list) and len(devices) == 1)):

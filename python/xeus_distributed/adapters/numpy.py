@@ -1,19 +1,104 @@
-"""A memory-mapped array is its file: it is opened again, not copied."""
+"""Arrays that are views stay views, and a memory-mapped array is its file: it is opened again, not copied."""
 
 from __future__ import annotations
 
 import mmap
 import os
+import sys
 from typing import Any
 
-from . import instance_of
+from .. import _core
+from ..transfer import rebuild
+from ..transfer.parcel import LARGE
+from ..transfer.regions import Block, Region
+
+_LARGEST_BASE_SENT = 64 << 20
 
 
-def reduce(value: Any, _pickler: Any) -> Any:
-    # A slice has the whole array's offset, and mode "c" may hold changes that the file does not.
-    if not instance_of(value, "numpy", "memmap") or not isinstance(value.base, mmap.mmap) or value.mode == "c":
+def reduce(value: Any, pickler: Any) -> Any:
+    numpy = sys.modules["numpy"]
+    kind = type(value)
+    if kind not in (numpy.ndarray, numpy.memmap) or value.dtype.hasobject or not value.nbytes:
         return NotImplemented
-    if not value.filename or not os.path.exists(value.filename):
+    base = base_of(value)
+    if _is_its_file(base):
+        if base is value:
+            mode, order = "r" if value.mode == "r" else "r+", "F" if value.flags.fnc else "C"
+            return kind, (value.filename, value.dtype, mode, value.offset, value.shape, order)
+        # A rank's file may be a temporary one, which ends with it.
+        if not pickler.homeward:
+            return _as_view(value, base, _bounds(base)[0])
+    # A group's later cell may send the base, or another view of it.
+    is_linked = pickler.for_group and base is not value and base.flags.forc and type(base) is numpy.ndarray
+    if is_linked and (base.nbytes <= _LARGEST_BASE_SENT or pickler.is_known(base)) and not base.dtype.hasobject:
+        return _as_view(value, base, _bounds(base)[0])
+    start, end = _bounds(value)
+    pickler.findings.regions.append(Region(start, end, value))
+    pickler.findings.bases.append(base)
+    if (block := pickler.shared_blocks.around(start, end)) is not None:
+        return _as_view(value, block, block.start)
+    # Such as a sliding window, which repeats its elements.
+    if end - start < value.nbytes:
+        return _as_view(value, Block(start, end, [value]), start)
+    if kind is numpy.ndarray and value.flags.forc:
         return NotImplemented
-    mode = "r" if value.mode == "r" else "r+"
-    return type(value), (value.filename, value.dtype, mode, value.offset, value.shape, "F" if value.flags.fnc else "C")
+    if pickler.only_findings:
+        pickler.findings.size += value.nbytes
+        return rebuild.same, (value.dtype, numpy.ndarray)
+    if value.nbytes >= LARGE and not value.flags.forc:
+        _core.require_memory(value.nbytes if pickler.for_digest else 2 * value.nbytes)
+    whole = numpy.ascontiguousarray(value)
+    return _rebuild_view, (
+        Block(*_bounds(whole), [whole]),
+        0,
+        whole.shape,
+        whole.strides,
+        whole.dtype,
+        value.flags.writeable,
+    )
+
+
+def base_of(array: Any) -> Any:
+    while isinstance(array.base, sys.modules["numpy"].ndarray):
+        array = array.base
+    return array
+
+
+def _is_its_file(array: Any) -> bool:
+    # Mode "c" may hold changes that the file does not.
+    is_mapped = isinstance(array, sys.modules["numpy"].memmap) and isinstance(array.base, mmap.mmap)
+    return is_mapped and array.mode != "c" and bool(array.filename) and os.path.exists(array.filename)
+
+
+def _address(array: Any) -> int:
+    return array.__array_interface__["data"][0]
+
+
+def _bounds(array: Any) -> tuple[int, int]:
+    reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
+    first = _address(array)
+    return first + sum(min(one, 0) for one in reaches), first + sum(max(one, 0) for one in reaches) + array.itemsize
+
+
+def _as_view(array: Any, memory: Any, start: int) -> Any:
+    return _rebuild_view, (
+        memory,
+        _address(array) - start,
+        array.shape,
+        array.strides,
+        array.dtype,
+        array.flags.writeable,
+    )
+
+
+def _rebuild_view(memory: Any, offset: int, shape: Any, strides: Any, dtype: Any, is_writable: bool) -> Any:
+    import numpy
+
+    view = numpy.ndarray(shape, dtype, memory, offset, strides)
+    if not is_writable:
+        view.flags.writeable = False
+    # So that a slice of a file still has flush().
+    if isinstance(memory, numpy.memmap):
+        view = view.view(numpy.memmap)
+        view.__array_finalize__(memory)
+    return view

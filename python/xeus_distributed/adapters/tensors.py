@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import pickle
 from typing import Any
 
@@ -12,6 +11,7 @@ from .. import _core, notices
 from ..private_names import relied_on
 from ..rank.holders import name_holding
 from ..transfer.parcel import LARGE
+from ..transfer.regions import Block, Region
 from . import gpus, has_class_named
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -22,16 +22,25 @@ def reduce_storage(storage: Any, pickler: Any) -> Any:
     """torch keeps one Python object for each, so tensors that are views of each other stay so."""
     gpu = storage.device.index if storage.device.type == "cuda" else None
     size = storage.nbytes()
+    pickler.findings.storages.add(id(storage))
+    if gpu is None and size:
+        region = Region(storage.data_ptr(), storage.data_ptr() + size, storage)
+        pickler.findings.regions.append(region)
+        if (shared := pickler.shared_blocks.around(region.start, region.end)) is not None:
+            return _storage_in, (shared, region.start - shared.start, size)
     if size == 0 or pickler.only_findings:
+        pickler.findings.size += size
         return _rebuild_storage, (bytearray(), gpu)
     if gpu is not None:
         _core.require_memory(size)
         host = torch.empty(size, dtype=torch.uint8, device="cpu")
         # Unlike the storage's own methods this lets go of the GIL, so a rank behind a stuck collective can be freed.
         storage = host.copy_(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)).untyped_storage()
-    block: Any = (ctypes.c_char * size).from_address(storage.data_ptr())
-    block.owner = storage
-    return _rebuild_storage, (pickle.PickleBuffer(block), gpu)
+    return _rebuild_storage, (Block(storage.data_ptr(), storage.data_ptr() + size, [storage]), gpu)
+
+
+def _storage_in(block: Any, offset: int, size: int) -> Any:
+    return torch.frombuffer(block, dtype=torch.uint8, offset=offset, count=size).untyped_storage()
 
 
 def _rebuild_storage(block: Any, was_on_gpu: int | None) -> Any:

@@ -66,9 +66,10 @@ def reduce_module(module: Any, pickler: Any, on_arrival: Callable[[Any], None] |
     changed = {name: item for name, item in state.items() if vars(module).get(name) is not item}
     if not (removed or changed or on_arrival):
         return NotImplemented
-    make, arguments, own_state, *_ = *module.__reduce_ex__(5), None
-    if not isinstance(own_state, dict):
-        return NotImplemented
+    reduced = module.__reduce_ex__(5)
+    if len(reduced) < 3 or not isinstance(reduced[2], dict):
+        return reduced
+    make, arguments, own_state = reduced[:3]
     kept = {name: changed.get(name, item) for name, item in own_state.items() if name not in removed}
     return make, arguments, (kept, on_arrival), None, None, _restore_module
 

@@ -8,7 +8,6 @@ import os
 import shlex
 import sys
 from pathlib import Path
-from typing import Any
 
 from IPython.core.error import UsageError
 
@@ -16,12 +15,15 @@ from ..installed import is_installed_file
 from ..notebook import outgoing
 from ..notebook.body import Body
 from ..notebook.cell import Record
+from ..notebook.notebook import Notebook
 from ..notebook.settings import Settings
+from ..state import generators
+from ..state import settings as switches
 from .prelude import Prelude
 from .starts import STARTS
 
 
-def export(shell: Any, last_cell: Record | None, words: list[str], changed_variables: set[str]) -> None:
+def export(notebook: Notebook, last_cell: Record | None, words: list[str], changed_variables: set[str]) -> None:
     files = [word for word in words if word not in ("-f", "--force")]
     if len(files) != 1 or files[0].startswith("-"):
         raise UsageError("export takes one file name, and -f to overwrite it: %distributed export train.py")
@@ -32,17 +34,26 @@ def export(shell: Any, last_cell: Record | None, words: list[str], changed_varia
         raise UsageError("cannot export a sweep: torchrun runs one job")
     if compile(body.tree, body.label, "exec", body.flags, dont_inherit=True).co_flags & inspect.CO_COROUTINE:
         raise UsageError("cannot export a cell with top-level await, which a script cannot have; use asyncio.run")
+    setups = list(notebook.setups.by_name.values())
+    for one in (one for one in (body, *(setup.body for setup in setups)) if one.ipython_line):
+        raise UsageError(
+            f"cannot export IPython's syntax, which a script cannot have ({one.label}, line {one.ipython_line})"
+        )
     script = Path(files[0]).expanduser()
     data = script.parent / f"{script.stem}_data.pkl"
 
-    selection = outgoing.select(shell, body, options)
-    prelude = Prelude(selection, body, data.name)
+    selection = outgoing.select(notebook.shell, body, options, outgoing.Context(setups))
+    prelude = Prelude(selection, body, data.name, notebook.shell.user_ns)
     outputs = {script: _script(script.name, settings, body, selection, prelude).encode()}
     if prelude.data:
         outputs[data] = prelude.data
     _write(outputs, overwrite=len(files) < len(words))
     print(f"Wrote {' and '.join(map(str, outputs))}. Run it with:\n  {_command(str(script), settings)}")
     caveats = [*_caveats(last_cell, selection), *dict.fromkeys(prelude.caveats)]
+    if options.state and (
+        state := [name for part in (generators, switches) for name, _ in part.entries() if name[:4] != "sys "]
+    ):
+        caveats.append(f"seeds and settings are not exported, so set them in the script: {', '.join(state[:10])}")
     # Named and not written, since they often hold tokens.
     if variables := sorted(changed_variables - {"KERAS_BACKEND"}):
         caveats.append(f"environment variables that were set in the notebook are not exported: {', '.join(variables)}")
@@ -87,6 +98,7 @@ def _caveats(cell: Record, selection: outgoing.Selection) -> list[str]:
         *selection.surveys,
         *vars(builtins),
         *body.usage.stored,
+        *(name for setup in selection.setups for name in setup.made),
         "rank",
         "local_rank",
         "world_size",

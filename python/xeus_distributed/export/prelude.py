@@ -22,7 +22,7 @@ from .origins import import_of, needs_own_import, statement_of
 
 
 class Prelude:
-    def __init__(self, selection: Selection, body: Body, data_file: str) -> None:
+    def __init__(self, selection: Selection, body: Body, data_file: str, namespace: dict[str, Any]) -> None:
         self._values, self._surveys = selection.values, selection.surveys
         self._flags = body.flags
         self._reader = "_data"
@@ -37,6 +37,12 @@ class Prelude:
         self._problems: list[str] = []
         self._done: set[str] = set()
         self._unfinished: set[str] = set()
+        for name in self._values:
+            if name in selection.read_by_setups:
+                self._add(name)
+        for setup in selection.setups:
+            self._blocks.append(f"\n# The set-up {setup.name!r}.\n{setup.body.text.partition(chr(10))[2].strip()}\n")
+            self._done.update(name for name, value in setup.still_made(namespace).items() if not is_literal(value))
         for name in self._values:
             if name in self._surveys:
                 self._add(name)

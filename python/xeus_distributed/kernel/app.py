@@ -12,13 +12,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from xeus_python_shell.compiler import XCachingCompiler
 from xeus_python_shell.display import XDisplayHook, XDisplayPublisher
 from xeus_python_shell.shell import XPythonShell, XPythonShellApp
 
 from ..import_hooks import when_imported
 from ..json_values import as_json
 from ..streams import use_line_writers
+from .cell_files import Compiler
 from .cells import Cells
 
 
@@ -73,7 +73,7 @@ class KernelApp(XPythonShellApp):  # type: ignore[misc]
             profile_dir=self.profile_dir,
             display_pub_class=XDisplayPublisher,
             displayhook_class=XDisplayHook,
-            compiler_class=XCachingCompiler,
+            compiler_class=Compiler,
             user_ns=self.user_ns,
         )
         self.shell.report_error = lambda name, message, lines: print(*lines, sep="\n", file=sys.stderr)
@@ -86,6 +86,7 @@ class KernelApp(XPythonShellApp):  # type: ignore[misc]
         publisher, hook = self.shell.display_pub, self.shell.displayhook
         publisher.publish_display_data = _with_plain_json(publisher.publish_display_data)
         hook.publish_execution_result = _with_plain_json(hook.publish_execution_result)
+        _accept_any_buffer(importlib.import_module("comm"))
         self.cells = Cells(self.shell, ask_user)
         self.shell.extension_manager.load_extension("xeus_distributed")
         # Left out of the loaded ones, so that `%load_ext xeus_distributed` is silent.
@@ -102,6 +103,20 @@ def _with_plain_json(publish: Callable[..., None]) -> Callable[..., None]:
             publish(*json.loads(json.dumps(parts, default=as_json, ensure_ascii=False).encode(errors="replace")))
 
     return publish_plain
+
+
+def _accept_any_buffer(comm: Any) -> None:
+    """xeus-python takes only bytes and memory views, where the protocol allows every buffer."""
+
+    def with_bytes(method: Callable[..., Any], position: int) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            given = arguments[position] if len(arguments) > position else options.pop("buffers", None)
+            return method(*arguments[:position], **options, buffers=[memoryview(one).tobytes() for one in given or ()])
+
+        return call
+
+    for name, position in (("send", 3), ("close", 3), ("__init__", 4)):
+        setattr(comm.Comm, name, with_bytes(getattr(comm.Comm, name), position))
 
 
 def _use_widget_bars(autonotebook: Any) -> None:

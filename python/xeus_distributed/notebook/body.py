@@ -4,12 +4,14 @@ from __future__ import annotations
 import __future__
 
 import ast
+import contextlib
 import functools
 import inspect
 import io
 import operator
 import re
 import tokenize
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +20,9 @@ from IPython.core.inputtransformer2 import leading_indent
 
 from .. import _core
 from ..transfer import sources
-from ..transfer.names import Usage, analyse
+from ..transfer.names import Usage, analyse, moved_by
 
+_FIRST_LINE = "# %%distributed\n"
 _FUTURE_FLAGS = functools.reduce(
     operator.or_,
     (getattr(__future__, name).compiler_flag for name in __future__.all_feature_names if name != "nested_scopes"),
@@ -35,31 +38,68 @@ class Body:
     flags: int
     usage: Usage
     shows_value: bool
+    ipython_line: int
+    """The first line that has IPython's own syntax, or 0."""
+    is_timed: bool
 
     @property
     def futures(self) -> list[str]:
         return [name for name in __future__.all_feature_names if self.flags & getattr(__future__, name).compiler_flag]
 
+    @property
+    def source(self) -> sources.Source:
+        return sources.Source(sources.file_of(self.text), self.label, self.text)
 
-def read(cell: str, shell: Any) -> Body:
+
+def read(cell: str, shell: Any, may_be_empty: bool = False) -> Body:
     if len(cell) > _core.CELL_LIMIT:
         raise UsageError(
             f"the cell is longer than {_core.format_bytes(_core.CELL_LIMIT)}; keep data in a variable or a file"
         )
     lines = re.sub(r"\r\n?", "\n", cell).splitlines(keepends=True)
-    text = "# %%distributed\n" + "".join(lines if _starts_at_margin(lines) else leading_indent(lines))
-    label = _current_label()
+    typed = "".join(lines if _starts_at_margin(lines) else leading_indent(lines))
+    typed, timers = re.subn(r"\A((?:[ \t]*(?:#.*)?\n)*)(%%time\b[ \t]*)$", r"\1# \2", typed, flags=re.MULTILINE)
+    text = _FIRST_LINE + typed
+    label = current_label()
     flags = shell.compile.flags & _FUTURE_FLAGS | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     try:
-        tree = ast.parse(text, label)
+        text, tree, ipython_line = _parse(typed, label, shell)
         flags |= compile(tree, label, "exec", flags, dont_inherit=True).co_flags & _FUTURE_FLAGS
-        if not tree.body:
+        if not tree.body and not may_be_empty:
             raise UsageError("the cell has no code below its %%distributed line")
-        return Body(text, label, tree, flags, analyse(tree, flags), not _ends_with_semicolon(text))
+        usage = analyse(tree, flags, shell.user_ns.keys())
+        return Body(text, label, tree, flags, usage, not _ends_with_semicolon(text), ipython_line, bool(timers))
     except SyntaxError as error:
         raise _explain(error, text) from None
     except (RecursionError, MemoryError):
         raise UsageError("the cell is nested too deeply to compile") from None
+
+
+def assigned_by(shell: Any, plain_cell: str) -> set[str]:
+    """The names that it certainly gave a new value."""
+    with contextlib.suppress(SyntaxError, RecursionError), warnings.catch_warnings(action="ignore"):
+        tree = ast.parse(shell.input_transformer_manager.transform_cell(plain_cell))
+        # Running the imports again changes nothing.
+        statements = [
+            one for one in tree.body if not isinstance(one, ast.Import | ast.ImportFrom) and not moved_by(one)
+        ]
+        return analyse(ast.Module(statements, [])).assigned
+    return set()
+
+
+def _parse(typed: str, label: str, shell: Any) -> tuple[str, ast.Module, int]:
+    """A cell that is plain Python never meets IPython's transformer."""
+    try:
+        return _FIRST_LINE + typed, ast.parse(_FIRST_LINE + typed, label), 0
+    except SyntaxError as error:
+        ipython_line = error.lineno or 1
+    # It drops empty lines at the top, and finds a cell magic only on the first line.
+    top = re.match(r"(?:[ \t]*(?:#.*)?\n)*", typed)[0]  # type: ignore[index]
+    transformed = shell.input_transformer_manager.transform_cell(typed.removeprefix(top))
+    if re.match(r"%%distributed\b", typed.removeprefix(top)):
+        raise UsageError("the cell has a second %%distributed line")
+    text = _FIRST_LINE + top + transformed
+    return text, ast.parse(text, label), ipython_line
 
 
 def _starts_at_margin(lines: list[str]) -> bool:
@@ -67,7 +107,7 @@ def _starts_at_margin(lines: list[str]) -> bool:
     return not first.startswith((" ", "\t"))
 
 
-def _current_label() -> str:
+def current_label() -> str:
     frame: Any = inspect.currentframe()
     while frame is not None:
         if label := sources.label_of_own_cell(frame.f_code.co_filename):
@@ -90,11 +130,6 @@ def _ends_with_semicolon(text: str) -> bool:
 def _explain(error: SyntaxError, text: str) -> Exception:
     lines = text.split("\n")
     line = lines[error.lineno - 1] if error.lineno and error.lineno <= len(lines) else ""
-    if re.match(r"\s*([\w.][\w.,\s]*=\s*)?[!%]|\s*\?|\s*[\w.]+\?\??\s*$", line):
-        return UsageError(
-            f"line {error.lineno}: `{line.strip()}` is IPython syntax, and ranks run plain Python; "
-            "move it to a cell of its own"
-        )
     error.text = line
     vars(error)["is_in_distributed_cell"] = True
     return error

@@ -8,7 +8,7 @@ import itertools
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
@@ -16,12 +16,16 @@ from IPython.core.error import UsageError
 from .. import _core, notices
 from ..errors import RankError, render
 from ..installed import PACKAGE_FOLDER
+from ..rank import setups
+from ..rank.holders import sharing_parameters
 from ..transfer import parcel, survey
 from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
-from . import outgoing, results, standby, supervise
+from . import outgoing, result_names, standby, supervise
 from .body import Body
 from .environment import environment
+from .libraries import Libraries
+from .notebook import Notebook
 from .settings import Settings
 from .view import View
 
@@ -44,31 +48,30 @@ class Record(NamedTuple):
 class Cell:
     """For fresh ranks, which are sent all that they need. `GroupCell` changes the steps that remember."""
 
-    def __init__(
-        self, shell: Any, session: _core.Session, options: _core.Options, body: Body, binder: results.Binder
-    ) -> None:
-        self._shell, self._session, self._options, self._body, self._binder = shell, session, options, body, binder
+    def __init__(self, notebook: Notebook, options: _core.Options, body: Body) -> None:
+        self._notebook, self._options, self._body = notebook, options, body
         self._serial = next(_serials)
-        self._view = View(shell)
+        self._view = View(notebook.shell)
+        self._libraries = Libraries(notebook, options, body)
         self.record = Record(options, Settings().then(options), body, set(), set())
 
     def run(self) -> BaseException | None:
         """Returns the cell's error, so that no frame that holds its data is kept with the traceback."""
-        with notices.sent_to(self._view.notice), outgoing.items_kept_if_refused(self._shell, self._options) as taken:
-            return self._run(self._select(taken))
+        shell, options = self._notebook.shell, self._options
+        with notices.sent_to(self._view.notice), outgoing.items_kept_if_refused(shell, options) as taken:
+            return self._run(outgoing.select(shell, self._body, options, self._context(), taken))
 
     def _run(self, selection: outgoing.Selection) -> BaseException | None:
         options = self._options
+        if options.pull or options.gather:
+            result_names.check(options, self._body, selection, self._names_in_ranks())
         if options.each and not selection.item_labels:
-            self._view.notice(f"{options.each} is empty, so no trial ran")
+            notices.say(f"{options.each} is empty, so no trial ran")
             self._bind([])
             return None
         outcome = self._supervise(self._request(selection))
-        error, members = outcome["error"], outcome["members"]
-        if error is None or (options.each and members):
-            self.record.replaced.update(self._bind(members).keys() & selection.surveys.keys())
-            error = error or next((one["error"] for one in members if one["error"]), None)
-        if outcome["interrupted"]:
+        error = self._take_results(selection, outcome["members"], outcome["error"])
+        if outcome["interrupted"] and error is not None:
             interrupt = KeyboardInterrupt(error["headline"])
             vars(interrupt)["_render_traceback_"] = lambda: render(
                 "KeyboardInterrupt", error["headline"], error["details"]
@@ -76,71 +79,144 @@ class Cell:
             return interrupt
         return None if error is None else RankError(**error)
 
-    def _select(self, taken: list[Any]) -> outgoing.Selection:
-        return outgoing.select(self._shell, self._body, self._options, taken=taken)
+    def _take_results(self, selection: outgoing.Selection, members: list[dict[str, Any]], error: Any) -> Any:
+        """Binds the results, or keeps what the ranks saved. Returns the fields of the cell's error, if it has one."""
+        options, recovery = self._options, self._notebook.recovery
+        if any(one["saves"] for one in members):
+            recovery.keep_replaced(members, self._body.label, options.push)
+        if not (options.pull or options.gather) and not options.each:
+            return error
+        # Ranks that catch a Stop and go on to the end of the cell have succeeded.
+        have_finished = all(one["state"] in ("done", "skipped") for one in members) and any(
+            one["results"] for one in members
+        )
+        bound: dict[str, Any] = {}
+        if error is None or (members and (options.each or have_finished)):
+            try:
+                bound = self._bind(members)
+            except RankError as failure:
+                error = {"headline": str(failure), "rank": failure.rank, "details": ""}
+            else:
+                self._note_replaced(selection, bound)
+                if error is not None and not options.each:
+                    error["details"] += "The ranks finished the cell all the same, and their results are bound.\n"
+                    return error
+                error = error or next(({"details": "", **one["error"]} for one in members if one["error"]), None)
+        if error is not None:
+            gathered = {name: list(bound.get(name, [None] * len(members))) for name in options.gather}
+            error["details"] += recovery.keep_failed(members, gathered, bool(options.each), self._body.label)
+        return error
+
+    def _note_replaced(self, selection: outgoing.Selection, bound: dict[str, Any]) -> None:
+        replaced = bound.keys() & selection.surveys.keys()
+        self.record.replaced.update(replaced)
+        pulled = replaced.intersection(self._options.pull)
+        for name in (name for name in sorted(pulled) if selection.surveys[name].findings.storages):
+            others = {one: selection.values[one] for one in selection.values if one not in bound and one[0] != "_"}
+            if holders := sharing_parameters(selection.values[name], others):
+                verb, them = ("holds", "it") if len(holders) == 1 else ("hold", "them")
+                notices.say(
+                    f"`{'`, `'.join(holders)}` still {verb} the `{name}` from before this cell; create {them} again"
+                )
+
+    def _context(self) -> outgoing.Context:
+        return outgoing.Context(list(self._notebook.setups.by_name.values()), latent=self._libraries.read_state({}))
+
+    def _names_in_ranks(self) -> Set[str]:
+        return frozenset()
 
     def _choose_sent(self, selection: outgoing.Selection) -> dict[str, survey.Survey]:
         return selection.surveys
 
+    def _from_the_notebook(self, selection: outgoing.Selection) -> Mapping[str, survey.Survey]:
+        """Every value that the ranks will have from it."""
+        return selection.surveys
+
     def _supervise(self, request: _core.Request) -> dict[str, Any]:
-        return supervise.run(self._session, request, self._view)
+        return supervise.run(self._notebook.session, request, self._view)
 
     def _bind(self, members: list[dict[str, Any]]) -> dict[str, Any]:
-        return self._binder.bind(self._options, members, self._view.notice)
+        return self._notebook.binder.bind(self._options, members)
 
     def _request(self, selection: outgoing.Selection) -> _core.Request:
         options, body = self._options, self._body
         sent = self._choose_sent(selection)
         if notice := outgoing.shadowing_notice(sent):
-            self._view.notice(notice)
-        payload = self._pack(selection, {name: selection.values[name] for name in sent}) if sent else None
-        imports = survey.imports_of(selection.surveys.values(), body.usage.attributes)
+            notices.say(notice)
+        values = {name: selection.values[name] for name in sent}
+        if values and selection.setups:
+            first = {name: values[name] for name in values if name in selection.read_by_setups}
+            values = {**first, setups.MARKER: None, **values}
+        payload = self._pack(selection, values) if values else None
+        header = self._header(selection)
 
         # -P keeps the script's folder off sys.path, and -u unbuffers C's streams too.
         path = json.dumps([os.fspath(entry) for entry in sys.path])
         command = [sys.executable, "-P", "-u", _BOOT_SCRIPT, path, *options.args]
         request = _core.Request(options, [os.fsencode(word) for word in command], environment())
-        module = f"cell_{self._serial}.py"
-        request.set_cell(module, body.text, json.dumps(self._header(selection, imports)), payload)
+        request.set_cell(f"cell_{self._serial}.py", body.text, json.dumps(header), payload)
         request.items = selection.item_labels
         if options.standby and not options.group and options.nodes is None:
-            request.set_standby(standby.leading_imports(options.init, imports, body.tree), standby.fingerprint())
-        request.add_source(module, body.label, body.text)
-        for source in {one for found in sent.values() for one in found.findings.sources.values()}:
+            # The cell's own imports come after the set-ups.
+            statements = [] if selection.setups else body.tree.body
+            request.set_standby(
+                standby.leading_imports(options.init, header["imports"], statements), standby.fingerprint()
+            )
+        of_values = {one for found in sent.values() for one in found.findings.sources.values()}
+        for source in [*of_values, *(one.body.source for one in selection.setups), body.source]:
             request.add_source(os.path.basename(source.filename), source.label, source.text)
         return request
 
-    def _header(self, selection: outgoing.Selection, imports: list[str]) -> dict[str, Any]:
+    def _header(self, selection: outgoing.Selection) -> dict[str, Any]:
         """All that a rank is told about the cell, besides its text and its data."""
         options, body = self._options, self._body
-        has_results = options.pull or options.gather
+        has_results = options.pull or options.gather or (options.group and selection.surveys)
         return {
             "serial": self._serial,
             "label": body.label,
+            "file": body.source.filename,
+            "directory": os.getcwd(),
             "flags": body.flags,
             "shows_value": body.shows_value,
+            "is_timed": body.is_timed,
             "assigned": list(body.usage.assigned),
             "token": os.urandom(16).hex(),
             "init": options.init,
-            "imports": imports,
             "push": options.push,
             "pull": options.pull,
-            "pull_from": min(options.ranks or [0]),
+            "linked": self._linked_names(selection),
+            "ranks": options.ranks or [0],
             "gather": options.gather,
             "item_name": options.item_name,
-            "notebook_names": list(selection.values.keys() - self._binder.replaceable()) if has_results else [],
+            "notebook_names": list(selection.values.keys() - self._notebook.binder.replaceable())
+            if has_results
+            else [],
+            **self._libraries.for_header(selection),
         }
 
+    def _linked_names(self, selection: outgoing.Selection) -> list[str]:
+        """Those that share tensors with a pulled name. Left behind, an optimizer would go on training the old model."""
+        if not self._options.pull:
+            return []
+        storages = {name: one.findings.storages for name, one in self._from_the_notebook(selection).items()}
+        pulled = set().union(*(storages.get(name, ()) for name in self._options.pull))
+        asked_for = {*self._options.pull, *self._options.gather}
+        return [name for name in storages if name not in asked_for and pulled & storages[name]]
+
     def _pack(self, selection: outgoing.Selection, values: dict[str, Any]) -> _core.MemoryFile:
-        return self._write(selection, values, Pickler)
+        return self._write(selection, values, {}, Pickler)
 
     def _write(
-        self, selection: outgoing.Selection, values: dict[str, Any], make_pickler: Callable[..., Pickler]
+        self,
+        selection: outgoing.Selection,
+        values: dict[str, Any],
+        header: dict[str, Any],
+        make_pickler: Callable[..., Pickler],
     ) -> _core.MemoryFile:
         surveyed = [found.findings for name, found in selection.surveys.items() if name in values]
         try:
             with contextlib.closing(ProgressLine("sending", self._view.show_panel)) as progress:
-                return parcel.write(values, {}, functools.partial(make_pickler, surveyed=surveyed), progress)
+                return parcel.write(values, header, functools.partial(make_pickler, surveyed=surveyed), progress)
         except _core.Refusal as error:
             data = ", ".join(
                 f"`{name}`" for name, value in values.items() if name.isidentifier() and not callable(value)

@@ -35,7 +35,7 @@ def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:
             return _offer([name for name in names if not name.startswith("__")], word, "variable", only=False)
         if re.fullmatch(r"\s*%distributed\s+", before):
             return _offer(_core.command_names(), word, "keyword", only=True)
-        if option := re.search(r"(init|throttle|standby)=$", before):
+        if option := re.search(r"(init|throttle|standby|state)=$", before):
             return _offer(
                 ["gloo", "nccl", "xla", "jax", "auto"] if option[1] == "init" else ["on", "off"],
                 word,

@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from typing import Any
 
+from IPython import get_ipython
+
 from .. import _core
+from ..installed import is_installed_file
 from ..private_names import relied_on
 
 # A group's devices and its place in the world were fixed by its first cell.
-_FIXED = {"CUDA_VISIBLE_DEVICES", "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
+_FIXED = {
+    "WANDB_SERVICE",
+    "CUDA_VISIBLE_DEVICES",
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+}
 
 _converted: tuple[dict[bytes, bytes], _core.Environment] = {}, _core.Environment({})
 
@@ -30,11 +43,35 @@ def environment() -> _core.Environment:
     return _converted[1]
 
 
+@functools.lru_cache(maxsize=1)
+def _own_modules(_how_many_are_loaded: int) -> list[str]:
+    files = ((name, getattr(module, "__dict__", {}).get("__file__")) for name, module in list(sys.modules.items()))
+    return [
+        name for name, file in files if isinstance(file, str) and name != "__main__" and not is_installed_file(file)
+    ]
+
+
+def _loads_of_own_modules() -> dict[str, tuple[Any, float | None]]:
+    """A reload makes a new spec, but `%autoreload` may patch a module without one, and then notes the file's time."""
+    times: dict[str, float] = {}
+    if "IPython.extensions.autoreload" in sys.modules:
+        with relied_on("IPython", "a group's ranks may not follow %autoreload"):
+            magics = get_ipython().magics_manager.registry.get("AutoreloadMagics")
+            times = magics._reloader.modules_mtimes if magics else {}
+    names = _own_modules(len(sys.modules))
+    return {name: (getattr(sys.modules.get(name), "__spec__", None), times.get(name)) for name in names}
+
+
+def _was_reloaded(before: tuple[Any, float | None], now: tuple[Any, float | None]) -> bool:
+    return before[0] is not now[0] or before[1] not in (None, now[1])
+
+
 class Surroundings:
     """As they were when this was made."""
 
     def __init__(self) -> None:
         self._directory, self._path, self._variables = os.getcwd(), list(sys.path), dict(_variables())
+        self._loads = _loads_of_own_modules()
 
     def changes(self, options: _core.Options) -> dict[str, Any]:
         """What brings a group's ranks from then to now, and to this cell's options."""
@@ -50,6 +87,8 @@ class Surroundings:
             changes["directory"] = directory
         if sys.path != self._path:
             changes["path"] = [os.fspath(entry) for entry in sys.path]
+        loads = _loads_of_own_modules().items()
+        changes["reloaded"] = [name for name, load in loads if _was_reloaded(self._loads.get(name, load), load)]
         if "args" in options.given:
             changes["args"] = options.args
         return changes

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import functools
 import json
-import weakref
+from collections.abc import Mapping, Set
 from typing import Any
 
-from .. import _core
-from ..transfer import anchors, survey
-from . import outgoing
+from IPython.core.error import UsageError
+
+from .. import _core, notices
+from ..transfer import anchors, references, survey
+from ..transfer.names import moved_by
+from . import outgoing, patches
 from .cell import Cell
 from .ledger import Ledger
 
 _PROCESS_GROUP_LOST = (
-    "The ranks keep their variables, but the process group was lost: init= in the next cell starts a new one. "
-    "Wrap models in DDP again.\n"
+    "The ranks keep their variables, but the process group was lost: init= in the next cell starts a new one.\n"
 )
 
 
@@ -26,56 +30,143 @@ class GroupCell(Cell):
         self.record = self.record._replace(
             settings=ledger.settings.then(self._options), owned_by_ranks=ledger.owned_by_ranks - set(self._options.push)
         )
+        self._selection: outgoing.Selection
         self._sent: dict[str, survey.Survey] = {}
-        self._anchored: list[tuple[weakref.ref[Any], anchors.Key]] = []
+        self._anchored: list[tuple[references.Reference, anchors.Key]] = []
+        self._announced: list[str] = []
 
-    def _select(self, taken: list[Any]) -> outgoing.Selection:
+    def _context(self) -> outgoing.Context:
         ledger = self._ledger
-        # What the ranks have made may hold functions, which must see the notebook's edits too.
+        # Whatever the ranks hold may hold their functions, which must see the notebook's edits too.
         latent = ledger.read_by_their_code if ledger.may_hold_code & self._body.usage.reads.keys() else set()
-        return outgoing.select(self._shell, self._body, self._options, ledger.owned_by_ranks, latent)
+        latent = latent | self._libraries.read_state(ledger.state_versions)
+        setups = list(self._notebook.setups.by_name.values())
+        return outgoing.Context(setups, ledger.setups_done, ledger.owned_by_ranks, latent)
+
+    def _names_in_ranks(self) -> Set[str]:
+        return self._ledger.rank_names | self._ledger.stored_by_their_code
+
+    def _from_the_notebook(self, selection: outgoing.Selection) -> Mapping[str, survey.Survey]:
+        return {**self._ledger.sent, **selection.surveys}
 
     def _choose_sent(self, selection: outgoing.Selection) -> dict[str, survey.Survey]:
         ledger, pushed = self._ledger, self._options.push
+        self._selection = selection
         names = ledger.stale_names(selection, pushed)
+        conflicts = self._conflicts(selection)
+        self._refuse_splits(selection, names, conflicts)
+        for name in conflicts:
+            notices.say(
+                f"both the ranks and the notebook have set `{name}`, and the ranks keep theirs; "
+                f"for the notebook's, add push={name}"
+            )
         for name in ledger.replaced_objects(selection, names, pushed):
-            self._view.notice(f"`{name}` has changed in the notebook, so it replaces the ranks' own copy")
+            notices.say(f"`{name}` has changed in the notebook, so it replaces the ranks' own copy")
         self._sent = {name: selection.surveys[name] for name in names}
+        self._warn_of_separate_views(selection)
         return self._sent
 
-    def _header(self, selection: outgoing.Selection, imports: list[str]) -> dict[str, Any]:
-        group = {
-            "changes": self._ledger.surroundings.changes(self._options),
-            "process_group_lost": self._ledger.process_group_lost,
-            "rebound": self._ledger.rebound_names(selection) if self._sent else [],
+    def _conflicts(self, selection: outgoing.Selection) -> list[str]:
+        ledger, usage = self._ledger, self._body.usage
+        used = set(usage.reads).union(*(one.needs for one in selection.findings))
+        if ledger.may_hold_code & ledger.assigned_somewhere & usage.reads.keys():
+            used |= ledger.read_by_their_code - usage.assigned
+        return ledger.assigned_on_both_sides(selection.values, used - set(self._options.push))
+
+    def _refuse_splits(self, selection: outgoing.Selection, sending: list[str], conflicts: list[str]) -> None:
+        """Such as the ranks' old model with the notebook's new optimizer."""
+        ledger, splits = self._ledger, []
+        for name in ledger.owned_by_ranks.intersection(conflicts):
+            with contextlib.suppress(Exception):
+                found = survey.survey(selection.values[name], compare=True)
+                splits += [(name, other) for other in ledger.parted_from(found, selection.surveys, only_new=True)]
+        staying = {name: found for name, found in selection.surveys.items() if name not in sending}
+        for name in selection.surveys.keys() & self._options.push:
+            splits += [(other, name) for other in ledger.parted_from(selection.surveys[name], staying, only_new=False)]
+        if splits:
+            kept, arriving = splits[0]
+            pushed = ",".join(dict.fromkeys([*self._options.push, *(name for name, _ in splits)]))
+            raise UsageError(
+                f"`{kept}` and `{arriving}` are linked in the notebook, but the ranks would keep their own `{kept}` "
+                f"and get the notebook's `{arriving}`. To send both, write push={pushed}"
+            )
+
+    def _warn_of_separate_views(self, selection: outgoing.Selection) -> None:
+        """Views of a large array, and tensors made from arrays, are linked only if they go in the same cell."""
+        for name, found in self._sent.items():
+            fresh = [one for one in found.findings.regions if not self._ledger.holds(one.owner)]
+            for other, earlier in self._ledger.sent.items() if len(fresh) == 1 else ():
+                start, end, _ = fresh[0]
+                overlaps = any(one.start < end and start < one.end for one in earlier.findings.regions)
+                if overlaps and other not in self._sent and self._ledger.is_current(other, selection.values):
+                    notices.say(
+                        f"`{name}` shares memory with `{other}` in the notebook, but not in the ranks; "
+                        f"push={name},{other} links them"
+                    )
+
+    def _header(self, selection: outgoing.Selection) -> dict[str, Any]:
+        ledger, usage, header = self._ledger, self._body.usage, super()._header(selection)
+        statements = list(patches.statements_of(self._body.tree.body))
+        deleted = (target for one in statements if isinstance(one, ast.Delete) for target in one.targets)
+        header["left_behind"] = [one for one in header["left_behind"] if one[1] not in ledger.patches_announced]
+        self._announced = [text for _, text in header["left_behind"]]
+        header["group"] = {
+            "changes": ledger.surroundings.changes(self._options),
+            "process_group_lost": ledger.process_group_lost,
+            "rebound": ledger.rebound_names(selection) if self._sent else [],
+            "stores": bool(usage.stored),
+            "moved": [name for one in statements for name in moved_by(one)],
+            "deleted": [
+                *(usage.assigned - usage.reads.keys()),
+                *(one.id for one in deleted if isinstance(one, ast.Name)),
+            ],
+            "replaces_classes": any(
+                name in ledger.sent and isinstance(selection.values[name], type) for name in self._sent
+            ),
         }
-        return {**super()._header(selection, imports), "group": group}
+        return header
 
     def _pack(self, selection: outgoing.Selection, values: dict[str, Any]) -> _core.MemoryFile:
         collected: list[Any] = []
+        known = self._ledger.known_objects(selection, list(self._sent), self._options.push)
+        last = anchors.Collected(values.values())
+        has_containers = not known.keys().isdisjoint(last.containers)
         make_pickler = functools.partial(
-            anchors.AnchoringPickler,
-            self._ledger.known_objects(selection, list(values), self._options.push),
-            self._ledger.known_classes(selection, list(values)),
+            anchors.ContainerAnchoringPickler if has_containers else anchors.AnchoringPickler,
+            known,
+            self._ledger.known_classes(selection, list(self._sent)),
             collected,
         )
-        payload = self._write(selection, {**values, anchors.NAME: anchors.Collected()}, make_pickler)
-        self._anchored = [(weakref.ref(value), (self._serial, position)) for position, value in enumerate(collected)]
+        payload = self._write(
+            selection, {**values, anchors.NAME: last}, {"has_known_containers": has_containers}, make_pickler
+        )
+        self._anchored = [(references.to(value), (self._serial, position)) for position, value in enumerate(collected)]
         return payload
 
     def _supervise(self, request: _core.Request) -> dict[str, Any]:
         outcome = super()._supervise(request)
-        if self._session.has_group(self._options.group):
-            ledger, error = self._ledger, outcome["error"]
-            ledger.settings = self.record.settings
-            ledger.read_by_their_code |= self._body.usage.of_functions
-            notes = [json.loads(one["notes"]) for one in outcome["members"]]
-            ledger.record(notes, self._sent, self._anchored, error is not None)
-            if ledger.process_group_lost and error is not None:
-                error["details"] += _PROCESS_GROUP_LOST
+        if self._notebook.session.has_group(self._options.group):
+            self._record([json.loads(one["notes"]) for one in outcome["members"]], outcome["error"])
         return outcome
+
+    def _record(self, notes: list[dict[str, Any]], error: dict[str, Any] | None) -> None:
+        ledger, selection = self._ledger, self._selection
+        ledger.settings = self.record.settings
+        for usage in (self._body.usage, *(one.body.usage for one in selection.setups)):
+            ledger.read_by_their_code |= usage.of_functions
+            ledger.stored_by_their_code |= usage.stored_by_functions
+        ledger.record_code(self._sent)
+        if all(one["loaded"] for one in notes):
+            ledger.record_arrival(selection.values, self._sent, self._anchored)
+            ledger.state_versions.update((name, one.version) for name, one in self._libraries.state.items())
+            ledger.setups_done.update(one.serial for one in selection.setups)
+            ledger.patches_announced.update(self._announced)
+        ledger.record_notes(notes, selection, error is not None)
+        if ledger.process_group_lost and error is not None:
+            advice = dict.fromkeys(line for one in notes for line in one["advice"])
+            error["details"] += _PROCESS_GROUP_LOST + "".join(f"{line}\n" for line in advice)
 
     def _bind(self, members: list[dict[str, Any]]) -> dict[str, Any]:
         bound = super()._bind(members)
-        self._ledger.record_pulled(self._serial, bound, self._options.pull)
+        self._ledger.record_pulled(self._serial, bound, self._options.gather)
         return bound

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import sys
-from typing import Any
+from collections.abc import Callable, Set
+from typing import Any, NamedTuple
 
 from .. import children
 from ..errors import RankError
@@ -15,14 +16,30 @@ _FORKED_CUDA = re.compile(
 _UNDEFINED = re.compile(r"NameError: name '(\w+)' is not defined")
 
 
+class _Cell(NamedTuple):
+    stored: Set[str]
+    group: str
+    results: list[str]
+
+
 class Hints:
-    def __init__(self) -> None:
-        self.defined_in_ranks: set[str] = set()
+    def __init__(
+        self, namespace: dict[str, Any], has_group: Callable[[str], bool], is_saved: Callable[[str], bool]
+    ) -> None:
+        self._namespace, self._has_group, self._is_saved = namespace, has_group, is_saved
+        self._definers: dict[str, _Cell] = {}
+        self._current: _Cell | None = None
+
+    def note_distributed_cell(self, stored: Set[str], group: str, results: list[str]) -> None:
+        self._current = _Cell(stored, group, results)
 
     def after_cell(self, result: Any) -> None:
         error = getattr(result, "error_in_exec", None)
         if error is not None and (hint := self._hint_for(error)):
             print(f"[distributed] {hint}", file=sys.stderr)
+        if (cell := self._current) is not None:
+            self._definers.update(dict.fromkeys(cell.stored, cell))
+        self._current = None
 
     def _hint_for(self, error: BaseException) -> str | None:
         try:
@@ -37,9 +54,38 @@ class Hints:
                 'Move this code to a %%distributed cell, or use the "spawn" start method, which works with '
                 "notebook code here."
             )
-        if (found := _UNDEFINED.search(text)) and (name := found[1]) in self.defined_in_ranks:
-            return (
-                f"`{name}` was defined only in the ranks of an earlier cell. "
-                f"Add pull={name} to that cell to bring it to the notebook, or group=NAME to keep its ranks."
-            )
+        if (found := _UNDEFINED.search(text)) and (
+            hint := self._hint_for_undefined(found[1], isinstance(error, RankError))
+        ):
+            return hint
         return None if isinstance(error, RankError) else children.explain(text)
+
+    def _hint_for_undefined(self, name: str, in_ranks: bool) -> str | None:
+        current, definer = self._current if in_ranks else None, self._definers.get(name)
+        if current is not None and name in current.stored:
+            return None
+        if name in self._namespace:
+            return (
+                f"the cell does not visibly use the notebook's `{name}`. Add push={name} to send it."
+                if current
+                else None
+            )
+        if self._is_saved(name):
+            return f"`{name}` was saved by the ranks of an earlier cell. Bind it with: %distributed recover {name}"
+        if definer is None:
+            return None
+        if name in definer.results:
+            return f"the cell that was to bring `{name}` back did not succeed."
+        if definer.group and self._has_group(definer.group):
+            if current is not None and current.group == definer.group:
+                return None
+            other_way = f"add group={definer.group} to this cell, or " if current else ""
+            return (
+                f"`{name}` exists only in the ranks of group '{definer.group}'. "
+                f"To use it here, {other_way}add pull={name} to a cell of that group."
+            )
+        keeping = "" if definer.group or (current and current.group) else ", or group=NAME to keep its ranks"
+        return (
+            f"`{name}` was defined only in the ranks of an earlier cell. "
+            f"Add pull={name} to that cell to bring it to the notebook{keeping}."
+        )

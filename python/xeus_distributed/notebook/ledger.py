@@ -3,113 +3,195 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
-import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
-from ..transfer import anchors
-from ..transfer.survey import Survey, has_identity, survey
+from ..rank.holders import is_state
+from ..transfer import anchors, rebuild, references
+from ..transfer.survey import Survey, survey
 from .environment import Surroundings
 from .outgoing import Selection
 from .settings import Settings
+
+_ABSENT = object()
 
 
 class Ledger:
     def __init__(self) -> None:
         self.owned_by_ranks: set[str] = set()
         """Names that every rank has assigned itself."""
+        self.assigned_somewhere: set[str] = set()
         self.may_hold_code: set[str] = set()
-        """Names that some rank has assigned, apart from numbers, tensors and the like."""
+        """Names that some rank has, apart from numbers, tensors and the like."""
         self.read_by_their_code: set[str] = set()
         """The globals of the functions that the group's cells have defined or were sent."""
+        self.stored_by_their_code: set[str] = set()
         self.rank_names: set[str] = set()
         self.process_group_lost = False
         self.classes: set[type] = set()
         """Ranks send instances home without their class, so it must live on even if the notebook redefines it."""
         self.surroundings = Surroundings()
         self.settings = Settings()
+        self.state_versions: dict[str, object] = {}
+        self.setups_done: set[int] = set()
+        self.patches_announced: set[str] = set()
+        self.sent: dict[str, Survey] = {}
         self._on_every_rank: set[str] = set()
-        self._sent: dict[str, Survey] = {}
-        self._anchors: dict[int, tuple[weakref.ref[Any], anchors.Key]] = {}
+        self._anchors: dict[int, tuple[references.Reference, anchors.Key]] = {}
+        self._bindings: dict[str, references.Reference] = {}
+        """The notebook's object under each name, when the ranks last got, gave or assigned that name."""
+        self._digests_when_assigned: dict[str, int] = {}
+        self._assigned_since: set[str] = set()
+
+    def after_plain_cell(self, assigned: Set[str]) -> None:
+        """Identity does not show `step = 0` being run again."""
+        self._assigned_since |= assigned & self.assigned_somewhere
 
     def stale_names(self, selection: Selection, pushed: list[str]) -> list[str]:
-        return [name for name, found in selection.surveys.items() if name in pushed or not self._matches(name, found)]
+        return [
+            name
+            for name, found in selection.surveys.items()
+            if name in pushed or not self._matches(name, found, selection.values[name])
+        ]
 
     def replaced_objects(self, selection: Selection, sending: list[str], pushed: list[str]) -> list[str]:
-        """The names whose objects, such as a model that the ranks have trained, are about to be lost unasked."""
-        again = (name for name in sending if name not in pushed and name in self._sent)
-        return [
-            name for name in again if self._sent[name].objects or isinstance(selection.values[name], list | dict | set)
-        ]
+        """The names whose objects, such as a model that the ranks have trained, are about to be replaced unasked."""
+        return [name for name in sending if name not in pushed and name in self.sent and self.sent[name].objects]
 
     def rebound_names(self, selection: Selection) -> list[str]:
         """The names that the notebook has given another object since it sent them."""
         return [
-            name
-            for name, earlier in self._sent.items()
-            if has_identity(value := selection.values.get(name))
-            and not any(reference() is value for reference in earlier.objects.values())
+            name for name in self.sent if name in selection.values and self._is_rebound(name, selection.values[name])
         ]
+
+    def assigned_on_both_sides(self, values: Mapping[str, Any], used: Set[str]) -> list[str]:
+        """Of the `used` names, those that the notebook has assigned or changed since the ranks assigned them."""
+
+        def has_changed(name: str) -> bool:
+            with contextlib.suppress(Exception):
+                return self._digests_when_assigned[name] != survey(values[name], compare=True).digest
+            return False
+
+        return [
+            name
+            for name in sorted(used & self.assigned_somewhere)
+            if name in values
+            and (name in self._assigned_since or self._is_rebound(name, values[name]) or has_changed(name))
+        ]
+
+    def parted_from(self, found: Survey, others: Mapping[str, Survey], only_new: bool) -> list[str]:
+        """The `others` that share state with this value. `only_new` leaves out what the ranks have had before."""
+        shared = {
+            at
+            for at, one in found.objects.items()
+            if is_state(one(), True) and not (only_new and self._is_anchored(at))
+        }
+        return [name for name, other in others.items() if not shared.isdisjoint(other.objects)]
+
+    def holds(self, value: Any) -> bool:
+        return self._is_anchored(id(value))
+
+    def is_current(self, name: str, values: Mapping[str, Any]) -> bool:
+        return name in values and not self._is_rebound(name, values[name])
 
     def known_classes(self, selection: Selection, sending: list[str]) -> set[type]:
         unchanged = (selection.values[name] for name in selection.surveys if name not in sending)
         return {value for value in unchanged if isinstance(value, type) and value in self.classes}
 
-    def _matches(self, name: str, found: Survey) -> bool:
-        return name in self._sent and self._sent[name].digest == found.digest
+    def _is_rebound(self, name: str, value: Any) -> bool:
+        return name in self._bindings and self._bindings[name]() is not value
+
+    def _is_anchored(self, address: int) -> bool:
+        return address in self._anchors and self._anchors[address][0]() is not None
+
+    def _matches(self, name: str, found: Survey, value: Any) -> bool:
+        """A new object counts as a change even if it is equal, since the ranks' copy of the old one may not be."""
+        is_equal = name in self.sent and self.sent[name].digest == found.digest
+        return is_equal and not (found.objects and self._is_rebound(name, value))
 
     def known_objects(self, selection: Selection, sending: list[str], pushed: list[str]) -> dict[int, anchors.Key]:
         """The objects about to be sent that the ranks already hold, as part of a name that has not changed."""
         outgoing = {key for name in sending for key in selection.surveys[name].objects}
-        outgoing -= {key for name in pushed for key in selection.surveys[name].objects}
-        outgoing = {key for key in outgoing if key in self._anchors and self._anchors[key][0]() is not None}
+        outgoing -= {key for name in pushed if name in selection.surveys for key in selection.surveys[name].objects}
+        outgoing = set(filter(self._is_anchored, outgoing))
         known: dict[int, anchors.Key] = {}
-        for name, earlier in self._sent.items():
+        for name, earlier in self.sent.items():
             shared = outgoing & earlier.objects.keys()
             if shared and name not in sending and name in selection.values:
                 # A value that can no longer be pickled has changed.
                 with contextlib.suppress(Exception):
-                    if self._matches(name, selection.surveys.get(name) or survey(selection.values[name], compare=True)):
+                    value = selection.values[name]
+                    if self._matches(name, selection.surveys.get(name) or survey(value, compare=True), value):
                         known.update((key, self._anchors[key][1]) for key in shared)
         return known
 
-    def record(
+    def record_arrival(
         self,
-        notes: list[dict[str, Any]],
+        values: Mapping[str, Any],
         sent: dict[str, Survey],
-        anchored: Iterable[tuple[weakref.ref[Any], anchors.Key]],
-        failed: bool,
+        anchored: Iterable[tuple[references.Reference, anchors.Key]],
     ) -> None:
-        self.read_by_their_code.update(name for found in sent.values() for name in found.findings.needs)
-        self.classes.update(cls for found in sent.values() for cls in found.findings.classes)
-        if all(one["loaded"] for one in notes):
-            self._sent.update(sent)
-            self.surroundings = Surroundings()
-            self._anchors.update((id(reference()), (reference, key)) for reference, key in anchored)
+        self.surroundings = Surroundings()
+        self._anchors.update((id(reference()), (reference, key)) for reference, key in anchored)
+        for name, found in sent.items():
+            self._note_shared(name, values[name], found)
+
+    def record_code(self, sent: dict[str, Survey]) -> None:
+        for found in sent.values():
+            self.read_by_their_code.update(found.findings.needs)
+            self.stored_by_their_code |= found.findings.stores
+            self.classes.update(found.findings.classes)
+
+    def record_notes(self, notes: list[dict[str, Any]], selection: Selection, failed: bool) -> None:
         lost = {tuple(key) for one in notes for key in one["lost_anchors"]}
-        self._anchors = {
-            at: anchor for at, anchor in self._anchors.items() if anchor[0]() is not None and anchor[1] not in lost
-        }
+        if lost or selection.surveys:
+            self._anchors = {
+                at: one for at, one in self._anchors.items() if one[0]() is not None and one[1] not in lost
+            }
         self.owned_by_ranks = set.intersection(*(set(one["assigned"]) for one in notes))
-        self.may_hold_code = {name for one in notes for name in set(one["assigned"]) - set(one["plain"])}
+        self.assigned_somewhere = {name for one in notes for name in one["assigned"]}
+        self.may_hold_code = {name for one in notes for name in set(one["names"]) - set(one["plain"])}
         self.rank_names = {name for one in notes for name in one["names"]}
+        for name in {name for one in notes for name in one["assigned_now"]}:
+            self._note_binding(name, selection.values.get(name, _ABSENT), selection.surveys.get(name))
         # A name that a rank has deleted is sent again when a cell next needs it.
         everywhere = self._on_every_rank = set.intersection(*(set(one["names"]) for one in notes))
-        self._sent = {name: found for name, found in self._sent.items() if name in everywhere}
+        self.sent = {name: found for name, found in self.sent.items() if name in everywhere}
         progress = [one["collectives"] for one in notes]
         self.process_group_lost = None in progress or (failed and not _are_in_step(progress))
+        if all(one["classes"] is not None for one in notes):
+            living = {token for one in notes for token in one["classes"]}
+            self.classes = {cls for cls in self.classes if rebuild.tokens[cls] in living}
+            gc.collect()
 
-    def record_pulled(self, serial: int, values: dict[str, Any], pulled: list[str]) -> None:
+    def record_pulled(self, serial: int, values: dict[str, Any], gathered: list[str]) -> None:
         for name, value in values.items():
+            self._note_binding(name, value, None)
             # After a cell with ranks=, the others may still lack it.
             if name in self._on_every_rank:
                 with contextlib.suppress(Exception):
-                    self._sent[name] = survey(value, compare=True)
-            if name in pulled:
+                    self._note_shared(name, value, survey(value, compare=True))
+            if name not in gathered:
                 self._anchors.update(
                     (id(one()), (one, key)) for one, key in anchors.keys_of_pulled(serial, name, value)
                 )
+
+    def _note_shared(self, name: str, value: Any, found: Survey) -> None:
+        # They would keep the value's memory alive.
+        found.findings.regions = [one._replace(owner=None) for one in found.findings.regions]
+        self.sent[name] = found
+        self._note_binding(name, value, found)
+
+    def _note_binding(self, name: str, value: Any, found: Survey | None) -> None:
+        self._bindings[name] = (
+            (lambda: value) if type(value) in (bool, int, float, type(None)) else references.to(value)
+        )
+        self._assigned_since.discard(name)
+        self._digests_when_assigned.pop(name, None)
+        if found is not None and found.objects:
+            self._digests_when_assigned[name] = found.digest
 
 
 def _are_in_step(progress: list[dict[str, int]]) -> bool:

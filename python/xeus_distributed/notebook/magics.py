@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 from IPython.core.magic import no_var_expand
@@ -16,13 +16,19 @@ from IPython.core.magic import no_var_expand
 from .. import _core, children
 from ..errors import RankError
 from ..installed import PACKAGE_FOLDER
-from ..transfer import sources
+from ..state import generators, settings
+from ..transfer import references, sources
 from . import completion
 from .environment import environment
 from .expansion import expander
+from .first_line import move_magic_to_top
 from .hints import Hints
 
+if TYPE_CHECKING:
+    from .notebook import Notebook
+
 _STANDBY_SECONDS = 600
+_ASKS_FOR_HELP = ("--help", "-h", "help")
 
 _CELL_HELP = f"""Run this cell on several processes, as if the notebook so far and the cell were one torchrun script.
 
@@ -41,6 +47,7 @@ _LINE_HELP = f"""Look after the ranks of `%%distributed` cells.
 %distributed config [OPTIONS]  set defaults for later cells; `config reset` clears them
 %distributed check [OPTIONS]   test the GPUs and NCCL
 %distributed export FILE [-f]  write the last distributed cell as a script for torchrun
+%distributed recover [NAMES]   bind what the ranks saved when a cell failed, or when their copy was replaced
 
 The options of a cell, with their defaults in brackets:
 
@@ -83,13 +90,15 @@ class Magics:
         self._session = _core.Session(os.fsencode(os.path.join(PACKAGE_FOLDER, "xdistributed-agent")), standby_seconds)
         self._pid = os.getpid()
         self._ledgers: dict[str, Any] = {}
-        self._binder: Any = None
         self._first_environment = dict(os.environ)
         self._last_cell: Any = None
-        self._hints = Hints()
+        self._hints = Hints(shell.user_ns, self._session.has_group, self._has_saved)
+        self._is_whole_cell = False
 
         @no_var_expand  # type: ignore[untyped-decorator]
         def cell_magic(line: str, cell: str) -> None:
+            if line.strip() in _ASKS_FOR_HELP:
+                return print(_CELL_HELP)
             with self._plain_errors():
                 error = self._run_cell(line, cell)
             if error is not None:
@@ -97,13 +106,19 @@ class Magics:
 
         @no_var_expand  # type: ignore[untyped-decorator]
         def line_magic(line: str) -> None:
+            if line.strip() in _ASKS_FOR_HELP:
+                return print(_LINE_HELP)
             with self._plain_errors(), expander(shell) as expand:
                 self._run_command(line, expand)
 
         cell_magic.__doc__, line_magic.__doc__ = _CELL_HELP, _LINE_HELP
         self.cell_magic, self.line_magic = cell_magic, line_magic
         sources.label_of_own_cell = functools.partial(_label_of, shell)
-        shell.events.register("post_run_cell", self._hints.after_cell)
+        shell.events.register("pre_run_cell", self._before_cell)
+        shell.events.register("post_run_cell", self._after_cell)
+        shell.input_transformers_cleanup.append(move_magic_to_top)
+        settings.watch()
+        generators.watch(shell.history_manager.input_hist_parsed)
         shell.showsyntaxerror = _without_launcher_frames(shell.showsyntaxerror)
         completion.install(shell, self._names_in_ranks)
         children.install()
@@ -125,33 +140,61 @@ class Magics:
         except (_core.Refusal, UnicodeError) as error:
             raise UsageError(str(error)) from None
 
-    def _run_cell(self, line: str, text: str) -> BaseException | None:
+    @functools.cached_property
+    def _notebook(self) -> Notebook:
         # Imported at the first cell, to keep cloudpickle and the rest out of the kernel's start.
+        from .notebook import Notebook
+
+        return Notebook(self._shell, self._session)
+
+    def _has_saved(self, name: str) -> bool:
+        return "_notebook" in vars(self) and self._notebook.recovery.has(name)
+
+    def _before_cell(self, info: Any) -> None:
+        self._is_whole_cell = info.raw_cell.startswith("%%distributed")
+
+    def _after_cell(self, result: Any) -> None:
+        self._hints.after_cell(result)
+        if self._is_whole_cell or "_notebook" not in vars(self):
+            return
+        self._notebook.library_state.forget()
+        if self._ledgers and result is not None:
+            from .body import assigned_by
+
+            assigned = assigned_by(self._shell, result.info.raw_cell) if result.success else set()
+            for ledger in self._ledgers.values():
+                ledger.after_plain_cell(assigned)
+        references.release_abandoned()
+
+    def _run_cell(self, line: str, text: str) -> BaseException | None:
         from . import body
         from .cell import Cell
         from .group_cell import GroupCell
         from .ledger import Ledger
-        from .results import Binder
 
         with expander(self._shell) as expand:
             options = self._session.parse(line.encode(), expand)
-        checked = body.read(text, self._shell)
+        checked = body.read(text, self._shell, may_be_empty=bool(options.setup))
+        notebook = self._notebook
+        # Code around a call of the magic may have changed anything.
+        if options.setup or not self._is_whole_cell:
+            notebook.library_state.forget()
+        if options.setup:
+            notebook.setups.run(options.setup, checked)
+            return None
         try:
             os.getcwd()
         except FileNotFoundError:
             raise UsageError("the notebook's current directory no longer exists; change to another with %cd") from None
         if not self._session.check(options, environment()) and options.group:
             self._ledgers[options.group] = Ledger()
-        self._binder = self._binder or Binder(self._shell.user_ns)
-        parts = self._shell, self._session, options, checked, self._binder
+        parts = notebook, options, checked
         cell = GroupCell(self._ledgers[options.group], *parts) if options.group else Cell(*parts)
         try:
             return cell.run()
         finally:
             self._last_cell = cell.record
-            self._hints.defined_in_ranks.update(
-                name for name in checked.usage.stored if name not in self._shell.user_ns
-            )
+            self._hints.note_distributed_cell(checked.usage.stored, options.group, options.pull + options.gather)
             self._forget_ended_groups()
 
     def _forget_ended_groups(self) -> None:
@@ -169,6 +212,9 @@ class Magics:
         command, options, words = _core.parse_command(line.encode(), expand)
         if command == "status":
             print(self._session.status(environment()), end="")
+            print(self._notebook.setups.describe() + self._notebook.recovery.describe(), end="")
+        elif command == "recover":
+            self._notebook.recovery.run_command(words)
         elif command == "stop":
             print(self._session.stop("".join(words)))
             self._forget_ended_groups()
@@ -182,7 +228,7 @@ class Magics:
             from ..export import export
 
             changed = {name for name, _ in os.environ.items() - self._first_environment.items()}
-            export(self._shell, self._last_cell, words, changed)
+            export(self._notebook, self._last_cell, words, changed)
 
     def _check(self, line: str, expand: Callable[[str], str]) -> None:
         from . import gpu_libraries, supervise

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import reprlib
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +14,11 @@ from IPython.core.error import UsageError
 from .. import _core
 from ..rank.namespace import ITEMS, PREDEFINED
 from ..transfer import survey
+from ..transfer.names import Usage
+from ..transfer.pickler import Findings
 from ..transfer.survey import Survey, Want
 from .body import Body
+from .setups import Setup
 from .user_names import UserNames
 
 
@@ -27,43 +29,92 @@ class Selection:
     surveys: dict[str, Survey]
     """Those that the cell needs."""
     item_labels: list[str]
+    setups: Sequence[Setup]
+    """Those that the ranks have yet to run."""
+    read_by_setups: set[str]
+    """These arrive before the set-ups run."""
+
+    @property
+    def findings(self) -> list[Findings]:
+        return [one.findings for one in self.surveys.values()]
 
 
-def wants_of(body: Body, options: _core.Options, values: Mapping[str, Any]) -> Iterator[Want]:
-    usage = body.usage
-    for name in options.push:
-        if name not in values:
-            raise UsageError(f"push={name}: the notebook has no such name{_suggestion(name, values)}")
-        yield Want(name, True)
+@dataclass(frozen=True)
+class Context:
+    """What the ranks have or get besides the cell."""
+
+    setups: Sequence[Setup] = ()
+    setups_done: Set[int] = frozenset()
+    owned_by_ranks: Set[str] = frozenset()
+    latent: Set[str] = frozenset()
+    """Names that code outside the cell may read."""
+
+
+def wants_of(usage: Usage, values: Mapping[str, Any]) -> Iterator[Want]:
     yield from (Want(name, name in usage.required, assigned) for name, assigned in usage.reads.items())
     yield from (Want(name, False) for name in usage.annotations if survey.is_annotation(values.get(name)))
 
 
 def select(
-    shell: Any,
-    body: Body,
-    options: _core.Options,
-    owned_by_ranks: Set[str] = frozenset(),
-    latent: Set[str] = frozenset(),
-    taken: list[Any] | None = None,
+    shell: Any, body: Body, options: _core.Options, context: Context, taken: list[Any] | None = None
 ) -> Selection:
     values = UserNames(shell)
-    wants = [*wants_of(body, options, values), *(Want(name, False) for name in latent)]
-    offered = values.without({*owned_by_ranks - set(options.push), options.item_name})
+    for name in (name for name in options.push if name not in values):
+        raise UsageError(f"push={name}: the notebook has no such name{_suggestion(name, values)}")
+    made = {name: value for setup in context.setups for name, value in setup.still_made(shell.user_ns).items()}
+    # A copy of a set-up's function would not be the one that it gave to a library.
+    left_to_setups = {name for name, value in made.items() if callable(value) and not isinstance(value, type)}
+    offered = values.without({*context.owned_by_ranks - set(options.push), *left_to_setups, options.item_name})
 
-    def survey_all() -> dict[str, Survey]:
+    def close_over(wants: list[Want]) -> dict[str, Survey]:
         try:
-            measure = functools.partial(survey.survey, compare=bool(options.group))
-            return survey.survey_closure(offered, wants, reassigned=body.usage.stored, measure=measure)
+            wants = [want._replace(required=False) if want.name in made else want for want in wants]
+            return survey.survey_closure(offered, wants, reassigned=body.usage.stored | made.keys(), measure=measure)
         except survey.TransferError as error:
             message = str(error).replace(ITEMS, options.each)
             raise UsageError(f"cannot send {message}. Create it inside the cell instead.") from None
 
-    if not options.each:
-        return Selection(values, survey_all(), [])
-    values.add(ITEMS, _items(options.each, values, [] if taken is None else taken))
-    wants.append(Want(ITEMS, True))
-    return Selection(values, survey_all(), [_label(options.item_name, item) for item in values[ITEMS]])
+    def measure(value: Any) -> Survey:
+        return measured.get(id(value)) or measured.setdefault(
+            id(value), survey.survey(value, compare=bool(options.group))
+        )
+
+    measured: dict[int, Survey] = {}
+    setups = [setup for setup in context.setups if setup.serial not in context.setups_done]
+    of_setups = list(_wants_of_setups(setups, values))
+    wants = [*(Want(name, True) for name in options.push), *wants_of(body.usage, values), *of_setups]
+    wants += (Want(name, False) for name in context.latent)
+    labels = []
+    if options.each:
+        values.add(ITEMS, _items(options.each, values, shell.user_ns, [] if taken is None else taken))
+        wants.append(Want(ITEMS, True))
+        labels = [_label(options.item_name, item) for item in values[ITEMS]]
+    surveys = close_over(wants)
+    if implied := list(_implied_names(body, options, offered, surveys)):
+        surveys = close_over([*wants, *(Want(name, False) for name in implied)])
+    return Selection(values, surveys, labels, setups, set(close_over(of_setups)) if of_setups else set())
+
+
+def _wants_of_setups(setups: list[Setup], values: Mapping[str, Any]) -> Iterator[Want]:
+    made: set[str] = set()
+    for setup in setups:
+        yield from (want for want in wants_of(setup.body.usage, values) if want.name not in made)
+        made |= setup.made.keys()
+
+
+def _implied_names(
+    body: Body, options: _core.Options, values: Mapping[str, Any], surveys: dict[str, Survey]
+) -> Iterator[str]:
+    """Those that the cell reaches without naming them."""
+    findings = [one.findings for one in surveys.values()]
+    if "__subclasses__" in body.usage.attributes or any("__subclasses__" in one.attributes for one in findings):
+        yield from (name for name in values if isinstance(values[name], type) and values[name].__module__ == "__main__")
+    # Such as a model that the cell trains only through its optimizer.
+    for name in {*options.pull, *options.gather} - surveys.keys() - body.usage.stored:
+        with contextlib.suppress(Exception):
+            storages = survey.survey(values[name]).findings.storages
+            if any(storages & one.storages for one in findings):
+                yield name
 
 
 @contextlib.contextmanager
@@ -93,20 +144,23 @@ def _suggestion(name: str, values: Mapping[str, Any]) -> str:
     return f"; did you mean {_core.nearest(name, candidates)}?" if candidates else ""
 
 
-def _items(name: str, values: Mapping[str, Any], items: list[Any]) -> list[Any]:
-    if name not in values:
+def _items(name: str, values: Mapping[str, Any], namespace: dict[str, Any], items: list[Any]) -> list[Any]:
+    """`name` may also be an expression."""
+    if name.isidentifier() and name not in namespace:
         raise UsageError(f"each={name}: the notebook has no such name{_suggestion(name, values)}")
     try:
-        iterator = iter(values[name])
+        source = eval(name, namespace)
+    except Exception as error:
+        raise UsageError(f"each={name}: {type(error).__name__}: {error}") from None
+    try:
+        iterator = iter(source)
     except TypeError:
-        raise UsageError(
-            f"each={name}: it is of type {type(values[name]).__name__}, which cannot be iterated"
-        ) from None
+        raise UsageError(f"each={name}: it is of type {type(source).__name__}, which cannot be iterated") from None
     try:
         items.extend(itertools.islice(iterator, _core.SWEEP_LIMIT + 1))
     except Exception as error:
         raise UsageError(f"each={name}: item {len(items)} raised {type(error).__name__}: {error}") from None
-    if not items and iterator is values[name]:
+    if not items and iterator is source:
         raise UsageError(f"each={name}: it yields nothing; an iterator is used up by its first sweep, so make a list")
     if len(items) > _core.SWEEP_LIMIT:
         raise UsageError(

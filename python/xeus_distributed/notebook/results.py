@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from .. import _core
+from .. import _core, notices
 from ..errors import RankError
 from ..transfer import parcel
 from ..transfer.survey import TransferError
 
 _ABSENT = object()
+Loader = Callable[[Callable[[str, Any], None]], object]
 
 
 class Binder:
@@ -27,12 +28,11 @@ class Binder:
         }
         return set(self._helpers)
 
-    def bind(
-        self, options: _core.Options, members: list[dict[str, Any]], notice: Callable[[str], None]
-    ) -> dict[str, Any]:
+    def bind(self, options: _core.Options, members: list[dict[str, Any]]) -> dict[str, Any]:
         """Returns what it bound. A trial whose results are missing or broken gets a RankError in their place."""
         before: dict[str, Any] = {}
         clashes: set[str] = set()
+        linked: list[str] = []
         bound: dict[str, Any] = {name: [] for name in options.gather}
         try:
             for index, member in enumerate(members):
@@ -41,7 +41,8 @@ class Binder:
                     if member["results"] is not None and member["error"] is None:
                         sent = parcel.Parcel(member["results"])
                         clashes.update(sent.header["clashes"])
-                        values = self._load(sent, {*options.pull, *options.gather}, before)
+                        linked += sent.header["linked"]
+                        values = self._load(sent, {*options.pull, *options.gather, *linked}, before, sent.load)
                 except TransferError as error:
                     if not options.each:
                         raise RankError(
@@ -63,10 +64,23 @@ class Binder:
         self._namespace.update(bound)
         self._helpers.update((name, self._namespace[name]) for name in before)
         for name in sorted(clashes):
-            notice(f"code that came back reads `{name}`, and here it sees the notebook's, not the cell's; pull it too")
+            notices.say(
+                f"code that came back reads `{name}`, and here it sees the notebook's, not the cell's; pull it too"
+            )
+        if linked:
+            verb = "shares" if len(linked) == 1 else "share"
+            notices.say(f"`{'`, `'.join(linked)}` {verb} tensors with what was pulled, and came back too")
         return bound
 
-    def _load(self, sent: parcel.Parcel, wanted: set[str], before: dict[str, Any]) -> dict[str, Any]:
+    def unpack(self, sent: parcel.Parcel, wanted: set[str], load: Loader) -> dict[str, Any]:
+        """Binds only the helpers."""
+        before: dict[str, Any] = {}
+        try:
+            return self._load(sent, wanted, before, load)
+        finally:
+            self._helpers.update((name, self._namespace[name]) for name in before)
+
+    def _load(self, sent: parcel.Parcel, wanted: set[str], before: dict[str, Any], load: Loader) -> dict[str, Any]:
         values = {}
         replaceable = self.replaceable()
 
@@ -79,5 +93,5 @@ class Binder:
                 self._namespace[name] = value
 
         parcel.import_submodules(sent.header["imports"])
-        sent.load(receive)
+        load(receive)
         return values

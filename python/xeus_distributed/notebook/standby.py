@@ -13,10 +13,10 @@ from ..installed import is_installed_file
 from ..rank.runtimes import imports_for
 
 
-def leading_imports(init: str, sent_modules: list[str], tree: ast.Module) -> list[str]:
+def leading_imports(init: str, sent_modules: list[str], statements: list[ast.stmt]) -> list[str]:
     """The imports that a cold rank would run first, up to the first thing that is not an installed package's import."""
     entries = []
-    for entry in [] if init == "xla" else [*imports_for(init), *sent_modules, *_imports_at_top(tree)]:
+    for entry in [] if init == "xla" else [*imports_for(init), *sent_modules, *_imports_at_top(statements)]:
         if not _is_installed(_package_of(entry)):
             break
         entries.append(entry)
@@ -32,8 +32,12 @@ def _package_of(entry: str) -> str:
     return entry.partition(":")[0].partition(".")[0]
 
 
-def _imports_at_top(tree: ast.Module) -> Iterator[str]:
-    for statement in tree.body:
+def modules_at_top(statements: list[ast.stmt]) -> list[str]:
+    return [entry.partition(":")[0] for entry in _imports_at_top(statements)]
+
+
+def _imports_at_top(statements: list[ast.stmt]) -> Iterator[str]:
+    for statement in statements:
         if isinstance(statement, ast.Import):
             yield from (alias.name for alias in statement.names)
         elif isinstance(statement, ast.ImportFrom) and statement.level == 0:

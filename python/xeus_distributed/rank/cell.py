@@ -3,39 +3,43 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import contextlib
 import functools
 import inspect
 import json
 import os
 import sys
+import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import invalidate_caches
 from typing import Any
 
 from .. import _core, adapters, interrupts
 from ..adapters import gpus
-from ..transfer import anchors, sources
+from ..transfer import anchors, rebuild, references, sources
 from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
-from . import display, ending, errors, link, runtimes
+from . import display, ending, errors, library_state, link, prompts, results, rewrite, runtimes, saving
 from .namespace import Namespace
+from .stopping import Stop
 
-_VALUE = "<value>"
+_FILE_NAME = "distributed_cell.py"
 
 
 class Cell:
     def __init__(self, order: dict[str, Any], folder: str, namespace: Namespace) -> None:
         self._order = order
+        self._folder = folder
         self._path = os.path.join(folder, order["module"])
         self._namespace = namespace
         self._header: dict[str, Any] = json.loads(order["header"])
         self._in_group = "group" in self._header
         self._interruptible = False
-        self._interrupted = False
+        self.stop = Stop()
+        self._saver = saving.Saver(self._header)
         self._loaded = False
-        self._completed = False
         self._value = ""
         self._results: _core.MemoryFile | None = None
         self._exit_code = 0
@@ -44,32 +48,52 @@ class Cell:
         # Each cell, since Lightning leaves SIGINT ignored after an interrupt.
         interrupts.handle_with(self._on_interrupt)
         self._attempt(self._run_body)
+        self.stop.has_left_the_cell = True
+        self._save_if_failed()
         if not self._in_group:
+            self.stop.waits_for_threads = True
             self._attempt(ending.join_threads)
+            self.stop.waits_for_threads = False
         if self._exit_code == 0 and self._order["selected"]:
             self._attempt(self._collect)
+        self._save_if_failed()
+        saving.wait()
         notes = self._notes() if self._in_group else {}
         if not self._in_group:
             self._attempt(functools.partial(ending.finish, self._namespace.values))
         ending.flush_streams()
         collectives = adapters.loaded_collectives()
+        self.stop.is_over = True
         link.end_cell(
             value=self._value,
             results="" if self._results is None else self._results.path,
             notes=json.dumps(notes),
             lingers=link.rank == 0 and collectives is not None and collectives.has_started(),
         )
+        prompts.withdraw()
+
+    def save_now(self, main_thread: int) -> None:
+        """On another thread: the core is about to end this rank."""
+        if self._loaded and self._order["selected"] and self._results is None:
+            self._saver.save_while_it_runs(self._namespace.values, main_thread)
+        else:
+            link.report("saved", path="")
 
     def release(self) -> None:
         """The core has mapped the results."""
         self._results = None
+        self._saver.release()
         if not self._in_group:
             os._exit(self._exit_code & 0xFF)
 
+    def _save_if_failed(self) -> None:
+        has_results = self._header["pull"] or self._header["gather"]
+        if self._exit_code != 0 and has_results and self._loaded and self._order["selected"]:
+            self._saver.save_results(self._namespace.values)
+
     def _on_interrupt(self) -> None:
-        if self._interruptible and not self._interrupted:
-            self._interrupted = True
-            raise KeyboardInterrupt
+        if self._interruptible and not self.stop.was_raised:
+            raise self.stop.interrupt()
 
     def _attempt(self, step: Callable[[], None]) -> None:
         # Nested, so that an interrupt which lands as another error unwinds is still caught here.
@@ -93,16 +117,18 @@ class Cell:
             os._exit(self._exit_code & 0xFF)
 
     def _run_body(self) -> None:
-        header = self._header
+        header, values = self._header, self._namespace.values
         self._namespace.mark()
         link.begin_cell(header["serial"])
-        source = sources.Source(self._path, header["label"], self._order["source"])
+        source = sources.Source(header["file"], header["label"], self._order["source"])
         sources.remember(source)
+        sources.labels[source.filename] = source.label
         Pickler.class_token_prefix = header["token"]
-        sys.argv[0] = self._namespace.values["__file__"] = self._path
         group = header.get("group", {})
         self._namespace.apply_changes(group.get("changes", {}))
+        sys.argv[0], values["__file__"] = self._path, os.path.join(header["directory"], _FILE_NAME)
         invalidate_caches()
+        adapters.begin_cell(header["imports"])
         if (collectives := adapters.loaded_collectives()) is not None:
             if group.get("process_group_lost"):
                 collectives.discard()
@@ -110,30 +136,44 @@ class Cell:
         if header["init"]:
             gpus.keeps_placement = False
             runtimes.start(header["init"])
+        if header["needs_shell"]:
+            from . import shell
+
+            vars(builtins)["get_ipython"] = functools.partial(shell.get, self._folder)
         try:
-            self._namespace.receive(header, self._order.get("payload"), self._order.get("trial"))
+            library_state.apply(header["state"], early=True)
+            self._namespace.receive(header, self._order.get("payload"), self._order.get("trial"), self._saver)
         finally:
             self._namespace.mark()
+        library_state.apply(header["state"], early=False)
+        library_state.announce(header["left_behind"])
         self._loaded = True
         if self._order["selected"]:
-            self._execute(source)
+            with _timed() if header["is_timed"] else contextlib.nullcontext():
+                self._execute(source)
 
-    def _execute(self, source: sources.Source) -> None:
+    def _compile(self, source: sources.Source) -> Any:
         # The notebook has compiled this text already, and shown its warnings once.
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source.text, source.filename)
-            if self._header["shows_value"] and isinstance(last := tree.body[-1], ast.Expr):
-                target = ast.copy_location(ast.Name(_VALUE, ast.Store()), last)
-                tree.body[-1] = ast.copy_location(ast.Assign([target], last.value), last)
-            code = compile(tree, source.filename, "exec", self._header["flags"], dont_inherit=True)
-        values = self._namespace.values
+            if self._header["shows_value"]:
+                rewrite.keep_last_value(tree)
+            if self._in_group and self._header["group"]["stores"]:
+                rewrite.mark_assignments(tree.body)
+            if "__file__" in source.text:
+                rewrite.let_it_read_its_own_file(tree, self._path)
+            return compile(tree, source.filename, "exec", self._header["flags"], dont_inherit=True)
+
+    def _execute(self, source: sources.Source) -> None:
+        code, values = self._compile(source), self._namespace.values
+        for name in self._header.get("group", {}).get("deleted", ()):
+            references.release(values.get(name))
         try:
             if code.co_flags & inspect.CO_COROUTINE:
                 _run_coroutine(eval(code, values))
             else:
                 exec(code, values)
-            self._completed = True
-            value = values.pop(_VALUE, None)
+            value = values.pop(rewrite.VALUE, None)
             if hasattr(type(value), "_ipython_display_"):
                 display.display(value)
             elif value is not None:
@@ -143,30 +183,50 @@ class Cell:
                 display.show_open_figures()
 
     def _collect(self) -> None:
+        header, values = self._header, self._namespace.values
         adapters.check_cell()
         gpus.wait_for_queued_work()
-        if self._in_group:
-            for name in self._namespace.values.keys() & self._header["pull"]:
-                anchors.hold_pulled(link.cell_serial, name, self._namespace.values[name])
-        names = self._header["gather"] + (self._header["pull"] if link.rank == self._header["pull_from"] else [])
-        if names:
+        pulls = link.rank == min(index % link.world_size for index in header["ranks"])
+        if names := header["gather"] + (header["pull"] if pulls else []):
             with contextlib.closing(
                 ProgressLine("bringing back", lambda text: sys.stderr.write(f"\r{text or ' '}\r"))
             ) as progress:
-                self._results = self._namespace.pack(names, self._header, progress)
+                self._results = results.pack(values, names, header, progress)
+        if self._in_group and header["pull"]:
+            shared = values.keys() & {*header["pull"], *header["linked"]}
+            self._namespace.note_as_shared(shared)
+            for name in shared:
+                anchors.hold_pulled(link.cell_serial, name, values[name])
 
     def _notes(self) -> dict[str, Any]:
         """What the notebook has to know to serve the group's next cell."""
-        self._namespace.note_assignments(set(self._header["assigned"]) if self._completed else set())
+        namespace, group = self._namespace, self._header["group"]
+        assigned_now = namespace.note_assignments(group["moved"])
         collectives = adapters.loaded_collectives()
+        progress = collectives.progress() if collectives else {}
         return {
             "loaded": self._loaded,
-            "names": [name for name in self._namespace.values if isinstance(name, str) and name.isidentifier()],
-            "assigned": [name for name in self._namespace.assigned if isinstance(name, str)],
-            "plain": self._namespace.plain_names(),
+            "names": [name for name in namespace.values if isinstance(name, str) and name.isidentifier()],
+            "assigned": [name for name in namespace.assigned if isinstance(name, str)],
+            "assigned_now": [name for name in assigned_now if isinstance(name, str)],
+            "plain": namespace.plain_names(),
             "lost_anchors": anchors.take_lost(),
-            "collectives": collectives.progress() if collectives else {},
+            "classes": rebuild.living_tokens() if group["replaces_classes"] else None,
+            "collectives": progress,
+            "advice": collectives.advice(namespace.values) if collectives and self._exit_code else [],
         }
+
+
+@contextlib.contextmanager
+def _timed() -> Iterator[None]:
+    """For `%%time`. IPython's own would run the cell as a text, and lose its lines and its functions' source."""
+    before, start = os.times(), time.perf_counter()
+    try:
+        yield
+    finally:
+        user, system = os.times().user - before.user, os.times().system - before.system
+        print(f"CPU times: user {user:.2f} s, sys: {system:.2f} s, total: {user + system:.2f} s")
+        print(f"Wall time: {time.perf_counter() - start:.3f} s")
 
 
 @functools.cache

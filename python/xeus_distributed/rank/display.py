@@ -1,12 +1,12 @@
-"""display() in a rank. It follows IPython's display protocol without the half second that importing IPython takes."""
+"""display() in a rank. IPython takes half a second to import, so it formats only the values that need it."""
 
 from __future__ import annotations
 
 import builtins
+import functools
 import io
 import json
 import os
-import pprint
 import sys
 from typing import Any
 
@@ -18,17 +18,7 @@ from . import link
 
 Bundle = dict[str, Any]
 
-_METHODS = {
-    "_repr_html_": "text/html",
-    "_repr_markdown_": "text/markdown",
-    "_repr_latex_": "text/latex",
-    "_repr_svg_": "image/svg+xml",
-    "_repr_png_": "image/png",
-    "_repr_jpeg_": "image/jpeg",
-    "_repr_json_": "application/json",
-    "_repr_javascript_": "application/javascript",
-    "_repr_pdf_": "application/pdf",
-}
+_LINE_LENGTH = 79
 _FIGURE_BACKEND = "module://xeus_distributed.rank.figures"
 
 
@@ -54,28 +44,22 @@ def show_open_figures() -> None:
 
 
 def format_value(value: Any) -> tuple[Bundle, Bundle]:
-    data: Bundle = {
-        "text/plain": pprint.pformat(value, width=100, compact=True, sort_dicts=False)
-        if type(value) in (list, dict, tuple)
-        else repr(value)
-    }
-    metadata: Bundle = {}
-    if isinstance(value, type):
-        return data, metadata
     if instance_of(value, "matplotlib.figure", "Figure"):
         image = io.BytesIO()
         value.savefig(image, format="png", bbox_inches="tight")
-        return {**data, "image/png": image.getvalue()}, metadata
-    # Looked up on the class, since some objects claim to have every attribute.
-    for method, mime in _METHODS.items():
-        shown = getattr(value, method)() if hasattr(type(value), method) else None
-        if isinstance(shown, tuple):
-            shown, metadata[mime] = shown
-        if shown is not None:
-            data[mime] = shown
-    bundle = value._repr_mimebundle_(include=None, exclude=None) if hasattr(type(value), "_repr_mimebundle_") else None
-    more_data, more_metadata = bundle if isinstance(bundle, tuple) else (bundle, None)
-    return {**data, **(more_data or {})}, {**metadata, **(more_metadata or {})}
+        return {"text/plain": repr(value), "image/png": image.getvalue()}, {}
+    kind = type(value)
+    is_rich = any(name.startswith("_repr_") for cls in kind.__mro__ for name in vars(cls))
+    if not is_rich and (len(text := repr(value)) <= _LINE_LENGTH or kind not in (list, dict, tuple, set)):
+        return {"text/plain": text}, {}
+    return _formatter().format(value)
+
+
+@functools.cache
+def _formatter() -> Any:
+    from IPython.core.formatters import DisplayFormatter
+
+    return DisplayFormatter()
 
 
 def encode(data: Bundle, metadata: Bundle | None, display_id: str | None = None, update: bool = False) -> str:

@@ -7,9 +7,10 @@ import sys
 import traceback
 from typing import Any
 
-from .. import children
+from .. import adapters, children
 from ..installed import PACKAGE_FOLDER
 from ..transfer import sources
+from ..transfer.rebuild import main_namespace
 from ..transfer.survey import TransferError
 
 _LONGEST = 100_000
@@ -37,6 +38,8 @@ def describe(error: BaseException) -> dict[str, Any]:
         summary = lines.rpartition("\n")[2] if isinstance(error, SyntaxError) else lines
     if hint := children.explain(text):
         text += f"{hint}\n"
+    if (collectives := adapters.loaded_collectives()) is not None:
+        text += "".join(f"{line}\n" for line in collectives.advice(main_namespace(), only_stale=True))
     for filename, label in sources.labels.items():
         text = text.replace(f'File "{filename}"', label)
     signature = repr(

@@ -21,11 +21,22 @@ def still_holding(old: Any, new: Any, others: dict[str, Any]) -> list[str]:
     """Searches for a bounded time, so it can miss a holder."""
     deadline = time.monotonic() + _SEARCH_SECONDS
     kept = _parts(new)
-    replaced = {at for at, part in _parts(old).items() if at not in kept and _is_state(part, part is old)}
+    replaced = {at for at, part in _parts(old).items() if at not in kept and is_state(part, part is old)}
     return [
         name
         for name, value in others.items()
         if replaced and time.monotonic() < deadline and not replaced.isdisjoint(_parts(value))
+    ]
+
+
+def sharing_parameters(old: Any, others: dict[str, Any]) -> list[str]:
+    """The names that hold a model which has been replaced, or one of its parameters."""
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    parameters = {at for at, part in _parts(old).items() if instance_of(part, "torch.nn.parameter", "Parameter")}
+    return [
+        name
+        for name, value in others.items()
+        if parameters and time.monotonic() < deadline and not parameters.isdisjoint(_parts(value))
     ]
 
 
@@ -37,13 +48,13 @@ def name_holding(part: Any) -> str:
     return next(itertools.chain(itself, holding), "a value")
 
 
-def _is_state(part: Any, is_whole: bool) -> bool:
+def is_state(part: Any, is_whole: bool) -> bool:
     """Libraries share much else between unrelated values, such as loggers and a frame's index."""
     kind = type(part)
     return (
         (kind.__module__ == "__main__" and not issubclass(kind, enum.Enum | tuple))
         or instance_of(part, "torch.nn.parameter", "Parameter")
-        or (is_whole and (kind in (list, dict) or instance_of(part, "torch.utils.data.dataset", "Dataset")))
+        or (is_whole and (kind in (list, dict, set) or instance_of(part, "torch.utils.data.dataset", "Dataset")))
     )
 
 

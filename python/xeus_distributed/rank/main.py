@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _thread
+import functools
 import json
 import os
 import queue
@@ -10,12 +11,13 @@ import signal
 import sys
 import types
 import warnings
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .. import _core, adapters, children, interrupts
 from ..streams import use_line_writers
 from ..transfer.sources import let_inspect_find_classes
-from . import display, ending, link, position, preload, prompts, stack_dumps
+from . import display, ending, link, position, preload, prompts, saving, stack_dumps
 from .cell import Cell
 from .namespace import Namespace
 
@@ -34,14 +36,15 @@ def main() -> NoReturn:
         os.set_inheritable(descriptor, False)
     folder = os.environ.pop("XEUS_DISTRIBUTED_FOLDER")
 
-    inbox: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-    _thread.start_new_thread(_listen, (inbox, _thread.get_ident()))
+    inbox: queue.SimpleQueue[dict[str, Any] | Cell] = queue.SimpleQueue()
     namespace = Namespace()
+    make_cell = functools.partial(Cell, folder=folder, namespace=namespace)
+    _thread.start_new_thread(_listen, (inbox, make_cell, _thread.get_ident()))
     cell = None
     while True:
         order = inbox.get()
-        if order["type"] == "cell":
-            cell = Cell(order, folder, namespace)
+        if isinstance(order, Cell):
+            cell = order
             cell.run()
         elif order["type"] == "leave":
             ending.finish(namespace.values)
@@ -60,14 +63,24 @@ def _set_up_process() -> None:
     children.install()
     display.install()
     prompts.install()
+    saving.install()
     adapters.install()
 
 
-def _listen(inbox: queue.SimpleQueue[dict[str, Any]], main_thread: int) -> None:
+def _listen(
+    inbox: queue.SimpleQueue[dict[str, Any] | Cell], make_cell: Callable[[Any], Cell], main_thread: int
+) -> None:
     """Answers while the main thread is busy or stuck."""
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    cell = None
     for order in link.orders():
-        if order["type"] == "caught_up":
+        if order["type"] == "cell":
+            inbox.put(cell := make_cell(order))
+        elif order["type"] == "stopping" and cell is not None:
+            cell.stop.watch(main_thread)
+        elif order["type"] == "save" and cell is not None:
+            _thread.start_new_thread(cell.save_now, (main_thread,))
+        elif order["type"] == "caught_up":
             link.caught_up.put(None)
         elif order["type"] == "roll_call":
             link.report("present")

@@ -1,26 +1,28 @@
-"""A rank's `__main__`: names in from the notebook, and results back."""
+"""A rank's `__main__`: the names that arrive from the notebook, and which of them the rank has made its own."""
 
 from __future__ import annotations
 
 import builtins
-import functools
+import contextlib
+import io
 import os
+import pickle
 import sys
-from types import ModuleType
+from collections.abc import Iterable
+from types import FunctionType, ModuleType
 from typing import Any
 
-from .. import _core
+from .. import _core, notices
 from ..adapters import gpus
-from ..transfer import anchors, parcel, survey
-from ..transfer.pickler import Pickler
+from ..transfer import anchors, parcel, references, survey
 from ..transfer.rebuild import main_namespace
-from . import link
+from . import link, rewrite, setups
 from .holders import still_holding
+from .saving import Saver
 
 ITEMS = "<items>"
 """The parcel's name for a sweep's items."""
 PREDEFINED = ("rank", "local_rank", "world_size")
-_SCALARS = {bool, int, float, str, bytes, type(None)}
 
 
 class Namespace:
@@ -29,7 +31,11 @@ class Namespace:
         self.values.update({name: getattr(link, name) for name in PREDEFINED}, __builtins__=builtins, __cached__=None)
         self.assigned: set[str] = set()
         """What this rank's cells have assigned, which the notebook's values never replace."""
-        self._before: dict[str, int] = {}
+        self._marked: dict[str, None] = {}
+        self._before: dict[str, tuple[int, Any]] = {}
+        self._digests: dict[str, int | None] = {}
+        """Of each value as the notebook last had it too."""
+        vars(builtins)[rewrite.ASSIGNED] = self._marked
 
     def apply_changes(self, changes: dict[str, Any]) -> None:
         """What the notebook changed since the group's last cell."""
@@ -42,26 +48,54 @@ class Namespace:
             os.chdir(changes["directory"])
         sys.path[:] = changes.get("path", sys.path)
         sys.argv[1:] = changes.get("args", sys.argv[1:])
+        if changes.get("reloaded"):
+            _reload(changes["reloaded"])
 
-    def receive(self, header: dict[str, Any], payload: str | None, trial: int | None) -> None:
+    def receive(self, header: dict[str, Any], payload: str | None, trial: int | None, saver: Saver) -> None:
         replaced: dict[str, Any] = {}
+        arrived = []
 
         def bind(name: str, value: Any) -> None:
             if name == anchors.NAME:
                 anchors.hold(link.cell_serial, value)
+            elif name == setups.MARKER:
+                setups.run(header["setups"], self.values)
             elif name == ITEMS:
                 self.values[header["item_name"]] = gpus.with_own_gpu(value[trial])
             elif name not in self.assigned or name in header["push"]:
-                self.assigned.discard(name)
-                if name in self.values:
+                if name in header["shared_with"]:
+                    value = setups.merged(setups.own_copy(header["shared_with"][name]), value)
+                if self.values.get(name, value) is not value:
                     replaced[name] = self.values[name]
                 self.values[name] = gpus.with_own_gpu(value)
+                arrived.append(name)
 
-        parcel.import_submodules(header["imports"])
-        if payload is not None:
-            parcel.Parcel(_core.Mapping(payload)).load(bind)
-            if replaced and "group" in header:
-                self._warn_of_holders(replaced, {*header["assigned"], *set(header["group"]["rebound"]) - self.assigned})
+        parcel.import_submodules(header["imports"] + header["leading_imports"])
+        if payload is None:
+            return setups.run(header["setups"], self.values)
+        try:
+            sent = parcel.Parcel(_core.Mapping(payload))
+            sent.load(bind, _load_with_anchors if sent.header.get("has_known_containers") else pickle.loads)
+        finally:
+            if "group" in header:
+                self._save_changed(replaced, saver)
+                self.assigned.difference_update(arrived)
+                self.note_as_shared(arrived)
+        if replaced and "group" in header:
+            self._warn_of_holders(replaced, {*header["assigned"], *set(header["group"]["rebound"]) - self.assigned})
+
+    def note_as_shared(self, names: Iterable[str]) -> None:
+        """The notebook has these values as they are now."""
+        self._digests.update((name, _digest(self.values[name])) for name in names if _is_work(self.values[name]))
+
+    def _save_changed(self, replaced: dict[str, Any], saver: Saver) -> None:
+        changed = [
+            name
+            for name, old in replaced.items()
+            if _is_work(old) and (_digest(old) or False) != self._digests.get(name)
+        ]
+        if changed:
+            saver.save({**self.values, **replaced}, changed, "replaced")
 
     def _warn_of_holders(self, replaced: dict[str, Any], renewed: set[str]) -> None:
         """The `renewed` names get a new value from this cell, or from the notebook when they are next used."""
@@ -76,61 +110,57 @@ class Namespace:
                 )
 
     def mark(self) -> None:
-        self._before = {name: id(value) for name, value in self.values.items()}
+        """For assignments that the cell's top level does not show, such as those through `global`."""
+        self._marked.clear()
+        # A number is kept, so that the next one cannot get its address.
+        self._before = {
+            name: (id(value), value if type(value) in (int, float) else None) for name, value in self.values.items()
+        }
 
-    def note_assignments(self, certain: set[str]) -> None:
-        """`certain` covers assigning the very object that was there, which identity cannot show."""
-        self.assigned |= certain | {name for name, value in self.values.items() if self._before.get(name) != id(value)}
-        self.assigned &= self.values.keys()
+    def note_assignments(self, moved: list[str]) -> set[str]:
+        """Returns those of this cell. The `moved` names only changed their device."""
+        rebound = {name for name, value in self.values.items() if self._before.get(name, (0,))[0] != id(value)}
+        now = (rebound.difference(moved) | self._marked.keys()) & self.values.keys()
+        self.assigned = (self.assigned | now) & self.values.keys()
+        return now
 
     def plain_names(self) -> list[str]:
-        """The assigned names whose values certainly hold no code."""
-        return [name for name in self.assigned if isinstance(name, str) and _is_plain(self.values.get(name))]
-
-    def pack(self, names: list[str], cell: dict[str, Any], progress: parcel.Progress) -> _core.MemoryFile:
-        """The named values, and the cell's own helpers that their code needs and the notebook lacks."""
-        notebook_names = set(cell["notebook_names"])
-        for name in names:
-            if name not in self.values:
-                close = _core.nearest(name, [other for other in self.values if not other.startswith("__")])
-                raise survey.TransferError(
-                    f"cannot bring back `{name}`: this rank has no such name (the nearest is `{close}`)"
-                )
-        candidates = {
-            name: value
-            for name, value in self.values.items()
-            if name in names or name not in notebook_names and not name.startswith("__")
-        }
-        try:
-            wants = [survey.Want(name, True) for name in names]
-            surveys = survey.survey_closure(
-                candidates, wants, reassigned=candidates.keys(), measure=functools.partial(survey.survey, homeward=True)
-            )
-            needs = {name for found in surveys.values() for name in found.findings.needs}
-            clashes = (needs & notebook_names & set(cell["assigned"])) - set(names)
-            header = {
-                "imports": survey.imports_of(surveys.values()),
-                "clashes": sorted(name for name in clashes if not _is_imported(self.values.get(name))),
-            }
-            return parcel.write(
-                {name: candidates[name] for name in surveys},
-                header,
-                functools.partial(Pickler, homeward=True),
-                progress,
-            )
-        except survey.TransferError as error:
-            raise survey.TransferError(f"cannot bring back {error}") from None
-        except _core.Refusal as error:
-            raise survey.TransferError(f"cannot bring back `{'`, `'.join(names)}`: {error}") from None
+        """The names whose values certainly hold no code."""
+        return [name for name, value in self.values.items() if isinstance(name, str) and _is_plain(value)]
 
 
-def _is_imported(value: Any) -> bool:
-    return isinstance(value, ModuleType) or (hasattr(value, "__qualname__") and value.__module__ != "__main__")
+def _load_with_anchors(stream: Any, buffers: Iterable[Any]) -> None:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> Any:
+            return anchors.recall(key)
+
+    Unpickler(io.BytesIO(stream), buffers=buffers).load()
+
+
+def _reload(modules: list[str]) -> None:
+    """As `%autoreload` does it, so that existing functions and instances get the new code."""
+    import importlib
+
+    from IPython.extensions.autoreload import superreload
+
+    for name in filter(sys.modules.__contains__, modules):
+        superreload(sys.modules[name], importlib.reload, {})
+
+
+def _is_work(value: Any) -> bool:
+    return type(value) not in references.SCALARS and not issubclass(type(value), type | FunctionType | ModuleType)
+
+
+def _digest(value: Any) -> int | None:
+    with contextlib.suppress(Exception), notices.sent_to(id):
+        return survey.survey(value, compare=True, homeward=True).digest
+    return None
 
 
 def _is_plain(value: Any) -> bool:
     kind = type(value)
     if kind in (list, tuple, dict):
-        return len(value) <= 1000 and _SCALARS.issuperset(map(type, value.values() if kind is dict else value))
+        parts = value.values() if kind is dict else value
+        return len(value) <= 1000 and references.SCALARS.issuperset(map(type, parts))
     is_array = (kind.__module__, kind.__name__) == ("numpy", "ndarray") and not value.dtype.hasobject
-    return kind in _SCALARS or is_array or (kind.__module__, kind.__name__) == ("torch", "Tensor")
+    return kind in references.SCALARS or is_array or (kind.__module__, kind.__name__) == ("torch", "Tensor")

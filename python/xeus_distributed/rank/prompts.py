@@ -19,6 +19,12 @@ def install() -> None:
     when_imported("getpass", _patch_getpass)
 
 
+def withdraw() -> None:
+    """Ends the question of a thread that was still waiting when the cell ended."""
+    if _asking.locked():
+        answers.put("\x04")
+
+
 def _patch_getpass(getpass: Any) -> None:
     getpass.getpass = lambda prompt="Password: ", stream=None, **_: _ask(prompt, password=True)
 
@@ -27,6 +33,8 @@ def _ask(prompt: object, password: bool) -> str:
     if not link.is_rank():
         raise EOFError("only a rank can ask for input, not its children")
     with _asking:
+        if not link.is_in_cell():
+            raise EOFError("a rank can ask for input only while a cell runs")
         # Answers to a question that an interrupt cut short.
         while not answers.empty():
             answers.get()

@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import weakref
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
-from . import rebuild
+from . import rebuild, references
 from .pickler import Pickler
 from .survey import has_identity, survey
 
@@ -20,12 +19,15 @@ NAME = "<anchors>"
 Key = tuple[Any, ...]
 """The cell's serial number, and then that position or what `keys_of_pulled` gives."""
 
-_held: dict[Key, weakref.ref[Any]] = {}
+_held: dict[Key, references.Reference] = {}
 _missed: list[Key] = []
 
 
 class Collected:
     """Stands for the list of those objects, which is complete only once everything before it is pickled."""
+
+    def __init__(self, values: Iterable[Any]) -> None:
+        self.containers = {id(one): one for value in values for one in references.containers_in(value)}
 
 
 class AnchoringPickler(Pickler):
@@ -33,30 +35,41 @@ class AnchoringPickler(Pickler):
         self, known: Mapping[int, Key], classes: Set[type], collected: list[Any], *arguments: Any, **options: Any
     ) -> None:
         """The ranks already have the `known` objects, by id, and the `classes`."""
-        super().__init__(*arguments, **options)
         self._known, self._classes, self._collected = known, classes, collected
+        super().__init__(*arguments, **options)
+        self.for_group = True
+
+    def is_known(self, value: Any) -> bool:
+        return id(value) in self._known
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Collected:
+            # An object's own pickling may have left one out.
+            self._collected += map(value.containers.get, value.containers.keys() & self.memo.copy().keys())
             return list, (tuple(self._collected),)
         if isinstance(value, type) and value in self._classes:
             return rebuild.own_class, (rebuild.tokens[value],)
         if id(value) in self._known:
-            return _recall, (self._known[id(value)],)
+            return recall, (self._known[id(value)],)
         # The parcel's own wrappers are still being pickled when the list is.
         if has_identity(value) and not type(value).__module__.startswith("xeus_distributed."):
             self._collected.append(value)
         return super().reducer_override(value)
 
 
+class ContainerAnchoringPickler(AnchoringPickler):
+    """Slower, but it also finds a known list or dictionary, which no reducer sees."""
+
+    def persistent_id(self, value: Any) -> Key | None:
+        return self._known.get(id(value))
+
+
 def hold(serial: int, objects: list[Any]) -> None:
     """Weakly, so that `del model` in a rank still frees it."""
-    _held.update(
-        ((serial, position), weakref.ref(value)) for position, value in enumerate(objects) if has_identity(value)
-    )
+    _held.update(((serial, position), references.to(value)) for position, value in enumerate(objects))
 
 
-def keys_of_pulled(serial: int, name: str, value: Any) -> Iterator[tuple[weakref.ref[Any], Key]]:
+def keys_of_pulled(serial: int, name: str, value: Any) -> Iterator[tuple[references.Reference, Key]]:
     """The same keys for the notebook's copy and for each rank's own, as long as they have the same shape."""
     by_type = collections.defaultdict(list)
     # Only one rank's copy has to be picklable.
@@ -64,8 +77,8 @@ def keys_of_pulled(serial: int, name: str, value: Any) -> Iterator[tuple[weakref
         for reference in survey(value, list_objects=True, homeward=True).objects.values():
             by_type[type(reference()).__qualname__].append(reference)
     by_type.pop("NoneType", None)
-    for kind, references in by_type.items():
-        yield from ((one, (serial, name, kind, len(references), at)) for at, one in enumerate(references))
+    for kind, found in by_type.items():
+        yield from ((one, (serial, name, kind, len(found), at)) for at, one in enumerate(found))
 
 
 def hold_pulled(serial: int, name: str, value: Any) -> None:
@@ -73,6 +86,7 @@ def hold_pulled(serial: int, name: str, value: Any) -> None:
 
 
 def take_lost() -> list[Key]:
+    references.release_abandoned()
     lost = [key for key, reference in _held.items() if reference() is None] + _missed
     for key in lost:
         _held.pop(key, None)
@@ -80,7 +94,7 @@ def take_lost() -> list[Key]:
     return lost
 
 
-def _recall(key: Key) -> Any:
+def recall(key: Key) -> Any:
     value = _held[key]() if key in _held else None
     if value is None:
         _missed.append(key)

@@ -8,7 +8,7 @@ import functools
 import inspect
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from types import CodeType
 
@@ -20,6 +20,16 @@ _QUERIES = {"query", "eval"}
 _AT_NAME = re.compile(r"(?<!\w)@([^\W\d]\w*)")
 
 
+# These reach globals by a name that is in a text.
+_BY_TEXT = {"eval", "exec", "globals", "vars", "locals", "dir", "get_ipython"}
+_WORD = re.compile(r"(?<![\w.])[^\W\d]\w*")
+_FIELD = re.compile(r"\{[^{}]*\}|\$\w+")
+_MAGICS_THAT_RUN_CODE = {"time", "timeit", "prun", "capture", "debug", "lprun", "memit"}
+# Any other context manager may swallow an error, and so skip the rest of its block.
+_NEVER_SWALLOW = {"open", "no_grad", "inference_mode", "enable_grad", "autocast"}
+_MOVES = {"to", "cuda", "cpu"}
+
+
 @dataclass(frozen=True)
 class CodeNames:
     now: tuple[str, ...]
@@ -27,6 +37,10 @@ class CodeNames:
     later: tuple[str, ...]
     """Globals that the functions which it defines read."""
     attributes: frozenset[str]
+    mentioned: frozenset[str]
+    """The words in the texts of code that can look a global up by its name."""
+    stores: frozenset[str]
+    """The globals that it assigns through `global`."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -35,14 +49,18 @@ def names_in(code: CodeType) -> CodeNames:
     later: list[str] = []
     attributes = set(code.co_names)
     own: set[str] = set()
+    stores: set[str] = set()
     for instruction in dis.get_instructions(code):
-        # Past a jump target a class body may have skipped an assignment, and then reads the global.
-        if instruction.is_jump_target:
+        # Past a jump target or in a handler, a class body may have skipped an assignment, and then reads the global.
+        if instruction.is_jump_target or instruction.opname in ("PUSH_EXC_INFO", "DELETE_NAME"):
             own.clear()
         if instruction.opname == "STORE_NAME":
             own.add(instruction.argval)
+        elif instruction.opname == "STORE_GLOBAL":
+            stores.add(instruction.argval)
         elif instruction.opname in _LOADS and instruction.argval not in own:
             now.append(instruction.argval)
+    mentioned = set(_words_in(code.co_consts)) if _BY_TEXT.intersection(now) else set()
     for inner in code.co_consts:
         if isinstance(inner, str) and _QUERIES.intersection(code.co_names):
             now += [name for name in _AT_NAME.findall(inner) if name not in code.co_varnames]
@@ -52,7 +70,38 @@ def names_in(code: CodeType) -> CodeNames:
             (later if is_function else now).extend(found.now)
             later.extend(found.later)
             attributes |= found.attributes
-    return CodeNames(tuple(dict.fromkeys(now)), tuple(dict.fromkeys(later)), frozenset(attributes))
+            mentioned |= found.mentioned
+            stores |= found.stores
+    unique = tuple(dict.fromkeys(now)), tuple(dict.fromkeys(later))
+    return CodeNames(*unique, frozenset(attributes), frozenset(mentioned), frozenset(stores))
+
+
+def _words_in(constants: Iterable[object]) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, str):
+            yield from _WORD.findall(constant)
+        elif isinstance(constant, tuple | frozenset):
+            yield from _words_in(constant)
+
+
+def moved_by(statement: ast.AST) -> set[str]:
+    """The names that only change their device in this statement, as in `x, y = x.to(device), y.cuda()`."""
+    if not isinstance(statement, ast.Assign) or len(statement.targets) != 1:
+        return set()
+    target, value = statement.targets[0], statement.value
+    both_are_tuples = isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
+    moved = set()
+    for name, source in (
+        zip(vars(target)["elts"], vars(value)["elts"], strict=False) if both_are_tuples else [(target, value)]
+    ):
+        methods = []
+        while isinstance(source, ast.Call) and isinstance(source.func, ast.Attribute):
+            methods.append(source.func.attr)
+            source = source.func.value
+        is_same = isinstance(name, ast.Name) and isinstance(source, ast.Name) and name.id == source.id
+        if is_same and _MOVES.intersection(methods) and _MOVES | {"train", "eval"} >= set(methods):
+            moved.add(ast.unparse(name))
+    return moved
 
 
 def names_of_node(node: ast.stmt | ast.expr, flags: int = 0) -> CodeNames:
@@ -68,7 +117,7 @@ def annotation_names(tree: ast.AST) -> Iterator[str]:
     for node in ast.walk(tree):
         annotation = getattr(node, "annotation", None) or getattr(node, "returns", None)
         if annotation is not None:
-            yield from re.findall(r"(?<![\w.])[^\W\d]\w*", ast.unparse(annotation))
+            yield from _WORD.findall(ast.unparse(annotation))
 
 
 @dataclass
@@ -83,12 +132,16 @@ class Usage:
     """Assigned anywhere at the top level."""
     of_functions: set[str] = field(default_factory=set)
     """Read by the functions and classes that the cell defines."""
+    stored_by_functions: set[str] = field(default_factory=set)
+    stores_unseen: bool = False
+    """Whether it can assign names that its text does not show, as `exec` and `import *` do."""
     annotations: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
 
 
-def analyse(tree: ast.Module, flags: int = 0) -> Usage:
-    flow = _Flow(flags)
+def analyse(tree: ast.Module, flags: int = 0, called_from_outside: Set[str] = frozenset()) -> Usage:
+    """`called_from_outside` are names that other code may call, whichever function the cell has given them."""
+    flow = _Flow(flags, called_from_outside)
     flow.visit_all(tree.body)
     return flow.finish(tree)
 
@@ -96,15 +149,24 @@ def analyse(tree: ast.Module, flags: int = 0) -> Usage:
 class _Flow(ast.NodeVisitor):
     """Follows the top level in the order that it runs. A function's globals count as read where its name is."""
 
-    def __init__(self, flags: int) -> None:
-        self._flags = flags
+    def __init__(self, flags: int, called_from_outside: Set[str]) -> None:
+        self._flags, self._called_from_outside = flags, called_from_outside
         self._usage = Usage()
         self._read_by_functions: set[str] = set()
         self._globals_of: dict[str, list[str]] = {}
+        self._followed: set[str] = set()
+        """Read earlier on this path, when no more was assigned than now. Reading them again tells nothing new."""
+        self._texts: list[str] = []
+        self._reads_by_text = False
+        self._mentioned: set[str] = set()
 
     def finish(self, tree: ast.Module) -> Usage:
         usage = self._usage
         usage.required |= self._read_by_functions - usage.stored
+        if self._reads_by_text:
+            usage.stores_unseen = True
+            usage.reads.update((word, set()) for word in _words_in(self._texts))
+        usage.reads.update((word, set()) for word in self._mentioned)
         # A function that this cell never calls may be called by the group's next one.
         for name in self._globals_of:
             self._read(name, directly=False)
@@ -120,16 +182,18 @@ class _Flow(ast.NodeVisitor):
         usage = self._usage
         if directly and name not in usage.stored:
             usage.required.add(name)
-        pending, seen = [name], {name}
+        pending = [name]
         for current in pending:
+            if current in self._followed:
+                continue
+            self._followed.add(current)
             if current not in usage.assigned:
                 if current in usage.reads:
                     usage.reads[current] &= usage.assigned
                 else:
                     usage.reads[current] = set(usage.assigned)
                 self._read_by_functions.add(current)
-            pending += [other for other in self._globals_of.get(current, ()) if other not in seen]
-            seen.update(pending)
+            pending += self._globals_of.get(current, ())
 
     def _store(self, name: str | None) -> None:
         if name is not None:
@@ -142,24 +206,35 @@ class _Flow(ast.NodeVisitor):
         outcomes = []
         for branch in branches:
             self._usage.assigned = set(before)
+            self._followed = set()
             self.visit_all(branch)
             if not (branch and isinstance(branch[-1], ast.Raise)):
                 outcomes.append(self._usage.assigned)
         self._usage.assigned = set.intersection(*outcomes) if outcomes else before
+        self._followed = set()
 
     def _scope(self, node: ast.stmt | ast.expr, defines: str | None = None) -> None:
         found = names_of_node(node, self._flags)
         self._usage.attributes |= found.attributes
         self._usage.of_functions.update(found.later)
+        self._usage.stored_by_functions |= found.stores
+        self._usage.stores_unseen |= not (_BY_TEXT - {"dir", "eval"}).isdisjoint(found.now + found.later)
+        self._mentioned |= found.mentioned
         for name in found.now:
             self._read(name)
-        self._store(defines)
-        # A decorator may call what it is given, and so may whatever receives a lambda.
-        if defines is None or getattr(node, "decorator_list", None):
+        # A decorator may call what it is given, a base class or a metaclass may keep it, and so may whatever
+        # receives a lambda.
+        has_own_base = any(isinstance(base, ast.Name) for base in getattr(node, "bases", ()))
+        is_handed_on = getattr(node, "decorator_list", None) or getattr(node, "keywords", None) or has_own_base
+        if defines is not None:
+            if defines in self._followed:
+                self._followed = set()
+            self._globals_of.setdefault(defines, []).extend(found.later)
+            self._store(defines)
+        # One that replaces an earlier function may be called through that one's callers, or in a loop's next round.
+        if defines is None or is_handed_on or defines in self._usage.reads or defines in self._called_from_outside:
             for name in found.later:
                 self._read(name, directly=False)
-        else:
-            self._globals_of.setdefault(defines, []).extend(found.later)
 
     def _visit_definition(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> None:
         self._scope(node, node.name)
@@ -172,6 +247,7 @@ class _Flow(ast.NodeVisitor):
 
     def visit_Name(self, node: ast.Name) -> None:
         if not isinstance(node.ctx, ast.Store):
+            self._reads_by_text |= node.id in _BY_TEXT - {"get_ipython"}
             self._read(node.id)
         if not isinstance(node.ctx, ast.Load):
             self._store(node.id)
@@ -180,13 +256,45 @@ class _Flow(ast.NodeVisitor):
         self._usage.attributes.add(node.attr)
         self.visit(node.value)
 
+    def visit_Constant(self, node: ast.Constant) -> None:
+        if isinstance(node.value, str):
+            self._texts.append(node.value)
+
+    def visit_Compare(self, node: ast.Compare) -> None:
+        self.visit_all([node.left, node.comparators[0]])
+        if len(node.comparators) > 1:
+            self._either(node.comparators[1:], [])
+
+    def visit_Assert(self, node: ast.Assert) -> None:
+        self.visit(node.test)
+        if node.msg is not None:
+            self._either([node.msg], [])
+
+    def visit_Dict(self, node: ast.Dict) -> None:
+        self.visit_all(part for pair in zip(node.keys, node.values, strict=True) for part in pair)
+
     def visit_Call(self, node: ast.Call) -> None:
         self.generic_visit(node)
         if isinstance(node.func, ast.Attribute) and node.func.attr in _QUERIES and node.args:
             for name in _AT_NAME.findall(ast.unparse(node.args[0])):
                 self._read(name)
+        match node.func:
+            case ast.Attribute(value=ast.Call(func=ast.Name(id="get_ipython"))):
+                self._visit_magic([str(one.value) for one in node.args if isinstance(one, ast.Constant)])
+
+    def _visit_magic(self, texts: list[str]) -> None:
+        """`texts` is a magic's name, line and body, or a shell command."""
+        runs_code = bool(texts) and texts[0] in _MAGICS_THAT_RUN_CODE
+        self._usage.stores_unseen |= runs_code
+        for word in _words_in(texts[1:] if runs_code else _FIELD.findall(" ".join(texts))):
+            needed = set(self._read_by_functions)
+            self._read(word, directly=False)
+            # It may be a word like any other.
+            self._read_by_functions -= {word} - needed
+            self._usage.attributes.update(re.findall(r"\.(\w+)", " ".join(texts)))
 
     def visit_alias(self, node: ast.alias) -> None:
+        self._usage.stores_unseen |= node.name == "*"
         self._store(node.asname or node.name.partition(".")[0])
 
     def visit_Assign(self, node: ast.Assign) -> None:
@@ -198,12 +306,25 @@ class _Flow(ast.NodeVisitor):
     def visit_AugAssign(self, node: ast.AugAssign) -> None:
         if isinstance(node.target, ast.Name):
             self._read(node.target.id)
-        self.visit_all([node.value, node.target])
+            self.visit_all([node.value, node.target])
+        else:
+            self.visit_all([node.target, node.value])
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> None:
-        self.visit_all([node.value, node.annotation])
+        self.visit_all([node.value])
         if node.value is not None or not isinstance(node.target, ast.Name):
             self.visit(node.target)
+        self.visit(node.annotation)
+
+    def _visit_with(self, node: ast.With | ast.AsyncWith) -> None:
+        makers = [getattr(item.context_expr, "func", None) for item in node.items]
+        self.visit(node.items[0])
+        if all(getattr(maker, "attr", getattr(maker, "id", "")) in _NEVER_SWALLOW for maker in makers):
+            self.visit_all([*node.items[1:], *node.body])
+        else:
+            self._either([*node.items[1:], *node.body], [])
+
+    visit_With = visit_AsyncWith = _visit_with
 
     def visit_If(self, node: ast.If) -> None:
         self.visit(node.test)

@@ -23,7 +23,7 @@ Progress = Callable[[int, int], None]
 LARGE = 1 << 20
 """Smaller buffers are copied by each reader, so a small result does not keep a whole parcel alive."""
 _ALIGNMENT = 4096
-_CHUNK = 64 << 20
+_CHUNK = 16 << 20
 _loading = threading.local()
 
 
@@ -32,13 +32,11 @@ class _Writer:
         self.file = _core.MemoryFile()
         self.total = 0
         self._progress = progress
-        self._checked_up_to = 0
 
     def expect(self, size: int) -> None:
         self.total = max(self.total, self.file.size + size)
-        if self.total > self._checked_up_to:
-            _core.require_memory(max(size, _CHUNK) if self.file.size > _CHUNK else size)
-            self._checked_up_to = self.total + _CHUNK
+        if size >= LARGE:
+            _core.require_memory(size)
 
     def write(self, data: Any) -> None:
         view = pickle.PickleBuffer(data).raw()
@@ -48,8 +46,15 @@ class _Writer:
             room = _CHUNK - self.file.size % _CHUNK
             self.file.append(view[:room])
             view = view[room:]
+            # Again and again, since every rank may be writing at once.
+            if self.file.size % _CHUNK == 0:
+                _core.require_memory(_CHUNK)
             if self._progress is not None:
                 self._progress(self.file.size, self.total)
+
+
+class _Unrelated(Exception):
+    """Carries an error that the receiver's own code raised while the parcel was loading."""
 
 
 class _Named:
@@ -71,22 +76,35 @@ def named(values: Mapping[str, Any]) -> list[Any]:
     return [_Named(name, singletons.get(id(value), value)) for name, value in values.items()]
 
 
-def load_named(stream: Any, buffers: Iterable[Any], names: list[str], bind: Callable[[str, Any], object]) -> None:
-    arrived = 0
+def load_named(
+    stream: Any,
+    buffers: Iterable[Any],
+    names: list[str],
+    bind: Callable[[str, Any], object],
+    loads: Callable[..., object] = pickle.loads,
+) -> None:
+    arrived, unrelated = 0, None
 
     def receive(name: str, value: Any) -> None:
         nonlocal arrived
-        bind(name, value)
+        try:
+            bind(name, value)
+        except Exception as error:
+            raise _Unrelated(error) from None
         arrived += 1
 
     outer, _loading.receive = getattr(_loading, "receive", None), receive
     try:
-        pickle.loads(stream, buffers=buffers)
+        loads(stream, buffers=buffers)
+    except _Unrelated as carrier:
+        unrelated = carrier.args[0]
     except Exception as error:
         name = names[min(arrived, len(names) - 1)]
         raise TransferError(f"`{name}` could not be rebuilt ({type(error).__name__}: {error})") from error
     finally:
         _loading.receive = outer
+    if unrelated is not None:
+        raise unrelated
 
 
 def import_submodules(names: Iterable[str]) -> None:
@@ -131,6 +149,10 @@ class Parcel:
         index = self._memory[int.from_bytes(self._memory[-8:]) : -8]
         self._stream_size, self._spans, self.names, self.header = pickle.loads(index)
 
-    def load(self, bind: Callable[[str, Any], object]) -> None:
+    @property
+    def size(self) -> int:
+        return self._memory.nbytes
+
+    def load(self, bind: Callable[[str, Any], object], loads: Callable[..., object] = pickle.loads) -> None:
         buffers = [self._memory[start:end] for start, end in self._spans]
-        load_named(self._memory[: self._stream_size], buffers, self.names, bind)
+        load_named(self._memory[: self._stream_size], buffers, self.names, bind, loads)

@@ -16,8 +16,9 @@ import cloudpickle
 
 from .. import adapters, notices
 from ..installed import is_installed_file
-from . import rebuild, sources, standard
+from . import classes, rebuild, sources, standard
 from .names import names_in
+from .regions import Region, SharedBlocks
 
 _REBUILD_HOOKS = (
     "__setstate__",
@@ -47,6 +48,18 @@ class Findings:
         self.modules: dict[str, None] = {}
         self.sources: dict[str, sources.Source] = {}
         self.classes: list[type] = []
+        self.mentioned: set[str] = set()
+        """Words that its code may look up as globals, through `eval` and the like."""
+        self.stores: set[str] = set()
+        """The globals that its code assigns."""
+        self.library_classes: set[type] = set()
+        self.size = 0
+        """Roughly, in bytes. Only a survey counts it."""
+        self.regions: list[Region] = []
+        self.bases: list[Any] = []
+        """The arrays that its arrays are views of."""
+        self.storages: set[int] = set()
+        """The ids of its tensors' storages."""
         self.gpus: dict[int, int | None] = {}
         """The GPUs that its device objects name, by the object's id."""
         self.runs_on_arrival = False
@@ -73,7 +86,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Whether the receiver is the one who sent us our received classes, and still has them."""
         self.surveyed = surveyed
         """What the surveys found in each of the values that this will pickle together."""
+        self.shared_blocks = SharedBlocks(region for one in surveyed for region in one.regions)
         self.for_digest = False
+        self.for_group = False
+        """Whether later values will be linked to these."""
         self.only_findings = isinstance(file, Discard)
         """Whether the bytes are thrown away, so that data need not be fetched or copied."""
         self._is_trying = False
@@ -98,7 +114,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_channel(value)
         if issubclass(kind, ModuleType):
             return self._reduce_module(value)
-        if kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
+        if kind is io.TextIOWrapper:
             # cloudpickle would send the whole file's text in its place.
             raise pickle.PicklingError("an open or closed file cannot be pickled")
         for reduce in self._adapters:
@@ -113,7 +129,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_library_function(value) or reduced
         if reduced is NotImplemented and issubclass(kind, type | FunctionType | BuiltinFunctionType):
             self.findings.modules[value.__module__ or "builtins"] = None
+            if issubclass(kind, type):
+                self.findings.library_classes.add(value)
         return reduced
+
+    def is_known(self, value: Any) -> bool:
+        """Whether the receiver has it already."""
+        return False
 
     def can_send(self, part: Any, what: str) -> bool:
         """For a part that its owner's own pickling leaves out. If it cannot go, a notice says that it stays behind."""
@@ -160,6 +182,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             names = names_in(code)
             self.findings.needs.update(dict.fromkeys(names.now + names.later))
             self.findings.attributes |= names.attributes
+            self.findings.mentioned |= names.mentioned
+            self.findings.stores |= names.stores
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
         return (
             rebuild.make_function,
@@ -210,8 +234,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.findings.runs_on_arrival |= any(name in vars(cls) for name in _REBUILD_HOOKS) or isinstance(
             vars(cls).get("__hash__"), FunctionType
         )
-        # pickle caches this on the class, which would make an unchanged class look changed.
-        contents[0].pop("__slotnames__", None)
+        contents = classes.contents_of(cls, contents[0]), contents[1]
+        make, arguments = classes.skeleton_of(cls, make, arguments)
         members = cls.__members__.items() if issubclass(cls, enum.Enum) else ()
         extras = {
             name: (member.value, {key: item for key, item in vars(member).items() if not key.endswith("_")})
@@ -236,5 +260,7 @@ def lookup(owner: Any, qualified_name: str) -> Any:
 class Discard:
     """A file for pickling that only wants the findings."""
 
+    size = 0
+
     def write(self, data: Any) -> None:
-        pass
+        self.size += memoryview(data).nbytes

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -18,7 +19,7 @@ tokens: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 """A class keeps its token in every process that it reaches, so it comes home as itself."""
 received: weakref.WeakSet[Any] = weakref.WeakSet()
 """The functions and classes that another process defined."""
-
+_filled: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
 
 channels: list[Any] = []
 """What a starting child has received of `Pickler.channels`."""
@@ -93,25 +94,60 @@ def fill_class(
 ) -> None:
     # A class that comes home is left alone: what a rank did to its copy must not show here.
     if cls in received:
-        fill, contents, cls.__qualname__, enum_members = state
-        fill(cls, contents)
+        fill, contents, qualified_name, enum_members = state
+        type.__setattr__(cls, "__qualname__", qualified_name)
+        # A group's class is filled again when the notebook changes it.
+        for name in _filled.get(cls, set()) & vars(cls).keys() - contents[0].keys():
+            delattr(cls, name)
+        _filled[cls] = set(contents[0])
+        with _without_own_setattr(type(cls)):
+            fill(cls, contents)
         for name, (value, attributes) in enum_members.items():
             # cloudpickle leaves aliases out.
             with relied_on("Python", "the aliases in an enum stay behind"):
                 vars(cls._member_map_.setdefault(name, cls(value))).update(attributes)
 
 
-@contextlib.contextmanager
-def _without_subclass_hooks() -> Iterator[None]:
+def library_metaclass(metaclass: type) -> Any:
+    return next(one for one in metaclass.__mro__ if one.__module__ != "__main__" and issubclass(one, type))
+
+
+def make_skeleton(metaclass: type, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> type:
+    """A cell's metaclass ran when the class was defined, and what it did travels. It does not run again."""
+    return library_metaclass(metaclass).__new__(metaclass, name, bases, dict(namespace))
+
+
+def adopt_class(cls: type, token: str) -> None:
+    """Makes a class that this process defined stand for the one with that token."""
+    classes[token], tokens[cls] = cls, token
+    received.add(cls)
+
+
+def _without_subclass_hooks() -> contextlib.AbstractContextManager[None]:
     """A cell's `__init_subclass__` ran when the class was defined, with arguments that are gone. Its effects travel."""
-    hooks = {base: vars(base)["__init_subclass__"] for base in classes.values() if "__init_subclass__" in vars(base)}
+    return _without("__init_subclass__", classes.values())
+
+
+def _without_own_setattr(metaclass: type) -> contextlib.AbstractContextManager[None]:
+    return _without("__setattr__", (one for one in metaclass.__mro__ if one in received))
+
+
+@contextlib.contextmanager
+def _without(method: str, owners: Iterable[type]) -> Iterator[None]:
+    hooks = {owner: vars(owner)[method] for owner in owners if method in vars(owner)}
     try:
-        for base in hooks:
-            delattr(base, "__init_subclass__")
+        for owner in hooks:
+            type.__delattr__(owner, method)
         yield
     finally:
-        for base, hook in hooks.items():
-            fill_attributes(base, {"__init_subclass__": hook})
+        for owner, hook in hooks.items():
+            type.__setattr__(owner, method, hook)
+
+
+def living_tokens() -> list[str]:
+    # A class refers to itself, so only the collector frees it.
+    gc.collect()
+    return list(classes)
 
 
 def own_class(token: str) -> type:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import inspect
 import linecache
 import re
+import warnings
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -24,6 +27,12 @@ class Source(NamedTuple):
 labels: dict[str, str] = {}
 """What to call a file in a traceback, such as "Cell In[3]"."""
 label_of_own_cell: Callable[[str], str | None] = labels.get
+_texts: dict[str, tuple[Any, str]] = {}
+
+
+def file_of(text: str) -> str:
+    """The file name for a distributed cell. Caches know this form as a notebook's, and leave its number out of keys."""
+    return f"<ipython-input-{zlib.crc32(text.encode(errors='replace')):x}{len(text):x}-distributed>"
 
 
 def find(filename: str) -> Source | None:
@@ -33,7 +42,10 @@ def find(filename: str) -> Source | None:
     entry: Any = old_style or linecache.cache.get(filename, ())
     if len(entry) != 4 or (entry[1] is not None and old_style is None):
         return None
-    return Source(filename, labels.get(filename) or label_of_own_cell(filename) or filename, "".join(entry[2]))
+    # The same text object each time, since a cell with many functions is asked for once for each.
+    if _texts.get(filename, (None,))[0] is not entry[2]:
+        _texts[filename] = entry[2], "".join(entry[2])
+    return Source(filename, labels.get(filename) or label_of_own_cell(filename) or filename, _texts[filename][1])
 
 
 def remember(source: Source | None) -> None:
@@ -69,11 +81,13 @@ def let_inspect_find_classes() -> None:
 
 
 @functools.lru_cache(maxsize=256)
-def _definitions(text: str) -> list[Definition]:
-    try:
-        return [node for node in ast.walk(ast.parse(text)) if isinstance(node, Definition)]
-    except SyntaxError:
-        return []
+def _definitions(text: str) -> dict[str, list[Definition]]:
+    by_name: dict[str, list[Definition]] = {}
+    with contextlib.suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, Definition):
+                by_name.setdefault(node.name, []).append(node)
+    return by_name
 
 
 def first_line(node: Definition) -> int:
@@ -82,7 +96,7 @@ def first_line(node: Definition) -> int:
 
 def definition_in(source: Source, name: str, line: int | None = None) -> Definition | None:
     """The statement that defines `name` and starts on `line`, or else the last one of that name."""
-    found = [node for node in _definitions(source.text) if node.name == name and line in (None, first_line(node))]
+    found = [node for node in _definitions(source.text).get(name, ()) if line in (None, first_line(node))]
     return max(found, key=first_line, default=None)
 
 

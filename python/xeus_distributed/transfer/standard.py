@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import os
 import sys
 import typing
 from importlib import import_module
@@ -17,12 +18,15 @@ CachedFunction: Any = type(functools.cache(len))
 # Each process has its own, and a copy would be cut off from the code that uses it.
 _SINGLETONS = {
     "os": ("environ",),
-    "sys": ("argv", "path", "modules"),
+    "sys": ("argv", "path", "modules", "stdout", "stderr", "stdin"),
     "random": ("random.__self__",),
     "dataclasses": ("MISSING", "KW_ONLY", "_HAS_DEFAULT_FACTORY"),
     "numpy.random": ("rand.__self__",),
     "matplotlib": ("rcParams",),
 }
+_sentinels: dict[str, object] = {}
+_sentinel_ways: dict[int, tuple[Any, tuple[str, ...]]] = {}
+"""By id, how each sentinel is pickled."""
 
 
 class Attribute:
@@ -47,8 +51,12 @@ def singletons() -> dict[int, Attribute]:
 
 def reduce(value: Any) -> Any:
     kind = type(value)
+    if kind is object:
+        return _sentinel_ways.get(id(value)) or _sentinel_ways.setdefault(id(value), _name_sentinel(value))
     if kind is CachedFunction and value.__module__ == "__main__":
         return _cached, (value.__wrapped__, value.cache_parameters())
+    if kind is functools.cached_property:
+        return functools.cached_property, (value.func,), {"attrname": value.attrname}
     if (
         kind is FunctionType
         and value.__module__ == "__main__"
@@ -58,6 +66,24 @@ def reduce(value: Any) -> Any:
     if kind is getattr(typing, "TypeAliasType", None) and value.__module__ == "__main__":
         return _alias, (value.__name__, value.__value__, value.__type_params__)
     return NotImplemented
+
+
+def _name_sentinel(sentinel: object) -> tuple[Any, tuple[str, ...]]:
+    """A bare `object()` means nothing but its identity: a module's own, or else one for each token in any process."""
+    token = os.urandom(16).hex()
+    _sentinels[token] = sentinel
+    for name, module in list(sys.modules.items()):
+        members = getattr(module, "__dict__", {}) if name not in ("__main__", "__mp_main__", "builtins") else {}
+        for attribute, member in list(members.items()):
+            if member is sentinel:
+                return _attribute, (name, attribute)
+    return _sentinel, (token,)
+
+
+def _sentinel(token: str) -> object:
+    sentinel = _sentinels.setdefault(token, object())
+    _sentinel_ways[id(sentinel)] = _sentinel, (token,)
+    return sentinel
 
 
 def _attribute(module: str, name: str) -> Any:

@@ -12,7 +12,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .. import _core
-from . import culprit
+from . import culprit, references
 from .pickler import Discard, Findings, Pickler
 
 
@@ -34,7 +34,7 @@ class Want(NamedTuple):
 class Survey:
     findings: Findings
     digest: int
-    objects: dict[int, weakref.ref[Any]]
+    objects: dict[int, references.Reference]
     """By id, the objects in it that have an identity worth keeping. `compare` finds both."""
 
 
@@ -52,7 +52,7 @@ class _Digest:
 
 
 class _Surveyor(Pickler):
-    objects: dict[int, weakref.ref[Any]]
+    objects: dict[int, references.Reference]
 
     def reducer_override(self, value: Any) -> Any:
         if self.for_digest and has_identity(value):
@@ -73,7 +73,14 @@ def survey(
     pickler = _Surveyor(sink, sink.write, homeward=homeward)
     pickler.for_digest, pickler.objects = compare or list_objects, {}
     pickler.channels = [] if with_channels else None
+    pickler.for_group = pickler.for_digest
     pickler.dump(value)
+    if pickler.for_digest:
+        kept = [*references.containers_in(value), *pickler.findings.bases]
+        pickler.objects.update((id(one), references.to(one)) for one in kept)
+    elif isinstance(sink, Discard):
+        pickler.findings.size += sink.size
+    pickler.findings.bases.clear()
     return Survey(pickler.findings, digest.value, pickler.objects)
 
 
@@ -98,7 +105,7 @@ def survey_closure(
     pending = list(wants)
     for want in pending:
         name, earlier = want.name, followed.get((want.name, want.required))
-        if name not in namespace or (earlier is not None and earlier <= want.shadowed):
+        if name not in namespace or (earlier is not None and (earlier is want.shadowed or earlier <= want.shadowed)):
             continue
         if earlier is not None:
             want = want._replace(shadowed=want.shadowed & earlier)
@@ -115,7 +122,11 @@ def survey_closure(
         pending += [Want(other, want.required and other not in reassigned, want.shadowed, name) for other in needs]
         if findings.runs_on_arrival:
             pending += [Want(other, False, user=name) for other in findings.needs]
-        extras = [*findings.aliases, *(other for other in findings.annotations if is_annotation(namespace.get(other)))]
+        extras = [
+            *findings.aliases,
+            *findings.mentioned,
+            *(other for other in findings.annotations if is_annotation(namespace.get(other))),
+        ]
         pending += [Want(other, False, want.shadowed, name) for other in extras]
     if len(surveys) < 2:
         return surveys

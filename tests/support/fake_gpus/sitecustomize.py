@@ -1,7 +1,9 @@
 """Makes a CPU build of torch pretend to have GPUs. Memory stays on the CPU, and a storage remembers its GPU."""
 
+import contextlib
 import os
 import time
+import types
 
 from xeus_distributed.import_hooks import when_imported
 
@@ -48,6 +50,8 @@ def pretend(torch):
     torch.cuda.is_initialized = lambda: bool(used)
     torch.cuda.memory_reserved = used.__contains__
     torch.cuda.synchronize = synchronize
+    torch.cuda.default_stream = lambda index: types.SimpleNamespace(query=lambda: not os.path.exists("queued"))
+    torch.cuda.Stream, torch.cuda.stream = int, contextlib.nullcontext
     torch.version.cuda = "13.0"
     torch.Tensor.cuda = to_gpu
     torch.UntypedStorage.device = property(device_of)

@@ -1,0 +1,66 @@
+"""What makes a rank's libraries like the notebook's: their state, imports that add to them, and set-ups."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from .. import _core, notices
+from ..transfer import survey
+from . import library_state, patches, standby
+from .body import Body
+from .notebook import Notebook
+from .outgoing import Selection
+from .past_cells import imports_in
+
+_CALLS_OF_MAGICS = {"run_line_magic", "run_cell_magic", "system", "getoutput"}
+
+
+class Libraries:
+    def __init__(self, notebook: Notebook, options: _core.Options, body: Body) -> None:
+        self._notebook, self._options, self._body = notebook, options, body
+        self.state: dict[str, library_state.Packed] = {}
+
+    def read_state(self, sent: Mapping[str, object]) -> set[str]:
+        """Returns the globals that its code reads, as a formatter's may."""
+        if self._options.state:
+            self.state = self._notebook.library_state.changes(sent, self._options.env)
+        return {name for one in self.state.values() for name in (*one.findings.needs, *one.findings.aliases)}
+
+    def for_header(self, selection: Selection) -> dict[str, Any]:
+        notebook, body, findings = self._notebook, self._body, selection.findings
+        past, namespace = notebook.past_cells, notebook.shell.user_ns
+        past.catch_up()
+        imports = survey.imports_of(selection.surveys.values(), body.usage.attributes)
+        packages = {name.partition(".")[0] for name in (*imports, *imports_in(body.tree))} - {"builtins"}
+        if packages:
+            imports = list(dict.fromkeys(imports + past.imports_that_add(packages, findings, body.usage.attributes)))
+        all_setups = notebook.setups.by_name.values()
+        repeated = {change.text for one in all_setups for change in patches.changes_in(one.body.tree)}
+        made = {name: ("__main__", name) for one in all_setups for name in one.still_made(namespace)}
+        if "optuna" in packages:
+            _warn_of_sampling_in_ranks(selection, body)
+        return {
+            "imports": imports,
+            # In one script these would be over before the state was set.
+            "leading_imports": [name for name in standby.modules_at_top(body.tree.body) if name in sys.modules],
+            "state": library_state.for_header(self.state),
+            "left_behind": past.left_behind(body, packages, selection.surveys.keys(), repeated)
+            if self._options.state
+            else [],
+            "setups": [one.for_header(namespace, selection.read_by_setups) for one in selection.setups],
+            "shared_with": {**made, **past.data_of_modules(selection.surveys)},
+            "needs_shell": any(one.ipython_line for one in (body, *(setup.body for setup in selection.setups)))
+            or any("get_ipython" in one.needs and one.attributes & _CALLS_OF_MAGICS for one in findings),
+        }
+
+
+def _warn_of_sampling_in_ranks(selection: Selection, body: Body) -> None:
+    classes = {cls.__name__ for one in selection.findings for cls in one.library_classes}
+    attributes = body.usage.attributes.union(*(one.attributes for one in selection.findings))
+    if {"Trial", "InMemoryStorage"} <= classes and any(name.startswith("suggest_") for name in attributes):
+        notices.say(
+            "each process has its own copy of the Optuna study, so all draw the same values and the notebook's study "
+            "learns nothing; call suggest_* in the notebook, and send the values"
+        )

@@ -1,0 +1,131 @@
+"""What the notebook's earlier cells imported, and what they did to libraries."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import importlib.util
+import itertools
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Set
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+from ..installed import is_installed_file
+from ..transfer.pickler import Findings
+from . import patches
+from .body import Body
+
+_MOST_SUBMODULES = 30
+
+
+class PastCells:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._read_up_to, self._last_read = 0, None
+        self._modules: dict[str, None] = {}
+        self._starred: dict[str, None] = {}
+        self._origins: dict[str, tuple[str, str]] = {}
+        self._changes: dict[str, patches.Change] = {}
+
+    def catch_up(self) -> None:
+        cells = self._shell.history_manager.input_hist_parsed
+        # %reset empties the history, and leaves the libraries as they are.
+        if len(cells) < self._read_up_to or (self._read_up_to and cells[self._read_up_to - 1] is not self._last_read):
+            self._read_up_to = 0
+            self._changes.clear()
+        for text in cells[self._read_up_to :]:
+            if not text.startswith("get_ipython().run_cell_magic('distributed'"):
+                with contextlib.suppress(SyntaxError, RecursionError), warnings.catch_warnings(action="ignore"):
+                    self._read(ast.parse(text))
+        self._read_up_to, self._last_read = len(cells), cells[-1] if cells else None
+
+    def _read(self, tree: ast.Module) -> None:
+        self._modules.update(dict.fromkeys(imports_in(tree)))
+        self._changes.update((change.text, change) for change in patches.changes_in(tree))
+        for node in patches.statements_of(tree.body):
+            if isinstance(node, ast.ImportFrom) and node.module:
+                self._origins.update((one.asname or one.name, (node.module, one.name)) for one in node.names)
+                if node.names[0].name == "*":
+                    self._starred[node.module] = None
+
+    def data_of_modules(self, names: Iterable[str]) -> dict[str, tuple[str, str]]:
+        """Those of the names that `from module import name` bound to data, with where that is."""
+        found = {}
+        for name in self._origins.keys() & names:
+            (module, attribute), value = self._origins[name], self._shell.user_ns.get(name)
+            is_data = not issubclass(type(value), type | FunctionType | ModuleType | str | int | float | tuple)
+            if is_data and getattr(sys.modules.get(module), "__dict__", {}).get(attribute) is value:
+                found[name] = module, attribute
+        return found
+
+    def left_behind(self, body: Body, packages: Set[str], sent: Set[str], repeated: Set[str]) -> list[tuple[str, str]]:
+        """A notice for each patch, by package. `repeated` are the statements that the ranks run themselves."""
+        if not self._changes:
+            return []
+        origins = {name: self._origins[name][0] for name in self.data_of_modules(self._origins) if name not in sent}
+        repeated = {*repeated, *(change.text for change in patches.changes_in(body.tree))}
+        found = []
+        for text in (text for text in self._changes if text not in repeated):
+            package = patches.package_changed_by(self._changes[text], self._shell.user_ns, origins)
+            # A rank imports much of the standard library for its own ends.
+            if package in sys.modules and (package in packages or package not in sys.stdlib_module_names):
+                shown = text if len(text) < 70 else text[:67] + "..."
+                advice = "move it to a cell that starts with %%distributed setup=NAME"
+                found.append((package, f"`{shown}` changed {package} in the notebook only; {advice}"))
+        return found
+
+    def imports_that_add(self, packages: Set[str], findings: list[Findings], attributes: Set[str]) -> list[str]:
+        """The notebook's imports that change something in the `packages`, or in a class that travels."""
+        related = packages - sys.stdlib_module_names
+        found = [name for name in self._starred if name.partition(".")[0] in related]
+        for name in self._modules if packages else ():
+            if name in sys.modules and name not in packages and _packages_changed_by(name) & packages:
+                found.append(name)
+        used = set(attributes).union(*(one.attributes for one in findings))
+        for cls in {base for one in findings for own in one.library_classes for base in own.__mro__}:
+            for member in map(vars(cls).get, used & vars(cls).keys()):
+                # A property or a class method holds its function.
+                function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+                if type(function) is FunctionType and function.__module__ not in (cls.__module__, "__main__"):
+                    found.append(function.__module__)
+        return [name for name in dict.fromkeys(found) if name in sys.modules]
+
+
+def imports_in(tree: ast.Module, package: str | None = None) -> Iterator[str]:
+    """With every name that may be a submodule."""
+    for node in patches.statements_of(tree.body):
+        if isinstance(node, ast.Import):
+            yield from (one.name for one in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (module, *(f"{module}.{one.name}" for one in node.names))
+
+
+@functools.cache
+def _packages_changed_by(name: str) -> set[str]:
+    """By its own top level, or by that of the submodules which it imports."""
+    module, top = sys.modules[name], name.partition(".")[0]
+    if top in sys.stdlib_module_names or top == "xeus_distributed" or (tree := _tree_of(module)) is None:
+        return set()
+    inner = (one for one in dict.fromkeys(imports_in(tree, module.__package__)) if one.startswith(f"{name}."))
+    parts = [module, *itertools.islice(filter(None, map(sys.modules.get, inner)), _MOST_SUBMODULES)]
+    changed = {
+        patches.package_changed_by(change, vars(part), {})
+        for part in parts
+        if (own_tree := tree if part is module else _tree_of(part)) is not None
+        for change in patches.changes_in(own_tree)
+    }
+    # Large packages register with the standard library, and change their own parts, as a matter of course.
+    is_installed = is_installed_file(str(module.__file__))
+    ignored = {*(sys.stdlib_module_names if is_installed else ()), *([top] if top == name else ())}
+    return {one for one in changed if one is not None and one not in ignored}
+
+
+def _tree_of(module: Any) -> ast.Module | None:
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        return ast.parse(Path(vars(module)["__file__"]).read_bytes()) if module.__file__.endswith(".py") else None
+    return None

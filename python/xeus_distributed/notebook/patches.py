@@ -1,0 +1,101 @@
+"""Finds the statements that change a library from outside: monkeypatches, registrations and edits of its data."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterable, Iterator, Mapping, Set
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+_REGISTERS = re.compile(r"(^|_)(register|patch|monkeypatch)(_|$)|^add_(safe_globals|constructor|representer)$|^pandas$")
+_CHANGES_DATA = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear"}
+# These reach the ranks in another way, or belong to one process.
+_NEEDS_NO_SETUP = (
+    "os.environ", "os.register_at_fork", "sys.", "atexit.", "faulthandler.", "logging.", "warnings.", "torch.backends.",
+    "pandas.options.", "matplotlib.rcParams", "matplotlib.pyplot.rcParams", "xeus_distributed.", "IPython.",
+)  # fmt: skip
+_ABSENT = object()
+
+
+class Change(NamedTuple):
+    """A statement that may be a patch, depending on what its first name is."""
+
+    path: tuple[str, ...]
+    kind: str
+    """One of "attribute", "data" and "call"."""
+    text: str
+
+
+def statements_of(block: Iterable[Any]) -> Iterator[ast.stmt]:
+    """Those that run with the block, and so not the bodies of functions and classes."""
+    for statement in block:
+        if isinstance(statement, ast.stmt):
+            yield statement
+        if not isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            for field in ("body", "handlers", "cases", "orelse", "finalbody"):
+                yield from statements_of(getattr(statement, field, ()))
+
+
+def changes_in(tree: ast.Module) -> Iterator[Change]:
+    for statement in statements_of(tree.body):
+        for node, kind in _candidates(statement):
+            if path := _path_of(node):
+                text = f"@{ast.unparse(node)}" if hasattr(statement, "decorator_list") else ast.unparse(statement)
+                yield Change(path, kind, text)
+
+
+def _candidates(statement: ast.stmt) -> Iterator[tuple[ast.expr, str]]:
+    for target in getattr(statement, "targets", [statement.target] if isinstance(statement, ast.AugAssign) else ()):
+        if isinstance(target, ast.Attribute):
+            yield target, "attribute"
+        elif isinstance(target, ast.Subscript):
+            yield target.value, "data"
+    for decorator in getattr(statement, "decorator_list", ()):
+        if (path := _path_of(called := getattr(decorator, "func", decorator))) and _REGISTERS.search(path[-1]):
+            yield called, "call"
+    if (
+        isinstance(statement, ast.Expr)
+        and isinstance(call := statement.value, ast.Call)
+        and (path := _path_of(call.func))
+    ):
+        if path == ("setattr",) and call.args:
+            yield ast.Attribute(call.args[0], ""), "attribute"
+        elif _REGISTERS.search(path[-1]):
+            yield call.func, "call"
+        elif isinstance(call.func, ast.Attribute) and path[-1] in _CHANGES_DATA:
+            yield call.func.value, "data"
+
+
+def _path_of(node: ast.expr) -> tuple[str, ...]:
+    if isinstance(node, ast.Attribute):
+        return (*start, node.attr) if (start := _path_of(node.value)) else ()
+    return (node.id,) if isinstance(node, ast.Name) else ()
+
+
+def package_changed_by(change: Change, namespace: Mapping[str, Any], origins: Mapping[str, str]) -> str | None:
+    """`origins` has the module of each name that was imported from one."""
+    root = namespace.get(change.path[0])
+    if issubclass(type(root), ModuleType):
+        home = vars(root).get("__name__", "")
+    elif issubclass(type(root), type | FunctionType):
+        home = f"{root.__module__}.{change.path[0]}"
+    elif change.path[0] in origins:
+        home = f"{origins[change.path[0]]}.{change.path[0]}"
+    else:
+        return None
+    package = home.partition(".")[0]
+    if package == "__main__" or ".".join([home, *change.path[1:]]).startswith(_NEEDS_NO_SETUP):
+        return None
+    target = root
+    for name in change.path[1:]:
+        target = getattr(target, "__dict__", {}).get(name, _ABSENT)
+    if change.kind == "data" and not issubclass(type(target), Mapping | list | Set):
+        return None
+    return None if change.kind == "attribute" and _is_original(target, change.path[-1], package) else package
+
+
+def _is_original(value: Any, name: str, package: str) -> bool:
+    """Whether a patch has been taken off again."""
+    home = getattr(value, "__globals__", {}).get("__name__") or getattr(value, "__module__", None) or package
+    return callable(value) and getattr(value, "__name__", None) == name and home.lstrip("_").startswith(package)

@@ -1,0 +1,102 @@
+"""Packs a rank's values for the notebook: all of a cell's results, or as many as can be saved."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from .. import _core
+from ..transfer import parcel, survey
+from ..transfer.pickler import Pickler
+
+_measure = functools.partial(survey.survey, homeward=True)
+
+
+def pack(
+    values: Mapping[str, Any], names: list[str], cell: dict[str, Any], progress: parcel.Progress
+) -> _core.MemoryFile:
+    for name in names:
+        if name not in values:
+            close = _core.nearest(name, [other for other in values if not other.startswith("__")])
+            raise survey.TransferError(
+                f"cannot bring back `{name}`: this rank has no such name (the nearest is `{close}`)"
+            )
+    try:
+        return _write(values, names, cell, {}, progress)
+    except survey.TransferError as error:
+        raise survey.TransferError(f"cannot bring back {error}") from None
+    except _core.Refusal as error:
+        raise survey.TransferError(f"cannot bring back `{'`, `'.join(names)}`: {error}") from None
+
+
+def save(
+    values: Mapping[str, Any], names: list[str], cell: dict[str, Any], reason: str, progress: parcel.Progress
+) -> _core.MemoryFile:
+    """Leaves out what cannot be pickled or does not fit. The parcel's header says why."""
+    values, sizes, problems, state_dicts = dict(values), {}, {}, []
+    for name in names:
+        try:
+            sizes[name] = _measure(values[name]).findings.size
+        except Exception as error:
+            problems[name] = f"{type(error).__name__}: {error}"
+            with contextlib.suppress(Exception):
+                weights = values[name].state_dict()
+                sizes[name], values[name] = _measure(weights).findings.size, weights
+                state_dicts.append(name)
+                del problems[name]
+        progress(0, 0)
+    header = {"reason": reason, "problems": problems, "state_dicts": state_dicts}
+    while True:
+        try:
+            return _write(values, list(sizes), cell, header, progress)
+        except (_core.Refusal, MemoryError) as error:
+            if cell["linked"]:
+                cell = {**cell, "linked": []}
+                continue
+            largest = max(sizes, key=sizes.__getitem__)
+            problems[largest] = f"it does not fit in memory: {error}"
+            del sizes[largest]
+
+
+def _write(
+    values: Mapping[str, Any], names: list[str], cell: dict[str, Any], header: dict[str, Any], progress: parcel.Progress
+) -> _core.MemoryFile:
+    """The named values, those that share their tensors, and the cell's helpers that their code needs."""
+    notebook_names = set(cell["notebook_names"])
+    helpers = {name: one for name, one in values.items() if name not in notebook_names and not name.startswith("__")}
+    surveyed: dict[int, survey.Survey] = {}
+
+    def measure(value: Any) -> survey.Survey:
+        return surveyed.get(id(value)) or surveyed.setdefault(id(value), _measure(value))
+
+    def close_over(wanted: list[str]) -> dict[str, survey.Survey]:
+        candidates = {name: one for name, one in values.items() if name in wanted or name in helpers}
+        wants = [survey.Want(name, True) for name in wanted]
+        return survey.survey_closure(candidates, wants, reassigned=candidates.keys(), measure=measure)
+
+    surveys = close_over(names)
+    pulled = {storage for name in surveys.keys() & cell["pull"] for storage in surveys[name].findings.storages}
+    linked = []
+    for name in (name for name in cell["linked"] if name in values and name not in names):
+        with contextlib.suppress(Exception):
+            linked += [name] if pulled & measure(values[name]).findings.storages else []
+    if linked:
+        surveys = close_over(names + linked)
+    needs = {name for found in surveys.values() for name in found.findings.needs}
+    clashes = (needs & notebook_names & set(cell["assigned"])) - {*names, *linked}
+    header = {
+        **header,
+        "wanted": names,
+        "linked": linked,
+        "imports": survey.imports_of(surveys.values()),
+        "clashes": sorted(name for name in clashes if not _is_imported(values.get(name))),
+    }
+    make_pickler = functools.partial(Pickler, homeward=True, surveyed=[one.findings for one in surveys.values()])
+    return parcel.write({name: values[name] for name in surveys}, header, make_pickler, progress)
+
+
+def _is_imported(value: Any) -> bool:
+    return isinstance(value, ModuleType) or (hasattr(value, "__qualname__") and value.__module__ != "__main__")

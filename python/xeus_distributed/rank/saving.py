@@ -1,0 +1,63 @@
+"""Hands the notebook what a failure, a Stop or a replacement would otherwise cost."""
+
+from __future__ import annotations
+
+import signal
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from .. import _core
+from ..adapters import gpus
+from . import link, results
+
+_PAUSE_SIGNAL = signal.SIGRTMIN + 2
+_saving = threading.RLock()
+
+
+class Saver:
+    def __init__(self, cell: dict[str, Any]) -> None:
+        self._cell = cell
+        self._files: list[_core.MemoryFile] = []
+        self._has_saved_results = False
+
+    def save_results(self, values: Mapping[str, Any]) -> None:
+        """Once, from whichever thread gets there first."""
+        with _saving:
+            if not self._has_saved_results:
+                self._has_saved_results = True
+                self.save(
+                    values, [name for name in self._cell["pull"] + self._cell["gather"] if name in values], "failed"
+                )
+
+    def save_while_it_runs(self, values: Mapping[str, Any], main_thread: int) -> None:
+        """From another thread, since the cell may be stuck. One that is not is paused, so that nothing changes."""
+        with _saving:
+            signal.pthread_kill(main_thread, _PAUSE_SIGNAL)
+            self.save_results(values)
+
+    def save(self, values: Mapping[str, Any], names: list[str], reason: str) -> None:
+        path = ""
+        if names:
+            link.report("saving")
+            try:
+                with gpus.beside_queued_work():
+                    file = results.save(values, names, self._cell, reason, lambda *_: link.report("saving"))
+                self._files.append(file)
+                path = file.path
+            except Exception as error:
+                link.notice(f"rank {link.rank} could not save `{'`, `'.join(names)}` ({type(error).__name__}: {error})")
+        link.report("saved", path=path)
+
+    def release(self) -> None:
+        self._files.clear()
+
+
+def install() -> None:
+    signal.signal(_PAUSE_SIGNAL, lambda *_: wait())
+
+
+def wait() -> None:
+    """Until a save on another thread is complete."""
+    with _saving:
+        pass

@@ -1,0 +1,103 @@
+"""Tells the core whether this rank is handling a Stop, and so deserves time, or has gone back to its work."""
+
+from __future__ import annotations
+
+import _thread
+import ast
+import contextlib
+import functools
+import inspect
+import linecache
+import signal
+import sys
+import time
+import traceback
+import weakref
+from types import CodeType, FrameType
+
+from .. import adapters, interrupts
+from ..private_names import relied_on
+from . import link
+
+_LOOK_EVERY = 0.1
+_LONG_WAIT = 2.0
+
+
+class _Token:
+    """Lives as long as the KeyboardInterrupt that carries it."""
+
+
+class Stop:
+    def __init__(self) -> None:
+        self._token: weakref.ref[_Token] | None = None
+        self._places: list[tuple[int, CodeType, int]] = []
+        self.has_left_the_cell = False
+        self.waits_for_threads = False
+        self.is_over = False
+
+    @property
+    def was_raised(self) -> bool:
+        return self._token is not None
+
+    def interrupt(self) -> KeyboardInterrupt:
+        """The one to raise."""
+        error, token = KeyboardInterrupt(), _Token()
+        vars(error)["token"] = token
+        self._token = weakref.ref(token)
+        # Not the frames themselves, which would keep their variables alive.
+        self._places = [(id(frame), frame.f_code, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
+        return error
+
+    def watch(self, main_thread: int) -> None:
+        _thread.start_new_thread(self._keep_reporting, (main_thread,))
+
+    @relied_on("Python", "a rank that handles a Stop gets no more time than one that ignores it")
+    def _keep_reporting(self, main_thread: int) -> None:
+        reported, call, since = (False, False), "", time.monotonic()
+        while not self.is_over:
+            frame, collectives = sys._current_frames()[main_thread], adapters.loaded_collectives()
+            if (now_in := collectives.call_at(frame) if collectives else "") != call:
+                call, since = now_in, time.monotonic()
+            state = self._is_handling(frame), bool(call) and time.monotonic() - since > _LONG_WAIT
+            del frame
+            if state != reported and not self.is_over:
+                reported = state
+                link.report("handling", now=state[0], waits=state[1])
+            time.sleep(_LOOK_EVERY)
+
+    def _is_handling(self, frame: FrameType) -> bool:
+        if self.has_left_the_cell:
+            return not self.waits_for_threads
+        if self._token is None:
+            return _has_own_handler()
+        return self._token() is not None or not self._is_back_in_its_loop(frame)
+
+    def _is_back_in_its_loop(self, frame: FrameType) -> bool:
+        """Asks the innermost function that the interrupt did not end."""
+        lines = {(id(one), one.f_code): line for one, line in traceback.walk_stack(frame)}
+        for address, code, line in self._places:
+            if (now := lines.get((address, code))) is not None:
+                return any(first <= line <= last and first <= now <= last for first, last in _loops_in(code))
+        return False
+
+
+def _has_own_handler() -> bool:
+    """Such as one that sets a flag, so that training ends after this step. One that does nothing does not count."""
+    handler = signal.getsignal(signal.SIGINT)
+    code = getattr(handler, "__code__", None)
+    does_something = code is None or bool(code.co_names or code.co_freevars)
+    return (
+        callable(handler)
+        and does_something
+        and not interrupts.is_ours(handler)
+        and handler is not signal.default_int_handler
+    )
+
+
+@functools.lru_cache(maxsize=16)
+def _loops_in(code: CodeType) -> list[tuple[int, int]]:
+    with contextlib.suppress(SyntaxError):
+        nodes = ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
+        loops = (node for node in nodes if isinstance(node, ast.For | ast.AsyncFor | ast.While))
+        return [(one.lineno, one.end_lineno or one.lineno) for one in loops if one.lineno >= code.co_firstlineno]
+    return []

@@ -1,0 +1,86 @@
+"""The levels, handlers and formats of `logging`. A rank keeps the handlers that its own imports have made."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from . import Entry
+
+_OF_THE_KERNEL = ("IPKernelApp", "KernelApp", "ipykernel", "IPython", "traitlets", "tornado", "parso", "Comm")
+_ever_set: set[str] = set()
+
+
+class Handler(NamedTuple):
+    kind: type[logging.Handler]
+    destination: str
+    attributes: dict[str, Any]
+
+
+def entries() -> Iterator[tuple[str, Entry]]:
+    for name, logger in [("root", logging.root), *logging.root.manager.loggerDict.items()]:
+        if not isinstance(logger, logging.Logger) or name.startswith(_OF_THE_KERNEL):
+            continue
+        package = name.partition(".")[0]
+        # torch sets a hundred of its loggers up itself, from the environment.
+        if package == "torch" and logger.level in (logging.NOTSET, logging.WARNING):
+            continue
+        handlers = [one for one in logger.handlers if not isinstance(one, logging.NullHandler)]
+        default_level = logging.WARNING if logger is logging.root else logging.NOTSET
+        if handlers or logger.filters or logger.level != default_level or logger.disabled or not logger.propagate:
+            _ever_set.add(name)
+        if name in _ever_set:
+            flags = logger.level, logger.propagate, logger.disabled, list(logger.filters)
+            described = None if package == "torch" else list(map(_describe, handlers))
+            # A library sets its logger up as it is imported, which has to come first.
+            owner = package if package in sys.modules and package != "__main__" else "logging"
+            yield f"the logger {name}", Entry(owner, _apply, (name, *flags, described))
+    if logging.root.manager.disable or "" in _ever_set:
+        _ever_set.add("")
+        yield "logging.disable", Entry("logging", logging.disable, (logging.root.manager.disable,))
+
+
+def _destination(handler: Any) -> str:
+    if isinstance(handler, logging.FileHandler):
+        return handler.baseFilename
+    name = str(getattr(getattr(handler, "stream", None), "name", "")).strip("<>")
+    return name if name in ("stdout", "stderr") else ""
+
+
+def _describe(handler: logging.Handler) -> Handler:
+    destination = _destination(handler)
+    left_out = ("lock", "flush", "stream") if destination else ("lock",)
+    return Handler(
+        type(handler), destination, {name: one for name, one in vars(handler).items() if name not in left_out}
+    )
+
+
+def _apply(
+    name: str, level: int, propagates: bool, is_disabled: bool, filters: list[Any], handlers: list[Handler] | None
+) -> None:
+    logger = logging.getLogger(name)
+    logger.setLevel(level)
+    logger.propagate, logger.disabled, logger.filters = propagates, is_disabled, filters
+    if handlers is None:
+        return
+    own = {(type(one), _destination(one)): one for one in logger.handlers}
+    logger.handlers = [one for one in logger.handlers if isinstance(one, logging.NullHandler)]
+    for described in handlers:
+        if (handler := own.pop((described.kind, described.destination), None)) is None:
+            handler = _rebuild(described)
+        vars(handler).update((key, described.attributes[key]) for key in ("level", "formatter", "filters"))
+        logger.addHandler(handler)
+
+
+def _rebuild(described: Handler) -> logging.Handler:
+    handler = described.kind.__new__(described.kind)
+    logging.Handler.__init__(handler)
+    vars(handler).update(described.attributes)
+    if isinstance(handler, logging.FileHandler):
+        # Opened at the first record. Mode "w" would wipe out what the notebook and the other ranks wrote.
+        vars(handler).update(stream=None, mode="a", delay=True)
+    elif described.destination:
+        vars(handler)["stream"] = getattr(sys, described.destination)
+    return handler

@@ -1,0 +1,169 @@
+"""Libraries' global switches. Only those that the notebook changed after the import are sent."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ..import_hooks import when_imported
+from ..private_names import relied_on
+from . import Entry
+
+
+class Settings(NamedTuple):
+    read: Callable[[Any], dict[str, Any]]
+    write: Callable[[Any, str, Any], object]
+
+
+def _by_functions(*pairs: tuple[str, str]) -> Settings:
+    """Each pair is the path of a getter or of an attribute, and that of its setter, which an attribute has none of."""
+    setters = dict(pairs)
+
+    def read(module: Any) -> dict[str, Any]:
+        values = {}
+        for path, setter in pairs:
+            # Not every version has every one, and torch refuses its old flags once the new ones were used.
+            with contextlib.suppress(AttributeError, RuntimeError):
+                found = operator.attrgetter(path)(module)
+                values[path] = found() if setter else found
+        return values
+
+    def write(module: Any, path: str, value: Any) -> None:
+        if setters[path]:
+            operator.attrgetter(setters[path])(module)(value)
+        else:
+            owner, _, name = path.rpartition(".")
+            setattr(operator.attrgetter(owner)(module), name, value)
+
+    return Settings(read, write)
+
+
+_TORCH = _by_functions(
+    ("get_default_dtype", "set_default_dtype"),
+    ("get_default_device", "set_default_device"),
+    ("get_deterministic_debug_mode", "set_deterministic_debug_mode"),
+    ("get_float32_matmul_precision", "set_float32_matmul_precision"),
+    ("is_grad_enabled", "set_grad_enabled"),
+    ("is_anomaly_enabled", "set_anomaly_enabled"),
+    *((f"backends.cudnn.{name}", "") for name in ("enabled", "benchmark", "deterministic", "allow_tf32")),
+    ("backends.cuda.matmul.allow_fp16_reduced_precision_reduction", ""),
+    ("backends.cuda.matmul.allow_bf16_reduced_precision_reduction", ""),
+    *((f"backends.{owner}fp32_precision", "") for owner in ("", "cuda.matmul.", "cudnn.", "cudnn.conv.", "cudnn.rnn.")),
+    *(
+        (f"backends.cuda.{one}_sdp_enabled", f"backends.cuda.enable_{one}_sdp")
+        for one in ("flash", "mem_efficient", "math")
+    ),
+)
+
+
+def _read_torch(torch: Any) -> dict[str, Any]:
+    values = _TORCH.read(torch)
+    with relied_on("torch", "its print options do not reach the ranks"):
+        values["print"] = dict(vars(torch._tensor_str.PRINT_OPTS))
+    return values
+
+
+def _write_torch(torch: Any, name: str, value: Any) -> None:
+    torch.set_printoptions(**value) if name == "print" else _TORCH.write(torch, name, value)
+
+
+def _read_numpy(numpy: Any) -> dict[str, Any]:
+    return {"set_printoptions": numpy.get_printoptions(), "seterr": numpy.geterr()}
+
+
+def _read_pandas(pandas: Any, prefix: str = "") -> dict[str, Any]:
+    group = operator.attrgetter(f"options.{prefix}".rstrip("."))(pandas)
+    values: dict[str, Any] = {}
+    for name in dir(group):
+        value = getattr(group, name)
+        values |= _read_pandas(pandas, f"{prefix}{name}.") if type(value) is type(group) else {prefix + name: value}
+    return values
+
+
+def _read_matplotlib(matplotlib: Any) -> dict[str, Any]:
+    # Reading the backend would choose one, and a rank has its own.
+    own = ("backend", "interactive")
+    return {name: value for name, value in dict.items(matplotlib.rcParams) if not name.startswith(own)}
+
+
+def _read_jax(jax: Any) -> dict[str, Any]:
+    # These are about one process's devices.
+    own = ("jax_platform", "jax_default_device", "jax_num_cpu", "jax_cuda_visible")
+    return {name: value for name, value in jax.config.values.items() if not name.startswith(own)}
+
+
+def _switches(*names: str) -> Settings:
+    """For `is_NAME_enabled`, `enable_NAME` and `disable_NAME`."""
+    return Settings(
+        lambda module: {name: getattr(module, f"is_{name}_enabled")() for name in names},
+        lambda module, name, value: getattr(module, f"{'enable' if value else 'disable'}_{name}")(),
+    )
+
+
+_LIBRARIES = {
+    "torch": Settings(_read_torch, _write_torch),
+    "numpy": Settings(_read_numpy, lambda numpy, name, value: getattr(numpy, name)(**value)),
+    "pandas": Settings(_read_pandas, lambda pandas, name, value: pandas.set_option(name, value)),
+    "matplotlib": Settings(_read_matplotlib, lambda module, name, value: module.rcParams.update({name: value})),
+    "sklearn": Settings(
+        lambda module: module.get_config(), lambda module, name, value: module.set_config(**{name: value})
+    ),
+    "jax": Settings(_read_jax, lambda jax, name, value: jax.config.update(name, value)),
+    "keras": _by_functions(("config.floatx", "config.set_floatx"), ("config.dtype_policy", "config.set_dtype_policy")),
+    "datasets": _switches("caching", "progress_bar"),
+    "transformers.utils.logging": _switches("progress_bar"),
+    "decimal": Settings(
+        lambda module: {name: getattr(module.getcontext(), name) for name in ("prec", "rounding")},
+        lambda module, name, value: setattr(module.getcontext(), name, value),
+    ),
+    "sys": _by_functions(("getrecursionlimit", "setrecursionlimit")),
+}
+_at_import: dict[str, dict[str, str]] = {}
+_ever_changed: set[tuple[str, str]] = set()
+
+
+def watch() -> None:
+    """Of a library that is imported already, the changes are not known, and everything is sent."""
+    for module in _LIBRARIES.keys() - sys.modules.keys():
+        when_imported(module, functools.partial(_note_defaults, module))
+
+
+def _note_defaults(module: str, _loaded: Any) -> None:
+    _at_import[module] = {name: repr(value) for name, value in _read(module).items()}
+
+
+def _read(module: str) -> dict[str, Any]:
+    # Reading a deprecated option warns.
+    with warnings.catch_warnings(action="ignore"), relied_on(module, "its settings do not reach the ranks"):
+        return _LIBRARIES[module].read(sys.modules[module])
+    return {}
+
+
+def entries() -> Iterator[tuple[str, Entry]]:
+    for module in filter(sys.modules.__contains__, _LIBRARIES):
+        values, defaults = _read(module), _at_import.get(module, {})
+        _ever_changed.update((module, name) for name, value in values.items() if repr(value) != defaults.get(name))
+        for name, value in values.items():
+            if (module, name) in _ever_changed:
+                # JAX narrows a 64-bit array as it arrives, unless it has been told to keep them.
+                yield (
+                    f"{module} {name}",
+                    Entry(module, _apply, (module, name, value), is_early=module in ("jax", "sys")),
+                )
+
+
+def _apply(module: str, name: str, value: Any) -> None:
+    # Setting a value that it already has is not always harmless: torch then counts its old flags as used.
+    if repr(_read_once(module).get(name)) != repr(value):
+        with warnings.catch_warnings(action="ignore"):
+            _LIBRARIES[module].write(sys.modules[module], name, value)
+        _read_once.cache_clear()
+
+
+_read_once = functools.cache(_read)
+forget_readings = _read_once.cache_clear

@@ -1,0 +1,81 @@
+"""Weak references, also to the lists and dictionaries that Python allows none to."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Reference = Callable[[], Any]
+
+SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None)})
+_MOST_CONTAINERS = 1000
+
+
+class _Held:
+    """Keeps its value until `release_abandoned` finds that nothing else does."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __call__(self) -> Any:
+        return self.value
+
+
+_held: weakref.WeakValueDictionary[int, _Held] = weakref.WeakValueDictionary()
+
+
+def to(value: Any) -> Reference:
+    if type(value).__weakrefoffset__:
+        return weakref.ref(value)
+    return _held.setdefault(id(value), _Held(value))
+
+
+def release(value: Any) -> None:
+    """Lets go of the containers in a value that is about to be deleted, so that its memory is freed at once."""
+    for container in containers_in(value) if _held else ():
+        if (held := _held.pop(id(container), None)) is not None:
+            held.value = None
+
+
+def release_abandoned() -> None:
+    alone = _Held([])
+    for address, held in list(_held.items()):
+        if sys.getrefcount(held.value) <= sys.getrefcount(alone.value):
+            held.value = None
+            del _held[address]
+
+
+def containers_in(value: Any) -> Iterator[Any]:
+    """The first thousand changeable objects without weak references, through containers and the user's own objects."""
+    pending, seen = [value], {id(value)}
+    for current in pending:
+        kind = type(current)
+        if kind in SCALARS:
+            continue
+        parts: Any = ()
+        if issubclass(kind, dict | list | tuple) and kind.__module__ in ("builtins", "collections", "__main__"):
+            parts = dict.values(current) if issubclass(kind, dict) else current
+        elif (
+            kind.__module__ in ("__main__", "types", "argparse") and kind.__dictoffset__ and not issubclass(kind, type)
+        ):
+            parts = [part for name, part in vars(current).items() if not str(name).startswith("_")]
+        # A set allows weak references, but like a list it is never shown to a reducer.
+        if kind is set or (not kind.__weakrefoffset__ and _can_change(kind)):
+            yield current
+        if len(parts) + len(pending) <= _MOST_CONTAINERS:
+            fresh = {id(part): part for part in parts if type(part) not in SCALARS and id(part) not in seen}
+            pending += fresh.values()
+            seen.update(fresh)
+
+
+def _can_change(kind: type) -> bool:
+    is_generator = kind.__module__.startswith("numpy.random")
+    has_slots = kind.__module__ == "__main__" and not issubclass(kind, tuple)
+    return (
+        kind in (list, dict, bytearray)
+        or is_generator
+        or has_slots
+        or kind.__name__ in ("defaultdict", "SimpleNamespace")
+    )

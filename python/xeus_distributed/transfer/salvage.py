@@ -1,0 +1,77 @@
+"""Loads what it can of a parcel in which some value cannot be rebuilt."""
+
+from __future__ import annotations
+
+import gc
+import io
+import pickle
+from collections.abc import Callable, Iterable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from ..private_names import relied_on
+from .parcel import Parcel
+
+# The steps that run a value's own code, each with how many items it takes from the stack.
+_STEPS = {pickle.REDUCE: 2, pickle.NEWOBJ: 2, pickle.NEWOBJ_EX: 3, pickle.STACK_GLOBAL: 2, pickle.BUILD: 2}
+
+
+class _Missing(dict[Any, Any]):
+    """Stands for an object that could not be made, and takes whatever the pickle would have put in it."""
+
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    extend = append = add = id
+
+
+@relied_on("Python", "the values after one that cannot be rebuilt are not recovered")
+def load(parcel: Parcel, bind: Callable[[str, Any], object]) -> dict[str, str]:
+    """Returns the names that were left out, each with the reason."""
+    broken: dict[int, tuple[Any, str]] = {}
+    problems = {}
+
+    def tolerant(step: Callable[[Any], None], code: bytes) -> Callable[[Any], None]:
+        def take_step(unpickler: Any) -> None:
+            below, taken = unpickler.stack[: -_STEPS[code]], unpickler.stack[-_STEPS[code] :]
+            try:
+                step(unpickler)
+            except Exception as error:
+                causes = (broken[id(one)][1] for one in taken if id(one) in broken)
+                reason = next(causes, f"{type(error).__name__}: {error}")
+                result = taken[0] if code == pickle.BUILD else _Missing()
+                unpickler.stack[:] = [*below, result]
+                # A call with an object and its state was filling that object in.
+                filled = taken[1][:1] if code == pickle.REDUCE and len(taken[1]) == 2 else ()
+                broken.update((id(one), (one, reason)) for one in (result, *filled) if _is_object(one))
+
+        return take_step
+
+    def loads(stream: Any, buffers: Iterable[Any]) -> None:
+        unpickler = python_unpickler(io.BytesIO(stream), buffers=buffers)
+        steps = python_unpickler.dispatch
+        unpickler.dispatch = {**steps, **{code[0]: tolerant(steps[code[0]], code) for code in _STEPS}}
+        unpickler.load()
+
+    def receive(name: str, value: Any) -> None:
+        if reason := next((broken[at][1] for at in _reachable(value) if at in broken), None):
+            problems[name] = f"it could not be rebuilt ({reason})"
+        else:
+            bind(name, value)
+
+    # The one in C cannot go on after an error.
+    python_unpickler: Any = pickle._Unpickler
+    parcel.load(receive, loads)
+    return problems
+
+
+def _is_object(value: Any) -> bool:
+    return not isinstance(value, str | bytes | int | float | None | type | FunctionType | ModuleType)
+
+
+def _reachable(value: Any) -> set[int]:
+    seen: set[int] = set()
+    level = [value]
+    while level:
+        fresh = {id(one): one for one in level if id(one) not in seen and _is_object(one)}
+        seen.update(fresh)
+        level = gc.get_referents(*fresh.values())
+    return seen
