@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import collections
 import contextlib
 import functools
@@ -58,16 +59,17 @@ def patch_rendezvous(rendezvous: Any) -> None:
 
 
 def patch_destroy(c10d: Any) -> None:
-    """Freeing a gloo group straight after a collective can deadlock: it holds the GIL and joins a thread that needs it."""
+    """Freeing a gloo group just after a collective can hang: it holds the GIL, and joins a thread that needs it."""
     original = c10d.destroy_process_group
-    recent: list[Any] = []
+
+    def hold_until_idle(_groups: list[Any]) -> None:
+        time.sleep(0.5)
 
     @functools.wraps(original)
     def destroy_process_group(group: Any = None) -> None:
-        # These are freed by the next call, when their threads have long been idle.
-        if group is None and _is_running():
-            recent[:] = [one for one in _groups() if "nccl" not in c10d.get_backend_config(one)]
+        ending = [one for one in _groups() if group in (None, one) and "nccl" not in c10d.get_backend_config(one)]
         original(group)
+        _thread.start_new_thread(hold_until_idle, (ending,))
 
     c10d.destroy_process_group = destroy_process_group
 

@@ -18,9 +18,16 @@ _LARGEST_BASE_SENT = 64 << 20
 def reduce(value: Any, pickler: Any) -> Any:
     numpy = sys.modules["numpy"]
     kind = type(value)
+    if (
+        kind is not numpy.memmap
+        and getattr(kind, "__reduce__", None) is numpy.ndarray.__reduce__
+        and kind.__dictoffset__
+    ):
+        # NumPy's own pickling drops a subclass's attributes.
+        return numpy.ndarray.view, (value.view(numpy.ndarray), kind), vars(value), None, None, _restore
     if kind not in (numpy.ndarray, numpy.memmap) or value.dtype.hasobject or not value.nbytes:
         return NotImplemented
-    base = base_of(value)
+    base = _base_of(value)
     if _is_its_file(base):
         if base is value:
             mode, order = "r" if value.mode == "r" else "r+", "F" if value.flags.fnc else "C"
@@ -28,6 +35,8 @@ def reduce(value: Any, pickler: Any) -> Any:
         # A rank's file may be a temporary one, which ends with it.
         if not pickler.homeward:
             return _as_view(value, base, _bounds(base)[0])
+    if type(buffer := getattr(base.base, "obj", None)) is bytearray and pickler.is_a_global(buffer):
+        return _as_view(value, buffer, _address(numpy.frombuffer(buffer, "u1")))
     # A group's later cell may send the base, or another view of it.
     is_linked = pickler.for_group and base is not value and base.flags.forc and type(base) is numpy.ndarray
     if is_linked and (base.nbytes <= _LARGEST_BASE_SENT or pickler.is_known(base)) and not base.dtype.hasobject:
@@ -58,7 +67,11 @@ def reduce(value: Any, pickler: Any) -> Any:
     )
 
 
-def base_of(array: Any) -> Any:
+def _restore(array: Any, attributes: dict[str, Any]) -> None:
+    vars(array).update(attributes)
+
+
+def _base_of(array: Any) -> Any:
     while isinstance(array.base, sys.modules["numpy"].ndarray):
         array = array.base
     return array

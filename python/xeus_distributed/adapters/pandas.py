@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from typing import Any
 
+from .. import _core
 from ..private_names import relied_on
+from ..transfer import rebuild
 from . import instance_of
 
 
 def reduce(value: Any, pickler: Any) -> Any:
     if not (instance_of(value, "pandas", "DataFrame") or instance_of(value, "pandas", "Series")):
         return NotImplemented
-    # In a group, a later cell may send a frame that shares with this one.
-    if type(value).__reduce__ is not object.__reduce__ or not (pickler.for_group or _may_share(value)):
+    if type(value).__reduce__ is not object.__reduce__ or not _may_share(value):
         return NotImplemented
+    if pickler.knows_anything():
+        # It may share with a frame that a group's ranks got earlier, and that counts as the only owner there.
+        _core.require_memory(int(sys.modules["numpy"].sum(value.memory_usage())))
+        return rebuild.same, (value.copy(deep=True),)
     make, arguments, state, *_ = value.__reduce_ex__(5)
     return make, arguments, state, None, None, _restore_as_shared
 

@@ -17,7 +17,7 @@ from .. import _core, notices
 from ..errors import RankError, render
 from ..installed import PACKAGE_FOLDER
 from ..rank import setups
-from ..rank.holders import sharing_parameters
+from ..rank.holders import holding_it_or_its_parameters
 from ..transfer import parcel, survey
 from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
@@ -91,13 +91,14 @@ class Cell:
             one["results"] for one in members
         )
         bound: dict[str, Any] = {}
+        went_out = set(self._from_the_notebook(selection))
         if error is None or (members and (options.each or have_finished)):
             try:
                 bound = self._bind(members)
             except RankError as failure:
                 error = {"headline": str(failure), "rank": failure.rank, "details": ""}
             else:
-                self._note_replaced(selection, bound)
+                self._note_replaced(selection, bound, went_out)
                 if error is not None and not options.each:
                     error["details"] += "The ranks finished the cell all the same, and their results are bound.\n"
                     return error
@@ -107,13 +108,11 @@ class Cell:
             error["details"] += recovery.keep_failed(members, gathered, bool(options.each), self._body.label)
         return error
 
-    def _note_replaced(self, selection: outgoing.Selection, bound: dict[str, Any]) -> None:
-        replaced = bound.keys() & selection.surveys.keys()
-        self.record.replaced.update(replaced)
-        pulled = replaced.intersection(self._options.pull)
-        for name in (name for name in sorted(pulled) if selection.surveys[name].findings.storages):
+    def _note_replaced(self, selection: outgoing.Selection, bound: dict[str, Any], went_out: Set[str]) -> None:
+        self.record.replaced.update(bound.keys() & selection.surveys.keys())
+        for name in (name for name in self._options.pull if name in went_out and name in selection.values):
             others = {one: selection.values[one] for one in selection.values if one not in bound and one[0] != "_"}
-            if holders := sharing_parameters(selection.values[name], others):
+            if holders := holding_it_or_its_parameters(selection.values[name], others):
                 verb, them = ("holds", "it") if len(holders) == 1 else ("hold", "them")
                 notices.say(
                     f"`{'`, `'.join(holders)}` still {verb} the `{name}` from before this cell; create {them} again"
@@ -144,6 +143,8 @@ class Cell:
         if notice := outgoing.shadowing_notice(sent):
             notices.say(notice)
         values = {name: selection.values[name] for name in sent}
+        for name in outgoing.names_holding_addresses(values):
+            notices.say(f"`{name}` holds the id() of objects, which is another in the ranks; build it inside the cell")
         if values and selection.setups:
             first = {name: values[name] for name in values if name in selection.read_by_setups}
             values = {**first, setups.MARKER: None, **values}

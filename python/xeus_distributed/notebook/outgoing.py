@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 import reprlib
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -127,6 +128,17 @@ def items_kept_if_refused(shell: Any, options: _core.Options) -> Iterator[list[A
         if taken and isinstance(rest := shell.user_ns.get(options.each), Iterator):
             shell.user_ns[options.each] = itertools.chain(taken, rest)
         raise
+
+
+def names_holding_addresses(values: Mapping[str, Any]) -> list[str]:
+    """Such as `{id(parameter) for ...}`, which matches nothing in another process."""
+    found = []
+    for name, value in values.items():
+        firsts = list(itertools.islice(value, 8)) if type(value) in (set, frozenset, dict, list) else []
+        looks_so = firsts and all(type(one) is int and one > 1 << 32 and one % 16 == 0 for one in firsts)
+        if looks_so and firsts[0] in map(id, gc.get_objects()):
+            found.append(name)
+    return found
 
 
 def shadowing_notice(sent: dict[str, Survey]) -> str | None:

@@ -29,14 +29,16 @@ def still_holding(old: Any, new: Any, others: dict[str, Any]) -> list[str]:
     ]
 
 
-def sharing_parameters(old: Any, others: dict[str, Any]) -> list[str]:
-    """The names that hold a model which has been replaced, or one of its parameters."""
+def holding_it_or_its_parameters(old: Any, others: dict[str, Any]) -> list[str]:
+    """Searches for a bounded time, so it can miss a holder."""
     deadline = time.monotonic() + _SEARCH_SECONDS
-    parameters = {at for at, part in _parts(old).items() if instance_of(part, "torch.nn.parameter", "Parameter")}
+    parts = {at for at, part in _parts(old).items() if instance_of(part, "torch.nn.parameter", "Parameter")}
+    if is_state(old, True) or instance_of(old, "numpy", "ndarray") or instance_of(old, "torch", "Tensor"):
+        parts.add(id(old))
     return [
         name
         for name, value in others.items()
-        if parameters and time.monotonic() < deadline and not parameters.isdisjoint(_parts(value))
+        if parts and time.monotonic() < deadline and not parts.isdisjoint(_parts(value))
     ]
 
 

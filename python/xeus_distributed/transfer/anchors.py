@@ -39,6 +39,9 @@ class AnchoringPickler(Pickler):
         super().__init__(*arguments, **options)
         self.for_group = True
 
+    def knows_anything(self) -> bool:
+        return bool(self._known)
+
     def is_known(self, value: Any) -> bool:
         return id(value) in self._known
 

@@ -9,6 +9,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from .pickler import Discard, Pickler
+from .rebuild import main_namespace
 
 _SEARCH_SECONDS = 3
 
@@ -49,6 +50,9 @@ def _failure_of(value: Any, skipped: set[int]) -> Exception | None:
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    # Everything is in there, and nothing of it is to blame.
+    if value is main_namespace():
+        return
     if isinstance(value, Mapping):
         yield from ((f"[{key!r:.60}]", item) for key, item in value.items())
     elif isinstance(value, list | tuple | set | frozenset):

@@ -259,6 +259,7 @@ class _Flow(ast.NodeVisitor):
     def visit_Constant(self, node: ast.Constant) -> None:
         if isinstance(node.value, str):
             self._texts.append(node.value)
+            self._mentioned.update(re.findall(r"__main__\.(\w+)", node.value))
 
     def visit_Compare(self, node: ast.Compare) -> None:
         self.visit_all([node.left, node.comparators[0]])

@@ -16,7 +16,7 @@ import cloudpickle
 
 from .. import adapters, notices
 from ..installed import is_installed_file
-from . import classes, rebuild, sources, standard
+from . import classes, instances, rebuild, sources, standard
 from .names import names_in
 from .regions import Region, SharedBlocks
 
@@ -120,6 +120,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         for reduce in self._adapters:
             if (reduced := reduce(value, self)) is not NotImplemented:
                 return reduced
+        if (reduced := instances.reduce(value)) is not NotImplemented:
+            return reduced
         reduced = super().reducer_override(value)
         if issubclass(kind, type) and reduced is not NotImplemented and len(reduced) == 6:
             return self._reduce_class(value, reduced)
@@ -132,6 +134,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if issubclass(kind, type):
                 self.findings.library_classes.add(value)
         return reduced
+
+    def knows_anything(self) -> bool:
+        return False
+
+    def is_a_global(self, value: Any) -> bool:
+        if "globals" not in self.adapter_memo:
+            self.adapter_memo["globals"] = set(map(id, self._namespace.values()))
+        return id(value) in self.adapter_memo["globals"]
 
     def is_known(self, value: Any) -> bool:
         """Whether the receiver has it already."""
@@ -260,7 +270,5 @@ def lookup(owner: Any, qualified_name: str) -> Any:
 class Discard:
     """A file for pickling that only wants the findings."""
 
-    size = 0
-
     def write(self, data: Any) -> None:
-        self.size += memoryview(data).nbytes
+        pass

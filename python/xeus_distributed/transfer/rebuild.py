@@ -105,7 +105,9 @@ def fill_class(
         for name, (value, attributes) in enum_members.items():
             # cloudpickle leaves aliases out.
             with relied_on("Python", "the aliases in an enum stay behind"):
-                vars(cls._member_map_.setdefault(name, cls(value))).update(attributes)
+                member = cls._member_map_.pop(name) if name in cls._member_map_ else cls(value)
+                cls._member_map_[name] = member
+                vars(member).update(attributes)
 
 
 def library_metaclass(metaclass: type) -> Any:

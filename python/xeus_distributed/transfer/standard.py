@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+import gc
 import operator
 import os
 import sys
 import typing
 from importlib import import_module
-from types import FunctionType
+from types import FunctionType, MappingProxyType
 from typing import Any
 
+from .. import notices
 from ..private_names import relied_on
+from . import rebuild
 
 CachedFunction: Any = type(functools.cache(len))
 
@@ -23,6 +26,10 @@ _SINGLETONS = {
     "dataclasses": ("MISSING", "KW_ONLY", "_HAS_DEFAULT_FACTORY"),
     "numpy.random": ("rand.__self__",),
     "matplotlib": ("rcParams",),
+}
+_VIEWS = {
+    MappingProxyType: lambda mapping: MappingProxyType(mapping),
+    **{type(getattr({}, name)()): operator.methodcaller(name) for name in ("keys", "values", "items")},
 }
 _sentinels: dict[str, object] = {}
 _sentinel_ways: dict[int, tuple[Any, tuple[str, ...]]] = {}
@@ -54,7 +61,14 @@ def reduce(value: Any) -> Any:
     if kind is object:
         return _sentinel_ways.get(id(value)) or _sentinel_ways.setdefault(id(value), _name_sentinel(value))
     if kind is CachedFunction and value.__module__ == "__main__":
+        if value.cache_info().currsize:
+            notices.say(f"`{value.__name__}` arrives with an empty cache, and computes its results again")
         return _cached, (value.__wrapped__, value.cache_parameters())
+    if kind in _VIEWS:
+        # cloudpickle would send a view of a copy.
+        return _VIEWS[kind], tuple(gc.get_referents(value))
+    if kind.__module__ == "argparse" and hasattr(value, "option_strings"):
+        return rebuild.blank, (kind,), vars(value), None, None, _restore_action
     if kind is functools.cached_property:
         return functools.cached_property, (value.func,), {"attrname": value.attrname}
     if (
@@ -88,6 +102,14 @@ def _sentinel(token: str) -> object:
 
 def _attribute(module: str, name: str) -> Any:
     return operator.attrgetter(name)(sys.modules.get(module) or import_module(module))
+
+
+def _restore_action(action: Any, attributes: dict[str, Any]) -> None:
+    """argparse tells its SUPPRESS text from others by identity."""
+    suppress = import_module("argparse").SUPPRESS
+    vars(action).update(
+        (name, suppress if type(one) is str and one == suppress else one) for name, one in attributes.items()
+    )
 
 
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import re
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Set
@@ -13,7 +14,9 @@ from typing import Any, NamedTuple
 
 from .. import _core
 from . import culprit, references
-from .pickler import Discard, Findings, Pickler
+from .pickler import Findings, Pickler
+
+_SEARCHED_BYTES = 1 << 20
 
 
 class TransferError(Exception):
@@ -44,11 +47,20 @@ def has_identity(value: Any) -> bool:
     )
 
 
-class _Digest:
-    value = 0
+class _Sink:
+    """Throws a pickle away, apart from its size, its digest and the classes that its texts name, as hydra's do."""
+
+    def __init__(self, compare: bool) -> None:
+        self._compare = compare
+        self.size = self.digest = 0
+        self.names: set[str] = set()
 
     def write(self, data: Any) -> None:
-        self.value = hash((self.value, _core.hash_bytes(data)))
+        if type(data) is bytes and self.size < _SEARCHED_BYTES and b"__main__." in data:
+            self.names.update(name.decode() for name in re.findall(rb"__main__\.(\w+)", data))
+        self.size += memoryview(data).nbytes
+        if self._compare:
+            self.digest = hash((self.digest, _core.hash_bytes(data)))
 
 
 class _Surveyor(Pickler):
@@ -68,9 +80,9 @@ def survey(
     homeward: bool = False,
     with_channels: bool = False,
 ) -> Survey:
-    digest = _Digest()
-    sink = digest if compare else Discard()
+    sink = _Sink(compare)
     pickler = _Surveyor(sink, sink.write, homeward=homeward)
+    pickler.only_findings = not compare
     pickler.for_digest, pickler.objects = compare or list_objects, {}
     pickler.channels = [] if with_channels else None
     pickler.for_group = pickler.for_digest
@@ -78,10 +90,10 @@ def survey(
     if pickler.for_digest:
         kept = [*references.containers_in(value), *pickler.findings.bases]
         pickler.objects.update((id(one), references.to(one)) for one in kept)
-    elif isinstance(sink, Discard):
-        pickler.findings.size += sink.size
+    pickler.findings.size += sink.size
+    pickler.findings.mentioned |= sink.names
     pickler.findings.bases.clear()
-    return Survey(pickler.findings, digest.value, pickler.objects)
+    return Survey(pickler.findings, sink.digest, pickler.objects)
 
 
 def is_annotation(value: Any) -> bool:

@@ -1,0 +1,61 @@
+"""Runs each case of cases/ plainly and in a rank, and compares the value of its last line, in the rank and back home.
+
+A case is a title, the notebook's cells, `--`, and the cell. Its title may end in `[refused: TEXT]` or
+`[announced: TEXT]`. A line with `+` separates the notebook's cells.
+With XEUS_DISTRIBUTED_ALL_FRESH=1, the cases that import a large library also run on fresh ranks.
+"""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from ..support.kernel import Kernel
+
+HERE = Path(__file__).parent
+QUICK_TO_IMPORT = ("python", "dataclasses", "numpy")
+CLEAR_RANK = "%%distributed group=g\n[globals().pop(one) for one in list(globals()) if one[:2] != '__'];"
+
+
+def cases():
+    for path in sorted(HERE.glob("cases/*.txt")):
+        imports, *parts = path.read_text().split("\n== ")
+        is_quick = path.stem in QUICK_TO_IMPORT or os.environ.get("XEUS_DISTRIBUTED_ALL_FRESH")
+        for part in parts:
+            title, _, code = part.partition("\n")
+            for options in ["group=g", "group=none"][: 1 + bool(is_quick)]:
+                name = f"{path.stem}: {title.partition(' [')[0]} ({options})"
+                yield pytest.param(imports, title, *code.strip().split("\n--\n"), options, id=name)
+
+
+@pytest.fixture(scope="module")
+def kernel():
+    with Kernel(environment={"PYTHONPATH": str(HERE), "CUDA_VISIBLE_DEVICES": ""}) as kernel:
+        kernel.ok("%distributed config nprocs=1 standby=off")
+        yield kernel
+
+
+@pytest.mark.parametrize(("imports", "title", "notebook", "cell", "options"), list(cases()))
+def test_case(kernel, imports, title, notebook, cell, options):
+    kernel.ok(CLEAR_RANK)
+    kernel.ok("%reset -f")
+    kernel.ok(f"from describe import describe\n{imports}")
+    for code in notebook.split("\n+\n"):
+        kernel.ok(code)
+    *statements, last = cell.split("\n")
+    body = "\n".join([*statements, f"result = {last}", "text = describe(result)"])
+    in_rank = kernel.run(f"%%distributed {options} gather=result,text\n{body}")
+    kind, fragment = re.search(r"(?:\[(\w+): (.*)\])?$", title).groups()
+    if kind == "refused":
+        assert in_rank.ename == "UsageError" and fragment in in_rank.text, in_rank.text
+        return
+    assert in_rank.status == "ok", in_rank.text
+    if kind == "announced":
+        assert "[distributed]" in in_rank.err and fragment in in_rank.err, in_rank.text
+        return
+    assert "[distributed]" not in in_rank.err
+    there, back_home = kernel.value("text[0], describe(result[0])")
+    plain = kernel.ok(body)
+    assert there == back_home == kernel.value("text")
+    assert ("Warning" in in_rank.err) <= ("Warning" in plain.err), in_rank.err
