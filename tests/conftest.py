@@ -67,5 +67,6 @@ collect_ignore = [] if os.environ.get("CI") else [file for file in NEEDS if _lac
 
 
 def pytest_terminal_summary(terminalreporter):
-    for file in collect_ignore:
+    # A run of chosen files has left nothing out.
+    for file in collect_ignore if terminalreporter.config.args == ["tests"] else ():
         terminalreporter.write_line(f"Left out tests/{file}: it needs {', '.join(_lacks(file))}.", yellow=True)

@@ -35,9 +35,9 @@ def private_names_in_our_source():
                 used.update(text.split("."))
             case ast.alias(name=name) | ast.keyword(arg=str(name)):
                 used.update(name.split("."))
-    # The last three are ours too, and _replace is a named tuple's public method.
+    # _replace is a named tuple's public method. The rest are ours, or parts of public names.
     return {name for name in used - own if re.fullmatch(r"_[A-Za-z]\w*[^_]", name)} - {
-        "_replace", "_core", "_cell_code", "_xeus_distributed"
+        "_replace", "_core", "_cell_code", "_xeus_distributed", "_sdp", "_sdp_enabled", "_enabled"
     }  # fmt: skip
 
 
@@ -73,7 +73,7 @@ def test_torch_distributed(tmp_path):
 
 
 @contract("_untyped_storage", "_internal", "_base", "_backward_hooks", "_post_accumulate_grad_hooks")
-@contract("_engine_run_backward")
+@contract("_engine_run_backward", "_tensor_str")
 def test_torch_tensors():
     import traceback
 
@@ -89,6 +89,8 @@ def test_torch_tensors():
     second._post_accumulate_grad_hooks = first._post_accumulate_grad_hooks
     second.sum().backward()
     assert calls == ["_engine_run_backward", "after"]
+    torch.set_printoptions(**vars(torch._tensor_str.PRINT_OPTS) | {"edgeitems": 4})
+    assert torch._tensor_str.PRINT_OPTS.edgeitems == 4
 
 
 @contract("_orig_mod", "_dynamo", "_torchdynamo_orig_callable", "_modules", "_forward_hooks")
@@ -152,7 +154,7 @@ def test_transformers(tmp_path):
 
 @contract("_AcceleratorConnector", "_Connector", "_set_devices_flag_if_auto_passed", "_devices_flag", "_num_nodes_flag")
 @contract("_SignalConnector", "_RICH_AVAILABLE", "_FabricModule", "_FabricOptimizer", "_fabric", "_fabric_optimizers")
-@contract("_DeviceDtypeModuleMixin", "_device")
+@contract("_DeviceDtypeModuleMixin", "_device", "_strategy_flag", "_start_method")
 def test_lightning():
     import lightning
     import torch
@@ -164,6 +166,8 @@ def test_lightning():
         connector._devices_flag = "auto"
         connector._set_devices_flag_if_auto_passed()
         assert (connector._devices_flag, connector._num_nodes_flag) == (1, 1)
+        assert kind(accelerator="cpu", strategy="ddp")._strategy_flag == "ddp"
+    assert lightning.pytorch.strategies.DDPStrategy(start_method="fork")._start_method == "fork"
     assert callable(signal_connector._SignalConnector.teardown)
     assert "_RICH_AVAILABLE" in callback_connector._CallbackConnector._configure_progress_bar.__code__.co_names
     module, fabric = lightning.LightningModule(), lightning.Fabric(accelerator="cpu")
@@ -186,6 +190,27 @@ def test_keras(monkeypatch):
     model = keras.Sequential([keras.Sequential([inner])])
     assert inner in model._flatten_layers() and core.DEFAULT_DEVICE in ("cpu", "cuda")
     assert type(model).fit is trainer.TorchTrainer.fit
+
+
+@contract("_mgr")
+def test_pandas_knows_what_a_frame_shares():
+    import pandas
+
+    frame = pandas.DataFrame({"a": [1]})
+    assert not frame._mgr.blocks[0].refs.has_reference()
+    other = frame.copy(deep=False)
+    assert other._mgr.blocks[0].refs.has_reference()
+
+
+@contract("_Unpickler")
+def test_the_unpickler_in_python_has_a_table_of_steps():
+    import io
+    import pickle
+
+    unpickler, seen = pickle._Unpickler(io.BytesIO(pickle.dumps(range(2)))), []
+    unpickler.dispatch = {**unpickler.dispatch, pickle.REDUCE[0]: lambda one: seen.extend(one.stack)}
+    unpickler.load()
+    assert seen == [range, (0, 2, 1)]
 
 
 @contract("_src")
@@ -264,23 +289,29 @@ def test_cloudpickle_makes_a_class_and_then_fills_it():
     assert make(*arguments).__name__ == "Local" and attributes["size"] == 1 and callable(fill)
 
 
-@contract("_ipython_cache", "_showtraceback", "_tee")
+@contract("_ipython_cache", "_showtraceback", "_tee", "_reloader", "_dh", "_exit_code")
 def test_ipython():
     import linecache
 
     from IPython.core.interactiveshell import InteractiveShell
+    from IPython.extensions.autoreload import AutoreloadMagics
 
     name = InteractiveShell.compiler_class.default_value().cache("pass")
     assert name in getattr(linecache, "_ipython_cache", {}) or linecache.cache[name][1] is None
     assert "_showtraceback" in InteractiveShell.showtraceback.__code__.co_names
     assert "_tee" in InteractiveShell.run_cell.__code__.co_names
+    assert "_dh" in InteractiveShell.init_user_ns.__code__.co_consts
+    assert "_exit_code" in InteractiveShell.system_piped.__code__.co_consts
+    assert AutoreloadMagics(shell=None)._reloader.modules_mtimes[__name__] == Path(__file__).stat().st_mtime
 
 
 def test_a_missing_name_or_module_costs_one_line_and_not_the_run(tmp_path):
-    for package, files in {"accelerate": ["state"], "tqdm": ["std"]}.items():
+    for package, files in {"accelerate": ["state", "launchers"], "tqdm": ["std"]}.items():
         (tmp_path / package).mkdir()
         for file in ["__init__", *files]:
-            (tmp_path / package / f"{file}.py").write_text("class PartialState: pass\nclass tqdm: pass")
+            (tmp_path / package / f"{file}.py").write_text(
+                "class PartialState: pass\nclass tqdm: pass\nnotebook_launcher = id"
+            )
     with Kernel(environment={"PYTHONPATH": str(tmp_path)}) as kernel:
         cell = kernel.ok("""
             %%distributed nprocs=2

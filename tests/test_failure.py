@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from .support.kernel import Kernel, is_gone, wait_until
+from .support.kernel import WITH_500_MB, Kernel, is_gone, wait_until
 
 ERROR = "(lambda e: (e.rank, e.exit_code, e.signal))(__import__('sys').last_value)"
 READY = 'print("ready")'
@@ -189,14 +189,7 @@ def test_a_killed_agent_ends_the_cell_and_its_ranks(xkernel, generation):
 
 
 def test_a_cgroups_counters_confirm_running_out_of_memory_and_refuse_large_data():
-    # Made-up counters in a mount namespace of the test's own, for both cgroup versions.
-    stage = """
-        mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir memory
-        echo 500000000 | tee memory.max memory/memory.limit_in_bytes
-        echo 0 | tee memory.current memory/memory.usage_in_bytes
-        cd "$OLDPWD" && exec "$@"
-    """
-    with Kernel(prefix=["unshare", "--map-root-user", "--mount", "sh", "-c", stage, "sh"]) as kernel:
+    with Kernel(prefix=WITH_500_MB) as kernel:
         kernel.fails(
             """
             %%distributed nprocs=1

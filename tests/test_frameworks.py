@@ -111,3 +111,19 @@ def test_keras_fit_is_not_silently_independent_and_draws_one_line(kernel):
 
 def test_jax_without_init_is_not_silently_independent(kernel):
     assert "init=jax" in kernel.ok("%%distributed group=none standby=off\nimport jax\njax.numpy.ones(1);").err
+
+
+def test_launchers_for_notebooks_run_as_the_one_job_that_was_meant(kernel):
+    kernel.ok("""
+        %%distributed group=none standby=off
+        import accelerate, lightning as L, torch
+        from lightning.pytorch.demos.boring_classes import BoringModel
+        from lightning.pytorch.strategies import DDPStrategy
+        for strategy in ("ddp_notebook", DDPStrategy(start_method="fork")):
+            trainer = L.Trainer(strategy=strategy, devices=2, max_steps=1, logger=False, enable_checkpointing=False)
+            trainer.fit(BoringModel())
+            assert (trainer.world_size, trainer.global_rank) == (2, rank)
+        sizes = []
+        accelerate.notebook_launcher(lambda: sizes.append(accelerate.Accelerator().num_processes), num_processes=2)
+        assert sizes == [2]
+    """)

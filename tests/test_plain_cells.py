@@ -209,7 +209,8 @@ def test_asyncio_tasks_and_context_variables_go_on_between_cells(kernel):
     kernel.ok("assert decimal.getcontext().prec == 3 and task.done()")
 
 
-def test_the_debugger_stops_at_a_breakpoint_and_shows_variables(own_kernel):
+@pytest.mark.parametrize("is_defined_first", [False, True])
+def test_the_debugger_stops_at_a_breakpoint_and_shows_variables(own_kernel, is_defined_first):
     kernel, sequence = own_kernel, itertools.count(1)
 
     def ask(command, **arguments):
@@ -222,6 +223,7 @@ def test_the_debugger_stops_at_a_breakpoint_and_shows_variables(own_kernel):
         return reply.get("body")
 
     code = "def f(a):\n    b = a + 1\n    return b\nf(41)"
+    kernel.ok(code if is_defined_first else "")
     ask("initialize", clientID="test", adapterID="python", pathFormat="path", linesStartAt1=True, columnsStartAt1=True)
     ask("attach")
     ask(
@@ -231,13 +233,14 @@ def test_the_debugger_stops_at_a_breakpoint_and_shows_variables(own_kernel):
         sourceModified=False,
     )
     ask("configurationDone")
-    cell = kernel.start(code)
+    cell = kernel.start("f(41)" if is_defined_first else code)
     thread = wait_until(lambda: ask("debugInfo")["stoppedThreads"] or kernel.pump(), 60)[0]
     frame = ask("stackTrace", threadId=thread)["stackFrames"][0]
     variables = ask(
         "variables", variablesReference=ask("scopes", frameId=frame["id"])["scopes"][0]["variablesReference"]
     )["variables"]
     assert (frame["line"], {one["name"]: one["value"] for one in variables}) == (3, {"a": "41", "b": "42"})
+    assert frame["source"]["path"] == ask("dumpCell", code=code)["sourcePath"]
     ask("continue", threadId=thread)
     assert cell.finish().status == "ok"
     assert kernel.ok("%%distributed nprocs=1\nprint(f.__name__)").out == "[rank 0] f\n"
@@ -253,3 +256,11 @@ def test_shutting_down_runs_atexit_handlers_and_exits_cleanly(own_kernel):
 def test_a_display_may_hold_numpy_numbers(kernel):
     cell = kernel.ok("import numpy; display({'application/json': {'a': numpy.int64(1)}}, raw=True)")
     assert cell.saved == [{"application/json": {"a": 1}}]
+
+
+def test_a_comm_takes_any_buffer(kernel):
+    cell = kernel.ok("""
+        import array, ipywidgets, numpy
+        ipywidgets.Button().send({}, buffers=[bytearray(b"ab"), array.array("B", b"c"), numpy.full(2, 100, "u1")])
+    """)
+    assert [bytes(one) for message in cell.messages for one in message["buffers"]] == [b"ab", b"c", b"dd"]

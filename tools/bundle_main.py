@@ -106,7 +106,7 @@ def main(installation: Installation) -> int:
     installation.run("-m", "xeus_distributed", "register", f"--prefix={installation.folder / 'venv'}", quiet=True)
     left_out = examples_left_out(installation)
     # One at a time, since some tests measure the GPU's memory.
-    pytest = "-m", "pytest", "-n0", "-q", "-rA", "--tb=short", "--show-capture=no", *sys.argv[1:]
+    pytest = "-m", "pytest", "-n0", "-q", "-rpfEs", "--tb=short", "--show-capture=no", *sys.argv[1:]
     deselected = (f"--deselect=tests/test_notebooks.py::test_notebook[{name}]" for name in left_out)
     steps = {
         "%distributed check": ("-m", "IPython", "--no-banner", "--colors=nocolor", "-c", SELF_TEST),

@@ -194,6 +194,6 @@ def test_a_session_with_a_group_is_one_script_until_it_says_otherwise(kernel, st
         run_plainly(code.removesuffix("1 / 0"), script)
         assert (cell.status == "error") == code.endswith("1 / 0"), cell.text
         # These are the notices that say that the two sides now differ.
-        if any(sign in cell.err for sign in ("keep theirs", "had changed", "still hold", "still refer")):
+        if any(sign in cell.err for sign in ("keep their", "had changed", "still hold", "still refer")):
             return
         assert cell.out == "".join(printed), cell.err

@@ -14,6 +14,14 @@ from jupyter_client import KernelManager
 
 KERNELS = ("xdistributed", "ipykernel")
 MOCKS = Path(__file__).parents[2] / "build" / "release" / "tests" / "core" / "mocks"
+# A kernel's prefix: made-up counters in a mount namespace of its own, for both cgroup versions.
+_COUNTERS = """
+    mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir memory
+    echo 500000000 | tee memory.max memory/memory.limit_in_bytes
+    echo 0 | tee memory.current memory/memory.usage_in_bytes
+    cd "$OLDPWD" && exec "$@"
+"""
+WITH_500_MB = ["unshare", "--map-root-user", "--mount", "sh", "-c", _COUNTERS, "sh"]
 
 
 def wait_until(condition, seconds=10, what=None):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import sys
+import weakref
 from typing import Any
 
 from .. import _core
@@ -114,4 +115,7 @@ def _rebuild_view(memory: Any, offset: int, shape: Any, strides: Any, dtype: Any
     if isinstance(memory, numpy.memmap):
         view = view.view(numpy.memmap)
         view.__array_finalize__(memory)
+    # A view refers only to the memory's first owner, and a group's next cell may point at this array.
+    if isinstance(memory, numpy.ndarray):
+        weakref.finalize(view, id, memory)
     return view

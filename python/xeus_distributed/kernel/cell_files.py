@@ -34,3 +34,6 @@ def _link(alias: str, folder: str) -> None:
     with contextlib.suppress(OSError):
         os.symlink(folder, alias)
         atexit.register(os.unlink, alias)
+        # The debugger then reports the name that the front end knows as that cell's.
+        if os.path.realpath(folder) == folder:
+            os.environ["PYDEVD_RESOLVE_SYMLINKS"] = "1"

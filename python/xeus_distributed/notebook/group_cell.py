@@ -60,6 +60,9 @@ class GroupCell(Cell):
                 f"both the ranks and the notebook have set `{name}`, and the ranks keep theirs; "
                 f"for the notebook's, add push={name}"
             )
+        untouched = set(self._options.pull) - selection.surveys.keys() - self._body.usage.stored - set(conflicts)
+        for name in ledger.set_since(selection.values, untouched):
+            notices.say(f"the ranks keep their `{name}` from before the notebook set it, and pull= brings that back")
         for name in ledger.replaced_objects(selection, names, pushed):
             notices.say(f"`{name}` has changed in the notebook, so it replaces the ranks' own copy")
         self._sent = {name: selection.surveys[name] for name in names}
@@ -71,7 +74,7 @@ class GroupCell(Cell):
         used = set(usage.reads).union(*(one.needs for one in selection.findings))
         if ledger.may_hold_code & ledger.assigned_somewhere & usage.reads.keys():
             used |= ledger.read_by_their_code - usage.assigned
-        return ledger.assigned_on_both_sides(selection.values, used - set(self._options.push))
+        return ledger.set_since(selection.values, used & ledger.assigned_somewhere - set(self._options.push))
 
     def _refuse_splits(self, selection: outgoing.Selection, sending: list[str], conflicts: list[str]) -> None:
         """Such as the ranks' old model with the notebook's new optimizer."""

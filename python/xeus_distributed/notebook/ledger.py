@@ -66,8 +66,8 @@ class Ledger:
             name for name in self.sent if name in selection.values and self._is_rebound(name, selection.values[name])
         ]
 
-    def assigned_on_both_sides(self, values: Mapping[str, Any], used: Set[str]) -> list[str]:
-        """Of the `used` names, those that the notebook has assigned or changed since the ranks assigned them."""
+    def set_since(self, values: Mapping[str, Any], names: Set[str]) -> list[str]:
+        """Those that the notebook has assigned or changed since the ranks last got, gave or assigned them."""
 
         def has_changed(name: str) -> bool:
             with contextlib.suppress(Exception):
@@ -76,7 +76,7 @@ class Ledger:
 
         return [
             name
-            for name in sorted(used & self.assigned_somewhere)
+            for name in sorted(names)
             if name in values
             and (name in self._assigned_since or self._is_rebound(name, values[name]) or has_changed(name))
         ]

@@ -85,6 +85,8 @@ def select(
     of_setups = list(_wants_of_setups(setups, values))
     wants = [*(Want(name, True) for name in options.push), *wants_of(body.usage, values), *of_setups]
     wants += (Want(name, False) for name in context.latent)
+    # A library calls a set-up's functions, and the cell need not name them.
+    wants += (Want(name, False) for setup in context.setups for name in setup.body.usage.of_functions)
     labels = []
     if options.each:
         values.add(ITEMS, _items(options.each, values, shell.user_ns, [] if taken is None else taken))

@@ -38,7 +38,7 @@ def describe(error: BaseException) -> dict[str, Any]:
         summary = lines.rpartition("\n")[2] if isinstance(error, SyntaxError) else lines
     if hint := children.explain(text):
         text += f"{hint}\n"
-    if (collectives := adapters.loaded_collectives()) is not None:
+    if "/torch/" in text and (collectives := adapters.loaded_collectives()) is not None:
         text += "".join(f"{line}\n" for line in collectives.advice(main_namespace(), only_stale=True))
     for filename, label in sources.labels.items():
         text = text.replace(f'File "{filename}"', label)

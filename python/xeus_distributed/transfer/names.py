@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import dis
 import functools
 import inspect
@@ -292,7 +293,10 @@ class _Flow(ast.NodeVisitor):
             self._read(word, directly=False)
             # It may be a word like any other.
             self._read_by_functions -= {word} - needed
-            self._usage.attributes.update(re.findall(r"\.(\w+)", " ".join(texts)))
+        self._usage.attributes.update(re.findall(r"\.(\w+)", " ".join(texts)))
+        for text in texts[1:] if runs_code else ():
+            with contextlib.suppress(SyntaxError):
+                self._usage.stored |= analyse(ast.parse(text)).stored
 
     def visit_alias(self, node: ast.alias) -> None:
         self._usage.stores_unseen |= node.name == "*"
