@@ -48,7 +48,8 @@ def test_every_private_name_has_a_contract():
 @pytest.mark.parametrize("patch", adapters.PATCHES, ids=lambda patch: patch.module)
 def test_a_patched_module_exists(patch):
     top, *rest = patch.module.split(".")
-    assert Path(importlib.util.find_spec(top).origin).parent.joinpath(*rest).with_suffix(".py").exists()
+    place = Path(importlib.util.find_spec(top).origin).parent.joinpath(*rest)
+    assert place.is_dir() or place.with_suffix(".py").exists()
 
 
 @contract("_create_c10d_store", "_world", "_get_sequence_number_for_group", "_abort_process_group")
@@ -183,13 +184,13 @@ def test_lightning():
 @contract("_flatten_layers")
 def test_keras(monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", "torch")
+    monkeypatch.setenv("KERAS_TORCH_DEVICE", "meta")
     import keras
-    from keras.src.backend.torch import core, trainer
 
     inner = keras.layers.ReLU()
     model = keras.Sequential([keras.Sequential([inner])])
-    assert inner in model._flatten_layers() and core.DEFAULT_DEVICE in ("cpu", "cuda")
-    assert type(model).fit is trainer.TorchTrainer.fit
+    assert inner in model._flatten_layers() and keras.src.backend.config.backend() == "torch"
+    assert inner(keras.ops.ones(1)).device.type == "meta"
 
 
 @contract("_mgr")

@@ -28,7 +28,7 @@ EXAMPLES_NEED = {
     "lightning_ddp": ("lightning",),
     "lightning_sweep": ("lightning",),
     "lora_fine_tune": ("accelerate", "transformers", "peft", "datasets"),
-    "quickstart": ("scikit-learn",),
+    "quickstart": ("scipy", "scikit-learn"),
 }
 SELF_TEST = "%load_ext xeus_distributed\n%distributed check"
 TORCH_FACTS = """

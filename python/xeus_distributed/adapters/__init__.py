@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -27,8 +29,8 @@ PATCHES = [
     Patch("accelerate.state", "accelerate.patch_state", _ALONE),
     Patch("accelerate.accelerator", "accelerate.patch_accelerator", "a group cannot make a second Accelerator"),
     Patch("accelerate.launchers", "accelerate.patch_launcher", "notebook_launcher forks again in each rank"),
-    Patch("keras.src.backend.torch.core", "keras.patch_device", "every rank may use the first GPU"),
-    Patch("keras.src.backend.torch.trainer", "keras.patch_fit", "nothing warns that fit() shares no gradients"),
+    Patch("keras.src.backend.config", "keras.patch_device", "every rank may use the first GPU"),
+    Patch("keras.models", "keras.patch_fit", "nothing warns that fit() shares no gradients"),
     Patch("jax._src.distributed", "jax.patch_initialize", "jax.distributed.initialize() needs its addresses"),
     Patch("tqdm.std", "tqdm.patch_cursor", "nested bars leave empty lines"),
     Patch("tqdm.notebook", "tqdm.patch_widget", "notebook bars do not show"),
@@ -96,6 +98,13 @@ def loaded_collectives() -> Any:
     """The `collectives` adapter if torch.distributed is in use, else None."""
     # An attribute, and not sys.modules, where it appears while another thread is still importing it.
     return globals().get("collectives")
+
+
+def shorten_exit() -> None:
+    """torch would spend a tenth of a short cell on unregistering its operators from a process that is ending."""
+    for finalizer in (one for one in gc.get_objects() if type(one) is weakref.finalize):
+        if (waiting := finalizer.peek()) and getattr(waiting[1], "__module__", "") == "torch.library":
+            setattr(finalizer, "atexit", False)  # noqa: B010
 
 
 def begin_cell(imports: list[str]) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
+from importlib import import_module
 from typing import Any
 
 from ..private_names import relied_on
@@ -38,22 +40,29 @@ def _rebuild(custom: dict[str, Any], load: Any, arguments: tuple[Any, ...]) -> A
         return load(*arguments)
 
 
-def patch_device(core: Any) -> None:
-    if core.DEFAULT_DEVICE == "cuda":
-        core.DEFAULT_DEVICE = f"cuda:{own_gpu()}"
+def patch_device(config: Any) -> None:
+    """Keras reads this variable as it imports its back end, which is next."""
+    if config.backend() == "torch" and import_module("torch").cuda.is_available():
+        os.environ.setdefault("KERAS_TORCH_DEVICE", f"cuda:{own_gpu()}")
 
 
-def patch_fit(trainer: Any) -> None:
-    original = trainer.TorchTrainer.fit
+def patch_fit(models: Any) -> None:
+    original = models.Model.fit
 
     @functools.wraps(original)
     def fit(self: Any, *arguments: Any, **options: Any) -> Any:
-        wrapper = sys.modules["torch"].nn.parallel.DistributedDataParallel
-        if link.world_size > 1 and not any(isinstance(part, wrapper) for part in self.modules()):
+        if link.world_size > 1 and _trains_alone(self):
             link.notice(
                 f"Keras's fit() shares no gradients, so each of the {link.world_size} ranks trains a model of its own; "
                 "for one model, wrap it in DistributedDataParallel and write the training loop"
             )
         return original(self, *arguments, **options)
 
-    trainer.TorchTrainer.fit = fit
+    models.Model.fit = fit
+
+
+def _trains_alone(model: Any) -> bool:
+    keras = sys.modules["keras"]
+    if keras.config.backend() != "torch" or keras.distribution.distribution() is not None:
+        return False
+    return not any(instance_of(part, "torch.nn.parallel", "DistributedDataParallel") for part in model.modules())

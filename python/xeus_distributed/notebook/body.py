@@ -5,6 +5,7 @@ import __future__
 
 import ast
 import contextlib
+import dataclasses
 import functools
 import inspect
 import io
@@ -12,7 +13,6 @@ import operator
 import re
 import tokenize
 import warnings
-from dataclasses import dataclass
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -21,6 +21,8 @@ from IPython.core.inputtransformer2 import leading_indent
 from .. import _core
 from ..transfer import sources
 from ..transfer.names import Usage, analyse, moved_by
+from . import standby
+from .patches import imports_in
 
 _FIRST_LINE = "# %%distributed\n"
 _FUTURE_FLAGS = functools.reduce(
@@ -29,7 +31,7 @@ _FUTURE_FLAGS = functools.reduce(
 )
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Body:
     text: str
     """Its first line stands for the magic's, so that line numbers are the cell's own."""
@@ -41,14 +43,20 @@ class Body:
     ipython_line: int
     """The first line that has IPython's own syntax, or 0."""
     is_timed: bool
+    imports: list[str]
+    leading_imports: list[str]
 
     @property
     def futures(self) -> list[str]:
         return [name for name in __future__.all_feature_names if self.flags & getattr(__future__, name).compiler_flag]
 
-    @property
+    @functools.cached_property
     def source(self) -> sources.Source:
         return sources.Source(sources.file_of(self.text), self.label, self.text)
+
+
+_last: tuple[tuple[str, int], Body] | None = None
+"""People often run one cell again and again."""
 
 
 def read(cell: str, shell: Any, may_be_empty: bool = False) -> Body:
@@ -56,19 +64,40 @@ def read(cell: str, shell: Any, may_be_empty: bool = False) -> Body:
         raise UsageError(
             f"the cell is longer than {_core.format_bytes(_core.CELL_LIMIT)}; keep data in a variable or a file"
         )
+    global _last
+    futures = shell.compile.flags & _FUTURE_FLAGS
+    # Only the analysis of a cell that defines functions depends on the notebook's names.
+    if _last is not None and _last[0] == (cell, futures) and not _last[1].usage.of_functions and _last[1].tree.body:
+        return dataclasses.replace(_last[1], label=current_label())
+    _last = (cell, futures), _check(cell, futures, shell, may_be_empty)
+    return _last[1]
+
+
+def _check(cell: str, futures: int, shell: Any, may_be_empty: bool) -> Body:
     lines = re.sub(r"\r\n?", "\n", cell).splitlines(keepends=True)
     typed = "".join(lines if _starts_at_margin(lines) else leading_indent(lines))
     typed, timers = re.subn(r"\A((?:[ \t]*(?:#.*)?\n)*)(%%time\b[ \t]*)$", r"\1# \2", typed, flags=re.MULTILINE)
     text = _FIRST_LINE + typed
     label = current_label()
-    flags = shell.compile.flags & _FUTURE_FLAGS | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    flags = futures | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     try:
         text, tree, ipython_line = _parse(typed, label, shell)
         flags |= compile(tree, label, "exec", flags, dont_inherit=True).co_flags & _FUTURE_FLAGS
         if not tree.body and not may_be_empty:
             raise UsageError("the cell has no code below its %%distributed line")
         usage = analyse(tree, flags, shell.user_ns.keys())
-        return Body(text, label, tree, flags, usage, not _ends_with_semicolon(text), ipython_line, bool(timers))
+        return Body(
+            text,
+            label,
+            tree,
+            flags,
+            usage,
+            not _ends_with_semicolon(text),
+            ipython_line,
+            bool(timers),
+            list(imports_in(tree)),
+            standby.modules_at_top(tree.body),
+        )
     except SyntaxError as error:
         raise _explain(error, text) from None
     except (RecursionError, MemoryError):

@@ -26,13 +26,14 @@ _FIXED = {
 }
 
 _converted: tuple[dict[bytes, bytes], _core.Environment] = {}, _core.Environment({})
+_live_variables: dict[bytes, bytes] | None = None
+# Going through os.environ itself converts every entry twice, which is a fifth of an empty cell's time.
+with relied_on("Python", "each cell starts a little later"):
+    _live_variables = os.environ._data  # type: ignore[attr-defined]
 
 
 def _variables() -> dict[bytes, bytes]:
-    # Going through os.environ itself converts every entry twice, which is a fifth of an empty cell's time.
-    with relied_on("Python", "each cell starts a little later"):
-        return os.environ._data  # type: ignore[attr-defined]
-    return dict(os.environb)
+    return dict(os.environb) if _live_variables is None else _live_variables
 
 
 def environment() -> _core.Environment:
@@ -73,9 +74,9 @@ class Surroundings:
         self._directory, self._path, self._variables = os.getcwd(), list(sys.path), dict(_variables())
         self._loads = _loads_of_own_modules()
 
-    def changes(self, options: _core.Options) -> dict[str, Any]:
-        """What brings a group's ranks from then to now, and to this cell's options."""
-        old, new = self._variables, _variables()
+    def changes(self, now: Surroundings, options: _core.Options) -> dict[str, Any]:
+        """What brings a group's ranks from then to `now`, and to this cell's options."""
+        old, new = self._variables, now._variables
         variables = {
             os.fsdecode(name): os.fsdecode(new[name]) if name in new else None
             for name, _ in (old.items() ^ new.items() if old != new else ())
@@ -83,11 +84,11 @@ class Surroundings:
         changes: dict[str, Any] = {
             "environment": {name: value for name, value in (variables | options.env).items() if name not in _FIXED}
         }
-        if (directory := os.getcwd()) != self._directory:
-            changes["directory"] = directory
-        if sys.path != self._path:
-            changes["path"] = [os.fspath(entry) for entry in sys.path]
-        loads = _loads_of_own_modules().items()
+        if now._directory != self._directory:
+            changes["directory"] = now._directory
+        if now._path != self._path:
+            changes["path"] = [os.fspath(entry) for entry in now._path]
+        loads = now._loads.items()
         changes["reloaded"] = [name for name, load in loads if _was_reloaded(self._loads.get(name, load), load)]
         if "args" in options.given:
             changes["args"] = options.args

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import functools
 import json
@@ -13,9 +12,9 @@ from IPython.core.error import UsageError
 
 from .. import _core, notices
 from ..transfer import anchors, references, survey
-from ..transfer.names import moved_by
-from . import outgoing, patches
+from . import outgoing
 from .cell import Cell
+from .environment import Surroundings
 from .ledger import Ledger
 
 _PROCESS_GROUP_LOST = (
@@ -34,6 +33,7 @@ class GroupCell(Cell):
         self._sent: dict[str, survey.Survey] = {}
         self._anchored: list[tuple[references.Reference, anchors.Key]] = []
         self._announced: list[str] = []
+        self._surroundings = Surroundings()
 
     def _context(self) -> outgoing.Context:
         ledger = self._ledger
@@ -52,6 +52,8 @@ class GroupCell(Cell):
     def _choose_sent(self, selection: outgoing.Selection) -> dict[str, survey.Survey]:
         ledger, pushed = self._ledger, self._options.push
         self._selection = selection
+        if not (self._body.usage.reads or selection.surveys or self._options.pull):
+            return {}
         names = ledger.stale_names(selection, pushed)
         conflicts = self._conflicts(selection)
         self._refuse_splits(selection, names, conflicts)
@@ -109,20 +111,14 @@ class GroupCell(Cell):
 
     def _header(self, selection: outgoing.Selection) -> dict[str, Any]:
         ledger, usage, header = self._ledger, self._body.usage, super()._header(selection)
-        statements = list(patches.statements_of(self._body.tree.body))
-        deleted = (target for one in statements if isinstance(one, ast.Delete) for target in one.targets)
         header["left_behind"] = [one for one in header["left_behind"] if one[1] not in ledger.patches_announced]
         self._announced = [text for _, text in header["left_behind"]]
         header["group"] = {
-            "changes": ledger.surroundings.changes(self._options),
+            "changes": ledger.surroundings.changes(self._surroundings, self._options),
             "process_group_lost": ledger.process_group_lost,
             "rebound": ledger.rebound_names(selection) if self._sent else [],
-            "stores": bool(usage.stored),
-            "moved": [name for one in statements for name in moved_by(one)],
-            "deleted": [
-                *(usage.assigned - usage.reads.keys()),
-                *(one.id for one in deleted if isinstance(one, ast.Name)),
-            ],
+            "moved": list(usage.moved),
+            "deleted": list(usage.deleted | (usage.assigned - usage.reads.keys())),
             "replaces_classes": any(
                 name in ledger.sent and isinstance(selection.values[name], type) for name in self._sent
             ),
@@ -160,6 +156,7 @@ class GroupCell(Cell):
             ledger.stored_by_their_code |= usage.stored_by_functions
         ledger.record_code(self._sent)
         if all(one["loaded"] for one in notes):
+            ledger.surroundings = self._surroundings
             ledger.record_arrival(selection.values, self._sent, self._anchored)
             ledger.state_versions.update((name, one.version) for name, one in self._libraries.state.items())
             ledger.setups_done.update(one.serial for one in selection.setups)

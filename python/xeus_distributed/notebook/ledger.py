@@ -133,7 +133,6 @@ class Ledger:
         sent: dict[str, Survey],
         anchored: Iterable[tuple[references.Reference, anchors.Key]],
     ) -> None:
-        self.surroundings = Surroundings()
         self._anchors.update((id(reference()), (reference, key)) for reference, key in anchored)
         for name, found in sent.items():
             self._note_shared(name, values[name], found)

@@ -8,11 +8,10 @@ from typing import Any
 
 from .. import _core, notices
 from ..transfer import survey
-from . import library_state, patches, standby
+from . import library_state, patches
 from .body import Body
 from .notebook import Notebook
 from .outgoing import Selection
-from .past_cells import imports_in
 
 _CALLS_OF_MAGICS = {"run_line_magic", "run_cell_magic", "system", "getoutput"}
 
@@ -33,7 +32,7 @@ class Libraries:
         past, namespace = notebook.past_cells, notebook.shell.user_ns
         past.catch_up()
         imports = survey.imports_of(selection.surveys.values(), body.usage.attributes)
-        packages = {name.partition(".")[0] for name in (*imports, *imports_in(body.tree))} - {"builtins"}
+        packages = {name.partition(".")[0] for name in (*imports, *body.imports)} - {"builtins"}
         if packages:
             imports = list(dict.fromkeys(imports + past.imports_that_add(packages, findings, body.usage.attributes)))
         all_setups = notebook.setups.by_name.values()
@@ -43,8 +42,9 @@ class Libraries:
             _warn_of_sampling_in_ranks(selection, body)
         return {
             "imports": imports,
+            "may_import": bool(body.imports or body.usage.reads or selection.surveys or selection.setups),
             # In one script these would be over before the state was set.
-            "leading_imports": [name for name in standby.modules_at_top(body.tree.body) if name in sys.modules],
+            "leading_imports": [name for name in body.leading_imports if name in sys.modules],
             "state": library_state.for_header(self.state),
             "left_behind": past.left_behind(body, packages, selection.surveys.keys(), repeated)
             if self._options.state

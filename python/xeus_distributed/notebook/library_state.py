@@ -34,7 +34,9 @@ class LibraryState:
         """What differs from the versions that were `sent`. `variables` are the cell's `env=`."""
         if self._packed is None:
             parts = settings, loggers, warning_filters, generators
-            self._packed = {name: _pack(entry) for part in parts for name, entry in part.entries()}
+            stream = io.BytesIO()
+            pickler = Pickler(stream)
+            self._packed = {name: _pack(entry, pickler, stream) for part in parts for name, entry in part.entries()}
         # A library that is told its verbosity in this way keeps it.
         told = {name.split("_")[0].lower() for name in variables if re.search("VERBOSITY|LOG", name)}
         changed = {
@@ -48,10 +50,12 @@ class LibraryState:
         return changed
 
 
-def _pack(entry: Entry) -> Packed:
+def _pack(entry: Entry, pickler: Pickler, stream: io.BytesIO) -> Packed:
     """Each by itself, since unpickling one may import its library."""
-    stream = io.BytesIO()
-    pickler = Pickler(stream)
+    stream.seek(0)
+    stream.truncate()
+    pickler.clear_memo()
+    pickler.findings = Findings()
     try:
         pickler.dump((entry.apply, entry.arguments))
     except Exception as error:

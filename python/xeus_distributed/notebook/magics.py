@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -93,7 +94,7 @@ class Magics:
         self._first_environment = dict(os.environ)
         self._last_cell: Any = None
         self._hints = Hints(shell.user_ns, self._session.has_group, self._has_saved)
-        self._is_whole_cell = False
+        self._is_only_ours = False
 
         @no_var_expand  # type: ignore[untyped-decorator]
         def cell_magic(line: str, cell: str) -> None:
@@ -151,11 +152,12 @@ class Magics:
         return "_notebook" in vars(self) and self._notebook.recovery.has(name)
 
     def _before_cell(self, info: Any) -> None:
-        self._is_whole_cell = info.raw_cell.startswith("%%distributed")
+        """Whether the cell runs none of the user's code in the notebook."""
+        self._is_only_ours = bool(re.match(r"%%distributed|%distributed (status|logs)\s*$", info.raw_cell))
 
     def _after_cell(self, result: Any) -> None:
         self._hints.after_cell(result)
-        if self._is_whole_cell or "_notebook" not in vars(self):
+        if self._is_only_ours or "_notebook" not in vars(self):
             return
         self._notebook.library_state.forget()
         if self._ledgers and result is not None:
@@ -177,9 +179,10 @@ class Magics:
         checked = body.read(text, self._shell, may_be_empty=bool(options.setup))
         notebook = self._notebook
         # Code around a call of the magic may have changed anything.
-        if options.setup or not self._is_whole_cell:
+        if not self._is_only_ours:
             notebook.library_state.forget()
         if options.setup:
+            self._is_only_ours = False
             notebook.setups.run(options.setup, checked)
             return None
         try:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import ast
 import contextlib
 import functools
-import importlib.util
 import itertools
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Set
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -44,7 +43,7 @@ class PastCells:
         self._read_up_to, self._last_read = len(cells), cells[-1] if cells else None
 
     def _read(self, tree: ast.Module) -> None:
-        self._modules.update(dict.fromkeys(imports_in(tree)))
+        self._modules.update(dict.fromkeys(patches.imports_in(tree)))
         self._changes.update((change.text, change) for change in patches.changes_in(tree))
         for node in patches.statements_of(tree.body):
             if isinstance(node, ast.ImportFrom) and node.module:
@@ -64,7 +63,7 @@ class PastCells:
 
     def left_behind(self, body: Body, packages: Set[str], sent: Set[str], repeated: Set[str]) -> list[tuple[str, str]]:
         """A notice for each patch, by package. `repeated` are the statements that the ranks run themselves."""
-        if not self._changes:
+        if not self._changes or not (sent or body.imports):
             return []
         origins = {name: self._origins[name][0] for name in self.data_of_modules(self._origins) if name not in sent}
         repeated = {*repeated, *(change.text for change in patches.changes_in(body.tree))}
@@ -95,23 +94,13 @@ class PastCells:
         return [name for name in dict.fromkeys(found) if name in sys.modules]
 
 
-def imports_in(tree: ast.Module, package: str | None = None) -> Iterator[str]:
-    """With every name that may be a submodule."""
-    for node in patches.statements_of(tree.body):
-        if isinstance(node, ast.Import):
-            yield from (one.name for one in node.names)
-        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (module, *(f"{module}.{one.name}" for one in node.names))
-
-
 @functools.cache
 def _packages_changed_by(name: str) -> set[str]:
     """By its own top level, or by that of the submodules which it imports."""
     module, top = sys.modules[name], name.partition(".")[0]
     if top in sys.stdlib_module_names or top == "xeus_distributed" or (tree := _tree_of(module)) is None:
         return set()
-    inner = (one for one in dict.fromkeys(imports_in(tree, module.__package__)) if one.startswith(f"{name}."))
+    inner = (one for one in dict.fromkeys(patches.imports_in(tree, module.__package__)) if one.startswith(f"{name}."))
     parts = [module, *itertools.islice(filter(None, map(sys.modules.get, inner)), _MOST_SUBMODULES)]
     changed = {
         patches.package_changed_by(change, vars(part), {})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import importlib.util
 import re
 from collections.abc import Iterable, Iterator, Mapping, Set
 from types import FunctionType, ModuleType
@@ -35,6 +36,16 @@ def statements_of(block: Iterable[Any]) -> Iterator[ast.stmt]:
         if not isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             for field in ("body", "handlers", "cases", "orelse", "finalbody"):
                 yield from statements_of(getattr(statement, field, ()))
+
+
+def imports_in(tree: ast.Module, package: str | None = None) -> Iterator[str]:
+    """With every name that may be a submodule."""
+    for node in statements_of(tree.body):
+        if isinstance(node, ast.Import):
+            yield from (one.name for one in node.names)
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (module, *(f"{module}.{one.name}" for one in node.names))
 
 
 def changes_in(tree: ast.Module) -> Iterator[Change]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Iterator, Mapping, Set
 from typing import Any
@@ -28,8 +27,8 @@ class UserNames(Mapping[str, Any]):
         self._taken[name] = value
 
     def without(self, names: Set[str]) -> UserNames:
-        fewer = copy.copy(self)
-        fewer._left_out = self._left_out | names
+        fewer = object.__new__(UserNames)
+        vars(fewer).update(vars(self), _left_out=self._left_out | names)
         return fewer
 
     def __contains__(self, name: object) -> bool:

@@ -127,7 +127,8 @@ class Cell:
         group = header.get("group", {})
         self._namespace.apply_changes(group.get("changes", {}))
         sys.argv[0], values["__file__"] = self._path, os.path.join(header["directory"], _FILE_NAME)
-        invalidate_caches()
+        if header["may_import"]:
+            invalidate_caches()
         adapters.begin_cell(header["imports"])
         if (collectives := adapters.loaded_collectives()) is not None:
             if group.get("process_group_lost"):
@@ -152,20 +153,10 @@ class Cell:
             with _timed() if header["is_timed"] else contextlib.nullcontext():
                 self._execute(source)
 
-    def _compile(self, source: sources.Source) -> Any:
-        # The notebook has compiled this text already, and shown its warnings once.
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source.text, source.filename)
-            if self._header["shows_value"]:
-                rewrite.keep_last_value(tree)
-            if self._in_group and self._header["group"]["stores"]:
-                rewrite.mark_assignments(tree.body)
-            if "__file__" in source.text:
-                rewrite.let_it_read_its_own_file(tree, self._path)
-            return compile(tree, source.filename, "exec", self._header["flags"], dont_inherit=True)
-
     def _execute(self, source: sources.Source) -> None:
-        code, values = self._compile(source), self._namespace.values
+        header, values = self._header, self._namespace.values
+        own_file = self._path if "__file__" in source.text else ""
+        code = _compile(source.text, source.filename, header["flags"], header["shows_value"], self._in_group, own_file)
         for name in self._header.get("group", {}).get("deleted", ()):
             references.release(values.get(name))
         try:
@@ -215,6 +206,20 @@ class Cell:
             "collectives": progress,
             "advice": collectives.advice(namespace.values) if collectives and self._exit_code else [],
         }
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(text: str, filename: str, flags: int, shows_value: bool, in_group: bool, own_file: str) -> Any:
+    # The notebook has compiled this text already, and shown its warnings once.
+    with warnings.catch_warnings(action="ignore"):
+        tree = ast.parse(text, filename)
+        if shows_value:
+            rewrite.keep_last_value(tree)
+        if in_group:
+            rewrite.mark_assignments(tree.body)
+        if own_file:
+            rewrite.let_it_read_its_own_file(tree, own_file)
+        return compile(tree, filename, "exec", flags, dont_inherit=True)
 
 
 @contextlib.contextmanager

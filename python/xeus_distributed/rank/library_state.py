@@ -15,7 +15,8 @@ from . import link
 
 
 def apply(entries: list[list[Any]], early: bool) -> None:
-    settings.forget_readings()
+    if entries:
+        settings.forget_readings()
     for name, module, is_early, data in entries:
         if is_early == early:
             when_imported(module, functools.partial(_apply, name, data))

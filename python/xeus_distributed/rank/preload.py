@@ -6,7 +6,7 @@ import gc
 import os
 import sys
 
-from .. import _core
+from .. import _core, adapters
 from ..installed import is_installed_file
 from . import link
 
@@ -33,6 +33,9 @@ def run(command: list[str]) -> None:
     if imported is None or has_users_code or _core.holds_cuda_context():
         link.report("spoilt")
         os.execv(command[0], command)
+    # Unpickling would import them.
+    adapters.in_use()
+    adapters.shorten_exit()
     # The end of the cell collects garbage, and would otherwise walk through all of torch.
     gc.freeze()
     link.report("ready", imported=imported)

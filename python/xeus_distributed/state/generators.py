@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import itertools
 import pickle
@@ -87,9 +88,13 @@ def entries() -> Iterator[tuple[str, Entry]]:
             yield module, Entry(module, _apply, (module, setter, state), seeding)
     torch: Any = sys.modules.get("torch")
     if torch is not None and (seed := torch.initial_seed()) != _unseeded_torch:
-        on_gpu = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else []
-        states = bytes(torch.get_rng_state().tolist()), bytes(on_gpu)
+        on_gpu = _bytes_of(torch.cuda.get_rng_state()) if torch.cuda.is_initialized() else b""
+        states = _bytes_of(torch.get_rng_state()), on_gpu
         yield "torch.random", Entry("torch", _apply_torch, (seed, *states), (seed, _seedings.get("torch")))
+
+
+def _bytes_of(tensor: Any) -> bytes:
+    return ctypes.string_at(tensor.data_ptr(), tensor.numel())
 
 
 def _apply(module: str, setter: str, state: Any) -> None:
@@ -98,8 +103,10 @@ def _apply(module: str, setter: str, state: Any) -> None:
 
 def _apply_torch(seed: int, on_cpu: bytes, on_gpu: bytes) -> None:
     torch = sys.modules["torch"]
-    torch.manual_seed(seed)
+    # It holds the seed too.
     torch.set_rng_state(torch.frombuffer(bytearray(on_cpu), dtype=torch.uint8))
+    if torch.version.cuda or torch.version.hip:
+        torch.cuda.manual_seed_all(seed)
     if on_gpu and torch.cuda.is_available():
         torch.cuda.set_rng_state_all(
             [torch.frombuffer(bytearray(on_gpu), dtype=torch.uint8)] * torch.cuda.device_count()

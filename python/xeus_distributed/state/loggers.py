@@ -61,7 +61,9 @@ def _apply(
     name: str, level: int, propagates: bool, is_disabled: bool, filters: list[Any], handlers: list[Handler] | None
 ) -> None:
     logger = logging.getLogger(name)
-    logger.setLevel(level)
+    # Setting it walks through every logger.
+    if logger.level != level:
+        logger.setLevel(level)
     logger.propagate, logger.disabled, logger.filters = propagates, is_disabled, filters
     if handlers is None:
         return

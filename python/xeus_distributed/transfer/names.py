@@ -133,6 +133,9 @@ class Usage:
     """Assigned anywhere at the top level."""
     of_functions: set[str] = field(default_factory=set)
     """Read by the functions and classes that the cell defines."""
+    moved: set[str] = field(default_factory=set)
+    """Given to another device somewhere at the top level."""
+    deleted: set[str] = field(default_factory=set)
     stored_by_functions: set[str] = field(default_factory=set)
     stores_unseen: bool = False
     """Whether it can assign names that its text does not show, as `exec` and `import *` do."""
@@ -250,6 +253,8 @@ class _Flow(ast.NodeVisitor):
         if not isinstance(node.ctx, ast.Store):
             self._reads_by_text |= node.id in _BY_TEXT - {"get_ipython"}
             self._read(node.id)
+        if isinstance(node.ctx, ast.Del):
+            self._usage.deleted.add(node.id)
         if not isinstance(node.ctx, ast.Load):
             self._store(node.id)
 
@@ -303,6 +308,7 @@ class _Flow(ast.NodeVisitor):
         self._store(node.asname or node.name.partition(".")[0])
 
     def visit_Assign(self, node: ast.Assign) -> None:
+        self._usage.moved |= moved_by(node)
         self.visit_all([node.value, *node.targets])
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> None:

@@ -40,6 +40,8 @@ def release(value: Any) -> None:
 
 
 def release_abandoned() -> None:
+    if not _held:
+        return
     alone = _Held([])
     for address, held in list(_held.items()):
         if sys.getrefcount(held.value) <= sys.getrefcount(alone.value):
