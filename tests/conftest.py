@@ -66,6 +66,11 @@ def _lacks(file):
 collect_ignore = [] if os.environ.get("CI") else [file for file in NEEDS if _lacks(file)]
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that the two workers finish together."""
+    items.sort(key=lambda item: item.path.name not in ("test_notebooks.py", "test_torch.py"))
+
+
 def pytest_terminal_summary(terminalreporter):
     # A run of chosen files has left nothing out.
     for file in collect_ignore if terminalreporter.config.args == ["tests"] else ():

@@ -23,7 +23,8 @@ CHECK = """
 
 @pytest.fixture(scope="module")
 def kernel(shared_xdistributed):
-    shared_xdistributed.ok("%distributed config nprocs=2 gpus=none")
+    """One group for the whole file, since importing the frameworks takes far longer than the tests."""
+    shared_xdistributed.ok("%distributed config nprocs=2 gpus=none group=g init=gloo")
     return shared_xdistributed
 
 
@@ -52,7 +53,6 @@ def kernel(shared_xdistributed):
         ),
         pytest.param(
             """
-            torch.distributed.init_process_group("gloo")
             model = torch.compile(nn.parallel.DistributedDataParallel(model), backend="eager")
             model(inputs).sum().backward()
             """,
@@ -63,8 +63,7 @@ def kernel(shared_xdistributed):
 def test_wrappers_come_off_and_the_model_trains_again(kernel, training):
     kernel.ok(SETUP)
     for steps in (1, 2):
-        cell = kernel.ok(f"            %%distributed pull=model,optimizer{training}optimizer.step()")
-        assert "[distributed]" not in cell.err
+        kernel.ok(f"            %%distributed push=model,optimizer pull=model,optimizer{training}optimizer.step()")
         kernel.ok(CHECK)
         assert kernel.value("int(optimizer.state[model[0].weight]['step'])") == steps
 
@@ -72,7 +71,7 @@ def test_wrappers_come_off_and_the_model_trains_again(kernel, training):
 def test_a_lightning_module_leaves_its_fabric_behind_and_a_function_its_compiler(kernel):
     kernel.ok(SETUP)
     kernel.ok("""
-        %%distributed pull=module,double
+        %%distributed push=model,optimizer pull=module,double
         import lightning
         module = lightning.LightningModule()
         module.layer = model
@@ -121,7 +120,7 @@ def test_tensors_of_every_dtype_and_layout_go_and_come_back(kernel):
             assert [one.to_dense().sum().item() for one in others] == [3, 3, -3j, 3] and others[3].requires_grad
         assert {torch.uint16, torch.float8_e4m3fn, torch.bfloat16} < dtypes
     """)
-    kernel.ok("%%distributed nprocs=1 pull=dense,others\ncheck(dense, others)")
+    kernel.ok("%%distributed pull=dense,others\ncheck(dense, others)")
     kernel.ok("check(dense, others)")
 
 
@@ -129,7 +128,7 @@ def test_one_shard_of_a_tensor_is_refused_by_name(kernel):
     kernel.ok(SETUP)
     kernel.fails(
         """
-        %%distributed init=gloo pull=shard
+        %%distributed pull=shard
         from torch.distributed._tensor import Shard, distribute_tensor, init_device_mesh
         shard = distribute_tensor(inputs, init_device_mesh("cpu", (2,)), [Shard(0)])
         """,

@@ -39,7 +39,8 @@ def kernel():
 @pytest.mark.parametrize(("imports", "title", "notebook", "cell", "options"), list(cases()))
 def test_case(kernel, imports, title, notebook, cell, options):
     kernel.ok(CLEAR_RANK)
-    kernel.ok("%reset -f")
+    # Or %reset's collection would walk through every library for each case.
+    kernel.ok("__import__('gc').freeze()\n%reset -f")
     kernel.ok(f"from describe import describe\n{imports}")
     for code in notebook.split("\n+\n"):
         kernel.ok(code)
