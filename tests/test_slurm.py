@@ -51,8 +51,9 @@ def test_two_nodes_of_two_ranks_train_and_the_model_comes_back(kernel):
     cell = kernel.ok("""
         %%distributed nodes=2 nprocs=2 init=auto slurm="--partition=all" pull=trained,ballast gather=place
         trained = train(torch.nn.parallel.DistributedDataParallel(model), inputs[rank::4])
+        import sys
         shared = next(line.split()[4] for line in open("/proc/self/maps") if "memfd:xeus" in line)
-        place = os.environ["SLURMD_NODENAME"], local_rank, world_size, shared, os.path.dirname(__import__("sys").argv[0])
+        place = os.environ["SLURMD_NODENAME"], local_rank, world_size, shared, os.path.dirname(sys.argv[0])
         ballast += 1
         print("trained")
     """)

@@ -26,7 +26,7 @@ std::string remedy_for(std::string_view evidence)
         remedy{.sign = "Duplicate GPU detected", .advice = shared_gpu},
         remedy{.sign = "Multiple Ranks are using the same GPU", .advice = shared_gpu},
         remedy{.sign = "but backend constrained to",
-               .advice = "The code names one GPU, as in \"cuda:0\". Write \"cuda\", which is each rank's own."},
+               .advice = R"(The code names one GPU, as in "cuda:0". Write "cuda", which is each rank's own.)"},
         remedy{.sign = "RESOURCE_EXHAUSTED: Out of memory",
                .advice = "JAX is out of memory: lower the batch size. If the notebook has used JAX too, restart it and "
                          "set XLA_PYTHON_CLIENT_PREALLOCATE=false first."},

@@ -71,6 +71,7 @@ void run::end_those_due(time_point now)
     {
         return;
     }
+    auto& plan = *m_stop;
     show_failure_early(now);
     // Ranks that all handle the Stop may need their process group for it.
     const auto is_stuck = [&](const member& one) { return one.is_busy() && !is_spared(one, now); };
@@ -92,7 +93,7 @@ void run::end_those_due(time_point now)
         {
             continue;
         }
-        m_stop->keep_waiting(now);
+        plan.keep_waiting(now);
         while (one.reached < m_reached && !is_spared(one, now))
         {
             take_next_step(one, now);

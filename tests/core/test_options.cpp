@@ -105,7 +105,8 @@ TEST_CASE("a field among the arguments is one argument, and one that is all of t
     {
         const auto fill = [](const std::string& text)
         {
-            return text.ends_with("{a + b}") ? "it's \"my\" dir" : text == "$all" ? "-a -b" : text;
+            const environment fields{{"{a + b}", R"(it's "my" dir)"}, {"$all", "-a -b"}};
+            return lookup(fields, text).value_or(text);
         };
         return resolve_options({}, parse_settings(line, fill)).args;
     };

@@ -15,7 +15,8 @@ from . import instance_of
 def reduce(value: Any, pickler: Any) -> Any:
     if not (instance_of(value, "pandas", "DataFrame") or instance_of(value, "pandas", "Series")):
         return NotImplemented
-    if type(value).__reduce__ is not object.__reduce__ or not _may_share(value):
+    kind: Any = type(value)
+    if kind.__reduce__ is not object.__reduce__ or not _may_share(value):
         return NotImplemented
     if pickler.knows_anything():
         # It may share with a frame that a group's ranks got earlier, and that counts as the only owner there.

@@ -27,7 +27,7 @@ _SINGLETONS = {
     "numpy.random": ("rand.__self__",),
     "matplotlib": ("rcParams",),
 }
-_VIEWS = {
+_VIEWS: dict[type, Any] = {
     MappingProxyType: lambda mapping: MappingProxyType(mapping),
     **{type(getattr({}, name)()): operator.methodcaller(name) for name in ("keys", "values", "items")},
 }
@@ -53,6 +53,8 @@ def singletons() -> dict[int, Attribute]:
         for name in _SINGLETONS[module]:
             with relied_on(module, "a copy is sent in its place"):
                 found[id(_attribute(module, name))] = Attribute(module, name)
+    # A process may have no standard input.
+    found.pop(id(None), None)
     return found
 
 
