@@ -25,7 +25,7 @@ _AT_NAME = re.compile(r"(?<!\w)@([^\W\d]\w*)")
 _BY_TEXT = {"eval", "exec", "globals", "vars", "locals", "dir", "get_ipython"}
 _WORD = re.compile(r"(?<![\w.])[^\W\d]\w*")
 _FIELD = re.compile(r"\{[^{}]*\}|\$\w+")
-_MAGICS_THAT_RUN_CODE = {"time", "timeit", "prun", "capture", "debug", "lprun", "memit"}
+_MAGICS_THAT_RUN_CODE = {"time", "timeit", "prun", "capture", "debug", "lprun", "memit", "pinfo", "pinfo2"}
 # Any other context manager may swallow an error, and so skip the rest of its block.
 _NEVER_SWALLOW = {"open", "no_grad", "inference_mode", "enable_grad", "autocast"}
 _MOVES = {"to", "cuda", "cpu"}
