@@ -111,7 +111,10 @@ def kernel():
 
 def start_again(kernel, code):
     kernel.cells.clear()
-    kernel.ok(CLEAR_RANK)
+    # IPython keeps names for every cell, and a kernel with many thousands of them is slow.
+    if kernel.ok(CLEAR_RANK).reply["execution_count"] > 1000:
+        kernel.restart()
+        kernel.ok("%distributed config nprocs=1 standby=off")
     kernel.ok(code)
 
 

@@ -171,7 +171,6 @@ class Cell:
     def _header(self, selection: outgoing.Selection) -> dict[str, Any]:
         """All that a rank is told about the cell, besides its text and its data."""
         options, body = self._options, self._body
-        has_results = options.pull or options.gather or (options.group and selection.surveys)
         return {
             "serial": self._serial,
             "label": body.label,
@@ -189,11 +188,13 @@ class Cell:
             "ranks": options.ranks or [0],
             "gather": options.gather,
             "item_name": options.item_name,
-            "notebook_names": list(selection.values.keys() - self._notebook.binder.replaceable())
-            if has_results
-            else [],
+            "notebook_names": self._notebook_names(selection) if options.pull or options.gather else [],
             **self._libraries.for_header(selection),
         }
+
+    def _notebook_names(self, selection: outgoing.Selection) -> list[str]:
+        """What comes back needs no helper of these names."""
+        return list(selection.values.keys() - self._notebook.binder.replaceable())
 
     def _linked_names(self, selection: outgoing.Selection) -> list[str]:
         """Those that share tensors with a pulled name. Left behind, an optimizer would go on training the old model."""

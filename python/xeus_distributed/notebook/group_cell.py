@@ -113,6 +113,9 @@ class GroupCell(Cell):
         ledger, usage, header = self._ledger, self._body.usage, super()._header(selection)
         header["left_behind"] = [one for one in header["left_behind"] if one[1] not in ledger.patches_announced]
         self._announced = [text for _, text in header["left_behind"]]
+        # The ranks may save what this replaces.
+        if not header["notebook_names"] and any(name in ledger.rank_names for name in self._sent):
+            header["notebook_names"] = self._notebook_names(selection)
         header["group"] = {
             "changes": ledger.surroundings.changes(self._surroundings, self._options),
             "process_group_lost": ledger.process_group_lost,
