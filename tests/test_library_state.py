@@ -84,6 +84,9 @@ def test_logging_warnings_and_plot_settings_hold_in_ranks(own_kernel):
     kernel.ok("log.setLevel('NOTSET'); matplotlib.rcdefaults()")
     shown = kernel.ok(cell.format("group=g"))
     assert shown.out == "[rank 0] 1.5\n" and "DEBUG" not in shown.err
+    kernel.ok("import threading\nlog.handlers[0].guard = threading.Lock()")
+    shown = kernel.ok(cell.format(""))
+    assert "the logger train's handler does not reach the ranks" in shown.err and "INFO|rank" in shown.err
     kernel.ok("%%distributed nprocs=1\nimport sys\nassert not {'matplotlib', 'numpy', 'IPython'} & set(sys.modules)")
 
 

@@ -59,7 +59,8 @@ def _pack(entry: Entry, pickler: Pickler, stream: io.BytesIO) -> Packed:
     try:
         pickler.dump((entry.apply, entry.arguments))
     except Exception as error:
-        return Packed(entry.module, False, "", str(error), Findings(), f"{type(error).__name__}: {error}")
+        problem = "" if entry.is_optional else f"{type(error).__name__}: {error}"
+        return Packed(entry.module, False, "", str(error), Findings(), problem)
     data = base64.b64encode(stream.getvalue()).decode()
     return Packed(
         entry.module, entry.is_early, data, data if entry.version is None else entry.version, pickler.findings

@@ -15,3 +15,5 @@ class Entry(NamedTuple):
     """What tells a group that it has changed, if the arguments do not."""
     is_early: bool = False
     """Whether it has to hold while the names arrive."""
+    is_optional: bool = False
+    """Whether it may stay behind without a notice."""

@@ -11,6 +11,7 @@ from . import Entry
 
 _OF_THE_KERNEL = ("IPKernelApp", "KernelApp", "ipykernel", "IPython", "traitlets", "tornado", "parso", "Comm")
 _ever_set: set[str] = set()
+_ever_had_handlers: set[str] = set()
 
 
 class Handler(NamedTuple):
@@ -32,11 +33,15 @@ def entries() -> Iterator[tuple[str, Entry]]:
         if handlers or logger.filters or logger.level != default_level or logger.disabled or not logger.propagate:
             _ever_set.add(name)
         if name in _ever_set:
-            flags = logger.level, logger.propagate, logger.disabled, list(logger.filters)
-            described = None if package == "torch" else list(map(_describe, handlers))
             # A library sets its logger up as it is imported, which has to come first.
             owner = package if package in sys.modules and package != "__main__" else "logging"
-            yield f"the logger {name}", Entry(owner, _apply, (name, *flags, described))
+            flags = name, logger.level, logger.propagate, logger.disabled
+            yield f"the logger {name}", Entry(owner, _set_flags, flags)
+            if package != "torch" and (handlers or logger.filters or name in _ever_had_handlers):
+                _ever_had_handlers.add(name)
+                parts = name, list(logger.filters), list(map(_describe, handlers))
+                # A library's own handler need not be sent, since the rank's import makes it again.
+                yield f"the logger {name}'s handler", Entry(owner, _set_handlers, parts, is_optional=owner != "logging")
     if logging.root.manager.disable or "" in _ever_set:
         _ever_set.add("")
         yield "logging.disable", Entry("logging", logging.disable, (logging.root.manager.disable,))
@@ -57,16 +62,17 @@ def _describe(handler: logging.Handler) -> Handler:
     )
 
 
-def _apply(
-    name: str, level: int, propagates: bool, is_disabled: bool, filters: list[Any], handlers: list[Handler] | None
-) -> None:
+def _set_flags(name: str, level: int, propagates: bool, is_disabled: bool) -> None:
     logger = logging.getLogger(name)
     # Setting it walks through every logger.
     if logger.level != level:
         logger.setLevel(level)
-    logger.propagate, logger.disabled, logger.filters = propagates, is_disabled, filters
-    if handlers is None:
-        return
+    logger.propagate, logger.disabled = propagates, is_disabled
+
+
+def _set_handlers(name: str, filters: list[Any], handlers: list[Handler]) -> None:
+    logger = logging.getLogger(name)
+    logger.filters = filters
     own = {(type(one), _destination(one)): one for one in logger.handlers}
     logger.handlers = [one for one in logger.handlers if isinstance(one, logging.NullHandler)]
     for described in handlers:
