@@ -43,7 +43,7 @@ def restore(handler: Any) -> Any:
 
 
 def _after_fork() -> None:
-    if isinstance(signal.getsignal(signal.SIGINT), _Handler):
+    if is_ours(signal.getsignal(signal.SIGINT)):
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 

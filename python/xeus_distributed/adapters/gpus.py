@@ -113,10 +113,15 @@ def _replace_default(function: FunctionType, position: int, value: Any) -> None:
     function.__defaults__ = tuple(defaults)
 
 
+def _cuda_in_use() -> Any:
+    """`torch.cuda` if this process has used it, else None."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
+
+
 def wait_for_queued_work() -> None:
     """NCCL's collectives may still be queued when the cell ends, and would be cut off with the process."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    if cuda is None or not cuda.is_initialized():
+    if (cuda := _cuda_in_use()) is None:
         return
     errors: list[Exception] = []
 
@@ -139,8 +144,7 @@ def wait_for_queued_work() -> None:
 @contextlib.contextmanager
 def beside_queued_work() -> Iterator[None]:
     """Copies from the GPU in this block do not wait behind a collective that a failed peer will never join."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    if cuda is None or not cuda.is_initialized():
+    if (cuda := _cuda_in_use()) is None:
         yield
         return
     # The current device is a thread's own.

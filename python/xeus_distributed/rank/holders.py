@@ -5,12 +5,12 @@ from __future__ import annotations
 import enum
 import gc
 import itertools
-import sys
 import time
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from ..adapters import instance_of
+from ..transfer.rebuild import main_namespace
 
 _SEARCH_SECONDS = 0.5
 _OBJECTS_PER_VALUE = 100_000
@@ -18,33 +18,32 @@ _CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, CodeType, FrameTyp
 
 
 def still_holding(old: Any, new: Any, others: dict[str, Any]) -> list[str]:
-    """Searches for a bounded time, so it can miss a holder."""
     deadline = time.monotonic() + _SEARCH_SECONDS
     kept = _parts(new)
     replaced = {at for at, part in _parts(old).items() if at not in kept and is_state(part, part is old)}
-    return [
-        name
-        for name, value in others.items()
-        if replaced and time.monotonic() < deadline and not replaced.isdisjoint(_parts(value))
-    ]
+    return _holding_any(replaced, others, deadline)
 
 
 def holding_it_or_its_parameters(old: Any, others: dict[str, Any]) -> list[str]:
-    """Searches for a bounded time, so it can miss a holder."""
     deadline = time.monotonic() + _SEARCH_SECONDS
     parts = {at for at, part in _parts(old).items() if instance_of(part, "torch.nn.parameter", "Parameter")}
     if is_state(old, True) or instance_of(old, "numpy", "ndarray") or instance_of(old, "torch", "Tensor"):
         parts.add(id(old))
+    return _holding_any(parts, others, deadline)
+
+
+def _holding_any(addresses: set[int], values: dict[str, Any], deadline: float) -> list[str]:
+    """Searches for a bounded time, so it can miss a holder."""
     return [
         name
-        for name, value in others.items()
-        if parts and time.monotonic() < deadline and not parts.isdisjoint(_parts(value))
+        for name, value in values.items()
+        if addresses and time.monotonic() < deadline and not addresses.isdisjoint(_parts(value))
     ]
 
 
 def name_holding(part: Any) -> str:
     """The global that is this object, or else the first that holds it."""
-    values = {name: value for name, value in vars(sys.modules["__main__"]).items() if not name.startswith("_")}
+    values = {name: value for name, value in main_namespace().items() if not name.startswith("_")}
     itself = (name for name, value in values.items() if value is part)
     holding = (name for name, value in values.items() if id(part) in _parts(value))
     return next(itertools.chain(itself, holding), "a value")

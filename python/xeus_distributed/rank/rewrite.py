@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..transfer.names import moved_by
+from ..transfer.sources import Definition
 
 VALUE = "<value>"
 ASSIGNED = "<assigned>"
 """A dictionary among the builtins, where a group's cell enters each name as it assigns it."""
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.comprehension)
 _TAKE_A_FILE = ("open", "copy", "save", "log_artifact", "upload", "add_file")
 
 
@@ -26,13 +26,14 @@ def mark_assignments(block: list[ast.stmt]) -> None:
     marked: list[ast.stmt] = []
     for statement in block:
         marked.append(statement)
-        if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+        if isinstance(statement, Definition):
             marked += _marks({statement.name}, statement)
-        elif isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign) and statement.value is not None:
+            continue
+        if isinstance(statement, ast.Assign | ast.AugAssign | ast.AnnAssign) and statement.value is not None:
             targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
             marked += _marks(set(_stored_in(targets)) - moved_by(statement), statement)
         for owner in (statement, *getattr(statement, "handlers", ()), *getattr(statement, "cases", ())):
-            for field in ("body", "orelse", "finalbody") if not isinstance(statement, _SCOPES) else ():
+            for field in ("body", "orelse", "finalbody"):
                 mark_assignments(getattr(owner, field, []))
         if isinstance(statement, ast.For | ast.AsyncFor):
             statement.body[:0] = _marks(set(_stored_in([statement.target])), statement)
