@@ -1,38 +1,40 @@
-"""Lines of advice for the cell that is running, from code that may be in the notebook or in a rank."""
+"""Lines of advice for the cell whose code is running, from code that may be in the notebook or in a rank."""
 
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import functools
 import sys
 from collections.abc import Callable, Iterator
 
-_show: Callable[[str], object] | None = None
-_said: set[str] = set()
+Show = Callable[[str], object]
+
+
+@functools.cache
+def _print_once(text: str) -> None:
+    print(f"[distributed] {text}", file=sys.stderr)
+
+
+_default: Show = _print_once
+_of_context: contextvars.ContextVar[Show] = contextvars.ContextVar("notices")
 
 
 def say(text: str) -> None:
-    """Each text is shown once for a cell."""
-    if text in _said:
-        return
-    _said.add(text)
-    if _show is None:
-        print(f"[distributed] {text}", file=sys.stderr)
-    else:
-        _show(text)
+    _of_context.get(_default)(text)
 
 
-def send_to(show: Callable[[str], object] | None) -> None:
-    """Called as a cell begins."""
-    global _show
-    _show = show
-    _said.clear()
+def send_by_default_to(show: Show) -> None:
+    global _default
+    _default = show
 
 
 @contextlib.contextmanager
-def sent_to(show: Callable[[str], object]) -> Iterator[None]:
-    before = _show
-    send_to(show)
+def sent_to(show: Show) -> Iterator[None]:
+    """Each text that is said in the block is shown once. Other threads and tasks are not affected."""
+    token = _of_context.set(functools.cache(show))
     try:
         yield
     finally:
-        send_to(before)
+        _of_context.reset(token)
+        _print_once.cache_clear()

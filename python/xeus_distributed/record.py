@@ -31,14 +31,14 @@ _last: Run | tuple[Callable[[], str], list[dict[str, Any]]] | None = None
 def last() -> Run | None:
     global _last
     if isinstance(_last, tuple):
-        log_folder, members = _last
-        ranks = [Rank(index, one["pid"], one["state"], one["duration"]) for index, one in enumerate(members)]
+        log_folder, tasks = _last
+        ranks = [Rank(index, one["pid"], one["state"], one["duration"]) for index, one in enumerate(tasks)]
         _last = Run(Path(log_folder()), ranks)
     return _last
 
 
-def remember(log_folder: Callable[[], str], members: list[dict[str, Any]]) -> None:
+def remember(log_folder: Callable[[], str], tasks: list[dict[str, Any]]) -> None:
     """`log_folder` makes the empty log files, so it is not called until someone asks."""
     global _last
     # Not their results, which would stay in memory.
-    _last = log_folder, [{key: one[key] for key in ("pid", "state", "duration")} for one in members]
+    _last = log_folder, [{key: one[key] for key in ("pid", "state", "duration")} for one in tasks]

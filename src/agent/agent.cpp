@@ -3,18 +3,39 @@
 #include <algorithm>
 
 #include "devices/inventory.hpp"
+#include "errors.hpp"
 #include "limits.hpp"
+#include "messages/curve.hpp"
+#include "messages/rank_messages.hpp"
 #include "platform/memory.hpp"
-#include "wire/curve.hpp"
 
 namespace xdist
 {
 namespace
 {
 constexpr auto heartbeat_interval = 3s;
-// Shorter than the core's, which ends in srun killing us before we can clean up.
+// Shorter than the supervisor's, which ends in the launcher killing us before we can clean up.
 constexpr auto silence_limit = 10s;
 constexpr int queued_messages = 32;
+
+/// This is the only report that is for the agent. The supervisor judges all others, malformed ones too.
+std::optional<int> request_to_catch_up(const shared_bytes& report)
+{
+    if (report.size() > 64 || !contains(report.view(), from_rank::catch_up::type))
+    {
+        return std::nullopt;
+    }
+    try
+    {
+        const auto message = from_rank::decode(report);
+        const auto* asked = std::get_if<from_rank::catch_up>(&message);
+        return asked == nullptr ? std::nullopt : std::optional(asked->request);
+    }
+    catch (const protocol_error&)
+    {
+        return std::nullopt;
+    }
+}
 } // namespace
 
 agent::agent(agent_settings settings)
@@ -22,25 +43,25 @@ agent::agent(agent_settings settings)
       m_answer_due(clock::now() + silence_limit)
 {
     adopt_orphans();
-    m_core.set(zmq::sockopt::routing_id, std::to_string(m_settings.node));
-    m_core.set(zmq::sockopt::sndhwm, queued_messages);
-    m_core.set(zmq::sockopt::rcvhwm, queued_messages);
-    m_core.set(zmq::sockopt::linger, 0);
+    m_supervisor.set(zmq::sockopt::routing_id, std::to_string(m_settings.node));
+    m_supervisor.set(zmq::sockopt::sndhwm, queued_messages);
+    m_supervisor.set(zmq::sockopt::rcvhwm, queued_messages);
+    m_supervisor.set(zmq::sockopt::linger, 0);
     m_disconnections.set(zmq::sockopt::linger, 0);
-    json hello{{"type", "hello"}, {"name", m_settings.name}};
+    from_agent::hello hello{.name = m_settings.name, .devices = {}};
     if (m_settings.is_remote())
     {
-        use_credentials(m_core, m_settings.credentials);
-        m_core.set(zmq::sockopt::heartbeat_ivl, static_cast<int>(heartbeat_interval / 1ms));
-        m_core.set(zmq::sockopt::heartbeat_timeout, static_cast<int>(silence_limit / 1ms));
+        use_credentials(m_supervisor, m_settings.credentials);
+        m_supervisor.set(zmq::sockopt::heartbeat_ivl, static_cast<int>(heartbeat_interval / 1ms));
+        m_supervisor.set(zmq::sockopt::heartbeat_timeout, static_cast<int>(silence_limit / 1ms));
         m_heartbeat_at = clock::now();
-        hello["cpus"] = usable_cpus();
-        hello["devices"] = discover_devices(own_environment());
+        hello.cpus = usable_cpus();
+        hello.devices = discover_devices(own_environment());
     }
-    zmq_socket_monitor(m_core.handle(), "inproc://disconnections", ZMQ_EVENT_DISCONNECTED);
+    zmq_socket_monitor(m_supervisor.handle(), "inproc://disconnections", ZMQ_EVENT_DISCONNECTED);
     m_disconnections.connect("inproc://disconnections");
-    m_core.connect(m_settings.endpoint);
-    send({hello});
+    m_supervisor.connect(m_settings.endpoint);
+    send(hello);
 }
 
 void agent::serve()
@@ -54,31 +75,32 @@ void agent::serve()
         }
         if (clock::now() >= m_heartbeat_at)
         {
-            send({json{{"type", "alive"}}});
+            send(from_agent::heartbeat{});
             m_heartbeat_at = clock::now() + heartbeat_interval;
         }
         flush();
         wait_and_read();
-        while (const auto command = try_receive(m_core))
+        while (const auto command = try_receive(m_supervisor))
         {
-            obey(*command);
+            m_answer_due = never;
+            std::visit([&](const auto& typed) { obey(typed); }, to_agent::decode(*command));
         }
     }
 }
 
 void agent::wait_and_read()
 {
-    // While the core is behind nothing is read, so ranks block in their writes and no queue grows.
+    // While the supervisor is behind nothing is read, so ranks block in their writes and no queue grows.
     const bool reading = m_outbox.empty();
     const bool resting = clock::now() < m_read_streams_at;
     std::vector<zmq::pollitem_t> items{
-        {m_core.handle(), 0, static_cast<short>(reading ? ZMQ_POLLIN : ZMQ_POLLIN | ZMQ_POLLOUT), 0},
+        {m_supervisor.handle(), 0, static_cast<short>(reading ? ZMQ_POLLIN : ZMQ_POLLIN | ZMQ_POLLOUT), 0},
         {m_disconnections.handle(), 0, ZMQ_POLLIN, 0},
         {nullptr, m_signals.get(), ZMQ_POLLIN, 0}};
     const auto first_process_item = items.size();
     for (const auto& [id, process] : m_processes)
     {
-        const auto wanted = static_cast<short>((reading ? ZMQ_POLLIN : 0) | (process.has_untold() ? ZMQ_POLLOUT : 0));
+        const auto wanted = static_cast<short>((reading ? ZMQ_POLLIN : 0) | (process.has_unsent() ? ZMQ_POLLOUT : 0));
         items.push_back({nullptr, wanted == 0 ? -1 : process.control(), wanted, 0});
         for (std::size_t stream = 0; stream < rank_process::stream_count; ++stream)
         {
@@ -92,9 +114,9 @@ void agent::wait_and_read()
     {
         if ((item++)->revents != 0)
         {
-            if (process.has_untold())
+            if (process.has_unsent())
             {
-                process.keep_telling();
+                process.keep_sending();
             }
             forward_reports(id, process);
         }
@@ -145,70 +167,15 @@ void agent::on_exit(const exit_status& status)
     forward_streams(id, process);
     const bool out_of_memory = status.signal == SIGKILL && out_of_memory_kills() > m_memory_kills;
     m_memory_kills += out_of_memory ? 1 : 0;
-    send({json{{"type", "exited"},
-               {"id", id},
-               {"code", status.code},
-               {"signal", status.signal},
-               {"out_of_memory", out_of_memory}}});
+    send(from_agent::exited{
+        .process = id, .code = status.code, .signal = status.signal, .out_of_memory = out_of_memory, .error = ""});
     m_processes.erase(found);
 }
 
-void agent::obey(const message& command)
-{
-    const auto& type = command.type();
-    m_answer_due = never;
-    if (type == "reserve")
-    {
-        reserve_ports(command.header.at("count"));
-    }
-    else if (type == "spawn")
-    {
-        start_process(command.header);
-    }
-    else if (type == "begin")
-    {
-        begin_cell(command);
-    }
-    else if (type == "tell")
-    {
-        for (auto* process : addressed(command.header))
-        {
-            process->tell(encode(command.header.at("order")));
-        }
-    }
-    else if (type == "signal")
-    {
-        for (const auto* process : addressed(command.header))
-        {
-            signal_process(*process, command.header);
-        }
-    }
-    else if (type == "chunk")
-    {
-        m_payload = m_incoming.add(command);
-    }
-    else if (type == "forget")
-    {
-        m_payload.reset();
-    }
-    else if (type == "fetch")
-    {
-        send_results(command.header);
-    }
-    else if (type == "sample")
-    {
-        send_sample();
-    }
-    else if (type == "stop")
-    {
-        m_stopping = true;
-    }
-}
-
-std::vector<rank_process*> agent::addressed(const json& command)
+std::vector<rank_process*> agent::living(const std::vector<int>& ids)
 {
     std::vector<rank_process*> processes;
-    for (const int id : command.at("ids"))
+    for (const int id : ids)
     {
         if (const auto found = m_processes.find(id); found != m_processes.end())
         {
@@ -218,43 +185,41 @@ std::vector<rank_process*> agent::addressed(const json& command)
     return processes;
 }
 
-void agent::reserve_ports(std::size_t count)
+void agent::obey(const to_agent::reserve_ports& command)
 {
-    std::vector<int> numbers;
-    while (numbers.size() < count)
+    from_agent::ports reserved{.request = command.request, .numbers = {}};
+    while (std::cmp_less(reserved.numbers.size(), command.count))
     {
-        numbers.push_back(m_ports.emplace_back(!m_settings.is_remote()).number());
+        reserved.numbers.push_back(m_ports.emplace_back(!m_settings.is_remote()).number());
     }
-    send({json{{"type", "ports"}, {"numbers", numbers}}});
+    send(reserved);
 }
 
-void agent::start_process(const json& command)
+void agent::obey(const to_agent::spawn& command)
 {
-    const int id = command.at("id");
-    auto variables = with_overrides(own_environment(), command.at("variables"));
+    auto variables = with_overrides(own_environment(), command.variables);
     variables["XEUS_DISTRIBUTED_FOLDER"] = m_settings.folder;
     try
     {
-        const auto& process =
-            m_processes.try_emplace(id, command.at("command").get<strings>(), variables).first->second;
-        send({json{{"type", "spawned"}, {"id", id}, {"pid", process.pid()}}});
+        const auto& process = m_processes.try_emplace(command.process, command.command, variables).first->second;
+        send(from_agent::spawned{.process = command.process, .pid = process.pid()});
     }
     catch (const std::system_error& error)
     {
-        send({json{{"type", "exited"}, {"id", id}, {"error", error.what()}}});
+        send(from_agent::exited{.process = command.process, .error = error.what()});
     }
 }
 
-void agent::begin_cell(const message& command)
+void agent::obey(const to_agent::begin_cell& command)
 {
-    auto order = command.header.at("order");
-    const auto module = m_settings.folder / order.at("module").get<std::string>();
+    auto order = std::get<to_rank::run_cell>(to_rank::decode(command.order));
+    const auto module = m_settings.folder / order.module;
     try
     {
         // A sweep begins the same cell many times, while earlier trials read it.
         if (!fs::exists(module))
         {
-            write_file(module, command.body.to_string_view());
+            write_file(module, order.source.view());
         }
     }
     catch (const std::system_error&)
@@ -263,72 +228,66 @@ void agent::begin_cell(const message& command)
         std::error_code ignored;
         fs::remove(module, ignored);
     }
-    order["source"] = command.body.to_string_view();
-    if (m_payload)
+    if (m_cell_data)
     {
-        order["payload"] = m_payload->path();
+        order.data_path = m_cell_data->path();
     }
-    const auto line = encode(order);
-    for (auto* process : addressed(command.header))
-    {
-        process->tell(line);
-    }
+    obey(to_agent::tell{.processes = command.processes, .order = m_cell_data ? to_rank::encode(order) : command.order});
 }
 
-void agent::signal_process(const rank_process& process, const json& command)
+void agent::obey(const to_agent::tell& command)
 {
-    const int number = command.at("number");
-    if (number == stack_signal || number == SIGINT)
+    for (auto* process : living(command.processes))
     {
-        signal_main_thread(process.pid(), number);
-        return;
-    }
-    ::kill(-process.pid(), number);
-    // It may have left its group.
-    if (::getpgid(process.pid()) != process.pid())
-    {
-        ::kill(process.pid(), number);
+        process->tell(command.order);
     }
 }
 
-void agent::send_results(const json& command)
+void agent::obey(const to_agent::send_signal& command)
+{
+    for (const auto* process : living(command.processes))
+    {
+        process->send_signal(command.number);
+    }
+}
+
+void agent::obey(const to_agent::fetch& command)
 {
     try
     {
-        for (auto& chunk :
-             blob_chunks(std::make_shared<mapping>(command.at("path").get<std::string>()), command.at("id")))
+        for (const auto& chunk : chunks_of(std::make_shared<mapping>(command.path), command.request))
         {
-            send(std::move(chunk));
+            send(chunk);
         }
     }
     catch (const std::system_error& error)
     {
-        send({json{{"type", "unfetched"}, {"id", command.at("id")}, {"error", error.what()}}});
+        send(from_agent::fetch_failed{.request = command.request, .error = error.what()});
     }
 }
 
-void agent::send_sample()
+void agent::obey(const to_agent::measure_memory& /*command*/)
 {
-    json sample{{"type", "sample"}, {"memory", json::array()}};
+    from_agent::memory_use measured;
     for (const auto& [id, process] : m_processes)
     {
-        sample["memory"].push_back({id, resident_memory(process.pid())});
+        measured.by_process[id] = resident_memory(process.pid());
     }
     if (m_settings.is_remote())
     {
-        sample["devices"] = m_devices.latest(own_environment());
+        measured.devices = m_devices.latest(own_environment());
     }
-    send({sample});
+    send(measured);
 }
 
 void agent::forward_stream(int id, rank_process& process, std::size_t stream)
 {
-    const auto bytes = process.read_stream(stream);
+    const shared_bytes bytes(process.read_stream(stream));
     if (bytes.empty())
     {
         return;
     }
-    send({json{{"type", "output"}, {"id", id}, {"stream", stream}}, bytes});
+    send(from_agent::output{.process = id, .stream = static_cast<process_stream>(stream), .bytes = bytes});
     // A short rest lets lines pile up. Waking for each one would cost the rank more than printing it.
     if (bytes.size() < 32 * limits::kib)
     {
@@ -354,21 +313,20 @@ void agent::forward_reports(int id, rank_process& process)
     }
     for (const auto& report : reports)
     {
-        // An empty line asks when the rank may print again without overtaking its report.
-        if (report.empty())
+        if (const auto request = request_to_catch_up(report))
         {
-            process.tell(encode({{"type", "caught_up"}}));
+            process.tell(to_rank::encode(to_rank::caught_up{.request = *request}));
         }
         else
         {
-            send({json{{"type", "report"}, {"id", id}}, report});
+            send(from_agent::report{.process = id, .bytes = report});
         }
     }
 }
 
 void agent::flush()
 {
-    while (!m_outbox.empty() && try_send(m_core, m_outbox.front()))
+    while (!m_outbox.empty() && try_send(m_supervisor, m_outbox.front()))
     {
         m_outbox.pop_front();
     }

@@ -4,6 +4,7 @@
 
 #include "agent/agent.hpp"
 #include "agent/guard.hpp"
+#include "launchers/slurm.hpp"
 
 namespace
 {
@@ -44,24 +45,6 @@ int serve_guarded(agent_settings settings)
     return status;
 }
 
-agent_settings slurm_settings(const strings& arguments)
-{
-    const auto variables = own_environment();
-    agent_settings settings;
-    const auto address =
-        arguments.size() > 2 ? arguments[2] : lookup(variables, "SLURM_LAUNCH_NODE_IPADDR").value_or("");
-    settings.endpoint = concat("tcp://", address, ':', arguments[1]);
-    std::getline(std::cin, settings.credentials);
-    settings.credentials += '\n';
-    settings.node = std::stoi(lookup(variables, "SLURM_NODEID").value_or("0"));
-    settings.name = lookup(variables, "SLURMD_NODENAME").value_or(host_name());
-    settings.parent = ::getppid();
-    // The notebook's TMPDIR need not exist on this node.
-    const auto temp = temp_folder(variables);
-    settings.folder = make_private_folder(::access(temp.c_str(), W_OK) == 0 ? temp : "/tmp");
-    return settings;
-}
-
 int run(const strings& arguments)
 {
     close_inherited_descriptors();
@@ -85,7 +68,7 @@ int run(const strings& arguments)
     }
     if (arguments.size() >= 2 && arguments[0] == "slurm")
     {
-        return serve_guarded(slurm_settings(arguments));
+        return serve_guarded(slurm_agent_settings({arguments.begin() + 1, arguments.end()}));
     }
     std::cerr << usage;
     return 2;

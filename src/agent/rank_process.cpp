@@ -3,9 +3,9 @@
 #include <cerrno>
 
 #include <sys/socket.h>
+#include <unistd.h>
 
-#include "errors.hpp"
-#include "limits.hpp"
+#include "platform/signals.hpp"
 
 namespace xdist
 {
@@ -30,40 +30,44 @@ std::string rank_process::read_stream(std::size_t index)
     return bytes;
 }
 
-strings rank_process::read_reports()
+std::vector<shared_bytes> rank_process::read_reports()
 {
-    const auto searched = m_unfinished_report.size();
-    read_waiting(m_control, m_unfinished_report);
-    if (m_unfinished_report.find('\n', searched) == std::string::npos)
+    std::string bytes;
+    read_waiting(m_control, bytes);
+    return m_reports.feed(bytes);
+}
+
+void rank_process::send_signal(int number) const
+{
+    if (number == stack_signal || number == SIGINT)
     {
-        if (m_unfinished_report.size() > limits::message)
-        {
-            throw protocol_error("a rank's report is over the size limit");
-        }
-        return {};
+        signal_main_thread(m_pid, number);
+        return;
     }
-    auto lines = split(m_unfinished_report, '\n');
-    m_unfinished_report = std::move(lines.back());
-    lines.pop_back();
-    return lines;
+    ::kill(-m_pid, number);
+    // It may have left its group.
+    if (::getpgid(m_pid) != m_pid)
+    {
+        ::kill(m_pid, number);
+    }
 }
 
-void rank_process::tell(const std::string& line)
+void rank_process::tell(const shared_bytes& message)
 {
-    m_untold.append(line).push_back('\n');
-    keep_telling();
+    m_unsent += message.view();
+    keep_sending();
 }
 
-void rank_process::keep_telling()
+void rank_process::keep_sending()
 {
-    const auto sent = ::send(m_control.get(), m_untold.data(), m_untold.size(), MSG_NOSIGNAL);
+    const auto sent = ::send(m_control.get(), m_unsent.data(), m_unsent.size(), MSG_NOSIGNAL);
     if (sent >= 0)
     {
-        m_untold.erase(0, static_cast<std::size_t>(sent));
+        m_unsent.erase(0, static_cast<std::size_t>(sent));
     }
     else if (errno != EAGAIN)
     {
-        m_untold.clear();
+        m_unsent.clear();
     }
 }
 } // namespace xdist

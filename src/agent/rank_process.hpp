@@ -4,13 +4,14 @@
 #include <string>
 #include <vector>
 
+#include "messages/raw_message.hpp"
 #include "platform/descriptor.hpp"
 #include "platform/process.hpp"
 
 namespace xdist
 {
 /// One child of the agent. Its descriptors 1 and 2 are its output, 3 takes Python stack dumps,
-/// and 4 carries lines of JSON both ways.
+/// and 4 carries messages both ways.
 class rank_process
 {
 public:
@@ -24,19 +25,22 @@ public:
     int control() const { return m_control.get(); }
 
     std::string read_stream(std::size_t index);
-    /// The whole lines that have come. Throws `protocol_error` past the size limit.
-    strings read_reports();
+    /// The whole messages that have come. Throws `protocol_error` past the size limit.
+    std::vector<shared_bytes> read_reports();
 
-    /// Queues a line, so that a rank which has stopped reading cannot block the agent.
-    void tell(const std::string& line);
-    bool has_untold() const { return !m_untold.empty(); }
-    void keep_telling();
+    /// Queues a message, so that a rank which has stopped reading cannot block the agent.
+    void tell(const shared_bytes& message);
+    bool has_unsent() const { return !m_unsent.empty(); }
+    void keep_sending();
+
+    /// SIGINT and the stack signal go to its main thread. The others go to its children too.
+    void send_signal(int number) const;
 
 private:
     pid_t m_pid = 0;
     std::array<descriptor, stream_count> m_streams;
     descriptor m_control;
-    std::string m_unfinished_report;
-    std::string m_untold;
+    message_splitter m_reports;
+    std::string m_unsent;
 };
 } // namespace xdist

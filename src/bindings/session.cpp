@@ -1,4 +1,4 @@
-#include "run/session.hpp"
+#include "session/session.hpp"
 
 #include <pybind11/functional.h>
 #include <pybind11/stl.h>
@@ -47,21 +47,21 @@ py::dict as_dict(const failure_report& report)
                     "remote_traceback"_a = valid_utf8(report.cause.traceback));
 }
 
-py::dict as_dict(const run& cell)
+py::dict as_dict(const cell_outcome& cell)
 {
-    py::list members;
-    for (const auto& one : cell.members())
+    py::list tasks;
+    for (const auto& one : cell.tasks)
     {
-        const bool has_own_error = cell.request().options.is_sweep() && one.state != member::phase::done;
-        members.append(py::dict(
-            "pid"_a = one.pid, "state"_a = one.state_name(), "duration"_a = one.seconds(clock::now()),
-            "notes"_a = one.notes, "results"_a = one.results, "saves"_a = one.saves,
-            "error"_a = has_own_error ? py::object(as_dict(judge_trial(one, *cell.request().sources))) : py::none()));
+        const bool has_own_error = cell.request.options.is_sweep() && one.state != task::phase::done;
+        tasks.append(py::dict("pid"_a = one.pid, "state"_a = one.state_name(), "duration"_a = one.seconds(clock::now()),
+                              "notes"_a = py::bytes(one.notes.view()), "results"_a = one.results, "saves"_a = one.saves,
+                              "error"_a = has_own_error ? py::object(as_dict(judge_trial(one, *cell.request.sources)))
+                                                        : py::none()));
     }
-    const auto result = cell.result().value_or(verdict{.how = verdict::ending::interrupted, .report = {}});
-    return py::dict("interrupted"_a = result.how == verdict::ending::interrupted,
-                    "error"_a = result.how == verdict::ending::ok ? py::none() : py::object(as_dict(result.report)),
-                    "members"_a = members);
+    const auto& [how, report] = cell.result;
+    return py::dict("interrupted"_a = how == verdict::ending::interrupted,
+                    "error"_a = how == verdict::ending::ok ? py::none() : py::object(as_dict(report)),
+                    "tasks"_a = tasks);
 }
 
 void translate_errors(std::exception_ptr thrown)
@@ -135,55 +135,49 @@ void bind_request(py::module_& module)
             {
                 cell_request request;
                 request.options = options;
-                request.launch.command = command;
-                request.launch.variables = variables;
+                request.program.command = command;
+                request.program.variables = variables;
                 return request;
             }))
         .def("set_cell",
-             [](cell_request& request, const std::string& name, const std::string& source, const std::string& header,
-                const std::shared_ptr<memory_file>& payload)
+             [](cell_request& request, const std::string& name, std::string source, std::string description,
+                const std::shared_ptr<memory_file>& data)
              {
                  request.module = name;
-                 request.source = source;
-                 request.header = header;
-                 request.payload = payload;
+                 request.source = shared_bytes(std::move(source));
+                 request.description = shared_bytes(std::move(description));
+                 request.data = data;
              })
         .def("set_standby",
              [](cell_request& request, const strings& imports, const std::string& fingerprint)
              {
-                 request.launch.imports = imports;
-                 request.launch.fingerprint = fingerprint;
-             })
-        .def("set_screen",
-             [](cell_request& request, const std::string& notices, bool can_clear)
-             {
-                 request.notices = notices;
-                 request.can_clear = can_clear;
+                 request.program.imports = imports;
+                 request.program.fingerprint = fingerprint;
              })
         .def("add_source", [](cell_request& request, const std::string& file, const std::string& label,
                               const std::string& text) { (*request.sources)[file] = {.label = label, .text = text}; })
         .def_readwrite("items", &cell_request::items);
 }
 
-py::tuple next_events(job& worker, double seconds)
+py::tuple next_output(running_cell& cell, double seconds)
 {
     constexpr std::array kinds{"stdout", "stderr", "display", "clear", "live", "prompt"};
     bool finished = false;
-    std::vector<cell_event> events;
+    std::vector<cell_output> batch;
     {
         const py::gil_scoped_release released;
-        events = worker.wait(clock::now() + std::chrono::milliseconds(static_cast<int>(seconds * 1000)), finished);
+        batch = cell.wait(clock::now() + duration_of(seconds), finished);
     }
     py::list converted;
-    for (const auto& event : events)
+    for (const auto& output : batch)
     {
         const auto text = [](const std::string& bytes)
         {
             return py::reinterpret_steal<py::str>(
                 PyUnicode_DecodeUTF8(bytes.data(), static_cast<py::ssize_t>(bytes.size()), "replace"));
         };
-        converted.append(py::make_tuple(kinds.at(static_cast<std::size_t>(event.what)), text(event.text),
-                                        text(event.detail), event.member));
+        converted.append(py::make_tuple(kinds.at(static_cast<std::size_t>(output.what)), text(output.text),
+                                        text(output.detail), output.task));
     }
     return py::make_tuple(converted, finished);
 }
@@ -195,26 +189,23 @@ void bind_session(py::module_& module)
         py::reinterpret_steal<py::object>(PyErr_NewException("xeus_distributed._core.GroupLost", nullptr, nullptr));
     py::register_local_exception_translator(translate_errors);
     bind_request(module);
-    py::class_<job, std::shared_ptr<job>>(module, "Job")
-        .def("wait", next_events)
-        .def("interrupt", &job::interrupt)
-        .def("answer", &job::answer)
-        .def("awaits_answer", &job::awaits_answer);
+    py::class_<running_cell, std::shared_ptr<running_cell>>(module, "RunningCell")
+        .def("wait", next_output)
+        .def("interrupt", &running_cell::interrupt)
+        .def("answer", &running_cell::answer)
+        .def("awaits_answer", &running_cell::awaits_answer);
     // Never deleted by Python: a fork of the kernel would wait for threads that it does not have. See `close`.
     py::class_<session, std::unique_ptr<session, py::nodelete>>(module, "Session")
-        .def(py::init(
-            [](const std::string& agent_program, double standby_seconds)
-            {
-                return new session(agent_program,
-                                   std::chrono::milliseconds(static_cast<std::int64_t>(standby_seconds * 1000)));
-            }))
+        .def(py::init([](const std::string& agent_program, double standby_seconds)
+                      { return new session(agent_program, duration_of(standby_seconds)); }))
         .def("parse", &session::parse)
         .def("check_options", &session::check_options)
         .def("configure", &session::configure)
         .def("check", &session::check, unlocked())
         .def(
-            "start", [](session& self, cell_request& request) { return self.start(std::move(request)); }, unlocked())
-        .def("finish", [](session& self, job& worker) { return as_dict(*self.finish(worker)); })
+            "start", [](session& self, cell_request& request, const std::string& notices, bool can_clear)
+            { return self.start(std::move(request), {.notices = notices, .can_clear = can_clear}); }, unlocked())
+        .def("finish", [](session& self, running_cell& cell) { return as_dict(self.finish(cell)); })
         .def("log_folder", [](session& self) { return as_path(self.log_folder()); })
         .def("logs", [](session& self, const strings& words) { return valid_utf8(self.logs(words)); })
         .def("has_group", &session::has_group)

@@ -31,21 +31,22 @@ struct unique_id
     std::array<char, 128> bytes;
 };
 
-using cudaDriverGetVersion = cuda_status(int* version);
-using cudaRuntimeGetVersion = cuda_status(int* version);
-using cudaGetDeviceCount = cuda_status(int* count);
-using cudaSetDevice = cuda_status(int device);
-using cudaDeviceCanAccessPeer = cuda_status(int* can, int device, int peer);
-using cudaMalloc = cuda_status(void** address, std::size_t size);
-using cudaMemcpy = cuda_status(void* to, const void* from, std::size_t size, int direction);
-using cudaDeviceSynchronize = cuda_status();
-using cudaGetErrorString = const char*(cuda_status status);
+// They are only declared, for XDIST_SYMBOL to take their types from.
+cuda_status cudaDriverGetVersion(int* version);
+cuda_status cudaRuntimeGetVersion(int* version);
+cuda_status cudaGetDeviceCount(int* count);
+cuda_status cudaSetDevice(int device);
+cuda_status cudaDeviceCanAccessPeer(int* can, int device, int peer);
+cuda_status cudaMalloc(void** address, std::size_t size);
+cuda_status cudaMemcpy(void* to, const void* from, std::size_t size, int direction);
+cuda_status cudaDeviceSynchronize();
+const char* cudaGetErrorString(cuda_status status);
 
-using ncclGetVersion = nccl_status(int* version);
-using ncclGetUniqueId = nccl_status(unique_id* id);
-using ncclCommInitRank = nccl_status(void** communicator, int size, unique_id id, int rank);
-using ncclAllReduce = nccl_status(const void* input, void* output, std::size_t count, int type, int operation,
-                                  void* communicator, void* stream);
-using ncclCommDestroy = nccl_status(void* communicator);
-using ncclGetErrorString = const char*(nccl_status status);
+nccl_status ncclGetVersion(int* version);
+nccl_status ncclGetUniqueId(unique_id* id);
+nccl_status ncclCommInitRank(void** communicator, int size, unique_id id, int rank);
+nccl_status ncclAllReduce(const void* input, void* output, std::size_t count, int type, int operation,
+                          void* communicator, void* stream);
+nccl_status ncclCommDestroy(void* communicator);
+const char* ncclGetErrorString(nccl_status status);
 } // namespace xdist::gpu_api

@@ -9,8 +9,6 @@
 #include "limits.hpp"
 #include "platform/library.hpp"
 
-#define XDIST_CALL(loaded, name) (loaded).require<gpu_api::name>(#name)
-
 namespace xdist
 {
 namespace
@@ -71,26 +69,27 @@ public:
         unique_id id{};
         if (m_ranks.rank() == 0)
         {
-            check(XDIST_CALL(m_nccl, ncclGetUniqueId)(&id), "starting NCCL");
+            check(XDIST_SYMBOL(m_nccl, ncclGetUniqueId)(&id), "starting NCCL");
         }
         m_ranks.broadcast(id.bytes);
         void* communicator = nullptr;
         within_limit("starting NCCL", setup_advice,
                      [&]
                      {
-                         check(XDIST_CALL(m_nccl, ncclCommInitRank)(&communicator, m_ranks.size(), id, m_ranks.rank()),
-                               "starting NCCL");
+                         check(
+                             XDIST_SYMBOL(m_nccl, ncclCommInitRank)(&communicator, m_ranks.size(), id, m_ranks.rank()),
+                             "starting NCCL");
                      });
 
         constexpr std::size_t bytes = 64 * limits::mib;
         constexpr int rounds = 10;
         auto values = test_pattern(m_ranks.rank(), bytes / sizeof(float));
-        auto* allocate = XDIST_CALL(m_cuda, cudaMalloc);
+        auto* allocate = XDIST_SYMBOL(m_cuda, cudaMalloc);
         void* input = nullptr;
         void* output = nullptr;
         check(allocate(&input, bytes), "allocating GPU memory");
         check(allocate(&output, bytes), "allocating GPU memory");
-        check(XDIST_CALL(m_cuda, cudaMemcpy)(input, values.data(), bytes, host_to_device), "copying to the GPU");
+        check(XDIST_SYMBOL(m_cuda, cudaMemcpy)(input, values.data(), bytes, host_to_device), "copying to the GPU");
         const auto reduce = [&](int times)
         {
             within_limit("the all-reduce", transfer_advice,
@@ -98,11 +97,11 @@ public:
                          {
                              for (int round = 0; round < times; ++round)
                              {
-                                 check(XDIST_CALL(m_nccl, ncclAllReduce)(input, output, values.size(), float32, sum,
-                                                                         communicator, nullptr),
+                                 check(XDIST_SYMBOL(m_nccl, ncclAllReduce)(input, output, values.size(), float32, sum,
+                                                                           communicator, nullptr),
                                        "the all-reduce");
                              }
-                             check(XDIST_CALL(m_cuda, cudaDeviceSynchronize)(), "the all-reduce");
+                             check(XDIST_SYMBOL(m_cuda, cudaDeviceSynchronize)(), "the all-reduce");
                          });
         };
         // The first round also connects the ranks.
@@ -110,7 +109,7 @@ public:
         const auto start = clock::now();
         reduce(rounds);
         const auto seconds = seconds_between(start, clock::now()) / rounds;
-        check(XDIST_CALL(m_cuda, cudaMemcpy)(values.data(), output, bytes, device_to_host), "copying from the GPU");
+        check(XDIST_SYMBOL(m_cuda, cudaMemcpy)(values.data(), output, bytes, device_to_host), "copying from the GPU");
         try
         {
             verify_sum(values, m_ranks.size());
@@ -120,7 +119,7 @@ public:
             throw std::runtime_error(concat(error.what(), ". ", transfer_advice));
         }
         within_limit("closing NCCL", transfer_advice,
-                     [&] { check(XDIST_CALL(m_nccl, ncclCommDestroy)(communicator), "closing NCCL"); });
+                     [&] { check(XDIST_SYMBOL(m_nccl, ncclCommDestroy)(communicator), "closing NCCL"); });
         if (m_ranks.rank() == 0)
         {
             report_bandwidth(static_cast<double>(bytes) / seconds);
@@ -148,7 +147,7 @@ private:
             advice = " On an NVSwitch machine, start nvidia-fabricmanager.";
         }
         throw std::runtime_error(
-            concat(step, " failed: ", XDIST_CALL(m_cuda, cudaGetErrorString)(status), '.', advice));
+            concat(step, " failed: ", XDIST_SYMBOL(m_cuda, cudaGetErrorString)(status), '.', advice));
     }
 
     void check(nccl_status status, const char* step) const
@@ -162,7 +161,7 @@ private:
                                    "instances. Give each rank a whole GPU with gpus=."
                                  : setup_advice;
         throw std::runtime_error(
-            concat(step, " failed: ", XDIST_CALL(m_nccl, ncclGetErrorString)(status), ". ", advice));
+            concat(step, " failed: ", XDIST_SYMBOL(m_nccl, ncclGetErrorString)(status), ". ", advice));
     }
 
     /// A hung NCCL call cannot be cancelled, and aborting it can hang too, so the process ends instead.
@@ -171,7 +170,7 @@ private:
         auto done = std::async(std::launch::async,
                                [&]
                                {
-                                   check(XDIST_CALL(m_cuda, cudaSetDevice)(m_device), step);
+                                   check(XDIST_SYMBOL(m_cuda, cudaSetDevice)(m_device), step);
                                    work();
                                });
         if (done.wait_for(m_limit) == std::future_status::timeout)
@@ -187,9 +186,9 @@ private:
         int driver = 0;
         int runtime = 0;
         int nccl = 0;
-        check(XDIST_CALL(m_cuda, cudaDriverGetVersion)(&driver), "asking the driver's version");
-        check(XDIST_CALL(m_cuda, cudaRuntimeGetVersion)(&runtime), "starting CUDA");
-        check(XDIST_CALL(m_nccl, ncclGetVersion)(&nccl), "asking NCCL's version");
+        check(XDIST_SYMBOL(m_cuda, cudaDriverGetVersion)(&driver), "asking the driver's version");
+        check(XDIST_SYMBOL(m_cuda, cudaRuntimeGetVersion)(&runtime), "starting CUDA");
+        check(XDIST_SYMBOL(m_nccl, ncclGetVersion)(&nccl), "asking NCCL's version");
         if (m_ranks.rank() == 0)
         {
             std::cout << concat("CUDA runtime ", cuda_version(runtime), " (the driver supports ", cuda_version(driver),
@@ -200,16 +199,16 @@ private:
     void select_device(int local_rank)
     {
         int count = 0;
-        check(XDIST_CALL(m_cuda, cudaGetDeviceCount)(&count), "counting GPUs");
+        check(XDIST_SYMBOL(m_cuda, cudaGetDeviceCount)(&count), "counting GPUs");
         m_device = local_rank % std::max(count, 1);
-        check(XDIST_CALL(m_cuda, cudaSetDevice)(m_device), "selecting the GPU");
+        check(XDIST_SYMBOL(m_cuda, cudaSetDevice)(m_device), "selecting the GPU");
         std::vector<int> reachable;
         for (int other = 0; other < count; ++other)
         {
             int can = 0;
             if (other != m_device)
             {
-                check(XDIST_CALL(m_cuda, cudaDeviceCanAccessPeer)(&can, m_device, other), "asking for peer access");
+                check(XDIST_SYMBOL(m_cuda, cudaDeviceCanAccessPeer)(&can, m_device, other), "asking for peer access");
             }
             if (can != 0)
             {

@@ -5,6 +5,7 @@
 #include "devices/gpu.hpp"
 #include "platform/environment.hpp"
 #include "platform/files.hpp"
+#include "text/strings.hpp"
 
 namespace xdist
 {

@@ -41,7 +41,6 @@ struct cell_options
 
     bool is_sweep() const { return !each.empty(); }
     bool has_results() const { return !pull.empty() || !gather.empty(); }
-    bool on_slurm() const { return nodes.has_value(); }
     const char* noun() const { return is_sweep() ? "trial" : "rank"; }
 };
 } // namespace xdist

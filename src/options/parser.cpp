@@ -143,7 +143,7 @@ void check_combination(const cell_options& options)
     if (options.is_sweep())
     {
         require(options.group.empty(), "each= cannot go with group=: every trial gets a fresh process");
-        require(!options.on_slurm(), "each= cannot go with nodes= or slurm=: a sweep runs on this machine");
+        require(!options.nodes, "each= cannot go with nodes= or slurm=: a sweep runs on this machine");
         require(options.pull.empty(), "pull= has no meaning in a sweep; use gather=");
     }
     for (const auto& name : options.pull)

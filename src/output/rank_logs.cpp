@@ -61,8 +61,8 @@ std::optional<std::string> rank_logs::append(int rank, std::size_t stream, std::
                         : std::nullopt;
 }
 
-fs::path rank_logs::path(int rank, std::size_t stream) const
+fs::path log_path(const fs::path& folder, int rank, std::size_t stream)
 {
-    return m_folder / concat("rank-", rank, '.', stream_names.at(stream));
+    return folder / concat("rank-", rank, '.', stream_names.at(stream));
 }
 } // namespace xdist

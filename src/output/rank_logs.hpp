@@ -12,6 +12,8 @@ namespace xdist
 {
 inline constexpr std::array stream_names{"stdout", "stderr"};
 
+fs::path log_path(const fs::path& folder, int rank, std::size_t stream);
+
 /// The files `rank-N.stdout` and `rank-N.stderr` of one cell. None stays open: a thousand ranks
 /// would use up the kernel's descriptors.
 class rank_logs
@@ -25,7 +27,7 @@ public:
 
     /// Returns a notice the one time that a file stops taking bytes.
     std::optional<std::string> append(int rank, std::size_t stream, std::string_view bytes);
-    fs::path path(int rank, std::size_t stream) const;
+    fs::path path(int rank, std::size_t stream) const { return log_path(m_folder, rank, stream); }
     const fs::path& folder() const { return m_folder; }
     int ranks() const { return static_cast<int>(m_files.size()); }
 

@@ -144,6 +144,11 @@ void check_indices(const cell_options& options, int count)
     }
 }
 
+bool is_among(const std::optional<std::vector<int>>& indices, int index, int count)
+{
+    return !indices || std::ranges::any_of(*indices, [&](int one) { return one == index || one == index - count; });
+}
+
 environment rank_variables(const launch_plan& plan, const placement& place, const environment& inherited)
 {
     const int local_size = plan.is_sweep ? 1 : plan.slots;

@@ -24,6 +24,7 @@ struct launch_plan
     /// Two for each rendezvous, and then one for each slot that has TPU chips of its own.
     int port_count() const { return rendezvous_ports() + (tpus.chips.empty() ? 0 : slots); }
     int rendezvous_ports() const { return 2 * (is_sweep ? slots : 1); }
+    int first_port_of(int slot) const { return is_sweep ? 2 * slot : 0; }
     /// Null on the CPU.
     const visible_gpu* gpu_of(int slot) const;
     std::string device_of(int slot) const;
@@ -31,8 +32,10 @@ struct launch_plan
 
 /// Throws `usage_error` if the node cannot give what the options ask for.
 launch_plan make_plan(const cell_options& options, const inventory& devices);
-/// Throws `usage_error` if `show=` or `ranks=` names a member past `count`.
+/// Throws `usage_error` if `show=` or `ranks=` names a rank or trial past `count`.
 void check_indices(const cell_options& options, int count);
+/// Whether `indices`, in which a negative one counts from the end, names `index`. No list names them all.
+bool is_among(const std::optional<std::vector<int>>& indices, int index, int count);
 
 struct placement
 {

@@ -17,4 +17,17 @@ void append_file(const fs::path& path, std::string_view bytes);
 fs::path make_private_folder(const fs::path& parent);
 void remove_folder(const fs::path& folder) noexcept;
 fs::path own_executable();
+
+/// Removes a folder when it is destroyed.
+class owned_folder
+{
+public:
+    explicit owned_folder(fs::path path) : m_path(std::move(path)) {}
+    owned_folder(const owned_folder&) = delete;
+    owned_folder& operator=(const owned_folder&) = delete;
+    ~owned_folder() { remove_folder(m_path); }
+
+private:
+    fs::path m_path;
+};
 } // namespace xdist

@@ -1,7 +1,7 @@
 find_package(doctest REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS test_*.cpp)
-add_executable(core_tests main.cpp ${sources})
+add_executable(core_tests main.cpp fake_launcher.cpp ${sources})
 set_source_files_properties(main.cpp test_gpu_api.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(core_tests PRIVATE xdist_core doctest::doctest)
 target_include_directories(core_tests SYSTEM PRIVATE "${CUDART_INCLUDE_DIR}" "${CUDA_CRT_INCLUDE_DIR}" "${NCCL_INCLUDE_DIR}")

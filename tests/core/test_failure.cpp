@@ -1,6 +1,6 @@
 #include "failure/remedies.hpp"
 #include "failure/report.hpp"
-#include "run/stall_watch.hpp"
+#include "supervisor/stall_watch.hpp"
 #include "support.hpp"
 
 using namespace xdist;
@@ -81,19 +81,19 @@ TEST_CASE("the usual GPU failures get a remedy")
 
 TEST_CASE("a stall is announced once, and only for one long call that the others are not in")
 {
-    std::vector<member> members(2);
-    members[1].index = 1;
-    members[0].state = members[1].state = member::phase::running;
+    std::vector<task> tasks(2);
+    tasks[1].index = 1;
+    tasks[0].state = tasks[1].state = task::phase::running;
     const auto start = clock::now();
     stall_watch watch;
     const auto at = [&](int rank, const char* call, clock::duration after)
-    { watch.record(rank, {{"collective", call}, {"stack", in_barrier}}, start + after); };
+    { watch.record(rank, {.stack = in_barrier, .collective = call}, start + after); };
     at(0, "first", 0s);
     at(1, "first", 0s);
-    CHECK_FALSE(watch.check(members, one_cell(), start + 31s));
-    members[1].state = member::phase::done;
+    CHECK_FALSE(watch.check(tasks, one_cell(), start + 31s));
+    tasks[1].state = task::phase::done;
     at(0, "second", 32s);
-    CHECK_FALSE(watch.check(members, one_cell(), start + 60s));
-    CHECK_SAYS(watch.check(members, one_cell(), start + 62s).value_or(""), "rank 1: finished");
-    CHECK_FALSE(watch.check(members, one_cell(), start + 99s));
+    CHECK_FALSE(watch.check(tasks, one_cell(), start + 60s));
+    CHECK_SAYS(watch.check(tasks, one_cell(), start + 62s).value_or(""), "rank 1: finished");
+    CHECK_FALSE(watch.check(tasks, one_cell(), start + 99s));
 }

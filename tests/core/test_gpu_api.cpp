@@ -21,7 +21,8 @@ std::string signature(std::type_identity<Result(Arguments...)> /*function*/)
 } // namespace
 
 #define CHECK_DECLARED_ALIKE(name)                                                                                     \
-    CHECK(signature(std::type_identity<xdist::gpu_api::name>()) == signature(std::type_identity<decltype(::name)>()))
+    CHECK(signature(std::type_identity<decltype(xdist::gpu_api::name)>()) ==                                           \
+          signature(std::type_identity<decltype(::name)>()))
 
 TEST_CASE("the self-test's declarations agree with NVIDIA's headers")
 {
@@ -43,7 +44,8 @@ TEST_CASE("the self-test's declarations agree with NVIDIA's headers")
     CHECK_DECLARED_ALIKE(cudaDeviceCanAccessPeer);
     // The header overloads this one with a template.
     using allocator = std::remove_pointer_t<decltype(static_cast<cudaError_t (*)(void**, size_t)>(::cudaMalloc))>;
-    CHECK(signature(std::type_identity<xdist::gpu_api::cudaMalloc>()) == signature(std::type_identity<allocator>()));
+    CHECK(signature(std::type_identity<decltype(xdist::gpu_api::cudaMalloc)>()) ==
+          signature(std::type_identity<allocator>()));
     CHECK_DECLARED_ALIKE(cudaMemcpy);
     CHECK_DECLARED_ALIKE(cudaDeviceSynchronize);
     CHECK_DECLARED_ALIKE(cudaGetErrorString);

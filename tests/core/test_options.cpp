@@ -95,7 +95,7 @@ TEST_CASE("a list may be a Python list, and none turns a default off")
     CHECK(parse("pull=\"['a', 'b']\"").pull == strings{"a", "b"});
     const auto defaults = parse_settings("group=g ranks=0 nodes=2 slurm=-q pull=a", unexpanded);
     const auto options = resolve_options(defaults, parse_settings("group=none nodes=none pull=none", unexpanded));
-    CHECK((options.group.empty() && !options.ranks && !options.on_slurm() && options.pull.empty()));
+    CHECK((options.group.empty() && !options.ranks && !options.nodes && options.pull.empty()));
     CHECK_REFUSED(parse("-n2"), "did you mean nprocs=");
 }
 

@@ -1,11 +1,12 @@
 #include <random>
 
-#include "output/console.hpp"
 #include "output/log_tails.hpp"
-#include "output/panel.hpp"
-#include "output/screen.hpp"
 #include "support.hpp"
 #include "text/utf8.hpp"
+#include "view/console.hpp"
+#include "view/log_writer.hpp"
+#include "view/panel.hpp"
+#include "view/screen.hpp"
 
 using namespace xdist;
 using namespace xdist::testing;
@@ -25,7 +26,7 @@ strings assemble(const strings& pieces, std::size_t longest = 1000)
     return lines;
 }
 
-std::string text_of(const std::vector<cell_event>& events)
+std::string text_of(const std::vector<cell_output>& events)
 {
     std::string text;
     for (const auto& event : events)
@@ -75,7 +76,15 @@ TEST_CASE("a flood stays under Jupyter's limit and does not silence a quiet rank
 {
     const scratch_folder folder;
     auto now = clock::now();
-    console output(parse("nprocs=2"), 2, folder.path, now);
+    console output(parse("nprocs=2"), folder.path, now);
+    event_log events;
+    log_writer writer(events, folder.path, false);
+    events.append(event::launched{.tasks = 2});
+    const auto write = [&](int task, const std::string& text)
+    {
+        events.append(event::output{.task = task, .bytes = shared_bytes(text)});
+        output.write(task, 0, text, now);
+    };
     std::string flood;
     for (int line = 0; line < 500; ++line)
     {
@@ -84,20 +93,21 @@ TEST_CASE("a flood stays under Jupyter's limit and does not silence a quiet rank
     std::string shown;
     for (int step = 0; step < 150; ++step, now += 20ms)
     {
-        output.write(0, 0, flood, now);
-        output.write(1, 0, concat("step ", step, '\n'), now);
+        write(0, flood);
+        write(1, concat("step ", step, '\n'));
         output.tick(now);
-        shown += text_of(output.take_events());
+        shown += text_of(output.take_output());
     }
     CHECK(shown.size() < 2'000'000);
     CHECK_SAYS(shown, "[rank 1] step 149\n");
     CHECK_SAYS(output.live_lines().at(0), "held back");
-    output.write(0, 0, "the end\n", now);
+    write(0, "the end\n");
     output.finish();
-    const auto end = text_of(output.take_events());
+    const auto end = text_of(output.take_output());
     CHECK_SAYS(end, "lines only in");
     CHECK(end.ends_with("[rank 0] the end\n"));
-    CHECK(fs::file_size(output.logs().path(0, 0)) == (150 * flood.size()) + 8);
+    writer.finish();
+    CHECK(fs::file_size(log_path(folder.path, 0, 0)) == (150 * flood.size()) + 8);
 }
 
 TEST_CASE("a log stops at its cap and says so once")
@@ -142,13 +152,13 @@ TEST_CASE("the end of a log is whole labelled lines in their last state")
 
 TEST_CASE("one rank's clear redraws the others' output, at a bounded rate")
 {
-    using enum cell_event::kind;
+    using enum cell_output::kind;
     const auto now = clock::now();
-    const cell_event first_clears{.what = clear, .text = "[rank 0] ", .detail = "", .member = 0};
+    const cell_output first_clears{.what = clear, .text = "[rank 0] ", .detail = "", .task = 0};
     screen cell("notice\n");
     CHECK(cell.pass({{.what = out, .text = "[rank 0] a\n[rank 1] b\n", .detail = ""},
-                     {.what = display, .text = "zero", .detail = "{}", .member = 0},
-                     {.what = display, .text = "one", .detail = "{}", .member = 1}},
+                     {.what = display, .text = "zero", .detail = "{}", .task = 0},
+                     {.what = display, .text = "one", .detail = "{}", .task = 1}},
                     now, false)
               .size() == 3);
     const auto redrawn = cell.pass({first_clears}, now, false);

@@ -1,6 +1,6 @@
+#include "launchers/srun.hpp"
 #include "plan/launch_plan.hpp"
-#include "run/standby.hpp"
-#include "slurm/srun.hpp"
+#include "session/standby.hpp"
 #include "support.hpp"
 
 using namespace xdist;
@@ -127,7 +127,7 @@ TEST_CASE("standby imports fit only a cell that runs them all, in the same order
     CHECK_FALSE(imports_fit({"numpy", "torch"}, {"torch", "numpy"}));
     CHECK_FALSE(imports_fit({"numpy", "torch"}, {"torch"}));
     cell_request request;
-    request.launch.imports = {"torch"};
+    request.program.imports = {"torch"};
     CHECK(can_stand_by(request, 2, 8 * limits::gib));
     CHECK_FALSE(can_stand_by(request, 2, limits::gib));
 }

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "output/descriptor_capture.hpp"
-#include "run/session.hpp"
+#include "session/session.hpp"
 #include "support.hpp"
 
 using namespace xdist;
@@ -17,13 +17,15 @@ namespace
 constexpr const char* shell_rank = R"sh(
 while read -r order <&4; do
     case $order in
-    *'"roll_call"'*) echo '{"type":"present"}' >&4 ;;
+    *'"ping"'*) request=${order#*'"request":'}; echo '{"type":"pong","request":'${request%%,*}'}' >&4 ;;
     *'"release"'*) exit ;;
-    *'"cell"'*)
-        echo '{"type":"started"}' >&4
+    *'"run_cell"'*)
+        cell=${order#*'"cell":'}; cell='"cell":'${cell%%,*}
+        echo '{"type":"started",'$cell'}' >&4
         module=${order#*'"module":"'}
+        head -c ${order%% *} <&4 >/dev/null
         . "$XEUS_DISTRIBUTED_FOLDER/${module%%\"*}"
-        echo '{"type":"finished","value":"","results":"","notes":"","lingers":false}' >&4 ;;
+        echo '0 0 {"type":"finished",'$cell',"results_path":"","hosts_store":false}' >&4 ;;
     esac
 done)sh";
 
@@ -33,23 +35,23 @@ struct shell_session
     {
         std::string shown;
         verdict ended;
-        std::vector<member> members;
+        std::vector<task> tasks;
     };
 
     result run_cell(const std::string& line, const std::string& source,
-                    const std::function<void(job&)>& when_ready = nullptr)
+                    const std::function<void(running_cell&)>& when_ready = nullptr)
     {
         cell_request request;
         request.options = core.parse(line, unexpanded);
-        request.launch = {.command = {program, "-c", shell_rank},
-                          .variables = own_environment(),
-                          .fingerprint = "",
-                          .imports = imports};
-        request.launch.variables["TMPDIR"] = temp.path;
+        request.program = {.command = {program, "-c", shell_rank},
+                           .variables = own_environment(),
+                           .fingerprint = "",
+                           .imports = imports};
+        request.program.variables["TMPDIR"] = temp.path;
         request.module = concat("cell", ++cells);
-        request.source = source;
+        request.source = shared_bytes(source);
         request.items = strings(request.options.is_sweep() ? 5 : 0, "item");
-        core.check(request.options, request.launch.variables);
+        core.check(request.options, request.program.variables);
         const auto worker = core.start(request);
         std::string shown;
         const auto deadline = clock::now() + 30s;
@@ -58,15 +60,15 @@ struct shell_session
             REQUIRE(clock::now() < deadline);
             for (const auto& event : worker->wait(deadline, finished))
             {
-                shown += event.what == cell_event::kind::live ? "" : event.text;
-                if (when_ready && event.what == cell_event::kind::out && contains(event.text, "ready"))
+                shown += event.what == cell_output::kind::live ? "" : event.text;
+                if (when_ready && event.what == cell_output::kind::out && contains(event.text, "ready"))
                 {
                     when_ready(*worker);
                 }
             }
         }
         const auto cell = core.finish(*worker);
-        return {.shown = shown, .ended = cell->result().value_or(verdict()), .members = cell->members()};
+        return {.shown = shown, .ended = cell.result, .tasks = cell.tasks};
     }
 
     scratch_folder temp;
@@ -97,19 +99,19 @@ TEST_CASE_FIXTURE(shell_session, "one rank's death stops the others")
     const auto cell = run_cell("nprocs=3", "[ $RANK = 2 ] && kill -SEGV $$; sleep 600");
     CHECK(cell.ended.report.headline == "rank 2 died of SIGSEGV");
     CHECK(cell.ended.report.details == "ranks 0-1 only stopped because rank 2 failed.\n");
-    CHECK_FALSE(is_alive(cell.members[0].pid));
+    CHECK_FALSE(is_alive(cell.tasks[0].pid));
 }
 
 TEST_CASE_FIXTURE(shell_session, "two interrupts end a rank that ignores signals")
 {
     const auto cell = run_cell("nprocs=1", "trap '' INT TERM 57; echo ready; sleep 600",
-                               [](job& worker)
+                               [](running_cell& worker)
                                {
                                    worker.interrupt();
                                    worker.interrupt();
                                });
     CHECK(cell.ended.how == verdict::ending::interrupted);
-    CHECK_FALSE(is_alive(cell.members[0].pid));
+    CHECK_FALSE(is_alive(cell.tasks[0].pid));
 }
 
 TEST_CASE_FIXTURE(shell_session, "a failed exec and a garbled report are errors, not crashes")
@@ -130,7 +132,7 @@ TEST_CASE_FIXTURE(shell_session, "unthrottled output is held back, not dropped")
 TEST_CASE_FIXTURE(shell_session, "a sweep goes on past a failed trial")
 {
     const auto cell = run_cell("nprocs=2 each=a as=b", "case $order in *'\"trial\":1'*) exit 3 ;; esac");
-    CHECK(std::ranges::count(cell.members, member::phase::done, &member::state) == 4);
+    CHECK(std::ranges::count(cell.tasks, task::phase::done, &task::state) == 4);
     CHECK_SAYS(cell.ended.report.headline, "1 of 5 trials failed (trial 1)");
 }
 
@@ -146,7 +148,7 @@ TEST_CASE_FIXTURE(shell_session, "the next cell takes the standby job")
 TEST_CASE_FIXTURE(shell_session, "a group keeps its processes until one dies")
 {
     // These ranks report no results, so they are never released.
-    const auto pid = run_cell("nprocs=2 group=g", "kept=$RANK").members[1].pid;
+    const auto pid = run_cell("nprocs=2 group=g", "kept=$RANK").tasks[1].pid;
     CHECK(run_cell("group=g show=1", "echo $kept $$").shown == concat("[rank 1] 1 ", pid, '\n'));
     CHECK_SAYS(run_cell("group=g", "[ $RANK = 0 ] || exit 5").ended.report.details, "variables are gone");
     CHECK_FALSE(core.has_group("g"));

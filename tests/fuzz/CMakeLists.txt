@@ -1,5 +1,5 @@
 add_custom_target(fuzzers)
-foreach(name IN ITEMS options wire lines)
+foreach(name IN ITEMS options messages lines)
     add_executable(fuzz_${name} ${name}.cpp)
     target_link_libraries(fuzz_${name} PRIVATE xdist_core)
     target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)

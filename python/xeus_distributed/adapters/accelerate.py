@@ -7,6 +7,7 @@ import os
 import sys
 from typing import Any
 
+from .. import place
 from ..private_names import relied_on
 from ..rank import link
 from ..transfer import rebuild
@@ -39,7 +40,7 @@ def patch_state(state: Any) -> None:
     @functools.wraps(original)
     def prepare_backend(self: Any, cpu: bool = False, *more: Any, **options: Any) -> Any:
         backend, kind = original(self, cpu, *more, **options)
-        if kind == state.DistributedType.NO and link.world_size > 1 and link.is_rank():
+        if kind == state.DistributedType.NO and place.world_size > 1 and link.is_rank():
             return original(self, True, *more, **options)
         return backend, kind
 
@@ -59,11 +60,11 @@ def patch_launcher(launchers: Any) -> None:
         *more: Any,
         **options: Any,
     ) -> Any:
-        if not link.is_rank() or (link.world_size == 1 and num_processes != 1):
+        if not link.is_rank() or (place.world_size == 1 and num_processes != 1):
             return original(function, args, num_processes, mixed_precision, *more, **options)
-        if num_processes not in (None, link.local_world_size):
+        if num_processes not in (None, place.local_world_size):
             raise ValueError(
-                f"notebook_launcher asks for {num_processes} processes, and the cell has {link.local_world_size}; "
+                f"notebook_launcher asks for {num_processes} processes, and the cell has {place.local_world_size}; "
                 f"write nprocs={num_processes}, and call the function directly"
             )
         if mixed_precision != "no":
@@ -81,8 +82,8 @@ def patch_accelerator(accelerator: Any) -> None:
     @functools.wraps(original)
     def init(self: Any, *arguments: Any, **options: Any) -> None:
         nonlocal last_cell
-        _forget_state(is_new_cell=last_cell not in (None, link.cell_serial))
-        last_cell = link.cell_serial
+        _forget_state(is_new_cell=last_cell not in (None, link.cell().serial))
+        last_cell = link.cell().serial
         original(self, *arguments, **options)
 
     accelerator.Accelerator.__init__ = init

@@ -19,6 +19,7 @@ from datetime import timedelta
 from types import FrameType
 from typing import Any
 
+from .. import place
 from ..private_names import relied_on
 from ..rank import link
 from . import has_class_named, instance_of
@@ -29,7 +30,6 @@ _UNUSED_TAG = 0x78646973
 _store: Any = None
 _inits_by_cell: collections.Counter[int] = collections.Counter()
 _severed = False
-_calls_before_cell: dict[str, int] = {}
 _stale: weakref.WeakSet[Any] = weakref.WeakSet()
 """The models that still hold a process group which was lost."""
 _severing = threading.Lock()
@@ -51,7 +51,7 @@ def patch_rendezvous(rendezvous: Any) -> None:
         is_ours = (
             link.is_rank()
             and host in (_ADDRESS, "localhost")
-            and (port, rank, world_size) == (_PORT, link.rank, link.world_size)
+            and (port, rank, world_size) == (_PORT, place.rank, place.world_size)
         )
         return _meet(timeout) if is_ours else original(host, port, rank, world_size, timeout, *more, **options)
 
@@ -79,10 +79,11 @@ def _meet(timeout: timedelta) -> Any:
     if _store is None:
         _store = _open_store(timeout)
     _store.set_timeout(timeout)
-    _inits_by_cell[link.cell_serial] += 1
-    store = _distributed().PrefixStore(f"{link.cell_serial}.{_inits_by_cell[link.cell_serial]}", _store)
+    serial = link.cell().serial
+    _inits_by_cell[serial] += 1
+    store = _distributed().PrefixStore(f"{serial}.{_inits_by_cell[serial]}", _store)
     store.add("arrived", 1)
-    _wait_until(lambda: store.add("arrived", 0) >= link.world_size, timeout)
+    _wait_until(lambda: store.add("arrived", 0) >= place.world_size, timeout)
     return store
 
 
@@ -91,10 +92,10 @@ def _open_store(timeout: timedelta) -> Any:
     if sys.modules["torch"].__version__ < "2.8":
         # Until then the libuv store refuses a socket that is already listening.
         options["use_libuv"] = False
-    if link.rank == 0:
+    if place.rank == 0:
         # Left to itself, torch listens on every interface.
         listener = socket.create_server(
-            (_ADDRESS if link.world_size == link.local_world_size else "", _PORT), backlog=4096
+            (_ADDRESS if place.world_size == place.local_world_size else "", _PORT), backlog=4096
         )
         options.update(is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
     else:
@@ -138,8 +139,8 @@ def start(init: str) -> None:
         )
     if init == "auto":
         gpus = max(torch.cuda.device_count(), int(os.environ["XEUS_DISTRIBUTED_GPUS"])) if has_gpu else 0
-        is_mig = os.environ["XEUS_DISTRIBUTED_HAS_MIG"] and link.local_world_size > 1
-        init = "nccl" if gpus >= link.local_world_size and not is_mig else "gloo"
+        is_mig = os.environ["XEUS_DISTRIBUTED_HAS_MIG"] and place.local_world_size > 1
+        init = "nccl" if gpus >= place.local_world_size and not is_mig else "gloo"
     if has_gpu:
         torch.cuda.set_device(own_gpu())
     if not _is_running():
@@ -149,7 +150,6 @@ def start(init: str) -> None:
         if init == "nccl":
             # NCCL cannot be aborted while it connects, and may put that off until the first collective.
             torch.distributed.all_reduce(torch.zeros(1, device="cuda"))
-            begin_cell()
     elif init not in (backends := torch.distributed.get_backend_config()):
         link.notice(f"the group's process group already runs on {backends}, so init={init} does nothing")
 
@@ -169,12 +169,11 @@ def _calls_made(group: Any) -> int:
     return 0
 
 
-def begin_cell() -> None:
-    global _calls_before_cell
-    _calls_before_cell = {group.group_name: _calls_made(group) for group in _groups()}
+def calls_so_far() -> dict[str, int]:
+    return {group.group_name: _calls_made(group) for group in _groups()}
 
 
-def progress() -> dict[str, int] | None:
+def progress(calls_before_cell: dict[str, int]) -> dict[str, int] | None:
     """How many collectives this rank has begun in this cell, in each process group. None after `sever`.
 
     Ranks that differ after an error can never meet again. Totals would not do, since sends count too.
@@ -183,7 +182,7 @@ def progress() -> dict[str, int] | None:
         return None
     return {
         f"{group.group_name} {_distributed().get_process_group_ranks(group)}": abs(
-            _calls_made(group) - _calls_before_cell.get(group.group_name, 0)
+            _calls_made(group) - calls_before_cell.get(group.group_name, 0)
         )
         for group in _groups()
     }

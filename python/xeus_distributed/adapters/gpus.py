@@ -13,13 +13,13 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ..rank import link
+from .. import place
 
 _NUMBERED = re.compile(r"cuda:(\d+)")
 _LONGEST_SEARCHED = 1000
 _SECONDS_FOR_QUEUED_WORK = 2
 
-keeps_placement = link.world_size == 1
+keeps_placement = place.world_size == 1
 """A lone rank that has started no runtime may use every GPU, as the notebook did."""
 
 
@@ -29,7 +29,7 @@ def is_in_rank() -> bool:
 
 
 def own_gpu() -> int:
-    return link.local_rank % sys.modules["torch"].cuda.device_count()
+    return place.local_rank % sys.modules["torch"].cuda.device_count()
 
 
 def place_of(index: int) -> int | None:
@@ -58,7 +58,7 @@ def with_own_gpu(value: Any) -> Any:
     found = [one for one in _settings(holder) if _gpu_in(one[0]) is not None]
     named = {_gpu_in(setting) for setting, _ in found}
     if len(named) == 1 and not (keeps_placement and max(filter(None, named), default=0) < count):
-        own = link.local_rank % count
+        own = place.local_rank % count
         for setting, replace in found:
             replace(own if type(setting) is int else f"cuda:{own}")
     return holder["device"]
@@ -83,7 +83,7 @@ def _settings(top: dict[str, Any]) -> Iterator[tuple[Any, Callable[[Any], object
             if is_text or (type(part) is int and str(key) == "execution_device"):
                 yield part, replace
             elif type(part) is dict and "device_map" in str(key):
-                yield from ((place, replace_place) for _, place, replace_place in _parts(part))
+                yield from ((gpu, replace_gpu) for _, gpu, replace_gpu in _parts(part))
             elif not isinstance(part, str | int | float | None):
                 pending.append(part)
 

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from .. import notices
+from .. import notices, place
 from ..private_names import relied_on
 from ..rank import link
 from . import has_class_named
@@ -57,15 +57,15 @@ def _cluster() -> dict[str, Any]:
     # Its Slurm detector would see one task a node.
     cluster = {
         "coordinator_address": address,
-        "num_processes": link.world_size,
-        "process_id": link.rank,
+        "num_processes": place.world_size,
+        "process_id": place.rank,
         "cluster_detection_method": "deactivate",
     }
-    if link.world_size == link.local_world_size:
+    if place.world_size == place.local_world_size:
         cluster["coordinator_bind_address"] = address
     if gpus := int(os.environ["XEUS_DISTRIBUTED_GPUS"]):
         sees_one = "," not in os.environ.get("CUDA_VISIBLE_DEVICES", ",")
-        cluster["local_device_ids"] = [0 if sees_one else link.local_rank % gpus]
+        cluster["local_device_ids"] = [0 if sees_one else place.local_rank % gpus]
     return cluster
 
 
@@ -77,5 +77,5 @@ def start() -> None:
 
 
 def warn_if_alone() -> None:
-    if link.world_size > 1 and _has_computed() and not sys.modules["jax"].distributed.is_initialized():
-        link.notice(f"JAX ran as {link.world_size} separate programs; for one, add init=jax to the cell's first line")
+    if place.world_size > 1 and _has_computed() and not sys.modules["jax"].distributed.is_initialized():
+        link.notice(f"JAX ran as {place.world_size} separate programs; for one, add init=jax to the cell's first line")

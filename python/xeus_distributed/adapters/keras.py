@@ -8,6 +8,7 @@ import sys
 from importlib import import_module
 from typing import Any
 
+from .. import place
 from ..private_names import relied_on
 from ..rank import link
 from . import instance_of
@@ -51,10 +52,10 @@ def patch_fit(models: Any) -> None:
 
     @functools.wraps(original)
     def fit(self: Any, *arguments: Any, **options: Any) -> Any:
-        if link.world_size > 1 and _trains_alone(self):
+        if place.world_size > 1 and _trains_alone(self):
             link.notice(
-                f"Keras's fit() shares no gradients, so each of the {link.world_size} ranks trains a model of its own; "
-                "for one model, wrap it in DistributedDataParallel and write the training loop"
+                f"Keras's fit() shares no gradients, so each of the {place.world_size} ranks trains a model of its "
+                "own; for one model, wrap it in DistributedDataParallel and write the training loop"
             )
         return original(self, *arguments, **options)
 

@@ -8,6 +8,7 @@ import sys
 import threading
 from typing import Any
 
+from .. import place
 from ..private_names import relied_on
 from ..rank import link, stack_dumps
 from ..transfer import rebuild
@@ -63,18 +64,18 @@ def _follow_ranks(connector: Any) -> None:
 @relied_on("Lightning", "each rank may train alone; check the world size")
 def _choose_devices(connector: Any) -> None:
     if connector._devices_flag == "auto":
-        connector._devices_flag = link.local_world_size
+        connector._devices_flag = place.local_world_size
     devices, strategy = connector._devices_flag, connector._strategy_flag
     # These start processes of their own, and the ranks are those processes already.
-    if link.world_size > 1 and isinstance(strategy, str):
+    if place.world_size > 1 and isinstance(strategy, str):
         connector._strategy_flag = re.sub("^ddp_(notebook|fork|spawn)", "ddp", strategy)
-    elif link.world_size > 1 and getattr(strategy, "_start_method", "popen") != "popen":
+    elif place.world_size > 1 and getattr(strategy, "_start_method", "popen") != "popen":
         strategy._start_method = "popen"
-    if connector._num_nodes_flag == 1 and devices == link.local_world_size:
-        connector._num_nodes_flag = link.world_size // link.local_world_size
-    if link.local_world_size > 1 and (devices in (1, "1") or (isinstance(devices, list) and len(devices) == 1)):
+    if connector._num_nodes_flag == 1 and devices == place.local_world_size:
+        connector._num_nodes_flag = place.world_size // place.local_world_size
+    if place.local_world_size > 1 and (devices in (1, "1") or (isinstance(devices, list) and len(devices) == 1)):
         link.notice(
-            f"Lightning was given one device, so the {link.world_size} ranks do not train together; "
+            f"Lightning was given one device, so the {place.world_size} ranks do not train together; "
             "leave devices= out for one job"
         )
 

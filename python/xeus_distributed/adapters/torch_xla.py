@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 
+from .. import place
 from ..rank import link
 
 # torch_xla sets these with setdefault. A notebook that has touched its device has set them for one
@@ -33,12 +34,12 @@ def start() -> None:
 
     if torch.distributed.is_initialized():
         return
-    if link.local_world_size > 1:
+    if place.local_world_size > 1:
         _forget_the_notebooks_own_process()
     torch.distributed.init_process_group("xla", init_method="xla://")
-    if (joined := torch_xla.runtime.world_size()) != link.world_size:
+    if (joined := torch_xla.runtime.world_size()) != place.world_size:
         device = torch_xla.runtime.device_type()
-        problem = f"XLA's {device} device has a world size of {joined}, and there are {link.world_size} ranks"
-        if device == "TPU" and link.world_size > 1:
+        problem = f"XLA's {device} device has a world size of {joined}, and there are {place.world_size} ranks"
+        if device == "TPU" and place.world_size > 1:
             raise RuntimeError(f"{problem}; use nprocs=auto")
         link.notice(f"{problem}, so its collectives do not cross them")

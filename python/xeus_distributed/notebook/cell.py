@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from IPython.core.error import UsageError
 
 from .. import _core, notices
+from ..cell_format import SETUPS, Description
 from ..errors import RankError, render
 from ..installed import PACKAGE_FOLDER
-from ..rank import setups
 from ..rank.holders import holding_it_or_its_parameters
 from ..transfer import parcel, survey
 from ..transfer.pickler import Pickler
@@ -70,7 +70,7 @@ class Cell:
             self._bind([])
             return None
         outcome = self._supervise(self._request(selection))
-        error = self._take_results(selection, outcome["members"], outcome["error"])
+        error = self._take_results(selection, outcome["tasks"], outcome["error"])
         if outcome["interrupted"] and error is not None:
             interrupt = KeyboardInterrupt(error["headline"])
             vars(interrupt)["_render_traceback_"] = lambda: render(
@@ -79,22 +79,22 @@ class Cell:
             return interrupt
         return None if error is None else RankError(**error)
 
-    def _take_results(self, selection: outgoing.Selection, members: list[dict[str, Any]], error: Any) -> Any:
+    def _take_results(self, selection: outgoing.Selection, tasks: list[dict[str, Any]], error: Any) -> Any:
         """Binds the results, or keeps what the ranks saved. Returns the fields of the cell's error, if it has one."""
         options, recovery = self._options, self._notebook.recovery
-        if any(one["saves"] for one in members):
-            recovery.keep_replaced(members, self._body.label, options.push)
+        if any(one["saves"] for one in tasks):
+            recovery.keep_replaced(tasks, self._body.label, options.push)
         if not (options.pull or options.gather) and not options.each:
             return error
         # Ranks that catch a Stop and go on to the end of the cell have succeeded.
-        have_finished = all(one["state"] in ("done", "skipped") for one in members) and any(
-            one["results"] for one in members
+        have_finished = all(one["state"] in ("done", "skipped") for one in tasks) and any(
+            one["results"] for one in tasks
         )
         bound: dict[str, Any] = {}
         went_out = set(self._from_the_notebook(selection))
-        if error is None or (members and (options.each or have_finished)):
+        if error is None or (tasks and (options.each or have_finished)):
             try:
-                bound = self._bind(members)
+                bound = self._bind(tasks)
             except RankError as failure:
                 error = {"headline": str(failure), "rank": failure.rank, "details": ""}
             else:
@@ -102,10 +102,10 @@ class Cell:
                 if error is not None and not options.each:
                     error["details"] += "The ranks finished the cell all the same, and their results are bound.\n"
                     return error
-                error = error or next(({"details": "", **one["error"]} for one in members if one["error"]), None)
+                error = error or next(({"details": "", **one["error"]} for one in tasks if one["error"]), None)
         if error is not None:
-            gathered = {name: list(bound.get(name, [None] * len(members))) for name in options.gather}
-            error["details"] += recovery.keep_failed(members, gathered, bool(options.each), self._body.label)
+            gathered = {name: list(bound.get(name, [None] * len(tasks))) for name in options.gather}
+            error["details"] += recovery.keep_failed(tasks, gathered, bool(options.each), self._body.label)
         return error
 
     def _note_replaced(self, selection: outgoing.Selection, bound: dict[str, Any], went_out: Set[str]) -> None:
@@ -134,8 +134,8 @@ class Cell:
     def _supervise(self, request: _core.Request) -> dict[str, Any]:
         return supervise.run(self._notebook.session, request, self._view)
 
-    def _bind(self, members: list[dict[str, Any]]) -> dict[str, Any]:
-        return self._notebook.binder.bind(self._options, members)
+    def _bind(self, tasks: list[dict[str, Any]]) -> dict[str, Any]:
+        return self._notebook.binder.bind(self._options, tasks)
 
     def _request(self, selection: outgoing.Selection) -> _core.Request:
         options, body = self._options, self._body
@@ -147,29 +147,28 @@ class Cell:
             notices.say(f"`{name}` holds the id() of objects, which is another in the ranks; build it inside the cell")
         if values and selection.setups:
             first = {name: values[name] for name in values if name in selection.read_by_setups}
-            values = {**first, setups.MARKER: None, **values}
-        payload = self._pack(selection, values) if values else None
-        header = self._header(selection)
+            values = {**first, SETUPS: None, **values}
+        data = self._pack(selection, values) if values else None
+        description = self._describe(selection)
 
         # -P keeps the script's folder off sys.path, and -u unbuffers C's streams too.
         path = json.dumps([os.fspath(entry) for entry in sys.path])
         command = [sys.executable, "-P", "-u", _BOOT_SCRIPT, path, *options.args]
         request = _core.Request(options, [os.fsencode(word) for word in command], environment())
-        request.set_cell(f"cell_{self._serial}.py", body.text, json.dumps(header), payload)
+        request.set_cell(f"cell_{self._serial}.py", body.text, json.dumps(description), data)
         request.items = selection.item_labels
         if options.standby and not options.group and options.nodes is None:
             # The cell's own imports come after the set-ups.
             statements = [] if selection.setups else body.tree.body
             request.set_standby(
-                standby.leading_imports(options.init, header["imports"], statements), standby.fingerprint()
+                standby.leading_imports(options.init, description["imports"], statements), standby.fingerprint()
             )
         of_values = {one for found in sent.values() for one in found.findings.sources.values()}
         for source in [*of_values, *(one.body.source for one in selection.setups), body.source]:
             request.add_source(os.path.basename(source.filename), source.label, source.text)
         return request
 
-    def _header(self, selection: outgoing.Selection) -> dict[str, Any]:
-        """All that a rank is told about the cell, besides its text and its data."""
+    def _describe(self, selection: outgoing.Selection) -> Description:
         options, body = self._options, self._body
         return {
             "serial": self._serial,
@@ -189,7 +188,8 @@ class Cell:
             "gather": options.gather,
             "item_name": options.item_name,
             "notebook_names": self._notebook_names(selection) if options.pull or options.gather else [],
-            **self._libraries.for_header(selection),
+            "group": None,
+            **self._libraries.for_description(selection),
         }
 
     def _notebook_names(self, selection: outgoing.Selection) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 from IPython.core import completer
 
 from .. import _core
-from ..rank.namespace import PREDEFINED
+from ..cell_format import PREDEFINED
 
 
 def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from .. import _core, notices
+from ..cell_format import Description, Notes
 from ..transfer import anchors, references, survey
 from . import outgoing
 from .cell import Cell
@@ -109,14 +110,16 @@ class GroupCell(Cell):
                         f"push={name},{other} links them"
                     )
 
-    def _header(self, selection: outgoing.Selection) -> dict[str, Any]:
-        ledger, usage, header = self._ledger, self._body.usage, super()._header(selection)
-        header["left_behind"] = [one for one in header["left_behind"] if one[1] not in ledger.patches_announced]
-        self._announced = [text for _, text in header["left_behind"]]
+    def _describe(self, selection: outgoing.Selection) -> Description:
+        ledger, usage, description = self._ledger, self._body.usage, super()._describe(selection)
+        description["left_behind"] = [
+            one for one in description["left_behind"] if one[1] not in ledger.patches_announced
+        ]
+        self._announced = [text for _, text in description["left_behind"]]
         # The ranks may save what this replaces.
-        if not header["notebook_names"] and any(name in ledger.rank_names for name in self._sent):
-            header["notebook_names"] = self._notebook_names(selection)
-        header["group"] = {
+        if not description["notebook_names"] and any(name in ledger.rank_names for name in self._sent):
+            description["notebook_names"] = self._notebook_names(selection)
+        description["group"] = {
             "changes": ledger.surroundings.changes(self._surroundings, self._options),
             "process_group_lost": ledger.process_group_lost,
             "rebound": ledger.rebound_names(selection) if self._sent else [],
@@ -126,7 +129,7 @@ class GroupCell(Cell):
                 name in ledger.sent and isinstance(selection.values[name], type) for name in self._sent
             ),
         }
-        return header
+        return description
 
     def _pack(self, selection: outgoing.Selection, values: dict[str, Any]) -> _core.MemoryFile:
         collected: list[Any] = []
@@ -139,19 +142,19 @@ class GroupCell(Cell):
             self._ledger.known_classes(selection, list(self._sent)),
             collected,
         )
-        payload = self._write(
+        data = self._write(
             selection, {**values, anchors.NAME: last}, {"has_known_containers": has_containers}, make_pickler
         )
         self._anchored = [(references.to(value), (self._serial, position)) for position, value in enumerate(collected)]
-        return payload
+        return data
 
     def _supervise(self, request: _core.Request) -> dict[str, Any]:
         outcome = super()._supervise(request)
         if self._notebook.session.has_group(self._options.group):
-            self._record([json.loads(one["notes"]) for one in outcome["members"]], outcome["error"])
+            self._record([json.loads(one["notes"]) for one in outcome["tasks"]], outcome["error"])
         return outcome
 
-    def _record(self, notes: list[dict[str, Any]], error: dict[str, Any] | None) -> None:
+    def _record(self, notes: list[Notes], error: dict[str, Any] | None) -> None:
         ledger, selection = self._ledger, self._selection
         ledger.settings = self.record.settings
         for usage in (self._body.usage, *(one.body.usage for one in selection.setups)):
@@ -169,7 +172,7 @@ class GroupCell(Cell):
             advice = dict.fromkeys(line for one in notes for line in one["advice"])
             error["details"] += _PROCESS_GROUP_LOST + "".join(f"{line}\n" for line in advice)
 
-    def _bind(self, members: list[dict[str, Any]]) -> dict[str, Any]:
-        bound = super()._bind(members)
+    def _bind(self, tasks: list[dict[str, Any]]) -> dict[str, Any]:
+        bound = super()._bind(tasks)
         self._ledger.record_pulled(self._serial, bound, self._options.gather)
         return bound

@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
+from ..cell_format import Notes
 from ..rank.holders import is_state
 from ..transfer import anchors, rebuild, references
 from ..transfer.survey import Survey, survey
@@ -143,7 +144,7 @@ class Ledger:
             self.stored_by_their_code |= found.findings.stores
             self.classes.update(found.findings.classes)
 
-    def record_notes(self, notes: list[dict[str, Any]], selection: Selection, failed: bool) -> None:
+    def record_notes(self, notes: list[Notes], selection: Selection, failed: bool) -> None:
         lost = {tuple(key) for one in notes for key in one["lost_anchors"]}
         if lost or selection.surveys:
             self._anchors = {
@@ -159,9 +160,10 @@ class Ledger:
         everywhere = self._on_every_rank = set.intersection(*(set(one["names"]) for one in notes))
         self.sent = {name: found for name, found in self.sent.items() if name in everywhere}
         progress = [one["collectives"] for one in notes]
-        self.process_group_lost = None in progress or (failed and not _are_in_step(progress))
+        known = [one for one in progress if one is not None]
+        self.process_group_lost = None in progress or (failed and not _are_in_step(known))
         if all(one["classes"] is not None for one in notes):
-            living = {token for one in notes for token in one["classes"]}
+            living = {token for one in notes for token in one["classes"] or ()}
             self.classes = {cls for cls in self.classes if rebuild.tokens[cls] in living}
             gc.collect()
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from typing import Any
 
-from .. import _core, notices
+from .. import _core, cell_format, notices
 from ..transfer import survey
 from . import library_state, patches
 from .body import Body
@@ -27,7 +26,7 @@ class Libraries:
             self.state = self._notebook.library_state.changes(sent, self._options.env)
         return {name for one in self.state.values() for name in (*one.findings.needs, *one.findings.aliases)}
 
-    def for_header(self, selection: Selection) -> dict[str, Any]:
+    def for_description(self, selection: Selection) -> cell_format.Libraries:
         notebook, body, findings = self._notebook, self._body, selection.findings
         past, namespace = notebook.past_cells, notebook.shell.user_ns
         past.catch_up()
@@ -45,11 +44,11 @@ class Libraries:
             "may_import": bool(body.imports or body.usage.reads or selection.surveys or selection.setups),
             # In one script these would be over before the state was set.
             "leading_imports": [name for name in body.leading_imports if name in sys.modules],
-            "state": library_state.for_header(self.state),
+            "state": library_state.for_description(self.state),
             "left_behind": past.left_behind(body, packages, selection.surveys.keys(), repeated)
             if self._options.state
             else [],
-            "setups": [one.for_header(namespace, selection.read_by_setups) for one in selection.setups],
+            "setups": [one.for_description(namespace, selection.read_by_setups) for one in selection.setups],
             "shared_with": {**made, **past.data_of_modules(selection.surveys)},
             "needs_shell": any(one.ipython_line for one in (body, *(setup.body for setup in selection.setups)))
             or any("get_ipython" in one.needs and one.attributes & _CALLS_OF_MAGICS for one in findings),

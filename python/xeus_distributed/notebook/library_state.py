@@ -6,7 +6,7 @@ import base64
 import io
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import notices
 from ..state import Entry, generators, loggers, settings, warning_filters
@@ -67,5 +67,5 @@ def _pack(entry: Entry, pickler: Pickler, stream: io.BytesIO) -> Packed:
     )
 
 
-def for_header(changes: dict[str, Packed]) -> list[tuple[Any, ...]]:
+def for_description(changes: dict[str, Packed]) -> list[tuple[str, str, bool, str]]:
     return [(name, one.module, one.is_early, one.data) for name, one in changes.items() if one.data]

@@ -13,7 +13,7 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from .. import _core
-from ..rank.namespace import ITEMS, PREDEFINED
+from ..cell_format import ITEMS, PREDEFINED
 from ..transfer import survey
 from ..transfer.names import Usage
 from ..transfer.pickler import Findings

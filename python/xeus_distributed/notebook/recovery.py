@@ -52,8 +52,8 @@ class Recovery:
     def has(self, name: str) -> bool:
         return name in self._saved
 
-    def keep_replaced(self, members: list[dict[str, Any]], label: str, pushed: list[str]) -> None:
-        copies = _saves_of(members, "replaced")
+    def keep_replaced(self, tasks: list[dict[str, Any]], label: str, pushed: list[str]) -> None:
+        copies = _saves_of(tasks, "replaced")
         names = self._keep(copies, {}, f"replaced in {label}", 0)
         if unasked := [name for name in names if name not in pushed]:
             command = f"%distributed recover {' '.join(unasked)}"
@@ -62,12 +62,12 @@ class Recovery:
             notices.say(line)
 
     def keep_failed(
-        self, members: list[dict[str, Any]], gathered: dict[str, list[Any]], is_sweep: bool, label: str
+        self, tasks: list[dict[str, Any]], gathered: dict[str, list[Any]], is_sweep: bool, label: str
     ) -> str:
         """Returns the lines for the cell's error. A sweep's finished trials have been bound."""
-        finished = {} if is_sweep else {rank: one["results"] for rank, one in enumerate(members) if one["results"]}
-        copies = {**_saves_of(members, "failed"), **{rank: _Copy(Parcel(one)) for rank, one in finished.items()}}
-        seconds = max((one["duration"] for one in members), default=0)
+        finished = {} if is_sweep else {rank: one["results"] for rank, one in enumerate(tasks) if one["results"]}
+        copies = {**_saves_of(tasks, "failed"), **{rank: _Copy(Parcel(one)) for rank, one in finished.items()}}
+        seconds = max((one["duration"] for one in tasks), default=0)
         lines = _problems_of(copies)
         if names := self._keep(copies, gathered, f"from {label}", seconds):
             as_weights = {name for copy in copies.values() for name in copy.parcel.header.get("state_dicts", ())}
@@ -149,8 +149,8 @@ class Recovery:
         return f"Saved for %distributed recover: {', '.join(self._saved)} ({size})\n" if self._saved else ""
 
 
-def _saves_of(members: list[dict[str, Any]], reason: str) -> dict[int, _Copy]:
-    parcels = ((rank, Parcel(mapping)) for rank, one in enumerate(members) for mapping in one["saves"])
+def _saves_of(tasks: list[dict[str, Any]], reason: str) -> dict[int, _Copy]:
+    parcels = ((rank, Parcel(mapping)) for rank, one in enumerate(tasks) for mapping in one["saves"])
     return {rank: _Copy(parcel) for rank, parcel in parcels if parcel.header["reason"] == reason}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Set
 from IPython.core.error import UsageError
 
 from .. import _core, notices
-from ..rank.namespace import PREDEFINED
+from ..cell_format import PREDEFINED
 from .body import Body
 from .outgoing import Selection
 

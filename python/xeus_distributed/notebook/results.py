@@ -28,18 +28,18 @@ class Binder:
         }
         return set(self._helpers)
 
-    def bind(self, options: _core.Options, members: list[dict[str, Any]]) -> dict[str, Any]:
+    def bind(self, options: _core.Options, tasks: list[dict[str, Any]]) -> dict[str, Any]:
         """Returns what it bound. A trial whose results are missing or broken gets a RankError in their place."""
         before: dict[str, Any] = {}
         clashes: set[str] = set()
         linked: list[str] = []
         bound: dict[str, Any] = {name: [] for name in options.gather}
         try:
-            for index, member in enumerate(members):
+            for index, task in enumerate(tasks):
                 values = {}
                 try:
-                    if member["results"] is not None and member["error"] is None:
-                        sent = parcel.Parcel(member["results"])
+                    if task["results"] is not None and task["error"] is None:
+                        sent = parcel.Parcel(task["results"])
                         clashes.update(sent.header["clashes"])
                         linked += sent.header["linked"]
                         values = self._load(sent, {*options.pull, *options.gather, *linked}, before, sent.load)
@@ -48,9 +48,9 @@ class Binder:
                         raise RankError(
                             f"rank {index} finished, but {error}; no result was bound", rank=index
                         ) from None
-                    member["error"] = {"headline": f"trial {index} finished, but {error}", "rank": index}
-                if member["error"] is not None:
-                    values = dict.fromkeys(options.gather, RankError(**member["error"]))
+                    task["error"] = {"headline": f"trial {index} finished, but {error}", "rank": index}
+                if task["error"] is not None:
+                    values = dict.fromkeys(options.gather, RankError(**task["error"]))
                 for name, value in values.items():
                     if name in options.gather:
                         bound[name].append(value)

@@ -27,7 +27,7 @@ class Setup:
     def still_made(self, namespace: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, one in self.made.items() if namespace.get(name, self) is (value := one())}
 
-    def for_header(self, namespace: dict[str, Any], reads: set[str]) -> dict[str, Any]:
+    def for_description(self, namespace: dict[str, Any], reads: set[str]) -> dict[str, Any]:
         classes = {name: one for name, one in self.still_made(namespace).items() if _is_own_class(one)}
         return {
             "source": self.body.source,

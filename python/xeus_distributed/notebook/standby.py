@@ -9,14 +9,16 @@ import os
 import sys
 from collections.abc import Iterator
 
+from ..cell_format import package_for
 from ..installed import is_installed_file
-from ..rank.runtimes import imports_for
 
 
 def leading_imports(init: str, sent_modules: list[str], statements: list[ast.stmt]) -> list[str]:
     """The imports that a cold rank would run first, up to the first thing that is not an installed package's import."""
     entries = []
-    for entry in [] if init == "xla" else [*imports_for(init), *sent_modules, *_imports_at_top(statements)]:
+    of_runtime = [package_for(init)] if init else []
+    # Importing torch_xla can take the TPU.
+    for entry in [] if init == "xla" else [*of_runtime, *sent_modules, *_imports_at_top(statements)]:
         if not _is_installed(_package_of(entry)):
             break
         entries.append(entry)

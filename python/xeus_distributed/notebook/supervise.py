@@ -1,4 +1,4 @@
-"""Waits for a job on the kernel's main thread, passing it interrupts and answers."""
+"""Waits for a running cell on the kernel's main thread, passing it interrupts and answers."""
 
 from __future__ import annotations
 
@@ -17,25 +17,24 @@ _WAIT_SECONDS = 0.1
 
 def run(session: _core.Session, request: _core.Request, view: View) -> dict[str, Any]:
     """Returns the core's outcome. Between start and finish an interrupt never raises, so nothing is left half done."""
-    request.set_screen(view.notices, view.has_front_end)
     with _Interrupts() as interrupts:
-        job = session.start(request)
+        cell = session.start(request, view.notices, view.has_front_end)
         try:
             finished = False
             while not finished:
                 for _ in range(interrupts.take()):
-                    job.interrupt()
-                events, finished = job.wait(_WAIT_SECONDS)
-                view.show(events)
-                for kind, text, detail, member in events:
+                    cell.interrupt()
+                outputs, finished = cell.wait(_WAIT_SECONDS)
+                view.show(outputs)
+                for kind, text, detail, _ in outputs:
                     if kind == "prompt":
-                        interrupts.ask(job, member, text, detail == "password")
+                        interrupts.ask(cell, text, detail == "password")
             view.finish()
         finally:
-            outcome = session.finish(job)
-            del job
-        if outcome["members"]:
-            record.remember(session.log_folder, outcome["members"])
+            outcome = session.finish(cell)
+            del cell
+        if outcome["tasks"]:
+            record.remember(session.log_folder, outcome["tasks"])
         return outcome
 
 
@@ -70,16 +69,16 @@ class _Interrupts:
         new, self._taken = count - self._taken, count
         return new
 
-    def ask(self, job: _core.Job, member: int, prompt: str, password: bool) -> None:
+    def ask(self, cell: _core.RunningCell, prompt: str, password: bool) -> None:
         """The one wait that an interrupt has to break. The rank then gets that in place of an answer."""
-        if self._count or not job.awaits_answer(member):
+        if self._count or not cell.awaits_answer():
             return
         answered, withdrawn = threading.Event(), threading.Event()
 
         def withdraw_when_moot() -> None:
             """A timeout or another rank's error ends the rank that asked, and the cell should not go on waiting."""
             while not answered.wait(_WAIT_SECONDS):
-                if self._before is not None and not job.awaits_answer(member):
+                if self._before is not None and not cell.awaits_answer():
                     withdrawn.set()
                     self._withdrawing = True
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
@@ -93,13 +92,13 @@ class _Interrupts:
                 answer = getpass.getpass(prompt) if password else input(prompt)
             finally:
                 self._asking = False
-            job.answer(member, answer.encode(errors="replace"))
+            cell.answer(answer.encode(errors="replace"))
         except KeyboardInterrupt:
             self._count = max(self._count, int(not withdrawn.is_set()))
         except EOFError:
-            job.answer(member, b"\x04")
+            cell.answer(b"\x04")
         except NotImplementedError:
-            job.answer(member, None)
+            cell.answer(None)
         finally:
             answered.set()
             watcher.join()

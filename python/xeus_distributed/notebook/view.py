@@ -1,4 +1,4 @@
-"""Shows the core's events in the cell, through whichever kernel is running."""
+"""Shows the core's output in the cell, through whichever kernel is running."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ class View:
         self._panel_id: str | None = None
         self._panel_text = ""
 
-    def show(self, events: list[tuple[str, str, str, int]]) -> None:
-        for kind, text, detail, member in events:
+    def show(self, outputs: list[tuple[str, str, str, int]]) -> None:
+        for kind, text, detail, task in outputs:
             if kind == "live":
                 self.show_panel(text, detail)
             elif kind == "clear":
                 self._panel_id = None
                 # Waiting avoids a flicker, but clears nothing until more is shown.
-                self._publisher.clear_output(wait=any(event[1] for event in events))
+                self._publisher.clear_output(wait=any(output[1] for output in outputs))
             elif kind == "display":
-                self._display(text, json.loads(detail), member)
+                self._display(text, json.loads(detail), task)
             elif kind != "prompt":
                 _write(kind, text)
 
@@ -48,14 +48,14 @@ class View:
         if not self.has_front_end and self._panel_text:
             print(self._panel_text)
 
-    def _display(self, label: str, bundle: dict[str, Any], member: int) -> None:
+    def _display(self, label: str, bundle: dict[str, Any], task: int) -> None:
         data = bundle["data"]
         if "text/plain" in data and (len(data) == 1 or not self.has_front_end):
             data["text/plain"] = "\n".join(label + line for line in str(data["text/plain"]).split("\n"))
         elif not bundle["update"]:
             _write("stdout", label.rstrip() + "\n")
         # Ranks that run the same code choose the same id.
-        transient = {"display_id": f"{bundle['id']}-{member}"} if bundle["id"] else {}
+        transient = {"display_id": f"{bundle['id']}-{task}"} if bundle["id"] else {}
         self._publisher.publish(data, bundle["metadata"], transient=transient, update=bundle["update"])
 
 

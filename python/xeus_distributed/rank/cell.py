@@ -16,12 +16,12 @@ from collections.abc import Callable, Iterator
 from importlib import invalidate_caches
 from typing import Any
 
-from .. import _core, adapters, interrupts
+from .. import _core, adapters, interrupts, place
 from ..adapters import gpus
+from ..cell_format import Description, Group, Notes
 from ..transfer import anchors, rebuild, references, sources
-from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
-from . import display, ending, errors, library_state, link, prompts, results, rewrite, runtimes, saving
+from . import display, ending, errors, library_state, link, messages, prompts, results, rewrite, runtimes, saving
 from .namespace import Namespace
 from .stopping import Stop
 
@@ -29,18 +29,21 @@ _FILE_NAME = "distributed_cell.py"
 
 
 class Cell:
-    def __init__(self, order: dict[str, Any], folder: str, namespace: Namespace) -> None:
+    def __init__(self, order: messages.RunCell, folder: str, namespace: Namespace) -> None:
         self._order = order
         self._folder = folder
-        self._path = os.path.join(folder, order["module"])
+        self._path = os.path.join(folder, order.module)
         self._namespace = namespace
-        self._header: dict[str, Any] = json.loads(order["header"])
-        self._in_group = "group" in self._header
+        self._description: Description = json.loads(order.description)
+        self._link = link.CellLink(order.cell, self._description["serial"], self._description["token"])
+        self._group = self._description["group"]
+        self._in_group = self._group is not None
         self._interruptible = False
-        self.stop = Stop()
-        self._saver = saving.Saver(self._header)
+        self.stop = Stop(order.cell)
+        self._saver = saving.Saver(order.cell, self._description)
         self._loaded = False
-        self._value = ""
+        self._value = b""
+        self._calls_before: dict[str, int] = {}
         self._results: _core.MemoryFile | None = None
         self._exit_code = 0
 
@@ -54,41 +57,44 @@ class Cell:
             self.stop.waits_for_threads = True
             self._attempt(ending.join_threads)
             self.stop.waits_for_threads = False
-        if self._exit_code == 0 and self._order["selected"]:
+        if self._exit_code == 0 and self._order.selected:
             self._attempt(self._collect)
         self._save_if_failed()
         saving.wait()
-        notes = self._notes() if self._in_group else {}
+        notes = json.dumps(self._notes(self._group)).encode() if self._group else b""
         if not self._in_group:
             self._attempt(functools.partial(ending.finish, self._namespace.values))
         ending.flush_streams()
         collectives = adapters.loaded_collectives()
         self.stop.is_over = True
-        link.end_cell(
-            value=self._value,
-            results="" if self._results is None else self._results.path,
-            notes=json.dumps(notes),
-            lingers=link.rank == 0 and collectives is not None and collectives.has_started(),
+        self._link.close(
+            messages.Finished(
+                self._order.cell,
+                results_path="" if self._results is None else self._results.path,
+                hosts_store=place.rank == 0 and collectives is not None and collectives.has_started(),
+                value=self._value,
+                notes=notes,
+            )
         )
-        prompts.withdraw()
+        prompts.withdraw(self._order.cell)
 
     def save_now(self, main_thread: int) -> None:
-        """On another thread: the core is about to end this rank."""
-        if self._loaded and self._order["selected"] and self._results is None:
+        """On another thread: the supervisor is about to end this rank."""
+        if self._loaded and self._order.selected and self._results is None:
             self._saver.save_while_it_runs(self._namespace.values, main_thread)
         else:
-            link.report("saved", path="")
+            link.send(messages.Saved(self._order.cell, ""))
 
     def release(self) -> None:
-        """The core has mapped the results."""
+        """The supervisor has mapped the results."""
         self._results = None
         self._saver.release()
         if not self._in_group:
             os._exit(self._exit_code & 0xFF)
 
     def _save_if_failed(self) -> None:
-        has_results = self._header["pull"] or self._header["gather"]
-        if self._exit_code != 0 and has_results and self._loaded and self._order["selected"]:
+        has_results = self._description["pull"] or self._description["gather"]
+        if self._exit_code != 0 and has_results and self._loaded and self._order.selected:
             self._saver.save_results(self._namespace.values)
 
     def _on_interrupt(self) -> None:
@@ -106,58 +112,66 @@ class Cell:
         except BaseException as error:
             if (code := errors.exit_code_of(error)) != 0 and self._exit_code == 0:
                 self._exit_code = code
-                fields = errors.describe(error)
+                report = errors.describe(self._order.cell, error)
                 if link.is_rank():
-                    link.report("error", **fields)
+                    link.send(report)
                 else:
-                    print(fields["traceback"], file=sys.stderr)
+                    print(report.traceback, file=sys.stderr)
         # A fork that the cell made has run to the cell's end too.
         if not link.is_rank():
             ending.flush_streams()
             os._exit(self._exit_code & 0xFF)
 
     def _run_body(self) -> None:
-        header, values = self._header, self._namespace.values
+        description, values = self._description, self._namespace.values
         self._namespace.mark()
-        link.begin_cell(header["serial"])
-        source = sources.Source(header["file"], header["label"], self._order["source"])
+        self._link.open()
+        source = sources.Source(description["file"], description["label"], self._order.source.decode())
         sources.remember(source)
         sources.labels[source.filename] = source.label
-        Pickler.class_token_prefix = header["token"]
-        group = header.get("group", {})
-        self._namespace.apply_changes(group.get("changes", {}))
-        sys.argv[0], values["__file__"] = self._path, os.path.join(header["directory"], _FILE_NAME)
-        if header["may_import"]:
+        if self._group:
+            self._namespace.apply_changes(self._group["changes"])
+        sys.argv[0], values["__file__"] = self._path, os.path.join(description["directory"], _FILE_NAME)
+        if description["may_import"]:
             invalidate_caches()
-        adapters.begin_cell(header["imports"])
-        if (collectives := adapters.loaded_collectives()) is not None:
-            if group.get("process_group_lost"):
-                collectives.discard()
-            collectives.begin_cell()
-        if header["init"]:
-            gpus.keeps_placement = False
-            runtimes.start(header["init"])
-        if header["needs_shell"]:
+        adapters.begin_cell(description["imports"])
+        self._prepare_runtime()
+        if description["needs_shell"]:
             from . import shell
 
             vars(builtins)["get_ipython"] = functools.partial(shell.get, self._folder)
         try:
-            library_state.apply(header["state"], early=True)
-            self._namespace.receive(header, self._order.get("payload"), self._order.get("trial"), self._saver)
+            library_state.apply(description["state"], early=True)
+            self._namespace.receive(description, self._order.data_path, self._order.trial, self._saver)
         finally:
             self._namespace.mark()
-        library_state.apply(header["state"], early=False)
-        library_state.announce(header["left_behind"])
+        library_state.apply(description["state"], early=False)
+        library_state.announce(description["left_behind"])
         self._loaded = True
-        if self._order["selected"]:
-            with _timed() if header["is_timed"] else contextlib.nullcontext():
+        if self._order.selected:
+            with _timed() if description["is_timed"] else contextlib.nullcontext():
                 self._execute(source)
 
+    def _prepare_runtime(self) -> None:
+        description = self._description
+        is_lost = self._group is not None and self._group["process_group_lost"]
+        if is_lost and (collectives := adapters.loaded_collectives()) is not None:
+            collectives.discard()
+        try:
+            if description["init"]:
+                gpus.keeps_placement = False
+                runtimes.start(description["init"])
+        finally:
+            if (collectives := adapters.loaded_collectives()) is not None:
+                self._calls_before = collectives.calls_so_far()
+
     def _execute(self, source: sources.Source) -> None:
-        header, values = self._header, self._namespace.values
+        description, values = self._description, self._namespace.values
         own_file = self._path if "__file__" in source.text else ""
-        code = _compile(source.text, source.filename, header["flags"], header["shows_value"], self._in_group, own_file)
-        for name in self._header.get("group", {}).get("deleted", ()):
+        code = _compile(
+            source.text, source.filename, description["flags"], description["shows_value"], self._in_group, own_file
+        )
+        for name in self._group["deleted"] if self._group else ():
             references.release(values.get(name))
         try:
             if code.co_flags & inspect.CO_COROUTINE:
@@ -174,27 +188,26 @@ class Cell:
                 display.show_open_figures()
 
     def _collect(self) -> None:
-        header, values = self._header, self._namespace.values
+        description, values = self._description, self._namespace.values
         adapters.check_cell()
         gpus.wait_for_queued_work()
-        pulls = link.rank == min(index % link.world_size for index in header["ranks"])
-        if names := header["gather"] + (header["pull"] if pulls else []):
+        pulls = place.rank == min(index % place.world_size for index in description["ranks"])
+        if names := description["gather"] + (description["pull"] if pulls else []):
             with contextlib.closing(
                 ProgressLine("bringing back", lambda text: sys.stderr.write(f"\r{text or ' '}\r"))
             ) as progress:
-                self._results = results.pack(values, names, header, progress)
-        if self._in_group and header["pull"]:
-            shared = values.keys() & {*header["pull"], *header["linked"]}
+                self._results = results.pack(values, names, description, progress)
+        if self._in_group and description["pull"]:
+            shared = values.keys() & {*description["pull"], *description["linked"]}
             self._namespace.note_as_shared(shared)
             for name in shared:
-                anchors.hold_pulled(link.cell_serial, name, values[name])
+                anchors.hold_pulled(description["serial"], name, values[name])
 
-    def _notes(self) -> dict[str, Any]:
-        """What the notebook has to know to serve the group's next cell."""
-        namespace, group = self._namespace, self._header["group"]
+    def _notes(self, group: Group) -> Notes:
+        namespace = self._namespace
         assigned_now = namespace.note_assignments(group["moved"])
         collectives = adapters.loaded_collectives()
-        progress = collectives.progress() if collectives else {}
+        progress = collectives.progress(self._calls_before) if collectives else {}
         return {
             "loaded": self._loaded,
             "names": [name for name in namespace.values if isinstance(name, str) and name.isidentifier()],

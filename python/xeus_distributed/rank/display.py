@@ -14,7 +14,7 @@ from .. import _core
 from ..adapters import instance_of
 from ..import_hooks import when_imported
 from ..json_values import as_json
-from . import link
+from . import link, messages
 
 Bundle = dict[str, Any]
 
@@ -62,7 +62,7 @@ def _formatter() -> Any:
     return DisplayFormatter()
 
 
-def encode(data: Bundle, metadata: Bundle | None, display_id: str | None = None, update: bool = False) -> str:
+def encode(data: Bundle, metadata: Bundle | None, display_id: str | None = None, update: bool = False) -> bytes:
     # A widget's model would live in the rank, where the front end cannot reach it.
     data = {mime: content for mime, content in data.items() if not mime.startswith("application/vnd.jupyter.widget")}
     text = json.dumps({"data": data, "metadata": metadata or {}, "id": display_id, "update": update}, default=as_json)
@@ -72,7 +72,7 @@ def encode(data: Bundle, metadata: Bundle | None, display_id: str | None = None,
             f"{_core.format_bytes(_core.MESSAGE_LIMIT // 2)}>"
         )
         return encode({"text/plain": refusal}, None, display_id, update)
-    return text
+    return text.encode()
 
 
 def publish_display_data(
@@ -80,9 +80,8 @@ def publish_display_data(
 ) -> None:
     display_id = (transient or {}).get("display_id")
     if link.is_rank():
-        link.report_in_order(
-            "display", bundle=encode(data, metadata, display_id, update), updates=str(display_id) if update else ""
-        )
+        cell, bundle = link.cell(), encode(data, metadata, display_id, update)
+        cell.show(messages.Display(cell.number, str(display_id) if update else "", bundle))
     else:
         print(data.get("text/plain", ""))
 
@@ -112,7 +111,8 @@ def display(
 
 def clear_output(wait: bool = False) -> None:
     if link.is_rank():
-        link.report_in_order("clear")
+        cell = link.cell()
+        cell.show(messages.ClearOutput(cell.number))
 
 
 class DisplayHandle:

@@ -5,27 +5,30 @@ from __future__ import annotations
 import os
 import sys
 import traceback
-from typing import Any
 
 from .. import adapters, children
 from ..installed import PACKAGE_FOLDER
 from ..transfer import sources
 from ..transfer.rebuild import main_namespace
 from ..transfer.survey import TransferError
+from . import messages
 
 _LONGEST = 100_000
+_LARGEST_CODE = 2**31 - 1
 
 
 def exit_code_of(error: BaseException) -> int:
-    if isinstance(error, SystemExit):
-        return error.code if isinstance(error.code, int) else int(error.code is not None)
-    return 1
+    if not isinstance(error, SystemExit):
+        return 1
+    if not isinstance(error.code, int):
+        return int(error.code is not None)
+    # sys.exit() takes a bool or an integer of any size, and a report only a 32-bit number.
+    return max(-_LARGEST_CODE, min(int(error.code), _LARGEST_CODE))
 
 
-def describe(error: BaseException) -> dict[str, Any]:
-    """The fields of an "error" report."""
+def describe(cell: int, error: BaseException) -> messages.Error:
     if isinstance(error, getattr(sys.modules.get("bdb"), "BdbQuit", ())):
-        return {"summary": "you quit the debugger", "traceback": "", "signature": "", "exit_code": 1}
+        return messages.Error(cell, "you quit the debugger", "", "", 1)
     shown = traceback.TracebackException.from_exception(
         error.__cause__ or error if isinstance(error, TransferError) else error
     )
@@ -45,12 +48,7 @@ def describe(error: BaseException) -> dict[str, Any]:
     signature = repr(
         [type(error).__name__, *((os.path.basename(frame.filename), frame.lineno) for frame in shown.stack)]
     )
-    return {
-        "summary": _shorten(summary),
-        "traceback": _shorten(text),
-        "signature": _shorten(signature),
-        "exit_code": exit_code_of(error),
-    }
+    return messages.Error(cell, _shorten(summary), _shorten(text), _shorten(signature), exit_code_of(error))
 
 
 def _hide_launcher(shown: traceback.TracebackException) -> None:

@@ -14,7 +14,7 @@ from ..state import generators, loggers, settings, warning_filters  # noqa: F401
 from . import link
 
 
-def apply(entries: list[list[Any]], early: bool) -> None:
+def apply(entries: list[tuple[str, str, bool, str]], early: bool) -> None:
     if entries:
         settings.forget_readings()
     for name, module, is_early, data in entries:
@@ -30,7 +30,7 @@ def _apply(name: str, data: str, _module: Any) -> None:
         link.notice(f"{name} could not be set in the ranks ({type(error).__name__}: {error})")
 
 
-def announce(patches: list[list[str]]) -> None:
+def announce(patches: list[tuple[str, str]]) -> None:
     """Says of each change that stayed in the notebook that it did, if this rank turns out to use that library."""
     for package, text in patches:
         when_imported(package, functools.partial(_say, text))

@@ -1,9 +1,11 @@
-"""A rank's line to its agent, and its place among the ranks."""
+"""A rank's connection to its supervisor, through its agent."""
 
 from __future__ import annotations
 
 import collections
-import json
+import contextlib
+import contextvars
+import itertools
 import os
 import queue
 import threading
@@ -11,28 +13,75 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import _core, notices
+from . import messages
 
 STACK_DESCRIPTOR = 3
 CONTROL_DESCRIPTOR = 4
 
 _pid: int | None = None
 _keeping_order = threading.RLock()
-caught_up: queue.SimpleQueue[None] = queue.SimpleQueue()
+_requests = itertools.count(1)
+_waiting_for_answers: dict[int, queue.SimpleQueue[Any]] = {}
+_held: collections.deque[messages.Display | messages.ClearOutput | messages.Notice] = collections.deque(maxlen=100)
+"""Nobody listens between cells, so the last of what threads show meanwhile waits for the next one."""
 
-rank = int(os.environ.get("RANK", 0))
-local_rank = int(os.environ.get("LOCAL_RANK", 0))
-world_size = int(os.environ.get("WORLD_SIZE", 1))
-local_world_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-cell_serial = 0
-"""The same on every rank, and different for each cell."""
-_held: collections.deque[tuple[str, dict[str, Any]]] = collections.deque(maxlen=100)
-_in_cell = False
+
+class CellLink:
+    """One cell's share of the connection. What is reported through it belongs to that cell."""
+
+    def __init__(self, number: int, serial: int, class_token: str | None) -> None:
+        self.number = number
+        self.serial = serial
+        """The notebook's number for the cell, which is the same on every rank."""
+        self.class_token = class_token
+        self.is_open = False
+        self._noticed: set[str] = set()
+
+    def open(self) -> None:
+        with _keeping_order:
+            send(messages.Started(self.number))
+            self.is_open = True
+            _cells[:] = [*(one for one in _cells if one.is_open), self]
+            _cell_of_context.set(self)
+            while _held:
+                send(_held.popleft()._replace(cell=self.number))
+
+    def close(self, last_report: messages.Finished) -> None:
+        with _keeping_order:
+            self.is_open = False
+            send(last_report)
+
+    def notice(self, text: str) -> None:
+        if text not in self._noticed:
+            self._noticed.add(text)
+            (send if self.is_open else _held.append)(messages.Notice(self.number, text))
+
+    def show(self, report: messages.Display | messages.ClearOutput) -> None:
+        """Returns once the agent has passed it on, so that text which is printed next cannot overtake it."""
+        with _keeping_order:
+            if not self.is_open:
+                _held.append(report)
+                return
+            with new_request() as (request, answers):
+                send(report, messages.CatchUp(request))
+                answers.get()
+
+
+_cells = [CellLink(0, 0, None)]
+"""Those that are open, oldest first, or else the last that was."""
+_cell_of_context: contextvars.ContextVar[CellLink | None] = contextvars.ContextVar("cell", default=None)
+
+
+def cell() -> CellLink:
+    """The cell whose code is calling. A thread that cannot tell belongs to the oldest open cell."""
+    return next((one for one in (_cell_of_context.get(), *_cells) if one is not None and one.is_open), _cells[-1])
 
 
 def connect() -> None:
     global _pid
     _pid = os.getpid()
-    notices.send_to(notice)
+    notices.send_by_default_to(notice)
+    send(messages.Hello(messages.VERSION))
 
 
 def is_rank() -> bool:
@@ -40,65 +89,26 @@ def is_rank() -> bool:
     return _pid == os.getpid()
 
 
-def report(kind: str, **fields: Any) -> None:
-    _send(json.dumps({"type": kind, **fields}, ensure_ascii=False).encode(errors="replace") + b"\n")
-
-
-def begin_cell(serial: int) -> None:
-    global cell_serial, _in_cell
-    cell_serial = serial
-    notices.send_to(notice)
-    with _keeping_order:
-        report("started")
-        _in_cell = True
-        while _held:
-            kind, fields = _held.popleft()
-            report(kind, **fields)
-
-
-def end_cell(**fields: Any) -> None:
-    global _in_cell
-    with _keeping_order:
-        _in_cell = False
-        report("finished", **fields)
-
-
-def is_in_cell() -> bool:
-    return _in_cell
-
-
-def report_in_order(kind: str, **fields: Any) -> None:
-    """Returns once the agent has passed it on, so that text printed next cannot overtake it.
-
-    Nobody listens between cells, so the last hundred reports wait for the next one.
-    """
-    with _keeping_order:
-        if not _in_cell:
-            _held.append((kind, fields))
-            return
-        # Left by a wait that an interrupt cut short.
-        while not caught_up.empty():
-            caught_up.get()
-        report(kind, **fields)
-        _send(b"\n")
-        caught_up.get()
-
-
-def _send(data: bytes) -> None:
-    _core.write_whole(CONTROL_DESCRIPTOR, data)
+def send(*reports: messages.Report) -> None:
+    _core.write_whole(CONTROL_DESCRIPTOR, b"".join(map(messages.encode, reports)))
 
 
 def notice(text: str) -> None:
     """One line in the cell, however many ranks say it."""
-    if is_rank() and _in_cell:
-        report("notice", text=text)
-    elif is_rank():
-        _held.append(("notice", {"text": text}))
+    if is_rank():
+        cell().notice(text)
 
 
-def orders() -> Iterator[dict[str, Any]]:
-    """Read without a file object, whose lock a fork could inherit while it is held."""
-    pending = b""
-    while chunk := os.read(CONTROL_DESCRIPTOR, 1 << 16):
-        *lines, pending = (pending + chunk).split(b"\n")
-        yield from map(json.loads, lines)
+@contextlib.contextmanager
+def new_request() -> Iterator[tuple[int, queue.SimpleQueue[Any]]]:
+    """Gives a request's number, and the queue that gets its answer. An answer that comes later is dropped."""
+    request = next(_requests)
+    try:
+        yield request, _waiting_for_answers.setdefault(request, queue.SimpleQueue())
+    finally:
+        _waiting_for_answers.pop(request, None)
+
+
+def deliver(answer: messages.Answer | messages.CaughtUp) -> None:
+    if (answers := _waiting_for_answers.get(answer.request)) is not None:
+        answers.put(answer)

@@ -12,12 +12,13 @@ import sys
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn, assert_never
 
 from .. import _core, adapters, children, interrupts
 from ..streams import use_line_writers
+from ..transfer.pickler import Pickler
 from ..transfer.sources import let_inspect_find_classes
-from . import display, ending, link, position, preload, prompts, saving, stack_dumps
+from . import display, ending, link, messages, position, preload, prompts, saving, stack_dumps
 from .cell import Cell
 from .namespace import Namespace
 
@@ -34,23 +35,11 @@ def main() -> NoReturn:
     preload.run(command)
     for descriptor in (link.STACK_DESCRIPTOR, link.CONTROL_DESCRIPTOR):
         os.set_inheritable(descriptor, False)
-    folder = os.environ.pop("XEUS_DISTRIBUTED_FOLDER")
 
-    inbox: queue.SimpleQueue[dict[str, Any] | Cell] = queue.SimpleQueue()
-    namespace = Namespace()
-    make_cell = functools.partial(Cell, folder=folder, namespace=namespace)
-    _thread.start_new_thread(_listen, (inbox, make_cell, _thread.get_ident()))
-    cell = None
+    listener = _Listener(os.environ.pop("XEUS_DISTRIBUTED_FOLDER"))
+    _thread.start_new_thread(listener.listen, ())
     while True:
-        order = inbox.get()
-        if isinstance(order, Cell):
-            cell = order
-            cell.run()
-        elif order["type"] == "leave":
-            ending.finish(namespace.values)
-            os._exit(0)
-        elif cell is not None:
-            cell.release()
+        listener.work_for_main_thread.get()()
 
 
 def _set_up_process() -> None:
@@ -60,6 +49,7 @@ def _set_up_process() -> None:
     warnings.filterwarnings("ignore", r"This process \(pid=\d+\) is multi-threaded", DeprecationWarning)
     use_line_writers("backslashreplace")
     let_inspect_find_classes()
+    Pickler.class_token_prefix = staticmethod(lambda: link.cell().class_token)
     children.install()
     display.install()
     prompts.install()
@@ -67,31 +57,62 @@ def _set_up_process() -> None:
     adapters.install()
 
 
-def _listen(
-    inbox: queue.SimpleQueue[dict[str, Any] | Cell], make_cell: Callable[[Any], Cell], main_thread: int
-) -> None:
-    """Answers while the main thread is busy or stuck."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    cell = None
-    for order in link.orders():
-        if order["type"] == "cell":
-            inbox.put(cell := make_cell(order))
-        elif order["type"] == "stopping" and cell is not None:
-            cell.stop.watch(main_thread)
-        elif order["type"] == "save" and cell is not None:
-            _thread.start_new_thread(cell.save_now, (main_thread,))
-        elif order["type"] == "caught_up":
-            link.caught_up.put(None)
-        elif order["type"] == "roll_call":
-            link.report("present")
-        elif order["type"] == "where":
-            position.report(main_thread)
-        elif order["type"] == "sever":
-            if (collectives := adapters.loaded_collectives()) is not None:
-                # Aborting NCCL can block, and this thread has to go on answering.
-                _thread.start_new_thread(collectives.sever, ())
-        elif order["type"] == "answer":
-            prompts.answers.put(order["text"])
-        else:
-            inbox.put(order)
-    os._exit(1)
+class _Listener:
+    """Takes the supervisor's orders on a thread of its own, so that it answers while the main one is busy or stuck."""
+
+    def __init__(self, folder: str) -> None:
+        self.work_for_main_thread: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._main_thread = _thread.get_ident()
+        self._folder = folder
+        self._namespace = Namespace()
+        self._cells: dict[int, Cell] = {}
+
+    def listen(self) -> NoReturn:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        for order in messages.read(link.CONTROL_DESCRIPTOR):
+            self._obey(order)
+        os._exit(1)
+
+    def _obey(self, order: messages.Order | messages.BadMessage) -> None:
+        match order:
+            case messages.RunCell():
+                self._cells = {number: cell for number, cell in self._cells.items() if not cell.stop.is_over}
+                cell = self._cells[order.cell] = Cell(order, self._folder, self._namespace)
+                self.work_for_main_thread.put(cell.run)
+            case messages.Stopping() | messages.Save() | messages.Release() | messages.ReportPosition():
+                self._obey_about_cell(order)
+            case messages.Answer() | messages.CaughtUp():
+                link.deliver(order)
+            case messages.Ping():
+                link.send(messages.Pong(order.request))
+            case messages.AbortCollectives():
+                if (collectives := adapters.loaded_collectives()) is not None:
+                    # Aborting NCCL can block, and this thread has to go on answering.
+                    _thread.start_new_thread(collectives.sever, ())
+            case messages.ShutDown():
+                self.work_for_main_thread.put(functools.partial(_shut_down, self._namespace))
+            case messages.BadMessage():
+                link.send(order)
+            case _:
+                assert_never(order)
+
+    def _obey_about_cell(
+        self, order: messages.Stopping | messages.Save | messages.Release | messages.ReportPosition
+    ) -> None:
+        if (cell := self._cells.get(order.cell)) is None:
+            link.send(messages.BadMessage(f"it is about cell {order.cell}, which this rank does not have"))
+            return
+        match order:
+            case messages.Stopping():
+                cell.stop.watch(self._main_thread)
+            case messages.Save():
+                _thread.start_new_thread(cell.save_now, (self._main_thread,))
+            case messages.Release():
+                self.work_for_main_thread.put(cell.release)
+            case messages.ReportPosition():
+                position.report(order.cell, self._main_thread)
+
+
+def _shut_down(namespace: Namespace) -> NoReturn:
+    ending.finish(namespace.values)
+    os._exit(0)

@@ -12,23 +12,20 @@ from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from .. import _core, notices
+from .. import _core, notices, place
 from ..adapters import gpus
+from ..cell_format import ITEMS, PREDEFINED, SETUPS, Description
 from ..transfer import anchors, parcel, references, survey
 from ..transfer.rebuild import main_namespace
 from . import link, rewrite, setups
 from .holders import still_holding
 from .saving import Saver
 
-ITEMS = "<items>"
-"""The parcel's name for a sweep's items."""
-PREDEFINED = ("rank", "local_rank", "world_size")
-
 
 class Namespace:
     def __init__(self) -> None:
         self.values = main_namespace()
-        self.values.update({name: getattr(link, name) for name in PREDEFINED}, __builtins__=builtins, __cached__=None)
+        self.values.update({name: getattr(place, name) for name in PREDEFINED}, __builtins__=builtins, __cached__=None)
         self.assigned: set[str] = set()
         """What this rank's cells have assigned, which the notebook's values never replace."""
         self._marked: dict[str, None] = {}
@@ -51,38 +48,38 @@ class Namespace:
         if changes.get("reloaded"):
             _reload(changes["reloaded"])
 
-    def receive(self, header: dict[str, Any], payload: str | None, trial: int | None, saver: Saver) -> None:
+    def receive(self, description: Description, data_path: str, trial: int | None, saver: Saver) -> None:
         replaced: dict[str, Any] = {}
         arrived = []
 
         def bind(name: str, value: Any) -> None:
             if name == anchors.NAME:
-                anchors.hold(link.cell_serial, value)
-            elif name == setups.MARKER:
-                setups.run(header["setups"], self.values)
+                anchors.hold(description["serial"], value)
+            elif name == SETUPS:
+                setups.run(description["setups"], self.values)
             elif name == ITEMS:
-                self.values[header["item_name"]] = gpus.with_own_gpu(value[trial])
-            elif name not in self.assigned or name in header["push"]:
-                if name in header["shared_with"]:
-                    value = setups.merged(setups.own_copy(header["shared_with"][name]), value)
+                self.values[description["item_name"]] = gpus.with_own_gpu(value[trial])
+            elif name not in self.assigned or name in description["push"]:
+                if name in description["shared_with"]:
+                    value = setups.merged(setups.own_copy(description["shared_with"][name]), value)
                 if self.values.get(name, value) is not value:
                     replaced[name] = self.values[name]
                 self.values[name] = gpus.with_own_gpu(value)
                 arrived.append(name)
 
-        parcel.import_submodules(header["imports"] + header["leading_imports"])
-        if payload is None:
-            return setups.run(header["setups"], self.values)
+        parcel.import_submodules(description["imports"] + description["leading_imports"])
+        if not data_path:
+            return setups.run(description["setups"], self.values)
         try:
-            sent = parcel.Parcel(_core.Mapping(payload))
+            sent = parcel.Parcel(_core.Mapping(data_path))
             sent.load(bind, _load_with_anchors if sent.header.get("has_known_containers") else pickle.loads)
         finally:
-            if "group" in header:
+            if description["group"]:
                 self._save_changed(replaced, saver)
                 self.assigned.difference_update(arrived)
                 self.note_as_shared(arrived)
-        if replaced and "group" in header:
-            self._warn_of_holders(replaced, {*header["assigned"], *set(header["group"]["rebound"]) - self.assigned})
+        if replaced and (group := description["group"]):
+            self._warn_of_holders(replaced, {*description["assigned"], *set(group["rebound"]) - self.assigned})
 
     def note_as_shared(self, names: Iterable[str]) -> None:
         """The notebook has these values as they are now."""

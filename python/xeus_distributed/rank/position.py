@@ -1,4 +1,4 @@
-"""Tells the core where the main thread is, without disturbing it."""
+"""Tells the supervisor where the main thread is, without disturbing it."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import traceback
 
 from .. import adapters
 from ..private_names import relied_on
-from . import link
+from . import link, messages
 
 
 @relied_on("Python", "long waits in a collective are not pointed out")
-def report(main_thread: int) -> None:
+def report(cell: int, main_thread: int) -> None:
     frame = sys._current_frames().get(main_thread)
     if frame is None:
         return
@@ -21,4 +21,4 @@ def report(main_thread: int) -> None:
         f'  File "{at.f_code.co_filename}", line {line} in {at.f_code.co_name}\n'
         for at, line in traceback.walk_stack(frame)
     )
-    link.report("position", stack=stack, collective=collectives.call_at(frame) if collectives else "")
+    link.send(messages.Position(cell, stack, collectives.call_at(frame) if collectives else ""))

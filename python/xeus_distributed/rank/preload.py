@@ -8,7 +8,7 @@ import sys
 
 from .. import _core, adapters
 from ..installed import is_installed_file
-from . import link
+from . import link, messages
 
 
 def run(command: list[str]) -> None:
@@ -31,14 +31,14 @@ def run(command: list[str]) -> None:
         isinstance(file, str) and os.path.isabs(file) and not is_installed_file(file) for file in files
     )
     if imported is None or has_users_code or _core.holds_cuda_context():
-        link.report("spoilt")
+        link.send(messages.ImportsFailed())
         os.execv(command[0], command)
     # Unpickling would import them.
     adapters.in_use()
     adapters.shorten_exit()
     # The end of the cell collects garbage, and would otherwise walk through all of torch.
     gc.freeze()
-    link.report("ready", imported=imported)
+    link.send(messages.Ready(imported))
 
 
 def _import(entry: str) -> bool:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import builtins
-import queue
 import threading
 from typing import Any
 
 from ..import_hooks import when_imported
-from . import link
+from . import link, messages
 
-answers: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+_END_OF_INPUT = "\x04"
 _asking = threading.Lock()
+_open_requests: dict[int, int] = {}
+"""By the number of the cell that asks."""
 
 
 def install() -> None:
@@ -19,10 +20,10 @@ def install() -> None:
     when_imported("getpass", _patch_getpass)
 
 
-def withdraw() -> None:
-    """Ends the question of a thread that was still waiting when the cell ended."""
-    if _asking.locked():
-        answers.put("\x04")
+def withdraw(cell: int) -> None:
+    """Ends the question of a thread that was still waiting when its cell ended."""
+    if (request := _open_requests.pop(cell, None)) is not None:
+        link.deliver(messages.Answer(request, _END_OF_INPUT))
 
 
 def _patch_getpass(getpass: Any) -> None:
@@ -32,16 +33,16 @@ def _patch_getpass(getpass: Any) -> None:
 def _ask(prompt: object, password: bool) -> str:
     if not link.is_rank():
         raise EOFError("only a rank can ask for input, not its children")
-    with _asking:
-        if not link.is_in_cell():
+    with _asking, link.new_request() as (request, answers):
+        cell = link.cell()
+        # This comes before the check, so that a cell which ends in between still withdraws the question.
+        _open_requests[cell.number] = request
+        if not cell.is_open:
             raise EOFError("a rank can ask for input only while a cell runs")
-        # Answers to a question that an interrupt cut short.
-        while not answers.empty():
-            answers.get()
-        link.report("input", prompt=str(prompt), password=password)
-        answer = answers.get()
+        link.send(messages.Question(cell.number, request, str(prompt), password))
+        answer: str | None = answers.get().text
     if answer is None:
         raise RuntimeError("input() or breakpoint() was called, but this front end takes no input")
-    if answer == "\x04":
+    if answer == _END_OF_INPUT:
         raise EOFError
     return answer

@@ -9,15 +9,14 @@ from types import ModuleType
 from typing import Any
 
 from .. import _core
+from ..cell_format import Description
 from ..transfer import parcel, survey
 from ..transfer.pickler import Pickler
 
 _measure = functools.partial(survey.survey, homeward=True)
 
 
-def pack(
-    values: Mapping[str, Any], names: list[str], cell: dict[str, Any], progress: parcel.Progress
-) -> _core.MemoryFile:
+def pack(values: Mapping[str, Any], names: list[str], cell: Description, progress: parcel.Progress) -> _core.MemoryFile:
     for name in names:
         if name not in values:
             close = _core.nearest(name, [other for other in values if not other.startswith("__")])
@@ -33,7 +32,7 @@ def pack(
 
 
 def save(
-    values: Mapping[str, Any], names: list[str], cell: dict[str, Any], reason: str, progress: parcel.Progress
+    values: Mapping[str, Any], names: list[str], cell: Description, reason: str, progress: parcel.Progress
 ) -> _core.MemoryFile:
     """Leaves out what cannot be pickled or does not fit. The parcel's header says why."""
     values, sizes, problems, state_dicts = dict(values), {}, {}, []
@@ -62,7 +61,7 @@ def save(
 
 
 def _write(
-    values: Mapping[str, Any], names: list[str], cell: dict[str, Any], header: dict[str, Any], progress: parcel.Progress
+    values: Mapping[str, Any], names: list[str], cell: Description, header: dict[str, Any], progress: parcel.Progress
 ) -> _core.MemoryFile:
     """The named values, those that share their tensors, and the cell's helpers that their code needs."""
     notebook_names = set(cell["notebook_names"])

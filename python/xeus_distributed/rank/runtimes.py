@@ -5,11 +5,11 @@ from __future__ import annotations
 import importlib.util
 from importlib import import_module
 
-_PACKAGES = {"jax": "jax", "xla": "torch_xla"}
+from ..cell_format import package_for
 
 
 def start(init: str) -> None:
-    package = _PACKAGES.get(init, "torch")
+    package = package_for(init)
     if importlib.util.find_spec(package) is None:
         raise ModuleNotFoundError(f"init={init} needs {package}, which is not installed", name=package)
     import_module(package)
@@ -17,8 +17,3 @@ def start(init: str) -> None:
         import_module("xeus_distributed.adapters.collectives").start(init)
     else:
         import_module(f"xeus_distributed.adapters.{package}").start()
-
-
-def imports_for(init: str) -> list[str]:
-    """What `start` imports before it does anything else. torch_xla is left out: its import can take the TPU."""
-    return [] if init in ("", "xla") else [_PACKAGES.get(init, "torch")]

@@ -7,17 +7,18 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _core
+from .. import _core, place
 from ..adapters import gpus
-from . import link, results
+from ..cell_format import Description
+from . import link, messages, results
 
 _PAUSE_SIGNAL = signal.SIGRTMIN + 2
 _saving = threading.RLock()
 
 
 class Saver:
-    def __init__(self, cell: dict[str, Any]) -> None:
-        self._cell = cell
+    def __init__(self, cell: int, description: Description) -> None:
+        self._cell, self._description = cell, description
         self._files: list[_core.MemoryFile] = []
         self._has_saved_results = False
 
@@ -26,9 +27,8 @@ class Saver:
         with _saving:
             if not self._has_saved_results:
                 self._has_saved_results = True
-                self.save(
-                    values, [name for name in self._cell["pull"] + self._cell["gather"] if name in values], "failed"
-                )
+                wanted = self._description["pull"] + self._description["gather"]
+                self.save(values, [name for name in wanted if name in values], "failed")
 
     def save_while_it_runs(self, values: Mapping[str, Any], main_thread: int) -> None:
         """From another thread, since the cell may be stuck. One that is not is paused, so that nothing changes."""
@@ -39,15 +39,19 @@ class Saver:
     def save(self, values: Mapping[str, Any], names: list[str], reason: str) -> None:
         path = ""
         if names:
-            link.report("saving")
+            self._report_progress()
             try:
                 with gpus.beside_queued_work():
-                    file = results.save(values, names, self._cell, reason, lambda *_: link.report("saving"))
+                    file = results.save(values, names, self._description, reason, self._report_progress)
                 self._files.append(file)
                 path = file.path
             except Exception as error:
-                link.notice(f"rank {link.rank} could not save `{'`, `'.join(names)}` ({type(error).__name__}: {error})")
-        link.report("saved", path=path)
+                cause = f"{type(error).__name__}: {error}"
+                link.notice(f"rank {place.rank} could not save `{'`, `'.join(names)}` ({cause})")
+        link.send(messages.Saved(self._cell, path))
+
+    def _report_progress(self, *_: int) -> None:
+        link.send(messages.Saving(self._cell))
 
     def release(self) -> None:
         self._files.clear()

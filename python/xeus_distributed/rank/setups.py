@@ -8,9 +8,6 @@ from typing import Any
 
 from ..transfer import rebuild, sources
 
-MARKER = "<setup>"
-"""The parcel's name for the point where the set-ups run: after what they read, and before all else."""
-
 
 def run(setups: list[dict[str, Any]], values: dict[str, Any]) -> None:
     for setup in setups:
@@ -27,7 +24,7 @@ def run(setups: list[dict[str, Any]], values: dict[str, Any]) -> None:
                 rebuild.adopt_class(values[name], token)
 
 
-def own_copy(place: list[str]) -> Any:
+def own_copy(place: tuple[str, str]) -> Any:
     """What this rank has at a module and an attribute."""
     module, name = place
     return getattr(import_module(module), name, None)

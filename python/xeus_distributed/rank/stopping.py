@@ -1,4 +1,4 @@
-"""Tells the core whether this rank is handling a Stop, and so deserves time, or has gone back to its work."""
+"""Tells the supervisor whether this rank is handling a Stop, and so deserves time, or has gone back to its work."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from types import CodeType, FrameType
 
 from .. import adapters, interrupts
 from ..private_names import relied_on
-from . import link
+from . import link, messages
 
 _LOOK_EVERY = 0.1
 _LONG_WAIT = 2.0
@@ -28,7 +28,8 @@ class _Token:
 
 
 class Stop:
-    def __init__(self) -> None:
+    def __init__(self, cell: int) -> None:
+        self._cell = cell
         self._token: weakref.ref[_Token] | None = None
         self._places: list[tuple[int, CodeType, int]] = []
         self.has_left_the_cell = False
@@ -62,7 +63,7 @@ class Stop:
             del frame
             if state != reported and not self.is_over:
                 reported = state
-                link.report("handling", now=state[0], waits=state[1])
+                link.send(messages.Handling(self._cell, *state))
             time.sleep(_LOOK_EVERY)
 
     def _is_handling(self, frame: FrameType) -> bool:

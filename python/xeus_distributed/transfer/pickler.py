@@ -69,8 +69,8 @@ class Findings:
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Functions of `__main__` go without their globals. Whoever uses this sends `findings.needs` along."""
 
-    class_token_prefix: str | None = None
-    """Set in ranks, so that a class which every rank defined arrives in the notebook as one class."""
+    class_token_prefix: Callable[[], str | None] = staticmethod(lambda: None)
+    """Processes that give the same prefix send the classes that each defined under one name as one class."""
 
     def __init__(
         self,
@@ -236,8 +236,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return rebuild.own_class, (token,)
         source = self._note_code(cls, sources.find_class(cls), cls.__name__, None)
         if token is None:
-            token = f"{self.class_token_prefix}/{cls.__qualname__}"
-            if self.class_token_prefix is None or lookup(sys.modules["__main__"], cls.__qualname__) is not cls:
+            prefix = self.class_token_prefix()
+            token = f"{prefix}/{cls.__qualname__}"
+            if prefix is None or lookup(sys.modules["__main__"], cls.__qualname__) is not cls:
                 token = os.urandom(16).hex()
             rebuild.tokens[cls], rebuild.classes[token] = token, cls
         self.findings.classes.append(cls)

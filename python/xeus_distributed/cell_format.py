@@ -1,0 +1,73 @@
+"""What the notebook and its ranks tell each other about a cell. The core passes both on without reading them."""
+
+from __future__ import annotations
+
+from typing import Any, TypedDict
+
+PREDEFINED = ("rank", "local_rank", "world_size")
+ITEMS = "<items>"
+"""The parcel's name for a sweep's items."""
+SETUPS = "<setup>"
+"""The parcel's name for the point where the set-ups run: after what they read, and before all else."""
+
+
+class Libraries(TypedDict):
+    imports: list[str]
+    may_import: bool
+    leading_imports: list[str]
+    state: list[tuple[str, str, bool, str]]
+    left_behind: list[tuple[str, str]]
+    setups: list[dict[str, Any]]
+    shared_with: dict[str, tuple[str, str]]
+    needs_shell: bool
+
+
+class Group(TypedDict):
+    changes: dict[str, Any]
+    process_group_lost: bool
+    rebound: list[str]
+    moved: list[str]
+    deleted: list[str]
+    replaces_classes: bool
+
+
+class Description(Libraries):
+    """All that a rank is told about a cell, besides its text and its data."""
+
+    serial: int
+    label: str
+    file: str
+    directory: str
+    flags: int
+    shows_value: bool
+    is_timed: bool
+    assigned: list[str]
+    token: str
+    init: str
+    push: list[str]
+    pull: list[str]
+    linked: list[str]
+    ranks: list[int]
+    gather: list[str]
+    item_name: str
+    notebook_names: list[str]
+    group: Group | None
+
+
+class Notes(TypedDict):
+    """What the notebook has to know of a rank to serve its group's next cell."""
+
+    loaded: bool
+    names: list[str]
+    assigned: list[str]
+    assigned_now: list[str]
+    plain: list[str]
+    lost_anchors: list[tuple[Any, ...]]
+    classes: list[str] | None
+    collectives: dict[str, int] | None
+    advice: list[str]
+
+
+def package_for(init: str) -> str:
+    """The package whose runtime that value of `init=` starts."""
+    return {"jax": "jax", "xla": "torch_xla"}.get(init, "torch")

@@ -1,0 +1,205 @@
+"""What a rank and its supervisor say to each other. `src/messages/rank_messages.hpp` explains each type.
+
+On the stream a message is each frame's size and a space, one line of JSON, and then the frames. A field of bytes is a
+frame, and the JSON has the type and the other fields.
+"""
+
+# Annotations are evaluated here, because they are what a message is checked against.
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple, get_args
+
+VERSION = 1
+
+
+class RunCell(NamedTuple):
+    cell: int
+    module: str
+    data_path: str
+    selected: bool
+    trial: int | None
+    source: bytes
+    description: bytes
+
+
+class Stopping(NamedTuple):
+    cell: int
+
+
+class Save(NamedTuple):
+    cell: int
+
+
+class Release(NamedTuple):
+    cell: int
+
+
+class Answer(NamedTuple):
+    request: int
+    text: str | None
+
+
+class CaughtUp(NamedTuple):
+    request: int
+
+
+class ReportPosition(NamedTuple):
+    cell: int
+
+
+class AbortCollectives(NamedTuple):
+    pass
+
+
+class Ping(NamedTuple):
+    request: int
+
+
+class ShutDown(NamedTuple):
+    pass
+
+
+Order = RunCell | Stopping | Save | Release | Answer | CaughtUp | ReportPosition | AbortCollectives | Ping | ShutDown
+
+
+class Hello(NamedTuple):
+    version: int
+
+
+class BadMessage(NamedTuple):
+    problem: str
+
+
+class Ready(NamedTuple):
+    imported: list[str]
+
+
+class ImportsFailed(NamedTuple):
+    pass
+
+
+class Pong(NamedTuple):
+    request: int
+
+
+class CatchUp(NamedTuple):
+    request: int
+
+
+class Started(NamedTuple):
+    cell: int
+
+
+class Error(NamedTuple):
+    cell: int
+    summary: str
+    traceback: str
+    signature: str
+    exit_code: int
+
+
+class Finished(NamedTuple):
+    cell: int
+    results_path: str
+    hosts_store: bool
+    value: bytes
+    notes: bytes
+
+
+class Display(NamedTuple):
+    cell: int
+    updates: str
+    bundle: bytes
+
+
+class ClearOutput(NamedTuple):
+    cell: int
+
+
+class Notice(NamedTuple):
+    cell: int
+    text: str
+
+
+class Question(NamedTuple):
+    cell: int
+    request: int
+    prompt: str
+    password: bool
+
+
+class Position(NamedTuple):
+    cell: int
+    stack: str
+    collective: str
+
+
+class Handling(NamedTuple):
+    cell: int
+    is_handling: bool
+    waits_for_peer: bool
+
+
+class Saving(NamedTuple):
+    cell: int
+
+
+class Saved(NamedTuple):
+    cell: int
+    path: str
+
+
+Report = (
+    Hello | BadMessage | Ready | ImportsFailed | Pong | CatchUp | Started | Error | Finished | Display | ClearOutput
+    | Notice | Question | Position | Handling | Saving | Saved
+)  # fmt: skip
+
+TYPE_NAMES = {kind: re.sub(r"\B(?=[A-Z])", "_", kind.__name__).lower() for kind in get_args(Order | Report)}
+_ORDERS = {TYPE_NAMES[kind]: kind for kind in get_args(Order)}
+_FRAME_SIZES = re.compile(rb"(?:\d{1,18} )*")
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
+
+
+def encode(report: Report) -> bytes:
+    fields = report._asdict()
+    frames = [fields.pop(name) for name in list(fields) if type(fields[name]) is bytes]
+    header = _to_json({"type": TYPE_NAMES[type(report)], **fields}).encode(errors="replace")
+    return b"".join([*(b"%d " % len(frame) for frame in frames), header, b"\n", *frames])
+
+
+def decode(header: bytes, frames: list[bytes]) -> Order | BadMessage:
+    """Returns the report to send back if it cannot be read."""
+    try:
+        fields = json.loads(header)
+        name = fields["type"]
+        kind = _ORDERS.get(name)
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return BadMessage("it is not a JSON object with a type")
+    if kind is None:
+        return BadMessage(f"it has the unknown type {name!r}")
+    left = frames[::-1]
+    values: list[Any] = []
+    for field, expected in kind.__annotations__.items():
+        values.append(left.pop() if expected is bytes and left else fields.get(field, ...))
+        if type(values[-1]) not in (get_args(expected) or (expected,)):
+            return BadMessage(f"the message {name!r} has no valid {field!r}")
+    return BadMessage(f"the message {name!r} has too many frames") if left else kind(*values)
+
+
+def read(descriptor: int) -> Iterator[Order | BadMessage]:
+    """Until the stream ends. It uses no file object, whose lock a fork could inherit while it is held."""
+    pending = bytearray()
+    while chunk := os.read(descriptor, 1 << 16):
+        pending += chunk
+        while (line_end := pending.find(b"\n")) >= 0:
+            prefix = _FRAME_SIZES.match(pending)[0]  # type: ignore[index]
+            sizes = list(map(int, prefix.split()))
+            if len(pending) <= line_end + sum(sizes):
+                break
+            header, frames, start = bytes(pending[len(prefix) : line_end]), [], line_end + 1
+            for size in sizes:
+                frames.append(bytes(pending[start : (start := start + size)]))
+            del pending[:start]
+            yield decode(header, frames)

@@ -1,0 +1,106 @@
+// What a supervisor says about a cell. A reader needs nothing else to draw the cell or to write its logs.
+#pragma once
+
+#include <variant>
+
+#include "events/task_status.hpp"
+#include "messages/shared_bytes.hpp"
+
+namespace xdist::event
+{
+/// Why the cell has not launched yet, such as a scheduler's queue.
+struct waiting
+{
+    std::string reason;
+};
+
+/// The nodes are there, so the number of tasks is known. It comes before every event about a task.
+struct launched
+{
+    int tasks = 0;
+    int nodes = 0;
+    /// How much data each node is being sent. It is 0 where ranks share the notebook's memory.
+    std::uint64_t bytes_to_send = 0;
+};
+
+struct task_changed
+{
+    task_status status;
+};
+
+struct memory_measured
+{
+    int task = 0;
+    std::uint64_t memory = 0;
+    std::uint64_t gpu_memory = 0;
+};
+
+/// `stream` is 0 for stdout and 1 for stderr.
+struct output
+{
+    int task = 0;
+    std::size_t stream = 0;
+    shared_bytes bytes;
+};
+
+/// The task's process has ended, so its unfinished lines will stay as they are.
+struct output_ended
+{
+    int task = 0;
+};
+
+struct display
+{
+    int task = 0;
+    std::string updates;
+    shared_bytes bundle;
+};
+
+struct clear_output
+{
+    int task = 0;
+};
+
+/// The bundle of the cell's last expression.
+struct value
+{
+    int task = 0;
+    shared_bytes bundle;
+};
+
+struct question
+{
+    int task = 0;
+    int request = 0;
+    std::string prompt;
+    bool password = false;
+};
+
+struct notice
+{
+    std::string text;
+};
+
+/// It comes again if the user interrupts a cell that is already being stopped.
+struct stopping
+{
+    time_point since;
+    bool was_interrupted = false;
+};
+
+/// It comes exactly once. Only a notice about the log files can follow it.
+struct ended
+{
+    bool succeeded = false;
+};
+
+using any = std::variant<waiting, launched, task_changed, memory_measured, output, output_ended, display, clear_output,
+                         value, question, notice, stopping, ended>;
+
+struct numbered
+{
+    /// It counts from 0 in each cell.
+    std::uint64_t number = 0;
+    any what;
+};
+} // namespace xdist::event

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "platform/time.hpp"
+
+namespace xdist
+{
+/// What a reader may know of a task, which is one rank's or one trial's part in a cell.
+struct task_status
+{
+    enum class phase : std::uint8_t
+    {
+        waiting,
+        starting,
+        running,
+        done,
+        failed,
+        stopped
+    };
+
+    enum class stop_response : std::uint8_t
+    {
+        not_asked,
+        /// The cell was being stopped before this task had ended by itself.
+        asked,
+        /// It took the interrupt, and has not gone back to its work.
+        handling,
+        /// It is handling the interrupt, but has been in one collective for some time.
+        handling_but_waiting
+    };
+
+    int index = 0;
+    /// False for a group's rank that `ranks=` leaves out.
+    bool selected = true;
+    phase state = phase::waiting;
+    stop_response response = stop_response::not_asked;
+    bool is_saving = false;
+    std::string device;
+    time_point started_at;
+    time_point ended_at = never;
+    /// A few words on why it failed.
+    std::string problem;
+
+    bool is_active() const { return state == phase::starting || state == phase::running; }
+    bool was_asked_to_stop() const { return response != stop_response::not_asked; }
+    bool is_handling_stop() const { return response >= stop_response::handling; }
+    const char* state_name() const;
+    double seconds(time_point now) const;
+};
+} // namespace xdist

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <mutex>
+#include <thread>
+
+#include "platform/descriptor.hpp"
+#include "supervisor/supervisor.hpp"
+
+namespace xdist
+{
+/// Gives a supervisor its thread, its socket and the time. The thread runs between cells too, so output never backs up
+/// and deaths are seen. Any thread may call the methods, and none of them waits for a rank.
+class job
+{
+public:
+    /// Takes over `folder`. Throws if the agents cannot be started, and then leaves nothing behind.
+    job(const supervisor::settings& wanted, std::unique_ptr<launcher> agents, const std::string& agent_program,
+        const fs::path& folder);
+    job(const job&) = delete;
+    job& operator=(const job&) = delete;
+    /// Returns once every process is gone.
+    ~job();
+
+    /// A log for the next cell, which must not outlive the job. Make its cursors before submitting it.
+    std::shared_ptr<event_log> new_log();
+    /// These five are the supervisor's.
+    bool submit(cell_request& request, const std::shared_ptr<event_log>& log);
+    void interrupt();
+    void answer(int task_index, const to_rank::answer& given);
+    cell_outcome take_outcome();
+    std::optional<failure_report> why_ended() const;
+
+    /// Sleeps until the cell's log has something urgent. False at the deadline, and when a signal arrives.
+    bool wait_for_events(time_point deadline) const;
+
+    template <class Reader>
+    auto inspect(const Reader& read) const
+    {
+        const std::scoped_lock held(m_lock);
+        return read(m_supervisor);
+    }
+
+private:
+    void serve();
+    void wait_for_work(std::unique_lock<std::mutex>& held);
+    void take_turn(time_point now);
+    void receive(time_point now);
+
+    mutable std::mutex m_lock;
+    owned_folder m_folder;
+    agent_listener m_listener;
+    wakeup m_has_work;
+    wakeup m_has_events;
+    std::unique_ptr<launcher> m_launcher;
+    supervisor m_supervisor;
+    std::weak_ptr<event_log> m_log;
+    time_point m_ask_launcher_at;
+    std::thread m_thread;
+};
+} // namespace xdist

@@ -1,0 +1,48 @@
+#include "launchers/command_launcher.hpp"
+
+#include <csignal>
+
+#include "limits.hpp"
+
+namespace xdist
+{
+command_launcher::~command_launcher()
+{
+    if (m_pid != 0)
+    {
+        send_signal(SIGTERM);
+        wait_for(m_pid);
+    }
+}
+
+void command_launcher::run(const strings& command, const environment& variables, std::string_view input)
+{
+    const auto to_command = make_socket_pair();
+    write_all(to_command.ours.get(), input, "cannot pass the keys to the agents");
+    auto from_command = make_output_pipe();
+    m_pid = spawn(command, variables, {to_command.theirs.get(), from_command.theirs.get(), from_command.theirs.get()});
+    m_pipe = std::move(from_command.ours);
+}
+
+void command_launcher::send_signal(int number)
+{
+    if (m_pid != 0)
+    {
+        ::kill(number == SIGKILL ? -m_pid : m_pid, number);
+        ::kill(m_pid, SIGCONT);
+    }
+}
+
+std::optional<launcher_exit> command_launcher::check()
+{
+    constexpr auto kept = 16 * limits::kib;
+    read_waiting(m_pipe, m_output);
+    m_output.erase(0, m_output.size() - std::min(m_output.size(), kept));
+    // Ranks do not inherit this pipe, and each process that does cleans up before it exits.
+    if (m_pipe || m_pid == 0)
+    {
+        return std::nullopt;
+    }
+    return explain(wait_for(std::exchange(m_pid, 0)));
+}
+} // namespace xdist

@@ -1,0 +1,185 @@
+// What the supervisor and its agents say to each other. An answer repeats the number of its `request`.
+#pragma once
+
+#include <map>
+#include <variant>
+
+#include "devices/inventory.hpp"
+#include "messages/raw_message.hpp"
+#include "text/strings.hpp"
+
+namespace xdist
+{
+/// One piece of a cell's data or of a rank's results, between machines. It goes in both directions.
+struct data_chunk
+{
+    int request = 0;
+    std::uint64_t offset = 0;
+    std::uint64_t total = 0;
+    shared_bytes bytes;
+    XDIST_MESSAGE("data_chunk", request, offset, total, bytes)
+};
+
+/// What a process writes to, besides its messages.
+enum class process_stream : std::uint8_t
+{
+    out,
+    err,
+    stack_dumps
+};
+} // namespace xdist
+
+namespace xdist::to_agent
+{
+struct welcome
+{
+    int version = protocol_version;
+    XDIST_MESSAGE("welcome", version)
+};
+
+struct reserve_ports
+{
+    int request = 0;
+    int count = 0;
+    XDIST_MESSAGE("reserve_ports", request, count)
+};
+
+struct spawn
+{
+    int process = 0;
+    strings command;
+    environment variables;
+    XDIST_MESSAGE("spawn", process, command, variables)
+};
+
+/// Like `tell`, for a `to_rank::run_cell`. The agent first writes the cell's file and adds the path of its data.
+struct begin_cell
+{
+    std::vector<int> processes;
+    shared_bytes order;
+    XDIST_MESSAGE("begin_cell", processes, order)
+};
+
+/// Passes a message on to ranks, as it is.
+struct tell
+{
+    std::vector<int> processes;
+    shared_bytes order;
+    XDIST_MESSAGE("tell", processes, order)
+};
+
+struct send_signal
+{
+    std::vector<int> processes;
+    int number = 0;
+    XDIST_MESSAGE("send_signal", processes, number)
+};
+
+/// Answered by `data_chunk`s, or by `fetch_failed`.
+struct fetch
+{
+    int request = 0;
+    std::string path;
+    XDIST_MESSAGE("fetch", request, path)
+};
+
+struct drop_data
+{
+    XDIST_MESSAGE("drop_data")
+};
+
+struct measure_memory
+{
+    XDIST_MESSAGE("measure_memory")
+};
+
+struct stop
+{
+    XDIST_MESSAGE("stop")
+};
+
+using message = std::variant<welcome, reserve_ports, spawn, begin_cell, tell, send_signal, data_chunk, fetch, drop_data,
+                             measure_memory, stop>;
+raw_message encode(const message& typed);
+/// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.
+message decode(const raw_message& raw);
+} // namespace xdist::to_agent
+
+namespace xdist::from_agent
+{
+/// An agent on the supervisor's own machine leaves `cpus` and `devices` empty.
+struct hello
+{
+    int version = protocol_version;
+    std::string name;
+    int cpus = 0;
+    inventory devices;
+    XDIST_MESSAGE("hello", version, name, cpus, devices)
+};
+
+struct heartbeat
+{
+    XDIST_MESSAGE("heartbeat")
+};
+
+struct ports
+{
+    int request = 0;
+    std::vector<int> numbers;
+    XDIST_MESSAGE("ports", request, numbers)
+};
+
+struct spawned
+{
+    int process = 0;
+    int pid = 0;
+    XDIST_MESSAGE("spawned", process, pid)
+};
+
+struct output
+{
+    int process = 0;
+    process_stream stream = process_stream::out;
+    shared_bytes bytes;
+    XDIST_MESSAGE("output", process, stream, bytes)
+};
+
+/// A rank's message, as the rank wrote it.
+struct report
+{
+    int process = 0;
+    shared_bytes bytes;
+    XDIST_MESSAGE("report", process, bytes)
+};
+
+/// `error` says why the process could not be started.
+struct exited
+{
+    int process = 0;
+    int code = 0;
+    int signal = 0;
+    bool out_of_memory = false;
+    std::string error;
+    XDIST_MESSAGE("exited", process, code, signal, out_of_memory, error)
+};
+
+struct fetch_failed
+{
+    int request = 0;
+    std::string error;
+    XDIST_MESSAGE("fetch_failed", request, error)
+};
+
+struct memory_use
+{
+    std::map<int, std::uint64_t> by_process;
+    inventory devices;
+    XDIST_MESSAGE("memory_use", by_process, devices)
+};
+
+using message =
+    std::variant<hello, heartbeat, ports, spawned, output, report, exited, data_chunk, fetch_failed, memory_use>;
+raw_message encode(const message& typed);
+/// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.
+message decode(const raw_message& raw);
+} // namespace xdist::from_agent

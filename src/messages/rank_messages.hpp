@@ -1,0 +1,235 @@
+// What the supervisor and a rank say to each other. `rank/messages.py` has the same types in Python.
+// A message about a cell gives its number in `cell`, and an answer repeats the number of its `request`.
+#pragma once
+
+#include <optional>
+#include <variant>
+
+#include "messages/raw_message.hpp"
+#include "text/strings.hpp"
+
+namespace xdist::to_rank
+{
+/// `description` comes from the notebook, and only the rank reads it. `data_path` is empty for a cell without data.
+/// A rank that `ranks=` leaves out is not `selected`: it takes the cell's names and runs nothing.
+struct run_cell
+{
+    int cell = 0;
+    std::string module;
+    std::string data_path;
+    bool selected = true;
+    std::optional<int> trial;
+    shared_bytes source;
+    shared_bytes description;
+    XDIST_MESSAGE("run_cell", cell, module, data_path, selected, trial, source, description)
+};
+
+/// The rank has been interrupted, and should now report whether it is `handling` that.
+struct stopping
+{
+    int cell = 0;
+    XDIST_MESSAGE("stopping", cell)
+};
+
+/// The rank is about to be ended, and should save its results as they are.
+struct save
+{
+    int cell = 0;
+    XDIST_MESSAGE("save", cell)
+};
+
+/// The supervisor has the cell's results. A fresh rank exits.
+struct release
+{
+    int cell = 0;
+    XDIST_MESSAGE("release", cell)
+};
+
+/// It has no text if the front end takes no input.
+struct answer
+{
+    int request = 0;
+    std::optional<std::string> text;
+    XDIST_MESSAGE("answer", request, text)
+};
+
+/// The agent's own answer to `catch_up`.
+struct caught_up
+{
+    int request = 0;
+    XDIST_MESSAGE("caught_up", request)
+};
+
+struct report_position
+{
+    int cell = 0;
+    XDIST_MESSAGE("report_position", cell)
+};
+
+/// Makes every collective that waits on or in this rank fail.
+struct abort_collectives
+{
+    XDIST_MESSAGE("abort_collectives")
+};
+
+/// Asks a standby rank to show that it is alive.
+struct ping
+{
+    int request = 0;
+    XDIST_MESSAGE("ping", request)
+};
+
+/// An idle rank of a group should run its exit handlers and exit.
+struct shut_down
+{
+    XDIST_MESSAGE("shut_down")
+};
+
+using message = std::variant<run_cell, stopping, save, release, answer, caught_up, report_position, abort_collectives,
+                             ping, shut_down>;
+/// In the form for a byte stream.
+shared_bytes encode(const message& typed);
+/// Throws `protocol_error` for an unknown type, or a missing or wrong field.
+message decode(const shared_bytes& bytes);
+} // namespace xdist::to_rank
+
+namespace xdist::from_rank
+{
+struct hello
+{
+    int version = protocol_version;
+    XDIST_MESSAGE("hello", version)
+};
+
+/// The rank could not read a message.
+struct bad_message
+{
+    std::string problem;
+    XDIST_MESSAGE("bad_message", problem)
+};
+
+/// A standby rank has finished its imports. `imported` are those that loaded something.
+struct ready
+{
+    strings imported;
+    XDIST_MESSAGE("ready", imported)
+};
+
+/// An import did what a standby rank must not, so the rank is starting again without its imports.
+struct imports_failed
+{
+    XDIST_MESSAGE("imports_failed")
+};
+
+struct pong
+{
+    int request = 0;
+    XDIST_MESSAGE("pong", request)
+};
+
+/// The agent answers once it has passed on all that came before, so that later output cannot overtake a display.
+struct catch_up
+{
+    int request = 0;
+    XDIST_MESSAGE("catch_up", request)
+};
+
+struct started
+{
+    int cell = 0;
+    XDIST_MESSAGE("started", cell)
+};
+
+struct error
+{
+    int cell = 0;
+    std::string summary;
+    std::string traceback;
+    std::string signature;
+    int exit_code = 0;
+    XDIST_MESSAGE("error", cell, summary, traceback, signature, exit_code)
+};
+
+/// The last report on a cell, also after an `error`. `value` is the last expression's bundle, and `notes` are for
+/// the notebook. A rank that `hosts_store` serves its peers' rendezvous, so it has to outlive their work.
+struct finished
+{
+    int cell = 0;
+    std::string results_path;
+    bool hosts_store = false;
+    shared_bytes value;
+    shared_bytes notes;
+    XDIST_MESSAGE("finished", cell, results_path, hosts_store, value, notes)
+};
+
+/// `updates` is the id of the display that this one replaces, or empty.
+struct display
+{
+    int cell = 0;
+    std::string updates;
+    shared_bytes bundle;
+    XDIST_MESSAGE("display", cell, updates, bundle)
+};
+
+struct clear_output
+{
+    int cell = 0;
+    XDIST_MESSAGE("clear_output", cell)
+};
+
+struct notice
+{
+    int cell = 0;
+    std::string text;
+    XDIST_MESSAGE("notice", cell, text)
+};
+
+struct question
+{
+    int cell = 0;
+    int request = 0;
+    std::string prompt;
+    bool password = false;
+    XDIST_MESSAGE("question", cell, request, prompt, password)
+};
+
+/// `collective` stays the same while the rank stays in one collective call, and is empty outside any.
+struct position
+{
+    int cell = 0;
+    std::string stack;
+    std::string collective;
+    XDIST_MESSAGE("position", cell, stack, collective)
+};
+
+/// Whether the rank is dealing with an interrupt, and whether it has long been in one collective meanwhile.
+struct handling
+{
+    int cell = 0;
+    bool is_handling = false;
+    bool waits_for_peer = false;
+    XDIST_MESSAGE("handling", cell, is_handling, waits_for_peer)
+};
+
+/// Repeated for each part of a save.
+struct saving
+{
+    int cell = 0;
+    XDIST_MESSAGE("saving", cell)
+};
+
+/// `path` is empty if there was nothing to save.
+struct saved
+{
+    int cell = 0;
+    std::string path;
+    XDIST_MESSAGE("saved", cell, path)
+};
+
+using message = std::variant<hello, bad_message, ready, imports_failed, pong, catch_up, started, error, finished,
+                             display, clear_output, notice, question, position, handling, saving, saved>;
+/// In the form for a byte stream.
+shared_bytes encode(const message& typed);
+/// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.
+message decode(const shared_bytes& bytes);
+} // namespace xdist::from_rank

@@ -1,0 +1,58 @@
+#include "messages/sockets.hpp"
+
+#include <zmq_addon.hpp>
+
+namespace xdist
+{
+namespace
+{
+zmq::message_t without_copying(const shared_bytes& bytes)
+{
+    const auto release = [](void* /*bytes*/, void* kept) { delete static_cast<shared_bytes*>(kept); };
+    // ZeroMQ takes a writable pointer, and only reads from it.
+    return bytes.empty()
+               ? zmq::message_t()
+               : zmq::message_t(const_cast<char*>(bytes.view().data()), bytes.size(), release, new shared_bytes(bytes));
+}
+} // namespace
+
+bool try_send(zmq::socket_t& socket, const raw_message& outgoing)
+{
+    auto frames_left = outgoing.frames.size();
+    const auto flags = [&]
+    { return zmq::send_flags::dontwait | (frames_left > 0 ? zmq::send_flags::sndmore : zmq::send_flags::none); };
+    if (!socket.send(zmq::buffer(outgoing.header), flags()))
+    {
+        return false;
+    }
+    // ZeroMQ takes the rest of a message whose first part it took.
+    for (const auto& frame : outgoing.frames)
+    {
+        --frames_left;
+        socket.send(without_copying(frame), flags());
+    }
+    return true;
+}
+
+std::optional<raw_message> try_receive(zmq::socket_t& socket, message_sender* sender)
+{
+    zmq::multipart_t parts;
+    if (!parts.recv(socket, ZMQ_DONTWAIT))
+    {
+        return std::nullopt;
+    }
+    if (sender != nullptr)
+    {
+        sender->identity = parts.popstr();
+        const char* address = zmq_msg_gets(parts.at(0).handle(), "Peer-Address");
+        sender->address = address == nullptr ? "" : address;
+    }
+    raw_message incoming{.header = parts.popstr(), .frames = {}};
+    while (!parts.empty())
+    {
+        const auto frame = std::make_shared<zmq::message_t>(parts.pop());
+        incoming.frames.emplace_back(frame, frame->to_string_view());
+    }
+    return incoming;
+}
+} // namespace xdist

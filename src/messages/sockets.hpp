@@ -1,0 +1,23 @@
+#pragma once
+
+#include <optional>
+
+#include <zmq.hpp>
+
+#include "messages/raw_message.hpp"
+
+namespace xdist
+{
+/// Who sent a message to a ROUTER socket.
+struct message_sender
+{
+    std::string identity;
+    /// As this machine sees it. It means something only over TCP.
+    std::string address;
+};
+
+/// Never blocks. False if the peer's queue is full.
+bool try_send(zmq::socket_t& socket, const raw_message& outgoing);
+/// Never blocks. Pass `sender` for a ROUTER socket, and only then.
+std::optional<raw_message> try_receive(zmq::socket_t& socket, message_sender* sender = nullptr);
+} // namespace xdist

@@ -1,0 +1,327 @@
+#include "session/session.hpp"
+
+#include "errors.hpp"
+#include "options/words.hpp"
+#include "output/log_tails.hpp"
+#include "platform/memory.hpp"
+#include "session/standby.hpp"
+#include "session/status.hpp"
+
+namespace xdist
+{
+namespace
+{
+inventory devices_for(const cell_options& options, const environment& variables)
+{
+    return discover_devices(with_overrides(variables, options.env));
+}
+
+/// It is empty for remote nodes, which are not known yet.
+launch_plan plan_here(const cell_options& options, const environment& variables)
+{
+    return runs_here(options) ? make_plan(options, devices_for(options, variables)) : launch_plan();
+}
+
+void check_fits_group(const cell_options& options, const supervisor& group)
+{
+    const auto& first = group.options();
+    const auto refuse_if = [&](const char* name, bool differs, const std::string& has)
+    {
+        if (options.given.contains(name) && differs)
+        {
+            throw usage_error(concat(name, "= contradicts the group '", options.group, "', which has ", has,
+                                     "; leave it out, or run %distributed stop ", options.group, " first"));
+        }
+    };
+    const auto slots = group.nodes().plan().slots;
+    refuse_if("nprocs", options.nprocs != slots && options.nprocs != first.nprocs, concat("nprocs=", slots));
+    refuse_if("gpus", options.gpus != first.gpus, "other devices");
+    refuse_if("nodes", options.nodes != first.nodes, first.nodes ? concat("nodes=", *first.nodes) : "no Slurm nodes");
+    refuse_if("slurm", options.slurm != first.slurm, "other Slurm flags");
+    refuse_if("env",
+              lookup(options.env, "CUDA_VISIBLE_DEVICES") &&
+                  lookup(options.env, "CUDA_VISIBLE_DEVICES") != lookup(first.env, "CUDA_VISIBLE_DEVICES"),
+              "other devices");
+    check_indices(options, slots * first.nodes.value_or(1));
+}
+} // namespace
+
+session::session(std::string agent_program, clock::duration standby_life)
+    : m_agent_program(std::move(agent_program)), m_standby_life(standby_life), m_temp(m_agent_program)
+{
+}
+
+cell_options session::parse(std::string_view line, const expander& expand) const
+{
+    return resolve_options(m_defaults, parse_settings(line, expand));
+}
+
+cell_options session::check_options(std::string_view line, const expander& expand, const environment& variables) const
+{
+    const std::set<std::string> relevant{"nprocs", "gpus", "env", "nodes", "slurm", "timeout"};
+    const auto given = parse_settings(line, expand);
+    for (const auto& one : given)
+    {
+        if (!relevant.contains(one.name))
+        {
+            throw usage_error(concat("check does not take ", one.name, "=; it takes ",
+                                     join({relevant.begin(), relevant.end()}, "=, "), '='));
+        }
+    }
+    auto defaults = m_defaults;
+    std::erase_if(defaults, [&](const setting& one)
+                  { return !relevant.contains(one.name) || one.name == "nprocs" || one.name == "timeout"; });
+    auto options = resolve_options(defaults, given);
+    options.timeout = options.timeout.value_or(180);
+    const bool has_gpus =
+        options.gpus ? !options.gpus->empty() : !runs_here(options) || !devices_for(options, variables).gpus.empty();
+    if (!has_gpus && !options.nprocs)
+    {
+        options.nprocs = 2;
+    }
+    return options;
+}
+
+std::string session::configure(std::string_view line, const expander& expand)
+{
+    const auto words = option_words(line);
+    const bool resets = !words.empty() && words[0].text == "reset";
+    const auto rest = words.size() > 1 ? line.substr(words[1].start) : "";
+    const auto given = parse_settings(resets ? rest : line, expand);
+    if (std::ranges::find(given, "setup", &setting::name) != given.end())
+    {
+        throw usage_error("setup= cannot be a default: it belongs on the one cell that is the set-up");
+    }
+    m_defaults = resets ? given : override_settings(m_defaults, given);
+    return format_settings(m_defaults);
+}
+
+std::shared_ptr<job> session::live_group(const std::string& name)
+{
+    const auto found = m_groups.find(name);
+    if (found == m_groups.end())
+    {
+        return nullptr;
+    }
+    auto why = found->second->why_ended();
+    if (!why)
+    {
+        return found->second;
+    }
+    m_groups.erase(found);
+    why->headline = concat("the group '", name, "' ended between cells, and its variables are gone: ", why->headline,
+                           ". This cell did not run; run it again to start a new group");
+    throw group_lost(*why);
+}
+
+bool session::check(const cell_options& options, const environment& variables)
+{
+    if (const auto group = live_group(options.group))
+    {
+        group->inspect([&](const supervisor& ranks) { check_fits_group(options, ranks); });
+        return true;
+    }
+    const auto agents = choose_launcher(options, variables);
+    const auto slots =
+        agents->is_remote() ? options.nprocs.value_or(limits::ranks_per_node) : plan_here(options, variables).slots;
+    if (!options.is_sweep())
+    {
+        check_indices(options, slots * agents->node_count());
+    }
+    return false;
+}
+
+std::shared_ptr<job> session::new_job(const cell_request& request, const launch_plan& plan, bool stand_by)
+{
+    auto agents = choose_launcher(request.options, request.program.variables);
+    const auto folder = m_temp.new_path("job", request.program.variables);
+    const supervisor::settings wanted{.run_id =
+                                          folder.parent_path().filename().string() + '-' + folder.filename().string(),
+                                      .options = request.options,
+                                      .program = request.program,
+                                      .plan = plan,
+                                      .stand_by_for = stand_by ? std::optional(m_standby_life) : std::nullopt};
+    fs::create_directory(folder);
+    return std::make_shared<job>(wanted, std::move(agents), m_agent_program, folder);
+}
+
+fs::path session::prepare_log_folder(const cell_request& request)
+{
+    if (request.options.logs.empty())
+    {
+        return m_temp.new_path("logs", request.program.variables);
+    }
+    auto folder = fs::absolute(request.options.logs);
+    // Where this fails, the next step says why.
+    std::error_code ignored;
+    fs::create_directories(folder, ignored);
+    if (const auto problem = rank_logs(folder, 1).create_files())
+    {
+        throw usage_error(*problem);
+    }
+    return folder;
+}
+
+std::shared_ptr<running_cell> session::start(cell_request request, const front_end& shown_in)
+{
+    const auto options = request.options;
+    if (options.is_sweep())
+    {
+        check_indices(options, static_cast<int>(request.items.size()));
+    }
+    const auto logs = prepare_log_folder(request);
+    const auto submit_to = [&](const std::shared_ptr<job>& worker)
+    { return running_cell::submit(worker, request, shown_in, logs); };
+    // If the group ends between the two calls, the next `live_group` throws.
+    while (const auto group = live_group(options.group))
+    {
+        if (auto cell = submit_to(group))
+        {
+            return cell;
+        }
+    }
+
+    request.program.fingerprint += inherited_state();
+    const auto plan = plan_here(options, request.program.variables);
+    if (options.is_sweep() && can_stand_by(request, 2 * plan.slots, available_memory()))
+    {
+        request.imports_for_next_trial = request.program.imports;
+    }
+    if (options.group.empty() && runs_here(options) && !request.module.empty())
+    {
+        const auto waiting = std::exchange(m_standby, nullptr);
+        const auto fits = [&](const supervisor& ranks) { return standby_fits(ranks, request, plan); };
+        if (auto cell = waiting && options.standby && waiting->inspect(fits) ? submit_to(waiting) : nullptr)
+        {
+            return cell;
+        }
+    }
+    const auto worker = new_job(request, plan, false);
+    auto cell = submit_to(worker);
+    if (!cell)
+    {
+        throw usage_error(worker->why_ended().value_or(failure_report()).headline);
+    }
+    if (!options.group.empty())
+    {
+        m_groups[options.group] = worker;
+    }
+    return cell;
+}
+
+cell_outcome session::finish(running_cell& cell)
+{
+    auto outcome = cell.take_outcome();
+    const auto& request = outcome.request;
+    if (const auto& written = cell.logs())
+    {
+        m_last_logs = written;
+        m_last_noun = request.options.noun();
+    }
+    // This cell has reported a death that came during it. The next one reports a death that comes later.
+    if (outcome.has_job_ended)
+    {
+        m_groups.erase(request.options.group);
+    }
+    if (!request.options.group.empty())
+    {
+        return outcome;
+    }
+    const auto plan = cell.worker().inspect([](const supervisor& ranks) { return ranks.nodes().plan(); });
+    if (can_stand_by(request, plan.slots, available_memory()))
+    {
+        try
+        {
+            m_standby = new_job(request, plan, true);
+        }
+        catch (const std::exception&)
+        {
+            // The next cell starts cold, and reports this problem if it is still there.
+            m_standby.reset();
+        }
+    }
+    return outcome;
+}
+
+std::string session::stop(const std::string& group)
+{
+    strings names;
+    for (const auto& [name, worker] : m_groups)
+    {
+        names.push_back(name);
+    }
+    if (!group.empty())
+    {
+        if (m_groups.erase(group) == 0)
+        {
+            throw usage_error(concat("there is no group '", group, "'",
+                                     names.empty() ? "" : "; the groups are " + join(names, ", ")));
+        }
+        return concat("Stopped the group '", group, "'.");
+    }
+    strings stopped;
+    for (const auto& name : names)
+    {
+        stopped.push_back(concat("the group '", name, "'"));
+    }
+    if (m_standby && !m_standby->why_ended())
+    {
+        stopped.emplace_back("the standby ranks");
+    }
+    m_groups.clear();
+    m_standby.reset();
+    return stopped.empty() ? "Nothing was running." : concat("Stopped ", join(stopped, " and "), '.');
+}
+
+void session::close()
+{
+    stop("");
+    m_temp.clear();
+}
+
+const rank_logs& session::last_logs()
+{
+    if (!m_last_logs)
+    {
+        throw usage_error("no distributed cell has run yet");
+    }
+    // On a full disk the files that could be made are still worth having.
+    m_last_logs->create_files();
+    return *m_last_logs;
+}
+
+fs::path session::log_folder()
+{
+    return last_logs().folder();
+}
+
+std::string session::logs(const strings& words)
+{
+    return log_tails(last_logs(), m_last_noun, words);
+}
+
+std::string session::status(const environment& variables) const
+{
+    std::string text;
+    for (const auto& [name, worker] : m_groups)
+    {
+        const auto title = concat("Group '", name, "'");
+        const auto why = worker->why_ended();
+        text += why ? concat(title, " has ended: ", why->headline, '\n')
+                    : worker->inspect([&](const supervisor& ranks) { return describe_job(title, ranks); });
+    }
+    if (m_standby && !m_standby->why_ended())
+    {
+        text += m_standby->inspect([](const supervisor& ranks) { return describe_job("Standby", ranks); });
+    }
+    if (text.empty())
+    {
+        text = "No groups and no standby ranks.\n";
+    }
+    if (!m_defaults.empty())
+    {
+        text += concat("Defaults: ", format_settings(m_defaults), '\n');
+    }
+    return text + describe_gpus(discover_devices(variables));
+}
+} // namespace xdist

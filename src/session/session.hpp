@@ -1,0 +1,69 @@
+#pragma once
+
+#include "options/parser.hpp"
+#include "session/running_cell.hpp"
+#include "session/temp_space.hpp"
+
+namespace xdist
+{
+/// A group ended between cells. It is thrown once, at the group's next cell.
+class group_lost : public std::runtime_error
+{
+public:
+    explicit group_lost(const failure_report& why)
+        : std::runtime_error(why.headline), m_report(std::make_shared<failure_report>(why))
+    {
+    }
+    const failure_report& report() const { return *m_report; }
+
+private:
+    std::shared_ptr<const failure_report> m_report;
+};
+
+/// All that one kernel keeps between cells: defaults, groups and standby ranks. It is for one thread.
+class session
+{
+public:
+    explicit session(std::string agent_program, clock::duration standby_life = 10min);
+
+    cell_options parse(std::string_view line, const expander& expand) const;
+    /// The options for `%distributed check`: of the defaults, only those that choose hardware apply.
+    cell_options check_options(std::string_view line, const expander& expand, const environment& variables) const;
+    /// Adds to the defaults, or after "reset" replaces them. Returns them as a line.
+    std::string configure(std::string_view line, const expander& expand);
+
+    /// Throws what `start` would throw for these options, before the caller spends time on the cell's data.
+    /// True if the cell joins a group that already runs.
+    bool check(const cell_options& options, const environment& variables);
+    /// Runs the cell on its group's job, on the standby ranks, or on a new job.
+    std::shared_ptr<running_cell> start(cell_request request, const front_end& shown_in = {});
+    /// Takes the cell off its job, and starts standby ranks for the next one.
+    cell_outcome finish(running_cell& cell);
+
+    bool has_group(const std::string& name) const { return m_groups.contains(name); }
+    /// No name: every group and standby rank. Returns what was stopped, in words.
+    std::string stop(const std::string& group);
+    /// Ends every process and removes the temp folders.
+    void close();
+    std::string status(const environment& variables) const;
+    /// The folder of the last cell that started its ranks, with a file in it for each of their streams.
+    fs::path log_folder();
+    /// The end of that cell's logs, or of the one rank's that `words` names.
+    std::string logs(const strings& words);
+
+private:
+    std::shared_ptr<job> live_group(const std::string& name);
+    fs::path prepare_log_folder(const cell_request& request);
+    const rank_logs& last_logs();
+    std::shared_ptr<job> new_job(const cell_request& request, const launch_plan& plan, bool stand_by);
+
+    std::string m_agent_program;
+    clock::duration m_standby_life;
+    settings m_defaults;
+    temp_space m_temp;
+    std::map<std::string, std::shared_ptr<job>> m_groups;
+    std::shared_ptr<job> m_standby;
+    std::optional<rank_logs> m_last_logs;
+    std::string m_last_noun;
+};
+} // namespace xdist

@@ -1,0 +1,112 @@
+#pragma once
+
+#include "events/event_log.hpp"
+#include "supervisor/cell_stop.hpp"
+#include "supervisor/data_transfer.hpp"
+#include "supervisor/stall_watch.hpp"
+#include "supervisor/verdict.hpp"
+
+namespace xdist
+{
+/// One cell from its submission to its verdict. It turns what its processes do into the states of tasks and into
+/// events. After any call, call `tick`.
+class cell_run
+{
+public:
+    enum class state : std::uint8_t
+    {
+        waiting_for_nodes,
+        running,
+        /// No process is kept, and the verdict waits until all are gone.
+        needs_job_to_end,
+        finished
+    };
+
+    cell_run(int number, cell_request request, std::shared_ptr<event_log> log, const node_table& nodes,
+             process_table& processes, outbox& outgoing, time_point now);
+
+    /// Throws `usage_error` if an option names a rank that the nodes do not have.
+    void launch(time_point now);
+    /// Null unless the process has a live task in this cell.
+    task* task_of(int process) { return m_tasks.of_process(process); }
+    void on_output(task& writer, process_stream stream, const shared_bytes& bytes);
+    /// Ignores a report on another cell.
+    void on_report(task& reporter, const from_rank::message& report, time_point now);
+    void on_exit(task& ended, time_point now);
+    /// Takes a `data_chunk` or a `fetch_failed`.
+    void on_fetched(const auto& answer, time_point now)
+    {
+        m_transfer.take(answer);
+        take_arrivals(now);
+    }
+    /// `lost` is empty if the agents ended as asked.
+    void on_job_ended(const std::string& lost, const std::string& remarks, time_point now);
+    void tick(time_point now);
+    time_point next_deadline(time_point now) const;
+
+    void interrupt(time_point now);
+    void answer(int index, const to_rank::answer& given);
+    /// Ends the cell at once as interrupted, for a caller that no longer waits. The job cannot be used afterwards.
+    void abandon();
+    /// Each text is shown once, since every rank tends to say the same.
+    void notice(const std::string& text);
+
+    int number() const { return m_number; }
+    state current_state() const { return m_state; }
+    bool is_stopping() const { return m_stop.has_value(); }
+    event_log& log() const { return *m_log; }
+    const cell_request& request() const { return m_request; }
+    const std::vector<task>& tasks() const { return m_tasks.all(); }
+    /// It means something once the cell is finished.
+    const verdict& result() const { return m_verdict; }
+
+private:
+    task& assign_next(int slot, time_point now);
+    void begin(const std::vector<task*>& assigned);
+    void fill_free_slots(time_point now);
+
+    void take(task& one, const from_rank::started& report, time_point now);
+    void take(task& one, const from_rank::error& report, time_point now);
+    void take(task& one, const from_rank::finished& report, time_point now);
+    void take(task& one, const from_rank::handling& report, time_point now);
+    void take(task& one, const from_rank::saving& report, time_point now);
+    void take(task& one, const from_rank::saved& report, time_point now);
+    void take_arrivals(time_point now);
+    void on_arrival(data_transfer::arrival arrived, time_point now);
+    void succeed(task& one, time_point now);
+    void fail(task& one, failure fault, time_point now);
+    void end(task& one, task::phase how, time_point now);
+    void publish(const task& one) { m_log->append(event::task_changed{static_cast<const task_status&>(one)}); }
+
+    void stop(stop_reason reason, time_point now);
+    void show_failure_early(time_point now);
+    void watch_ranks(time_point now);
+    void settle();
+    verdict judge_now(const std::string& lost) const;
+    void conclude(verdict result);
+
+    int m_number;
+    cell_request m_request;
+    const policy& m_policy;
+    std::shared_ptr<event_log> m_log;
+    const node_table& m_nodes;
+    process_table& m_processes;
+    outbox& m_outbox;
+
+    state m_state = state::waiting_for_nodes;
+    task_table m_tasks;
+    std::vector<int> m_free_slots;
+    data_transfer m_transfer;
+    stall_watch m_stalls;
+    std::optional<cell_stop> m_stop;
+    int m_interrupts = 0;
+    int m_failures = 0;
+    std::set<std::string> m_notices;
+    verdict m_verdict;
+
+    time_point m_timeout_at = never;
+    time_point m_show_failure_at = never;
+    time_point m_measure_memory_at;
+    time_point m_ask_positions_at;
+};
+} // namespace xdist

@@ -1,0 +1,59 @@
+#pragma once
+
+#include "supervisor/policy.hpp"
+
+namespace xdist
+{
+/// Stops one cell. It takes each task through the policy's steps, and holds back the harsh ones from a rank that is
+/// handling the stop or saving.
+class cell_stop
+{
+public:
+    /// A rank reports each part of a save, so one that says nothing for this long is stuck.
+    static constexpr auto silence_while_saving = 60s;
+
+    cell_stop(int cell, const cell_options& options, const policy& rules, stop_reason reason, time_point now);
+
+    void advance(task_table& tasks, process_table& processes, time_point now);
+    /// For a second interrupt. It shortens the waits, and spares no rank.
+    void hurry();
+    /// For a rank that could not be interrupted while it was starting.
+    void interrupt_late(const task& started, process_table& processes) const;
+
+    stop_reason reason() const { return m_reason; }
+    time_point began_at() const { return m_began_at; }
+    /// Whether no step has been taken yet.
+    bool is_pending() const { return m_state == state::pending; }
+    /// Whether even SIGKILL got no answer, so that the agent itself must be stuck.
+    bool has_given_up() const { return m_state == state::given_up; }
+    const std::set<int>& cut_short() const { return m_cut_short; }
+
+private:
+    enum class state : std::uint8_t
+    {
+        pending,
+        begun,
+        collectives_aborted,
+        given_up
+    };
+
+    bool is_spared(const task& one, bool is_anyone_at_work, time_point now) const;
+    void carry_out(stop_action action, const std::vector<task*>& due, task_table& tasks, process_table& processes,
+                   time_point now);
+    void interrupt(const std::vector<int>& running, process_table& processes) const;
+    void abort_collectives(const std::vector<task*>& due, task_table& tasks, process_table& processes, time_point now);
+    void end_process(task& one, int signal, process_table& processes, time_point now);
+
+    int m_cell;
+    const policy& m_policy;
+    stop_reason m_reason;
+    time_point m_began_at;
+    time_point m_grace_ends_at;
+    bool m_has_results;
+    state m_state = state::pending;
+    /// No step is ever taken on this one. Each task gets a copy, by its index.
+    stop_plan m_plan;
+    std::map<int, stop_plan> m_plans;
+    std::set<int> m_cut_short;
+};
+} // namespace xdist

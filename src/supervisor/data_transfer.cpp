@@ -1,0 +1,102 @@
+#include "supervisor/data_transfer.hpp"
+
+namespace xdist
+{
+void data_transfer::offer(std::shared_ptr<memory_file> data)
+{
+    m_offered = std::move(data);
+    if (bytes_for_each_node() == 0)
+    {
+        return;
+    }
+    const auto chunks = chunks_of(std::make_shared<mapping>(m_offered->path()), m_outbox.new_request());
+    for (int node = 0; node < m_nodes.size(); ++node)
+    {
+        for (const auto& chunk : chunks)
+        {
+            m_outbox.send(node, chunk);
+        }
+    }
+}
+
+void data_transfer::withdraw()
+{
+    if (bytes_for_each_node() > 0)
+    {
+        m_outbox.broadcast(to_agent::drop_data{});
+    }
+    m_offered.reset();
+}
+
+std::string data_transfer::path_for_ranks() const
+{
+    return m_offered && !m_nodes.is_remote() ? m_offered->path() : "";
+}
+
+std::uint64_t data_transfer::bytes_for_each_node() const
+{
+    return m_offered && m_nodes.is_remote() ? m_offered->size() : 0;
+}
+
+int data_transfer::fetch(int task, int slot, const std::string& path)
+{
+    const int request = m_outbox.new_request();
+    m_fetches[request].task = task;
+    if (m_nodes.is_remote())
+    {
+        m_outbox.send(m_nodes.node_of(slot), to_agent::fetch{.request = request, .path = path});
+    }
+    else
+    {
+        map(request, path);
+    }
+    return request;
+}
+
+void data_transfer::take(const data_chunk& chunk)
+{
+    // The rest of the data still comes after a chunk has been refused.
+    const auto found = m_fetches.find(chunk.request);
+    if (found == m_fetches.end())
+    {
+        return;
+    }
+    try
+    {
+        if (const auto file = found->second.receiver.add(chunk))
+        {
+            map(chunk.request, file->path());
+        }
+    }
+    catch (const std::runtime_error& error)
+    {
+        complete(chunk.request, nullptr, error.what());
+    }
+}
+
+void data_transfer::take(const from_agent::fetch_failed& failure)
+{
+    complete(failure.request, nullptr, failure.error);
+}
+
+void data_transfer::map(int request, const std::string& path)
+{
+    try
+    {
+        complete(request, std::make_shared<mapping>(path), "");
+    }
+    catch (const std::runtime_error& error)
+    {
+        complete(request, nullptr, error.what());
+    }
+}
+
+void data_transfer::complete(int request, std::shared_ptr<mapping> data, const std::string& problem)
+{
+    if (const auto fetch = m_fetches.extract(request))
+    {
+        m_arrivals.push_back(
+            {.request = request, .task = fetch.mapped().task, .data = std::move(data), .problem = problem});
+    }
+}
+} // namespace xdist

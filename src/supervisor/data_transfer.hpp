@@ -1,0 +1,54 @@
+#pragma once
+
+#include <map>
+
+#include "messages/chunks.hpp"
+#include "supervisor/node_table.hpp"
+
+namespace xdist
+{
+/// Gets one cell's data to its ranks, and their results back. On this machine both are mapped, and not copied.
+class data_transfer
+{
+public:
+    struct arrival
+    {
+        int request = 0;
+        int task = 0;
+        /// If this is null, `problem` says why.
+        std::shared_ptr<mapping> data;
+        std::string problem;
+    };
+
+    data_transfer(const node_table& nodes, outbox& outgoing) : m_nodes(nodes), m_outbox(outgoing) {}
+
+    /// Makes `data`, which may be null, readable on every node until `withdraw`.
+    void offer(std::shared_ptr<memory_file> data);
+    void withdraw();
+    /// Empty for remote nodes, whose agents give the path of their own copy.
+    std::string path_for_ranks() const;
+    std::uint64_t bytes_for_each_node() const;
+
+    /// Asks for what the task's process holds at `path`. Returns the number of the request.
+    int fetch(int task, int slot, const std::string& path);
+    void take(const data_chunk& chunk);
+    void take(const from_agent::fetch_failed& failure);
+    std::vector<arrival> take_arrivals() { return std::exchange(m_arrivals, {}); }
+
+private:
+    struct open_fetch
+    {
+        int task = 0;
+        chunk_receiver receiver;
+    };
+
+    void map(int request, const std::string& path);
+    void complete(int request, std::shared_ptr<mapping> data, const std::string& problem);
+
+    const node_table& m_nodes;
+    outbox& m_outbox;
+    std::shared_ptr<memory_file> m_offered;
+    std::map<int, open_fetch> m_fetches;
+    std::vector<arrival> m_arrivals;
+};
+} // namespace xdist

@@ -1,0 +1,67 @@
+#pragma once
+
+#include "devices/device_watch.hpp"
+#include "launchers/launcher.hpp"
+#include "plan/launch_plan.hpp"
+#include "supervisor/outbox.hpp"
+
+namespace xdist
+{
+/// The machines of one job as their agents describe them, and which slot is where. Slots are numbered across nodes.
+class node_table
+{
+public:
+    /// `plan` is used on this machine. For remote nodes it is made from what they report.
+    node_table(const launcher& agents, outbox& outgoing, cell_options options, launch_plan plan);
+
+    /// After the last node's, it plans the ranks and asks for ports. Throws `usage_error` if a node cannot run them.
+    void on_hello(int index, const std::string& address, const from_agent::hello& hello);
+    void on_ports(const from_agent::ports& reserved);
+    void heard_from(int index, time_point now);
+
+    bool are_all_present() const;
+    /// Whether ranks can start.
+    bool is_ready() const { return !m_ports.empty(); }
+    bool is_remote() const { return m_launcher.is_remote(); }
+    int size() const { return static_cast<int>(m_nodes.size()); }
+    const launch_plan& plan() const { return m_plan; }
+    int slot_count() const { return m_plan.slots * size(); }
+    int node_of(int slot) const { return slot / m_plan.slots; }
+    /// Empty on this machine.
+    std::string host_of(int slot) const;
+    std::string device_of(int slot) const { return m_plan.device_of(slot % m_plan.slots); }
+    /// What the slot's process gets on top of `inherited`.
+    environment variables_of(int slot, const std::string& run_id, const environment& inherited) const;
+
+    /// The GPUs of the node that sent `measured`. A local agent leaves that to us, which keeps it small.
+    inventory devices_of(const from_agent::memory_use& measured, const environment& variables);
+    std::uint64_t gpu_memory_of(int slot, const inventory& devices) const;
+
+    /// When the node that has been silent longest counts as lost, and the words for that.
+    time_point lost_at() const;
+    std::string describe_loss() const;
+
+private:
+    struct node
+    {
+        std::string name;
+        std::string address;
+        inventory devices;
+        int cpus = 0;
+        /// It is `never` until the node has said hello.
+        time_point heard_at = never;
+    };
+
+    const std::string& master_address() const;
+    launch_plan common_plan() const;
+
+    const launcher& m_launcher;
+    outbox& m_outbox;
+    cell_options m_options;
+    launch_plan m_plan;
+    std::vector<node> m_nodes;
+    int m_ports_request = 0;
+    std::vector<int> m_ports;
+    device_watch m_own_devices;
+};
+} // namespace xdist

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <map>
+#include <set>
+
+#include "failure/report.hpp"
+#include "messages/rank_messages.hpp"
+#include "supervisor/held_output.hpp"
+#include "supervisor/node_table.hpp"
+#include "supervisor/request.hpp"
+
+namespace xdist
+{
+/// A job's processes, by id, and the messages that start, signal and talk to them. It knows nothing of cells.
+class process_table
+{
+public:
+    struct process
+    {
+        int slot = 0;
+        pid_t pid = 0;
+        std::uint64_t memory = 0;
+        std::optional<failure> ending;
+        /// For a standby rank that is ready: the imports that it really had to run.
+        std::optional<strings> imported;
+        /// What it wrote while it had no task.
+        held_output held;
+    };
+
+    process_table(const node_table& nodes, outbox& outgoing, rank_program program, std::string run_id);
+
+    /// Starts a process that runs `imports`, and then waits in the slot for a cell.
+    void prepare(int slot, const strings& imports);
+    /// The process that waits in the slot, or a new one if there is no live one. The slot is empty afterwards.
+    int take_from(int slot);
+    /// The slot's process, alive or not, which stays in it. The first call starts it.
+    int resident_of(int slot);
+    /// For a process whose end has been dealt with.
+    void forget(int id) { m_processes.erase(id); }
+
+    void begin_cell(const std::vector<int>& ids, const to_rank::run_cell& order);
+    void tell(const std::vector<int>& ids, const to_rank::message& order);
+    void tell_all(const to_rank::message& order);
+    void send_signal(const std::vector<int>& ids, int number);
+
+    /// Asks standby ranks to show that they live. A cell must not begin on some of them and find another dead.
+    void ping_all();
+    void on_pong(int id, const from_rank::pong& answer);
+    bool have_all_answered() const;
+    /// Kills those that were ready and have not answered, so that their slots start cold.
+    void kill_silent();
+
+    void on_imports_failed(int id);
+    /// Whether an import has done something that a waiting rank must not.
+    bool have_imports_failed() const { return m_have_imports_failed; }
+
+    /// Throws `protocol_error` for an unknown id, which only a confused agent can give.
+    process& at(int id);
+    const std::map<int, process>& all() const { return m_processes; }
+    const rank_program& program() const { return m_program; }
+
+private:
+    std::map<int, std::vector<int>> by_node(const std::vector<int>& ids) const;
+
+    const node_table& m_nodes;
+    outbox& m_outbox;
+    rank_program m_program;
+    std::string m_run_id;
+    std::map<int, process> m_processes;
+    int m_next_id = 0;
+    std::map<int, int> m_by_slot;
+    int m_ping = 0;
+    std::set<int> m_unanswered;
+    bool m_have_imports_failed = false;
+};
+} // namespace xdist

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+
+#include "failure/stack.hpp"
+#include "messages/shared_bytes.hpp"
+#include "options/cell_options.hpp"
+#include "platform/shared_memory.hpp"
+
+namespace xdist
+{
+/// How to start a rank. The core does not know what language it speaks.
+struct rank_program
+{
+    strings command;
+    environment variables;
+    /// All else that a started rank depends on, to which the session adds what any process would inherit.
+    /// Standby ranks are only taken while it is unchanged.
+    std::string fingerprint;
+    /// What a standby rank may import ahead of this cell, in order.
+    strings imports;
+};
+
+struct cell_request
+{
+    cell_options options;
+    rank_program program;
+    /// The name and text of the file that the agent writes for the ranks. Without a name they are plain programs,
+    /// which are sent no cell.
+    std::string module;
+    shared_bytes source;
+    /// Passed to each rank as it is.
+    shared_bytes description;
+    /// Null if the cell needs no data.
+    std::shared_ptr<memory_file> data;
+    /// The code that comes with this cell. The supervisor adds that of its earlier cells.
+    std::shared_ptr<cell_sources> sources = std::make_shared<cell_sources>();
+    /// For a sweep: a few words on each item.
+    strings items;
+    /// For a sweep: what a slot's next process imports while the slot is still busy.
+    strings imports_for_next_trial;
+};
+} // namespace xdist

@@ -1,0 +1,62 @@
+#include "supervisor/stall_watch.hpp"
+
+namespace xdist
+{
+void stall_watch::record(int rank, const from_rank::position& report, time_point now)
+{
+    auto& known = m_positions[rank];
+    if (report.collective != known.collective)
+    {
+        known = {.frames = {}, .collective = report.collective, .since = now};
+    }
+    known.frames = parse_stack(report.stack);
+}
+
+std::optional<std::string> stall_watch::check(const std::vector<task>& tasks, const cell_sources& sources,
+                                              time_point now)
+{
+    const auto is_stalled = [&](const task& one)
+    {
+        const auto& known = m_positions[one.index];
+        return one.is_active() && !known.collective.empty() && !known.announced && now - known.since >= patience;
+    };
+    if (std::ranges::none_of(tasks, is_stalled))
+    {
+        return std::nullopt;
+    }
+
+    std::map<std::string, std::vector<int>> by_place;
+    std::vector<int> waiting;
+    for (const auto& one : tasks)
+    {
+        const auto& known = m_positions[one.index];
+        std::string place = one.selected ? "finished" : "not running this cell";
+        if (one.is_active())
+        {
+            place = known.frames.empty() ? "busy in native code" : describe_place(known.frames, sources);
+        }
+        if (one.is_active() && !known.collective.empty())
+        {
+            waiting.push_back(one.index);
+        }
+        by_place[place].push_back(one.index);
+    }
+    if (by_place.size() == 1)
+    {
+        return std::nullopt;
+    }
+
+    auto text =
+        concat(name_ranks("rank", waiting), waiting.size() == 1 ? " has" : " have", " waited in a collective for ",
+               patience / 1s, " s. Nothing is being stopped; interrupt if this is a hang.");
+    for (const auto& [place, ranks] : by_place)
+    {
+        text += concat("\n  ", name_ranks("rank", ranks), ": ", place);
+    }
+    for (const int rank : waiting)
+    {
+        m_positions[rank].announced = true;
+    }
+    return text;
+}
+} // namespace xdist

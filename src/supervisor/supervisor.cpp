@@ -1,0 +1,406 @@
+#include "supervisor/supervisor.hpp"
+
+#include <algorithm>
+#include <csignal>
+
+#include "errors.hpp"
+
+namespace xdist
+{
+namespace
+{
+failure ending_of(const from_agent::exited& exited)
+{
+    failure ending;
+    ending.summary = exited.error;
+    ending.signal = exited.signal;
+    ending.out_of_memory = exited.out_of_memory;
+    if (ending.signal == 0 && ending.summary.empty())
+    {
+        ending.exit_code = exited.code;
+    }
+    return ending;
+}
+
+std::string last_words(const process_table::process& dead)
+{
+    std::string text;
+    for (const auto& [stream, bytes] : dead.held.pieces())
+    {
+        text += stream == process_stream::out ? "" : bytes;
+    }
+    text.erase(0, text.size() - std::min<std::size_t>(text.size(), 2000));
+    return trim(text).empty() ? "" : concat("Its last words:\n", trim(text), '\n');
+}
+} // namespace
+
+supervisor::supervisor(const settings& wanted, launcher& agents, time_point now)
+    : m_launcher(agents), m_options(wanted.options), m_outbox(agents.node_count()),
+      m_nodes(agents, m_outbox, wanted.options, wanted.plan),
+      m_processes(m_nodes, m_outbox, wanted.program, wanted.run_id), m_ending({}, now)
+{
+    if (wanted.stand_by_for)
+    {
+        m_state = state::about_to_stand_by;
+        // The imports wait a moment, or they would compete with the reply to the cell that has just ended.
+        m_stand_by_at = now + 30ms;
+        m_standby_expires_at = now + *wanted.stand_by_for;
+    }
+}
+
+cell_run* supervisor::running_cell() const
+{
+    return m_cell && m_cell->current_state() != cell_run::state::finished ? m_cell.get() : nullptr;
+}
+
+task* supervisor::task_of(int process) const
+{
+    return running_cell() == nullptr ? nullptr : m_cell->task_of(process);
+}
+
+bool supervisor::submit(cell_request& request, std::shared_ptr<event_log> log, time_point now)
+{
+    if (m_state > state::serving)
+    {
+        return false;
+    }
+    if (m_state <= state::standing_by)
+    {
+        m_state = state::pinging;
+        m_processes.ping_all();
+        m_pongs_due_at = now + 1s;
+    }
+    for (auto& [file, source] : *request.sources)
+    {
+        m_sources->insert_or_assign(file, std::move(source));
+    }
+    request.sources = m_sources;
+    m_cell =
+        std::make_unique<cell_run>(++m_cells, std::move(request), std::move(log), m_nodes, m_processes, m_outbox, now);
+    return true;
+}
+
+void supervisor::interrupt(time_point now)
+{
+    if (auto* cell = running_cell())
+    {
+        cell->interrupt(now);
+    }
+}
+
+void supervisor::answer(int task_index, const to_rank::answer& given)
+{
+    if (auto* cell = running_cell())
+    {
+        cell->answer(task_index, given);
+    }
+}
+
+void supervisor::set_waiting(const std::string& reason)
+{
+    if (has_cell_waiting_for_nodes())
+    {
+        m_cell->log().append(event::waiting{reason});
+    }
+}
+
+cell_outcome supervisor::take_outcome(time_point now)
+{
+    if (auto* cell = running_cell())
+    {
+        cell->abandon();
+        m_ended_during_cell = true;
+        close(now);
+    }
+    const auto cell = std::move(m_cell);
+    return {.request = cell->request(),
+            .result = cell->result(),
+            .tasks = cell->tasks(),
+            .has_job_ended = m_ended_during_cell};
+}
+
+void supervisor::dismiss(time_point now)
+{
+    if (auto* cell = running_cell())
+    {
+        cell->abandon();
+    }
+    else if (m_state == state::serving && policy_for(m_options).keeps_processes())
+    {
+        m_state = state::shutting_down;
+        m_processes.tell_all(to_rank::shut_down{});
+        m_ending = stop_plan({{stop_action::give_up, 2s}}, now);
+        return;
+    }
+    close(now);
+}
+
+std::optional<failure_report> supervisor::why_ended() const
+{
+    if (m_death_between_cells || m_state < state::closing)
+    {
+        return m_death_between_cells;
+    }
+    return failure_report{.headline = m_lost.empty() ? "its ranks were stopped" : m_lost, .details = "", .cause = {}};
+}
+
+void supervisor::on_message(const agent_listener::incoming& incoming, time_point now)
+{
+    try
+    {
+        m_nodes.heard_from(incoming.node, now);
+        take(incoming, from_agent::decode(incoming.message), now);
+    }
+    catch (const std::exception& error)
+    {
+        fail(error.what(), now);
+    }
+}
+
+void supervisor::take(const agent_listener::incoming& from, const from_agent::message& message, time_point now)
+{
+    auto* cell = running_cell();
+    const overloaded act_on{[&](const from_agent::hello& hello)
+                            {
+                                if (m_state >= state::closing)
+                                {
+                                    m_outbox.send(from.node, to_agent::stop{});
+                                    return;
+                                }
+                                m_outbox.send(from.node, to_agent::welcome{});
+                                m_nodes.on_hello(from.node, from.address, hello);
+                            },
+                            [](const from_agent::heartbeat& /*beat*/) {},
+                            [&](const from_agent::ports& reserved) { m_nodes.on_ports(reserved); },
+                            [&](const from_agent::spawned& spawned)
+                            {
+                                m_processes.at(spawned.process).pid = spawned.pid;
+                                if (auto* one = task_of(spawned.process))
+                                {
+                                    one->pid = spawned.pid;
+                                }
+                            },
+                            [&](const from_agent::output& output)
+                            {
+                                if (auto* writer = task_of(output.process))
+                                {
+                                    cell->on_output(*writer, output.stream, output.bytes);
+                                    return;
+                                }
+                                m_processes.at(output.process).held.add(output.stream, output.bytes.view());
+                            },
+                            [&](const from_agent::report& report)
+                            { on_report(report.process, from_rank::decode(report.bytes), now); },
+                            [&](const from_agent::exited& exited) { on_exit(exited, now); },
+                            [&](const from_agent::memory_use& measured) { on_memory_use(measured); },
+                            [&](const auto& part_of_results)
+                            {
+                                if (cell != nullptr)
+                                {
+                                    cell->on_fetched(part_of_results, now);
+                                }
+                            }};
+    std::visit(act_on, message);
+}
+
+void supervisor::on_report(int id, const from_rank::message& report, time_point now)
+{
+    const overloaded act_on{[](const from_rank::bad_message& bad)
+                            { throw protocol_error("a rank could not read a message: " + bad.problem); },
+                            [&](const from_rank::ready& ready) { m_processes.at(id).imported = ready.imported; },
+                            [&](const from_rank::imports_failed& /*failed*/) { m_processes.on_imports_failed(id); },
+                            [&](const from_rank::pong& pong) { m_processes.on_pong(id, pong); },
+                            [&](const auto& /*about_a_cell*/)
+                            {
+                                if (auto* reporter = task_of(id))
+                                {
+                                    m_cell->on_report(*reporter, report, now);
+                                }
+                            }};
+    std::visit(act_on, report);
+}
+
+void supervisor::on_exit(const from_agent::exited& exited, time_point now)
+{
+    m_processes.at(exited.process).ending = ending_of(exited);
+    if (auto* ended = task_of(exited.process))
+    {
+        m_cell->on_exit(*ended, now);
+    }
+}
+
+void supervisor::on_memory_use(const from_agent::memory_use& measured)
+{
+    const auto devices = m_nodes.devices_of(measured, m_processes.program().variables);
+    for (const auto& [id, memory] : measured.by_process)
+    {
+        m_processes.at(id).memory = memory;
+        if (const auto* one = task_of(id))
+        {
+            m_cell->log().append(event::memory_measured{
+                .task = one->index, .memory = memory, .gpu_memory = m_nodes.gpu_memory_of(one->slot, devices)});
+        }
+    }
+}
+
+void supervisor::check_for_lost_nodes(time_point now)
+{
+    if (m_state < state::closing && now >= m_nodes.lost_at())
+    {
+        fail(m_nodes.describe_loss(), now);
+        m_launcher.send_signal(SIGTERM);
+    }
+}
+
+void supervisor::tick(time_point now)
+{
+    try
+    {
+        advance(now);
+    }
+    catch (const std::exception& error)
+    {
+        fail(error.what(), now);
+    }
+    advance_ending(now);
+}
+
+void supervisor::advance(time_point now)
+{
+    if (m_state == state::pinging && m_processes.have_all_answered())
+    {
+        m_state = state::serving;
+    }
+    if (m_state == state::pinging && now >= m_pongs_due_at)
+    {
+        m_pongs_due_at = never;
+        m_processes.kill_silent();
+    }
+    if (auto* cell = running_cell())
+    {
+        advance_cell(*cell, now);
+    }
+    else if (m_state <= state::serving)
+    {
+        watch_between_cells(now);
+    }
+}
+
+void supervisor::advance_cell(cell_run& cell, time_point now)
+{
+    // A group that already runs begins even a cell that is being stopped, since ending the job would end the group.
+    const auto can_skip_launch = [&]
+    { return cell.current_state() == cell_run::state::waiting_for_nodes && cell.is_stopping() && cell.number() == 1; };
+    if (cell.current_state() == cell_run::state::waiting_for_nodes && m_state == state::serving && m_nodes.is_ready() &&
+        !can_skip_launch())
+    {
+        cell.launch(now);
+    }
+    cell.tick(now);
+    if (can_skip_launch() || cell.current_state() == cell_run::state::needs_job_to_end)
+    {
+        close(now);
+    }
+}
+
+void supervisor::watch_between_cells(time_point now)
+{
+    if (m_state == state::about_to_stand_by && now >= m_stand_by_at && m_nodes.is_ready())
+    {
+        m_state = state::standing_by;
+        for (int slot = 0; slot < m_nodes.slot_count(); ++slot)
+        {
+            m_processes.prepare(slot, m_processes.program().imports);
+        }
+    }
+    for (const auto& [id, process] : m_processes.all())
+    {
+        if (process.ending && !m_death_between_cells)
+        {
+            m_death_between_cells = {.headline = describe_failure(name_ranks("rank", {process.slot}), *process.ending),
+                                     .details = last_words(process),
+                                     .rank = process.slot,
+                                     .cause = *process.ending};
+        }
+    }
+    const bool has_expired = m_state <= state::standing_by && now >= m_standby_expires_at;
+    if (m_death_between_cells || m_processes.have_imports_failed() || has_expired)
+    {
+        close(now);
+    }
+}
+
+void supervisor::advance_ending(time_point now)
+{
+    const auto has_exited = [](const auto& entry) { return entry.second.ending.has_value(); };
+    if (m_state == state::shutting_down && (m_ending.due(now) || std::ranges::all_of(m_processes.all(), has_exited)))
+    {
+        close(now);
+    }
+    if (const auto action = m_state == state::closing ? m_ending.due(now) : std::nullopt)
+    {
+        m_ending.take(now);
+        m_launcher.send_signal(action == stop_action::kill ? SIGKILL : SIGTERM);
+    }
+}
+
+void supervisor::fail(const std::string& why, time_point now)
+{
+    if (m_lost.empty())
+    {
+        m_lost = why;
+    }
+    close(now);
+}
+
+void supervisor::close(time_point now)
+{
+    if (m_state >= state::closing)
+    {
+        return;
+    }
+    m_state = state::closing;
+    m_outbox.broadcast(to_agent::stop{});
+    // An agent that has not spoken yet cannot be told. The signal also takes a job out of a scheduler's queue.
+    if (!m_nodes.are_all_present())
+    {
+        m_launcher.send_signal(SIGTERM);
+    }
+    m_ending = stop_plan({{stop_action::terminate, 2s}, {stop_action::kill, 10s}}, now);
+}
+
+void supervisor::on_agents_gone(const launcher_exit& exit, time_point now)
+{
+    if (m_state < state::closing || (m_lost.empty() && exit.was_cancelled))
+    {
+        m_lost = exit.cause;
+    }
+    m_state = state::ended;
+    if (auto* cell = running_cell())
+    {
+        m_ended_during_cell = true;
+        cell->on_job_ended(m_lost, exit.remarks, now);
+    }
+}
+
+void supervisor::on_connection_broken(const std::string& why, time_point now)
+{
+    m_launcher.send_signal(SIGTERM);
+    m_lost = "the link to the agent failed: " + why;
+    on_agents_gone({.cause = m_lost, .was_cancelled = false, .remarks = ""}, now);
+}
+
+time_point supervisor::next_deadline(time_point now) const
+{
+    auto next = std::min(m_ending.next_due(), running_cell() != nullptr ? m_cell->next_deadline(now) : never);
+    if (m_state == state::about_to_stand_by && m_nodes.is_ready())
+    {
+        next = std::min(next, m_stand_by_at);
+    }
+    if (m_state <= state::pinging)
+    {
+        next = std::min(next, m_state == state::pinging ? m_pongs_due_at : m_standby_expires_at);
+    }
+    return m_state >= state::closing || is_backed_up() ? next : std::min(next, m_nodes.lost_at());
+}
+} // namespace xdist

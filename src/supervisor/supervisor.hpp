@@ -1,0 +1,116 @@
+#pragma once
+
+#include "supervisor/cell_run.hpp"
+
+namespace xdist
+{
+/// What is left of a cell once it has its verdict.
+struct cell_outcome
+{
+    cell_request request;
+    verdict result;
+    std::vector<task> tasks;
+    /// Whether the job ended during the cell, which has then reported that.
+    bool has_job_ended = false;
+};
+
+/// Decides everything about one job, from its agents' messages and the time. It has no thread, socket or clock, and
+/// draws nothing: its effects are the messages in its outbox, signals to its launcher, and each cell's events.
+class supervisor
+{
+public:
+    struct settings
+    {
+        std::string run_id;
+        cell_options options;
+        rank_program program;
+        launch_plan plan;
+        /// Start the ranks ahead of a cell, and end them after this long without one.
+        std::optional<clock::duration> stand_by_for;
+    };
+
+    supervisor(const settings& wanted, launcher& agents, time_point now);
+
+    /// Returns false, with `request` untouched, if the job has ended or is ending.
+    bool submit(cell_request& request, std::shared_ptr<event_log> log, time_point now);
+    void interrupt(time_point now);
+    void answer(int task_index, const to_rank::answer& given);
+    /// A cell that has not finished is abandoned, and ends the job, since its ranks are in no known state.
+    cell_outcome take_outcome(time_point now);
+    /// Nobody wants the job any more. An idle group's ranks get a moment for their exit handlers.
+    void dismiss(time_point now);
+
+    /// A message that cannot be read, or that makes no sense, ends the job with that as its error.
+    void on_message(const agent_listener::incoming& incoming, time_point now);
+    /// Call this only while messages are being read, since otherwise a node's silence means nothing.
+    void check_for_lost_nodes(time_point now);
+    void on_agents_gone(const launcher_exit& exit, time_point now);
+    /// For when no message can be sent or received any more. The agents' guard ends them.
+    void on_connection_broken(const std::string& why, time_point now);
+    void set_waiting(const std::string& reason);
+    /// Call after any of the above, and by `next_deadline`.
+    void tick(time_point now);
+    time_point next_deadline(time_point now) const;
+    std::vector<outbox::entry> take_messages() { return m_outbox.take(); }
+
+    /// Whether to read no messages for now, because a reader of the cell's events is far behind.
+    bool is_backed_up() const { return running_cell() != nullptr && m_cell->log().is_full(); }
+    bool has_cell_waiting_for_nodes() const { return running_cell() != nullptr && !m_nodes.is_ready(); }
+    bool has_ended() const { return m_state == state::ended; }
+    /// Why the job has ended or is ending, or nothing while it lives.
+    std::optional<failure_report> why_ended() const;
+
+    const cell_options& options() const { return m_options; }
+    const node_table& nodes() const { return m_nodes; }
+    const process_table& processes() const { return m_processes; }
+
+private:
+    enum class state : std::uint8_t
+    {
+        about_to_stand_by,
+        standing_by,
+        /// A cell has come for standby ranks, which first have to show that they are alive.
+        pinging,
+        serving,
+        /// The ranks have been told to exit.
+        shutting_down,
+        /// The agents have been told to stop.
+        closing,
+        ended
+    };
+
+    cell_run* running_cell() const;
+    task* task_of(int process) const;
+    void take(const agent_listener::incoming& from, const from_agent::message& message, time_point now);
+    void on_report(int id, const from_rank::message& report, time_point now);
+    void on_exit(const from_agent::exited& exited, time_point now);
+    void on_memory_use(const from_agent::memory_use& measured);
+    void advance(time_point now);
+    void advance_cell(cell_run& cell, time_point now);
+    void watch_between_cells(time_point now);
+    void advance_ending(time_point now);
+    void fail(const std::string& why, time_point now);
+    void close(time_point now);
+
+    launcher& m_launcher;
+    cell_options m_options;
+    outbox m_outbox;
+    node_table m_nodes;
+    process_table m_processes;
+    std::unique_ptr<cell_run> m_cell;
+    int m_cells = 0;
+    /// A group's stacks go through the code of its earlier cells too.
+    std::shared_ptr<cell_sources> m_sources = std::make_shared<cell_sources>();
+
+    state m_state = state::serving;
+    time_point m_stand_by_at = never;
+    time_point m_standby_expires_at = never;
+    time_point m_pongs_due_at = never;
+    /// It has steps while the job is shutting down or closing.
+    stop_plan m_ending;
+    /// Why the agents went away, or had to be sent away.
+    std::string m_lost;
+    std::optional<failure_report> m_death_between_cells;
+    bool m_ended_during_cell = false;
+};
+} // namespace xdist

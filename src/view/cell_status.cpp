@@ -1,0 +1,96 @@
+#include "view/cell_status.hpp"
+
+#include <algorithm>
+
+#include "messages/raw_message.hpp"
+
+namespace xdist
+{
+cell_status::cell_status(const cell_options& options, strings items, time_point now)
+    : m_noun(options.noun()), m_grace(options.grace), m_items(std::move(items)), m_started_at(now)
+{
+}
+
+void cell_status::take(const event::any& what)
+{
+    const auto task_at = [&](int index) -> known_task& { return m_tasks.at(static_cast<std::size_t>(index)); };
+    const overloaded note{[&](const event::waiting& one) { m_waiting = one.reason; },
+                          [&](const event::launched& one)
+                          {
+                              m_launch = one;
+                              m_waiting.clear();
+                              m_tasks.resize(static_cast<std::size_t>(one.tasks));
+                          },
+                          [&](const event::task_changed& one) { task_at(one.status.index).status = one.status; },
+                          [&](const event::memory_measured& one) { task_at(one.task).measured = one; },
+                          [&](const event::stopping& one) { m_stop = one; },
+                          [](const auto& /*other*/) {}};
+    std::visit(note, what);
+}
+
+panel cell_status::as_panel(time_point now) const
+{
+    panel state{.noun = m_noun,
+                .rows = {},
+                .seconds = seconds_between(m_started_at, now),
+                .waiting = m_tasks.empty() ? m_waiting : describe_stop(now),
+                .live_lines = {}};
+    // A short cell gets no panel.
+    if (now - m_started_at < 2s && !is_sweep())
+    {
+        return state;
+    }
+    const auto is_starting = [](const known_task& one) { return one.status.state == task_status::phase::starting; };
+    if (m_launch.bytes_to_send > 0 && std::ranges::all_of(m_tasks, is_starting))
+    {
+        state.waiting = concat("sending ", format_bytes(m_launch.bytes_to_send), " to each of ",
+                               counted(static_cast<std::size_t>(m_launch.nodes), "node"));
+    }
+    for (std::size_t index = 0; index < m_tasks.size(); ++index)
+    {
+        state.rows.push_back(row_of(index, now));
+    }
+    return state;
+}
+
+panel_row cell_status::row_of(std::size_t index, time_point now) const
+{
+    const auto& [status, measured] = m_tasks[index];
+    const auto problem = status.problem.empty() ? "" : " →" + status.problem;
+    return {.index = static_cast<int>(index),
+            .state = status.state_name(),
+            .device = status.device,
+            .seconds = status.seconds(now),
+            .memory = status.is_active() ? measured.memory : 0,
+            .gpu_memory = status.is_active() ? measured.gpu_memory : 0,
+            .note = is_sweep() ? m_items.at(index) + problem : ""};
+}
+
+std::string cell_status::describe_stop(time_point now) const
+{
+    if (!m_stop || now < m_stop->since + 500ms)
+    {
+        return "";
+    }
+    std::vector<int> saving;
+    std::vector<int> handling;
+    for (const auto& [status, measured] : m_tasks)
+    {
+        if (status.is_saving || status.is_handling_stop())
+        {
+            (status.is_saving ? saving : handling).push_back(status.index);
+        }
+    }
+    strings parts;
+    if (!handling.empty())
+    {
+        parts.push_back(
+            concat(name_ranks(m_noun, handling), " still handling the interrupt, for up to ", m_grace, " s"));
+    }
+    if (!saving.empty())
+    {
+        parts.push_back(name_ranks(m_noun, saving) + " saving results");
+    }
+    return parts.empty() ? "" : concat(join(parts, "; "), m_stop->was_interrupted ? " (Stop again to kill)" : "");
+}
+} // namespace xdist

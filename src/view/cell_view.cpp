@@ -1,0 +1,174 @@
+#include "view/cell_view.hpp"
+
+#include "messages/raw_message.hpp"
+
+namespace xdist
+{
+namespace
+{
+constexpr auto batch_interval = 20ms;
+constexpr auto panel_interval = 200ms;
+} // namespace
+
+cell_view::cell_view(event_log& events, const cell_options& options, strings items, const front_end& shown_in,
+                     fs::path log_folder, time_point now)
+    : m_cursor(events), m_noun(options.noun()), m_can_clear(shown_in.can_clear),
+      m_status(options, std::move(items), now), m_console(options, std::move(log_folder), now),
+      m_screen(shown_in.notices), m_panel_at(now + panel_interval)
+{
+}
+
+void cell_view::catch_up(time_point now)
+{
+    if (m_console.is_full())
+    {
+        return;
+    }
+    for (const auto& one : m_cursor.read())
+    {
+        m_status.take(one.what);
+        take(one.what, now);
+    }
+    m_console.tick(now);
+}
+
+void cell_view::take(const event::any& what, time_point now)
+{
+    const overloaded show{
+        [&](const event::launched& one) { m_console.set_task_count(one.tasks); },
+        [&](const event::output& one) { m_console.write(one.task, one.stream, one.bytes.view(), now); },
+        [&](const event::output_ended& one) { m_console.flush(one.task); },
+        [&](const event::notice& one) { m_console.notice(one.text); },
+        [&](const event::value& one) { m_values[one.task] = one.bundle; },
+        [&](const event::ended& one) { finish(one.succeeded, now); },
+        [&](const event::display& one)
+        {
+            if (m_console.shows(one.task))
+            {
+                m_console.display(one.task, m_console.label(one.task), one.bundle.str(), one.updates, now);
+            }
+        },
+        [&](const event::clear_output& one)
+        {
+            if (m_can_clear && m_console.shows(one.task))
+            {
+                m_console.clear(one.task);
+            }
+        },
+        [&](const event::question& one)
+        {
+            m_console.flush(one.task);
+            m_questions.add(one);
+        },
+        [&](const event::task_changed& one)
+        {
+            if (!one.status.is_active())
+            {
+                m_questions.drop(one.status.index);
+            }
+        },
+        [](const auto& /*only_for_the_panel*/) {}};
+    std::visit(show, what);
+    if (m_open_question && !m_status.is_active(m_open_question->task))
+    {
+        m_open_question.reset();
+    }
+}
+
+void cell_view::show_values(time_point now)
+{
+    std::map<std::string_view, std::vector<int>> tasks_by_value;
+    for (const auto& [task, bundle] : m_values)
+    {
+        if (m_console.shows(task))
+        {
+            tasks_by_value[bundle.view()].push_back(task);
+        }
+    }
+    for (const auto& [task, bundle] : m_values)
+    {
+        const auto& sharing = tasks_by_value[bundle.view()];
+        if (!sharing.empty() && sharing.front() == task)
+        {
+            m_console.display(task, concat('[', name_ranks(m_noun, sharing), "] "), bundle.str(), "", now);
+        }
+    }
+}
+
+void cell_view::finish(bool succeeded, time_point now)
+{
+    m_has_ended = true;
+    m_console.flush_all();
+    if (succeeded || m_status.is_sweep())
+    {
+        show_values(now);
+    }
+    m_console.finish();
+    const auto summary = render_summary(m_status.as_panel(now), m_status.is_sweep());
+    m_panel_changed = m_panel_changed || summary.text != m_panel.text;
+    m_panel = summary;
+}
+
+void cell_view::refresh_panel(time_point now)
+{
+    if (now < m_panel_at || m_has_ended)
+    {
+        return;
+    }
+    m_panel_at = now + panel_interval;
+    auto state = m_status.as_panel(now);
+    state.live_lines = m_console.live_lines();
+    auto fresh = render_live(state);
+    m_panel_changed = m_panel_changed || fresh.detail != m_panel.detail;
+    m_panel = std::move(fresh);
+}
+
+bool cell_view::has_output(time_point now) const
+{
+    return m_panel_changed || !m_questions.empty() || now >= m_screen.redraw_at() || m_console.has_output();
+}
+
+std::vector<cell_output> cell_view::take_output(time_point now)
+{
+    refresh_panel(now);
+    if (!m_has_ended && !m_console.is_full() && !(has_output(now) && now >= m_batch_at))
+    {
+        return {};
+    }
+    m_batch_at = now + batch_interval;
+    const auto question = m_questions.take(now);
+    // The kernel waits at a prompt, so all that came before it must show first.
+    auto batch = m_screen.pass(m_console.take_output(), now, m_has_ended || question);
+    const bool panel_changed = std::exchange(m_panel_changed, false);
+    if (!batch.empty() && batch.front().what == cell_output::kind::clear)
+    {
+        batch.insert(batch.begin() + 1, m_panel);
+    }
+    else if (panel_changed)
+    {
+        batch.push_back(m_panel);
+    }
+    if (question)
+    {
+        m_open_question = question;
+        batch.push_back({.what = cell_output::kind::prompt,
+                         .text = m_console.label(question->task) + question->prompt,
+                         .detail = question->password ? "password" : "",
+                         .task = question->task});
+    }
+    return batch;
+}
+
+time_point cell_view::next_deadline(time_point now) const
+{
+    return std::min(m_panel_at, std::max(m_batch_at, has_output(now) ? now : m_screen.redraw_at()));
+}
+
+void cell_view::on_answered(time_point now)
+{
+    if (const auto answered = std::exchange(m_open_question, std::nullopt))
+    {
+        m_questions.answered(answered->task, now);
+    }
+}
+} // namespace xdist

@@ -1,0 +1,65 @@
+#include "view/log_writer.hpp"
+
+#include "platform/signals.hpp"
+
+namespace xdist
+{
+log_writer::log_writer(event_log& events, fs::path folder, bool is_users_folder)
+    : m_events(events), m_cursor(events), m_folder(std::move(folder)), m_is_users_folder(is_users_folder)
+{
+}
+
+log_writer::~log_writer()
+{
+    if (has_thread())
+    {
+        m_thread.join();
+    }
+}
+
+void log_writer::start_thread()
+{
+    const signals_blocked for_the_new_thread;
+    m_thread = std::thread(
+        [this]
+        {
+            while (m_cursor.wait())
+            {
+                write_unread();
+            }
+        });
+}
+
+const std::optional<rank_logs>& log_writer::finish()
+{
+    if (has_thread())
+    {
+        m_thread.join();
+    }
+    write_unread();
+    return m_files;
+}
+
+void log_writer::write_unread()
+{
+    for (const auto& one : m_cursor.read())
+    {
+        if (const auto problem = write(one.what))
+        {
+            m_events.append(event::notice{*problem});
+        }
+    }
+}
+
+std::optional<std::string> log_writer::write(const event::any& what)
+{
+    if (const auto* launched = std::get_if<event::launched>(&what))
+    {
+        auto& files = m_files.emplace(m_folder, launched->tasks);
+        return m_is_users_folder ? files.create_files() : std::nullopt;
+    }
+    const auto* output = std::get_if<event::output>(&what);
+    return output != nullptr && m_files ? m_files->append(output->task, output->stream, output->bytes.view())
+                                        : std::nullopt;
+}
+} // namespace xdist

@@ -1,0 +1,181 @@
+#include "view/panel.hpp"
+
+#include <algorithm>
+#include <map>
+
+namespace xdist
+{
+namespace
+{
+constexpr std::size_t most_live_rows = 8;
+constexpr std::size_t most_summary_rows = 200;
+constexpr std::size_t most_live_lines = 8;
+constexpr std::size_t most_squares = 512;
+
+bool is_active(const panel_row& row)
+{
+    return row.state == "running" || row.state == "starting";
+}
+
+const char* colour_of(const std::string& state)
+{
+    if (state == "done")
+    {
+        return "#2e9e5b";
+    }
+    if (state == "failed")
+    {
+        return "#e5484d";
+    }
+    return state == "running" ? "#3b82f6" : "#8b8d98";
+}
+
+std::string headline(const panel& state)
+{
+    std::map<std::string, std::size_t> counts;
+    std::uint64_t memory = 0;
+    for (const auto& row : state.rows)
+    {
+        ++counts[row.state];
+        memory += is_active(row) ? row.memory : 0;
+    }
+    strings tallies;
+    for (const char* name : {"done", "running", "starting", "failed", "stopped", "waiting", "skipped"})
+    {
+        if (counts[name] > 0)
+        {
+            tallies.push_back(concat(counts[name], ' ', name));
+        }
+    }
+    auto text =
+        concat(counted(state.rows.size(), state.noun), ": ", join(tallies, ", "), " · ", format_seconds(state.seconds));
+    return memory > 0 ? concat(text, " · ", format_bytes(memory)) : text;
+}
+
+strings cells_of(const panel& state, const panel_row& row, bool live)
+{
+    strings cells{concat(state.noun, ' ', row.index), row.state, row.device,
+                  row.seconds > 0 ? format_seconds(row.seconds) : ""};
+    if (live)
+    {
+        cells.push_back(row.memory > 0 ? format_bytes(row.memory) : "");
+        if (row.gpu_memory > 0)
+        {
+            cells.back() += ", GPU " + format_bytes(row.gpu_memory);
+        }
+    }
+    cells.push_back(row.note);
+    return cells;
+}
+
+class panel_text
+{
+public:
+    void add_line(const std::string& text, const char* style)
+    {
+        m_plain.push_back(text);
+        m_html += concat("<div style=\"", style, "\">", escape_html(text), "</div>");
+    }
+
+    void add_table(const panel& state, const std::vector<panel_row>& rows, bool live)
+    {
+        m_html += "<div style=\"display:grid;grid-template-columns:repeat(" + std::string(live ? "5" : "4") +
+                  ",max-content) auto;column-gap:1.5em;margin:2px 0\">";
+        for (const auto& row : rows)
+        {
+            const auto cells = cells_of(state, row, live);
+            m_plain.emplace_back(trim(join(cells, "  ")));
+            for (std::size_t column = 0; column < cells.size(); ++column)
+            {
+                m_html += column == 1 ? concat("<span style=\"color:", colour_of(row.state), "\">") : "<span>";
+                m_html += escape_html(cells[column]) + "</span>";
+            }
+        }
+        m_html += "</div>";
+    }
+
+    void add_squares(const panel& state)
+    {
+        m_html += "<div style=\"display:flex;flex-wrap:wrap;gap:2px;margin:4px 0;max-width:448px\">";
+        for (const auto& row : state.rows)
+        {
+            m_html += concat("<span title=\"", escape_html(join(cells_of(state, row, true), "  ")),
+                             "\" style=\"width:12px;height:12px;background:", colour_of(row.state), "\"></span>");
+        }
+        m_html += "</div>";
+    }
+
+    cell_output output() const
+    {
+        const auto html =
+            "<div style=\"font:var(--jp-code-font-size,13px)/1.45 var(--jp-code-font-family,monospace);border-left:3px "
+            "solid #8b8d9866;padding-left:5px;margin:4px 0\">" +
+            m_html + "</div>";
+        return {.what = cell_output::kind::live, .text = join(m_plain, "\n"), .detail = m_plain.empty() ? "" : html};
+    }
+
+private:
+    strings m_plain;
+    std::string m_html;
+};
+
+/// At most `most` rows in their order, taking those that `matters` picks first.
+std::vector<panel_row> select_rows(std::vector<panel_row> rows, std::size_t most, bool (*matters)(const panel_row&))
+{
+    std::ranges::stable_partition(rows, matters);
+    rows.resize(std::min(rows.size(), most));
+    std::ranges::sort(rows, {}, &panel_row::index);
+    return rows;
+}
+} // namespace
+
+cell_output render_live(const panel& state)
+{
+    panel_text result;
+    if (!state.waiting.empty())
+    {
+        result.add_line(concat(state.waiting, " · ", format_seconds(state.seconds)), "font-weight:600");
+    }
+    else if (!state.rows.empty())
+    {
+        result.add_line(headline(state), "font-weight:600");
+        if (state.rows.size() > most_live_rows && state.rows.size() <= most_squares)
+        {
+            result.add_squares(state);
+        }
+        result.add_table(state, select_rows(state.rows, most_live_rows, is_active), true);
+    }
+    for (std::size_t line = 0; line < std::min(state.live_lines.size(), most_live_lines); ++line)
+    {
+        result.add_line(state.live_lines[line], "white-space:pre;overflow:hidden;text-overflow:ellipsis");
+    }
+    if (state.live_lines.size() > most_live_lines)
+    {
+        result.add_line(concat("… and ", state.live_lines.size() - most_live_lines, " more; show= picks ranks"),
+                        "opacity:.7");
+    }
+    return result.output();
+}
+
+cell_output render_summary(const panel& state, bool with_rows)
+{
+    panel_text result;
+    if (!state.rows.empty())
+    {
+        result.add_line(headline(state), "opacity:.7");
+    }
+    if (with_rows)
+    {
+        result.add_table(
+            state,
+            select_rows(state.rows, most_summary_rows, [](const panel_row& row) { return row.state == "failed"; }),
+            false);
+        if (state.rows.size() > most_summary_rows)
+        {
+            result.add_line(concat("… and ", state.rows.size() - most_summary_rows, " more in last_run().ranks"),
+                            "opacity:.7");
+        }
+    }
+    return result.output();
+}
+} // namespace xdist
