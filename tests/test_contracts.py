@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from xeus_distributed import adapters
+from xeus_distributed.kinds import has_class_named
+from xeus_distributed.rank.frameworks import PATCHES
 
 from .support.kernel import Kernel
 
@@ -45,7 +46,7 @@ def test_every_private_name_has_a_contract():
     assert private_names_in_our_source() - COVERED == set()
 
 
-@pytest.mark.parametrize("patch", adapters.PATCHES, ids=lambda patch: patch.module)
+@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.module)
 def test_a_patched_module_exists(patch):
     top, *rest = patch.module.split(".")
     place = Path(importlib.util.find_spec(top).origin).parent.joinpath(*rest)
@@ -105,7 +106,7 @@ def test_torch_modules():
     model.register_forward_hook(print)
     assert list(vars(model)["_modules"]) == ["0"] and list(vars(model)["_forward_hooks"].values()) == [print]
     compiled, function = torch.compile(model, backend="eager"), torch.compile(double, backend="eager")
-    assert adapters.has_class_named(compiled, "OptimizedModule") and compiled._orig_mod is model
+    assert has_class_named(compiled, "OptimizedModule") and compiled._orig_mod is model
     assert function._torchdynamo_orig_callable is double and function.__globals__["__name__"].startswith(
         "torch._dynamo"
     )
@@ -174,11 +175,9 @@ def test_lightning():
     module, fabric = lightning.LightningModule(), lightning.Fabric(accelerator="cpu")
     module.layer = torch.nn.Linear(1, 1)
     wrapped, optimizer = fabric.setup(module, torch.optim.SGD(module.parameters(), 0.1))
-    assert adapters.has_class_named(wrapped, "_FabricModule") and adapters.has_class_named(
-        optimizer, "_FabricOptimizer"
-    )
+    assert has_class_named(wrapped, "_FabricModule") and has_class_named(optimizer, "_FabricOptimizer")
     assert vars(module)["_fabric"] is fabric and list(vars(module)["_fabric_optimizers"]) == [optimizer]
-    assert adapters.has_class_named(module, "_DeviceDtypeModuleMixin") and vars(module)["_device"].type == "cpu"
+    assert has_class_named(module, "_DeviceDtypeModuleMixin") and vars(module)["_device"].type == "cpu"
 
 
 @contract("_flatten_layers")

@@ -1,4 +1,4 @@
-"""The adapters' traps. Each framework's ordinary use is a notebook in notebooks/."""
+"""The frameworks' traps. Each framework's ordinary use is a notebook in notebooks/."""
 
 import pytest
 

@@ -17,8 +17,8 @@ from .. import _core, notices
 from ..cell_format import SETUPS, Description
 from ..errors import RankError, render
 from ..installed import PACKAGE_FOLDER
-from ..rank.holders import holding_it_or_its_parameters
 from ..transfer import parcel, survey
+from ..transfer.holders import holding_it_or_its_parameters
 from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
 from . import outgoing, result_names, standby, supervise

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
-from .. import children
+from ..children import left_out
 from ..errors import RankError
 
 _FORKED_CUDA = re.compile(
@@ -58,7 +58,7 @@ class Hints:
             hint := self._hint_for_undefined(found[1], isinstance(error, RankError))
         ):
             return hint
-        return None if isinstance(error, RankError) else children.explain(text)
+        return None if isinstance(error, RankError) else left_out.explain(text)
 
     def _hint_for_undefined(self, name: str, in_ranks: bool) -> str | None:
         current, definer = self._current if in_ranks else None, self._definers.get(name)

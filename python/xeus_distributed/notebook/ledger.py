@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from ..cell_format import Notes
-from ..rank.holders import is_state
 from ..transfer import anchors, rebuild, references
+from ..transfer.holders import is_state
 from ..transfer.survey import Survey, survey
 from .environment import Surroundings
 from .outgoing import Selection

@@ -228,7 +228,7 @@ class Magics:
         elif command == "check":
             self._check(options, expand)
         else:
-            from ..export import export
+            from .export import export
 
             changed = {name for name, _ in os.environ.items() - self._first_environment.items()}
             export(self._notebook, self._last_cell, words, changed)

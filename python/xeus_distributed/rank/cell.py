@@ -16,12 +16,25 @@ from collections.abc import Callable, Iterator
 from importlib import invalidate_caches
 from typing import Any
 
-from .. import _core, adapters, interrupts, place
-from ..adapters import gpus
+from .. import _core, gpu_placement, interrupts, place
 from ..cell_format import Description, Group, Notes
 from ..transfer import anchors, rebuild, references, sources
 from ..transfer.progress import ProgressLine
-from . import display, ending, errors, library_state, link, messages, prompts, results, rewrite, runtimes, saving
+from . import (
+    display,
+    ending,
+    errors,
+    frameworks,
+    gpu_work,
+    library_state,
+    link,
+    messages,
+    prompts,
+    results,
+    rewrite,
+    runtimes,
+    saving,
+)
 from .namespace import Namespace
 from .stopping import Stop
 
@@ -65,7 +78,7 @@ class Cell:
         if not self._in_group:
             self._attempt(functools.partial(ending.finish, self._namespace.values))
         ending.flush_streams()
-        collectives = adapters.loaded_collectives()
+        collectives = frameworks.loaded_collectives()
         self.stop.is_over = True
         self._link.close(
             messages.Finished(
@@ -134,7 +147,7 @@ class Cell:
         sys.argv[0], values["__file__"] = self._path, os.path.join(description["directory"], _FILE_NAME)
         if description["may_import"]:
             invalidate_caches()
-        adapters.begin_cell(description["imports"])
+        frameworks.begin_cell(description["imports"])
         self._prepare_runtime()
         if description["needs_shell"]:
             from . import shell
@@ -155,14 +168,14 @@ class Cell:
     def _prepare_runtime(self) -> None:
         description = self._description
         is_lost = self._group is not None and self._group["process_group_lost"]
-        if is_lost and (collectives := adapters.loaded_collectives()) is not None:
+        if is_lost and (collectives := frameworks.loaded_collectives()) is not None:
             collectives.discard()
         try:
             if description["init"]:
-                gpus.keeps_placement = False
+                gpu_placement.keeps_placement = False
                 runtimes.start(description["init"])
         finally:
-            if (collectives := adapters.loaded_collectives()) is not None:
+            if (collectives := frameworks.loaded_collectives()) is not None:
                 self._calls_before = collectives.calls_so_far()
 
     def _execute(self, source: sources.Source) -> None:
@@ -189,8 +202,8 @@ class Cell:
 
     def _collect(self) -> None:
         description, values = self._description, self._namespace.values
-        adapters.check_cell()
-        gpus.wait_for_queued_work()
+        frameworks.check_cell()
+        gpu_work.wait_for_queued_work()
         pulls = place.rank == min(index % place.world_size for index in description["ranks"])
         if names := description["gather"] + (description["pull"] if pulls else []):
             with contextlib.closing(
@@ -206,7 +219,7 @@ class Cell:
     def _notes(self, group: Group) -> Notes:
         namespace = self._namespace
         assigned_now = namespace.note_assignments(group["moved"])
-        collectives = adapters.loaded_collectives()
+        collectives = frameworks.loaded_collectives()
         progress = collectives.progress(self._calls_before) if collectives else {}
         return {
             "loaded": self._loaded,

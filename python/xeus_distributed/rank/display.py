@@ -11,9 +11,9 @@ import sys
 from typing import Any
 
 from .. import _core
-from ..adapters import instance_of
 from ..import_hooks import when_imported
 from ..json_values import as_json
+from ..kinds import instance_of
 from . import link, messages
 
 Bundle = dict[str, Any]

@@ -6,12 +6,12 @@ import os
 import sys
 import traceback
 
-from .. import adapters, children
+from ..children import left_out
 from ..installed import PACKAGE_FOLDER
 from ..transfer import sources
 from ..transfer.rebuild import main_namespace
 from ..transfer.survey import TransferError
-from . import messages
+from . import frameworks, messages
 
 _LONGEST = 100_000
 _LARGEST_CODE = 2**31 - 1
@@ -39,9 +39,9 @@ def describe(cell: int, error: BaseException) -> messages.Error:
     else:
         lines = "".join(shown.format_exception_only()).strip()
         summary = lines.rpartition("\n")[2] if isinstance(error, SyntaxError) else lines
-    if hint := children.explain(text):
+    if hint := left_out.explain(text):
         text += f"{hint}\n"
-    if "/torch/" in text and (collectives := adapters.loaded_collectives()) is not None:
+    if "/torch/" in text and (collectives := frameworks.loaded_collectives()) is not None:
         text += "".join(f"{line}\n" for line in collectives.advice(main_namespace(), only_stale=True))
     for filename, label in sources.labels.items():
         text = text.replace(f'File "{filename}"', label)

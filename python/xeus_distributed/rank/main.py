@@ -14,11 +14,11 @@ import warnings
 from collections.abc import Callable
 from typing import NoReturn, assert_never
 
-from .. import _core, adapters, children, interrupts
+from .. import _core, children, interrupts
 from ..streams import use_line_writers
 from ..transfer.pickler import Pickler
 from ..transfer.sources import let_inspect_find_classes
-from . import display, ending, link, messages, position, preload, prompts, saving, stack_dumps
+from . import display, ending, frameworks, link, messages, position, preload, prompts, saving, stack_dumps
 from .cell import Cell
 from .namespace import Namespace
 
@@ -54,7 +54,7 @@ def _set_up_process() -> None:
     display.install()
     prompts.install()
     saving.install()
-    adapters.install()
+    frameworks.install()
 
 
 class _Listener:
@@ -86,7 +86,7 @@ class _Listener:
             case messages.Ping():
                 link.send(messages.Pong(order.request))
             case messages.AbortCollectives():
-                if (collectives := adapters.loaded_collectives()) is not None:
+                if (collectives := frameworks.loaded_collectives()) is not None:
                     # Aborting NCCL can block, and this thread has to go on answering.
                     _thread.start_new_thread(collectives.sever, ())
             case messages.ShutDown():

@@ -13,12 +13,12 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from .. import _core, notices, place
-from ..adapters import gpus
 from ..cell_format import ITEMS, PREDEFINED, SETUPS, Description
 from ..transfer import anchors, parcel, references, survey
+from ..transfer.holders import still_holding
 from ..transfer.rebuild import main_namespace
 from . import link, rewrite, setups
-from .holders import still_holding
+from .gpu_names import with_own_gpu
 from .saving import Saver
 
 
@@ -58,13 +58,13 @@ class Namespace:
             elif name == SETUPS:
                 setups.run(description["setups"], self.values)
             elif name == ITEMS:
-                self.values[description["item_name"]] = gpus.with_own_gpu(value[trial])
+                self.values[description["item_name"]] = with_own_gpu(value[trial])
             elif name not in self.assigned or name in description["push"]:
                 if name in description["shared_with"]:
                     value = setups.merged(setups.own_copy(description["shared_with"][name]), value)
                 if self.values.get(name, value) is not value:
                     replaced[name] = self.values[name]
-                self.values[name] = gpus.with_own_gpu(value)
+                self.values[name] = with_own_gpu(value)
                 arrived.append(name)
 
         parcel.import_submodules(description["imports"] + description["leading_imports"])

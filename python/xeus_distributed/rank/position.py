@@ -5,9 +5,8 @@ from __future__ import annotations
 import sys
 import traceback
 
-from .. import adapters
 from ..private_names import relied_on
-from . import link, messages
+from . import frameworks, link, messages
 
 
 @relied_on("Python", "long waits in a collective are not pointed out")
@@ -15,7 +14,7 @@ def report(cell: int, main_thread: int) -> None:
     frame = sys._current_frames().get(main_thread)
     if frame is None:
         return
-    collectives = adapters.loaded_collectives()
+    collectives = frameworks.loaded_collectives()
     # As faulthandler writes a stack, so that the core reads both the same way.
     stack = "".join(
         f'  File "{at.f_code.co_filename}", line {line} in {at.f_code.co_name}\n'

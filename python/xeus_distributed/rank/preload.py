@@ -6,9 +6,10 @@ import gc
 import os
 import sys
 
-from .. import _core, adapters
+from .. import _core
 from ..installed import is_installed_file
-from . import link, messages
+from ..transfer.frameworks import in_use
+from . import frameworks, link, messages
 
 
 def run(command: list[str]) -> None:
@@ -34,8 +35,8 @@ def run(command: list[str]) -> None:
         link.send(messages.ImportsFailed())
         os.execv(command[0], command)
     # Unpickling would import them.
-    adapters.in_use()
-    adapters.shorten_exit()
+    in_use()
+    frameworks.shorten_exit()
     # The end of the cell collects garbage, and would otherwise walk through all of torch.
     gc.freeze()
     link.send(messages.Ready(imported))

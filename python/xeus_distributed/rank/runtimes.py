@@ -14,6 +14,6 @@ def start(init: str) -> None:
         raise ModuleNotFoundError(f"init={init} needs {package}, which is not installed", name=package)
     import_module(package)
     if package == "torch":
-        import_module("xeus_distributed.adapters.collectives").start(init)
+        import_module("xeus_distributed.rank.frameworks.collectives").start(init)
     else:
-        import_module(f"xeus_distributed.adapters.{package}").start()
+        import_module(f"xeus_distributed.rank.frameworks.{package}").start()

@@ -8,9 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from .. import _core, place
-from ..adapters import gpus
 from ..cell_format import Description
-from . import link, messages, results
+from . import gpu_work, link, messages, results
 
 _PAUSE_SIGNAL = signal.SIGRTMIN + 2
 _saving = threading.RLock()
@@ -41,7 +40,7 @@ class Saver:
         if names:
             self._report_progress()
             try:
-                with gpus.beside_queued_work():
+                with gpu_work.beside_queued_work():
                     file = results.save(values, names, self._description, reason, self._report_progress)
                 self._files.append(file)
                 path = file.path

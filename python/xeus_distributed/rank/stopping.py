@@ -15,9 +15,9 @@ import traceback
 import weakref
 from types import CodeType, FrameType
 
-from .. import adapters, interrupts
+from .. import interrupts
 from ..private_names import relied_on
-from . import link, messages
+from . import frameworks, link, messages
 
 _LOOK_EVERY = 0.1
 _LONG_WAIT = 2.0
@@ -56,7 +56,7 @@ class Stop:
     def _keep_reporting(self, main_thread: int) -> None:
         reported, call, since = (False, False), "", time.monotonic()
         while not self.is_over:
-            frame, collectives = sys._current_frames()[main_thread], adapters.loaded_collectives()
+            frame, collectives = sys._current_frames()[main_thread], frameworks.loaded_collectives()
             if (now_in := collectives.call_at(frame) if collectives else "") != call:
                 call, since = now_in, time.monotonic()
             state = self._is_handling(frame), bool(call) and time.monotonic() - since > _LONG_WAIT

@@ -15,13 +15,12 @@ from typing import Any
 from .. import _core
 from . import standard
 from .pickler import Pickler
+from .regions import LARGE
 from .survey import TransferError
 
 Progress = Callable[[int, int], None]
 """Gets the bytes written so far, and the total as far as it is known."""
 
-LARGE = 1 << 20
-"""Smaller buffers are copied by each reader, so a small result does not keep a whole parcel alive."""
 _ALIGNMENT = 4096
 _CHUNK = 16 << 20
 _loading = threading.local()

@@ -14,9 +14,9 @@ from typing import Any
 
 import cloudpickle
 
-from .. import adapters, notices
+from .. import notices
 from ..installed import is_installed_file
-from . import classes, instances, rebuild, sources, standard
+from . import classes, frameworks, instances, rebuild, sources, standard
 from .names import names_in
 from .regions import Region, SharedBlocks
 
@@ -93,9 +93,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.only_findings = isinstance(file, Discard)
         """Whether the bytes are thrown away, so that data need not be fetched or copied."""
         self._is_trying = False
-        self.adapter_memo: dict[Any, Any] = {}
+        self.memo_of_reducers: dict[Any, Any] = {}
         self._namespace = rebuild.main_namespace()
-        self._adapters = adapters.reducers()
+        self._reducers = frameworks.reducers()
         self._singletons = standard.singletons()
         self.channels: list[Any] | None = None
         """If set, it collects queues, pipes and shared values, which only multiprocessing's pickler can send."""
@@ -117,7 +117,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is io.TextIOWrapper:
             # cloudpickle would send the whole file's text in its place.
             raise pickle.PicklingError("an open or closed file cannot be pickled")
-        for reduce in self._adapters:
+        for reduce in self._reducers:
             if (reduced := reduce(value, self)) is not NotImplemented:
                 return reduced
         if (reduced := instances.reduce(value)) is not NotImplemented:
@@ -139,9 +139,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return False
 
     def is_a_global(self, value: Any) -> bool:
-        if "globals" not in self.adapter_memo:
-            self.adapter_memo["globals"] = set(map(id, self._namespace.values()))
-        return id(value) in self.adapter_memo["globals"]
+        if "globals" not in self.memo_of_reducers:
+            self.memo_of_reducers["globals"] = set(map(id, self._namespace.values()))
+        return id(value) in self.memo_of_reducers["globals"]
 
     def is_known(self, value: Any) -> bool:
         """Whether the receiver has it already."""

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 
 from . import rebuild
 
+LARGE = 1 << 20
+"""Smaller buffers are copied by each reader, so a small result does not keep a whole parcel alive."""
+
 
 class Region(NamedTuple):
     start: int

@@ -13,10 +13,9 @@ from types import FunctionType, MappingProxyType
 from typing import Any
 
 from .. import notices
+from ..kinds import CachedFunction
 from ..private_names import relied_on
 from . import rebuild
-
-CachedFunction: Any = type(functools.cache(len))
 
 # Each process has its own, and a copy would be cut off from the code that uses it.
 _SINGLETONS = {

@@ -7,12 +7,11 @@ from typing import Any
 
 import torch
 
-from .. import _core, notices
-from ..private_names import relied_on
-from ..rank.holders import name_holding
-from ..transfer.parcel import LARGE
-from ..transfer.regions import Block, Region
-from . import gpus, has_class_named
+from ... import _core, gpu_placement, notices
+from ...kinds import has_class_named
+from ...private_names import relied_on
+from ..holders import name_holding
+from ..regions import LARGE, Block, Region
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _OWN_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__torch_dispatch__", "__slots__")
@@ -46,7 +45,7 @@ def _storage_in(block: Any, offset: int, size: int) -> Any:
 def _rebuild_storage(block: Any, was_on_gpu: int | None) -> Any:
     size = memoryview(block).nbytes
     data = torch.frombuffer(block, dtype=torch.uint8) if size else torch.empty(0, dtype=torch.uint8, device="cpu")
-    if was_on_gpu is not None and (gpu := gpus.place_of(was_on_gpu)) is not None:
+    if was_on_gpu is not None and (gpu := gpu_placement.place_of(was_on_gpu)) is not None:
         return data.cuda(gpu).untyped_storage()
     # torch cannot resize memory that it did not allocate, so only large blocks are worth sharing.
     return (data if size >= LARGE else data.clone()).untyped_storage()

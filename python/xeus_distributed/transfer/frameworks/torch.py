@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from .. import notices
-from ..private_names import relied_on
-from ..transfer import rebuild
-from . import gpus, has_class_named, in_use, optimizers, tensors
+from ... import gpu_placement, notices
+from ...kinds import has_class_named
+from ...private_names import relied_on
+from .. import rebuild
+from . import in_use, optimizers, tensors
 
 
 def reduce(value: Any, pickler: Any) -> Any:
@@ -59,9 +60,11 @@ def reduce_module(module: Any, pickler: Any, on_arrival: Callable[[Any], None] |
                 return rebuild.same, (module._orig_mod,)
     state = dict(vars(module))
     if pickler.homeward:
-        for adapter in pickler.adapter_memo.get("in use") or pickler.adapter_memo.setdefault("in use", in_use()):
-            if hasattr(adapter, "unwrap_state"):
-                adapter.unwrap_state(module, state)
+        for framework in pickler.memo_of_reducers.get("in use") or pickler.memo_of_reducers.setdefault(
+            "in use", in_use()
+        ):
+            if hasattr(framework, "unwrap_state"):
+                framework.unwrap_state(module, state)
     removed = vars(module).keys() - state.keys()
     changed = {name: item for name, item in state.items() if vars(module).get(name) is not item}
     if not (removed or changed or on_arrival):
@@ -105,9 +108,9 @@ def _reduce_device(device: Any, pickler: Any) -> Any:
 
 
 def _own_device(index: int | None) -> Any:
-    if not gpus.is_in_rank():
+    if not gpu_placement.is_chosen_here():
         return torch.device("cuda", index)
-    gpu = gpus.place_of(index or 0)
+    gpu = gpu_placement.place_of(index or 0)
     return torch.device("cpu") if gpu is None else torch.device("cuda", None if index is None else gpu)
 
 
@@ -121,5 +124,5 @@ def _reduce_generator(generator: Any) -> Any:
 
 def _gpu_generator(index: int, state: Any) -> Any:
     """Its state fits no generator of the CPU, so in the notebook it stays on a GPU."""
-    gpu = gpus.place_of(index)
+    gpu = gpu_placement.place_of(index)
     return torch.Generator(torch.device("cuda", gpu or 0)).set_state(state)

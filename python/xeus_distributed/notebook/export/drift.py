@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..transfer.names import names_of_node
+from ...transfer.names import names_of_node
 from .literals import is_literal
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef

@@ -9,8 +9,8 @@ import time
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from ..adapters import instance_of
-from ..transfer.rebuild import main_namespace
+from ..kinds import instance_of
+from .rebuild import main_namespace
 
 _SEARCH_SECONDS = 0.5
 _OBJECTS_PER_VALUE = 100_000

@@ -12,10 +12,10 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from ..notebook.body import Body
-from ..notebook.outgoing import Selection
-from ..transfer import sources, survey
-from ..transfer.names import names_of_node
+from ...transfer import sources, survey
+from ...transfer.names import names_of_node
+from ..body import Body
+from ..outgoing import Selection
 from . import drift
 from .literals import containers, is_literal
 from .origins import import_of, needs_own_import, statement_of

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..transfer import rebuild
+from .. import rebuild
 
 
 def reduce(optimizer: Any, pickler: Any) -> Any:

@@ -1,4 +1,4 @@
-"""accelerate: one job on CPU ranks too, a new Accelerator in each cell of a group, and unwrapped results."""
+"""accelerate: one job on CPU ranks too, and a new Accelerator in each cell of a group."""
 
 from __future__ import annotations
 
@@ -7,30 +7,9 @@ import os
 import sys
 from typing import Any
 
-from .. import place
-from ..private_names import relied_on
-from ..rank import link
-from ..transfer import rebuild
-from . import instance_of, refuse_launcher_object
-
-
-def reduce(value: Any, pickler: Any) -> Any:
-    if instance_of(value, "accelerate.accelerator", "Accelerator"):
-        refuse_launcher_object(value)
-    if pickler.homeward and instance_of(value, "accelerate.optimizer", "AcceleratedOptimizer"):
-        return rebuild.same, (value.optimizer,)
-    if pickler.homeward and instance_of(value, "accelerate.scheduler", "AcceleratedScheduler"):
-        return rebuild.same, (value.scheduler,)
-    return NotImplemented
-
-
-def unwrap_state(module: Any, state: dict[str, Any]) -> None:
-    """Takes off mixed precision's `forward`, and the mark that would make a later Accelerator skip the model."""
-    state.pop("_is_accelerate_prepared", None)
-    if (original := state.pop("_original_forward", None)) is not None:
-        state["forward"] = original
-        if getattr(original, "__func__", None) is type(module).forward:
-            del state["forward"]
+from ... import place
+from ...private_names import relied_on
+from .. import link
 
 
 def patch_state(state: Any) -> None:

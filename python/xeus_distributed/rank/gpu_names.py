@@ -1,47 +1,18 @@
-"""Which GPU is a rank's own. What was on a GPU in the notebook, or names one, goes to that one."""
+"""Makes a text such as "cuda:0" in a value from the notebook name the rank's own GPU."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import re
-import sys
-import threading
-import time
 from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from .. import place
+from .. import gpu_placement, place
 
 _NUMBERED = re.compile(r"cuda:(\d+)")
 _LONGEST_SEARCHED = 1000
-_SECONDS_FOR_QUEUED_WORK = 2
-
-keeps_placement = place.world_size == 1
-"""A lone rank that has started no runtime may use every GPU, as the notebook did."""
-
-
-def is_in_rank() -> bool:
-    """A rank's children have its variables too. The notebook has none."""
-    return "XEUS_DISTRIBUTED_GPUS" in os.environ
-
-
-def own_gpu() -> int:
-    return place.local_rank % sys.modules["torch"].cuda.device_count()
-
-
-def place_of(index: int) -> int | None:
-    """The GPU for what was on this one, or None for the CPU. The notebook gets its results on the CPU."""
-    cuda = sys.modules["torch"].cuda
-    if not is_in_rank() or not cuda.is_available():
-        return None
-    if keeps_placement and index < cuda.device_count():
-        return index
-    # So that a plain "cuda" means the GPU that the tensors are on.
-    cuda.set_device(own_gpu())
-    return own_gpu()
 
 
 def with_own_gpu(value: Any) -> Any:
@@ -57,7 +28,7 @@ def with_own_gpu(value: Any) -> Any:
     holder = {"device": value}
     found = [one for one in _settings(holder) if _gpu_in(one[0]) is not None]
     named = {_gpu_in(setting) for setting, _ in found}
-    if len(named) == 1 and not (keeps_placement and max(filter(None, named), default=0) < count):
+    if len(named) == 1 and not (gpu_placement.keeps_placement and max(filter(None, named), default=0) < count):
         own = place.local_rank % count
         for setting, replace in found:
             replace(own if type(setting) is int else f"cuda:{own}")
@@ -111,46 +82,3 @@ def _replace_default(function: FunctionType, position: int, value: Any) -> None:
     defaults = list(function.__defaults__ or ())
     defaults[position] = value
     function.__defaults__ = tuple(defaults)
-
-
-def _cuda_in_use() -> Any:
-    """`torch.cuda` if this process has used it, else None."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return cuda if cuda is not None and cuda.is_initialized() else None
-
-
-def wait_for_queued_work() -> None:
-    """NCCL's collectives may still be queued when the cell ends, and would be cut off with the process."""
-    if (cuda := _cuda_in_use()) is None:
-        return
-    errors: list[Exception] = []
-
-    def wait() -> None:
-        try:
-            # Asking any other GPU would create a context on it.
-            for index in filter(cuda.memory_reserved, range(cuda.device_count())):
-                cuda.synchronize(index)
-        except Exception as error:
-            errors.append(error)
-
-    # On another thread, since an interrupt cannot end a wait inside CUDA.
-    waiter = threading.Thread(target=wait, daemon=True)
-    waiter.start()
-    waiter.join()
-    if errors:
-        raise errors[0]
-
-
-@contextlib.contextmanager
-def beside_queued_work() -> Iterator[None]:
-    """Copies from the GPU in this block do not wait behind a collective that a failed peer will never join."""
-    if (cuda := _cuda_in_use()) is None:
-        yield
-        return
-    # The current device is a thread's own.
-    gpu = next(filter(cuda.memory_reserved, [own_gpu(), *range(cuda.device_count())]), own_gpu())
-    deadline = time.monotonic() + _SECONDS_FOR_QUEUED_WORK
-    while not cuda.default_stream(gpu).query() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    with cuda.stream(cuda.Stream(gpu)):
-        yield

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from IPython.core.error import UsageError
 
-from ..installed import is_installed_file
-from ..notebook import outgoing
-from ..notebook.body import Body
-from ..notebook.cell import Record
-from ..notebook.notebook import Notebook
-from ..notebook.settings import Settings
-from ..state import generators
-from ..state import settings as switches
+from ...installed import is_installed_file
+from ...state import generators
+from ...state import settings as switches
+from .. import outgoing
+from ..body import Body
+from ..cell import Record
+from ..notebook import Notebook
+from ..settings import Settings
 from .prelude import Prelude
 from .starts import STARTS
 

@@ -1,4 +1,4 @@
-"""One module for each framework's traps. None is imported before its framework is."""
+"""What a rank patches in each framework, with one module for each. None is imported before its framework is."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ import gc
 import os
 import sys
 import weakref
-from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from ..import_hooks import when_imported
-from ..private_names import relied_on
+from ...import_hooks import when_imported
+from ...private_names import relied_on
 
 
 class Patch(NamedTuple):
@@ -45,21 +44,9 @@ PATCHES = [
         )
     ),
 ]
-# torch is last, since the others know some of its modules and optimizers better.
-_REDUCERS = {
-    "numpy": "numpy",
-    "pandas": "pandas",
-    "jax": "jax",
-    "keras": "keras",
-    "accelerate": "accelerate",
-    "transformers": "transformers",
-    "lightning": "lightning",
-    "lightning_fabric": "lightning",
-    "torch": "torch",
-}
 
 
-def _adapter(name: str) -> Any:
+def _load(name: str) -> Any:
     return import_module(f"{__name__}.{name}")
 
 
@@ -71,9 +58,9 @@ def install() -> None:
 
 
 def _apply(patch: Patch, module: Any) -> None:
-    adapter, _, function = patch.function.partition(".")
+    own_module, _, function = patch.function.partition(".")
     with relied_on(patch.module.partition(".")[0], patch.consequence):
-        getattr(_adapter(adapter), function)(module)
+        getattr(_load(own_module), function)(module)
 
 
 def _check_that_it_exists(patch: Patch, package: Any) -> None:
@@ -84,18 +71,8 @@ def _check_that_it_exists(patch: Patch, package: Any) -> None:
             raise ImportError(name=patch.module)
 
 
-def in_use() -> list[Any]:
-    """The adapters that know how to send the values of a loaded framework."""
-    return [_adapter(name) for name in dict.fromkeys(name for one, name in _REDUCERS.items() if one in sys.modules)]
-
-
-def reducers() -> list[Callable[[Any, Any], Any]]:
-    """Each takes a value and the pickler, and returns what `reducer_override` would."""
-    return [adapter.reduce for adapter in in_use()]
-
-
 def loaded_collectives() -> Any:
-    """The `collectives` adapter if torch.distributed is in use, else None."""
+    """The `collectives` module if torch.distributed is in use, else None."""
     # An attribute, and not sys.modules, where it appears while another thread is still importing it.
     return globals().get("collectives")
 
@@ -115,24 +92,4 @@ def begin_cell(imports: list[str]) -> None:
 
 def check_cell() -> None:
     if "jax" in sys.modules:
-        _adapter("jax").warn_if_alone()
-
-
-def instance_of(value: Any, module: str, name: str) -> bool:
-    """Without importing the module, and without asking the value, whose `__class__` may be a proxy's."""
-    cls = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-    return cls is not None and cls in type(value).__mro__
-
-
-def has_class_named(value: Any, name: str) -> bool:
-    """For a framework's class that has no public place, or that has moved between versions."""
-    return any(cls.__name__ == name and cls.__module__ != "__main__" for cls in type(value).__mro__)
-
-
-def refuse_launcher_object(value: Any) -> None:
-    """Its process count was fixed when it was made, so every rank would train alone."""
-    import pickle
-
-    raise pickle.PicklingError(
-        f"a {type(value).__name__} belongs to the process that made it; create it inside the distributed cell"
-    )
+        _load("jax").warn_if_alone()

@@ -11,12 +11,9 @@ import sys
 from types import FunctionType
 from typing import Any
 
-from .import_hooks import when_imported
+from ..import_hooks import when_imported
+from ..kinds import CachedFunction
 
-left_out: dict[str, str] = {}
-"""The globals that code for a child reads and that could not be pickled, each with the reason."""
-
-_CachedFunction: Any = type(functools.cache(len))
 _installed = False
 _was_spawned = False
 
@@ -48,8 +45,8 @@ class _ChildSetup:
 
 
 def _set_up_child() -> None:
-    from .streams import use_line_writers
-    from .transfer.sources import let_inspect_find_classes
+    from ..streams import use_line_writers
+    from ..transfer.sources import let_inspect_find_classes
 
     global _was_spawned
     _was_spawned = True
@@ -65,7 +62,7 @@ def _send_code_by_value(reduction: Any) -> None:
             # Most messages hold no code from a cell, and should not pay for this.
             if not _may_be_cell_code(value):
                 return NotImplemented
-            from .transfer.child_code import CodeReducer
+            from .code import CodeReducer
 
             reducer = pickler._cell_code = CodeReducer(_was_spawned)
         return reducer.reduce(value, pickler.dispatch_table)
@@ -80,16 +77,4 @@ def _may_be_cell_code(value: Any) -> bool:
             or "<" in value.__qualname__
             or getattr(value, "__globals__", None) is vars(sys.modules["__main__"])
         )
-    return type(value) is _CachedFunction and value.__module__ == "__main__"
-
-
-def explain(error_text: str) -> str | None:
-    """Why a child process had no such name, if `error_text` shows a NameError for one that was left out."""
-    for name, reason in list(left_out.items()):
-        # While this process has the name, the error can only be a child's.
-        if name in vars(sys.modules["__main__"]) and f"NameError: name '{name}' is not defined" in error_text:
-            return (
-                f"`{name}` could not be sent to the child process: {reason}. "
-                "Create it in the child, for example in the pool's initializer."
-            )
-    return None
+    return type(value) is CachedFunction and value.__module__ == "__main__"

@@ -9,11 +9,11 @@ from multiprocessing import context, process
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
+from ..kinds import CachedFunction
 from ..private_names import relied_on
-from . import child_globals
-from .pickler import Discard, Pickler, lookup
-from .rebuild import main_namespace
-from .standard import CachedFunction
+from ..transfer.pickler import Discard, Pickler, lookup
+from ..transfer.rebuild import main_namespace
+from . import needed_globals
 
 
 class CodeReducer:
@@ -53,14 +53,14 @@ class CodeReducer:
         if self._with_globals:
             name = value.__qualname__
             alias = name if main_namespace().get(name) is value else None
-            needed = child_globals.pack(self._pickler.findings, self._covered, self._is_starting)
+            needed = needed_globals.pack(self._pickler.findings, self._covered, self._is_starting)
         return make, arguments, (fill, state, alias, needed), None, None, _fill
 
 
-def _fill(target: Any, state: tuple[Callable[[Any, Any], None], Any, str | None, child_globals.Packed | None]) -> None:
+def _fill(target: Any, state: tuple[Callable[[Any, Any], None], Any, str | None, needed_globals.Packed | None]) -> None:
     fill, contents, alias, needed = state
     fill(target, contents)
     if alias is not None:
         main_namespace().setdefault(alias, target)
     if needed is not None:
-        child_globals.unpack(needed)
+        needed_globals.unpack(needed)

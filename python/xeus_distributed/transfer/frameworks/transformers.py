@@ -6,9 +6,10 @@ import collections
 import sys
 from typing import Any
 
-from ..private_names import relied_on
-from ..transfer import rebuild
-from . import instance_of, refuse_launcher_object
+from ...kinds import instance_of
+from ...private_names import relied_on
+from .. import rebuild
+from . import refuse_launcher_object
 
 
 def reduce(value: Any, pickler: Any) -> Any:

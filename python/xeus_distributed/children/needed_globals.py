@@ -9,9 +9,11 @@ import operator
 import threading
 from typing import Any, NamedTuple
 
-from .. import _core, children
-from . import parcel, rebuild, survey
-from .pickler import Findings, Pickler
+from .. import _core
+from ..transfer import parcel, rebuild, survey
+from ..transfer.pickler import Findings, Pickler
+from ..transfer.regions import LARGE
+from . import left_out
 
 _ABSENT = object()
 
@@ -61,7 +63,7 @@ def pack(findings: Findings, covered: set[str], is_starting: bool) -> Packed | N
     else:
         packed, needs = _pack_anew(wanted, findings, key[1], is_starting)
         # One that is out of date stays, since tasks on their way still name it. Later tasks carry their own copies.
-        if shared is not None and key not in shared and len(packed.stream) >= parcel.LARGE:
+        if shared is not None and key not in shared and len(packed.stream) >= LARGE:
             with contextlib.suppress(_core.Refusal):
                 shared[key] = _share(packed, {name: namespace.get(name, _ABSENT) for name in needs})
                 packed = shared[key].packed
@@ -88,7 +90,7 @@ def _pack_anew(
 
     def note_left_out(name: str, error: Exception) -> None:
         # Not an error yet: an initializer may be about to assign it.
-        children.left_out[name] = f"it is of type {type(namespace[name]).__name__} ({type(error).__name__}: {error})"
+        left_out.reasons[name] = f"it is of type {type(namespace[name]).__name__} ({type(error).__name__}: {error})"
 
     surveys = survey.survey_closure(
         namespace,

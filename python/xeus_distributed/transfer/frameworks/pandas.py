@@ -6,10 +6,10 @@ import sys
 import weakref
 from typing import Any
 
-from .. import _core
-from ..private_names import relied_on
-from ..transfer import rebuild
-from . import instance_of
+from ... import _core
+from ...kinds import instance_of
+from ...private_names import relied_on
+from .. import rebuild
 
 
 def reduce(value: Any, pickler: Any) -> Any:

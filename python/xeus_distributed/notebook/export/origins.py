@@ -11,8 +11,8 @@ import sys
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ..transfer import sources, standard
-from ..transfer.pickler import lookup
+from ...transfer import sources, standard
+from ...transfer.pickler import lookup
 
 
 def needs_own_import(module: str) -> bool:

@@ -4,40 +4,12 @@ from __future__ import annotations
 
 import functools
 import re
-import sys
 import threading
 from typing import Any
 
-from .. import place
-from ..private_names import relied_on
-from ..rank import link, stack_dumps
-from ..transfer import rebuild
-from . import has_class_named, instance_of, refuse_launcher_object
-
-
-def reduce(value: Any, pickler: Any) -> Any:
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        if instance_of(value, package, "Trainer"):
-            refuse_launcher_object(value)
-        if instance_of(value, package, "LightningDataModule") and value.trainer is not None:
-            return rebuild.blank, (type(value),), {**vars(value), "trainer": None}
-    if instance_of(value, "lightning.fabric", "Fabric") or instance_of(value, "lightning_fabric", "Fabric"):
-        refuse_launcher_object(value)
-    if pickler.homeward and has_class_named(value, "_FabricModule"):
-        return rebuild.same, (value.module,)
-    if pickler.homeward and (
-        has_class_named(value, "_FabricOptimizer") or has_class_named(value, "LightningOptimizer")
-    ):
-        return rebuild.same, (value.optimizer,)
-    return NotImplemented
-
-
-def unwrap_state(module: Any, state: dict[str, Any]) -> None:
-    if state.get("_fabric") is not None:
-        state.update(_fabric=None, _fabric_optimizers=[])
-    # Its weights arrive on the CPU.
-    if has_class_named(module, "_DeviceDtypeModuleMixin") and getattr(state.get("_device"), "type", "cpu") != "cpu":
-        state["_device"] = sys.modules["torch"].device("cpu")
+from ... import place
+from ...private_names import relied_on
+from .. import link, stack_dumps
 
 
 def patch_trainer(module: Any) -> None:

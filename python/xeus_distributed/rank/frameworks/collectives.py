@@ -19,11 +19,11 @@ from datetime import timedelta
 from types import FrameType
 from typing import Any
 
-from .. import place
-from ..private_names import relied_on
-from ..rank import link
-from . import has_class_named, instance_of
-from .gpus import own_gpu
+from ... import place
+from ...gpu_placement import own_gpu
+from ...kinds import has_class_named, instance_of
+from ...private_names import relied_on
+from .. import link
 
 _ADDRESS, _PORT = os.environ.get("MASTER_ADDR", ""), int(os.environ.get("MASTER_PORT", 0))
 _UNUSED_TAG = 0x78646973

@@ -8,10 +8,9 @@ import sys
 import weakref
 from typing import Any
 
-from .. import _core
-from ..transfer import rebuild
-from ..transfer.parcel import LARGE
-from ..transfer.regions import Block, Region
+from ... import _core
+from .. import rebuild
+from ..regions import LARGE, Block, Region
 
 _LARGEST_BASE_SENT = 64 << 20
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from .. import place
-from ..rank import link
+from ... import place
+from .. import link
 
 # torch_xla sets these with setdefault. A notebook that has touched its device has set them for one
 # process with every chip, and a rank that inherited them would believe that.

@@ -1,4 +1,4 @@
-"""JAX: it is given torchrun's addresses, and its results do not make the notebook take the ranks' devices."""
+"""JAX: it is given torchrun's addresses."""
 
 from __future__ import annotations
 
@@ -7,37 +7,9 @@ import os
 import sys
 from typing import Any
 
-from .. import notices, place
-from ..private_names import relied_on
-from ..rank import link
-from . import has_class_named
-
-
-def reduce(value: Any, pickler: Any) -> Any:
-    if not pickler.homeward or not has_class_named(value, "ArrayImpl"):
-        return NotImplemented
-    platform = next(iter(value.devices())).platform
-    return NotImplemented if platform == "cpu" else (_arrive, (sys.modules["jax"].device_get(value), platform))
-
-
-def _arrive(array: Any, platform: str) -> Any:
-    import jax
-
-    if _has_computed():
-        return jax.device_put(array)
-    if platform == "tpu":
-        notices.say("JAX arrays came back as NumPy arrays, since a notebook that holds the TPU keeps ranks from it")
-        return array
-    # Or this first use would take three quarters of a GPU.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    return jax.device_put(array)
-
-
-@relied_on("JAX", "nothing warns if the ranks run as separate programs")
-def _has_computed() -> bool:
-    from jax._src.xla_bridge import backends_are_initialized
-
-    return backends_are_initialized()
+from ... import place
+from ...transfer.frameworks.jax import has_computed
+from .. import link
 
 
 def patch_initialize(distributed: Any) -> None:
@@ -77,5 +49,5 @@ def start() -> None:
 
 
 def warn_if_alone() -> None:
-    if place.world_size > 1 and _has_computed() and not sys.modules["jax"].distributed.is_initialized():
+    if place.world_size > 1 and has_computed() and not sys.modules["jax"].distributed.is_initialized():
         link.notice(f"JAX ran as {place.world_size} separate programs; for one, add init=jax to the cell's first line")

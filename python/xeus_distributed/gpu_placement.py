@@ -1,0 +1,32 @@
+"""Which GPU is this process's own. What was on a GPU in the notebook goes to that one."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import place
+
+keeps_placement = place.world_size == 1
+"""A lone rank that has started no runtime may use every GPU, as the notebook did."""
+
+
+def is_chosen_here() -> bool:
+    """Whether this process has been given a GPU to use, as ranks and their children are and the notebook is not."""
+    return "XEUS_DISTRIBUTED_GPUS" in os.environ
+
+
+def own_gpu() -> int:
+    return place.local_rank % sys.modules["torch"].cuda.device_count()
+
+
+def place_of(index: int) -> int | None:
+    """The GPU for what was on this one, or None for the CPU. The notebook gets its results on the CPU."""
+    cuda = sys.modules["torch"].cuda
+    if not is_chosen_here() or not cuda.is_available():
+        return None
+    if keeps_placement and index < cuda.device_count():
+        return index
+    # So that a plain "cuda" means the GPU that the tensors are on.
+    cuda.set_device(own_gpu())
+    return own_gpu()

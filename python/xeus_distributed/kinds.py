@@ -1,0 +1,20 @@
+"""Tells what kind of object a value is, without importing its library or running its code."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+CachedFunction: Any = type(functools.cache(len))
+
+
+def instance_of(value: Any, module: str, name: str) -> bool:
+    """Without importing the module, and without asking the value, whose `__class__` may be a proxy's."""
+    cls = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    return cls is not None and cls in type(value).__mro__
+
+
+def has_class_named(value: Any, name: str) -> bool:
+    """For a framework's class that has no public place, or that has moved between versions."""
+    return any(cls.__name__ == name and cls.__module__ != "__main__" for cls in type(value).__mro__)

@@ -1,0 +1,42 @@
+"""How each framework's values are pickled, with one module for each. None is imported before its framework is."""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+# torch is last, since the others know some of its modules and optimizers better.
+_REDUCERS = {
+    "numpy": "numpy",
+    "pandas": "pandas",
+    "jax": "jax",
+    "keras": "keras",
+    "accelerate": "accelerate",
+    "transformers": "transformers",
+    "lightning": "lightning",
+    "lightning_fabric": "lightning",
+    "torch": "torch",
+}
+
+
+def in_use() -> list[Any]:
+    """The modules that know how to send the values of a loaded framework."""
+    return [
+        import_module(f"{__name__}.{name}")
+        for name in dict.fromkeys(name for one, name in _REDUCERS.items() if one in sys.modules)
+    ]
+
+
+def reducers() -> list[Callable[[Any, Any], Any]]:
+    """Each takes a value and the pickler, and returns what `reducer_override` would."""
+    return [module.reduce for module in in_use()]
+
+
+def refuse_launcher_object(value: Any) -> None:
+    """Its process count was fixed when it was made, so every rank would train alone."""
+    raise pickle.PicklingError(
+        f"a {type(value).__name__} belongs to the process that made it; create it inside the distributed cell"
+    )

@@ -1,0 +1,28 @@
+"""accelerate: results come back without its wrappers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...kinds import instance_of
+from .. import rebuild
+from . import refuse_launcher_object
+
+
+def reduce(value: Any, pickler: Any) -> Any:
+    if instance_of(value, "accelerate.accelerator", "Accelerator"):
+        refuse_launcher_object(value)
+    if pickler.homeward and instance_of(value, "accelerate.optimizer", "AcceleratedOptimizer"):
+        return rebuild.same, (value.optimizer,)
+    if pickler.homeward and instance_of(value, "accelerate.scheduler", "AcceleratedScheduler"):
+        return rebuild.same, (value.scheduler,)
+    return NotImplemented
+
+
+def unwrap_state(module: Any, state: dict[str, Any]) -> None:
+    """Takes off mixed precision's `forward`, and the mark that would make a later Accelerator skip the model."""
+    state.pop("_is_accelerate_prepared", None)
+    if (original := state.pop("_original_forward", None)) is not None:
+        state["forward"] = original
+        if getattr(original, "__func__", None) is type(module).forward:
+            del state["forward"]

@@ -1,0 +1,38 @@
+"""JAX: its results do not make the notebook take the ranks' devices."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from ... import notices
+from ...kinds import has_class_named
+from ...private_names import relied_on
+
+
+def reduce(value: Any, pickler: Any) -> Any:
+    if not pickler.homeward or not has_class_named(value, "ArrayImpl"):
+        return NotImplemented
+    platform = next(iter(value.devices())).platform
+    return NotImplemented if platform == "cpu" else (_arrive, (sys.modules["jax"].device_get(value), platform))
+
+
+def _arrive(array: Any, platform: str) -> Any:
+    import jax
+
+    if has_computed():
+        return jax.device_put(array)
+    if platform == "tpu":
+        notices.say("JAX arrays came back as NumPy arrays, since a notebook that holds the TPU keeps ranks from it")
+        return array
+    # Or this first use would take three quarters of a GPU.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    return jax.device_put(array)
+
+
+@relied_on("JAX", "nothing warns if the ranks run as separate programs")
+def has_computed() -> bool:
+    from jax._src.xla_bridge import backends_are_initialized
+
+    return backends_are_initialized()

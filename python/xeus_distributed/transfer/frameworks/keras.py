@@ -1,0 +1,34 @@
+"""Keras 3: a model travels with the notebook's own layers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ...kinds import instance_of
+from ...private_names import relied_on
+
+
+def reduce(value: Any, pickler: Any) -> Any:
+    if not instance_of(value, "keras.layers", "Layer"):
+        return NotImplemented
+    layers = [value]
+    with relied_on("Keras", "the notebook's own layers inside a model may not arrive"):
+        layers = value._flatten_layers()
+    parts = [*layers, getattr(value, "loss", None), getattr(value, "optimizer", None)]
+    parts += [getattr(layer, "activation", None) for layer in layers]
+    code = [part if hasattr(part, "__name__") else type(part) for part in parts]
+    # Keras saves its own archive, which names these and does not hold them.
+    custom = {one.__name__: one for one in code if getattr(one, "__module__", None) == "__main__"}
+    pickler.findings.runs_on_arrival |= bool(custom)
+    if pickler.for_digest:
+        # That archive holds the time, so it never compares equal.
+        return tuple, ([custom, repr(value.get_config()), value.get_weights()],)
+    return _rebuild, (custom, *value.__reduce__())
+
+
+def _rebuild(custom: dict[str, Any], load: Any, arguments: tuple[Any, ...]) -> Any:
+    import keras
+
+    registered = {keras.saving.get_registered_name(one): one for one in custom.values()}
+    with keras.saving.custom_object_scope({**custom, **registered}):
+        return load(*arguments)

@@ -1,0 +1,99 @@
+"""What docs/architecture.md says of the source: layers run one way, and both languages have one protocol."""
+
+import ast
+import graphlib
+import os
+import re
+import typing
+from pathlib import Path
+
+import pytest
+
+from xeus_distributed.rank import messages
+
+ROOT = Path(__file__).parent.parent
+PACKAGE = ROOT / "python" / "xeus_distributed"
+RANK_MESSAGES = (ROOT / "src" / "messages" / "rank_messages.hpp").read_text()
+
+
+def imports_by_module():
+    """Those inside functions count too."""
+    paths = {
+        path.relative_to(PACKAGE).with_suffix("").parts[: -1 if path.stem == "__init__" else None]: path
+        for path in PACKAGE.rglob("*.py")
+    }
+    found = {module: set() for module in paths}
+    for module, path in paths.items():
+        folder = path.relative_to(PACKAGE).parts[:-1]
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = (*folder[: len(folder) - node.level + 1], *(node.module or "").replace(".", " ").split())
+                names = (alias.name for alias in node.names if alias.name != "_core")
+                found[module] |= {(*base, name) if (*base, name) in paths else base for name in names}
+    return found
+
+
+def order_of(graph):
+    """Raises CycleError, which names the cycle."""
+    return list(graphlib.TopologicalSorter({one: uses - {one} for one, uses in graph.items()}).static_order())
+
+
+def test_python_has_no_cycles_and_pickling_knows_nothing_of_ranks():
+    modules, packages = imports_by_module(), {}
+    for module, uses in modules.items():
+        packages.setdefault(module[:1], set()).update(one[:1] for one in uses)
+    assert len(order_of(modules)) == len(modules) and len(order_of(packages)) == len(packages)
+    assert ("transfer",) in packages["rank",] and ("rank",) not in packages["notebook",]
+
+
+def test_the_cores_folders_include_one_way_and_the_supervisor_draws_nothing():
+    folders = {}
+    for path in ROOT.glob("src/*/*.[ch]pp"):
+        folders.setdefault(path.parent.name, set()).update(re.findall(r'#include "(\w+)/', path.read_text()))
+    assert len(order_of(folders)) == len(folders)
+    assert {"view", "output"}.isdisjoint(folders["supervisor"] | folders["job"])
+    assert {"supervisor", "job"}.isdisjoint(folders["view"])
+
+
+@pytest.mark.parametrize(("direction", "kinds"), [("to_rank", messages.Order), ("from_rank", messages.Report)])
+def test_python_has_the_cores_messages(direction, kinds):
+    section = RANK_MESSAGES.split(f"namespace xdist::{direction}")[1]
+    of_core = {name: tuple(re.findall(r"\w+", rest)) for name, rest in re.findall(r'MESSAGE\("(\w+)"(.*)\)', section)}
+    assert {messages.TYPE_NAMES[kind]: kind._fields for kind in typing.get_args(kinds)} == of_core
+    assert f"protocol_version = {messages.VERSION};" in (ROOT / "src" / "messages" / "raw_message.hpp").read_text()
+
+
+@pytest.mark.parametrize(
+    ("sent", "problem"),
+    [
+        (b"garbage\n", "not a JSON object"),
+        (b"[1]\n", "not a JSON object"),
+        (b'{"type": []}\n', "not a JSON object"),
+        (b'{"type": "dance"}\n', "unknown type 'dance'"),
+        (b'{"type": "answer", "request": 1}\n', "no valid 'text'"),
+        (b'{"type": "save", "cell": true}\n', "no valid 'cell'"),
+        (b'2 {"type": "save", "cell": 1}\n\n\n', "too many frames"),
+    ],
+)
+def test_a_rank_reports_a_message_that_it_cannot_read_and_reads_on(sent, problem):
+    reading, writing = os.pipe()
+    os.write(writing, sent + b'{"type": "ping", "request": 7}\n')
+    os.close(writing)
+    bad, good = messages.read(reading)
+    os.close(reading)
+    assert type(bad) is messages.BadMessage and problem in bad.problem
+    assert (type(good), good.request) == (messages.Ping, 7)
+
+
+def test_a_bad_message_is_the_cells_error_in_either_direction(kernel):
+    cell = "%%distributed nprocs=1\nimport os, time\n{}\ntime.sleep(600)"
+    kernel.fails(cell.format("""os.write(4, b'{"type": "dance"}\\n')"""), "RankError", "unknown type 'dance'")
+    kernel.fails(cell.format("""os.write(4, b'{"type": "hello", "version": 0}\\n')"""), "RankError", "another build")
+    forget = "from xeus_distributed.rank import messages\ndel messages._ORDERS['caught_up']\ndisplay(1)"
+    kernel.fails(cell.format(forget), "RankError", "a rank could not read a message", "unknown type 'caught_up'")
+
+
+@pytest.mark.parametrize(("code", "reported"), [("True", 1), ("2**40", 2**31 - 1)])
+def test_any_exit_code_fits_in_a_report(xkernel, code, reported):
+    xkernel.fails(f"%%distributed nprocs=1\nraise SystemExit({code})", "RankError", "SystemExit")
+    assert xkernel.value("__import__('sys').last_value.exit_code") == reported
