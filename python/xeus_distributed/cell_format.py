@@ -62,7 +62,7 @@ class Notes(TypedDict):
     assigned: list[str]
     assigned_now: list[str]
     plain: list[str]
-    lost_anchors: list[tuple[Any, ...]]
+    lost_objects: list[tuple[Any, ...]]
     classes: list[str] | None
     collectives: dict[str, int] | None
     advice: list[str]

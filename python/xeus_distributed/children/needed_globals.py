@@ -10,7 +10,7 @@ import threading
 from typing import Any, NamedTuple
 
 from .. import _core
-from ..transfer import parcel, rebuild, survey
+from ..transfer import parcel, rebuild, scan
 from ..transfer.pickler import Findings, Pickler
 from ..transfer.regions import LARGE
 from . import left_out
@@ -53,7 +53,7 @@ def _shared_by_this_pool() -> dict[Any, _Shared] | None:
 def pack(findings: Findings, covered: set[str], is_starting: bool) -> Packed | None:
     """What the code behind `findings` reads. The message already has the `covered` names, and these are added."""
     namespace = rebuild.main_namespace()
-    annotations = (name for name in findings.annotations if survey.is_annotation(namespace.get(name)))
+    annotations = (name for name in findings.annotations if scan.is_annotation(namespace.get(name)))
     wanted = tuple(name for name in (*findings.needs, *annotations) if name in namespace and name not in covered)
     if not wanted:
         return None
@@ -92,19 +92,19 @@ def _pack_anew(
         # Not an error yet: an initializer may be about to assign it.
         left_out.reasons[name] = f"it is of type {type(namespace[name]).__name__} ({type(error).__name__}: {error})"
 
-    surveys = survey.survey_closure(
+    scans = scan.scan_with_needs(
         namespace,
-        [survey.Want(name, False, covered) for name in wanted],
-        measure=functools.partial(survey.survey, with_channels=is_starting),
+        [scan.Want(name, False, covered) for name in wanted],
+        measure=functools.partial(scan.scan, with_channels=is_starting),
         on_left_out=note_left_out,
     )
     stream = io.BytesIO()
     pickler = Pickler(stream)
     pickler.channels = []
-    pickler.dump(parcel.named({name: namespace[name] for name in surveys}))
-    imports = survey.imports_of(surveys.values(), findings.attributes)
-    needs = {*wanted, *surveys, *pickler.findings.needs}
-    return Packed(list(surveys), imports, stream.getvalue(), pickler.channels), needs
+    pickler.dump(parcel.named({name: namespace[name] for name in scans}))
+    imports = scan.imports_of(scans.values(), findings.attributes)
+    needs = {*wanted, *scans, *pickler.findings.needs}
+    return Packed(list(scans), imports, stream.getvalue(), pickler.channels), needs
 
 
 def _share(packed: Packed, values: dict[str, Any]) -> _Shared:

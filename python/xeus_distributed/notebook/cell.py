@@ -17,7 +17,7 @@ from .. import _core, notices
 from ..cell_format import SETUPS, Description
 from ..errors import RankError, render
 from ..installed import PACKAGE_FOLDER
-from ..transfer import parcel, survey
+from ..transfer import parcel, scan
 from ..transfer.holders import holding_it_or_its_parameters
 from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
@@ -109,7 +109,7 @@ class Cell:
         return error
 
     def _note_replaced(self, selection: outgoing.Selection, bound: dict[str, Any], went_out: Set[str]) -> None:
-        self.record.replaced.update(bound.keys() & selection.surveys.keys())
+        self.record.replaced.update(bound.keys() & selection.scans.keys())
         for name in (name for name in self._options.pull if name in went_out and name in selection.values):
             others = {one: selection.values[one] for one in selection.values if one not in bound and one[0] != "_"}
             if holders := holding_it_or_its_parameters(selection.values[name], others):
@@ -124,12 +124,12 @@ class Cell:
     def _names_in_ranks(self) -> Set[str]:
         return frozenset()
 
-    def _choose_sent(self, selection: outgoing.Selection) -> dict[str, survey.Survey]:
-        return selection.surveys
+    def _choose_sent(self, selection: outgoing.Selection) -> dict[str, scan.Scan]:
+        return selection.scans
 
-    def _from_the_notebook(self, selection: outgoing.Selection) -> Mapping[str, survey.Survey]:
+    def _from_the_notebook(self, selection: outgoing.Selection) -> Mapping[str, scan.Scan]:
         """Every value that the ranks will have from it."""
-        return selection.surveys
+        return selection.scans
 
     def _supervise(self, request: _core.Request) -> dict[str, Any]:
         return supervise.run(self._notebook.session, request, self._view)
@@ -215,10 +215,10 @@ class Cell:
         header: dict[str, Any],
         make_pickler: Callable[..., Pickler],
     ) -> _core.MemoryFile:
-        surveyed = [found.findings for name, found in selection.surveys.items() if name in values]
+        scanned = [found.findings for name, found in selection.scans.items() if name in values]
         try:
             with contextlib.closing(ProgressLine("sending", self._view.show_panel)) as progress:
-                return parcel.write(values, header, functools.partial(make_pickler, surveyed=surveyed), progress)
+                return parcel.write(values, header, functools.partial(make_pickler, scanned=scanned), progress)
         except _core.Refusal as error:
             data = ", ".join(
                 f"`{name}`" for name, value in values.items() if name.isidentifier() and not callable(value)

@@ -12,11 +12,11 @@ from IPython.core.error import UsageError
 
 from .. import _core, notices
 from ..cell_format import Description, Notes
-from ..transfer import anchors, references, survey
+from ..transfer import references, scan, sent_objects
 from . import outgoing
 from .cell import Cell
 from .environment import Surroundings
-from .ledger import Ledger
+from .group_state import GroupState
 
 _PROCESS_GROUP_LOST = (
     "The ranks keep their variables, but the process group was lost: init= in the next cell starts a new one.\n"
@@ -24,38 +24,38 @@ _PROCESS_GROUP_LOST = (
 
 
 class GroupCell(Cell):
-    def __init__(self, ledger: Ledger, *arguments: Any) -> None:
+    def __init__(self, group: GroupState, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._ledger = ledger
+        self._group = group
         self.record = self.record._replace(
-            settings=ledger.settings.then(self._options), owned_by_ranks=ledger.owned_by_ranks - set(self._options.push)
+            settings=group.settings.then(self._options), owned_by_ranks=group.owned_by_ranks - set(self._options.push)
         )
         self._selection: outgoing.Selection
-        self._sent: dict[str, survey.Survey] = {}
-        self._anchored: list[tuple[references.Reference, anchors.Key]] = []
+        self._sent: dict[str, scan.Scan] = {}
+        self._newly_sent: list[tuple[references.Reference, sent_objects.Key]] = []
         self._announced: list[str] = []
         self._surroundings = Surroundings()
 
     def _context(self) -> outgoing.Context:
-        ledger = self._ledger
+        group = self._group
         # Whatever the ranks hold may hold their functions, which must see the notebook's edits too.
-        latent = ledger.read_by_their_code if ledger.may_hold_code & self._body.usage.reads.keys() else set()
-        latent = latent | self._libraries.read_state(ledger.state_versions)
+        latent = group.read_by_their_code if group.may_hold_code & self._body.usage.reads.keys() else set()
+        latent = latent | self._libraries.read_state(group.state_versions)
         setups = list(self._notebook.setups.by_name.values())
-        return outgoing.Context(setups, ledger.setups_done, ledger.owned_by_ranks, latent)
+        return outgoing.Context(setups, group.setups_done, group.owned_by_ranks, latent)
 
     def _names_in_ranks(self) -> Set[str]:
-        return self._ledger.rank_names | self._ledger.stored_by_their_code
+        return self._group.rank_names | self._group.stored_by_their_code
 
-    def _from_the_notebook(self, selection: outgoing.Selection) -> Mapping[str, survey.Survey]:
-        return {**self._ledger.sent, **selection.surveys}
+    def _from_the_notebook(self, selection: outgoing.Selection) -> Mapping[str, scan.Scan]:
+        return {**self._group.sent, **selection.scans}
 
-    def _choose_sent(self, selection: outgoing.Selection) -> dict[str, survey.Survey]:
-        ledger, pushed = self._ledger, self._options.push
+    def _choose_sent(self, selection: outgoing.Selection) -> dict[str, scan.Scan]:
+        group, pushed = self._group, self._options.push
         self._selection = selection
-        if not (self._body.usage.reads or selection.surveys or self._options.pull):
+        if not (self._body.usage.reads or selection.scans or self._options.pull):
             return {}
-        names = ledger.stale_names(selection, pushed)
+        names = group.stale_names(selection, pushed)
         conflicts = self._conflicts(selection)
         self._refuse_splits(selection, names, conflicts)
         for name in conflicts:
@@ -63,32 +63,32 @@ class GroupCell(Cell):
                 f"both the ranks and the notebook have set `{name}`, and the ranks keep theirs; "
                 f"for the notebook's, add push={name}"
             )
-        untouched = set(self._options.pull) - selection.surveys.keys() - self._body.usage.stored - set(conflicts)
-        for name in ledger.set_since(selection.values, untouched):
+        untouched = set(self._options.pull) - selection.scans.keys() - self._body.usage.stored - set(conflicts)
+        for name in group.set_since(selection.values, untouched):
             notices.say(f"the ranks keep their `{name}` from before the notebook set it, and pull= brings that back")
-        for name in ledger.replaced_objects(selection, names, pushed):
+        for name in group.replaced_objects(selection, names, pushed):
             notices.say(f"`{name}` has changed in the notebook, so it replaces the ranks' own copy")
-        self._sent = {name: selection.surveys[name] for name in names}
+        self._sent = {name: selection.scans[name] for name in names}
         self._warn_of_separate_views(selection)
         return self._sent
 
     def _conflicts(self, selection: outgoing.Selection) -> list[str]:
-        ledger, usage = self._ledger, self._body.usage
+        group, usage = self._group, self._body.usage
         used = set(usage.reads).union(*(one.needs for one in selection.findings))
-        if ledger.may_hold_code & ledger.assigned_somewhere & usage.reads.keys():
-            used |= ledger.read_by_their_code - usage.assigned
-        return ledger.set_since(selection.values, used & ledger.assigned_somewhere - set(self._options.push))
+        if group.may_hold_code & group.assigned_somewhere & usage.reads.keys():
+            used |= group.read_by_their_code - usage.assigned
+        return group.set_since(selection.values, used & group.assigned_somewhere - set(self._options.push))
 
     def _refuse_splits(self, selection: outgoing.Selection, sending: list[str], conflicts: list[str]) -> None:
         """Such as the ranks' old model with the notebook's new optimizer."""
-        ledger, splits = self._ledger, []
-        for name in ledger.owned_by_ranks.intersection(conflicts):
+        group, splits = self._group, []
+        for name in group.owned_by_ranks.intersection(conflicts):
             with contextlib.suppress(Exception):
-                found = survey.survey(selection.values[name], compare=True)
-                splits += [(name, other) for other in ledger.parted_from(found, selection.surveys, only_new=True)]
-        staying = {name: found for name, found in selection.surveys.items() if name not in sending}
-        for name in selection.surveys.keys() & self._options.push:
-            splits += [(other, name) for other in ledger.parted_from(selection.surveys[name], staying, only_new=False)]
+                found = scan.scan(selection.values[name], compare=True)
+                splits += [(name, other) for other in group.parted_from(found, selection.scans, only_new=True)]
+        staying = {name: found for name, found in selection.scans.items() if name not in sending}
+        for name in selection.scans.keys() & self._options.push:
+            splits += [(other, name) for other in group.parted_from(selection.scans[name], staying, only_new=False)]
         if splits:
             kept, arriving = splits[0]
             pushed = ",".join(dict.fromkeys([*self._options.push, *(name for name, _ in splits)]))
@@ -100,52 +100,54 @@ class GroupCell(Cell):
     def _warn_of_separate_views(self, selection: outgoing.Selection) -> None:
         """Views of a large array, and tensors made from arrays, are linked only if they go in the same cell."""
         for name, found in self._sent.items():
-            fresh = [one for one in found.findings.regions if not self._ledger.holds(one.owner)]
-            for other, earlier in self._ledger.sent.items() if len(fresh) == 1 else ():
+            fresh = [one for one in found.findings.regions if not self._group.holds(one.owner)]
+            for other, earlier in self._group.sent.items() if len(fresh) == 1 else ():
                 start, end, _ = fresh[0]
                 overlaps = any(one.start < end and start < one.end for one in earlier.findings.regions)
-                if overlaps and other not in self._sent and self._ledger.is_current(other, selection.values):
+                if overlaps and other not in self._sent and self._group.is_current(other, selection.values):
                     notices.say(
                         f"`{name}` shares memory with `{other}` in the notebook, but not in the ranks; "
                         f"push={name},{other} links them"
                     )
 
     def _describe(self, selection: outgoing.Selection) -> Description:
-        ledger, usage, description = self._ledger, self._body.usage, super()._describe(selection)
+        group, usage, description = self._group, self._body.usage, super()._describe(selection)
         description["left_behind"] = [
-            one for one in description["left_behind"] if one[1] not in ledger.patches_announced
+            one for one in description["left_behind"] if one[1] not in group.patches_announced
         ]
         self._announced = [text for _, text in description["left_behind"]]
         # The ranks may save what this replaces.
-        if not description["notebook_names"] and any(name in ledger.rank_names for name in self._sent):
+        if not description["notebook_names"] and any(name in group.rank_names for name in self._sent):
             description["notebook_names"] = self._notebook_names(selection)
         description["group"] = {
-            "changes": ledger.surroundings.changes(self._surroundings, self._options),
-            "process_group_lost": ledger.process_group_lost,
-            "rebound": ledger.rebound_names(selection) if self._sent else [],
+            "changes": group.surroundings.changes(self._surroundings, self._options),
+            "process_group_lost": group.process_group_lost,
+            "rebound": group.rebound_names(selection) if self._sent else [],
             "moved": list(usage.moved),
             "deleted": list(usage.deleted | (usage.assigned - usage.reads.keys())),
             "replaces_classes": any(
-                name in ledger.sent and isinstance(selection.values[name], type) for name in self._sent
+                name in group.sent and isinstance(selection.values[name], type) for name in self._sent
             ),
         }
         return description
 
     def _pack(self, selection: outgoing.Selection, values: dict[str, Any]) -> _core.MemoryFile:
         collected: list[Any] = []
-        known = self._ledger.known_objects(selection, list(self._sent), self._options.push)
-        last = anchors.Collected(values.values())
+        known = self._group.known_objects(selection, list(self._sent), self._options.push)
+        last = sent_objects.Collected(values.values())
         has_containers = not known.keys().isdisjoint(last.containers)
         make_pickler = functools.partial(
-            anchors.ContainerAnchoringPickler if has_containers else anchors.AnchoringPickler,
+            sent_objects.ContainerLinkingPickler if has_containers else sent_objects.LinkingPickler,
             known,
-            self._ledger.known_classes(selection, list(self._sent)),
+            self._group.known_classes(selection, list(self._sent)),
             collected,
         )
         data = self._write(
-            selection, {**values, anchors.NAME: last}, {"has_known_containers": has_containers}, make_pickler
+            selection, {**values, sent_objects.NAME: last}, {"has_known_containers": has_containers}, make_pickler
         )
-        self._anchored = [(references.to(value), (self._serial, position)) for position, value in enumerate(collected)]
+        self._newly_sent = [
+            (references.to(value), (self._serial, position)) for position, value in enumerate(collected)
+        ]
         return data
 
     def _supervise(self, request: _core.Request) -> dict[str, Any]:
@@ -155,24 +157,24 @@ class GroupCell(Cell):
         return outcome
 
     def _record(self, notes: list[Notes], error: dict[str, Any] | None) -> None:
-        ledger, selection = self._ledger, self._selection
-        ledger.settings = self.record.settings
+        group, selection = self._group, self._selection
+        group.settings = self.record.settings
         for usage in (self._body.usage, *(one.body.usage for one in selection.setups)):
-            ledger.read_by_their_code |= usage.of_functions
-            ledger.stored_by_their_code |= usage.stored_by_functions
-        ledger.record_code(self._sent)
+            group.read_by_their_code |= usage.of_functions
+            group.stored_by_their_code |= usage.stored_by_functions
+        group.record_code(self._sent)
         if all(one["loaded"] for one in notes):
-            ledger.surroundings = self._surroundings
-            ledger.record_arrival(selection.values, self._sent, self._anchored)
-            ledger.state_versions.update((name, one.version) for name, one in self._libraries.state.items())
-            ledger.setups_done.update(one.serial for one in selection.setups)
-            ledger.patches_announced.update(self._announced)
-        ledger.record_notes(notes, selection, error is not None)
-        if ledger.process_group_lost and error is not None:
+            group.surroundings = self._surroundings
+            group.record_arrival(selection.values, self._sent, self._newly_sent)
+            group.state_versions.update((name, one.version) for name, one in self._libraries.state.items())
+            group.setups_done.update(one.serial for one in selection.setups)
+            group.patches_announced.update(self._announced)
+        group.record_notes(notes, selection, error is not None)
+        if group.process_group_lost and error is not None:
             advice = dict.fromkeys(line for one in notes for line in one["advice"])
             error["details"] += _PROCESS_GROUP_LOST + "".join(f"{line}\n" for line in advice)
 
     def _bind(self, tasks: list[dict[str, Any]]) -> dict[str, Any]:
         bound = super()._bind(tasks)
-        self._ledger.record_pulled(self._serial, bound, self._options.gather)
+        self._group.record_pulled(self._serial, bound, self._options.gather)
         return bound

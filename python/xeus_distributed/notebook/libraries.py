@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 
 from .. import _core, cell_format, notices
-from ..transfer import survey
+from ..transfer import scan
 from . import library_state, patches
 from .body import Body
 from .notebook import Notebook
@@ -30,7 +30,7 @@ class Libraries:
         notebook, body, findings = self._notebook, self._body, selection.findings
         past, namespace = notebook.past_cells, notebook.shell.user_ns
         past.catch_up()
-        imports = survey.imports_of(selection.surveys.values(), body.usage.attributes)
+        imports = scan.imports_of(selection.scans.values(), body.usage.attributes)
         packages = {name.partition(".")[0] for name in (*imports, *body.imports)} - {"builtins"}
         if packages:
             imports = list(dict.fromkeys(imports + past.imports_that_add(packages, findings, body.usage.attributes)))
@@ -41,15 +41,15 @@ class Libraries:
             _warn_of_sampling_in_ranks(selection, body)
         return {
             "imports": imports,
-            "may_import": bool(body.imports or body.usage.reads or selection.surveys or selection.setups),
+            "may_import": bool(body.imports or body.usage.reads or selection.scans or selection.setups),
             # In one script these would be over before the state was set.
             "leading_imports": [name for name in body.leading_imports if name in sys.modules],
             "state": library_state.for_description(self.state),
-            "left_behind": past.left_behind(body, packages, selection.surveys.keys(), repeated)
+            "left_behind": past.left_behind(body, packages, selection.scans.keys(), repeated)
             if self._options.state
             else [],
             "setups": [one.for_description(namespace, selection.read_by_setups) for one in selection.setups],
-            "shared_with": {**made, **past.data_of_modules(selection.surveys)},
+            "shared_with": {**made, **past.data_of_modules(selection.scans)},
             "needs_shell": any(one.ipython_line for one in (body, *(setup.body for setup in selection.setups)))
             or any("get_ipython" in one.needs and one.attributes & _CALLS_OF_MAGICS for one in findings),
         }

@@ -90,7 +90,7 @@ class Magics:
         standby_seconds = float(os.environ.get("XEUS_DISTRIBUTED_STANDBY_SECONDS", _STANDBY_SECONDS))
         self._session = _core.Session(os.fsencode(os.path.join(PACKAGE_FOLDER, "xdistributed-agent")), standby_seconds)
         self._pid = os.getpid()
-        self._ledgers: dict[str, Any] = {}
+        self._groups: dict[str, Any] = {}
         self._first_environment = dict(os.environ)
         self._last_cell: Any = None
         self._hints = Hints(shell.user_ns, self._session.has_group, self._has_saved)
@@ -160,19 +160,19 @@ class Magics:
         if self._is_only_ours or "_notebook" not in vars(self):
             return
         self._notebook.library_state.forget()
-        if self._ledgers and result is not None:
+        if self._groups and result is not None:
             from .body import assigned_by
 
             assigned = assigned_by(self._shell, result.info.raw_cell) if result.success else set()
-            for ledger in self._ledgers.values():
-                ledger.after_plain_cell(assigned)
+            for group in self._groups.values():
+                group.after_plain_cell(assigned)
         references.release_abandoned()
 
     def _run_cell(self, line: str, text: str) -> BaseException | None:
         from . import body
         from .cell import Cell
         from .group_cell import GroupCell
-        from .ledger import Ledger
+        from .group_state import GroupState
 
         with expander(self._shell) as expand:
             options = self._session.parse(line.encode(), expand)
@@ -190,9 +190,9 @@ class Magics:
         except FileNotFoundError:
             raise UsageError("the notebook's current directory no longer exists; change to another with %cd") from None
         if not self._session.check(options, environment()) and options.group:
-            self._ledgers[options.group] = Ledger()
+            self._groups[options.group] = GroupState()
         parts = notebook, options, checked
-        cell = GroupCell(self._ledgers[options.group], *parts) if options.group else Cell(*parts)
+        cell = GroupCell(self._groups[options.group], *parts) if options.group else Cell(*parts)
         try:
             return cell.run()
         finally:
@@ -201,15 +201,15 @@ class Magics:
             self._forget_ended_groups()
 
     def _forget_ended_groups(self) -> None:
-        self._ledgers = {name: ledger for name, ledger in self._ledgers.items() if self._session.has_group(name)}
+        self._groups = {name: group for name, group in self._groups.items() if self._session.has_group(name)}
 
     def _names_in_ranks(self, line: str) -> set[str]:
         try:
             # Not expanded: completing must not run the user's expressions.
-            ledger = self._ledgers.get(self._session.parse(line.encode(errors="replace"), str).group)
+            group = self._groups.get(self._session.parse(line.encode(errors="replace"), str).group)
         except _core.Refusal:
             return set()
-        return set() if ledger is None else set(ledger.rank_names)
+        return set() if group is None else set(group.rank_names)
 
     def _run_command(self, line: str, expand: Callable[[str], str]) -> None:
         command, options, words = _core.parse_command(line.encode(), expand)

@@ -14,10 +14,10 @@ from IPython.core.error import UsageError
 
 from .. import _core
 from ..cell_format import ITEMS, PREDEFINED
-from ..transfer import survey
+from ..transfer import scan
 from ..transfer.names import Usage
 from ..transfer.pickler import Findings
-from ..transfer.survey import Survey, Want
+from ..transfer.scan import Scan, Want
 from .body import Body
 from .setups import Setup
 from .user_names import UserNames
@@ -27,7 +27,7 @@ from .user_names import UserNames
 class Selection:
     values: Mapping[str, Any]
     """Every name that the notebook can offer."""
-    surveys: dict[str, Survey]
+    scans: dict[str, Scan]
     """Those that the cell needs."""
     item_labels: list[str]
     setups: Sequence[Setup]
@@ -37,7 +37,7 @@ class Selection:
 
     @property
     def findings(self) -> list[Findings]:
-        return [one.findings for one in self.surveys.values()]
+        return [one.findings for one in self.scans.values()]
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Context:
 
 def wants_of(usage: Usage, values: Mapping[str, Any]) -> Iterator[Want]:
     yield from (Want(name, name in usage.required, assigned) for name, assigned in usage.reads.items())
-    yield from (Want(name, False) for name in usage.annotations if survey.is_annotation(values.get(name)))
+    yield from (Want(name, False) for name in usage.annotations if scan.is_annotation(values.get(name)))
 
 
 def select(
@@ -67,20 +67,18 @@ def select(
     left_to_setups = {name for name, value in made.items() if callable(value) and not isinstance(value, type)}
     offered = values.without({*context.owned_by_ranks - set(options.push), *left_to_setups, options.item_name})
 
-    def close_over(wants: list[Want]) -> dict[str, Survey]:
+    def close_over(wants: list[Want]) -> dict[str, Scan]:
         try:
             wants = [want._replace(required=False) if want.name in made else want for want in wants]
-            return survey.survey_closure(offered, wants, reassigned=body.usage.stored | made.keys(), measure=measure)
-        except survey.TransferError as error:
+            return scan.scan_with_needs(offered, wants, reassigned=body.usage.stored | made.keys(), measure=measure)
+        except scan.TransferError as error:
             message = str(error).replace(ITEMS, options.each)
             raise UsageError(f"cannot send {message}. Create it inside the cell instead.") from None
 
-    def measure(value: Any) -> Survey:
-        return measured.get(id(value)) or measured.setdefault(
-            id(value), survey.survey(value, compare=bool(options.group))
-        )
+    def measure(value: Any) -> Scan:
+        return measured.get(id(value)) or measured.setdefault(id(value), scan.scan(value, compare=bool(options.group)))
 
-    measured: dict[int, Survey] = {}
+    measured: dict[int, Scan] = {}
     setups = [setup for setup in context.setups if setup.serial not in context.setups_done]
     of_setups = list(_wants_of_setups(setups, values))
     wants = [*(Want(name, True) for name in options.push), *wants_of(body.usage, values), *of_setups]
@@ -92,10 +90,10 @@ def select(
         values.add(ITEMS, _items(options.each, values, shell.user_ns, [] if taken is None else taken))
         wants.append(Want(ITEMS, True))
         labels = [_label(options.item_name, item) for item in values[ITEMS]]
-    surveys = close_over(wants)
-    if implied := list(_implied_names(body, options, offered, surveys)):
-        surveys = close_over([*wants, *(Want(name, False) for name in implied)])
-    return Selection(values, surveys, labels, setups, set(close_over(of_setups)) if of_setups else set())
+    scans = close_over(wants)
+    if implied := list(_implied_names(body, options, offered, scans)):
+        scans = close_over([*wants, *(Want(name, False) for name in implied)])
+    return Selection(values, scans, labels, setups, set(close_over(of_setups)) if of_setups else set())
 
 
 def _wants_of_setups(setups: list[Setup], values: Mapping[str, Any]) -> Iterator[Want]:
@@ -106,16 +104,16 @@ def _wants_of_setups(setups: list[Setup], values: Mapping[str, Any]) -> Iterator
 
 
 def _implied_names(
-    body: Body, options: _core.Options, values: Mapping[str, Any], surveys: dict[str, Survey]
+    body: Body, options: _core.Options, values: Mapping[str, Any], scans: dict[str, Scan]
 ) -> Iterator[str]:
     """Those that the cell reaches without naming them."""
-    findings = [one.findings for one in surveys.values()]
+    findings = [one.findings for one in scans.values()]
     if "__subclasses__" in body.usage.attributes or any("__subclasses__" in one.attributes for one in findings):
         yield from (name for name in values if isinstance(values[name], type) and values[name].__module__ == "__main__")
     # Such as a model that the cell trains only through its optimizer.
-    for name in {*options.pull, *options.gather} - surveys.keys() - body.usage.stored:
+    for name in {*options.pull, *options.gather} - scans.keys() - body.usage.stored:
         with contextlib.suppress(Exception):
-            storages = survey.survey(values[name]).findings.storages
+            storages = scan.scan(values[name]).findings.storages
             if any(storages & one.storages for one in findings):
                 yield name
 
@@ -143,7 +141,7 @@ def names_holding_addresses(values: Mapping[str, Any]) -> list[str]:
     return found
 
 
-def shadowing_notice(sent: dict[str, Survey]) -> str | None:
+def shadowing_notice(sent: dict[str, Scan]) -> str | None:
     names = [f"`{name}`" for name in PREDEFINED if name in sent]
     if not names:
         return None

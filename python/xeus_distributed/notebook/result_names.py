@@ -15,11 +15,11 @@ from .outgoing import Selection
 def check(options: _core.Options, body: Body, selection: Selection, in_ranks: Set[str]) -> None:
     """`in_ranks` are the names that a group's ranks have, or that their code assigns."""
     usages = [body.usage, *(one.body.usage for one in selection.setups)]
-    possible = {*PREDEFINED, options.item_name, *selection.surveys, *in_ranks, "__file__", "__name__"}
+    possible = {*PREDEFINED, options.item_name, *selection.scans, *in_ranks, "__file__", "__name__"}
     possible.update(*(usage.stored | usage.stored_by_functions for usage in usages))
-    possible.update(*(one.findings.stores for one in selection.surveys.values()))
+    possible.update(*(one.findings.stores for one in selection.scans.values()))
     cannot_be_known = any(usage.stores_unseen for usage in usages) or any(
-        one.findings.needs.keys() & {"exec", "globals"} for one in selection.surveys.values()
+        one.findings.needs.keys() & {"exec", "globals"} for one in selection.scans.values()
     )
     for option, names in (("pull", options.pull), ("gather", options.gather)):
         for name in (name for name in names if name not in possible):

@@ -8,7 +8,7 @@ from typing import Any
 from .. import _core, notices
 from ..errors import RankError
 from ..transfer import parcel
-from ..transfer.survey import TransferError
+from ..transfer.scan import TransferError
 
 _ABSENT = object()
 Loader = Callable[[Callable[[str, Any], None]], object]

@@ -18,7 +18,7 @@ from typing import Any
 
 from .. import _core, gpu_placement, interrupts, place
 from ..cell_format import Description, Group, Notes
-from ..transfer import anchors, rebuild, references, sources
+from ..transfer import rebuild, references, sent_objects, sources
 from ..transfer.progress import ProgressLine
 from . import (
     display,
@@ -214,7 +214,7 @@ class Cell:
             shared = values.keys() & {*description["pull"], *description["linked"]}
             self._namespace.note_as_shared(shared)
             for name in shared:
-                anchors.hold_pulled(description["serial"], name, values[name])
+                sent_objects.hold_pulled(description["serial"], name, values[name])
 
     def _notes(self, group: Group) -> Notes:
         namespace = self._namespace
@@ -227,7 +227,7 @@ class Cell:
             "assigned": [name for name in namespace.assigned if isinstance(name, str)],
             "assigned_now": [name for name in assigned_now if isinstance(name, str)],
             "plain": namespace.plain_names(),
-            "lost_anchors": anchors.take_lost(),
+            "lost_objects": sent_objects.take_lost(),
             "classes": rebuild.living_tokens() if group["replaces_classes"] else None,
             "collectives": progress,
             "advice": collectives.advice(namespace.values) if collectives and self._exit_code else [],

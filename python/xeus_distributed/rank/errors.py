@@ -10,7 +10,7 @@ from ..children import left_out
 from ..installed import PACKAGE_FOLDER
 from ..transfer import sources
 from ..transfer.rebuild import main_namespace
-from ..transfer.survey import TransferError
+from ..transfer.scan import TransferError
 from . import frameworks, messages
 
 _LONGEST = 100_000

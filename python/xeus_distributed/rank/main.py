@@ -88,7 +88,7 @@ class _Listener:
             case messages.AbortCollectives():
                 if (collectives := frameworks.loaded_collectives()) is not None:
                     # Aborting NCCL can block, and this thread has to go on answering.
-                    _thread.start_new_thread(collectives.sever, ())
+                    _thread.start_new_thread(collectives.abort, ())
             case messages.ShutDown():
                 self.work_for_main_thread.put(functools.partial(_shut_down, self._namespace))
             case messages.BadMessage():

@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import _core, notices, place
 from ..cell_format import ITEMS, PREDEFINED, SETUPS, Description
-from ..transfer import anchors, parcel, references, survey
+from ..transfer import parcel, references, scan, sent_objects
 from ..transfer.holders import still_holding
 from ..transfer.rebuild import main_namespace
 from . import link, rewrite, setups
@@ -53,8 +53,8 @@ class Namespace:
         arrived = []
 
         def bind(name: str, value: Any) -> None:
-            if name == anchors.NAME:
-                anchors.hold(description["serial"], value)
+            if name == sent_objects.NAME:
+                sent_objects.hold(description["serial"], value)
             elif name == SETUPS:
                 setups.run(description["setups"], self.values)
             elif name == ITEMS:
@@ -72,7 +72,7 @@ class Namespace:
             return setups.run(description["setups"], self.values)
         try:
             sent = parcel.Parcel(_core.Mapping(data_path))
-            sent.load(bind, _load_with_anchors if sent.header.get("has_known_containers") else pickle.loads)
+            sent.load(bind, _load_with_sent_objects if sent.header.get("has_known_containers") else pickle.loads)
         finally:
             if description["group"]:
                 self._save_changed(replaced, saver)
@@ -126,10 +126,10 @@ class Namespace:
         return [name for name, value in self.values.items() if isinstance(name, str) and _is_plain(value)]
 
 
-def _load_with_anchors(stream: Any, buffers: Iterable[Any]) -> None:
+def _load_with_sent_objects(stream: Any, buffers: Iterable[Any]) -> None:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, key: Any) -> Any:
-            return anchors.recall(key)
+            return sent_objects.recall(key)
 
     Unpickler(io.BytesIO(stream), buffers=buffers).load()
 
@@ -150,7 +150,7 @@ def _is_work(value: Any) -> bool:
 
 def _digest(value: Any) -> int | None:
     with contextlib.suppress(Exception), notices.sent_to(id):
-        return survey.survey(value, compare=True, homeward=True).digest
+        return scan.scan(value, compare=True, to_notebook=True).digest
     return None
 
 

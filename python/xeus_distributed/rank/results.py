@@ -10,25 +10,25 @@ from typing import Any
 
 from .. import _core
 from ..cell_format import Description
-from ..transfer import parcel, survey
+from ..transfer import parcel, scan
 from ..transfer.pickler import Pickler
 
-_measure = functools.partial(survey.survey, homeward=True)
+_measure = functools.partial(scan.scan, to_notebook=True)
 
 
 def pack(values: Mapping[str, Any], names: list[str], cell: Description, progress: parcel.Progress) -> _core.MemoryFile:
     for name in names:
         if name not in values:
             close = _core.nearest(name, [other for other in values if not other.startswith("__")])
-            raise survey.TransferError(
+            raise scan.TransferError(
                 f"cannot bring back `{name}`: this rank has no such name (the nearest is `{close}`)"
             )
     try:
         return _write(values, names, cell, {}, progress)
-    except survey.TransferError as error:
-        raise survey.TransferError(f"cannot bring back {error}") from None
+    except scan.TransferError as error:
+        raise scan.TransferError(f"cannot bring back {error}") from None
     except _core.Refusal as error:
-        raise survey.TransferError(f"cannot bring back `{'`, `'.join(names)}`: {error}") from None
+        raise scan.TransferError(f"cannot bring back `{'`, `'.join(names)}`: {error}") from None
 
 
 def save(
@@ -66,35 +66,35 @@ def _write(
     """The named values, those that share their tensors, and the cell's helpers that their code needs."""
     notebook_names = set(cell["notebook_names"])
     helpers = {name: one for name, one in values.items() if name not in notebook_names and not name.startswith("__")}
-    surveyed: dict[int, survey.Survey] = {}
+    scanned: dict[int, scan.Scan] = {}
 
-    def measure(value: Any) -> survey.Survey:
-        return surveyed.get(id(value)) or surveyed.setdefault(id(value), _measure(value))
+    def measure(value: Any) -> scan.Scan:
+        return scanned.get(id(value)) or scanned.setdefault(id(value), _measure(value))
 
-    def close_over(wanted: list[str]) -> dict[str, survey.Survey]:
+    def close_over(wanted: list[str]) -> dict[str, scan.Scan]:
         candidates = {name: one for name, one in values.items() if name in wanted or name in helpers}
-        wants = [survey.Want(name, True) for name in wanted]
-        return survey.survey_closure(candidates, wants, reassigned=candidates.keys(), measure=measure)
+        wants = [scan.Want(name, True) for name in wanted]
+        return scan.scan_with_needs(candidates, wants, reassigned=candidates.keys(), measure=measure)
 
-    surveys = close_over(names)
-    pulled = {storage for name in surveys.keys() & cell["pull"] for storage in surveys[name].findings.storages}
+    scans = close_over(names)
+    pulled = {storage for name in scans.keys() & cell["pull"] for storage in scans[name].findings.storages}
     linked = []
     for name in (name for name in cell["linked"] if name in values and name not in names):
         with contextlib.suppress(Exception):
             linked += [name] if pulled & measure(values[name]).findings.storages else []
     if linked:
-        surveys = close_over(names + linked)
-    needs = {name for found in surveys.values() for name in found.findings.needs}
+        scans = close_over(names + linked)
+    needs = {name for found in scans.values() for name in found.findings.needs}
     clashes = (needs & notebook_names & set(cell["assigned"])) - {*names, *linked}
     header = {
         **header,
         "wanted": names,
         "linked": linked,
-        "imports": survey.imports_of(surveys.values()),
+        "imports": scan.imports_of(scans.values()),
         "clashes": sorted(name for name in clashes if not _is_imported(values.get(name))),
     }
-    make_pickler = functools.partial(Pickler, homeward=True, surveyed=[one.findings for one in surveys.values()])
-    return parcel.write({name: values[name] for name in surveys}, header, make_pickler, progress)
+    make_pickler = functools.partial(Pickler, to_notebook=True, scanned=[one.findings for one in scans.values()])
+    return parcel.write({name: values[name] for name in scans}, header, make_pickler, progress)
 
 
 def _is_imported(value: Any) -> bool:

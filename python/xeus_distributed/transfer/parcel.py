@@ -16,7 +16,7 @@ from .. import _core
 from . import standard
 from .pickler import Pickler
 from .regions import LARGE
-from .survey import TransferError
+from .scan import TransferError
 
 Progress = Callable[[int, int], None]
 """Gets the bytes written so far, and the total as far as it is known."""

@@ -54,7 +54,7 @@ class Findings:
         """The globals that its code assigns."""
         self.library_classes: set[type] = set()
         self.size = 0
-        """Roughly, in bytes. Only a survey counts it."""
+        """Roughly, in bytes. Only a scan counts it."""
         self.regions: list[Region] = []
         self.bases: list[Any] = []
         """The arrays that its arrays are views of."""
@@ -77,16 +77,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         file: Any,
         buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None,
         *,
-        homeward: bool = False,
-        surveyed: Sequence[Findings] = (),
+        to_notebook: bool = False,
+        scanned: Sequence[Findings] = (),
     ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self.findings = Findings()
-        self.homeward = homeward
+        self.to_notebook = to_notebook
         """Whether the receiver is the one who sent us our received classes, and still has them."""
-        self.surveyed = surveyed
-        """What the surveys found in each of the values that this will pickle together."""
-        self.shared_blocks = SharedBlocks(region for one in surveyed for region in one.regions)
+        self.scanned = scanned
+        """What the scans found in each of the values that this will pickle together."""
+        self.shared_blocks = SharedBlocks(region for one in scanned for region in one.regions)
         self.for_digest = False
         self.for_group = False
         """Whether later values will be linked to these."""
@@ -151,7 +151,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """For a part that its owner's own pickling leaves out. If it cannot go, a notice says that it stays behind."""
         if self._is_trying or isinstance(part, str | int | float) or (isinstance(part, dict) and not part):
             return True
-        trial = Pickler(Discard(), lambda buffer: False, homeward=self.homeward)
+        trial = Pickler(Discard(), lambda buffer: False, to_notebook=self.to_notebook)
         trial._is_trying = True
         try:
             trial.dump(part)
@@ -188,7 +188,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_function(self, function: FunctionType) -> Any:
         code = function.__code__
         source = self._note_code(function, sources.find(code.co_filename), code.co_name, code.co_firstlineno)
-        if not (self.homeward and function in rebuild.received):
+        if not (self.to_notebook and function in rebuild.received):
             names = names_in(code)
             self.findings.needs.update(dict.fromkeys(names.now + names.later))
             self.findings.attributes |= names.attributes
@@ -232,7 +232,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_class(self, cls: Any, reduced: tuple[Any, ...]) -> Any:
         make, arguments, contents, _, _, fill = reduced
         token = rebuild.tokens.get(cls)
-        if token is not None and self.homeward and cls in rebuild.received:
+        if token is not None and self.to_notebook and cls in rebuild.received:
             return rebuild.own_class, (token,)
         source = self._note_code(cls, sources.find_class(cls), cls.__name__, None)
         if token is None:

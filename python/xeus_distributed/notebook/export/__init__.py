@@ -75,7 +75,7 @@ def _script(name: str, settings: Settings, body: Body, selection: outgoing.Selec
     setup += [
         f'{one} = int(os.environ["{one.upper()}"])'
         for one in ("rank", "local_rank", "world_size")
-        if one not in selection.surveys
+        if one not in selection.scans
     ]
     sections = [
         f"# Run with: {command}\n{futures}import os",
@@ -95,7 +95,7 @@ def _cell_text(body: Body) -> str:
 def _caveats(cell: Record, selection: outgoing.Selection) -> list[str]:
     options, body = cell.options, cell.body
     known = {
-        *selection.surveys,
+        *selection.scans,
         *vars(builtins),
         *body.usage.stored,
         *(name for setup in selection.setups for name in setup.made),
@@ -105,7 +105,7 @@ def _caveats(cell: Record, selection: outgoing.Selection) -> list[str]:
         "__file__",
     } - {"display"}
     missing = sorted(body.usage.required - known)
-    modules = {name.partition(".")[0] for found in selection.surveys.values() for name in found.findings.modules}
+    modules = {name.partition(".")[0] for found in selection.scans.values() for name in found.findings.modules}
     files = {name: getattr(sys.modules.get(name), "__file__", None) for name in sorted(modules - {"__main__"})}
     return [
         *(
@@ -119,7 +119,7 @@ def _caveats(cell: Record, selection: outgoing.Selection) -> list[str]:
         ),
         *(
             f"`{name}` is exported as the notebook has it, not as the group's earlier cells assigned it"
-            for name in sorted(cell.owned_by_ranks & selection.surveys.keys())
+            for name in sorted(cell.owned_by_ranks & selection.scans.keys())
         ),
         *(f"`{name}` is not exported: it exists only in ranks, so define it in the script" for name in missing),
         *(

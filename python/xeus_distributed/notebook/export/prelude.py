@@ -12,7 +12,7 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from ...transfer import sources, survey
+from ...transfer import scan, sources
 from ...transfer.names import names_of_node
 from ..body import Body
 from ..outgoing import Selection
@@ -23,7 +23,7 @@ from .origins import import_of, needs_own_import, statement_of
 
 class Prelude:
     def __init__(self, selection: Selection, body: Body, data_file: str, namespace: dict[str, Any]) -> None:
-        self._values, self._surveys = selection.values, selection.surveys
+        self._values, self._scans = selection.values, selection.scans
         self._flags = body.flags
         self._reader = "_data"
         while self._reader in self._values or self._reader in body.usage.stored:
@@ -44,7 +44,7 @@ class Prelude:
             self._blocks.append(f"\n# The set-up {setup.name!r}.\n{setup.body.text.partition(chr(10))[2].strip()}\n")
             self._done.update(name for name, value in setup.still_made(namespace).items() if not is_literal(value))
         for name in self._values:
-            if name in self._surveys:
+            if name in self._scans:
                 self._add(name)
         if self._problems:
             raise UsageError("cannot export " + "; nor ".join(self._problems))
@@ -79,7 +79,7 @@ class Prelude:
         """Two literals would be two objects."""
         own = set(containers(self._values[name]))
         return bool(own) and any(
-            own.intersection(containers(self._values[other])) for other in self._surveys if other != name
+            own.intersection(containers(self._values[other])) for other in self._scans if other != name
         )
 
     def _add_statement(self, name: str, node: ast.stmt, source: sources.Source) -> None:
@@ -90,7 +90,7 @@ class Prelude:
             self._add(other)
         for decorator in getattr(node, "decorator_list", ()):
             for helper in set(names_of_node(decorator).now) & self._values.keys():
-                needs = survey.survey(self._values[helper]).findings.needs.keys()
+                needs = scan.scan(self._values[helper]).findings.needs.keys()
                 if self._unfinished & needs:
                     raise drift.Drift(f"its decorator `{helper}` uses a value that holds it")
                 self.caveats += [
@@ -108,13 +108,13 @@ class Prelude:
             else:
                 self._add_data(f"{name}.{attribute}", item)
         for other in used.later:
-            if other in self._surveys:
+            if other in self._scans:
                 self._add(other)
 
     def _add_data(self, name: str, value: Any) -> None:
         try:
             # Ordinary pickle names classes and functions, so the script must have defined them by then.
-            for other in (self._surveys.get(name) or survey.survey(value)).findings.aliases:
+            for other in (self._scans.get(name) or scan.scan(value)).findings.aliases:
                 self._add(other)
                 if other in self._unfinished:
                     why = (
@@ -131,10 +131,10 @@ class Prelude:
 
     def _add_submodules(self, body: Body) -> None:
         """`import xml.dom` binds only `xml`."""
-        packages = [found for name, found in self._surveys.items() if isinstance(self._values[name], ModuleType)]
-        attributes = body.usage.attributes.union(*(found.findings.attributes for found in self._surveys.values()))
+        packages = [found for name, found in self._scans.items() if isinstance(self._values[name], ModuleType)]
+        attributes = body.usage.attributes.union(*(found.findings.attributes for found in self._scans.values()))
         own = {module for found in packages for module in found.findings.modules}
-        for module in survey.imports_of(packages, attributes):
+        for module in scan.imports_of(packages, attributes):
             top = module.partition(".")[0]
             if (
                 module not in own

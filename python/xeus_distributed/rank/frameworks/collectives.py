@@ -29,10 +29,10 @@ _ADDRESS, _PORT = os.environ.get("MASTER_ADDR", ""), int(os.environ.get("MASTER_
 _UNUSED_TAG = 0x78646973
 _store: Any = None
 _inits_by_cell: collections.Counter[int] = collections.Counter()
-_severed = False
+_is_aborted = False
 _stale: weakref.WeakSet[Any] = weakref.WeakSet()
 """The models that still hold a process group which was lost."""
-_severing = threading.Lock()
+_aborting = threading.Lock()
 
 
 def _distributed() -> Any:
@@ -174,11 +174,11 @@ def calls_so_far() -> dict[str, int]:
 
 
 def progress(calls_before_cell: dict[str, int]) -> dict[str, int] | None:
-    """How many collectives this rank has begun in this cell, in each process group. None after `sever`.
+    """How many collectives this rank has begun in this cell, in each process group. None after `abort`.
 
     Ranks that differ after an error can never meet again. Totals would not do, since sends count too.
     """
-    if _severed:
+    if _is_aborted:
         return None
     return {
         f"{group.group_name} {_distributed().get_process_group_ranks(group)}": abs(
@@ -204,17 +204,17 @@ def call_at(frame: FrameType) -> str:
     return f"{id(frame)}:{frame.f_lasti}:{sum(map(_calls_made, _groups()))}" if is_collective or waits_for_one else ""
 
 
-def sever() -> None:
+def abort() -> None:
     """From another thread: makes every collective that waits on or in this rank fail."""
-    with _severing:
-        _sever()
+    with _aborting:
+        _abort()
 
 
-def _sever() -> None:
-    global _severed
+def _abort() -> None:
+    global _is_aborted
     # get_backend says "undefined" for a group that was started without naming one.
     backends = {group: _distributed().get_backend_config(group) for group in _groups()}
-    _severed = _severed or bool(backends)
+    _is_aborted = _is_aborted or bool(backends)
     for group in (group for group in backends if "gloo" in backends[group] and group.size() > 1):
         # gloo cannot abort, but it closes all its connections when any wait times out.
         with contextlib.suppress(Exception):
@@ -258,10 +258,10 @@ def _advice_for(value: Any) -> str:
 
 def discard() -> None:
     """Forgets a lost process group, so that a new one can start."""
-    global _severed
-    sever()
+    global _is_aborted
+    abort()
     _stale.update(value for value in vars(sys.modules["__main__"]).values() if _advice_for(value))
     if _is_running():
         _distributed().destroy_process_group()
-    _severed = False
+    _is_aborted = False
     gc.collect()

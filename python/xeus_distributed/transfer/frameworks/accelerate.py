@@ -12,9 +12,9 @@ from . import refuse_launcher_object
 def reduce(value: Any, pickler: Any) -> Any:
     if instance_of(value, "accelerate.accelerator", "Accelerator"):
         refuse_launcher_object(value)
-    if pickler.homeward and instance_of(value, "accelerate.optimizer", "AcceleratedOptimizer"):
+    if pickler.to_notebook and instance_of(value, "accelerate.optimizer", "AcceleratedOptimizer"):
         return rebuild.same, (value.optimizer,)
-    if pickler.homeward and instance_of(value, "accelerate.scheduler", "AcceleratedScheduler"):
+    if pickler.to_notebook and instance_of(value, "accelerate.scheduler", "AcceleratedScheduler"):
         return rebuild.same, (value.scheduler,)
     return NotImplemented
 

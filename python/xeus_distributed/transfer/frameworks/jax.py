@@ -12,7 +12,7 @@ from ...private_names import relied_on
 
 
 def reduce(value: Any, pickler: Any) -> Any:
-    if not pickler.homeward or not has_class_named(value, "ArrayImpl"):
+    if not pickler.to_notebook or not has_class_named(value, "ArrayImpl"):
         return NotImplemented
     platform = next(iter(value.devices())).platform
     return NotImplemented if platform == "cpu" else (_arrive, (sys.modules["jax"].device_get(value), platform))

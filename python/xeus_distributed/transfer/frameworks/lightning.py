@@ -18,9 +18,9 @@ def reduce(value: Any, pickler: Any) -> Any:
             return rebuild.blank, (type(value),), {**vars(value), "trainer": None}
     if instance_of(value, "lightning.fabric", "Fabric") or instance_of(value, "lightning_fabric", "Fabric"):
         refuse_launcher_object(value)
-    if pickler.homeward and has_class_named(value, "_FabricModule"):
+    if pickler.to_notebook and has_class_named(value, "_FabricModule"):
         return rebuild.same, (value.module,)
-    if pickler.homeward and (
+    if pickler.to_notebook and (
         has_class_named(value, "_FabricOptimizer") or has_class_named(value, "LightningOptimizer")
     ):
         return rebuild.same, (value.optimizer,)

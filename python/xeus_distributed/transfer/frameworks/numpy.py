@@ -33,7 +33,7 @@ def reduce(value: Any, pickler: Any) -> Any:
             mode, order = "r" if value.mode == "r" else "r+", "F" if value.flags.fnc else "C"
             return kind, (value.filename, value.dtype, mode, value.offset, value.shape, order)
         # A rank's file may be a temporary one, which ends with it.
-        if not pickler.homeward:
+        if not pickler.to_notebook:
             return _as_view(value, base, _bounds(base)[0])
     if type(buffer := getattr(base.base, "obj", None)) is bytearray and pickler.is_a_global(buffer):
         return _as_view(value, buffer, _address(numpy.frombuffer(buffer, "u1")))

@@ -64,7 +64,7 @@ def _rebuild_typed(storage: Any, dtype: Any) -> Any:
 def reduce_tensor(tensor: Any, pickler: Any) -> Any:
     kind = type(tensor)
     if kind not in _PLAIN:
-        if pickler.homeward and has_class_named(tensor, "DTensor"):
+        if pickler.to_notebook and has_class_named(tensor, "DTensor"):
             raise pickle.PicklingError("it is one shard of a tensor; call .full_tensor() on every rank first")
         added = kind.__mro__[: kind.__mro__.index(torch.Tensor)]
         if any(name in vars(cls) for cls in added if cls not in _PLAIN for name in _OWN_PICKLING):
@@ -76,7 +76,7 @@ def reduce_tensor(tensor: Any, pickler: Any) -> Any:
     data: Any = tensor.data if kind in _PLAIN else tensor.as_subclass(torch.Tensor).data
     if _is_dense(data):
         data = data.untyped_storage(), data.dtype, tuple(data.shape), data.stride(), data.storage_offset()
-    elif pickler.homeward and data.device.type == "xla":
+    elif pickler.to_notebook and data.device.type == "xla":
         # Rebuilding it on its device would make the notebook claim the TPU.
         data = data.cpu()
     elif kind is torch.Tensor and not tensor.requires_grad and not extras:

@@ -45,13 +45,13 @@ def _reduce_compiled_function(function: FunctionType, pickler: Any) -> Any:
     # functools.wraps copies that attribute to the user's own wrappers.
     if original is None or not function.__globals__.get("__name__", "").startswith("torch._dynamo"):
         return NotImplemented
-    if not pickler.homeward:
+    if not pickler.to_notebook:
         notices.say(f"`{function.__name__}` arrives without torch.compile; compile it inside the cell")
     return rebuild.same, (original,)
 
 
 def reduce_module(module: Any, pickler: Any, on_arrival: Callable[[Any], None] | None = None) -> Any:
-    if pickler.homeward:
+    if pickler.to_notebook:
         # The wrappers need a process group or a compiler, and the notebook wants the model.
         if isinstance(module, torch.nn.parallel.DistributedDataParallel):
             return rebuild.same, (module.module,)
@@ -59,7 +59,7 @@ def reduce_module(module: Any, pickler: Any, on_arrival: Callable[[Any], None] |
             with relied_on("torch", "a compiled model comes back in its wrapper"):
                 return rebuild.same, (module._orig_mod,)
     state = dict(vars(module))
-    if pickler.homeward:
+    if pickler.to_notebook:
         for framework in pickler.memo_of_reducers.get("in use") or pickler.memo_of_reducers.setdefault(
             "in use", in_use()
         ):
@@ -98,11 +98,11 @@ def _hook_table(highest: int) -> Any:
 
 
 def _reduce_device(device: Any, pickler: Any) -> Any:
-    if pickler.homeward or not torch.cuda.is_available():
+    if pickler.to_notebook or not torch.cuda.is_available():
         return NotImplemented
     pickler.findings.gpus[id(device)] = device.index
     # A value that names several GPUs chooses among them itself.
-    if any(id(device) in one.gpus and len(set(one.gpus.values()) - {None}) > 1 for one in pickler.surveyed):
+    if any(id(device) in one.gpus and len(set(one.gpus.values()) - {None}) > 1 for one in pickler.scanned):
         return NotImplemented
     return _own_device, (device.index,)
 

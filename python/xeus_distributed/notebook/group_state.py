@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 from ..cell_format import Notes
-from ..transfer import anchors, rebuild, references
+from ..transfer import rebuild, references, sent_objects
 from ..transfer.holders import is_state
-from ..transfer.survey import Survey, survey
+from ..transfer.scan import Scan, scan
 from .environment import Surroundings
 from .outgoing import Selection
 from .settings import Settings
@@ -19,7 +19,7 @@ from .settings import Settings
 _ABSENT = object()
 
 
-class Ledger:
+class GroupState:
     def __init__(self) -> None:
         self.owned_by_ranks: set[str] = set()
         """Names that every rank has assigned itself."""
@@ -38,9 +38,9 @@ class Ledger:
         self.state_versions: dict[str, object] = {}
         self.setups_done: set[int] = set()
         self.patches_announced: set[str] = set()
-        self.sent: dict[str, Survey] = {}
+        self.sent: dict[str, Scan] = {}
         self._on_every_rank: set[str] = set()
-        self._anchors: dict[int, tuple[references.Reference, anchors.Key]] = {}
+        self._sent_objects: dict[int, tuple[references.Reference, sent_objects.Key]] = {}
         self._bindings: dict[str, references.Reference] = {}
         """The notebook's object under each name, when the ranks last got, gave or assigned that name."""
         self._digests_when_assigned: dict[str, int] = {}
@@ -53,7 +53,7 @@ class Ledger:
     def stale_names(self, selection: Selection, pushed: list[str]) -> list[str]:
         return [
             name
-            for name, found in selection.surveys.items()
+            for name, found in selection.scans.items()
             if name in pushed or not self._matches(name, found, selection.values[name])
         ]
 
@@ -72,7 +72,7 @@ class Ledger:
 
         def has_changed(name: str) -> bool:
             with contextlib.suppress(Exception):
-                return self._digests_when_assigned[name] != survey(values[name], compare=True).digest
+                return self._digests_when_assigned[name] != scan(values[name], compare=True).digest
             return False
 
         return [
@@ -82,80 +82,80 @@ class Ledger:
             and (name in self._assigned_since or self._is_rebound(name, values[name]) or has_changed(name))
         ]
 
-    def parted_from(self, found: Survey, others: Mapping[str, Survey], only_new: bool) -> list[str]:
+    def parted_from(self, found: Scan, others: Mapping[str, Scan], only_new: bool) -> list[str]:
         """The `others` that share state with this value. `only_new` leaves out what the ranks have had before."""
         shared = {
             at
             for at, one in found.objects.items()
-            if is_state(one(), True) and not (only_new and self._is_anchored(at))
+            if is_state(one(), True) and not (only_new and self._is_in_ranks(at))
         }
         return [name for name, other in others.items() if not shared.isdisjoint(other.objects)]
 
     def holds(self, value: Any) -> bool:
-        return self._is_anchored(id(value))
+        return self._is_in_ranks(id(value))
 
     def is_current(self, name: str, values: Mapping[str, Any]) -> bool:
         return name in values and not self._is_rebound(name, values[name])
 
     def known_classes(self, selection: Selection, sending: list[str]) -> set[type]:
-        unchanged = (selection.values[name] for name in selection.surveys if name not in sending)
+        unchanged = (selection.values[name] for name in selection.scans if name not in sending)
         return {value for value in unchanged if isinstance(value, type) and value in self.classes}
 
     def _is_rebound(self, name: str, value: Any) -> bool:
         return name in self._bindings and self._bindings[name]() is not value
 
-    def _is_anchored(self, address: int) -> bool:
-        return address in self._anchors and self._anchors[address][0]() is not None
+    def _is_in_ranks(self, address: int) -> bool:
+        return address in self._sent_objects and self._sent_objects[address][0]() is not None
 
-    def _matches(self, name: str, found: Survey, value: Any) -> bool:
+    def _matches(self, name: str, found: Scan, value: Any) -> bool:
         """A new object counts as a change even if it is equal, since the ranks' copy of the old one may not be."""
         is_equal = name in self.sent and self.sent[name].digest == found.digest
         return is_equal and not (found.objects and self._is_rebound(name, value))
 
-    def known_objects(self, selection: Selection, sending: list[str], pushed: list[str]) -> dict[int, anchors.Key]:
+    def known_objects(self, selection: Selection, sending: list[str], pushed: list[str]) -> dict[int, sent_objects.Key]:
         """The objects about to be sent that the ranks already hold, as part of a name that has not changed."""
-        outgoing = {key for name in sending for key in selection.surveys[name].objects}
-        outgoing -= {key for name in pushed if name in selection.surveys for key in selection.surveys[name].objects}
-        outgoing = set(filter(self._is_anchored, outgoing))
-        known: dict[int, anchors.Key] = {}
+        outgoing = {key for name in sending for key in selection.scans[name].objects}
+        outgoing -= {key for name in pushed if name in selection.scans for key in selection.scans[name].objects}
+        outgoing = set(filter(self._is_in_ranks, outgoing))
+        known: dict[int, sent_objects.Key] = {}
         for name, earlier in self.sent.items():
             shared = outgoing & earlier.objects.keys()
             if shared and name not in sending and name in selection.values:
                 # A value that can no longer be pickled has changed.
                 with contextlib.suppress(Exception):
                     value = selection.values[name]
-                    if self._matches(name, selection.surveys.get(name) or survey(value, compare=True), value):
-                        known.update((key, self._anchors[key][1]) for key in shared)
+                    if self._matches(name, selection.scans.get(name) or scan(value, compare=True), value):
+                        known.update((key, self._sent_objects[key][1]) for key in shared)
         return known
 
     def record_arrival(
         self,
         values: Mapping[str, Any],
-        sent: dict[str, Survey],
-        anchored: Iterable[tuple[references.Reference, anchors.Key]],
+        sent: dict[str, Scan],
+        newly_sent: Iterable[tuple[references.Reference, sent_objects.Key]],
     ) -> None:
-        self._anchors.update((id(reference()), (reference, key)) for reference, key in anchored)
+        self._sent_objects.update((id(reference()), (reference, key)) for reference, key in newly_sent)
         for name, found in sent.items():
             self._note_shared(name, values[name], found)
 
-    def record_code(self, sent: dict[str, Survey]) -> None:
+    def record_code(self, sent: dict[str, Scan]) -> None:
         for found in sent.values():
             self.read_by_their_code.update(found.findings.needs)
             self.stored_by_their_code |= found.findings.stores
             self.classes.update(found.findings.classes)
 
     def record_notes(self, notes: list[Notes], selection: Selection, failed: bool) -> None:
-        lost = {tuple(key) for one in notes for key in one["lost_anchors"]}
-        if lost or selection.surveys:
-            self._anchors = {
-                at: one for at, one in self._anchors.items() if one[0]() is not None and one[1] not in lost
+        lost = {tuple(key) for one in notes for key in one["lost_objects"]}
+        if lost or selection.scans:
+            self._sent_objects = {
+                at: one for at, one in self._sent_objects.items() if one[0]() is not None and one[1] not in lost
             }
         self.owned_by_ranks = set.intersection(*(set(one["assigned"]) for one in notes))
         self.assigned_somewhere = {name for one in notes for name in one["assigned"]}
         self.may_hold_code = {name for one in notes for name in set(one["names"]) - set(one["plain"])}
         self.rank_names = {name for one in notes for name in one["names"]}
         for name in {name for one in notes for name in one["assigned_now"]}:
-            self._note_binding(name, selection.values.get(name, _ABSENT), selection.surveys.get(name))
+            self._note_binding(name, selection.values.get(name, _ABSENT), selection.scans.get(name))
         # A name that a rank has deleted is sent again when a cell next needs it.
         everywhere = self._on_every_rank = set.intersection(*(set(one["names"]) for one in notes))
         self.sent = {name: found for name, found in self.sent.items() if name in everywhere}
@@ -173,19 +173,19 @@ class Ledger:
             # After a cell with ranks=, the others may still lack it.
             if name in self._on_every_rank:
                 with contextlib.suppress(Exception):
-                    self._note_shared(name, value, survey(value, compare=True))
+                    self._note_shared(name, value, scan(value, compare=True))
             if name not in gathered:
-                self._anchors.update(
-                    (id(one()), (one, key)) for one, key in anchors.keys_of_pulled(serial, name, value)
+                self._sent_objects.update(
+                    (id(one()), (one, key)) for one, key in sent_objects.keys_of_pulled(serial, name, value)
                 )
 
-    def _note_shared(self, name: str, value: Any, found: Survey) -> None:
+    def _note_shared(self, name: str, value: Any, found: Scan) -> None:
         # They would keep the value's memory alive.
         found.findings.regions = [one._replace(owner=None) for one in found.findings.regions]
         self.sent[name] = found
         self._note_binding(name, value, found)
 
-    def _note_binding(self, name: str, value: Any, found: Survey | None) -> None:
+    def _note_binding(self, name: str, value: Any, found: Scan | None) -> None:
         self._bindings[name] = (
             (lambda: value) if type(value) in (bool, int, float, type(None)) else references.to(value)
         )

@@ -34,7 +34,7 @@ class Want(NamedTuple):
 
 
 @dataclass
-class Survey:
+class Scan:
     findings: Findings
     digest: int
     objects: dict[int, references.Reference]
@@ -63,7 +63,7 @@ class _Sink:
             self.digest = hash((self.digest, _core.hash_bytes(data)))
 
 
-class _Surveyor(Pickler):
+class _Scanner(Pickler):
     objects: dict[int, references.Reference]
 
     def reducer_override(self, value: Any) -> Any:
@@ -72,16 +72,16 @@ class _Surveyor(Pickler):
         return super().reducer_override(value)
 
 
-def survey(
+def scan(
     value: Any,
     *,
     compare: bool = False,
     list_objects: bool = False,
-    homeward: bool = False,
+    to_notebook: bool = False,
     with_channels: bool = False,
-) -> Survey:
+) -> Scan:
     sink = _Sink(compare)
-    pickler = _Surveyor(sink, sink.write, homeward=homeward)
+    pickler = _Scanner(sink, sink.write, to_notebook=to_notebook)
     pickler.only_findings = not compare
     pickler.for_digest, pickler.objects = compare or list_objects, {}
     pickler.channels = [] if with_channels else None
@@ -93,26 +93,26 @@ def survey(
     pickler.findings.size += sink.size
     pickler.findings.mentioned |= sink.names
     pickler.findings.bases.clear()
-    return Survey(pickler.findings, sink.digest, pickler.objects)
+    return Scan(pickler.findings, sink.digest, pickler.objects)
 
 
 def is_annotation(value: Any) -> bool:
     return isinstance(value, type | ModuleType) or type(value).__module__ in ("typing", "types")
 
 
-def survey_closure(
+def scan_with_needs(
     namespace: Mapping[str, Any],
     wants: Iterable[Want],
     *,
     reassigned: Set[str] = frozenset(),
-    measure: Callable[[Any], Survey] = survey,
+    measure: Callable[[Any], Scan] = scan,
     on_left_out: Callable[[str, Exception], None] = lambda name, error: None,
-) -> dict[str, Survey]:
+) -> dict[str, Scan]:
     """The wanted names that `namespace` has, and all that they need, in an order that can be rebuilt.
 
     The receiver assigns the `reassigned` names somewhere itself, so code can do without them.
     """
-    surveys: dict[str, Survey] = {}
+    scans: dict[str, Scan] = {}
     followed: dict[tuple[str, bool], Set[str]] = {}
     pending = list(wants)
     for want in pending:
@@ -123,7 +123,7 @@ def survey_closure(
             want = want._replace(shadowed=want.shadowed & earlier)
         followed[name, want.required] = want.shadowed
         try:
-            findings = (surveys.get(name) or surveys.setdefault(name, measure(namespace[name]))).findings
+            findings = (scans.get(name) or scans.setdefault(name, measure(namespace[name]))).findings
         except Exception as error:
             if not want.required:
                 on_left_out(name, error)
@@ -140,10 +140,10 @@ def survey_closure(
             *(other for other in findings.annotations if is_annotation(namespace.get(other))),
         ]
         pending += [Want(other, False, want.shadowed, name) for other in extras]
-    if len(surveys) < 2:
-        return surveys
+    if len(scans) < 2:
+        return scans
     position = {name: index for index, name in enumerate(namespace)}
-    return dict(sorted(surveys.items(), key=lambda item: (_stage(namespace[item[0]]), position[item[0]])))
+    return dict(sorted(scans.items(), key=lambda item: (_stage(namespace[item[0]]), position[item[0]])))
 
 
 def _stage(value: Any) -> int:
@@ -155,11 +155,11 @@ def _stage(value: Any) -> int:
     return 2 if isinstance(value, type | FunctionType) else 3
 
 
-def imports_of(surveys: Iterable[Survey], attributes: Set[str] = frozenset()) -> list[str]:
+def imports_of(scans: Iterable[Scan], attributes: Set[str] = frozenset()) -> list[str]:
     """The modules behind these values, with the submodules that code reaches as attributes, as in `xml.dom`."""
     modules: dict[str, None] = {}
     wanted = set(attributes)
-    for one in surveys:
+    for one in scans:
         modules.update(one.findings.modules)
         wanted |= one.findings.attributes
     found = [

@@ -12,9 +12,9 @@ from typing import Any
 
 from . import rebuild, references
 from .pickler import Pickler
-from .survey import has_identity, survey
+from .scan import has_identity, scan
 
-NAME = "<anchors>"
+NAME = "<sent objects>"
 """The parcel's last value: the objects in it that may be pointed at, by position."""
 Key = tuple[Any, ...]
 """The cell's serial number, and then that position or what `keys_of_pulled` gives."""
@@ -30,7 +30,7 @@ class Collected:
         self.containers = {id(one): one for value in values for one in references.containers_in(value)}
 
 
-class AnchoringPickler(Pickler):
+class LinkingPickler(Pickler):
     def __init__(
         self, known: Mapping[int, Key], classes: Set[type], collected: list[Any], *arguments: Any, **options: Any
     ) -> None:
@@ -60,7 +60,7 @@ class AnchoringPickler(Pickler):
         return super().reducer_override(value)
 
 
-class ContainerAnchoringPickler(AnchoringPickler):
+class ContainerLinkingPickler(LinkingPickler):
     """Slower, but it also finds a known list or dictionary, which no reducer sees."""
 
     def persistent_id(self, value: Any) -> Key | None:
@@ -77,7 +77,7 @@ def keys_of_pulled(serial: int, name: str, value: Any) -> Iterator[tuple[referen
     by_type = collections.defaultdict(list)
     # Only one rank's copy has to be picklable.
     with contextlib.suppress(Exception):
-        for reference in survey(value, list_objects=True, homeward=True).objects.values():
+        for reference in scan(value, list_objects=True, to_notebook=True).objects.values():
             by_type[type(reference()).__qualname__].append(reference)
     by_type.pop("NoneType", None)
     for kind, found in by_type.items():
