@@ -27,6 +27,6 @@ def place_of(index: int) -> int | None:
         return None
     if keeps_placement and index < cuda.device_count():
         return index
-    # So that a plain "cuda" means the GPU that the tensors are on.
+    # This makes a plain "cuda" mean the GPU that the tensors are on.
     cuda.set_device(own_gpu())
     return own_gpu()

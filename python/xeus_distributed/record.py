@@ -40,5 +40,5 @@ def last() -> Run | None:
 def remember(log_folder: Callable[[], str], tasks: list[dict[str, Any]]) -> None:
     """`log_folder` makes the empty log files, so it is not called until someone asks."""
     global _last
-    # Not their results, which would stay in memory.
+    # The tasks' results are left out, since they would stay in memory.
     _last = log_folder, [{key: one[key] for key in ("pid", "state", "duration")} for one in tasks]

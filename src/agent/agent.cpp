@@ -14,7 +14,7 @@ namespace xdist
 namespace
 {
 constexpr auto heartbeat_interval = 3s;
-// Shorter than the supervisor's, which ends in the launcher killing us before we can clean up.
+// This is shorter than the supervisor's limit, after which the launcher would kill us before we can clean up.
 constexpr auto silence_limit = 10s;
 constexpr int queued_messages = 32;
 

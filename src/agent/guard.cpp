@@ -37,14 +37,14 @@ int guard::watch(pid_t child)
             {
                 break;
             }
-            // Agents see their lost connection and clean up by themselves, if srun does not kill them first.
+            // Agents see their lost connection and clean up by themselves, unless their launcher kills them first.
             patient_until = std::min(patient_until, clock::now() + (asked ? 0s : 1s));
             if (clock::now() < patient_until)
             {
                 wait_readable(m_signals.get(), patient_until);
                 continue;
             }
-            // Gently at first: srun has to live long enough to cancel its job.
+            // SIGTERM comes first, because a scheduler's command has to live long enough to cancel its job.
             ::kill(child, SIGTERM);
             ::kill(child, SIGCONT);
             give_up = clock::now() + 3s;

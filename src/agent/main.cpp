@@ -39,7 +39,7 @@ int serve_guarded(agent_settings settings)
         std::cerr << concat("the agent on ", settings.name, ": ", error.what(), '\n');
         status = 1;
     }
-    // The folder first: a process can take seconds to let go of its GPU, and srun may not wait that long.
+    // The folder goes first. A process can take seconds to let go of its GPU, and the launcher may not wait that long.
     remove_folder(settings.folder);
     kill_descendants();
     return status;

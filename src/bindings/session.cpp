@@ -194,7 +194,7 @@ void bind_session(py::module_& module)
         .def("interrupt", &running_cell::interrupt)
         .def("answer", &running_cell::answer)
         .def("awaits_answer", &running_cell::awaits_answer);
-    // Never deleted by Python: a fork of the kernel would wait for threads that it does not have. See `close`.
+    // Python never deletes it: a fork of the kernel would wait for threads that it does not have. See `close`.
     py::class_<session, std::unique_ptr<session, py::nodelete>>(module, "Session")
         .def(py::init([](const std::string& agent_program, double standby_seconds)
                       { return new session(agent_program, duration_of(standby_seconds)); }))

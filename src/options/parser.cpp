@@ -32,7 +32,7 @@ const option_spec* find_option(std::string_view name)
 
 [[noreturn]] void refuse_unknown(const std::string& name)
 {
-    // Other launchers' words, whose nearest option by spelling would be the wrong one.
+    // These are other launchers' words, whose nearest option by spelling would be the wrong one.
     static const std::map<std::string, std::string> synonyms{{"num_processes", "nprocs"},
                                                              {"nproc_per_node", "nprocs"},
                                                              {"nproc-per-node", "nprocs"},

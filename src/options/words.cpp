@@ -171,7 +171,7 @@ std::string nearest(std::string_view text, const strings& candidates)
 {
     std::string lowered(text.substr(0, 64));
     std::ranges::transform(lowered, lowered.begin(), [](unsigned char c) { return std::tolower(c); });
-    // Relative to the lengths, or the shortest candidate would be nearest to everything.
+    // The distance is relative to the lengths, or the shortest candidate would be nearest to everything.
     return *std::ranges::min_element(candidates, {},
                                      [&](const std::string& candidate)
                                      {

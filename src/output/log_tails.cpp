@@ -9,7 +9,7 @@ namespace xdist
 {
 namespace
 {
-// With their labels, still under the megabyte a second past which Jupyter's server drops output.
+// With their labels, this stays under the megabyte a second past which Jupyter's server drops output.
 constexpr std::uint64_t most_read_bytes = 200'000;
 constexpr std::uint64_t most_read_lines = 20'000;
 

@@ -77,7 +77,7 @@ void read_waiting(descriptor& source, std::string& into)
     int waiting = 0;
     ::ioctl(source.get(), FIONREAD, &waiting);
     const auto before = into.size();
-    // One byte more, so that an empty pipe can report its end.
+    // Reading one byte more lets an empty pipe report its end.
     into.resize(before + static_cast<std::size_t>(waiting) + 1);
     const auto count = ::read(source.get(), &into[before], into.size() - before);
     const bool ended = count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR);

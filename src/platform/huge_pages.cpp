@@ -13,7 +13,7 @@ namespace
 {
 bool collapse_pages(int fd, std::uint64_t start, std::uint64_t size)
 {
-    // MADV_COLLAPSE. Unlike a hint, it works where shared memory gets no huge pages by default, as is usual.
+    // This is MADV_COLLAPSE. Unlike a hint, it works where shared memory gets no huge pages by default, as is usual.
     constexpr int collapse = 25;
     auto room = size + huge_pages::size;
     void* const reserved = ::mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -23,7 +23,7 @@ bool collapse_pages(int fd, std::uint64_t start, std::uint64_t size)
     }
     void* aligned = reserved;
     std::align(huge_pages::size, size, aligned, room);
-    // Private, or a fork in another thread could inherit a mapping that keeps the file from being sealed.
+    // The mapping is private, or a fork in another thread could inherit it and keep the file from being sealed.
     bool given = ::mmap(aligned, size, PROT_READ, MAP_PRIVATE | MAP_FIXED, fd, static_cast<off_t>(start)) != MAP_FAILED;
     // Linux only collapses a range that has a page.
     for (auto page = start; given && page < start + size; page += huge_pages::size)
@@ -38,7 +38,7 @@ bool collapse_pages(int fd, std::uint64_t start, std::uint64_t size)
 
 void huge_pages::request(int fd, std::uint64_t from, std::uint64_t to)
 {
-    // What the same memory costs in small pages, from the first write until it is freed.
+    // This is what the same memory costs in small pages, from the first write until it is freed.
     constexpr std::int64_t microseconds_for_small_pages = 2000;
     const auto start = (from + size - 1) / size * size;
     const auto count = (to - std::min(start, to)) / size;

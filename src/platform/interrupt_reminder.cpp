@@ -12,7 +12,7 @@ namespace xdist
 {
 namespace
 {
-// Ignored by default, so a library that resets every handler cannot make it fatal.
+// This signal is ignored by default, so a library that resets every handler cannot make it fatal.
 constexpr int reminder_signal = SIGURG;
 constexpr long first_delay_ms = 20;
 constexpr long longest_delay_ms = 10'000;

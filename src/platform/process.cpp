@@ -59,7 +59,7 @@ std::vector<pid_t> own_children()
 
 pid_t spawn(const strings& command, const environment& variables, const std::vector<int>& descriptors, leads what)
 {
-    // Copies above the targets, so that placing one cannot overwrite another.
+    // The copies get numbers above the targets, so that placing one cannot overwrite another.
     std::vector<descriptor> sources;
     const descriptor nothing(::open("/dev/null", O_RDWR | O_CLOEXEC), "cannot open /dev/null");
     sources.reserve(descriptors.size());
@@ -89,7 +89,7 @@ pid_t spawn(const strings& command, const environment& variables, const std::vec
     sigfillset(&signals);
     posix_spawnattr_setsigdefault(&attributes, &signals);
     constexpr short default_signals = POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF;
-    // POSIX_SPAWN_SETSID, which glibc has from 2.26, and refuses before.
+    // This is POSIX_SPAWN_SETSID, which glibc has from 2.26, and refuses before.
     constexpr short new_session = 0x80;
     if (what == leads::group || posix_spawnattr_setflags(&attributes, default_signals | new_session) != 0)
     {

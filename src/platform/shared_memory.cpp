@@ -18,7 +18,7 @@ namespace xdist
 {
 namespace
 {
-// Linux's values. The old glibc headers that conda builds against lack them.
+// These are Linux's values, which the old glibc headers that conda builds against lack.
 constexpr unsigned cloexec_and_sealable = 0x1U | 0x2U;
 constexpr int add_seals = 1033;
 constexpr int no_shrink_grow_or_write = 0x2 | 0x4 | 0x8;

@@ -31,7 +31,7 @@ def _skip_main_module(spawn: Any) -> None:
 
     @functools.wraps(original)
     def get_preparation_data(name: str) -> dict[str, Any]:
-        # It reads this, and IPython's %reset deletes it.
+        # The original reads `__spec__`, which IPython's %reset deletes.
         vars(sys.modules["__main__"]).setdefault("__spec__", None)
         data = {key: value for key, value in original(name).items() if not key.startswith("init_main_from")}
         return {**data, "xeus_distributed": _ChildSetup()}

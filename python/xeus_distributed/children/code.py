@@ -25,7 +25,7 @@ class CodeReducer:
         self._is_starting = context.get_spawning_popen() is not None
         is_child = process.parent_process() is not None
         started_by: set[str | None] = {"spawn"}
-        # Not active_children(), which reaps, and would race with the thread that joins them.
+        # active_children() would reap them, and so race with the thread that joins them.
         with relied_on("Python", "forked children are sent copies of the globals that they read"):
             children = list(process._children)  # type: ignore[attr-defined]
             started_by = {getattr(child._popen, "method", None) for child in children}
@@ -40,7 +40,7 @@ class CodeReducer:
         if is_code and self._by_name and lookup(sys.modules.get(value.__module__), value.__qualname__) is value:
             return NotImplemented
         if not is_code and kind is not CellType and not isinstance(value, ModuleType):
-            # The parts of functions and classes that only cloudpickle can take apart.
+            # Functions and classes have parts that only cloudpickle can take apart.
             is_part = kind not in own_reducers and kind in known and kind is not io.TextIOWrapper
             return known[kind](value) if is_part else NotImplemented
         reduced = self._pickler.reducer_override(value)

@@ -89,7 +89,7 @@ def _pack_anew(
     namespace = rebuild.main_namespace()
 
     def note_left_out(name: str, error: Exception) -> None:
-        # Not an error yet: an initializer may be about to assign it.
+        # This is no error yet, since a pool's initializer may be about to assign the name.
         left_out.reasons[name] = f"it is of type {type(namespace[name]).__name__} ({type(error).__name__}: {error})"
 
     scans = scan.scan_with_needs(

@@ -34,7 +34,7 @@ class ZMQInteractiveShell(XPythonShell):  # type: ignore[misc]
             message = "<exception str() failed>"
         name, message, *lines = (text.encode(errors="replace").decode() for text in (kind.__name__, message, *lines))
         self.last_error = [name, message, lines]
-        # At once and not with the reply, so that errors in widgets' handlers show too.
+        # It is sent at once and not with the reply, so that errors in widgets' handlers show too.
         self.report_error(name, message, lines)
 
     @property
@@ -89,7 +89,7 @@ class KernelApp(XPythonShellApp):  # type: ignore[misc]
         _accept_any_buffer(importlib.import_module("comm"))
         self.cells = Cells(self.shell, ask_user)
         self.shell.extension_manager.load_extension("xeus_distributed")
-        # Left out of the loaded ones, so that `%load_ext xeus_distributed` is silent.
+        # It is not listed as loaded, so that `%load_ext xeus_distributed` prints nothing.
         self.shell.extension_manager.loaded.discard("xeus_distributed")
 
 

@@ -29,7 +29,7 @@ class Cells:
         self._asking = threading.Lock()
         self._pid = os.getpid()
         self._loop = asyncio.new_event_loop()
-        # One for all cells, or what a cell sets with np.set_printoptions or decimal would end with it.
+        # All cells share one context, or what a cell sets with np.set_printoptions or decimal would end with it.
         self._context = contextvars.copy_context()
         self._cell: asyncio.Task[Any] | None = None
         asyncio.set_event_loop(self._loop)
@@ -40,7 +40,7 @@ class Cells:
 
     def idle(self, *descriptors: int) -> None:
         if self._shell.exit_now:
-            # Late enough for the reply to have left.
+            # The delay gives the reply time to leave.
             self._loop.call_later(0.1, _exit)
         for descriptor in descriptors:
             self._loop.add_reader(descriptor, self._loop.stop)

@@ -122,7 +122,7 @@ def _parse(typed: str, label: str, shell: Any) -> tuple[str, ast.Module, int]:
         return _FIRST_LINE + typed, ast.parse(_FIRST_LINE + typed, label), 0
     except SyntaxError as error:
         ipython_line = error.lineno or 1
-    # It drops empty lines at the top, and finds a cell magic only on the first line.
+    # The transformer drops empty lines at the top, and finds a cell magic only on the first line.
     top = re.match(r"(?:[ \t]*(?:#.*)?\n)*", typed)[0]  # type: ignore[index]
     transformed = shell.input_transformer_manager.transform_cell(typed.removeprefix(top))
     if re.match(r"%%distributed\b", typed.removeprefix(top)):

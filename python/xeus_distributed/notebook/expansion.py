@@ -44,7 +44,7 @@ def _expand(namespace: dict[str, Any], notices: list[str], text: str) -> str:
         try:
             parts.append(eval(f'f"""{{{field}}}"""', namespace.copy()) if field else part[0])
         except Exception as error:
-            # Not an error, since it may be meant for the script, as in run-{epoch}.pt.
+            # This is no error, since it may be meant for the script, as in run-{epoch}.pt.
             notices.append(f"{part} is left as it is ({type(error).__name__}: {error})")
             parts.append(part)
         at = token.end()

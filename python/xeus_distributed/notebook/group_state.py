@@ -180,7 +180,7 @@ class GroupState:
                 )
 
     def _note_shared(self, name: str, value: Any, found: Scan) -> None:
-        # They would keep the value's memory alive.
+        # The regions' owners would keep the value's memory alive.
         found.findings.regions = [one._replace(owner=None) for one in found.findings.regions]
         self.sent[name] = found
         self._note_binding(name, value, found)

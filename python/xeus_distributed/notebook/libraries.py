@@ -42,7 +42,7 @@ class Libraries:
         return {
             "imports": imports,
             "may_import": bool(body.imports or body.usage.reads or selection.scans or selection.setups),
-            # In one script these would be over before the state was set.
+            # In one script these imports would have finished before the state was set.
             "leading_imports": [name for name in body.leading_imports if name in sys.modules],
             "state": library_state.for_description(self.state),
             "left_behind": past.left_behind(body, packages, selection.scans.keys(), repeated)

@@ -143,7 +143,7 @@ class Magics:
 
     @functools.cached_property
     def _notebook(self) -> Notebook:
-        # Imported at the first cell, to keep cloudpickle and the rest out of the kernel's start.
+        # It is imported at the first cell, to keep cloudpickle and the rest out of the kernel's start.
         from .notebook import Notebook
 
         return Notebook(self._shell, self._session)
@@ -205,7 +205,7 @@ class Magics:
 
     def _names_in_ranks(self, line: str) -> set[str]:
         try:
-            # Not expanded: completing must not run the user's expressions.
+            # The line is not expanded, because completion must not run the user's expressions.
             group = self._groups.get(self._session.parse(line.encode(errors="replace"), str).group)
         except _core.Refusal:
             return set()

@@ -110,7 +110,7 @@ def _implied_names(
     findings = [one.findings for one in scans.values()]
     if "__subclasses__" in body.usage.attributes or any("__subclasses__" in one.attributes for one in findings):
         yield from (name for name in values if isinstance(values[name], type) and values[name].__module__ == "__main__")
-    # Such as a model that the cell trains only through its optimizer.
+    # A result may be reached only through another value, as a model is trained through its optimizer.
     for name in {*options.pull, *options.gather} - scans.keys() - body.usage.stored:
         with contextlib.suppress(Exception):
             storages = scan.scan(values[name]).findings.storages

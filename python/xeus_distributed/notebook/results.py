@@ -88,7 +88,7 @@ class Binder:
             if name in wanted:
                 values[name] = value
             elif name not in before and (name not in self._namespace or name in replaceable):
-                # At once, since rebuilding the next value may run code that reads it.
+                # A helper is bound at once, since rebuilding the next value may run code that reads it.
                 before[name] = self._namespace.get(name, _ABSENT)
                 self._namespace[name] = value
 

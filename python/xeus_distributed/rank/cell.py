@@ -61,7 +61,7 @@ class Cell:
         self._exit_code = 0
 
     def run(self) -> None:
-        # Each cell, since Lightning leaves SIGINT ignored after an interrupt.
+        # This is done for each cell, since Lightning leaves SIGINT ignored after an interrupt.
         interrupts.handle_with(self._on_interrupt)
         self._attempt(self._run_body)
         self.stop.has_left_the_cell = True
@@ -115,7 +115,7 @@ class Cell:
             raise self.stop.interrupt()
 
     def _attempt(self, step: Callable[[], None]) -> None:
-        # Nested, so that an interrupt which lands as another error unwinds is still caught here.
+        # The blocks are nested, so that an interrupt which lands while another error unwinds is still caught.
         try:
             try:
                 self._interruptible = True
@@ -276,7 +276,7 @@ def _run_coroutine(body: Any) -> None:
     try:
         loop.run_until_complete(task)
     except KeyboardInterrupt:
-        # Lets the cell's own `finally` blocks run, and keeps it from resuming under the group's next cell.
+        # Cancelling runs the cell's `finally` blocks, and keeps it from resuming under the group's next cell.
         if task.cancel():
             with contextlib.suppress(BaseException):
                 loop.run_until_complete(task)

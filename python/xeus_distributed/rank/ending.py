@@ -24,7 +24,7 @@ def finish(namespace: dict[str, Any]) -> None:
     """Runs atexit handlers and destructors, and flushes every file."""
     with relied_on("Python", "atexit handlers do not run in ranks"):
         atexit._run_exitfuncs()
-    # Before the collection, which may close a file ahead of the buffer that sits on it.
+    # Files are flushed first, because the collection may close one ahead of the buffer that sits on it.
     _flush(_open_files())
     # Code stays, since destructors may call it.
     for name in reversed(list(namespace)):

@@ -12,7 +12,7 @@ FigureCanvas = FigureCanvasAgg
 
 
 def show(*_: Any, **__: Any) -> None:
-    # Not at the top, since pyplot is what imports this.
+    # The import is here because pyplot is what imports this module.
     from matplotlib import pyplot
 
     for number in pyplot.get_fignums():

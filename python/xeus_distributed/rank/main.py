@@ -28,7 +28,7 @@ def main() -> NoReturn:
     link.connect()
     command = list(sys.orig_argv)
     sys.path[:] = json.loads(sys.argv.pop(1))
-    # Kept, because a module's globals are cleared when it is dropped.
+    # The boot script's module is kept, because a module's globals are cleared when it is dropped.
     sys.modules["xeus_distributed.rank.boot"] = sys.modules["__main__"]
     sys.modules["__main__"] = types.ModuleType("__main__")
     _set_up_process()

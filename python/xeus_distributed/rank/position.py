@@ -15,7 +15,7 @@ def report(cell: int, main_thread: int) -> None:
     if frame is None:
         return
     collectives = frameworks.loaded_collectives()
-    # As faulthandler writes a stack, so that the core reads both the same way.
+    # This is how faulthandler writes a stack, so the core can read both in the same way.
     stack = "".join(
         f'  File "{at.f_code.co_filename}", line {line} in {at.f_code.co_name}\n'
         for at, line in traceback.walk_stack(frame)

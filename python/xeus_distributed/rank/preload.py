@@ -34,7 +34,7 @@ def run(command: list[str]) -> None:
     if imported is None or has_users_code or _core.holds_cuda_context():
         link.send(messages.ImportsFailed())
         os.execv(command[0], command)
-    # Unpickling would import them.
+    # The cell would otherwise spend time on importing these as it unpickles its values.
     in_use()
     frameworks.shorten_exit()
     # The end of the cell collects garbage, and would otherwise walk through all of torch.

@@ -15,7 +15,7 @@ def run(setups: list[dict[str, Any]], values: dict[str, Any]) -> None:
         sources.remember(source)
         with warnings.catch_warnings(action="ignore"):
             code = compile(source.text, source.filename, "exec", setup["flags"], dont_inherit=True)
-        # The notebook's values have been through this once already.
+        # The set-up has already changed these values in the notebook, so its second run must not replace them.
         arrived = {name: values[name] for name in setup["reads"] if name in values}
         exec(code, values)
         values.update(arrived)

@@ -45,7 +45,7 @@ class Stop:
         error, token = KeyboardInterrupt(), _Token()
         vars(error)["token"] = token
         self._token = weakref.ref(token)
-        # Not the frames themselves, which would keep their variables alive.
+        # Keeping the frames themselves would keep their variables alive.
         self._places = [(id(frame), frame.f_code, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
         return error
 

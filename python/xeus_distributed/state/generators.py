@@ -42,7 +42,7 @@ def _after(module: Any, name: str, note: Callable[..., object]) -> Any:
         note(result, *arguments, *options.values())
         return result
 
-    # So that it is pickled by name, as the module's own function.
+    # With these, the wrapper is pickled by name, as the module's own function.
     wrapper.__module__, wrapper.__qualname__ = module.__name__, name
     setattr(module, name, wrapper)
     return wrapper
@@ -103,7 +103,7 @@ def _apply(module: str, setter: str, state: Any) -> None:
 
 def _apply_torch(seed: int, on_cpu: bytes, on_gpu: bytes) -> None:
     torch = sys.modules["torch"]
-    # It holds the seed too.
+    # The state holds the seed too.
     torch.set_rng_state(torch.frombuffer(bytearray(on_cpu), dtype=torch.uint8))
     if torch.version.cuda or torch.version.hip:
         torch.cuda.manual_seed_all(seed)

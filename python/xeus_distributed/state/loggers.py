@@ -64,7 +64,7 @@ def _describe(handler: logging.Handler) -> Handler:
 
 def _set_flags(name: str, level: int, propagates: bool, is_disabled: bool) -> None:
     logger = logging.getLogger(name)
-    # Setting it walks through every logger.
+    # Setting a level is slow, since it walks through every logger.
     if logger.level != level:
         logger.setLevel(level)
     logger.propagate, logger.disabled = propagates, is_disabled
@@ -87,7 +87,7 @@ def _rebuild(described: Handler) -> logging.Handler:
     logging.Handler.__init__(handler)
     vars(handler).update(described.attributes)
     if isinstance(handler, logging.FileHandler):
-        # Opened at the first record. Mode "w" would wipe out what the notebook and the other ranks wrote.
+        # The file is opened at the first record. Mode "w" would wipe out what the notebook and the other ranks wrote.
         vars(handler).update(stream=None, mode="a", delay=True)
     elif described.destination:
         vars(handler)["stream"] = getattr(sys, described.destination)

@@ -50,7 +50,7 @@ def _failure_of(value: Any, skipped: set[int]) -> Exception | None:
 
 
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
-    # Everything is in there, and nothing of it is to blame.
+    # The globals hold everything, and are not what failed to pickle.
     if value is main_namespace():
         return
     if isinstance(value, Mapping):
@@ -71,7 +71,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
 def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
     state: Any = getattr(value, "__dict__", {})
     if not isinstance(value, type):
-        # What pickle sees: a class may leave its own unpicklable parts out.
+        # Only what pickle sees counts, since a class may leave its own unpicklable parts out.
         with contextlib.suppress(Exception):
             state = value.__getstate__()
     for attributes in state if isinstance(state, tuple) else (state,):

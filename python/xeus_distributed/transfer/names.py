@@ -296,7 +296,7 @@ class _Flow(ast.NodeVisitor):
         for word in _words_in(texts[1:] if runs_code else _FIELD.findall(" ".join(texts))):
             needed = set(self._read_by_functions)
             self._read(word, directly=False)
-            # It may be a word like any other.
+            # A word in a text need not be meant as a name.
             self._read_by_functions -= {word} - needed
         self._usage.attributes.update(re.findall(r"\.(\w+)", " ".join(texts)))
         for text in texts[1:] if runs_code else ():

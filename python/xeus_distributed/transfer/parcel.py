@@ -40,12 +40,12 @@ class _Writer:
     def write(self, data: Any) -> None:
         view = pickle.PickleBuffer(data).raw()
         self.expect(len(view))
-        # In chunks, so that an interrupt gets through. They end at round offsets, where they split no huge page.
+        # Writing in chunks lets an interrupt through. They end at round offsets, where they split no huge page.
         while view:
             room = _CHUNK - self.file.size % _CHUNK
             self.file.append(view[:room])
             view = view[room:]
-            # Again and again, since every rank may be writing at once.
+            # The memory is checked for each chunk, since every rank may be writing at once.
             if self.file.size % _CHUNK == 0:
                 _core.require_memory(_CHUNK)
             if self._progress is not None:

@@ -182,7 +182,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if source is None:
             return None
         self.findings.annotations.update(dict.fromkeys(sources.annotations_of(source, name, line)))
-        # One object for each cell, so that the pickle holds its text once.
+        # Each cell has one such object, so that the pickle holds its text once.
         return self.findings.sources.setdefault(source.filename, source)
 
     def _reduce_function(self, function: FunctionType) -> Any:

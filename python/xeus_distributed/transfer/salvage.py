@@ -57,7 +57,7 @@ def load(parcel: Parcel, bind: Callable[[str, Any], object]) -> dict[str, str]:
         else:
             bind(name, value)
 
-    # The one in C cannot go on after an error.
+    # The unpickler in C cannot go on after an error.
     python_unpickler: Any = pickle._Unpickler
     parcel.load(receive, loads)
     return problems

@@ -42,7 +42,7 @@ def find(filename: str) -> Source | None:
     entry: Any = old_style or linecache.cache.get(filename, ())
     if len(entry) != 4 or (entry[1] is not None and old_style is None):
         return None
-    # The same text object each time, since a cell with many functions is asked for once for each.
+    # The cache returns the same text object, since a cell is asked for once for each of its functions.
     if _texts.get(filename, (None,))[0] is not entry[2]:
         _texts[filename] = entry[2], "".join(entry[2])
     return Source(filename, labels.get(filename) or label_of_own_cell(filename) or filename, _texts[filename][1])
@@ -58,7 +58,7 @@ def remember(source: Source | None) -> None:
 def find_class(cls: type) -> Source | None:
     """A class does not know its file. Its methods do, and without any, the latest cell to define it is taken."""
     methods = [member.__code__.co_filename for member in vars(cls).values() if inspect.isfunction(member)]
-    # A class statement, or a call such as namedtuple("Name", ...).
+    # A class comes from a class statement, or from a call such as namedtuple("Name", ...).
     name = re.escape(cls.__name__)
     statement = re.compile(rf"""^\s*class\s+{name}\b|^{name}\s*=.*\(\s*["']{name}["']""", re.MULTILINE)
     for filename in [*methods, *reversed(list(linecache.cache))]:

@@ -54,7 +54,7 @@ def export(notebook: Notebook, last_cell: Record | None, words: list[str], chang
         state := [name for part in (generators, switches) for name, _ in part.entries() if name[:4] != "sys "]
     ):
         caveats.append(f"seeds and settings are not exported, so set them in the script: {', '.join(state[:10])}")
-    # Named and not written, since they often hold tokens.
+    # The variables are named without their values, since they often hold tokens.
     if variables := sorted(changed_variables - {"KERAS_BACKEND"}):
         caveats.append(f"environment variables that were set in the notebook are not exported: {', '.join(variables)}")
     for caveat in caveats:
@@ -139,7 +139,7 @@ def _write(outputs: dict[Path, bytes], overwrite: bool) -> None:
     for path in outputs:
         if path.is_dir() or (os.path.lexists(path) and not overwrite):
             raise UsageError(f"{path} is a folder" if path.is_dir() else f"{path} exists; add -f to overwrite it")
-    # Renamed into place, so that a full disk cannot cost the old files.
+    # The files are renamed into place, so that a full disk cannot cost the old ones.
     drafts = {path: path.with_name(f".{path.name}.{os.getpid()}") for path in outputs}
     try:
         for path, contents in outputs.items():

@@ -30,7 +30,7 @@ class Prelude:
             self._reader += "_"
         self.caveats: list[str] = []
         self._stream = io.BytesIO()
-        # One pickler for all the data, so that objects shared between names stay shared.
+        # One pickler takes all the data, so that objects shared between names stay shared.
         self._pickler = pickle.Pickler(self._stream, protocol=5)
         self._imports: dict[str, None] = {}
         self._blocks: list[str] = []

@@ -73,7 +73,7 @@ def _check_that_it_exists(patch: Patch, package: Any) -> None:
 
 def loaded_collectives() -> Any:
     """The `collectives` module if torch.distributed is in use, else None."""
-    # An attribute, and not sys.modules, where it appears while another thread is still importing it.
+    # sys.modules would show it while another thread is still importing it. The attribute appears only afterwards.
     return globals().get("collectives")
 
 

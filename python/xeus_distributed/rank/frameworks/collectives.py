@@ -230,10 +230,10 @@ def _abort() -> None:
 @relied_on("torch", "a rank that waits in an NCCL collective cannot be freed")
 def _abort_nccl() -> None:
     if sys.modules["torch"].__version__ < "2.6":
-        # There, destroying a group aborts it.
+        # Before 2.6, destroying a group aborts it.
         _distributed().destroy_process_group()
     else:
-        # All at once: communicators that are aborted one by one can wait for each other.
+        # This aborts all communicators at once. Aborted one by one, they can wait for each other.
         _distributed().distributed_c10d._abort_process_group()
 
 

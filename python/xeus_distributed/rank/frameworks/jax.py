@@ -26,7 +26,7 @@ def patch_initialize(distributed: Any) -> None:
 
 def _cluster() -> dict[str, Any]:
     address = f"{os.environ['MASTER_ADDR']}:{os.environ['XEUS_DISTRIBUTED_SECOND_PORT']}"
-    # Its Slurm detector would see one task a node.
+    # JAX's own Slurm detection would see only one task on each node.
     cluster = {
         "coordinator_address": address,
         "num_processes": place.world_size,

@@ -46,7 +46,7 @@ def reduce(value: Any, pickler: Any) -> Any:
     pickler.findings.bases.append(base)
     if (block := pickler.shared_blocks.around(start, end)) is not None:
         return _as_view(value, block, block.start)
-    # Such as a sliding window, which repeats its elements.
+    # A view such as a sliding window repeats its elements, so its memory is smaller than a copy.
     if end - start < value.nbytes:
         return _as_view(value, Block(start, end, [value]), start)
     if kind is numpy.ndarray and value.flags.forc:
@@ -110,7 +110,7 @@ def _rebuild_view(memory: Any, offset: int, shape: Any, strides: Any, dtype: Any
     view = numpy.ndarray(shape, dtype, memory, offset, strides)
     if not is_writable:
         view.flags.writeable = False
-    # So that a slice of a file still has flush().
+    # This keeps flush() on a slice of a file.
     if isinstance(memory, numpy.memmap):
         view = view.view(numpy.memmap)
         view.__array_finalize__(memory)
