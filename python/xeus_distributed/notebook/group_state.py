@@ -175,9 +175,10 @@ class GroupState:
                 with contextlib.suppress(Exception):
                     self._note_shared(name, value, scan(value, compare=True))
             if name not in gathered:
-                self._sent_objects.update(
-                    (id(one()), (one, key)) for one, key in sent_objects.keys_of_pulled(serial, name, value)
-                )
+                with contextlib.suppress(Exception):
+                    objects = scan(value, list_objects=True, to_notebook=True).objects.values()
+                    keys = sent_objects.keys_of_pulled(serial, name, objects)
+                    self._sent_objects.update((id(one()), (one, key)) for one, key in keys)
 
     def _note_shared(self, name: str, value: Any, found: Scan) -> None:
         # The regions' owners would keep the value's memory alive.

@@ -75,10 +75,7 @@ def select(
             message = str(error).replace(ITEMS, options.each)
             raise UsageError(f"cannot send {message}. Create it inside the cell instead.") from None
 
-    def measure(value: Any) -> Scan:
-        return measured.get(id(value)) or measured.setdefault(id(value), scan.scan(value, compare=bool(options.group)))
-
-    measured: dict[int, Scan] = {}
+    measure = scan.ScanCache(compare=bool(options.group))
     setups = [setup for setup in context.setups if setup.serial not in context.setups_done]
     of_setups = list(_wants_of_setups(setups, values))
     wants = [*(Want(name, True) for name in options.push), *wants_of(body.usage, values), *of_setups]

@@ -211,10 +211,8 @@ class Cell:
             ) as progress:
                 self._results = results.pack(values, names, description, progress)
         if self._in_group and description["pull"]:
-            shared = values.keys() & {*description["pull"], *description["linked"]}
-            self._namespace.note_as_shared(shared)
-            for name in shared:
-                sent_objects.hold_pulled(description["serial"], name, values[name])
+            pulled = values.keys() & {*description["pull"], *description["linked"]}
+            self._namespace.note_as_pulled(description["serial"], pulled)
 
     def _notes(self, group: Group) -> Notes:
         namespace = self._namespace

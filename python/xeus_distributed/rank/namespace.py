@@ -77,13 +77,15 @@ class Namespace:
             if description["group"]:
                 self._save_changed(replaced, saver)
                 self.assigned.difference_update(arrived)
-                self.note_as_shared(arrived)
+                self._digests.update((one, _digest(self.values[one])) for one in arrived if _is_work(self.values[one]))
         if replaced and (group := description["group"]):
             self._warn_of_holders(replaced, {*description["assigned"], *set(group["rebound"]) - self.assigned})
 
-    def note_as_shared(self, names: Iterable[str]) -> None:
-        """The notebook has these values as they are now."""
-        self._digests.update((name, _digest(self.values[name])) for name in names if _is_work(self.values[name]))
+    def note_as_pulled(self, serial: int, names: Iterable[str]) -> None:
+        """The notebook has these values as they are now, and its later values may point at objects in them."""
+        for name in names:
+            self._digests[name], objects = _digest_and_objects(self.values[name])
+            sent_objects.hold_pulled(serial, name, objects)
 
     def _save_changed(self, replaced: dict[str, Any], saver: Saver) -> None:
         changed = [
@@ -148,10 +150,16 @@ def _is_work(value: Any) -> bool:
     return type(value) not in references.SCALARS and not issubclass(type(value), type | FunctionType | ModuleType)
 
 
-def _digest(value: Any) -> int | None:
+def _digest_and_objects(value: Any) -> tuple[int | None, Iterable[references.Reference]]:
+    # A value that only this rank has need not be picklable.
     with contextlib.suppress(Exception), notices.sent_to(id):
-        return scan.scan(value, compare=True, to_notebook=True).digest
-    return None
+        found = scan.scan(value, compare=True, to_notebook=True)
+        return found.digest, found.objects.values()
+    return None, ()
+
+
+def _digest(value: Any) -> int | None:
+    return _digest_and_objects(value)[0]
 
 
 def _is_plain(value: Any) -> bool:

@@ -13,8 +13,6 @@ from ..cell_format import Description
 from ..transfer import parcel, scan
 from ..transfer.pickler import Pickler
 
-_measure = functools.partial(scan.scan, to_notebook=True)
-
 
 def pack(values: Mapping[str, Any], names: list[str], cell: Description, progress: parcel.Progress) -> _core.MemoryFile:
     for name in names:
@@ -24,7 +22,7 @@ def pack(values: Mapping[str, Any], names: list[str], cell: Description, progres
                 f"cannot bring back `{name}`: this rank has no such name (the nearest is `{close}`)"
             )
     try:
-        return _write(values, names, cell, {}, progress)
+        return _write(values, names, cell, {}, progress, scan.ScanCache(to_notebook=True))
     except scan.TransferError as error:
         raise scan.TransferError(f"cannot bring back {error}") from None
     except _core.Refusal as error:
@@ -36,21 +34,22 @@ def save(
 ) -> _core.MemoryFile:
     """Leaves out what cannot be pickled or does not fit. The parcel's header says why."""
     values, sizes, problems, state_dicts = dict(values), {}, {}, []
+    measure = scan.ScanCache(to_notebook=True)
     for name in names:
         try:
-            sizes[name] = _measure(values[name]).findings.size
+            sizes[name] = measure(values[name]).findings.size
         except Exception as error:
             problems[name] = f"{type(error).__name__}: {error}"
             with contextlib.suppress(Exception):
                 weights = values[name].state_dict()
-                sizes[name], values[name] = _measure(weights).findings.size, weights
+                sizes[name], values[name] = measure(weights).findings.size, weights
                 state_dicts.append(name)
                 del problems[name]
         progress(0, 0)
     header = {"reason": reason, "problems": problems, "state_dicts": state_dicts}
     while True:
         try:
-            return _write(values, list(sizes), cell, header, progress)
+            return _write(values, list(sizes), cell, header, progress, measure)
         except (_core.Refusal, MemoryError) as error:
             if cell["linked"]:
                 cell = {**cell, "linked": []}
@@ -61,15 +60,16 @@ def save(
 
 
 def _write(
-    values: Mapping[str, Any], names: list[str], cell: Description, header: dict[str, Any], progress: parcel.Progress
+    values: Mapping[str, Any],
+    names: list[str],
+    cell: Description,
+    header: dict[str, Any],
+    progress: parcel.Progress,
+    measure: scan.ScanCache,
 ) -> _core.MemoryFile:
     """The named values, those that share their tensors, and the cell's helpers that their code needs."""
     notebook_names = set(cell["notebook_names"])
     helpers = {name: one for name, one in values.items() if name not in notebook_names and not name.startswith("__")}
-    scanned: dict[int, scan.Scan] = {}
-
-    def measure(value: Any) -> scan.Scan:
-        return scanned.get(id(value)) or scanned.setdefault(id(value), _measure(value))
 
     def close_over(wanted: list[str]) -> dict[str, scan.Scan]:
         candidates = {name: one for name, one in values.items() if name in wanted or name in helpers}

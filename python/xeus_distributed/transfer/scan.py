@@ -96,6 +96,20 @@ def scan(
     return Scan(pickler.findings, sink.digest, pickler.objects)
 
 
+class ScanCache:
+    """Scans each value once, for work during which no value changes."""
+
+    def __init__(self, *, compare: bool = False, to_notebook: bool = False) -> None:
+        self._options = {"compare": compare, "to_notebook": to_notebook}
+        self._by_id: dict[int, tuple[Any, Scan]] = {}
+
+    def __call__(self, value: Any) -> Scan:
+        if id(value) not in self._by_id:
+            # The value is kept, so that no other can get its id.
+            self._by_id[id(value)] = value, scan(value, **self._options)
+        return self._by_id[id(value)][1]
+
+
 def is_annotation(value: Any) -> bool:
     return isinstance(value, type | ModuleType) or type(value).__module__ in ("typing", "types")
 

@@ -6,13 +6,12 @@ An optimizer that is first used in the second cell must hold the parameters of t
 from __future__ import annotations
 
 import collections
-import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 from . import rebuild, references
 from .pickler import Pickler
-from .scan import has_identity, scan
+from .scan import has_identity
 
 NAME = "<sent objects>"
 """The parcel's last value: the objects in it that may be pointed at, by position."""
@@ -72,20 +71,23 @@ def hold(serial: int, objects: list[Any]) -> None:
     _held.update(((serial, position), references.to(value)) for position, value in enumerate(objects))
 
 
-def keys_of_pulled(serial: int, name: str, value: Any) -> Iterator[tuple[references.Reference, Key]]:
-    """The same keys for the notebook's copy and for each rank's own, as long as they have the same shape."""
+def keys_of_pulled(
+    serial: int, name: str, objects: Iterable[references.Reference]
+) -> Iterator[tuple[references.Reference, Key]]:
+    """The same keys for the notebook's copy and for each rank's own, as long as they have the same shape.
+
+    `objects` are those of a scan towards the notebook.
+    """
     by_type = collections.defaultdict(list)
-    # Only one rank's copy has to be picklable.
-    with contextlib.suppress(Exception):
-        for reference in scan(value, list_objects=True, to_notebook=True).objects.values():
-            by_type[type(reference()).__qualname__].append(reference)
+    for reference in objects:
+        by_type[type(reference()).__qualname__].append(reference)
     by_type.pop("NoneType", None)
     for kind, found in by_type.items():
         yield from ((one, (serial, name, kind, len(found), at)) for at, one in enumerate(found))
 
 
-def hold_pulled(serial: int, name: str, value: Any) -> None:
-    _held.update((key, reference) for reference, key in keys_of_pulled(serial, name, value))
+def hold_pulled(serial: int, name: str, objects: Iterable[references.Reference]) -> None:
+    _held.update((key, reference) for reference, key in keys_of_pulled(serial, name, objects))
 
 
 def take_lost() -> list[Key]:

@@ -58,15 +58,7 @@ def reduce_module(module: Any, pickler: Any, on_arrival: Callable[[Any], None] |
         if has_class_named(module, "OptimizedModule"):
             with relied_on("torch", "a compiled model comes back in its wrapper"):
                 return rebuild.same, (module._orig_mod,)
-    state = dict(vars(module))
-    if pickler.to_notebook:
-        for framework in pickler.memo_of_reducers.get("in use") or pickler.memo_of_reducers.setdefault(
-            "in use", in_use()
-        ):
-            if hasattr(framework, "unwrap_state"):
-                framework.unwrap_state(module, state)
-    removed = vars(module).keys() - state.keys()
-    changed = {name: item for name, item in state.items() if vars(module).get(name) is not item}
+    removed, changed = _without_wrappers(module, pickler) if pickler.to_notebook else (set(), {})
     if not (removed or changed or on_arrival):
         return NotImplemented
     reduced = module.__reduce_ex__(5)
@@ -75,6 +67,16 @@ def reduce_module(module: Any, pickler: Any, on_arrival: Callable[[Any], None] |
     make, arguments, own_state = reduced[:3]
     kept = {name: changed.get(name, item) for name, item in own_state.items() if name not in removed}
     return make, arguments, (kept, on_arrival), None, None, _restore_module
+
+
+def _without_wrappers(module: Any, pickler: Any) -> tuple[set[str], dict[str, Any]]:
+    """The attributes that other frameworks' wrappers have added, and the first values of those that they changed."""
+    state, memo = dict(vars(module)), pickler.memo_of_reducers
+    for framework in memo.get("in use") or memo.setdefault("in use", in_use()):
+        if hasattr(framework, "unwrap_state"):
+            framework.unwrap_state(module, state)
+    changed = {name: item for name, item in state.items() if vars(module).get(name) is not item}
+    return vars(module).keys() - state.keys(), changed
 
 
 def _restore_module(module: Any, contents: tuple[dict[str, Any], Callable[[Any], None] | None]) -> None:
