@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import gc
 import itertools
 import time
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
@@ -11,6 +10,7 @@ from typing import Any
 
 from ..kinds import instance_of
 from .rebuild import main_namespace
+from .references import reachable
 
 _SEARCH_SECONDS = 0.5
 _OBJECTS_PER_VALUE = 100_000
@@ -60,15 +60,4 @@ def is_state(part: Any, is_whole: bool) -> bool:
 
 
 def _parts(value: Any) -> dict[int, Any]:
-    """By id. It follows the garbage collector's references, so it runs none of the value's code."""
-    seen: dict[int, Any] = {}
-    level = [value]
-    while level and len(seen) < _OBJECTS_PER_VALUE:
-        fresh = {
-            id(one): one
-            for one in level[:_OBJECTS_PER_VALUE]
-            if id(one) not in seen and not issubclass(type(one), _CODE)
-        }
-        seen |= fresh
-        level = gc.get_referents(*fresh.values())
-    return seen
+    return reachable(value, lambda one: not issubclass(type(one), _CODE), _OBJECTS_PER_VALUE)

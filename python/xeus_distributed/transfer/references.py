@@ -1,7 +1,8 @@
-"""Weak references, also to the lists and dictionaries that Python allows none to."""
+"""What a value refers to, and weak references that also work for lists and dictionaries."""
 
 from __future__ import annotations
 
+import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -47,6 +48,17 @@ def release_abandoned() -> None:
         if sys.getrefcount(held.value) <= sys.getrefcount(alone.value):
             held.value = None
             del _held[address]
+
+
+def reachable(value: Any, is_followed: Callable[[Any], bool], about_at_most: int = sys.maxsize) -> dict[int, Any]:
+    """By id. It follows the garbage collector's references, so it runs none of the value's code."""
+    seen: dict[int, Any] = {}
+    level = [value]
+    while level and len(seen) < about_at_most:
+        fresh = {id(one): one for one in level[:about_at_most] if id(one) not in seen and is_followed(one)}
+        seen |= fresh
+        level = gc.get_referents(*fresh.values())
+    return seen
 
 
 def containers_in(value: Any) -> Iterator[Any]:

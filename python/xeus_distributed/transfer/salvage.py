@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import io
 import pickle
 from collections.abc import Callable, Iterable
@@ -11,6 +10,7 @@ from typing import Any
 
 from ..private_names import relied_on
 from .parcel import Parcel
+from .references import reachable
 
 # The steps that run a value's own code, each with how many items it takes from the stack.
 _STEPS = {pickle.REDUCE: 2, pickle.NEWOBJ: 2, pickle.NEWOBJ_EX: 3, pickle.STACK_GLOBAL: 2, pickle.BUILD: 2}
@@ -52,7 +52,7 @@ def load(parcel: Parcel, bind: Callable[[str, Any], object]) -> dict[str, str]:
         unpickler.load()
 
     def receive(name: str, value: Any) -> None:
-        if reason := next((broken[at][1] for at in _reachable(value) if at in broken), None):
+        if reason := next((broken[at][1] for at in reachable(value, _is_object) if at in broken), None):
             problems[name] = f"it could not be rebuilt ({reason})"
         else:
             bind(name, value)
@@ -65,13 +65,3 @@ def load(parcel: Parcel, bind: Callable[[str, Any], object]) -> dict[str, str]:
 
 def _is_object(value: Any) -> bool:
     return not isinstance(value, str | bytes | int | float | None | type | FunctionType | ModuleType)
-
-
-def _reachable(value: Any) -> set[int]:
-    seen: set[int] = set()
-    level = [value]
-    while level:
-        fresh = {id(one): one for one in level if id(one) not in seen and _is_object(one)}
-        seen.update(fresh)
-        level = gc.get_referents(*fresh.values())
-    return seen
