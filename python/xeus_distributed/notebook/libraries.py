@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 
-from .. import _core, cell_format, notices
-from ..transfer import scan
+from .. import _core, cell_format
+from ..transfer import frameworks, scan
 from . import library_state, patches
 from .body import Body
 from .notebook import Notebook
@@ -37,8 +37,7 @@ class Libraries:
         all_setups = notebook.setups.by_name.values()
         repeated = {change.text for one in all_setups for change in patches.changes_in(one.body.tree)}
         made = {name: ("__main__", name) for one in all_setups for name in one.still_made(namespace)}
-        if "optuna" in packages:
-            _warn_of_sampling_in_ranks(selection, body)
+        frameworks.check_sent(packages, findings, body.usage.attributes)
         return {
             "imports": imports,
             "may_import": bool(body.imports or body.usage.reads or selection.scans or selection.setups),
@@ -53,13 +52,3 @@ class Libraries:
             "needs_shell": any(one.ipython_line for one in (body, *(setup.body for setup in selection.setups)))
             or any("get_ipython" in one.needs and one.attributes & _CALLS_OF_MAGICS for one in findings),
         }
-
-
-def _warn_of_sampling_in_ranks(selection: Selection, body: Body) -> None:
-    classes = {cls.__name__ for one in selection.findings for cls in one.library_classes}
-    attributes = body.usage.attributes.union(*(one.attributes for one in selection.findings))
-    if {"Trial", "InMemoryStorage"} <= classes and any(name.startswith("suggest_") for name in attributes):
-        notices.say(
-            "each process has its own copy of the Optuna study, so all draw the same values and the notebook's study "
-            "learns nothing; call suggest_* in the notebook, and send the values"
-        )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence, Set
 from importlib import import_module
 from typing import Any
 
@@ -20,6 +20,7 @@ _REDUCERS = {
     "lightning_fabric": "lightning",
     "torch": "torch",
 }
+_CHECKERS = {"optuna"}
 
 
 def in_use() -> list[Any]:
@@ -33,6 +34,12 @@ def in_use() -> list[Any]:
 def reducers() -> list[Callable[[Any, Any], Any]]:
     """Each takes a value and the pickler, and returns what `reducer_override` would."""
     return [module.reduce for module in in_use()]
+
+
+def check_sent(packages: Set[str], findings: Sequence[Any], attributes: Set[str]) -> None:
+    """Lets each of the `packages` warn of values that pickle well, and yet cannot work as copies."""
+    for package in _CHECKERS & packages:
+        import_module(f"{__name__}.{package}").check_sent(findings, attributes)
 
 
 def refuse_launcher_object(value: Any) -> None:
