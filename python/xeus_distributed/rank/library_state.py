@@ -8,14 +8,14 @@ import pickle
 from typing import Any
 
 from ..import_hooks import when_imported
-
-# All are imported here, so that a standby rank has them ready.
-from ..state import generators, loggers, settings, warning_filters  # noqa: F401
 from . import link
 
 
 def apply(entries: list[tuple[str, str, bool, str]], early: bool) -> None:
     if entries:
+        # A rank that is sent no state starts sooner without it.
+        from ..state import settings
+
         settings.forget_readings()
     for name, module, is_early, data in entries:
         if is_early == early:

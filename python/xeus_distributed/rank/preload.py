@@ -36,6 +36,8 @@ def run(command: list[str]) -> None:
         os.execv(command[0], command)
     # The cell would otherwise spend time on importing these as it unpickles its values.
     in_use()
+    from ..state import generators, loggers, settings, warning_filters  # noqa: F401
+
     frameworks.shorten_exit()
     # The end of the cell collects garbage, and would otherwise walk through all of torch.
     gc.freeze()
