@@ -55,22 +55,24 @@ class Body:
         return sources.Source(sources.file_of(self.text), self.label, self.text)
 
 
-_last: tuple[tuple[str, int], Body] | None = None
-"""People often run one cell again and again."""
+class BodyReader:
+    def __init__(self, shell: Any) -> None:
+        self._shell = shell
+        self._last: tuple[tuple[str, int], Body] | None = None
+        """People often run one cell again and again."""
 
-
-def read(cell: str, shell: Any, may_be_empty: bool = False) -> Body:
-    if len(cell) > _core.CELL_LIMIT:
-        raise UsageError(
-            f"the cell is longer than {_core.format_bytes(_core.CELL_LIMIT)}; keep data in a variable or a file"
-        )
-    global _last
-    futures = shell.compile.flags & _FUTURE_FLAGS
-    # Only the analysis of a cell that defines functions depends on the notebook's names.
-    if _last is not None and _last[0] == (cell, futures) and not _last[1].usage.of_functions and _last[1].tree.body:
-        return dataclasses.replace(_last[1], label=current_label())
-    _last = (cell, futures), _check(cell, futures, shell, may_be_empty)
-    return _last[1]
+    def read(self, cell: str, may_be_empty: bool = False) -> Body:
+        if len(cell) > _core.CELL_LIMIT:
+            raise UsageError(
+                f"the cell is longer than {_core.format_bytes(_core.CELL_LIMIT)}; keep data in a variable or a file"
+            )
+        key = cell, self._shell.compile.flags & _FUTURE_FLAGS
+        if self._last is not None and self._last[0] == key:
+            return dataclasses.replace(self._last[1], label=current_label())
+        body = _check(*key, self._shell, may_be_empty)
+        # Only the analysis of a cell that defines functions depends on the notebook's names.
+        self._last = (key, body) if body.tree.body and not body.usage.of_functions else None
+        return body
 
 
 def _check(cell: str, futures: int, shell: Any, may_be_empty: bool) -> Body:

@@ -169,15 +169,14 @@ class Magics:
         references.release_abandoned()
 
     def _run_cell(self, line: str, text: str) -> BaseException | None:
-        from . import body
         from .cell import Cell
         from .group_cell import GroupCell
         from .group_state import GroupState
 
         with expander(self._shell) as expand:
             options = self._session.parse(line.encode(), expand)
-        checked = body.read(text, self._shell, may_be_empty=bool(options.setup))
         notebook = self._notebook
+        checked = notebook.bodies.read(text, may_be_empty=bool(options.setup))
         # Code around a call of the magic may have changed anything.
         if not self._is_only_ours:
             notebook.library_state.forget()

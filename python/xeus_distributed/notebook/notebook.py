@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .. import _core
+from .body import BodyReader
 from .library_state import LibraryState
 from .past_cells import PastCells
 from .recovery import Recovery
@@ -15,6 +16,7 @@ from .setups import Setups
 class Notebook:
     def __init__(self, shell: Any, session: _core.Session) -> None:
         self.shell, self.session = shell, session
+        self.bodies = BodyReader(shell)
         self.binder = Binder(shell.user_ns)
         self.recovery = Recovery(shell.user_ns, self.binder)
         self.setups = Setups(shell.user_ns)
