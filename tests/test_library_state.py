@@ -178,3 +178,18 @@ def test_an_optuna_trial_that_is_sampled_in_a_rank_is_announced_and_the_recipe_w
     assert xkernel.ok("%%distributed nprocs=2 each=configs as=config gather=score\nscore = config['x']").err == ""
     xkernel.ok("for trial, value in zip(trials, score): study.tell(trial, value)")
     assert xkernel.value("study.best_value == min(score) < max(score)")
+
+
+@pytest.mark.parametrize("forgetting", ["%reset -f", "del shapes, Square"])
+def test_a_patch_is_still_announced_after_its_name_is_gone(own_kernel, forgetting):
+    (own_kernel.folder / "figures.py").write_text("class Square:\n    sides = 4\nSCALE = 1")
+    own_kernel.ok("import figures as shapes\nfrom figures import Square\nshapes.SCALE = 2\nSquare.sides = 5")
+    own_kernel.ok(forgetting)
+    said = own_kernel.ok("%%distributed nprocs=1\nimport figures").err
+    assert "`shapes.SCALE = 2` changed figures" in said and "`Square.sides = 5` changed figures" in said
+
+
+def test_a_mistyped_plain_cell_harms_no_later_cell(kernel):
+    for text in ('x = % """', '? =% """', "def f(:"):
+        kernel.run(text)
+    kernel.ok("%%distributed nprocs=1\nimport json")

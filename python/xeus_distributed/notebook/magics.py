@@ -95,6 +95,7 @@ class Magics:
         self._last_cell: Any = None
         self._hints = Hints(shell.user_ns, self._session.has_group, self._has_saved)
         self._is_only_ours = False
+        self._unread_cells: list[str] = list(shell.history_manager.input_hist_parsed)
 
         @no_var_expand  # type: ignore[untyped-decorator]
         def cell_magic(line: str, cell: str) -> None:
@@ -146,14 +147,17 @@ class Magics:
         # It is imported at the first cell, to keep cloudpickle and the rest out of the kernel's start.
         from .notebook import Notebook
 
-        return Notebook(self._shell, self._session)
+        return Notebook(self._shell, self._session, self._unread_cells)
 
     def _has_saved(self, name: str) -> bool:
         return "_notebook" in vars(self) and self._notebook.recovery.has(name)
 
     def _before_cell(self, info: Any) -> None:
-        """Whether the cell runs none of the user's code in the notebook."""
+        # Such a cell runs none of the user's code in the notebook.
         self._is_only_ours = bool(re.match(r"%%distributed|%distributed (status|logs)\s*$", info.raw_cell))
+        # Front ends run code of their own as cells that are not stored.
+        if info.store_history and not self._is_only_ours:
+            self._unread_cells.append(info.raw_cell)
 
     def _after_cell(self, result: Any) -> None:
         self._hints.after_cell(result)

@@ -14,11 +14,11 @@ from .setups import Setups
 
 
 class Notebook:
-    def __init__(self, shell: Any, session: _core.Session) -> None:
+    def __init__(self, shell: Any, session: _core.Session, unread_cells: list[str]) -> None:
         self.shell, self.session = shell, session
         self.bodies = BodyReader(shell)
         self.binder = Binder(shell.user_ns)
         self.recovery = Recovery(shell.user_ns, self.binder)
         self.setups = Setups(shell.user_ns)
         self.library_state = LibraryState()
-        self.past_cells = PastCells(shell)
+        self.past_cells = PastCells(shell, unread_cells)

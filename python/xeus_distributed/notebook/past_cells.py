@@ -22,30 +22,30 @@ _MOST_SUBMODULES = 30
 
 
 class PastCells:
-    def __init__(self, shell: Any) -> None:
-        self._shell = shell
-        self._read_up_to, self._last_read = 0, None
+    def __init__(self, shell: Any, unread: list[str]) -> None:
+        """The caller adds each plain cell to `unread`. IPython's history would not do, since %reset empties it."""
+        self._shell, self._unread = shell, unread
         self._modules: dict[str, None] = {}
         self._starred: dict[str, None] = {}
         self._origins: dict[str, tuple[str, str]] = {}
+        self._module_names: dict[str, str] = {}
+        """The module that `import` has bound to each name."""
         self._changes: dict[str, patches.Change] = {}
 
     def catch_up(self) -> None:
-        cells = self._shell.history_manager.input_hist_parsed
-        # %reset empties the history, and leaves the libraries as they are.
-        if len(cells) < self._read_up_to or (self._read_up_to and cells[self._read_up_to - 1] is not self._last_read):
-            self._read_up_to = 0
-            self._changes.clear()
-        for text in cells[self._read_up_to :]:
-            if not text.startswith("get_ipython().run_cell_magic('distributed'"):
-                with contextlib.suppress(SyntaxError, RecursionError), warnings.catch_warnings(action="ignore"):
-                    self._read(ast.parse(text))
-        self._read_up_to, self._last_read = len(cells), cells[-1] if cells else None
+        for text in self._unread:
+            # A mistyped cell can make IPython's transformer raise almost anything.
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                self._read(ast.parse(self._shell.input_transformer_manager.transform_cell(text)))
+        self._unread.clear()
 
     def _read(self, tree: ast.Module) -> None:
         self._modules.update(dict.fromkeys(patches.imports_in(tree)))
         self._changes.update((change.text, change) for change in patches.changes_in(tree))
         for node in patches.statements_of(tree.body):
+            for one in node.names if isinstance(node, ast.Import) else ():
+                top = one.name.partition(".")[0]
+                self._module_names[one.asname or top] = one.name if one.asname else top
             if isinstance(node, ast.ImportFrom) and node.module:
                 self._origins.update((one.asname or one.name, (node.module, one.name)) for one in node.names)
                 if node.names[0].name == "*":
@@ -69,13 +69,23 @@ class PastCells:
         repeated = {*repeated, *(change.text for change in patches.changes_in(body.tree))}
         found = []
         for text in (text for text in self._changes if text not in repeated):
-            package = patches.package_changed_by(self._changes[text], self._shell.user_ns, origins)
+            name = self._changes[text].path[0]
+            package = patches.package_changed_by(self._changes[text], {name: self._value_of(name)}, origins)
             # A rank imports much of the standard library for its own ends.
             if package in sys.modules and (package in packages or package not in sys.stdlib_module_names):
                 shown = text if len(text) < 70 else text[:67] + "..."
                 advice = "move it to a cell that starts with %%distributed setup=NAME"
                 found.append((package, f"`{shown}` changed {package} in the notebook only; {advice}"))
         return found
+
+    def _value_of(self, name: str) -> Any:
+        """%reset and `del` remove the name that a library was imported under, and leave the library as it is."""
+        if name in self._shell.user_ns:
+            return self._shell.user_ns[name]
+        if name in self._origins:
+            module, attribute = self._origins[name]
+            return getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
+        return sys.modules.get(self._module_names.get(name, ""))
 
     def imports_that_add(self, packages: Set[str], findings: list[Findings], attributes: Set[str]) -> list[str]:
         """The notebook's imports that change something in the `packages`, or in a class that travels."""
