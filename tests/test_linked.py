@@ -133,3 +133,17 @@ def test_a_group_keeps_nothing_alive_that_both_sides_have_dropped(xkernel):
     xkernel.ok(f"{G}\nits = weakref.ref(parts[0])\ndel parts\nassert its() is None")
     xkernel.ok("del parts")
     assert xkernel.value("watch() is None")
+
+
+def test_a_changed_object_is_sent_even_if_it_has_the_id_of_one_that_died(xkernel):
+    xkernel.ok("""
+        class Part: pass
+        class Maker:
+            def __getstate__(self): return {"parts": [Part() for _ in range(1000)]}
+        maker = Maker()
+    """)
+    xkernel.ok(f"{G}\nmaker;")
+    xkernel.ok("holder = Part(); holder.parts = [Part() for _ in range(1000)]")
+    for number in (1, 2):
+        xkernel.ok(f"for one in holder.parts: one.number = {number}")
+        xkernel.ok(f"{G}\nassert all(one.number == {number} for one in holder.parts)")

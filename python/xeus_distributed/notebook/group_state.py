@@ -124,8 +124,10 @@ class GroupState:
                 # A value that can no longer be pickled has changed.
                 with contextlib.suppress(Exception):
                     value = selection.values[name]
-                    if self._matches(name, selection.scans.get(name) or scan(value, compare=True), value):
-                        known.update((key, self._sent_objects[key][1]) for key in shared)
+                    current = selection.scans.get(name) or scan(value, compare=True)
+                    if self._matches(name, current, value):
+                        # An object of the earlier scan may have died since, and left its id to an unrelated one.
+                        known.update((key, self._sent_objects[key][1]) for key in shared & current.objects.keys())
         return known
 
     def record_arrival(
