@@ -33,6 +33,9 @@ PAIRS = [
     for fault in FAULTS
     if (moment, fault) not in {("spawn", "exception"), ("standby", "exception")}
 ]
+# On a loaded machine a fault can come too late. Such a round is played again, and fails if it never hits.
+MISSED = "the fault hit nothing"
+ATTEMPTS = 3
 
 SETUP = """
     import atexit, os, resource, time
@@ -45,6 +48,7 @@ SETUP = """
         while not os.path.exists("go"):
             time.sleep(0.002)
         if os.path.exists("raise"):
+            open("raised", "w").close()
             raise ValueError("injected")
     class Cargo:
         def __reduce__(self):
@@ -68,11 +72,12 @@ answer = sum(precious) + rank, cargo
 class Round:
     def __init__(self, kernel, moment, fault, seed):
         self.kernel, self.moment, self.fault, self.random = kernel, moment, fault, random.Random(seed)
+        self.has_struck = True
 
     def play(self):
-        """Returns how the cell ended."""
+        """Returns how the cell ended, or MISSED if the fault hit nothing."""
         kernel, moment, fault = self.kernel, self.moment, self.fault
-        for name in ("go", "raise", "reached", *(f"stop-at-{one}" for one in MOMENTS), "logs/rank-0.stdout"):
+        for name in ("go", "raise", "raised", "reached", *(f"stop-at-{one}" for one in MOMENTS), "logs/rank-0.stdout"):
             (kernel.folder / name).unlink(missing_ok=True)
         if moment in ("pickling", "standby"):
             kernel.ok(CELL.format(options=""))
@@ -99,7 +104,9 @@ class Round:
         (kernel.folder / "go").touch()
         if fault == "kill kernel":
             return self.check_after_death()
-        return self.check(cell.finish(30))
+        ending = self.check(cell.finish(30))
+        has_struck = (kernel.folder / "raised").exists() if fault == "exception" else self.has_struck
+        return ending if has_struck else MISSED
 
     def has_reached_moment(self):
         if self.moment == "spawn":
@@ -124,8 +131,10 @@ class Round:
             (kernel.folder / "raise").touch()
         elif fault in SIGNALS or fault == "kill agent":
             victims = self.find("boot.py" if fault in SIGNALS else "agent local")
+            self.has_struck = False
             with contextlib.suppress(psutil.Error, IndexError):
                 self.random.choice(victims).send_signal(SIGNALS.get(fault, signal.SIGKILL))
+                self.has_struck = True
         elif fault == "kill kernel":
             os.kill(kernel.pid, signal.SIGKILL)
         elif fault == "no descriptors":
@@ -192,7 +201,8 @@ def play_all(rounds):
                 kernel = Kernel()
                 kernel.ok(SETUP)
             try:
-                ending = Round(kernel, moment, fault, seed).play()
+                attempts = (Round(kernel, moment, fault, seed).play() for _ in range(ATTEMPTS))
+                ending = next((one for one in attempts if one != MISSED), f"BROKEN at {moment}, seed {seed}: {MISSED}")
             except Exception as error:
                 ending = f"BROKEN at {moment}, seed {seed}: {type(error).__name__}: {error}"
             if ending == "kernel killed" or ending.startswith("BROKEN"):
