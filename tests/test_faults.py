@@ -2,7 +2,8 @@ import random
 
 import psutil
 
-from .soak import FAULTS, MOMENTS, PAIRS, play_all
+from .soak import FAULTS, MISSED, MOMENTS, PAIRS, play_all
+from .support.kernel import Kernel
 
 
 def test_every_moment_and_every_fault_twice():
@@ -11,6 +12,12 @@ def test_every_moment_and_every_fault_twice():
     endings = list(play_all((moment, fault, seed) for seed, (moment, fault) in enumerate(sorted(chosen))))
     assert [ending for ending in endings if ending[1].startswith("BROKEN")] == []
     assert {"ok", "RankError", "KeyboardInterrupt", "kernel killed"} <= {ending for _, ending in endings}
+
+
+def test_a_round_whose_fault_hits_nothing_does_not_pass():
+    # No code of the cell runs in standby ranks, so nothing can raise there.
+    ((_, ending),) = play_all([("standby", "exception", 0)])
+    assert ending.startswith("BROKEN") and MISSED in ending
 
 
 def test_cells_leave_no_descriptor_or_thread_behind(xkernel):
@@ -23,3 +30,17 @@ def test_cells_leave_no_descriptor_or_thread_behind(xkernel):
 
     xkernel.ok("data = bytearray(2 << 20)")
     assert len({after_cells() for _ in range(5)}) == 1
+
+
+def test_a_group_survives_a_kernel_that_can_start_no_thread():
+    with Kernel() as kernel:
+        kernel.ok("%%distributed nprocs=1 group=g\nkept = 41")
+        kernel.ok("""
+            import ctypes, xeus_distributed
+            libc, settings = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+            libc.pthread_attr_init(settings)
+            libc.pthread_attr_setstacksize(settings, ctypes.c_size_t(1 << 47))
+            assert libc.pthread_setattr_default_np(settings) == 0
+        """)
+        kernel.ok("%%distributed group=g\nfor _ in range(10_000): print(kept, 'x' * 1000)")
+        assert kernel.value("(xeus_distributed.last_run().log_dir / 'rank-0.stdout').stat().st_size") == 10_040_000

@@ -1,5 +1,6 @@
 """Ranks' output."""
 
+import os
 import re
 from pathlib import Path
 
@@ -254,3 +255,22 @@ def test_a_streams_write_method_travels_and_a_closed_stream_refuses(xkernel):
         "%%distributed nprocs=1\nwrite('sent\\n')\nsys.stdout.close()\nprint('late')", "RankError", "closed file"
     )
     assert cell.out == "[rank 0] sent\n"
+
+
+def test_a_notebook_thread_that_holds_the_gil_does_not_hold_up_a_flood(xkernel):
+    os.mkfifo(xkernel.folder / "done")
+    xkernel.ok("""
+        import ctypes, os, threading, time
+        def hold_the_gil():
+            while not os.path.exists("began"): time.sleep(0.01)
+            ctypes.PyDLL(None).system(b"rm began; timeout 60 cat done")
+        threading.Thread(target=hold_the_gil).start()
+    """)
+    flood = """
+        %%distributed nprocs=1
+        open("began", "w")
+        while os.path.exists("began"): time.sleep(0.01)
+        for _ in range(30_000): print("x" * 1000)
+        open("done", "w").close()
+    """
+    assert xkernel.start(flood).finish(30).status == "ok"

@@ -1,5 +1,7 @@
 """input() and breakpoint() in ranks."""
 
+from .support.kernel import wait_until
+
 
 def test_ranks_ask_one_at_a_time_with_their_label(kernel):
     cell = kernel.start("%%distributed nprocs=2 gather=name\nname = input('name? ')", allow_stdin=True)
@@ -44,3 +46,22 @@ def test_the_end_of_input_is_an_eof_error(kernel):
     kernel.prompt()
     kernel.client.input("\x04")
     assert "rank 0 failed: EOFError" in cell.finish(10).text
+
+
+def test_other_ranks_go_on_printing_while_one_waits_for_an_answer(kernel):
+    code = """
+        %%distributed nprocs=2
+        import os, time
+        if rank == 0:
+            print(input())
+        else:
+            while not os.path.exists("asked"): time.sleep(0.01)
+            for _ in range(12_000): print("x" * 1000)
+            os.remove("asked")
+    """
+    cell = kernel.start(code, allow_stdin=True)
+    kernel.prompt()
+    (kernel.folder / "asked").touch()
+    wait_until(lambda: not (kernel.folder / "asked").exists(), 30)
+    kernel.client.input("answer")
+    assert "[rank 0] answer" in cell.finish().out

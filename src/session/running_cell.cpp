@@ -1,12 +1,19 @@
 #include "session/running_cell.hpp"
 
+#include "platform/signals.hpp"
+
 namespace xdist
 {
+namespace
+{
+constexpr auto short_time = 20ms;
+} // namespace
+
 running_cell::running_cell(std::shared_ptr<job> worker, const cell_request& request, const front_end& shown_in,
                            const fs::path& log_folder)
     : m_job(std::move(worker)), m_events(m_job->new_log()),
       m_view(*m_events, request.options, request.items, shown_in, log_folder, clock::now()),
-      m_writer(*m_events, log_folder, !request.options.logs.empty()), m_start_writer_at(clock::now() + 20ms)
+      m_writer(*m_events, log_folder, !request.options.logs.empty())
 {
 }
 
@@ -22,53 +29,96 @@ running_cell::~running_cell()
 {
     if (m_is_on_job)
     {
-        take_outcome();
+        // This ends the cell's events, and so the reading thread.
+        m_job->take_outcome();
     }
 }
 
 std::vector<cell_output> running_cell::wait(time_point deadline, bool& finished)
 {
+    // A cell that ends within this time never pays for a reading thread.
+    deadline = std::min(deadline, m_reading.valid() ? never : clock::now() + short_time);
     while (true)
     {
         // The writer goes first at the end, since it may have a notice to add.
         const bool has_ended = m_events->has_ended();
         if (has_ended)
         {
-            m_writer.finish();
+            finish_reading();
         }
         const auto now = clock::now();
+        std::unique_lock held(m_view_lock);
         m_view.catch_up(now);
         auto batch = m_view.take_output(now);
         finished = has_ended && m_view.has_ended();
-        const bool is_question = !batch.empty() && batch.back().what == cell_output::kind::prompt;
-        if (!has_ended && !m_writer.has_thread() && (now >= m_start_writer_at || is_question))
-        {
-            m_writer.start_thread();
-        }
-        if (has_ended || !batch.empty() || now >= deadline)
+        const auto until = std::min(deadline, m_view.next_deadline(now));
+        held.unlock();
+        if (has_ended)
         {
             return batch;
         }
-        const auto until =
-            std::min({deadline, m_view.next_deadline(now), m_writer.has_thread() ? never : m_start_writer_at});
-        // An early return without events means a signal, which the caller has to look at.
-        if (!m_job->wait_for_events(until) && clock::now() < until)
+        // A wait that ends early without events means a signal, which the caller has to look at.
+        if (!batch.empty() || now >= deadline || (!m_job->wait_for_events(until) && clock::now() < until))
         {
+            keep_reading();
             return batch;
         }
         // A signal that comes while this thread is busy with a flood cuts no wait short.
-        deadline = std::min(deadline, clock::now() + 20ms);
+        deadline = std::min(deadline, clock::now() + short_time);
     }
+}
+
+/// The kernel may be away for long, at a prompt or without the GIL. That must not hold up ranks that print.
+void running_cell::keep_reading()
+{
+    if (m_reading.valid())
+    {
+        if (m_reading.wait_for(0s) == std::future_status::ready)
+        {
+            m_reading.get();
+        }
+        return;
+    }
+    const auto read_until_the_end = [this]
+    {
+        while (m_writer.wait())
+        {
+            m_writer.write_unread();
+            const std::scoped_lock held(m_view_lock);
+            m_view.catch_up(clock::now());
+        }
+    };
+    try
+    {
+        const signals_blocked for_the_new_thread;
+        m_reading = std::async(std::launch::async, read_until_the_end);
+    }
+    catch (const std::system_error&)
+    {
+        // A kernel that is at its limit of threads must not lose a group to that.
+        m_writer.write_unread();
+    }
+}
+
+void running_cell::finish_reading()
+{
+    if (m_reading.valid())
+    {
+        m_reading.get();
+    }
+    m_writer.write_unread();
 }
 
 bool running_cell::awaits_answer()
 {
+    const std::scoped_lock held(m_view_lock);
     m_view.catch_up(clock::now());
     return m_view.open_question() && !m_events->has_ended();
 }
 
 void running_cell::answer(const std::optional<std::string>& text)
 {
+    const std::scoped_lock held(m_view_lock);
     if (const auto& question = m_view.open_question())
     {
         m_job->answer(question->task, {.request = question->request, .text = text});
@@ -79,6 +129,8 @@ void running_cell::answer(const std::optional<std::string>& text)
 cell_outcome running_cell::take_outcome()
 {
     m_is_on_job = false;
-    return m_job->take_outcome();
+    auto outcome = m_job->take_outcome();
+    finish_reading();
+    return outcome;
 }
 } // namespace xdist

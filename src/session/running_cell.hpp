@@ -1,12 +1,14 @@
 #pragma once
 
+#include <future>
+
 #include "job/job.hpp"
 #include "view/cell_view.hpp"
 #include "view/log_writer.hpp"
 
 namespace xdist
 {
-/// A cell as the kernel sees it: a job that runs it, and the two readers of its events. It is for one thread at a time.
+/// A cell as the kernel sees it: a job that runs it, and the two readers of its events.
 class running_cell
 {
 public:
@@ -20,8 +22,7 @@ public:
     /// The next batch of output. It may be empty at the deadline or after a signal.
     std::vector<cell_output> wait(time_point deadline, bool& finished);
     void interrupt() { m_job->interrupt(); }
-    /// Whether the last batch's question is still of use. While the kernel waits for the answer, calling this is what
-    /// keeps the other ranks' output moving.
+    /// Whether the last batch's question is still of use.
     bool awaits_answer();
     /// No text means that the front end takes no input.
     void answer(const std::optional<std::string>& text);
@@ -29,18 +30,23 @@ public:
     /// Call once. It abandons the cell if that has not finished.
     cell_outcome take_outcome();
     /// Call after `take_outcome`. There are none if the cell never launched.
-    const std::optional<rank_logs>& logs() { return m_writer.finish(); }
+    const std::optional<rank_logs>& logs() const { return m_writer.files(); }
     const job& worker() const { return *m_job; }
 
 private:
     running_cell(std::shared_ptr<job> worker, const cell_request& request, const front_end& shown_in,
                  const fs::path& log_folder);
 
+    void keep_reading();
+    void finish_reading();
+
     std::shared_ptr<job> m_job;
     std::shared_ptr<event_log> m_events;
+    std::mutex m_view_lock;
     cell_view m_view;
     log_writer m_writer;
-    time_point m_start_writer_at;
     bool m_is_on_job = false;
+    /// While this runs, the writer is for its thread alone.
+    std::future<void> m_reading;
 };
 } // namespace xdist

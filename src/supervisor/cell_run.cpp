@@ -414,7 +414,7 @@ void cell_run::tick(time_point now)
     }
     if (m_stop)
     {
-        m_stop->advance(m_tasks, m_processes, now);
+        m_stop->advance(m_tasks, m_processes, m_log->is_full(), now);
         show_failure_early(now);
     }
     else
@@ -478,12 +478,12 @@ void cell_run::watch_ranks(time_point now)
 
 void cell_run::settle()
 {
-    const bool has_given_up = m_stop && m_stop->has_given_up();
-    if (!has_given_up && m_tasks.any_live([&](const task& one) { return m_policy.waits_for(one); }))
+    const auto is_awaited = [&](const task& one) { return m_policy.waits_for(one); };
+    if (m_tasks.any_live([&](const task& one) { return is_awaited(one) && !(m_stop && m_stop->has_given_up_on(one)); }))
     {
         return;
     }
-    if (has_given_up || m_tasks.live().size() < tasks().size())
+    if (m_tasks.any_live(is_awaited) || m_tasks.live().size() < tasks().size())
     {
         m_state = state::needs_job_to_end;
     }

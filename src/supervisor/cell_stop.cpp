@@ -22,8 +22,9 @@ void cell_stop::hurry()
     }
 }
 
-void cell_stop::advance(task_table& tasks, process_table& processes, time_point now)
+void cell_stop::advance(task_table& tasks, process_table& processes, bool are_reports_unread, time_point now)
 {
+    // Ranks that only wait for each other will never finish, so they get no grace.
     const bool is_anyone_at_work =
         tasks.any_live([](const task& one) { return one.response == task::stop_response::handling; });
     // Each round takes one step for every task that has one due, so that ranks which are equally far act together.
@@ -34,8 +35,9 @@ void cell_stop::advance(task_table& tasks, process_table& processes, time_point 
         {
             auto& plan = m_plans.try_emplace(one->index, m_plan).first->second;
             const auto action = plan.due(now);
+            const bool has_grace = are_reports_unread || (one->is_handling_stop() && is_anyone_at_work);
             if (action && m_policy.waits_for(*one) &&
-                (*action < stop_action::abort_collectives || !is_spared(*one, is_anyone_at_work, now)))
+                (*action < stop_action::abort_collectives || !is_spared(*one, has_grace, now)))
             {
                 plan.take(now);
                 round[*action].push_back(one);
@@ -52,11 +54,16 @@ void cell_stop::advance(task_table& tasks, process_table& processes, time_point 
     }
 }
 
-bool cell_stop::is_spared(const task& one, bool is_anyone_at_work, time_point now) const
+bool cell_stop::has_given_up_on(const task& one) const
 {
-    // Ranks that only wait for each other will never finish, so they get no grace.
-    const bool has_grace = one.is_handling_stop() && is_anyone_at_work && now < m_grace_ends_at;
-    return !m_plan.is_hurried() && (has_grace || !one.fetches.empty() || now < one.spared_until);
+    const auto found = m_plans.find(one.index);
+    return found != m_plans.end() && found->second.next_due() == never;
+}
+
+bool cell_stop::is_spared(const task& one, bool has_grace, time_point now) const
+{
+    return !m_plan.is_hurried() &&
+           ((has_grace && now < m_grace_ends_at) || !one.fetches.empty() || now < one.spared_until);
 }
 
 void cell_stop::carry_out(stop_action action, const std::vector<task*>& due, task_table& tasks,
@@ -93,7 +100,7 @@ void cell_stop::carry_out(stop_action action, const std::vector<task*>& due, tas
     {
         abort_collectives(due, tasks, processes, now);
     }
-    m_state = std::max(m_state, action == stop_action::give_up ? state::given_up : state::begun);
+    m_state = std::max(m_state, state::begun);
 }
 
 void cell_stop::interrupt(const std::vector<int>& running, process_table& processes) const

@@ -14,7 +14,8 @@ public:
 
     cell_stop(int cell, const cell_options& options, const policy& rules, stop_reason reason, time_point now);
 
-    void advance(task_table& tasks, process_table& processes, time_point now);
+    /// While `are_reports_unread`, a rank may be handling the stop unheard, so every rank gets its grace.
+    void advance(task_table& tasks, process_table& processes, bool are_reports_unread, time_point now);
     /// For a second interrupt. It shortens the waits, and spares no rank.
     void hurry();
     /// For a rank that could not be interrupted while it was starting.
@@ -24,8 +25,8 @@ public:
     time_point began_at() const { return m_began_at; }
     /// Whether no step has been taken yet.
     bool is_pending() const { return m_state == state::pending; }
-    /// Whether even SIGKILL got no answer, so that the agent itself must be stuck.
-    bool has_given_up() const { return m_state == state::given_up; }
+    /// Whether even SIGKILL has had no answer from this task, so that there is no use in waiting for it.
+    bool has_given_up_on(const task& one) const;
     const std::set<int>& cut_short() const { return m_cut_short; }
 
 private:
@@ -33,11 +34,10 @@ private:
     {
         pending,
         begun,
-        collectives_aborted,
-        given_up
+        collectives_aborted
     };
 
-    bool is_spared(const task& one, bool is_anyone_at_work, time_point now) const;
+    bool is_spared(const task& one, bool has_grace, time_point now) const;
     void carry_out(stop_action action, const std::vector<task*>& due, task_table& tasks, process_table& processes,
                    time_point now);
     void interrupt(const std::vector<int>& running, process_table& processes) const;

@@ -33,7 +33,8 @@ public:
     /// What the slot's process gets on top of `inherited`.
     environment variables_of(int slot, const std::string& run_id, const environment& inherited) const;
 
-    /// The GPUs of the node that sent `measured`. A local agent leaves that to us, which keeps it small.
+    /// The GPUs of the node that sent `measured`. A local agent leaves that to us, which keeps it small. The answer may
+    /// be a second old, since the driver is asked in the background.
     inventory devices_of(const from_agent::memory_use& measured, const environment& variables);
     std::uint64_t gpu_memory_of(int slot, const inventory& devices) const;
 

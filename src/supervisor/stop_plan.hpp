@@ -35,7 +35,7 @@ enum class stop_action : std::uint8_t
     save_results,
     terminate,
     kill,
-    /// Stop waiting for an answer, and close the job.
+    /// Stop waiting for an answer.
     give_up,
 };
 

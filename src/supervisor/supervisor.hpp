@@ -14,7 +14,7 @@ struct cell_outcome
     bool has_job_ended = false;
 };
 
-/// Decides everything about one job, from its agents' messages and the time. It has no thread, socket or clock, and
+/// Decides everything about one job, from its agents' messages and the time. It has no socket or clock, and
 /// draws nothing: its effects are the messages in its outbox, signals to its launcher, and each cell's events.
 class supervisor
 {

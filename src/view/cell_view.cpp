@@ -58,7 +58,10 @@ void cell_view::take(const event::any& what, time_point now)
         [&](const event::question& one)
         {
             m_console.flush(one.task);
-            m_questions.add(one);
+            if (m_status.is_active(one.task))
+            {
+                m_questions.add(one);
+            }
         },
         [&](const event::task_changed& one)
         {

@@ -1,43 +1,10 @@
 #include "view/log_writer.hpp"
 
-#include "platform/signals.hpp"
-
 namespace xdist
 {
 log_writer::log_writer(event_log& events, fs::path folder, bool is_users_folder)
     : m_events(events), m_cursor(events), m_folder(std::move(folder)), m_is_users_folder(is_users_folder)
 {
-}
-
-log_writer::~log_writer()
-{
-    if (has_thread())
-    {
-        m_thread.join();
-    }
-}
-
-void log_writer::start_thread()
-{
-    const signals_blocked for_the_new_thread;
-    m_thread = std::thread(
-        [this]
-        {
-            while (m_cursor.wait())
-            {
-                write_unread();
-            }
-        });
-}
-
-const std::optional<rank_logs>& log_writer::finish()
-{
-    if (has_thread())
-    {
-        m_thread.join();
-    }
-    write_unread();
-    return m_files;
 }
 
 void log_writer::write_unread()

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <thread>
 
 #include "events/event_log.hpp"
 #include "output/rank_logs.hpp"
@@ -14,20 +13,14 @@ class log_writer
 public:
     /// `is_users_folder` empties the files at the launch, so that they cannot show an earlier cell's lines.
     log_writer(event_log& events, fs::path folder, bool is_users_folder);
-    log_writer(const log_writer&) = delete;
-    log_writer& operator=(const log_writer&) = delete;
-    /// The cell must have ended by then.
-    ~log_writer();
 
-    /// Goes on writing on a thread of its own, so that a slow disk does not hold up the caller.
-    /// A cell that ends at once is better off without one.
-    void start_thread();
-    bool has_thread() const { return m_thread.joinable(); }
-    /// Call once the cell has ended. Returns when everything is written, with the files unless it never launched.
-    const std::optional<rank_logs>& finish();
+    /// Returns true when there is something to write, and false when the cell has ended and there is not.
+    bool wait() const { return m_cursor.wait(); }
+    void write_unread();
+    /// There are none if the cell has not launched.
+    const std::optional<rank_logs>& files() const { return m_files; }
 
 private:
-    void write_unread();
     std::optional<std::string> write(const event::any& what);
 
     event_log& m_events;
@@ -35,6 +28,5 @@ private:
     fs::path m_folder;
     bool m_is_users_folder;
     std::optional<rank_logs> m_files;
-    std::thread m_thread;
 };
 } // namespace xdist

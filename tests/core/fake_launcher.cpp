@@ -204,7 +204,7 @@ void fake_launcher::act(int id)
 
 void fake_launcher::deliver_signal(int id, int number)
 {
-    if (!m_ranks.contains(id) || number == stack_signal)
+    if (!m_ranks.contains(id) || number == stack_signal || m_ranks.at(id).acts == behaviour::outlives_sigkill)
     {
         return;
     }

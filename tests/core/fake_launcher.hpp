@@ -25,6 +25,8 @@ public:
         hangs,
         handles_the_stop,
         ignores_signals,
+        /// As a process does that is stuck in a driver.
+        outlives_sigkill,
         never_starts
     };
 

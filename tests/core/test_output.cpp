@@ -106,7 +106,7 @@ TEST_CASE("a flood stays under Jupyter's limit and does not silence a quiet rank
     const auto end = text_of(output.take_output());
     CHECK_SAYS(end, "lines only in");
     CHECK(end.ends_with("[rank 0] the end\n"));
-    writer.finish();
+    writer.write_unread();
     CHECK(fs::file_size(log_path(folder.path, 0, 0)) == (150 * flood.size()) + 8);
 }
 

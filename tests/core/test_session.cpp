@@ -154,6 +154,38 @@ TEST_CASE_FIXTURE(shell_session, "a group keeps its processes until one dies")
     CHECK_FALSE(core.has_group("g"));
 }
 
+TEST_CASE("a job needs no session and no reader, and a reader that is stuck cannot keep it from stopping")
+{
+    for (const bool has_stuck_reader : {false, true})
+    {
+        const scratch_folder folder;
+        cell_request request;
+        request.options = parse("nprocs=2 grace=0");
+        request.program.command = {"/bin/sh", "-c", "head -c 100000000 /dev/zero"};
+        request.program.variables = own_environment();
+        job alone({.run_id = "run",
+                   .options = request.options,
+                   .program = request.program,
+                   .plan = make_plan(request.options, {}),
+                   .stand_by_for = std::nullopt},
+                  choose_launcher(request.options, {}), XDIST_AGENT, folder.path);
+        const auto log = alone.new_log();
+        const auto reader = has_stuck_reader ? std::make_unique<event_log::cursor>(*log) : nullptr;
+        REQUIRE(alone.submit(request, log));
+        for (const auto deadline = clock::now() + 30s; !log->has_ended(); alone.wait_for_events(deadline))
+        {
+            REQUIRE(clock::now() < deadline);
+            if (has_stuck_reader && log->is_full())
+            {
+                alone.interrupt();
+                alone.interrupt();
+            }
+        }
+        CHECK(alone.take_outcome().result.how ==
+              (has_stuck_reader ? verdict::ending::interrupted : verdict::ending::ok));
+    }
+}
+
 TEST_CASE("captured descriptors deliver whole characters, in order")
 {
     std::mutex lock;

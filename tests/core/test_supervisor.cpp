@@ -183,7 +183,7 @@ void play(unsigned seed, std::map<std::string, int>& endings)
     job.agents.choose = [&, odds = 2 + job.agents.pick(12)]
     {
         const auto acts =
-            job.agents.pick(odds) == 0 ? static_cast<behaviour>(job.agents.pick(10)) : behaviour::finishes;
+            job.agents.pick(odds) == 0 ? static_cast<behaviour>(job.agents.pick(11)) : behaviour::finishes;
         was_disturbed = was_disturbed || acts != behaviour::finishes;
         return acts;
     };
@@ -250,6 +250,18 @@ TEST_CASE("a stop gets harsher at the times that the manual gives")
     CHECK(signals_after_stop("nprocs=1 group=g") == "SIGINT 0, SIGTERM 6, SIGKILL 8");
     CHECK(signals_after_stop("nprocs=1", 1s) == "SIGINT 0, SIGTERM 1, SIGKILL 1");
     CHECK(signals_after_stop("nprocs=1 group=g", 3s) == "SIGINT 0, SIGTERM 3, SIGKILL 3");
+}
+
+TEST_CASE("a rank that does not die costs a peer that handles the stop none of its grace")
+{
+    for (unsigned seed = 0; seed < 10; ++seed)
+    {
+        fake_job job(seed, "nprocs=2 grace=60");
+        job.agents.choose = [acts = behaviour::handles_the_stop]() mutable
+        { return std::exchange(acts, behaviour::outlives_sigkill); };
+        job.interrupt_after(10s);
+        CHECK(job.run_cell().value_or(cell_outcome()).tasks.at(0).state == task::phase::done);
+    }
 }
 
 TEST_CASE("a silent node is named")
