@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "limits.hpp"
-#include "messages/raw_message.hpp"
 
 namespace xdist
 {
@@ -14,10 +13,20 @@ constexpr std::size_t most_unread_bytes = 4 * limits::mib;
 
 std::size_t memory_of(const event::any& what)
 {
-    const overloaded held{[](const event::output& one) { return one.bytes.size(); }, [](const event::display& one)
-                          { return one.bundle.size(); }, [](const event::value& one) { return one.bundle.size(); },
-                          [](const auto& /*one*/) { return std::size_t{0}; }};
-    return sizeof(event::numbered) + std::visit(held, what);
+    std::size_t bytes = sizeof(event::numbered);
+    if (const auto* output = std::get_if<event::output>(&what))
+    {
+        bytes += output->bytes.size();
+    }
+    else if (const auto* display = std::get_if<event::display>(&what))
+    {
+        bytes += display->bundle.size();
+    }
+    else if (const auto* value = std::get_if<event::value>(&what))
+    {
+        bytes += value->bundle.size();
+    }
+    return bytes;
 }
 
 bool can_wait(const event::any& what)

@@ -132,7 +132,15 @@ void read_any(const raw_message& raw, std::variant<Messages...>& typed)
 {
     const auto header = parse_header(raw.header);
     const auto& type = header.at("type").get_ref<const std::string&>();
-    if (!((type == Messages::type && (typed = read_message<Messages>(header, raw.frames), true)) || ...))
+    const auto read_if_named = [&]<class Message>(std::type_identity<Message> /*candidate*/)
+    {
+        if (type == Message::type)
+        {
+            typed = read_message<Message>(header, raw.frames);
+        }
+        return type == Message::type;
+    };
+    if (!(read_if_named(std::type_identity<Messages>()) || ...))
     {
         throw protocol_error(concat("a message has the unknown type '", shorten(type, 60), "'"));
     }

@@ -39,7 +39,7 @@ private:
 
 /// Makes one visitor for `std::visit` out of several lambdas.
 template <class... Cases>
-struct overloaded : Cases...
+struct overloaded : Cases... // NOLINT(misc-multiple-inheritance): the bases are lambdas.
 {
     using Cases::operator()...;
 };
@@ -50,7 +50,7 @@ overloaded(Cases...) -> overloaded<Cases...>;
 /// Goes last in a message's struct, and gives its type and its fields.
 #define XDIST_MESSAGE(name, ...)                                                                                       \
     static constexpr std::string_view type = name;                                                                     \
-    static constexpr std::string_view field_names = #__VA_ARGS__;                                                      \
+    static constexpr const char* field_names = #__VA_ARGS__;                                                           \
     auto fields()                                                                                                      \
     {                                                                                                                  \
         return std::tie(__VA_ARGS__);                                                                                  \

@@ -192,7 +192,7 @@ void cell_run::take(task& one, const from_rank::error& report, time_point now)
 {
     if (one.was_asked_to_stop())
     {
-        end(one, task::phase::stopped, now);
+        one.end(task::phase::stopped, now);
     }
     else if (one.is_active())
     {
@@ -308,7 +308,7 @@ void cell_run::on_exit(task& ended, time_point now)
                              : m_policy.meaning_of_exit(ended, was_clean);
     if (meaning == policy::exit_meaning::expected)
     {
-        end(ended, task::phase::stopped, now);
+        ended.end(task::phase::stopped, now);
     }
     else if (meaning == policy::exit_meaning::failure)
     {
@@ -321,7 +321,7 @@ void cell_run::on_exit(task& ended, time_point now)
     }
     else
     {
-        end(ended, task::phase::done, now);
+        ended.end(task::phase::done, now);
     }
     publish(ended);
     m_log->append(event::output_ended{ended.index});
@@ -332,7 +332,7 @@ void cell_run::succeed(task& one, time_point now)
 {
     // A rank that reaches the end of the cell after a Stop has succeeded. After a peer's failure, none has.
     const bool fell_with_peer = one.was_asked_to_stop() && !(m_stop && is_by_user(m_stop->reason()));
-    end(one, fell_with_peer ? task::phase::stopped : task::phase::done, now);
+    one.end(fell_with_peer ? task::phase::stopped : task::phase::done, now);
 }
 
 void cell_run::fail(task& one, failure fault, time_point now)
@@ -345,15 +345,6 @@ void cell_run::fail(task& one, failure fault, time_point now)
     if (!m_policy.tasks_are_independent())
     {
         stop(one.fault.is_lost_peer() ? stop_reason::lost_peer : stop_reason::failure, now);
-    }
-}
-
-void cell_run::end(task& one, task::phase how, time_point now)
-{
-    if (one.is_active())
-    {
-        one.state = how;
-        one.ended_at = now;
     }
 }
 
@@ -501,7 +492,7 @@ void cell_run::on_job_ended(const std::string& lost, const std::string& remarks,
         std::ranges::any_of(tasks(), [](const task& one) { return one.state != task::phase::done; });
     for (auto* one : m_tasks.live())
     {
-        end(*one, task::phase::stopped, now);
+        one->end(task::phase::stopped, now);
         publish(*one);
     }
     auto result = judge_now(was_needed ? lost : "");

@@ -68,14 +68,13 @@ private:
     void take(task& one, const from_rank::started& report, time_point now);
     void take(task& one, const from_rank::error& report, time_point now);
     void take(task& one, const from_rank::finished& report, time_point now);
-    void take(task& one, const from_rank::handling& report, time_point now);
-    void take(task& one, const from_rank::saving& report, time_point now);
+    static void take(task& one, const from_rank::handling& report, time_point now);
+    static void take(task& one, const from_rank::saving& report, time_point now);
     void take(task& one, const from_rank::saved& report, time_point now);
     void take_arrivals(time_point now);
     void on_arrival(data_transfer::arrival arrived, time_point now);
     void succeed(task& one, time_point now);
     void fail(task& one, failure fault, time_point now);
-    void end(task& one, task::phase how, time_point now);
     void publish(const task& one) { m_log->append(event::task_changed{static_cast<const task_status&>(one)}); }
 
     void stop(stop_reason reason, time_point now);

@@ -2,6 +2,15 @@
 
 namespace xdist
 {
+void task::end(phase how, time_point now)
+{
+    if (is_active())
+    {
+        state = how;
+        ended_at = now;
+    }
+}
+
 rank_outcome task::outcome() const
 {
     auto how = rank_outcome::ending::stopped;

@@ -48,6 +48,8 @@ struct task : task_status
     bool has_exited() const { return stage == progress::exited; }
     bool is_in_cell() const { return state == phase::running && stage == progress::working; }
     bool is_busy() const { return stage == progress::working || !fetches.empty(); }
+    /// Does nothing if it has ended already.
+    void end(phase how, time_point now);
     rank_outcome outcome() const;
 };
 } // namespace xdist

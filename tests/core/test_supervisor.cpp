@@ -235,7 +235,7 @@ TEST_CASE("in any order of events, a cell gets exactly one verdict and no proces
 {
     const auto seeds = to_integer(lookup(own_environment(), "XEUS_DISTRIBUTED_EXAMPLES").value_or("")).value_or(1000);
     std::map<std::string, int> endings;
-    for (unsigned seed = 0; seed < seeds; ++seed)
+    for (unsigned seed = 0; std::cmp_less(seed, seeds); ++seed)
     {
         CAPTURE(seed);
         play(seed, endings);
