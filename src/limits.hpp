@@ -11,6 +11,7 @@ inline constexpr std::size_t gib = 1024 * mib;
 
 inline constexpr int ranks_per_node = 1024;
 inline constexpr int nodes = 1024;
+inline constexpr int restarts = 1000;
 inline constexpr int sweep_items = 10'000;
 inline constexpr std::size_t option_line = 64 * kib;
 inline constexpr std::size_t cell = 4 * mib;

@@ -22,9 +22,11 @@ def test_notebook(notebook, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     # Ranks that share one GPU are told so, and that is true.
     notices = [line for line in result.stderr.splitlines() if "[distributed]" in line and "share them" not in line]
-    assert notices == []
+    assert len(notices) == (notebook.stem == "restarts"), notices
     if notebook.stem == "lora_fine_tune":
         assert "always says purple otters juggle at dawn" in result.stdout
+    if notebook.stem == "restarts":
+        assert "died of SIGKILL" in result.stderr and "resuming at step 20" in result.stdout
     if notebook.stem == "quickstart":
         assert "[rank 0] test accuracy" in result.stdout and "[rank 1] test accuracy" in result.stdout
     if notebook.stem == "interactive_group":

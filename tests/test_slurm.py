@@ -174,3 +174,14 @@ def test_a_killed_kernel_leaves_no_job(kernel, slurm, queued):
         start_waiting(kernel)
     os.kill(kernel.pid, signal.SIGKILL)
     wait_until(lambda: not slurm.jobs() and not kernel.processes() and not list(kernel.temp.glob("xdist-*")), 30)
+
+
+def test_a_restart_reaches_every_node_with_the_same_data(kernel):
+    kernel.ok("import os\ndata = bytearray(3 << 20)")
+    cell = kernel.ok("""
+        %%distributed nodes=2 nprocs=1 restarts=1 gather=seen
+        data[rank] += 1
+        seen = os.environ["TORCHELASTIC_RESTART_COUNT"], sum(data)
+        assert rank == 0 or seen[0] == "1"
+    """)
+    assert "restart 1 of 1" in cell.err and kernel.value("seen") == [("1", 1)] * 2

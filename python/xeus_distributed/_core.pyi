@@ -29,6 +29,7 @@ class Options:
     standby: bool
     setup: str
     state: bool
+    restarts: int
     given: set[str]
 
 class Environment:

@@ -187,6 +187,8 @@ std::vector<rank_process*> agent::living(const std::vector<int>& ids)
 
 void agent::obey(const to_agent::reserve_ports& command)
 {
+    // The last ports are held until the new ones have been chosen, so that those differ.
+    const auto earlier = std::exchange(m_ports, {});
     from_agent::ports reserved{.request = command.request, .numbers = {}};
     while (std::cmp_less(reserved.numbers.size(), command.count))
     {

@@ -47,21 +47,27 @@ py::dict as_dict(const failure_report& report)
                     "remote_traceback"_a = valid_utf8(report.cause.traceback));
 }
 
-py::dict as_dict(const cell_outcome& cell)
+py::list as_list(const std::vector<task>& all, const cell_request& request)
 {
     py::list tasks;
-    for (const auto& one : cell.tasks)
+    for (const auto& one : all)
     {
-        const bool has_own_error = cell.request.options.is_sweep() && one.state != task::phase::done;
-        tasks.append(py::dict("pid"_a = one.pid, "state"_a = one.state_name(), "duration"_a = one.seconds(clock::now()),
-                              "notes"_a = py::bytes(one.notes.view()), "results"_a = one.results, "saves"_a = one.saves,
-                              "error"_a = has_own_error ? py::object(as_dict(judge_trial(one, *cell.request.sources)))
-                                                        : py::none()));
+        const bool has_own_error = request.options.is_sweep() && one.state != task::phase::done;
+        tasks.append(
+            py::dict("pid"_a = one.pid, "state"_a = one.state_name(), "duration"_a = one.seconds(clock::now()),
+                     "notes"_a = py::bytes(one.notes.view()), "results"_a = one.results, "saves"_a = one.saves,
+                     "error"_a = has_own_error ? py::object(as_dict(judge_trial(one, *request.sources))) : py::none()));
     }
+    return tasks;
+}
+
+py::dict as_dict(const cell_outcome& cell)
+{
     const auto& [how, report] = cell.result;
     return py::dict("interrupted"_a = how == verdict::ending::interrupted,
                     "error"_a = how == verdict::ending::ok ? py::none() : py::object(as_dict(report)),
-                    "tasks"_a = tasks);
+                    "tasks"_a = as_list(cell.tasks, cell.request),
+                    "earlier_tasks"_a = as_list(cell.earlier_tasks, cell.request));
 }
 
 void translate_errors(std::exception_ptr thrown)
@@ -116,6 +122,7 @@ void bind_request(py::module_& module)
         .def_readonly("standby", &cell_options::standby)
         .def_readonly("setup", &cell_options::setup)
         .def_readonly("state", &cell_options::state)
+        .def_readonly("restarts", &cell_options::restarts)
         .def_readonly("given", &cell_options::given);
     py::class_<environment>(module, "Environment")
         .def(py::init(

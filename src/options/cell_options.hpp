@@ -36,6 +36,7 @@ struct cell_options
     std::string setup;
     bool state = true;
     double grace = 30;
+    int restarts = 0;
     /// The options written on the cell's own line, as opposed to configured defaults.
     std::set<std::string> given;
 

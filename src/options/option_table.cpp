@@ -220,6 +220,10 @@ const std::vector<option_spec>& option_table()
          [](cell_options& o, value_text v) { o.state = is_on(v); }},
         {"grace", "grace=SECONDS", "how long a rank that is handling a Stop may take", "30",
          [](cell_options& o, value_text v) { o.grace = seconds_in(v, true); }},
+        {"restarts", "restarts=N", "after a failure, start all the ranks again, up to N times", "0",
+         [](cell_options& o, value_text v) {
+             o.restarts = v == "0" || is_none(v) ? 0 : count_up_to(v, limits::restarts, ", or 0");
+         }},
     };
     // clang-format on
     return table;

@@ -40,6 +40,8 @@ const option_spec* find_option(std::string_view name)
                                                              {"n", "nprocs"},
                                                              {"backend", "init"},
                                                              {"devices", "gpus"},
+                                                             {"max_restarts", "restarts"},
+                                                             {"max-restarts", "restarts"},
                                                              {"targets", "ranks"}};
     const auto bare = name.substr(std::min(name.find_first_not_of('-'), name.size()));
     if (bare == "noblock" || bare == "block" || bare == "no-block")
@@ -146,6 +148,10 @@ void check_combination(const cell_options& options)
         require(!options.nodes, "each= cannot go with nodes= or slurm=: a sweep runs on this machine");
         require(options.pull.empty(), "pull= has no meaning in a sweep; use gather=");
     }
+    require(options.restarts == 0 || options.group.empty(),
+            "restarts= cannot go with group=: new ranks would not have the group's variables");
+    require(options.restarts == 0 || !options.is_sweep(),
+            "restarts= cannot go with each=: a failed trial stops no other, so sweep over the failed items again");
     for (const auto& name : options.pull)
     {
         require(std::ranges::find(options.gather, name) == options.gather.end(),
@@ -216,6 +222,11 @@ cell_options resolve_options(const settings& defaults, const settings& line)
     if (!options.slurm.empty() && !options.nodes)
     {
         options.nodes = 1;
+    }
+    // A default for ordinary cells must not make every sweep and every cell of a group an error.
+    if (!options.given.contains("restarts") && (options.is_sweep() || !options.group.empty()))
+    {
+        options.restarts = 0;
     }
     check_combination(options);
     return options;

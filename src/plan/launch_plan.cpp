@@ -109,6 +109,7 @@ launch_plan make_plan(const cell_options& options, const inventory& devices)
     plan.gpus = chosen_gpus(options, devices);
     plan.is_sweep = options.is_sweep();
     plan.is_group = !options.group.empty();
+    plan.most_restarts = options.restarts;
     plan.on_tpu = !devices.tpu_chips.empty() && !options.gpus;
     plan.masks_gpus =
         options.gpus || (plan.is_sweep && !plan.gpus.empty()) || std::ranges::any_of(plan.gpus, &visible_gpu::is_mig);
@@ -168,8 +169,8 @@ environment rank_variables(const launch_plan& plan, const placement& place, cons
         {"MASTER_ADDR", place.master_address},
         {"MASTER_PORT", std::to_string(place.master_port)},
         {"TORCHELASTIC_RUN_ID", place.run_id},
-        {"TORCHELASTIC_RESTART_COUNT", "0"},
-        {"TORCHELASTIC_MAX_RESTARTS", "0"},
+        {"TORCHELASTIC_RESTART_COUNT", std::to_string(place.restart_count)},
+        {"TORCHELASTIC_MAX_RESTARTS", std::to_string(plan.most_restarts)},
         // True would make every rank wait for a store that only torchrun hosts.
         {"TORCHELASTIC_USE_AGENT_STORE", "False"},
         {"XEUS_DISTRIBUTED_SECOND_PORT", std::to_string(place.second_port)},

@@ -11,6 +11,7 @@ struct launch_plan
     std::vector<visible_gpu> gpus;
     bool is_sweep = false;
     bool is_group = false;
+    int most_restarts = 0;
     bool on_tpu = false;
     tpu_plan tpus;
     /// Whether another process, such as the notebook or another rank, has or will take much of a rank's GPU.
@@ -48,6 +49,7 @@ struct placement
     int second_port = 0;
     std::vector<int> tpu_ports;
     std::string run_id;
+    int restart_count = 0;
 };
 
 /// What a process gets on top of `inherited`: torchrun's variables, its GPUs and the user's `env=`.

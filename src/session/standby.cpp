@@ -55,7 +55,8 @@ bool standby_fits(const supervisor& waiting, const cell_request& request, const 
                             had.tpus == plan.tpus && had.shares_gpus == plan.shares_gpus &&
                             had.masks_gpus == plan.masks_gpus && selectors_of(had) == selectors_of(plan);
     const bool same_start = then.command == now.command && then.variables == now.variables &&
-                            had.variables == plan.variables && then.fingerprint == now.fingerprint;
+                            had.variables == plan.variables && had.most_restarts == plan.most_restarts &&
+                            then.fingerprint == now.fingerprint;
     const auto has_fitting_imports = [&](const auto& entry)
     { return imports_fit(entry.second.imported.value_or(then.imports), now.imports); };
     return same_shape && same_start && !waiting.processes().have_imports_failed() &&

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <numeric>
 
 #include "text/utf8.hpp"
 
@@ -20,6 +21,17 @@ void keep_end(std::string& kept, std::string_view bytes, std::size_t most)
     kept.erase(0, kept.size() - std::min(kept.size(), most));
 }
 
+/// It is negative if the tasks have left nothing to recover.
+double seconds_of_saved_work(const std::vector<task>& tasks, time_point now)
+{
+    double longest = -1;
+    for (const auto& one : tasks)
+    {
+        longest = one.results || !one.saves.empty() ? std::max(longest, one.seconds(now)) : longest;
+    }
+    return longest;
+}
+
 bool could_come_from_a_stop(const failure& ending)
 {
     const int signal = ending.signal;
@@ -27,10 +39,11 @@ bool could_come_from_a_stop(const failure& ending)
 }
 } // namespace
 
-cell_run::cell_run(int number, cell_request request, std::shared_ptr<event_log> log, const node_table& nodes,
+cell_run::cell_run(int number, cell_request request, std::shared_ptr<event_log> log, node_table& nodes,
                    process_table& processes, outbox& outgoing, time_point now)
     : m_number(number), m_request(std::move(request)), m_policy(policy_for(m_request.options)), m_log(std::move(log)),
       m_nodes(nodes), m_processes(processes), m_outbox(outgoing), m_transfer(nodes, outgoing),
+      m_restarts_left(m_request.options.restarts),
       // The wait for remote nodes, as in a scheduler's queue, does not count.
       m_timeout_at(nodes.is_remote() ? never : deadline_of(m_request.options, now)), m_measure_memory_at(now + 1500ms),
       m_ask_positions_at(now + stall_watch::ask_every)
@@ -55,10 +68,13 @@ void cell_run::launch(time_point now)
     {
         notice(text);
     }
-    for (int slot = 0; slot < m_nodes.slot_count(); ++slot)
-    {
-        m_free_slots.push_back(slot);
-    }
+    start_tasks(now);
+}
+
+void cell_run::start_tasks(time_point now)
+{
+    m_free_slots.resize(static_cast<std::size_t>(m_nodes.slot_count()));
+    std::iota(m_free_slots.begin(), m_free_slots.end(), 0);
     fill_free_slots(now);
 }
 
@@ -380,6 +396,10 @@ void cell_run::stop(stop_reason reason, time_point now)
     {
         return;
     }
+    if (is_by_user(reason))
+    {
+        m_restarts_left = 0;
+    }
     // Once the real cause is known, there is no need to wait for it.
     const bool has_found_cause =
         m_stop && m_stop->is_pending() && m_stop->reason() == stop_reason::lost_peer && reason == stop_reason::failure;
@@ -398,6 +418,14 @@ void cell_run::tick(time_point now)
     {
         m_timeout_at = never;
         stop(stop_reason::timeout, now);
+    }
+    if (m_state == state::restarting && !can_restart())
+    {
+        m_state = state::needs_job_to_end;
+    }
+    if (m_state == state::restarting && m_nodes.is_ready())
+    {
+        restart(now);
     }
     if (m_state != state::running)
     {
@@ -474,7 +502,12 @@ void cell_run::settle()
     {
         return;
     }
-    if (m_tasks.any_live(is_awaited) || m_tasks.live().size() < tasks().size())
+    if (m_tasks.live().empty() && can_restart())
+    {
+        m_state = state::restarting;
+        m_nodes.restart();
+    }
+    else if (m_tasks.any_live(is_awaited) || m_tasks.live().size() < tasks().size())
     {
         m_state = state::needs_job_to_end;
     }
@@ -482,6 +515,30 @@ void cell_run::settle()
     {
         conclude(judge_now(""));
     }
+}
+
+bool cell_run::can_restart() const
+{
+    return m_failures > 0 && m_restarts_left > 0;
+}
+
+void cell_run::restart(time_point now)
+{
+    const auto report = judge_now("").report;
+    notice(concat(report.details, report.headline, "\nStarting all the ranks again (restart ", m_nodes.restart_count(),
+                  " of ", m_request.options.restarts, ")."));
+    // The next attempt may fail at once, and must not push out what hours of training left.
+    if (seconds_of_saved_work(tasks(), now) > seconds_of_saved_work(m_earlier_tasks, now))
+    {
+        m_earlier_tasks = tasks();
+    }
+    --m_restarts_left;
+    m_failures = 0;
+    m_stop.reset();
+    m_stalls = {};
+    m_tasks.create(tasks().size());
+    m_state = state::running;
+    start_tasks(now);
 }
 
 void cell_run::on_job_ended(const std::string& lost, const std::string& remarks, time_point now)

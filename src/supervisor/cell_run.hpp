@@ -17,12 +17,14 @@ public:
     {
         waiting_for_nodes,
         running,
+        /// All the ranks of a failed attempt are gone, and the next begins once the nodes are ready.
+        restarting,
         /// No process is kept, and the verdict waits until all are gone.
         needs_job_to_end,
         finished
     };
 
-    cell_run(int number, cell_request request, std::shared_ptr<event_log> log, const node_table& nodes,
+    cell_run(int number, cell_request request, std::shared_ptr<event_log> log, node_table& nodes,
              process_table& processes, outbox& outgoing, time_point now);
 
     /// Throws `usage_error` if an option names a rank that the nodes do not have.
@@ -48,6 +50,8 @@ public:
     void answer(int index, const to_rank::answer& given);
     /// Ends the cell at once as interrupted, for a caller that no longer waits. The job cannot be used afterwards.
     void abandon();
+    /// For a job that is closing.
+    void forbid_restarts() { m_restarts_left = 0; }
     /// Each text is shown once, since every rank tends to say the same.
     void notice(const std::string& text);
 
@@ -57,10 +61,13 @@ public:
     event_log& log() const { return *m_log; }
     const cell_request& request() const { return m_request; }
     const std::vector<task>& tasks() const { return m_tasks.all(); }
+    /// Of the attempts before the last, the one that ran longest and left something to recover.
+    const std::vector<task>& earlier_tasks() const { return m_earlier_tasks; }
     /// It means something once the cell is finished.
     const verdict& result() const { return m_verdict; }
 
 private:
+    void start_tasks(time_point now);
     task& assign_next(int slot, time_point now);
     void begin(const std::vector<task*>& assigned);
     void fill_free_slots(time_point now);
@@ -81,6 +88,8 @@ private:
     void show_failure_early(time_point now);
     void watch_ranks(time_point now);
     void settle();
+    bool can_restart() const;
+    void restart(time_point now);
     verdict judge_now(const std::string& lost) const;
     void conclude(verdict result);
 
@@ -88,18 +97,20 @@ private:
     cell_request m_request;
     const policy& m_policy;
     std::shared_ptr<event_log> m_log;
-    const node_table& m_nodes;
+    node_table& m_nodes;
     process_table& m_processes;
     outbox& m_outbox;
 
     state m_state = state::waiting_for_nodes;
     task_table m_tasks;
+    std::vector<task> m_earlier_tasks;
     std::vector<int> m_free_slots;
     data_transfer m_transfer;
     stall_watch m_stalls;
     std::optional<cell_stop> m_stop;
     int m_interrupts = 0;
     int m_failures = 0;
+    int m_restarts_left;
     std::set<std::string> m_notices;
     verdict m_verdict;
 

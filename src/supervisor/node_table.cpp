@@ -41,6 +41,18 @@ void node_table::on_hello(int index, const std::string& address, const from_agen
     {
         m_plan = common_plan();
     }
+    reserve_ports();
+}
+
+void node_table::restart()
+{
+    ++m_restart_count;
+    m_ports.clear();
+    reserve_ports();
+}
+
+void node_table::reserve_ports()
+{
     m_ports_request = m_outbox.new_request();
     m_outbox.send(0, to_agent::reserve_ports{.request = m_ports_request, .count = m_plan.port_count()});
 }
@@ -81,7 +93,8 @@ environment node_table::variables_of(int slot, const std::string& run_id, const 
                           .master_port = m_ports.at(first_port),
                           .second_port = m_ports.at(first_port + 1),
                           .tpu_ports = {m_ports.begin() + m_plan.rendezvous_ports(), m_ports.end()},
-                          .run_id = run_id};
+                          .run_id = run_id,
+                          .restart_count = m_restart_count};
     return rank_variables(plan, place, inherited);
 }
 

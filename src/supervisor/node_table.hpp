@@ -17,6 +17,9 @@ public:
     /// After the last node's, it plans the ranks and asks for ports. Throws `usage_error` if a node cannot run them.
     void on_hello(int index, const std::string& address, const from_agent::hello& hello);
     void on_ports(const from_agent::ports& reserved);
+    /// Asks for new ports, so that no rank can meet what is left of the last attempt. It is not ready until they come.
+    void restart();
+    int restart_count() const { return m_restart_count; }
     void heard_from(int index, time_point now);
 
     bool are_all_present() const;
@@ -53,6 +56,7 @@ private:
         time_point heard_at = never;
     };
 
+    void reserve_ports();
     const std::string& master_address() const;
     launch_plan common_plan() const;
 
@@ -61,6 +65,7 @@ private:
     cell_options m_options;
     launch_plan m_plan;
     std::vector<node> m_nodes;
+    int m_restart_count = 0;
     int m_ports_request = 0;
     std::vector<int> m_ports;
     device_watch m_own_devices;

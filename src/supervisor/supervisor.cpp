@@ -116,6 +116,7 @@ cell_outcome supervisor::take_outcome(time_point now)
     return {.request = cell->request(),
             .result = cell->result(),
             .tasks = cell->tasks(),
+            .earlier_tasks = cell->earlier_tasks(),
             .has_job_ended = m_ended_during_cell};
 }
 
@@ -360,6 +361,10 @@ void supervisor::close(time_point now)
         return;
     }
     m_state = state::closing;
+    if (auto* cell = running_cell())
+    {
+        cell->forbid_restarts();
+    }
     m_outbox.broadcast(to_agent::stop{});
     // An agent that has not spoken yet cannot be told. The signal also takes a job out of a scheduler's queue.
     if (!m_nodes.are_all_present())

@@ -10,6 +10,8 @@ struct cell_outcome
     cell_request request;
     verdict result;
     std::vector<task> tasks;
+    /// After a restart: those of the longest earlier attempt that left something to recover.
+    std::vector<task> earlier_tasks;
     /// Whether the job ended during the cell, which has then reported that.
     bool has_job_ended = false;
 };
@@ -55,7 +57,7 @@ public:
 
     /// Whether to read no messages for now, because a reader of the cell's events is far behind.
     bool is_backed_up() const { return running_cell() != nullptr && m_cell->log().is_full(); }
-    bool has_cell_waiting_for_nodes() const { return running_cell() != nullptr && !m_nodes.is_ready(); }
+    bool has_cell_waiting_for_nodes() const { return running_cell() != nullptr && !m_nodes.are_all_present(); }
     bool has_ended() const { return m_state == state::ended; }
     /// Why the job has ended or is ending, or nothing while it lives.
     std::optional<failure_report> why_ended() const;

@@ -6,7 +6,8 @@ namespace xdist
 {
 void task_table::create(std::size_t count)
 {
-    m_tasks.resize(count);
+    m_tasks.assign(count, {});
+    m_started = 0;
     for (std::size_t index = 0; index < count; ++index)
     {
         m_tasks[index].index = static_cast<int>(index);

@@ -69,6 +69,11 @@ void cell_view::take(const event::any& what, time_point now)
             {
                 m_questions.drop(one.status.index);
             }
+            // After a restart, an earlier attempt's value must not show.
+            if (one.status.state == task_status::phase::starting)
+            {
+                m_values.erase(one.status.index);
+            }
         },
         [](const auto& /*only_for_the_panel*/) {}};
     std::visit(show, what);

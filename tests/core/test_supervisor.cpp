@@ -176,9 +176,10 @@ void play(unsigned seed, std::map<std::string, int>& endings)
     const strings kinds{"nprocs=3", "nprocs=2 nodes=2", "nprocs=2 each=a as=b", "nprocs=3 group=g",
                         "nprocs=2 nodes=3 group=g"};
     const strings extras{"", " gather=x", " gather=x timeout=4", " grace=5"};
+    const auto* restarts = seed % 5 < 2 && seed % 7 < 3 ? " restarts=2" : "";
     const auto& kind = kinds[seed % kinds.size()];
     const bool stands_by = seed % 3 == 0 && !contains(kind, "nodes") && !contains(kind, "group");
-    fake_job job(seed, kind + extras[seed % extras.size()], stands_by);
+    fake_job job(seed, kind + extras[seed % extras.size()] + restarts, stands_by);
     bool was_disturbed = job.options.timeout.has_value();
     job.agents.choose = [&, odds = 2 + job.agents.pick(12)]
     {
@@ -261,6 +262,36 @@ TEST_CASE("a rank that does not die costs a peer that handles the stop none of i
         { return std::exchange(acts, behaviour::outlives_sigkill); };
         job.interrupt_after(10s);
         CHECK(job.run_cell().value_or(cell_outcome()).tasks.at(0).state == task::phase::done);
+    }
+}
+
+TEST_CASE("a Stop at any moment of a failing cell is never followed by a restart")
+{
+    for (unsigned seed = 0; seed < 300; ++seed)
+    {
+        CAPTURE(seed);
+        fake_job job(seed, "nprocs=2 restarts=1000");
+        job.agents.choose = [] { return behaviour::raises; };
+        int restarts_before = -1;
+        job.agents.after(job.agents.up_to(5s),
+                         [&]
+                         {
+                             restarts_before = job.core.nodes().restart_count();
+                             job.core.interrupt(job.agents.now);
+                         });
+        job.run_cell();
+        REQUIRE(job.core.nodes().restart_count() == restarts_before);
+        const auto is_stop = [](const event::numbered& one)
+        {
+            return std::holds_alternative<event::stopping>(one.what) &&
+                   std::get<event::stopping>(one.what).was_interrupted;
+        };
+        const auto is_notice = [](const event::numbered& one)
+        {
+            return std::holds_alternative<event::notice>(one.what) &&
+                   contains(std::get<event::notice>(one.what).text, "again");
+        };
+        REQUIRE(std::none_of(std::ranges::find_if(job.events, is_stop), job.events.end(), is_notice));
     }
 }
 

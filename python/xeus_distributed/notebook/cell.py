@@ -70,7 +70,7 @@ class Cell:
             self._bind([])
             return None
         outcome = self._supervise(self._request(selection))
-        error = self._take_results(selection, outcome["tasks"], outcome["error"])
+        error = self._take_results(selection, outcome)
         if outcome["interrupted"] and error is not None:
             interrupt = KeyboardInterrupt(error["headline"])
             vars(interrupt)["_render_traceback_"] = lambda: render(
@@ -79,9 +79,10 @@ class Cell:
             return interrupt
         return None if error is None else RankError(**error)
 
-    def _take_results(self, selection: outgoing.Selection, tasks: list[dict[str, Any]], error: Any) -> Any:
+    def _take_results(self, selection: outgoing.Selection, outcome: dict[str, Any]) -> Any:
         """Binds the results, or keeps what the ranks saved. Returns the fields of the cell's error, if it has one."""
         options, recovery = self._options, self._notebook.recovery
+        tasks, error = outcome["tasks"], outcome["error"]
         if any(one["saves"] for one in tasks):
             recovery.keep_replaced(tasks, self._body.label, options.push)
         if not (options.pull or options.gather) and not options.each:
@@ -105,7 +106,9 @@ class Cell:
                 error = error or next(({"details": "", **one["error"]} for one in tasks if one["error"]), None)
         if error is not None:
             gathered = {name: list(bound.get(name, [None] * len(tasks))) for name in options.gather}
-            error["details"] += recovery.keep_failed(tasks, gathered, bool(options.each), self._body.label)
+            label = self._body.label
+            of_earlier = recovery.keep_failed(outcome["earlier_tasks"], gathered, False, f"{label} before a restart")
+            error["details"] += recovery.keep_failed(tasks, gathered, bool(options.each), label) or of_earlier
         return error
 
     def _note_replaced(self, selection: outgoing.Selection, bound: dict[str, Any], went_out: Set[str]) -> None:

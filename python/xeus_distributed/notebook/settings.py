@@ -13,7 +13,10 @@ class Settings:
     init: str = ""
     args: list[str] | None = None
     env: dict[str, str] = field(default_factory=dict)
+    restarts: int = 0
 
     def then(self, options: _core.Options) -> Settings:
         args = options.args if self.args is None or "args" in options.given else self.args
-        return Settings(self.nprocs or options.nprocs, options.init or self.init, args, self.env | options.env)
+        return Settings(
+            self.nprocs or options.nprocs, options.init or self.init, args, self.env | options.env, options.restarts
+        )

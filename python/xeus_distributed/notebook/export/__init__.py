@@ -62,9 +62,9 @@ def export(notebook: Notebook, last_cell: Record | None, words: list[str], chang
 
 
 def _command(script: str, settings: Settings) -> str:
-    return shlex.join(
-        ["torchrun", "--standalone", f"--nproc-per-node={settings.nprocs or 'gpu'}", script, *(settings.args or ())]
-    )
+    options = ["--standalone", f"--nproc-per-node={settings.nprocs or 'gpu'}"]
+    options += [f"--max-restarts={settings.restarts}"] if settings.restarts else []
+    return shlex.join(["torchrun", *options, script, *(settings.args or ())])
 
 
 def _script(name: str, settings: Settings, body: Body, selection: outgoing.Selection, prelude: Prelude) -> str:
