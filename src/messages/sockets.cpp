@@ -2,17 +2,22 @@
 
 #include <zmq_addon.hpp>
 
+#include "limits.hpp"
+
 namespace xdist
 {
 namespace
 {
-zmq::message_t without_copying(const shared_bytes& bytes)
+zmq::message_t as_part(const shared_bytes& bytes)
 {
+    // Large frames are a cell's data, which may be queued for many nodes at once and must not be copied for each.
+    if (bytes.size() < 256 * limits::kib)
+    {
+        return {bytes.view().data(), bytes.size()};
+    }
     const auto release = [](void* /*bytes*/, void* kept) { delete static_cast<shared_bytes*>(kept); };
     // ZeroMQ takes a writable pointer, and only reads from it.
-    return bytes.empty()
-               ? zmq::message_t()
-               : zmq::message_t(const_cast<char*>(bytes.view().data()), bytes.size(), release, new shared_bytes(bytes));
+    return {const_cast<char*>(bytes.view().data()), bytes.size(), release, new shared_bytes(bytes)};
 }
 } // namespace
 
@@ -29,7 +34,7 @@ bool try_send(zmq::socket_t& socket, const raw_message& outgoing)
     for (const auto& frame : outgoing.frames)
     {
         --frames_left;
-        socket.send(without_copying(frame), flags());
+        socket.send(as_part(frame), flags());
     }
     return true;
 }
