@@ -59,9 +59,11 @@ std::vector<event::numbered> event_log::cursor::read()
     return events;
 }
 
-bool event_log::cursor::wait() const
+bool event_log::cursor::wait(clock::duration rest) const
 {
     std::unique_lock held(m_log.m_lock);
+    m_log.m_filled_or_ended.wait_for(held, rest,
+                                     [&] { return m_log.m_kept_bytes > most_unread_bytes || m_log.m_has_ended; });
     m_log.m_appended.wait(held, [&] { return *m_next < m_log.m_next_number || m_log.m_has_ended; });
     return *m_next < m_log.m_next_number;
 }
@@ -75,6 +77,10 @@ void event_log::append(event::any what)
     m_kept.push_back({.number = m_next_number++, .what = std::move(what)});
     drop_what_all_have_read();
     m_appended.notify_all();
+    if (m_has_ended || m_kept_bytes > most_unread_bytes)
+    {
+        m_filled_or_ended.notify_all();
+    }
 }
 
 void event_log::drop_what_all_have_read()

@@ -27,7 +27,8 @@ public:
         /// The events since the last call.
         std::vector<event::numbered> read();
         /// Returns true when there is something to read, and false when the cell has ended and there is not.
-        bool wait() const;
+        /// It lets events pile up for `rest` first, unless the log fills up or the cell ends.
+        bool wait(clock::duration rest = {}) const;
 
     private:
         event_log& m_log;
@@ -52,6 +53,7 @@ private:
 
     mutable std::mutex m_lock;
     std::condition_variable m_appended;
+    std::condition_variable m_filled_or_ended;
     std::function<void()> m_when_room_is_made;
     std::deque<event::numbered> m_kept;
     std::size_t m_kept_bytes = 0;

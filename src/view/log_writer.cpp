@@ -1,5 +1,7 @@
 #include "view/log_writer.hpp"
 
+#include <map>
+
 namespace xdist
 {
 log_writer::log_writer(event_log& events, fs::path folder, bool is_users_folder)
@@ -9,24 +11,30 @@ log_writer::log_writer(event_log& events, fs::path folder, bool is_users_folder)
 
 void log_writer::write_unread()
 {
+    std::map<std::pair<int, std::size_t>, std::string> by_file;
     for (const auto& one : m_cursor.read())
     {
-        if (const auto problem = write(one.what))
+        if (const auto* output = std::get_if<event::output>(&one.what))
         {
-            m_events.append(event::notice{*problem});
+            by_file[{output->task, output->stream}] += output->bytes.view();
         }
+        else if (const auto* launched = std::get_if<event::launched>(&one.what))
+        {
+            auto& files = m_files.emplace(m_folder, launched->tasks);
+            report(m_is_users_folder ? files.create_files() : std::nullopt);
+        }
+    }
+    for (const auto& [file, bytes] : by_file)
+    {
+        report(m_files ? m_files->append(file.first, file.second, bytes) : std::nullopt);
     }
 }
 
-std::optional<std::string> log_writer::write(const event::any& what)
+void log_writer::report(const std::optional<std::string>& problem)
 {
-    if (const auto* launched = std::get_if<event::launched>(&what))
+    if (problem)
     {
-        auto& files = m_files.emplace(m_folder, launched->tasks);
-        return m_is_users_folder ? files.create_files() : std::nullopt;
+        m_events.append(event::notice{*problem});
     }
-    const auto* output = std::get_if<event::output>(&what);
-    return output != nullptr && m_files ? m_files->append(output->task, output->stream, output->bytes.view())
-                                        : std::nullopt;
 }
 } // namespace xdist

@@ -15,13 +15,14 @@ public:
     log_writer(event_log& events, fs::path folder, bool is_users_folder);
 
     /// Returns true when there is something to write, and false when the cell has ended and there is not.
-    bool wait() const { return m_cursor.wait(); }
+    /// The rest lets a flood be written in a few large pieces.
+    bool wait() const { return m_cursor.wait(20ms); }
     void write_unread();
     /// There are none if the cell has not launched.
     const std::optional<rank_logs>& files() const { return m_files; }
 
 private:
-    std::optional<std::string> write(const event::any& what);
+    void report(const std::optional<std::string>& problem);
 
     event_log& m_events;
     event_log::cursor m_cursor;
