@@ -36,9 +36,9 @@ def private_names_in_our_source():
                 used.update(text.split("."))
             case ast.alias(name=name) | ast.keyword(arg=str(name)):
                 used.update(name.split("."))
-    # _replace and _asdict are a named tuple's public methods. The rest are ours, or parts of public names.
+    # _replace is a named tuple's public method. The rest are ours, or parts of public names.
     return {name for name in used - own if re.fullmatch(r"_[A-Za-z]\w*[^_]", name)} - {
-        "_replace", "_asdict", "_core", "_cell_code", "_xeus_distributed", "_sdp", "_sdp_enabled", "_enabled"
+        "_replace", "_core", "_cell_code", "_xeus_distributed", "_sdp", "_sdp_enabled", "_enabled"
     }  # fmt: skip
 
 

@@ -59,7 +59,7 @@ def test_the_cores_folders_include_one_way_and_the_supervisor_draws_nothing():
 def test_python_has_the_cores_messages(direction, kinds):
     section = RANK_MESSAGES.split(f"namespace xdist::{direction}")[1]
     of_core = {name: tuple(re.findall(r"\w+", rest)) for name, rest in re.findall(r'MESSAGE\("(\w+)"(.*)\)', section)}
-    assert {messages.TYPE_NAMES[kind]: kind._fields for kind in typing.get_args(kinds)} == of_core
+    assert {messages.TYPE_NAMES[kind]: tuple(kind.__annotations__) for kind in typing.get_args(kinds)} == of_core
     assert f"protocol_version = {messages.VERSION};" in (ROOT / "src" / "messages" / "raw_message.hpp").read_text()
 
 

@@ -1,7 +1,5 @@
 """What the notebook and its ranks tell each other about a cell. The core passes both on without reading them."""
 
-from __future__ import annotations
-
 from typing import Any, TypedDict
 
 PREDEFINED = ("rank", "local_rank", "world_size")

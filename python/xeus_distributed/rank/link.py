@@ -44,7 +44,9 @@ class CellLink:
             _cells[:] = [*(one for one in _cells if one.is_open), self]
             _cell_of_context.set(self)
             while _held:
-                send(_held.popleft()._replace(cell=self.number))
+                report = _held.popleft()
+                report.cell = self.number
+                send(report)
 
     def close(self, last_report: messages.Finished) -> None:
         with _keeping_order:

@@ -9,12 +9,20 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple, get_args
+from typing import Any, dataclass_transform, get_args
 
 VERSION = 1
 
 
-class RunCell(NamedTuple):
+@dataclass_transform()
+class Message:
+    """A type checker sees these as dataclasses. Real ones would be slow to define, at the start of every rank."""
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        vars(self).update(zip(type(self).__annotations__, values, strict=not named), **named)
+
+
+class RunCell(Message):
     cell: int
     module: str
     data_path: str
@@ -24,75 +32,75 @@ class RunCell(NamedTuple):
     description: bytes
 
 
-class Stopping(NamedTuple):
+class Stopping(Message):
     cell: int
 
 
-class Save(NamedTuple):
+class Save(Message):
     cell: int
 
 
-class Release(NamedTuple):
+class Release(Message):
     cell: int
 
 
-class Answer(NamedTuple):
+class Answer(Message):
     request: int
     text: str | None
 
 
-class CaughtUp(NamedTuple):
+class CaughtUp(Message):
     request: int
 
 
-class ReportPosition(NamedTuple):
+class ReportPosition(Message):
     cell: int
 
 
-class AbortCollectives(NamedTuple):
+class AbortCollectives(Message):
     pass
 
 
-class Ping(NamedTuple):
+class Ping(Message):
     request: int
 
 
-class ShutDown(NamedTuple):
+class ShutDown(Message):
     pass
 
 
 Order = RunCell | Stopping | Save | Release | Answer | CaughtUp | ReportPosition | AbortCollectives | Ping | ShutDown
 
 
-class Hello(NamedTuple):
+class Hello(Message):
     version: int
 
 
-class BadMessage(NamedTuple):
+class BadMessage(Message):
     problem: str
 
 
-class Ready(NamedTuple):
+class Ready(Message):
     imported: list[str]
 
 
-class ImportsFailed(NamedTuple):
+class ImportsFailed(Message):
     pass
 
 
-class Pong(NamedTuple):
+class Pong(Message):
     request: int
 
 
-class CatchUp(NamedTuple):
+class CatchUp(Message):
     request: int
 
 
-class Started(NamedTuple):
+class Started(Message):
     cell: int
 
 
-class Error(NamedTuple):
+class Error(Message):
     cell: int
     summary: str
     traceback: str
@@ -100,7 +108,7 @@ class Error(NamedTuple):
     exit_code: int
 
 
-class Finished(NamedTuple):
+class Finished(Message):
     cell: int
     results_path: str
     hosts_store: bool
@@ -108,45 +116,45 @@ class Finished(NamedTuple):
     notes: bytes
 
 
-class Display(NamedTuple):
+class Display(Message):
     cell: int
     updates: str
     bundle: bytes
 
 
-class ClearOutput(NamedTuple):
+class ClearOutput(Message):
     cell: int
 
 
-class Notice(NamedTuple):
+class Notice(Message):
     cell: int
     text: str
 
 
-class Question(NamedTuple):
+class Question(Message):
     cell: int
     request: int
     prompt: str
     password: bool
 
 
-class Position(NamedTuple):
+class Position(Message):
     cell: int
     stack: str
     collective: str
 
 
-class Handling(NamedTuple):
+class Handling(Message):
     cell: int
     is_handling: bool
     waits_for_peer: bool
 
 
-class Saving(NamedTuple):
+class Saving(Message):
     cell: int
 
 
-class Saved(NamedTuple):
+class Saved(Message):
     cell: int
     path: str
 
@@ -163,8 +171,8 @@ _to_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def encode(report: Report) -> bytes:
-    fields = report._asdict()
-    frames = [fields.pop(name) for name in list(fields) if type(fields[name]) is bytes]
+    fields = dict(vars(report))
+    frames = [fields.pop(name) for name, kind in type(report).__annotations__.items() if kind is bytes]
     header = _to_json({"type": TYPE_NAMES[type(report)], **fields}).encode(errors="replace")
     return b"".join([*(b"%d " % len(frame) for frame in frames), header, b"\n", *frames])
 
