@@ -59,10 +59,9 @@ def execute(runtime, code):
     while True:
         message = json.loads(connection.recv())
         text += message["content"].get("text", "")
-        if (
-            message["parent_header"].get("msg_id") == header["msg_id"]
-            and message["content"].get("execution_state") == "idle"
-        ):
+        # xeus-zmq greets each new subscriber with a message whose parent is null, and the server may pass that on.
+        parent = message["parent_header"] or {}
+        if parent.get("msg_id") == header["msg_id"] and message["content"].get("execution_state") == "idle":
             connection.close()
             return text
 
