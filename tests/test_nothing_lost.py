@@ -185,3 +185,24 @@ def test_a_thread_between_cells_can_display_but_not_ask(kernel):
     kernel.prompt()
     kernel.client.input("answer")
     assert "between cells" in cell.finish().saved_text and "answer" in cell.out
+
+
+def test_a_rank_that_is_paused_with_a_lock_that_its_save_needs_is_still_saved(xkernel):
+    cell = xkernel.start(f"""
+        {D} pull=guarded
+        import os, threading, time
+        lock = threading.Lock()
+        class Guarded:
+            def __reduce__(self):
+                open("needs lock", "w")
+                with lock: return str, ("saved",)
+        while rank and not os.path.exists("locked"): time.sleep(0.01)
+        1 / (1 - rank)
+        guarded = Guarded()
+        with lock:
+            open("locked", "w")
+            while not os.path.exists("needs lock"): time.sleep(0.01)
+        time.sleep(600)
+    """)
+    assert "rank 0 ran on for a moment" in cell.finish(30).err
+    xkernel.ok("%distributed recover\nassert guarded == 'saved'")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import _thread
 import signal
 import threading
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +14,10 @@ from ..cell_format import Description
 from . import gpu_work, link, messages, results
 
 _PAUSE_SIGNAL = signal.SIGRTMIN + 2
+_STUCK_SECONDS = 2
 _saving = threading.RLock()
+_clock_of_saver: list[int] = []
+"""The processor time of the thread that last saved beside the cell."""
 
 
 class Saver:
@@ -32,6 +37,7 @@ class Saver:
     def save_while_it_runs(self, values: Mapping[str, Any], main_thread: int) -> None:
         """From another thread, since the cell may be stuck. One that is not is paused, so that nothing changes."""
         with _saving:
+            _clock_of_saver[:] = [time.pthread_getcpuclockid(_thread.get_ident())]
             signal.pthread_kill(main_thread, _PAUSE_SIGNAL)
             self.save_results(values)
 
@@ -57,7 +63,31 @@ class Saver:
 
 
 def install() -> None:
-    signal.signal(_PAUSE_SIGNAL, lambda *_: wait())
+    signal.signal(_PAUSE_SIGNAL, _pause)
+
+
+def _pause(*_: object) -> None:
+    """The main thread may hold a lock that the save needs, so it runs on for a moment if the save stands still."""
+    used = _time_used_by_saver()
+    while not _saving.acquire(timeout=_STUCK_SECONDS):
+        if used == (used := _time_used_by_saver()):
+            link.notice(f"rank {place.rank} ran on for a moment while it was saved, so the save may mix two steps")
+            _thread.start_new_thread(_pause_again, (_thread.get_ident(),))
+            return
+    _saving.release()
+
+
+def _pause_again(main_thread: int) -> None:
+    time.sleep(0.01)
+    signal.pthread_kill(main_thread, _PAUSE_SIGNAL)
+
+
+def _time_used_by_saver() -> int | None:
+    try:
+        return time.clock_gettime_ns(_clock_of_saver[0])
+    except (IndexError, OSError):
+        # The thread has ended.
+        return None
 
 
 def wait() -> None:
