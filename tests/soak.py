@@ -180,14 +180,16 @@ class Round:
             assert fault != "full disk" or "No space left" in cell.err
         else:
             assert any(words in cell.text + cell.ename for words in true_words), cell.text
-            # An interrupt can also land just after the results were bound.
-            assert answer is None or ("interrupt" in fault and answer == [4950, 4951])
-        assert kernel.value("precious == list(range(100))")
+            # An interrupt or a timeout can also land just after the ranks have handed over their results.
+            may_be_bound = "interrupt" in fault or "results are bound" in cell.text
+            assert answer is None or (may_be_bound and answer == [4950, 4951]), cell.text
+        assert kernel.value("precious == list(range(100))"), "the notebook's variable has changed"
         for name in ("raise", "stop-at-run", f"stop-at-{self.moment}"):
             (kernel.folder / name).unlink(missing_ok=True)
         kernel.ok(CELL.format(options="standby=off"))
-        assert kernel.leftovers() == []
-        assert [one for one in psutil.Process(kernel.pid).net_connections("unix") if "xdist-" in one.laddr] == []
+        assert (left := kernel.leftovers()) == [], left
+        sockets = [one for one in psutil.Process(kernel.pid).net_connections("unix") if "xdist-" in one.laddr]
+        assert sockets == [], sockets
         kernel.cells.clear()
         return cell.ename or "ok"
 
