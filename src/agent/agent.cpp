@@ -230,11 +230,12 @@ void agent::obey(const to_agent::begin_cell& command)
         std::error_code ignored;
         fs::remove(module, ignored);
     }
-    if (m_cell_data)
+    const auto data = command.data == 0 ? nullptr : m_cell_data.at(command.data);
+    if (data)
     {
-        order.data_path = m_cell_data->path();
+        order.data_path = data->path();
     }
-    obey(to_agent::tell{.processes = command.processes, .order = m_cell_data ? to_rank::encode(order) : command.order});
+    obey(to_agent::tell{.processes = command.processes, .order = data ? to_rank::encode(order) : command.order});
 }
 
 void agent::obey(const to_agent::tell& command)

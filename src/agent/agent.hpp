@@ -34,9 +34,9 @@ private:
     void obey(const to_agent::begin_cell& command);
     void obey(const to_agent::tell& command);
     void obey(const to_agent::send_signal& command);
-    void obey(const data_chunk& chunk) { m_cell_data = m_incoming.add(chunk); }
+    void obey(const data_chunk& chunk) { m_cell_data[chunk.request] = m_incoming.add(chunk); }
     void obey(const to_agent::fetch& command);
-    void obey(const to_agent::drop_data& /*command*/) { m_cell_data.reset(); }
+    void obey(const to_agent::drop_data& command) { m_cell_data.erase(command.request); }
     void obey(const to_agent::measure_memory& command);
     void obey(const to_agent::stop& /*command*/) { m_stopping = true; }
 
@@ -59,7 +59,8 @@ private:
     std::vector<port_reservation> m_ports;
     device_watch m_devices;
     chunk_receiver m_incoming;
-    std::shared_ptr<memory_file> m_cell_data;
+    /// By the request that brought it.
+    std::map<int, std::shared_ptr<memory_file>> m_cell_data;
     std::uint64_t m_memory_kills;
 
     time_point m_read_streams_at;

@@ -27,6 +27,8 @@ enum class process_stream : std::uint8_t
     err,
     stack_dumps
 };
+NLOHMANN_JSON_SERIALIZE_ENUM(process_stream,
+                             {{process_stream::out, 0}, {process_stream::err, 1}, {process_stream::stack_dumps, 2}})
 } // namespace xdist
 
 namespace xdist::to_agent
@@ -53,11 +55,13 @@ struct spawn
 };
 
 /// Like `tell`, for a `to_rank::run_cell`. The agent first writes the cell's file and adds the path of its data.
+/// `data` is the request that brought that, or 0.
 struct begin_cell
 {
     std::vector<int> processes;
+    int data = 0;
     shared_bytes order;
-    XDIST_MESSAGE("begin_cell", processes, order)
+    XDIST_MESSAGE("begin_cell", processes, data, order)
 };
 
 /// Passes a message on to ranks, as it is.
@@ -85,7 +89,8 @@ struct fetch
 
 struct drop_data
 {
-    XDIST_MESSAGE("drop_data")
+    int request = 0;
+    XDIST_MESSAGE("drop_data", request)
 };
 
 struct measure_memory

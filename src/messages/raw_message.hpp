@@ -10,7 +10,7 @@
 namespace xdist
 {
 /// Raise this, and its twin in Python, whenever a message changes. Agents and ranks give it in their `hello`.
-inline constexpr int protocol_version = 1;
+inline constexpr int protocol_version = 2;
 
 /// A message as it travels: one line of JSON with its type and fields, and a frame for each field of bytes.
 struct raw_message
@@ -50,6 +50,10 @@ overloaded(Cases...) -> overloaded<Cases...>;
 /// Goes last in a message's struct, and gives its type and its fields.
 #define XDIST_MESSAGE(name, ...)                                                                                       \
     static constexpr std::string_view type = name;                                                                     \
+    XDIST_FIELDS(__VA_ARGS__)
+
+/// The same for a struct that is a field of a message.
+#define XDIST_FIELDS(...)                                                                                              \
     static constexpr const char* field_names = #__VA_ARGS__;                                                           \
     auto fields()                                                                                                      \
     {                                                                                                                  \

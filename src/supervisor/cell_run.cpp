@@ -136,13 +136,14 @@ void cell_run::begin(const std::vector<task*>& assigned)
     }
     for (const auto& [differences, processes] : by_order)
     {
-        m_processes.begin_cell(processes, {.cell = m_number,
-                                           .module = m_request.module,
-                                           .data_path = m_transfer.path_for_ranks(),
-                                           .selected = differences.first,
-                                           .trial = differences.second,
-                                           .source = m_request.source,
-                                           .description = m_request.description});
+        m_processes.begin_cell(processes, m_transfer.sent_as(),
+                               {.cell = m_number,
+                                .module = m_request.module,
+                                .data_path = m_transfer.path_for_ranks(),
+                                .selected = differences.first,
+                                .trial = differences.second,
+                                .source = m_request.source,
+                                .description = m_request.description});
     }
 }
 

@@ -9,7 +9,8 @@ void data_transfer::offer(std::shared_ptr<memory_file> data)
     {
         return;
     }
-    const auto chunks = chunks_of(std::make_shared<mapping>(m_offered->path()), m_outbox.new_request());
+    m_sent_as = m_outbox.new_request();
+    const auto chunks = chunks_of(std::make_shared<mapping>(m_offered->path()), m_sent_as);
     for (int node = 0; node < m_nodes.size(); ++node)
     {
         for (const auto& chunk : chunks)
@@ -23,7 +24,7 @@ void data_transfer::withdraw()
 {
     if (bytes_for_each_node() > 0)
     {
-        m_outbox.broadcast(to_agent::drop_data{});
+        m_outbox.broadcast(to_agent::drop_data{.request = m_sent_as});
     }
     m_offered.reset();
 }

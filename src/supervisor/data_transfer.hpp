@@ -27,6 +27,8 @@ public:
     void withdraw();
     /// Empty for remote nodes, whose agents give the path of their own copy.
     std::string path_for_ranks() const;
+    /// The request under which remote agents keep their copy, or 0.
+    int sent_as() const { return m_sent_as; }
     std::uint64_t bytes_for_each_node() const;
 
     /// Asks for what the task's process holds at `path`. Returns the number of the request.
@@ -48,6 +50,7 @@ private:
     const node_table& m_nodes;
     outbox& m_outbox;
     std::shared_ptr<memory_file> m_offered;
+    int m_sent_as = 0;
     std::map<int, open_fetch> m_fetches;
     std::vector<arrival> m_arrivals;
 };

@@ -64,12 +64,12 @@ std::map<int, std::vector<int>> process_table::by_node(const std::vector<int>& i
     return groups;
 }
 
-void process_table::begin_cell(const std::vector<int>& ids, const to_rank::run_cell& order)
+void process_table::begin_cell(const std::vector<int>& ids, int data, const to_rank::run_cell& order)
 {
     const auto bytes = to_rank::encode(order);
     for (const auto& [node, there] : by_node(ids))
     {
-        m_outbox.send(node, to_agent::begin_cell{.processes = there, .order = bytes});
+        m_outbox.send(node, to_agent::begin_cell{.processes = there, .data = data, .order = bytes});
     }
 }
 

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, dataclass_transform, get_args
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass_transform()
