@@ -35,7 +35,7 @@ if(XDIST_PYTHON_PACKAGE)
     set(package "${XDIST_SITE_PACKAGES}/xeus_distributed")
 
     add_subdirectory(src/bindings)
-    install(TARGETS _core xdistributed-agent xdistributed-check DESTINATION "${package}")
+    install(TARGETS _core xdistributed-agent xdistributed-background xdistributed-check DESTINATION "${package}")
     install(DIRECTORY python/xeus_distributed/ DESTINATION "${package}" PATTERN __pycache__ EXCLUDE)
 endif()
 

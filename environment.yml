@@ -10,6 +10,7 @@ dependencies:
   - nlohmann_json
   - cppzmq
   - zeromq
+  - zlib
   - doctest
   - cxx-compiler
   - cmake

@@ -41,6 +41,7 @@ requirements:
     - xeus-python 0.18.*
     - xeus-zmq
     - zeromq
+    - zlib
     - cuda-nvml-dev
   run:
     - python

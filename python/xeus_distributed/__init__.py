@@ -6,13 +6,14 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from .errors import RankError
+from .reporting import report
 
 if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
     from .record import Run
 
-__all__ = ["RankError", "last_run"]
+__all__ = ["RankError", "last_run", "report"]
 
 
 def last_run() -> Run | None:

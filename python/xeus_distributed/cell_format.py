@@ -1,6 +1,6 @@
 """What the notebook and its ranks tell each other about a cell. The core passes both on without reading them."""
 
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 PREDEFINED = ("rank", "local_rank", "world_size")
 ITEMS = "<items>"
@@ -32,6 +32,7 @@ class Group(TypedDict):
 class Description(Libraries):
     """All that a rank is told about a cell, besides its text and its data."""
 
+    kind: Literal["ordinary", "background", "inner"]
     serial: int
     label: str
     file: str

@@ -22,10 +22,12 @@ PYBIND11_MODULE(_core, module)
     pybind11::register_local_exception<usage_error>(module, "Refusal");
     bind_shared_memory(module);
     bind_session(module);
+    bind_jobs(module);
     bind_line_writer(module);
 
     module.attr("VERSION") = XDIST_VERSION;
     module.attr("STACK_SIGNAL") = stack_signal;
+    module.attr("INNER_INTERRUPT_SIGNAL") = inner_interrupt_signal;
     module.attr("CELL_LIMIT") = limits::cell;
     module.attr("MESSAGE_LIMIT") = limits::message;
     module.attr("SWEEP_LIMIT") = limits::sweep_items;

@@ -14,8 +14,6 @@ namespace xdist
 {
 namespace
 {
-using unlocked = py::call_guard<py::gil_scoped_release>;
-
 py::object as_path(const fs::path& path)
 {
     return py::module_::import("os").attr("fsdecode")(py::bytes(path.string()));
@@ -47,16 +45,14 @@ py::dict as_dict(const failure_report& report)
                     "remote_traceback"_a = valid_utf8(report.cause.traceback));
 }
 
-py::list as_list(const std::vector<task>& all, const cell_request& request)
+py::list as_dicts(const std::vector<task>& all)
 {
     py::list tasks;
     for (const auto& one : all)
     {
-        const bool has_own_error = request.options.is_sweep() && one.state != task::phase::done;
-        tasks.append(
-            py::dict("pid"_a = one.pid, "state"_a = one.state_name(), "duration"_a = one.seconds(clock::now()),
-                     "notes"_a = py::bytes(one.notes.view()), "results"_a = one.results, "saves"_a = one.saves,
-                     "error"_a = has_own_error ? py::object(as_dict(judge_trial(one, *request.sources))) : py::none()));
+        tasks.append(py::dict("pid"_a = one.pid, "state"_a = one.state_name(), "duration"_a = one.seconds(clock::now()),
+                              "notes"_a = py::bytes(one.notes.view()), "results"_a = one.results, "saves"_a = one.saves,
+                              "error"_a = one.own_error ? py::object(as_dict(*one.own_error)) : py::none()));
     }
     return tasks;
 }
@@ -66,8 +62,8 @@ py::dict as_dict(const cell_outcome& cell)
     const auto& [how, report] = cell.result;
     return py::dict("interrupted"_a = how == verdict::ending::interrupted,
                     "error"_a = how == verdict::ending::ok ? py::none() : py::object(as_dict(report)),
-                    "tasks"_a = as_list(cell.tasks, cell.request),
-                    "earlier_tasks"_a = as_list(cell.earlier_tasks, cell.request));
+                    "is_whole"_a = cell.is_whole, "tasks"_a = as_dicts(cell.tasks),
+                    "earlier_tasks"_a = as_dicts(cell.earlier_tasks));
 }
 
 void translate_errors(std::exception_ptr thrown)
@@ -82,6 +78,10 @@ void translate_errors(std::exception_ptr thrown)
         py::set_error(core("GroupLost"), as_dict(error.report()));
     }
     catch (const usage_error& error)
+    {
+        py::set_error(core("Refusal"), valid_utf8(error.what()).c_str());
+    }
+    catch (const protocol_error& error)
     {
         py::set_error(core("Refusal"), valid_utf8(error.what()).c_str());
     }
@@ -123,6 +123,9 @@ void bind_request(py::module_& module)
         .def_readonly("setup", &cell_options::setup)
         .def_readonly("state", &cell_options::state)
         .def_readonly("restarts", &cell_options::restarts)
+        .def_readonly("background", &cell_options::background)
+        .def_readonly("into", &cell_options::into)
+        .def_property_readonly("line", [](const cell_options& options) { return format_settings(options.in_effect); })
         .def_readonly("given", &cell_options::given);
     py::class_<environment>(module, "Environment")
         .def(py::init(
@@ -168,13 +171,19 @@ void bind_request(py::module_& module)
 
 py::tuple next_output(running_cell& cell, double seconds)
 {
-    constexpr std::array kinds{"stdout", "stderr", "display", "clear", "live", "prompt"};
     bool finished = false;
     std::vector<cell_output> batch;
     {
         const py::gil_scoped_release released;
         batch = cell.wait(clock::now() + duration_of(seconds), finished);
     }
+    return py::make_tuple(as_list(batch), finished);
+}
+} // namespace
+
+py::list as_list(const std::vector<cell_output>& batch)
+{
+    constexpr std::array kinds{"stdout", "stderr", "display", "clear", "live", "prompt"};
     py::list converted;
     for (const auto& output : batch)
     {
@@ -186,9 +195,8 @@ py::tuple next_output(running_cell& cell, double seconds)
         converted.append(py::make_tuple(kinds.at(static_cast<std::size_t>(output.what)), text(output.text),
                                         text(output.detail), output.task));
     }
-    return py::make_tuple(converted, finished);
+    return converted;
 }
-} // namespace
 
 void bind_session(py::module_& module)
 {
@@ -212,6 +220,12 @@ void bind_session(py::module_& module)
         .def(
             "start", [](session& self, cell_request& request, const std::string& notices, bool can_clear)
             { return self.start(std::move(request), {.notices = notices, .can_clear = can_clear}); }, unlocked())
+        .def("start_in_background", &session::start_in_background, unlocked())
+        .def(
+            "attach",
+            [](session& self, const stored_job& job, const environment& variables, const std::string& notices,
+               bool can_clear) { return self.attach(job, variables, {.notices = notices, .can_clear = can_clear}); },
+            unlocked())
         .def("finish", [](session& self, running_cell& cell) { return as_dict(self.finish(cell)); })
         .def("log_folder", [](session& self) { return as_path(self.log_folder()); })
         .def("logs", [](session& self, const strings& words) { return valid_utf8(self.logs(words)); })

@@ -1,4 +1,5 @@
 // What a supervisor says about a cell. A reader needs nothing else to draw the cell or to write its logs.
+// Background jobs store these, so a change here is a change of the stored format.
 #pragma once
 
 #include <variant>
@@ -12,6 +13,7 @@ namespace xdist::event
 struct waiting
 {
     std::string reason;
+    XDIST_MESSAGE("waiting", reason)
 };
 
 /// The nodes are there, so the number of tasks is known. It comes before every event about a task.
@@ -21,11 +23,13 @@ struct launched
     int nodes = 0;
     /// How much data each node is being sent. It is 0 where ranks share the notebook's memory.
     std::uint64_t bytes_to_send = 0;
+    XDIST_MESSAGE("launched", tasks, nodes, bytes_to_send)
 };
 
 struct task_changed
 {
     task_status status;
+    XDIST_MESSAGE("task_changed", status)
 };
 
 struct memory_measured
@@ -33,6 +37,7 @@ struct memory_measured
     int task = 0;
     std::uint64_t memory = 0;
     std::uint64_t gpu_memory = 0;
+    XDIST_MESSAGE("memory_measured", task, memory, gpu_memory)
 };
 
 /// `stream` is 0 for stdout and 1 for stderr.
@@ -41,12 +46,14 @@ struct output
     int task = 0;
     std::size_t stream = 0;
     shared_bytes bytes;
+    XDIST_MESSAGE("output", task, stream, bytes)
 };
 
 /// The task's process has ended, so its unfinished lines will stay as they are.
 struct output_ended
 {
     int task = 0;
+    XDIST_MESSAGE("output_ended", task)
 };
 
 struct display
@@ -54,11 +61,13 @@ struct display
     int task = 0;
     std::string updates;
     shared_bytes bundle;
+    XDIST_MESSAGE("display", task, updates, bundle)
 };
 
 struct clear_output
 {
     int task = 0;
+    XDIST_MESSAGE("clear_output", task)
 };
 
 /// The bundle of the cell's last expression.
@@ -66,6 +75,7 @@ struct value
 {
     int task = 0;
     shared_bytes bundle;
+    XDIST_MESSAGE("value", task, bundle)
 };
 
 struct question
@@ -74,11 +84,13 @@ struct question
     int request = 0;
     std::string prompt;
     bool password = false;
+    XDIST_MESSAGE("question", task, request, prompt, password)
 };
 
 struct notice
 {
     std::string text;
+    XDIST_MESSAGE("notice", text)
 };
 
 /// It comes again if the user interrupts a cell that is already being stopped.
@@ -86,12 +98,16 @@ struct stopping
 {
     time_point since;
     bool was_interrupted = false;
+    XDIST_MESSAGE("stopping", since, was_interrupted)
 };
 
 /// It comes exactly once. Only a notice about the log files can follow it.
 struct ended
 {
     bool succeeded = false;
+    /// It is set for a cell that ended before it was read.
+    time_point at = never;
+    XDIST_MESSAGE("ended", succeeded, at)
 };
 
 using any = std::variant<waiting, launched, task_changed, memory_measured, output, output_ended, display, clear_output,

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 
+#include "messages/raw_message.hpp"
 #include "platform/time.hpp"
 
 namespace xdist
@@ -37,11 +38,14 @@ struct task_status
     phase state = phase::waiting;
     stop_response response = stop_response::not_asked;
     bool is_saving = false;
+    /// Only a background job's ranks say when the notebook's names have arrived.
+    bool has_names = false;
     std::string device;
     time_point started_at;
     time_point ended_at = never;
     /// A few words on why it failed.
     std::string problem;
+    XDIST_FIELDS(index, selected, state, response, is_saving, has_names, device, started_at, ended_at, problem)
 
     bool is_active() const { return state == phase::starting || state == phase::running; }
     bool was_asked_to_stop() const { return response != stop_response::not_asked; }

@@ -40,16 +40,12 @@ bool job::submit(cell_request& request, const std::shared_ptr<event_log>& log)
 
 void job::interrupt()
 {
-    const std::scoped_lock held(m_lock);
-    m_supervisor.interrupt(clock::now());
-    m_has_work.set();
+    change([](supervisor& core) { core.interrupt(clock::now()); });
 }
 
 void job::answer(int task_index, const to_rank::answer& given)
 {
-    const std::scoped_lock held(m_lock);
-    m_supervisor.answer(task_index, given);
-    m_has_work.set();
+    change([&](supervisor& core) { core.answer(task_index, given); });
 }
 
 cell_outcome job::take_outcome()
@@ -69,7 +65,7 @@ std::optional<failure_report> job::why_ended() const
     return m_supervisor.why_ended();
 }
 
-bool job::wait_for_events(time_point deadline) const
+bool job::wait_for_events(time_point deadline)
 {
     const bool has_events = wait_readable(m_has_events.get(), deadline);
     m_has_events.clear();

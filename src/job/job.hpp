@@ -3,6 +3,7 @@
 #include <mutex>
 #include <thread>
 
+#include "job/cell_host.hpp"
 #include "platform/descriptor.hpp"
 #include "supervisor/supervisor.hpp"
 
@@ -10,34 +11,38 @@ namespace xdist
 {
 /// Gives a supervisor its thread, its socket and the time. The thread runs between cells too, so output never backs up
 /// and deaths are seen. Any thread may call the methods, and none of them waits for a rank.
-class job
+class job final : public cell_host
 {
 public:
     /// Takes over `folder`. Throws if the agents cannot be started, and then leaves nothing behind.
     job(const supervisor::settings& wanted, std::unique_ptr<launcher> agents, const std::string& agent_program,
         const fs::path& folder);
-    job(const job&) = delete;
-    job& operator=(const job&) = delete;
     /// Returns once every process is gone.
-    ~job();
+    ~job() override;
 
-    /// A log for the next cell, which must not outlive the job. Make its cursors before submitting it.
-    std::shared_ptr<event_log> new_log();
+    std::shared_ptr<event_log> new_log() override;
+    bool wait_for_events(time_point deadline) override;
     /// These five are the supervisor's.
     bool submit(cell_request& request, const std::shared_ptr<event_log>& log);
-    void interrupt();
-    void answer(int task_index, const to_rank::answer& given);
-    cell_outcome take_outcome();
+    void interrupt() override;
+    void answer(int task_index, const to_rank::answer& given) override;
+    cell_outcome take_outcome() override;
     std::optional<failure_report> why_ended() const;
-
-    /// Sleeps until the cell's log has something urgent. False at the deadline, and when a signal arrives.
-    bool wait_for_events(time_point deadline) const;
 
     template <class Reader>
     auto inspect(const Reader& read) const
     {
         const std::scoped_lock held(m_lock);
         return read(m_supervisor);
+    }
+
+    /// Calls `act` on the supervisor, and then wakes the thread.
+    template <class Action>
+    auto change(const Action& act)
+    {
+        const std::scoped_lock held(m_lock);
+        m_has_work.set();
+        return act(m_supervisor);
     }
 
 private:

@@ -45,7 +45,7 @@ struct release
     XDIST_MESSAGE("release", cell)
 };
 
-/// It has no text if the front end takes no input.
+/// To a `question`, it has no text if the front end takes no input. To a `before_collective`, a text is a refusal.
 struct answer
 {
     int request = 0;
@@ -85,8 +85,24 @@ struct shut_down
     XDIST_MESSAGE("shut_down")
 };
 
+/// The rank should wait at its first step that is at least this far, and go on from an earlier one. Answered by
+/// `at_step`. While it waits, a `run_cell` runs inside the cell that it already has.
+struct wait_at_step
+{
+    int request = 0;
+    std::int64_t steps = 0;
+    std::int64_t reports = 0;
+    XDIST_MESSAGE("wait_at_step", request, steps, reports)
+};
+
+/// Ends a `wait_at_step`.
+struct carry_on
+{
+    XDIST_MESSAGE("carry_on")
+};
+
 using message = std::variant<run_cell, stopping, save, release, answer, caught_up, report_position, abort_collectives,
-                             ping, shut_down>;
+                             ping, shut_down, wait_at_step, carry_on>;
 /// In the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, or a missing or wrong field.
@@ -226,8 +242,37 @@ struct saved
     XDIST_MESSAGE("saved", cell, path)
 };
 
-using message = std::variant<hello, bad_message, ready, imports_failed, pong, catch_up, started, error, finished,
-                             display, clear_output, notice, question, position, handling, saving, saved>;
+/// A background job's rank has the notebook's names.
+struct loaded
+{
+    int cell = 0;
+    XDIST_MESSAGE("loaded", cell)
+};
+
+/// How many optimizer steps the rank has made, and how many calls of `report` since the last of them.
+/// It comes again when the rank begins to wait.
+struct at_step
+{
+    int request = 0;
+    std::int64_t steps = 0;
+    std::int64_t reports = 0;
+    bool has_reported = false;
+    bool is_waiting = false;
+    XDIST_MESSAGE("at_step", request, steps, reports, has_reported, is_waiting)
+};
+
+/// A cell inside a job asks before each collective. `call` has to be the same on every rank.
+struct before_collective
+{
+    int cell = 0;
+    int request = 0;
+    std::string call;
+    XDIST_MESSAGE("before_collective", cell, request, call)
+};
+
+using message =
+    std::variant<hello, bad_message, ready, imports_failed, pong, catch_up, started, error, finished, display,
+                 clear_output, notice, question, position, handling, saving, saved, loaded, at_step, before_collective>;
 /// In the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.

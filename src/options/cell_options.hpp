@@ -10,6 +10,13 @@
 
 namespace xdist
 {
+struct setting
+{
+    std::string name;
+    std::string value;
+};
+using settings = std::vector<setting>;
+
 /// What a cell asked for. An empty text or optional means that the option has its default.
 struct cell_options
 {
@@ -37,6 +44,10 @@ struct cell_options
     bool state = true;
     double grace = 30;
     int restarts = 0;
+    std::string background;
+    std::string into;
+    /// All that is set, defaults included. It is how options reach another process.
+    settings in_effect;
     /// The options written on the cell's own line, as opposed to configured defaults.
     std::set<std::string> given;
 

@@ -26,7 +26,7 @@ void check_name(const std::string& name)
 
 strings command_names()
 {
-    return {"status", "stop", "logs", "config", "check", "export", "recover"};
+    return {"status", "stop", "logs", "config", "check", "export", "recover", "jobs", "attach", "forget"};
 }
 
 command parse_command(std::string_view line, const expander& expand)
@@ -43,15 +43,28 @@ command parse_command(std::string_view line, const expander& expand)
     {
         result.words.push_back(expand(words[index].text));
     }
-    if ((result.name == "status" && !result.words.empty()) || (result.name == "stop" && result.words.size() > 1))
+    const bool takes_none = result.name == "status" || result.name == "jobs";
+    const bool takes_one = result.name == "stop" || result.name == "attach";
+    if ((takes_none && !result.words.empty()) || (takes_one && result.words.size() > 1))
     {
         throw usage_error(
             concat("%distributed ", result.name, " does not take '", shorten(result.words.back(), 80), "'"));
     }
-    if (constexpr std::string_view prefix = "group=";
-        result.name == "stop" && words.size() > 1 && result.words[0].starts_with(prefix))
+    if ((result.name == "attach" || result.name == "forget") && result.words.empty())
     {
-        result.words[0].erase(0, prefix.size());
+        throw usage_error(concat("%distributed ", result.name, " needs a job's name; %distributed jobs lists them"));
+    }
+    // People copy the option that gave the name. For stop, it also tells a group from a job of the same name.
+    for (auto& word : result.words)
+    {
+        for (const std::string prefix : {"group=", "background="})
+        {
+            if ((takes_one || result.name == "forget") && word.starts_with(prefix))
+            {
+                word.erase(0, prefix.size());
+                result.options = prefix;
+            }
+        }
     }
     return result;
 }

@@ -9,6 +9,7 @@ struct command
 {
     std::string name;
     /// For config and check, which take a cell's options: the rest of the line as it was typed.
+    /// For a command that takes a name: the `group=` or `background=` in front of it, if there was one.
     std::string options;
     /// For the others: the rest as expanded words.
     strings words;

@@ -159,6 +159,16 @@ void add_variable(cell_options& options, value_text value)
     options.env[name] = value.substr(equals + 1);
 }
 
+std::string job_name(value_text value)
+{
+    if (!is_job_name(value))
+    {
+        throw usage_error(concat("expected a name of up to ", limits::job_name,
+                                 " letters, digits, '_', '-' and '.', that starts with neither of the last two"));
+    }
+    return value;
+}
+
 std::string not_empty(value_text value)
 {
     if (value.empty())
@@ -168,6 +178,14 @@ std::string not_empty(value_text value)
     return value;
 }
 } // namespace
+
+bool is_job_name(std::string_view text)
+{
+    const auto starts = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c >= 0x80; };
+    const auto goes_on = [&](unsigned char c) { return starts(c) || c == '-' || c == '.'; };
+    return !text.empty() && text.size() <= limits::job_name && starts(static_cast<unsigned char>(text[0])) &&
+           std::ranges::all_of(text, goes_on);
+}
 
 const std::vector<option_spec>& option_table()
 {
@@ -224,6 +242,10 @@ const std::vector<option_spec>& option_table()
          [](cell_options& o, value_text v) {
              o.restarts = v == "0" || is_none(v) ? 0 : count_up_to(v, limits::restarts, ", or 0");
          }},
+        {"background", "background=NAME", "start the job, and give the notebook back", "none",
+         [](cell_options& o, value_text v) { o.background = is_none(v) ? "" : job_name(v); }},
+        {"into", "into=NAME", "run this cell inside that background job, at its next step", "none",
+         [](cell_options& o, value_text v) { o.into = is_none(v) ? "" : job_name(v); }},
     };
     // clang-format on
     return table;

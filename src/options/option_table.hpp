@@ -19,6 +19,8 @@ struct option_spec
 
 const std::vector<option_spec>& option_table();
 strings option_names();
+/// Whether it can name a background job. Such a name is never a path, a flag or a hidden file.
+bool is_job_name(std::string_view text);
 /// The table as `%%distributed?` shows it.
 std::string option_help();
 } // namespace xdist

@@ -47,8 +47,8 @@ const option_spec* find_option(std::string_view name)
     if (bare == "noblock" || bare == "block" || bare == "no-block")
     {
         throw usage_error(concat("there is no ", name,
-                                 ": a cell always waits for its ranks. Use group=NAME to keep "
-                                 "them and their variables for the next cell"));
+                                 ". Use background=NAME to get the notebook back while the ranks run, or group=NAME "
+                                 "to keep them and their variables for the next cell"));
     }
     auto suggestion = to_integer(name) || (bare.starts_with('n') && to_integer(bare.substr(1)))
                           ? "nprocs"
@@ -133,11 +133,50 @@ void require(bool condition, const std::string& message)
     }
 }
 
+bool turns_on(const settings& line, std::string_view name)
+{
+    const auto found = std::ranges::find(line, name, &setting::name);
+    return found != line.end() && found->value != "none" && found->value != "None";
+}
+
+bool applies_inside_a_job(const std::string& name)
+{
+    static const std::set<std::string> those{"into", "push",     "pull",    "gather", "ranks",
+                                             "show", "throttle", "timeout", "logs"};
+    return those.contains(name);
+}
+
+/// Defaults that are meant for ordinary cells must not make every other kind of cell an error.
+settings defaults_for(const settings& line, settings defaults)
+{
+    const auto drop_if = [&](bool condition, const std::set<std::string>& dropped)
+    { std::erase_if(defaults, [&](const setting& one) { return condition && dropped.contains(one.name); }); };
+    drop_if(names(line, "each"), {"group", "ranks", "pull", "nodes", "slurm"});
+    drop_if(turns_on(line, "background"), {"group", "ranks"});
+    drop_if(turns_on(line, "into"), {"ranks", "logs"});
+    std::erase_if(defaults,
+                  [&](const setting& one) { return turns_on(line, "into") && !applies_inside_a_job(one.name); });
+    // Turning an option off also turns off the default that only makes sense with it.
+    drop_if(names(line, "group") && !turns_on(line, "group"), {"ranks"});
+    drop_if(names(line, "nodes") && !turns_on(line, "nodes"), {"slurm"});
+    const auto all = override_settings(defaults, line);
+    drop_if(names(all, "each") || turns_on(all, "group"), {"restarts"});
+    return defaults;
+}
+
 void check_combination(const cell_options& options)
 {
+    for (const auto& name : options.given)
+    {
+        require(options.into.empty() || applies_inside_a_job(name),
+                concat(name, "= cannot go with into=: the cell runs in the job's ranks as they are"));
+    }
+    require(options.background.empty() || options.group.empty(),
+            "background= cannot go with group=: the job has ranks of its own. Reach them with into=");
     require(options.each.empty() == options.as.empty(), "each= and as= go together, as in each=configs as=config");
-    require(!options.ranks || !options.group.empty(), "ranks= needs group=: fresh ranks all run the cell");
-    for (const char* name : {"push", "pull", "gather", "each"})
+    require(!options.ranks || !options.group.empty() || !options.into.empty(),
+            "ranks= needs group= or into=: fresh ranks all run the cell");
+    for (const char* name : {"push", "pull", "gather", "each", "background"})
     {
         require(options.setup.empty() || !options.given.contains(name),
                 concat(name, "= cannot go with setup=: that cell runs in the notebook, and starts no ranks"));
@@ -194,24 +233,9 @@ settings override_settings(settings older, const settings& newer)
 
 cell_options resolve_options(const settings& defaults, const settings& line)
 {
-    auto inherited = defaults;
-    if (names(line, "each"))
-    {
-        // Defaults that are meant for ordinary cells must not make every sweep an error.
-        const std::set<std::string> not_for_sweeps{"group", "ranks", "pull", "nodes", "slurm"};
-        std::erase_if(inherited, [&](const setting& one) { return not_for_sweeps.contains(one.name); });
-    }
-    // Turning an option off also turns off the default that only makes sense with it.
-    for (const auto& [name, dependent] : {std::pair("group", "ranks"), std::pair("nodes", "slurm")})
-    {
-        if (const auto found = std::ranges::find(line, name, &setting::name);
-            found != line.end() && (found->value == "none" || found->value == "None"))
-        {
-            std::erase_if(inherited, [other = dependent](const setting& one) { return one.name == other; });
-        }
-    }
     cell_options options;
-    for (const auto& one : override_settings(inherited, line))
+    options.in_effect = override_settings(defaults_for(line, defaults), line);
+    for (const auto& one : options.in_effect)
     {
         apply(options, one);
     }
@@ -222,11 +246,6 @@ cell_options resolve_options(const settings& defaults, const settings& line)
     if (!options.slurm.empty() && !options.nodes)
     {
         options.nodes = 1;
-    }
-    // A default for ordinary cells must not make every sweep and every cell of a group an error.
-    if (!options.given.contains("restarts") && (options.is_sweep() || !options.group.empty()))
-    {
-        options.restarts = 0;
     }
     check_combination(options);
     return options;

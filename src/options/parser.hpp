@@ -9,13 +9,6 @@
 
 namespace xdist
 {
-struct setting
-{
-    std::string name;
-    std::string value;
-};
-using settings = std::vector<setting>;
-
 /// Replaces `{expression}` and `$name` in a value. It runs after the line is split, so that what
 /// a variable holds can never become another option.
 using expander = std::function<std::string(const std::string&)>;

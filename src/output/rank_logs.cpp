@@ -1,5 +1,6 @@
 #include "output/rank_logs.hpp"
 
+#include "errors.hpp"
 #include "text/strings.hpp"
 
 namespace xdist
@@ -59,6 +60,19 @@ std::optional<std::string> rank_logs::append(int rank, std::size_t stream, std::
     file.stopped = !reason.empty();
     return file.stopped ? std::optional(concat("the log ", path(rank, stream).string(), " takes no more: ", reason))
                         : std::nullopt;
+}
+
+fs::path prepare_users_log_folder(const fs::path& wanted)
+{
+    auto folder = fs::absolute(wanted);
+    // Where this fails, the next step says why.
+    std::error_code ignored;
+    fs::create_directories(folder, ignored);
+    if (const auto problem = rank_logs(folder, 1).create_files())
+    {
+        throw usage_error(*problem);
+    }
+    return folder;
 }
 
 fs::path log_path(const fs::path& folder, int rank, std::size_t stream)

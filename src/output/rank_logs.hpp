@@ -14,6 +14,9 @@ inline constexpr std::array stream_names{"stdout", "stderr"};
 
 fs::path log_path(const fs::path& folder, int rank, std::size_t stream);
 
+/// Creates the folder of `logs=`, and returns its absolute path. Throws `usage_error` if it takes no files.
+fs::path prepare_users_log_folder(const fs::path& wanted);
+
 /// The files `rank-N.stdout` and `rank-N.stderr` of one cell. None stays open: a thousand ranks
 /// would use up the kernel's descriptors.
 class rank_logs

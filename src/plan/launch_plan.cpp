@@ -103,6 +103,16 @@ std::string launch_plan::device_of(int slot) const
     return gpu->name.empty() ? id : concat(id, " (", gpu->name, ")");
 }
 
+strings launch_plan::gpus_in_use() const
+{
+    strings used;
+    for (std::size_t slot = 0; slot < gpus.size() && std::cmp_less(slot, slots); ++slot)
+    {
+        used.push_back(gpus[slot].uuid.empty() ? gpus[slot].selector : gpus[slot].uuid);
+    }
+    return used;
+}
+
 launch_plan make_plan(const cell_options& options, const inventory& devices)
 {
     launch_plan plan;

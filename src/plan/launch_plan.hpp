@@ -29,6 +29,8 @@ struct launch_plan
     /// Null on the CPU.
     const visible_gpu* gpu_of(int slot) const;
     std::string device_of(int slot) const;
+    /// Each slot's GPU, by its UUID where that is known.
+    strings gpus_in_use() const;
 };
 
 /// Throws `usage_error` if the node cannot give what the options ask for.

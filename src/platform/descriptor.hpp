@@ -29,6 +29,8 @@ public:
 
     int get() const { return m_fd; }
     explicit operator bool() const { return m_fd >= 0; }
+    /// It leads to the same file or folder after that is renamed, and is short enough for a socket's address.
+    std::string path() const { return "/proc/self/fd/" + std::to_string(m_fd); }
     void close();
 
 private:

@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include "platform/descriptor.hpp"
 
@@ -12,11 +13,12 @@ namespace xdist
 {
 namespace
 {
-void store(const fs::path& path, std::string_view bytes, int mode)
+descriptor store(const fs::path& path, std::string_view bytes, int mode)
 {
     const auto action = "cannot write " + path.string();
-    const descriptor file(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK | mode, 0600), action);
+    descriptor file(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK | mode, 0600), action);
     write_all(file.get(), bytes, action);
+    return file;
 }
 } // namespace
 
@@ -35,6 +37,25 @@ void write_file(const fs::path& path, std::string_view bytes)
 void append_file(const fs::path& path, std::string_view bytes)
 {
     store(path, bytes, O_APPEND);
+}
+
+void write_atomically(const fs::path& path, std::string_view bytes)
+{
+    const auto partial = path.parent_path() / ('.' + path.filename().string());
+    try
+    {
+        if (::fsync(store(partial, bytes, O_TRUNC).get()) != 0)
+        {
+            throw_errno("cannot write " + path.string());
+        }
+        fs::rename(partial, path);
+    }
+    catch (const std::system_error&)
+    {
+        // On a full disk, it must not keep the room that it took.
+        ::unlink(partial.c_str());
+        throw;
+    }
 }
 
 fs::path make_private_folder(const fs::path& parent)

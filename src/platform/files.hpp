@@ -13,6 +13,8 @@ std::string read_file(const fs::path& path);
 /// Both create the file for its owner alone.
 void write_file(const fs::path& path, std::string_view bytes);
 void append_file(const fs::path& path, std::string_view bytes);
+/// After a crash the file is whole and on the disk, or is not there.
+void write_atomically(const fs::path& path, std::string_view bytes);
 /// A new folder under `parent` that only its owner can enter.
 fs::path make_private_folder(const fs::path& parent);
 void remove_folder(const fs::path& folder) noexcept;

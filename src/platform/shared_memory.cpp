@@ -10,6 +10,7 @@
 
 #include "errors.hpp"
 #include "limits.hpp"
+#include "platform/files.hpp"
 #include "platform/memory.hpp"
 #include "platform/signals.hpp"
 #include "text/strings.hpp"
@@ -30,6 +31,12 @@ constexpr const char* cannot_write = "cannot write to shared memory";
 memory_file::memory_file()
     : m_file(static_cast<int>(::syscall(SYS_memfd_create, "xeus-distributed", cloexec_and_sealable)),
              "cannot create shared memory")
+{
+}
+
+memory_file::memory_file(const std::string& path)
+    : m_file(::open(path.c_str(), O_RDONLY | O_CLOEXEC), "cannot open shared memory"),
+      m_size(fs::file_size(m_file.path()))
 {
 }
 
@@ -125,6 +132,15 @@ mapping::mapping(const std::string& path)
 mapping::~mapping()
 {
     ::munmap(m_data, m_size);
+}
+
+std::shared_ptr<memory_file> copy_to_memory(std::string_view bytes)
+{
+    require_memory(bytes.size());
+    auto copy = std::make_shared<memory_file>();
+    copy->append(bytes);
+    copy->seal();
+    return copy;
 }
 
 void require_memory(std::uint64_t bytes)

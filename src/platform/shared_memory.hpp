@@ -15,6 +15,8 @@ class memory_file
 {
 public:
     memory_file();
+    /// Shares another process's sealed file, which then outlives that process.
+    explicit memory_file(const std::string& path);
     void append(std::string_view bytes);
     /// Forbids every later change, so that all readers can share the pages.
     void seal() const;
@@ -42,12 +44,15 @@ public:
 
     char* data() const { return m_data; }
     std::size_t size() const { return m_size; }
+    std::string_view view() const { return {m_data, m_size}; }
 
 private:
     char* m_data = nullptr;
     std::size_t m_size = 0;
 };
 
+/// A sealed copy. Throws if it does not fit in memory.
+std::shared_ptr<memory_file> copy_to_memory(std::string_view bytes);
 /// Throws if copying `bytes` would leave so little memory that Linux might kill a process.
 void require_memory(std::uint64_t bytes);
 } // namespace xdist

@@ -13,6 +13,8 @@ namespace xdist
 {
 /// Makes a rank write its Python stack. A real-time signal, because frameworks use SIGUSR1 and SIGUSR2.
 inline constexpr int stack_signal = 57;
+/// Interrupts a cell that runs inside a job. SIGINT would stop the job.
+inline constexpr int inner_interrupt_signal = 58;
 /// Sent by Linux when a thread of the parent ends; see `parent_watch`.
 inline constexpr int parent_signal = SIGUSR1;
 

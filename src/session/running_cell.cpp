@@ -9,28 +9,37 @@ namespace
 constexpr auto short_time = 20ms;
 } // namespace
 
-running_cell::running_cell(std::shared_ptr<job> worker, const cell_request& request, const front_end& shown_in,
-                           const fs::path& log_folder)
-    : m_job(std::move(worker)), m_events(m_job->new_log()),
-      m_view(*m_events, request.options, request.items, shown_in, log_folder, clock::now()),
+running_cell::running_cell(std::shared_ptr<cell_host> host, const cell_request& request, const front_end& shown_in,
+                           const fs::path& log_folder, time_point started_at)
+    : m_host(std::move(host)), m_events(m_host->new_log()),
+      m_view(*m_events, request.options, request.items, shown_in, log_folder, started_at),
       m_writer(*m_events, log_folder, !request.options.logs.empty())
 {
 }
 
-std::shared_ptr<running_cell> running_cell::submit(std::shared_ptr<job> worker, cell_request& request,
+std::shared_ptr<running_cell> running_cell::submit(const std::shared_ptr<job>& worker, cell_request& request,
                                                    const front_end& shown_in, const fs::path& log_folder)
 {
-    const std::shared_ptr<running_cell> cell(new running_cell(std::move(worker), request, shown_in, log_folder));
-    cell->m_is_on_job = cell->m_job->submit(request, cell->m_events);
-    return cell->m_is_on_job ? cell : nullptr;
+    const std::shared_ptr<running_cell> cell(new running_cell(worker, request, shown_in, log_folder, clock::now()));
+    cell->m_is_on_host = worker->submit(request, cell->m_events);
+    return cell->m_is_on_host ? cell : nullptr;
+}
+
+std::shared_ptr<running_cell> running_cell::follow(std::shared_ptr<cell_host> host, const cell_request& request,
+                                                   const front_end& shown_in, const fs::path& log_folder,
+                                                   time_point started_at)
+{
+    std::shared_ptr<running_cell> cell(new running_cell(std::move(host), request, shown_in, log_folder, started_at));
+    cell->m_is_on_host = true;
+    return cell;
 }
 
 running_cell::~running_cell()
 {
-    if (m_is_on_job)
+    if (m_is_on_host)
     {
         // This ends the cell's events, and so the reading thread.
-        m_job->take_outcome();
+        m_host->abandon();
     }
 }
 
@@ -58,7 +67,7 @@ std::vector<cell_output> running_cell::wait(time_point deadline, bool& finished)
             return batch;
         }
         // A wait that ends early without events means a signal, which the caller has to look at.
-        if (!batch.empty() || now >= deadline || (!m_job->wait_for_events(until) && clock::now() < until))
+        if (!batch.empty() || now >= deadline || (!m_host->wait_for_events(until) && clock::now() < until))
         {
             keep_reading();
             return batch;
@@ -121,15 +130,15 @@ void running_cell::answer(const std::optional<std::string>& text)
     const std::scoped_lock held(m_view_lock);
     if (const auto& question = m_view.open_question())
     {
-        m_job->answer(question->task, {.request = question->request, .text = text});
+        m_host->answer(question->task, {.request = question->request, .text = text});
     }
     m_view.on_answered(clock::now());
 }
 
 cell_outcome running_cell::take_outcome()
 {
-    m_is_on_job = false;
-    auto outcome = m_job->take_outcome();
+    m_is_on_host = false;
+    auto outcome = m_host->take_outcome();
     finish_reading();
     return outcome;
 }

@@ -8,20 +8,24 @@
 
 namespace xdist
 {
-/// A cell as the kernel sees it: a job that runs it, and the two readers of its events.
+/// A cell as the kernel sees it: a host that runs it, and the two readers of its events.
 class running_cell
 {
 public:
     /// Returns null, with `request` untouched, if the job has ended or is ending.
-    static std::shared_ptr<running_cell> submit(std::shared_ptr<job> worker, cell_request& request,
+    static std::shared_ptr<running_cell> submit(const std::shared_ptr<job>& worker, cell_request& request,
                                                 const front_end& shown_in, const fs::path& log_folder);
+    /// For a cell that its host has already.
+    static std::shared_ptr<running_cell> follow(std::shared_ptr<cell_host> host, const cell_request& request,
+                                                const front_end& shown_in, const fs::path& log_folder,
+                                                time_point started_at);
     running_cell(const running_cell&) = delete;
     running_cell& operator=(const running_cell&) = delete;
     ~running_cell();
 
     /// The next batch of output. It may be empty at the deadline or after a signal.
     std::vector<cell_output> wait(time_point deadline, bool& finished);
-    void interrupt() { m_job->interrupt(); }
+    void interrupt() { m_host->interrupt(); }
     /// Whether the last batch's question is still of use.
     bool awaits_answer();
     /// No text means that the front end takes no input.
@@ -31,21 +35,22 @@ public:
     cell_outcome take_outcome();
     /// Call after `take_outcome`. There are none if the cell never launched.
     const std::optional<rank_logs>& logs() const { return m_writer.files(); }
-    const job& worker() const { return *m_job; }
+    /// Null unless a job of this kernel runs it.
+    const job* worker() const { return dynamic_cast<const job*>(m_host.get()); }
 
 private:
-    running_cell(std::shared_ptr<job> worker, const cell_request& request, const front_end& shown_in,
-                 const fs::path& log_folder);
+    running_cell(std::shared_ptr<cell_host> host, const cell_request& request, const front_end& shown_in,
+                 const fs::path& log_folder, time_point started_at);
 
     void keep_reading();
     void finish_reading();
 
-    std::shared_ptr<job> m_job;
+    std::shared_ptr<cell_host> m_host;
     std::shared_ptr<event_log> m_events;
     std::mutex m_view_lock;
     cell_view m_view;
     log_writer m_writer;
-    bool m_is_on_job = false;
+    bool m_is_on_host = false;
     /// While this runs, the writer is for its thread alone.
     std::future<void> m_reading;
 };

@@ -1,6 +1,8 @@
 #include "session/session.hpp"
 
+#include "background/hosts.hpp"
 #include "errors.hpp"
+#include "job/preparation.hpp"
 #include "options/words.hpp"
 #include "output/log_tails.hpp"
 #include "platform/memory.hpp"
@@ -11,17 +13,6 @@ namespace xdist
 {
 namespace
 {
-inventory devices_for(const cell_options& options, const environment& variables)
-{
-    return discover_devices(with_overrides(variables, options.env));
-}
-
-/// It is empty for remote nodes, which are not known yet.
-launch_plan plan_here(const cell_options& options, const environment& variables)
-{
-    return runs_here(options) ? make_plan(options, devices_for(options, variables)) : launch_plan();
-}
-
 void check_fits_group(const cell_options& options, const supervisor& group)
 {
     const auto& first = group.options();
@@ -92,6 +83,13 @@ std::string session::configure(std::string_view line, const expander& expand)
     {
         throw usage_error("setup= cannot be a default: it belongs on the one cell that is the set-up");
     }
+    for (const auto& one : given)
+    {
+        if (one.name == "background" || one.name == "into")
+        {
+            throw usage_error(one.name + "= cannot be a default: it names one job, and belongs on the cell");
+        }
+    }
     m_defaults = resets ? given : override_settings(m_defaults, given);
     return format_settings(m_defaults);
 }
@@ -147,19 +145,8 @@ std::shared_ptr<job> session::new_job(const cell_request& request, const launch_
 
 fs::path session::prepare_log_folder(const cell_request& request)
 {
-    if (request.options.logs.empty())
-    {
-        return m_temp.new_path("logs", request.program.variables);
-    }
-    auto folder = fs::absolute(request.options.logs);
-    // Where this fails, the next step says why.
-    std::error_code ignored;
-    fs::create_directories(folder, ignored);
-    if (const auto problem = rank_logs(folder, 1).create_files())
-    {
-        throw usage_error(*problem);
-    }
-    return folder;
+    const auto& wanted = request.options.logs;
+    return wanted.empty() ? m_temp.new_path("logs", request.program.variables) : prepare_users_log_folder(wanted);
 }
 
 std::shared_ptr<running_cell> session::start(cell_request request, const front_end& shown_in)
@@ -170,6 +157,11 @@ std::shared_ptr<running_cell> session::start(cell_request request, const front_e
         check_indices(options, static_cast<int>(request.items.size()));
     }
     const auto logs = prepare_log_folder(request);
+    if (!options.into.empty())
+    {
+        auto host = std::make_shared<cell_inside_job>(job_store(request.program.variables).open(options.into), request);
+        return running_cell::follow(std::move(host), request, shown_in, logs, clock::now());
+    }
     const auto submit_to = [&](const std::shared_ptr<job>& worker)
     { return running_cell::submit(worker, request, shown_in, logs); };
     // If the group ends between the two calls, the next `live_group` throws.
@@ -183,10 +175,7 @@ std::shared_ptr<running_cell> session::start(cell_request request, const front_e
 
     request.program.fingerprint += inherited_state();
     const auto plan = plan_here(options, request.program.variables);
-    if (options.is_sweep() && can_stand_by(request, 2 * plan.slots, available_memory()))
-    {
-        request.imports_for_next_trial = request.program.imports;
-    }
+    prepare_for_trials(request, plan);
     if (options.group.empty() && runs_here(options) && !request.module.empty())
     {
         const auto waiting = std::exchange(m_standby, nullptr);
@@ -209,6 +198,26 @@ std::shared_ptr<running_cell> session::start(cell_request request, const front_e
     return cell;
 }
 
+void session::start_in_background(const cell_request& request, const std::string& notes) const
+{
+    if (request.options.is_sweep())
+    {
+        check_indices(request.options, static_cast<int>(request.items.size()));
+    }
+    start_background_job(request, notes, m_agent_program);
+}
+
+std::shared_ptr<running_cell> session::attach(const stored_job& stored, const environment& variables,
+                                              const front_end& shown_in)
+{
+    const auto host = std::make_shared<attached_job>(stored);
+    const auto& facts = host->follower().facts();
+    cell_request request;
+    request.options = host->follower().options();
+    request.items = facts.items;
+    return running_cell::follow(host, request, shown_in, m_temp.new_path("logs", variables), facts.started_at);
+}
+
 cell_outcome session::finish(running_cell& cell)
 {
     auto outcome = cell.take_outcome();
@@ -223,11 +232,11 @@ cell_outcome session::finish(running_cell& cell)
     {
         m_groups.erase(request.options.group);
     }
-    if (!request.options.group.empty())
+    if (!request.options.group.empty() || cell.worker() == nullptr)
     {
         return outcome;
     }
-    const auto plan = cell.worker().inspect([](const supervisor& ranks) { return ranks.nodes().plan(); });
+    const auto plan = cell.worker()->inspect([](const supervisor& ranks) { return ranks.nodes().plan(); });
     if (can_stand_by(request, plan.slots, available_memory()))
     {
         try

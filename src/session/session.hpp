@@ -3,6 +3,7 @@
 #include "options/parser.hpp"
 #include "session/running_cell.hpp"
 #include "session/temp_space.hpp"
+#include "store/stored_job.hpp"
 
 namespace xdist
 {
@@ -35,8 +36,12 @@ public:
     /// Throws what `start` would throw for these options, before the caller spends time on the cell's data.
     /// True if the cell joins a group that already runs.
     bool check(const cell_options& options, const environment& variables);
-    /// Runs the cell on its group's job, on the standby ranks, or on a new job.
+    /// Runs the cell on its group's job, on the standby ranks, on a new job, or with `into=` in a background job.
     std::shared_ptr<running_cell> start(cell_request request, const front_end& shown_in = {});
+    /// Hands the cell to a supervisor of its own, which stores `notes` with it.
+    void start_in_background(const cell_request& request, const std::string& notes) const;
+    std::shared_ptr<running_cell> attach(const stored_job& stored, const environment& variables,
+                                         const front_end& shown_in);
     /// Takes the cell off its job, and starts standby ranks for the next one.
     cell_outcome finish(running_cell& cell);
 

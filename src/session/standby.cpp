@@ -63,12 +63,4 @@ bool standby_fits(const supervisor& waiting, const cell_request& request, const 
            std::ranges::all_of(waiting.processes().all(), has_fitting_imports);
 }
 
-bool can_stand_by(const cell_request& request, int slots, std::uint64_t free_memory)
-{
-    // A CUDA build of torch takes about this much once imported. Half of the free memory stays untouched.
-    constexpr std::uint64_t rank_size = 512 * limits::mib;
-    const auto& options = request.options;
-    return options.standby && options.group.empty() && runs_here(options) && !request.program.imports.empty() &&
-           static_cast<std::uint64_t>(slots) * rank_size <= free_memory / 2;
-}
 } // namespace xdist

@@ -8,6 +8,4 @@ namespace xdist
 bool standby_fits(const supervisor& waiting, const cell_request& request, const launch_plan& plan);
 /// Whether a cell that runs `wanted` in order also runs all of `done`, and their packages in the same order.
 bool imports_fit(const strings& done, const strings& wanted);
-/// Whether a second set of processes is worth starting, and fits in the free memory.
-bool can_stand_by(const cell_request& request, int slots, std::uint64_t free_memory);
 } // namespace xdist

@@ -172,6 +172,7 @@ void cell_run::on_report(task& reporter, const from_rank::message& report, time_
                             [&](const from_rank::question& one)
                             { m_log->append(event::question{index, one.request, one.prompt, one.password}); },
                             [&](const from_rank::position& one) { m_stalls.record(index, one, now); },
+                            [](const from_rank::before_collective& /*for_the_gate*/) {},
                             [&](const auto& one)
                             {
                                 take(reporter, one, now);
@@ -203,6 +204,11 @@ void cell_run::take(task& one, const from_rank::started& /*report*/, time_point 
     {
         m_stop->interrupt_late(one, m_processes);
     }
+}
+
+void cell_run::take(task& one, const from_rank::loaded& /*report*/, time_point /*now*/)
+{
+    one.has_names = true;
 }
 
 void cell_run::take(task& one, const from_rank::error& report, time_point now)
@@ -359,7 +365,7 @@ void cell_run::fail(task& one, failure fault, time_point now)
     one.fault = std::move(fault);
     one.fault.order = ++m_failures;
     one.problem = shorten(split(describe_failure("", one.fault), '\n').front(), 120);
-    if (!m_policy.tasks_are_independent())
+    if (m_policy.failure_stops_others())
     {
         stop(one.fault.is_lost_peer() ? stop_reason::lost_peer : stop_reason::failure, now);
     }
@@ -563,6 +569,19 @@ void cell_run::on_job_ended(const std::string& lost, const std::string& remarks,
         result.report.details += m_policy.describe_end_of_job(m_request.options, !lost.empty());
     }
     conclude(std::move(result));
+}
+
+cell_outcome cell_run::outcome() const
+{
+    cell_outcome left{.request = m_request, .result = m_verdict, .tasks = tasks(), .earlier_tasks = m_earlier_tasks};
+    for (auto& one : left.tasks)
+    {
+        if (m_policy.tasks_are_independent() && one.state != task::phase::done)
+        {
+            one.own_error = judge_trial(one, *m_request.sources);
+        }
+    }
+    return left;
 }
 
 void cell_run::abandon()

@@ -58,13 +58,12 @@ public:
     int number() const { return m_number; }
     state current_state() const { return m_state; }
     bool is_stopping() const { return m_stop.has_value(); }
+    bool can_restart() const;
     event_log& log() const { return *m_log; }
     const cell_request& request() const { return m_request; }
     const std::vector<task>& tasks() const { return m_tasks.all(); }
-    /// Of the attempts before the last, the one that ran longest and left something to recover.
-    const std::vector<task>& earlier_tasks() const { return m_earlier_tasks; }
     /// It means something once the cell is finished.
-    const verdict& result() const { return m_verdict; }
+    cell_outcome outcome() const;
 
 private:
     void start_tasks(time_point now);
@@ -73,6 +72,7 @@ private:
     void fill_free_slots(time_point now);
 
     void take(task& one, const from_rank::started& report, time_point now);
+    static void take(task& one, const from_rank::loaded& report, time_point now);
     void take(task& one, const from_rank::error& report, time_point now);
     void take(task& one, const from_rank::finished& report, time_point now);
     static void take(task& one, const from_rank::handling& report, time_point now);
@@ -88,7 +88,6 @@ private:
     void show_failure_early(time_point now);
     void watch_ranks(time_point now);
     void settle();
-    bool can_restart() const;
     void restart(time_point now);
     verdict judge_now(const std::string& lost) const;
     void conclude(verdict result);
@@ -103,6 +102,7 @@ private:
 
     state m_state = state::waiting_for_nodes;
     task_table m_tasks;
+    /// Of the attempts before the last, the one that ran longest and left something to recover.
     std::vector<task> m_earlier_tasks;
     std::vector<int> m_free_slots;
     data_transfer m_transfer;

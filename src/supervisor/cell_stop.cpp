@@ -107,13 +107,13 @@ void cell_stop::interrupt(const std::vector<int>& running, process_table& proces
 {
     // Every stack is taken first, because a rank that leaves its collective would move its peers on.
     processes.send_signal(running, stack_signal);
-    processes.send_signal(running, SIGINT);
+    processes.send_signal(running, m_policy.interrupt_signal());
     processes.tell(running, to_rank::stopping{.cell = m_cell});
 }
 
 void cell_stop::interrupt_late(const task& started, process_table& processes) const
 {
-    processes.send_signal({started.process}, SIGINT);
+    processes.send_signal({started.process}, m_policy.interrupt_signal());
     processes.tell({started.process}, to_rank::stopping{.cell = m_cell});
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "platform/signals.hpp"
+
 namespace xdist
 {
 namespace
@@ -20,18 +22,11 @@ stop_step first_step(stop_reason reason)
 class fresh_ranks : public policy
 {
 public:
-    std::size_t task_count(const cell_request& /*request*/, int slots) const override
-    {
-        return static_cast<std::size_t>(slots);
-    }
-
     int process_for(int slot, process_table& processes, const cell_request& /*request*/,
                     bool /*is_last*/) const override
     {
         return processes.take_from(slot);
     }
-
-    bool tasks_are_independent() const override { return false; }
 
     exit_meaning meaning_of_exit(const task& ended, bool was_clean) const override
     {
@@ -115,18 +110,11 @@ public:
 class group final : public policy
 {
 public:
-    std::size_t task_count(const cell_request& /*request*/, int slots) const override
-    {
-        return static_cast<std::size_t>(slots);
-    }
-
     int process_for(int slot, process_table& processes, const cell_request& /*request*/,
                     bool /*is_last*/) const override
     {
         return processes.resident_of(slot);
     }
-
-    bool tasks_are_independent() const override { return false; }
 
     exit_meaning meaning_of_exit(const task& ended, bool /*was_clean*/) const override
     {
@@ -169,6 +157,46 @@ public:
     }
 };
 
+/// The processes of a running job, borrowed between two of its steps. Nothing here may end them or free them.
+class inside_job final : public policy
+{
+public:
+    int process_for(int slot, process_table& processes, const cell_request& /*request*/,
+                    bool /*is_last*/) const override
+    {
+        return processes.working_in(slot);
+    }
+
+    /// A rank that was cut short would be left with half of the cell's changes.
+    bool failure_stops_others() const override { return false; }
+
+    exit_meaning meaning_of_exit(const task& /*ended*/, bool /*was_clean*/) const override
+    {
+        return exit_meaning::expected;
+    }
+
+    bool waits_for(const task& one) const override { return one.is_busy(); }
+
+    void release(int /*cell*/, task_table& /*tasks*/, process_table& /*processes*/, bool /*is_stopping*/,
+                 time_point /*now*/) const override
+    {
+    }
+
+    stop_steps steps_to_stop(stop_reason reason) const override
+    {
+        return {first_step(reason), {stop_action::interrupt}, {stop_action::give_up, 10s}};
+    }
+
+    int interrupt_signal() const override { return inner_interrupt_signal; }
+    bool keeps_processes() const override { return false; }
+
+    std::string describe_end_of_job(const cell_options& /*options*/, bool /*were_agents_lost*/) const override
+    {
+        return "";
+    }
+};
+
+const inside_job inside_policy;
 const fresh_ranks fresh_policy;
 const sweep sweep_policy;
 const group group_policy;
@@ -176,6 +204,10 @@ const group group_policy;
 
 const policy& policy_for(const cell_options& options)
 {
+    if (!options.into.empty())
+    {
+        return inside_policy;
+    }
     if (options.is_sweep())
     {
         return sweep_policy;

@@ -1,12 +1,14 @@
 #pragma once
 
+#include <csignal>
+
 #include "supervisor/process_table.hpp"
 #include "supervisor/stop_plan.hpp"
 #include "supervisor/task_table.hpp"
 
 namespace xdist
 {
-/// All that differs between fresh ranks, a group and a sweep. A policy has no state.
+/// All that differs between fresh ranks, a group, a sweep and a cell inside a job. A policy has no state.
 class policy
 {
 public:
@@ -23,10 +25,14 @@ public:
     virtual ~policy() = default;
 
     /// Tasks take the slots in order. Those that are left over wait for a process to exit.
-    virtual std::size_t task_count(const cell_request& request, int slots) const = 0;
+    virtual std::size_t task_count(const cell_request& /*request*/, int slots) const
+    {
+        return static_cast<std::size_t>(slots);
+    }
     virtual int process_for(int slot, process_table& processes, const cell_request& request, bool is_last) const = 0;
     /// Whether each task is a trial, which gets an item of its own and goes on when another fails.
-    virtual bool tasks_are_independent() const = 0;
+    virtual bool tasks_are_independent() const { return false; }
+    virtual bool failure_stops_others() const { return !tasks_are_independent(); }
     /// For an exit that no stop has caused.
     virtual exit_meaning meaning_of_exit(const task& ended, bool was_clean) const = 0;
     /// Whether the cell still has to wait for this live task.
@@ -35,6 +41,7 @@ public:
     virtual void release(int cell, task_table& tasks, process_table& processes, bool is_stopping,
                          time_point now) const = 0;
     virtual stop_steps steps_to_stop(stop_reason reason) const = 0;
+    virtual int interrupt_signal() const { return SIGINT; }
 
     /// Whether processes are kept for later cells, so that their end is a loss even after a cell that succeeded.
     virtual bool keeps_processes() const = 0;

@@ -32,7 +32,7 @@ int process_table::take_from(int slot)
     {
         prepare(slot, {});
     }
-    return m_by_slot.extract(slot).mapped();
+    return m_taken_from[slot] = m_by_slot.extract(slot).mapped();
 }
 
 int process_table::resident_of(int slot)

@@ -35,6 +35,8 @@ public:
     int take_from(int slot);
     /// The slot's process, alive or not, which stays in it. The first call starts it.
     int resident_of(int slot);
+    /// The process that was last taken from the slot.
+    int working_in(int slot) const { return m_taken_from.at(slot); }
     /// For a process whose end has been dealt with.
     void forget(int id) { m_processes.erase(id); }
 
@@ -69,6 +71,7 @@ private:
     std::map<int, process> m_processes;
     int m_next_id = 0;
     std::map<int, int> m_by_slot;
+    std::map<int, int> m_taken_from;
     int m_ping = 0;
     std::set<int> m_unanswered;
     bool m_have_imports_failed = false;

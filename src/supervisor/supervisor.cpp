@@ -70,14 +70,41 @@ bool supervisor::submit(cell_request& request, std::shared_ptr<event_log> log, t
         m_processes.ping_all();
         m_pongs_due_at = now + 1s;
     }
+    add_sources(request);
+    m_cell =
+        std::make_unique<cell_run>(++m_cells, std::move(request), std::move(log), m_nodes, m_processes, m_outbox, now);
+    return true;
+}
+
+void supervisor::add_sources(cell_request& request)
+{
     for (auto& [file, source] : *request.sources)
     {
         m_sources->insert_or_assign(file, std::move(source));
     }
     request.sources = m_sources;
-    m_cell =
-        std::make_unique<cell_run>(++m_cells, std::move(request), std::move(log), m_nodes, m_processes, m_outbox, now);
-    return true;
+}
+
+void supervisor::submit_inside(cell_request request, std::shared_ptr<event_log> log, time_point now)
+{
+    const auto refuse_if = [&](bool condition, const char* problem)
+    {
+        if (condition)
+        {
+            throw usage_error(concat("the job '", request.options.into, "' ", problem));
+        }
+    };
+    refuse_if(running_cell() == nullptr, "has ended");
+    refuse_if(m_options.is_sweep(), "is a sweep, whose trials have no step in common");
+    refuse_if(m_inner != nullptr, "has another into= cell waiting or running");
+    add_sources(request);
+    m_inner = std::make_unique<inner_cell>(++m_cells, std::move(request), std::move(log), m_nodes, m_processes,
+                                           m_outbox, now);
+}
+
+bool supervisor::is_backed_up() const
+{
+    return (running_cell() != nullptr && m_cell->log().is_full()) || (m_inner && m_inner->run().log().is_full());
 }
 
 void supervisor::interrupt(time_point now)
@@ -112,12 +139,9 @@ cell_outcome supervisor::take_outcome(time_point now)
         m_ended_during_cell = true;
         close(now);
     }
-    const auto cell = std::move(m_cell);
-    return {.request = cell->request(),
-            .result = cell->result(),
-            .tasks = cell->tasks(),
-            .earlier_tasks = cell->earlier_tasks(),
-            .has_job_ended = m_ended_during_cell};
+    auto outcome = std::exchange(m_cell, nullptr)->outcome();
+    outcome.has_job_ended = m_ended_during_cell;
+    return outcome;
 }
 
 void supervisor::dismiss(time_point now)
@@ -181,15 +205,7 @@ void supervisor::take(const agent_listener::incoming& from, const from_agent::me
                                     one->pid = spawned.pid;
                                 }
                             },
-                            [&](const from_agent::output& output)
-                            {
-                                if (auto* writer = task_of(output.process))
-                                {
-                                    cell->on_output(*writer, output.stream, output.bytes);
-                                    return;
-                                }
-                                m_processes.at(output.process).held.add(output.stream, output.bytes.view());
-                            },
+                            [&](const from_agent::output& output) { on_output(output); },
                             [&](const from_agent::report& report)
                             { on_report(report.process, from_rank::decode(report.bytes), now); },
                             [&](const from_agent::exited& exited) { on_exit(exited, now); },
@@ -200,8 +216,32 @@ void supervisor::take(const agent_listener::incoming& from, const from_agent::me
                                 {
                                     cell->on_fetched(part_of_results, now);
                                 }
+                                if (m_inner && !m_inner->has_finished())
+                                {
+                                    m_inner->run().on_fetched(part_of_results, now);
+                                }
                             }};
     std::visit(act_on, message);
+}
+
+void supervisor::on_output(const from_agent::output& output)
+{
+    auto* inner_writer = m_inner ? m_inner->task_of(output.process) : nullptr;
+    if (inner_writer != nullptr)
+    {
+        m_inner->run().on_output(*inner_writer, output.stream, output.bytes);
+    }
+    // A stack is taken when either cell is stopped, and the job's own must not miss it.
+    if (inner_writer != nullptr && output.stream != process_stream::stack_dumps)
+    {
+        return;
+    }
+    if (auto* writer = task_of(output.process))
+    {
+        m_cell->on_output(*writer, output.stream, output.bytes);
+        return;
+    }
+    m_processes.at(output.process).held.add(output.stream, output.bytes.view());
 }
 
 void supervisor::on_report(int id, const from_rank::message& report, time_point now)
@@ -217,6 +257,10 @@ void supervisor::on_report(int id, const from_rank::message& report, time_point 
                                 {
                                     m_cell->on_report(*reporter, report, now);
                                 }
+                                if (m_inner)
+                                {
+                                    m_inner->on_report(id, report, now);
+                                }
                             }};
     std::visit(act_on, report);
 }
@@ -224,6 +268,10 @@ void supervisor::on_report(int id, const from_rank::message& report, time_point 
 void supervisor::on_exit(const from_agent::exited& exited, time_point now)
 {
     m_processes.at(exited.process).ending = ending_of(exited);
+    if (m_inner)
+    {
+        m_inner->on_exit(now);
+    }
     if (auto* ended = task_of(exited.process))
     {
         m_cell->on_exit(*ended, now);
@@ -284,6 +332,10 @@ void supervisor::advance(time_point now)
     else if (m_state <= state::serving)
     {
         watch_between_cells(now);
+    }
+    if (m_inner)
+    {
+        m_inner->tick(m_state < state::closing ? running_cell() : nullptr, now);
     }
 }
 
@@ -386,6 +438,10 @@ void supervisor::on_agents_gone(const launcher_exit& exit, time_point now)
         m_ended_during_cell = true;
         cell->on_job_ended(m_lost, exit.remarks, now);
     }
+    if (m_inner)
+    {
+        m_inner->tick(nullptr, now);
+    }
 }
 
 void supervisor::on_connection_broken(const std::string& why, time_point now)
@@ -398,6 +454,7 @@ void supervisor::on_connection_broken(const std::string& why, time_point now)
 time_point supervisor::next_deadline(time_point now) const
 {
     auto next = std::min(m_ending.next_due(), running_cell() != nullptr ? m_cell->next_deadline(now) : never);
+    next = std::min(next, m_inner ? m_inner->next_deadline(now) : never);
     if (m_state == state::about_to_stand_by && m_nodes.is_ready())
     {
         next = std::min(next, m_stand_by_at);

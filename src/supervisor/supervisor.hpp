@@ -1,21 +1,9 @@
 #pragma once
 
-#include "supervisor/cell_run.hpp"
+#include "supervisor/inner_cell.hpp"
 
 namespace xdist
 {
-/// What is left of a cell once it has its verdict.
-struct cell_outcome
-{
-    cell_request request;
-    verdict result;
-    std::vector<task> tasks;
-    /// After a restart: those of the longest earlier attempt that left something to recover.
-    std::vector<task> earlier_tasks;
-    /// Whether the job ended during the cell, which has then reported that.
-    bool has_job_ended = false;
-};
-
 /// Decides everything about one job, from its agents' messages and the time. It has no socket or clock, and
 /// draws nothing: its effects are the messages in its outbox, signals to its launcher, and each cell's events.
 class supervisor
@@ -42,6 +30,12 @@ public:
     /// Nobody wants the job any more. An idle group's ranks get a moment for their exit handlers.
     void dismiss(time_point now);
 
+    /// For a cell with `into=`, which runs while the job's own does. Throws `usage_error` if it cannot now.
+    void submit_inside(cell_request request, std::shared_ptr<event_log> log, time_point now);
+    /// The cell that `submit_inside` took, until `take_outcome_inside`, which is for one that has finished.
+    cell_run& cell_inside() { return m_inner->run(); }
+    cell_outcome take_outcome_inside() { return std::exchange(m_inner, nullptr)->run().outcome(); }
+
     /// A message that cannot be read, or that makes no sense, ends the job with that as its error.
     void on_message(const agent_listener::incoming& incoming, time_point now);
     /// Call this only while messages are being read, since otherwise a node's silence means nothing.
@@ -56,13 +50,15 @@ public:
     std::vector<outbox::entry> take_messages() { return m_outbox.take(); }
 
     /// Whether to read no messages for now, because a reader of the cell's events is far behind.
-    bool is_backed_up() const { return running_cell() != nullptr && m_cell->log().is_full(); }
+    bool is_backed_up() const;
     bool has_cell_waiting_for_nodes() const { return running_cell() != nullptr && !m_nodes.are_all_present(); }
     bool has_ended() const { return m_state == state::ended; }
     /// Why the job has ended or is ending, or nothing while it lives.
     std::optional<failure_report> why_ended() const;
 
     const cell_options& options() const { return m_options; }
+    /// Only between `submit` and `take_outcome`.
+    const std::vector<task>& tasks() const { return m_cell->tasks(); }
     const node_table& nodes() const { return m_nodes; }
     const process_table& processes() const { return m_processes; }
 
@@ -83,6 +79,8 @@ private:
 
     cell_run* running_cell() const;
     task* task_of(int process) const;
+    void add_sources(cell_request& request);
+    void on_output(const from_agent::output& output);
     void take(const agent_listener::incoming& from, const from_agent::message& message, time_point now);
     void on_report(int id, const from_rank::message& report, time_point now);
     void on_exit(const from_agent::exited& exited, time_point now);
@@ -100,6 +98,7 @@ private:
     node_table m_nodes;
     process_table m_processes;
     std::unique_ptr<cell_run> m_cell;
+    std::unique_ptr<inner_cell> m_inner;
     int m_cells = 0;
     /// A group's stacks go through the code of its earlier cells too.
     std::shared_ptr<cell_sources> m_sources = std::make_shared<cell_sources>();

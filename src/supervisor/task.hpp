@@ -35,6 +35,8 @@ struct task : task_status
     time_point spared_until;
 
     failure fault;
+    /// For a trial that is not done: the error that stands in its place. It is set once the cell has ended.
+    std::optional<failure_report> own_error;
     std::string stack_dump;
     std::string last_errors;
     shared_bytes notes;

@@ -20,6 +20,20 @@ struct verdict
     failure_report report;
 };
 
+/// What is left of a cell once it has its verdict.
+struct cell_outcome
+{
+    cell_request request;
+    verdict result;
+    std::vector<task> tasks;
+    /// After a restart: those of the longest earlier attempt that left something to recover.
+    std::vector<task> earlier_tasks;
+    /// Whether the job ended during the cell, which has then reported that.
+    bool has_job_ended = false;
+    /// False if some of what was stored could not be loaded.
+    bool is_whole = true;
+};
+
 /// What a verdict depends on, besides the tasks themselves.
 struct circumstances
 {

@@ -97,6 +97,14 @@ std::string format_seconds(double seconds)
                         : concat(whole / 3600, " h ", whole / 60 % 60, " min");
 }
 
+std::string format_time(std::chrono::steady_clock::time_point time)
+{
+    using wall = std::chrono::system_clock;
+    const auto seconds = wall::to_time_t(wall::now() + (time - std::chrono::steady_clock::now()));
+    std::tm parts{};
+    return concat(std::put_time(::localtime_r(&seconds, &parts), "%F %R"));
+}
+
 std::string escape_html(std::string_view text)
 {
     std::string html;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <optional>
 #include <sstream>
@@ -34,5 +35,7 @@ std::string name_ranks(std::string_view noun, std::vector<int> ranks);
 std::string counted(std::uint64_t count, std::string_view noun);
 std::string format_bytes(std::uint64_t bytes);
 std::string format_seconds(double seconds);
+/// The local date and time, to the minute.
+std::string format_time(std::chrono::steady_clock::time_point time);
 std::string escape_html(std::string_view text);
 } // namespace xdist

@@ -7,7 +7,8 @@
 namespace xdist
 {
 cell_status::cell_status(const cell_options& options, strings items, time_point now)
-    : m_noun(options.noun()), m_grace(options.grace), m_items(std::move(items)), m_started_at(now)
+    : m_noun(options.noun()), m_grace(options.grace), m_is_in_background(!options.background.empty()),
+      m_items(std::move(items)), m_started_at(now)
 {
 }
 
@@ -28,6 +29,12 @@ void cell_status::take(const event::any& what)
     std::visit(note, what);
 }
 
+bool cell_status::have_names_arrived() const
+{
+    const auto count = std::ranges::count_if(m_tasks, [](const known_task& one) { return one.status.has_names; });
+    return count > 0 && (is_sweep() || std::cmp_equal(count, m_tasks.size()));
+}
+
 panel cell_status::as_panel(time_point now) const
 {
     panel state{.noun = m_noun,
@@ -36,7 +43,7 @@ panel cell_status::as_panel(time_point now) const
                 .waiting = m_tasks.empty() ? m_waiting : describe_stop(now),
                 .live_lines = {}};
     // A short cell gets no panel.
-    if (now - m_started_at < 2s && !is_sweep())
+    if (now - m_started_at < 2s && !is_sweep() && !m_is_in_background)
     {
         return state;
     }

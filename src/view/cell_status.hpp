@@ -19,6 +19,8 @@ public:
     void take(const event::any& what);
     bool is_active(int task) const { return m_tasks.at(static_cast<std::size_t>(task)).status.is_active(); }
     bool is_sweep() const { return !m_items.empty(); }
+    /// Whether some task has the notebook's names and, unless this is a sweep, all have.
+    bool have_names_arrived() const;
     panel as_panel(time_point now) const;
 
 private:
@@ -33,6 +35,7 @@ private:
 
     std::string m_noun;
     double m_grace;
+    bool m_is_in_background;
     strings m_items;
     time_point m_started_at;
     std::string m_waiting;

@@ -8,13 +8,26 @@ namespace
 {
 constexpr auto batch_interval = 20ms;
 constexpr auto panel_interval = 200ms;
+
+/// It shows while the cell runs, since a reloaded page keeps the panel as it was last saved, and gets no more output.
+std::string advice_on_reloading(const cell_options& options, const fs::path& log_folder)
+{
+    if (!options.background.empty())
+    {
+        return concat("Stop only detaches. After a reload of the page, run %distributed attach ", options.background,
+                      " again.");
+    }
+    return concat("After a reload of the page this cell runs on, but shows no more. Its output is all in ",
+                  log_folder.string(), ", and %distributed logs shows it once the cell has ended.");
+}
 } // namespace
 
 cell_view::cell_view(event_log& events, const cell_options& options, strings items, const front_end& shown_in,
                      fs::path log_folder, time_point now)
     : m_cursor(events), m_noun(options.noun()), m_can_clear(shown_in.can_clear),
-      m_status(options, std::move(items), now), m_console(options, std::move(log_folder), now),
-      m_screen(shown_in.notices), m_panel_at(now + panel_interval)
+      m_advice(advice_on_reloading(options, log_folder)), m_status(options, std::move(items), now),
+      m_console(options, std::move(log_folder), now), m_screen(shown_in.notices), m_advise_at(now + 1min),
+      m_panel_at(now + panel_interval)
 {
 }
 
@@ -40,7 +53,7 @@ void cell_view::take(const event::any& what, time_point now)
         [&](const event::output_ended& one) { m_console.flush(one.task); },
         [&](const event::notice& one) { m_console.notice(one.text); },
         [&](const event::value& one) { m_values[one.task] = one.bundle; },
-        [&](const event::ended& one) { finish(one.succeeded, now); },
+        [&](const event::ended& one) { finish(one, now); },
         [&](const event::display& one)
         {
             if (m_console.shows(one.task))
@@ -103,16 +116,16 @@ void cell_view::show_values(time_point now)
     }
 }
 
-void cell_view::finish(bool succeeded, time_point now)
+void cell_view::finish(const event::ended& end, time_point now)
 {
     m_has_ended = true;
     m_console.flush_all();
-    if (succeeded || m_status.is_sweep())
+    if (end.succeeded || m_status.is_sweep())
     {
         show_values(now);
     }
     m_console.finish();
-    const auto summary = render_summary(m_status.as_panel(now), m_status.is_sweep());
+    const auto summary = render_summary(m_status.as_panel(std::min(now, end.at)), m_status.is_sweep());
     m_panel_changed = m_panel_changed || summary.text != m_panel.text;
     m_panel = summary;
 }
@@ -126,6 +139,7 @@ void cell_view::refresh_panel(time_point now)
     m_panel_at = now + panel_interval;
     auto state = m_status.as_panel(now);
     state.live_lines = m_console.live_lines();
+    state.footer = now >= m_advise_at ? m_advice : "";
     auto fresh = render_live(state);
     m_panel_changed = m_panel_changed || fresh.detail != m_panel.detail;
     m_panel = std::move(fresh);

@@ -38,13 +38,14 @@ public:
 private:
     void take(const event::any& what, time_point now);
     void show_values(time_point now);
-    void finish(bool succeeded, time_point now);
+    void finish(const event::ended& end, time_point now);
     void refresh_panel(time_point now);
     bool has_output(time_point now) const;
 
     event_log::cursor m_cursor;
     std::string m_noun;
     bool m_can_clear;
+    std::string m_advice;
     cell_status m_status;
     console m_console;
     screen m_screen;
@@ -55,6 +56,7 @@ private:
     cell_output m_panel{.what = cell_output::kind::live, .text = "", .detail = ""};
     bool m_panel_changed = false;
     bool m_has_ended = false;
+    time_point m_advise_at;
     time_point m_panel_at;
     time_point m_batch_at;
 };

@@ -11,6 +11,7 @@ constexpr std::size_t most_live_rows = 8;
 constexpr std::size_t most_summary_rows = 200;
 constexpr std::size_t most_live_lines = 8;
 constexpr std::size_t most_squares = 512;
+constexpr const char* output_style = "white-space:pre;overflow:hidden;text-overflow:ellipsis";
 
 bool is_active(const panel_row& row)
 {
@@ -71,10 +72,23 @@ strings cells_of(const panel& state, const panel_row& row, bool live)
 class panel_text
 {
 public:
+    /// An empty text adds nothing.
     void add_line(const std::string& text, const char* style)
     {
+        if (text.empty())
+        {
+            return;
+        }
         m_plain.push_back(text);
         m_html += concat("<div style=\"", style, "\">", escape_html(text), "</div>");
+    }
+
+    void add_lines(const strings& lines, const char* style)
+    {
+        for (const auto& line : lines)
+        {
+            add_line(line, style);
+        }
     }
 
     void add_table(const panel& state, const std::vector<panel_row>& rows, bool live)
@@ -132,6 +146,7 @@ std::vector<panel_row> select_rows(std::vector<panel_row> rows, std::size_t most
 cell_output render_live(const panel& state)
 {
     panel_text result;
+    result.add_line(state.title, "font-weight:600");
     if (!state.waiting.empty())
     {
         result.add_line(concat(state.waiting, " · ", format_seconds(state.seconds)), "font-weight:600");
@@ -145,21 +160,24 @@ cell_output render_live(const panel& state)
         }
         result.add_table(state, select_rows(state.rows, most_live_rows, is_active), true);
     }
+    result.add_lines(state.last_lines, output_style);
     for (std::size_t line = 0; line < std::min(state.live_lines.size(), most_live_lines); ++line)
     {
-        result.add_line(state.live_lines[line], "white-space:pre;overflow:hidden;text-overflow:ellipsis");
+        result.add_line(state.live_lines[line], output_style);
     }
     if (state.live_lines.size() > most_live_lines)
     {
         result.add_line(concat("… and ", state.live_lines.size() - most_live_lines, " more; show= picks ranks"),
                         "opacity:.7");
     }
+    result.add_line(state.footer, "opacity:.7");
     return result.output();
 }
 
 cell_output render_summary(const panel& state, bool with_rows)
 {
     panel_text result;
+    result.add_line(state.title, "font-weight:600");
     if (!state.rows.empty())
     {
         result.add_line(headline(state), "opacity:.7");
@@ -176,6 +194,8 @@ cell_output render_summary(const panel& state, bool with_rows)
                             "opacity:.7");
         }
     }
+    result.add_lines(state.last_lines, output_style);
+    result.add_line(state.footer, "opacity:.7");
     return result.output();
 }
 } // namespace xdist

@@ -29,6 +29,10 @@ struct panel
     /// What the whole cell waits for, such as Slurm's queue.
     std::string waiting;
     strings live_lines;
+    /// Only a background job's panel has a title and its latest finished lines.
+    std::string title{};
+    strings last_lines{};
+    std::string footer{};
 };
 
 /// The panel of a running cell. Its HTML takes its colours from the page, so it suits any theme.

@@ -120,6 +120,6 @@ TEST_CASE("Python's spellings mean what they do in Python")
     CHECK((options.ranks == std::vector{-1, 0} && options.init.empty() && !options.state && options.grace == 0));
     CHECK(parse("group=None").group.empty());
     CHECK_REFUSED(parse("gpus=-1"), "indices");
-    CHECK_REFUSED(parse("--noblock"), "always waits");
+    CHECK_REFUSED(parse("--noblock"), "background=NAME");
     CHECK_REFUSED(parse("setup=a pull=b"), "starts no ranks");
 }

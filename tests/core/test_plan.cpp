@@ -1,3 +1,4 @@
+#include "job/preparation.hpp"
 #include "launchers/srun.hpp"
 #include "plan/launch_plan.hpp"
 #include "session/standby.hpp"

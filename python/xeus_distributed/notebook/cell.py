@@ -15,13 +15,11 @@ from IPython.core.error import UsageError
 
 from .. import _core, notices
 from ..cell_format import SETUPS, Description
-from ..errors import RankError, render
 from ..installed import PACKAGE_FOLDER
 from ..transfer import parcel, scan
-from ..transfer.holders import holding_it_or_its_parameters
 from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
-from . import outgoing, result_names, standby, supervise
+from . import outcomes, outgoing, result_names, standby, supervise
 from .body import Body
 from .environment import environment
 from .libraries import Libraries
@@ -46,13 +44,14 @@ class Record(NamedTuple):
 
 
 class Cell:
-    """For fresh ranks, which are sent all that they need. `GroupCell` changes the steps that remember."""
+    """For fresh ranks, which are sent all that they need. Other kinds of cell change some of the steps."""
 
     def __init__(self, notebook: Notebook, options: _core.Options, body: Body) -> None:
         self._notebook, self._options, self._body = notebook, options, body
         self._serial = next(_serials)
         self._view = View(notebook.shell)
         self._libraries = Libraries(notebook, options, body)
+        self.notices_at_launch: list[str] = []
         self.record = Record(options, Settings().then(options), body, set(), set())
 
     def run(self) -> BaseException | None:
@@ -64,62 +63,27 @@ class Cell:
     def _run(self, selection: outgoing.Selection) -> BaseException | None:
         options = self._options
         if options.pull or options.gather:
-            result_names.check(options, self._body, selection, self._names_in_ranks())
+            self._check_result_names(selection)
         if options.each and not selection.item_labels:
             notices.say(f"{options.each} is empty, so no trial ran")
             self._bind([])
             return None
-        outcome = self._supervise(self._request(selection))
-        error = self._take_results(selection, outcome)
-        if outcome["interrupted"] and error is not None:
-            interrupt = KeyboardInterrupt(error["headline"])
-            vars(interrupt)["_render_traceback_"] = lambda: render(
-                "KeyboardInterrupt", error["headline"], error["details"]
-            )
-            return interrupt
-        return None if error is None else RankError(**error)
+        for notice in self.notices_at_launch:
+            notices.say(notice)
+        return self._launch(selection, self._request(selection))
 
-    def _take_results(self, selection: outgoing.Selection, outcome: dict[str, Any]) -> Any:
-        """Binds the results, or keeps what the ranks saved. Returns the fields of the cell's error, if it has one."""
-        options, recovery = self._options, self._notebook.recovery
-        tasks, error = outcome["tasks"], outcome["error"]
-        if any(one["saves"] for one in tasks):
-            recovery.keep_replaced(tasks, self._body.label, options.push)
-        if not (options.pull or options.gather) and not options.each:
-            return error
-        # Ranks that catch a Stop and go on to the end of the cell have succeeded.
-        have_finished = all(one["state"] in ("done", "skipped") for one in tasks) and any(
-            one["results"] for one in tasks
-        )
-        bound: dict[str, Any] = {}
+    def _check_result_names(self, selection: outgoing.Selection) -> None:
+        result_names.check(self._options, self._body, selection, self._names_in_ranks())
+
+    def _launch(self, selection: outgoing.Selection, request: _core.Request) -> BaseException | None:
+        def bind(tasks: list[dict[str, Any]]) -> dict[str, Any]:
+            bound = self._bind(tasks)
+            self.record.replaced.update(bound.keys() & selection.scans.keys())
+            outcomes.note_holders([name for name in self._options.pull if name in went_out], selection.values, bound)
+            return bound
+
         went_out = set(self._from_the_notebook(selection))
-        if error is None or (tasks and (options.each or have_finished)):
-            try:
-                bound = self._bind(tasks)
-            except RankError as failure:
-                error = {"headline": str(failure), "rank": failure.rank, "details": ""}
-            else:
-                self._note_replaced(selection, bound, went_out)
-                if error is not None and not options.each:
-                    error["details"] += "The ranks finished the cell all the same, and their results are bound.\n"
-                    return error
-                error = error or next(({"details": "", **one["error"]} for one in tasks if one["error"]), None)
-        if error is not None:
-            gathered = {name: list(bound.get(name, [None] * len(tasks))) for name in options.gather}
-            label = self._body.label
-            of_earlier = recovery.keep_failed(outcome["earlier_tasks"], gathered, False, f"{label} before a restart")
-            error["details"] += recovery.keep_failed(tasks, gathered, bool(options.each), label) or of_earlier
-        return error
-
-    def _note_replaced(self, selection: outgoing.Selection, bound: dict[str, Any], went_out: Set[str]) -> None:
-        self.record.replaced.update(bound.keys() & selection.scans.keys())
-        for name in (name for name in self._options.pull if name in went_out and name in selection.values):
-            others = {one: selection.values[one] for one in selection.values if one not in bound and one[0] != "_"}
-            if holders := holding_it_or_its_parameters(selection.values[name], others):
-                verb, them = ("holds", "it") if len(holders) == 1 else ("hold", "them")
-                notices.say(
-                    f"`{'`, `'.join(holders)}` still {verb} the `{name}` from before this cell; create {them} again"
-                )
+        return outcomes.take(self._supervise(request), self._options, self._body.label, self._notebook.recovery, bind)
 
     def _context(self) -> outgoing.Context:
         return outgoing.Context(list(self._notebook.setups.by_name.values()), latent=self._libraries.read_state({}))
@@ -174,6 +138,7 @@ class Cell:
     def _describe(self, selection: outgoing.Selection) -> Description:
         options, body = self._options, self._body
         return {
+            "kind": "ordinary",
             "serial": self._serial,
             "label": body.label,
             "file": body.source.filename,

@@ -11,6 +11,7 @@ from IPython.core import completer
 
 from .. import _core
 from ..cell_format import PREDEFINED
+from .environment import environment
 
 
 def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:
@@ -35,6 +36,8 @@ def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:
             return _offer([name for name in names if not name.startswith("__")], word, "variable", only=False)
         if re.fullmatch(r"\s*%distributed\s+", before):
             return _offer(_core.command_names(), word, "keyword", only=True)
+        if re.search(r"into=$|^\s*%distributed\s+(attach|forget|stop)\s+$", before):
+            return _offer(_job_names(), word, "keyword", only=True)
         if option := re.search(r"(init|throttle|standby|state)=$", before):
             return _offer(
                 ["gloo", "nccl", "xla", "jax", "auto"] if option[1] == "init" else ["on", "off"],
@@ -47,6 +50,13 @@ def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:
         return {"completions": []}
 
     shell.Completer.custom_matchers.append(complete)
+
+
+def _job_names() -> list[str]:
+    try:
+        return _core.JobStore(environment()).names()
+    except _core.Refusal:
+        return []
 
 
 def _option_words() -> list[str]:

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Set
 from typing import Any, NamedTuple
 
+from .. import _core
 from ..children import left_out
 from ..errors import RankError
 
@@ -20,6 +21,8 @@ class _Cell(NamedTuple):
     stored: Set[str]
     group: str
     results: list[str]
+    background: str
+    into: str
 
 
 class Hints:
@@ -30,15 +33,15 @@ class Hints:
         self._definers: dict[str, _Cell] = {}
         self._current: _Cell | None = None
 
-    def note_distributed_cell(self, stored: Set[str], group: str, results: list[str]) -> None:
-        self._current = _Cell(stored, group, results)
+    def note_distributed_cell(self, stored: Set[str], options: _core.Options) -> None:
+        self._current = _Cell(stored, options.group, options.pull + options.gather, options.background, options.into)
 
     def after_cell(self, result: Any) -> None:
         error = getattr(result, "error_in_exec", None)
         if error is not None and (hint := self._hint_for(error)):
             print(f"[distributed] {hint}", file=sys.stderr)
         if (cell := self._current) is not None:
-            self._definers.update(dict.fromkeys(cell.stored, cell))
+            self._definers.update(dict.fromkeys([*cell.stored, *(cell.results if cell.background else ())], cell))
         self._current = None
 
     def _hint_for(self, error: BaseException) -> str | None:
@@ -74,6 +77,12 @@ class Hints:
             return f"`{name}` was saved by the ranks of an earlier cell. Bind it with: %distributed recover {name}"
         if definer is None:
             return None
+        if definer.background and name in definer.results:
+            return f"`{name}` is a result of a background job. Bind it with: %distributed attach {definer.background}"
+        if (job := definer.background or definer.into) and name not in definer.results:
+            is_inside = current is not None and current.into == job
+            way = f"While that runs, a cell with into={job} pull={name} brings it here."
+            return None if is_inside else f"`{name}` exists only in the background job '{job}'. {way}"
         if name in definer.results:
             return f"the cell that was to bring `{name}` back did not succeed."
         if definer.group and self._has_group(definer.group):

@@ -19,13 +19,15 @@ from ..errors import RankError
 from ..installed import PACKAGE_FOLDER
 from ..state import generators, settings
 from ..transfer import references, sources
-from . import completion
+from . import commands, completion
 from .environment import environment
 from .expansion import expander
 from .first_line import move_magic_to_top
 from .hints import Hints
 
 if TYPE_CHECKING:
+    from .body import Body
+    from .cell import Cell
     from .notebook import Notebook
 
 _STANDBY_SECONDS = 600
@@ -43,7 +45,10 @@ Options, with their defaults in brackets:
 _LINE_HELP = f"""Look after the ranks of `%%distributed` cells.
 
 %distributed status            groups and standby ranks, with their pids, devices and memory
-%distributed stop [GROUP]      end one group, or every group and standby rank
+%distributed stop [NAME]       end one group or background job, or else every group and standby rank
+%distributed jobs              your background jobs, running and finished
+%distributed attach NAME       show a job's output from its start, follow it to its end, and bind its results
+%distributed forget NAME       delete a finished job's output and results
 %distributed logs [RANK]       the last cell's logs
 %distributed config [OPTIONS]  set defaults for later cells; `config reset` clears them
 %distributed check [OPTIONS]   test the GPUs and NCCL
@@ -111,7 +116,9 @@ class Magics:
             if line.strip() in _ASKS_FOR_HELP:
                 return print(_LINE_HELP)
             with self._plain_errors(), expander(shell) as expand:
-                self._run_command(line, expand)
+                error = self._run_command(line, expand)
+            if error is not None:
+                raise error
 
         cell_magic.__doc__, line_magic.__doc__ = _CELL_HELP, _LINE_HELP
         self.cell_magic, self.line_magic = cell_magic, line_magic
@@ -173,10 +180,6 @@ class Magics:
         references.release_abandoned()
 
     def _run_cell(self, line: str, text: str) -> BaseException | None:
-        from .cell import Cell
-        from .group_cell import GroupCell
-        from .group_state import GroupState
-
         with expander(self._shell) as expand:
             options = self._session.parse(line.encode(), expand)
         notebook = self._notebook
@@ -192,16 +195,33 @@ class Magics:
             os.getcwd()
         except FileNotFoundError:
             raise UsageError("the notebook's current directory no longer exists; change to another with %cd") from None
-        if not self._session.check(options, environment()) and options.group:
-            self._groups[options.group] = GroupState()
-        parts = notebook, options, checked
-        cell = GroupCell(self._groups[options.group], *parts) if options.group else Cell(*parts)
+        cell = self._new_cell(options, checked)
         try:
             return cell.run()
         finally:
-            self._last_cell = cell.record
-            self._hints.note_distributed_cell(checked.usage.stored, options.group, options.pull + options.gather)
+            self._last_cell = self._last_cell if options.into else cell.record
+            self._hints.note_distributed_cell(checked.usage.stored, options)
             self._forget_ended_groups()
+
+    def _new_cell(self, options: _core.Options, body: Body) -> Cell:
+        from .cell import Cell
+        from .group_cell import GroupCell
+        from .group_state import GroupState
+
+        parts = self._notebook, options, body
+        is_new = not options.into and not self._session.check(options, environment())
+        if options.background or options.into:
+            from .background.cells import BackgroundCell, InnerCell
+
+            cell: Cell = InnerCell(*parts) if options.into else BackgroundCell(*parts)
+        elif options.group:
+            self._groups[options.group] = GroupState() if is_new else self._groups[options.group]
+            cell = GroupCell(self._groups[options.group], *parts)
+        else:
+            cell = Cell(*parts)
+        if is_new:
+            cell.notices_at_launch = _core.notices_of_shared_gpus(options, environment())
+        return cell
 
     def _forget_ended_groups(self) -> None:
         self._groups = {name: group for name, group in self._groups.items() if self._session.has_group(name)}
@@ -214,7 +234,7 @@ class Magics:
             return set()
         return set() if group is None else set(group.rank_names)
 
-    def _run_command(self, line: str, expand: Callable[[str], str]) -> None:
+    def _run_command(self, line: str, expand: Callable[[str], str]) -> BaseException | None:
         command, options, words = _core.parse_command(line.encode(), expand)
         if command == "status":
             print(self._session.status(environment()), end="")
@@ -222,8 +242,17 @@ class Magics:
         elif command == "recover":
             self._notebook.recovery.run_command(words)
         elif command == "stop":
-            print(self._session.stop("".join(words)))
+            print(commands.stop(self._session, "".join(words), options))
             self._forget_ended_groups()
+        elif command == "jobs":
+            print(_core.JobStore(environment()).describe(), end="")
+        elif command == "forget":
+            commands.forget(words)
+        elif command == "attach":
+            from .background.attaching import attach
+            from .view import View
+
+            return attach(self._notebook, _core.JobStore(environment()).open(words[0]), View(self._shell))
         elif command == "logs":
             print(self._session.logs(words), end="")
         elif command == "config":
@@ -235,6 +264,7 @@ class Magics:
 
             changed = {name for name, _ in os.environ.items() - self._first_environment.items()}
             export(self._notebook, self._last_cell, words, changed)
+        return None
 
     def _check(self, line: str, expand: Callable[[str], str]) -> None:
         from . import gpu_libraries, supervise

@@ -12,6 +12,7 @@ from IPython.core.error import UsageError
 from .. import _core, notices
 from ..transfer import salvage
 from ..transfer.parcel import Parcel
+from ..transfer.scan import TransferError
 from .results import Binder
 
 _FLAGS = ("--earlier", "--discard")
@@ -139,7 +140,10 @@ class Recovery:
             with contextlib.suppress(Exception):
                 copy.values = self._binder.unpack(copy.parcel, set(copy.names), copy.parcel.load)
         if copy.values is None:
-            copy.values = self._binder.unpack(copy.parcel, set(copy.names), load_what_it_can)
+            try:
+                copy.values = self._binder.unpack(copy.parcel, set(copy.names), load_what_it_can)
+            except TransferError as error:
+                copy.values, copy.problems = {}, dict.fromkeys(copy.names, str(error))
         return copy.values
 
     def describe(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _core, notices
 from ..errors import RankError
-from ..transfer import parcel
+from ..transfer import parcel, stored_code
 from ..transfer.scan import TransferError
 
 _ABSENT = object()
@@ -28,6 +28,9 @@ class Binder:
         }
         return set(self._helpers)
 
+    def _is_users(self, name: str) -> bool:
+        return name in self._namespace and name not in self.replaceable()
+
     def bind(self, options: _core.Options, tasks: list[dict[str, Any]]) -> dict[str, Any]:
         """Returns what it bound. A trial whose results are missing or broken gets a RankError in their place."""
         before: dict[str, Any] = {}
@@ -40,7 +43,9 @@ class Binder:
                 try:
                     if task["results"] is not None and task["error"] is None:
                         sent = parcel.Parcel(task["results"])
-                        clashes.update(sent.header["clashes"])
+                        clashes.update(
+                            name for name in sent.header["clashes"] if name not in before and self._is_users(name)
+                        )
                         linked += sent.header["linked"]
                         values = self._load(sent, {*options.pull, *options.gather, *linked}, before, sent.load)
                 except TransferError as error:
@@ -92,6 +97,7 @@ class Binder:
                 before[name] = self._namespace.get(name, _ABSENT)
                 self._namespace[name] = value
 
+        stored_code.prepare_for(sent.header)
         parcel.import_submodules(sent.header["imports"])
         load(receive)
         return values

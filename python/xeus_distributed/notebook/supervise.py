@@ -5,6 +5,7 @@ from __future__ import annotations
 import getpass
 import signal
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from .. import _core, record
@@ -16,9 +17,13 @@ _WAIT_SECONDS = 0.1
 
 
 def run(session: _core.Session, request: _core.Request, view: View) -> dict[str, Any]:
+    return show(session, lambda: session.start(request, view.notices, view.has_front_end), view)
+
+
+def show(session: _core.Session, start: Callable[[], _core.RunningCell], view: View) -> dict[str, Any]:
     """Returns the core's outcome. Between start and finish an interrupt never raises, so nothing is left half done."""
-    with _Interrupts() as interrupts:
-        cell = session.start(request, view.notices, view.has_front_end)
+    with Interrupts() as interrupts:
+        cell = start()
         try:
             finished = False
             while not finished:
@@ -38,7 +43,7 @@ def run(session: _core.Session, request: _core.Request, view: View) -> dict[str,
         return outcome
 
 
-class _Interrupts:
+class Interrupts:
     def __init__(self) -> None:
         self._count = 0
         self._taken = 0
@@ -46,7 +51,7 @@ class _Interrupts:
         self._withdrawing = False
         self._before: Any = None
 
-    def __enter__(self) -> _Interrupts:
+    def __enter__(self) -> Interrupts:
         if threading.current_thread() is threading.main_thread():
             self._before = handle_with(self._on_signal)
         return self

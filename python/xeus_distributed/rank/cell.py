@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-import ast
-import builtins
-import contextlib
 import functools
-import inspect
 import json
 import os
 import sys
-import time
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib import invalidate_caches
-from typing import Any
 
 from .. import _core, gpu_placement, interrupts, place
 from ..cell_format import Description, Group, Notes
-from ..transfer import rebuild, references, sent_objects, sources
-from ..transfer.progress import ProgressLine
+from ..transfer import rebuild, references, sent_objects
 from . import (
-    display,
     ending,
     errors,
+    execution,
     frameworks,
     gpu_work,
     library_state,
@@ -31,7 +23,6 @@ from . import (
     messages,
     prompts,
     results,
-    rewrite,
     runtimes,
     saving,
 )
@@ -42,15 +33,14 @@ _FILE_NAME = "distributed_cell.py"
 
 
 class Cell:
-    def __init__(self, order: messages.RunCell, folder: str, namespace: Namespace) -> None:
+    def __init__(self, order: messages.RunCell, description: Description, folder: str, namespace: Namespace) -> None:
         self._order = order
         self._folder = folder
         self._path = os.path.join(folder, order.module)
         self._namespace = namespace
-        self._description: Description = json.loads(order.description)
+        self._description = description
         self._link = link.CellLink(order.cell, self._description["serial"], self._description["token"])
         self._group = self._description["group"]
-        self._in_group = self._group is not None
         self._interruptible = False
         self.stop = Stop(order.cell)
         self._saver = saving.Saver(order.cell, self._description)
@@ -66,7 +56,7 @@ class Cell:
         self._attempt(self._run_body)
         self.stop.has_left_the_cell = True
         self._save_if_failed()
-        if not self._in_group:
+        if self._group is None:
             self.stop.waits_for_threads = True
             self._attempt(ending.join_threads)
             self.stop.waits_for_threads = False
@@ -75,7 +65,7 @@ class Cell:
         self._save_if_failed()
         saving.wait()
         notes = json.dumps(self._notes(self._group)).encode() if self._group else b""
-        if not self._in_group:
+        if self._group is None:
             self._attempt(functools.partial(ending.finish, self._namespace.values))
         ending.flush_streams()
         collectives = frameworks.loaded_collectives()
@@ -102,7 +92,7 @@ class Cell:
         """The supervisor has mapped the results."""
         self._results = None
         self._saver.release()
-        if not self._in_group:
+        if self._group is None:
             os._exit(self._exit_code & 0xFF)
 
     def _save_if_failed(self) -> None:
@@ -139,9 +129,7 @@ class Cell:
         description, values = self._description, self._namespace.values
         self._namespace.mark()
         self._link.open()
-        source = sources.Source(description["file"], description["label"], self._order.source.decode())
-        sources.remember(source)
-        sources.labels[source.filename] = source.label
+        source = execution.register(description, self._order.source)
         if self._group:
             self._namespace.apply_changes(self._group["changes"])
         sys.argv[0], values["__file__"] = self._path, os.path.join(description["directory"], _FILE_NAME)
@@ -150,9 +138,7 @@ class Cell:
         frameworks.begin_cell(description["imports"])
         self._prepare_runtime()
         if description["needs_shell"]:
-            from . import shell
-
-            vars(builtins)["get_ipython"] = functools.partial(shell.get, self._folder)
+            execution.provide_shell(self._folder)
         try:
             library_state.apply(description["state"], early=True)
             self._namespace.receive(description, self._order.data_path, self._order.trial, self._saver)
@@ -161,9 +147,13 @@ class Cell:
         library_state.apply(description["state"], early=False)
         library_state.announce(description["left_behind"])
         self._loaded = True
+        if description["kind"] == "background":
+            link.send(messages.Loaded(self._order.cell))
         if self._order.selected:
-            with _timed() if description["is_timed"] else contextlib.nullcontext():
-                self._execute(source)
+            code = execution.compile_cell(description, source, self._path)
+            for name in self._group["deleted"] if self._group else ():
+                references.release(values.get(name))
+            self._value = execution.execute(description, code, values)
 
     def _prepare_runtime(self) -> None:
         description = self._description
@@ -178,39 +168,12 @@ class Cell:
             if (collectives := frameworks.loaded_collectives()) is not None:
                 self._calls_before = collectives.calls_so_far()
 
-    def _execute(self, source: sources.Source) -> None:
-        description, values = self._description, self._namespace.values
-        own_file = self._path if "__file__" in source.text else ""
-        code = _compile(
-            source.text, source.filename, description["flags"], description["shows_value"], self._in_group, own_file
-        )
-        for name in self._group["deleted"] if self._group else ():
-            references.release(values.get(name))
-        try:
-            if code.co_flags & inspect.CO_COROUTINE:
-                _run_coroutine(eval(code, values))
-            else:
-                exec(code, values)
-            value = values.pop(rewrite.VALUE, None)
-            if hasattr(type(value), "_ipython_display_"):
-                display.display(value)
-            elif value is not None:
-                self._value = display.encode(*display.format_value(value))
-        finally:
-            if link.is_rank():
-                display.show_open_figures()
-
     def _collect(self) -> None:
         description, values = self._description, self._namespace.values
         frameworks.check_cell()
         gpu_work.wait_for_queued_work()
-        pulls = place.rank == min(index % place.world_size for index in description["ranks"])
-        if names := description["gather"] + (description["pull"] if pulls else []):
-            with contextlib.closing(
-                ProgressLine("bringing back", lambda text: sys.stderr.write(f"\r{text or ' '}\r"))
-            ) as progress:
-                self._results = results.pack(values, names, description, progress)
-        if self._in_group and description["pull"]:
+        self._results = results.pack_for(description, values)
+        if self._group is not None and description["pull"]:
             pulled = values.keys() & {*description["pull"], *description["linked"]}
             self._namespace.note_as_pulled(description["serial"], pulled)
 
@@ -230,52 +193,3 @@ class Cell:
             "collectives": progress,
             "advice": collectives.advice(namespace.values) if collectives and self._exit_code else [],
         }
-
-
-@functools.lru_cache(maxsize=16)
-def _compile(text: str, filename: str, flags: int, shows_value: bool, in_group: bool, own_file: str) -> Any:
-    # The notebook has compiled this text already, and shown its warnings once.
-    with warnings.catch_warnings(action="ignore"):
-        tree = ast.parse(text, filename)
-        if shows_value:
-            rewrite.keep_last_value(tree)
-        if in_group:
-            rewrite.mark_assignments(tree.body)
-        if own_file:
-            rewrite.let_it_read_its_own_file(tree, own_file)
-        return compile(tree, filename, "exec", flags, dont_inherit=True)
-
-
-@contextlib.contextmanager
-def _timed() -> Iterator[None]:
-    """For `%%time`. IPython's own would run the cell as a text, and lose its lines and its functions' source."""
-    before, start = os.times(), time.perf_counter()
-    try:
-        yield
-    finally:
-        user, system = os.times().user - before.user, os.times().system - before.system
-        print(f"CPU times: user {user:.2f} s, sys: {system:.2f} s, total: {user + system:.2f} s")
-        print(f"Wall time: {time.perf_counter() - start:.3f} s")
-
-
-@functools.cache
-def _event_loop() -> Any:
-    """One for the rank's life, so that a group's next cell can await what this one started."""
-    import asyncio
-
-    loop = asyncio.new_event_loop()
-    asyncio.set_event_loop(loop)
-    return loop
-
-
-def _run_coroutine(body: Any) -> None:
-    loop = _event_loop()
-    task = loop.create_task(body)
-    try:
-        loop.run_until_complete(task)
-    except KeyboardInterrupt:
-        # Cancelling runs the cell's `finally` blocks, and keeps it from resuming under the group's next cell.
-        if task.cancel():
-            with contextlib.suppress(BaseException):
-                loop.run_until_complete(task)
-        raise

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import traceback
+from collections.abc import Iterator
 
 from ..children import left_out
 from ..installed import PACKAGE_FOLDER
@@ -24,6 +26,15 @@ def exit_code_of(error: BaseException) -> int:
         return int(error.code is not None)
     # sys.exit() takes a bool or an integer of any size, and a report only a 32-bit number.
     return max(-_LARGEST_CODE, min(int(error.code), _LARGEST_CODE))
+
+
+@contextlib.contextmanager
+def unless_clean_exit() -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as error:
+        if exit_code_of(error) != 0:
+            raise
 
 
 def describe(cell: int, error: BaseException) -> messages.Error:

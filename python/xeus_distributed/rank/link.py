@@ -64,9 +64,7 @@ class CellLink:
             if not self.is_open:
                 _held.append(report)
                 return
-            with new_request() as (request, answers):
-                send(report, messages.CatchUp(request))
-                answers.get()
+            catch_up(report)
 
 
 _cells = [CellLink(0, 0, None)]
@@ -93,6 +91,13 @@ def is_rank() -> bool:
 
 def send(*reports: messages.Report) -> None:
     _core.write_whole(CONTROL_DESCRIPTOR, b"".join(map(messages.encode, reports)))
+
+
+def catch_up(*reports: messages.Report) -> None:
+    """Sends them, and returns once the agent has passed on all that this rank has sent."""
+    with new_request() as (request, answers):
+        send(*reports, messages.CatchUp(request))
+        answers.get()
 
 
 def notice(text: str) -> None:

@@ -12,15 +12,19 @@ import sys
 import types
 import warnings
 from collections.abc import Callable
-from typing import NoReturn, assert_never
+from typing import TYPE_CHECKING, NoReturn, assert_never
 
 from .. import _core, children, interrupts
+from ..cell_format import Description
 from ..streams import use_line_writers
 from ..transfer.pickler import Pickler
 from ..transfer.sources import let_inspect_find_classes
 from . import display, ending, frameworks, link, messages, position, preload, prompts, saving, stack_dumps
 from .cell import Cell
 from .namespace import Namespace
+
+if TYPE_CHECKING:
+    from .background import Background
 
 
 def main() -> NoReturn:
@@ -66,6 +70,7 @@ class _Listener:
         self._folder = folder
         self._namespace = Namespace()
         self._cells: dict[int, Cell] = {}
+        self._inner_cells: set[int] = set()
 
     def listen(self) -> NoReturn:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -76,9 +81,12 @@ class _Listener:
     def _obey(self, order: messages.Order | messages.BadMessage) -> None:
         match order:
             case messages.RunCell():
-                self._cells = {number: cell for number, cell in self._cells.items() if not cell.stop.is_over}
-                cell = self._cells[order.cell] = Cell(order, self._folder, self._namespace)
-                self.work_for_main_thread.put(cell.run)
+                self._take_cell(order, json.loads(order.description))
+            case messages.WaitAtStep() | messages.CarryOn():
+                self._background.obey(order)
+            case messages.Stopping() | messages.ReportPosition() if order.cell in self._inner_cells:
+                # Such a cell is stopped by its signal alone, and its collectives cannot stall.
+                pass
             case messages.Stopping() | messages.Save() | messages.Release() | messages.ReportPosition():
                 self._obey_about_cell(order)
             case messages.Answer() | messages.CaughtUp():
@@ -96,6 +104,24 @@ class _Listener:
             case _:
                 assert_never(order)
 
+    @functools.cached_property
+    def _background(self) -> Background:
+        # Other ranks do not pay for its imports.
+        from .background import Background
+
+        return Background(self._folder, self._namespace.values)
+
+    def _take_cell(self, order: messages.RunCell, description: Description) -> None:
+        if description["kind"] == "inner":
+            self._inner_cells.add(order.cell)
+            self._background.start_inner_cell(order, description)
+            return
+        if description["kind"] == "background":
+            self.work_for_main_thread.put(self._background.prepare)
+        self._cells = {number: cell for number, cell in self._cells.items() if not cell.stop.is_over}
+        cell = self._cells[order.cell] = Cell(order, description, self._folder, self._namespace)
+        self.work_for_main_thread.put(cell.run)
+
     def _obey_about_cell(
         self, order: messages.Stopping | messages.Save | messages.Release | messages.ReportPosition
     ) -> None:
@@ -105,6 +131,8 @@ class _Listener:
         match order:
             case messages.Stopping():
                 cell.stop.watch(self._main_thread)
+                if self._inner_cells:
+                    self._background.is_stopping.set()
             case messages.Save():
                 _thread.start_new_thread(cell.save_now, (self._main_thread,))
             case messages.Release():

@@ -69,7 +69,20 @@ class ShutDown(Message):
     pass
 
 
-Order = RunCell | Stopping | Save | Release | Answer | CaughtUp | ReportPosition | AbortCollectives | Ping | ShutDown
+class WaitAtStep(Message):
+    request: int
+    steps: int
+    reports: int
+
+
+class CarryOn(Message):
+    pass
+
+
+Order = (
+    RunCell | Stopping | Save | Release | Answer | CaughtUp | ReportPosition | AbortCollectives | Ping | ShutDown
+    | WaitAtStep | CarryOn
+)  # fmt: skip
 
 
 class Hello(Message):
@@ -159,9 +172,27 @@ class Saved(Message):
     path: str
 
 
+class Loaded(Message):
+    cell: int
+
+
+class AtStep(Message):
+    request: int
+    steps: int
+    reports: int
+    has_reported: bool
+    is_waiting: bool
+
+
+class BeforeCollective(Message):
+    cell: int
+    request: int
+    call: str
+
+
 Report = (
     Hello | BadMessage | Ready | ImportsFailed | Pong | CatchUp | Started | Error | Finished | Display | ClearOutput
-    | Notice | Question | Position | Handling | Saving | Saved
+    | Notice | Question | Position | Handling | Saving | Saved | Loaded | AtStep | BeforeCollective
 )  # fmt: skip
 
 TYPE_NAMES = {kind: re.sub(r"\B(?=[A-Z])", "_", kind.__name__).lower() for kind in get_args(Order | Report)}

@@ -4,17 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from .. import _core
+from .. import _core, place
 from ..cell_format import Description
-from ..transfer import parcel, scan
+from ..transfer import parcel, rebuild, scan, stored_code
 from ..transfer.pickler import Pickler
+from ..transfer.progress import ProgressLine
 
 
-def pack(values: Mapping[str, Any], names: list[str], cell: Description, progress: parcel.Progress) -> _core.MemoryFile:
+def pack_for(cell: Description, values: Mapping[str, Any]) -> _core.MemoryFile | None:
+    """This rank's share of `pull=` and `gather=`, if it has one."""
+    pulls = place.rank == min(index % place.world_size for index in cell["ranks"])
+    if not (names := cell["gather"] + (cell["pull"] if pulls else [])):
+        return None
+    with contextlib.closing(ProgressLine("bringing back", lambda text: sys.stderr.write(f"\r{text or ' '}\r"))) as line:
+        return _pack(values, names, cell, line)
+
+
+def _pack(
+    values: Mapping[str, Any], names: list[str], cell: Description, progress: parcel.Progress
+) -> _core.MemoryFile:
     for name in names:
         if name not in values:
             close = _core.nearest(name, [other for other in values if not other.startswith("__")])
@@ -85,7 +98,8 @@ def _write(
     if linked:
         scans = close_over(names + linked)
     needs = {name for found in scans.values() for name in found.findings.needs}
-    clashes = (needs & notebook_names & set(cell["assigned"])) - {*names, *linked}
+    may_be_in_notebook = needs if rebuild.outlives_sender else notebook_names
+    clashes = (needs & may_be_in_notebook & set(cell["assigned"])) - {*names, *linked}
     header = {
         **header,
         "wanted": names,
@@ -93,6 +107,8 @@ def _write(
         "imports": scan.imports_of(scans.values()),
         "clashes": sorted(name for name in clashes if not _is_imported(values.get(name))),
     }
+    if rebuild.outlives_sender:
+        header |= stored_code.describe(one.findings for one in scans.values())
     make_pickler = functools.partial(Pickler, to_notebook=True, scanned=[one.findings for one in scans.values()])
     return parcel.write({name: values[name] for name in scans}, header, make_pickler, progress)
 

@@ -9,7 +9,7 @@ import pickle
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from types import BuiltinFunctionType, CellType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -62,6 +62,7 @@ class Findings:
         """The ids of its tensors' storages."""
         self.gpus: dict[int, int | None] = {}
         """The GPUs that its device objects name, by the object's id."""
+        self.has_bytecode = False
         self.runs_on_arrival = False
         """Whether rebuilding it runs its own code, before the receiver can have assigned any global."""
 
@@ -83,7 +84,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self.findings = Findings()
         self.to_notebook = to_notebook
-        """Whether the receiver is the one who sent us our received classes, and still has them."""
         self.scanned = scanned
         """What the scans found in each of the values that this will pickle together."""
         self.shared_blocks = SharedBlocks(region for one in scanned for region in one.regions)
@@ -104,6 +104,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is FunctionType and value.__globals__ is self._namespace:
             return self._reduce_function(value)
+        self.findings.has_bytecode |= kind is CodeType
         if kind is CellType:
             return self._reduce_cell(value)
         if id(value) in self._singletons:
@@ -134,6 +135,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if issubclass(kind, type):
                 self.findings.library_classes.add(value)
         return reduced
+
+    def _is_going_home(self, code: Any) -> bool:
+        """Whether the receiver is the one who sent us this function or class, and still has it."""
+        return self.to_notebook and not rebuild.outlives_sender and code in rebuild.received
 
     def knows_anything(self) -> bool:
         return False
@@ -188,7 +193,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_function(self, function: FunctionType) -> Any:
         code = function.__code__
         source = self._note_code(function, sources.find(code.co_filename), code.co_name, code.co_firstlineno)
-        if not (self.to_notebook and function in rebuild.received):
+        if not self._is_going_home(function):
             names = names_in(code)
             self.findings.needs.update(dict.fromkeys(names.now + names.later))
             self.findings.attributes |= names.attributes
@@ -232,7 +237,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_class(self, cls: Any, reduced: tuple[Any, ...]) -> Any:
         make, arguments, contents, _, _, fill = reduced
         token = rebuild.tokens.get(cls)
-        if token is not None and self.to_notebook and cls in rebuild.received:
+        if token is not None and self._is_going_home(cls):
             return rebuild.own_class, (token,)
         source = self._note_code(cls, sources.find_class(cls), cls.__name__, None)
         if token is None:

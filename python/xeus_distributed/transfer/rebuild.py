@@ -21,6 +21,9 @@ received: weakref.WeakSet[Any] = weakref.WeakSet()
 """The functions and classes that another process defined."""
 _filled: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
 
+outlives_sender = False
+"""In a background job. Any notebook may get its results, so they take all their code, and none changes its classes."""
+
 channels: list[Any] = []
 """What a starting child has received of `Pickler.channels`."""
 
@@ -93,7 +96,7 @@ def fill_class(
     cls: Any, state: tuple[Callable[[type, Any], None], Any, str, dict[str, tuple[Any, dict[str, Any]]]]
 ) -> None:
     # A class that comes home is left alone: what a rank did to its copy must not show here.
-    if cls in received:
+    if cls in received and not (outlives_sender and cls in _filled):
         fill, contents, qualified_name, enum_members = state
         type.__setattr__(cls, "__qualname__", qualified_name)
         # A group's class is filled again when the notebook changes it.

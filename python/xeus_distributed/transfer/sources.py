@@ -100,6 +100,16 @@ def definition_in(source: Source, name: str, line: int | None = None) -> Definit
     return max(found, key=first_line, default=None)
 
 
+def definition_of(code: Any) -> str | None:
+    """A cell's function, or its class with that class's bases, as a text that comments and places do not change."""
+    if inspect.isfunction(code):
+        places = [(find(code.__code__.co_filename), code.__code__.co_name, code.__code__.co_firstlineno or None)]
+    else:
+        places = [(find_class(one), one.__name__, None) for one in code.__mro__ if one.__module__ == "__main__"]
+    nodes = [source and definition_in(source, name, line) for source, name, line in places]
+    return "\n".join(ast.unparse(node) for node in nodes if node) if nodes and all(nodes) else None
+
+
 @functools.lru_cache(maxsize=1024)
 def annotations_of(source: Source, name: str, line: int | None = None) -> tuple[str, ...]:
     node = definition_in(source, name, line)

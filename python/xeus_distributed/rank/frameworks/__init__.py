@@ -46,7 +46,7 @@ PATCHES = [
 ]
 
 
-def _load(name: str) -> Any:
+def load(name: str) -> Any:
     return import_module(f"{__name__}.{name}")
 
 
@@ -60,7 +60,7 @@ def install() -> None:
 def _apply(patch: Patch, module: Any) -> None:
     own_module, _, function = patch.function.partition(".")
     with relied_on(patch.module.partition(".")[0], patch.consequence):
-        getattr(_load(own_module), function)(module)
+        getattr(load(own_module), function)(module)
 
 
 def _check_that_it_exists(patch: Patch, package: Any) -> None:
@@ -92,4 +92,4 @@ def begin_cell(imports: list[str]) -> None:
 
 def check_cell() -> None:
     if "jax" in sys.modules:
-        _load("jax").warn_if_alone()
+        load("jax").warn_if_alone()

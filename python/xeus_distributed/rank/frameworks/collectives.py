@@ -169,6 +169,10 @@ def _calls_made(group: Any) -> int:
     return 0
 
 
+def has_peers() -> bool:
+    return _is_running() and place.world_size > 1
+
+
 def calls_so_far() -> dict[str, int]:
     return {group.group_name: _calls_made(group) for group in _groups()}
 

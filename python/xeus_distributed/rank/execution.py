@@ -1,0 +1,108 @@
+"""Compiles and executes a cell's text in a rank's namespace."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import contextlib
+import functools
+import inspect
+import os
+import time
+import warnings
+from collections.abc import Iterator
+from types import CodeType
+from typing import Any
+
+from ..cell_format import Description
+from ..transfer import sources
+from . import display, link, rewrite
+
+
+def register(description: Description, text: bytes) -> sources.Source:
+    """Makes the cell's text known to tracebacks and `inspect`."""
+    source = sources.Source(description["file"], description["label"], text.decode())
+    sources.remember(source)
+    sources.labels[source.filename] = source.label
+    return source
+
+
+def provide_shell(folder: str) -> None:
+    from . import shell
+
+    vars(builtins)["get_ipython"] = functools.partial(shell.get, folder)
+
+
+def compile_cell(description: Description, source: sources.Source, path: str) -> CodeType:
+    """`path` is the file that has its text."""
+    own_file = path if "__file__" in source.text else ""
+    in_group = description["group"] is not None
+    return _compile(source.text, source.filename, description["flags"], description["shows_value"], in_group, own_file)
+
+
+def execute(description: Description, code: CodeType, values: dict[str, Any]) -> bytes:
+    """Returns the bundle of its last expression, if there is one to show."""
+    with _timed() if description["is_timed"] else contextlib.nullcontext():
+        try:
+            if code.co_flags & inspect.CO_COROUTINE:
+                _run_coroutine(eval(code, values))
+            else:
+                exec(code, values)
+            value = values.pop(rewrite.VALUE, None)
+            if hasattr(type(value), "_ipython_display_"):
+                display.display(value)
+            elif value is not None:
+                return display.encode(*display.format_value(value))
+            return b""
+        finally:
+            if link.is_rank():
+                display.show_open_figures()
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(text: str, filename: str, flags: int, shows_value: bool, in_group: bool, own_file: str) -> Any:
+    # The notebook has compiled this text already, and shown its warnings once.
+    with warnings.catch_warnings(action="ignore"):
+        tree = ast.parse(text, filename)
+        if shows_value:
+            rewrite.keep_last_value(tree)
+        if in_group:
+            rewrite.mark_assignments(tree.body)
+        if own_file:
+            rewrite.let_it_read_its_own_file(tree, own_file)
+        return compile(tree, filename, "exec", flags, dont_inherit=True)
+
+
+@contextlib.contextmanager
+def _timed() -> Iterator[None]:
+    """For `%%time`. IPython's own would run the cell as a text, and lose its lines and its functions' source."""
+    before, start = os.times(), time.perf_counter()
+    try:
+        yield
+    finally:
+        user, system = os.times().user - before.user, os.times().system - before.system
+        print(f"CPU times: user {user:.2f} s, sys: {system:.2f} s, total: {user + system:.2f} s")
+        print(f"Wall time: {time.perf_counter() - start:.3f} s")
+
+
+@functools.cache
+def _event_loop() -> Any:
+    """One for the rank's life, so that a group's next cell can await what this one started."""
+    import asyncio
+
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    return loop
+
+
+def _run_coroutine(body: Any) -> None:
+    loop = _event_loop()
+    task = loop.create_task(body)
+    try:
+        loop.run_until_complete(task)
+    except KeyboardInterrupt:
+        # Cancelling runs the cell's `finally` blocks, and keeps it from resuming under the group's next cell.
+        if task.cancel():
+            with contextlib.suppress(BaseException):
+                loop.run_until_complete(task)
+        raise

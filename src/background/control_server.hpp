@@ -1,0 +1,34 @@
+#pragma once
+
+#include <atomic>
+
+#include "background/connection.hpp"
+#include "background/keeper.hpp"
+#include "platform/signals.hpp"
+
+namespace xdist
+{
+/// Serves the kernels and terminals that connect to a background job, each on a thread, so that none can hold it up.
+class control_server
+{
+public:
+    /// It turns each of the `signals` into a Stop, so that a shutdown of the machine still saves the ranks' results.
+    control_server(keeper& kept, const signal_queue& signals);
+    control_server(const control_server&) = delete;
+    control_server& operator=(const control_server&) = delete;
+    ~control_server();
+
+private:
+    void accept_until_closed();
+    void serve(descriptor socket);
+    void obey(line_to_kernel& kernel, const to_background::message& message);
+    void run_inside(line_to_kernel& kernel, const to_background::cell& sent);
+    void obey_inside(const to_background::message& message);
+
+    keeper& m_keeper;
+    const signal_queue& m_signals;
+    std::atomic<bool> m_is_closing = false;
+    wakeup m_closing;
+    std::thread m_thread;
+};
+} // namespace xdist

@@ -1,0 +1,138 @@
+#include "background/hosts.hpp"
+
+#include "store/record.hpp"
+
+namespace xdist
+{
+bool attached_job::wait_for_events(time_point deadline)
+{
+    while (!m_log->has_ended())
+    {
+        std::vector<event::any> events;
+        const bool has_more = !m_log->is_full() && m_follower.read(events);
+        for (auto& one : events)
+        {
+            m_log->append(std::move(one));
+        }
+        if (has_more || !events.empty())
+        {
+            return true;
+        }
+        // It waits on no descriptor, so this is a sleep that a signal ends.
+        const auto look_again_at = std::min(deadline, clock::now() + (m_log->is_full() ? 2ms : 50ms));
+        wait_readable(-1, look_again_at);
+        if (clock::now() < look_again_at || look_again_at == deadline)
+        {
+            return false;
+        }
+    }
+    return true;
+}
+
+void attached_job::interrupt()
+{
+    if (!m_log->has_ended())
+    {
+        m_log->append(event::ended{});
+    }
+}
+
+cell_outcome attached_job::take_outcome()
+{
+    interrupt();
+    const auto& name = m_follower.job().name();
+    cell_outcome outcome;
+    if (m_follower.has_ended())
+    {
+        outcome = m_follower.outcome();
+    }
+    else
+    {
+        outcome.result.how = verdict::ending::interrupted;
+    }
+    if (outcome.result.how == verdict::ending::interrupted)
+    {
+        outcome.result.report.headline =
+            m_follower.has_ended() ? concat("the job '", name, "' was stopped")
+                                   : concat("detached from the job '", name,
+                                            "', which is not affected. %distributed stop ", name, " stops it");
+    }
+    outcome.request.options = m_follower.options();
+    return outcome;
+}
+
+cell_inside_job::cell_inside_job(const stored_job& job, const cell_request& request)
+    : m_job_name(job.name()), m_line(connect_to(job))
+{
+    m_line.send(to_background::from_request(request, ""));
+    await_answer(m_line, m_job_name, clock::now() + 30s);
+}
+
+bool cell_inside_job::wait_for_events(time_point deadline)
+{
+    if (m_log->is_full())
+    {
+        wait_readable(-1, std::min(deadline, clock::now() + 2ms));
+        return true;
+    }
+    if (const auto message = m_line.receive(deadline))
+    {
+        take(*message);
+        return true;
+    }
+    if (m_line.is_closed())
+    {
+        fail(concat("the supervisor of the job '", m_job_name, "' went away during this cell"));
+    }
+    return m_line.is_closed();
+}
+
+void cell_inside_job::take(const from_background::message& message)
+{
+    const overloaded act_on{[&](const from_background::events& sent)
+                            {
+                                auto records = sent.records;
+                                while (const auto one = take_record(records))
+                                {
+                                    if (auto what = event_in(*one); !std::holds_alternative<event::ended>(what))
+                                    {
+                                        m_log->append(std::move(what));
+                                    }
+                                }
+                            },
+                            [&](const from_background::outcome& offered) { end(take_offered(offered)); },
+                            [&](const from_background::refused& refusal) { fail(refusal.why); },
+                            [](const auto& /*unasked_for*/)
+                            { throw protocol_error("a supervisor answered out of turn"); }};
+    std::visit(act_on, message);
+}
+
+void cell_inside_job::answer(int task_index, const to_rank::answer& given)
+{
+    m_line.send(to_background::answer{.task = task_index, .request = given.request, .text = given.text});
+}
+
+void cell_inside_job::end(cell_outcome outcome)
+{
+    if (!m_log->has_ended())
+    {
+        m_outcome = std::move(outcome);
+        m_line = line_to_job(descriptor());
+        m_log->append(event::ended{.succeeded = m_outcome.result.how == verdict::ending::ok});
+    }
+}
+
+void cell_inside_job::fail(const std::string& why)
+{
+    cell_outcome outcome;
+    outcome.result = {.how = verdict::ending::failed, .report = {.headline = why, .details = "", .cause = {}}};
+    end(std::move(outcome));
+}
+
+cell_outcome cell_inside_job::take_outcome()
+{
+    fail("the cell was abandoned");
+    m_outcome.request.options.into = m_job_name;
+    return std::move(m_outcome);
+}
+} // namespace xdist

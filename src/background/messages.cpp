@@ -1,0 +1,52 @@
+#include "background/messages.hpp"
+
+#include "options/parser.hpp"
+
+namespace xdist::to_background
+{
+cell from_request(const cell_request& request, const std::string& notes)
+{
+    cell sent{.options = {},
+              .command = request.program.command,
+              .imports = request.program.imports,
+              .module = request.module,
+              .data_path = request.data ? request.data->path() : "",
+              .sources = {},
+              .items = request.items,
+              .notes = notes,
+              .source = request.source,
+              .description = request.description};
+    for (const auto& [name, value] : request.options.in_effect)
+    {
+        sent.options.emplace_back(name, value);
+    }
+    for (const auto& [file, source] : *request.sources)
+    {
+        sent.sources[file] = {source.label, source.text};
+    }
+    return sent;
+}
+
+cell_request to_request(const cell& sent)
+{
+    settings options;
+    for (const auto& [name, value] : sent.options)
+    {
+        options.push_back({.name = name, .value = value});
+    }
+    cell_request request;
+    request.options = resolve_options({}, options);
+    request.program.command = sent.command;
+    request.program.imports = sent.imports;
+    request.module = sent.module;
+    request.source = sent.source;
+    request.description = sent.description;
+    request.data = sent.data_path.empty() ? nullptr : std::make_shared<memory_file>(sent.data_path);
+    request.items = sent.items;
+    for (const auto& [file, source] : sent.sources)
+    {
+        (*request.sources)[file] = {.label = source.first, .text = source.second};
+    }
+    return request;
+}
+} // namespace xdist::to_background

@@ -1,0 +1,114 @@
+// What a kernel and a background job's supervisor say to each other. The two may be of different builds, so only `cell`
+// has a version: the others belong to the stored format, and let any later build follow and stop a job.
+#pragma once
+
+#include <variant>
+
+#include "messages/rank_messages.hpp"
+#include "supervisor/request.hpp"
+
+namespace xdist::to_background
+{
+/// The job's own cell when it comes on the supervisor's standard input, and later a cell with `into=`.
+/// Answered by `accepted` or `refused`. For an inner cell, `events` and then an `outcome` follow.
+struct cell
+{
+    int version = protocol_version;
+    std::vector<std::pair<std::string, std::string>> options;
+    strings command;
+    strings imports;
+    std::string module;
+    std::string data_path;
+    /// Each file's label and text.
+    std::map<std::string, std::pair<std::string, std::string>> sources;
+    strings items;
+    std::string notes;
+    shared_bytes source;
+    shared_bytes description;
+    XDIST_MESSAGE("cell", version, options, command, imports, module, data_path, sources, items, notes, source,
+                  description)
+};
+
+/// These two are for the inner cell of their connection.
+struct interrupt
+{
+    XDIST_MESSAGE("interrupt")
+};
+
+struct answer
+{
+    int task = 0;
+    int request = 0;
+    std::optional<std::string> text;
+    XDIST_MESSAGE("answer", task, request, text)
+};
+
+/// A Stop for the job. Answered by `accepted`.
+struct stop
+{
+    XDIST_MESSAGE("stop")
+};
+
+/// Answered by `unwritten`, with the events from number `first` on.
+struct read_unwritten
+{
+    std::uint64_t first = 0;
+    XDIST_MESSAGE("read_unwritten", first)
+};
+
+/// These two are for a job that has ended and could not be stored. The first is answered by `outcome`.
+struct read_outcome
+{
+    XDIST_MESSAGE("read_outcome")
+};
+
+struct drop_outcome
+{
+    XDIST_MESSAGE("drop_outcome")
+};
+
+using message = std::variant<cell, interrupt, answer, stop, read_unwritten, read_outcome, drop_outcome>;
+
+cell from_request(const cell_request& request, const std::string& notes);
+/// The sender's data has to be there until this returns.
+cell_request to_request(const cell& sent);
+} // namespace xdist::to_background
+
+namespace xdist::from_background
+{
+struct accepted
+{
+    XDIST_MESSAGE("accepted")
+};
+
+struct refused
+{
+    std::string why;
+    XDIST_MESSAGE("refused", why)
+};
+
+struct events
+{
+    shared_bytes records;
+    XDIST_MESSAGE("events", records)
+};
+
+/// What the disk has not taken. `ending` has a record once the job has ended, and `problem` says what the disk said.
+struct unwritten
+{
+    std::string problem;
+    shared_bytes records;
+    shared_bytes ending;
+    XDIST_MESSAGE("unwritten", problem, records, ending)
+};
+
+/// The records are in the shared memory at `path`, and name their parcels by such paths. All last as long as the
+/// connection.
+struct outcome
+{
+    std::string path;
+    XDIST_MESSAGE("outcome", path)
+};
+
+using message = std::variant<accepted, refused, events, unwritten, outcome>;
+} // namespace xdist::from_background

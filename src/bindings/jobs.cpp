@@ -1,0 +1,78 @@
+#include <pybind11/stl.h>
+
+#include "background/listing.hpp"
+#include "bindings/bindings.hpp"
+#include "job/preparation.hpp"
+#include "session/job_watch.hpp"
+
+namespace py = pybind11;
+
+namespace xdist
+{
+namespace
+{
+bool is_running(const stored_job& job)
+{
+    return status_of(job).state == job_status::phase::running;
+}
+
+strings notices_of_shared_gpus(const cell_options& options, const environment& variables)
+{
+    const auto gpus_of_jobs = gpus_of_running_jobs(variables);
+    return gpus_of_jobs.empty() ? strings() : describe_shared_gpus(plan_here(options, variables), gpus_of_jobs);
+}
+
+template <class Reader>
+auto without_gil(const Reader& read)
+{
+    const py::gil_scoped_release released;
+    return read();
+}
+} // namespace
+
+void bind_jobs(py::module_& module)
+{
+    py::class_<stored_job>(module, "Job")
+        .def_property_readonly("name", &stored_job::name)
+        .def("options", &stored_job::options)
+        .def("notes", [](const stored_job& job) { return job.facts().notes; })
+        .def("started", [](const stored_job& job) { return format_time(job.facts().started_at); })
+        .def("is_running", is_running, unlocked())
+        .def("ask_to_stop", ask_to_stop, unlocked())
+        .def(
+            "describe_end", [](const stored_job& job) { return valid_utf8(describe_end(job)); }, unlocked())
+        .def("mark_collected", &stored_job::mark_collected);
+    py::class_<job_store>(module, "JobStore")
+        .def(py::init<const environment&>())
+        .def("names",
+             [](const job_store& store)
+             {
+                 auto names = store.names();
+                 std::ranges::transform(names, names.begin(), valid_utf8);
+                 return names;
+             })
+        .def("find", &job_store::find)
+        .def("open", &job_store::open)
+        .def("check_is_free", check_name_is_free, unlocked())
+        .def("forget", forget_job, unlocked())
+        .def("describe", [](const job_store& store) { return valid_utf8(describe_jobs(store)); }, unlocked());
+    py::class_<job_watch>(module, "JobWatch")
+        .def(py::init<const stored_job&>())
+        .def("refresh", [](job_watch& watch) { return as_list({without_gil([&] { return watch.refresh(); })}); })
+        .def("has_begun", &job_watch::has_begun)
+        .def("has_ended", &job_watch::has_ended);
+    py::class_<job_transcript>(module, "JobTranscript")
+        .def(py::init<const stored_job&, bool>())
+        .def("next", [](job_transcript& transcript) { return as_list(transcript.next()); })
+        .def("has_ended", &job_transcript::has_ended)
+        .def("is_at_rest", &job_transcript::is_at_rest)
+        .def("has_met_damage", [](const job_transcript& transcript) { return transcript.follower().has_met_damage(); })
+        .def("error",
+             [](const job_transcript& transcript)
+             {
+                 const auto error = transcript.follower().error();
+                 return valid_utf8(error.details + error.headline);
+             });
+    module.def("notices_of_shared_gpus", notices_of_shared_gpus);
+}
+} // namespace xdist

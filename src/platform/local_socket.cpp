@@ -1,0 +1,82 @@
+#include "platform/local_socket.hpp"
+
+#include <cerrno>
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+namespace xdist
+{
+namespace
+{
+descriptor new_local_socket()
+{
+    return {::socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), "cannot open a socket"};
+}
+
+template <class Call>
+bool call_with_address(const Call& call, const descriptor& socket, const std::string& path)
+{
+    sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+    path.copy(address.sun_path, sizeof(address.sun_path) - 1);
+    return call(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0;
+}
+
+descriptor if_peer_is_own_user(descriptor socket)
+{
+    ucred peer{};
+    socklen_t size = sizeof(peer);
+    const bool is_own =
+        ::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == ::geteuid();
+    return is_own ? std::move(socket) : descriptor();
+}
+} // namespace
+
+descriptor listen_at(const std::string& path)
+{
+    auto listener = new_local_socket();
+    if (!call_with_address(::bind, listener, path) || ::chmod(path.c_str(), 0600) != 0 ||
+        ::listen(listener.get(), SOMAXCONN) != 0)
+    {
+        throw_errno("cannot listen at " + path);
+    }
+    return listener;
+}
+
+descriptor accept_own_user(const descriptor& listener)
+{
+    const int fd = ::accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    return fd < 0 ? descriptor() : if_peer_is_own_user({fd, "cannot accept a connection"});
+}
+
+descriptor connect_to_own_user(const std::string& path)
+{
+    auto socket = new_local_socket();
+    return call_with_address(::connect, socket, path) ? if_peer_is_own_user(std::move(socket)) : descriptor();
+}
+
+bool send_all(const descriptor& socket, std::string_view bytes, clock::duration patience)
+{
+    auto deadline = clock::now() + patience;
+    while (!bytes.empty() && clock::now() < deadline)
+    {
+        const auto count = ::send(socket.get(), bytes.data(), bytes.size(), MSG_NOSIGNAL | MSG_DONTWAIT);
+        if (count >= 0)
+        {
+            bytes.remove_prefix(static_cast<std::size_t>(count));
+            deadline = clock::now() + patience;
+            continue;
+        }
+        if (errno != EAGAIN && errno != EINTR)
+        {
+            return false;
+        }
+        pollfd item{.fd = socket.get(), .events = POLLOUT, .revents = 0};
+        ::poll(&item, 1, static_cast<int>(time_until(deadline).count()));
+    }
+    return bytes.empty();
+}
+} // namespace xdist

@@ -1,0 +1,14 @@
+// Unix sockets between processes of one user.
+#pragma once
+
+#include "platform/descriptor.hpp"
+
+namespace xdist
+{
+descriptor listen_at(const std::string& path);
+/// These never block. The result is closed if there is no peer, or it is another user's.
+descriptor accept_own_user(const descriptor& listener);
+descriptor connect_to_own_user(const std::string& path);
+/// False if the peer is gone, or has taken nothing for `patience`.
+bool send_all(const descriptor& socket, std::string_view bytes, clock::duration patience);
+} // namespace xdist

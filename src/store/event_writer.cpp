@@ -1,0 +1,184 @@
+#include "store/event_writer.hpp"
+
+#include <iomanip>
+#include <numeric>
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "store/record.hpp"
+
+namespace xdist
+{
+namespace
+{
+constexpr std::size_t files_at_cap = 32;
+constexpr int lasting_notices = 200;
+constexpr std::size_t longest_lasting_event = 16 * limits::kib;
+
+bool differs_much(std::uint64_t before, std::uint64_t now)
+{
+    return std::max(before, now) - std::min(before, now) > before / 32;
+}
+} // namespace
+
+fs::path event_file(const fs::path& folder, std::int64_t index)
+{
+    return folder / concat("events-", std::setfill('0'), std::setw(6), index);
+}
+
+event_writer::event_writer(fs::path folder, std::size_t cap)
+    : m_folder(std::move(folder)), m_cap(cap), m_file_size(cap / files_at_cap)
+{
+}
+
+void event_writer::add(const event::any& what)
+{
+    if (!is_news(what))
+    {
+        return;
+    }
+    const auto number = m_next_number++;
+    m_unwritten.push_back({.number = number, .bytes = to_record(number, what), .about = subject_of(what)});
+    m_unwritten_bytes += m_unwritten.back().bytes.size();
+}
+
+/// Memory is measured every second, which over hours would crowd out the output.
+bool event_writer::is_news(const event::any& what)
+{
+    const auto* measured = std::get_if<event::memory_measured>(&what);
+    if (measured == nullptr)
+    {
+        return true;
+    }
+    auto& last = m_memory[measured->task];
+    const bool has_changed =
+        differs_much(last.memory, measured->memory) || differs_much(last.gpu_memory, measured->gpu_memory);
+    last = has_changed ? *measured : last;
+    return has_changed;
+}
+
+std::optional<event_writer::subject> event_writer::subject_of(const event::any& what)
+{
+    using found = std::optional<int>;
+    const overloaded find{[](const event::launched& /*one*/) -> found { return 0; },
+                          [](const event::stopping& /*one*/) -> found { return 0; },
+                          [](const event::task_changed& one) -> found { return one.status.index; },
+                          [](const event::memory_measured& one) -> found { return one.task; },
+                          [&](const event::notice& /*one*/) -> found { return m_notices++ % lasting_notices; },
+                          [](const auto& /*other*/) -> found { return std::nullopt; }};
+    const auto which = std::visit(find, what);
+    return which ? std::optional(subject(what.index(), *which)) : std::nullopt;
+}
+
+void event_writer::write()
+{
+    try
+    {
+        for (write_rest(); !m_unwritten.empty(); write_rest())
+        {
+            const auto fits = [&](const entry& one) { return m_new_in_file + one.bytes.size() <= m_file_size; };
+            if (!m_file || (m_new_in_file > 0 && !fits(m_unwritten.front())))
+            {
+                start_file();
+            }
+            for (; m_begun < m_unwritten.size() && (m_begun == 0 || fits(m_unwritten[m_begun])); ++m_begun)
+            {
+                m_rest += m_unwritten[m_begun].bytes;
+                m_new_in_file += m_unwritten[m_begun].bytes.size();
+            }
+            make_room(m_rest.size());
+        }
+    }
+    catch (const std::system_error&)
+    {
+        drop_old_output();
+        throw;
+    }
+}
+
+void event_writer::start_file()
+{
+    const auto index = m_sizes.empty() ? 0 : m_sizes.rbegin()->first + 1;
+    m_file = descriptor(::open(event_file(m_folder, index).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600),
+                        "cannot store the output");
+    m_sizes[index] = 0;
+    m_new_in_file = 0;
+    std::map<std::uint64_t, std::string_view> in_order;
+    for (const auto& [about, one] : m_lasting)
+    {
+        in_order[one.number] = one.bytes;
+    }
+    for (const auto& [number, bytes] : in_order)
+    {
+        m_rest += bytes;
+    }
+}
+
+void event_writer::make_room(std::size_t bytes)
+{
+    m_sizes.rbegin()->second += bytes;
+    const auto add_size = [](std::size_t sum, const auto& file) { return sum + file.second; };
+    while (m_sizes.size() > 2 && std::accumulate(m_sizes.begin(), m_sizes.end(), std::size_t(), add_size) > m_cap)
+    {
+        ::unlink(event_file(m_folder, m_sizes.extract(std::next(m_sizes.begin())).key()).c_str());
+    }
+}
+
+void event_writer::write_rest()
+{
+    while (!m_rest.empty())
+    {
+        const auto count = ::write(m_file.get(), m_rest.data(), m_rest.size());
+        if (count < 0 && errno != EINTR)
+        {
+            throw_errno("cannot store the output");
+        }
+        m_rest.erase(0, static_cast<std::size_t>(std::max<ssize_t>(count, 0)));
+    }
+    for (; m_begun > 0; --m_begun, m_unwritten.pop_front())
+    {
+        auto& written = m_unwritten.front();
+        m_unwritten_bytes -= written.bytes.size();
+        if (const auto about = written.about; about && written.bytes.size() <= longest_lasting_event)
+        {
+            m_lasting[*about] = std::move(written);
+        }
+    }
+}
+
+void event_writer::drop_old_output()
+{
+    if (m_unwritten_bytes <= 2 * m_file_size)
+    {
+        return;
+    }
+    const auto is_dropped = [&](const entry& one)
+    {
+        const bool drops = !one.about && m_unwritten_bytes > m_file_size;
+        m_unwritten_bytes -= drops ? one.bytes.size() : 0;
+        return drops;
+    };
+    // The last stays, since its number shows a reader that some are missing.
+    const auto first = m_unwritten.begin() + static_cast<std::ptrdiff_t>(std::min(m_begun, m_unwritten.size() - 1));
+    m_unwritten.erase(std::remove_if(first, m_unwritten.end() - 1, is_dropped), m_unwritten.end() - 1);
+}
+
+void event_writer::wait_for_disk() const
+{
+    ::fsync(m_file.get());
+}
+
+std::string event_writer::unwritten(std::uint64_t first) const
+{
+    std::string records;
+    for (const auto& one : m_unwritten)
+    {
+        if (one.number >= first && records.size() < m_file_size)
+        {
+            records += one.bytes;
+        }
+    }
+    return records;
+}
+} // namespace xdist

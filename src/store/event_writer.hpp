@@ -1,0 +1,70 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+
+#include "events/events.hpp"
+#include "limits.hpp"
+#include "platform/descriptor.hpp"
+#include "platform/files.hpp"
+
+namespace xdist
+{
+fs::path event_file(const fs::path& folder, std::int64_t index);
+
+/// Stores a job's events in a row of files. At the cap it deletes the oldest but the first, so each file begins with
+/// the earlier events that a reader cannot do without. What the disk does not take waits in memory.
+class event_writer
+{
+public:
+    explicit event_writer(fs::path folder, std::size_t cap = limits::stored_output);
+
+    void add(const event::any& what);
+    /// Throws `std::system_error` if the disk does not take it all. The next call goes on where this one stopped.
+    void write();
+    void wait_for_disk() const;
+
+    /// The records from that number on that are not yet in a file.
+    std::string unwritten(std::uint64_t first) const;
+    std::uint64_t next_number() const { return m_next_number; }
+
+private:
+    /// An event's type, and its task or its place among the notices. A later one replaces an earlier one.
+    using subject = std::pair<std::size_t, int>;
+
+    struct entry
+    {
+        std::uint64_t number = 0;
+        std::string bytes;
+        /// Output has none.
+        std::optional<subject> about;
+    };
+
+    bool is_news(const event::any& what);
+    std::optional<subject> subject_of(const event::any& what);
+    void drop_old_output();
+    void start_file();
+    void make_room(std::size_t bytes);
+    void write_rest();
+
+    fs::path m_folder;
+    std::size_t m_cap;
+    std::size_t m_file_size;
+    std::uint64_t m_next_number = 0;
+    int m_notices = 0;
+    std::map<int, event::memory_measured> m_memory;
+
+    std::deque<entry> m_unwritten;
+    std::size_t m_unwritten_bytes = 0;
+    /// What is left to write of the first `m_begun` of those.
+    std::string m_rest;
+    std::size_t m_begun = 0;
+    std::map<subject, entry> m_lasting;
+
+    descriptor m_file;
+    /// The size of each file, by its index.
+    std::map<std::int64_t, std::size_t> m_sizes;
+    std::size_t m_new_in_file = 0;
+};
+} // namespace xdist

@@ -1,0 +1,202 @@
+#include "store/job_store.hpp"
+
+#include <algorithm>
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "errors.hpp"
+#include "options/option_table.hpp"
+#include "options/words.hpp"
+#include "text/utf8.hpp"
+
+namespace xdist
+{
+namespace
+{
+fs::path state_folder(const environment& variables)
+{
+    // The XDG specification says to ignore a relative one.
+    if (const fs::path given = lookup(variables, "XDG_STATE_HOME").value_or(""); given.is_absolute())
+    {
+        return given;
+    }
+    const fs::path home = lookup(variables, "HOME").value_or("");
+    if (!home.is_absolute())
+    {
+        throw usage_error("background jobs need a place for their files; set XDG_STATE_HOME or HOME");
+    }
+    return home / ".local" / "state";
+}
+} // namespace
+
+job_store::job_store(const environment& variables) : m_folder(state_folder(variables) / "xeus-distributed") {}
+
+/// Loading results runs their code, so nobody else may be able to put any there.
+bool job_store::exists() const
+{
+    struct stat info{};
+    if (::stat(m_folder.c_str(), &info) != 0)
+    {
+        if (errno == ENOENT)
+        {
+            return false;
+        }
+        throw_errno("cannot open " + m_folder.string());
+    }
+    if (info.st_uid != ::geteuid())
+    {
+        throw usage_error(m_folder.string() + " belongs to another user; set XDG_STATE_HOME to a folder of your own");
+    }
+    if ((info.st_mode & 077U) != 0)
+    {
+        fs::permissions(m_folder, fs::perms::owner_all);
+    }
+    return true;
+}
+
+strings job_store::names() const
+{
+    strings names;
+    for (const auto& entry : exists() ? fs::directory_iterator(m_folder) : fs::directory_iterator())
+    {
+        std::error_code gone;
+        if (const auto name = entry.path().filename().string();
+            is_job_name(name) && fs::is_directory(entry.symlink_status(gone)))
+        {
+            names.push_back(name);
+        }
+    }
+    std::ranges::sort(names);
+    return names;
+}
+
+std::optional<stored_job> job_store::find(const std::string& name) const
+{
+    try
+    {
+        return is_job_name(name) && exists() ? std::optional(stored_job(name, m_folder / name)) : std::nullopt;
+    }
+    catch (const std::system_error& error)
+    {
+        if (error.code() != std::errc::no_such_file_or_directory)
+        {
+            throw;
+        }
+        return std::nullopt;
+    }
+}
+
+stored_job job_store::open(const std::string& name) const
+{
+    if (auto job = find(name))
+    {
+        return *job;
+    }
+    const auto others = names();
+    throw usage_error(concat("there is no job '", shorten(name, 80), "' in ", m_folder.string(),
+                             others.empty() ? "" : concat("; did you mean ", nearest(name, others), '?')));
+}
+
+void job_store::check_is_free(const std::string& name) const
+{
+    const auto old = find(name);
+    if (!old)
+    {
+        return;
+    }
+    if (old->is_running())
+    {
+        throw usage_error(concat("another cell's job is running as '", name,
+                                 "'. Give this one another name, or first run %distributed stop ", name));
+    }
+    // Nothing can be known of what a damaged or newer job holds.
+    old->facts();
+    if (!old->parcels().empty() && !old->was_collected())
+    {
+        throw usage_error(concat("the job '", name,
+                                 "' has ended, and nobody has collected its results. Run %distributed attach ", name,
+                                 " to get them, or %distributed forget ", name, " to delete them"));
+    }
+}
+
+descriptor job_store::lock_for_changes() const
+{
+    descriptor lock(::open((m_folder / ".lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600),
+                    "cannot write to " + m_folder.string());
+    while (::flock(lock.get(), LOCK_EX) != 0)
+    {
+        if (errno != EINTR)
+        {
+            throw_errno("cannot lock " + m_folder.string() +
+                        " (set XDG_STATE_HOME to a folder on another file system)");
+        }
+    }
+    // A process that was killed in the middle of a change leaves these.
+    for (const auto& entry : fs::directory_iterator(m_folder))
+    {
+        if (entry.path().filename().string().starts_with(".unlisted-"))
+        {
+            remove_folder(entry.path());
+        }
+    }
+    return lock;
+}
+
+job_store::new_job job_store::create(const std::string& name, const job_facts& facts,
+                                     const std::function<void(const stored_job&)>& prepare) const
+{
+    fs::create_directories(m_folder.parent_path());
+    if (::mkdir(m_folder.c_str(), 0700) != 0 && errno != EEXIST)
+    {
+        throw_errno("cannot create " + m_folder.string());
+    }
+    exists();
+    const auto changing = lock_for_changes();
+    check_is_free(name);
+    const auto unlisted = m_folder / concat(".unlisted-new-", ::getpid());
+    const owned_folder if_it_fails(unlisted);
+    try
+    {
+        if (::mkdir(unlisted.c_str(), 0700) != 0)
+        {
+            throw_errno("mkdir");
+        }
+        const stored_job job(name, unlisted);
+        auto lock = job.create(facts);
+        prepare(job);
+        discard(name);
+        fs::rename(unlisted, m_folder / name);
+        return {.job = stored_job(name, m_folder / name), .lock = std::move(lock)};
+    }
+    catch (const std::system_error& error)
+    {
+        throw usage_error(concat("cannot store the job in ", m_folder.string(), ": ", error.code().message(),
+                                 " (XDG_STATE_HOME sets the place)"));
+    }
+}
+
+void job_store::remove(const std::string& name) const
+{
+    const auto changing = lock_for_changes();
+    if (open(name).is_running())
+    {
+        throw usage_error(concat("the job '", name, "' is running; first run %distributed stop ", name));
+    }
+    discard(name);
+}
+
+/// It is renamed first, so that nobody sees half a job.
+void job_store::discard(const std::string& name) const
+{
+    if (fs::exists(m_folder / name))
+    {
+        const auto unlisted =
+            m_folder / concat(".unlisted-old-", ::getpid(), '-', clock::now().time_since_epoch().count());
+        fs::rename(m_folder / name, unlisted);
+        remove_folder(unlisted);
+    }
+}
+} // namespace xdist

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "platform/environment.hpp"
+#include "store/stored_job.hpp"
+
+namespace xdist
+{
+/// One user's background jobs, each in a folder of its name. All its errors are `usage_error` or `std::system_error`.
+class job_store
+{
+public:
+    struct new_job
+    {
+        stored_job job;
+        descriptor lock;
+    };
+
+    /// It creates nothing.
+    explicit job_store(const environment& variables);
+
+    strings names() const;
+    std::optional<stored_job> find(const std::string& name) const;
+    /// The error for a job that is not there names those that are.
+    stored_job open(const std::string& name) const;
+
+    /// Throws unless a new job may have the name: one that has it must have ended, and hold no uncollected results.
+    void check_is_free(const std::string& name) const;
+    /// The job appears whole or not at all. `prepare` adds to its folder before anyone can see that.
+    new_job create(const std::string& name, const job_facts& facts,
+                   const std::function<void(const stored_job&)>& prepare) const;
+    /// Throws if the job is running.
+    void remove(const std::string& name) const;
+
+private:
+    bool exists() const;
+    descriptor lock_for_changes() const;
+    void discard(const std::string& name) const;
+
+    fs::path m_folder;
+};
+} // namespace xdist

@@ -1,0 +1,39 @@
+// The unit of every stored file but a parcel: one numbered message behind a checksum. docs/background.md has the
+// format.
+#pragma once
+
+#include "events/events.hpp"
+#include "messages/codec.hpp"
+
+namespace xdist
+{
+// These are stored by name, so that the enums can be put in another order.
+NLOHMANN_JSON_SERIALIZE_ENUM(task_status::phase, {{task_status::phase::waiting, "waiting"},
+                                                  {task_status::phase::starting, "starting"},
+                                                  {task_status::phase::running, "running"},
+                                                  {task_status::phase::done, "done"},
+                                                  {task_status::phase::failed, "failed"},
+                                                  {task_status::phase::stopped, "stopped"}})
+NLOHMANN_JSON_SERIALIZE_ENUM(task_status::stop_response,
+                             {{task_status::stop_response::not_asked, "not_asked"},
+                              {task_status::stop_response::asked, "asked"},
+                              {task_status::stop_response::handling, "handling"},
+                              {task_status::stop_response::handling_but_waiting, "handling_but_waiting"}})
+
+/// CRC-32, as eight hexadecimal digits.
+std::string checksum_of(std::string_view bytes);
+
+struct record
+{
+    std::uint64_t number = 0;
+    raw_message message;
+};
+
+std::string to_record(std::uint64_t number, const raw_message& message);
+/// Takes the first record off `bytes`, or nothing if they end before it does. Throws `protocol_error` if it is damaged.
+std::optional<record> take_record(shared_bytes& bytes);
+
+std::string to_record(std::uint64_t number, const event::any& what);
+/// Throws `protocol_error`.
+event::any event_in(const record& stored);
+} // namespace xdist

@@ -1,0 +1,194 @@
+#include "store/stored_job.hpp"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "options/option_table.hpp"
+#include "platform/network.hpp"
+#include "store/record.hpp"
+
+namespace xdist
+{
+namespace
+{
+constexpr std::string_view parcel_prefix = "parcel.";
+
+std::string text_of(const codec::json& value, int indent = -1)
+{
+    return value.dump(indent, ' ', false, codec::json::error_handler_t::replace);
+}
+} // namespace
+
+stored_job::stored_job(std::string name, fs::path folder)
+    : m_name(std::move(name)), m_shown_folder(std::move(folder)),
+      m_handle(
+          std::make_shared<descriptor>(::open(m_shown_folder.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC),
+                                       "cannot open " + m_shown_folder.string()))
+{
+}
+
+std::string stored_job::describe_damage(std::string_view file, std::string_view problem) const
+{
+    if (was_deleted())
+    {
+        return concat("the job '", m_name, "' has been forgotten, or replaced by another of that name");
+    }
+    return concat("the job '", m_name, "' is damaged: ", (m_shown_folder / file).string(), ": ", problem,
+                  ". %distributed forget ", m_name, " deletes the job");
+}
+
+void stored_job::refuse_as_damaged(std::string_view file, std::string_view problem) const
+{
+    throw usage_error(describe_damage(file, problem));
+}
+
+job_facts stored_job::facts() const
+{
+    const auto is_shallow = [](int depth, codec::json::parse_event_t /*event*/, codec::json& /*value*/)
+    { return depth < 8; };
+    const auto stored = codec::json::parse(read_file(folder() / "job.json"), is_shallow, false);
+    std::int64_t format = 0;
+    if (!stored.is_object() || !codec::read_field(stored, "format", format) || format < 1)
+    {
+        refuse_as_damaged("job.json", "it is missing, cut short or not a job's");
+    }
+    if (format > store_format)
+    {
+        throw usage_error(concat("the job '", m_name, "' was stored by a newer xeus-distributed (format ", format,
+                                 ", and this one reads up to ", store_format, "); upgrade to open it"));
+    }
+    job_facts facts;
+    std::string checksum;
+    if (!codec::read_field(stored, "job", facts) || !codec::read_field(stored, "checksum", checksum) ||
+        checksum != checksum_of(text_of(stored["job"])))
+    {
+        refuse_as_damaged("job.json", "it does not match its checksum");
+    }
+    return facts;
+}
+
+cell_options stored_job::options() const
+{
+    cell_options options;
+    for (const auto& [name, value] : facts().options)
+    {
+        const auto found = std::ranges::find(option_table(), name, &option_spec::name);
+        if (found == option_table().end())
+        {
+            refuse_as_damaged("job.json", "it has an unknown option");
+        }
+        found->apply(options, value);
+    }
+    options.background = m_name;
+    return options;
+}
+
+bool stored_job::has_supervisor() const
+{
+    const auto path = folder() / "lock";
+    const int fd = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
+    if (fd < 0 && errno == ENOENT)
+    {
+        return false;
+    }
+    const descriptor lock(fd, concat("cannot tell whether the job '", m_name, "' is running"));
+    if (::flock(lock.get(), LOCK_SH | LOCK_NB) != 0)
+    {
+        return true;
+    }
+    const auto holder = read_file(lock.path());
+    return !holder.empty() && holder != host_name() && clock::now() < last_seen_at() + 12 * sign_of_life_interval &&
+           !has_outcome();
+}
+
+time_point stored_job::last_seen_at() const
+{
+    std::error_code missing;
+    const auto touched = fs::last_write_time(folder() / "lock", missing);
+    return clock::now() - (missing ? 0s : fs::file_time_type::clock::now() - touched);
+}
+
+void show_sign_of_life(const descriptor& lock)
+{
+    ::futimens(lock.get(), nullptr);
+}
+
+bool stored_job::was_deleted() const
+{
+    std::error_code gone;
+    return !fs::equivalent(folder(), m_shown_folder, gone);
+}
+
+strings stored_job::parcels() const
+{
+    strings files;
+    std::error_code gone;
+    for (const auto& entry : fs::directory_iterator(folder(), gone))
+    {
+        if (const auto file = entry.path().filename().string(); file.starts_with(parcel_prefix))
+        {
+            files.push_back(file);
+        }
+    }
+    std::ranges::sort(files);
+    return files;
+}
+
+strings parcels_labelled(const strings& files, const std::string& label)
+{
+    const auto start = concat(parcel_prefix, label);
+    const auto first = std::ranges::lower_bound(files, start);
+    return {first, std::find_if(first, files.end(), [&](const std::string& file) { return !file.starts_with(start); })};
+}
+
+std::shared_ptr<mapping> stored_job::load_parcel(const std::string& file) const
+{
+    std::error_code missing;
+    if (fs::file_size(folder() / file, missing) == 0 || missing)
+    {
+        refuse_as_damaged(file, missing ? missing.message() : "it is empty");
+    }
+    auto parcel = std::make_shared<mapping>(copy_to_memory(mapping(folder() / file).view())->path());
+    if (!file.ends_with('.' + checksum_of(parcel->view())))
+    {
+        refuse_as_damaged(file, "it does not match its checksum");
+    }
+    return parcel;
+}
+
+void stored_job::mark_collected() const noexcept
+{
+    ::mknodat(m_handle->get(), "collected", S_IFREG | 0600, 0);
+}
+
+descriptor stored_job::create(const job_facts& facts) const
+{
+    write_file(folder() / "lock", facts.host);
+    descriptor lock(::open((folder() / "lock").c_str(), O_RDWR | O_CLOEXEC), "cannot open the job's lock");
+    if (::flock(lock.get(), LOCK_EX) != 0)
+    {
+        throw_errno("cannot lock the job's folder");
+    }
+    const auto job = codec::json::parse(text_of(codec::json_of(facts)));
+    const codec::json stored{{"format", store_format}, {"checksum", checksum_of(text_of(job))}, {"job", job}};
+    write_atomically(folder() / "job.json", text_of(stored, 1) + '\n');
+    return lock;
+}
+
+std::string stored_job::save_parcel(const std::string& label, const mapping& parcel) const
+{
+    auto file = concat(parcel_prefix, label, '.', checksum_of(parcel.view()));
+    write_atomically(folder() / file, parcel.view());
+    return file;
+}
+
+void stored_job::save_outcome(std::string_view records) const
+{
+    // The parcels' names must be on the disk before the file that relies on them.
+    ::fsync(m_handle->get());
+    write_atomically(folder() / "outcome", records);
+    ::fsync(m_handle->get());
+}
+} // namespace xdist

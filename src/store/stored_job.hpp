@@ -1,0 +1,79 @@
+#pragma once
+
+#include "platform/descriptor.hpp"
+#include "platform/files.hpp"
+#include "store/stored_outcome.hpp"
+
+namespace xdist
+{
+/// Raise this whenever a stored file changes, and go on reading the earlier ones.
+inline constexpr int store_format = 1;
+
+/// What is known of a background job from its start on.
+struct job_facts
+{
+    std::string host;
+    time_point started_at;
+    /// Only those that a reader needs, as names and values. Others, such as env=, may hold secrets.
+    std::vector<std::pair<std::string, std::string>> options;
+    strings items;
+    /// The GPUs of `host` that it uses, each by its UUID if that is known.
+    strings gpus;
+    /// It comes from the notebook, and only a notebook reads it.
+    std::string notes;
+    XDIST_FIELDS(host, started_at, options, items, gpus, notes)
+};
+
+/// One background job's folder. It stays the same job even if another takes its name.
+class stored_job
+{
+public:
+    stored_job(std::string name, fs::path folder);
+
+    const std::string& name() const { return m_name; }
+    /// The folder for system calls, and the folder for messages.
+    fs::path folder() const { return m_handle->path(); }
+    const fs::path& shown_folder() const { return m_shown_folder; }
+    fs::path socket() const { return folder() / "socket"; }
+
+    /// Throws `usage_error` if they are damaged, or in a newer format.
+    job_facts facts() const;
+    cell_options options() const;
+    /// Whether its supervisor lives. No pid is stored, so none can go stale.
+    bool has_supervisor() const;
+    bool has_outcome() const { return fs::exists(folder() / "outcome"); }
+    bool is_running() const { return has_supervisor() && !has_outcome(); }
+    shared_bytes outcome() const { return shared_bytes(read_file(folder() / "outcome")); }
+    bool was_deleted() const;
+    /// When its supervisor last showed a sign of life.
+    time_point last_seen_at() const;
+    std::string describe_damage(std::string_view file, std::string_view problem) const;
+
+    strings parcels() const;
+    /// Copies it into memory, so that the job can be forgotten afterwards. Throws `usage_error`.
+    std::shared_ptr<mapping> load_parcel(const std::string& file) const;
+    bool was_collected() const { return fs::exists(folder() / "collected"); }
+    /// Where the disk refuses, the results stay protected, which does no harm.
+    void mark_collected() const noexcept;
+
+    /// The rest is for the supervisor. It lives for as long as the returned descriptor is open.
+    descriptor create(const job_facts& facts) const;
+    /// Returns the file's name.
+    std::string save_parcel(const std::string& label, const mapping& parcel) const;
+    void save_outcome(std::string_view records) const;
+
+private:
+    [[noreturn]] void refuse_as_damaged(std::string_view file, std::string_view problem) const;
+
+    std::string m_name;
+    fs::path m_shown_folder;
+    std::shared_ptr<const descriptor> m_handle;
+};
+
+/// Those of a job's `parcels` whose label starts with `label`. They are in order, as `files` has to be.
+strings parcels_labelled(const strings& files, const std::string& label);
+
+/// For machines that share the folder but not its locks. Call it at least every `sign_of_life_interval`.
+void show_sign_of_life(const descriptor& lock);
+inline constexpr auto sign_of_life_interval = 10s;
+} // namespace xdist

@@ -1,0 +1,51 @@
+// How a cell ended, as records: one `ending`, and then one for each task. Results are named there, and kept elsewhere.
+#pragma once
+
+#include <functional>
+
+#include "messages/raw_message.hpp"
+#include "supervisor/verdict.hpp"
+
+namespace xdist
+{
+struct stored_report
+{
+    std::string headline;
+    std::string details;
+    int rank = -1;
+    std::optional<int> exit_code;
+    int signal = 0;
+    std::string traceback;
+    XDIST_FIELDS(headline, details, rank, exit_code, signal, traceback)
+};
+
+struct stored_ending
+{
+    verdict::ending how = verdict::ending::ok;
+    stored_report report;
+    time_point at;
+    /// How many of each were stored.
+    std::uint64_t events = 0;
+    std::uint64_t tasks = 0;
+    XDIST_MESSAGE("ending", how, report, at, events, tasks)
+};
+
+/// Puts a parcel somewhere, and returns the name by which a `parcel_loader` finds it. The label is such as "3.results".
+using parcel_saver = std::function<std::string(const std::string& label, const mapping& parcel)>;
+/// Throws `std::runtime_error`, with words for the user.
+using parcel_loader = std::function<std::shared_ptr<mapping>(const std::string& name)>;
+
+std::string results_label(int task);
+/// A number follows it, since a task may save more than once.
+std::string saves_label(int task);
+stored_ending ending_of(const cell_outcome& outcome, time_point at, std::uint64_t events);
+std::string to_records(const stored_ending& ending);
+std::string to_records(const stored_ending& ending, const cell_outcome& outcome, const parcel_saver& save);
+
+/// These throw `protocol_error` if the records are damaged.
+stored_ending read_ending(shared_bytes& records);
+cell_outcome read_outcome(shared_bytes records, const parcel_loader& load);
+/// A parcel that cannot be loaded fails its task and the cell, and costs no other task's.
+void load_parcels(task& owner, const std::string& results, const strings& saves, const parcel_loader& load,
+                  cell_outcome& outcome);
+} // namespace xdist

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "supervisor/process_table.hpp"
+
+namespace xdist
+{
+/// Brings running ranks to a halt at one and the same step, without their process group.
+///
+/// Each waits at its next step, and those that are behind are sent on to the farthest. A rank that waits can hold up
+/// a peer that needs it, so if they do not all arrive soon, all carry on and it tries again.
+class step_meeting
+{
+public:
+    step_meeting(process_table& processes, outbox& outgoing) : m_processes(processes), m_outbox(outgoing) {}
+
+    /// `ranks` has each one's number by its process. It is empty while they cannot meet.
+    void tick(const std::map<int, int>& ranks, time_point now);
+    void on_report(int process, const from_rank::at_step& report);
+    /// Lets the ranks carry on.
+    void end();
+
+    bool have_all_arrived() const;
+    time_point next_deadline() const { return m_ranks.empty() ? m_rest_until : m_give_up_at; }
+    /// Why the last try failed, or nothing.
+    const std::string& obstacle() const { return m_obstacle; }
+
+private:
+    /// Optimizer steps, and calls of `report` since the last of them.
+    using position = std::pair<std::int64_t, std::int64_t>;
+
+    void ask(position target);
+    position earliest_common_step() const;
+    void give_up(time_point now);
+
+    process_table& m_processes;
+    outbox& m_outbox;
+    /// It is empty between tries.
+    std::map<int, int> m_ranks;
+    std::map<int, from_rank::at_step> m_latest;
+    int m_request = 0;
+    position m_target;
+    int m_misses = 0;
+    time_point m_give_up_at = never;
+    time_point m_rest_until = never;
+    std::string m_obstacle;
+};
+} // namespace xdist
