@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 
+from .support.jobs import end_all_jobs
 from .support.kernel import KERNELS, Kernel
 
 
@@ -22,6 +23,7 @@ def _lend(kernel):
     kernel.ok("%distributed config standby=off")
     yield kernel
     try:
+        end_all_jobs(kernel)
         kernel.reset()
     except AssertionError:
         # Or every later test of the file would wait for this kernel too.

@@ -8,14 +8,44 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from .support.jobs import terminal
 from .support.server import server
 
+SHOW_LAST_CELL = """async () => {
+    const notebook = window.jupyterapp.shell.currentWidget.content
+    await notebook.scrollToItem(notebook.activeCellIndex = notebook.widgets.length - 1)
+    return notebook.activeCellIndex
+}"""
 BARS = """%%distributed nprocs=2
 import time
 from tqdm.auto import tqdm
 print(f"training on shard {rank} of {world_size}")
 for step in tqdm(range(600), desc="epoch 1"):
     time.sleep(0.05 * (rank + 1))"""
+MODEL = """import torch
+torch.manual_seed(0)
+inputs = torch.randn(64, 4)
+targets = inputs @ torch.arange(4.0)
+class Net(torch.nn.Linear):
+    def error(self):
+        return (self(inputs)[:, 0] - targets).square().mean().item()
+model = Net(4, 1)"""
+# It learns nothing until its learning rate is changed, and ends only once the file is there.
+TRAINING = """%%distributed nprocs=2 init=gloo background=train pull=model
+import itertools, os, time
+wrapped = torch.nn.parallel.DistributedDataParallel(model)
+optimizer = torch.optim.SGD(model.parameters(), lr=0)
+for step in itertools.count():
+    optimizer.zero_grad()
+    (wrapped(inputs[rank::2])[:, 0] - targets[rank::2]).square().mean().backward()
+    optimizer.step()
+    if step % 50 == 0 and rank == 0:
+        print(f"step {step}: lr {optimizer.param_groups[0]['lr']}, error {model.error():.3f}")
+    is_over = torch.tensor(int(os.path.exists("enough") and model.error() < 1e-6))
+    torch.distributed.broadcast(is_over, 0)
+    if is_over:
+        break
+    time.sleep(0.01)"""
 MANY = "%%distributed nprocs=64\nimport time\nif rank % 5:\n    print(f'step {rank}', end='')\n    time.sleep(600)"
 
 
@@ -51,7 +81,9 @@ def page(tmp_path_factory):
         command_in(page, "application:toggle-left-area")
         # The question about Jupyter's news would cover part of a picture.
         page.add_style_tag(content=".Toastify { display: none }")
+        page.folder = folder
         yield page
+        terminal(folder / ".XDG_STATE_HOME", "stop", "train")
         browser.close()
 
 
@@ -60,8 +92,9 @@ def command_in(page, name, **arguments):
 
 
 def run(page, code):
-    cells = page.locator(".jp-CodeCell")
-    cell = cells.nth(cells.count() - 1)
+    # JupyterLab keeps only the cells near the screen in the page.
+    last = page.evaluate(SHOW_LAST_CELL)
+    cell = page.locator(f'.jp-CodeCell[data-windowed-list-index="{last}"]')
     cell.locator(".cm-content").fill(code)
     page.keyboard.press("Shift+Enter")
     return cell
@@ -89,6 +122,38 @@ def test_both_bars_advance_and_stop_leaves_the_kernel_usable(page):
     expect(cell).to_contain_text("ranks 0-1: line 6")
     picture(cell, "interrupted")
     expect(run(page, "%%distributed nprocs=2\nkept * 7")).to_contain_text("[ranks 0-1] 42")
+
+
+def test_training_in_the_background_survives_a_restart_and_a_reload(page):
+    run(page, MODEL)
+    job = run(page, TRAINING)
+    expect(job).to_contain_text("Background job 'train'")
+    other = run(page, "%%distributed nprocs=1\nprint(6 * 7)")
+    expect(other).to_contain_text("[rank 0] 42")
+    steps = max(map(int, re.findall(r"step (\d+):", job.inner_text())), default=0) + 100
+    expect(job).to_contain_text(f"step {steps}: lr 0,")
+    change = run(page, "%%distributed into=train\noptimizer.param_groups[0]['lr'] = 0.1\n'changed'")
+    expect(change).to_contain_text("[ranks 0-1] 'changed'")
+    expect(job).to_contain_text("lr 0.1, error 0.000")
+    for cell in (other, change):
+        expect(cell).not_to_contain_text("error")
+    picture(job, "background")
+
+    page.evaluate("() => window.jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    page.evaluate("() => window.jupyterapp.shell.currentWidget.context.save()")
+    page.reload()
+    expect(page.get_by_text("Python 3 (Distributed) | Idle")).to_be_visible()
+    page.add_style_tag(content=".Toastify { display: none }")
+    expect(run(page, "model")).to_contain_text("NameError")
+    attached = run(page, "%distributed attach train")
+    expect(attached).to_contain_text("[rank 0] step 0: lr 0,")
+    expect(attached).to_contain_text("2 ranks: 2 running")
+    (page.folder / "enough").touch()
+    expect(attached).to_contain_text("2 ranks: 2 done")
+    picture(attached, "attached")
+    expect(run(page, "model.error() < 1e-6, [round(one) for one in model.weight[0].tolist()]")).to_contain_text(
+        "(True, [0, 1, 2, 3])"
+    )
 
 
 def test_the_panel_of_64_ranks_fits_on_the_screen_in_the_dark_theme(page):

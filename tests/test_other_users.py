@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from .support.jobs import rows, wait_for_state
 from .support.kernel import Kernel
 
 OWNER, OTHER = 61001, 61002
@@ -68,3 +69,38 @@ def test_a_second_user_can_read_nothing_and_connect_to_nothing():
         ] == []
         kernel.interrupt()
         assert "rank 0: line 3" in cell.finish().text
+
+
+def test_a_second_user_can_neither_read_nor_attach_to_a_job():
+    environment = reachable(Path(sys.prefix))
+
+    def kernel_of(user, **variables):
+        return Kernel(prefix=environment + as_user(user), user=user, environment={"HOME": "/nonexistent", **variables})
+
+    with kernel_of(OWNER) as owner, kernel_of(OTHER, XDG_STATE_HOME=str(owner.state)) as other:
+        owner.root.chmod(0o755)
+        owner.ok("%%distributed nprocs=1 background=done pull=secret\nsecret = 1")
+        owner.ok("%%distributed nprocs=1 background=running\nimport time\nprint('secret'); time.sleep(600)")
+        wait_for_state(owner, "done", "done")
+        store = owner.state / "xeus-distributed"
+        targets = [path for path in store.glob("*/*") if path != store / "done" / "socket"]
+        assert len(targets) >= 9
+        for user, outcome in ((OWNER, "allowed"), (OTHER, "refused")):
+            command = [*environment, *as_user(user), sys.executable, "-c", TRY_ALL, *targets]
+            assert json.loads(subprocess.check_output(command, cwd="/")) == [outcome] * len(targets)
+        # It is refused even where the owner has opened the folders to all.
+        for mode in (0o700, 0o777):
+            for path in (store, store / "running", store / "running" / "socket"):
+                path.chmod(mode)
+            for command in ("jobs", "attach done", "attach running", "stop running", "forget done"):
+                other.fails(f"%distributed {command}", "UsageError", "belongs to another user")
+            other.fails("%%distributed into=running\n1", "UsageError", "belongs to another user")
+        other.ok(f"""
+            import contextlib, socket
+            with socket.socket(socket.AF_UNIX) as line, contextlib.suppress(ConnectionError):
+                line.connect({str(store / "running" / "socket")!r})
+                line.sendall(b'{{"type": "stop"}}\\n')
+                assert line.recv(100) == b""
+        """)
+        assert " running " in rows(owner)["running"] and store.stat().st_mode & 0o777 == 0o700
+        owner.ok("%distributed stop running")

@@ -5,6 +5,7 @@ import signal
 import psutil
 import pytest
 
+from .support import jobs
 from .support.kernel import Kernel, is_gone, wait_until
 from .support.slurm import Slurm
 
@@ -185,3 +186,39 @@ def test_a_restart_reaches_every_node_with_the_same_data(kernel):
         assert rank == 0 or seen[0] == "1"
     """)
     assert "restart 1 of 1" in cell.err and kernel.value("seen") == [("1", 1)] * 2
+
+
+def test_a_background_job_outlives_the_kernel_takes_inner_cells_and_restarts(kernel):
+    kernel.ok("import torch\nmodel, ballast = torch.nn.Linear(4, 1), torch.arange(1e6)")
+    kernel.ok("""
+        %%distributed nodes=2 nprocs=1 init=gloo background=train restarts=1 pull=model gather=total
+        import os
+        wrapped, optimizer = torch.nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0)
+        step, last = 0, None
+        while (step := step + 1) != last:
+            assert step != -1 or rank == 0, "planted"
+            wrapped(torch.ones(4)).sum().backward(), optimizer.step()
+        total = int(ballast[-1]), os.environ["TORCHELASTIC_RESTART_COUNT"]
+    """)
+    kernel.restart()
+    kernel.ok("import torch\nnew_bias = torch.tensor([7.0])")
+    kernel.ok(
+        "%%distributed into=train gather=at pull=model\nmodel.bias.data.copy_(new_bias)\nat = step, os.environ['SLURMD_NODENAME']"
+    )
+    assert kernel.value("at[0][0] == at[1][0], at[1][1], model.bias.item()") == (True, "beta", 7)
+    kernel.run("%%distributed into=train\nstep = -2")
+    finish = "%%distributed into=train\nassert os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'\nmodel.bias.data += 100\nlast = step + 2"
+    wait_until(lambda: kernel.run(finish).status == "ok", 60)
+    assert "planted" in kernel.ok("%distributed attach train").err
+    assert kernel.value("total, model.bias.item() > 99") == ([(999_999, "1")] * 2, True)
+
+
+def test_a_queued_background_job_gives_the_notebook_back_and_a_killed_supervisor_frees_its_nodes(kernel, slurm):
+    job = "%%distributed nodes=2 nprocs=1 slurm=--exclusive background={}\nimport time\ntime.sleep(600)"
+    kernel.ok(job.format("first"))
+    (supervisor,) = jobs.supervisors(kernel)
+    assert "is queued" in kernel.ok(job.format("second")).panel
+    assert "has stopped" in kernel.ok("%distributed stop second").out
+    wait_until(lambda: len(slurm.jobs()) == 1)
+    supervisor.kill()
+    jobs.wait_for_state(kernel, "first", "lost")

@@ -1,5 +1,6 @@
 """A real kernel, driven as a front end drives it."""
 
+import contextlib
 import os
 import queue
 import re
@@ -157,8 +158,10 @@ class Kernel:
             **os.environ,
             "TMPDIR": str(self.temp),
             "IPYTHONDIR": str(self.root / "ipython"),
+            "XDG_STATE_HOME": str(self.root / "state"),
             **(environment or {}),
         }
+        self.state = Path(variables["XDG_STATE_HOME"])
         # ipykernel leaves descriptors alone when it sees this.
         variables.pop("PYTEST_CURRENT_TEST", None)
         # Sockets in the file system, which also reach a kernel that `prefix` puts in another network namespace.
@@ -177,6 +180,8 @@ class Kernel:
         self.client.wait_for_ready(timeout=60)
         self.pid = self.manager.provisioner.process.pid
         self.cells = {}
+        self.updates = []
+        """Every update of a display, whichever cell it came under."""
         self.ok("%load_ext xeus_distributed")
 
     def __enter__(self):
@@ -189,6 +194,11 @@ class Kernel:
         self.client.stop_channels()
         if self.manager.has_kernel:
             self.manager.shutdown_kernel(now=not self.manager.is_alive())
+        # A test that failed may have left a background job, which would outlive the kernel.
+        for process in self.processes():
+            with contextlib.suppress(psutil.Error):
+                if "xdistributed-background" in "".join(process.cmdline()[:1]):
+                    process.kill()
         shutil.rmtree(self.root, ignore_errors=True)
 
     def pump(self):
@@ -197,6 +207,8 @@ class Kernel:
         except queue.Empty:
             assert self.manager.is_alive(), "the kernel died"
             return
+        if message["msg_type"] == "update_display_data":
+            self.updates.append(message["content"])
         if (cell := self.cells.get(message["parent_header"].get("msg_id"))) is not None:
             cell.messages.append(message)
             cell.idle = cell.idle or message["content"].get("execution_state") == "idle"
@@ -276,3 +288,4 @@ class Kernel:
         cell = self.start(f"%distributed stop\n%distributed config reset\n%reset -f\n{FORGET_PATCHES}").finish(30)
         assert cell.status == "ok", cell.text
         self.cells.clear()
+        self.updates.clear()

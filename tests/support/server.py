@@ -15,7 +15,7 @@ def server(folder, make_command):
         port = probe.getsockname()[1]
     own = {
         name: str(folder / f".{name}")
-        for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR")
+        for name in ("JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR", "XDG_STATE_HOME")
     }
     process = subprocess.Popen(make_command(port), cwd=folder, env=os.environ | own, stdout=subprocess.PIPE, text=True)
 

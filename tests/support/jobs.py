@@ -1,0 +1,61 @@
+"""Background jobs, as a test sees them from outside the kernel."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import psutil
+
+from .kernel import wait_until
+
+# Cells wait for a file, so that a test decides when they go on.
+WAIT_FOR = """
+import os, time
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+"""
+
+
+def terminal(state, *arguments):
+    command = [sys.executable, "-m", "xeus_distributed", *arguments]
+    variables = {**os.environ, "XDG_STATE_HOME": str(state)}
+    return subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
+
+
+def rows_in(table):
+    return {line.split()[0]: line for line in table.splitlines()[1:]}
+
+
+def rows(kernel):
+    return rows_in(kernel.ok("%distributed jobs").out)
+
+
+def wait_for_state(kernel, name, state, seconds=60):
+    wait_until(lambda: rows(kernel)[name].split()[1] == state, seconds, f"the job {name} to be {state}")
+    return rows(kernel)[name]
+
+
+def folder_of(kernel, name):
+    return kernel.state / "xeus-distributed" / name
+
+
+def supervisors(kernel):
+    found = []
+    for process in kernel.processes():
+        with contextlib.suppress(psutil.Error):
+            found += [process] if "xdistributed-background" in "".join(process.cmdline()[:1]) else []
+    return found
+
+
+def wait_until_nothing_is_left(kernel):
+    wait_until(lambda: not kernel.leftovers(), 30, "the jobs' processes to end")
+
+
+def end_all_jobs(kernel):
+    if not (kernel.state / "xeus-distributed").exists():
+        return
+    for name in rows(kernel):
+        kernel.ok(f"%distributed stop background={name}\n%distributed forget {name}")
+    wait_until_nothing_is_left(kernel)
