@@ -1,22 +1,27 @@
 import random
 
 import psutil
+import pytest
 
-from .soak import FAULTS, MISSED, MOMENTS, PAIRS, play_all
+from .soak.playing import KINDS, play_all
+from .soak.rounds import MISSED
 from .support.kernel import Kernel
 
 
-def test_every_moment_and_every_fault_twice():
-    shuffled = random.Random(1).sample(PAIRS, len(PAIRS))
-    chosen = {pair for name in (*MOMENTS, *FAULTS) for pair in [pair for pair in shuffled if name in pair][:2]}
-    endings = list(play_all((moment, fault, seed) for seed, (moment, fault) in enumerate(sorted(chosen))))
+@pytest.mark.parametrize(("kind", "only_here"), [("cells", "kernel killed"), ("jobs", "not started")])
+def test_every_moment_and_every_fault_twice(kind, only_here):
+    rounds = KINDS[kind]
+    shuffled = random.Random(1).sample(rounds.PAIRS, len(rounds.PAIRS))
+    names = (*rounds.MOMENTS, *rounds.FAULTS)
+    chosen = {pair for name in names for pair in [pair for pair in shuffled if name in pair][:2]}
+    endings = list(play_all(kind, ((moment, fault, seed) for seed, (moment, fault) in enumerate(sorted(chosen)))))
     assert [ending for ending in endings if ending[1].startswith("BROKEN")] == []
-    assert {"ok", "RankError", "KeyboardInterrupt", "kernel killed"} <= {ending for _, ending in endings}
+    assert {"ok", "RankError", "KeyboardInterrupt", only_here} <= {ending for _, ending in endings}
 
 
 def test_a_round_whose_fault_hits_nothing_does_not_pass():
     # No code of the cell runs in standby ranks, so nothing can raise there.
-    ((_, ending),) = play_all([("standby", "exception", 0)])
+    ((_, ending),) = play_all("cells", [("standby", "exception", 0)])
     assert ending.startswith("BROKEN") and MISSED in ending
 
 

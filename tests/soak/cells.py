@@ -1,18 +1,14 @@
-"""Seeded fault injection: `./run soak [--rounds N] [--seed N]`. test_faults.py runs each kind once."""
+"""Faults in an ordinary cell."""
 
-import argparse
-import collections
-import concurrent.futures
-import contextlib
 import os
 import random
 import signal
-import sys
 import time
 
 import psutil
 
-from .support.kernel import Kernel, is_gone, wait_until
+from ..support.kernel import Kernel, is_gone, wait_until
+from .rounds import MISSED, SETUP, find, send_to_one
 
 MOMENTS = ("pickling", "spawn", "transfer", "run", "results", "teardown", "standby")
 SIGNALS = {"segfault": signal.SIGSEGV, "kill rank": signal.SIGKILL, "stop rank": signal.SIGSTOP}
@@ -33,32 +29,6 @@ PAIRS = [
     for fault in FAULTS
     if (moment, fault) not in {("spawn", "exception"), ("standby", "exception")}
 ]
-# On a loaded machine a fault can come too late. Such a round is played again, and fails if it never hits.
-MISSED = "the fault hit nothing"
-ATTEMPTS = 3
-
-SETUP = """
-    import atexit, os, resource, time
-    def gate(moment):
-        "Holds one process at the chosen moment until the test has done its harm."
-        try:
-            os.rename(f"stop-at-{moment}", "reached")
-        except FileNotFoundError:
-            return
-        while not os.path.exists("go"):
-            time.sleep(0.002)
-        if os.path.exists("raise"):
-            open("raised", "w").close()
-            raise ValueError("injected")
-    class Cargo:
-        def __reduce__(self):
-            gate("results" if "RANK" in os.environ else "pickling")
-            return Cargo, (), {"data": bytearray(1 << 20)}
-        def __setstate__(self, state):
-            if "RANK" in os.environ:
-                gate("transfer")
-    cargo, precious, limits = Cargo(), list(range(100)), resource.getrlimit(resource.RLIMIT_NOFILE)
-"""
 CELL = """
 %%distributed nprocs=2 gather=answer {options}
 import psutil, os
@@ -81,7 +51,7 @@ class Round:
             (kernel.folder / name).unlink(missing_ok=True)
         if moment in ("pickling", "standby"):
             kernel.ok(CELL.format(options=""))
-            wait_until(lambda: len(self.find("boot.py")) == 2)
+            wait_until(lambda: len(find(self.kernel, "boot.py")) == 2)
         kernel.ok("answer = None")
         options = {"stop rank": "timeout=2", "full disk": "logs=logs"}.get(fault, "")
         if fault == "full disk":
@@ -110,18 +80,8 @@ class Round:
 
     def has_reached_moment(self):
         if self.moment == "spawn":
-            return self.find("boot.py" if self.fault in SIGNALS else "agent local")
+            return find(self.kernel, "boot.py" if self.fault in SIGNALS else "agent local")
         return (self.kernel.folder / "reached").exists()
-
-    def find(self, words):
-        found = []
-        for process in self.kernel.processes():
-            try:
-                if words in " ".join(process.cmdline()):
-                    found.append(process)
-            except psutil.Error:
-                continue
-        return found
 
     def strike(self):
         kernel, fault = self.kernel, self.fault
@@ -130,11 +90,8 @@ class Round:
         if fault == "exception":
             (kernel.folder / "raise").touch()
         elif fault in SIGNALS or fault == "kill agent":
-            victims = self.find("boot.py" if fault in SIGNALS else "agent local")
-            self.has_struck = False
-            with contextlib.suppress(psutil.Error, IndexError):
-                self.random.choice(victims).send_signal(SIGNALS.get(fault, signal.SIGKILL))
-                self.has_struck = True
+            victims = find(self.kernel, "boot.py" if fault in SIGNALS else "agent local")
+            self.has_struck = send_to_one(victims, SIGNALS.get(fault, signal.SIGKILL), self.random)
         elif fault == "kill kernel":
             os.kill(kernel.pid, signal.SIGKILL)
         elif fault == "no descriptors":
@@ -194,53 +151,19 @@ class Round:
         return cell.ename or "ok"
 
 
-def play_all(rounds):
-    """Yields each round's fault and ending, and replaces the kernel when a round has killed it."""
-    kernel = None
-    try:
-        for moment, fault, seed in rounds:
-            if kernel is None:
-                kernel = Kernel()
-                kernel.ok(SETUP)
-            try:
-                attempts = (Round(kernel, moment, fault, seed).play() for _ in range(ATTEMPTS))
-                ending = next((one for one in attempts if one != MISSED), f"BROKEN at {moment}, seed {seed}: {MISSED}")
-            except Exception as error:
-                ending = f"BROKEN at {moment}, seed {seed}: {type(error).__name__}: {error}"
-            if ending == "kernel killed" or ending.startswith("BROKEN"):
-                kernel.close()
-                kernel = None
-            yield fault, ending
-    finally:
-        if kernel is not None:
-            kernel.close()
+class Table:
+    """The kernel that rounds are played on."""
 
+    def __init__(self):
+        self._kernel = Kernel()
+        self._kernel.ok(SETUP)
 
-def _play_seeds(seeds):
-    endings = []
-    for fault, ending in play_all((*random.Random(seed).choice(PAIRS), seed) for seed in seeds):
-        endings.append((fault, ending.partition(" at ")[0]))
-        if ending.startswith("BROKEN"):
-            print(fault, ending, flush=True)
-    return endings
+    def play(self, moment, fault, seed):
+        ending = Round(self._kernel, moment, fault, seed).play()
+        if ending == "kernel killed":
+            self._kernel.restart()
+            self._kernel.ok(SETUP)
+        return ending
 
-
-def main():
-    parser = argparse.ArgumentParser(prog="./run soak")
-    parser.add_argument("--rounds", type=int, default=2000)
-    parser.add_argument("--seed", type=int, default=0, help="the first round's; each later one has the next")
-    parser.add_argument("--kernels", type=int, default=4, help="how many to play on at once")
-    arguments = parser.parse_args()
-    seeds = range(arguments.seed, arguments.seed + arguments.rounds)
-    with concurrent.futures.ProcessPoolExecutor(arguments.kernels) as pool:
-        shares = pool.map(_play_seeds, [seeds[lane :: arguments.kernels] for lane in range(arguments.kernels)])
-        counts = collections.Counter(ending for share in shares for ending in share)
-    for (fault, ending), count in sorted(counts.items()):
-        print(f"{fault:16} {ending:18} {count}")
-    broken = sum(count for (_, ending), count in counts.items() if ending == "BROKEN")
-    print(f"{arguments.rounds - broken} passed, {broken} failed")
-    return int(broken > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    def close(self):
+        self._kernel.close()
