@@ -1,10 +1,11 @@
 // Whatever a peer sends, as a message or a stack dump, is read faithfully or refused with a `protocol_error`.
 #include <cstdlib>
 
+#include "background/messages.hpp"
 #include "errors.hpp"
 #include "failure/stack.hpp"
 #include "messages/chunks.hpp"
-#include "messages/rank_messages.hpp"
+#include "store/record.hpp"
 
 namespace
 {
@@ -45,12 +46,33 @@ std::optional<Message> read_back(const Raw& raw, Message (*decode)(const Raw&), 
     return message;
 }
 
+template <class Variant>
+void read_back_as(const raw_message& raw)
+{
+    read_back(raw, codec::decode<Variant>, codec::encode<Variant>);
+}
+
+void read_as_record(shared_bytes bytes)
+{
+    try
+    {
+        take_record(bytes);
+    }
+    catch (const protocol_error&)
+    {
+        return;
+    }
+}
+
 void read_as_any_message(const shared_bytes& bytes)
 {
     read_back(bytes, to_rank::decode, to_rank::encode);
     read_back(bytes, from_rank::decode, from_rank::encode);
     const auto raw = from_stream(bytes);
     read_back(raw, to_agent::decode, to_agent::encode);
+    read_back_as<to_background::message>(raw);
+    read_back_as<from_background::message>(raw);
+    read_back_as<event::any>(raw);
     const auto message = read_back(raw, from_agent::decode, from_agent::encode);
     if (const auto* chunk = message ? std::get_if<data_chunk>(&*message) : nullptr)
     {
@@ -96,6 +118,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size)
     describe_place(frames, sources);
     describe_frames(frames, sources);
 
+    read_as_record(shared_bytes(std::string(bytes)));
     const auto messages = split_in_pieces(bytes, size);
     require(messages == split_in_pieces(bytes, 1 + (size % 7)));
     for (const auto& message : messages.value_or(strings()))
