@@ -3,7 +3,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from . import chart, cluster, own, peers
+from . import background, chart, cluster, own, peers
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -14,6 +14,7 @@ BENCHMARKS = {
         peers.lines,
         peers.training,
         peers.kernel_start,
+        background.background,
         own.latency,
         own.scaling,
         own.idle,
