@@ -1,5 +1,6 @@
 """Every example runs, and each checks its own result."""
 
+import os
 import subprocess
 import sys
 from importlib import metadata
@@ -16,9 +17,9 @@ ROOT = Path(__file__).parent.parent
 def test_notebook(notebook, tmp_path):
     if notebook.stem == "fsdp" and metadata.version("torch").startswith(("2.4.", "2.5.")) and not GPUS:
         pytest.skip("before torch 2.6, fully_shard needs a GPU")
-    result = subprocess.run(
-        [sys.executable, ROOT / "tools" / "run_notebook.py", notebook], cwd=tmp_path, capture_output=True, text=True
-    )
+    command = [sys.executable, ROOT / "tools" / "run_notebook.py", notebook]
+    variables = {**os.environ, "XDG_STATE_HOME": str(tmp_path)}
+    result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     # Ranks that share one GPU are told so, and that is true.
     notices = [line for line in result.stderr.splitlines() if "[distributed]" in line and "share them" not in line]
