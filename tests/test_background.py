@@ -186,9 +186,14 @@ def test_stop_gives_the_ranks_their_grace_and_a_bare_stop_spares_jobs(kernel):
 
 
 def test_an_interrupt_during_stop_kills(xkernel):
-    xkernel.ok(
-        "%%distributed nprocs=1 background=slow grace=600\ntry:\n    print('ready')\n    wait_for('never')\nfinally:\n    wait_for('never')"
-    )
+    xkernel.ok("""
+        %%distributed nprocs=1 background=slow grace=600
+        try:
+            print("ready")
+            wait_for("never")
+        finally:
+            wait_for("never")
+    """)
     wait_until(lambda: "ready" in terminal(xkernel.state, "logs", "slow").stdout)
     stopping = xkernel.start("%distributed stop slow").until_shown("Interrupt this to kill")
     xkernel.interrupt()
@@ -196,9 +201,12 @@ def test_an_interrupt_during_stop_kills(xkernel):
 
 
 def test_the_terminal_lists_prints_and_stops(xkernel):
-    xkernel.ok(
-        "%%distributed nprocs=2 background=train show=0 pull=base\nprint('begun', end='')\ndisplay(base)\nwait_for('never')"
-    )
+    xkernel.ok("""
+        %%distributed nprocs=2 background=train show=0 pull=base
+        print("begun", end="")
+        display(base)
+        wait_for('never')
+    """)
     assert " running " in terminal(xkernel.state, "jobs").stdout
     expected = ["[rank 0] 10", "[rank 0] begun", "[rank 1] 10", "[rank 1] begun"]
     wait_until(lambda: sorted(terminal(xkernel.state, "logs", "train").stdout.splitlines()) == expected)

@@ -123,3 +123,24 @@ def test_a_group_is_rescued_from_its_first_collective(xkernel, ranks):
     stuck = "%%distributed group=g\n1 / (1 - rank)\ntorch.distributed.all_reduce(kept.clone())\nkept.item()"
     xkernel.fails(stuck, "RankError", "process group was lost")
     xkernel.ok("%%distributed group=g\ntorch.distributed.all_reduce(kept)\nassert kept.item() == world_size")
+
+
+def test_a_background_job_takes_an_inner_cell_and_hands_its_model_over(xkernel, ranks):
+    xkernel.ok("model = torch.nn.Linear(4, 1).to(device)")
+    xkernel.ok("""
+        %%distributed background=train pull=model
+        wrapped, optimizer = torch.nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0)
+        step, last = 0, None
+        while (step := step + 1) != last:
+            wrapped(torch.ones(4, device=device)).sum().backward()
+            optimizer.step()
+    """)
+    xkernel.ok("""
+        %%distributed into=train gather=step pull=total
+        total = torch.ones(1, device=device)
+        torch.distributed.all_reduce(total)
+        model.bias.data.copy_(total)
+        last = step + 3
+    """)
+    xkernel.ok("%distributed attach train")
+    assert xkernel.value("len(set(step)), total.item(), model.bias.item()") == (1, ranks, ranks)

@@ -202,12 +202,19 @@ def test_a_background_job_outlives_the_kernel_takes_inner_cells_and_restarts(ker
     """)
     kernel.restart()
     kernel.ok("import torch\nnew_bias = torch.tensor([7.0])")
-    kernel.ok(
-        "%%distributed into=train gather=at pull=model\nmodel.bias.data.copy_(new_bias)\nat = step, os.environ['SLURMD_NODENAME']"
-    )
+    kernel.ok("""
+        %%distributed into=train gather=at pull=model
+        model.bias.data.copy_(new_bias)
+        at = step, os.environ["SLURMD_NODENAME"]
+    """)
     assert kernel.value("at[0][0] == at[1][0], at[1][1], model.bias.item()") == (True, "beta", 7)
     kernel.run("%%distributed into=train\nstep = -2")
-    finish = "%%distributed into=train\nassert os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'\nmodel.bias.data += 100\nlast = step + 2"
+    finish = """
+        %%distributed into=train
+        assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
+        model.bias.data += 100
+        last = step + 2
+    """
     wait_until(lambda: kernel.run(finish).status == "ok", 60)
     assert "planted" in kernel.ok("%distributed attach train").err
     assert kernel.value("total, model.bias.item() > 99") == ([(999_999, "1")] * 2, True)

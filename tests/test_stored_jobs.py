@@ -109,7 +109,13 @@ def test_the_files_are_private_whatever_the_umask(xkernel):
 def test_a_full_disk_keeps_output_and_results_in_memory_until_there_is_room():
     with SmallDisk() as disk, Kernel(**disk.for_kernel) as kernel:
         kernel.ok(WAIT_FOR)
-        job = "%%distributed nprocs=2 background={} pull=data\nwait_for('go')\nprint('x' * 9000)\nwait_for('end')\ndata = b'1' * 1_000_000"
+        job = """
+            %%distributed nprocs=2 background={} pull=data
+            wait_for("go")
+            print("x" * 9000)
+            wait_for("end")
+            data = b"1" * 1_000_000
+        """
         kernel.ok(job.format("kept"))
         kernel.ok(job.format("dropped"))
         disk.fill()
