@@ -1,7 +1,7 @@
 find_package(xeus-python REQUIRED)
 find_package(xeus-zmq REQUIRED)
 
-add_executable(xdistributed main.cpp capturing_server.cpp conforming_server.cpp interpreter.cpp shell_runner.cpp)
+add_executable(xdistributed main.cpp capturing_server.cpp conforming_server.cpp interpreter.cpp rank_server.cpp shell_runner.cpp)
 target_link_libraries(xdistributed PRIVATE xdist_core xeus-python xeus-zmq pybind11::embed)
 target_compile_definitions(xdistributed PRIVATE XDIST_PYTHON="${Python_EXECUTABLE}")
 install(TARGETS xdistributed)

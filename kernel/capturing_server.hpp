@@ -23,6 +23,7 @@ protected:
     virtual void on_stdin_message(xeus::xmessage message) { notify_stdin_listener(std::move(message)); }
 
     void send_shell_impl(xeus::xmessage message) override;
+    void send_control_impl(xeus::xmessage message) override;
     void send_stdin_impl(xeus::xmessage message) override;
     void publish_impl(xeus::xpub_message message, xeus::channel channel) override;
     void abort_queue_impl(const listener& take, long polling_interval) override;
@@ -32,7 +33,6 @@ protected:
 
 private:
     xeus::xcontrol_messenger& get_control_messenger_impl() override;
-    void send_control_impl(xeus::xmessage message) override;
     void start_impl(xeus::xpub_message message) override;
     void stop_impl() override;
     void update_config_impl(xeus::xkernel_configuration& config) const override;

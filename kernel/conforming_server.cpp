@@ -34,10 +34,10 @@ xeus::xmessage with_content(const xeus::xmessage& message, nl::json content)
 }
 } // namespace
 
-conforming_server::conforming_server(std::unique_ptr<xeus::xserver> inner, interpreter& python)
+conforming_server::conforming_server(std::unique_ptr<xeus::xserver> inner, interpreter& python, shell_runner& shell)
     : capturing_server(std::move(inner), [&python](const xeus::xmessage& request)
                        { python.set_request_context({request.header(), request.identities()}); }),
-      m_python(python)
+      m_python(python), m_shell(shell)
 {
 }
 
@@ -68,7 +68,7 @@ void conforming_server::on_shell_message(xeus::xmessage message)
         reply(message, xeus::create_error_reply("KernelError", "the kernel could not handle this " + type));
         if (type == "execute_request")
         {
-            publish_state(message, "idle");
+            publish_state(message.header(), "idle");
         }
     }
 }
@@ -132,7 +132,7 @@ void conforming_server::on_stdin_message(xeus::xmessage message)
 void conforming_server::abort_queue_impl(const listener& /*refuse*/, long /*polling_interval*/)
 {
     // xeus would answer "error" with no idle status, and drop widgets' messages too.
-    std::vector<xeus::xmessage> queued;
+    auto queued = m_shell.take_read_ahead();
     capturing_server::abort_queue_impl([&](xeus::xmessage request) { queued.push_back(std::move(request)); }, 1);
     for (auto& request : queued)
     {
@@ -141,9 +141,9 @@ void conforming_server::abort_queue_impl(const listener& /*refuse*/, long /*poll
             on_shell_message(std::move(request));
             continue;
         }
-        publish_state(request, "busy");
+        publish_state(request.header(), "busy");
         reply(request, {{"status", "aborted"}});
-        publish_state(request, "idle");
+        publish_state(request.header(), "idle");
     }
 }
 
@@ -154,8 +154,8 @@ void conforming_server::reply(const xeus::xmessage& request, nl::json content)
                               request.header(), nl::json::object(), std::move(content), {}));
 }
 
-void conforming_server::publish_state(const xeus::xmessage& request, const char* state)
+void conforming_server::publish_state(const nl::json& request_header, const char* state, xeus::channel channel)
 {
-    publish(make_message("status", request.header(), {{"execution_state", state}}), xeus::channel::SHELL);
+    publish(make_message("status", request_header, {{"execution_state", state}}), channel);
 }
 } // namespace xdist

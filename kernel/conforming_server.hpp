@@ -3,7 +3,7 @@
 #include <set>
 
 #include "capturing_server.hpp"
-#include "interpreter.hpp"
+#include "shell_runner.hpp"
 
 namespace xdist
 {
@@ -11,11 +11,14 @@ namespace xdist
 class __attribute__((visibility("hidden"))) conforming_server : public capturing_server
 {
 public:
-    conforming_server(std::unique_ptr<xeus::xserver> inner, interpreter& python);
+    conforming_server(std::unique_ptr<xeus::xserver> inner, interpreter& python, shell_runner& shell);
+
+protected:
+    void on_control_message(xeus::xmessage message) override;
+    void publish_state(const nl::json& request_header, const char* state, xeus::channel channel = xeus::channel::SHELL);
 
 private:
     void on_shell_message(xeus::xmessage message) override;
-    void on_control_message(xeus::xmessage message) override;
     void on_stdin_message(xeus::xmessage message) override;
 
     void send_shell_impl(xeus::xmessage message) override;
@@ -24,9 +27,9 @@ private:
     void abort_queue_impl(const listener& refuse, long polling_interval) override;
 
     void reply(const xeus::xmessage& request, nl::json content);
-    void publish_state(const xeus::xmessage& request, const char* state);
 
     interpreter& m_python;
+    shell_runner& m_shell;
     /// The ids of the requests that are being handled and have had no reply.
     std::set<nl::json> m_unanswered;
     bool m_cell_is_counted = false;

@@ -43,6 +43,39 @@ void interpreter::configure_impl()
                                         py::cpp_function([this](const std::string& name, const std::string& value,
                                                                 const std::vector<std::string>& traceback)
                                                          { publish_execution_error(name, value, traceback); }));
+    m_ipython_shell.attr("take_widget_events") =
+        py::cpp_function([this](const py::function& take) { take_widget_events(take); });
+    m_ipython_shell.attr("publish_debug_event") =
+        py::cpp_function([this](const std::string& event) { front_end.publish_debug_event(nl::json::parse(event)); });
+}
+
+void interpreter::take_widget_events(const py::function& take) const
+{
+    front_end.take_widget_events(
+        [&](const xeus::xmessage& message)
+        {
+            py::list buffers;
+            for (const auto& buffer : message.buffers())
+            {
+                buffers.append(py::bytes(buffer.data(), buffer.size()));
+            }
+            return take(message.content().dump(), buffers).cast<bool>();
+        });
+}
+
+nl::json interpreter::ask_debugger(const char* method, const nl::json& request, const nl::json& reply)
+{
+    const py::gil_scoped_acquire held;
+    try
+    {
+        const auto answer = m_ipython_shell.attr("rank_debugger").attr(method)(request.dump(), reply.dump());
+        return nl::json::parse(answer.cast<std::string>());
+    }
+    catch (py::error_already_set& error)
+    {
+        error.discard_as_unraisable("the debugger of the ranks");
+        return nullptr;
+    }
 }
 
 void interpreter::idle(int shell_fd, int controller_fd)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <xeus-python/xinterpreter.hpp>
+#include <xeus/xmessage.hpp>
 
 namespace xdist
 {
@@ -9,7 +10,21 @@ namespace xdist
 class __attribute__((visibility("hidden"))) interpreter : public xpyt::interpreter
 {
 public:
+    /// Returns whether the event was for a rank's widget.
+    using event_taker = std::function<bool(const xeus::xmessage&)>;
+    struct front_end_calls
+    {
+        std::function<void(const event_taker&)> take_widget_events;
+        std::function<void(const nl::json&)> publish_debug_event;
+    };
+
     interpreter();
+
+    /// The server sets it before the kernel starts.
+    front_end_calls front_end;
+    /// Calls that method of the ranks' debugger, from the control thread. Null means that it has nothing to say.
+    nl::json ask_debugger(const char* method, const nl::json& request, const nl::json& reply);
+    const nl::json& request_header() const { return m_context.header(); }
 
     /// Runs Python's event loop until either descriptor is readable.
     void idle(int shell_fd, int controller_fd);
@@ -21,6 +36,7 @@ public:
     void finalize();
 
 private:
+    void take_widget_events(const py::function& take) const;
     void configure_impl() override;
     void instanciate_ipython_shell() override;
     void execute_request_impl(send_reply_callback reply, int execution_count, const std::string& code,

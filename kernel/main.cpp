@@ -9,13 +9,12 @@
 #include <xeus/xhelper.hpp>
 #include <xeus/xkernel.hpp>
 
-#include "conforming_server.hpp"
 #include "history.hpp"
 #include "interpreter.hpp"
 #include "platform/environment.hpp"
 #include "platform/files.hpp"
 #include "platform/signals.hpp"
-#include "shell_runner.hpp"
+#include "rank_server.hpp"
 
 namespace
 {
@@ -75,10 +74,11 @@ int serve(const std::string& connection_file)
     const auto make_server =
         [&](xeus::xcontext& context, const xeus::xconfiguration& config, nl::json::error_handler_t on_bad_text)
     {
-        auto inner =
-            xeus::make_xserver_shell(context, config, on_bad_text, std::make_unique<xeus::xcontrol_default_runner>(),
-                                     std::make_unique<shell_runner>(python));
-        return std::make_unique<conforming_server>(std::move(inner), python);
+        auto runner = std::make_unique<shell_runner>(python);
+        auto& shell = *runner;
+        auto inner = xeus::make_xserver_shell(context, config, on_bad_text,
+                                              std::make_unique<xeus::xcontrol_default_runner>(), std::move(runner));
+        return std::make_unique<rank_server>(std::move(inner), python, shell);
     };
     xeus::xkernel kernel(configuration, xeus::get_user_name(), xeus::make_zmq_context(), std::move(owned), make_server,
                          std::make_unique<ipython_history>(), nullptr, xpyt::make_python_debugger,

@@ -4,6 +4,18 @@
 
 namespace xdist
 {
+void shell_runner::read_ahead(const std::function<bool(const xeus::xmessage&)>& take)
+{
+    const signals_blocked uninterrupted;
+    while (auto request = read_shell(poll_channels(0)))
+    {
+        if (!take(*request))
+        {
+            m_read_ahead.push_back(std::move(*request));
+        }
+    }
+}
+
 void shell_runner::run_impl()
 {
     // main() blocked signals for the sake of xeus's threads, which have all started by now.
@@ -12,6 +24,13 @@ void shell_runner::run_impl()
     pthread_sigmask(SIG_SETMASK, &none, nullptr);
     while (true)
     {
+        if (!m_read_ahead.empty())
+        {
+            auto earlier = std::move(m_read_ahead.front());
+            m_read_ahead.pop_front();
+            notify_shell_listener(std::move(earlier));
+            continue;
+        }
         std::optional<xeus::xmessage> request;
         std::optional<std::string> command;
         optional_channel ready;

@@ -38,7 +38,8 @@ def private_names_in_our_source():
                 used.update(name.split("."))
     # _replace is a named tuple's public method. The rest are ours, or parts of public names.
     return {name for name in used - own if re.fullmatch(r"_[A-Za-z]\w*[^_]", name)} - {
-        "_replace", "_core", "_cell_code", "_xeus_distributed", "_sdp", "_sdp_enabled", "_enabled"
+        "_replace", "_core", "_cell_code", "_xeus_distributed", "_sdp", "_sdp_enabled", "_enabled",
+        "_time", "_runtime", "_per_second",
     }  # fmt: skip
 
 
@@ -74,8 +75,56 @@ def test_torch_distributed(tmp_path):
     assert torch.__version__ < "2.6" or inspect.signature(dist.distributed_c10d._abort_process_group).bind()
 
 
+@contract("_distributed_c10d", "_dump_fr_trace", "_dump_nccl_trace")
+def test_the_flight_recorder(xkernel):
+    xkernel.ok("""
+        %%distributed nprocs=1 init=gloo gpus=none env=TORCH_FR_BUFFER_SIZE=8
+        import pickle, torch
+        c10d = torch._C._distributed_c10d
+        assert hasattr(c10d, "_dump_nccl_trace") == torch.distributed.is_nccl_available()
+        if torch.__version__ >= "2.8":
+            torch.distributed.all_reduce(torch.ones(3))
+            (entry,) = pickle.loads(c10d._dump_fr_trace(True, False, False))["entries"]
+            assert (entry["profiling_name"], entry["input_sizes"], entry["is_p2p"]) == ("gloo:all_reduce", [[3]], False)
+            assert {"process_group", "collective_seq_id", "time_created_ns", "retired", "state"} <= set(entry)
+    """)
+
+
+@contract("_python_dispatch", "_c10d_functional", "_c10d_functional_autograd", "_wrap_tensor_autograd")
+def test_a_dispatch_mode_sees_collectives(tmp_path):
+    import torch
+    import torch.distributed as dist
+    from torch.distributed import _functional_collectives
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Seeing(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            seen.add(operator.namespace)
+            return operator(*arguments, **options or {})
+
+    seen = set()
+    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        with Seeing():
+            dist.all_reduce(torch.ones(1))
+            _functional_collectives.all_reduce(torch.ones(1), "sum", dist.group.WORLD).tolist()
+    finally:
+        dist.destroy_process_group()
+    assert seen - {"aten", "_c10d_functional_autograd"} == {"c10d", "_c10d_functional"}
+
+
+@contract("_trait_values", "_model_name", "_model_module", "_model_module_version")
+def test_ipywidgets_saves_a_widget_under_its_models_name():
+    import ipywidgets
+
+    widget = ipywidgets.Widget()
+    widget._trait_values.update(_model_name="A", _model_module="b", _model_module_version="1")
+    saved = ipywidgets.Widget.get_manager_state(widgets=[widget])["state"][widget.model_id]
+    assert (saved["model_name"], saved["model_module"], saved["model_module_version"]) == ("A", "b", "1")
+
+
 @contract("_untyped_storage", "_internal", "_base", "_backward_hooks", "_post_accumulate_grad_hooks")
-@contract("_engine_run_backward", "_tensor_str")
+@contract("_engine_run_backward", "_tensor_str", "_version")
 def test_torch_tensors():
     import traceback
 
@@ -91,6 +140,7 @@ def test_torch_tensors():
     second._post_accumulate_grad_hooks = first._post_accumulate_grad_hooks
     second.sum().backward()
     assert calls == ["_engine_run_backward", "after"]
+    assert torch.ones(1).add_(1)._version == 1
     torch.set_printoptions(**vars(torch._tensor_str.PRINT_OPTS) | {"edgeitems": 4})
     assert torch._tensor_str.PRINT_OPTS.edgeitems == 4
 
@@ -156,7 +206,7 @@ def test_transformers(tmp_path):
 
 @contract("_AcceleratorConnector", "_Connector", "_set_devices_flag_if_auto_passed", "_devices_flag", "_num_nodes_flag")
 @contract("_SignalConnector", "_RICH_AVAILABLE", "_FabricModule", "_FabricOptimizer", "_fabric", "_fabric_optimizers")
-@contract("_DeviceDtypeModuleMixin", "_device", "_strategy_flag", "_start_method")
+@contract("_DeviceDtypeModuleMixin", "_device", "_strategy_flag", "_start_method", "_LoggerConnector")
 def test_lightning():
     import lightning
     import torch
@@ -170,6 +220,8 @@ def test_lightning():
         assert (connector._devices_flag, connector._num_nodes_flag) == (1, 1)
         assert kind(accelerator="cpu", strategy="ddp")._strategy_flag == "ddp"
     assert lightning.pytorch.strategies.DDPStrategy(start_method="fork")._start_method == "fork"
+    logging = lightning.pytorch.trainer.connectors.logger_connector.logger_connector._LoggerConnector
+    assert logging.log_metrics.__code__.co_varnames[:2] == ("self", "metrics")
     assert callable(signal_connector._SignalConnector.teardown)
     assert "_RICH_AVAILABLE" in callback_connector._CallbackConnector._configure_progress_bar.__code__.co_names
     module, fabric = lightning.LightningModule(), lightning.Fabric(accelerator="cpu")

@@ -1,12 +1,12 @@
 """Ordinary cells. Each test also runs on ipykernel, which is the oracle."""
 
-import itertools
 import re
 import time
 
 import psutil
 import pytest
 
+from .support.debugger import Debugger
 from .support.kernel import wait_until
 
 
@@ -211,37 +211,17 @@ def test_asyncio_tasks_and_context_variables_go_on_between_cells(kernel):
 
 @pytest.mark.parametrize("is_defined_first", [False, True])
 def test_the_debugger_stops_at_a_breakpoint_and_shows_variables(own_kernel, is_defined_first):
-    kernel, sequence = own_kernel, itertools.count(1)
-
-    def ask(command, **arguments):
-        request = kernel.client.session.msg(
-            "debug_request", {"type": "request", "seq": next(sequence), "command": command, "arguments": arguments}
-        )
-        kernel.client.control_channel.send(request)
-        reply = kernel.client.control_channel.get_msg(timeout=60)["content"]
-        assert reply["success"], reply
-        return reply.get("body")
-
-    code = "def f(a):\n    b = a + 1\n    return b\nf(41)"
+    kernel, code = own_kernel, "def f(a):\n    b = a + 1\n    return b\nf(41)"
     kernel.ok(code if is_defined_first else "")
-    ask("initialize", clientID="test", adapterID="python", pathFormat="path", linesStartAt1=True, columnsStartAt1=True)
-    ask("attach")
-    ask(
-        "setBreakpoints",
-        source={"path": ask("dumpCell", code=code)["sourcePath"]},
-        breakpoints=[{"line": 3}],
-        sourceModified=False,
-    )
-    ask("configurationDone")
+    debugger = Debugger(kernel)
+    path = debugger.break_at(code, 3)
+    debugger.ask("configurationDone")
     cell = kernel.start("f(41)" if is_defined_first else code)
-    thread = wait_until(lambda: ask("debugInfo")["stoppedThreads"] or kernel.pump(), 60)[0]
-    frame = ask("stackTrace", threadId=thread)["stackFrames"][0]
-    variables = ask(
-        "variables", variablesReference=ask("scopes", frameId=frame["id"])["scopes"][0]["variablesReference"]
-    )["variables"]
-    assert (frame["line"], {one["name"]: one["value"] for one in variables}) == (3, {"a": "41", "b": "42"})
-    assert frame["source"]["path"] == ask("dumpCell", code=code)["sourcePath"]
-    ask("continue", threadId=thread)
+    (thread,) = debugger.stopped(1)
+    frame = debugger.frames(thread)[0]
+    assert (frame["line"], debugger.variables(frame)) == (3, {"a": "41", "b": "42"})
+    assert frame["source"]["path"] == path
+    debugger.ask("continue", threadId=thread)
     assert cell.finish().status == "ok"
     assert kernel.ok("%%distributed nprocs=1\nprint(f.__name__)").out == "[rank 0] f\n"
 

@@ -7,6 +7,8 @@ ITEMS = "<items>"
 """The parcel's name for a sweep's items."""
 SETUPS = "<setup>"
 """The parcel's name for the point where the set-ups run: after what they read, and before all else."""
+POST_MORTEM = "__import__('importlib').import_module('xeus_distributed.rank.post_mortem').reopen()"
+"""The cell that `%distributed debug` runs."""
 
 
 class Libraries(TypedDict):
@@ -50,6 +52,12 @@ class Description(Libraries):
     gather: list[str]
     item_name: str
     notebook_names: list[str]
+    verify: bool
+    profile: bool
+    debug: bool
+    has_widgets: bool
+    debugger_requests: list[dict[str, Any]]
+    """What sets the front end's breakpoints. It is empty if the cell has none."""
     group: Group | None
 
 

@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+import re
+
+from .installed import is_installed_file
+
+_FRAME = re.compile(r' +(?:\| +)?(?:File "(?P<file>.*)"|Cell(?: In\[\d+\])?), line \d+')
+
 
 class RankError(RuntimeError):
     """A rank, or a sweep's trial, did not finish its cell.
@@ -35,4 +41,12 @@ class RankError(RuntimeError):
 
 def render(name: str, headline: str, details: str) -> list[str]:
     """What IPython shows in place of a traceback through the launcher."""
-    return [*details.splitlines(), f"\x1b[31m{name}\x1b[0m: {headline}"]
+    lines, is_after_own_frame = [], False
+    for line in details.splitlines():
+        frame = _FRAME.match(line)
+        is_own_frame = frame is not None and not is_installed_file(frame["file"] or "") and "<frozen" not in line
+        is_own_code = is_after_own_frame and frame is None and line.startswith("    ")
+        # The user's own frames stand out from the libraries' around them.
+        lines.append(f"\x1b[{'32' if is_own_frame else '1'}m{line}\x1b[0m" if is_own_frame or is_own_code else line)
+        is_after_own_frame = is_own_frame
+    return [*lines, f"\x1b[31m{name}\x1b[0m: {headline}"]

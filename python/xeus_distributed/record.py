@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import array
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+Batch = tuple[int, list[str], bytes]
+"""A rank, names, and rows as in the core's `metrics`."""
 
 
 @dataclass(frozen=True)
@@ -23,22 +28,33 @@ class Run:
     log_dir: Path
     """Holds `rank-N.stdout` and `rank-N.stderr`."""
     ranks: list[Rank]
+    reported: list[Batch] = field(default_factory=list, repr=False, compare=False)
+
+    @functools.cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        """One dict for each call of `report`, with `rank`, `step` and its numbers. In a sweep, `rank` is the trial."""
+        points = []
+        for rank, names, rows in self.reported:
+            for order, step, *numbers in zip(*[iter(array.array("d", rows))] * (len(names) + 2), strict=False):
+                point = {"rank": rank, "step": int(step) if step.is_integer() else step}
+                points.append((rank, order, point | dict(zip(names, numbers, strict=True))))
+        return [point for *_, point in sorted(points, key=lambda one: one[:2])]
 
 
-_last: Run | tuple[Callable[[], str], list[dict[str, Any]]] | None = None
+_last: Run | tuple[Callable[[], str], list[dict[str, Any]], list[Batch]] | None = None
 
 
 def last() -> Run | None:
     global _last
     if isinstance(_last, tuple):
-        log_folder, tasks = _last
+        log_folder, tasks, reported = _last
         ranks = [Rank(index, one["pid"], one["state"], one["duration"]) for index, one in enumerate(tasks)]
-        _last = Run(Path(log_folder()), ranks)
+        _last = Run(Path(log_folder()), ranks, reported)
     return _last
 
 
-def remember(log_folder: Callable[[], str], tasks: list[dict[str, Any]]) -> None:
+def remember(log_folder: Callable[[], str], tasks: list[dict[str, Any]], reported: list[Batch]) -> None:
     """`log_folder` makes the empty log files, so it is not called until someone asks."""
     global _last
     # The tasks' results are left out, since they would stay in memory.
-    _last = log_folder, [{key: one[key] for key in ("pid", "state", "duration")} for one in tasks]
+    _last = log_folder, [{key: one[key] for key in ("pid", "state", "duration")} for one in tasks], reported

@@ -11,7 +11,8 @@ namespace
 {
 job_facts facts_of(const to_background::cell& sent, const launch_plan& plan)
 {
-    static const std::set<std::string> for_readers{"pull", "gather", "each", "as", "show", "throttle", "grace"};
+    static const std::set<std::string> for_readers{"pull",     "gather", "each", "as",        "show",
+                                                   "throttle", "grace",  "view", "per_trial", "profile"};
     job_facts facts{.host = host_name(),
                     .started_at = clock::now(),
                     .options = sent.options,
@@ -28,7 +29,7 @@ keeper::keeper(const to_background::cell& sent, const std::string& agent_program
     auto request = to_request(sent);
     request.program.variables = own_environment();
     const auto options = request.options;
-    m_is_sweep = options.is_sweep();
+    m_ranks_per_trial = options.is_sweep() ? options.per_trial : 0;
     const auto plan = plan_here(options, request.program.variables);
     prepare_for_trials(request, plan);
     auto created = m_store.create(options.background, facts_of(sent, plan),
@@ -117,7 +118,7 @@ void keeper::take(const event::any& what)
         return;
     }
     if (const auto* changed = std::get_if<event::task_changed>(&what);
-        changed != nullptr && m_is_sweep && changed->status.state == task::phase::done)
+        changed != nullptr && m_ranks_per_trial > 0 && changed->status.state == task::phase::done)
     {
         m_finished_trials.insert(changed->status.index);
     }
@@ -135,8 +136,9 @@ void keeper::save_finished_trials()
     while (!m_finished_trials.empty() && clock::now() >= m_save_trials_at)
     {
         const int index = *m_finished_trials.begin();
+        const int first_task = index * m_ranks_per_trial;
         const auto results = m_job->inspect([&](const supervisor& core)
-                                            { return core.tasks().at(static_cast<std::size_t>(index)).results; });
+                                            { return core.tasks().at(static_cast<std::size_t>(first_task)).results; });
         if (results && !try_to([&] { save_once(results_label(index), *results); }))
         {
             m_save_trials_at = clock::now() + 1min;

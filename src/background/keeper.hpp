@@ -38,7 +38,8 @@ private:
     std::unique_ptr<stored_job> m_stored;
     descriptor m_lock;
     descriptor m_listener;
-    bool m_is_sweep = false;
+    /// It is 0 unless the job is a sweep.
+    int m_ranks_per_trial = 0;
     std::unique_ptr<job> m_job;
     std::shared_ptr<event_log> m_events;
     std::unique_ptr<event_log::cursor> m_cursor;

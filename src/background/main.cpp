@@ -37,15 +37,9 @@ void supervise(line_to_kernel& starter, const std::string& agent_program)
     starter.send(from_background::accepted{});
     kept.run();
 }
-} // namespace
 
-int main(int argc, char* argv[])
+int run(const std::string& agent_program)
 {
-    if (argc != 2)
-    {
-        std::cerr << "The kernel starts this program for a cell with background=; it is not for use by hand.\n";
-        return 2;
-    }
     close_inherited_descriptors();
     raise_descriptor_limit();
     // A write past `ulimit -f` has to fail as one on a full disk does, and not end the process.
@@ -56,12 +50,31 @@ int main(int argc, char* argv[])
     line_to_kernel starter(descriptor(STDIN_FILENO, "there is no standard input"));
     try
     {
-        supervise(starter, argv[1]);
+        supervise(starter, agent_program);
         return 0;
     }
     catch (const std::exception& error)
     {
         starter.send(from_background::refused{error.what()});
+        return 1;
+    }
+}
+} // namespace
+
+int main(int argc, char* argv[])
+{
+    try
+    {
+        if (argc == 2)
+        {
+            return run(argv[1]);
+        }
+        std::cerr << "The kernel starts this program for a cell with background=; it is not for use by hand.\n";
+        return 2;
+    }
+    catch (const std::exception& error)
+    {
+        std::cerr << error.what() << '\n';
         return 1;
     }
 }

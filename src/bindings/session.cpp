@@ -123,6 +123,10 @@ void bind_request(py::module_& module)
         .def_readonly("setup", &cell_options::setup)
         .def_readonly("state", &cell_options::state)
         .def_readonly("restarts", &cell_options::restarts)
+        .def_readonly("verify", &cell_options::verify)
+        .def_readonly("profile", &cell_options::profile)
+        .def_readonly("debug", &cell_options::debug)
+        .def_readonly("per_trial", &cell_options::per_trial)
         .def_readonly("background", &cell_options::background)
         .def_readonly("into", &cell_options::into)
         .def_property_readonly("line", [](const cell_options& options) { return format_settings(options.in_effect); })
@@ -169,6 +173,36 @@ void bind_request(py::module_& module)
         .def_readwrite("items", &cell_request::items);
 }
 
+py::list metrics_of(running_cell& cell)
+{
+    py::list batches;
+    for (const auto& one : cell.take_metrics())
+    {
+        batches.append(py::make_tuple(one.task, one.names, py::bytes(one.rows.view())));
+    }
+    return batches;
+}
+
+void bind_mailbox(py::module_& module)
+{
+    py::class_<mailbox, std::shared_ptr<mailbox>>(module, "Mailbox")
+        .def("take",
+             [](mailbox& mail)
+             {
+                 py::list letters;
+                 for (const auto& [process, topic, content] : mail.take_received())
+                 {
+                     letters.append(py::make_tuple(process, topic, py::bytes(content.view())));
+                 }
+                 return letters;
+             })
+        .def(
+            "wait", [](mailbox& mail, double seconds) { return mail.wait(clock::now() + duration_of(seconds)); },
+            unlocked())
+        .def("send", [](mailbox& mail, int process, const std::string& topic, std::string content)
+             { mail.send({.process = process, .topic = topic, .content = shared_bytes(std::move(content))}); });
+}
+
 py::tuple next_output(running_cell& cell, double seconds)
 {
     bool finished = false;
@@ -183,7 +217,7 @@ py::tuple next_output(running_cell& cell, double seconds)
 
 py::list as_list(const std::vector<cell_output>& batch)
 {
-    constexpr std::array kinds{"stdout", "stderr", "display", "clear", "live", "prompt"};
+    constexpr std::array kinds{"stdout", "stderr", "display", "clear", "live", "prompt", "still"};
     py::list converted;
     for (const auto& output : batch)
     {
@@ -204,11 +238,15 @@ void bind_session(py::module_& module)
         py::reinterpret_steal<py::object>(PyErr_NewException("xeus_distributed._core.GroupLost", nullptr, nullptr));
     py::register_local_exception_translator(translate_errors);
     bind_request(module);
+    bind_mailbox(module);
     py::class_<running_cell, std::shared_ptr<running_cell>>(module, "RunningCell")
         .def("wait", next_output)
         .def("interrupt", &running_cell::interrupt)
         .def("answer", &running_cell::answer)
-        .def("awaits_answer", &running_cell::awaits_answer);
+        .def("awaits_answer", &running_cell::awaits_answer)
+        .def("take_metrics", metrics_of)
+        .def("mailbox",
+             [](const running_cell& cell) { return cell.worker() == nullptr ? nullptr : cell.worker()->mail(); });
     // Python never deletes it: a fork of the kernel would wait for threads that it does not have. See `close`.
     py::class_<session, std::unique_ptr<session, py::nodelete>>(module, "Session")
         .def(py::init([](const std::string& agent_program, double standby_seconds)

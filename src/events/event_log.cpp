@@ -26,13 +26,18 @@ std::size_t memory_of(const event::any& what)
     {
         bytes += value->bundle.size();
     }
+    else if (const auto* metrics = std::get_if<event::metrics>(&what))
+    {
+        bytes += metrics->rows.size();
+    }
     return bytes;
 }
 
 bool can_wait(const event::any& what)
 {
     return std::holds_alternative<event::launched>(what) || std::holds_alternative<event::task_changed>(what) ||
-           std::holds_alternative<event::memory_measured>(what) || std::holds_alternative<event::value>(what);
+           std::holds_alternative<event::memory_measured>(what) || std::holds_alternative<event::value>(what) ||
+           std::holds_alternative<event::metrics>(what);
 }
 } // namespace
 

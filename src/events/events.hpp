@@ -40,13 +40,14 @@ struct memory_measured
     XDIST_MESSAGE("memory_measured", task, memory, gpu_memory)
 };
 
-/// `stream` is 0 for stdout and 1 for stderr.
+/// `stream` is 0 for stdout and 1 for stderr. `member` is the rank within a trial that has several.
 struct output
 {
     int task = 0;
     std::size_t stream = 0;
     shared_bytes bytes;
-    XDIST_MESSAGE("output", task, stream, bytes)
+    int member = 0;
+    XDIST_MESSAGE("output", task, stream, bytes, member)
 };
 
 /// The task's process has ended, so its unfinished lines will stay as they are.
@@ -76,6 +77,22 @@ struct value
     int task = 0;
     shared_bytes bundle;
     XDIST_MESSAGE("value", task, bundle)
+};
+
+/// As in `from_rank::metrics`.
+struct metrics
+{
+    int task = 0;
+    std::vector<std::string> names;
+    shared_bytes rows;
+    XDIST_MESSAGE("metrics", task, names, rows)
+};
+
+/// What the panel says of a rank that is steadily slower than the others. An empty text withdraws it.
+struct straggler
+{
+    std::string text;
+    XDIST_MESSAGE("straggler", text)
 };
 
 struct question
@@ -111,7 +128,7 @@ struct ended
 };
 
 using any = std::variant<waiting, launched, task_changed, memory_measured, output, output_ended, display, clear_output,
-                         value, question, notice, stopping, ended>;
+                         value, metrics, straggler, question, notice, stopping, ended>;
 
 struct numbered
 {

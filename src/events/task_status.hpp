@@ -45,7 +45,10 @@ struct task_status
     time_point ended_at = never;
     /// A few words on why it failed.
     std::string problem;
-    XDIST_FIELDS(index, selected, state, response, is_saving, has_names, device, started_at, ended_at, problem)
+    /// A few words on a trial's results.
+    std::string gathered;
+    XDIST_FIELDS(index, selected, state, response, is_saving, has_names, device, started_at, ended_at, problem,
+                 gathered)
 
     bool is_active() const { return state == phase::starting || state == phase::running; }
     bool was_asked_to_stop() const { return response != stop_response::not_asked; }

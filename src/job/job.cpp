@@ -10,6 +10,7 @@ job::job(const supervisor::settings& wanted, std::unique_ptr<launcher> agents, c
 {
     m_launcher->start({.agent_program = agent_program, .folder = folder, .variables = wanted.program.variables},
                       m_listener);
+    m_supervisor.mail()->open([this] { m_has_work.set(); });
     const signals_blocked for_the_new_thread;
     m_thread = std::thread(&job::serve, this);
 }
@@ -96,6 +97,7 @@ void job::serve()
             m_has_events.set();
         }
     }
+    m_supervisor.mail()->close();
 }
 
 void job::wait_for_work(std::unique_lock<std::mutex>& held)

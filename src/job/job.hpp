@@ -29,6 +29,9 @@ public:
     cell_outcome take_outcome() override;
     std::optional<failure_report> why_ended() const;
 
+    /// It has a lock of its own.
+    std::shared_ptr<mailbox> mail() const { return m_supervisor.mail(); }
+
     template <class Reader>
     auto inspect(const Reader& read) const
     {

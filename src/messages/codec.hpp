@@ -39,6 +39,15 @@ json json_of(const Value& value)
         for_each_field(value, [&](std::string_view name, const auto& field) { object[name] = json_of(field); });
         return object;
     }
+    else if constexpr (requires { value.front().fields(); })
+    {
+        auto list = json::array();
+        for (const auto& item : value)
+        {
+            list.push_back(json_of(item));
+        }
+        return list;
+    }
     else if constexpr (requires { value.has_value(); })
     {
         return value ? json_of(*value) : json();
@@ -55,6 +64,13 @@ void read_json(const json& given, Value& value)
     if constexpr (requires { value.fields(); })
     {
         for_each_field(value, [&](std::string_view name, auto& field) { read_json(given.at(name), field); });
+    }
+    else if constexpr (requires { value.front().fields(); })
+    {
+        for (const auto& item : given)
+        {
+            read_json(item, value.emplace_back());
+        }
     }
     else if constexpr (requires { value.has_value(); })
     {

@@ -101,8 +101,16 @@ struct carry_on
     XDIST_MESSAGE("carry_on")
 };
 
+/// For a widget or the debugger in the rank.
+struct reply
+{
+    std::string topic;
+    shared_bytes content;
+    XDIST_MESSAGE("reply", topic, content)
+};
+
 using message = std::variant<run_cell, stopping, save, release, answer, caught_up, report_position, abort_collectives,
-                             ping, shut_down, wait_at_step, carry_on>;
+                             ping, shut_down, wait_at_step, carry_on, reply>;
 /// In the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, or a missing or wrong field.
@@ -209,13 +217,30 @@ struct question
     XDIST_MESSAGE("question", cell, request, prompt, password)
 };
 
+/// An entry of torch's flight recorder. Its `number` counts the calls in its group, so the ranks' entries can be
+/// matched.
+struct recorded_collective
+{
+    std::string group;
+    int members = 0;
+    std::int64_t number = 0;
+    /// What has to be the same on every rank, such as "all_reduce(Float [3])".
+    std::string call;
+    bool is_done = false;
+    /// In microseconds, on the clock of the rank's machine.
+    std::int64_t began_at = 0;
+    XDIST_FIELDS(group, members, number, call, is_done, began_at)
+};
+
 /// `collective` stays the same while the rank stays in one collective call, and is empty outside any.
 struct position
 {
     int cell = 0;
     std::string stack;
     std::string collective;
-    XDIST_MESSAGE("position", cell, stack, collective)
+    std::vector<recorded_collective> recent;
+    std::int64_t now = 0;
+    XDIST_MESSAGE("position", cell, stack, collective, recent, now)
 };
 
 /// Whether the rank is dealing with an interrupt, and whether it has long been in one collective meanwhile.
@@ -270,9 +295,46 @@ struct before_collective
     XDIST_MESSAGE("before_collective", cell, request, call)
 };
 
-using message =
-    std::variant<hello, bad_message, ready, imports_failed, pong, catch_up, started, error, finished, display,
-                 clear_output, notice, question, position, handling, saving, saved, loaded, at_step, before_collective>;
+/// Calls of `report` that gave the same names. Each row is of doubles: its place among the rank's reports, its step,
+/// and a number for each name.
+struct metrics
+{
+    int cell = 0;
+    strings names;
+    shared_bytes rows;
+    XDIST_MESSAGE("metrics", cell, names, rows)
+};
+
+/// The numbers among a trial's results, in words for the sweep's table.
+struct gathered
+{
+    int cell = 0;
+    std::string text;
+    XDIST_MESSAGE("gathered", cell, text)
+};
+
+/// This rank's copy of a pulled model that seems to be trained on every rank. `layout` stands for its parameters' names
+/// and shapes. `sums` has a double for each of them, which is NaN for one that this rank has not trained.
+struct replica
+{
+    int cell = 0;
+    std::string name;
+    std::string layout;
+    shared_bytes sums;
+    XDIST_MESSAGE("replica", cell, name, layout, sums)
+};
+
+/// For a widget or the debugger in the notebook. It belongs to no cell, and the core does not read it.
+struct letter
+{
+    std::string topic;
+    shared_bytes content;
+    XDIST_MESSAGE("letter", topic, content)
+};
+
+using message = std::variant<hello, bad_message, ready, imports_failed, pong, catch_up, started, error, finished,
+                             display, clear_output, notice, question, position, handling, saving, saved, loaded,
+                             at_step, before_collective, metrics, gathered, replica, letter>;
 /// In the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.

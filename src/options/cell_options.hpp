@@ -44,6 +44,12 @@ struct cell_options
     bool state = true;
     double grace = 30;
     int restarts = 0;
+    /// It is empty, "tabs" or "plain".
+    std::string view;
+    bool verify = false;
+    std::string profile;
+    bool debug = false;
+    int per_trial = 1;
     std::string background;
     std::string into;
     /// All that is set, defaults included. It is how options reach another process.

@@ -26,7 +26,8 @@ void check_name(const std::string& name)
 
 strings command_names()
 {
-    return {"status", "stop", "logs", "config", "check", "export", "recover", "jobs", "attach", "forget"};
+    return {"status",  "stop", "logs",   "config", "check", "export",
+            "recover", "jobs", "attach", "forget", "debug", "auto"};
 }
 
 command parse_command(std::string_view line, const expander& expand)
@@ -44,7 +45,7 @@ command parse_command(std::string_view line, const expander& expand)
         result.words.push_back(expand(words[index].text));
     }
     const bool takes_none = result.name == "status" || result.name == "jobs";
-    const bool takes_one = result.name == "stop" || result.name == "attach";
+    const bool takes_one = std::set<std::string>{"stop", "attach", "debug", "auto"}.contains(result.name);
     if ((takes_none && !result.words.empty()) || (takes_one && result.words.size() > 1))
     {
         throw usage_error(

@@ -242,6 +242,16 @@ const std::vector<option_spec>& option_table()
          [](cell_options& o, value_text v) {
              o.restarts = v == "0" || is_none(v) ? 0 : count_up_to(v, limits::restarts, ", or 0");
          }},
+        {"view", "view=tabs|plain", "one tab for each rank; or every line as it was written", "auto",
+         [](cell_options& o, value_text v) { o.view = is_none(v) || v == "auto" ? "" : one_of(v, {"tabs", "plain", "auto"}); }},
+        {"verify", "verify=on", "compare each collective across the ranks before it runs", "off",
+         [](cell_options& o, value_text v) { o.verify = is_on(v); }},
+        {"profile", "profile=FILE", "profile the cell, and write one trace with a lane for each rank", "none",
+         [](cell_options& o, value_text v) { o.profile = is_none(v) ? "" : not_empty(v); }},
+        {"debug", "debug=on", "a failing rank waits at a post-mortem prompt", "off",
+         [](cell_options& o, value_text v) { o.debug = is_on(v); }},
+        {"per_trial", "per_trial=K", "in a sweep: ranks and GPUs for each trial", "1",
+         [](cell_options& o, value_text v) { o.per_trial = count_up_to(v, limits::ranks_per_node); }},
         {"background", "background=NAME", "start the job, and give the notebook back", "none",
          [](cell_options& o, value_text v) { o.background = is_none(v) ? "" : job_name(v); }},
         {"into", "into=NAME", "run this cell inside that background job, at its next step", "none",

@@ -142,7 +142,7 @@ bool turns_on(const settings& line, std::string_view name)
 bool applies_inside_a_job(const std::string& name)
 {
     static const std::set<std::string> those{"into", "push",     "pull",    "gather", "ranks",
-                                             "show", "throttle", "timeout", "logs"};
+                                             "show", "throttle", "timeout", "logs",   "view"};
     return those.contains(name);
 }
 
@@ -152,7 +152,7 @@ settings defaults_for(const settings& line, settings defaults)
     const auto drop_if = [&](bool condition, const std::set<std::string>& dropped)
     { std::erase_if(defaults, [&](const setting& one) { return condition && dropped.contains(one.name); }); };
     drop_if(names(line, "each"), {"group", "ranks", "pull", "nodes", "slurm"});
-    drop_if(turns_on(line, "background"), {"group", "ranks"});
+    drop_if(turns_on(line, "background"), {"group", "ranks", "debug"});
     drop_if(turns_on(line, "into"), {"ranks", "logs"});
     std::erase_if(defaults,
                   [&](const setting& one) { return turns_on(line, "into") && !applies_inside_a_job(one.name); });
@@ -161,6 +161,7 @@ settings defaults_for(const settings& line, settings defaults)
     drop_if(names(line, "nodes") && !turns_on(line, "nodes"), {"slurm"});
     const auto all = override_settings(defaults, line);
     drop_if(names(all, "each") || turns_on(all, "group"), {"restarts"});
+    drop_if(!names(all, "each"), {"per_trial"});
     return defaults;
 }
 
@@ -171,6 +172,11 @@ void check_combination(const cell_options& options)
         require(options.into.empty() || applies_inside_a_job(name),
                 concat(name, "= cannot go with into=: the cell runs in the job's ranks as they are"));
     }
+    require(options.per_trial == 1 || options.is_sweep(), "per_trial= is for a sweep, and needs each= and as=");
+    require(options.per_trial * options.nprocs.value_or(1) <= limits::ranks_per_node,
+            concat("nprocs= trials of per_trial= ranks are more than ", limits::ranks_per_node, " processes"));
+    require(options.background.empty() || !options.debug,
+            "debug=on cannot go with background=: nobody may be there for the prompt");
     require(options.background.empty() || options.group.empty(),
             "background= cannot go with group=: the job has ranks of its own. Reach them with into=");
     require(options.each.empty() == options.as.empty(), "each= and as= go together, as in each=configs as=config");

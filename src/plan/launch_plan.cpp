@@ -39,7 +39,10 @@ void check_gpu_count(const cell_options& options, launch_plan& plan, const std::
     {
         return;
     }
-    const auto shortage = concat("nprocs=", plan.slots, " is more than the ", counted(plan.gpus.size(), "GPU"));
+    const auto shortage = concat(
+        plan.per_trial == 1 ? concat("nprocs=", plan.slots)
+                            : concat("nprocs=", plan.slots / plan.per_trial, " times per_trial=", plan.per_trial),
+        " is more than the ", counted(plan.gpus.size(), "GPU"));
     if (options.gpus)
     {
         throw usage_error(shortage + " in gpus=");
@@ -71,17 +74,23 @@ void warn_of_held_memory(launch_plan& plan)
     }
 }
 
+int visible_gpu_count(const launch_plan& plan)
+{
+    const auto all = static_cast<int>(plan.gpus.size());
+    return plan.is_sweep ? std::min(all, plan.per_trial) : all;
+}
+
 std::string gpu_mask(const launch_plan& plan, int slot)
 {
     // A process can use only one MIG instance, so each gets its own as device 0.
-    if (const auto* own = plan.gpu_of(slot); own != nullptr && (plan.is_sweep || own->is_mig()))
+    if (const auto* own = plan.gpu_of(slot); own != nullptr && own->is_mig())
     {
         return own->selector;
     }
     strings selectors;
-    for (const auto& gpu : plan.gpus)
+    for (int index = 0; index < visible_gpu_count(plan); ++index)
     {
-        selectors.push_back(gpu.selector);
+        selectors.push_back(plan.gpu_of((plan.is_sweep ? slot - (slot % plan.per_trial) : 0) + index)->selector);
     }
     return join(selectors, ",");
 }
@@ -124,7 +133,15 @@ launch_plan make_plan(const cell_options& options, const inventory& devices)
     plan.masks_gpus =
         options.gpus || (plan.is_sweep && !plan.gpus.empty()) || std::ranges::any_of(plan.gpus, &visible_gpu::is_mig);
     plan.variables = options.env;
-    plan.slots = options.nprocs.value_or(static_cast<int>(plan.on_tpu ? devices.tpu_chips.size() : plan.gpus.size()));
+    plan.per_trial = options.per_trial;
+    const auto accelerators = static_cast<int>(plan.on_tpu ? devices.tpu_chips.size() : plan.gpus.size());
+    plan.slots = options.nprocs.value_or(accelerators / plan.per_trial) * plan.per_trial;
+    if (plan.per_trial > 1 && (plan.on_tpu || (plan.slots == 0 && accelerators > 0)))
+    {
+        throw usage_error(plan.on_tpu ? "per_trial= does not work on TPUs"
+                                      : concat("per_trial=", plan.per_trial, " is more than the ",
+                                               counted(plan.gpus.size(), "GPU"), " here"));
+    }
     const auto why_none = options.gpus ? "gpus=none" : devices.problem;
     if (plan.slots == 0)
     {
@@ -162,8 +179,8 @@ bool is_among(const std::optional<std::vector<int>>& indices, int index, int cou
 
 environment rank_variables(const launch_plan& plan, const placement& place, const environment& inherited)
 {
-    const int local_size = plan.is_sweep ? 1 : plan.slots;
-    const int local_rank = plan.is_sweep ? 0 : place.slot;
+    const int local_size = plan.is_sweep ? plan.per_trial : plan.slots;
+    const int local_rank = place.slot % local_size;
     const auto rank = std::to_string((place.node * local_size) + local_rank);
     const auto world_size = std::to_string(place.nodes * local_size);
     environment variables{
@@ -185,7 +202,7 @@ environment rank_variables(const launch_plan& plan, const placement& place, cons
         {"TORCHELASTIC_USE_AGENT_STORE", "False"},
         {"XEUS_DISTRIBUTED_SECOND_PORT", std::to_string(place.second_port)},
         {"XEUS_DISTRIBUTED_HAS_MIG", std::ranges::any_of(plan.gpus, &visible_gpu::is_mig) ? "1" : ""},
-        {"XEUS_DISTRIBUTED_GPUS", std::to_string(plan.gpus.size())},
+        {"XEUS_DISTRIBUTED_GPUS", std::to_string(visible_gpu_count(plan))},
     };
     const auto set_default = [&](const char* name, const char* value)
     {
@@ -202,6 +219,11 @@ environment rank_variables(const launch_plan& plan, const placement& place, cons
         set_default("TORCH_NCCL_ENABLE_MONITORING", "0");
         // A rank that is still connecting inside its first collective cannot be freed from another thread.
         set_default("NCCL_RUNTIME_CONNECT", "0");
+    }
+    if (local_size * place.nodes > 1 && !inherited.contains("TORCH_NCCL_TRACE_BUFFER_SIZE"))
+    {
+        // torch's flight recorder tells which collective each rank is in. It is read whole, so it is kept short.
+        set_default("TORCH_FR_BUFFER_SIZE", "128");
     }
     if (plan.shares_gpus)
     {

@@ -4,12 +4,13 @@
 
 namespace xdist
 {
-/// How many processes run at once on a node, and on what. A slot is a local rank, or a sweep's lane.
+/// How many processes run at once on a node, and on what. A slot is a local rank, or a rank of a sweep's lane.
 struct launch_plan
 {
     int slots = 0;
     std::vector<visible_gpu> gpus;
     bool is_sweep = false;
+    int per_trial = 1;
     bool is_group = false;
     int most_restarts = 0;
     bool on_tpu = false;
@@ -24,8 +25,8 @@ struct launch_plan
 
     /// Two for each rendezvous, and then one for each slot that has TPU chips of its own.
     int port_count() const { return rendezvous_ports() + (tpus.chips.empty() ? 0 : slots); }
-    int rendezvous_ports() const { return 2 * (is_sweep ? slots : 1); }
-    int first_port_of(int slot) const { return is_sweep ? 2 * slot : 0; }
+    int rendezvous_ports() const { return 2 * (is_sweep ? slots / per_trial : 1); }
+    int first_port_of(int slot) const { return is_sweep ? 2 * (slot / per_trial) : 0; }
     /// Null on the CPU.
     const visible_gpu* gpu_of(int slot) const;
     std::string device_of(int slot) const;

@@ -8,6 +8,7 @@ cell_options showing_all(cell_options options)
 {
     options.show.reset();
     options.throttle = false;
+    options.view = "plain";
     return options;
 }
 } // namespace

@@ -33,6 +33,8 @@ public:
 
     /// Call once. It abandons the cell if that has not finished.
     cell_outcome take_outcome();
+    /// Call after `take_outcome`.
+    std::vector<event::metrics> take_metrics() { return m_view.take_metrics(); }
     /// Call after `take_outcome`. There are none if the cell never launched.
     const std::optional<rank_logs>& logs() const { return m_writer.files(); }
     /// Null unless a job of this kernel runs it.

@@ -51,9 +51,10 @@ bool standby_fits(const supervisor& waiting, const cell_request& request, const 
     const auto& then = waiting.processes().program();
     const auto& now = request.program;
     const auto& had = waiting.nodes().plan();
-    const bool same_shape = had.slots == plan.slots && had.is_sweep == plan.is_sweep && had.on_tpu == plan.on_tpu &&
-                            had.tpus == plan.tpus && had.shares_gpus == plan.shares_gpus &&
-                            had.masks_gpus == plan.masks_gpus && selectors_of(had) == selectors_of(plan);
+    const bool same_shape = had.slots == plan.slots && had.is_sweep == plan.is_sweep &&
+                            had.per_trial == plan.per_trial && had.on_tpu == plan.on_tpu && had.tpus == plan.tpus &&
+                            had.shares_gpus == plan.shares_gpus && had.masks_gpus == plan.masks_gpus &&
+                            selectors_of(had) == selectors_of(plan);
     const bool same_start = then.command == now.command && then.variables == now.variables &&
                             had.variables == plan.variables && had.most_restarts == plan.most_restarts &&
                             then.fingerprint == now.fingerprint;

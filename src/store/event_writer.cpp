@@ -63,6 +63,7 @@ std::optional<event_writer::subject> event_writer::subject_of(const event::any& 
     using found = std::optional<int>;
     const overloaded find{[](const event::launched& /*one*/) -> found { return 0; },
                           [](const event::stopping& /*one*/) -> found { return 0; },
+                          [](const event::straggler& /*one*/) -> found { return 0; },
                           [](const event::task_changed& one) -> found { return one.status.index; },
                           [](const event::memory_measured& one) -> found { return one.task; },
                           [&](const event::notice& /*one*/) -> found { return m_notices++ % lasting_notices; },

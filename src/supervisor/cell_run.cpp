@@ -2,8 +2,8 @@
 
 #include <algorithm>
 #include <csignal>
-#include <numeric>
 
+#include "supervisor/trials.hpp"
 #include "text/utf8.hpp"
 
 namespace xdist
@@ -46,45 +46,55 @@ cell_run::cell_run(int number, cell_request request, std::shared_ptr<event_log> 
       m_restarts_left(m_request.options.restarts),
       // The wait for remote nodes, as in a scheduler's queue, does not count.
       m_timeout_at(nodes.is_remote() ? never : deadline_of(m_request.options, now)), m_measure_memory_at(now + 1500ms),
-      m_ask_positions_at(now + stall_watch::ask_every)
+      m_ask_positions_at(now + collective_watch::ask_every)
 {
 }
 
 void cell_run::launch(time_point now)
 {
     const auto count = m_policy.task_count(m_request, m_nodes.slot_count());
-    check_indices(m_request.options, static_cast<int>(count));
+    const auto shown_count = static_cast<int>(count) / m_request.options.per_trial;
+    check_indices(m_request.options, shown_count);
     m_transfer.offer(std::exchange(m_request.data, nullptr));
-    m_tasks.create(count);
     m_state = state::running;
     if (m_nodes.is_remote())
     {
         m_timeout_at = deadline_of(m_request.options, now);
     }
     m_log->append(event::launched{
-        .tasks = static_cast<int>(count), .nodes = m_nodes.size(), .bytes_to_send = m_transfer.bytes_for_each_node()});
+        .tasks = shown_count, .nodes = m_nodes.size(), .bytes_to_send = m_transfer.bytes_for_each_node()});
     // The plan is the job's, so a group's later cells do not repeat its notices.
     for (const auto& text : m_number == 1 ? m_nodes.plan().notices : strings())
     {
         notice(text);
     }
-    start_tasks(now);
+    start_tasks(count, now);
 }
 
-void cell_run::start_tasks(time_point now)
+void cell_run::start_tasks(std::size_t count, time_point now)
 {
-    m_free_slots.resize(static_cast<std::size_t>(m_nodes.slot_count()));
-    std::iota(m_free_slots.begin(), m_free_slots.end(), 0);
+    m_tasks.create(count,
+                   m_policy.tasks_are_independent() ? static_cast<std::size_t>(m_request.options.per_trial) : count);
+    for (int slot = 0; slot < m_nodes.slot_count(); ++slot)
+    {
+        m_free_slots.insert(slot);
+    }
     fill_free_slots(now);
 }
 
 void cell_run::fill_free_slots(time_point now)
 {
     std::vector<task*> assigned;
-    for (const int slot : std::exchange(m_free_slots, {}))
+    const int width = m_request.options.per_trial;
+    const auto free = m_tasks.waiting() > 0 ? m_free_slots : std::set<int>();
+    for (const int first : free)
     {
-        if (m_tasks.waiting() > 0)
+        // A trial needs all the slots that share a rendezvous.
+        const bool has_room =
+            first % width == 0 && std::distance(free.find(first), free.lower_bound(first + width)) == width;
+        for (int slot = first; has_room && slot < first + width && m_tasks.waiting() > 0; ++slot)
         {
+            m_free_slots.erase(slot);
             assigned.push_back(&assign_next(slot, now));
         }
     }
@@ -100,7 +110,8 @@ void cell_run::fill_free_slots(time_point now)
 
 task& cell_run::assign_next(int slot, time_point now)
 {
-    const int id = m_policy.process_for(slot, m_processes, m_request, m_tasks.waiting() == 1);
+    const int id = m_policy.process_for(slot, m_processes, m_request,
+                                        std::cmp_less_equal(m_tasks.waiting(), m_request.options.per_trial));
     auto& process = m_processes.at(id);
     auto& one = m_tasks.start_next(slot, id);
     one.pid = process.pid;
@@ -131,7 +142,7 @@ void cell_run::begin(const std::vector<task*>& assigned)
     std::map<std::pair<bool, std::optional<int>>, std::vector<int>> by_order;
     for (const auto* one : assigned)
     {
-        const auto trial = m_policy.tasks_are_independent() ? std::optional(one->index) : std::nullopt;
+        const auto trial = m_policy.tasks_are_independent() ? std::optional(one->trial) : std::nullopt;
         by_order[{one->selected, trial}].push_back(one->process);
     }
     for (const auto& [differences, processes] : by_order)
@@ -159,26 +170,34 @@ void cell_run::on_output(task& writer, process_stream stream, const shared_bytes
     {
         keep_end(writer.last_errors, bytes.view(), 8 * limits::kib);
     }
-    m_log->append(event::output{.task = writer.index, .stream = static_cast<std::size_t>(stream), .bytes = bytes});
+    m_log->append(event::output{.task = shown_index(writer),
+                                .stream = static_cast<std::size_t>(stream),
+                                .bytes = bytes,
+                                .member = m_policy.tasks_are_independent() ? writer.member : 0});
 }
 
 void cell_run::on_report(task& reporter, const from_rank::message& report, time_point now)
 {
-    const int index = reporter.index;
-    const overloaded act_on{[&](const from_rank::display& one)
-                            { m_log->append(event::display{index, one.updates, one.bundle}); },
-                            [&](const from_rank::clear_output& /*one*/) { m_log->append(event::clear_output{index}); },
-                            [&](const from_rank::notice& one) { notice(one.text); },
-                            [&](const from_rank::question& one)
-                            { m_log->append(event::question{index, one.request, one.prompt, one.password}); },
-                            [&](const from_rank::position& one) { m_stalls.record(index, one, now); },
-                            [](const from_rank::before_collective& /*for_the_gate*/) {},
-                            [&](const auto& one)
-                            {
-                                take(reporter, one, now);
-                                publish(reporter);
-                                take_arrivals(now);
-                            }};
+    const int index = shown_index(reporter);
+    const overloaded act_on{
+        [&](const from_rank::display& one) { m_log->append(event::display{index, one.updates, one.bundle}); },
+        [&](const from_rank::clear_output& /*one*/) { m_log->append(event::clear_output{index}); },
+        [&](const from_rank::notice& one) { notice(one.text); },
+        [&](const from_rank::question& one)
+        {
+            reporter.question = one.request;
+            m_log->append(event::question{index, one.request, one.prompt, one.password});
+        },
+        [&](const from_rank::metrics& one) { m_log->append(event::metrics{index, one.names, one.rows}); },
+        [&](const from_rank::replica& one) { notice(m_replicas.add(one, tasks().size()).value_or("")); },
+        [&](const from_rank::position& one) { m_collectives.record(index, one, now); },
+        [](const from_rank::before_collective& /*for_the_gate*/) {},
+        [&](const auto& one)
+        {
+            take(reporter, one, now);
+            publish(reporter);
+            take_arrivals(now);
+        }};
     std::visit(
         [&](const auto& one)
         {
@@ -204,6 +223,11 @@ void cell_run::take(task& one, const from_rank::started& /*report*/, time_point 
     {
         m_stop->interrupt_late(one, m_processes);
     }
+}
+
+void cell_run::take(task& one, const from_rank::gathered& report, time_point /*now*/)
+{
+    one.gathered = shorten(report.text, 200);
 }
 
 void cell_run::take(task& one, const from_rank::loaded& /*report*/, time_point /*now*/)
@@ -238,9 +262,9 @@ void cell_run::take(task& one, const from_rank::finished& report, time_point now
     {
         return;
     }
-    if (!report.value.empty())
+    if (!report.value.empty() && (one.member == 0 || !m_policy.tasks_are_independent()))
     {
-        m_log->append(event::value{.task = one.index, .bundle = report.value});
+        m_log->append(event::value{.task = shown_index(one), .bundle = report.value});
     }
     if (report.results_path.empty())
     {
@@ -299,7 +323,8 @@ void cell_run::on_arrival(data_transfer::arrival arrived, time_point now)
     }
     else if (is_save)
     {
-        notice(concat("what ", name_ranks(m_request.options.noun(), {one.index}), " saved is lost: ", arrived.problem));
+        notice(concat("what ", name_ranks(m_request.options.noun(), {shown_index(one)}),
+                      " saved is lost: ", arrived.problem));
     }
     else if (arrived.data)
     {
@@ -325,7 +350,8 @@ void cell_run::on_exit(task& ended, time_point now)
 
     const auto& options = m_request.options;
     const bool was_clean = ending.summary.empty() && ending.signal == 0 && ending.exit_code == 0;
-    const bool owes_results = !options.gather.empty() || (!options.pull.empty() && ended.index == 0);
+    const bool owes_results =
+        ended.member == 0 ? options.has_results() : !options.gather.empty() && !options.is_sweep();
     const auto meaning = ended.was_asked_to_stop() && could_come_from_a_stop(ending)
                              ? policy::exit_meaning::expected
                              : m_policy.meaning_of_exit(ended, was_clean);
@@ -347,8 +373,8 @@ void cell_run::on_exit(task& ended, time_point now)
         ended.end(task::phase::done, now);
     }
     publish(ended);
-    m_log->append(event::output_ended{ended.index});
-    m_free_slots.push_back(ended.slot);
+    m_log->append(event::output_ended{shown_index(ended)});
+    m_free_slots.insert(ended.slot);
 }
 
 void cell_run::succeed(task& one, time_point now)
@@ -365,23 +391,48 @@ void cell_run::fail(task& one, failure fault, time_point now)
     one.fault = std::move(fault);
     one.fault.order = ++m_failures;
     one.problem = shorten(split(describe_failure("", one.fault), '\n').front(), 120);
+    const auto reason = one.fault.is_lost_peer() ? stop_reason::lost_peer : stop_reason::failure;
     if (m_policy.failure_stops_others())
     {
-        stop(one.fault.is_lost_peer() ? stop_reason::lost_peer : stop_reason::failure, now);
+        stop(reason, now);
     }
+    else if (m_request.options.per_trial > 1)
+    {
+        m_trial_stops.try_emplace(one.trial, m_number, m_request.options, m_policy, reason, now, one.trial);
+    }
+}
+
+void cell_run::publish(const task& one)
+{
+    const auto width = static_cast<std::size_t>(m_request.options.per_trial);
+    m_log->append(event::task_changed{
+        width == 1 ? static_cast<const task_status&>(one)
+                   : status_of_trial(std::span(tasks()).subspan(static_cast<std::size_t>(one.trial) * width, width))});
+}
+
+std::vector<task> cell_run::shown_tasks() const
+{
+    const int width = m_request.options.per_trial;
+    return width == 1 ? tasks() : merge_trials(tasks(), width, *m_request.sources);
 }
 
 void cell_run::answer(int index, const to_rank::answer& given)
 {
-    if (const auto& asker = m_tasks.at(index); !asker.has_exited())
+    const bool has_members = m_request.options.per_trial > 1;
+    for (auto* one : m_tasks.live())
     {
-        m_processes.tell({asker.process}, given);
+        if (shown_index(*one) == index && (!has_members || one->question == given.request))
+        {
+            one->question = 0;
+            m_processes.tell({one->process}, given);
+            return;
+        }
     }
 }
 
 void cell_run::notice(const std::string& text)
 {
-    if (m_notices.insert(text).second)
+    if (!text.empty() && m_notices.insert(text).second)
     {
         m_log->append(event::notice{text});
     }
@@ -447,6 +498,7 @@ void cell_run::tick(time_point now)
     {
         fill_free_slots(now);
     }
+    stop_failed_trials(now);
     watch_ranks(now);
     m_policy.release(m_number, m_tasks, m_processes, is_stopping(), now);
     settle();
@@ -459,7 +511,8 @@ time_point cell_run::next_deadline(time_point now) const
         return m_timeout_at;
     }
     // Whether a step is held back depends on several deadlines of each rank, so a stop is simply looked at often.
-    auto next = std::min({m_timeout_at, m_measure_memory_at, m_ask_positions_at, m_stop ? now + 25ms : never});
+    auto next = std::min(
+        {m_timeout_at, m_measure_memory_at, m_ask_positions_at, m_stop || !m_trial_stops.empty() ? now + 25ms : never});
     for (const auto* one : m_tasks.live())
     {
         next = std::min(next, one->is_busy() ? never : one->abort_collectives_at);
@@ -478,6 +531,16 @@ void cell_run::show_failure_early(time_point now)
     }
 }
 
+void cell_run::stop_failed_trials(time_point now)
+{
+    std::erase_if(m_trial_stops, [&](const auto& entry)
+                  { return !m_tasks.any_live([&](const task& one) { return one.trial == entry.first; }); });
+    for (auto& [trial, its_stop] : m_trial_stops)
+    {
+        its_stop.advance(m_tasks, m_processes, m_log->is_full(), now);
+    }
+}
+
 void cell_run::watch_ranks(time_point now)
 {
     if (now >= m_measure_memory_at)
@@ -489,14 +552,18 @@ void cell_run::watch_ranks(time_point now)
     {
         return;
     }
-    m_ask_positions_at = now + stall_watch::ask_every;
+    m_ask_positions_at = now + collective_watch::ask_every;
     if (m_policy.tasks_are_independent() || tasks().size() < 2 || m_stop)
     {
         return;
     }
-    if (const auto stall = m_stalls.check(tasks(), *m_request.sources, now))
+    if (const auto stall = m_collectives.check(tasks(), *m_request.sources, now))
     {
         m_log->append(event::notice{*stall});
+    }
+    if (const auto words = m_collectives.check_pace(tasks().size()))
+    {
+        m_log->append(event::straggler{*words});
     }
     m_processes.tell(m_tasks.processes_where([](const task& one) { return one.state == task::phase::running; }),
                      to_rank::report_position{.cell = m_number});
@@ -542,10 +609,11 @@ void cell_run::restart(time_point now)
     --m_restarts_left;
     m_failures = 0;
     m_stop.reset();
-    m_stalls = {};
-    m_tasks.create(tasks().size());
+    m_collectives = {};
+    m_replicas = {};
+    m_log->append(event::straggler{});
     m_state = state::running;
-    start_tasks(now);
+    start_tasks(tasks().size(), now);
 }
 
 void cell_run::on_job_ended(const std::string& lost, const std::string& remarks, time_point now)
@@ -573,7 +641,8 @@ void cell_run::on_job_ended(const std::string& lost, const std::string& remarks,
 
 cell_outcome cell_run::outcome() const
 {
-    cell_outcome left{.request = m_request, .result = m_verdict, .tasks = tasks(), .earlier_tasks = m_earlier_tasks};
+    cell_outcome left{
+        .request = m_request, .result = m_verdict, .tasks = shown_tasks(), .earlier_tasks = m_earlier_tasks};
     for (auto& one : left.tasks)
     {
         if (m_policy.tasks_are_independent() && one.state != task::phase::done)
@@ -598,7 +667,11 @@ verdict cell_run::judge_now(const std::string& lost) const
         known.stopped_by = m_stop->reason();
         known.cut_short = {m_stop->cut_short().begin(), m_stop->cut_short().end()};
     }
-    return judge(tasks(), m_request, known);
+    for (auto& index : known.cut_short)
+    {
+        index /= m_request.options.per_trial;
+    }
+    return judge(shown_tasks(), m_request, known);
 }
 
 void cell_run::conclude(verdict result)

@@ -2,8 +2,9 @@
 
 #include "events/event_log.hpp"
 #include "supervisor/cell_stop.hpp"
+#include "supervisor/collective_watch.hpp"
 #include "supervisor/data_transfer.hpp"
-#include "supervisor/stall_watch.hpp"
+#include "supervisor/replicas.hpp"
 #include "supervisor/verdict.hpp"
 
 namespace xdist
@@ -47,6 +48,7 @@ public:
     time_point next_deadline(time_point now) const;
 
     void interrupt(time_point now);
+    /// `index` is a `shown_index`.
     void answer(int index, const to_rank::answer& given);
     /// Ends the cell at once as interrupted, for a caller that no longer waits. The job cannot be used afterwards.
     void abandon();
@@ -55,6 +57,8 @@ public:
     /// Each text is shown once, since every rank tends to say the same.
     void notice(const std::string& text);
 
+    /// What events call this task.
+    int shown_index(const task& one) const { return m_policy.tasks_are_independent() ? one.trial : one.index; }
     int number() const { return m_number; }
     state current_state() const { return m_state; }
     bool is_stopping() const { return m_stop.has_value(); }
@@ -66,12 +70,13 @@ public:
     cell_outcome outcome() const;
 
 private:
-    void start_tasks(time_point now);
+    void start_tasks(std::size_t count, time_point now);
     task& assign_next(int slot, time_point now);
     void begin(const std::vector<task*>& assigned);
     void fill_free_slots(time_point now);
 
     void take(task& one, const from_rank::started& report, time_point now);
+    static void take(task& one, const from_rank::gathered& report, time_point now);
     static void take(task& one, const from_rank::loaded& report, time_point now);
     void take(task& one, const from_rank::error& report, time_point now);
     void take(task& one, const from_rank::finished& report, time_point now);
@@ -82,10 +87,13 @@ private:
     void on_arrival(data_transfer::arrival arrived, time_point now);
     void succeed(task& one, time_point now);
     void fail(task& one, failure fault, time_point now);
-    void publish(const task& one) { m_log->append(event::task_changed{static_cast<const task_status&>(one)}); }
+    void publish(const task& one);
+    /// The tasks as the cell's readers know them.
+    std::vector<task> shown_tasks() const;
 
     void stop(stop_reason reason, time_point now);
     void show_failure_early(time_point now);
+    void stop_failed_trials(time_point now);
     void watch_ranks(time_point now);
     void settle();
     void restart(time_point now);
@@ -104,9 +112,12 @@ private:
     task_table m_tasks;
     /// Of the attempts before the last, the one that ran longest and left something to recover.
     std::vector<task> m_earlier_tasks;
-    std::vector<int> m_free_slots;
+    std::set<int> m_free_slots;
     data_transfer m_transfer;
-    stall_watch m_stalls;
+    collective_watch m_collectives;
+    replica_check m_replicas;
+    /// By trial: the stops of the other ranks of those that have failed.
+    std::map<int, cell_stop> m_trial_stops;
     std::optional<cell_stop> m_stop;
     int m_interrupts = 0;
     int m_failures = 0;

@@ -6,8 +6,9 @@
 
 namespace xdist
 {
-cell_stop::cell_stop(int cell, const cell_options& options, const policy& rules, stop_reason reason, time_point now)
-    : m_cell(cell), m_policy(rules), m_reason(reason), m_began_at(now),
+cell_stop::cell_stop(int cell, const cell_options& options, const policy& rules, stop_reason reason, time_point now,
+                     std::optional<int> trial)
+    : m_cell(cell), m_trial(trial), m_policy(rules), m_reason(reason), m_began_at(now),
       m_grace_ends_at(now + duration_of(options.grace)), m_has_results(options.has_results()),
       m_plan(rules.steps_to_stop(reason), now)
 {
@@ -26,13 +27,17 @@ void cell_stop::advance(task_table& tasks, process_table& processes, bool are_re
 {
     // Ranks that only wait for each other will never finish, so they get no grace.
     const bool is_anyone_at_work =
-        tasks.any_live([](const task& one) { return one.response == task::stop_response::handling; });
+        tasks.any_live([&](const task& one) { return concerns(one) && one.response == task::stop_response::handling; });
     // Each round takes one step for every task that has one due, so that ranks which are equally far act together.
     while (true)
     {
         std::map<stop_action, std::vector<task*>> round;
         for (auto* one : tasks.live())
         {
+            if (!concerns(*one))
+            {
+                continue;
+            }
             auto& plan = m_plans.try_emplace(one->index, m_plan).first->second;
             const auto action = plan.due(now);
             const bool has_grace = are_reports_unread || (one->is_handling_stop() && is_anyone_at_work);

@@ -4,15 +4,16 @@
 
 namespace xdist
 {
-/// Stops one cell. It takes each task through the policy's steps, and holds back the harsh ones from a rank that is
-/// handling the stop or saving.
+/// Stops one cell, or one trial of a sweep. It takes each task through the policy's steps, and holds back the harsh
+/// ones from a rank that is handling the stop or saving.
 class cell_stop
 {
 public:
     /// A rank reports each part of a save, so one that says nothing for this long is stuck.
     static constexpr auto silence_while_saving = 60s;
 
-    cell_stop(int cell, const cell_options& options, const policy& rules, stop_reason reason, time_point now);
+    cell_stop(int cell, const cell_options& options, const policy& rules, stop_reason reason, time_point now,
+              std::optional<int> trial = std::nullopt);
 
     /// While `are_reports_unread`, a rank may be handling the stop unheard, so every rank gets its grace.
     void advance(task_table& tasks, process_table& processes, bool are_reports_unread, time_point now);
@@ -37,6 +38,7 @@ private:
         collectives_aborted
     };
 
+    bool concerns(const task& one) const { return one.trial == m_trial.value_or(one.trial); }
     bool is_spared(const task& one, bool has_grace, time_point now) const;
     void carry_out(stop_action action, const std::vector<task*>& due, task_table& tasks, process_table& processes,
                    time_point now);
@@ -45,6 +47,7 @@ private:
     void end_process(task& one, int signal, process_table& processes, time_point now);
 
     int m_cell;
+    std::optional<int> m_trial;
     const policy& m_policy;
     stop_reason m_reason;
     time_point m_began_at;

@@ -8,7 +8,7 @@ namespace xdist
 {
 inner_cell::inner_cell(int number, cell_request request, std::shared_ptr<event_log> log, node_table& nodes,
                        process_table& processes, outbox& outgoing, time_point now)
-    : m_processes(processes), m_run(number, std::move(request), std::move(log), nodes, processes, outgoing, now),
+    : m_run(number, std::move(request), std::move(log), nodes, processes, outgoing, now),
       m_meeting(processes, outgoing), m_explain_wait_at(now + 1s)
 {
 }

@@ -31,7 +31,6 @@ private:
     void answer_collectives();
     void end(const std::string& why, time_point now);
 
-    process_table& m_processes;
     cell_run m_run;
     step_meeting m_meeting;
     time_point m_explain_wait_at;

@@ -41,9 +41,12 @@ public:
 
     void release(int cell, task_table& tasks, process_table& processes, bool is_stopping, time_point now) const override
     {
-        const bool is_store_needed =
-            !is_stopping && !tasks_are_independent() &&
-            tasks.any_live([](const task& one) { return one.stage == task::progress::working; });
+        const auto is_store_needed = [&](const task& host)
+        {
+            const auto works_with_it = [&](const task& one)
+            { return one.trial == host.trial && one.stage == task::progress::working; };
+            return !is_stopping && tasks.any_live(works_with_it);
+        };
         std::vector<int> leaving;
         for (auto* one : tasks.live())
         {
@@ -51,7 +54,7 @@ public:
             {
                 continue;
             }
-            if (one->stage != task::progress::hosting_store || !is_store_needed)
+            if (one->stage != task::progress::hosting_store || !is_store_needed(*one))
             {
                 one->stage = task::progress::released;
                 one->abort_collectives_at = never;
@@ -87,11 +90,14 @@ public:
     }
 };
 
-/// One new process for each item, as many at a time as there are slots.
+/// New processes for each item, as many at a time as there are slots.
 class sweep final : public fresh_ranks
 {
 public:
-    std::size_t task_count(const cell_request& request, int /*slots*/) const override { return request.items.size(); }
+    std::size_t task_count(const cell_request& request, int /*slots*/) const override
+    {
+        return request.items.size() * static_cast<std::size_t>(request.options.per_trial);
+    }
 
     int process_for(int slot, process_table& processes, const cell_request& request, bool is_last) const override
     {

@@ -104,7 +104,8 @@ void supervisor::submit_inside(cell_request request, std::shared_ptr<event_log> 
 
 bool supervisor::is_backed_up() const
 {
-    return (running_cell() != nullptr && m_cell->log().is_full()) || (m_inner && m_inner->run().log().is_full());
+    return (running_cell() != nullptr && m_cell->log().is_full()) || (m_inner && m_inner->run().log().is_full()) ||
+           m_mail->is_full();
 }
 
 void supervisor::interrupt(time_point now)
@@ -251,6 +252,11 @@ void supervisor::on_report(int id, const from_rank::message& report, time_point 
                             [&](const from_rank::ready& ready) { m_processes.at(id).imported = ready.imported; },
                             [&](const from_rank::imports_failed& /*failed*/) { m_processes.on_imports_failed(id); },
                             [&](const from_rank::pong& pong) { m_processes.on_pong(id, pong); },
+                            [&](const from_rank::letter& sent)
+                            {
+                                m_writers.insert(id);
+                                m_mail->receive({.process = id, .topic = sent.topic, .content = sent.content});
+                            },
                             [&](const auto& /*about_a_cell*/)
                             {
                                 if (auto* reporter = task_of(id))
@@ -268,6 +274,10 @@ void supervisor::on_report(int id, const from_rank::message& report, time_point 
 void supervisor::on_exit(const from_agent::exited& exited, time_point now)
 {
     m_processes.at(exited.process).ending = ending_of(exited);
+    if (m_writers.erase(exited.process) > 0)
+    {
+        m_mail->receive({.process = exited.process, .topic = "", .content = {}});
+    }
     if (m_inner)
     {
         m_inner->on_exit(now);
@@ -284,10 +294,12 @@ void supervisor::on_memory_use(const from_agent::memory_use& measured)
     for (const auto& [id, memory] : measured.by_process)
     {
         m_processes.at(id).memory = memory;
-        if (const auto* one = task_of(id))
+        // Of a trial with several ranks, the panel shows the first.
+        if (const auto* one = task_of(id); one != nullptr && one->index % m_options.per_trial == 0)
         {
-            m_cell->log().append(event::memory_measured{
-                .task = one->index, .memory = memory, .gpu_memory = m_nodes.gpu_memory_of(one->slot, devices)});
+            m_cell->log().append(event::memory_measured{.task = m_cell->shown_index(*one),
+                                                        .memory = memory,
+                                                        .gpu_memory = m_nodes.gpu_memory_of(one->slot, devices)});
         }
     }
 }
@@ -316,6 +328,13 @@ void supervisor::tick(time_point now)
 
 void supervisor::advance(time_point now)
 {
+    for (const auto& [process, topic, content] : m_mail->take_outgoing())
+    {
+        if (m_writers.contains(process))
+        {
+            m_processes.tell({process}, to_rank::reply{.topic = topic, .content = content});
+        }
+    }
     if (m_state == state::pinging && m_processes.have_all_answered())
     {
         m_state = state::serving;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "supervisor/inner_cell.hpp"
+#include "supervisor/mailbox.hpp"
 
 namespace xdist
 {
@@ -56,6 +57,7 @@ public:
     /// Why the job has ended or is ending, or nothing while it lives.
     std::optional<failure_report> why_ended() const;
 
+    const std::shared_ptr<mailbox>& mail() const { return m_mail; }
     const cell_options& options() const { return m_options; }
     /// Only between `submit` and `take_outcome`.
     const std::vector<task>& tasks() const { return m_cell->tasks(); }
@@ -99,6 +101,9 @@ private:
     process_table m_processes;
     std::unique_ptr<cell_run> m_cell;
     std::unique_ptr<inner_cell> m_inner;
+    std::shared_ptr<mailbox> m_mail = std::make_shared<mailbox>();
+    /// The processes that have sent a letter.
+    std::set<int> m_writers;
     int m_cells = 0;
     /// A group's stacks go through the code of its earlier cells too.
     std::shared_ptr<cell_sources> m_sources = std::make_shared<cell_sources>();

@@ -25,6 +25,9 @@ struct task : task_status
         exited
     };
 
+    /// In a sweep: its trial, and its rank in that. Other tasks are all members of trial 0.
+    int trial = 0;
+    int member = 0;
     int slot = 0;
     int process = -1;
     pid_t pid = 0;
@@ -34,6 +37,8 @@ struct task : task_status
     /// A stop sends it no signal before then.
     time_point spared_until;
 
+    /// The number of its latest question.
+    int question = 0;
     failure fault;
     /// For a trial that is not done: the error that stands in its place. It is set once the cell has ended.
     std::optional<failure_report> own_error;

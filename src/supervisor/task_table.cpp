@@ -4,13 +4,15 @@
 
 namespace xdist
 {
-void task_table::create(std::size_t count)
+void task_table::create(std::size_t count, std::size_t per_trial)
 {
     m_tasks.assign(count, {});
     m_started = 0;
     for (std::size_t index = 0; index < count; ++index)
     {
         m_tasks[index].index = static_cast<int>(index);
+        m_tasks[index].trial = static_cast<int>(index / per_trial);
+        m_tasks[index].member = static_cast<int>(index % per_trial);
     }
 }
 

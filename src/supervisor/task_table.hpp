@@ -14,7 +14,7 @@ public:
     using condition = std::function<bool(const task&)>;
 
     /// Replaces any earlier tasks, none of which may be live.
-    void create(std::size_t count);
+    void create(std::size_t count, std::size_t per_trial);
     std::size_t waiting() const { return m_tasks.size() - m_started; }
     task& start_next(int slot, int process);
     void on_exit(task& ended);

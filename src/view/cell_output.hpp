@@ -16,6 +16,7 @@ struct cell_output
         clear,   ///< Remove what `task` has shown, whose label is `text`. For the kernel: remove everything.
         live,    ///< The panel's new state: `text` in plain, `detail` in HTML.
         prompt,  ///< Ask the user for `task`. `detail` is "password" or empty.
+        still,   ///< A display of the core's own that is never redrawn, with `text` and `detail` as for the panel.
     };
 
     kind what;

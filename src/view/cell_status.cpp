@@ -8,7 +8,7 @@ namespace xdist
 {
 cell_status::cell_status(const cell_options& options, strings items, time_point now)
     : m_noun(options.noun()), m_grace(options.grace), m_is_in_background(!options.background.empty()),
-      m_items(std::move(items)), m_started_at(now)
+      m_items(std::move(items)), m_started_at(now), m_curves(options.is_sweep())
 {
 }
 
@@ -25,6 +25,8 @@ void cell_status::take(const event::any& what)
                           [&](const event::task_changed& one) { task_at(one.status.index).status = one.status; },
                           [&](const event::memory_measured& one) { task_at(one.task).measured = one; },
                           [&](const event::stopping& one) { m_stop = one; },
+                          [&](const event::metrics& one) { m_curves.take(one); },
+                          [&](const event::straggler& one) { m_straggler = one.text; },
                           [](const auto& /*other*/) {}};
     std::visit(note, what);
 }
@@ -37,11 +39,12 @@ bool cell_status::have_names_arrived() const
 
 panel cell_status::as_panel(time_point now) const
 {
-    panel state{.noun = m_noun,
-                .rows = {},
-                .seconds = seconds_between(m_started_at, now),
-                .waiting = m_tasks.empty() ? m_waiting : describe_stop(now),
-                .live_lines = {}};
+    panel state;
+    state.noun = m_noun;
+    state.seconds = seconds_between(m_started_at, now);
+    state.waiting = m_tasks.empty() ? m_waiting : describe_stop(now);
+    state.straggler = m_straggler;
+    state.charts = draw_charts(m_curves);
     // A short cell gets no panel.
     if (now - m_started_at < 2s && !is_sweep() && !m_is_in_background)
     {
@@ -63,14 +66,17 @@ panel cell_status::as_panel(time_point now) const
 panel_row cell_status::row_of(std::size_t index, time_point now) const
 {
     const auto& [status, measured] = m_tasks[index];
-    const auto problem = status.problem.empty() ? "" : " →" + status.problem;
+    const auto& ending = status.problem.empty() ? status.gathered : status.problem;
+    const auto has_line = [&](const metric& one) { return one.lines.contains(static_cast<int>(index)); };
+    const bool is_drawn = is_sweep() && std::ranges::any_of(m_curves.metrics(), has_line);
     return {.index = static_cast<int>(index),
             .state = status.state_name(),
             .device = status.device,
             .seconds = status.seconds(now),
             .memory = status.is_active() ? measured.memory : 0,
             .gpu_memory = status.is_active() ? measured.gpu_memory : 0,
-            .note = is_sweep() ? m_items.at(index) + problem : ""};
+            .note = is_sweep() ? concat(m_items.at(index), ending.empty() ? "" : " → ", trim(ending)) : "",
+            .colour = is_drawn ? colour_of_trial(static_cast<int>(index)) : nullptr};
 }
 
 std::string cell_status::describe_stop(time_point now) const

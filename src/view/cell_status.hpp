@@ -42,5 +42,7 @@ private:
     event::launched m_launch;
     std::optional<event::stopping> m_stop;
     std::vector<known_task> m_tasks;
+    curves m_curves;
+    std::string m_straggler;
 };
 } // namespace xdist

@@ -8,6 +8,8 @@ namespace
 {
 constexpr auto batch_interval = 20ms;
 constexpr auto panel_interval = 200ms;
+constexpr std::size_t bytes_in_live_tabs = 48 * limits::kib;
+constexpr std::size_t bytes_in_final_tabs = 512 * limits::kib;
 
 /// It shows while the cell runs, since a reloaded page keeps the panel as it was last saved, and gets no more output.
 std::string advice_on_reloading(const cell_options& options, const fs::path& log_folder)
@@ -47,52 +49,72 @@ void cell_view::catch_up(time_point now)
 
 void cell_view::take(const event::any& what, time_point now)
 {
-    const overloaded show{
-        [&](const event::launched& one) { m_console.set_task_count(one.tasks); },
-        [&](const event::output& one) { m_console.write(one.task, one.stream, one.bytes.view(), now); },
-        [&](const event::output_ended& one) { m_console.flush(one.task); },
-        [&](const event::notice& one) { m_console.notice(one.text); },
-        [&](const event::value& one) { m_values[one.task] = one.bundle; },
-        [&](const event::ended& one) { finish(one, now); },
-        [&](const event::display& one)
-        {
-            if (m_console.shows(one.task))
-            {
-                m_console.display(one.task, m_console.label(one.task), one.bundle.str(), one.updates, now);
-            }
-        },
-        [&](const event::clear_output& one)
-        {
-            if (m_can_clear && m_console.shows(one.task))
-            {
-                m_console.clear(one.task);
-            }
-        },
-        [&](const event::question& one)
-        {
-            m_console.flush(one.task);
-            if (m_status.is_active(one.task))
-            {
-                m_questions.add(one);
-            }
-        },
-        [&](const event::task_changed& one)
-        {
-            if (!one.status.is_active())
-            {
-                m_questions.drop(one.status.index);
-            }
-            // After a restart, an earlier attempt's value must not show.
-            if (one.status.state == task_status::phase::starting)
-            {
-                m_values.erase(one.status.index);
-            }
-        },
-        [](const auto& /*only_for_the_panel*/) {}};
+    const overloaded show{[&](const event::launched& one) { m_console.set_task_count(one.tasks); },
+                          [&](const event::output& one) { m_console.write(one, now); },
+                          [&](const event::output_ended& one) { m_console.flush(one.task, now); },
+                          [&](const event::metrics& one) { keep(one); },
+                          [&](const event::notice& one) { m_console.notice(one.text); },
+                          [&](const event::value& one) { m_values[one.task] = one.bundle; },
+                          [&](const event::ended& one) { finish(one, now); },
+                          [&](const event::display& one)
+                          {
+                              if (m_console.shows(one.task))
+                              {
+                                  m_console.flush_errors();
+                                  m_console.display(one.task, m_console.label(one.task), one.bundle.str(), one.updates,
+                                                    now);
+                              }
+                          },
+                          [&](const event::clear_output& one)
+                          {
+                              if (m_can_clear && m_console.shows(one.task))
+                              {
+                                  m_console.clear(one.task);
+                              }
+                          },
+                          [&](const event::question& one)
+                          {
+                              m_console.flush(one.task, now);
+                              m_console.flush_errors();
+                              if (m_status.is_active(one.task))
+                              {
+                                  m_questions.add(one);
+                              }
+                          },
+                          [&](const event::task_changed& one)
+                          {
+                              if (!one.status.is_active())
+                              {
+                                  m_questions.drop(one.status.index);
+                              }
+                              // After a restart, an earlier attempt's value must not show.
+                              if (one.status.state == task_status::phase::starting)
+                              {
+                                  m_values.erase(one.status.index);
+                              }
+                          },
+                          [](const auto& /*only_for_the_panel*/) {}};
     std::visit(show, what);
     if (m_open_question && !m_status.is_active(m_open_question->task))
     {
         m_open_question.reset();
+    }
+}
+
+void cell_view::keep(const event::metrics& reported)
+{
+    const bool had_room = m_metric_bytes <= limits::metrics;
+    m_metric_bytes += sizeof(reported) + reported.rows.size();
+    if (m_metric_bytes <= limits::metrics)
+    {
+        // The rows may be a small part of a large buffer.
+        m_metrics.push_back(
+            {.task = reported.task, .names = reported.names, .rows = shared_bytes(reported.rows.str())});
+    }
+    else if (had_room)
+    {
+        m_console.notice(concat("last_run().metrics has reached ", format_bytes(limits::metrics),
+                                ", and takes no more; the curves go on"));
     }
 }
 
@@ -119,13 +141,15 @@ void cell_view::show_values(time_point now)
 void cell_view::finish(const event::ended& end, time_point now)
 {
     m_has_ended = true;
-    m_console.flush_all();
+    m_console.flush_all(now);
     if (end.succeeded || m_status.is_sweep())
     {
         show_values(now);
     }
-    m_console.finish();
-    const auto summary = render_summary(m_status.as_panel(std::min(now, end.at)), m_status.is_sweep());
+    m_console.finish(now);
+    auto state = m_status.as_panel(std::min(now, end.at));
+    state.panes = m_console.draw_tabs(bytes_in_final_tabs);
+    const auto summary = render_summary(state, m_status.is_sweep());
     m_panel_changed = m_panel_changed || summary.text != m_panel.text;
     m_panel = summary;
 }
@@ -136,11 +160,13 @@ void cell_view::refresh_panel(time_point now)
     {
         return;
     }
-    m_panel_at = now + panel_interval;
     auto state = m_status.as_panel(now);
     state.live_lines = m_console.live_lines();
     state.footer = now >= m_advise_at ? m_advice : "";
+    state.panes = m_console.draw_tabs(bytes_in_live_tabs);
     auto fresh = render_live(state);
+    // A large panel is redrawn less often, so that it takes at most 100 kB a second.
+    m_panel_at = now + std::max<clock::duration>(panel_interval, std::ssize(fresh.detail) * 10us);
     m_panel_changed = m_panel_changed || fresh.detail != m_panel.detail;
     m_panel = std::move(fresh);
 }

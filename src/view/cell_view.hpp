@@ -31,12 +31,15 @@ public:
     /// Whether it has read the end of the cell.
     bool has_ended() const { return m_has_ended; }
 
+    std::vector<event::metrics> take_metrics() { return std::move(m_metrics); }
+
     /// The question of the last batch that had one. It is gone once it is answered, or its task has ended.
     const std::optional<event::question>& open_question() const { return m_open_question; }
     void on_answered(time_point now);
 
 private:
     void take(const event::any& what, time_point now);
+    void keep(const event::metrics& reported);
     void show_values(time_point now);
     void finish(const event::ended& end, time_point now);
     void refresh_panel(time_point now);
@@ -53,6 +56,8 @@ private:
     std::optional<event::question> m_open_question;
     /// Each task's last expression.
     std::map<int, shared_bytes> m_values;
+    std::vector<event::metrics> m_metrics;
+    std::size_t m_metric_bytes = 0;
     cell_output m_panel{.what = cell_output::kind::live, .text = "", .detail = ""};
     bool m_panel_changed = false;
     bool m_has_ended = false;

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include <nlohmann/json.hpp>
+
+#include "output/line_kinds.hpp"
 #include "text/utf8.hpp"
 
 namespace xdist
@@ -37,12 +40,18 @@ cell_output::kind kind_of(std::size_t stream)
 
 console::console(const cell_options& options, fs::path log_folder, time_point now)
     : m_noun(options.noun()), m_throttle(options.throttle), m_log_folder(std::move(log_folder)),
+      m_tidies_errors(options.view != "plain"), m_is_sweep(options.is_sweep()), m_has_members(options.per_trial > 1),
       m_text_budget(text_burst, text_per_second, now), m_display_budget(display_burst, displays_per_second, now),
       m_window_start(now)
 {
     if (options.show)
     {
         m_shown.emplace(options.show->begin(), options.show->end());
+    }
+    if (options.view == "tabs")
+    {
+        m_output.push_back(
+            {.what = cell_output::kind::still, .text = "", .detail = m_tabs.emplace(m_noun, m_log_folder).buttons()});
     }
 }
 
@@ -55,6 +64,9 @@ void console::set_task_count(int count)
             m_shown->insert(index + count);
         }
     }
+    const auto shown = m_shown ? std::ranges::count_if(*m_shown, [](int index) { return index >= 0; }) : count;
+    // Trials do not run at the same time.
+    m_errors.expect(m_is_sweep ? 1 : static_cast<std::size_t>(shown));
 }
 
 std::string console::label(int task) const
@@ -62,29 +74,82 @@ std::string console::label(int task) const
     return concat('[', m_noun, ' ', task, "] ");
 }
 
-void console::write(int task, std::size_t stream, std::string_view bytes, time_point now)
+console::stream_state& console::state_of(const stream_key& key)
 {
+    if (const auto found = m_streams.find(key); found != m_streams.end())
+    {
+        return found->second;
+    }
+    const auto [task, member, stream] = key;
+    stream_state fresh{.task = task,
+                       .stream = stream,
+                       .label = m_has_members ? concat('[', m_noun, ' ', task, " rank ", member, "] ") : label(task),
+                       .lines = line_assembler(m_throttle ? limits::shown_line : limits::unthrottled_line),
+                       .tail = ""};
+    return m_streams.emplace(key, std::move(fresh)).first->second;
+}
+
+void console::write(const event::output& written, time_point now)
+{
+    const auto& [task, stream, bytes, member] = written;
     if (!shows(task))
     {
         return;
     }
-    auto found = m_streams.find({task, stream});
-    if (found == m_streams.end())
-    {
-        const line_assembler lines(m_throttle ? limits::shown_line : limits::unthrottled_line);
-        found =
-            m_streams
-                .emplace(std::pair(task, stream),
-                         stream_state{.task = task, .stream = stream, .label = label(task), .lines = lines, .tail = ""})
-                .first;
-    }
-    auto& state = found->second;
+    auto& state = state_of({task, member, stream});
     m_text_budget.refill(now);
-    state.lines.feed(bytes, [&](std::string_view line) { add_line(state, line); });
+    state.lines.feed(bytes.view(), [&](std::string_view line) { take_line(state, line, now); });
     if (state.lines.saw_binary() && !std::exchange(m_has_noticed_binary, true))
     {
         notice(concat(m_noun, ' ', task, " wrote bytes that are not text; they show as ", replacement_character,
                       " and are intact in ", log_path(m_log_folder, task, stream).string()));
+    }
+}
+
+void console::take_line(stream_state& state, std::string_view line, time_point now)
+{
+    const bool is_tidied = state.stream == 1 && m_tidies_errors;
+    const auto bar = is_tidied ? length_of_bar(line) : 0;
+    const bool is_finished_bar = bar > 0 && bar == line.size();
+    // What was written while a bar stood on the line gets a line of its own. The bar is drawn again after it.
+    line.remove_prefix(is_finished_bar ? 0 : bar);
+    if (m_tabs)
+    {
+        m_tabs->add(state.task, state.stream == 1 && !is_finished_bar, concat(m_has_members ? state.label : "", line));
+    }
+    else if (is_finished_bar)
+    {
+        show_bar(state, trim(line), now);
+    }
+    else if (is_tidied && !m_has_members)
+    {
+        m_errors.add(state.task, line, now);
+        show_errors(now);
+    }
+    else
+    {
+        add_line(state, line);
+    }
+}
+
+/// Front ends show stderr as an error, and stdout has to stay what the ranks wrote to it.
+void console::show_bar(const stream_state& state, std::string_view bar, time_point now)
+{
+    const nlohmann::json bundle{
+        {"data", {{"text/plain", bar}}}, {"metadata", nlohmann::json::object()}, {"id", nullptr}, {"update", false}};
+    display(state.task, state.label, bundle.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace), "", now);
+}
+
+void console::show_errors(time_point now)
+{
+    for (const auto& folded : m_errors.take_due(now))
+    {
+        // It counts against the first of its ranks.
+        auto& state = state_of({std::ranges::min(folded.tasks), 0, 1});
+        const auto own_label = state.label;
+        state.label = folded.tasks.size() == 1 ? own_label : concat('[', name_ranks(m_noun, folded.tasks), "] ");
+        add_line(state, folded.text);
+        state.label = own_label;
     }
 }
 
@@ -138,6 +203,7 @@ void console::end_flood(stream_state& state)
 
 void console::tick(time_point now)
 {
+    show_errors(now);
     if (now - m_window_start < flood_window)
     {
         return;
@@ -186,6 +252,12 @@ void console::display(int task, const std::string& label, std::string bundle, co
 
 void console::clear(int task)
 {
+    if (m_tabs)
+    {
+        m_tabs->clear(task);
+        return;
+    }
+    flush_errors();
     // What has not been sent yet need not be, and refunding it keeps a fast animation's last frame.
     const auto unsent = std::erase_if(m_output, [&](const cell_output& output)
                                       { return output.task == task && output.what == cell_output::kind::display; });
@@ -197,34 +269,47 @@ void console::clear(int task)
 
 void console::notice(const std::string& text)
 {
+    flush_errors();
     batch(cell_output::kind::err) += valid_utf8("[distributed] " + text + '\n');
 }
 
-void console::flush(int task)
+void console::flush(int task, time_point now)
 {
-    for (std::size_t stream = 0; stream < stream_names.size(); ++stream)
+    const auto first = m_streams.lower_bound({task, 0, 0});
+    auto last = first;
+    for (; last != m_streams.end() && last->second.task == task; ++last)
     {
-        if (const auto found = m_streams.find({task, stream}); found != m_streams.end())
+        auto& state = last->second;
+        state.lines.finish([&](std::string_view line) { take_line(state, line, now); });
+        if (state.flooding)
         {
-            auto& state = found->second;
-            state.lines.finish([&](std::string_view line) { add_line(state, line); });
-            end_flood(state);
-            m_streams.erase(found);
+            flush_errors();
         }
+        end_flood(state);
     }
+    m_streams.erase(first, last);
 }
 
-void console::flush_all()
+void console::flush_all(time_point now)
 {
-    while (!m_streams.empty())
+    // Showing the errors can bring back the state of a stream that has ended.
+    for (int pass = 0; pass < 2; ++pass)
     {
-        flush(m_streams.begin()->second.task);
+        while (!m_streams.empty())
+        {
+            flush(m_streams.begin()->second.task, now);
+        }
+        flush_errors();
     }
 }
 
-void console::finish()
+void console::finish(time_point now)
 {
-    flush_all();
+    flush_all(now);
+    for (const auto& repeated : m_errors.take_repeats())
+    {
+        batch(cell_output::kind::err) += concat('[', name_ranks(m_noun, repeated.tasks), "] ", repeated.text, '\n');
+    }
     for (auto& [key, output] : std::exchange(m_late_updates, {}))
     {
         m_output.push_back(std::move(output));

@@ -4,10 +4,13 @@
 #include <set>
 #include <vector>
 
+#include "events/events.hpp"
 #include "options/cell_options.hpp"
 #include "output/line_assembler.hpp"
 #include "output/rank_logs.hpp"
 #include "view/cell_output.hpp"
+#include "view/error_folding.hpp"
+#include "view/tabs.hpp"
 #include "view/token_bucket.hpp"
 
 namespace xdist
@@ -22,20 +25,24 @@ public:
 
     /// Call before any output, since `show=` may count from the end.
     void set_task_count(int count);
-    void write(int task, std::size_t stream, std::string_view bytes, time_point now);
+    void write(const event::output& written, time_point now);
     /// An update has the `id` of the display that it replaces.
     void display(int task, const std::string& label, std::string bundle, const std::string& updated_id, time_point now);
     void clear(int task);
     void notice(const std::string& text);
-    /// Shows all that `task` has written, finished or not.
-    void flush(int task);
-    void flush_all();
+    /// Ends the unfinished lines of `task`.
+    void flush(int task, time_point now);
+    /// Shows the lines that wait for other ranks to write them too.
+    void flush_errors() { show_errors(never); }
+    void flush_all(time_point now);
     /// Call once, at the end of the cell.
-    void finish();
+    void finish(time_point now);
 
     void tick(time_point now);
     /// Each task's unfinished line, or in a flood its latest, with its label.
     strings live_lines() const;
+    /// With `view=tabs`, the lines are here and not in the output.
+    drawing draw_tabs(std::size_t bytes) const { return m_tabs ? m_tabs->draw(bytes) : drawing(); }
     bool has_output() const { return !m_output.empty(); }
     /// Whether the caller should stop writing until `take_output`.
     bool is_full() const;
@@ -57,6 +64,13 @@ private:
         std::size_t recent_bytes = 0;
     };
 
+    /// A task, a rank within its trial, and a stream.
+    using stream_key = std::tuple<int, int, std::size_t>;
+
+    stream_state& state_of(const stream_key& key);
+    void take_line(stream_state& state, std::string_view line, time_point now);
+    void show_bar(const stream_state& state, std::string_view bar, time_point now);
+    void show_errors(time_point now);
     void add_line(stream_state& state, std::string_view line);
     void hold_line(stream_state& state, std::string_view line);
     void end_flood(stream_state& state);
@@ -67,7 +81,12 @@ private:
     /// Without a value, every task is shown.
     std::optional<std::set<int>> m_shown;
     fs::path m_log_folder;
-    std::map<std::pair<int, std::size_t>, stream_state> m_streams;
+    bool m_tidies_errors;
+    bool m_is_sweep;
+    bool m_has_members;
+    error_folding m_errors;
+    std::optional<tabs> m_tabs;
+    std::map<stream_key, stream_state> m_streams;
     std::vector<cell_output> m_output;
     std::size_t m_pending_bytes = 0;
     bool m_has_noticed_binary = false;

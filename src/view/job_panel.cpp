@@ -1,6 +1,6 @@
 #include "view/job_panel.hpp"
 
-#include <ranges>
+#include <nlohmann/json.hpp>
 
 #include "text/utf8.hpp"
 
@@ -11,8 +11,9 @@ namespace
 constexpr std::size_t lines_shown = 10;
 constexpr std::size_t bytes_read_of_a_flood = 64 * limits::kib;
 
-cell_options without_throttle(cell_options options)
+cell_options for_last_lines(cell_options options)
 {
+    options.view = options.view == "plain" ? options.view : "";
     options.throttle = false;
     return options;
 }
@@ -20,7 +21,7 @@ cell_options without_throttle(cell_options options)
 
 job_panel::job_panel(const cell_options& options, strings items, time_point started_at)
     : m_options(options), m_status(options, std::move(items), started_at),
-      m_console(without_throttle(options), "the job's output", started_at)
+      m_console(for_last_lines(options), "the job's output", started_at)
 {
 }
 
@@ -39,13 +40,15 @@ void job_panel::take(const std::vector<event::any>& events, time_point now)
                               const auto passed_over =
                                   std::min(one.bytes.size(), unread - std::min(unread, bytes_read_of_a_flood));
                               unread -= one.bytes.size();
-                              m_console.write(one.task, one.stream, one.bytes.view().substr(passed_over), now);
+                              auto rest = one;
+                              rest.bytes = one.bytes.part(passed_over, one.bytes.size());
+                              m_console.write(rest, now);
                           },
-                          [&](const event::output_ended& one) { m_console.flush(one.task); },
+                          [&](const event::output_ended& one) { m_console.flush(one.task, now); },
                           [&](const event::notice& one) { m_console.notice(one.text); },
                           [&](const event::ended& one)
                           {
-                              m_console.flush_all();
+                              m_console.finish(now);
                               m_end = one;
                           },
                           [](const auto& /*only_for_attach*/) {}};
@@ -55,13 +58,19 @@ void job_panel::take(const std::vector<event::any>& events, time_point now)
         std::visit(show, what);
         take_lines();
     }
+    m_console.tick(now);
+    take_lines();
 }
 
 void job_panel::take_lines()
 {
     for (const auto& output : m_console.take_output())
     {
-        const auto lines = split(trim(output.text), '\n');
+        // The only displays here are finished bars.
+        const auto bar = output.what == cell_output::kind::display
+                             ? nlohmann::json::parse(output.detail)["data"].value("text/plain", "")
+                             : "";
+        const auto lines = split(trim(output.text + bar), '\n');
         for (auto line = lines.end() - static_cast<std::ptrdiff_t>(std::min(lines.size(), lines_shown));
              line != lines.end(); ++line)
         {

@@ -83,6 +83,18 @@ public:
         m_html += concat("<div style=\"", style, "\">", escape_html(text), "</div>");
     }
 
+    /// What a running cell's panel and its summary both have below their rows.
+    void add_findings(const panel& state)
+    {
+        add_line(state.straggler, "color:#e8830c");
+        for (const auto* part : {&state.charts, &state.panes})
+        {
+            m_plain.insert(m_plain.end(), part->plain.begin(), part->plain.end());
+            m_html += part->html;
+        }
+        add_lines(state.last_lines, output_style);
+    }
+
     void add_lines(const strings& lines, const char* style)
     {
         for (const auto& line : lines)
@@ -101,7 +113,9 @@ public:
             m_plain.emplace_back(trim(join(cells, "  ")));
             for (std::size_t column = 0; column < cells.size(); ++column)
             {
-                m_html += column == 1 ? concat("<span style=\"color:", colour_of(row.state), "\">") : "<span>";
+                const auto* const own_colour = column == 0 ? row.colour : nullptr;
+                const auto* const colour = column == 1 ? colour_of(row.state) : own_colour;
+                m_html += colour != nullptr ? concat("<span style=\"color:", colour, "\">") : "<span>";
                 m_html += escape_html(cells[column]) + "</span>";
             }
         }
@@ -160,7 +174,7 @@ cell_output render_live(const panel& state)
         }
         result.add_table(state, select_rows(state.rows, most_live_rows, is_active), true);
     }
-    result.add_lines(state.last_lines, output_style);
+    result.add_findings(state);
     for (std::size_t line = 0; line < std::min(state.live_lines.size(), most_live_lines); ++line)
     {
         result.add_line(state.live_lines[line], output_style);
@@ -194,7 +208,7 @@ cell_output render_summary(const panel& state, bool with_rows)
                             "opacity:.7");
         }
     }
-    result.add_lines(state.last_lines, output_style);
+    result.add_findings(state);
     result.add_line(state.footer, "opacity:.7");
     return result.output();
 }

@@ -5,6 +5,7 @@
 
 #include "text/strings.hpp"
 #include "view/cell_output.hpp"
+#include "view/charts.hpp"
 
 namespace xdist
 {
@@ -16,8 +17,10 @@ struct panel_row
     double seconds = 0;
     std::uint64_t memory = 0;
     std::uint64_t gpu_memory = 0;
-    /// A trial's item, and its error if it had one.
+    /// A trial's item, and its gathered numbers or its error.
     std::string note;
+    /// Its line's, if it is a trial that has been drawn.
+    const char* colour = nullptr;
 };
 
 struct panel
@@ -30,9 +33,12 @@ struct panel
     std::string waiting;
     strings live_lines;
     /// Only a background job's panel has a title and its latest finished lines.
-    std::string title{};
-    strings last_lines{};
-    std::string footer{};
+    std::string title;
+    strings last_lines;
+    std::string footer;
+    std::string straggler;
+    drawing charts;
+    drawing panes;
 };
 
 /// The panel of a running cell. Its HTML takes its colours from the page, so it suits any theme.

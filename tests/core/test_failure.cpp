@@ -1,6 +1,6 @@
 #include "failure/remedies.hpp"
 #include "failure/report.hpp"
-#include "supervisor/stall_watch.hpp"
+#include "supervisor/collective_watch.hpp"
 #include "support.hpp"
 
 using namespace xdist;
@@ -85,9 +85,9 @@ TEST_CASE("a stall is announced once, and only for one long call that the others
     tasks[1].index = 1;
     tasks[0].state = tasks[1].state = task::phase::running;
     const auto start = clock::now();
-    stall_watch watch;
+    collective_watch watch;
     const auto at = [&](int rank, const char* call, clock::duration after)
-    { watch.record(rank, {.stack = in_barrier, .collective = call}, start + after); };
+    { watch.record(rank, {.stack = in_barrier, .collective = call, .recent = {}}, start + after); };
     at(0, "first", 0s);
     at(1, "first", 0s);
     CHECK_FALSE(watch.check(tasks, one_cell(), start + 31s));

@@ -83,7 +83,7 @@ TEST_CASE("a flood stays under Jupyter's limit and does not silence a quiet rank
     const auto write = [&](int task, const std::string& text)
     {
         events.append(event::output{.task = task, .bytes = shared_bytes(text)});
-        output.write(task, 0, text, now);
+        output.write({.task = task, .stream = 0, .bytes = shared_bytes(std::string(text))}, now);
     };
     std::string flood;
     for (int line = 0; line < 500; ++line)
@@ -102,7 +102,7 @@ TEST_CASE("a flood stays under Jupyter's limit and does not silence a quiet rank
     CHECK_SAYS(shown, "[rank 1] step 149\n");
     CHECK_SAYS(output.live_lines().at(0), "held back");
     write(0, "the end\n");
-    output.finish();
+    output.finish(now);
     const auto end = text_of(output.take_output());
     CHECK_SAYS(end, "lines only in");
     CHECK(end.ends_with("[rank 0] the end\n"));
@@ -171,7 +171,10 @@ TEST_CASE("one rank's clear redraws the others' output, at a bounded rate")
 
 TEST_CASE("the panel stays short at 64 ranks and escapes their text")
 {
-    panel state{.noun = "rank", .rows = {}, .seconds = 61, .waiting = "", .live_lines = strings(64, "<b>")};
+    panel state;
+    state.noun = "rank";
+    state.seconds = 61;
+    state.live_lines = strings(64, "<b>");
     for (int rank = 0; rank < 64; ++rank)
     {
         state.rows.push_back({.index = rank, .state = rank < 60 ? "done" : "running", .device = "CPU", .note = ""});

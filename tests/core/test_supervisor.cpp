@@ -173,13 +173,13 @@ bool disturb(fake_job& job)
 
 void play(unsigned seed, std::map<std::string, int>& endings)
 {
-    const strings kinds{"nprocs=3", "nprocs=2 nodes=2", "nprocs=2 each=a as=b", "nprocs=3 group=g",
-                        "nprocs=2 nodes=3 group=g"};
+    const strings kinds{"nprocs=3",         "nprocs=2 nodes=2",         "nprocs=2 each=a as=b",
+                        "nprocs=3 group=g", "nprocs=2 nodes=3 group=g", "nprocs=2 per_trial=2 each=a as=b"};
     const strings extras{"", " gather=x", " gather=x timeout=4", " grace=5"};
-    const auto* restarts = seed % 5 < 2 && seed % 7 < 3 ? " restarts=2" : "";
+    const auto* restarts = seed % kinds.size() < 2 && seed % 7 < 3 ? " restarts=2" : "";
     const auto& kind = kinds[seed % kinds.size()];
-    const bool stands_by = seed % 3 == 0 && !contains(kind, "nodes") && !contains(kind, "group");
-    fake_job job(seed, kind + extras[seed % extras.size()] + restarts, stands_by);
+    const bool stands_by = seed % 5 < 2 && !contains(kind, "nodes") && !contains(kind, "group");
+    fake_job job(seed, kind + extras[seed / kinds.size() % extras.size()] + restarts, stands_by);
     bool was_disturbed = job.options.timeout.has_value();
     job.agents.choose = [&, odds = 2 + job.agents.pick(12)]
     {
@@ -242,7 +242,7 @@ TEST_CASE("in any order of events, a cell gets exactly one verdict and no proces
         play(seed, endings);
     }
     // Each of the five kinds of job has succeeded, failed and been interrupted.
-    CHECK(endings.size() == 15);
+    CHECK(endings.size() == 18);
 }
 
 TEST_CASE("a stop gets harsher at the times that the manual gives")

@@ -180,6 +180,7 @@ class Kernel:
         self.client.wait_for_ready(timeout=60)
         self.pid = self.manager.provisioner.process.pid
         self.cells = {}
+        self.comm_messages = []
         self.updates = []
         """Every update of a display, whichever cell it came under."""
         self.ok("%load_ext xeus_distributed")
@@ -207,6 +208,8 @@ class Kernel:
         except queue.Empty:
             assert self.manager.is_alive(), "the kernel died"
             return
+        if message["msg_type"] == "comm_msg":
+            self.comm_messages.append(message)
         if message["msg_type"] == "update_display_data":
             self.updates.append(message["content"])
         if (cell := self.cells.get(message["parent_header"].get("msg_id"))) is not None:
@@ -285,7 +288,9 @@ class Kernel:
         self.ok("%load_ext xeus_distributed")
 
     def reset(self):
-        cell = self.start(f"%distributed stop\n%distributed config reset\n%reset -f\n{FORGET_PATCHES}").finish(30)
+        cell = self.start(
+            f"%distributed auto off\n%distributed stop\n%distributed config reset\n%reset -f\n{FORGET_PATCHES}"
+        ).finish(30)
         assert cell.status == "ok", cell.text
         self.cells.clear()
         self.updates.clear()

@@ -20,6 +20,7 @@ from ..json_values import as_json
 from ..streams import use_line_writers
 from .cell_files import Compiler
 from .cells import Cells
+from .rank_debugger import RankDebugger
 
 
 class ZMQInteractiveShell(XPythonShell):  # type: ignore[misc]
@@ -61,6 +62,8 @@ class KernelApp(XPythonShellApp):  # type: ignore[misc]
         use_line_writers("replacement_character")
         # Commands run with `!` get a terminal, and must not wait in a pager.
         os.environ.update(TERM="xterm-color", CLICOLOR="1", PAGER="cat", GIT_PAGER="cat")
+        # debugpy would warn of Python's frozen modules, under whichever cell ran last.
+        os.environ.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")
         when_imported("tqdm.autonotebook", _use_widget_bars)
         super().initialize(use_jedi, [])
 
@@ -83,6 +86,7 @@ class KernelApp(XPythonShellApp):  # type: ignore[misc]
     ) -> None:
         """Called by the C++ interpreter once xeus-python has set the shell up."""
         self.shell.report_error = publish_error
+        self.shell.rank_debugger = RankDebugger(lambda event: self.shell.publish_debug_event(event))
         publisher, hook = self.shell.display_pub, self.shell.displayhook
         publisher.publish_display_data = _with_plain_json(publisher.publish_display_data)
         hook.publish_execution_result = _with_plain_json(hook.publish_execution_result)

@@ -34,7 +34,8 @@ _FUTURE_FLAGS = functools.reduce(
 @dataclasses.dataclass(frozen=True)
 class Body:
     text: str
-    """Its first line stands for the magic's, so that line numbers are the cell's own."""
+    """Its first line stands for the magic's, if there is one, so that line numbers are the cell's own."""
+    typed: str
     label: str
     tree: ast.Module
     flags: int
@@ -58,15 +59,15 @@ class Body:
 class BodyReader:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
-        self._last: tuple[tuple[str, int], Body] | None = None
+        self._last: tuple[tuple[str, int, str], Body] | None = None
         """People often run one cell again and again."""
 
-    def read(self, cell: str, may_be_empty: bool = False) -> Body:
+    def read(self, cell: str, may_be_empty: bool = False, has_magic_line: bool = True) -> Body:
         if len(cell) > _core.CELL_LIMIT:
             raise UsageError(
                 f"the cell is longer than {_core.format_bytes(_core.CELL_LIMIT)}; keep data in a variable or a file"
             )
-        key = cell, self._shell.compile.flags & _FUTURE_FLAGS
+        key = cell, self._shell.compile.flags & _FUTURE_FLAGS, _FIRST_LINE if has_magic_line else ""
         if self._last is not None and self._last[0] == key:
             return dataclasses.replace(self._last[1], label=current_label())
         body = _check(*key, self._shell, may_be_empty)
@@ -75,21 +76,22 @@ class BodyReader:
         return body
 
 
-def _check(cell: str, futures: int, shell: Any, may_be_empty: bool) -> Body:
+def _check(cell: str, futures: int, first_line: str, shell: Any, may_be_empty: bool) -> Body:
     lines = re.sub(r"\r\n?", "\n", cell).splitlines(keepends=True)
     typed = "".join(lines if _starts_at_margin(lines) else leading_indent(lines))
     typed, timers = re.subn(r"\A((?:[ \t]*(?:#.*)?\n)*)(%%time\b[ \t]*)$", r"\1# \2", typed, flags=re.MULTILINE)
-    text = _FIRST_LINE + typed
+    text = first_line + typed
     label = current_label()
     flags = futures | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     try:
-        text, tree, ipython_line = _parse(typed, label, shell)
+        text, tree, ipython_line = _parse(first_line, typed, label, shell)
         flags |= compile(tree, label, "exec", flags, dont_inherit=True).co_flags & _FUTURE_FLAGS
         if not tree.body and not may_be_empty:
             raise UsageError("the cell has no code below its %%distributed line")
         usage = analyse(tree, flags, shell.user_ns.keys())
         return Body(
             text,
+            cell,
             label,
             tree,
             flags,
@@ -118,10 +120,10 @@ def assigned_by(shell: Any, plain_cell: str) -> set[str]:
     return set()
 
 
-def _parse(typed: str, label: str, shell: Any) -> tuple[str, ast.Module, int]:
+def _parse(first_line: str, typed: str, label: str, shell: Any) -> tuple[str, ast.Module, int]:
     """A cell that is plain Python never meets IPython's transformer."""
     try:
-        return _FIRST_LINE + typed, ast.parse(_FIRST_LINE + typed, label), 0
+        return first_line + typed, ast.parse(first_line + typed, label), 0
     except SyntaxError as error:
         ipython_line = error.lineno or 1
     # The transformer drops empty lines at the top, and finds a cell magic only on the first line.
@@ -129,7 +131,7 @@ def _parse(typed: str, label: str, shell: Any) -> tuple[str, ast.Module, int]:
     transformed = shell.input_transformer_manager.transform_cell(typed.removeprefix(top))
     if re.match(r"%%distributed\b", typed.removeprefix(top)):
         raise UsageError("the cell has a second %%distributed line")
-    text = _FIRST_LINE + top + transformed
+    text = first_line + top + transformed
     return text, ast.parse(text, label), ipython_line
 
 

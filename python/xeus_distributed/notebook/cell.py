@@ -19,7 +19,7 @@ from ..installed import PACKAGE_FOLDER
 from ..transfer import parcel, scan
 from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
-from . import outcomes, outgoing, result_names, standby, supervise
+from . import breakpoints, outcomes, outgoing, result_names, standby, supervise
 from .body import Body
 from .environment import environment
 from .libraries import Libraries
@@ -64,6 +64,10 @@ class Cell:
         options = self._options
         if options.pull or options.gather:
             self._check_result_names(selection)
+        if options.profile:
+            from . import profiles
+
+            profiles.check_file(options.profile)
         if options.each and not selection.item_labels:
             notices.say(f"{options.each} is empty, so no trial ran")
             self._bind([])
@@ -137,6 +141,7 @@ class Cell:
 
     def _describe(self, selection: outgoing.Selection) -> Description:
         options, body = self._options, self._body
+        sources = (one for found in selection.findings for one in found.sources.values())
         return {
             "kind": "ordinary",
             "serial": self._serial,
@@ -156,6 +161,11 @@ class Cell:
             "gather": options.gather,
             "item_name": options.item_name,
             "notebook_names": self._notebook_names(selection) if options.pull or options.gather else [],
+            "verify": options.verify,
+            "profile": bool(options.profile),
+            "debug": options.debug,
+            "has_widgets": self._view.has_front_end and not options.background,
+            "debugger_requests": breakpoints.requests_for(self._notebook.shell, options, body, sources),
             "group": None,
             **self._libraries.for_description(selection),
         }

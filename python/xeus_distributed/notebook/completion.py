@@ -13,6 +13,8 @@ from .. import _core
 from ..cell_format import PREDEFINED
 from .environment import environment
 
+_CHOICES = {"init": ["gloo", "nccl", "xla", "jax", "auto"], "view": ["tabs", "plain", "auto"]}
+
 
 def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:
     """`names_in_ranks` gets the cell's option line."""
@@ -38,9 +40,9 @@ def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:
             return _offer(_core.command_names(), word, "keyword", only=True)
         if re.search(r"into=$|^\s*%distributed\s+(attach|forget|stop)\s+$", before):
             return _offer(_job_names(), word, "keyword", only=True)
-        if option := re.search(r"(init|throttle|standby|state)=$", before):
+        if option := re.search(r"(init|view|throttle|standby|state|verify|debug)=$", before):
             return _offer(
-                ["gloo", "nccl", "xla", "jax", "auto"] if option[1] == "init" else ["on", "off"],
+                _CHOICES.get(option[1], ["on", "off"]),
                 word,
                 "keyword",
                 only=True,

@@ -15,15 +15,18 @@ from IPython.core.error import UsageError
 from IPython.core.magic import no_var_expand
 
 from .. import _core, children
+from ..cell_format import POST_MORTEM
 from ..errors import RankError
 from ..installed import PACKAGE_FOLDER
 from ..state import generators, settings
 from ..transfer import references, sources
 from . import commands, completion
+from .automatic import Automatic
 from .environment import environment
 from .expansion import expander
 from .first_line import move_magic_to_top
 from .hints import Hints
+from .post_mortem import PostMortem
 
 if TYPE_CHECKING:
     from .body import Body
@@ -53,6 +56,8 @@ _LINE_HELP = f"""Look after the ranks of `%%distributed` cells.
 %distributed config [OPTIONS]  set defaults for later cells; `config reset` clears them
 %distributed check [OPTIONS]   test the GPUs and NCCL
 %distributed export FILE [-f]  write the last distributed cell as a script for torchrun
+%distributed debug [RANK]      open pdb where a group's last cell failed; %debug does the same
+%distributed auto on|off       run every cell on the ranks, with the defaults
 %distributed recover [NAMES]   bind what the ranks saved when a cell failed, or when their copy was replaced
 
 The options of a cell, with their defaults in brackets:
@@ -99,6 +104,7 @@ class Magics:
         self._first_environment = dict(os.environ)
         self._last_cell: Any = None
         self._hints = Hints(shell.user_ns, self._session.has_group, self._has_saved)
+        self._automatic, self._post_mortem = Automatic(shell), PostMortem(self._session)
         self._is_only_ours = False
         self._unread_cells: list[str] = list(shell.history_manager.input_hist_parsed)
 
@@ -129,6 +135,7 @@ class Magics:
         settings.watch()
         generators.watch(shell.history_manager.input_hist_parsed)
         shell.showsyntaxerror = _without_launcher_frames(shell.showsyntaxerror)
+        shell.debugger = self._post_mortem.in_place_of(shell.debugger, lambda: line_magic("debug"))
         completion.install(shell, self._names_in_ranks)
         children.install()
         atexit.register(self._close)
@@ -162,6 +169,7 @@ class Magics:
     def _before_cell(self, info: Any) -> None:
         # Such a cell runs none of the user's code in the notebook.
         self._is_only_ours = bool(re.match(r"%%distributed|%distributed (status|logs)\s*$", info.raw_cell))
+        self._is_only_ours |= self._automatic.takes(info)
         # Front ends run code of their own as cells that are not stored.
         if info.store_history and not self._is_only_ours:
             self._unread_cells.append(info.raw_cell)
@@ -179,11 +187,17 @@ class Magics:
                 group.after_plain_cell(assigned)
         references.release_abandoned()
 
-    def _run_cell(self, line: str, text: str) -> BaseException | None:
+    def run_automatic_cell(self) -> None:
+        with self._plain_errors():
+            error = self._run_cell("", self._automatic.cell, has_magic_line=False)
+        if error is not None:
+            raise error
+
+    def _run_cell(self, line: str, text: str, has_magic_line: bool = True) -> BaseException | None:
         with expander(self._shell) as expand:
             options = self._session.parse(line.encode(), expand)
         notebook = self._notebook
-        checked = notebook.bodies.read(text, may_be_empty=bool(options.setup))
+        checked = notebook.bodies.read(text, bool(options.setup), has_magic_line)
         # Code around a call of the magic may have changed anything.
         if not self._is_only_ours:
             notebook.library_state.forget()
@@ -197,7 +211,9 @@ class Magics:
             raise UsageError("the notebook's current directory no longer exists; change to another with %cd") from None
         cell = self._new_cell(options, checked)
         try:
-            return cell.run()
+            if (error := cell.run()) is not None:
+                self._post_mortem.note(options, error)
+            return error
         finally:
             self._last_cell = self._last_cell if options.into else cell.record
             self._hints.note_distributed_cell(checked.usage.stored, options)
@@ -244,6 +260,11 @@ class Magics:
         elif command == "stop":
             print(commands.stop(self._session, "".join(words), options))
             self._forget_ended_groups()
+        elif command == "auto":
+            print(self._automatic.run_command(words))
+        elif command == "debug":
+            chosen = self._session.parse(self._post_mortem.option_line(words).encode(), str)
+            return self._new_cell(chosen, self._notebook.bodies.read(POST_MORTEM)).run()
         elif command == "jobs":
             print(_core.JobStore(environment()).describe(), end="")
         elif command == "forget":

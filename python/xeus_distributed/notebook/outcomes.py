@@ -19,6 +19,10 @@ def take(
     """Returns the cell's error, so that no frame that holds its data is kept with the traceback."""
     if any(one["saves"] for one in outcome["tasks"]):
         recovery.keep_replaced(outcome["tasks"], label, options.push)
+    if options.profile and outcome["tasks"]:
+        from . import profiles
+
+        profiles.write(options, outcome["tasks"])
     has_results = options.pull or options.gather or options.each
     error = _bind_or_keep(outcome, options, label, recovery, bind) if has_results else outcome["error"]
     if error is None:

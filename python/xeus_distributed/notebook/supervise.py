@@ -10,10 +10,12 @@ from typing import Any
 
 from .. import _core, record
 from ..interrupts import handle_with, restore
+from . import mail
 from .view import View
 
 # An interrupt that is handled just before the wait does not end it, so this bounds how late it is passed on.
 _WAIT_SECONDS = 0.1
+_WAIT_WITH_WIDGETS = 0.02
 
 
 def run(session: _core.Session, request: _core.Request, view: View) -> dict[str, Any]:
@@ -25,11 +27,14 @@ def show(session: _core.Session, start: Callable[[], _core.RunningCell], view: V
     with Interrupts() as interrupts:
         cell = start()
         try:
-            finished = False
+            finished, mailbox = False, cell.mailbox()
             while not finished:
                 for _ in range(interrupts.take()):
                     cell.interrupt()
-                outputs, finished = cell.wait(_WAIT_SECONDS)
+                has_widgets = mail.pass_on_widget_events(view.shell)
+                outputs, finished = cell.wait(_WAIT_WITH_WIDGETS if has_widgets else _WAIT_SECONDS)
+                if mailbox is not None:
+                    mail.deliver(mailbox)
                 view.show(outputs)
                 for kind, text, detail, _ in outputs:
                     if kind == "prompt":
@@ -37,9 +42,12 @@ def show(session: _core.Session, start: Callable[[], _core.RunningCell], view: V
             view.finish()
         finally:
             outcome = session.finish(cell)
+            metrics = cell.take_metrics()
             del cell
+            if (debugger := getattr(view.shell, "rank_debugger", None)) is not None:
+                debugger.end_cell()
         if outcome["tasks"]:
-            record.remember(session.log_folder, outcome["tasks"])
+            record.remember(session.log_folder, outcome["tasks"], metrics)
         return outcome
 
 

@@ -7,10 +7,12 @@ import os
 import sys
 from typing import Any
 
+_WIDGET = "application/vnd.jupyter.widget-view+json"
+
 
 class View:
     def __init__(self, shell: Any) -> None:
-        self._publisher = shell.display_pub
+        self.shell, self._publisher = shell, shell.display_pub
         self.has_front_end = getattr(shell, "kernel", None) is not None
         self.notices = ""
         """The core shows these again when it redraws the cell."""
@@ -27,6 +29,9 @@ class View:
                 self._publisher.clear_output(wait=any(output[1] for output in outputs))
             elif kind == "display":
                 self._display(text, json.loads(detail), task)
+            elif kind == "still":
+                if self.has_front_end:
+                    self._publisher.publish({"text/plain": text, "text/html": detail}, {})
             elif kind != "prompt":
                 _write(kind, text)
 
@@ -50,6 +55,10 @@ class View:
 
     def _display(self, label: str, bundle: dict[str, Any], task: int) -> None:
         data = bundle["data"]
+        if _WIDGET in data:
+            from .widgets import with_other_ids
+
+            data[_WIDGET] = with_other_ids(data[_WIDGET])
         if "text/plain" in data and (len(data) == 1 or not self.has_front_end):
             data["text/plain"] = "\n".join(label + line for line in str(data["text/plain"]).split("\n"))
         elif not bundle["update"]:

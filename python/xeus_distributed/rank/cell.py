@@ -6,6 +6,7 @@ import functools
 import json
 import os
 import sys
+import time
 from collections.abc import Callable
 from importlib import invalidate_caches
 
@@ -21,6 +22,8 @@ from . import (
     library_state,
     link,
     messages,
+    metrics,
+    observing,
     prompts,
     results,
     runtimes,
@@ -49,6 +52,7 @@ class Cell:
         self._calls_before: dict[str, int] = {}
         self._results: _core.MemoryFile | None = None
         self._exit_code = 0
+        self.began_at_ns = time.time_ns()
 
     def run(self) -> None:
         # This is done for each cell, since Lightning leaves SIGINT ignored after an interrupt.
@@ -64,6 +68,7 @@ class Cell:
             self._attempt(self._collect)
         self._save_if_failed()
         saving.wait()
+        metrics.end_cell(self._exit_code == 0)
         notes = json.dumps(self._notes(self._group)).encode() if self._group else b""
         if self._group is None:
             self._attempt(functools.partial(ending.finish, self._namespace.values))
@@ -136,6 +141,8 @@ class Cell:
         if description["may_import"]:
             invalidate_caches()
         frameworks.begin_cell(description["imports"])
+        metrics.begin_cell(self._order.cell)
+        observing.prepare(description, source.text)
         self._prepare_runtime()
         if description["needs_shell"]:
             execution.provide_shell(self._folder)
@@ -153,7 +160,8 @@ class Cell:
             code = execution.compile_cell(description, source, self._path)
             for name in self._group["deleted"] if self._group else ():
                 references.release(values.get(name))
-            self._value = execution.execute(description, code, values)
+            with observing.cell_body(description, self._order.trial, self._folder, self._saver, self.stop):
+                self._value = execution.execute(description, code, values)
 
     def _prepare_runtime(self) -> None:
         description = self._description
@@ -172,7 +180,14 @@ class Cell:
         description, values = self._description, self._namespace.values
         frameworks.check_cell()
         gpu_work.wait_for_queued_work()
+        if self._order.trial is not None and place.rank > 0:
+            return
         self._results = results.pack_for(description, values)
+        if self._order.trial is not None:
+            gathered = metrics.describe_numbers({name: values[name] for name in description["gather"]})
+            link.send(messages.Gathered(self._order.cell, gathered))
+        if description["pull"] and place.world_size > 1 and "torch.nn" in sys.modules:
+            frameworks.load("replicas").report(self._order.cell, values, description["pull"], place.world_size)
         if self._group is not None and description["pull"]:
             pulled = values.keys() & {*description["pull"], *description["linked"]}
             self._namespace.note_as_pulled(description["serial"], pulled)

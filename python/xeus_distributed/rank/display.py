@@ -14,7 +14,7 @@ from .. import _core
 from ..import_hooks import when_imported
 from ..json_values import as_json
 from ..kinds import instance_of
-from . import link, messages
+from . import link, messages, widgets
 
 Bundle = dict[str, Any]
 
@@ -63,8 +63,8 @@ def _formatter() -> Any:
 
 
 def encode(data: Bundle, metadata: Bundle | None, display_id: str | None = None, update: bool = False) -> bytes:
-    # A widget's model would live in the rank, where the front end cannot reach it.
-    data = {mime: content for mime, content in data.items() if not mime.startswith("application/vnd.jupyter.widget")}
+    if not widgets.are_shown:
+        data = {mime: one for mime, one in data.items() if not mime.startswith("application/vnd.jupyter.widget")}
     text = json.dumps({"data": data, "metadata": metadata or {}, "id": display_id, "update": update}, default=as_json)
     if len(text) > _core.MESSAGE_LIMIT // 2:
         refusal = (

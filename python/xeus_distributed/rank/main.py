@@ -19,7 +19,20 @@ from ..cell_format import Description
 from ..streams import use_line_writers
 from ..transfer.pickler import Pickler
 from ..transfer.sources import let_inspect_find_classes
-from . import display, ending, frameworks, link, messages, position, preload, prompts, saving, stack_dumps
+from . import (
+    display,
+    ending,
+    frameworks,
+    link,
+    messages,
+    metrics,
+    position,
+    preload,
+    prompts,
+    saving,
+    stack_dumps,
+    widgets,
+)
 from .cell import Cell
 from .namespace import Namespace
 
@@ -58,6 +71,8 @@ def _set_up_process() -> None:
     display.install()
     prompts.install()
     saving.install()
+    metrics.install()
+    widgets.install()
     frameworks.install()
 
 
@@ -91,6 +106,12 @@ class _Listener:
                 self._obey_about_cell(order)
             case messages.Answer() | messages.CaughtUp():
                 link.deliver(order)
+            case messages.Reply(topic="widget"):
+                widgets.take_event(order.content)
+            case messages.Reply():
+                from . import debugger
+
+                debugger.current.pass_on(order.content)
             case messages.Ping():
                 link.send(messages.Pong(order.request))
             case messages.AbortCollectives():
@@ -131,6 +152,8 @@ class _Listener:
         match order:
             case messages.Stopping():
                 cell.stop.watch(self._main_thread)
+                if (in_use := sys.modules.get(f"{__package__}.debugger")) is not None:
+                    in_use.current.resume_after_interrupt(cell.stop)
                 if self._inner_cells:
                     self._background.is_stopping.set()
             case messages.Save():
@@ -138,7 +161,7 @@ class _Listener:
             case messages.Release():
                 self.work_for_main_thread.put(cell.release)
             case messages.ReportPosition():
-                position.report(order.cell, self._main_thread)
+                position.report(order.cell, self._main_thread, cell.began_at_ns)
 
 
 def _shut_down(namespace: Namespace) -> NoReturn:

@@ -79,9 +79,14 @@ class CarryOn(Message):
     pass
 
 
+class Reply(Message):
+    topic: str
+    content: bytes
+
+
 Order = (
     RunCell | Stopping | Save | Release | Answer | CaughtUp | ReportPosition | AbortCollectives | Ping | ShutDown
-    | WaitAtStep | CarryOn
+    | WaitAtStep | CarryOn | Reply
 )  # fmt: skip
 
 
@@ -155,6 +160,8 @@ class Position(Message):
     cell: int
     stack: str
     collective: str
+    recent: list[dict[str, Any]]
+    now: int
 
 
 class Handling(Message):
@@ -190,9 +197,33 @@ class BeforeCollective(Message):
     call: str
 
 
+class Metrics(Message):
+    cell: int
+    names: list[str]
+    rows: bytes
+
+
+class Gathered(Message):
+    cell: int
+    text: str
+
+
+class Replica(Message):
+    cell: int
+    name: str
+    layout: str
+    sums: bytes
+
+
+class Letter(Message):
+    topic: str
+    content: bytes
+
+
 Report = (
     Hello | BadMessage | Ready | ImportsFailed | Pong | CatchUp | Started | Error | Finished | Display | ClearOutput
     | Notice | Question | Position | Handling | Saving | Saved | Loaded | AtStep | BeforeCollective
+    | Metrics | Gathered | Replica | Letter
 )  # fmt: skip
 
 TYPE_NAMES = {kind: re.sub(r"\B(?=[A-Z])", "_", kind.__name__).lower() for kind in get_args(Order | Report)}

@@ -17,7 +17,7 @@ from ..cell_format import ITEMS, PREDEFINED, SETUPS, Description
 from ..transfer import parcel, references, scan, sent_objects
 from ..transfer.holders import still_holding
 from ..transfer.rebuild import main_namespace
-from . import link, rewrite, setups
+from . import frameworks, link, rewrite, setups
 from .gpu_names import with_own_gpu
 from .saving import Saver
 
@@ -78,6 +78,8 @@ class Namespace:
                 self._save_changed(replaced, saver)
                 self.assigned.difference_update(arrived)
                 self._digests.update((one, _digest(self.values[one])) for one in arrived if _is_work(self.values[one]))
+        if place.world_size > 1 and "torch.nn" in sys.modules:
+            frameworks.load("replicas").note_arrival(self.values, arrived)
         if replaced and (group := description["group"]):
             self._warn_of_holders(replaced, {*description["assigned"], *set(group["rebound"]) - self.assigned})
 

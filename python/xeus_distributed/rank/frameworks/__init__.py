@@ -22,9 +22,19 @@ class Patch(NamedTuple):
 
 
 _ALONE = "each rank may train alone; check the world size"
+_NO_CURVES = "what it logs is not drawn"
 PATCHES = [
     Patch("torch.distributed.rendezvous", "collectives.patch_rendezvous", "a second process group may not start"),
     Patch("torch.distributed.distributed_c10d", "collectives.patch_destroy", "destroying a gloo group may hang"),
+    Patch("torch.distributed.distributed_c10d", "collectives.patch_ddp_logger", "DDP may crash with verify=on"),
+    Patch("transformers.trainer_callback", "training_logs.patch_trainer", _NO_CURVES),
+    Patch("keras.callbacks", "training_logs.patch_keras", _NO_CURVES),
+    *(
+        Patch(
+            f"{one}.trainer.connectors.logger_connector.logger_connector", "training_logs.patch_lightning", _NO_CURVES
+        )
+        for one in ("lightning.pytorch", "pytorch_lightning")
+    ),
     Patch("accelerate.state", "accelerate.patch_state", _ALONE),
     Patch("accelerate.accelerator", "accelerate.patch_accelerator", "a group cannot make a second Accelerator"),
     Patch("accelerate.launchers", "accelerate.patch_launcher", "notebook_launcher forks again in each rank"),

@@ -74,6 +74,18 @@ def patch_destroy(c10d: Any) -> None:
     c10d.destroy_process_group = destroy_process_group
 
 
+def patch_ddp_logger(c10d: Any) -> None:
+    """DDP's usage log takes a gloo group for granted, and crashes on the wrapper that checks collectives."""
+    logger = _distributed().Logger
+    original = logger.set_construction_data_and_log
+
+    def log(*arguments: Any, **options: Any) -> None:
+        if c10d.get_debug_level() != c10d.DebugLevel.DETAIL:
+            original(*arguments, **options)
+
+    logger.set_construction_data_and_log = log
+
+
 def _meet(timeout: timedelta) -> Any:
     global _store
     if _store is None:
@@ -171,6 +183,10 @@ def _calls_made(group: Any) -> int:
 
 def has_peers() -> bool:
     return _is_running() and place.world_size > 1
+
+
+def group_sizes() -> dict[str, int]:
+    return {group.group_name: group.size() for group in _groups()}
 
 
 def calls_so_far() -> dict[str, int]:

@@ -11,5 +11,5 @@ def patch_cursor(std: Any) -> None:
 
 
 def patch_widget(notebook: Any) -> None:
-    """Widgets cannot live in a rank."""
+    """A widget for each rank's bar would be in no log, and would show nothing in a background job."""
     notebook.tqdm = notebook.tqdm_notebook = notebook.std_tqdm

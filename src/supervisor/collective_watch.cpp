@@ -1,19 +1,40 @@
-#include "supervisor/stall_watch.hpp"
+#include "supervisor/collective_watch.hpp"
+
+#include <algorithm>
 
 namespace xdist
 {
-void stall_watch::record(int rank, const from_rank::position& report, time_point now)
+void collective_watch::record(int rank, const from_rank::position& report, time_point now)
 {
     auto& known = m_positions[rank];
     if (report.collective != known.collective)
     {
-        known = {.frames = {}, .collective = report.collective, .since = now};
+        known.collective = report.collective;
+        known.since = now;
+        known.announced = false;
     }
     known.frames = parse_stack(report.stack);
+    known.recent = report.recent;
+    known.reported_at = report.now;
+    // The report that came quickest tells best how the two clocks differ.
+    const auto received_at = std::chrono::duration_cast<std::chrono::microseconds>(now.time_since_epoch()).count();
+    known.to_our_clock = std::min(known.to_our_clock, received_at - report.now);
 }
 
-std::optional<std::string> stall_watch::check(const std::vector<task>& tasks, const cell_sources& sources,
-                                              time_point now)
+std::optional<std::string> collective_watch::check(const std::vector<task>& tasks, const cell_sources& sources,
+                                                   time_point now)
+{
+    const auto mismatch = describe_mismatch(m_positions, tasks.size(), sources, now);
+    if (mismatch.empty())
+    {
+        m_last_mismatch.clear();
+        return describe_long_wait(tasks, sources, now);
+    }
+    return std::exchange(m_last_mismatch, mismatch).empty() ? std::optional(mismatch) : std::nullopt;
+}
+
+std::optional<std::string> collective_watch::describe_long_wait(const std::vector<task>& tasks,
+                                                                const cell_sources& sources, time_point now)
 {
     const auto is_stalled = [&](const task& one)
     {

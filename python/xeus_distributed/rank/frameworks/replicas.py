@@ -1,0 +1,89 @@
+"""Describes a pulled model, so that the supervisor can tell whether the ranks trained the same one."""
+
+from __future__ import annotations
+
+import array
+import hashlib
+import math
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ...kinds import has_class_named, instance_of
+from ...private_names import relied_on
+from .. import link, messages
+from . import loaded_collectives
+
+_SAMPLES = 1024
+_UNSAID = "nothing says if the ranks' copies of a pulled model differ"
+_layouts_as_sent: dict[str, str] = {}
+_versions_as_sent: dict[int, int] = {}
+"""By the id of each parameter. Loading one already counts as a change."""
+
+
+def _layout_of(model: Any) -> str:
+    shapes = [(name, tuple(one.shape)) for name, one in model.named_parameters() if _is_plain(one)]
+    return hashlib.sha256(repr(shapes).encode()).hexdigest()[:16]
+
+
+def _is_plain(parameter: Any) -> bool:
+    return type(parameter) is sys.modules["torch"].nn.Parameter and not hasattr(parameter, "ds_id")
+
+
+@relied_on("torch", _UNSAID)
+def note_arrival(values: Mapping[str, Any], names: Iterable[str]) -> None:
+    for name in names:
+        if instance_of(values[name], "torch.nn", "Module"):
+            _layouts_as_sent[name] = _layout_of(values[name])
+            _versions_as_sent.update({id(one): one._version for one in values[name].parameters()})
+
+
+def _changes_to(parameter: Any) -> int:
+    return abs(parameter._version - _versions_as_sent.get(id(parameter), 0))
+
+
+@relied_on("torch", _UNSAID)
+def report(cell: int, values: Mapping[str, Any], names: list[str], world_size: int) -> None:
+    for name in (name for name in names if instance_of(values.get(name), "torch.nn", "Module")):
+        model = values[name]
+        wrappers = [one for one in values.values() if _wraps(one, model)]
+        if _is_sharded(model) or any(one.process_group.size() != world_size for one in wrappers):
+            continue
+        if wrappers or _layouts_as_sent.get(name) == _layout_of(model) or _has_trained_in_silence(model):
+            own = {
+                id(one)
+                for wrapper in wrappers
+                for key, one in wrapper.module.named_parameters()
+                if key in wrapper.parameters_to_ignore
+            }
+            sums = array.array(
+                "d", (math.nan if id(one) in own else _sum_if_trained(one) for one in model.parameters())
+            )
+            link.send(messages.Replica(cell, name, _layout_of(model), sums.tobytes()))
+
+
+def _wraps(wrapper: Any, model: Any) -> bool:
+    is_ddp = instance_of(wrapper, "torch.nn.parallel", "DistributedDataParallel")
+    return is_ddp and any(part is model for part in wrapper.modules())
+
+
+def _is_sharded(model: Any) -> bool:
+    is_flat = any(has_class_named(part, "FullyShardedDataParallel") for part in model.modules())
+    return is_flat or not all(map(_is_plain, model.parameters()))
+
+
+def _has_trained_in_silence(model: Any) -> bool:
+    """The parts of a model that is split over the ranks would have communicated at each step."""
+    collectives = loaded_collectives()
+    if collectives is None or not collectives.has_peers():
+        return False
+    changes = max(map(_changes_to, model.parameters()), default=0)
+    return changes > 4 * (1 + sum(collectives.calls_so_far().values()))
+
+
+def _sum_if_trained(parameter: Any) -> float:
+    is_dense = not parameter.is_meta and not parameter.is_sparse and parameter.is_floating_point()
+    if not is_dense or not parameter.requires_grad or (not _changes_to(parameter) and parameter.grad is None):
+        return math.nan
+    flat = parameter.detach().reshape(-1)
+    return float(flat[:: len(flat) // _SAMPLES + 1].cpu().double().abs().sum())

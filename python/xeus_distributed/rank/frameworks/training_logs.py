@@ -1,0 +1,69 @@
+"""What Trainer, Lightning and Keras log becomes the cell's curves."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+from ...kinds import has_class_named, instance_of
+from .. import metrics
+
+_NOT_CURVES = ("epoch", "step", "rank", "total_flos", "train_loss", "num_input_tokens_seen")
+
+
+def _numbers_in(logs: Mapping[str, Any] | None) -> dict[str, Any]:
+    def is_number(value: Any) -> bool:
+        is_array = instance_of(value, "torch", "Tensor") or has_class_named(value, "ArrayImpl")
+        return isinstance(value, numbers.Real) or (is_array and value.shape == ())
+
+    return {str(name): value for name, value in (logs or {}).items() if is_number(value)}
+
+
+def patch_trainer(callbacks: Any) -> None:
+    original = callbacks.CallbackHandler.on_log
+
+    @functools.wraps(original)
+    def on_log(self: Any, args: Any, state: Any, control: Any, logs: Any, *more: Any, **options: Any) -> Any:
+        wanted = {
+            name: value
+            for name, value in _numbers_in(logs).items()
+            if name not in _NOT_CURVES and not name.endswith(("_runtime", "_per_second", "_time"))
+        }
+        metrics.record(state.global_step, wanted)
+        return original(self, args, state, control, logs, *more, **options)
+
+    callbacks.CallbackHandler.on_log = on_log
+
+
+def patch_lightning(module: Any) -> None:
+    """It is called whether or not the trainer has a logger."""
+    original = module._LoggerConnector.log_metrics
+
+    @functools.wraps(original)
+    def log_metrics(self: Any, *arguments: Any, **options: Any) -> Any:
+        logs = _numbers_in(arguments[0] if arguments else options.get("metrics"))
+        if not self.trainer.sanity_checking:
+            metrics.record(self.trainer.global_step, {name: logs[name] for name in logs if name not in _NOT_CURVES[:3]})
+        return original(self, *arguments, **options)
+
+    module._LoggerConnector.log_metrics = log_metrics
+
+
+def patch_keras(callbacks: Any) -> None:
+    batch_ended, epoch_ended = callbacks.CallbackList.on_train_batch_end, callbacks.CallbackList.on_epoch_end
+
+    @functools.wraps(batch_ended)
+    def on_train_batch_end(self: Any, batch: int, logs: Any = None) -> None:
+        self.batches_reported = getattr(self, "batches_reported", 0) + 1
+        metrics.record(self.batches_reported, _numbers_in(logs))
+        batch_ended(self, batch, logs)
+
+    @functools.wraps(epoch_ended)
+    def on_epoch_end(self: Any, epoch: int, logs: Any = None) -> None:
+        of_validation = {name: value for name, value in _numbers_in(logs).items() if name.startswith("val_")}
+        metrics.record(getattr(self, "batches_reported", 0), of_validation)
+        epoch_ended(self, epoch, logs)
+
+    callbacks.CallbackList.on_train_batch_end, callbacks.CallbackList.on_epoch_end = on_train_batch_end, on_epoch_end

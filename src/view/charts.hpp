@@ -1,0 +1,18 @@
+#pragma once
+
+#include "text/strings.hpp"
+#include "view/curves.hpp"
+
+namespace xdist
+{
+/// A part of a panel, in both its forms.
+struct drawing
+{
+    strings plain;
+    std::string html;
+};
+
+/// The pictures are images, which a notebook shows even when it is not trusted. Their colours suit any theme.
+drawing draw_charts(const curves& reported);
+const char* colour_of_trial(int trial);
+} // namespace xdist
