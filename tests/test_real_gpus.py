@@ -144,3 +144,18 @@ def test_a_background_job_takes_an_inner_cell_and_hands_its_model_over(xkernel, 
     """)
     xkernel.ok("%distributed attach train")
     assert xkernel.value("len(set(step)), total.item(), model.bias.item()") == (1, ranks, ranks)
+
+
+def test_numbers_on_the_device_are_reported_and_its_work_is_profiled(xkernel, ranks):
+    cell = xkernel.ok("""
+        %%distributed profile=trace.json
+        from xeus_distributed import report
+        block = torch.ones(1024, 1024, device=device)
+        for step in range(3):
+            torch.distributed.all_reduce(total := (block @ block).mean() + step)
+            report(step, total=total)
+    """)
+    points = xkernel.value("__import__('xeus_distributed').last_run().metrics")
+    assert [one["total"] for one in points[:3]] == [ranks * (1024 + step) for step in range(3)]
+    assert "waiting for data" in cell.out
+    assert (", GPU " in (xkernel.folder / "trace.json").read_text()) == xkernel.value("device.type == 'cuda'")
