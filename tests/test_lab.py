@@ -46,6 +46,16 @@ for step in itertools.count():
     if is_over:
         break
     time.sleep(0.01)"""
+LIVE = """%%distributed nprocs=2 view=tabs
+import itertools, time, ipywidgets, xeus_distributed
+print(f"hello from {rank}!")
+slider = ipywidgets.IntSlider()
+if rank == 1:
+    display(slider)
+    for step in itertools.takewhile(lambda _: slider.value == 0, itertools.count()):
+        xeus_distributed.report(step, loss=1 / (1 + step))
+        time.sleep(0.05)
+    print("the slider is at", slider.value)"""
 MANY = "%%distributed nprocs=64\nimport time\nif rank % 5:\n    print(f'step {rank}', end='')\n    time.sleep(600)"
 
 
@@ -91,10 +101,14 @@ def command_in(page, name, **arguments):
     page.evaluate("([name, args]) => { window.jupyterapp.commands.execute(name, args) }", [name, arguments])
 
 
-def run(page, code):
+def last_cell(page):
     # JupyterLab keeps only the cells near the screen in the page.
     last = page.evaluate(SHOW_LAST_CELL)
-    cell = page.locator(f'.jp-CodeCell[data-windowed-list-index="{last}"]')
+    return page.locator(f'.jp-CodeCell[data-windowed-list-index="{last}"]')
+
+
+def run(page, code):
+    cell = last_cell(page)
     cell.locator(".cm-content").fill(code)
     page.keyboard.press("Shift+Enter")
     return cell
@@ -154,6 +168,48 @@ def test_training_in_the_background_survives_a_restart_and_a_reload(page):
     expect(run(page, "model.error() < 1e-6, [round(one) for one in model.weight[0].tolist()]")).to_contain_text(
         "(True, [0, 1, 2, 3])"
     )
+
+
+def test_a_curve_grows_tabs_switch_and_a_slider_reaches_a_running_rank(page):
+    cell = run(page, LIVE)
+    curve = cell.locator("img").first
+    first = curve.get_attribute("src")
+    expect(curve).not_to_have_attribute("src", first)
+    zero, one = (cell.get_by_text(re.compile(f"hello from {rank}!")) for rank in (0, 1))
+    expect(zero).to_be_visible()
+    expect(one).to_be_hidden()
+    cell.locator("label", has_text="rank 1").dispatch_event("click")
+    # The choice has to outlast the next redraw.
+    expect(curve).not_to_have_attribute("src", curve.get_attribute("src"))
+    expect(one).to_be_visible()
+    expect(zero).to_be_hidden()
+    picture(cell, "tabs")
+    cell.locator(".noUi-handle").press("ArrowRight")
+    expect(cell).to_contain_text("the slider is at 1")
+
+
+def test_a_gutter_breakpoint_stops_both_ranks(page):
+    page.locator(".jp-DebuggerBugButton").click()
+    expect(page.locator(".jp-DebuggerBugButton[aria-pressed=true]")).to_be_visible()
+    expect(page.locator(".jp-DebuggerKernelSource-source").first).to_be_attached()
+    cell = last_cell(page)
+    cell.locator(".cm-content").fill("%%distributed nprocs=2\nown = 1230 + rank\nprint('passed', own)")
+    line = cell.locator(".cm-line").nth(2).bounding_box()
+    gutter = cell.locator(".cm-breakpoint-gutter").first.bounding_box()
+    page.mouse.click(gutter["x"] + gutter["width"] / 2, line["y"] + line["height"] / 2)
+    expect(page.locator(".jp-DebuggerBreakpoint")).to_have_count(1)
+    cell.locator(".cm-content").press("Shift+Enter")
+    stack, left = page.locator(".jp-DebuggerCallstack-body"), {"0", "1"}
+    while left:
+        expect(stack).to_contain_text(re.compile(rf"\[rank [{''.join(left)}]\]"))
+        rank = re.search(r"\[rank (\d)\]", stack.inner_text())[1]
+        expect(page.locator(".jp-DebuggerVariables-body").first).to_contain_text(f"123{rank}")
+        picture(page, "breakpoint")
+        expect(cell).not_to_contain_text(f"passed 123{rank}")
+        command_in(page, "debugger:continue")
+        expect(cell).to_contain_text(f"passed 123{rank}")
+        left.remove(rank)
+    page.locator(".jp-DebuggerBugButton").click()
 
 
 def test_the_panel_of_64_ranks_fits_on_the_screen_in_the_dark_theme(page):
