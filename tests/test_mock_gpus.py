@@ -148,3 +148,13 @@ def test_the_self_test_loads_the_libraries_that_pip_installed_for_torch(tmp_path
     with Kernel(environment=environment) as kernel:
         shown = machine(kernel, "aa").ok("%distributed check").out
     assert f"Using {tmp_path}/nvidia/cu13/lib/libcudart.so.13 and {tmp_path}/nvidia/nccl/lib/libnccl.so.2" in shown
+
+
+def test_each_trial_sees_its_own_gpus():
+    with Kernel(environment={"LD_PRELOAD": str(MOCKS / "libnvidia-ml.so.1"), "MOCK_GPUS": "a" * 5}) as kernel:
+        kernel.ok("import os\nos.environ.pop('CUDA_VISIBLE_DEVICES', None)")
+        cell = kernel.ok(
+            "%%distributed per_trial=2 each=[0,1] as=item\nprint(os.environ['CUDA_VISIBLE_DEVICES'], local_rank)"
+        )
+        assert [line.partition("] ")[2] for line in cell.lines] == ["0,1 0", "0,1 1", "2,3 0", "2,3 1"]
+        kernel.fails("%%distributed per_trial=6 each=[0] as=item\n1", "UsageError", "more than the 5 GPUs")

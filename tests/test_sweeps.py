@@ -66,3 +66,23 @@ def test_a_refused_sweep_does_not_use_up_its_generator(kernel):
     assert kernel.value("i") == [0, 1]
     kernel.ok("items = (1 / x for x in (1, 0))")
     kernel.fails("%%distributed nprocs=1 each=items as=i\npass", "UsageError", "item 1 raised ZeroDivisionError")
+
+
+def test_trials_of_several_ranks_each_have_a_process_group_and_fail_alone(xkernel):
+    cell = xkernel.fails(
+        """
+        %%distributed nprocs=2 per_trial=2 init=gloo gpus=none each=[1,0,3] as=item gather=total
+        import time, torch
+        total = torch.tensor(item + rank)
+        torch.distributed.all_reduce(total)
+        print("of", world_size)
+        time.sleep(600 if item == rank == 0 else 0)
+        total = int(total) * item // item
+        """,
+        "RankError",
+        "1 of 3 trials failed",
+        "rank 1 failed: ZeroDivisionError",
+    )
+    assert xkernel.value("total[0], total[1].rank, total[2]") == (3, 1, 7)
+    assert "[trial 2 rank 1] of 2" in cell.out and "item=3 → total=7" in cell.panel
+    xkernel.fails("%%distributed nprocs=1 per_trial=2\n1", "UsageError", "is for a sweep")
