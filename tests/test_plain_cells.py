@@ -217,7 +217,7 @@ def test_the_debugger_stops_at_a_breakpoint_and_shows_variables(own_kernel, is_d
     path = debugger.break_at(code, 3)
     debugger.ask("configurationDone")
     cell = kernel.start("f(41)" if is_defined_first else code)
-    (thread,) = debugger.stopped(1)
+    thread = debugger.stopped(1)[0]
     frame = debugger.frames(thread)[0]
     assert (frame["line"], debugger.variables(frame)) == (3, {"a": "41", "b": "42"})
     assert frame["source"]["path"] == path

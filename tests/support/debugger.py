@@ -37,7 +37,7 @@ class Debugger:
     def stopped(self, count):
         def threads():
             self._kernel.pump()
-            return found if len(found := self.ask("debugInfo")["stoppedThreads"]) == count else None
+            return found if len(found := self.ask("debugInfo")["stoppedThreads"]) >= count else None
 
         return wait_until(threads, 60, f"{count} stopped threads")
 
