@@ -187,3 +187,17 @@ def test_collectives_work_and_one_that_not_all_reach_is_refused(training):
         ("timeout=1", f"import time\ntime.sleep(60 * rank)\n{reduce}", "timed out"),
     ]:
         training.fails(f"%%distributed into=ddp {options}\n{code}", "RankError", problem)
+
+
+def test_ranks_meet_when_one_begins_to_report_only_after_the_cell_has_come(xkernel):
+    xkernel.ok("""
+        %%distributed nprocs=2 background=late
+        import os, time, xeus_distributed
+        while True:
+            time.sleep(0.01)
+            if rank == 0 or os.path.exists("begin"):
+                xeus_distributed.report()
+    """)
+    cell = xkernel.start("%%distributed into=late\nprint('met')").until_shown("waiting for the next")
+    (xkernel.folder / "begin").touch()
+    assert cell.finish(60).lines == ["[rank 0] met", "[rank 1] met"]

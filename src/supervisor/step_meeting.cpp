@@ -40,7 +40,7 @@ void step_meeting::tick(const std::map<int, int>& ranks, time_point now)
     }
     // Waiting for a step costs the job nothing. Only a try that passes over reports has to end, since they may be all.
     const auto holds_up_job = [](const auto& entry) { return entry.second.is_waiting; };
-    if (std::ranges::any_of(m_latest, holds_up_job) || m_misses % 2 == 1)
+    if (std::ranges::any_of(m_latest, holds_up_job) || passes_over_reports())
     {
         m_give_up_at = std::min(m_give_up_at, now + patience_after(m_misses));
     }
@@ -61,15 +61,18 @@ void step_meeting::ask(position target)
 step_meeting::position step_meeting::earliest_common_step() const
 {
     auto earliest = m_target;
-    std::size_t reporters = 0;
     for (const auto& [process, at] : m_latest)
     {
         earliest = std::max(earliest, {at.steps, at.reports + (at.is_waiting ? 0 : 1)});
-        reporters += at.has_reported ? 1 : 0;
     }
-    // Many loops report on rank 0 alone, or more often there. Then only an optimizer's step is common to all.
-    const bool are_reports_unequal = m_misses % 2 == 1 || (reporters > 0 && reporters < m_latest.size());
-    return are_reports_unequal && earliest.second > 0 ? position(earliest.first + 1, 0) : earliest;
+    return passes_over_reports() && earliest.second > 0 ? position(earliest.first + 1, 0) : earliest;
+}
+
+/// Many loops report on rank 0 alone, or more often there. Then only an optimizer's step is common to all.
+bool step_meeting::passes_over_reports() const
+{
+    const auto reporters = std::ranges::count_if(m_latest, [](const auto& entry) { return entry.second.has_reported; });
+    return m_misses % 2 == 1 || (reporters > 0 && std::cmp_less(reporters, m_latest.size()));
 }
 
 void step_meeting::on_report(int process, const from_rank::at_step& report)

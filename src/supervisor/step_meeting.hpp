@@ -30,6 +30,7 @@ private:
 
     void ask(position target);
     position earliest_common_step() const;
+    bool passes_over_reports() const;
     void give_up(time_point now);
 
     process_table& m_processes;
