@@ -48,20 +48,43 @@ agent::agent(agent_settings settings)
     m_supervisor.set(zmq::sockopt::rcvhwm, queued_messages);
     m_supervisor.set(zmq::sockopt::linger, 0);
     m_disconnections.set(zmq::sockopt::linger, 0);
-    from_agent::hello hello{.name = m_settings.name, .devices = {}};
-    if (m_settings.is_remote())
+    if (!m_settings.credentials.empty())
     {
         use_credentials(m_supervisor, m_settings.credentials);
-        m_supervisor.set(zmq::sockopt::heartbeat_ivl, static_cast<int>(heartbeat_interval / 1ms));
-        m_supervisor.set(zmq::sockopt::heartbeat_timeout, static_cast<int>(silence_limit / 1ms));
+    }
+    if (m_settings.is_remote)
+    {
+        expect_heartbeats(m_supervisor, heartbeat_interval, silence_limit);
         m_heartbeat_at = clock::now();
-        hello.cpus = usable_cpus();
-        hello.devices = discover_devices(own_environment());
     }
     zmq_socket_monitor(m_supervisor.handle(), "inproc://disconnections", ZMQ_EVENT_DISCONNECTED);
     m_disconnections.connect("inproc://disconnections");
     m_supervisor.connect(m_settings.endpoint);
-    send(hello);
+    send(describe_node());
+}
+
+from_agent::hello agent::describe_node() const
+{
+    from_agent::hello hello;
+    hello.name = m_settings.name;
+    if (!m_settings.is_remote)
+    {
+        return hello;
+    }
+    const auto variables = own_environment();
+    hello.cpus = usable_cpus();
+    hello.devices = discover_devices(variables);
+    hello.address = m_settings.address;
+    hello.interface = interface_of(m_settings.address);
+    if (const auto python = lookup(variables, "XEUS_DISTRIBUTED_NODE_PYTHON"))
+    {
+        hello.installed = {.python = *python, .package = own_executable().parent_path()};
+    }
+    for (const auto& [name, value] : variables)
+    {
+        hello.variables.push_back(name);
+    }
+    return hello;
 }
 
 void agent::serve()
@@ -85,6 +108,19 @@ void agent::serve()
             m_answer_due = never;
             std::visit([&](const auto& typed) { obey(typed); }, to_agent::decode(*command));
         }
+        serve_relay();
+    }
+}
+
+void agent::serve_relay()
+{
+    if (const auto chunk = m_relay.receive())
+    {
+        obey(*chunk);
+    }
+    if (const auto change = m_relay.take_change())
+    {
+        send(*change);
     }
 }
 
@@ -107,7 +143,9 @@ void agent::wait_and_read()
             items.push_back({nullptr, reading && !resting ? process.stream(stream) : -1, ZMQ_POLLIN, 0});
         }
     }
-    zmq::poll(items, time_until(std::min({resting ? m_read_streams_at : never, m_heartbeat_at, m_answer_due})));
+    m_relay.add_items_to_poll(items);
+    zmq::poll(items, time_until(std::min(
+                         {resting ? m_read_streams_at : never, m_heartbeat_at, m_answer_due, m_relay.deadline()})));
 
     auto item = items.begin() + static_cast<std::ptrdiff_t>(first_process_item);
     for (auto& [id, process] : m_processes)
@@ -192,7 +230,7 @@ void agent::obey(const to_agent::reserve_ports& command)
     from_agent::ports reserved{.request = command.request, .numbers = {}};
     while (std::cmp_less(reserved.numbers.size(), command.count))
     {
-        reserved.numbers.push_back(m_ports.emplace_back(!m_settings.is_remote()).number());
+        reserved.numbers.push_back(m_ports.emplace_back(!m_settings.is_remote).number());
     }
     send(reserved);
 }
@@ -254,6 +292,30 @@ void agent::obey(const to_agent::send_signal& command)
     }
 }
 
+void agent::obey(const data_chunk& chunk)
+{
+    // When a neighbour's link is lost, the supervisor sends everything again from the start.
+    if (m_complete_or_dropped.contains(chunk.request) || chunk.offset != m_incoming[chunk.request].received())
+    {
+        return;
+    }
+    m_relay.pass_on(chunk);
+    if (const auto file = m_incoming[chunk.request].add(chunk))
+    {
+        m_incoming.erase(chunk.request);
+        m_complete_or_dropped.insert(chunk.request);
+        m_cell_data[chunk.request] = file;
+        send(from_agent::data_arrived{.request = chunk.request, .path = file->path()});
+    }
+}
+
+void agent::obey(const to_agent::drop_data& command)
+{
+    m_complete_or_dropped.insert(command.request);
+    m_incoming.erase(command.request);
+    m_cell_data.erase(command.request);
+}
+
 void agent::obey(const to_agent::fetch& command)
 {
     try
@@ -276,7 +338,7 @@ void agent::obey(const to_agent::measure_memory& /*command*/)
     {
         measured.by_process[id] = resident_memory(process.pid());
     }
-    if (m_settings.is_remote())
+    if (m_settings.is_remote)
     {
         measured.devices = m_devices.latest(own_environment());
     }

@@ -3,8 +3,10 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <set>
 
 #include "agent/rank_process.hpp"
+#include "agent/relay.hpp"
 #include "devices/device_watch.hpp"
 #include "launchers/agent_settings.hpp"
 #include "messages/chunks.hpp"
@@ -26,6 +28,8 @@ public:
 
 private:
     void wait_and_read();
+    from_agent::hello describe_node() const;
+    void serve_relay();
     void on_signals();
     void on_exit(const exit_status& status);
     static void obey(const to_agent::welcome& /*command*/) {}
@@ -34,9 +38,11 @@ private:
     void obey(const to_agent::begin_cell& command);
     void obey(const to_agent::tell& command);
     void obey(const to_agent::send_signal& command);
-    void obey(const data_chunk& chunk) { m_cell_data[chunk.request] = m_incoming.add(chunk); }
+    void obey(const data_chunk& chunk);
     void obey(const to_agent::fetch& command);
-    void obey(const to_agent::drop_data& command) { m_cell_data.erase(command.request); }
+    void obey(const to_agent::drop_data& command);
+    void obey(const to_agent::open_relay& /*command*/) { send(m_relay.open()); }
+    void obey(const to_agent::relay_to& command) { m_relay.connect(command); }
     void obey(const to_agent::measure_memory& command);
     void obey(const to_agent::stop& /*command*/) { m_stopping = true; }
 
@@ -53,13 +59,15 @@ private:
     zmq::context_t m_context;
     zmq::socket_t m_supervisor{m_context, zmq::socket_type::dealer};
     zmq::socket_t m_disconnections{m_context, zmq::socket_type::pair};
+    relay m_relay{m_context};
     std::deque<raw_message> m_outbox;
 
     std::map<int, rank_process> m_processes;
     std::vector<port_reservation> m_ports;
     device_watch m_devices;
-    chunk_receiver m_incoming;
-    /// By the request that brought it.
+    /// These three go by the request that brings the data.
+    std::map<int, chunk_receiver> m_incoming;
+    std::set<int> m_complete_or_dropped;
     std::map<int, std::shared_ptr<memory_file>> m_cell_data;
     std::uint64_t m_memory_kills;
 

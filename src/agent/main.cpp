@@ -4,7 +4,10 @@
 
 #include "agent/agent.hpp"
 #include "agent/guard.hpp"
+#include "launchers/ray.hpp"
 #include "launchers/slurm.hpp"
+#include "launchers/ssh.hpp"
+#include "launchers/ssh_tunnels.hpp"
 
 namespace
 {
@@ -13,10 +16,13 @@ using namespace xdist;
 constexpr const char* usage = "The kernel starts this program; it is not for use by hand.\n"
                               "  guard PARENT FOLDER [COMMAND...]   clean up after PARENT and COMMAND\n"
                               "  local PARENT FOLDER ENDPOINT       serve a job on this machine\n"
-                              "  slurm PORT [ADDRESS]               serve a job as a task of srun\n";
+                              "  slurm PORT [ADDRESS]               serve a job as a task of srun\n"
+                              "  ray ENDPOINT NODE ADDRESS          serve a job as a task of Ray\n"
+                              "  ssh NODE                           serve a job through standard input and output\n"
+                              "  tunnels SOCKET PYTHON SSH HOST...  start that on each host, and join it to SOCKET\n";
 
 /// Serves in a child of a guard, so that either one cleans up when the other is killed.
-int serve_guarded(agent_settings settings)
+int serve_guarded(agent_settings settings, void (*prepare)(agent_settings&) = nullptr)
 {
     guard keeper(settings.parent, settings.folder);
     settings.parent = ::getpid();
@@ -32,6 +38,10 @@ int serve_guarded(agent_settings settings)
     int status = 0;
     try
     {
+        if (prepare != nullptr)
+        {
+            prepare(settings);
+        }
         agent(settings).serve();
     }
     catch (const std::exception& error)
@@ -59,12 +69,26 @@ int run(const strings& arguments)
     }
     if (arguments.size() == 4 && arguments[0] == "local")
     {
-        return serve_guarded({.endpoint = arguments[3],
-                              .credentials = "",
-                              .node = 0,
-                              .name = host_name(),
-                              .folder = arguments[2],
-                              .parent = std::stoi(arguments[1])});
+        agent_settings settings;
+        settings.parent = std::stoi(arguments[1]);
+        settings.folder = arguments[2];
+        settings.endpoint = arguments[3];
+        settings.name = host_name();
+        return serve_guarded(settings);
+    }
+    if (arguments.size() == 4 && arguments[0] == "ray")
+    {
+        return serve_guarded(ray_agent_settings(arguments[1], std::stoi(arguments[2]), arguments[3]));
+    }
+    if (arguments.size() == 2 && arguments[0] == "ssh")
+    {
+        return serve_guarded(ssh_agent_settings(std::stoi(arguments[1])), connect_through_ssh);
+    }
+    if (arguments.size() >= 5 && arguments[0] == "tunnels")
+    {
+        run_tunnels({.socket = arguments[1], .python = arguments[2], .ssh = arguments[3]},
+                    {arguments.begin() + 4, arguments.end()});
+        return 0;
     }
     if (arguments.size() >= 2 && arguments[0] == "slurm")
     {

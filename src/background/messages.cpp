@@ -9,13 +9,18 @@ cell from_request(const cell_request& request, const std::string& notes)
     cell sent{.options = {},
               .command = request.program.command,
               .imports = request.program.imports,
+              .notebook = request.program.notebook,
+              .carried = request.program.carried,
+              .survey_command = request.needs.command,
               .module = request.module,
               .data_path = request.data ? request.data->path() : "",
               .sources = {},
               .items = request.items,
               .notes = notes,
               .source = request.source,
-              .description = request.description};
+              .description = request.description,
+              .manifest = request.needs.manifest,
+              .files = request.needs.files};
     for (const auto& [name, value] : request.options.in_effect)
     {
         sent.options.emplace_back(name, value);
@@ -38,6 +43,9 @@ cell_request to_request(const cell& sent)
     request.options = resolve_options({}, options);
     request.program.command = sent.command;
     request.program.imports = sent.imports;
+    request.program.notebook = sent.notebook;
+    request.program.carried = sent.carried;
+    request.needs = {.command = sent.survey_command, .manifest = sent.manifest, .files = sent.files};
     request.module = sent.module;
     request.source = sent.source;
     request.description = sent.description;

@@ -17,6 +17,9 @@ struct cell
     std::vector<std::pair<std::string, std::string>> options;
     strings command;
     strings imports;
+    installation notebook;
+    environment carried;
+    strings survey_command;
     std::string module;
     std::string data_path;
     /// Each file's label and text.
@@ -25,8 +28,10 @@ struct cell
     std::string notes;
     shared_bytes source;
     shared_bytes description;
-    XDIST_MESSAGE("cell", version, options, command, imports, module, data_path, sources, items, notes, source,
-                  description)
+    shared_bytes manifest;
+    shared_bytes files;
+    XDIST_MESSAGE("cell", version, options, command, imports, notebook, carried, survey_command, module, data_path,
+                  sources, items, notes, source, description, manifest, files)
 };
 
 /// These two are for the inner cell of their connection.

@@ -25,6 +25,7 @@ PYBIND11_MODULE(_core, module)
     bind_jobs(module);
     bind_line_writer(module);
 
+    module.attr("MODULES_LIMIT") = limits::modules;
     module.attr("VERSION") = XDIST_VERSION;
     module.attr("STACK_SIGNAL") = stack_signal;
     module.attr("INNER_INTERRUPT_SIGNAL") = inner_interrupt_signal;

@@ -168,6 +168,20 @@ void bind_request(py::module_& module)
                  request.program.imports = imports;
                  request.program.fingerprint = fingerprint;
              })
+        .def(
+            "set_installation",
+            [](cell_request& request, const std::string& python, const std::string& package, const environment& carried)
+            {
+                request.program.notebook = {.python = python, .package = package};
+                request.program.carried = carried;
+            })
+        .def("set_needs",
+             [](cell_request& request, const strings& command, std::string manifest, std::string files)
+             {
+                 request.needs = {.command = command,
+                                  .manifest = shared_bytes(std::move(manifest)),
+                                  .files = shared_bytes(std::move(files))};
+             })
         .def("add_source", [](cell_request& request, const std::string& file, const std::string& label,
                               const std::string& text) { (*request.sources)[file] = {.label = label, .text = text}; })
         .def_readwrite("items", &cell_request::items);

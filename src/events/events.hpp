@@ -16,14 +16,19 @@ struct waiting
     XDIST_MESSAGE("waiting", reason)
 };
 
+/// The cell's data is on its way to other machines.
+struct sending
+{
+    std::uint64_t bytes = 0;
+    int nodes = 0;
+    XDIST_MESSAGE("sending", bytes, nodes)
+};
+
 /// The nodes are there, so the number of tasks is known. It comes before every event about a task.
 struct launched
 {
     int tasks = 0;
-    int nodes = 0;
-    /// How much data each node is being sent. It is 0 where ranks share the notebook's memory.
-    std::uint64_t bytes_to_send = 0;
-    XDIST_MESSAGE("launched", tasks, nodes, bytes_to_send)
+    XDIST_MESSAGE("launched", tasks)
 };
 
 struct task_changed
@@ -127,8 +132,8 @@ struct ended
     XDIST_MESSAGE("ended", succeeded, at)
 };
 
-using any = std::variant<waiting, launched, task_changed, memory_measured, output, output_ended, display, clear_output,
-                         value, metrics, straggler, question, notice, stopping, ended>;
+using any = std::variant<waiting, sending, launched, task_changed, memory_measured, output, output_ended, display,
+                         clear_output, value, metrics, straggler, question, notice, stopping, ended>;
 
 struct numbered
 {

@@ -8,7 +8,10 @@ job::job(const supervisor::settings& wanted, std::unique_ptr<launcher> agents, c
          const fs::path& folder)
     : m_folder(folder), m_launcher(std::move(agents)), m_supervisor(wanted, *m_launcher, clock::now())
 {
-    m_launcher->start({.agent_program = agent_program, .folder = folder, .variables = wanted.program.variables},
+    m_launcher->start({.agent_program = agent_program,
+                       .folder = folder,
+                       .variables = wanted.program.variables,
+                       .notebook = wanted.program.notebook},
                       m_listener);
     m_supervisor.mail()->open([this] { m_has_work.set(); });
     const signals_blocked for_the_new_thread;

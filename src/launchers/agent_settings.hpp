@@ -12,15 +12,21 @@ namespace xdist
 struct agent_settings
 {
     std::string endpoint;
-    /// Empty for an agent on the supervisor's machine.
+    /// Empty where the endpoint is a private socket.
     std::string credentials;
+    bool is_remote = false;
     int node = 0;
     std::string name;
+    /// Where other nodes reach this one. It may be empty if the supervisor sees that.
+    std::string address;
     /// Private to this agent, which removes it when it ends.
     fs::path folder;
     /// The agent ends when this process does.
     pid_t parent = 0;
-
-    bool is_remote() const { return !credentials.empty(); }
 };
+
+/// What every launcher's agents have in common on another machine. It makes the folder.
+agent_settings settings_on_node(int node);
+/// The line that `agent_listener::listen_on_network` made.
+std::string read_credentials();
 } // namespace xdist

@@ -2,6 +2,8 @@
 
 #include <csignal>
 
+#include <unistd.h>
+
 #include "limits.hpp"
 
 namespace xdist
@@ -24,6 +26,14 @@ void command_launcher::run(const strings& command, const environment& variables,
     m_pipe = std::move(from_command.ours);
 }
 
+void command_launcher::run_guarded(const start_settings& settings, const strings& command, const environment& variables,
+                                   std::string_view input)
+{
+    strings guarded{settings.agent_program, "guard", std::to_string(::getpid()), settings.folder};
+    guarded.insert(guarded.end(), command.begin(), command.end());
+    run(guarded, variables, input);
+}
+
 void command_launcher::send_signal(int number)
 {
     if (m_pid != 0)
@@ -37,7 +47,7 @@ std::optional<launcher_exit> command_launcher::check()
 {
     constexpr auto kept = 16 * limits::kib;
     read_waiting(m_pipe, m_output);
-    m_output.erase(0, m_output.size() - std::min(m_output.size(), kept));
+    keep_end(m_output, "", kept);
     // Ranks do not inherit this pipe, and each process that does cleans up before it exits.
     if (m_pipe || m_pid == 0)
     {

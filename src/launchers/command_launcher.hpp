@@ -19,6 +19,9 @@ public:
 protected:
     /// The command must not exit before its agents and their ranks are gone. It gets `input` on its standard input.
     void run(const strings& command, const environment& variables, std::string_view input);
+    /// The same under a guard, which ends the command and removes the job's folder if this process dies.
+    void run_guarded(const start_settings& settings, const strings& command, const environment& variables,
+                     std::string_view input);
     /// The end of what the command has printed.
     std::string_view output() const { return m_output; }
 

@@ -29,6 +29,7 @@ public:
         /// The job's private folder on this machine.
         fs::path folder;
         environment variables;
+        installation notebook;
     };
 
     launcher() = default;
@@ -49,6 +50,8 @@ public:
     /// Never blocks. Has a value once, when the agents and all that they started are gone.
     virtual std::optional<launcher_exit> check() = 0;
 
+    /// What the user calls the node whose agent has that name.
+    virtual std::string name_of(int /*node*/, const std::string& own_name) const { return own_name; }
     /// Why the agents have not come yet, if that is known. It may take a second.
     virtual std::string why_waiting() const { return ""; }
     /// The notice for a node that has fewer CPUs than ranks.

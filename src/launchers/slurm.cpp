@@ -1,22 +1,24 @@
 #include "launchers/slurm.hpp"
 
+#include <algorithm>
 #include <iostream>
 
-#include <unistd.h>
-
 #include "launchers/command_launcher.hpp"
+#include "launchers/node_python.hpp"
 #include "launchers/srun.hpp"
-#include "platform/network.hpp"
 
 namespace xdist
 {
 namespace
 {
+constexpr std::string_view job_id_follows = "xeus-distributed is in job ";
+
 class slurm_launcher final : public command_launcher
 {
 public:
     slurm_launcher(const cell_options& options, const environment& variables)
-        : m_srun(srun_command(options, variables)), m_variables(variables), m_nodes(options.nodes.value_or(1))
+        : m_srun(srun_command(options, variables)), m_variables(srun_variables(options, variables)),
+          m_python(options.python), m_nodes(options.nodes.value_or(1))
     {
     }
 
@@ -27,14 +29,16 @@ public:
     {
         const auto address = lookup(m_variables, "XEUS_DISTRIBUTED_ADDRESS");
         const auto access = listener.listen_on_network(address);
-        strings command{settings.agent_program, "guard", std::to_string(::getpid()), settings.folder};
-        command.insert(command.end(), m_srun.begin(), m_srun.end());
-        command.insert(command.end(), {settings.agent_program, "slurm", access.port});
+        auto command = m_srun;
+        const auto agent =
+            m_python.empty() ? strings{settings.agent_program} : strings{m_python, "-c", start_agent_code};
+        command.insert(command.end(), agent.begin(), agent.end());
+        command.insert(command.end(), {"slurm", access.port});
         if (address)
         {
             command.push_back(*address);
         }
-        run(command, settings.variables, access.credentials);
+        run_guarded(settings, command, m_variables, access.credentials);
     }
 
     std::string why_waiting() const override
@@ -57,7 +61,26 @@ public:
 private:
     launcher_exit explain(const exit_status& /*status*/) const override
     {
-        const auto said = trim(output());
+        std::string job;
+        strings lines;
+        for (const auto& line : split(trim(output()), '\n'))
+        {
+            if (line.starts_with(job_id_follows))
+            {
+                job = line.substr(job_id_follows.size());
+            }
+            // A missing directory has a notice of its own.
+            else if (!contains(line, "couldn't chdir") && std::ranges::find(lines, line) == lines.end())
+            {
+                lines.push_back(line);
+            }
+        }
+        const auto said = join(lines, "\n");
+        // srun waits for a silent node before it gives its job back, and may have been killed by then.
+        if (!job.empty() && job != lookup(m_variables, "SLURM_JOB_ID") && contains(said, "forcing job termination"))
+        {
+            cancel_job(job, m_variables);
+        }
         return {.cause = why_srun_ended(said),
                 .was_cancelled = contains(said, " CANCELLED AT "),
                 .remarks = said.empty() ? "" : concat("srun said:\n", said, '\n')};
@@ -65,6 +88,7 @@ private:
 
     strings m_srun;
     environment m_variables;
+    std::string m_python;
     int m_nodes;
 };
 } // namespace
@@ -77,18 +101,16 @@ std::unique_ptr<launcher> make_slurm_launcher(const cell_options& options, const
 agent_settings slurm_agent_settings(const strings& arguments)
 {
     const auto variables = own_environment();
-    agent_settings settings;
+    auto settings = settings_on_node(std::stoi(lookup(variables, "SLURM_NODEID").value_or("0")));
     const auto address =
         arguments.size() > 1 ? arguments[1] : lookup(variables, "SLURM_LAUNCH_NODE_IPADDR").value_or("");
     settings.endpoint = concat("tcp://", address, ':', arguments.at(0));
-    std::getline(std::cin, settings.credentials);
-    settings.credentials += '\n';
-    settings.node = std::stoi(lookup(variables, "SLURM_NODEID").value_or("0"));
-    settings.name = lookup(variables, "SLURMD_NODENAME").value_or(host_name());
-    settings.parent = ::getppid();
-    // The notebook's TMPDIR need not exist on this node.
-    const auto temp = temp_folder(variables);
-    settings.folder = make_private_folder(::access(temp.c_str(), W_OK) == 0 ? temp : "/tmp");
+    settings.credentials = read_credentials();
+    if (settings.node == 0)
+    {
+        std::cout << job_id_follows << lookup(variables, "SLURM_JOB_ID").value_or("") << '\n' << std::flush;
+    }
+    settings.name = lookup(variables, "SLURMD_NODENAME").value_or(settings.name);
     return settings;
 }
 } // namespace xdist

@@ -24,7 +24,53 @@ void refuse_own_flags(const strings& flags)
         }
     }
 }
+
+bool is_in_job(const environment& variables)
+{
+    return variables.contains("SLURM_JOB_ID");
+}
+
+void check_fits_allocation(const cell_options& options, const environment& variables)
+{
+    const auto has = to_integer(lookup(variables, "SLURM_JOB_NUM_NODES").value_or(""));
+    if (has && options.nodes.value_or(1) > *has)
+    {
+        throw usage_error(concat(
+            "nodes=", options.nodes.value_or(1), " is more than the ", counted(static_cast<std::size_t>(*has), "node"),
+            " of the Slurm job that the notebook runs in; add allocation=new to ask for another job"));
+    }
+    if (std::ranges::any_of(options.slurm, [](const std::string& flag) { return flag.starts_with("--exclusive"); }))
+    {
+        throw usage_error("--exclusive cannot hold inside the Slurm job that the notebook runs in; add allocation=new");
+    }
+}
 } // namespace
+
+environment srun_variables(const cell_options& options, environment variables)
+{
+    // These may describe just the notebook's own step. Ours is one task with all that the job has on each node.
+    static const strings of_task{
+        "SLURM_CPU_BIND",      "SLURM_MEM_BIND",     "SLURM_GPU_BIND",      "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK",
+        "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_GPUS_PER_TASK", "SLURM_NTASKS",    "SLURM_NPROCS",
+        "SLURM_DISTRIBUTION",  "SLURM_NNODES",       "SLURM_JOB_NODELIST",  "SLURM_EXACT",     "SLURM_EXCLUSIVE"};
+    static const strings of_job{"SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_"};
+    // Sites and users set these, and no job does.
+    static const strings settings{"SLURM_CONF",      "SLURM_JWT",         "SLURM_CLUSTERS",
+                                  "SLURM_ACCOUNT",   "SLURM_PARTITION",   "SLURM_QOS",
+                                  "SLURM_TIMELIMIT", "SLURM_RESERVATION", "SLURM_CONSTRAINT"};
+    if (is_in_job(variables))
+    {
+        std::erase_if(variables,
+                      [&](const auto& entry)
+                      {
+                          const auto begins_it = [&](const std::string& start)
+                          { return entry.first.starts_with(start); };
+                          return std::ranges::any_of(options.new_allocation ? of_job : of_task, begins_it) &&
+                                 std::ranges::none_of(settings, begins_it);
+                      });
+    }
+    return variables;
+}
 
 strings srun_command(const cell_options& options, const environment& variables)
 {
@@ -44,9 +90,10 @@ strings srun_command(const cell_options& options, const environment& variables)
                     "--input=all",
                     "--export=ALL",
                     "--job-name=xeus-distributed"};
-    // Without it, a step waits for the CPUs of the step that runs the notebook.
-    if (variables.contains("SLURM_JOB_ID"))
+    if (is_in_job(variables) && !options.new_allocation)
     {
+        check_fits_allocation(options, variables);
+        // Without it, a step waits for the CPUs of the step that runs the notebook.
         command.emplace_back("--overlap");
     }
     else if (options.nprocs &&
@@ -55,7 +102,7 @@ strings srun_command(const cell_options& options, const environment& variables)
                  { return flag.starts_with("-c") || flag.starts_with("--cpus") || flag == "--exclusive"; }))
     {
         // Slurm's default is one CPU for a task, and all of a node's ranks are in ours.
-        command.push_back(concat("--cpus-per-task=", *options.nprocs));
+        command.push_back(concat("--cpus-per-task=", *options.nprocs * options.per_trial));
     }
     command.insert(command.end(), options.slurm.begin(), options.slurm.end());
     return command;
@@ -86,6 +133,8 @@ std::string why_srun_ended(std::string_view srun_output)
                                 std::pair("DUE TO NODE FAILURE", "a node of the Slurm job failed"),
                                 std::pair("DUE TO PREEMPTION", "the Slurm job was preempted"),
                                 std::pair("cannot reach the notebook", "a node cannot reach the notebook"),
+                                std::pair("execve()", "a node lacks the environment; name its Python with python="),
+                                std::pair("No module named", "a node lacks the notebook's version of xeus-distributed"),
                                 std::pair("has been revoked", "the Slurm job was cancelled in the queue")};
     for (const auto& [sign, cause] : causes)
     {
@@ -121,6 +170,14 @@ std::string queue_reason(const std::string& job, const environment& variables)
     catch (const std::system_error&)
     {
         return "";
+    }
+}
+
+void cancel_job(const std::string& job, const environment& variables)
+{
+    if (const auto scancel = find_program("scancel", variables); scancel && to_integer(job))
+    {
+        output_of({*scancel, job}, variables, clock::now() + 2s);
     }
 }
 } // namespace xdist

@@ -54,14 +54,12 @@ agent_listener::network_access agent_listener::listen_on_network(const std::opti
     const auto& curve = m_curve.emplace(m_context, m_socket);
     try
     {
-        m_socket.bind(concat("tcp://", address.value_or("*"), ":*"));
+        return {.port = bind_free_port(m_socket, address.value_or("*")), .credentials = curve.credentials()};
     }
     catch (const zmq::error_t& error)
     {
         throw usage_error(concat("cannot listen for nodes on ", address.value_or("any address"), ": ", error.what()));
     }
-    const auto endpoint = m_socket.get(zmq::sockopt::last_endpoint);
-    return {.port = endpoint.substr(endpoint.rfind(':') + 1), .credentials = curve.credentials()};
 }
 
 void agent_listener::send(int node, const to_agent::message& outgoing)

@@ -29,6 +29,14 @@ enum class process_stream : std::uint8_t
 };
 NLOHMANN_JSON_SERIALIZE_ENUM(process_stream,
                              {{process_stream::out, 0}, {process_stream::err, 1}, {process_stream::stack_dumps, 2}})
+
+/// Where one machine has its Python, and our package with its programs.
+struct installation
+{
+    std::string python;
+    std::string package;
+    XDIST_FIELDS(python, package)
+};
 } // namespace xdist
 
 namespace xdist::to_agent
@@ -93,6 +101,20 @@ struct drop_data
     XDIST_MESSAGE("drop_data", request)
 };
 
+/// Listen for another agent, which will pass data on to this one. Answered by `relay_opened`.
+struct open_relay
+{
+    XDIST_MESSAGE("open_relay")
+};
+
+/// Pass every `data_chunk` on to that agent. Answered by `relay_state`, which comes again if the link is lost.
+struct relay_to
+{
+    std::string endpoint;
+    std::string credentials;
+    XDIST_MESSAGE("relay_to", endpoint, credentials)
+};
+
 struct measure_memory
 {
     XDIST_MESSAGE("measure_memory")
@@ -104,7 +126,7 @@ struct stop
 };
 
 using message = std::variant<welcome, reserve_ports, spawn, begin_cell, tell, send_signal, data_chunk, fetch, drop_data,
-                             measure_memory, stop>;
+                             open_relay, relay_to, measure_memory, stop>;
 raw_message encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.
 message decode(const raw_message& raw);
@@ -112,14 +134,21 @@ message decode(const raw_message& raw);
 
 namespace xdist::from_agent
 {
-/// An agent on the supervisor's own machine leaves `cpus` and `devices` empty.
+/// An agent on the supervisor's own machine gives only its name.
 struct hello
 {
     int version = protocol_version;
     std::string name;
     int cpus = 0;
     inventory devices;
-    XDIST_MESSAGE("hello", version, name, cpus, devices)
+    /// Where other nodes reach it, and through which interface. Without them, it is where its messages come from.
+    std::string address;
+    std::string interface;
+    /// It is empty if the node uses the notebook's.
+    installation installed;
+    /// The names of the variables that its processes inherit.
+    strings variables;
+    XDIST_MESSAGE("hello", version, name, cpus, devices, address, interface, installed, variables)
 };
 
 struct heartbeat
@@ -175,6 +204,27 @@ struct fetch_failed
     XDIST_MESSAGE("fetch_failed", request, error)
 };
 
+struct relay_opened
+{
+    std::string port;
+    std::string credentials;
+    XDIST_MESSAGE("relay_opened", port, credentials)
+};
+
+struct relay_state
+{
+    bool is_up = false;
+    XDIST_MESSAGE("relay_state", is_up)
+};
+
+/// The node's processes can now open the data at `path`.
+struct data_arrived
+{
+    int request = 0;
+    std::string path;
+    XDIST_MESSAGE("data_arrived", request, path)
+};
+
 struct memory_use
 {
     std::map<int, std::uint64_t> by_process;
@@ -182,8 +232,8 @@ struct memory_use
     XDIST_MESSAGE("memory_use", by_process, devices)
 };
 
-using message =
-    std::variant<hello, heartbeat, ports, spawned, output, report, exited, data_chunk, fetch_failed, memory_use>;
+using message = std::variant<hello, heartbeat, ports, spawned, output, report, exited, data_chunk, fetch_failed,
+                             relay_opened, relay_state, data_arrived, memory_use>;
 raw_message encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.
 message decode(const raw_message& raw);

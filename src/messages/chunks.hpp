@@ -17,6 +17,8 @@ class chunk_receiver
 public:
     /// The sealed file after its last chunk, else null. Throws if the data cannot fit in memory.
     std::shared_ptr<memory_file> add(const data_chunk& chunk);
+    /// The offset of the chunk that comes next.
+    std::uint64_t received() const { return m_file ? m_file->size() : 0; }
 
 private:
     std::shared_ptr<memory_file> m_file;

@@ -60,4 +60,17 @@ std::optional<raw_message> try_receive(zmq::socket_t& socket, message_sender* se
     }
     return incoming;
 }
+
+std::string bind_free_port(zmq::socket_t& socket, const std::string& address)
+{
+    socket.bind("tcp://" + address + ":*");
+    const auto endpoint = socket.get(zmq::sockopt::last_endpoint);
+    return endpoint.substr(endpoint.rfind(':') + 1);
+}
+
+void expect_heartbeats(zmq::socket_t& socket, std::chrono::milliseconds interval, std::chrono::milliseconds limit)
+{
+    socket.set(zmq::sockopt::heartbeat_ivl, static_cast<int>(interval.count()));
+    socket.set(zmq::sockopt::heartbeat_timeout, static_cast<int>(limit.count()));
+}
 } // namespace xdist

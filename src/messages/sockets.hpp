@@ -20,4 +20,8 @@ struct message_sender
 bool try_send(zmq::socket_t& socket, const raw_message& outgoing);
 /// Never blocks. Pass `sender` for a ROUTER socket, and only then.
 std::optional<raw_message> try_receive(zmq::socket_t& socket, message_sender* sender = nullptr);
+/// Binds a free TCP port on `address`, which may be `*`, and returns its number.
+std::string bind_free_port(zmq::socket_t& socket, const std::string& address);
+/// Has ZeroMQ drop the connection after so long a silence.
+void expect_heartbeats(zmq::socket_t& socket, std::chrono::milliseconds interval, std::chrono::milliseconds limit);
 } // namespace xdist

@@ -37,8 +37,14 @@ struct cell_options
     std::optional<std::vector<int>> ranks;
     std::string each;
     std::string as;
+    /// It has a value whenever the ranks are not simply on this machine.
     std::optional<int> nodes;
     strings slurm;
+    bool new_allocation = false;
+    strings hosts;
+    std::string ray;
+    /// The nodes' Python.
+    std::string python;
     bool standby = true;
     std::string setup;
     bool state = true;

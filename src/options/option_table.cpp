@@ -177,6 +177,60 @@ std::string not_empty(value_text value)
     }
     return value;
 }
+
+/// ssh gives a name to a shell if the user's configuration has a ProxyCommand, so it may hold nothing that one acts on.
+bool is_address(std::string_view text)
+{
+    const auto is_plain = [](unsigned char c) { return std::isalnum(c) != 0 || contains("._-@:/+", concat(c)); };
+    return !text.empty() && !text.starts_with('-') && !contains(text, "@-") && !contains(text, "/-") &&
+           std::ranges::all_of(text, is_plain);
+}
+
+strings host_names(value_text value)
+{
+    strings hosts;
+    for (const auto& host : list_items(value))
+    {
+        if (!is_address(host))
+        {
+            throw usage_error(
+                concat("'", shorten(host, 60), "' is not a host as ssh takes it, such as gpu1 or me@gpu1"));
+        }
+        if (std::ranges::find(hosts, host) != hosts.end())
+        {
+            throw usage_error(concat("'", host, "' is there twice; nprocs= sets the ranks on each host"));
+        }
+        hosts.push_back(host);
+        if (hosts.size() > limits::nodes)
+        {
+            throw usage_error(concat("expected at most ", limits::nodes, " hosts"));
+        }
+    }
+    if (hosts.empty())
+    {
+        throw usage_error("expected a host");
+    }
+    return hosts;
+}
+
+std::string ray_address(value_text value)
+{
+    if (value != "auto" && (!is_address(value) || !to_integer(value.substr(value.rfind(':') + 1)) ||
+                            !contains(value, ":") || value.starts_with("http")))
+    {
+        throw usage_error("expected auto, HOST:PORT or ray://HOST:PORT");
+    }
+    return value;
+}
+
+std::string program_path(value_text value)
+{
+    if (value.empty() || value.starts_with('-') || value.find_first_of("\n\r\\") != std::string::npos)
+    {
+        throw usage_error("expected the path of a program");
+    }
+    return value;
+}
 } // namespace
 
 bool is_job_name(std::string_view text)
@@ -226,10 +280,18 @@ const std::vector<option_spec>& option_table()
          [](cell_options& o, value_text v) { o.each = not_empty(v); }},
         {"as", "as=VAR", "in a sweep: the variable that holds the item", "none",
          [](cell_options& o, value_text v) { o.as = identifier(v); }},
-        {"nodes", "nodes=M", "run on M Slurm nodes", "this machine",
+        {"nodes", "nodes=M", "run on M nodes of Slurm, or of Ray", "this machine",
          [](cell_options& o, value_text v) { o.nodes = is_none(v) ? std::nullopt : std::optional(count_up_to(v, limits::nodes)); }},
         {"slurm", "slurm=\"FLAGS\"", "flags for srun", "none",
          [](cell_options& o, value_text v) { o.slurm = shell_words(v, "slurm"); }},
+        {"allocation", "allocation=new", "ask Slurm for a new job, even from inside one", "current",
+         [](cell_options& o, value_text v) { o.new_allocation = !is_none(v) && one_of(v, {"new", "current"}) == "new"; }},
+        {"hosts", "hosts=a,b", "run on these machines, through ssh", "none",
+         [](cell_options& o, value_text v) { o.hosts = is_none(v) ? strings() : host_names(v); }},
+        {"ray", "ray=ADDRESS|auto", "run on a Ray cluster", "none",
+         [](cell_options& o, value_text v) { o.ray = is_none(v) ? "" : ray_address(v); }},
+        {"python", "python=PATH", "the Python of the other machines", "as the notebook's",
+         [](cell_options& o, value_text v) { o.python = is_none(v) ? "" : program_path(v); }},
         {"standby", "standby=off", "start no ranks ahead of time", "on",
          [](cell_options& o, value_text v) { o.standby = is_on(v); }},
         {"setup", "setup=NAME", "run this cell in the notebook now, and in every later rank", "none",

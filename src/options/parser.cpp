@@ -1,6 +1,7 @@
 #include "options/parser.hpp"
 
 #include <algorithm>
+#include <array>
 #include <iomanip>
 #include <map>
 
@@ -42,7 +43,9 @@ const option_spec* find_option(std::string_view name)
                                                              {"devices", "gpus"},
                                                              {"max_restarts", "restarts"},
                                                              {"max-restarts", "restarts"},
-                                                             {"targets", "ranks"}};
+                                                             {"targets", "ranks"},
+                                                             {"nnodes", "nodes"},
+                                                             {"ssh", "hosts"}};
     const auto bare = name.substr(std::min(name.find_first_not_of('-'), name.size()));
     if (bare == "noblock" || bare == "block" || bare == "no-block")
     {
@@ -151,18 +154,47 @@ settings defaults_for(const settings& line, settings defaults)
 {
     const auto drop_if = [&](bool condition, const std::set<std::string>& dropped)
     { std::erase_if(defaults, [&](const setting& one) { return condition && dropped.contains(one.name); }); };
-    drop_if(names(line, "each"), {"group", "ranks", "pull", "nodes", "slurm"});
+    drop_if(names(line, "each"), {"group", "ranks", "pull"});
+    // A sweep goes to Slurm only when its own line says so.
+    drop_if(names(line, "each") && !names(line, "nodes") && !turns_on(defaults, "ray") && !turns_on(line, "ray"),
+            {"nodes", "slurm", "allocation"});
+    drop_if(turns_on(line, "hosts"), {"nodes", "slurm", "allocation", "ray"});
+    drop_if(turns_on(line, "ray"), {"slurm", "allocation", "hosts"});
+    drop_if(names(line, "slurm") || turns_on(line, "allocation"), {"hosts", "ray"});
     drop_if(turns_on(line, "background"), {"group", "ranks", "debug"});
     drop_if(turns_on(line, "into"), {"ranks", "logs"});
     std::erase_if(defaults,
                   [&](const setting& one) { return turns_on(line, "into") && !applies_inside_a_job(one.name); });
     // Turning an option off also turns off the default that only makes sense with it.
     drop_if(names(line, "group") && !turns_on(line, "group"), {"ranks"});
-    drop_if(names(line, "nodes") && !turns_on(line, "nodes"), {"slurm"});
+    drop_if(names(line, "nodes") && !turns_on(line, "nodes"), {"slurm", "allocation", "hosts", "ray"});
+    drop_if(names(line, "ray") && !turns_on(line, "ray") && turns_on(defaults, "ray"), {"nodes"});
     const auto all = override_settings(defaults, line);
     drop_if(names(all, "each") || turns_on(all, "group"), {"restarts"});
     drop_if(!names(all, "each"), {"per_trial"});
     return defaults;
+}
+
+void settle_nodes(cell_options& options)
+{
+    const bool has_hosts = !options.hosts.empty();
+    const bool has_ray = !options.ray.empty();
+    const bool has_slurm = !options.slurm.empty() || options.new_allocation;
+    require(std::ranges::count(std::array{has_hosts, has_ray, has_slurm}, true) <= 1,
+            "only one of hosts=, ray= and Slurm's options can say where the ranks run");
+    if (has_hosts)
+    {
+        const auto count = static_cast<int>(options.hosts.size());
+        require(options.nodes.value_or(count) == count,
+                concat("nodes= contradicts hosts=, which names ", count, "; leave it out"));
+        options.nodes = count;
+    }
+    if ((has_ray || has_slurm) && !options.nodes)
+    {
+        options.nodes = 1;
+    }
+    require(options.nodes || options.python.empty() || !options.given.contains("python") || !options.group.empty(),
+            "python= is for other machines, and needs hosts=, ray= or nodes=");
 }
 
 void check_combination(const cell_options& options)
@@ -190,7 +222,6 @@ void check_combination(const cell_options& options)
     if (options.is_sweep())
     {
         require(options.group.empty(), "each= cannot go with group=: every trial gets a fresh process");
-        require(!options.nodes, "each= cannot go with nodes= or slurm=: a sweep runs on this machine");
         require(options.pull.empty(), "pull= has no meaning in a sweep; use gather=");
     }
     require(options.restarts == 0 || options.group.empty(),
@@ -249,10 +280,7 @@ cell_options resolve_options(const settings& defaults, const settings& line)
     {
         options.given.insert(one.name);
     }
-    if (!options.slurm.empty() && !options.nodes)
-    {
-        options.nodes = 1;
-    }
+    settle_nodes(options);
     check_combination(options);
     return options;
 }

@@ -241,6 +241,11 @@ environment rank_variables(const launch_plan& plan, const placement& place, cons
         set_default("GLOO_SOCKET_IFNAME", "lo");
         set_default("NCCL_SOCKET_IFNAME", "lo");
     }
+    else if (!place.interface.empty())
+    {
+        // gloo would take the address of the machine's name, which on many systems is a loopback one.
+        set_default("GLOO_SOCKET_IFNAME", place.interface.c_str());
+    }
     for (const auto& [name, value] : plan.variables)
     {
         variables[name] = value;

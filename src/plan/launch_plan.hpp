@@ -53,6 +53,8 @@ struct placement
     std::vector<int> tpu_ports;
     std::string run_id;
     int restart_count = 0;
+    /// The node's network interface towards the others, if it is known.
+    std::string interface;
 };
 
 /// What a process gets on top of `inherited`: torchrun's variables, its GPUs and the user's `env=`.

@@ -1,5 +1,6 @@
 #include "platform/local_socket.hpp"
 
+#include <algorithm>
 #include <cerrno>
 
 #include <poll.h>
@@ -78,5 +79,35 @@ bool send_all(const descriptor& socket, std::string_view bytes, clock::duration 
         ::poll(&item, 1, static_cast<int>(time_until(deadline).count()));
     }
     return bytes.empty();
+}
+
+void pass_bytes(int from, int to)
+{
+    const auto when_ready = [](int fd, short event, const auto& call)
+    {
+        ssize_t count = 0;
+        while ((count = call()) < 0 && (errno == EAGAIN || errno == EINTR))
+        {
+            pollfd item{.fd = fd, .events = event, .revents = 0};
+            ::poll(&item, 1, -1);
+        }
+        return static_cast<std::size_t>(std::max<ssize_t>(count, 0));
+    };
+    std::string buffer(std::size_t{1} << 18, '\0');
+    std::string_view unsent;
+    for (std::size_t count = 1; count > 0;)
+    {
+        if (unsent.empty())
+        {
+            count = when_ready(from, POLLIN, [&] { return ::read(from, buffer.data(), buffer.size()); });
+            unsent = {buffer.data(), count};
+        }
+        else
+        {
+            count = when_ready(to, POLLOUT, [&] { return ::write(to, unsent.data(), unsent.size()); });
+            unsent.remove_prefix(count);
+        }
+    }
+    ::shutdown(to, SHUT_WR);
 }
 } // namespace xdist

@@ -11,4 +11,6 @@ descriptor accept_own_user(const descriptor& listener);
 descriptor connect_to_own_user(const std::string& path);
 /// False if the peer is gone, or has taken nothing for `patience`.
 bool send_all(const descriptor& socket, std::string_view bytes, clock::duration patience);
+/// Copies between two sockets or pipes until either ends, and then lets the reader of `to` see the end.
+void pass_bytes(int from, int to);
 } // namespace xdist

@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include <arpa/inet.h>
+#include <ifaddrs.h>
 #include <netinet/in.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -13,6 +15,27 @@ std::string host_name()
     std::array<char, 256> name{};
     ::gethostname(name.data(), name.size() - 1);
     return name.data();
+}
+
+std::string interface_of(const std::string& address)
+{
+    in_addr wanted{};
+    ifaddrs* all = nullptr;
+    if (::inet_pton(AF_INET, address.c_str(), &wanted) != 1 || ::getifaddrs(&all) != 0)
+    {
+        return "";
+    }
+    std::string name;
+    for (const auto* one = all; one != nullptr; one = one->ifa_next)
+    {
+        const auto* its = reinterpret_cast<const sockaddr_in*>(one->ifa_addr);
+        if (its != nullptr && its->sin_family == AF_INET && its->sin_addr.s_addr == wanted.s_addr)
+        {
+            name = one->ifa_name;
+        }
+    }
+    ::freeifaddrs(all);
+    return name;
 }
 
 port_reservation::port_reservation(bool loopback_only)

@@ -7,6 +7,8 @@
 namespace xdist
 {
 std::string host_name();
+/// The network interface that has this IPv4 address. It is empty if none has.
+std::string interface_of(const std::string& address);
 
 /// Keeps a free TCP port from being handed to anyone else. It is bound but never listened on,
 /// so a server that sets SO_REUSEADDR, as torch's and JAX's do, can still take it.

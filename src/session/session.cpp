@@ -6,6 +6,7 @@
 #include "options/words.hpp"
 #include "output/log_tails.hpp"
 #include "platform/memory.hpp"
+#include "platform/process.hpp"
 #include "session/standby.hpp"
 #include "session/status.hpp"
 
@@ -27,7 +28,11 @@ void check_fits_group(const cell_options& options, const supervisor& group)
     const auto slots = group.nodes().plan().slots;
     refuse_if("nprocs", options.nprocs != slots && options.nprocs != first.nprocs, concat("nprocs=", slots));
     refuse_if("gpus", options.gpus != first.gpus, "other devices");
-    refuse_if("nodes", options.nodes != first.nodes, first.nodes ? concat("nodes=", *first.nodes) : "no Slurm nodes");
+    refuse_if("nodes", options.nodes != first.nodes, first.nodes ? concat("nodes=", *first.nodes) : "no other nodes");
+    refuse_if("hosts", options.hosts != first.hosts, first.hosts.empty() ? "no hosts" : join(first.hosts, ","));
+    refuse_if("ray", options.ray != first.ray, first.ray.empty() ? "no Ray cluster" : "ray=" + first.ray);
+    refuse_if("python", options.python != first.python, "another Python");
+    refuse_if("allocation", options.new_allocation != first.new_allocation, "another allocation");
     refuse_if("slurm", options.slurm != first.slurm, "other Slurm flags");
     refuse_if("env",
               lookup(options.env, "CUDA_VISIBLE_DEVICES") &&
@@ -49,7 +54,8 @@ cell_options session::parse(std::string_view line, const expander& expand) const
 
 cell_options session::check_options(std::string_view line, const expander& expand, const environment& variables) const
 {
-    const std::set<std::string> relevant{"nprocs", "gpus", "env", "nodes", "slurm", "timeout"};
+    const std::set<std::string> relevant{"nprocs", "gpus",       "env",   "timeout", "nodes",
+                                         "slurm",  "allocation", "hosts", "ray",     "python"};
     const auto given = parse_settings(line, expand);
     for (const auto& one : given)
     {

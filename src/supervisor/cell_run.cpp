@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <csignal>
+#include <functional>
 
+#include "errors.hpp"
 #include "supervisor/trials.hpp"
 #include "text/utf8.hpp"
 
@@ -13,12 +15,6 @@ namespace
 time_point deadline_of(const cell_options& options, time_point now)
 {
     return options.timeout ? now + duration_of(*options.timeout) : never;
-}
-
-void keep_end(std::string& kept, std::string_view bytes, std::size_t most)
-{
-    kept += bytes.substr(bytes.size() - std::min(bytes.size(), most));
-    kept.erase(0, kept.size() - std::min(kept.size(), most));
 }
 
 /// It is negative if the tasks have left nothing to recover.
@@ -39,15 +35,57 @@ bool could_come_from_a_stop(const failure& ending)
 }
 } // namespace
 
-cell_run::cell_run(int number, cell_request request, std::shared_ptr<event_log> log, node_table& nodes,
-                   process_table& processes, outbox& outgoing, time_point now)
+cell_run::cell_run(int number, cell_request request, std::shared_ptr<event_log> log, const job_tables& job,
+                   time_point now)
     : m_number(number), m_request(std::move(request)), m_policy(policy_for(m_request.options)), m_log(std::move(log)),
-      m_nodes(nodes), m_processes(processes), m_outbox(outgoing), m_transfer(nodes, outgoing),
-      m_restarts_left(m_request.options.restarts),
+      m_nodes(job.nodes), m_processes(job.processes), m_relay(job.relay), m_survey(job.survey), m_outbox(job.outgoing),
+      m_transfer(job.nodes, job.relay, job.outgoing), m_restarts_left(m_request.options.restarts),
       // The wait for remote nodes, as in a scheduler's queue, does not count.
-      m_timeout_at(nodes.is_remote() ? never : deadline_of(m_request.options, now)), m_measure_memory_at(now + 1500ms),
-      m_ask_positions_at(now + collective_watch::ask_every)
+      m_timeout_at(m_nodes.is_remote() ? never : deadline_of(m_request.options, now)),
+      m_measure_memory_at(now + 1500ms), m_ask_positions_at(now + collective_watch::ask_every)
 {
+}
+
+bool cell_run::prepare_nodes()
+{
+    if (m_preparation == preparation::not_begun)
+    {
+        m_preparation = m_nodes.is_remote() ? preparation::surveying : preparation::sending;
+        if (m_nodes.is_remote())
+        {
+            m_survey.begin(m_request, m_processes.program());
+        }
+    }
+    if (m_preparation == preparation::surveying)
+    {
+        const auto found = m_survey.advance();
+        if (!found)
+        {
+            return false;
+        }
+        std::ranges::for_each(found->notices, std::bind_front(&cell_run::notice, this));
+        if (!found->problem.empty())
+        {
+            // A new job ends too, or a group would stay on nodes that cannot serve it.
+            if (m_number == 1)
+            {
+                throw usage_error(found->problem);
+            }
+            conclude(judge_now(found->problem));
+            return false;
+        }
+        m_preparation = preparation::sending;
+    }
+    if (m_request.data)
+    {
+        if (m_nodes.is_remote())
+        {
+            m_log->append(event::sending{.bytes = m_request.data->size(), .nodes = m_nodes.size()});
+        }
+        m_transfer.offer(std::exchange(m_request.data, nullptr));
+    }
+    notice(m_relay.take_notice());
+    return m_transfer.has_arrived();
 }
 
 void cell_run::launch(time_point now)
@@ -55,14 +93,12 @@ void cell_run::launch(time_point now)
     const auto count = m_policy.task_count(m_request, m_nodes.slot_count());
     const auto shown_count = static_cast<int>(count) / m_request.options.per_trial;
     check_indices(m_request.options, shown_count);
-    m_transfer.offer(std::exchange(m_request.data, nullptr));
     m_state = state::running;
     if (m_nodes.is_remote())
     {
         m_timeout_at = deadline_of(m_request.options, now);
     }
-    m_log->append(event::launched{
-        .tasks = shown_count, .nodes = m_nodes.size(), .bytes_to_send = m_transfer.bytes_for_each_node()});
+    m_log->append(event::launched{.tasks = shown_count});
     // The plan is the job's, so a group's later cells do not repeat its notices.
     for (const auto& text : m_number == 1 ? m_nodes.plan().notices : strings())
     {

@@ -4,6 +4,7 @@
 #include "supervisor/cell_stop.hpp"
 #include "supervisor/collective_watch.hpp"
 #include "supervisor/data_transfer.hpp"
+#include "supervisor/job_tables.hpp"
 #include "supervisor/replicas.hpp"
 #include "supervisor/verdict.hpp"
 
@@ -25,9 +26,11 @@ public:
         finished
     };
 
-    cell_run(int number, cell_request request, std::shared_ptr<event_log> log, node_table& nodes,
-             process_table& processes, outbox& outgoing, time_point now);
+    cell_run(int number, cell_request request, std::shared_ptr<event_log> log, const job_tables& job, time_point now);
 
+    /// Checks the nodes and gets the data to them. Call it until it is true. If a node cannot run the cell, that
+    /// finishes.
+    bool prepare_nodes();
     /// Throws `usage_error` if an option names a rank that the nodes do not have.
     void launch(time_point now);
     /// Null unless the process has a live task in this cell.
@@ -52,6 +55,8 @@ public:
     void answer(int index, const to_rank::answer& given);
     /// Ends the cell at once as interrupted, for a caller that no longer waits. The job cannot be used afterwards.
     void abandon();
+    /// For a cell that is stopped before its launch. The job goes on.
+    void end_unlaunched() { conclude(judge_now("")); }
     /// For a job that is closing.
     void forbid_restarts() { m_restarts_left = 0; }
     /// Each text is shown once, since every rank tends to say the same.
@@ -70,6 +75,13 @@ public:
     cell_outcome outcome() const;
 
 private:
+    enum class preparation : std::uint8_t
+    {
+        not_begun,
+        surveying,
+        sending
+    };
+
     void start_tasks(std::size_t count, time_point now);
     task& assign_next(int slot, time_point now);
     void begin(const std::vector<task*>& assigned);
@@ -106,8 +118,11 @@ private:
     std::shared_ptr<event_log> m_log;
     node_table& m_nodes;
     process_table& m_processes;
+    data_relay& m_relay;
+    node_survey& m_survey;
     outbox& m_outbox;
 
+    preparation m_preparation = preparation::not_begun;
     state m_state = state::waiting_for_nodes;
     task_table m_tasks;
     /// Of the attempts before the last, the one that ran longest and left something to recover.

@@ -5,26 +5,17 @@ namespace xdist
 void data_transfer::offer(std::shared_ptr<memory_file> data)
 {
     m_offered = std::move(data);
-    if (bytes_for_each_node() == 0)
+    if (m_nodes.is_remote())
     {
-        return;
-    }
-    m_sent_as = m_outbox.new_request();
-    const auto chunks = chunks_of(std::make_shared<mapping>(m_offered->path()), m_sent_as);
-    for (int node = 0; node < m_nodes.size(); ++node)
-    {
-        for (const auto& chunk : chunks)
-        {
-            m_outbox.send(node, chunk);
-        }
+        m_sent_as = m_relay.send(std::make_shared<mapping>(m_offered->path()));
     }
 }
 
 void data_transfer::withdraw()
 {
-    if (bytes_for_each_node() > 0)
+    if (m_sent_as != 0)
     {
-        m_outbox.broadcast(to_agent::drop_data{.request = m_sent_as});
+        m_relay.drop(std::exchange(m_sent_as, 0));
     }
     m_offered.reset();
 }
@@ -32,11 +23,6 @@ void data_transfer::withdraw()
 std::string data_transfer::path_for_ranks() const
 {
     return m_offered && !m_nodes.is_remote() ? m_offered->path() : "";
-}
-
-std::uint64_t data_transfer::bytes_for_each_node() const
-{
-    return m_offered && m_nodes.is_remote() ? m_offered->size() : 0;
 }
 
 int data_transfer::fetch(int task, int slot, const std::string& path)

@@ -2,8 +2,7 @@
 
 #include <map>
 
-#include "messages/chunks.hpp"
-#include "supervisor/node_table.hpp"
+#include "supervisor/data_relay.hpp"
 
 namespace xdist
 {
@@ -20,16 +19,19 @@ public:
         std::string problem;
     };
 
-    data_transfer(const node_table& nodes, outbox& outgoing) : m_nodes(nodes), m_outbox(outgoing) {}
+    data_transfer(const node_table& nodes, data_relay& relay, outbox& outgoing)
+        : m_nodes(nodes), m_relay(relay), m_outbox(outgoing)
+    {
+    }
 
-    /// Makes `data`, which may be null, readable on every node until `withdraw`.
+    /// Makes `data` readable on every node, from when it has arrived until `withdraw`.
     void offer(std::shared_ptr<memory_file> data);
+    bool has_arrived() const { return m_sent_as == 0 || m_relay.has_arrived(m_sent_as); }
     void withdraw();
     /// Empty for remote nodes, whose agents give the path of their own copy.
     std::string path_for_ranks() const;
     /// The request under which remote agents keep their copy, or 0.
     int sent_as() const { return m_sent_as; }
-    std::uint64_t bytes_for_each_node() const;
 
     /// Asks for what the task's process holds at `path`. Returns the number of the request.
     int fetch(int task, int slot, const std::string& path);
@@ -48,6 +50,7 @@ private:
     void complete(int request, std::shared_ptr<mapping> data, const std::string& problem);
 
     const node_table& m_nodes;
+    data_relay& m_relay;
     outbox& m_outbox;
     std::shared_ptr<memory_file> m_offered;
     int m_sent_as = 0;

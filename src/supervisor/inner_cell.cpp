@@ -6,10 +6,10 @@
 
 namespace xdist
 {
-inner_cell::inner_cell(int number, cell_request request, std::shared_ptr<event_log> log, node_table& nodes,
-                       process_table& processes, outbox& outgoing, time_point now)
-    : m_run(number, std::move(request), std::move(log), nodes, processes, outgoing, now),
-      m_meeting(processes, outgoing), m_explain_wait_at(now + 1s)
+inner_cell::inner_cell(int number, cell_request request, std::shared_ptr<event_log> log, const job_tables& job,
+                       time_point now)
+    : m_run(number, std::move(request), std::move(log), job, now), m_meeting(job.processes, job.outgoing),
+      m_explain_wait_at(now + 1s)
 {
 }
 
@@ -69,6 +69,10 @@ void inner_cell::tick(const cell_run* outer, time_point now)
     {
         wait_for_step(*outer, now);
     }
+    if (has_finished())
+    {
+        return;
+    }
     m_run.tick(now);
     answer_collectives();
     if (m_run.current_state() == cell_run::state::needs_job_to_end)
@@ -90,7 +94,12 @@ void inner_cell::wait_for_step(const cell_run& outer, time_point now)
     const auto& options = m_run.request().options;
     const auto count = static_cast<int>(outer.tasks().size());
     std::map<int, int> ranks;
-    bool can_meet = count > 0 && !outer.is_stopping() && !m_run.is_stopping();
+    // The job is not held up while the cell's data is on its way.
+    bool can_meet = count > 0 && !outer.is_stopping() && !m_run.is_stopping() && m_run.prepare_nodes();
+    if (has_finished())
+    {
+        return;
+    }
     for (const auto& one : outer.tasks())
     {
         const bool is_selected = is_among(options.ranks, one.index, count);

@@ -9,8 +9,7 @@ namespace xdist
 class inner_cell
 {
 public:
-    inner_cell(int number, cell_request request, std::shared_ptr<event_log> log, node_table& nodes,
-               process_table& processes, outbox& outgoing, time_point now);
+    inner_cell(int number, cell_request request, std::shared_ptr<event_log> log, const job_tables& job, time_point now);
 
     /// Null unless the process is running this cell, and not the job's own.
     task* task_of(int process);

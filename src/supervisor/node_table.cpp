@@ -1,6 +1,7 @@
 #include "supervisor/node_table.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include "errors.hpp"
 
@@ -28,11 +29,9 @@ void node_table::heard_from(int index, time_point now)
 
 void node_table::on_hello(int index, const std::string& address, const from_agent::hello& hello)
 {
-    auto& one = m_nodes.at(static_cast<std::size_t>(index));
-    one.name = hello.name;
-    one.address = address;
-    one.cpus = hello.cpus;
-    one.devices = hello.devices;
+    auto& facts = m_nodes.at(static_cast<std::size_t>(index)).facts;
+    facts = hello;
+    facts.address = hello.address.empty() ? address : hello.address;
     if (!are_all_present())
     {
         return;
@@ -54,48 +53,97 @@ void node_table::restart()
 void node_table::reserve_ports()
 {
     m_ports_request = m_outbox.new_request();
-    m_outbox.send(0, to_agent::reserve_ports{.request = m_ports_request, .count = m_plan.port_count()});
+    for (int index = 0; std::cmp_less(index, nodes_with_ports()); ++index)
+    {
+        m_outbox.send(index, to_agent::reserve_ports{.request = m_ports_request, .count = m_plan.port_count()});
+    }
 }
 
-void node_table::on_ports(const from_agent::ports& reserved)
+void node_table::on_ports(int index, const from_agent::ports& reserved)
 {
     if (reserved.request != m_ports_request || std::cmp_not_equal(reserved.numbers.size(), m_plan.port_count()))
     {
         throw protocol_error("an agent reserved other ports than it was asked for");
     }
-    m_ports = reserved.numbers;
+    m_ports[index] = reserved.numbers;
 }
 
 bool node_table::are_all_present() const
 {
-    return std::ranges::none_of(m_nodes, [](const node& one) { return one.address.empty(); });
+    return std::ranges::none_of(m_nodes, [](const node& one) { return one.facts.address.empty(); });
 }
 
 std::string node_table::host_of(int slot) const
 {
-    return is_remote() ? m_nodes.at(static_cast<std::size_t>(node_of(slot))).name : "";
+    return is_remote() ? name_of(node_of(slot)) : "";
 }
 
-environment node_table::variables_of(int slot, const std::string& run_id, const environment& inherited) const
+std::string node_table::name_of(int index) const
 {
+    return index < 0 || index >= size() ? "" : m_launcher.name_of(index, facts_of(index).name);
+}
+
+const std::string& node_table::address_of(int index) const
+{
+    // A node may be the notebook's own, which we see at an address that no other node can use.
+    const auto is_loopback = [](const node& one) { return one.facts.address.starts_with("127."); };
+    const auto& wanted = m_nodes.at(static_cast<std::size_t>(index));
+    return is_loopback(wanted) && !std::ranges::all_of(m_nodes, is_loopback) ? wanted.facts.name : wanted.facts.address;
+}
+
+strings node_table::command_on(int index, const rank_program& program) const
+{
+    auto command = program.command;
+    const auto& there = facts_of(index).installed;
+    const auto& here = program.notebook;
+    for (auto& word : command)
+    {
+        if (!there.python.empty() && word == here.python)
+        {
+            word = there.python;
+        }
+        else if (!there.python.empty() && word.starts_with(here.package + '/'))
+        {
+            word.replace(0, here.package.size(), there.package);
+        }
+    }
+    return command;
+}
+
+environment node_table::variables_of(int slot, const std::string& run_id, const rank_program& program) const
+{
+    const int index = node_of(slot);
+    const auto& facts = facts_of(index);
     auto plan = m_plan;
     if (is_remote() && plan.masks_gpus)
     {
         // Each node has its own names for its GPUs.
-        plan = make_plan(m_options, m_nodes.at(static_cast<std::size_t>(node_of(slot))).devices);
+        plan = make_plan(m_options, facts.devices);
         plan.slots = m_plan.slots;
     }
-    const auto first_port = static_cast<std::size_t>(m_plan.first_port_of(slot));
-    const placement place{.node = node_of(slot),
-                          .nodes = size(),
+    const bool is_alone = m_options.is_sweep() || size() == 1;
+    const auto& ports = m_ports.at(is_alone ? index : 0);
+    const auto first_port = static_cast<std::size_t>(m_plan.first_port_of(slot % m_plan.slots));
+    const placement place{.node = is_alone ? 0 : index,
+                          .nodes = is_alone ? 1 : size(),
                           .slot = slot % m_plan.slots,
-                          .master_address = master_address(),
-                          .master_port = m_ports.at(first_port),
-                          .second_port = m_ports.at(first_port + 1),
-                          .tpu_ports = {m_ports.begin() + m_plan.rendezvous_ports(), m_ports.end()},
+                          .master_address = is_alone ? "127.0.0.1" : address_of(0),
+                          .master_port = ports.at(first_port),
+                          .second_port = ports.at(first_port + 1),
+                          .tpu_ports = {ports.begin() + m_plan.rendezvous_ports(), ports.end()},
                           .run_id = run_id,
-                          .restart_count = m_restart_count};
-    return rank_variables(plan, place, inherited);
+                          .restart_count = m_restart_count,
+                          .interface = facts.interface};
+    if (!is_remote())
+    {
+        return rank_variables(plan, place, program.variables);
+    }
+    auto inherited = program.carried;
+    for (const auto& name : facts.variables)
+    {
+        inherited.try_emplace(name);
+    }
+    return with_overrides(program.carried, rank_variables(plan, place, inherited));
 }
 
 inventory node_table::devices_of(const from_agent::memory_use& measured, const environment& variables)
@@ -123,37 +171,30 @@ time_point node_table::lost_at() const
 
 std::string node_table::describe_loss() const
 {
-    return concat("node ", std::ranges::min_element(m_nodes, {}, &node::heard_at)->name,
+    const auto silent = std::ranges::min_element(m_nodes, {}, &node::heard_at);
+    return concat("node ", name_of(static_cast<int>(silent - m_nodes.begin())),
                   " was lost: nothing has come from it for ", node_silence_limit / 1s,
                   " s, so it is down or the network to it is cut");
-}
-
-const std::string& node_table::master_address() const
-{
-    // The first node may be the notebook's own, which we see at an address that no other node can use.
-    const auto is_loopback = [](const node& one) { return one.address.starts_with("127."); };
-    const auto& first = m_nodes.front();
-    return is_loopback(first) && !std::ranges::all_of(m_nodes, is_loopback) ? first.name : first.address;
 }
 
 /// Every node runs as many ranks as the one with the fewest GPUs can.
 launch_plan node_table::common_plan() const
 {
-    const auto& poorest =
-        *std::ranges::min_element(m_nodes, {}, [](const node& one) { return one.devices.gpus.size(); });
+    const auto indices = std::views::iota(0, size());
+    const int poorest = std::ranges::min(indices, {}, [&](int index) { return facts_of(index).devices.gpus.size(); });
     launch_plan plan;
     try
     {
-        plan = make_plan(m_options, poorest.devices);
+        plan = make_plan(m_options, facts_of(poorest).devices);
     }
     catch (const usage_error& error)
     {
-        throw usage_error(concat("on node ", poorest.name, ": ", error.what()));
+        throw usage_error(concat("on node ", name_of(poorest), ": ", error.what()));
     }
-    const auto& least = *std::ranges::min_element(m_nodes, {}, &node::cpus);
-    if (least.cpus < plan.slots)
+    const int least = std::ranges::min(indices, {}, [&](int index) { return facts_of(index).cpus; });
+    if (facts_of(least).cpus < plan.slots)
     {
-        plan.notices.push_back(m_launcher.describe_cpu_shortage(least.name, least.cpus, plan.slots));
+        plan.notices.push_back(m_launcher.describe_cpu_shortage(name_of(least), facts_of(least).cpus, plan.slots));
     }
     return plan;
 }

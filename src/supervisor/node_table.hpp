@@ -4,6 +4,7 @@
 #include "launchers/launcher.hpp"
 #include "plan/launch_plan.hpp"
 #include "supervisor/outbox.hpp"
+#include "supervisor/request.hpp"
 
 namespace xdist
 {
@@ -16,7 +17,7 @@ public:
 
     /// After the last node's, it plans the ranks and asks for ports. Throws `usage_error` if a node cannot run them.
     void on_hello(int index, const std::string& address, const from_agent::hello& hello);
-    void on_ports(const from_agent::ports& reserved);
+    void on_ports(int index, const from_agent::ports& reserved);
     /// Asks for new ports, so that no rank can meet what is left of the last attempt. It is not ready until they come.
     void restart();
     int restart_count() const { return m_restart_count; }
@@ -24,7 +25,7 @@ public:
 
     bool are_all_present() const;
     /// Whether ranks can start.
-    bool is_ready() const { return !m_ports.empty(); }
+    bool is_ready() const { return m_ports.size() == nodes_with_ports(); }
     bool is_remote() const { return m_launcher.is_remote(); }
     int size() const { return static_cast<int>(m_nodes.size()); }
     const launch_plan& plan() const { return m_plan; }
@@ -33,8 +34,13 @@ public:
     /// Empty on this machine.
     std::string host_of(int slot) const;
     std::string device_of(int slot) const { return m_plan.device_of(slot % m_plan.slots); }
-    /// What the slot's process gets on top of `inherited`.
-    environment variables_of(int slot, const std::string& run_id, const environment& inherited) const;
+    /// It is empty for a node that is not known.
+    std::string name_of(int index) const;
+    /// Where the other nodes reach it.
+    const std::string& address_of(int index) const;
+    strings command_on(int index, const rank_program& program) const;
+    /// What the slot's process gets on top of what it inherits from its agent.
+    environment variables_of(int slot, const std::string& run_id, const rank_program& program) const;
 
     /// The GPUs of the node that sent `measured`. A local agent leaves that to us, which keeps it small. The answer may
     /// be a second old, since the driver is asked in the background.
@@ -48,16 +54,15 @@ public:
 private:
     struct node
     {
-        std::string name;
-        std::string address;
-        inventory devices;
-        int cpus = 0;
+        from_agent::hello facts;
         /// It is `never` until the node has said hello.
         time_point heard_at = never;
     };
 
     void reserve_ports();
-    const std::string& master_address() const;
+    const from_agent::hello& facts_of(int index) const { return m_nodes.at(static_cast<std::size_t>(index)).facts; }
+    /// A trial meets on its own node, and other ranks on the first.
+    std::size_t nodes_with_ports() const { return m_options.is_sweep() ? m_nodes.size() : 1; }
     launch_plan common_plan() const;
 
     const launcher& m_launcher;
@@ -67,7 +72,7 @@ private:
     std::vector<node> m_nodes;
     int m_restart_count = 0;
     int m_ports_request = 0;
-    std::vector<int> m_ports;
+    std::map<int, std::vector<int>> m_ports;
     device_watch m_own_devices;
 };
 } // namespace xdist

@@ -15,7 +15,7 @@ process_table::process_table(const node_table& nodes, outbox& outgoing, rank_pro
 
 void process_table::prepare(int slot, const strings& imports)
 {
-    auto variables = m_nodes.variables_of(slot, m_run_id, m_program.variables);
+    auto variables = m_nodes.variables_of(slot, m_run_id, m_program);
     if (!imports.empty())
     {
         variables["XEUS_DISTRIBUTED_IMPORTS"] = join(imports, " ");
@@ -23,7 +23,9 @@ void process_table::prepare(int slot, const strings& imports)
     const int id = m_by_slot[slot] = m_next_id++;
     m_processes[id].slot = slot;
     m_outbox.send(m_nodes.node_of(slot),
-                  to_agent::spawn{.process = id, .command = m_program.command, .variables = std::move(variables)});
+                  to_agent::spawn{.process = id,
+                                  .command = m_nodes.command_on(m_nodes.node_of(slot), m_program),
+                                  .variables = std::move(variables)});
 }
 
 int process_table::take_from(int slot)

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "failure/stack.hpp"
-#include "messages/shared_bytes.hpp"
+#include "messages/agent_messages.hpp"
 #include "options/cell_options.hpp"
 #include "platform/shared_memory.hpp"
 
@@ -19,6 +19,20 @@ struct rank_program
     std::string fingerprint;
     /// What a standby rank may import ahead of this cell, in order.
     strings imports;
+    /// A node that has its own installation gets its own paths in place of these, in every command.
+    installation notebook;
+    /// For other machines, whose ranks start from that machine's variables: what they get on top.
+    environment carried;
+};
+
+/// What a cell needs of other machines. The core has a program on each check that, and brings it what it lacks.
+struct node_needs
+{
+    /// It is empty if there is nothing to check.
+    strings command;
+    /// The program reads this line, and may ask for parts of `files`.
+    shared_bytes manifest;
+    shared_bytes files;
 };
 
 struct cell_request
@@ -33,6 +47,7 @@ struct cell_request
     shared_bytes description;
     /// Null if the cell needs no data.
     std::shared_ptr<memory_file> data;
+    node_needs needs;
     /// The code that comes with this cell. The supervisor adds that of its earlier cells.
     std::shared_ptr<cell_sources> sources = std::make_shared<cell_sources>();
     /// For a sweep: a few words on each item.

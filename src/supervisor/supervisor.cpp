@@ -29,7 +29,7 @@ std::string last_words(const process_table::process& dead)
     {
         text += stream == process_stream::out ? "" : bytes;
     }
-    text.erase(0, text.size() - std::min<std::size_t>(text.size(), 2000));
+    keep_end(text, "", 2000);
     return trim(text).empty() ? "" : concat("Its last words:\n", trim(text), '\n');
 }
 } // namespace
@@ -71,8 +71,7 @@ bool supervisor::submit(cell_request& request, std::shared_ptr<event_log> log, t
         m_pongs_due_at = now + 1s;
     }
     add_sources(request);
-    m_cell =
-        std::make_unique<cell_run>(++m_cells, std::move(request), std::move(log), m_nodes, m_processes, m_outbox, now);
+    m_cell = std::make_unique<cell_run>(++m_cells, std::move(request), std::move(log), m_tables, now);
     return true;
 }
 
@@ -98,8 +97,7 @@ void supervisor::submit_inside(cell_request request, std::shared_ptr<event_log> 
     refuse_if(m_options.is_sweep(), "is a sweep, whose trials have no step in common");
     refuse_if(m_inner != nullptr, "has another into= cell waiting or running");
     add_sources(request);
-    m_inner = std::make_unique<inner_cell>(++m_cells, std::move(request), std::move(log), m_nodes, m_processes,
-                                           m_outbox, now);
+    m_inner = std::make_unique<inner_cell>(++m_cells, std::move(request), std::move(log), m_tables, now);
 }
 
 bool supervisor::is_backed_up() const
@@ -175,7 +173,15 @@ void supervisor::on_message(const agent_listener::incoming& incoming, time_point
     try
     {
         m_nodes.heard_from(incoming.node, now);
-        take(incoming, from_agent::decode(incoming.message), now);
+        if (const auto message = from_agent::decode(incoming.message); !m_survey.take(incoming.node, message))
+        {
+            take(incoming, message, now);
+        }
+    }
+    catch (const protocol_error& error)
+    {
+        const auto name = m_nodes.is_remote() ? m_nodes.name_of(incoming.node) : "";
+        fail(name.empty() ? error.what() : concat("on node ", name, ": ", error.what()), now);
     }
     catch (const std::exception& error)
     {
@@ -197,7 +203,10 @@ void supervisor::take(const agent_listener::incoming& from, const from_agent::me
                                 m_nodes.on_hello(from.node, from.address, hello);
                             },
                             [](const from_agent::heartbeat& /*beat*/) {},
-                            [&](const from_agent::ports& reserved) { m_nodes.on_ports(reserved); },
+                            [&](const from_agent::ports& reserved) { m_nodes.on_ports(from.node, reserved); },
+                            [&](const from_agent::relay_opened& opened) { m_relay.take(from.node, opened); },
+                            [&](const from_agent::relay_state& link) { m_relay.take(from.node, link); },
+                            [&](const from_agent::data_arrived& arrived) { m_relay.take(from.node, arrived); },
                             [&](const from_agent::spawned& spawned)
                             {
                                 m_processes.at(spawned.process).pid = spawned.pid;
@@ -293,6 +302,10 @@ void supervisor::on_memory_use(const from_agent::memory_use& measured)
     const auto devices = m_nodes.devices_of(measured, m_processes.program().variables);
     for (const auto& [id, memory] : measured.by_process)
     {
+        if (id < 0)
+        {
+            continue;
+        }
         m_processes.at(id).memory = memory;
         // Of a trial with several ranks, the panel shows the first.
         if (const auto* one = task_of(id); one != nullptr && one->index % m_options.per_trial == 0)
@@ -360,13 +373,19 @@ void supervisor::advance(time_point now)
 
 void supervisor::advance_cell(cell_run& cell, time_point now)
 {
-    // A group that already runs begins even a cell that is being stopped, since ending the job would end the group.
-    const auto can_skip_launch = [&]
-    { return cell.current_state() == cell_run::state::waiting_for_nodes && cell.is_stopping() && cell.number() == 1; };
-    if (cell.current_state() == cell_run::state::waiting_for_nodes && m_state == state::serving && m_nodes.is_ready() &&
-        !can_skip_launch())
+    const auto is_waiting = [&] { return cell.current_state() == cell_run::state::waiting_for_nodes; };
+    // A group that already runs is kept, since ending the job would end the group.
+    const auto can_skip_launch = [&] { return is_waiting() && cell.is_stopping() && cell.number() == 1; };
+    if (is_waiting() && m_state == state::serving && m_nodes.is_ready() && !can_skip_launch())
     {
-        cell.launch(now);
+        if (cell.prepare_nodes())
+        {
+            cell.launch(now);
+        }
+        else if (is_waiting() && cell.is_stopping())
+        {
+            cell.end_unlaunched();
+        }
     }
     cell.tick(now);
     if (can_skip_launch() || cell.current_state() == cell_run::state::needs_job_to_end)

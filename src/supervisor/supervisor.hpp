@@ -99,6 +99,10 @@ private:
     outbox m_outbox;
     node_table m_nodes;
     process_table m_processes;
+    data_relay m_relay{m_nodes, m_outbox};
+    node_survey m_survey{m_nodes, m_relay, m_outbox};
+    job_tables m_tables{
+        .nodes = m_nodes, .processes = m_processes, .relay = m_relay, .survey = m_survey, .outgoing = m_outbox};
     std::unique_ptr<cell_run> m_cell;
     std::unique_ptr<inner_cell> m_inner;
     std::shared_ptr<mailbox> m_mail = std::make_shared<mailbox>();

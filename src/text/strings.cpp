@@ -41,6 +41,12 @@ bool contains(std::string_view text, std::string_view part)
     return text.find(part) != std::string_view::npos;
 }
 
+void keep_end(std::string& kept, std::string_view bytes, std::size_t most)
+{
+    kept += bytes.substr(bytes.size() - std::min(bytes.size(), most));
+    kept.erase(0, kept.size() - std::min(kept.size(), most));
+}
+
 std::optional<std::int64_t> to_integer(std::string_view text)
 {
     std::int64_t value = 0;

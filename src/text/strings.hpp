@@ -26,6 +26,8 @@ std::string join(const strings& parts, std::string_view separator);
 strings split(std::string_view text, char separator);
 std::string_view trim(std::string_view text);
 bool contains(std::string_view text, std::string_view part);
+/// Appends `bytes`, and then drops all but the last `most`.
+void keep_end(std::string& kept, std::string_view bytes, std::size_t most);
 /// Nothing unless the whole text is one decimal integer.
 std::optional<std::int64_t> to_integer(std::string_view text);
 

@@ -16,9 +16,13 @@ void cell_status::take(const event::any& what)
 {
     const auto task_at = [&](int index) -> known_task& { return m_tasks.at(static_cast<std::size_t>(index)); };
     const overloaded note{[&](const event::waiting& one) { m_waiting = one.reason; },
+                          [&](const event::sending& one)
+                          {
+                              m_waiting = concat("sending ", format_bytes(one.bytes), " to ",
+                                                 counted(static_cast<std::size_t>(one.nodes), "node"));
+                          },
                           [&](const event::launched& one)
                           {
-                              m_launch = one;
                               m_waiting.clear();
                               m_tasks.resize(static_cast<std::size_t>(one.tasks));
                           },
@@ -49,12 +53,6 @@ panel cell_status::as_panel(time_point now) const
     if (now - m_started_at < 2s && !is_sweep() && !m_is_in_background)
     {
         return state;
-    }
-    const auto is_starting = [](const known_task& one) { return one.status.state == task_status::phase::starting; };
-    if (m_launch.bytes_to_send > 0 && std::ranges::all_of(m_tasks, is_starting))
-    {
-        state.waiting = concat("sending ", format_bytes(m_launch.bytes_to_send), " to each of ",
-                               counted(static_cast<std::size_t>(m_launch.nodes), "node"));
     }
     for (std::size_t index = 0; index < m_tasks.size(); ++index)
     {

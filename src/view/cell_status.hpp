@@ -39,7 +39,6 @@ private:
     strings m_items;
     time_point m_started_at;
     std::string m_waiting;
-    event::launched m_launch;
     std::optional<event::stopping> m_stop;
     std::vector<known_task> m_tasks;
     curves m_curves;

@@ -16,7 +16,10 @@ fake_launcher::fake_launcher(unsigned seed, int nodes)
         after(up_to(m_is_remote ? 3s : 20ms),
               [this, node]
               {
-                  say(node, from_agent::hello{.name = concat("node", node), .cpus = 8, .devices = {}});
+                  from_agent::hello hello;
+                  hello.name = concat("node", node);
+                  hello.cpus = 8;
+                  say(node, hello);
                   beat(node);
               });
     }

@@ -123,3 +123,27 @@ TEST_CASE("Python's spellings mean what they do in Python")
     CHECK_REFUSED(parse("--noblock"), "background=NAME");
     CHECK_REFUSED(parse("setup=a pull=b"), "starts no ranks");
 }
+
+TEST_CASE("a cell's own launcher replaces the configured one")
+{
+    const auto with = [](const char* defaults, const char* line)
+    { return resolve_options(parse_settings(defaults, unexpanded), parse_settings(line, unexpanded)); };
+    CHECK(with("nodes=4 slurm=-q allocation=new", "hosts=a,me@b").nodes == 2);
+    CHECK(with("hosts=a,b", "ray=ray://head:10001").hosts.empty());
+    CHECK(with("ray=auto nodes=2", "slurm=-q").ray.empty());
+    CHECK(with("ray=auto nodes=2", "each=a as=b").nodes == 2);
+    CHECK(with("hosts=a,b", "each=a as=b").nodes == 2);
+    CHECK(with("slurm=-q", "nodes=2 each=a as=b").slurm.size() == 1);
+    for (const auto& [defaults, line] :
+         {std::pair("hosts=a python=p", "hosts=none"), std::pair("hosts=a", "nodes=none"),
+          std::pair("ray=auto nodes=2", "ray=none"), std::pair("nodes=2", "each=a as=b")})
+    {
+        CHECK_FALSE(with(defaults, line).nodes);
+    }
+    CHECK_REFUSED(parse("hosts=a ray=auto"), "only one of");
+    CHECK_REFUSED(parse("hosts=a,b nodes=3"), "contradicts");
+    CHECK_REFUSED(parse("hosts=a,a"), "twice");
+    CHECK_REFUSED(parse("python=/usr/bin/python3"), "other machines");
+    CHECK_REFUSED(parse("ray=local"), "HOST:PORT");
+    CHECK_REFUSED(parse("ray=http://head:8265"), "HOST:PORT");
+}

@@ -33,7 +33,13 @@ std::string visible(const driver_report& driver, const std::string& mask)
 
 placement place(int node, int nodes, int slot)
 {
-    return {.node = node, .nodes = nodes, .slot = slot, .master_address = "host", .tpu_ports = {}, .run_id = "id"};
+    return {.node = node,
+            .nodes = nodes,
+            .slot = slot,
+            .master_address = "host",
+            .tpu_ports = {},
+            .run_id = "id",
+            .interface = ""};
 }
 } // namespace
 

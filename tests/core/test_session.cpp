@@ -46,7 +46,9 @@ struct shell_session
         request.program = {.command = {program, "-c", shell_rank},
                            .variables = own_environment(),
                            .fingerprint = "",
-                           .imports = imports};
+                           .imports = imports,
+                           .notebook = {},
+                           .carried = {}};
         request.program.variables["TMPDIR"] = temp.path;
         request.module = concat("cell", ++cells);
         request.source = shared_bytes(source);

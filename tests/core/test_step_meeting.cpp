@@ -83,7 +83,7 @@ struct training
           ranks(std::move(all))
     {
         nodes.on_hello(0, "127.0.0.1", {});
-        nodes.on_ports({.request = 1, .numbers = {1, 2}});
+        nodes.on_ports(0, {.request = 1, .numbers = {1, 2}});
         for (int slot = 0; std::cmp_less(slot, ranks.size()); ++slot)
         {
             numbers[processes.take_from(slot)] = slot;

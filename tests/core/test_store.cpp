@@ -95,7 +95,7 @@ TEST_CASE("past the cap, a reader of any pace gets the start, the end and every 
         event_writer writer(folder.path, small_cap);
         reading eager(folder.path);
         reading slow(folder.path);
-        writer.add(event::launched{.tasks = 1, .nodes = 1});
+        writer.add(event::launched{.tasks = 1});
         for (int line = 0; line < 600; ++line)
         {
             writer.add(numbered_line(line, chance() % 4000));
@@ -136,7 +136,7 @@ TEST_CASE("what the disk refuses is bounded, can be read from memory, and is wri
     const scratch_folder parent;
     const auto folder = parent.path / "not-there-yet";
     event_writer writer(folder, small_cap);
-    writer.add(event::launched{.tasks = 1, .nodes = 1});
+    writer.add(event::launched{.tasks = 1});
     for (int line = 0; line < 200; ++line)
     {
         writer.add(numbered_line(line, 1000));
@@ -165,7 +165,7 @@ TEST_CASE("after a minute a cell's panel says where its output is, and its summa
     event_log log;
     const time_point start{1h};
     cell_view view(log, parse("nprocs=1"), {}, {}, "/the/logs", start);
-    log.append(event::launched{.tasks = 1, .nodes = 1});
+    log.append(event::launched{.tasks = 1});
     const auto panel_at = [&](clock::duration age)
     {
         view.catch_up(start + age);

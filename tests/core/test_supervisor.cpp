@@ -20,7 +20,12 @@ struct fake_job
         : options(parse(line)), agents(seed, options.nodes.value_or(0)),
           core({.run_id = "run",
                 .options = options,
-                .program = {.command = {}, .variables = {}, .fingerprint = "", .imports = {"torch"}},
+                .program = {.command = {},
+                            .variables = {},
+                            .fingerprint = "",
+                            .imports = {"torch"},
+                            .notebook = {},
+                            .carried = {}},
                 .plan = make_plan(options, {}),
                 .stand_by_for = stands_by ? std::optional<clock::duration>(10min) : std::nullopt},
                agents, agents.now)

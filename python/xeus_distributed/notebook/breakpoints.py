@@ -16,7 +16,9 @@ _maps: dict[str, dict[str, Any]] = {}
 """For each distributed cell that the front end has a file for: how a rank's debugger finds its code."""
 
 
-def requests_for(shell: Any, options: _core.Options, body: Body, sent: Iterable[Source]) -> list[dict[str, Any]]:
+def requests_for(
+    shell: Any, options: _core.Options, body: Body, sent: Iterable[Source], is_remote: bool
+) -> list[dict[str, Any]]:
     """What a rank's debugger needs to set them. If it cannot, the cell is told."""
     debugger: Any = getattr(shell, "rank_debugger", None)
     of_ipykernel = getattr(getattr(getattr(shell, "kernel", None), "debugger", None), "breakpoint_list", {})
@@ -31,7 +33,7 @@ def requests_for(shell: Any, options: _core.Options, body: Body, sent: Iterable[
         lines and (path in own_files or os.path.basename(path) in names or not _is_any_cell(path))
         for path, lines in by_file.items()
     )
-    if why := _obstacle(debugger, options):
+    if why := _obstacle(debugger, options, is_remote):
         if is_reached:
             notices.say(
                 f"this cell's breakpoints are ignored, since {why}. breakpoint() and debug=on work without them"
@@ -54,12 +56,12 @@ def requests_for(shell: Any, options: _core.Options, body: Body, sent: Iterable[
     ]
 
 
-def _obstacle(debugger: Any, options: _core.Options) -> str:
+def _obstacle(debugger: Any, options: _core.Options, is_remote: bool) -> str:
     if debugger is None:
         return "only the xdistributed kernel can debug ranks"
     if options.background or options.into:
         return "a background job has no debugger"
-    return "other nodes do not have the cells' files" if options.nodes else ""
+    return "other nodes do not have the cells' files" if is_remote else ""
 
 
 def _is_any_cell(path: str) -> bool:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from IPython.core.error import UsageError
 
 from .. import _core, notices
-from ..cell_format import SETUPS, Description
+from ..cell_format import SETUPS, Description, package_for
 from ..installed import PACKAGE_FOLDER
 from ..transfer import parcel, scan
 from ..transfer.pickler import Pickler
@@ -49,6 +49,7 @@ class Cell:
     def __init__(self, notebook: Notebook, options: _core.Options, body: Body) -> None:
         self._notebook, self._options, self._body = notebook, options, body
         self._serial = next(_serials)
+        self._is_remote = options.nodes is not None
         self._view = View(notebook.shell)
         self._libraries = Libraries(notebook, options, body)
         self.notices_at_launch: list[str] = []
@@ -128,16 +129,33 @@ class Cell:
         request = _core.Request(options, [os.fsencode(word) for word in command], environment())
         request.set_cell(f"cell_{self._serial}.py", body.text, json.dumps(description), data)
         request.items = selection.item_labels
-        if options.standby and not options.group and options.nodes is None:
+        if options.standby and not options.group and not self._is_remote:
             # The cell's own imports come after the set-ups.
             statements = [] if selection.setups else body.tree.body
             request.set_standby(
                 standby.leading_imports(options.init, description["imports"], statements), standby.fingerprint()
             )
+        if self._is_remote:
+            self._add_needs_of_nodes(request, selection, description)
         of_values = {one for found in sent.values() for one in found.findings.sources.values()}
         for source in [*of_values, *(one.body.source for one in selection.setups), body.source]:
             request.add_source(os.path.basename(source.filename), source.label, source.text)
         return request
+
+    def _add_needs_of_nodes(
+        self, request: _core.Request, selection: outgoing.Selection, description: Description
+    ) -> None:
+        from . import nodes
+        from .nodes.imports import imports_in
+
+        bodies = [self._body, *(one.body for one in selection.setups)]
+        of_functions = (one.text for found in selection.findings for one in found.sources.values())
+        imported = {name: False for text in of_functions for name, _ in imports_in(text)}
+        for name, is_certain in (one for body in bodies for one in imports_in(body.text)):
+            imported[name] = imported.get(name, False) or is_certain
+        of_runtime = [package_for(self._options.init)] if self._options.init else []
+        nodes.add_installation(request)
+        nodes.add_needs(request, imported | dict.fromkeys([*description["imports"], *of_runtime], True))
 
     def _describe(self, selection: outgoing.Selection) -> Description:
         options, body = self._options, self._body
@@ -165,7 +183,9 @@ class Cell:
             "profile": bool(options.profile),
             "debug": options.debug,
             "has_widgets": self._view.has_front_end and not options.background,
-            "debugger_requests": breakpoints.requests_for(self._notebook.shell, options, body, sources),
+            "debugger_requests": breakpoints.requests_for(
+                self._notebook.shell, options, body, sources, self._is_remote
+            ),
             "group": None,
             **self._libraries.for_description(selection),
         }

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import sys
+from pathlib import Path
 from typing import Any
 
 from IPython import get_ipython
@@ -24,6 +26,10 @@ _FIXED = {
     "MASTER_ADDR",
     "MASTER_PORT",
 }
+# These describe a machine, and another has its own.
+_OF_THIS_MACHINE = re.compile(
+    r"PATH|HOME|TMPDIR|LD_\w+|PYTHON(PATH|HOME)|CUDA_VISIBLE_DEVICES|(SLURM|RAY|SSH|CONDA)_\w+"
+)
 
 _converted: tuple[dict[bytes, bytes], _core.Environment] = {}, _core.Environment({})
 _live_variables: dict[bytes, bytes] | None = None
@@ -42,6 +48,16 @@ def environment() -> _core.Environment:
         now = dict(_variables())
         _converted = now, _core.Environment(now)
     return _converted[1]
+
+
+def carried_variables() -> dict[bytes, bytes]:
+    """For other machines: those that the notebook has set since its kernel started."""
+    first = set(Path("/proc/self/environ").read_bytes().split(b"\0"))
+    return {
+        name: value
+        for name, value in _variables().items()
+        if name + b"=" + value not in first and not _OF_THIS_MACHINE.fullmatch(os.fsdecode(name))
+    }
 
 
 @functools.lru_cache(maxsize=1)
@@ -74,12 +90,13 @@ class Surroundings:
         self._directory, self._path, self._variables = os.getcwd(), list(sys.path), dict(_variables())
         self._loads = _loads_of_own_modules()
 
-    def changes(self, now: Surroundings, options: _core.Options) -> dict[str, Any]:
+    def changes(self, now: Surroundings, options: _core.Options, is_remote: bool) -> dict[str, Any]:
         """What brings a group's ranks from then to `now`, and to this cell's options."""
         old, new = self._variables, now._variables
         variables = {
             os.fsdecode(name): os.fsdecode(new[name]) if name in new else None
             for name, _ in (old.items() ^ new.items() if old != new else ())
+            if not (is_remote and _OF_THIS_MACHINE.fullmatch(os.fsdecode(name)))
         }
         changes: dict[str, Any] = {
             "environment": {name: value for name, value in (variables | options.env).items() if name not in _FIXED}

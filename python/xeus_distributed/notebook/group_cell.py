@@ -27,6 +27,7 @@ class GroupCell(Cell):
     def __init__(self, group: GroupState, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._group = group
+        self._is_remote = group.is_remote
         self.record = self.record._replace(
             settings=group.settings.then(self._options), owned_by_ranks=group.owned_by_ranks - set(self._options.push)
         )
@@ -120,7 +121,7 @@ class GroupCell(Cell):
         if not description["notebook_names"] and any(name in group.rank_names for name in self._sent):
             description["notebook_names"] = self._notebook_names(selection)
         description["group"] = {
-            "changes": group.surroundings.changes(self._surroundings, self._options),
+            "changes": group.surroundings.changes(self._surroundings, self._options, self._is_remote),
             "process_group_lost": group.process_group_lost,
             "rebound": group.rebound_names(selection) if self._sent else [],
             "moved": list(usage.moved),
@@ -152,7 +153,7 @@ class GroupCell(Cell):
 
     def _supervise(self, request: _core.Request) -> dict[str, Any]:
         outcome = super()._supervise(request)
-        if self._notebook.session.has_group(self._options.group):
+        if outcome["tasks"] and self._notebook.session.has_group(self._options.group):
             self._record([json.loads(one["notes"]) for one in outcome["tasks"]], outcome["error"])
         return outcome
 

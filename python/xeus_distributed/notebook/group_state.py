@@ -20,7 +20,8 @@ _ABSENT = object()
 
 
 class GroupState:
-    def __init__(self) -> None:
+    def __init__(self, is_remote: bool) -> None:
+        self.is_remote = is_remote
         self.owned_by_ranks: set[str] = set()
         """Names that every rank has assigned itself."""
         self.assigned_somewhere: set[str] = set()

@@ -231,7 +231,9 @@ class Magics:
 
             cell: Cell = InnerCell(*parts) if options.into else BackgroundCell(*parts)
         elif options.group:
-            self._groups[options.group] = GroupState() if is_new else self._groups[options.group]
+            self._groups[options.group] = (
+                GroupState(options.nodes is not None) if is_new else self._groups[options.group]
+            )
             cell = GroupCell(self._groups[options.group], *parts)
         else:
             cell = Cell(*parts)
@@ -288,13 +290,14 @@ class Magics:
         return None
 
     def _check(self, line: str, expand: Callable[[str], str]) -> None:
-        from . import gpu_libraries, supervise
+        from . import gpu_libraries, nodes, supervise
         from .view import View
 
         options = self._session.check_options(line.encode(), expand, environment())
         variables = {os.fsencode(name): os.fsencode(path) for name, path in gpu_libraries.of_torch().items()}
         program = os.fsencode(os.path.join(PACKAGE_FOLDER, "xdistributed-check"))
         request = _core.Request(options, [program], _core.Environment({**variables, **os.environb}))
+        nodes.add_installation(request)
         outcome = supervise.run(self._session, request, View(self._shell))
         if outcome["interrupted"]:
             raise KeyboardInterrupt

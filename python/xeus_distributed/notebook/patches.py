@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
-import importlib.util
 import re
 from collections.abc import Iterable, Iterator, Mapping, Set
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
+
+from .own_modules import imported_by
 
 _REGISTERS = re.compile(r"(^|_)(register|patch|monkeypatch)(_|$)|^add_(safe_globals|constructor|representer)$|^pandas$")
 _CHANGES_DATA = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear"}
@@ -41,11 +42,7 @@ def statements_of(block: Iterable[Any]) -> Iterator[ast.stmt]:
 def imports_in(tree: ast.Module, package: str | None = None) -> Iterator[str]:
     """With every name that may be a submodule."""
     for node in statements_of(tree.body):
-        if isinstance(node, ast.Import):
-            yield from (one.name for one in node.names)
-        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
-            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (module, *(f"{module}.{one.name}" for one in node.names))
+        yield from imported_by(node, package or "")
 
 
 def changes_in(tree: ast.Module) -> Iterator[Change]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import importlib.util
 import os
 import sys
 from collections.abc import Iterator
 
 from ..cell_format import package_for
 from ..installed import is_installed_file
+from . import own_modules
 
 
 def leading_imports(init: str, sent_modules: list[str], statements: list[ast.stmt]) -> list[str]:
@@ -19,7 +19,7 @@ def leading_imports(init: str, sent_modules: list[str], statements: list[ast.stm
     of_runtime = [package_for(init)] if init else []
     # Importing torch_xla can take the TPU.
     for entry in [] if init == "xla" else [*of_runtime, *sent_modules, *_imports_at_top(statements)]:
-        if not _is_installed(_package_of(entry)):
+        if not own_modules.is_installed(_package_of(entry)):
             break
         entries.append(entry)
     # The standard library imports too quickly to be worth waiting processes.
@@ -46,17 +46,6 @@ def _imports_at_top(statements: list[ast.stmt]) -> Iterator[str]:
             yield from (f"{statement.module}:{alias.name}" for alias in statement.names)
         elif not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)):
             return
-
-
-def _is_installed(package: str) -> bool:
-    try:
-        spec = importlib.util.find_spec(package)
-    except (ImportError, ValueError):
-        return False
-    if spec is None:
-        return False
-    places = [spec.origin] if spec.origin else list(spec.submodule_search_locations or ())
-    return all(place in ("built-in", "frozen") or is_installed_file(place) for place in places)
 
 
 def fingerprint() -> str:

@@ -12,6 +12,7 @@ from importlib import invalidate_caches
 
 from .. import _core, gpu_placement, interrupts, place
 from ..cell_format import Description, Group, Notes
+from ..node import whereabouts
 from ..transfer import rebuild, references, sent_objects
 from . import (
     ending,
@@ -137,7 +138,8 @@ class Cell:
         source = execution.register(description, self._order.source)
         if self._group:
             self._namespace.apply_changes(self._group["changes"])
-        sys.argv[0], values["__file__"] = self._path, os.path.join(description["directory"], _FILE_NAME)
+        directory = whereabouts.directory_here(description["directory"])
+        sys.argv[0], values["__file__"] = self._path, os.path.join(directory, _FILE_NAME)
         if description["may_import"]:
             invalidate_caches()
         frameworks.begin_cell(description["imports"])

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, NoReturn, assert_never
 
 from .. import _core, children, interrupts
 from ..cell_format import Description
+from ..node import whereabouts
 from ..streams import use_line_writers
 from ..transfer.pickler import Pickler
 from ..transfer.sources import let_inspect_find_classes
@@ -44,7 +45,8 @@ def main() -> NoReturn:
     _core.die_with_parent()
     link.connect()
     command = list(sys.orig_argv)
-    sys.path[:] = json.loads(sys.argv.pop(1))
+    sys.path[:] = whereabouts.path_here(json.loads(sys.argv.pop(1)))
+    whereabouts.start_in_directory()
     # The boot script's module is kept, because a module's globals are cleared when it is dropped.
     sys.modules["xeus_distributed.rank.boot"] = sys.modules["__main__"]
     sys.modules["__main__"] = types.ModuleType("__main__")

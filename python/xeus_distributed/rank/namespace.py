@@ -14,6 +14,7 @@ from typing import Any
 
 from .. import _core, notices, place
 from ..cell_format import ITEMS, PREDEFINED, SETUPS, Description
+from ..node import whereabouts
 from ..transfer import parcel, references, scan, sent_objects
 from ..transfer.holders import still_holding
 from ..transfer.rebuild import main_namespace
@@ -42,8 +43,9 @@ class Namespace:
             else:
                 os.environ[name] = value
         if "directory" in changes:
-            os.chdir(changes["directory"])
-        sys.path[:] = changes.get("path", sys.path)
+            whereabouts.enter(changes["directory"])
+        if "path" in changes:
+            sys.path[:] = whereabouts.path_here(changes["path"])
         sys.argv[1:] = changes.get("args", sys.argv[1:])
         if changes.get("reloaded"):
             _reload(changes["reloaded"])

@@ -74,6 +74,7 @@ class InnerCell(Cell):
         name = self._options.into
         job = _core.JobStore(environment()).open(name)
         self._notes = JobNotes.of(job)
+        self._is_remote = self._notes.is_remote
         if not job.is_running():
             raise UsageError(f"into={name}: it needs a running job. {job.describe_end()}")
         if self._notes.python != stored_code.PYTHON:

@@ -30,6 +30,7 @@ class JobNotes:
     assigned: list[str]
     settings: dict[str, str]
     """A digest of each small value and each definition that the job was sent."""
+    is_remote: bool = False
 
     @classmethod
     def of_new_job(cls, options: _core.Options, body: Body, selection: Selection) -> JobNotes:
@@ -47,6 +48,7 @@ class JobNotes:
             sorted({*PREDEFINED, *selection.scans, *assigned}),
             sorted(assigned),
             {name: digest for name in small if (digest := _digest_of(selection.values[name]))},
+            options.nodes is not None,
         )
 
     @classmethod

@@ -129,7 +129,7 @@ def _caveats(cell: Record, selection: outgoing.Selection) -> list[str]:
         ),
         *(
             f"{name}= is not exported: give it to torchrun or to the scheduler"
-            for name in ("gpus", "nodes", "slurm", "timeout", "ranks")
+            for name in ("gpus", "nodes", "slurm", "allocation", "hosts", "ray", "python", "timeout", "ranks")
             if name in options.given
         ),
     ]

@@ -1,0 +1,49 @@
+"""What a cell needs of a node. The notebook writes it, and each node's survey reads it."""
+
+from typing import NamedTuple, TypedDict
+
+NOTEBOOK = "XEUS_DISTRIBUTED_NOTEBOOK"
+"""The variable that has a `NotebookPlace`. Only processes on other machines get it."""
+DIGEST_BYTES = 32
+SIZE_BYTES = 8
+
+
+class NotebookPlace(TypedDict):
+    directory: str
+    prefixes: list[str]
+    """The folders of the notebook's own Python, with its environment's first."""
+
+
+class File(NamedTuple):
+    digest: str
+    offset: int
+    size: int
+    """These two say where its piece is among the files. A piece is the digest, the content's size and the content."""
+
+
+class OwnModule(TypedDict):
+    name: str
+    location: str
+    """The notebook's file or folder."""
+    target: str
+    """The same, from a folder on sys.path."""
+    files: dict[str, File] | None
+    """By their paths in that folder. A lone file's is empty. It is None if they are too large to go."""
+    left_out: list[str]
+
+
+class Package(TypedDict):
+    module: str
+    distribution: str
+    version: str
+    is_certain: bool
+    """Whether the cell cannot run without it."""
+
+
+class Manifest(TypedDict):
+    python: str
+    version: str
+    directory: str
+    path: list[str]
+    packages: list[Package]
+    modules: list[OwnModule]

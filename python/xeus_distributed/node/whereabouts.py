@@ -1,0 +1,48 @@
+"""The notebook's directory and sys.path, as far as they mean something on this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import sys
+
+from .manifest import NOTEBOOK, NotebookPlace
+
+_notebook: NotebookPlace | None = json.loads(os.environ.pop(NOTEBOOK, "null"))
+_own_path = list(sys.path)
+MODULES_FOLDER = os.path.join(os.environ.get("XEUS_DISTRIBUTED_FOLDER", ""), "modules")
+"""Has the user's modules that this node was sent. It goes with the job."""
+
+
+def start_in_directory() -> None:
+    if _notebook is not None:
+        enter(_notebook["directory"])
+
+
+def enter(directory: str) -> bool:
+    """Returns whether it is there. Otherwise a node uses the home folder, where files outlast the job."""
+    try:
+        os.chdir(directory)
+    except OSError:
+        if _notebook is None:
+            raise
+        with contextlib.suppress(OSError):
+            os.chdir(os.path.expanduser("~"))
+        return False
+    return True
+
+
+def directory_here(directory: str) -> str:
+    return directory if _notebook is None or os.path.isdir(directory) else os.getcwd()
+
+
+def path_here(path: list[str]) -> list[str]:
+    if _notebook is None:
+        return path
+    if sys.prefix == _notebook["prefixes"][0]:
+        return [MODULES_FOLDER, *path]
+    prefixes = tuple(os.path.join(one, "") for one in _notebook["prefixes"])
+    # The entries of this Python take the place of those of the notebook's.
+    entries = (one for entry in path for one in (_own_path if entry.startswith(prefixes) else [entry]))
+    return [MODULES_FOLDER, *dict.fromkeys(entries)]

@@ -1,0 +1,60 @@
+"""Packs the files of the user's own modules, so that a node can ask for each content that it lacks."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from ... import _core
+from ...node.manifest import SIZE_BYTES, File, OwnModule
+
+_MOST_FILES = 10_000
+_LARGEST_DATA_FILE = 1 << 20
+
+
+class OwnFiles:
+    def __init__(self) -> None:
+        self.pieces = bytearray()
+        self._by_digest: dict[str, File] = {}
+
+    def add(self, name: str, location: Path) -> OwnModule:
+        *parents, last = name.split(".")
+        module: OwnModule = {
+            "name": name,
+            "location": str(location),
+            "target": os.path.join(*parents, last if location.is_dir() else location.name),
+            "files": None,
+            "left_out": [],
+        }
+        paths, room = {}, _core.MODULES_LIMIT - len(self.pieces)
+        for count, (inner, path) in enumerate(_files_in(location)):
+            size = path.stat().st_size
+            if size > _LARGEST_DATA_FILE and path.suffix not in (".py", ".so"):
+                module["left_out"].append(inner)
+            else:
+                paths[inner], room = path, room - size
+            if room < 0 or count == _MOST_FILES:
+                return module
+        module["files"] = {inner: self._piece_of(path.read_bytes()) for inner, path in paths.items()}
+        return module
+
+    def _piece_of(self, content: bytes) -> File:
+        digest = hashlib.sha256(content).digest()
+        if digest.hex() not in self._by_digest:
+            piece = digest + len(content).to_bytes(SIZE_BYTES) + content
+            self._by_digest[digest.hex()] = File(digest.hex(), len(self.pieces), len(piece))
+            self.pieces += piece
+        return self._by_digest[digest.hex()]
+
+
+def _files_in(location: Path) -> Iterator[tuple[str, Path]]:
+    """Hidden files stay, since they are where secrets and caches are kept."""
+    if location.is_file():
+        yield "", location
+    for folder, folders, names in os.walk(location, followlinks=True):
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "__pycache__")
+        for path in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
+            if path.is_file() and os.access(path, os.R_OK):
+                yield str(path.relative_to(location)), path

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "launchers/agent_settings.hpp"
+#include "launchers/launcher.hpp"
+
+namespace xdist
+{
+/// Starts an agent on each of `hosts=`, which talks through its ssh's standard input and output.
+/// Throws `usage_error` if there is no ssh.
+std::unique_ptr<launcher> make_ssh_launcher(const cell_options& options, const environment& variables);
+
+/// The other half, on a node. The second starts a thread, so it is for the agent's own process.
+agent_settings ssh_agent_settings(int node);
+void connect_through_ssh(agent_settings& settings);
+} // namespace xdist
