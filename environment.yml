@@ -60,3 +60,6 @@ dependencies:
   - pip
   - rattler-build
   - uv
+  # conda-forge's Ray does not solve with the rest.
+  - pip:
+      - ray

@@ -53,11 +53,13 @@ def own_kernel(request):
 
 # These need programs that conda does not provide. CI installs them, and there they must run.
 NEEDS = {
+    "test_clusters.py": ("slurmd", "slurmctld", "munged", "sshd", "nft", "ip"),
     "test_slurm.py": ("slurmd", "slurmctld", "munged", "nft", "ip"),
+    "test_ssh.py": ("sshd", "nft", "ip"),
     "test_lab.py": ("chromium",),
     "test_other_users.py": ("setpriv",),
 }
-NEEDS_ROOT = ("test_slurm.py", "test_other_users.py")
+NEEDS_ROOT = NEEDS.keys() - {"test_lab.py"}
 
 
 def _lacks(file):
@@ -69,8 +71,8 @@ collect_ignore = [] if os.environ.get("CI") else [file for file in NEEDS if _lac
 
 
 def pytest_collection_modifyitems(items):
-    """The longest files go first, so that the two workers finish together."""
-    items.sort(key=lambda item: item.path.name not in ("test_notebooks.py", "test_torch.py"))
+    """The longest files go first, so that the workers finish together."""
+    items.sort(key=lambda item: item.path.name not in ("test_clusters.py", "test_notebooks.py", "test_torch.py"))
 
 
 def pytest_terminal_summary(terminalreporter):

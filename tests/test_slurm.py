@@ -1,3 +1,5 @@
+"""What is particular to Slurm. test_clusters.py has what all launchers share."""
+
 import os
 import re
 import signal
@@ -6,29 +8,24 @@ import psutil
 import pytest
 
 from .support import jobs
-from .support.kernel import Kernel, is_gone, wait_until
-from .support.slurm import Slurm
+from .support.clusters import Slurm
+from .support.kernel import is_gone, wait_until
+from .support.network import Network
 
 WAITING = "%%distributed nodes=2 nprocs=1\nimport os, time\nprint('ready', os.getpid())\ntime.sleep(600)"
 
 
 @pytest.fixture(scope="module")
 def slurm():
-    cluster = Slurm()
-    try:
-        cluster.start()
-        yield cluster
-    finally:
-        cluster.stop()
+    with Network() as network:
+        yield Slurm(network)
 
 
 @pytest.fixture
 def kernel(slurm):
-    with Kernel(
-        environment=slurm.environment | {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}, prefix=slurm.prefix
-    ) as kernel:
+    with slurm.kernel(shares_disk=True) as kernel:
         yield kernel
-        slurm.wait_until_idle()
+        wait_until(slurm.is_idle, 30)
         wait_until(lambda: kernel.leftovers() == [], 20)
         assert len(list(kernel.temp.glob("xdist-*"))) <= 1
 
@@ -36,54 +33,6 @@ def kernel(slurm):
 def start_waiting(kernel):
     cell = kernel.start(WAITING).until_shown("ready", 2)
     return cell, psutil.Process(int(re.search(r"\[rank 1\] ready (\d+)", cell.out)[1]))
-
-
-def test_two_nodes_of_two_ranks_train_and_the_model_comes_back(kernel):
-    kernel.ok("""
-        import os, torch
-        torch.manual_seed(0)
-        model, inputs, ballast = torch.nn.Linear(4, 1), torch.randn(16, 4), torch.arange(3e6)
-        def train(net, rows):
-            optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
-            for _ in range(5):
-                optimizer.zero_grad(), net(rows).square().mean().backward(), optimizer.step()
-            return net
-    """)
-    cell = kernel.ok("""
-        %%distributed nodes=2 nprocs=2 init=auto slurm="--partition=all" pull=trained,ballast gather=place
-        trained = train(torch.nn.parallel.DistributedDataParallel(model), inputs[rank::4])
-        import sys
-        shared = next(line.split()[4] for line in open("/proc/self/maps") if "memfd:xeus" in line)
-        place = os.environ["SLURMD_NODENAME"], local_rank, world_size, shared, os.path.dirname(sys.argv[0])
-        ballast += 1
-        print("trained")
-    """)
-    assert [line for line in cell.lines if "Gloo" not in line] == [f"[rank {rank}] trained" for rank in range(4)]
-    kernel.ok(
-        "torch.testing.assert_close(trained.state_dict(), train(model, inputs).state_dict()); "
-        "assert ballast.equal(torch.arange(3e6) + 1)"
-    )
-    place = kernel.value("place")
-    assert [one[:3] for one in place] == [("alpha", 0, 4), ("alpha", 1, 4), ("beta", 0, 4), ("beta", 1, 4)]
-    # One copy of the data and one temp folder on each node.
-    assert place[0][3:] == place[1][3:] and place[2][3:] == place[3][3:] and not set(place[0][3:]) & set(place[2][3:])
-
-
-def test_groups_failures_and_stacks_work_across_nodes(kernel):
-    kernel.ok("%distributed config group=g\nstep = 1")
-    kernel.ok("%%distributed nodes=2 nprocs=1\nimport time\nkept = rank + step")
-    assert re.search(r"rank 1 +pid \d+ on beta", kernel.ok("%distributed status").out)
-    kernel.fails("%%distributed\n1 / (1 - rank)\ntime.sleep(600)", "RankError", "rank 1 failed: ZeroDivisionError")
-    kernel.fails("%%distributed timeout=1\ntime.sleep(600)", "RankError", "ranks 0-1: line 2")
-    kernel.ok("%%distributed gather=kept\npass")
-    assert kernel.value("kept") == [1, 2]
-    kernel.fails(
-        "%%distributed\nif rank:\n    import os; os.abort()",
-        "RankError",
-        "rank 1 died of SIGABRT",
-        "line 3",
-        "variables are gone",
-    )
 
 
 def test_the_keys_are_on_no_command_line_and_a_peer_without_them_is_refused(kernel, slurm):
@@ -123,34 +72,46 @@ def test_it_runs_inside_an_allocation(kernel, slurm):
     slurm.run("scancel", job)
 
 
+SEEN = """
+    %%distributed {} nprocs=1 gather=seen
+    import os
+    seen = os.environ["SLURM_JOB_ID"], len(os.sched_getaffinity(0)), os.environ.get("CUDA_VISIBLE_DEVICES")
+"""
+
+
+@pytest.mark.parametrize("own_gpus", ["--gpus-per-task=1", "--ntasks-per-gpu=1"])
+def test_a_kernel_in_a_small_step_gets_all_of_its_job(slurm, own_gpus):
+    slurm.run("salloc", "--nodes=2", "--ntasks=4", "--gres=gpu:2", "--no-shell")
+    [job] = slurm.jobs()
+    # JupyterHub starts a notebook so.
+    step = "srun", f"--jobid={job}", "--nodes=1", "--ntasks=1", "--cpus-per-task=1", "--cpu-bind=threads", "--overlap"
+    name, value = own_gpus.removeprefix("--").split("=")
+    variables = f"SLURM_{name.upper().replace('-', '_')}={value}", "SLURM_TRES_PER_TASK=cpu:1,gres:gpu:1"
+    try:
+        with slurm.kernel(shares_disk=True, prefix=[*step, "env", *variables]) as kernel:
+            assert kernel.value("len(__import__('os').sched_getaffinity(0))") == 1
+            kernel.ok(SEEN.format("nodes=2"))
+            assert kernel.value("seen") == [(job, 2, "0,1")] * 2
+    finally:
+        slurm.run("scancel", job)
+        wait_until(slurm.is_idle, 30)
+
+
+def test_a_kernel_in_a_one_node_job_can_ask_for_a_new_one(slurm):
+    with slurm.kernel(shares_disk=True, prefix=["srun", "--ntasks=1", "--cpu-bind=threads"]) as kernel:
+        [job] = slurm.jobs()
+        kernel.fails(SEEN.format("nodes=2"), "UsageError", "more than the 1 node", "allocation=new")
+        kernel.fails(SEEN.format("nodes=1 slurm=--exclusive"), "UsageError", "allocation=new")
+        kernel.ok(SEEN.format("nodes=2 allocation=new slurm=--gres=gpu:2"))
+        assert kernel.value("seen") == [(str(int(job) + 1), 1, "0,1")] * 2
+    wait_until(slurm.is_idle, 30)
+
+
 def test_what_slurm_refuses_is_shown(kernel):
     kernel.fails("%%distributed nodes=2 nprocs=1 slurm=--partition=missing\npass", "RankError", "invalid partition")
     kernel.fails("%%distributed nodes=2\npass", "RankError", "on node", "nprocs=auto")
     kernel.ok("import os; os.environ['PATH'] = '/nowhere'")
     kernel.fails("%%distributed nodes=2 nprocs=1\npass", "UsageError", "srun", "not on PATH")
-
-
-def test_a_lost_node_is_named(kernel):
-    cell, rank = start_waiting(kernel)
-    rank.parent().kill()
-    assert cell.finish(30).ename == "RankError" and "beta" in cell.reply["evalue"], cell.text
-
-
-def test_a_cut_link_is_named_and_the_node_cleans_up(kernel, slurm):
-    cell, rank = start_waiting(kernel)
-    port = re.search(rf":(\d+) +\S+ +users.*pid={rank.ppid()},", slurm.run("ss", "-tnp"))[1]
-    slurm.run(
-        "nft",
-        (
-            f"add table ip cut; add chain ip cut in {{ type filter hook input priority 0; }}; "
-            f"add rule ip cut in tcp sport {port} drop; add rule ip cut in tcp dport {port} drop"
-        ),
-    )
-    try:
-        assert cell.finish(30).ename == "RankError" and "node beta was lost" in cell.reply["evalue"], cell.text
-        wait_until(lambda: is_gone(rank.pid))
-    finally:
-        slurm.run("nft", "delete table ip cut")
 
 
 def test_scancel_is_named(kernel, slurm):
@@ -167,57 +128,10 @@ def test_the_time_limit_is_named(kernel, slurm):
     assert cell.finish(30).ename == "RankError" and "time limit" in cell.reply["evalue"], cell.text
 
 
-@pytest.mark.parametrize("queued", [False, True])
-def test_a_killed_kernel_leaves_no_job(kernel, slurm, queued):
-    if queued:
-        kernel.start("%%distributed nodes=2 nprocs=1 slurm=--begin=now+600\npass").until_shown("is queued")
-    else:
-        start_waiting(kernel)
+def test_a_killed_kernel_leaves_no_job_in_the_queue(kernel, slurm):
+    kernel.start("%%distributed nodes=2 nprocs=1 slurm=--begin=now+600\npass").until_shown("is queued")
     os.kill(kernel.pid, signal.SIGKILL)
     wait_until(lambda: not slurm.jobs() and not kernel.processes() and not list(kernel.temp.glob("xdist-*")), 30)
-
-
-def test_a_restart_reaches_every_node_with_the_same_data(kernel):
-    kernel.ok("import os\ndata = bytearray(3 << 20)")
-    cell = kernel.ok("""
-        %%distributed nodes=2 nprocs=1 restarts=1 gather=seen
-        data[rank] += 1
-        seen = os.environ["TORCHELASTIC_RESTART_COUNT"], sum(data)
-        assert rank == 0 or seen[0] == "1"
-    """)
-    assert "restart 1 of 1" in cell.err and kernel.value("seen") == [("1", 1)] * 2
-
-
-def test_a_background_job_outlives_the_kernel_takes_inner_cells_and_restarts(kernel):
-    kernel.ok("import torch\nmodel, ballast = torch.nn.Linear(4, 1), torch.arange(1e6)")
-    kernel.ok("""
-        %%distributed nodes=2 nprocs=1 init=gloo background=train restarts=1 pull=model gather=total
-        import os
-        wrapped, optimizer = torch.nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0)
-        step, last = 0, None
-        while (step := step + 1) != last:
-            assert step != -1 or rank == 0, "planted"
-            wrapped(torch.ones(4)).sum().backward(), optimizer.step()
-        total = int(ballast[-1]), os.environ["TORCHELASTIC_RESTART_COUNT"]
-    """)
-    kernel.restart()
-    kernel.ok("import torch\nnew_bias = torch.tensor([7.0])")
-    kernel.ok("""
-        %%distributed into=train gather=at pull=model
-        model.bias.data.copy_(new_bias)
-        at = step, os.environ["SLURMD_NODENAME"]
-    """)
-    assert kernel.value("at[0][0] == at[1][0], at[1][1], model.bias.item()") == (True, "beta", 7)
-    kernel.run("%%distributed into=train\nstep = -2")
-    finish = """
-        %%distributed into=train
-        assert os.environ["TORCHELASTIC_RESTART_COUNT"] == "1"
-        model.bias.data += 100
-        last = step + 2
-    """
-    wait_until(lambda: kernel.run(finish).status == "ok", 60)
-    assert "planted" in kernel.ok("%distributed attach train").err
-    assert kernel.value("total, model.bias.item() > 99") == ([(999_999, "1")] * 2, True)
 
 
 def test_a_queued_background_job_gives_the_notebook_back_and_a_killed_supervisor_frees_its_nodes(kernel, slurm):

@@ -147,10 +147,10 @@ class Cell:
 class Kernel:
     """It has its own directory and temp folder, so that what it leaves behind can be seen."""
 
-    def __init__(self, name="xdistributed", environment=None, prefix=(), user=None):
+    def __init__(self, name="xdistributed", environment=None, prefix=(), user=None, parent=None):
         self.name = name
         # Short, for the socket's sake, and with a space and an accent, for every test's.
-        self.root = Path(tempfile.mkdtemp(prefix="é "))
+        self.root = Path(tempfile.mkdtemp(prefix="é ", dir=parent))
         self.folder, self.temp = self.root / "work", self.root / "tmp"
         self.folder.mkdir()
         self.temp.mkdir()
@@ -165,7 +165,9 @@ class Kernel:
         # ipykernel leaves descriptors alone when it sees this.
         variables.pop("PYTEST_CURRENT_TEST", None)
         # Sockets in the file system, which also reach a kernel that `prefix` puts in another network namespace.
-        address = {"transport": "ipc", "ip": str(self.root / "k")} if prefix else {}
+        # xeus reads back only 32 bytes of their address.
+        self._sockets = Path(tempfile.mkdtemp()) if parent else self.root
+        address = {"transport": "ipc", "ip": str(self._sockets / "k")} if prefix else {}
         self.manager = KernelManager(
             kernel_name="python3" if name == "ipykernel" else name, connection_file=str(self.root / "k.json"), **address
         )
@@ -200,7 +202,8 @@ class Kernel:
             with contextlib.suppress(psutil.Error):
                 if "xdistributed-background" in "".join(process.cmdline()[:1]):
                     process.kill()
-        shutil.rmtree(self.root, ignore_errors=True)
+        for folder in (self.root, self._sockets):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def pump(self):
         try:
