@@ -20,19 +20,23 @@ BENCHMARKS = {
         own.idle,
         own.leaks,
         cluster.cluster,
+        cluster.passing_on,
     )
 }
+NEED_ROOT = ("cluster", "passing_on")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./run bench")
-    parser.add_argument("names", nargs="*", choices=list(BENCHMARKS), help="which to run (default: all but cluster)")
+    parser.add_argument(
+        "names", nargs="*", choices=list(BENCHMARKS), help="which to run (default: all that need no root)"
+    )
     parser.add_argument("--rounds", type=int, choices=range(1, 101), metavar="N", default=5)
     parser.add_argument("--chart", type=Path, help="draw the comparisons into this image")
     arguments = parser.parse_args()
     print("| Work | Who | Median | Range | Our advantage | Target |\n|---|---|---|---|---|---|")
     results = []
-    for name in arguments.names or [name for name in BENCHMARKS if name != "cluster"]:
+    for name in arguments.names or [name for name in BENCHMARKS if name not in NEED_ROOT]:
         for result in BENCHMARKS[name](arguments.rounds):
             print(*result.rows(), sep="\n", flush=True)
             results.append(result)
