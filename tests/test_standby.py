@@ -1,5 +1,6 @@
 """Standby ranks change when a cell runs, and never what it computes."""
 
+import json
 import os
 import re
 import signal
@@ -129,3 +130,52 @@ def test_ranks_whose_import_takes_a_gpu_context_are_dropped(kernel):
     cold = run(kernel)
     wait_until(lambda: kernel.leftovers() == [])
     assert run(kernel) == cold
+
+
+def why_cold(kernel):
+    return "".join(re.findall("started cold: (.*)", kernel.ok("%distributed status").out))
+
+
+def test_stale_ranks_are_replaced_after_a_plain_cell_and_status_says_why_a_cell_started_cold(kernel):
+    run(kernel)
+    assert "nothing had shown" in why_cold(kernel)
+    stale = standby_pids(kernel)
+    kernel.ok("import os")
+    assert standby_pids(kernel) == stale
+    kernel.ok("os.environ['MODE'] = 'new'")
+    waiting = standby_pids(kernel)
+    assert run(kernel)[1][0][0] == "new" and kernel.rank_pids() == waiting != stale and why_cold(kernel) == ""
+    run(kernel, "env=MODE=option")
+    assert "the variable MODE" in why_cold(kernel)
+    kernel.ok("%distributed stop")
+    kernel.ok("os.environ['MODE'] = 'newer'")
+    assert kernel.leftovers() == []
+
+
+def test_ranks_import_what_is_behind_the_users_modules_unless_code_comes_first(kernel):
+    (package := kernel.folder / "project").mkdir()
+    (package / "__init__.py").write_text("from .inner import value")
+    (package / "inner.py").write_text('"""Text."""\nimport probe\nvalue = 1, probe.mode')
+    code = "%%distributed nprocs=2 pull=value\nfrom project import value"
+    kernel.ok(code)
+    waiting = standby_pids(kernel)
+    (package / "inner.py").write_text("import probe\nvalue = 2, probe.mode")
+    kernel.ok(code)
+    assert kernel.rank_pids() == waiting and kernel.value("value") == (2, None)
+    standby_pids(kernel)
+    (package / "inner.py").write_text("import os\nos.environ['MODE'] = 'early'\nimport probe\nvalue = 3, probe.mode")
+    kernel.ok(code)
+    assert kernel.value("value") == (3, "early") and "does not begin with the imports" in why_cold(kernel)
+
+
+@pytest.mark.parametrize("sign", ["defaults", "file"])
+def test_the_first_cell_finds_ranks_only_if_something_shows_that_it_is_coming(kernel, sign):
+    code = f"%%distributed {'nprocs=2' * (sign == 'file')} gather=name\nname = train()"
+    (kernel.packages / "peft.py").write_text("class Config: pass")
+    kernel.ok("import os, psutil\nfrom peft import Config\ndef train():\n    return Config.__name__")
+    assert kernel.leftovers() == []
+    (kernel.folder / "a.ipynb").write_text(json.dumps({"cells": [{"cell_type": "code", "source": [code]}]}))
+    kernel.ok("os.environ['JPY_SESSION_NAME'] = 'a.ipynb'" if sign == "file" else "%distributed config nprocs=2")
+    waiting = standby_pids(kernel)
+    kernel.ok(code)
+    assert kernel.rank_pids() == waiting and kernel.value("name") == ["Config"] * 2

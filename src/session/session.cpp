@@ -40,6 +40,24 @@ void check_fits_group(const cell_options& options, const supervisor& group)
               "other devices");
     check_indices(options, slots * first.nodes.value_or(1));
 }
+
+std::string why_not_taken(const job* waiting, const cell_request& request, const launch_plan& plan)
+{
+    if (!request.options.standby)
+    {
+        return "it had standby=off";
+    }
+    if (waiting != nullptr)
+    {
+        return waiting->inspect([&](const supervisor& ranks) { return why_unfit(ranks, request, plan); });
+    }
+    if (request.program.imports.empty())
+    {
+        return "it begins with no import of an installed package, so there was nothing to prepare";
+    }
+    return can_stand_by(request, plan.slots, available_memory()) ? "nothing had shown that it was coming"
+                                                                 : "too little memory is free for standby ranks";
+}
 } // namespace
 
 session::session(std::string agent_program, clock::duration standby_life)
@@ -135,7 +153,7 @@ bool session::check(const cell_options& options, const environment& variables)
     return false;
 }
 
-std::shared_ptr<job> session::new_job(const cell_request& request, const launch_plan& plan, bool stand_by)
+std::shared_ptr<job> session::new_job(const cell_request& request, const launch_plan& plan, bool is_standby)
 {
     auto agents = choose_launcher(request.options, request.program.variables);
     const auto folder = m_temp.new_path("job", request.program.variables);
@@ -144,7 +162,7 @@ std::shared_ptr<job> session::new_job(const cell_request& request, const launch_
                                       .options = request.options,
                                       .program = request.program,
                                       .plan = plan,
-                                      .stand_by_for = stand_by ? std::optional(m_standby_life) : std::nullopt};
+                                      .stand_by_for = is_standby ? std::optional(m_standby_life) : std::nullopt};
     fs::create_directory(folder);
     return std::make_shared<job>(wanted, std::move(agents), m_agent_program, folder);
 }
@@ -185,11 +203,12 @@ std::shared_ptr<running_cell> session::start(cell_request request, const front_e
     if (options.group.empty() && runs_here(options) && !request.module.empty())
     {
         const auto waiting = std::exchange(m_standby, nullptr);
-        const auto fits = [&](const supervisor& ranks) { return standby_fits(ranks, request, plan); };
-        if (auto cell = waiting && options.standby && waiting->inspect(fits) ? submit_to(waiting) : nullptr)
+        m_why_cold = why_not_taken(waiting.get(), request, plan);
+        if (auto cell = m_why_cold.empty() ? submit_to(waiting) : nullptr)
         {
             return cell;
         }
+        m_why_cold = m_why_cold.empty() ? "the standby ranks had ended, as they do when they wait for long" : m_why_cold;
     }
     const auto worker = new_job(request, plan, false);
     auto cell = submit_to(worker);
@@ -242,20 +261,37 @@ cell_outcome session::finish(running_cell& cell)
     {
         return outcome;
     }
-    const auto plan = cell.worker()->inspect([](const supervisor& ranks) { return ranks.nodes().plan(); });
-    if (can_stand_by(request, plan.slots, available_memory()))
+    stand_by(request, cell.worker()->inspect([](const supervisor& ranks) { return ranks.nodes().plan(); }));
+    return outcome;
+}
+
+void session::expect(cell_request request)
+{
+    request.program.fingerprint += inherited_state();
+    const auto plan = plan_here(request.options, request.program.variables);
+    const auto is_just_so = [&](const supervisor& ranks)
+    { return why_unfit(ranks, request, plan).empty() && ranks.processes().program().imports == request.program.imports; };
+    if (!m_standby || !m_standby->inspect(is_just_so))
     {
-        try
+        stand_by(request, plan);
+    }
+}
+
+void session::stand_by(const cell_request& request, const launch_plan& plan)
+{
+    try
+    {
+        if (can_stand_by(request, plan.slots, available_memory()))
         {
+            m_standby.reset();
             m_standby = new_job(request, plan, true);
         }
-        catch (const std::exception&)
-        {
-            // The next cell starts cold, and reports this problem if it is still there.
-            m_standby.reset();
-        }
     }
-    return outcome;
+    catch (const std::exception&)
+    {
+        // The next cell starts cold, and reports this problem if it is still there.
+        m_standby.reset();
+    }
 }
 
 std::string session::stop(const std::string& group)
@@ -332,6 +368,10 @@ std::string session::status(const environment& variables) const
     if (text.empty())
     {
         text = "No groups and no standby ranks.\n";
+    }
+    if (!m_why_cold.empty())
+    {
+        text += concat("The last cell on fresh ranks started cold: ", m_why_cold, ".\n");
     }
     if (!m_defaults.empty())
     {

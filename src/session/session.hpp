@@ -44,7 +44,10 @@ public:
                                          const front_end& shown_in);
     /// Takes the cell off its job, and starts standby ranks for the next one.
     cell_outcome finish(running_cell& cell);
+    /// Starts standby ranks for a cell that is likely to come, unless those that wait are the same. Throws as `check` does.
+    void expect(cell_request request);
 
+    bool has_defaults() const { return !m_defaults.empty(); }
     bool has_group(const std::string& name) const { return m_groups.contains(name); }
     /// No name: every group and standby rank. Returns what was stopped, in words.
     std::string stop(const std::string& group);
@@ -60,7 +63,8 @@ private:
     std::shared_ptr<job> live_group(const std::string& name);
     fs::path prepare_log_folder(const cell_request& request);
     const rank_logs& last_logs();
-    std::shared_ptr<job> new_job(const cell_request& request, const launch_plan& plan, bool stand_by);
+    std::shared_ptr<job> new_job(const cell_request& request, const launch_plan& plan, bool is_standby);
+    void stand_by(const cell_request& request, const launch_plan& plan);
 
     std::string m_agent_program;
     clock::duration m_standby_life;
@@ -68,6 +72,7 @@ private:
     temp_space m_temp;
     std::map<std::string, std::shared_ptr<job>> m_groups;
     std::shared_ptr<job> m_standby;
+    std::string m_why_cold;
     std::optional<rank_logs> m_last_logs;
     std::string m_last_noun;
 };

@@ -1,5 +1,9 @@
 #include "session/standby.hpp"
 
+#include <algorithm>
+
+#include "text/utf8.hpp"
+
 namespace xdist
 {
 namespace
@@ -16,6 +20,13 @@ strings packages_of(const strings& imports)
         }
     }
     return packages;
+}
+
+std::optional<std::string> first_difference(const environment& one, const environment& other)
+{
+    environment differing;
+    std::ranges::set_symmetric_difference(one, other, std::inserter(differing, differing.end()));
+    return differing.empty() ? std::nullopt : std::optional(differing.begin()->first);
 }
 
 strings selectors_of(const launch_plan& plan)
@@ -46,7 +57,7 @@ bool imports_fit(const strings& done, const strings& wanted)
                                });
 }
 
-bool standby_fits(const supervisor& waiting, const cell_request& request, const launch_plan& plan)
+std::string why_unfit(const supervisor& waiting, const cell_request& request, const launch_plan& plan)
 {
     const auto& then = waiting.processes().program();
     const auto& now = request.program;
@@ -55,13 +66,29 @@ bool standby_fits(const supervisor& waiting, const cell_request& request, const 
                             had.per_trial == plan.per_trial && had.on_tpu == plan.on_tpu && had.tpus == plan.tpus &&
                             had.shares_gpus == plan.shares_gpus && had.masks_gpus == plan.masks_gpus &&
                             selectors_of(had) == selectors_of(plan);
-    const bool same_start = then.command == now.command && then.variables == now.variables &&
-                            had.variables == plan.variables && had.most_restarts == plan.most_restarts &&
-                            then.fingerprint == now.fingerprint;
-    const auto has_fitting_imports = [&](const auto& entry)
-    { return imports_fit(entry.second.imported.value_or(then.imports), now.imports); };
-    return same_shape && same_start && !waiting.processes().have_imports_failed() &&
-           std::ranges::all_of(waiting.processes().all(), has_fitting_imports);
+    if (waiting.processes().have_imports_failed())
+    {
+        return "an import failed in the standby ranks, ran your own code or took a GPU";
+    }
+    if (!same_shape || had.most_restarts != plan.most_restarts)
+    {
+        return "the standby ranks were of another number, or had other devices or restarts=";
+    }
+    if (const auto name = first_difference(with_overrides(then.variables, had.variables), with_overrides(now.variables, plan.variables)))
+    {
+        return concat("the variable ", *name, " had changed");
+    }
+    if (then.command != now.command || then.fingerprint != now.fingerprint || had.variables != plan.variables || then.variables != now.variables)
+    {
+        return "args=, the directory, sys.path or the modules on it had changed";
+    }
+    for (const auto& [id, process] : waiting.processes().all())
+    {
+        if (const auto done = process.imported.value_or(then.imports); !imports_fit(done, now.imports))
+        {
+            return concat("it does not begin with the imports of the standby ranks (", shorten(join(done, ", "), 200), ')');
+        }
+    }
+    return "";
 }
-
 } // namespace xdist

@@ -7,7 +7,6 @@ import functools
 import itertools
 import json
 import os
-import sys
 from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
@@ -15,19 +14,17 @@ from IPython.core.error import UsageError
 
 from .. import _core, notices
 from ..cell_format import SETUPS, Description, package_for
-from ..installed import PACKAGE_FOLDER
 from ..transfer import parcel, scan
 from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
 from . import breakpoints, outcomes, outgoing, result_names, standby, supervise
 from .body import Body
-from .environment import environment
+from .environment import new_request
 from .libraries import Libraries
 from .notebook import Notebook
 from .settings import Settings
 from .view import View
 
-_BOOT_SCRIPT = os.path.join(PACKAGE_FOLDER, "rank", "boot.py")
 _serials = itertools.count(1)
 
 
@@ -53,6 +50,7 @@ class Cell:
         self._view = View(notebook.shell)
         self._libraries = Libraries(notebook, options, body)
         self.notices_at_launch: list[str] = []
+        self.leading_imports: list[str] = []
         self.record = Record(options, Settings().then(options), body, set(), set())
 
     def run(self) -> BaseException | None:
@@ -122,19 +120,14 @@ class Cell:
             values = {**first, SETUPS: None, **values}
         data = self._pack(selection, values) if values else None
         description = self._describe(selection)
-
-        # -P keeps the script's folder off sys.path, and -u unbuffers C's streams too.
-        path = json.dumps([os.fspath(entry) for entry in sys.path])
-        command = [sys.executable, "-P", "-u", _BOOT_SCRIPT, path, *options.args]
-        request = _core.Request(options, [os.fsencode(word) for word in command], environment())
+        request = new_request(options)
         request.set_cell(f"cell_{self._serial}.py", body.text, json.dumps(description), data)
         request.items = selection.item_labels
         if options.standby and not options.group and not self._is_remote:
             # The cell's own imports come after the set-ups.
             statements = [] if selection.setups else body.tree.body
-            request.set_standby(
-                standby.leading_imports(options.init, description["imports"], statements), standby.fingerprint()
-            )
+            self.leading_imports = standby.leading_imports(options.init, description["imports"], statements)
+            request.set_standby(self.leading_imports, standby.fingerprint())
         if self._is_remote:
             self._add_needs_of_nodes(request, selection, description)
         of_values = {one for found in sent.values() for one in found.findings.sources.values()}

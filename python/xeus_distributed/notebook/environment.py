@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import re
 import sys
@@ -12,7 +13,7 @@ from typing import Any
 from IPython import get_ipython
 
 from .. import _core
-from ..installed import is_installed_file
+from ..installed import PACKAGE_FOLDER, is_installed_file
 from ..private_names import relied_on
 
 # A group's devices and its place in the world were fixed by its first cell.
@@ -48,6 +49,14 @@ def environment() -> _core.Environment:
         now = dict(_variables())
         _converted = now, _core.Environment(now)
     return _converted[1]
+
+
+def new_request(options: _core.Options) -> _core.Request:
+    """For ranks that start from the notebook's process as it is now."""
+    path = json.dumps([os.fspath(entry) for entry in sys.path])
+    # -P keeps the script's folder off sys.path, and -u unbuffers C's streams too.
+    command = [sys.executable, "-P", "-u", os.path.join(PACKAGE_FOLDER, "rank", "boot.py"), path, *options.args]
+    return _core.Request(options, [os.fsencode(word) for word in command], environment())
 
 
 def carried_variables() -> dict[bytes, bytes]:

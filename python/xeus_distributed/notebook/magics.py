@@ -25,6 +25,7 @@ from .automatic import Automatic
 from .environment import environment
 from .expansion import expander
 from .first_line import move_magic_to_top
+from .forecast import Forecast
 from .hints import Hints
 from .post_mortem import PostMortem
 
@@ -105,6 +106,7 @@ class Magics:
         self._last_cell: Any = None
         self._hints = Hints(shell.user_ns, self._session.has_group, self._has_saved)
         self._automatic, self._post_mortem = Automatic(shell), PostMortem(self._session)
+        self._forecast = Forecast(self._session, shell.user_ns)
         self._is_only_ours = False
         self._unread_cells: list[str] = list(shell.history_manager.input_hist_parsed)
 
@@ -176,6 +178,8 @@ class Magics:
 
     def _after_cell(self, result: Any) -> None:
         self._hints.after_cell(result)
+        if not self._is_only_ours and result is not None and result.info.store_history and os.getpid() == self._pid:
+            self._forecast.after_plain_cell()
         if self._is_only_ours or "_notebook" not in vars(self):
             return
         self._notebook.library_state.forget()
@@ -218,6 +222,7 @@ class Magics:
             self._last_cell = self._last_cell if options.into else cell.record
             self._hints.note_distributed_cell(checked.usage.stored, options)
             self._forget_ended_groups()
+            self._forecast.note_cell(line, options, [] if options.background else cell.leading_imports)
 
     def _new_cell(self, options: _core.Options, body: Body) -> Cell:
         from .cell import Cell
@@ -261,6 +266,7 @@ class Magics:
             self._notebook.recovery.run_command(words)
         elif command == "stop":
             print(commands.stop(self._session, "".join(words), options))
+            self._forecast.pause()
             self._forget_ended_groups()
         elif command == "auto":
             print(self._automatic.run_command(words))
