@@ -3,18 +3,20 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from . import background, chart, cluster, own, peers
+from . import background, chart, cluster, first_run, own, peers
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         peers.job,
+        first_run.first_run,
         peers.empty_cell,
         peers.large_array,
         peers.lines,
         peers.training,
         peers.kernel_start,
         background.background,
+        own.reporting,
         own.latency,
         own.scaling,
         own.idle,

@@ -19,7 +19,7 @@ _MIB = 32
 
 
 def cluster(rounds: int) -> Iterator[Result]:
-    samples = {}
+    samples: dict[str, list[float]] = {}
     for kind, name in ((Ssh, "ssh"), (Slurm, "Slurm"), (Ray, "Ray")):
         with Network() as network, (nodes := kind(network)).kernel() as kernel:
             kernel.ok(f"%distributed config {nodes.options} nprocs=1 gpus=none")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import statistics
 import time
 from collections.abc import Iterator
@@ -57,6 +58,38 @@ def latency(rounds: int) -> Iterator[Result]:
             interrupts.append(time.perf_counter() - start)
         yield Result("a rank's crash to the error", {OURS: crashes}, limit=1)
         yield Result("an interrupt in an endless flood", {OURS: interrupts}, limit=1)
+
+
+def reporting(rounds: int) -> Iterator[Result]:
+    code = """
+        %%distributed nprocs=1 pull=cost
+        import time
+        from xeus_distributed import report
+        start = time.perf_counter()
+        for step in range(1_000_000):
+            report(step, loss=1 / (1 + step), rate=0.1)
+        cost = time.perf_counter() - start
+    """
+    mismatch = """
+        %%distributed nprocs=2 init=gloo group=g
+        import torch
+        torch.distributed.barrier() if rank else torch.distributed.all_reduce(torch.ones(1))
+    """
+    costs, sizes, waits = [], [], []
+    with new_kernel() as kernel:
+        for _ in range(min(rounds, 3)):
+            sizes.append(len(json.dumps(kernel.ok(code).saved)) / 1000)
+            costs.append(kernel.value("cost"))
+            kernel.ok("%distributed stop")
+            kernel.ok("%%distributed nprocs=2 init=gloo group=g\npass")
+            start = time.perf_counter()
+            cell = kernel.start(mismatch).until_shown("will never meet")
+            waits.append(time.perf_counter() - start)
+            kernel.interrupt()
+            cell.finish()
+    yield Result("a call of report with two numbers, sending included", {OURS: costs}, "µs", limit=10)
+    yield Result("the saved output of a million such calls", {OURS: sizes}, "kB", limit=200)
+    yield Result("until mismatched collectives are named", {OURS: waits}, limit=10)
 
 
 def _shared_memory() -> int:

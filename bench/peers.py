@@ -39,7 +39,7 @@ for step in range(-100, 1000):
     if step == 0:
         start = time.perf_counter()
     optimizer.zero_grad()
-    net(batch).square().mean().backward()
+    (loss := net(batch).square().mean()).backward()
     optimizer.step()
 print(f"steps/s {1000 / (time.perf_counter() - start)}\\n", end="")
 torch.distributed.destroy_process_group()
@@ -173,12 +173,20 @@ def training(rounds: int) -> Iterator[Result]:
         first, second = map(float, re.findall(r"steps/s ([\d.]+)", kernel.ok(code).out))
         return min(first, second)
 
+    with_curve = TRAINING.replace("    optimizer.step()\n", "    optimizer.step()\n    report(step, loss=loss)\n")
     with new_kernel() as ours, new_kernel("ipykernel") as theirs:
         contenders = {
-            OURS: lambda _: speed(ours, "%%distributed nprocs=2 standby=off" + TRAINING),
+            OURS: lambda _: speed(
+                ours, "%%distributed nprocs=2 standby=off\nfrom xeus_distributed import report" + with_curve
+            ),
             "!torchrun": lambda _: speed(theirs, _torchrun(theirs, TRAINING)),
         }
-        yield Result("DDP training", in_turn(2 * rounds, contenders), "steps/s", targets={"!torchrun": 0.98})
+        yield Result(
+            "DDP training, with the panel, a curve and diagnosis",
+            in_turn(2 * rounds, contenders),
+            "steps/s",
+            targets={"!torchrun": 0.98},
+        )
 
 
 def kernel_start(rounds: int) -> Iterator[Result]:
