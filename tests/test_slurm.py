@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 
 import psutil
@@ -105,6 +106,20 @@ def test_a_kernel_in_a_one_node_job_can_ask_for_a_new_one(slurm):
         kernel.ok(SEEN.format("nodes=2 allocation=new slurm=--gres=gpu:2"))
         assert kernel.value("seen") == [(str(int(job) + 1), 1, "0,1")] * 2
     wait_until(slurm.is_idle, 30)
+
+
+def test_a_job_that_the_user_named_is_never_cancelled(kernel, slurm):
+    slurm.run("salloc", "--nodes=2", "--no-shell")
+    [job] = slurm.jobs()
+    cell = kernel.start(WAITING.replace("nprocs=1", f"nprocs=1 slurm=--jobid={job}")).until_shown("ready", 2)
+    rank = psutil.Process(int(re.search(r"ready (\d+)", cell.out)[1]))
+    rank.parent().suspend()
+    # Slurm will kill the frozen agent together with its guard, so neither can do this.
+    shutil.rmtree(rank.environ()["XEUS_DISTRIBUTED_FOLDER"])
+    kernel.interrupt(), kernel.interrupt()
+    cell.finish()
+    assert slurm.run("squeue", "--noheader", "--format=%T").split() == ["RUNNING"]
+    slurm.run("scancel", job)
 
 
 def test_what_slurm_refuses_is_shown(kernel):

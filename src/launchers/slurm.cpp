@@ -59,6 +59,13 @@ public:
     }
 
 private:
+    bool makes_own_job() const
+    {
+        const auto names_job = [](const std::string& flag) { return flag.starts_with("--jobi"); };
+        return !m_variables.contains("SLURM_JOB_ID") && !m_variables.contains("SLURM_JOBID") &&
+               std::ranges::none_of(m_srun, names_job);
+    }
+
     launcher_exit explain(const exit_status& /*status*/) const override
     {
         std::string job;
@@ -77,7 +84,7 @@ private:
         }
         const auto said = join(lines, "\n");
         // srun waits for a silent node before it gives its job back, and may have been killed by then.
-        if (!job.empty() && job != lookup(m_variables, "SLURM_JOB_ID") && contains(said, "forcing job termination"))
+        if (!job.empty() && makes_own_job() && contains(said, "forcing job termination"))
         {
             cancel_job(job, m_variables);
         }
