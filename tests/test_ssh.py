@@ -99,16 +99,29 @@ def test_modules_go_once_for_each_content_and_an_edit_counts(kernel, network):
     kernel.ok(code.format(""))
     assert kernel.value("seen[0]") == 2
     (package / "huge.py").write_bytes(b"#" * 33 * MIB)
-    kernel.fails(code.format(""), "RankError", "your module project is not there", "32 MiB")
+    kernel.fails(code.format(""), "RankError", "your module project is not there or differs", "32 MiB")
 
 
-def test_a_group_follows_autoreload(kernel):
-    (module := kernel.folder / "edited.py").write_text("def value():\n    return 1")
-    kernel.ok("%load_ext autoreload\n%autoreload 2\nfrom edited import value")
-    kernel.ok("%%distributed group=g\nassert value() == 1")
-    module.write_text("def value():\n    return 2")
-    kernel.ok("os.utime('edited.py', (0, 2e9))")
-    kernel.ok("%%distributed group=g\nassert value() == 2")
+@pytest.mark.parametrize("was_copied", [False, True])
+def test_a_group_follows_autoreload_in_what_only_its_ranks_use(kernel, network, was_copied):
+    folders = [kernel.folder, *(node.path(kernel.folder) for node in network.nodes[:2] if was_copied)]
+    for folder in folders:
+        (folder / "edited").mkdir(parents=True)
+        (folder / "edited" / "__init__.py").write_text("")
+        (folder / "edited" / "part.py").write_text("def value():\n    return 1, __file__")
+    kernel.ok("%load_ext autoreload\n%autoreload 2\nimport edited.part")
+    cell = kernel.ok("%%distributed group=g\nfrom edited.part import value\nassert value()[0] == 1")
+    assert ("save nothing beside its __file__" in cell.err) != was_copied
+    (kernel.folder / "edited" / "part.py").write_text("def value():\n    return 2, None")
+    kernel.ok("os.utime('edited/part.py', (0, 2e9))")
+    kernel.ok("%%distributed group=g\nassert value()[0] == 2")
+
+
+def test_a_stale_copy_of_a_module_that_is_too_large_to_go_is_refused(kernel, network):
+    for folder, start in ((kernel.folder, b"new"), (network.nodes[0].path(kernel.folder), b"old")):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "huge.py").write_bytes(b"#" + start + b" " * 33 * MIB)
+    kernel.fails("%%distributed hosts=alpha\nimport huge", "RankError", "is not there or differs")
 
 
 def test_a_shared_folder_is_used_as_it_is(network):

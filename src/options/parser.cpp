@@ -156,7 +156,8 @@ settings defaults_for(const settings& line, settings defaults)
     { std::erase_if(defaults, [&](const setting& one) { return condition && dropped.contains(one.name); }); };
     drop_if(names(line, "each"), {"group", "ranks", "pull"});
     // A sweep goes to Slurm only when its own line says so.
-    drop_if(names(line, "each") && !names(line, "nodes") && !turns_on(defaults, "ray") && !turns_on(line, "ray"),
+    const bool names_slurm = names(line, "nodes") || names(line, "slurm") || names(line, "allocation");
+    drop_if(names(line, "each") && !names_slurm && !turns_on(defaults, "ray") && !turns_on(line, "ray"),
             {"nodes", "slurm", "allocation"});
     drop_if(turns_on(line, "hosts"), {"nodes", "slurm", "allocation", "ray"});
     drop_if(turns_on(line, "ray"), {"slurm", "allocation", "hosts"});

@@ -1,9 +1,14 @@
 """What a cell needs of a node. The notebook writes it, and each node's survey reads it."""
 
+import re
 from typing import NamedTuple, TypedDict
 
 NOTEBOOK = "XEUS_DISTRIBUTED_NOTEBOOK"
 """The variable that has a `NotebookPlace`. Only processes on other machines get it."""
+NODE_PYTHON = "XEUS_DISTRIBUTED_NODE_PYTHON"
+"""Is set on a node that has an installation of its own, and so does not simply repeat the notebook's machine."""
+OF_ONE_MACHINE = re.compile(r"PATH|HOME|TMPDIR|LD_\w+|PYTHON(PATH|HOME)|CUDA_VISIBLE_DEVICES|(SLURM|RAY|SSH|CONDA)_\w+")
+"""The variables that such a node has its own values for."""
 DIGEST_BYTES = 32
 SIZE_BYTES = 8
 
@@ -11,7 +16,7 @@ SIZE_BYTES = 8
 class NotebookPlace(TypedDict):
     directory: str
     prefixes: list[str]
-    """The folders of the notebook's own Python, with its environment's first."""
+    """The folders of the notebook's own Python."""
 
 
 class File(NamedTuple):
@@ -27,8 +32,11 @@ class OwnModule(TypedDict):
     """The notebook's file or folder."""
     target: str
     """The same, from a folder on sys.path."""
-    files: dict[str, File] | None
-    """By their paths in that folder. A lone file's is empty. It is None if they are too large to go."""
+    files: dict[str, File]
+    """By their paths in that folder. A lone file's is empty."""
+    can_go: bool
+    """If not, it is too large, and `files` has only the digests of its code."""
+    uses_own_path: bool
     left_out: list[str]
 
 

@@ -7,10 +7,11 @@ import sys
 from typing import NoReturn
 
 from ..installed import PACKAGE_FOLDER
+from .manifest import NODE_PYTHON
 
 
 def main() -> NoReturn:
-    os.environ["XEUS_DISTRIBUTED_NODE_PYTHON"] = sys.executable
+    os.environ[NODE_PYTHON] = sys.executable
     # A login through ssh activates no environment, and its programs are looked for on PATH.
     os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
     agent = os.path.join(PACKAGE_FOLDER, "xdistributed-agent")

@@ -58,17 +58,24 @@ class Survey:
 
     def _provide(self, module: OwnModule) -> None:
         copy = Path(whereabouts.MODULES_FOLDER, module["target"])
-        files = {name: File(*one) for name, one in (module["files"] or {}).items()}
-        is_shared = _is_found(module) and all(_has(Path(module["location"], name), one) for name, one in files.items())
-        if is_shared and not copy.exists():
-            return
-        if module["files"] is None:
+        files, title = {name: File(*one) for name, one in module["files"].items()}, f"your module {module['name']}"
+        if _is_found(module) and not copy.exists():
+            differing = [name for name, one in files.items() if not _has(Path(module["location"], name), one)]
+            # A node that repeats the notebook's machine most likely shares the disk, which has changed since.
+            if differing and not whereabouts.HAS_OWN_INSTALLATION:
+                path = Path(module["location"], differing[0])
+                return self.notices.append(f"{path} is not as the notebook had it, and the node's is used")
+            if not differing:
+                return
+        if not module["can_go"]:
             return self.problems.append(
-                f"your module {module['name']} is not there, and is too large to go along (the limit is "
-                f"{_core.format_bytes(_core.MODULES_LIMIT)} in all); install it there, or move its data out"
+                f"{title} is not there or differs, and is too large to go along (the limit is 10,000 files, and "
+                f"{_core.format_bytes(_core.MODULES_LIMIT)} in all); copy it there, or move its data out"
             )
+        if module["uses_own_path"]:
+            self.notices.append(f"{title} is a copy that is deleted with the job, so save nothing beside its __file__")
         if left_out := module["left_out"]:
-            self.notices.append(f"your module {module['name']} came without its large files, such as {left_out[0]}")
+            self.notices.append(f"{title} came without its large files, such as {left_out[0]}")
         for name, file in files.items():
             self._write(copy / name, file)
         for path in list(copy.rglob("*.py")):

@@ -7,10 +7,11 @@ import json
 import os
 import sys
 
-from .manifest import NOTEBOOK, NotebookPlace
+from .manifest import NODE_PYTHON, NOTEBOOK, OF_ONE_MACHINE, NotebookPlace
 
 _notebook: NotebookPlace | None = json.loads(os.environ.pop(NOTEBOOK, "null"))
 _own_path = list(sys.path)
+HAS_OWN_INSTALLATION = _notebook is not None and NODE_PYTHON in os.environ
 MODULES_FOLDER = os.path.join(os.environ.get("XEUS_DISTRIBUTED_FOLDER", ""), "modules")
 """Has the user's modules that this node was sent. It goes with the job."""
 
@@ -33,6 +34,18 @@ def enter(directory: str) -> bool:
     return True
 
 
+def keeps_own_value(variable: str) -> bool:
+    return HAS_OWN_INSTALLATION and OF_ONE_MACHINE.fullmatch(variable) is not None
+
+
+def prefer_copy_of(module: str) -> None:
+    """Before a reload. Its package may have come from a folder of the node's, which the edit has not reached."""
+    parent = module.rpartition(".")[0]
+    folder = os.path.join(MODULES_FOLDER, *parent.split("."))
+    if _notebook is not None and parent in sys.modules and os.path.isdir(folder):
+        sys.modules[parent].__path__ = list(dict.fromkeys([folder, *sys.modules[parent].__path__]))
+
+
 def directory_here(directory: str) -> str:
     return directory if _notebook is None or os.path.isdir(directory) else os.getcwd()
 
@@ -40,7 +53,7 @@ def directory_here(directory: str) -> str:
 def path_here(path: list[str]) -> list[str]:
     if _notebook is None:
         return path
-    if sys.prefix == _notebook["prefixes"][0]:
+    if not HAS_OWN_INSTALLATION:
         return [MODULES_FOLDER, *path]
     prefixes = tuple(os.path.join(one, "") for one in _notebook["prefixes"])
     # The entries of this Python take the place of those of the notebook's.

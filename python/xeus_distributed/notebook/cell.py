@@ -146,9 +146,12 @@ class Cell:
         imported = {name: False for text in of_functions for name, _ in imports_in(text)}
         for name, is_certain in (one for body in bodies for one in imports_in(body.text)):
             imported[name] = imported.get(name, False) or is_certain
+        reloaded = description["group"]["changes"]["reloaded"] if description["group"] else []
+        possible = dict.fromkeys([*description["imports"], *reloaded], False)
         of_runtime = [package_for(self._options.init)] if self._options.init else []
+        certain = dict.fromkeys([*scan.imports_of(selection.scans.values()), *of_runtime], True)
         nodes.add_installation(request)
-        nodes.add_needs(request, imported | dict.fromkeys([*description["imports"], *of_runtime], True))
+        nodes.add_needs(request, possible | imported | certain)
 
     def _describe(self, selection: outgoing.Selection) -> Description:
         options, body = self._options, self._body

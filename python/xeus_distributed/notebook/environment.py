@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import json
 import os
-import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from IPython import get_ipython
 
 from .. import _core
 from ..installed import PACKAGE_FOLDER, is_installed_file
+from ..node.manifest import OF_ONE_MACHINE
 from ..private_names import relied_on
 
 # A group's devices and its place in the world were fixed by its first cell.
@@ -27,10 +27,6 @@ _FIXED = {
     "MASTER_ADDR",
     "MASTER_PORT",
 }
-# These describe a machine, and another has its own.
-_OF_THIS_MACHINE = re.compile(
-    r"PATH|HOME|TMPDIR|LD_\w+|PYTHON(PATH|HOME)|CUDA_VISIBLE_DEVICES|(SLURM|RAY|SSH|CONDA)_\w+"
-)
 
 _converted: tuple[dict[bytes, bytes], _core.Environment] = {}, _core.Environment({})
 _live_variables: dict[bytes, bytes] | None = None
@@ -65,7 +61,7 @@ def carried_variables() -> dict[bytes, bytes]:
     return {
         name: value
         for name, value in _variables().items()
-        if name + b"=" + value not in first and not _OF_THIS_MACHINE.fullmatch(os.fsdecode(name))
+        if name + b"=" + value not in first and not OF_ONE_MACHINE.fullmatch(os.fsdecode(name))
     }
 
 
@@ -99,13 +95,12 @@ class Surroundings:
         self._directory, self._path, self._variables = os.getcwd(), list(sys.path), dict(_variables())
         self._loads = _loads_of_own_modules()
 
-    def changes(self, now: Surroundings, options: _core.Options, is_remote: bool) -> dict[str, Any]:
+    def changes(self, now: Surroundings, options: _core.Options) -> dict[str, Any]:
         """What brings a group's ranks from then to `now`, and to this cell's options."""
         old, new = self._variables, now._variables
         variables = {
             os.fsdecode(name): os.fsdecode(new[name]) if name in new else None
             for name, _ in (old.items() ^ new.items() if old != new else ())
-            if not (is_remote and _OF_THIS_MACHINE.fullmatch(os.fsdecode(name)))
         }
         changes: dict[str, Any] = {
             "environment": {name: value for name, value in (variables | options.env).items() if name not in _FIXED}

@@ -121,7 +121,7 @@ class GroupCell(Cell):
         if not description["notebook_names"] and any(name in group.rank_names for name in self._sent):
             description["notebook_names"] = self._notebook_names(selection)
         description["group"] = {
-            "changes": group.surroundings.changes(self._surroundings, self._options, self._is_remote),
+            "changes": group.surroundings.changes(self._surroundings, self._options),
             "process_group_lost": group.process_group_lost,
             "rebound": group.rebound_names(selection) if self._sent else [],
             "moved": list(usage.moved),

@@ -38,6 +38,8 @@ class Namespace:
     def apply_changes(self, changes: dict[str, Any]) -> None:
         """What the notebook changed since the group's last cell."""
         for name, value in changes.get("environment", {}).items():
+            if whereabouts.keeps_own_value(name):
+                continue
             if value is None:
                 os.environ.pop(name, None)
             else:
@@ -146,7 +148,9 @@ def _reload(modules: list[str]) -> None:
 
     from IPython.extensions.autoreload import superreload
 
+    importlib.invalidate_caches()
     for name in filter(sys.modules.__contains__, modules):
+        whereabouts.prefer_copy_of(name)
         superreload(sys.modules[name], importlib.reload, {})
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,24 +22,26 @@ class OwnFiles:
 
     def add(self, name: str, location: Path) -> OwnModule:
         *parents, last = name.split(".")
-        module: OwnModule = {
+        paths = dict(itertools.islice(_files_in(location), _MOST_FILES + 1))
+        code = {inner: path.read_bytes() for inner, path in paths.items() if path.suffix in (".py", ".so")}
+        sizes = {inner: path.stat().st_size for inner, path in paths.items()}
+        going = {inner for inner, size in sizes.items() if size <= _LARGEST_DATA_FILE or inner in code}
+        can_go = (
+            len(paths) <= _MOST_FILES and len(self.pieces) + sum(map(sizes.__getitem__, going)) <= _core.MODULES_LIMIT
+        )
+        if can_go:
+            files = {inner: self._piece_of(code.get(inner) or paths[inner].read_bytes()) for inner in sorted(going)}
+        else:
+            files = {inner: File(hashlib.sha256(content).hexdigest(), 0, 0) for inner, content in code.items()}
+        return {
             "name": name,
             "location": str(location),
             "target": os.path.join(*parents, last if location.is_dir() else location.name),
-            "files": None,
-            "left_out": [],
+            "files": files,
+            "can_go": can_go,
+            "uses_own_path": any(b"__file__" in content for content in code.values()),
+            "left_out": sorted(paths.keys() - going),
         }
-        paths, room = {}, _core.MODULES_LIMIT - len(self.pieces)
-        for count, (inner, path) in enumerate(_files_in(location)):
-            size = path.stat().st_size
-            if size > _LARGEST_DATA_FILE and path.suffix not in (".py", ".so"):
-                module["left_out"].append(inner)
-            else:
-                paths[inner], room = path, room - size
-            if room < 0 or count == _MOST_FILES:
-                return module
-        module["files"] = {inner: self._piece_of(path.read_bytes()) for inner, path in paths.items()}
-        return module
 
     def _piece_of(self, content: bytes) -> File:
         digest = hashlib.sha256(content).digest()
