@@ -1,5 +1,8 @@
 """What is particular to ssh, and what all launchers share but needs only one: modules, packages and passing data on."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from .support.clusters import Ssh
@@ -122,6 +125,14 @@ def test_a_stale_copy_of_a_module_that_is_too_large_to_go_is_refused(kernel, net
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "huge.py").write_bytes(b"#" + start + b" " * 33 * MIB)
     kernel.fails("%%distributed hosts=alpha\nimport huge", "RankError", "is not there or differs")
+
+
+def test_the_tutorial_runs_as_it_is_written(network):
+    text = (Path(__file__).parent.parent / "docs" / "tutorial.md").read_text().replace("gpu1,gpu2", "alpha,beta")
+    with network.ssh.kernel() as kernel:
+        for code in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+            kernel.fails(code, "RankError", "NameError") if "acuracy" in code else kernel.ok(code)
+        assert kernel.value("accuracy(model)") > 0.95 and len(kernel.rank_pids()) == 4
 
 
 def test_a_shared_folder_is_used_as_it_is(network):
