@@ -189,6 +189,10 @@ bool is_address(std::string_view text)
 strings host_names(value_text value)
 {
     strings hosts;
+    if (is_none(value))
+    {
+        return hosts;
+    }
     for (const auto& host : list_items(value))
     {
         if (!is_address(host))
@@ -287,7 +291,7 @@ const std::vector<option_spec>& option_table()
         {"allocation", "allocation=new", "ask Slurm for a new job, even from inside one", "current",
          [](cell_options& o, value_text v) { o.new_allocation = !is_none(v) && one_of(v, {"new", "current"}) == "new"; }},
         {"hosts", "hosts=a,b", "run on these machines, through ssh", "none",
-         [](cell_options& o, value_text v) { o.hosts = is_none(v) ? strings() : host_names(v); }},
+         [](cell_options& o, value_text v) { o.hosts = host_names(v); }},
         {"ray", "ray=ADDRESS|auto", "run on a Ray cluster", "none",
          [](cell_options& o, value_text v) { o.ray = is_none(v) ? "" : ray_address(v); }},
         {"python", "python=PATH", "the Python of the other machines", "as the notebook's",

@@ -208,7 +208,8 @@ std::shared_ptr<running_cell> session::start(cell_request request, const front_e
         {
             return cell;
         }
-        m_why_cold = m_why_cold.empty() ? "the standby ranks had ended, as they do when they wait for long" : m_why_cold;
+        m_why_cold =
+            m_why_cold.empty() ? "the standby ranks had ended, as they do when they wait for long" : m_why_cold;
     }
     const auto worker = new_job(request, plan, false);
     auto cell = submit_to(worker);
@@ -270,7 +271,10 @@ void session::expect(cell_request request)
     request.program.fingerprint += inherited_state();
     const auto plan = plan_here(request.options, request.program.variables);
     const auto is_just_so = [&](const supervisor& ranks)
-    { return why_unfit(ranks, request, plan).empty() && ranks.processes().program().imports == request.program.imports; };
+    {
+        return why_unfit(ranks, request, plan).empty() &&
+               ranks.processes().program().imports == request.program.imports;
+    };
     if (!m_standby || !m_standby->inspect(is_just_so))
     {
         stand_by(request, plan);

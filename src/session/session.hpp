@@ -44,7 +44,8 @@ public:
                                          const front_end& shown_in);
     /// Takes the cell off its job, and starts standby ranks for the next one.
     cell_outcome finish(running_cell& cell);
-    /// Starts standby ranks for a cell that is likely to come, unless those that wait are the same. Throws as `check` does.
+    /// Starts standby ranks for a cell that is likely to come, unless those that wait are the same. Throws as `check`
+    /// does.
     void expect(cell_request request);
 
     bool has_defaults() const { return !m_defaults.empty(); }

@@ -74,11 +74,13 @@ std::string why_unfit(const supervisor& waiting, const cell_request& request, co
     {
         return "the standby ranks were of another number, or had other devices or restarts=";
     }
-    if (const auto name = first_difference(with_overrides(then.variables, had.variables), with_overrides(now.variables, plan.variables)))
+    if (const auto name = first_difference(with_overrides(then.variables, had.variables),
+                                           with_overrides(now.variables, plan.variables)))
     {
         return concat("the variable ", *name, " had changed");
     }
-    if (then.command != now.command || then.fingerprint != now.fingerprint || had.variables != plan.variables || then.variables != now.variables)
+    if (then.command != now.command || then.fingerprint != now.fingerprint || had.variables != plan.variables ||
+        then.variables != now.variables)
     {
         return "args=, the directory, sys.path or the modules on it had changed";
     }
@@ -86,7 +88,8 @@ std::string why_unfit(const supervisor& waiting, const cell_request& request, co
     {
         if (const auto done = process.imported.value_or(then.imports); !imports_fit(done, now.imports))
         {
-            return concat("it does not begin with the imports of the standby ranks (", shorten(join(done, ", "), 200), ')');
+            return concat("it does not begin with the imports of the standby ranks (", shorten(join(done, ", "), 200),
+                          ')');
         }
     }
     return "";

@@ -3,6 +3,7 @@
 #include "output/line_kinds.hpp"
 #include "text/utf8.hpp"
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 namespace xdist
@@ -24,7 +25,7 @@ void error_folding::add(int task, std::string_view text, time_point now)
     }
     const auto has_task = [&](const waiting_line& one)
     { return std::ranges::find(one.shown.tasks, task) != one.shown.tasks.end(); };
-    const auto after_its_last = std::find_if(m_waiting.rbegin(), m_waiting.rend(), has_task).base();
+    const auto after_its_last = std::ranges::find_if(std::views::reverse(m_waiting), has_task).base();
     if (const auto same = std::ranges::find(after_its_last, m_waiting.end(), key, &waiting_line::key);
         same != m_waiting.end())
     {
