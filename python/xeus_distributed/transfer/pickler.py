@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import enum
+import gc
 import io
 import os
 import pickle
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
@@ -96,12 +98,26 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.memo_of_reducers: dict[Any, Any] = {}
         self._namespace = rebuild.main_namespace()
         self._reducers = frameworks.reducers()
+        self._by_type = frameworks.reducers_by_type()
         self._singletons = standard.singletons()
         self.channels: list[Any] | None = None
         """If set, it collects queues, pipes and shared values, which only multiprocessing's pickler can send."""
 
+    def dump(self, value: Any) -> None:
+        # Pickling keeps all that it makes, so collections free nothing, and each would walk through all of torch.
+        pauses = gc.isenabled() and threading.current_thread() is threading.main_thread()
+        try:
+            if pauses:
+                gc.disable()
+            super().dump(value)
+        finally:
+            if pauses:
+                gc.enable()
+
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if kind in self._by_type and (reduced := self._by_type[kind](value, self)) is not NotImplemented:
+            return reduced
         if kind is FunctionType and value.__globals__ is self._namespace:
             return self._reduce_function(value)
         self.findings.has_bytecode |= kind is CodeType

@@ -36,6 +36,11 @@ def reducers() -> list[Callable[[Any, Any], Any]]:
     return [module.reduce for module in in_use()]
 
 
+def reducers_by_type() -> dict[type, Callable[[Any, Any], Any]]:
+    """For the exact types that come in thousands, and that nothing else in the pickler has a say in."""
+    return {kind: reduce for module in in_use() for kind, reduce in getattr(module, "BY_TYPE", {}).items()}
+
+
 def check_sent(packages: Set[str], findings: Sequence[Any], attributes: Set[str]) -> None:
     """Lets each of the `packages` warn of values that pickle well, and yet cannot work as copies."""
     for package in _CHECKERS & packages:

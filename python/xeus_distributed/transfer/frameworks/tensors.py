@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import pickle
 from typing import Any
 
@@ -14,22 +15,32 @@ from ..holders import name_holding
 from ..regions import LARGE, Block, Region
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_CPU = torch.device("cpu")
+_NOTHING = b""
+_SMALL = 4096
+"""Up to here, a copy costs less than a view of the memory does."""
 _OWN_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__torch_dispatch__", "__slots__")
 
 
 def reduce_storage(storage: Any, pickler: Any) -> Any:
     """torch keeps one Python object for each, so tensors that are views of each other stay so."""
-    gpu = storage.device.index if storage.device.type == "cuda" else None
-    size = storage.nbytes()
+    if (device := storage.device) == _CPU:
+        gpu = None
+    elif device.type in ("cpu", "cuda"):
+        gpu = device.index if device.type == "cuda" else None
+    else:
+        return NotImplemented
+    start, size = storage.data_ptr(), storage.nbytes()
     pickler.findings.storages.add(id(storage))
     if gpu is None and size:
-        region = Region(storage.data_ptr(), storage.data_ptr() + size, storage)
-        pickler.findings.regions.append(region)
-        if (shared := pickler.shared_blocks.around(region.start, region.end)) is not None:
-            return _storage_in, (shared, region.start - shared.start, size)
+        pickler.findings.regions.append(Region(start, start + size, storage))
+        if (shared := pickler.shared_blocks.around(start, start + size)) is not None:
+            return _storage_in, (shared, start - shared.start, size)
     if size == 0 or pickler.only_findings:
         pickler.findings.size += size
-        return _rebuild_storage, (bytearray(), gpu)
+        return _rebuild_storage, (_NOTHING, gpu)
+    if gpu is None and size <= _SMALL:
+        return _rebuild_storage, (bytearray(ctypes.string_at(start, size)), None)
     if gpu is not None:
         _core.require_memory(size)
         host = torch.empty(size, dtype=torch.uint8, device="cpu")
@@ -63,6 +74,21 @@ def _rebuild_typed(storage: Any, dtype: Any) -> Any:
 
 def reduce_tensor(tensor: Any, pickler: Any) -> Any:
     kind = type(tensor)
+    # Most tensors are only data, and there may be very many.
+    if (
+        kind is torch.Tensor
+        and not tensor.requires_grad
+        and tensor.grad is None
+        and not vars(tensor)
+        and _is_dense(tensor)
+    ):
+        return _tensor_on, (
+            tensor.untyped_storage(),
+            tensor.dtype,
+            (*tensor.shape,),
+            tensor.stride(),
+            tensor.storage_offset(),
+        )
     if kind not in _PLAIN:
         if pickler.to_notebook and has_class_named(tensor, "DTensor"):
             raise pickle.PicklingError("it is one shard of a tensor; call .full_tensor() on every rank first")
@@ -123,10 +149,13 @@ def _extras(tensor: Any, is_leaf: bool, pickler: Any) -> dict[str, Any]:
     return extras
 
 
+def _tensor_on(storage: Any, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+
 def _rebuild_tensor(kind: Any, data: Any, requires_grad: bool, was_leaf: bool) -> Any:
     if type(data) is tuple:
-        storage, dtype, shape, strides, offset = data
-        data = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+        data = _tensor_on(*data)
     if kind is torch.nn.Parameter:
         return kind(data, requires_grad)
     tensor = (data if kind is torch.Tensor else data.as_subclass(kind)).requires_grad_(requires_grad)

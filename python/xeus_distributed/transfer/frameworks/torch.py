@@ -15,13 +15,17 @@ from ...private_names import relied_on
 from .. import rebuild
 from . import in_use, optimizers, tensors
 
+BY_TYPE = {
+    torch.Tensor: tensors.reduce_tensor,
+    torch.nn.Parameter: tensors.reduce_tensor,
+    torch.UntypedStorage: tensors.reduce_storage,
+}
+
 
 def reduce(value: Any, pickler: Any) -> Any:
     kind = type(value)
     if issubclass(kind, torch.Tensor):
         return tensors.reduce_tensor(value, pickler)
-    if kind is torch.UntypedStorage and value.device.type in ("cpu", "cuda"):
-        return tensors.reduce_storage(value, pickler)
     if kind is collections.OrderedDict:
         return _reduce_hook_table(value)
     if issubclass(kind, torch.nn.Module):
