@@ -3,7 +3,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from . import background, chart, cluster, first_run, own, peers
+from . import background, chart, cluster, first_run, own, peers, transfers
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -12,6 +12,8 @@ BENCHMARKS = {
         first_run.first_run,
         peers.empty_cell,
         peers.large_array,
+        transfers.small_tensors,
+        transfers.large_model,
         peers.lines,
         peers.training,
         peers.kernel_start,
