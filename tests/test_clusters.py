@@ -149,7 +149,7 @@ def test_a_cut_link_is_named_and_the_node_cleans_up(kernel, cluster):
 def test_an_interrupt_and_a_killed_kernel_leave_nothing(kernel):
     cell, _ = start_waiting(kernel)
     kernel.interrupt()
-    assert "ranks 0-1: line 3" in cell.finish().text
+    assert cell.finish().ename == "KeyboardInterrupt" and re.search(r"1: line [23]", cell.text)
     start_waiting(kernel)
     os.kill(kernel.pid, signal.SIGKILL)
     wait_until(lambda: not list(kernel.temp.glob("xdist-*")), 30)

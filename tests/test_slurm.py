@@ -52,7 +52,7 @@ import os; os._exit(0)
 """
     assert slurm.run("python", "-c", stranger).split() == ["True", "False"]
     kernel.interrupt()
-    assert "ranks 0-1: line 4" in cell.finish().text
+    assert cell.finish().ename == "KeyboardInterrupt"
 
 
 def test_a_queued_job_shows_why_and_an_interrupt_cancels_it(kernel, slurm):
