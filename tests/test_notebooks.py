@@ -13,6 +13,7 @@ from .support.gpus import GPUS
 ROOT = Path(__file__).parent.parent
 
 
+@pytest.mark.example
 @pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebook(notebook, tmp_path):
     if notebook.stem == "fsdp" and metadata.version("torch").startswith(("2.4.", "2.5.")) and not GPUS:

@@ -127,6 +127,7 @@ def test_a_stale_copy_of_a_module_that_is_too_large_to_go_is_refused(kernel, net
     kernel.fails("%%distributed hosts=alpha\nimport huge", "RankError", "is not there or differs")
 
 
+@pytest.mark.example
 def test_the_tutorial_runs_as_it_is_written(network):
     text = (Path(__file__).parent.parent / "docs" / "tutorial.md").read_text().replace("gpu1,gpu2", "alpha,beta")
     with network.ssh.kernel() as kernel:
