@@ -1,4 +1,4 @@
-"""The chart in docs/performance.md."""
+"""A chart of the comparisons."""
 
 from __future__ import annotations
 
