@@ -1,5 +1,7 @@
 """For real NVIDIA GPUs, from the checkout or the bundle. Most also run on the CPU, which keeps them from rotting."""
 
+import re
+
 import pytest
 
 from .support.gpus import GPUS, query
@@ -33,6 +35,54 @@ def test_the_kernel_takes_no_cuda_context_and_a_cell_frees_its_memory():
         kernel.ok("%%distributed init=nccl standby=off\nimport torch\nblock = torch.ones(2**28, device='cuda')")
         assert not kernel.value("__import__('xeus_distributed._core')._core.holds_cuda_context()")
         wait_until(lambda: used() < before + 100, what="the GPU's memory to be freed")
+
+
+@needs_gpu
+def test_standby_ranks_hold_no_gpu_until_their_cell_uses_one():
+    cell = "%%distributed init=nccl pull=users\nimport torch\nfrom transformers import Trainer\nusers = query()"
+    with Kernel() as kernel:
+        kernel.ok("""
+            import subprocess
+            def query():
+                return subprocess.getoutput("nvidia-smi --query-compute-apps=pid --format=csv,noheader").split()
+        """)
+        kernel.ok(cell)
+        wait_until(lambda: kernel.ok("%distributed status").out.count("ready") == GPUS, 60)
+        waiting = set(re.findall(r"pid (\d+)", kernel.ok("%distributed status").out))
+        assert waiting.isdisjoint(query("--query-compute-apps=pid"))
+        kernel.ok(cell)
+        assert waiting == set(map(str, kernel.rank_pids()))
+        # In a container, NVML reports the host's pids.
+        assert len(kernel.value("users")) >= GPUS
+
+
+def test_a_model_on_the_device_is_saved_when_a_rank_fails(xkernel, ranks):
+    xkernel.ok("model = torch.nn.Linear(4, 1).to(device)")
+    xkernel.fails(
+        """
+        %%distributed pull=model
+        model.bias.data.fill_(7)
+        torch.distributed.all_reduce(model.weight.data)
+        1 / (world_size - 1 - rank)
+        torch.distributed.all_reduce(torch.ones(1, device=device))
+        """,
+        "RankError",
+        "%distributed recover",
+    )
+    xkernel.ok("%distributed recover")
+    assert xkernel.value("model.bias.item()") == 7
+
+
+def test_the_flight_recorder_that_names_mismatches_can_be_read(xkernel, ranks):
+    cell = xkernel.ok("""
+        %%distributed pull=calls
+        from xeus_distributed.rank.frameworks import flight_recorder
+        torch.distributed.broadcast(torch.ones(3, device=device), 0)
+        calls = [one["call"] for one in flight_recorder.recent(0)]
+        if torch.__version__ >= "2.8":
+            assert calls[-1] == "broadcast(Float [3])", calls
+    """)
+    assert "may not be named" not in cell.err
 
 
 def test_tensors_go_in_and_out_of_a_notebook_that_uses_the_device(xkernel, ranks):
