@@ -1,10 +1,12 @@
 """Standby ranks change when a cell runs, and never what it computes."""
 
+import contextlib
 import json
 import os
 import re
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -179,3 +181,31 @@ def test_the_first_cell_finds_ranks_only_if_something_shows_that_it_is_coming(ke
     waiting = standby_pids(kernel)
     kernel.ok(code)
     assert kernel.rank_pids() == waiting and kernel.value("name") == ["Config"] * 2
+
+
+def test_ranks_get_ready_beside_a_long_cell_and_the_rerun_has_its_usual_priority(kernel):
+    code = """
+        %%distributed nprocs=2 gather=seen
+        import probe
+        import os, sys, time
+        while not os.path.exists("go"):
+            time.sleep(0.01)
+        seen = open("/proc/self/oom_score_adj").read(), os.nice(0), len(sys.meta_path), len(os.environ)
+    """
+
+    def first_to_be_killed():
+        return [one.pid for one in kernel.processes() if _score(one.pid) == "1000"]
+
+    cell = kernel.start(code)
+    wait_until(lambda: len(first_to_be_killed()) == 2, 60)
+    waiting = first_to_be_killed()
+    (kernel.folder / "go").touch()
+    assert cell.finish().lines == ["[rank 0] importing probe", "[rank 1] importing probe"]
+    cold = kernel.value("seen")
+    assert kernel.ok(code).lines == cell.lines
+    assert sorted(kernel.rank_pids()) == waiting and kernel.value("seen") == cold
+
+
+def _score(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/oom_score_adj").read_text().strip()

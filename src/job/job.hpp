@@ -29,6 +29,8 @@ public:
     cell_outcome take_outcome() override;
     std::optional<failure_report> why_ended() const;
 
+    /// It is removed with the job.
+    const fs::path& folder() const { return m_folder.path(); }
     /// It has a lock of its own.
     std::shared_ptr<mailbox> mail() const { return m_supervisor.mail(); }
 

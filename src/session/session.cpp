@@ -41,6 +41,11 @@ void check_fits_group(const cell_options& options, const supervisor& group)
     check_indices(options, slots * first.nodes.value_or(1));
 }
 
+launch_plan plan_of(const job& worker)
+{
+    return worker.inspect([](const supervisor& ranks) { return ranks.nodes().plan(); });
+}
+
 std::string why_not_taken(const job* waiting, const cell_request& request, const launch_plan& plan)
 {
     if (!request.options.standby)
@@ -262,27 +267,38 @@ cell_outcome session::finish(running_cell& cell)
     {
         return outcome;
     }
-    stand_by(request, cell.worker()->inspect([](const supervisor& ranks) { return ranks.nodes().plan(); }));
+    stand_by(request, plan_of(*cell.worker()));
     return outcome;
 }
 
 void session::expect(cell_request request)
 {
     request.program.fingerprint += inherited_state();
-    const auto plan = plan_here(request.options, request.program.variables);
-    const auto is_just_so = [&](const supervisor& ranks)
-    {
-        return why_unfit(ranks, request, plan).empty() &&
-               ranks.processes().program().imports == request.program.imports;
-    };
-    if (!m_standby || !m_standby->inspect(is_just_so))
-    {
-        stand_by(request, plan);
-    }
+    stand_by(request, plan_here(request.options, request.program.variables));
+}
+
+void session::expect_again(const running_cell& cell, cell_request request)
+{
+    request.program.fingerprint += inherited_state();
+    request.program.busy_folder = cell.worker()->folder();
+    // A new plan would count the GPU memory that this very cell holds.
+    stand_by(request, plan_of(*cell.worker()));
 }
 
 void session::stand_by(const cell_request& request, const launch_plan& plan)
 {
+    const auto is_just_so = [&](const supervisor& ranks)
+    {
+        const auto has_ended = [](const auto& one) { return one.second.ending.has_value(); };
+        return !ranks.why_ended() && std::ranges::none_of(ranks.processes().all(), has_ended) &&
+               why_unfit(ranks, request, plan).empty() &&
+               ranks.processes().program().imports == request.program.imports;
+    };
+    if (m_standby && m_standby->inspect(is_just_so))
+    {
+        m_standby->change([&](supervisor& ranks) { ranks.stand_by_until(clock::now() + m_standby_life); });
+        return;
+    }
     try
     {
         if (can_stand_by(request, plan.slots, available_memory()))

@@ -47,6 +47,8 @@ public:
     /// Starts standby ranks for a cell that is likely to come, unless those that wait are the same. Throws as `check`
     /// does.
     void expect(cell_request request);
+    /// The same while a cell runs on fresh ranks, which the new ones do not compete with.
+    void expect_again(const running_cell& cell, cell_request request);
 
     bool has_defaults() const { return !m_defaults.empty(); }
     bool has_group(const std::string& name) const { return m_groups.contains(name); }

@@ -19,6 +19,7 @@ void process_table::prepare(int slot, const strings& imports)
     if (!imports.empty())
     {
         variables["XEUS_DISTRIBUTED_IMPORTS"] = join(imports, " ");
+        variables["XEUS_DISTRIBUTED_BUSY_FOLDER"] = m_program.busy_folder;
     }
     const int id = m_by_slot[slot] = m_next_id++;
     m_processes[id].slot = slot;

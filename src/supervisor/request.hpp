@@ -19,6 +19,8 @@ struct rank_program
     std::string fingerprint;
     /// What a standby rank may import ahead of this cell, in order.
     strings imports;
+    /// While this folder exists, those imports use only cores that nothing else wants.
+    std::string busy_folder;
     /// A node that has its own installation gets its own paths in place of these, in every command.
     installation notebook;
     /// For other machines, whose ranks start from that machine's variables: what they get on top.

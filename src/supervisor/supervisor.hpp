@@ -28,6 +28,7 @@ public:
     void answer(int task_index, const to_rank::answer& given);
     /// A cell that has not finished is abandoned, and ends the job, since its ranks are in no known state.
     cell_outcome take_outcome(time_point now);
+    void stand_by_until(time_point expiry) { m_standby_expires_at = expiry; }
     /// Nobody wants the job any more. An idle group's ranks get a moment for their exit handlers.
     void dismiss(time_point now);
 

@@ -47,6 +47,7 @@ struct shell_session
                            .variables = own_environment(),
                            .fingerprint = "",
                            .imports = imports,
+                           .busy_folder = "",
                            .notebook = {},
                            .carried = {}};
         request.program.variables["TMPDIR"] = temp.path;

@@ -24,6 +24,7 @@ struct fake_job
                             .variables = {},
                             .fingerprint = "",
                             .imports = {"torch"},
+                            .busy_folder = "",
                             .notebook = {},
                             .carried = {}},
                 .plan = make_plan(options, {}),

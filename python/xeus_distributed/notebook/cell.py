@@ -51,6 +51,7 @@ class Cell:
         self._libraries = Libraries(notebook, options, body)
         self.notices_at_launch: list[str] = []
         self.leading_imports: list[str] = []
+        self._rerun: _core.Request | None = None
         self.record = Record(options, Settings().then(options), body, set(), set())
 
     def run(self) -> BaseException | None:
@@ -102,7 +103,7 @@ class Cell:
         return selection.scans
 
     def _supervise(self, request: _core.Request) -> dict[str, Any]:
-        return supervise.run(self._notebook.session, request, self._view)
+        return supervise.run(self._notebook.session, request, self._view, self._rerun)
 
     def _bind(self, tasks: list[dict[str, Any]]) -> dict[str, Any]:
         return self._notebook.binder.bind(self._options, tasks)
@@ -127,7 +128,11 @@ class Cell:
             # The cell's own imports come after the set-ups.
             statements = [] if selection.setups else body.tree.body
             self.leading_imports = standby.leading_imports(options.init, description["imports"], statements)
-            request.set_standby(self.leading_imports, standby.fingerprint())
+            request.set_standby(self.leading_imports, fingerprint := standby.fingerprint())
+            # A sweep has standby ranks of its own all along.
+            if not options.each:
+                self._rerun = new_request(options)
+                self._rerun.set_standby(self.leading_imports, fingerprint)
         if self._is_remote:
             self._add_needs_of_nodes(request, selection, description)
         of_values = {one for found in sent.values() for one in found.findings.sources.values()}

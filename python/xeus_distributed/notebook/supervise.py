@@ -5,6 +5,7 @@ from __future__ import annotations
 import getpass
 import signal
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -16,16 +17,22 @@ from .view import View
 # An interrupt that is handled just before the wait does not end it, so this bounds how late it is passed on.
 _WAIT_SECONDS = 0.1
 _WAIT_WITH_WIDGETS = 0.02
+_LONG_CELL_SECONDS = 5
 
 
-def run(session: _core.Session, request: _core.Request, view: View) -> dict[str, Any]:
-    return show(session, lambda: session.start(request, view.notices, view.has_front_end), view)
+def run(
+    session: _core.Session, request: _core.Request, view: View, rerun: _core.Request | None = None
+) -> dict[str, Any]:
+    """If the cell proves long, ranks get ready for the `rerun` beside it."""
+    return show(session, lambda: session.start(request, view.notices, view.has_front_end), view, rerun)
 
 
-def show(session: _core.Session, start: Callable[[], _core.RunningCell], view: View) -> dict[str, Any]:
+def show(
+    session: _core.Session, start: Callable[[], _core.RunningCell], view: View, rerun: _core.Request | None = None
+) -> dict[str, Any]:
     """Returns the core's outcome. Between start and finish an interrupt never raises, so nothing is left half done."""
     with Interrupts() as interrupts:
-        cell = start()
+        cell, proves_long_at = start(), time.monotonic() + _LONG_CELL_SECONDS
         try:
             finished, mailbox = False, cell.mailbox()
             while not finished:
@@ -33,6 +40,9 @@ def show(session: _core.Session, start: Callable[[], _core.RunningCell], view: V
                     cell.interrupt()
                 has_widgets = mail.pass_on_widget_events(view.shell)
                 outputs, finished = cell.wait(_WAIT_WITH_WIDGETS if has_widgets else _WAIT_SECONDS)
+                if rerun is not None and not finished and time.monotonic() > proves_long_at:
+                    session.expect_again(cell, rerun)
+                    rerun = None
                 if mailbox is not None:
                     mail.deliver(mailbox)
                 view.show(outputs)

@@ -25,6 +25,7 @@ from . import (
     ending,
     frameworks,
     link,
+    low_priority,
     messages,
     metrics,
     position,
@@ -135,6 +136,7 @@ class _Listener:
         return Background(self._folder, self._namespace.values)
 
     def _take_cell(self, order: messages.RunCell, description: Description) -> None:
+        low_priority.restore()
         if description["kind"] == "inner":
             self._inner_cells.add(order.cell)
             self._background.start_inner_cell(order, description)

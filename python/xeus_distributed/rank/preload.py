@@ -9,17 +9,19 @@ import sys
 from .. import _core
 from ..installed import is_installed_file
 from ..transfer.frameworks import in_use
-from . import frameworks, link, messages
+from . import frameworks, link, low_priority, messages
 
 
 def run(command: list[str]) -> None:
     """Where the imports did more than a waiting rank may, the process starts again without them."""
     wanted = os.environ.pop("XEUS_DISTRIBUTED_IMPORTS", "").split()
+    busy_folder = os.environ.pop("XEUS_DISTRIBUTED_BUSY_FOLDER", "")
     if not wanted:
         return
     before = set(sys.modules)
     try:
-        imported = [entry for entry in wanted if _import(entry)]
+        with low_priority.while_busy(busy_folder):
+            imported = [entry for entry in wanted if _import(entry)]
     except BaseException:
         # The cell will meet the same error, and report it with its own line.
         imported = None
@@ -33,6 +35,7 @@ def run(command: list[str]) -> None:
     )
     if imported is None or has_users_code or _core.holds_cuda_context():
         link.send(messages.ImportsFailed())
+        low_priority.restore()
         os.execv(command[0], command)
     # The cell would otherwise spend time on importing these as it unpickles its values.
     in_use()
