@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from types import FunctionType, ModuleType
 from typing import Any
 
 CachedFunction: Any = type(functools.cache(len))
@@ -18,3 +19,12 @@ def instance_of(value: Any, module: str, name: str) -> bool:
 def has_class_named(value: Any, name: str) -> bool:
     """For a framework's class that has no public place, or that has moved between versions."""
     return any(cls.__name__ == name and cls.__module__ != "__main__" for cls in type(value).__mro__)
+
+
+def stage_of(value: Any) -> int:
+    """Rebuilding an object can run its class's code, so the globals that code is likely to read go first."""
+    if isinstance(value, ModuleType):
+        return 0
+    if isinstance(value, str | int | float | None):
+        return 1
+    return 2 if isinstance(value, type | FunctionType) else 3

@@ -1,5 +1,7 @@
 #include "platform/shared_memory.hpp"
 
+#include <bit>
+
 #include "bindings/bindings.hpp"
 
 namespace py = pybind11;
@@ -41,6 +43,18 @@ void bind_shared_memory(py::module_& module)
                                        static_cast<py::ssize_t>(mapped.size()), false);
             });
     module.def("require_memory", require_memory);
+    // For the memory of small tensors, where ctypes takes several times as long as the copy.
+    module.def("read_memory", [](std::uintptr_t address, std::size_t size)
+               { return py::bytes(std::bit_cast<const char*>(address), size); });
+    module.def("write_memory",
+               [](std::uintptr_t address, std::size_t size, std::string_view bytes)
+               {
+                   if (bytes.size() != size)
+                   {
+                       throw py::value_error("the data does not fit its tensor");
+                   }
+                   bytes.copy(std::bit_cast<char*>(address), size);
+               });
     module.def("hash_bytes",
                [](const py::buffer& source) { return with_bytes(source, std::hash<std::string_view>()); });
 }

@@ -16,6 +16,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from .. import _core
+from ..kinds import stage_of
 from ..transfer.names import names_in
 from . import standby
 from .environment import environment, new_request
@@ -89,12 +90,8 @@ def _modules_behind(names: Iterable[str], values: Mapping[str, Any]) -> list[str
         for function in (one for one in members if type(one) is FunctionType and one.__module__ == "__main__"):
             read = names_in(function.__code__)
             reached += {*read.now, *read.later}.intersection(values).difference(reached)
-    in_order = sorted((values[name] for name in values if name in reached), key=_stage)
+    in_order = sorted((values[name] for name in values if name in reached), key=stage_of)
     return [one for one in dict.fromkeys(map(_module_of, in_order)) if one in sys.modules and one != "__main__"]
-
-
-def _stage(value: Any) -> int:
-    return 0 if issubclass(type(value), ModuleType) else 1 if issubclass(type(value), type | FunctionType) else 2
 
 
 def _module_of(value: Any) -> str:

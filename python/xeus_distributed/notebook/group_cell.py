@@ -13,6 +13,7 @@ from IPython.core.error import UsageError
 from .. import _core, notices
 from ..cell_format import Description, Notes
 from ..transfer import references, scan, sent_objects
+from ..transfer.garbage import collection_paused
 from . import outgoing
 from .cell import Cell
 from .environment import Surroundings
@@ -101,10 +102,10 @@ class GroupCell(Cell):
     def _warn_of_separate_views(self, selection: outgoing.Selection) -> None:
         """Views of a large array, and tensors made from arrays, are linked only if they go in the same cell."""
         for name, found in self._sent.items():
-            fresh = [one for one in found.findings.regions if not self._group.holds(one.owner)]
+            fresh = [(start, end) for start, end, owner in found.findings.regions if not self._group.holds(owner)]
             for other, earlier in self._group.sent.items() if len(fresh) == 1 else ():
-                start, end, _ = fresh[0]
-                overlaps = any(one.start < end and start < one.end for one in earlier.findings.regions)
+                start, end = fresh[0]
+                overlaps = any(first < end and start < last for first, last, _ in earlier.findings.regions)
                 if overlaps and other not in self._sent and self._group.is_current(other, selection.values):
                     notices.say(
                         f"`{name}` shares memory with `{other}` in the notebook, but not in the ranks; "
@@ -132,6 +133,7 @@ class GroupCell(Cell):
         }
         return description
 
+    @collection_paused()
     def _pack(self, selection: outgoing.Selection, values: dict[str, Any]) -> _core.MemoryFile:
         collected: list[Any] = []
         known = self._group.known_objects(selection, list(self._sent), self._options.push)
@@ -157,6 +159,7 @@ class GroupCell(Cell):
             self._record([json.loads(one["notes"]) for one in outcome["tasks"]], outcome["error"])
         return outcome
 
+    @collection_paused()
     def _record(self, notes: list[Notes], error: dict[str, Any] | None) -> None:
         group, selection = self._group, self._selection
         group.settings = self.record.settings
@@ -175,6 +178,7 @@ class GroupCell(Cell):
             advice = dict.fromkeys(line for one in notes for line in one["advice"])
             error["details"] += _PROCESS_GROUP_LOST + "".join(f"{line}\n" for line in advice)
 
+    @collection_paused()
     def _bind(self, tasks: list[dict[str, Any]]) -> dict[str, Any]:
         bound = super()._bind(tasks)
         self._group.record_pulled(self._serial, bound, self._options.gather)

@@ -42,6 +42,8 @@ class GroupState:
         self.sent: dict[str, Scan] = {}
         self._on_every_rank: set[str] = set()
         self._sent_objects: dict[int, tuple[references.Reference, sent_objects.Key]] = {}
+        self._living_objects = 0
+        """How many of those there were at the last count."""
         self._bindings: dict[str, references.Reference] = {}
         """The notebook's object under each name, when the ranks last got, gave or assigned that name."""
         self._digests_when_assigned: dict[str, int] = {}
@@ -149,10 +151,12 @@ class GroupState:
 
     def record_notes(self, notes: list[Notes], selection: Selection, failed: bool) -> None:
         lost = {tuple(key) for one in notes for key in one["lost_objects"]}
-        if lost or selection.scans:
+        # Dead entries do no harm, and looking for them takes time.
+        if lost or len(self._sent_objects) > 2 * self._living_objects:
             self._sent_objects = {
                 at: one for at, one in self._sent_objects.items() if one[0]() is not None and one[1] not in lost
             }
+            self._living_objects = len(self._sent_objects)
         self.owned_by_ranks = set.intersection(*(set(one["assigned"]) for one in notes))
         self.assigned_somewhere = {name for one in notes for name in one["assigned"]}
         self.may_hold_code = {name for one in notes for name in set(one["names"]) - set(one["plain"])}
@@ -173,19 +177,21 @@ class GroupState:
     def record_pulled(self, serial: int, values: dict[str, Any], gathered: list[str]) -> None:
         for name, value in values.items():
             self._note_binding(name, value, None)
+            found = None
             # After a cell with ranks=, the others may still lack it.
             if name in self._on_every_rank:
                 with contextlib.suppress(Exception):
-                    self._note_shared(name, value, scan(value, compare=True))
+                    self._note_shared(name, value, found := scan(value, compare=True))
             if name not in gathered:
                 with contextlib.suppress(Exception):
-                    objects = scan(value, list_objects=True, to_notebook=True).objects.values()
-                    keys = sent_objects.keys_of_pulled(serial, name, objects)
+                    if found is None or not found.is_only_data:
+                        found = scan(value, list_objects=True, to_notebook=True)
+                    keys = sent_objects.keys_of_pulled(serial, name, found.objects.values())
                     self._sent_objects.update((id(one()), (one, key)) for one, key in keys)
 
     def _note_shared(self, name: str, value: Any, found: Scan) -> None:
         # The regions' owners would keep the value's memory alive.
-        found.findings.regions = [one._replace(owner=None) for one in found.findings.regions]
+        found.findings.regions = [(start, end, None) for start, end, _ in found.findings.regions]
         self.sent[name] = found
         self._note_binding(name, value, found)
 

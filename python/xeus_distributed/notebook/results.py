@@ -8,6 +8,7 @@ from typing import Any
 from .. import _core, notices
 from ..errors import RankError
 from ..transfer import parcel, stored_code
+from ..transfer.garbage import collection_paused
 from ..transfer.scan import TransferError
 
 _ABSENT = object()
@@ -99,5 +100,6 @@ class Binder:
 
         stored_code.prepare_for(sent.header)
         parcel.import_submodules(sent.header["imports"])
-        load(receive)
+        with collection_paused():
+            load(receive)
         return values

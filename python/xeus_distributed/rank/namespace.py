@@ -16,6 +16,7 @@ from .. import _core, notices, place
 from ..cell_format import ITEMS, PREDEFINED, SETUPS, Description
 from ..node import whereabouts
 from ..transfer import parcel, references, scan, sent_objects
+from ..transfer.garbage import collection_paused
 from ..transfer.holders import still_holding
 from ..transfer.rebuild import main_namespace
 from . import frameworks, link, rewrite, setups
@@ -76,7 +77,9 @@ class Namespace:
             return setups.run(description["setups"], self.values)
         try:
             sent = parcel.Parcel(_core.Mapping(data_path))
-            sent.load(bind, _load_with_sent_objects if sent.header.get("has_known_containers") else pickle.loads)
+            # Set-ups run in the middle of the loading, and are the user's code.
+            with contextlib.nullcontext() if description["setups"] else collection_paused():
+                sent.load(bind, _load_with_sent_objects if sent.header.get("has_known_containers") else pickle.loads)
         finally:
             if description["group"]:
                 self._save_changed(replaced, saver)
@@ -87,6 +90,7 @@ class Namespace:
         if replaced and (group := description["group"]):
             self._warn_of_holders(replaced, {*description["assigned"], *set(group["rebound"]) - self.assigned})
 
+    @collection_paused()
     def note_as_pulled(self, serial: int, names: Iterable[str]) -> None:
         """The notebook has these values as they are now, and its later values may point at objects in them."""
         for name in names:

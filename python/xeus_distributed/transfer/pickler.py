@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import enum
-import gc
 import io
 import os
 import pickle
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from importlib import import_module
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
@@ -19,6 +17,7 @@ import cloudpickle
 from .. import notices
 from ..installed import is_installed_file
 from . import classes, frameworks, instances, rebuild, sources, standard
+from .garbage import collection_paused
 from .names import names_in
 from .regions import Region, SharedBlocks
 
@@ -96,6 +95,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Whether the bytes are thrown away, so that data need not be fetched or copied."""
         self._is_trying = False
         self.memo_of_reducers: dict[Any, Any] = {}
+        self.boxes: dict[int, list[Any]] = {}
+        """By id, for each object that goes as part of another: a list whose only item it is, once rebuilt."""
         self._namespace = rebuild.main_namespace()
         self._reducers = frameworks.reducers()
         self._by_type = frameworks.reducers_by_type()
@@ -104,15 +105,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """If set, it collects queues, pipes and shared values, which only multiprocessing's pickler can send."""
 
     def dump(self, value: Any) -> None:
-        # Pickling keeps all that it makes, so collections free nothing, and each would walk through all of torch.
-        pauses = gc.isenabled() and threading.current_thread() is threading.main_thread()
-        try:
-            if pauses:
-                gc.disable()
+        with collection_paused():
             super().dump(value)
-        finally:
-            if pauses:
-                gc.enable()
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -155,6 +149,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _is_going_home(self, code: Any) -> bool:
         """Whether the receiver is the one who sent us this function or class, and still has it."""
         return self.to_notebook and not rebuild.outlives_sender and code in rebuild.received
+
+    def note_box(self, part: Any, box: list[Any]) -> None:
+        self.boxes[id(part)] = box
 
     def knows_anything(self) -> bool:
         return False

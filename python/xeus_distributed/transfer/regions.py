@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import bisect
 import ctypes
+import operator
 import pickle
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import rebuild
 
@@ -14,11 +15,8 @@ LARGE = 1 << 20
 """Smaller buffers are copied by each reader, so a small result does not keep a whole parcel alive."""
 
 
-class Region(NamedTuple):
-    start: int
-    end: int
-    owner: Any
-    """Keeps the memory alive."""
+Region = tuple[int, int, Any]
+"""Where memory starts and ends, and the object that keeps it alive."""
 
 
 class Block:
@@ -33,16 +31,22 @@ class Block:
 
 class SharedBlocks:
     def __init__(self, regions: Iterable[Region]) -> None:
-        merged: list[Block] = []
-        for start, end, owner in sorted({id(one.owner): one for one in regions}.values(), key=lambda one: one.start):
-            if merged and start < merged[-1].end:
-                merged[-1].end = max(merged[-1].end, end)
-                merged[-1].owners.append(owner)
-            else:
-                merged.append(Block(start, end, [owner]))
-        self._blocks = [block for block in merged if len(block.owners) > 1]
+        self._blocks: list[Block] = []
+        owners: list[Any] = []
+        reach = 0
+        for start, end, owner in sorted({id(one[2]): one for one in regions}.values(), key=operator.itemgetter(0)):
+            if start >= reach:
+                first, owners = start, []
+            reach = max(reach, end)
+            owners.append(owner)
+            if len(owners) == 2:
+                self._blocks.append(Block(first, reach, owners))
+            elif len(owners) > 2:
+                self._blocks[-1].end = reach
         self._starts = [block.start for block in self._blocks]
 
     def around(self, start: int, end: int) -> Block | None:
+        if not self._blocks:
+            return None
         position = bisect.bisect_right(self._starts, start) - 1
         return self._blocks[position] if position >= 0 and end <= self._blocks[position].end else None

@@ -13,10 +13,13 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .. import _core
-from . import culprit, references
+from ..kinds import stage_of
+from . import culprit, frameworks, references
+from .garbage import collection_paused
 from .pickler import Findings, Pickler
 
 _SEARCHED_BYTES = 1 << 20
+_WITHOUT_IDENTITY = (type, CodeType, FunctionType, ModuleType, pickle.PickleBuffer)
 
 
 class TransferError(Exception):
@@ -39,12 +42,12 @@ class Scan:
     digest: int
     objects: dict[int, references.Reference]
     """By id, the objects in it that have an identity worth keeping. `compare` finds both."""
+    is_only_data: bool
+    """Whether it is made of Python's own types and small tensors, which scan alike in either direction."""
 
 
 def has_identity(value: Any) -> bool:
-    return type(value).__weakrefoffset__ != 0 and not issubclass(
-        type(value), type | CodeType | FunctionType | ModuleType | pickle.PickleBuffer
-    )
+    return type(value).__weakrefoffset__ != 0 and not issubclass(type(value), _WITHOUT_IDENTITY)
 
 
 class _Sink:
@@ -64,12 +67,39 @@ class _Sink:
 
 
 class _Scanner(Pickler):
-    objects: dict[int, references.Reference]
+    def __init__(self, sink: _Sink, to_notebook: bool) -> None:
+        super().__init__(sink, sink.write, to_notebook=to_notebook)
+        self.objects: dict[int, references.Reference] = {}
+        self.is_only_data = True
+        self._scans = frameworks.scans_by_type()
+        self._put_off: dict[type, list[Any]] = {kind: [] for kind in self._scans}
+
+    def read(self, value: Any) -> None:
+        self.dump(value)
+        for kind, scan_together in self._scans.items():
+            while values := self._put_off[kind]:
+                self._put_off[kind] = []
+                self.note_objects(values)
+                for one in scan_together(values, self):
+                    self.is_only_data = False
+                    # The pickle already has a placeholder for the value itself.
+                    reduced = super().reducer_override(one)
+                    self.dump(one.__reduce_ex__(5) if reduced is NotImplemented else reduced)
 
     def reducer_override(self, value: Any) -> Any:
+        if (put_off := self._put_off.get(type(value))) is not None:
+            put_off.append(value)
+            return object, ()
+        if value is object:
+            return NotImplemented
+        self.is_only_data = False
         if self.for_digest and has_identity(value):
             self.objects[id(value)] = weakref.ref(value)
         return super().reducer_override(value)
+
+    def note_objects(self, values: list[Any]) -> None:
+        if self.for_digest:
+            self.objects.update(zip(map(id, values), map(weakref.ref, values), strict=True))
 
 
 def scan(
@@ -81,19 +111,20 @@ def scan(
     with_channels: bool = False,
 ) -> Scan:
     sink = _Sink(compare)
-    pickler = _Scanner(sink, sink.write, to_notebook=to_notebook)
+    pickler = _Scanner(sink, to_notebook)
     pickler.only_findings = not compare
-    pickler.for_digest, pickler.objects = compare or list_objects, {}
+    pickler.for_digest = compare or list_objects
     pickler.channels = [] if with_channels else None
     pickler.for_group = pickler.for_digest
-    pickler.dump(value)
+    with collection_paused():
+        pickler.read(value)
     if pickler.for_digest:
         kept = [*references.containers_in(value), *pickler.findings.bases]
         pickler.objects.update((id(one), references.to(one)) for one in kept)
     pickler.findings.size += sink.size
     pickler.findings.mentioned |= sink.names
     pickler.findings.bases.clear()
-    return Scan(pickler.findings, sink.digest, pickler.objects)
+    return Scan(pickler.findings, sink.digest, pickler.objects, pickler.is_only_data)
 
 
 class ScanCache:
@@ -157,16 +188,7 @@ def scan_with_needs(
     if len(scans) < 2:
         return scans
     position = {name: index for index, name in enumerate(namespace)}
-    return dict(sorted(scans.items(), key=lambda item: (_stage(namespace[item[0]]), position[item[0]])))
-
-
-def _stage(value: Any) -> int:
-    """Rebuilding an object can run its class's code, so the globals that code is likely to read go first."""
-    if isinstance(value, ModuleType):
-        return 0
-    if isinstance(value, str | int | float | None):
-        return 1
-    return 2 if isinstance(value, type | FunctionType) else 3
+    return dict(sorted(scans.items(), key=lambda item: (stage_of(namespace[item[0]]), position[item[0]])))
 
 
 def imports_of(scans: Iterable[Scan], attributes: Set[str] = frozenset()) -> list[str]:

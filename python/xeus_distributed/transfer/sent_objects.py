@@ -37,6 +37,11 @@ class LinkingPickler(Pickler):
         self._known, self._classes, self._collected = known, classes, collected
         super().__init__(*arguments, **options)
         self.for_group = True
+        self._boxed: list[Any] = []
+
+    def note_box(self, part: Any, box: list[Any]) -> None:
+        self.boxes[id(part)] = box
+        self._boxed.append(part)
 
     def knows_anything(self) -> bool:
         return bool(self._known)
@@ -45,10 +50,15 @@ class LinkingPickler(Pickler):
         return id(value) in self._known
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) in self._by_type and id(value) not in self._known:
+            self._collected.append(value)
+            return super().reducer_override(value)
         if type(value) is Collected:
             # An object's own pickling may have left one out.
             self._collected += map(value.containers.get, value.containers.keys() & self.memo.copy().keys())
-            return list, (tuple(self._collected),)
+            whole = tuple(self._collected)
+            self._collected += self._boxed
+            return _with_boxed, (whole, tuple(self.boxes.values()))
         if isinstance(value, type) and value in self._classes:
             return rebuild.own_class, (rebuild.tokens[value],)
         if id(value) in self._known:
@@ -64,6 +74,10 @@ class ContainerLinkingPickler(LinkingPickler):
 
     def persistent_id(self, value: Any) -> Key | None:
         return self._known.get(id(value))
+
+
+def _with_boxed(whole: Iterable[Any], boxes: Iterable[list[Any]]) -> list[Any]:
+    return [*whole, *(box[0] for box in boxes)]
 
 
 def hold(serial: int, objects: list[Any]) -> None:

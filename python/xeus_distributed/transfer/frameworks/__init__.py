@@ -41,6 +41,11 @@ def reducers_by_type() -> dict[type, Callable[[Any, Any], Any]]:
     return {kind: reduce for module in in_use() for kind, reduce in getattr(module, "BY_TYPE", {}).items()}
 
 
+def scans_by_type() -> dict[type, Callable[[list[Any], Any], list[Any]]]:
+    """Each takes all the values of its type and the scanner, and returns those that it did not deal with."""
+    return {kind: scan for module in in_use() for kind, scan in getattr(module, "SCANNED_TOGETHER", {}).items()}
+
+
 def check_sent(packages: Set[str], findings: Sequence[Any], attributes: Set[str]) -> None:
     """Lets each of the `packages` warn of values that pickle well, and yet cannot work as copies."""
     for package in _CHECKERS & packages:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ... import _core
 from .. import rebuild
-from ..regions import LARGE, Block, Region
+from ..regions import LARGE, Block
 
 _LARGEST_BASE_SENT = 64 << 20
 
@@ -42,7 +42,7 @@ def reduce(value: Any, pickler: Any) -> Any:
     if is_linked and (base.nbytes <= _LARGEST_BASE_SENT or pickler.is_known(base)) and not base.dtype.hasobject:
         return _as_view(value, base, _bounds(base)[0])
     start, end = _bounds(value)
-    pickler.findings.regions.append(Region(start, end, value))
+    pickler.findings.regions.append((start, end, value))
     pickler.findings.bases.append(base)
     if (block := pickler.shared_blocks.around(start, end)) is not None:
         return _as_view(value, block, block.start)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
+import operator
 import pickle
 from typing import Any
 
@@ -12,19 +12,21 @@ from ... import _core, gpu_placement, notices
 from ...kinds import has_class_named
 from ...private_names import relied_on
 from ..holders import name_holding
-from ..regions import LARGE, Block, Region
+from ..regions import LARGE, Block
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 _NOTHING = b""
-_SMALL = 4096
+SMALL = 4096
 """Up to here, a copy costs less than a view of the memory does."""
 _OWN_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__torch_dispatch__", "__slots__")
 
 
 def reduce_storage(storage: Any, pickler: Any) -> Any:
     """torch keeps one Python object for each, so tensors that are views of each other stay so."""
-    if (device := storage.device) == _CPU:
+    if id(storage) in pickler.findings.storages and id(storage) in pickler.boxes:
+        return operator.getitem, (pickler.boxes[id(storage)], 0)
+    if (device := storage.device) == CPU:
         gpu = None
     elif device.type in ("cpu", "cuda"):
         gpu = device.index if device.type == "cuda" else None
@@ -33,14 +35,14 @@ def reduce_storage(storage: Any, pickler: Any) -> Any:
     start, size = storage.data_ptr(), storage.nbytes()
     pickler.findings.storages.add(id(storage))
     if gpu is None and size:
-        pickler.findings.regions.append(Region(start, start + size, storage))
+        pickler.findings.regions.append((start, start + size, storage))
         if (shared := pickler.shared_blocks.around(start, start + size)) is not None:
             return _storage_in, (shared, start - shared.start, size)
     if size == 0 or pickler.only_findings:
         pickler.findings.size += size
         return _rebuild_storage, (_NOTHING, gpu)
-    if gpu is None and size <= _SMALL:
-        return _rebuild_storage, (bytearray(ctypes.string_at(start, size)), None)
+    if gpu is None and size <= SMALL:
+        return _rebuild_storage, (bytearray(_core.read_memory(start, size)), None)
     if gpu is not None:
         _core.require_memory(size)
         host = torch.empty(size, dtype=torch.uint8, device="cpu")
@@ -75,20 +77,21 @@ def _rebuild_typed(storage: Any, dtype: Any) -> Any:
 def reduce_tensor(tensor: Any, pickler: Any) -> Any:
     kind = type(tensor)
     # Most tensors are only data, and there may be very many.
-    if (
-        kind is torch.Tensor
-        and not tensor.requires_grad
-        and tensor.grad is None
-        and not vars(tensor)
-        and _is_dense(tensor)
-    ):
-        return _tensor_on, (
+    if kind is torch.Tensor and is_only_data(tensor):
+        storage, shape, strides, offset = (
             tensor.untyped_storage(),
-            tensor.dtype,
-            (*tensor.shape,),
+            tensor.shape,
             tensor.stride(),
             tensor.storage_offset(),
         )
+        size = storage.nbytes()
+        fills_small_storage = 0 < size <= SMALL and size == tensor.nbytes and not offset and tensor.is_contiguous()
+        if fills_small_storage and storage.device == CPU and (box := _box_for(storage, size, pickler)):
+            key = tensor.dtype, shape, strides
+            # Equal layouts are one object, so that the pickle holds each once.
+            layouts = pickler.memo_of_reducers
+            return _small_tensor, (box, layouts.get(key) or layouts.setdefault(key, (key[0], tuple(shape), strides)))
+        return _tensor_on, (storage, tensor.dtype, tuple(shape), strides, offset)
     if kind not in _PLAIN:
         if pickler.to_notebook and has_class_named(tensor, "DTensor"):
             raise pickle.PicklingError("it is one shard of a tensor; call .full_tensor() on every rank first")
@@ -100,7 +103,7 @@ def reduce_tensor(tensor: Any, pickler: Any) -> Any:
         return _view_of, (base, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
     extras = _extras(tensor, is_leaf, pickler)
     data: Any = tensor.data if kind in _PLAIN else tensor.as_subclass(torch.Tensor).data
-    if _is_dense(data):
+    if is_dense(data):
         data = data.untyped_storage(), data.dtype, tuple(data.shape), data.stride(), data.storage_offset()
     elif pickler.to_notebook and data.device.type == "xla":
         # Rebuilding it on its device would make the notebook claim the TPU.
@@ -110,7 +113,38 @@ def reduce_tensor(tensor: Any, pickler: Any) -> Any:
     return _rebuild_tensor, (kind, data, tensor.requires_grad, is_leaf), extras or None, None, None, _restore
 
 
-def _is_dense(tensor: Any) -> bool:
+def _box_for(storage: Any, size: int, pickler: Any) -> list[Any] | None:
+    """A storage that is new to the receiver goes inside its first tensor, which halves the objects to pickle."""
+    findings, start = pickler.findings, storage.data_ptr()
+    if (
+        id(storage) in findings.storages
+        or pickler.is_known(storage)
+        or pickler.shared_blocks.around(start, start + size)
+    ):
+        return None
+    findings.storages.add(id(storage))
+    findings.regions.append((start, start + size, storage))
+    if pickler.only_findings:
+        findings.size += size
+    box = [_NOTHING if pickler.only_findings else _core.read_memory(start, size)]
+    pickler.note_box(storage, box)
+    return box
+
+
+def _small_tensor(box: list[Any], layout: tuple[Any, ...]) -> Any:
+    """It leaves its storage in the box, for the views that come later."""
+    dtype, shape, strides = layout
+    tensor = torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
+    data, box[0] = box[0], tensor.untyped_storage()
+    _core.write_memory(tensor.data_ptr(), tensor.nbytes, data)
+    return tensor
+
+
+def is_only_data(tensor: Any) -> bool:
+    return not tensor.requires_grad and tensor.grad is None and not tensor.__dict__ and is_dense(tensor)
+
+
+def is_dense(tensor: Any) -> bool:
     return (
         tensor.layout is torch.strided
         and (tensor.is_cpu or tensor.is_cuda)
@@ -122,7 +156,7 @@ def _leaf_under(view: Any) -> Any:
     """The parameter that this is a view of, as `weight.t()` is. Gradients have to go on reaching it."""
     with relied_on("torch", "gradients stop at a view of a parameter"):
         base = view._base
-        if base is not None and base.is_leaf and base.requires_grad and base.dtype == view.dtype and _is_dense(view):
+        if base is not None and base.is_leaf and base.requires_grad and base.dtype == view.dtype and is_dense(view):
             return base if type(view) is torch.Tensor else None
     return None
 

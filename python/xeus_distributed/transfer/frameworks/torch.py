@@ -13,13 +13,14 @@ from ... import gpu_placement, notices
 from ...kinds import has_class_named
 from ...private_names import relied_on
 from .. import rebuild
-from . import in_use, optimizers, tensors
+from . import in_use, many_tensors, optimizers, tensors
 
 BY_TYPE = {
     torch.Tensor: tensors.reduce_tensor,
     torch.nn.Parameter: tensors.reduce_tensor,
     torch.UntypedStorage: tensors.reduce_storage,
 }
+SCANNED_TOGETHER = {torch.Tensor: many_tensors.scan}
 
 
 def reduce(value: Any, pickler: Any) -> Any:
