@@ -209,3 +209,24 @@ def test_ranks_get_ready_beside_a_long_cell_and_the_rerun_has_its_usual_priority
 def _score(pid):
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/oom_score_adj").read_text().strip()
+
+
+@pytest.mark.parametrize("where", ["sent", "before the import", "after the import"])
+def test_a_cold_ranks_quick_imports_hide_none_of_the_users_garbage(kernel, where):
+    make = """
+        class Noisy:
+            def __del__(self):
+                print("destroyed")
+        noisy = Noisy()
+        noisy.itself = noisy
+    """
+    if where == "sent":
+        kernel.ok(make)
+    cell = kernel.ok(f"""
+        %%distributed nprocs=1 standby=off
+        {make if where == "before the import" else ""}
+        import gc, probe
+        {make if where == "after the import" else ""}
+        print(gc.isenabled(), noisy is noisy.itself)
+    """)
+    assert cell.out.splitlines() == [f"[rank 0] {text}" for text in ("importing probe", "True True", "destroyed")]

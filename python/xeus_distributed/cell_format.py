@@ -56,6 +56,8 @@ class Description(Libraries):
     profile: bool
     debug: bool
     has_widgets: bool
+    first_packages: list[str]
+    """The installed packages that a fresh rank imports before any of the user's code."""
     debugger_requests: list[dict[str, Any]]
     """What sets the front end's breakpoints. It is empty if the cell has none."""
     group: Group | None

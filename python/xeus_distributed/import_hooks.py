@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 Hook = Callable[[Any], None]
 _waiting: dict[str, list[Hook]] = {}
+_contexts: dict[str, Callable[[], AbstractContextManager[None]]] = {}
 
 
 def when_imported(name: str, hook: Hook) -> None:
@@ -22,6 +24,13 @@ def when_imported(name: str, hook: Hook) -> None:
         sys.meta_path.insert(0, _FINDER)
 
 
+def while_importing(name: str, context: Callable[[], AbstractContextManager[None]]) -> None:
+    """The module's own code runs inside the context."""
+    if name not in sys.modules:
+        _contexts[name] = context
+        when_imported(name, lambda module: None)
+
+
 class _Loader:
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -31,7 +40,8 @@ class _Loader:
 
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
+        with _contexts.pop(module.__spec__.name, nullcontext)():
+            self._loader.exec_module(module)
         for hook in _waiting.pop(module.__spec__.name, []):
             hook(module)
 

@@ -7,6 +7,7 @@ import functools
 import itertools
 import json
 import os
+import sys
 from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
@@ -117,17 +118,20 @@ class Cell:
         for name in outgoing.names_holding_addresses(values):
             notices.say(f"`{name}` holds the id() of objects, which is another in the ranks; build it inside the cell")
         if values and selection.setups:
-            first = {name: values[name] for name in values if name in selection.read_by_setups}
-            values = {**first, SETUPS: None, **values}
+            early = {name: values[name] for name in values if name in selection.read_by_setups}
+            values = {**early, SETUPS: None, **values}
         data = self._pack(selection, values) if values else None
         description = self._describe(selection)
+        is_fresh_and_local = not (options.group or options.into or self._is_remote)
+        # The cell's own imports come after the set-ups.
+        statements = [] if selection.setups else body.tree.body
+        first = standby.leading_imports(options.init, description["imports"], statements) if is_fresh_and_local else []
+        description["first_packages"] = sorted(set(map(standby.package_of, first)) - sys.stdlib_module_names)
         request = new_request(options)
         request.set_cell(f"cell_{self._serial}.py", body.text, json.dumps(description), data)
         request.items = selection.item_labels
-        if options.standby and not options.group and not self._is_remote:
-            # The cell's own imports come after the set-ups.
-            statements = [] if selection.setups else body.tree.body
-            self.leading_imports = standby.leading_imports(options.init, description["imports"], statements)
+        if options.standby and is_fresh_and_local:
+            self.leading_imports = first
             request.set_standby(self.leading_imports, fingerprint := standby.fingerprint())
             # A sweep has standby ranks of its own all along.
             if not options.each:
@@ -188,6 +192,7 @@ class Cell:
                 self._notebook.shell, options, body, sources, self._is_remote
             ),
             "group": None,
+            "first_packages": [],
             **self._libraries.for_description(selection),
         }
 

@@ -30,7 +30,7 @@ def leading_imports(init: str, sent_modules: list[str], statements: list[ast.stm
     # The standard library imports too quickly to be worth waiting processes.
     return (
         list(dict.fromkeys(entries))
-        if any(_package_of(entry) not in sys.stdlib_module_names for entry in entries)
+        if any(package_of(entry) not in sys.stdlib_module_names for entry in entries)
         else []
     )
 
@@ -38,7 +38,7 @@ def leading_imports(init: str, sent_modules: list[str], statements: list[ast.stm
 def _through_own_modules(entries: Iterable[str | None], seen: set[str]) -> Iterator[str | None]:
     """Puts the first imports of each of the user's modules in its place. None stands for any other code."""
     for entry in entries:
-        if entry is None or own_modules.is_installed(_package_of(entry)):
+        if entry is None or own_modules.is_installed(package_of(entry)):
             yield entry
             continue
         module, _, name = entry.partition(":")
@@ -64,10 +64,10 @@ def _start_of(module: str) -> Iterator[str | None]:
 
 
 def is_the_users(module: str) -> bool:
-    return not own_modules.is_installed(_package_of(module))
+    return not own_modules.is_installed(package_of(module))
 
 
-def _package_of(entry: str) -> str:
+def package_of(entry: str) -> str:
     return entry.partition(":")[0].partition(".")[0]
 
 

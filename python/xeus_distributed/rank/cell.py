@@ -18,6 +18,7 @@ from . import (
     ending,
     errors,
     execution,
+    first_imports,
     frameworks,
     gpu_work,
     library_state,
@@ -142,6 +143,7 @@ class Cell:
         sys.argv[0], values["__file__"] = self._path, os.path.join(directory, _FILE_NAME)
         if description["may_import"]:
             invalidate_caches()
+        first_imports.expect(description["first_packages"])
         frameworks.begin_cell(description["imports"])
         metrics.begin_cell(self._order.cell)
         observing.prepare(description, source.text)

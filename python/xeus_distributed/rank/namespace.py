@@ -19,7 +19,7 @@ from ..transfer import parcel, references, scan, sent_objects
 from ..transfer.garbage import collection_paused
 from ..transfer.holders import still_holding
 from ..transfer.rebuild import main_namespace
-from . import frameworks, link, rewrite, setups
+from . import first_imports, frameworks, link, rewrite, setups
 from .gpu_names import with_own_gpu
 from .saving import Saver
 
@@ -73,6 +73,8 @@ class Namespace:
                 arrived.append(name)
 
         parcel.import_submodules(description["imports"] + description["leading_imports"])
+        if data_path or description["setups"]:
+            first_imports.note_users_objects()
         if not data_path:
             return setups.run(description["setups"], self.values)
         try:

@@ -9,6 +9,7 @@ import sys
 from .. import _core
 from ..installed import is_installed_file
 from ..transfer.frameworks import in_use
+from ..transfer.garbage import collection_paused
 from . import frameworks, link, low_priority, messages
 
 
@@ -20,7 +21,7 @@ def run(command: list[str]) -> None:
         return
     before = set(sys.modules)
     try:
-        with low_priority.while_busy(busy_folder):
+        with low_priority.while_busy(busy_folder), collection_paused():
             imported = [entry for entry in wanted if _import(entry)]
     except BaseException:
         # The cell will meet the same error, and report it with its own line.
