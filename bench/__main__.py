@@ -3,13 +3,15 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from . import background, chart, cluster, first_run, own, peers, transfers
+from . import background, chart, cluster, first_run, own, peers, sweep, transfers
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         peers.job,
         first_run.first_run,
+        first_run.after_a_long_cell,
+        sweep.sweep,
         peers.empty_cell,
         peers.large_array,
         transfers.small_tensors,

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tests.support.kernel import Kernel
 
 OURS = "xeus-distributed"
+# Everyone gets one thread a rank, as torchrun gives, and the CPU.
+VARIABLES = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 
 
 @dataclass
@@ -65,15 +67,27 @@ def timed(kernel: Any, code: str, is_right: Callable[[Any], bool] = lambda cell:
     return seconds
 
 
-def in_turn(rounds: int, contenders: dict[str, Callable[[int], float]]) -> dict[str, list[float]]:
+def sampler(kernel: Any, code: str, after: Sequence[str] = ()) -> Callable[[int], float]:
+    """Times the code, `after` cells that are not timed."""
+
+    def sample(_round: int) -> float:
+        for cell in after:
+            kernel.ok(cell)
+        return timed(kernel, code)
+
+    return sample
+
+
+def in_turn(
+    rounds: int, contenders: Mapping[str, Callable[[int], float]], warm_up: bool = True
+) -> dict[str, list[float]]:
     """One sample of each in every round, so that the machine's drift falls on all alike. Round 0 only warms caches."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for round_number in range(rounds + 1):
+    for round_number in range(not warm_up, rounds + 1):
         for name, sample in contenders.items():
             samples[name].append(sample(round_number))
-    return {name: values[1:] for name, values in samples.items()}
+    return {name: values[-rounds:] for name, values in samples.items()}
 
 
-def new_kernel(name: str = "xdistributed") -> Any:
-    # Everyone gets one thread a rank, as torchrun gives, and the CPU.
-    return Kernel(name, {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""})
+def new_kernel(name: str = "xdistributed", **options: Any) -> Any:
+    return Kernel(name, VARIABLES, **options)

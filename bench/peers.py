@@ -1,10 +1,8 @@
-"""The work that peers can do too. They run on ipykernel, as their users run them."""
+"""The work that peers can do too."""
 
 from __future__ import annotations
 
-import contextlib
 import re
-import socket
 import subprocess
 import textwrap
 import time
@@ -17,7 +15,8 @@ from jupyter_client.manager import KernelManager
 
 from tests.support.kernel import wait_until
 
-from .measure import OURS, Result, in_turn, new_kernel, timed
+from .measure import OURS, Result, in_turn, new_kernel, sampler, timed
+from .peer_kernels import LOOPBACK_ONLY, free_port, ipykernel, ipyparallel, jupyter_distributed, monarch, torchrun
 
 JOB = """
 import torch
@@ -46,35 +45,12 @@ torch.distributed.destroy_process_group()
 """
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
-
-
-def _torchrun(kernel: Any, script: str) -> str:
-    (kernel.folder / "job.py").write_text(script)
-    return f"!torchrun --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={_free_port()} job.py"
-
-
 def _has_sum(edit: int) -> Callable[[Any], bool]:
     return lambda cell: cell.out.count(f"sum {2 * edit}") == 2
 
 
-@contextlib.contextmanager
-def _engines() -> Iterator[Any]:
-    with new_kernel("ipykernel") as kernel:
-        kernel.ok(
-            "import ipyparallel; cluster = ipyparallel.Cluster(n=2); "
-            "client = cluster.start_and_connect_sync(); client.activate().block = True"
-        )
-        try:
-            yield kernel
-        finally:
-            kernel.ok("cluster.stop_cluster_sync()")
-
-
 def job(rounds: int) -> Iterator[Result]:
-    with new_kernel() as ours, new_kernel() as again, new_kernel("ipykernel") as theirs:
+    with new_kernel() as ours, new_kernel() as again, ipykernel() as theirs:
         theirs.ok("import os, torch\nfrom accelerate import notebook_launcher")
 
         def with_standby(edit: int) -> float:
@@ -93,7 +69,7 @@ def job(rounds: int) -> Iterator[Result]:
             (theirs.folder / "sums").write_text("")
             code = (
                 f"def job():{textwrap.indent(body, '    ')}notebook_launcher(job, num_processes=2, "
-                f"use_port={_free_port()})"
+                f"use_port={free_port()})"
             )
             return timed(theirs, code, lambda _: (theirs.folder / "sums").read_text().count(f"sum {2 * edit}") == 2)
 
@@ -104,30 +80,45 @@ def job(rounds: int) -> Iterator[Result]:
                     ours, "%%distributed nprocs=2 standby=off" + JOB.format(edit=edit), _has_sum(edit)
                 ),
                 "again": with_standby,
-                "!torchrun": lambda edit: timed(theirs, _torchrun(theirs, JOB.format(edit=edit)), _has_sum(edit)),
+                "!torchrun": lambda edit: timed(theirs, torchrun(theirs, JOB.format(edit=edit)), _has_sum(edit)),
                 "notebook_launcher": forked,
             },
         )
     cold, standby = samples.pop("cold"), samples.pop("again")
-    yield Result("the job, cold", {OURS: cold, "!torchrun": samples["!torchrun"]}, targets={"!torchrun": 2})
+    yield Result("the job, cold", {OURS: cold, "!torchrun": samples["!torchrun"]}, targets={"!torchrun": 2.5})
     yield Result("the job again, edited", {OURS: standby, **samples}, targets={"!torchrun": 30, "notebook_launcher": 1})
 
 
 def empty_cell(rounds: int) -> Iterator[Result]:
-    with new_kernel() as ours, _engines() as theirs:
-        contenders = {
-            OURS: lambda _: timed(ours, "%%distributed nprocs=2 group=g\npass"),
-            "%%px": lambda _: timed(theirs, "%%px\npass"),
+    in_group = "%%distributed nprocs=2 group=g\npass"
+    with (
+        new_kernel(prefix=LOOPBACK_ONLY) as ours,
+        new_kernel(prefix=LOOPBACK_ONLY) as plain,
+        new_kernel("ipykernel", prefix=LOOPBACK_ONLY) as extension,
+        ipyparallel() as engines,
+        monarch(2) as actors,
+        jupyter_distributed() as replicas,
+    ):
+        cells = {
+            OURS: (ours, in_group),
+            "as an extension of ipykernel": (extension, in_group),
+            "%%px": (engines, "%%px\npass"),
+            "Monarch": (actors, "workers.nothing.call().get();"),
+            "jupyter-distributed": (replicas, "pass"),
+            "plain": (plain, "pass"),
         }
-        yield Result("an empty cell in a group", in_turn(40 * rounds, contenders), targets={"%%px": 3})
+        samples = in_turn(40 * rounds, {name: sampler(*cell) for name, cell in cells.items()})
+    added = [(one - other) * 1000 for one, other in zip(samples[OURS], samples.pop("plain"), strict=True)]
+    yield Result("an empty cell in a group", samples, targets={"%%px": 3, "Monarch": 1, "jupyter-distributed": 1})
+    yield Result("what that adds to a plain empty cell", {OURS: added}, "ms", limit=1.5)
 
 
 def large_array(rounds: int) -> Iterator[Result]:
     def is_summed(cell: Any) -> bool:
         return cell.out.count(f"{2**27}.0") == 2
 
-    with new_kernel() as ours, _engines() as theirs:
-        for kernel in (ours, theirs):
+    with new_kernel() as ours, ipyparallel() as theirs, monarch(2) as actors:
+        for kernel in (ours, theirs, actors):
             kernel.ok("import numpy; data = numpy.ones(2**27)")
         push = (
             "client[:].push({'data': data}, block=True)\n"
@@ -137,12 +128,12 @@ def large_array(rounds: int) -> Iterator[Result]:
         contenders = {
             OURS: lambda _: timed(ours, "%%distributed nprocs=2 standby=off\nprint(data.sum())", is_summed),
             "ipyparallel": lambda _: timed(theirs, push, is_summed),
+            "Monarch": lambda _: timed(actors, "print(*workers.total.call(data).get().values())", is_summed),
         }
         on_real_memory = {name: _after_touching_memory(sample) for name, sample in contenders.items()}
-        yield Result("1 GiB to 2 ranks, and summed", in_turn(rounds, on_real_memory), targets={"ipyparallel": 6})
-        yield Result(
-            "the same, on memory that was not touched first", in_turn(rounds, contenders), targets={"ipyparallel": 6}
-        )
+        targets = {"ipyparallel": 6.0, "Monarch": 6.0}
+        yield Result("1 GiB to 2 ranks, and summed", in_turn(rounds, on_real_memory), targets=targets)
+        yield Result("the same, on memory that was not touched first", in_turn(rounds, contenders), targets=targets)
 
 
 def _after_touching_memory(sample: Callable[[int], float]) -> Callable[[int], float]:
@@ -159,10 +150,10 @@ def lines(rounds: int) -> Iterator[Result]:
     def has_all(cell: Any) -> bool:
         return cell.out.count("step") == 500_000
 
-    with new_kernel() as ours, _engines() as theirs:
+    with new_kernel() as ours, ipyparallel() as theirs:
         contenders = {
             OURS: lambda _: timed(ours, f"%%distributed nprocs=2 throttle=off\n{LINES}", has_all),
-            "!torchrun": lambda _: timed(theirs, _torchrun(theirs, LINES), has_all),
+            "!torchrun": lambda _: timed(theirs, torchrun(theirs, LINES), has_all),
             "%%px": lambda _: timed(theirs, f"%%px --no-stream\n{LINES}", has_all),
         }
         yield Result("500,000 printed lines", in_turn(rounds, contenders), targets={"!torchrun": 5, "%%px": 5})
@@ -174,12 +165,12 @@ def training(rounds: int) -> Iterator[Result]:
         return min(first, second)
 
     with_curve = TRAINING.replace("    optimizer.step()\n", "    optimizer.step()\n    report(step, loss=loss)\n")
-    with new_kernel() as ours, new_kernel("ipykernel") as theirs:
+    with new_kernel() as ours, ipykernel() as theirs:
         contenders = {
             OURS: lambda _: speed(
                 ours, "%%distributed nprocs=2 standby=off\nfrom xeus_distributed import report" + with_curve
             ),
-            "!torchrun": lambda _: speed(theirs, _torchrun(theirs, TRAINING)),
+            "!torchrun": lambda _: speed(theirs, torchrun(theirs, TRAINING)),
         }
         yield Result(
             "DDP training, with the panel, a curve and diagnosis",

@@ -2,47 +2,52 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from .measure import OURS, Result, in_turn, new_kernel, timed
+from .measure import OURS, Result, in_turn, new_kernel, sampler
+from .peer_kernels import ipykernel, monarch
 
 GROUP = "%%distributed nprocs=1 group=g"
+# Some virtual machines take seconds to fetch memory that they have handed back to their host.
+TOUCH = "numpy.ones(4 << 30, 'u1');"
 
 
-def _after(kernel: Any, preparation: list[str], code: str, _round: int) -> float:
-    for cell in preparation:
-        kernel.ok(cell)
-    return timed(kernel, code)
-
-
-def _there_and_back(rounds: int, make: str, peer: str, peers_way: str) -> dict[str, list[float]]:
-    with new_kernel() as kernel:
-        kernel.ok("import numpy, pickle, torch")
-        kernel.ok(f"{GROUP}\nimport torch")
-        # Some virtual machines take seconds to fetch memory that they have handed back to their host.
-        touch = "numpy.ones(4 << 30, 'u1');"
-        steps = {
-            "send": ([f"{GROUP}\nglobals().pop('value', None);", f"value = {make}", touch], f"{GROUP}\nvalue;"),
-            "unchanged": ([], f"{GROUP}\nvalue;"),
-            "pull": ([f"{GROUP}\nmade = {make}", "made = None", touch], f"{GROUP} pull=made\npass"),
-            peer: (["copy = None", touch], f"copy = {peers_way}"),
-        }
-        return in_turn(min(rounds, 3), {name: functools.partial(_after, kernel, *step) for name, step in steps.items()})
+def _there_and_back(kernel: Any, make: str) -> dict[str, Callable[[int], float]]:
+    kernel.ok("import numpy, torch")
+    kernel.ok(f"{GROUP}\nimport torch")
+    forget = f"{GROUP}\nglobals().pop('value', None);"
+    return {
+        "send": sampler(kernel, f"{GROUP}\nvalue;", after=[forget, f"value = {make}", TOUCH]),
+        "unchanged": sampler(kernel, f"{GROUP}\nvalue;"),
+        "pull": sampler(kernel, f"{GROUP} pull=made\npass", after=[f"{GROUP}\nmade = {make}", "made = None", TOUCH]),
+    }
 
 
 def small_tensors(rounds: int) -> Iterator[Result]:
+    peer = "pickle, there and back"
     make = "{number: torch.ones(8) for number in range(20_000)}"
-    times = _there_and_back(rounds, make, "pickle", "pickle.loads(pickle.dumps(value))")
+    with new_kernel() as kernel, ipykernel() as plain:
+        plain.ok(f"import numpy, pickle, torch\nvalue = {make}")
+        pickled = sampler(plain, "copy = pickle.loads(pickle.dumps(value))", after=["copy = None", TOUCH])
+        times = in_turn(rounds, {**_there_and_back(kernel, make), peer: pickled})
     for work, target in (("send", 4), ("pull", 4), ("unchanged", 20)):
-        samples = {OURS: times[work], "pickle, there and back": times["pickle"]}
-        yield Result(f"20,000 small tensors: {work}", samples, targets={"pickle, there and back": target})
+        yield Result(f"20,000 small tensors: {work}", {OURS: times[work], peer: times[peer]}, targets={peer: target})
 
 
 def large_model(rounds: int) -> Iterator[Result]:
     make = "torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False) for _ in range(16)))"
-    times = _there_and_back(rounds, make, "copy", "[one.detach().clone() for one in value.parameters()]")
+    with new_kernel() as kernel, monarch(1) as actors:
+        actors.ok(f"import numpy, torch\nvalue = {make}")
+        copy = "copy = [one.detach().clone() for one in value.parameters()]"
+        others = {
+            "copy": sampler(kernel, copy, after=["copy = None", TOUCH]),
+            "Monarch send": sampler(
+                actors, "workers.keep.call(value).get();", after=["workers.keep.call(None).get();", TOUCH]
+            ),
+            "Monarch pull": sampler(actors, "made = workers.give.call_one().get()", after=["made = None", TOUCH]),
+        }
+        times = in_turn(min(rounds, 3), _there_and_back(kernel, make) | others)
     for work in ("send", "pull"):
-        samples = {OURS: times[work], "one plain copy": times["copy"]}
-        yield Result(f"a 1 GiB model in a group: {work}", samples, targets={"one plain copy": round(1 / 1.5, 2)})
+        samples = {OURS: times[work], "one plain copy": times["copy"], "Monarch": times[f"Monarch {work}"]}
+        yield Result(f"a 1 GiB model in a group: {work}", samples, targets={"one plain copy": 0.67, "Monarch": 6})

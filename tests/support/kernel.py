@@ -147,7 +147,8 @@ class Cell:
 class Kernel:
     """It has its own directory and temp folder, so that what it leaves behind can be seen."""
 
-    def __init__(self, name="xdistributed", environment=None, prefix=(), user=None, parent=None):
+    def __init__(self, name="xdistributed", environment=None, prefix=(), user=None, parent=None, command=None):
+        """A `command` starts somebody else's kernel, which is left without our extension."""
         self.name = name
         # Short, for the socket's sake, and with a space and an accent, for every test's.
         self.root = Path(tempfile.mkdtemp(prefix="é ", dir=parent))
@@ -171,7 +172,7 @@ class Kernel:
         self.manager = KernelManager(
             kernel_name="python3" if name == "ipykernel" else name, connection_file=str(self.root / "k.json"), **address
         )
-        self.manager.kernel_spec.argv[:0] = prefix
+        self.manager.kernel_spec.argv = [*prefix, *(command or self.manager.kernel_spec.argv)]
         if user is not None:
             self.manager.write_connection_file()
             for path in [self.root, *self.root.iterdir()]:
@@ -185,7 +186,8 @@ class Kernel:
         self.comm_messages = []
         self.updates = []
         """Every update of a display, whichever cell it came under."""
-        self.ok("%load_ext xeus_distributed")
+        if command is None:
+            self.ok("%load_ext xeus_distributed")
 
     def __enter__(self):
         return self
