@@ -88,6 +88,11 @@ void keeper::run()
             });
         save_finished_trials();
     }
+    // The last events may have come after the logs were written.
+    if (m_logs)
+    {
+        m_logs->write_unread();
+    }
     auto outcome = m_job->take_outcome();
     const auto ending = ending_of(outcome, clock::now(), m_writer->next_number());
     {
