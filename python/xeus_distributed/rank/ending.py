@@ -8,16 +8,25 @@ import gc
 import io
 import sys
 import threading
+import weakref
 from types import FunctionType, ModuleType
 from typing import Any
 
 from .. import _core
 from ..private_names import relied_on
 
+_frozen_files: list[weakref.ref[io.IOBase]] = []
+
 
 @relied_on("Python", "a rank does not wait for its threads")
 def join_threads() -> None:
     threading._shutdown()  # type: ignore[attr-defined]
+
+
+def freeze() -> None:
+    """Hides all that exists so far from the collector, so that `finish` need not walk through torch three times."""
+    _frozen_files[:] = map(weakref.ref, _open_files())
+    gc.freeze()
 
 
 def finish(namespace: dict[str, Any]) -> None:
@@ -52,7 +61,8 @@ def flush_streams() -> None:
 def _open_files() -> list[io.IOBase]:
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if io.IOBase.__base__ in kind.__mro__}
-    return [one for one in objects if type(one) in kinds]
+    frozen = [file for reference in _frozen_files if (file := reference()) is not None]
+    return frozen + [one for one in objects if type(one) in kinds]
 
 
 def _flush(files: list[Any]) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 from collections.abc import Iterator
 
 from ..import_hooks import while_importing
 from ..transfer.garbage import collection_paused
+from . import ending
 
 _has_users_objects = False
 
@@ -27,6 +27,5 @@ def note_users_objects() -> None:
 def _without_collections() -> Iterator[None]:
     with collection_paused():
         yield
-        # The end of the cell would otherwise walk through all of torch three times.
         if not _has_users_objects:
-            gc.freeze()
+            ending.freeze()

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 
 from .. import _core
 from ..installed import is_installed_file
 from ..transfer.frameworks import in_use
+from ..transfer.frameworks.jax import has_computed
 from ..transfer.garbage import collection_paused
-from . import frameworks, link, low_priority, messages
+from . import ending, frameworks, link, low_priority, messages
 
 
 def run(command: list[str]) -> None:
@@ -23,6 +23,7 @@ def run(command: list[str]) -> None:
     try:
         with low_priority.while_busy(busy_folder), collection_paused():
             imported = [entry for entry in wanted if _import(entry)]
+        holds_a_device = _holds_a_device()
     except BaseException:
         # The cell will meet the same error, and report it with its own line.
         imported = None
@@ -34,7 +35,7 @@ def run(command: list[str]) -> None:
     has_users_code = any(
         isinstance(file, str) and os.path.isabs(file) and not is_installed_file(file) for file in files
     )
-    if imported is None or has_users_code or _core.holds_cuda_context():
+    if imported is None or has_users_code or holds_a_device:
         link.send(messages.ImportsFailed())
         low_priority.restore()
         os.execv(command[0], command)
@@ -43,9 +44,13 @@ def run(command: list[str]) -> None:
     from ..state import generators, loggers, settings, warning_filters  # noqa: F401
 
     frameworks.shorten_exit()
-    # The end of the cell collects garbage, and would otherwise walk through all of torch.
-    gc.freeze()
+    ending.freeze()
     link.send(messages.Ready(imported))
+
+
+def _holds_a_device() -> bool:
+    """Once JAX has computed, it holds any TPU, and can no longer join other ranks."""
+    return _core.holds_cuda_context() or ("jax" in sys.modules and has_computed())
 
 
 def _import(entry: str) -> bool:
