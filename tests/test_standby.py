@@ -36,6 +36,7 @@ def kernel(tmp_path):
     packages = tmp_path / "lib" / f"python3.{sys.version_info.minor}" / "site-packages"
     packages.mkdir(parents=True)
     (packages / "probe.py").write_text(PROBE)
+    (packages / "setter.py").write_text("import os; os.environ['MODE'] = 'set'")
     with Kernel(environment={"PYTHONUSERBASE": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}) as kernel:
         (kernel.folder / "local.py").write_text("value = 1")
         kernel.packages = packages
@@ -81,6 +82,7 @@ CHANGES = {
     "nprocs": lambda *_: {"options": "nprocs=3"},
     "env option": lambda *_: {"options": "env=MODE=option"},
     "args": lambda *_: {"options": "args=-v"},
+    "package before imports": lambda *_: {"first": "import setter"},
     "variable before imports": lambda *_: {"first": "import os; os.environ['MODE'] = 'early'"},
 }
 
@@ -230,3 +232,62 @@ def test_a_cold_ranks_quick_imports_hide_none_of_the_users_garbage(kernel, where
         print(gc.isenabled(), noisy is noisy.itself)
     """)
     assert cell.out.splitlines() == [f"[rank 0] {text}" for text in ("importing probe", "True True", "destroyed")]
+
+
+def test_a_package_that_the_notebook_lacks_is_imported_after_its_seed(kernel):
+    code = "%%distributed nprocs=2 gather=draw\nimport psutil, probe\ndraw = probe.draw"
+    kernel.ok("import psutil, random; random.seed(0)")
+    kernel.ok(code)
+    waiting = standby_pids(kernel)
+    kernel.ok(code)
+    assert kernel.rank_pids() == waiting and kernel.value("draw") == [kernel.value("random.random()")] * 2
+
+
+def test_files_that_imports_have_opened_are_flushed(kernel):
+    (kernel.packages / "logbook.py").write_text("file = open('installed', 'a')")
+    (kernel.folder / "mine.py").write_text("file = open('own', 'a')")
+    code = "%%distributed nprocs=2\nimport logbook, mine\nlogbook.file.write('x'), mine.file.write('x')"
+    kernel.ok(code)
+    standby_pids(kernel)
+    kernel.ok(code)
+    kernel.ok("import mine")
+    kernel.ok(code)
+    assert [(kernel.folder / name).read_text() for name in ("installed", "own")] == ["x" * 6] * 2
+
+
+def test_guessing_the_first_cell_runs_none_of_the_users_code(kernel):
+    (kernel.packages / "peft.py").touch()
+    kernel.ok("%distributed config nprocs=2")
+    cell = kernel.ok("""
+        import peft
+        class Lazy:
+            @property
+            def __class__(self):
+                print("loaded")
+        data = Lazy()
+    """)
+    assert cell.out == "" and standby_pids(kernel)
+
+
+def test_a_cell_may_remove_the_notebooks_directory(kernel):
+    kernel.ok("import os; os.mkdir('gone'); os.chdir('gone')")
+    kernel.ok("%%distributed nprocs=1 pull=done\nimport os, probe\ndone = os.rmdir(os.getcwd()) is None")
+    assert kernel.value("done")
+
+
+def test_beside_a_cell_on_gpus_only_imports_that_are_known_to_take_none_are_run():
+    code = """
+        %%distributed nprocs=2 gather=others
+        import psutil, time
+        time.sleep(7)
+        kernel = next(one for one in psutil.Process().parents() if one.pid == kernel_pid)
+        others = sum("boot.py" in str(one.cmdline()) for one in kernel.children(recursive=True)) - world_size
+        time.sleep(0.5)
+    """
+    with Kernel(environment={"LD_PRELOAD": str(MOCKS / "libnvidia-ml.so.1"), "MOCK_GPUS": "aa"}) as kernel:
+        kernel.ok("import os; kernel_pid = os.getpid()")
+        kernel.ok(code)
+        assert kernel.value("others") == [0, 0]
+        standby_pids(kernel)
+        kernel.ok(code)
+        assert kernel.value("others") == [2, 2]

@@ -23,8 +23,9 @@ def has_class_named(value: Any, name: str) -> bool:
 
 def stage_of(value: Any) -> int:
     """Rebuilding an object can run its class's code, so the globals that code is likely to read go first."""
-    if isinstance(value, ModuleType):
+    kind = type(value)
+    if issubclass(kind, ModuleType):
         return 0
-    if isinstance(value, str | int | float | None):
+    if issubclass(kind, str | int | float | None):
         return 1
-    return 2 if isinstance(value, type | FunctionType) else 3
+    return 2 if issubclass(kind, type | FunctionType) else 3

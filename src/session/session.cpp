@@ -209,6 +209,15 @@ std::shared_ptr<running_cell> session::start(cell_request request, const front_e
     {
         const auto waiting = std::exchange(m_standby, nullptr);
         m_why_cold = why_not_taken(waiting.get(), request, plan);
+        if (m_why_cold.empty() && waiting->inspect(imports_done))
+        {
+            m_imports_without_gpu.merge(waiting->inspect(
+                [](const supervisor& ranks)
+                {
+                    const auto& imports = ranks.processes().program().imports;
+                    return std::set(imports.begin(), imports.end());
+                }));
+        }
         if (auto cell = m_why_cold.empty() ? submit_to(waiting) : nullptr)
         {
             return cell;
@@ -279,10 +288,16 @@ void session::expect(cell_request request)
 
 void session::expect_again(const running_cell& cell, cell_request request)
 {
-    request.program.fingerprint += inherited_state();
-    request.program.busy_folder = cell.worker()->folder();
     // A new plan would count the GPU memory that this very cell holds.
-    stand_by(request, plan_of(*cell.worker()));
+    const auto plan = plan_of(*cell.worker());
+    const auto takes_no_gpu = [&](const std::string& name) { return m_imports_without_gpu.contains(name); };
+    // Even a moment with a CUDA context could cost the running cell memory that it needs.
+    if (plan.gpus.empty() || std::ranges::all_of(request.program.imports, takes_no_gpu))
+    {
+        request.program.fingerprint += inherited_state();
+        request.program.busy_folder = cell.worker()->folder();
+        stand_by(request, plan);
+    }
 }
 
 void session::stand_by(const cell_request& request, const launch_plan& plan)

@@ -25,7 +25,7 @@ private:
 class session
 {
 public:
-    explicit session(std::string agent_program, clock::duration standby_life = 10min);
+    session(std::string agent_program, clock::duration standby_life);
 
     cell_options parse(std::string_view line, const expander& expand) const;
     /// The options for `%distributed check`: of the defaults, only those that choose hardware apply.
@@ -75,6 +75,8 @@ private:
     temp_space m_temp;
     std::map<std::string, std::shared_ptr<job>> m_groups;
     std::shared_ptr<job> m_standby;
+    /// Those that standby ranks have run to the end without taking one.
+    std::set<std::string> m_imports_without_gpu;
     std::string m_why_cold;
     std::optional<rank_logs> m_last_logs;
     std::string m_last_noun;

@@ -40,21 +40,35 @@ strings selectors_of(const launch_plan& plan)
 }
 } // namespace
 
-bool imports_fit(const strings& done, const strings& wanted)
+bool imports_fit(const strings& planned, const strings& done, const strings& wanted)
 {
-    if (!std::ranges::all_of(done,
-                             [&](const std::string& name) { return std::ranges::find(wanted, name) != wanted.end(); }))
+    const auto planned_order = packages_of(planned);
+    const auto wanted_order = packages_of(wanted);
+    const auto is_in = [](const auto& names, const std::string& name)
+    { return std::ranges::find(names, name) != names.end(); };
+    // A package that is imported earlier may change what a later one does.
+    const auto follows_the_same = [&](const std::string& package)
     {
-        return false;
+        const std::ranges::subrange had(planned_order.begin(), std::ranges::find(planned_order, package));
+        return std::all_of(wanted_order.begin(), std::ranges::find(wanted_order, package),
+                           [&](const std::string& earlier) { return is_in(had, earlier); });
+    };
+    return std::ranges::all_of(done, [&](const std::string& name) { return is_in(wanted, name); }) &&
+           std::ranges::all_of(packages_of(done), follows_the_same);
+}
+
+std::optional<strings> imports_done(const supervisor& waiting)
+{
+    std::optional<strings> done;
+    for (const auto& [id, process] : waiting.processes().all())
+    {
+        if (!process.imported || (done && done != process.imported))
+        {
+            return std::nullopt;
+        }
+        done = process.imported;
     }
-    const auto order = packages_of(wanted);
-    auto position = order.begin();
-    return std::ranges::all_of(packages_of(done),
-                               [&](const std::string& package)
-                               {
-                                   position = std::find(position, order.end(), package);
-                                   return position != order.end();
-                               });
+    return done;
 }
 
 std::string why_unfit(const supervisor& waiting, const cell_request& request, const launch_plan& plan)
@@ -84,13 +98,9 @@ std::string why_unfit(const supervisor& waiting, const cell_request& request, co
     {
         return "args=, the directory, sys.path or the modules on it had changed";
     }
-    for (const auto& [id, process] : waiting.processes().all())
+    if (const auto done = imports_done(waiting).value_or(then.imports); !imports_fit(then.imports, done, now.imports))
     {
-        if (const auto done = process.imported.value_or(then.imports); !imports_fit(done, now.imports))
-        {
-            return concat("it does not begin with the imports of the standby ranks (", shorten(join(done, ", "), 200),
-                          ')');
-        }
+        return concat("it does not begin with the imports of the standby ranks (", shorten(join(done, ", "), 200), ')');
     }
     return "";
 }

@@ -130,9 +130,13 @@ TEST_CASE("ranks are numbered across nodes, and the notebook's own settings win 
 
 TEST_CASE("standby imports fit only a cell that runs them all, in the same order")
 {
-    CHECK(imports_fit({"numpy", "torch"}, {"os", "numpy", "torch.nn", "torch"}));
-    CHECK_FALSE(imports_fit({"numpy", "torch"}, {"torch", "numpy"}));
-    CHECK_FALSE(imports_fit({"numpy", "torch"}, {"torch"}));
+    const strings both{"numpy", "torch"};
+    CHECK(imports_fit(both, both, {"numpy", "torch.nn", "torch", "peft"}));
+    CHECK(imports_fit({"torch", "numpy", "peft"}, {"torch", "peft"}, {"torch", "peft"}));
+    CHECK_FALSE(imports_fit(both, both, {"numpy", "unsloth", "torch"}));
+    CHECK_FALSE(imports_fit({"torch", "numpy"}, {"torch"}, both));
+    CHECK_FALSE(imports_fit(both, both, {"torch", "numpy"}));
+    CHECK_FALSE(imports_fit(both, both, {"torch"}));
     cell_request request;
     request.program.imports = {"torch"};
     CHECK(can_stand_by(request, 2, 8 * limits::gib));

@@ -75,7 +75,7 @@ struct shell_session
     }
 
     scratch_folder temp;
-    session core{XDIST_AGENT};
+    session core{XDIST_AGENT, 10min};
     std::string program = "/bin/sh";
     strings imports;
     int cells = 0;

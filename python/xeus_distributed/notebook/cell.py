@@ -7,7 +7,6 @@ import functools
 import itertools
 import json
 import os
-import sys
 from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
@@ -125,8 +124,8 @@ class Cell:
         is_fresh_and_local = not (options.group or options.into or self._is_remote)
         # The cell's own imports come after the set-ups.
         statements = [] if selection.setups else body.tree.body
-        first = standby.leading_imports(options.init, description["imports"], statements) if is_fresh_and_local else []
-        description["first_packages"] = sorted(set(map(standby.package_of, first)) - sys.stdlib_module_names)
+        first = standby.leading_imports(options, description["imports"], statements) if is_fresh_and_local else []
+        description["first_packages"] = sorted(set(map(standby.package_of, first)))
         request = new_request(options)
         request.set_cell(f"cell_{self._serial}.py", body.text, json.dumps(description), data)
         request.items = selection.item_labels

@@ -35,7 +35,9 @@ class Forecast:
     def note_cell(self, line: str, options: _core.Options, imports: list[str]) -> None:
         """The session has prepared for the same cell again by itself."""
         self._last_cell, self._is_paused = (line, options, imports), False
-        self._acted_on = self._state(self._options_now(line, options), imports) if imports else None
+        # The cell may have removed the notebook's directory.
+        with contextlib.suppress(OSError):
+            self._acted_on = self._state(self._options_now(line, options), imports) if imports else None
 
     def pause(self) -> None:
         """Until the next distributed cell."""
@@ -47,8 +49,9 @@ class Forecast:
             if self._is_paused or (guess := self._guess()) is None:
                 return
             options, imports = guess
+            can_take_them = options.standby and not (options.background or options.into)
             # Ranks that have expired or failed are not started again for nothing.
-            if imports and options.standby and (state := self._state(options, imports)) != self._acted_on:
+            if imports and can_take_them and (state := self._state(options, imports)) != self._acted_on:
                 self._acted_on, request = state, new_request(options)
                 request.set_standby(imports, standby.fingerprint())
                 self._session.expect(request)
@@ -56,7 +59,7 @@ class Forecast:
     def _guess(self) -> tuple[_core.Options, list[str]] | None:
         if self._last_cell is not None:
             line, options, imports = self._last_cell
-            return (self._options_now(line, options), imports) if imports else None
+            return (self._options_now(line, options), standby.before_state(options, imports)) if imports else None
         if sys.modules.keys().isdisjoint(_FRAMEWORKS):
             return None
         if (cell := _first_distributed_cell()) is not None:
@@ -70,7 +73,7 @@ class Forecast:
         else:
             return None
         options = self._session.parse(line.encode(), str)
-        return options, standby.leading_imports(options.init, modules, statements)
+        return options, standby.leading_imports(options, modules, statements)
 
     def _options_now(self, line: str, as_run: _core.Options) -> _core.Options:
         """The defaults may have changed. Filling in a field would run the user's code."""

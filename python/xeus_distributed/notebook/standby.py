@@ -11,28 +11,40 @@ import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from .. import _core
 from ..cell_format import package_for
 from ..installed import is_installed_file
+from ..state import generators, settings
 from . import own_modules
 
 
-def leading_imports(init: str, sent_modules: list[str], statements: list[ast.stmt]) -> list[str]:
+def leading_imports(options: _core.Options, sent_modules: list[str], statements: list[ast.stmt]) -> list[str]:
     """The imports that a cold rank would run first, up to the first code that is not an installed package's."""
-    entries = []
-    of_runtime = [package_for(init)] if init else []
     # Importing torch_xla can take the TPU.
-    for entry in _through_own_modules(
-        [] if init == "xla" else [*of_runtime, *sent_modules, *_imports_at_top(statements)], set()
-    ):
-        if entry is None:
-            break
-        entries.append(entry)
+    if options.init == "xla":
+        return []
+    # A rank runs those that the notebook has loaded ahead of the cell.
+    of_cell = sorted(_imports_at_top(statements), key=lambda entry: not _is_loaded(entry))
+    found = itertools.takewhile(bool, _through_own_modules([*sent_modules, *of_cell], set()))
     # The standard library imports too quickly to be worth waiting processes.
-    return (
-        list(dict.fromkeys(entries))
-        if any(package_of(entry) not in sys.stdlib_module_names for entry in entries)
-        else []
-    )
+    entries = [entry for entry in found if entry and package_of(entry) not in sys.stdlib_module_names]
+    return before_state(options, [package_for(options.init), *entries] if options.init else entries)
+
+
+def before_state(options: _core.Options, entries: list[str]) -> list[str]:
+    """A package that the notebook has not imported comes after its seeds and settings, and may use them."""
+    of_runtime = package_for(options.init) if options.init else ""
+    early = list(itertools.takewhile(lambda entry: entry == of_runtime or _is_loaded(entry), entries))
+    is_held_back = len(early) < len(entries) and options.state and _has_state_that_changes_numbers()
+    return list(dict.fromkeys(early if is_held_back else entries))
+
+
+def _is_loaded(entry: str | None) -> bool:
+    return entry is not None and entry.partition(":")[0] in sys.modules
+
+
+def _has_state_that_changes_numbers() -> bool:
+    return any(generators.entries()) or any(one.module in ("torch", "jax", "keras") for _, one in settings.entries())
 
 
 def _through_own_modules(entries: Iterable[str | None], seen: set[str]) -> Iterator[str | None]:
