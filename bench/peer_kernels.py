@@ -88,7 +88,7 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def torchrun(kernel: Any, script: str, ranks: int = 2) -> str:
+def torchrun(kernel: Any, script: str) -> str:
     """The line that runs the script."""
     (kernel.folder / "job.py").write_text(script)
-    return f"!torchrun --nproc-per-node={ranks} --master-addr=127.0.0.1 --master-port={free_port()} job.py"
+    return f"!torchrun --nproc-per-node=2 --master-addr=127.0.0.1 --master-port={free_port()} job.py"

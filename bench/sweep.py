@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,8 +51,8 @@ def sweep(_rounds: int) -> Iterator[Result]:
     with ipykernel() as kernel:
         (kernel.folder / "trial.py").write_text(f"import sys\nitem = int(sys.argv[1])\n{TRIAL}\nprint(score)")
         samples["a torchrun for each"] = _timed(kernel, WITH_TORCHRUN)
-    # Ray's sockets need a shorter path than the kernel's temp folder.
-    with with_peers(RAY_USAGE_STATS_ENABLED="0", RAY_TMPDIR="/tmp") as kernel:
+    # Ray's sockets need a shorter path than the kernel's temp folder. Without a token, it would store one in ~/.ray.
+    with with_peers(RAY_USAGE_STATS_ENABLED="0", RAY_TMPDIR="/tmp", RAY_AUTH_TOKEN=os.urandom(32).hex()) as kernel:
         kernel.ok(RAY)
         samples["Ray Tune"] = _timed(kernel, "sweep(reuse=False)")
         samples["Ray Tune, reusing its processes"] = _timed(kernel, "sweep(reuse=True)")
