@@ -26,13 +26,13 @@ bool is_known(const xeus::xmessage& message)
         "shutdown_request",  "interrupt_request", "debug_request"};
     return types.contains(type_of(message));
 }
+} // namespace
 
 xeus::xmessage with_content(const xeus::xmessage& message, nl::json content)
 {
     return {message.identities(), message.header(),   message.parent_header(),
             message.metadata(),   std::move(content), {}};
 }
-} // namespace
 
 conforming_server::conforming_server(std::unique_ptr<xeus::xserver> inner, interpreter& python, shell_runner& shell)
     : capturing_server(std::move(inner), [&python](const xeus::xmessage& request)

@@ -7,6 +7,8 @@
 
 namespace xdist
 {
+xeus::xmessage with_content(const xeus::xmessage& message, nl::json content);
+
 /// Corrects xeus where it departs from the Jupyter protocol, or from what front ends know from ipykernel.
 class __attribute__((visibility("hidden"))) conforming_server : public capturing_server
 {

@@ -51,8 +51,7 @@ void rank_server::send_control_impl(xeus::xmessage message)
     {
         if (auto amended = m_python.ask_debugger("amend", m_debug_request, message.content()); !amended.is_null())
         {
-            message = {message.identities(), message.header(),   message.parent_header(),
-                       message.metadata(),   std::move(amended), {}};
+            message = with_content(message, std::move(amended));
         }
     }
     conforming_server::send_control_impl(std::move(message));

@@ -4,7 +4,7 @@
 
 namespace xdist
 {
-/// The user asked for something that cannot be done. Nothing has been started.
+/// The user asked for something that cannot be done.
 class usage_error : public std::runtime_error
 {
 public:

@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 Show = Callable[[str], object]
 
@@ -38,3 +38,7 @@ def sent_to(show: Show) -> Iterator[None]:
     finally:
         _of_context.reset(token)
         _print_once.cache_clear()
+
+
+def quoted(names: Iterable[object]) -> str:
+    return ", ".join(f"`{name}`" for name in names)

@@ -51,7 +51,7 @@ struct failure_report
     failure cause;
 };
 
-/// "rank 1 was killed by SIGSEGV", or "rank 1 failed: ValueError: ...".
+/// "rank 1 died of SIGSEGV", or "rank 1 failed: ValueError: ...".
 std::string describe_failure(const std::string& who, const failure& fault);
 /// Picks the cause among at least one failed rank. Trials are `independent`: none falls with another.
 failure_report report_failure(const std::vector<rank_outcome>& outcomes, const std::string& noun,

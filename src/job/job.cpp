@@ -127,7 +127,7 @@ void job::wait_for_work(std::unique_lock<std::mutex>& held)
 
 void job::take_turn(time_point now)
 {
-    // The launcher is checked first, so that all that the agents sent before they ended is received below.
+    // The launcher is checked first, so that the agents' last words are received before their end is handled.
     const auto exit = m_launcher->check();
     receive(now);
     m_supervisor.tick(now);

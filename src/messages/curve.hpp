@@ -6,7 +6,7 @@
 
 namespace xdist
 {
-/// The supervisor's half of CURVE for one job: fresh keys, and a check that a peer holds the agents' key.
+/// The listening half of CURVE: fresh keys, and a check that a peer holds the agents' key.
 /// Encryption alone would admit anyone who learnt the server's public key.
 class curve_server
 {
@@ -14,7 +14,7 @@ public:
     /// Secures `socket`, which must not be bound yet.
     curve_server(zmq::context_t& context, zmq::socket_t& socket);
 
-    /// One line that holds a secret. It goes to agents on their standard input.
+    /// One line that holds a secret. It must never be on a command line.
     std::string credentials() const;
     /// Readable when a peer waits for `authenticate`.
     zmq::socket_t& requests() { return m_requests; }

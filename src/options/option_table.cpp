@@ -34,12 +34,6 @@ std::string one_of(value_text value, const strings& choices)
     return value;
 }
 
-/// `None` is what `{name}` gives for Python's.
-bool is_none(value_text value)
-{
-    return value == "none" || value == "None";
-}
-
 bool is_on(value_text value)
 {
     return value == "True" || (value != "False" && one_of(value, {"on", "off"}) == "on");
@@ -325,6 +319,17 @@ const std::vector<option_spec>& option_table()
     };
     // clang-format on
     return table;
+}
+
+const option_spec* option_named(std::string_view name)
+{
+    const auto found = std::ranges::find(option_table(), name, &option_spec::name);
+    return found == option_table().end() ? nullptr : &*found;
+}
+
+bool is_none(std::string_view value)
+{
+    return value == "none" || value == "None";
 }
 
 strings option_names()

@@ -18,6 +18,10 @@ struct option_spec
 };
 
 const std::vector<option_spec>& option_table();
+/// Null if there is none.
+const option_spec* option_named(std::string_view name);
+/// `None` is what `{name}` gives for Python's.
+bool is_none(std::string_view value);
 strings option_names();
 /// Whether it can name a background job. Such a name is never a path, a flag or a hidden file.
 bool is_job_name(std::string_view text);

@@ -27,8 +27,7 @@ const option_spec* find_option(std::string_view name)
     {
         name.remove_prefix(2);
     }
-    const auto found = std::ranges::find(option_table(), name, &option_spec::name);
-    return found == option_table().end() ? nullptr : &*found;
+    return option_named(name);
 }
 
 [[noreturn]] void refuse_unknown(const std::string& name)
@@ -139,7 +138,7 @@ void require(bool condition, const std::string& message)
 bool turns_on(const settings& line, std::string_view name)
 {
     const auto found = std::ranges::find(line, name, &setting::name);
-    return found != line.end() && found->value != "none" && found->value != "None";
+    return found != line.end() && !is_none(found->value);
 }
 
 bool applies_inside_a_job(const std::string& name)

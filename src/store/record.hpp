@@ -1,4 +1,4 @@
-// The unit of every stored file but a parcel: one numbered message behind a checksum. docs/background.md has the
+// The unit of a job's events and outcome: one numbered message behind a checksum. docs/background.md has the
 // format.
 #pragma once
 

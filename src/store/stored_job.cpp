@@ -74,8 +74,8 @@ cell_options stored_job::options() const
     cell_options options;
     for (const auto& [name, value] : facts().options)
     {
-        const auto found = std::ranges::find(option_table(), name, &option_spec::name);
-        if (found == option_table().end())
+        const auto* found = option_named(name);
+        if (found == nullptr)
         {
             refuse_as_damaged("job.json", "it has an unknown option");
         }

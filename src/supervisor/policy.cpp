@@ -83,11 +83,6 @@ public:
     }
 
     bool keeps_processes() const override { return false; }
-
-    std::string describe_end_of_job(const cell_options& /*options*/, bool /*were_agents_lost*/) const override
-    {
-        return "";
-    }
 };
 
 /// New processes for each item, as many at a time as there are slots.
@@ -195,11 +190,6 @@ public:
 
     int interrupt_signal() const override { return inner_interrupt_signal; }
     bool keeps_processes() const override { return false; }
-
-    std::string describe_end_of_job(const cell_options& /*options*/, bool /*were_agents_lost*/) const override
-    {
-        return "";
-    }
 };
 
 const inside_job inside_policy;

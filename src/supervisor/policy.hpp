@@ -46,7 +46,10 @@ public:
     /// Whether processes are kept for later cells, so that their end is a loss even after a cell that succeeded.
     virtual bool keeps_processes() const = 0;
     /// What a cell's error adds when the job has ended during it.
-    virtual std::string describe_end_of_job(const cell_options& options, bool were_agents_lost) const = 0;
+    virtual std::string describe_end_of_job(const cell_options& /*options*/, bool /*were_agents_lost*/) const
+    {
+        return "";
+    }
 };
 
 const policy& policy_for(const cell_options& options);

@@ -22,8 +22,8 @@ std::size_t announced_length(unsigned char lead)
     }
     return lead < 0xF0 ? 3 : 4;
 }
-} // namespace
 
+/// The length of the valid character that starts `bytes`, or 0.
 std::size_t character_length(std::string_view bytes)
 {
     const auto lead = static_cast<unsigned char>(bytes.front());
@@ -42,6 +42,7 @@ std::size_t character_length(std::string_view bytes)
     const bool beyond_unicode = lead == 0xF4 && second > 0x8F;
     return overlong || surrogate || beyond_unicode ? 0 : length;
 }
+} // namespace
 
 std::size_t unfinished_tail(std::string_view bytes)
 {

@@ -7,8 +7,6 @@ namespace xdist
 {
 inline constexpr std::string_view replacement_character = "\xEF\xBF\xBD";
 
-/// The length of the valid character that starts `bytes`, or 0.
-std::size_t character_length(std::string_view bytes);
 /// The number of bytes at the end that begin a character whose rest has not arrived.
 std::size_t unfinished_tail(std::string_view bytes);
 /// Each invalid byte becomes U+FFFD.

@@ -43,6 +43,6 @@ struct panel
 
 /// The panel of a running cell. Its HTML takes its colours from the page, so it suits any theme.
 cell_output render_live(const panel& state);
-/// What is left in the notebook: one line, or for a sweep a table of trials.
+/// What is left in the notebook: the last state in brief, with the charts and tabs.
 cell_output render_summary(const panel& state, bool with_rows);
 } // namespace xdist

@@ -68,7 +68,7 @@ class GroupCell(Cell):
         untouched = set(self._options.pull) - selection.scans.keys() - self._body.usage.stored - set(conflicts)
         for name in group.set_since(selection.values, untouched):
             notices.say(f"the ranks keep their `{name}` from before the notebook set it, and pull= brings that back")
-        for name in group.replaced_objects(selection, names, pushed):
+        for name in group.replaced_objects(names, pushed):
             notices.say(f"`{name}` has changed in the notebook, so it replaces the ranks' own copy")
         self._sent = {name: selection.scans[name] for name in names}
         self._warn_of_separate_views(selection)

@@ -60,7 +60,7 @@ class GroupState:
             if name in pushed or not self._matches(name, found, selection.values[name])
         ]
 
-    def replaced_objects(self, selection: Selection, sending: list[str], pushed: list[str]) -> list[str]:
+    def replaced_objects(self, sending: list[str], pushed: list[str]) -> list[str]:
         """The names whose objects, such as a model that the ranks have trained, are about to be replaced unasked."""
         return [name for name in sending if name not in pushed and name in self.sent and self.sent[name].objects]
 

@@ -66,5 +66,5 @@ def note_holders(replaced: Iterable[str], before: Mapping[str, Any], bound: Mapp
         if holders := holding_it_or_its_parameters(before[name], others):
             verb, them = ("holds", "it") if len(holders) == 1 else ("hold", "them")
             notices.say(
-                f"`{'`, `'.join(holders)}` still {verb} the `{name}` from before this cell; create {them} again"
+                f"{notices.quoted(holders)} still {verb} the `{name}` from before this cell; create {them} again"
             )

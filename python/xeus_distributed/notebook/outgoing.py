@@ -1,4 +1,4 @@
-"""Chooses the notebook's names that a cell needs, and packs them."""
+"""Chooses the notebook's names that a cell needs."""
 
 from __future__ import annotations
 

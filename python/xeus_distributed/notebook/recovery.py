@@ -58,7 +58,7 @@ class Recovery:
         names = self._keep(copies, {}, f"replaced in {label}", 0)
         if unasked := [name for name in names if name not in pushed]:
             command = f"%distributed recover {' '.join(unasked)}"
-            notices.say(f"the ranks had changed {_quoted(unasked)}, and their copy is saved: {command}")
+            notices.say(f"the ranks had changed {notices.quoted(unasked)}, and their copy is saved: {command}")
         for line in _problems_of(copies):
             notices.say(line)
 
@@ -102,7 +102,7 @@ class Recovery:
         if not store:
             raise UsageError("nothing has been saved. Ranks save the names in pull= and gather= when their cell fails")
         for name in (name for name in names if name not in store):
-            raise UsageError(f"`{name}` has not been saved; there is {_quoted(list(store))}")
+            raise UsageError(f"`{name}` has not been saved; there is {notices.quoted(list(store))}")
         if "--discard" in words:
             for name in names or list(store):
                 del store[name]
@@ -162,7 +162,3 @@ def _problems_of(copies: dict[int, _Copy]) -> list[str]:
     saved = {name for copy in copies.values() for name in copy.names}
     problems = {name: why for copy in copies.values() for name, why in copy.parcel.header.get("problems", {}).items()}
     return [f"`{name}` was not saved ({why})" for name, why in problems.items() if name not in saved]
-
-
-def _quoted(names: list[str]) -> str:
-    return ", ".join(f"`{name}`" for name in names)

@@ -75,7 +75,7 @@ class Binder:
             )
         if linked:
             verb = "shares" if len(linked) == 1 else "share"
-            notices.say(f"`{'`, `'.join(linked)}` {verb} tensors with what was pulled, and came back too")
+            notices.say(f"{notices.quoted(linked)} {verb} tensors with what was pulled, and came back too")
         return bound
 
     def unpack(self, sent: parcel.Parcel, wanted: set[str], load: Loader) -> dict[str, Any]:

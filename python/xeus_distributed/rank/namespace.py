@@ -116,7 +116,7 @@ class Namespace:
             if holders := still_holding(old, self.values[name], kept):
                 verb, them = ("refers", "it") if len(holders) == 1 else ("refer", "them")
                 link.notice(
-                    f"the ranks' `{'`, `'.join(map(str, holders))}` still {verb} to the `{name}` that was just "
+                    f"the ranks' {notices.quoted(holders)} still {verb} to the `{name}` that was just "
                     f"replaced; create {them} again"
                 )
 

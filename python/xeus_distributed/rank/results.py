@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from .. import _core, place
+from .. import _core, notices, place
 from ..cell_format import Description
 from ..transfer import parcel, rebuild, scan, stored_code
 from ..transfer.pickler import Pickler
@@ -39,7 +39,7 @@ def _pack(
     except scan.TransferError as error:
         raise scan.TransferError(f"cannot bring back {error}") from None
     except _core.Refusal as error:
-        raise scan.TransferError(f"cannot bring back `{'`, `'.join(names)}`: {error}") from None
+        raise scan.TransferError(f"cannot bring back {notices.quoted(names)}: {error}") from None
 
 
 def save(

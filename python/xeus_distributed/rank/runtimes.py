@@ -6,6 +6,7 @@ import importlib.util
 from importlib import import_module
 
 from ..cell_format import package_for
+from . import frameworks
 
 
 def start(init: str) -> None:
@@ -14,6 +15,6 @@ def start(init: str) -> None:
         raise ModuleNotFoundError(f"init={init} needs {package}, which is not installed", name=package)
     import_module(package)
     if package == "torch":
-        import_module("xeus_distributed.rank.frameworks.collectives").start(init)
+        frameworks.load("collectives").start(init)
     else:
-        import_module(f"xeus_distributed.rank.frameworks.{package}").start()
+        frameworks.load(package).start()

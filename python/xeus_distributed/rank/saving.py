@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from .. import _core, place
+from .. import _core, notices, place
 from ..cell_format import Description
 from . import gpu_work, link, messages, results
 
@@ -52,7 +52,7 @@ class Saver:
                 path = file.path
             except Exception as error:
                 cause = f"{type(error).__name__}: {error}"
-                link.notice(f"rank {place.rank} could not save `{'`, `'.join(names)}` ({cause})")
+                link.notice(f"rank {place.rank} could not save {notices.quoted(names)} ({cause})")
         link.send(messages.Saved(self._cell, path))
 
     def _report_progress(self, *_: int) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import itertools
 import pickle
@@ -11,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .. import _core
 from ..import_hooks import when_imported
 from . import Entry
 
@@ -94,7 +94,7 @@ def entries() -> Iterator[tuple[str, Entry]]:
 
 
 def _bytes_of(tensor: Any) -> bytes:
-    return ctypes.string_at(tensor.data_ptr(), tensor.numel())
+    return _core.read_memory(tensor.data_ptr(), tensor.numel())
 
 
 def _apply(module: str, setter: str, state: Any) -> None:

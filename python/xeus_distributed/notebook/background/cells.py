@@ -36,7 +36,7 @@ class BackgroundCell(Cell):
         )
         if changed := notes.changed_since(UserNames(self._notebook.shell), notes.settings):
             self._view.notice(
-                f"the job does not have what the notebook has since made of `{'`, `'.join(changed)}`. "
+                f"the job does not have what the notebook has since made of {notices.quoted(changed)}. "
                 f"To start anew, first run %distributed stop {job.name}"
             )
         return attach(self._notebook, job, self._view)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from IPython.core.error import UsageError
 
+from ...cell_format import PREDEFINED
 from ...installed import is_installed_file
 from ...state import generators
 from ...state import settings as switches
@@ -72,11 +73,7 @@ def _script(name: str, settings: Settings, body: Body, selection: outgoing.Selec
     futures = "".join(f"from __future__ import {feature}\n\n" for feature in body.futures)
     variables = {**{key: value for key, value in os.environ.items() if key == "KERAS_BACKEND"}, **settings.env}
     setup = [f"os.environ[{key!r}] = {value!r}" for key, value in variables.items()]
-    setup += [
-        f'{one} = int(os.environ["{one.upper()}"])'
-        for one in ("rank", "local_rank", "world_size")
-        if one not in selection.scans
-    ]
+    setup += [f'{one} = int(os.environ["{one.upper()}"])' for one in PREDEFINED if one not in selection.scans]
     sections = [
         f"# Run with: {command}\n{futures}import os",
         "\n".join(setup),
@@ -99,9 +96,7 @@ def _caveats(cell: Record, selection: outgoing.Selection) -> list[str]:
         *vars(builtins),
         *body.usage.stored,
         *(name for setup in selection.setups for name in setup.made),
-        "rank",
-        "local_rank",
-        "world_size",
+        *PREDEFINED,
         "__file__",
     } - {"display"}
     missing = sorted(body.usage.required - known)
