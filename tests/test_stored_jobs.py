@@ -24,7 +24,8 @@ def stored(xkernel):
 
 
 def test_jobs_of_the_first_format_open(xkernel, stored):
-    assert {name: row.split()[1] for name, row in rows(xkernel).items()} == {"train": "done", "sweep": "failed"}
+    states = {name: row.split()[1] for name, row in rows(xkernel).items()}
+    assert states == {"train": "done", "sweep": "failed", "objects": "done"}
     cell = xkernel.ok("%distributed attach train")
     assert cell.lines == ["[rank 0] attempt 0", "[rank 0] attempt 1", "[rank 1] attempt 0", "[rank 1] attempt 1"]
     assert "ValueError: first attempt" in cell.err and "[rank 0] 'shown'" in cell.saved_text
@@ -37,6 +38,34 @@ def test_jobs_of_the_first_format_open(xkernel, stored):
     xkernel.fails("%distributed attach sweep", "RankError", "ZeroDivisionError")
     assert xkernel.value("inverse[0], inverse[1].rank, inverse[2]") == (1, 1, 0.5)
     xkernel.ok("%distributed recover\nassert inverse[1] == 'not yet'")
+
+
+def test_stored_objects_of_many_kinds_work_as_they_did(xkernel, stored):
+    """Their pickles name our functions, which therefore keep their names and arguments."""
+    xkernel.ok("%distributed attach objects\nimport os, torch")
+    expected = {
+        "model.weight.tolist(), model.weight.grad.tolist()": ([[0.5, -1]], [[1, 4]]),
+        "model(torch.ones(2)).item()": 99.5,
+        "optimizer.state[model.weight]['momentum_buffer'].tolist()": [[1, 4]],
+        "scheduler.optimizer is optimizer, scheduler.get_last_lr()": (True, [0.25]),
+        "tensors['small'].tolist(), tensors['large'][-1].item()": ([0, 1, 2], 1099),
+        "tensors['sparse'].to_dense().tolist()": [[1, 0], [0, 1]],
+        "type(arrays['tagged']).__name__, arrays['tagged'].unit": ("Tagged", "m"),
+        "others['stage'].name, repr(others['config']), type(others['config'])().sizes": (
+            "TRAIN",
+            "Config(sizes=[4])",
+            [],
+        ),
+        "str(others['error']), others['error'].step": ("nan at 7", 7),
+        "others['triple'](2), others['square'](3), others['square'].cache_info().maxsize": (6, 9, 7),
+        "others['kind'](1), others['kind'](''), str(others['alias'].__value__)": ("int", "other", "list[int]"),
+        "vars(others['parser'].parse_args([]))": {"epochs": 3},
+        "others['missing'][0] is others['missing'][1], others['environ'] is os.environ": (True, True),
+    }
+    assert {code: xkernel.value(code) for code in expected} == expected
+    # What shared memory still does, and training goes on from where it stopped.
+    xkernel.ok("tensors['shared'] += 10\noptimizer.step()")
+    assert xkernel.value("arrays['odd'].tolist(), tensors['turned'].tolist()") == ([11, 13, 15], [[0.125], [-2.5]])
 
 
 def test_any_damage_is_named_and_never_gives_a_wrong_result_or_harms_another_job(xkernel, stored):
