@@ -9,7 +9,7 @@ option(XDIST_REQUIRE_GPU_HEADERS "Fail where NVML's header is missing" OFF)
 
 # Most of a file's compile time goes to the JSON and pybind11 headers, which a unity build reads once for many.
 option(CMAKE_UNITY_BUILD "Compile several source files at a time" ON)
-set(CMAKE_UNITY_BUILD_BATCH_SIZE 12)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 12 CACHE STRING "More makes a whole build quicker, and a rebuild slower")
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
