@@ -56,6 +56,12 @@ if rank == 1:
         xeus_distributed.report(step, loss=1 / (1 + step))
         time.sleep(0.05)
     print("the slider is at", slider.value)"""
+# JupyterLab turns to each rank as it stops, so the test decides when the second one does.
+STOPPING = """%%distributed nprocs=2
+import os, time
+while rank == 1 and not os.path.exists("second"): time.sleep(0.01)
+own = 1230 + rank
+print('passed', own)"""
 MANY = "%%distributed nprocs=64\nimport time\nif rank % 5:\n    print(f'step {rank}', end='')\n    time.sleep(600)"
 
 
@@ -193,22 +199,25 @@ def test_a_gutter_breakpoint_stops_both_ranks(page):
     expect(page.locator(".jp-DebuggerBugButton[aria-pressed=true]")).to_be_visible()
     expect(page.locator(".jp-DebuggerKernelSource-source").first).to_be_attached()
     cell = last_cell(page)
-    cell.locator(".cm-content").fill("%%distributed nprocs=2\nown = 1230 + rank\nprint('passed', own)")
-    line = cell.locator(".cm-line").nth(2).bounding_box()
+    cell.locator(".cm-content").fill(STOPPING)
+    line = cell.locator(".cm-line").nth(4).bounding_box()
     gutter = cell.locator(".cm-breakpoint-gutter").first.bounding_box()
     page.mouse.click(gutter["x"] + gutter["width"] / 2, line["y"] + line["height"] / 2)
     expect(page.locator(".jp-DebuggerBreakpoint")).to_have_count(1)
     cell.locator(".cm-content").press("Shift+Enter")
-    stack, left = page.locator(".jp-DebuggerCallstack-body"), {"0", "1"}
-    while left:
-        expect(stack).to_contain_text(re.compile(rf"\[rank [{''.join(left)}]\]"))
-        rank = re.search(r"\[rank (\d)\]", stack.inner_text())[1]
+
+    def expect_stop_of(rank):
+        expect(page.locator(".jp-DebuggerCallstack-body")).to_contain_text(f"[rank {rank}]")
         expect(page.locator(".jp-DebuggerVariables-body").first).to_contain_text(f"123{rank}")
-        picture(page, "breakpoint")
         expect(cell).not_to_contain_text(f"passed 123{rank}")
+
+    expect_stop_of(0)
+    picture(page, "breakpoint")
+    (page.folder / "second").touch()
+    for rank in (1, 0):
+        expect_stop_of(rank)
         command_in(page, "debugger:continue")
         expect(cell).to_contain_text(f"passed 123{rank}")
-        left.remove(rank)
     page.locator(".jp-DebuggerBugButton").click()
 
 
