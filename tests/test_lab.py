@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from .support.jobs import terminal
+from .support.jobs import WAIT_FOR, terminal
 from .support.server import server
 
 SHOW_LAST_CELL = """async () => {
@@ -57,9 +57,9 @@ if rank == 1:
         time.sleep(0.05)
     print("the slider is at", slider.value)"""
 # JupyterLab turns to each rank as it stops, so the test decides when the second one does.
-STOPPING = """%%distributed nprocs=2
-import os, time
-while rank == 1 and not os.path.exists("second"): time.sleep(0.01)
+STOPPING = f"""%%distributed nprocs=2{WAIT_FOR}
+if rank == 1:
+    wait_for("second")
 own = 1230 + rank
 print('passed', own)"""
 MANY = "%%distributed nprocs=64\nimport time\nif rank % 5:\n    print(f'step {rank}', end='')\n    time.sleep(600)"
@@ -200,7 +200,7 @@ def test_a_gutter_breakpoint_stops_both_ranks(page):
     expect(page.locator(".jp-DebuggerKernelSource-source").first).to_be_attached()
     cell = last_cell(page)
     cell.locator(".cm-content").fill(STOPPING)
-    line = cell.locator(".cm-line").nth(4).bounding_box()
+    line = cell.locator(".cm-line").last.bounding_box()
     gutter = cell.locator(".cm-breakpoint-gutter").first.bounding_box()
     page.mouse.click(gutter["x"] + gutter["width"] / 2, line["y"] + line["height"] / 2)
     expect(page.locator(".jp-DebuggerBreakpoint")).to_have_count(1)
