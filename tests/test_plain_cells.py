@@ -127,8 +127,9 @@ def test_errors_have_their_plain_name(kernel):
     kernel.fails("raise SystemExit(2)", "SystemExit")
 
 
-def test_text_and_displays_keep_their_order(kernel):
-    assert kernel.ok("print('a'); display('b'); print('c'); 'd'").saved_text == "a\n'b'\nc\n'd'\n"
+@pytest.mark.parametrize("first", ["print('a')", "print('a', end='', flush=True); print()"])
+def test_text_and_displays_keep_their_order(kernel, first):
+    assert kernel.ok(f"{first}; display('b'); print('c'); 'd'").saved_text == "a\n'b'\nc\n'd'\n"
 
 
 def test_widgets_and_plots_need_no_magic(kernel):
@@ -153,12 +154,9 @@ def test_a_buttons_output_has_the_click_as_its_parent(kernel):
     )
     kernel.client.shell_channel.send(click)
     event = kernel.watch(click["msg_id"]).until(lambda event: event.idle)
-    order = [
-        one["content"].get("text") or one["content"]["data"]["state"]["msg_id"]
-        for one in event.messages
-        if one["msg_type"] in ("stream", "comm_msg")
-    ]
-    assert order == [click["msg_id"], "clicked\n", ""]
+    captures, *pieces, releases = event.of_type("stream", "comm_msg")
+    assert (captures["data"]["state"]["msg_id"], releases["data"]["state"]["msg_id"]) == (click["msg_id"], "")
+    assert "".join(piece["text"] for piece in pieces) == "clicked\n"
 
 
 def test_input_asks_the_front_end(kernel):

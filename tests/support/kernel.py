@@ -134,9 +134,15 @@ class Cell:
                 outputs, clear_next = (outputs, True) if content["wait"] else ([], False)
             elif kind == "update_display_data":
                 outputs = [(key, content["data"] if key == display_id else data) for key, data in outputs]
-            elif kind in ("stream", "display_data", "execute_result"):
+            elif kind == "stream":
                 outputs, clear_next = [] if clear_next else outputs, False
-                outputs.append((display_id, content.get("data") or {"text/plain": content.get("text", "")}))
+                # A kernel may cut a stream anywhere, even inside one print, and front ends join the pieces.
+                key = ("stream", content["name"])
+                before = outputs.pop()[1]["text/plain"] if outputs and outputs[-1][0] == key else ""
+                outputs.append((key, {"text/plain": before + content["text"]}))
+            elif kind in ("display_data", "execute_result"):
+                outputs, clear_next = [] if clear_next else outputs, False
+                outputs.append((display_id, content["data"]))
         return [data for _, data in outputs]
 
     @property
