@@ -50,13 +50,14 @@ def run(kernel, options="", first=""):
     return cell.lines, kernel.value("seen")
 
 
-def standby_pids(kernel):
+def standby_pids(kernel, seconds=10):
     return [
         int(pid)
         for pid in wait_until(
             lambda: re.fullmatch(
                 r"(?s).*pid (\d+)[^\n]*ready\n.*pid (\d+)[^\n]*ready.*", kernel.ok("%distributed status").out
-            )
+            ),
+            seconds,
         ).groups()
     ]
 
@@ -136,6 +137,14 @@ def test_ranks_whose_import_takes_a_gpu_context_are_dropped(kernel):
     assert run(kernel) == cold
 
 
+def test_ranks_whose_import_takes_jaxs_devices_are_dropped(kernel):
+    (kernel.packages / "computes.py").write_text("import jax; one = jax.numpy.ones(1)")
+    kernel.ok("%%distributed nprocs=1\nimport computes")
+    wait_until(lambda: kernel.leftovers() == [], 60)
+    kernel.ok("%%distributed nprocs=2\nimport jax")
+    assert standby_pids(kernel, 60)
+
+
 def why_cold(kernel):
     return "".join(re.findall("started cold: (.*)", kernel.ok("%distributed status").out))
 
@@ -183,6 +192,22 @@ def test_the_first_cell_finds_ranks_only_if_something_shows_that_it_is_coming(ke
     waiting = standby_pids(kernel)
     kernel.ok(code)
     assert kernel.rank_pids() == waiting and kernel.value("name") == ["Config"] * 2
+
+
+def test_no_ranks_wait_for_a_first_cell_that_cannot_take_them(kernel):
+    def save_notebook(options):
+        cell = {"cell_type": "code", "source": [f"%%distributed nprocs=2 {options}\nimport peft"]}
+        (kernel.folder / "a.ipynb").write_text(json.dumps({"cells": [cell]}))
+
+    (kernel.packages / "peft.py").touch()
+    save_notebook("background=train")
+    kernel.ok("import os, peft; os.environ['JPY_SESSION_NAME'] = 'a.ipynb'")
+    # The guess is made after a cell, so it has been acted on by the end of the next.
+    kernel.ok("pass")
+    assert kernel.leftovers() == []
+    save_notebook("")
+    kernel.ok("pass")
+    assert standby_pids(kernel)
 
 
 def test_ranks_get_ready_beside_a_long_cell_and_the_rerun_has_its_usual_priority(kernel):
