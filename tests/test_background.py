@@ -185,6 +185,29 @@ def test_stop_gives_the_ranks_their_grace_and_a_bare_stop_spares_jobs(kernel):
     assert kernel.value("steps") == 5 and (kernel.folder / "kept" / "rank-1.stdout").read_text() == "ready\n"
 
 
+def test_logs_hold_the_last_lines_of_a_job_that_ends_while_they_are_written(tmp_path):
+    (hold := tmp_path / "hold").touch()
+    with Kernel(environment={"LD_PRELOAD": str(MOCKS / "libslow_disk.so"), "MOCK_HOLD": str(hold)}) as kernel:
+        kernel.ok(WAIT_FOR)
+        kernel.ok("""
+            %%distributed nprocs=1 background=train logs=kept
+            wait_for("begin")
+            os.write(1, b"slow\\n")
+            wait_for("go")
+            print("last")
+        """)
+        # Only now, since the cell returns when the job's start has been written.
+        (kernel.folder / "begin").touch()
+        log = kernel.folder / "kept" / "rank-0.stdout"
+        wait_until(lambda: log.read_text() == "slow\n")
+        (kernel.folder / "go").touch()
+        wait_until(lambda: not any(one.children() for one in jobs.supervisors(kernel)))
+        assert log.read_text() == "slow\n"
+        hold.unlink()
+        jobs.wait_until_nothing_is_left(kernel)
+        assert log.read_text() == "slow\nlast\n"
+
+
 def test_an_interrupt_during_stop_kills(xkernel):
     xkernel.ok("""
         %%distributed nprocs=1 background=slow grace=600

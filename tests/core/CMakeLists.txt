@@ -21,3 +21,7 @@ foreach(mock IN ITEMS "nvml;nvidia-ml;1" "cudart;cudart;13" "nccl;nccl;2" "cuda;
     set_target_properties(mock_${source} PROPERTIES
         OUTPUT_NAME ${name} SOVERSION ${version} CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY mocks)
 endforeach()
+
+add_library(mock_slow_disk SHARED mocks/slow_disk.cpp)
+set_target_properties(mock_slow_disk PROPERTIES
+    OUTPUT_NAME slow_disk CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY mocks)
