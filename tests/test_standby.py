@@ -181,13 +181,17 @@ def test_ranks_import_what_is_behind_the_users_modules_unless_code_comes_first(k
     assert kernel.value("value") == (3, "early") and "does not begin with the imports" in why_cold(kernel)
 
 
+def save_notebook(kernel, code):
+    (kernel.folder / "a.ipynb").write_text(json.dumps({"cells": [{"cell_type": "code", "source": [code]}]}))
+
+
 @pytest.mark.parametrize("sign", ["defaults", "file"])
 def test_the_first_cell_finds_ranks_only_if_something_shows_that_it_is_coming(kernel, sign):
     code = f"%%distributed {'nprocs=2' * (sign == 'file')} gather=name\nname = train()"
     (kernel.packages / "peft.py").write_text("class Config: pass")
     kernel.ok("import os, psutil\nfrom peft import Config\ndef train():\n    return Config.__name__")
     assert kernel.leftovers() == []
-    (kernel.folder / "a.ipynb").write_text(json.dumps({"cells": [{"cell_type": "code", "source": [code]}]}))
+    save_notebook(kernel, code)
     kernel.ok("os.environ['JPY_SESSION_NAME'] = 'a.ipynb'" if sign == "file" else "%distributed config nprocs=2")
     waiting = standby_pids(kernel)
     kernel.ok(code)
@@ -195,17 +199,13 @@ def test_the_first_cell_finds_ranks_only_if_something_shows_that_it_is_coming(ke
 
 
 def test_no_ranks_wait_for_a_first_cell_that_cannot_take_them(kernel):
-    def save_notebook(options):
-        cell = {"cell_type": "code", "source": [f"%%distributed nprocs=2 {options}\nimport peft"]}
-        (kernel.folder / "a.ipynb").write_text(json.dumps({"cells": [cell]}))
-
     (kernel.packages / "peft.py").touch()
-    save_notebook("background=train")
+    save_notebook(kernel, "%%distributed nprocs=2 background=train\nimport peft")
     kernel.ok("import os, peft; os.environ['JPY_SESSION_NAME'] = 'a.ipynb'")
     # The guess is made after a cell, so it has been acted on by the end of the next.
     kernel.ok("pass")
     assert kernel.leftovers() == []
-    save_notebook("")
+    save_notebook(kernel, "%%distributed nprocs=2\nimport peft")
     kernel.ok("pass")
     assert standby_pids(kernel)
 
