@@ -123,6 +123,29 @@ def test_a_background_job_outlives_the_kernel_takes_inner_cells_and_restarts(ker
     jobs.end_all_jobs(kernel)
 
 
+@pytest.mark.parametrize("cluster", [Ssh], indirect=True)
+def test_a_stop_between_two_attempts_starts_no_other(kernel):
+    cell = kernel.start("""
+        %%distributed restarts=1
+        print("ready", rank, os.getppid(), os.getpid())
+        time.sleep(600 * rank)
+    """).until_shown("ready", 2)
+    agent = psutil.Process(int(re.search(r"ready 0 (\d+)", cell.out)[1]))
+    cell.until_shown("1 done")
+    wait_until(lambda: not agent.children())
+    # The next attempt needs new ports from this agent, so it cannot begin while the agent is paused.
+    agent.suspend()
+    try:
+        os.kill(int(re.search(r"ready 1 \d+ (\d+)", cell.out)[1]), signal.SIGKILL)
+        cell.until_shown("1 failed")
+        kernel.interrupt()
+        cell.finish(30)
+    finally:
+        agent.resume()
+    assert "rank 1 died of SIGKILL" in cell.reply["evalue"], cell.text
+    assert "again" not in cell.text and "lost" not in cell.text
+
+
 def test_a_refusal_and_a_wrong_python_are_named(kernel, cluster):
     options, cause = cluster.refused
     cell = kernel.start(f"%%distributed {options}\npass").finish(30)
