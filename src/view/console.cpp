@@ -16,6 +16,10 @@ namespace
 // for the tails of floods, and for the two stream messages that can come between any two displays.
 constexpr double text_burst = 1'000'000;
 constexpr double text_per_second = 200'000;
+// One stream can spend all of that before the others begin, so their starts have a budget of their own.
+constexpr double start_of_stream = 1000;
+constexpr double start_burst = 256 * start_of_stream;
+constexpr double starts_per_second = 20 * start_of_stream;
 constexpr double display_burst = 400;
 constexpr double displays_per_second = 100;
 constexpr auto flood_window = 500ms;
@@ -41,8 +45,8 @@ cell_output::kind kind_of(std::size_t stream)
 console::console(const cell_options& options, fs::path log_folder, time_point now)
     : m_noun(options.noun()), m_throttle(options.throttle), m_log_folder(std::move(log_folder)),
       m_tidies_errors(options.view != "plain"), m_is_sweep(options.is_sweep()), m_has_members(options.per_trial > 1),
-      m_text_budget(text_burst, text_per_second, now), m_display_budget(display_burst, displays_per_second, now),
-      m_window_start(now)
+      m_text_budget(text_burst, text_per_second, now), m_start_budget(start_burst, starts_per_second, now),
+      m_display_budget(display_burst, displays_per_second, now), m_window_start(now)
 {
     if (options.show)
     {
@@ -98,6 +102,7 @@ void console::write(const event::output& written, time_point now)
     }
     auto& state = state_of({task, member, stream});
     m_text_budget.refill(now);
+    m_start_budget.refill(now);
     state.lines.feed(bytes.view(), [&](std::string_view line) { take_line(state, line, now); });
     if (state.lines.saw_binary() && !std::exchange(m_has_noticed_binary, true))
     {
@@ -155,17 +160,27 @@ void console::show_errors(time_point now)
 
 void console::add_line(stream_state& state, std::string_view line)
 {
-    if (m_throttle && (state.flooding || !m_text_budget.has_tokens()))
+    if (m_throttle && (state.flooding || !spend_on(state, line)))
     {
         hold_line(state, line);
         return;
     }
-    if (m_throttle)
-    {
-        m_text_budget.spend(wire_size(line) + static_cast<double>(state.label.size()));
-    }
     batch(kind_of(state.stream)).append(state.label).append(line).push_back('\n');
     m_pending_bytes += state.label.size() + line.size();
+}
+
+bool console::spend_on(stream_state& state, std::string_view line)
+{
+    const auto cost = wire_size(line) + static_cast<double>(state.label.size());
+    const bool is_start = state.spent + cost <= start_of_stream;
+    auto& budget = is_start && !m_text_budget.has_tokens() ? m_start_budget : m_text_budget;
+    if (!budget.has_tokens())
+    {
+        return false;
+    }
+    budget.spend(cost);
+    state.spent += cost;
+    return true;
 }
 
 void console::hold_line(stream_state& state, std::string_view line)

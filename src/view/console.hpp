@@ -58,6 +58,8 @@ private:
         std::size_t stream;
         std::string label;
         line_assembler lines;
+        /// What its shown lines have taken from the budgets.
+        double spent = 0;
         bool flooding = false;
         std::string tail;
         std::size_t lines_held = 0;
@@ -72,6 +74,8 @@ private:
     void show_bar(const stream_state& state, std::string_view bar, time_point now);
     void show_errors(time_point now);
     void add_line(stream_state& state, std::string_view line);
+    /// Returns false, and spends nothing, if there is no room for the line.
+    bool spend_on(stream_state& state, std::string_view line);
     void hold_line(stream_state& state, std::string_view line);
     void end_flood(stream_state& state);
     std::string& batch(cell_output::kind what);
@@ -92,6 +96,7 @@ private:
     bool m_has_noticed_binary = false;
 
     token_bucket m_text_budget;
+    token_bucket m_start_budget;
     token_bucket m_display_budget;
     std::size_t m_flooding = 0;
     time_point m_window_start;

@@ -110,6 +110,32 @@ TEST_CASE("a flood stays under Jupyter's limit and does not silence a quiet rank
     CHECK(fs::file_size(log_path(folder.path, 0, 0)) == (150 * flood.size()) + 8);
 }
 
+TEST_CASE("ranks that begin after another has flooded show their start, within Jupyter's limit")
+{
+    const auto now = clock::now();
+    console output(parse("nprocs=2"), "logs", now);
+    std::string flood;
+    for (int line = 0; line < 1000; ++line)
+    {
+        flood += concat("line ", line, '\n');
+    }
+    const auto write = [&](int task)
+    { output.write({.task = task, .stream = 0, .bytes = shared_bytes(std::string(flood))}, now); };
+    for (int round = 0; round < 100; ++round)
+    {
+        write(0);
+    }
+    for (int task = 1; task < 2000; ++task)
+    {
+        write(task);
+    }
+    const auto shown = text_of(output.take_output());
+    CHECK(shown.find("[rank 1] line 0\n[rank 1] line 1\n") != std::string::npos);
+    CHECK(shown.find("[rank 255] line 30\n") != std::string::npos);
+    CHECK(shown.find("[rank 1] line 999\n") == std::string::npos);
+    CHECK(shown.size() < 1'300'000);
+}
+
 TEST_CASE("a log stops at its cap and says so once")
 {
     const scratch_folder folder;
