@@ -130,8 +130,8 @@ TEST_CASE("ranks that begin after another has flooded show their start, within J
         write(task);
     }
     const auto shown = text_of(output.take_output());
-    CHECK(shown.find("[rank 1] line 0\n[rank 1] line 1\n") != std::string::npos);
-    CHECK(shown.find("[rank 255] line 30\n") != std::string::npos);
+    CHECK_SAYS(shown, "[rank 1] line 0\n[rank 1] line 1\n");
+    CHECK_SAYS(shown, "[rank 255] line 30\n");
     CHECK(shown.find("[rank 1] line 999\n") == std::string::npos);
     CHECK(shown.size() < 1'300'000);
 }
