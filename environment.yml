@@ -42,15 +42,19 @@ dependencies:
   - hypothesis
   - ipyparallel
   - jupyter_kernel_test
+  - loguru
+  - mlflow-skinny
   - nbclient
   - numba
   - optuna
   - playwright-python
+  - polars
   - psutil
   - pydantic
   - pytest
   - pytest-xdist
   - pytest-timeout
+  - timm
   - clang-tools=22
   - clangxx=22
   - compiler-rt=22
@@ -60,6 +64,7 @@ dependencies:
   - pip
   - rattler-build
   - uv
-  # conda-forge's Ray does not solve with the rest.
+  # conda-forge's Ray does not solve with the rest, and its sentence-transformers holds transformers back.
   - pip:
       - ray
+      - sentence-transformers
