@@ -9,6 +9,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from . import _core
+from .private_names import relied_on
+
 Hook = Callable[[Any], None]
 _waiting: dict[str, list[Hook]] = {}
 _contexts: dict[str, Callable[[], AbstractContextManager[None]]] = {}
@@ -29,6 +32,14 @@ def while_importing(name: str, context: Callable[[], AbstractContextManager[None
     if name not in sys.modules:
         _contexts[name] = context
         when_imported(name, lambda module: None)
+
+
+@relied_on("Python", "what the notebook changes in modules does not reach the ranks")
+def around_loads(before: Callable[[ModuleSpec], None], after: Callable[[ModuleSpec], None]) -> None:
+    """They are called around each import that runs a module's code, and around each reload, even one that fails."""
+    machinery: Any = sys.modules["importlib._bootstrap"]
+    machinery._load_unlocked = _core.bracketed(machinery._load_unlocked, before, after)
+    machinery._exec = _core.bracketed(machinery._exec, before, after)
 
 
 class _Loader:

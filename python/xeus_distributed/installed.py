@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import os
 import site
+import sys
 import sysconfig
+from importlib.machinery import ModuleSpec
 
 PACKAGE_FOLDER = os.path.dirname(os.path.abspath(__file__))
 
@@ -25,3 +27,14 @@ def install_folders() -> tuple[str, ...]:
 def is_installed_file(path: str) -> bool:
     # A .pth file can add another environment's packages.
     return path.startswith(install_folders()) or "/site-packages/" in path or "/dist-packages/" in path
+
+
+def is_users_spec(spec: ModuleSpec) -> bool:
+    return spec.has_location and not is_installed_file(spec.origin or "")
+
+
+def is_users_module(name: object) -> bool:
+    """Whether it is the notebook itself, or has been imported from one of the user's files."""
+    module = sys.modules.get(name) if isinstance(name, str) else None
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return name == "__main__" or (isinstance(file, str) and os.path.isabs(file) and not is_installed_file(file))

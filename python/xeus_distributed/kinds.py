@@ -21,6 +21,18 @@ def has_class_named(value: Any, name: str) -> bool:
     return any(cls.__name__ == name and cls.__module__ != "__main__" for cls in type(value).__mro__)
 
 
+def has_only_attributes(kind: type) -> bool:
+    """Whether it is written in Python and has no slots, so that an instance keeps everything in its dictionary."""
+    return bool(kind.__dictoffset__) and all(
+        cls.__basicsize__ <= _Plain.__basicsize__ and not cls.__itemsize__ and not vars(cls).get("__slots__")
+        for cls in kind.__mro__[:-1]
+    )
+
+
+class _Plain:
+    pass
+
+
 def stage_of(value: Any) -> int:
     """Rebuilding an object can run its class's code, so the globals that code is likely to read go first."""
     kind = type(value)

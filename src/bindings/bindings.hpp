@@ -15,6 +15,7 @@ using unlocked = pybind11::call_guard<pybind11::gil_scoped_release>;
 pybind11::list as_list(const std::vector<cell_output>& batch);
 
 void bind_jobs(pybind11::module_& module);
+void bind_module_state(pybind11::module_& module);
 void bind_session(pybind11::module_& module);
 void bind_shared_memory(pybind11::module_& module);
 void bind_line_writer(pybind11::module_& module);

@@ -24,6 +24,7 @@ PYBIND11_MODULE(_core, module)
     bind_session(module);
     bind_jobs(module);
     bind_line_writer(module);
+    bind_module_state(module);
 
     module.attr("MODULES_LIMIT") = limits::modules;
     module.attr("VERSION") = XDIST_VERSION;

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from ..installed import is_installed_file
+from ..installed import is_users_module
 from .references import SCALARS
 
 
@@ -34,10 +33,7 @@ def reduce(value: Any) -> Any:
     return _with_attributes, (make, arguments, first), (is_shared, attributes), items, pairs, _fill
 
 
-@functools.cache
-def _is_the_users(module: str) -> bool:
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return module == "__main__" or (isinstance(file, str) and not is_installed_file(file))
+_is_the_users = functools.cache(is_users_module)
 
 
 def _exception(kind: Any, arguments: tuple[Any, ...]) -> Any:

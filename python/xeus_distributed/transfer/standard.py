@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import gc
+import inspect
 import operator
 import os
+import pickle
 import sys
 import typing
 from importlib import import_module
@@ -25,6 +27,7 @@ _SINGLETONS = {
     "dataclasses": ("MISSING", "KW_ONLY", "_HAS_DEFAULT_FACTORY"),
     "numpy.random": ("rand.__self__",),
     "matplotlib": ("rcParams",),
+    "loguru": ("logger._core",),
 }
 _VIEWS: dict[type, Any] = {
     MappingProxyType: lambda mapping: MappingProxyType(mapping),
@@ -33,6 +36,10 @@ _VIEWS: dict[type, Any] = {
 _sentinels: dict[str, object] = {}
 _sentinel_ways: dict[int, tuple[Any, tuple[str, ...]]] = {}
 """By id, how each sentinel is pickled."""
+_displaced: dict[tuple[str, str], Any] = {}
+"""By module and name, the functions and classes that a patch has replaced."""
+_originals: dict[int, Attribute] = {}
+"""By id, those of them that pickle can no longer find under their own names."""
 
 
 class Attribute:
@@ -45,9 +52,34 @@ class Attribute:
         return _attribute, self.place
 
 
+class Original(Attribute):
+    """Pickles as what a module's attribute was before any patch."""
+
+    def __reduce__(self) -> Any:
+        return _original, self.place
+
+
+def note_displaced(module: str, name: str, value: Any) -> None:
+    function = value.__func__ if type(value) is staticmethod else value
+    is_code = inspect.isroutine(function) or inspect.isclass(function) or type(function) is property
+    if is_code and type(function) is not classmethod and getattr(function, "__module__", None) != "__main__":
+        _originals.pop(id(_displaced.get((module, name))), None)
+        _displaced[module, name] = function
+        try:
+            pickle.dumps(function)
+        except Exception:
+            _originals[id(function)] = Original(module, name)
+
+
+def _original(module: str, name: str) -> Any:
+    # The import may be what brings the patch, so the table is asked after it.
+    import_module(module)
+    return _displaced.get((module, name)) or _attribute(module, name)
+
+
 def singletons() -> dict[int, Attribute]:
-    """By id, those of the modules that are loaded."""
-    found = {}
+    """By id, the objects of the loaded modules that go as the receiver's own."""
+    found = dict(_originals)
     for module in _SINGLETONS.keys() & sys.modules.keys():
         for name in _SINGLETONS[module]:
             with relied_on(module, "a copy is sent in its place"):

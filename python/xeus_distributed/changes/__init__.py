@@ -1,0 +1,1 @@
+"""What the notebook changed inside modules and objects, as edits that a rank can make to its own."""

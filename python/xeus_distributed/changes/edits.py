@@ -1,0 +1,179 @@
+"""One change at one place inside a module or an object, and how to make it and take it back."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import gc
+import operator
+from collections.abc import Callable, Iterable
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
+
+from ..transfer import standard
+
+Undo = Callable[[], None]
+
+
+class Mark(enum.Enum):
+    ABSENT = "the place holds nothing"
+
+
+class Kept(NamedTuple):
+    """In the new contents of a list: the item that the receiver's own list has at this position."""
+
+    position: int
+
+
+class Step(NamedTuple):
+    """The way from an object to one of its parts. The kinds after the first three can only end a path.
+
+    `attribute` and `item` go straight to the dictionary behind an object, since the notebook has already run whatever
+    code guards it. `property` runs that code. `member` is of a set, `contents` and `more` replace and extend a list,
+    and `entries` adds to a dictionary or a set. `setting` calls a setter, and `call` repeats a call.
+    """
+
+    kind: Literal["attribute", "item", "property", "member", "contents", "more", "entries", "setting", "call"]
+    key: Any = None
+
+
+Path = tuple[Step, ...]
+
+
+class Edit(NamedTuple):
+    root: str
+    """The module, or the notebook's variable, that the path starts at."""
+    path: Path
+    value: Any
+    serial: int = 0
+    """Differs when the notebook has assigned the same value again."""
+    is_sure: bool = True
+    """Otherwise the change may be a library's own bookkeeping, and is dropped if it cannot be carried."""
+
+    @property
+    def package(self) -> str:
+        return self.root.partition(".")[0]
+
+    @property
+    def place(self) -> str:
+        return place_of(self.root, self.path)
+
+
+def place_of(root: str, path: Iterable[Step]) -> str:
+    """As a user would write it."""
+    return root + "".join(map(_spell, path))
+
+
+def _spell(step: Step) -> str:
+    match step:
+        case Step("attribute" | "property", name) | Step("setting" | "call", (name, _)):
+            return f".{name}"
+        case Step("item" | "member", key):
+            return f"[{key!r}]" if type(key) in (str, int) else f"[{getattr(key, '__name__', type(key).__name__)}]"
+    return ""
+
+
+def attributes_of(owner: Any) -> dict[Any, Any] | None:
+    """The dictionary that holds them, without asking the object, which may be a proxy."""
+    if issubclass(type(owner), type):
+        return entries_of(type.__dict__["__dict__"].__get__(owner))
+    try:
+        found = object.__getattribute__(owner, "__dict__") if type(owner).__dictoffset__ else None
+    except (AttributeError, TypeError):
+        return None
+    return found if issubclass(type(found), dict) else None
+
+
+def entries_of(mapping: Any) -> Any:
+    return gc.get_referents(mapping)[0] if type(mapping) is MappingProxyType else mapping
+
+
+def read(owner: Any, step: Step) -> Any:
+    match step:
+        case Step("attribute", name):
+            return dict.get(attributes_of(owner) or {}, name, Mark.ABSENT)
+        case Step("item", key) if issubclass(type(table := entries_of(owner)), dict):
+            return dict.get(table, key, Mark.ABSENT)
+        case Step("item", key):
+            return owner[key] if key < len(owner) else Mark.ABSENT
+        case Step("member", key):
+            return key in owner or Mark.ABSENT
+        case Step("setting", (_, getter)):
+            return (getattr(owner, getter)(),)
+        case Step("contents"):
+            return tuple(owner)
+        case Step("property", name):
+            return getattr(owner, name, Mark.ABSENT)
+    return Mark.ABSENT
+
+
+def follow(start: Any, path: Path) -> Any:
+    for depth, step in enumerate(path, 1):
+        if (start := read(start, step)) is Mark.ABSENT:
+            raise LookupError(f"there is no `{place_of('', path[:depth]).lstrip('.')}` here")
+    return start
+
+
+def make(start: Any, path: Path, value: Any) -> Undo | None:
+    """Returns what takes the change back, if it is of a kind that can be. A later change by others is then kept."""
+    owner, step = follow(start, path[:-1]), path[-1]
+    before = read(owner, step)
+    _write(owner, step, value, before)
+    after = read(owner, step)
+    if path[-2:-1] == (Step("attribute", "registry"),) and type(owner) is MappingProxyType and callable(value):
+        # A function of `singledispatch` has to hear of the entry, since it remembers its earlier choices.
+        follow(start, path[:-2]).register(step.key, value)
+
+    def undo() -> None:
+        if is_same(now := read(owner, step), after):
+            _write(owner, step, before, now)
+
+    return None if step.kind in ("more", "entries", "call") else undo
+
+
+def _write(owner: Any, step: Step, value: Any, before: Any) -> None:
+    # Setting the value that a switch already has is not always harmless: torch then counts its old flags as used.
+    if is_same(before, value):
+        return
+    match step:
+        case Step("attribute", name) if issubclass(type(owner), type):
+            type.__delattr__(owner, name) if value is Mark.ABSENT else type.__setattr__(owner, name, value)
+        case Step("attribute", name):
+            _write_item(attributes_of(owner), name, value)
+        case Step("item", key):
+            _write_item(entries_of(owner), key, value)
+        case Step("property", name):
+            delattr(owner, name) if value is Mark.ABSENT else setattr(owner, name, value)
+        case Step("member", key):
+            owner.discard(key) if value is Mark.ABSENT else owner.add(key)
+        case Step("contents"):
+            items = [before[one.position] if type(one) is Kept else one for one in value]
+            owner.clear()
+            owner.extend(items)
+        case Step("more"):
+            owner.extend(value)
+        case Step("entries"):
+            entries_of(owner).update(value)
+        case Step("setting" | "call", (name, _)):
+            arguments, options = (value, ()) if step.kind == "setting" else value
+            getattr(owner, name)(*arguments, **dict(options))
+
+
+def _write_item(container: Any, key: Any, value: Any) -> None:
+    plain: Any = next(one for one in (collections.OrderedDict, dict, type(container)) if isinstance(container, one))
+    plain.__delitem__(container, key) if value is Mark.ABSENT else plain.__setitem__(container, key, value)
+
+
+def note_displaced(edit: Edit | None, before: Any) -> None:
+    """A patch often calls the function that it replaced, which can no longer be found under its own name."""
+    if edit is not None and all(step.kind == "attribute" for step in edit.path):
+        standard.note_displaced(edit.root, ".".join(step.key for step in edit.path), before)
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """The same object, an equal number or text, or a tuple of such. It runs no library's `==`."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    if type(one) in (tuple, Kept):
+        return len(one) == len(other) and all(map(is_same, one, other))
+    return type(one) in (int, float, complex, str, bytes) and operator.eq(one, other)

@@ -1,0 +1,207 @@
+"""What a value of the user's looked like, in enough detail to say later what was changed in it.
+
+An outline keeps no data alive: it has only numbers, texts and code, and the address and digest of anything else.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import enum
+import inspect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+from .. import notices
+from ..installed import is_users_module
+from ..kinds import has_only_attributes, instance_of
+from ..transfer.references import SCALARS
+from .edits import Mark, Path, Step, attributes_of, entries_of, follow, is_same, read
+from .ownership import is_left_alone
+
+_DEEPEST = 16
+_WIDEST = 1000
+_MOST_PARTS = 20_000
+# Python and pickle add these as they go, and a reload renews the rest.
+_OF_PYTHON = frozenset(
+    {"__builtins__", "__spec__", "__loader__", "__cached__", "__path__", "__warningregistry__", "__slotnames__"}
+    | {"__annotations__", "__annotations_cache__", "__dict__", "__weakref__", "__dataclass_fields__", "_abc_impl"}
+)
+
+
+@dataclass(eq=False)
+class Part:
+    token: Any
+    """The value itself if it is a number, a text or code, and otherwise its address and type."""
+    parts: dict[Step, Part] | None = None
+    digest: int | None = None
+    """For a value that is taken as a whole, if it can be pickled."""
+
+
+class Outliner:
+    """For one pass over values, during which none of them changes."""
+
+    def __init__(self, module: str = "", known: Mapping[int, Part] | None = None) -> None:
+        """The classes and functions of `module` are looked into. The `known` objects, by id, keep their outlines."""
+        self._module = module
+        self.made: dict[int, Part] = dict(known or {})
+        self._compared: set[Part] = set()
+        self._digests: dict[int, int | None] = {}
+        self._room = _MOST_PARTS
+
+    def outline(self, value: Any, depth: int = 0) -> Part:
+        if type(value) in SCALARS:
+            return Part(value)
+        if id(value) in self.made:
+            return self.made[id(value)]
+        part = self.made[id(value)] = Part(_token_of(value))
+        parts = self._parts_of(value, depth) if depth < _DEEPEST and self._room > 0 else None
+        if parts is not None:
+            self._room -= len(parts)
+            part.parts = {}
+            part.parts.update((step, self.outline(one, depth + 1)) for step, one in parts.items())
+        elif depth and (not _is_code(value) or (not self._module and _is_notebooks_function(value))):
+            part.digest = self._digest_of(value)
+        return part
+
+    def differences(self, part: Part, value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+        """Each place in `value` that is no longer as in `part`, with what it holds now."""
+        if not is_same(part.token, _token_of(value)):
+            yield path, value
+        elif part.parts is None:
+            if part.digest is not None and part.digest != self._digest_of(value):
+                yield path, value
+        elif part not in self._compared:
+            self._compared.add(part)
+            yield from self._differences_inside(part.parts, value, path)
+
+    def _differences_inside(self, old: dict[Step, Part], value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+        new = self._parts_of(value, len(path), is_outlined=True) or {}
+        found = [one for step in old if step in new for one in self.differences(old[step], new[step], (*path, step))]
+        is_replaced = any(len(where) == len(path) + 1 for where, _ in found)
+        if type(value) is tuple:
+            yield from [(path, value)] if is_replaced else found
+        elif type(value) in (list, collections.deque) and len(new) != len(old):
+            if len(new) < len(old) or is_replaced or self._module:
+                yield (*path, Step("contents")), tuple(value)
+            else:
+                yield from [*found, ((*path, Step("more")), tuple(value)[len(old) :])]
+        else:
+            yield from found
+            yield from (((*path, step), Mark.ABSENT) for step in old if step not in new)
+            yield from (((*path, step), one) for step, one in new.items() if step not in old)
+
+    def _parts_of(self, value: Any, depth: int, is_outlined: bool = False) -> dict[Step, Any] | None:
+        """None for a value that is taken as a whole. One that `is_outlined` has parts, however it has grown."""
+        kind: Any = type(value := entries_of(value))
+        parts = {}
+        if kind in (list, tuple, collections.deque, set) or issubclass(kind, dict):
+            keys = dict.keys(value) if issubclass(kind, dict) else value if kind is set else ()
+            if not is_outlined and (len(keys or value) > _WIDEST or not all(map(_is_key, keys))):
+                return None
+            if kind is set:
+                return {Step("member", one): True for one in value}
+            pairs = dict.items(value) if issubclass(kind, dict) else enumerate(value)
+            parts = {Step("item", key): one for key, one in pairs}
+        elif kind is CellType:
+            with contextlib.suppress(ValueError):
+                return {Step("property", "cell_contents"): value.cell_contents}
+            return {}
+        elif _is_code(value):
+            if not self._is_of_the_module(value, depth):
+                return None
+            hidden = ("__closure__", "__defaults__", "__kwdefaults__") if kind is FunctionType else ()
+            parts = {Step("property", name): getattr(value, name) for name in hidden}
+        elif not (_is_open(value) or (not self._module and _is_pickled_by_attributes(kind))):
+            if not self._is_beyond_pickling(value):
+                return None
+            # The rest of such an object is tied to its lock, socket or thread.
+            settings = (attributes_of(value) or {}).items()
+            return {Step("attribute", name): one for name, one in settings if not str(name).startswith("_")}
+        named = (attributes_of(value) or {}).items()
+        return parts | {Step("attribute", name): one for name, one in named if name not in _OF_PYTHON}
+
+    def _is_of_the_module(self, code: Any, depth: int) -> bool:
+        if issubclass(type(code), ModuleType):
+            return bool(self._module) and not depth
+        is_changeable = type(code) is FunctionType or (inspect.isclass(code) and not issubclass(code, enum.Enum))
+        return is_changeable and bool(self._module) and code.__module__ == self._module
+
+    def _is_beyond_pickling(self, value: Any) -> bool:
+        kind = type(value)
+        is_of_process = is_left_alone(f"{kind.__module__}.{kind.__name__}") or "Weak" in kind.__name__
+        return bool(self._module) and has_only_attributes(kind) and not is_of_process and self._digest_of(value) is None
+
+    def _digest_of(self, value: Any) -> int | None:
+        # Most modules hold nothing that needs a pickler, and their import should not wait for one.
+        from ..transfer.scan import scan
+
+        if id(value) not in self._digests:
+            self._digests[id(value)] = None
+            with contextlib.suppress(Exception), notices.sent_to(id):
+                self._digests[id(value)] = scan(value, compare=True).digest
+        return self._digests[id(value)]
+
+
+def accept(part: Part, path: Path, start: Any, outliner: Outliner) -> None:
+    """Makes the outline of `start` agree with what is at the end of `path` now."""
+    owner = follow(start, path[:-1])
+    parts: Any = part.parts
+    for step in path[:-1]:
+        parts = parts[step].parts
+    if path[-1].kind == "contents":
+        parts.clear()
+    is_of_list = path[-1].kind in ("contents", "more")
+    for step in [Step("item", index) for index in range(len(parts), len(owner))] if is_of_list else path[-1:]:
+        if (now := read(owner, step)) is Mark.ABSENT:
+            del parts[step]
+        else:
+            parts[step] = outliner.outline(now, len(path))
+
+
+def token_at(part: Part | None, path: Path) -> Any:
+    for step in path:
+        part = part and (part.parts or {}).get(step)
+    return Mark.ABSENT if part is None else part.token
+
+
+def stands_for(token: Any, value: Any) -> bool:
+    return is_same(token, _token_of(value)) and not _is_code(value)
+
+
+def _is_code(value: Any) -> bool:
+    kind = type(value)
+    is_descriptor = kind in (property, classmethod, staticmethod) or kind.__name__.endswith("_descriptor")
+    return is_descriptor or issubclass(kind, type | FunctionType | ModuleType | type(len) | enum.Enum)
+
+
+def _token_of(value: Any) -> Any:
+    return value if type(value) in SCALARS or _is_code(value) else (id(value), type(value))
+
+
+def _is_key(key: Any) -> bool:
+    """Whether the receiver finds its own entry under a copy of it."""
+    return type(key) in SCALARS or _is_code(key) or (type(key) is tuple and all(map(_is_key, key)))
+
+
+def _is_open(value: Any) -> bool:
+    """Whether its attributes can change one by one. Other objects have rules between theirs that we cannot know."""
+    kind = type(value)
+    if kind is SimpleNamespace or (has_only_attributes(kind) and is_users_module(kind.__module__)):
+        return True
+    records = (("argparse", "Namespace"), ("torch.nn", "Module"), ("torch.optim", "Optimizer"))
+    is_record = hasattr(kind, "__dataclass_fields__") and has_only_attributes(kind)
+    return is_record or any(instance_of(value, *one) for one in records)
+
+
+def _is_pickled_by_attributes(kind: Any) -> bool:
+    is_default = all(
+        getattr(kind, one) is getattr(object, one) for one in ("__reduce_ex__", "__reduce__", "__getstate__")
+    )
+    return is_default and has_only_attributes(kind)
+
+
+def _is_notebooks_function(value: Any) -> bool:
+    return type(value) is FunctionType and value.__module__ == "__main__"
