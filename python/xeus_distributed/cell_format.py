@@ -9,6 +9,18 @@ SETUPS = "<setup>"
 """The parcel's name for the point where the set-ups run: after what they read, and before all else."""
 POST_MORTEM = "__import__('importlib').import_module('xeus_distributed.rank.post_mortem').reopen()"
 """The cell that `%distributed debug` runs."""
+MERGES = "<merges>"
+"""The parcel's name for what the notebook changed inside values that a group's ranks have."""
+
+
+class ModuleChanges(TypedDict):
+    """The edits themselves are in the parcel."""
+
+    undone: list[str]
+    earlier: dict[str, str]
+    """For the user's modules and for set-ups: the pickled edits that were in effect as the notebook ran each."""
+    plugins: dict[str, list[str]]
+    """The user's modules whose import changes other packages, with those packages."""
 
 
 class Libraries(TypedDict):
@@ -16,7 +28,7 @@ class Libraries(TypedDict):
     may_import: bool
     leading_imports: list[str]
     state: list[tuple[str, str, bool, str]]
-    left_behind: list[tuple[str, str]]
+    module_changes: ModuleChanges | None
     setups: list[dict[str, Any]]
     shared_with: dict[str, tuple[str, str]]
     needs_shell: bool
@@ -26,6 +38,8 @@ class Group(TypedDict):
     changes: dict[str, Any]
     process_group_lost: bool
     rebound: list[str]
+    newer: list[str]
+    """The names that arrive even where a rank has assigned them, since the notebook did so later."""
     moved: list[str]
     deleted: list[str]
     replaces_classes: bool
@@ -61,9 +75,19 @@ class Description(Libraries):
     debugger_requests: list[dict[str, Any]]
     """What sets the front end's breakpoints. It is empty if the cell has none."""
     group: Group | None
+    generators: list[str] | None
+    """The variables that are random generators. None if the notebook's stay as they are, as in a sweep."""
 
 
 class Notes(TypedDict):
+    """What a rank tells the notebook as a cell ends."""
+
+    generators: str
+    """From rank 0: the pickled states of those that have moved on."""
+    group: "GroupNotes | None"
+
+
+class GroupNotes(TypedDict):
     """What the notebook has to know of a rank to serve its group's next cell."""
 
     loaded: bool
@@ -80,3 +104,8 @@ class Notes(TypedDict):
 def package_for(init: str) -> str:
     """The package whose runtime that value of `init=` starts."""
     return {"jax": "jax", "xla": "torch_xla"}.get(init, "torch")
+
+
+def is_edit(name: str) -> bool:
+    """Whether this name in a parcel is that of an edit to a module, as `<config.LR>` is."""
+    return name.startswith("<") and ("." in name or "[" in name)

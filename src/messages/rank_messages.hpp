@@ -315,6 +315,8 @@ struct gathered
 
 /// This rank's copy of a pulled model that seems to be trained on every rank. `layout` stands for its parameters' names
 /// and shapes. `sums` has a double for each of them, which is NaN for one that this rank has not trained.
+/// For data from the notebook, `layout` is empty, and `sums` is one digest, or NaN if the rank has not changed its
+/// copy.
 struct replica
 {
     int cell = 0;

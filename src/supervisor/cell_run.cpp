@@ -225,7 +225,7 @@ void cell_run::on_report(task& reporter, const from_rank::message& report, time_
             m_log->append(event::question{index, one.request, one.prompt, one.password});
         },
         [&](const from_rank::metrics& one) { m_log->append(event::metrics{index, one.names, one.rows}); },
-        [&](const from_rank::replica& one) { notice(m_replicas.add(one, tasks().size()).value_or("")); },
+        [&](const from_rank::replica& one) { notice(m_replicas.add(one, index, tasks().size()).value_or("")); },
         [&](const from_rank::position& one) { m_collectives.record(index, one, now); },
         [](const from_rank::before_collective& /*for_the_gate*/) {},
         [&](const auto& one)

@@ -6,27 +6,57 @@
 
 namespace xdist
 {
-std::optional<std::string> replica_check::add(const from_rank::replica& copy, std::size_t ranks)
+namespace
+{
+using sums_by_rank = std::map<int, std::vector<double>>;
+
+bool is_changed(const std::vector<double>& sums, std::size_t index)
+{
+    return index < sums.size() && !std::isnan(sums[index]);
+}
+
+bool weights_differ(const sums_by_rank& copies)
+{
+    const auto& firsts = copies.begin()->second;
+    for (std::size_t index = 0; index < firsts.size(); ++index)
+    {
+        const double first = firsts[index];
+        const auto is_trained = [&](const auto& one) { return is_changed(one.second, index); };
+        // Different models of GPU may round the same step differently.
+        const auto differs = [&](const auto& one)
+        { return std::abs(one.second[index] - first) > 1e-5 * std::abs(first); };
+        if (std::ranges::all_of(copies, is_trained) && std::ranges::any_of(copies, differs))
+        {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool data_differ(const sums_by_rank& copies)
+{
+    const auto& pulled = copies.begin()->second;
+    return is_changed(pulled, 0) && std::ranges::any_of(copies, [&](const auto& one)
+                                                        { return is_changed(one.second, 0) && one.second != pulled; });
+}
+} // namespace
+
+std::optional<std::string> replica_check::add(const from_rank::replica& copy, int rank, std::size_t ranks)
 {
     auto& copies = m_sums[{copy.name, copy.layout}];
-    copies.push_back(doubles_in(copy.sums.view()));
-    if (copies.size() != ranks)
+    copies[rank] = doubles_in(copy.sums.view());
+    const bool is_model = !copy.layout.empty();
+    if (copies.size() != ranks || !(is_model ? weights_differ(copies) : data_differ(copies)))
     {
         return std::nullopt;
     }
-    for (std::size_t index = 0; index < copies.front().size(); ++index)
+    if (is_model)
     {
-        const double first = copies.front()[index];
-        const auto is_trained = [&](const auto& sums) { return index < sums.size() && !std::isnan(sums[index]); };
-        // Different models of GPU may round the same step differently.
-        const auto differs = [&](const auto& sums) { return std::abs(sums[index] - first) > 1e-5 * std::abs(first); };
-        if (std::ranges::all_of(copies, is_trained) && std::ranges::any_of(copies, differs))
-        {
-            return concat("the weights of `", copy.name,
-                          "` differ between the ranks, so they did not train together, and pull= brings "
-                          "only one rank's. For one model, call it through DistributedDataParallel in every step");
-        }
+        return concat("the weights of `", copy.name,
+                      "` differ between the ranks, so they did not train together, and pull= brings "
+                      "only one rank's. For one model, call it through DistributedDataParallel in every step");
     }
-    return std::nullopt;
+    return concat("the ranks' copies of `", copy.name, "` differ, since each changed its own, and pull= brings only ",
+                  "rank 0's. For every rank's part, write gather=", copy.name, " and join the copies in the notebook");
 }
 } // namespace xdist

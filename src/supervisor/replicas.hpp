@@ -5,14 +5,14 @@
 
 namespace xdist
 {
-/// Compares the ranks' copies of each pulled model.
+/// Compares the ranks' copies of each pulled model, and of each pulled value that came from the notebook.
 class replica_check
 {
 public:
-    /// Returns a notice once all `ranks` have reported that model, if a parameter that all have trained differs.
-    std::optional<std::string> add(const from_rank::replica& copy, std::size_t ranks);
+    /// Returns a notice once all `ranks` have reported that name, if `pull=` would miss what some of them made.
+    std::optional<std::string> add(const from_rank::replica& copy, int rank, std::size_t ranks);
 
 private:
-    std::map<std::pair<std::string, std::string>, std::vector<std::vector<double>>> m_sums;
+    std::map<std::pair<std::string, std::string>, std::map<int, std::vector<double>>> m_sums;
 };
 } // namespace xdist

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ..support.kernel import FORGET_PATCHES, Kernel
+from ..support.kernel import Kernel
 
 HERE = Path(__file__).parent
 QUICK_TO_IMPORT = ("python", "dataclasses", "numpy")
@@ -40,7 +40,7 @@ def kernel():
 def test_case(kernel, imports, title, notebook, cell, options):
     kernel.ok(CLEAR_RANK)
     # Or %reset's collection would walk through every library for each case.
-    kernel.ok(f"__import__('gc').freeze()\n%reset -f\n{FORGET_PATCHES}")
+    kernel.ok("__import__('gc').freeze()\n%reset -f")
     kernel.ok(f"from describe import describe\n{imports}")
     for code in notebook.split("\n+\n"):
         kernel.ok(code)

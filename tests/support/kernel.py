@@ -23,10 +23,6 @@ _COUNTERS = """
     cd "$OLDPWD" && exec "$@"
 """
 WITH_500_MB = ["unshare", "--map-root-user", "--mount", "sh", "-c", _COUNTERS, "sh"]
-# Libraries stay patched after %reset, and a test that shares its kernel must not be told of an earlier test's patches.
-FORGET_PATCHES = """
-(lambda past: past.catch_up() or past._changes.clear())(get_ipython()._xeus_distributed._notebook.past_cells)
-"""
 
 
 def wait_until(condition, seconds=10, what=None):
@@ -299,9 +295,7 @@ class Kernel:
         self.ok("%load_ext xeus_distributed")
 
     def reset(self):
-        cell = self.start(
-            f"%distributed auto off\n%distributed stop\n%distributed config reset\n%reset -f\n{FORGET_PATCHES}"
-        ).finish(30)
+        cell = self.start("%distributed auto off\n%distributed stop\n%distributed config reset\n%reset -f").finish(30)
         assert cell.status == "ok", cell.text
         self.cells.clear()
         self.updates.clear()

@@ -21,7 +21,7 @@ from IPython.core.inputtransformer2 import leading_indent
 from .. import _core
 from ..transfer import sources
 from ..transfer.names import Usage, analyse, moved_by
-from . import standby
+from . import own_modules, standby
 from .patches import imports_in
 
 _FIRST_LINE = "# %%distributed\n"
@@ -46,6 +46,8 @@ class Body:
     is_timed: bool
     imports: list[str]
     leading_imports: list[str]
+    all_imports: list[str]
+    """Those in its functions too."""
 
     @property
     def futures(self) -> list[str]:
@@ -101,6 +103,7 @@ def _check(cell: str, futures: int, first_line: str, shell: Any, may_be_empty: b
             bool(timers),
             list(imports_in(tree)),
             standby.modules_at_top(tree.body),
+            [name for node in ast.walk(tree) for name in own_modules.imported_by(node, "")],
         )
     except SyntaxError as error:
         raise _explain(error, text) from None

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 from IPython.core.error import UsageError
 
 from .. import _core, notices
-from ..cell_format import SETUPS, Description, package_for
+from ..cell_format import SETUPS, Description, Notes, is_edit, package_for
+from ..kinds import stage_of
+from ..state import generators
 from ..transfer import parcel, scan
 from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
@@ -87,10 +89,27 @@ class Cell:
             return bound
 
         went_out = set(self._from_the_notebook(selection))
-        return outcomes.take(self._supervise(request), self._options, self._body.label, self._notebook.recovery, bind)
+        outcome = self._supervise(request)
+        notes: list[Notes | None] = [json.loads(one["notes"] or "null") for one in outcome["tasks"]]
+        self._record(selection, notes, outcome["error"])
+        return outcomes.take(outcome, self._options, self._body.label, self._notebook.recovery, bind)
+
+    def _record(self, selection: outgoing.Selection, notes: list[Notes | None], error: dict[str, Any] | None) -> None:
+        self._move_generators_on(selection, notes)
+
+    def _move_generators_on(self, selection: outgoing.Selection, notes: list[Notes | None]) -> dict[str, object] | None:
+        """Returns their new versions, if rank 0 has moved any."""
+        states = notes[0]["generators"] if notes and notes[0] is not None else ""
+        return self._notebook.library_state.move_on(states, selection.values) if states else None
+
+    def _generators_among(self, selection: outgoing.Selection) -> list[str]:
+        return generators.among(
+            {name: selection.values[name] for name in selection.scans.keys() - self._body.usage.stored}
+        )
 
     def _context(self) -> outgoing.Context:
-        return outgoing.Context(list(self._notebook.setups.by_name.values()), latent=self._libraries.read_state({}))
+        setups, libraries = list(self._notebook.setups.by_name.values()), self._libraries
+        return outgoing.Context(setups, latent=libraries.read_state({}), changes=libraries.module_changes())
 
     def _names_in_ranks(self) -> Set[str]:
         return frozenset()
@@ -116,10 +135,11 @@ class Cell:
         values = {name: selection.values[name] for name in sent}
         for name in outgoing.names_holding_addresses(values):
             notices.say(f"`{name}` holds the id() of objects, which is another in the ranks; build it inside the cell")
+        values = dict(sorted(values.items(), key=_order_of_arrival))
         if values and selection.setups:
             early = {name: values[name] for name in values if name in selection.read_by_setups}
             values = {**early, SETUPS: None, **values}
-        data = self._pack(selection, values) if values else None
+        data = self._pack(selection, values)
         description = self._describe(selection)
         is_fresh_and_local = not (options.group or options.into or self._is_remote)
         # The cell's own imports come after the set-ups.
@@ -191,6 +211,9 @@ class Cell:
                 self._notebook.shell, options, body, sources, self._is_remote
             ),
             "group": None,
+            "generators": self._generators_among(selection)
+            if options.state and not (options.each or options.background or options.into)
+            else None,
             "first_packages": [],
             **self._libraries.for_description(selection),
         }
@@ -206,10 +229,10 @@ class Cell:
         storages = {name: one.findings.storages for name, one in self._from_the_notebook(selection).items()}
         pulled = set().union(*(storages.get(name, ()) for name in self._options.pull))
         asked_for = {*self._options.pull, *self._options.gather}
-        return [name for name in storages if name not in asked_for and pulled & storages[name]]
+        return [name for name in storages if name not in asked_for and name.isidentifier() and pulled & storages[name]]
 
-    def _pack(self, selection: outgoing.Selection, values: dict[str, Any]) -> _core.MemoryFile:
-        return self._write(selection, values, {}, Pickler)
+    def _pack(self, selection: outgoing.Selection, values: dict[str, Any]) -> _core.MemoryFile | None:
+        return self._write(selection, values, {}, Pickler) if values else None
 
     def _write(
         self,
@@ -227,3 +250,9 @@ class Cell:
                 f"`{name}`" for name, value in values.items() if name.isidentifier() and not callable(value)
             )
             raise UsageError(f"cannot send {data or 'the names'}: {error}") from None
+
+
+def _order_of_arrival(item: tuple[str, Any]) -> tuple[int, bool]:
+    """Rebuilding an object can need what the notebook registered for it, and an import a module that it made up."""
+    name, value = item
+    return -1 if name.startswith("<sys.modules") else stage_of(value), not is_edit(name)

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import json
 from collections.abc import Mapping, Set
 from typing import Any
 
 from IPython.core.error import UsageError
 
 from .. import _core, notices
-from ..cell_format import Description, Notes
+from ..cell_format import MERGES, Description, GroupNotes, Notes
+from ..changes.edits import Edit
 from ..transfer import references, scan, sent_objects
 from ..transfer.garbage import collection_paused
 from . import outgoing
 from .cell import Cell
 from .environment import Surroundings
-from .group_state import GroupState
+from .group_state import GroupState, RanksOwn, parted_from
 
 _PROCESS_GROUP_LOST = (
     "The ranks keep their variables, but the process group was lost: init= in the next cell starts a new one.\n"
@@ -32,19 +31,22 @@ class GroupCell(Cell):
         self.record = self.record._replace(
             settings=group.settings.then(self._options), owned_by_ranks=group.owned_by_ranks - set(self._options.push)
         )
-        self._selection: outgoing.Selection
         self._sent: dict[str, scan.Scan] = {}
+        self._merged: dict[str, tuple[list[Edit], scan.Scan]] = {}
+        self._known: dict[int, sent_objects.Key] = {}
+        self._newer: list[str] = []
         self._newly_sent: list[tuple[references.Reference, sent_objects.Key]] = []
-        self._announced: list[str] = []
         self._surroundings = Surroundings()
 
     def _context(self) -> outgoing.Context:
-        group = self._group
+        group, libraries = self._group, self._libraries
         # Whatever the ranks hold may hold their functions, which must see the notebook's edits too.
         latent = group.read_by_their_code if group.may_hold_code & self._body.usage.reads.keys() else set()
-        latent = latent | self._libraries.read_state(group.state_versions)
-        setups = list(self._notebook.setups.by_name.values())
-        return outgoing.Context(setups, group.setups_done, group.owned_by_ranks, latent)
+        latent = latent | libraries.read_state(group.state_versions) | (group.rank_names & {*self._options.pull})
+        setups, theirs = list(self._notebook.setups.by_name.values()), RanksOwn(group, self._notebook.shell.user_ns)
+        used = {group.imported_as[name] for name in group.imported_as.keys() & {*latent, *self._body.usage.reads}}
+        changes = libraries.module_changes(group.rank_names, used)
+        return outgoing.Context(setups, group.setups_done, theirs, latent, changes)
 
     def _names_in_ranks(self) -> Set[str]:
         return self._group.rank_names | self._group.stored_by_their_code
@@ -54,50 +56,29 @@ class GroupCell(Cell):
 
     def _choose_sent(self, selection: outgoing.Selection) -> dict[str, scan.Scan]:
         group, pushed = self._group, self._options.push
-        self._selection = selection
-        if not (self._body.usage.reads or selection.scans or self._options.pull):
+        if not selection.scans:
             return {}
-        names = group.stale_names(selection, pushed)
-        conflicts = self._conflicts(selection)
-        self._refuse_splits(selection, names, conflicts)
-        for name in conflicts:
-            notices.say(
-                f"both the ranks and the notebook have set `{name}`, and the ranks keep theirs; "
-                f"for the notebook's, add push={name}"
-            )
-        untouched = set(self._options.pull) - selection.scans.keys() - self._body.usage.stored - set(conflicts)
-        for name in group.set_since(selection.values, untouched):
-            notices.say(f"the ranks keep their `{name}` from before the notebook set it, and pull= brings that back")
-        for name in group.replaced_objects(names, pushed):
+        stale = group.stale_names(selection, pushed)
+        self._merged = group.merges(selection, [name for name in stale if name not in pushed], stale)
+        names = [name for name in stale if name not in self._merged]
+        self._refuse_splits(selection, names)
+        self._newer = [name for name in names if group.is_newer(name, selection.values[name])]
+        for name in group.replaced_objects(selection, names, pushed):
             notices.say(f"`{name}` has changed in the notebook, so it replaces the ranks' own copy")
         self._sent = {name: selection.scans[name] for name in names}
         self._warn_of_separate_views(selection)
         return self._sent
 
-    def _conflicts(self, selection: outgoing.Selection) -> list[str]:
-        group, usage = self._group, self._body.usage
-        used = set(usage.reads).union(*(one.needs for one in selection.findings))
-        if group.may_hold_code & group.assigned_somewhere & usage.reads.keys():
-            used |= group.read_by_their_code - usage.assigned
-        return group.set_since(selection.values, used & group.assigned_somewhere - set(self._options.push))
-
-    def _refuse_splits(self, selection: outgoing.Selection, sending: list[str], conflicts: list[str]) -> None:
-        """Such as the ranks' old model with the notebook's new optimizer."""
-        group, splits = self._group, []
-        for name in group.owned_by_ranks.intersection(conflicts):
-            with contextlib.suppress(Exception):
-                found = scan.scan(selection.values[name], compare=True)
-                splits += [(name, other) for other in group.parted_from(found, selection.scans, only_new=True)]
+    def _refuse_splits(self, selection: outgoing.Selection, sending: list[str]) -> None:
+        """Such as a pushed model with the ranks' old optimizer."""
         staying = {name: found for name, found in selection.scans.items() if name not in sending}
         for name in selection.scans.keys() & self._options.push:
-            splits += [(other, name) for other in group.parted_from(selection.scans[name], staying, only_new=False)]
-        if splits:
-            kept, arriving = splits[0]
-            pushed = ",".join(dict.fromkeys([*self._options.push, *(name for name, _ in splits)]))
-            raise UsageError(
-                f"`{kept}` and `{arriving}` are linked in the notebook, but the ranks would keep their own `{kept}` "
-                f"and get the notebook's `{arriving}`. To send both, write push={pushed}"
-            )
+            if kept := parted_from(selection.scans[name], staying):
+                raise UsageError(
+                    f"`{kept[0]}` and `{name}` are linked in the notebook, but the ranks would keep their own "
+                    f"`{kept[0]}` and get the notebook's `{name}`. To send both, write "
+                    f"push={','.join([*self._options.push, *kept])}"
+                )
 
     def _warn_of_separate_views(self, selection: outgoing.Selection) -> None:
         """Views of a large array, and tensors made from arrays, are linked only if they go in the same cell."""
@@ -114,10 +95,6 @@ class GroupCell(Cell):
 
     def _describe(self, selection: outgoing.Selection) -> Description:
         group, usage, description = self._group, self._body.usage, super()._describe(selection)
-        description["left_behind"] = [
-            one for one in description["left_behind"] if one[1] not in group.patches_announced
-        ]
-        self._announced = [text for _, text in description["left_behind"]]
         # The ranks may save what this replaces.
         if not description["notebook_names"] and any(name in group.rank_names for name in self._sent):
             description["notebook_names"] = self._notebook_names(selection)
@@ -125,6 +102,7 @@ class GroupCell(Cell):
             "changes": group.surroundings.changes(self._surroundings, self._options),
             "process_group_lost": group.process_group_lost,
             "rebound": group.rebound_names(selection) if self._sent else [],
+            "newer": self._newer,
             "moved": list(usage.moved),
             "deleted": list(usage.deleted | (usage.assigned - usage.reads.keys())),
             "replaces_classes": any(
@@ -134,10 +112,19 @@ class GroupCell(Cell):
         return description
 
     @collection_paused()
-    def _pack(self, selection: outgoing.Selection, values: dict[str, Any]) -> _core.MemoryFile:
-        collected: list[Any] = []
-        known = self._group.known_objects(selection, list(self._sent), self._options.push)
-        last = sent_objects.Collected(values.values())
+    def _pack(self, selection: outgoing.Selection, values: dict[str, Any]) -> _core.MemoryFile | None:
+        group, collected = self._group, list[Any]()
+        merges = [
+            (name, type(selection.values[name]).__name__, group.key_of(selection.values[name]), edits)
+            for name, (edits, _) in self._merged.items()
+            if edits
+        ]
+        if not (values or merges):
+            return None
+        merged = {name: found for name, (_, found) in self._merged.items()}
+        known = self._known = group.known_objects(selection, list(self._sent), merged, self._options.push)
+        values = {**values, MERGES: merges} if merges else values
+        last = sent_objects.Collected([*values.values(), *(edit.value for *_, edits in merges for edit in edits)])
         has_containers = not known.keys().isdisjoint(last.containers)
         make_pickler = functools.partial(
             sent_objects.ContainerLinkingPickler if has_containers else sent_objects.LinkingPickler,
@@ -153,26 +140,30 @@ class GroupCell(Cell):
         ]
         return data
 
-    def _supervise(self, request: _core.Request) -> dict[str, Any]:
-        outcome = super()._supervise(request)
-        if outcome["tasks"] and self._notebook.session.has_group(self._options.group):
-            self._record([json.loads(one["notes"]) for one in outcome["tasks"]], outcome["error"])
-        return outcome
-
     @collection_paused()
-    def _record(self, notes: list[Notes], error: dict[str, Any] | None) -> None:
-        group, selection = self._group, self._selection
+    def _record(self, selection: outgoing.Selection, notes: list[Notes | None], error: dict[str, Any] | None) -> None:
+        of_group = [one["group"] for one in notes if one is not None and one["group"] is not None]
+        if of_group and self._notebook.session.has_group(self._options.group):
+            self._record_group(selection, of_group, error)
+        if (versions := self._move_generators_on(selection, notes)) is not None:
+            self._group.state_versions.update(versions)
+            self._group.record_moved(self._generators_among(selection), selection.values)
+
+    def _record_group(
+        self, selection: outgoing.Selection, notes: list[GroupNotes], error: dict[str, Any] | None
+    ) -> None:
+        group = self._group
         group.settings = self.record.settings
         for usage in (self._body.usage, *(one.body.usage for one in selection.setups)):
+            group.imported_as |= usage.imported_as
             group.read_by_their_code |= usage.of_functions
             group.stored_by_their_code |= usage.stored_by_functions
-        group.record_code(self._sent)
+        group.record_code({**self._sent, **{name: found for name, (_, found) in self._merged.items()}})
         if all(one["loaded"] for one in notes):
             group.surroundings = self._surroundings
-            group.record_arrival(selection.values, self._sent, self._newly_sent)
-            group.state_versions.update((name, one.version) for name, one in self._libraries.state.items())
+            group.record_arrival(selection.values, self._sent, self._merged, self._known, self._newly_sent)
+            group.state_versions.update((name, one.version) for name, one in self._libraries.state.items() if one.data)
             group.setups_done.update(one.serial for one in selection.setups)
-            group.patches_announced.update(self._announced)
         group.record_notes(notes, selection, error is not None)
         if group.process_group_lost and error is not None:
             advice = dict.fromkeys(line for one in notes for line in one["advice"])

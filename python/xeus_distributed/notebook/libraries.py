@@ -1,14 +1,15 @@
-"""What makes a rank's libraries like the notebook's: their state, imports that add to them, and set-ups."""
+"""What makes a rank's libraries like the notebook's: their state, edits and imports that add to them, and set-ups."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 from .. import _core, cell_format
 from ..transfer import frameworks, scan
-from . import library_state, patches
+from . import library_state
 from .body import Body
+from .module_changes import ModuleChanges, refuse
 from .notebook import Notebook
 from .outgoing import Selection
 
@@ -19,12 +20,24 @@ class Libraries:
     def __init__(self, notebook: Notebook, options: _core.Options, body: Body) -> None:
         self._notebook, self._options, self._body = notebook, options, body
         self.state: dict[str, library_state.Packed] = {}
+        self._changes: ModuleChanges | None = None
 
     def read_state(self, sent: Mapping[str, object]) -> set[str]:
         """Returns the globals that its code reads, as a formatter's may."""
         if self._options.state:
             self.state = self._notebook.library_state.changes(sent, self._options.env)
         return {name for one in self.state.values() for name in (*one.findings.needs, *one.findings.aliases)}
+
+    def module_changes(self, in_ranks: Set[str] = frozenset(), used: Set[str] = frozenset()) -> ModuleChanges | None:
+        """None for a cell that reads no name and imports nothing, and so can reach no module.
+
+        A group's ranks have the names `in_ranks`, and the cell reaches the `used` modules through their own imports.
+        """
+        options, bodies = self._options, [self._body, *(one.body for one in self._notebook.setups.by_name.values())]
+        if options.state and (self._body.usage.reads or self._body.all_imports or options.each or options.push):
+            of_runtime = {cell_format.package_for(options.init)} if options.init else set()
+            self._changes = ModuleChanges(self._notebook.tracker, bodies, {*of_runtime, *used}, in_ranks)
+        return self._changes
 
     def for_description(self, selection: Selection) -> cell_format.Libraries:
         notebook, body, findings = self._notebook, self._body, selection.findings
@@ -35,8 +48,10 @@ class Libraries:
         if packages:
             imports = list(dict.fromkeys(imports + past.imports_that_add(packages, findings, body.usage.attributes)))
         all_setups = notebook.setups.by_name.values()
-        repeated = {change.text for one in all_setups for change in patches.changes_in(one.body.tree)}
         made = {name: ("__main__", name) for one in all_setups for name in one.still_made(namespace)}
+        for name, one in self.state.items():
+            if one.problem and self._changes is not None and self._changes.uses(one.module, selection.scans):
+                refuse(name, one.problem)
         frameworks.check_sent(packages, findings, body.usage.attributes)
         return {
             "imports": imports,
@@ -44,11 +59,12 @@ class Libraries:
             # In one script these imports would have finished before the state was set.
             "leading_imports": [name for name in body.leading_imports if name in sys.modules],
             "state": library_state.for_description(self.state),
-            "left_behind": past.left_behind(body, packages, selection.scans.keys(), repeated)
-            if self._options.state
-            else [],
+            "module_changes": None if self._changes is None else self._changes.for_description(),
             "setups": [one.for_description(namespace, selection.read_by_setups) for one in selection.setups],
-            "shared_with": {**made, **past.data_of_modules(selection.scans)},
+            "shared_with": {
+                **made,
+                **notebook.tracker.places_of({one: selection.values[one] for one in selection.scans}),
+            },
             "needs_shell": any(one.ipython_line for one in (body, *(setup.body for setup in selection.setups)))
             or any("get_ipython" in one.needs and one.attributes & _CALLS_OF_MAGICS for one in findings),
         }

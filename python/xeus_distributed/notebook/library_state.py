@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import base64
 import io
+import pickle
 import re
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
-from .. import notices
-from ..state import Entry, generators, loggers, settings, warning_filters
+from ..state import Entry, generators, loggers, loguru, mlflow, settings, warning_filters
 from ..transfer.pickler import Findings, Pickler
 
 
@@ -25,29 +25,40 @@ class Packed(NamedTuple):
 class LibraryState:
     def __init__(self) -> None:
         self._packed: dict[str, Packed] | None = None
+        self._versions_of_generators: dict[str, object] | None = None
 
     def forget(self) -> None:
         """Reading everything takes milliseconds, so it is done again only after other code has run."""
-        self._packed = None
+        self._packed = self._versions_of_generators = None
 
     def changes(self, sent: Mapping[str, object], variables: Mapping[str, str]) -> dict[str, Packed]:
         """What differs from the versions that were `sent`. `variables` are the cell's `env=`."""
         if self._packed is None:
-            parts = settings, loggers, warning_filters, generators
-            stream = io.BytesIO()
-            pickler = Pickler(stream)
-            self._packed = {name: _pack(entry, pickler, stream) for part in parts for name, entry in part.entries()}
+            self._packed = _pack_all(
+                one for part in (settings, loggers, warning_filters, loguru, mlflow) for one in part.entries()
+            )
+        if self._versions_of_generators is None:
+            self._versions_of_generators = {name: one.version for name, one in generators.entries()}
+        are_current = self._versions_of_generators.items() <= sent.items()
         # A library that is told its verbosity in this way keeps it.
         told = {name.split("_")[0].lower() for name in variables if re.search("VERBOSITY|LOG", name)}
-        changed = {
+        return {
             name: one
-            for name, one in self._packed.items()
+            for name, one in (self._packed | ({} if are_current else _pack_all(generators.entries(sent)))).items()
             if sent.get(name) != one.version and not (name.startswith("the logger") and one.module in told)
         }
-        for name, one in changed.items():
-            if one.problem:
-                notices.say(f"{name} does not reach the ranks ({one.problem}); set it in a cell with setup=NAME")
-        return changed
+
+    def move_on(self, states: str, values: Mapping[str, Any]) -> dict[str, object]:
+        """Takes rank 0's generators, and returns the versions that those of the modules then have."""
+        of_modules, of_variables = pickle.loads(base64.b64decode(states))
+        generators.move_on(of_modules, of_variables, values)
+        self._versions_of_generators = {name: one.version for name, one in generators.entries()}
+        return self._versions_of_generators
+
+
+def _pack_all(entries: Iterable[tuple[str, Entry]]) -> dict[str, Packed]:
+    pickler = Pickler(stream := io.BytesIO())
+    return {name: _pack(entry, pickler, stream) for name, entry in entries}
 
 
 def _pack(entry: Entry, pickler: Pickler, stream: io.BytesIO) -> Packed:

@@ -16,10 +16,13 @@ from IPython.core.magic import no_var_expand
 
 from .. import _core, children
 from ..cell_format import POST_MORTEM
+from ..changes.history import History
+from ..changes.tracker import Tracker
 from ..errors import RankError
 from ..installed import PACKAGE_FOLDER
 from ..state import generators, settings
 from ..transfer import references, sources
+from ..transfer.frameworks import training_arguments
 from . import commands, completion
 from .automatic import Automatic
 from .environment import environment
@@ -108,6 +111,8 @@ class Magics:
         self._automatic, self._post_mortem = Automatic(shell), PostMortem(self._session)
         self._forecast = Forecast(self._session, shell.user_ns)
         self._is_only_ours = False
+        self._has_called_ours = False
+        """Whether this plain cell has run a distributed one, so that its text no longer shows who assigned last."""
         self._unread_cells: list[str] = list(shell.history_manager.input_hist_parsed)
 
         @no_var_expand  # type: ignore[untyped-decorator]
@@ -136,6 +141,9 @@ class Magics:
         shell.input_transformers_cleanup.append(move_magic_to_top)
         settings.watch()
         generators.watch(shell.history_manager.input_hist_parsed)
+        training_arguments.watch()
+        transform = shell.input_transformer_manager.transform_cell
+        self._tracker = Tracker(History(shell.user_ns, transform, self._unread_cells))
         shell.showsyntaxerror = _without_launcher_frames(shell.showsyntaxerror)
         shell.debugger = self._post_mortem.in_place_of(shell.debugger, lambda: line_magic("debug"))
         completion.install(shell, self._names_in_ranks)
@@ -163,7 +171,7 @@ class Magics:
         # It is imported at the first cell, to keep cloudpickle and the rest out of the kernel's start.
         from .notebook import Notebook
 
-        return Notebook(self._shell, self._session, self._unread_cells)
+        return Notebook(self._shell, self._session, self._tracker, self._unread_cells)
 
     def _has_saved(self, name: str) -> bool:
         return "_notebook" in vars(self) and self._notebook.recovery.has(name)
@@ -172,24 +180,33 @@ class Magics:
         # Such a cell runs none of the user's code in the notebook.
         self._is_only_ours = bool(re.match(r"%%distributed|%distributed (status|logs)\s*$", info.raw_cell))
         self._is_only_ours |= self._automatic.takes(info)
+        self._has_called_ours = False
         # Front ends run code of their own as cells that are not stored.
         if info.store_history and not self._is_only_ours:
             self._unread_cells.append(info.raw_cell)
+            self._tracker.history.begin_cell(info.raw_cell)
 
     def _after_cell(self, result: Any) -> None:
         self._hints.after_cell(result)
         if not self._is_only_ours and result is not None and result.info.store_history and os.getpid() == self._pid:
             self._forecast.after_plain_cell()
-        if self._is_only_ours or "_notebook" not in vars(self):
+        if self._is_only_ours:
             return
-        self._notebook.library_state.forget()
-        if self._groups and result is not None:
+        self._tracker.history.end_cell(result and (result.error_before_exec or result.error_in_exec))
+        assigned: set[str] = set()
+        if self._groups and result is not None and result.success:
             from .body import assigned_by
 
-            assigned = assigned_by(self._shell, result.info.raw_cell) if result.success else set()
-            for group in self._groups.values():
-                group.after_plain_cell(assigned)
+            assigned = assigned_by(self._shell, result.info.raw_cell) if not self._has_called_ours else set()
+        self._after_plain_code(assigned)
         references.release_abandoned()
+
+    def _after_plain_code(self, assigned: set[str]) -> None:
+        self._tracker.forget()
+        if "_notebook" in vars(self):
+            self._notebook.library_state.forget()
+        for group in self._groups.values():
+            group.copies.after_plain_code(assigned)
 
     def run_automatic_cell(self) -> None:
         with self._plain_errors():
@@ -204,7 +221,8 @@ class Magics:
         checked = notebook.bodies.read(text, bool(options.setup), has_magic_line)
         # Code around a call of the magic may have changed anything.
         if not self._is_only_ours:
-            notebook.library_state.forget()
+            self._after_plain_code(set())
+            self._has_called_ours = True
         if options.setup:
             self._is_only_ours = False
             notebook.setups.run(options.setup, checked)

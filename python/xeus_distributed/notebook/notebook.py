@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from .. import _core
+from ..changes.tracker import Tracker
 from .body import BodyReader
 from .library_state import LibraryState
 from .past_cells import PastCells
@@ -14,11 +15,11 @@ from .setups import Setups
 
 
 class Notebook:
-    def __init__(self, shell: Any, session: _core.Session, unread_cells: list[str]) -> None:
-        self.shell, self.session = shell, session
+    def __init__(self, shell: Any, session: _core.Session, tracker: Tracker, unread_cells: list[str]) -> None:
+        self.shell, self.session, self.tracker = shell, session, tracker
         self.bodies = BodyReader(shell)
         self.binder = Binder(shell.user_ns)
         self.recovery = Recovery(shell.user_ns, self.binder)
-        self.setups = Setups(shell.user_ns)
+        self.setups = Setups(shell.user_ns, tracker)
         self.library_state = LibraryState()
         self.past_cells = PastCells(shell, unread_cells)

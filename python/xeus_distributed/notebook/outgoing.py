@@ -6,7 +6,7 @@ import contextlib
 import gc
 import itertools
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Container, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,9 @@ from ..transfer import scan
 from ..transfer.names import Usage
 from ..transfer.pickler import Findings
 from ..transfer.scan import Scan, Want
+from . import callers, implied_names
 from .body import Body
+from .module_changes import ModuleChanges
 from .setups import Setup
 from .user_names import UserNames
 
@@ -46,9 +48,11 @@ class Context:
 
     setups: Sequence[Setup] = ()
     setups_done: Set[int] = frozenset()
-    owned_by_ranks: Set[str] = frozenset()
+    left_out: Container[str] = frozenset()
+    """Names that are not sent unless they are pushed, since the ranks' own count."""
     latent: Set[str] = frozenset()
     """Names that code outside the cell may read."""
+    changes: ModuleChanges | None = None
 
 
 def wants_of(usage: Usage, values: Mapping[str, Any]) -> Iterator[Want]:
@@ -60,22 +64,22 @@ def select(
     shell: Any, body: Body, options: _core.Options, context: Context, taken: list[Any] | None = None
 ) -> Selection:
     values = UserNames(shell)
+    own_of_caller = callers.variables_for(body.usage, options.push)
+    for name, value in own_of_caller.items():
+        values.add(name, value)
     for name in (name for name in options.push if name not in values):
         raise UsageError(f"push={name}: the notebook has no such name{_suggestion(name, values)}")
     made = {name: value for setup in context.setups for name, value in setup.still_made(shell.user_ns).items()}
     # A copy of a set-up's function would not be the one that it gave to a library.
     left_to_setups = {name for name, value in made.items() if callable(value) and not isinstance(value, type)}
-    offered = values.without({*context.owned_by_ranks - set(options.push), *left_to_setups, options.item_name})
+    left_to_setups.add(options.item_name)
+    offered = values.without(lambda name: name in left_to_setups or (name not in pushed and name in context.left_out))
+    measure, pushed = scan.ScanCache(compare=bool(options.group)), set(options.push)
 
     def close_over(wants: list[Want]) -> dict[str, Scan]:
-        try:
-            wants = [want._replace(required=False) if want.name in made else want for want in wants]
-            return scan.scan_with_needs(offered, wants, reassigned=body.usage.stored | made.keys(), measure=measure)
-        except scan.TransferError as error:
-            message = str(error).replace(ITEMS, options.each)
-            raise UsageError(f"cannot send {message}. Create it inside the cell instead.") from None
+        wants = [want._replace(required=False) if want.name in made else want for want in wants]
+        return scan.scan_with_needs(offered, wants, reassigned=body.usage.stored | made.keys(), measure=measure)
 
-    measure = scan.ScanCache(compare=bool(options.group))
     setups = [setup for setup in context.setups if setup.serial not in context.setups_done]
     of_setups = list(_wants_of_setups(setups, values))
     wants = [*(Want(name, True) for name in options.push), *wants_of(body.usage, values), *of_setups]
@@ -84,13 +88,22 @@ def select(
     wants += (Want(name, False) for setup in context.setups for name in setup.body.usage.of_functions)
     labels = []
     if options.each:
-        values.add(ITEMS, _items(options.each, values, shell.user_ns, [] if taken is None else taken))
+        namespace = {**shell.user_ns, **local} if (local := callers.variables()) else shell.user_ns
+        values.add(ITEMS, _items(options.each, values, namespace, [] if taken is None else taken))
         wants.append(Want(ITEMS, True))
         labels = [_label(options.item_name, item) for item in values[ITEMS]]
-    scans = close_over(wants)
-    if implied := list(_implied_names(body, options, offered, scans)):
-        scans = close_over([*wants, *(Want(name, False) for name in implied)])
-    return Selection(values, scans, labels, setups, set(close_over(of_setups)) if of_setups else set())
+    try:
+        scans = close_over(wants)
+        if implied := set(implied_names.of_cell(body.usage, options, offered, scans, measure)) - scans.keys():
+            scans = close_over(wants := [*wants, *(Want(name, False) for name in implied)])
+        if context.changes is not None:
+            scans = context.changes.add_to(values, wants, scans, close_over)
+        read_by_setups = set(close_over(of_setups)) if of_setups else set()
+    except scan.TransferError as error:
+        message = str(error).replace(ITEMS, options.each)
+        raise UsageError(f"cannot send {message}. Create it inside the cell instead.") from None
+    callers.refuse_clashes(shell, own_of_caller, scans)
+    return Selection(values, scans, labels, setups, read_by_setups)
 
 
 def _wants_of_setups(setups: list[Setup], values: Mapping[str, Any]) -> Iterator[Want]:
@@ -98,21 +111,6 @@ def _wants_of_setups(setups: list[Setup], values: Mapping[str, Any]) -> Iterator
     for setup in setups:
         yield from (want for want in wants_of(setup.body.usage, values) if want.name not in made)
         made |= setup.made.keys()
-
-
-def _implied_names(
-    body: Body, options: _core.Options, values: Mapping[str, Any], scans: dict[str, Scan]
-) -> Iterator[str]:
-    """Those that the cell reaches without naming them."""
-    findings = [one.findings for one in scans.values()]
-    if "__subclasses__" in body.usage.attributes or any("__subclasses__" in one.attributes for one in findings):
-        yield from (name for name in values if isinstance(values[name], type) and values[name].__module__ == "__main__")
-    # A result may be reached only through another value, as a model is trained through its optimizer.
-    for name in {*options.pull, *options.gather} - scans.keys() - body.usage.stored:
-        with contextlib.suppress(Exception):
-            storages = scan.scan(values[name]).findings.storages
-            if any(storages & one.storages for one in findings):
-                yield name
 
 
 @contextlib.contextmanager

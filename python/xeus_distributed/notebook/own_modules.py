@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import importlib.util
+import os
 import pkgutil
 import sys
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 
 from ..installed import is_installed_file
 
@@ -43,3 +47,30 @@ def imported_by(node: ast.AST, package: str) -> Iterator[str]:
         with contextlib.suppress(ImportError):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             yield from (module, *(f"{module}.{one.name}" for one in node.names))
+
+
+def with_their_imports(names: Iterable[str]) -> set[str]:
+    """The names, their packages, and all that the user's own among them import, in functions too."""
+    pending, found = list(names), set()
+    for name in pending:
+        if name and name not in found:
+            found.add(name)
+            pending.append(name.rpartition(".")[0])
+            if not is_installed(name.partition(".")[0]) and (spec := _find_quietly(name)) and spec.origin:
+                with contextlib.suppress(OSError):
+                    pending += _imports_of_file(spec.origin, os.stat(spec.origin).st_mtime_ns, spec.parent or "")
+    return found
+
+
+def _find_quietly(name: str) -> ModuleSpec | None:
+    # A namespace folder whose package failed half-way raises KeyError.
+    with contextlib.suppress(KeyError):
+        return find(name)
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _imports_of_file(path: str, _changed_at: int, package: str) -> list[str]:
+    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        return [name for node in ast.walk(ast.parse(Path(path).read_bytes())) for name in imported_by(node, package)]
+    return []

@@ -1,4 +1,4 @@
-"""What the notebook's earlier cells imported, and what they did to libraries."""
+"""What the notebook's earlier cells imported, and which of those imports add to other packages."""
 
 from __future__ import annotations
 
@@ -8,15 +8,14 @@ import functools
 import itertools
 import sys
 import warnings
-from collections.abc import Iterable, Set
+from collections.abc import Set
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 from ..installed import is_installed_file
 from ..transfer.pickler import Findings
 from . import patches
-from .body import Body
 
 _MOST_SUBMODULES = 30
 
@@ -27,10 +26,6 @@ class PastCells:
         self._shell, self._unread = shell, unread
         self._modules: dict[str, None] = {}
         self._starred: dict[str, None] = {}
-        self._origins: dict[str, tuple[str, str]] = {}
-        self._module_names: dict[str, str] = {}
-        """The module that `import` has bound to each name."""
-        self._changes: dict[str, patches.Change] = {}
 
     def catch_up(self) -> None:
         for text in self._unread:
@@ -41,51 +36,9 @@ class PastCells:
 
     def _read(self, tree: ast.Module) -> None:
         self._modules.update(dict.fromkeys(patches.imports_in(tree)))
-        self._changes.update((change.text, change) for change in patches.changes_in(tree))
         for node in patches.statements_of(tree.body):
-            for one in node.names if isinstance(node, ast.Import) else ():
-                top = one.name.partition(".")[0]
-                self._module_names[one.asname or top] = one.name if one.asname else top
-            if isinstance(node, ast.ImportFrom) and node.module:
-                self._origins.update((one.asname or one.name, (node.module, one.name)) for one in node.names)
-                if node.names[0].name == "*":
-                    self._starred[node.module] = None
-
-    def data_of_modules(self, names: Iterable[str]) -> dict[str, tuple[str, str]]:
-        """Those of the names that `from module import name` bound to data, with where that is."""
-        found = {}
-        for name in self._origins.keys() & names:
-            (module, attribute), value = self._origins[name], self._shell.user_ns.get(name)
-            is_data = not issubclass(type(value), type | FunctionType | ModuleType | str | int | float | tuple)
-            if is_data and getattr(sys.modules.get(module), "__dict__", {}).get(attribute) is value:
-                found[name] = module, attribute
-        return found
-
-    def left_behind(self, body: Body, packages: Set[str], sent: Set[str], repeated: Set[str]) -> list[tuple[str, str]]:
-        """A notice for each patch, by package. `repeated` are the statements that the ranks run themselves."""
-        if not self._changes or not (sent or body.imports):
-            return []
-        origins = {name: self._origins[name][0] for name in self.data_of_modules(self._origins) if name not in sent}
-        repeated = {*repeated, *(change.text for change in patches.changes_in(body.tree))}
-        found = []
-        for text in (text for text in self._changes if text not in repeated):
-            name = self._changes[text].path[0]
-            package = patches.package_changed_by(self._changes[text], {name: self._value_of(name)}, origins)
-            # A rank imports much of the standard library for its own ends.
-            if package in sys.modules and (package in packages or package not in sys.stdlib_module_names):
-                shown = text if len(text) < 70 else text[:67] + "..."
-                advice = "move it to a cell that starts with %%distributed setup=NAME"
-                found.append((package, f"`{shown}` changed {package} in the notebook only; {advice}"))
-        return found
-
-    def _value_of(self, name: str) -> Any:
-        """%reset and `del` remove the name that a library was imported under, and leave the library as it is."""
-        if name in self._shell.user_ns:
-            return self._shell.user_ns[name]
-        if name in self._origins:
-            module, attribute = self._origins[name]
-            return getattr(sys.modules.get(module), "__dict__", {}).get(attribute)
-        return sys.modules.get(self._module_names.get(name, ""))
+            if isinstance(node, ast.ImportFrom) and node.module and node.names[0].name == "*":
+                self._starred[node.module] = None
 
     def imports_that_add(self, packages: Set[str], findings: list[Findings], attributes: Set[str]) -> list[str]:
         """The notebook's imports that change something in the `packages`, or in a class that travels."""
@@ -113,7 +66,7 @@ def _packages_changed_by(name: str) -> set[str]:
     inner = (one for one in dict.fromkeys(patches.imports_in(tree, module.__package__)) if one.startswith(f"{name}."))
     parts = [module, *itertools.islice(filter(None, map(sys.modules.get, inner)), _MOST_SUBMODULES)]
     changed = {
-        patches.package_changed_by(change, vars(part), {})
+        patches.package_changed_by(change, vars(part))
         for part in parts
         if (own_tree := tree if part is module else _tree_of(part)) is not None
         for change in patches.changes_in(own_tree)

@@ -1,4 +1,4 @@
-"""Finds the statements that change a library from outside: monkeypatches, registrations and edits of its data."""
+"""Finds the statements with which one module changes another as it is imported: patches, registrations and edits."""
 
 from __future__ import annotations
 
@@ -8,15 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from ..changes.ownership import is_left_alone
 from .own_modules import imported_by
 
 _REGISTERS = re.compile(r"(^|_)(register|patch|monkeypatch)(_|$)|^add_(safe_globals|constructor|representer)$|^pandas$")
 _CHANGES_DATA = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "remove", "clear"}
-# These reach the ranks in another way, or belong to one process.
-_NEEDS_NO_SETUP = (
-    "os.environ", "os.register_at_fork", "sys.", "atexit.", "faulthandler.", "logging.", "warnings.", "torch.backends.",
-    "pandas.options.", "matplotlib.rcParams", "matplotlib.pyplot.rcParams", "xeus_distributed.", "IPython.",
-)  # fmt: skip
 _ABSENT = object()
 
 
@@ -26,7 +22,6 @@ class Change(NamedTuple):
     path: tuple[str, ...]
     kind: str
     """One of "attribute", "data" and "call"."""
-    text: str
 
 
 def statements_of(block: Iterable[Any]) -> Iterator[ast.stmt]:
@@ -49,8 +44,7 @@ def changes_in(tree: ast.Module) -> Iterator[Change]:
     for statement in statements_of(tree.body):
         for node, kind in _candidates(statement):
             if path := _path_of(node):
-                text = f"@{ast.unparse(node)}" if hasattr(statement, "decorator_list") else ast.unparse(statement)
-                yield Change(path, kind, text)
+                yield Change(path, kind)
 
 
 def _candidates(statement: ast.stmt) -> Iterator[tuple[ast.expr, str]]:
@@ -81,19 +75,16 @@ def _path_of(node: ast.expr) -> tuple[str, ...]:
     return (node.id,) if isinstance(node, ast.Name) else ()
 
 
-def package_changed_by(change: Change, namespace: Mapping[str, Any], origins: Mapping[str, str]) -> str | None:
-    """`origins` has the module of each name that was imported from one."""
+def package_changed_by(change: Change, namespace: Mapping[str, Any]) -> str | None:
     root = namespace.get(change.path[0])
     if issubclass(type(root), ModuleType):
         home = vars(root).get("__name__", "")
     elif issubclass(type(root), type | FunctionType):
         home = f"{root.__module__}.{change.path[0]}"
-    elif change.path[0] in origins:
-        home = f"{origins[change.path[0]]}.{change.path[0]}"
     else:
         return None
     package = home.partition(".")[0]
-    if package == "__main__" or ".".join([home, *change.path[1:]]).startswith(_NEEDS_NO_SETUP):
+    if is_left_alone(place := ".".join([home, *change.path[1:]])) or place.startswith("torch.backends."):
         return None
     target = root
     for name in change.path[1:]:

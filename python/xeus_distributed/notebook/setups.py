@@ -10,6 +10,7 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
+from ..changes.tracker import Tracker
 from ..transfer import rebuild, references, sources
 from .body import Body
 
@@ -38,8 +39,8 @@ class Setup:
 
 
 class Setups:
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self._namespace = namespace
+    def __init__(self, namespace: dict[str, Any], tracker: Tracker) -> None:
+        self._namespace, self._tracker = namespace, tracker
         self.by_name: dict[str, Setup] = {}
 
     def run(self, name: str, body: Body) -> None:
@@ -52,7 +53,8 @@ class Setups:
         if code.co_flags & inspect.CO_COROUTINE:
             raise UsageError("a set-up cannot have top-level await")
         before = dict(self._namespace)
-        exec(code, self._namespace)
+        with self._tracker.repeated_in_ranks(body.source.filename, body.tree):
+            exec(code, self._namespace)
         made = {
             one: references.to(value)
             for one, value in self._namespace.items()

@@ -44,7 +44,7 @@ def _is_loaded(entry: str | None) -> bool:
 
 
 def _has_state_that_changes_numbers() -> bool:
-    return any(generators.entries()) or any(one.module in ("torch", "jax", "keras") for _, one in settings.entries())
+    return bool(generators.seedings()) or any(one.module in ("torch", "jax", "keras") for _, one in settings.entries())
 
 
 def _through_own_modules(entries: Iterable[str | None], seen: set[str]) -> Iterator[str | None]:

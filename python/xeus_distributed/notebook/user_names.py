@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 _MODULE_OWN = {
@@ -14,40 +14,49 @@ _RESULT = re.compile(r"_{1,3}|_\d+")
 _ABSENT = object()
 
 
+def is_result(name: str) -> bool:
+    return _RESULT.fullmatch(name) is not None
+
+
 class UserNames(Mapping[str, Any]):
     """A view, since IPython adds a name for each cell that is run. A name keeps the value that it first gave."""
 
     def __init__(self, shell: Any) -> None:
         self._namespace, self._hidden = shell.user_ns, shell.user_ns_hidden
         self._taken: dict[str, Any] = {}
-        self._left_out: Set[str] = _MODULE_OWN
+        self._is_left_out: Callable[[str], bool] = lambda name: False
 
     def add(self, name: str, value: Any) -> None:
         """Only to this view, and to those that share its values."""
         self._taken[name] = value
 
-    def without(self, names: Set[str]) -> UserNames:
+    def without(self, is_left_out: Callable[[str], bool]) -> UserNames:
         fewer = object.__new__(UserNames)
-        vars(fewer).update(vars(self), _left_out=self._left_out | names)
+        vars(fewer).update(vars(self), _is_left_out=is_left_out)
         return fewer
 
     def __contains__(self, name: object) -> bool:
-        if name in self._left_out or not isinstance(name, str):
+        if name in _MODULE_OWN or not isinstance(name, str):
             return False
         if name not in self._taken:
             value = self._namespace.get(name, _ABSENT)
-            if value is _ABSENT or (self._hidden.get(name, _ABSENT) is value and not _RESULT.fullmatch(name)):
+            if value is _ABSENT or (self._hidden.get(name, _ABSENT) is value and not is_result(name)):
                 return False
             self._taken[name] = value
-        return True
+        return not self._is_left_out(name)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
             raise KeyError(name)
         return self._taken[name]
 
+    @property
+    def order(self) -> Iterable[str]:
+        """Every name, without asking whether it is left out, which can take a scan."""
+        return {**self._namespace, **self._taken}
+
     def __iter__(self) -> Iterator[str]:
-        return filter(self.__contains__, {**self._namespace, **self._taken})
+        return filter(self.__contains__, self.order)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

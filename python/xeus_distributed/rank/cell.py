@@ -11,7 +11,7 @@ from collections.abc import Callable
 from importlib import invalidate_caches
 
 from .. import _core, gpu_placement, interrupts, place
-from ..cell_format import Description, Group, Notes
+from ..cell_format import Description, Group, GroupNotes, Notes
 from ..node import whereabouts
 from ..transfer import rebuild, references, sent_objects
 from . import (
@@ -71,7 +71,7 @@ class Cell:
         self._save_if_failed()
         saving.wait()
         metrics.end_cell(self._exit_code == 0)
-        notes = json.dumps(self._notes(self._group)).encode() if self._group else b""
+        notes: Notes = {"generators": self._moved_generators(), "group": self._group and self._notes(self._group)}
         if self._group is None:
             self._attempt(functools.partial(ending.finish, self._namespace.values))
         ending.flush_streams()
@@ -83,7 +83,7 @@ class Cell:
                 results_path="" if self._results is None else self._results.path,
                 hosts_store=place.rank == 0 and collectives is not None and collectives.has_started(),
                 value=self._value,
-                notes=notes,
+                notes=json.dumps(notes).encode() if any(notes.values()) else b"",
             )
         )
         prompts.withdraw(self._order.cell)
@@ -144,6 +144,7 @@ class Cell:
         if description["may_import"]:
             invalidate_caches()
         first_imports.expect(description["first_packages"])
+        self._namespace.expect_module_changes(description)
         frameworks.begin_cell(description["imports"])
         metrics.begin_cell(self._order.cell)
         observing.prepare(description, source.text)
@@ -156,7 +157,6 @@ class Cell:
         finally:
             self._namespace.mark()
         library_state.apply(description["state"], early=False)
-        library_state.announce(description["left_behind"])
         self._loaded = True
         if description["kind"] == "background":
             link.send(messages.Loaded(self._order.cell))
@@ -190,20 +190,26 @@ class Cell:
         if self._order.trial is not None:
             gathered = metrics.describe_numbers({name: values[name] for name in description["gather"]})
             link.send(messages.Gathered(self._order.cell, gathered))
+        self._namespace.copies.report(self._order.cell, values, description["pull"])
         if description["pull"] and place.world_size > 1 and "torch.nn" in sys.modules:
             frameworks.load("replicas").report(self._order.cell, values, description["pull"], place.world_size)
         if self._group is not None and description["pull"]:
             pulled = values.keys() & {*description["pull"], *description["linked"]}
             self._namespace.note_as_pulled(description["serial"], pulled)
 
-    def _notes(self, group: Group) -> Notes:
+    def _moved_generators(self) -> str:
+        names = self._description["generators"]
+        has_run = self._loaded and self._order.selected and place.rank == 0
+        return library_state.moved_generators(names, self._namespace.values) if has_run and names is not None else ""
+
+    def _notes(self, group: Group) -> GroupNotes:
         namespace = self._namespace
         assigned_now = namespace.note_assignments(group["moved"])
         collectives = frameworks.loaded_collectives()
         progress = collectives.progress(self._calls_before) if collectives else {}
         return {
             "loaded": self._loaded,
-            "names": [name for name in namespace.values if isinstance(name, str) and name.isidentifier()],
+            "names": namespace.names(),
             "assigned": [name for name in namespace.assigned if isinstance(name, str)],
             "assigned_now": [name for name in assigned_now if isinstance(name, str)],
             "plain": namespace.plain_names(),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import functools
 import pickle
+import sys
 from typing import Any
 
 from ..import_hooks import when_imported
@@ -30,11 +31,10 @@ def _apply(name: str, data: str, _module: Any) -> None:
         link.notice(f"{name} could not be set in the ranks ({type(error).__name__}: {error})")
 
 
-def announce(patches: list[tuple[str, str]]) -> None:
-    """Says of each change that stayed in the notebook that it did, if this rank turns out to use that library."""
-    for package, text in patches:
-        when_imported(package, functools.partial(_say, text))
+def moved_generators(names: list[str], values: dict[str, Any]) -> str:
+    if not names and f"{__package__.rpartition('.')[0]}.state.generators" not in sys.modules:
+        return ""
+    from ..state import generators
 
-
-def _say(text: str, _module: Any) -> None:
-    link.notice(text)
+    states = generators.moved({name: values.get(name) for name in names})
+    return base64.b64encode(pickle.dumps(states)).decode() if any(states) else ""

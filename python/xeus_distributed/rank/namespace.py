@@ -13,13 +13,14 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from .. import _core, notices, place
-from ..cell_format import ITEMS, PREDEFINED, SETUPS, Description
+from ..cell_format import ITEMS, MERGES, PREDEFINED, SETUPS, Description, is_edit
 from ..node import whereabouts
-from ..transfer import parcel, references, scan, sent_objects
+from ..transfer import parcel, references, sent_objects
 from ..transfer.garbage import collection_paused
 from ..transfer.holders import still_holding
 from ..transfer.rebuild import main_namespace
 from . import first_imports, frameworks, link, rewrite, setups
+from .copies import Copies, digest_and_objects, digest_of
 from .gpu_names import with_own_gpu
 from .saving import Saver
 
@@ -29,12 +30,28 @@ class Namespace:
         self.values = main_namespace()
         self.values.update({name: getattr(place, name) for name in PREDEFINED}, __builtins__=builtins, __cached__=None)
         self.assigned: set[str] = set()
-        """What this rank's cells have assigned, which the notebook's values never replace."""
+        """What this rank's cells have assigned, which only a later assignment in the notebook replaces."""
         self._marked: dict[str, None] = {}
         self._before: dict[str, tuple[int, Any]] = {}
         self._digests: dict[str, int | None] = {}
         """Of each value as the notebook last had it too."""
+        self._editor: Any = None
+        self.copies = Copies()
         vars(builtins)[rewrite.ASSIGNED] = self._marked
+
+    def expect_module_changes(self, description: Description) -> None:
+        """Before the cell's first import."""
+        if (changes := description["module_changes"]) is not None:
+            # A rank whose notebook has changed no module starts sooner without it.
+            from .module_changes import Editor
+
+            self._editor = self._editor or Editor()
+            self._editor.begin_cell(changes)
+
+    def names(self) -> list[str]:
+        """Its variables, and the edits that it holds."""
+        variables = [name for name in self.values if isinstance(name, str) and name.isidentifier()]
+        return variables + (self._editor.names() if self._editor else [])
 
     def apply_changes(self, changes: dict[str, Any]) -> None:
         """What the notebook changed since the group's last cell."""
@@ -56,15 +73,21 @@ class Namespace:
     def receive(self, description: Description, data_path: str, trial: int | None, saver: Saver) -> None:
         replaced: dict[str, Any] = {}
         arrived = []
+        newer = {*description["push"], *(description["group"]["newer"] if description["group"] else ())}
+        as_before = self._editor.as_before if self._editor else contextlib.nullcontext
 
         def bind(name: str, value: Any) -> None:
             if name == sent_objects.NAME:
                 sent_objects.hold(description["serial"], value)
             elif name == SETUPS:
-                setups.run(description["setups"], self.values)
+                setups.run(description["setups"], self.values, as_before)
             elif name == ITEMS:
                 self.values[description["item_name"]] = with_own_gpu(value[trial])
-            elif name not in self.assigned or name in description["push"]:
+            elif name == MERGES:
+                self._merge(value)
+            elif is_edit(name):
+                self._editor.take(name, value)
+            elif name not in self.assigned or name in newer:
                 if name in description["shared_with"]:
                     value = setups.merged(setups.own_copy(description["shared_with"][name]), value)
                 if self.values.get(name, value) is not value:
@@ -76,7 +99,7 @@ class Namespace:
         if data_path or description["setups"]:
             first_imports.note_users_objects()
         if not data_path:
-            return setups.run(description["setups"], self.values)
+            return setups.run(description["setups"], self.values, as_before)
         try:
             sent = parcel.Parcel(_core.Mapping(data_path))
             # Set-ups run in the middle of the loading, and are the user's code.
@@ -86,24 +109,38 @@ class Namespace:
             if description["group"]:
                 self._save_changed(replaced, saver)
                 self.assigned.difference_update(arrived)
-                self._digests.update((one, _digest(self.values[one])) for one in arrived if _is_work(self.values[one]))
+                self._digests.update(
+                    (one, digest_of(self.values[one])) for one in arrived if _is_work(self.values[one])
+                )
+        self.copies.note_arrival(
+            self.values,
+            {name: self._digests.get(name) for name in arrived if description["group"] or name in description["pull"]},
+        )
         if place.world_size > 1 and "torch.nn" in sys.modules:
             frameworks.load("replicas").note_arrival(self.values, arrived)
         if replaced and (group := description["group"]):
-            self._warn_of_holders(replaced, {*description["assigned"], *set(group["rebound"]) - self.assigned})
+            self._warn_of_holders(replaced, {*description["assigned"], *group["rebound"]})
+
+    def _merge(self, merges: list[tuple[Any, ...]]) -> None:
+        from .merging import merge
+
+        for name, *changes in merges:
+            was_as_sent = digest_of(value := self.values[name]) == self._digests.get(name)
+            merge(name, value, *changes)
+            self._digests[name] = digest_of(value) if was_as_sent else None
 
     @collection_paused()
     def note_as_pulled(self, serial: int, names: Iterable[str]) -> None:
         """The notebook has these values as they are now, and its later values may point at objects in them."""
         for name in names:
-            self._digests[name], objects = _digest_and_objects(self.values[name])
+            self._digests[name], objects = digest_and_objects(self.values[name])
             sent_objects.hold_pulled(serial, name, objects)
 
     def _save_changed(self, replaced: dict[str, Any], saver: Saver) -> None:
         changed = [
             name
             for name, old in replaced.items()
-            if _is_work(old) and (_digest(old) or False) != self._digests.get(name)
+            if _is_work(old) and (digest_of(old) or False) != self._digests.get(name)
         ]
         if changed:
             saver.save({**self.values, **replaced}, changed, "replaced")
@@ -162,18 +199,6 @@ def _reload(modules: list[str]) -> None:
 
 def _is_work(value: Any) -> bool:
     return type(value) not in references.SCALARS and not issubclass(type(value), type | FunctionType | ModuleType)
-
-
-def _digest_and_objects(value: Any) -> tuple[int | None, Iterable[references.Reference]]:
-    # A value that only this rank has need not be picklable.
-    with contextlib.suppress(Exception), notices.sent_to(id):
-        found = scan.scan(value, compare=True, to_notebook=True)
-        return found.digest, found.objects.values()
-    return None, ()
-
-
-def _digest(value: Any) -> int | None:
-    return _digest_and_objects(value)[0]
 
 
 def _is_plain(value: Any) -> bool:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from ..kinds import has_only_attributes
 from ..transfer import rebuild, sources
 
 
-def run(setups: list[dict[str, Any]], values: dict[str, Any]) -> None:
+def run(setups: list[dict[str, Any]], values: dict[str, Any], as_before: Callable[[str], Any]) -> None:
+    """`as_before` gives the context in which modules are as they were when the notebook ran a set-up."""
     for setup in setups:
         source = sources.Source(*setup["source"])
         sources.remember(source)
@@ -17,7 +20,8 @@ def run(setups: list[dict[str, Any]], values: dict[str, Any]) -> None:
             code = compile(source.text, source.filename, "exec", setup["flags"], dont_inherit=True)
         # The set-up has already changed these values in the notebook, so its second run must not replace them.
         arrived = {name: values[name] for name in setup["reads"] if name in values}
-        exec(code, values)
+        with as_before(source.filename):
+            exec(code, values)
         values.update(arrived)
         for name, token in setup["classes"].items():
             if isinstance(values.get(name), type):
@@ -40,18 +44,9 @@ def merged(own: Any, arrived: Any) -> Any:
     elif issubclass(kind, dict | set) and kind.__module__ in ("builtins", "collections"):
         own.clear()
         own.update(arrived)
-    elif all(_is_written_in_python(base) for base in kind.__mro__[:-1]) and hasattr(own, "__dict__"):
+    elif has_only_attributes(kind):
         vars(own).clear()
         vars(own).update(vars(arrived))
     else:
         return arrived
     return own
-
-
-def _is_written_in_python(cls: type) -> bool:
-    """Then its instances keep everything in their dictionaries."""
-    return cls.__basicsize__ <= _Plain.__basicsize__ and not cls.__itemsize__ and not vars(cls).get("__slots__")
-
-
-class _Plain:
-    pass

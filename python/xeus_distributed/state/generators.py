@@ -1,17 +1,24 @@
-"""The global random generators, once the notebook has seeded them. Until then every rank has a stream of its own."""
+"""The global random generators, once the notebook has seeded them. Until then every rank has a stream of its own.
+
+After a cell the notebook's generators are where rank 0 left them, and so are those that the cell used by name.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import itertools
 import pickle
 import re
 import sys
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from .. import _core
+from .. import _core, place
 from ..import_hooks import when_imported
+from ..kinds import instance_of
 from . import Entry
 
 _serials = itertools.count(1)
@@ -20,6 +27,11 @@ _seedings: dict[str, int] = {}
 _seeding_of_state: dict[int, int] = {}
 _MOST_STATES = 1000
 _unseeded_torch: int | None = None
+_on_gpu: tuple[int | None, bytes] = None, b""
+"""torch's seeding, and where rank 0 left its GPU's generator. Setting the notebook's own would start CUDA here."""
+_last_told: dict[str, int] = {}
+"""In a rank: by module, the digest of the state that it last got or reported."""
+_METHODS = {"random": ("getstate", "setstate"), "numpy.random": ("get_state", "set_state")}
 
 
 def watch(earlier_cells: list[str]) -> None:
@@ -28,8 +40,8 @@ def watch(earlier_cells: list[str]) -> None:
         _seedings["random"] = next(_serials)
     if "numpy.random" in sys.modules and sys.modules["numpy.random"].get_bit_generator().seed_seq is None:
         _seedings["numpy.random"] = next(_serials)
-    when_imported("random", functools.partial(_wrap, "getstate", "setstate"))
-    when_imported("numpy.random", functools.partial(_wrap, "get_state", "set_state"))
+    for module, methods in _METHODS.items():
+        when_imported(module, functools.partial(_wrap, *methods))
     when_imported("torch", functools.partial(_wrap_torch, "torch" in sys.modules))
 
 
@@ -81,33 +93,107 @@ def _wrap_torch(was_imported: bool, torch: Any) -> None:
     torch.seed = _after(torch.random, "seed", forget_seed)
 
 
-def entries() -> Iterator[tuple[str, Entry]]:
-    for module, getter, setter in (("random", "getstate", "setstate"), ("numpy.random", "get_state", "set_state")):
-        if seeding := _seedings.get(module):
-            state = getattr(sys.modules[module], getter)()
-            yield module, Entry(module, _apply, (module, setter, state), seeding)
+def seedings() -> dict[str, object]:
+    """For each module whose generator is seeded, what changes when it is seeded again."""
+    found: dict[str, object] = {module: _seedings[module] for module in _METHODS if _seedings.get(module)}
     torch: Any = sys.modules.get("torch")
     if torch is not None and (seed := torch.initial_seed()) != _unseeded_torch:
-        on_gpu = _bytes_of(torch.cuda.get_rng_state()) if torch.cuda.is_initialized() else b""
-        states = _bytes_of(torch.get_rng_state()), on_gpu
-        yield "torch.random", Entry("torch", _apply_torch, (seed, *states), (seed, _seedings.get("torch")))
+        found["torch"] = seed, _seedings.get("torch")
+    return found
+
+
+def entries(sent: Mapping[str, Any] | None = None) -> Iterator[tuple[str, Entry]]:
+    """`sent` has the versions that a group's ranks are at."""
+    for module, seeding in seedings().items():
+        state, name = _read(module), "torch.random" if module == "torch" else module
+        earlier_seeding, earlier_digest = (sent or {}).get(name, (None, None))
+        arguments = module, state, earlier_digest if earlier_seeding == seeding else None
+        yield name, Entry(module, _apply, arguments, (seeding, _digest_of(state)))
+
+
+def _digest_of(state: Any) -> int:
+    return zlib.crc32(pickle.dumps(state))
+
+
+def _read(module: str) -> Any:
+    if module != "torch":
+        return inspect.unwrap(getattr(sys.modules[module], _METHODS[module][0]))()
+    torch, on_gpu = sys.modules["torch"], _on_gpu[1] if _on_gpu[0] == _seedings.get("torch") else b""
+    # After a fault on the device, every call to CUDA raises.
+    with contextlib.suppress(RuntimeError):
+        on_gpu = _bytes_of(torch.cuda.get_rng_state()) if torch.cuda.is_initialized() else on_gpu
+    return _bytes_of(torch.get_rng_state()), on_gpu
+
+
+def _write(module: str, state: Any) -> None:
+    if module != "torch":
+        inspect.unwrap(getattr(sys.modules[module], _METHODS[module][1]))(state)
+    else:
+        # The state holds the seed too.
+        sys.modules["torch"].set_rng_state(_tensor_of(state[0]))
 
 
 def _bytes_of(tensor: Any) -> bytes:
     return _core.read_memory(tensor.data_ptr(), tensor.numel())
 
 
-def _apply(module: str, setter: str, state: Any) -> None:
-    getattr(sys.modules[module], setter)(state)
+def _tensor_of(state: bytes) -> Any:
+    return sys.modules["torch"].frombuffer(bytearray(state), dtype=sys.modules["torch"].uint8)
 
 
-def _apply_torch(seed: int, on_cpu: bytes, on_gpu: bytes) -> None:
-    torch = sys.modules["torch"]
-    # The state holds the seed too.
-    torch.set_rng_state(torch.frombuffer(bytearray(on_cpu), dtype=torch.uint8))
-    if torch.version.cuda or torch.version.hip:
-        torch.cuda.manual_seed_all(seed)
-    if on_gpu and torch.cuda.is_available():
-        torch.cuda.set_rng_state_all(
-            [torch.frombuffer(bytearray(on_gpu), dtype=torch.uint8)] * torch.cuda.device_count()
-        )
+def _apply(module: str, state: Any, drawn_from: int | None) -> None:
+    """Where the notebook has only drawn numbers, a rank that has left rank 0's stream keeps its own."""
+    if drawn_from is not None and place.rank > 0 and _digest_of(_read(module)) != drawn_from:
+        return
+    _write(module, state)
+    _last_told[module] = _digest_of(state)
+    torch: Any = sys.modules.get("torch")
+    if module == "torch" and state[1] and torch.cuda.is_available():
+        torch.cuda.set_rng_state_all([_tensor_of(state[1])] * torch.cuda.device_count())
+    elif module == "torch" and (torch.version.cuda or torch.version.hip):
+        torch.cuda.manual_seed_all(torch.initial_seed())
+
+
+def among(values: Mapping[str, Any]) -> list[str]:
+    """The names whose values are generators."""
+    kinds = ("random", "Random"), ("numpy.random", "Generator"), ("numpy.random", "RandomState"), ("torch", "Generator")
+    return [name for name, value in values.items() if any(instance_of(value, *kind) for kind in kinds)]
+
+
+def moved(variables: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """In rank 0: the states of the modules' generators that have moved, and of the variables that are generators."""
+    states = {module: _read(module) for module in _last_told}
+    of_modules = {module: state for module, state in states.items() if _digest_of(state) != _last_told[module]}
+    _last_told.update((module, _digest_of(state)) for module, state in of_modules.items())
+    of_variables = {}
+    for name in among(variables):
+        # SystemRandom has no state.
+        with contextlib.suppress(NotImplementedError):
+            of_variables[name] = _state_of(variables[name])
+    return of_modules, of_variables
+
+
+def _state_of(generator: Any) -> Any:
+    if instance_of(generator, "torch", "Generator"):
+        return _bytes_of(generator.get_state())
+    if instance_of(generator, "numpy.random", "Generator"):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(legacy=False)
+
+
+def move_on(of_modules: dict[str, Any], of_variables: dict[str, Any], values: Mapping[str, Any]) -> None:
+    """In the notebook, with what `moved` gave."""
+    global _on_gpu
+    for module in of_modules.keys() & seedings().keys():
+        _write(module, state := of_modules[module])
+        if module == "torch" and state[1]:
+            _on_gpu = _seedings.get("torch"), state[1]
+            if (cuda := sys.modules["torch"].cuda).is_initialized():
+                cuda.set_rng_state(_tensor_of(state[1]))
+    for name, state in of_variables.items():
+        if instance_of(generator := values[name], "torch", "Generator"):
+            generator.set_state(_tensor_of(state))
+        elif instance_of(generator, "numpy.random", "Generator"):
+            generator.bit_generator.state = state
+        else:
+            (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)

@@ -97,14 +97,6 @@ def _read_jax(jax: Any) -> dict[str, Any]:
     return {name: value for name, value in jax.config.values.items() if not name.startswith(own)}
 
 
-def _switches(*names: str) -> Settings:
-    """For `is_NAME_enabled`, `enable_NAME` and `disable_NAME`."""
-    return Settings(
-        lambda module: {name: getattr(module, f"is_{name}_enabled")() for name in names},
-        lambda module, name, value: getattr(module, f"{'enable' if value else 'disable'}_{name}")(),
-    )
-
-
 _LIBRARIES = {
     "torch": Settings(_read_torch, _write_torch),
     "numpy": Settings(_read_numpy, lambda numpy, name, value: getattr(numpy, name)(**value)),
@@ -115,8 +107,6 @@ _LIBRARIES = {
     ),
     "jax": Settings(_read_jax, lambda jax, name, value: jax.config.update(name, value)),
     "keras": _by_functions(("config.floatx", "config.set_floatx"), ("config.dtype_policy", "config.set_dtype_policy")),
-    "datasets": _switches("caching", "progress_bar"),
-    "transformers.utils.logging": _switches("progress_bar"),
     "decimal": Settings(
         lambda module: {name: getattr(module.getcontext(), name) for name in ("prec", "rounding")},
         lambda module, name, value: setattr(module.getcontext(), name, value),

@@ -19,14 +19,14 @@ _CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, CodeType, FrameTyp
 
 def still_holding(old: Any, new: Any, others: dict[str, Any]) -> list[str]:
     deadline = time.monotonic() + _SEARCH_SECONDS
-    kept = _parts(new)
-    replaced = {at for at, part in _parts(old).items() if at not in kept and is_state(part, part is old)}
+    kept = parts_of(new)
+    replaced = {at for at, part in parts_of(old).items() if at not in kept and is_state(part, part is old)}
     return _holding_any(replaced, others, deadline)
 
 
 def holding_it_or_its_parameters(old: Any, others: dict[str, Any]) -> list[str]:
     deadline = time.monotonic() + _SEARCH_SECONDS
-    parts = {at for at, part in _parts(old).items() if instance_of(part, "torch.nn.parameter", "Parameter")}
+    parts = {at for at, part in parts_of(old).items() if instance_of(part, "torch.nn.parameter", "Parameter")}
     if is_state(old, True) or instance_of(old, "numpy", "ndarray") or instance_of(old, "torch", "Tensor"):
         parts.add(id(old))
     return _holding_any(parts, others, deadline)
@@ -37,7 +37,7 @@ def _holding_any(addresses: set[int], values: dict[str, Any], deadline: float) -
     return [
         name
         for name, value in values.items()
-        if addresses and time.monotonic() < deadline and not addresses.isdisjoint(_parts(value))
+        if addresses and time.monotonic() < deadline and not addresses.isdisjoint(parts_of(value))
     ]
 
 
@@ -45,7 +45,7 @@ def name_holding(part: Any) -> str:
     """The global that is this object, or else the first that holds it."""
     values = {name: value for name, value in main_namespace().items() if not name.startswith("_")}
     itself = (name for name, value in values.items() if value is part)
-    holding = (name for name, value in values.items() if id(part) in _parts(value))
+    holding = (name for name, value in values.items() if id(part) in parts_of(value))
     return next(itertools.chain(itself, holding), "a value")
 
 
@@ -59,5 +59,5 @@ def is_state(part: Any, is_whole: bool) -> bool:
     )
 
 
-def _parts(value: Any) -> dict[int, Any]:
+def parts_of(value: Any) -> dict[int, Any]:
     return reachable(value, lambda one: not issubclass(type(one), _CODE), _OBJECTS_PER_VALUE)

@@ -13,6 +13,8 @@ from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from types import CodeType
 
+from .computed import computed_names
+
 _LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"}
 
 
@@ -42,6 +44,7 @@ class CodeNames:
     """The words in the texts of code that can look a global up by its name."""
     stores: frozenset[str]
     """The globals that it assigns through `global`."""
+    imports: frozenset[str]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,6 +54,7 @@ def names_in(code: CodeType) -> CodeNames:
     attributes = set(code.co_names)
     own: set[str] = set()
     stores: set[str] = set()
+    imports: set[str] = set()
     for instruction in dis.get_instructions(code):
         # Past a jump target or in a handler, a class body may have skipped an assignment, and then reads the global.
         if instruction.is_jump_target or instruction.opname in ("PUSH_EXC_INFO", "DELETE_NAME"):
@@ -59,6 +63,8 @@ def names_in(code: CodeType) -> CodeNames:
             own.add(instruction.argval)
         elif instruction.opname == "STORE_GLOBAL":
             stores.add(instruction.argval)
+        elif instruction.opname == "IMPORT_NAME":
+            imports.add(instruction.argval)
         elif instruction.opname in _LOADS and instruction.argval not in own:
             now.append(instruction.argval)
     mentioned = set(_words_in(code.co_consts)) if _BY_TEXT.intersection(now) else set()
@@ -73,8 +79,9 @@ def names_in(code: CodeType) -> CodeNames:
             attributes |= found.attributes
             mentioned |= found.mentioned
             stores |= found.stores
+            imports |= found.imports
     unique = tuple(dict.fromkeys(now)), tuple(dict.fromkeys(later))
-    return CodeNames(*unique, frozenset(attributes), frozenset(mentioned), frozenset(stores))
+    return CodeNames(*unique, frozenset(attributes), frozenset(mentioned), frozenset(stores), frozenset(imports))
 
 
 def _words_in(constants: Iterable[object]) -> Iterator[str]:
@@ -135,10 +142,14 @@ class Usage:
     """Read by the functions and classes that the cell defines."""
     moved: set[str] = field(default_factory=set)
     """Given to another device somewhere at the top level."""
+    imported_as: dict[str, str] = field(default_factory=dict)
+    """The module behind each name that its imports bind."""
     deleted: set[str] = field(default_factory=set)
     stored_by_functions: set[str] = field(default_factory=set)
     stores_unseen: bool = False
     """Whether it can assign names that its text does not show, as `exec` and `import *` do."""
+    computed: set[str] = field(default_factory=set)
+    """How each name starts that it may look up by a computed text. The empty text stands for any name."""
     annotations: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
 
@@ -174,6 +185,7 @@ class _Flow(ast.NodeVisitor):
         # A function that this cell never calls may be called by the group's next one.
         for name in self._globals_of:
             self._read(name, directly=False)
+        usage.computed = set(computed_names(tree))
         usage.annotations = set(annotation_names(tree)) - usage.stored
         return usage
 
@@ -303,9 +315,13 @@ class _Flow(ast.NodeVisitor):
             with contextlib.suppress(SyntaxError):
                 self._usage.stored |= analyse(ast.parse(text)).stored
 
-    def visit_alias(self, node: ast.alias) -> None:
-        self._usage.stores_unseen |= node.name == "*"
-        self._store(node.asname or node.name.partition(".")[0])
+    def _visit_import(self, node: ast.Import | ast.ImportFrom) -> None:
+        for alias in node.names:
+            self._usage.stores_unseen |= alias.name == "*"
+            self._store(name := alias.asname or alias.name.partition(".")[0])
+            self._usage.imported_as[name] = ".".join(filter(None, [getattr(node, "module", ""), alias.name]))
+
+    visit_Import = visit_ImportFrom = _visit_import
 
     def visit_Assign(self, node: ast.Assign) -> None:
         self._usage.moved |= moved_by(node)

@@ -16,7 +16,8 @@ import cloudpickle
 
 from .. import notices
 from ..installed import is_installed_file
-from . import classes, frameworks, instances, rebuild, sources, standard
+from . import classes, frameworks, instances, made_up, nested, rebuild, sources, standard
+from .computed import LOOKING_UP
 from .garbage import collection_paused
 from .names import names_in
 from .regions import Region, SharedBlocks
@@ -53,6 +54,10 @@ class Findings:
         """Words that its code may look up as globals, through `eval` and the like."""
         self.stores: set[str] = set()
         """The globals that its code assigns."""
+        self.imports: set[str] = set()
+        """The modules that its code imports as it runs."""
+        self.computed: set[str] = set()
+        """As in `Usage`."""
         self.library_classes: set[type] = set()
         self.size = 0
         """Roughly, in bytes. Only a scan counts it."""
@@ -105,8 +110,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """If set, it collects queues, pipes and shared values, which only multiprocessing's pickler can send."""
 
     def dump(self, value: Any) -> None:
-        with collection_paused():
+        with collection_paused(), nested.reduced_by(self._reduce_nested):
             super().dump(value)
+
+    def _reduce_nested(self, value: Any) -> Any:
+        kind = type(value)
+        is_notebooks = value.__globals__ is self._namespace if kind is FunctionType else kind is CellType
+        is_notebooks |= issubclass(kind, type) and value.__module__ == "__main__"
+        return Pickler.reducer_override(self, value) if is_notebooks else NotImplemented
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -118,6 +129,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is CellType:
             return self._reduce_cell(value)
         if id(value) in self._singletons:
+            self.findings.modules[self._singletons[id(value)].place[0]] = None
             return self._singletons[id(value)].__reduce__()
         if (reduced := standard.reduce(value)) is not NotImplemented:
             return reduced
@@ -133,7 +145,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return reduced
         if (reduced := instances.reduce(value)) is not NotImplemented:
             return reduced
-        reduced = super().reducer_override(value)
+        reduced = nested.plain_reducer(self, value)
         if issubclass(kind, type) and reduced is not NotImplemented and len(reduced) == 6:
             return self._reduce_class(value, reduced)
         if issubclass(kind, type) and reduced is not NotImplemented and value.__module__ == "__main__":
@@ -212,6 +224,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.findings.attributes |= names.attributes
             self.findings.mentioned |= names.mentioned
             self.findings.stores |= names.stores
+            self.findings.imports |= names.imports
+            if not LOOKING_UP.isdisjoint(names.attributes):
+                self.findings.computed.update(sources.computed_by(source, code.co_name, code.co_firstlineno))
         attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
         return (
             rebuild.make_function,
@@ -239,6 +254,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_module(self, module: ModuleType) -> Any:
         if sys.modules.get(module.__name__) is not module:
             return NotImplemented
+        if (reduced := made_up.reduce(module)) is not NotImplemented:
+            return reduced
         self.findings.modules[module.__name__] = None
         # cloudpickle knows only plain modules, and lazy packages such as transformers are of a subclass.
         return (

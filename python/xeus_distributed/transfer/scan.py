@@ -19,6 +19,8 @@ from .garbage import collection_paused
 from .pickler import Findings, Pickler
 
 _SEARCHED_BYTES = 1 << 20
+_NAME_IN_MAIN = re.compile(rb"__main__(?:\.|\x94\x8c.(?=\w+\x94\x93))(\w+)", re.DOTALL)
+"""In a text, or in a pickle that a value has made of a part of itself."""
 _WITHOUT_IDENTITY = (type, CodeType, FunctionType, ModuleType, pickle.PickleBuffer)
 
 
@@ -59,8 +61,8 @@ class _Sink:
         self.names: set[str] = set()
 
     def write(self, data: Any) -> None:
-        if type(data) is bytes and self.size < _SEARCHED_BYTES and b"__main__." in data:
-            self.names.update(name.decode() for name in re.findall(rb"__main__\.(\w+)", data))
+        if type(data) is bytes and self.size < _SEARCHED_BYTES and b"__main__" in data:
+            self.names.update(name.decode() for name in _NAME_IN_MAIN.findall(data))
         self.size += memoryview(data).nbytes
         if self._compare:
             self.digest = hash((self.digest, _core.hash_bytes(data)))
@@ -187,7 +189,7 @@ def scan_with_needs(
         pending += [Want(other, False, want.shadowed, name) for other in extras]
     if len(scans) < 2:
         return scans
-    position = {name: index for index, name in enumerate(namespace)}
+    position = {name: index for index, name in enumerate(getattr(namespace, "order", namespace))}
     return dict(sorted(scans.items(), key=lambda item: (stage_of(namespace[item[0]]), position[item[0]])))
 
 

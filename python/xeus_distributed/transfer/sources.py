@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from .computed import computed_names
 from .names import annotation_names
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
@@ -114,3 +115,12 @@ def definition_of(code: Any) -> str | None:
 def annotations_of(source: Source, name: str, line: int | None = None) -> tuple[str, ...]:
     node = definition_in(source, name, line)
     return () if node is None else tuple(annotation_names(node))
+
+
+@functools.lru_cache(maxsize=1024)
+def computed_by(source: Source | None, name: str, line: int) -> tuple[str, ...]:
+    """As in `Usage.computed`. A lambda is judged by its whole cell, and code without a source may look anything up."""
+    with contextlib.suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
+        if source is not None:
+            return tuple(computed_names(definition_in(source, name, line) or ast.parse(source.text)))
+    return ("",)

@@ -83,7 +83,7 @@ class InnerCell(Cell):
             )
 
     def _context(self) -> outgoing.Context:
-        return outgoing.Context(owned_by_ranks=set(self._notes.names))
+        return outgoing.Context(left_out=set(self._notes.names))
 
     def _check_result_names(self, selection: outgoing.Selection) -> None:
         """Only the ranks know all their names, and a typo costs nothing here."""

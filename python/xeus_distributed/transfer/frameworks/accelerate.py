@@ -1,4 +1,4 @@
-"""accelerate: results come back without its wrappers."""
+"""accelerate: values travel without its wrappers, which know how many processes there were."""
 
 from __future__ import annotations
 
@@ -8,13 +8,19 @@ from ...kinds import instance_of
 from .. import rebuild
 from . import refuse_launcher_object
 
+_FOR_ITS_PROCESSES = (("accelerate.state", "AcceleratorState"), ("accelerate.data_loader", "DataLoaderStateMixin"))
+
 
 def reduce(value: Any, pickler: Any) -> Any:
     if instance_of(value, "accelerate.accelerator", "Accelerator"):
         refuse_launcher_object(value)
-    if pickler.to_notebook and instance_of(value, "accelerate.optimizer", "AcceleratedOptimizer"):
+    if not pickler.to_notebook and any(instance_of(value, *one) for one in _FOR_ITS_PROCESSES):
+        refuse_launcher_object(value)
+    if not pickler.to_notebook and instance_of(value, "accelerate.state", "PartialState"):
+        return type(value), ()
+    if instance_of(value, "accelerate.optimizer", "AcceleratedOptimizer"):
         return rebuild.same, (value.optimizer,)
-    if pickler.to_notebook and instance_of(value, "accelerate.scheduler", "AcceleratedScheduler"):
+    if instance_of(value, "accelerate.scheduler", "AcceleratedScheduler"):
         return rebuild.same, (value.scheduler,)
     return NotImplemented
 

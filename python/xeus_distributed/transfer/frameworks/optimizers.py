@@ -18,8 +18,7 @@ def reduce(optimizer: Any, pickler: Any) -> Any:
     has_scheduler = hasattr(state.get("step"), "_wrapped_by_lr_sched")
     if has_scheduler:
         del state["step"]
-    if pickler.to_notebook:
-        state.pop("_is_accelerate_prepared", None)
+    state.pop("_is_accelerate_prepared", None)
     for name in state.keys() - {"defaults", "state", "param_groups"}:
         if state[name] is not None and not pickler.can_send(state[name], f"the `{name}` of a {kind.__name__}"):
             del state[name]

@@ -13,7 +13,7 @@ from ... import gpu_placement, notices
 from ...kinds import has_class_named
 from ...private_names import relied_on
 from .. import rebuild
-from . import in_use, many_tensors, optimizers, tensors
+from . import accelerate, in_use, many_tensors, optimizers, tensors
 
 BY_TYPE = {
     torch.Tensor: tensors.reduce_tensor,
@@ -63,7 +63,9 @@ def reduce_module(module: Any, pickler: Any, on_arrival: Callable[[Any], None] |
         if has_class_named(module, "OptimizedModule"):
             with relied_on("torch", "a compiled model comes back in its wrapper"):
                 return rebuild.same, (module._orig_mod,)
-    removed, changed = _without_wrappers(module, pickler) if pickler.to_notebook else (set(), {})
+    # A model that the notebook's own Accelerator has prepared would be skipped by the ranks', and train alone.
+    is_wrapped = pickler.to_notebook or "_is_accelerate_prepared" in vars(module)
+    removed, changed = _without_wrappers(module, pickler) if is_wrapped else (set(), {})
     if not (removed or changed or on_arrival):
         return NotImplemented
     reduced = module.__reduce_ex__(5)
@@ -78,7 +80,7 @@ def _without_wrappers(module: Any, pickler: Any) -> tuple[set[str], dict[str, An
     """The attributes that other frameworks' wrappers have added, and the first values of those that they changed."""
     state, memo = dict(vars(module)), pickler.memo_of_reducers
     for framework in memo.get("in use") or memo.setdefault("in use", in_use()):
-        if hasattr(framework, "unwrap_state"):
+        if hasattr(framework, "unwrap_state") and (pickler.to_notebook or framework is accelerate):
             framework.unwrap_state(module, state)
     changed = {name: item for name, item in state.items() if vars(module).get(name) is not item}
     return vars(module).keys() - state.keys(), changed

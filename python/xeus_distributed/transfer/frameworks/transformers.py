@@ -9,7 +9,7 @@ from typing import Any
 from ...kinds import instance_of
 from ...private_names import relied_on
 from .. import rebuild
-from . import refuse_launcher_object
+from . import refuse_launcher_object, training_arguments
 
 
 def reduce(value: Any, pickler: Any) -> Any:
@@ -21,8 +21,10 @@ def reduce(value: Any, pickler: Any) -> Any:
         return reduce_module(value, pickler, _register_outputs)
     if not instance_of(value, "transformers.training_args", "TrainingArguments"):
         return NotImplemented
-    settings = {name: item for name, item in vars(value).items() if not name.endswith("_setup_devices")}
-    return rebuild.blank, (type(value),), {**settings, "distributed_state": None}, None, None, _set_up_here
+    if not pickler.to_notebook and (made_anew := training_arguments.reduce(value)) is not None:
+        return made_anew
+    settings = {**training_arguments.settings_of(value), "distributed_state": None}
+    return rebuild.blank, (type(value),), settings, None, None, _set_up_here
 
 
 @relied_on("transformers", "output_hidden_states=True may give nothing")
@@ -49,5 +51,6 @@ def unwrap_state(_module: Any, state: dict[str, Any]) -> None:
 
 def _set_up_here(arguments: Any, settings: dict[str, Any]) -> None:
     vars(arguments).update(settings)
+    training_arguments.note(arguments, None)
     # Reading it is what sets up the devices and the process group.
     _ = arguments.device

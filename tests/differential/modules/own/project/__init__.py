@@ -1,0 +1,1 @@
+"""A user's own package, for the cases of module state."""
