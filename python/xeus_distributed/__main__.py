@@ -41,7 +41,7 @@ def main() -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (OSError, RuntimeError, _core.Refusal) as error:
-        print(f"xeus-distributed: {error}", file=sys.stderr)
+        print(job_commands.printable(f"xeus-distributed: {error}"), file=sys.stderr)
         return 1
     return 0
 

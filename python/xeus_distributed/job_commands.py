@@ -21,8 +21,13 @@ def run(command: str, name: str, follows: bool) -> int:
         print(stopping_jobs.stop(store.open(os.fsencode(name))))
     else:
         store.forget(os.fsencode(name))
-        print(f"Forgot the job '{name}'.")
+        print(printable(f"Forgot the job '{name}'."))
     return 0
+
+
+def printable(text: str, keep_colours: bool = False) -> str:
+    """With the control characters spelled out, so that a job's text cannot command the terminal."""
+    return _core.printable(text.encode(errors="replace"), keep_colours)
 
 
 def _print_output(transcript: _core.JobTranscript) -> int:
@@ -33,7 +38,7 @@ def _print_output(transcript: _core.JobTranscript) -> int:
                 shown = str(json.loads(detail)["data"].get("text/plain", "(a display)"))
                 kind, text = "stdout", "".join(f"{text}{line}\n" for line in shown.split("\n"))
             if kind in ("stdout", "stderr"):
-                print(text, end="", file=getattr(sys, kind), flush=True)
+                print(printable(text, keep_colours=True), end="", file=getattr(sys, kind), flush=True)
         if not outputs and transcript.is_at_rest():
             time.sleep(0.05)
     if error := transcript.error():

@@ -5,6 +5,7 @@
 
 #include "background/client.hpp"
 #include "platform/network.hpp"
+#include "text/printable.hpp"
 
 namespace xdist
 {
@@ -54,8 +55,9 @@ job_row row_of(const stored_job& job)
         const auto ending = read_ending(status.outcome);
         row.state = states.at(static_cast<std::size_t>(ending.how));
         until = ending.at;
-        notes.push_back(
-            ending.how == verdict::ending::failed ? shorten(split(ending.report.headline, '\n').front(), 100) : "");
+        notes.push_back(ending.how == verdict::ending::failed
+                            ? shorten(split(printable(ending.report.headline), '\n').front(), 100)
+                            : "");
     }
     std::erase(notes, "");
     row.ran_for = format_seconds(std::max(seconds_between(facts.started_at, until), 0.0));
@@ -82,7 +84,7 @@ job_row row_or_problem(const stored_job& job)
 
 int width_of(std::string_view text)
 {
-    return static_cast<int>(std::ranges::count_if(text, std::not_fn(is_continuation)));
+    return static_cast<int>(std::ranges::count_if(printable(text), std::not_fn(is_continuation)));
 }
 } // namespace
 

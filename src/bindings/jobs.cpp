@@ -4,6 +4,7 @@
 #include "bindings/bindings.hpp"
 #include "job/preparation.hpp"
 #include "session/job_watch.hpp"
+#include "text/printable.hpp"
 
 namespace py = pybind11;
 
@@ -40,7 +41,7 @@ void bind_jobs(py::module_& module)
         .def("is_running", is_running, unlocked())
         .def("ask_to_stop", ask_to_stop, unlocked())
         .def(
-            "describe_end", [](const stored_job& job) { return valid_utf8(describe_end(job)); }, unlocked())
+            "describe_end", [](const stored_job& job) { return printable(describe_end(job)); }, unlocked())
         .def("mark_collected", &stored_job::mark_collected);
     py::class_<job_store>(module, "JobStore")
         .def(py::init<const environment&>())
@@ -55,7 +56,7 @@ void bind_jobs(py::module_& module)
         .def("open", &job_store::open)
         .def("check_is_free", check_name_is_free, unlocked())
         .def("forget", forget_job, unlocked())
-        .def("describe", [](const job_store& store) { return valid_utf8(describe_jobs(store)); }, unlocked());
+        .def("describe", [](const job_store& store) { return printable(describe_jobs(store)); }, unlocked());
     py::class_<job_watch>(module, "JobWatch")
         .def(py::init<const stored_job&>())
         .def("refresh", [](job_watch& watch) { return as_list({without_gil([&] { return watch.refresh(); })}); })
@@ -71,7 +72,7 @@ void bind_jobs(py::module_& module)
              [](const job_transcript& transcript)
              {
                  const auto error = transcript.follower().error();
-                 return valid_utf8(error.details + error.headline);
+                 return printable(error.details + error.headline);
              });
     module.def("notices_of_shared_gpus", notices_of_shared_gpus);
 }

@@ -14,6 +14,7 @@
 #include "options/words.hpp"
 #include "platform/interrupt_reminder.hpp"
 #include "platform/signals.hpp"
+#include "text/printable.hpp"
 
 PYBIND11_MODULE(_core, module)
 {

@@ -5,6 +5,7 @@
 
 #include "bindings/bindings.hpp"
 #include "errors.hpp"
+#include "text/printable.hpp"
 #include "text/utf8.hpp"
 
 namespace py = pybind11;
@@ -79,15 +80,15 @@ void translate_errors(std::exception_ptr thrown)
     }
     catch (const usage_error& error)
     {
-        py::set_error(core("Refusal"), valid_utf8(error.what()).c_str());
+        py::set_error(core("Refusal"), printable(error.what()).c_str());
     }
     catch (const protocol_error& error)
     {
-        py::set_error(core("Refusal"), valid_utf8(error.what()).c_str());
+        py::set_error(core("Refusal"), printable(error.what()).c_str());
     }
     catch (const std::system_error& error)
     {
-        py::set_error(core("Refusal"), valid_utf8(error.what()).c_str());
+        py::set_error(core("Refusal"), printable(error.what()).c_str());
     }
     catch (const zmq::error_t& error)
     {
@@ -266,7 +267,8 @@ void bind_session(py::module_& module)
                       { return new session(agent_program, duration_of(standby_seconds)); }))
         .def("parse", &session::parse)
         .def("check_options", &session::check_options)
-        .def("configure", &session::configure)
+        .def("configure", [](session& self, std::string_view line, const expander& expand)
+             { return printable(self.configure(line, expand)); })
         .def("check", &session::check, unlocked())
         .def(
             "start", [](session& self, cell_request& request, const std::string& notices, bool can_clear)
@@ -279,7 +281,7 @@ void bind_session(py::module_& module)
             unlocked())
         .def("finish", [](session& self, running_cell& cell) { return as_dict(self.finish(cell)); })
         .def("log_folder", [](session& self) { return as_path(self.log_folder()); })
-        .def("logs", [](session& self, const strings& words) { return valid_utf8(self.logs(words)); })
+        .def("logs", [](session& self, const strings& words) { return printable(self.logs(words), true); })
         .def("expect", &session::expect, unlocked())
         .def("expect_again", &session::expect_again, unlocked())
         .def("has_defaults", &session::has_defaults)
@@ -287,6 +289,6 @@ void bind_session(py::module_& module)
         .def("stop", &session::stop, unlocked())
         .def("close", &session::close, unlocked())
         .def("status",
-             [](const session& self, const environment& variables) { return valid_utf8(self.status(variables)); });
+             [](const session& self, const environment& variables) { return printable(self.status(variables)); });
 }
 } // namespace xdist

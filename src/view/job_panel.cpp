@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "text/printable.hpp"
 #include "text/utf8.hpp"
 
 namespace xdist
@@ -74,7 +75,7 @@ void job_panel::take_lines()
         for (auto line = lines.end() - static_cast<std::ptrdiff_t>(std::min(lines.size(), lines_shown));
              line != lines.end(); ++line)
         {
-            m_last_lines.push_back(without_escapes(shorten(*line, 400), false));
+            m_last_lines.push_back(printable(shorten(without_escapes(*line, false), 400)));
         }
     }
     m_last_lines.erase(m_last_lines.begin(),
@@ -94,7 +95,7 @@ cell_output job_panel::render(const std::string& error, time_point now) const
         return render_live(state);
     }
     state.title = concat("Background job '", name,
-                         error.empty() ? "' is done" : "': " + shorten(split(error, '\n').front(), 400));
+                         error.empty() ? "' is done" : "': " + shorten(split(printable(error), '\n').front(), 400));
     const auto* const adds = m_options.has_results() ? " and binds its results" : "";
     state.footer =
         concat("%distributed attach ", name, " shows all of it", error.empty() ? adds : ", with the whole error");

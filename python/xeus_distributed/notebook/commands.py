@@ -5,6 +5,7 @@ from __future__ import annotations
 from IPython.core.error import UsageError
 
 from .. import _core, stopping_jobs
+from ..job_commands import printable
 from .environment import environment
 
 
@@ -18,7 +19,8 @@ def stop(session: _core.Session, name: str, prefix: str) -> str:
             return session.stop(name)
         except _core.Refusal as error:
             jobs = store.names()
-            raise UsageError(f"{error}; the background jobs are {', '.join(jobs)}" if jobs else str(error)) from None
+            listed = f"; the background jobs are {', '.join(jobs)}" if jobs else ""
+            raise UsageError(printable(f"{error}{listed}")) from None
     return stopping_jobs.stop(store.open(name))
 
 
@@ -26,4 +28,4 @@ def forget(words: list[str]) -> None:
     store = _core.JobStore(environment())
     for name in (name for word in words for name in word.split(",") if name):
         store.forget(name)
-        print(f"Forgot the job '{name}'.")
+        print(printable(f"Forgot the job '{name}'."))
