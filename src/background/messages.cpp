@@ -21,9 +21,9 @@ cell from_request(const cell_request& request, const std::string& notes)
               .description = request.description,
               .manifest = request.needs.manifest,
               .files = request.needs.files};
-    for (const auto& [name, value] : request.options.in_effect)
+    for (const auto& one : request.options.in_effect)
     {
-        sent.options.emplace_back(name, value);
+        sent.options.emplace_back(one.name, one.value);
     }
     for (const auto& [file, source] : *request.sources)
     {

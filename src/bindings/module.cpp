@@ -10,6 +10,7 @@
 #include "errors.hpp"
 #include "limits.hpp"
 #include "options/command.hpp"
+#include "options/home.hpp"
 #include "options/option_table.hpp"
 #include "options/words.hpp"
 #include "platform/interrupt_reminder.hpp"
@@ -36,6 +37,9 @@ PYBIND11_MODULE(_core, module)
     module.attr("SWEEP_LIMIT") = limits::sweep_items;
     module.def("option_names", option_names);
     module.def("option_help", option_help);
+    module.def("reads_as_options", reads_as_options);
+    module.def("text_with_home", [](const std::string& text) { return pybind11::bytes(text_with_home(text)); });
+    module.def("printable", printable);
     module.def("nearest", nearest);
     module.def("format_bytes", format_bytes);
     module.def("command_names", command_names);

@@ -96,6 +96,30 @@ void translate_errors(std::exception_ptr thrown)
     }
 }
 
+/// For telling whether two cells have the same options. It is never shown or stored.
+std::string line_with_secrets(const cell_options& options)
+{
+    auto all = options.in_effect;
+    for (auto& one : all)
+    {
+        one.stand_in.reset();
+    }
+    return format_settings(all);
+}
+
+py::dict stand_ins_of_variables(const cell_options& options)
+{
+    py::dict stand_ins;
+    for (const auto& one : options.in_effect)
+    {
+        if (one.name == "env")
+        {
+            stand_ins[py::str(one.value.substr(0, one.value.find('=')))] = one.stand_in;
+        }
+    }
+    return stand_ins;
+}
+
 void bind_request(py::module_& module)
 {
     py::class_<cell_options>(module, "Options")
@@ -129,7 +153,8 @@ void bind_request(py::module_& module)
         .def_readonly("debug", &cell_options::debug)
         .def_readonly("background", &cell_options::background)
         .def_readonly("into", &cell_options::into)
-        .def_property_readonly("line", [](const cell_options& options) { return format_settings(options.in_effect); })
+        .def_property_readonly("line", line_with_secrets)
+        .def_property_readonly("env_stand_ins", stand_ins_of_variables)
         .def_readonly("given", &cell_options::given);
     py::class_<environment>(module, "Environment")
         .def(py::init(

@@ -14,6 +14,10 @@ struct setting
 {
     std::string name;
     std::string value;
+    /// Set if the value may be a secret: what messages and exports have in its place.
+    std::optional<std::string> stand_in = std::nullopt;
+
+    const std::string& shown() const { return stand_in ? *stand_in : value; }
 };
 using settings = std::vector<setting>;
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "errors.hpp"
+#include "options/home.hpp"
+#include "options/option_table.hpp"
 #include "options/words.hpp"
 #include "text/utf8.hpp"
 
@@ -21,6 +23,16 @@ void check_name(const std::string& name)
         throw usage_error(concat("unknown command '", shorten(name, 80), "'; did you mean ", nearest(name, names),
                                  "? (%distributed? lists them)"));
     }
+}
+
+std::string word_for(const std::string& command, const std::string& typed, const expander& expand)
+{
+    const auto text = expand(typed, command == "forget" || command == "recover" ? field_use::list : field_use::value);
+    if (const auto state = as_switch(text); state && command == "auto")
+    {
+        return *state ? "on" : "off";
+    }
+    return command == "export" ? path_with_home(text) : text;
 }
 } // namespace
 
@@ -42,7 +54,7 @@ command parse_command(std::string_view line, const expander& expand)
     }
     for (std::size_t index = 1; index < words.size(); ++index)
     {
-        result.words.push_back(expand(words[index].text));
+        result.words.push_back(word_for(result.name, words[index].text, expand));
     }
     const bool takes_none = result.name == "status" || result.name == "jobs";
     const bool takes_one = std::set<std::string>{"stop", "attach", "debug", "auto"}.contains(result.name);
@@ -65,6 +77,11 @@ command parse_command(std::string_view line, const expander& expand)
                 word.erase(0, prefix.size());
                 result.options = prefix;
             }
+        }
+        // Without a name, stop would end every group.
+        if (word.empty())
+        {
+            throw usage_error(concat("%distributed ", result.name, " was given an empty name"));
         }
     }
     return result;

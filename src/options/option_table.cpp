@@ -7,6 +7,8 @@
 #include "errors.hpp"
 #include "limits.hpp"
 #include "options/words.hpp"
+#include "text/printable.hpp"
+#include "text/utf8.hpp"
 
 namespace xdist
 {
@@ -36,7 +38,12 @@ std::string one_of(value_text value, const strings& choices)
 
 bool is_on(value_text value)
 {
-    return value == "True" || (value != "False" && one_of(value, {"on", "off"}) == "on");
+    const auto state = as_switch(value);
+    if (!state)
+    {
+        throw usage_error("expected on or off");
+    }
+    return *state;
 }
 
 double seconds_in(value_text value, bool allows_zero = false)
@@ -153,6 +160,17 @@ void add_variable(cell_options& options, value_text value)
     options.env[name] = value.substr(equals + 1);
 }
 
+strings srun_flags(value_text value)
+{
+    auto flags = is_none(value) ? strings() : shell_words(value, "slurm");
+    // srun would run any other first word as the program.
+    if (!flags.empty() && !flags.front().starts_with('-'))
+    {
+        throw usage_error("expected flags for srun, such as --partition=gpu");
+    }
+    return flags;
+}
+
 std::string job_name(value_text value)
 {
     if (!is_job_name(value))
@@ -163,13 +181,13 @@ std::string job_name(value_text value)
     return value;
 }
 
-std::string not_empty(value_text value)
+std::string text_or_none(value_text value)
 {
     if (value.empty())
     {
         throw usage_error("expected a value");
     }
-    return value;
+    return is_none(value) ? "" : value;
 }
 
 /// ssh gives a name to a shell if the user's configuration has a ProxyCommand, so it may hold nothing that one acts on.
@@ -241,80 +259,81 @@ bool is_job_name(std::string_view text)
 
 const std::vector<option_spec>& option_table()
 {
+    using enum value_kind;
     // clang-format off
     static const std::vector<option_spec> table{
-        {"nprocs", "nprocs=N|auto", "ranks per node; auto is one per visible GPU or TPU chip", "auto",
+        {"nprocs", plain, "nprocs=N|auto", "ranks per node; auto is one per visible GPU or TPU chip", "auto",
          [](cell_options& o, value_text v) {
              o.nprocs = v == "auto" ? std::nullopt : std::optional(count_up_to(v, limits::ranks_per_node, ", or auto"));
          }},
-        {"init", "init=gloo|nccl|xla|jax|auto", "select the device and start that runtime before the cell", "none",
+        {"init", optional, "init=gloo|nccl|xla|jax|auto", "select the device and start that runtime before the cell", "none",
          [](cell_options& o, value_text v) {
              o.init = is_none(v) ? "" : one_of(v, {"gloo", "nccl", "xla", "jax", "auto"});
          }},
-        {"gpus", "gpus=0,2|none", "the GPUs to use, as indices into the visible ones", "all",
+        {"gpus", list, "gpus=0,2|none", "the GPUs to use, as indices into the visible ones", "all",
          [](cell_options& o, value_text v) { o.gpus = indices_or_all(v, false); }},
-        {"args", "args=\"--lr 0.1\"", "sys.argv[1:] in the ranks, split as a shell would", "empty",
+        {"args", arguments, "args=\"--lr 0.1\"", "sys.argv[1:] in the ranks, split as a shell would", "empty",
          [](cell_options& o, value_text v) { o.args = shell_words(v, "args"); }},
-        {"env", "env=NAME=VALUE", "an extra variable for the ranks; may repeat", "none", add_variable},
-        {"timeout", "timeout=SECONDS", "stop the cell and show where each rank was", "none",
+        {"env", assignment, "env=NAME=VALUE", "an extra variable for the ranks; may repeat", "none", add_variable},
+        {"timeout", optional, "timeout=SECONDS", "stop the cell and show where each rank was", "none",
          [](cell_options& o, value_text v) { o.timeout = is_none(v) ? std::nullopt : std::optional(seconds_in(v)); }},
-        {"push", "push=a,b", "send these names even if the cell does not visibly use them", "none",
+        {"push", variables, "push=a,b", "send these names even if the cell does not visibly use them", "none",
          [](cell_options& o, value_text v) { add_names(o.push, v); }},
-        {"pull", "pull=a,b", "afterwards, bind rank 0's values in the notebook", "none",
+        {"pull", variables, "pull=a,b", "afterwards, bind rank 0's values in the notebook", "none",
          [](cell_options& o, value_text v) { add_names(o.pull, v); }},
-        {"gather", "gather=a,b", "afterwards, bind a list of every rank's value", "none",
+        {"gather", variables, "gather=a,b", "afterwards, bind a list of every rank's value", "none",
          [](cell_options& o, value_text v) { add_names(o.gather, v); }},
-        {"show", "show=0,2", "whose output appears in the cell; failures always do", "all",
+        {"show", list, "show=0,2", "whose output appears in the cell; failures always do", "all",
          [](cell_options& o, value_text v) { o.show = indices_or_all(v, true); }},
-        {"logs", "logs=DIR", "keep the rank logs there", "a temp folder",
-         [](cell_options& o, value_text v) { o.logs = not_empty(v); }},
-        {"throttle", "throttle=off", "never shorten output in the cell", "on",
+        {"logs", path, "logs=DIR", "keep the rank logs there", "a temp folder",
+         [](cell_options& o, value_text v) { o.logs = text_or_none(v); }},
+        {"throttle", plain, "throttle=off", "never shorten output in the cell", "on",
          [](cell_options& o, value_text v) { o.throttle = is_on(v); }},
-        {"group", "group=NAME", "keep the ranks and their variables for later cells", "none",
-         [](cell_options& o, value_text v) { o.group = is_none(v) ? "" : not_empty(v); }},
-        {"ranks", "ranks=0,2", "in a group: run on these ranks only", "all",
+        {"group", name, "group=NAME", "keep the ranks and their variables for later cells", "none",
+         [](cell_options& o, value_text v) { o.group = text_or_none(v); }},
+        {"ranks", list, "ranks=0,2", "in a group: run on these ranks only", "all",
          [](cell_options& o, value_text v) { o.ranks = v == "all" ? std::nullopt : std::optional(indices(v, true)); }},
-        {"each", "each=NAME", "sweep: run the cell once per item of NAME, nprocs at a time", "none",
-         [](cell_options& o, value_text v) { o.each = not_empty(v); }},
-        {"as", "as=VAR", "in a sweep: the variable that holds the item", "none",
-         [](cell_options& o, value_text v) { o.as = identifier(v); }},
-        {"nodes", "nodes=M", "run on M nodes of Slurm, or of Ray", "this machine",
+        {"each", expression, "each=NAME", "sweep: run the cell once per item of NAME, nprocs at a time", "none",
+         [](cell_options& o, value_text v) { o.each = text_or_none(v); }},
+        {"as", variables, "as=VAR", "in a sweep: the variable that holds the item", "none",
+         [](cell_options& o, value_text v) { o.as = is_none(v) ? "" : identifier(v); }},
+        {"nodes", optional, "nodes=M", "run on M nodes of Slurm, or of Ray", "this machine",
          [](cell_options& o, value_text v) { o.nodes = is_none(v) ? std::nullopt : std::optional(count_up_to(v, limits::nodes)); }},
-        {"slurm", "slurm=\"FLAGS\"", "flags for srun", "none",
-         [](cell_options& o, value_text v) { o.slurm = shell_words(v, "slurm"); }},
-        {"allocation", "allocation=new", "ask Slurm for a new job, even from inside one", "current",
+        {"slurm", flags, "slurm=\"FLAGS\"", "flags for srun", "none",
+         [](cell_options& o, value_text v) { o.slurm = srun_flags(v); }},
+        {"allocation", optional, "allocation=new", "ask Slurm for a new job, even from inside one", "current",
          [](cell_options& o, value_text v) { o.new_allocation = !is_none(v) && one_of(v, {"new", "current"}) == "new"; }},
-        {"hosts", "hosts=a,b", "run on these machines, through ssh", "none",
+        {"hosts", list, "hosts=a,b", "run on these machines, through ssh", "none",
          [](cell_options& o, value_text v) { o.hosts = host_names(v); }},
-        {"ray", "ray=ADDRESS|auto", "run on a Ray cluster", "none",
+        {"ray", optional, "ray=ADDRESS|auto", "run on a Ray cluster", "none",
          [](cell_options& o, value_text v) { o.ray = is_none(v) ? "" : ray_address(v); }},
-        {"python", "python=PATH", "the Python of the other machines", "as the notebook's",
+        {"python", path, "python=PATH", "the Python of the other machines", "as the notebook's",
          [](cell_options& o, value_text v) { o.python = is_none(v) ? "" : program_path(v); }},
-        {"standby", "standby=off", "start no ranks ahead of time", "on",
+        {"standby", plain, "standby=off", "start no ranks ahead of time", "on",
          [](cell_options& o, value_text v) { o.standby = is_on(v); }},
-        {"setup", "setup=NAME", "run this cell in the notebook now, and in every later rank", "none",
-         [](cell_options& o, value_text v) { o.setup = not_empty(v); }},
-        {"state", "state=off", "send no seeds, logging set-up or other library state", "on",
+        {"setup", name, "setup=NAME", "run this cell in the notebook now, and in every later rank", "none",
+         [](cell_options& o, value_text v) { o.setup = text_or_none(v); }},
+        {"state", plain, "state=off", "send no seeds, logging set-up or other library state", "on",
          [](cell_options& o, value_text v) { o.state = is_on(v); }},
-        {"grace", "grace=SECONDS", "how long a rank that is handling a Stop may take", "30",
+        {"grace", plain, "grace=SECONDS", "how long a rank that is handling a Stop may take", "30",
          [](cell_options& o, value_text v) { o.grace = seconds_in(v, true); }},
-        {"restarts", "restarts=N", "after a failure, start all the ranks again, up to N times", "0",
+        {"restarts", optional, "restarts=N", "after a failure, start all the ranks again, up to N times", "0",
          [](cell_options& o, value_text v) {
              o.restarts = v == "0" || is_none(v) ? 0 : count_up_to(v, limits::restarts, ", or 0");
          }},
-        {"view", "view=tabs|plain", "one tab for each rank; or every line as it was written", "auto",
+        {"view", optional, "view=tabs|plain", "one tab for each rank; or every line as it was written", "auto",
          [](cell_options& o, value_text v) { o.view = is_none(v) || v == "auto" ? "" : one_of(v, {"tabs", "plain", "auto"}); }},
-        {"verify", "verify=on", "compare each collective across the ranks before it runs", "off",
+        {"verify", plain, "verify=on", "compare each collective across the ranks before it runs", "off",
          [](cell_options& o, value_text v) { o.verify = is_on(v); }},
-        {"profile", "profile=FILE", "profile the cell, and write one trace with a lane for each rank", "none",
-         [](cell_options& o, value_text v) { o.profile = is_none(v) ? "" : not_empty(v); }},
-        {"debug", "debug=on", "a failing rank waits at a post-mortem prompt", "off",
+        {"profile", path, "profile=FILE", "profile the cell, and write one trace with a lane for each rank", "none",
+         [](cell_options& o, value_text v) { o.profile = text_or_none(v); }},
+        {"debug", plain, "debug=on", "a failing rank waits at a post-mortem prompt", "off",
          [](cell_options& o, value_text v) { o.debug = is_on(v); }},
-        {"per_trial", "per_trial=K", "in a sweep: ranks and GPUs for each trial", "1",
+        {"per_trial", plain, "per_trial=K", "in a sweep: ranks and GPUs for each trial", "1",
          [](cell_options& o, value_text v) { o.per_trial = count_up_to(v, limits::ranks_per_node); }},
-        {"background", "background=NAME", "start the job, and give the notebook back", "none",
+        {"background", name, "background=NAME", "start the job, and give the notebook back", "none",
          [](cell_options& o, value_text v) { o.background = is_none(v) ? "" : job_name(v); }},
-        {"into", "into=NAME", "run this cell inside that background job, at its next step", "none",
+        {"into", name, "into=NAME", "run this cell inside that background job, at its next step", "none",
          [](cell_options& o, value_text v) { o.into = is_none(v) ? "" : job_name(v); }},
     };
     // clang-format on
@@ -330,6 +349,35 @@ const option_spec* option_named(std::string_view name)
 bool is_none(std::string_view value)
 {
     return value == "none" || value == "None";
+}
+
+std::optional<bool> as_switch(std::string_view value)
+{
+    static const std::map<std::string, bool> states{{"on", true},     {"true", true}, {"yes", true},  {"off", false},
+                                                    {"false", false}, {"no", false},  {"none", false}};
+    const auto found = states.find(lowercase(value));
+    return found == states.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::string as_meant(const option_spec& option, const std::string& value)
+{
+    using enum value_kind;
+    if ((option.kind == name || option.kind == path) && (printable(value) != value || contains(value, "\n")))
+    {
+        throw usage_error("it holds a control character");
+    }
+    const bool is_python = option.kind == variables || option.kind == expression;
+    const bool is_free_text = option.kind == arguments || option.kind == assignment;
+    const auto state = as_switch(value);
+    if (!state || option.kind == plain || is_free_text || (is_python && value != "True" && value != "False"))
+    {
+        return value;
+    }
+    if (*state)
+    {
+        throw usage_error(concat("this option is no switch, and takes a value, as in ", option.usage));
+    }
+    return "none";
 }
 
 strings option_names()

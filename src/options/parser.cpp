@@ -7,6 +7,7 @@
 
 #include "errors.hpp"
 #include "limits.hpp"
+#include "options/home.hpp"
 #include "options/option_table.hpp"
 #include "options/words.hpp"
 #include "text/utf8.hpp"
@@ -110,16 +111,65 @@ setting take_setting(const std::vector<word>& words, std::size_t& at)
     return {.name = option->name, .value = value};
 }
 
-void apply(cell_options& options, const setting& one)
+std::string filled(const setting& typed, const expander& expand)
+{
+    switch (find_option(typed.name)->kind)
+    {
+    case value_kind::arguments: return expand_words(typed.value, typed.name, expand, field_use::argument);
+    case value_kind::flags: return expand_words(typed.value, typed.name, expand, field_use::list);
+    case value_kind::list:
+    case value_kind::variables: return expand(typed.value, field_use::list);
+    case value_kind::assignment: return expand(typed.value, field_use::assignment);
+    case value_kind::expression: return expand(typed.value, field_use::expression);
+    default: return expand(typed.value, field_use::value);
+    }
+}
+
+bool has_fields(std::string_view value)
+{
+    return value.find_first_of("{$") != std::string_view::npos;
+}
+
+/// Any value that was filled in may be a secret, and so may one that was typed under a name such as HF_TOKEN.
+std::optional<std::string> stand_in_for(const std::string& typed, const std::string& assignment)
+{
+    static const std::set<std::string> telling{"token",  "key",        "apikey", "secret",      "password",
+                                               "passwd", "passphrase", "pass",   "credentials", "auth"};
+    if (typed != assignment)
+    {
+        return typed;
+    }
+    const auto equals = typed.find('=');
+    const auto name = typed.substr(0, equals);
+    const auto parts = split(lowercase(name), '_');
+    const bool is_secret = std::ranges::any_of(parts, [](const std::string& part) { return telling.contains(part); });
+    return is_secret && equals != std::string::npos ? std::optional(name + "=…") : std::nullopt;
+}
+
+/// Returns the value as it was understood.
+std::string apply(cell_options& options, const setting& one)
 {
     try
     {
-        find_option(one.name)->apply(options, one.value);
+        const auto& option = *find_option(one.name);
+        auto value = as_meant(option, one.value);
+        option.apply(options, value);
+        return value;
     }
     catch (const usage_error& error)
     {
-        throw usage_error(concat(one.name, '=', shorten(one.value, quoted_length), ": ", error.what()));
+        throw usage_error(concat(one.name, '=', shorten(one.shown(), quoted_length), ": ", error.what()));
     }
+}
+
+bool needs_quotes(const std::string& value)
+{
+    // Between a field's braces, the line is taken as it is.
+    const auto start = value.find('{');
+    const bool is_one_field = start != std::string::npos && value.size() < 1024 && value.ends_with('}') &&
+                              value.find_first_of("{}", start + 1) == value.size() - 1;
+    const auto is_plain = [](unsigned char c) { return std::isalnum(c) != 0 || contains("_,./=-$~", concat(c)); };
+    return value.empty() || !std::ranges::all_of(value.substr(0, is_one_field ? start : value.size()), is_plain);
 }
 
 bool names(const settings& all, std::string_view name)
@@ -153,25 +203,26 @@ settings defaults_for(const settings& line, settings defaults)
 {
     const auto drop_if = [&](bool condition, const std::set<std::string>& dropped)
     { std::erase_if(defaults, [&](const setting& one) { return condition && dropped.contains(one.name); }); };
-    drop_if(names(line, "each"), {"group", "ranks", "pull"});
+    drop_if(turns_on(line, "each"), {"group", "ranks", "pull"});
     // A sweep goes to Slurm only when its own line says so.
-    const bool names_slurm = names(line, "nodes") || names(line, "slurm") || names(line, "allocation");
-    drop_if(names(line, "each") && !names_slurm && !turns_on(defaults, "ray") && !turns_on(line, "ray"),
+    const bool names_slurm = names(line, "nodes") || turns_on(line, "slurm") || names(line, "allocation");
+    drop_if(turns_on(line, "each") && !names_slurm && !turns_on(defaults, "ray") && !turns_on(line, "ray"),
             {"nodes", "slurm", "allocation"});
     drop_if(turns_on(line, "hosts"), {"nodes", "slurm", "allocation", "ray"});
     drop_if(turns_on(line, "ray"), {"slurm", "allocation", "hosts"});
-    drop_if(names(line, "slurm") || turns_on(line, "allocation"), {"hosts", "ray"});
+    drop_if(turns_on(line, "slurm") || turns_on(line, "allocation"), {"hosts", "ray"});
     drop_if(turns_on(line, "background"), {"group", "ranks", "debug"});
     drop_if(turns_on(line, "into"), {"ranks", "logs"});
     std::erase_if(defaults,
                   [&](const setting& one) { return turns_on(line, "into") && !applies_inside_a_job(one.name); });
     // Turning an option off also turns off the default that only makes sense with it.
+    drop_if(names(line, "each") && !turns_on(line, "each"), {"as"});
     drop_if(names(line, "group") && !turns_on(line, "group"), {"ranks"});
     drop_if(names(line, "nodes") && !turns_on(line, "nodes"), {"slurm", "allocation", "hosts", "ray"});
     drop_if(names(line, "ray") && !turns_on(line, "ray") && turns_on(defaults, "ray"), {"nodes"});
     const auto all = override_settings(defaults, line);
-    drop_if(names(all, "each") || turns_on(all, "group"), {"restarts"});
-    drop_if(!names(all, "each"), {"per_trial"});
+    drop_if(turns_on(all, "each") || turns_on(all, "group"), {"restarts"});
+    drop_if(!turns_on(all, "each"), {"per_trial"});
     return defaults;
 }
 
@@ -246,19 +297,38 @@ settings parse_settings(std::string_view line, const expander& expand)
     for (std::size_t at = 0; at < words.size();)
     {
         auto one = take_setting(words, at);
-        if (one.value.find_first_of("{$") != std::string::npos)
-        {
-            const bool holds_words = one.name == "args" || one.name == "slurm";
-            one.value = holds_words ? expand_words(one.value, one.name, expand) : expand(one.value);
-        }
+        const auto typed = one.value;
+        one.value = has_fields(typed) ? filled(one, expand) : typed;
+        one.stand_in = one.name == "env" ? stand_in_for(typed, one.value) : std::nullopt;
         require(one.value.size() <= limits::option_line,
                 concat(one.name, "= is longer than ", format_bytes(limits::option_line)));
         require(one.value.find('\0') == std::string::npos, one.name + "= holds a NUL character");
         require(may_repeat(one.name) || !names(result, one.name), concat("'", one.name, "' is given twice"));
-        apply(trial, one);
+        one.value = apply(trial, one);
         result.push_back(std::move(one));
     }
     return result;
+}
+
+bool reads_as_options(std::string_view line)
+{
+    try
+    {
+        const auto words = option_words(line);
+        cell_options trial;
+        for (std::size_t at = 0; at < words.size();)
+        {
+            if (const auto one = take_setting(words, at); !has_fields(one.value))
+            {
+                apply(trial, one);
+            }
+        }
+        return !words.empty();
+    }
+    catch (const usage_error&)
+    {
+        return false;
+    }
 }
 
 settings override_settings(settings older, const settings& newer)
@@ -282,23 +352,17 @@ cell_options resolve_options(const settings& defaults, const settings& line)
     }
     settle_nodes(options);
     check_combination(options);
+    fill_in_homes(options);
     return options;
 }
 
 std::string format_settings(const settings& all)
 {
     strings words;
-    for (const auto& [name, value] : all)
+    for (const auto& one : all)
     {
-        const bool plain =
-            !value.empty() && std::ranges::all_of(value,
-                                                  [](unsigned char c)
-                                                  {
-                                                      return std::isalnum(c) != 0 ||
-                                                             std::string_view("_,./=-").find(static_cast<char>(c)) !=
-                                                                 std::string_view::npos;
-                                                  });
-        words.push_back(plain ? concat(name, '=', value) : concat(name, '=', std::quoted(value)));
+        const auto& value = one.shown();
+        words.push_back(concat(one.name, '=', needs_quotes(value) ? concat(std::quoted(value)) : value));
     }
     return join(words, " ");
 }

@@ -111,7 +111,13 @@ std::vector<word> take_words(std::string_view rest, syntax rules, std::string_vi
         else
         {
             const auto start = length - rest.size();
-            words.emplace_back(take_word(rest, rules, where)).start = start;
+            auto& taken = words.emplace_back(take_word(rest, rules, where));
+            taken.start = start;
+            // Quotes are gone by the time that homes are filled in, and only a bare ~ is one.
+            if (rules != syntax::options && taken.text == "~" && length - rest.size() == start + 1)
+            {
+                taken.text = "~/";
+            }
         }
     }
     return words;
@@ -150,27 +156,25 @@ strings shell_words(std::string_view text, std::string_view option)
     return result;
 }
 
-std::string expand_words(std::string_view text, std::string_view option,
-                         const std::function<std::string(const std::string&)>& expand)
+std::string expand_words(std::string_view text, std::string_view option, const expander& expand, field_use of_word)
 {
     text = trim(text);
     const bool is_braced = text.starts_with('{') && braces_length(text) == text.size();
     if (is_braced || (text.starts_with('$') && text.find_first_of(" \t/") == std::string_view::npos))
     {
-        return expand(std::string(text));
+        return expand(std::string(text), field_use::words);
     }
     strings quoted;
     for (const auto& found : take_words(text, syntax::shell_with_fields, option))
     {
-        quoted.push_back(concat(std::quoted(expand(found.text))));
+        quoted.push_back(concat(std::quoted(expand(found.text, of_word))));
     }
     return join(quoted, " ");
 }
 
 std::string nearest(std::string_view text, const strings& candidates)
 {
-    std::string lowered(text.substr(0, 64));
-    std::ranges::transform(lowered, lowered.begin(), [](unsigned char c) { return std::tolower(c); });
+    const auto lowered = lowercase(text.substr(0, 64));
     // The distance is relative to the lengths, or the shortest candidate would be nearest to everything.
     return *std::ranges::min_element(candidates, {},
                                      [&](const std::string& candidate)

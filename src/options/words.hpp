@@ -1,10 +1,10 @@
 #pragma once
 
-#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "options/fields.hpp"
 #include "text/strings.hpp"
 
 namespace xdist
@@ -26,8 +26,7 @@ std::vector<word> option_words(std::string_view line);
 strings shell_words(std::string_view text, std::string_view option);
 /// Expands each word of such a text by itself, so that a path with a blank stays one word. A text that is all one
 /// field holds the words themselves. The result is for `shell_words`.
-std::string expand_words(std::string_view text, std::string_view option,
-                         const std::function<std::string(const std::string&)>& expand);
+std::string expand_words(std::string_view text, std::string_view option, const expander& expand, field_use of_word);
 /// The candidate that takes the fewest edits to reach.
 std::string nearest(std::string_view text, const strings& candidates);
 } // namespace xdist

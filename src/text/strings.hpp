@@ -25,6 +25,8 @@ std::string join(const strings& parts, std::string_view separator);
 /// Keeps empty parts, so that "a,,b" has three.
 strings split(std::string_view text, char separator);
 std::string_view trim(std::string_view text);
+/// Changes only ASCII letters.
+std::string lowercase(std::string_view text);
 bool contains(std::string_view text, std::string_view part);
 /// Appends `bytes`, and then drops all but the last `most`.
 void keep_end(std::string& kept, std::string_view bytes, std::size_t most);

@@ -8,7 +8,7 @@
 
 namespace xdist::testing
 {
-inline std::string unexpanded(const std::string& text)
+inline std::string unexpanded(const std::string& text, field_use /*use*/)
 {
     return text;
 }

@@ -30,8 +30,8 @@ TEST_CASE("values keep their quoting, lists and repeats")
 
 TEST_CASE("an expanded value cannot become another option")
 {
-    const auto all =
-        parse_settings("logs={a + b} nprocs=2", [](const std::string& text) { return text + " nprocs=9"; });
+    const auto all = parse_settings("logs={a + b} nprocs=2",
+                                    [](const std::string& text, field_use /*use*/) { return text + " nprocs=9"; });
     CHECK(resolve_options({}, all).logs == "{a + b} nprocs=9");
     CHECK(resolve_options({}, all).nprocs == 2);
 }
@@ -74,13 +74,13 @@ TEST_CASE("a line overrides the defaults, and a sweep ignores those that are for
     CHECK((options.nprocs == 3 && options.group == "main" && options.env.size() == 2));
     CHECK(options.given == std::set<std::string>{"nprocs", "env"});
     CHECK(resolve_options(defaults, parse_settings("each=a as=b", unexpanded)).group.empty());
-    CHECK(parse(format_settings({{.name = "logs", .value = "a\n{b"}})).logs == "a\n{b");
+    CHECK(parse(format_settings({{.name = "logs", .value = "a\t{b"}})).logs == "a\t{b");
     CHECK(parse(format_settings(defaults)).args == strings{"a", "b c"});
 }
 
 TEST_CASE("a command keeps its options as typed, and expands its other words")
 {
-    const auto doubled = [](const std::string& text) { return text + text; };
+    const auto doubled = [](const std::string& text, field_use /*use*/) { return text + text; };
     CHECK(parse_command(" # nothing", doubled).name == "status");
     CHECK(parse_command("config\u00A0args='a  b'", doubled).options == "args='a  b'");
     CHECK(parse_command("export 'a b' -f", doubled).words == strings{"a ba b", "-f-f"});
@@ -103,7 +103,7 @@ TEST_CASE("a field among the arguments is one argument, and one that is all of t
 {
     const auto args = [](const char* line)
     {
-        const auto fill = [](const std::string& text)
+        const auto fill = [](const std::string& text, field_use /*use*/)
         {
             const environment fields{{"{a + b}", R"(it's "my" dir)"}, {"$all", "-a -b"}};
             return lookup(fields, text).value_or(text);
@@ -146,4 +146,68 @@ TEST_CASE("a cell's own launcher replaces the configured one")
     CHECK_REFUSED(parse("python=/usr/bin/python3"), "other machines");
     CHECK_REFUSED(parse("ray=local"), "HOST:PORT");
     CHECK_REFUSED(parse("ray=http://head:8265"), "HOST:PORT");
+}
+
+TEST_CASE("any word for off turns an option off, and no word for on becomes a name")
+{
+    for (const std::string option : {"group", "background", "into", "setup", "logs", "profile", "python", "hosts",
+                                     "ray", "slurm", "init", "timeout", "nodes", "restarts", "view", "allocation"})
+    {
+        CAPTURE(option);
+        for (const char* word : {"off", "OFF", "False", "false", "no", "None", "NONE"})
+        {
+            CHECK(format_settings(parse(concat(option, '=', word)).in_effect) == option + "=none");
+        }
+        for (const char* word : {"on", "True", "YES"})
+        {
+            CHECK_REFUSED(parse(concat(option, '=', word)), "is no switch");
+        }
+    }
+    const auto options = parse("logs=off setup=no slurm=False each=None pull=False verify=YES state=no gpus=off");
+    CHECK((options.logs.empty() && options.setup.empty() && !options.nodes && !options.is_sweep()));
+    CHECK((options.pull.empty() && options.verify && !options.state && options.gpus == std::vector<int>()));
+    CHECK(parse("pull=off,on gather=no args=off").args == strings{"off"});
+    CHECK(parse("gather=no").gather == strings{"no"});
+    CHECK_REFUSED(parse("pull=True"), "is no switch");
+    CHECK_REFUSED(parse("slurm=gpu"), "flags for srun");
+    CHECK_REFUSED(parse("group=a\x1B]0"), "control character");
+    CHECK(parse_command("auto True", unexpanded).words == strings{"on"});
+    CHECK(parse_command("forget off", unexpanded).words == strings{"off"});
+    CHECK_REFUSED(parse_command("stop ''", unexpanded), "empty name");
+}
+
+TEST_CASE("a tilde is the home wherever it begins a path")
+{
+    const auto home = lookup(own_environment(), "HOME").value_or("");
+    const auto options = parse(R"(logs=~/a profile=~ python=~/p slurm=-o=~/s env=A=/x:~/y env=B=h:~/y )"
+                               R"(args="~/a --b=~/c ~key '~' ~ a~/b")");
+    CHECK((options.logs == home + "/a" && options.profile == home && options.python == home + "/p"));
+    CHECK(options.slurm == strings{"-o=" + home + "/s"});
+    CHECK(options.env == environment{{"A", "/x:" + home + "/y"}, {"B", "h:~/y"}});
+    CHECK(options.args == strings{home + "/a", "--b=" + home + "/c", "~key", "~", home + "/", "a~/b"});
+    CHECK(parse("hosts=a python=~/p").python == "~/p");
+    CHECK(parse_command("export ~/t.py", unexpanded).words == strings{home + "/t.py"});
+    CHECK_REFUSED(parse("logs=~nobody-at-all/a"), "no user's home");
+}
+
+TEST_CASE("a secret is shown as it was typed")
+{
+    const auto fill = [](const std::string& text, field_use /*use*/)
+    { return text.substr(0, text.find('{')) + "hunter2"; };
+    CHECK(format_settings(parse_settings(R"(env=A={os.environ["A"]} env=MY_KEY=abc env=TOKENIZERS=1)", fill)) ==
+          R"(env=A={os.environ["A"]} env="MY_KEY=…" env=TOKENIZERS=1)");
+    CHECK_REFUSED(parse_settings("env={token}", fill), "env={token}: expected");
+    CHECK_REFUSED(parse_settings("env=RANK={token}", fill), "env=RANK={token}: ");
+}
+
+TEST_CASE("options are told from code")
+{
+    for (const char* line : {"pull=m", " pull=a, b gather=c # why", "-n 2", "nprocs={n}"})
+    {
+        CHECK(reads_as_options(line));
+    }
+    for (const char* line : {"", "# pull=m", "lr=0.1", "state=load()", "timeout=5 * 60", "args='"})
+    {
+        CHECK_FALSE(reads_as_options(line));
+    }
 }

@@ -7,7 +7,7 @@
 extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size)
 {
     using namespace xdist;
-    const auto unexpanded = [](const std::string& text) { return text; };
+    const auto unexpanded = [](const std::string& text, field_use /*use*/) { return text; };
     try
     {
         parse_command({data, size}, unexpanded);
@@ -19,6 +19,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, std::size_t size)
     settings first;
     try
     {
+        reads_as_options({data, size});
         first = parse_settings({data, size}, unexpanded);
         resolve_options({}, first);
     }

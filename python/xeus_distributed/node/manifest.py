@@ -17,6 +17,8 @@ class NotebookPlace(TypedDict):
     directory: str
     prefixes: list[str]
     """The folders of the notebook's own Python."""
+    given_variables: list[str]
+    """The names in `env=`."""
 
 
 class File(NamedTuple):

@@ -6,7 +6,9 @@ import contextlib
 import json
 import os
 import sys
+from collections.abc import Iterable
 
+from .. import _core
 from .manifest import NODE_PYTHON, NOTEBOOK, OF_ONE_MACHINE, NotebookPlace
 
 _notebook: NotebookPlace | None = json.loads(os.environ.pop(NOTEBOOK, "null"))
@@ -19,6 +21,14 @@ MODULES_FOLDER = os.path.join(os.environ.get("XEUS_DISTRIBUTED_FOLDER", ""), "mo
 def start_in_directory() -> None:
     if _notebook is not None:
         enter(_notebook["directory"])
+
+
+def fill_in_home(changed_variables: Iterable[str]) -> None:
+    """The notebook leaves `~/` in `args=` and `env=` to a node whose home may be elsewhere."""
+    if _notebook is not None and HAS_OWN_INSTALLATION:
+        sys.argv[1:] = [os.fsdecode(_core.text_with_home(os.fsencode(one))) for one in sys.argv[1:]]
+        for name in os.environb.keys() & map(os.fsencode, [*_notebook["given_variables"], *changed_variables]):
+            os.environb[name] = _core.text_with_home(os.environb[name])
 
 
 def enter(directory: str) -> bool:

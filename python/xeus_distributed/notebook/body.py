@@ -21,7 +21,7 @@ from IPython.core.inputtransformer2 import leading_indent
 from .. import _core
 from ..transfer import sources
 from ..transfer.names import Usage, analyse, moved_by
-from . import own_modules, standby
+from . import own_modules, standby, stray_options
 from .patches import imports_in
 
 _FIRST_LINE = "# %%distributed\n"
@@ -106,6 +106,7 @@ def _check(cell: str, futures: int, first_line: str, shell: Any, may_be_empty: b
             [name for node in ast.walk(tree) for name in own_modules.imported_by(node, "")],
         )
     except SyntaxError as error:
+        stray_options.refuse_in_place_of(error, text)
         raise _explain(error, text) from None
     except (RecursionError, MemoryError):
         raise UsageError("the cell is nested too deeply to compile") from None

@@ -19,7 +19,7 @@ from ..state import generators
 from ..transfer import parcel, scan
 from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
-from . import breakpoints, outcomes, outgoing, result_names, standby, supervise
+from . import breakpoints, outcomes, outgoing, result_names, snapshots, standby, stray_options, supervise
 from .body import Body
 from .environment import new_request
 from .libraries import Libraries
@@ -64,6 +64,9 @@ class Cell:
 
     def _run(self, selection: outgoing.Selection) -> BaseException | None:
         options = self._options
+        stray_options.check(
+            options, self._body.text, self._body.tree, (n for one in selection.findings for n in one.needs)
+        )
         if options.pull or options.gather:
             self._check_result_names(selection)
         if options.profile:

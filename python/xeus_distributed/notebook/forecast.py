@@ -20,6 +20,7 @@ from ..kinds import stage_of
 from ..transfer.names import names_in
 from . import standby
 from .environment import environment, new_request
+from .expansion import unfilled
 
 _FRAMEWORKS = ("torch", "jax", "keras", "transformers", "accelerate", "lightning", "pytorch_lightning", "peft", "trl")
 _LARGEST_NOTEBOOK = 20 << 20
@@ -72,12 +73,12 @@ class Forecast:
             modules = [one for one in modules if one.partition(".")[0] in _FRAMEWORKS or standby.is_the_users(one)]
         else:
             return None
-        options = self._session.parse(line.encode(), str)
+        options = self._session.parse(line.encode(), unfilled)
         return options, standby.leading_imports(options, modules, statements)
 
     def _options_now(self, line: str, as_run: _core.Options) -> _core.Options:
         """The defaults may have changed. Filling in a field would run the user's code."""
-        return as_run if re.search("[{$]", line) else self._session.parse(line.encode(), str)
+        return as_run if re.search("[{$]", line) else self._session.parse(line.encode(), unfilled)
 
     @staticmethod
     def _state(options: _core.Options, imports: list[str]) -> object:

@@ -26,8 +26,8 @@ from ..transfer.frameworks import training_arguments
 from . import commands, completion
 from .automatic import Automatic
 from .environment import environment
-from .expansion import expander
-from .first_line import move_magic_to_top
+from .expansion import Expand, expander, unfilled
+from .first_line import join_continued, move_magic_to_top
 from .forecast import Forecast
 from .hints import Hints
 from .post_mortem import PostMortem
@@ -120,7 +120,7 @@ class Magics:
             if line.strip() in _ASKS_FOR_HELP:
                 return print(_CELL_HELP)
             with self._plain_errors():
-                error = self._run_cell(line, cell)
+                error = self._run_cell(*join_continued(line, cell))
             if error is not None:
                 raise error
 
@@ -270,12 +270,12 @@ class Magics:
     def _names_in_ranks(self, line: str) -> set[str]:
         try:
             # The line is not expanded, because completion must not run the user's expressions.
-            group = self._groups.get(self._session.parse(line.encode(errors="replace"), str).group)
+            group = self._groups.get(self._session.parse(line.encode(errors="replace"), unfilled).group)
         except _core.Refusal:
             return set()
         return set() if group is None else set(group.rank_names)
 
-    def _run_command(self, line: str, expand: Callable[[str], str]) -> BaseException | None:
+    def _run_command(self, line: str, expand: Expand) -> BaseException | None:
         command, options, words = _core.parse_command(line.encode(), expand)
         if command == "status":
             print(self._session.status(environment()), end="")
@@ -289,7 +289,7 @@ class Magics:
         elif command == "auto":
             print(self._automatic.run_command(words))
         elif command == "debug":
-            chosen = self._session.parse(self._post_mortem.option_line(words).encode(), str)
+            chosen = self._session.parse(self._post_mortem.option_line(words).encode(), unfilled)
             return self._new_cell(chosen, self._notebook.bodies.read(POST_MORTEM)).run()
         elif command == "jobs":
             print(_core.JobStore(environment()).describe(), end="")
@@ -313,7 +313,7 @@ class Magics:
             export(self._notebook, self._last_cell, words, changed)
         return None
 
-    def _check(self, line: str, expand: Callable[[str], str]) -> None:
+    def _check(self, line: str, expand: Expand) -> None:
         from . import gpu_libraries, nodes, supervise
         from .view import View
 
@@ -321,7 +321,7 @@ class Magics:
         variables = {os.fsencode(name): os.fsencode(path) for name, path in gpu_libraries.of_torch().items()}
         program = os.fsencode(os.path.join(PACKAGE_FOLDER, "xdistributed-check"))
         request = _core.Request(options, [program], _core.Environment({**variables, **os.environb}))
-        nodes.add_installation(request)
+        nodes.add_installation(request, options)
         outcome = supervise.run(self._session, request, View(self._shell))
         if outcome["interrupted"]:
             raise KeyboardInterrupt

@@ -21,7 +21,7 @@ _LANES_OF_A_RANK = 100
 
 def check_file(name: str) -> None:
     """Before the launch, so that a wrong path does not cost the run."""
-    path = Path(name).expanduser()
+    path = Path(name)
     if path.is_dir() or not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
         raise UsageError(f"profile={name}: that file cannot be written; does its folder exist?")
 
@@ -33,6 +33,7 @@ def write(options: _core.Options, tasks: list[dict[str, Any]]) -> None:
         return notices.say(f"no {noun} got as far as handing over its profile")
     origin = min(trace.get("baseTimeNanoseconds", 0) for trace in traces.values())
     events = [one for index, trace in traces.items() for one in _in_own_lanes(trace, f"{noun} {index}", index, origin)]
+    # A stored job has the path as it was typed.
     path = Path(options.profile).expanduser()
     text = json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode()
     print(f"{'':10}{'compute':>12}{'communication':>16}{'waiting for data':>19}{'all':>12}")

@@ -25,6 +25,7 @@ def check(options: _core.Options, body: Body, selection: Selection, in_ranks: Se
         for name in (name for name in names if name not in possible):
             nearest = _core.nearest(name, [one for one in possible if one.isidentifier() and not one.startswith("__")])
             problem = f"{option}={name}: the cell neither assigns nor uses that name; did you mean {nearest}?"
+            problem += f" {option}=none turns the option off." if name.lower() in ("off", "false", "no", "none") else ""
             if cannot_be_known:
                 notices.say(f"{problem} It runs, since it can assign names that its text does not show")
             elif name in selection.values:

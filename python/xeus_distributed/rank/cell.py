@@ -139,6 +139,7 @@ class Cell:
         source = execution.register(description, self._order.source)
         if self._group:
             self._namespace.apply_changes(self._group["changes"])
+        whereabouts.fill_in_home(self._group["changes"]["environment"] if self._group else ())
         directory = whereabouts.directory_here(description["directory"])
         sys.argv[0], values["__file__"] = self._path, os.path.join(directory, _FILE_NAME)
         if description["may_import"]:

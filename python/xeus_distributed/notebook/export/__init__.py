@@ -22,6 +22,7 @@ from ..notebook import Notebook
 from ..settings import Settings
 from .prelude import Prelude
 from .starts import STARTS
+from .variables import Variables
 
 
 def export(notebook: Notebook, last_cell: Record | None, words: list[str], changed_variables: set[str]) -> None:
@@ -40,17 +41,25 @@ def export(notebook: Notebook, last_cell: Record | None, words: list[str], chang
         raise UsageError(
             f"cannot export IPython's syntax, which a script cannot have ({one.label}, line {one.ipython_line})"
         )
-    script = Path(files[0]).expanduser()
+    script = Path(files[0])
     data = script.parent / f"{script.stem}_data.pkl"
 
     selection = outgoing.select(notebook.shell, body, options, outgoing.Context(setups))
-    prelude = Prelude(selection, body, data.name, notebook.shell.user_ns)
-    outputs = {script: _script(script.name, settings, body, selection, prelude).encode()}
+    given = Variables(settings, notebook.shell.user_ns)
+    prelude = Prelude(selection, body, data.name, notebook.shell.user_ns, given)
+    outputs = {script: _script(script.name, settings, body, selection, prelude, given).encode()}
     if prelude.data:
         outputs[data] = prelude.data
     _write(outputs, overwrite=len(files) < len(words))
     print(f"Wrote {' and '.join(map(str, outputs))}. Run it with:\n  {_command(str(script), settings)}")
     caveats = [*_caveats(last_cell, selection), *dict.fromkeys(prelude.caveats)]
+    if given.from_outside:
+        names = ", ".join(given.from_outside)
+        caveats.append(
+            f"env= may hold secrets, so the script reads these from its environment; set them first: {names}"
+        )
+    for secret in (secret for secret in given.secrets if secret.encode() in outputs[script]):
+        caveats.append(f"the value of {given.secrets[secret]} is also typed in the code, and so stands in the script")
     if options.state and (
         state := [name for part in (generators, switches) for name, _ in part.entries() if name[:4] != "sys "]
     ):
@@ -68,11 +77,12 @@ def _command(script: str, settings: Settings) -> str:
     return shlex.join(["torchrun", *options, script, *(settings.args or ())])
 
 
-def _script(name: str, settings: Settings, body: Body, selection: outgoing.Selection, prelude: Prelude) -> str:
+def _script(
+    name: str, settings: Settings, body: Body, selection: outgoing.Selection, prelude: Prelude, given: Variables
+) -> str:
     command = " ".join(_command(name, settings).splitlines())
     futures = "".join(f"from __future__ import {feature}\n\n" for feature in body.futures)
-    variables = {**{key: value for key, value in os.environ.items() if key == "KERAS_BACKEND"}, **settings.env}
-    setup = [f"os.environ[{key!r}] = {value!r}" for key, value in variables.items()]
+    setup = list(given.lines)
     setup += [f'{one} = int(os.environ["{one.upper()}"])' for one in PREDEFINED if one not in selection.scans]
     sections = [
         f"# Run with: {command}\n{futures}import os",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import builtins
-import io
 import pickle
 import sys
 from types import ModuleType
@@ -17,21 +16,24 @@ from ...transfer.names import names_of_node
 from ..body import Body
 from ..outgoing import Selection
 from . import drift
+from .data_file import DataFile
 from .literals import containers, is_literal
 from .origins import import_of, needs_own_import, statement_of
+from .variables import Variables
 
 
 class Prelude:
-    def __init__(self, selection: Selection, body: Body, data_file: str, namespace: dict[str, Any]) -> None:
+    def __init__(
+        self, selection: Selection, body: Body, data_file: str, namespace: dict[str, Any], variables: Variables
+    ) -> None:
         self._values, self._scans = selection.values, selection.scans
         self._flags = body.flags
         self._reader = "_data"
         while self._reader in self._values or self._reader in body.usage.stored:
             self._reader += "_"
         self.caveats: list[str] = []
-        self._stream = io.BytesIO()
-        # One pickler takes all the data, so that objects shared between names stay shared.
-        self._pickler = pickle.Pickler(self._stream, protocol=5)
+        self._variables = variables
+        self._pickler = DataFile(variables.secrets)
         self._imports: dict[str, None] = {}
         self._blocks: list[str] = []
         self._problems: list[str] = []
@@ -49,11 +51,10 @@ class Prelude:
         if self._problems:
             raise UsageError("cannot export " + "; nor ".join(self._problems))
         self._add_submodules(body)
-        self.data = self._stream.getvalue()
+        self.data = self._pickler.stream.getvalue()
         if self.data:
             self._imports.update(dict.fromkeys(["import io", "import pathlib", "import pickle"]))
-            path = f"pathlib.Path(__file__).with_name({data_file!r})"
-            self._blocks.insert(0, f"{self._reader} = pickle.Unpickler(io.BytesIO({path}.read_bytes()))")
+            self._blocks.insert(0, self._pickler.opening(self._reader, data_file))
         self.text = "\n".join(["\n".join(self._imports), "", *self._blocks]).strip().replace("\n\n\n\n\n", "\n\n\n")
 
     def _add(self, name: str) -> None:
@@ -65,7 +66,9 @@ class Prelude:
         try:
             if (statement := import_of(name, value)) is not None:
                 self._imports[statement] = None
-            elif is_literal(value) and not self._shares_a_container(name):
+            elif type(value) is str and value == self._variables.of_names.get(name, (None,))[0]:
+                self._blocks.append(f"{name} = {self._variables.of_names[name][1]}")
+            elif self._can_be_written(value) and not self._shares_a_container(name):
                 self._blocks.append(f"{name} = {value!r}")
             elif (found := statement_of(name, value)) is not None:
                 self._add_statement(name, *found)
@@ -74,6 +77,9 @@ class Prelude:
         except drift.Drift as error:
             self._problems.append(f"`{name}`: {error}")
         self._unfinished.discard(name)
+
+    def _can_be_written(self, value: Any) -> bool:
+        return is_literal(value) and not any(repr(secret)[1:-1] in repr(value) for secret in self._variables.secrets)
 
     def _shares_a_container(self, name: str) -> bool:
         """Two literals would be two objects."""
@@ -103,7 +109,7 @@ class Prelude:
         self._blocks.append(f"\n\n{text}\n\n" if isinstance(node, sources.Definition) else ast.unparse(node))
         self._unfinished.discard(name)
         for attribute, item in drift.corrections(self._values[name], node, self._values):
-            if is_literal(item):
+            if self._can_be_written(item):
                 self._blocks.append(f"{name}.{attribute} = {item!r}")
             else:
                 self._add_data(f"{name}.{attribute}", item)

@@ -17,10 +17,11 @@ from . import imports
 from .own_files import OwnFiles
 
 
-def add_installation(request: _core.Request) -> None:
+def add_installation(request: _core.Request, options: _core.Options) -> None:
     place: NotebookPlace = {
         "directory": os.getcwd(),
         "prefixes": [sys.prefix, sys.base_prefix, site.getuserbase()],
+        "given_variables": list(options.env),
     }
     carried = {**carried_variables(), os.fsencode(NOTEBOOK): json.dumps(place).encode()}
     request.set_installation(os.fsencode(sys.executable), os.fsencode(PACKAGE_FOLDER), _core.Environment(carried))
