@@ -22,6 +22,8 @@ inline constexpr std::size_t log_file = gib;
 inline constexpr std::size_t output_between_cells = mib;
 inline constexpr std::size_t metrics = 256 * mib;
 inline constexpr std::size_t modules = 32 * mib;
+inline constexpr std::size_t module_files = 10'000;
+inline constexpr std::size_t plain_folders = 64;
 inline constexpr std::size_t job_name = 64;
 inline constexpr std::size_t stored_output = 256 * mib;
 } // namespace xdist::limits

@@ -191,3 +191,32 @@ def test_ray_gives_the_gpus_says_why_it_waits_and_takes_all_back(kernel):
         kernel.interrupt()
         assert cell.finish(10).ename == "KeyboardInterrupt"
     kernel.ok("%distributed stop")
+
+
+@pytest.mark.parametrize("cluster", [Slurm, Ssh], indirect=True)
+def test_a_node_with_another_version_at_the_same_path_runs_the_notebooks(kernel, cluster):
+    for version, folder in enumerate([kernel.folder, *(node.path(kernel.folder) for node in cluster.network.nodes)]):
+        (folder / "project").mkdir(parents=True)
+        (folder / "mine.py").write_text(f"VALUE = {version}")
+        (folder / "project" / "__init__.py").write_text("")
+        (folder / "project" / "table.txt").write_text(str(version))
+    cell = kernel.ok("""
+        %%distributed gather=seen
+        import mine, project
+        seen = mine.VALUE, open(project.__path__[0] + "/table.txt").read()
+    """)
+    assert kernel.value("seen") == [(0, "0")] * 2 and cell.err == ""
+
+
+def test_a_secret_is_on_no_command_line_and_a_tilde_is_the_ranks_home(kernel):
+    kernel.ok("token = 'made-up-' + str(os.getpid())")
+    kernel.ok("""
+        %%distributed group=g env=A={token} env=B=~/b args=~/c gather=seen
+        import sys
+        home = os.environ["HOME"]
+        seen = os.environ["A"] == token, [os.environ["B"], *sys.argv[1:]] == [home + "/b", home + "/c"]
+    """)
+    assert kernel.value("seen") == [(True, True)] * 2
+    commands = [one.info["cmdline"] for one in psutil.process_iter(["cmdline"])]
+    assert f"made-up-{kernel.pid}" not in repr(commands)
+    kernel.ok("%distributed stop")

@@ -158,3 +158,18 @@ def test_a_queued_background_job_gives_the_notebook_back_and_a_killed_supervisor
     wait_until(lambda: len(slurm.jobs()) == 1)
     supervisor.kill()
     jobs.wait_for_state(kernel, "first", "lost")
+
+
+def test_a_queued_job_has_the_modules_of_its_start_at_their_own_paths(kernel, slurm):
+    for name in ("mine", "late"):
+        (kernel.folder / f"{name}.py").write_text("VALUE = 1")
+    cell = kernel.start("""
+        %%distributed nodes=2 nprocs=1 slurm=--begin=now+600 gather=seen
+        import mine
+        seen = mine.VALUE, __import__("la" + "te").VALUE, mine.__file__
+    """).until_shown("is queued")
+    for name in ("mine", "late"):
+        (kernel.folder / f"{name}.py").write_text("VALUE = 22")
+    slurm.run("scontrol", "update", f"JobId={slurm.jobs()[0]}", "StartTime=now")
+    assert cell.finish().status == "ok", cell.text
+    assert kernel.value("seen") == [(1, 1, str(kernel.folder / "mine.py"))] * 2

@@ -14,6 +14,7 @@ cell from_request(const cell_request& request, const std::string& notes)
               .survey_command = request.needs.command,
               .module = request.module,
               .data_path = request.data ? request.data->path() : "",
+              .snapshot_path = request.snapshot ? request.snapshot->path() : "",
               .sources = {},
               .items = request.items,
               .notes = notes,
@@ -50,6 +51,7 @@ cell_request to_request(const cell& sent)
     request.source = sent.source;
     request.description = sent.description;
     request.data = sent.data_path.empty() ? nullptr : std::make_shared<memory_file>(sent.data_path);
+    request.snapshot = sent.snapshot_path.empty() ? nullptr : std::make_shared<memory_file>(sent.snapshot_path);
     request.items = sent.items;
     for (const auto& [file, source] : sent.sources)
     {

@@ -22,6 +22,7 @@ struct cell
     strings survey_command;
     std::string module;
     std::string data_path;
+    std::string snapshot_path;
     /// Each file's label and text.
     std::map<std::string, std::pair<std::string, std::string>> sources;
     strings items;
@@ -31,7 +32,7 @@ struct cell
     shared_bytes manifest;
     shared_bytes files;
     XDIST_MESSAGE("cell", version, options, command, imports, notebook, carried, survey_command, module, data_path,
-                  sources, items, notes, source, description, manifest, files)
+                  snapshot_path, sources, items, notes, source, description, manifest, files)
 };
 
 /// These two are for the inner cell of their connection.

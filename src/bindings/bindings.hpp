@@ -18,5 +18,6 @@ void bind_jobs(pybind11::module_& module);
 void bind_module_state(pybind11::module_& module);
 void bind_session(pybind11::module_& module);
 void bind_shared_memory(pybind11::module_& module);
+void bind_own_modules(pybind11::module_& module);
 void bind_line_writer(pybind11::module_& module);
 } // namespace xdist

@@ -27,8 +27,17 @@ PYBIND11_MODULE(_core, module)
     bind_jobs(module);
     bind_line_writer(module);
     bind_module_state(module);
+    bind_own_modules(module);
+    pybind11::enum_<field_use>(module, "FieldUse")
+        .value("VALUE", field_use::value)
+        .value("LIST", field_use::list)
+        .value("WORDS", field_use::words)
+        .value("ARGUMENT", field_use::argument)
+        .value("ASSIGNMENT", field_use::assignment)
+        .value("EXPRESSION", field_use::expression);
 
     module.attr("MODULES_LIMIT") = limits::modules;
+    module.attr("MODULE_FILES_LIMIT") = limits::module_files;
     module.attr("VERSION") = XDIST_VERSION;
     module.attr("STACK_SIGNAL") = stack_signal;
     module.attr("INNER_INTERRUPT_SIGNAL") = inner_interrupt_signal;

@@ -209,6 +209,7 @@ void bind_request(py::module_& module)
              })
         .def("add_source", [](cell_request& request, const std::string& file, const std::string& label,
                               const std::string& text) { (*request.sources)[file] = {.label = label, .text = text}; })
+        .def_readwrite("snapshot", &cell_request::snapshot)
         .def_readwrite("items", &cell_request::items);
 }
 

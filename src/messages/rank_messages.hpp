@@ -11,17 +11,19 @@
 namespace xdist::to_rank
 {
 /// `description` comes from the notebook, and only the rank reads it. `data_path` is empty for a cell without data.
+/// `snapshot_path` has the user's modules as they were at the cell's start, and is empty on other machines.
 /// A rank that `ranks=` leaves out is not `selected`: it takes the cell's names and runs nothing.
 struct run_cell
 {
     int cell = 0;
     std::string module;
     std::string data_path;
+    std::string snapshot_path;
     bool selected = true;
     std::optional<int> trial;
     shared_bytes source;
     shared_bytes description;
-    XDIST_MESSAGE("run_cell", cell, module, data_path, selected, trial, source, description)
+    XDIST_MESSAGE("run_cell", cell, module, data_path, snapshot_path, selected, trial, source, description)
 };
 
 /// The rank has been interrupted, and should now report whether it is `handling` that.

@@ -1,5 +1,6 @@
 #include "store/stored_outcome.hpp"
 
+#include "limits.hpp"
 #include "store/record.hpp"
 
 namespace xdist

@@ -187,6 +187,7 @@ void cell_run::begin(const std::vector<task*>& assigned)
                                {.cell = m_number,
                                 .module = m_request.module,
                                 .data_path = m_transfer.path_for_ranks(),
+                                .snapshot_path = m_request.snapshot ? m_request.snapshot->path() : "",
                                 .selected = differences.first,
                                 .trial = differences.second,
                                 .source = m_request.source,

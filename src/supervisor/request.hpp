@@ -49,6 +49,8 @@ struct cell_request
     shared_bytes description;
     /// Null if the cell needs no data.
     std::shared_ptr<memory_file> data;
+    /// The user's modules, as `module_snapshots` took them. Null if there are none, or if `needs` brings them.
+    std::shared_ptr<memory_file> snapshot;
     node_needs needs;
     /// The code that comes with this cell. The supervisor adds that of its earlier cells.
     std::shared_ptr<cell_sources> sources = std::make_shared<cell_sources>();

@@ -30,7 +30,7 @@ TEST_CASE("a message with an unknown type, a wrong field or another version is r
                                             {R"(0 {"type":"started","cell":1})", "1 frame and needs 0"},
                                             {R"({"type":"display","cell":1,"updates":""})", "0 frames and needs 1"},
                                             {R"(5 {"type":"display","cell":1,"updates":""})", "not as long as it says"},
-                                            {R"({"type":"greeting","version":3})", "message version 3, not 2"}})
+                                            {R"({"type":"greeting","version":2})", "message version 2, not 3"}})
     {
         const shared_bytes line(bytes + '\n');
         const doctest::Contains expected(fragment);

@@ -11,6 +11,7 @@ import sys
 from types import FunctionType
 from typing import Any
 
+from .. import snapshot
 from ..import_hooks import when_imported
 from ..kinds import CachedFunction
 
@@ -41,15 +42,16 @@ def _skip_main_module(spawn: Any) -> None:
 
 class _ChildSetup:
     def __reduce__(self) -> Any:
-        return _set_up_child, ()
+        return _set_up_child, snapshot.in_use()
 
 
-def _set_up_child() -> None:
+def _set_up_child(modules: str, list_of_writes: str) -> None:
     from ..streams import use_line_writers
     from ..transfer.sources import let_inspect_find_classes
 
     global _was_spawned
     _was_spawned = True
+    snapshot.use(modules, list_of_writes, is_quiet=True)
     use_line_writers("backslashreplace")
     let_inspect_find_classes()
     install()

@@ -36,6 +36,8 @@ class OwnModule(TypedDict):
     """The same, from a folder on sys.path."""
     files: dict[str, File]
     """By their paths in that folder. A lone file's is empty."""
+    inode: int
+    """Of the folder that has it. A node that sees the same number shares the notebook's disk."""
     can_go: bool
     """If not, it is too large, and `files` has only the digests of its code."""
     uses_own_path: bool
@@ -57,3 +59,5 @@ class Manifest(TypedDict):
     path: list[str]
     packages: list[Package]
     modules: list[OwnModule]
+    snapshot: dict[str, File] | None
+    """The run's Python files, by their paths in the notebook. A cell with `into=` has none, and keeps its job's."""

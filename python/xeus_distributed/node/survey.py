@@ -1,4 +1,4 @@
-"""Compares this node with a cell's manifest, and puts in place those of the user's modules that it lacks."""
+"""Compares this node with a cell's manifest, and gives it the notebook's version of the user's modules."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ import os
 import platform
 import shutil
 import sys
+from collections.abc import Container
 from importlib import metadata
 from pathlib import Path
 
-from .. import _core
+from .. import _core, snapshot
 from . import whereabouts
 from .manifest import DIGEST_BYTES, SIZE_BYTES, File, Manifest, OwnModule, Package
 
@@ -26,6 +27,9 @@ class Survey:
         self.problems: list[str] = []
         self.notices: list[str] = []
         self.wanted: list[tuple[int, int]] = []
+        self._earlier = snapshot.read(whereabouts.SNAPSHOT) if os.path.exists(whereabouts.SNAPSHOT) else {}
+        self._deleted: set[str] = set()
+        """Files that have left the shared disk since the notebook read them."""
 
     def run(self, manifest: Manifest) -> None:
         python = platform.python_version()
@@ -43,8 +47,11 @@ class Survey:
         sys.path[:] = whereabouts.path_here(manifest["path"])[1:]
         for package in manifest["packages"]:
             self._compare(package)
+        files = manifest["snapshot"]
         for module in manifest["modules"]:
-            self._provide(module)
+            self._provide(module, self._earlier if files is None else files)
+        if files is not None:
+            self._write_snapshot({path: File(*one) for path, one in files.items()})
 
     def _compare(self, package: Package) -> None:
         name, theirs = package["distribution"] or package["module"], package["version"]
@@ -56,17 +63,11 @@ class Survey:
             if theirs and (own := metadata.version(name)).partition("+")[0] != theirs.partition("+")[0]:
                 self.notices.append(f"{name} is {own}, and {theirs} in the notebook")
 
-    def _provide(self, module: OwnModule) -> None:
+    def _provide(self, module: OwnModule, in_snapshot: Container[str]) -> None:
         copy = Path(whereabouts.MODULES_FOLDER, module["target"])
         files, title = {name: File(*one) for name, one in module["files"].items()}, f"your module {module['name']}"
-        if _is_found(module) and not copy.exists():
-            differing = [name for name, one in files.items() if not _has(Path(module["location"], name), one)]
-            # A node that repeats the notebook's machine most likely shares the disk, which has changed since.
-            if differing and not whereabouts.HAS_OWN_INSTALLATION:
-                path = Path(module["location"], differing[0])
-                return self.notices.append(f"{path} is not as the notebook had it, and the node's is used")
-            if not differing:
-                return
+        if _is_found(module) and not copy.exists() and self._can_stay(module, files, in_snapshot):
+            return
         if not module["can_go"]:
             return self.problems.append(
                 f"{title} is not there or differs, and is too large to go along (the limit is 10,000 files, and "
@@ -82,15 +83,43 @@ class Survey:
             if str(path.relative_to(copy)) not in files:
                 path.unlink()
 
+    def _can_stay(self, module: OwnModule, files: dict[str, File], in_snapshot: Container[str]) -> bool:
+        """Whether the snapshot makes up for all that differs. On a shared disk, data is read as it is by then."""
+        is_shared = Path(module["location"]).parent.stat().st_ino == module["inode"]
+        for name, file in files.items():
+            path = Path(module["location"], name)
+            if str(path) in in_snapshot and (is_shared or path.exists()):
+                self._deleted.update([] if path.exists() else [str(path)])
+            elif (not is_shared or path.suffix in (".py", ".so")) and not _has(path, file):
+                return False
+        return True
+
+    def _write_snapshot(self, files: dict[str, File]) -> None:
+        """Of the files that this node has in some version. Copies count, since a cell with `into=` may replace them."""
+        kept = {str(path): path.read_bytes() for path in Path(whereabouts.MODULES_FOLDER).rglob("*.py")}
+        lacking = {}
+        for path, file in files.items():
+            own = _content_of(Path(path))
+            versions = [own, bytes(self._earlier[path]) if path in self._earlier else None]
+            if same := [one for one in versions if one is not None and _digest_of(one) == file.digest]:
+                kept[path] = same[0]
+            elif own is not None or path in self._deleted:
+                lacking[path] = file
+        if self.wanted or any(file.digest not in self._contents for file in lacking.values()):
+            # The next survey gets only what this one asks for.
+            self.wanted += [(file.offset, file.size) for file in lacking.values()]
+        elif kept := kept | {path: self._contents[file.digest] for path, file in lacking.items()}:
+            _replace(Path(whereabouts.SNAPSHOT), snapshot.pack(kept))
+        else:
+            Path(whereabouts.SNAPSHOT).unlink(missing_ok=True)
+
     def _write(self, path: Path, file: File) -> None:
         if _has(path, file):
             return
         if file.digest not in self._contents:
             return self.wanted.append((file.offset, file.size))
         path.parent.mkdir(parents=True, exist_ok=True)
-        # A running rank may have the old file mapped, or be about to import it.
-        (unfinished := path.with_name(f".{path.name}")).write_bytes(self._contents[file.digest])
-        unfinished.replace(path)
+        _replace(path, self._contents[file.digest])
         # Python would trust its cache after an edit of the same size within the same second.
         shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)
 
@@ -103,10 +132,24 @@ def _is_found(module: OwnModule) -> bool:
     return location.exists() and any(location.is_relative_to(os.path.abspath(place)) for place in places)
 
 
-def _has(path: Path, file: File) -> bool:
+def _replace(path: Path, content: bytes) -> None:
+    """A running rank may have the old file mapped, or be about to import it."""
+    (unfinished := path.with_name(f".{path.name}")).write_bytes(content)
+    unfinished.replace(path)
+
+
+def _content_of(path: Path) -> bytes | None:
     with contextlib.suppress(OSError):
-        return hashlib.sha256(path.read_bytes()).hexdigest() == file.digest
-    return False
+        return path.read_bytes()
+    return None
+
+
+def _digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _has(path: Path, file: File) -> bool:
+    return (content := _content_of(path)) is not None and _digest_of(content) == file.digest
 
 
 def _contents_in(path: str) -> dict[str, bytes]:

@@ -16,6 +16,8 @@ _own_path = list(sys.path)
 HAS_OWN_INSTALLATION = _notebook is not None and NODE_PYTHON in os.environ
 MODULES_FOLDER = os.path.join(os.environ.get("XEUS_DISTRIBUTED_FOLDER", ""), "modules")
 """Has the user's modules that this node was sent. It goes with the job."""
+SNAPSHOT = "" if _notebook is None else os.path.join(os.environ.get("XEUS_DISTRIBUTED_FOLDER", ""), "snapshot")
+"""The survey writes the notebook's version of the user's modules there."""
 
 
 def start_in_directory() -> None:

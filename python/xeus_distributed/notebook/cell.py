@@ -161,6 +161,8 @@ class Cell:
                 self._rerun.set_standby(self.leading_imports, fingerprint)
         if self._is_remote:
             self._add_needs_of_nodes(request, selection, description)
+        elif description["may_import"] or (description["group"] and description["group"]["changes"]["reloaded"]):
+            request.snapshot = snapshots.take(options, body)
         of_values = {one for found in sent.values() for one in found.findings.sources.values()}
         for source in [*of_values, *(one.body.source for one in selection.setups), body.source]:
             request.add_source(os.path.basename(source.filename), source.label, source.text)
@@ -181,8 +183,8 @@ class Cell:
         possible = dict.fromkeys([*description["imports"], *reloaded], False)
         of_runtime = [package_for(self._options.init)] if self._options.init else []
         certain = dict.fromkeys([*scan.imports_of(selection.scans.values()), *of_runtime], True)
-        nodes.add_installation(request)
-        nodes.add_needs(request, possible | imported | certain)
+        nodes.add_installation(request, self._options)
+        nodes.add_needs(request, possible | imported | certain, self._options, self._body)
 
     def _describe(self, selection: outgoing.Selection) -> Description:
         options, body = self._options, self._body

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from importlib import invalidate_caches
 
-from .. import _core, gpu_placement, interrupts, place
+from .. import _core, gpu_placement, interrupts, place, snapshot
 from ..cell_format import Description, Group, GroupNotes, Notes
 from ..node import whereabouts
 from ..transfer import rebuild, references, sent_objects
@@ -137,6 +137,8 @@ class Cell:
         self._namespace.mark()
         self._link.open()
         source = execution.register(description, self._order.source)
+        attempt = f"{description['token']}-{self._order.trial}-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
+        snapshot.use(self._order.snapshot_path or whereabouts.SNAPSHOT, os.path.join(self._folder, f"writes-{attempt}"))
         if self._group:
             self._namespace.apply_changes(self._group["changes"])
         whereabouts.fill_in_home(self._group["changes"]["environment"] if self._group else ())

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from .. import snapshot
 from ..cell_format import Description
 from ..transfer import sources
 from . import display, link, rewrite
@@ -42,7 +43,8 @@ def compile_cell(description: Description, source: sources.Source, path: str) ->
 
 def execute(description: Description, code: CodeType, values: dict[str, Any]) -> bytes:
     """Returns the bundle of its last expression, if there is one to show."""
-    with _timed() if description["is_timed"] else contextlib.nullcontext():
+    reloads = snapshot.reloads_taking_edits() if description["kind"] == "inner" else contextlib.nullcontext()
+    with reloads, _timed() if description["is_timed"] else contextlib.nullcontext():
         try:
             if code.co_flags & inspect.CO_COROUTINE:
                 _run_coroutine(eval(code, values))

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, dataclass_transform, get_args
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass_transform()
@@ -26,6 +26,7 @@ class RunCell(Message):
     cell: int
     module: str
     data_path: str
+    snapshot_path: str
     selected: bool
     trial: int | None
     source: bytes

@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from ... import _core
 from ...installed import PACKAGE_FOLDER
 from ...node.manifest import NOTEBOOK, Manifest, NotebookPlace
+from .. import snapshots
+from ..body import Body
 from ..environment import carried_variables
 from . import imports
 from .own_files import OwnFiles
@@ -27,7 +29,7 @@ def add_installation(request: _core.Request, options: _core.Options) -> None:
     request.set_installation(os.fsencode(sys.executable), os.fsencode(PACKAGE_FOLDER), _core.Environment(carried))
 
 
-def add_needs(request: _core.Request, imported: Mapping[str, bool]) -> None:
+def add_needs(request: _core.Request, imported: Mapping[str, bool], options: _core.Options, body: Body) -> None:
     """`imported` has the modules that the cell may import, and whether it is certain to."""
     packages, own_modules = imports.follow(imported)
     files = OwnFiles()
@@ -38,6 +40,7 @@ def add_needs(request: _core.Request, imported: Mapping[str, bool]) -> None:
         "path": [os.fspath(entry) for entry in sys.path],
         "packages": packages,
         "modules": [files.add(name, location) for name, location in own_modules.items()],
+        "snapshot": None if options.into else files.add_snapshot(snapshots.take(options, body)),
     }
     command = [sys.executable, "-P", os.path.join(PACKAGE_FOLDER, "node", "boot.py"), "survey"]
     request.set_needs([os.fsencode(word) for word in command], json.dumps(manifest) + "\n", bytes(files.pieces))

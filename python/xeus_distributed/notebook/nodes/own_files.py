@@ -8,10 +8,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ... import _core
+from ... import _core, snapshot
 from ...node.manifest import SIZE_BYTES, File, OwnModule
 
-_MOST_FILES = 10_000
+_MOST_FILES = _core.MODULE_FILES_LIMIT
 _LARGEST_DATA_FILE = 1 << 20
 
 
@@ -38,10 +38,20 @@ class OwnFiles:
             "location": str(location),
             "target": os.path.join(*parents, last if location.is_dir() else location.name),
             "files": files,
+            "inode": location.parent.stat().st_ino,
             "can_go": can_go,
             "uses_own_path": any(b"__file__" in content for content in code.values()),
             "left_out": sorted(paths.keys() - going),
         }
+
+    def add_snapshot(self, taken: _core.MemoryFile | None) -> dict[str, File]:
+        """Call it last, so that the modules which the cell is known to need get the room first."""
+        files = {}
+        for path, content in snapshot.read(taken.path).items() if taken else ():
+            known = self._by_digest.get(hashlib.sha256(content).hexdigest())
+            if known or len(self.pieces) + len(content) <= _core.MODULES_LIMIT:
+                files[path] = known or self._piece_of(bytes(content))
+        return files
 
     def _piece_of(self, content: bytes) -> File:
         digest = hashlib.sha256(content).digest()

@@ -1,0 +1,54 @@
+#include <algorithm>
+#include <array>
+
+#include <fcntl.h>
+#include <pybind11/stl.h>
+
+#include "bindings/bindings.hpp"
+#include "session/module_snapshots.hpp"
+
+namespace py = pybind11;
+
+namespace xdist
+{
+namespace
+{
+bool may_write(std::string_view event, PyObject* arguments)
+{
+    constexpr std::array<std::string_view, 4> others{"os.rename", "os.remove", "os.system", "subprocess.Popen"};
+    if (event != "open")
+    {
+        return std::ranges::find(others, event) != others.end();
+    }
+    PyObject* flags = PyTuple_Size(arguments) == 3 ? PyTuple_GetItem(arguments, 2) : nullptr;
+    return flags != nullptr && PyLong_Check(flags) && (PyLong_AsUnsignedLongMask(flags) & O_ACCMODE) != O_RDONLY;
+}
+
+/// A hook in Python would run for every audit event, and `id()` raises one.
+int pass_on_writes(const char* event, PyObject* arguments, void* listener)
+{
+    if (!may_write(event, arguments) || Py_IsInitialized() == 0)
+    {
+        return 0;
+    }
+    const auto result =
+        py::reinterpret_steal<py::object>(PyObject_Call(static_cast<PyObject*>(listener), arguments, nullptr));
+    return result ? 0 : -1;
+}
+} // namespace
+
+void bind_own_modules(py::module_& module)
+{
+    py::class_<module_snapshots>(module, "ModuleSnapshots")
+        .def(py::init<>())
+        .def("take", &module_snapshots::take, unlocked());
+    module.def("watch_writes",
+               [](py::function listener)
+               {
+                   if (PySys_AddAuditHook(pass_on_writes, listener.release().ptr()) != 0)
+                   {
+                       throw py::error_already_set();
+                   }
+               });
+}
+} // namespace xdist
