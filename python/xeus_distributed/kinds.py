@@ -33,6 +33,10 @@ class _Plain:
     pass
 
 
+def is_model_or_optimizer(value: Any) -> bool:
+    return instance_of(value, "torch.nn", "Module") or instance_of(value, "torch.optim", "Optimizer")
+
+
 def stage_of(value: Any) -> int:
     """Rebuilding an object can run its class's code, so the globals that code is likely to read go first."""
     kind = type(value)
