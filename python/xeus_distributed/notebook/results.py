@@ -7,7 +7,7 @@ from typing import Any
 
 from .. import _core, notices
 from ..errors import RankError
-from ..transfer import parcel, stored_code
+from ..transfer import fingerprints, parcel, stored_code
 from ..transfer.garbage import collection_paused
 from ..transfer.scan import TransferError
 
@@ -35,7 +35,6 @@ class Binder:
     def bind(self, options: _core.Options, tasks: list[dict[str, Any]]) -> dict[str, Any]:
         """Returns what it bound. A trial whose results are missing or broken gets a RankError in their place."""
         before: dict[str, Any] = {}
-        clashes: set[str] = set()
         linked: list[str] = []
         bound: dict[str, Any] = {name: [] for name in options.gather}
         try:
@@ -44,9 +43,6 @@ class Binder:
                 try:
                     if task["results"] is not None and task["error"] is None:
                         sent = parcel.Parcel(task["results"])
-                        clashes.update(
-                            name for name in sent.header["clashes"] if name not in before and self._is_users(name)
-                        )
                         linked += sent.header["linked"]
                         values = self._load(sent, {*options.pull, *options.gather, *linked}, before, sent.load)
                 except TransferError as error:
@@ -69,10 +65,6 @@ class Binder:
             raise
         self._namespace.update(bound)
         self._helpers.update((name, self._namespace[name]) for name in before)
-        for name in sorted(clashes):
-            notices.say(
-                f"code that came back reads `{name}`, and here it sees the notebook's, not the cell's; pull it too"
-            )
         if linked:
             verb = "shares" if len(linked) == 1 else "share"
             notices.say(f"{notices.quoted(linked)} {verb} tensors with what was pulled, and came back too")
@@ -89,6 +81,8 @@ class Binder:
     def _load(self, sent: parcel.Parcel, wanted: set[str], before: dict[str, Any], load: Loader) -> dict[str, Any]:
         values = {}
         replaceable = self.replaceable()
+        clashes = {name for name in sent.header["clashes"] if name not in before and self._is_users(name)}
+        unbound = {}
 
         def receive(name: str, value: Any) -> None:
             if name in wanted:
@@ -97,9 +91,17 @@ class Binder:
                 # A helper is bound at once, since rebuilding the next value may run code that reads it.
                 before[name] = self._namespace.get(name, _ABSENT)
                 self._namespace[name] = value
+            elif name in clashes:
+                unbound[name] = value
 
         stored_code.prepare_for(sent.header)
         parcel.import_submodules(sent.header["imports"])
         with collection_paused():
             load(receive)
+        for name in sorted(clashes):
+            lead = f"code that came back reads `{name}`, and here it sees the notebook's"
+            if name not in unbound:
+                notices.say(f"{lead}, not the cell's; pull it too")
+            elif not fingerprints.are_same(unbound[name], self._namespace[name]):
+                notices.say(f"{lead}, not the job's; for that one, run `del {name}` and fetch the results again")
         return values

@@ -98,14 +98,19 @@ def _write(
     if linked:
         scans = close_over(names + linked)
     needs = {name for found in scans.values() for name in found.findings.needs}
-    may_be_in_notebook = needs if rebuild.outlives_sender else notebook_names
-    clashes = (needs & may_be_in_notebook & set(cell["assigned"])) - {*names, *linked}
+    if rebuild.outlives_sender:
+        # The notebook that opens a job's results may have another value under any name, and compares them itself.
+        clashes = needs & scans.keys()
+    else:
+        clashes = {
+            name for name in needs & notebook_names & set(cell["assigned"]) if not _is_imported(values.get(name))
+        }
     header = {
         **header,
         "wanted": names,
         "linked": linked,
         "imports": scan.imports_of(scans.values()),
-        "clashes": sorted(name for name in clashes if not _is_imported(values.get(name))),
+        "clashes": sorted(clashes - {*names, *linked}),
     }
     if rebuild.outlives_sender:
         header |= stored_code.describe(one.findings for one in scans.values())

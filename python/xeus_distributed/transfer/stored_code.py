@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any
 
+from .. import notices
 from . import rebuild, sources
 from .pickler import Findings, lookup
+from .references import SCALARS
 from .scan import TransferError
 
 PYTHON = "{}.{}".format(*sys.version_info)
@@ -20,6 +23,7 @@ def describe(findings: Iterable[Findings]) -> dict[str, Any]:
     return {
         "python": PYTHON if any(one.has_bytecode for one in findings) else None,
         "classes": {rebuild.tokens[cls]: (cls.__qualname__, sources.definition_of(cls)) for cls in classes},
+        "constants": {rebuild.tokens[cls]: _constants_of(cls) for cls in classes},
     }
 
 
@@ -31,3 +35,25 @@ def prepare_for(header: dict[str, Any]) -> None:
         own = lookup(sys.modules["__main__"], name)
         if definition and isinstance(own, type) and sources.definition_of(own) == definition:
             rebuild.classes[token] = own
+            stored = header.get("constants", {}).get(token, {})
+            if changed := [part for part, text in _constants_of(own).items() if stored.get(part, text) != text]:
+                notices.say(
+                    f"results of the class `{name}` have the notebook's {notices.quoted(changed)} here, not the job's; "
+                    f"for those, run `del {name}` and fetch the results again"
+                )
+
+
+def _constants_of(cls: type) -> dict[str, str]:
+    """The same words give another class if an attribute or a default in them comes from a global that has changed."""
+
+    def is_plain(value: Any) -> bool:
+        if type(value) in (list, tuple, dict):
+            return all(map(is_plain, value.items() if type(value) is dict else value))
+        return type(value) in SCALARS
+
+    members = {
+        name: (one.__defaults__, one.__kwdefaults__) if type(one) is FunctionType else one
+        for name, one in vars(cls).items()
+        if type(one) is FunctionType or not name.startswith("__")
+    }
+    return {f"{cls.__name__}.{name}": repr(one) for name, one in members.items() if is_plain(one)}
