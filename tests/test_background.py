@@ -1,5 +1,6 @@
 """`background=`, `attach`, `stop`, `forget` and the terminal's commands."""
 
+import json
 import os
 import signal
 
@@ -88,10 +89,99 @@ def test_the_same_cell_attaches_and_another_is_refused(kernel):
     kernel.ok(JOB)
     kernel.fails(JOB.replace("base +", "base -"), "UsageError", "another cell's job is running as 'train'")
     kernel.ok("base = 20")
-    again = kernel.start(JOB).until_shown("begun", 2).until_shown("`base`")
+    kernel.fails(JOB, "UsageError", "other values of `base`", "%distributed attach train", "%distributed stop train")
+    kernel.ok("del base")
+    again = kernel.start(JOB).until_shown("begun", 2)
     assert "so it attaches" in again.err and len(jobs.supervisors(kernel)) == 1
     (kernel.folder / "go").touch()
     assert again.finish().status == "ok" and kernel.value("answer") == [10, 11]
+
+
+INPUTS = """
+    import argparse, dataclasses, functools, os, time, numpy, pandas, torch, settings
+    @dataclasses.dataclass
+    class Config:
+        rate: float
+        secret: str = dataclasses.field(repr=False, default="a")
+    class Opaque:
+        limit = 1
+    def scaled(value, factor=2):
+        return value * factor
+    config, opaque, arguments = Config(0.1), Opaque(), argparse.Namespace(rate=0.1, activation=lambda one: one)
+    opaque.rate, opaque.itself, table = 0.1, opaque, {"words": {"a", "b", "c"}, "inner": {"rate": 0.1}}
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Dropout(0.1))
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 5)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.arange(5000.0)), 8, shuffle=True)
+    array, frame = numpy.arange(5000.0), pandas.DataFrame({"a": [1, 2], "b": ["x", "y"]})
+    bound, items, flag, token = functools.partial(scaled, 1), [1, 2], "a", "hunter2"
+    os.environ["MODE"], settings.RATE = "a", 0.1
+"""
+WITH_INPUTS = """
+    %%distributed nprocs=1 background=train each=items as=item args={flag} env=TOKEN={token}
+    print("begun", os.environ["MODE"])
+    while not os.path.exists("never"):
+        time.sleep(0.1)
+    config, opaque, arguments, table, model, optimizer, scheduler, loader, array, frame, bound, scaled, settings, token
+"""
+
+
+def test_the_same_cell_attaches_after_run_all_and_is_refused_with_any_other_input():
+    def attaches():
+        cell = kernel.start(WITH_INPUTS).until_shown("begun")
+        kernel.interrupt()
+        assert "detached" in cell.finish().traceback
+        return cell
+
+    with Kernel() as kernel:
+        (kernel.folder / "settings.py").write_text("RATE = 0.1")
+        kernel.ok(INPUTS)
+        kernel.ok(WITH_INPUTS)
+        kernel.restart()
+        kernel.ok(INPUTS)
+        assert "other weights in `model`" in attaches().err
+        for change, named in [
+            ("config.secret = 'b'", "`config`"),
+            ("opaque.rate = 0.2", "`opaque`"),
+            ("Opaque.limit = 2", "`Opaque`, `opaque`"),
+            ("arguments.rate = 0.2", "`arguments`"),
+            ("arguments.activation = lambda one: -one", "`arguments`"),
+            ("table['inner']['rate'] = 0.2", "`table`"),
+            ("optimizer.param_groups[0]['lr'] = 0.2", "`optimizer`, `scheduler`"),
+            ("model[1].p = 0.2", "`model`"),
+            ("loader.dataset.tensors[0][2500] = 0", "`loader`"),
+            ("array[2500] = 0", "`array`"),
+            ("frame.loc[1, 'b'] = 'z'", "`frame`"),
+            ("def scaled(value, factor=2):\n    return value + factor", "`scaled`"),
+            ("scaled.__defaults__ = (3,)", "`scaled`, `bound`"),
+            ("settings.RATE = 0.2", "`settings`"),
+            ("items[1] = 3", "the sweep's items"),
+            ("flag = 'b'", "args="),
+            ("token = 'other'", "`token`, env="),
+            ("os.environ['MODE'] = 'b'", "the environment"),
+        ]:
+            kernel.ok(change)
+            kernel.fails(WITH_INPUTS, "UsageError", f"other values of {named}. ")
+            kernel.ok(INPUTS)
+        attaches()
+        kernel.ok("%distributed stop train\n%distributed forget train\ntorch.manual_seed(1)")
+        kernel.ok(WITH_INPUTS)
+        kernel.ok("torch.manual_seed(2)")
+        kernel.fails(WITH_INPUTS, "UsageError", "other values of torch's seed. ")
+        jobs.end_all_jobs(kernel)
+
+
+def test_a_jobs_digests_cannot_be_matched_without_the_users_key(xkernel):
+    def digests(kernel):
+        kernel.ok(f"import os\nos.chdir({str(xkernel.folder)!r})\npin = '1234'")
+        kernel.ok("%%distributed nprocs=1 background=train env=PIN={pin}\npin")
+        notes = json.loads(json.loads((jobs.folder_of(kernel, "train") / "job.json").read_text())["job"]["notes"])
+        return {notes["cell"], notes["inputs"]["`pin`"], notes["options"]["env="]}
+
+    with Kernel() as stranger:
+        assert digests(xkernel).isdisjoint(digests(stranger))
+        jobs.end_all_jobs(stranger)
+    assert (xkernel.state / "xeus-distributed.key").stat().st_mode & 0o777 == 0o600
 
 
 def test_results_that_nobody_has_collected_are_not_overwritten(kernel):
@@ -134,6 +224,31 @@ def test_results_load_whether_or_not_the_kernel_has_their_classes(xkernel):
     with Kernel(environment={"XDG_STATE_HOME": str(xkernel.state)}) as new:
         new.ok(DEFINITIONS.replace("2 * scaled", "5 * scaled"))
         new.ok("%distributed attach net\nassert net.twice() == 42 and Net(7).twice() == 105")
+
+
+def test_attach_says_where_the_results_code_sees_another_value_than_in_the_job(xkernel):
+    code = """
+        from math import floor as rounded
+        SCALE, LIMIT, OPTIONS = 2, 5, {"sizes": [1], "kind": object()}
+        class Net:
+            def __call__(self, limit=LIMIT):
+                return rounded(SCALE * OPTIONS["sizes"][0])
+    """
+    xkernel.ok(code)
+    xkernel.ok("%%distributed nprocs=1 background=net pull=net\nnet = Net()")
+    with Kernel(environment={"XDG_STATE_HOME": str(xkernel.state)}) as new:
+        new.ok(code)
+        assert new.ok("%distributed attach net").err == ""
+        for old, changed, named in [
+            ("= 2,", "= 3,", "reads `SCALE`"),
+            ("[1]", "[4]", "reads `OPTIONS`"),
+            ("floor", "ceil", "reads `rounded`"),
+            ("5", "6", "the notebook's `Net.__call__`"),
+        ]:
+            new.ok(code.replace(old, changed))
+            (line,) = new.ok("%distributed attach net").err.splitlines()
+            assert named in line
+        new.ok("SCALE = 3\ndel SCALE, Net\n%distributed attach net\nassert net() == 2")
 
 
 def test_results_that_cannot_load_here_stay_protected(xkernel):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import time
 from typing import Any
 
@@ -9,35 +10,46 @@ from IPython.core.error import UsageError
 
 from ... import _core, notices
 from ...cell_format import Description
-from ...transfer import stored_code
+from ...transfer import references, stored_code
+from ...transfer.pickler import Pickler
 from .. import outgoing, supervise
 from ..cell import Cell
 from ..environment import environment
-from ..user_names import UserNames
-from . import panels
+from . import origins, panels
 from .attaching import attach
-from .notes import JobNotes, identity_of
+from .notes import JobNotes
+
+_assigned_inside: dict[str, dict[str, references.Reference]] = collections.defaultdict(dict)
+"""For each job, the names that cells with `into=` assigned, with what the notebook had under them then."""
 
 
 class BackgroundCell(Cell):
     def run(self) -> BaseException | None:
         store, name = _core.JobStore(environment()), self._options.background
         job = store.find(name)
-        if job is not None and job.is_running():
-            notes = JobNotes.of(job)
-            if notes.cell == identity_of(self._options, self._body):
-                return self._attach_again(job, notes)
-        store.check_is_free(name)
+        is_same = job is not None and job.is_running() and JobNotes.of(job).is_of(self._body)
+        self._running = job if is_same else None
+        if not is_same:
+            store.check_is_free(name)
         return super().run()
 
-    def _attach_again(self, job: _core.Job, notes: JobNotes) -> BaseException | None:
+    def _run(self, selection: outgoing.Selection) -> BaseException | None:
+        if (job := self._running) is None:
+            return super()._run(selection)
+        inputs, weights = JobNotes.of(job).differences(JobNotes.of_new_job(self._options, self._body, selection))
+        if inputs:
+            raise UsageError(
+                f"the job '{job.name}' is running this cell with other values of {', '.join(inputs)}. "
+                f"To follow that job, run %distributed attach {job.name}. "
+                f"To run this one, give it another name, or first run %distributed stop {job.name}"
+            )
         self._view.notice(
             f"this cell has been running as '{job.name}' since {job.started()}, so it attaches; Stop detaches"
         )
-        if changed := notes.changed_since(UserNames(self._notebook.shell), notes.settings):
+        if weights:
             self._view.notice(
-                f"the job does not have what the notebook has since made of {notices.quoted(changed)}. "
-                f"To start anew, first run %distributed stop {job.name}"
+                f"the job began with other weights in {', '.join(weights)} than the notebook has now. "
+                f"To start from these, first run %distributed stop {job.name}"
             )
         return attach(self._notebook, job, self._view)
 
@@ -47,6 +59,7 @@ class BackgroundCell(Cell):
 
     def _launch(self, selection: outgoing.Selection, request: _core.Request) -> BaseException | None:
         notes = JobNotes.of_new_job(self._options, self._body, selection)
+        _assigned_inside.pop(self._options.background, None)
         with supervise.Interrupts() as interrupts:
             self._notebook.session.start_in_background(request, notes.as_text())
             job = _core.JobStore(environment()).open(self._options.background)
@@ -82,11 +95,22 @@ class InnerCell(Cell):
                 f"into={name}: the job runs Python {self._notes.python}, and this kernel {stored_code.PYTHON}"
             )
 
+    def run(self) -> BaseException | None:
+        if (error := super().run()) is None:
+            values, stored = self._notebook.shell.user_ns, self._body.usage.stored
+            _assigned_inside[self._options.into].update((name, references.to(values.get(name))) for name in stored)
+        return error
+
     def _context(self) -> outgoing.Context:
-        return outgoing.Context(left_out=set(self._notes.names))
+        values, marks = self._notebook.shell.user_ns, _assigned_inside[self._options.into]
+        newer_inside = {name for name, mark in marks.items() if mark() is values.get(name)}
+        return outgoing.Context(left_out={*self._notes.names, *newer_inside})
 
     def _check_result_names(self, selection: outgoing.Selection) -> None:
         """Only the ranks know all their names, and a typo costs nothing here."""
+
+    def _pack(self, selection: outgoing.Selection, values: dict[str, Any]) -> _core.MemoryFile:
+        return self._write(selection, values, origins.describe(values, selection.values), Pickler)
 
     def _describe(self, selection: outgoing.Selection) -> Description:
         notes = self._notes

@@ -2,78 +2,122 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import hashlib
-import inspect
 import json
 import os
+import re
+import sys
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ... import _core
-from ...cell_format import PREDEFINED
-from ...transfer import sources, stored_code
+from ...cell_format import ITEMS, PREDEFINED
+from ...installed import is_users_module
+from ...transfer import fingerprints, stored_code
 from ..body import Body
 from ..outgoing import Selection
+from .digest_key import keyed_digest
 
 _LARGEST_SETTING = 10_000
+_OPTION = re.compile(r'(\w+)=("(?:\\.|[^"\\])*"|\S*)', re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True)
 class JobNotes:
     cell: str
-    """The same for the same text, options and folder."""
+    """The same for the same text and folder."""
     python: str
     names: list[str]
     """Those that the job was sent, or that its code assigns."""
     assigned: list[str]
-    settings: dict[str, str]
-    """A digest of each small value and each definition that the job was sent."""
     is_remote: bool = False
+    options: dict[str, str] = dataclasses.field(default_factory=dict)
+    """A digest of each option."""
+    inputs: dict[str, str] = dataclasses.field(default_factory=dict)
+    """A digest of each value that the job was sent, without its weights. The keys are words for a message."""
+    weights: dict[str, str] = dataclasses.field(default_factory=dict)
+    small: list[str] = dataclasses.field(default_factory=list)
+    """The names that are cheap enough to compare before each cell with `into=`."""
 
     @classmethod
     def of_new_job(cls, options: _core.Options, body: Body, selection: Selection) -> JobNotes:
-        usages = [body.usage, *(one.body.usage for one in selection.setups)]
-        assigned = {options.item_name}.union(*(usage.stored | usage.stored_by_functions for usage in usages))
+        bodies = [body, *(one.body for one in selection.setups)]
+        assigned = {options.item_name}.union(*(one.usage.stored | one.usage.stored_by_functions for one in bodies))
         small = [
             name
             for name, found in selection.scans.items()
             if callable(selection.values[name]) or found.findings.size < _LARGEST_SETTING
             if not found.findings.storages
         ]
+        inputs = {
+            **{
+                "the sweep's items" if name == ITEMS else f"`{name}`": selection.values[name]
+                for name in selection.scans
+            },
+            **{f"the module {name}": one for name in body.imports if is_users_module(one := sys.modules.get(name))},
+            "the set-up cells": list(map(_compiled, bodies[1:])),
+            # The text is the same, so its code differs only by the variables that it reads.
+            "the environment": _compiled(body),
+            **_seed(),
+        }
+        found = {label: fingerprints.of(value, samples_weights=True) for label, value in inputs.items()}
         return cls(
-            identity_of(options, body),
+            _identity_of(body),
             stored_code.PYTHON,
             sorted({*PREDEFINED, *selection.scans, *assigned}),
             sorted(assigned),
-            {name: digest for name in small if (digest := _digest_of(selection.values[name]))},
             options.nodes is not None,
+            {label: keyed_digest(ascii(value).encode()) for label, value in _options(options).items()},
+            {label: keyed_digest(one.contents) for label, one in found.items()},
+            {label: keyed_digest(one.weights) for label, one in found.items()},
+            small,
         )
 
     @classmethod
     def of(cls, job: _core.Job) -> JobNotes:
-        return cls(**json.loads(job.notes()))
+        """Another release may have stored more fields, or fewer."""
+        known = {field.name for field in dataclasses.fields(cls)}
+        return cls(**{name: value for name, value in json.loads(job.notes()).items() if name in known})
 
     def as_text(self) -> str:
         return json.dumps(dataclasses.asdict(self))
 
+    def is_of(self, body: Body) -> bool:
+        return self.cell == _identity_of(body)
+
+    def differences(self, other: JobNotes) -> tuple[list[str], list[str]]:
+        """What would make the other job's result another, and what differs only in its weights."""
+        options = [one for one in {**self.options, **other.options} if self.options.get(one) != other.options.get(one)]
+        # A new kernel that has run only this cell lacks the job's inputs, and so has no others.
+        shared = [one for one in self.inputs if one in other.inputs]
+        inputs = [one for one in shared if self.inputs[one] != other.inputs[one]]
+        return inputs + options, [one for one in shared if self.weights[one] != other.weights[one]]
+
     def changed_since(self, values: Mapping[str, Any], names: Iterable[str]) -> list[str]:
-        known = (name for name in names if name in self.settings and name in values)
-        return [name for name in known if _digest_of(values[name]) != self.settings[name]]
+        known = (name for name in names if name in self.small and name in values)
+        return [
+            name for name in known if keyed_digest(fingerprints.of(values[name]).contents) != self.inputs[f"`{name}`"]
+        ]
 
 
-def identity_of(options: _core.Options, body: Body) -> str:
-    return _digest(repr([options.line, body.text.rstrip(), os.getcwd()]))
+def _identity_of(body: Body) -> str:
+    return keyed_digest(ascii([body.text.rstrip(), os.getcwd()]).encode())
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32]
+def _compiled(body: Body) -> Any:
+    with warnings.catch_warnings(action="ignore"):
+        return compile(body.tree, "<cell>", "exec", body.flags, dont_inherit=True)
 
 
-def _digest_of(value: Any) -> str | None:
-    """It has to be the same in a new kernel, so a value whose text has its address gets none."""
-    with contextlib.suppress(Exception):
-        text = sources.definition_of(value) if inspect.isfunction(value) or isinstance(value, type) else repr(value)
-        return None if text is None or " at 0x" in text else _digest(text)
-    return None
+def _options(options: _core.Options) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in _OPTION.findall(options.line):
+        found.setdefault(f"{name}=", []).append(value)
+    return found | ({"env=": sorted(options.env.items())} if options.env else {})
+
+
+def _seed() -> dict[str, int]:
+    """The seed that torch chooses for itself has 53 bits or more."""
+    torch = sys.modules.get("torch")
+    return {"torch's seed": seed} if torch is not None and (seed := torch.initial_seed()) < 1 << 32 else {}

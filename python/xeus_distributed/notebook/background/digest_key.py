@@ -1,0 +1,34 @@
+"""Digests for a job's notes. A plain digest would give a short password away to anyone who tries candidates."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hmac
+import os
+import tempfile
+
+from IPython.core.error import UsageError
+
+
+def keyed_digest(data: bytes) -> str:
+    state = os.environ.get("XDG_STATE_HOME", "")
+    folder = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
+    try:
+        return hmac.new(_key_in(folder), data, "sha256").hexdigest()[:32]
+    except OSError as error:
+        raise UsageError(f"cannot keep a key in {folder}: {error.strerror} (XDG_STATE_HOME sets the place)") from None
+
+
+@functools.cache
+def _key_in(folder: str) -> bytes:
+    """The key lies beside the store, so that a copy of a job, or of all of them, does not hold it."""
+    path = os.path.join(folder, "xeus-distributed.key")
+    if not os.path.exists(path):
+        os.makedirs(folder, 0o700, exist_ok=True)
+        # A link appears whole or not at all, and fails if another kernel was first.
+        with tempfile.NamedTemporaryFile(dir=folder, buffering=0) as new, contextlib.suppress(FileExistsError):
+            new.write(os.urandom(32))
+            os.link(new.name, path)
+    with open(path, "rb") as file:
+        return file.read()

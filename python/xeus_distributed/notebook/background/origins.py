@@ -1,0 +1,42 @@
+"""Where the values of a cell with `into=` come from, so that a rank can tell a copy of something that its job has."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from types import FrameType, ModuleType
+from typing import Any
+
+from ...installed import is_users_module
+from ...kinds import instance_of, is_model_or_optimizer, stage_of
+from ...transfer.references import reachable
+
+_OBJECTS_PER_VALUE = 100_000
+
+
+def describe(sent: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+    """For the parcel's header. `values` are all of the notebook's."""
+    data = {name: value for name, value in sent.items() if stage_of(value) == 3}
+    modules = {name: vars(one) for name, one in list(sys.modules.items()) if is_users_module(one)} if data else {}
+    in_modules = {id(value): (module, name) for module, names in modules.items() for name, value in list(names.items())}
+    trained = {name: _marks_of(value) for name, value in values.items() if is_model_or_optimizer(value)}
+    held = {name: _parts_of(value) for name, value in sent.items()} if trained else {}
+    return {
+        "in_modules": {name: in_modules[id(value)] for name, value in data.items() if id(value) in in_modules},
+        "holds": {name: [one for one in trained if not parts.isdisjoint(trained[one])] for name, parts in held.items()},
+    }
+
+
+def _marks_of(value: Any) -> set[int]:
+    """A value holds a model if it holds any of its parameters."""
+    return {id(value), *map(id, value.parameters() if instance_of(value, "torch.nn", "Module") else ())}
+
+
+def _parts_of(value: Any) -> set[int]:
+    """With what a function has in its closure and its defaults, but not with its globals, which are sent by name."""
+
+    def is_followed(part: Any) -> bool:
+        is_globals = type(part) is dict and ("__builtins__" in part or "__spec__" in part)
+        return not is_globals and not issubclass(type(part), type | ModuleType | FrameType)
+
+    return set(reachable(value, is_followed, _OBJECTS_PER_VALUE))
