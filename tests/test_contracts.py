@@ -376,3 +376,17 @@ def test_a_missing_name_or_module_costs_one_line_and_not_the_run(tmp_path):
         "accelerate has no `accelerate.accelerator`, so a group cannot make a second Accelerator",
         "tqdm has no `tqdm.notebook`, so notebook bars do not show",
     ]
+
+
+@contract("_iterator", "_stop_iteration")
+def test_where_loaders_keep_their_place():
+    import torch
+    from accelerate.data_loader import DataLoaderDispatcher
+
+    loader = torch.utils.data.DataLoader(range(4), num_workers=1, persistent_workers=True)
+    assert loader._iterator is None
+    first = iter(loader)
+    assert loader._iterator is first is iter(loader)
+    loader._iterator = None
+    assert iter(loader) is not first
+    assert "_stop_iteration" in DataLoaderDispatcher.__iter__.__code__.co_names

@@ -135,8 +135,8 @@ def test_it_reads_the_variables_of_the_training_function(xkernel):
         train()
     """)
     cell = xkernel.ok("%%distributed into=function pull=model\nrate = 2\nprint([one for one in 'a' if model])")
-    assert xkernel.value("model") == ["trained"] and "`rate` is a local variable of `train`" in cell.err
-    xkernel.ok("%%distributed into=function\nmodel.clear()")
+    assert xkernel.value("model") == ["trained"] and "changed the job's `rate` in `train`" in cell.err
+    xkernel.ok("%%distributed into=function\nassert rate == 2\nmodel.clear()")
     xkernel.ok("%distributed attach function")
 
 

@@ -20,7 +20,7 @@ class Background:
         self.is_stopping = threading.Event()
         self._folder = folder
         self._names = InnerNames(values)
-        self._steps = Steps()
+        self._steps = Steps(self._names.at_each_step)
         self._inner: InnerCell | None = None
 
     def prepare(self) -> None:

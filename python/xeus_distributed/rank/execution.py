@@ -17,6 +17,7 @@ from typing import Any
 from .. import snapshot
 from ..cell_format import Description
 from ..transfer import sources
+from ..transfer.rebuild import main_namespace
 from . import display, link, rewrite
 
 
@@ -34,11 +35,31 @@ def provide_shell(folder: str) -> None:
     vars(builtins)["get_ipython"] = functools.partial(shell.get, folder)
 
 
+@contextlib.contextmanager
+def magics_in(folder: str, values: dict[str, Any]) -> Iterator[None]:
+    """In the block, magics such as `%timeit` read and assign these names, and not those of `__main__`."""
+    from . import shell
+
+    main = main_namespace()
+    before = {name: value for name, value in main.items() if name.startswith("_")}
+    ipython = shell.get(folder)
+    # A new shell writes its own names, such as `_`, into `__main__`.
+    for name in [name for name in main if name.startswith("_") and name not in before]:
+        del main[name]
+    main.update(before)
+    values.setdefault("_dh", [os.getcwd()])
+    usual, ipython.user_ns = ipython.user_ns, values
+    try:
+        yield
+    finally:
+        ipython.user_ns = usual
+
+
 def compile_cell(description: Description, source: sources.Source, path: str) -> CodeType:
     """`path` is the file that has its text."""
     own_file = path if "__file__" in source.text else ""
-    in_group = description["group"] is not None
-    return _compile(source.text, source.filename, description["flags"], description["shows_value"], in_group, own_file)
+    kind = "group" if description["group"] is not None else description["kind"]
+    return _compile(source.text, source.filename, description["flags"], description["shows_value"], kind, own_file)
 
 
 def execute(description: Description, code: CodeType, values: dict[str, Any]) -> bytes:
@@ -62,14 +83,16 @@ def execute(description: Description, code: CodeType, values: dict[str, Any]) ->
 
 
 @functools.lru_cache(maxsize=16)
-def _compile(text: str, filename: str, flags: int, shows_value: bool, in_group: bool, own_file: str) -> Any:
+def _compile(text: str, filename: str, flags: int, shows_value: bool, kind: str, own_file: str) -> Any:
     # The notebook has compiled this text already, and shown its warnings once.
     with warnings.catch_warnings(action="ignore"):
         tree = ast.parse(text, filename)
         if shows_value:
             rewrite.keep_last_value(tree)
-        if in_group:
+        if kind == "group":
             rewrite.mark_assignments(tree.body)
+        if kind == "inner":
+            rewrite.mark_own_targets(tree)
         if own_file:
             rewrite.let_it_read_its_own_file(tree, own_file)
         return compile(tree, filename, "exec", flags, dont_inherit=True)

@@ -10,9 +10,12 @@ from importlib import invalidate_caches
 
 from .. import _core
 from ..cell_format import Description
+from ..transfer import parcel
 from ..transfer.names import names_in
-from . import ending, errors, execution, frameworks, link, messages, results
+from . import ending, errors, execution, frameworks, link, messages, results, rewrite, side_effects
 from .inner_names import InnerNames
+from .job_objects import JobObjects
+from .sent_copies import SentCopies
 from .steps import Steps
 
 
@@ -28,6 +31,7 @@ class InnerCell:
         self._is_interruptible = False
         self._was_stopped = False
         self._value = b""
+        self._changes: list[str] = []
         self._results: _core.MemoryFile | None = None
 
     def start(self, steps: Steps, job_is_stopping: threading.Event) -> None:
@@ -54,8 +58,8 @@ class InnerCell:
         self._link.open()
         try:
             link.catch_up()
-            with self._interruptible(True):
-                self._run_body()
+            with contextlib.ExitStack() as afterwards, self._interruptible(True):
+                self._run_body(afterwards)
         except BaseException as error:
             if link.is_rank() and errors.exit_code_of(error) != 0:
                 link.send(errors.describe(self.number, error))
@@ -71,25 +75,39 @@ class InnerCell:
             self._finish()
             link.catch_up()
 
-    def _run_body(self) -> None:
-        description, values = self._description, self._names.values
+    def _run_body(self, afterwards: contextlib.ExitStack) -> None:
+        """No Stop interrupts what is left to `afterwards`."""
+        description = self._description
         source = execution.register(description, self._order.source)
         invalidate_caches()
+        code = execution.compile_cell(description, source, os.path.join(self._folder, self._order.module))
+        wanted = description["pull"] + description["gather"]
+        with self._interruptible(False):
+            scope = afterwards.enter_context(self._names.for_cell(code, self._changes))
+        # A cell that uses no name can reach nothing, and need not pay for the search.
+        reaches_job = names_in(code).attributes - {rewrite.VALUE} or wanted or self._order.data_path
+        objects = JobObjects(self._names.roots() if reaches_job else {})
+        with self._interruptible(False):
+            afterwards.enter_context(side_effects.undone(objects, self._changes))
         if description["needs_shell"]:
             execution.provide_shell(self._folder)
-        self._names.receive(description, self._order.data_path)
-        code = execution.compile_cell(description, source, os.path.join(self._folder, self._order.module))
-        read = names_in(code)
-        used = {*read.now, *read.later, *description["pull"], *description["gather"]}
-        with self._names.with_locals(used, set(description["assigned"])):
-            # sys.exit() ends a cell early, and its results still count.
-            with self._guarding_collectives(), errors.unless_clean_exit():
-                self._value = execution.execute(description, code, values)
-            self._results = results.pack_for(description, values)
+            afterwards.enter_context(execution.magics_in(self._folder, scope))
+        parcel.import_submodules(description["imports"])
+        copies = SentCopies(self._names, objects)
+        copies.receive(self._order.data_path, description["push"], scope)
+        # sys.exit() ends a cell early, and its results still count.
+        with self._guarding_collectives(), errors.unless_clean_exit():
+            self._value = execution.execute(description, code, scope)
+        scope.use_what_functions_read()
+        copies.check_for_changes(wanted)
+        if wanted:
+            self._results = results.pack_for(description, scope.for_results(wanted))
 
     def _finish(self) -> None:
         path = "" if self._results is None else self._results.path
-        self._link.close(messages.Finished(self.number, path, False, self._value, b""))
+        # The supervisor keeps these lines, to say what a restart undoes.
+        changes = "\n".join(self._changes).encode(errors="replace")
+        self._link.close(messages.Finished(self.number, path, False, self._value, changes))
 
     @contextlib.contextmanager
     def _interruptible(self, inside: bool) -> Iterator[None]:

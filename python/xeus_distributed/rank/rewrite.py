@@ -12,6 +12,8 @@ from ..transfer.sources import Definition
 VALUE = "<value>"
 ASSIGNED = "<assigned>"
 """A dictionary among the builtins, where a group's cell enters each name as it assigns it."""
+OWN = "<own>"
+"""In a cell with `into=`, this stands before each name that is bound for the cell alone."""
 _TAKE_A_FILE = ("open", "copy", "save", "log_artifact", "upload", "add_file")
 
 
@@ -55,6 +57,46 @@ def _marks(names: set[str], place: ast.stmt) -> list[ast.stmt]:
     return (
         [ast.fix_missing_locations(ast.copy_location(ast.Assign(targets, ast.Constant(None)), place))] if names else []
     )
+
+
+def mark_own_targets(node: ast.AST, own: frozenset[str] = frozenset()) -> None:
+    """Marks loop, `with`, `except`, `case` and import targets, and assignments to them in the block that binds them."""
+    if isinstance(node, Definition | ast.Lambda | ast.comprehension):
+        return
+    match node:
+        case ast.Name(ctx=ast.Store()) if node.id in own:
+            node.id = OWN + node.id
+        case ast.For() | ast.AsyncFor():
+            own = own.union(_stored_in([node.target]))
+        case ast.With() | ast.AsyncWith():
+            own = own.union(_stored_in([item.optional_vars for item in node.items]))
+        case ast.ExceptHandler(name=str(name)) | ast.MatchAs(name=str(name)) | ast.MatchStar(name=str(name)):
+            own, node.name = own | {name}, OWN + name
+        case ast.MatchMapping(rest=str(name)):
+            node.rest = OWN + name
+        case ast.Import():
+            node.names = [marked for alias in node.names for marked in _own_aliases(alias)]
+        case ast.ImportFrom(module=module) if module != "__future__" and node.names[0].name != "*":
+            node.names = [marked for alias in node.names for marked in _own_aliases(alias)]
+    for _, block in ast.iter_fields(node):
+        for position, statement in enumerate(block if isinstance(block, list) else ()):
+            if isinstance(statement, ast.ImportFrom) and statement.names[0].name == "*":
+                block[position] = _own_star_import(statement)
+    for child in ast.iter_child_nodes(node):
+        mark_own_targets(child, own)
+
+
+def _own_aliases(alias: ast.alias) -> list[ast.alias]:
+    """`import a.b` binds `a`, which `import a.b as x` would not."""
+    bound = alias.name if alias.asname else alias.name.partition(".")[0]
+    names = dict.fromkeys([alias.name, bound])
+    return [ast.copy_location(ast.alias(name, OWN + (alias.asname or bound)), alias) for name in names]
+
+
+def _own_star_import(statement: ast.ImportFrom) -> ast.stmt:
+    """The name `OWN` alone is a function that runs a text among the cell's own names."""
+    call = ast.Call(ast.Name(OWN, ast.Load()), [ast.Constant(ast.unparse(statement))], [])
+    return ast.fix_missing_locations(ast.copy_location(ast.Expr(call), statement))
 
 
 def let_it_read_its_own_file(tree: ast.Module, path: str) -> None:

@@ -17,7 +17,8 @@ Work = Callable[[], None]
 class Steps:
     """The main thread makes the steps, and the listener's thread brings the orders."""
 
-    def __init__(self) -> None:
+    def __init__(self, at_each_step: list[Work]) -> None:
+        self._at_each_step = at_each_step
         self._position = 0, 0
         """Optimizer steps, and reports since the last of them."""
         self._has_reported = False
@@ -35,12 +36,16 @@ class Steps:
     def _after_step(self, is_nested: Callable[[], bool]) -> None:
         if _thread.get_ident() == self._counting_thread:
             self._position = self._position[0] + 1, 0
+            for work in self._at_each_step:
+                work()
             if self._order is not None and not is_nested():
                 self._wait_if_asked()
 
     def _after_report(self) -> None:
         if _thread.get_ident() == self._counting_thread:
             self._position, self._has_reported = (self._position[0], self._position[1] + 1), True
+            for work in self._at_each_step:
+                work()
             if self._order is not None:
                 self._wait_if_asked()
 
