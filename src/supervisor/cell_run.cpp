@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 #include <functional>
+#include <iterator>
 
 #include "errors.hpp"
 #include "supervisor/trials.hpp"
@@ -26,6 +27,12 @@ double seconds_of_saved_work(const std::vector<task>& tasks, time_point now)
         longest = one.results || !one.saves.empty() ? std::max(longest, one.seconds(now)) : longest;
     }
     return longest;
+}
+
+std::string describe_undone(const std::set<std::string>& changes)
+{
+    return concat("\nThis undoes what into= cells changed: ", join(strings(changes.begin(), changes.end()), ", "),
+                  changes.empty() ? "" : ", and ", "whatever they changed in place.");
 }
 
 bool could_come_from_a_stop(const failure& ending)
@@ -215,6 +222,14 @@ void cell_run::on_output(task& writer, process_stream stream, const shared_bytes
 
 void cell_run::on_report(task& reporter, const from_rank::message& report, time_point now)
 {
+    // Only a cell with into= can finish in these ranks while this one runs.
+    if (const auto* inner = std::get_if<from_rank::finished>(&report); inner != nullptr && inner->cell > m_number)
+    {
+        m_had_inner_cell = true;
+        const auto changes = split(inner->notes.view(), '\n');
+        std::ranges::copy_if(changes, std::inserter(m_inner_changes, m_inner_changes.end()),
+                             [](const auto& one) { return !one.empty(); });
+    }
     const int index = shown_index(reporter);
     const overloaded act_on{
         [&](const from_rank::display& one) { m_log->append(event::display{index, one.updates, one.bundle}); },
@@ -637,7 +652,9 @@ void cell_run::restart(time_point now)
 {
     const auto report = judge_now("").report;
     notice(concat(report.details, report.headline, "\nStarting all the ranks again (restart ", m_nodes.restart_count(),
-                  " of ", m_request.options.restarts, ")."));
+                  " of ", m_request.options.restarts, ").", m_had_inner_cell ? describe_undone(m_inner_changes) : ""));
+    m_had_inner_cell = false;
+    m_inner_changes.clear();
     // The next attempt may fail at once, and must not push out what hours of training left.
     if (seconds_of_saved_work(tasks(), now) > seconds_of_saved_work(m_earlier_tasks, now))
     {

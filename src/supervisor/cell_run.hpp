@@ -137,6 +137,9 @@ private:
     int m_interrupts = 0;
     int m_failures = 0;
     int m_restarts_left;
+    /// Whether a cell with into= ran in this attempt, and the changes that the ranks named.
+    bool m_had_inner_cell = false;
+    std::set<std::string> m_inner_changes;
     std::set<std::string> m_notices;
     verdict m_verdict;
 
