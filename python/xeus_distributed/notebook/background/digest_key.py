@@ -25,7 +25,7 @@ def _key_in(folder: str) -> bytes:
     """The key lies beside the store, so that a copy of a job, or of all of them, does not hold it."""
     path = os.path.join(folder, "xeus-distributed.key")
     if not os.path.exists(path):
-        os.makedirs(folder, 0o700, exist_ok=True)
+        os.makedirs(folder, exist_ok=True)
         # A link appears whole or not at all, and fails if another kernel was first.
         with tempfile.NamedTemporaryFile(dir=folder, buffering=0) as new, contextlib.suppress(FileExistsError):
             new.write(os.urandom(32))
