@@ -179,7 +179,7 @@ def test_what_a_cell_changes_on_purpose_counts_and_a_copy_is_refused(kernel):
     assert weights["layers.1.running_mean"] == [7] * 8 and weights["layers.1.num_batches_tracked"] == 0
 
 
-def test_transformers_trainer_with_accelerates_loaders(kernel):
+def test_transformers_trainer(kernel):
     start(
         kernel,
         "nprocs=1",
@@ -187,7 +187,7 @@ def test_transformers_trainer_with_accelerates_loaders(kernel):
         import transformers
         class Pause(transformers.TrainerCallback):
             def on_optimizer_step(self, args, state, control, **_):
-                pause(state.global_step == 4)
+                pause(state.global_step == 8)
         def train():
             arguments = transformers.TrainingArguments(
                 "out", per_device_train_batch_size=4, gradient_accumulation_steps=2, num_train_epochs=3, use_cpu=True,
@@ -210,6 +210,37 @@ def test_transformers_trainer_with_accelerates_loaders(kernel):
         """)
     )
     assert_same_runs(kernel)
+
+
+def test_accelerates_loaders_and_a_restart_that_undoes_a_rate(kernel):
+    start(
+        kernel,
+        "nprocs=1 restarts=1",
+        """
+        import accelerate
+        seeded = accelerate.DataLoaderConfiguration(use_seedable_sampler=True)
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=3, dataloader_config=seeded)
+        def train():
+            net = Net()
+            parts = net, torch.optim.SGD(net.parameters(), 0.01), DataLoader(Noisy(), 4, shuffle=True)
+            model, optimizer, loader = accelerator.prepare(*parts)
+            for epoch in range(2):
+                for step, batch in enumerate(loader):
+                    pause((epoch, step) == (0, 4))
+                    with accelerator.accumulate(model):
+                        accelerator.backward(model(**batch)["loss"])
+                        optimizer.step()
+                        optimizer.zero_grad()
+            return net
+        """,
+    )
+    (kernel.folder / "paused").unlink()
+    kernel.ok(inside("optimizer.param_groups[0]['lr'] = 1"))
+    kernel.fails(inside("os._exit(1)"), "RankError")
+    wait_until((kernel.folder / "paused").exists, 120)
+    kernel.ok(inside("assert len(list(loader)) == 11\nnext(iter(loader));"))
+    assert_same_runs(kernel)
+    assert "into= cells changed: the `lr` of " in kernel.ok("%distributed attach job").err
 
 
 def test_lightning(kernel):

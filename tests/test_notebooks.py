@@ -24,7 +24,7 @@ def test_notebook(notebook, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     # Ranks that share one GPU are told so, and that is true.
     notices = [line for line in result.stderr.splitlines() if "[distributed]" in line and "share them" not in line]
-    assert len(notices) == (notebook.stem == "restarts"), notices
+    assert len(notices) == (notebook.stem in ("restarts", "background")), notices
     if notebook.stem == "lora_fine_tune":
         assert "always says purple otters juggle at dawn" in result.stdout
     if notebook.stem == "restarts":
