@@ -38,3 +38,8 @@ def is_users_module(name: object) -> bool:
     module = sys.modules.get(name) if isinstance(name, str) else None
     file = getattr(module, "__dict__", {}).get("__file__")
     return name == "__main__" or (isinstance(file, str) and os.path.isabs(file) and not is_installed_file(file))
+
+
+def users_files() -> list[str]:
+    """The names of the modules that have been imported from the user's files."""
+    return [name for name in list(sys.modules) if name not in ("__main__", "__mp_main__") and is_users_module(name)]

@@ -14,10 +14,10 @@ from typing import Any, Literal, NamedTuple
 
 from ..installed import is_users_module
 from . import native, uses
+from .baseline import Baseline
 from .edits import Edit, Path, Step, attributes_of
 from .lookup import Found, Scope, resolve
 from .ownership import drives_a_device, is_left_alone, is_users_code
-from .snapshot import Snapshot
 from .uses import RECEIVER, RESULT, Certainty, Reading, Use
 
 _SETTER = re.compile(
@@ -58,8 +58,8 @@ class _Walk:
 
 
 class Evidence:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
+    def __init__(self, baseline: Baseline) -> None:
+        self._baseline = baseline
         self.assigned: dict[tuple[int, str], bool] = {}
         """By the id of the owner and the attribute. Here and in `reached`, the value is `Edit.is_sure`."""
         self.reached: dict[int, bool] = {}
@@ -73,7 +73,7 @@ class Evidence:
         """The texts in code that has changed `sys.modules`."""
         self.assignments: dict[tuple[str, Path], Assignment] = {}
         self.early_containers: dict[tuple[str, Path], Found] = {}
-        """Those that were changed before the extension was loaded, and so before any snapshot."""
+        """Those that were changed before the extension was loaded, and so before any baseline."""
         self.calls: dict[str, Edit] = {}
         self.lost_calls: dict[str, Edit] = {}
         """Calls with an effect in compiled code that cannot be repeated. Their values say why."""
@@ -110,7 +110,7 @@ class Evidence:
         may_run_code = use.certainty > Certainty.DEFINED and (use.kind in ("assign", "change") or is_setter)
         found = resolve(chain, walk.scope, may_run_code)
         is_whole = len(found) == len(chain)
-        if found and not found[0].module and (node := self._snapshot.node_of(found[0].value)):
+        if found and not found[0].module and (node := self._baseline.node_of(found[0].value)):
             start = Found(found[0].value, node.module, node.path)
             found = resolve((RECEIVER, *chain[1:]), Scope({}, receiver=start), may_run_code)
         # A variable of the notebook's may have stood for other modules and classes too, as in a loop.
@@ -165,7 +165,7 @@ class Evidence:
 
     def _reach(self, found: Found, is_sure: bool) -> None:
         is_data = not issubclass(type(found.value), type | ModuleType | FunctionType | str | int | float | None)
-        if is_data and (found.module or self._snapshot.node_of(found.value)):
+        if is_data and (found.module or self._baseline.node_of(found.value)):
             self.reached[id(found.value)] = self.reached.get(id(found.value), False) or is_sure
             if self._is_early and found.module:
                 self.early_containers[found.module, found.path] = found

@@ -12,11 +12,11 @@ from typing import Any
 
 from ..installed import is_users_module
 from ..transfer.references import SCALARS
+from .baseline import Baseline, Difference
 from .edits import Edit, Mark, Path, Step, attributes_of, entries_of, follow, place_of, read
 from .evidence import Assignment, Evidence
 from .lookup import Found
 from .ownership import holds_users_code, is_left_alone, is_named_as_cache, is_users_code
-from .snapshot import Difference, Snapshot
 
 
 def of_installed(difference: Difference, evidence: Evidence) -> Edit | None:
@@ -53,14 +53,14 @@ def of_users_module(module: str, path: Path, now: Any, evidence: Evidence) -> Ed
     return edit._replace(is_sure=bool(was_assigned or not (is_filled_on_demand or is_named_as_cache(edit.place))))
 
 
-def of_assignment(module: str, path: Path, assignment: Assignment, snapshot: Snapshot) -> Edit | None:
+def of_assignment(module: str, path: Path, assignment: Assignment, baseline: Baseline) -> Edit | None:
     """For a place where the comparison found nothing: it cannot see there, or began too late.
 
     A number or a text that was assigned goes even if it is the old one, since the ranks' may be another.
     """
     owner = follow(sys.modules[module], path[:-1])
     now = read(owner, path[-1])
-    is_watched = is_users_module(module) or (path[-1].kind == "attribute" and snapshot.node_of(owner) is not None)
+    is_watched = is_users_module(module) or (path[-1].kind == "attribute" and baseline.node_of(owner) is not None)
     is_unseen = assignment.is_early or not is_watched
     if (is_unseen and now is not Mark.ABSENT) or (assignment.is_certain and type(now) in SCALARS):
         return Edit(module, path, now, assignment.serial, assignment.is_sure and assignment.is_certain)

@@ -16,11 +16,11 @@ from ..installed import is_users_module, is_users_spec
 from ..transfer import made_up
 from ..transfer.garbage import collection_paused
 from . import judging, outline, uses
+from .baseline import Baseline, Difference
 from .edits import Edit, Path, Step, attributes_of, is_same, note_displaced
 from .evidence import Evidence
 from .history import History
 from .lookup import Scope
-from .snapshot import Difference, Snapshot
 
 _MOST_FILES_READ = 30
 
@@ -50,9 +50,9 @@ class Tracker:
         """By the user's module or the set-up's file: the edits that were in effect as the notebook ran that code."""
         self.plugins: dict[str, set[str]] = {}
         """The user's modules whose import changed other packages, with those packages."""
-        self._snapshot = Snapshot()
+        self._baseline = Baseline()
         self._outlines: dict[str, tuple[Any, outline.Part]] = {}
-        self._evidence = Evidence(self._snapshot)
+        self._evidence = Evidence(self._baseline)
         self._edits: dict[str, Edit] = {}
         self._imported = {name for name, module in sys.modules.items() if _has_own_spec(name, module)}
         self._is_current = False
@@ -80,7 +80,7 @@ class Tracker:
         """For those of the values that are a module's own data, that module and the name there."""
         places = {}
         for name, value in values.items():
-            if (node := self._snapshot.node_of(value)) and len(path := node.path) == 1 and not callable(value):
+            if (node := self._baseline.node_of(value)) and len(path := node.path) == 1 and not callable(value):
                 places[name] = node.module, path[0].key
         names = {id(value): name for name, value in values.items() if not callable(value) and type(value) is not tuple}
         for module, (_, part) in reversed(self._outlines.items()) if names else ():
@@ -105,7 +105,7 @@ class Tracker:
         # A module that cannot be looked into must not break its import. Assignments to it are still found.
         with contextlib.suppress(Exception):
             if not is_users_module(name):
-                self._snapshot.add(name)
+                self._baseline.add(name)
             elif name not in ("__main__", "__mp_main__"):
                 self._outlines[name] = sys.modules[name], outline.Outliner(name).outline(sys.modules[name])
 
@@ -164,7 +164,7 @@ class Tracker:
                 del self._outlines[name]
                 self.edits_before.pop(name, None)
                 self.plugins.pop(name, None)
-        return _Differences(self._snapshot.differences(), of_users)
+        return _Differences(self._baseline.differences(), of_users)
 
     def _judge(self, differences: _Differences) -> None:
         self.history.add_to(evidence := self._evidence)
@@ -174,7 +174,7 @@ class Tracker:
                 found += judging.of_early_container(container, evidence.reached[id(container.value)])
         for (module, path), assignment in evidence.assignments.items():
             with contextlib.suppress(Exception):
-                found.append(judging.of_assignment(module, path, assignment, self._snapshot))
+                found.append(judging.of_assignment(module, path, assignment, self._baseline))
         for name in sorted(evidence.module_names & sys.modules.keys() - self._imported - {"__main__"}):
             made_up.note(name)
             found.append(Edit("sys", (Step("attribute", "modules"), Step("item", name)), sys.modules[name]))
@@ -198,7 +198,7 @@ class Tracker:
 
         Code that `takes_over` also does so for the places that it assigned, whatever they held before.
         """
-        evidence, earlier, now = Evidence(self._snapshot), before.by_place(), self._compare()
+        evidence, earlier, now = Evidence(self._baseline), before.by_place(), self._compare()
         for tree, variables in code:
             reading = uses.Reading({}, variables.get("__package__") or "").read_all(tree.body)
             evidence.add(reading, Scope(variables), 0, False, lambda name, line: False)
@@ -211,7 +211,7 @@ class Tracker:
         for one in now.installed:
             if is_new((id(one.node), one.step), (one.node.module, (*one.node.path, one.step)), one.now):
                 edits.append(judging.of_installed(one, evidence))
-                self._snapshot.accept(one)
+                self._baseline.accept(one)
         for module, path, value in now.of_users:
             if is_new((module, path), (module, path), value):
                 edits.append(judging.of_users_module(module, path, value, evidence))

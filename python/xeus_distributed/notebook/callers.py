@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 import traceback
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
 
-from ..transfer.names import Usage
-from ..transfer.scan import Scan
+if TYPE_CHECKING:
+    from ..transfer.names import Usage
+    from ..transfer.scan import Scan
 
 
 def variables() -> Mapping[str, Any]:

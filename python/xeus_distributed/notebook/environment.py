@@ -12,7 +12,7 @@ from typing import Any
 from IPython import get_ipython
 
 from .. import _core
-from ..installed import PACKAGE_FOLDER, is_installed_file
+from ..installed import PACKAGE_FOLDER, users_files
 from ..node.manifest import OF_ONE_MACHINE
 from ..private_names import relied_on
 
@@ -67,10 +67,7 @@ def carried_variables() -> dict[bytes, bytes]:
 
 @functools.lru_cache(maxsize=1)
 def _own_modules(_how_many_are_loaded: int) -> list[str]:
-    files = ((name, getattr(module, "__dict__", {}).get("__file__")) for name, module in list(sys.modules.items()))
-    return [
-        name for name, file in files if isinstance(file, str) and name != "__main__" and not is_installed_file(file)
-    ]
+    return users_files()
 
 
 def _loads_of_own_modules() -> dict[str, tuple[Any, float | None]]:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from IPython.core.error import UsageError
 
 from .. import _core
+from . import callers
 
 Expand = Callable[[str, _core.FieldUse], str]
 
@@ -73,6 +74,7 @@ def pieces(text: str, namespace: Mapping[str, Any]) -> Iterator[str | Field]:
 def _expand(namespace: dict[str, Any], notices: list[str], text: str, use: _core.FieldUse) -> str:
     """Field by field. IPython's own would leave them all as they are where one fails, and not say so."""
     parts: list[str] = []
+    namespace = {**namespace, **callers.variables()}
     for piece in pieces(text, namespace):
         if isinstance(piece, str):
             parts.append(piece)
@@ -113,7 +115,7 @@ def _value_of(field: Field, namespace: dict[str, Any]) -> Any:
     except SyntaxError:
         # The field has a conversion or a format, as in {lr:.2f}.
         code = compile(f'f"""{{{field.code}}}"""', "<option>", "eval")
-    return eval(code, namespace.copy())
+    return eval(code, namespace)
 
 
 class _NoText(Exception):

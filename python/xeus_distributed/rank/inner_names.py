@@ -14,7 +14,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from .. import notices
-from ..installed import PACKAGE_FOLDER, is_installed_file, is_users_module
+from ..installed import PACKAGE_FOLDER, is_installed_file, users_files
 from ..transfer.names import names_in
 from . import link, steps
 from .frame_locals import FrameLocals
@@ -71,7 +71,7 @@ class InnerNames:
     def roots(self) -> dict[str, Any]:
         """All that the job holds directly, under words for a message."""
         places = [*(() if self.running is None else self.running.places), *self._of_libraries]
-        places += [vars(one) for one in list(sys.modules.values()) if is_users_module(one)]
+        places += [vars(sys.modules[name]) for name in users_files()]
         found: dict[str, Any] = {}
         for place in places:
             for name, value in place.copy().items():

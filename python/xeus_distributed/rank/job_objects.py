@@ -6,7 +6,6 @@ import collections
 import contextlib
 import gc
 import itertools
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -83,7 +82,7 @@ def _parts_of(value: Any) -> Iterable[Any]:
         return value.__closure__, value.__defaults__, value.__kwdefaults__
     if issubclass(kind, type):
         module = str(value.__module__)
-        is_users = module == "__main__" or is_users_module(sys.modules.get(module))
+        is_users = is_users_module(module)
         return [*vars(value).values(), *value.__bases__] if is_users else ()
     if issubclass(kind, ModuleType | FrameType | CodeType):
         return ()

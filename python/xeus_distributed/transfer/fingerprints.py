@@ -80,10 +80,6 @@ def _is_passing(attribute: str) -> bool:
     return attribute in ("training", "_iterator") or (attribute.startswith("_") and attribute.endswith("hash"))
 
 
-def _is_users(code: Any) -> bool:
-    return code.__module__ == "__main__" or is_users_module(sys.modules.get(code.__module__))
-
-
 class _Reader:
     def __init__(self, samples_weights: bool, with_traces_of_use: bool) -> None:
         self._samples_weights, self._with_traces_of_use = samples_weights, with_traces_of_use
@@ -128,7 +124,7 @@ class _Reader:
         if kind in (bytearray, pickle.PickleBuffer):
             return [_of_buffer(pickle.PickleBuffer(value).raw())]
         if issubclass(kind, ModuleType):
-            names = vars(value) if is_users_module(value) else {}
+            names = vars(value) if is_users_module(value.__name__) and value.__name__ != "__main__" else {}
             return [self.read(value.__name__), *self._of_mapping({n: v for n, v in names.items() if n[:1] != "_"})]
         if issubclass(kind, type):
             return self._of_class(value)
@@ -149,7 +145,7 @@ class _Reader:
         return [key + self.read(item) for key, item in pairs]
 
     def _of_class(self, cls: type) -> list[bytes]:
-        if not _is_users(cls):
+        if not is_users_module(cls.__module__):
             return [_name_of(cls)]
         # Python and libraries keep caches and line numbers in a class, under names with underscores.
         members = {
@@ -169,7 +165,7 @@ class _Reader:
         if module == "__main__":
             # The globals of a notebook's function are values of their own.
             return [self.read([code, function.__defaults__, function.__kwdefaults__, variables])]
-        if not is_users_module(sys.modules.get(module)):
+        if not is_users_module(module):
             return [self.read([module, code.co_qualname, variables])]
         read = {name: home[name] for name in names_in(code).now + names_in(code).later if name in home}
         return [self.read([code, function.__defaults__, function.__kwdefaults__, variables, read])]

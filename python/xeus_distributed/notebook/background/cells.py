@@ -109,8 +109,8 @@ class InnerCell(Cell):
     def _check_result_names(self, selection: outgoing.Selection) -> None:
         """Only the ranks know all their names, and a typo costs nothing here."""
 
-    def _pack(self, selection: outgoing.Selection, values: dict[str, Any]) -> _core.MemoryFile:
-        return self._write(selection, values, origins.describe(values, selection.values), Pickler)
+    def _pack(self, selection: outgoing.Selection, values: dict[str, Any]) -> _core.MemoryFile | None:
+        return self._write(selection, values, origins.describe(values, selection.values), Pickler) if values else None
 
     def _describe(self, selection: outgoing.Selection) -> Description:
         notes = self._notes

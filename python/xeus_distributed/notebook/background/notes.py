@@ -12,14 +12,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ... import _core
-from ...cell_format import ITEMS, PREDEFINED
-from ...installed import is_users_module
+from ...cell_format import ITEMS, PREDEFINED, is_edit
+from ...changes.edits import Edit
+from ...installed import users_files
 from ...transfer import fingerprints, stored_code
 from ..body import Body
 from ..outgoing import Selection
 from .digest_key import keyed_digest
 
 _LARGEST_SETTING = 10_000
+_CHANGE = "the setting "
 _OPTION = re.compile(r'(\w+)=("(?:\\.|[^"\\])*"|\S*)', re.DOTALL)
 
 
@@ -48,14 +50,20 @@ class JobNotes:
             name
             for name, found in selection.scans.items()
             if callable(selection.values[name]) or found.findings.size < _LARGEST_SETTING
-            if not found.findings.storages
+            if name.isidentifier() and not found.findings.storages
         ]
         inputs = {
             **{
                 "the sweep's items" if name == ITEMS else f"`{name}`": selection.values[name]
                 for name in selection.scans
+                if not is_edit(name)
             },
-            **{f"the module {name}": one for name in body.imports if is_users_module(one := sys.modules.get(name))},
+            **{
+                f"{_CHANGE}`{edit.place}`": edit.value
+                for edit in map(selection.values.get, filter(is_edit, selection.scans))
+                if isinstance(edit, Edit) and edit.is_sure
+            },
+            **{f"the module {name}": sys.modules[name] for name in set(body.imports).intersection(users_files())},
             "the set-up cells": list(map(_compiled, bodies[1:])),
             # The text is the same, so its code differs only by the variables that it reads.
             "the environment": _compiled(body),
@@ -92,6 +100,7 @@ class JobNotes:
         # A new kernel that has run only this cell lacks the job's inputs, and so has no others.
         shared = [one for one in self.inputs if one in other.inputs]
         inputs = [one for one in shared if self.inputs[one] != other.inputs[one]]
+        inputs += (one for one in other.inputs if one.startswith(_CHANGE) and one not in self.inputs)
         return inputs + options, [one for one in shared if self.weights[one] != other.weights[one]]
 
     def changed_since(self, values: Mapping[str, Any], names: Iterable[str]) -> list[str]:

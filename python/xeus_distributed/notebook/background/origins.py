@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from types import FrameType, ModuleType
 from typing import Any
 
-from ...installed import is_users_module
+from ...installed import users_files
 from ...kinds import instance_of, is_model_or_optimizer, stage_of
 from ...transfer.references import reachable
 
@@ -17,7 +17,7 @@ _OBJECTS_PER_VALUE = 100_000
 def describe(sent: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
     """For the parcel's header. `values` are all of the notebook's."""
     data = {name: value for name, value in sent.items() if stage_of(value) == 3}
-    modules = {name: vars(one) for name, one in list(sys.modules.items()) if is_users_module(one)} if data else {}
+    modules = {name: vars(sys.modules[name]) for name in users_files()} if data else {}
     in_modules = {id(value): (module, name) for module, names in modules.items() for name, value in list(names.items())}
     trained = {name: _marks_of(value) for name, value in values.items() if is_model_or_optimizer(value)}
     held = {name: _parts_of(value) for name, value in sent.items()} if trained else {}

@@ -144,7 +144,7 @@ class _Part:
             return
         value, numbers = self._first
         # A library replaces a buffer to grow a cache, and notes its size in an attribute that is not watched.
-        if _is_users(self._module):
+        if is_users_module(type(self._module).__module__):
             setattr(self._module, self._name, value)
         if numbers is not None and numbers.shape == value.shape:
             # Through `data`, so that a backward pass which the job has yet to make sees no change.
@@ -193,7 +193,7 @@ class _ForwardPasses:
     def _parts_of(self, model: Any) -> list[_Part]:
         candidates = []
         for module in model.modules():
-            own = vars(module).items() if _is_users(module) else ()
+            own = vars(module).items() if is_users_module(type(module).__module__) else ()
             for name, value in [*module.named_buffers(recurse=False), *own]:
                 if _is_plain_tensor(value):
                     candidates.append((value.nbytes, module, name))
@@ -244,8 +244,3 @@ def _is_plain_tensor(value: Any) -> bool:
 
 def _is_same(one: Any, other: Any) -> bool:
     return (one.device, one.dtype) == (other.device, other.dtype) and torch.equal(one, other)
-
-
-def _is_users(module: Any) -> bool:
-    name = type(module).__module__
-    return name == "__main__" or is_users_module(sys.modules.get(name))

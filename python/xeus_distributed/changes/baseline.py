@@ -59,7 +59,7 @@ class Difference(NamedTuple):
     now: Any
 
 
-class Snapshot:
+class Baseline:
     def __init__(self) -> None:
         self._nodes: list[Node] = []
         self._containers: list[Any] = []
