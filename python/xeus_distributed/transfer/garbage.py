@@ -11,7 +11,8 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def collection_paused() -> Iterator[None]:
     """For work that keeps all that it makes. Collections would free nothing, and each would walk through torch."""
-    pauses = gc.isenabled() and threading.current_thread() is threading.main_thread()
+    # current_thread() would register a kernel's own thread with Python, and the debugger would then halt that thread.
+    pauses = gc.isenabled() and threading.get_ident() == threading.main_thread().ident
     try:
         if pauses:
             gc.disable()
