@@ -41,23 +41,79 @@ bool collection_holds(py::handle collection, PyObject* items)
     return index == PyTuple_GET_SIZE(items);
 }
 
-/// The positions of the containers that no longer hold exactly their `contents`. Objects are compared by identity,
-/// since `==` could run any library's code.
-std::vector<std::size_t> changed_among(const py::list& containers, const py::list& contents)
+/// A number that changes whenever the dictionary does, or 0 where Python keeps none that can be trusted.
+std::uint64_t version_of([[maybe_unused]] PyObject* container)
 {
-    std::vector<std::size_t> changed;
-    for (std::size_t index = 0; index < containers.size(); ++index)
+#if PY_VERSION_HEX < 0x030E0000
+    const auto* dictionary = reinterpret_cast<PyDictObject*>(container);
+    // An object's attributes can be stored past the dictionary that shows them.
+    if (PyDict_Check(container) && dictionary->ma_values == nullptr)
     {
-        const py::object container = containers[index];
-        const py::tuple earlier = contents[index];
-        if (!(PyDict_Check(container.ptr()) ? dictionary_holds(container.ptr(), earlier.ptr())
-                                            : collection_holds(container, earlier.ptr())))
-        {
-            changed.push_back(index);
-        }
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+        return dictionary->ma_version_tag;
+#pragma GCC diagnostic pop
     }
-    return changed;
+#endif
+    return 0;
 }
+
+/// Containers, each with the contents that it is expected to have.
+class watch_list
+{
+public:
+    void add(py::object container, py::tuple contents)
+    {
+        m_entries.push_back({.container = std::move(container), .contents = std::move(contents), .version = 0});
+    }
+
+    void expect(std::size_t position, py::tuple contents)
+    {
+        auto& one = m_entries.at(position);
+        one.version = 0;
+        std::swap(one.contents, contents);
+    }
+
+    py::tuple expected(std::size_t position) const { return m_entries.at(position).contents; }
+
+    /// The positions of those that hold something else. Objects are compared by identity, since `==` could run any
+    /// library's code.
+    std::vector<std::size_t> changed()
+    {
+        std::vector<std::size_t> positions;
+        for (std::size_t position = 0; position < m_entries.size(); ++position)
+        {
+            auto* container = m_entries[position].container.ptr();
+            const auto version = version_of(container);
+            if (version != 0 && version == m_entries[position].version)
+            {
+                continue;
+            }
+            const auto contents = m_entries[position].contents;
+            if (PyDict_Check(container) ? dictionary_holds(container, contents.ptr())
+                                        : collection_holds(container, contents.ptr()))
+            {
+                m_entries[position].version = version;
+            }
+            else
+            {
+                positions.push_back(position);
+            }
+        }
+        return positions;
+    }
+
+private:
+    struct entry
+    {
+        py::object container;
+        /// For a dictionary, its keys and then its values.
+        py::tuple contents;
+        /// The container's, when it was last found to hold `contents`.
+        std::uint64_t version;
+    };
+    std::vector<entry> m_entries;
+};
 
 /// `function`, with `before` and `after` called on its first argument. A wrapper in Python would add a frame, which
 /// would show in the traceback of every failed import and misplace every warning that an import gives.
@@ -84,7 +140,12 @@ py::cpp_function bracketed(const py::function& function, const py::function& bef
 
 void bind_module_state(py::module_& module)
 {
-    module.def("changed_among", changed_among);
+    py::class_<watch_list>(module, "WatchList")
+        .def(py::init())
+        .def("add", &watch_list::add)
+        .def("expect", &watch_list::expect)
+        .def("expected", &watch_list::expected)
+        .def("changed", &watch_list::changed);
     module.def("bracketed", bracketed);
 }
 } // namespace xdist

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import operator
 import sys
 from collections.abc import Iterator
 from types import (
@@ -63,7 +64,8 @@ class Baseline:
     def __init__(self) -> None:
         self._nodes: list[Node] = []
         self._containers: list[Any] = []
-        self._contents: list[tuple[Any, ...]] = []
+        self._watched = _core.WatchList()
+        self._dropped: set[int] = set()
         self._positions: dict[int, int] = {}
         """By the id of each owner and each container."""
         self._modules: set[str] = set()
@@ -84,7 +86,7 @@ class Baseline:
             if node.module == name:
                 self._positions.pop(id(node.owner), None)
                 self._positions.pop(id(self._containers[position]), None)
-                self._containers[position], self._contents[position] = (), ()
+                self._dropped.add(position)
 
     def _watch(self, value: Any, module: str, parent: Node | None, key: Any, depth: int) -> None:
         main = vars(sys.modules["__main__"])
@@ -95,7 +97,7 @@ class Baseline:
             position = self._positions[id(value)] = self._positions[id(container)] = len(self._nodes)
             self._nodes.append(node)
             self._containers.append(container)
-            self._contents.append(contents)
+            self._watched.add(container, contents)
             is_table = kind in ("attribute", "item")
             start = len(contents) // 2 if is_table else 0
             descends = is_table and depth < _DEEPEST and (kind == "attribute" or start <= _WIDEST)
@@ -104,8 +106,8 @@ class Baseline:
                     continue
                 if part.__globals__ is main if sort is FunctionType else _is_notebooks_class(part):
                     # No import can have put the notebook's code there, so this was changed before anyone looked.
-                    kept = self._contents[position]
-                    self._contents[position] = (*kept[: start + index], object(), *kept[start + index + 1 :])
+                    kept = self._watched.expected(position)
+                    self._watched.expect(position, (*kept[: start + index], object(), *kept[start + index + 1 :]))
                 elif descends and (sort is not FunctionType or (part.__closure__ and not depth)):
                     self._descend(part, node, contents[index], depth + 1)
 
@@ -117,10 +119,27 @@ class Baseline:
         if not _belongs_elsewhere(part, node.module):
             self._watch(part, node.module, node, key, depth)
 
+    def changed_contents(self) -> dict[int, tuple[Any, ...]]:
+        return {at: _contents_of(self._containers[at]) for at in self._watched.changed() if at not in self._dropped}
+
+    def accept_since(self, earlier: dict[int, tuple[Any, ...]]) -> None:
+        """Takes all that has changed since `changed_contents` gave `earlier` for a part of the baseline."""
+        for position, now in self.changed_contents().items():
+            node, before = self._nodes[position], earlier.get(position)
+            if before is None:
+                self._watched.expect(position, now)
+            elif node.kind == "contents":
+                had = set(map(id, before))
+                self._watched.expect(
+                    position, (*self._watched.expected(position), *(one for one in now if id(one) not in had))
+                )
+            elif len(before) != len(now) or not all(map(operator.is_, before, now)):
+                self._accept(position, {one.step.key: one.now for one in _compare(node, before, now)})
+
     def differences(self) -> list[Difference]:
         found: list[Difference] = []
-        for position in _core.changed_among(self._containers, self._contents):
-            found += _compare(self._nodes[position], self._contents[position], _contents_of(self._containers[position]))
+        for position, contents in self.changed_contents().items():
+            found += _compare(self._nodes[position], self._watched.expected(position), contents)
         cut = {(id(one.node), one.step.key) for one in found if one.node.kind in ("attribute", "item")}
         return [
             one
@@ -131,15 +150,17 @@ class Baseline:
 
     def accept(self, difference: Difference) -> None:
         """From now on the place counts as it is now."""
-        node, (kind, key), now = difference.node, difference.step, difference.now
-        container = dict(_containers_of(node.owner))[node.kind]
-        position = self._positions[id(container)]
-        if kind == "contents":
-            self._contents[position] = tuple(container)
-            return
-        table = _as_table(node.kind, self._contents[position])
-        table.pop(key, None) if now is Mark.ABSENT else table.update({key: now})
-        self._contents[position] = tuple(table) if kind == "member" else _contents_of(table)
+        position = self._positions[id(dict(_containers_of(difference.node.owner))[difference.node.kind])]
+        if difference.node.kind == "contents":
+            self._watched.expect(position, tuple(self._containers[position]))
+        else:
+            self._accept(position, {difference.step.key: difference.now})
+
+    def _accept(self, position: int, entries: dict[Any, Any]) -> None:
+        kind = self._nodes[position].kind
+        table = _as_table(kind, self._watched.expected(position)) | entries
+        table = {key: value for key, value in table.items() if value is not Mark.ABSENT}
+        self._watched.expect(position, tuple(table) if kind == "member" else _contents_of(table))
 
 
 def _containers_of(value: Any) -> Iterator[tuple[Any, Any]]:

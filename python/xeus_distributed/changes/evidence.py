@@ -64,6 +64,8 @@ class Evidence:
         """By the id of the owner and the attribute. Here and in `reached`, the value is `Edit.is_sure`."""
         self.reached: dict[int, bool] = {}
         """By id, the containers and objects that may have changed anywhere inside."""
+        self.on_demand: set[tuple[int, str]] = set()
+        """Globals that a getter fills at its first call. A rank's own first call does the same."""
         self.opened: set[int] = set()
         self.names: set[str] = set()
         """Attributes that were assigned on objects which could not be found."""
@@ -151,6 +153,8 @@ class Evidence:
         elif last.module and not is_left_alone(f"{last.place}.{use.chain[-1]}"):
             is_on_demand = use.chain[0] == uses.GLOBALS and use.chain[1:] in walk.reading.tested
             key, is_sure = (id(last.value), use.chain[-1]), walk.is_sure and not is_on_demand
+            if is_on_demand and walk.reading.returns_a_value and not walk.reading.has_parameters:
+                return self.on_demand.add(key)
             self.assigned[key] = self.assigned.get(key, False) or is_sure
             if use.certainty > Certainty.DEFINED:
                 is_raw = use.chain[-1] in (attributes_of(last.value) or {}) or issubclass(type(last.value), type)

@@ -44,12 +44,14 @@ def of_installed(difference: Difference, evidence: Evidence) -> Edit | None:
 
 
 def of_users_module(module: str, path: Path, now: Any, evidence: Evidence) -> Edit | None:
-    """Every difference counts. One in a cache may stay behind, since a rank can fill its own."""
+    """Every difference counts, apart from what a getter made on demand. One in a cache may fail to go."""
     edit, name = Edit(module, path, now), path[0].key
     if _is_from_an_import(edit, Mark.ABSENT) or is_left_alone(edit.place):
         return None
     is_filled_on_demand = _has_line(module, "global", name) and _has_line(module, "if", name)
-    was_assigned = evidence.assigned.get((id(sys.modules[module]), name))
+    was_assigned = evidence.assigned.get(key := (id(sys.modules[module]), name))
+    if key in evidence.on_demand and not was_assigned:
+        return None
     return edit._replace(is_sure=bool(was_assigned or not (is_filled_on_demand or is_named_as_cache(edit.place))))
 
 

@@ -41,6 +41,9 @@ class _Import(threading.local):
         self.depth = 0
         self.loaded: list[str] = []
         self.before: _Differences | None = None
+        """For an import of one of the user's modules."""
+        self.changed_before: dict[int, tuple[Any, ...]] | None = None
+        """For an import of an installed one."""
 
 
 class Tracker:
@@ -112,10 +115,14 @@ class Tracker:
     def _before_load(self, spec: ModuleSpec) -> None:
         current = self._import
         current.depth += 1
-        if current.depth == 1 and is_users_spec(spec) and threading.current_thread() is threading.main_thread():
+        # Beside another thread's import, the notebook's own code goes on changing things.
+        if current.depth == 1 and threading.get_ident() == threading.main_thread().ident:
             with contextlib.suppress(Exception):
-                self._judge(before := self._compare())
-                current.before = before
+                if is_users_spec(spec):
+                    self._judge(before := self._compare())
+                    current.before = before
+                else:
+                    current.changed_before = self._baseline.changed_contents()
 
     def _after_load(self, spec: ModuleSpec) -> None:
         current = self._import
@@ -144,8 +151,12 @@ class Tracker:
 
     def _end_import(self, outermost: str) -> None:
         current = self._import
-        loaded, before = current.loaded, current.before
-        current.loaded, current.before, self._is_current = [], None, False
+        loaded, before, changed_before = current.loaded, current.before, current.changed_before
+        current.loaded, current.before, current.changed_before, self._is_current = [], None, None, False
+        if changed_before is not None:
+            # What a library's import does to other modules, it does in a rank too.
+            with contextlib.suppress(Exception):
+                self._baseline.accept_since(changed_before)
         own = [name for name in loaded if is_users_module(name)]
         with collection_paused():
             for name in (name for name in loaded if name not in own):

@@ -57,7 +57,7 @@ class Reading:
         self.tested: set[Chain] = set()
         """What the code looks at before it decides, as a function does with its cache."""
         self.texts: set[str] = set()
-        self.returns_a_value = False
+        self.returns_a_value = self.has_parameters = False
         self.stored_at: dict[str, int] = {}
         """The last line that assigns each variable outside functions."""
         self.locals: set[str] | None = None
@@ -157,9 +157,9 @@ class Reading:
 
     def _read_other(self, node: ast.AST) -> None:
         self.returns_a_value |= isinstance(node, ast.Return) and node.value is not None and self._certainty > 0
-        if isinstance(node, ast.If | ast.IfExp):
+        if isinstance(node, ast.If | ast.IfExp | ast.BoolOp):
             outer, self._is_in_test = self._is_in_test, True
-            self._read(node.test)
+            self._read(node.values[0] if isinstance(node, ast.BoolOp) else node.test)
             self._is_in_test = outer
         branches = ast.If | ast.IfExp | ast.For | ast.While | ast.Try | ast.Match | ast.BoolOp | ast.comprehension
         repeats = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
@@ -261,6 +261,7 @@ def of_function(code: CodeType, module: str, is_method: bool) -> Reading:
         text = "".join(inspect.getblock(lines))
         tree = parse(f"if True:\n{text}" if text[0].isspace() else text)
         node = next(one for one in ast.walk(tree) if isinstance(one, ast.FunctionDef | ast.Lambda))
+        reading.has_parameters = code.co_argcount + code.co_kwonlyargcount > is_method
         reading.locals = set(code.co_varnames + code.co_cellvars)
         reading.read_function(node, (RECEIVER,) if is_method else (UNKNOWN,))
     return reading

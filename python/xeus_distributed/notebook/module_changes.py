@@ -48,18 +48,17 @@ class ModuleChanges:
             pending or self._tracker.plugins or self._tracker.lost_calls() or any(self._tracker.edits_before.values())
         ):
             return scans
-        while due := self._used_among(pending, scans):
+        while due := [name for name, edit in self._used_among(pending, scans).items() if edit.is_sure]:
             for name in due:
-                if isinstance(found := _scans_of(name, edit := pending.pop(name), values, close_over), dict):
-                    wants.append(Want(name, True))
-                elif edit.is_sure:
+                if isinstance(found := _scans_of(name, edit := pending.pop(name), values, close_over), str):
                     refuse(f"`{edit.place}`", found)
+                wants.append(Want(name, True))
             scans = close_over(wants)
         for edit in self._used_among(dict(enumerate(self._tracker.lost_calls())), scans).values():
             refuse(f"`{edit.place}`", edit.value)
         present = {*scans, *self._in_ranks}
         for name, edit in pending.items():
-            wants += _add_unused(name, edit, values, close_over, present)
+            wants += _add_apart(name, edit, values, close_over, present)
         scans = close_over(wants)
         self._pack_earlier(values, close_over)
         return scans
@@ -115,8 +114,8 @@ def _scans_of(name: str, edit: Edit, values: UserNames, close_over: CloseOver) -
         return str(error).replace(f"{name}[2]", edit.place).removeprefix(f"`{name}`: ").replace(name, edit.place)
 
 
-def _add_unused(name: str, edit: Edit, values: UserNames, close_over: CloseOver, present: Set[str]) -> Iterable[Want]:
-    """For a package that the cell can reach only through another. The ranks have the `present` names anyway."""
+def _add_apart(name: str, edit: Edit, values: UserNames, close_over: CloseOver, present: Set[str]) -> Iterable[Want]:
+    """For an edit that must not cost the cell an import or an error. The ranks have the `present` names anyway."""
     if isinstance(found := _scans_of(name, edit, values, close_over), str):
         if not edit.is_sure or edit.path[-1].kind not in ("attribute", "item"):
             return []
