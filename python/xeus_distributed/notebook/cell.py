@@ -136,8 +136,6 @@ class Cell:
         if notice := outgoing.shadowing_notice(sent):
             notices.say(notice)
         values = {name: selection.values[name] for name in sent}
-        for name in outgoing.names_holding_addresses(values):
-            notices.say(f"`{name}` holds the id() of objects, which is another in the ranks; build it inside the cell")
         values = dict(sorted(values.items(), key=_order_of_arrival))
         if values and selection.setups:
             early = {name: values[name] for name in values if name in selection.read_by_setups}

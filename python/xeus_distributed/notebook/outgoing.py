@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import itertools
 import reprlib
 from collections.abc import Container, Iterator, Mapping, Sequence, Set
@@ -14,7 +13,7 @@ from IPython.core.error import UsageError
 
 from .. import _core
 from ..cell_format import ITEMS, PREDEFINED
-from ..transfer import scan
+from ..transfer import addresses, scan
 from ..transfer.names import Usage
 from ..transfer.pickler import Findings
 from ..transfer.scan import Scan, Want
@@ -94,6 +93,10 @@ def select(
         labels = [_label(options.item_name, item) for item in values[ITEMS]]
     try:
         scans = close_over(wants)
+        for name in scans:
+            if (of_objects := addresses.find_in(values[name])) is not None:
+                values.add(name, of_objects)
+                scans = close_over(wants)
         if implied := set(implied_names.of_cell(body.usage, options, offered, scans, measure)) - scans.keys():
             scans = close_over(wants := [*wants, *(Want(name, False) for name in implied)])
         if context.changes is not None:
@@ -123,17 +126,6 @@ def items_kept_if_refused(shell: Any, options: _core.Options) -> Iterator[list[A
         if taken and isinstance(rest := shell.user_ns.get(options.each), Iterator):
             shell.user_ns[options.each] = itertools.chain(taken, rest)
         raise
-
-
-def names_holding_addresses(values: Mapping[str, Any]) -> list[str]:
-    """Such as `{id(parameter) for ...}`, which matches nothing in another process."""
-    found = []
-    for name, value in values.items():
-        firsts = list(itertools.islice(value, 8)) if type(value) in (set, frozenset, dict, list) else []
-        looks_so = firsts and all(type(one) is int and one > 1 << 32 and one % 16 == 0 for one in firsts)
-        if looks_so and firsts[0] in map(id, gc.get_objects()):
-            found.append(name)
-    return found
 
 
 def shadowing_notice(sent: dict[str, Scan]) -> str | None:

@@ -177,9 +177,17 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Whether the receiver has it already."""
         return False
 
-    def can_send(self, part: Any, what: str) -> bool:
-        """For a part that its owner's own pickling leaves out. If it cannot go, a notice says that it stays behind."""
-        if self._is_trying or isinstance(part, str | int | float) or (isinstance(part, dict) and not part):
+    def can_send(self, part: Any, what: str, is_hook: bool) -> bool:
+        """For a part that its owner's own pickling leaves out. If it cannot go, a notice says that it stays behind.
+
+        Ranks would train differently without a hook, so on the way there it has to go.
+        """
+        if (
+            (is_hook and not self.to_notebook)
+            or self._is_trying
+            or isinstance(part, str | int | float)
+            or (isinstance(part, dict) and not part)
+        ):
             return True
         trial = Pickler(Discard(), lambda buffer: False, to_notebook=self.to_notebook)
         trial._is_trying = True

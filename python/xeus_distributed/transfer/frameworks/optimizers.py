@@ -20,7 +20,9 @@ def reduce(optimizer: Any, pickler: Any) -> Any:
         del state["step"]
     state.pop("_is_accelerate_prepared", None)
     for name in state.keys() - {"defaults", "state", "param_groups"}:
-        if state[name] is not None and not pickler.can_send(state[name], f"the `{name}` of a {kind.__name__}"):
+        if state[name] is not None and not pickler.can_send(
+            state[name], f"the `{name}` of a {kind.__name__}", name.endswith("hooks")
+        ):
             del state[name]
     return rebuild.blank, (kind,), (state, has_scheduler), None, None, _restore
 

@@ -110,7 +110,25 @@ def reduce_tensor(tensor: Any, pickler: Any) -> Any:
         data = data.cpu()
     elif kind is torch.Tensor and not tensor.requires_grad and not extras:
         return NotImplemented
-    return _rebuild_tensor, (kind, data, tensor.requires_grad, is_leaf), extras or None, None, None, _restore
+    make = (
+        _rebuild_cut_off
+        if not is_leaf and not pickler.to_notebook and _has_source_among(tensor, pickler)
+        else _rebuild_tensor
+    )
+    return make, (kind, data, tensor.requires_grad, is_leaf), extras or None, None, None, _restore
+
+
+def _has_source_among(tensor: Any, pickler: Any) -> bool:
+    """Whether it was computed from a parameter that the receiver gets too. A group may get any, sooner or later."""
+    storages = set().union(*(one.storages for one in pickler.scanned))
+    pending, seen = [tensor.grad_fn], {tensor.grad_fn, None}
+    for node in pending if pickler.scanned else ():
+        leaf = getattr(node, "variable", None)
+        if leaf is not None and is_dense(leaf) and (id(leaf.untyped_storage()) in storages or pickler.for_group):
+            return True
+        pending += (fresh := {one for one, _ in node.next_functions} - seen)
+        seen |= fresh
+    return False
 
 
 def _box_for(storage: Any, size: int, pickler: Any) -> list[Any] | None:
@@ -178,7 +196,7 @@ def _extras(tensor: Any, is_leaf: bool, pickler: Any) -> dict[str, Any]:
             "_post_accumulate_grad_hooks": tensor._post_accumulate_grad_hooks,
         }
         extras |= {
-            name: table for name, table in tables.items() if table and pickler.can_send(table, "a tensor's hook")
+            name: table for name, table in tables.items() if table and pickler.can_send(table, "a tensor's hook", True)
         }
     return extras
 
@@ -198,6 +216,12 @@ def _rebuild_tensor(kind: Any, data: Any, requires_grad: bool, was_leaf: bool) -
     return tensor
 
 
+def _rebuild_cut_off(kind: Any, data: Any, requires_grad: bool, _was_leaf: bool) -> Any:
+    tensor = _rebuild_tensor(kind, data, requires_grad, True)
+    tensor.register_post_accumulate_grad_hook(_refuse_gradients)
+    return tensor
+
+
 def _restore(tensor: Any, extras: dict[str, Any]) -> None:
     vars(tensor).update(extras.pop("__dict__", {}))
     for name, value in extras.items():
@@ -205,7 +229,15 @@ def _restore(tensor: Any, extras: dict[str, Any]) -> None:
 
 
 def _say_that_gradients_stop(tensor: Any) -> None:
-    notices.say(
+    notices.say(_where_gradients_stop(tensor))
+
+
+def _refuse_gradients(tensor: Any) -> None:
+    raise RuntimeError(_where_gradients_stop(tensor))
+
+
+def _where_gradients_stop(tensor: Any) -> str:
+    return (
         f"gradients stop at a tensor in `{name_holding(tensor)}`, which another process computed from other tensors; "
         "compute it in this cell, or detach() it"
     )
