@@ -154,7 +154,7 @@ def test_the_same_cell_attaches_after_run_all_and_is_refused_with_any_other_inpu
             ("frame.loc[1, 'b'] = 'z'", "`frame`"),
             ("def scaled(value, factor=2):\n    return value + factor", "`scaled`"),
             ("scaled.__defaults__ = (3,)", "`scaled`, `bound`"),
-            ("settings.RATE = 0.2", "`settings`"),
+            ("settings.RATE = 0.2", "`settings`, the setting `settings.RATE`"),
             ("items[1] = 3", "the sweep's items"),
             ("flag = 'b'", "args="),
             ("token = 'other'", "`token`, env="),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from xeus_distributed import _core
 from xeus_distributed.kinds import has_class_named
 from xeus_distributed.rank.frameworks import PATCHES
 
@@ -24,7 +25,9 @@ def contract(*names):
 
 def private_names_in_our_source():
     used, own = set(), set()
-    for node in (node for path in SOURCE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text()))):
+    # That file only names places to leave alone, so it relies on none.
+    paths = [path for path in SOURCE.rglob("*.py") if path.name != "ownership.py"]
+    for node in (node for path in paths for node in ast.walk(ast.parse(path.read_text()))):
         match node:
             case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Store()):
                 own.add(node.attr)
@@ -39,7 +42,7 @@ def private_names_in_our_source():
     # _replace is a named tuple's public method. The rest are ours, or parts of public names.
     return {name for name in used - own if re.fullmatch(r"_[A-Za-z]\w*[^_]", name)} - {
         "_replace", "_core", "_cell_code", "_xeus_distributed", "_sdp", "_sdp_enabled", "_enabled",
-        "_time", "_runtime", "_per_second",
+        "_time", "_runtime", "_per_second", "_limit", "_descriptor",
     }  # fmt: skip
 
 
@@ -390,3 +393,39 @@ def test_where_loaders_keep_their_place():
     loader._iterator = None
     assert iter(loader) is not first
     assert "_stop_iteration" in DataLoaderDispatcher.__iter__.__code__.co_names
+
+
+@contract("_bootstrap", "_load_unlocked", "_exec", "_initializing")
+def test_every_import_and_reload_passes_through_two_functions(tmp_path, monkeypatch):
+    import importlib
+
+    (tmp_path / "watched.py").write_text("was_initializing = getattr(__spec__, '_initializing', False)")
+    monkeypatch.syspath_prepend(tmp_path)
+    machinery, seen = sys.modules["importlib._bootstrap"], []
+    assert machinery is sys.modules["_frozen_importlib"]
+    for name in ("_load_unlocked", "_exec"):
+        monkeypatch.setattr(
+            machinery, name, _core.bracketed(getattr(machinery, name), id, lambda _, n=name: seen.append(n))
+        )
+    import watched
+
+    assert watched.was_initializing
+    importlib.reload(watched)
+    assert seen == ["_load_unlocked", "_exec"]
+
+
+@contract("_sink", "_file", "_file_path", "_path", "_kwargs", "_enqueue", "_queue", "_queue_lock", "_thread")
+@contract("_confirmation_event", "_confirmation_lock", "_rotation_function", "_retention_function")
+@contract("_compression_function", "_active_run_stack")
+def test_loguru_and_mlflow_keep_their_state_where_the_adapters_look(xkernel):
+    xkernel.ok("""
+        import loguru, mlflow.tracking.fluent
+        number = loguru.logger.add("log.txt")
+        handler = loguru.logger._core.handlers[number]
+        loguru.logger.remove(number)
+    """)
+    of_handler = {"_enqueue", "_queue", "_queue_lock", "_thread", "_confirmation_event", "_confirmation_lock"}
+    of_sink = {"_file", "_file_path", "_path", "_kwargs", *(f"_{one}_function" for one in ("rotation", "retention"))}
+    assert of_handler <= set(xkernel.value("list(vars(handler))"))
+    assert of_sink | {"_compression_function"} <= set(xkernel.value("list(vars(handler._sink))"))
+    assert xkernel.value("mlflow.tracking.fluent._active_run_stack.get()") == []

@@ -51,7 +51,7 @@ def test_only_what_changed_in_the_notebook_is_sent_again(kernel):
     kernel.ok("history, lr, K = [], 1, 1\ndef f():\n    return K")
     kernel.ok("%%distributed\nhistory.append(f())\nlr = lr")
     kernel.ok("K, lr = 2, 5")
-    kernel.ok("%%distributed\nhistory.append(f())\nassert lr == 1")
+    kernel.ok("%%distributed\nhistory.append(f())\nassert lr == 5\nlr = 1")
     kernel.ok("def f():\n    return -K")
     kernel.ok("%%distributed pull=history\nhistory.append(f())")
     assert kernel.value("history") == [1, 2, -2]
@@ -140,7 +140,7 @@ def test_the_ranks_own_functions_see_edits_and_their_class_state_stays(kernel):
     kernel.ok("other = Box()\ndef f():\n    return 2")
     assert kernel.ok("%%distributed\nassert (g(), other.count, box.trained) == (2, 5, True)").err == ""
     kernel.ok("box.edited = True")
-    assert "`box` has changed in the notebook" in kernel.ok("%%distributed\nassert box.edited").err
+    assert kernel.ok("%%distributed\nassert box.edited and box.trained").err == ""
 
 
 def test_a_group_survives_a_temp_cleaner_and_early_interrupts(kernel):
@@ -181,10 +181,10 @@ def test_replacing_a_value_says_so_and_names_what_still_holds_the_old_one(kernel
     kernel.ok("class Box:\n    def __init__(self, item): self.item = item\nmodel, state = Box([Box(0)]), {'lr': 1}")
     kernel.ok("%%distributed pull=model\noptimizer, other = Box(model.item[0]), Box(state['lr'])")
     assert kernel.ok("%%distributed\nmodel, optimizer;").err == ""
-    kernel.ok("model.mode = 'eval'; state['lr'] = 2")
+    kernel.ok("model.item.clear(); state['lr'] = 2")
     notices = kernel.ok("%%distributed\nmodel, state;").err.splitlines()
-    assert len(notices) == 3 and "`state` has changed" in notices[1]
-    assert "the ranks' `optimizer` still refers to the `model`" in notices[2]
+    assert len(notices) == 2 and "`model` has changed" in notices[0]
+    assert "the ranks' `optimizer` still refers to the `model`" in notices[1]
 
 
 def test_a_cell_can_opt_out_of_the_defaults(kernel):

@@ -33,12 +33,28 @@ def test_ranks_have_streams_of_their_own_until_the_notebook_seeds():
         kernel.ok(seed)
         assert all_differ(*draw("state=off standby=off"))
         first = draw()
-        assert first == [kernel.value(DRAW)] * 2
+        second, third, fourth = draw(""), [kernel.value(DRAW)] * 2, draw()
+        kernel.ok(seed)
+        assert [first, second, third, fourth] == [[kernel.value(DRAW)] * 2 for _ in range(4)]
         kernel.ok("%%distributed group=g\nrandom.seed(rank); numpy.random.seed(rank); torch.manual_seed(rank + 1);")
         kernel.ok(DRAW)
         assert all_differ(*draw())
         kernel.ok(seed)
         assert draw() == first
+
+
+def test_generators_in_variables_move_on_and_sweeps_and_jobs_leave_all_alone(xkernel):
+    make = "import numpy, random; random.seed(0); rng, own = numpy.random.default_rng(0), random.Random(0)"
+    draw = "random.random(), float(rng.random()), own.random()"
+    xkernel.ok(f"{make}; drawn = []")
+    for options in ("", "", "group=g", "group=g", ""):
+        assert xkernel.ok(f"%%distributed nprocs=2 {options} pull=one\none = {draw}").err == ""
+        xkernel.ok("drawn.append(one)")
+    xkernel.ok(f"%%distributed nprocs=2 each=range(2) as=item\n{draw};")
+    xkernel.ok(f"%%distributed nprocs=1 background=j\n{draw};")
+    xkernel.ok(f"%distributed attach j\ndrawn.append(({draw}))\n{make}")
+    assert xkernel.value("drawn") == [xkernel.value(draw) for _ in range(6)]
+    xkernel.ok("random.seed()")
 
 
 def test_what_was_set_before_the_extension_loaded_counts(tmp_path):
@@ -47,6 +63,7 @@ def test_what_was_set_before_the_extension_loaded_counts(tmp_path):
             "import random, numpy; random.seed(0); numpy.random.seed(0); numpy.set_printoptions(precision=1)",
             "%load_ext xeus_distributed",
             "%%distributed nprocs=1 standby=off pull=seen\nseen = random.random(), str(numpy.random.rand(1))",
+            "random.seed(0); numpy.random.seed(0)",
             "assert seen == (random.random(), str(numpy.random.rand(1)))",
         ]:
             assert client.execute_interactive(code, timeout=60)["content"]["status"] == "ok"
@@ -85,8 +102,8 @@ def test_logging_warnings_and_plot_settings_hold_in_ranks(own_kernel):
     shown = kernel.ok(cell.format("group=g"))
     assert shown.out == "[rank 0] 1.5\n" and "DEBUG" not in shown.err
     kernel.ok("import threading\nlog.handlers[0].guard = threading.Lock()")
-    shown = kernel.ok(cell.format(""))
-    assert "the logger train's handler does not reach the ranks" in shown.err and "INFO|rank" in shown.err
+    for options in ("", "group=g", "group=g"):
+        kernel.fails(cell.format(options), "UsageError", "the logger train's handler cannot reach the ranks", "setup=")
     kernel.ok("%%distributed nprocs=1\nimport sys\nassert not {'matplotlib', 'numpy', 'IPython'} & set(sys.modules)")
 
 
@@ -116,16 +133,17 @@ def test_imports_that_add_to_what_travels_run_in_the_ranks_and_others_do_not(lib
     assert (cell.out, cell.err) == ("[rank 0] fitted {'plugin': 1}\n", "")
 
 
-def test_a_patch_is_announced_until_a_setup_carries_it(library):
-    library.ok("factor = 3\ncore.SCALE = factor")
-    assert "`core.SCALE = factor` changed core in the notebook only" in library.ok("%%distributed\ncore.scaled(1);").err
-    assert library.ok("%%distributed\npass").err == ""
+def test_a_setup_carries_a_patch_that_cannot_travel(library):
+    library.ok("import threading\nfactor, lock = 3, threading.Lock()\ncore.guard = lock")
+    library.fails("%%distributed\ncore.scaled(1);", "UsageError", "`core.guard`", "setup=")
+    assert library.ok("%%distributed\nprint(factor)").err == ""
     library.ok("""
         %%distributed setup=patches
         import threading
         core.SCALE = factor
         original, lock, calls = core.scaled, threading.Lock(), []
         class Result: pass
+        core.guard = lock
         def scaled(x):
             with lock: calls.append(x)
             return original(x) + 1
@@ -178,15 +196,6 @@ def test_an_optuna_trial_that_is_sampled_in_a_rank_is_announced_and_the_recipe_w
     assert xkernel.ok("%%distributed nprocs=2 each=configs as=config gather=score\nscore = config['x']").err == ""
     xkernel.ok("for trial, value in zip(trials, score): study.tell(trial, value)")
     assert xkernel.value("study.best_value == min(score) < max(score)")
-
-
-@pytest.mark.parametrize("forgetting", ["%reset -f", "del shapes, Square"])
-def test_a_patch_is_still_announced_after_its_name_is_gone(own_kernel, forgetting):
-    (own_kernel.folder / "figures.py").write_text("class Square:\n    sides = 4\nSCALE = 1")
-    own_kernel.ok("import figures as shapes\nfrom figures import Square\nshapes.SCALE = 2\nSquare.sides = 5")
-    own_kernel.ok(forgetting)
-    said = own_kernel.ok("%%distributed nprocs=1\nimport figures").err
-    assert "`shapes.SCALE = 2` changed figures" in said and "`Square.sides = 5` changed figures" in said
 
 
 def test_a_mistyped_plain_cell_harms_no_later_cell(kernel):

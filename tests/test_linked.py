@@ -49,16 +49,19 @@ def test_a_group_follows_a_rebuilt_model_and_saves_the_trained_one(xkernel):
     assert xkernel.value("seen") == first
     xkernel.ok("lone = torch.nn.Linear(1, 1)")
     xkernel.ok(f"{G}\nlone.bias.data.fill_(7);")
-    for change, is_saved in (("lone.eval();", True), ("lone.train();", False)):
-        xkernel.ok(change)
+    xkernel.ok("lone.eval();")
+    assert xkernel.ok(f"{G}\nassert lone.bias == 7 and not lone.training").err == ""
+    for is_saved in (True, False):
+        xkernel.ok("lone.weight.data += 1")
         assert ("recover lone" in xkernel.ok(f"{G}\nassert lone.bias != 7").err) == is_saved
     xkernel.ok("%distributed recover lone")
     xkernel.ok(f"{G}\nassert lone.bias == 7")
 
     xkernel.ok(f"{G} init=gloo\nmodel = DistributedDataParallel(model)\nstep()")
+    xkernel.ok("model.eval(); optimizer.param_groups[0]['lr'] = 0.5")
+    xkernel.ok(f"{G}\nassert not model.module.training and optimizer.param_groups[0]['lr'] == 0.5 and optimizer.state")
     xkernel.ok(BUILD)
-    xkernel.fails(f"{G}\nstep()", "UsageError", "`model` and `optimizer` are linked", "push=model")
-    xkernel.ok(train.replace("gather=", "push=model gather="))
+    assert "recover model" in xkernel.ok(train).err
     assert xkernel.value("seen") == first
 
 
@@ -85,15 +88,52 @@ def test_a_lost_process_group_names_what_depends_on_it(xkernel):
     xkernel.ok(f"{G} init=gloo\nnew_model = fully_shard(torch.nn.Linear(2, 2))\n{recipe}\n{check}")
 
 
-def test_a_name_that_both_sides_assigned_stays_the_ranks_with_a_notice(kernel):
+def test_the_last_assignment_wins(kernel):
     kernel.ok("lr, step = 1.0, 0")
-    kernel.ok(f"{G}\nfor _ in range(2): lr = lr * 0.5\nif lr: step = 0")
+    kernel.ok(f"{G}\nfor _ in range(2): lr = lr * 0.5\nstep = 9\nif rank: seen = 1")
     assert kernel.ok(f"{G}\nassert lr == 0.25").err == ""
-    kernel.ok("lr, step = 5e-5, 0")
-    notices = kernel.ok(f"{G}\nassert (lr, step) == (0.25, 0)").err
-    assert "push=lr" in notices and "push=step" in notices
-    kernel.ok(f"{G} push=lr\nassert lr == 5e-5")
-    assert kernel.ok(f"{G}\nlr;").err == ""
+    kernel.ok("lr, step, seen = 5e-5, 0, 2")
+    assert kernel.ok(f"{G}\nassert (lr, step, seen) == (5e-5, 0, 2)\nlr = 3").err == ""
+    kernel.ok("other = 1")
+    kernel.ok(f"{G}\nassert lr == 3")
+    kernel.ok("lr = 4")
+    kernel.ok(f"{G} pull=lr\npass")
+    assert kernel.value("lr") == 4
+
+
+def test_a_change_that_does_not_fit_the_ranks_value_stops_the_cell(kernel):
+    kernel.ok("config = {'optimizer': {'lr': 1}}")
+    kernel.ok(f"{G}\ndel config['optimizer']")
+    kernel.ok("config['optimizer']['lr'] = 2")
+    kernel.fails(f"{G}\nconfig", "RankError", "config['optimizer']['lr']", "push=config")
+    kernel.ok(f"{G} push=config\nassert config['optimizer']['lr'] == 2")
+
+
+def test_what_is_reached_through_a_tuple_comes_back_with_the_model(xkernel):
+    xkernel.ok(
+        BUILD
+        + """
+args = (model, optimizer, scheduler)
+def train(net, stepper, schedule):
+    net(torch.ones(1)).backward(); stepper.step(); schedule.step()
+"""
+    )
+    xkernel.ok("%%distributed nprocs=1 pull=model\ntrain(*args)")
+    assert xkernel.value("scheduler.last_epoch, len(optimizer.state)") == (1, 2)
+    assert xkernel.value("optimizer.param_groups[0]['params'][0] is model.weight is args[0].weight")
+
+
+@pytest.mark.parametrize("options", ["", "group=g", "background=j"])
+def test_pulled_data_that_each_rank_changed_in_its_own_way_is_pointed_out(xkernel, options):
+    xkernel.ok("import pandas\ndf, alike, log = pandas.DataFrame({'y': [None] * 4}), set(), []")
+    cell = xkernel.ok(f"""
+        %%distributed nprocs=2 pull=df,alike,log {options}
+        df.loc[rank::2, "y"] = 1
+        alike.update("abcdef")
+        if rank == 0: log.append(1)
+    """)
+    (notice,) = (xkernel.ok("%distributed attach j") if "=j" in options else cell).err.splitlines()
+    assert "the ranks' copies of `df` differ" in notice and "gather=df" in notice
 
 
 def test_classes_and_sentinels_follow_the_notebook(kernel):

@@ -88,10 +88,11 @@ def test_code_that_runs_while_a_value_is_rebuilt_has_the_globals_that_the_cell_a
     xkernel.ok("%%distributed nprocs=1\nimport math\nassert root.value == 3")
 
 
-def test_push_sends_a_name_that_the_cell_only_reads_dynamically(kernel):
-    kernel.ok("hidden, name = 7, 'hidden'")
-    kernel.fails("%%distributed nprocs=1\neval(name)", "RankError", "NameError", "push=hidden")
-    assert kernel.ok("%%distributed nprocs=1 push=hidden\nprint(eval(name))").out == "[rank 0] 7\n"
+def test_push_sends_a_name_that_only_a_library_looks_up(kernel):
+    kernel.ok("import timeit\nhidden, name = 7, 'hidden'")
+    cell = "%%distributed nprocs=1 {}\ntimeit.timeit(f'print({{name}})', number=1, globals=(lambda: 0).__globals__);"
+    kernel.fails(cell.format(""), "RankError", "NameError", "push=hidden")
+    assert kernel.ok(cell.format("push=hidden")).out == "[rank 0] 7\n"
 
 
 def test_the_culprit_is_named_by_its_path(kernel):

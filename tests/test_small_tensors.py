@@ -45,7 +45,6 @@ def test_a_group_is_sent_them_again_after_any_change_and_only_then(kernel):
     kernel.ok(f"{GROUP}\nvalue;")
     for change in (
         "value[1].data[0, 1] = 1",
-        "value[1], value[2] = value[2], value[1]",
         "value[2].t_()",
         "value[3].data = value[3].data.view(torch.int32)",
         "value[3].resize_(4)",
@@ -58,6 +57,9 @@ def test_a_group_is_sent_them_again_after_any_change_and_only_then(kernel):
         kernel.ok(change)
         assert "`value` has changed" in kernel.ok(f"{GROUP}\nvalue;").err, change
         assert not kernel.ok(f"{GROUP}\nvalue;").err, change
+    kernel.ok(f"{GROUP}\nvalue[2].trained = True")
+    kernel.ok("value[1], value[2] = value[2], value[1]")
+    assert not kernel.ok(f"{GROUP}\nassert value[1].trained").err
 
 
 @pytest.mark.parametrize("made_in", ["", f"{GROUP} pull=value\n"], ids=["sent", "pulled"])

@@ -264,8 +264,9 @@ def test_a_package_that_the_notebook_lacks_is_imported_after_its_seed(kernel):
     kernel.ok("import psutil, random; random.seed(0)")
     kernel.ok(code)
     waiting = standby_pids(kernel)
+    kernel.ok("random.seed(0)")
     kernel.ok(code)
-    assert kernel.rank_pids() == waiting and kernel.value("draw") == [kernel.value("random.random()")] * 2
+    assert kernel.rank_pids() == waiting and kernel.value("draw") == [kernel.value("random.Random(0).random()")] * 2
 
 
 def test_files_that_imports_have_opened_are_flushed(kernel):

@@ -1,7 +1,7 @@
 """Runs each case of cases/ plainly and in a rank, and compares the value of its last line, in the rank and back home.
 
-A case is a title, the notebook's cells, `--`, and the cell. Its title may end in `[refused: TEXT]` or
-`[announced: TEXT]`. A line with `+` separates the notebook's cells.
+A case is a title, the notebook's cells, `--`, and the cell. Its title may end in `[refused: TEXT]`,
+`[stopped: TEXT]` for an error in the rank, or `[announced: TEXT]`. A line with `+` separates the notebook's cells.
 With XEUS_DISTRIBUTED_ALL_FRESH=1, the cases that import a large library also run on fresh ranks.
 """
 
@@ -11,11 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from ..support.kernel import Kernel
+from ..support.kernel import CLEAR_RANK, Kernel
 
 HERE = Path(__file__).parent
 QUICK_TO_IMPORT = ("python", "dataclasses", "numpy")
-CLEAR_RANK = "%%distributed group=g\n[globals().pop(one) for one in list(globals()) if one[:2] != '__'];"
 
 
 def cases():
@@ -41,15 +40,17 @@ def test_case(kernel, imports, title, notebook, cell, options):
     kernel.ok(CLEAR_RANK)
     # Or %reset's collection would walk through every library for each case.
     kernel.ok("__import__('gc').freeze()\n%reset -f")
-    kernel.ok(f"from describe import describe\n{imports}")
-    for code in notebook.split("\n+\n"):
+    cells = [f"from describe import describe\n{imports}", *notebook.split("\n+\n")]
+    for code in cells:
         kernel.ok(code)
     *statements, last = cell.split("\n")
     body = "\n".join([*statements, f"result = {last}", "text = describe(result)"])
     in_rank = kernel.run(f"%%distributed {options} gather=result,text\n{body}")
     kind, fragment = re.search(r"(?:\[(\w+): (.*)\])?$", title).groups()
-    if kind == "refused":
-        assert in_rank.ename == "UsageError" and fragment in in_rank.text, in_rank.text
+    if kind in ("refused", "stopped"):
+        assert in_rank.ename == ("UsageError" if kind == "refused" else "RankError") and fragment in in_rank.text, (
+            in_rank.text
+        )
         return
     assert in_rank.status == "ok", in_rank.text
     if kind == "announced":
@@ -57,6 +58,9 @@ def test_case(kernel, imports, title, notebook, cell, options):
         return
     assert "[distributed]" not in in_rank.err
     there, back_home = kernel.value("text[0], describe(result[0])")
+    # The rank has moved the notebook's generators on.
+    for code in cells if re.search(r"seed|rng|Generator|Random", imports + notebook) else ():
+        kernel.ok(code)
     plain = kernel.ok(body)
     assert there == back_home == kernel.value("text")
     assert ("Warning" in in_rank.err) <= ("Warning" in plain.err), in_rank.err

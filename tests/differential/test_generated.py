@@ -1,4 +1,4 @@
-"""Generated programs compute in a rank what they compute in one script, or the cell says that they will not.
+"""Generated programs compute in a rank what they compute in one script.
 
 XEUS_DISTRIBUTED_EXAMPLES sets how many each test draws. The same ones are drawn every time.
 """
@@ -8,17 +8,20 @@ import asyncio
 import inspect
 import os
 import random
+import sys
 import textwrap
 import warnings
+from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
-from ..support.kernel import Kernel
+from ..support.kernel import CLEAR_RANK, Kernel
 
 EXAMPLES = int(os.environ.get("XEUS_DISTRIBUTED_EXAMPLES", 300))
-CLEAR_RANK = "%%distributed group=g\n[globals().pop(one) for one in list(globals()) if one[:2] != '__'];"
+OWN_MODULES = Path(__file__).parent / "modules" / "own"
 NAMES = "abcde"
 SETUP = """
 import asyncio, contextlib
@@ -104,7 +107,7 @@ def test_the_programs_have_every_kind_of_statement():
 
 @pytest.fixture(scope="module")
 def kernel():
-    with Kernel() as kernel:
+    with Kernel(environment={"PYTHONPATH": str(OWN_MODULES)}) as kernel:
         kernel.ok("%distributed config nprocs=1 standby=off")
         yield kernel
 
@@ -139,6 +142,10 @@ def test_a_rank_computes_what_one_script_computes(kernel, body, last):
 
 
 SESSION = """
+import random, sys
+sys.modules.pop("project.config", None)
+import project.config as config
+random.seed(0)
 rate, size, xs, ys = 1, 2, [], [0]
 class Model:
     scale = 1
@@ -148,18 +155,21 @@ model = Wide(); model.steps = []
 box, hooks = {"xs": xs}, []
 def helper(): return size
 """
-LOOK = "[rate, size, xs, ys, box, model.run(), helper(), [hook() for hook in hooks]]"
+LOOK = "[rate, size, xs, ys, box, model.run(), helper(), [hook() for hook in hooks], config.LR, config.OPTS['a']]"
 EDITS = [
     "rate = {k}", "size = {k}", "rate = 1", "xs = []; box = {{'xs': xs}}", "ys = [0]", "ys = [{k}]", "ys.append({k})",
     "def helper(): return size + {k}", "def helper(): return rate", "Wide.scale = {k}", "Wide.scale = 1",
     "Model.scale = {k}", "model = Wide(); model.steps = []", "hooks = []",
-    "if 'scale' in vars(Wide): del Wide.scale",
+    "if 'scale' in vars(Wide): del Wide.scale", "xs.append({k})", "model.steps.append({k})", "model.scale = {k}",
+    "box['other'] = {k}", "config.LR = {k}", "config.set_lr({k})", "config.OPTS['a'] = {k}",
+    "config.scaled = lambda x: x + size", "random.seed({k})", "random.random()",
 ]  # fmt: skip
 IN_RANKS = [
     "xs.append({k})", "box['xs'].append({k})", "ys.append(rate)", "ys = ys + [{k}]", "rate = {k}", "size += 1",
     "for _ in range(2): rate = rate * 2", "model.steps.append({k})", "hooks.append(lambda: size + {k})",
     "if {k} % 2: size = 2", "def helper(): return -size", "model.scale = {k}", "print(rate)", "print(xs)",
     "print(box)", "print(model.run())", "print(helper())", "print([hook() for hook in hooks])",
+    "config.LR = {k}", "print(config.scaled(1))", "print(random.random())",
 ]  # fmt: skip
 numbers = st.integers(0, 5)
 edits = st.builds(lambda form, k: ("edit", form.format(k=k)), st.sampled_from(EDITS), numbers)
@@ -179,10 +189,12 @@ cells = st.builds(
 @seed(1)
 @settings(generated, max_examples=EXAMPLES // 3)
 @given(st.lists(edits | cells, min_size=2, max_size=8))
-def test_a_session_with_a_group_is_one_script_until_it_says_otherwise(kernel, steps):
+def test_a_session_with_a_group_is_one_script(kernel, steps):
     printed = []
     script = {"print": lambda value: printed.append(f"[rank 0] {value}\n")}
-    run_plainly(SESSION, script)
+    with mock.patch.object(sys, "path", [str(OWN_MODULES), *sys.path]):
+        run_plainly(SESSION, script)
+    kernel.ok("%distributed stop")
     start_again(kernel, SESSION)
     for option, code in [*steps, ("pull=none", f"print({LOOK})")]:
         printed.clear()
@@ -192,11 +204,8 @@ def test_a_session_with_a_group_is_one_script_until_it_says_otherwise(kernel, st
             continue
         cell = kernel.run(f"%%distributed group=g {option}\n{code}")
         if cell.ename == "UsageError":
-            assert "neither assigns nor uses" in cell.text or "are linked" in cell.text, cell.text
+            assert "neither assigns nor uses" in cell.text, cell.text
             continue
         run_plainly(code.removesuffix("1 / 0"), script)
         assert (cell.status == "error") == code.endswith("1 / 0"), cell.text
-        # These are the notices that say that the two sides now differ.
-        if any(sign in cell.err for sign in ("keep their", "had changed", "still hold", "still refer")):
-            return
         assert cell.out == "".join(printed), cell.err

@@ -58,4 +58,5 @@ def end_all_jobs(kernel):
         return
     for name in rows(kernel):
         kernel.ok(f"%distributed stop background={name}\n%distributed forget {name}")
+    kernel.ok("%distributed stop")
     wait_until_nothing_is_left(kernel)

@@ -23,6 +23,11 @@ _COUNTERS = """
     cd "$OLDPWD" && exec "$@"
 """
 WITH_500_MB = ["unshare", "--map-root-user", "--mount", "sh", "-c", _COUNTERS, "sh"]
+# It does not say globals(), which would have all of the notebook's names sent first.
+CLEAR_RANK = """
+    %%distributed group=g
+    (lambda names: [names.pop(one) for one in list(names) if one[:2] != "__"])((lambda: 0).__globals__);
+"""
 
 
 def wait_until(condition, seconds=10, what=None):
