@@ -23,6 +23,7 @@ BENCHMARKS = {
         own.reporting,
         own.latency,
         own.scaling,
+        own.beside_transformers,
         own.idle,
         own.leaks,
         cluster.cluster,

@@ -15,7 +15,7 @@ import psutil
 
 from tests.support.kernel import wait_until
 
-from .measure import OURS, Result, new_kernel, timed
+from .measure import OURS, Result, in_turn, new_kernel, sampler, timed
 
 MIB = 1 << 20
 
@@ -166,6 +166,24 @@ def _processor_seconds(kernel: Any) -> dict[str, float]:
             with contextlib.suppress(FileNotFoundError):
                 seconds[thread.name] = int((thread / "schedstat").read_text().split()[0]) / 1e9
     return seconds
+
+
+def beside_transformers(rounds: int) -> Iterator[Result]:
+    """Finding the notebook's changes to modules takes longer the more modules there are."""
+    imports = "import torch, transformers\nfrom transformers import AutoModel, Trainer\ntorch.manual_seed(0)"
+    in_group = "%%distributed nprocs=2 group=g\n"
+    with new_kernel() as kernel:
+        kernel.ok(f"{imports}\ntorch.hub.set_dir('hub')\nsize = 1")
+        kernel.ok(f"{in_group}torch.ones(size);")
+        cells = {
+            "a plain cell": sampler(kernel, "pass"),
+            "an empty group cell after a plain cell": sampler(kernel, f"{in_group}pass", after=["pass"]),
+            "an empty group cell": sampler(kernel, f"{in_group}pass"),
+            "a group cell that uses torch, after a plain cell": sampler(kernel, f"{in_group}torch;", after=["pass"]),
+            "a group cell that uses torch": sampler(kernel, f"{in_group}torch;"),
+        }
+        for work, samples in in_turn(40 * rounds, cells).items():
+            yield Result(f"with transformers imported: {work}", {OURS: samples})
 
 
 def idle(_rounds: int) -> Iterator[Result]:
