@@ -9,8 +9,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from ..changes.edits import is_same
 from ..state import Entry, generators, loggers, loguru, mlflow, settings, warning_filters
 from ..transfer.pickler import Findings, Pickler
+from ..transfer.references import SCALARS
 
 
 class Packed(NamedTuple):
@@ -25,6 +27,7 @@ class Packed(NamedTuple):
 class LibraryState:
     def __init__(self) -> None:
         self._packed: dict[str, Packed] | None = None
+        self._read_last: dict[str, tuple[Entry, Packed]] = {}
         self._versions_of_generators: dict[str, object] | None = None
 
     def forget(self) -> None:
@@ -34,9 +37,7 @@ class LibraryState:
     def changes(self, sent: Mapping[str, object], variables: Mapping[str, str]) -> dict[str, Packed]:
         """What differs from the versions that were `sent`. `variables` are the cell's `env=`."""
         if self._packed is None:
-            self._packed = _pack_all(
-                one for part in (settings, loggers, warning_filters, loguru, mlflow) for one in part.entries()
-            )
+            self._packed = self._read_adapters()
         if self._versions_of_generators is None:
             self._versions_of_generators = {name: one.version for name, one in generators.entries()}
         are_current = self._versions_of_generators.items() <= sent.items()
@@ -47,6 +48,21 @@ class LibraryState:
             for name, one in (self._packed | ({} if are_current else _pack_all(generators.entries(sent)))).items()
             if sent.get(name) != one.version and not (name.startswith("the logger") and one.module in told)
         }
+
+    def _read_adapters(self) -> dict[str, Packed]:
+        """Most entries are a few numbers that have not changed, and keep their pickle."""
+        parts, earlier = (settings, loggers, warning_filters, loguru, mlflow), self._read_last
+        entries = dict(one for part in parts for one in part.entries())
+        kept = {
+            name: earlier[name][1]
+            for name, entry in entries.items()
+            if name in earlier
+            and SCALARS.issuperset(map(type, entry.arguments))
+            and is_same(earlier[name][0].arguments, entry.arguments)
+        }
+        packed = kept | _pack_all(one for one in entries.items() if one[0] not in kept)
+        self._read_last = {name: (entry, packed[name]) for name, entry in entries.items()}
+        return {name: packed[name] for name in entries}
 
     def move_on(self, states: str, values: Mapping[str, Any]) -> dict[str, object]:
         """Takes rank 0's generators, and returns the versions that those of the modules then have."""
