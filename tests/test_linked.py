@@ -101,12 +101,36 @@ def test_the_last_assignment_wins(kernel):
     assert kernel.value("lr") == 4
 
 
+def test_a_write_of_the_old_value_reaches_a_group(xkernel):
+    xkernel.ok(BUILD + "first, config = copy.deepcopy(model.state_dict()), {'lr': 1, 'seen': []}")
+    xkernel.ok(f"{G}\nstep(); model.eval(); config['lr'] = 2; config['own'] = 1; losses.append(1)")
+    xkernel.ok("model.train(); config.update(lr=1); losses.clear(); model.bias.requires_grad = False")
+    xkernel.ok("for group in optimizer.param_groups:\n    group['lr'] = 0.1")
+    xkernel.ok(f"""
+        {G}
+        assert model.training and not model.bias.requires_grad and model.weight != first["weight"]
+        assert (config["lr"], config["own"], losses, optimizer.param_groups[0]["lr"]) == (1, 1, [], 0.1)
+        config["lr"] = 3
+    """)
+    xkernel.ok("model.load_state_dict(first);")
+    assert "recover model" in xkernel.ok(f"{G}\nassert model.weight == first['weight'] and config['lr'] == 3").err
+
+
 def test_a_change_that_does_not_fit_the_ranks_value_stops_the_cell(kernel):
     kernel.ok("config = {'optimizer': {'lr': 1}}")
     kernel.ok(f"{G}\ndel config['optimizer']")
     kernel.ok("config['optimizer']['lr'] = 2")
     kernel.fails(f"{G}\nconfig", "RankError", "config['optimizer']['lr']", "push=config")
     kernel.ok(f"{G} push=config\nassert config['optimizer']['lr'] == 2")
+
+
+def test_a_loaders_own_generator_moves_on(xkernel):
+    make = "loader = torch.utils.data.DataLoader(range(9), 9, True, generator=torch.Generator().manual_seed(0))"
+    xkernel.ok(f"import torch\n{make}")
+    xkernel.ok("%%distributed nprocs=1\nlist(loader);")
+    second = xkernel.value("next(iter(loader)).tolist()")
+    xkernel.ok(f"{make}\nlist(loader);")
+    assert second == xkernel.value("next(iter(loader)).tolist()")
 
 
 def test_what_is_reached_through_a_tuple_comes_back_with_the_model(xkernel):

@@ -58,6 +58,8 @@ class Outliner:
             return self.made[id(value)]
         part = self.made[id(value)] = Part(_token_of(value))
         parts = self._parts_of(value, depth) if depth < _DEEPEST and self._room > 0 else None
+        if instance_of(value, "torch.nn", "Parameter"):
+            part.digest = self._digest_of(value)
         if parts is not None:
             self._room -= len(parts)
             part.parts = {}
@@ -68,12 +70,13 @@ class Outliner:
 
     def differences(self, part: Part, value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         """Each place in `value` that is no longer as in `part`, with what it holds now."""
-        if not is_same(part.token, _token_of(value)):
+        if (
+            not is_same(part.token, _token_of(value))
+            or part.digest is not None
+            and part.digest != self._digest_of(value)
+        ):
             yield path, value
-        elif part.parts is None:
-            if part.digest is not None and part.digest != self._digest_of(value):
-                yield path, value
-        elif part not in self._compared:
+        elif part.parts is not None and part not in self._compared:
             self._compared.add(part)
             yield from self._differences_inside(part.parts, value, path)
 
@@ -105,6 +108,8 @@ class Outliner:
                 return {Step("member", one): True for one in value}
             pairs = dict.items(value) if issubclass(kind, dict) else enumerate(value)
             parts = {Step("item", key): one for key, one in pairs}
+        elif instance_of(value, "torch.nn", "Parameter"):
+            return {Step("property", "requires_grad"): value.requires_grad}
         elif kind is CellType:
             with contextlib.suppress(ValueError):
                 return {Step("property", "cell_contents"): value.cell_contents}
@@ -141,7 +146,10 @@ class Outliner:
         if id(value) not in self._digests:
             self._digests[id(value)] = None
             with contextlib.suppress(Exception), notices.sent_to(id):
-                self._digests[id(value)] = scan(value, compare=True).digest
+                # Freezing a parameter is a change of its own, which leaves its numbers alone.
+                is_parameter = instance_of(value, "torch.nn", "Parameter")
+                whole = [value.detach(), value.grad, vars(value)] if is_parameter else value
+                self._digests[id(value)] = scan(whole, compare=True).digest
         return self._digests[id(value)]
 
 
@@ -159,6 +167,16 @@ def accept(part: Part, path: Path, start: Any, outliner: Outliner) -> None:
             del parts[step]
         else:
             parts[step] = outliner.outline(now, len(path))
+
+
+def paths_in(part: Part) -> dict[int, Path]:
+    """By id, the shortest way to each object in it."""
+    paths: dict[int, Path] = {}
+    pending: list[tuple[Part, Path]] = [(part, ())]
+    for one, path in pending:
+        if type(one.token) is tuple and paths.setdefault(one.token[0], path) is path:
+            pending += ((inner, (*path, step)) for step, inner in (one.parts or {}).items())
+    return paths
 
 
 def token_at(part: Part | None, path: Path) -> Any:

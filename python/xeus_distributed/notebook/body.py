@@ -21,7 +21,7 @@ from IPython.core.inputtransformer2 import leading_indent
 from .. import _core
 from ..transfer import sources
 from ..transfer.names import Usage, analyse, moved_by
-from . import own_modules, standby, stray_options
+from . import own_modules, standby, stray_options, writes
 from .patches import imports_in
 
 _FIRST_LINE = "# %%distributed\n"
@@ -112,16 +112,16 @@ def _check(cell: str, futures: int, first_line: str, shell: Any, may_be_empty: b
         raise UsageError("the cell is nested too deeply to compile") from None
 
 
-def assigned_by(shell: Any, plain_cell: str) -> set[str]:
-    """The names that it certainly gave a new value."""
+def effects_of(shell: Any, plain_cell: str) -> tuple[set[str], set[writes.Write]]:
+    """The names that it certainly gave a new value, and the places inside values that it wrote to."""
     with contextlib.suppress(SyntaxError, RecursionError), warnings.catch_warnings(action="ignore"):
         tree = ast.parse(shell.input_transformer_manager.transform_cell(plain_cell))
         # Running the imports again changes nothing.
         statements = [
             one for one in tree.body if not isinstance(one, ast.Import | ast.ImportFrom) and not moved_by(one)
         ]
-        return analyse(ast.Module(statements, [])).assigned
-    return set()
+        return analyse(ast.Module(statements, [])).assigned, set(writes.made_by(statements, shell.user_ns))
+    return set(), set()
 
 
 def _parse(first_line: str, typed: str, label: str, shell: Any) -> tuple[str, ast.Module, int]:

@@ -61,6 +61,7 @@ class GroupState:
             if name in pushed
             or not self._matches(name, found, selection.values[name])
             or self.is_newer(name, selection.values[name])
+            or self.copies.is_written(name)
         ]
 
     def merges(self, selection: Selection, names: list[str], stale: list[str]) -> dict[str, tuple[list[Edit], Scan]]:
@@ -129,7 +130,7 @@ class GroupState:
                 with contextlib.suppress(Exception):
                     value = selection.values[name]
                     current = merged.get(name) or selection.scans.get(name) or scan(value, compare=True)
-                    if name in merged or self._matches(name, current, value):
+                    if name in merged or (self._matches(name, current, value) and not self.copies.is_written(name)):
                         # An object of the earlier scan may have died since, and left its id to an unrelated one.
                         known.update((key, self._sent_objects[key][1]) for key in shared & current.objects.keys())
         return known

@@ -193,20 +193,21 @@ class Magics:
         if self._is_only_ours:
             return
         self._tracker.history.end_cell(result and (result.error_before_exec or result.error_in_exec))
-        assigned: set[str] = set()
-        if self._groups and result is not None and result.success:
-            from .body import assigned_by
+        self._after_plain_code()
+        if self._groups and result is not None and result.success and not self._has_called_ours:
+            from .body import effects_of
 
-            assigned = assigned_by(self._shell, result.info.raw_cell) if not self._has_called_ours else set()
-        self._after_plain_code(assigned)
+            effects = effects_of(self._shell, result.info.raw_cell)
+            for group in self._groups.values():
+                group.copies.note_effects(*effects)
         references.release_abandoned()
 
-    def _after_plain_code(self, assigned: set[str]) -> None:
+    def _after_plain_code(self) -> None:
         self._tracker.forget()
         if "_notebook" in vars(self):
             self._notebook.library_state.forget()
         for group in self._groups.values():
-            group.copies.after_plain_code(assigned)
+            group.copies.after_plain_code()
 
     def run_automatic_cell(self) -> None:
         with self._plain_errors():
@@ -221,7 +222,7 @@ class Magics:
         checked = notebook.bodies.read(text, bool(options.setup), has_magic_line)
         # Code around a call of the magic may have changed anything.
         if not self._is_only_ours:
-            self._after_plain_code(set())
+            self._after_plain_code()
             self._has_called_ours = True
         if options.setup:
             self._is_only_ours = False
