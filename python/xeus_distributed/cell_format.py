@@ -18,7 +18,7 @@ class ModuleChanges(TypedDict):
 
     undone: list[str]
     earlier: dict[str, str]
-    """For the user's modules and for set-ups: the pickled edits that were in effect as the notebook ran each."""
+    """By module or set-up: the edits and the states of generators as the notebook ran it, pickled."""
     plugins: dict[str, list[str]]
     """The user's modules whose import changes other packages, with those packages."""
 

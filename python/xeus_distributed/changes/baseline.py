@@ -134,7 +134,10 @@ class Baseline:
                     position, (*self._watched.expected(position), *(one for one in now if id(one) not in had))
                 )
             elif len(before) != len(now) or not all(map(operator.is_, before, now)):
-                self._accept(position, {one.step.key: one.now for one in _compare(node, before, now)})
+                # A place that had been changed before still holds that change, in whatever the import made of it.
+                changed = {one.step.key for one in _compare(node, self._watched.expected(position), before)}
+                new = (one for one in _compare(node, before, now) if one.step.key not in changed)
+                self._accept(position, {one.step.key: one.now for one in new})
 
     def differences(self) -> list[Difference]:
         found: list[Difference] = []

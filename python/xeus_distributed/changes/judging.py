@@ -44,13 +44,13 @@ def of_installed(difference: Difference, evidence: Evidence) -> Edit | None:
 
 
 def of_users_module(module: str, path: Path, now: Any, evidence: Evidence) -> Edit | None:
-    """Every difference counts, apart from what a getter made on demand. One in a cache may fail to go."""
+    """Every difference counts, apart from a number or text that a getter remembers. A cache may fail to go."""
     edit, name = Edit(module, path, now), path[0].key
     if _is_from_an_import(edit, Mark.ABSENT) or is_left_alone(edit.place):
         return None
     is_filled_on_demand = _has_line(module, "global", name) and _has_line(module, "if", name)
     was_assigned = evidence.assigned.get(key := (id(sys.modules[module]), name))
-    if key in evidence.on_demand and not was_assigned:
+    if key in evidence.on_demand and not was_assigned and type(now) in SCALARS:
         return None
     return edit._replace(is_sure=bool(was_assigned or not (is_filled_on_demand or is_named_as_cache(edit.place))))
 
@@ -62,7 +62,9 @@ def of_assignment(module: str, path: Path, assignment: Assignment, baseline: Bas
     """
     owner = follow(sys.modules[module], path[:-1])
     now = read(owner, path[-1])
-    is_watched = is_users_module(module) or (path[-1].kind == "attribute" and baseline.node_of(owner) is not None)
+    is_watched = (is_users_module(module) and path[-1].kind != "setting") or (
+        path[-1].kind == "attribute" and baseline.node_of(owner) is not None
+    )
     is_unseen = assignment.is_early or not is_watched
     if (is_unseen and now is not Mark.ABSENT) or (assignment.is_certain and type(now) in SCALARS):
         return Edit(module, path, now, assignment.serial, assignment.is_sure and assignment.is_certain)

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from ..import_hooks import around_loads
 from ..installed import is_users_module, is_users_spec
+from ..kinds import stage_of
+from ..state import generators
 from ..transfer import made_up
 from ..transfer.garbage import collection_paused
 from . import judging, outline, uses
@@ -51,6 +53,8 @@ class Tracker:
         self.history = history
         self.edits_before: dict[str, Mapping[str, Edit]] = {}
         """By the user's module or the set-up's file: the edits that were in effect as the notebook ran that code."""
+        self.generators_before: dict[str, dict[str, Any]] = {}
+        """For those of the user's modules that drew from seeded generators as they were imported: where those were."""
         self.plugins: dict[str, set[str]] = {}
         """The user's modules whose import changed other packages, with those packages."""
         self._baseline = Baseline()
@@ -83,9 +87,9 @@ class Tracker:
         """For those of the values that are a module's own data, that module and the name there."""
         places = {}
         for name, value in values.items():
-            if (node := self._baseline.node_of(value)) and len(path := node.path) == 1 and not callable(value):
+            if (node := self._baseline.node_of(value)) and len(path := node.path) == 1 and stage_of(value) == 3:
                 places[name] = node.module, path[0].key
-        names = {id(value): name for name, value in values.items() if not callable(value) and type(value) is not tuple}
+        names = {id(value): name for name, value in values.items() if stage_of(value) == 3 and type(value) is not tuple}
         for module, (_, part) in reversed(self._outlines.items()) if names else ():
             for step, inner in (part.parts or {}).items():
                 if type(inner.token) is tuple and outline.stands_for(
@@ -115,6 +119,8 @@ class Tracker:
     def _before_load(self, spec: ModuleSpec) -> None:
         current = self._import
         current.depth += 1
+        if is_users_spec(spec):
+            self.generators_before[spec.name] = generators.seeded_states()
         # Beside another thread's import, the notebook's own code goes on changing things.
         if current.depth == 1 and threading.get_ident() == threading.main_thread().ident:
             with contextlib.suppress(Exception):
@@ -127,6 +133,8 @@ class Tracker:
     def _after_load(self, spec: ModuleSpec) -> None:
         current = self._import
         try:
+            if (states := self.generators_before.pop(spec.name, None)) and generators.have_left(states):
+                self.generators_before[spec.name] = states
             if spec.name in sys.modules:
                 current.loaded.append(spec.name)
                 self._imported.add(spec.name)

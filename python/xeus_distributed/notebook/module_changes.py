@@ -14,6 +14,7 @@ from .. import cell_format
 from ..changes import packed
 from ..changes.edits import Edit
 from ..changes.tracker import Tracker
+from ..installed import is_users_module
 from ..transfer import scan
 from ..transfer.scan import Scan, TransferError, Want
 from ..transfer.stand_in import StandIn
@@ -45,14 +46,23 @@ class ModuleChanges:
         pending, wants = dict(self._tracker.edits()), list(wants)
         self._names = set(pending)
         if not (
-            pending or self._tracker.plugins or self._tracker.lost_calls() or any(self._tracker.edits_before.values())
+            pending
+            or self._tracker.generators_before
+            or self._tracker.plugins
+            or self._tracker.lost_calls()
+            or any(self._tracker.edits_before.values())
         ):
             return scans
-        while due := [name for name, edit in self._used_among(pending, scans).items() if edit.is_sure]:
+        while due := [
+            name
+            for name, edit in self._used_among(pending, scans).items()
+            if edit.is_sure or is_users_module(edit.root)
+        ]:
             for name in due:
-                if isinstance(found := _scans_of(name, edit := pending.pop(name), values, close_over), str):
+                if isinstance(found := _scans_of(name, edit := pending.pop(name), values, close_over), dict):
+                    wants.append(Want(name, True))
+                elif edit.is_sure:
                     refuse(f"`{edit.place}`", found)
-                wants.append(Want(name, True))
             scans = close_over(wants)
         for edit in self._used_among(dict(enumerate(self._tracker.lost_calls())), scans).values():
             refuse(f"`{edit.place}`", edit.value)
@@ -90,8 +100,9 @@ class ModuleChanges:
                 found = _scans_of(alias := f"<earlier {name}>", edit, values, close_over)
                 if isinstance(found, dict) and sum(one.findings.size for one in found.values()) < _LARGEST_PACKED:
                     edits[name] = packed.pack(edit, name, {one: values[one] for one in found if one != alias})
-            if edits or self._names:
-                self._earlier[code] = base64.b64encode(pickle.dumps(edits)).decode()
+            states = self._tracker.generators_before.get(code, {})
+            if edits or states or self._names:
+                self._earlier[code] = base64.b64encode(pickle.dumps((edits, states))).decode()
 
     def _plugins(self) -> dict[str, list[str]]:
         """A rank imports much of the standard library for its own ends, so only the cell's use of that counts."""

@@ -18,6 +18,7 @@ from ..changes.edits import Edit, Undo
 from ..changes.packed import PackedEdit, unpack
 from ..import_hooks import around_loads
 from ..installed import is_users_spec
+from ..state import generators
 from ..transfer.scan import TransferError
 
 Wanted = dict[str, Edit | PackedEdit]
@@ -60,10 +61,11 @@ class Editor:
         if (packed := self._earlier.get(code)) is None:
             yield
             return
-        outer, self._wanted = self._wanted, pickle.loads(base64.b64decode(packed))
+        outer, (self._wanted, states) = self._wanted, pickle.loads(base64.b64decode(packed))
         try:
             self._settle()
-            yield
+            with generators.at(states):
+                yield
         finally:
             self._wanted = outer
             self._settle()

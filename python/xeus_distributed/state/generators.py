@@ -14,6 +14,7 @@ import re
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
 from typing import Any
 
 from .. import _core, place
@@ -111,6 +112,30 @@ def entries(sent: Mapping[str, Any] | None = None) -> Iterator[tuple[str, Entry]
         yield name, Entry(module, _apply, arguments, (seeding, _digest_of(state)))
 
 
+def seeded_states() -> dict[str, Any]:
+    # This runs during imports, when a library may be only half there.
+    with contextlib.suppress(AttributeError):
+        return {module: _read(module) for module in seedings()}
+    return {}
+
+
+def have_left(states: dict[str, Any]) -> bool:
+    return any(_digest_of(_read(module)) != _digest_of(state) for module, state in states.items())
+
+
+@contextlib.contextmanager
+def at(states: dict[str, Any]) -> Iterator[None]:
+    """In a rank: the block draws what the notebook drew from these states, and leaves the generators as they were."""
+    own = {module: _read(import_module(module).__name__) for module in states}
+    try:
+        for module, state in states.items():
+            _write(module, state)
+        yield
+    finally:
+        for module, state in own.items():
+            _write(module, state)
+
+
 def _digest_of(state: Any) -> int:
     return zlib.crc32(pickle.dumps(state))
 
@@ -155,9 +180,14 @@ def _apply(module: str, state: Any, drawn_from: int | None) -> None:
 
 
 def among(values: Mapping[str, Any]) -> list[str]:
-    """The names whose values are generators."""
+    """The names whose values are generators, or have one as a `DataLoader` has."""
+    return [name for name, value in values.items() if _generator_in(value) is not None]
+
+
+def _generator_in(value: Any) -> Any:
     kinds = ("random", "Random"), ("numpy.random", "Generator"), ("numpy.random", "RandomState"), ("torch", "Generator")
-    return [name for name, value in values.items() if any(instance_of(value, *kind) for kind in kinds)]
+    candidate = value.generator if instance_of(value, "torch.utils.data", "DataLoader") else value
+    return candidate if any(instance_of(candidate, *kind) for kind in kinds) else None
 
 
 def moved(variables: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -169,7 +199,7 @@ def moved(variables: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]
     for name in among(variables):
         # SystemRandom has no state.
         with contextlib.suppress(NotImplementedError):
-            of_variables[name] = _state_of(variables[name])
+            of_variables[name] = _state_of(_generator_in(variables[name]))
     return of_modules, of_variables
 
 
@@ -191,7 +221,7 @@ def move_on(of_modules: dict[str, Any], of_variables: dict[str, Any], values: Ma
             if (cuda := sys.modules["torch"].cuda).is_initialized():
                 cuda.set_rng_state(_tensor_of(state[1]))
     for name, state in of_variables.items():
-        if instance_of(generator := values[name], "torch", "Generator"):
+        if instance_of(generator := _generator_in(values[name]), "torch", "Generator"):
             generator.set_state(_tensor_of(state))
         elif instance_of(generator, "numpy.random", "Generator"):
             generator.bit_generator.state = state

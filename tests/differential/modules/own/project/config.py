@@ -1,4 +1,5 @@
 import argparse
+import contextvars
 import dataclasses
 import functools
 import os
@@ -17,7 +18,8 @@ LARGE = list(range(5000))
 args = argparse.Namespace(epochs=1)
 rng = random.Random(0)
 guard = threading.Lock()
-_connection = None
+_connection = _preferences = None
+stage = contextvars.ContextVar("stage", default="train")
 
 
 @dataclasses.dataclass
@@ -61,6 +63,13 @@ def connection():
     if _connection is None:
         _connection = sqlite3.connect(":memory:")
     return _connection
+
+
+def preferences():
+    global _preferences
+    if _preferences is None:
+        _preferences = {"lr": 1}
+    return _preferences
 
 
 def _counter():
