@@ -33,10 +33,11 @@ bool collection_holds(py::handle collection, PyObject* items)
     Py_ssize_t index = 0;
     for (const auto item : collection)
     {
-        if (index == PyTuple_GET_SIZE(items) || item.ptr() != PyTuple_GET_ITEM(items, index++))
+        if (index == PyTuple_GET_SIZE(items) || item.ptr() != PyTuple_GET_ITEM(items, index))
         {
             return false;
         }
+        ++index;
     }
     return index == PyTuple_GET_SIZE(items);
 }
@@ -117,9 +118,10 @@ private:
 
 /// `function`, with `before` and `after` called on its first argument. A wrapper in Python would add a frame, which
 /// would show in the traceback of every failed import and misplace every warning that an import gives.
-py::cpp_function bracketed(const py::function& function, const py::function& before, const py::function& after)
+py::cpp_function bracketed(py::function function, py::function before, py::function after)
 {
-    return {[function, before, after](const py::args& arguments)
+    return {[function = std::move(function), before = std::move(before),
+             after = std::move(after)](const py::args& arguments)
             {
                 before(arguments[0]);
                 py::object result;
