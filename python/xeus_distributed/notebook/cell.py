@@ -24,6 +24,7 @@ from .body import Body
 from .environment import new_request
 from .libraries import Libraries
 from .notebook import Notebook
+from .own_modules import imports_in
 from .settings import Settings
 from .view import View
 
@@ -170,7 +171,6 @@ class Cell:
         self, request: _core.Request, selection: outgoing.Selection, description: Description
     ) -> None:
         from . import nodes
-        from .nodes.imports import imports_in
 
         bodies = [self._body, *(one.body for one in selection.setups)]
         of_functions = (one.text for found in selection.findings for one in found.sources.values())

@@ -49,6 +49,15 @@ def imported_by(node: ast.AST, package: str) -> Iterator[str]:
             yield from (module, *(f"{module}.{one.name}" for one in node.names))
 
 
+def imports_in(text: str | bytes, package: str = "") -> Iterator[tuple[str, bool]]:
+    """Every name that may be a module, and whether it is imported at the top level."""
+    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+        tree = ast.parse(text)
+        at_top = set(tree.body)
+        for node in ast.walk(tree):
+            yield from ((name, node in at_top) for name in imported_by(node, package))
+
+
 def with_their_imports(names: Iterable[str]) -> set[str]:
     """The names, their packages, and all that the user's own among them import, in functions too."""
     pending, found = list(names), set()
@@ -71,6 +80,4 @@ def _find_quietly(name: str) -> ModuleSpec | None:
 
 @functools.lru_cache(maxsize=1024)
 def _imports_of_file(path: str, _changed_at: int, package: str) -> list[str]:
-    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-        return [name for node in ast.walk(ast.parse(Path(path).read_bytes())) for name in imported_by(node, package)]
-    return []
+    return [name for name, _ in imports_in(Path(path).read_bytes(), package)]

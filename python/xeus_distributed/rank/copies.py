@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .. import notices, place
-from ..kinds import instance_of, stage_of
+from ..kinds import instance_of, is_model_or_optimizer, stage_of
 from ..transfer import references, scan
 from . import link, messages
 
@@ -36,8 +36,7 @@ class Copies:
 
 def _is_data(value: Any) -> bool:
     """Models have a comparison of their own, which allows for rounding. What belongs to one follows it."""
-    of_training = (("torch.nn", "Module"), ("torch.optim", "Optimizer"), ("torch.nn", "Parameter"))
-    return stage_of(value) == 3 and not any(instance_of(value, *one) for one in of_training)
+    return stage_of(value) == 3 and not (is_model_or_optimizer(value) or instance_of(value, "torch.nn", "Parameter"))
 
 
 def digest_and_objects(value: Any) -> tuple[int | None, Iterable[references.Reference]]:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import functools
 import os
 import sys
-import warnings
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
@@ -35,19 +33,10 @@ def follow(imported: Mapping[str, bool]) -> tuple[list[Package], dict[str, Path]
             file = Path(os.path.abspath(spec.origin))
             own[name] = file if spec.submodule_search_locations is None else file.parent
             text = file.read_bytes() if file.suffix == ".py" else b""
-            pending += [(one, is_certain and at_top) for one, at_top in imports_in(text, spec.parent or "")]
+            pending += [(one, is_certain and at_top) for one, at_top in own_modules.imports_in(text, spec.parent or "")]
     # A folder without an __init__.py may hold anything, so only what is imported from it goes.
     outermost = {name: own[name] for name in sorted(own) if not any(name.startswith(f"{other}.") for other in own)}
     return [_describe(name, packages[name]) for name in sorted(packages)], outermost
-
-
-def imports_in(text: str | bytes, package: str = "") -> Iterator[tuple[str, bool]]:
-    """Every name that may be a module, and whether it is imported at the top level."""
-    with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-        tree = ast.parse(text)
-        at_top = set(tree.body)
-        for node in ast.walk(tree):
-            yield from ((name, node in at_top) for name in own_modules.imported_by(node, package))
 
 
 def _describe(module: str, is_certain: bool) -> Package:
