@@ -8,6 +8,7 @@ dependencies:
   - xeus-python=0.18
   - pybind11
   - nlohmann_json
+  - fmt
   - cppzmq
   - zeromq
   - zlib

@@ -42,6 +42,7 @@ requirements:
     - xeus-zmq
     - zeromq
     - zlib
+    - fmt
     - cuda-nvml-dev
   run:
     - python

@@ -1,5 +1,6 @@
 find_package(Threads REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
+find_package(fmt 9 REQUIRED)
 find_package(ZLIB REQUIRED)
 # Distributions ship ZeroMQ without its CMake files.
 find_path(CPPZMQ_INCLUDE_DIR zmq_addon.hpp REQUIRED)
@@ -10,7 +11,7 @@ list(FILTER core_sources EXCLUDE REGEX "/src/(bindings|check)/[^/]*$|/main.cpp$"
 add_library(xdist_core STATIC ${core_sources})
 target_include_directories(xdist_core PUBLIC .)
 target_include_directories(xdist_core SYSTEM PUBLIC "${CPPZMQ_INCLUDE_DIR}")
-target_link_libraries(xdist_core PUBLIC nlohmann_json::nlohmann_json "${ZMQ_LIBRARY}" ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(xdist_core PUBLIC fmt::fmt-header-only nlohmann_json::nlohmann_json "${ZMQ_LIBRARY}" ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS})
 
 add_executable(xdistributed-agent agent/main.cpp)
 target_link_libraries(xdistributed-agent PRIVATE xdist_core)

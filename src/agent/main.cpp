@@ -46,7 +46,7 @@ int serve_guarded(agent_settings settings, void (*prepare)(agent_settings&) = nu
     }
     catch (const std::exception& error)
     {
-        std::cerr << concat("the agent on ", settings.name, ": ", error.what(), '\n');
+        std::cerr << fmt::format("the agent on {}: {}\n", settings.name, error.what());
         status = 1;
     }
     // The folder goes first. A process can take seconds to let go of its GPU, and the launcher may not wait that long.

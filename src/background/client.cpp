@@ -43,16 +43,16 @@ job_status status_of(const stored_job& job)
 
 std::string describe_loss(const stored_job& job)
 {
-    return concat("the job '", job.name(), "' is lost: its supervisor was killed, or its machine was restarted");
+    return fmt::format("the job '{}' is lost: its supervisor was killed, or its machine was restarted", job.name());
 }
 
 void check_name_is_free(const job_store& store, const std::string& name)
 {
     if (const auto old = store.find(name); old && status_of(*old).state == job_status::phase::held)
     {
-        throw usage_error(concat("the job '", name,
-                                 "' has ended, and its results are only in memory. Run %distributed attach ", name,
-                                 " to get them, and then %distributed forget ", name));
+        throw usage_error(fmt::format("the job '{}' has ended, and its results are only in memory. Run %distributed "
+                                      "attach {} to get them, and then %distributed forget {}",
+                                      name, name, name));
     }
     store.check_is_free(name);
 }
@@ -79,13 +79,13 @@ line_to_job connect_to(const stored_job& job)
     if (!job.is_running())
     {
         throw usage_error(
-            concat("the job '", job.name(), "' has ended; %distributed attach ", job.name(), " shows how"));
+            fmt::format("the job '{}' has ended; %distributed attach {} shows how", job.name(), job.name()));
     }
     const auto host = job.facts().host;
-    throw usage_error(concat("the job '", job.name(), "' ",
-                             host == host_name()
-                                 ? "cannot be reached through " + (job.shown_folder() / "socket").string()
-                                 : concat("is supervised on ", host, ", and can be reached only from there")));
+    throw usage_error(fmt::format("the job '{}' {}", job.name(),
+                                  host == host_name()
+                                      ? "cannot be reached through " + (job.shown_folder() / "socket").string()
+                                      : fmt::format("is supervised on {}, and can be reached only from there", host)));
 }
 
 from_background::message await_answer(line_to_job& line, const std::string& job_name, time_point deadline)
@@ -93,8 +93,8 @@ from_background::message await_answer(line_to_job& line, const std::string& job_
     auto answer = line.await(deadline);
     if (!answer)
     {
-        throw usage_error(
-            concat("the supervisor of the job '", job_name, line.is_closed() ? "' has ended" : "' does not answer"));
+        throw usage_error(fmt::format("the supervisor of the job '{}{}", job_name,
+                                      line.is_closed() ? "' has ended" : "' does not answer"));
     }
     if (const auto* refusal = std::get_if<from_background::refused>(&*answer))
     {

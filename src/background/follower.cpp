@@ -42,9 +42,9 @@ bool job_follower::read_events(const job_status& status, std::vector<event::any>
     if (status.state == job_status::phase::running && !status.disk_problem.empty() &&
         !std::exchange(m_has_told_of_disk, true))
     {
-        events.emplace_back(
-            event::notice{concat("the job cannot write to ", m_job.shown_folder().string(), " (", status.disk_problem,
-                                 "). It goes on, and keeps its latest output in memory")});
+        events.emplace_back(event::notice{
+            fmt::format("the job cannot write to {} ({}). It goes on, and keeps its latest output in memory",
+                        m_job.shown_folder().string(), status.disk_problem)});
     }
     return m_reader.next_number() != next;
 }
@@ -86,9 +86,9 @@ void job_follower::end(const job_status& status, std::vector<event::any>& events
     }
     if (status.state == job_status::phase::held)
     {
-        events.emplace_back(event::notice{concat("the job's results could not be written to ",
-                                                 m_job.shown_folder().string(), " (", status.disk_problem,
-                                                 "). They are kept in memory, and are written when there is room")});
+        events.emplace_back(event::notice{fmt::format("the job's results could not be written to {} ({}). They are "
+                                                      "kept in memory, and are written when there is room",
+                                                      m_job.shown_folder().string(), status.disk_problem)});
     }
     events.emplace_back(event::ended{.succeeded = ending.how == verdict::ending::ok, .at = ending.at});
     m_ending = ending;
@@ -153,8 +153,8 @@ cell_outcome job_follower::outcome_from_files(const std::string& headline) const
         }
         if (m_options.is_sweep() && !one.results && !one.own_error && one.state != task::phase::done)
         {
-            one.own_error = {.headline = concat("trial ", index, ": ",
-                                                one.problem.empty() ? headline : std::string(trim(one.problem))),
+            one.own_error = {.headline = fmt::format("trial {}: {}", index,
+                                                     one.problem.empty() ? headline : std::string(trim(one.problem))),
                              .details = "",
                              .rank = index,
                              .cause = {}};

@@ -53,9 +53,10 @@ cell_outcome attached_job::take_outcome()
     if (outcome.result.how == verdict::ending::interrupted)
     {
         outcome.result.report.headline =
-            m_follower.has_ended() ? concat("the job '", name, "' was stopped")
-                                   : concat("detached from the job '", name,
-                                            "', which is not affected. %distributed stop ", name, " stops it");
+            m_follower.has_ended()
+                ? fmt::format("the job '{}' was stopped", name)
+                : fmt::format("detached from the job '{}', which is not affected. %distributed stop {} stops it", name,
+                              name);
     }
     outcome.request.options = m_follower.options();
     return outcome;
@@ -82,7 +83,7 @@ bool cell_inside_job::wait_for_events(time_point deadline)
     }
     if (m_line.is_closed())
     {
-        fail(concat("the supervisor of the job '", m_job_name, "' went away during this cell"));
+        fail(fmt::format("the supervisor of the job '{}' went away during this cell", m_job_name));
     }
     return m_line.is_closed();
 }

@@ -1,7 +1,6 @@
 #include "background/listing.hpp"
 
 #include <algorithm>
-#include <iomanip>
 
 #include "background/client.hpp"
 #include "platform/network.hpp"
@@ -23,7 +22,7 @@ std::string describe_results(const stored_job& job, const job_status& status)
 {
     if (status.state == job_status::phase::held)
     {
-        return concat("its results are only in memory (", status.disk_problem, ')');
+        return fmt::format("its results are only in memory ({})", status.disk_problem);
     }
     if (job.parcels().empty())
     {
@@ -42,7 +41,7 @@ job_row row_of(const stored_job& job)
     if (status.state == job_status::phase::running)
     {
         notes = {facts.host == host_name() ? "" : "on " + facts.host,
-                 status.disk_problem.empty() ? "" : concat("cannot write its files (", status.disk_problem, ')')};
+                 status.disk_problem.empty() ? "" : fmt::format("cannot write its files ({})", status.disk_problem)};
     }
     else if (status.state == job_status::phase::lost)
     {
@@ -107,9 +106,9 @@ std::string describe_jobs(const job_store& store)
     std::string table;
     for (const auto& [name, row] : rows)
     {
-        const auto line = concat(name, std::setw(longest - width_of(name) + 2), "", std::left, std::setw(12), row.state,
-                                 std::setw(18), row.started, std::setw(13), row.ran_for, row.note);
-        table += concat(trim(line), '\n');
+        const auto line = fmt::format("{}{:{}}{:<12}{:<18}{:<13}{}", name, "", longest - width_of(name) + 2, row.state,
+                                      row.started, row.ran_for, row.note);
+        table += fmt::format("{}\n", trim(line));
     }
     return rows.size() == 1 ? "No background jobs.\n" : table;
 }
@@ -117,8 +116,9 @@ std::string describe_jobs(const job_store& store)
 std::string describe_end(const stored_job& job)
 {
     const auto row = row_or_problem(job);
-    return concat("The job '", job.name(), "' ", row.state == "failed" || row.state == "stopped" ? "has " : "is ",
-                  row.state, row.note.empty() ? "" : ": ", row.note, '.');
+    return fmt::format("The job '{}' {}{}{}{}.", job.name(),
+                       row.state == "failed" || row.state == "stopped" ? "has " : "is ", row.state,
+                       row.note.empty() ? "" : ": ", row.note);
 }
 
 std::map<std::string, strings> gpus_of_running_jobs(const environment& variables)
@@ -171,9 +171,9 @@ strings describe_shared_gpus(const launch_plan& plan, const std::map<std::string
         }
         if (!shared.empty())
         {
-            notices.push_back(concat("this cell shares ", shared.size() == 1 ? "GPU " : "GPUs ", join(shared, ", "),
-                                     " with the background job '", name,
-                                     "', so either may run out of memory; gpus= picks others"));
+            notices.push_back(fmt::format("this cell shares {}{} with the background job '{}', so either may run out "
+                                          "of memory; gpus= picks others",
+                                          shared.size() == 1 ? "GPU " : "GPUs ", join(shared, ", "), name));
         }
     }
     return notices;

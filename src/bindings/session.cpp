@@ -92,7 +92,7 @@ void translate_errors(std::exception_ptr thrown)
     }
     catch (const zmq::error_t& error)
     {
-        py::set_error(core("Refusal"), concat("cannot open the agent's socket: ", error.what()).c_str());
+        py::set_error(core("Refusal"), fmt::format("cannot open the agent's socket: {}", error.what()).c_str());
     }
 }
 

@@ -1,7 +1,6 @@
 #include "check/gpu_check.hpp"
 
 #include <future>
-#include <iomanip>
 #include <iostream>
 
 #include "check/gpu_api.hpp"
@@ -23,7 +22,7 @@ constexpr const char* transfer_advice = "Likely cause: peer-to-peer copies betwe
 
 std::string cuda_version(int number)
 {
-    return concat(number / 1000, '.', number % 1000 / 10);
+    return fmt::format("{}.{}", number / 1000, number % 1000 / 10);
 }
 
 /// The copy that torch would use: one that is preloaded, then the one that `variable` names, then the loader's choice.
@@ -58,7 +57,7 @@ public:
         }
         if (m_ranks.rank() == 0)
         {
-            std::cout << concat("Using ", m_cuda.path(), " and ", m_nccl.path(), '\n');
+            std::cout << fmt::format("Using {} and {}\n", m_cuda.path(), m_nccl.path());
         }
         report_versions();
         select_device(std::stoi(variables.at("LOCAL_RANK")));
@@ -116,7 +115,7 @@ public:
         }
         catch (const std::runtime_error& error)
         {
-            throw std::runtime_error(concat(error.what(), ". ", transfer_advice));
+            throw std::runtime_error(fmt::format("{}. {}", error.what(), transfer_advice));
         }
         within_limit("closing NCCL", transfer_advice,
                      [&] { check(XDIST_SYMBOL(m_nccl, ncclCommDestroy)(communicator), "closing NCCL"); });
@@ -147,7 +146,7 @@ private:
             advice = " On an NVSwitch machine, start nvidia-fabricmanager.";
         }
         throw std::runtime_error(
-            concat(step, " failed: ", XDIST_SYMBOL(m_cuda, cudaGetErrorString)(status), '.', advice));
+            fmt::format("{} failed: {}.{}", step, XDIST_SYMBOL(m_cuda, cudaGetErrorString)(status), advice));
     }
 
     void check(nccl_status status, const char* step) const
@@ -161,7 +160,7 @@ private:
                                    "instances. Give each rank a whole GPU with gpus=."
                                  : setup_advice;
         throw std::runtime_error(
-            concat(step, " failed: ", XDIST_SYMBOL(m_nccl, ncclGetErrorString)(status), ". ", advice));
+            fmt::format("{} failed: {}. {}", step, XDIST_SYMBOL(m_nccl, ncclGetErrorString)(status), advice));
     }
 
     /// A hung NCCL call cannot be cancelled, and aborting it can hang too, so the process ends instead.
@@ -175,7 +174,7 @@ private:
                                });
         if (done.wait_for(m_limit) == std::future_status::timeout)
         {
-            std::cerr << concat(step, " hung for ", m_limit.count(), " s. ", advice, '\n');
+            std::cerr << fmt::format("{} hung for {} s. {}\n", step, m_limit.count(), advice);
             std::_Exit(1);
         }
         done.get();
@@ -191,8 +190,8 @@ private:
         check(XDIST_SYMBOL(m_nccl, ncclGetVersion)(&nccl), "asking NCCL's version");
         if (m_ranks.rank() == 0)
         {
-            std::cout << concat("CUDA runtime ", cuda_version(runtime), " (the driver supports ", cuda_version(driver),
-                                "), NCCL ", nccl / 10000, '.', nccl % 10000 / 100, '.', nccl % 100, '\n');
+            std::cout << fmt::format("CUDA runtime {} (the driver supports {}), NCCL {}.{}.{}\n", cuda_version(runtime),
+                                     cuda_version(driver), nccl / 10000, nccl % 10000 / 100, nccl % 100);
         }
     }
 
@@ -215,8 +214,8 @@ private:
                 reachable.push_back(other);
             }
         }
-        std::cout << concat("GPU ", m_device, " has peer access to ",
-                            reachable.empty() ? "no other GPU" : name_ranks("GPU", reachable), '\n');
+        std::cout << fmt::format("GPU {} has peer access to {}\n", m_device,
+                                 reachable.empty() ? "no other GPU" : name_ranks("GPU", reachable));
     }
 
     void report_bandwidth(double bytes_per_second) const
@@ -228,8 +227,8 @@ private:
             return;
         }
         // Each rank of a ring sends and receives 2(n-1)/n times the data.
-        std::cout << concat("NCCL all-reduce on ", m_ranks.size(), " GPUs: correct, bus bandwidth ", std::fixed,
-                            std::setprecision(1), bytes_per_second * 2 * (size - 1) / size / 1e9, " GB/s\n");
+        std::cout << fmt::format("NCCL all-reduce on {} GPUs: correct, bus bandwidth {:.1f} GB/s\n", m_ranks.size(),
+                                 bytes_per_second * 2 * (size - 1) / size / 1e9);
     }
 
     const peers& m_ranks;

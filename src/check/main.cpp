@@ -15,20 +15,21 @@ void report_node(const environment& variables, bool has_gpus)
     const auto driver = query_driver();
     if (has_gpus)
     {
-        std::cout << concat("NVIDIA driver ", driver.version, '\n');
+        std::cout << fmt::format("NVIDIA driver {}\n", driver.version);
     }
     else
     {
-        std::cout << concat("No GPU (", visible_gpus(driver, variables).problem,
-                            "), so only the CPU path is checked.\n");
+        std::cout << fmt::format("No GPU ({}), so only the CPU path is checked.\n",
+                                 visible_gpus(driver, variables).problem);
     }
     std::error_code error;
     const auto shm = fs::space("/dev/shm", error);
     const auto available = error ? 0 : shm.available;
-    std::cout << concat("/dev/shm has ", format_bytes(available), " free",
-                        available < 512 * limits::mib
-                            ? ", too little for NCCL and loader workers; give the container --shm-size=1g or more\n"
-                            : "\n");
+    std::cout << fmt::format(
+        "/dev/shm has {} free{}", format_bytes(available),
+        available < 512 * limits::mib
+            ? ", too little for NCCL and loader workers; give the container --shm-size=1g or more\n"
+            : "\n");
 }
 } // namespace
 
@@ -53,8 +54,8 @@ int main()
         verify_sum(values, ranks.size());
         if (ranks.rank() == 0)
         {
-            std::cout << concat("TCP all-reduce on ", counted(static_cast<std::uint64_t>(ranks.size()), "rank"),
-                                ": correct\n");
+            std::cout << fmt::format("TCP all-reduce on {}: correct\n",
+                                     counted(static_cast<std::uint64_t>(ranks.size()), "rank"));
         }
         if (has_gpus)
         {

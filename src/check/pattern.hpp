@@ -32,7 +32,7 @@ inline void verify_sum(const std::vector<float>& sum, int ranks)
             sum[index] != expected)
         {
             throw std::runtime_error(
-                concat("the all-reduce gave ", sum[index], " at index ", index, " where ", expected, " is right"));
+                fmt::format("the all-reduce gave {} at index {} where {} is right", sum[index], index, expected));
         }
     }
 }

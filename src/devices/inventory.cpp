@@ -121,7 +121,7 @@ inventory visible_gpus(const driver_report& driver, const environment& variables
     if (result.gpus.empty())
     {
         result.problem =
-            mask && !driver.gpus.empty() ? concat("CUDA_VISIBLE_DEVICES is '", *mask, "'") : driver.problem;
+            mask && !driver.gpus.empty() ? fmt::format("CUDA_VISIBLE_DEVICES is '{}'", *mask) : driver.problem;
         if (result.problem.empty())
         {
             result.problem = "the NVIDIA driver lists none";

@@ -33,7 +33,7 @@ public:
             const auto status = XDIST_SYMBOL(m_library, nvmlDeviceGetHandleByIndex_v2)(index, &device);
             if (status != NVML_SUCCESS)
             {
-                result.problem = concat("GPU ", index, ": ", describe(status));
+                result.problem = fmt::format("GPU {}: {}", index, describe(status));
                 continue;
             }
             result.gpus.push_back(read_device(device));
@@ -140,7 +140,7 @@ driver_report query_driver()
     }
     catch (const std::runtime_error& error)
     {
-        return no_gpus(concat("the NVIDIA driver failed: ", error.what()));
+        return no_gpus(fmt::format("the NVIDIA driver failed: {}", error.what()));
     }
 }
 } // namespace xdist

@@ -62,14 +62,15 @@ std::string show_error(const outcome_list& group, const std::string& noun, const
     if (first.fault.traceback.empty())
     {
         const auto frames = describe_frames(first.frames, sources);
-        return concat(describe_failure(name(noun, group), first.fault), frames.empty() ? "\n" : ", at:\n", frames);
+        return fmt::format("{}{}{}", describe_failure(name(noun, group), first.fault),
+                           frames.empty() ? "\n" : ", at:\n", frames);
     }
-    auto text = concat('[', name(noun, group), "] ", first.fault.traceback);
+    auto text = fmt::format("[{}] {}", name(noun, group), first.fault.traceback);
     const auto messages = group_by(group, [](const auto& outcome) { return outcome.fault.summary; });
     for (std::size_t other = 1; other < std::min(messages.size(), most_groups); ++other)
     {
-        text += concat("  on ", name(noun, messages[other]), ": ", shorten(messages[other].front()->fault.summary, 300),
-                       '\n');
+        text += fmt::format("  on {}: {}\n", name(noun, messages[other]),
+                            shorten(messages[other].front()->fault.summary, 300));
     }
     return text;
 }
@@ -84,13 +85,13 @@ std::string describe_failure(const std::string& who, const failure& fault)
 {
     if (!fault.summary.empty())
     {
-        return concat(who, " failed: ", shorten(fault.summary, 2000));
+        return fmt::format("{} failed: {}", who, shorten(fault.summary, 2000));
     }
     if (fault.signal == 0)
     {
-        return concat(who, " exited with status ", fault.exit_code.value_or(0));
+        return fmt::format("{} exited with status {}", who, fault.exit_code.value_or(0));
     }
-    auto text = concat(who, " died of ", signal_name(fault.signal));
+    auto text = fmt::format("{} died of {}", who, signal_name(fault.signal));
     if (fault.out_of_memory)
     {
         return text + ": it ran out of memory, as the cgroup's counters confirm";
@@ -136,7 +137,7 @@ failure_report report_failure(const std::vector<rank_outcome>& outcomes, const s
     }
     if (groups.size() > most_groups)
     {
-        report.details += concat("… and ", counted(groups.size() - most_groups, "other error"), ".\n");
+        report.details += fmt::format("… and {}.\n", counted(groups.size() - most_groups, "other error"));
     }
     if (cause.fault.traceback.empty())
     {
@@ -145,19 +146,19 @@ failure_report report_failure(const std::vector<rank_outcome>& outcomes, const s
 
     if (independent)
     {
-        report.headline = concat(failed.size(), " of ", counted(outcomes.size(), noun), " failed (",
-                                 shorten(name(noun, failed), 200), "); ", report.headline);
+        report.headline = fmt::format("{} of {} failed ({}); {}", failed.size(), counted(outcomes.size(), noun),
+                                      shorten(name(noun, failed), 200), report.headline);
     }
     else if (const auto finished = ended_as(outcomes, rank_outcome::ending::finished);
              is_echo(&cause) && !finished.empty())
     {
-        report.details += concat(name(noun, finished), " had already finished the cell while ", name(noun, failed),
-                                 " still waited in a collective.\n");
+        report.details += fmt::format("{} had already finished the cell while {} still waited in a collective.\n",
+                                      name(noun, finished), name(noun, failed));
     }
     if (!fallen.empty())
     {
         report.details +=
-            concat(name(noun, fallen), " only stopped because ", name_ranks(noun, {cause.rank}), " failed.\n");
+            fmt::format("{} only stopped because {} failed.\n", name(noun, fallen), name_ranks(noun, {cause.rank}));
     }
     if (const auto remedy = remedy_for(cause.fault.traceback + cause.last_errors); !remedy.empty())
     {
@@ -171,10 +172,12 @@ std::string report_places(const std::vector<rank_outcome>& outcomes, const std::
 {
     std::string text;
     const auto place = [&](const rank_outcome& outcome)
-    { return concat(describe_place(outcome.frames, sources), '\n', describe_frames(outcome.frames, sources)); };
+    {
+        return fmt::format("{}\n{}", describe_place(outcome.frames, sources), describe_frames(outcome.frames, sources));
+    };
     for (const auto& group : group_by(ended_as(outcomes, rank_outcome::ending::stopped), place))
     {
-        text += concat(name(noun, group), ": ", place(*group.front()));
+        text += fmt::format("{}: {}", name(noun, group), place(*group.front()));
     }
     if (const auto finished = ended_as(outcomes, rank_outcome::ending::finished); !finished.empty())
     {

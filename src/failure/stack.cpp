@@ -72,15 +72,16 @@ std::string describe_place(const stack& frames, const cell_sources& sources)
     if (own == frames.end())
     {
         return frames.empty() ? "outside the cell's code"
-                              : concat("outside the cell's code, in `", frames.front().function, '`');
+                              : fmt::format("outside the cell's code, in `{}`", frames.front().function);
     }
     const auto& label = source_of(*own, sources)->label;
     const auto outermost = *std::ranges::find_if(frames | std::views::reverse, [&](const frame& where)
                                                  { return source_of(where, sources) != nullptr; });
-    auto place = own->file == outermost.file ? concat("line ", own->line) : concat(label, ", line ", own->line);
+    auto place =
+        own->file == outermost.file ? fmt::format("line {}", own->line) : fmt::format("{}, line {}", label, own->line);
     const auto called = std::find_if_not(std::make_reverse_iterator(own), frames.rend(), is_wrapper);
     const auto& function = called == frames.rend() ? own->function : called->function;
-    return function == "<module>" ? place : concat(place, ", in `", function, '`');
+    return function == "<module>" ? place : fmt::format("{}, in `{}`", place, function);
 }
 
 std::string describe_frames(const stack& frames, const cell_sources& sources)
@@ -92,12 +93,12 @@ std::string describe_frames(const stack& frames, const cell_sources& sources)
         {
             const auto lines = split(source->text, '\n');
             const bool known = where.line >= 1 && std::cmp_less_equal(where.line, lines.size());
-            text += concat("    ", source->label, ", line ", where.line, ": ",
-                           known ? trim(lines[static_cast<std::size_t>(where.line - 1)]) : "", '\n');
+            text += fmt::format("    {}, line {}: {}\n", source->label, where.line,
+                                known ? trim(lines[static_cast<std::size_t>(where.line - 1)]) : "");
         }
         else if (&where == &frames.front())
         {
-            text += concat("    ", where.file, ", line ", where.line, ", in ", where.function, '\n');
+            text += fmt::format("    {}, line {}, in {}\n", where.file, where.line, where.function);
         }
     }
     return text;

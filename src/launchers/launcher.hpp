@@ -57,7 +57,7 @@ public:
     /// The notice for a node that has fewer CPUs than ranks.
     virtual std::string describe_cpu_shortage(const std::string& node, int cpus, int ranks) const
     {
-        return concat(node, " has ", counted(static_cast<std::size_t>(cpus), "CPU"), " for ", ranks, " ranks");
+        return fmt::format("{} has {} for {} ranks", node, counted(static_cast<std::size_t>(cpus), "CPU"), ranks);
     }
 };
 

@@ -30,9 +30,8 @@ private:
         std::string cause(trim(output()));
         if (cause.empty())
         {
-            cause =
-                concat("the agent that ran the ranks ",
-                       signal == 0 ? "was told to end" : "died of " + signal_name(signal), ", and they ended with it");
+            cause = fmt::format("the agent that ran the ranks {}, and they ended with it",
+                                signal == 0 ? "was told to end" : "died of " + signal_name(signal));
         }
         return {.cause = cause, .was_cancelled = false, .remarks = ""};
     }

@@ -8,20 +8,19 @@ std::string explain_end_of_agent(const std::string& node, const std::string& pyt
 {
     if (contains(errors, "No module named 'xeus_distributed"))
     {
-        return concat("node ", node, contains(errors, "'xeus_distributed.") ? " has an older" : " has no",
-                      " xeus-distributed in ", python,
-                      "; install the notebook's version there, or name another Python with python=");
+        return fmt::format("node {}{} xeus-distributed in {}; install the notebook's version there, or name another "
+                           "Python with python=",
+                           node, contains(errors, "'xeus_distributed.") ? " has an older" : " has no", python);
     }
     if (code == 126 || code == 127)
     {
-        return concat("node ", node, " cannot run ", python, " (", last_line(errors),
-                      "); name its Python with python=");
+        return fmt::format("node {} cannot run {} ({}); name its Python with python=", node, python, last_line(errors));
     }
     if (code > 128)
     {
-        return concat("node ", node, " was lost: its agent died of ", signal_name(code - 128));
+        return fmt::format("node {} was lost: its agent died of {}", node, signal_name(code - 128));
     }
-    return concat("node ", node, " was lost: ", trim(errors).empty() ? "its agent ended" : last_line(errors));
+    return fmt::format("node {} was lost: {}", node, trim(errors).empty() ? "its agent ended" : last_line(errors));
 }
 
 std::string last_line(std::string_view text)

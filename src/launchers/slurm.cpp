@@ -49,13 +49,13 @@ public:
             return "";
         }
         const auto reason = queue_reason(job, m_variables);
-        return concat("Slurm job ", job, " is queued", reason.empty() ? "" : ": ", reason);
+        return fmt::format("Slurm job {} is queued{}{}", job, reason.empty() ? "" : ": ", reason);
     }
 
     std::string describe_cpu_shortage(const std::string& node, int cpus, int ranks) const override
     {
-        return concat("Slurm gave ", node, ' ', counted(static_cast<std::size_t>(cpus), "CPU"), " for ", ranks,
-                      " ranks; add --cpus-per-task to slurm=");
+        return fmt::format("Slurm gave {} {} for {} ranks; add --cpus-per-task to slurm=", node,
+                           counted(static_cast<std::size_t>(cpus), "CPU"), ranks);
     }
 
 private:
@@ -90,7 +90,7 @@ private:
         }
         return {.cause = why_srun_ended(said),
                 .was_cancelled = contains(said, " CANCELLED AT "),
-                .remarks = said.empty() ? "" : concat("srun said:\n", said, '\n')};
+                .remarks = said.empty() ? "" : fmt::format("srun said:\n{}\n", said)};
     }
 
     strings m_srun;
@@ -111,7 +111,7 @@ agent_settings slurm_agent_settings(const strings& arguments)
     auto settings = settings_on_node(std::stoi(lookup(variables, "SLURM_NODEID").value_or("0")));
     const auto address =
         arguments.size() > 1 ? arguments[1] : lookup(variables, "SLURM_LAUNCH_NODE_IPADDR").value_or("");
-    settings.endpoint = concat("tcp://", address, ':', arguments.at(0));
+    settings.endpoint = fmt::format("tcp://{}:{}", address, arguments.at(0));
     settings.credentials = read_credentials();
     if (settings.node == 0)
     {

@@ -19,8 +19,8 @@ void refuse_own_flags(const strings& flags)
         if (std::ranges::find(long_flags, name) != long_flags.end() || name.starts_with("-N") ||
             name.starts_with("-n") || name.starts_with("-i"))
         {
-            throw usage_error(concat("slurm= cannot hold ", name,
-                                     ": srun starts one agent a node, and nodes= and nprocs= set the sizes"));
+            throw usage_error(fmt::format(
+                "slurm= cannot hold {}: srun starts one agent a node, and nodes= and nprocs= set the sizes", name));
         }
     }
 }
@@ -35,9 +35,9 @@ void check_fits_allocation(const cell_options& options, const environment& varia
     const auto has = to_integer(lookup(variables, "SLURM_JOB_NUM_NODES").value_or(""));
     if (has && options.nodes.value_or(1) > *has)
     {
-        throw usage_error(concat(
-            "nodes=", options.nodes.value_or(1), " is more than the ", counted(static_cast<std::size_t>(*has), "node"),
-            " of the Slurm job that the notebook runs in; add allocation=new to ask for another job"));
+        throw usage_error(fmt::format("nodes={} is more than the {} of the Slurm job that the notebook runs in; add "
+                                      "allocation=new to ask for another job",
+                                      options.nodes.value_or(1), counted(static_cast<std::size_t>(*has), "node")));
     }
     if (std::ranges::any_of(options.slurm, [](const std::string& flag) { return flag.starts_with("--exclusive"); }))
     {
@@ -83,8 +83,8 @@ strings srun_command(const cell_options& options, const environment& variables)
     // Explicit, because srun reads what an enclosing job left in the environment as options.
     const auto nodes = options.nodes.value_or(1);
     strings command{*srun,
-                    concat("--nodes=", nodes),
-                    concat("--ntasks=", nodes),
+                    fmt::format("--nodes={}", nodes),
+                    fmt::format("--ntasks={}", nodes),
                     "--ntasks-per-node=1",
                     "--kill-on-bad-exit=1",
                     "--input=all",
@@ -102,7 +102,7 @@ strings srun_command(const cell_options& options, const environment& variables)
                  { return flag.starts_with("-c") || flag.starts_with("--cpus") || flag == "--exclusive"; }))
     {
         // Slurm's default is one CPU for a task, and all of a node's ranks are in ours.
-        command.push_back(concat("--cpus-per-task=", *options.nprocs * options.per_trial));
+        command.push_back(fmt::format("--cpus-per-task={}", *options.nprocs * options.per_trial));
     }
     command.insert(command.end(), options.slurm.begin(), options.slurm.end());
     return command;
@@ -140,7 +140,7 @@ std::string why_srun_ended(std::string_view srun_output)
     {
         if (const auto line = line_with(sign); !line.empty())
         {
-            return concat(cause, " (", line, ')');
+            return fmt::format("{} ({})", cause, line);
         }
     }
     // srun cancels the step itself once a task has died, so whichever came first is the cause.
@@ -148,11 +148,11 @@ std::string why_srun_ended(std::string_view srun_output)
     {
         if (contains(line, " CANCELLED AT "))
         {
-            return concat("the Slurm job was cancelled (", line, ')');
+            return fmt::format("the Slurm job was cancelled ({})", line);
         }
         if (contains(line, ": task") && contains(line, "error"))
         {
-            return concat("a node's agent was lost (", line, ')');
+            return fmt::format("a node's agent was lost ({})", line);
         }
     }
     const auto error = line_with("error");

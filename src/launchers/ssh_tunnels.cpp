@@ -34,7 +34,7 @@ constexpr int failure_of_ssh = 255;
 std::string for_shell(std::string_view word)
 {
     const std::size_t home = word.starts_with("~/") ? 2 : 0;
-    return concat(word.substr(0, home), '\'', join(split(word.substr(home), '\''), R"('\'')"), '\'');
+    return fmt::format("{}'{}'", word.substr(0, home), join(split(word.substr(home), '\''), R"('\'')"));
 }
 
 class tunnel
@@ -60,8 +60,8 @@ public:
 private:
     void start_ssh(std::size_t node)
     {
-        const auto remote = concat("echo ", has_logged_in, "; exec ", for_shell(m_settings.python), " -c ",
-                                   for_shell(start_agent_code), " ssh ", node);
+        const auto remote = fmt::format("echo {}; exec {} -c {} ssh {}", has_logged_in, for_shell(m_settings.python),
+                                        for_shell(start_agent_code), node);
         // A shared connection that we had opened would be cut, with the user's own sessions in it, when the job ends.
         const strings command{m_settings.ssh,
                               "-T",
@@ -90,7 +90,7 @@ private:
         {
             if (!m_has_logged_in && clock::now() >= deadline)
             {
-                end_with(concat("cannot log in to ", m_host, ": it has not answered for ", time_to_log_in / 1s, " s"));
+                end_with(fmt::format("cannot log in to {}: it has not answered for {} s", m_host, time_to_log_in / 1s));
             }
             keep_end(m_received, "", limits::kib);
             read_output(m_has_logged_in ? never : deadline);
@@ -144,15 +144,15 @@ private:
         const auto said = last_line(m_errors);
         if (!m_has_logged_in)
         {
-            return concat(
-                "cannot log in to ", m_host, ": ", said.empty() ? "it ran no command" : said,
+            return fmt::format(
+                "cannot log in to {}: {}{}", m_host, said.empty() ? "it ran no command" : said,
                 contains(said, "denied") || contains(said, "Host key")
-                    ? concat(" Nothing can be asked here, so make `ssh ", m_host, "` work without a prompt first.")
+                    ? fmt::format(" Nothing can be asked here, so make `ssh {}` work without a prompt first.", m_host)
                     : "");
         }
         if (status.code == failure_of_ssh || status.signal != 0)
         {
-            return concat("node ", m_host, " was lost: ", said.empty() ? "its ssh connection ended" : said);
+            return fmt::format("node {} was lost: {}", m_host, said.empty() ? "its ssh connection ended" : said);
         }
         return explain_end_of_agent(m_host, m_settings.python, status.code, m_errors);
     }
@@ -185,7 +185,7 @@ void run_tunnels(const tunnel_settings& settings, const strings& hosts)
                 }
                 catch (const std::exception& error)
                 {
-                    end_with(concat("cannot connect to ", hosts[node], ": ", error.what()));
+                    end_with(fmt::format("cannot connect to {}: {}", hosts[node], error.what()));
                 }
             });
     }

@@ -20,8 +20,9 @@ zmq::context_t context_with_spare_descriptors()
     }
     catch (const std::system_error& error)
     {
-        throw usage_error(concat("the kernel has too few file descriptors left to start ranks (",
-                                 error.code().message(), "); close some files, or raise ulimit -n"));
+        throw usage_error(fmt::format(
+            "the kernel has too few file descriptors left to start ranks ({}); close some files, or raise ulimit -n",
+            error.code().message()));
     }
     return {};
 }
@@ -41,9 +42,9 @@ std::string agent_listener::listen_in(const fs::path& private_folder)
     const auto path = (private_folder / "socket").string();
     if (path.size() >= sizeof(sockaddr_un::sun_path))
     {
-        throw usage_error(concat("the temp folder's path is too long for a socket: ", path, " has ", path.size(),
-                                 " bytes, and the limit is ", sizeof(sockaddr_un::sun_path) - 1,
-                                 "; set TMPDIR to a shorter one"));
+        throw usage_error(fmt::format("the temp folder's path is too long for a socket: {} has {} bytes, and the limit "
+                                      "is {}; set TMPDIR to a shorter one",
+                                      path, path.size(), sizeof(sockaddr_un::sun_path) - 1));
     }
     m_socket.bind("ipc://" + path);
     return "ipc://" + path;
@@ -58,7 +59,8 @@ agent_listener::network_access agent_listener::listen_on_network(const std::opti
     }
     catch (const zmq::error_t& error)
     {
-        throw usage_error(concat("cannot listen for nodes on ", address.value_or("any address"), ": ", error.what()));
+        throw usage_error(
+            fmt::format("cannot listen for nodes on {}: {}", address.value_or("any address"), error.what()));
     }
 }
 

@@ -57,9 +57,10 @@ codec::json codec::parse_header(std::string_view text)
     // This comes before the fields, since they may be what differs between the versions.
     if (const auto version = header.find("version"); version != header.end() && *version != protocol_version)
     {
-        throw protocol_error(concat("a process of another build of xeus-distributed answered (message version ",
-                                    shorten(version->dump(), 20), ", not ", protocol_version,
-                                    "); restart the kernel after an upgrade, and use one version on every node"));
+        throw protocol_error(
+            fmt::format("a process of another build of xeus-distributed answered (message version {}, not {}); restart "
+                        "the kernel after an upgrade, and use one version on every node",
+                        shorten(version->dump(), 20), protocol_version));
     }
     return header;
 }

@@ -116,14 +116,14 @@ Message read_message(const json& header, const std::vector<shared_bytes>& frames
     {
         if (!read_field(header, name, field))
         {
-            throw protocol_error(concat("the message '", Message::type, "' has no valid '", name, "'"));
+            throw protocol_error(fmt::format("the message '{}' has no valid '{}'", Message::type, name));
         }
     };
     for_each_field(message, overloaded{read_bytes, read_other});
     if (frames.size() != frames_wanted)
     {
-        throw protocol_error(concat("the message '", Message::type, "' has ", counted(frames.size(), "frame"),
-                                    " and needs ", frames_wanted));
+        throw protocol_error(fmt::format("the message '{}' has {} and needs {}", Message::type,
+                                         counted(frames.size(), "frame"), frames_wanted));
     }
     return message;
 }
@@ -143,7 +143,7 @@ void read_any(const raw_message& raw, std::variant<Messages...>& typed)
     };
     if (!(read_if_named(std::type_identity<Messages>()) || ...))
     {
-        throw protocol_error(concat("a message has the unknown type '", shorten(type, 60), "'"));
+        throw protocol_error(fmt::format("a message has the unknown type '{}'", shorten(type, 60)));
     }
 }
 

@@ -20,8 +20,8 @@ void check_name(const std::string& name)
     }
     if (const auto names = command_names(); std::ranges::find(names, name) == names.end())
     {
-        throw usage_error(concat("unknown command '", shorten(name, 80), "'; did you mean ", nearest(name, names),
-                                 "? (%distributed? lists them)"));
+        throw usage_error(fmt::format("unknown command '{}'; did you mean {}? (%distributed? lists them)",
+                                      shorten(name, 80), nearest(name, names)));
     }
 }
 
@@ -61,11 +61,11 @@ command parse_command(std::string_view line, const expander& expand)
     if ((takes_none && !result.words.empty()) || (takes_one && result.words.size() > 1))
     {
         throw usage_error(
-            concat("%distributed ", result.name, " does not take '", shorten(result.words.back(), 80), "'"));
+            fmt::format("%distributed {} does not take '{}'", result.name, shorten(result.words.back(), 80)));
     }
     if ((result.name == "attach" || result.name == "forget") && result.words.empty())
     {
-        throw usage_error(concat("%distributed ", result.name, " needs a job's name; %distributed jobs lists them"));
+        throw usage_error(fmt::format("%distributed {} needs a job's name; %distributed jobs lists them", result.name));
     }
     // People copy the option that gave the name. For stop, it also tells a group from a job of the same name.
     for (auto& word : result.words)
@@ -81,7 +81,7 @@ command parse_command(std::string_view line, const expander& expand)
         // Without a name, stop would end every group.
         if (word.empty())
         {
-            throw usage_error(concat("%distributed ", result.name, " was given an empty name"));
+            throw usage_error(fmt::format("%distributed {} was given an empty name", result.name));
         }
     }
     return result;

@@ -34,7 +34,7 @@ std::string home_of(const std::string& user)
     if (found == nullptr)
     {
         throw usage_error(
-            concat('~', shorten(user, 60), " is no user's home; for a name that starts with ~, put ./ in front"));
+            fmt::format("~{} is no user's home; for a name that starts with ~, put ./ in front", shorten(user, 60)));
     }
     return found->pw_dir;
 }

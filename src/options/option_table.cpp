@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <charconv>
-#include <iomanip>
 
 #include "errors.hpp"
 #include "limits.hpp"
@@ -21,7 +20,7 @@ int count_up_to(value_text value, int most, std::string_view alternative = "")
     const auto count = to_integer(value);
     if (!count || *count < 1 || *count > most)
     {
-        throw usage_error(concat("expected a whole number from 1 to ", most, alternative));
+        throw usage_error(fmt::format("expected a whole number from 1 to {}{}", most, alternative));
     }
     return static_cast<int>(*count);
 }
@@ -31,7 +30,7 @@ std::string one_of(value_text value, const strings& choices)
     if (std::ranges::find(choices, value) == choices.end())
     {
         throw usage_error(
-            concat("expected one of ", join(choices, ", "), "; did you mean ", nearest(value, choices), "?"));
+            fmt::format("expected one of {}; did you mean {}?", join(choices, ", "), nearest(value, choices)));
     }
     return value;
 }
@@ -57,7 +56,7 @@ double seconds_in(value_text value, bool allows_zero = false)
         return seconds;
     }
     throw usage_error(
-        concat("expected a number of seconds, ", allows_zero ? "from 0 to" : "above 0 and at most", " a year"));
+        fmt::format("expected a number of seconds, {} a year", allows_zero ? "from 0 to" : "above 0 and at most"));
 }
 
 /// Brackets and quotes are allowed because `{a_list}` expands to them.
@@ -102,7 +101,7 @@ std::vector<int> indices(value_text value, bool allows_negative)
         {
             if (!seen.insert(index).second)
             {
-                throw usage_error(concat(index, " is listed twice"));
+                throw usage_error(fmt::format("{} is listed twice", index));
             }
             result.push_back(static_cast<int>(index));
         }
@@ -175,8 +174,9 @@ std::string job_name(value_text value)
 {
     if (!is_job_name(value))
     {
-        throw usage_error(concat("expected a name of up to ", limits::job_name,
-                                 " letters, digits, '_', '-' and '.', that starts with neither of the last two"));
+        throw usage_error(fmt::format(
+            "expected a name of up to {} letters, digits, '_', '-' and '.', that starts with neither of the last two",
+            limits::job_name));
     }
     return value;
 }
@@ -193,7 +193,8 @@ std::string text_or_none(value_text value)
 /// ssh gives a name to a shell if the user's configuration has a ProxyCommand, so it may hold nothing that one acts on.
 bool is_address(std::string_view text)
 {
-    const auto is_plain = [](unsigned char c) { return std::isalnum(c) != 0 || contains("._-@:/+", concat(c)); };
+    const auto is_plain = [](unsigned char c)
+    { return std::isalnum(c) != 0 || contains("._-@:/+", fmt::to_string(c)); };
     return !text.empty() && !text.starts_with('-') && !contains(text, "@-") && !contains(text, "/-") &&
            std::ranges::all_of(text, is_plain);
 }
@@ -210,16 +211,16 @@ strings host_names(value_text value)
         if (!is_address(host))
         {
             throw usage_error(
-                concat("'", shorten(host, 60), "' is not a host as ssh takes it, such as gpu1 or me@gpu1"));
+                fmt::format("'{}' is not a host as ssh takes it, such as gpu1 or me@gpu1", shorten(host, 60)));
         }
         if (std::ranges::find(hosts, host) != hosts.end())
         {
-            throw usage_error(concat("'", host, "' is there twice; nprocs= sets the ranks on each host"));
+            throw usage_error(fmt::format("'{}' is there twice; nprocs= sets the ranks on each host", host));
         }
         hosts.push_back(host);
         if (hosts.size() > limits::nodes)
         {
-            throw usage_error(concat("expected at most ", limits::nodes, " hosts"));
+            throw usage_error(fmt::format("expected at most {} hosts", limits::nodes));
         }
     }
     if (hosts.empty())
@@ -375,7 +376,7 @@ std::string as_meant(const option_spec& option, const std::string& value)
     }
     if (*state)
     {
-        throw usage_error(concat("this option is no switch, and takes a value, as in ", option.usage));
+        throw usage_error(fmt::format("this option is no switch, and takes a value, as in {}", option.usage));
     }
     return "none";
 }
@@ -395,7 +396,7 @@ std::string option_help()
     std::string help;
     for (const auto& option : option_table())
     {
-        help += concat(std::left, std::setw(29), option.usage, option.meaning, " [", option.fallback, "]\n");
+        help += fmt::format("{:<29}{} [{}]\n", option.usage, option.meaning, option.fallback);
     }
     return help;
 }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <iomanip>
 #include <map>
 
 #include "errors.hpp"
@@ -49,9 +48,9 @@ const option_spec* find_option(std::string_view name)
     const auto bare = name.substr(std::min(name.find_first_not_of('-'), name.size()));
     if (bare == "noblock" || bare == "block" || bare == "no-block")
     {
-        throw usage_error(concat("there is no ", name,
-                                 ". Use background=NAME to get the notebook back while the ranks run, or group=NAME "
-                                 "to keep them and their variables for the next cell"));
+        throw usage_error(fmt::format("there is no {}. Use background=NAME to get the notebook back while the ranks "
+                                      "run, or group=NAME to keep them and their variables for the next cell",
+                                      name));
     }
     auto suggestion = to_integer(name) || (bare.starts_with('n') && to_integer(bare.substr(1)))
                           ? "nprocs"
@@ -60,8 +59,8 @@ const option_spec* find_option(std::string_view name)
     {
         suggestion = synonyms.at(bare);
     }
-    throw usage_error(concat("unknown option '", shorten(name, quoted_length), "'; did you mean ", suggestion,
-                             "=? (%%distributed? lists them)"));
+    throw usage_error(fmt::format("unknown option '{}'; did you mean {}=? (%%distributed? lists them)",
+                                  shorten(name, quoted_length), suggestion));
 }
 
 bool may_repeat(std::string_view name)
@@ -98,7 +97,7 @@ setting take_setting(const std::vector<word>& words, std::size_t& at)
                                    (words[at].quoted || !starts_option(words[at]));
         if (!value_follows)
         {
-            throw usage_error(concat("'", name, "' needs a value, as in ", option->usage));
+            throw usage_error(fmt::format("'{}' needs a value, as in {}", name, option->usage));
         }
         value = words[at++].text;
     }
@@ -158,7 +157,7 @@ std::string apply(cell_options& options, const setting& one)
     }
     catch (const usage_error& error)
     {
-        throw usage_error(concat(one.name, '=', shorten(one.shown(), quoted_length), ": ", error.what()));
+        throw usage_error(fmt::format("{}={}: {}", one.name, shorten(one.shown(), quoted_length), error.what()));
     }
 }
 
@@ -168,7 +167,8 @@ bool needs_quotes(const std::string& value)
     const auto start = value.find('{');
     const bool is_one_field = start != std::string::npos && value.size() < 1024 && value.ends_with('}') &&
                               value.find_first_of("{}", start + 1) == value.size() - 1;
-    const auto is_plain = [](unsigned char c) { return std::isalnum(c) != 0 || contains("_,./=-$~", concat(c)); };
+    const auto is_plain = [](unsigned char c)
+    { return std::isalnum(c) != 0 || contains("_,./=-$~", fmt::to_string(c)); };
     return value.empty() || !std::ranges::all_of(value.substr(0, is_one_field ? start : value.size()), is_plain);
 }
 
@@ -237,7 +237,7 @@ void settle_nodes(cell_options& options)
     {
         const auto count = static_cast<int>(options.hosts.size());
         require(options.nodes.value_or(count) == count,
-                concat("nodes= contradicts hosts=, which names ", count, "; leave it out"));
+                fmt::format("nodes= contradicts hosts=, which names {}; leave it out", count));
         options.nodes = count;
     }
     if ((has_ray || has_slurm) && !options.nodes)
@@ -253,11 +253,11 @@ void check_combination(const cell_options& options)
     for (const auto& name : options.given)
     {
         require(options.into.empty() || applies_inside_a_job(name),
-                concat(name, "= cannot go with into=: the cell runs in the job's ranks as they are"));
+                fmt::format("{}= cannot go with into=: the cell runs in the job's ranks as they are", name));
     }
     require(options.per_trial == 1 || options.is_sweep(), "per_trial= is for a sweep, and needs each= and as=");
     require(options.per_trial * options.nprocs.value_or(1) <= limits::ranks_per_node,
-            concat("nprocs= trials of per_trial= ranks are more than ", limits::ranks_per_node, " processes"));
+            fmt::format("nprocs= trials of per_trial= ranks are more than {} processes", limits::ranks_per_node));
     require(options.background.empty() || !options.debug,
             "debug=on cannot go with background=: nobody may be there for the prompt");
     require(options.background.empty() || options.group.empty(),
@@ -268,7 +268,7 @@ void check_combination(const cell_options& options)
     for (const char* name : {"push", "pull", "gather", "each", "background"})
     {
         require(options.setup.empty() || !options.given.contains(name),
-                concat(name, "= cannot go with setup=: that cell runs in the notebook, and starts no ranks"));
+                fmt::format("{}= cannot go with setup=: that cell runs in the notebook, and starts no ranks", name));
     }
     if (options.is_sweep())
     {
@@ -282,7 +282,7 @@ void check_combination(const cell_options& options)
     for (const auto& name : options.pull)
     {
         require(std::ranges::find(options.gather, name) == options.gather.end(),
-                concat("'", name, "' is in both pull= and gather="));
+                fmt::format("'{}' is in both pull= and gather=", name));
     }
 }
 } // namespace
@@ -290,7 +290,7 @@ void check_combination(const cell_options& options)
 settings parse_settings(std::string_view line, const expander& expand)
 {
     require(line.size() <= limits::option_line,
-            concat("the option line is longer than ", format_bytes(limits::option_line)));
+            fmt::format("the option line is longer than {}", format_bytes(limits::option_line)));
     const auto words = option_words(line);
     settings result;
     cell_options trial;
@@ -301,9 +301,9 @@ settings parse_settings(std::string_view line, const expander& expand)
         one.value = has_fields(typed) ? filled(one, expand) : typed;
         one.stand_in = one.name == "env" ? stand_in_for(typed, one.value) : std::nullopt;
         require(one.value.size() <= limits::option_line,
-                concat(one.name, "= is longer than ", format_bytes(limits::option_line)));
+                fmt::format("{}= is longer than {}", one.name, format_bytes(limits::option_line)));
         require(one.value.find('\0') == std::string::npos, one.name + "= holds a NUL character");
-        require(may_repeat(one.name) || !names(result, one.name), concat("'", one.name, "' is given twice"));
+        require(may_repeat(one.name) || !names(result, one.name), fmt::format("'{}' is given twice", one.name));
         one.value = apply(trial, one);
         result.push_back(std::move(one));
     }
@@ -362,7 +362,7 @@ std::string format_settings(const settings& all)
     for (const auto& one : all)
     {
         const auto& value = one.shown();
-        words.push_back(concat(one.name, '=', needs_quotes(value) ? concat(std::quoted(value)) : value));
+        words.push_back(fmt::format("{}={}", one.name, needs_quotes(value) ? in_quotes(value) : value));
     }
     return join(words, " ");
 }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <iomanip>
 #include <numeric>
 
 #include "errors.hpp"
@@ -39,7 +38,7 @@ void take_quoted(std::string_view& rest, std::string& into, std::string_view whe
         }
         into += rest[i];
     }
-    throw usage_error(concat("no closing quote in ", where, ": ", shorten(rest, 60)));
+    throw usage_error(fmt::format("no closing quote in {}: {}", where, shorten(rest, 60)));
 }
 
 /// The length of the `{...}` that starts `text`, or 1 if it never closes.
@@ -81,7 +80,7 @@ word take_word(std::string_view& rest, syntax rules, std::string_view where)
         }
         if (is_option && (rest.starts_with("“") || rest.starts_with("‘")))
         {
-            throw usage_error(concat("curly quote at ", shorten(rest, 60), "; use straight quotes"));
+            throw usage_error(fmt::format("curly quote at {}; use straight quotes", shorten(rest, 60)));
         }
         if (c == '\\' && rest.size() > 1)
         {
@@ -167,7 +166,7 @@ std::string expand_words(std::string_view text, std::string_view option, const e
     strings quoted;
     for (const auto& found : take_words(text, syntax::shell_with_fields, option))
     {
-        quoted.push_back(concat(std::quoted(expand(found.text, of_word))));
+        quoted.push_back(in_quotes(expand(found.text, of_word)));
     }
     return join(quoted, " ");
 }

@@ -87,7 +87,7 @@ void line_assembler::end_line(const line_sink& on_line)
     {
         const auto cut = unfinished_tail(m_line);
         m_line.resize(m_line.size() - cut);
-        m_line += concat(" … [", format_bytes(m_dropped + cut), " more of this line only in the log]");
+        m_line += fmt::format(" … [{} more of this line only in the log]", format_bytes(m_dropped + cut));
     }
     if (std::ranges::all_of(m_line, is_plain))
     {

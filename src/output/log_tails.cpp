@@ -36,8 +36,8 @@ std::string tail_of(const log_file& log, const std::string& label, std::size_t f
         start = end > 0 || bytes.size() == log.size ? end : start;
     }
     const auto skipped = log.size - bytes.size() + start;
-    auto text = concat("--- ", log.path.filename().string(),
-                       skipped > 0 ? ", after its first " + format_bytes(skipped) : "", '\n');
+    auto text = fmt::format("--- {}{}\n", log.path.filename().string(),
+                            skipped > 0 ? ", after its first " + format_bytes(skipped) : "");
     const auto show = [&](std::string_view line) { text.append(label).append(line).push_back('\n'); };
     line_assembler assembler(most_read_bytes);
     assembler.feed(std::string_view(bytes).substr(start), show);
@@ -52,7 +52,7 @@ std::string log_tails(const rank_logs& logs, const std::string& noun, const stri
     if (!words.empty() && (words.size() > 1 || !chosen || *chosen < 0 || *chosen >= logs.ranks()))
     {
         throw usage_error(
-            concat("logs takes one ", noun, ", from 0 to ", logs.ranks() - 1, ", not '", join(words, " "), "'"));
+            fmt::format("logs takes one {}, from 0 to {}, not '{}'", noun, logs.ranks() - 1, join(words, " ")));
     }
     std::vector<log_file> files;
     for (int rank = 0; rank < logs.ranks(); ++rank)
@@ -67,10 +67,10 @@ std::string log_tails(const rank_logs& logs, const std::string& noun, const stri
             }
         }
     }
-    auto text = concat("Logs are in ", logs.folder().string(), files.empty() ? ", and hold nothing\n" : "\n");
+    auto text = fmt::format("Logs are in {}{}", logs.folder().string(), files.empty() ? ", and hold nothing\n" : "\n");
     for (const auto& log : files)
     {
-        text += tail_of(log, concat('[', noun, ' ', log.rank, "] "), files.size());
+        text += tail_of(log, fmt::format("[{} {}] ", noun, log.rank), files.size());
     }
     return text;
 }

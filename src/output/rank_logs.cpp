@@ -34,7 +34,7 @@ std::optional<std::string> rank_logs::create_files()
     }
     catch (const std::system_error& error)
     {
-        return concat("cannot keep logs in ", m_folder.string(), ": ", error.code().message());
+        return fmt::format("cannot keep logs in {}: {}", m_folder.string(), error.code().message());
     }
 }
 
@@ -58,8 +58,9 @@ std::optional<std::string> rank_logs::append(int rank, std::size_t stream, std::
     }
     file.written += kept.size();
     file.stopped = !reason.empty();
-    return file.stopped ? std::optional(concat("the log ", path(rank, stream).string(), " takes no more: ", reason))
-                        : std::nullopt;
+    return file.stopped
+               ? std::optional(fmt::format("the log {} takes no more: {}", path(rank, stream).string(), reason))
+               : std::nullopt;
 }
 
 fs::path prepare_users_log_folder(const fs::path& wanted)
@@ -77,6 +78,6 @@ fs::path prepare_users_log_folder(const fs::path& wanted)
 
 fs::path log_path(const fs::path& folder, int rank, std::size_t stream)
 {
-    return folder / concat("rank-", rank, '.', stream_names.at(stream));
+    return folder / fmt::format("rank-{}.{}", rank, stream_names.at(stream));
 }
 } // namespace xdist

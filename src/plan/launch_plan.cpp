@@ -19,9 +19,10 @@ std::vector<visible_gpu> chosen_gpus(const cell_options& options, const inventor
     {
         if (std::cmp_greater_equal(index, devices.gpus.size()))
         {
-            const auto there = devices.gpus.empty() ? concat("no GPU is visible (", devices.problem, ")")
-                                                    : concat("the visible ones are 0 to ", devices.gpus.size() - 1);
-            throw usage_error(concat("gpus= names GPU ", index, ", but ", there));
+            const auto there = devices.gpus.empty()
+                                   ? fmt::format("no GPU is visible ({})", devices.problem)
+                                   : fmt::format("the visible ones are 0 to {}", devices.gpus.size() - 1);
+            throw usage_error(fmt::format("gpus= names GPU {}, but {}", index, there));
         }
         chosen.push_back(devices.gpus[static_cast<std::size_t>(index)]);
     }
@@ -33,16 +34,17 @@ void check_gpu_count(const cell_options& options, launch_plan& plan, const std::
     if (options.init == "nccl" && plan.gpus.empty())
     {
         throw usage_error(
-            concat("init=nccl needs a GPU, and there is none (", why_none, "); use init=gloo or init=auto"));
+            fmt::format("init=nccl needs a GPU, and there is none ({}); use init=gloo or init=auto", why_none));
     }
     if (plan.gpus.empty() || std::cmp_less_equal(plan.slots, plan.gpus.size()))
     {
         return;
     }
-    const auto shortage = concat(
-        plan.per_trial == 1 ? concat("nprocs=", plan.slots)
-                            : concat("nprocs=", plan.slots / plan.per_trial, " times per_trial=", plan.per_trial),
-        " is more than the ", counted(plan.gpus.size(), "GPU"));
+    const auto shortage = fmt::format(
+        "{} is more than the {}",
+        plan.per_trial == 1 ? fmt::format("nprocs={}", plan.slots)
+                            : fmt::format("nprocs={} times per_trial={}", plan.slots / plan.per_trial, plan.per_trial),
+        counted(plan.gpus.size(), "GPU"));
     if (options.gpus)
     {
         throw usage_error(shortage + " in gpus=");
@@ -52,9 +54,9 @@ void check_gpu_count(const cell_options& options, launch_plan& plan, const std::
         throw usage_error(shortage + " here, and NCCL needs one for each rank");
     }
     plan.shares_gpus = true;
-    plan.notices.push_back(concat(shortage, " here, so ", options.noun(), "s share them",
-                                  options.init == "auto" && !plan.is_sweep ? " and init=auto uses gloo" : "",
-                                  "; gpus=none keeps them on the CPU"));
+    plan.notices.push_back(fmt::format("{} here, so {}s share them{}; gpus=none keeps them on the CPU", shortage,
+                                       options.noun(),
+                                       options.init == "auto" && !plan.is_sweep ? " and init=auto uses gloo" : ""));
 }
 
 void warn_of_held_memory(launch_plan& plan)
@@ -66,10 +68,10 @@ void warn_of_held_memory(launch_plan& plan)
         plan.shares_gpus = plan.shares_gpus || gpu.used_memory >= gpu.total_memory / 4;
         if (gpu.total_memory > 0 && gpu.own_memory >= gpu.total_memory / 4)
         {
-            plan.notices.push_back(concat("the notebook itself holds ", format_bytes(gpu.own_memory), " of the ",
-                                          format_bytes(gpu.total_memory), " on ", plan.device_of(slot),
-                                          ". With torch, delete its tensors and call torch.cuda.empty_cache(). With "
-                                          "JAX, restart and set XLA_PYTHON_CLIENT_PREALLOCATE=false first"));
+            plan.notices.push_back(fmt::format(
+                "the notebook itself holds {} of the {} on {}. With torch, delete its tensors and call "
+                "torch.cuda.empty_cache(). With JAX, restart and set XLA_PYTHON_CLIENT_PREALLOCATE=false first",
+                format_bytes(gpu.own_memory), format_bytes(gpu.total_memory), plan.device_of(slot)));
         }
     }
 }
@@ -106,10 +108,10 @@ std::string launch_plan::device_of(int slot) const
     const auto* gpu = gpu_of(slot);
     if (gpu == nullptr)
     {
-        return on_tpu ? concat("TPU ", slot) : "CPU";
+        return on_tpu ? fmt::format("TPU {}", slot) : "CPU";
     }
-    const auto id = concat("GPU ", gpu->selector.substr(0, 12));
-    return gpu->name.empty() ? id : concat(id, " (", gpu->name, ")");
+    const auto id = fmt::format("GPU {}", gpu->selector.substr(0, 12));
+    return gpu->name.empty() ? id : fmt::format("{} ({})", id, gpu->name);
 }
 
 strings launch_plan::gpus_in_use() const
@@ -139,14 +141,15 @@ launch_plan make_plan(const cell_options& options, const inventory& devices)
     if (plan.per_trial > 1 && (plan.on_tpu || (plan.slots == 0 && accelerators > 0)))
     {
         throw usage_error(plan.on_tpu ? "per_trial= does not work on TPUs"
-                                      : concat("per_trial=", plan.per_trial, " is more than the ",
-                                               counted(plan.gpus.size(), "GPU"), " here"));
+                                      : fmt::format("per_trial={} is more than the {} here", plan.per_trial,
+                                                    counted(plan.gpus.size(), "GPU")));
     }
     const auto why_none = options.gpus ? "gpus=none" : devices.problem;
     if (plan.slots == 0)
     {
-        throw usage_error(concat("nprocs=auto is one rank per GPU or TPU chip, and there is none (", why_none,
-                                 "); give a number, as in nprocs=2"));
+        throw usage_error(fmt::format(
+            "nprocs=auto is one rank per GPU or TPU chip, and there is none ({}); give a number, as in nprocs=2",
+            why_none));
     }
     if (plan.on_tpu)
     {
@@ -166,7 +169,7 @@ void check_indices(const cell_options& options, int count)
             if (index >= count || index < -count)
             {
                 throw usage_error(
-                    concat(name, "= names ", options.noun(), ' ', index, ", but the last is ", count - 1));
+                    fmt::format("{}= names {} {}, but the last is {}", name, options.noun(), index, count - 1));
             }
         }
     }

@@ -48,8 +48,8 @@ tpu_plan plan_for_jax(const strings& chips, int slots)
         }
         return plan;
     }
-    throw usage_error(concat("JAX cannot divide ", counted(chips.size(), "TPU chip"), " among nprocs=", slots, "; use ",
-                             join(choices, " or ")));
+    throw usage_error(fmt::format("JAX cannot divide {} among nprocs={}; use {}", counted(chips.size(), "TPU chip"),
+                                  slots, join(choices, " or ")));
 }
 
 void check_for_xla(const inventory& devices, int slots)
@@ -61,8 +61,9 @@ void check_for_xla(const inventory& devices, int slots)
     }
     if (std::cmp_not_equal(slots, devices.tpu_chips.size()) && !devices.tpu_bounds_are_set)
     {
-        throw usage_error(concat("torch_xla uses all ", devices.tpu_chips.size(), " TPU chips of the host, so nprocs=",
-                                 slots, " would wait for the others; use nprocs=auto or 1, or set TPU_PROCESS_BOUNDS"));
+        throw usage_error(fmt::format("torch_xla uses all {} TPU chips of the host, so nprocs={} would wait for the "
+                                      "others; use nprocs=auto or 1, or set TPU_PROCESS_BOUNDS",
+                                      devices.tpu_chips.size(), slots));
     }
 }
 } // namespace
@@ -79,8 +80,8 @@ tpu_plan plan_tpus(const cell_options& options, const inventory& devices, int sl
         }
         if (options.init == "xla" || options.init == "jax")
         {
-            throw usage_error(concat("nprocs=", slots, " is more than the ", counted(chips.size(), "TPU chip"),
-                                     " here, and trials cannot share one"));
+            throw usage_error(fmt::format("nprocs={} is more than the {} here, and trials cannot share one", slots,
+                                          counted(chips.size(), "TPU chip")));
         }
     }
     else if (slots > 1 && options.init == "xla")
@@ -109,7 +110,7 @@ environment tpu_variables(const tpu_plan& plan, int slot, const std::vector<int>
     strings addresses;
     for (const int port : is_alone ? std::vector{ports.at(own)} : ports)
     {
-        addresses.push_back(concat("localhost:", port));
+        addresses.push_back(fmt::format("localhost:{}", port));
     }
     return {{"TPU_VISIBLE_CHIPS", plan.chips.at(own)},
             {"TPU_PROCESS_BOUNDS", plan.process_bounds},

@@ -92,8 +92,9 @@ std::uint64_t available_memory()
         {
             continue;
         }
-        const auto cached = number_in(folder / "memory.stat", concat(layout.cache, "inactive_file ")).value_or(0) +
-                            number_in(folder / "memory.stat", concat(layout.cache, "active_file ")).value_or(0);
+        const auto cached =
+            number_in(folder / "memory.stat", fmt::format("{}inactive_file ", layout.cache)).value_or(0) +
+            number_in(folder / "memory.stat", fmt::format("{}active_file ", layout.cache)).value_or(0);
         const auto held = *usage - std::min(cached, *usage);
         available = std::min(available, *limit - std::min(held, *limit));
     }
@@ -102,7 +103,7 @@ std::uint64_t available_memory()
 
 std::uint64_t resident_memory(pid_t process)
 {
-    return number_in(concat("/proc/", process, "/status"), "VmRSS:").value_or(0) * 1024;
+    return number_in(fmt::format("/proc/{}/status", process), "VmRSS:").value_or(0) * 1024;
 }
 
 std::uint64_t out_of_memory_kills()

@@ -72,7 +72,7 @@ pid_t spawn(const strings& command, const environment& variables, const std::vec
     strings entries;
     for (const auto& [name, value] : variables)
     {
-        entries.push_back(concat(name, '=', value));
+        entries.push_back(fmt::format("{}={}", name, value));
     }
 
     posix_spawn_file_actions_t actions;
@@ -165,8 +165,8 @@ std::string inherited_state()
     std::error_code ignored;
     struct stat here{};
     ::stat(".", &here);
-    auto state = concat(fs::current_path(ignored), here.st_ino, ' ', ::getpriority(PRIO_PROCESS, 0),
-                        read_file("/proc/self/limits"));
+    auto state = fmt::format("{} {} {}{}", fs::current_path(ignored).string(), here.st_ino,
+                             ::getpriority(PRIO_PROCESS, 0), read_file("/proc/self/limits"));
     for (const auto& line : split(read_file("/proc/thread-self/status"), '\n'))
     {
         for (const char* field : {"Umask:", "Uid:", "Gid:", "Groups:", "Cpus_allowed:"})

@@ -109,7 +109,7 @@ void memory_file::seal() const
 
 std::string memory_file::path() const
 {
-    return concat("/proc/", ::getpid(), "/fd/", m_file.get());
+    return fmt::format("/proc/{}/fd/{}", ::getpid(), m_file.get());
 }
 
 mapping::mapping(const std::string& path)
@@ -153,8 +153,8 @@ void require_memory(std::uint64_t bytes)
     }
     if (const auto available = available_memory(); bytes + reserve > available)
     {
-        throw usage_error(concat("copying the data takes ", format_bytes(bytes), ", and only ", format_bytes(available),
-                                 " of memory is free"));
+        throw usage_error(fmt::format("copying the data takes {}, and only {} of memory is free", format_bytes(bytes),
+                                      format_bytes(available)));
     }
 }
 } // namespace xdist

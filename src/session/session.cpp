@@ -21,14 +21,16 @@ void check_fits_group(const cell_options& options, const supervisor& group)
     {
         if (options.given.contains(name) && differs)
         {
-            throw usage_error(concat(name, "= contradicts the group '", options.group, "', which has ", has,
-                                     "; leave it out, or run %distributed stop ", options.group, " first"));
+            throw usage_error(fmt::format(
+                "{}= contradicts the group '{}', which has {}; leave it out, or run %distributed stop {} first", name,
+                options.group, has, options.group));
         }
     };
     const auto slots = group.nodes().plan().slots;
-    refuse_if("nprocs", options.nprocs != slots && options.nprocs != first.nprocs, concat("nprocs=", slots));
+    refuse_if("nprocs", options.nprocs != slots && options.nprocs != first.nprocs, fmt::format("nprocs={}", slots));
     refuse_if("gpus", options.gpus != first.gpus, "other devices");
-    refuse_if("nodes", options.nodes != first.nodes, first.nodes ? concat("nodes=", *first.nodes) : "no other nodes");
+    refuse_if("nodes", options.nodes != first.nodes,
+              first.nodes ? fmt::format("nodes={}", *first.nodes) : "no other nodes");
     refuse_if("hosts", options.hosts != first.hosts, first.hosts.empty() ? "no hosts" : join(first.hosts, ","));
     refuse_if("ray", options.ray != first.ray, first.ray.empty() ? "no Ray cluster" : "ray=" + first.ray);
     refuse_if("python", options.python != first.python, "another Python");
@@ -84,8 +86,8 @@ cell_options session::check_options(std::string_view line, const expander& expan
     {
         if (!relevant.contains(one.name))
         {
-            throw usage_error(concat("check does not take ", one.name, "=; it takes ",
-                                     join({relevant.begin(), relevant.end()}, "=, "), '='));
+            throw usage_error(fmt::format("check does not take {}=; it takes {}=", one.name,
+                                          join({relevant.begin(), relevant.end()}, "=, ")));
         }
     }
     auto defaults = m_defaults;
@@ -136,8 +138,9 @@ std::shared_ptr<job> session::live_group(const std::string& name)
         return found->second;
     }
     m_groups.erase(found);
-    why->headline = concat("the group '", name, "' ended between cells, and its variables are gone: ", why->headline,
-                           ". This cell did not run; run it again to start a new group");
+    why->headline = fmt::format("the group '{}' ended between cells, and its variables are gone: {}. This cell did not "
+                                "run; run it again to start a new group",
+                                name, why->headline);
     throw group_lost(*why);
 }
 
@@ -340,15 +343,15 @@ std::string session::stop(const std::string& group)
     {
         if (m_groups.erase(group) == 0)
         {
-            throw usage_error(concat("there is no group '", group, "'",
-                                     names.empty() ? "" : "; the groups are " + join(names, ", ")));
+            throw usage_error(fmt::format("there is no group '{}'{}", group,
+                                          names.empty() ? "" : "; the groups are " + join(names, ", ")));
         }
-        return concat("Stopped the group '", group, "'.");
+        return fmt::format("Stopped the group '{}'.", group);
     }
     strings stopped;
     for (const auto& name : names)
     {
-        stopped.push_back(concat("the group '", name, "'"));
+        stopped.push_back(fmt::format("the group '{}'", name));
     }
     if (m_standby && !m_standby->why_ended())
     {
@@ -356,7 +359,7 @@ std::string session::stop(const std::string& group)
     }
     m_groups.clear();
     m_standby.reset();
-    return stopped.empty() ? "Nothing was running." : concat("Stopped ", join(stopped, " and "), '.');
+    return stopped.empty() ? "Nothing was running." : fmt::format("Stopped {}.", join(stopped, " and "));
 }
 
 void session::close()
@@ -391,9 +394,9 @@ std::string session::status(const environment& variables) const
     std::string text;
     for (const auto& [name, worker] : m_groups)
     {
-        const auto title = concat("Group '", name, "'");
+        const auto title = fmt::format("Group '{}'", name);
         const auto why = worker->why_ended();
-        text += why ? concat(title, " has ended: ", why->headline, '\n')
+        text += why ? fmt::format("{} has ended: {}\n", title, why->headline)
                     : worker->inspect([&](const supervisor& ranks) { return describe_job(title, ranks); });
     }
     if (m_standby && !m_standby->why_ended())
@@ -406,11 +409,11 @@ std::string session::status(const environment& variables) const
     }
     if (!m_why_cold.empty())
     {
-        text += concat("The last cell on fresh ranks started cold: ", m_why_cold, ".\n");
+        text += fmt::format("The last cell on fresh ranks started cold: {}.\n", m_why_cold);
     }
     if (!m_defaults.empty())
     {
-        text += concat("Defaults: ", format_settings(m_defaults), '\n');
+        text += fmt::format("Defaults: {}\n", format_settings(m_defaults));
     }
     return text + describe_gpus(discover_devices(variables));
 }

@@ -91,7 +91,7 @@ std::string why_unfit(const supervisor& waiting, const cell_request& request, co
     if (const auto name = first_difference(with_overrides(then.variables, had.variables),
                                            with_overrides(now.variables, plan.variables)))
     {
-        return concat("the variable ", *name, " had changed");
+        return fmt::format("the variable {} had changed", *name);
     }
     if (then.command != now.command || then.fingerprint != now.fingerprint || had.variables != plan.variables ||
         then.variables != now.variables)
@@ -100,7 +100,8 @@ std::string why_unfit(const supervisor& waiting, const cell_request& request, co
     }
     if (const auto done = imports_done(waiting).value_or(then.imports); !imports_fit(then.imports, done, now.imports))
     {
-        return concat("it does not begin with the imports of the standby ranks (", shorten(join(done, ", "), 200), ')');
+        return fmt::format("it does not begin with the imports of the standby ranks ({})",
+                           shorten(join(done, ", "), 200));
     }
     return "";
 }

@@ -49,6 +49,6 @@ fs::path temp_space::new_path(const std::string& prefix, const environment& vari
         }
         found = m_by_parent.emplace(parent, folder).first;
     }
-    return found->second.path / concat(prefix, ++m_names);
+    return found->second.path / fmt::format("{}{}", prefix, ++m_names);
 }
 } // namespace xdist

@@ -117,9 +117,9 @@ void event_reader::read_records(shared_bytes& bytes, std::vector<event::any>& ev
         }
         if (one->number > m_next_number && m_extent != extent::latest && !std::exchange(m_is_in_gap, true))
         {
-            events.emplace_back(
-                event::notice{concat("some output is missing here: a job keeps ", format_bytes(limits::stored_output),
-                                     " of its start and its end, and less on a full disk")});
+            events.emplace_back(event::notice{fmt::format(
+                "some output is missing here: a job keeps {} of its start and its end, and less on a full disk",
+                format_bytes(limits::stored_output))});
         }
         auto what = event_in(*one);
         m_next_number = one->number + 1;
@@ -155,6 +155,6 @@ void event_reader::check_count(std::uint64_t count, std::vector<event::any>& eve
 void event_reader::note_damage(const std::string& problem, std::vector<event::any>& events)
 {
     m_has_met_damage = m_is_in_gap = true;
-    events.emplace_back(event::notice{concat("the stored output is damaged here (", problem, ")")});
+    events.emplace_back(event::notice{fmt::format("the stored output is damaged here ({})", problem)});
 }
 } // namespace xdist

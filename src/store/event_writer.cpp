@@ -1,6 +1,5 @@
 #include "store/event_writer.hpp"
 
-#include <iomanip>
 #include <numeric>
 
 #include <fcntl.h>
@@ -24,7 +23,7 @@ bool differs_much(std::uint64_t before, std::uint64_t now)
 
 fs::path event_file(const fs::path& folder, std::int64_t index)
 {
-    return folder / concat("events-", std::setfill('0'), std::setw(6), index);
+    return folder / fmt::format("events-{:06}", index);
 }
 
 event_writer::event_writer(fs::path folder, std::size_t cap)

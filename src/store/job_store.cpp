@@ -96,8 +96,8 @@ stored_job job_store::open(const std::string& name) const
         return *job;
     }
     const auto others = names();
-    throw usage_error(concat("there is no job '", shorten(name, 80), "' in ", m_folder.string(),
-                             others.empty() ? "" : concat("; did you mean ", nearest(name, others), '?')));
+    throw usage_error(fmt::format("there is no job '{}' in {}{}", shorten(name, 80), m_folder.string(),
+                                  others.empty() ? "" : fmt::format("; did you mean {}?", nearest(name, others))));
 }
 
 void job_store::check_is_free(const std::string& name) const
@@ -109,16 +109,17 @@ void job_store::check_is_free(const std::string& name) const
     }
     if (old->is_running())
     {
-        throw usage_error(concat("another cell's job is running as '", name,
-                                 "'. Give this one another name, or first run %distributed stop ", name));
+        throw usage_error(fmt::format(
+            "another cell's job is running as '{}'. Give this one another name, or first run %distributed stop {}",
+            name, name));
     }
     // Nothing can be known of what a damaged or newer job holds.
     old->facts();
     if (!old->parcels().empty() && !old->was_collected())
     {
-        throw usage_error(concat("the job '", name,
-                                 "' has ended, and nobody has collected its results. Run %distributed attach ", name,
-                                 " to get them, or %distributed forget ", name, " to delete them"));
+        throw usage_error(fmt::format("the job '{}' has ended, and nobody has collected its results. Run %distributed "
+                                      "attach {} to get them, or %distributed forget {} to delete them",
+                                      name, name, name));
     }
 }
 
@@ -156,7 +157,7 @@ job_store::new_job job_store::create(const std::string& name, const job_facts& f
     exists();
     const auto changing = lock_for_changes();
     check_is_free(name);
-    const auto unlisted = m_folder / concat(".unlisted-new-", ::getpid());
+    const auto unlisted = m_folder / fmt::format(".unlisted-new-{}", ::getpid());
     const owned_folder if_it_fails(unlisted);
     try
     {
@@ -173,8 +174,8 @@ job_store::new_job job_store::create(const std::string& name, const job_facts& f
     }
     catch (const std::system_error& error)
     {
-        throw usage_error(concat("cannot store the job in ", m_folder.string(), ": ", error.code().message(),
-                                 " (XDG_STATE_HOME sets the place)"));
+        throw usage_error(fmt::format("cannot store the job in {}: {} (XDG_STATE_HOME sets the place)",
+                                      m_folder.string(), error.code().message()));
     }
 }
 
@@ -183,7 +184,7 @@ void job_store::remove(const std::string& name) const
     const auto changing = lock_for_changes();
     if (open(name).is_running())
     {
-        throw usage_error(concat("the job '", name, "' is running; first run %distributed stop ", name));
+        throw usage_error(fmt::format("the job '{}' is running; first run %distributed stop {}", name, name));
     }
     discard(name);
 }
@@ -194,7 +195,7 @@ void job_store::discard(const std::string& name) const
     if (fs::exists(m_folder / name))
     {
         const auto unlisted =
-            m_folder / concat(".unlisted-old-", ::getpid(), '-', clock::now().time_since_epoch().count());
+            m_folder / fmt::format(".unlisted-old-{}-{}", ::getpid(), clock::now().time_since_epoch().count());
         fs::rename(m_folder / name, unlisted);
         remove_folder(unlisted);
     }

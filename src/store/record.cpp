@@ -1,7 +1,5 @@
 #include "store/record.hpp"
 
-#include <iomanip>
-
 #include <zlib.h>
 
 #include "limits.hpp"
@@ -11,13 +9,13 @@ namespace xdist
 std::string checksum_of(std::string_view bytes)
 {
     const auto sum = ::crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
-    return concat(std::hex, std::setfill('0'), std::setw(8), sum);
+    return fmt::format("{:08x}", sum);
 }
 
 std::string to_record(std::uint64_t number, const raw_message& message)
 {
     const auto body = to_stream(message);
-    const auto checked = concat(number, ' ', body.size(), '\n') + body;
+    const auto checked = fmt::format("{} {}\n", number, body.size()) + body;
     return checksum_of(checked) + ' ' + checked;
 }
 

@@ -33,10 +33,10 @@ std::string stored_job::describe_damage(std::string_view file, std::string_view 
 {
     if (was_deleted())
     {
-        return concat("the job '", m_name, "' has been forgotten, or replaced by another of that name");
+        return fmt::format("the job '{}' has been forgotten, or replaced by another of that name", m_name);
     }
-    return concat("the job '", m_name, "' is damaged: ", (m_shown_folder / file).string(), ": ", problem,
-                  ". %distributed forget ", m_name, " deletes the job");
+    return fmt::format("the job '{}' is damaged: {}: {}. %distributed forget {} deletes the job", m_name,
+                       (m_shown_folder / file).string(), problem, m_name);
 }
 
 void stored_job::refuse_as_damaged(std::string_view file, std::string_view problem) const
@@ -56,8 +56,9 @@ job_facts stored_job::facts() const
     }
     if (format > store_format)
     {
-        throw usage_error(concat("the job '", m_name, "' was stored by a newer xeus-distributed (format ", format,
-                                 ", and this one reads up to ", store_format, "); upgrade to open it"));
+        throw usage_error(fmt::format("the job '{}' was stored by a newer xeus-distributed (format {}, and this one "
+                                      "reads up to {}); upgrade to open it",
+                                      m_name, format, store_format));
     }
     job_facts facts;
     std::string checksum;
@@ -93,7 +94,7 @@ bool stored_job::has_supervisor() const
     {
         return false;
     }
-    const descriptor lock(fd, concat("cannot tell whether the job '", m_name, "' is running"));
+    const descriptor lock(fd, fmt::format("cannot tell whether the job '{}' is running", m_name));
     if (::flock(lock.get(), LOCK_SH | LOCK_NB) != 0)
     {
         return true;
@@ -138,7 +139,7 @@ strings stored_job::parcels() const
 
 strings parcels_labelled(const strings& files, const std::string& label)
 {
-    const auto start = concat(parcel_prefix, label);
+    const auto start = fmt::format("{}{}", parcel_prefix, label);
     const auto first = std::ranges::lower_bound(files, start);
     return {first, std::find_if(first, files.end(), [&](const std::string& file) { return !file.starts_with(start); })};
 }
@@ -179,7 +180,7 @@ descriptor stored_job::create(const job_facts& facts) const
 
 std::string stored_job::save_parcel(const std::string& label, const mapping& parcel) const
 {
-    auto file = concat(parcel_prefix, label, '.', checksum_of(parcel.view()));
+    auto file = fmt::format("{}{}.{}", parcel_prefix, label, checksum_of(parcel.view()));
     write_atomically(folder() / file, parcel.view());
     return file;
 }

@@ -54,7 +54,8 @@ stored_task stored_form(const task& one, bool is_earlier, const parcel_saver& sa
                        .saves = {}};
     for (const auto& parcel : one.saves)
     {
-        stored.saves.push_back(save(concat(prefix, saves_label(one.index), stored.saves.size()), *parcel));
+        stored.saves.push_back(
+            save(fmt::format("{}{}{}", prefix, saves_label(one.index), stored.saves.size()), *parcel));
     }
     return stored;
 }
@@ -73,12 +74,12 @@ Message take_message(shared_bytes& records)
 
 std::string results_label(int task)
 {
-    return concat(task, ".results");
+    return fmt::format("{}.results", task);
 }
 
 std::string saves_label(int task)
 {
-    return concat(task, ".saved");
+    return fmt::format("{}.saved", task);
 }
 
 stored_ending ending_of(const cell_outcome& outcome, time_point at, std::uint64_t events)
@@ -159,7 +160,7 @@ void load_parcels(task& owner, const std::string& results, const strings& saves,
         }
         else
         {
-            result.report.details += concat(error.what(), '\n');
+            result.report.details += fmt::format("{}\n", error.what());
         }
     }
 }

@@ -31,8 +31,8 @@ double seconds_of_saved_work(const std::vector<task>& tasks, time_point now)
 
 std::string describe_undone(const std::set<std::string>& changes)
 {
-    return concat("\nThis undoes what into= cells changed: ", join(strings(changes.begin(), changes.end()), ", "),
-                  changes.empty() ? "" : ", and ", "whatever they changed in place.");
+    return fmt::format("\nThis undoes what into= cells changed: {}{}whatever they changed in place.",
+                       join(strings(changes.begin(), changes.end()), ", "), changes.empty() ? "" : ", and ");
 }
 
 bool could_come_from_a_stop(const failure& ending)
@@ -375,8 +375,8 @@ void cell_run::on_arrival(data_transfer::arrival arrived, time_point now)
     }
     else if (is_save)
     {
-        notice(concat("what ", name_ranks(m_request.options.noun(), {shown_index(one)}),
-                      " saved is lost: ", arrived.problem));
+        notice(fmt::format("what {} saved is lost: {}", name_ranks(m_request.options.noun(), {shown_index(one)}),
+                           arrived.problem));
     }
     else if (arrived.data)
     {
@@ -579,7 +579,7 @@ void cell_run::show_failure_early(time_point now)
     {
         m_show_failure_at = never;
         const auto report = judge_now("").report;
-        notice(concat(report.headline, '\n', trim(report.cause.traceback)));
+        notice(fmt::format("{}\n{}", report.headline, trim(report.cause.traceback)));
     }
 }
 
@@ -651,8 +651,9 @@ bool cell_run::can_restart() const
 void cell_run::restart(time_point now)
 {
     const auto report = judge_now("").report;
-    notice(concat(report.details, report.headline, "\nStarting all the ranks again (restart ", m_nodes.restart_count(),
-                  " of ", m_request.options.restarts, ").", m_had_inner_cell ? describe_undone(m_inner_changes) : ""));
+    notice(fmt::format("{}{}\nStarting all the ranks again (restart {} of {}).{}", report.details, report.headline,
+                       m_nodes.restart_count(), m_request.options.restarts,
+                       m_had_inner_cell ? describe_undone(m_inner_changes) : ""));
     m_had_inner_cell = false;
     m_inner_changes.clear();
     // The next attempt may fail at once, and must not push out what hours of training left.

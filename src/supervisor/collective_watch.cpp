@@ -68,11 +68,11 @@ std::optional<std::string> collective_watch::describe_long_wait(const std::vecto
     }
 
     auto text =
-        concat(name_ranks("rank", waiting), waiting.size() == 1 ? " has" : " have", " waited in a collective for ",
-               patience / 1s, " s. Nothing is being stopped; interrupt if this is a hang.");
+        fmt::format("{}{} waited in a collective for {} s. Nothing is being stopped; interrupt if this is a hang.",
+                    name_ranks("rank", waiting), waiting.size() == 1 ? " has" : " have", patience / 1s);
     for (const auto& [place, ranks] : by_place)
     {
-        text += concat("\n  ", name_ranks("rank", ranks), ": ", place);
+        text += fmt::format("\n  {}: {}", name_ranks("rank", ranks), place);
     }
     for (const int rank : waiting)
     {

@@ -50,8 +50,9 @@ void data_relay::send_what_is_due()
             }
             if (node > 0 && m_nodes.size() > 2 && one.chunks.size() > 1 && !std::exchange(m_has_said_so, true))
             {
-                m_notice = concat("node ", m_nodes.name_of(node - 1), " cannot pass data on to ", m_nodes.name_of(node),
-                                  ", so the notebook sends another copy, which takes longer");
+                m_notice = fmt::format(
+                    "node {} cannot pass data on to {}, so the notebook sends another copy, which takes longer",
+                    m_nodes.name_of(node - 1), m_nodes.name_of(node));
             }
         }
     }
@@ -70,8 +71,9 @@ bool data_relay::has_arrived(int request) const
 
 void data_relay::take(int node, const from_agent::relay_opened& opened)
 {
-    m_outbox.send(node - 1, to_agent::relay_to{.endpoint = concat("tcp://", m_nodes.address_of(node), ':', opened.port),
-                                               .credentials = opened.credentials});
+    m_outbox.send(node - 1,
+                  to_agent::relay_to{.endpoint = fmt::format("tcp://{}:{}", m_nodes.address_of(node), opened.port),
+                                     .credentials = opened.credentials});
 }
 
 void data_relay::take(int node, const from_agent::relay_state& state)

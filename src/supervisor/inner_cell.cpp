@@ -56,9 +56,9 @@ void inner_cell::tick(const cell_run* outer, time_point now)
     const bool is_job_over = outer == nullptr || (outer->is_stopping() && (has_launched() || !outer->can_restart()));
     if (is_job_over)
     {
-        end(concat("the job '", name,
-                   has_launched() ? "' ended while this cell ran"
-                                  : "' ended before another step, so this cell did not run"),
+        end(fmt::format("the job '{}{}", name,
+                        has_launched() ? "' ended while this cell ran"
+                                       : "' ended before another step, so this cell did not run"),
             now);
     }
     if (has_finished())
@@ -127,8 +127,8 @@ void inner_cell::wait_for_step(const cell_run& outer, time_point now)
         m_run.launch(now);
         return;
     }
-    const auto reason = concat("waiting for the next optimizer step or report() in '", options.into, "'",
-                               m_meeting.obstacle().empty() ? "" : ": ", m_meeting.obstacle());
+    const auto reason = fmt::format("waiting for the next optimizer step or report() in '{}'{}{}", options.into,
+                                    m_meeting.obstacle().empty() ? "" : ": ", m_meeting.obstacle());
     if (now >= m_explain_wait_at && reason != m_explained)
     {
         m_run.log().append(event::waiting{m_explained = reason});
@@ -143,16 +143,16 @@ std::optional<std::string> inner_cell::why_no_collective() const
         const auto found = m_before_collective.find(one.index);
         if (!one.selected)
         {
-            return concat("ranks= leaves out rank ", one.index);
+            return fmt::format("ranks= leaves out rank {}", one.index);
         }
         if (!one.is_active() || one.stage != task::progress::working)
         {
-            return concat("rank ", one.index, " has left this cell");
+            return fmt::format("rank {} has left this cell", one.index);
         }
         if (found != m_before_collective.end() && found->second.call != asked.call)
         {
-            return concat("rank ", first, " calls ", asked.call, " where rank ", one.index, " calls ",
-                          found->second.call);
+            return fmt::format("rank {} calls {} where rank {} calls {}", first, asked.call, one.index,
+                               found->second.call);
         }
     }
     return m_run.is_stopping() ? std::optional("this cell is being stopped") : std::nullopt;

@@ -58,7 +58,7 @@ calls_by_rank calls_in_different_groups(const rank_positions& positions)
         {
             return {};
         }
-        calls[rank] = concat(stuck->call, " in process group ", stuck->group);
+        calls[rank] = fmt::format("{} in process group {}", stuck->call, stuck->group);
     }
     return calls;
 }
@@ -101,18 +101,18 @@ std::string describe_mismatch(const rank_positions& positions, std::size_t ranks
     std::map<std::string, std::vector<int>> by_words;
     for (const auto& [rank, call] : calls)
     {
-        by_words[concat(call, ", at ", describe_place(positions.at(rank).frames, sources))].push_back(rank);
+        by_words[fmt::format("{}, at {}", call, describe_place(positions.at(rank).frames, sources))].push_back(rank);
     }
     std::map<std::vector<int>, std::string> in_order;
     for (const auto& [words, sharing] : by_words)
     {
         in_order[sharing] = words;
     }
-    auto text = concat("the ranks wait in different collectives", is_certain ? ", and will never meet" : "",
-                       ". Interrupt the cell to end that.");
+    auto text = fmt::format("the ranks wait in different collectives{}. Interrupt the cell to end that.",
+                            is_certain ? ", and will never meet" : "");
     for (const auto& [sharing, words] : in_order)
     {
-        text += concat("\n  ", name_ranks("rank", sharing), ": ", words);
+        text += fmt::format("\n  {}: {}", name_ranks("rank", sharing), words);
     }
     return calls.empty() ? "" : text;
 }

@@ -128,8 +128,8 @@ strings node_survey::by_node(strings answer::* texts) const
     {
         const auto count = names.size();
         names.resize(std::min(count, most_names));
-        lines.push_back(concat(count == 1 ? "on node " : "on nodes ", join(names, ", "),
-                               count > most_names ? concat(" and ", count - most_names, " more") : "", ": ", text));
+        lines.push_back(fmt::format("{}{}{}: {}", count == 1 ? "on node " : "on nodes ", join(names, ", "),
+                                    count > most_names ? fmt::format(" and {} more", count - most_names) : "", text));
     }
     return lines;
 }

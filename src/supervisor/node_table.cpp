@@ -22,7 +22,7 @@ void node_table::heard_from(int index, time_point now)
 {
     if (index < 0 || index >= size())
     {
-        throw protocol_error(concat("a message came from node ", index, ", and the job has ", size()));
+        throw protocol_error(fmt::format("a message came from node {}, and the job has {}", index, size()));
     }
     m_nodes[static_cast<std::size_t>(index)].heard_at = now;
 }
@@ -172,9 +172,8 @@ time_point node_table::lost_at() const
 std::string node_table::describe_loss() const
 {
     const auto silent = std::ranges::min_element(m_nodes, {}, &node::heard_at);
-    return concat("node ", name_of(static_cast<int>(silent - m_nodes.begin())),
-                  " was lost: nothing has come from it for ", node_silence_limit / 1s,
-                  " s, so it is down or the network to it is cut");
+    return fmt::format("node {} was lost: nothing has come from it for {} s, so it is down or the network to it is cut",
+                       name_of(static_cast<int>(silent - m_nodes.begin())), node_silence_limit / 1s);
 }
 
 /// Every node runs as many ranks as the one with the fewest GPUs can.
@@ -189,7 +188,7 @@ launch_plan node_table::common_plan() const
     }
     catch (const usage_error& error)
     {
-        throw usage_error(concat("on node ", name_of(poorest), ": ", error.what()));
+        throw usage_error(fmt::format("on node {}: {}", name_of(poorest), error.what()));
     }
     const int least = std::ranges::min(indices, {}, [&](int index) { return facts_of(index).cpus; });
     if (facts_of(least).cpus < plan.slots)

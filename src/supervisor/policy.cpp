@@ -152,9 +152,8 @@ public:
 
     std::string describe_end_of_job(const cell_options& options, bool were_agents_lost) const override
     {
-        return concat("The group '", options.group, "' has ended",
-                      were_agents_lost ? "" : ", because a rank died or could not be freed",
-                      ". Its variables are gone.\n");
+        return fmt::format("The group '{}' has ended{}. Its variables are gone.\n", options.group,
+                           were_agents_lost ? "" : ", because a rank died or could not be freed");
     }
 };
 

@@ -52,7 +52,7 @@ process_table::process& process_table::at(int id)
     const auto found = m_processes.find(id);
     if (found == m_processes.end())
     {
-        throw protocol_error(concat("a message is about process ", id, ", which this job does not have"));
+        throw protocol_error(fmt::format("a message is about process {}, which this job does not have", id));
     }
     return found->second;
 }

@@ -52,11 +52,13 @@ std::optional<std::string> replica_check::add(const from_rank::replica& copy, in
     }
     if (is_model)
     {
-        return concat("the weights of `", copy.name,
-                      "` differ between the ranks, so they did not train together, and pull= brings "
-                      "only one rank's. For one model, call it through DistributedDataParallel in every step");
+        return fmt::format(
+            "the weights of `{}` differ between the ranks, so they did not train together, and pull= brings only one "
+            "rank's. For one model, call it through DistributedDataParallel in every step",
+            copy.name);
     }
-    return concat("the ranks' copies of `", copy.name, "` differ, since each changed its own, and pull= brings only ",
-                  "rank 0's. For every rank's part, write gather=", copy.name, " and join the copies in the notebook");
+    return fmt::format("the ranks' copies of `{}` differ, since each changed its own, and pull= brings only rank 0's. "
+                       "For every rank's part, write gather={} and join the copies in the notebook",
+                       copy.name, copy.name);
 }
 } // namespace xdist

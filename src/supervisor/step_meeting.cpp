@@ -101,8 +101,8 @@ void step_meeting::give_up(time_point now)
     }
     if (!waiting.empty() && !missing.empty())
     {
-        m_obstacle = concat(name_ranks("rank", missing), " did not come to the same step as ",
-                            name_ranks("rank", waiting), ", and ranks= can leave some out");
+        m_obstacle = fmt::format("{} did not come to the same step as {}, and ranks= can leave some out",
+                                 name_ranks("rank", missing), name_ranks("rank", waiting));
     }
     // Ranks that never meet must still spend most of their time on the job.
     m_rest_until = m_misses < 2 || waiting.empty() ? now : now + 4 * patience_after(m_misses);

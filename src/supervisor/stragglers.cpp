@@ -80,8 +80,8 @@ std::optional<std::string> straggler_watch::update(const rank_positions& positio
     auto words = m_rounds_on_time >= steady_rounds ? "" : m_said;
     if (m_rounds_late >= steady_rounds)
     {
-        words = concat("rank ", rank, " is slower than the others, who wait about ", delay / 1000,
-                       " ms for it in a collective");
+        words = fmt::format("rank {} is slower than the others, who wait about {} ms for it in a collective", rank,
+                            delay / 1000);
     }
     return words == std::exchange(m_said, words) ? std::nullopt : std::optional(words);
 }

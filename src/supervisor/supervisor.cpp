@@ -30,7 +30,7 @@ std::string last_words(const process_table::process& dead)
         text += stream == process_stream::out ? "" : bytes;
     }
     keep_end(text, "", 2000);
-    return trim(text).empty() ? "" : concat("Its last words:\n", trim(text), '\n');
+    return trim(text).empty() ? "" : fmt::format("Its last words:\n{}\n", trim(text));
 }
 } // namespace
 
@@ -90,7 +90,7 @@ void supervisor::submit_inside(cell_request request, std::shared_ptr<event_log> 
     {
         if (condition)
         {
-            throw usage_error(concat("the job '", request.options.into, "' ", problem));
+            throw usage_error(fmt::format("the job '{}' {}", request.options.into, problem));
         }
     };
     refuse_if(running_cell() == nullptr, "has ended");
@@ -181,7 +181,7 @@ void supervisor::on_message(const agent_listener::incoming& incoming, time_point
     catch (const protocol_error& error)
     {
         const auto name = m_nodes.is_remote() ? m_nodes.name_of(incoming.node) : "";
-        fail(name.empty() ? error.what() : concat("on node ", name, ": ", error.what()), now);
+        fail(name.empty() ? error.what() : fmt::format("on node {}: {}", name, error.what()), now);
     }
     catch (const std::exception& error)
     {

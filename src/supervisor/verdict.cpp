@@ -38,7 +38,7 @@ verdict judge(const std::vector<task>& tasks, const cell_request& request, const
         report.cause.traceback = report.details;
         report.headline =
             stopped_by == stop_reason::timeout
-                ? concat("timed out: the cell ran for more than timeout=", options.timeout.value_or(0), " seconds")
+                ? fmt::format("timed out: the cell ran for more than timeout={} seconds", options.timeout.value_or(0))
                 : "the cell was interrupted";
         result.how = stopped_by == stop_reason::timeout ? verdict::ending::failed : verdict::ending::interrupted;
     }
@@ -57,10 +57,10 @@ verdict judge(const std::vector<task>& tasks, const cell_request& request, const
     }
     if (!cut_short.empty())
     {
-        report.details += concat(name_ranks(options.noun(), cut_short), cut_short.size() == 1 ? " was" : " were",
-                                 " killed during clean-up, so a file that was being written may be incomplete. "
-                                 "After one Stop, a rank gets grace=",
-                                 options.grace, " seconds.\n");
+        report.details +=
+            fmt::format("{}{} killed during clean-up, so a file that was being written may be incomplete. After one "
+                        "Stop, a rank gets grace={} seconds.\n",
+                        name_ranks(options.noun(), cut_short), cut_short.size() == 1 ? " was" : " were", options.grace);
     }
     if (!lost.empty() && report.headline != lost)
     {

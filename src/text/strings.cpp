@@ -5,6 +5,9 @@
 #include <charconv>
 #include <iomanip>
 
+#include <fmt/chrono.h>
+#include <fmt/ostream.h>
+
 namespace xdist
 {
 std::string join(const strings& parts, std::string_view separator)
@@ -27,6 +30,11 @@ strings split(std::string_view text, char separator)
     }
     parts.emplace_back(text);
     return parts;
+}
+
+std::string in_quotes(const std::string& text)
+{
+    return fmt::to_string(fmt::streamed(std::quoted(text)));
 }
 
 std::string_view trim(std::string_view text)
@@ -76,15 +84,15 @@ std::string name_ranks(std::string_view noun, std::vector<int> ranks)
         {
             ++last;
         }
-        spans.push_back(last == first ? concat(ranks[first]) : concat(ranks[first], '-', ranks[last]));
+        spans.push_back(last == first ? fmt::to_string(ranks[first]) : fmt::format("{}-{}", ranks[first], ranks[last]));
         first = last + 1;
     }
-    return concat(noun, ranks.size() == 1 ? " " : "s ", join(spans, ", "));
+    return fmt::format("{}{}{}", noun, ranks.size() == 1 ? " " : "s ", join(spans, ", "));
 }
 
 std::string counted(std::uint64_t count, std::string_view noun)
 {
-    return concat(count, ' ', noun, count == 1 ? "" : "s");
+    return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
 std::string format_bytes(std::uint64_t bytes)
@@ -96,7 +104,7 @@ std::string format_bytes(std::uint64_t bytes)
     {
         amount /= 1024;
     }
-    return concat(std::fixed, std::setprecision(unit >= 3 ? 1 : 0), amount, ' ', units.at(unit));
+    return fmt::format("{:.{}f} {}", amount, unit >= 3 ? 1 : 0, units.at(unit));
 }
 
 std::string format_seconds(double seconds)
@@ -104,10 +112,10 @@ std::string format_seconds(double seconds)
     const auto whole = static_cast<std::int64_t>(seconds);
     if (whole < 60)
     {
-        return concat(std::fixed, std::setprecision(1), seconds, " s");
+        return fmt::format("{:.1f} s", seconds);
     }
-    return whole < 3600 ? concat(whole / 60, " min ", whole % 60, " s")
-                        : concat(whole / 3600, " h ", whole / 60 % 60, " min");
+    return whole < 3600 ? fmt::format("{} min {} s", whole / 60, whole % 60)
+                        : fmt::format("{} h {} min", whole / 3600, whole / 60 % 60);
 }
 
 std::string format_time(std::chrono::steady_clock::time_point time)
@@ -115,7 +123,7 @@ std::string format_time(std::chrono::steady_clock::time_point time)
     using wall = std::chrono::system_clock;
     const auto seconds = wall::to_time_t(wall::now() + (time - std::chrono::steady_clock::now()));
     std::tm parts{};
-    return concat(std::put_time(::localtime_r(&seconds, &parts), "%F %R"));
+    return fmt::format("{:%F %R}", *::localtime_r(&seconds, &parts));
 }
 
 std::string escape_html(std::string_view text)

@@ -3,27 +3,22 @@
 #include <chrono>
 #include <cstdint>
 #include <optional>
-#include <sstream>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include <fmt/format.h>
+
 namespace xdist
 {
 using strings = std::vector<std::string>;
 
-template <class... Parts>
-std::string concat(const Parts&... parts)
-{
-    std::ostringstream text;
-    (text << ... << parts);
-    return text.str();
-}
-
 std::string join(const strings& parts, std::string_view separator);
 /// Keeps empty parts, so that "a,,b" has three.
 strings split(std::string_view text, char separator);
+/// With a backslash before each quote and backslash inside.
+std::string in_quotes(const std::string& text);
 std::string_view trim(std::string_view text);
 /// Changes only ASCII letters.
 std::string lowercase(std::string_view text);

@@ -18,8 +18,8 @@ void cell_status::take(const event::any& what)
     const overloaded note{[&](const event::waiting& one) { m_waiting = one.reason; },
                           [&](const event::sending& one)
                           {
-                              m_waiting = concat("sending ", format_bytes(one.bytes), " to ",
-                                                 counted(static_cast<std::size_t>(one.nodes), "node"));
+                              m_waiting = fmt::format("sending {} to {}", format_bytes(one.bytes),
+                                                      counted(static_cast<std::size_t>(one.nodes), "node"));
                           },
                           [&](const event::launched& one)
                           {
@@ -73,7 +73,8 @@ panel_row cell_status::row_of(std::size_t index, time_point now) const
             .seconds = status.seconds(now),
             .memory = status.is_active() ? measured.memory : 0,
             .gpu_memory = status.is_active() ? measured.gpu_memory : 0,
-            .note = is_sweep() ? concat(m_items.at(index), ending.empty() ? "" : " → ", trim(ending)) : "",
+            .note =
+                is_sweep() ? fmt::format("{}{}{}", m_items.at(index), ending.empty() ? "" : " → ", trim(ending)) : "",
             .colour = is_drawn ? colour_of_trial(static_cast<int>(index)) : nullptr};
 }
 
@@ -96,12 +97,14 @@ std::string cell_status::describe_stop(time_point now) const
     if (!handling.empty())
     {
         parts.push_back(
-            concat(name_ranks(m_noun, handling), " still handling the interrupt, for up to ", m_grace, " s"));
+            fmt::format("{} still handling the interrupt, for up to {} s", name_ranks(m_noun, handling), m_grace));
     }
     if (!saving.empty())
     {
         parts.push_back(name_ranks(m_noun, saving) + " saving results");
     }
-    return parts.empty() ? "" : concat(join(parts, "; "), m_stop->was_interrupted ? " (Stop again to kill)" : "");
+    return parts.empty()
+               ? ""
+               : fmt::format("{}{}", join(parts, "; "), m_stop->was_interrupted ? " (Stop again to kill)" : "");
 }
 } // namespace xdist

@@ -16,11 +16,12 @@ std::string advice_on_reloading(const cell_options& options, const fs::path& log
 {
     if (!options.background.empty())
     {
-        return concat("Stop only detaches. After a reload of the page, run %distributed attach ", options.background,
-                      " again.");
+        return fmt::format("Stop only detaches. After a reload of the page, run %distributed attach {} again.",
+                           options.background);
     }
-    return concat("After a reload of the page this cell runs on, but shows no more. Its output is all in ",
-                  log_folder.string(), ", and %distributed logs shows it once the cell has ended.");
+    return fmt::format("After a reload of the page this cell runs on, but shows no more. Its output is all in {}, and "
+                       "%distributed logs shows it once the cell has ended.",
+                       log_folder.string());
 }
 } // namespace
 
@@ -113,8 +114,8 @@ void cell_view::keep(const event::metrics& reported)
     }
     else if (had_room)
     {
-        m_console.notice(concat("last_run().metrics has reached ", format_bytes(limits::metrics),
-                                ", and takes no more; the curves go on"));
+        m_console.notice(fmt::format("last_run().metrics has reached {}, and takes no more; the curves go on",
+                                     format_bytes(limits::metrics)));
     }
 }
 
@@ -133,7 +134,7 @@ void cell_view::show_values(time_point now)
         const auto& sharing = tasks_by_value[bundle.view()];
         if (!sharing.empty() && sharing.front() == task)
         {
-            m_console.display(task, concat('[', name_ranks(m_noun, sharing), "] "), bundle.str(), "", now);
+            m_console.display(task, fmt::format("[{}] ", name_ranks(m_noun, sharing)), bundle.str(), "", now);
         }
     }
 }

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <iomanip>
 
 namespace xdist
 {
@@ -18,7 +17,7 @@ constexpr const char* gap_colour = "#e5484d";
 
 std::string number_text(double value, int digits = 4)
 {
-    return std::isnan(value) ? "NaN" : concat(std::setprecision(digits), value);
+    return std::isnan(value) ? "NaN" : fmt::format("{:.{}g}", value, digits);
 }
 
 struct axis
@@ -77,33 +76,37 @@ std::string draw_line(const curve& points, const plot_area& area, const char* co
         upper += area.point(bucket.step(), bucket.most);
         lower.insert(0, area.point(bucket.step(), bucket.least));
     }
-    const auto band =
-        with_band && upper != line ? concat("<path d='M", upper, lower, "z' fill='", colour, "' opacity='.25'/>") : "";
+    const auto band = with_band && upper != line
+                          ? fmt::format("<path d='M{}{}z' fill='{}' opacity='.25'/>", upper, lower, colour)
+                          : "";
     const bool is_dot = points.buckets().size() == 1;
-    return concat(band, "<path d='M", line, is_dot ? line : "", "' fill='none' stroke='", colour, "' stroke-width='",
-                  is_dot ? 10 : 3, "' stroke-linejoin='round' stroke-linecap='round'/>");
+    return fmt::format(
+        "{}<path d='M{}{}' fill='none' stroke='{}' stroke-width='{}' stroke-linejoin='round' stroke-linecap='round'/>",
+        band, line, is_dot ? line : "", colour, is_dot ? 10 : 3);
 }
 
 std::string draw_picture(const metric& shown, const plot_area& area, bool is_sweep)
 {
-    auto svg = concat("<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 ", chart_width, ' ', chart_height,
-                      "'><rect width='", chart_width, "' height='", chart_height, "' fill='#8b8d98' opacity='.1'/>");
+    auto svg = fmt::format("<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {} {}'><rect width='{}' height='{}' "
+                           "fill='#8b8d98' opacity='.1'/>",
+                           chart_width, chart_height, chart_width, chart_height);
     for (const auto& [line, points] : shown.lines)
     {
         svg += draw_line(points, area, colour_of_trial(line), !is_sweep);
     }
     for (const auto& [index, bucket] : shown.gaps.buckets())
     {
-        svg += concat("<path d='M", area.x(bucket.step()), ",0v", chart_height, "' stroke='", gap_colour,
-                      "' stroke-width='2' stroke-dasharray='6'/>");
+        svg += fmt::format("<path d='M{},0v{}' stroke='{}' stroke-width='2' stroke-dasharray='6'/>",
+                           area.x(bucket.step()), chart_height, gap_colour);
     }
     std::string address = "data:image/svg+xml,";
     for (const char c : svg + "</svg>")
     {
-        address += c == '#' || c == '<' || c == '>' ? concat('%', std::hex, static_cast<int>(c)) : std::string(1, c);
+        address += c == '#' || c == '<' || c == '>' ? fmt::format("%{:x}", static_cast<int>(c)) : std::string(1, c);
     }
-    return concat(R"(<img alt="" decoding="sync" width=")", chart_width / 2, R"(" height=")", chart_height / 2,
-                  R"(" style="display:block;margin:0" src=")", address, "\">");
+    return fmt::format(
+        "<img alt=\"\" decoding=\"sync\" width=\"{}\" height=\"{}\" style=\"display:block;margin:0\" src=\"{}\">",
+        chart_width / 2, chart_height / 2, address);
 }
 
 std::string sparkline(const metric& shown, const plot_area& area)
@@ -132,14 +135,16 @@ std::string describe_gaps(const metric& shown)
     {
         return "";
     }
-    return concat(number_text(shown.first_gap_value), " at step ", number_text(shown.first_gap_step, 12),
-                  shown.gap_count > 1 ? concat(", and ", shown.gap_count - 1, " more") : "");
+    return fmt::format("{} at step {}{}", number_text(shown.first_gap_value), number_text(shown.first_gap_step, 12),
+                       shown.gap_count > 1 ? fmt::format(", and {} more", shown.gap_count - 1) : "");
 }
 
 std::string two_ends(const std::string& first, const std::string& last, const char* style)
 {
-    return concat("<div style=\"display:flex;justify-content:space-between;font-size:85%;opacity:.7;", style,
-                  "\"><span>", first, "</span><span>", last, "</span></div>");
+    return fmt::format("<div "
+                       "style=\"display:flex;justify-content:space-between;font-size:85%;opacity:.7;{}\"><span>{}</"
+                       "span><span>{}</span></div>",
+                       style, first, last);
 }
 
 void add_chart(const metric& shown, bool is_sweep, drawing& charts)
@@ -151,17 +156,17 @@ void add_chart(const metric& shown, bool is_sweep, drawing& charts)
     const auto least = shown.lines.empty() ? "" : number_text(area.values.least, 3);
     const auto latest = is_sweep ? "" : number_text(shown.latest().value);
     const auto gaps = describe_gaps(shown);
-    const auto words =
-        is_sweep ? concat(least, " to ", most, " in ", counted(shown.lines.size(), "trial"))
-                 : concat(sparkline(shown, area), "  ", latest, " at step ", number_text(shown.latest().step, 12));
-    charts.plain.push_back(concat(name, "  ", words, gaps.empty() ? "" : "; ", gaps));
-    charts.html +=
-        concat("<div><div><b>", escape_html(name), "</b> ", latest,
-               area.values.is_logarithmic ? " <span style=\"opacity:.7\">(log scale)</span>" : "",
-               "</div><div style=\"display:flex;gap:4px\"><div>", draw_picture(shown, area, is_sweep),
-               two_ends(number_text(shown.first_step, 12), "step " + number_text(shown.last_step, 12), ""), "</div>",
-               two_ends(most, least, "flex-direction:column;height:100px;width:5em"), "</div>",
-               gaps.empty() ? "" : concat("<div style=\"color:", gap_colour, "\">", gaps, "</div>"), "</div>");
+    const auto words = is_sweep ? fmt::format("{} to {} in {}", least, most, counted(shown.lines.size(), "trial"))
+                                : fmt::format("{}  {} at step {}", sparkline(shown, area), latest,
+                                              number_text(shown.latest().step, 12));
+    charts.plain.push_back(fmt::format("{}  {}{}{}", name, words, gaps.empty() ? "" : "; ", gaps));
+    charts.html += fmt::format(
+        "<div><div><b>{}</b> {}{}</div><div style=\"display:flex;gap:4px\"><div>{}{}</div>{}</div>{}</div>",
+        escape_html(name), latest, area.values.is_logarithmic ? " <span style=\"opacity:.7\">(log scale)</span>" : "",
+        draw_picture(shown, area, is_sweep),
+        two_ends(number_text(shown.first_step, 12), "step " + number_text(shown.last_step, 12), ""),
+        two_ends(most, least, "flex-direction:column;height:100px;width:5em"),
+        gaps.empty() ? "" : fmt::format(R"(<div style="color:{}">{}</div>)", gap_colour, gaps));
 }
 } // namespace
 
@@ -185,11 +190,11 @@ drawing draw_charts(const curves& reported)
     }
     if (reported.has_more_metrics() || reported.has_more_trials())
     {
-        charts.plain.push_back(concat("The first ",
-                                      reported.has_more_metrics() ? concat(curves::most_charts, " metrics")
-                                                                  : concat(curves::most_trials, " trials"),
-                                      " are drawn; last_run().metrics has all."));
-        charts.html += concat("<div style=\"opacity:.7\">", charts.plain.back(), "</div>");
+        charts.plain.push_back(fmt::format("The first {} are drawn; last_run().metrics has all.",
+                                           reported.has_more_metrics()
+                                               ? fmt::format("{} metrics", curves::most_charts)
+                                               : fmt::format("{} trials", curves::most_trials)));
+        charts.html += fmt::format(R"(<div style="opacity:.7">{}</div>)", charts.plain.back());
     }
     return charts;
 }

@@ -75,7 +75,7 @@ void console::set_task_count(int count)
 
 std::string console::label(int task) const
 {
-    return concat('[', m_noun, ' ', task, "] ");
+    return fmt::format("[{} {}] ", m_noun, task);
 }
 
 console::stream_state& console::state_of(const stream_key& key)
@@ -87,7 +87,7 @@ console::stream_state& console::state_of(const stream_key& key)
     const auto [task, member, stream] = key;
     stream_state fresh{.task = task,
                        .stream = stream,
-                       .label = m_has_members ? concat('[', m_noun, ' ', task, " rank ", member, "] ") : label(task),
+                       .label = m_has_members ? fmt::format("[{} {} rank {}] ", m_noun, task, member) : label(task),
                        .lines = line_assembler(m_throttle ? limits::shown_line : limits::unthrottled_line),
                        .tail = ""};
     return m_streams.emplace(key, std::move(fresh)).first->second;
@@ -106,8 +106,8 @@ void console::write(const event::output& written, time_point now)
     state.lines.feed(bytes.view(), [&](std::string_view line) { take_line(state, line, now); });
     if (state.lines.saw_binary() && !std::exchange(m_has_noticed_binary, true))
     {
-        notice(concat(m_noun, ' ', task, " wrote bytes that are not text; they show as ", replacement_character,
-                      " and are intact in ", log_path(m_log_folder, task, stream).string()));
+        notice(fmt::format("{} {} wrote bytes that are not text; they show as {} and are intact in {}", m_noun, task,
+                           replacement_character, log_path(m_log_folder, task, stream).string()));
     }
 }
 
@@ -120,7 +120,8 @@ void console::take_line(stream_state& state, std::string_view line, time_point n
     line.remove_prefix(is_finished_bar ? 0 : bar);
     if (m_tabs)
     {
-        m_tabs->add(state.task, state.stream == 1 && !is_finished_bar, concat(m_has_members ? state.label : "", line));
+        m_tabs->add(state.task, state.stream == 1 && !is_finished_bar,
+                    fmt::format("{}{}", m_has_members ? state.label : "", line));
     }
     else if (is_finished_bar)
     {
@@ -152,7 +153,7 @@ void console::show_errors(time_point now)
         // It counts against the first of its ranks.
         auto& state = state_of({std::ranges::min(folded.tasks), 0, 1});
         const auto own_label = state.label;
-        state.label = folded.tasks.size() == 1 ? own_label : concat('[', name_ranks(m_noun, folded.tasks), "] ");
+        state.label = folded.tasks.size() == 1 ? own_label : fmt::format("[{}] ", name_ranks(m_noun, folded.tasks));
         add_line(state, folded.text);
         state.label = own_label;
     }
@@ -208,9 +209,9 @@ void console::end_flood(stream_state& state)
         std::exchange(state.lines_held, 0) - static_cast<std::size_t>(std::ranges::count(state.tail, '\n'));
     if (hidden > 0)
     {
-        state.tail.insert(0, valid_utf8(concat(state.label, "… ", counted(hidden, "line"), " only in ",
-                                               log_path(m_log_folder, state.task, state.stream).string(),
-                                               " (throttle=off shows all) …\n")));
+        state.tail.insert(0, valid_utf8(fmt::format("{}… {} only in {} (throttle=off shows all) …\n", state.label,
+                                                    counted(hidden, "line"),
+                                                    log_path(m_log_folder, state.task, state.stream).string())));
     }
     m_text_budget.spend(wire_size(state.tail));
     batch(kind_of(state.stream)) += std::exchange(state.tail, "");
@@ -323,7 +324,7 @@ void console::finish(time_point now)
     flush_all(now);
     for (const auto& repeated : m_errors.take_repeats())
     {
-        batch(cell_output::kind::err) += concat('[', name_ranks(m_noun, repeated.tasks), "] ", repeated.text, '\n');
+        batch(cell_output::kind::err) += fmt::format("[{}] {}\n", name_ranks(m_noun, repeated.tasks), repeated.text);
     }
     for (auto& [key, output] : std::exchange(m_late_updates, {}))
     {
@@ -347,8 +348,9 @@ strings console::live_lines() const
         else if (state.flooding)
         {
             const auto tail = trim(state.tail);
-            lines.push_back(concat(shorten(without_escapes(tail.substr(tail.rfind('\n') + 1), false), 400), "  (",
-                                   counted(state.lines_held, "line"), " held back)"));
+            lines.push_back(fmt::format("{}  ({} held back)",
+                                        shorten(without_escapes(tail.substr(tail.rfind('\n') + 1), false), 400),
+                                        counted(state.lines_held, "line")));
         }
     }
     return lines;

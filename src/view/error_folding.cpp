@@ -94,7 +94,7 @@ std::vector<error_folding::line> error_folding::take_repeats()
         }
         if (count > 0)
         {
-            summary.text = concat("(", counted(count, "more time"), ") ", shorten(known.text, 200));
+            summary.text = fmt::format("({}) {}", counted(count, "more time"), shorten(known.text, 200));
             lines.push_back(std::move(summary));
         }
     }

@@ -89,16 +89,17 @@ cell_output job_panel::render(const std::string& error, time_point now) const
     state.last_lines.assign(m_last_lines.begin(), m_last_lines.end());
     if (!m_end)
     {
-        state.title = concat("Background job '", name, "'");
+        state.title = fmt::format("Background job '{}'", name);
         state.live_lines = m_console.live_lines();
-        state.footer = concat("%distributed attach ", name, " shows all of it, also after a reload or a restart");
+        state.footer = fmt::format("%distributed attach {} shows all of it, also after a reload or a restart", name);
         return render_live(state);
     }
-    state.title = concat("Background job '", name,
-                         error.empty() ? "' is done" : "': " + shorten(split(printable(error), '\n').front(), 400));
+    state.title =
+        fmt::format("Background job '{}{}", name,
+                    error.empty() ? "' is done" : "': " + shorten(split(printable(error), '\n').front(), 400));
     const auto* const adds = m_options.has_results() ? " and binds its results" : "";
     state.footer =
-        concat("%distributed attach ", name, " shows all of it", error.empty() ? adds : ", with the whole error");
+        fmt::format("%distributed attach {} shows all of it{}", name, error.empty() ? adds : ", with the whole error");
     return render_summary(state, m_status.is_sweep());
 }
 } // namespace xdist

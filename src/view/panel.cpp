@@ -45,17 +45,17 @@ std::string headline(const panel& state)
     {
         if (counts[name] > 0)
         {
-            tallies.push_back(concat(counts[name], ' ', name));
+            tallies.push_back(fmt::format("{} {}", counts[name], name));
         }
     }
-    auto text =
-        concat(counted(state.rows.size(), state.noun), ": ", join(tallies, ", "), " · ", format_seconds(state.seconds));
-    return memory > 0 ? concat(text, " · ", format_bytes(memory)) : text;
+    auto text = fmt::format("{}: {} · {}", counted(state.rows.size(), state.noun), join(tallies, ", "),
+                            format_seconds(state.seconds));
+    return memory > 0 ? fmt::format("{} · {}", text, format_bytes(memory)) : text;
 }
 
 strings cells_of(const panel& state, const panel_row& row, bool live)
 {
-    strings cells{concat(state.noun, ' ', row.index), row.state, row.device,
+    strings cells{fmt::format("{} {}", state.noun, row.index), row.state, row.device,
                   row.seconds > 0 ? format_seconds(row.seconds) : ""};
     if (live)
     {
@@ -80,7 +80,7 @@ public:
             return;
         }
         m_plain.push_back(text);
-        m_html += concat("<div style=\"", style, "\">", escape_html(text), "</div>");
+        m_html += fmt::format(R"(<div style="{}">{}</div>)", style, escape_html(text));
     }
 
     /// What a running cell's panel and its summary both have below their rows.
@@ -115,7 +115,7 @@ public:
             {
                 const auto* const own_colour = column == 0 ? row.colour : nullptr;
                 const auto* const colour = column == 1 ? colour_of(row.state) : own_colour;
-                m_html += colour != nullptr ? concat("<span style=\"color:", colour, "\">") : "<span>";
+                m_html += colour != nullptr ? fmt::format(R"(<span style="color:{}">)", colour) : "<span>";
                 m_html += escape_html(cells[column]) + "</span>";
             }
         }
@@ -127,8 +127,8 @@ public:
         m_html += "<div style=\"display:flex;flex-wrap:wrap;gap:2px;margin:4px 0;max-width:448px\">";
         for (const auto& row : state.rows)
         {
-            m_html += concat("<span title=\"", escape_html(join(cells_of(state, row, true), "  ")),
-                             "\" style=\"width:12px;height:12px;background:", colour_of(row.state), "\"></span>");
+            m_html += fmt::format(R"(<span title="{}" style="width:12px;height:12px;background:{}"></span>)",
+                                  escape_html(join(cells_of(state, row, true), "  ")), colour_of(row.state));
         }
         m_html += "</div>";
     }
@@ -163,7 +163,7 @@ cell_output render_live(const panel& state)
     result.add_line(state.title, "font-weight:600");
     if (!state.waiting.empty())
     {
-        result.add_line(concat(state.waiting, " · ", format_seconds(state.seconds)), "font-weight:600");
+        result.add_line(fmt::format("{} · {}", state.waiting, format_seconds(state.seconds)), "font-weight:600");
     }
     else if (!state.rows.empty())
     {
@@ -181,7 +181,7 @@ cell_output render_live(const panel& state)
     }
     if (state.live_lines.size() > most_live_lines)
     {
-        result.add_line(concat("… and ", state.live_lines.size() - most_live_lines, " more; show= picks ranks"),
+        result.add_line(fmt::format("… and {} more; show= picks ranks", state.live_lines.size() - most_live_lines),
                         "opacity:.7");
     }
     result.add_line(state.footer, "opacity:.7");
@@ -204,7 +204,7 @@ cell_output render_summary(const panel& state, bool with_rows)
             false);
         if (state.rows.size() > most_summary_rows)
         {
-            result.add_line(concat("… and ", state.rows.size() - most_summary_rows, " more in last_run().ranks"),
+            result.add_line(fmt::format("… and {} more in last_run().ranks", state.rows.size() - most_summary_rows),
                             "opacity:.7");
         }
     }

@@ -15,7 +15,7 @@ constexpr std::size_t bytes_kept_in_a_tab = 128 * limits::kib;
 
 tabs::tabs(std::string noun, std::string log_folder)
     : m_noun(std::move(noun)), m_log_folder(std::move(log_folder)),
-      m_id(concat("xdist", std::hex, std::random_device()()))
+      m_id(fmt::format("xdist{:x}", std::random_device()()))
 {
 }
 
@@ -40,8 +40,8 @@ std::string tabs::buttons() const
     std::string html;
     for (std::size_t place = 0; place < most_tabs; ++place)
     {
-        html += concat(R"(<input hidden type="radio" name=")", m_id, "\" id=\"", m_id, '-', place,
-                       place == 0 ? "\" checked>" : "\">");
+        html += fmt::format(R"(<input hidden type="radio" name="{}" id="{}-{}{})", m_id, m_id, place,
+                            place == 0 ? "\" checked>" : "\">");
     }
     return html;
 }
@@ -53,30 +53,30 @@ drawing tabs::draw(std::size_t bytes) const
         return {};
     }
     // Where styles are removed, as in a notebook that is not trusted, every pane shows under its own heading.
-    auto rules = concat("body:has(#", m_id, "-0) :is(.", m_id, "-pane,.", m_id, "-heading){display:none}");
+    auto rules = fmt::format("body:has(#{}-0) :is(.{}-pane,.{}-heading){{display:none}}", m_id, m_id, m_id);
     std::string labels;
     drawing panes;
     std::size_t place = 0;
     for (const auto& [task, its] : m_tabs)
     {
-        const auto button = concat(m_id, '-', place++);
-        rules += concat("body:has(#", button, ":checked) div.", button, "{display:block}body:has(#", button,
-                        ":checked) label[for=", button, "]{font-weight:600;box-shadow:inset 0 -2px #3b82f6}");
-        labels += concat("<label for=\"", button, R"(" style="padding:2px 10px;cursor:pointer">)", m_noun, ' ', task,
-                         "</label>");
-        panes.html += concat("<div class=\"", button, ' ', m_id, "-pane\">");
+        const auto button = fmt::format("{}-{}", m_id, place++);
+        rules += fmt::format("body:has(#{}:checked) div.{}{{display:block}}body:has(#{}:checked) "
+                             "label[for={}]{{font-weight:600;box-shadow:inset 0 -2px #3b82f6}}",
+                             button, button, button, button);
+        labels += fmt::format(R"(<label for="{}" style="padding:2px 10px;cursor:pointer">{} {}</label>)", button,
+                              m_noun, task);
+        panes.html += fmt::format(R"(<div class="{} {}-pane">)", button, m_id);
         draw_pane(task, its, bytes / m_tabs.size(), panes);
         panes.html += "</div>";
     }
     if (m_has_more)
     {
-        panes.plain.push_back(concat("There are tabs for ", most_tabs, "; show= picks others."));
-        panes.html += concat("<div style=\"opacity:.7\">", panes.plain.back(), "</div>");
+        panes.plain.push_back(fmt::format("There are tabs for {}; show= picks others.", most_tabs));
+        panes.html += fmt::format(R"(<div style="opacity:.7">{}</div>)", panes.plain.back());
     }
-    panes.html =
-        concat("<style>", rules,
-               "</style><div style=\"display:flex;flex-wrap:wrap;margin:4px 0;border-bottom:1px solid #8b8d9866\">",
-               labels, "</div>", panes.html);
+    panes.html = fmt::format("<style>{}</style><div style=\"display:flex;flex-wrap:wrap;margin:4px 0;border-bottom:1px "
+                             "solid #8b8d9866\">{}</div>{}",
+                             rules, labels, panes.html);
     return panes;
 }
 
@@ -87,21 +87,22 @@ void tabs::draw_pane(int task, const tab& its, std::size_t bytes, drawing& all) 
     {
         --first;
     }
-    const auto label = concat('[', m_noun, ' ', task, "] ");
+    const auto label = fmt::format("[{} {}] ", m_noun, task);
     // The reversed column keeps the newest line in sight.
-    all.html += concat(
-        "<b class=\"", m_id, "-heading\">", m_noun, ' ', task,
-        R"(</b><div style="display:flex;flex-direction:column-reverse;max-height:24em;overflow:auto"><div style="white-space:pre-wrap">)");
+    all.html += fmt::format("<b class=\"{}-heading\">{} {}</b><div "
+                            "style=\"display:flex;flex-direction:column-reverse;max-height:24em;overflow:auto\"><div "
+                            "style=\"white-space:pre-wrap\">",
+                            m_id, m_noun, task);
     if (const auto left_out = its.lines_ever - static_cast<std::uint64_t>(its.lines.end() - first); left_out > 0)
     {
-        const auto note = concat("… ", counted(left_out, "earlier line"), " in ", m_log_folder, " …");
+        const auto note = fmt::format("… {} in {} …", counted(left_out, "earlier line"), m_log_folder);
         all.plain.push_back(label + note);
         all.html += escape_html(note) + '\n';
     }
     for (; first != its.lines.end(); ++first)
     {
         all.plain.push_back(label + first->text);
-        all.html += first->is_error ? concat("<span style=\"color:#e5484d\">", escape_html(first->text), "</span>\n")
+        all.html += first->is_error ? fmt::format("<span style=\"color:#e5484d\">{}</span>\n", escape_html(first->text))
                                     : escape_html(first->text) + '\n';
     }
     all.html += "</div></div>";

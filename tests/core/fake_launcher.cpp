@@ -17,7 +17,7 @@ fake_launcher::fake_launcher(unsigned seed, int nodes)
               [this, node]
               {
                   from_agent::hello hello;
-                  hello.name = concat("node", node);
+                  hello.name = fmt::format("node{}", node);
                   hello.cpus = 8;
                   say(node, hello);
                   beat(node);

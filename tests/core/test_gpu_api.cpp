@@ -10,7 +10,7 @@ namespace
 template <class Type>
 std::string passed_as()
 {
-    return xdist::concat(std::is_class_v<Type> ? "struct" : "scalar", sizeof(Type), ' ');
+    return fmt::format("{}{} ", std::is_class_v<Type> ? "struct" : "scalar", sizeof(Type));
 }
 
 template <class Result, class... Arguments>

@@ -55,7 +55,7 @@ TEST_CASE("frames carry any bytes, however the stream is split")
                 notes += std::get<from_rank::finished>(from_rank::decode(message)).notes.view();
             }
         }
-        REQUIRE(notes == concat(awkward, awkward, awkward));
+        REQUIRE(notes == fmt::format("{}{}{}", awkward, awkward, awkward));
     }
     CHECK_THROWS_WITH(message_splitter().feed("99999999999 {}\n"), doctest::Contains("size limit"));
 }

@@ -156,11 +156,11 @@ TEST_CASE("any word for off turns an option off, and no word for on becomes a na
         CAPTURE(option);
         for (const char* word : {"off", "OFF", "False", "false", "no", "None", "NONE"})
         {
-            CHECK(format_settings(parse(concat(option, '=', word)).in_effect) == option + "=none");
+            CHECK(format_settings(parse(fmt::format("{}={}", option, word)).in_effect) == option + "=none");
         }
         for (const char* word : {"on", "True", "YES"})
         {
-            CHECK_REFUSED(parse(concat(option, '=', word)), "is no switch");
+            CHECK_REFUSED(parse(fmt::format("{}={}", option, word)), "is no switch");
         }
     }
     const auto options = parse("logs=off setup=no slurm=False each=None pull=False verify=YES state=no gpus=off");

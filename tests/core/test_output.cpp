@@ -94,7 +94,7 @@ TEST_CASE("a flood stays under Jupyter's limit and does not silence a quiet rank
     for (int step = 0; step < 150; ++step, now += 20ms)
     {
         write(0, flood);
-        write(1, concat("step ", step, '\n'));
+        write(1, fmt::format("step {}\n", step));
         output.tick(now);
         shown += text_of(output.take_output());
     }
@@ -117,7 +117,7 @@ TEST_CASE("ranks that begin after another has flooded show their start, within J
     std::string flood;
     for (int line = 0; line < 1000; ++line)
     {
-        flood += concat("line ", line, '\n');
+        flood += fmt::format("line {}\n", line);
     }
     const auto write = [&](int task)
     { output.write({.task = task, .stream = 0, .bytes = shared_bytes(std::string(flood))}, now); };
@@ -166,7 +166,7 @@ TEST_CASE("the end of a log is whole labelled lines in their last state")
     CHECK(log_tails(logs, "trial", {}).ends_with("--- rank-0.stderr\n[trial 0] \n[trial 0] 2%\n[trial 0] end\n"));
     for (int line = 0; line < 3000; ++line)
     {
-        logs.append(1, 0, concat(line, '\n'));
+        logs.append(1, 0, fmt::format("{}\n", line));
     }
     CHECK_SAYS(log_tails(logs, "rank", {"1"}), "--- rank-1.stdout, after its first 4 KiB\n[rank 1] 1000\n");
     logs.append(2, 0, std::string(limits::mib, 'x') + '\n');

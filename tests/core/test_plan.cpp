@@ -15,7 +15,7 @@ driver_report driver_with(int count)
     for (int index = 0; index < count; ++index)
     {
         auto& gpu = driver.gpus.emplace_back();
-        gpu.uuid = concat("GPU-a", index);
+        gpu.uuid = fmt::format("GPU-a{}", index);
         gpu.name = "same";
     }
     return driver;
@@ -64,7 +64,7 @@ TEST_CASE("TPU chips are counted by their PCI ids")
     {
         fs::create_directory(bus.path / slot);
         write_file(bus.path / slot / "vendor", "0x1ae0\n");
-        write_file(bus.path / slot / "device", concat(device, '\n'));
+        write_file(bus.path / slot / "device", fmt::format("{}\n", device));
     }
     inventory all;
     inventory masked;

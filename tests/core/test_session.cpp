@@ -51,7 +51,7 @@ struct shell_session
                            .notebook = {},
                            .carried = {}};
         request.program.variables["TMPDIR"] = temp.path;
-        request.module = concat("cell", ++cells);
+        request.module = fmt::format("cell{}", ++cells);
         request.source = shared_bytes(source);
         request.items = strings(request.options.is_sweep() ? 5 : 0, "item");
         core.check(request.options, request.program.variables);
@@ -152,7 +152,7 @@ TEST_CASE_FIXTURE(shell_session, "a group keeps its processes until one dies")
 {
     // These ranks report no results, so they are never released.
     const auto pid = run_cell("nprocs=2 group=g", "kept=$RANK").tasks[1].pid;
-    CHECK(run_cell("group=g show=1", "echo $kept $$").shown == concat("[rank 1] 1 ", pid, '\n'));
+    CHECK(run_cell("group=g show=1", "echo $kept $$").shown == fmt::format("[rank 1] 1 {}\n", pid));
     CHECK_SAYS(run_cell("group=g", "[ $RANK = 0 ] || exit 5").ended.report.details, "variables are gone");
     CHECK_FALSE(core.has_group("g"));
 }

@@ -78,7 +78,7 @@ struct stepping_rank
 struct training
 {
     training(unsigned seed, std::vector<stepping_rank> all)
-        : agents(seed, 0), options(parse(concat("nprocs=", all.size()))),
+        : agents(seed, 0), options(parse(fmt::format("nprocs={}", all.size()))),
           nodes(agents, outgoing, options, make_plan(options, {})), processes(nodes, outgoing, {}, "run"),
           ranks(std::move(all))
     {

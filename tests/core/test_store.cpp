@@ -15,7 +15,7 @@ constexpr std::size_t small_cap = 320 * limits::kib;
 
 event::output numbered_line(int number, std::size_t padding = 0)
 {
-    return {.task = 0, .stream = 0, .bytes = shared_bytes(concat(number, std::string(padding, ' ')))};
+    return {.task = 0, .stream = 0, .bytes = shared_bytes(fmt::format("{}{}", number, std::string(padding, ' ')))};
 }
 
 /// What a reader has made of a job's events.

@@ -214,7 +214,7 @@ void play(unsigned seed, std::map<std::string, int>& endings)
         check_verdict(*cell, was_disturbed);
         REQUIRE((cell->has_job_ended || !job.options.group.empty()));
         REQUIRE((!cell->has_job_ended || job.agents.living_processes() == 0));
-        ++endings[concat(kind, ' ', static_cast<int>(cell->result.how))];
+        ++endings[fmt::format("{} {}", kind, static_cast<int>(cell->result.how))];
     }
     job.dismiss();
     REQUIRE(job.agents.living_processes() == 0);
@@ -232,7 +232,7 @@ std::string signals_after_stop(const std::string& line, std::optional<clock::dur
     strings seen;
     for (const auto& [number, time] : job.agents.signals)
     {
-        seen.push_back(concat(signal_name(number), ' ', (time - stopped_at) / 1s));
+        seen.push_back(fmt::format("{} {}", signal_name(number), (time - stopped_at) / 1s));
     }
     return join(seen, ", ");
 }
