@@ -53,13 +53,13 @@ def own_kernel(request):
 
 # These need programs that conda does not provide. CI installs them, and there they must run.
 NEEDS = {
-    "test_clusters.py": ("slurmd", "slurmctld", "munged", "sshd", "nft", "ip"),
-    "test_slurm.py": ("slurmd", "slurmctld", "munged", "nft", "ip"),
-    "test_ssh.py": ("sshd", "nft", "ip"),
-    "test_lab.py": ("chromium",),
-    "test_other_users.py": ("setpriv",),
+    "nodes/test_clusters.py": ("slurmd", "slurmctld", "munged", "sshd", "nft", "ip"),
+    "nodes/test_slurm.py": ("slurmd", "slurmctld", "munged", "nft", "ip"),
+    "nodes/test_ssh.py": ("sshd", "nft", "ip"),
+    "front_end/test_lab.py": ("chromium",),
+    "background/test_other_users.py": ("setpriv",),
 }
-NEEDS_ROOT = NEEDS.keys() - {"test_lab.py"}
+NEEDS_ROOT = NEEDS.keys() - {"front_end/test_lab.py"}
 
 
 def _lacks(file):

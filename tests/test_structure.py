@@ -48,8 +48,10 @@ def test_python_has_no_cycles_and_pickling_knows_nothing_of_ranks():
 
 def test_the_cores_folders_include_one_way_and_the_supervisor_draws_nothing():
     folders = {}
-    for path in ROOT.glob("src/*/*.[ch]pp"):
-        folders.setdefault(path.parent.name, set()).update(re.findall(r'#include "(\w+)/', path.read_text()))
+    for path in ROOT.glob("src/*/**/*.[ch]pp"):
+        folders.setdefault(path.relative_to(ROOT).parts[1], set()).update(
+            re.findall(r'#include "(\w+)/', path.read_text())
+        )
     assert len(order_of(folders)) == len(folders)
     assert {"view", "output"}.isdisjoint(folders["supervisor"] | folders["job"])
     assert {"supervisor", "job"}.isdisjoint(folders["view"])

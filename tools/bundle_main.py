@@ -107,11 +107,11 @@ def main(installation: Installation) -> int:
     left_out = examples_left_out(installation)
     # One at a time, since some tests measure the GPU's memory.
     pytest = "-m", "pytest", "-n0", "-q", "-rpfEs", "--tb=short", "--show-capture=no", *sys.argv[1:]
-    deselected = (f"--deselect=tests/test_notebooks.py::test_notebook[{name}]" for name in left_out)
+    deselected = (f"--deselect=tests/frameworks/test_notebooks.py::test_notebook[{name}]" for name in left_out)
     steps = {
         "%distributed check": ("-m", "IPython", "--no-banner", "--colors=nocolor", "-c", SELF_TEST),
-        "GPU tests": (*pytest, "tests/test_real_gpus.py"),
-        "Examples": (*pytest, "tests/test_notebooks.py", *deselected),
+        "GPU tests": (*pytest, "tests/gpus/test_real_gpus.py"),
+        "Examples": (*pytest, "tests/frameworks/test_notebooks.py", *deselected),
     }
     results = {}
     for title, arguments in steps.items():

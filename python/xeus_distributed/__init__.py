@@ -24,6 +24,6 @@ def last_run() -> Run | None:
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
-    from .notebook.magics import install
+    from .notebook.magics.extension import install
 
     install(shell)

@@ -7,7 +7,8 @@ import signal
 import sys
 from pathlib import Path
 
-from . import _core, colab, job_commands, kernelspec
+from . import _core
+from .terminal import colab, job_commands, kernelspec
 
 
 def main() -> int:

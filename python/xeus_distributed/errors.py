@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from .installed import is_installed_file
+from .common.installed import is_installed_file
 
 _FRAME = re.compile(r' +(?:\| +)?(?:File "(?P<file>.*)"|Cell(?: In\[\d+\])?), line \d+')
 

@@ -24,7 +24,7 @@ constexpr const char* usage = "The kernel starts this program; it is not for use
 /// Serves in a child of a guard, so that either one cleans up when the other is killed.
 int serve_guarded(agent_settings settings, void (*prepare)(agent_settings&) = nullptr)
 {
-    guard keeper(settings.parent, settings.folder);
+    guard watcher(settings.parent, settings.folder);
     settings.parent = ::getpid();
     const pid_t child = ::fork();
     if (child < 0)
@@ -33,7 +33,7 @@ int serve_guarded(agent_settings settings, void (*prepare)(agent_settings&) = nu
     }
     if (child > 0)
     {
-        return keeper.watch(child);
+        return watcher.watch(child);
     }
     int status = 0;
     try
@@ -63,9 +63,9 @@ int run(const strings& arguments)
     static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
     if (arguments.size() >= 3 && arguments[0] == "guard")
     {
-        guard keeper(std::stoi(arguments[1]), arguments[2]);
+        guard watcher(std::stoi(arguments[1]), arguments[2]);
         const strings command(arguments.begin() + 3, arguments.end());
-        return keeper.watch(command.empty() ? 0 : spawn(command, own_environment(), {0, 1, 2}));
+        return watcher.watch(command.empty() ? 0 : spawn(command, own_environment(), {0, 1, 2}));
     }
     if (arguments.size() == 4 && arguments[0] == "local")
     {

@@ -23,9 +23,9 @@ job_status status_of(const stored_job& job, std::optional<std::uint64_t> first_e
     {
         return status;
     }
-    line_to_job line(connect_to_own_user(job.socket()));
-    line.send(to_background::read_unwritten{.first = *first_event});
-    const auto answer = line.await(clock::now() + 2s);
+    job_connection link(connect_to_own_user(job.socket()));
+    link.send(to_background::read_unwritten{.first = *first_event});
+    const auto answer = link.await(clock::now() + 2s);
     if (const auto* unwritten = answer ? std::get_if<from_background::unwritten>(&*answer) : nullptr)
     {
         status = {.state = unwritten->ending.empty() ? job_status::phase::running : job_status::phase::held,
@@ -64,17 +64,17 @@ void start_background_job(const cell_request& request, const std::string& notes,
     // It forks at once, and this is only its first process.
     wait_for(spawn({program, agent_program}, request.program.variables, {sockets.theirs.get(), -1, -1}));
     sockets.theirs.close();
-    line_to_job line(std::move(sockets.ours));
-    line.send(to_background::from_request(request, notes));
-    await_answer(line, request.options.background, never);
+    job_connection link(std::move(sockets.ours));
+    link.send(to_background::from_request(request, notes));
+    await_answer(link, request.options.background, never);
 }
 
-line_to_job connect_to(const stored_job& job)
+job_connection connect_to(const stored_job& job)
 {
-    line_to_job line(connect_to_own_user(job.socket()));
-    if (!line.is_closed())
+    job_connection link(connect_to_own_user(job.socket()));
+    if (!link.is_closed())
     {
-        return line;
+        return link;
     }
     if (!job.is_running())
     {
@@ -88,13 +88,13 @@ line_to_job connect_to(const stored_job& job)
                                       : fmt::format("is supervised on {}, and can be reached only from there", host)));
 }
 
-from_background::message await_answer(line_to_job& line, const std::string& job_name, time_point deadline)
+from_background::message await_answer(job_connection& link, const std::string& job_name, time_point deadline)
 {
-    auto answer = line.await(deadline);
+    auto answer = link.await(deadline);
     if (!answer)
     {
         throw usage_error(fmt::format("the supervisor of the job '{}{}", job_name,
-                                      line.is_closed() ? "' has ended" : "' does not answer"));
+                                      link.is_closed() ? "' has ended" : "' does not answer"));
     }
     if (const auto* refusal = std::get_if<from_background::refused>(&*answer))
     {
@@ -114,9 +114,9 @@ void ask_to_stop(const stored_job& job)
 {
     try
     {
-        auto line = connect_to(job);
-        line.send(to_background::stop{});
-        await_answer(line, job.name(), clock::now() + 10s);
+        auto link = connect_to(job);
+        link.send(to_background::stop{});
+        await_answer(link, job.name(), clock::now() + 10s);
     }
     catch (const usage_error&)
     {

@@ -36,9 +36,9 @@ void check_name_is_free(const job_store& store, const std::string& name);
 /// Returns once the job's supervisor has the request and its data. Throws `usage_error` if it refuses them.
 void start_background_job(const cell_request& request, const std::string& notes, const fs::path& agent_program);
 /// Throws `usage_error` if the supervisor cannot be reached.
-line_to_job connect_to(const stored_job& job);
+job_connection connect_to(const stored_job& job);
 /// Throws `usage_error` for a refusal, and if no answer comes.
-from_background::message await_answer(line_to_job& line, const std::string& job_name, time_point deadline);
+from_background::message await_answer(job_connection& link, const std::string& job_name, time_point deadline);
 /// Maps an outcome that the supervisor offers.
 cell_outcome take_offered(const from_background::outcome& offered);
 

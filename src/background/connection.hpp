@@ -61,6 +61,6 @@ private:
     std::deque<shared_bytes> m_arrived;
 };
 
-using line_to_job = connection<to_background::message, from_background::message>;
-using line_to_kernel = connection<from_background::message, to_background::message>;
+using job_connection = connection<to_background::message, from_background::message>;
+using kernel_connection = connection<from_background::message, to_background::message>;
 } // namespace xdist

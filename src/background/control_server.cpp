@@ -14,7 +14,7 @@ namespace
 constexpr auto poll_interval = 20ms;
 
 /// Returns once the kernel has mapped it all, which it shows by closing the connection.
-void hand_over(line_to_kernel& kernel, const stored_ending& ending, const cell_outcome& outcome)
+void hand_over(kernel_connection& kernel, const stored_ending& ending, const cell_outcome& outcome)
 {
     std::vector<std::shared_ptr<memory_file>> copies;
     const auto share = [&](std::string_view bytes) { return copies.emplace_back(copy_to_memory(bytes))->path(); };
@@ -32,8 +32,8 @@ bool is_inner_cell_running(supervisor& core)
 }
 } // namespace
 
-control_server::control_server(keeper& kept, const signal_queue& signals)
-    : m_keeper(kept), m_signals(signals), m_thread(&control_server::accept_until_closed, this)
+control_server::control_server(job_runner& runner, const signal_queue& signals)
+    : m_runner(runner), m_signals(signals), m_thread(&control_server::accept_until_closed, this)
 {
 }
 
@@ -50,18 +50,18 @@ void control_server::accept_until_closed()
     while (!m_is_closing)
     {
         std::array<pollfd, 3> items{
-            {{m_keeper.listener().get(), POLLIN, 0}, {m_signals.get(), POLLIN, 0}, {m_closing.get(), POLLIN, 0}}};
+            {{m_runner.listener().get(), POLLIN, 0}, {m_signals.get(), POLLIN, 0}, {m_closing.get(), POLLIN, 0}}};
         ::poll(items.data(), items.size(), sign_of_life_interval / 1ms);
-        show_sign_of_life(m_keeper.lock());
+        show_sign_of_life(m_runner.lock());
         if (!m_signals.take().empty())
         {
             // A supervisor that only holds results has nothing else to stop.
-            m_keeper.outcome() ? m_keeper.drop_outcome() : m_keeper.worker().interrupt();
+            m_runner.outcome() ? m_runner.drop_outcome() : m_runner.worker().interrupt();
         }
         clients.remove_if([](const auto& client) { return client.wait_for(0s) == std::future_status::ready; });
         try
         {
-            if (auto socket = accept_own_user(m_keeper.listener()))
+            if (auto socket = accept_own_user(m_runner.listener()))
             {
                 clients.push_back(std::async(std::launch::async, &control_server::serve, this, std::move(socket)));
             }
@@ -76,7 +76,7 @@ void control_server::accept_until_closed()
 
 void control_server::serve(descriptor socket)
 {
-    line_to_kernel kernel(std::move(socket));
+    kernel_connection kernel(std::move(socket));
     try
     {
         while (!m_is_closing && !kernel.is_closed())
@@ -93,31 +93,31 @@ void control_server::serve(descriptor socket)
     }
 }
 
-void control_server::obey(line_to_kernel& kernel, const to_background::message& message)
+void control_server::obey(kernel_connection& kernel, const to_background::message& message)
 {
     const overloaded act_on{[&](const to_background::cell& sent) { run_inside(kernel, sent); },
                             [&](const to_background::read_unwritten& asked)
-                            { kernel.send(m_keeper.unwritten(asked.first)); },
+                            { kernel.send(m_runner.unwritten(asked.first)); },
                             [&](const to_background::stop& /*asked*/)
                             {
-                                m_keeper.worker().interrupt();
+                                m_runner.worker().interrupt();
                                 kernel.send(from_background::accepted{});
                             },
                             [&](const to_background::read_outcome& /*asked*/)
                             {
-                                if (const auto held = m_keeper.outcome())
+                                if (const auto held = m_runner.outcome())
                                 {
                                     hand_over(kernel, held->first, held->second);
                                 }
                             },
-                            [&](const to_background::drop_outcome& /*asked*/) { m_keeper.drop_outcome(); },
+                            [&](const to_background::drop_outcome& /*asked*/) { m_runner.drop_outcome(); },
                             [](const auto& /*for_an_inner_cell_that_has_ended*/) {}};
     std::visit(act_on, message);
 }
 
-void control_server::run_inside(line_to_kernel& kernel, const to_background::cell& sent)
+void control_server::run_inside(kernel_connection& kernel, const to_background::cell& sent)
 {
-    auto& worker = m_keeper.worker();
+    auto& worker = m_runner.worker();
     const auto log = worker.new_log();
     event_log::cursor reader(*log);
     auto request = to_request(sent);
@@ -163,7 +163,7 @@ void control_server::run_inside(line_to_kernel& kernel, const to_background::cel
 
 void control_server::obey_inside(const to_background::message& message)
 {
-    m_keeper.worker().change(
+    m_runner.worker().change(
         [&](supervisor& core)
         {
             const auto* answer = std::get_if<to_background::answer>(&message);

@@ -3,7 +3,7 @@
 #include <atomic>
 
 #include "background/connection.hpp"
-#include "background/keeper.hpp"
+#include "background/job_runner.hpp"
 #include "platform/signals.hpp"
 
 namespace xdist
@@ -13,7 +13,7 @@ class control_server
 {
 public:
     /// It turns each of the `signals` into a Stop, so that a shutdown of the machine still saves the ranks' results.
-    control_server(keeper& kept, const signal_queue& signals);
+    control_server(job_runner& runner, const signal_queue& signals);
     control_server(const control_server&) = delete;
     control_server& operator=(const control_server&) = delete;
     ~control_server();
@@ -21,11 +21,11 @@ public:
 private:
     void accept_until_closed();
     void serve(descriptor socket);
-    void obey(line_to_kernel& kernel, const to_background::message& message);
-    void run_inside(line_to_kernel& kernel, const to_background::cell& sent);
+    void obey(kernel_connection& kernel, const to_background::message& message);
+    void run_inside(kernel_connection& kernel, const to_background::cell& sent);
     void obey_inside(const to_background::message& message);
 
-    keeper& m_keeper;
+    job_runner& m_runner;
     const signal_queue& m_signals;
     std::atomic<bool> m_is_closing = false;
     wakeup m_closing;

@@ -98,12 +98,12 @@ cell_outcome job_follower::outcome() const
 {
     if (m_job.is_running())
     {
-        line_to_job line(connect_to_own_user(m_job.socket()));
-        line.send(to_background::read_outcome{});
+        job_connection link(connect_to_own_user(m_job.socket()));
+        link.send(to_background::read_outcome{});
         try
         {
             return take_offered(
-                std::get<from_background::outcome>(await_answer(line, m_job.name(), clock::now() + 10min)));
+                std::get<from_background::outcome>(await_answer(link, m_job.name(), clock::now() + 10min)));
         }
         catch (const usage_error&)
         {

@@ -63,10 +63,10 @@ cell_outcome attached_job::take_outcome()
 }
 
 cell_inside_job::cell_inside_job(const stored_job& job, const cell_request& request)
-    : m_job_name(job.name()), m_line(connect_to(job))
+    : m_job_name(job.name()), m_connection(connect_to(job))
 {
-    m_line.send(to_background::from_request(request, ""));
-    await_answer(m_line, m_job_name, clock::now() + 30s);
+    m_connection.send(to_background::from_request(request, ""));
+    await_answer(m_connection, m_job_name, clock::now() + 30s);
 }
 
 bool cell_inside_job::wait_for_events(time_point deadline)
@@ -76,16 +76,16 @@ bool cell_inside_job::wait_for_events(time_point deadline)
         wait_readable(-1, std::min(deadline, clock::now() + 2ms));
         return true;
     }
-    if (const auto message = m_line.receive(deadline))
+    if (const auto message = m_connection.receive(deadline))
     {
         take(*message);
         return true;
     }
-    if (m_line.is_closed())
+    if (m_connection.is_closed())
     {
         fail(fmt::format("the supervisor of the job '{}' went away during this cell", m_job_name));
     }
-    return m_line.is_closed();
+    return m_connection.is_closed();
 }
 
 void cell_inside_job::take(const from_background::message& message)
@@ -110,7 +110,7 @@ void cell_inside_job::take(const from_background::message& message)
 
 void cell_inside_job::answer(int task_index, const to_rank::answer& given)
 {
-    m_line.send(to_background::answer{.task = task_index, .request = given.request, .text = given.text});
+    m_connection.send(to_background::answer{.task = task_index, .request = given.request, .text = given.text});
 }
 
 void cell_inside_job::end(cell_outcome outcome)
@@ -118,7 +118,7 @@ void cell_inside_job::end(cell_outcome outcome)
     if (!m_log->has_ended())
     {
         m_outcome = std::move(outcome);
-        m_line = line_to_job(descriptor());
+        m_connection = job_connection(descriptor());
         m_log->append(event::ended{.succeeded = m_outcome.result.how == verdict::ending::ok});
     }
 }

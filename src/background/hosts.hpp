@@ -35,7 +35,7 @@ public:
 
     std::shared_ptr<event_log> new_log() override { return m_log; }
     bool wait_for_events(time_point deadline) override;
-    void interrupt() override { m_line.send(to_background::interrupt{}); }
+    void interrupt() override { m_connection.send(to_background::interrupt{}); }
     void answer(int task_index, const to_rank::answer& given) override;
     cell_outcome take_outcome() override;
 
@@ -45,7 +45,7 @@ private:
     void fail(const std::string& why);
 
     std::string m_job_name;
-    line_to_job m_line;
+    job_connection m_connection;
     std::shared_ptr<event_log> m_log = std::make_shared<event_log>();
     cell_outcome m_outcome;
 };

@@ -23,7 +23,7 @@ void leave_the_kernel()
     ::setsid();
 }
 
-void supervise(line_to_kernel& starter, const std::string& agent_program)
+void supervise(kernel_connection& starter, const std::string& agent_program)
 {
     leave_the_kernel();
     const signal_queue signals{SIGTERM, SIGINT};
@@ -32,10 +32,10 @@ void supervise(line_to_kernel& starter, const std::string& agent_program)
     {
         return;
     }
-    keeper kept(std::get<to_background::cell>(*message), agent_program);
-    const control_server server(kept, signals);
+    job_runner runner(std::get<to_background::cell>(*message), agent_program);
+    const control_server server(runner, signals);
     starter.send(from_background::accepted{});
-    kept.run();
+    runner.run();
 }
 
 int run(const std::string& agent_program)
@@ -47,7 +47,7 @@ int run(const std::string& agent_program)
     {
         static_cast<void>(std::signal(number, SIG_IGN));
     }
-    line_to_kernel starter(descriptor(STDIN_FILENO, "there is no standard input"));
+    kernel_connection starter(descriptor(STDIN_FILENO, "there is no standard input"));
     try
     {
         supervise(starter, agent_program);

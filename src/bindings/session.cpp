@@ -223,24 +223,24 @@ py::list metrics_of(running_cell& cell)
     return batches;
 }
 
-void bind_mailbox(py::module_& module)
+void bind_front_end_queue(py::module_& module)
 {
-    py::class_<mailbox, std::shared_ptr<mailbox>>(module, "Mailbox")
+    py::class_<front_end_queue, std::shared_ptr<front_end_queue>>(module, "FrontEndQueue")
         .def("take",
-             [](mailbox& mail)
+             [](front_end_queue& queue)
              {
-                 py::list letters;
-                 for (const auto& [process, topic, content] : mail.take_received())
+                 py::list entries;
+                 for (const auto& [process, topic, content] : queue.take_received())
                  {
-                     letters.append(py::make_tuple(process, topic, py::bytes(content.view())));
+                     entries.append(py::make_tuple(process, topic, py::bytes(content.view())));
                  }
-                 return letters;
+                 return entries;
              })
         .def(
-            "wait", [](mailbox& mail, double seconds) { return mail.wait(clock::now() + duration_of(seconds)); },
-            unlocked())
-        .def("send", [](mailbox& mail, int process, const std::string& topic, std::string content)
-             { mail.send({.process = process, .topic = topic, .content = shared_bytes(std::move(content))}); });
+            "wait", [](front_end_queue& queue, double seconds)
+            { return queue.wait(clock::now() + duration_of(seconds)); }, unlocked())
+        .def("send", [](front_end_queue& queue, int process, const std::string& topic, std::string content)
+             { queue.send({.process = process, .topic = topic, .content = shared_bytes(std::move(content))}); });
 }
 
 py::tuple next_output(running_cell& cell, double seconds)
@@ -278,15 +278,15 @@ void bind_session(py::module_& module)
         py::reinterpret_steal<py::object>(PyErr_NewException("xeus_distributed._core.GroupLost", nullptr, nullptr));
     py::register_local_exception_translator(translate_errors);
     bind_request(module);
-    bind_mailbox(module);
+    bind_front_end_queue(module);
     py::class_<running_cell, std::shared_ptr<running_cell>>(module, "RunningCell")
         .def("wait", next_output)
         .def("interrupt", &running_cell::interrupt)
         .def("answer", &running_cell::answer)
         .def("awaits_answer", &running_cell::awaits_answer)
         .def("take_metrics", metrics_of)
-        .def("mailbox",
-             [](const running_cell& cell) { return cell.worker() == nullptr ? nullptr : cell.worker()->mail(); });
+        .def("front_end_queue",
+             [](const running_cell& cell) { return cell.worker() == nullptr ? nullptr : cell.worker()->front_end(); });
     // Python never deletes it: a fork of the kernel would wait for threads that it does not have. See `close`.
     py::class_<session, std::unique_ptr<session, py::nodelete>>(module, "Session")
         .def(py::init([](const std::string& agent_program, double standby_seconds)

@@ -2,7 +2,7 @@
 
 #include "events/event_log.hpp"
 #include "messages/rank_messages.hpp"
-#include "supervisor/verdict.hpp"
+#include "supervisor/cell/verdict.hpp"
 
 namespace xdist
 {

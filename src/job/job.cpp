@@ -13,7 +13,7 @@ job::job(const supervisor::settings& wanted, std::unique_ptr<launcher> agents, c
                        .variables = wanted.program.variables,
                        .notebook = wanted.program.notebook},
                       m_listener);
-    m_supervisor.mail()->open([this] { m_has_work.set(); });
+    m_supervisor.front_end()->open([this] { m_has_work.set(); });
     const signals_blocked for_the_new_thread;
     m_thread = std::thread(&job::serve, this);
 }
@@ -100,7 +100,7 @@ void job::serve()
             m_has_events.set();
         }
     }
-    m_supervisor.mail()->close();
+    m_supervisor.front_end()->close();
 }
 
 void job::wait_for_work(std::unique_lock<std::mutex>& held)

@@ -32,7 +32,7 @@ public:
     /// It is removed with the job.
     const fs::path& folder() const { return m_folder.path(); }
     /// It has a lock of its own.
-    std::shared_ptr<mailbox> mail() const { return m_supervisor.mail(); }
+    std::shared_ptr<front_end_queue> front_end() const { return m_supervisor.front_end(); }
 
     template <class Reader>
     auto inspect(const Reader& read) const

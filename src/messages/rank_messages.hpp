@@ -104,15 +104,15 @@ struct carry_on
 };
 
 /// For a widget or the debugger in the rank.
-struct reply
+struct from_front_end
 {
     std::string topic;
     shared_bytes content;
-    XDIST_MESSAGE("reply", topic, content)
+    XDIST_MESSAGE("from_front_end", topic, content)
 };
 
 using message = std::variant<run_cell, stopping, save, release, answer, caught_up, report_position, abort_collectives,
-                             ping, shut_down, wait_at_step, carry_on, reply>;
+                             ping, shut_down, wait_at_step, carry_on, from_front_end>;
 /// In the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, or a missing or wrong field.
@@ -329,16 +329,16 @@ struct replica
 };
 
 /// For a widget or the debugger in the notebook. It belongs to no cell, and the core does not read it.
-struct letter
+struct for_front_end
 {
     std::string topic;
     shared_bytes content;
-    XDIST_MESSAGE("letter", topic, content)
+    XDIST_MESSAGE("for_front_end", topic, content)
 };
 
 using message = std::variant<hello, bad_message, ready, imports_failed, pong, catch_up, started, error, finished,
                              display, clear_output, notice, question, position, handling, saving, saved, loaded,
-                             at_step, before_collective, metrics, gathered, replica, letter>;
+                             at_step, before_collective, metrics, gathered, replica, for_front_end>;
 /// In the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.

@@ -4,7 +4,7 @@
 #include <functional>
 
 #include "messages/raw_message.hpp"
-#include "supervisor/verdict.hpp"
+#include "supervisor/cell/verdict.hpp"
 
 namespace xdist
 {

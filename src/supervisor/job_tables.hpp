@@ -1,6 +1,6 @@
 #pragma once
 
-#include "supervisor/node_survey.hpp"
+#include "supervisor/nodes/node_survey.hpp"
 #include "supervisor/process_table.hpp"
 
 namespace xdist

@@ -6,7 +6,7 @@
 #include "failure/report.hpp"
 #include "messages/rank_messages.hpp"
 #include "supervisor/held_output.hpp"
-#include "supervisor/node_table.hpp"
+#include "supervisor/nodes/node_table.hpp"
 #include "supervisor/request.hpp"
 
 namespace xdist

@@ -103,7 +103,7 @@ void supervisor::submit_inside(cell_request request, std::shared_ptr<event_log> 
 bool supervisor::is_backed_up() const
 {
     return (running_cell() != nullptr && m_cell->log().is_full()) || (m_inner && m_inner->run().log().is_full()) ||
-           m_mail->is_full();
+           m_front_end->is_full();
 }
 
 void supervisor::interrupt(time_point now)
@@ -261,10 +261,10 @@ void supervisor::on_report(int id, const from_rank::message& report, time_point 
                             [&](const from_rank::ready& ready) { m_processes.at(id).imported = ready.imported; },
                             [&](const from_rank::imports_failed& /*failed*/) { m_processes.on_imports_failed(id); },
                             [&](const from_rank::pong& pong) { m_processes.on_pong(id, pong); },
-                            [&](const from_rank::letter& sent)
+                            [&](const from_rank::for_front_end& sent)
                             {
                                 m_writers.insert(id);
-                                m_mail->receive({.process = id, .topic = sent.topic, .content = sent.content});
+                                m_front_end->receive({.process = id, .topic = sent.topic, .content = sent.content});
                             },
                             [&](const auto& /*about_a_cell*/)
                             {
@@ -285,7 +285,7 @@ void supervisor::on_exit(const from_agent::exited& exited, time_point now)
     m_processes.at(exited.process).ending = ending_of(exited);
     if (m_writers.erase(exited.process) > 0)
     {
-        m_mail->receive({.process = exited.process, .topic = "", .content = {}});
+        m_front_end->receive({.process = exited.process, .topic = "", .content = {}});
     }
     if (m_inner)
     {
@@ -341,11 +341,11 @@ void supervisor::tick(time_point now)
 
 void supervisor::advance(time_point now)
 {
-    for (const auto& [process, topic, content] : m_mail->take_outgoing())
+    for (const auto& [process, topic, content] : m_front_end->take_outgoing())
     {
         if (m_writers.contains(process))
         {
-            m_processes.tell({process}, to_rank::reply{.topic = topic, .content = content});
+            m_processes.tell({process}, to_rank::from_front_end{.topic = topic, .content = content});
         }
     }
     if (m_state == state::pinging && m_processes.have_all_answered())

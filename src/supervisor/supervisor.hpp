@@ -1,7 +1,7 @@
 #pragma once
 
-#include "supervisor/inner_cell.hpp"
-#include "supervisor/mailbox.hpp"
+#include "supervisor/front_end_queue.hpp"
+#include "supervisor/inner/inner_cell.hpp"
 
 namespace xdist
 {
@@ -58,7 +58,7 @@ public:
     /// Why the job has ended or is ending, or nothing while it lives.
     std::optional<failure_report> why_ended() const;
 
-    const std::shared_ptr<mailbox>& mail() const { return m_mail; }
+    const std::shared_ptr<front_end_queue>& front_end() const { return m_front_end; }
     const cell_options& options() const { return m_options; }
     /// Only between `submit` and `take_outcome`.
     const std::vector<task>& tasks() const { return m_cell->tasks(); }
@@ -106,8 +106,8 @@ private:
         .nodes = m_nodes, .processes = m_processes, .relay = m_relay, .survey = m_survey, .outgoing = m_outbox};
     std::unique_ptr<cell_run> m_cell;
     std::unique_ptr<inner_cell> m_inner;
-    std::shared_ptr<mailbox> m_mail = std::make_shared<mailbox>();
-    /// The processes that have sent a letter.
+    std::shared_ptr<front_end_queue> m_front_end = std::make_shared<front_end_queue>();
+    /// The processes that have sent a message for the front end.
     std::set<int> m_writers;
     int m_cells = 0;
     /// A group's stacks go through the code of its earlier cells too.

@@ -1,6 +1,6 @@
 #include "failure/remedies.hpp"
 #include "failure/report.hpp"
-#include "supervisor/collective_watch.hpp"
+#include "supervisor/diagnosis/collective_watch.hpp"
 #include "support.hpp"
 
 using namespace xdist;

@@ -2,7 +2,7 @@
 #include <deque>
 
 #include "fake_launcher.hpp"
-#include "supervisor/step_meeting.hpp"
+#include "supervisor/inner/step_meeting.hpp"
 #include "support.hpp"
 
 using namespace xdist;

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from types import FunctionType, ModuleType
 from typing import Any, Literal, NamedTuple
 
-from ..installed import is_users_module
+from ..common.installed import is_users_module
 from . import native, uses
 from .baseline import Baseline
 from .edits import Edit, Path, Step, attributes_of

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ..installed import is_users_module
+from ..common.installed import is_users_module
 from ..transfer.references import SCALARS
 from .baseline import Baseline, Difference
 from .edits import Edit, Mark, Path, Step, attributes_of, entries_of, follow, place_of, read

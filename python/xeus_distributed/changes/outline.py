@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from .. import notices
-from ..installed import is_users_module
-from ..kinds import has_only_attributes, instance_of
+from ..common import notices
+from ..common.installed import is_users_module
+from ..common.kinds import has_only_attributes, instance_of
 from ..transfer.references import SCALARS
 from .edits import Mark, Path, Step, attributes_of, entries_of, follow, is_same, read
 from .ownership import is_left_alone

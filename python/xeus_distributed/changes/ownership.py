@@ -7,7 +7,7 @@ import re
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from ..installed import is_users_module
+from ..common.installed import is_users_module
 
 # Each process has to have its own of these: the kernel, the interpreter's plumbing, devices and process groups.
 _OF_ONE_PROCESS = (

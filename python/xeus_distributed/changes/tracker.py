@@ -11,9 +11,9 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path as File
 from typing import Any, NamedTuple
 
-from ..import_hooks import around_loads
-from ..installed import is_users_module, is_users_spec
-from ..kinds import stage_of
+from ..common.import_hooks import around_loads
+from ..common.installed import is_users_module, is_users_spec
+from ..common.kinds import stage_of
 from ..state import generators
 from ..transfer import made_up
 from ..transfer.garbage import collection_paused

@@ -11,9 +11,9 @@ import sys
 from types import FunctionType
 from typing import Any
 
-from .. import snapshot
-from ..import_hooks import when_imported
-from ..kinds import CachedFunction
+from ..common import snapshot
+from ..common.import_hooks import when_imported
+from ..common.kinds import CachedFunction
 
 _installed = False
 _was_spawned = False
@@ -46,7 +46,7 @@ class _ChildSetup:
 
 
 def _set_up_child(modules: str, list_of_writes: str) -> None:
-    from ..streams import use_line_writers
+    from ..common.streams import use_line_writers
     from ..transfer.sources import let_inspect_find_classes
 
     global _was_spawned

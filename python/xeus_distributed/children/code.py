@@ -9,8 +9,8 @@ from multiprocessing import context, process
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
-from ..kinds import CachedFunction
-from ..private_names import relied_on
+from ..common.kinds import CachedFunction
+from ..common.private_names import relied_on
 from ..transfer.pickler import Discard, Pickler, lookup
 from ..transfer.rebuild import main_namespace
 from . import needed_globals

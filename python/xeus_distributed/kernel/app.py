@@ -15,9 +15,9 @@ from typing import Any
 from xeus_python_shell.display import XDisplayHook, XDisplayPublisher
 from xeus_python_shell.shell import XPythonShell, XPythonShellApp
 
-from ..import_hooks import when_imported
-from ..json_values import as_json
-from ..streams import use_line_writers
+from ..common.import_hooks import when_imported
+from ..common.json_values import as_json
+from ..common.streams import use_line_writers
 from .cell_files import Compiler
 from .cells import Cells
 from .rank_debugger import RankDebugger

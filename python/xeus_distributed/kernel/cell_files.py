@@ -9,7 +9,7 @@ import sys
 
 from xeus_python_shell.compiler import XCachingCompiler
 
-from ..import_hooks import when_imported
+from ..common.import_hooks import when_imported
 
 
 class Compiler(XCachingCompiler):  # type: ignore[misc]

@@ -17,8 +17,8 @@ from typing import Any
 
 from IPython.core.error import StdinNotImplementedError
 
-from .. import interrupts
-from ..private_names import relied_on
+from ..common import interrupts
+from ..common.private_names import relied_on
 
 
 class Cells:

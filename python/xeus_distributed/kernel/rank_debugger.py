@@ -81,7 +81,7 @@ class RankDebugger:
         for key in list(self._ranks):
             self._send(key, "setBreakpoints", arguments)
 
-    def take_letter(self, send: Callable[[str, bytes], None], key: Hashable, label: str, message: Message) -> None:
+    def take_message(self, send: Callable[[str, bytes], None], key: Hashable, label: str, message: Message) -> None:
         self._ranks[key] = _Rank(label, send)
         if (answers := self._answers.get(message.get("request_seq", 0))) is not None:
             answers.put(message)

@@ -6,7 +6,7 @@ import os
 import sys
 from typing import NoReturn
 
-from ..installed import PACKAGE_FOLDER
+from ..common.installed import PACKAGE_FOLDER
 from .manifest import NODE_PYTHON
 
 

@@ -14,8 +14,9 @@ from collections.abc import Container
 from importlib import metadata
 from pathlib import Path
 
-from .. import _core, snapshot
-from . import whereabouts
+from .. import _core
+from ..common import snapshot
+from . import node_paths
 from .manifest import DIGEST_BYTES, SIZE_BYTES, File, Manifest, OwnModule, Package
 
 _CONTROL_DESCRIPTOR = 4
@@ -27,7 +28,7 @@ class Survey:
         self.problems: list[str] = []
         self.notices: list[str] = []
         self.wanted: list[tuple[int, int]] = []
-        self._earlier = snapshot.read(whereabouts.SNAPSHOT) if os.path.exists(whereabouts.SNAPSHOT) else {}
+        self._earlier = snapshot.read(node_paths.SNAPSHOT) if os.path.exists(node_paths.SNAPSHOT) else {}
         self._deleted: set[str] = set()
         """Files that have left the shared disk since the notebook read them."""
 
@@ -40,11 +41,11 @@ class Survey:
             )
         if manifest["version"] != _core.VERSION:
             self.problems.append(f"xeus-distributed is {_core.VERSION}, and {manifest['version']} in the notebook")
-        if not whereabouts.enter(manifest["directory"]):
+        if not node_paths.enter(manifest["directory"]):
             self.notices.append(
                 f"the notebook's directory, {manifest['directory']}, is not there, so the ranks work in {os.getcwd()}"
             )
-        sys.path[:] = whereabouts.path_here(manifest["path"])[1:]
+        sys.path[:] = node_paths.path_here(manifest["path"])[1:]
         for package in manifest["packages"]:
             self._compare(package)
         files = manifest["snapshot"]
@@ -64,7 +65,7 @@ class Survey:
                 self.notices.append(f"{name} is {own}, and {theirs} in the notebook")
 
     def _provide(self, module: OwnModule, in_snapshot: Container[str]) -> None:
-        copy = Path(whereabouts.MODULES_FOLDER, module["target"])
+        copy = Path(node_paths.MODULES_FOLDER, module["target"])
         files, title = {name: File(*one) for name, one in module["files"].items()}, f"your module {module['name']}"
         if _is_found(module) and not copy.exists() and self._can_stay(module, files, in_snapshot):
             return
@@ -96,7 +97,7 @@ class Survey:
 
     def _write_snapshot(self, files: dict[str, File]) -> None:
         """Of the files that this node has in some version. Copies count, since a cell with `into=` may replace them."""
-        kept = {str(path): path.read_bytes() for path in Path(whereabouts.MODULES_FOLDER).rglob("*.py")}
+        kept = {str(path): path.read_bytes() for path in Path(node_paths.MODULES_FOLDER).rglob("*.py")}
         lacking = {}
         for path, file in files.items():
             own = _content_of(Path(path))
@@ -109,9 +110,9 @@ class Survey:
             # The next survey gets only what this one asks for.
             self.wanted += [(file.offset, file.size) for file in lacking.values()]
         elif kept := kept | {path: self._contents[file.digest] for path, file in lacking.items()}:
-            _replace(Path(whereabouts.SNAPSHOT), snapshot.pack(kept))
+            _replace(Path(node_paths.SNAPSHOT), snapshot.pack(kept))
         else:
-            Path(whereabouts.SNAPSHOT).unlink(missing_ok=True)
+            Path(node_paths.SNAPSHOT).unlink(missing_ok=True)
 
     def _write(self, path: Path, file: File) -> None:
         if _has(path, file):

@@ -12,21 +12,27 @@ from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
 
-from .. import _core, notices
-from ..cell_format import SETUPS, Description, Notes, is_edit, package_for
-from ..kinds import stage_of
+from .. import _core
+from ..common import notices
+from ..common.cell_format import SETUPS, Description, Notes, is_edit, package_for
+from ..common.kinds import stage_of
 from ..state import generators
 from ..transfer import parcel, scan
 from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
-from . import breakpoints, outcomes, outgoing, result_names, snapshots, standby, stray_options, supervise
-from .body import Body
+from . import supervise
 from .environment import new_request
-from .libraries import Libraries
+from .front_end import breakpoints
+from .front_end.view import View
 from .notebook import Notebook
-from .own_modules import imports_in
+from .results import outcomes, result_names
+from .sending import outgoing, snapshots
+from .sending.libraries import Libraries
+from .sending.own_modules import imports_in
 from .settings import Settings
-from .view import View
+from .standby import early_imports
+from .text import stray_options
+from .text.body import Body
 
 _serials = itertools.count(1)
 
@@ -71,7 +77,7 @@ class Cell:
         if options.pull or options.gather:
             self._check_result_names(selection)
         if options.profile:
-            from . import profiles
+            from .results import profiles
 
             profiles.check_file(options.profile)
         if options.each and not selection.item_labels:
@@ -146,14 +152,14 @@ class Cell:
         is_fresh_and_local = not (options.group or options.into or self._is_remote)
         # The cell's own imports come after the set-ups.
         statements = [] if selection.setups else body.tree.body
-        first = standby.leading_imports(options, description["imports"], statements) if is_fresh_and_local else []
-        description["first_packages"] = sorted(set(map(standby.package_of, first)))
+        first = early_imports.leading_imports(options, description["imports"], statements) if is_fresh_and_local else []
+        description["first_packages"] = sorted(set(map(early_imports.package_of, first)))
         request = new_request(options)
         request.set_cell(f"cell_{self._serial}.py", body.text, json.dumps(description), data)
         request.items = selection.item_labels
         if options.standby and is_fresh_and_local:
             self.leading_imports = first
-            request.set_standby(self.leading_imports, fingerprint := standby.fingerprint())
+            request.set_standby(self.leading_imports, fingerprint := early_imports.fingerprint())
             # A sweep has standby ranks of its own all along.
             if not options.each:
                 self._rerun = new_request(options)

@@ -12,9 +12,9 @@ from typing import Any
 from IPython import get_ipython
 
 from .. import _core
-from ..installed import PACKAGE_FOLDER, users_files
+from ..common.installed import PACKAGE_FOLDER, users_files
+from ..common.private_names import relied_on
 from ..node.manifest import OF_ONE_MACHINE
-from ..private_names import relied_on
 
 # A group's devices and its place in the world were fixed by its first cell.
 _FIXED = {

@@ -6,12 +6,12 @@ from typing import Any
 
 from .. import _core
 from ..changes.tracker import Tracker
-from .body import BodyReader
-from .library_state import LibraryState
-from .past_cells import PastCells
-from .recovery import Recovery
-from .results import Binder
-from .setups import Setups
+from .results.binding import Binder
+from .results.recovery import Recovery
+from .sending.library_state import LibraryState
+from .sending.past_cells import PastCells
+from .sending.setups import Setups
+from .text.body import BodyReader
 
 
 class Notebook:

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import _core, record
-from ..interrupts import handle_with, restore
-from . import mail
-from .view import View
+from ..common.interrupts import handle_with, restore
+from .front_end import relay
+from .front_end.view import View
 
 # An interrupt that is handled just before the wait does not end it, so this bounds how late it is passed on.
 _WAIT_SECONDS = 0.1
@@ -34,17 +34,17 @@ def show(
     with Interrupts() as interrupts:
         cell, proves_long_at = start(), time.monotonic() + _LONG_CELL_SECONDS
         try:
-            finished, mailbox = False, cell.mailbox()
+            finished, queue = False, cell.front_end_queue()
             while not finished:
                 for _ in range(interrupts.take()):
                     cell.interrupt()
-                has_widgets = mail.pass_on_widget_events(view.shell)
+                has_widgets = relay.pass_on_widget_events(view.shell)
                 outputs, finished = cell.wait(_WAIT_WITH_WIDGETS if has_widgets else _WAIT_SECONDS)
                 if rerun is not None and not finished and time.monotonic() > proves_long_at:
                     session.expect_again(cell, rerun)
                     rerun = None
-                if mailbox is not None:
-                    mail.deliver(mailbox)
+                if queue is not None:
+                    relay.deliver(queue)
                 view.show(outputs)
                 for kind, text, detail, _ in outputs:
                     if kind == "prompt":

@@ -10,28 +10,18 @@ import time
 from collections.abc import Callable
 from importlib import invalidate_caches
 
-from .. import _core, gpu_placement, interrupts, place, snapshot
-from ..cell_format import Description, Group, GroupNotes, Notes
-from ..node import whereabouts
+from .. import _core
+from ..common import gpu_placement, interrupts, place, snapshot
+from ..common.cell_format import Description, Group, GroupNotes, Notes
+from ..node import node_paths
 from ..transfer import rebuild, references, sent_objects
-from . import (
-    ending,
-    errors,
-    execution,
-    first_imports,
-    frameworks,
-    gpu_work,
-    library_state,
-    link,
-    messages,
-    metrics,
-    observing,
-    prompts,
-    results,
-    runtimes,
-    saving,
-)
-from .namespace import Namespace
+from . import ending, errors, execution, frameworks, link, messages
+from .diagnosis import observing
+from .front_end import metrics, prompts
+from .receiving import library_settings
+from .receiving.namespace import Namespace
+from .results import gpu_work, packing, saving
+from .start import first_imports, runtimes
 from .stopping import Stop
 
 _FILE_NAME = "distributed_cell.py"
@@ -138,11 +128,11 @@ class Cell:
         self._link.open()
         source = execution.register(description, self._order.source)
         attempt = f"{description['token']}-{self._order.trial}-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
-        snapshot.use(self._order.snapshot_path or whereabouts.SNAPSHOT, os.path.join(self._folder, f"writes-{attempt}"))
+        snapshot.use(self._order.snapshot_path or node_paths.SNAPSHOT, os.path.join(self._folder, f"writes-{attempt}"))
         if self._group:
             self._namespace.apply_changes(self._group["changes"])
-        whereabouts.fill_in_home(self._group["changes"]["environment"] if self._group else ())
-        directory = whereabouts.directory_here(description["directory"])
+        node_paths.fill_in_home(self._group["changes"]["environment"] if self._group else ())
+        directory = node_paths.directory_here(description["directory"])
         sys.argv[0], values["__file__"] = self._path, os.path.join(directory, _FILE_NAME)
         if description["may_import"]:
             invalidate_caches()
@@ -155,11 +145,11 @@ class Cell:
         if description["needs_shell"]:
             execution.provide_shell(self._folder)
         try:
-            library_state.apply(description["state"], early=True)
+            library_settings.apply(description["state"], early=True)
             self._namespace.receive(description, self._order.data_path, self._order.trial, self._saver)
         finally:
             self._namespace.mark()
-        library_state.apply(description["state"], early=False)
+        library_settings.apply(description["state"], early=False)
         self._loaded = True
         if description["kind"] == "background":
             link.send(messages.Loaded(self._order.cell))
@@ -189,7 +179,7 @@ class Cell:
         gpu_work.wait_for_queued_work()
         if self._order.trial is not None and place.rank > 0:
             return
-        self._results = results.pack_for(description, values)
+        self._results = packing.pack_for(description, values)
         if self._order.trial is not None:
             gathered = metrics.describe_numbers({name: values[name] for name in description["gather"]})
             link.send(messages.Gathered(self._order.cell, gathered))
@@ -203,7 +193,7 @@ class Cell:
     def _moved_generators(self) -> str:
         names = self._description["generators"]
         has_run = self._loaded and self._order.selected and place.rank == 0
-        return library_state.moved_generators(names, self._namespace.values) if has_run and names is not None else ""
+        return library_settings.moved_generators(names, self._namespace.values) if has_run and names is not None else ""
 
     def _notes(self, group: Group) -> GroupNotes:
         namespace = self._namespace

@@ -13,7 +13,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from .. import _core
-from ..private_names import relied_on
+from ..common.private_names import relied_on
 
 _frozen_files: list[weakref.ref[io.IOBase]] = []
 

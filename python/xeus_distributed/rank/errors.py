@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 
 from ..children import left_out
-from ..installed import PACKAGE_FOLDER
+from ..common.installed import PACKAGE_FOLDER
 from ..transfer import sources
 from ..transfer.rebuild import main_namespace
 from ..transfer.scan import TransferError

@@ -14,11 +14,12 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-from .. import snapshot
-from ..cell_format import Description
+from ..common import snapshot
+from ..common.cell_format import Description
 from ..transfer import sources
 from ..transfer.rebuild import main_namespace
-from . import display, link, rewrite
+from . import link, rewrite
+from .front_end import display
 
 
 def register(description: Description, text: bytes) -> sources.Source:

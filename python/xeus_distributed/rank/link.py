@@ -12,7 +12,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from .. import _core, notices
+from .. import _core
+from ..common import notices
 from . import messages
 
 STACK_DESCRIPTOR = 3

@@ -14,40 +14,31 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, assert_never
 
-from .. import _core, children, interrupts
-from ..cell_format import Description
-from ..node import whereabouts
-from ..streams import use_line_writers
+from .. import _core, children
+from ..common import interrupts
+from ..common.cell_format import Description
+from ..common.streams import use_line_writers
+from ..node import node_paths
 from ..transfer.pickler import Pickler
 from ..transfer.sources import let_inspect_find_classes
-from . import (
-    display,
-    ending,
-    frameworks,
-    link,
-    low_priority,
-    messages,
-    metrics,
-    position,
-    preload,
-    prompts,
-    saving,
-    stack_dumps,
-    widgets,
-)
+from . import ending, frameworks, link, messages
 from .cell import Cell
-from .namespace import Namespace
+from .diagnosis import position, stack_dumps
+from .front_end import display, metrics, prompts, widget_comms
+from .receiving.namespace import Namespace
+from .results import saving
+from .start import low_priority, preload
 
 if TYPE_CHECKING:
-    from .background import Background
+    from .inner.background import Background
 
 
 def main() -> NoReturn:
     _core.die_with_parent()
     link.connect()
     command = list(sys.orig_argv)
-    sys.path[:] = whereabouts.path_here(json.loads(sys.argv.pop(1)))
-    whereabouts.start_in_directory()
+    sys.path[:] = node_paths.path_here(json.loads(sys.argv.pop(1)))
+    node_paths.start_in_directory()
     # The boot script's module is kept, because a module's globals are cleared when it is dropped.
     sys.modules["xeus_distributed.rank.boot"] = sys.modules["__main__"]
     sys.modules["__main__"] = types.ModuleType("__main__")
@@ -75,7 +66,7 @@ def _set_up_process() -> None:
     prompts.install()
     saving.install()
     metrics.install()
-    widgets.install()
+    widget_comms.install()
     frameworks.install()
 
 
@@ -109,10 +100,10 @@ class _Listener:
                 self._obey_about_cell(order)
             case messages.Answer() | messages.CaughtUp():
                 link.deliver(order)
-            case messages.Reply(topic="widget"):
-                widgets.take_event(order.content)
-            case messages.Reply():
-                from . import debugger
+            case messages.FromFrontEnd(topic="widget"):
+                widget_comms.take_event(order.content)
+            case messages.FromFrontEnd():
+                from .diagnosis import debugger
 
                 debugger.current.pass_on(order.content)
             case messages.Ping():
@@ -131,7 +122,7 @@ class _Listener:
     @functools.cached_property
     def _background(self) -> Background:
         # Other ranks do not pay for its imports.
-        from .background import Background
+        from .inner.background import Background
 
         return Background(self._folder, self._namespace.values)
 
@@ -156,7 +147,7 @@ class _Listener:
         match order:
             case messages.Stopping():
                 cell.stop.watch(self._main_thread)
-                if (in_use := sys.modules.get(f"{__package__}.debugger")) is not None:
+                if (in_use := sys.modules.get(f"{__package__}.diagnosis.debugger")) is not None:
                     in_use.current.resume_after_interrupt(cell.stop)
                 if self._inner_cells:
                     self._background.is_stopping.set()

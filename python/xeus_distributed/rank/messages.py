@@ -80,14 +80,14 @@ class CarryOn(Message):
     pass
 
 
-class Reply(Message):
+class FromFrontEnd(Message):
     topic: str
     content: bytes
 
 
 Order = (
     RunCell | Stopping | Save | Release | Answer | CaughtUp | ReportPosition | AbortCollectives | Ping | ShutDown
-    | WaitAtStep | CarryOn | Reply
+    | WaitAtStep | CarryOn | FromFrontEnd
 )  # fmt: skip
 
 
@@ -216,7 +216,7 @@ class Replica(Message):
     sums: bytes
 
 
-class Letter(Message):
+class ForFrontEnd(Message):
     topic: str
     content: bytes
 
@@ -224,7 +224,7 @@ class Letter(Message):
 Report = (
     Hello | BadMessage | Ready | ImportsFailed | Pong | CatchUp | Started | Error | Finished | Display | ClearOutput
     | Notice | Question | Position | Handling | Saving | Saved | Loaded | AtStep | BeforeCollective
-    | Metrics | Gathered | Replica | Letter
+    | Metrics | Gathered | Replica | ForFrontEnd
 )  # fmt: skip
 
 TYPE_NAMES = {kind: re.sub(r"\B(?=[A-Z])", "_", kind.__name__).lower() for kind in get_args(Order | Report)}

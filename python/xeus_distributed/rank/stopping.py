@@ -15,8 +15,8 @@ import traceback
 import weakref
 from types import CodeType, FrameType
 
-from .. import interrupts
-from ..private_names import relied_on
+from ..common import interrupts
+from ..common.private_names import relied_on
 from . import frameworks, link, messages
 
 _LOOK_EVERY = 0.1

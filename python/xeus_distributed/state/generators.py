@@ -17,9 +17,10 @@ from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from typing import Any
 
-from .. import _core, place
-from ..import_hooks import when_imported
-from ..kinds import instance_of
+from .. import _core
+from ..common import place
+from ..common.import_hooks import when_imported
+from ..common.kinds import instance_of
 from . import Entry
 
 _serials = itertools.count(1)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from ..private_names import relied_on
+from ..common.private_names import relied_on
 from . import Entry
 
 _MODULE = "mlflow.tracking.fluent"

@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from ..import_hooks import when_imported
-from ..private_names import relied_on
+from ..common.import_hooks import when_imported
+from ..common.private_names import relied_on
 from . import Entry
 
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from ..import_hooks import when_imported
+from ..common.import_hooks import when_imported
 from . import Entry
 
 Filter = tuple[str, str | None, Any, str | None, int]

@@ -24,8 +24,8 @@ from types import (
 from typing import Any, NamedTuple
 
 from .. import _core
-from ..installed import is_users_module
-from ..kinds import CachedFunction, has_class_named, instance_of
+from ..common.installed import is_users_module
+from ..common.kinds import CachedFunction, has_class_named, instance_of
 from .names import names_in
 from .references import SCALARS
 

@@ -8,7 +8,7 @@ import time
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from ..kinds import instance_of
+from ..common.kinds import instance_of
 from .rebuild import main_namespace
 from .references import reachable
 

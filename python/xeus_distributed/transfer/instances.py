@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from ..installed import is_users_module
+from ..common.installed import is_users_module
 from .references import SCALARS
 
 

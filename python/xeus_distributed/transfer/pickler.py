@@ -14,8 +14,8 @@ from typing import Any
 
 import cloudpickle
 
-from .. import notices
-from ..installed import is_installed_file
+from ..common import notices
+from ..common.installed import is_installed_file
 from . import classes, frameworks, instances, made_up, nested, rebuild, sources, standard
 from .computed import LOOKING_UP
 from .garbage import collection_paused

@@ -11,7 +11,7 @@ from importlib import import_module
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from ..private_names import relied_on
+from ..common.private_names import relied_on
 from . import sources
 
 classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()

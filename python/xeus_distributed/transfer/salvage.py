@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ..private_names import relied_on
+from ..common.private_names import relied_on
 from .parcel import Parcel
 from .references import reachable
 

@@ -13,7 +13,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from .. import _core
-from ..kinds import stage_of
+from ..common.kinds import stage_of
 from . import culprit, frameworks, references
 from .garbage import collection_paused
 from .pickler import Findings, Pickler

@@ -14,9 +14,9 @@ from importlib import import_module
 from types import FunctionType, MappingProxyType
 from typing import Any
 
-from .. import notices
-from ..kinds import CachedFunction
-from ..private_names import relied_on
+from ..common import notices
+from ..common.kinds import CachedFunction
+from ..common.private_names import relied_on
 from . import rebuild
 
 # Each process has its own, and a copy would be cut off from the code that uses it.

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
-from .. import notices
+from ..common import notices
 from . import rebuild, sources
 from .pickler import Findings, lookup
 from .references import SCALARS

@@ -5,7 +5,7 @@ import os
 import time
 import types
 
-from xeus_distributed.import_hooks import when_imported
+from xeus_distributed.common.import_hooks import when_imported
 
 
 def pretend(torch):

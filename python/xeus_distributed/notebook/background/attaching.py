@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from ... import _core, notices
+from ... import _core
+from ...common import notices
 from ...errors import RankError
-from .. import outcomes, supervise
+from .. import supervise
 from ..environment import environment
+from ..front_end.view import View
 from ..notebook import Notebook
+from ..results import outcomes
 from ..user_names import UserNames
-from ..view import View
 
 
 def attach(notebook: Notebook, job: _core.Job, view: View) -> BaseException | None:

@@ -8,13 +8,15 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from ... import _core, notices
-from ...cell_format import Description
+from ... import _core
+from ...common import notices
+from ...common.cell_format import Description
 from ...transfer import references, stored_code
 from ...transfer.pickler import Pickler
-from .. import outgoing, supervise
+from .. import supervise
 from ..cell import Cell
 from ..environment import environment
+from ..sending import outgoing
 from . import origins, panels
 from .attaching import attach
 from .notes import JobNotes

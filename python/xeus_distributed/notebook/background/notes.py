@@ -12,12 +12,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ... import _core
-from ...cell_format import ITEMS, PREDEFINED, is_edit
 from ...changes.edits import Edit
-from ...installed import users_files
+from ...common.cell_format import ITEMS, PREDEFINED, is_edit
+from ...common.installed import users_files
 from ...transfer import fingerprints, stored_code
-from ..body import Body
-from ..outgoing import Selection
+from ..sending.outgoing import Selection
+from ..text.body import Body
 from .digest_key import keyed_digest
 
 _LARGEST_SETTING = 10_000

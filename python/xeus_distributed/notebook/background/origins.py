@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from types import FrameType, ModuleType
 from typing import Any
 
-from ...installed import users_files
-from ...kinds import instance_of, is_model_or_optimizer, stage_of
+from ...common.installed import users_files
+from ...common.kinds import instance_of, is_model_or_optimizer, stage_of
 from ...transfer.references import reachable
 
 _OBJECTS_PER_VALUE = 100_000

@@ -6,8 +6,8 @@ import contextlib
 import time
 
 from ... import _core
-from .. import threads
-from ..view import View
+from ..front_end import threads
+from ..front_end.view import View
 
 
 def keep_updating(watch: _core.JobWatch, view: View) -> None:

@@ -11,15 +11,15 @@ from pathlib import Path
 
 from IPython.core.error import UsageError
 
-from ...cell_format import PREDEFINED
-from ...installed import is_installed_file
+from ...common.cell_format import PREDEFINED
+from ...common.installed import is_installed_file
 from ...state import generators
 from ...state import settings as switches
-from .. import outgoing
-from ..body import Body
 from ..cell import Record
 from ..notebook import Notebook
+from ..sending import outgoing
 from ..settings import Settings
+from ..text.body import Body
 from .prelude import Prelude
 from .starts import STARTS
 from .variables import Variables

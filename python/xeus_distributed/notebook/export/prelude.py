@@ -13,8 +13,8 @@ from IPython.core.error import UsageError
 
 from ...transfer import scan, sources
 from ...transfer.names import names_of_node
-from ..body import Body
-from ..outgoing import Selection
+from ..sending.outgoing import Selection
+from ..text.body import Body
 from . import drift
 from .data_file import DataFile
 from .literals import containers, is_literal

@@ -8,8 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..expansion import Field, pieces
 from ..settings import Settings
+from ..text.expansion import Field, pieces
 
 # What reads a variable or a file gives every rank of the script the same. Other calls, as for the time, may not.
 _IMPORTS = {

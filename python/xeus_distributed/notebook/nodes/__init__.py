@@ -10,11 +10,11 @@ import sys
 from collections.abc import Mapping
 
 from ... import _core
-from ...installed import PACKAGE_FOLDER
+from ...common.installed import PACKAGE_FOLDER
 from ...node.manifest import NOTEBOOK, Manifest, NotebookPlace
-from .. import snapshots
-from ..body import Body
 from ..environment import carried_variables
+from ..sending import snapshots
+from ..text.body import Body
 from . import imports
 from .own_files import OwnFiles
 

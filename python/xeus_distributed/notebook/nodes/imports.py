@@ -11,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 
 from ...node.manifest import Package
-from .. import own_modules
+from ..sending import own_modules
 
 
 def follow(imported: Mapping[str, bool]) -> tuple[list[Package], dict[str, Path]]:

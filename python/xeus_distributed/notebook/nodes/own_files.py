@@ -8,7 +8,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from ... import _core, snapshot
+from ... import _core
+from ...common import snapshot
 from ...node.manifest import SIZE_BYTES, File, OwnModule
 
 _MOST_FILES = _core.MODULE_FILES_LIMIT

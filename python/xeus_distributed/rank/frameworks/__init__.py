@@ -10,8 +10,8 @@ import weakref
 from importlib import import_module
 from typing import Any, NamedTuple
 
-from ...import_hooks import when_imported
-from ...private_names import relied_on
+from ...common.import_hooks import when_imported
+from ...common.private_names import relied_on
 
 
 class Patch(NamedTuple):

@@ -7,8 +7,8 @@ import os
 import sys
 from typing import Any
 
-from ... import place
-from ...private_names import relied_on
+from ...common import place
+from ...common.private_names import relied_on
 from .. import link
 
 

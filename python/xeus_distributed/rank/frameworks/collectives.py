@@ -19,10 +19,10 @@ from datetime import timedelta
 from types import FrameType
 from typing import Any
 
-from ... import place
-from ...gpu_placement import own_gpu
-from ...kinds import has_class_named, instance_of
-from ...private_names import relied_on
+from ...common import place
+from ...common.gpu_placement import own_gpu
+from ...common.kinds import has_class_named, instance_of
+from ...common.private_names import relied_on
 from .. import link
 
 _ADDRESS, _PORT = os.environ.get("MASTER_ADDR", ""), int(os.environ.get("MASTER_PORT", 0))

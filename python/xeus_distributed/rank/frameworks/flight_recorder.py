@@ -6,7 +6,7 @@ import pickle
 import sys
 from typing import Any
 
-from ...private_names import relied_on
+from ...common.private_names import relied_on
 from . import collectives
 
 _LATEST = 32

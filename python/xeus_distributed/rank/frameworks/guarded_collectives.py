@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...private_names import relied_on
+from ...common.private_names import relied_on
 
 Permission = Callable[[str], contextlib.AbstractContextManager[None]]
 """Is entered once every rank has come to that call, and raises if one never will."""

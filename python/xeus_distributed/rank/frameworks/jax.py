@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from ... import place
+from ...common import place
 from ...transfer.frameworks.jax import has_computed
 from .. import link
 

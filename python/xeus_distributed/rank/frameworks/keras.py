@@ -8,9 +8,9 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from ... import place
-from ...gpu_placement import own_gpu
-from ...kinds import instance_of
+from ...common import place
+from ...common.gpu_placement import own_gpu
+from ...common.kinds import instance_of
 from .. import link
 
 

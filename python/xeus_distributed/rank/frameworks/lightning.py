@@ -7,9 +7,10 @@ import re
 import threading
 from typing import Any
 
-from ... import place
-from ...private_names import relied_on
-from .. import link, stack_dumps
+from ...common import place
+from ...common.private_names import relied_on
+from .. import link
+from ..diagnosis import stack_dumps
 
 
 def patch_trainer(module: Any) -> None:

@@ -9,8 +9,8 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...kinds import has_class_named, instance_of
-from ...private_names import relied_on
+from ...common.kinds import has_class_named, instance_of
+from ...common.private_names import relied_on
 from .. import link, messages
 from . import loaded_collectives
 

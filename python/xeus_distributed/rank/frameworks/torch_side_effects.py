@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from ...installed import is_users_module
-from ...private_names import relied_on
+from ...common.installed import is_users_module
+from ...common.private_names import relied_on
 from ...transfer.references import SCALARS
-from ..job_objects import JobObjects
-from ..side_effects import keep_attributes, wrap
+from ..inner.job_objects import JobObjects
+from ..inner.side_effects import keep_attributes, wrap
 
 _WATCHED_BYTES = 64 << 20
 """Of one model's buffers, the smallest first. Quantized weights are buffers too, and would not fit twice."""

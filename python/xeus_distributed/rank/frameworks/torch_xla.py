@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from ... import place
+from ...common import place
 from .. import link
 
 # torch_xla sets these with setdefault. A notebook that has touched its device has set them for one

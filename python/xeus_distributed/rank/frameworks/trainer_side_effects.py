@@ -7,10 +7,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from ...private_names import relied_on
+from ...common.private_names import relied_on
 from ...transfer.references import SCALARS
-from ..job_objects import JobObjects
-from ..side_effects import keep_attributes, wrap
+from ..inner.job_objects import JobObjects
+from ..inner.side_effects import keep_attributes, wrap
 
 _POSITION_OF_A_LOADER = ("iteration", "end_of_dataloader", "remainder", "_stop_iteration")
 

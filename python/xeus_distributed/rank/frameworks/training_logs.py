@@ -7,8 +7,8 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
-from ...kinds import has_class_named, instance_of
-from .. import metrics
+from ...common.kinds import has_class_named, instance_of
+from ..front_end import metrics
 
 _NOT_CURVES = ("epoch", "step", "rank", "total_flos", "train_loss", "num_input_tokens_seen")
 

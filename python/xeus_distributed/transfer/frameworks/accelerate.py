@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...kinds import instance_of
+from ...common.kinds import instance_of
 from .. import rebuild
 from . import refuse_launcher_object
 

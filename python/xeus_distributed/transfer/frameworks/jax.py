@@ -6,9 +6,9 @@ import os
 import sys
 from typing import Any
 
-from ... import notices
-from ...kinds import has_class_named
-from ...private_names import relied_on
+from ...common import notices
+from ...common.kinds import has_class_named
+from ...common.private_names import relied_on
 
 
 def reduce(value: Any, pickler: Any) -> Any:

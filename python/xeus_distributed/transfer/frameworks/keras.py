@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...kinds import instance_of
-from ...private_names import relied_on
+from ...common.kinds import instance_of
+from ...common.private_names import relied_on
 
 
 def reduce(value: Any, pickler: Any) -> Any:

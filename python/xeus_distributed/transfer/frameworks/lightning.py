@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from ...kinds import has_class_named, instance_of
+from ...common.kinds import has_class_named, instance_of
 from .. import rebuild
 from . import refuse_launcher_object
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence, Set
 from typing import Any
 
-from ... import notices
+from ...common import notices
 
 
 def check_sent(findings: Sequence[Any], attributes: Set[str]) -> None:

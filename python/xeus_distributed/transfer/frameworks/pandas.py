@@ -7,8 +7,8 @@ import weakref
 from typing import Any
 
 from ... import _core
-from ...kinds import instance_of
-from ...private_names import relied_on
+from ...common.kinds import instance_of
+from ...common.private_names import relied_on
 from .. import rebuild
 
 

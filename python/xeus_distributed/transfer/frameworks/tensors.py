@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from ... import _core, gpu_placement, notices
-from ...kinds import has_class_named
-from ...private_names import relied_on
+from ... import _core
+from ...common import gpu_placement, notices
+from ...common.kinds import has_class_named
+from ...common.private_names import relied_on
 from ..holders import name_holding
 from ..regions import LARGE, Block
 

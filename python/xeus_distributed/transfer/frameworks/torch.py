@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ... import gpu_placement, notices
-from ...kinds import has_class_named
-from ...private_names import relied_on
+from ...common import gpu_placement, notices
+from ...common.kinds import has_class_named
+from ...common.private_names import relied_on
 from .. import rebuild
 from . import accelerate, in_use, many_tensors, optimizers, tensors
 

@@ -10,7 +10,7 @@ import functools
 import weakref
 from typing import Any, NamedTuple
 
-from ...import_hooks import when_imported
+from ...common.import_hooks import when_imported
 
 
 class _Making(NamedTuple):

@@ -6,8 +6,8 @@ import collections
 import sys
 from typing import Any
 
-from ...kinds import instance_of
-from ...private_names import relied_on
+from ...common.kinds import instance_of
+from ...common.private_names import relied_on
 from .. import rebuild
 from . import refuse_launcher_object, training_arguments
 

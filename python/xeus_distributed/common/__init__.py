@@ -1,0 +1,1 @@
+"""Small parts that the notebook, its ranks and the terminal share."""

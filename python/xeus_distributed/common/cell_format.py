@@ -1,0 +1,111 @@
+"""What the notebook and its ranks tell each other about a cell. The core passes both on without reading them."""
+
+from typing import Any, Literal, TypedDict
+
+PREDEFINED = ("rank", "local_rank", "world_size")
+ITEMS = "<items>"
+"""The parcel's name for a sweep's items."""
+SETUPS = "<setup>"
+"""The parcel's name for the point where the set-ups run: after what they read, and before all else."""
+POST_MORTEM = "__import__('importlib').import_module('xeus_distributed.rank.diagnosis.failed_frames').reopen()"
+"""The cell that `%distributed debug` runs."""
+MERGES = "<merges>"
+"""The parcel's name for what the notebook changed inside values that a group's ranks have."""
+
+
+class ModuleChanges(TypedDict):
+    """The edits themselves are in the parcel."""
+
+    undone: list[str]
+    earlier: dict[str, str]
+    """By module or set-up: the edits and the states of generators as the notebook ran it, pickled."""
+    plugins: dict[str, list[str]]
+    """The user's modules whose import changes other packages, with those packages."""
+
+
+class Libraries(TypedDict):
+    imports: list[str]
+    may_import: bool
+    leading_imports: list[str]
+    state: list[tuple[str, str, bool, str]]
+    module_changes: ModuleChanges | None
+    setups: list[dict[str, Any]]
+    shared_with: dict[str, tuple[str, str]]
+    needs_shell: bool
+
+
+class Group(TypedDict):
+    changes: dict[str, Any]
+    process_group_lost: bool
+    rebound: list[str]
+    newer: list[str]
+    """The names that arrive even where a rank has assigned them, since the notebook did so later."""
+    moved: list[str]
+    deleted: list[str]
+    replaces_classes: bool
+
+
+class Description(Libraries):
+    """All that a rank is told about a cell, besides its text and its data."""
+
+    kind: Literal["ordinary", "background", "inner"]
+    serial: int
+    label: str
+    file: str
+    directory: str
+    flags: int
+    shows_value: bool
+    is_timed: bool
+    assigned: list[str]
+    token: str
+    init: str
+    push: list[str]
+    pull: list[str]
+    linked: list[str]
+    ranks: list[int]
+    gather: list[str]
+    item_name: str
+    notebook_names: list[str]
+    verify: bool
+    profile: bool
+    debug: bool
+    has_widgets: bool
+    first_packages: list[str]
+    """The installed packages that a fresh rank imports before any of the user's code."""
+    debugger_requests: list[dict[str, Any]]
+    """What sets the front end's breakpoints. It is empty if the cell has none."""
+    group: Group | None
+    generators: list[str] | None
+    """The variables that are random generators. None if the notebook's stay as they are, as in a sweep."""
+
+
+class Notes(TypedDict):
+    """What a rank tells the notebook as a cell ends."""
+
+    generators: str
+    """From rank 0: the pickled states of those that have moved on."""
+    group: "GroupNotes | None"
+
+
+class GroupNotes(TypedDict):
+    """What the notebook has to know of a rank to serve its group's next cell."""
+
+    loaded: bool
+    names: list[str]
+    assigned: list[str]
+    assigned_now: list[str]
+    plain: list[str]
+    lost_objects: list[tuple[Any, ...]]
+    classes: list[str] | None
+    collectives: dict[str, int] | None
+    advice: list[str]
+
+
+def package_for(init: str) -> str:
+    """The package whose runtime that value of `init=` starts."""
+    return {"jax": "jax", "xla": "torch_xla"}.get(init, "torch")
+
+
+def is_edit(name: str) -> bool:
+    """Whether this name in a parcel is that of an edit to a module, as `<config.LR>` is."""
+    return name.startswith("<") and ("." in name or "[" in name)

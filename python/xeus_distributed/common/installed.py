@@ -1,0 +1,45 @@
+"""Tells installed code from the user's own, which may be edited between two cells."""
+
+from __future__ import annotations
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+from importlib.machinery import ModuleSpec
+
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+
+
+@functools.cache
+def install_folders() -> tuple[str, ...]:
+    folders = {
+        sysconfig.get_path("stdlib"),
+        sysconfig.get_path("platstdlib"),
+        site.getusersitepackages(),
+        *site.getsitepackages(),
+    }
+    # Our own package counts even where it is run from a checkout.
+    return tuple(os.path.join(folder, "") for folder in (*folders, PACKAGE_FOLDER))
+
+
+def is_installed_file(path: str) -> bool:
+    # A .pth file can add another environment's packages.
+    return path.startswith(install_folders()) or "/site-packages/" in path or "/dist-packages/" in path
+
+
+def is_users_spec(spec: ModuleSpec) -> bool:
+    return spec.has_location and not is_installed_file(spec.origin or "")
+
+
+def is_users_module(name: object) -> bool:
+    """Whether it is the notebook itself, or has been imported from one of the user's files."""
+    module = sys.modules.get(name) if isinstance(name, str) else None
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return name == "__main__" or (isinstance(file, str) and os.path.isabs(file) and not is_installed_file(file))
+
+
+def users_files() -> list[str]:
+    """The names of the modules that have been imported from the user's files."""
+    return [name for name in list(sys.modules) if name not in ("__main__", "__mp_main__") and is_users_module(name)]

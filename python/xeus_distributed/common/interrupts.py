@@ -1,0 +1,50 @@
+"""Handlers of SIGINT that run even if the main thread was just about to block, and that forks do not keep."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from .. import _core
+from .private_names import relied_on
+
+_install_quickly: Any = signal.signal
+# signal.signal spends longer on looking for the old handler in an enum than on its work, for every cell.
+with relied_on("Python", "each cell starts a little later"):
+    _install_quickly = signal._signal.signal  # type: ignore[attr-defined]
+
+
+class _Handler:
+    def __init__(self, act: Callable[[], None]) -> None:
+        self._act = act
+
+    def __call__(self, *_: object) -> None:
+        _core.interrupt_taken()
+        self._act()
+
+
+def handle_with(act: Callable[[], None]) -> Any:
+    """Returns the handler that it replaces."""
+    return restore(_Handler(act))
+
+
+def is_ours(handler: Any) -> bool:
+    return isinstance(handler, _Handler)
+
+
+def restore(handler: Any) -> Any:
+    install = _install_quickly if callable(handler) else signal.signal
+    before = install(signal.SIGINT, handler)
+    if isinstance(handler, _Handler):
+        _core.remind_of_interrupts()
+    return before
+
+
+def _after_fork() -> None:
+    if is_ours(signal.getsignal(signal.SIGINT)):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+os.register_at_fork(after_in_child=_after_fork)

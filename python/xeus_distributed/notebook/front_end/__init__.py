@@ -1,0 +1,1 @@
+"""Output, widgets and breakpoints, as the notebook's front end sees them."""

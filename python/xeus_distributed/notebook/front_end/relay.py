@@ -1,0 +1,67 @@
+"""Brings a job's messages to the notebook's widgets and its debugger."""
+
+from __future__ import annotations
+
+import json
+import sys
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from IPython import get_ipython
+
+from ... import _core
+from . import threads
+
+_delivering = threading.Lock()
+_watched: set[_core.FrontEndQueue] = set()
+
+
+@dataclass(frozen=True)
+class Sender:
+    """One process of one job."""
+
+    queue: _core.FrontEndQueue
+    process: int
+
+    def reply(self, topic: str, content: bytes) -> None:
+        self.queue.send(self.process, topic, content)
+
+
+def deliver(queue: _core.FrontEndQueue) -> None:
+    """Call it before showing a cell's output, since a widget has to exist before its display."""
+    with _delivering:
+        messages = queue.take()
+        for process, topic, content in messages:
+            _hand_over(Sender(queue, process), topic, content)
+        if messages and queue not in _watched:
+            _watched.add(queue)
+            threads.start("relay", lambda: _keep_delivering(queue))
+
+
+def _keep_delivering(queue: _core.FrontEndQueue) -> None:
+    while queue.wait(0.2) and not threads.kernel_is_ending.is_set():
+        deliver(queue)
+    _watched.discard(queue)
+
+
+def _hand_over(sender: Sender, topic: str, content: bytes) -> None:
+    if topic == "widget":
+        from . import widgets
+
+        widgets.take_message(sender.reply, content)
+    elif (debugger := getattr(get_ipython(), "rank_debugger", None)) is not None:
+        debugger.take_message(sender.reply, sender, *json.loads(content)) if topic else debugger.forget(sender)
+
+
+def pass_on_widget_events(shell: Any) -> bool:
+    """A kernel handles no event while a cell runs, unless it is asked to. Returns whether there may be any."""
+    widgets = sys.modules.get(f"{__package__}.widgets")
+    can_ask = (
+        widgets is not None
+        and hasattr(shell, "take_widget_events")
+        and threading.current_thread() is threading.main_thread()
+    )
+    if can_ask and widgets is not None:
+        shell.take_widget_events(widgets.take_event)
+    return can_ask

@@ -1,0 +1,1 @@
+"""`group=`: ranks that stay between cells."""

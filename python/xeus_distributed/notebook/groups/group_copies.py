@@ -1,0 +1,151 @@
+"""The notebook's own copy of each name that a group's ranks have, and what has become of it since the two last met."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...changes import outline
+from ...changes.edits import Edit, Path, follow
+from ...changes.outline import Outliner, Part
+from ...common.kinds import instance_of
+from ...common.private_names import relied_on
+from ...transfer import references
+from ...transfer.scan import Scan, scan
+from ..text.writes import Write
+
+
+@dataclass
+class _Copy:
+    binding: references.Reference
+    digest: int | None
+    part: Part | None
+    is_assigned_since: bool = False
+    """Identity does not show `step = 0` being run again."""
+    may_have_changed: bool = False
+    versions: list[tuple[references.Reference, int]] = field(default_factory=list)
+    """Each of its tensors, with how often that had been written to."""
+    written: dict[Path, Write] = field(default_factory=dict)
+
+    def is_overwritten(self) -> bool:
+        """Whether it may be equal to what it was, and yet has to replace the ranks' copy, as after a reset."""
+        is_cleared = any(path[-1].kind == "contents" for path in self.written)
+        return is_cleared or any(_version_of(one()) not in (version, None) for one, version in self.versions)
+
+
+class Copies:
+    def __init__(self) -> None:
+        self._by_name: dict[str, _Copy] = {}
+        self._parts: weakref.WeakValueDictionary[int, Part] = weakref.WeakValueDictionary()
+        """By id. An object that two names share has one outline, so that each edit to it is sent once."""
+
+    def after_plain_code(self) -> None:
+        for copy in self._by_name.values():
+            copy.may_have_changed = True
+
+    def note_effects(self, assigned: Set[str], written: Set[Write]) -> None:
+        written = {one for one in written if one[0] in self._parts}
+        for name, copy in self._by_name.items():
+            copy.is_assigned_since |= name in assigned
+            paths = outline.paths_in(copy.part) if written and copy.part else {}
+            copy.written |= {(*paths[at], step): (at, step) for at, step in written if at in paths}
+
+    def is_written(self, name: str) -> bool:
+        copy = self._by_name.get(name)
+        return copy is not None and copy.may_have_changed and (bool(copy.written) or copy.is_overwritten())
+
+    def note(self, values: Mapping[str, Any], scans: Mapping[str, Scan], known: Iterable[int] = ()) -> None:
+        """The ranks have just got or given these. They already had the `known` objects, by id."""
+        outliner = Outliner(known={at: self._parts[at] for at in known if at in self._parts})
+        for name, value in values.items():
+            found, part = scans.get(name), None
+            if found is not None and found.objects and name.isidentifier():
+                with contextlib.suppress(Exception):
+                    part = outliner.outline(value)
+            self._by_name[name] = _Copy(_reference_to(value), None if found is None else found.digest, part)
+            versions = ((one, _version_of(one())) for one in (found.objects.values() if found else ()))
+            self._by_name[name].versions = [(one, version) for one, version in versions if version is not None]
+        self._parts.update(outliner.made)
+
+    def note_assigned_by_ranks(self, name: str, value: Any) -> None:
+        """What the notebook did to the name before now is outdated."""
+        copy = self._by_name.get(name)
+        if copy is None or copy.may_have_changed or copy.binding() is not value:
+            found = {}
+            with contextlib.suppress(Exception):
+                found[name] = scan(value, compare=True)
+            if (
+                copy is None
+                or self.is_written(name)
+                or copy.binding() is not value
+                or copy.digest != (name in found and found[name].digest)
+            ):
+                return self.note({name: value}, found)
+        copy.is_assigned_since = copy.may_have_changed = False
+
+    def is_rebound(self, name: str, value: Any) -> bool:
+        return name in self._by_name and self._by_name[name].binding() is not value
+
+    def is_assigned(self, name: str, value: Any) -> bool:
+        return self.is_rebound(name, value) or (name in self._by_name and self._by_name[name].is_assigned_since)
+
+    def is_changed(self, name: str, value: Any) -> bool:
+        """In place."""
+        if self.is_written(name):
+            return True
+        copy = self._by_name.get(name)
+        if copy is not None and copy.may_have_changed and copy.digest is not None:
+            with contextlib.suppress(Exception):
+                copy.may_have_changed = copy.digest != scan(value, compare=True).digest
+                return copy.may_have_changed
+        return False
+
+    def edits_to(self, values: Mapping[str, Any]) -> dict[str, list[Edit]]:
+        """For those whose changes can be made to the ranks' copies too, whatever the ranks have done to those."""
+        outliner, found = Outliner(), {}
+        for name, value in values.items():
+            copy = self._by_name.get(name)
+            if copy is None or copy.part is None or self.is_rebound(name, value) or copy.is_overwritten():
+                continue
+            differences = dict(outliner.differences(copy.part, value))
+            if copy.part.parts is not None and all(_can_be_merged(copy.part, *one) for one in differences.items()):
+                found[name] = [Edit(name, *one) for one in (_numbers_at(copy.written, value) | differences).items()]
+        return found
+
+    def note_merged(self, name: str, value: Any, edits: list[Edit], found: Scan, known: Iterable[int]) -> None:
+        copy, outliner = self._by_name[name], Outliner(known={at: self._parts[at] for at in known if at in self._parts})
+        assert copy.part is not None
+        for edit in edits:
+            outline.accept(copy.part, edit.path, value, outliner)
+        self._parts.update(outliner.made)
+        copy.digest, copy.may_have_changed, sent = found.digest, False, set(copy.written.values())
+        for other in self._by_name.values() if sent else ():
+            other.written = {path: write for path, write in other.written.items() if write not in sent}
+
+
+def _numbers_at(paths: Iterable[Path], value: Any) -> dict[Path, Any]:
+    """And texts. Any other object that is still the same has been compared in its own right."""
+    found = {}
+    for path in paths:
+        with contextlib.suppress(LookupError, TypeError):
+            found[path] = follow(value, path)
+    return {path: one for path, one in found.items() if type(one) in references.SCALARS}
+
+
+def _version_of(value: Any) -> int | None:
+    # A tensor from inference mode keeps no count.
+    with relied_on("torch", "a group misses a reset of a tensor to its old numbers"), contextlib.suppress(RuntimeError):
+        return value._version if instance_of(value, "torch", "Tensor") else None
+    return None
+
+
+def _reference_to(value: Any) -> references.Reference:
+    return (lambda: value) if type(value) in (bool, int, float, type(None)) else references.to(value)
+
+
+def _can_be_merged(part: Part, path: Path, now: Any) -> bool:
+    """Not so a list that was reordered or shortened, or an array that was written to."""
+    return bool(path) and path[-1].kind != "contents" and not outline.stands_for(outline.token_at(part, path), now)

@@ -1,0 +1,1 @@
+"""`%%distributed` and `%distributed`: what they add to the shell, and their commands."""

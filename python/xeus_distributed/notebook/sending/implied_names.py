@@ -1,0 +1,60 @@
+"""The notebook's names that a cell reaches without naming them."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ... import _core
+from ...common.cell_format import PREDEFINED
+from ...transfer import holders
+from ...transfer.names import Usage
+from ...transfer.scan import Scan
+from ...transfer.stand_in import StandIn
+from ..user_names import UserNames, is_result
+
+
+def of_cell(
+    usage: Usage, options: _core.Options, values: UserNames, scans: dict[str, Scan], measure: Callable[[Any], Scan]
+) -> Iterator[str]:
+    """`scans` are those of the names that it does name."""
+    findings = [one.findings for one in scans.values()]
+    attributes = usage.attributes.union(*(one.attributes for one in findings))
+    if "__subclasses__" in attributes:
+        yield from (name for name in values if isinstance(values[name], type) and values[name].__module__ == "__main__")
+    if not attributes.isdisjoint(("query", "eval")):
+        # pandas reads the names in a text such as "x > @limit".
+        texts = (values[name] for name in scans if type(values[name]) is str)
+        yield from (name for text in texts for name in re.findall(r"@(\w+)", text))
+    if starts := usage.computed.union(*(one.computed for one in findings)):
+        yield from _computed(tuple(starts), values, measure)
+    if options.pull or options.gather:
+        yield from _linked_to_results(
+            {*options.pull, *options.gather} - (usage.stored - scans.keys()), values, scans, measure
+        )
+
+
+def _computed(starts: tuple[str, ...], values: UserNames, measure: Callable[[Any], Scan]) -> Iterator[str]:
+    for name in [name for name in values if name.startswith(starts) and name not in PREDEFINED and not is_result(name)]:
+        try:
+            measure(values[name])
+        except Exception as error:
+            values.add(name, StandIn(f"the notebook's `{name}` could not be sent ({error}); create it inside the cell"))
+        yield name
+
+
+def _linked_to_results(
+    results: set[str], values: UserNames, scans: dict[str, Scan], measure: Callable[[Any], Scan]
+) -> Iterator[str]:
+    """A model may be reached only through its optimizer, and both only through a tuple. All of them get trained."""
+    sent = {name: found.findings.storages for name, found in scans.items() if found.findings.storages}
+    for result in results if sent else ():
+        with contextlib.suppress(Exception):
+            storages = measure(values[result]).findings.storages
+            if holding := [values[name] for name in sent if storages & sent[name]]:
+                yield result
+                parts = holders.parts_of(holding)
+                inside = [name for name in values if id(values[name]) in parts and not is_result(name)]
+                yield from (name for name in inside if storages & measure(values[name]).findings.storages)

@@ -1,0 +1,71 @@
+"""What makes a rank's libraries like the notebook's: their state, edits and imports that add to them, and set-ups."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Set
+
+from ... import _core
+from ...common import cell_format
+from ...transfer import frameworks, scan
+from ..notebook import Notebook
+from ..text.body import Body
+from . import library_state
+from .module_changes import ModuleChanges, refuse
+from .outgoing import Selection
+
+_CALLS_OF_MAGICS = {"run_line_magic", "run_cell_magic", "system", "getoutput"}
+
+
+class Libraries:
+    def __init__(self, notebook: Notebook, options: _core.Options, body: Body) -> None:
+        self._notebook, self._options, self._body = notebook, options, body
+        self.state: dict[str, library_state.Packed] = {}
+        self._changes: ModuleChanges | None = None
+
+    def read_state(self, sent: Mapping[str, object]) -> set[str]:
+        """Returns the globals that its code reads, as a formatter's may."""
+        if self._options.state:
+            self.state = self._notebook.library_state.changes(sent, self._options.env)
+        return {name for one in self.state.values() for name in (*one.findings.needs, *one.findings.aliases)}
+
+    def module_changes(self, in_ranks: Set[str] = frozenset(), used: Set[str] = frozenset()) -> ModuleChanges | None:
+        """None for a cell that reads no name and imports nothing, and so can reach no module.
+
+        A group's ranks have the names `in_ranks`, and the cell reaches the `used` modules through their own imports.
+        """
+        options, bodies = self._options, [self._body, *(one.body for one in self._notebook.setups.by_name.values())]
+        if options.state and (self._body.usage.reads or self._body.all_imports or options.each or options.push):
+            of_runtime = {cell_format.package_for(options.init)} if options.init else set()
+            self._changes = ModuleChanges(self._notebook.tracker, bodies, {*of_runtime, *used}, in_ranks)
+        return self._changes
+
+    def for_description(self, selection: Selection) -> cell_format.Libraries:
+        notebook, body, findings = self._notebook, self._body, selection.findings
+        past, namespace = notebook.past_cells, notebook.shell.user_ns
+        past.catch_up()
+        imports = scan.imports_of(selection.scans.values(), body.usage.attributes)
+        packages = {name.partition(".")[0] for name in (*imports, *body.imports)} - {"builtins"}
+        if packages:
+            imports = list(dict.fromkeys(imports + past.imports_that_add(packages, findings, body.usage.attributes)))
+        all_setups = notebook.setups.by_name.values()
+        made = {name: ("__main__", name) for one in all_setups for name in one.still_made(namespace)}
+        for name, one in self.state.items():
+            if one.problem and self._changes is not None and self._changes.uses(one.module, selection.scans):
+                refuse(name, one.problem)
+        frameworks.check_sent(packages, findings, body.usage.attributes)
+        return {
+            "imports": imports,
+            "may_import": bool(body.imports or body.usage.reads or selection.scans or selection.setups),
+            # In one script these imports would have finished before the state was set.
+            "leading_imports": [name for name in body.leading_imports if name in sys.modules],
+            "state": library_state.for_description(self.state),
+            "module_changes": None if self._changes is None else self._changes.for_description(),
+            "setups": [one.for_description(namespace, selection.read_by_setups) for one in selection.setups],
+            "shared_with": {
+                **made,
+                **notebook.tracker.places_of({one: selection.values[one] for one in selection.scans}),
+            },
+            "needs_shell": any(one.ipython_line for one in (body, *(setup.body for setup in selection.setups)))
+            or any("get_ipython" in one.needs and one.attributes & _CALLS_OF_MAGICS for one in findings),
+        }

@@ -1,0 +1,98 @@
+"""Reads the libraries' state for a cell's ranks."""
+
+from __future__ import annotations
+
+import base64
+import io
+import pickle
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ...changes.edits import is_same
+from ...state import Entry, generators, loggers, loguru, mlflow, settings, warning_filters
+from ...transfer.pickler import Findings, Pickler
+from ...transfer.references import SCALARS
+
+
+class Packed(NamedTuple):
+    module: str
+    is_early: bool
+    data: str
+    version: object
+    findings: Findings
+    problem: str = ""
+
+
+class LibraryState:
+    def __init__(self) -> None:
+        self._packed: dict[str, Packed] | None = None
+        self._read_last: dict[str, tuple[Entry, Packed]] = {}
+        self._versions_of_generators: dict[str, object] | None = None
+
+    def forget(self) -> None:
+        """Reading everything takes milliseconds, so it is done again only after other code has run."""
+        self._packed = self._versions_of_generators = None
+
+    def changes(self, sent: Mapping[str, object], variables: Mapping[str, str]) -> dict[str, Packed]:
+        """What differs from the versions that were `sent`. `variables` are the cell's `env=`."""
+        if self._packed is None:
+            self._packed = self._read_adapters()
+        if self._versions_of_generators is None:
+            self._versions_of_generators = {name: one.version for name, one in generators.entries()}
+        are_current = self._versions_of_generators.items() <= sent.items()
+        # A library that is told its verbosity in this way keeps it.
+        told = {name.split("_")[0].lower() for name in variables if re.search("VERBOSITY|LOG", name)}
+        return {
+            name: one
+            for name, one in (self._packed | ({} if are_current else _pack_all(generators.entries(sent)))).items()
+            if sent.get(name) != one.version and not (name.startswith("the logger") and one.module in told)
+        }
+
+    def _read_adapters(self) -> dict[str, Packed]:
+        """Most entries are a few numbers that have not changed, and keep their pickle."""
+        parts, earlier = (settings, loggers, warning_filters, loguru, mlflow), self._read_last
+        entries = dict(one for part in parts for one in part.entries())
+        kept = {
+            name: earlier[name][1]
+            for name, entry in entries.items()
+            if name in earlier
+            and SCALARS.issuperset(map(type, entry.arguments))
+            and is_same(earlier[name][0].arguments, entry.arguments)
+        }
+        packed = kept | _pack_all(one for one in entries.items() if one[0] not in kept)
+        self._read_last = {name: (entry, packed[name]) for name, entry in entries.items()}
+        return {name: packed[name] for name in entries}
+
+    def move_on(self, states: str, values: Mapping[str, Any]) -> dict[str, object]:
+        """Takes rank 0's generators, and returns the versions that those of the modules then have."""
+        of_modules, of_variables = pickle.loads(base64.b64decode(states))
+        generators.move_on(of_modules, of_variables, values)
+        self._versions_of_generators = {name: one.version for name, one in generators.entries()}
+        return self._versions_of_generators
+
+
+def _pack_all(entries: Iterable[tuple[str, Entry]]) -> dict[str, Packed]:
+    pickler = Pickler(stream := io.BytesIO())
+    return {name: _pack(entry, pickler, stream) for name, entry in entries}
+
+
+def _pack(entry: Entry, pickler: Pickler, stream: io.BytesIO) -> Packed:
+    """Each by itself, since unpickling one may import its library."""
+    stream.seek(0)
+    stream.truncate()
+    pickler.clear_memo()
+    pickler.findings = Findings()
+    try:
+        pickler.dump((entry.apply, entry.arguments))
+    except Exception as error:
+        problem = "" if entry.is_optional else f"{type(error).__name__}: {error}"
+        return Packed(entry.module, False, "", str(error), Findings(), problem)
+    data = base64.b64encode(stream.getvalue()).decode()
+    return Packed(
+        entry.module, entry.is_early, data, data if entry.version is None else entry.version, pickler.findings
+    )
+
+
+def for_description(changes: dict[str, Packed]) -> list[tuple[str, str, bool, str]]:
+    return [(name, one.module, one.is_early, one.data) for name, one in changes.items() if one.data]

@@ -1,0 +1,83 @@
+"""What the notebook's earlier cells imported, and which of those imports add to other packages."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import itertools
+import sys
+import warnings
+from collections.abc import Set
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+from ...common.installed import is_installed_file
+from ...transfer.pickler import Findings
+from . import patches
+
+_MOST_SUBMODULES = 30
+
+
+class PastCells:
+    def __init__(self, shell: Any, unread: list[str]) -> None:
+        """The caller adds each plain cell to `unread`. IPython's history would not do, since %reset empties it."""
+        self._shell, self._unread = shell, unread
+        self._modules: dict[str, None] = {}
+        self._starred: dict[str, None] = {}
+
+    def catch_up(self) -> None:
+        for text in self._unread:
+            # A mistyped cell can make IPython's transformer raise almost anything.
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                self._read(ast.parse(self._shell.input_transformer_manager.transform_cell(text)))
+        self._unread.clear()
+
+    def _read(self, tree: ast.Module) -> None:
+        self._modules.update(dict.fromkeys(patches.imports_in(tree)))
+        for node in patches.statements_of(tree.body):
+            if isinstance(node, ast.ImportFrom) and node.module and node.names[0].name == "*":
+                self._starred[node.module] = None
+
+    def imports_that_add(self, packages: Set[str], findings: list[Findings], attributes: Set[str]) -> list[str]:
+        """The notebook's imports that change something in the `packages`, or in a class that travels."""
+        related = packages - sys.stdlib_module_names
+        found = [name for name in self._starred if name.partition(".")[0] in related]
+        for name in self._modules if packages else ():
+            if name in sys.modules and name not in packages and _packages_changed_by(name) & packages:
+                found.append(name)
+        used = set(attributes).union(*(one.attributes for one in findings))
+        for cls in {base for one in findings for own in one.library_classes for base in own.__mro__}:
+            for member in map(vars(cls).get, used & vars(cls).keys()):
+                # A property or a class method holds its function.
+                function = getattr(member, "fget", None) or getattr(member, "__func__", member)
+                if type(function) is FunctionType and function.__module__ not in (cls.__module__, "__main__"):
+                    found.append(function.__module__)
+        return [name for name in dict.fromkeys(found) if name in sys.modules]
+
+
+@functools.cache
+def _packages_changed_by(name: str) -> set[str]:
+    """By its own top level, or by that of the submodules which it imports."""
+    module, top = sys.modules[name], name.partition(".")[0]
+    if top in sys.stdlib_module_names or top == "xeus_distributed" or (tree := _tree_of(module)) is None:
+        return set()
+    inner = (one for one in dict.fromkeys(patches.imports_in(tree, module.__package__)) if one.startswith(f"{name}."))
+    parts = [module, *itertools.islice(filter(None, map(sys.modules.get, inner)), _MOST_SUBMODULES)]
+    changed = {
+        patches.package_changed_by(change, vars(part))
+        for part in parts
+        if (own_tree := tree if part is module else _tree_of(part)) is not None
+        for change in patches.changes_in(own_tree)
+    }
+    # Large packages register with the standard library, and change their own parts, as a matter of course.
+    is_installed = is_installed_file(str(module.__file__))
+    ignored = {*(sys.stdlib_module_names if is_installed else ()), *([top] if top == name else ())}
+    return {one for one in changed if one is not None and one not in ignored}
+
+
+def _tree_of(module: Any) -> ast.Module | None:
+    with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+        return ast.parse(Path(vars(module)["__file__"]).read_bytes()) if module.__file__.endswith(".py") else None
+    return None

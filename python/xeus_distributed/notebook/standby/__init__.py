@@ -1,0 +1,1 @@
+"""Ranks that start ahead of their cell."""

@@ -1,0 +1,1 @@
+"""Reads a cell's option line and body before anything starts."""

@@ -1,0 +1,37 @@
+"""The local variables of a function that calls `run_cell_magic`. The cell that it runs sees them."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+
+if TYPE_CHECKING:
+    from ...transfer.names import Usage
+    from ...transfer.scan import Scan
+
+
+def variables() -> Mapping[str, Any]:
+    """Empty if the cell was not called from a function."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    caller = next((one.f_back for one in frames if one.f_code.co_name == "run_cell_magic"), None)
+    is_function = caller is not None and caller.f_code.co_flags & inspect.CO_OPTIMIZED
+    return dict(caller.f_locals) if caller is not None and is_function else {}
+
+
+def variables_for(usage: Usage, pushed: Iterable[str]) -> dict[str, Any]:
+    """Those that the cell reads."""
+    wanted = {*usage.reads, *pushed}
+    return {name: value for name, value in variables().items() if name in wanted} if wanted else {}
+
+
+def refuse_clashes(shell: Any, local: Mapping[str, Any], scans: Mapping[str, Scan]) -> None:
+    """A rank has one variable of each name, so the notebook's functions would read the caller's."""
+    for name in (name for name, value in local.items() if shell.user_ns.get(name, value) is not value):
+        for user in (user for user, found in scans.items() if name in found.findings.needs):
+            raise UsageError(
+                f"the cell reads the calling function's `{name}`, and `{user}` reads the notebook's; rename one of them"
+            )

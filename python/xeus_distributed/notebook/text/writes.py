@@ -1,0 +1,59 @@
+"""The places inside values that a plain cell has certainly written to.
+
+A comparison misses a write of the old value, as `model.train()` is, and a group's ranks may hold another by then.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ...changes.edits import Step, attributes_of
+from ...common.kinds import instance_of
+
+Write = tuple[int, Step]
+"""The id of an object, and the part of it. The step `contents` stands for all of it."""
+
+
+def made_by(statements: list[ast.stmt], variables: Mapping[str, Any]) -> Iterator[Write]:
+    for statement in statements:
+        # The cell may have deleted a name since.
+        with contextlib.suppress(LookupError, AttributeError, TypeError):
+            yield from _made_by(statement, variables)
+
+
+def _made_by(statement: ast.stmt, variables: Mapping[str, Any]) -> Iterator[Write]:
+    match statement:
+        case ast.Assign(targets=[ast.Attribute(value=owner, attr=name)]):
+            found = _value_of(owner, variables)
+            yield id(found), Step("attribute" if name in (attributes_of(found) or ()) else "property", name)
+        case ast.Assign(targets=[ast.Subscript(value=owner, slice=key)]):
+            yield id(_value_of(owner, variables)), Step("item", _value_of(key, variables))
+        case ast.For(target=ast.Name(id=name), iter=items, body=body):
+            for item in found if type(found := _value_of(items, variables)) in (list, tuple) else ():
+                yield from made_by(body, {**variables, name: item})
+        case ast.Expr(value=ast.Call(func=ast.Attribute(value=owner, attr=method), keywords=keywords)):
+            found = _value_of(owner, variables)
+            if method in ("train", "eval") and instance_of(found, "torch.nn", "Module"):
+                yield from ((id(one), Step("attribute", "training")) for one in found.modules())
+            elif method == "update" and isinstance(found, dict):
+                yield from ((id(found), Step("item", one.arg)) for one in keywords)
+            elif method == "clear":
+                yield id(found), Step("contents")
+
+
+def _value_of(node: ast.expr, variables: Mapping[str, Any]) -> Any:
+    """It calls no function again, and indexes only containers."""
+    match node:
+        case ast.Constant(value=value):
+            return value
+        case ast.Name(id=name):
+            return variables[name]
+        case ast.Attribute(value=owner, attr=name):
+            attributes = attributes_of(_value_of(owner, variables)) or {}
+            return {**attributes.get("_modules", {}), **attributes}[name]
+        case ast.Subscript(value=owner, slice=key) if type(found := _value_of(owner, variables)) in (list, tuple, dict):
+            return found[_value_of(key, variables)]
+    raise LookupError

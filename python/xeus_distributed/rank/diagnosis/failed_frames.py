@@ -1,0 +1,41 @@
+"""pdb at the place where this rank's cell failed."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from types import TracebackType
+
+from ...common.installed import PACKAGE_FOLDER
+from .. import errors, link
+
+last_error: BaseException | None = None
+"""In a group it is kept until the next cell, since its frames may hold much memory."""
+
+
+def reopen() -> None:
+    if last_error is None:
+        link.notice("this rank has no error to debug: it finished its last cell")
+    else:
+        open_at(last_error)
+
+
+def open_at(error: BaseException) -> None:
+    import pdb
+
+    print(errors.describe(0, error).traceback, end="", file=sys.stderr)
+    debugger = pdb.Pdb(nosigint=True, readrc=False)
+    debugger.reset()
+    # Where the front end takes no input, the error itself is still what matters.
+    with contextlib.suppress(RuntimeError):
+        debugger.interaction(None, _without_launcher(error.__traceback__))
+
+
+def _without_launcher(entry: TracebackType | None) -> TracebackType | None:
+    kept = []
+    while entry is not None:
+        kept += [] if entry.tb_frame.f_code.co_filename.startswith(PACKAGE_FOLDER) else [entry]
+        entry = entry.tb_next
+    for one in reversed(kept):
+        entry = TracebackType(entry, one.tb_frame, one.tb_lasti, one.tb_lineno)
+    return entry

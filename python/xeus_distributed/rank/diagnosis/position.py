@@ -1,0 +1,30 @@
+"""Tells the supervisor where the main thread is, without disturbing it."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import time
+import traceback
+
+from ...common.private_names import relied_on
+from .. import frameworks, link, messages
+
+
+@relied_on("Python", "long waits in a collective are not pointed out")
+def report(cell: int, main_thread: int, began_at_ns: int) -> None:
+    frame = sys._current_frames().get(main_thread)
+    if frame is None:
+        return
+    collectives = frameworks.loaded_collectives()
+    # This is how faulthandler writes a stack, so the core can read both in the same way.
+    stack = "".join(
+        f'  File "{at.f_code.co_filename}", line {line} in {at.f_code.co_name}\n'
+        for at, line in traceback.walk_stack(frame)
+    )
+    call, recent = "", []
+    # The main thread may be destroying a process group meanwhile, and an error here would end the rank's listener.
+    with contextlib.suppress(RuntimeError, ValueError):
+        if collectives is not None:
+            call, recent = collectives.call_at(frame), frameworks.load("flight_recorder").recent(began_at_ns)
+    link.send(messages.Position(cell, stack, call, recent, time.time_ns() // 1000))

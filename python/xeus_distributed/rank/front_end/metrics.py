@@ -1,0 +1,153 @@
+"""Takes what `report` is given, and sends it in batches from a thread, so that the training loop pays little."""
+
+from __future__ import annotations
+
+import _thread
+import array
+import collections
+import contextlib
+import itertools
+import math
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ... import reporting
+from ...common.kinds import instance_of
+from .. import link, messages
+
+_SEND_EVERY = 0.1
+_ROWS_IN_A_MESSAGE = 20_000
+_PLAIN = frozenset((float, bool))
+
+
+class _Later(NamedTuple):
+    """A number that a device has yet to compute."""
+
+    is_ready: Callable[[], bool]
+    value: Any
+
+
+class _Outbox:
+    def __init__(self) -> None:
+        self.cell: int | None = None
+        self._pending: collections.deque[tuple[Any, dict[str, Any]]] = collections.deque()
+        self._has_thread = False
+        self._sending = threading.Lock()
+        # It starts from the time, so that a restarted rank's reports come after its earlier ones.
+        self._order = itertools.count(time.time_ns() // 1000)
+        self.calls: collections.Counter[tuple[str, ...]] = collections.Counter()
+        """For each set of names. It stands in for a step that is not given."""
+
+    def add(self, step: Any, numbers: dict[str, Any]) -> None:
+        if not _PLAIN.issuperset(map(type, numbers.values())) or "rank" in numbers:
+            numbers = {name: read for name, one in numbers.items() if (read := _read(name, one)) is not None}
+        self._pending.append((step if step is None or type(step) is int else _read("step", step), numbers))
+        if not self._has_thread:
+            self._has_thread = True
+            _thread.start_new_thread(self._keep_sending, ())
+
+    def _keep_sending(self) -> None:
+        while True:
+            time.sleep(_SEND_EVERY)
+            self.send(waits=False)
+
+    def send(self, waits: bool) -> None:
+        with self._sending:
+            while self.cell is not None and self._pending and (batches := self._take_batches(waits)):
+                link.send(
+                    *(messages.Metrics(self.cell, list(names), rows.tobytes()) for names, rows in batches.items())
+                )
+
+    def _take_batches(self, waits: bool) -> dict[tuple[str, ...], array.array[float]]:
+        batches: dict[tuple[str, ...], array.array[float]] = collections.defaultdict(lambda: array.array("d"))
+        for _ in range(min(len(self._pending), _ROWS_IN_A_MESSAGE)):
+            step, numbers = self._pending[0]
+            names = tuple(numbers)
+            row = [self.calls[names] if step is None else step, *numbers.values()]
+            if _Later in map(type, row):
+                if not waits and not all(one.is_ready() for one in row if type(one) is _Later):
+                    break
+                row = [_as_float(one.value) if type(one) is _Later else one for one in row]
+            self._pending.popleft()
+            self.calls[names] += 1
+            batches[names].fromlist([next(self._order), _as_float(row[0]), *row[1:]])
+        return batches
+
+
+def _as_float(value: Any) -> float:
+    with contextlib.suppress(Exception):
+        return float(value)
+    return math.nan
+
+
+def _read(name: str, value: Any) -> float | _Later | None:
+    """A mistake in what is reported costs a notice, and not the run."""
+    try:
+        if name == "rank" or isinstance(value, str | bytes):
+            raise TypeError
+        if instance_of(value, "torch", "Tensor"):
+            return _read_tensor(value)
+        if hasattr(value, "is_ready") and value.size == 1:
+            return _Later(value.is_ready, value.reshape(()))
+        return float(value)
+    except Exception:
+        why = (
+            "each point has its rank already" if name == "rank" else f"a {type(value).__name__} that is not one number"
+        )
+        link.notice(f"report() leaves out `{name}`: {why}")
+        return None
+
+
+def _read_tensor(tensor: Any) -> float | _Later:
+    tensor = tensor.detach()
+    # Reading a sharded tensor whole would take a collective.
+    tensor = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).reshape(())
+    if not tensor.is_cuda:
+        return float(tensor)
+    # Reading it now would wait for all queued work, and so for the peers' part in that.
+    cuda = sys.modules["torch"].cuda
+    copy = tensor.to("cpu", non_blocking=True)
+    return _Later(cuda.current_stream(tensor.device).record_event().query, copy)
+
+
+_outbox = _Outbox()
+
+
+def install() -> None:
+    reporting.record = _outbox.add
+    os.register_at_fork(after_in_child=lambda: setattr(reporting, "record", None))
+
+
+def begin_cell(number: int) -> None:
+    _outbox.cell = number
+    _outbox.calls.clear()
+
+
+def end_cell(has_succeeded: bool) -> None:
+    """After a failure, a device may never finish."""
+    _outbox.send(waits=has_succeeded)
+    _outbox.cell = None
+
+
+def record(step: Any, numbers: dict[str, Any]) -> None:
+    """For a framework's own logs, whose calls are no steps for `into=`."""
+    if reporting.record is not None and numbers:
+        reporting.record(step, numbers)
+
+
+def describe_numbers(values: dict[str, Any]) -> str:
+    """Those that are single numbers, or in a dictionary of such."""
+    flat: dict[Any, Any] = {}
+    for name, value in values.items():
+        flat |= dict(itertools.islice(value.items(), 6)) if type(value) is dict else {name: value}
+    words = []
+    for name, value in flat.items():
+        with contextlib.suppress(Exception):
+            number = value.item() if getattr(value, "shape", None) == () else value
+            if isinstance(number, int | float):
+                words.append(f"{name}={number:.4g}" if isinstance(number, float) else f"{name}={number}")
+    return " ".join(words)

@@ -1,0 +1,1 @@
+"""A background job's steps, and the cells with `into=` that run between them."""

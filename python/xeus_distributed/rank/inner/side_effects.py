@@ -1,0 +1,59 @@
+"""Puts back what a cell with `into=` changes merely by using the job's objects."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ...common.kinds import instance_of
+from .. import frameworks
+from .job_objects import JobObjects
+
+
+@contextlib.contextmanager
+def undone(objects: JobObjects, changes: list[str]) -> Iterator[None]:
+    """Afterwards `changes` has the optimizers' settings that the cell changed, and those stay."""
+    with contextlib.ExitStack() as afterwards:
+        if objects.roots:
+            _keep_generators(objects, afterwards)
+        if objects.roots and "torch.nn" in sys.modules:
+            frameworks.load("torch_side_effects").keep(objects, afterwards, changes)
+            frameworks.load("trainer_side_effects").keep(objects, afterwards)
+        yield
+
+
+def _keep_generators(objects: JobObjects, afterwards: contextlib.ExitStack) -> None:
+    for one in [random, *objects.of_class("random", "Random")]:
+        if not instance_of(one, "random", "SystemRandom"):
+            afterwards.callback(one.setstate, one.getstate())
+    if (numpy := sys.modules.get("numpy.random")) is not None:
+        for one in [numpy, *objects.of_class("numpy", "RandomState")]:
+            afterwards.callback(one.set_state, one.get_state(legacy=False))
+        of_generators = (one.bit_generator for one in objects.of_class("numpy", "Generator"))
+        for one in [*of_generators, *objects.of_class("numpy", "BitGenerator")]:
+            afterwards.callback(setattr, one, "state", one.state)
+
+
+def keep_attributes(owner: Any, names: tuple[str, ...], afterwards: contextlib.ExitStack) -> None:
+    """Only those that the owner has itself, and not through a `__getattr__`."""
+    own = vars(owner)
+    afterwards.callback(own.update, {name: own[name] for name in names if name in own})
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any], afterwards: contextlib.ExitStack) -> None:
+    """Until the cell ends, `around` is called in place of that function, with the function as its first argument."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        return around(original, *arguments, **options)
+
+    if name in vars(owner):
+        afterwards.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        afterwards.callback(delattr, owner, name)
+    setattr(owner, name, wrapper)

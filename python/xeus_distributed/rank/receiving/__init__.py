@@ -1,0 +1,1 @@
+"""Gives a rank the notebook's names, changes to modules, library state and set-ups."""

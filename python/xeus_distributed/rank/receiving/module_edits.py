@@ -1,0 +1,141 @@
+"""Makes the notebook's edits to this rank's modules, each once the rank has imported its module."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import pickle
+import sys
+import threading
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from ...changes import edits
+from ...changes.edits import Edit, Undo
+from ...changes.packed import PackedEdit, unpack
+from ...common.cell_format import ModuleChanges
+from ...common.import_hooks import around_loads
+from ...common.installed import is_users_spec
+from ...state import generators
+from ...transfer.scan import TransferError
+
+Wanted = dict[str, Edit | PackedEdit]
+
+
+class _Loading(threading.local):
+    def __init__(self) -> None:
+        self.contexts: list[contextlib.ExitStack] = []
+        self.libraries = 0
+        """How many installed modules are being imported. Unpickling an edit meanwhile could find one half made."""
+
+
+class Editor:
+    def __init__(self) -> None:
+        self._wanted: Wanted = {}
+        self._made: dict[str, tuple[Edit | PackedEdit, Undo | None]] = {}
+        self._called: set[str] = set()
+        self._earlier: dict[str, str] = {}
+        self._plugins: dict[str, list[str]] = {}
+        self._loading = _Loading()
+        self._settling = threading.Lock()
+        around_loads(self._before_load, self._after_load)
+
+    def begin_cell(self, changes: ModuleChanges) -> None:
+        self._earlier, self._plugins = changes["earlier"], changes["plugins"]
+        for name in changes["undone"]:
+            self._wanted.pop(name, None)
+        self._settle()
+
+    def take(self, name: str, edit: Edit | PackedEdit) -> None:
+        self._wanted[name] = edit
+        self._settle()
+
+    def names(self) -> list[str]:
+        return list(self._wanted)
+
+    @contextlib.contextmanager
+    def as_before(self, code: str) -> Iterator[None]:
+        """In the block, modules are as the notebook had them when it ran that module of the user's, or that set-up."""
+        if (packed := self._earlier.get(code)) is None:
+            yield
+            return
+        outer, (self._wanted, states) = self._wanted, pickle.loads(base64.b64decode(packed))
+        try:
+            self._settle()
+            with generators.at(states):
+                yield
+        finally:
+            self._wanted = outer
+            self._settle()
+
+    def _before_load(self, spec: ModuleSpec) -> None:
+        context = contextlib.ExitStack()
+        if is_users_spec(spec):
+            # A reload is about to wipe out the edits to that module.
+            self._made = {name: one for name, one in self._made.items() if one[0].root != spec.name}
+            context.enter_context(self.as_before(spec.name))
+        else:
+            self._loading.libraries += 1
+        self._loading.contexts.append(context)
+
+    def _after_load(self, spec: ModuleSpec) -> None:
+        self._loading.libraries -= not is_users_spec(spec)
+        self._loading.contexts.pop().close()
+        self._settle()
+
+    def _settle(self) -> None:
+        """Brings the modules that have been imported into the wanted state."""
+        if self._loading.libraries or self._settling.locked():
+            return
+        while not self._loading.contexts and (plugin := self._due_plugin()):
+            del self._plugins[plugin]
+            import_module(plugin)
+        with self._settling:
+            for name, (edit, undo) in reversed(list(self._made.items())):
+                if self._wanted.get(name) is not edit:
+                    del self._made[name]
+                    if undo is not None:
+                        undo()
+            # An edit's value can import the module that another edit is for.
+            while due := self._due_edits():
+                for name, edit in due.items():
+                    self._make(name, edit)
+
+    def _due_plugin(self) -> str:
+        return next((one for one, packages in self._plugins.items() if any(map(_is_imported, packages))), "")
+
+    def _due_edits(self) -> Wanted:
+        return {name: one for name, one in self._wanted.items() if name not in self._made and _is_imported(one.root)}
+
+    def _make(self, name: str, sent: Edit | PackedEdit) -> None:
+        self._made[name] = sent, None
+        if name in self._called:
+            return
+        try:
+            edit = unpack(sent) if isinstance(sent, PackedEdit) else sent
+            self._made[name] = sent, _make(edit)
+        except Exception as error:
+            if sent.is_sure:
+                raise TransferError(
+                    f"the notebook's change to `{name[1:-1].partition(' ')[0]}` could not be made in this rank "
+                    f"({type(error).__name__}: {error}). Make it in a cell that starts with %%distributed setup=NAME"
+                ) from None
+        else:
+            self._called.update([name] if edit.path[-1].kind == "call" else [])
+
+
+def _is_imported(name: str) -> bool:
+    module: Any = sys.modules.get(name)
+    return module is not None and not getattr(
+        (edits.attributes_of(module) or {}).get("__spec__"), "_initializing", False
+    )
+
+
+def _make(edit: Edit) -> Undo | None:
+    module = sys.modules[edit.root]
+    before = edits.read(edits.follow(module, edit.path[:-1]), edit.path[-1])
+    undo = edits.make(module, edit.path, edit.value)
+    edits.note_displaced(edit, before)
+    return undo

@@ -1,0 +1,213 @@
+"""A rank's `__main__`: the names that arrive from the notebook, and which of them the rank has made its own."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import io
+import os
+import pickle
+import sys
+from collections.abc import Iterable
+from types import FunctionType, ModuleType
+from typing import Any
+
+from ... import _core
+from ...common import notices, place
+from ...common.cell_format import ITEMS, MERGES, PREDEFINED, SETUPS, Description, is_edit
+from ...node import node_paths
+from ...transfer import parcel, references, sent_objects
+from ...transfer.garbage import collection_paused
+from ...transfer.holders import still_holding
+from ...transfer.rebuild import main_namespace
+from .. import frameworks, link, rewrite
+from ..results.copies import Copies, digest_and_objects, digest_of
+from ..results.saving import Saver
+from ..start import first_imports
+from . import setup_cells
+from .gpu_names import with_own_gpu
+
+
+class Namespace:
+    def __init__(self) -> None:
+        self.values = main_namespace()
+        self.values.update({name: getattr(place, name) for name in PREDEFINED}, __builtins__=builtins, __cached__=None)
+        self.assigned: set[str] = set()
+        """What this rank's cells have assigned, which only a later assignment in the notebook replaces."""
+        self._marked: dict[str, None] = {}
+        self._before: dict[str, tuple[int, Any]] = {}
+        self._digests: dict[str, int | None] = {}
+        """Of each value as the notebook last had it too."""
+        self._editor: Any = None
+        self.copies = Copies()
+        vars(builtins)[rewrite.ASSIGNED] = self._marked
+
+    def expect_module_changes(self, description: Description) -> None:
+        """Before the cell's first import."""
+        if (changes := description["module_changes"]) is not None:
+            # A rank whose notebook has changed no module starts sooner without it.
+            from .module_edits import Editor
+
+            self._editor = self._editor or Editor()
+            self._editor.begin_cell(changes)
+
+    def names(self) -> list[str]:
+        """Its variables, and the edits that it holds."""
+        variables = [name for name in self.values if isinstance(name, str) and name.isidentifier()]
+        return variables + (self._editor.names() if self._editor else [])
+
+    def apply_changes(self, changes: dict[str, Any]) -> None:
+        """What the notebook changed since the group's last cell."""
+        for name, value in changes.get("environment", {}).items():
+            if node_paths.keeps_own_value(name):
+                continue
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        if "directory" in changes:
+            node_paths.enter(changes["directory"])
+        if "path" in changes:
+            sys.path[:] = node_paths.path_here(changes["path"])
+        sys.argv[1:] = changes.get("args", sys.argv[1:])
+        if changes.get("reloaded"):
+            _reload(changes["reloaded"])
+
+    def receive(self, description: Description, data_path: str, trial: int | None, saver: Saver) -> None:
+        replaced: dict[str, Any] = {}
+        arrived = []
+        newer = {*description["push"], *(description["group"]["newer"] if description["group"] else ())}
+        as_before = self._editor.as_before if self._editor else contextlib.nullcontext
+
+        def bind(name: str, value: Any) -> None:
+            if name == sent_objects.NAME:
+                sent_objects.hold(description["serial"], value)
+            elif name == SETUPS:
+                setup_cells.run(description["setups"], self.values, as_before)
+            elif name == ITEMS:
+                self.values[description["item_name"]] = with_own_gpu(value[trial])
+            elif name == MERGES:
+                self._merge(value)
+            elif is_edit(name):
+                self._editor.take(name, value)
+            elif name not in self.assigned or name in newer:
+                if name in description["shared_with"]:
+                    value = setup_cells.merged(setup_cells.own_copy(description["shared_with"][name]), value)
+                if self.values.get(name, value) is not value:
+                    replaced[name] = self.values[name]
+                self.values[name] = with_own_gpu(value)
+                arrived.append(name)
+
+        parcel.import_submodules(description["imports"] + description["leading_imports"])
+        if data_path or description["setups"]:
+            first_imports.note_users_objects()
+        if not data_path:
+            return setup_cells.run(description["setups"], self.values, as_before)
+        try:
+            sent = parcel.Parcel(_core.Mapping(data_path))
+            # Set-ups run in the middle of the loading, and are the user's code.
+            with contextlib.nullcontext() if description["setups"] else collection_paused():
+                sent.load(bind, _load_with_sent_objects if sent.header.get("has_known_containers") else pickle.loads)
+        finally:
+            if description["group"]:
+                self._save_changed(replaced, saver)
+                self.assigned.difference_update(arrived)
+                self._digests.update(
+                    (one, digest_of(self.values[one])) for one in arrived if _is_work(self.values[one])
+                )
+        self.copies.note_arrival(
+            self.values,
+            {name: self._digests.get(name) for name in arrived if description["group"] or name in description["pull"]},
+        )
+        if place.world_size > 1 and "torch.nn" in sys.modules:
+            frameworks.load("replicas").note_arrival(self.values, arrived)
+        if replaced and (group := description["group"]):
+            self._warn_of_holders(replaced, {*description["assigned"], *group["rebound"]})
+
+    def _merge(self, merges: list[tuple[Any, ...]]) -> None:
+        from .merging import merge
+
+        for name, *changes in merges:
+            was_as_sent = digest_of(value := self.values[name]) == self._digests.get(name)
+            merge(name, value, *changes)
+            self._digests[name] = digest_of(value) if was_as_sent else None
+
+    @collection_paused()
+    def note_as_pulled(self, serial: int, names: Iterable[str]) -> None:
+        """The notebook has these values as they are now, and its later values may point at objects in them."""
+        for name in names:
+            self._digests[name], objects = digest_and_objects(self.values[name])
+            sent_objects.hold_pulled(serial, name, objects)
+
+    def _save_changed(self, replaced: dict[str, Any], saver: Saver) -> None:
+        changed = [
+            name
+            for name, old in replaced.items()
+            if _is_work(old) and (digest_of(old) or False) != self._digests.get(name)
+        ]
+        if changed:
+            saver.save({**self.values, **replaced}, changed, "replaced")
+
+    def _warn_of_holders(self, replaced: dict[str, Any], renewed: set[str]) -> None:
+        """The `renewed` names get a new value from this cell, or from the notebook when they are next used."""
+        skipped = {*replaced, *renewed, "__builtins__"}
+        kept = {name: value for name, value in self.values.items() if name not in skipped}
+        for name, old in replaced.items():
+            if holders := still_holding(old, self.values[name], kept):
+                verb, them = ("refers", "it") if len(holders) == 1 else ("refer", "them")
+                link.notice(
+                    f"the ranks' {notices.quoted(holders)} still {verb} to the `{name}` that was just "
+                    f"replaced; create {them} again"
+                )
+
+    def mark(self) -> None:
+        """For assignments that the cell's top level does not show, such as those through `global`."""
+        self._marked.clear()
+        # A number is kept, so that the next one cannot get its address.
+        self._before = {
+            name: (id(value), value if type(value) in (int, float) else None) for name, value in self.values.items()
+        }
+
+    def note_assignments(self, moved: list[str]) -> set[str]:
+        """Returns those of this cell. The `moved` names only changed their device."""
+        rebound = {name for name, value in self.values.items() if self._before.get(name, (0,))[0] != id(value)}
+        now = (rebound.difference(moved) | self._marked.keys()) & self.values.keys()
+        self.assigned = (self.assigned | now) & self.values.keys()
+        return now
+
+    def plain_names(self) -> list[str]:
+        """The names whose values certainly hold no code."""
+        return [name for name, value in self.values.items() if isinstance(name, str) and _is_plain(value)]
+
+
+def _load_with_sent_objects(stream: Any, buffers: Iterable[Any]) -> None:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> Any:
+            return sent_objects.recall(key)
+
+    Unpickler(io.BytesIO(stream), buffers=buffers).load()
+
+
+def _reload(modules: list[str]) -> None:
+    """As `%autoreload` does it, so that existing functions and instances get the new code."""
+    import importlib
+
+    from IPython.extensions.autoreload import superreload
+
+    importlib.invalidate_caches()
+    for name in filter(sys.modules.__contains__, modules):
+        node_paths.prefer_copy_of(name)
+        superreload(sys.modules[name], importlib.reload, {})
+
+
+def _is_work(value: Any) -> bool:
+    return type(value) not in references.SCALARS and not issubclass(type(value), type | FunctionType | ModuleType)
+
+
+def _is_plain(value: Any) -> bool:
+    kind = type(value)
+    if kind in (list, tuple, dict):
+        parts = value.values() if kind is dict else value
+        return len(value) <= 1000 and references.SCALARS.issuperset(map(type, parts))
+    is_array = (kind.__module__, kind.__name__) == ("numpy", "ndarray") and not value.dtype.hasobject
+    return kind in references.SCALARS or is_array or (kind.__module__, kind.__name__) == ("torch", "Tensor")

@@ -1,0 +1,1 @@
+"""Packs a rank's results and saves for the notebook."""

@@ -1,0 +1,1 @@
+"""What a rank does before any of the user's code."""

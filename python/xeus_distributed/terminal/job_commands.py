@@ -1,0 +1,47 @@
+"""`xeus-distributed jobs`, `logs`, `stop` and `forget`."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import time
+
+from .. import _core
+from . import stopping_jobs
+
+
+def run(command: str, name: str, follows: bool) -> int:
+    """Returns the exit status."""
+    store = _core.JobStore(_core.Environment(dict(os.environb)))
+    if command == "jobs":
+        print(store.describe(), end="")
+    elif command == "logs":
+        return _print_output(_core.JobTranscript(store.open(os.fsencode(name)), follows))
+    elif command == "stop":
+        print(stopping_jobs.stop(store.open(os.fsencode(name))))
+    else:
+        store.forget(os.fsencode(name))
+        print(printable(f"Forgot the job '{name}'."))
+    return 0
+
+
+def printable(text: str, keep_colours: bool = False) -> str:
+    """With the control characters spelled out, so that a job's text cannot command the terminal."""
+    return _core.printable(text.encode(errors="replace"), keep_colours)
+
+
+def _print_output(transcript: _core.JobTranscript) -> int:
+    while not transcript.has_ended():
+        outputs = transcript.next()
+        for kind, text, detail, _ in outputs:
+            if kind == "display":
+                shown = str(json.loads(detail)["data"].get("text/plain", "(a display)"))
+                kind, text = "stdout", "".join(f"{text}{line}\n" for line in shown.split("\n"))
+            if kind in ("stdout", "stderr"):
+                print(printable(text, keep_colours=True), end="", file=getattr(sys, kind), flush=True)
+        if not outputs and transcript.is_at_rest():
+            time.sleep(0.05)
+    if error := transcript.error():
+        print(error, file=sys.stderr)
+    return int(transcript.has_met_damage())

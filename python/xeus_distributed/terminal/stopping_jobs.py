@@ -1,0 +1,32 @@
+"""Stops a background job, for the notebook and for the terminal."""
+
+from __future__ import annotations
+
+import sys
+import time
+
+from .. import _core
+
+_EXPLAIN_AFTER = 2
+
+
+def stop(job: _core.Job) -> str:
+    """Waits until it has ended, and returns how it has. An interrupt meanwhile kills its ranks."""
+    if not job.is_running():
+        return job.describe_end()
+    job.ask_to_stop()
+    try:
+        if not _wait_for_end(job, _EXPLAIN_AFTER):
+            print("Its ranks are handling the Stop, or saving. Interrupt this to kill them.", file=sys.stderr)
+            _wait_for_end(job, float("inf"))
+    except KeyboardInterrupt:
+        job.ask_to_stop()
+        _wait_for_end(job, float("inf"))
+    return job.describe_end()
+
+
+def _wait_for_end(job: _core.Job, seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while (is_running := job.is_running()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return not is_running

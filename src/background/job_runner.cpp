@@ -1,0 +1,205 @@
+#include "background/job_runner.hpp"
+
+#include "errors.hpp"
+#include "job/preparation.hpp"
+#include "platform/local_socket.hpp"
+#include "platform/network.hpp"
+
+namespace xdist
+{
+namespace
+{
+job_facts facts_of(const to_background::cell& sent, const launch_plan& plan)
+{
+    static const std::set<std::string> for_readers{"pull",     "gather", "each", "as",        "show",
+                                                   "throttle", "grace",  "view", "per_trial", "profile"};
+    job_facts facts{.host = host_name(),
+                    .started_at = clock::now(),
+                    .options = sent.options,
+                    .items = sent.items,
+                    .gpus = plan.gpus_in_use(),
+                    .notes = sent.notes};
+    std::erase_if(facts.options, [](const auto& option) { return !for_readers.contains(option.first); });
+    return facts;
+}
+} // namespace
+
+job_runner::job_runner(const to_background::cell& sent, const std::string& agent_program) : m_store(own_environment())
+{
+    auto request = to_request(sent);
+    request.program.variables = own_environment();
+    const auto options = request.options;
+    m_ranks_per_trial = options.is_sweep() ? options.per_trial : 0;
+    const auto plan = plan_here(options, request.program.variables);
+    prepare_for_trials(request, plan);
+    auto created = m_store.create(options.background, facts_of(sent, plan),
+                                  [&](const stored_job& unlisted) { m_listener = listen_at(unlisted.socket()); });
+    m_stored = std::make_unique<stored_job>(std::move(created.job));
+    m_lock = std::move(created.lock);
+    m_writer = std::make_unique<event_writer>(m_stored->folder());
+    try
+    {
+        const auto logs = options.logs.empty() ? fs::path() : prepare_users_log_folder(options.logs);
+        auto agents = choose_launcher(options, request.program.variables);
+        const auto folder = make_private_folder(temp_folder(request.program.variables));
+        const supervisor::settings wanted{.run_id = folder.filename(),
+                                          .options = options,
+                                          .program = request.program,
+                                          .plan = plan,
+                                          .stand_by_for = {}};
+        m_job = std::make_unique<job>(wanted, std::move(agents), agent_program, folder);
+        m_events = m_job->new_log();
+        m_cursor = std::make_unique<event_log::cursor>(*m_events);
+        if (!logs.empty())
+        {
+            m_logs.emplace(*m_events, logs, true);
+        }
+        if (!m_job->submit(request, m_events))
+        {
+            throw usage_error(m_job->why_ended().value_or(failure_report()).headline);
+        }
+    }
+    catch (...)
+    {
+        m_lock.close();
+        m_store.remove(options.background);
+        throw;
+    }
+}
+
+void job_runner::run()
+{
+    // The rest lets a flood be written in a few large pieces.
+    while (m_cursor->wait(20ms))
+    {
+        if (m_logs)
+        {
+            m_logs->write_unread();
+        }
+        for (const auto& one : m_cursor->read())
+        {
+            take(one.what);
+        }
+        try_to(
+            [&]
+            {
+                const std::scoped_lock held(m_guard);
+                m_writer->write();
+            });
+        save_finished_trials();
+    }
+    // The last events may have come after the logs were written.
+    if (m_logs)
+    {
+        m_logs->write_unread();
+    }
+    auto outcome = m_job->take_outcome();
+    const auto ending = ending_of(outcome, clock::now(), m_writer->next_number());
+    {
+        const std::scoped_lock held(m_guard);
+        m_outcome = std::move(outcome);
+    }
+    // Each try may fill the disk anew, so they get rarer.
+    for (clock::duration rest = 1s; !try_to([&] { save_outcome(ending); }) && !m_stored->was_deleted();
+         rest = std::min<clock::duration>(2 * rest, 5min))
+    {
+        {
+            const std::scoped_lock held(m_guard);
+            m_held = ending;
+        }
+        if (wait_readable(m_is_dropped.get(), clock::now() + rest))
+        {
+            return;
+        }
+    }
+}
+
+void job_runner::take(const event::any& what)
+{
+    if (const auto* question = std::get_if<event::question>(&what))
+    {
+        // Nobody may be there for hours, so the rank is told at once that it can get no input.
+        m_job->answer(question->task, {.request = question->request, .text = std::nullopt});
+        return;
+    }
+    if (const auto* changed = std::get_if<event::task_changed>(&what);
+        changed != nullptr && m_ranks_per_trial > 0 && changed->status.state == task::phase::done)
+    {
+        m_finished_trials.insert(changed->status.index);
+    }
+    // A reader takes the end from the outcome, so that it never sees one without the other.
+    if (!std::holds_alternative<event::ended>(what))
+    {
+        const std::scoped_lock held(m_guard);
+        m_writer->add(what);
+    }
+}
+
+/// A reboot in the middle of a sweep then costs only the trials that were running.
+void job_runner::save_finished_trials()
+{
+    while (!m_finished_trials.empty() && clock::now() >= m_save_trials_at)
+    {
+        const int index = *m_finished_trials.begin();
+        const int first_task = index * m_ranks_per_trial;
+        const auto results = m_job->inspect([&](const supervisor& core)
+                                            { return core.tasks().at(static_cast<std::size_t>(first_task)).results; });
+        if (results && !try_to([&] { save_once(results_label(index), *results); }))
+        {
+            m_save_trials_at = clock::now() + 1min;
+            return;
+        }
+        m_finished_trials.erase(index);
+    }
+}
+
+std::string job_runner::save_once(const std::string& label, const mapping& parcel)
+{
+    if (!m_files.contains(label))
+    {
+        m_files.emplace(label, m_stored->save_parcel(label, parcel));
+    }
+    return m_files[label];
+}
+
+void job_runner::save_outcome(const stored_ending& ending)
+{
+    const auto records = to_records(ending, m_outcome, std::bind_front(&job_runner::save_once, this));
+    {
+        const std::scoped_lock held(m_guard);
+        m_writer->write();
+    }
+    m_writer->wait_for_disk();
+    m_stored->save_outcome(records);
+}
+
+bool job_runner::try_to(const std::function<void()>& write)
+{
+    std::string problem;
+    try
+    {
+        write();
+    }
+    catch (const std::system_error& error)
+    {
+        problem = error.code().message();
+    }
+    const std::scoped_lock held(m_guard);
+    m_problem = problem;
+    return problem.empty();
+}
+
+from_background::unwritten job_runner::unwritten(std::uint64_t first) const
+{
+    const std::scoped_lock held(m_guard);
+    return {.problem = m_problem,
+            .records = shared_bytes(m_problem.empty() ? "" : m_writer->unwritten(first)),
+            .ending = shared_bytes(m_held ? to_records(*m_held) : "")};
+}
+
+std::optional<std::pair<stored_ending, cell_outcome>> job_runner::outcome() const
+{
+    const std::scoped_lock held(m_guard);
+    return m_held ? std::optional(std::pair(*m_held, m_outcome)) : std::nullopt;
+}
+} // namespace xdist

@@ -1,0 +1,61 @@
+#pragma once
+
+#include "background/messages.hpp"
+#include "job/job.hpp"
+#include "store/event_writer.hpp"
+#include "store/job_store.hpp"
+#include "view/log_writer.hpp"
+
+namespace xdist
+{
+/// A background job in its own process: it runs the job, and stores its events and its outcome.
+class job_runner
+{
+public:
+    /// Claims the job's name and starts the agents. If it throws, it leaves nothing behind.
+    job_runner(const to_background::cell& sent, const std::string& agent_program);
+
+    /// Returns once the job has ended and is stored, or nobody wants its outcome any more.
+    void run();
+
+    /// Any thread may use the rest.
+    job& worker() { return *m_job; }
+    const descriptor& listener() const { return m_listener; }
+    const descriptor& lock() const { return m_lock; }
+    from_background::unwritten unwritten(std::uint64_t first) const;
+    /// Nothing unless the job has ended and could not be stored.
+    std::optional<std::pair<stored_ending, cell_outcome>> outcome() const;
+    void drop_outcome() { m_is_dropped.set(); }
+
+private:
+    void take(const event::any& what);
+    void save_finished_trials();
+    std::string save_once(const std::string& label, const mapping& parcel);
+    void save_outcome(const stored_ending& ending);
+    bool try_to(const std::function<void()>& write);
+
+    job_store m_store;
+    std::unique_ptr<stored_job> m_stored;
+    descriptor m_lock;
+    descriptor m_listener;
+    /// It is 0 unless the job is a sweep.
+    int m_ranks_per_trial = 0;
+    std::unique_ptr<job> m_job;
+    std::shared_ptr<event_log> m_events;
+    std::unique_ptr<event_log::cursor> m_cursor;
+    std::optional<log_writer> m_logs;
+    /// The trials whose results are not on the disk yet, and the files of the parcels that are, by their labels.
+    std::set<int> m_finished_trials;
+    time_point m_save_trials_at;
+    std::map<std::string, std::string> m_files;
+    wakeup m_is_dropped;
+
+    /// It guards the members below, which only the thread in `run` changes.
+    mutable std::mutex m_guard;
+    std::unique_ptr<event_writer> m_writer;
+    std::string m_problem;
+    cell_outcome m_outcome;
+    /// It is set once storing the outcome has failed.
+    std::optional<stored_ending> m_held;
+};
+} // namespace xdist

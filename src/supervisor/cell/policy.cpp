@@ -1,0 +1,216 @@
+#include "supervisor/cell/policy.hpp"
+
+#include <algorithm>
+
+#include "platform/signals.hpp"
+
+namespace xdist
+{
+namespace
+{
+/// Peers get a moment to meet the same error. A lost connection gets longer, since its cause has yet to be reported.
+stop_step first_step(stop_reason reason)
+{
+    if (is_by_user(reason))
+    {
+        return {stop_action::begin};
+    }
+    return {stop_action::begin, reason == stop_reason::lost_peer ? 1500ms : 250ms};
+}
+
+/// One new process for each rank, which exits after the cell.
+class fresh_ranks : public policy
+{
+public:
+    int process_for(int slot, process_table& processes, const cell_request& /*request*/,
+                    bool /*is_last*/) const override
+    {
+        return processes.take_from(slot);
+    }
+
+    exit_meaning meaning_of_exit(const task& ended, bool was_clean) const override
+    {
+        if (!ended.is_active())
+        {
+            return exit_meaning::expected;
+        }
+        return was_clean ? exit_meaning::success : exit_meaning::failure;
+    }
+
+    bool waits_for(const task& /*one*/) const override { return true; }
+
+    void release(int cell, task_table& tasks, process_table& processes, bool is_stopping, time_point now) const override
+    {
+        const auto is_store_needed = [&](const task& host)
+        {
+            const auto works_with_it = [&](const task& one)
+            { return one.trial == host.trial && one.stage == task::progress::working; };
+            return !is_stopping && tasks.any_live(works_with_it);
+        };
+        std::vector<int> leaving;
+        for (auto* one : tasks.live())
+        {
+            if (one->is_busy() || one->stage == task::progress::released)
+            {
+                continue;
+            }
+            if (one->stage != task::progress::hosting_store || !is_store_needed(*one))
+            {
+                one->stage = task::progress::released;
+                one->abort_collectives_at = never;
+                leaving.push_back(one->process);
+            }
+            else if (now >= one->abort_collectives_at)
+            {
+                // A peer that waits for it in a collective must fail, as it would if the process had exited.
+                one->abort_collectives_at = never;
+                processes.tell({one->process}, to_rank::abort_collectives{});
+            }
+        }
+        processes.tell(leaving, to_rank::release{.cell = cell});
+    }
+
+    stop_steps steps_to_stop(stop_reason reason) const override
+    {
+        using enum stop_action;
+        if (is_by_user(reason))
+        {
+            // Even in a hurry, a rank needs a moment to write its stack.
+            return {first_step(reason), {interrupt}, {kill_if_starting}, {save_results, 3s, 50ms},
+                    {terminate},        {kill, 2s},  {give_up, 2s, 2s}};
+        }
+        return {first_step(reason), {save_results}, {terminate}, {kill, 3s}, {give_up, 2s, 2s}};
+    }
+
+    bool keeps_processes() const override { return false; }
+};
+
+/// New processes for each item, as many at a time as there are slots.
+class sweep final : public fresh_ranks
+{
+public:
+    std::size_t task_count(const cell_request& request, int /*slots*/) const override
+    {
+        return request.items.size() * static_cast<std::size_t>(request.options.per_trial);
+    }
+
+    int process_for(int slot, process_table& processes, const cell_request& request, bool is_last) const override
+    {
+        const int process = processes.take_from(slot);
+        if (!is_last && !request.imports_for_next_trial.empty() && !processes.have_imports_failed())
+        {
+            processes.prepare(slot, request.imports_for_next_trial);
+        }
+        return process;
+    }
+
+    bool tasks_are_independent() const override { return true; }
+};
+
+/// The same processes for cell after cell. One that dies is reported, and never replaced.
+class group final : public policy
+{
+public:
+    int process_for(int slot, process_table& processes, const cell_request& /*request*/,
+                    bool /*is_last*/) const override
+    {
+        return processes.resident_of(slot);
+    }
+
+    exit_meaning meaning_of_exit(const task& ended, bool /*was_clean*/) const override
+    {
+        return ended.state == task::phase::failed ? exit_meaning::expected : exit_meaning::failure;
+    }
+
+    bool waits_for(const task& one) const override { return one.is_busy(); }
+
+    /// The ranks stay, so this only lets them free the results that they have handed over.
+    void release(int cell, task_table& tasks, process_table& processes, bool /*is_stopping*/,
+                 time_point /*now*/) const override
+    {
+        for (auto* one : tasks.live())
+        {
+            const bool has_handed_over = one->results || !one->saves.empty();
+            if (has_handed_over && !one->is_busy() && one->stage != task::progress::released)
+            {
+                one->stage = task::progress::released;
+                processes.tell({one->process}, to_rank::release{.cell = cell});
+            }
+            one->abort_collectives_at = never;
+        }
+    }
+
+    stop_steps steps_to_stop(stop_reason reason) const override
+    {
+        using enum stop_action;
+        // Even in a hurry, the ranks get a moment to come out of their collectives, which keeps the group.
+        return {first_step(reason), {interrupt}, {abort_collectives, 1s}, {save_results, 5s, 1s},
+                {terminate},        {kill, 2s},  {give_up, 2s, 2s}};
+    }
+
+    bool keeps_processes() const override { return true; }
+
+    std::string describe_end_of_job(const cell_options& options, bool were_agents_lost) const override
+    {
+        return fmt::format("The group '{}' has ended{}. Its variables are gone.\n", options.group,
+                           were_agents_lost ? "" : ", because a rank died or could not be freed");
+    }
+};
+
+/// The processes of a running job, borrowed between two of its steps. Nothing here may end them or free them.
+class inside_job final : public policy
+{
+public:
+    int process_for(int slot, process_table& processes, const cell_request& /*request*/,
+                    bool /*is_last*/) const override
+    {
+        return processes.working_in(slot);
+    }
+
+    /// A rank that was cut short would be left with half of the cell's changes.
+    bool failure_stops_others() const override { return false; }
+
+    exit_meaning meaning_of_exit(const task& /*ended*/, bool /*was_clean*/) const override
+    {
+        return exit_meaning::expected;
+    }
+
+    bool waits_for(const task& one) const override { return one.is_busy(); }
+
+    void release(int /*cell*/, task_table& /*tasks*/, process_table& /*processes*/, bool /*is_stopping*/,
+                 time_point /*now*/) const override
+    {
+    }
+
+    stop_steps steps_to_stop(stop_reason reason) const override
+    {
+        return {first_step(reason), {stop_action::interrupt}, {stop_action::give_up, 10s}};
+    }
+
+    int interrupt_signal() const override { return inner_interrupt_signal; }
+    bool keeps_processes() const override { return false; }
+};
+
+const inside_job inside_policy;
+const fresh_ranks fresh_policy;
+const sweep sweep_policy;
+const group group_policy;
+} // namespace
+
+const policy& policy_for(const cell_options& options)
+{
+    if (!options.into.empty())
+    {
+        return inside_policy;
+    }
+    if (options.is_sweep())
+    {
+        return sweep_policy;
+    }
+    if (options.group.empty())
+    {
+        return fresh_policy;
+    }
+    return group_policy;
+}
+} // namespace xdist

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "supervisor/cell/task.hpp"
+#include "supervisor/request.hpp"
+#include "supervisor/stops/stop_plan.hpp"
+
+namespace xdist
+{
+/// How a cell ended, in the words that its error shows.
+struct verdict
+{
+    enum class ending : std::uint8_t
+    {
+        ok,
+        failed,
+        interrupted
+    };
+
+    ending how = ending::ok;
+    failure_report report;
+};
+
+/// What is left of a cell once it has its verdict.
+struct cell_outcome
+{
+    cell_request request;
+    verdict result;
+    std::vector<task> tasks;
+    /// After a restart: those of the longest earlier attempt that left something to recover.
+    std::vector<task> earlier_tasks;
+    /// Whether the job ended during the cell, which has then reported that.
+    bool has_job_ended = false;
+    /// False if some of what was stored could not be loaded.
+    bool is_whole = true;
+};
+
+/// What a verdict depends on, besides the tasks themselves.
+struct circumstances
+{
+    bool tasks_are_independent = false;
+    std::optional<stop_reason> stopped_by;
+    /// Why the agents went away, if they did so unasked.
+    std::string lost;
+    /// The tasks that were killed while they handled the stop or saved.
+    std::vector<int> cut_short;
+};
+
+verdict judge(const std::vector<task>& tasks, const cell_request& request, const circumstances& known);
+/// A failed or unfinished trial's own report, for its place in the gathered lists.
+failure_report judge_trial(const task& trial, const cell_sources& sources);
+} // namespace xdist

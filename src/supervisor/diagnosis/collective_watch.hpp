@@ -1,0 +1,29 @@
+#pragma once
+
+#include "supervisor/diagnosis/mismatches.hpp"
+#include "supervisor/diagnosis/stragglers.hpp"
+
+namespace xdist
+{
+/// Keeps where each rank last said that it was, and says what is wrong with how they wait for each other.
+class collective_watch
+{
+public:
+    static constexpr auto ask_every = 2s;
+    static constexpr auto patience = 30s;
+
+    void record(int rank, const from_rank::position& report, time_point now);
+    /// Words for the user, once for each wait: at once for ranks that can never meet, and after `patience` for others.
+    std::optional<std::string> check(const std::vector<task>& tasks, const cell_sources& sources, time_point now);
+    /// New words for the panel, if they have changed.
+    std::optional<std::string> check_pace(std::size_t ranks) { return m_stragglers.update(m_positions, ranks); }
+
+private:
+    std::optional<std::string> describe_long_wait(const std::vector<task>& tasks, const cell_sources& sources,
+                                                  time_point now);
+
+    rank_positions m_positions;
+    std::string m_last_mismatch;
+    straggler_watch m_stragglers;
+};
+} // namespace xdist

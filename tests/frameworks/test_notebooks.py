@@ -1,0 +1,35 @@
+"""Every example runs, and each checks its own result."""
+
+import os
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from ..support.gpus import GPUS
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.example
+@pytest.mark.parametrize("notebook", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_notebook(notebook, tmp_path):
+    if notebook.stem == "fsdp" and metadata.version("torch").startswith(("2.4.", "2.5.")) and not GPUS:
+        pytest.skip("before torch 2.6, fully_shard needs a GPU")
+    command = [sys.executable, ROOT / "tools" / "run_notebook.py", notebook]
+    variables = {**os.environ, "XDG_STATE_HOME": str(tmp_path)}
+    result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    # Ranks that share one GPU are told so, and that is true.
+    notices = [line for line in result.stderr.splitlines() if "[distributed]" in line and "share them" not in line]
+    assert len(notices) == (notebook.stem in ("restarts", "background")), notices
+    if notebook.stem == "lora_fine_tune":
+        assert "always says purple otters juggle at dawn" in result.stdout
+    if notebook.stem == "restarts":
+        assert "died of SIGKILL" in result.stderr and "resuming at step 20" in result.stdout
+    if notebook.stem == "quickstart":
+        assert "[rank 0] test accuracy" in result.stdout and "[rank 1] test accuracy" in result.stdout
+    if notebook.stem == "interactive_group":
+        assert "rank 1 failed: NameError" in result.stderr

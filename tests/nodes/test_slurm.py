@@ -1,0 +1,175 @@
+"""What is particular to Slurm. test_clusters.py has what all launchers share."""
+
+import os
+import re
+import shutil
+import signal
+
+import psutil
+import pytest
+
+from ..support import jobs
+from ..support.clusters import Slurm
+from ..support.kernel import is_gone, wait_until
+from ..support.network import Network
+
+WAITING = "%%distributed nodes=2 nprocs=1\nimport os, time\nprint('ready', os.getpid())\ntime.sleep(600)"
+
+
+@pytest.fixture(scope="module")
+def slurm():
+    with Network() as network:
+        yield Slurm(network)
+
+
+@pytest.fixture
+def kernel(slurm):
+    with slurm.kernel(shares_disk=True) as kernel:
+        yield kernel
+        wait_until(slurm.is_idle, 30)
+        wait_until(lambda: kernel.leftovers() == [], 20)
+        assert len(list(kernel.temp.glob("xdist-*"))) <= 1
+
+
+def start_waiting(kernel):
+    cell = kernel.start(WAITING).until_shown("ready", 2)
+    return cell, psutil.Process(int(re.search(r"\[rank 1\] ready (\d+)", cell.out)[1]))
+
+
+def test_the_keys_are_on_no_command_line_and_a_peer_without_them_is_refused(kernel, slurm):
+    cell, rank = start_waiting(kernel)
+    command = rank.parent().cmdline()
+    assert command[1] == "slurm" and len(command) == 3
+    stranger = f"""
+import zmq
+peer = zmq.Context().socket(zmq.DEALER)
+peer.linger, peer.routing_id = 0, b"0"
+events = peer.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+peer.connect("tcp://127.0.0.1:{command[2]}")
+peer.send_multipart([b'{{"type": "hello", "name": "stranger"}}', b""])
+print(bool(events.poll(10_000)), bool(peer.poll(0)), flush=True)
+import os; os._exit(0)
+"""
+    assert slurm.run("python", "-c", stranger).split() == ["True", "False"]
+    kernel.interrupt()
+    assert cell.finish().ename == "KeyboardInterrupt"
+
+
+def test_a_queued_job_shows_why_and_an_interrupt_cancels_it(kernel, slurm):
+    cell = kernel.start("%%distributed nodes=2 nprocs=1 slurm=--begin=now+600\npass").until_shown(
+        "is queued: BeginTime"
+    )
+    assert len(slurm.jobs()) == 1
+    kernel.interrupt()
+    assert cell.finish(10).ename == "KeyboardInterrupt"
+
+
+def test_it_runs_inside_an_allocation(kernel, slurm):
+    slurm.run("salloc", "--nodes=2", "--no-shell")
+    [job] = slurm.jobs()
+    kernel.ok(f"import os; os.environ.update(SLURM_JOB_ID={job!r}, SLURM_NTASKS='1')")
+    kernel.ok("%%distributed nodes=2 nprocs=1 gather=job\njob = os.environ['SLURM_JOB_ID']")
+    assert kernel.value("job") == [job, job] and slurm.jobs() == [job]
+    slurm.run("scancel", job)
+
+
+SEEN = """
+    %%distributed {} nprocs=1 gather=seen
+    import os
+    seen = os.environ["SLURM_JOB_ID"], len(os.sched_getaffinity(0)), os.environ.get("CUDA_VISIBLE_DEVICES")
+"""
+
+
+@pytest.mark.parametrize("own_gpus", ["--gpus-per-task=1", "--ntasks-per-gpu=1"])
+def test_a_kernel_in_a_small_step_gets_all_of_its_job(slurm, own_gpus):
+    slurm.run("salloc", "--nodes=2", "--ntasks=4", "--gres=gpu:2", "--no-shell")
+    [job] = slurm.jobs()
+    # JupyterHub starts a notebook so.
+    step = "srun", f"--jobid={job}", "--nodes=1", "--ntasks=1", "--cpus-per-task=1", "--cpu-bind=threads", "--overlap"
+    name, value = own_gpus.removeprefix("--").split("=")
+    variables = f"SLURM_{name.upper().replace('-', '_')}={value}", "SLURM_TRES_PER_TASK=cpu:1,gres:gpu:1"
+    try:
+        with slurm.kernel(shares_disk=True, prefix=[*step, "env", *variables]) as kernel:
+            assert kernel.value("len(__import__('os').sched_getaffinity(0))") == 1
+            kernel.ok(SEEN.format("nodes=2"))
+            assert kernel.value("seen") == [(job, 2, "0,1")] * 2
+    finally:
+        slurm.run("scancel", job)
+        wait_until(slurm.is_idle, 30)
+
+
+def test_a_kernel_in_a_one_node_job_can_ask_for_a_new_one(slurm):
+    with slurm.kernel(shares_disk=True, prefix=["srun", "--ntasks=1", "--cpu-bind=threads"]) as kernel:
+        [job] = slurm.jobs()
+        kernel.fails(SEEN.format("nodes=2"), "UsageError", "more than the 1 node", "allocation=new")
+        kernel.fails(SEEN.format("nodes=1 slurm=--exclusive"), "UsageError", "allocation=new")
+        kernel.ok(SEEN.format("nodes=2 allocation=new slurm=--gres=gpu:2"))
+        assert kernel.value("seen") == [(str(int(job) + 1), 1, "0,1")] * 2
+    wait_until(slurm.is_idle, 30)
+
+
+def test_a_job_that_the_user_named_is_never_cancelled(kernel, slurm):
+    slurm.run("salloc", "--nodes=2", "--no-shell")
+    [job] = slurm.jobs()
+    cell = kernel.start(WAITING.replace("nprocs=1", f"nprocs=1 slurm=--jobid={job}")).until_shown("ready", 2)
+    rank = psutil.Process(int(re.search(r"ready (\d+)", cell.out)[1]))
+    rank.parent().suspend()
+    # Slurm will kill the frozen agent together with its guard, so neither can do this.
+    shutil.rmtree(rank.environ()["XEUS_DISTRIBUTED_FOLDER"])
+    kernel.interrupt(), kernel.interrupt()
+    cell.finish()
+    assert slurm.run("squeue", "--noheader", "--format=%T").split() == ["RUNNING"]
+    slurm.run("scancel", job)
+
+
+def test_what_slurm_refuses_is_shown(kernel):
+    kernel.fails("%%distributed nodes=2 nprocs=1 slurm=--partition=missing\npass", "RankError", "invalid partition")
+    kernel.fails("%%distributed nodes=2\npass", "RankError", "on node", "nprocs=auto")
+    kernel.ok("import os; os.environ['PATH'] = '/nowhere'")
+    kernel.fails("%%distributed nodes=2 nprocs=1\npass", "UsageError", "srun", "not on PATH")
+
+
+def test_scancel_is_named(kernel, slurm):
+    cell, _ = start_waiting(kernel)
+    slurm.run("scancel", *slurm.jobs())
+    assert cell.finish(30).ename == "RankError" and re.search("cancelled.*ON alpha", cell.reply["evalue"]), cell.text
+
+
+def test_the_time_limit_is_named(kernel, slurm):
+    cell, rank = start_waiting(kernel)
+    slurm.run("scontrol", "update", f"JobId={slurm.jobs()[0]}", "EndTime=now+2")
+    # Slurm looks at time limits every half minute.
+    wait_until(lambda: is_gone(rank.pid), 90)
+    assert cell.finish(30).ename == "RankError" and "time limit" in cell.reply["evalue"], cell.text
+
+
+def test_a_killed_kernel_leaves_no_job_in_the_queue(kernel, slurm):
+    kernel.start("%%distributed nodes=2 nprocs=1 slurm=--begin=now+600\npass").until_shown("is queued")
+    os.kill(kernel.pid, signal.SIGKILL)
+    wait_until(lambda: not slurm.jobs() and not kernel.processes() and not list(kernel.temp.glob("xdist-*")), 30)
+
+
+def test_a_queued_background_job_gives_the_notebook_back_and_a_killed_supervisor_frees_its_nodes(kernel, slurm):
+    job = "%%distributed nodes=2 nprocs=1 slurm=--exclusive background={}\nimport time\ntime.sleep(600)"
+    kernel.ok(job.format("first"))
+    (supervisor,) = jobs.supervisors(kernel)
+    assert "is queued" in kernel.ok(job.format("second")).panel
+    assert "has stopped" in kernel.ok("%distributed stop second").out
+    wait_until(lambda: len(slurm.jobs()) == 1)
+    supervisor.kill()
+    jobs.wait_for_state(kernel, "first", "lost")
+
+
+def test_a_queued_job_has_the_modules_of_its_start_at_their_own_paths(kernel, slurm):
+    for name in ("mine", "late"):
+        (kernel.folder / f"{name}.py").write_text("VALUE = 1")
+    cell = kernel.start("""
+        %%distributed nodes=2 nprocs=1 slurm=--begin=now+600 gather=seen
+        import mine
+        seen = mine.VALUE, __import__("la" + "te").VALUE, mine.__file__
+    """).until_shown("is queued")
+    for name in ("mine", "late"):
+        (kernel.folder / f"{name}.py").write_text("VALUE = 22")
+    slurm.run("scontrol", "update", f"JobId={slurm.jobs()[0]}", "StartTime=now")
+    assert cell.finish().status == "ok", cell.text
+    assert kernel.value("seen") == [(1, 1, str(kernel.folder / "mine.py"))] * 2
