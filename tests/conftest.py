@@ -20,7 +20,6 @@ def shared_xdistributed():
 
 
 def _lend(kernel):
-    kernel.ok("%distributed config standby=off")
     yield kernel
     try:
         end_all_jobs(kernel)

@@ -1,7 +1,10 @@
 """What docs/architecture.md says of the source: layers run one way, and both languages have one protocol."""
 
 import ast
+import contextlib
 import graphlib
+import importlib
+import operator
 import os
 import re
 import typing
@@ -9,7 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from xeus_distributed import _core
+from xeus_distributed.notebook.magics import commands
 from xeus_distributed.rank import messages
+from xeus_distributed.transfer import stored_names
 
 ROOT = Path(__file__).parent.parent
 PACKAGE = ROOT / "python" / "xeus_distributed"
@@ -26,7 +32,7 @@ def imports_by_module():
     for module, path in paths.items():
         folder = path.relative_to(PACKAGE).parts[:-1]
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level:
+            if isinstance(node, ast.ImportFrom) and node.level and node.module != "_core":
                 base = (*folder[: len(folder) - node.level + 1], *(node.module or "").replace(".", " ").split())
                 names = (alias.name for alias in node.names if alias.name != "_core")
                 found[module] |= {(*base, name) if (*base, name) in paths else base for name in names}
@@ -46,6 +52,40 @@ def test_python_has_no_cycles_and_pickling_knows_nothing_of_ranks():
     assert ("transfer",) in packages["rank",] and ("rank",) not in packages["notebook",]
 
 
+def test_no_module_assigns_anothers_globals():
+    assigned = []
+    for path in PACKAGE.rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        ours = {one.name for node in nodes if isinstance(node, ast.ImportFrom) and node.level for one in node.names}
+        for node in nodes:
+            if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+                owner, dot, _ = ast.unparse(node).partition(".")
+                assigned += [f"{path.name}: {ast.unparse(node)}"] if dot and owner in ours else []
+    assert assigned == []
+
+
+def test_the_magic_has_each_command_that_the_core_parses():
+    assert sorted(commands.COMMANDS) == sorted(_core.command_names())
+
+
+def test_every_stored_name_is_found_and_every_function_that_a_result_calls_has_one():
+    assert all(callable(stored_names.find(name)) for name in stored_names.PLACES)
+    called = set()
+    for path in (PACKAGE / "transfer").rglob("*.py"):
+        module = importlib.import_module(".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts))
+        for node in ast.walk(ast.parse(path.read_text())):
+            # A reducer returns a function, its arguments, and in sixth place one that fills the value in.
+            if isinstance(node, ast.Return) and isinstance(node.value, ast.Tuple):
+                for part in node.value.elts[::5]:
+                    with contextlib.suppress(Exception):
+                        if isinstance(part, ast.Name | ast.Attribute):
+                            called.add(operator.attrgetter(ast.unparse(part))(module))
+    ours = {one for one in called if getattr(one, "__module__", "").startswith("xeus_distributed.transfer")}
+    lacking = {one.__name__ for one in ours if stored_names.reduce(one) is NotImplemented}
+    # These only go to a group's ranks or to a child, and are never stored.
+    assert len(ours) > 30 and lacking == {"channel", "recall", "_with_boxed"}
+
+
 def test_the_cores_folders_include_one_way_and_the_supervisor_draws_nothing():
     folders = {}
     for path in ROOT.glob("src/*/**/*.[ch]pp"):
@@ -60,7 +100,9 @@ def test_the_cores_folders_include_one_way_and_the_supervisor_draws_nothing():
 @pytest.mark.parametrize(("direction", "kinds"), [("to_rank", messages.Order), ("from_rank", messages.Report)])
 def test_python_has_the_cores_messages(direction, kinds):
     section = RANK_MESSAGES.split(f"namespace xdist::{direction}")[1]
-    of_core = {name: tuple(re.findall(r"\w+", rest)) for name, rest in re.findall(r'MESSAGE\("(\w+)"(.*)\)', section)}
+    of_core = {
+        name: tuple(re.findall(r"\w+", rest)) for name, rest in re.findall(r'MESSAGE\("(\w+)"([^)]*)\)', section)
+    }
     assert {messages.TYPE_NAMES[kind]: tuple(kind.__annotations__) for kind in typing.get_args(kinds)} == of_core
     assert f"protocol_version = {messages.VERSION};" in (ROOT / "src" / "messages" / "raw_message.hpp").read_text()
 

@@ -88,6 +88,37 @@ class FrontEndQueue:
     def wait(self, seconds: float, /) -> bool: ...
     def send(self, process: int, topic: str, content: bytes, /) -> None: ...
 
+class Failure:
+    headline: str
+    details: str
+    rank: int | None
+    exit_code: int | None
+    signal: int | None
+    remote_traceback: str
+
+class Task:
+    pid: int
+    state: str
+    duration: float
+    notes: bytes
+    error: Failure | None
+
+class Returned:
+    is_save: bool
+    attempt: int
+    task: int
+    member: int
+    seconds: float
+    data: Mapping
+
+class Outcome:
+    was_interrupted: bool
+    error: Failure | None
+    tasks: list[Task]
+    parcels: list[Returned]
+    last_attempt: int
+    is_whole: bool
+
 class RunningCell:
     def front_end_queue(self) -> FrontEndQueue | None: ...
     def take_metrics(self) -> list[tuple[int, list[str], bytes]]: ...
@@ -140,7 +171,8 @@ class Session:
     def start(self, request: Request, notices: str, can_clear: bool, /) -> RunningCell: ...
     def start_in_background(self, request: Request, notes: str, /) -> None: ...
     def attach(self, job: Job, variables: Environment, notices: str, can_clear: bool, /) -> RunningCell: ...
-    def finish(self, cell: RunningCell, /) -> dict[str, Any]: ...
+    def finish(self, cell: RunningCell, /) -> Outcome: ...
+    def new_folder(self, variables: Environment, /) -> str: ...
     def log_folder(self) -> str: ...
     def logs(self, words: list[str], /) -> str: ...
     def expect(self, request: Request, /) -> None: ...

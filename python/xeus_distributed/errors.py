@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import re
+from typing import TYPE_CHECKING
 
 from .common.installed import is_installed_file
+
+if TYPE_CHECKING:
+    from ._core import Failure
 
 _FRAME = re.compile(r' +(?:\| +)?(?:File "(?P<file>.*)"|Cell(?: In\[\d+\])?), line \d+')
 
@@ -37,6 +41,17 @@ class RankError(RuntimeError):
 
     def _render_traceback_(self) -> list[str]:
         return render("RankError", str(self), self.details)
+
+
+def error_of(failure: Failure, lead: str = "") -> RankError:
+    return RankError(
+        lead + failure.headline,
+        rank=failure.rank,
+        exit_code=failure.exit_code,
+        signal=failure.signal,
+        remote_traceback=failure.remote_traceback,
+        details=failure.details,
+    )
 
 
 def render(name: str, headline: str, details: str) -> list[str]:

@@ -41,20 +41,18 @@ class Run:
         return [point for *_, point in sorted(points, key=lambda one: one[:2])]
 
 
-_last: Run | tuple[Callable[[], str], list[dict[str, Any]], list[Batch]] | None = None
+_last: Run | tuple[Callable[[], str], list[Rank], list[Batch]] | None = None
 
 
 def last() -> Run | None:
     global _last
     if isinstance(_last, tuple):
-        log_folder, tasks, reported = _last
-        ranks = [Rank(index, one["pid"], one["state"], one["duration"]) for index, one in enumerate(tasks)]
+        log_folder, ranks, reported = _last
         _last = Run(Path(log_folder()), ranks, reported)
     return _last
 
 
-def remember(log_folder: Callable[[], str], tasks: list[dict[str, Any]], reported: list[Batch]) -> None:
+def remember(log_folder: Callable[[], str], ranks: list[Rank], reported: list[Batch]) -> None:
     """`log_folder` makes the empty log files, so it is not called until someone asks."""
     global _last
-    # The tasks' results are left out, since they would stay in memory.
-    _last = log_folder, [{key: one[key] for key in ("pid", "state", "duration")} for one in tasks], reported
+    _last = log_folder, ranks, reported

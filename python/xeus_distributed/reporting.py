@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-record: Callable[[Any, dict[str, Any]], None] | None = None
-"""Only a rank sets it."""
-on_step: Callable[[], None] | None = None
-"""Only a background job's rank sets it."""
+Record = Callable[[Any, dict[str, Any]], None]
+
+_record: Record | None = None
+_after_each: list[Callable[[], None]] = []
 
 
 def report(step: Any = None, **numbers: Any) -> None:
@@ -16,7 +16,21 @@ def report(step: Any = None, **numbers: Any) -> None:
 
     It never waits for another rank, or for the GPU. A call also counts as a step at which a cell with `into=` can run.
     """
-    if record is not None and numbers:
-        record(step, numbers)
-    if on_step is not None:
-        on_step()
+    record(step, numbers)
+    for act in _after_each:
+        act()
+
+
+def record(step: Any, numbers: dict[str, Any]) -> None:
+    """For a framework's own logs, whose calls are no steps for `into=`."""
+    if _record is not None and numbers:
+        _record(step, numbers)
+
+
+def record_with(take: Record | None) -> None:
+    global _record
+    _record = take
+
+
+def after_each_report(act: Callable[[], None]) -> None:
+    _after_each.append(act)

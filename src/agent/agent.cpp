@@ -300,12 +300,20 @@ void agent::obey(const data_chunk& chunk)
         return;
     }
     m_relay.pass_on(chunk);
-    if (const auto file = m_incoming[chunk.request].add(chunk))
+    try
     {
-        m_incoming.erase(chunk.request);
-        m_complete_or_dropped.insert(chunk.request);
-        m_cell_data[chunk.request] = file;
-        send(from_agent::data_arrived{.request = chunk.request, .path = file->path()});
+        if (const auto file = m_incoming[chunk.request].add(chunk))
+        {
+            m_incoming.erase(chunk.request);
+            m_complete_or_dropped.insert(chunk.request);
+            m_cell_data[chunk.request] = file;
+            send(from_agent::data_arrived{.request = chunk.request, .path = file->path()});
+        }
+    }
+    catch (const std::runtime_error& error)
+    {
+        obey(to_agent::drop_data{.request = chunk.request});
+        send(from_agent::data_refused{.request = chunk.request, .error = error.what()});
     }
 }
 

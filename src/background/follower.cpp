@@ -137,21 +137,18 @@ cell_outcome job_follower::outcome_from_files(const std::string& headline) const
     const auto count = m_options.is_sweep() ? m_facts.items.size() : m_tasks.size();
     for (int index = 0; std::cmp_less(index, count); ++index)
     {
-        auto& one = outcome.tasks.emplace_back();
-        if (std::cmp_less(index, m_tasks.size()))
-        {
-            static_cast<task_status&>(one) = m_tasks[static_cast<std::size_t>(index)];
-        }
+        auto& one = outcome.tasks.emplace_back(
+            std::cmp_less(index, m_tasks.size()) ? m_tasks[static_cast<std::size_t>(index)] : task_status());
         one.index = index;
         const auto results = parcels_labelled(files, results_label(index));
-        load_parcels(one, results.empty() ? "" : results[0], parcels_labelled(files, saves_label(index)),
+        load_parcels(one, 0, results.empty() ? "" : results[0], parcels_labelled(files, saves_label(index)),
                      std::bind_front(&stored_job::load_parcel, &m_job), outcome);
-        const bool owes_results = !m_options.gather.empty() || (!m_options.pull.empty() && index == 0);
-        if (one.state == task::phase::done && owes_results && !one.results)
+        const auto share = share_of(m_options, m_options.is_sweep() ? 0 : index, static_cast<int>(count));
+        if (one.state == task::phase::done && share.is_owed() && results.empty())
         {
             one.state = task::phase::stopped;
         }
-        if (m_options.is_sweep() && !one.results && !one.own_error && one.state != task::phase::done)
+        if (m_options.is_sweep() && results.empty() && !one.own_error && one.state != task::phase::done)
         {
             one.own_error = {.headline = fmt::format("trial {}: {}", index,
                                                      one.problem.empty() ? headline : std::string(trim(one.problem))),

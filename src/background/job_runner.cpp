@@ -29,41 +29,39 @@ job_runner::job_runner(const to_background::cell& sent, const std::string& agent
     auto request = to_request(sent);
     request.program.variables = own_environment();
     const auto options = request.options;
-    m_ranks_per_trial = options.is_sweep() ? options.per_trial : 0;
     const auto plan = plan_here(options, request.program.variables);
     prepare_for_trials(request, plan);
+    // Whatever can refuse the cell comes before the name is claimed, which moves or replaces an earlier job.
+    m_store.check_is_free(options.background);
+    auto agents = choose_launcher(options, request.program.variables);
+    auto logs = options.logs.empty() ? log_folder() : claim_users_log_folder(options.logs);
+    const auto folder = make_private_folder(temp_folder(request.program.variables));
+    const supervisor::settings wanted{
+        .run_id = folder.filename(), .options = options, .program = request.program, .plan = plan, .stand_by_for = {}};
+    m_job = std::make_unique<job>(wanted, std::move(agents), agent_program, folder);
+    m_events = m_job->new_log();
+    m_cursor = std::make_unique<event_log::cursor>(*m_events);
+    if (!options.logs.empty())
+    {
+        m_logs.emplace(*m_events, std::move(logs));
+    }
     auto created = m_store.create(options.background, facts_of(sent, plan),
                                   [&](const stored_job& unlisted) { m_listener = listen_at(unlisted.socket()); });
     m_stored = std::make_unique<stored_job>(std::move(created.job));
     m_lock = std::move(created.lock);
     m_writer = std::make_unique<event_writer>(m_stored->folder());
-    try
+    if (!created.earlier_moved_to.empty())
     {
-        const auto logs = options.logs.empty() ? fs::path() : prepare_users_log_folder(options.logs);
-        auto agents = choose_launcher(options, request.program.variables);
-        const auto folder = make_private_folder(temp_folder(request.program.variables));
-        const supervisor::settings wanted{.run_id = folder.filename(),
-                                          .options = options,
-                                          .program = request.program,
-                                          .plan = plan,
-                                          .stand_by_for = {}};
-        m_job = std::make_unique<job>(wanted, std::move(agents), agent_program, folder);
-        m_events = m_job->new_log();
-        m_cursor = std::make_unique<event_log::cursor>(*m_events);
-        if (!logs.empty())
-        {
-            m_logs.emplace(*m_events, logs, true);
-        }
-        if (!m_job->submit(request, m_events))
-        {
-            throw usage_error(m_job->why_ended().value_or(failure_report()).headline);
-        }
+        m_events->append(event::notice{
+            fmt::format("the earlier job '{0}' has results that nobody has collected, and is now called '{1}': "
+                        "%distributed attach {1}",
+                        options.background, created.earlier_moved_to)});
     }
-    catch (...)
+    if (!m_job->submit(request, m_events))
     {
         m_lock.close();
         m_store.remove(options.background);
-        throw;
+        throw usage_error(m_job->why_ended().value_or(failure_report()).headline);
     }
 }
 
@@ -86,12 +84,13 @@ void job_runner::run()
                 const std::scoped_lock held(m_guard);
                 m_writer->write();
             });
-        save_finished_trials();
+        save_new_results();
     }
     // The last events may have come after the logs were written.
     if (m_logs)
     {
         m_logs->write_unread();
+        m_logs.reset();
     }
     auto outcome = m_job->take_outcome();
     const auto ending = ending_of(outcome, clock::now(), m_writer->next_number());
@@ -109,6 +108,8 @@ void job_runner::run()
         }
         if (wait_readable(m_is_dropped.get(), clock::now() + rest))
         {
+            // The disk may have had room again since the last try, and this is the last chance.
+            try_to([&] { save_outcome(ending); });
             return;
         }
     }
@@ -122,11 +123,6 @@ void job_runner::take(const event::any& what)
         m_job->answer(question->task, {.request = question->request, .text = std::nullopt});
         return;
     }
-    if (const auto* changed = std::get_if<event::task_changed>(&what);
-        changed != nullptr && m_ranks_per_trial > 0 && changed->status.state == task::phase::done)
-    {
-        m_finished_trials.insert(changed->status.index);
-    }
     // A reader takes the end from the outcome, so that it never sees one without the other.
     if (!std::holds_alternative<event::ended>(what))
     {
@@ -136,20 +132,22 @@ void job_runner::take(const event::any& what)
 }
 
 /// A reboot in the middle of a sweep then costs only the trials that were running.
-void job_runner::save_finished_trials()
+void job_runner::save_new_results()
 {
-    while (!m_finished_trials.empty() && clock::now() >= m_save_trials_at)
+    const auto next = [&](const supervisor& core)
     {
-        const int index = *m_finished_trials.begin();
-        const int first_task = index * m_ranks_per_trial;
-        const auto results = m_job->inspect([&](const supervisor& core)
-                                            { return core.tasks().at(static_cast<std::size_t>(first_task)).results; });
-        if (results && !try_to([&] { save_once(results_label(index), *results); }))
+        const auto& all = core.results().all();
+        const bool may_restart = core.options().restarts > 0;
+        return m_parcels_seen < all.size() && !may_restart ? std::optional(all[m_parcels_seen]) : std::nullopt;
+    };
+    for (auto one = m_job->inspect(next); one && clock::now() >= m_save_results_at; one = m_job->inspect(next))
+    {
+        if (!one->is_save && !try_to([&] { save_once(results_label(one->task), *one->data); }))
         {
-            m_save_trials_at = clock::now() + 1min;
+            m_save_results_at = clock::now() + 1min;
             return;
         }
-        m_finished_trials.erase(index);
+        ++m_parcels_seen;
     }
 }
 

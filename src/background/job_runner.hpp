@@ -29,7 +29,7 @@ public:
 
 private:
     void take(const event::any& what);
-    void save_finished_trials();
+    void save_new_results();
     std::string save_once(const std::string& label, const mapping& parcel);
     void save_outcome(const stored_ending& ending);
     bool try_to(const std::function<void()>& write);
@@ -38,15 +38,13 @@ private:
     std::unique_ptr<stored_job> m_stored;
     descriptor m_lock;
     descriptor m_listener;
-    /// It is 0 unless the job is a sweep.
-    int m_ranks_per_trial = 0;
     std::unique_ptr<job> m_job;
     std::shared_ptr<event_log> m_events;
     std::unique_ptr<event_log::cursor> m_cursor;
     std::optional<log_writer> m_logs;
-    /// The trials whose results are not on the disk yet, and the files of the parcels that are, by their labels.
-    std::set<int> m_finished_trials;
-    time_point m_save_trials_at;
+    /// How many of the job's parcels have been dealt with, and the files of those that are on the disk, by label.
+    std::size_t m_parcels_seen = 0;
+    time_point m_save_results_at;
     std::map<std::string, std::string> m_files;
     wakeup m_is_dropped;
 

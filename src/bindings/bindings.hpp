@@ -16,6 +16,7 @@ pybind11::list as_list(const std::vector<cell_output>& batch);
 
 void bind_jobs(pybind11::module_& module);
 void bind_module_state(pybind11::module_& module);
+void bind_outcome(pybind11::module_& module);
 void bind_session(pybind11::module_& module);
 void bind_shared_memory(pybind11::module_& module);
 void bind_own_modules(pybind11::module_& module);

@@ -23,6 +23,7 @@ PYBIND11_MODULE(_core, module)
     module.doc() = "The C++ core of xeus-distributed. Not a public interface.";
     pybind11::register_local_exception<usage_error>(module, "Refusal");
     bind_shared_memory(module);
+    bind_outcome(module);
     bind_session(module);
     bind_jobs(module);
     bind_line_writer(module);

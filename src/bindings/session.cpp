@@ -37,36 +37,6 @@ py::list as_names(const strings& texts)
     return names;
 }
 
-py::dict as_dict(const failure_report& report)
-{
-    return py::dict("headline"_a = valid_utf8(report.headline), "details"_a = valid_utf8(report.details),
-                    "rank"_a = report.rank < 0 ? std::nullopt : std::optional(report.rank),
-                    "exit_code"_a = report.cause.exit_code,
-                    "signal"_a = report.cause.signal == 0 ? std::nullopt : std::optional(report.cause.signal),
-                    "remote_traceback"_a = valid_utf8(report.cause.traceback));
-}
-
-py::list as_dicts(const std::vector<task>& all)
-{
-    py::list tasks;
-    for (const auto& one : all)
-    {
-        tasks.append(py::dict("pid"_a = one.pid, "state"_a = one.state_name(), "duration"_a = one.seconds(clock::now()),
-                              "notes"_a = py::bytes(one.notes.view()), "results"_a = one.results, "saves"_a = one.saves,
-                              "error"_a = one.own_error ? py::object(as_dict(*one.own_error)) : py::none()));
-    }
-    return tasks;
-}
-
-py::dict as_dict(const cell_outcome& cell)
-{
-    const auto& [how, report] = cell.result;
-    return py::dict("interrupted"_a = how == verdict::ending::interrupted,
-                    "error"_a = how == verdict::ending::ok ? py::none() : py::object(as_dict(report)),
-                    "is_whole"_a = cell.is_whole, "tasks"_a = as_dicts(cell.tasks),
-                    "earlier_tasks"_a = as_dicts(cell.earlier_tasks));
-}
-
 void translate_errors(std::exception_ptr thrown)
 {
     const auto core = [](const char* name) { return py::module_::import("xeus_distributed._core").attr(name); };
@@ -76,7 +46,7 @@ void translate_errors(std::exception_ptr thrown)
     }
     catch (const group_lost& error)
     {
-        py::set_error(core("GroupLost"), as_dict(error.report()));
+        py::set_error(core("GroupLost"), py::cast(error.report()));
     }
     catch (const usage_error& error)
     {
@@ -305,8 +275,10 @@ void bind_session(py::module_& module)
             [](session& self, const stored_job& job, const environment& variables, const std::string& notices,
                bool can_clear) { return self.attach(job, variables, {.notices = notices, .can_clear = can_clear}); },
             unlocked())
-        .def("finish", [](session& self, running_cell& cell) { return as_dict(self.finish(cell)); })
-        .def("log_folder", [](session& self) { return as_path(self.log_folder()); })
+        .def("finish", &session::finish)
+        .def("new_folder",
+             [](session& self, const environment& variables) { return as_path(self.new_folder(variables)); })
+        .def("log_folder", [](session& self) { return as_path(self.last_log_folder()); })
         .def("logs", [](session& self, const strings& words) { return printable(self.logs(words), true); })
         .def("expect", &session::expect, unlocked())
         .def("expect_again", &session::expect_again, unlocked())

@@ -225,6 +225,14 @@ struct data_arrived
     XDIST_MESSAGE("data_arrived", request, path)
 };
 
+/// The node has no room for the data, and ignores the rest of its chunks.
+struct data_refused
+{
+    int request = 0;
+    std::string error;
+    XDIST_MESSAGE("data_refused", request, error)
+};
+
 struct memory_use
 {
     std::map<int, std::uint64_t> by_process;
@@ -233,7 +241,7 @@ struct memory_use
 };
 
 using message = std::variant<hello, heartbeat, ports, spawned, output, report, exited, data_chunk, fetch_failed,
-                             relay_opened, relay_state, data_arrived, memory_use>;
+                             relay_opened, relay_state, data_arrived, data_refused, memory_use>;
 raw_message encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.
 message decode(const raw_message& raw);

@@ -13,6 +13,7 @@ namespace xdist::to_rank
 /// `description` comes from the notebook, and only the rank reads it. `data_path` is empty for a cell without data.
 /// `snapshot_path` has the user's modules as they were at the cell's start, and is empty on other machines.
 /// A rank that `ranks=` leaves out is not `selected`: it takes the cell's names and runs nothing.
+/// `owes_pulled` and `owes_gathered` say which names this rank has to bring back.
 struct run_cell
 {
     int cell = 0;
@@ -20,10 +21,13 @@ struct run_cell
     std::string data_path;
     std::string snapshot_path;
     bool selected = true;
+    bool owes_pulled = false;
+    bool owes_gathered = false;
     std::optional<int> trial;
     shared_bytes source;
     shared_bytes description;
-    XDIST_MESSAGE("run_cell", cell, module, data_path, snapshot_path, selected, trial, source, description)
+    XDIST_MESSAGE("run_cell", cell, module, data_path, snapshot_path, selected, owes_pulled, owes_gathered, trial,
+                  source, description)
 };
 
 /// The rank has been interrupted, and should now report whether it is `handling` that.
@@ -40,7 +44,7 @@ struct save
     XDIST_MESSAGE("save", cell)
 };
 
-/// The supervisor has the cell's results. A fresh rank exits.
+/// The cell has no more use for a fresh rank, which exits.
 struct release
 {
     int cell = 0;
@@ -48,6 +52,7 @@ struct release
 };
 
 /// To a `question`, it has no text if the front end takes no input. To a `before_collective`, a text is a refusal.
+/// To `packed`, it lets the rank close the parcel's file.
 struct answer
 {
     int request = 0;
@@ -176,16 +181,27 @@ struct error
     XDIST_MESSAGE("error", cell, summary, traceback, signature, exit_code)
 };
 
+/// A parcel is ready at `path`. The rank keeps it open until the `answer`.
+struct packed
+{
+    int cell = 0;
+    int request = 0;
+    std::string path;
+    bool is_save = false;
+    XDIST_MESSAGE("packed", cell, request, path, is_save)
+};
+
 /// The last report on a cell, also after an `error`. `value` is the last expression's bundle, and `notes` are for
-/// the notebook. A rank that `hosts_store` serves its peers' rendezvous, so it has to outlive their work.
+/// the notebook. A rank that `hosts_store` serves its peers' rendezvous, so it has to outlive their work. A rank that
+/// `has_spare` copies of the pulled names still answers a `save`.
 struct finished
 {
     int cell = 0;
-    std::string results_path;
     bool hosts_store = false;
+    bool has_spare = false;
     shared_bytes value;
     shared_bytes notes;
-    XDIST_MESSAGE("finished", cell, results_path, hosts_store, value, notes)
+    XDIST_MESSAGE("finished", cell, hosts_store, has_spare, value, notes)
 };
 
 /// `updates` is the id of the display that this one replaces, or empty.
@@ -261,12 +277,11 @@ struct saving
     XDIST_MESSAGE("saving", cell)
 };
 
-/// `path` is empty if there was nothing to save.
+/// Ends a save, whether or not there was anything to pack.
 struct saved
 {
     int cell = 0;
-    std::string path;
-    XDIST_MESSAGE("saved", cell, path)
+    XDIST_MESSAGE("saved", cell)
 };
 
 /// A background job's rank has the notebook's names.
@@ -336,9 +351,9 @@ struct for_front_end
     XDIST_MESSAGE("for_front_end", topic, content)
 };
 
-using message = std::variant<hello, bad_message, ready, imports_failed, pong, catch_up, started, error, finished,
-                             display, clear_output, notice, question, position, handling, saving, saved, loaded,
-                             at_step, before_collective, metrics, gathered, replica, for_front_end>;
+using message = std::variant<hello, bad_message, ready, imports_failed, pong, catch_up, started, error, packed,
+                             finished, display, clear_output, notice, question, position, handling, saving, saved,
+                             loaded, at_step, before_collective, metrics, gathered, replica, for_front_end>;
 /// In the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.

@@ -194,7 +194,7 @@ std::string text_or_none(value_text value)
 bool is_address(std::string_view text)
 {
     const auto is_plain = [](unsigned char c)
-    { return std::isalnum(c) != 0 || contains("._-@:/+", fmt::to_string(c)); };
+    { return std::isalnum(c) != 0 || contains("._-@:/+", std::string(1, static_cast<char>(c))); };
     return !text.empty() && !text.starts_with('-') && !contains(text, "@-") && !contains(text, "/-") &&
            std::ranges::all_of(text, is_plain);
 }
@@ -254,7 +254,11 @@ bool is_job_name(std::string_view text)
 {
     const auto starts = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c >= 0x80; };
     const auto goes_on = [&](unsigned char c) { return starts(c) || c == '-' || c == '.'; };
-    return !text.empty() && text.size() <= limits::job_name && starts(static_cast<unsigned char>(text[0])) &&
+    // An earlier job gets a number after its name, however long that is.
+    const auto dot = text.rfind('.');
+    const auto length =
+        dot != std::string_view::npos && to_integer(text.substr(dot + 1)) && text.size() - dot < 8 ? dot : text.size();
+    return !text.empty() && length <= limits::job_name && starts(static_cast<unsigned char>(text[0])) &&
            std::ranges::all_of(text, goes_on);
 }
 

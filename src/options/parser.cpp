@@ -168,7 +168,7 @@ bool needs_quotes(const std::string& value)
     const bool is_one_field = start != std::string::npos && value.size() < 1024 && value.ends_with('}') &&
                               value.find_first_of("{}", start + 1) == value.size() - 1;
     const auto is_plain = [](unsigned char c)
-    { return std::isalnum(c) != 0 || contains("_,./=-$~", fmt::to_string(c)); };
+    { return std::isalnum(c) != 0 || contains("_,./=-$~", std::string(1, static_cast<char>(c))); };
     return value.empty() || !std::ranges::all_of(value.substr(0, is_one_field ? start : value.size()), is_plain);
 }
 

@@ -1,5 +1,8 @@
 #include "output/rank_logs.hpp"
 
+#include <fcntl.h>
+#include <sys/file.h>
+
 #include "errors.hpp"
 #include "text/strings.hpp"
 
@@ -63,17 +66,30 @@ std::optional<std::string> rank_logs::append(int rank, std::size_t stream, std::
                : std::nullopt;
 }
 
-fs::path prepare_users_log_folder(const fs::path& wanted)
+log_folder claim_users_log_folder(const fs::path& wanted)
 {
-    auto folder = fs::absolute(wanted);
-    // Where this fails, the next step says why.
-    std::error_code ignored;
-    fs::create_directories(folder, ignored);
-    if (const auto problem = rank_logs(folder, 1).create_files())
+    log_folder folder{.path = fs::absolute(wanted), .claim = {}, .notice = ""};
+    try
     {
-        throw usage_error(*problem);
+        for (int number = 2;; ++number)
+        {
+            fs::create_directories(folder.path);
+            // The lock is on a file, since NFS locks no folder. A file system without locks keeps no cell out.
+            folder.claim =
+                descriptor(::open(log_path(folder.path, 0, 0).c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600), "open");
+            if (::flock(folder.claim.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK)
+            {
+                return folder;
+            }
+            folder.path = fs::absolute(wanted) / std::to_string(number);
+            folder.notice = fmt::format("a running job or cell writes to logs={}, so this cell's logs are in {}",
+                                        wanted.string(), folder.path.string());
+        }
     }
-    return folder;
+    catch (const std::system_error& error)
+    {
+        throw usage_error(fmt::format("cannot keep logs in {}: {}", folder.path.string(), error.code().message()));
+    }
 }
 
 fs::path log_path(const fs::path& folder, int rank, std::size_t stream)

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "limits.hpp"
+#include "platform/descriptor.hpp"
 #include "platform/files.hpp"
 
 namespace xdist
@@ -14,8 +15,19 @@ inline constexpr std::array stream_names{"stdout", "stderr"};
 
 fs::path log_path(const fs::path& folder, int rank, std::size_t stream);
 
-/// Creates the folder of `logs=`, and returns its absolute path. Throws `usage_error` if it takes no files.
-fs::path prepare_users_log_folder(const fs::path& wanted);
+/// Where one cell writes its logs.
+struct log_folder
+{
+    fs::path path;
+    /// Open for the folder of `logs=`, and keeps other cells out of it.
+    descriptor claim;
+    /// Says why this is not the very folder that `logs=` names. Otherwise empty.
+    std::string notice;
+};
+
+/// Creates the folder of `logs=`, or one inside it if a running cell writes there. Throws `usage_error` if it takes no
+/// files.
+log_folder claim_users_log_folder(const fs::path& wanted);
 
 /// The files `rank-N.stdout` and `rank-N.stderr` of one cell. None stays open: a thousand ranks
 /// would use up the kernel's descriptors.

@@ -10,26 +10,27 @@ constexpr auto short_time = 20ms;
 } // namespace
 
 running_cell::running_cell(std::shared_ptr<cell_host> host, const cell_request& request, const front_end& shown_in,
-                           const fs::path& log_folder, time_point started_at)
+                           log_folder logs, time_point started_at)
     : m_host(std::move(host)), m_events(m_host->new_log()),
-      m_view(*m_events, request.options, request.items, shown_in, log_folder, started_at),
-      m_writer(*m_events, log_folder, !request.options.logs.empty())
+      m_view(*m_events, request.options, request.items, shown_in, logs.path, started_at),
+      m_writer(*m_events, std::move(logs))
 {
 }
 
 std::shared_ptr<running_cell> running_cell::submit(const std::shared_ptr<job>& worker, cell_request& request,
-                                                   const front_end& shown_in, const fs::path& log_folder)
+                                                   const front_end& shown_in, log_folder logs)
 {
-    const std::shared_ptr<running_cell> cell(new running_cell(worker, request, shown_in, log_folder, clock::now()));
+    const std::shared_ptr<running_cell> cell(
+        new running_cell(worker, request, shown_in, std::move(logs), clock::now()));
     cell->m_is_on_host = worker->submit(request, cell->m_events);
     return cell->m_is_on_host ? cell : nullptr;
 }
 
 std::shared_ptr<running_cell> running_cell::follow(std::shared_ptr<cell_host> host, const cell_request& request,
-                                                   const front_end& shown_in, const fs::path& log_folder,
-                                                   time_point started_at)
+                                                   const front_end& shown_in, log_folder logs, time_point started_at)
 {
-    std::shared_ptr<running_cell> cell(new running_cell(std::move(host), request, shown_in, log_folder, started_at));
+    std::shared_ptr<running_cell> cell(
+        new running_cell(std::move(host), request, shown_in, std::move(logs), started_at));
     cell->m_is_on_host = true;
     return cell;
 }

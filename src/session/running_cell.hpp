@@ -14,11 +14,10 @@ class running_cell
 public:
     /// Returns null, with `request` untouched, if the job has ended or is ending.
     static std::shared_ptr<running_cell> submit(const std::shared_ptr<job>& worker, cell_request& request,
-                                                const front_end& shown_in, const fs::path& log_folder);
+                                                const front_end& shown_in, log_folder logs);
     /// For a cell that its host has already.
     static std::shared_ptr<running_cell> follow(std::shared_ptr<cell_host> host, const cell_request& request,
-                                                const front_end& shown_in, const fs::path& log_folder,
-                                                time_point started_at);
+                                                const front_end& shown_in, log_folder logs, time_point started_at);
     running_cell(const running_cell&) = delete;
     running_cell& operator=(const running_cell&) = delete;
     ~running_cell();
@@ -42,7 +41,7 @@ public:
 
 private:
     running_cell(std::shared_ptr<cell_host> host, const cell_request& request, const front_end& shown_in,
-                 const fs::path& log_folder, time_point started_at);
+                 log_folder logs, time_point started_at);
 
     void keep_reading();
     void finish_reading();

@@ -1,6 +1,7 @@
 #include "session/session.hpp"
 
-#include "background/hosts.hpp"
+#include "background/attached_job.hpp"
+#include "background/cell_inside_job.hpp"
 #include "errors.hpp"
 #include "job/preparation.hpp"
 #include "options/words.hpp"
@@ -175,10 +176,10 @@ std::shared_ptr<job> session::new_job(const cell_request& request, const launch_
     return std::make_shared<job>(wanted, std::move(agents), m_agent_program, folder);
 }
 
-fs::path session::prepare_log_folder(const cell_request& request)
+log_folder session::prepare_log_folder(const cell_options& options, const environment& variables)
 {
-    const auto& wanted = request.options.logs;
-    return wanted.empty() ? m_temp.new_path("logs", request.program.variables) : prepare_users_log_folder(wanted);
+    return options.logs.empty() ? log_folder{.path = m_temp.new_path("logs", variables), .claim = {}, .notice = ""}
+                                : claim_users_log_folder(options.logs);
 }
 
 std::shared_ptr<running_cell> session::start(cell_request request, const front_end& shown_in)
@@ -188,14 +189,19 @@ std::shared_ptr<running_cell> session::start(cell_request request, const front_e
     {
         check_indices(options, static_cast<int>(request.items.size()));
     }
-    const auto logs = prepare_log_folder(request);
+    // The first claim only checks the folder, so that a refusal starts nothing.
+    const auto logs = [&] { return prepare_log_folder(options, request.program.variables); };
+    if (!options.logs.empty())
+    {
+        logs();
+    }
     if (!options.into.empty())
     {
         auto host = std::make_shared<cell_inside_job>(job_store(request.program.variables).open(options.into), request);
-        return running_cell::follow(std::move(host), request, shown_in, logs, clock::now());
+        return running_cell::follow(std::move(host), request, shown_in, logs(), clock::now());
     }
     const auto submit_to = [&](const std::shared_ptr<job>& worker)
-    { return running_cell::submit(worker, request, shown_in, logs); };
+    { return running_cell::submit(worker, request, shown_in, logs()); };
     // If the group ends between the two calls, the next `live_group` throws.
     while (const auto group = live_group(options.group))
     {
@@ -258,7 +264,8 @@ std::shared_ptr<running_cell> session::attach(const stored_job& stored, const en
     cell_request request;
     request.options = host->follower().options();
     request.items = facts.items;
-    return running_cell::follow(host, request, shown_in, m_temp.new_path("logs", variables), facts.started_at);
+    return running_cell::follow(host, request, shown_in, prepare_log_folder(request.options, variables),
+                                facts.started_at);
 }
 
 cell_outcome session::finish(running_cell& cell)
@@ -379,7 +386,14 @@ const rank_logs& session::last_logs()
     return *m_last_logs;
 }
 
-fs::path session::log_folder()
+fs::path session::new_folder(const environment& variables)
+{
+    auto folder = m_temp.new_path("files", variables);
+    fs::create_directory(folder);
+    return folder;
+}
+
+fs::path session::last_log_folder()
 {
     return last_logs().folder();
 }

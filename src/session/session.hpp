@@ -57,14 +57,16 @@ public:
     /// Ends every process and removes the temp folders.
     void close();
     std::string status(const environment& variables) const;
+    /// An empty folder that ends with the kernel.
+    fs::path new_folder(const environment& variables);
     /// The folder of the last cell that started its ranks, with a file in it for each of their streams.
-    fs::path log_folder();
+    fs::path last_log_folder();
     /// The end of that cell's logs, or of the one rank's that `words` names.
     std::string logs(const strings& words);
 
 private:
     std::shared_ptr<job> live_group(const std::string& name);
-    fs::path prepare_log_folder(const cell_request& request);
+    log_folder prepare_log_folder(const cell_options& options, const environment& variables);
     const rank_logs& last_logs();
     std::shared_ptr<job> new_job(const cell_request& request, const launch_plan& plan, bool is_standby);
     void stand_by(const cell_request& request, const launch_plan& plan);

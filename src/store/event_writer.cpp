@@ -39,7 +39,10 @@ void event_writer::add(const event::any& what)
     }
     const auto number = m_next_number++;
     m_unwritten.push_back({.number = number, .bytes = to_record(number, what), .about = subject_of(what)});
-    m_unwritten_bytes += m_unwritten.back().bytes.size();
+    auto& added = m_unwritten.back();
+    m_unwritten_bytes += added.bytes.size();
+    added.is_kept_number =
+        std::holds_alternative<event::metrics>(what) && (m_number_bytes += added.bytes.size()) <= limits::metrics;
 }
 
 /// Memory is measured every second, which over hours would crowd out the output.
@@ -86,6 +89,10 @@ void event_writer::write()
             {
                 m_rest += m_unwritten[m_begun].bytes;
                 m_new_in_file += m_unwritten[m_begun].bytes.size();
+                if (m_unwritten[m_begun].is_kept_number)
+                {
+                    m_files_with_numbers.insert(m_sizes.rbegin()->first);
+                }
             }
             make_room(m_rest.size());
         }
@@ -121,8 +128,36 @@ void event_writer::make_room(std::size_t bytes)
     const auto add_size = [](std::size_t sum, const auto& file) { return sum + file.second; };
     while (m_sizes.size() > 2 && std::accumulate(m_sizes.begin(), m_sizes.end(), std::size_t(), add_size) > m_cap)
     {
-        ::unlink(event_file(m_folder, m_sizes.extract(std::next(m_sizes.begin())).key()).c_str());
+        const auto oldest = std::next(m_sizes.begin());
+        drop_file(oldest->first);
+        m_sizes.erase(oldest);
     }
+}
+
+void event_writer::drop_file(std::int64_t index)
+{
+    const auto file = event_file(m_folder, index);
+    std::string numbers;
+    try
+    {
+        shared_bytes records(m_files_with_numbers.contains(index) ? read_file(file) : "");
+        while (const auto one = take_record(records))
+        {
+            const auto what = event_in(*one);
+            numbers += std::holds_alternative<event::metrics>(what) ? to_record(one->number, what) : "";
+        }
+    }
+    catch (const protocol_error&)
+    {
+        // A file that something else has damaged stays, so that a reader names the damage.
+        return;
+    }
+    if (numbers.empty())
+    {
+        ::unlink(file.c_str());
+        return;
+    }
+    write_atomically(file, numbers);
 }
 
 void event_writer::write_rest()
@@ -155,7 +190,7 @@ void event_writer::drop_old_output()
     }
     const auto is_dropped = [&](const entry& one)
     {
-        const bool drops = !one.about && m_unwritten_bytes > m_file_size;
+        const bool drops = !one.about && !one.is_kept_number && m_unwritten_bytes > m_file_size;
         m_unwritten_bytes -= drops ? one.bytes.size() : 0;
         return drops;
     };

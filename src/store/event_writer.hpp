@@ -3,6 +3,7 @@
 #include <deque>
 #include <map>
 #include <optional>
+#include <set>
 
 #include "events/events.hpp"
 #include "limits.hpp"
@@ -13,8 +14,9 @@ namespace xdist
 {
 fs::path event_file(const fs::path& folder, std::int64_t index);
 
-/// Stores a job's events in a row of files. At the cap it deletes the oldest but the first, so each file begins with
-/// the earlier events that a reader cannot do without. What the disk does not take waits in memory.
+/// Stores a job's events in a row of files. At the cap it drops the oldest but the first, apart from its reported
+/// numbers, so each file begins with the earlier events that a reader cannot do without. What the disk does not take
+/// waits in memory.
 class event_writer
 {
 public:
@@ -39,6 +41,8 @@ private:
         std::string bytes;
         /// Output has none.
         std::optional<subject> about;
+        /// Reported numbers outlast the output around them, up to a limit of their own.
+        bool is_kept_number = false;
     };
 
     bool is_news(const event::any& what);
@@ -46,6 +50,7 @@ private:
     void drop_old_output();
     void start_file();
     void make_room(std::size_t bytes);
+    void drop_file(std::int64_t index);
     void write_rest();
 
     fs::path m_folder;
@@ -66,5 +71,7 @@ private:
     /// The size of each file, by its index.
     std::map<std::int64_t, std::size_t> m_sizes;
     std::size_t m_new_in_file = 0;
+    std::size_t m_number_bytes = 0;
+    std::set<std::int64_t> m_files_with_numbers;
 };
 } // namespace xdist

@@ -115,12 +115,31 @@ void job_store::check_is_free(const std::string& name) const
     }
     // Nothing can be known of what a damaged or newer job holds.
     old->facts();
-    if (!old->parcels().empty() && !old->was_collected())
+}
+
+/// Returns the new name of the job that was in the way, or nothing if it held nothing that anyone still needs.
+std::string job_store::make_way(const std::string& name) const
+{
+    const auto old = find(name);
+    if (!old || old->parcels().empty() || old->was_collected())
     {
-        throw usage_error(fmt::format("the job '{}' has ended, and nobody has collected its results. Run %distributed "
-                                      "attach {} to get them, or %distributed forget {} to delete them",
-                                      name, name, name));
+        discard(name);
+        return "";
     }
+    strings chain{name};
+    for (int number = 1; fs::exists(m_folder / chain.back()); ++number)
+    {
+        const auto next = fmt::format("{}.{}", name, number);
+        if (const auto there = find(next); !there || !there->has_supervisor())
+        {
+            chain.push_back(next);
+        }
+    }
+    for (auto place = chain.size() - 1; place > 0; --place)
+    {
+        fs::rename(m_folder / chain[place - 1], m_folder / chain[place]);
+    }
+    return chain[1];
 }
 
 descriptor job_store::lock_for_changes() const
@@ -168,9 +187,9 @@ job_store::new_job job_store::create(const std::string& name, const job_facts& f
         const stored_job job(name, unlisted);
         auto lock = job.create(facts);
         prepare(job);
-        discard(name);
+        const auto moved_to = make_way(name);
         fs::rename(unlisted, m_folder / name);
-        return {.job = stored_job(name, m_folder / name), .lock = std::move(lock)};
+        return {.job = stored_job(name, m_folder / name), .lock = std::move(lock), .earlier_moved_to = moved_to};
     }
     catch (const std::system_error& error)
     {

@@ -13,6 +13,8 @@ public:
     {
         stored_job job;
         descriptor lock;
+        /// The new name of a job that had this one, if it was kept.
+        std::string earlier_moved_to;
     };
 
     /// It creates nothing.
@@ -23,7 +25,7 @@ public:
     /// The error for a job that is not there names those that are.
     stored_job open(const std::string& name) const;
 
-    /// Throws unless a new job may have the name: one that has it must have ended, and hold no uncollected results.
+    /// Throws unless a new job may have the name: one that has it must have ended.
     void check_is_free(const std::string& name) const;
     /// The job appears whole or not at all. `prepare` adds to its folder before anyone can see that.
     new_job create(const std::string& name, const job_facts& facts,
@@ -34,6 +36,7 @@ public:
 private:
     bool exists() const;
     descriptor lock_for_changes() const;
+    std::string make_way(const std::string& name) const;
     void discard(const std::string& name) const;
 
     fs::path m_folder;

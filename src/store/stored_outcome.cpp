@@ -1,5 +1,7 @@
 #include "store/stored_outcome.hpp"
 
+#include <ranges>
+
 #include "limits.hpp"
 #include "store/record.hpp"
 
@@ -43,21 +45,52 @@ failure_report report_of(const stored_report& stored)
     return report;
 }
 
-stored_task stored_form(const task& one, bool is_earlier, const parcel_saver& save)
+/// One record for each task of the last attempt, and one for each task that an earlier attempt left parcels of.
+std::vector<stored_task> stored_form(const cell_outcome& outcome, const parcel_saver& save)
 {
-    const std::string prefix = is_earlier ? "earlier-" : "";
-    stored_task stored{.is_earlier = is_earlier,
-                       .status = static_cast<const task_status&>(one),
-                       .pid = one.pid,
-                       .error = one.own_error ? std::optional(stored_form(*one.own_error)) : std::nullopt,
-                       .results = one.results ? save(prefix + results_label(one.index), *one.results) : "",
-                       .saves = {}};
-    for (const auto& parcel : one.saves)
+    std::map<std::pair<bool, int>, stored_task> by_task;
+    for (const auto& one : outcome.tasks)
     {
-        stored.saves.push_back(
-            save(fmt::format("{}{}{}", prefix, saves_label(one.index), stored.saves.size()), *parcel));
+        auto& stored = by_task[{false, one.index}];
+        stored.status = static_cast<const task_status&>(one);
+        stored.pid = one.pid;
+        stored.error = one.own_error ? std::optional(stored_form(*one.own_error)) : std::nullopt;
     }
-    return stored;
+    auto parcels = outcome.results.all();
+    std::ranges::stable_sort(parcels, {}, &parcel::member);
+    for (const auto& one : parcels)
+    {
+        const bool is_earlier = one.attempt < outcome.last_attempt;
+        auto& stored = by_task[{is_earlier, one.task}];
+        if (is_earlier)
+        {
+            stored.is_earlier = true;
+            stored.status.index = one.task;
+            stored.status.state = task::phase::stopped;
+            stored.status.ended_at = (stored.status.started_at = clock::now()) + duration_of(one.seconds);
+        }
+        const auto label = fmt::format("{}{}", is_earlier ? "earlier-" : "",
+                                       one.is_save ? saves_label(one.task) + std::to_string(stored.saves.size())
+                                                   : results_label(one.task));
+        (one.is_save ? stored.saves.emplace_back() : stored.results) = save(label, *one.data);
+    }
+    const auto in_order = std::views::values(by_task);
+    return {in_order.begin(), in_order.end()};
+}
+
+void fail_for_damage(task_outcome& owner, const std::string& problem, cell_outcome& outcome)
+{
+    outcome.is_whole = false;
+    owner.state = task::phase::failed;
+    owner.own_error = failure_report{.headline = problem, .details = "", .rank = owner.index, .cause = {}};
+    if (outcome.result.how == verdict::ending::ok)
+    {
+        outcome.result = {.how = verdict::ending::failed, .report = *owner.own_error};
+    }
+    else
+    {
+        outcome.result.report.details += problem + '\n';
+    }
 }
 
 template <class Message>
@@ -88,7 +121,7 @@ stored_ending ending_of(const cell_outcome& outcome, time_point at, std::uint64_
             .report = stored_form(outcome.result.report),
             .at = at,
             .events = events,
-            .tasks = outcome.tasks.size() + outcome.earlier_tasks.size()};
+            .tasks = 0};
 }
 
 std::string to_records(const stored_ending& ending)
@@ -96,17 +129,14 @@ std::string to_records(const stored_ending& ending)
     return to_record(0, codec::encode(std::variant<stored_ending>(ending)));
 }
 
-std::string to_records(const stored_ending& ending, const cell_outcome& outcome, const parcel_saver& save)
+std::string to_records(stored_ending ending, const cell_outcome& outcome, const parcel_saver& save)
 {
+    const auto tasks = stored_form(outcome, save);
+    ending.tasks = tasks.size();
     auto records = to_records(ending);
-    std::uint64_t number = 0;
-    for (const auto* tasks : {&outcome.tasks, &outcome.earlier_tasks})
+    for (std::uint64_t number = 0; const auto& one : tasks)
     {
-        for (const auto& one : *tasks)
-        {
-            const std::variant<stored_task> stored = stored_form(one, tasks == &outcome.earlier_tasks, save);
-            records += to_record(++number, codec::encode(stored));
-        }
+        records += to_record(++number, codec::encode(std::variant<stored_task>(one)));
     }
     return records;
 }
@@ -121,47 +151,52 @@ cell_outcome read_outcome(shared_bytes records, const parcel_loader& load)
     const auto ending = read_ending(records);
     cell_outcome outcome;
     outcome.result = {.how = ending.how, .report = report_of(ending.report)};
+    outcome.last_attempt = 1;
     for (std::uint64_t count = 0; count < ending.tasks; ++count)
     {
         const auto stored = take_message<stored_task>(records);
-        auto& one = (stored.is_earlier ? outcome.earlier_tasks : outcome.tasks).emplace_back();
-        static_cast<task_status&>(one) = stored.status;
+        task_outcome one(stored.status);
         one.pid = stored.pid;
         one.own_error = stored.error ? std::optional(report_of(*stored.error)) : std::nullopt;
         // What an earlier attempt left is of no use once the job has succeeded.
         if (!stored.is_earlier || ending.how != verdict::ending::ok)
         {
-            load_parcels(one, stored.results, stored.saves, load, outcome);
+            load_parcels(one, stored.is_earlier ? 0 : 1, stored.results, stored.saves, load, outcome);
+        }
+        if (!stored.is_earlier)
+        {
+            outcome.tasks.push_back(std::move(one));
         }
     }
     return outcome;
 }
 
-void load_parcels(task& owner, const std::string& results, const strings& saves, const parcel_loader& load,
-                  cell_outcome& outcome)
+void load_parcels(task_outcome& owner, int attempt, const std::string& results, const strings& saves,
+                  const parcel_loader& load, cell_outcome& outcome)
 {
-    try
+    const auto load_one = [&](const std::string& name, bool is_save)
     {
-        owner.results = results.empty() ? nullptr : load(results);
-        for (const auto& name : saves)
+        try
         {
-            owner.saves.push_back(load(name));
+            outcome.results.add({.is_save = is_save,
+                                 .attempt = attempt,
+                                 .task = owner.index,
+                                 .member = 0,
+                                 .seconds = owner.seconds(clock::now()),
+                                 .data = load(name)});
         }
+        catch (const std::runtime_error& error)
+        {
+            fail_for_damage(owner, error.what(), outcome);
+        }
+    };
+    if (!results.empty())
+    {
+        load_one(results, false);
     }
-    catch (const std::runtime_error& error)
+    for (const auto& name : saves)
     {
-        auto& result = outcome.result;
-        outcome.is_whole = false;
-        owner.state = task::phase::failed;
-        owner.own_error = failure_report{.headline = error.what(), .details = "", .rank = owner.index, .cause = {}};
-        if (result.how == verdict::ending::ok)
-        {
-            result = {.how = verdict::ending::failed, .report = *owner.own_error};
-        }
-        else
-        {
-            result.report.details += fmt::format("{}\n", error.what());
-        }
+        load_one(name, true);
     }
 }
 } // namespace xdist

@@ -40,12 +40,12 @@ std::string results_label(int task);
 std::string saves_label(int task);
 stored_ending ending_of(const cell_outcome& outcome, time_point at, std::uint64_t events);
 std::string to_records(const stored_ending& ending);
-std::string to_records(const stored_ending& ending, const cell_outcome& outcome, const parcel_saver& save);
+std::string to_records(stored_ending ending, const cell_outcome& outcome, const parcel_saver& save);
 
 /// These throw `protocol_error` if the records are damaged.
 stored_ending read_ending(shared_bytes& records);
 cell_outcome read_outcome(shared_bytes records, const parcel_loader& load);
 /// A parcel that cannot be loaded fails its task and the cell, and costs no other task's.
-void load_parcels(task& owner, const std::string& results, const strings& saves, const parcel_loader& load,
-                  cell_outcome& outcome);
+void load_parcels(task_outcome& owner, int attempt, const std::string& results, const strings& saves,
+                  const parcel_loader& load, cell_outcome& outcome);
 } // namespace xdist

@@ -22,6 +22,19 @@ failure ending_of(const from_agent::exited& exited)
     return ending;
 }
 
+/// A rank can outlast a cell that has given up on it, and must not wait for ever for that cell's answer.
+std::optional<to_rank::answer> late_answer(const from_rank::message& report)
+{
+    using found = std::optional<to_rank::answer>;
+    const overloaded answer{
+        [](const from_rank::before_collective& one) -> found
+        { return to_rank::answer{.request = one.request, .text = "this cell has been stopped"}; },
+        [](const from_rank::question& one) -> found { return to_rank::answer{.request = one.request, .text = {}}; },
+        [](const from_rank::packed& one) -> found { return to_rank::answer{.request = one.request, .text = {}}; },
+        [](const auto& /*waits_for_nothing*/) -> found { return std::nullopt; }};
+    return std::visit(answer, report);
+}
+
 std::string last_words(const process_table::process& dead)
 {
     std::string text;
@@ -94,7 +107,7 @@ void supervisor::submit_inside(cell_request request, std::shared_ptr<event_log> 
         }
     };
     refuse_if(running_cell() == nullptr, "has ended");
-    refuse_if(m_options.is_sweep(), "is a sweep, whose trials have no step in common");
+    refuse_if(m_cell->context().shows_trials(), "is a sweep, whose trials have no step in common");
     refuse_if(m_inner != nullptr, "has another into= cell waiting or running");
     add_sources(request);
     m_inner = std::make_unique<inner_cell>(++m_cells, std::move(request), std::move(log), m_tables, now);
@@ -102,8 +115,8 @@ void supervisor::submit_inside(cell_request request, std::shared_ptr<event_log> 
 
 bool supervisor::is_backed_up() const
 {
-    return (running_cell() != nullptr && m_cell->log().is_full()) || (m_inner && m_inner->run().log().is_full()) ||
-           m_front_end->is_full();
+    return (running_cell() != nullptr && m_cell->context().log->is_full()) ||
+           (m_inner && m_inner->run().context().log->is_full()) || m_front_end->is_full();
 }
 
 void supervisor::interrupt(time_point now)
@@ -126,7 +139,7 @@ void supervisor::set_waiting(const std::string& reason)
 {
     if (has_cell_waiting_for_nodes())
     {
-        m_cell->log().append(event::waiting{reason});
+        m_cell->context().log->append(event::waiting{reason});
     }
 }
 
@@ -207,6 +220,7 @@ void supervisor::take(const agent_listener::incoming& from, const from_agent::me
                             [&](const from_agent::relay_opened& opened) { m_relay.take(from.node, opened); },
                             [&](const from_agent::relay_state& link) { m_relay.take(from.node, link); },
                             [&](const from_agent::data_arrived& arrived) { m_relay.take(from.node, arrived); },
+                            [&](const from_agent::data_refused& refused) { m_relay.take(from.node, refused); },
                             [&](const from_agent::spawned& spawned)
                             {
                                 m_processes.at(spawned.process).pid = spawned.pid;
@@ -239,7 +253,7 @@ void supervisor::on_output(const from_agent::output& output)
     auto* inner_writer = m_inner ? m_inner->task_of(output.process) : nullptr;
     if (inner_writer != nullptr)
     {
-        m_inner->run().on_output(*inner_writer, output.stream, output.bytes);
+        m_inner->run().current_attempt()->trial_of(*inner_writer).on_output(*inner_writer, output.stream, output.bytes);
     }
     // A stack is taken when either cell is stopped, and the job's own must not miss it.
     if (inner_writer != nullptr && output.stream != process_stream::stack_dumps)
@@ -248,7 +262,7 @@ void supervisor::on_output(const from_agent::output& output)
     }
     if (auto* writer = task_of(output.process))
     {
-        m_cell->on_output(*writer, output.stream, output.bytes);
+        m_cell->current_attempt()->trial_of(*writer).on_output(*writer, output.stream, output.bytes);
         return;
     }
     m_processes.at(output.process).held.add(output.stream, output.bytes.view());
@@ -256,27 +270,27 @@ void supervisor::on_output(const from_agent::output& output)
 
 void supervisor::on_report(int id, const from_rank::message& report, time_point now)
 {
-    const overloaded act_on{[](const from_rank::bad_message& bad)
-                            { throw protocol_error("a rank could not read a message: " + bad.problem); },
-                            [&](const from_rank::ready& ready) { m_processes.at(id).imported = ready.imported; },
-                            [&](const from_rank::imports_failed& /*failed*/) { m_processes.on_imports_failed(id); },
-                            [&](const from_rank::pong& pong) { m_processes.on_pong(id, pong); },
-                            [&](const from_rank::for_front_end& sent)
-                            {
-                                m_writers.insert(id);
-                                m_front_end->receive({.process = id, .topic = sent.topic, .content = sent.content});
-                            },
-                            [&](const auto& /*about_a_cell*/)
-                            {
-                                if (auto* reporter = task_of(id))
-                                {
-                                    m_cell->on_report(*reporter, report, now);
-                                }
-                                if (m_inner)
-                                {
-                                    m_inner->on_report(id, report, now);
-                                }
-                            }};
+    const overloaded act_on{
+        [](const from_rank::bad_message& bad)
+        { throw protocol_error("a rank could not read a message: " + bad.problem); },
+        [&](const from_rank::ready& ready) { m_processes.at(id).imported = ready.imported; },
+        [&](const from_rank::imports_failed& /*failed*/) { m_processes.on_imports_failed(id); },
+        [&](const from_rank::pong& pong) { m_processes.on_pong(id, pong); },
+        [&](const from_rank::for_front_end& sent)
+        {
+            m_writers.insert(id);
+            m_front_end->receive({.process = id, .topic = sent.topic, .content = sent.content});
+        },
+        [&](const auto& /*about_a_cell*/)
+        {
+            auto* reporter = task_of(id);
+            const bool is_for_cell = reporter != nullptr && m_cell->on_report(*reporter, report, now);
+            const bool is_for_inner = m_inner && m_inner->on_report(id, report, now);
+            if (const auto answer = is_for_cell || is_for_inner ? std::nullopt : late_answer(report))
+            {
+                m_processes.tell({id}, *answer);
+            }
+        }};
     std::visit(act_on, report);
 }
 
@@ -293,7 +307,7 @@ void supervisor::on_exit(const from_agent::exited& exited, time_point now)
     }
     if (auto* ended = task_of(exited.process))
     {
-        m_cell->on_exit(*ended, now);
+        m_cell->current_attempt()->on_exit(*ended, now);
     }
 }
 
@@ -307,12 +321,14 @@ void supervisor::on_memory_use(const from_agent::memory_use& measured)
             continue;
         }
         m_processes.at(id).memory = memory;
+        const auto* one = task_of(id);
         // Of a trial with several ranks, the panel shows the first.
-        if (const auto* one = task_of(id); one != nullptr && one->index % m_options.per_trial == 0)
+        if (one != nullptr && (one->index == 0 || !m_cell->context().shows_trials()))
         {
-            m_cell->log().append(event::memory_measured{.task = m_cell->shown_index(*one),
-                                                        .memory = memory,
-                                                        .gpu_memory = m_nodes.gpu_memory_of(one->slot, devices)});
+            m_cell->context().log->append(
+                event::memory_measured{.task = m_cell->current_attempt()->trial_of(*one).shown_index(*one),
+                                       .memory = memory,
+                                       .gpu_memory = m_nodes.gpu_memory_of(one->slot, devices)});
         }
     }
 }
@@ -374,21 +390,18 @@ void supervisor::advance(time_point now)
 void supervisor::advance_cell(cell_run& cell, time_point now)
 {
     const auto is_waiting = [&] { return cell.current_state() == cell_run::state::waiting_for_nodes; };
-    // A group that already runs is kept, since ending the job would end the group.
-    const auto can_skip_launch = [&] { return is_waiting() && cell.is_stopping() && cell.number() == 1; };
-    if (is_waiting() && m_state == state::serving && m_nodes.is_ready() && !can_skip_launch())
+    if (is_waiting() && !cell.is_stopping() && m_state == state::serving && m_nodes.is_ready() && cell.prepare_nodes())
     {
-        if (cell.prepare_nodes())
-        {
-            cell.launch(now);
-        }
-        else if (is_waiting() && cell.is_stopping())
-        {
-            cell.end_unlaunched();
-        }
+        cell.launch(now);
     }
     cell.tick(now);
-    if (can_skip_launch() || cell.current_state() == cell_run::state::needs_job_to_end)
+    const bool is_called_off = is_waiting() && cell.is_stopping();
+    // A group that already runs is kept, since ending the job would end the group.
+    if (is_called_off && cell.context().number > 1)
+    {
+        cell.end("", "", now);
+    }
+    else if (is_called_off || cell.current_state() == cell_run::state::needs_job_to_end)
     {
         close(now);
     }
@@ -474,7 +487,7 @@ void supervisor::on_agents_gone(const launcher_exit& exit, time_point now)
     if (auto* cell = running_cell())
     {
         m_ended_during_cell = true;
-        cell->on_job_ended(m_lost, exit.remarks, now);
+        cell->end(m_lost, exit.remarks, now);
     }
     if (m_inner)
     {

@@ -61,7 +61,7 @@ public:
     const std::shared_ptr<front_end_queue>& front_end() const { return m_front_end; }
     const cell_options& options() const { return m_options; }
     /// Only between `submit` and `take_outcome`.
-    const std::vector<task>& tasks() const { return m_cell->tasks(); }
+    const result_set& results() const { return m_cell->context().results; }
     const node_table& nodes() const { return m_nodes; }
     const process_table& processes() const { return m_processes; }
 

@@ -4,9 +4,13 @@
 
 namespace xdist
 {
-log_writer::log_writer(event_log& events, fs::path folder, bool is_users_folder)
-    : m_events(events), m_cursor(events), m_folder(std::move(folder)), m_is_users_folder(is_users_folder)
+log_writer::log_writer(event_log& events, log_folder folder)
+    : m_events(events), m_cursor(events), m_folder(std::move(folder))
 {
+    if (!m_folder.notice.empty())
+    {
+        report(m_folder.notice);
+    }
 }
 
 void log_writer::write_unread()
@@ -20,8 +24,8 @@ void log_writer::write_unread()
         }
         else if (const auto* launched = std::get_if<event::launched>(&one.what))
         {
-            auto& files = m_files.emplace(m_folder, launched->tasks);
-            report(m_is_users_folder ? files.create_files() : std::nullopt);
+            auto& files = m_files.emplace(m_folder.path, launched->tasks);
+            report(m_folder.claim ? files.create_files() : std::nullopt);
         }
     }
     for (const auto& [file, bytes] : by_file)

@@ -11,8 +11,8 @@ namespace xdist
 class log_writer
 {
 public:
-    /// `is_users_folder` empties the files at the launch, so that they cannot show an earlier cell's lines.
-    log_writer(event_log& events, fs::path folder, bool is_users_folder);
+    /// In the folder of `logs=` it empties the files at the launch, so that they cannot show an earlier cell's lines.
+    log_writer(event_log& events, log_folder folder);
 
     /// Returns true when there is something to write, and false when the cell has ended and there is not.
     /// The rest lets a flood be written in a few large pieces.
@@ -26,8 +26,7 @@ private:
 
     event_log& m_events;
     event_log::cursor m_cursor;
-    fs::path m_folder;
-    bool m_is_users_folder;
+    log_folder m_folder;
     std::optional<rank_logs> m_files;
 };
 } // namespace xdist

@@ -189,9 +189,9 @@ def test_results_that_nobody_has_collected_are_not_overwritten(kernel):
     kernel.ok(JOB)
     wait_for_state(kernel, "train", "done")
     kernel.fails("answer", "NameError", "%distributed attach train")
-    kernel.fails(JOB, "UsageError", "nobody has collected its results", "%distributed forget train")
-    kernel.ok("%distributed attach train\nbase = 20")
+    kernel.ok("base = 20")
     kernel.ok(JOB)
+    kernel.ok("%distributed attach train.1\nassert answer == [10, 11]\n%distributed forget train.1")
     kernel.ok("%distributed attach background=train")
     assert kernel.value("answer") == [20, 21]
     kernel.ok("%distributed forget train")

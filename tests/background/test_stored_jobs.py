@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import stat
 from pathlib import Path
@@ -41,7 +42,7 @@ def test_jobs_of_the_first_format_open(xkernel, stored):
 
 
 def test_stored_objects_of_many_kinds_work_as_they_did(xkernel, stored):
-    """Their pickles name our functions, which therefore keep their names and arguments."""
+    """The pickles name our functions by the modules that had them in the first release."""
     xkernel.ok("%distributed attach objects\nimport os, torch")
     expected = {
         "model.weight.tolist(), model.weight.grad.tolist()": ([[0.5, -1]], [[1, 4]]),
@@ -66,6 +67,19 @@ def test_stored_objects_of_many_kinds_work_as_they_did(xkernel, stored):
     # What shared memory still does, and training goes on from where it stopped.
     xkernel.ok("tensors['shared'] += 10\noptimizer.step()")
     assert xkernel.value("arrays['odd'].tolist(), tensors['turned'].tolist()") == ([11, 13, 15], [[0.125], [-2.5]])
+
+
+def test_a_new_parcel_names_only_one_module_of_ours(xkernel):
+    xkernel.ok("""
+        %%distributed nprocs=1 background=new pull=things
+        import enum, functools, numpy, torch
+        class Stage(enum.Enum): TRAIN = 1
+        model = torch.nn.Linear(2, 2)
+        things = model, torch.optim.Adam(model.parameters()), Stage.TRAIN, numpy.ones(9)[::2], functools.cache(id)
+    """)
+    xkernel.ok("%distributed attach new")
+    stored = b"".join(path.read_bytes() for path in folder_of(xkernel, "new").rglob("parcel*"))
+    assert set(re.findall(rb"xeus_distributed[\w.]*", stored)) == {b"xeus_distributed.transfer.stored_names"}
 
 
 def test_any_damage_is_named_and_never_gives_a_wrong_result_or_harms_another_job(xkernel, stored):

@@ -10,7 +10,6 @@ namespace xdist::testing
 fake_launcher::fake_launcher(unsigned seed, int nodes)
     : m_random(seed), m_is_remote(nodes > 0), m_agents(static_cast<std::size_t>(std::max(nodes, 1)))
 {
-    m_results.append("results");
     for (int node = 0; node < node_count(); ++node)
     {
         after(up_to(m_is_remote ? 3s : 20ms),
@@ -123,8 +122,18 @@ void fake_launcher::obey(int node, const to_agent::message& message)
         },
         [&](const to_agent::fetch& asked)
         {
-            say(node, data_chunk{.request = asked.request, .offset = 0, .total = 7, .bytes = shared_bytes("res")});
-            say(node, data_chunk{.request = asked.request, .offset = 3, .total = 7, .bytes = shared_bytes("ults")});
+            const auto& text = m_parcels_by_path.at(asked.path).second;
+            if (auto& one = announced.at(text); !m_ranks.contains(one.process))
+            {
+                one.could_be_had = false;
+                say(node, from_agent::fetch_failed{.request = asked.request, .error = "no such file"});
+                return;
+            }
+            const shared_bytes whole(text);
+            say(node,
+                data_chunk{.request = asked.request, .offset = 0, .total = text.size(), .bytes = whole.part(0, 3)});
+            say(node,
+                data_chunk{.request = asked.request, .offset = 3, .total = text.size(), .bytes = whole.part(3, 99)});
         },
         [&](const to_agent::stop& /*asked*/) { stop_agent(node); },
         [](const auto& /*needs_no_answer*/) {}};
@@ -138,7 +147,7 @@ void fake_launcher::tell(int id, const to_rank::message& order)
         return;
     }
     const auto acts = m_ranks.at(id).acts;
-    const overloaded act_on{[&](const to_rank::run_cell& asked) { begin(id, asked.cell); },
+    const overloaded act_on{[&](const to_rank::run_cell& asked) { begin(id, asked); },
                             [&](const to_rank::ping& asked) { report(id, from_rank::pong{asked.request}); },
                             [&](const to_rank::shut_down& /*asked*/)
                             { after(up_to(3s), [this, id] { exit(id, 0, 0); }); },
@@ -174,10 +183,16 @@ void fake_launcher::while_working(int id, clock::duration delay, const std::func
           });
 }
 
-void fake_launcher::begin(int id, int cell)
+void fake_launcher::begin(int id, const to_rank::run_cell& order)
 {
+    const int cell = order.cell;
     auto& one = m_ranks.at(id);
-    one = {.node = one.node, .cell = cell, .acts = choose(), .is_working = true};
+    one = {.node = one.node,
+           .cell = cell,
+           .acts = choose(),
+           .is_working = true,
+           .owes_pulled = order.owes_pulled,
+           .owes_gathered = order.owes_gathered};
     if (one.acts == behaviour::never_starts)
     {
         return;
@@ -199,6 +214,11 @@ void fake_launcher::act(int id)
     case behaviour::raises: raise(id, "ValueError"); break;
     case behaviour::loses_its_peer: raise(id, "gloo: Connection closed by peer"); break;
     case behaviour::crashes: exit(id, 0, SIGSEGV); break;
+    case behaviour::crashes_in_clean_up:
+        announce(id, false);
+        after(up_to(500ms), [this, id] { exit(id, 0, SIGSEGV); });
+        break;
+    case behaviour::hangs_in_clean_up: announce(id, false); break;
     case behaviour::exits_early: exit(id, 0, 0); break;
     case behaviour::writes_garbage: say(one.node, from_agent::report{id, shared_bytes("garbage\n")}); break;
     default: break;
@@ -233,12 +253,28 @@ void fake_launcher::raise(int id, const std::string& summary)
     finish(id, false);
 }
 
+void fake_launcher::announce(int id, bool is_save)
+{
+    const auto& one = m_ranks.at(id);
+    if (!is_save && !one.owes_pulled && !one.owes_gathered)
+    {
+        return;
+    }
+    const auto number = static_cast<int>(m_parcels_by_path.size());
+    const auto text = fmt::format("parcel {}", number);
+    const auto file = copy_to_memory(text);
+    m_parcels_by_path[file->path()] = {file, text};
+    announced[text] = {.process = id, .has_pulled_names = is_save ? ranks_have_pulled_names : one.owes_pulled};
+    report(id, from_rank::packed{.cell = one.cell, .request = number + 1, .path = file->path(), .is_save = is_save});
+}
+
 void fake_launcher::save(int id)
 {
     if (ranks_have_results)
     {
         report(id, from_rank::saving{m_ranks.at(id).cell});
-        report(id, from_rank::saved{m_ranks.at(id).cell, m_results.path()});
+        announce(id, true);
+        report(id, from_rank::saved{m_ranks.at(id).cell});
     }
 }
 
@@ -246,11 +282,14 @@ void fake_launcher::finish(int id, bool has_succeeded)
 {
     auto& one = m_ranks.at(id);
     one.is_working = false;
-    report(id, from_rank::finished{.cell = one.cell,
-                                   .results_path = has_succeeded && ranks_have_results ? m_results.path() : "",
-                                   .hosts_store = id == 0,
-                                   .value = {},
-                                   .notes = {}});
+    if (has_succeeded)
+    {
+        announce(id, false);
+    }
+    const bool has_spare = has_succeeded && ranks_have_pulled_names && !one.owes_pulled;
+    spares_offered += has_spare ? 1 : 0;
+    report(id, from_rank::finished{
+                   .cell = one.cell, .hosts_store = id == 0, .has_spare = has_spare, .value = {}, .notes = {}});
 }
 
 void fake_launcher::exit(int id, int code, int signal)

@@ -27,7 +27,17 @@ public:
         ignores_signals,
         /// As a process does that is stuck in a driver.
         outlives_sigkill,
+        crashes_in_clean_up,
+        hangs_in_clean_up,
         never_starts
+    };
+
+    struct announcement
+    {
+        int process = 0;
+        bool has_pulled_names = false;
+        /// False if the rank died before the agent of its remote node was asked for the parcel.
+        bool could_be_had = true;
     };
 
     /// With no nodes it is the local launcher.
@@ -58,6 +68,11 @@ public:
     std::function<behaviour()> choose = [] { return behaviour::finishes; };
     bool ranks_stay = false;
     bool ranks_have_results = false;
+    bool ranks_have_pulled_names = false;
+    /// The parcels that ranks have announced since the test last cleared this, each by its unique text.
+    std::map<std::string, announcement> announced;
+    /// How many ranks have finished with spare copies of the pulled names.
+    int spares_offered = 0;
     /// Each signal that a living rank got, with its time.
     std::vector<std::pair<int, time_point>> signals;
 
@@ -76,6 +91,8 @@ private:
         int cell = 0;
         behaviour acts = behaviour::finishes;
         bool is_working = false;
+        bool owes_pulled = false;
+        bool owes_gathered = false;
     };
 
     void in_order(time_point& last, std::function<void()> happening);
@@ -84,11 +101,12 @@ private:
     void beat(int node);
     void obey(int node, const to_agent::message& message);
     void tell(int id, const to_rank::message& order);
-    void begin(int id, int cell);
+    void begin(int id, const to_rank::run_cell& order);
     void act(int id);
     void while_working(int id, clock::duration delay, const std::function<void()>& happening);
     void deliver_signal(int id, int number);
     void raise(int id, const std::string& summary);
+    void announce(int id, bool is_save);
     void save(int id);
     void finish(int id, bool has_succeeded);
     void exit(int id, int code, int signal);
@@ -101,7 +119,7 @@ private:
     std::map<int, rank> m_ranks;
     std::multimap<time_point, std::function<void()>> m_schedule;
     std::vector<agent_listener::incoming> m_arrived;
-    memory_file m_results;
+    std::map<std::string, std::pair<std::shared_ptr<memory_file>, std::string>> m_parcels_by_path;
     std::optional<launcher_exit> m_exit;
     bool m_has_ended = false;
 };

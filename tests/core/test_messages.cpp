@@ -30,7 +30,7 @@ TEST_CASE("a message with an unknown type, a wrong field or another version is r
                                             {R"(0 {"type":"started","cell":1})", "1 frame and needs 0"},
                                             {R"({"type":"display","cell":1,"updates":""})", "0 frames and needs 1"},
                                             {R"(5 {"type":"display","cell":1,"updates":""})", "not as long as it says"},
-                                            {R"({"type":"greeting","version":2})", "message version 2, not 3"}})
+                                            {R"({"type":"greeting","version":2})", "message version 2, not"}})
     {
         const shared_bytes line(bytes + '\n');
         const doctest::Contains expected(fragment);
@@ -41,8 +41,7 @@ TEST_CASE("a message with an unknown type, a wrong field or another version is r
 TEST_CASE("frames carry any bytes, however the stream is split")
 {
     const std::string awkward("1 2\n{\0\xFF", 7);
-    const auto one = from_rank::encode(
-        from_rank::finished{.cell = 3, .results_path = "a\nb", .value = {}, .notes = shared_bytes(awkward)});
+    const auto one = from_rank::encode(from_rank::finished{.cell = 3, .value = {}, .notes = shared_bytes(awkward)});
     const auto stream = one.str() + one.str() + one.str();
     for (std::size_t piece = 1; piece <= stream.size(); ++piece)
     {

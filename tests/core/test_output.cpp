@@ -78,7 +78,7 @@ TEST_CASE("a flood stays under Jupyter's limit and does not silence a quiet rank
     auto now = clock::now();
     console output(parse("nprocs=2"), folder.path, now);
     event_log events;
-    log_writer writer(events, folder.path, false);
+    log_writer writer(events, {.path = folder.path, .claim = {}, .notice = ""});
     events.append(event::launched{.tasks = 2});
     const auto write = [&](int task, const std::string& text)
     {

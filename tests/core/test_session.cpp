@@ -25,7 +25,7 @@ while read -r order <&4; do
         module=${order#*'"module":"'}
         head -c ${order%% *} <&4 >/dev/null
         . "$XEUS_DISTRIBUTED_FOLDER/${module%%\"*}"
-        echo '0 0 {"type":"finished",'$cell',"results_path":"","hosts_store":false}' >&4 ;;
+        echo '0 0 {"type":"finished",'$cell',"hosts_store":false,"has_spare":false}' >&4 ;;
     esac
 done)sh";
 
@@ -35,7 +35,7 @@ struct shell_session
     {
         std::string shown;
         verdict ended;
-        std::vector<task> tasks;
+        std::vector<task_outcome> tasks;
     };
 
     result run_cell(const std::string& line, const std::string& source,
@@ -135,7 +135,7 @@ TEST_CASE_FIXTURE(shell_session, "unthrottled output is held back, not dropped")
 TEST_CASE_FIXTURE(shell_session, "a sweep goes on past a failed trial")
 {
     const auto cell = run_cell("nprocs=2 each=a as=b", "case $order in *'\"trial\":1'*) exit 3 ;; esac");
-    CHECK(std::ranges::count(cell.tasks, task::phase::done, &task::state) == 4);
+    CHECK(std::ranges::count(cell.tasks, task::phase::done, &task_status::state) == 4);
     CHECK_SAYS(cell.ended.report.headline, "1 of 5 trials failed (trial 1)");
 }
 

@@ -33,6 +33,7 @@ struct fake_job
     {
         agents.ranks_stay = !options.group.empty();
         agents.ranks_have_results = options.has_results();
+        agents.ranks_have_pulled_names = !options.pull.empty();
     }
 
     void take_turn()
@@ -84,6 +85,8 @@ struct fake_job
         request.module = "cell";
         request.items = strings(options.is_sweep() ? 5 : 0, "item");
         request.imports_for_next_trial = strings(agents.pick(2), "torch");
+        agents.announced.clear();
+        agents.spares_offered = 0;
         const auto log = std::make_shared<event_log>();
         event_log::cursor reader(*log);
         if (!core.submit(request, log, agents.now))
@@ -112,6 +115,8 @@ struct fake_job
     fake_launcher agents;
     supervisor core;
     std::vector<event::numbered> events;
+    /// Whether an agent is lost or a second Stop kills, after which a parcel on its way may never arrive.
+    bool may_cut_ranks_off = false;
 };
 
 void check_events(const std::vector<event::numbered>& events, const cell_outcome& cell)
@@ -137,7 +142,7 @@ void check_events(const std::vector<event::numbered>& events, const cell_outcome
 
 void check_verdict(const cell_outcome& cell, bool was_disturbed)
 {
-    REQUIRE(std::ranges::none_of(cell.tasks, &task::is_active));
+    REQUIRE(std::ranges::none_of(cell.tasks, &task_status::is_active));
     if (cell.result.how != verdict::ending::ok)
     {
         REQUIRE(was_disturbed);
@@ -148,8 +153,37 @@ void check_verdict(const cell_outcome& cell, bool was_disturbed)
     for (const auto& one : cell.tasks)
     {
         REQUIRE(one.state == task::phase::done);
-        REQUIRE((one.results != nullptr) == cell.request.options.has_results());
+        const auto is_its_results = [&](const parcel& kept)
+        { return kept.task == one.index && !kept.is_save && kept.attempt == cell.last_attempt; };
+        const auto& options = cell.request.options;
+        const bool owes = !options.gather.empty() || (!options.pull.empty() && one.index == 0);
+        REQUIRE(std::ranges::count_if(cell.results.all(), is_its_results) == (owes ? 1 : 0));
     }
+}
+
+/// Whatever the verdict, the outcome has each parcel that was announced, to be bound or recovered.
+void check_parcels(const cell_outcome& cell, const fake_launcher& agents)
+{
+    std::set<std::string> kept;
+    for (const auto& one : cell.results.all())
+    {
+        REQUIRE(kept.emplace(one.data->view()).second);
+    }
+    // Processes are numbered in order. Of the attempts before the last, only the longest is kept.
+    const auto ranks = static_cast<int>(cell.tasks.size());
+    bool was_any_earlier = false;
+    bool has_pulled_names = false;
+    for (const auto& [text, one] : agents.announced)
+    {
+        CAPTURE(text);
+        const bool is_earlier = cell.last_attempt > 0 && one.process < cell.last_attempt * ranks;
+        REQUIRE((kept.contains(text) || !one.could_be_had || is_earlier));
+        was_any_earlier = was_any_earlier || (is_earlier && one.could_be_had);
+        has_pulled_names = has_pulled_names || (one.has_pulled_names && kept.contains(text));
+    }
+    REQUIRE(was_any_earlier == std::ranges::any_of(cell.results.all(),
+                                                   [&](const parcel& one) { return one.attempt < cell.last_attempt; }));
+    REQUIRE((has_pulled_names || agents.spares_offered == 0));
 }
 
 /// Schedules the faults that are not a rank's own. Returns whether there is one.
@@ -174,6 +208,7 @@ bool disturb(fake_job& job)
     {
         job.interrupt_after(delay + agents.up_to(4s));
     }
+    job.may_cut_ranks_off = job.may_cut_ranks_off || fault <= 1 || fault == 4;
     return fault <= 4;
 }
 
@@ -181,17 +216,19 @@ void play(unsigned seed, std::map<std::string, int>& endings)
 {
     const strings kinds{"nprocs=3",         "nprocs=2 nodes=2",         "nprocs=2 each=a as=b",
                         "nprocs=3 group=g", "nprocs=2 nodes=3 group=g", "nprocs=2 per_trial=2 each=a as=b"};
-    const strings extras{"", " gather=x", " gather=x timeout=4", " grace=5"};
+    const strings extras{"", " gather=x", " gather=x timeout=4", " grace=5", " pull=y", " pull=y gather=x"};
     const auto* restarts = seed % kinds.size() < 2 && seed % 7 < 3 ? " restarts=2" : "";
     const auto& kind = kinds[seed % kinds.size()];
     const bool stands_by = seed % 5 < 2 && !contains(kind, "nodes") && !contains(kind, "group");
-    fake_job job(seed, kind + extras[seed / kinds.size() % extras.size()] + restarts, stands_by);
+    const auto& extra = extras[seed / kinds.size() % (extras.size() - (contains(kind, "each") ? 2 : 0))];
+    fake_job job(seed, kind + extra + restarts, stands_by);
     bool was_disturbed = job.options.timeout.has_value();
     job.agents.choose = [&, odds = 2 + job.agents.pick(12)]
     {
         const auto acts =
-            job.agents.pick(odds) == 0 ? static_cast<behaviour>(job.agents.pick(11)) : behaviour::finishes;
+            job.agents.pick(odds) == 0 ? static_cast<behaviour>(job.agents.pick(13)) : behaviour::finishes;
         was_disturbed = was_disturbed || acts != behaviour::finishes;
+        job.may_cut_ranks_off = job.may_cut_ranks_off || acts == behaviour::writes_garbage;
         return acts;
     };
     for (int count = job.options.group.empty() ? 1 : 3; count > 0; --count)
@@ -212,6 +249,10 @@ void play(unsigned seed, std::map<std::string, int>& endings)
         REQUIRE(job.agents.now - began_at < 2min);
         check_events(job.events, *cell);
         check_verdict(*cell, was_disturbed);
+        if (!job.may_cut_ranks_off)
+        {
+            check_parcels(*cell, job.agents);
+        }
         REQUIRE((cell->has_job_ended || !job.options.group.empty()));
         REQUIRE((!cell->has_job_ended || job.agents.living_processes() == 0));
         ++endings[fmt::format("{} {}", kind, static_cast<int>(cell->result.how))];
@@ -238,7 +279,7 @@ std::string signals_after_stop(const std::string& line, std::optional<clock::dur
 }
 } // namespace
 
-TEST_CASE("in any order of events, a cell gets exactly one verdict and no process is left")
+TEST_CASE("in any order of events, a cell gets exactly one verdict, no parcel is dropped and no process is left")
 {
     const auto seeds = to_integer(lookup(own_environment(), "XEUS_DISTRIBUTED_EXAMPLES").value_or("")).value_or(1000);
     std::map<std::string, int> endings;

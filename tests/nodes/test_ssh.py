@@ -1,12 +1,14 @@
 """What is particular to ssh, and what all launchers share but needs only one: modules, packages and passing data on."""
 
 import re
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
 
 from ..support.clusters import Ssh
-from ..support.kernel import wait_until
+from ..support.kernel import WITH_500_MB, wait_until
 from ..support.network import Network
 
 MIB = 1 << 20
@@ -176,3 +178,15 @@ def test_a_stop_while_data_is_on_its_way_keeps_the_group(kernel, network):
         kernel.interrupt()
         assert cell.finish().ename == "KeyboardInterrupt"
     assert kernel.ok("%%distributed group=g\nprint(kept, len(data) >> 20)").lines == ["[rank 0] 0 16", "[rank 1] 1 16"]
+
+
+def test_data_that_a_node_has_no_room_for_costs_only_its_cell(kernel, network):
+    python = network.root / "python with little memory"
+    python.write_text(f'#!/bin/sh\nexec {shlex.join([*WITH_500_MB, sys.executable])} "$@"\n')
+    python.chmod(0o755)
+    kernel.ok("import time, xeus_distributed\nbig = bytes(600_000_000)")
+    steps = "while True:\n    time.sleep(0.01)\n    xeus_distributed.report()"
+    kernel.ok(f"%%distributed hosts=alpha background=j python='{python}'\n{steps}")
+    kernel.fails("%%distributed into=j push=big\npass", "RankError", "node alpha cannot take the cell's data")
+    assert kernel.ok("%%distributed into=j\nprint('alive')").lines == ["[rank 0] alive"]
+    kernel.ok("%distributed stop j")

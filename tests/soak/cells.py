@@ -8,7 +8,7 @@ import time
 import psutil
 
 from ..support.kernel import Kernel, is_gone, wait_until
-from .rounds import MISSED, SETUP, find, send_to_one
+from .rounds import MISSED, SETUP, find, ranks_of, send_to_one
 
 MOMENTS = ("pickling", "spawn", "transfer", "run", "results", "teardown", "standby")
 SIGNALS = {"segfault": signal.SIGSEGV, "kill rank": signal.SIGKILL, "stop rank": signal.SIGSTOP}
@@ -36,6 +36,7 @@ atexit.register(gate, "teardown")
 gate("run")
 print("line")
 answer = sum(precious) + rank, cargo
+open(f"has-answer-{{rank}}", "w").close()
 """
 
 
@@ -43,6 +44,8 @@ class Round:
     def __init__(self, kernel, moment, fault, seed):
         self.kernel, self.moment, self.fault, self.random = kernel, moment, fault, random.Random(seed)
         self.has_struck = True
+        # Without their agent, or after a second Stop, no rank lives on.
+        self.victims = {0, 1} if fault in ("kill agent", "many interrupts") else set()
 
     def play(self):
         """Returns how the cell ended, or MISSED if the fault hit nothing."""
@@ -53,6 +56,9 @@ class Round:
             kernel.ok(CELL.format(options=""))
             wait_until(lambda: len(find(self.kernel, "boot.py")) == 2)
         kernel.ok("answer = None")
+        kernel.run("%distributed recover --discard")
+        for path in kernel.folder.glob("has-answer-*"):
+            path.unlink()
         options = {"stop rank": "timeout=2", "full disk": "logs=logs"}.get(fault, "")
         if fault == "full disk":
             (kernel.folder / "logs").mkdir(exist_ok=True)
@@ -91,6 +97,8 @@ class Round:
             (kernel.folder / "raise").touch()
         elif fault in SIGNALS or fault == "kill agent":
             victims = find(self.kernel, "boot.py" if fault in SIGNALS else "agent local")
+            victims = self.random.sample(victims, min(len(victims), 1))
+            self.victims |= ranks_of(victims)
             self.has_struck = send_to_one(victims, SIGNALS.get(fault, signal.SIGKILL), self.random)
         elif fault == "kill kernel":
             os.kill(kernel.pid, signal.SIGKILL)
@@ -117,6 +125,16 @@ class Round:
         )
         return "kernel killed"
 
+    def check_recovery(self, cell, answer):
+        """Each rank that had its answer, and that no signal hit, has to give it up."""
+        kernel = self.kernel
+        had = {rank for rank in (0, 1) if (kernel.folder / f"has-answer-{rank}").exists()} - self.victims
+        if answer is None:
+            kernel.run("%distributed recover")
+            answer = kernel.value("[one and one[0] for one in answer or [None, None]]")
+        assert all(one in (None, 4950 + rank) for rank, one in enumerate(answer)), answer
+        assert all(answer[rank] is not None for rank in had), (had, answer, cell.text)
+
     def check(self, cell):
         kernel, fault = self.kernel, self.fault
         if fault == "no descriptors":
@@ -140,6 +158,7 @@ class Round:
             # An interrupt or a timeout can also land just after the ranks have handed over their results.
             may_be_bound = "interrupt" in fault or "results are bound" in cell.text
             assert answer is None or (may_be_bound and answer == [4950, 4951]), cell.text
+            self.check_recovery(cell, answer)
         assert kernel.value("precious == list(range(100))"), "the notebook's variable has changed"
         for name in ("raise", "stop-at-run", f"stop-at-{self.moment}"):
             (kernel.folder / name).unlink(missing_ok=True)

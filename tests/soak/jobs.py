@@ -9,7 +9,7 @@ import time
 from ..support import jobs
 from ..support.kernel import Kernel, wait_until
 from ..support.small_disk import SmallDisk
-from .rounds import MISSED, SETUP, find, send_to_one
+from .rounds import MISSED, SETUP, find, ranks_of, send_to_one
 
 MOMENTS = ("pickling", "handover", "transfer", "run", "inside", "results", "teardown", "storing", "stored", "attached")
 FAULTS = ("kill kernel", "kill supervisor", "two attached", "full disk", "kill rank", "stop job")
@@ -32,6 +32,7 @@ while os.path.exists("keep-stepping"):
     time.sleep(0.001)
     xeus_distributed.report()
 answer = sum(precious) + rank, cargo, bytes(2 << 20)
+open(f"has-answer-{rank}", "w").close()
 """
 ATTACH = "answer = None\n%distributed attach soak"
 RIGHT = [4950, 4951]
@@ -59,6 +60,8 @@ class Round:
         self.moment, self.fault, self.random = moment, fault, random.Random(seed)
         self.job = self.disk.root / "xeus-distributed" / "soak"
         self.cells, self.attached = [], []
+        # Without their supervisor no rank lives on.
+        self.victims = {0, 1} if fault == "kill supervisor" else set()
 
     def play(self):
         kernel = self.kernel
@@ -90,7 +93,7 @@ class Round:
 
     def come_to_the_moment(self):
         kernel, moment, folder = self.kernel, self.moment, self.kernel.folder
-        for path in [folder / "go", folder / "reached", *folder.glob("stop-at-*")]:
+        for path in [folder / "go", folder / "reached", *folder.glob("stop-at-*"), *folder.glob("has-answer-*")]:
             path.unlink(missing_ok=True)
         gate = {"handover": "run", "attached": "run", "storing": "teardown"}.get(moment, moment)
         (folder / f"stop-at-{gate}").touch()
@@ -121,7 +124,9 @@ class Round:
             victims = self.supervisors if self.moment == "storing" else jobs.supervisors(kernel)
             return send_to_one(victims, signal.SIGKILL, self.random)
         if self.fault == "kill rank":
-            return send_to_one(find(kernel, "boot.py"), signal.SIGKILL, self.random)
+            ranks = find(kernel, "boot.py")
+            self.victims |= ranks_of(ranks := self.random.sample(ranks, min(len(ranks), 1)))
+            return send_to_one(ranks, signal.SIGKILL, self.random)
         if self.fault == "kill kernel":
             os.kill(kernel.pid, signal.SIGKILL)
         elif self.fault == "two attached":
@@ -141,6 +146,11 @@ class Round:
             assert "line" in cell.out or not had_output, cell.text
         answer = cell.kernel.value("answer and [one[0] for one in answer]")
         assert answer == (RIGHT if cell.status == "ok" or "results are bound" in cell.text else None), cell.text
+        if answer is None:
+            cell.kernel.run("%distributed recover")
+            answer = cell.kernel.value("[one and one[0] for one in answer or [None, None]]")
+            had = {rank for rank in (0, 1) if (self.kernel.folder / f"has-answer-{rank}").exists()} - self.victims
+            assert all(answer[rank] == RIGHT[rank] for rank in had), (had, answer, cell.text)
         return cell.ename or "ok"
 
     def clean_up(self, ending):

@@ -46,3 +46,11 @@ def send_to_one(victims, number, chance):
         chance.choice(victims).send_signal(number)
         return True
     return False
+
+
+def ranks_of(processes):
+    ranks = set()
+    for process in processes:
+        with contextlib.suppress(psutil.Error, KeyError):
+            ranks.add(int(process.environ()["RANK"]))
+    return ranks

@@ -76,7 +76,7 @@ def unpack(packed: Packed) -> None:
     namespace = rebuild.main_namespace()
     if namespace.keys() >= set(packed.names):
         return
-    rebuild.channels[:] = packed.channels
+    rebuild.use_channels(packed.channels)
     parcel.import_submodules(packed.imports)
     stream = _core.Mapping(packed.stream) if isinstance(packed.stream, str) else packed.stream
     parcel.load_named(stream, (), packed.names, namespace.setdefault)
@@ -90,7 +90,7 @@ def _pack_anew(
 
     def note_left_out(name: str, error: Exception) -> None:
         # This is no error yet, since a pool's initializer may be about to assign the name.
-        left_out.reasons[name] = f"it is of type {type(namespace[name]).__name__} ({type(error).__name__}: {error})"
+        left_out.note(name, f"it is of type {type(namespace[name]).__name__} ({type(error).__name__}: {error})")
 
     scans = scan.scan_with_needs(
         namespace,

@@ -62,7 +62,8 @@ class Description(Libraries):
     push: list[str]
     pull: list[str]
     linked: list[str]
-    ranks: list[int]
+    needed_by_pulled: list[str]
+    """What a rank keeps past its clean-up, so that it can stand in for the rank that owes the pulled names."""
     gather: list[str]
     item_name: str
     notebook_names: list[str]

@@ -7,8 +7,17 @@ import sys
 
 from . import place
 
-keeps_placement = place.world_size == 1
-"""A lone rank that has started no runtime may use every GPU, as the notebook did."""
+_keeps_placement = place.world_size == 1
+
+
+def keeps_placement() -> bool:
+    """A lone rank that has started no runtime may use every GPU, as the notebook did."""
+    return _keeps_placement
+
+
+def use_only_own_gpu() -> None:
+    global _keeps_placement
+    _keeps_placement = False
 
 
 def is_chosen_here() -> bool:
@@ -25,7 +34,7 @@ def place_of(index: int) -> int | None:
     cuda = sys.modules["torch"].cuda
     if not is_chosen_here() or not cuda.is_available():
         return None
-    if keeps_placement and index < cuda.device_count():
+    if _keeps_placement and index < cuda.device_count():
         return index
     # This makes a plain "cuda" mean the GPU that the tensors are on.
     cuda.set_device(own_gpu())

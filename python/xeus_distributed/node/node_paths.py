@@ -13,6 +13,7 @@ from .manifest import NODE_PYTHON, NOTEBOOK, OF_ONE_MACHINE, NotebookPlace
 
 _notebook: NotebookPlace | None = json.loads(os.environ.pop(NOTEBOOK, "null"))
 _own_path = list(sys.path)
+_given_path: list[str] = []
 HAS_OWN_INSTALLATION = _notebook is not None and NODE_PYTHON in os.environ
 MODULES_FOLDER = os.path.join(os.environ.get("XEUS_DISTRIBUTED_FOLDER", ""), "modules")
 """Has the user's modules that this node was sent. It goes with the job."""
@@ -60,6 +61,15 @@ def prefer_copy_of(module: str) -> None:
 
 def directory_here(directory: str) -> str:
     return directory if _notebook is None or os.path.isdir(directory) else os.getcwd()
+
+
+def use_path(of_notebook: list[str]) -> None:
+    sys.path[:] = _given_path[:] = path_here(of_notebook)
+
+
+def given_path(directory: str) -> list[str]:
+    """Where the notebook finds modules too. `directory` is the notebook's, which a rank may have left."""
+    return [os.path.join(directory_here(directory), entry) for entry in _given_path]
 
 
 def path_here(path: list[str]) -> list[str]:

@@ -16,6 +16,7 @@ from .. import _core
 from ..common import notices
 from ..common.cell_format import SETUPS, Description, Notes, is_edit, package_for
 from ..common.kinds import stage_of
+from ..errors import RankError
 from ..state import generators
 from ..transfer import parcel, scan
 from ..transfer.pickler import Pickler
@@ -26,6 +27,7 @@ from .front_end import breakpoints
 from .front_end.view import View
 from .notebook import Notebook
 from .results import outcomes, result_names
+from .results.unbound import Unbound
 from .sending import outgoing, snapshots
 from .sending.libraries import Libraries
 from .sending.own_modules import imports_in
@@ -82,7 +84,7 @@ class Cell:
             profiles.check_file(options.profile)
         if options.each and not selection.item_labels:
             notices.say(f"{options.each} is empty, so no trial ran")
-            self._bind([])
+            self._notebook.shell.user_ns.update((name, []) for name in options.gather)
             return None
         for notice in self.notices_at_launch:
             notices.say(notice)
@@ -92,19 +94,32 @@ class Cell:
         result_names.check(self._options, self._body, selection, self._names_in_ranks())
 
     def _launch(self, selection: outgoing.Selection, request: _core.Request) -> BaseException | None:
-        def bind(tasks: list[dict[str, Any]]) -> dict[str, Any]:
-            bound = self._bind(tasks)
-            self.record.replaced.update(bound.keys() & selection.scans.keys())
-            outcomes.note_holders([name for name in self._options.pull if name in went_out], selection.values, bound)
-            return bound
+        session, recovery, view = self._notebook.session, self._notebook.recovery, self._view
+
+        def bind(unbound: Unbound) -> dict[int, RankError]:
+            errors = self._bind(unbound)
+            self.record.replaced.update(unbound.bound.keys() & selection.scans.keys())
+            outcomes.note_holders(
+                [name for name in self._options.pull if name in went_out], selection.values, unbound.bound
+            )
+            return errors
 
         went_out = set(self._from_the_notebook(selection))
-        outcome = self._supervise(request)
-        notes: list[Notes | None] = [json.loads(one["notes"] or "null") for one in outcome["tasks"]]
-        self._record(selection, notes, outcome["error"])
-        return outcomes.take(outcome, self._options, self._body.label, self._notebook.recovery, bind)
+        unbound = supervise.show(
+            session,
+            lambda: session.start(request, view.notices, view.has_front_end),
+            view,
+            lambda outcome: recovery.hold(Unbound(outcome, self._options, self._body.label)),
+            self._rerun,
+        )
+        notes: list[Notes | None] = [json.loads(one.notes or b"null") for one in unbound.outcome.tasks]
+        self._record(selection, notes, unbound.outcome.error is not None)
+        return outcomes.take(unbound, recovery, bind, self._advice_on_failure())
 
-    def _record(self, selection: outgoing.Selection, notes: list[Notes | None], error: dict[str, Any] | None) -> None:
+    def _advice_on_failure(self) -> str:
+        return ""
+
+    def _record(self, selection: outgoing.Selection, notes: list[Notes | None], has_failed: bool) -> None:
         self._move_generators_on(selection, notes)
 
     def _move_generators_on(self, selection: outgoing.Selection, notes: list[Notes | None]) -> dict[str, object] | None:
@@ -131,11 +146,8 @@ class Cell:
         """Every value that the ranks will have from it."""
         return selection.scans
 
-    def _supervise(self, request: _core.Request) -> dict[str, Any]:
-        return supervise.run(self._notebook.session, request, self._view, self._rerun)
-
-    def _bind(self, tasks: list[dict[str, Any]]) -> dict[str, Any]:
-        return self._notebook.binder.bind(self._options, tasks)
+    def _bind(self, unbound: Unbound) -> dict[int, RankError]:
+        return self._notebook.binder.bind(unbound)
 
     def _request(self, selection: outgoing.Selection) -> _core.Request:
         options, body = self._options, self._body
@@ -193,6 +205,7 @@ class Cell:
     def _describe(self, selection: outgoing.Selection) -> Description:
         options, body = self._options, self._body
         sources = (one for found in selection.findings for one in found.sources.values())
+        linked = self._linked_names(selection)
         return {
             "kind": "ordinary",
             "serial": self._serial,
@@ -207,8 +220,8 @@ class Cell:
             "init": options.init,
             "push": options.push,
             "pull": options.pull,
-            "linked": self._linked_names(selection),
-            "ranks": options.ranks or [0],
+            "linked": linked,
+            "needed_by_pulled": [*options.pull, *linked, *body.usage.of_functions] if options.pull else [],
             "gather": options.gather,
             "item_name": options.item_name,
             "notebook_names": self._notebook_names(selection) if options.pull or options.gather else [],

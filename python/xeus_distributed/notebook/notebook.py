@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import _core
 from ..changes.tracker import Tracker
+from .environment import environment
 from .results.binding import Binder
 from .results.recovery import Recovery
 from .sending.library_state import LibraryState
@@ -18,7 +19,7 @@ class Notebook:
     def __init__(self, shell: Any, session: _core.Session, tracker: Tracker, unread_cells: list[str]) -> None:
         self.shell, self.session, self.tracker = shell, session, tracker
         self.bodies = BodyReader(shell)
-        self.binder = Binder(shell.user_ns)
+        self.binder = Binder(shell.user_ns, lambda: session.new_folder(environment()))
         self.recovery = Recovery(shell.user_ns, self.binder)
         self.setups = Setups(shell.user_ns, tracker)
         self.library_state = LibraryState()

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from .. import _core, record
 from ..common.interrupts import handle_with, restore
@@ -19,46 +19,54 @@ _WAIT_SECONDS = 0.1
 _WAIT_WITH_WIDGETS = 0.02
 _LONG_CELL_SECONDS = 5
 
-
-def run(
-    session: _core.Session, request: _core.Request, view: View, rerun: _core.Request | None = None
-) -> dict[str, Any]:
-    """If the cell proves long, ranks get ready for the `rerun` beside it."""
-    return show(session, lambda: session.start(request, view.notices, view.has_front_end), view, rerun)
+Held = TypeVar("Held")
 
 
 def show(
-    session: _core.Session, start: Callable[[], _core.RunningCell], view: View, rerun: _core.Request | None = None
-) -> dict[str, Any]:
-    """Returns the core's outcome. Between start and finish an interrupt never raises, so nothing is left half done."""
+    session: _core.Session,
+    start: Callable[[], _core.RunningCell],
+    view: View,
+    hold: Callable[[_core.Outcome], Held],
+    rerun: _core.Request | None = None,
+) -> Held:
+    """No interrupt raises until `hold` has the outcome. If the cell proves long, ranks get ready for the `rerun`."""
     with Interrupts() as interrupts:
-        cell, proves_long_at = start(), time.monotonic() + _LONG_CELL_SECONDS
+        cell = start()
         try:
-            finished, queue = False, cell.front_end_queue()
-            while not finished:
-                for _ in range(interrupts.take()):
-                    cell.interrupt()
-                has_widgets = relay.pass_on_widget_events(view.shell)
-                outputs, finished = cell.wait(_WAIT_WITH_WIDGETS if has_widgets else _WAIT_SECONDS)
-                if rerun is not None and not finished and time.monotonic() > proves_long_at:
-                    session.expect_again(cell, rerun)
-                    rerun = None
-                if queue is not None:
-                    relay.deliver(queue)
-                view.show(outputs)
-                for kind, text, detail, _ in outputs:
-                    if kind == "prompt":
-                        interrupts.ask(cell, text, detail == "password")
-            view.finish()
+            _follow(session, cell, view, interrupts, rerun)
         finally:
-            outcome = session.finish(cell)
+            held = hold(outcome := session.finish(cell))
             metrics = cell.take_metrics()
             del cell
             if (debugger := getattr(view.shell, "rank_debugger", None)) is not None:
                 debugger.end_cell()
-        if outcome["tasks"]:
-            record.remember(session.log_folder, outcome["tasks"], metrics)
-        return outcome
+        if ranks := [record.Rank(index, one.pid, one.state, one.duration) for index, one in enumerate(outcome.tasks)]:
+            record.remember(session.log_folder, ranks, metrics)
+        return held
+
+
+def _follow(
+    session: _core.Session, cell: _core.RunningCell, view: View, interrupts: Interrupts, rerun: _core.Request | None
+) -> None:
+    finished, queue, proves_long_at = False, cell.front_end_queue(), time.monotonic() + _LONG_CELL_SECONDS
+    has_widgets = False
+    while not finished:
+        for _ in range(interrupts.take()):
+            cell.interrupt()
+        with view.despite_errors():
+            has_widgets = relay.pass_on_widget_events(view.shell)
+        outputs, finished = cell.wait(_WAIT_WITH_WIDGETS if has_widgets else _WAIT_SECONDS)
+        if rerun is not None and not finished and time.monotonic() > proves_long_at:
+            session.expect_again(cell, rerun)
+            rerun = None
+        if queue is not None:
+            with view.despite_errors():
+                relay.deliver(queue)
+        view.show(outputs)
+        for kind, text, detail, _ in outputs:
+            if kind == "prompt":
+                interrupts.ask(cell, text, detail == "password")
+    view.finish()
 
 
 class Interrupts:
@@ -120,7 +128,8 @@ class Interrupts:
             self._count = max(self._count, int(not withdrawn.is_set()))
         except EOFError:
             cell.answer(b"\x04")
-        except NotImplementedError:
+        except Exception:
+            # A front end that takes no input raises NotImplementedError.
             cell.answer(None)
         finally:
             answered.set()

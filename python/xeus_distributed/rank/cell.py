@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from importlib import invalidate_caches
 
-from .. import _core
 from ..common import gpu_placement, interrupts, place, snapshot
 from ..common.cell_format import Description, Group, GroupNotes, Notes
 from ..node import node_paths
@@ -34,7 +33,9 @@ class Cell:
         self._path = os.path.join(folder, order.module)
         self._namespace = namespace
         self._description = description
-        self._link = link.CellLink(order.cell, self._description["serial"], self._description["token"])
+        self._link = link.CellLink(
+            order.cell, self._description["serial"], description["token"], description["has_widgets"]
+        )
         self._group = self._description["group"]
         self._interruptible = False
         self.stop = Stop(order.cell)
@@ -42,7 +43,7 @@ class Cell:
         self._loaded = False
         self._value = b""
         self._calls_before: dict[str, int] = {}
-        self._results: _core.MemoryFile | None = None
+        self._has_handed_over = False
         self._exit_code = 0
         self.began_at_ns = time.time_ns()
 
@@ -62,16 +63,20 @@ class Cell:
         saving.wait()
         metrics.end_cell(self._exit_code == 0)
         notes: Notes = {"generators": self._moved_generators(), "group": self._group and self._notes(self._group)}
+        has_spare = self._has_spare()
         if self._group is None:
-            self._attempt(functools.partial(ending.finish, self._namespace.values))
+            # An exit handler may end the process, and with it the parcels' files.
+            link.wait_until_parcels_are_taken()
+            kept = self._description["needed_by_pulled"] if has_spare else ()
+            self._attempt(functools.partial(ending.finish, self._namespace.values, kept))
         ending.flush_streams()
         collectives = frameworks.loaded_collectives()
         self.stop.is_over = True
         self._link.close(
             messages.Finished(
                 self._order.cell,
-                results_path="" if self._results is None else self._results.path,
                 hosts_store=place.rank == 0 and collectives is not None and collectives.has_started(),
+                has_spare=has_spare,
                 value=self._value,
                 notes=json.dumps(notes).encode() if any(notes.values()) else b"",
             )
@@ -79,18 +84,21 @@ class Cell:
         prompts.withdraw(self._order.cell)
 
     def save_now(self, main_thread: int) -> None:
-        """On another thread: the supervisor is about to end this rank."""
-        if self._loaded and self._order.selected and self._results is None:
+        """On another thread: the supervisor is about to end this rank, or wants its spare copies."""
+        if self._loaded and self._order.selected and (self._has_spare() or not self._has_handed_over):
             self._saver.save_while_it_runs(self._namespace.values, main_thread)
         else:
-            link.send(messages.Saved(self._order.cell, ""))
+            link.send(messages.Saved(self._order.cell))
 
     def release(self) -> None:
-        """The supervisor has mapped the results."""
-        self._results = None
-        self._saver.release()
-        if self._group is None:
-            os._exit(self._exit_code & 0xFF)
+        if self._has_spare():
+            self._attempt(functools.partial(ending.drop_values, self._namespace.values))
+        os._exit(self._exit_code & 0xFF)
+
+    def _has_spare(self) -> bool:
+        """Whether this rank has pulled names that another rank owes, and could stand in if that one dies."""
+        has_pulled = not self._namespace.values.keys().isdisjoint(self._description["pull"])
+        return has_pulled and self._exit_code == 0 and self._order.selected and not self._order.owes_pulled
 
     def _save_if_failed(self) -> None:
         has_results = self._description["pull"] or self._description["gather"]
@@ -167,7 +175,7 @@ class Cell:
             collectives.discard()
         try:
             if description["init"]:
-                gpu_placement.keeps_placement = False
+                gpu_placement.use_only_own_gpu()
                 runtimes.start(description["init"])
         finally:
             if (collectives := frameworks.loaded_collectives()) is not None:
@@ -177,9 +185,11 @@ class Cell:
         description, values = self._description, self._namespace.values
         frameworks.check_cell()
         gpu_work.wait_for_queued_work()
+        if (results := packing.pack_for(self._order, description, values)) is not None:
+            link.hand_over(self._order.cell, results, is_save=False)
+            self._has_handed_over = True
         if self._order.trial is not None and place.rank > 0:
             return
-        self._results = packing.pack_for(description, values)
         if self._order.trial is not None:
             gathered = metrics.describe_numbers({name: values[name] for name in description["gather"]})
             link.send(messages.Gathered(self._order.cell, gathered))

@@ -9,6 +9,7 @@ import io
 import sys
 import threading
 import weakref
+from collections.abc import Container
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -29,16 +30,22 @@ def freeze() -> None:
     gc.freeze()
 
 
-def finish(namespace: dict[str, Any]) -> None:
-    """Runs atexit handlers and destructors, and flushes every file."""
+def finish(namespace: dict[str, Any], kept: Container[str] = ()) -> None:
+    """Runs atexit handlers and destructors, and flushes every file. The `kept` names wait for `drop_values`."""
     with relied_on("Python", "atexit handlers do not run in ranks"):
         atexit._run_exitfuncs()
+    drop_values(namespace, kept)
+
+
+def drop_values(namespace: dict[str, Any], kept: Container[str] = ()) -> None:
     # Files are flushed first, because the collection may close one ahead of the buffer that sits on it.
     _flush(_open_files())
     # Code stays, since destructors may call it.
     for name in reversed(list(namespace)):
-        if not name.startswith("__") and not isinstance(
-            namespace.get(name), ModuleType | FunctionType | type | str | int | float
+        if (
+            name not in kept
+            and not name.startswith("__")
+            and not isinstance(namespace.get(name), ModuleType | FunctionType | type | str | int | float)
         ):
             namespace.pop(name, None)
     gc.collect()

@@ -26,7 +26,7 @@ def register(description: Description, text: bytes) -> sources.Source:
     """Makes the cell's text known to tracebacks and `inspect`."""
     source = sources.Source(description["file"], description["label"], text.decode())
     sources.remember(source)
-    sources.labels[source.filename] = source.label
+    sources.relabel(source)
     return source
 
 

@@ -25,16 +25,20 @@ _requests = itertools.count(1)
 _waiting_for_answers: dict[int, queue.SimpleQueue[Any]] = {}
 _held: collections.deque[messages.Display | messages.ClearOutput | messages.Notice] = collections.deque(maxlen=100)
 """Nobody listens between cells, so the last of what threads show meanwhile waits for the next one."""
+_parcels_on_their_way: dict[int, _core.MemoryFile] = {}
+_parcel_taken = threading.Condition()
 
 
 class CellLink:
     """One cell's share of the connection. What is reported through it belongs to that cell."""
 
-    def __init__(self, number: int, serial: int, class_token: str | None) -> None:
+    def __init__(self, number: int, serial: int, class_token: str | None, has_widgets: bool = False) -> None:
         self.number = number
         self.serial = serial
         """The notebook's number for the cell, which is the same on every rank."""
         self.class_token = class_token
+        self.has_widgets = has_widgets
+        """False where no front end can reach the rank, as in a background job."""
         self.is_open = False
         self._noticed: set[str] = set()
 
@@ -117,6 +121,21 @@ def new_request() -> Iterator[tuple[int, queue.SimpleQueue[Any]]]:
         _waiting_for_answers.pop(request, None)
 
 
+def hand_over(cell: int, parcel: _core.MemoryFile, is_save: bool) -> None:
+    """Announces a parcel at once, so that nothing which happens to this rank later can cost it."""
+    request = next(_requests)
+    _parcels_on_their_way[request] = parcel
+    send(messages.Packed(cell, request, parcel.path, is_save))
+
+
+def wait_until_parcels_are_taken() -> None:
+    with _parcel_taken:
+        _parcel_taken.wait_for(lambda: not _parcels_on_their_way)
+
+
 def deliver(answer: messages.Answer | messages.CaughtUp) -> None:
+    if _parcels_on_their_way.pop(answer.request, None) is not None:
+        with _parcel_taken:
+            _parcel_taken.notify_all()
     if (answers := _waiting_for_answers.get(answer.request)) is not None:
         answers.put(answer)

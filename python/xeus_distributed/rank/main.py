@@ -19,7 +19,7 @@ from ..common import interrupts
 from ..common.cell_format import Description
 from ..common.streams import use_line_writers
 from ..node import node_paths
-from ..transfer.pickler import Pickler
+from ..transfer import rebuild
 from ..transfer.sources import let_inspect_find_classes
 from . import ending, frameworks, link, messages
 from .cell import Cell
@@ -37,7 +37,7 @@ def main() -> NoReturn:
     _core.die_with_parent()
     link.connect()
     command = list(sys.orig_argv)
-    sys.path[:] = node_paths.path_here(json.loads(sys.argv.pop(1)))
+    node_paths.use_path(json.loads(sys.argv.pop(1)))
     node_paths.start_in_directory()
     # The boot script's module is kept, because a module's globals are cleared when it is dropped.
     sys.modules["xeus_distributed.rank.boot"] = sys.modules["__main__"]
@@ -60,7 +60,7 @@ def _set_up_process() -> None:
     warnings.filterwarnings("ignore", r"This process \(pid=\d+\) is multi-threaded", DeprecationWarning)
     use_line_writers("backslashreplace")
     let_inspect_find_classes()
-    Pickler.class_token_prefix = staticmethod(lambda: link.cell().class_token)
+    rebuild.use_token_prefix(lambda: link.cell().class_token)
     children.install()
     display.install()
     prompts.install()

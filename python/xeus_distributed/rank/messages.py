@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, dataclass_transform, get_args
 
-VERSION = 3
+VERSION = 4
 
 
 @dataclass_transform()
@@ -28,6 +28,8 @@ class RunCell(Message):
     data_path: str
     snapshot_path: str
     selected: bool
+    owes_pulled: bool
+    owes_gathered: bool
     trial: int | None
     source: bytes
     description: bytes
@@ -127,10 +129,17 @@ class Error(Message):
     exit_code: int
 
 
+class Packed(Message):
+    cell: int
+    request: int
+    path: str
+    is_save: bool
+
+
 class Finished(Message):
     cell: int
-    results_path: str
     hosts_store: bool
+    has_spare: bool
     value: bytes
     notes: bytes
 
@@ -177,7 +186,6 @@ class Saving(Message):
 
 class Saved(Message):
     cell: int
-    path: str
 
 
 class Loaded(Message):
@@ -222,9 +230,9 @@ class ForFrontEnd(Message):
 
 
 Report = (
-    Hello | BadMessage | Ready | ImportsFailed | Pong | CatchUp | Started | Error | Finished | Display | ClearOutput
-    | Notice | Question | Position | Handling | Saving | Saved | Loaded | AtStep | BeforeCollective
-    | Metrics | Gathered | Replica | ForFrontEnd
+    Hello | BadMessage | Ready | ImportsFailed | Pong | CatchUp | Started | Error | Packed | Finished | Display
+    | ClearOutput | Notice | Question | Position | Handling | Saving | Saved | Loaded | AtStep
+    | BeforeCollective | Metrics | Gathered | Replica | ForFrontEnd
 )  # fmt: skip
 
 TYPE_NAMES = {kind: re.sub(r"\B(?=[A-Z])", "_", kind.__name__).lower() for kind in get_args(Order | Report)}

@@ -13,7 +13,7 @@ from importlib import import_module
 from typing import Any
 
 from .. import _core
-from . import standard
+from . import standard, stored_names
 from .pickler import Pickler
 from .regions import LARGE
 from .scan import TransferError
@@ -137,7 +137,9 @@ def write(
         spans.append((writer.file.size, writer.file.size + view.nbytes))
         writer.write(view)
     index_start = writer.file.size
-    writer.write(pickle.dumps((stream_size, spans, list(values), header)) + index_start.to_bytes(8))
+    writer.write(
+        pickle.dumps((stream_size, spans, list(values), {**header, "has_stored_names": True})) + index_start.to_bytes(8)
+    )
     writer.file.seal()
     return writer.file
 
@@ -152,6 +154,7 @@ class Parcel:
     def size(self) -> int:
         return self._memory.nbytes
 
-    def load(self, bind: Callable[[str, Any], object], loads: Callable[..., object] = pickle.loads) -> None:
+    def load(self, bind: Callable[[str, Any], object], loads: Callable[..., object] | None = None) -> None:
+        loads = loads or (pickle.loads if "has_stored_names" in self.header else stored_names.loads_first_format)
         buffers = [self._memory[start:end] for start, end in self._spans]
         load_named(self._memory[: self._stream_size], buffers, self.names, bind, loads)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import enum
 import io
-import os
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -16,7 +15,7 @@ import cloudpickle
 
 from ..common import notices
 from ..common.installed import is_installed_file
-from . import classes, frameworks, instances, made_up, nested, rebuild, sources, standard
+from . import classes, frameworks, instances, made_up, nested, rebuild, sources, standard, stored_names
 from .computed import LOOKING_UP
 from .garbage import collection_paused
 from .names import names_in
@@ -76,20 +75,20 @@ class Findings:
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Functions of `__main__` go without their globals. Whoever uses this sends `findings.needs` along."""
 
-    class_token_prefix: Callable[[], str | None] = staticmethod(lambda: None)
-    """Processes that give the same prefix send the classes that each defined under one name as one class."""
-
     def __init__(
         self,
         file: Any,
         buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None,
         *,
         to_notebook: bool = False,
+        outlives_notebook: bool = False,
         scanned: Sequence[Findings] = (),
     ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self.findings = Findings()
         self.to_notebook = to_notebook
+        self._outlives_notebook = outlives_notebook
+        """Whether any notebook may open the pickle, which then takes all of its code along."""
         self.scanned = scanned
         """What the scans found in each of the values that this will pickle together."""
         self.shared_blocks = SharedBlocks(region for one in scanned for region in one.regions)
@@ -117,7 +116,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         is_notebooks = value.__globals__ is self._namespace if kind is FunctionType else kind is CellType
         is_notebooks |= issubclass(kind, type) and value.__module__ == "__main__"
-        return Pickler.reducer_override(self, value) if is_notebooks else NotImplemented
+        return Pickler.reducer_override(self, value) if is_notebooks else self._reduce_own_code(value)
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -125,6 +124,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         if kind is FunctionType and value.__globals__ is self._namespace:
             return self._reduce_function(value)
+        if (reduced := self._reduce_own_code(value)) is not NotImplemented:
+            return reduced
         self.findings.has_bytecode |= kind is CodeType
         if kind is CellType:
             return self._reduce_cell(value)
@@ -158,9 +159,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.findings.library_classes.add(value)
         return reduced
 
+    def _reduce_own_code(self, value: Any) -> Any:
+        is_ours = self.to_notebook and (type(value) is FunctionType or type(value) is type)
+        return stored_names.reduce(value) if is_ours else NotImplemented
+
     def _is_going_home(self, code: Any) -> bool:
         """Whether the receiver is the one who sent us this function or class, and still has it."""
-        return self.to_notebook and not rebuild.outlives_sender and code in rebuild.received
+        return self.to_notebook and not self._outlives_notebook and code in rebuild.received
 
     def note_box(self, part: Any, box: list[Any]) -> None:
         self.boxes[id(part)] = box
@@ -189,7 +194,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             or (isinstance(part, dict) and not part)
         ):
             return True
-        trial = Pickler(Discard(), lambda buffer: False, to_notebook=self.to_notebook)
+        trial = Pickler(
+            Discard(), lambda buffer: False, to_notebook=self.to_notebook, outlives_notebook=self._outlives_notebook
+        )
         trial._is_trying = True
         try:
             trial.dump(part)
@@ -278,12 +285,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if token is not None and self._is_going_home(cls):
             return rebuild.own_class, (token,)
         source = self._note_code(cls, sources.find_class(cls), cls.__name__, None)
-        if token is None:
-            prefix = self.class_token_prefix()
-            token = f"{prefix}/{cls.__qualname__}"
-            if prefix is None or lookup(sys.modules["__main__"], cls.__qualname__) is not cls:
-                token = os.urandom(16).hex()
-            rebuild.tokens[cls], rebuild.classes[token] = token, cls
+        token = rebuild.token_of(cls, is_global=lookup(sys.modules["__main__"], cls.__qualname__) is cls)
         self.findings.classes.append(cls)
         self.findings.runs_on_arrival |= any(name in vars(cls) for name in _REBUILD_HOOKS) or isinstance(
             vars(cls).get("__hash__"), FunctionType

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import gc
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -21,11 +23,44 @@ received: weakref.WeakSet[Any] = weakref.WeakSet()
 """The functions and classes that another process defined."""
 _filled: weakref.WeakKeyDictionary[type, set[str]] = weakref.WeakKeyDictionary()
 
-outlives_sender = False
-"""In a background job. Any notebook may get its results, so they take all their code, and none changes its classes."""
+_keeps_classes = contextvars.ContextVar("keeps_classes", default=False)
+_channels: list[Any] = []
+_token_prefix: Callable[[], str | None] = lambda: None  # noqa: E731
 
-channels: list[Any] = []
-"""What a starting child has received of `Pickler.channels`."""
+
+def use_channels(channels: list[Any]) -> None:
+    """In a starting child: what it has received of `Pickler.channels`."""
+    _channels[:] = channels
+
+
+def use_token_prefix(prefix: Callable[[], str | None]) -> None:
+    """Processes that give the same prefix send the classes that each defined under one name as one class."""
+    global _token_prefix
+    _token_prefix = prefix
+
+
+def token_of(cls: type, is_global: bool = False) -> str:
+    """Gives the class a token if it has none. `is_global` says that `__main__` has the class under its own name."""
+    if cls not in tokens:
+        prefix = _token_prefix() if is_global else None
+        tokens[cls] = os.urandom(16).hex() if prefix is None else f"{prefix}/{cls.__qualname__}"
+        classes[tokens[cls]] = cls
+    return tokens[cls]
+
+
+def stand_for(cls: type, token: str) -> None:
+    """Values of the class with that token are rebuilt as values of this class."""
+    classes[token] = cls
+
+
+@contextlib.contextmanager
+def classes_kept_as_they_are() -> Iterator[None]:
+    """For loading into a running job, whose classes must not take on the notebook's later edits."""
+    before = _keeps_classes.set(True)
+    try:
+        yield
+    finally:
+        _keeps_classes.reset(before)
 
 
 def main_namespace() -> dict[str, Any]:
@@ -76,7 +111,7 @@ def fill_attributes(target: Any, attributes: dict[str, Any]) -> None:
 
 
 def channel(position: int) -> Any:
-    return channels[position]
+    return _channels[position]
 
 
 def make_class(
@@ -96,7 +131,7 @@ def fill_class(
     cls: Any, state: tuple[Callable[[type, Any], None], Any, str, dict[str, tuple[Any, dict[str, Any]]]]
 ) -> None:
     # A class that comes home is left alone: what a rank did to its copy must not show here.
-    if cls in received and not (outlives_sender and cls in _filled):
+    if cls in received and not (_keeps_classes.get() and cls in _filled):
         fill, contents, qualified_name, enum_members = state
         type.__setattr__(cls, "__qualname__", qualified_name)
         # A group's class is filled again when the notebook changes it.

@@ -9,6 +9,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from ..common.private_names import relied_on
+from . import stored_names
 from .parcel import Parcel
 from .references import reachable
 
@@ -47,7 +48,8 @@ def load(parcel: Parcel, bind: Callable[[str, Any], object]) -> dict[str, str]:
 
     def loads(stream: Any, buffers: Iterable[Any]) -> None:
         unpickler = python_unpickler(io.BytesIO(stream), buffers=buffers)
-        steps = python_unpickler.dispatch
+        find_class, steps = unpickler.find_class, python_unpickler.dispatch
+        unpickler.find_class = lambda *place: find_class(*stored_names.place_of_first_format(*place))
         unpickler.dispatch = {**steps, **{code[0]: tolerant(steps[code[0]], code) for code in _STEPS}}
         unpickler.load()
 

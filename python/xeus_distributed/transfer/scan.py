@@ -69,8 +69,8 @@ class _Sink:
 
 
 class _Scanner(Pickler):
-    def __init__(self, sink: _Sink, to_notebook: bool) -> None:
-        super().__init__(sink, sink.write, to_notebook=to_notebook)
+    def __init__(self, sink: _Sink, to_notebook: bool, outlives_notebook: bool) -> None:
+        super().__init__(sink, sink.write, to_notebook=to_notebook, outlives_notebook=outlives_notebook)
         self.objects: dict[int, references.Reference] = {}
         self.is_only_data = True
         self._scans = frameworks.scans_by_type()
@@ -110,10 +110,11 @@ def scan(
     compare: bool = False,
     list_objects: bool = False,
     to_notebook: bool = False,
+    outlives_notebook: bool = False,
     with_channels: bool = False,
 ) -> Scan:
     sink = _Sink(compare)
-    pickler = _Scanner(sink, to_notebook)
+    pickler = _Scanner(sink, to_notebook, outlives_notebook)
     pickler.only_findings = not compare
     pickler.for_digest = compare or list_objects
     pickler.channels = [] if with_channels else None
@@ -132,8 +133,8 @@ def scan(
 class ScanCache:
     """Scans each value once, for work during which no value changes."""
 
-    def __init__(self, *, compare: bool = False, to_notebook: bool = False) -> None:
-        self._options = {"compare": compare, "to_notebook": to_notebook}
+    def __init__(self, *, compare: bool = False, to_notebook: bool = False, outlives_notebook: bool = False) -> None:
+        self._options = {"compare": compare, "to_notebook": to_notebook, "outlives_notebook": outlives_notebook}
         self._by_id: dict[int, tuple[Any, Scan]] = {}
 
     def __call__(self, value: Any) -> Scan:

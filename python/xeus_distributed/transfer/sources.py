@@ -27,8 +27,23 @@ class Source(NamedTuple):
 
 labels: dict[str, str] = {}
 """What to call a file in a traceback, such as "Cell In[3]"."""
-label_of_own_cell: Callable[[str], str | None] = labels.get
+_label_of_own_cell: Callable[[str], str | None] = labels.get
 _texts: dict[str, tuple[Any, str]] = {}
+
+
+def label_own_cells_with(label_of: Callable[[str], str | None]) -> None:
+    """For the notebook, whose shell knows which cell each file name is."""
+    global _label_of_own_cell
+    _label_of_own_cell = label_of
+
+
+def label_of_own_cell(filename: str) -> str | None:
+    return _label_of_own_cell(filename)
+
+
+def relabel(source: Source) -> None:
+    """The same text may run again as another cell."""
+    labels[source.filename] = source.label
 
 
 def file_of(text: str) -> str:

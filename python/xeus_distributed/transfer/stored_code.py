@@ -34,7 +34,7 @@ def prepare_for(header: dict[str, Any]) -> None:
     for token, (name, definition) in header.get("classes", {}).items():
         own = lookup(sys.modules["__main__"], name)
         if definition and isinstance(own, type) and sources.definition_of(own) == definition:
-            rebuild.classes[token] = own
+            rebuild.stand_for(own, token)
             stored = header.get("constants", {}).get(token, {})
             if changed := [part for part, text in _constants_of(own).items() if stored.get(part, text) != text]:
                 notices.say(

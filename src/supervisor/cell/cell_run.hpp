@@ -1,17 +1,13 @@
 #pragma once
 
-#include "events/event_log.hpp"
+#include "supervisor/cell/attempt.hpp"
 #include "supervisor/cell/verdict.hpp"
-#include "supervisor/diagnosis/collective_watch.hpp"
-#include "supervisor/diagnosis/replicas.hpp"
-#include "supervisor/job_tables.hpp"
-#include "supervisor/nodes/data_transfer.hpp"
-#include "supervisor/stops/cell_stop.hpp"
+#include "supervisor/nodes/node_preparation.hpp"
 
 namespace xdist
 {
-/// One cell from its submission to its verdict. It turns what its processes do into the states of tasks and into
-/// events. After any call, call `tick`.
+/// One cell from its submission to its verdict: the preparation of the nodes, and then one attempt after another.
+/// After any call, here or on the attempt, call `tick`.
 class cell_run
 {
 public:
@@ -28,124 +24,72 @@ public:
 
     cell_run(int number, cell_request request, std::shared_ptr<event_log> log, const job_tables& job, time_point now);
 
-    /// Checks the nodes and gets the data to them. Call it until it is true. If a node cannot run the cell, that
-    /// finishes.
+    /// Call until it is true. If a node cannot run the cell, the cell finishes with that error.
     bool prepare_nodes();
     /// Throws `usage_error` if an option names a rank that the nodes do not have.
     void launch(time_point now);
     /// Null unless the process has a live task in this cell.
-    task* task_of(int process) { return m_tasks.of_process(process); }
-    void on_output(task& writer, process_stream stream, const shared_bytes& bytes);
-    /// Ignores a report on another cell.
-    void on_report(task& reporter, const from_rank::message& report, time_point now);
-    void on_exit(task& ended, time_point now);
+    task* task_of(int process);
+    /// Null before the launch.
+    attempt* current_attempt() { return m_attempt.get(); }
+    /// Returns whether the report is on this cell. Any other is ignored.
+    bool on_report(task& reporter, const from_rank::message& report, time_point now);
     /// Takes a `data_chunk` or a `fetch_failed`.
     void on_fetched(const auto& answer, time_point now)
     {
-        m_transfer.take(answer);
-        take_arrivals(now);
+        m_cell.transfer.take(answer);
+        if (m_attempt)
+        {
+            m_attempt->take_arrivals(now);
+        }
     }
-    /// `lost` is empty if the agents ended as asked.
-    void on_job_ended(const std::string& lost, const std::string& remarks, time_point now);
+    /// Finishes the cell, whatever its ranks are doing. `lost` is why, and is empty if the agents ended as asked.
+    void end(const std::string& lost, const std::string& remarks, time_point now);
     void tick(time_point now);
     time_point next_deadline(time_point now) const;
 
     void interrupt(time_point now);
-    /// `index` is a `shown_index`.
+    /// `index` is the task's in events.
     void answer(int index, const to_rank::answer& given);
     /// Ends the cell at once as interrupted, for a caller that no longer waits. The job cannot be used afterwards.
-    void abandon();
-    /// For a cell that is stopped before its launch. The job goes on.
-    void end_unlaunched() { conclude(judge_now("")); }
+    void abandon() { conclude({.how = verdict::ending::interrupted, .report = {}}); }
     /// For a job that is closing.
     void forbid_restarts() { m_restarts_left = 0; }
-    /// Each text is shown once, since every rank tends to say the same.
-    void notice(const std::string& text);
 
-    /// What events call this task.
-    int shown_index(const task& one) const { return m_policy.tasks_are_independent() ? one.trial : one.index; }
-    int number() const { return m_number; }
+    const cell_context& context() const { return m_cell; }
     state current_state() const { return m_state; }
     bool is_stopping() const { return m_stop.has_value(); }
-    bool can_restart() const;
-    event_log& log() const { return *m_log; }
-    const cell_request& request() const { return m_request; }
-    const std::vector<task>& tasks() const { return m_tasks.all(); }
-    /// It means something once the cell is finished.
+    bool can_restart() const { return m_cell.failures > 0 && m_restarts_left > 0; }
+    /// Empty before the launch. Of a sweep, only the first trial's.
+    const std::vector<task>& ranks() const;
+    /// Meaningful once the cell is finished.
     cell_outcome outcome() const;
 
 private:
-    enum class preparation : std::uint8_t
+    struct whole_stop
     {
-        not_begun,
-        surveying,
-        sending
+        stop_reason reason;
+        time_point since;
     };
-
-    void start_tasks(std::size_t count, time_point now);
-    task& assign_next(int slot, time_point now);
-    void begin(const std::vector<task*>& assigned);
-    void fill_free_slots(time_point now);
-
-    void take(task& one, const from_rank::started& report, time_point now);
-    static void take(task& one, const from_rank::gathered& report, time_point now);
-    static void take(task& one, const from_rank::loaded& report, time_point now);
-    void take(task& one, const from_rank::error& report, time_point now);
-    void take(task& one, const from_rank::finished& report, time_point now);
-    static void take(task& one, const from_rank::handling& report, time_point now);
-    static void take(task& one, const from_rank::saving& report, time_point now);
-    void take(task& one, const from_rank::saved& report, time_point now);
-    void take_arrivals(time_point now);
-    void on_arrival(data_transfer::arrival arrived, time_point now);
-    void succeed(task& one, time_point now);
-    void fail(task& one, failure fault, time_point now);
-    void publish(const task& one);
-    /// The tasks as the cell's readers know them.
-    std::vector<task> shown_tasks() const;
 
     void stop(stop_reason reason, time_point now);
     void show_failure_early(time_point now);
-    void stop_failed_trials(time_point now);
-    void watch_ranks(time_point now);
     void settle();
     void restart(time_point now);
     verdict judge_now(const std::string& lost) const;
     void conclude(verdict result);
 
-    int m_number;
-    cell_request m_request;
-    const policy& m_policy;
-    std::shared_ptr<event_log> m_log;
-    node_table& m_nodes;
-    process_table& m_processes;
-    data_relay& m_relay;
-    node_survey& m_survey;
-    outbox& m_outbox;
-
-    preparation m_preparation = preparation::not_begun;
+    cell_context m_cell;
+    node_preparation m_preparation{m_cell};
+    std::unique_ptr<attempt> m_attempt;
     state m_state = state::waiting_for_nodes;
-    task_table m_tasks;
-    /// Of the attempts before the last, the one that ran longest and left something to recover.
-    std::vector<task> m_earlier_tasks;
-    std::set<int> m_free_slots;
-    data_transfer m_transfer;
-    collective_watch m_collectives;
-    replica_check m_replicas;
-    /// By trial: the stops of the other ranks of those that have failed.
-    std::map<int, cell_stop> m_trial_stops;
-    std::optional<cell_stop> m_stop;
+    std::optional<whole_stop> m_stop;
     int m_interrupts = 0;
-    int m_failures = 0;
     int m_restarts_left;
-    /// Whether a cell with into= ran in this attempt, and the changes that the ranks named.
-    bool m_had_inner_cell = false;
-    std::set<std::string> m_inner_changes;
-    std::set<std::string> m_notices;
+    /// The changes that cells with into= made in this attempt. It has no value if no such cell ran.
+    std::optional<std::set<std::string>> m_inner_changes;
     verdict m_verdict;
-
-    time_point m_timeout_at = never;
+    time_point m_timeout_at;
     time_point m_show_failure_at = never;
-    time_point m_measure_memory_at;
-    time_point m_ask_positions_at;
 };
 } // namespace xdist

@@ -22,10 +22,14 @@ stop_step first_step(stop_reason reason)
 class fresh_ranks : public policy
 {
 public:
-    int process_for(int slot, process_table& processes, const cell_request& /*request*/,
-                    bool /*is_last*/) const override
+    int process_for(int slot, process_table& processes, const cell_request& request, bool is_last) const override
     {
-        return processes.take_from(slot);
+        const int process = processes.take_from(slot);
+        if (!is_last && !request.imports_for_next_trial.empty() && !processes.have_imports_failed())
+        {
+            processes.prepare(slot, request.imports_for_next_trial);
+        }
+        return process;
     }
 
     exit_meaning meaning_of_exit(const task& ended, bool was_clean) const override
@@ -39,32 +43,29 @@ public:
 
     bool waits_for(const task& /*one*/) const override { return true; }
 
-    void release(int cell, task_table& tasks, process_table& processes, bool is_stopping, time_point now) const override
+    void release(int cell, std::vector<task>& ranks, process_table& processes, bool is_stopping,
+                 time_point now) const override
     {
-        const auto is_store_needed = [&](const task& host)
-        {
-            const auto works_with_it = [&](const task& one)
-            { return one.trial == host.trial && one.stage == task::progress::working; };
-            return !is_stopping && tasks.any_live(works_with_it);
-        };
+        const bool is_store_needed =
+            !is_stopping && std::ranges::find(ranks, task::progress::working, &task::stage) != ranks.end();
         std::vector<int> leaving;
-        for (auto* one : tasks.live())
+        for (auto& one : ranks)
         {
-            if (one->is_busy() || one->stage == task::progress::released)
+            if (one.stage != task::progress::reported || one.is_busy())
             {
                 continue;
             }
-            if (one->stage != task::progress::hosting_store || !is_store_needed(*one))
+            if (!one.has_spare && !(one.hosts_store && is_store_needed))
             {
-                one->stage = task::progress::released;
-                one->abort_collectives_at = never;
-                leaving.push_back(one->process);
+                one.stage = task::progress::released;
+                one.abort_collectives_at = never;
+                leaving.push_back(one.process);
             }
-            else if (now >= one->abort_collectives_at)
+            else if (now >= one.abort_collectives_at)
             {
-                // A peer that waits for it in a collective must fail, as it would if the process had exited.
-                one->abort_collectives_at = never;
-                processes.tell({one->process}, to_rank::abort_collectives{});
+                // A peer that waits for this rank in a collective must fail, as it would if the process had exited.
+                one.abort_collectives_at = never;
+                processes.tell({one.process}, to_rank::abort_collectives{});
             }
         }
         processes.tell(leaving, to_rank::release{.cell = cell});
@@ -85,28 +86,6 @@ public:
     bool keeps_processes() const override { return false; }
 };
 
-/// New processes for each item, as many at a time as there are slots.
-class sweep final : public fresh_ranks
-{
-public:
-    std::size_t task_count(const cell_request& request, int /*slots*/) const override
-    {
-        return request.items.size() * static_cast<std::size_t>(request.options.per_trial);
-    }
-
-    int process_for(int slot, process_table& processes, const cell_request& request, bool is_last) const override
-    {
-        const int process = processes.take_from(slot);
-        if (!is_last && !request.imports_for_next_trial.empty() && !processes.have_imports_failed())
-        {
-            processes.prepare(slot, request.imports_for_next_trial);
-        }
-        return process;
-    }
-
-    bool tasks_are_independent() const override { return true; }
-};
-
 /// The same processes for cell after cell. One that dies is reported, and never replaced.
 class group final : public policy
 {
@@ -123,22 +102,6 @@ public:
     }
 
     bool waits_for(const task& one) const override { return one.is_busy(); }
-
-    /// The ranks stay, so this only lets them free the results that they have handed over.
-    void release(int cell, task_table& tasks, process_table& processes, bool /*is_stopping*/,
-                 time_point /*now*/) const override
-    {
-        for (auto* one : tasks.live())
-        {
-            const bool has_handed_over = one->results || !one->saves.empty();
-            if (has_handed_over && !one->is_busy() && one->stage != task::progress::released)
-            {
-                one->stage = task::progress::released;
-                processes.tell({one->process}, to_rank::release{.cell = cell});
-            }
-            one->abort_collectives_at = never;
-        }
-    }
 
     stop_steps steps_to_stop(stop_reason reason) const override
     {
@@ -177,11 +140,6 @@ public:
 
     bool waits_for(const task& one) const override { return one.is_busy(); }
 
-    void release(int /*cell*/, task_table& /*tasks*/, process_table& /*processes*/, bool /*is_stopping*/,
-                 time_point /*now*/) const override
-    {
-    }
-
     stop_steps steps_to_stop(stop_reason reason) const override
     {
         return {first_step(reason), {stop_action::interrupt}, {stop_action::give_up, 10s}};
@@ -193,19 +151,23 @@ public:
 
 const inside_job inside_policy;
 const fresh_ranks fresh_policy;
-const sweep sweep_policy;
 const group group_policy;
 } // namespace
+
+void policy::release(int /*cell*/, std::vector<task>& ranks, process_table& /*processes*/, bool /*is_stopping*/,
+                     time_point /*now*/) const
+{
+    for (auto& one : ranks)
+    {
+        one.abort_collectives_at = never;
+    }
+}
 
 const policy& policy_for(const cell_options& options)
 {
     if (!options.into.empty())
     {
         return inside_policy;
-    }
-    if (options.is_sweep())
-    {
-        return sweep_policy;
     }
     if (options.group.empty())
     {

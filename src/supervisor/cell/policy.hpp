@@ -2,13 +2,13 @@
 
 #include <csignal>
 
-#include "supervisor/cell/task_table.hpp"
+#include "supervisor/cell/task.hpp"
 #include "supervisor/process_table.hpp"
 #include "supervisor/stops/stop_plan.hpp"
 
 namespace xdist
 {
-/// All that differs between fresh ranks, a group, a sweep and a cell inside a job. A policy has no state.
+/// All that differs between fresh ranks, a group and a cell inside a job. A policy has no state.
 class policy
 {
 public:
@@ -24,22 +24,16 @@ public:
     policy& operator=(const policy&) = delete;
     virtual ~policy() = default;
 
-    /// Tasks take the slots in order. Those that are left over wait for a process to exit.
-    virtual std::size_t task_count(const cell_request& /*request*/, int slots) const
-    {
-        return static_cast<std::size_t>(slots);
-    }
+    /// `is_last` says that no later trial will need a process.
     virtual int process_for(int slot, process_table& processes, const cell_request& request, bool is_last) const = 0;
-    /// Whether each task is a trial, which gets an item of its own and goes on when another fails.
-    virtual bool tasks_are_independent() const { return false; }
-    virtual bool failure_stops_others() const { return !tasks_are_independent(); }
+    virtual bool failure_stops_others() const { return true; }
     /// For an exit that no stop has caused.
     virtual exit_meaning meaning_of_exit(const task& ended, bool was_clean) const = 0;
     /// Whether the cell still has to wait for this live task.
     virtual bool waits_for(const task& one) const = 0;
-    /// Lets go of the processes that the cell no longer needs.
-    virtual void release(int cell, task_table& tasks, process_table& processes, bool is_stopping,
-                         time_point now) const = 0;
+    /// Lets go of the processes that a trial no longer needs. Unless a policy says otherwise, all stay as they are.
+    virtual void release(int cell, std::vector<task>& ranks, process_table& processes, bool is_stopping,
+                         time_point now) const;
     virtual stop_steps steps_to_stop(stop_reason reason) const = 0;
     virtual int interrupt_signal() const { return SIGINT; }
 

@@ -20,14 +20,27 @@ struct verdict
     failure_report report;
 };
 
+/// What is left of a rank, or of a sweep's trial.
+struct task_outcome : task_status
+{
+    explicit task_outcome(task_status status) : task_status(std::move(status)) {}
+
+    pid_t pid = 0;
+    /// From the rank to the notebook, unread by the core.
+    shared_bytes notes;
+    /// The error that stands in the place of a trial that is not done, or of results that could not be loaded.
+    std::optional<failure_report> own_error;
+};
+
 /// What is left of a cell once it has its verdict.
 struct cell_outcome
 {
     cell_request request;
     verdict result;
-    std::vector<task> tasks;
-    /// After a restart: those of the longest earlier attempt that left something to recover.
-    std::vector<task> earlier_tasks;
+    /// Those of the last attempt.
+    std::vector<task_outcome> tasks;
+    result_set results;
+    int last_attempt = 0;
     /// Whether the job ended during the cell, which has then reported that.
     bool has_job_ended = false;
     /// False if some of what was stored could not be loaded.

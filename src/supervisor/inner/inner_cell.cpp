@@ -15,29 +15,29 @@ inner_cell::inner_cell(int number, cell_request request, std::shared_ptr<event_l
 
 task* inner_cell::task_of(int process)
 {
-    auto* one = has_finished() ? nullptr : m_run.task_of(process);
+    auto* one = m_run.task_of(process);
     const bool is_inside =
         one != nullptr && one->selected && one->state != task::phase::starting && one->stage == task::progress::working;
     return is_inside ? one : nullptr;
 }
 
-void inner_cell::on_report(int process, const from_rank::message& report, time_point now)
+bool inner_cell::on_report(int process, const from_rank::message& report, time_point now)
 {
     if (const auto* at = std::get_if<from_rank::at_step>(&report))
     {
         m_meeting.on_report(process, *at);
     }
-    auto* reporter = has_finished() ? nullptr : m_run.task_of(process);
+    auto* reporter = m_run.task_of(process);
     if (reporter == nullptr)
     {
-        return;
+        return false;
     }
     if (const auto* asked = std::get_if<from_rank::before_collective>(&report);
-        asked != nullptr && asked->cell == m_run.number())
+        asked != nullptr && asked->cell == m_run.context().number)
     {
         m_before_collective[reporter->index] = *asked;
     }
-    m_run.on_report(*reporter, report, now);
+    return m_run.on_report(*reporter, report, now);
 }
 
 void inner_cell::on_exit(time_point now)
@@ -51,7 +51,7 @@ void inner_cell::on_exit(time_point now)
 
 void inner_cell::tick(const cell_run* outer, time_point now)
 {
-    const auto& name = m_run.request().options.into;
+    const auto& name = m_run.context().request.options.into;
     // A job that is restarting will come to new steps.
     const bool is_job_over = outer == nullptr || (outer->is_stopping() && (has_launched() || !outer->can_restart()));
     if (is_job_over)
@@ -91,8 +91,8 @@ void inner_cell::tick(const cell_run* outer, time_point now)
 
 void inner_cell::wait_for_step(const cell_run& outer, time_point now)
 {
-    const auto& options = m_run.request().options;
-    const auto count = static_cast<int>(outer.tasks().size());
+    const auto& options = m_run.context().request.options;
+    const auto count = static_cast<int>(outer.ranks().size());
     std::map<int, int> ranks;
     // The job is not held up while the cell's data is on its way.
     bool can_meet = count > 0 && !outer.is_stopping() && !m_run.is_stopping() && m_run.prepare_nodes();
@@ -100,7 +100,7 @@ void inner_cell::wait_for_step(const cell_run& outer, time_point now)
     {
         return;
     }
-    for (const auto& one : outer.tasks())
+    for (const auto& one : outer.ranks())
     {
         const bool is_selected = is_among(options.ranks, one.index, count);
         can_meet = can_meet && !one.has_exited() && one.has_names && (one.is_in_cell() || !is_selected);
@@ -131,14 +131,14 @@ void inner_cell::wait_for_step(const cell_run& outer, time_point now)
                                     m_meeting.obstacle().empty() ? "" : ": ", m_meeting.obstacle());
     if (now >= m_explain_wait_at && reason != m_explained)
     {
-        m_run.log().append(event::waiting{m_explained = reason});
+        m_run.context().log->append(event::waiting{m_explained = reason});
     }
 }
 
 std::optional<std::string> inner_cell::why_no_collective() const
 {
     const auto& [first, asked] = *m_before_collective.begin();
-    for (const auto& one : m_run.tasks())
+    for (const auto& one : m_run.ranks())
     {
         const auto found = m_before_collective.find(one.index);
         if (!one.selected)
@@ -155,7 +155,7 @@ std::optional<std::string> inner_cell::why_no_collective() const
                                found->second.call);
         }
     }
-    return m_run.is_stopping() ? std::optional("this cell is being stopped") : std::nullopt;
+    return m_run.is_stopping() || has_finished() ? std::optional("this cell is being stopped") : std::nullopt;
 }
 
 void inner_cell::answer_collectives()
@@ -165,7 +165,7 @@ void inner_cell::answer_collectives()
         return;
     }
     const auto refusal = why_no_collective();
-    if (refusal || m_before_collective.size() == m_run.tasks().size())
+    if (refusal || m_before_collective.size() == m_run.ranks().size())
     {
         for (const auto& [rank, asked] : std::exchange(m_before_collective, {}))
         {
@@ -178,7 +178,9 @@ void inner_cell::end(const std::string& why, time_point now)
 {
     if (!has_finished())
     {
-        m_run.on_job_ended(why, "", now);
+        // A rank that waits before a collective has to hear that none will come.
+        m_run.end(why, "", now);
+        answer_collectives();
         m_meeting.end();
     }
 }

@@ -13,7 +13,8 @@ public:
 
     /// Null unless the process is running this cell, and not the job's own.
     task* task_of(int process);
-    void on_report(int process, const from_rank::message& report, time_point now);
+    /// Returns whether the report is on this cell, and this cell still runs.
+    bool on_report(int process, const from_rank::message& report, time_point now);
     /// Call before the process is forgotten.
     void on_exit(time_point now);
     /// `outer` is the job's own cell, or null if that has finished.

@@ -61,12 +61,21 @@ void data_relay::send_what_is_due()
 void data_relay::drop(int request)
 {
     m_deliveries.erase(request);
+    m_refusal.clear();
     m_outbox.broadcast(to_agent::drop_data{.request = request});
 }
 
 bool data_relay::has_arrived(int request) const
 {
     return std::cmp_equal(m_deliveries.at(request).paths.size(), m_nodes.size());
+}
+
+void data_relay::take(int node, const from_agent::data_refused& refused)
+{
+    if (m_deliveries.contains(refused.request))
+    {
+        m_refusal = fmt::format("node {} cannot take the cell's data: {}", m_nodes.name_of(node), refused.error);
+    }
 }
 
 void data_relay::take(int node, const from_agent::relay_opened& opened)

@@ -21,7 +21,10 @@ public:
     const std::string& path_on(int node, int request) const { return m_deliveries.at(request).paths.at(node); }
     /// Says once that large data has not been passed on. Otherwise it is empty.
     std::string take_notice() { return std::exchange(m_notice, ""); }
+    /// Says once why a node could not take data that was sent. Otherwise it is empty.
+    std::string take_refusal() { return std::exchange(m_refusal, ""); }
 
+    void take(int node, const from_agent::data_refused& refused);
     void take(int node, const from_agent::relay_opened& opened);
     void take(int node, const from_agent::relay_state& state);
     void take(int node, const from_agent::data_arrived& arrived);
@@ -50,6 +53,7 @@ private:
     std::vector<source> m_sources;
     std::map<int, delivery> m_deliveries;
     std::string m_notice;
+    std::string m_refusal;
     bool m_has_said_so = false;
 };
 } // namespace xdist

@@ -25,10 +25,10 @@ std::string data_transfer::path_for_ranks() const
     return m_offered && !m_nodes.is_remote() ? m_offered->path() : "";
 }
 
-int data_transfer::fetch(int task, int slot, const std::string& path)
+int data_transfer::fetch(int process, int slot, const std::string& path)
 {
     const int request = m_outbox.new_request();
-    m_fetches[request].task = task;
+    m_fetches[request].process = process;
     if (m_nodes.is_remote())
     {
         m_outbox.send(m_nodes.node_of(slot), to_agent::fetch{.request = request, .path = path});
@@ -83,7 +83,7 @@ void data_transfer::complete(int request, std::shared_ptr<mapping> data, const s
     if (const auto fetch = m_fetches.extract(request))
     {
         m_arrivals.push_back(
-            {.request = request, .task = fetch.mapped().task, .data = std::move(data), .problem = problem});
+            {.request = request, .process = fetch.mapped().process, .data = std::move(data), .problem = problem});
     }
 }
 } // namespace xdist

@@ -13,7 +13,7 @@ public:
     struct arrival
     {
         int request = 0;
-        int task = 0;
+        int process = 0;
         /// If this is null, `problem` says why.
         std::shared_ptr<mapping> data;
         std::string problem;
@@ -33,8 +33,8 @@ public:
     /// The request under which remote agents keep their copy, or 0.
     int sent_as() const { return m_sent_as; }
 
-    /// Asks for what the task's process holds at `path`. Returns the number of the request.
-    int fetch(int task, int slot, const std::string& path);
+    /// Asks for what the process holds at `path`. Returns the number of the request.
+    int fetch(int process, int slot, const std::string& path);
     void take(const data_chunk& chunk);
     void take(const from_agent::fetch_failed& failure);
     std::vector<arrival> take_arrivals() { return std::exchange(m_arrivals, {}); }
@@ -42,7 +42,7 @@ public:
 private:
     struct open_fetch
     {
-        int task = 0;
+        int process = 0;
         chunk_receiver receiver;
     };
 

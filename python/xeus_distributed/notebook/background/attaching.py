@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from ... import _core
 from ...common import notices
 from ...errors import RankError
@@ -12,34 +10,30 @@ from ..environment import environment
 from ..front_end.view import View
 from ..notebook import Notebook
 from ..results import outcomes
+from ..results.unbound import Unbound
 from ..user_names import UserNames
 
 
 def attach(notebook: Notebook, job: _core.Job, view: View) -> BaseException | None:
     """Returns the job's error."""
     session, options = notebook.session, job.options()
-    has_lost_nothing = True
 
-    def bind(tasks: list[dict[str, Any]]) -> dict[str, Any]:
-        nonlocal has_lost_nothing
-        failed_before = [one["error"] for one in tasks]
+    def hold(outcome: _core.Outcome) -> Unbound:
+        unbound = Unbound(outcome, options, f"the job '{job.name}'")
+        # Results that did not get here, as after a detach or for want of memory, stay protected for another try.
+        if outcome.tasks and outcome.is_whole:
+            unbound.on_collected = job.mark_collected
+        return notebook.recovery.hold(unbound)
+
+    def bind(unbound: Unbound) -> dict[int, RankError]:
         before = UserNames(notebook.shell)
         replaced = [name for name in options.pull if name in before]
-        try:
-            bound = notebook.binder.bind(options, tasks)
-        except RankError:
-            has_lost_nothing = False
-            raise
-        has_lost_nothing = failed_before == [one["error"] for one in tasks]
-        outcomes.note_holders(replaced, before, bound)
-        return bound
+        errors = notebook.binder.bind(unbound)
+        outcomes.note_holders(replaced, before, unbound.bound)
+        return errors
 
     with notices.sent_to(view.notice):
-        outcome = supervise.show(
-            session, lambda: session.attach(job, environment(), view.notices, view.has_front_end), view
+        unbound = supervise.show(
+            session, lambda: session.attach(job, environment(), view.notices, view.has_front_end), view, hold
         )
-        error = outcomes.take(outcome, options, f"the job '{job.name}'", notebook.recovery, bind)
-    # Results that did not get here, as for want of a module or of memory, stay protected for another try.
-    if outcome["tasks"] and outcome["is_whole"] and has_lost_nothing:
-        job.mark_collected()
-    return error
+        return outcomes.take(unbound, notebook.recovery, bind)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -18,27 +20,40 @@ class View:
         """The core shows these again when it redraws the cell."""
         self._panel_id: str | None = None
         self._panel_text = ""
+        self._has_failed = False
 
     def show(self, outputs: list[tuple[str, str, str, int]]) -> None:
         for kind, text, detail, task in outputs:
-            if kind == "live":
-                self.show_panel(text, detail)
-            elif kind == "clear":
-                self._panel_id = None
-                # Waiting avoids a flicker, but clears nothing until more is shown.
-                self._publisher.clear_output(wait=any(output[1] for output in outputs))
-            elif kind == "display":
-                self._display(text, json.loads(detail), task)
-            elif kind == "still":
-                if self.has_front_end:
-                    self._publisher.publish({"text/plain": text, "text/html": detail}, {})
-            elif kind != "prompt":
-                _write(kind, text)
+            with self.despite_errors():
+                if kind == "live":
+                    self.show_panel(text, detail)
+                elif kind == "clear":
+                    self._panel_id = None
+                    # Waiting avoids a flicker, but clears nothing until more is shown.
+                    self._publisher.clear_output(wait=any(output[1] for output in outputs))
+                elif kind == "display":
+                    self._display(text, json.loads(detail), task)
+                elif kind == "still":
+                    if self.has_front_end:
+                        self._publisher.publish({"text/plain": text, "text/html": detail}, {})
+                elif kind != "prompt":
+                    _write(kind, text)
+
+    @contextlib.contextmanager
+    def despite_errors(self) -> Iterator[None]:
+        """A failure to show something must not end the ranks, so the first is only mentioned."""
+        try:
+            yield
+        except Exception as error:
+            if not self._has_failed:
+                self._has_failed = True
+                self.notice(f"some output could not be shown ({type(error).__name__}: {error}); the ranks go on")
 
     def notice(self, text: str) -> None:
         line = f"[distributed] {text}\n"
         self.notices += line
-        _write("stderr", line)
+        with contextlib.suppress(Exception):
+            _write("stderr", line)
 
     def show_panel(self, text: str, html: str = "") -> None:
         self._panel_text = text
@@ -51,7 +66,7 @@ class View:
     def finish(self) -> None:
         """A terminal cannot redraw the panel, so it gets only the last."""
         if not self.has_front_end and self._panel_text:
-            print(self._panel_text)
+            self.show([("stdout", f"{self._panel_text}\n", "", 0)])
 
     def _display(self, label: str, bundle: dict[str, Any], task: int) -> None:
         data = bundle["data"]

@@ -12,10 +12,12 @@ from ... import _core
 from ...changes.edits import Edit
 from ...common import notices
 from ...common.cell_format import MERGES, Description, GroupNotes, Notes
+from ...errors import RankError
 from ...transfer import references, scan, sent_objects
 from ...transfer.garbage import collection_paused
 from ..cell import Cell
 from ..environment import Surroundings
+from ..results.unbound import Unbound
 from ..sending import outgoing
 from .group_state import GroupState, RanksOwn, parted_from
 
@@ -38,6 +40,7 @@ class GroupCell(Cell):
         self._newer: list[str] = []
         self._newly_sent: list[tuple[references.Reference, sent_objects.Key]] = []
         self._surroundings = Surroundings()
+        self._advice = ""
 
     def _context(self) -> outgoing.Context:
         group, libraries = self._group, self._libraries
@@ -142,17 +145,15 @@ class GroupCell(Cell):
         return data
 
     @collection_paused()
-    def _record(self, selection: outgoing.Selection, notes: list[Notes | None], error: dict[str, Any] | None) -> None:
+    def _record(self, selection: outgoing.Selection, notes: list[Notes | None], has_failed: bool) -> None:
         of_group = [one["group"] for one in notes if one is not None and one["group"] is not None]
         if of_group and self._notebook.session.has_group(self._options.group):
-            self._record_group(selection, of_group, error)
+            self._record_group(selection, of_group, has_failed)
         if (versions := self._move_generators_on(selection, notes)) is not None:
             self._group.state_versions.update(versions)
             self._group.record_moved(self._generators_among(selection), selection.values)
 
-    def _record_group(
-        self, selection: outgoing.Selection, notes: list[GroupNotes], error: dict[str, Any] | None
-    ) -> None:
+    def _record_group(self, selection: outgoing.Selection, notes: list[GroupNotes], has_failed: bool) -> None:
         group = self._group
         group.settings = self.record.settings
         for usage in (self._body.usage, *(one.body.usage for one in selection.setups)):
@@ -165,13 +166,16 @@ class GroupCell(Cell):
             group.record_arrival(selection.values, self._sent, self._merged, self._known, self._newly_sent)
             group.state_versions.update((name, one.version) for name, one in self._libraries.state.items() if one.data)
             group.setups_done.update(one.serial for one in selection.setups)
-        group.record_notes(notes, selection, error is not None)
-        if group.process_group_lost and error is not None:
+        group.record_notes(notes, selection, has_failed)
+        if group.process_group_lost and has_failed:
             advice = dict.fromkeys(line for one in notes for line in one["advice"])
-            error["details"] += _PROCESS_GROUP_LOST + "".join(f"{line}\n" for line in advice)
+            self._advice = _PROCESS_GROUP_LOST + "".join(f"{line}\n" for line in advice)
+
+    def _advice_on_failure(self) -> str:
+        return self._advice
 
     @collection_paused()
-    def _bind(self, tasks: list[dict[str, Any]]) -> dict[str, Any]:
-        bound = super()._bind(tasks)
-        self._group.record_pulled(self._serial, bound, self._options.gather)
-        return bound
+    def _bind(self, unbound: Unbound) -> dict[int, RankError]:
+        errors = super()._bind(unbound)
+        self._group.record_pulled(self._serial, unbound.bound, self._options.gather)
+        return errors

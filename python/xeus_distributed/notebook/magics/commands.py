@@ -1,16 +1,60 @@
-"""`%distributed stop` and `forget`."""
+"""The commands of `%distributed`. Most import what they need late, to keep the kernel's start short."""
 
 from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import NamedTuple
 
 from IPython.core.error import UsageError
 
 from ... import _core
+from ...common.cell_format import POST_MORTEM
+from ...common.installed import PACKAGE_FOLDER
+from ...errors import error_of
 from ...terminal import stopping_jobs
 from ...terminal.job_commands import printable
 from ..environment import environment
+from ..text.expansion import Expand, unfilled
+from .kernel_state import KernelState
 
 
-def stop(session: _core.Session, name: str, prefix: str) -> str:
+class Call(NamedTuple):
+    state: KernelState
+    words: list[str]
+    options: str
+    """The option line of `config` and `check`. For other commands, the `group=` or `background=` before a name."""
+    expand: Expand
+
+
+class Command(NamedTuple):
+    act: Callable[[Call], BaseException | None]
+    """Returns the error of a cell that it ran, so that no frame that holds the cell's data is in the traceback."""
+    arguments: str
+    meaning: str
+
+
+def run(state: KernelState, line: str, expand: Expand) -> BaseException | None:
+    name, options, words = _core.parse_command(line.encode(), expand)
+    return COMMANDS[name].act(Call(state, words, options, expand))
+
+
+def describe() -> str:
+    return "\n".join(f"%distributed {f'{name} {one.arguments}':17} {one.meaning}" for name, one in COMMANDS.items())
+
+
+def _status(call: Call) -> None:
+    notebook = call.state.notebook
+    print(call.state.session.status(environment()) + notebook.setups.describe() + notebook.recovery.describe(), end="")
+
+
+def _stop(call: Call) -> None:
+    print(_stop_by_name(call.state.session, "".join(call.words), call.options))
+    call.state.forecast.pause()
+    call.state.forget_ended_groups()
+
+
+def _stop_by_name(session: _core.Session, name: str, prefix: str) -> str:
     """A name means a group if there is one, unless it comes as `background=NAME`. No name never stops a job."""
     if not name or prefix == "group=" or (not prefix and session.has_group(name)):
         return session.stop(name)
@@ -25,8 +69,87 @@ def stop(session: _core.Session, name: str, prefix: str) -> str:
     return stopping_jobs.stop(store.open(name))
 
 
-def forget(words: list[str]) -> None:
+def _jobs(_: Call) -> None:
+    print(_core.JobStore(environment()).describe(), end="")
+
+
+def _attach(call: Call) -> BaseException | None:
+    from ..background.attaching import attach
+    from ..front_end.view import View
+
+    return attach(call.state.notebook, _core.JobStore(environment()).open(call.words[0]), View(call.state.shell))
+
+
+def _forget(call: Call) -> None:
     store = _core.JobStore(environment())
-    for name in (name for word in words for name in word.split(",") if name):
+    for name in (name for word in call.words for name in word.split(",") if name):
         store.forget(name)
         print(printable(f"Forgot the job '{name}'."))
+
+
+def _logs(call: Call) -> None:
+    print(call.state.session.logs(call.words), end="")
+
+
+def _config(call: Call) -> None:
+    print(f"Defaults: {call.state.session.configure(call.options.encode(), call.expand) or 'none'}")
+
+
+def _check(call: Call) -> None:
+    from .. import nodes, supervise
+    from ..front_end.view import View
+    from . import gpu_libraries
+
+    session, view = call.state.session, View(call.state.shell)
+    options = session.check_options(call.options.encode(), call.expand, environment())
+    variables = {os.fsencode(name): os.fsencode(path) for name, path in gpu_libraries.of_torch().items()}
+    program = os.fsencode(os.path.join(PACKAGE_FOLDER, "xdistributed-check"))
+    request = _core.Request(options, [program], _core.Environment({**variables, **os.environb}))
+    nodes.add_installation(request, options)
+    outcome = supervise.show(session, lambda: session.start(request, "", view.has_front_end), view, lambda ended: ended)
+    if outcome.was_interrupted:
+        raise KeyboardInterrupt
+    if outcome.error is not None:
+        raise error_of(outcome.error, "the check failed: ")
+    print("The check passed.")
+
+
+def _export(call: Call) -> None:
+    from ..export import export
+
+    changed = {name for name, _ in os.environ.items() - call.state.first_environment.items()}
+    export(call.state.notebook, call.state.last_cell, call.words, changed)
+
+
+def _debug(call: Call) -> BaseException | None:
+    state = call.state
+    options = state.session.parse(state.post_mortem.option_line(call.words).encode(), unfilled)
+    return state.new_cell(options, state.notebook.bodies.read(POST_MORTEM)).run()
+
+
+def _auto(call: Call) -> None:
+    print(call.state.automatic.run_command(call.words))
+
+
+def _recover(call: Call) -> None:
+    call.state.notebook.recovery.run_command(call.words)
+
+
+COMMANDS = {
+    "status": Command(_status, "", "groups and standby ranks, with their pids, devices and memory"),
+    "stop": Command(_stop, "[NAME]", "end one group or background job, or else every group and standby rank"),
+    "jobs": Command(_jobs, "", "your background jobs, running and finished"),
+    "attach": Command(
+        _attach, "NAME", "show a job's output from its start, follow it to its end, and bind its results"
+    ),
+    "forget": Command(_forget, "NAME", "delete a finished job's output and results"),
+    "logs": Command(_logs, "[RANK]", "the last cell's logs"),
+    "config": Command(_config, "[OPTIONS]", "set defaults for later cells; `config reset` clears them"),
+    "check": Command(_check, "[OPTIONS]", "test the GPUs and NCCL"),
+    "export": Command(_export, "FILE [-f]", "write the last distributed cell as a script for torchrun"),
+    "debug": Command(_debug, "[RANK]", "open pdb where a group's last cell failed; %debug does the same"),
+    "auto": Command(_auto, "on|off", "run every cell on the ranks, with the defaults"),
+    "recover": Command(
+        _recover, "[NAMES]", "bind what the ranks saved when a cell failed, or when their copy was replaced"
+    ),
+}

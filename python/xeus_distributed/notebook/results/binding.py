@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from ... import _core
 from ...common import notices
-from ...errors import RankError
-from ...transfer import fingerprints, parcel, stored_code
+from ...errors import RankError, error_of
+from ...transfer import carried_modules, fingerprints, parcel, salvage, stored_code
 from ...transfer.garbage import collection_paused
 from ...transfer.scan import TransferError
+from .unbound import Unbound
 
 _ABSENT = object()
 Loader = Callable[[Callable[[str, Any], None]], object]
@@ -19,8 +19,8 @@ Loader = Callable[[Callable[[str, Any], None]], object]
 class Binder:
     """Code that a cell defined comes back with its helpers, which are bound where the user has no such name."""
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        self._namespace = namespace
+    def __init__(self, namespace: dict[str, Any], new_folder: Callable[[], str]) -> None:
+        self._namespace, self._new_folder = namespace, new_folder
         self._helpers: dict[str, Any] = {}
 
     def replaceable(self) -> set[str]:
@@ -33,28 +33,31 @@ class Binder:
     def _is_users(self, name: str) -> bool:
         return name in self._namespace and name not in self.replaceable()
 
-    def bind(self, options: _core.Options, tasks: list[dict[str, Any]]) -> dict[str, Any]:
-        """Returns what it bound. A trial whose results are missing or broken gets a RankError in their place."""
+    def bind(self, unbound: Unbound) -> dict[int, RankError]:
+        """Returns the errors that stand in the gathered lists for trials whose results are missing or broken."""
+        options, results = unbound.options, unbound.results()
+        errors = {index: error_of(error) for index, one in enumerate(unbound.outcome.tasks) if (error := one.error)}
         before: dict[str, Any] = {}
         linked: list[str] = []
         bound: dict[str, Any] = {name: [] for name in options.gather}
         try:
-            for index, task in enumerate(tasks):
-                values = {}
-                try:
-                    if task["results"] is not None and task["error"] is None:
-                        sent = parcel.Parcel(task["results"])
-                        linked += sent.header["linked"]
-                        values = self._load(sent, {*options.pull, *options.gather, *linked}, before, sent.load)
-                except TransferError as error:
-                    if not options.each:
-                        raise RankError(
-                            f"rank {index} finished, but {error}; no result was bound", rank=index
-                        ) from None
-                    task["error"] = {"headline": f"trial {index} finished, but {error}", "rank": index}
-                if task["error"] is not None:
-                    values = dict.fromkeys(options.gather, RankError(**task["error"]))
-                for name, value in values.items():
+            for index in range(len(unbound.outcome.tasks)):
+                values: dict[str, Any] = {}
+                if index in results and index not in errors:
+                    linked += results[index].header["linked"]
+                    wanted = {*options.pull, *options.gather, *linked}
+                    try:
+                        values = self._load(results[index], wanted, before, results[index].load)
+                    except TransferError as error:
+                        if not options.each:
+                            raise RankError(
+                                f"rank {index} finished, but {error}; no result was bound", rank=index
+                            ) from None
+                        errors[index] = RankError(f"trial {index} finished, but {error}", rank=index)
+                        values, _ = self._load_what_it_can(results[index], wanted, before)
+                for name, value in (
+                    (dict.fromkeys(options.gather, errors[index]) if index in errors else {}) | values
+                ).items():
                     if name in options.gather:
                         bound[name].append(value)
                     else:
@@ -65,19 +68,33 @@ class Binder:
                 del self._namespace[name]
             raise
         self._namespace.update(bound)
+        unbound.bound, unbound.bound_tasks = bound, results.keys() - errors.keys()
         self._helpers.update((name, self._namespace[name]) for name in before)
         if linked:
             verb = "shares" if len(linked) == 1 else "share"
             notices.say(f"{notices.quoted(linked)} {verb} tensors with what was pulled, and came back too")
-        return bound
+        return errors
 
-    def unpack(self, sent: parcel.Parcel, wanted: set[str], load: Loader) -> dict[str, Any]:
-        """Binds only the helpers."""
+    def unpack(self, sent: parcel.Parcel, wanted: set[str]) -> tuple[dict[str, Any], dict[str, str]]:
+        """The values that can be rebuilt, and why each of the others cannot. Only their helpers are bound."""
         before: dict[str, Any] = {}
         try:
-            return self._load(sent, wanted, before, load)
+            return self._load(sent, wanted, before, sent.load), {}
+        except TransferError:
+            return self._load_what_it_can(sent, wanted, before)
         finally:
             self._helpers.update((name, self._namespace[name]) for name in before)
+
+    def _load_what_it_can(
+        self, sent: parcel.Parcel, wanted: set[str], before: dict[str, Any]
+    ) -> tuple[dict[str, Any], dict[str, str]]:
+        problems: dict[str, str] = {}
+        try:
+            return self._load(
+                sent, wanted, before, lambda take: problems.update(salvage.load(sent, take) or {})
+            ), problems
+        except TransferError as error:
+            return {}, dict.fromkeys(wanted, str(error))
 
     def _load(self, sent: parcel.Parcel, wanted: set[str], before: dict[str, Any], load: Loader) -> dict[str, Any]:
         values = {}
@@ -96,6 +113,7 @@ class Binder:
                 unbound[name] = value
 
         stored_code.prepare_for(sent.header)
+        carried_modules.provide(sent.header.get("modules", {}), self._new_folder)
         parcel.import_submodules(sent.header["imports"])
         with collection_paused():
             load(receive)

@@ -2,33 +2,39 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ... import _core
 from ...common import notices
-from ...errors import RankError, render
+from ...errors import RankError, error_of, render
 from ...transfer.holders import holding_it_or_its_parameters
 from .recovery import Recovery
+from .unbound import Unbound
 
-Bind = Callable[[list[dict[str, Any]]], dict[str, Any]]
+Bind = Callable[[Unbound], dict[int, RankError]]
+"""Binds the results, and returns the errors that stand in for a sweep's trials."""
 
 
-def take(
-    outcome: dict[str, Any], options: _core.Options, label: str, recovery: Recovery, bind: Bind
-) -> BaseException | None:
+def take(unbound: Unbound, recovery: Recovery, bind: Bind, advice: str = "") -> BaseException | None:
     """Returns the cell's error, so that no frame that holds its data is kept with the traceback."""
-    if any(one["saves"] for one in outcome["tasks"]):
-        recovery.keep_replaced(outcome["tasks"], label, options.push)
-    if options.profile and outcome["tasks"]:
+    outcome = unbound.outcome
+    try:
+        error = _bind(unbound, bind)
+    except BaseException:
+        # As for a Stop while the results are being rebuilt.
+        for line in recovery.settle(unbound).splitlines():
+            notices.say(line)
+        raise
+    advice += recovery.settle(unbound)
+    if unbound.options.profile and outcome.tasks:
         from . import profiles
 
-        profiles.write(options, outcome["tasks"])
-    has_results = options.pull or options.gather or options.each
-    error = _bind_or_keep(outcome, options, label, recovery, bind) if has_results else outcome["error"]
+        profiles.write(unbound.options, unbound.saves("profile"))
     if error is None:
         return None
-    return _interrupt(error["headline"], error["details"]) if outcome["interrupted"] else RankError(**error)
+    error.details += advice
+    return _interrupt(str(error), error.details) if outcome.was_interrupted else error
 
 
 def _interrupt(headline: str, details: str) -> KeyboardInterrupt:
@@ -37,27 +43,23 @@ def _interrupt(headline: str, details: str) -> KeyboardInterrupt:
     return interrupt
 
 
-def _bind_or_keep(outcome: dict[str, Any], options: _core.Options, label: str, recovery: Recovery, bind: Bind) -> Any:
-    """Returns the fields of the cell's error, if it has one."""
-    tasks, error = outcome["tasks"], outcome["error"]
+def _bind(unbound: Unbound, bind: Bind) -> RankError | None:
+    options, tasks, failure = unbound.options, unbound.outcome.tasks, unbound.outcome.error
+    error = None if failure is None else error_of(failure)
+    if not (options.pull or options.gather or options.each):
+        return error
     # Ranks that catch a Stop and go on to the end of the cell have succeeded.
-    have_finished = all(one["state"] in ("done", "skipped") for one in tasks) and any(one["results"] for one in tasks)
-    bound: dict[str, Any] = {}
-    if error is None or (tasks and (options.each or have_finished)):
-        try:
-            bound = bind(tasks)
-        except RankError as failure:
-            error = {"headline": str(failure), "rank": failure.rank, "details": ""}
-        else:
-            if error is not None and not options.each:
-                error["details"] += "The ranks finished the cell all the same, and their results are bound.\n"
-                return error
-            error = error or next(({"details": "", **one["error"]} for one in tasks if one["error"]), None)
-    if error is not None:
-        gathered = {name: list(bound.get(name, [None] * len(tasks))) for name in options.gather}
-        of_earlier = recovery.keep_failed(outcome["earlier_tasks"], gathered, False, f"{label} before a restart")
-        error["details"] += recovery.keep_failed(tasks, gathered, bool(options.each), label) or of_earlier
-    return error
+    have_finished = all(one.state in ("done", "skipped") for one in tasks)
+    if error is not None and not (tasks and (options.each or have_finished)):
+        return error
+    try:
+        of_trials = bind(unbound)
+    except RankError as refusal:
+        return RankError(str(refusal), rank=refusal.rank)
+    if error is not None and not options.each:
+        error.details += "The ranks finished the cell all the same, and their results are bound.\n"
+    # The trial's own error stays in the gathered lists as it is.
+    return error or next(map(copy.copy, of_trials.values()), None)
 
 
 def note_holders(replaced: Iterable[str], before: Mapping[str, Any], bound: Mapping[str, Any]) -> None:

@@ -27,9 +27,9 @@ def check_file(name: str) -> None:
         raise UsageError(f"profile={name}: that file cannot be written; does its folder exist?")
 
 
-def write(options: _core.Options, tasks: list[dict[str, Any]]) -> None:
+def write(options: _core.Options, saves: list[tuple[int, Parcel]]) -> None:
     noun = "trial" if options.each else "rank"
-    traces = {index: trace for index, task in enumerate(tasks) if (trace := _trace_of(task)) is not None}
+    traces = {index: _trace_in(parcel) for index, parcel in sorted(saves, key=lambda one: one[0])}
     if not traces:
         return notices.say(f"no {noun} got as far as handing over its profile")
     origin = min(trace.get("baseTimeNanoseconds", 0) for trace in traces.values())
@@ -51,12 +51,10 @@ def write(options: _core.Options, tasks: list[dict[str, Any]]) -> None:
     print(f"Wrote {path}, which Perfetto opens.")
 
 
-def _trace_of(task: dict[str, Any]) -> Any:
+def _trace_in(parcel: Parcel) -> Any:
     found: dict[str, bytes] = {}
-    for parcel in map(Parcel, task["saves"]):
-        if parcel.header["reason"] == "profile":
-            parcel.load(found.__setitem__)
-    return json.loads(zlib.decompress(found["trace"]).decode(errors="replace"), strict=False) if found else None
+    parcel.load(found.__setitem__)
+    return json.loads(zlib.decompress(found["trace"]).decode(errors="replace"), strict=False)
 
 
 def _in_own_lanes(trace: Any, name: str, index: int, origin: int) -> Iterable[Event]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +71,5 @@ def _is_own_class(value: Any) -> bool:
 
 def _token_of(cls: type) -> str:
     """The ranks' own class of that name takes it, so that instances go back and forth as the same class."""
-    token = rebuild.tokens.setdefault(cls, os.urandom(16).hex())
-    rebuild.classes[token] = cls
+    rebuild.stand_for(cls, token := rebuild.token_of(cls))
     return token

@@ -9,15 +9,20 @@ from types import TracebackType
 from ...common.installed import PACKAGE_FOLDER
 from .. import errors, link
 
-last_error: BaseException | None = None
-"""In a group it is kept until the next cell, since its frames may hold much memory."""
+_last_error: BaseException | None = None
+
+
+def keep(error: BaseException | None) -> None:
+    """A group keeps an error only until its next cell, since the frames may hold much memory."""
+    global _last_error
+    _last_error = error
 
 
 def reopen() -> None:
-    if last_error is None:
+    if _last_error is None:
         link.notice("this rank has no error to debug: it finished its last cell")
     else:
-        open_at(last_error)
+        open_at(_last_error)
 
 
 def open_at(error: BaseException) -> None:

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from ...common import place
 from ...common.cell_format import POST_MORTEM, Description
 from .. import frameworks, link
-from ..front_end import widget_comms
 from ..results.saving import Saver
 from ..stopping import Stop
 from . import failed_frames
@@ -18,9 +17,8 @@ from . import failed_frames
 
 def prepare(description: Description, text: str) -> None:
     """Before the process group starts."""
-    widget_comms.are_shown = description["has_widgets"]
     if POST_MORTEM not in text:
-        failed_frames.last_error = None
+        failed_frames.keep(None)
     if description["verify"] and os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() != "DETAIL":
         _check_collectives()
 
@@ -53,7 +51,7 @@ def cell_body(description: Description, trial: int | None, folder: str, saver: S
             yield
         except BaseException as error:
             if description["group"] is not None and not isinstance(error, SystemExit):
-                failed_frames.last_error = error
+                failed_frames.keep(error)
             has_quit = isinstance(error, getattr(sys.modules.get("bdb"), "BdbQuit", ()))
             if (
                 description["debug"]

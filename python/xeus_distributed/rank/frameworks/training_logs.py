@@ -7,8 +7,8 @@ import numbers
 from collections.abc import Mapping
 from typing import Any
 
+from ... import reporting
 from ...common.kinds import has_class_named, instance_of
-from ..front_end import metrics
 
 _NOT_CURVES = ("epoch", "step", "rank", "total_flos", "train_loss", "num_input_tokens_seen")
 
@@ -31,7 +31,7 @@ def patch_trainer(callbacks: Any) -> None:
             for name, value in _numbers_in(logs).items()
             if name not in _NOT_CURVES and not name.endswith(("_runtime", "_per_second", "_time"))
         }
-        metrics.record(state.global_step, wanted)
+        reporting.record(state.global_step, wanted)
         return original(self, args, state, control, logs, *more, **options)
 
     callbacks.CallbackHandler.on_log = on_log
@@ -45,7 +45,9 @@ def patch_lightning(module: Any) -> None:
     def log_metrics(self: Any, *arguments: Any, **options: Any) -> Any:
         logs = _numbers_in(arguments[0] if arguments else options.get("metrics"))
         if not self.trainer.sanity_checking:
-            metrics.record(self.trainer.global_step, {name: logs[name] for name in logs if name not in _NOT_CURVES[:3]})
+            reporting.record(
+                self.trainer.global_step, {name: logs[name] for name in logs if name not in _NOT_CURVES[:3]}
+            )
         return original(self, *arguments, **options)
 
     module._LoggerConnector.log_metrics = log_metrics
@@ -57,13 +59,13 @@ def patch_keras(callbacks: Any) -> None:
     @functools.wraps(batch_ended)
     def on_train_batch_end(self: Any, batch: int, logs: Any = None) -> None:
         self.batches_reported = getattr(self, "batches_reported", 0) + 1
-        metrics.record(self.batches_reported, _numbers_in(logs))
+        reporting.record(self.batches_reported, _numbers_in(logs))
         batch_ended(self, batch, logs)
 
     @functools.wraps(epoch_ended)
     def on_epoch_end(self: Any, epoch: int, logs: Any = None) -> None:
         of_validation = {name: value for name, value in _numbers_in(logs).items() if name.startswith("val_")}
-        metrics.record(getattr(self, "batches_reported", 0), of_validation)
+        reporting.record(getattr(self, "batches_reported", 0), of_validation)
         epoch_ended(self, epoch, logs)
 
     callbacks.CallbackList.on_train_batch_end, callbacks.CallbackList.on_epoch_end = on_train_batch_end, on_epoch_end

@@ -1,4 +1,8 @@
-"""display() in a rank. IPython takes half a second to import, so it formats only the values that need it."""
+"""display() in a rank, with IPython's formatter and handles for the values that need them.
+
+IPython's own `display` only prints unless a shell exists. A shell would take half a second to make, and libraries that
+found it would stop behaving as they do under torchrun.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,6 @@ from ...common.import_hooks import when_imported
 from ...common.json_values import as_json
 from ...common.kinds import instance_of
 from .. import link, messages
-from . import widget_comms
 
 Bundle = dict[str, Any]
 
@@ -64,7 +67,7 @@ def _formatter() -> Any:
 
 
 def encode(data: Bundle, metadata: Bundle | None, display_id: str | None = None, update: bool = False) -> bytes:
-    if not widget_comms.are_shown:
+    if not link.cell().has_widgets:
         data = {mime: one for mime, one in data.items() if not mime.startswith("application/vnd.jupyter.widget")}
     text = json.dumps({"data": data, "metadata": metadata or {}, "id": display_id, "update": update}, default=as_json)
     if len(text) > _core.MESSAGE_LIMIT // 2:
@@ -79,6 +82,10 @@ def encode(data: Bundle, metadata: Bundle | None, display_id: str | None = None,
 def publish_display_data(
     data: Bundle, metadata: Bundle | None = None, *, transient: Bundle | None = None, update: bool = False, **_: Any
 ) -> None:
+    # IPython's own publisher refuses the same.
+    for name, value in (("data", data), ("metadata", metadata or {})):
+        if not isinstance(value, dict):
+            raise TypeError(f"{name} must be a dict, got: {value!r}")
     display_id = (transient or {}).get("display_id")
     if link.is_rank():
         cell, bundle = link.cell(), encode(data, metadata, display_id, update)
@@ -107,21 +114,14 @@ def display(
             continue
         data, own_metadata = (value, {}) if raw else format_value(value)
         publish_display_data(data, {**own_metadata, **(metadata or {})}, transient={"display_id": name}, update=update)
-    return None if name is None else DisplayHandle(name)
+    if name is None:
+        return None
+    from IPython.core.display_functions import DisplayHandle
+
+    return DisplayHandle(name)
 
 
 def clear_output(wait: bool = False) -> None:
     if link.is_rank():
         cell = link.cell()
         cell.show(messages.ClearOutput(cell.number))
-
-
-class DisplayHandle:
-    def __init__(self, display_id: str) -> None:
-        self.display_id = display_id
-
-    def display(self, value: Any, **options: Any) -> None:
-        display(value, display_id=self.display_id, **options)
-
-    def update(self, value: Any, **options: Any) -> None:
-        self.display(value, update=True, **options)

@@ -118,8 +118,8 @@ _outbox = _Outbox()
 
 
 def install() -> None:
-    reporting.record = _outbox.add
-    os.register_at_fork(after_in_child=lambda: setattr(reporting, "record", None))
+    reporting.record_with(_outbox.add)
+    os.register_at_fork(after_in_child=lambda: reporting.record_with(None))
 
 
 def begin_cell(number: int) -> None:
@@ -131,12 +131,6 @@ def end_cell(has_succeeded: bool) -> None:
     """After a failure, a device may never finish."""
     _outbox.send(waits=has_succeeded)
     _outbox.cell = None
-
-
-def record(step: Any, numbers: dict[str, Any]) -> None:
-    """For a framework's own logs, whose calls are no steps for `into=`."""
-    if reporting.record is not None and numbers:
-        reporting.record(step, numbers)
 
 
 def describe_numbers(values: dict[str, Any]) -> str:

@@ -12,8 +12,6 @@ from ... import _core
 from ...common.import_hooks import when_imported
 from .. import link, messages
 
-are_shown = False
-"""False where no front end can reach the rank, as in a background job."""
 _events: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
 
@@ -28,7 +26,7 @@ def take_event(content: bytes) -> None:
 def _patch(comm: Any) -> None:
     class RankComm(comm.BaseComm):  # type: ignore[misc]
         def publish_msg(self, kind: str, data: Any = None, metadata: Any = None, buffers: Any = None, **_: Any) -> None:
-            if not are_shown or not link.is_rank() or self.target_name != "jupyter.widget":
+            if not link.cell().has_widgets or not link.is_rank() or self.target_name != "jupyter.widget":
                 return
             content = pickle.dumps((kind, self.comm_id, data, [memoryview(one).tobytes() for one in buffers or ()]))
             if len(content) > _core.MESSAGE_LIMIT // 2:

@@ -8,7 +8,6 @@ from typing import Any
 
 from ... import _core
 from ...common.cell_format import Description
-from ...transfer import rebuild
 from .. import messages
 from .inner_cell import InnerCell
 from .inner_names import InnerNames
@@ -25,7 +24,6 @@ class Background:
 
     def prepare(self) -> None:
         """On the main thread, before the job's cell."""
-        rebuild.outlives_sender = True
         signal.signal(_core.INNER_INTERRUPT_SIGNAL, self._interrupt_inner_cell)
         self._steps.start_counting()
 
@@ -38,6 +36,4 @@ class Background:
         self._inner.start(self._steps, self.is_stopping)
 
     def obey(self, order: messages.WaitAtStep | messages.CarryOn) -> None:
-        if isinstance(order, messages.CarryOn) and self._inner is not None:
-            self._inner.drop_results()
         self._steps.obey(order)

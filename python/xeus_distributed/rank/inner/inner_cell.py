@@ -8,7 +8,6 @@ import threading
 from collections.abc import Iterator
 from importlib import invalidate_caches
 
-from ... import _core
 from ...common.cell_format import Description
 from ...transfer import parcel
 from ...transfer.names import names_in
@@ -34,7 +33,6 @@ class InnerCell:
         self._was_stopped = False
         self._value = b""
         self._changes: list[str] = []
-        self._results: _core.MemoryFile | None = None
 
     def start(self, steps: Steps, job_is_stopping: threading.Event) -> None:
         """On the listener's thread."""
@@ -50,9 +48,6 @@ class InnerCell:
         if self._is_interruptible:
             self._is_interruptible = False
             raise _Stopped
-
-    def drop_results(self) -> None:
-        self._results = None
 
     def _run(self, job_is_stopping: threading.Event) -> None:
         # The supervisor tells the two cells' output apart by where it stands among the reports.
@@ -102,14 +97,13 @@ class InnerCell:
             self._value = execution.execute(description, code, scope)
         scope.use_what_functions_read()
         copies.check_for_changes(wanted)
-        if wanted:
-            self._results = packing.pack_for(description, scope.for_results(wanted))
+        if wanted and (results := packing.pack_for(self._order, description, scope.for_results(wanted))) is not None:
+            link.hand_over(self.number, results, is_save=False)
 
     def _finish(self) -> None:
-        path = "" if self._results is None else self._results.path
         # The supervisor keeps these lines, to say what a restart undoes.
         changes = "\n".join(self._changes).encode(errors="replace")
-        self._link.close(messages.Finished(self.number, path, False, self._value, changes))
+        self._link.close(messages.Finished(self.number, False, False, self._value, changes))
 
     @contextlib.contextmanager
     def _interruptible(self, inside: bool) -> Iterator[None]:

@@ -46,7 +46,8 @@ class SentCopies:
                 # A value is bound at once, since rebuilding the next may run code that reads it.
                 arrived[name] = scope.own[name] = with_own_gpu(value)
 
-        sent.load(bind, functools.partial(_load_into, scope))
+        with rebuild.classes_kept_as_they_are():
+            sent.load(bind, functools.partial(_load_into, scope))
         for name, value in arrived.items():
             held = [one for one in holds.get(name, ()) if one not in pushed]
             if name not in pushed:

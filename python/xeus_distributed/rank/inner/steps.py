@@ -30,7 +30,7 @@ class Steps:
 
     def start_counting(self) -> None:
         self._counting_thread = _thread.get_ident()
-        reporting.on_step = self._after_report
+        reporting.after_each_report(self._after_report)
         when_imported("torch.optim", lambda _: frameworks.load("optimizers").call_after_steps(self._after_step))
 
     def _after_step(self, is_nested: Callable[[], bool]) -> None:

@@ -28,7 +28,7 @@ def with_own_gpu(value: Any) -> Any:
     holder = {"device": value}
     found = [one for one in _settings(holder) if _gpu_in(one[0]) is not None]
     named = {_gpu_in(setting) for setting, _ in found}
-    if len(named) == 1 and not (gpu_placement.keeps_placement and max(filter(None, named), default=0) < count):
+    if len(named) == 1 and not (gpu_placement.keeps_placement() and max(filter(None, named), default=0) < count):
         own = place.local_rank % count
         for setting, replace in found:
             replace(own if type(setting) is int else f"cuda:{own}")

@@ -68,7 +68,7 @@ class Namespace:
         if "directory" in changes:
             node_paths.enter(changes["directory"])
         if "path" in changes:
-            sys.path[:] = node_paths.path_here(changes["path"])
+            node_paths.use_path(changes["path"])
         sys.argv[1:] = changes.get("args", sys.argv[1:])
         if changes.get("reloaded"):
             _reload(changes["reloaded"])
@@ -107,7 +107,7 @@ class Namespace:
             sent = parcel.Parcel(_core.Mapping(data_path))
             # Set-ups run in the middle of the loading, and are the user's code.
             with contextlib.nullcontext() if description["setups"] else collection_paused():
-                sent.load(bind, _load_with_sent_objects if sent.header.get("has_known_containers") else pickle.loads)
+                sent.load(bind, _load_with_sent_objects if sent.header.get("has_known_containers") else None)
         finally:
             if description["group"]:
                 self._save_changed(replaced, saver)

@@ -10,17 +10,18 @@ from types import ModuleType
 from typing import Any
 
 from ... import _core
-from ...common import notices, place
+from ...common import notices
 from ...common.cell_format import Description
-from ...transfer import parcel, rebuild, scan, stored_code
+from ...node import node_paths
+from ...transfer import carried_modules, parcel, scan, stored_code
 from ...transfer.pickler import Pickler
 from ...transfer.progress import ProgressLine
+from .. import messages
 
 
-def pack_for(cell: Description, values: Mapping[str, Any]) -> _core.MemoryFile | None:
-    """This rank's share of `pull=` and `gather=`, if it has one."""
-    pulls = place.rank == min(index % place.world_size for index in cell["ranks"])
-    if not (names := cell["gather"] + (cell["pull"] if pulls else [])):
+def pack_for(order: messages.RunCell, cell: Description, values: Mapping[str, Any]) -> _core.MemoryFile | None:
+    """The names that the supervisor says this rank owes, if there are any."""
+    if not (names := (cell["gather"] if order.owes_gathered else []) + (cell["pull"] if order.owes_pulled else [])):
         return None
     with contextlib.closing(ProgressLine("bringing back", lambda text: sys.stderr.write(f"\r{text or ' '}\r"))) as line:
         return _pack(values, names, cell, line)
@@ -36,7 +37,7 @@ def _pack(
                 f"cannot bring back `{name}`: this rank has no such name (the nearest is `{close}`)"
             )
     try:
-        return _write(values, names, cell, {}, progress, scan.ScanCache(to_notebook=True))
+        return _write(values, names, cell, {}, progress, _scan_cache(cell))
     except scan.TransferError as error:
         raise scan.TransferError(f"cannot bring back {error}") from None
     except _core.Refusal as error:
@@ -48,7 +49,7 @@ def save(
 ) -> _core.MemoryFile:
     """Leaves out what cannot be pickled or does not fit. The parcel's header says why."""
     values, sizes, problems, state_dicts = dict(values), {}, {}, []
-    measure = scan.ScanCache(to_notebook=True)
+    measure = _scan_cache(cell)
     for name in names:
         try:
             sizes[name] = measure(values[name]).findings.size
@@ -99,7 +100,7 @@ def _write(
     if linked:
         scans = close_over(names + linked)
     needs = {name for found in scans.values() for name in found.findings.needs}
-    if rebuild.outlives_sender:
+    if _outlives_notebook(cell):
         # The notebook that opens a job's results may have another value under any name, and compares them itself.
         clashes = needs & scans.keys()
     else:
@@ -111,12 +112,28 @@ def _write(
         "wanted": names,
         "linked": linked,
         "imports": scan.imports_of(scans.values()),
+        "modules": carried_modules.describe(
+            (one.findings for one in scans.values()), node_paths.given_path(cell["directory"])
+        ),
         "clashes": sorted(clashes - {*names, *linked}),
     }
-    if rebuild.outlives_sender:
+    if _outlives_notebook(cell):
         header |= stored_code.describe(one.findings for one in scans.values())
-    make_pickler = functools.partial(Pickler, to_notebook=True, scanned=[one.findings for one in scans.values()])
+    make_pickler = functools.partial(
+        Pickler,
+        to_notebook=True,
+        outlives_notebook=_outlives_notebook(cell),
+        scanned=[one.findings for one in scans.values()],
+    )
     return parcel.write({name: values[name] for name in scans}, header, make_pickler, progress)
+
+
+def _outlives_notebook(cell: Description) -> bool:
+    return cell["kind"] != "ordinary"
+
+
+def _scan_cache(cell: Description) -> scan.ScanCache:
+    return scan.ScanCache(to_notebook=True, outlives_notebook=_outlives_notebook(cell))
 
 
 def _is_imported(value: Any) -> bool:

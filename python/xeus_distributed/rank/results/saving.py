@@ -9,7 +9,6 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from ... import _core
 from ...common import notices, place
 from ...common.cell_format import Description
 from .. import link, messages
@@ -25,7 +24,6 @@ _clock_of_saver: list[int] = []
 class Saver:
     def __init__(self, cell: int, description: Description) -> None:
         self._cell, self._description = cell, description
-        self._files: list[_core.MemoryFile] = []
         self._has_saved_results = False
 
     def save_results(self, values: Mapping[str, Any]) -> None:
@@ -35,6 +33,8 @@ class Saver:
                 self._has_saved_results = True
                 wanted = self._description["pull"] + self._description["gather"]
                 self.save(values, [name for name in wanted if name in values], "failed")
+            else:
+                link.send(messages.Saved(self._cell))
 
     def save_while_it_runs(self, values: Mapping[str, Any], main_thread: int) -> None:
         """From another thread, since the cell may be stuck. One that is not is paused, so that nothing changes."""
@@ -44,24 +44,19 @@ class Saver:
             self.save_results(values)
 
     def save(self, values: Mapping[str, Any], names: list[str], reason: str) -> None:
-        path = ""
         if names:
             self._report_progress()
             try:
                 with gpu_work.beside_queued_work():
                     file = packing.save(values, names, self._description, reason, self._report_progress)
-                self._files.append(file)
-                path = file.path
+                link.hand_over(self._cell, file, is_save=True)
             except Exception as error:
                 cause = f"{type(error).__name__}: {error}"
                 link.notice(f"rank {place.rank} could not save {notices.quoted(names)} ({cause})")
-        link.send(messages.Saved(self._cell, path))
+        link.send(messages.Saved(self._cell))
 
     def _report_progress(self, *_: int) -> None:
         link.send(messages.Saving(self._cell))
-
-    def release(self) -> None:
-        self._files.clear()
 
 
 def install() -> None:

@@ -12,6 +12,7 @@ from typing import Any
 _REDUCERS = {
     "numpy": "numpy",
     "pandas": "pandas",
+    "datasets": "datasets",
     "jax": "jax",
     "keras": "keras",
     "accelerate": "accelerate",

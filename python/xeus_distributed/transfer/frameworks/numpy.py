@@ -9,7 +9,7 @@ import weakref
 from typing import Any
 
 from ... import _core
-from .. import rebuild
+from .. import rebuild, temporary_files
 from ..regions import LARGE, Block
 
 _LARGEST_BASE_SENT = 64 << 20
@@ -29,9 +29,9 @@ def reduce(value: Any, pickler: Any) -> Any:
         return NotImplemented
     base = _base_of(value)
     if _is_its_file(base):
-        if base is value:
+        if base is value and not (pickler.to_notebook and temporary_files.may_vanish(os.fspath(value.filename))):
             mode, order = "r" if value.mode == "r" else "r+", "F" if value.flags.fnc else "C"
-            return kind, (value.filename, value.dtype, mode, value.offset, value.shape, order)
+            return _open_file, (value.filename, value.dtype, mode, value.offset, value.shape, order)
         # A rank's file may be a temporary one, which ends with it.
         if not pickler.to_notebook:
             return _as_view(value, base, _bounds(base)[0])
@@ -65,6 +65,13 @@ def reduce(value: Any, pickler: Any) -> Any:
         whole.dtype,
         value.flags.writeable,
     )
+
+
+def _open_file(path: Any, *layout: Any) -> Any:
+    import numpy
+
+    temporary_files.note_as_senders(os.fspath(path))
+    return numpy.memmap(path, *layout)
 
 
 def _restore(array: Any, attributes: dict[str, Any]) -> None:

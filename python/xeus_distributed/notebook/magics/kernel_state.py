@@ -1,0 +1,165 @@
+"""What the extension keeps in one kernel. It follows the plain cells, and runs the distributed ones."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import re
+from typing import TYPE_CHECKING, Any
+
+from IPython.core.error import UsageError
+
+from ... import _core
+from ...changes.history import History
+from ...changes.tracker import Tracker
+from ...common.installed import PACKAGE_FOLDER
+from ...transfer import references
+from ..environment import environment
+from ..standby.forecast import Forecast
+from ..text.expansion import expander, unfilled
+from .automatic import Automatic
+from .hints import Hints
+from .post_mortem import PostMortem
+
+if TYPE_CHECKING:
+    from ..cell import Cell
+    from ..notebook import Notebook
+    from ..text.body import Body
+
+_STANDBY_SECONDS = 600
+
+
+class KernelState:
+    def __init__(self, shell: Any) -> None:
+        self.shell = shell
+        standby_seconds = float(os.environ.get("XEUS_DISTRIBUTED_STANDBY_SECONDS", _STANDBY_SECONDS))
+        self.session = _core.Session(os.fsencode(os.path.join(PACKAGE_FOLDER, "xdistributed-agent")), standby_seconds)
+        self.first_environment = dict(os.environ)
+        self.last_cell: Any = None
+        self.automatic, self.post_mortem = Automatic(shell), PostMortem(self.session)
+        self.forecast = Forecast(self.session, shell.user_ns)
+        self._pid = os.getpid()
+        self._groups: dict[str, Any] = {}
+        self._hints = Hints(shell.user_ns, self.session.has_group, self._has_saved)
+        self._is_only_ours = False
+        self._has_called_ours = False
+        """Whether this plain cell has run a distributed one, so that its text no longer shows who assigned last."""
+        self._unread_cells: list[str] = list(shell.history_manager.input_hist_parsed)
+        transform = shell.input_transformer_manager.transform_cell
+        self._tracker = Tracker(History(shell.user_ns, transform, self._unread_cells))
+        shell.events.register("pre_run_cell", self._before_cell)
+        shell.events.register("post_run_cell", self._after_cell)
+        atexit.register(self._close)
+
+    def is_in_kernel(self) -> bool:
+        """False in a fork of the kernel."""
+        return os.getpid() == self._pid
+
+    def _close(self) -> None:
+        if self.is_in_kernel():
+            self.session.close()
+
+    @functools.cached_property
+    def notebook(self) -> Notebook:
+        # It is imported at the first cell, to keep cloudpickle and the rest out of the kernel's start.
+        from ..notebook import Notebook
+
+        return Notebook(self.shell, self.session, self._tracker, self._unread_cells)
+
+    def _has_saved(self, name: str) -> bool:
+        return "notebook" in vars(self) and self.notebook.recovery.has(name)
+
+    def _before_cell(self, info: Any) -> None:
+        # Such a cell runs none of the user's code in the notebook.
+        self._is_only_ours = bool(re.match(r"%%distributed|%distributed (status|logs)\s*$", info.raw_cell))
+        self._is_only_ours |= self.automatic.takes(info)
+        self._has_called_ours = False
+        # Front ends run code of their own as cells that are not stored.
+        if info.store_history and not self._is_only_ours:
+            self._unread_cells.append(info.raw_cell)
+            self._tracker.history.begin_cell(info.raw_cell)
+
+    def _after_cell(self, result: Any) -> None:
+        self._hints.after_cell(result)
+        if not self._is_only_ours and result is not None and result.info.store_history and self.is_in_kernel():
+            self.forecast.after_plain_cell()
+        if self._is_only_ours:
+            return
+        self._tracker.history.end_cell(result and (result.error_before_exec or result.error_in_exec))
+        self._after_plain_code()
+        if self._groups and result is not None and result.success and not self._has_called_ours:
+            from ..text.body import effects_of
+
+            effects = effects_of(self.shell, result.info.raw_cell)
+            for group in self._groups.values():
+                group.copies.note_effects(*effects)
+        references.release_abandoned()
+
+    def _after_plain_code(self) -> None:
+        self._tracker.forget()
+        if "notebook" in vars(self):
+            self.notebook.library_state.forget()
+        for group in self._groups.values():
+            group.copies.after_plain_code()
+
+    def run_cell(self, line: str, text: str, has_magic_line: bool = True) -> BaseException | None:
+        with expander(self.shell) as expand:
+            options = self.session.parse(line.encode(), expand)
+        notebook = self.notebook
+        checked = notebook.bodies.read(text, bool(options.setup), has_magic_line)
+        # Code around a call of the magic may have changed anything.
+        if not self._is_only_ours:
+            self._after_plain_code()
+            self._has_called_ours = True
+        if options.setup:
+            self._is_only_ours = False
+            notebook.setups.run(options.setup, checked)
+            return None
+        try:
+            os.getcwd()
+        except FileNotFoundError:
+            raise UsageError("the notebook's current directory no longer exists; change to another with %cd") from None
+        cell = self.new_cell(options, checked)
+        try:
+            if (error := cell.run()) is not None:
+                self.post_mortem.note(options, error)
+            return error
+        finally:
+            self.last_cell = self.last_cell if options.into else cell.record
+            self._hints.note_distributed_cell(checked.usage.stored, options)
+            self.forget_ended_groups()
+            self.forecast.note_cell(line, options, [] if options.background else cell.leading_imports)
+
+    def new_cell(self, options: _core.Options, body: Body) -> Cell:
+        from ..cell import Cell
+        from ..groups.group_cell import GroupCell
+        from ..groups.group_state import GroupState
+
+        parts = self.notebook, options, body
+        is_new = not options.into and not self.session.check(options, environment())
+        if options.background or options.into:
+            from ..background.cells import BackgroundCell, InnerCell
+
+            cell: Cell = InnerCell(*parts) if options.into else BackgroundCell(*parts)
+        elif options.group:
+            self._groups[options.group] = (
+                GroupState(options.nodes is not None) if is_new else self._groups[options.group]
+            )
+            cell = GroupCell(self._groups[options.group], *parts)
+        else:
+            cell = Cell(*parts)
+        if is_new:
+            cell.notices_at_launch = _core.notices_of_shared_gpus(options, environment())
+        return cell
+
+    def forget_ended_groups(self) -> None:
+        self._groups = {name: group for name, group in self._groups.items() if self.session.has_group(name)}
+
+    def names_in_ranks(self, line: str) -> set[str]:
+        try:
+            # The line is not expanded, because completion must not run the user's expressions.
+            group = self._groups.get(self.session.parse(line.encode(errors="replace"), unfilled).group)
+        except _core.Refusal:
+            return set()
+        return set() if group is None else set(group.rank_names)

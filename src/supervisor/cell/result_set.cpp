@@ -1,0 +1,28 @@
+#include "supervisor/cell/result_set.hpp"
+
+#include <algorithm>
+
+namespace xdist
+{
+result_share share_of(const cell_options& options, int rank, int ranks)
+{
+    const auto is_selected = [&](int other) { return is_among(options.ranks, other, ranks); };
+    int first = 0;
+    while (first < rank && !is_selected(first))
+    {
+        ++first;
+    }
+    const bool is_first = rank == first;
+    return {.pulled = !options.pull.empty() && is_selected(rank) && is_first,
+            .gathered = !options.gather.empty() && is_selected(rank) && (is_first || !options.is_sweep())};
+}
+
+void result_set::keep_longest_attempt()
+{
+    if (!m_parcels.empty())
+    {
+        const int longest = std::ranges::max(m_parcels, {}, &parcel::seconds).attempt;
+        std::erase_if(m_parcels, [&](const parcel& one) { return one.attempt != longest; });
+    }
+}
+} // namespace xdist

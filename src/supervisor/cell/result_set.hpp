@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "options/cell_options.hpp"
+#include "platform/shared_memory.hpp"
+
+namespace xdist
+{
+/// Which of a cell's names one rank has to bring back.
+struct result_share
+{
+    bool pulled = false;
+    bool gathered = false;
+
+    bool is_owed() const { return pulled || gathered; }
+    auto operator<=>(const result_share&) const = default;
+};
+
+/// The one rule for who owes what. `ranks` is the number of ranks in the trial.
+result_share share_of(const cell_options& options, int rank, int ranks);
+
+/// Values that one rank has handed over. The core never looks inside them.
+struct parcel
+{
+    /// A save has whatever could be had of a cell that failed, or a group's copy that the notebook replaced.
+    bool is_save = false;
+    /// Counts the restarts before the parcel was made.
+    int attempt = 0;
+    /// As in events: `task` is the rank, or a sweep's trial, and `member` is the rank within that trial.
+    int task = 0;
+    int member = 0;
+    /// How long the rank had worked on the cell.
+    double seconds = 0;
+    std::shared_ptr<mapping> data;
+};
+
+/// Owns every parcel of a cell, from the moment that a rank has announced it until the notebook or the store has it.
+class result_set
+{
+public:
+    void add(parcel arrived) { m_parcels.push_back(std::move(arrived)); }
+    /// In the order of their arrival.
+    const std::vector<parcel>& all() const { return m_parcels; }
+    /// Bounds the memory of a cell that restarts often. The next attempt may fail at once, so length decides and not
+    /// age.
+    void keep_longest_attempt();
+
+private:
+    std::vector<parcel> m_parcels;
+};
+} // namespace xdist

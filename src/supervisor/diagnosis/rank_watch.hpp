@@ -1,0 +1,34 @@
+#pragma once
+
+#include "supervisor/cell/cell_context.hpp"
+#include "supervisor/diagnosis/collective_watch.hpp"
+#include "supervisor/diagnosis/replicas.hpp"
+
+namespace xdist
+{
+/// Asks an attempt's ranks now and then how they are doing, and tells the user what looks wrong. It changes no task.
+class rank_watch
+{
+public:
+    rank_watch(cell_context& cell, time_point now)
+        : m_cell(cell), m_measure_memory_at(now + 1500ms), m_ask_positions_at(now + collective_watch::ask_every)
+    {
+    }
+
+    void take(int rank, const from_rank::position& report, time_point now) { m_collectives.record(rank, report, now); }
+    void take(int rank, const from_rank::replica& report, std::size_t ranks)
+    {
+        m_cell.notice(m_replicas.add(report, rank, ranks).value_or(""));
+    }
+    /// `peers` are the ranks that should be meeting in collectives, or null if none should.
+    void tick(const std::vector<task>* peers, time_point now);
+    time_point next_deadline() const { return std::min(m_measure_memory_at, m_ask_positions_at); }
+
+private:
+    cell_context& m_cell;
+    collective_watch m_collectives;
+    replica_check m_replicas;
+    time_point m_measure_memory_at;
+    time_point m_ask_positions_at;
+};
+} // namespace xdist

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "supervisor/cell/cell_context.hpp"
+
+namespace xdist
+{
+/// Stops the ranks of one trial. It takes each through the policy's steps, and holds back the harsh ones from a rank
+/// that is handling the stop or saving.
+class trial_stop
+{
+public:
+    /// A rank reports each part of a save, so one that says nothing for this long is stuck.
+    static constexpr auto silence_while_saving = 60s;
+
+    trial_stop(const cell_context& cell, stop_reason reason, time_point now);
+
+    void advance(std::vector<task>& ranks, time_point now);
+    /// For a second interrupt. Shortens the waits, and spares no rank.
+    void hurry();
+    /// For a rank that could not be interrupted while it was starting.
+    void interrupt_late(const task& started) const;
+
+    stop_reason reason() const { return m_reason; }
+    /// Whether no step has been taken yet.
+    bool is_pending() const { return m_state == state::pending; }
+    /// Whether even SIGKILL has had no answer from this task, so that there is no use in waiting for it.
+    bool has_given_up_on(const task& one) const { return plan_of(one).next_due() == never; }
+    const std::set<int>& cut_short() const { return m_cut_short; }
+
+private:
+    enum class state : std::uint8_t
+    {
+        pending,
+        begun,
+        collectives_aborted
+    };
+
+    const stop_plan& plan_of(const task& one) const { return m_plans.at(static_cast<std::size_t>(one.index)); }
+    bool is_spared(const task& one, bool has_grace, time_point now) const;
+    void carry_out(stop_action action, const std::vector<task*>& due, std::vector<task>& ranks, time_point now);
+    void interrupt(const std::vector<int>& running) const;
+    void abort_collectives(const task& first_due, std::vector<task>& ranks, time_point now);
+    void end_process(task& one, int signal, time_point now);
+
+    const cell_context& m_cell;
+    process_table& m_processes;
+    stop_reason m_reason;
+    time_point m_grace_ends_at;
+    state m_state = state::pending;
+    /// By rank, since a rank that is spared gets each step later than its peers.
+    std::vector<stop_plan> m_plans;
+    std::set<int> m_cut_short;
+};
+} // namespace xdist
