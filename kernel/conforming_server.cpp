@@ -17,7 +17,7 @@ std::string type_of(const xeus::xmessage_base& message)
     return type.is_string() ? type.get<std::string>() : "";
 }
 
-/// The protocol says to allow other types. xeus would complain of them on stderr, which is a cell's.
+/// The protocol says to tolerate unknown message types. xeus would complain of them on stderr, which shows in a cell.
 bool is_known(const xeus::xmessage& message)
 {
     static const std::set<std::string> types{
@@ -62,7 +62,7 @@ void conforming_server::on_shell_message(xeus::xmessage message)
     const auto id = field(message.header(), "msg_id");
     m_unanswered.insert(id);
     capturing_server::on_shell_message(with_content(message, std::move(content)));
-    // Where its handler throws, xeus sends no reply, and for a cell no idle status either.
+    // When a request's handler throws, xeus sends no reply, and for a cell no idle status either.
     if (m_unanswered.contains(id))
     {
         reply(message, xeus::create_error_reply("KernelError", "the kernel could not handle this " + type));
@@ -109,7 +109,7 @@ void conforming_server::send_stdin_impl(xeus::xmessage message)
 {
     m_prompt = field(message.header(), "msg_id");
     capturing_server::send_stdin_impl(std::move(message));
-    // xeus only receives after it has sent. A ROUTER drops a message for a peer that it does not know.
+    // xeus reads an answer only after a send, so a dummy request goes to an unknown peer, and the ROUTER drops it.
     while (!m_prompt.is_null())
     {
         const auto none = nl::json::object();
@@ -120,7 +120,7 @@ void conforming_server::send_stdin_impl(xeus::xmessage message)
 
 void conforming_server::on_stdin_message(xeus::xmessage message)
 {
-    // A late answer to a prompt that was interrupted, a password perhaps, is not for this one.
+    // A late answer to an interrupted prompt, a password perhaps, must not answer the current prompt.
     const auto& parent = message.parent_header();
     if (field(parent, "msg_type") != "input_request" || field(parent, "msg_id") == m_prompt)
     {
@@ -131,7 +131,7 @@ void conforming_server::on_stdin_message(xeus::xmessage message)
 
 void conforming_server::abort_queue_impl(const listener& /*refuse*/, long /*polling_interval*/)
 {
-    // xeus would answer "error" with no idle status, and drop widgets' messages too.
+    // xeus's own abort would answer "error" with no idle status, and drop widgets' messages too.
     auto queued = m_shell.take_read_ahead();
     capturing_server::abort_queue_impl([&](xeus::xmessage request) { queued.push_back(std::move(request)); }, 1);
     for (auto& request : queued)

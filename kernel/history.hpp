@@ -5,7 +5,7 @@
 
 namespace xdist
 {
-/// Answers history requests from IPython's own store. xeus's forgets earlier sessions and ignores `unique`.
+/// Answers history requests from IPython's own store. xeus's store forgets earlier sessions and ignores `unique`.
 class __attribute__((visibility("hidden"))) ipython_history : public xeus::xhistory_manager
 {
 private:

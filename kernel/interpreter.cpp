@@ -12,7 +12,7 @@ namespace xdist
 {
 namespace
 {
-/// Nothing if a signal ended the wait.
+/// Returns nothing if a signal ended the wait.
 std::optional<std::string> ask_user(const std::string& prompt, bool password)
 {
     const py::gil_scoped_release other_threads_go_on;

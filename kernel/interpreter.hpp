@@ -5,8 +5,8 @@
 
 namespace xdist
 {
-/// xeus-python's interpreter with our shell, and with cells run inside an event loop.
-/// This is the only class that touches xeus-python's own, whose interface changes between releases.
+/// xeus-python's interpreter with our shell, and with cells run inside an event loop. This is the only class that
+/// touches xeus-python's interpreter, whose interface changes between releases.
 class __attribute__((visibility("hidden"))) interpreter : public xpyt::interpreter
 {
 public:
@@ -20,15 +20,15 @@ public:
 
     interpreter();
 
-    /// The server sets it before the kernel starts.
+    /// The server sets these callbacks before the kernel starts.
     front_end_calls front_end;
-    /// Calls that method of the ranks' debugger, from the control thread. Null means that it has nothing to say.
+    /// Calls `method` of the ranks' debugger, from the control thread. Null means that the debugger has nothing to say.
     nl::json ask_debugger(const char* method, const nl::json& request, const nl::json& reply);
     const nl::json& request_header() const { return m_context.header(); }
 
     /// Runs Python's event loop until either descriptor is readable.
     void idle(int shell_fd, int controller_fd);
-    /// xeus does this for cells only, and widgets need it for their events too.
+    /// xeus sets the context for cells only, and widgets' events need a context too.
     void set_request_context(xeus::xrequest_context context) override;
     /// The number in the last cell's In[n].
     int cells_counted() const { return m_cells_counted; }
@@ -46,7 +46,7 @@ private:
     nl::json interrupt_request_impl() override;
     const xeus::xrequest_context& get_request_context() const noexcept override;
 
-    /// Guarded by the GIL. One for all threads, so that their output lands under the current cell.
+    /// Guarded by the GIL. All threads share one context, so that their output lands under the current cell.
     xeus::xrequest_context m_context;
     int m_cells_counted = 0;
 };

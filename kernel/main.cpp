@@ -60,7 +60,7 @@ void end_with_server()
 
 int serve(const std::string& connection_file)
 {
-    // A signal in one of xeus's threads would end it with an exception. The shell runner unblocks them for its own.
+    // A signal would end one of xeus's threads with an exception. The shell runner unblocks signals in its own thread.
     const signals_blocked until_threads_have_started;
     // xeus's remarks would otherwise be captured into a cell.
     std::clog.setstate(std::ios_base::failbit);

@@ -19,7 +19,7 @@ void rank_server::take_widget_events(const interpreter::event_taker& take)
             {
                 return false;
             }
-            // A widget sends nothing more until it has seen this idle. The cell is still busy, though.
+            // A widget sends nothing more until it has seen an idle status. The cell is still busy, though.
             publish_state(message.header(), "busy");
             publish_state(message.header(), "idle");
             publish_state(m_python.request_header(), "busy");

@@ -18,7 +18,7 @@ private:
 
     interpreter& m_python;
     shell_runner& m_shell;
-    /// The debug request that xeus is answering. It is for the control thread alone.
+    /// The debug request that xeus is answering. Only the control thread uses this member.
     nl::json m_debug_request;
 };
 } // namespace xdist

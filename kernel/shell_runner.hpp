@@ -14,7 +14,7 @@ class __attribute__((visibility("hidden"))) shell_runner : public xeus::xshell_r
 public:
     explicit shell_runner(interpreter& python) : m_python(python) {}
 
-    /// While a cell runs: offers `take` each new message. The others keep their turn.
+    /// Offers `take` each new message while a cell runs. Messages that `take` declines keep their turn.
     void read_ahead(const std::function<bool(const xeus::xmessage&)>& take);
     std::deque<xeus::xmessage> take_read_ahead() { return std::exchange(m_read_ahead, {}); }
 

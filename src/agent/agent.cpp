@@ -14,11 +14,11 @@ namespace xdist
 namespace
 {
 constexpr auto heartbeat_interval = 3s;
-// This is shorter than the supervisor's limit, after which the launcher would kill us before we can clean up.
+// The agent gives up before the supervisor does, or the launcher would kill the agent before its clean-up.
 constexpr auto silence_limit = 10s;
 constexpr int queued_messages = 32;
 
-/// This is the only report that is for the agent. The supervisor judges all others, malformed ones too.
+/// `catch_up` is the only report that the agent handles. The supervisor judges all others, malformed ones too.
 std::optional<int> request_to_catch_up(const shared_bytes& report)
 {
     if (report.size() > 64 || !contains(report.view(), from_rank::catch_up::type))
@@ -199,7 +199,7 @@ void agent::on_exit(const exit_status& status)
         return;
     }
     auto& [id, process] = *found;
-    // Its children may hold the pipes open for ever, so take what is there and do not wait for their end.
+    // The rank's children may hold the pipes open for ever, so read what is there and do not wait for end-of-file.
     ::kill(-status.pid, SIGTERM);
     forward_reports(id, process);
     forward_streams(id, process);
@@ -225,7 +225,7 @@ std::vector<rank_process*> agent::living(const std::vector<int>& ids)
 
 void agent::obey(const to_agent::reserve_ports& command)
 {
-    // The last ports are held until the new ones have been chosen, so that those differ.
+    // The earlier ports stay reserved until the new ports are chosen, so that no number repeats.
     const auto earlier = std::exchange(m_ports, {});
     from_agent::ports reserved{.request = command.request, .numbers = {}};
     while (std::cmp_less(reserved.numbers.size(), command.count))
@@ -256,7 +256,7 @@ void agent::obey(const to_agent::begin_cell& command)
     const auto module = m_settings.folder / order.module;
     try
     {
-        // A sweep begins the same cell many times, while earlier trials read it.
+        // A sweep begins the same cell many times, while earlier trials read the cell's file.
         if (!fs::exists(module))
         {
             write_file(module, order.source.view());
@@ -264,7 +264,7 @@ void agent::obey(const to_agent::begin_cell& command)
     }
     catch (const std::system_error&)
     {
-        // The order has the text too, so a full disk or a temp cleaner does not cost a group its variables.
+        // The order has the cell's source too, so a full disk or a temp cleaner does not cost a group its variables.
         std::error_code ignored;
         fs::remove(module, ignored);
     }
@@ -379,7 +379,7 @@ void agent::forward_streams(int id, rank_process& process)
 void agent::forward_reports(int id, rank_process& process)
 {
     const auto reports = process.read_reports();
-    // What a rank printed before a report must arrive before it.
+    // What a rank printed before a report must arrive before that report.
     if (!reports.empty())
     {
         forward_streams(id, process);

@@ -17,13 +17,13 @@
 
 namespace xdist
 {
-/// Runs one job's processes on one node for the supervisor. It decides nothing, except to end them all
-/// when it loses the supervisor.
+/// Runs one job's processes on one node for the supervisor. The agent decides nothing, except to end all the processes
+/// when the supervisor is lost.
 class agent
 {
 public:
     explicit agent(agent_settings settings);
-    /// Returns once told to stop, or cut off. The caller ends what is left.
+    /// Returns once the agent is told to stop, or is cut off. The caller ends the remaining processes.
     void serve();
 
 private:
@@ -65,7 +65,7 @@ private:
     std::map<int, rank_process> m_processes;
     std::vector<port_reservation> m_ports;
     device_watch m_devices;
-    /// These three go by the request that brings the data.
+    /// The next three members are keyed by the request that brings the data.
     std::map<int, chunk_receiver> m_incoming;
     std::set<int> m_complete_or_dropped;
     std::map<int, std::shared_ptr<memory_file>> m_cell_data;

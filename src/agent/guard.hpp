@@ -7,14 +7,14 @@
 
 namespace xdist
 {
-/// Cleans up after a process that cannot: it outlives a parent or a child that was killed with SIGKILL.
+/// Cleans up after a parent or a child that cannot, because it was killed with SIGKILL.
 class guard
 {
 public:
     guard(pid_t parent, fs::path folder);
 
-    /// Waits until the child ends, the parent ends or SIGTERM comes. Then it ends the child and every other
-    /// descendant, removes the folder, and returns the child's status. A `child` of 0 guards the folder alone.
+    /// Waits until the child ends, the parent ends or SIGTERM comes. Then ends the child and every other descendant,
+    /// removes the folder, and returns the child's status. A `child` of 0 guards the folder alone.
     int watch(pid_t child);
 
 private:

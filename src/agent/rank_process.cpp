@@ -45,7 +45,7 @@ void rank_process::send_signal(int number) const
         return;
     }
     ::kill(-m_pid, number);
-    // It may have left its group.
+    // The rank may have left its process group.
     if (::getpgid(m_pid) != m_pid)
     {
         ::kill(m_pid, number);

@@ -20,7 +20,7 @@ public:
     rank_process(const strings& command, const environment& variables);
 
     pid_t pid() const { return m_pid; }
-    /// -1 once closed.
+    /// Returns -1 once the stream is closed.
     int stream(std::size_t index) const { return m_streams.at(index).get(); }
     int control() const { return m_control.get(); }
 
@@ -33,7 +33,7 @@ public:
     bool has_unsent() const { return !m_unsent.empty(); }
     void keep_sending();
 
-    /// SIGINT and the stack signal go to its main thread. The others go to its children too.
+    /// SIGINT and the stack signal go to the rank's main thread. Other signals go to the rank's children too.
     void send_signal(int number) const;
 
 private:

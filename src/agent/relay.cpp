@@ -80,7 +80,7 @@ std::optional<from_agent::relay_state> relay::take_change()
     const bool is_up = happened == ZMQ_EVENT_HANDSHAKE_SUCCEEDED;
     if (!is_up)
     {
-        // ZeroMQ would connect again, and go on after a gap.
+        // The link is closed, or ZeroMQ would reconnect and go on after a gap in the data.
         zmq_socket_monitor(m_to_next.handle(), nullptr, 0);
         m_to_next.close();
     }

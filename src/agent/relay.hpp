@@ -21,7 +21,7 @@ public:
 
     void add_items_to_poll(std::vector<zmq::pollitem_t>& items);
     time_point deadline() const { return m_connected_by; }
-    /// Neither blocks. Call both after each poll.
+    /// `receive` and `take_change` never block. Call both after each poll.
     std::optional<data_chunk> receive();
     std::optional<from_agent::relay_state> take_change();
 

@@ -16,7 +16,7 @@ bool attached_job::wait_for_events(time_point deadline)
         {
             return true;
         }
-        // It waits on no descriptor, so this is a sleep that a signal ends.
+        // With no descriptor, `wait_readable` is a sleep that a signal ends.
         const auto look_again_at = std::min(deadline, clock::now() + (m_log->is_full() ? 2ms : 50ms));
         wait_readable(-1, look_again_at);
         if (clock::now() < look_again_at || look_again_at == deadline)

@@ -9,7 +9,7 @@ namespace xdist
 class cell_inside_job final : public cell_host
 {
 public:
-    /// Throws `usage_error` if the job does not take it.
+    /// Throws `usage_error` if the job does not take the cell.
     cell_inside_job(const stored_job& job, const cell_request& request);
 
     std::shared_ptr<event_log> new_log() override { return m_log; }

@@ -61,7 +61,7 @@ void start_background_job(const cell_request& request, const std::string& notes,
 {
     auto sockets = make_socket_pair();
     const auto program = agent_program.parent_path() / "xdistributed-background";
-    // It forks at once, and this is only its first process.
+    // The program forks at once, so this call waits only for its first process.
     wait_for(spawn({program, agent_program}, request.program.variables, {sockets.theirs.get(), -1, -1}));
     sockets.theirs.close();
     job_connection link(std::move(sockets.ours));

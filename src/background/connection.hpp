@@ -15,7 +15,7 @@ class connection
 public:
     explicit connection(descriptor socket) : m_socket(std::move(socket)) {}
 
-    /// It closes the connection if the other end is gone, or takes nothing for a minute.
+    /// Closes the connection if the other end is gone, or takes nothing for a minute.
     void send(const Outgoing& message)
     {
         if (m_socket && !send_all(m_socket, to_stream(codec::encode(message)), 1min))
@@ -24,7 +24,7 @@ public:
         }
     }
 
-    /// Nothing at the deadline, after a signal, and once it is closed. Throws `protocol_error`.
+    /// Returns nothing at the deadline, after a signal, or once the connection is closed. Throws `protocol_error`.
     std::optional<Incoming> receive(time_point deadline)
     {
         while (m_arrived.empty() && m_socket && wait_readable(m_socket.get(), deadline))
@@ -42,7 +42,7 @@ public:
         return codec::decode<Incoming>(from_stream(bytes));
     }
 
-    /// The same, but a signal does not end the wait.
+    /// Like `receive`, but a signal does not end the wait.
     std::optional<Incoming> await(time_point deadline)
     {
         auto message = receive(deadline);

@@ -13,7 +13,7 @@ namespace
 {
 constexpr auto poll_interval = 20ms;
 
-/// Returns once the kernel has mapped it all, which it shows by closing the connection.
+/// Returns once the kernel has mapped the whole outcome, which the kernel shows by closing the connection.
 void hand_over(kernel_connection& kernel, const stored_ending& ending, const cell_outcome& outcome)
 {
     std::vector<std::shared_ptr<memory_file>> copies;
@@ -148,7 +148,7 @@ void control_server::run_inside(kernel_connection& kernel, const to_background::
         {
             is_abandoned = true;
         }
-        // Otherwise nobody could ever stop a cell whose kernel has died.
+        // An abandoned cell is interrupted, since nobody else could stop a cell whose kernel has died.
         if (is_abandoned)
         {
             obey_inside(to_background::interrupt{});

@@ -8,11 +8,11 @@
 
 namespace xdist
 {
-/// Serves the kernels and terminals that connect to a background job, each on a thread, so that none can hold it up.
+/// Serves the kernels and terminals that connect to a background job. Each has a thread, so none can stall the job.
 class control_server
 {
 public:
-    /// It turns each of the `signals` into a Stop, so that a shutdown of the machine still saves the ranks' results.
+    /// Turns each of the `signals` into a Stop, so that a shutdown of the machine still saves the ranks' results.
     control_server(job_runner& runner, const signal_queue& signals);
     control_server(const control_server&) = delete;
     control_server& operator=(const control_server&) = delete;

@@ -16,7 +16,7 @@ bool job_follower::read(std::vector<event::any>& events)
         return false;
     }
     const bool asks = clock::now() >= m_ask_supervisor_at;
-    // The status is taken first, so that the events which are read next are all that came before it.
+    // The status is taken first, so that the read below gets every event that came before that status.
     const auto status = status_of(m_job, asks ? std::optional(m_reader.next_number()) : std::nullopt);
     m_ask_supervisor_at = asks ? clock::now() + 500ms : m_ask_supervisor_at;
     const auto before = events.size();
@@ -107,7 +107,7 @@ cell_outcome job_follower::outcome() const
         }
         catch (const usage_error&)
         {
-            // It may just have found room on the disk, and ended.
+            // The supervisor may just have found room on the disk, and ended.
             if (m_job.is_running())
             {
                 throw;

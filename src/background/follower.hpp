@@ -15,10 +15,10 @@ public:
     /// Adds new events, of which the very last is `ended`. Returns false if there are no more for now.
     bool read(std::vector<event::any>& events);
     bool has_ended() const { return m_ending.has_value(); }
-    /// What the job's error says. It is empty while it runs, and if it has succeeded.
+    /// The job's error, which is empty while the job runs and after a success.
     stored_report error() const { return m_ending ? m_ending->report : stored_report(); }
     bool has_met_damage() const { return m_reader.has_met_damage() || !m_damage.empty(); }
-    /// For a job that has ended. It loads the results.
+    /// Loads the outcome, with its results, of a job that has ended.
     cell_outcome outcome() const;
 
     const stored_job& job() const { return m_job; }
@@ -39,7 +39,7 @@ private:
     bool m_has_told_of_disk = false;
     std::vector<task_status> m_tasks;
     std::optional<stored_ending> m_ending;
-    /// Why its outcome cannot be read.
+    /// Why the job's outcome cannot be read.
     std::string m_damage;
 };
 } // namespace xdist

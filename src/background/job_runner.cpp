@@ -67,7 +67,7 @@ job_runner::job_runner(const to_background::cell& sent, const std::string& agent
 
 void job_runner::run()
 {
-    // The rest lets a flood be written in a few large pieces.
+    // The 20 ms pause lets a flood be written in a few large pieces.
     while (m_cursor->wait(20ms))
     {
         if (m_logs)
@@ -98,7 +98,7 @@ void job_runner::run()
         const std::scoped_lock held(m_guard);
         m_outcome = std::move(outcome);
     }
-    // Each try may fill the disk anew, so they get rarer.
+    // Each try may fill the disk anew, so the tries get rarer.
     for (clock::duration rest = 1s; !try_to([&] { save_outcome(ending); }) && !m_stored->was_deleted();
          rest = std::min<clock::duration>(2 * rest, 5min))
     {
@@ -123,7 +123,7 @@ void job_runner::take(const event::any& what)
         m_job->answer(question->task, {.request = question->request, .text = std::nullopt});
         return;
     }
-    // A reader takes the end from the outcome, so that it never sees one without the other.
+    // The `ended` event is not stored: a reader takes the end from the outcome, and so never sees an end without one.
     if (!std::holds_alternative<event::ended>(what))
     {
         const std::scoped_lock held(m_guard);
@@ -131,7 +131,7 @@ void job_runner::take(const event::any& what)
     }
 }
 
-/// A reboot in the middle of a sweep then costs only the trials that were running.
+/// Results are stored as they come, so a reboot in the middle of a sweep costs only the running trials.
 void job_runner::save_new_results()
 {
     const auto next = [&](const supervisor& core)

@@ -8,22 +8,22 @@
 
 namespace xdist
 {
-/// A background job in its own process: it runs the job, and stores its events and its outcome.
+/// Runs a background job in the job's own process, and stores its events and its outcome.
 class job_runner
 {
 public:
-    /// Claims the job's name and starts the agents. If it throws, it leaves nothing behind.
+    /// Claims the job's name and starts the agents. An exception leaves nothing behind.
     job_runner(const to_background::cell& sent, const std::string& agent_program);
 
     /// Returns once the job has ended and is stored, or nobody wants its outcome any more.
     void run();
 
-    /// Any thread may use the rest.
+    /// Any thread may use the methods below.
     job& worker() { return *m_job; }
     const descriptor& listener() const { return m_listener; }
     const descriptor& lock() const { return m_lock; }
     from_background::unwritten unwritten(std::uint64_t first) const;
-    /// Nothing unless the job has ended and could not be stored.
+    /// Returns nothing unless the job has ended and could not be stored.
     std::optional<std::pair<stored_ending, cell_outcome>> outcome() const;
     void drop_outcome() { m_is_dropped.set(); }
 
@@ -42,18 +42,18 @@ private:
     std::shared_ptr<event_log> m_events;
     std::unique_ptr<event_log::cursor> m_cursor;
     std::optional<log_writer> m_logs;
-    /// How many of the job's parcels have been dealt with, and the files of those that are on the disk, by label.
+    /// How many of the job's parcels have been dealt with, and the files of the stored parcels, by label.
     std::size_t m_parcels_seen = 0;
     time_point m_save_results_at;
     std::map<std::string, std::string> m_files;
     wakeup m_is_dropped;
 
-    /// It guards the members below, which only the thread in `run` changes.
+    /// Guards the members below, which only the thread in `run` changes.
     mutable std::mutex m_guard;
     std::unique_ptr<event_writer> m_writer;
     std::string m_problem;
     cell_outcome m_outcome;
-    /// It is set once storing the outcome has failed.
+    /// The job's ending, which is set once storing the outcome has failed.
     std::optional<stored_ending> m_held;
 };
 } // namespace xdist

@@ -5,14 +5,14 @@
 
 namespace xdist
 {
-/// A table with a row for each job. One that cannot be read says why in its own row.
+/// A table with a row for each job. A job that cannot be read says why in its own row.
 std::string describe_jobs(const job_store& store);
 /// One sentence on how a job that is no longer running has ended.
 std::string describe_end(const stored_job& job);
 
-/// The running jobs that use this machine's GPUs, with those GPUs. It never throws: no other cell may depend on the
-/// store.
+/// The running jobs that use this machine's GPUs, with those GPUs. Never throws, since a broken store must not fail
+/// other cells.
 std::map<std::string, strings> gpus_of_running_jobs(const environment& variables);
-/// A notice for each of those jobs with which the plan shares a GPU.
+/// A notice for each job in `gpus_of_jobs` that shares a GPU with the plan.
 strings describe_shared_gpus(const launch_plan& plan, const std::map<std::string, strings>& gpus_of_jobs);
 } // namespace xdist

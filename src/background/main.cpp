@@ -42,7 +42,7 @@ int run(const std::string& agent_program)
 {
     close_inherited_descriptors();
     raise_descriptor_limit();
-    // A write past `ulimit -f` has to fail as one on a full disk does, and not end the process.
+    // A write past `ulimit -f` has to fail like a write to a full disk, and not end the process.
     for (const int number : {SIGPIPE, SIGHUP, SIGXFSZ})
     {
         static_cast<void>(std::signal(number, SIG_IGN));

@@ -1,5 +1,5 @@
 // What a kernel and a background job's supervisor say to each other. The two may be of different builds, so only `cell`
-// has a version: the others belong to the stored format, and let any later build follow and stop a job.
+// has a version: the other messages belong to the stored format, and let any later build follow and stop a job.
 #pragma once
 
 #include <variant>
@@ -35,7 +35,7 @@ struct cell
                   snapshot_path, sources, items, notes, source, description, manifest, files)
 };
 
-/// These two are for the inner cell of their connection.
+/// `interrupt` and `answer` are for the inner cell of their connection.
 struct interrupt
 {
     XDIST_MESSAGE("interrupt")
@@ -62,7 +62,7 @@ struct read_unwritten
     XDIST_MESSAGE("read_unwritten", first)
 };
 
-/// These two are for a job that has ended and could not be stored. The first is answered by `outcome`.
+/// `read_outcome`, which `outcome` answers, and `drop_outcome` are for a job that has ended and could not be stored.
 struct read_outcome
 {
     XDIST_MESSAGE("read_outcome")
@@ -76,7 +76,7 @@ struct drop_outcome
 using message = std::variant<cell, interrupt, answer, stop, read_unwritten, read_outcome, drop_outcome>;
 
 cell from_request(const cell_request& request, const std::string& notes);
-/// The sender's data has to be there until this returns.
+/// The sender's shared memory must stay open until this function returns.
 cell_request to_request(const cell& sent);
 } // namespace xdist::to_background
 
@@ -108,8 +108,8 @@ struct unwritten
     XDIST_MESSAGE("unwritten", problem, records, ending)
 };
 
-/// The records are in the shared memory at `path`, and name their parcels by such paths. All last as long as the
-/// connection.
+/// The records are in the shared memory at `path`, and name their parcels by such paths. Every path stays valid for as
+/// long as the connection lasts.
 struct outcome
 {
     std::string path;

@@ -5,7 +5,7 @@
 #include "platform/environment.hpp"
 #include "view/cell_output.hpp"
 
-// Python keeps one, and does not convert every variable for every cell.
+// An opaque `environment` lets Python keep one object, and not convert every variable for every cell.
 PYBIND11_MAKE_OPAQUE(xdist::environment)
 
 namespace xdist

@@ -1,9 +1,9 @@
 // The write method under sys.stdout and sys.stderr.
 //
-// print() hands over a line in pieces. Written one by one they are slow, and other processes' lines get
-// between them; buffered, they are late, and lost in a crash. So a piece is held only until the interpreter's
-// next bytecode, which is the one after print() returns. The GIL guards this state, and is kept while writing
-// so that threads cannot mix their pieces: whoever reads these pipes never needs it.
+// print() hands over a line in pieces. Written one by one they are slow, and other processes' lines get between them;
+// buffered, they are late, and lost in a crash. So a piece is held only until the interpreter's next bytecode, which is
+// the one after print() returns. The GIL guards this state, and is kept while writing so that threads cannot mix their
+// pieces: whoever reads these pipes never needs the GIL.
 #include <array>
 #include <cerrno>
 #include <thread>
@@ -32,7 +32,7 @@ writer_state& state()
     return shared;
 }
 
-/// False with a Python error set.
+/// On failure, returns false with a Python error set.
 bool write_held(std::size_t fd)
 {
     auto& held = state().held.at(fd);
@@ -58,7 +58,7 @@ int write_all_held(void* /*unused*/)
     state().flush_is_due = false;
     for (const std::size_t fd : {1U, 2U})
     {
-        // Raised here, the error would come from an unrelated line. The next write reports it.
+        // An error raised here would seem to come from an unrelated line. The next write reports the error.
         if (!write_held(fd))
         {
             PyErr_Clear();
@@ -79,7 +79,7 @@ bool can_hold()
     return shared.flush_is_due;
 }
 
-/// False with a Python error set.
+/// On failure, returns false with a Python error set.
 bool take(std::size_t fd, std::string_view bytes)
 {
     constexpr std::size_t most_held = 4096;

@@ -62,7 +62,7 @@ PYBIND11_MODULE(_core, module)
     module.def("holds_cuda_context", holds_cuda_context);
     module.def("remind_of_interrupts", remind_of_interrupts);
     module.def("interrupt_taken", interrupt_taken);
-    // No interrupt is raised halfway through, and no other thread's bytes come between.
+    // `write_whole` lets no interrupt be raised halfway through, and no other thread's bytes come between.
     module.def("write_whole",
                [](int fd, std::string_view bytes)
                {

@@ -47,7 +47,7 @@ std::uint64_t version_of([[maybe_unused]] PyObject* container)
 {
 #if PY_VERSION_HEX < 0x030E0000
     const auto* dictionary = reinterpret_cast<PyDictObject*>(container);
-    // An object's attributes can be stored past the dictionary that shows them.
+    // An object's attributes can be written without going through its `__dict__`, which then keeps its version.
     if (PyDict_Check(container) && dictionary->ma_values == nullptr)
     {
 #pragma GCC diagnostic push
@@ -77,8 +77,8 @@ public:
 
     py::tuple expected(std::size_t position) const { return m_entries.at(position).contents; }
 
-    /// The positions of those that hold something else. Objects are compared by identity, since `==` could run any
-    /// library's code.
+    /// The positions of the containers whose contents have changed. Objects are compared by identity, since `==` could
+    /// run any library's code.
     std::vector<std::size_t> changed()
     {
         std::vector<std::size_t> positions;
@@ -110,7 +110,7 @@ private:
         py::object container;
         /// For a dictionary, its keys and then its values.
         py::tuple contents;
-        /// The container's, when it was last found to hold `contents`.
+        /// The container's version when it was last found to hold `contents`.
         std::uint64_t version;
     };
     std::vector<entry> m_entries;

@@ -24,7 +24,7 @@ bool may_write(std::string_view event, PyObject* arguments)
     return flags != nullptr && PyLong_Check(flags) && (PyLong_AsUnsignedLongMask(flags) & O_ACCMODE) != O_RDONLY;
 }
 
-/// A hook in Python would run for every audit event, and `id()` raises one.
+/// The hook is in C++, since a Python hook would run for every audit event, and `id()` raises such an event.
 int pass_on_writes(const char* event, PyObject* arguments, void* listener)
 {
     if (!may_write(event, arguments) || Py_IsInitialized() == 0)

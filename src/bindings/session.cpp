@@ -66,7 +66,7 @@ void translate_errors(std::exception_ptr thrown)
     }
 }
 
-/// For telling whether two cells have the same options. It is never shown or stored.
+/// The option line with its secrets, for comparing two cells' options. The line is never shown or stored.
 std::string line_with_secrets(const cell_options& options)
 {
     auto all = options.in_effect;
@@ -257,7 +257,7 @@ void bind_session(py::module_& module)
         .def("take_metrics", metrics_of)
         .def("front_end_queue",
              [](const running_cell& cell) { return cell.worker() == nullptr ? nullptr : cell.worker()->front_end(); });
-    // Python never deletes it: a fork of the kernel would wait for threads that it does not have. See `close`.
+    // Python never deletes a session: a fork of the kernel would wait for threads that the fork lacks. See `close`.
     py::class_<session, std::unique_ptr<session, py::nodelete>>(module, "Session")
         .def(py::init([](const std::string& agent_program, double standby_seconds)
                       { return new session(agent_program, duration_of(standby_seconds)); }))

@@ -43,7 +43,7 @@ void bind_shared_memory(py::module_& module)
                                        static_cast<py::ssize_t>(mapped.size()), false);
             });
     module.def("require_memory", require_memory);
-    // For the memory of small tensors, where ctypes takes several times as long as the copy.
+    // `read_memory` and `write_memory` serve small tensors, where ctypes takes several times as long as the copy.
     module.def("read_memory", [](std::uintptr_t address, std::size_t size)
                { return py::bytes(std::bit_cast<const char*>(address), size); });
     module.def("write_memory",

@@ -1,5 +1,5 @@
-// The few parts of CUDA's and NCCL's interfaces that the self-test calls. Declaring them here lets every build have
-// the self-test, since NCCL's header comes only with its large library. A core test compares them with the real ones.
+// The few parts of CUDA's and NCCL's interfaces that the self-test calls. Declaring them here lets every build have the
+// self-test, since NCCL's header comes only with its large library. A core test compares them with the real headers.
 #pragma once
 
 #include <array>
@@ -31,7 +31,7 @@ struct unique_id
     std::array<char, 128> bytes;
 };
 
-// They are only declared, for XDIST_SYMBOL to take their types from.
+// The functions below are only declared, for XDIST_SYMBOL to take their types from.
 cuda_status cudaDriverGetVersion(int* version);
 cuda_status cudaRuntimeGetVersion(int* version);
 cuda_status cudaGetDeviceCount(int* count);

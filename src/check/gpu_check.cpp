@@ -25,7 +25,7 @@ std::string cuda_version(int number)
     return fmt::format("{}.{}", number / 1000, number % 1000 / 10);
 }
 
-/// The copy that torch would use: one that is preloaded, then the one that `variable` names, then the loader's choice.
+/// The copy that torch would use: a preloaded library, then the file that `variable` names, then the loader's choice.
 library load_like_torch(const environment& variables, const char* variable, std::initializer_list<const char*> names)
 {
     if (const library preloaded(names, RTLD_NOW | RTLD_NOLOAD); preloaded)
@@ -41,7 +41,7 @@ class gpu_check
 public:
     gpu_check(const peers& ranks, const environment& variables)
         : m_ranks(ranks), m_limit(std::stoi(lookup(variables, "XEUS_DISTRIBUTED_CHECK_SECONDS").value_or("30"))),
-          // The functions used here are the same in all three.
+          // The functions used here are the same in all three versions of the runtime.
           m_cuda(load_like_torch(variables, "XEUS_DISTRIBUTED_CUDART",
                                  {"libcudart.so.13", "libcudart.so.12", "libcudart.so.11.0"})),
           m_nccl(load_like_torch(variables, "XEUS_DISTRIBUTED_NCCL", {"libnccl.so.2"}))

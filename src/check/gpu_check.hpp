@@ -4,7 +4,7 @@
 
 namespace xdist
 {
-/// Reports on this rank's GPU and does a verified, timed NCCL all-reduce. Throws with the likely cause,
-/// and ends the process with it if a step hangs.
+/// Reports on this rank's GPU and does a verified, timed NCCL all-reduce. Throws with the likely cause, and ends the
+/// process with that cause if a step hangs.
 void check_gpus(const peers& ranks, const environment& variables);
 } // namespace xdist

@@ -7,8 +7,8 @@
 
 namespace xdist
 {
-/// Small whole numbers, so that their sum is exact in any order. They differ by rank and by position,
-/// so a missing rank or a misplaced block changes the sum.
+/// Small whole numbers, so that their sum is exact in any order. The numbers differ by rank and by position, so a
+/// missing rank or a misplaced block changes the sum.
 inline std::vector<float> test_pattern(int rank, std::size_t count)
 {
     std::vector<float> values(count);

@@ -23,7 +23,7 @@ public:
 private:
     int m_rank;
     int m_size;
-    /// On rank 0 one for each other rank; elsewhere one, to rank 0.
+    /// Rank 0 has a link to each other rank. Every other rank has one link, to rank 0.
     std::vector<descriptor> m_links;
 };
 } // namespace xdist

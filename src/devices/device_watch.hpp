@@ -12,7 +12,7 @@ namespace xdist
 class device_watch
 {
 public:
-    /// The last complete sample, which is empty at first. Starts the next one.
+    /// Returns the last complete sample, which is empty at first, and starts the next sample.
     const inventory& latest(const environment& variables)
     {
         if (m_next.valid() && m_next.wait_for(0s) == std::future_status::ready)

@@ -32,6 +32,6 @@ struct driver_report
 
 /// Asks NVML, which creates no CUDA context. Never throws for a missing or broken driver.
 driver_report query_driver();
-/// Whether this process has a CUDA context, found without making one.
+/// Whether this process has a CUDA context, found without creating a context.
 bool holds_cuda_context();
 } // namespace xdist

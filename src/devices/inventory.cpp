@@ -38,7 +38,7 @@ std::vector<visible_gpu> usable_parts(const physical_gpu& gpu, const std::string
     return parts;
 }
 
-/// Nothing if the entry is invalid, which ends CUDA's list.
+/// Returns nothing if the entry is invalid, which ends CUDA's list.
 std::optional<std::vector<visible_gpu>> select(const driver_report& driver, const std::string& entry, bool bus_order)
 {
     if (const auto index = to_integer(entry))
@@ -52,7 +52,7 @@ std::optional<std::vector<visible_gpu>> select(const driver_report& driver, cons
         {
             return usable_parts(gpu, entry);
         }
-        // The index stays an index, so it means to a rank what it means to the notebook.
+        // The index is passed on unresolved, so a rank gets the same GPU from it as the notebook does.
         visible_gpu unknown;
         unknown.selector = entry;
         return std::vector{unknown};

@@ -12,7 +12,7 @@ namespace xdist
 /// A GPU that CUDA would show to a process.
 struct visible_gpu
 {
-    /// Selects it in CUDA_VISIBLE_DEVICES.
+    /// The text that selects this GPU in CUDA_VISIBLE_DEVICES.
     std::string selector;
     /// Empty, like the fields after it, where CUDA's order leaves open which GPU an index means.
     std::string uuid;

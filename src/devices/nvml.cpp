@@ -65,7 +65,7 @@ private:
         {
             gpu.name = text.data();
         }
-        // Unified-memory and partitioned GPUs refuse these questions and are usable all the same.
+        // Unified-memory and partitioned GPUs refuse the memory queries, and are usable all the same.
         nvmlMemory_t memory{};
         if (XDIST_SYMBOL(m_library, nvmlDeviceGetMemoryInfo)(device, &memory) == NVML_SUCCESS)
         {

@@ -11,11 +11,11 @@
 
 namespace xdist
 {
-/// One cell's events, in order. Each is kept until every cursor has read it. Any thread may use it.
+/// One cell's events, in order. An event is kept until every cursor has read it. Any thread may use the log.
 class event_log
 {
 public:
-    /// A reader's place in the log. It starts at the oldest event that is still kept, and must not outlive the log.
+    /// A reader's place in the log. A cursor starts at the oldest kept event, and must not outlive the log.
     class cursor
     {
     public:
@@ -26,8 +26,8 @@ public:
 
         /// The events since the last call.
         std::vector<event::numbered> read();
-        /// Returns true when there is something to read, and false when the cell has ended and there is not.
-        /// It lets events pile up for `rest` first, unless the log fills up or the cell ends.
+        /// Returns true when there is something to read, and false when the cell has ended and there is not. Lets
+        /// events pile up for `rest` first, unless the log fills up or the cell ends.
         bool wait(clock::duration rest = {}) const;
 
     private:

@@ -24,7 +24,7 @@ struct sending
     XDIST_MESSAGE("sending", bytes, nodes)
 };
 
-/// The nodes are there, so the number of tasks is known. It comes before every event about a task.
+/// The nodes are there, so the number of tasks is known. `launched` comes before every event about a task.
 struct launched
 {
     int tasks = 0;
@@ -93,7 +93,7 @@ struct metrics
     XDIST_MESSAGE("metrics", task, names, rows)
 };
 
-/// What the panel says of a rank that is steadily slower than the others. An empty text withdraws it.
+/// What the panel says of a rank that is steadily slower than the others. An empty text withdraws the remark.
 struct straggler
 {
     std::string text;
@@ -115,7 +115,7 @@ struct notice
     XDIST_MESSAGE("notice", text)
 };
 
-/// It comes again if the user interrupts a cell that is already being stopped.
+/// `stopping` comes again if the user interrupts a cell that is already being stopped.
 struct stopping
 {
     time_point since;
@@ -123,11 +123,11 @@ struct stopping
     XDIST_MESSAGE("stopping", since, was_interrupted)
 };
 
-/// It comes exactly once. Only a notice about the log files can follow it.
+/// `ended` comes exactly once. Only a notice about the log files can follow.
 struct ended
 {
     bool succeeded = false;
-    /// It is set for a cell that ended before it was read.
+    /// The time of the end, which is set only for a cell that ended before it was read.
     time_point at = never;
     XDIST_MESSAGE("ended", succeeded, at)
 };
@@ -137,7 +137,7 @@ using any = std::variant<waiting, sending, launched, task_changed, memory_measur
 
 struct numbered
 {
-    /// It counts from 0 in each cell.
+    /// Events are numbered from 0 in each cell.
     std::uint64_t number = 0;
     any what;
 };

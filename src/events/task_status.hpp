@@ -26,9 +26,9 @@ struct task_status
         not_asked,
         /// The cell was being stopped before this task had ended by itself.
         asked,
-        /// It took the interrupt, and has not gone back to its work.
+        /// The task took the interrupt, and has not gone back to its work.
         handling,
-        /// It is handling the interrupt, but has been in one collective for some time.
+        /// The task is handling the interrupt, but has been in one collective for some time.
         handling_but_waiting
     };
 
@@ -43,7 +43,7 @@ struct task_status
     std::string device;
     time_point started_at;
     time_point ended_at = never;
-    /// A few words on why it failed.
+    /// A few words on why the task failed.
     std::string problem;
     /// A few words on a trial's results.
     std::string gathered;

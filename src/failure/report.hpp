@@ -19,7 +19,7 @@ struct failure
     std::optional<int> exit_code;
     int signal = 0;
     bool out_of_memory = false;
-    /// Counts up as failures arrive.
+    /// The failure's place in the order of arrival.
     int order = 0;
 
     bool is_lost_peer() const;

@@ -34,7 +34,7 @@ std::optional<frame> parse_frame(std::string_view line)
                  .function = std::string(rest.substr(line_end + before_function.size()))};
 }
 
-/// Decorators' inner functions say nothing about what was called.
+/// Recognises a decorator's inner function, whose name says nothing about what was called.
 bool is_wrapper(const frame& where)
 {
     return contains(where.function, "wrap") || where.function.starts_with('_') || where.function == "decorate_context";

@@ -12,7 +12,7 @@ struct cell_source
     std::string label;
     std::string text;
 };
-/// The notebook's code that a rank runs, by the last part of its file name.
+/// The notebook's code that a rank runs, by the last part of each file name.
 using cell_sources = std::map<std::string, cell_source>;
 
 struct frame

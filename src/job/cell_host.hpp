@@ -15,15 +15,15 @@ public:
     cell_host& operator=(const cell_host&) = delete;
     virtual ~cell_host() = default;
 
-    /// A log for the next cell, which must not outlive the host. Make its cursors before anything else.
+    /// A log for the next cell, which must not outlive the host. Make the log's cursors before anything else.
     virtual std::shared_ptr<event_log> new_log() = 0;
     /// Sleeps until the log has something urgent. False at the deadline, and when a signal arrives.
     virtual bool wait_for_events(time_point deadline) = 0;
     virtual void interrupt() = 0;
     virtual void answer(int task_index, const to_rank::answer& given) = 0;
-    /// It ends the log, if that has not ended.
+    /// Returns the cell's outcome, and ends the log if that is still open.
     virtual cell_outcome take_outcome() = 0;
-    /// The same, for a caller that wants no outcome.
+    /// Like `take_outcome`, for a caller that wants no outcome.
     virtual void abandon() { take_outcome(); }
 };
 } // namespace xdist

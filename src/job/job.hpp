@@ -22,16 +22,16 @@ public:
 
     std::shared_ptr<event_log> new_log() override;
     bool wait_for_events(time_point deadline) override;
-    /// These five are the supervisor's.
+    /// The next five methods call the supervisor's methods of the same names.
     bool submit(cell_request& request, const std::shared_ptr<event_log>& log);
     void interrupt() override;
     void answer(int task_index, const to_rank::answer& given) override;
     cell_outcome take_outcome() override;
     std::optional<failure_report> why_ended() const;
 
-    /// It is removed with the job.
+    /// The folder is removed with the job.
     const fs::path& folder() const { return m_folder.path(); }
-    /// It has a lock of its own.
+    /// The queue has a lock of its own.
     std::shared_ptr<front_end_queue> front_end() const { return m_supervisor.front_end(); }
 
     template <class Reader>

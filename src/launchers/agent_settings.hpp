@@ -17,15 +17,15 @@ struct agent_settings
     bool is_remote = false;
     int node = 0;
     std::string name;
-    /// Where other nodes reach this one. It may be empty if the supervisor sees that.
+    /// Where other nodes reach this node. May be empty if the supervisor can see the address itself.
     std::string address;
-    /// Private to this agent, which removes it when it ends.
+    /// A private folder, which the agent removes at its end.
     fs::path folder;
-    /// The agent ends when this process does.
+    /// The process whose end also ends the agent.
     pid_t parent = 0;
 };
 
-/// What every launcher's agents have in common on another machine. It makes the folder.
+/// The settings that every launcher's agents share on another machine. Creates the agent's folder.
 agent_settings settings_on_node(int node);
 /// The line that `agent_listener::listen_on_network` made.
 std::string read_credentials();

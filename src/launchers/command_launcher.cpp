@@ -48,7 +48,7 @@ std::optional<launcher_exit> command_launcher::check()
     constexpr auto kept = 16 * limits::kib;
     read_waiting(m_pipe, m_output);
     keep_end(m_output, "", kept);
-    // Ranks do not inherit this pipe, and each process that does cleans up before it exits.
+    // The closed pipe marks the end: ranks do not inherit it, and each process that does cleans up before exiting.
     if (m_pipe || m_pid == 0)
     {
         return std::nullopt;

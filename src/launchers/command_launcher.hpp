@@ -17,9 +17,9 @@ public:
     std::optional<launcher_exit> check() final;
 
 protected:
-    /// The command must not exit before its agents and their ranks are gone. It gets `input` on its standard input.
+    /// Starts the command with `input` on its standard input. The command must outlast its agents and their ranks.
     void run(const strings& command, const environment& variables, std::string_view input);
-    /// The same under a guard, which ends the command and removes the job's folder if this process dies.
+    /// Like `run`, but under a guard, which ends the command and removes the job's folder if this process dies.
     void run_guarded(const start_settings& settings, const strings& command, const environment& variables,
                      std::string_view input);
     /// The end of what the command has printed.

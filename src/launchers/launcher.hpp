@@ -11,15 +11,15 @@ namespace xdist
 /// How a launcher's agents went away.
 struct launcher_exit
 {
-    /// The words for when nobody had asked them to end.
+    /// The error to show if nobody had asked the agents to end.
     std::string cause;
-    /// Whether someone else ended them, as an administrator may. Then `cause` holds even if we had asked too.
+    /// Whether someone else, such as an administrator, ended the agents. Then `cause` holds even if we had asked too.
     bool was_cancelled = false;
     /// What the launcher printed, which can explain a killed rank.
     std::string remarks;
 };
 
-/// Starts one agent on each of a job's nodes, and says why it cannot. Destroying it ends them and waits for that.
+/// Starts one agent on each of a job's nodes, or says why not. The destructor ends the agents and waits for them.
 class launcher
 {
 public:
@@ -41,18 +41,18 @@ public:
     /// Whether the agents may be on other machines, which share no memory or devices with this one, and can be lost.
     virtual bool is_remote() const = 0;
 
-    /// Opens `listener`, and starts agents that connect to it. Throws if it cannot.
+    /// Opens `listener`, and starts agents that connect to it. Throws on failure.
     virtual void start(const start_settings& settings, agent_listener& listener) = 0;
-    /// For agents that cannot be told to stop, or do not obey. Takes SIGTERM or SIGKILL.
+    /// Sends SIGTERM or SIGKILL, for agents that cannot be told to stop or do not obey.
     virtual void send_signal(int number) = 0;
-    /// It is readable when `check` has something to do.
+    /// A descriptor that is readable when `check` has something to do.
     virtual int descriptor_to_watch() const = 0;
-    /// Never blocks. Has a value once, when the agents and all that they started are gone.
+    /// Never blocks. Returns a value once, when the agents and all that they started are gone.
     virtual std::optional<launcher_exit> check() = 0;
 
-    /// What the user calls the node whose agent has that name.
+    /// What the user calls the node whose agent reports `own_name`.
     virtual std::string name_of(int /*node*/, const std::string& own_name) const { return own_name; }
-    /// Why the agents have not come yet, if that is known. It may take a second.
+    /// Why the agents have not come yet, if that is known. The call may take a second.
     virtual std::string why_waiting() const { return ""; }
     /// The notice for a node that has fewer CPUs than ranks.
     virtual std::string describe_cpu_shortage(const std::string& node, int cpus, int ranks) const

@@ -1,16 +1,16 @@
-// How an agent is started from a node's own installation of the package, whose folder only its Python knows.
+// How an agent is started from the package in a node's own Python, whose folder only that Python knows.
 #pragma once
 
 #include "text/strings.hpp"
 
 namespace xdist
 {
-/// For `python -c`, with the agent's arguments after it. A module in the login folder must not stand in for ours.
+/// Code for `python -c`, before the agent's arguments. A module in the login folder must not shadow our package.
 inline constexpr const char* start_agent_code =
     "import sys; sys.path = [one for one in sys.path if one]; from xeus_distributed.node.start import main; main()";
 
-/// Why that command ended on a node, from its exit code as a shell gives it and from what it wrote to stderr.
+/// Why `start_agent_code` ended on a node, from its stderr and its exit code as a shell gives it.
 std::string explain_end_of_agent(const std::string& node, const std::string& python, int code, std::string_view errors);
-/// The last line that has something in it.
+/// The last line that is not blank.
 std::string last_line(std::string_view text);
 } // namespace xdist

@@ -39,7 +39,7 @@ public:
     std::string why_waiting() const override { return last_news().value("pending", ""); }
 
 private:
-    /// Null stands for all that a node has.
+    /// Null means all the GPUs of a node.
     nlohmann::json gpus_wanted(int ranks) const
     {
         if (const auto& chosen = m_options.gpus)

@@ -48,13 +48,13 @@ void check_fits_allocation(const cell_options& options, const environment& varia
 
 environment srun_variables(const cell_options& options, environment variables)
 {
-    // These may describe just the notebook's own step. Ours is one task with all that the job has on each node.
+    // These variables may describe just the notebook's step. Our step is one task a node, with all the job has there.
     static const strings of_task{
         "SLURM_CPU_BIND",      "SLURM_MEM_BIND",     "SLURM_GPU_BIND",      "SLURM_TRES_BIND", "SLURM_TRES_PER_TASK",
         "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_GPUS_PER_TASK", "SLURM_NTASKS",    "SLURM_NPROCS",
         "SLURM_DISTRIBUTION",  "SLURM_NNODES",       "SLURM_JOB_NODELIST",  "SLURM_EXACT",     "SLURM_EXCLUSIVE"};
     static const strings of_job{"SLURM_", "SLURMD_", "SRUN_", "PMI_", "PMIX_"};
-    // Sites and users set these, and no job does.
+    // Sites and users set these variables, and no job does, so they are kept.
     static const strings settings{"SLURM_CONF",      "SLURM_JWT",         "SLURM_CLUSTERS",
                                   "SLURM_ACCOUNT",   "SLURM_PARTITION",   "SLURM_QOS",
                                   "SLURM_TIMELIMIT", "SLURM_RESERVATION", "SLURM_CONSTRAINT"};
@@ -80,7 +80,7 @@ strings srun_command(const cell_options& options, const environment& variables)
     {
         throw usage_error("nodes= and slurm= need Slurm's srun, which is not on PATH");
     }
-    // Explicit, because srun reads what an enclosing job left in the environment as options.
+    // The flags are explicit, because srun reads an enclosing job's variables as options.
     const auto nodes = options.nodes.value_or(1);
     strings command{*srun,
                     fmt::format("--nodes={}", nodes),
@@ -93,7 +93,7 @@ strings srun_command(const cell_options& options, const environment& variables)
     if (is_in_job(variables) && !options.new_allocation)
     {
         check_fits_allocation(options, variables);
-        // Without it, a step waits for the CPUs of the step that runs the notebook.
+        // Without --overlap, a step waits for the CPUs of the step that runs the notebook.
         command.emplace_back("--overlap");
     }
     else if (options.nprocs &&
@@ -101,7 +101,7 @@ strings srun_command(const cell_options& options, const environment& variables)
                  options.slurm, [](const std::string& flag)
                  { return flag.starts_with("-c") || flag.starts_with("--cpus") || flag == "--exclusive"; }))
     {
-        // Slurm's default is one CPU for a task, and all of a node's ranks are in ours.
+        // Slurm's default is one CPU for a task, and all of a node's ranks are in our one task.
         command.push_back(fmt::format("--cpus-per-task={}", *options.nprocs * options.per_trial));
     }
     command.insert(command.end(), options.slurm.begin(), options.slurm.end());
@@ -128,7 +128,7 @@ std::string why_srun_ended(std::string_view srun_output)
         const auto found = std::ranges::find_if(lines, [&](const std::string& line) { return contains(line, sign); });
         return found == lines.end() ? "" : *found;
     };
-    // The most telling signs first: one cause sets off the later messages too.
+    // The most telling signs come first: one cause sets off the later messages too.
     constexpr std::array causes{std::pair("DUE TO TIME LIMIT", "the Slurm job reached its time limit"),
                                 std::pair("DUE TO NODE FAILURE", "a node of the Slurm job failed"),
                                 std::pair("DUE TO PREEMPTION", "the Slurm job was preempted"),

@@ -7,7 +7,7 @@ namespace xdist
 /// srun with our flags and the user's, ready for the program to be appended: one task on each node.
 /// Throws `usage_error` if there is no srun, or a flag would break that shape.
 strings srun_command(const cell_options& options, const environment& variables);
-/// The notebook's variables, less those that its own job or step left and that srun would read as options.
+/// The notebook's variables, without those from its own Slurm job or step, which srun would read as options.
 environment srun_variables(const cell_options& options, environment variables);
 /// The id in srun's "job 12 queued and waiting for resources", or nothing.
 std::string queued_job(std::string_view srun_output);
@@ -15,6 +15,6 @@ std::string queued_job(std::string_view srun_output);
 std::string why_srun_ended(std::string_view srun_output);
 /// squeue's word for why a job waits. Takes at most a second, and is empty if squeue fails.
 std::string queue_reason(const std::string& job, const environment& variables);
-/// Takes at most two seconds.
+/// Cancels the job with scancel, which gets at most two seconds.
 void cancel_job(const std::string& job, const environment& variables);
 } // namespace xdist

@@ -67,7 +67,7 @@ std::unique_ptr<launcher> make_ssh_launcher(const cell_options& options, const e
 agent_settings ssh_agent_settings(int node)
 {
     auto settings = settings_on_node(node);
-    // The third word is the address at which ssh reached this machine. A forwarded port gives one that is of no use.
+    // The third word is the address at which ssh reached this machine. A forwarded port gives a useless address.
     const auto words = split(lookup(own_environment(), "SSH_CONNECTION").value_or(""), ' ');
     const bool is_usable = words.size() > 2 && !words[2].starts_with("127.") && !contains(words[2], ":");
     settings.address = is_usable ? words[2] : host_name();
@@ -76,7 +76,7 @@ agent_settings ssh_agent_settings(int node)
 
 void connect_through_ssh(agent_settings& settings)
 {
-    // ZeroMQ cannot talk through a pair of pipes, so it connects to a socket here, whose bytes are copied.
+    // ZeroMQ cannot talk through a pair of pipes, so it connects to a local socket, whose bytes a thread copies.
     const auto path = (settings.folder / "ssh").string();
     settings.endpoint = "ipc://" + path;
     write_all(STDOUT_FILENO, agent_has_begun, "cannot write to ssh");

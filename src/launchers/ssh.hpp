@@ -9,7 +9,7 @@ namespace xdist
 /// Throws `usage_error` if there is no ssh.
 std::unique_ptr<launcher> make_ssh_launcher(const cell_options& options, const environment& variables);
 
-/// The other half, on a node. The second starts a thread, so it is for the agent's own process.
+/// The agent's side, on a node. `connect_through_ssh` starts a thread, so call it after the guard's fork.
 agent_settings ssh_agent_settings(int node);
 void connect_through_ssh(agent_settings& settings);
 } // namespace xdist

@@ -62,7 +62,7 @@ private:
     {
         const auto remote = fmt::format("echo {}; exec {} -c {} ssh {}", has_logged_in, for_shell(m_settings.python),
                                         for_shell(start_agent_code), node);
-        // A shared connection that we had opened would be cut, with the user's own sessions in it, when the job ends.
+        // ControlMaster is off, or the job's end would cut a shared connection with the user's own sessions in it.
         const strings command{m_settings.ssh,
                               "-T",
                               "-oBatchMode=yes",
@@ -75,7 +75,7 @@ private:
         auto input = make_socket_pair();
         auto output = make_output_pipe();
         auto errors = make_output_pipe();
-        // BatchMode does not reach a jump host's ssh. With no terminal and no dialogue, that cannot prompt either.
+        // BatchMode does not reach a jump host's ssh, so that ssh gets no terminal and no dialogue to prompt with.
         m_pid = spawn(command, with_overrides(own_environment(), {{"SSH_ASKPASS_REQUIRE", "never"}}),
                       {input.theirs.get(), output.theirs.get(), errors.theirs.get()}, leads::session);
         m_input = std::move(input.ours);
@@ -117,7 +117,7 @@ private:
         const std::jthread to_agent(pass_bytes, supervisor.get(), m_input.get());
         while (m_output || !m_received.empty())
         {
-            // A supervisor whose readers are behind takes nothing, for as long as that lasts.
+            // A supervisor takes nothing while its readers are behind, so the send has no real time limit.
             send_all(supervisor, std::exchange(m_received, ""), 24h * 365);
             read_output(m_output ? never : clock::now());
         }

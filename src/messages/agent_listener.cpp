@@ -31,7 +31,7 @@ zmq::context_t context_with_spare_descriptors()
 agent_listener::agent_listener() : m_context(context_with_spare_descriptors())
 {
     m_socket.set(zmq::sockopt::linger, 0);
-    // A ROUTER drops what it cannot queue. Queued chunks cost no memory, so it gets no limit.
+    // A ROUTER drops what it cannot queue. Queued chunks cost no memory, so the send queue has no limit.
     m_socket.set(zmq::sockopt::sndhwm, 0);
     m_socket.set(zmq::sockopt::rcvhwm, 32);
     m_socket.set(zmq::sockopt::maxmsgsize, static_cast<std::int64_t>(2 * limits::message));

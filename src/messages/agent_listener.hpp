@@ -9,7 +9,7 @@
 
 namespace xdist
 {
-/// The socket that a job's agents connect to. It is for one thread at a time.
+/// The socket that a job's agents connect to. Only one thread at a time may use it.
 class agent_listener
 {
 public:
@@ -23,7 +23,7 @@ public:
     struct incoming
     {
         int node = 0;
-        /// The node's, as this machine sees it.
+        /// The node's address, as this machine sees it.
         std::string address;
         raw_message message;
     };
@@ -31,13 +31,13 @@ public:
     /// Throws `usage_error` if the process has too few descriptors left.
     agent_listener();
 
-    /// Call one of these two, once. Both throw `usage_error`. The first returns the endpoint.
+    /// Call either `listen_in`, which returns the endpoint, or `listen_on_network`, once. Both throw `usage_error`.
     std::string listen_in(const fs::path& private_folder);
     network_access listen_on_network(const std::optional<std::string>& address);
 
     void send(int node, const to_agent::message& outgoing);
     std::optional<incoming> receive();
-    /// Sleeps until the deadline, until one of `descriptors` is readable or, if `for_messages`, until one has come.
+    /// Sleeps until the deadline, until one of `descriptors` is readable or, if `for_messages`, until a message comes.
     void wait(std::initializer_list<int> descriptors, bool for_messages, time_point deadline);
 
 private:

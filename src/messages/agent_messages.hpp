@@ -10,7 +10,7 @@
 
 namespace xdist
 {
-/// One piece of a cell's data or of a rank's results, between machines. It goes in both directions.
+/// One piece of a cell's data or of a rank's results, between machines. Chunks go in both directions.
 struct data_chunk
 {
     int request = 0;
@@ -62,8 +62,8 @@ struct spawn
     XDIST_MESSAGE("spawn", process, command, variables)
 };
 
-/// Like `tell`, for a `to_rank::run_cell`. The agent first writes the cell's file and adds the path of its data.
-/// `data` is the request that brought that, or 0.
+/// Like `tell`, for a `to_rank::run_cell`. The agent first writes the cell's file and adds the path of its data. `data`
+/// is the request that brought the data, or 0.
 struct begin_cell
 {
     std::vector<int> processes;
@@ -72,7 +72,7 @@ struct begin_cell
     XDIST_MESSAGE("begin_cell", processes, data, order)
 };
 
-/// Passes a message on to ranks, as it is.
+/// Passes a message on to ranks, unchanged.
 struct tell
 {
     std::vector<int> processes;
@@ -101,13 +101,13 @@ struct drop_data
     XDIST_MESSAGE("drop_data", request)
 };
 
-/// Listen for another agent, which will pass data on to this one. Answered by `relay_opened`.
+/// Tells an agent to listen for another agent, which will pass data on to it. Answered by `relay_opened`.
 struct open_relay
 {
     XDIST_MESSAGE("open_relay")
 };
 
-/// Pass every `data_chunk` on to that agent. Answered by `relay_state`, which comes again if the link is lost.
+/// Has an agent pass each `data_chunk` on to `endpoint`. Answered by `relay_state`, and again if the link is lost.
 struct relay_to
 {
     std::string endpoint;
@@ -141,12 +141,12 @@ struct hello
     std::string name;
     int cpus = 0;
     inventory devices;
-    /// Where other nodes reach it, and through which interface. Without them, it is where its messages come from.
+    /// Where other nodes reach this node, and through which interface. An empty address means the sender's address.
     std::string address;
     std::string interface;
-    /// It is empty if the node uses the notebook's.
+    /// The node's own installation. Empty if the node uses the notebook's installation.
     installation installed;
-    /// The names of the variables that its processes inherit.
+    /// The names of the variables that the agent's processes inherit.
     strings variables;
     XDIST_MESSAGE("hello", version, name, cpus, devices, address, interface, installed, variables)
 };

@@ -8,7 +8,7 @@
 
 namespace xdist
 {
-/// Shared memory as messages for another node. They point into the mapping and copy nothing.
+/// Shared memory as messages for another node. The chunks point into the mapping and copy nothing.
 std::vector<data_chunk> chunks_of(const std::shared_ptr<mapping>& data, int request);
 
 /// Puts the chunks of one piece of data back together.

@@ -8,7 +8,7 @@ namespace xdist
 {
 namespace
 {
-/// It is read once, so that a time is the same after going there and back.
+/// The offset is read once, so that a time is unchanged by encoding and decoding.
 std::chrono::nanoseconds steady_to_wall()
 {
     static const auto offset = std::chrono::system_clock::now().time_since_epoch() - clock::now().time_since_epoch();
@@ -23,7 +23,7 @@ codec::json codec::json_of(const time_point& time)
 
 void codec::read_json(const json& given, time_point& time)
 {
-    // The bounds keep all arithmetic on it from overflowing.
+    // The bounds keep all arithmetic on the time from overflowing.
     constexpr std::int64_t latest = 5'000'000'000'000'000'000;
     const auto since_1970 = given.is_null() ? 0 : std::clamp<std::int64_t>(given.get<std::int64_t>(), 0, latest);
     time = given.is_null() ? never : time_point(std::chrono::nanoseconds(since_1970) - steady_to_wall());
@@ -42,7 +42,7 @@ codec::json codec::parse_header(std::string_view text)
         {
             throw protocol_error("a message is nested too deeply");
         }
-        // No field takes one, and converting a large one to an integer is undefined.
+        // No field takes a float, and converting a large float to an integer is undefined.
         if (value.is_number_float())
         {
             throw protocol_error("a message has a number that is not an integer");
@@ -54,7 +54,7 @@ codec::json codec::parse_header(std::string_view text)
     {
         throw protocol_error("a message is not a JSON object with a type");
     }
-    // This comes before the fields, since they may be what differs between the versions.
+    // The version is checked before the fields, since the fields may differ between versions.
     if (const auto version = header.find("version"); version != header.end() && *version != protocol_version)
     {
         throw protocol_error(

@@ -18,7 +18,7 @@ using json = nlohmann::json;
 
 /// Throws `protocol_error` unless the text is a JSON object with a type, and of this version if it gives one.
 json parse_header(std::string_view text);
-/// A time travels as nanoseconds since 1970, since a steady clock's mean nothing after a reboot. `never` is null.
+/// A time travels as nanoseconds since 1970, since steady times mean nothing after a reboot. `never` is null.
 json json_of(const time_point& time);
 void read_json(const json& given, time_point& time);
 
@@ -86,7 +86,7 @@ void read_json(const json& given, Value& value)
     }
 }
 
-/// The library turns `true` into a number and cuts a large one short, so the result is compared with what was given.
+/// The JSON library turns `true` into a number and cuts a large number short, so the result is compared with the input.
 template <class Value>
 bool read_field(const json& header, std::string_view name, Value& value)
 {

@@ -14,7 +14,7 @@ public:
     /// Secures `socket`, which must not be bound yet.
     curve_server(zmq::context_t& context, zmq::socket_t& socket);
 
-    /// One line that holds a secret. It must never be on a command line.
+    /// One line that holds a secret, and so must never be on a command line.
     std::string credentials() const;
     /// Readable when a peer waits for `authenticate`.
     zmq::socket_t& requests() { return m_requests; }

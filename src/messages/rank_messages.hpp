@@ -51,8 +51,8 @@ struct release
     XDIST_MESSAGE("release", cell)
 };
 
-/// To a `question`, it has no text if the front end takes no input. To a `before_collective`, a text is a refusal.
-/// To `packed`, it lets the rank close the parcel's file.
+/// Answers a rank. For a `question`, no text means that the front end takes no input. For a `before_collective`, a text
+/// is a refusal. For `packed`, the answer lets the rank close the parcel's file.
 struct answer
 {
     int request = 0;
@@ -92,8 +92,8 @@ struct shut_down
     XDIST_MESSAGE("shut_down")
 };
 
-/// The rank should wait at its first step that is at least this far, and go on from an earlier one. Answered by
-/// `at_step`. While it waits, a `run_cell` runs inside the cell that it already has.
+/// The rank should wait at its first step that is at least as far as `steps` and `reports`, and leave any earlier step.
+/// Answered by `at_step`. While the rank waits, a `run_cell` runs inside its current cell.
 struct wait_at_step
 {
     int request = 0;
@@ -108,7 +108,7 @@ struct carry_on
     XDIST_MESSAGE("carry_on")
 };
 
-/// For a widget or the debugger in the rank.
+/// A message for a widget or the debugger in the rank.
 struct from_front_end
 {
     std::string topic;
@@ -118,7 +118,7 @@ struct from_front_end
 
 using message = std::variant<run_cell, stopping, save, release, answer, caught_up, report_position, abort_collectives,
                              ping, shut_down, wait_at_step, carry_on, from_front_end>;
-/// In the form for a byte stream.
+/// Encodes the message in the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, or a missing or wrong field.
 message decode(const shared_bytes& bytes);
@@ -139,7 +139,7 @@ struct bad_message
     XDIST_MESSAGE("bad_message", problem)
 };
 
-/// A standby rank has finished its imports. `imported` are those that loaded something.
+/// A standby rank has finished its imports. `imported` names the imports that loaded something.
 struct ready
 {
     strings imported;
@@ -181,7 +181,7 @@ struct error
     XDIST_MESSAGE("error", cell, summary, traceback, signature, exit_code)
 };
 
-/// A parcel is ready at `path`. The rank keeps it open until the `answer`.
+/// A parcel is ready at `path`. The rank keeps the file open until the `answer`.
 struct packed
 {
     int cell = 0;
@@ -204,7 +204,7 @@ struct finished
     XDIST_MESSAGE("finished", cell, hosts_store, has_spare, value, notes)
 };
 
-/// `updates` is the id of the display that this one replaces, or empty.
+/// `updates` is the id of the display that this display replaces, or empty.
 struct display
 {
     int cell = 0;
@@ -245,7 +245,7 @@ struct recorded_collective
     /// What has to be the same on every rank, such as "all_reduce(Float [3])".
     std::string call;
     bool is_done = false;
-    /// In microseconds, on the clock of the rank's machine.
+    /// When the call began, in microseconds, on the clock of the rank's machine.
     std::int64_t began_at = 0;
     XDIST_FIELDS(group, members, number, call, is_done, began_at)
 };
@@ -270,7 +270,7 @@ struct handling
     XDIST_MESSAGE("handling", cell, is_handling, waits_for_peer)
 };
 
-/// Repeated for each part of a save.
+/// A rank sends `saving` for each part of a save.
 struct saving
 {
     int cell = 0;
@@ -291,8 +291,8 @@ struct loaded
     XDIST_MESSAGE("loaded", cell)
 };
 
-/// How many optimizer steps the rank has made, and how many calls of `report` since the last of them.
-/// It comes again when the rank begins to wait.
+/// How many optimizer steps the rank has made, and how many calls of `report` since the last step. `at_step` comes
+/// again when the rank begins to wait.
 struct at_step
 {
     int request = 0;
@@ -331,9 +331,8 @@ struct gathered
 };
 
 /// This rank's copy of a pulled model that seems to be trained on every rank. `layout` stands for its parameters' names
-/// and shapes. `sums` has a double for each of them, which is NaN for one that this rank has not trained.
-/// For data from the notebook, `layout` is empty, and `sums` is one digest, or NaN if the rank has not changed its
-/// copy.
+/// and shapes. `sums` has a double for each parameter, which is NaN for a parameter that this rank has not trained. For
+/// data from the notebook, `layout` is empty, and `sums` is one digest, or NaN if the rank has not changed its copy.
 struct replica
 {
     int cell = 0;
@@ -343,7 +342,7 @@ struct replica
     XDIST_MESSAGE("replica", cell, name, layout, sums)
 };
 
-/// For a widget or the debugger in the notebook. It belongs to no cell, and the core does not read it.
+/// For a widget or the debugger in the notebook. The message belongs to no cell, and the core does not read it.
 struct for_front_end
 {
     std::string topic;
@@ -354,7 +353,7 @@ struct for_front_end
 using message = std::variant<hello, bad_message, ready, imports_failed, pong, catch_up, started, error, packed,
                              finished, display, clear_output, notice, question, position, handling, saving, saved,
                              loaded, at_step, before_collective, metrics, gathered, replica, for_front_end>;
-/// In the form for a byte stream.
+/// Encodes the message in the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.
 message decode(const shared_bytes& bytes);

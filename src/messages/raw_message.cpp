@@ -13,7 +13,7 @@ struct first_line
 {
     std::vector<std::size_t> frame_sizes;
     std::string_view header;
-    /// Of the whole message.
+    /// The size of the whole message.
     std::size_t size = 0;
 };
 

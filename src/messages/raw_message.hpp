@@ -9,7 +9,7 @@
 
 namespace xdist
 {
-/// Raise this, and its twin in Python, whenever a message changes. Agents and ranks give it in their `hello`.
+/// Raise this version, and its twin in Python, whenever a message changes. Agents and ranks give it in `hello`.
 inline constexpr int protocol_version = 4;
 
 /// A message as it travels: one line of JSON with its type and fields, and a frame for each field of bytes.
@@ -21,14 +21,14 @@ struct raw_message
 
 /// The form for a byte stream: each frame's size and a space, the header, a newline, and then the frames.
 std::string to_stream(const raw_message& message);
-/// Throws `protocol_error` unless `bytes` is exactly one message in that form.
+/// Throws `protocol_error` unless `bytes` is exactly one message in the form that `to_stream` writes.
 raw_message from_stream(const shared_bytes& bytes);
 
 /// Cuts a byte stream into whole messages, however it was split on the way.
 class message_splitter
 {
 public:
-    /// Returns those that `bytes` completes. Throws `protocol_error` for one over the size limit.
+    /// Returns the messages that `bytes` completes. Throws `protocol_error` for a message over the size limit.
     std::vector<shared_bytes> feed(std::string_view bytes);
 
 private:
@@ -52,7 +52,7 @@ overloaded(Cases...) -> overloaded<Cases...>;
     static constexpr std::string_view type = name;                                                                     \
     XDIST_FIELDS(__VA_ARGS__)
 
-/// The same for a struct that is a field of a message.
+/// Like XDIST_MESSAGE, for a struct that is a field of a message.
 #define XDIST_FIELDS(...)                                                                                              \
     static constexpr const char* field_names = #__VA_ARGS__;                                                           \
     auto fields()                                                                                                      \

@@ -12,7 +12,7 @@ namespace xdist
 struct message_sender
 {
     std::string identity;
-    /// As this machine sees it. It means something only over TCP.
+    /// The sender's address as this machine sees it, which means something only over TCP.
     std::string address;
 };
 
@@ -22,6 +22,6 @@ bool try_send(zmq::socket_t& socket, const raw_message& outgoing);
 std::optional<raw_message> try_receive(zmq::socket_t& socket, message_sender* sender = nullptr);
 /// Binds a free TCP port on `address`, which may be `*`, and returns its number.
 std::string bind_free_port(zmq::socket_t& socket, const std::string& address);
-/// Has ZeroMQ drop the connection after so long a silence.
+/// Has ZeroMQ drop the connection after a silence of `limit`.
 void expect_heartbeats(zmq::socket_t& socket, std::chrono::milliseconds interval, std::chrono::milliseconds limit);
 } // namespace xdist

@@ -14,7 +14,7 @@ struct setting
 {
     std::string name;
     std::string value;
-    /// Set if the value may be a secret: what messages and exports have in its place.
+    /// What messages and exports show in place of a value that may be a secret. Otherwise unset.
     std::optional<std::string> stand_in = std::nullopt;
 
     const std::string& shown() const { return stand_in ? *stand_in : value; }
@@ -33,7 +33,7 @@ struct cell_options
     strings push;
     strings pull;
     strings gather;
-    /// In this and in `ranks`, a negative index counts from the end.
+    /// In `show` and `ranks`, a negative index counts from the end.
     std::optional<std::vector<int>> show;
     std::string logs;
     bool throttle = true;
@@ -41,7 +41,7 @@ struct cell_options
     std::optional<std::vector<int>> ranks;
     std::string each;
     std::string as;
-    /// It has a value whenever the ranks are not simply on this machine.
+    /// `nodes` has a value whenever the ranks are not simply on this machine.
     std::optional<int> nodes;
     strings slurm;
     bool new_allocation = false;
@@ -54,7 +54,7 @@ struct cell_options
     bool state = true;
     double grace = 30;
     int restarts = 0;
-    /// It is empty, "tabs" or "plain".
+    /// Empty, "tabs" or "plain".
     std::string view;
     bool verify = false;
     std::string profile;
@@ -62,7 +62,7 @@ struct cell_options
     int per_trial = 1;
     std::string background;
     std::string into;
-    /// All that is set, defaults included. It is how options reach another process.
+    /// Every setting, defaults included. Options reach another process in this form.
     settings in_effect;
     /// The options written on the cell's own line, as opposed to configured defaults.
     std::set<std::string> given;

@@ -67,7 +67,7 @@ command parse_command(std::string_view line, const expander& expand)
     {
         throw usage_error(fmt::format("%distributed {} needs a job's name; %distributed jobs lists them", result.name));
     }
-    // People copy the option that gave the name. For stop, it also tells a group from a job of the same name.
+    // People copy the option that gave the name. For stop, the prefix also tells a group from a job of the same name.
     for (auto& word : result.words)
     {
         for (const std::string prefix : {"group=", "background="})

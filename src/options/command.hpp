@@ -8,10 +8,10 @@ namespace xdist
 struct command
 {
     std::string name;
-    /// For config and check, which take a cell's options: the rest of the line as it was typed.
-    /// For a command that takes a name: the `group=` or `background=` in front of it, if there was one.
+    /// For config and check, which take a cell's options: the rest of the line as it was typed. For a command that
+    /// takes a name: the `group=` or `background=` in front of the name, if any.
     std::string options;
-    /// For the others: the rest as expanded words.
+    /// For the other commands: the rest of the line as expanded words.
     strings words;
 };
 

@@ -6,7 +6,7 @@
 
 namespace xdist
 {
-/// What a text with fields is for. That decides how a Python value is written, and whether a field may stay unfilled.
+/// What a text with fields is for, which decides how a Python value is written, and whether a field may stay unfilled.
 enum class field_use : std::uint8_t
 {
     value,
@@ -22,7 +22,7 @@ enum class field_use : std::uint8_t
     expression
 };
 
-/// Replaces `{expression}` and `$name` in a value. It runs after the line is split, so that what
-/// a variable holds can never become another option.
+/// Replaces `{expression}` and `$name` in a value. Expansion comes after the line is split, so that what a variable
+/// holds can never become another option.
 using expander = std::function<std::string(const std::string&, field_use)>;
 } // namespace xdist

@@ -13,7 +13,7 @@ namespace xdist
 {
 namespace
 {
-/// No name means this process's user.
+/// An empty `user` means this process's user.
 std::string home_of(const std::string& user)
 {
     if (const auto home = lookup(own_environment(), "HOME"); home && user.empty())

@@ -11,6 +11,6 @@ std::string path_with_home(const std::string& path);
 /// For an argument or a variable, which need not be a path: fills in `~/` at the text's start, after a `=`, and in a
 /// list of paths. Hydra's `~key` stays.
 std::string text_with_home(const std::string& text);
-/// Fills in this machine's home. What is for the nodes of ssh or Ray stays, since their homes may be elsewhere.
+/// Fills in this machine's home. Values for the nodes of ssh or Ray stay, since their homes may be elsewhere.
 void fill_in_homes(cell_options& options);
 } // namespace xdist

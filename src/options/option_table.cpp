@@ -59,7 +59,7 @@ double seconds_in(value_text value, bool allows_zero = false)
         fmt::format("expected a number of seconds, {} a year", allows_zero ? "from 0 to" : "above 0 and at most"));
 }
 
-/// Brackets and quotes are allowed because `{a_list}` expands to them.
+/// Brackets and quotes are allowed because `{a_list}` expands to a list that has them.
 strings list_items(std::string_view value)
 {
     if (value.size() >= 2 && (value.starts_with('[') || value.starts_with('(')) &&
@@ -190,7 +190,7 @@ std::string text_or_none(value_text value)
     return is_none(value) ? "" : value;
 }
 
-/// ssh gives a name to a shell if the user's configuration has a ProxyCommand, so it may hold nothing that one acts on.
+/// ssh hands a host's name to a shell if the user has a ProxyCommand, so the name must hold no shell syntax.
 bool is_address(std::string_view text)
 {
     const auto is_plain = [](unsigned char c)
@@ -254,7 +254,7 @@ bool is_job_name(std::string_view text)
 {
     const auto starts = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c >= 0x80; };
     const auto goes_on = [&](unsigned char c) { return starts(c) || c == '-' || c == '.'; };
-    // An earlier job gets a number after its name, however long that is.
+    // An earlier job that is kept gets a number after its name, which does not count towards the length limit.
     const auto dot = text.rfind('.');
     const auto length =
         dot != std::string_view::npos && to_integer(text.substr(dot + 1)) && text.size() - dot < 8 ? dot : text.size();

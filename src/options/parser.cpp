@@ -32,7 +32,7 @@ const option_spec* find_option(std::string_view name)
 
 [[noreturn]] void refuse_unknown(const std::string& name)
 {
-    // These are other launchers' words, whose nearest option by spelling would be the wrong one.
+    // Other launchers use these words, and the nearest option by spelling would be wrong.
     static const std::map<std::string, std::string> synonyms{{"num_processes", "nprocs"},
                                                              {"nproc_per_node", "nprocs"},
                                                              {"nproc-per-node", "nprocs"},
@@ -129,7 +129,7 @@ bool has_fields(std::string_view value)
     return value.find_first_of("{$") != std::string_view::npos;
 }
 
-/// Any value that was filled in may be a secret, and so may one that was typed under a name such as HF_TOKEN.
+/// Any value that was filled in may be a secret, and so may a value typed under a name such as HF_TOKEN.
 std::optional<std::string> stand_in_for(const std::string& typed, const std::string& assignment)
 {
     static const std::set<std::string> telling{"token",  "key",        "apikey", "secret",      "password",
@@ -163,7 +163,7 @@ std::string apply(cell_options& options, const setting& one)
 
 bool needs_quotes(const std::string& value)
 {
-    // Between a field's braces, the line is taken as it is.
+    // Text between a field's braces is read as it is, and so needs no quotes.
     const auto start = value.find('{');
     const bool is_one_field = start != std::string::npos && value.size() < 1024 && value.ends_with('}') &&
                               value.find_first_of("{}", start + 1) == value.size() - 1;

@@ -13,7 +13,7 @@ namespace xdist
 settings parse_settings(std::string_view line, const expander& expand);
 /// Whether a line of a cell could stand among its options. A value that has a field is not checked.
 bool reads_as_options(std::string_view line);
-/// `newer` in place of the settings of `older` that it names.
+/// Returns `older` with the settings of `newer` added. Each replaces those of the same name, except that env= adds up.
 settings override_settings(settings older, const settings& newer);
 /// Checks that the settings make sense together. Throws `usage_error`.
 cell_options resolve_options(const settings& defaults, const settings& line);

@@ -13,8 +13,8 @@ namespace
 {
 std::size_t blank_length(std::string_view text)
 {
-    // After ASCII: the no-break, thin, narrow, ideographic and zero-width spaces and the byte order mark of pasted
-    // text.
+    // After the ASCII blanks come the no-break, thin, narrow, ideographic and zero-width spaces and the byte order mark
+    // of pasted text.
     constexpr std::array<std::string_view, 10> blanks{" ",      "\t",     "\r",     "\n",     "\u00A0",
                                                       "\u2009", "\u202F", "\u3000", "\u200B", "\uFEFF"};
     const auto* found = std::ranges::find_if(blanks, [&](auto blank) { return text.starts_with(blank); });
@@ -61,7 +61,7 @@ enum class syntax : std::uint8_t
 {
     options,
     shell,
-    /// A shell's, before its `{fields}` are filled in.
+    /// A shell's syntax, before the `{fields}` are filled in.
     shell_with_fields
 };
 
@@ -112,7 +112,7 @@ std::vector<word> take_words(std::string_view rest, syntax rules, std::string_vi
             const auto start = length - rest.size();
             auto& taken = words.emplace_back(take_word(rest, rules, where));
             taken.start = start;
-            // Quotes are gone by the time that homes are filled in, and only a bare ~ is one.
+            // Only an unquoted ~ means the home, so it is marked here: quotes are gone when homes are filled in.
             if (rules != syntax::options && taken.text == "~" && length - rest.size() == start + 1)
             {
                 taken.text = "~/";

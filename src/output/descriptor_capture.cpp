@@ -58,7 +58,7 @@ void descriptor_capture::watch()
                       {.fd = m_streams[1].pipe.get(), .events = POLLIN, .revents = 0},
                       {.fd = m_wakeup.get(), .events = POLLIN, .revents = 0}}};
         }
-        // The first line after a pause goes out at once, and those behind it as one message.
+        // The first line after a pause goes out at once, and the lines behind it go as one message.
         wait_readable(m_wakeup.get(), clock::now() + capture_interval);
         ::poll(items.data(), items.size(), -1);
     }

@@ -10,8 +10,8 @@
 
 namespace xdist
 {
-/// Takes over this process's descriptors 1 and 2, and hands what anyone writes there to a sink in batches
-/// of valid UTF-8. Its thread needs no interpreter lock, so a writer that holds one cannot deadlock.
+/// Takes over this process's descriptors 1 and 2, and hands what anyone writes there to a sink in batches of valid
+/// UTF-8. Its thread needs no interpreter lock, so a writer that holds that lock cannot deadlock.
 class descriptor_capture
 {
 public:

@@ -35,6 +35,6 @@ private:
     bool m_saw_binary = false;
 };
 
-/// Drops terminal sequences. Those that move the cursor could overwrite a line's label.
+/// Drops terminal sequences, since a sequence that moves the cursor could overwrite a line's label.
 std::string without_escapes(std::string_view text, bool keep_colours);
 } // namespace xdist

@@ -19,8 +19,7 @@ std::string_view without_rank(std::string_view line)
     return end != std::string_view::npos && line.substr(end).starts_with("]:") ? line.substr(end + 2) : line;
 }
 
-/// Where the time ends in a start such as "[W1226 16:57:03.975 " or "W1226 16:57:03.975000 4711 ". It is 0 in any
-/// other.
+/// Where the time ends in a prefix such as "[W1226 16:57:03.975 " or "W1226 16:57:03.975000 4711 ", or else 0.
 std::size_t end_of_time(std::string_view line)
 {
     const std::size_t level = line.starts_with('[') ? 1 : 0;
@@ -32,7 +31,7 @@ std::size_t end_of_time(std::string_view line)
 
 std::size_t length_of_bar(std::string_view line)
 {
-    // A bar ends in such as "[00:03<46:58, 35.4it/s, loss=0.1]".
+    // A bar ends in text such as "[00:03<46:58, 35.4it/s, loss=0.1]".
     for (auto start = line.find(" ["); start != std::string_view::npos; start = line.find(" [", start + 1))
     {
         if (!is_digit_at(line, start + 2))

@@ -9,7 +9,7 @@ namespace xdist
 {
 namespace
 {
-// With their labels, this stays under the megabyte a second past which Jupyter's server drops output.
+// With labels, these limits stay under the megabyte a second past which Jupyter's server drops output.
 constexpr std::uint64_t most_read_bytes = 200'000;
 constexpr std::uint64_t most_read_lines = 20'000;
 
@@ -27,7 +27,7 @@ std::string tail_of(const log_file& log, const std::string& label, std::size_t f
         .seekg(static_cast<std::streamoff>(log.size - bytes.size()))
         .read(bytes.data(), std::ssize(bytes));
 
-    // It starts at a line's start, unless not even one whole line was read.
+    // The tail begins at a line's start, unless not even one whole line was read.
     std::size_t start = 0;
     auto lines = std::min<std::uint64_t>(2000, 1 + (most_read_lines / files));
     for (auto end = bytes.size(); lines > 0 && end > 0; --lines)

@@ -17,7 +17,7 @@ void rank_logs::create(int rank, std::size_t stream)
 {
     if (auto& file = m_files.at(static_cast<std::size_t>(rank)).at(stream); !file.exists)
     {
-        // Only the last part is created: a private parent that a temp cleaner took must not come back open to all.
+        // No parent is created: a private parent that a temp cleaner took must not come back open to all.
         fs::create_directory(m_folder);
         write_file(path(rank, stream), "");
         file.exists = true;

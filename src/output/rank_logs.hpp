@@ -19,25 +19,25 @@ fs::path log_path(const fs::path& folder, int rank, std::size_t stream);
 struct log_folder
 {
     fs::path path;
-    /// Open for the folder of `logs=`, and keeps other cells out of it.
+    /// Open only for the folder of `logs=`, where its lock keeps other cells out.
     descriptor claim;
-    /// Says why this is not the very folder that `logs=` names. Otherwise empty.
+    /// Says why `path` is not the very folder that `logs=` names. Otherwise empty.
     std::string notice;
 };
 
-/// Creates the folder of `logs=`, or one inside it if a running cell writes there. Throws `usage_error` if it takes no
-/// files.
+/// Creates the folder of `logs=`, or a subfolder if a running cell writes there. Throws `usage_error` if the folder
+/// takes no files.
 log_folder claim_users_log_folder(const fs::path& wanted);
 
-/// The files `rank-N.stdout` and `rank-N.stderr` of one cell. None stays open: a thousand ranks
-/// would use up the kernel's descriptors.
+/// The files `rank-N.stdout` and `rank-N.stderr` of one cell. No file stays open: a thousand ranks would use up the
+/// kernel's descriptors.
 class rank_logs
 {
 public:
-    /// Touches nothing: most cells leave most of their files empty, and nobody looks at them.
+    /// Creates no files: most cells leave most of their files empty, and nobody looks at them.
     rank_logs(fs::path folder, int ranks, std::uint64_t cap = limits::log_file);
 
-    /// Creates the folder and every file that has had no bytes, emptying an earlier cell's. Returns why it could not.
+    /// Creates the folder and every file that has had no bytes, emptying an earlier cell's. Returns any problem.
     std::optional<std::string> create_files();
 
     /// Returns a notice the one time that a file stops taking bytes.

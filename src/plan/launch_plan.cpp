@@ -218,14 +218,14 @@ environment rank_variables(const launch_plan& plan, const placement& place, cons
     set_default("TORCH_NCCL_ASYNC_ERROR_HANDLING", plan.is_group ? "0" : "1");
     if (plan.is_group)
     {
-        // This thread would end it too, some minutes after a collective that a failed peer never joined.
+        // The monitoring thread would also end the process, minutes after a collective that a failed peer never joined.
         set_default("TORCH_NCCL_ENABLE_MONITORING", "0");
         // A rank that is still connecting inside its first collective cannot be freed from another thread.
         set_default("NCCL_RUNTIME_CONNECT", "0");
     }
     if (local_size * place.nodes > 1 && !inherited.contains("TORCH_NCCL_TRACE_BUFFER_SIZE"))
     {
-        // torch's flight recorder tells which collective each rank is in. It is read whole, so it is kept short.
+        // torch's flight recorder tells which collective each rank is in. Its buffer is read whole, so it is short.
         set_default("TORCH_FR_BUFFER_SIZE", "128");
     }
     if (plan.shares_gpus)
@@ -246,7 +246,7 @@ environment rank_variables(const launch_plan& plan, const placement& place, cons
     }
     else if (!place.interface.empty())
     {
-        // gloo would take the address of the machine's name, which on many systems is a loopback one.
+        // gloo would take the address of the machine's name, which on many systems is a loopback address.
         set_default("GLOO_SOCKET_IFNAME", place.interface.c_str());
     }
     for (const auto& [name, value] : plan.variables)

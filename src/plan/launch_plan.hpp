@@ -23,7 +23,7 @@ struct launch_plan
     environment variables;
     strings notices;
 
-    /// Two for each rendezvous, and then one for each slot that has TPU chips of its own.
+    /// Two ports for each rendezvous, and then one port for each slot that has TPU chips of its own.
     int port_count() const { return rendezvous_ports() + (tpus.chips.empty() ? 0 : slots); }
     int rendezvous_ports() const { return 2 * (is_sweep ? slots / per_trial : 1); }
     int first_port_of(int slot) const { return is_sweep ? 2 * (slot / per_trial) : 0; }
@@ -38,7 +38,7 @@ struct launch_plan
 launch_plan make_plan(const cell_options& options, const inventory& devices);
 /// Throws `usage_error` if `show=` or `ranks=` names a rank or trial past `count`.
 void check_indices(const cell_options& options, int count);
-/// Whether `indices`, in which a negative one counts from the end, names `index`. No list names them all.
+/// Whether `indices` names `index`. A negative entry counts from the end, and an absent list names every index.
 bool is_among(const std::optional<std::vector<int>>& indices, int index, int count);
 
 struct placement

@@ -18,6 +18,6 @@ struct tpu_plan
 
 /// Throws `usage_error` if the runtime that `init=` names cannot use that many processes.
 tpu_plan plan_tpus(const cell_options& options, const inventory& devices, int slots);
-/// `ports` has one for each slot.
+/// `ports` has one port for each slot.
 environment tpu_variables(const tpu_plan& plan, int slot, const std::vector<int>& ports);
 } // namespace xdist

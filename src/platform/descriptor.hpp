@@ -29,7 +29,7 @@ public:
 
     int get() const { return m_fd; }
     explicit operator bool() const { return m_fd >= 0; }
-    /// It leads to the same file or folder after that is renamed, and is short enough for a socket's address.
+    /// A path that still leads to the file or folder after a rename, and is short enough for a socket's address.
     std::string path() const { return "/proc/self/fd/" + std::to_string(m_fd); }
     void close();
 
@@ -37,7 +37,7 @@ private:
     int m_fd = -1;
 };
 
-/// `ours` never blocks. `theirs` does, as a child expects.
+/// `ours` never blocks. `theirs` blocks, as a child expects.
 struct channel
 {
     descriptor ours;
@@ -52,7 +52,7 @@ void read_waiting(descriptor& source, std::string& into);
 void write_all(int fd, std::string_view bytes, const std::string& action);
 /// False at the deadline, and when a signal arrives.
 bool wait_readable(int fd, time_point deadline);
-/// Closes all but the standard three.
+/// Closes every descriptor but 0, 1 and 2.
 void close_inherited_descriptors();
 void raise_descriptor_limit();
 

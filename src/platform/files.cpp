@@ -52,7 +52,7 @@ void write_atomically(const fs::path& path, std::string_view bytes)
     }
     catch (const std::system_error&)
     {
-        // On a full disk, it must not keep the room that it took.
+        // On a full disk, the partial file must not keep the room that it took.
         ::unlink(partial.c_str());
         throw;
     }
@@ -70,7 +70,7 @@ fs::path make_private_folder(const fs::path& parent)
 
 void remove_folder(const fs::path& folder) noexcept
 {
-    // When the kernel dies, a job's guard and the whole folder's both remove files, and each can trip the other.
+    // When the kernel dies, a job's guard and the temp folder's guard both remove files, and can trip each other.
     for (int attempt = 0; attempt < 10; ++attempt)
     {
         std::error_code error;

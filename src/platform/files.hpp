@@ -10,7 +10,7 @@ namespace fs = std::filesystem;
 
 /// Empty if the file cannot be read.
 std::string read_file(const fs::path& path);
-/// Both create the file for its owner alone.
+/// `write_file` and `append_file` create the file for its owner alone.
 void write_file(const fs::path& path, std::string_view bytes);
 void append_file(const fs::path& path, std::string_view bytes);
 /// After a crash the file is whole and on the disk, or is not there.
@@ -20,7 +20,7 @@ fs::path make_private_folder(const fs::path& parent);
 void remove_folder(const fs::path& folder) noexcept;
 fs::path own_executable();
 
-/// Removes a folder when it is destroyed.
+/// Owns a folder, which the destructor removes.
 class owned_folder
 {
 public:

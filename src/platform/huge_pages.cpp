@@ -13,7 +13,7 @@ namespace
 {
 bool collapse_pages(int fd, std::uint64_t start, std::uint64_t size)
 {
-    // This is MADV_COLLAPSE. Unlike a hint, it works where shared memory gets no huge pages by default, as is usual.
+    // MADV_COLLAPSE, unlike a hint, works where shared memory gets no huge pages by default, as is usual.
     constexpr int collapse = 25;
     auto room = size + huge_pages::size;
     void* const reserved = ::mmap(nullptr, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -38,7 +38,7 @@ bool collapse_pages(int fd, std::uint64_t start, std::uint64_t size)
 
 void huge_pages::request(int fd, std::uint64_t from, std::uint64_t to)
 {
-    // This is what the same memory costs in small pages, from the first write until it is freed.
+    // What one huge page's memory costs in small pages, from the first write until it is freed.
     constexpr std::int64_t microseconds_for_small_pages = 2000;
     const auto start = (from + size - 1) / size * size;
     const auto count = (to - std::min(start, to)) / size;

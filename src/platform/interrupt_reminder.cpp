@@ -12,7 +12,7 @@ namespace xdist
 {
 namespace
 {
-// This signal is ignored by default, so a library that resets every handler cannot make it fatal.
+// SIGURG is ignored by default, so a library that resets every handler cannot make it fatal.
 constexpr int reminder_signal = SIGURG;
 constexpr long first_delay_ms = 20;
 constexpr long longest_delay_ms = 10'000;
@@ -23,7 +23,7 @@ std::atomic<long> delay_ms;
 std::atomic<int> reminder_timer;
 std::atomic<pid_t> timer_owner;
 
-/// A delay of 0 cancels.
+/// A delay of 0 cancels the reminder.
 void remind_after(long milliseconds)
 {
     // A fork has none of its parent's timers.
@@ -50,7 +50,7 @@ void on_interrupt(int number)
     wrapped_handler.load()(number);
 }
 
-/// Through system calls, since the old glibc that conda builds against keeps its timers in another library.
+/// Uses raw system calls, since the old glibc that conda builds against keeps its timers in another library.
 void create_timer()
 {
     sigevent event{};

@@ -9,7 +9,7 @@
 
 namespace xdist
 {
-/// A shared library loaded at run time. It is never unloaded: GPU libraries leave threads behind.
+/// A shared library that is loaded at run time and never unloaded, since GPU libraries leave threads behind.
 class library
 {
 public:

@@ -6,7 +6,7 @@
 namespace xdist
 {
 descriptor listen_at(const std::string& path);
-/// These never block. The result is closed if there is no peer, or it is another user's.
+/// Accepting and connecting never block. The result is closed if there is no peer, or the peer is another user's.
 descriptor accept_own_user(const descriptor& listener);
 descriptor connect_to_own_user(const std::string& path);
 /// False if the peer is gone, or has taken nothing for `patience`.

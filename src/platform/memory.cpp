@@ -47,7 +47,7 @@ struct cgroup_chain
     std::vector<fs::path> folders;
 };
 
-/// Our own cgroup and then those above it, whose limits count too.
+/// This process's cgroup and then its ancestors, whose limits count too.
 cgroup_chain memory_cgroups()
 {
     cgroup_chain chain;

@@ -50,7 +50,7 @@ port_reservation::port_reservation(bool loopback_only)
     {
         throw_errno("cannot find a free port");
     }
-    // The option is set after binding. Before that, Linux may pick a port that another reservation holds.
+    // SO_REUSEADDR is set after binding, or Linux may pick a port that another reservation holds.
     const int on = 1;
     ::setsockopt(m_socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
     m_number = ntohs(address.sin_port);

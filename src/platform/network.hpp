@@ -7,11 +7,11 @@
 namespace xdist
 {
 std::string host_name();
-/// The network interface that has this IPv4 address. It is empty if none has.
+/// The network interface that has this IPv4 address, or empty if there is none.
 std::string interface_of(const std::string& address);
 
-/// Keeps a free TCP port from being handed to anyone else. It is bound but never listened on,
-/// so a server that sets SO_REUSEADDR, as torch's and JAX's do, can still take it.
+/// Keeps a free TCP port from being handed to anyone else. The port is bound but never listened on, so a server that
+/// sets SO_REUSEADDR, as torch's and JAX's do, can still take it.
 class port_reservation
 {
 public:

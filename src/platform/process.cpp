@@ -89,7 +89,7 @@ pid_t spawn(const strings& command, const environment& variables, const std::vec
     sigfillset(&signals);
     posix_spawnattr_setsigdefault(&attributes, &signals);
     constexpr short default_signals = POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF;
-    // This is POSIX_SPAWN_SETSID, which glibc has from 2.26, and refuses before.
+    // The value of POSIX_SPAWN_SETSID, which glibc refuses before 2.26.
     constexpr short new_session = 0x80;
     if (what == leads::group || posix_spawnattr_setflags(&attributes, default_signals | new_session) != 0)
     {

@@ -24,7 +24,7 @@ struct exit_status
 enum class leads : std::uint8_t
 {
     group,
-    /// It has no terminal, and where Linux shares the processors out by session it gets a share of its own.
+    /// The child has no terminal, and gets its own share where Linux shares the processors out by session.
     session
 };
 
@@ -35,18 +35,18 @@ pid_t spawn(const strings& command, const environment& variables, const std::vec
 /// Any child that has ended, without waiting.
 std::optional<exit_status> reap_any();
 exit_status wait_for(pid_t child);
-/// Makes orphaned descendants our children, so that `kill_descendants` finds those in other sessions.
+/// Makes orphaned descendants our children, so that `kill_descendants` finds descendants in other sessions.
 void adopt_orphans();
-/// Only for a process that has called `adopt_orphans`. Returns once all are gone.
+/// Only for a process that has called `adopt_orphans`. Returns once every descendant is gone.
 void kill_descendants();
 
-/// What a child would inherit besides its variables: the directory, limits, umask, user, CPUs and priority.
-/// It is only for comparing.
+/// What a child would inherit besides its variables: the directory, limits, umask, user, CPUs and priority. The text is
+/// only for comparing.
 std::string inherited_state();
 
 /// How many CPUs this process may run on.
 int usable_cpus();
 std::optional<std::string> find_program(const std::string& name, const environment& variables);
-/// What a short command prints. It is killed at the deadline.
+/// What a short command prints. The command is killed at the deadline.
 std::string output_of(const strings& command, const environment& variables, time_point deadline);
 } // namespace xdist

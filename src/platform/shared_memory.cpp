@@ -19,7 +19,7 @@ namespace xdist
 {
 namespace
 {
-// These are Linux's values, which the old glibc headers that conda builds against lack.
+// Linux's values are spelled out, since the old glibc headers that conda builds against lack them.
 constexpr unsigned cloexec_and_sealable = 0x1U | 0x2U;
 constexpr int add_seals = 1033;
 constexpr int no_shrink_grow_or_write = 0x2 | 0x4 | 0x8;
@@ -71,7 +71,7 @@ void memory_file::append_in_stripes(std::string_view bytes)
             write_at(from, bytes.substr(from - m_size, to - from));
         }
     };
-    // Linux lets only one thread write to a file, but another can clear new pages meanwhile.
+    // Linux lets only one thread write to a file, but a second thread can clear new pages meanwhile.
     std::future<void> helper;
     if (m_huge_pages.are_worth_asking())
     {

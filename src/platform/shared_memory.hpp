@@ -10,7 +10,7 @@
 
 namespace xdist
 {
-/// An anonymous file in memory. It has no name to clean up and does not count against /dev/shm.
+/// An anonymous file in memory, which has no name to clean up and does not count against /dev/shm.
 class memory_file
 {
 public:
@@ -20,7 +20,7 @@ public:
     void append(std::string_view bytes);
     /// Forbids every later change, so that all readers can share the pages.
     void seal() const;
-    /// Opens the file from another process of the same user, while this object lives.
+    /// A path that opens the file from another process of the same user, while this object lives.
     std::string path() const;
     std::uint64_t size() const { return m_size; }
 
@@ -33,7 +33,7 @@ private:
     huge_pages m_huge_pages;
 };
 
-/// A copy-on-write view of a whole file. It holds no descriptor and outlives the file's owner.
+/// A copy-on-write view of a whole file, which holds no descriptor and outlives the file's owner.
 class mapping
 {
 public:

@@ -22,7 +22,7 @@ std::string signal_name(int number);
 void signal_main_thread(pid_t process, int number);
 void signal_when_parent_ends(int number);
 
-/// Blocks every signal in this thread, and so in the threads that it starts, while it lives.
+/// Blocks every signal in this thread, and so in the threads that it starts, while the object lives.
 class signals_blocked
 {
 public:
@@ -35,7 +35,7 @@ private:
     sigset_t m_before{};
 };
 
-/// Turns signals into a descriptor to poll. Make it before any thread.
+/// Turns signals into a descriptor to poll. Create the queue before any thread.
 class signal_queue
 {
 public:
@@ -47,8 +47,8 @@ private:
     descriptor m_source;
 };
 
-/// Notices the parent's death, even by SIGKILL. A pipe would not: the parent's forks hold it open.
-/// `parent_signal` also comes when only one of its threads ends, so ask `lost` after each.
+/// Notices the parent's death, even by SIGKILL. A pipe would not: the parent's forks hold it open. `parent_signal` also
+/// comes when only one of the parent's threads ends, so ask `lost` after each signal.
 class parent_watch
 {
 public:

@@ -21,7 +21,7 @@ job_watch::job_watch(const stored_job& job)
 
 cell_output job_watch::refresh()
 {
-    // The bound keeps a flood from taking a processor of the kernel's.
+    // The bound keeps a flood from taking one of the kernel's processors.
     constexpr int most_reads = 8;
     std::vector<event::any> events;
     for (int reads = 0; reads < most_reads && m_follower.read(events); ++reads)

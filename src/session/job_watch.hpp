@@ -7,7 +7,7 @@
 
 namespace xdist
 {
-/// Keeps the panel of a job that this kernel has started. It is for one thread at a time.
+/// Keeps the panel of a job that this kernel has started. Only one thread at a time may use a watch.
 class job_watch
 {
 public:
@@ -23,14 +23,14 @@ private:
     job_panel m_panel;
 };
 
-/// A job's whole output for a terminal: every rank's, and not throttled.
+/// A job's whole output for a terminal: from every rank, and not throttled.
 class job_transcript
 {
 public:
-    /// Unless it `follows`, it ends where the output ends for now.
+    /// Without `follows`, the transcript ends with the output so far.
     job_transcript(const stored_job& job, bool follows);
 
-    /// It never waits, so the batch may be empty.
+    /// Never waits, so the batch may be empty.
     std::vector<cell_output> next();
     bool has_ended() const { return m_view.has_ended(); }
     /// Whether the last batch has reached the end of what there is for now.

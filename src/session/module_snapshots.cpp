@@ -53,7 +53,7 @@ folder_listing python_files_and_folders_in(const std::string& folder, bool may_b
     return found;
 }
 
-/// The nearest come first, so that a limit costs the least likely ones.
+/// Files nearest to a root come first, so that a limit drops the files least likely to be imported.
 strings python_files_under(const strings& roots)
 {
     strings files;

@@ -13,11 +13,11 @@ class module_snapshots
 {
 public:
     /// `roots` are absolute folders that modules are imported from. Their packages are taken whole. Other folders may
-    /// hold millions of data files, so only the nearest are searched. Null if there is no Python file.
+    /// hold millions of data files, so only those nearest a root are searched. Null if there is no Python file.
     std::shared_ptr<memory_file> take(const strings& roots);
 
 private:
-    /// The paths, sizes and times of the files in `m_last`. It is empty if those cannot be trusted to show an edit.
+    /// The paths, sizes and times of the files in `m_last`. Empty if those stamps cannot be trusted to show an edit.
     std::string m_stamps;
     std::shared_ptr<memory_file> m_last;
 };

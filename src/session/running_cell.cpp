@@ -39,18 +39,18 @@ running_cell::~running_cell()
 {
     if (m_is_on_host)
     {
-        // This ends the cell's events, and so the reading thread.
+        // Abandoning ends the cell's events, and so the reading thread.
         m_host->abandon();
     }
 }
 
 std::vector<cell_output> running_cell::wait(time_point deadline, bool& finished)
 {
-    // A cell that ends within this time never pays for a reading thread.
+    // A cell that ends within `short_time` never pays for a reading thread.
     deadline = std::min(deadline, m_reading.valid() ? never : clock::now() + short_time);
     while (true)
     {
-        // The writer goes first at the end, since it may have a notice to add.
+        // At the cell's end the log writer reads before the view, since the writer may add a notice.
         const bool has_ended = m_events->has_ended();
         if (has_ended)
         {
@@ -73,12 +73,12 @@ std::vector<cell_output> running_cell::wait(time_point deadline, bool& finished)
             keep_reading();
             return batch;
         }
-        // A signal that comes while this thread is busy with a flood cuts no wait short.
+        // The deadline stays near, since a signal that comes while this thread is busy with a flood ends no wait.
         deadline = std::min(deadline, clock::now() + short_time);
     }
 }
 
-/// The kernel may be away for long, at a prompt or without the GIL. That must not hold up ranks that print.
+/// Starts the reading thread, so that ranks can print while the kernel is away, at a prompt or without the GIL.
 void running_cell::keep_reading()
 {
     if (m_reading.valid())
@@ -105,7 +105,7 @@ void running_cell::keep_reading()
     }
     catch (const std::system_error&)
     {
-        // A kernel that is at its limit of threads must not lose a group to that.
+        // A kernel that cannot start another thread must not lose a group over that.
         m_writer.write_unread();
     }
 }

@@ -15,14 +15,14 @@ public:
     /// Returns null, with `request` untouched, if the job has ended or is ending.
     static std::shared_ptr<running_cell> submit(const std::shared_ptr<job>& worker, cell_request& request,
                                                 const front_end& shown_in, log_folder logs);
-    /// For a cell that its host has already.
+    /// Follows a cell that is already on `host`.
     static std::shared_ptr<running_cell> follow(std::shared_ptr<cell_host> host, const cell_request& request,
                                                 const front_end& shown_in, log_folder logs, time_point started_at);
     running_cell(const running_cell&) = delete;
     running_cell& operator=(const running_cell&) = delete;
     ~running_cell();
 
-    /// The next batch of output. It may be empty at the deadline or after a signal.
+    /// The next batch of output, which may be empty at the deadline or after a signal.
     std::vector<cell_output> wait(time_point deadline, bool& finished);
     void interrupt() { m_host->interrupt(); }
     /// Whether the last batch's question is still of use.
@@ -30,13 +30,13 @@ public:
     /// No text means that the front end takes no input.
     void answer(const std::optional<std::string>& text);
 
-    /// Call once. It abandons the cell if that has not finished.
+    /// Call once. Abandons the cell if it has not finished.
     cell_outcome take_outcome();
     /// Call after `take_outcome`.
     std::vector<event::metrics> take_metrics() { return m_view.take_metrics(); }
-    /// Call after `take_outcome`. There are none if the cell never launched.
+    /// Call after `take_outcome`. There are no logs if the cell never launched.
     const std::optional<rank_logs>& logs() const { return m_writer.files(); }
-    /// Null unless a job of this kernel runs it.
+    /// Null unless a job of this kernel runs the cell.
     const job* worker() const { return dynamic_cast<const job*>(m_host.get()); }
 
 private:
@@ -52,7 +52,7 @@ private:
     cell_view m_view;
     log_writer m_writer;
     bool m_is_on_host = false;
-    /// While this runs, the writer is for its thread alone.
+    /// While the reading thread runs, no other thread may use `m_writer`.
     std::future<void> m_reading;
 };
 } // namespace xdist

@@ -277,7 +277,7 @@ cell_outcome session::finish(running_cell& cell)
         m_last_logs = written;
         m_last_noun = request.options.noun();
     }
-    // This cell has reported a death that came during it. The next one reports a death that comes later.
+    // This cell has reported a death that came during its run. The next cell reports a later death.
     if (outcome.has_job_ended)
     {
         m_groups.erase(request.options.group);
@@ -334,7 +334,7 @@ void session::stand_by(const cell_request& request, const launch_plan& plan)
     }
     catch (const std::exception&)
     {
-        // The next cell starts cold, and reports this problem if it is still there.
+        // The next cell starts cold, and reports the problem if it persists.
         m_standby.reset();
     }
 }

@@ -7,7 +7,7 @@
 
 namespace xdist
 {
-/// A group ended between cells. It is thrown once, at the group's next cell.
+/// Says that a group ended between cells. Thrown once, at the group's next cell.
 class group_lost : public std::runtime_error
 {
 public:
@@ -21,7 +21,7 @@ private:
     std::shared_ptr<const failure_report> m_report;
 };
 
-/// All that one kernel keeps between cells: defaults, groups and standby ranks. It is for one thread.
+/// All that one kernel keeps between cells: defaults, groups and standby ranks. Only one thread may use a session.
 class session
 {
 public:
@@ -30,7 +30,7 @@ public:
     cell_options parse(std::string_view line, const expander& expand) const;
     /// The options for `%distributed check`: of the defaults, only those that choose hardware apply.
     cell_options check_options(std::string_view line, const expander& expand, const environment& variables) const;
-    /// Adds to the defaults, or after "reset" replaces them. Returns them as a line.
+    /// Adds to the defaults, or after "reset" replaces them. Returns the defaults as a line.
     std::string configure(std::string_view line, const expander& expand);
 
     /// Throws what `start` would throw for these options, before the caller spends time on the cell's data.
@@ -38,21 +38,20 @@ public:
     bool check(const cell_options& options, const environment& variables);
     /// Runs the cell on its group's job, on the standby ranks, on a new job, or with `into=` in a background job.
     std::shared_ptr<running_cell> start(cell_request request, const front_end& shown_in = {});
-    /// Hands the cell to a supervisor of its own, which stores `notes` with it.
+    /// Hands the cell to a supervisor of its own, which stores `notes` with the job.
     void start_in_background(const cell_request& request, const std::string& notes) const;
     std::shared_ptr<running_cell> attach(const stored_job& stored, const environment& variables,
                                          const front_end& shown_in);
-    /// Takes the cell off its job, and starts standby ranks for the next one.
+    /// Takes the cell off its job, and starts standby ranks for the next cell.
     cell_outcome finish(running_cell& cell);
-    /// Starts standby ranks for a cell that is likely to come, unless those that wait are the same. Throws as `check`
-    /// does.
+    /// Starts standby ranks for a cell that is likely to come, unless equal ranks wait already. Throws as `check` does.
     void expect(cell_request request);
-    /// The same while a cell runs on fresh ranks, which the new ones do not compete with.
+    /// Like `expect`, while `cell` runs on fresh ranks. The standby ranks do not compete with those ranks.
     void expect_again(const running_cell& cell, cell_request request);
 
     bool has_defaults() const { return !m_defaults.empty(); }
     bool has_group(const std::string& name) const { return m_groups.contains(name); }
-    /// No name: every group and standby rank. Returns what was stopped, in words.
+    /// An empty name stops every group and standby rank. Returns what was stopped, in words.
     std::string stop(const std::string& group);
     /// Ends every process and removes the temp folders.
     void close();
@@ -61,7 +60,7 @@ public:
     fs::path new_folder(const environment& variables);
     /// The folder of the last cell that started its ranks, with a file in it for each of their streams.
     fs::path last_log_folder();
-    /// The end of that cell's logs, or of the one rank's that `words` names.
+    /// The end of the last cell's logs, for every rank or for the one rank that `words` names.
     std::string logs(const strings& words);
 
 private:
@@ -77,7 +76,7 @@ private:
     temp_space m_temp;
     std::map<std::string, std::shared_ptr<job>> m_groups;
     std::shared_ptr<job> m_standby;
-    /// Those that standby ranks have run to the end without taking one.
+    /// The imports that standby ranks have run to the end without taking a GPU.
     std::set<std::string> m_imports_without_gpu;
     std::string m_why_cold;
     std::optional<rank_logs> m_last_logs;

@@ -46,7 +46,7 @@ std::optional<std::int64_t> event_reader::next_file() const
 
 bool event_reader::read(std::vector<event::any>& events)
 {
-    // This comes first, since only a file that has a successor is known to be complete.
+    // The next file is looked for before the read, since only a file that has a successor is known to be complete.
     const auto next = next_file();
     const bool skips = next && m_extent == extent::latest && *next > m_index + 1;
     if (!skips && read_more(events))
@@ -71,7 +71,7 @@ bool event_reader::read(std::vector<event::any>& events)
     }
     catch (const std::system_error& error)
     {
-        // The writer may just have deleted it.
+        // The writer may just have deleted the file.
         if (error.code() != std::errc::no_such_file_or_directory)
         {
             note_damage(error.what(), events);
@@ -135,7 +135,7 @@ void event_reader::read_records(shared_bytes& bytes, std::vector<event::any>& ev
     }
 }
 
-/// Damage may have taken the event that gives their number.
+/// Damage may have taken the event that gives the number of tasks.
 bool event_reader::names_a_known_task(const event::any& what) const
 {
     const overloaded is_known{[&](const event::task_changed& one) { return one.status.index < m_tasks; },

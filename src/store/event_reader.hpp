@@ -16,9 +16,9 @@ public:
     enum class extent : std::uint8_t
     {
         all,
-        /// It begins no file that is newer than the reader, so that it comes to an end in a flood.
+        /// Reads no file that is newer than the reader, so that reading comes to an end in a flood.
         so_far,
-        /// It passes over all files but the newest, in silence.
+        /// Silently passes over all files but the newest.
         latest
     };
 
@@ -28,7 +28,7 @@ public:
     bool read(std::vector<event::any>& events);
     /// Takes records that the writer could not store.
     void read_records(shared_bytes& bytes, std::vector<event::any>& events);
-    /// For a job that has ended, and says that it wrote `count` events.
+    /// Notes damage if events are missing from a job that has ended and says that it wrote `count` events.
     void check_count(std::uint64_t count, std::vector<event::any>& events);
 
     std::uint64_t next_number() const { return m_next_number; }

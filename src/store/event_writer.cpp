@@ -194,7 +194,7 @@ void event_writer::drop_old_output()
         m_unwritten_bytes -= drops ? one.bytes.size() : 0;
         return drops;
     };
-    // The last stays, since its number shows a reader that some are missing.
+    // The last entry stays, since its number shows a reader that events are missing.
     const auto first = m_unwritten.begin() + static_cast<std::ptrdiff_t>(std::min(m_begun, m_unwritten.size() - 1));
     m_unwritten.erase(std::remove_if(first, m_unwritten.end() - 1, is_dropped), m_unwritten.end() - 1);
 }

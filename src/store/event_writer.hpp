@@ -14,32 +14,32 @@ namespace xdist
 {
 fs::path event_file(const fs::path& folder, std::int64_t index);
 
-/// Stores a job's events in a row of files. At the cap it drops the oldest but the first, apart from its reported
-/// numbers, so each file begins with the earlier events that a reader cannot do without. What the disk does not take
-/// waits in memory.
+/// Stores a job's events in a row of files. At the cap, the oldest file but the first is dropped, apart from its
+/// reported numbers, so each file begins with the earlier events that a reader cannot do without. What the disk does
+/// not take waits in memory.
 class event_writer
 {
 public:
     explicit event_writer(fs::path folder, std::size_t cap = limits::stored_output);
 
     void add(const event::any& what);
-    /// Throws `std::system_error` if the disk does not take it all. The next call goes on where this one stopped.
+    /// Throws `std::system_error` if the disk does not take everything. The next call goes on from there.
     void write();
     void wait_for_disk() const;
 
-    /// The records from that number on that are not yet in a file.
+    /// The records from number `first` on that are not yet in a file.
     std::string unwritten(std::uint64_t first) const;
     std::uint64_t next_number() const { return m_next_number; }
 
 private:
-    /// An event's type, and its task or its place among the notices. A later one replaces an earlier one.
+    /// An event's type, and its task or its place among the notices. Only a subject's latest event lasts.
     using subject = std::pair<std::size_t, int>;
 
     struct entry
     {
         std::uint64_t number = 0;
         std::string bytes;
-        /// Output has none.
+        /// Unset for an event that later files do not repeat, such as output.
         std::optional<subject> about;
         /// Reported numbers outlast the output around them, up to a limit of their own.
         bool is_kept_number = false;
@@ -62,7 +62,7 @@ private:
 
     std::deque<entry> m_unwritten;
     std::size_t m_unwritten_bytes = 0;
-    /// What is left to write of the first `m_begun` of those.
+    /// What is left to write of the first `m_begun` entries of `m_unwritten`.
     std::string m_rest;
     std::size_t m_begun = 0;
     std::map<subject, entry> m_lasting;

@@ -18,7 +18,7 @@ namespace
 {
 fs::path state_folder(const environment& variables)
 {
-    // The XDG specification says to ignore a relative one.
+    // The XDG specification says to ignore a relative path.
     if (const fs::path given = lookup(variables, "XDG_STATE_HOME").value_or(""); given.is_absolute())
     {
         return given;
@@ -34,7 +34,7 @@ fs::path state_folder(const environment& variables)
 
 job_store::job_store(const environment& variables) : m_folder(state_folder(variables) / "xeus-distributed") {}
 
-/// Loading results runs their code, so nobody else may be able to put any there.
+/// Loading results runs their code, so no other user may be able to write to the store.
 bool job_store::exists() const
 {
     struct stat info{};
@@ -113,7 +113,7 @@ void job_store::check_is_free(const std::string& name) const
             "another cell's job is running as '{}'. Give this one another name, or first run %distributed stop {}",
             name, name));
     }
-    // Nothing can be known of what a damaged or newer job holds.
+    // Reading the facts throws for a damaged or newer job, since nobody can tell what such a job holds.
     old->facts();
 }
 
@@ -154,7 +154,7 @@ descriptor job_store::lock_for_changes() const
                         " (set XDG_STATE_HOME to a folder on another file system)");
         }
     }
-    // A process that was killed in the middle of a change leaves these.
+    // A process that was killed in the middle of a change leaves unlisted folders behind.
     for (const auto& entry : fs::directory_iterator(m_folder))
     {
         if (entry.path().filename().string().starts_with(".unlisted-"))
@@ -208,7 +208,7 @@ void job_store::remove(const std::string& name) const
     discard(name);
 }
 
-/// It is renamed first, so that nobody sees half a job.
+/// The folder is renamed first, so that nobody sees half a job.
 void job_store::discard(const std::string& name) const
 {
     if (fs::exists(m_folder / name))

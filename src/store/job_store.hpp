@@ -5,7 +5,7 @@
 
 namespace xdist
 {
-/// One user's background jobs, each in a folder of its name. All its errors are `usage_error` or `std::system_error`.
+/// One user's background jobs, each in a folder of its name. Every error is `usage_error` or `std::system_error`.
 class job_store
 {
 public:
@@ -13,21 +13,21 @@ public:
     {
         stored_job job;
         descriptor lock;
-        /// The new name of a job that had this one, if it was kept.
+        /// The new name of the earlier job with the same name, if that job was kept.
         std::string earlier_moved_to;
     };
 
-    /// It creates nothing.
+    /// Creates nothing on the disk.
     explicit job_store(const environment& variables);
 
     strings names() const;
     std::optional<stored_job> find(const std::string& name) const;
-    /// The error for a job that is not there names those that are.
+    /// The error for a missing job suggests the nearest name.
     stored_job open(const std::string& name) const;
 
-    /// Throws unless a new job may have the name: one that has it must have ended.
+    /// Throws unless a new job may have the name: an earlier job of that name must have ended.
     void check_is_free(const std::string& name) const;
-    /// The job appears whole or not at all. `prepare` adds to its folder before anyone can see that.
+    /// The job appears whole or not at all. `prepare` adds to the job's folder before anyone can see the job.
     new_job create(const std::string& name, const job_facts& facts,
                    const std::function<void(const stored_job&)>& prepare) const;
     /// Throws if the job is running.

@@ -7,7 +7,7 @@
 
 namespace xdist
 {
-// These are stored by name, so that the enums can be put in another order.
+// The enums are stored by name, so that their values can be reordered.
 NLOHMANN_JSON_SERIALIZE_ENUM(task_status::phase, {{task_status::phase::waiting, "waiting"},
                                                   {task_status::phase::starting, "starting"},
                                                   {task_status::phase::running, "running"},
@@ -30,7 +30,7 @@ struct record
 };
 
 std::string to_record(std::uint64_t number, const raw_message& message);
-/// Takes the first record off `bytes`, or nothing if they end before it does. Throws `protocol_error` if it is damaged.
+/// Takes the first record off `bytes`, or nothing if that record is incomplete. Throws `protocol_error` for damage.
 std::optional<record> take_record(shared_bytes& bytes);
 
 std::string to_record(std::uint64_t number, const event::any& what);

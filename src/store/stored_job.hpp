@@ -6,7 +6,7 @@
 
 namespace xdist
 {
-/// Raise this whenever a stored file changes, and go on reading the earlier ones.
+/// Raise this number whenever a stored file changes, and go on reading the earlier formats.
 inline constexpr int store_format = 1;
 
 /// What is known of a background job from its start on.
@@ -14,49 +14,49 @@ struct job_facts
 {
     std::string host;
     time_point started_at;
-    /// Only those that a reader needs, as names and values. Others, such as env=, may hold secrets.
+    /// Only the options that a reader needs, as names and values. Others, such as env=, may hold secrets.
     std::vector<std::pair<std::string, std::string>> options;
     strings items;
-    /// The GPUs of `host` that it uses, each by its UUID if that is known.
+    /// The GPUs of `host` that the job uses, each by its UUID if that is known.
     strings gpus;
-    /// It comes from the notebook, and only a notebook reads it.
+    /// The notes come from the notebook, and only a notebook reads them.
     std::string notes;
     XDIST_FIELDS(host, started_at, options, items, gpus, notes)
 };
 
-/// One background job's folder. It stays the same job even if another takes its name.
+/// One background job's folder. The object keeps to the same job even if another job takes the name.
 class stored_job
 {
 public:
     stored_job(std::string name, fs::path folder);
 
     const std::string& name() const { return m_name; }
-    /// The folder for system calls, and the folder for messages.
+    /// `folder` is for system calls, and `shown_folder` is for messages.
     fs::path folder() const { return m_handle->path(); }
     const fs::path& shown_folder() const { return m_shown_folder; }
     fs::path socket() const { return folder() / "socket"; }
 
-    /// Throws `usage_error` if they are damaged, or in a newer format.
+    /// Throws `usage_error` if the facts are damaged, or in a newer format.
     job_facts facts() const;
     cell_options options() const;
-    /// Whether its supervisor lives. No pid is stored, so none can go stale.
+    /// Whether the job's supervisor lives. No pid is stored, so none can go stale.
     bool has_supervisor() const;
     bool has_outcome() const { return fs::exists(folder() / "outcome"); }
     bool is_running() const { return has_supervisor() && !has_outcome(); }
     shared_bytes outcome() const { return shared_bytes(read_file(folder() / "outcome")); }
     bool was_deleted() const;
-    /// When its supervisor last showed a sign of life.
+    /// When the job's supervisor last showed a sign of life.
     time_point last_seen_at() const;
     std::string describe_damage(std::string_view file, std::string_view problem) const;
 
     strings parcels() const;
-    /// Copies it into memory, so that the job can be forgotten afterwards. Throws `usage_error`.
+    /// Copies the parcel into memory, so that the job can be forgotten afterwards. Throws `usage_error`.
     std::shared_ptr<mapping> load_parcel(const std::string& file) const;
     bool was_collected() const { return fs::exists(folder() / "collected"); }
-    /// Where the disk refuses, the results stay protected, which does no harm.
+    /// If the disk refuses the mark, the results stay protected, which does no harm.
     void mark_collected() const noexcept;
 
-    /// The rest is for the supervisor. It lives for as long as the returned descriptor is open.
+    /// The methods below are for the supervisor, which counts as alive while the descriptor from `create` is open.
     descriptor create(const job_facts& facts) const;
     /// Returns the file's name.
     std::string save_parcel(const std::string& label, const mapping& parcel) const;
@@ -70,10 +70,10 @@ private:
     std::shared_ptr<const descriptor> m_handle;
 };
 
-/// Those of a job's `parcels` whose label starts with `label`. They are in order, as `files` has to be.
+/// The parcel files whose label starts with `label`, in order. `files` must be sorted.
 strings parcels_labelled(const strings& files, const std::string& label);
 
-/// For machines that share the folder but not its locks. Call it at least every `sign_of_life_interval`.
+/// Touches the lock, for machines that share the folder but not its locks. Call at least every `sign_of_life_interval`.
 void show_sign_of_life(const descriptor& lock);
 inline constexpr auto sign_of_life_interval = 10s;
 } // namespace xdist

@@ -15,7 +15,7 @@ namespace
 {
 struct stored_task
 {
-    /// Whether it is of an attempt before a restart.
+    /// Whether the task is of an attempt before a restart.
     bool is_earlier = false;
     task_status status;
     int pid = 0;

@@ -1,4 +1,4 @@
-// How a cell ended, as records: one `ending`, and then one for each task. Results are named there, and kept elsewhere.
+// How a cell ended, as records: one `ending`, then one for each task. The records name results that are kept elsewhere.
 #pragma once
 
 #include <functional>
@@ -24,7 +24,7 @@ struct stored_ending
     verdict::ending how = verdict::ending::ok;
     stored_report report;
     time_point at;
-    /// How many of each were stored.
+    /// How many events and tasks were stored.
     std::uint64_t events = 0;
     std::uint64_t tasks = 0;
     XDIST_MESSAGE("ending", how, report, at, events, tasks)
@@ -36,16 +36,16 @@ using parcel_saver = std::function<std::string(const std::string& label, const m
 using parcel_loader = std::function<std::shared_ptr<mapping>(const std::string& name)>;
 
 std::string results_label(int task);
-/// A number follows it, since a task may save more than once.
+/// A number follows the label, since a task may save more than once.
 std::string saves_label(int task);
 stored_ending ending_of(const cell_outcome& outcome, time_point at, std::uint64_t events);
 std::string to_records(const stored_ending& ending);
 std::string to_records(stored_ending ending, const cell_outcome& outcome, const parcel_saver& save);
 
-/// These throw `protocol_error` if the records are damaged.
+/// `read_ending` and `read_outcome` throw `protocol_error` if the records are damaged.
 stored_ending read_ending(shared_bytes& records);
 cell_outcome read_outcome(shared_bytes records, const parcel_loader& load);
-/// A parcel that cannot be loaded fails its task and the cell, and costs no other task's.
+/// A parcel that cannot be loaded fails its task and the cell, and costs no other task its results.
 void load_parcels(task_outcome& owner, int attempt, const std::string& results, const strings& saves,
                   const parcel_loader& load, cell_outcome& outcome);
 } // namespace xdist

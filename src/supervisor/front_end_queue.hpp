@@ -9,26 +9,26 @@
 
 namespace xdist
 {
-/// Messages between a job's ranks and the notebook's widgets and debugger, in cells and between them.
-/// Any thread may use it, also after the job has ended.
+/// Messages between a job's ranks and the notebook's widgets and debugger, in cells and between them. Any thread may
+/// use the queue, also after the job has ended.
 class front_end_queue
 {
 public:
     struct entry
     {
         int process = 0;
-        /// One without a topic says that the process has ended.
+        /// An entry without a topic says that the process has ended.
         std::string topic;
         shared_bytes content;
     };
 
-    /// For the notebook.
+    /// The next three methods are for the notebook.
     std::vector<entry> take_received();
-    /// Returns when there is a message for the front end, or at the deadline. False once there will never be another.
+    /// Returns when there is a message for the front end, or at the deadline. False once no more messages can come.
     bool wait(time_point deadline);
     void send(entry outgoing);
 
-    /// For the job. `wake` is called when it has something to do, until `close`.
+    /// The methods below are for the job. `wake` is called when the job has something to do, until `close`.
     void open(std::function<void()> wake);
     void close();
     void receive(entry incoming);

@@ -9,7 +9,7 @@
 
 namespace xdist
 {
-/// What a process writes while no cell runs. Past the limit the oldest is dropped.
+/// What a process writes while no cell runs. Past the limit the oldest output is dropped.
 class held_output
 {
 public:

@@ -7,7 +7,7 @@
 
 namespace xdist
 {
-/// The messages that wait to go to the agents. The supervisor only fills it, so it never touches a socket.
+/// The messages that wait to go to the agents. The supervisor only fills the outbox, and never touches a socket.
 class outbox
 {
 public:

@@ -11,7 +11,7 @@
 
 namespace xdist
 {
-/// A job's processes, by id, and the messages that start, signal and talk to them. It knows nothing of cells.
+/// A job's processes, by id, and the messages that start, signal and talk to them. The table knows nothing of cells.
 class process_table
 {
 public:
@@ -23,7 +23,7 @@ public:
         std::optional<failure> ending;
         /// For a standby rank that is ready: the imports that it really had to run.
         std::optional<strings> imported;
-        /// What it wrote while it had no task.
+        /// What the process wrote while it had no task.
         held_output held;
     };
 
@@ -31,13 +31,13 @@ public:
 
     /// Starts a process that runs `imports`, and then waits in the slot for a cell.
     void prepare(int slot, const strings& imports);
-    /// The process that waits in the slot, or a new one if there is no live one. The slot is empty afterwards.
+    /// The process that waits in the slot, or a new process if none is alive there. The slot is empty afterwards.
     int take_from(int slot);
-    /// The slot's process, alive or not, which stays in it. The first call starts it.
+    /// The slot's process, alive or not, which stays in the slot. The first call starts the process.
     int resident_of(int slot);
     /// The process that was last taken from the slot.
     int working_in(int slot) const { return m_taken_from.at(slot); }
-    /// For a process whose end has been dealt with.
+    /// Drops a process whose end has been dealt with.
     void forget(int id) { m_processes.erase(id); }
 
     void begin_cell(const std::vector<int>& ids, int data, const to_rank::run_cell& order);
@@ -49,7 +49,7 @@ public:
     void ping_all();
     void on_pong(int id, const from_rank::pong& answer);
     bool have_all_answered() const;
-    /// Kills those that were ready and have not answered, so that their slots start cold.
+    /// Kills the standby ranks that were ready and have not answered, so that their slots start cold.
     void kill_silent();
 
     void on_imports_failed(int id);

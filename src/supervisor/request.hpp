@@ -9,28 +9,28 @@
 
 namespace xdist
 {
-/// How to start a rank. The core does not know what language it speaks.
+/// How to start a rank. The core does not know the program's language.
 struct rank_program
 {
     strings command;
     environment variables;
-    /// All else that a started rank depends on, to which the session adds what any process would inherit.
-    /// Standby ranks are only taken while it is unchanged.
+    /// All else that a started rank depends on, to which the session adds what any process would inherit. Standby ranks
+    /// are only taken while the fingerprint is unchanged.
     std::string fingerprint;
     /// What a standby rank may import ahead of this cell, in order.
     strings imports;
-    /// While this folder exists, those imports use only cores that nothing else wants.
+    /// While this folder exists, a standby rank's imports use only cores that nothing else wants.
     std::string busy_folder;
-    /// A node that has its own installation gets its own paths in place of these, in every command.
+    /// The notebook's paths. A node with its own installation gets its own paths in their place, in every command.
     installation notebook;
-    /// For other machines, whose ranks start from that machine's variables: what they get on top.
+    /// The variables that ranks on other machines get on top of that machine's own.
     environment carried;
 };
 
-/// What a cell needs of other machines. The core has a program on each check that, and brings it what it lacks.
+/// What a cell needs of other machines. A program on each node checks the needs, and the core sends what is missing.
 struct node_needs
 {
-    /// It is empty if there is nothing to check.
+    /// The checking program. Empty if there is nothing to check.
     strings command;
     /// The program reads this line, and may ask for parts of `files`.
     shared_bytes manifest;
@@ -41,18 +41,18 @@ struct cell_request
 {
     cell_options options;
     rank_program program;
-    /// The name and text of the file that the agent writes for the ranks. Without a name they are plain programs,
+    /// The name and text of the file that the agent writes for the ranks. Without a name the ranks are plain programs,
     /// which are sent no cell.
     std::string module;
     shared_bytes source;
-    /// Passed to each rank as it is.
+    /// The description goes to each rank unchanged.
     shared_bytes description;
     /// Null if the cell needs no data.
     std::shared_ptr<memory_file> data;
     /// The user's modules, as `module_snapshots` took them. Null if there are none, or if `needs` brings them.
     std::shared_ptr<memory_file> snapshot;
     node_needs needs;
-    /// The code that comes with this cell. The supervisor adds that of its earlier cells.
+    /// The code that comes with this cell. The supervisor adds the code of the job's earlier cells.
     std::shared_ptr<cell_sources> sources = std::make_shared<cell_sources>();
     /// For a sweep: a few words on each item.
     strings items;

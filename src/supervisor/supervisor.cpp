@@ -255,7 +255,7 @@ void supervisor::on_output(const from_agent::output& output)
     {
         m_inner->run().current_attempt()->trial_of(*inner_writer).on_output(*inner_writer, output.stream, output.bytes);
     }
-    // A stack is taken when either cell is stopped, and the job's own must not miss it.
+    // Stopping either cell takes a stack, and the job's own cell must get that stack too.
     if (inner_writer != nullptr && output.stream != process_stream::stack_dumps)
     {
         return;
@@ -322,7 +322,7 @@ void supervisor::on_memory_use(const from_agent::memory_use& measured)
         }
         m_processes.at(id).memory = memory;
         const auto* one = task_of(id);
-        // Of a trial with several ranks, the panel shows the first.
+        // The panel shows only the first rank of a trial that has several.
         if (one != nullptr && (one->index == 0 || !m_cell->context().shows_trials()))
         {
             m_cell->context().log->append(

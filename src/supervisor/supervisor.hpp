@@ -5,7 +5,7 @@
 
 namespace xdist
 {
-/// Decides everything about one job, from its agents' messages and the time. It has no socket or clock, and
+/// Decides everything about one job, from its agents' messages and the time. The supervisor has no socket or clock, and
 /// draws nothing: its effects are the messages in its outbox, signals to its launcher, and each cell's events.
 class supervisor
 {
@@ -16,7 +16,7 @@ public:
         cell_options options;
         rank_program program;
         launch_plan plan;
-        /// Start the ranks ahead of a cell, and end them after this long without one.
+        /// If set, the ranks start ahead of a cell, and end after this long without a cell.
         std::optional<clock::duration> stand_by_for;
     };
 
@@ -29,29 +29,29 @@ public:
     /// A cell that has not finished is abandoned, and ends the job, since its ranks are in no known state.
     cell_outcome take_outcome(time_point now);
     void stand_by_until(time_point expiry) { m_standby_expires_at = expiry; }
-    /// Nobody wants the job any more. An idle group's ranks get a moment for their exit handlers.
+    /// Ends a job that nobody wants any more. An idle group's ranks get a moment for their exit handlers.
     void dismiss(time_point now);
 
-    /// For a cell with `into=`, which runs while the job's own does. Throws `usage_error` if it cannot now.
+    /// Takes a cell with `into=`, which runs during the job's own cell. Throws `usage_error` if the job cannot take it.
     void submit_inside(cell_request request, std::shared_ptr<event_log> log, time_point now);
-    /// The cell that `submit_inside` took, until `take_outcome_inside`, which is for one that has finished.
+    /// The cell that `submit_inside` took. Call `take_outcome_inside`, which removes the cell, once it has finished.
     cell_run& cell_inside() { return m_inner->run(); }
     cell_outcome take_outcome_inside() { return std::exchange(m_inner, nullptr)->run().outcome(); }
 
-    /// A message that cannot be read, or that makes no sense, ends the job with that as its error.
+    /// A message that cannot be read, or that makes no sense, ends the job with the problem as its error.
     void on_message(const agent_listener::incoming& incoming, time_point now);
-    /// Call this only while messages are being read, since otherwise a node's silence means nothing.
+    /// Call only while messages are being read, since otherwise a node's silence means nothing.
     void check_for_lost_nodes(time_point now);
     void on_agents_gone(const launcher_exit& exit, time_point now);
-    /// For when no message can be sent or received any more. The agents' guard ends them.
+    /// Call when no message can be sent or received any more. The guard then ends the agents.
     void on_connection_broken(const std::string& why, time_point now);
     void set_waiting(const std::string& reason);
-    /// Call after any of the above, and by `next_deadline`.
+    /// Call after any method above, and by `next_deadline`.
     void tick(time_point now);
     time_point next_deadline(time_point now) const;
     std::vector<outbox::entry> take_messages() { return m_outbox.take(); }
 
-    /// Whether to read no messages for now, because a reader of the cell's events is far behind.
+    /// Whether to read no messages for now, because a reader of events or of the front end's queue is far behind.
     bool is_backed_up() const;
     bool has_cell_waiting_for_nodes() const { return running_cell() != nullptr && !m_nodes.are_all_present(); }
     bool has_ended() const { return m_state == state::ended; }
@@ -60,7 +60,7 @@ public:
 
     const std::shared_ptr<front_end_queue>& front_end() const { return m_front_end; }
     const cell_options& options() const { return m_options; }
-    /// Only between `submit` and `take_outcome`.
+    /// Call only between `submit` and `take_outcome`.
     const result_set& results() const { return m_cell->context().results; }
     const node_table& nodes() const { return m_nodes; }
     const process_table& processes() const { return m_processes; }
@@ -110,14 +110,14 @@ private:
     /// The processes that have sent a message for the front end.
     std::set<int> m_writers;
     int m_cells = 0;
-    /// A group's stacks go through the code of its earlier cells too.
+    /// The code of all the job's cells, since a group's stacks go through its earlier cells too.
     std::shared_ptr<cell_sources> m_sources = std::make_shared<cell_sources>();
 
     state m_state = state::serving;
     time_point m_stand_by_at = never;
     time_point m_standby_expires_at = never;
     time_point m_pongs_due_at = never;
-    /// It has steps while the job is shutting down or closing.
+    /// The plan for the job's end, which has steps only while the job is shutting down or closing.
     stop_plan m_ending;
     /// Why the agents went away, or had to be sent away.
     std::string m_lost;

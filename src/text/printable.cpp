@@ -13,7 +13,7 @@ std::size_t colour_length(std::string_view text)
     return last != std::string_view::npos && text[last] == 'm' ? last + 1 : 0;
 }
 
-/// The length of the control character that starts `text`, or 0. Its last byte is its code.
+/// The length of the control character that starts `text`, or 0. The character's last byte is its code.
 std::size_t control_length(std::string_view text)
 {
     const auto first = static_cast<unsigned char>(text[0]);

@@ -17,7 +17,7 @@ using strings = std::vector<std::string>;
 std::string join(const strings& parts, std::string_view separator);
 /// Keeps empty parts, so that "a,,b" has three.
 strings split(std::string_view text, char separator);
-/// With a backslash before each quote and backslash inside.
+/// Quotes the text, with a backslash before each quote and backslash inside.
 std::string in_quotes(const std::string& text);
 std::string_view trim(std::string_view text);
 /// Changes only ASCII letters.
@@ -25,7 +25,7 @@ std::string lowercase(std::string_view text);
 bool contains(std::string_view text, std::string_view part);
 /// Appends `bytes`, and then drops all but the last `most`.
 void keep_end(std::string& kept, std::string_view bytes, std::size_t most);
-/// Nothing unless the whole text is one decimal integer.
+/// Returns nothing unless the whole text is one decimal integer.
 std::optional<std::int64_t> to_integer(std::string_view text);
 
 /// "rank 3" or "ranks 0, 2-7", with `noun` in the singular.

@@ -5,13 +5,13 @@
 
 namespace xdist
 {
-/// Something for the front end to show or ask. It is all that a kernel needs from the core while a cell runs.
+/// Something for the front end to show or ask. A kernel needs nothing else from the core while a cell runs.
 struct cell_output
 {
     enum class kind : std::uint8_t
     {
         out,     ///< `text` is whole labelled lines.
-        err,     ///< The same, and the core's own notices.
+        err,     ///< Like `out`, with the core's own notices.
         display, ///< `detail` is the rank's bundle as JSON, `text` its label.
         clear,   ///< Remove what `task` has shown, whose label is `text`. For the kernel: remove everything.
         live,    ///< The panel's new state: `text` in plain, `detail` in HTML.

@@ -11,7 +11,7 @@ constexpr auto panel_interval = 200ms;
 constexpr std::size_t bytes_in_live_tabs = 48 * limits::kib;
 constexpr std::size_t bytes_in_final_tabs = 512 * limits::kib;
 
-/// It shows while the cell runs, since a reloaded page keeps the panel as it was last saved, and gets no more output.
+/// The advice shows while the cell runs, since a reloaded page keeps the panel as last saved, and gets no more output.
 std::string advice_on_reloading(const cell_options& options, const fs::path& log_folder)
 {
     if (!options.background.empty())
@@ -108,7 +108,7 @@ void cell_view::keep(const event::metrics& reported)
     m_metric_bytes += sizeof(reported) + reported.rows.size();
     if (m_metric_bytes <= limits::metrics)
     {
-        // The rows may be a small part of a large buffer.
+        // The rows are copied, since they may be a small part of a large buffer.
         m_metrics.push_back(
             {.task = reported.task, .names = reported.names, .rows = shared_bytes(reported.rows.str())});
     }
@@ -186,7 +186,7 @@ std::vector<cell_output> cell_view::take_output(time_point now)
     }
     m_batch_at = now + batch_interval;
     const auto question = m_questions.take(now);
-    // The kernel waits at a prompt, so all that came before it must show first.
+    // The kernel waits at a prompt, so all that came before the prompt must show first.
     auto batch = m_screen.pass(m_console.take_output(), now, m_has_ended || question);
     const bool panel_changed = std::exchange(m_panel_changed, false);
     if (!batch.empty() && batch.front().what == cell_output::kind::clear)

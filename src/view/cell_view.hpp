@@ -15,7 +15,7 @@ struct front_end
     bool can_clear = true;
 };
 
-/// Reads a cell's events, and turns them into batches of output for a notebook. It is for one thread at a time.
+/// Reads a cell's events, and turns them into batches of output for a notebook. For one thread at a time.
 class cell_view
 {
 public:
@@ -28,12 +28,12 @@ public:
     std::vector<cell_output> take_output(time_point now);
     /// When to call `take_output` again if no event comes.
     time_point next_deadline(time_point now) const;
-    /// Whether it has read the end of the cell.
+    /// Whether the view has read the end of the cell.
     bool has_ended() const { return m_has_ended; }
 
     std::vector<event::metrics> take_metrics() { return std::move(m_metrics); }
 
-    /// The question of the last batch that had one. It is gone once it is answered, or its task has ended.
+    /// The latest question that a batch asked, until it is answered or its task has ended.
     const std::optional<event::question>& open_question() const { return m_open_question; }
     void on_answered(time_point now);
 

@@ -26,7 +26,7 @@ struct axis
     double most = -std::numeric_limits<double>::infinity();
     bool is_logarithmic = false;
 
-    /// From 0 to 1. The halves keep a range between two huge values finite.
+    /// The value's place on the axis, from 0 to 1. Halving keeps a range between two huge values finite.
     double share_of(double value) const
     {
         const auto scaled = [&](double one) { return is_logarithmic ? std::log(one) : one / 2; };

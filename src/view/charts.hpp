@@ -5,7 +5,7 @@
 
 namespace xdist
 {
-/// A part of a panel, in both its forms.
+/// A part of a panel, as plain text and as HTML.
 struct drawing
 {
     strings plain;

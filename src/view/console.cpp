@@ -16,7 +16,7 @@ namespace
 // for the tails of floods, and for the two stream messages that can come between any two displays.
 constexpr double text_burst = 1'000'000;
 constexpr double text_per_second = 200'000;
-// One stream can spend all of that before the others begin, so their starts have a budget of their own.
+// One stream can spend the whole text budget before the others begin, so streams' starts have a budget of their own.
 constexpr double start_of_stream = 1000;
 constexpr double start_burst = 256 * start_of_stream;
 constexpr double starts_per_second = 20 * start_of_stream;
@@ -69,7 +69,7 @@ void console::set_task_count(int count)
         }
     }
     const auto shown = m_shown ? std::ranges::count_if(*m_shown, [](int index) { return index >= 0; }) : count;
-    // Trials do not run at the same time.
+    // No line waits for other trials, since a sweep's trials do not run in step.
     m_errors.expect(m_is_sweep ? 1 : static_cast<std::size_t>(shown));
 }
 
@@ -138,7 +138,7 @@ void console::take_line(stream_state& state, std::string_view line, time_point n
     }
 }
 
-/// Front ends show stderr as an error, and stdout has to stay what the ranks wrote to it.
+/// A finished bar becomes a display: front ends show stderr as an error, and stdout must hold only the ranks' stdout.
 void console::show_bar(const stream_state& state, std::string_view bar, time_point now)
 {
     const nlohmann::json bundle{
@@ -150,7 +150,7 @@ void console::show_errors(time_point now)
 {
     for (const auto& folded : m_errors.take_due(now))
     {
-        // It counts against the first of its ranks.
+        // A folded line counts against the first of its ranks.
         auto& state = state_of({std::ranges::min(folded.tasks), 0, 1});
         const auto own_label = state.label;
         state.label = folded.tasks.size() == 1 ? own_label : fmt::format("[{}] ", name_ranks(m_noun, folded.tasks));
@@ -274,7 +274,7 @@ void console::clear(int task)
         return;
     }
     flush_errors();
-    // What has not been sent yet need not be, and refunding it keeps a fast animation's last frame.
+    // The task's unsent displays are dropped, and refunding them keeps a fast animation's last frame.
     const auto unsent = std::erase_if(m_output, [&](const cell_output& output)
                                       { return output.task == task && output.what == cell_output::kind::display; });
     m_display_budget.spend(-static_cast<double>(unsent));

@@ -26,7 +26,7 @@ public:
     /// Call before any output, since `show=` may count from the end.
     void set_task_count(int count);
     void write(const event::output& written, time_point now);
-    /// An update has the `id` of the display that it replaces.
+    /// For an update, `updated_id` is the id of the display to replace.
     void display(int task, const std::string& label, std::string bundle, const std::string& updated_id, time_point now);
     void clear(int task);
     void notice(const std::string& text);
@@ -41,7 +41,7 @@ public:
     void tick(time_point now);
     /// Each task's unfinished line, or in a flood its latest, with its label.
     strings live_lines() const;
-    /// With `view=tabs`, the lines are here and not in the output.
+    /// With `view=tabs`, the lines go to the tabs and not to the output.
     drawing draw_tabs(std::size_t bytes) const { return m_tabs ? m_tabs->draw(bytes) : drawing(); }
     bool has_output() const { return !m_output.empty(); }
     /// Whether the caller should stop writing until `take_output`.
@@ -58,7 +58,7 @@ private:
         std::size_t stream;
         std::string label;
         line_assembler lines;
-        /// What its shown lines have taken from the budgets.
+        /// What the stream's shown lines have taken from the budgets.
         double spent = 0;
         bool flooding = false;
         std::string tail;

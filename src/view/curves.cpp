@@ -11,7 +11,7 @@ void curve::bucket::add(const bucket& other)
 {
     least = count == 0 ? other.least : std::min(least, other.least);
     most = count == 0 ? other.most : std::max(most, other.most);
-    // A sum of the values could overflow where a run diverges.
+    // A running mean is kept, since a sum could overflow where a run diverges.
     const double share = static_cast<double>(other.count) / static_cast<double>(count + other.count);
     mean = count == 0 ? other.mean : (mean * (1 - share)) + (other.mean * share);
     count += other.count;

@@ -40,11 +40,11 @@ struct metric
     };
 
     std::string name;
-    /// One for each trial that is drawn, or else one for all the ranks.
+    /// One line for each trial that is drawn, or else one line for all the ranks.
     std::map<int, curve> lines;
     double first_step = std::numeric_limits<double>::infinity();
     double last_step = -std::numeric_limits<double>::infinity();
-    /// The steps at which it was NaN or infinite, how often it was, and what it was the first time.
+    /// The steps at which the metric was NaN or infinite, how often that was, and the first such value.
     curve gaps{32};
     std::uint64_t gap_count = 0;
     double first_gap_step = 0;
@@ -52,7 +52,7 @@ struct metric
     /// Each task's last report.
     std::map<int, point> last_of_task;
 
-    /// The step of the task that is furthest, and the mean of those that are there.
+    /// The furthest step of any task, and the mean value of the tasks at that step.
     point latest() const;
 };
 

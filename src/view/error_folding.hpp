@@ -19,10 +19,10 @@ public:
         std::vector<int> tasks;
     };
 
-    /// A line waits a moment for so many ranks to write it. With 1, none waits.
+    /// A line waits a moment for `writers` ranks to write it. With 1, no line waits.
     void expect(std::size_t writers) { m_writers = writers; }
     void add(int task, std::string_view text, time_point now);
-    /// The lines that all have written, or that have waited long enough.
+    /// The lines that all the ranks have written, or that have waited long enough.
     std::vector<line> take_due(time_point now);
     /// A line for each warning that was left out, with its count.
     std::vector<line> take_repeats();
@@ -48,7 +48,7 @@ private:
     std::size_t m_writers = 1;
     std::deque<waiting_line> m_waiting;
     std::map<std::string, warning> m_warnings;
-    /// Python follows a warning with its line of code, which is left out with it.
+    /// The tasks whose last line was a repeated warning. The line of code that Python prints next is left out too.
     std::set<int> m_after_repeat;
 };
 } // namespace xdist

@@ -13,9 +13,9 @@ class job_panel
 public:
     job_panel(const cell_options& options, strings items, time_point started_at);
 
-    /// Of a flood it reads only the end.
+    /// Reads only the end of a flood.
     void take(const std::vector<event::any>& events, time_point now);
-    /// `error` is the job's, if it has ended with one.
+    /// `error` is the job's error, or empty if there is none.
     cell_output render(const std::string& error, time_point now) const;
     /// Whether the notebook has no more to wait for: the ranks have their names, or the job stands in a queue.
     bool has_begun() const { return m_is_queued || m_status.have_names_arrived(); }

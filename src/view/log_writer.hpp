@@ -11,14 +11,14 @@ namespace xdist
 class log_writer
 {
 public:
-    /// In the folder of `logs=` it empties the files at the launch, so that they cannot show an earlier cell's lines.
+    /// Empties the files in the folder of `logs=` at the launch, so that they cannot show an earlier cell's lines.
     log_writer(event_log& events, log_folder folder);
 
-    /// Returns true when there is something to write, and false when the cell has ended and there is not.
-    /// The rest lets a flood be written in a few large pieces.
+    /// Returns true when there is something to write, and false when the cell has ended and there is not. The 20 ms
+    /// pause lets a flood be written in a few large pieces.
     bool wait() const { return m_cursor.wait(20ms); }
     void write_unread();
-    /// There are none if the cell has not launched.
+    /// There are no files if the cell has not launched.
     const std::optional<rank_logs>& files() const { return m_files; }
 
 private:

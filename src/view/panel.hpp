@@ -19,7 +19,7 @@ struct panel_row
     std::uint64_t gpu_memory = 0;
     /// A trial's item, and its gathered numbers or its error.
     std::string note;
-    /// Its line's, if it is a trial that has been drawn.
+    /// The colour of the trial's line, if the row is a trial that has been drawn.
     const char* colour = nullptr;
 };
 

@@ -13,10 +13,10 @@ public:
 
     void add(int task, bool is_error, std::string_view text);
     void clear(int task) { m_tabs.erase(task); }
-    /// The hidden buttons that remember the chosen tab. They must be shown once and apart, since a redraw would reset
-    /// them.
+    /// The hidden buttons that remember the chosen tab. Show the buttons once, apart from the panel, since a redraw
+    /// would reset them.
     std::string buttons() const;
-    /// It shows about `bytes` of text in all.
+    /// Shows about `bytes` of text in all.
     drawing draw(std::size_t bytes) const;
 
 private:

@@ -20,7 +20,7 @@ public:
     }
 
     bool has_tokens() const { return m_tokens > 0; }
-    /// May leave a debt.
+    /// Spending may leave a debt.
     void spend(double tokens) { m_tokens -= tokens; }
 
 private:

@@ -7,8 +7,8 @@
 
 namespace xdist
 {
-/// One try at a cell. It starts the trials in order as slots come free, and passes each process's news to its trial.
-/// With `restarts=`, another attempt follows one that failed.
+/// One try at a cell. An attempt starts the trials in order as slots come free, and passes each process's news to its
+/// trial. With `restarts=`, another attempt follows a failure.
 class attempt
 {
 public:
@@ -16,7 +16,7 @@ public:
 
     /// Null unless the process has a live task.
     task* task_of(int process);
-    /// These take a task that `task_of` gave.
+    /// The next three methods take a task that `task_of` gave.
     trial& trial_of(const task& one) { return *m_by_process.at(one.process).first; }
     void on_report(task& reporter, const from_rank::message& report, time_point now);
     void on_exit(task& ended, time_point now);
@@ -31,12 +31,12 @@ public:
     time_point next_deadline(time_point now) const;
     void give_up(time_point now);
 
-    /// Null unless the attempt is one trial, and that is stopping. Its failure is then the cell's.
+    /// Null unless the attempt has one trial, and that trial is stopping. Its failure is then the cell's failure.
     const trial_stop* stop_of_only_trial() const;
     bool is_awaited() const;
     bool any_live(const std::function<bool(const task&)>& holds) const;
     std::size_t live_count() const { return m_by_process.size(); }
-    /// Those of the first trial, which is the only one unless the cell is a sweep.
+    /// The ranks of the first trial, which is the only trial unless the cell is a sweep.
     const std::vector<task>& ranks() const { return m_trials.front().ranks(); }
     /// The tasks as the cell's readers know them.
     std::vector<task> shown_tasks() const;
@@ -50,7 +50,7 @@ private:
     std::deque<trial> m_trials;
     std::size_t m_started = 0;
     bool m_is_stopped = false;
-    /// A sweep can have thousands of trials and few live ones, so frequent checks look only at these.
+    /// A sweep can have thousands of trials and few live ones, so frequent checks look only at the live trials.
     std::vector<trial*> m_live;
     std::map<int, std::pair<trial*, task*>> m_by_process;
     /// The first slot of each run of slots that can take a trial.

@@ -40,7 +40,7 @@ struct cell_context
     result_set results;
     /// Counts the restarts so far.
     int attempt = 0;
-    /// Counts the failures of this attempt, which gives each its place in their order.
+    /// Counts the failures of this attempt, which gives each failure its `order`.
     int failures = 0;
     std::set<std::string> noticed;
 };

@@ -35,7 +35,7 @@ std::optional<int> cell_of(const from_rank::message& report)
 cell_run::cell_run(int number, cell_request request, std::shared_ptr<event_log> log, const job_tables& job,
                    time_point now)
     : m_cell(number, std::move(request), std::move(log), job), m_restarts_left(m_cell.request.options.restarts),
-      // The wait for remote nodes, as in a scheduler's queue, does not count.
+      // The wait for remote nodes, as in a scheduler's queue, does not count towards the timeout.
       m_timeout_at(job.nodes.is_remote() ? never : deadline_of(m_cell.request.options, now))
 {
 }
@@ -48,7 +48,7 @@ bool cell_run::prepare_nodes()
     }
     if (const auto& problem = m_preparation.problem(); !problem.empty())
     {
-        // A new job ends too, or a group would stay on nodes that cannot serve it.
+        // For a job's first cell, throwing ends the job too, or a group would stay on nodes that cannot serve it.
         if (m_cell.number == 1)
         {
             throw usage_error(problem);
@@ -94,7 +94,7 @@ bool cell_run::on_report(task& reporter, const from_rank::message& report, time_
         m_attempt->on_report(reporter, report, now);
         return true;
     }
-    // Only a cell with into= can finish in these ranks while this one runs.
+    // Only a cell with into= can finish in these ranks while the job's own cell runs.
     if (const auto* inner = std::get_if<from_rank::finished>(&report); inner != nullptr && inner->cell > m_cell.number)
     {
         auto& changes = m_inner_changes ? *m_inner_changes : m_inner_changes.emplace();
@@ -135,7 +135,7 @@ void cell_run::stop(stop_reason reason, time_point now)
     if (!m_stop)
     {
         m_stop = {.reason = reason, .since = now};
-        // A quick save is over before anyone could read the failure, and the cell's error follows it.
+        // Showing a failure early waits a moment, since after a quick save the cell's error comes anyway.
         m_show_failure_at = is_by_user(reason) ? never : now + 500ms;
     }
     if (m_attempt)

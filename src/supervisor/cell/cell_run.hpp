@@ -15,16 +15,16 @@ public:
     {
         waiting_for_nodes,
         running,
-        /// All the ranks of a failed attempt are gone, and the next begins once the nodes are ready.
+        /// All the ranks of a failed attempt are gone, and the next attempt begins once the nodes are ready.
         restarting,
-        /// No process is kept, and the verdict waits until all are gone.
+        /// No process is kept, and the verdict waits until every process is gone.
         needs_job_to_end,
         finished
     };
 
     cell_run(int number, cell_request request, std::shared_ptr<event_log> log, const job_tables& job, time_point now);
 
-    /// Call until it is true. If a node cannot run the cell, the cell finishes with that error.
+    /// Call until the result is true. If a node cannot run the cell, the cell finishes with that error.
     bool prepare_nodes();
     /// Throws `usage_error` if an option names a rank that the nodes do not have.
     void launch(time_point now);
@@ -32,7 +32,7 @@ public:
     task* task_of(int process);
     /// Null before the launch.
     attempt* current_attempt() { return m_attempt.get(); }
-    /// Returns whether the report is on this cell. Any other is ignored.
+    /// Returns whether the report is on this cell. Other reports are ignored.
     bool on_report(task& reporter, const from_rank::message& report, time_point now);
     /// Takes a `data_chunk` or a `fetch_failed`.
     void on_fetched(const auto& answer, time_point now)
@@ -49,7 +49,7 @@ public:
     time_point next_deadline(time_point now) const;
 
     void interrupt(time_point now);
-    /// `index` is the task's in events.
+    /// `index` is the task's index in events.
     void answer(int index, const to_rank::answer& given);
     /// Ends the cell at once as interrupted, for a caller that no longer waits. The job cannot be used afterwards.
     void abandon() { conclude({.how = verdict::ending::interrupted, .report = {}}); }
@@ -60,7 +60,7 @@ public:
     state current_state() const { return m_state; }
     bool is_stopping() const { return m_stop.has_value(); }
     bool can_restart() const { return m_cell.failures > 0 && m_restarts_left > 0; }
-    /// Empty before the launch. Of a sweep, only the first trial's.
+    /// The attempt's ranks, or a sweep's first trial's. Empty before the launch.
     const std::vector<task>& ranks() const;
     /// Meaningful once the cell is finished.
     cell_outcome outcome() const;
@@ -86,7 +86,7 @@ private:
     std::optional<whole_stop> m_stop;
     int m_interrupts = 0;
     int m_restarts_left;
-    /// The changes that cells with into= made in this attempt. It has no value if no such cell ran.
+    /// The changes that cells with into= made in this attempt. Unset if no such cell ran.
     std::optional<std::set<std::string>> m_inner_changes;
     verdict m_verdict;
     time_point m_timeout_at;

@@ -8,7 +8,7 @@ namespace xdist
 {
 namespace
 {
-/// Peers get a moment to meet the same error. A lost connection gets longer, since its cause has yet to be reported.
+/// Peers get a moment to meet the same error. A lost connection gets longer, since the cause is not yet reported.
 stop_step first_step(stop_reason reason)
 {
     if (is_by_user(reason))
@@ -86,7 +86,7 @@ public:
     bool keeps_processes() const override { return false; }
 };
 
-/// The same processes for cell after cell. One that dies is reported, and never replaced.
+/// The same processes for cell after cell. A process that dies is reported, and never replaced.
 class group final : public policy
 {
 public:
@@ -120,7 +120,7 @@ public:
     }
 };
 
-/// The processes of a running job, borrowed between two of its steps. Nothing here may end them or free them.
+/// The processes of a running job, borrowed between two of its steps. This policy must never end or free them.
 class inside_job final : public policy
 {
 public:
@@ -130,7 +130,7 @@ public:
         return processes.working_in(slot);
     }
 
-    /// A rank that was cut short would be left with half of the cell's changes.
+    /// A failure stops no peer, since a rank that was cut short would keep half of the cell's changes.
     bool failure_stops_others() const override { return false; }
 
     exit_meaning meaning_of_exit(const task& /*ended*/, bool /*was_clean*/) const override

@@ -27,11 +27,11 @@ public:
     /// `is_last` says that no later trial will need a process.
     virtual int process_for(int slot, process_table& processes, const cell_request& request, bool is_last) const = 0;
     virtual bool failure_stops_others() const { return true; }
-    /// For an exit that no stop has caused.
+    /// Judges an exit that no stop has caused.
     virtual exit_meaning meaning_of_exit(const task& ended, bool was_clean) const = 0;
     /// Whether the cell still has to wait for this live task.
     virtual bool waits_for(const task& one) const = 0;
-    /// Lets go of the processes that a trial no longer needs. Unless a policy says otherwise, all stay as they are.
+    /// Lets go of the processes that a trial no longer needs. Unless a policy says otherwise, every process stays.
     virtual void release(int cell, std::vector<task>& ranks, process_table& processes, bool is_stopping,
                          time_point now) const;
     virtual stop_steps steps_to_stop(stop_reason reason) const = 0;

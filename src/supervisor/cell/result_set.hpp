@@ -24,7 +24,7 @@ result_share share_of(const cell_options& options, int rank, int ranks);
 /// Values that one rank has handed over. The core never looks inside them.
 struct parcel
 {
-    /// A save has whatever could be had of a cell that failed, or a group's copy that the notebook replaced.
+    /// A save holds what could be rescued from a cell that failed, or a group's copy that the notebook replaced.
     bool is_save = false;
     /// Counts the restarts before the parcel was made.
     int attempt = 0;
@@ -36,15 +36,15 @@ struct parcel
     std::shared_ptr<mapping> data;
 };
 
-/// Owns every parcel of a cell, from the moment that a rank has announced it until the notebook or the store has it.
+/// Owns every parcel of a cell, from the moment that a rank announces a parcel until the notebook or the store has it.
 class result_set
 {
 public:
     void add(parcel arrived) { m_parcels.push_back(std::move(arrived)); }
-    /// In the order of their arrival.
+    /// The parcels, in the order of their arrival.
     const std::vector<parcel>& all() const { return m_parcels; }
-    /// Bounds the memory of a cell that restarts often. The next attempt may fail at once, so length decides and not
-    /// age.
+    /// Keeps only the parcels of the attempt that ran longest, to bound the memory of a cell that restarts often. The
+    /// newest attempt may have failed at once.
     void keep_longest_attempt();
 
 private:

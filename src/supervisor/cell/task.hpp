@@ -29,14 +29,14 @@ struct task : task_status
     /// A rank that has reported stays alive while it hosts its peers' store, or has spare copies of pulled names.
     bool hosts_store = false;
     bool has_spare = false;
-    /// When a rank that stays makes its peers' collectives with it fail.
+    /// When a rank that has reported and stays alive is told to abort its collectives, so that waiting peers fail.
     time_point abort_collectives_at = never;
     /// A stop sends the rank no signal before this time.
     time_point spared_until;
 
     result_share share;
     bool has_delivered = false;
-    /// The parcels that the rank has announced and that are on their way, by the request that fetches each.
+    /// The parcels that the rank has announced and that are on their way, by the request that fetches each parcel.
     std::map<int, from_rank::packed> fetches;
 
     /// The request of the question that waits for an answer, or 0.

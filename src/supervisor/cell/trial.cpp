@@ -224,7 +224,7 @@ void trial::on_exit(task& ended, time_point now)
     auto ending = m_cell.job.processes.at(ended.process).ending.value_or(failure());
     m_cell.job.processes.forget(ended.process);
     ended.stage = task::progress::exited;
-    // An agent sends what it has fetched before it reports the exit, so these will never come.
+    // An agent sends what it has fetched before it reports the exit, so open fetches will never arrive.
     ended.fetches.clear();
     ended.is_saving = ended.has_spare = false;
     ended.response = std::min(ended.response, task::stop_response::asked);
@@ -267,7 +267,7 @@ void trial::fail(task& one, failure fault, time_point now)
 
 void trial::stop(stop_reason reason, time_point now)
 {
-    // Once the real cause is known, there is no need to wait for it.
+    // Once the real cause of a lost connection is known, the stop need not wait for that cause any longer.
     const bool has_found_cause =
         m_stop && m_stop->is_pending() && m_stop->reason() == stop_reason::lost_peer && reason == stop_reason::failure;
     if (!m_stop || has_found_cause)

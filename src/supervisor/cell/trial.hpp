@@ -5,14 +5,14 @@
 
 namespace xdist
 {
-/// Ranks that share a rendezvous, and so start, fail and stop together. An ordinary cell has one, and a sweep one for
-/// each item. It turns what the ranks' processes do into the states of their tasks.
+/// Ranks that share a rendezvous, and so start, fail and stop together. An ordinary cell has one trial, and a sweep one
+/// for each item. A trial turns what the ranks' processes do into the states of their tasks.
 class trial
 {
 public:
     trial(cell_context& cell, int index);
 
-    /// Takes a process in each slot from `first_slot` on. `is_last` says that no other trial will follow it there.
+    /// Takes a process in each slot from `first_slot` on. `is_last` says that no later trial will use those slots.
     void start(int first_slot, bool is_last, time_point now);
     void on_output(task& writer, process_stream stream, const shared_bytes& bytes);
     void on_report(task& reporter, const from_rank::message& report, time_point now);
@@ -33,7 +33,7 @@ public:
     /// Whether the cell has to wait for a rank that may still answer.
     bool is_awaited() const;
     const std::optional<trial_stop>& current_stop() const { return m_stop; }
-    /// What events call this rank.
+    /// The index that events give this rank.
     int shown_index(const task& one) const { return m_cell.shows_trials() ? m_index : one.index; }
 
 private:

@@ -26,7 +26,7 @@ struct task_outcome : task_status
     explicit task_outcome(task_status status) : task_status(std::move(status)) {}
 
     pid_t pid = 0;
-    /// From the rank to the notebook, unread by the core.
+    /// Notes from the rank to the notebook, unread by the core.
     shared_bytes notes;
     /// The error that stands in the place of a trial that is not done, or of results that could not be loaded.
     std::optional<failure_report> own_error;
@@ -37,11 +37,11 @@ struct cell_outcome
 {
     cell_request request;
     verdict result;
-    /// Those of the last attempt.
+    /// The tasks of the last attempt.
     std::vector<task_outcome> tasks;
     result_set results;
     int last_attempt = 0;
-    /// Whether the job ended during the cell, which has then reported that.
+    /// Whether the job ended during the cell, in which case the cell has reported the end.
     bool has_job_ended = false;
     /// False if some of what was stored could not be loaded.
     bool is_whole = true;

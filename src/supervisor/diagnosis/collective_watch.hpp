@@ -5,7 +5,7 @@
 
 namespace xdist
 {
-/// Keeps where each rank last said that it was, and says what is wrong with how they wait for each other.
+/// Keeps each rank's last reported position, and says what is wrong with how the ranks wait for each other.
 class collective_watch
 {
 public:
@@ -13,7 +13,7 @@ public:
     static constexpr auto patience = 30s;
 
     void record(int rank, const from_rank::position& report, time_point now);
-    /// Words for the user, once for each wait: at once for ranks that can never meet, and after `patience` for others.
+    /// Words for the user, once for each wait: at once for ranks that can never meet, and after `patience` otherwise.
     std::optional<std::string> check(const std::vector<task>& tasks, const cell_sources& sources, time_point now);
     /// New words for the panel, if they have changed.
     std::optional<std::string> check_pace(std::size_t ranks) { return m_stragglers.update(m_positions, ranks); }

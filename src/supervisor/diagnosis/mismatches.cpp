@@ -39,7 +39,7 @@ calls_by_rank differing_calls(const rank_positions& positions)
     return {};
 }
 
-/// For ranks that all wait: their calls, if each lacks a member of its group, who waits in another group.
+/// For ranks that all wait: their calls, if each call lacks a member of its group, who waits in another group.
 calls_by_rank calls_in_different_groups(const rank_positions& positions)
 {
     std::map<std::pair<std::string, std::int64_t>, std::set<int>> callers;
@@ -63,7 +63,7 @@ calls_by_rank calls_in_different_groups(const rank_positions& positions)
     return calls;
 }
 
-/// For ranks that all wait, where the flight recorder has no answer: the functions that they wait in, if those differ.
+/// For ranks that all wait and have no flight recorder entries: the functions that they wait in, if those differ.
 calls_by_rank differing_functions(const rank_positions& positions)
 {
     static const std::set<std::string> collectives{"all_reduce", "broadcast", "barrier",   "reduce",

@@ -11,13 +11,13 @@ namespace xdist
 struct rank_position
 {
     stack frames;
-    /// It is empty unless the rank waits in a collective, as it has `since` then.
+    /// The collective that the rank has waited in from `since` on. Empty outside a collective.
     std::string collective;
     time_point since;
     bool announced = false;
-    /// Oldest first. It is empty where torch records none.
+    /// The flight recorder's latest entries, oldest first. Empty where torch records none.
     std::vector<from_rank::recorded_collective> recent;
-    /// In microseconds: the rank's own time, and what to add to such a time.
+    /// In microseconds: the rank's own time at its report, and the offset from the rank's clock to ours.
     std::int64_t reported_at = 0;
     std::int64_t to_our_clock = std::numeric_limits<std::int64_t>::max();
 };

@@ -6,7 +6,7 @@
 
 namespace xdist
 {
-/// Asks an attempt's ranks now and then how they are doing, and tells the user what looks wrong. It changes no task.
+/// Asks an attempt's ranks now and then how they are doing, and tells the user what looks wrong. Changes no task.
 class rank_watch
 {
 public:

@@ -9,7 +9,7 @@ namespace xdist
 class replica_check
 {
 public:
-    /// Returns a notice once all `ranks` have reported that name, if `pull=` would miss what some of them made.
+    /// Returns a notice once all `ranks` have reported the copy's name, if `pull=` would miss what some ranks made.
     std::optional<std::string> add(const from_rank::replica& copy, int rank, std::size_t ranks);
 
 private:

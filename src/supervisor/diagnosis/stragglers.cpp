@@ -19,7 +19,7 @@ std::int64_t middle_of(const arrivals& call)
     return times[(times.size() - 1) / 2];
 }
 
-/// The rank that often comes well after the middle one, and by how much. The rank is -1 if there is none.
+/// The rank that often comes well after the median rank, and by how much. The rank is -1 if there is none.
 std::pair<int, std::int64_t> find_latecomer(const std::vector<arrivals>& calls)
 {
     std::map<int, std::vector<std::int64_t>> delays;
@@ -38,7 +38,7 @@ std::pair<int, std::int64_t> find_latecomer(const std::vector<arrivals>& calls)
     std::pair<int, std::int64_t> latest{-1, std::max(least_delay, longest_gap / 6)};
     for (auto& [rank, its] : delays)
     {
-        // A step has several collectives, and the first of them makes the others wait, so not all of them show it.
+        // A step has several collectives, and the first one absorbs the delay, so only some of them show a late rank.
         std::ranges::sort(its, std::greater());
         const auto delay = its[(its.size() + 1) / 4];
         latest = delay > latest.second ? std::pair(rank, delay) : latest;

@@ -4,8 +4,7 @@
 
 namespace xdist
 {
-/// Ranks that train together all make the same steps a second, so the slow one shows only in coming last to
-/// collectives.
+/// Ranks that train together make the same steps a second, so a slow rank shows only by coming last to collectives.
 class straggler_watch
 {
 public:

@@ -178,7 +178,7 @@ void inner_cell::end(const std::string& why, time_point now)
 {
     if (!has_finished())
     {
-        // A rank that waits before a collective has to hear that none will come.
+        // A rank that waits before a collective has to hear that no peer will come.
         m_run.end(why, "", now);
         answer_collectives();
         m_meeting.end();

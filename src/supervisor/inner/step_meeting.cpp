@@ -38,7 +38,8 @@ void step_meeting::tick(const std::map<int, int>& ranks, time_point now)
     {
         ask(earliest_common_step());
     }
-    // Waiting for a step costs the job nothing. Only a try that passes over reports has to end, since they may be all.
+    // Waiting for a step costs the job nothing, so a try times out only once a rank is halted, or if the try passes
+    // over reports, which may be the job's only steps.
     const auto holds_up_job = [](const auto& entry) { return entry.second.is_waiting; };
     if (std::ranges::any_of(m_latest, holds_up_job) || passes_over_reports())
     {
@@ -68,7 +69,7 @@ step_meeting::position step_meeting::earliest_common_step() const
     return passes_over_reports() && earliest.second > 0 ? position(earliest.first + 1, 0) : earliest;
 }
 
-/// Many loops report on rank 0 alone, or more often there. Then only an optimizer's step is common to all.
+/// Many loops report on rank 0 alone, or more often there. Then only optimizer steps are common to all ranks.
 bool step_meeting::passes_over_reports() const
 {
     const auto reporters = std::ranges::count_if(m_latest, [](const auto& entry) { return entry.second.has_reported; });

@@ -6,14 +6,14 @@ namespace xdist
 {
 /// Brings running ranks to a halt at one and the same step, without their process group.
 ///
-/// Each waits at its next step, and those that are behind are sent on to the farthest. A rank that waits can hold up
-/// a peer that needs it, so if they do not all arrive soon, all carry on and it tries again.
+/// Each rank waits at its next step, and ranks that are behind are sent on to the farthest. A rank that waits can hold
+/// up a peer that needs it, so unless all the ranks arrive soon, they carry on and the meeting tries again.
 class step_meeting
 {
 public:
     step_meeting(process_table& processes, outbox& outgoing) : m_processes(processes), m_outbox(outgoing) {}
 
-    /// `ranks` has each one's number by its process. It is empty while they cannot meet.
+    /// `ranks` maps each process to its rank, and is empty while the ranks cannot meet.
     void tick(const std::map<int, int>& ranks, time_point now);
     void on_report(int process, const from_rank::at_step& report);
     /// Lets the ranks carry on.
@@ -25,7 +25,7 @@ public:
     const std::string& obstacle() const { return m_obstacle; }
 
 private:
-    /// Optimizer steps, and calls of `report` since the last of them.
+    /// Optimizer steps, and calls of `report` since the last step.
     using position = std::pair<std::int64_t, std::int64_t>;
 
     void ask(position target);
@@ -35,7 +35,7 @@ private:
 
     process_table& m_processes;
     outbox& m_outbox;
-    /// It is empty between tries.
+    /// Each process's rank. Empty between tries.
     std::map<int, int> m_ranks;
     std::map<int, from_rank::at_step> m_latest;
     int m_request = 0;

@@ -6,7 +6,7 @@
 
 namespace xdist
 {
-/// Gets one cell's data to its ranks, and their results back. On this machine both are mapped, and not copied.
+/// Gets one cell's data to its ranks, and their results back. On this machine the bytes are mapped, and not copied.
 class data_transfer
 {
 public:
@@ -14,7 +14,7 @@ public:
     {
         int request = 0;
         int process = 0;
-        /// If this is null, `problem` says why.
+        /// If `data` is null, `problem` says why.
         std::shared_ptr<mapping> data;
         std::string problem;
     };

@@ -5,14 +5,14 @@
 
 namespace xdist
 {
-/// Before a cell launches on remote nodes, runs the program of its `node_needs` on each. If any asks for files, they
-/// are sent, and it runs again with their path. The programs have negative process ids, which tells them from ranks.
+/// Before a cell launches on remote nodes, runs its `node_needs` program on each. If a program asks for files, they are
+/// sent, and the programs run again with their path. Negative process ids tell these programs from ranks.
 class node_survey
 {
 public:
     struct result
     {
-        /// It is empty if the cell can run.
+        /// Empty if the cell can run.
         std::string problem;
         strings notices;
     };
@@ -22,11 +22,11 @@ public:
     {
     }
 
-    /// It replaces one that is under way. Nothing runs if the last to pass had the same manifest.
+    /// Replaces a survey that is under way. Nothing runs if the last survey to pass had the same manifest.
     void begin(const cell_request& request, const rank_program& of_job);
-    /// Call after each message, until it has a value.
+    /// Call after each message, until the result has a value.
     std::optional<result> advance();
-    /// Returns whether the message is about one of its programs.
+    /// Returns whether the message is about one of the survey's programs.
     bool take(int node, const from_agent::message& message);
 
 private:

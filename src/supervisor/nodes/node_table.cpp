@@ -176,7 +176,7 @@ std::string node_table::describe_loss() const
                        name_of(static_cast<int>(silent - m_nodes.begin())), node_silence_limit / 1s);
 }
 
-/// Every node runs as many ranks as the one with the fewest GPUs can.
+/// Every node runs as many ranks as the node with the fewest GPUs can.
 launch_plan node_table::common_plan() const
 {
     const auto indices = std::views::iota(0, size());

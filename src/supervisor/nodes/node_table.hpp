@@ -12,13 +12,13 @@ namespace xdist
 class node_table
 {
 public:
-    /// `plan` is used on this machine. For remote nodes it is made from what they report.
+    /// `plan` is used on this machine. For remote nodes the plan is made from their reports.
     node_table(const launcher& agents, outbox& outgoing, cell_options options, launch_plan plan);
 
-    /// After the last node's, it plans the ranks and asks for ports. Throws `usage_error` if a node cannot run them.
+    /// After the last node's hello, plans the ranks and asks for ports. Throws `usage_error` if a node cannot run them.
     void on_hello(int index, const std::string& address, const from_agent::hello& hello);
     void on_ports(int index, const from_agent::ports& reserved);
-    /// Asks for new ports, so that no rank can meet what is left of the last attempt. It is not ready until they come.
+    /// Asks for new ports, so that no rank can meet what is left of the last attempt. `is_ready` waits for them.
     void restart();
     int restart_count() const { return m_restart_count; }
     void heard_from(int index, time_point now);
@@ -34,20 +34,20 @@ public:
     /// Empty on this machine.
     std::string host_of(int slot) const;
     std::string device_of(int slot) const { return m_plan.device_of(slot % m_plan.slots); }
-    /// It is empty for a node that is not known.
+    /// Returns "" for a node that is not known.
     std::string name_of(int index) const;
-    /// Where the other nodes reach it.
+    /// Where the other nodes reach the node.
     const std::string& address_of(int index) const;
     strings command_on(int index, const rank_program& program) const;
     /// What the slot's process gets on top of what it inherits from its agent.
     environment variables_of(int slot, const std::string& run_id, const rank_program& program) const;
 
-    /// The GPUs of the node that sent `measured`. A local agent leaves that to us, which keeps it small. The answer may
-    /// be a second old, since the driver is asked in the background.
+    /// The GPUs of the node that sent `measured`. The supervisor measures local GPUs itself, which keeps a local agent
+    /// small. The answer may be a second old, since the driver is asked in the background.
     inventory devices_of(const from_agent::memory_use& measured, const environment& variables);
     std::uint64_t gpu_memory_of(int slot, const inventory& devices) const;
 
-    /// When the node that has been silent longest counts as lost, and the words for that.
+    /// When the node that has been silent longest counts as lost, and the error for that loss.
     time_point lost_at() const;
     std::string describe_loss() const;
 
@@ -55,13 +55,13 @@ private:
     struct node
     {
         from_agent::hello facts;
-        /// It is `never` until the node has said hello.
+        /// `heard_at` is `never` until the node has said hello.
         time_point heard_at = never;
     };
 
     void reserve_ports();
     const from_agent::hello& facts_of(int index) const { return m_nodes.at(static_cast<std::size_t>(index)).facts; }
-    /// A trial meets on its own node, and other ranks on the first.
+    /// A sweep's trials each meet on their own node. The ranks of any other cell meet on the first node.
     std::size_t nodes_with_ports() const { return m_options.is_sweep() ? m_nodes.size() : 1; }
     launch_plan common_plan() const;
 

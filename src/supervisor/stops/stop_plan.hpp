@@ -22,7 +22,7 @@ inline bool is_by_user(stop_reason reason)
     return reason == stop_reason::interrupt || reason == stop_reason::timeout;
 }
 
-/// In order of harshness. From `abort_collectives` on, a step waits for a rank that is handling the stop or saving.
+/// Actions, mildest first. From `abort_collectives` on, a step waits for a rank that is handling the stop or saving.
 enum class stop_action : std::uint8_t
 {
     /// From here on, a rank's error is a result of the stop and not a failure of its own.
@@ -42,21 +42,21 @@ enum class stop_action : std::uint8_t
 struct stop_step
 {
     stop_action action = stop_action::begin;
-    /// The time after the step before was due.
+    /// How long after the previous step was due this step is due.
     clock::duration wait{};
-    /// Once the plan is hurried, the time after the step before was taken.
+    /// Once the plan is hurried: how long after the previous step was taken this step is due.
     clock::duration hurried_wait{};
 };
 using stop_steps = std::vector<stop_step>;
 
-/// The one way in which anything is stopped: steps that get harsher, each due some time after the one before.
-/// Each task of a stopping cell has one, and so does a job that is ending.
+/// The one way in which anything is stopped: steps that get harsher, each due some time after the previous step. Each
+/// task of a stopping cell has a plan, and so does a job that is ending.
 class stop_plan
 {
 public:
     stop_plan(stop_steps steps, time_point now) : m_steps(std::move(steps)), m_last_due(now), m_last_taken(now) {}
 
-    /// The next step, if its time has come. It stays the next until `take`.
+    /// The next step, if its time has come. The step stays next until `take`.
     std::optional<stop_action> due(time_point now) const;
     void take(time_point now);
     time_point next_due() const;

@@ -79,7 +79,7 @@ void trial_stop::carry_out(stop_action action, const std::vector<task*>& due, st
                  !plan_of(*one).is_hurried())
         {
             m_processes.tell({one->process}, to_rank::save{.cell = m_cell.number});
-            // A rank that holds the GIL will never answer.
+            // The wait for the save is short, since a rank that holds the GIL will never answer.
             one->spared_until = now + 1s;
         }
         else if (action == stop_action::terminate || action == stop_action::kill)
@@ -115,7 +115,7 @@ void trial_stop::abort_collectives(const task& first_due, std::vector<task>& ran
     {
         return;
     }
-    // If this step was held back until the next is due, the ranks still get time to come out of their collectives.
+    // If this step was held back until the next step is due, the ranks still get time to leave their collectives.
     const bool was_held_back = plan_of(first_due).due(now).has_value();
     std::vector<int> living;
     for (auto& one : ranks)
@@ -131,7 +131,7 @@ void trial_stop::abort_collectives(const task& first_due, std::vector<task>& ran
 
 void trial_stop::end_process(task& one, int signal, time_point now)
 {
-    // A rank that has failed is running its own clean-up, and gets until SIGKILL for it.
+    // A rank that has failed is running its own clean-up, and gets until SIGKILL to finish.
     if (signal == SIGKILL || (one.is_busy() && one.state != task::phase::failed))
     {
         if (one.is_handling_stop() || one.is_saving)

@@ -4,12 +4,12 @@
 
 namespace xdist
 {
-/// Stops the ranks of one trial. It takes each through the policy's steps, and holds back the harsh ones from a rank
+/// Stops the ranks of one trial. Takes each rank through the policy's steps, and holds back the harsh steps from a rank
 /// that is handling the stop or saving.
 class trial_stop
 {
 public:
-    /// A rank reports each part of a save, so one that says nothing for this long is stuck.
+    /// A rank reports each part of a save, so a rank that says nothing for this long is stuck.
     static constexpr auto silence_while_saving = 60s;
 
     trial_stop(const cell_context& cell, stop_reason reason, time_point now);
@@ -17,13 +17,13 @@ public:
     void advance(std::vector<task>& ranks, time_point now);
     /// For a second interrupt. Shortens the waits, and spares no rank.
     void hurry();
-    /// For a rank that could not be interrupted while it was starting.
+    /// Interrupts a rank that could not be interrupted while it was starting.
     void interrupt_late(const task& started) const;
 
     stop_reason reason() const { return m_reason; }
     /// Whether no step has been taken yet.
     bool is_pending() const { return m_state == state::pending; }
-    /// Whether even SIGKILL has had no answer from this task, so that there is no use in waiting for it.
+    /// Whether this task has been through every step, SIGKILL too if the policy has it, so that waiting is of no use.
     bool has_given_up_on(const task& one) const { return plan_of(one).next_due() == never; }
     const std::set<int>& cut_short() const { return m_cut_short; }
 
@@ -47,7 +47,7 @@ private:
     stop_reason m_reason;
     time_point m_grace_ends_at;
     state m_state = state::pending;
-    /// By rank, since a rank that is spared gets each step later than its peers.
+    /// One plan for each rank, since a spared rank gets each step later than its peers.
     std::vector<stop_plan> m_plans;
     std::set<int> m_cut_short;
 };
