@@ -16,8 +16,8 @@ _FRAME = re.compile(r' +(?:\| +)?(?:File "(?P<file>.*)"|Cell(?: In\[\d+\])?), li
 class RankError(RuntimeError):
     """A rank, or a sweep's trial, did not finish its cell.
 
-    `rank` is the one that caused it, or None if no single rank did. One of `exit_code` and `signal` says
-    how it ended, where that is known. `remote_traceback` is its traceback, or its stack if it crashed.
+    `rank` is the rank that caused the failure, or None if no single rank did. One of `exit_code` and `signal` says how
+    that rank ended, where that is known. `remote_traceback` is its traceback, or its stack if it crashed.
     """
 
     __module__ = "xeus_distributed"

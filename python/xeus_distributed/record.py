@@ -18,15 +18,15 @@ class Rank:
     rank: int
     pid: int
     state: str
-    """One of done, failed, stopped, skipped (left out by `ranks=`) and waiting (a trial that never began)."""
+    """The rank's state: done, failed, stopped, skipped (left out by `ranks=`) or waiting (a trial that never began)."""
     duration: float
-    """In seconds."""
+    """The rank's time in the cell, in seconds."""
 
 
 @dataclass(frozen=True)
 class Run:
     log_dir: Path
-    """Holds `rank-N.stdout` and `rank-N.stderr`."""
+    """The folder that holds `rank-N.stdout` and `rank-N.stderr`."""
     ranks: list[Rank]
     reported: list[Batch] = field(default_factory=list, repr=False, compare=False)
 

@@ -14,7 +14,8 @@ _after_each: list[Callable[[], None]] = []
 def report(step: Any = None, **numbers: Any) -> None:
     """Adds the numbers to the cell's curves, and to `last_run().metrics`. Outside a rank it does nothing.
 
-    It never waits for another rank, or for the GPU. A call also counts as a step at which a cell with `into=` can run.
+    A call never waits for another rank, or for the GPU. A call also counts as a step at which a cell with `into=` can
+    run.
     """
     record(step, numbers)
     for act in _after_each:
@@ -22,7 +23,7 @@ def report(step: Any = None, **numbers: Any) -> None:
 
 
 def record(step: Any, numbers: dict[str, Any]) -> None:
-    """For a framework's own logs, whose calls are no steps for `into=`."""
+    """Like `report`, but counts as no step for `into=`. A framework's own logs use this."""
     if _record is not None and numbers:
         _record(step, numbers)
 

@@ -1,4 +1,4 @@
-"""Installed modules as their imports left them. It finds what has changed since, and cannot tell who changed it."""
+"""Installed modules as their imports left them, which shows what has changed since but not who changed it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _KINDS: dict[type, Any] = {list: "contents", collections.deque: "contents", set:
 _IMMUTABLE_TYPE = 1 << 8
 _DEEPEST = 5
 _WIDEST = 200
-"""A larger container is watched itself, and its items are not."""
+"""The most items that are looked into. A larger container is watched itself, and its items are not."""
 
 
 class Node(NamedTuple):
@@ -37,11 +37,11 @@ class Node(NamedTuple):
 
     owner: Any
     kind: Any
-    """The kind of the steps to its parts."""
+    """The kind of the steps to the owner's parts."""
     module: str
     parent: Node | None
     key: Any
-    """Its key in the parent."""
+    """The node's key in the parent."""
 
     @property
     def path(self) -> Path:
@@ -49,7 +49,7 @@ class Node(NamedTuple):
 
     @property
     def line(self) -> list[Node]:
-        """This node and those that hold it."""
+        """This node and the nodes that hold it."""
         return [self, *(self.parent.line if self.parent else ())]
 
 
@@ -67,7 +67,7 @@ class Baseline:
         self._watched = _core.WatchList()
         self._dropped: set[int] = set()
         self._positions: dict[int, int] = {}
-        """By the id of each owner and each container."""
+        """The index in `_nodes`, by the id of each owner and each container."""
         self._modules: set[str] = set()
 
     def node_of(self, value: Any) -> Node | None:
@@ -105,7 +105,7 @@ class Baseline:
                 if (sort := type(part)) in _WITHOUT_PARTS:
                     continue
                 if part.__globals__ is main if sort is FunctionType else _is_notebooks_class(part):
-                    # No import can have put the notebook's code there, so this was changed before anyone looked.
+                    # No import can have put the notebook's code there, so this place was changed before anyone looked.
                     kept = self._watched.expected(position)
                     self._watched.expect(position, (*kept[: start + index], object(), *kept[start + index + 1 :]))
                 elif descends and (sort is not FunctionType or (part.__closure__ and not depth)):
@@ -123,7 +123,7 @@ class Baseline:
         return {at: _contents_of(self._containers[at]) for at in self._watched.changed() if at not in self._dropped}
 
     def accept_since(self, earlier: dict[int, tuple[Any, ...]]) -> None:
-        """Takes all that has changed since `changed_contents` gave `earlier` for a part of the baseline."""
+        """Makes all that has changed since `changed_contents` gave `earlier` a part of the baseline."""
         for position, now in self.changed_contents().items():
             node, before = self._nodes[position], earlier.get(position)
             if before is None:
@@ -152,7 +152,7 @@ class Baseline:
         ]
 
     def accept(self, difference: Difference) -> None:
-        """From now on the place counts as it is now."""
+        """Makes the place's current value a part of the baseline."""
         position = self._positions[id(dict(_containers_of(difference.node.owner))[difference.node.kind])]
         if difference.node.kind == "contents":
             self._watched.expect(position, tuple(self._containers[position]))

@@ -46,9 +46,9 @@ class Edit(NamedTuple):
     path: Path
     value: Any
     serial: int = 0
-    """Differs when the notebook has assigned the same value again."""
+    """A number that differs when the notebook has assigned the same value again."""
     is_sure: bool = True
-    """Otherwise the change may be a library's own bookkeeping, and is dropped if it cannot be carried."""
+    """False if the change may be a library's own bookkeeping. Such an edit is dropped if it cannot be carried."""
 
     @property
     def package(self) -> str:
@@ -60,7 +60,7 @@ class Edit(NamedTuple):
 
 
 def place_of(root: str, path: Iterable[Step]) -> str:
-    """As a user would write it."""
+    """The place as a user would write it, such as `config.LR`."""
     return root + "".join(map(_spell, path))
 
 
@@ -74,7 +74,7 @@ def _spell(step: Step) -> str:
 
 
 def attributes_of(owner: Any) -> dict[Any, Any] | None:
-    """The dictionary that holds them, without asking the object, which may be a proxy."""
+    """The dictionary that holds an object's attributes, without asking the object, which may be a proxy."""
     if issubclass(type(owner), type):
         return entries_of(type.__dict__["__dict__"].__get__(owner))
     try:
@@ -115,7 +115,7 @@ def follow(start: Any, path: Path) -> Any:
 
 
 def make(start: Any, path: Path, value: Any) -> Undo | None:
-    """Returns what takes the change back, if it is of a kind that can be. A later change by others is then kept."""
+    """Makes the change, and returns its undo if its kind has one. The undo keeps a later change by others."""
     owner, step = follow(start, path[:-1]), path[-1]
     before = read(owner, step)
     _write(owner, step, value, before)
@@ -171,7 +171,7 @@ def note_displaced(edit: Edit | None, before: Any) -> None:
 
 
 def is_same(one: Any, other: Any) -> bool:
-    """The same object, an equal number or text, or a tuple of such. It runs no library's `==`."""
+    """Whether two values are one object, equal numbers or texts, or tuples of such. No library's `==` runs."""
     if one is other or type(one) is not type(other):
         return one is other
     if type(one) in (tuple, Kept):

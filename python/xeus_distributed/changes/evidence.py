@@ -23,7 +23,7 @@ from .uses import RECEIVER, RESULT, Certainty, Reading, Use
 _SETTER = re.compile(
     r"(^|_)((re|un)?set(?!up|default$|attr|item)|(un|de)?register|enable|disable|configure|(un|monkey)?patch|add|use(_|$))"
 )
-# What these leave behind is a connection or a runtime, which a rank has to start for itself.
+# What functions with these names leave behind is a connection or a runtime, which a rank has to start for itself.
 _STARTER = re.compile(r"(^|_)(init|initialize|start|connect|open|launch|login)(_|$)", re.IGNORECASE)
 _DEEPEST = 5
 
@@ -48,20 +48,20 @@ class _Walk:
     scope: Scope
     reading: Reading
     role: Literal["user", "setter", "helper"]
-    """A `setter` is a library's function that is named as one. Of any other, only plain writes count."""
+    """A `setter` is a library's function that is named as one. Of any other function, only plain writes count."""
     certainty: Certainty
     is_sure: bool = True
     effects: _Effects | None = None
     depth: int = 0
     line: int = 0
-    """Of the statement in the cell that led here."""
+    """The line of the statement in the cell that led here."""
 
 
 class Evidence:
     def __init__(self, baseline: Baseline) -> None:
         self._baseline = baseline
         self.assigned: dict[tuple[int, str], bool] = {}
-        """By the id of the owner and the attribute. Here and in `reached`, the value is `Edit.is_sure`."""
+        """The assigned attributes, by owner's id and name. Here and in `reached`, the value is `Edit.is_sure`."""
         self.reached: dict[int, bool] = {}
         """By id, the containers and objects that may have changed anywhere inside."""
         self.on_demand: set[tuple[int, str]] = set()
@@ -75,7 +75,7 @@ class Evidence:
         """The texts in code that has changed `sys.modules`."""
         self.assignments: dict[tuple[str, Path], Assignment] = {}
         self.early_containers: dict[tuple[str, Path], Found] = {}
-        """Those that were changed before the extension was loaded, and so before any baseline."""
+        """The containers that were changed before the extension was loaded, and so before any baseline."""
         self.calls: dict[str, Edit] = {}
         self.lost_calls: dict[str, Edit] = {}
         """Calls with an effect in compiled code that cannot be repeated. Their values say why."""
@@ -86,7 +86,7 @@ class Evidence:
     def add(
         self, reading: Reading, scope: Scope, serial: int, is_early: bool, is_rebound: Callable[[str, int], bool]
     ) -> None:
-        """For code that has run. `is_rebound` tells whether a variable has been assigned since a line of that code."""
+        """Adds evidence from code that has run. `is_rebound` tells if a variable was assigned after a line of it."""
         self._serial, self._is_early, self._is_rebound, self._followed = serial, is_early, is_rebound, set()
         self._walk(_Walk(scope, reading, "user", Certainty.CERTAIN))
 
@@ -211,7 +211,7 @@ class Evidence:
 
     @staticmethod
     def _may_write(use: Use, walk: _Walk) -> bool:
-        """A helper that a setter gives nothing can only be setting something up on demand."""
+        """Whether to follow a call for its writes. A helper that a setter gives nothing only sets up on demand."""
         has_arguments = use.call is None or bool(use.call.args or use.call.keywords)
         is_followed = walk.role == "user" or (has_arguments and walk.effects is not None)
         return is_followed and not _STARTER.search(use.chain[-1])
@@ -261,7 +261,7 @@ def _is_named_setter(name: str) -> bool:
 
 
 def _functions_of(called: Found) -> Iterator[tuple[FunctionType, Found | None]]:
-    """Those that a call may run first. For a class of the user's, all of its methods."""
+    """The functions that a call may run first. For a class of the user's, all of its methods."""
     value, receiver = called.value, called.receiver
     if inspect.isclass(value):
         members = vars(value).values() if is_users_code(value) else [vars(value).get("__init__")]

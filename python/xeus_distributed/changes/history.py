@@ -23,7 +23,7 @@ class _Cell:
     text: str
     serial: int
     is_early: bool = False
-    """Whether it ran before the extension was loaded."""
+    """Whether the cell ran before the extension was loaded."""
     stopped_at: int = sys.maxsize
 
 
@@ -48,12 +48,12 @@ class History:
         self._running = None
 
     def _line_in(self, frames: Iterable[tuple[FrameType, int]]) -> int:
-        """Where the cell's top level is."""
+        """The line that the cell's top level has reached."""
         lines = (line for one, line in frames if one.f_globals is self._namespace and one.f_code.co_name == "<module>")
         return next(lines, 0)
 
     def add_to(self, evidence: Evidence) -> None:
-        """The running cell counts as far as it has come, and is read again next time."""
+        """Adds the unread cells. The running cell counts as far as it has come, and is read again next time."""
         read = [(cell, self._read(cell, self._aliases, cell.stopped_at)) for cell in self._unread]
         self._unread = []
         if (running := self._running) is not None:

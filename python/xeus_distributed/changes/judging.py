@@ -20,7 +20,7 @@ from .ownership import holds_users_code, is_left_alone, is_named_as_cache, is_us
 
 
 def of_installed(difference: Difference, evidence: Evidence) -> Edit | None:
-    """Only what the user's code is behind. Anything else is a cache, or belongs to the notebook's process."""
+    """The edit for a difference that the user's code is behind. Any other is a cache, or the notebook process's own."""
     node, step, before, now = difference
     edit = Edit(node.module, (*node.path, step), now)
     is_attribute = step.kind == "attribute"
@@ -44,7 +44,7 @@ def of_installed(difference: Difference, evidence: Evidence) -> Edit | None:
 
 
 def of_users_module(module: str, path: Path, now: Any, evidence: Evidence) -> Edit | None:
-    """Every difference counts, apart from a number or text that a getter remembers. A cache may fail to go."""
+    """The edit for any difference but a number or text that a getter remembers. A cache's edit may fail to go."""
     edit, name = Edit(module, path, now), path[0].key
     if _is_from_an_import(edit, Mark.ABSENT) or is_left_alone(edit.place):
         return None
@@ -56,7 +56,7 @@ def of_users_module(module: str, path: Path, now: Any, evidence: Evidence) -> Ed
 
 
 def of_assignment(module: str, path: Path, assignment: Assignment, baseline: Baseline) -> Edit | None:
-    """For a place where the comparison found nothing: it cannot see there, or began too late.
+    """The edit for an assignment that the comparison missed, because it cannot see there or began too late.
 
     A number or a text that was assigned goes even if it is the old one, since the ranks' may be another.
     """
@@ -72,7 +72,7 @@ def of_assignment(module: str, path: Path, assignment: Assignment, baseline: Bas
 
 
 def of_early_container(found: Found, is_sure: bool) -> Iterator[Edit]:
-    """Nothing is known of its first contents, so it sends all that a library can hardly have put there."""
+    """Edits for a container whose first contents are unknown: all that a library can hardly have put there."""
     container, is_users = entries_of(follow(sys.modules[found.module], found.path)), is_users_module(found.module)
     if is_named_as_cache(found.place) and not is_sure:
         return
@@ -101,7 +101,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _is_from_an_import(edit: Edit, before: Any) -> bool:
-    """A submodule, a name that a package loads on demand, or a function that `%autoreload` has added."""
+    """Whether the edit is of a submodule, a name that a package loads on demand, or a function from `%autoreload`."""
     value, name = edit.value, edit.path[-1].key
     if type(value) is FunctionType and value.__globals__.get("__name__", "").startswith("xeus_distributed."):
         return True

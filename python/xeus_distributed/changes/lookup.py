@@ -16,10 +16,10 @@ from .uses import EACH, GLOBALS, IMPORTED, ITEM, RECEIVER, RESULT, UNKNOWN, Chai
 class Found(NamedTuple):
     value: Any
     module: str = ""
-    """Empty for an object that lives in no module, as the notebook's own data."""
+    """The module where `path` starts. Empty for an object that lives in no module, as the notebook's own data."""
     path: Path = ()
     receiver: Found | None = None
-    """For a method: the object or class that it is called on."""
+    """The object or class that the value is called on, if the value is a method."""
 
     @property
     def place(self) -> str:
@@ -45,7 +45,7 @@ class Scope(NamedTuple):
 
 
 def resolve(chain: Chain, scope: Scope, may_run_code: bool) -> list[Found]:
-    """One for each name of the chain, as far as they can be found. Nothing is imported for it."""
+    """The object behind each name of the chain, as far as they can be found without an import."""
     found, names = [_first(chain, scope)], chain[1:]
     if chain[0] == IMPORTED:
         found, names = [found[0]] * 2, chain[2:]
@@ -68,7 +68,7 @@ def _first(chain: Chain, scope: Scope) -> Found:
 
 
 def _first_item(items: Found) -> Found:
-    """It stands for all that a loop goes through."""
+    """The first item of a list or tuple, which stands for all that a loop goes through."""
     if type(items.value) not in (list, tuple) or not items.value:
         return Found(Mark.ABSENT)
     return _at_home(Found(items.value[0], items.module, (*items.path, Step("item", 0))))
@@ -95,7 +95,7 @@ def _attribute(owner: Found, name: str, may_run_code: bool) -> Found:
 
 
 def _inherits(cls: type, name: str) -> bool:
-    """Otherwise the attribute is its metaclass's, as `register` is."""
+    """Whether the class or a base has the attribute. Otherwise it is the metaclass's, as `register` is."""
     return any(name in vars(base) for base in cls.__mro__)
 
 

@@ -38,7 +38,7 @@ def setting_of(owner: Found, setter: str) -> Path | None:
 
 
 def arguments_of(use: Use, scope: Scope, is_lost: Callable[[str], bool]) -> tuple[Any, Any] | None:
-    """Evaluates them again, unless that could give another value or run anyone's code."""
+    """Evaluates the call's arguments again, unless that could give another value or run anyone's code."""
     call = use.call or ast.Call(ast.Name(""), [ast.Name(use.decorates, ast.Load())], [])
     nodes = [*call.args, *(one.value for one in call.keywords)]
     names = {part.id for node in nodes for part in _evaluated(node) if isinstance(part, ast.Name)}

@@ -37,11 +37,11 @@ class Part:
     """The value itself if it is a number, a text or code, and otherwise its address and type."""
     parts: dict[Step, Part] | None = None
     digest: int | None = None
-    """For a value that is taken as a whole, if it can be pickled."""
+    """The digest of a value that is taken as a whole, if it can be pickled."""
 
 
 class Outliner:
-    """For one pass over values, during which none of them changes."""
+    """Outlines and compares values in one pass, during which none of them changes."""
 
     def __init__(self, module: str = "", known: Mapping[int, Part] | None = None) -> None:
         """The classes and functions of `module` are looked into. The `known` objects, by id, keep their outlines."""
@@ -69,7 +69,7 @@ class Outliner:
         return part
 
     def differences(self, part: Part, value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-        """Each place in `value` that is no longer as in `part`, with what it holds now."""
+        """Each place in `value` that differs from the outline `part`, with the place's current value."""
         if (
             not is_same(part.token, _token_of(value))
             or part.digest is not None
@@ -97,7 +97,7 @@ class Outliner:
             yield from (((*path, step), one) for step, one in new.items() if step not in old)
 
     def _parts_of(self, value: Any, depth: int, is_outlined: bool = False) -> dict[Step, Any] | None:
-        """None for a value that is taken as a whole. One that `is_outlined` has parts, however it has grown."""
+        """The value's parts, or None if it is taken as a whole. A value that `is_outlined` has parts at any size."""
         kind: Any = type(value := entries_of(value))
         parts = {}
         if kind in (list, tuple, collections.deque, set) or issubclass(kind, dict):
@@ -122,7 +122,7 @@ class Outliner:
         elif not (_is_open(value) or (not self._module and _is_pickled_by_attributes(kind))):
             if not self._is_beyond_pickling(value):
                 return None
-            # The rest of such an object is tied to its lock, socket or thread.
+            # Only public attributes count. The rest of an unpicklable object is tied to its lock, socket or thread.
             settings = (attributes_of(value) or {}).items()
             return {Step("attribute", name): one for name, one in settings if not str(name).startswith("_")}
         named = (attributes_of(value) or {}).items()
@@ -154,7 +154,7 @@ class Outliner:
 
 
 def accept(part: Part, path: Path, start: Any, outliner: Outliner) -> None:
-    """Makes the outline of `start` agree with what is at the end of `path` now."""
+    """Makes the outline of `start` agree with the current value at the end of `path`."""
     owner = follow(start, path[:-1])
     parts: Any = part.parts
     for step in path[:-1]:
@@ -170,7 +170,7 @@ def accept(part: Part, path: Path, start: Any, outliner: Outliner) -> None:
 
 
 def paths_in(part: Part) -> dict[int, Path]:
-    """By id, the shortest way to each object in it."""
+    """By id, the shortest way to each object in the outline."""
     paths: dict[int, Path] = {}
     pending: list[tuple[Part, Path]] = [(part, ())]
     for one, path in pending:
@@ -200,12 +200,12 @@ def _token_of(value: Any) -> Any:
 
 
 def _is_key(key: Any) -> bool:
-    """Whether the receiver finds its own entry under a copy of it."""
+    """Whether the receiver finds its own entry under a copy of the key."""
     return type(key) in SCALARS or _is_code(key) or (type(key) is tuple and all(map(_is_key, key)))
 
 
 def _is_open(value: Any) -> bool:
-    """Whether its attributes can change one by one. Other objects have rules between theirs that we cannot know."""
+    """Whether the object's attributes can change one by one. Other objects tie theirs by rules that we cannot know."""
     kind = type(value)
     if kind is SimpleNamespace or (has_only_attributes(kind) and is_users_module(kind.__module__)):
         return True

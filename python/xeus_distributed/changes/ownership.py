@@ -9,7 +9,7 @@ from typing import Any
 
 from ..common.installed import is_users_module
 
-# Each process has to have its own of these: the kernel, the interpreter's plumbing, devices and process groups.
+# State that each process must keep to itself: the kernel, the interpreter's plumbing, devices and process groups.
 _OF_ONE_PROCESS = (
     "__main__.", "__mp_main__.", "xeus_", "IPython.", "ipykernel", "ipywidgets.", "jupyter_", "comm.", "traitlets.",
     "zmq.", "tornado.", "jedi.", "parso.", "prompt_toolkit.", "debugpy.", "pydev", "_pydev", "matplotlib_inline.",
@@ -21,7 +21,7 @@ _OF_ONE_PROCESS = (
     "typing._overload_registry", "accelerate.state.",
     "matplotlib.use.", "matplotlib.backend", "matplotlib._pylab_helpers.",
 )  # fmt: skip
-# The adapters in `state` carry these, since they are kept where no comparison can see, or hold open files.
+# The adapters in `state` carry these places, which no comparison can see or which hold open files.
 _WITH_AN_ADAPTER = (
     "random._inst", "random.seed", "random.setstate", "numpy.random.", "torch.random.", "warnings.", "_warnings.",
     "logging.root", "logging.Logger.", "logging._handler", "logging.basicConfig", "logging.disable", "logging.config.",
@@ -31,7 +31,7 @@ _WITH_AN_ADAPTER = (
     "torch.set_default_", "torch.set_grad_enabled", "torch.use_deterministic_", "torch.set_deterministic_",
     "torch.set_float32_", "torch.set_printoptions", "torch._tensor_str.", "torch.autograd.",
 )  # fmt: skip
-# A patch to one of these travels. What their own functions keep is the process's hold on a device or on its peers.
+# A patch to these packages travels. What their own functions keep is the process's hold on a device or on its peers.
 _DRIVERS = tuple(f"torch.{name}." for name in ("cuda", "accelerator", "mps", "xpu", "distributed")) + ("torch_xla.",)
 _CACHE = re.compile(r"cache|memo(?!ry)|_recent\b", re.IGNORECASE)
 _OPAQUE = (ModuleType, BuiltinFunctionType, CodeType, FrameType)
@@ -52,14 +52,14 @@ def is_named_as_cache(place: str) -> bool:
 
 
 def is_users_code(value: Any) -> bool:
-    """A function or class from a cell, or from one of the user's files."""
+    """Whether the value is a function or class from a cell, or from one of the user's files."""
     if type(value) is FunctionType:
         return is_users_module(value.__globals__.get("__name__"))
     return issubclass(type(value), type) and is_users_module(getattr(value, "__module__", None))
 
 
 def holds_users_code(*values: Any) -> bool:
-    """Directly, or through a few wrappers such as a closure, a partial or a small record."""
+    """Whether a value holds the user's code, directly or through a few wrappers such as closures or small records."""
     level = list(values)
     for _ in range(_DEEPEST):
         if any(is_users_code(one) or is_users_code(type(one)) for one in level):

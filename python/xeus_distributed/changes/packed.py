@@ -14,7 +14,7 @@ from .edits import Edit
 class PackedEdit(NamedTuple):
     root: str
     names: list[str]
-    """The globals that its code reads, and then the edit's own name."""
+    """The globals that the edit's code reads, and then the edit's own name."""
     stream: bytes
     is_sure: bool
 
@@ -25,7 +25,7 @@ def pack(edit: Edit, name: str, needed: Mapping[str, Any]) -> PackedEdit:
 
 
 def unpack(packed: PackedEdit) -> Edit:
-    """The globals that this process already has are kept."""
+    """Unpickles the edit and the globals that it needs. The globals that this process already has are kept."""
     namespace = rebuild.main_namespace()
     parcel.load_named(packed.stream, (), packed.names, namespace.setdefault)
     return namespace.pop(packed.names[-1])

@@ -43,9 +43,9 @@ class _Import(threading.local):
         self.depth = 0
         self.loaded: list[str] = []
         self.before: _Differences | None = None
-        """For an import of one of the user's modules."""
+        """The differences before the import, if it is of one of the user's modules."""
         self.changed_before: dict[int, tuple[Any, ...]] | None = None
-        """For an import of an installed one."""
+        """The contents of the changed containers before the import, if it is of an installed module."""
 
 
 class Tracker:
@@ -54,7 +54,7 @@ class Tracker:
         self.edits_before: dict[str, Mapping[str, Edit]] = {}
         """By the user's module or the set-up's file: the edits that were in effect as the notebook ran that code."""
         self.generators_before: dict[str, dict[str, Any]] = {}
-        """For those of the user's modules that drew from seeded generators as they were imported: where those were."""
+        """The states of the seeded generators before the import of each module of the user's that drew from them."""
         self.plugins: dict[str, set[str]] = {}
         """The user's modules whose import changed other packages, with those packages."""
         self._baseline = Baseline()
@@ -70,11 +70,11 @@ class Tracker:
         around_loads(self._before_load, self._after_load)
 
     def forget(self) -> None:
-        """Comparing takes milliseconds, so it is done again only after other code has run."""
+        """Marks the last comparison as old. Comparing takes milliseconds, so it is redone only after other code ran."""
         self._is_current = False
 
     def edits(self) -> Mapping[str, Edit]:
-        """By a name that no variable can have. An edit stays the same object for as long as it holds."""
+        """The edits, by a name that no variable can have. An edit stays the same object for as long as it holds."""
         if not self._is_current:
             self._judge(self._compare())
             self._is_current = True
@@ -84,7 +84,7 @@ class Tracker:
         return list(self._evidence.lost_calls.values())
 
     def places_of(self, values: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
-        """For those of the values that are a module's own data, that module and the name there."""
+        """For each value that is a module's own data: that module, and the value's name there."""
         places = {}
         for name, value in values.items():
             if (node := self._baseline.node_of(value)) and len(path := node.path) == 1 and stage_of(value) == 3:
@@ -100,7 +100,7 @@ class Tracker:
 
     @contextlib.contextmanager
     def repeated_in_ranks(self, filename: str, tree: ast.Module) -> Iterator[None]:
-        """For a block that runs a set-up. What that changes is no edit, since ranks run the set-up too."""
+        """Wraps a block that runs a set-up, whose changes are no edits, since ranks run the set-up too."""
         self._judge(before := self._compare())
         self.edits_before[filename] = self._edits
         try:
@@ -213,7 +213,7 @@ class Tracker:
         self._edits = edits
 
     def _absorb(self, before: _Differences, code: list[tuple[ast.Module, Any]], takes_over: bool) -> set[str]:
-        """Takes what the code has just changed for the state that ranks start from. Returns the packages that it is in.
+        """Makes the code's changes a part of the state that ranks start from. Returns the packages that it changed.
 
         Code that `takes_over` also does so for the places that it assigned, whatever they held before.
         """

@@ -18,7 +18,7 @@ from types import CodeType
 from typing import Any, Literal, NamedTuple
 
 Chain = tuple[str, ...]
-"""A name and the attributes after it. It may also hold the marks below."""
+"""A name and the attributes after it. A chain may also hold the marks below."""
 IMPORTED, GLOBALS, RECEIVER, UNKNOWN = "<imported>", "<globals>", "<receiver>", "<unknown>"
 RESULT, ITEM, EACH = "()", "[]", "<each>"
 
@@ -32,7 +32,7 @@ _TAKE_A_NAME = {"setattr", "delattr", "patch", "object"}
 
 class Certainty(enum.IntEnum):
     DEFINED = 0
-    """In the body of a function, which nothing may have called."""
+    """The use is in the body of a function, which nothing may have called."""
     POSSIBLE = 1
     CERTAIN = 2
 
@@ -50,7 +50,7 @@ class Use(NamedTuple):
 
 
 class Reading:
-    """`aliases` has the names that stand for a chain, such as those of imports. It is kept up to date."""
+    """The uses in a piece of code. `aliases` is kept up to date with the names, such as imports, that mean a chain."""
 
     def __init__(self, aliases: dict[str, Chain], package: str = "") -> None:
         self.uses: list[Use] = []
@@ -61,11 +61,11 @@ class Reading:
         self.stored_at: dict[str, int] = {}
         """The last line that assigns each variable outside functions."""
         self.locals: set[str] | None = None
-        """Only where the code is the body of a function."""
+        """The local variables, if the code is the body of a function."""
         self.aliases, self._package = aliases, package
         self._certainty, self._line = Certainty.CERTAIN, 0
         self._globals: set[str] | None = None
-        """Those that the function being read declares. It is None outside functions."""
+        """The names that the function being read declares `global`. None outside functions."""
         self._is_in_test = False
 
     def read_all(self, nodes: Iterable[Any]) -> Reading:
@@ -75,7 +75,7 @@ class Reading:
         return self
 
     def read_function(self, node: Any, first: Chain) -> Reading:
-        """`first` is what its first parameter stands for."""
+        """Reads a function's body. `first` is what its first parameter stands for."""
         outer, self._globals = (self.aliases, self._globals), set()
         parameters = [one.arg for one in ast.walk(node.args) if isinstance(one, ast.arg)]
         self.aliases = self.aliases | dict.fromkeys(parameters, (UNKNOWN,)) | dict.fromkeys(parameters[:1], first)
@@ -95,7 +95,7 @@ class Reading:
             self.tested.add(chain)
 
     def _chain_of(self, node: Any) -> Chain:
-        """It also reads the calls and subscripts on the way."""
+        """The chain that an expression stands for. The calls and subscripts on the way are read too."""
         match node:
             case ast.Name(id=name):
                 return self.aliases.get(name, (name,))
@@ -225,7 +225,7 @@ class Reading:
         return chain
 
     def _read_text(self, function: str, texts: list[str]) -> None:
-        """Code that is given as a text, or as a file to `%run`."""
+        """Reads code that is given as a text, or as a file to `%run`."""
         line = self._line
         with contextlib.suppress(SyntaxError, ValueError, OSError, StopIteration):
             if function == "run_line_magic" and texts[0] == "run":
@@ -251,7 +251,7 @@ def parse(text: str | bytes) -> ast.Module:
 
 @functools.lru_cache(maxsize=2048)
 def of_function(code: CodeType, module: str, is_method: bool) -> Reading:
-    """It is empty if the source is not to be had."""
+    """The reading of a function's body, which is empty if its source is not to be had."""
     globals_ = getattr(sys.modules.get(module), "__dict__", {})
     reading = Reading({}, globals_.get("__package__") or "")
     file = globals_.get("__file__", "") if code.co_filename.startswith("<frozen ") else code.co_filename

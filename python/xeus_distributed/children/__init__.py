@@ -61,7 +61,7 @@ def _send_code_by_value(reduction: Any) -> None:
     def reducer_override(pickler: Any, value: Any) -> Any:
         reducer = vars(pickler).get("_cell_code")
         if reducer is None:
-            # Most messages hold no code from a cell, and should not pay for this.
+            # Most messages hold no code from a cell, and should not pay for a `CodeReducer`.
             if not _may_be_cell_code(value):
                 return NotImplemented
             from .code import CodeReducer

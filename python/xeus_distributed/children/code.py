@@ -17,7 +17,7 @@ from . import needed_globals
 
 
 class CodeReducer:
-    """Reduces the code in one message, and adds the globals that it reads."""
+    """Reduces the code in one message, and adds the globals that the code reads."""
 
     def __init__(self, was_spawned: bool) -> None:
         self._pickler = Pickler(Discard())
@@ -25,7 +25,7 @@ class CodeReducer:
         self._is_starting = context.get_spawning_popen() is not None
         is_child = process.parent_process() is not None
         started_by: set[str | None] = {"spawn"}
-        # active_children() would reap them, and so race with the thread that joins them.
+        # active_children() would reap the children, and so race with the thread that joins them.
         with relied_on("Python", "forked children are sent copies of the globals that they read"):
             children = list(process._children)  # type: ignore[attr-defined]
             started_by = {getattr(child._popen, "method", None) for child in children}

@@ -12,7 +12,7 @@ def note(name: str, reason: str) -> None:
 
 
 def explain(error_text: str) -> str | None:
-    """Why a child process had no such name, if `error_text` shows a NameError for one that was left out."""
+    """Why a child process had no such name, if `error_text` shows a NameError for a global that was left out."""
     for name, reason in list(_reasons.items()):
         # While this process has the name, the error can only be a child's.
         if name in vars(sys.modules["__main__"]) and f"NameError: name '{name}' is not defined" in error_text:

@@ -22,7 +22,7 @@ class Packed(NamedTuple):
     names: list[str]
     imports: list[str]
     stream: bytes | str
-    """Their pickle, or the path of the memory that holds it."""
+    """The globals' pickle, or the path of the memory that holds it."""
     channels: list[Any]
 
 
@@ -32,7 +32,7 @@ class _Shared(NamedTuple):
     packed: Packed
     file: _core.MemoryFile
     values: dict[str, Any]
-    """What every name that went into it was bound to."""
+    """The value of every name that was looked at while packing."""
 
     def is_current(self, namespace: dict[str, Any]) -> bool:
         return all(map(operator.is_, self.values.values(), (namespace.get(name, _ABSENT) for name in self.values)))
@@ -42,7 +42,7 @@ _per_thread = threading.local()
 
 
 def _shared_by_this_pool() -> dict[Any, _Shared] | None:
-    """Each pool pickles its tasks on one thread, which ends only after the last task, and frees this with it."""
+    """The calling pool's large globals. Each pool pickles tasks on one thread, whose end after the last frees them."""
     thread = threading.current_thread()
     parts = (getattr(thread, "_target", None), *getattr(thread, "_args", ()))
     signs = ("Pool._handle_tasks", "_SafeQueue._on_queue_feeder_error")
@@ -51,7 +51,7 @@ def _shared_by_this_pool() -> dict[Any, _Shared] | None:
 
 
 def pack(findings: Findings, covered: set[str], is_starting: bool) -> Packed | None:
-    """What the code behind `findings` reads. The message already has the `covered` names, and these are added."""
+    """Packs the globals that the code behind `findings` reads, apart from those in `covered`, and adds them there."""
     namespace = rebuild.main_namespace()
     annotations = (name for name in findings.annotations if scan.is_annotation(namespace.get(name)))
     wanted = tuple(name for name in (*findings.needs, *annotations) if name in namespace and name not in covered)
@@ -62,7 +62,7 @@ def pack(findings: Findings, covered: set[str], is_starting: bool) -> Packed | N
         packed = shared[key].packed
     else:
         packed, needs = _pack_anew(wanted, findings, key[1], is_starting)
-        # One that is out of date stays, since tasks on their way still name it. Later tasks carry their own copies.
+        # An outdated shared pickle stays, since tasks on their way still name it. Later tasks carry their own copies.
         if shared is not None and key not in shared and len(packed.stream) >= LARGE:
             with contextlib.suppress(_core.Refusal):
                 shared[key] = _share(packed, {name: namespace.get(name, _ABSENT) for name in needs})
@@ -85,11 +85,11 @@ def unpack(packed: Packed) -> None:
 def _pack_anew(
     wanted: tuple[str, ...], findings: Findings, covered: frozenset[str], is_starting: bool
 ) -> tuple[Packed, set[str]]:
-    """Also returns every name that was looked at."""
+    """Returns the packed globals, and every name that was looked at."""
     namespace = rebuild.main_namespace()
 
     def note_left_out(name: str, error: Exception) -> None:
-        # This is no error yet, since a pool's initializer may be about to assign the name.
+        # A global that cannot go is no error yet, since a pool's initializer may be about to assign the name.
         left_out.note(name, f"it is of type {type(namespace[name]).__name__} ({type(error).__name__}: {error})")
 
     scans = scan.scan_with_needs(

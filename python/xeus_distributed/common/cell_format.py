@@ -1,4 +1,4 @@
-"""What the notebook and its ranks tell each other about a cell. The core passes both on without reading them."""
+"""What the notebook and its ranks tell each other about a cell. The core passes the texts on without reading them."""
 
 from typing import Any, Literal, TypedDict
 
@@ -14,11 +14,11 @@ MERGES = "<merges>"
 
 
 class ModuleChanges(TypedDict):
-    """The edits themselves are in the parcel."""
+    """What a rank is told about the notebook's changes to modules. The edits themselves are in the parcel."""
 
     undone: list[str]
     earlier: dict[str, str]
-    """By module or set-up: the edits and the states of generators as the notebook ran it, pickled."""
+    """By module or set-up: the pickled edits and generator states under which the notebook ran that code."""
     plugins: dict[str, list[str]]
     """The user's modules whose import changes other packages, with those packages."""
 
@@ -74,17 +74,17 @@ class Description(Libraries):
     first_packages: list[str]
     """The installed packages that a fresh rank imports before any of the user's code."""
     debugger_requests: list[dict[str, Any]]
-    """What sets the front end's breakpoints. It is empty if the cell has none."""
+    """The debugger requests that set the front end's breakpoints. Empty if the cell has no breakpoint."""
     group: Group | None
     generators: list[str] | None
-    """The variables that are random generators. None if the notebook's stay as they are, as in a sweep."""
+    """The variables that are random generators. None if the notebook's generators stay as they are, as in a sweep."""
 
 
 class Notes(TypedDict):
     """What a rank tells the notebook as a cell ends."""
 
     generators: str
-    """From rank 0: the pickled states of those that have moved on."""
+    """From rank 0: the pickled states of the generators that have moved on."""
     group: "GroupNotes | None"
 
 
@@ -103,7 +103,7 @@ class GroupNotes(TypedDict):
 
 
 def package_for(init: str) -> str:
-    """The package whose runtime that value of `init=` starts."""
+    """The package whose runtime this value of `init=` starts."""
     return {"jax": "jax", "xla": "torch_xla"}.get(init, "torch")
 
 

@@ -1,4 +1,4 @@
-"""Which GPU is this process's own. What was on a GPU in the notebook goes to that one."""
+"""Which GPU is this process's own. What was on a GPU in the notebook goes to this GPU."""
 
 from __future__ import annotations
 
@@ -30,12 +30,12 @@ def own_gpu() -> int:
 
 
 def place_of(index: int) -> int | None:
-    """The GPU for what was on this one, or None for the CPU. The notebook gets its results on the CPU."""
+    """The GPU for what was on GPU `index`, or None for the CPU. The notebook gets its results on the CPU."""
     cuda = sys.modules["torch"].cuda
     if not is_chosen_here() or not cuda.is_available():
         return None
     if _keeps_placement and index < cuda.device_count():
         return index
-    # This makes a plain "cuda" mean the GPU that the tensors are on.
+    # Setting the device makes a plain "cuda" mean the GPU that the tensors are on.
     cuda.set_device(own_gpu())
     return own_gpu()

@@ -28,7 +28,7 @@ def when_imported(name: str, hook: Hook) -> None:
 
 
 def while_importing(name: str, context: Callable[[], AbstractContextManager[None]]) -> None:
-    """The module's own code runs inside the context."""
+    """Makes the module's own code run inside the context, when the module is imported."""
     if name not in sys.modules:
         _contexts[name] = context
         when_imported(name, lambda module: None)
@@ -36,7 +36,7 @@ def while_importing(name: str, context: Callable[[], AbstractContextManager[None
 
 @relied_on("Python", "what the notebook changes in modules does not reach the ranks")
 def around_loads(before: Callable[[ModuleSpec], None], after: Callable[[ModuleSpec], None]) -> None:
-    """They are called around each import that runs a module's code, and around each reload, even one that fails."""
+    """Calls `before` and `after` around each import that runs a module's code and each reload, even a failed one."""
     machinery: Any = sys.modules["importlib._bootstrap"]
     machinery._load_unlocked = _core.bracketed(machinery._load_unlocked, before, after)
     machinery._exec = _core.bracketed(machinery._exec, before, after)
@@ -59,7 +59,7 @@ class _Loader:
 
 class _Finder:
     def __init__(self) -> None:
-        # Other libraries' finders also ask all the rest, and so would ask this one again.
+        # The names being looked for. Other libraries' finders ask all the rest, and so would ask this finder again.
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:

@@ -34,7 +34,7 @@ def is_users_spec(spec: ModuleSpec) -> bool:
 
 
 def is_users_module(name: object) -> bool:
-    """Whether it is the notebook itself, or has been imported from one of the user's files."""
+    """Whether the module is the notebook itself, or has been imported from one of the user's files."""
     module = sys.modules.get(name) if isinstance(name, str) else None
     file = getattr(module, "__dict__", {}).get("__file__")
     return name == "__main__" or (isinstance(file, str) and os.path.isabs(file) and not is_installed_file(file))

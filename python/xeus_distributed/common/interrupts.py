@@ -26,7 +26,7 @@ class _Handler:
 
 
 def handle_with(act: Callable[[], None]) -> Any:
-    """Returns the handler that it replaces."""
+    """Makes SIGINT call `act`, and returns the handler that was replaced."""
     return restore(_Handler(act))
 
 

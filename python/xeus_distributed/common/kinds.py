@@ -11,18 +11,18 @@ CachedFunction: Any = type(functools.cache(len))
 
 
 def instance_of(value: Any, module: str, name: str) -> bool:
-    """Without importing the module, and without asking the value, whose `__class__` may be a proxy's."""
+    """`isinstance` without importing the module or asking the value, whose `__class__` may be a proxy's."""
     cls = getattr(sys.modules.get(module), "__dict__", {}).get(name)
     return cls is not None and cls in type(value).__mro__
 
 
 def has_class_named(value: Any, name: str) -> bool:
-    """For a framework's class that has no public place, or that has moved between versions."""
+    """Tests by name, for a framework's class that has no public place or has moved between versions."""
     return any(cls.__name__ == name and cls.__module__ != "__main__" for cls in type(value).__mro__)
 
 
 def has_only_attributes(kind: type) -> bool:
-    """Whether it is written in Python and has no slots, so that an instance keeps everything in its dictionary."""
+    """Whether the class is written in Python without slots, so that an instance keeps everything in its dictionary."""
     return bool(kind.__dictoffset__) and all(
         cls.__basicsize__ <= _Plain.__basicsize__ and not cls.__itemsize__ and not vars(cls).get("__slots__")
         for cls in kind.__mro__[:-1]

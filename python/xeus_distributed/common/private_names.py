@@ -9,7 +9,7 @@ from . import notices
 
 
 class relied_on(contextlib.ContextDecorator):
-    """If a name in the block is missing, the rest of it is skipped, and one line says what will not work."""
+    """If a name in the block is missing, the rest of the block is skipped, and one line says what will not work."""
 
     def __init__(self, package: str, consequence: str) -> None:
         self._package, self._consequence = package, consequence

@@ -70,17 +70,20 @@ class _Snapshot:
                 self._written.add(os.path.abspath(path))
 
     def was_written(self, path: str) -> bool:
-        """By this process, or by another of the same attempt or trial on this machine."""
+        """Whether this process, or another of the same attempt or trial on this machine, has written the file."""
         return path in self._written or b"\0%b\0" % os.fsencode(path) in (_content_of(self.list_of_writes) or b"")
 
 
 _current: _Snapshot | None = None
 _loaded: dict[str, bytes] = {}
-"""What each module that came from a snapshot was compiled from."""
+"""By path, the bytes that each module from a snapshot was compiled from."""
 
 
 def use(path: str, list_of_writes: str, is_quiet: bool = False) -> None:
-    """Without a snapshot at `path`, imports read the disk. Processes that share `list_of_writes` get each other's."""
+    """Makes imports read the snapshot at `path`, or the disk if there is none.
+
+    Processes that share `list_of_writes` see the files that any of them writes.
+    """
     global _current
     earlier, _current = _current, _Snapshot(path, list_of_writes, is_quiet) if path and os.path.exists(path) else None
     if earlier is not None:
@@ -96,7 +99,7 @@ def in_use() -> tuple[str, str]:
 
 @contextlib.contextmanager
 def reloads_taking_edits() -> Iterator[None]:
-    """For a cell with `into=`, where `importlib.reload` is the way to bring an edit into the running job."""
+    """Lets `importlib.reload` read edited files, which is how a cell with `into=` brings an edit into the job."""
     if _current is not None:
         _current.reloads_take_edits = True
     try:
@@ -115,7 +118,7 @@ def _install() -> None:
     )
 
     def path_stats(loader: SourceFileLoader, path: str) -> Mapping[str, Any]:
-        """Every import of a file begins here. An OSError keeps it from reading or writing the bytecode cache."""
+        """Every import of a file begins here. An OSError keeps the import from reading or writing cached bytecode."""
         is_as_on_disk = _choose_source(path)
         stats = stats_on_disk(loader, path)
         # The file is compared after its time was taken, so that an edit in between cannot label the wrong bytecode.
@@ -174,7 +177,7 @@ class _Finder:
 
 def _note_writes(*arguments: object) -> None:
     """Gets the arguments of each call that writes, renames or removes a file, or that starts a program."""
-    # An error here would be that call's.
+    # An error here would come out of the call that is being watched.
     with contextlib.suppress(Exception):
         for argument in (one for some in arguments for one in (some if isinstance(some, list | tuple) else [some])):
             if (

@@ -25,7 +25,7 @@ def use_line_writers(errors: str) -> None:
 
 
 def _bypass_encoder(stream: io.TextIOWrapper) -> None:
-    """No subclass does this, since cloudpickle and others know these streams by their exact type."""
+    """Gives the stream a quick `write` for ASCII. A subclass would not do: cloudpickle and others test exact types."""
     shortcut = _core.ascii_writer(stream)
 
     def change(method: str, **settings: Any) -> Any:

@@ -35,7 +35,7 @@ class ZMQInteractiveShell(XPythonShell):  # type: ignore[misc]
             message = "<exception str() failed>"
         name, message, *lines = (text.encode(errors="replace").decode() for text in (kind.__name__, message, *lines))
         self.last_error = [name, message, lines]
-        # It is sent at once and not with the reply, so that errors in widgets' handlers show too.
+        # The error is sent at once and not with the reply, so that errors in widgets' handlers show too.
         self.report_error(name, message, lines)
 
     @property
@@ -43,7 +43,7 @@ class ZMQInteractiveShell(XPythonShell):  # type: ignore[misc]
         return self.kernel.get_parent()
 
     def _tee(self, channel: str) -> contextlib.AbstractContextManager[None]:
-        """IPython's would keep all text for %notebook, through a wrapper that splits a print into several writes."""
+        """Does nothing. IPython's would keep all text for %notebook, through a wrapper that splits a print's write."""
         return contextlib.nullcontext()
 
     def ask_exit(self) -> None:
@@ -93,7 +93,7 @@ class KernelApp(XPythonShellApp):  # type: ignore[misc]
         _accept_any_buffer(importlib.import_module("comm"))
         self.cells = Cells(self.shell, ask_user)
         self.shell.extension_manager.load_extension("xeus_distributed")
-        # It is not listed as loaded, so that `%load_ext xeus_distributed` prints nothing.
+        # The extension is not listed as loaded, so that `%load_ext xeus_distributed` prints nothing.
         self.shell.extension_manager.loaded.discard("xeus_distributed")
 
 

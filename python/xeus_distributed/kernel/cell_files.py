@@ -14,7 +14,7 @@ from ..common.import_hooks import when_imported
 
 class Compiler(XCachingCompiler):  # type: ignore[misc]
     def get_code_name(self, raw_code: str, code: str, number: int) -> str:
-        """The debugger writes cells under xeus-python's own names, so while it runs those are used."""
+        """The debugger writes cells under xeus-python's own names, so those names are used while it runs."""
         name = super().get_code_name(raw_code, code, number)
         if "debugpy" in sys.modules or not os.path.isabs(name):
             return name
@@ -30,7 +30,7 @@ _aliases: set[str] = set()
 
 
 def _link(alias: str, folder: str) -> None:
-    """So that a breakpoint also stops a function that was defined before the debugger started."""
+    """Links ipykernel's form of folder to the real one, so that breakpoints also stop functions defined earlier."""
     with contextlib.suppress(OSError):
         os.symlink(folder, alias)
         atexit.register(os.unlink, alias)

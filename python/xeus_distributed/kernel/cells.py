@@ -55,7 +55,7 @@ class Cells:
         shell = self._shell
         shell.last_error = None
         self._allow_stdin = allow_stdin
-        # A cell may have replaced it.
+        # A cell may have replaced the handler of SIGINT.
         interrupts.handle_with(self._on_interrupt)
         cell = self._cell = self._loop.create_task(self._run(code, silent, store_history), context=self._context)
         cell.add_done_callback(lambda _: self._loop.stop())
@@ -116,7 +116,7 @@ class Cells:
 
     def _run_loop(self) -> None:
         _set_running_loop(None)
-        # These two leave the loop from whichever task raised them, which then holds them as its result.
+        # These two exceptions leave the loop from whichever task raised them, and stay as that task's result.
         with contextlib.suppress(KeyboardInterrupt, SystemExit):
             self._loop.run_forever()
         # Widgets' handlers are called outside the loop, and expect to be able to start tasks.

@@ -28,21 +28,21 @@ class RankDebugger:
     def __init__(self, publish: Callable[[str], None]) -> None:
         self._publish = publish
         self.breakpoints: dict[str, Message] = {}
-        """By file: the arguments that set them."""
+        """By file: the arguments that set its breakpoints."""
         self._ranks: dict[Hashable, _Rank] = {}
         self._ids: dict[tuple[Hashable, int], int] = {}
         self._owners: dict[int, tuple[Hashable, int]] = {}
         self._stopped: dict[int, Message] = {}
-        """By thread, oldest first: the event that said so."""
+        """By stopped thread, oldest first: the event that announced the stop."""
         self._numbers = itertools.count(1)
         self._answers: dict[int, queue.SimpleQueue[Message]] = {}
 
     def answer(self, request_text: str, _reply: str) -> str:
-        """Null unless the request is about a rank."""
+        """A rank's reply to the request, or "null" if the request is about no rank."""
         request = json.loads(request_text)
         arguments = request.get("arguments") or {}
         if request.get("command") == "continue" and self._stopped and arguments.get("threadId") not in self._owners:
-            # JupyterLab forgets which thread it shows before it asks for that one to go on.
+            # JupyterLab forgets which thread it shows before it asks for that thread to go on.
             arguments["threadId"] = next(reversed(self._stopped))
         owned = {name: self._owners[arguments[name]] for name in _IDS if arguments.get(name) in self._owners}
         if not owned:
@@ -58,7 +58,7 @@ class RankDebugger:
         )
 
     def amend(self, request_text: str, reply_text: str) -> str:
-        """Learns from what the kernel's own debugger has answered, and adds the ranks to it."""
+        """Learns from what the kernel's own debugger has answered, and adds the ranks to the answer."""
         request, reply = json.loads(request_text), json.loads(reply_text)
         arguments, body = request.get("arguments") or {}, reply.get("body") or {}
         match request.get("command") if reply.get("success") else None:
@@ -94,7 +94,7 @@ class RankDebugger:
             self._note_continued(self._id_of(key, message["body"]["threadId"]))
 
     def forget(self, key: Hashable) -> None:
-        """For a rank that has ended."""
+        """Drops a rank that has ended, and reports its stopped threads as continued."""
         self._ranks.pop(key, None)
         for thread in [thread for thread in self._stopped if self._owners[thread][0] == key]:
             self._note_continued(thread)
@@ -111,7 +111,7 @@ class RankDebugger:
             threading.Timer(0.3, self._show_next_stop).start()
 
     def _show_next_stop(self) -> None:
-        """JupyterLab shows one thread, and none once that has gone on."""
+        """JupyterLab shows one thread, and none once that thread has gone on."""
         for event in list(self._stopped.values())[-1:]:
             self._publish(json.dumps(event))
 

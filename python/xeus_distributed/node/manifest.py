@@ -6,9 +6,9 @@ from typing import NamedTuple, TypedDict
 NOTEBOOK = "XEUS_DISTRIBUTED_NOTEBOOK"
 """The variable that has a `NotebookPlace`. Only processes on other machines get it."""
 NODE_PYTHON = "XEUS_DISTRIBUTED_NODE_PYTHON"
-"""Is set on a node that has an installation of its own, and so does not simply repeat the notebook's machine."""
+"""The variable that is set on a node with its own installation, which need not match the notebook's machine."""
 OF_ONE_MACHINE = re.compile(r"PATH|HOME|TMPDIR|LD_\w+|PYTHON(PATH|HOME)|CUDA_VISIBLE_DEVICES|(SLURM|RAY|SSH|CONDA)_\w+")
-"""The variables that such a node has its own values for."""
+"""The variables that keep the node's values if it has an installation of its own."""
 DIGEST_BYTES = 32
 SIZE_BYTES = 8
 
@@ -25,7 +25,7 @@ class File(NamedTuple):
     digest: str
     offset: int
     size: int
-    """These two say where its piece is among the files. A piece is the digest, the content's size and the content."""
+    """`offset` and `size` locate the file's piece among all pieces: its digest, its content's size and its content."""
 
 
 class OwnModule(TypedDict):
@@ -33,13 +33,13 @@ class OwnModule(TypedDict):
     location: str
     """The notebook's file or folder."""
     target: str
-    """The same, from a folder on sys.path."""
+    """The module's file or folder, relative to a folder on sys.path."""
     files: dict[str, File]
-    """By their paths in that folder. A lone file's is empty."""
+    """The module's files, by their paths in its folder. A lone file's path is empty."""
     inode: int
-    """Of the folder that has it. A node that sees the same number shares the notebook's disk."""
+    """The inode of the folder that holds the module. A node that sees the same number shares the notebook's disk."""
     can_go: bool
-    """If not, it is too large, and `files` has only the digests of its code."""
+    """False if the module is too large to send. `files` then has only the digests of its code."""
     uses_own_path: bool
     left_out: list[str]
 
@@ -49,7 +49,7 @@ class Package(TypedDict):
     distribution: str
     version: str
     is_certain: bool
-    """Whether the cell cannot run without it."""
+    """Whether the cell cannot run without the package."""
 
 
 class Manifest(TypedDict):

@@ -16,9 +16,9 @@ _own_path = list(sys.path)
 _given_path: list[str] = []
 HAS_OWN_INSTALLATION = _notebook is not None and NODE_PYTHON in os.environ
 MODULES_FOLDER = os.path.join(os.environ.get("XEUS_DISTRIBUTED_FOLDER", ""), "modules")
-"""Has the user's modules that this node was sent. It goes with the job."""
+"""The folder with the user's modules that this node was sent. It is deleted with the job."""
 SNAPSHOT = "" if _notebook is None else os.path.join(os.environ.get("XEUS_DISTRIBUTED_FOLDER", ""), "snapshot")
-"""The survey writes the notebook's version of the user's modules there."""
+"""The file where the survey writes the notebook's version of the user's modules."""
 
 
 def start_in_directory() -> None:
@@ -35,7 +35,7 @@ def fill_in_home(changed_variables: Iterable[str]) -> None:
 
 
 def enter(directory: str) -> bool:
-    """Returns whether it is there. Otherwise a node uses the home folder, where files outlast the job."""
+    """Returns whether the directory exists. Otherwise a node enters the home folder, where files outlast the job."""
     try:
         os.chdir(directory)
     except OSError:
@@ -52,7 +52,7 @@ def keeps_own_value(variable: str) -> bool:
 
 
 def prefer_copy_of(module: str) -> None:
-    """Before a reload. Its package may have come from a folder of the node's, which the edit has not reached."""
+    """Makes a reload find the sent copy. The module's package may be from a node's folder, which lacks the edit."""
     parent = module.rpartition(".")[0]
     folder = os.path.join(MODULES_FOLDER, *parent.split("."))
     if _notebook is not None and parent in sys.modules and os.path.isdir(folder):

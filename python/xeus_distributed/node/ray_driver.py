@@ -68,7 +68,7 @@ def _why_pending(ray: Any, bundle: dict[str, int], count: int) -> str:
 
 def _own_address_towards(host: str) -> str:
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
-        # This only chooses a route, and sends nothing.
+        # Connecting a datagram socket only chooses a route, and sends nothing.
         probe.connect((host, 9))
         return str(probe.getsockname()[0])
 
@@ -84,10 +84,10 @@ def _agent_task() -> Callable[..., dict[str, Any]]:
         python = os.path.expanduser(wanted["python"] or sys.executable)
         variables = {**os.environ, **({} if has_gpus else {"CUDA_VISIBLE_DEVICES": ""})}
         if wanted["ranks"] != 1:
-            # Ray has set this to the CPUs of the whole bundle, which the ranks share.
+            # Ray has set this variable to the CPUs of the whole bundle, which the ranks share.
             variables.pop("OMP_NUM_THREADS", None)
         try:
-            # In a session of its own, since Ray kills a worker's group, and the agent has to clean up after that.
+            # The agent has its own session, since Ray kills a worker's group, and the agent must clean up after that.
             agent = subprocess.run(
                 [python, "-c", wanted["code"], *arguments],
                 input=wanted["credentials"].encode(),

@@ -85,7 +85,7 @@ class Survey:
                 path.unlink()
 
     def _can_stay(self, module: OwnModule, files: dict[str, File], in_snapshot: Container[str]) -> bool:
-        """Whether the snapshot makes up for all that differs. On a shared disk, data is read as it is by then."""
+        """Whether the snapshot makes up for all that differs in the node's module. Shared data files are read live."""
         is_shared = Path(module["location"]).parent.stat().st_ino == module["inode"]
         for name, file in files.items():
             path = Path(module["location"], name)
@@ -96,7 +96,7 @@ class Survey:
         return True
 
     def _write_snapshot(self, files: dict[str, File]) -> None:
-        """Of the files that this node has in some version. Copies count, since a cell with `into=` may replace them."""
+        """Snapshots the files that this node has in some version, with sent copies, which `into=` cells may replace."""
         kept = {str(path): path.read_bytes() for path in Path(node_paths.MODULES_FOLDER).rglob("*.py")}
         lacking = {}
         for path, file in files.items():
@@ -107,7 +107,7 @@ class Survey:
             elif own is not None or path in self._deleted:
                 lacking[path] = file
         if self.wanted or any(file.digest not in self._contents for file in lacking.values()):
-            # The next survey gets only what this one asks for.
+            # The next survey gets only what this survey asks for.
             self.wanted += [(file.offset, file.size) for file in lacking.values()]
         elif kept := kept | {path: self._contents[file.digest] for path, file in lacking.items()}:
             _replace(Path(node_paths.SNAPSHOT), snapshot.pack(kept))
@@ -134,7 +134,7 @@ def _is_found(module: OwnModule) -> bool:
 
 
 def _replace(path: Path, content: bytes) -> None:
-    """A running rank may have the old file mapped, or be about to import it."""
+    """Writes a new file and renames it, since a running rank may have the old one mapped, or be about to import it."""
     (unfinished := path.with_name(f".{path.name}")).write_bytes(content)
     unfinished.replace(path)
 

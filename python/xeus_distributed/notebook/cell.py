@@ -52,7 +52,7 @@ class Record(NamedTuple):
 
 
 class Cell:
-    """For fresh ranks, which are sent all that they need. Other kinds of cell change some of the steps."""
+    """A cell for fresh ranks, which are sent all that they need. Other kinds of cell change some of the steps."""
 
     def __init__(self, notebook: Notebook, options: _core.Options, body: Body) -> None:
         self._notebook, self._options, self._body = notebook, options, body
@@ -123,7 +123,7 @@ class Cell:
         self._move_generators_on(selection, notes)
 
     def _move_generators_on(self, selection: outgoing.Selection, notes: list[Notes | None]) -> dict[str, object] | None:
-        """Returns their new versions, if rank 0 has moved any."""
+        """Moves the notebook's generators to rank 0's states. Returns their new versions, or None if none has moved."""
         states = notes[0]["generators"] if notes and notes[0] is not None else ""
         return self._notebook.library_state.move_on(states, selection.values) if states else None
 
@@ -143,7 +143,7 @@ class Cell:
         return selection.scans
 
     def _from_the_notebook(self, selection: outgoing.Selection) -> Mapping[str, scan.Scan]:
-        """Every value that the ranks will have from it."""
+        """Every value that the ranks will have from the notebook."""
         return selection.scans
 
     def _bind(self, unbound: Unbound) -> dict[int, RankError]:
@@ -241,11 +241,11 @@ class Cell:
         }
 
     def _notebook_names(self, selection: outgoing.Selection) -> list[str]:
-        """What comes back needs no helper of these names."""
+        """The names that the notebook has itself, so that results need no helper under them."""
         return list(selection.values.keys() - self._notebook.binder.replaceable())
 
     def _linked_names(self, selection: outgoing.Selection) -> list[str]:
-        """Those that share tensors with a pulled name. Left behind, an optimizer would go on training the old model."""
+        """The names that share tensors with a pulled one. Left behind, an optimizer would train the old model."""
         if not self._options.pull:
             return []
         storages = {name: one.findings.storages for name, one in self._from_the_notebook(selection).items()}
@@ -275,6 +275,6 @@ class Cell:
 
 
 def _order_of_arrival(item: tuple[str, Any]) -> tuple[int, bool]:
-    """Rebuilding an object can need what the notebook registered for it, and an import a module that it made up."""
+    """A sort key: rebuilding an object can need what the notebook registered for it, and an import a made-up module."""
     name, value = item
     return -1 if name.startswith("<sys.modules") else stage_of(value), not is_edit(name)

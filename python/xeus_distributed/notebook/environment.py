@@ -48,7 +48,7 @@ def environment() -> _core.Environment:
 
 
 def new_request(options: _core.Options) -> _core.Request:
-    """For ranks that start from the notebook's process as it is now."""
+    """A request for ranks that start from the current state of the notebook's process."""
     path = json.dumps([os.fspath(entry) for entry in sys.path])
     # -P keeps the script's folder off sys.path, and -u unbuffers C's streams too.
     command = [sys.executable, "-P", "-u", os.path.join(PACKAGE_FOLDER, "rank", "boot.py"), path, *options.args]
@@ -56,7 +56,7 @@ def new_request(options: _core.Options) -> _core.Request:
 
 
 def carried_variables() -> dict[bytes, bytes]:
-    """For other machines: those that the notebook has set since its kernel started."""
+    """The variables for other machines: all that the notebook has set since its kernel started."""
     first = set(Path("/proc/self/environ").read_bytes().split(b"\0"))
     return {
         name: value
@@ -86,14 +86,14 @@ def _was_reloaded(before: tuple[Any, float | None], now: tuple[Any, float | None
 
 
 class Surroundings:
-    """As they were when this was made."""
+    """The notebook's directory, sys.path, variables and loads of the user's modules, at one moment."""
 
     def __init__(self) -> None:
         self._directory, self._path, self._variables = os.getcwd(), list(sys.path), dict(_variables())
         self._loads = _loads_of_own_modules()
 
     def changes(self, now: Surroundings, options: _core.Options) -> dict[str, Any]:
-        """What brings a group's ranks from then to `now`, and to this cell's options."""
+        """What brings a group's ranks from these surroundings to `now`, and to this cell's options."""
         old, new = self._variables, now._variables
         variables = {
             os.fsdecode(name): os.fsdecode(new[name]) if name in new else None

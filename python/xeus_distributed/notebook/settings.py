@@ -1,4 +1,4 @@
-"""The options that a cell's ranks run under. In a group, those of its earlier cells still hold."""
+"""The options that a cell's ranks run under. In a group, the options of earlier cells still hold."""
 
 from __future__ import annotations
 

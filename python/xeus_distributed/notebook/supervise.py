@@ -14,7 +14,7 @@ from ..common.interrupts import handle_with, restore
 from .front_end import relay
 from .front_end.view import View
 
-# An interrupt that is handled just before the wait does not end it, so this bounds how late it is passed on.
+# An interrupt handled just before the wait does not end the wait, so this time bounds how late it is passed on.
 _WAIT_SECONDS = 0.1
 _WAIT_WITH_WIDGETS = 0.02
 _LONG_CELL_SECONDS = 5
@@ -101,7 +101,7 @@ class Interrupts:
         return new
 
     def ask(self, cell: _core.RunningCell, prompt: str, password: bool) -> None:
-        """The one wait that an interrupt has to break. The rank then gets that in place of an answer."""
+        """Asks for input, the one wait that an interrupt has to break. The rank gets the interrupt, not an answer."""
         if self._count or not cell.awaits_answer():
             return
         answered, withdrawn = threading.Event(), threading.Event()

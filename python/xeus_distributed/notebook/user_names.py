@@ -9,7 +9,7 @@ from typing import Any
 _MODULE_OWN = {
     "__name__", "__doc__", "__package__", "__loader__", "__spec__", "__file__", "__builtin__", "__builtins__",
 }  # fmt: skip
-# IPython hides these too, but they are the user's results.
+# IPython hides names such as `_` and `_3` too, but they are the user's results.
 _RESULT = re.compile(r"_{1,3}|_\d+")
 _ABSENT = object()
 
@@ -19,7 +19,7 @@ def is_result(name: str) -> bool:
 
 
 class UserNames(Mapping[str, Any]):
-    """A view, since IPython adds a name for each cell that is run. A name keeps the value that it first gave."""
+    """A view of the variables, since IPython adds a name for each cell. A name keeps the value that it first gave."""
 
     def __init__(self, shell: Any) -> None:
         self._namespace, self._hidden = shell.user_ns, shell.user_ns_hidden
@@ -27,7 +27,7 @@ class UserNames(Mapping[str, Any]):
         self._is_left_out: Callable[[str], bool] = lambda name: False
 
     def add(self, name: str, value: Any) -> None:
-        """Only to this view, and to those that share its values."""
+        """Adds a name to this view and to the views that share its values, and not to the notebook."""
         self._taken[name] = value
 
     def without(self, is_left_out: Callable[[str], bool]) -> UserNames:

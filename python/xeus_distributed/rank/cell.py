@@ -48,7 +48,7 @@ class Cell:
         self.began_at_ns = time.time_ns()
 
     def run(self) -> None:
-        # This is done for each cell, since Lightning leaves SIGINT ignored after an interrupt.
+        # The handler is installed for each cell, since Lightning leaves SIGINT ignored after an interrupt.
         interrupts.handle_with(self._on_interrupt)
         self._attempt(self._run_body)
         self.stop.has_left_the_cell = True
@@ -84,7 +84,7 @@ class Cell:
         prompts.withdraw(self._order.cell)
 
     def save_now(self, main_thread: int) -> None:
-        """On another thread: the supervisor is about to end this rank, or wants its spare copies."""
+        """Saves from another thread, when the supervisor is about to end this rank or wants its spare copies."""
         if self._loaded and self._order.selected and (self._has_spare() or not self._has_handed_over):
             self._saver.save_while_it_runs(self._namespace.values, main_thread)
         else:
@@ -96,7 +96,7 @@ class Cell:
         os._exit(self._exit_code & 0xFF)
 
     def _has_spare(self) -> bool:
-        """Whether this rank has pulled names that another rank owes, and could stand in if that one dies."""
+        """Whether this rank has pulled names that another rank owes, and could stand in if that rank dies."""
         has_pulled = not self._namespace.values.keys().isdisjoint(self._description["pull"])
         return has_pulled and self._exit_code == 0 and self._order.selected and not self._order.owes_pulled
 

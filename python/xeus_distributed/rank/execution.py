@@ -57,14 +57,14 @@ def magics_in(folder: str, values: dict[str, Any]) -> Iterator[None]:
 
 
 def compile_cell(description: Description, source: sources.Source, path: str) -> CodeType:
-    """`path` is the file that has its text."""
+    """Compiles the cell. `path` is the file that has the cell's text."""
     own_file = path if "__file__" in source.text else ""
     kind = "group" if description["group"] is not None else description["kind"]
     return _compile(source.text, source.filename, description["flags"], description["shows_value"], kind, own_file)
 
 
 def execute(description: Description, code: CodeType, values: dict[str, Any]) -> bytes:
-    """Returns the bundle of its last expression, if there is one to show."""
+    """Runs the cell, and returns the bundle of its last expression if there is one to show."""
     reloads = snapshot.reloads_taking_edits() if description["kind"] == "inner" else contextlib.nullcontext()
     with reloads, _timed() if description["is_timed"] else contextlib.nullcontext():
         try:
@@ -101,7 +101,7 @@ def _compile(text: str, filename: str, flags: int, shows_value: bool, kind: str,
 
 @contextlib.contextmanager
 def _timed() -> Iterator[None]:
-    """For `%%time`. IPython's own would run the cell as a text, and lose its lines and its functions' source."""
+    """Times the block for `%%time`. IPython's magic would run the cell as a text, and lose its lines and source."""
     before, start = os.times(), time.perf_counter()
     try:
         yield
@@ -113,7 +113,7 @@ def _timed() -> Iterator[None]:
 
 @functools.cache
 def _event_loop() -> Any:
-    """One for the rank's life, so that a group's next cell can await what this one started."""
+    """One event loop for the rank's life, so that a group's next cell can await what an earlier cell started."""
     import asyncio
 
     loop = asyncio.new_event_loop()
@@ -127,7 +127,7 @@ def _run_coroutine(body: Any) -> None:
     try:
         loop.run_until_complete(task)
     except KeyboardInterrupt:
-        # Cancelling runs the cell's `finally` blocks, and keeps it from resuming under the group's next cell.
+        # Cancelling runs the cell's `finally` blocks, and keeps the cell from resuming under the group's next cell.
         if task.cancel():
             with contextlib.suppress(BaseException):
                 loop.run_until_complete(task)

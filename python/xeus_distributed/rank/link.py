@@ -24,7 +24,7 @@ _keeping_order = threading.RLock()
 _requests = itertools.count(1)
 _waiting_for_answers: dict[int, queue.SimpleQueue[Any]] = {}
 _held: collections.deque[messages.Display | messages.ClearOutput | messages.Notice] = collections.deque(maxlen=100)
-"""Nobody listens between cells, so the last of what threads show meanwhile waits for the next one."""
+"""Nobody listens between cells, so the last of what threads show meanwhile waits for the next cell."""
 _parcels_on_their_way: dict[int, _core.MemoryFile] = {}
 _parcel_taken = threading.Condition()
 
@@ -38,7 +38,7 @@ class CellLink:
         """The notebook's number for the cell, which is the same on every rank."""
         self.class_token = class_token
         self.has_widgets = has_widgets
-        """False where no front end can reach the rank, as in a background job."""
+        """Whether widgets work. False where no front end can reach the rank, as in a background job."""
         self.is_open = False
         self._noticed: set[str] = set()
 
@@ -64,7 +64,7 @@ class CellLink:
             (send if self.is_open else _held.append)(messages.Notice(self.number, text))
 
     def show(self, report: messages.Display | messages.ClearOutput) -> None:
-        """Returns once the agent has passed it on, so that text which is printed next cannot overtake it."""
+        """Returns once the agent has passed the report on, so that text which is printed next cannot overtake it."""
         with _keeping_order:
             if not self.is_open:
                 _held.append(report)
@@ -73,7 +73,7 @@ class CellLink:
 
 
 _cells = [CellLink(0, 0, None)]
-"""Those that are open, oldest first, or else the last that was."""
+"""The open cells, oldest first, or else the last cell that was open."""
 _cell_of_context: contextvars.ContextVar[CellLink | None] = contextvars.ContextVar("cell", default=None)
 
 
@@ -90,7 +90,7 @@ def connect() -> None:
 
 
 def is_rank() -> bool:
-    """False in the notebook and in a rank's children, which must not speak for it."""
+    """Whether this process is a rank. A rank's children are not, and must not speak for it."""
     return _pid == os.getpid()
 
 
@@ -99,14 +99,14 @@ def send(*reports: messages.Report) -> None:
 
 
 def catch_up(*reports: messages.Report) -> None:
-    """Sends them, and returns once the agent has passed on all that this rank has sent."""
+    """Sends the reports, and returns once the agent has passed on all that this rank has sent."""
     with new_request() as (request, answers):
         send(*reports, messages.CatchUp(request))
         answers.get()
 
 
 def notice(text: str) -> None:
-    """One line in the cell, however many ranks say it."""
+    """Shows one line in the cell, however many ranks say it."""
     if is_rank():
         cell().notice(text)
 
@@ -122,7 +122,7 @@ def new_request() -> Iterator[tuple[int, queue.SimpleQueue[Any]]]:
 
 
 def hand_over(cell: int, parcel: _core.MemoryFile, is_save: bool) -> None:
-    """Announces a parcel at once, so that nothing which happens to this rank later can cost it."""
+    """Announces a parcel at once, so that nothing which happens to this rank later can lose the parcel."""
     request = next(_requests)
     _parcels_on_their_way[request] = parcel
     send(messages.Packed(cell, request, parcel.path, is_save))

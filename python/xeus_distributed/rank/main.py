@@ -71,7 +71,7 @@ def _set_up_process() -> None:
 
 
 class _Listener:
-    """Takes the supervisor's orders on a thread of its own, so that it answers while the main one is busy or stuck."""
+    """Takes the supervisor's orders on a thread of its own, so that it answers even if the main thread is stuck."""
 
     def __init__(self, folder: str) -> None:
         self.work_for_main_thread: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -94,7 +94,7 @@ class _Listener:
             case messages.WaitAtStep() | messages.CarryOn():
                 self._background.obey(order)
             case messages.Stopping() | messages.ReportPosition() if order.cell in self._inner_cells:
-                # Such a cell is stopped by its signal alone, and its collectives cannot stall.
+                # A cell with `into=` is stopped by its signal alone, and its collectives cannot stall.
                 pass
             case messages.Stopping() | messages.Save() | messages.Release() | messages.ReportPosition():
                 self._obey_about_cell(order)
@@ -121,7 +121,7 @@ class _Listener:
 
     @functools.cached_property
     def _background(self) -> Background:
-        # Other ranks do not pay for its imports.
+        # Only a background job's ranks pay for this import.
         from .inner.background import Background
 
         return Background(self._folder, self._namespace.values)

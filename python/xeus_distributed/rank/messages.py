@@ -16,7 +16,7 @@ VERSION = 4
 
 @dataclass_transform()
 class Message:
-    """A type checker sees these as dataclasses. Real ones would be slow to define, at the start of every rank."""
+    """A type checker sees messages as dataclasses. Real ones would be slow to define, at the start of every rank."""
 
     def __init__(self, *values: Any, **named: Any) -> None:
         vars(self).update(zip(type(self).__annotations__, values, strict=not named), **named)
@@ -249,7 +249,7 @@ def encode(report: Report) -> bytes:
 
 
 def decode(header: bytes, frames: list[bytes]) -> Order | BadMessage:
-    """Returns the report to send back if it cannot be read."""
+    """Returns the order, or the report to send back if the message cannot be read."""
     try:
         fields = json.loads(header)
         name = fields["type"]
@@ -268,7 +268,7 @@ def decode(header: bytes, frames: list[bytes]) -> Order | BadMessage:
 
 
 def read(descriptor: int) -> Iterator[Order | BadMessage]:
-    """Until the stream ends. It uses no file object, whose lock a fork could inherit while it is held."""
+    """Yields orders until the stream ends, without a file object, whose lock a fork could inherit while held."""
     pending = bytearray()
     while chunk := os.read(descriptor, 1 << 16):
         pending += chunk

@@ -13,7 +13,7 @@ VALUE = "<value>"
 ASSIGNED = "<assigned>"
 """A dictionary among the builtins, where a group's cell enters each name as it assigns it."""
 OWN = "<own>"
-"""In a cell with `into=`, this stands before each name that is bound for the cell alone."""
+"""In a cell with `into=`, the prefix that stands before each name that is bound for the cell alone."""
 _TAKE_A_FILE = ("open", "copy", "save", "log_artifact", "upload", "add_file")
 
 
@@ -24,7 +24,7 @@ def keep_last_value(tree: ast.Module) -> None:
 
 
 def mark_assignments(block: list[ast.stmt]) -> None:
-    """Identity cannot show an assignment of the same object, or of a new one at the same address."""
+    """Makes the code note each assignment, since identity cannot show one of the same object or the same address."""
     marked: list[ast.stmt] = []
     for statement in block:
         marked.append(statement)
@@ -113,7 +113,7 @@ def let_it_read_its_own_file(tree: ast.Module, path: str) -> None:
 
 
 def _replace_file(arguments: list[ast.expr], path: str) -> None:
-    """Also inside calls that give the same file, as in `Path(__file__).resolve()`."""
+    """Replaces `__file__` with `path`, also inside calls that give the same file, as in `Path(__file__).resolve()`."""
     for position, argument in enumerate(arguments):
         match argument:
             case ast.Name(id="__file__"):

@@ -14,7 +14,7 @@ from traitlets.config import Config
 
 
 class _Shell(InteractiveShell):  # type: ignore[misc]
-    """It leaves no sign of itself, or libraries would take the rank for a notebook."""
+    """A shell that leaves no sign of itself, or libraries would take the rank for a notebook."""
 
     def init_prompts(self) -> None:
         pass
@@ -36,14 +36,14 @@ class _Shell(InteractiveShell):  # type: ignore[misc]
         return "inline", "inline"
 
     def system(self, command: str) -> None:
-        """Without a terminal of its own, so that its output is the rank's."""
+        """Runs a `!` command without a terminal of its own, so that its output is the rank's."""
         filled = self.var_expand(command, depth=1)
         self.user_ns["_exit_code"] = subprocess.run(filled, shell=True, executable=os.environ.get("SHELL")).returncode
 
 
 @functools.cache
 def get(folder: str) -> Any:
-    """`folder` is private to the job, and takes the profile that IPython writes."""
+    """The rank's shell. `folder` is private to the job, and takes the profile that IPython writes."""
     config = Config(HistoryManager={"enabled": False}, InteractiveShell={"colors": "nocolor"})
     profile = os.path.join(folder, f"ipython-{os.getpid()}")
     os.makedirs(profile, exist_ok=True)

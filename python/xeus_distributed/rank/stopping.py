@@ -41,7 +41,7 @@ class Stop:
         return self._token is not None
 
     def interrupt(self) -> KeyboardInterrupt:
-        """The one to raise."""
+        """The KeyboardInterrupt to raise."""
         error, token = KeyboardInterrupt(), _Token()
         vars(error)["token"] = token
         self._token = weakref.ref(token)
@@ -74,7 +74,7 @@ class Stop:
         return self._token() is not None or not self._is_back_in_its_loop(frame)
 
     def _is_back_in_its_loop(self, frame: FrameType) -> bool:
-        """Asks the innermost function that the interrupt did not end."""
+        """Whether the innermost function that the interrupt did not end is still in the same loop."""
         lines = {(id(one), one.f_code): line for one, line in traceback.walk_stack(frame)}
         for address, code, line in self._places:
             if (now := lines.get((address, code))) is not None:
@@ -83,7 +83,7 @@ class Stop:
 
 
 def _has_own_handler() -> bool:
-    """Such as one that sets a flag, so that training ends after this step. One that does nothing does not count."""
+    """Whether the user handles SIGINT, as with a flag that ends training. An empty handler does not count."""
     handler = signal.getsignal(signal.SIGINT)
     code = getattr(handler, "__code__", None)
     does_something = code is None or bool(code.co_names or code.co_freevars)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 class Entry(NamedTuple):
     module: str
-    """It is applied once a rank has imported this."""
+    """The module whose import in a rank applies the entry."""
     apply: Callable[..., None]
     arguments: tuple[Any, ...]
     version: object = None
-    """What tells a group that it has changed, if the arguments do not."""
+    """What tells a group that the entry has changed, if the arguments do not."""
     is_early: bool = False
-    """Whether it has to hold while the names arrive."""
+    """Whether the entry has to hold while the names arrive."""
     is_optional: bool = False
-    """Whether it may stay behind without a notice."""
+    """Whether the entry may stay behind without a notice."""

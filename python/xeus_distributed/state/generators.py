@@ -1,6 +1,6 @@
 """The global random generators, once the notebook has seeded them. Until then every rank has a stream of its own.
 
-After a cell the notebook's generators are where rank 0 left them, and so are those that the cell used by name.
+After a cell the notebook's generators are where rank 0 left them, and so are the generators that the cell used by name.
 """
 
 from __future__ import annotations
@@ -30,9 +30,9 @@ _seeding_of_state: dict[int, int] = {}
 _MOST_STATES = 1000
 _unseeded_torch: int | None = None
 _on_gpu: tuple[int | None, bytes] = None, b""
-"""torch's seeding, and where rank 0 left its GPU's generator. Setting the notebook's own would start CUDA here."""
+"""torch's seeding, and where rank 0 left its GPU's generator. Setting the notebook's generator would start CUDA."""
 _last_told: dict[str, int] = {}
-"""In a rank: by module, the digest of the state that it last got or reported."""
+"""In a rank: by module, the digest of the state that the rank last got or reported."""
 _METHODS = {"random": ("getstate", "setstate"), "numpy.random": ("get_state", "set_state")}
 
 
@@ -56,7 +56,7 @@ def _after(module: Any, name: str, note: Callable[..., object]) -> Any:
         note(result, *arguments, *options.values())
         return result
 
-    # With these, the wrapper is pickled by name, as the module's own function.
+    # With these names, the wrapper is pickled by name, as the module's own function.
     wrapper.__module__, wrapper.__qualname__ = module.__name__, name
     setattr(module, name, wrapper)
     return wrapper
@@ -114,7 +114,7 @@ def entries(sent: Mapping[str, Any] | None = None) -> Iterator[tuple[str, Entry]
 
 
 def seeded_states() -> dict[str, Any]:
-    # This runs during imports, when a library may be only half there.
+    # The states are read during imports, when a library may be only half there.
     with contextlib.suppress(AttributeError):
         return {module: _read(module) for module in seedings()}
     return {}
@@ -168,7 +168,7 @@ def _tensor_of(state: bytes) -> Any:
 
 
 def _apply(module: str, state: Any, drawn_from: int | None) -> None:
-    """Where the notebook has only drawn numbers, a rank that has left rank 0's stream keeps its own."""
+    """Where the notebook has only drawn numbers, a rank that has left rank 0's stream keeps its own stream."""
     if drawn_from is not None and place.rank > 0 and _digest_of(_read(module)) != drawn_from:
         return
     _write(module, state)
@@ -213,7 +213,7 @@ def _state_of(generator: Any) -> Any:
 
 
 def move_on(of_modules: dict[str, Any], of_variables: dict[str, Any], values: Mapping[str, Any]) -> None:
-    """In the notebook, with what `moved` gave."""
+    """In the notebook: moves the generators to the states that `moved` gave."""
     global _on_gpu
     for module in of_modules.keys() & seedings().keys():
         _write(module, state := of_modules[module])

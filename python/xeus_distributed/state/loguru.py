@@ -1,4 +1,4 @@
-"""loguru's sinks and levels. Its own pickling cannot take an open file or a queue along."""
+"""loguru's sinks and levels. loguru's own pickling cannot take an open file or a queue along."""
 
 from __future__ import annotations
 

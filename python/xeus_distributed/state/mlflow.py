@@ -1,4 +1,4 @@
-"""The MLflow runs that are open in the notebook. Its tracking address and experiment travel in the environment."""
+"""The MLflow runs that are open in the notebook. The tracking address and experiment travel in the environment."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def _open_runs() -> list[Any]:
 def _apply(runs: list[Any]) -> None:
     _let_go()
     _open_runs()[:0] = _of_the_notebook[:] = runs
-    # This runs before MLflow's own handler, which would mark the notebook's run as finished.
+    # `_let_go` runs before MLflow's own handler, which would mark the notebook's run as finished.
     atexit.register(_let_go)
 
 

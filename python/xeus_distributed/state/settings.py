@@ -1,4 +1,4 @@
-"""Libraries' global switches. Only those that the notebook changed after the import are sent."""
+"""Libraries' global switches. Only the switches that the notebook changed after the import are sent."""
 
 from __future__ import annotations
 
@@ -21,13 +21,13 @@ class Settings(NamedTuple):
 
 
 def _by_functions(*pairs: tuple[str, str]) -> Settings:
-    """Each pair is the path of a getter or of an attribute, and that of its setter, which an attribute has none of."""
+    """Each pair is the path of a getter and that of its setter, or the path of an attribute and an empty text."""
     setters = dict(pairs)
 
     def read(module: Any) -> dict[str, Any]:
         values = {}
         for path, setter in pairs:
-            # Not every version has every one, and torch refuses its old flags once the new ones were used.
+            # Not every version has every switch, and torch refuses its old flags once the new ones were used.
             with contextlib.suppress(AttributeError, RuntimeError):
                 found = operator.attrgetter(path)(module)
                 values[path] = found() if setter else found
@@ -92,7 +92,7 @@ def _read_matplotlib(matplotlib: Any) -> dict[str, Any]:
 
 
 def _read_jax(jax: Any) -> dict[str, Any]:
-    # These are about one process's devices.
+    # These options are about one process's devices.
     own = ("jax_platform", "jax_default_device", "jax_num_cpu", "jax_cuda_visible")
     return {name: value for name, value in jax.config.values.items() if not name.startswith(own)}
 
@@ -118,7 +118,7 @@ _ever_changed: set[tuple[str, str]] = set()
 
 
 def watch() -> None:
-    """Of a library that is imported already, the changes are not known, and everything is sent."""
+    """Notes each library's defaults at its import. For a library that is imported already, every switch is sent."""
     for module in _LIBRARIES.keys() - sys.modules.keys():
         when_imported(module, functools.partial(_note_defaults, module))
 
@@ -140,7 +140,7 @@ def entries() -> Iterator[tuple[str, Entry]]:
         _ever_changed.update((module, name) for name, value in values.items() if repr(value) != defaults.get(name))
         for name, value in values.items():
             if (module, name) in _ever_changed:
-                # JAX narrows a 64-bit array as it arrives, unless it has been told to keep them.
+                # JAX narrows a 64-bit array as it arrives, unless it has been told to keep 64 bits.
                 yield (
                     f"{module} {name}",
                     Entry(module, _apply, (module, name, value), is_early=module in ("jax", "sys")),
@@ -148,7 +148,7 @@ def entries() -> Iterator[tuple[str, Entry]]:
 
 
 def _apply(module: str, name: str, value: Any) -> None:
-    # Setting a value that it already has is not always harmless: torch then counts its old flags as used.
+    # Setting a value that a switch already has is not always harmless: torch then counts its old flags as used.
     if repr(_read_once(module).get(name)) != repr(value):
         with warnings.catch_warnings(action="ignore"):
             _LIBRARIES[module].write(sys.modules[module], name, value)

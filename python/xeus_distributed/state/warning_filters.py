@@ -52,7 +52,7 @@ def _arrange(_module: Any) -> None:
     others = [one for one in warnings.filters if one not in block and one not in _applied]
     _applied[:] = block
     warnings.filters[:] = [*others, *block]  # type: ignore[index]
-    # This tells `warnings` that what it has cached is out of date.
+    # An empty block tells `warnings` that what it has cached is out of date.
     with warnings.catch_warnings():
         pass
 

@@ -26,7 +26,7 @@ def serve(port: int) -> None:
     )
     config.ServerApp.update(allow_origin=ORIGIN, allow_origin_pat="", allow_credentials=True, disable_check_xsrf=False)
     config.IdentityProvider.token = token
-    # Otherwise Jupyter lets a request with the token come from any origin.
+    # Jupyter's own provider lets a request with the token come from any origin.
     config.ServerApp.identity_provider_class = _origin_checking_provider()
     with tempfile.TemporaryDirectory(prefix="xeus-distributed-") as folder:
         # Colab asks for `python3`, whatever the notebook says.

@@ -27,7 +27,7 @@ def run(command: str, name: str, follows: bool) -> int:
 
 
 def printable(text: str, keep_colours: bool = False) -> str:
-    """With the control characters spelled out, so that a job's text cannot command the terminal."""
+    """The text with its control characters spelled out, so that a job's text cannot command the terminal."""
     return _core.printable(text.encode(errors="replace"), keep_colours)
 
 

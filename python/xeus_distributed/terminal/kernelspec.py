@@ -28,7 +28,7 @@ def write(folder: Path) -> None:
             "language": "python",
             "metadata": {"debugger": True},
         }
-    # This makes `!pip` and `!torchrun` this environment's. Jupyter expands the `$`.
+    # The PATH makes `!pip` and `!torchrun` this environment's. Jupyter expands the `$`.
     programs = os.path.dirname(sys.executable).replace("$", "$$")
     spec["env"] = {"PATH": f"{programs}:${{PATH}}"}
     (folder / "kernel.json").write_text(json.dumps(spec, indent=2))
@@ -37,7 +37,7 @@ def write(folder: Path) -> None:
 def register(prefix: Path | None) -> Path:
     if prefix is not None and not prefix.is_dir():
         raise RuntimeError(f"{prefix} is not a folder")
-    # This is Jupyter's own rule for Linux, since jupyter_core need not be installed here.
+    # The folder follows Jupyter's own rule for Linux, since jupyter_core need not be installed here.
     shared = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share")
     data = prefix / "share" / "jupyter" if prefix else Path(os.environ.get("JUPYTER_DATA_DIR") or shared / "jupyter")
     write(data / "kernels" / NAME)

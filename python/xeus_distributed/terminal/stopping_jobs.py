@@ -11,7 +11,7 @@ _EXPLAIN_AFTER = 2
 
 
 def stop(job: _core.Job) -> str:
-    """Waits until it has ended, and returns how it has. An interrupt meanwhile kills its ranks."""
+    """Stops the job, waits for its end, and returns how it ended. An interrupt meanwhile kills its ranks."""
     if not job.is_running():
         return job.describe_end()
     job.ask_to_stop()

@@ -1,4 +1,4 @@
-"""A collection of `id()`s, such as the parameters that get weight decay. The receiver needs those of its own copies."""
+"""Sends a collection of `id()`s, such as the parameters that get weight decay, as the ids of the receiver's copies."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import itertools
 from typing import Any
 
 _kept_alive: list[Any] = []
-"""Or another object could get one of the addresses."""
+"""The objects behind rebuilt ids, kept so that no other object gets one of those addresses."""
 
 
 class Addresses:

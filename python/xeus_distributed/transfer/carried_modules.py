@@ -16,15 +16,15 @@ from .pickler import Findings
 from .scan import TransferError
 
 Carried = dict[str, tuple[str, bytes | None, bool]]
-"""By module: its file, that file's text if it is Python, and whether the notebook's path has another of its name."""
+"""By module: its file, the file's text if it is Python, and whether the notebook's path has a module of that name."""
 
 
 def describe(findings: Iterable[Findings], given_path: list[str]) -> Carried:
-    """In a rank. `given_path` is where the notebook finds modules too."""
+    """In a rank: the modules to carry back. `given_path` is where the notebook finds modules too."""
     needed = {name for one in findings for name in (*one.modules, *one.imports)}
     if not any(_is_only_here(name, given_path) for name in needed):
         return {}
-    # Importing one of them may take any of the others.
+    # All of the rank's own modules go, since importing one may import any other.
     carried: Carried = {}
     room = _core.MODULES_LIMIT
     for name in (name for name in sorted(users_files()) if _is_only_here(name, given_path)):
@@ -61,7 +61,7 @@ def _text_of(file: str) -> bytes | None:
 
 
 def provide(carried: Carried, new_folder: Callable[[], str]) -> None:
-    """The notebook's `sys.path` gains each module's folder, as one script's would, or else a temporary copy."""
+    """Adds each module's folder to the notebook's `sys.path`, as in one script, or else a temporary copy."""
     copies = ""
     for name, (file, text, has_namesake) in carried.items():
         importlib.invalidate_caches()
@@ -85,7 +85,7 @@ def provide(carried: Carried, new_folder: Callable[[], str]) -> None:
 
 
 def _is_found_by_a_hook(name: str) -> bool:
-    """As a package is that pip installed in editable mode."""
+    """Whether only an import hook finds the module, as for a package that pip installed in editable mode."""
     top = name.partition(".")[0]
     return PathFinder.find_spec(top) is None and top not in sys.modules and importlib.util.find_spec(top) is not None
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from . import rebuild
 
-# pickle caches the last on the class, which would make an unchanged class look changed.
+# pickle caches `__slotnames__` on the class, which would make an unchanged class look changed.
 _MADE_BY_PYTHON = ("__dict__", "__weakref__", "__slotnames__")
 
 
 def skeleton_of(cls: type, make: Callable[..., type], arguments: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-    """How to make the class empty. A library's metaclass is left to cloudpickle, whose way is given."""
+    """How to make the class empty. With a library's metaclass, cloudpickle's `make` and `arguments` are kept."""
     if rebuild.library_metaclass(type(cls)) not in (type, abc.ABCMeta):
         return make, arguments
     own = vars(cls)
@@ -32,7 +32,7 @@ def skeleton_of(cls: type, make: Callable[..., type], arguments: tuple[Any, ...]
 
 
 def contents_of(cls: type, theirs: dict[str, Any]) -> dict[str, Any]:
-    """`theirs` is cloudpickle's choice, which lacks every attribute that equals a base's."""
+    """The attributes to send. `theirs` is cloudpickle's choice, which lacks every attribute that equals a base's."""
     if issubclass(cls, enum.Enum):
         return {name: value for name, value in theirs.items() if name not in _MADE_BY_PYTHON}
     slots = _slots_of(cls)

@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterator
 
 LOOKING_UP = frozenset({"globals", "eval", "exec", "modules", "__main__"})
-"""A function that has none of these names cannot."""
+"""A function that uses none of these names cannot look a global up by a computed name."""
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 
 
 def computed_names(node: ast.AST, is_top_level: bool = True) -> Iterator[str]:
-    """How each such name starts, as far as the text shows. A name that is written out needs nothing here."""
+    """The start of each computed name, as far as the text shows. A name that is written out is left out."""
     parts = list(ast.iter_child_nodes(node))
     match node:
         case ast.Subscript(value=table, slice=key) if _is_namespace(table, is_top_level):

@@ -15,7 +15,7 @@ _SEARCH_SECONDS = 3
 
 
 def describe(name: str, value: Any, error: Exception) -> str:
-    """Such as "`cfg.logger.lock` is a lock (TypeError: cannot pickle '_thread.lock' object)"."""
+    """Names the part that fails, as in "`cfg.logger.lock` is of type lock (TypeError: cannot pickle ...)"."""
     path, seen = name, {id(value)}
     deadline = time.monotonic() + _SEARCH_SECONDS
     # Objects already on the path are skipped: a child that points back would fail for its parent's reason.

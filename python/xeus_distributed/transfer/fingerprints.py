@@ -31,7 +31,7 @@ from .references import SCALARS
 
 _MANY_ITEMS = 1000
 _MOST_OBJECTS = 20_000
-"""Reading an object takes tens of microseconds, so a longer container of them is sampled."""
+"""Reading an object takes tens of microseconds, so a longer container is sampled."""
 _SAMPLED_WEIGHTS = 256
 _COPIED_AT_ONCE = 1 << 22
 _CHANGED_BY_USE = (
@@ -47,9 +47,9 @@ class Fingerprint(NamedTuple):
     contents: bytes
     """The digest of everything but the numbers in models and in optimizers' state."""
     weights: bytes
-    """The digest of those numbers, which differ between two runs of an unseeded notebook."""
+    """The digest of the numbers in models and optimizers, which differ between two runs of an unseeded notebook."""
     is_complete: bool
-    """False if a part could not be read."""
+    """False if a part of the value could not be read."""
 
 
 def of(value: Any, *, samples_weights: bool = False, with_traces_of_use: bool = True) -> Fingerprint:
@@ -59,7 +59,7 @@ def of(value: Any, *, samples_weights: bool = False, with_traces_of_use: bool = 
 
 
 def are_same(one: Any, other: Any) -> bool:
-    """False also if the two cannot be compared."""
+    """Whether two values are equal. False also if they cannot be compared."""
     return one is other or ((found := of(one)).is_complete and found == of(other))
 
 
@@ -76,7 +76,7 @@ def _name_of(code: Any) -> bytes:
 
 
 def _is_passing(attribute: str) -> bool:
-    """Whether it says how an object was last used, or keeps a `hash()`, which is another in each process."""
+    """Whether the attribute says how an object was last used, or keeps a `hash()`, which differs between processes."""
     return attribute in ("training", "_iterator") or (attribute.startswith("_") and attribute.endswith("hash"))
 
 
@@ -87,7 +87,7 @@ class _Reader:
         self.is_complete = True
         self._is_in_model = False
         self._known: dict[int, tuple[Any, bytes]] = {}
-        """Each value is kept beside its digest, so that no other can get its id."""
+        """Each value is kept beside its digest, so that no other value can get its id."""
 
     def read(self, value: Any) -> bytes:
         kind = type(value)
@@ -182,7 +182,7 @@ class _Reader:
         if not self._with_traces_of_use and any(instance_of(value, *one) for one in _CHANGED_BY_USE):
             return []
         if has_class_named(value, "KerasSaveable"):
-            # Its pickle is an archive with the time in it.
+            # A Keras object's pickle is an archive with the time in it.
             self.weights += [self.read(one.numpy()) for one in value.variables]
             return [self.read([value.get_config(), getattr(value, "optimizer", None)])]
         if instance_of(value, "torch.optim", "Optimizer"):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collection_paused() -> Iterator[None]:
-    """For work that keeps all that it makes. Collections would free nothing, and each would walk through torch."""
+    """Pauses the collector for work that keeps all it makes: collections would walk through torch and free nothing."""
     # current_thread() would register a kernel's own thread with Python, and the debugger would then halt that thread.
     pauses = gc.isenabled() and threading.get_ident() == threading.main_thread().ident
     try:

@@ -50,7 +50,7 @@ def name_holding(part: Any) -> str:
 
 
 def is_state(part: Any, is_whole: bool) -> bool:
-    """Libraries share much else between unrelated values, such as loggers and a frame's index."""
+    """Whether sharing this part means sharing state. Unrelated values share much else, such as loggers or an index."""
     kind = type(part)
     return (
         (kind.__module__ == "__main__" and not issubclass(kind, enum.Enum | tuple))

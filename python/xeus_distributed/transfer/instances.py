@@ -16,14 +16,14 @@ def reduce(value: Any) -> Any:
     if not _is_the_users(kind.__module__) or not kind.__dictoffset__ or issubclass(kind, type):
         return NotImplemented
     if issubclass(kind, BaseException) and kind.__reduce__ is BaseException.__reduce__:
-        # Its constructor would be called with its message, whatever it takes.
+        # Pickle would call the exception's constructor with the message, whatever that constructor takes.
         return _exception, (kind, value.args), (False, vars(value)), None, None, _fill
     has_own_way = kind.__reduce_ex__ is not object.__reduce_ex__ or kind.__reduce__ is not object.__reduce__
     if has_own_way or kind.__getstate__ is not object.__getstate__ or hasattr(kind, "__setstate__"):
         return NotImplemented
     attributes = vars(value)
     is_shared = attributes is value or any(attributes is one for one in vars(kind).values())
-    # Pickle asks an empty object for __setstate__, and may put one in a set before it has its attributes.
+    # Pickle asks an empty object for __setstate__, and may put an object in a set before it has its attributes.
     if not (is_shared or hasattr(kind, "__getattr__") or isinstance(kind.__hash__, FunctionType)):
         return NotImplemented
     make, arguments, state, items, pairs = value.__reduce_ex__(5)

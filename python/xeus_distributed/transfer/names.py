@@ -23,7 +23,7 @@ _QUERIES = {"query", "eval"}
 _AT_NAME = re.compile(r"(?<!\w)@([^\W\d]\w*)")
 
 
-# These reach globals by a name that is in a text.
+# These functions reach globals by a name that is in a text.
 _BY_TEXT = {"eval", "exec", "globals", "vars", "locals", "dir", "get_ipython"}
 _WORD = re.compile(r"(?<![\w.])[^\W\d]\w*")
 _FIELD = re.compile(r"\{[^{}]*\}|\$\w+")
@@ -38,12 +38,12 @@ class CodeNames:
     now: tuple[str, ...]
     """Globals read when the code runs, in class bodies and comprehensions too."""
     later: tuple[str, ...]
-    """Globals that the functions which it defines read."""
+    """Globals read by the functions that the code defines."""
     attributes: frozenset[str]
     mentioned: frozenset[str]
     """The words in the texts of code that can look a global up by its name."""
     stores: frozenset[str]
-    """The globals that it assigns through `global`."""
+    """The globals that the code assigns through `global`."""
     imports: frozenset[str]
 
 
@@ -113,7 +113,7 @@ def moved_by(statement: ast.AST) -> set[str]:
 
 
 def names_of_node(node: ast.stmt | ast.expr, flags: int = 0) -> CodeNames:
-    """Python's own compiler settles the scopes, so no rule of them is repeated here."""
+    """The names in one statement or expression. Python's compiler settles the scopes, so their rules are not copied."""
     statement = node if isinstance(node, ast.stmt) else ast.copy_location(ast.Expr(node), node)
     with warnings.catch_warnings(action="ignore"):
         flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
@@ -133,23 +133,23 @@ class Usage:
     reads: dict[str, set[str]] = field(default_factory=dict)
     """Each name that may be read before it is assigned, with the names that are certainly assigned by then."""
     required: set[str] = field(default_factory=set)
-    """Those of them that the cell cannot have assigned in time."""
+    """The names in `reads` that the cell cannot have assigned in time."""
     assigned: set[str] = field(default_factory=set)
-    """Certainly assigned once the cell has run."""
+    """The names that are certainly assigned once the cell has run."""
     stored: set[str] = field(default_factory=set)
-    """Assigned anywhere at the top level."""
+    """The names that are assigned anywhere at the top level."""
     of_functions: set[str] = field(default_factory=set)
-    """Read by the functions and classes that the cell defines."""
+    """The globals read by the functions and classes that the cell defines."""
     moved: set[str] = field(default_factory=set)
-    """Given to another device somewhere at the top level."""
+    """The names that are moved to another device somewhere at the top level."""
     imported_as: dict[str, str] = field(default_factory=dict)
-    """The module behind each name that its imports bind."""
+    """The module behind each name that the cell's imports bind."""
     deleted: set[str] = field(default_factory=set)
     stored_by_functions: set[str] = field(default_factory=set)
     stores_unseen: bool = False
-    """Whether it can assign names that its text does not show, as `exec` and `import *` do."""
+    """Whether the cell can assign names that its text does not show, as `exec` and `import *` do."""
     computed: set[str] = field(default_factory=set)
-    """How each name starts that it may look up by a computed text. The empty text stands for any name."""
+    """The start of each name that the cell may look up by a computed text. The empty text stands for any name."""
     annotations: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
 
@@ -170,7 +170,7 @@ class _Flow(ast.NodeVisitor):
         self._read_by_functions: set[str] = set()
         self._globals_of: dict[str, list[str]] = {}
         self._followed: set[str] = set()
-        """Read earlier on this path, when no more was assigned than now. Reading them again tells nothing new."""
+        """The names read earlier on this path, when no more was assigned. Reading them again tells nothing new."""
         self._texts: list[str] = []
         self._reads_by_text = False
         self._mentioned: set[str] = set()
@@ -217,7 +217,7 @@ class _Flow(ast.NodeVisitor):
             self._usage.stored.add(name)
 
     def _either(self, *branches: Sequence[ast.AST | None]) -> None:
-        """Afterwards only what every branch that can end has assigned is certain."""
+        """Visits alternative branches. A name is then certain only if every branch that can end has assigned it."""
         before = self._usage.assigned
         outcomes = []
         for branch in branches:
@@ -247,7 +247,7 @@ class _Flow(ast.NodeVisitor):
                 self._followed = set()
             self._globals_of.setdefault(defines, []).extend(found.later)
             self._store(defines)
-        # One that replaces an earlier function may be called through that one's callers, or in a loop's next round.
+        # A redefined function may be called through the earlier one's callers, or in a loop's next round.
         if defines is None or is_handed_on or defines in self._usage.reads or defines in self._called_from_outside:
             for name in found.later:
                 self._read(name, directly=False)

@@ -19,7 +19,7 @@ from .regions import LARGE
 from .scan import TransferError
 
 Progress = Callable[[int, int], None]
-"""Gets the bytes written so far, and the total as far as it is known."""
+"""A callback that gets the bytes written so far, and the total as far as it is known."""
 
 _ALIGNMENT = 4096
 _CHUNK = 16 << 20
@@ -40,7 +40,7 @@ class _Writer:
     def write(self, data: Any) -> None:
         view = pickle.PickleBuffer(data).raw()
         self.expect(len(view))
-        # Writing in chunks lets an interrupt through. They end at round offsets, where they split no huge page.
+        # Writing in chunks lets an interrupt through. Chunks end at round offsets, where they split no huge page.
         while view:
             room = _CHUNK - self.file.size % _CHUNK
             self.file.append(view[:room])
@@ -69,7 +69,7 @@ def _deliver(name: str, value: Any) -> None:
 
 
 def named(values: Mapping[str, Any]) -> list[Any]:
-    """Pickles so that each value is handed over before the next is rebuilt."""
+    """Wraps the values so that, on loading, each value is handed over before the next is rebuilt."""
     # Lists and dictionaries never reach a reducer, so `from sys import argv` is caught here.
     singletons = standard.singletons()
     return [_Named(name, singletons.get(id(value), value)) for name, value in values.items()]

@@ -41,39 +41,39 @@ class Findings:
 
     def __init__(self) -> None:
         self.needs: dict[str, None] = {}
-        """Globals that its functions read."""
+        """Globals that the value's functions read."""
         self.aliases: dict[str, None] = {}
-        """The global names of its classes and functions. Ordinary pickle, and so `torch.save`, looks those up."""
+        """The global names of the value's classes and functions, which ordinary pickle and `torch.save` look up."""
         self.annotations: dict[str, None] = {}
         self.attributes: set[str] = set()
         self.modules: dict[str, None] = {}
         self.sources: dict[str, sources.Source] = {}
         self.classes: list[type] = []
         self.mentioned: set[str] = set()
-        """Words that its code may look up as globals, through `eval` and the like."""
+        """Words that the value's code may look up as globals, through `eval` and the like."""
         self.stores: set[str] = set()
-        """The globals that its code assigns."""
+        """The globals that the value's code assigns."""
         self.imports: set[str] = set()
-        """The modules that its code imports as it runs."""
+        """The modules that the value's code imports as it runs."""
         self.computed: set[str] = set()
-        """As in `Usage`."""
+        """The start of each name that the value's code may look up by a computed text, as in `Usage.computed`."""
         self.library_classes: set[type] = set()
         self.size = 0
-        """Roughly, in bytes. Only a scan counts it."""
+        """The value's rough size in bytes. Only a scan counts it."""
         self.regions: list[Region] = []
         self.bases: list[Any] = []
-        """The arrays that its arrays are views of."""
+        """The arrays that the value's arrays are views of."""
         self.storages: set[int] = set()
-        """The ids of its tensors' storages."""
+        """The ids of the storages of the value's tensors."""
         self.gpus: dict[int, int | None] = {}
-        """The GPUs that its device objects name, by the object's id."""
+        """The GPUs that the value's device objects name, by the object's id."""
         self.has_bytecode = False
         self.runs_on_arrival = False
-        """Whether rebuilding it runs its own code, before the receiver can have assigned any global."""
+        """Whether rebuilding the value runs its own code, before the receiver can have assigned any global."""
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Functions of `__main__` go without their globals. Whoever uses this sends `findings.needs` along."""
+    """Functions of `__main__` go without their globals. The caller sends `findings.needs` along."""
 
     def __init__(
         self,
@@ -90,23 +90,23 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._outlives_notebook = outlives_notebook
         """Whether any notebook may open the pickle, which then takes all of its code along."""
         self.scanned = scanned
-        """What the scans found in each of the values that this will pickle together."""
+        """What the scans found in each of the values that this pickler will pickle together."""
         self.shared_blocks = SharedBlocks(region for one in scanned for region in one.regions)
         self.for_digest = False
         self.for_group = False
-        """Whether later values will be linked to these."""
+        """Whether a later cell's values will be linked to the values in this pickle."""
         self.only_findings = isinstance(file, Discard)
         """Whether the bytes are thrown away, so that data need not be fetched or copied."""
         self._is_trying = False
         self.memo_of_reducers: dict[Any, Any] = {}
         self.boxes: dict[int, list[Any]] = {}
-        """By id, for each object that goes as part of another: a list whose only item it is, once rebuilt."""
+        """By id, for each object that goes as part of another: a list that holds only that object, once rebuilt."""
         self._namespace = rebuild.main_namespace()
         self._reducers = frameworks.reducers()
         self._by_type = frameworks.reducers_by_type()
         self._singletons = standard.singletons()
         self.channels: list[Any] | None = None
-        """If set, it collects queues, pipes and shared values, which only multiprocessing's pickler can send."""
+        """If set, collects queues, pipes and shared values, which only multiprocessing's pickler can send."""
 
     def dump(self, value: Any) -> None:
         with collection_paused(), nested.reduced_by(self._reduce_nested):
@@ -179,13 +179,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return id(value) in self.memo_of_reducers["globals"]
 
     def is_known(self, value: Any) -> bool:
-        """Whether the receiver has it already."""
+        """Whether the receiver has the object already."""
         return False
 
     def can_send(self, part: Any, what: str, is_hook: bool) -> bool:
-        """For a part that its owner's own pickling leaves out. If it cannot go, a notice says that it stays behind.
+        """Whether a part that its owner's pickling leaves out can go. If not, a notice says that it stays behind.
 
-        Ranks would train differently without a hook, so on the way there it has to go.
+        Ranks would train differently without a hook, so a hook always has to go to them.
         """
         if (
             (is_hook and not self.to_notebook)
@@ -227,7 +227,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if source is None:
             return None
         self.findings.annotations.update(dict.fromkeys(sources.annotations_of(source, name, line)))
-        # Each cell has one such object, so that the pickle holds its text once.
+        # Each cell has one `Source` object, so that the pickle holds its text once.
         return self.findings.sources.setdefault(source.filename, source)
 
     def _reduce_function(self, function: FunctionType) -> Any:
@@ -254,7 +254,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     @staticmethod
     def _reduce_cell(cell: CellType) -> Any:
-        """Filled after it is made, so that closures which share a variable still do, and may refer to themselves."""
+        """A closure cell is filled after it is made, so that closures can share a variable and refer to themselves."""
         try:
             return rebuild.make_cell, (), (cell.cell_contents,), None, None, rebuild.fill_cell
         except ValueError:

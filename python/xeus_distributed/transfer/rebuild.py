@@ -29,7 +29,7 @@ _token_prefix: Callable[[], str | None] = lambda: None  # noqa: E731
 
 
 def use_channels(channels: list[Any]) -> None:
-    """In a starting child: what it has received of `Pickler.channels`."""
+    """In a starting child: takes what the child has received of `Pickler.channels`."""
     _channels[:] = channels
 
 
@@ -49,13 +49,13 @@ def token_of(cls: type, is_global: bool = False) -> str:
 
 
 def stand_for(cls: type, token: str) -> None:
-    """Values of the class with that token are rebuilt as values of this class."""
+    """Makes values of the class that has `token` be rebuilt as values of `cls`."""
     classes[token] = cls
 
 
 @contextlib.contextmanager
 def classes_kept_as_they_are() -> Iterator[None]:
-    """For loading into a running job, whose classes must not take on the notebook's later edits."""
+    """Leaves existing classes alone during a load, since a running job's must not take the notebook's later edits."""
     before = _keeps_classes.set(True)
     try:
         yield
@@ -86,7 +86,7 @@ def fill_cell(cell: CellType, state: tuple[Any]) -> None:
 def make_function(
     code: CodeType, filename: str, closure: tuple[CellType, ...] | None, source: sources.Source | None
 ) -> FunctionType:
-    """Its globals are this process's `__main__`, as if one script had defined everything."""
+    """Rebuilds a function with this process's `__main__` as its globals, as if one script had defined everything."""
     sources.remember(source)
     function = FunctionType(_in_file(code, filename), main_namespace(), None, None, closure)
     received.add(function)
@@ -153,18 +153,18 @@ def library_metaclass(metaclass: type) -> Any:
 
 
 def make_skeleton(metaclass: type, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> type:
-    """A cell's metaclass ran when the class was defined, and what it did travels. It does not run again."""
+    """Makes an empty class without the cell's metaclass, which ran at the definition and whose effects travel."""
     return library_metaclass(metaclass).__new__(metaclass, name, bases, dict(namespace))
 
 
 def adopt_class(cls: type, token: str) -> None:
-    """Makes a class that this process defined stand for the one with that token."""
+    """Makes a class that this process defined stand for the class that has `token`."""
     classes[token], tokens[cls] = cls, token
     received.add(cls)
 
 
 def _without_subclass_hooks() -> contextlib.AbstractContextManager[None]:
-    """A cell's `__init_subclass__` ran when the class was defined, with arguments that are gone. Its effects travel."""
+    """Suspends cells' `__init_subclass__`, which ran at the definition with arguments that are gone. Effects travel."""
     return _without("__init_subclass__", classes.values())
 
 

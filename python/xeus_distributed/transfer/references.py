@@ -51,7 +51,7 @@ def release_abandoned() -> None:
 
 
 def reachable(value: Any, is_followed: Callable[[Any], bool], about_at_most: int = sys.maxsize) -> dict[int, Any]:
-    """By id. It follows the garbage collector's references, so it runs none of the value's code."""
+    """The objects that a value holds, by id. Following the garbage collector's references runs none of its code."""
     seen: dict[int, Any] = {}
     level = [value]
     while level and len(seen) < about_at_most:

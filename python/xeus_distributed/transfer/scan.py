@@ -20,7 +20,7 @@ from .pickler import Findings, Pickler
 
 _SEARCHED_BYTES = 1 << 20
 _NAME_IN_MAIN = re.compile(rb"__main__(?:\.|\x94\x8c.(?=\w+\x94\x93))(\w+)", re.DOTALL)
-"""In a text, or in a pickle that a value has made of a part of itself."""
+"""Matches a name of `__main__` in a text, or in a pickle that a value has made of a part of itself."""
 _WITHOUT_IDENTITY = (type, CodeType, FunctionType, ModuleType, pickle.PickleBuffer)
 
 
@@ -31,11 +31,11 @@ class TransferError(Exception):
 class Want(NamedTuple):
     name: str
     required: bool
-    """If not, a value that cannot be pickled is left out."""
+    """Whether the name has to go. Otherwise it is left out if its value cannot be pickled."""
     shadowed: Set[str] = frozenset()
     """Names that the receiver will have assigned before this value's code runs."""
     user: str | None = None
-    """The name whose code reads this one."""
+    """The name whose code reads this name."""
 
 
 @dataclass
@@ -43,9 +43,9 @@ class Scan:
     findings: Findings
     digest: int
     objects: dict[int, references.Reference]
-    """By id, the objects in it that have an identity worth keeping. `compare` finds both."""
+    """By id, the objects in the value that have an identity worth keeping. `compare` finds these and the digest."""
     is_only_data: bool
-    """Whether it is made of Python's own types and small tensors, which scan alike in either direction."""
+    """Whether the value has only Python's own types and small tensors, which scan alike in either direction."""
 
 
 def has_identity(value: Any) -> bool:
@@ -139,7 +139,7 @@ class ScanCache:
 
     def __call__(self, value: Any) -> Scan:
         if id(value) not in self._by_id:
-            # The value is kept, so that no other can get its id.
+            # The value is kept, so that no other value can get its id.
             self._by_id[id(value)] = value, scan(value, **self._options)
         return self._by_id[id(value)][1]
 

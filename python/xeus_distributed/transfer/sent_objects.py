@@ -14,16 +14,16 @@ from .pickler import Pickler
 from .scan import has_identity
 
 NAME = "<sent objects>"
-"""The parcel's last value: the objects in it that may be pointed at, by position."""
+"""The parcel's name for its last value: the parcel's objects that may be pointed at, by position."""
 Key = tuple[Any, ...]
-"""The cell's serial number, and then that position or what `keys_of_pulled` gives."""
+"""A sent object's key: the cell's serial number, and then the object's position or what `keys_of_pulled` gives."""
 
 _held: dict[Key, references.Reference] = {}
 _missed: list[Key] = []
 
 
 class Collected:
-    """Stands for the list of those objects, which is complete only once everything before it is pickled."""
+    """Stands for the list of sent objects, which is complete only once everything before it is pickled."""
 
     def __init__(self, values: Iterable[Any]) -> None:
         self.containers = {id(one): one for value in values for one in references.containers_in(value)}
@@ -54,7 +54,7 @@ class LinkingPickler(Pickler):
             self._collected.append(value)
             return super().reducer_override(value)
         if type(value) is Collected:
-            # An object's own pickling may have left one out.
+            # An object's own pickling may have left a container out.
             self._collected += map(value.containers.get, value.containers.keys() & self.memo.copy().keys())
             whole = tuple(self._collected)
             self._collected += self._boxed
@@ -63,14 +63,14 @@ class LinkingPickler(Pickler):
             return rebuild.own_class, (rebuild.tokens[value],)
         if id(value) in self._known:
             return recall, (self._known[id(value)],)
-        # The parcel's own wrappers are still being pickled when the list is.
+        # The parcel's own wrappers are left out, since they are still being pickled when the list of sent objects is.
         if has_identity(value) and not type(value).__module__.startswith("xeus_distributed."):
             self._collected.append(value)
         return super().reducer_override(value)
 
 
 class ContainerLinkingPickler(LinkingPickler):
-    """Slower, but it also finds a known list or dictionary, which no reducer sees."""
+    """A slower `LinkingPickler` that also finds a known list or dictionary, which no reducer sees."""
 
     def persistent_id(self, value: Any) -> Key | None:
         return self._known.get(id(value))
@@ -81,7 +81,7 @@ def _with_boxed(whole: Iterable[Any], boxes: Iterable[list[Any]]) -> list[Any]:
 
 
 def hold(serial: int, objects: list[Any]) -> None:
-    """Weakly, so that `del model` in a rank still frees it."""
+    """Keeps a cell's objects for later cells, weakly, so that `del model` in a rank still frees the model."""
     _held.update(((serial, position), references.to(value)) for position, value in enumerate(objects))
 
 

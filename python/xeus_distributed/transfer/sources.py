@@ -32,7 +32,7 @@ _texts: dict[str, tuple[Any, str]] = {}
 
 
 def label_own_cells_with(label_of: Callable[[str], str | None]) -> None:
-    """For the notebook, whose shell knows which cell each file name is."""
+    """Sets how a file name gets its label. The notebook does so, since its shell knows which cell each file is."""
     global _label_of_own_cell
     _label_of_own_cell = label_of
 
@@ -42,7 +42,7 @@ def label_of_own_cell(filename: str) -> str | None:
 
 
 def relabel(source: Source) -> None:
-    """The same text may run again as another cell."""
+    """Gives the file its latest label, since the same text may run again as another cell."""
     labels[source.filename] = source.label
 
 
@@ -72,7 +72,7 @@ def remember(source: Source | None) -> None:
 
 
 def find_class(cls: type) -> Source | None:
-    """A class does not know its file. Its methods do, and without any, the latest cell to define it is taken."""
+    """The source of a class, which does not know its file: that of its methods, or else the last cell to define it."""
     methods = [member.__code__.co_filename for member in vars(cls).values() if inspect.isfunction(member)]
     # A class comes from a class statement, or from a call such as namedtuple("Name", ...).
     name = re.escape(cls.__name__)
@@ -134,7 +134,7 @@ def annotations_of(source: Source, name: str, line: int | None = None) -> tuple[
 
 @functools.lru_cache(maxsize=1024)
 def computed_by(source: Source | None, name: str, line: int) -> tuple[str, ...]:
-    """As in `Usage.computed`. A lambda is judged by its whole cell, and code without a source may look anything up."""
+    """`Usage.computed` for a function. A lambda is judged by its whole cell. Code with no source may read any name."""
     with contextlib.suppress(SyntaxError), warnings.catch_warnings(action="ignore"):
         if source is not None:
             return tuple(computed_names(definition_in(source, name, line) or ast.parse(source.text)))

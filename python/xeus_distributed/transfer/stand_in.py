@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 
 class StandIn:
-    """Any use of it raises, so the cell never computes without the value and does not know."""
+    """Raises at any use, so that the cell never computes without the real value unawares."""
 
     __slots__ = ("_reason",)
 

@@ -19,7 +19,7 @@ from ..common.kinds import CachedFunction
 from ..common.private_names import relied_on
 from . import rebuild
 
-# Each process has its own, and a copy would be cut off from the code that uses it.
+# Each process has its own of these objects, and a copy would be cut off from the code that uses it.
 _SINGLETONS = {
     "os": ("environ",),
     "sys": ("argv", "path", "modules", "stdout", "stderr", "stdin"),
@@ -39,7 +39,7 @@ _sentinel_ways: dict[int, tuple[Any, tuple[str, ...]]] = {}
 _displaced: dict[tuple[str, str], Any] = {}
 """By module and name, the functions and classes that a patch has replaced."""
 _originals: dict[int, Attribute] = {}
-"""By id, those of them that pickle can no longer find under their own names."""
+"""By id, the displaced functions and classes that pickle can no longer find under their own names."""
 
 
 class Attribute:
@@ -116,7 +116,7 @@ def reduce(value: Any) -> Any:
 
 
 def _name_sentinel(sentinel: object) -> tuple[Any, tuple[str, ...]]:
-    """A bare `object()` means nothing but its identity: a module's own, or else one for each token in any process."""
+    """How to pickle a bare `object()`, which has only its identity: as a module's attribute, or else by a token."""
     token = os.urandom(16).hex()
     _sentinels[token] = sentinel
     for name, module in list(sys.modules.items()):

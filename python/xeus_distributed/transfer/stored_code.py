@@ -17,7 +17,7 @@ PYTHON = "{}.{}".format(*sys.version_info)
 
 
 def describe(findings: Iterable[Findings]) -> dict[str, Any]:
-    """For a parcel's header."""
+    """The entries of a parcel's header that describe its code: the Python version and the classes."""
     findings = list(findings)
     classes = {cls for one in findings for cls in one.classes}
     return {
@@ -44,7 +44,7 @@ def prepare_for(header: dict[str, Any]) -> None:
 
 
 def _constants_of(cls: type) -> dict[str, str]:
-    """The same words give another class if an attribute or a default in them comes from a global that has changed."""
+    """A class's plain attributes and defaults, which can differ under the same text if they come from a global."""
 
     def is_plain(value: Any) -> bool:
         if type(value) in (list, tuple, dict):

@@ -14,7 +14,7 @@ from typing import Any
 
 _PACKAGE = "xeus_distributed"
 
-# Each row has the first part of some stored names, the module that holds them now, and their last parts.
+# Each row has the first part of some stored names, the module that holds them, and their last parts.
 _TABLE = (
     ("addresses", "transfer.addresses", "_rebuild"),
     ("frameworks.jax", "transfer.frameworks.jax", "_arrive"),
@@ -45,7 +45,7 @@ PLACES = {
     f"{first}.{name}": (f"{_PACKAGE}.{module}", name) for first, module, names in _TABLE for name in names.split()
 }
 _NAMES = {place: name for name, place in PLACES.items()}
-# Only ranks pickle these, and a notebook has IPython's own.
+# Only ranks pickle these display names, and a notebook has IPython's own.
 PLACES |= {
     f"rank.display.{name}": ("IPython.display", name)
     for name in ("DisplayHandle", "clear_output", "display", "publish_display_data")
@@ -58,7 +58,7 @@ def find(stored_name: str) -> Any:
 
 
 def reduce(code: Any) -> Any:
-    """For a function or class."""
+    """Pickles a function or class of ours by its stored name, if it has one."""
     name = _NAMES.get((code.__module__, code.__qualname__))
     return NotImplemented if name is None else (find, (name,))
 

@@ -15,7 +15,7 @@ from ..user_names import UserNames
 
 
 def attach(notebook: Notebook, job: _core.Job, view: View) -> BaseException | None:
-    """Returns the job's error."""
+    """Shows the job in this cell, binds its results, and returns its error."""
     session, options = notebook.session, job.options()
 
     def hold(outcome: _core.Outcome) -> Unbound:

@@ -75,7 +75,7 @@ class BackgroundCell(Cell):
                 if (panel := watch.refresh()) != shown:
                     self._view.show(shown := panel)
         if was_stopped or not watch.has_begun():
-            # It ended before it had begun, so the cell itself gives the reason.
+            # The job ended before it had begun, so the cell itself gives the reason.
             return attach(self._notebook, job, self._view)
         if self._view.has_front_end:
             panels.keep_updating(watch, self._view)
@@ -109,7 +109,7 @@ class InnerCell(Cell):
         return outgoing.Context(left_out={*self._notes.names, *newer_inside})
 
     def _check_result_names(self, selection: outgoing.Selection) -> None:
-        """Only the ranks know all their names, and a typo costs nothing here."""
+        """Checks nothing: only the ranks know all their names, and a typo costs nothing here."""
 
     def _pack(self, selection: outgoing.Selection, values: dict[str, Any]) -> _core.MemoryFile | None:
         return self._write(selection, values, origins.describe(values, selection.values), Pickler) if values else None

@@ -22,7 +22,7 @@ def keyed_digest(data: bytes) -> str:
 
 @functools.cache
 def _key_in(folder: str) -> bytes:
-    """The key lies beside the store, so that a copy of a job, or of all of them, does not hold it."""
+    """The key lies beside the store, so that a copy of a job, or of all jobs, does not hold the key."""
     path = os.path.join(folder, "xeus-distributed.key")
     if not os.path.exists(path):
         os.makedirs(folder, exist_ok=True)

@@ -28,10 +28,10 @@ _OPTION = re.compile(r'(\w+)=("(?:\\.|[^"\\])*"|\S*)', re.DOTALL)
 @dataclasses.dataclass(frozen=True)
 class JobNotes:
     cell: str
-    """The same for the same text and folder."""
+    """A digest of the cell's text and the notebook's folder."""
     python: str
     names: list[str]
-    """Those that the job was sent, or that its code assigns."""
+    """The names that the job was sent, or that its code assigns."""
     assigned: list[str]
     is_remote: bool = False
     options: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -65,7 +65,7 @@ class JobNotes:
             },
             **{f"the module {name}": sys.modules[name] for name in set(body.imports).intersection(users_files())},
             "the set-up cells": list(map(_compiled, bodies[1:])),
-            # The text is the same, so its code differs only by the variables that it reads.
+            # The cell's text is the same, so its code differs only by the variables that it reads.
             "the environment": _compiled(body),
             **_seed(),
         }
@@ -84,7 +84,7 @@ class JobNotes:
 
     @classmethod
     def of(cls, job: _core.Job) -> JobNotes:
-        """Another release may have stored more fields, or fewer."""
+        """Reads a job's notes, in which another release may have stored more fields, or fewer."""
         known = {field.name for field in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in json.loads(job.notes()).items() if name in known})
 
@@ -95,9 +95,9 @@ class JobNotes:
         return self.cell == _identity_of(body)
 
     def differences(self, other: JobNotes) -> tuple[list[str], list[str]]:
-        """What would make the other job's result another, and what differs only in its weights."""
+        """The inputs and options that differ in the other job, and the inputs whose weights differ."""
         options = [one for one in {**self.options, **other.options} if self.options.get(one) != other.options.get(one)]
-        # A new kernel that has run only this cell lacks the job's inputs, and so has no others.
+        # A new kernel that has run only this cell lacks the job's inputs, which counts as no difference.
         shared = [one for one in self.inputs if one in other.inputs]
         inputs = [one for one in shared if self.inputs[one] != other.inputs[one]]
         inputs += (one for one in other.inputs if one.startswith(_CHANGE) and one not in self.inputs)

@@ -15,7 +15,7 @@ _OBJECTS_PER_VALUE = 100_000
 
 
 def describe(sent: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
-    """For the parcel's header. `values` are all of the notebook's."""
+    """Describes the sent values for the parcel's header. `values` are all of the notebook's variables."""
     data = {name: value for name, value in sent.items() if stage_of(value) == 3}
     modules = {name: vars(sys.modules[name]) for name in users_files()} if data else {}
     in_modules = {id(value): (module, name) for module, names in modules.items() for name, value in list(names.items())}
@@ -33,7 +33,7 @@ def _marks_of(value: Any) -> set[int]:
 
 
 def _parts_of(value: Any) -> set[int]:
-    """With what a function has in its closure and its defaults, but not with its globals, which are sent by name."""
+    """The ids of a value's parts, with a function's closure and defaults but not its globals, which go by name."""
 
     def is_followed(part: Any) -> bool:
         is_globals = type(part) is dict and ("__builtins__" in part or "__spec__" in part)

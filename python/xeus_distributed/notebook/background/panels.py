@@ -11,13 +11,13 @@ from ..front_end.view import View
 
 
 def keep_updating(watch: _core.JobWatch, view: View) -> None:
-    """The view's panel has to be showing. Only updates of it are sent, and they reach no other cell."""
+    """Updates the view's panel, which has to be showing. Only updates are sent, and they reach no other cell."""
     threads.start("panel", lambda: _update(watch, view))
 
 
 def _update(watch: _core.JobWatch, view: View) -> None:
     started, shown = time.monotonic(), None
-    # The server keeps every update for a closed browser, so those of a long job come less often.
+    # The server keeps every update for a closed browser, so a long job's updates come less often.
     while not watch.has_ended() and not threads.kernel_is_ending.wait(
         min(0.25 + (time.monotonic() - started) / 200, 3)
     ):

@@ -73,7 +73,7 @@ def _check_defaults(function: Any, node: Function, values: Mapping[str, Any]) ->
 
 
 def _is_same(now: Any, then: Any) -> bool:
-    """Also where it cannot tell, as for two arrays."""
+    """Whether two values are equal. True also where `==` gives no plain answer, as for two arrays."""
     if now is then or type(now) is not type(then):
         return now is then
     if type(now) is dict:
@@ -87,7 +87,7 @@ def _is_same(now: Any, then: Any) -> bool:
 
 
 def _value_now(node: ast.expr | None, values: Mapping[str, Any]) -> Any:
-    """Only of an expression that calls nothing, since a call could change the notebook."""
+    """An expression's current value, or `_UNKNOWN` if it has a call, since a call could change the notebook."""
     if node is None or any(isinstance(part, ast.Call | ast.NamedExpr | ast.Lambda) for part in ast.walk(node)):
         return _UNKNOWN
     try:

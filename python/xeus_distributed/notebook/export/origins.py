@@ -16,7 +16,7 @@ from ...transfer.pickler import lookup
 
 
 def needs_own_import(module: str) -> bool:
-    """Whether some cell imported it by name. Any other came with its package."""
+    """Whether some cell imported the module by name. Any other module came with its package."""
     cells = filter(None, map(sources.find, list(linecache.cache)))
     statement = re.compile(rf"^\s*(import|from)\b.*[\s,]{re.escape(module)}(?![\w.])", re.MULTILINE)
     return any(statement.search(source.text) for source in cells)

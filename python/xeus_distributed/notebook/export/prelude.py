@@ -82,7 +82,7 @@ class Prelude:
         return is_literal(value) and not any(repr(secret)[1:-1] in repr(value) for secret in self._variables.secrets)
 
     def _shares_a_container(self, name: str) -> bool:
-        """Two literals would be two objects."""
+        """Whether the value shares a container with another name. Written as two literals, it would be two objects."""
         own = set(containers(self._values[name]))
         return bool(own) and any(
             own.intersection(containers(self._values[other])) for other in self._scans if other != name
@@ -136,7 +136,7 @@ class Prelude:
         self._blocks.append(f"{name} = {self._reader}.load()")
 
     def _add_submodules(self, body: Body) -> None:
-        """`import xml.dom` binds only `xml`."""
+        """Adds the imports of submodules that code reaches as attributes, since `import xml.dom` binds only `xml`."""
         packages = [found for name, found in self._scans.items() if isinstance(self._values[name], ModuleType)]
         attributes = body.usage.attributes.union(*(found.findings.attributes for found in self._scans.values()))
         own = {module for found in packages for module in found.findings.modules}

@@ -11,7 +11,8 @@ from typing import Any
 from ..settings import Settings
 from ..text.expansion import Field, pieces
 
-# What reads a variable or a file gives every rank of the script the same. Other calls, as for the time, may not.
+# The names that a script's expression may use, with their imports. Reading a variable or a file gives every rank the
+# same value, which other calls, as for the time, may not.
 _IMPORTS = {
     "os": "import os",
     "environ": "from os import environ",
@@ -30,7 +31,7 @@ class Variables:
         self.secrets: dict[str, str] = {}
         """Each text that must be in no file, and the script's expression for it."""
         self.of_names: dict[str, tuple[str, str]] = {}
-        """The same for each notebook name that was filled in, however short its text is."""
+        """For each notebook name that was filled in: its text, however short, and the script's expression for it."""
         self._imports: dict[str, None] = {}
         self._computed: list[str] = []
         plain = {name: value for name, value in os.environ.items() if name == "KERAS_BACKEND"} | settings.env
@@ -68,7 +69,7 @@ class Variables:
 
 
 def _for_script(code: str) -> str:
-    """Empty if the expression needs the notebook."""
+    """The expression as the script can run it, or an empty text if it needs the notebook."""
     code = code.strip().replace("__import__('os')", "os")
     return code if (names := _names_in(code)) and names <= _IMPORTS.keys() else ""
 

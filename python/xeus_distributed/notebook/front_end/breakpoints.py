@@ -20,7 +20,7 @@ _maps: dict[str, dict[str, Any]] = {}
 def requests_for(
     shell: Any, options: _core.Options, body: Body, sent: Iterable[Source], is_remote: bool
 ) -> list[dict[str, Any]]:
-    """What a rank's debugger needs to set them. If it cannot, the cell is told."""
+    """The requests that set the breakpoints in a rank's debugger. If ranks cannot be debugged, the cell is told."""
     debugger: Any = getattr(shell, "rank_debugger", None)
     of_ipykernel = getattr(getattr(getattr(shell, "kernel", None), "debugger", None), "breakpoint_list", {})
     by_file = (
@@ -66,7 +66,7 @@ def _obstacle(debugger: Any, options: _core.Options, is_remote: bool) -> str:
 
 
 def _is_any_cell(path: str) -> bool:
-    """Other files are modules, which any cell may call."""
+    """Whether the path is a cell's file. Other files are modules, which any cell may call."""
     return os.path.basename(path).removesuffix(".py").isdigit() and not is_installed_file(path)
 
 

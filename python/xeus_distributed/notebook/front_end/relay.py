@@ -29,7 +29,7 @@ class Sender:
 
 
 def deliver(queue: _core.FrontEndQueue) -> None:
-    """Call it before showing a cell's output, since a widget has to exist before its display."""
+    """Delivers the queued messages. Call it before showing output, since a widget has to exist before its display."""
     with _delivering:
         messages = queue.take()
         for process, topic, content in messages:
@@ -55,7 +55,7 @@ def _hand_over(sender: Sender, topic: str, content: bytes) -> None:
 
 
 def pass_on_widget_events(shell: Any) -> bool:
-    """A kernel handles no event while a cell runs, unless it is asked to. Returns whether there may be any."""
+    """Asks the kernel for widget events, which it otherwise holds during a cell. Returns whether there may be any."""
     widgets = sys.modules.get(f"{__package__}.widgets")
     can_ask = (
         widgets is not None

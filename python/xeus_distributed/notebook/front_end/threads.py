@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 
 kernel_is_ending = threading.Event()
-"""Each thread has to look at this often."""
+"""Set as the kernel ends. Each thread has to check it often."""
 _threads: list[threading.Thread] = []
 _pid = os.getpid()
 
@@ -20,7 +20,7 @@ def start(name: str, work: Callable[[], None]) -> None:
         work()
 
     thread = threading.Thread(target=without_signals, name=f"xeus-distributed {name}", daemon=True)
-    # The debugger must not stop it with the notebook's own threads.
+    # The debugger must not stop this thread with the notebook's own threads.
     vars(thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
     _threads[:] = [*(one for one in _threads if one.is_alive()), thread]
     thread.start()

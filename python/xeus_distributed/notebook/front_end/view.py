@@ -17,7 +17,7 @@ class View:
         self.shell, self._publisher = shell, shell.display_pub
         self.has_front_end = getattr(shell, "kernel", None) is not None
         self.notices = ""
-        """The core shows these again when it redraws the cell."""
+        """The cell's notices so far, which the core shows again when it redraws the cell."""
         self._panel_id: str | None = None
         self._panel_text = ""
         self._has_failed = False
@@ -41,7 +41,7 @@ class View:
 
     @contextlib.contextmanager
     def despite_errors(self) -> Iterator[None]:
-        """A failure to show something must not end the ranks, so the first is only mentioned."""
+        """A failure to show something must not end the ranks, so the first failure only gives a notice."""
         try:
             yield
         except Exception as error:
@@ -64,7 +64,7 @@ class View:
             self._publisher.publish(data, {}, transient={"display_id": self._panel_id}, update=is_update)
 
     def finish(self) -> None:
-        """A terminal cannot redraw the panel, so it gets only the last."""
+        """Prints the last panel in a terminal, which cannot redraw one."""
         if not self.has_front_end and self._panel_text:
             self.show([("stdout", f"{self._panel_text}\n", "", 0)])
 

@@ -1,4 +1,4 @@
-"""The notebook's copy of each of the ranks' widgets. It answers a reloaded page, and outlives its rank."""
+"""The notebook's copy of each of the ranks' widgets. A copy answers a reloaded page, and outlives its rank."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ...common.private_names import relied_on
 
 _copies: weakref.WeakValueDictionary[str, RankWidget] = weakref.WeakValueDictionary()
 _other_id: dict[str, str] = {}
-"""From a widget's id in its rank to its copy's, and back. They differ, since xeus-python picks comms' ids itself."""
+"""Maps a widget's id in its rank to its copy's id, and back. The ids differ, since xeus-python picks comms' ids."""
 
 
 def with_other_ids(value: Any) -> Any:
@@ -76,7 +76,7 @@ def take_message(reply: Callable[[str, bytes], None], content: bytes) -> None:
 
 
 def take_event(content: str, buffers: list[bytes]) -> bool:
-    """Returns whether it is for a rank's widget."""
+    """Gives an event to the copy of a rank's widget, and returns whether the event was for one."""
     message = json.loads(content)
     copy = _copies.get(str(message.get("comm_id"))) if isinstance(message, dict) else None
     if copy is None or copy.comm is None or not isinstance(message.get("data"), dict):

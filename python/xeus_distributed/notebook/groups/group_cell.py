@@ -74,7 +74,7 @@ class GroupCell(Cell):
         return self._sent
 
     def _refuse_splits(self, selection: outgoing.Selection, sending: list[str]) -> None:
-        """Such as a pushed model with the ranks' old optimizer."""
+        """Refuses a push that would part linked values, such as a pushed model and the ranks' old optimizer."""
         staying = {name: found for name, found in selection.scans.items() if name not in sending}
         for name in selection.scans.keys() & self._options.push:
             if kept := parted_from(selection.scans[name], staying):
@@ -99,7 +99,7 @@ class GroupCell(Cell):
 
     def _describe(self, selection: outgoing.Selection) -> Description:
         group, usage, description = self._group, self._body.usage, super()._describe(selection)
-        # The ranks may save what this replaces.
+        # The ranks may save the values that this cell replaces.
         if not description["notebook_names"] and any(name in group.rank_names for name in self._sent):
             description["notebook_names"] = self._notebook_names(selection)
         description["group"] = {

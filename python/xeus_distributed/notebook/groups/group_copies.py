@@ -1,4 +1,4 @@
-"""The notebook's own copy of each name that a group's ranks have, and what has become of it since the two last met."""
+"""The notebook's copy of each name that a group's ranks have, and how it has changed since both were last the same."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ class _Copy:
     """Identity does not show `step = 0` being run again."""
     may_have_changed: bool = False
     versions: list[tuple[references.Reference, int]] = field(default_factory=list)
-    """Each of its tensors, with how often that had been written to."""
+    """Each of the value's tensors, with how often it had been written to."""
     written: dict[Path, Write] = field(default_factory=dict)
 
     def is_overwritten(self) -> bool:
-        """Whether it may be equal to what it was, and yet has to replace the ranks' copy, as after a reset."""
+        """Whether the value has to replace the ranks' copy even if it is equal to what it was, as after a reset."""
         is_cleared = any(path[-1].kind == "contents" for path in self.written)
         return is_cleared or any(_version_of(one()) not in (version, None) for one, version in self.versions)
 
@@ -40,7 +40,7 @@ class Copies:
     def __init__(self) -> None:
         self._by_name: dict[str, _Copy] = {}
         self._parts: weakref.WeakValueDictionary[int, Part] = weakref.WeakValueDictionary()
-        """By id. An object that two names share has one outline, so that each edit to it is sent once."""
+        """The outlines by id. An object that two names share has one outline, so that each edit to it is sent once."""
 
     def after_plain_code(self) -> None:
         for copy in self._by_name.values():
@@ -58,7 +58,7 @@ class Copies:
         return copy is not None and copy.may_have_changed and (bool(copy.written) or copy.is_overwritten())
 
     def note(self, values: Mapping[str, Any], scans: Mapping[str, Scan], known: Iterable[int] = ()) -> None:
-        """The ranks have just got or given these. They already had the `known` objects, by id."""
+        """Notes values that the ranks have just got or given. The ranks already had the `known` objects, by id."""
         outliner = Outliner(known={at: self._parts[at] for at in known if at in self._parts})
         for name, value in values.items():
             found, part = scans.get(name), None
@@ -71,7 +71,7 @@ class Copies:
         self._parts.update(outliner.made)
 
     def note_assigned_by_ranks(self, name: str, value: Any) -> None:
-        """What the notebook did to the name before now is outdated."""
+        """Notes that the ranks have assigned the name, which outdates all that the notebook did to it earlier."""
         copy = self._by_name.get(name)
         if copy is None or copy.may_have_changed or copy.binding() is not value:
             found = {}
@@ -93,7 +93,7 @@ class Copies:
         return self.is_rebound(name, value) or (name in self._by_name and self._by_name[name].is_assigned_since)
 
     def is_changed(self, name: str, value: Any) -> bool:
-        """In place."""
+        """Whether the notebook has changed the value in place."""
         if self.is_written(name):
             return True
         copy = self._by_name.get(name)
@@ -104,7 +104,7 @@ class Copies:
         return False
 
     def edits_to(self, values: Mapping[str, Any]) -> dict[str, list[Edit]]:
-        """For those whose changes can be made to the ranks' copies too, whatever the ranks have done to those."""
+        """The edits for each value whose changes can be made to the ranks' copy, whatever the ranks have done to it."""
         outliner, found = Outliner(), {}
         for name, value in values.items():
             copy = self._by_name.get(name)
@@ -127,7 +127,7 @@ class Copies:
 
 
 def _numbers_at(paths: Iterable[Path], value: Any) -> dict[Path, Any]:
-    """And texts. Any other object that is still the same has been compared in its own right."""
+    """The numbers and texts at the paths. Any other object that is still the same is compared in its own right."""
     found = {}
     for path in paths:
         with contextlib.suppress(LookupError, TypeError):
@@ -147,5 +147,5 @@ def _reference_to(value: Any) -> references.Reference:
 
 
 def _can_be_merged(part: Part, path: Path, now: Any) -> bool:
-    """Not so a list that was reordered or shortened, or an array that was written to."""
+    """Whether a difference can go as an edit. A reordered or shortened list cannot, nor an array that was written."""
     return bool(path) and path[-1].kind != "contents" and not outline.stands_for(outline.token_at(part, path), now)

@@ -37,7 +37,7 @@ class GroupState:
         self.rank_names: set[str] = set()
         self.process_group_lost = False
         self.classes: set[type] = set()
-        """Ranks send instances home without their class, so it must live on even if the notebook redefines it."""
+        """The sent classes, kept past a redefinition, since ranks send instances home without their class."""
         self.surroundings = Surroundings()
         self.settings = Settings()
         self.state_versions: dict[str, object] = {}
@@ -47,7 +47,7 @@ class GroupState:
         self._on_every_rank: set[str] = set()
         self._sent_objects: dict[int, tuple[references.Reference, sent_objects.Key]] = {}
         self._living_objects = 0
-        """How many of those there were at the last count."""
+        """How many of `_sent_objects` were alive at the last count."""
 
     def is_newer(self, name: str, value: Any) -> bool:
         """Whether the notebook has assigned or changed a name after some rank assigned it."""
@@ -65,7 +65,7 @@ class GroupState:
         ]
 
     def merges(self, selection: Selection, names: list[str], stale: list[str]) -> dict[str, tuple[list[Edit], Scan]]:
-        """For those of the names that were only changed inside, and for others that share objects with stale ones."""
+        """The edits and scans of the names that only changed inside, and of others that share objects with `stale`."""
         values, scans = selection.values, {name: selection.scans[name] for name in names}
         outgoing = {at for name in stale for at in selection.scans[name].objects}
         for name, earlier in self.sent.items() if outgoing else ():
@@ -109,7 +109,7 @@ class GroupState:
         return address in self._sent_objects and self._sent_objects[address][0]() is not None
 
     def _matches(self, name: str, found: Scan, value: Any) -> bool:
-        """A new object counts as a change even if it is equal, since the ranks' copy of the old one may not be."""
+        """Whether the value is as sent. A new object is not, even if equal: the ranks may have changed the old one."""
         is_equal = name in self.sent and self.sent[name].digest == found.digest
         return is_equal and not (found.objects and self.copies.is_rebound(name, value))
 
@@ -153,7 +153,7 @@ class GroupState:
             self._note_sent(name, found)
 
     def record_moved(self, names: list[str], values: Mapping[str, Any]) -> None:
-        """The notebook's own values have just followed the ranks'."""
+        """Notes that the notebook's generators under these names have just followed the ranks'."""
         scans = {name: scan(values[name], compare=True) for name in names}
         self.copies.note({name: values[name] for name in names}, scans)
         for name, found in scans.items():
@@ -196,7 +196,7 @@ class GroupState:
             found = None
             with contextlib.suppress(Exception):
                 found = scans[name] = scan(value, compare=True)
-            # After a cell with ranks=, the others may still lack it.
+            # After a cell with ranks=, the other ranks may still lack the name.
             if found is not None and name in self._on_every_rank:
                 self._note_sent(name, found)
             if name not in gathered:
@@ -214,7 +214,7 @@ class GroupState:
 
 
 class RanksOwn(Container[str]):
-    """The names that every rank has assigned, and the notebook has not touched since. Only those asked for are read."""
+    """The names that every rank has assigned, and the notebook has not touched since. Each is checked on demand."""
 
     def __init__(self, group: GroupState, namespace: Mapping[str, Any]) -> None:
         self._group, self._namespace = group, namespace
@@ -233,7 +233,7 @@ def parted_from(found: Scan, others: Mapping[str, Scan]) -> list[str]:
 
 
 def _are_in_step(progress: list[dict[str, int]]) -> bool:
-    """Whether all the members of each process group have it, and have begun as many collectives in it."""
+    """Whether all the members of each process group have that group, and have begun as many collectives in it."""
     for group in {group for calls in progress for group in calls}:
         members = json.loads(group.partition(" ")[2])
         if len({progress[rank].get(group) for rank in members if rank < len(progress)}) > 1:

@@ -1,1 +1,1 @@
-"""`%%distributed` and `%distributed`: what they add to the shell, and their commands."""
+"""`%%distributed` and `%distributed`: what the magics add to the shell, and their commands."""

@@ -13,7 +13,7 @@ _FOR_THE_NOTEBOOK = re.compile(r"\s*(#.*|[!?].*|%(?!time).*|[\w.]+\?+\s*)?")
 
 
 class Automatic:
-    """It is one of IPython's AST transformers, since only those run once it is known whose cell this is."""
+    """An AST transformer for IPython, since only such transformers run once it is known whose cell is running."""
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
@@ -33,7 +33,7 @@ class Automatic:
         )
 
     def takes(self, info: Any) -> bool:
-        """Front ends run code of their own as cells that are not stored."""
+        """Whether this cell goes to the ranks. An unstored cell does not, since it is the front end's own code."""
         text = self.cell = info.raw_cell
         self._is_due = (
             self in self._shell.ast_transformers

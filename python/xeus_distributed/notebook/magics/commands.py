@@ -29,7 +29,7 @@ class Call(NamedTuple):
 
 class Command(NamedTuple):
     act: Callable[[Call], BaseException | None]
-    """Returns the error of a cell that it ran, so that no frame that holds the cell's data is in the traceback."""
+    """Runs the command. A cell's error is returned, so that no frame that holds its data is in the traceback."""
     arguments: str
     meaning: str
 

@@ -42,7 +42,7 @@ The options of a cell, with their defaults in brackets:
 
 
 def install(shell: Any) -> None:
-    """Does nothing the second time, apart from taking the names back from another extension."""
+    """Registers the magics. A second call only takes the names back from another extension."""
     magics = vars(shell).get("_xeus_distributed")
     if magics is None:
         magics = shell._xeus_distributed = Magics(shell)
@@ -56,7 +56,7 @@ def install(shell: Any) -> None:
 
 
 def _without_launcher_frames(show: Callable[..., None]) -> Callable[..., None]:
-    """IPython shows the frames above a SyntaxError that running code raised, and for a cell's body those are ours."""
+    """Hides the frames that IPython shows above a SyntaxError from running code, which for a cell's body are ours."""
 
     def showsyntaxerror(filename: str | None = None, running_compiled_code: bool = False) -> None:
         show(filename, running_compiled_code and not hasattr(sys.exception(), "is_in_distributed_cell"))

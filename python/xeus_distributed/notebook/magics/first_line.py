@@ -10,7 +10,7 @@ _BELOW_A_PREAMBLE = re.compile(rf"(?P<preamble>(?:[ \t]*(?:#.*|{_DOCSTRING})?[ \
 
 
 def move_magic_to_top(lines: list[str]) -> list[str]:
-    """The lines below it keep their numbers."""
+    """Moves the magic's line above the comments or docstring before it. The lines further down keep their numbers."""
     if not lines or lines[0].startswith("%") or not any("%%distributed" in line for line in lines):
         return lines
     text = "".join(lines)

@@ -12,7 +12,7 @@ _LIBRARIES = {"XEUS_DISTRIBUTED_CUDART": "libcudart.so.*", "XEUS_DISTRIBUTED_NCC
 
 
 def of_torch() -> dict[str, str]:
-    """By the variable that tells the self-test of each. pip keeps them in packages of their own, conda in lib."""
+    """The libraries' paths, by the self-test's variable for each. pip keeps them in separate packages, conda in lib."""
     files = _files_that_torch_requires()
     found = {}
     for variable, pattern in _LIBRARIES.items():
@@ -23,7 +23,7 @@ def of_torch() -> dict[str, str]:
 
 
 def _files_that_torch_requires() -> list[Path]:
-    """Through the requirements, since the packages of several CUDA versions are often installed side by side."""
+    """The NVIDIA files that torch's requirements lead to, since several CUDA versions are often installed together."""
     packages, files = ["torch"], []
     for package in packages:
         with contextlib.suppress(metadata.PackageNotFoundError):

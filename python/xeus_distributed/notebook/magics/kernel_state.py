@@ -44,7 +44,7 @@ class KernelState:
         self._hints = Hints(shell.user_ns, self.session.has_group, self._has_saved)
         self._is_only_ours = False
         self._has_called_ours = False
-        """Whether this plain cell has run a distributed one, so that its text no longer shows who assigned last."""
+        """Whether this plain cell has run a distributed cell, so that its text no longer shows who assigned last."""
         self._unread_cells: list[str] = list(shell.history_manager.input_hist_parsed)
         transform = shell.input_transformer_manager.transform_cell
         self._tracker = Tracker(History(shell.user_ns, transform, self._unread_cells))
@@ -53,7 +53,7 @@ class KernelState:
         atexit.register(self._close)
 
     def is_in_kernel(self) -> bool:
-        """False in a fork of the kernel."""
+        """Whether this process is the kernel, and not a fork of it."""
         return os.getpid() == self._pid
 
     def _close(self) -> None:
@@ -62,7 +62,7 @@ class KernelState:
 
     @functools.cached_property
     def notebook(self) -> Notebook:
-        # It is imported at the first cell, to keep cloudpickle and the rest out of the kernel's start.
+        # `Notebook` is imported at the first cell, to keep cloudpickle and the rest out of the kernel's start.
         from ..notebook import Notebook
 
         return Notebook(self.shell, self.session, self._tracker, self._unread_cells)
@@ -71,7 +71,7 @@ class KernelState:
         return "notebook" in vars(self) and self.notebook.recovery.has(name)
 
     def _before_cell(self, info: Any) -> None:
-        # Such a cell runs none of the user's code in the notebook.
+        # A cell that is only ours runs none of the user's code in the notebook.
         self._is_only_ours = bool(re.match(r"%%distributed|%distributed (status|logs)\s*$", info.raw_cell))
         self._is_only_ours |= self.automatic.takes(info)
         self._has_called_ours = False

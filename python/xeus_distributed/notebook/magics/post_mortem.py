@@ -19,13 +19,13 @@ class PostMortem:
         self._group = ""
         self._rank = 0
         self._error_id = 0
-        """Keeping the error would keep its traceback."""
+        """The id of the last error. Keeping the error itself would keep its traceback."""
 
     def note(self, options: _core.Options, error: BaseException) -> None:
         self._group, self._rank, self._error_id = options.group, getattr(error, "rank", None) or 0, id(error)
 
     def option_line(self, words: list[str]) -> str:
-        """For the cell that opens the prompt, whatever the defaults are."""
+        """The option line of the cell that opens the prompt, which overrides any defaults."""
         if not self._error_id:
             raise UsageError("no distributed cell has failed")
         if not self._session.has_group(self._group):

@@ -48,7 +48,7 @@ def _describe(module: str, is_certain: bool) -> Package:
 
 def _candidates(module: str) -> Iterator[str]:
     yield module
-    # This reads every package's list of files, so it comes second.
+    # `_distributions` reads every package's list of files, so it comes second.
     if len(owners := set(_distributions().get(module, ()))) == 1:
         yield from owners
 

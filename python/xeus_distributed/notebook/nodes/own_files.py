@@ -46,7 +46,7 @@ class OwnFiles:
         }
 
     def add_snapshot(self, taken: _core.MemoryFile | None) -> dict[str, File]:
-        """Call it last, so that the modules which the cell is known to need get the room first."""
+        """Adds a snapshot's files. Call it last, so that the modules that the cell is known to need get room first."""
         files = {}
         for path, content in snapshot.read(taken.path).items() if taken else ():
             known = self._by_digest.get(hashlib.sha256(content).hexdigest())

@@ -24,7 +24,7 @@ class Binder:
         self._helpers: dict[str, Any] = {}
 
     def replaceable(self) -> set[str]:
-        """The helpers of earlier results that the user has not rebound. An edited cell's take their place."""
+        """The helpers of earlier results that the user has not rebound. An edited cell's helpers replace them."""
         self._helpers = {
             name: value for name, value in self._helpers.items() if self._namespace.get(name, _ABSENT) is value
         }
@@ -34,7 +34,7 @@ class Binder:
         return name in self._namespace and name not in self.replaceable()
 
     def bind(self, unbound: Unbound) -> dict[int, RankError]:
-        """Returns the errors that stand in the gathered lists for trials whose results are missing or broken."""
+        """Binds the results. Returns the errors that are gathered for trials whose results are missing or broken."""
         options, results = unbound.options, unbound.results()
         errors = {index: error_of(error) for index, one in enumerate(unbound.outcome.tasks) if (error := one.error)}
         before: dict[str, Any] = {}

@@ -17,12 +17,12 @@ Bind = Callable[[Unbound], dict[int, RankError]]
 
 
 def take(unbound: Unbound, recovery: Recovery, bind: Bind, advice: str = "") -> BaseException | None:
-    """Returns the cell's error, so that no frame that holds its data is kept with the traceback."""
+    """Binds the results or keeps the saves. The error is returned, so that its traceback keeps no frame with data."""
     outcome = unbound.outcome
     try:
         error = _bind(unbound, bind)
     except BaseException:
-        # As for a Stop while the results are being rebuilt.
+        # The results stay recoverable after any error, such as a Stop while they are being rebuilt.
         for line in recovery.settle(unbound).splitlines():
             notices.say(line)
         raise
@@ -63,7 +63,7 @@ def _bind(unbound: Unbound, bind: Bind) -> RankError | None:
 
 
 def note_holders(replaced: Iterable[str], before: Mapping[str, Any], bound: Mapping[str, Any]) -> None:
-    """`before` has the notebook's names, and for those that were `replaced` their old values."""
+    """Names the variables that still hold a `replaced` value. `before` has the notebook's values before the cell."""
     for name in (name for name in replaced if name in before):
         others = {one: before[one] for one in before if one not in bound and one[0] != "_"}
         if holders := holding_it_or_its_parameters(before[name], others):

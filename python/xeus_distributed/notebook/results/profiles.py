@@ -21,7 +21,7 @@ _LANES_OF_A_RANK = 100
 
 
 def check_file(name: str) -> None:
-    """Before the launch, so that a wrong path does not cost the run."""
+    """Checks that the file can be written, before the launch, so that a wrong path does not cost the run."""
     path = Path(name)
     if path.is_dir() or not os.access(path if path.exists() else path.absolute().parent, os.W_OK):
         raise UsageError(f"profile={name}: that file cannot be written; does its folder exist?")

@@ -37,7 +37,7 @@ class _Copy:
 @dataclass(eq=False)
 class _Saved:
     copies: dict[int, _Copy]
-    """By task."""
+    """The parcels that hold the name, by task."""
     places: list[Any] | None
     """For a gathered name, what stands where a rank saved nothing."""
     origin: str
@@ -52,11 +52,11 @@ class Recovery:
         self._unsettled: list[Unbound] = []
         self._saved: dict[str, _Saved] = {}
         self._earlier: dict[str, _Saved] = {}
-        """A longer run's value, which a shorter one's would have pushed out before anyone recovered it."""
+        """By name, a longer run's value that a shorter run's would have pushed out before anyone recovered it."""
         self._latest: list[str] = []
 
     def hold(self, unbound: Unbound) -> Unbound:
-        """From here on, whatever goes wrong leaves the cell's results to `recover`."""
+        """Holds a cell's results, so that `recover` has them whatever goes wrong from here on."""
         self._settle_all()
         self._unsettled.append(unbound)
         return unbound

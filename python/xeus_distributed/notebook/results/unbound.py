@@ -19,15 +19,15 @@ class Unbound:
     """Called once the notebook has all that the ranks handed over."""
     bound: dict[str, Any] = field(default_factory=dict)
     bound_tasks: set[int] = field(default_factory=set)
-    """Those whose results are whole in `bound`."""
+    """The tasks whose results are whole in `bound`."""
 
     def results(self) -> dict[int, Parcel]:
-        """By task, for the last attempt."""
+        """The last attempt's results, by task."""
         last = self.outcome.last_attempt
         return {one.task: Parcel(one.data) for one in self.outcome.parcels if not one.is_save and one.attempt == last}
 
     def saves(self, reason: str) -> list[tuple[int, Parcel]]:
-        """Each with its task, for the last attempt."""
+        """The last attempt's saves for this reason, each with its task."""
         last = self.outcome.last_attempt
         saves = ((one.task, Parcel(one.data)) for one in self.outcome.parcels if one.is_save and one.attempt == last)
         return [(task, parcel) for task, parcel in saves if parcel.header["reason"] == reason]

@@ -19,7 +19,7 @@ from ..user_names import UserNames, is_result
 def of_cell(
     usage: Usage, options: _core.Options, values: UserNames, scans: dict[str, Scan], measure: Callable[[Any], Scan]
 ) -> Iterator[str]:
-    """`scans` are those of the names that it does name."""
+    """The cell's implied names. `scans` are for the names that the cell spells out."""
     findings = [one.findings for one in scans.values()]
     attributes = usage.attributes.union(*(one.attributes for one in findings))
     if "__subclasses__" in attributes:

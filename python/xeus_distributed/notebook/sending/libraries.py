@@ -24,13 +24,13 @@ class Libraries:
         self._changes: ModuleChanges | None = None
 
     def read_state(self, sent: Mapping[str, object]) -> set[str]:
-        """Returns the globals that its code reads, as a formatter's may."""
+        """Reads the libraries' state, and returns the globals that code in that state reads, as a formatter may."""
         if self._options.state:
             self.state = self._notebook.library_state.changes(sent, self._options.env)
         return {name for one in self.state.values() for name in (*one.findings.needs, *one.findings.aliases)}
 
     def module_changes(self, in_ranks: Set[str] = frozenset(), used: Set[str] = frozenset()) -> ModuleChanges | None:
-        """None for a cell that reads no name and imports nothing, and so can reach no module.
+        """The cell's changes to modules, or None if it reads no name and imports nothing, and so reaches no module.
 
         A group's ranks have the names `in_ranks`, and the cell reaches the `used` modules through their own imports.
         """

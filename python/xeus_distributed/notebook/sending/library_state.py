@@ -31,7 +31,7 @@ class LibraryState:
         self._versions_of_generators: dict[str, object] | None = None
 
     def forget(self) -> None:
-        """Reading everything takes milliseconds, so it is done again only after other code has run."""
+        """Drops the last reading. Reading takes milliseconds, so it is redone only after other code has run."""
         self._packed = self._versions_of_generators = None
 
     def changes(self, sent: Mapping[str, object], variables: Mapping[str, str]) -> dict[str, Packed]:
@@ -41,7 +41,7 @@ class LibraryState:
         if self._versions_of_generators is None:
             self._versions_of_generators = {name: one.version for name, one in generators.entries()}
         are_current = self._versions_of_generators.items() <= sent.items()
-        # A library that is told its verbosity in this way keeps it.
+        # A library that is told its verbosity through `env=` keeps it.
         told = {name.split("_")[0].lower() for name in variables if re.search("VERBOSITY|LOG", name)}
         return {
             name: one
@@ -65,7 +65,7 @@ class LibraryState:
         return {name: packed[name] for name in entries}
 
     def move_on(self, states: str, values: Mapping[str, Any]) -> dict[str, object]:
-        """Takes rank 0's generators, and returns the versions that those of the modules then have."""
+        """Takes rank 0's generators, and returns the versions that the modules' generators then have."""
         of_modules, of_variables = pickle.loads(base64.b64decode(states))
         generators.move_on(of_modules, of_variables, values)
         self._versions_of_generators = {name: one.version for name, one in generators.entries()}
@@ -78,7 +78,7 @@ def _pack_all(entries: Iterable[tuple[str, Entry]]) -> dict[str, Packed]:
 
 
 def _pack(entry: Entry, pickler: Pickler, stream: io.BytesIO) -> Packed:
-    """Each by itself, since unpickling one may import its library."""
+    """Pickles one entry by itself, since unpickling an entry may import its library."""
     stream.seek(0)
     stream.truncate()
     pickler.clear_memo()

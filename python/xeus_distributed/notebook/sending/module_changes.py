@@ -105,7 +105,7 @@ class ModuleChanges:
                 self._earlier[code] = base64.b64encode(pickle.dumps((edits, states))).decode()
 
     def _plugins(self) -> dict[str, list[str]]:
-        """A rank imports much of the standard library for its own ends, so only the cell's use of that counts."""
+        """The plugins and their packages. Ranks import much of the standard library, so only the cell's use counts."""
         unused = sys.stdlib_module_names - self._packages
         return {name: sorted(packages - unused) for name, packages in self._tracker.plugins.items()}
 
@@ -117,7 +117,7 @@ class ModuleChanges:
 
 
 def _scans_of(name: str, edit: Edit, values: UserNames, close_over: CloseOver) -> dict[str, Scan] | str:
-    """Those of the edit and of the globals that its code reads, or else why it cannot go."""
+    """The scans of the edit and of the globals that its code reads, or else why the edit cannot go."""
     values.add(name, edit)
     try:
         return close_over([Want(name, True)])
@@ -126,7 +126,7 @@ def _scans_of(name: str, edit: Edit, values: UserNames, close_over: CloseOver) -
 
 
 def _add_apart(name: str, edit: Edit, values: UserNames, close_over: CloseOver, present: Set[str]) -> Iterable[Want]:
-    """For an edit that must not cost the cell an import or an error. The ranks have the `present` names anyway."""
+    """Adds an edit that must not cost the cell an import or an error. The ranks have the `present` names anyway."""
     if isinstance(found := _scans_of(name, edit, values, close_over), str):
         if not edit.is_sure or edit.path[-1].kind not in ("attribute", "item"):
             return []

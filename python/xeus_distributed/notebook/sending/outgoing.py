@@ -30,12 +30,12 @@ class Selection:
     values: Mapping[str, Any]
     """Every name that the notebook can offer."""
     scans: dict[str, Scan]
-    """Those that the cell needs."""
+    """The scans of the names that the cell needs."""
     item_labels: list[str]
     setups: Sequence[Setup]
-    """Those that the ranks have yet to run."""
+    """The set-ups that the ranks have yet to run."""
     read_by_setups: set[str]
-    """These arrive before the set-ups run."""
+    """The names that arrive before the set-ups run."""
 
     @property
     def findings(self) -> list[Findings]:
@@ -49,7 +49,7 @@ class Context:
     setups: Sequence[Setup] = ()
     setups_done: Set[int] = frozenset()
     left_out: Container[str] = frozenset()
-    """Names that are not sent unless they are pushed, since the ranks' own count."""
+    """Names that are not sent unless they are pushed, since the ranks' own values count."""
     latent: Set[str] = frozenset()
     """Names that code outside the cell may read."""
     changes: ModuleChanges | None = None
@@ -70,7 +70,7 @@ def select(
     for name in (name for name in options.push if name not in values):
         raise UsageError(f"push={name}: the notebook has no such name{_suggestion(name, values)}")
     made = {name: value for setup in context.setups for name, value in setup.still_made(shell.user_ns).items()}
-    # A copy of a set-up's function would not be the one that it gave to a library.
+    # A copy of a set-up's function would not be the function that the set-up gave to a library.
     left_to_setups = {name for name, value in made.items() if callable(value) and not isinstance(value, type)}
     left_to_setups.add(options.item_name)
     offered = values.without(lambda name: name in left_to_setups or (name not in pushed and name in context.left_out))
@@ -119,7 +119,7 @@ def _wants_of_setups(setups: list[Setup], values: Mapping[str, Any]) -> Iterator
 
 @contextlib.contextmanager
 def items_kept_if_refused(shell: Any, options: _core.Options) -> Iterator[list[Any]]:
-    """Gives the list for a sweep's items. If it never starts, those that were taken from an iterator are put back."""
+    """Gives the list for a sweep's items. If the sweep never starts, items taken from an iterator are put back."""
     taken: list[Any] = []
     try:
         yield taken

@@ -40,7 +40,7 @@ def is_installed(package: str) -> bool:
 
 
 def imported_by(node: ast.AST, package: str) -> Iterator[str]:
-    """With every name that may be a submodule."""
+    """The modules that an import statement names, with every imported name that may be a submodule."""
     if isinstance(node, ast.Import):
         yield from (one.name for one in node.names)
     elif isinstance(node, ast.ImportFrom):
@@ -59,7 +59,7 @@ def imports_in(text: str | bytes, package: str = "") -> Iterator[tuple[str, bool
 
 
 def with_their_imports(names: Iterable[str]) -> set[str]:
-    """The names, their packages, and all that the user's own among them import, in functions too."""
+    """The names, their packages, and all that the user's own modules among them import, in functions too."""
     pending, found = list(names), set()
     for name in pending:
         if name and name not in found:

@@ -59,7 +59,7 @@ class PastCells:
 
 @functools.cache
 def _packages_changed_by(name: str) -> set[str]:
-    """By its own top level, or by that of the submodules which it imports."""
+    """The packages that a module changes at its own top level, or at that of the submodules which it imports."""
     module, top = sys.modules[name], name.partition(".")[0]
     if top in sys.stdlib_module_names or top == "xeus_distributed" or (tree := _tree_of(module)) is None:
         return set()

@@ -21,11 +21,11 @@ class Change(NamedTuple):
 
     path: tuple[str, ...]
     kind: str
-    """One of "attribute", "data" and "call"."""
+    """What the statement changes or does: one of "attribute", "data" and "call"."""
 
 
 def statements_of(block: Iterable[Any]) -> Iterator[ast.stmt]:
-    """Those that run with the block, and so not the bodies of functions and classes."""
+    """The statements that run with the block, and so not the bodies of functions and classes."""
     for statement in block:
         if isinstance(statement, ast.stmt):
             yield statement
@@ -35,7 +35,7 @@ def statements_of(block: Iterable[Any]) -> Iterator[ast.stmt]:
 
 
 def imports_in(tree: ast.Module, package: str | None = None) -> Iterator[str]:
-    """With every name that may be a submodule."""
+    """The modules that the top level imports, with every imported name that may be a submodule."""
     for node in statements_of(tree.body):
         yield from imported_by(node, package or "")
 

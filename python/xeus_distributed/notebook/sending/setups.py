@@ -21,7 +21,7 @@ class Setup:
     name: str
     body: Body
     made: dict[str, references.Reference]
-    """The names that it assigned, each with the value that it gave."""
+    """The names that the set-up assigned, each with the value that it gave them."""
     serial: int
 
     def still_made(self, namespace: dict[str, Any]) -> dict[str, Any]:
@@ -43,7 +43,7 @@ class Setups:
         self.by_name: dict[str, Setup] = {}
 
     def run(self, name: str, body: Body) -> None:
-        """One that fails is not kept. One without code removes the set-up of that name."""
+        """Runs a set-up, and keeps it unless it fails. A body without code removes the set-up of that name."""
         if not body.tree.body:
             print(f"Removed the set-up '{name}'." if self.by_name.pop(name, None) else f"There is no set-up '{name}'.")
             return
@@ -70,6 +70,6 @@ def _is_own_class(value: Any) -> bool:
 
 
 def _token_of(cls: type) -> str:
-    """The ranks' own class of that name takes it, so that instances go back and forth as the same class."""
+    """The token that the ranks' own class of that name takes, so that instances go back and forth as the same class."""
     rebuild.stand_for(cls, token := rebuild.token_of(cls))
     return token

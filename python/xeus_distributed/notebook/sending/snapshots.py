@@ -17,7 +17,7 @@ _snapshots = _core.ModuleSnapshots()
 
 
 def take(options: _core.Options, body: Body) -> _core.MemoryFile | None:
-    """A cell with `into=` gets none, since it has its job's."""
+    """A snapshot of the user's Python files. A cell with `into=` gets none, since it uses its job's."""
     if options.into:
         return None
     folders = [".", *sys.path, *_added_to_path(body), *_of_loaded_modules(len(sys.modules)), *_of_imports(body)]
@@ -26,7 +26,7 @@ def take(options: _core.Options, body: Body) -> _core.MemoryFile | None:
 
 
 def _added_to_path(body: Body) -> Iterator[str]:
-    """Such as the ".." in the cell's own `sys.path.append(os.path.abspath(".."))`."""
+    """The folders that the cell adds to sys.path, such as the ".." in `sys.path.append(os.path.abspath(".."))`."""
     for call in ast.walk(body.tree) if "sys.path" in body.text else ():
         if isinstance(call, ast.Call) and ast.unparse(call.func) in ("sys.path.append", "sys.path.insert"):
             texts = (node.value for node in ast.walk(call) if isinstance(node, ast.Constant))

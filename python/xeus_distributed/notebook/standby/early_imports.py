@@ -1,4 +1,4 @@
-"""What a standby rank may import ahead of a cell, and what must be unchanged for a cell to take it."""
+"""What a standby rank may import ahead of a cell, and what must be unchanged for a cell to take that rank."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def leading_imports(options: _core.Options, sent_modules: list[str], statements:
     # Importing torch_xla can take the TPU.
     if options.init == "xla":
         return []
-    # A rank runs those that the notebook has loaded ahead of the cell.
+    # A rank runs the imports that the notebook has loaded first, ahead of the cell.
     of_cell = sorted(_imports_at_top(statements), key=lambda entry: not _is_loaded(entry))
     found = itertools.takewhile(bool, _through_own_modules([*sent_modules, *of_cell], set()))
     # The standard library imports too quickly to be worth waiting processes.
@@ -32,7 +32,7 @@ def leading_imports(options: _core.Options, sent_modules: list[str], statements:
 
 
 def before_state(options: _core.Options, entries: list[str]) -> list[str]:
-    """A package that the notebook has not imported comes after its seeds and settings, and may use them."""
+    """A package that the notebook has not imported comes after the notebook's seeds and settings, and may use them."""
     of_runtime = package_for(options.init) if options.init else ""
     early = list(itertools.takewhile(lambda entry: entry == of_runtime or _is_loaded(entry), entries))
     is_held_back = len(early) < len(entries) and options.state and _has_state_that_changes_numbers()
@@ -88,7 +88,7 @@ def modules_at_top(statements: list[ast.stmt]) -> list[str]:
 
 
 def _imports_at_top(statements: list[ast.stmt], package: str = "") -> Iterator[str | None]:
-    """It ends with None if other code follows."""
+    """The imports that the statements start with, and then None if other code follows."""
     for statement in statements:
         if isinstance(statement, ast.Import):
             yield from (alias.name for alias in statement.names)
@@ -102,7 +102,7 @@ def _imports_at_top(statements: list[ast.stmt], package: str = "") -> Iterator[s
 
 
 def fingerprint() -> str:
-    """What a new process's imports would find."""
+    """A text that stands for what a new process's imports would find."""
     return ascii([_contents(os.fspath(entry) or ".") for entry in sys.path])
 
 

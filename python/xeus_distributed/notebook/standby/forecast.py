@@ -34,18 +34,18 @@ class Forecast:
         self._acted_on: object = None
 
     def note_cell(self, line: str, options: _core.Options, imports: list[str]) -> None:
-        """The session has prepared for the same cell again by itself."""
+        """Notes the cell that has just run. The session has by itself prepared for a rerun of that cell."""
         self._last_cell, self._is_paused = (line, options, imports), False
         # The cell may have removed the notebook's directory.
         with contextlib.suppress(OSError):
             self._acted_on = self._state(self._options_now(line, options), imports) if imports else None
 
     def pause(self) -> None:
-        """Until the next distributed cell."""
+        """Stops guessing until the next distributed cell."""
         self._is_paused = True
 
     def after_plain_cell(self) -> None:
-        # The cell itself will report whatever is wrong with it.
+        # The guessed cell itself will report whatever is wrong with it.
         with contextlib.suppress(Exception):
             if self._is_paused or (guess := self._guess()) is None:
                 return
@@ -79,7 +79,7 @@ class Forecast:
         return options, early_imports.leading_imports(options, modules, statements)
 
     def _options_now(self, line: str, as_run: _core.Options) -> _core.Options:
-        """The defaults may have changed. Filling in a field would run the user's code."""
+        """The line's options under the current defaults, unless filling in a field would run the user's code."""
         return as_run if re.search("[{$]", line) else self._session.parse(line.encode(), unfilled)
 
     @staticmethod
@@ -88,7 +88,7 @@ class Forecast:
 
 
 def _modules_behind(names: Iterable[str], values: Mapping[str, Any]) -> list[str]:
-    """Those that a scan would find first, in its order, without pickling anything."""
+    """The modules that a scan of the names would find first, in the scan's order, without pickling anything."""
     reached = [name for name in names if name in values and not name.startswith("_")]
     for name in reached:
         kind = values[name] if issubclass(type(values[name]), type) else type(values[name])

@@ -36,7 +36,7 @@ _FUTURE_FLAGS = functools.reduce(
 @dataclasses.dataclass(frozen=True)
 class Body:
     text: str
-    """Its first line stands for the magic's, if there is one, so that line numbers are the cell's own."""
+    """The code to run. Its first line stands for the magic's, if there is one, so that line numbers are the cell's."""
     typed: str
     label: str
     tree: ast.Module
@@ -49,7 +49,7 @@ class Body:
     imports: list[str]
     leading_imports: list[str]
     all_imports: list[str]
-    """Those in its functions too."""
+    """Every import of the cell, in its functions too."""
 
     @property
     def futures(self) -> list[str]:
@@ -64,7 +64,7 @@ class BodyReader:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._last: tuple[tuple[str, int, str], Body] | None = None
-        """People often run one cell again and again."""
+        """The last cell's key and body, since people often run one cell again and again."""
 
     def read(self, cell: str, may_be_empty: bool = False, has_magic_line: bool = True) -> Body:
         if len(cell) > _core.CELL_LIMIT:
@@ -115,7 +115,7 @@ def _check(cell: str, futures: int, first_line: str, shell: Any, may_be_empty: b
 
 
 def effects_of(shell: Any, plain_cell: str) -> tuple[set[str], set[writes.Write]]:
-    """The names that it certainly gave a new value, and the places inside values that it wrote to."""
+    """The names that a plain cell certainly gave a new value, and the places inside values that it wrote to."""
     with contextlib.suppress(SyntaxError, RecursionError), warnings.catch_warnings(action="ignore"):
         tree = ast.parse(shell.input_transformer_manager.transform_cell(plain_cell))
         # Running the imports again changes nothing.

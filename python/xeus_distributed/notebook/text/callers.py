@@ -1,4 +1,4 @@
-"""The local variables of a function that calls `run_cell_magic`. The cell that it runs sees them."""
+"""The local variables of a function that calls `run_cell_magic`. The cell that the call runs sees these variables."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def variables() -> Mapping[str, Any]:
-    """Empty if the cell was not called from a function."""
+    """The calling function's variables, or none if the cell was not called from a function."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     caller = next((one.f_back for one in frames if one.f_code.co_name == "run_cell_magic"), None)
     is_function = caller is not None and caller.f_code.co_flags & inspect.CO_OPTIMIZED
@@ -23,7 +23,7 @@ def variables() -> Mapping[str, Any]:
 
 
 def variables_for(usage: Usage, pushed: Iterable[str]) -> dict[str, Any]:
-    """Those that the cell reads."""
+    """The calling function's variables that the cell reads or pushes."""
     wanted = {*usage.reads, *pushed}
     return {name: value for name, value in variables().items() if name in wanted} if wanted else {}
 

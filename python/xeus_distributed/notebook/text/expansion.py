@@ -32,12 +32,12 @@ _TOKEN = re.compile(
 class Field(NamedTuple):
     typed: str
     code: str
-    """As between the braces of an f-string."""
+    """The field's expression, as between the braces of an f-string."""
 
 
 @contextlib.contextmanager
 def expander(shell: Any) -> Iterator[Expand]:
-    """Unless the line is refused anyway, this then points out the fields that could not be filled."""
+    """Gives the expander. Unless the line is refused anyway, it then points out the fields that were not filled."""
     notices: list[str] = []
     yield functools.partial(_expand, shell.user_ns, notices)
     for notice in notices:
@@ -72,7 +72,7 @@ def pieces(text: str, namespace: Mapping[str, Any]) -> Iterator[str | Field]:
 
 
 def _expand(namespace: dict[str, Any], notices: list[str], text: str, use: _core.FieldUse) -> str:
-    """Field by field. IPython's own would leave them all as they are where one fails, and not say so."""
+    """Fills in each field by itself. If one field fails, IPython's expansion leaves them all, and does not say so."""
     parts: list[str] = []
     namespace = {**namespace, **callers.variables()}
     for piece in pieces(text, namespace):

@@ -23,7 +23,7 @@ def refuse_in_place_of(error: SyntaxError, text: str) -> None:
 
 
 def check(options: _core.Options, text: str, tree: ast.Module, read_elsewhere: Iterable[str]) -> None:
-    """Looks at the cell's first assignments. One whose variable is used, or that is spaced as code is, is code."""
+    """Refuses options among the cell's first assignments. An assignment that is used, or spaced as code, is code."""
     for statement in tree.body:
         if not isinstance(statement, ast.Assign) or not isinstance(target := statement.targets[0], ast.Name):
             return
@@ -49,7 +49,7 @@ def _are_options(line: str) -> bool:
 
 
 def _is_read(name: str, tree: ast.Module) -> bool:
-    """Also from a text, as in `!sleep $timeout` or `globals()["timeout"]`."""
+    """Whether the cell reads the name, even from a text, as in `!sleep $timeout` or `globals()["timeout"]`."""
     in_text = re.compile(rf"^{name}$|[{{$@]{name}\b")
     return any(
         (isinstance(node, ast.Name) and node.id == name and not isinstance(node.ctx, ast.Store))

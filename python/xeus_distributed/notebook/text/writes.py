@@ -14,7 +14,7 @@ from ...changes.edits import Step, attributes_of
 from ...common.kinds import instance_of
 
 Write = tuple[int, Step]
-"""The id of an object, and the part of it. The step `contents` stands for all of it."""
+"""The id of an object, and the step to the written part. The step `contents` stands for the whole object."""
 
 
 def made_by(statements: list[ast.stmt], variables: Mapping[str, Any]) -> Iterator[Write]:
@@ -45,7 +45,7 @@ def _made_by(statement: ast.stmt, variables: Mapping[str, Any]) -> Iterator[Writ
 
 
 def _value_of(node: ast.expr, variables: Mapping[str, Any]) -> Any:
-    """It calls no function again, and indexes only containers."""
+    """The value of a simple expression, found without calling a function or indexing anything but containers."""
     match node:
         case ast.Constant(value=value):
             return value

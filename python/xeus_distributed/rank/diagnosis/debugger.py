@@ -46,7 +46,7 @@ class Debugger:
 
     @relied_on("debugpy", "this cell's breakpoints are ignored")
     def set_breakpoints(self, requests: list[dict[str, Any]], label: str) -> None:
-        """Returns once they are in place."""
+        """Returns once the breakpoints are in place."""
         is_first, self._label = not self._label, label
         if is_first:
             requests = [*_BEGINNING, *requests, {"command": "configurationDone", "arguments": {}}]
@@ -57,7 +57,7 @@ class Debugger:
             self._connect()
         while self._answered.get() != numbered[-1]["seq"]:
             pass
-        # This tells the notebook that there is a debugger here to send later changes to.
+        # This event tells the notebook that there is a debugger here to send later changes to.
         self._tell({"type": "event", "event": "initialized"})
 
     def _connect(self) -> None:

@@ -1,4 +1,4 @@
-"""The ways of looking into a cell that it can ask for. Each is imported only by a cell that does."""
+"""The ways of looking into a cell. Each is imported only by a cell that asks for it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from . import failed_frames
 
 
 def prepare(description: Description, text: str) -> None:
-    """Before the process group starts."""
+    """Drops the last cell's error and applies `verify=`. Call it before the process group starts."""
     if POST_MORTEM not in text:
         failed_frames.keep(None)
     if description["verify"] and os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() != "DETAIL":
@@ -24,7 +24,7 @@ def prepare(description: Description, text: str) -> None:
 
 
 def _check_collectives() -> None:
-    """At this debug level, torch wraps each new process group in its checks."""
+    """At the debug level DETAIL, torch wraps each new process group in its checks."""
     collectives = frameworks.loaded_collectives()
     if collectives is not None and collectives.has_peers():
         return link.notice(

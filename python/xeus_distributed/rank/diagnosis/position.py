@@ -1,4 +1,4 @@
-"""Tells the supervisor where the main thread is, without disturbing it."""
+"""Tells the supervisor where the main thread is, without disturbing that thread."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def report(cell: int, main_thread: int, began_at_ns: int) -> None:
     if frame is None:
         return
     collectives = frameworks.loaded_collectives()
-    # This is how faulthandler writes a stack, so the core can read both in the same way.
+    # The stack is in faulthandler's format, so the core can read both in the same way.
     stack = "".join(
         f'  File "{at.f_code.co_filename}", line {line} in {at.f_code.co_name}\n'
         for at, line in traceback.walk_stack(frame)

@@ -12,8 +12,8 @@ from .. import link
 def arm() -> None:
     """faulthandler writes from the signal handler itself, so it works inside native code that holds the GIL.
 
-    It also works behind Python's back, and code that saves every handler and restores it removes it. Then
-    the Python handler is left, which keeps the request from killing the rank.
+    Python does not know of faulthandler's handler, so code that saves and restores every handler removes it. The Python
+    handler is then left, and keeps the request from killing the rank.
     """
     faulthandler.disable()
     faulthandler.enable(link.STACK_DESCRIPTOR)

@@ -1,4 +1,4 @@
-"""What a rank patches in each framework, with one module for each. None is imported before its framework is."""
+"""What a rank patches in each framework. Each has a module here, which is imported only after the framework."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ class Patch(NamedTuple):
     module: str
     function: str
     consequence: str
-    """What goes wrong without it."""
+    """What goes wrong without the patch."""
 
 
 _ALONE = "each rank may train alone; check the world size"
@@ -61,7 +61,7 @@ def load(name: str) -> Any:
 
 
 def install() -> None:
-    """For ranks only: the notebook's frameworks are never changed."""
+    """Arranges each patch for its module's import. Only ranks call this: the notebook's frameworks never change."""
     for patch in PATCHES:
         when_imported(patch.module, functools.partial(_apply, patch))
         when_imported(patch.module.partition(".")[0], functools.partial(_check_that_it_exists, patch))
@@ -83,7 +83,7 @@ def _check_that_it_exists(patch: Patch, package: Any) -> None:
 
 def loaded_collectives() -> Any:
     """The `collectives` module if torch.distributed is in use, else None."""
-    # sys.modules would show it while another thread is still importing it. The attribute appears only afterwards.
+    # sys.modules would show the module while another thread is still importing it. The attribute appears afterwards.
     return globals().get("collectives")
 
 
@@ -95,7 +95,7 @@ def shorten_exit() -> None:
 
 
 def begin_cell(imports: list[str]) -> None:
-    # With this, a rank would join the notebook's wandb service, which does not write its run out when it ends.
+    # With WANDB_SERVICE, a rank would join the notebook's wandb service, which does not write its run out when it ends.
     if "wandb.sdk.wandb_run" not in imports:
         os.environ.pop("WANDB_SERVICE", None)
 

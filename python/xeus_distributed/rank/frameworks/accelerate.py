@@ -27,7 +27,7 @@ def patch_state(state: Any) -> None:
 
 
 def patch_launcher(launchers: Any) -> None:
-    """The ranks are the processes that it would start."""
+    """Makes `notebook_launcher` call the function directly, since the ranks are the processes that it would start."""
     original = launchers.notebook_launcher
 
     @functools.wraps(original)
@@ -54,7 +54,7 @@ def patch_launcher(launchers: Any) -> None:
 
 
 def patch_accelerator(accelerator: Any) -> None:
-    """Its state is global. It outlives the process group, and refuses other settings in a later cell."""
+    """Resets accelerate's global state, which outlives the process group and refuses other settings in a later cell."""
     original = accelerator.Accelerator.__init__
     last_cell = None
 

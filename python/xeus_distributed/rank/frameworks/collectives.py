@@ -36,7 +36,7 @@ _aborting = threading.Lock()
 
 
 def _distributed() -> Any:
-    """This module is imported while torch is, so it cannot import torch itself."""
+    """`torch.distributed`, which this module cannot import, since it is itself imported during torch's import."""
     return sys.modules["torch.distributed"]
 
 
@@ -59,7 +59,7 @@ def patch_rendezvous(rendezvous: Any) -> None:
 
 
 def patch_destroy(c10d: Any) -> None:
-    """Freeing a gloo group just after a collective can hang: it holds the GIL, and joins a thread that needs it."""
+    """Freeing a gloo group just after a collective can hang: torch holds the GIL, and joins a thread that needs it."""
     original = c10d.destroy_process_group
 
     def hold_until_idle(_groups: list[Any]) -> None:
@@ -102,7 +102,7 @@ def _meet(timeout: timedelta) -> Any:
 def _open_store(timeout: timedelta) -> Any:
     options: dict[str, Any] = {"timeout": timeout, "wait_for_workers": False}
     if sys.modules["torch"].__version__ < "2.8":
-        # Until then the libuv store refuses a socket that is already listening.
+        # Before torch 2.8, the libuv store refuses a socket that is already listening.
         options["use_libuv"] = False
     if place.rank == 0:
         # Left to itself, torch listens on every interface.
@@ -123,7 +123,7 @@ def _is_listening() -> bool:
 
 
 def _wait_until(condition: Callable[[], bool], timeout: timedelta) -> None:
-    """In Python, where an interrupt can end the wait for a rank that will never come."""
+    """Polls in Python, where an interrupt can end the wait for a rank that will never come."""
     start = time.monotonic()
     while not condition():
         waited = time.monotonic() - start
@@ -253,12 +253,12 @@ def _abort_nccl() -> None:
         # Before 2.6, destroying a group aborts it.
         _distributed().destroy_process_group()
     else:
-        # This aborts all communicators at once. Aborted one by one, they can wait for each other.
+        # This call aborts all communicators at once. Aborted one by one, they can wait for each other.
         _distributed().distributed_c10d._abort_process_group()
 
 
 def advice(values: dict[str, Any], only_stale: bool = False) -> list[str]:
-    """What to do with each model that depends on the process group, once that is lost."""
+    """What to do with each model that depends on the process group, once the group is lost."""
     found = ((name, value, _advice_for(value)) for name, value in list(values.items()))
     return [text.format(name=name) for name, value, text in found if text and (not only_stale or value in _stale)]
 

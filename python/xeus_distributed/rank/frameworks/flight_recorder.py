@@ -14,7 +14,7 @@ _SAME_SHAPES_EVERYWHERE = ("all_reduce", "broadcast", "reduce")
 
 
 def recent(since_ns: int) -> list[dict[str, Any]]:
-    """As `recorded_collective` in the core. Before torch 2.8, gloo records nothing."""
+    """The latest collectives, each as the core's `recorded_collective`. Before torch 2.8, gloo records nothing."""
     sizes, entries = collectives.group_sizes(), []
     with relied_on("torch", "ranks that wait in different collectives may not be named"):
         c10d = sys.modules["torch"]._C._distributed_c10d

@@ -11,7 +11,7 @@ import torch
 from ...common.private_names import relied_on
 
 Permission = Callable[[str], contextlib.AbstractContextManager[None]]
-"""Is entered once every rank has come to that call, and raises if one never will."""
+"""Gives a context that is entered once every rank has come to the named call, and raises if a rank never will."""
 
 _NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd")
 _LOCAL = ("wait_tensor", "check_for_nan", "_wrap_tensor_autograd")
@@ -39,7 +39,7 @@ def _guard(mode: Any, permission: Permission) -> Any:
         supports_higher_order_operators = True
 
         def __torch_dispatch__(self, operator: Any, kinds: Any, arguments: Any = (), options: Any = None) -> Any:
-            # This lets a DTensor turn the operator into plain ones, which come here again.
+            # NotImplemented lets a DTensor turn the operator into plain ones, which come here again.
             if any(kind.__name__ == "DTensor" for kind in kinds):
                 return NotImplemented
             name = operator.__name__.partition(".")[0]

@@ -1,4 +1,4 @@
-"""JAX: it is given torchrun's addresses."""
+"""JAX: `jax.distributed.initialize` is given torchrun's addresses."""
 
 from __future__ import annotations
 

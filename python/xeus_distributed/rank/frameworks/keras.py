@@ -15,7 +15,7 @@ from .. import link
 
 
 def patch_device(config: Any) -> None:
-    """Keras reads this variable as it imports its back end, which is next."""
+    """Sets KERAS_TORCH_DEVICE, which Keras reads next, as it imports its back end."""
     if config.backend() == "torch" and import_module("torch").cuda.is_available():
         os.environ.setdefault("KERAS_TORCH_DEVICE", f"cuda:{own_gpu()}")
 

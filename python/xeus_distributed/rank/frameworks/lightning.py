@@ -39,7 +39,7 @@ def _choose_devices(connector: Any) -> None:
     if connector._devices_flag == "auto":
         connector._devices_flag = place.local_world_size
     devices, strategy = connector._devices_flag, connector._strategy_flag
-    # These start processes of their own, and the ranks are those processes already.
+    # The notebook, fork and spawn strategies start processes of their own, and the ranks are those processes already.
     if place.world_size > 1 and isinstance(strategy, str):
         connector._strategy_flag = re.sub("^ddp_(notebook|fork|spawn)", "ddp", strategy)
     elif place.world_size > 1 and getattr(strategy, "_start_method", "popen") != "popen":
@@ -54,7 +54,7 @@ def _choose_devices(connector: Any) -> None:
 
 
 def patch_signals(module: Any) -> None:
-    """Its teardown resets the handler of every signal, and so takes faulthandler's away."""
+    """Lightning's teardown resets the handler of every signal, and so takes faulthandler's away."""
     original = module._SignalConnector.teardown
 
     @functools.wraps(original)

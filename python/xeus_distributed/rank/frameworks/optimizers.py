@@ -10,7 +10,7 @@ from typing import Any
 
 
 def call_after_steps(after_step: Callable[[Callable[[], bool]], None]) -> None:
-    """`after_step` gets a function that tells whether another optimizer's step is still under way around this one."""
+    """`after_step` gets a function that tells whether the step is inside another optimizer's unfinished step."""
     # torch may still be being imported.
     torch = sys.modules["torch"]
 

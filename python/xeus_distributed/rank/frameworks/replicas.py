@@ -18,7 +18,7 @@ _SAMPLES = 1024
 _UNSAID = "nothing says if the ranks' copies of a pulled model differ"
 _layouts_as_sent: dict[str, str] = {}
 _versions_as_sent: dict[int, int] = {}
-"""By the id of each parameter. Loading one already counts as a change."""
+"""Each parameter's version on arrival, by id. Loading a parameter already counts as a change."""
 
 
 def _layout_of(model: Any) -> str:
@@ -73,7 +73,7 @@ def _is_sharded(model: Any) -> bool:
 
 
 def _has_trained_in_silence(model: Any) -> bool:
-    """The parts of a model that is split over the ranks would have communicated at each step."""
+    """Whether the model changed far more often than ranks communicated. A split model communicates at each step."""
     collectives = loaded_collectives()
     if collectives is None or not collectives.has_peers():
         return False

@@ -18,7 +18,7 @@ from ..inner.job_objects import JobObjects
 from ..inner.side_effects import keep_attributes, wrap
 
 _WATCHED_BYTES = 64 << 20
-"""Of one model's buffers, the smallest first. Quantized weights are buffers too, and would not fit twice."""
+"""The limit on one model's watched buffers, smallest first. Quantized weights are buffers, and would not fit twice."""
 _ABSENT = object()
 
 
@@ -43,7 +43,7 @@ def keep(objects: JobObjects, afterwards: contextlib.ExitStack, changes: list[st
 
 
 def _with_submodules(modules: list[Any]) -> list[Any]:
-    """The search of the job is bounded, and may have stopped inside a model."""
+    """Adds all submodules, since the search of the job is bounded and may have stopped inside a model."""
     found: dict[int, Any] = {}
     for module in modules:
         if id(module) not in found and hasattr(module, "training"):
@@ -147,7 +147,7 @@ class _Part:
         if is_users_module(type(self._module).__module__):
             setattr(self._module, self._name, value)
         if numbers is not None and numbers.shape == value.shape:
-            # Through `data`, so that a backward pass which the job has yet to make sees no change.
+            # The copy goes through `data`, so that a backward pass which the job has yet to make sees no change.
             value.data.copy_(numbers)
 
 
@@ -180,7 +180,7 @@ class _ForwardPasses:
         if self._outermost and self._outermost[0] is module and _thread.get_ident() == self._thread:
             for part in self._by_model[id(module)]:
                 part.after_forward()
-            # This comes last, so that after a Stop in the loop above the pass still counts as under way.
+            # The reset comes last, so that after a Stop in the loop above the pass still counts as under way.
             self._outermost = []
 
     def _put_back(self) -> None:
@@ -222,7 +222,7 @@ class _Gradients:
 
     def _backward(self, original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         if self._numbers is None:
-            # A device may have no room for a second set.
+            # A device may have no room for a second set of gradients.
             self._numbers = [None if grad is None else _local(grad).to("cpu", copy=True) for _, grad in self._before]
         return original(*arguments, **options)
 

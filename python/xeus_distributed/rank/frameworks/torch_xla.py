@@ -7,8 +7,8 @@ import os
 from ...common import place
 from .. import link
 
-# torch_xla sets these with setdefault. A notebook that has touched its device has set them for one
-# process with every chip, and a rank that inherited them would believe that.
+# torch_xla sets these variables with setdefault. A notebook that has touched its device has set them for one process
+# with every chip, and a rank that inherited them would believe that.
 _SET_BY_THE_NOTEBOOK = (
     "PJRT_LOCAL_PROCESS_RANK",
     "PJRT_LOCAL_PROCESS_COUNT",

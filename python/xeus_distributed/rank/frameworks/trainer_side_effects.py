@@ -20,7 +20,7 @@ def keep(objects: JobObjects, afterwards: contextlib.ExitStack) -> None:
         keep_attributes(loader, _POSITION_OF_A_LOADER, afterwards)
     for accelerator in objects.of_class("accelerate", "Accelerator"):
         keep_attributes(accelerator, ("step",), afterwards)
-    # All of these share one dictionary.
+    # All GradientStates share one dictionary.
     for state in objects.of_class("accelerate", "GradientState")[:1]:
         with relied_on("accelerate", "iterating a prepared loader in this cell may disturb gradient accumulation"):
             afterwards.callback(setattr, state, "dataloader_references", state.dataloader_references)

@@ -38,7 +38,7 @@ def patch_trainer(callbacks: Any) -> None:
 
 
 def patch_lightning(module: Any) -> None:
-    """It is called whether or not the trainer has a logger."""
+    """Records from `log_metrics`, which Lightning calls whether or not the trainer has a logger."""
     original = module._LoggerConnector.log_metrics
 
     @functools.wraps(original)

@@ -1,1 +1,1 @@
-"""What a rank shows in the notebook, and asks of it."""
+"""What a rank shows in the notebook, and asks of the notebook."""

@@ -82,7 +82,7 @@ def encode(data: Bundle, metadata: Bundle | None, display_id: str | None = None,
 def publish_display_data(
     data: Bundle, metadata: Bundle | None = None, *, transient: Bundle | None = None, update: bool = False, **_: Any
 ) -> None:
-    # IPython's own publisher refuses the same.
+    # IPython's own publisher also refuses anything but dictionaries.
     for name, value in (("data", data), ("metadata", metadata or {})):
         if not isinstance(value, dict):
             raise TypeError(f"{name} must be a dict, got: {value!r}")

@@ -37,10 +37,10 @@ class _Outbox:
         self._pending: collections.deque[tuple[Any, dict[str, Any]]] = collections.deque()
         self._has_thread = False
         self._sending = threading.Lock()
-        # It starts from the time, so that a restarted rank's reports come after its earlier ones.
+        # The order starts from the time, so that a restarted rank's reports come after its earlier ones.
         self._order = itertools.count(time.time_ns() // 1000)
         self.calls: collections.Counter[tuple[str, ...]] = collections.Counter()
-        """For each set of names. It stands in for a step that is not given."""
+        """The number of reports with each set of names, which stands in for a step that is not given."""
 
     def add(self, step: Any, numbers: dict[str, Any]) -> None:
         if not _PLAIN.issuperset(map(type, numbers.values())) or "rank" in numbers:
@@ -108,7 +108,7 @@ def _read_tensor(tensor: Any) -> float | _Later:
     tensor = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).reshape(())
     if not tensor.is_cuda:
         return float(tensor)
-    # Reading it now would wait for all queued work, and so for the peers' part in that.
+    # Reading the tensor at once would wait for all queued work, and so for the peers' part in that work.
     cuda = sys.modules["torch"].cuda
     copy = tensor.to("cpu", non_blocking=True)
     return _Later(cuda.current_stream(tensor.device).record_event().query, copy)
@@ -128,13 +128,13 @@ def begin_cell(number: int) -> None:
 
 
 def end_cell(has_succeeded: bool) -> None:
-    """After a failure, a device may never finish."""
+    """Sends the last reports. Only a cell that succeeded waits for them, since a failed device may never finish."""
     _outbox.send(waits=has_succeeded)
     _outbox.cell = None
 
 
 def describe_numbers(values: dict[str, Any]) -> str:
-    """Those that are single numbers, or in a dictionary of such."""
+    """A line of `name=number` for the values that are single numbers, or dictionaries of them."""
     flat: dict[Any, Any] = {}
     for name, value in values.items():
         flat |= dict(itertools.islice(value.items(), 6)) if type(value) is dict else {name: value}

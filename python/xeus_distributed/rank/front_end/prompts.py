@@ -12,7 +12,7 @@ from .. import link, messages
 _END_OF_INPUT = "\x04"
 _asking = threading.Lock()
 _open_requests: dict[int, int] = {}
-"""By the number of the cell that asks."""
+"""The request of each open question, by the number of the cell that asks."""
 
 
 def install() -> None:
@@ -35,7 +35,7 @@ def _ask(prompt: object, password: bool) -> str:
         raise EOFError("only a rank can ask for input, not its children")
     with _asking, link.new_request() as (request, answers):
         cell = link.cell()
-        # This comes before the check, so that a cell which ends in between still withdraws the question.
+        # The request is noted before the check, so that a cell which ends in between still withdraws the question.
         _open_requests[cell.number] = request
         if not cell.is_open:
             raise EOFError("a rank can ask for input only while a cell runs")

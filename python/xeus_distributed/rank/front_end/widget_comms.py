@@ -40,7 +40,7 @@ def _patch(comm: Any) -> None:
 
 
 def _handle_events(comm: Any) -> None:
-    """On a thread of its own, since the main one is busy with the cell."""
+    """Handles the front end's events on a thread of its own, since the main thread is busy with the cell."""
     while True:
         comm_id, data, buffers = pickle.loads(_events.get())
         try:

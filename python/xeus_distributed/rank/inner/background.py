@@ -23,7 +23,7 @@ class Background:
         self._inner: InnerCell | None = None
 
     def prepare(self) -> None:
-        """On the main thread, before the job's cell."""
+        """Starts counting steps. Call it on the main thread, before the job's cell."""
         signal.signal(_core.INNER_INTERRUPT_SIGNAL, self._interrupt_inner_cell)
         self._steps.start_counting()
 

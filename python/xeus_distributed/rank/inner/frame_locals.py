@@ -53,7 +53,7 @@ def _variables_of(frame: FrameType) -> Iterator[MutableMapping[str, Any]]:
 
 
 def _given_by_locals(frame: FrameType) -> dict[str, Any]:
-    """Python 3.11 and 3.12 have no call that gives this dictionary without refilling it, and their layout is final."""
+    """The frame's `locals()` dictionary. Python 3.11 and 3.12 refill it in every call, but their layout is final."""
     words = ctypes.POINTER(ctypes.c_void_p)
     # The frame object has its header, the caller, and then the interpreter's record of the call.
     record = ctypes.cast(ctypes.cast(id(frame) + object.__basicsize__, words)[1], words)

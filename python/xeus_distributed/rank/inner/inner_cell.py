@@ -35,7 +35,7 @@ class InnerCell:
         self._changes: list[str] = []
 
     def start(self, steps: Steps, job_is_stopping: threading.Event) -> None:
-        """On the listener's thread."""
+        """Hands the cell to the waiting main thread. Call it on the listener's thread."""
         if not self._order.selected:
             self._finish()
         elif not steps.run_while_waiting(lambda: self._run(job_is_stopping)):
@@ -43,7 +43,7 @@ class InnerCell:
             self._finish()
 
     def interrupt(self) -> None:
-        """On the main thread, from a signal's handler."""
+        """Stops the cell. A signal's handler calls this on the main thread."""
         self._was_stopped = True
         if self._is_interruptible:
             self._is_interruptible = False
@@ -73,7 +73,7 @@ class InnerCell:
             link.catch_up()
 
     def _run_body(self, afterwards: contextlib.ExitStack) -> None:
-        """No Stop interrupts what is left to `afterwards`."""
+        """Runs the cell, and leaves its clean-up to `afterwards`, which no Stop interrupts."""
         description = self._description
         source = execution.register(description, self._order.source)
         invalidate_caches()
@@ -128,7 +128,7 @@ class InnerCell:
 
     @contextlib.contextmanager
     def _permission_for(self, call: str) -> Iterator[None]:
-        # Once the peers have been told to go ahead, this rank has to as well.
+        # Once the peers have been told to go ahead, this rank has to make the call too.
         with self._interruptible(False), link.new_request() as (request, answers):
             link.send(messages.BeforeCollective(self.number, request, call))
             if refusal := answers.get().text:

@@ -1,4 +1,4 @@
-"""The names of cells with `into=`. They see the job's, and the job's code sees none of theirs."""
+"""The names of cells with `into=`. Such a cell sees the job's names, and the job's code sees none of the cell's."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _module_numbers = itertools.count(1)
 
 
 class InnerNames:
-    """What lasts from one such cell to the next."""
+    """What lasts from one cell with `into=` to the next."""
 
     def __init__(self, values: dict[str, Any]) -> None:
         self.values = values
@@ -40,7 +40,7 @@ class InnerNames:
 
     @contextlib.contextmanager
     def for_cell(self, code: CodeType, changes: list[str]) -> Iterator[Scope]:
-        """Afterwards `changes` has the job's names that the cell changed."""
+        """Gives the cell's scope. Afterwards `changes` has the job's names that the cell changed."""
         self.values["__getattr__"] = self._attribute_of_main
         functions, modules, self._of_libraries = _callers()
         scope = self.running = Scope(self, [*functions, self.values, *modules])
@@ -89,7 +89,7 @@ class Scope(dict[str, Any]):
     it also has a copy of each name that the job has used through such a function.
     """
 
-    # A dictionary's own methods would not go through those below.
+    # A dictionary's own methods would not go through this class's overrides.
     get: Any = Mapping.get
     keys: Any = Mapping.keys
     setdefault: Any = MutableMapping.setdefault
@@ -108,7 +108,7 @@ class Scope(dict[str, Any]):
 
     @property
     def _running(self) -> Scope:
-        """While a later cell runs, this cell's functions see that one's names first."""
+        """The running cell's scope, or else `self`. An earlier cell's functions see the running cell's names first."""
         return self if self._names.running is None else self._names.running
 
     def note_code(self, code: CodeType, is_function: bool = False) -> None:
@@ -161,7 +161,7 @@ class Scope(dict[str, Any]):
             self._names.kept[name] = value
 
     def assign_in_job(self, name: str, value: Any) -> bool:
-        """False if the job has no such name."""
+        """Assigns the job's variable of that name. Returns False if the job has none."""
         places = [place for place in self.places if name in place]
         old = places[0][name] if places else None
         for place in places:
@@ -231,7 +231,7 @@ class Scope(dict[str, Any]):
         return self.copy() | self._names.values | {name: self[name] for name in wanted if name in self}
 
     def close(self) -> list[str]:
-        """Returns what the cell assigned in the job. Only what its functions may need is kept."""
+        """Returns what the cell assigned in the job. Only what the cell's functions may need is kept."""
         self._pass_on_globals()
         for name, value in self.own.items():
             if self.place_of(name) is None and name not in self.on_first_use:
@@ -277,7 +277,7 @@ class _Builtins(dict[str, Any]):
 
 
 def _module_for(scope: Scope) -> str:
-    """Returns its name. torch.compile looks for a called function's globals in the module of their `__name__`."""
+    """Names a new module for the scope, since torch.compile looks for a function's globals in its `__name__` module."""
     module, reference = ModuleType(f"into_cell_{next(_module_numbers)}"), weakref.ref(scope)
 
     def attribute(name: str) -> Any:

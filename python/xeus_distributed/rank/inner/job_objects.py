@@ -36,7 +36,7 @@ class JobObjects:
         return id(value) in self._root_of
 
     def of_class(self, package: str, name: str) -> list[Any]:
-        """Instances of subclasses count. The class may be anywhere in a package whose name starts so."""
+        """The job's instances of a class or its subclasses. The name of the class's module starts with `package`."""
         return [
             value
             for kind, values in self._by_type.items()
@@ -72,7 +72,7 @@ def _attributes_of(value: Any) -> Mapping[str, Any]:
 
 
 def _parts_of(value: Any) -> Iterable[Any]:
-    """Libraries' own globals are left out, since they lead to everything."""
+    """The objects that a value refers to. Libraries' own globals are left out, since they lead to everything."""
     kind = type(value)
     if kind is dict:
         return () if "__spec__" in value else list(itertools.islice(value.values(), _ITEMS_OF_A_CONTAINER))

@@ -24,7 +24,7 @@ class SentCopies:
     def __init__(self, names: InnerNames, objects: JobObjects) -> None:
         self._names, self._objects = names, objects
         self._used: dict[str, tuple[Any, fingerprints.Fingerprint]] = {}
-        """Each copy that the cell has used, as it was before."""
+        """Each copy that the cell has used, with its fingerprint before the use."""
 
     def receive(self, data_path: str, pushed: list[str], scope: Scope) -> None:
         if not data_path:
@@ -61,7 +61,7 @@ class SentCopies:
                 self._names.values[name] = arrived[name]
 
     def check_for_changes(self, wanted: list[str]) -> None:
-        """A change to a copy counts only if the copy goes back to the notebook, or the job has been given it."""
+        """A change to a copy counts only if the copy goes back to the notebook, or the job has been given the copy."""
         changed = {
             name: value
             for name, (value, before) in self._used.items()
@@ -92,7 +92,7 @@ class SentCopies:
                 )
 
     def _counterpart(self, name: str, value: Any) -> Any:
-        """What the cell has probably meant to change."""
+        """The job's object that the cell probably meant to change."""
         kind = type(value)
         if (namesake := self._objects.named(name, lambda one: type(one).__name__ == kind.__name__)) is not None:
             return namesake

@@ -16,7 +16,7 @@ from .job_objects import JobObjects
 
 @contextlib.contextmanager
 def undone(objects: JobObjects, changes: list[str]) -> Iterator[None]:
-    """Afterwards `changes` has the optimizers' settings that the cell changed, and those stay."""
+    """Undoes the block's side effects. Changes to optimizers' settings stay, and are listed in `changes`."""
     with contextlib.ExitStack() as afterwards:
         if objects.roots:
             _keep_generators(objects, afterwards)
@@ -39,13 +39,13 @@ def _keep_generators(objects: JobObjects, afterwards: contextlib.ExitStack) -> N
 
 
 def keep_attributes(owner: Any, names: tuple[str, ...], afterwards: contextlib.ExitStack) -> None:
-    """Only those that the owner has itself, and not through a `__getattr__`."""
+    """Puts the attributes back afterwards, if the owner has them itself and not through a `__getattr__`."""
     own = vars(owner)
     afterwards.callback(own.update, {name: own[name] for name in names if name in own})
 
 
 def wrap(owner: Any, name: str, around: Callable[..., Any], afterwards: contextlib.ExitStack) -> None:
-    """Until the cell ends, `around` is called in place of that function, with the function as its first argument."""
+    """Until the cell ends, `around` is called in place of the named function, which is its first argument."""
     original = getattr(owner, name)
 
     @functools.wraps(original)

@@ -20,12 +20,12 @@ class Steps:
     def __init__(self, at_each_step: list[Work]) -> None:
         self._at_each_step = at_each_step
         self._position = 0, 0
-        """Optimizer steps, and reports since the last of them."""
+        """Optimizer steps, and reports since the last step."""
         self._has_reported = False
         self._counting_thread: int | None = None
         self._order: messages.WaitAtStep | None = None
         self._work: queue.SimpleQueue[Work | None] | None = None
-        """It is set while the main thread waits."""
+        """The queue of work for the main thread, which is set only while that thread waits."""
         self._lock = threading.Lock()
 
     def start_counting(self) -> None:
@@ -82,7 +82,7 @@ class Steps:
             self._tell()
 
     def run_while_waiting(self, work: Work) -> bool:
-        """False if the main thread is not waiting."""
+        """Gives the work to the waiting main thread. Returns False if that thread is not waiting."""
         with self._lock:
             if self._work is not None:
                 self._work.put(work)

@@ -16,7 +16,7 @@ _LONGEST_SEARCHED = 1000
 
 
 def with_own_gpu(value: Any) -> Any:
-    """Rewrites "cuda:0" in a value that has arrived. Pickle shows no text to a reducer, so this searches for it.
+    """Rewrites "cuda:0" in a value that has arrived. Pickle shows no text to a reducer, so the value is searched.
 
     A value that names several GPUs chooses among them itself, and is left alone.
     """

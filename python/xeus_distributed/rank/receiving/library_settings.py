@@ -1,4 +1,4 @@
-"""Sets the notebook's library state in a rank. Nothing is imported for it."""
+"""Sets the notebook's library state in a rank, without importing any library for it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .. import link
 
 def apply(entries: list[tuple[str, str, bool, str]], early: bool) -> None:
     if entries:
-        # A rank that is sent no state starts sooner without it.
+        # A rank that is sent no state starts sooner without this import.
         from ...state import settings
 
         settings.forget_readings()

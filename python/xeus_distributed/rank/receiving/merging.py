@@ -1,4 +1,4 @@
-"""Makes the changes that the notebook made inside a value to a group's own copy of it, which keeps the ranks' work."""
+"""Applies the notebook's changes inside a value to a group's own copy of the value, which keeps the ranks' work."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ...transfer.scan import TransferError
 
 def merge(name: str, own: Any, kind: str, key: sent_objects.Key | None, changes: list[Edit]) -> None:
     """`kind` names the type of the notebook's value, and `key` the object that the ranks once got for it."""
-    # A name that now holds a wrapper, as after `model = DDP(model)`, still leads to that object.
+    # A name that now holds a wrapper, as after `model = DDP(model)`, still leads to the object that was sent.
     if type(own).__name__ != kind and key is not None:
         with contextlib.suppress(LookupError):
             own = sent_objects.recall(key)

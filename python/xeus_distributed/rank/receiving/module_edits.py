@@ -73,7 +73,7 @@ class Editor:
     def _before_load(self, spec: ModuleSpec) -> None:
         context = contextlib.ExitStack()
         if is_users_spec(spec):
-            # A reload is about to wipe out the edits to that module.
+            # A reload is about to wipe out the edits to the module.
             self._made = {name: one for name, one in self._made.items() if one[0].root != spec.name}
             context.enter_context(self.as_before(spec.name))
         else:

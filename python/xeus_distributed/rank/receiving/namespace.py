@@ -33,31 +33,31 @@ class Namespace:
         self.values = main_namespace()
         self.values.update({name: getattr(place, name) for name in PREDEFINED}, __builtins__=builtins, __cached__=None)
         self.assigned: set[str] = set()
-        """What this rank's cells have assigned, which only a later assignment in the notebook replaces."""
+        """The names that this rank's cells have assigned, which only a later assignment in the notebook replaces."""
         self._marked: dict[str, None] = {}
         self._before: dict[str, tuple[int, Any]] = {}
         self._digests: dict[str, int | None] = {}
-        """Of each value as the notebook last had it too."""
+        """The digest of each value when the rank's and the notebook's copies were last the same."""
         self._editor: Any = None
         self.copies = Copies()
         vars(builtins)[rewrite.ASSIGNED] = self._marked
 
     def expect_module_changes(self, description: Description) -> None:
-        """Before the cell's first import."""
+        """Prepares for the cell's edits to modules. Call it before the cell's first import."""
         if (changes := description["module_changes"]) is not None:
-            # A rank whose notebook has changed no module starts sooner without it.
+            # A rank whose notebook has changed no module starts sooner without this import.
             from .module_edits import Editor
 
             self._editor = self._editor or Editor()
             self._editor.begin_cell(changes)
 
     def names(self) -> list[str]:
-        """Its variables, and the edits that it holds."""
+        """The names of the rank's variables, and of the edits that the rank holds."""
         variables = [name for name in self.values if isinstance(name, str) and name.isidentifier()]
         return variables + (self._editor.names() if self._editor else [])
 
     def apply_changes(self, changes: dict[str, Any]) -> None:
-        """What the notebook changed since the group's last cell."""
+        """Applies what the notebook changed since the group's last cell."""
         for name, value in changes.get("environment", {}).items():
             if node_paths.keeps_own_value(name):
                 continue
@@ -134,7 +134,7 @@ class Namespace:
 
     @collection_paused()
     def note_as_pulled(self, serial: int, names: Iterable[str]) -> None:
-        """The notebook has these values as they are now, and its later values may point at objects in them."""
+        """Notes that the notebook has the same values, and that its later values may point at objects in them."""
         for name in names:
             self._digests[name], objects = digest_and_objects(self.values[name])
             sent_objects.hold_pulled(serial, name, objects)
@@ -161,15 +161,15 @@ class Namespace:
                 )
 
     def mark(self) -> None:
-        """For assignments that the cell's top level does not show, such as those through `global`."""
+        """Notes each name's object, to find assignments that the top level does not show, such as through `global`."""
         self._marked.clear()
-        # A number is kept, so that the next one cannot get its address.
+        # A number is kept, so that the next number cannot get its address.
         self._before = {
             name: (id(value), value if type(value) in (int, float) else None) for name, value in self.values.items()
         }
 
     def note_assignments(self, moved: list[str]) -> set[str]:
-        """Returns those of this cell. The `moved` names only changed their device."""
+        """Returns the names that this cell assigned. The `moved` names only changed their device."""
         rebound = {name for name, value in self.values.items() if self._before.get(name, (0,))[0] != id(value)}
         now = (rebound.difference(moved) | self._marked.keys()) & self.values.keys()
         self.assigned = (self.assigned | now) & self.values.keys()
@@ -189,7 +189,7 @@ def _load_with_sent_objects(stream: Any, buffers: Iterable[Any]) -> None:
 
 
 def _reload(modules: list[str]) -> None:
-    """As `%autoreload` does it, so that existing functions and instances get the new code."""
+    """Reloads as `%autoreload` does, so that existing functions and instances get the new code."""
     import importlib
 
     from IPython.extensions.autoreload import superreload

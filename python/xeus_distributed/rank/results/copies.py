@@ -35,7 +35,7 @@ class Copies:
 
 
 def _is_data(value: Any) -> bool:
-    """Models have a comparison of their own, which allows for rounding. What belongs to one follows it."""
+    """Whether the value is compared by digest. Models and their parts have a comparison that allows for rounding."""
     return stage_of(value) == 3 and not (is_model_or_optimizer(value) or instance_of(value, "torch.nn", "Parameter"))
 
 

@@ -48,7 +48,7 @@ def beside_queued_work() -> Iterator[None]:
     if (cuda := _cuda_in_use()) is None:
         yield
         return
-    # Each thread has its own current device, so this one has to look for the GPU that is in use.
+    # Each thread has its own current device, so this thread has to look for the GPU that is in use.
     gpu = next(filter(cuda.memory_reserved, [own_gpu(), *range(cuda.device_count())]), own_gpu())
     deadline = time.monotonic() + _SECONDS_FOR_QUEUED_WORK
     while not cuda.default_stream(gpu).query() and time.monotonic() < deadline:

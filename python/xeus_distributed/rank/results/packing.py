@@ -20,7 +20,7 @@ from .. import messages
 
 
 def pack_for(order: messages.RunCell, cell: Description, values: Mapping[str, Any]) -> _core.MemoryFile | None:
-    """The names that the supervisor says this rank owes, if there are any."""
+    """Packs the names that the supervisor says this rank owes, if there are any."""
     if not (names := (cell["gather"] if order.owes_gathered else []) + (cell["pull"] if order.owes_pulled else [])):
         return None
     with contextlib.closing(ProgressLine("bringing back", lambda text: sys.stderr.write(f"\r{text or ' '}\r"))) as line:
@@ -47,7 +47,7 @@ def _pack(
 def save(
     values: Mapping[str, Any], names: list[str], cell: Description, reason: str, progress: parcel.Progress
 ) -> _core.MemoryFile:
-    """Leaves out what cannot be pickled or does not fit. The parcel's header says why."""
+    """Packs a save, and leaves out what cannot be pickled or does not fit. The parcel's header says why."""
     values, sizes, problems, state_dicts = dict(values), {}, {}, []
     measure = _scan_cache(cell)
     for name in names:
@@ -82,7 +82,7 @@ def _write(
     progress: parcel.Progress,
     measure: scan.ScanCache,
 ) -> _core.MemoryFile:
-    """The named values, those that share their tensors, and the cell's helpers that their code needs."""
+    """Packs the named values, the values that share their tensors, and the cell's helpers that their code needs."""
     notebook_names = set(cell["notebook_names"])
     helpers = {name: one for name, one in values.items() if name not in notebook_names and not name.startswith("__")}
 

@@ -18,7 +18,7 @@ _PAUSE_SIGNAL = signal.SIGRTMIN + 2
 _STUCK_SECONDS = 2
 _saving = threading.RLock()
 _clock_of_saver: list[int] = []
-"""The processor time of the thread that last saved beside the cell."""
+"""The processor-time clock of the thread that last saved beside the cell."""
 
 
 class Saver:
@@ -27,7 +27,7 @@ class Saver:
         self._has_saved_results = False
 
     def save_results(self, values: Mapping[str, Any]) -> None:
-        """Once, from whichever thread gets there first."""
+        """Saves the results once, from whichever thread gets there first."""
         with _saving:
             if not self._has_saved_results:
                 self._has_saved_results = True
@@ -37,7 +37,7 @@ class Saver:
                 link.send(messages.Saved(self._cell))
 
     def save_while_it_runs(self, values: Mapping[str, Any], main_thread: int) -> None:
-        """From another thread, since the cell may be stuck. One that is not is paused, so that nothing changes."""
+        """Saves from another thread, since the cell may be stuck. A running cell is paused, so that nothing changes."""
         with _saving:
             _clock_of_saver[:] = [time.pthread_getcpuclockid(_thread.get_ident())]
             signal.pthread_kill(main_thread, _PAUSE_SIGNAL)
@@ -64,7 +64,7 @@ def install() -> None:
 
 
 def _pause(*_: object) -> None:
-    """The main thread may hold a lock that the save needs, so it runs on for a moment if the save stands still."""
+    """Pauses the main thread during a save. If the save stands still, the thread runs on, since it may hold a lock."""
     used = _time_used_by_saver()
     while not _saving.acquire(timeout=_STUCK_SECONDS):
         if used == (used := _time_used_by_saver()):
@@ -88,6 +88,6 @@ def _time_used_by_saver() -> int | None:
 
 
 def wait() -> None:
-    """Until a save on another thread is complete."""
+    """Waits until a save on another thread is complete."""
     with _saving:
         pass

@@ -18,7 +18,7 @@ def expect(packages: list[str]) -> None:
 
 
 def note_users_objects() -> None:
-    """Those must stay in the collector's sight, or their destructors might never run."""
+    """Ends the freezing: the user's objects must stay in the collector's sight, or their destructors may never run."""
     global _has_users_objects
     _has_users_objects = True
 

@@ -36,7 +36,7 @@ class _Gate:
                 time.sleep(_WINDOW * (1 + os.urandom(1)[0] / 255))
 
     def _has_had_a_core(self) -> bool:
-        """Whether most of one has been idle or ours since the last look."""
+        """Whether most of one core has been idle or ours since the last look."""
         now, spare = time.monotonic(), self._spare_seconds()
         seconds, gained = now - self._looked_at, spare - self._spare_then
         self._looked_at, self._spare_then = now, spare
@@ -50,7 +50,7 @@ class _Gate:
 
 @contextlib.contextmanager
 def while_busy(busy_folder: str) -> Iterator[None]:
-    """The folder is the running job's. Until `restore`, Linux also ends this rank first if memory runs out."""
+    """Gives way to the running job of `busy_folder`. Until `restore`, Linux ends this rank first if memory runs out."""
     global _own_score
     if not busy_folder:
         yield

@@ -40,7 +40,7 @@ def run(command: list[str]) -> None:
         link.send(messages.ImportsFailed())
         low_priority.restore()
         os.execv(command[0], command)
-    # The cell would otherwise spend time on importing these as it unpickles its values.
+    # The cell would otherwise spend time on importing these modules as it unpickles its values.
     in_use()
     from ...state import generators, loggers, settings, warning_filters  # noqa: F401
 

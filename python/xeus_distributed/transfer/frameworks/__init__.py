@@ -1,4 +1,4 @@
-"""How each framework's values are pickled, with one module for each. None is imported before its framework is."""
+"""How each framework's values are pickled. Each has a module here, which is imported only after the framework."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence, Set
 from importlib import import_module
 from typing import Any
 
-# torch is last, since the others know some of its modules and optimizers better.
+# torch is last, since the other frameworks know some of torch's modules and optimizers better.
 _REDUCERS = {
     "numpy": "numpy",
     "pandas": "pandas",
@@ -33,17 +33,17 @@ def in_use() -> list[Any]:
 
 
 def reducers() -> list[Callable[[Any, Any], Any]]:
-    """Each takes a value and the pickler, and returns what `reducer_override` would."""
+    """The loaded frameworks' reducers, which take a value and the pickler, and return as `reducer_override` does."""
     return [module.reduce for module in in_use()]
 
 
 def reducers_by_type() -> dict[type, Callable[[Any, Any], Any]]:
-    """For the exact types that come in thousands, and that nothing else in the pickler has a say in."""
+    """The reducers for the exact types that come in thousands, and that nothing else in the pickler has a say in."""
     return {kind: reduce for module in in_use() for kind, reduce in getattr(module, "BY_TYPE", {}).items()}
 
 
 def scans_by_type() -> dict[type, Callable[[list[Any], Any], list[Any]]]:
-    """Each takes all the values of its type and the scanner, and returns those that it did not deal with."""
+    """By type, a function that takes all such values and the scanner, and returns the values that it left unscanned."""
     return {kind: scan for module in in_use() for kind, scan in getattr(module, "SCANNED_TOGETHER", {}).items()}
 
 
@@ -54,7 +54,7 @@ def check_sent(packages: Set[str], findings: Sequence[Any], attributes: Set[str]
 
 
 def refuse_launcher_object(value: Any) -> None:
-    """Its process count was fixed when it was made, so every rank would train alone."""
+    """Refuses a Trainer or the like: its process count was fixed when it was made, so every rank would train alone."""
     raise pickle.PicklingError(
         f"a {type(value).__name__} belongs to the process that made it; create it inside the distributed cell"
     )

@@ -26,7 +26,7 @@ def _arrive(array: Any, platform: str) -> Any:
     if platform == "tpu":
         notices.say("JAX arrays came back as NumPy arrays, since a notebook that holds the TPU keeps ranks from it")
         return array
-    # Without this, JAX's first use would take three quarters of a GPU.
+    # Without this variable, JAX's first use would take three quarters of a GPU.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     return jax.device_put(array)
 

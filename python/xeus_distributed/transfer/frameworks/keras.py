@@ -17,11 +17,11 @@ def reduce(value: Any, pickler: Any) -> Any:
     parts = [*layers, getattr(value, "loss", None), getattr(value, "optimizer", None)]
     parts += [getattr(layer, "activation", None) for layer in layers]
     code = [part if hasattr(part, "__name__") else type(part) for part in parts]
-    # Keras saves its own archive, which names these and does not hold them.
+    # Keras saves its own archive, which names the notebook's classes and functions but does not hold them.
     custom = {one.__name__: one for one in code if getattr(one, "__module__", None) == "__main__"}
     pickler.findings.runs_on_arrival |= bool(custom)
     if pickler.for_digest:
-        # That archive holds the time, so it never compares equal.
+        # Keras's archive holds the time, so it never compares equal.
         return tuple, ([custom, repr(value.get_config()), value.get_weights()],)
     return _rebuild, (custom, *value.__reduce__())
 

@@ -30,6 +30,6 @@ def reduce(value: Any, pickler: Any) -> Any:
 def unwrap_state(module: Any, state: dict[str, Any]) -> None:
     if state.get("_fabric") is not None:
         state.update(_fabric=None, _fabric_optimizers=[])
-    # Its weights arrive on the CPU.
+    # The module's weights arrive on the CPU.
     if has_class_named(module, "_DeviceDtypeModuleMixin") and getattr(state.get("_device"), "type", "cpu") != "cpu":
         state["_device"] = sys.modules["torch"].device("cpu")

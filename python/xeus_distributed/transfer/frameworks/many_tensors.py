@@ -16,7 +16,7 @@ _Storage = torch.UntypedStorage
 
 
 def scan(tensors: list[Any], scanner: Any) -> list[Any]:
-    """Returns those that have to be pickled after all."""
+    """Scans the simple tensors, and returns the tensors that have to be pickled after all."""
     are_data = list(map(is_only_data, tensors))
     storages: list[Any] = [
         one.untyped_storage() if is_data or is_dense(one) else None

@@ -117,7 +117,7 @@ def _rebuild_view(memory: Any, offset: int, shape: Any, strides: Any, dtype: Any
     view = numpy.ndarray(shape, dtype, memory, offset, strides)
     if not is_writable:
         view.flags.writeable = False
-    # This keeps flush() on a slice of a file.
+    # A view as a memmap keeps flush() on a slice of a file.
     if isinstance(memory, numpy.memmap):
         view = view.view(numpy.memmap)
         view.__array_finalize__(memory)

@@ -38,7 +38,7 @@ def _restore(optimizer: Any, contents: tuple[dict[str, Any], bool]) -> None:
 
 
 def _tell_scheduler_of_steps(optimizer: Any) -> None:
-    """A scheduler wraps `step` in this way, and warns if it finds the wrapper gone."""
+    """Wraps `step` as a scheduler does, since the scheduler warns if it finds its wrapper gone."""
     reference = weakref.ref(optimizer)
 
     def step(*arguments: Any, **options: Any) -> Any:

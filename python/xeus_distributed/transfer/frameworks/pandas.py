@@ -19,7 +19,7 @@ def reduce(value: Any, pickler: Any) -> Any:
     if kind.__reduce__ is not object.__reduce__ or not _may_share(value):
         return NotImplemented
     if pickler.knows_anything():
-        # It may share with a frame that a group's ranks got earlier, and that counts as the only owner there.
+        # The frame may share data with an earlier one, which counts as the only owner in a group's ranks.
         _core.require_memory(int(sys.modules["numpy"].sum(value.memory_usage())))
         return rebuild.same, (value.copy(deep=True),)
     make, arguments, state, *_ = value.__reduce_ex__(5)

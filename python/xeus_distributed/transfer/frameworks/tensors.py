@@ -19,12 +19,12 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 CPU = torch.device("cpu")
 _NOTHING = b""
 SMALL = 4096
-"""Up to here, a copy costs less than a view of the memory does."""
+"""Up to this many bytes, a copy costs less than a view of the memory does."""
 _OWN_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__torch_dispatch__", "__slots__")
 
 
 def reduce_storage(storage: Any, pickler: Any) -> Any:
-    """torch keeps one Python object for each, so tensors that are views of each other stay so."""
+    """torch keeps one Python object for each storage, so tensors that are views of each other stay so."""
     if id(storage) in pickler.findings.storages and id(storage) in pickler.boxes:
         return operator.getitem, (pickler.boxes[id(storage)], 0)
     if (device := storage.device) == CPU:
@@ -47,7 +47,7 @@ def reduce_storage(storage: Any, pickler: Any) -> Any:
     if gpu is not None:
         _core.require_memory(size)
         host = torch.empty(size, dtype=torch.uint8, device="cpu")
-        # Unlike the storage's own methods this lets go of the GIL, so a rank behind a stuck collective can be freed.
+        # Unlike the storage's methods, `copy_` lets go of the GIL, so a rank behind a stuck collective can be freed.
         storage = host.copy_(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)).untyped_storage()
     return _rebuild_storage, (Block(storage.data_ptr(), storage.data_ptr() + size, [storage]), gpu)
 
@@ -107,7 +107,7 @@ def reduce_tensor(tensor: Any, pickler: Any) -> Any:
     if is_dense(data):
         data = data.untyped_storage(), data.dtype, tuple(data.shape), data.stride(), data.storage_offset()
     elif pickler.to_notebook and data.device.type == "xla":
-        # Rebuilding it on its device would make the notebook claim the TPU.
+        # Rebuilding the tensor on its device would make the notebook claim the TPU.
         data = data.cpu()
     elif kind is torch.Tensor and not tensor.requires_grad and not extras:
         return NotImplemented
@@ -120,7 +120,7 @@ def reduce_tensor(tensor: Any, pickler: Any) -> Any:
 
 
 def _has_source_among(tensor: Any, pickler: Any) -> bool:
-    """Whether it was computed from a parameter that the receiver gets too. A group may get any, sooner or later."""
+    """Whether the tensor was computed from a parameter that the receiver gets too. A group may get any in time."""
     storages = set().union(*(one.storages for one in pickler.scanned))
     pending, seen = [tensor.grad_fn], {tensor.grad_fn, None}
     for node in pending if pickler.scanned else ():
@@ -151,7 +151,7 @@ def _box_for(storage: Any, size: int, pickler: Any) -> list[Any] | None:
 
 
 def _small_tensor(box: list[Any], layout: tuple[Any, ...]) -> Any:
-    """It leaves its storage in the box, for the views that come later."""
+    """Rebuilds a tensor and leaves its storage in the box, for the views that come later."""
     dtype, shape, strides = layout
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device=CPU)
     data, box[0] = box[0], tensor.untyped_storage()
@@ -172,7 +172,7 @@ def is_dense(tensor: Any) -> bool:
 
 
 def _leaf_under(view: Any) -> Any:
-    """The parameter that this is a view of, as `weight.t()` is. Gradients have to go on reaching it."""
+    """The parameter behind a view such as `weight.t()`, which gradients have to go on reaching."""
     with relied_on("torch", "gradients stop at a view of a parameter"):
         base = view._base
         if base is not None and base.is_leaf and base.requires_grad and base.dtype == view.dtype and is_dense(view):

@@ -94,7 +94,7 @@ def _restore_module(module: Any, contents: tuple[dict[str, Any], Callable[[Any],
 
 
 def _reduce_hook_table(table: Any) -> Any:
-    """Hooks are numbered by a counter of the process, so the receiver's next hook would take the place of one."""
+    """Hooks are numbered by a counter of the process, so the receiver's next hook could replace a sent one."""
     if not table or not all(type(number) is int and callable(hook) for number, hook in table.items()):
         return NotImplemented
     return _hook_table, (max(table),), vars(table) or None, None, iter(table.items())
@@ -132,6 +132,6 @@ def _reduce_generator(generator: Any) -> Any:
 
 
 def _gpu_generator(index: int, state: Any) -> Any:
-    """Its state fits no generator of the CPU, so in the notebook it stays on a GPU."""
+    """A GPU generator's state fits no generator of the CPU, so even in the notebook it stays on a GPU."""
     gpu = gpu_placement.place_of(index)
     return torch.Generator(torch.device("cuda", gpu or 0)).set_state(state)

@@ -21,7 +21,7 @@ class _Making(NamedTuple):
 
 
 _makings: dict[int, _Making | None] = {}
-"""By id. It is None for arguments that have come back from ranks."""
+"""By id, how each `TrainingArguments` was made, or None if it has come back from ranks."""
 
 
 def watch() -> None:
@@ -59,18 +59,18 @@ def note(arguments: Any, making: _Making | None) -> None:
 
 
 def settings_of(arguments: Any) -> dict[str, Any]:
-    """Without what holds the process's devices."""
+    """The attributes, apart from those that hold the process's devices."""
     own = vars(arguments).items()
     return {name: one for name, one in own if name != "distributed_state" and not name.endswith("_setup_devices")}
 
 
 def reduce(value: Any) -> Any:
-    """None where the settings can go as they are."""
+    """How a rank makes the arguments anew, or None where their settings can go as they are."""
     settings = settings_of(value)
     if (making := _makings.get(id(value))) is not None:
         changed = {name: one for name, one in settings.items() if making.made.get(name) != repr(one)}
         return _make, (type(value), making.arguments, making.options, changed)
-    # These were copied, or made before the extension was loaded, so only a subclass's own step can be run again.
+    # These arguments were copied, or made before the extension was loaded, so only `__post_init__` can run again.
     has_own_step = any("__post_init__" in vars(cls) for cls in type(value).__mro__[:-2])
     return (_finish, (type(value), settings)) if has_own_step and id(value) not in _makings else None
 

@@ -29,9 +29,9 @@ def reduce(value: Any, pickler: Any) -> Any:
 
 @relied_on("transformers", "output_hidden_states=True may give nothing")
 def _register_outputs(model: Any) -> None:
-    """A model's constructor enters its class in this table, and unpickling runs no constructor."""
+    """Enters the model's class in the table of outputs, as its constructor does, which unpickling skips."""
     table = sys.modules["transformers.modeling_utils"]._CAN_RECORD_REGISTRY
-    # Later versions wrap it in a class that takes the model, over the same keys.
+    # Later versions wrap the table in a class that takes the model, over the same keys.
     dict.__setitem__(table, str(type(model)), model._can_record_outputs)
 
 
@@ -44,7 +44,7 @@ def unwrap_state(_module: Any, state: dict[str, Any]) -> None:
     ]
     if len(kept) < len(hooks):
         state["_forward_hooks"] = collections.OrderedDict(kept)
-    # Its weights arrive on the CPU.
+    # The model's weights arrive on the CPU.
     if isinstance(state.get("hf_device_map"), dict):
         del state["hf_device_map"]
 
@@ -52,5 +52,5 @@ def unwrap_state(_module: Any, state: dict[str, Any]) -> None:
 def _set_up_here(arguments: Any, settings: dict[str, Any]) -> None:
     vars(arguments).update(settings)
     training_arguments.note(arguments, None)
-    # Reading it is what sets up the devices and the process group.
+    # Reading `device` is what sets up the devices and the process group.
     _ = arguments.device
