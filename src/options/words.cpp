@@ -41,14 +41,16 @@ void take_quoted(std::string_view& rest, std::string& into, std::string_view whe
     throw usage_error(fmt::format("no closing quote in {}: {}", where, shorten(rest, 60)));
 }
 
-/// The length of the `{...}` that starts `text`, or 1 if it never closes.
+/// The length of the `{...}`, `[...]` or `(...)` that starts `text`, or 1 if it never closes.
 std::size_t braces_length(std::string_view text)
 {
+    const char opening = text.front();
+    const char closing = "}])"[std::string_view("{[(").find(opening)];
     int depth = 0;
     const auto longest = std::min<std::size_t>(text.size(), 1024);
     for (std::size_t i = 0; i < longest; ++i)
     {
-        depth += static_cast<int>(text[i] == '{') - static_cast<int>(text[i] == '}');
+        depth += static_cast<int>(text[i] == opening) - static_cast<int>(text[i] == closing);
         if (depth == 0)
         {
             return i + 1;
@@ -90,7 +92,9 @@ word take_word(std::string_view& rest, syntax rules, std::string_view where)
         {
             result.equals = result.text.size();
         }
-        const auto length = rules != syntax::shell && c == '{' ? braces_length(rest) : 1;
+        // Brackets in an expression hold Python, whose quotes must stay: ["a"] is not [a].
+        const bool opens_python = is_option && (c == '[' || c == '(') && result.text.starts_with("each=");
+        const auto length = opens_python || (rules != syntax::shell && c == '{') ? braces_length(rest) : 1;
         result.text += rest.substr(0, length);
         rest.remove_prefix(length);
     }

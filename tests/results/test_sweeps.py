@@ -86,3 +86,10 @@ def test_trials_of_several_ranks_each_have_a_process_group_and_fail_alone(xkerne
     assert xkernel.value("total[0], total[1].rank, total[2]") == (3, 1, 7)
     assert "[trial 2 rank 1] of 2" in cell.out and "item=3 → total=7" in cell.panel
     xkernel.fails("%%distributed nprocs=1 per_trial=2\n1", "UsageError", "is for a sweep")
+
+
+def test_quotes_and_blanks_inside_the_brackets_of_each_are_python(kernel):
+    kernel.ok("a, b = 1, 2")
+    for items in ('["a", "b"]', "list('ab')", "\"['a','b']\""):
+        kernel.ok(f"%%distributed nprocs=2 each={items} as=item gather=seen\nseen = item")
+        assert kernel.value("seen") == ["a", "b"]
