@@ -267,3 +267,20 @@ def test_lightning(kernel):
     kernel.ok(inside("lit.eval()\nfor batch in trainer.train_dataloader:\n    lit.net(**batch)"))
     kernel.fails(inside("trainer.validate(lit, trainer.train_dataloader)"), "RankError", "would tear down")
     assert_same_runs(kernel)
+
+
+def test_the_working_folder_and_the_streams_stay_the_jobs(kernel):
+    start(
+        kernel,
+        "nprocs=1",
+        """
+        import sys
+        def train():
+            before, net = (os.getcwd(), sys.stdout), Net()
+            pause(True)
+            assert (os.getcwd(), sys.stdout) == before
+            return net
+        """,
+    )
+    kernel.ok(inside("import io\nos.chdir('/')\nsys.stdout = io.StringIO()"))
+    assert_same_runs(kernel)

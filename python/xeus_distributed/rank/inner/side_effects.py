@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -18,12 +19,20 @@ from .job_objects import JobObjects
 def undone(objects: JobObjects, changes: list[str]) -> Iterator[None]:
     """Undoes the block's side effects. Changes to optimizers' settings stay, and are listed in `changes`."""
     with contextlib.ExitStack() as afterwards:
+        keep_attributes(sys, ("stdout", "stderr"), afterwards)
+        with contextlib.suppress(FileNotFoundError):
+            afterwards.callback(_return_to, os.getcwd())
         if objects.roots:
             _keep_generators(objects, afterwards)
         if objects.roots and "torch.nn" in sys.modules:
             frameworks.load("torch_side_effects").keep(objects, afterwards, changes)
             frameworks.load("trainer_side_effects").keep(objects, afterwards)
         yield
+
+
+def _return_to(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        os.chdir(folder)
 
 
 def _keep_generators(objects: JobObjects, afterwards: contextlib.ExitStack) -> None:
