@@ -9,6 +9,7 @@ dependencies:
   - pybind11
   - nlohmann_json
   - fmt
+  - xxhash
   - cppzmq
   - zeromq
   - zlib

@@ -43,6 +43,7 @@ requirements:
     - zeromq
     - zlib
     - fmt
+    - xxhash
     - cuda-nvml-dev
   run:
     - python

@@ -4,6 +4,7 @@ find_package(fmt 9 REQUIRED)
 find_package(ZLIB REQUIRED)
 # Distributions ship ZeroMQ without its CMake files.
 find_path(CPPZMQ_INCLUDE_DIR zmq_addon.hpp REQUIRED)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 find_library(ZMQ_LIBRARY zmq REQUIRED)
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS *.cpp)
@@ -11,6 +12,7 @@ list(FILTER core_sources EXCLUDE REGEX "/src/(bindings|check)/[^/]*$|/main.cpp$"
 add_library(xdist_core STATIC ${core_sources})
 target_include_directories(xdist_core PUBLIC .)
 target_include_directories(xdist_core SYSTEM PUBLIC "${CPPZMQ_INCLUDE_DIR}")
+target_include_directories(xdist_core SYSTEM PRIVATE "${XXHASH_INCLUDE_DIR}")
 target_link_libraries(xdist_core PUBLIC fmt::fmt-header-only nlohmann_json::nlohmann_json "${ZMQ_LIBRARY}" ZLIB::ZLIB Threads::Threads ${CMAKE_DL_LIBS})
 
 add_executable(xdistributed-agent agent/main.cpp)

@@ -26,4 +26,6 @@ inline constexpr std::size_t module_files = 10'000;
 inline constexpr std::size_t plain_folders = 64;
 inline constexpr std::size_t job_name = 64;
 inline constexpr std::size_t stored_output = 256 * mib;
+inline constexpr std::size_t spare_runs_size = 32 * gib;
+inline constexpr std::size_t spare_runs = 2000;
 } // namespace xdist::limits

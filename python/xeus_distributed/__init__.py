@@ -9,11 +9,14 @@ from .errors import RankError
 from .reporting import report
 
 if TYPE_CHECKING:
+    import os
+
     from IPython.core.interactiveshell import InteractiveShell
 
     from .record import Run
+    from .stored_runs import StoredRun
 
-__all__ = ["RankError", "last_run", "report"]
+__all__ = ["RankError", "last_run", "report", "runs"]
 
 
 def last_run() -> Run | None:
@@ -21,6 +24,13 @@ def last_run() -> Run | None:
     from .record import last
 
     return last()
+
+
+def runs(store: str | os.PathLike[str] | None = None) -> list[StoredRun]:
+    """The kept runs, newest first. The default store is that of `%distributed config`, or else the usual one."""
+    from .stored_runs import in_store
+
+    return in_store(store)
 
 
 def load_ipython_extension(shell: InteractiveShell) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import signal
 import sys
 from pathlib import Path
@@ -22,23 +23,31 @@ def main() -> int:
     serve = commands.add_parser("colab", help='start a runtime for Colab\'s "Connect to a local runtime"')
     serve.add_argument("--port", type=_port, default=8888)
     parser.set_defaults(name="", follow=False)
-    commands.add_parser("jobs", help="list your background jobs")
+    jobs = commands.add_parser("jobs", help="list your background jobs")
+    runs = commands.add_parser("runs", help="list the kept runs, and what can be recovered from each")
     logs = commands.add_parser("logs", help="print a background job's output")
     logs.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
     stop = commands.add_parser("stop", help="stop a background job, as the notebook's Stop would")
-    forget = commands.add_parser("forget", help="delete a finished job's output and results")
+    forget = commands.add_parser("forget", help="delete a finished job or run, with its output and saves")
     for command in (logs, stop, forget):
         command.add_argument("name")
+    parser.add_argument("--store", default="", help="the folder of store=")
+    for command in (jobs, runs, logs, stop, forget):
+        command.add_argument("--store", default=argparse.SUPPRESS, help="the folder of store=")
     arguments = parser.parse_args()
     try:
         if arguments.command == "register":
             print(f"Registered the kernel in {kernelspec.register(arguments.prefix)}")
         elif arguments.command == "colab":
             colab.serve(arguments.port)
+        elif arguments.command == "runs":
+            from .notebook.runs import listing
+
+            print(listing.describe(_core.JobStore(_core.Environment(dict(os.environb)), arguments.store)), end="")
         else:
             # As for any filter, a reader such as `head` may leave early.
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-            return job_commands.run(arguments.command, arguments.name, arguments.follow)
+            return job_commands.run(arguments.command, arguments.name, arguments.follow, arguments.store)
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (OSError, RuntimeError, _core.Refusal) as error:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -33,12 +33,20 @@ class Run:
     @functools.cached_property
     def metrics(self) -> list[dict[str, Any]]:
         """One dict for each call of `report`, with `rank`, `step` and its numbers. In a sweep, `rank` is the trial."""
-        points = []
-        for rank, names, rows in self.reported:
-            for order, step, *numbers in zip(*[iter(array.array("d", rows))] * (len(names) + 2), strict=False):
-                point = {"rank": rank, "step": int(step) if step.is_integer() else step}
-                points.append((rank, order, point | dict(zip(names, numbers, strict=True))))
-        return [point for *_, point in sorted(points, key=lambda one: one[:2])]
+        return points_in(self.reported)
+
+
+def points_in(reported: list[Batch]) -> list[dict[str, Any]]:
+    points = []
+    for rank, names, rows in reported:
+        for order, step, *numbers in zip(*[iter(array.array("d", rows))] * (len(names) + 2), strict=False):
+            point = {"rank": rank, "step": int(step) if step.is_integer() else step}
+            points.append((rank, order, point | dict(zip(names, numbers, strict=True))))
+    return [point for *_, point in sorted(points, key=lambda one: one[:2])]
+
+
+def ranks_of(tasks: Iterable[Any]) -> list[Rank]:
+    return [Rank(index, one.pid, one.state, one.duration) for index, one in enumerate(tasks)]
 
 
 _last: Run | tuple[Callable[[], str], list[Rank], list[Batch]] | None = None

@@ -1,6 +1,7 @@
 #include "agent/agent.hpp"
 
 #include <algorithm>
+#include <thread>
 
 #include "devices/inventory.hpp"
 #include "errors.hpp"
@@ -14,8 +15,7 @@ namespace xdist
 namespace
 {
 constexpr auto heartbeat_interval = 3s;
-// The agent gives up before the supervisor does, or the launcher would kill the agent before its clean-up.
-constexpr auto silence_limit = 10s;
+constexpr auto time_to_connect = 10s;
 constexpr int queued_messages = 32;
 
 /// `catch_up` is the only report that the agent handles. The supervisor judges all others, malformed ones too.
@@ -40,7 +40,7 @@ std::optional<int> request_to_catch_up(const shared_bytes& report)
 
 agent::agent(agent_settings settings)
     : m_settings(std::move(settings)), m_parent(m_settings.parent), m_memory_kills(out_of_memory_kills()),
-      m_answer_due(clock::now() + silence_limit)
+      m_answer_due(clock::now() + time_to_connect)
 {
     adopt_orphans();
     m_supervisor.set(zmq::sockopt::routing_id, std::to_string(m_settings.node));
@@ -54,7 +54,6 @@ agent::agent(agent_settings settings)
     }
     if (m_settings.is_remote)
     {
-        expect_heartbeats(m_supervisor, heartbeat_interval, silence_limit);
         m_heartbeat_at = clock::now();
     }
     zmq_socket_monitor(m_supervisor.handle(), "inproc://disconnections", ZMQ_EVENT_DISCONNECTED);
@@ -89,9 +88,14 @@ from_agent::hello agent::describe_node() const
 
 void agent::serve()
 {
-    while (!m_stopping && !m_parent.lost())
+    while (!m_stopping && (!m_rescue || m_rescue->advance()))
     {
-        if (clock::now() >= m_answer_due)
+        const bool is_overdue = clock::now() >= m_answer_due;
+        if (m_parent.lost() || (is_overdue && m_patience > 0s))
+        {
+            lose_supervisor();
+        }
+        else if (is_overdue)
         {
             throw std::runtime_error("cannot reach the notebook at " + m_settings.endpoint +
                                      "; set XEUS_DISTRIBUTED_ADDRESS there to an address that this node can reach");
@@ -99,16 +103,56 @@ void agent::serve()
         if (clock::now() >= m_heartbeat_at)
         {
             send(from_agent::heartbeat{});
-            m_heartbeat_at = clock::now() + heartbeat_interval;
+            m_heartbeat_at = clock::now() + (m_rescue ? 1s : heartbeat_interval);
         }
         flush();
         wait_and_read();
         while (const auto command = try_receive(m_supervisor))
         {
-            m_answer_due = never;
             std::visit([&](const auto& typed) { obey(typed); }, to_agent::decode(*command));
+            m_answer_due = m_settings.is_remote && m_patience > 0s ? clock::now() + m_patience : never;
         }
         serve_relay();
+    }
+    if (m_rescue && !m_is_alone)
+    {
+        // The supervisor should still hear what the ranks saved.
+        for (const auto until = clock::now() + 1s; !m_outbox.empty() && clock::now() < until;
+             std::this_thread::sleep_for(1ms))
+        {
+            flush();
+        }
+        m_supervisor.set(zmq::sockopt::linger, 1000);
+    }
+    if (m_ending_signal != 0 && !m_is_alone)
+    {
+        throw std::runtime_error("ended by " + signal_name(m_ending_signal));
+    }
+}
+
+void agent::send(const from_agent::message& outgoing)
+{
+    if (!m_is_alone)
+    {
+        m_outbox.push_back(from_agent::encode(outgoing));
+    }
+}
+
+void agent::lose_supervisor()
+{
+    m_is_alone = true;
+    m_outbox.clear();
+    m_answer_due = never;
+    begin_rescue(false);
+}
+
+void agent::begin_rescue(bool is_terminated)
+{
+    if (!m_rescue)
+    {
+        // The supervisor waits only for agents that it hears from.
+        m_heartbeat_at = clock::now();
+        m_rescue.emplace(m_processes, m_ranks, is_terminated, m_grace);
     }
 }
 
@@ -124,14 +168,20 @@ void agent::serve_relay()
     }
 }
 
+time_point agent::next_deadline() const
+{
+    return std::min({m_heartbeat_at, m_answer_due, m_relay.deadline(), m_rescue ? clock::now() + 20ms : never});
+}
+
 void agent::wait_and_read()
 {
     // While the supervisor is behind nothing is read, so ranks block in their writes and no queue grows.
-    const bool reading = m_outbox.empty();
+    // Ranks that are saving themselves must not wait for it.
+    const bool reading = m_outbox.empty() || m_rescue;
     const bool resting = clock::now() < m_read_streams_at;
     std::vector<zmq::pollitem_t> items{
-        {m_supervisor.handle(), 0, static_cast<short>(reading ? ZMQ_POLLIN : ZMQ_POLLIN | ZMQ_POLLOUT), 0},
-        {m_disconnections.handle(), 0, ZMQ_POLLIN, 0},
+        {m_supervisor.handle(), 0, static_cast<short>(m_outbox.empty() ? ZMQ_POLLIN : ZMQ_POLLIN | ZMQ_POLLOUT), 0},
+        {m_disconnections.handle(), 0, static_cast<short>(m_is_alone ? 0 : ZMQ_POLLIN), 0},
         {nullptr, m_signals.get(), ZMQ_POLLIN, 0}};
     const auto first_process_item = items.size();
     for (const auto& [id, process] : m_processes)
@@ -144,8 +194,7 @@ void agent::wait_and_read()
         }
     }
     m_relay.add_items_to_poll(items);
-    zmq::poll(items, time_until(std::min(
-                         {resting ? m_read_streams_at : never, m_heartbeat_at, m_answer_due, m_relay.deadline()})));
+    zmq::poll(items, time_until(std::min(resting ? m_read_streams_at : never, next_deadline())));
 
     auto item = items.begin() + static_cast<std::ptrdiff_t>(first_process_item);
     for (auto& [id, process] : m_processes)
@@ -168,7 +217,7 @@ void agent::wait_and_read()
     }
     if (items[1].revents != 0)
     {
-        m_stopping = true;
+        lose_supervisor();
     }
     if (items[2].revents != 0)
     {
@@ -180,9 +229,21 @@ void agent::on_signals()
 {
     for (const int number : m_signals.take())
     {
-        if (number != SIGCHLD && number != parent_signal)
+        if (number == SIGHUP)
         {
-            throw std::runtime_error("ended by " + signal_name(number));
+            lose_supervisor();
+        }
+        else if ((number == SIGTERM || number == SIGINT) && !m_rescue)
+        {
+            m_ending_signal = number;
+            send(from_agent::winding_down{});
+            begin_rescue(number == SIGTERM);
+        }
+        // Slurm's --signal warns of the time limit, and may reach only the agent.
+        else if (number == SIGUSR1 || number == SIGUSR2)
+        {
+            obey(to_agent::tell{.processes = {m_ranks.begin(), m_ranks.end()},
+                                .order = to_rank::encode(to_rank::signalled{number})});
         }
     }
     while (const auto status = reap_any())
@@ -207,6 +268,7 @@ void agent::on_exit(const exit_status& status)
     m_memory_kills += out_of_memory ? 1 : 0;
     send(from_agent::exited{
         .process = id, .code = status.code, .signal = status.signal, .out_of_memory = out_of_memory, .error = ""});
+    m_ranks.erase(id);
     m_processes.erase(found);
 }
 
@@ -254,6 +316,9 @@ void agent::obey(const to_agent::begin_cell& command)
 {
     auto order = std::get<to_rank::run_cell>(to_rank::decode(command.order));
     const auto module = m_settings.folder / order.module;
+    std::ranges::copy_if(command.processes, std::inserter(m_ranks, m_ranks.end()),
+                         [&](int id) { return m_processes.contains(id); });
+    m_grace = std::chrono::seconds(command.grace_seconds);
     try
     {
         // A sweep begins the same cell many times, while earlier trials read the cell's file.
@@ -386,6 +451,10 @@ void agent::forward_reports(int id, rank_process& process)
     }
     for (const auto& report : reports)
     {
+        if (m_rescue)
+        {
+            m_rescue->on_report(id, report);
+        }
         if (const auto request = request_to_catch_up(report))
         {
             process.tell(to_rank::encode(to_rank::caught_up{.request = *request}));

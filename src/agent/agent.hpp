@@ -7,6 +7,7 @@
 
 #include "agent/rank_process.hpp"
 #include "agent/relay.hpp"
+#include "agent/rescue.hpp"
 #include "devices/device_watch.hpp"
 #include "launchers/agent_settings.hpp"
 #include "messages/chunks.hpp"
@@ -17,8 +18,8 @@
 
 namespace xdist
 {
-/// Runs one job's processes on one node for the supervisor. The agent decides nothing, except to end all the processes
-/// when the supervisor is lost.
+/// Runs one job's processes on one node for the supervisor. It decides nothing, except to let them save and end when it
+/// loses the supervisor or is told to end.
 class agent
 {
 public:
@@ -27,12 +28,17 @@ public:
     void serve();
 
 private:
+    time_point next_deadline() const;
     void wait_and_read();
     from_agent::hello describe_node() const;
     void serve_relay();
     void on_signals();
+    void lose_supervisor();
+    void begin_rescue(bool is_terminated);
     void on_exit(const exit_status& status);
-    static void obey(const to_agent::welcome& /*command*/) {}
+    void obey(const to_agent::welcome& command) { m_patience = std::chrono::seconds(command.patience_seconds); }
+    static void obey(const to_agent::heartbeat& /*command*/) {}
+    void obey(const to_agent::wind_down& /*command*/) { begin_rescue(false); }
     void obey(const to_agent::reserve_ports& command);
     void obey(const to_agent::spawn& command);
     void obey(const to_agent::begin_cell& command);
@@ -49,12 +55,12 @@ private:
     void forward_stream(int id, rank_process& process, std::size_t stream);
     void forward_streams(int id, rank_process& process);
     void forward_reports(int id, rank_process& process);
-    void send(const from_agent::message& outgoing) { m_outbox.push_back(from_agent::encode(outgoing)); }
+    void send(const from_agent::message& outgoing);
     void flush();
     std::vector<rank_process*> living(const std::vector<int>& ids);
 
     agent_settings m_settings;
-    signal_queue m_signals{SIGCHLD, SIGTERM, SIGHUP, SIGINT, parent_signal};
+    signal_queue m_signals{SIGCHLD, SIGTERM, SIGHUP, SIGINT, SIGUSR1, SIGUSR2, parent_signal};
     parent_watch m_parent;
     zmq::context_t m_context;
     zmq::socket_t m_supervisor{m_context, zmq::socket_type::dealer};
@@ -74,6 +80,14 @@ private:
     time_point m_read_streams_at;
     time_point m_heartbeat_at = never;
     time_point m_answer_due;
+    clock::duration m_patience{};
     bool m_stopping = false;
+
+    /// The processes that have had a cell, and the `grace=` of the latest.
+    std::set<int> m_ranks;
+    clock::duration m_grace{};
+    bool m_is_alone = false;
+    int m_ending_signal = 0;
+    std::optional<rescue> m_rescue;
 };
 } // namespace xdist

@@ -4,6 +4,7 @@
 
 #include "agent/agent.hpp"
 #include "agent/guard.hpp"
+#include "agent/written_files.hpp"
 #include "launchers/ray.hpp"
 #include "launchers/slurm.hpp"
 #include "launchers/ssh.hpp"
@@ -24,7 +25,7 @@ constexpr const char* usage = "The kernel starts this program; it is not for use
 /// Serves in a child of a guard, so that either one cleans up when the other is killed.
 int serve_guarded(agent_settings settings, void (*prepare)(agent_settings&) = nullptr)
 {
-    guard watcher(settings.parent, settings.folder);
+    guard watcher(settings.parent, settings.folder, true);
     settings.parent = ::getpid();
     const pid_t child = ::fork();
     if (child < 0)
@@ -50,7 +51,7 @@ int serve_guarded(agent_settings settings, void (*prepare)(agent_settings&) = nu
         status = 1;
     }
     // The folder goes first. A process can take seconds to let go of its GPU, and the launcher may not wait that long.
-    remove_folder(settings.folder);
+    remove_job_folder(settings.folder);
     kill_descendants();
     return status;
 }
@@ -63,7 +64,7 @@ int run(const strings& arguments)
     static_cast<void>(std::signal(SIGPIPE, SIG_IGN));
     if (arguments.size() >= 3 && arguments[0] == "guard")
     {
-        guard watcher(std::stoi(arguments[1]), arguments[2]);
+        guard watcher(std::stoi(arguments[1]), arguments[2], false);
         const strings command(arguments.begin() + 3, arguments.end());
         return watcher.watch(command.empty() ? 0 : spawn(command, own_environment(), {0, 1, 2}));
     }

@@ -7,7 +7,7 @@ namespace xdist
 cell_inside_job::cell_inside_job(const stored_job& job, const cell_request& request)
     : m_job_name(job.name()), m_connection(connect_to(job))
 {
-    m_connection.send(to_background::from_request(request, ""));
+    m_connection.send(to_background::from_request(request));
     await_answer(m_connection, m_job_name, clock::now() + 30s);
 }
 

@@ -19,7 +19,7 @@ job_status status_of(const stored_job& job, std::optional<std::uint64_t> first_e
         return status;
     }
     status.state = has_supervisor ? job_status::phase::running : job_status::phase::lost;
-    if (!has_supervisor || !first_event)
+    if (!has_supervisor || !first_event || !job.is_background())
     {
         return status;
     }
@@ -48,6 +48,10 @@ std::string describe_loss(const stored_job& job)
 
 void check_name_is_free(const job_store& store, const std::string& name)
 {
+    if (is_run_id(name))
+    {
+        throw usage_error(fmt::format("background={}: names of that form are for foreground cells' runs", name));
+    }
     if (const auto old = store.find(name); old && status_of(*old).state == job_status::phase::held)
     {
         throw usage_error(fmt::format("the job '{}' has ended, and its results are only in memory. Run %distributed "
@@ -57,7 +61,7 @@ void check_name_is_free(const job_store& store, const std::string& name)
     store.check_is_free(name);
 }
 
-void start_background_job(const cell_request& request, const std::string& notes, const fs::path& agent_program)
+void start_background_job(const cell_request& request, const fs::path& agent_program)
 {
     auto sockets = make_socket_pair();
     const auto program = agent_program.parent_path() / "xdistributed-background";
@@ -65,7 +69,7 @@ void start_background_job(const cell_request& request, const std::string& notes,
     wait_for(spawn({program, agent_program}, request.program.variables, {sockets.theirs.get(), -1, -1}));
     sockets.theirs.close();
     job_connection link(std::move(sockets.ours));
-    link.send(to_background::from_request(request, notes));
+    link.send(to_background::from_request(request));
     await_answer(link, request.options.background, never);
 }
 
@@ -80,6 +84,10 @@ job_connection connect_to(const stored_job& job)
     {
         throw usage_error(
             fmt::format("the job '{}' has ended; %distributed attach {} shows how", job.name(), job.name()));
+    }
+    if (!job.is_background())
+    {
+        throw usage_error(fmt::format("'{}' is a cell in the foreground of some kernel; use its Stop", job.name()));
     }
     const auto host = job.facts().host;
     throw usage_error(fmt::format("the job '{}' {}", job.name(),

@@ -34,7 +34,7 @@ std::string describe_loss(const stored_job& job);
 /// packing the job's data.
 void check_name_is_free(const job_store& store, const std::string& name);
 /// Returns once the job's supervisor has the request and its data. Throws `usage_error` if the job is refused.
-void start_background_job(const cell_request& request, const std::string& notes, const fs::path& agent_program);
+void start_background_job(const cell_request& request, const fs::path& agent_program);
 /// Throws `usage_error` if the supervisor cannot be reached.
 job_connection connect_to(const stored_job& job);
 /// Throws `usage_error` for a refusal, and if no answer comes.

@@ -3,28 +3,13 @@
 #include "errors.hpp"
 #include "job/preparation.hpp"
 #include "platform/local_socket.hpp"
-#include "platform/network.hpp"
+#include "store/budget.hpp"
+#include "store/facts.hpp"
 
 namespace xdist
 {
-namespace
-{
-job_facts facts_of(const to_background::cell& sent, const launch_plan& plan)
-{
-    static const std::set<std::string> for_readers{"pull",     "gather", "each", "as",        "show",
-                                                   "throttle", "grace",  "view", "per_trial", "profile"};
-    job_facts facts{.host = host_name(),
-                    .started_at = clock::now(),
-                    .options = sent.options,
-                    .items = sent.items,
-                    .gpus = plan.gpus_in_use(),
-                    .notes = sent.notes};
-    std::erase_if(facts.options, [](const auto& option) { return !for_readers.contains(option.first); });
-    return facts;
-}
-} // namespace
-
-job_runner::job_runner(const to_background::cell& sent, const std::string& agent_program) : m_store(own_environment())
+job_runner::job_runner(const to_background::cell& sent, const std::string& agent_program)
+    : m_store(own_environment(), sent.store)
 {
     auto request = to_request(sent);
     request.program.variables = own_environment();
@@ -45,17 +30,15 @@ job_runner::job_runner(const to_background::cell& sent, const std::string& agent
     {
         m_logs.emplace(*m_events, std::move(logs));
     }
-    auto created = m_store.create(options.background, facts_of(sent, plan),
+    auto created = m_store.create(options.background, facts_of(request, plan.gpus_in_use()),
                                   [&](const stored_job& unlisted) { m_listener = listen_at(unlisted.socket()); });
     m_stored = std::make_unique<stored_job>(std::move(created.job));
     m_lock = std::move(created.lock);
-    m_writer = std::make_unique<event_writer>(m_stored->folder());
+    m_writer = std::make_unique<event_writer>(m_stored->folder(), limits::stored_output, options.nodes.has_value());
     if (!created.earlier_moved_to.empty())
     {
         m_events->append(event::notice{
-            fmt::format("the earlier job '{0}' has results that nobody has collected, and is now called '{1}': "
-                        "%distributed attach {1}",
-                        options.background, created.earlier_moved_to)});
+            fmt::format("the earlier job '{}' is now called '{}'", options.background, created.earlier_moved_to)});
     }
     if (!m_job->submit(request, m_events))
     {
@@ -93,6 +76,7 @@ void job_runner::run()
         m_logs.reset();
     }
     auto outcome = m_job->take_outcome();
+    keep_within_budget(m_store);
     const auto ending = ending_of(outcome, clock::now(), m_writer->next_number());
     {
         const std::scoped_lock held(m_guard);
@@ -134,20 +118,15 @@ void job_runner::take(const event::any& what)
 /// Results are stored as they come, so a reboot in the middle of a sweep costs only the running trials.
 void job_runner::save_new_results()
 {
-    const auto next = [&](const supervisor& core)
+    std::ranges::move(m_job->inspect([&](const supervisor& core) { return core.new_results(m_parcels_seen); }),
+                      std::back_inserter(m_unsaved));
+    for (; !m_unsaved.empty() && clock::now() >= m_save_results_at; m_unsaved.pop_front())
     {
-        const auto& all = core.results().all();
-        const bool may_restart = core.options().restarts > 0;
-        return m_parcels_seen < all.size() && !may_restart ? std::optional(all[m_parcels_seen]) : std::nullopt;
-    };
-    for (auto one = m_job->inspect(next); one && clock::now() >= m_save_results_at; one = m_job->inspect(next))
-    {
-        if (!one->is_save && !try_to([&] { save_once(results_label(one->task), *one->data); }))
+        if (const auto& one = m_unsaved.front(); !try_to([&] { save_once(results_label(one.task), *one.data); }))
         {
             m_save_results_at = clock::now() + 1min;
             return;
         }
-        ++m_parcels_seen;
     }
 }
 

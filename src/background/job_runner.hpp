@@ -44,6 +44,7 @@ private:
     std::optional<log_writer> m_logs;
     /// How many of the job's parcels have been dealt with, and the files of the stored parcels, by label.
     std::size_t m_parcels_seen = 0;
+    std::deque<parcel> m_unsaved;
     time_point m_save_results_at;
     std::map<std::string, std::string> m_files;
     wakeup m_is_dropped;

@@ -4,6 +4,7 @@
 
 #include "background/client.hpp"
 #include "platform/network.hpp"
+#include "store/saves.hpp"
 #include "text/printable.hpp"
 
 namespace xdist
@@ -24,7 +25,7 @@ std::string describe_results(const stored_job& job, const job_status& status)
     {
         return fmt::format("its results are only in memory ({})", status.disk_problem);
     }
-    if (job.parcels().empty())
+    if (job.parcels().empty() && save_folder(job).list().empty())
     {
         return "";
     }
@@ -91,7 +92,7 @@ std::string describe_jobs(const job_store& store)
 {
     std::vector<std::pair<std::string, job_row>> rows{{"NAME", {"STATE", "STARTED", "RAN FOR", ""}}};
     int longest = width_of(rows[0].first);
-    for (const auto& name : store.names())
+    for (const auto& name : store.job_names())
     {
         try
         {
@@ -113,6 +114,11 @@ std::string describe_jobs(const job_store& store)
     return rows.size() == 1 ? "No background jobs.\n" : table;
 }
 
+std::string state_of(const stored_job& job)
+{
+    return row_or_problem(job).state;
+}
+
 std::string describe_end(const stored_job& job)
 {
     const auto row = row_or_problem(job);
@@ -121,7 +127,7 @@ std::string describe_end(const stored_job& job)
                        row.note.empty() ? "" : ": ", row.note);
 }
 
-std::map<std::string, strings> gpus_of_running_jobs(const environment& variables)
+std::map<std::string, strings> gpus_of_running_jobs(const environment& variables, const std::string& folder)
 {
     std::map<std::string, strings> gpus;
     const auto ignoring_errors = [](const auto& action)
@@ -146,8 +152,8 @@ std::map<std::string, strings> gpus_of_running_jobs(const environment& variables
     ignoring_errors(
         [&]
         {
-            const job_store store(variables);
-            for (const auto& name : store.names())
+            const job_store store(variables, folder);
+            for (const auto& name : store.job_names())
             {
                 ignoring_errors([&] { add(store.open(name)); });
             }

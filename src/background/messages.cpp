@@ -4,7 +4,7 @@
 
 namespace xdist::to_background
 {
-cell from_request(const cell_request& request, const std::string& notes)
+cell from_request(const cell_request& request)
 {
     cell sent{.options = {},
               .command = request.program.command,
@@ -17,7 +17,8 @@ cell from_request(const cell_request& request, const std::string& notes)
               .snapshot_path = request.snapshot ? request.snapshot->path() : "",
               .sources = {},
               .items = request.items,
-              .notes = notes,
+              .notes = request.notes,
+              .store = request.options.store,
               .source = request.source,
               .description = request.description,
               .manifest = request.needs.manifest,
@@ -53,6 +54,7 @@ cell_request to_request(const cell& sent)
     request.data = sent.data_path.empty() ? nullptr : std::make_shared<memory_file>(sent.data_path);
     request.snapshot = sent.snapshot_path.empty() ? nullptr : std::make_shared<memory_file>(sent.snapshot_path);
     request.items = sent.items;
+    request.notes = sent.notes;
     for (const auto& [file, source] : sent.sources)
     {
         (*request.sources)[file] = {.label = source.first, .text = source.second};

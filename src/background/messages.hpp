@@ -27,12 +27,13 @@ struct cell
     std::map<std::string, std::pair<std::string, std::string>> sources;
     strings items;
     std::string notes;
+    std::string store;
     shared_bytes source;
     shared_bytes description;
     shared_bytes manifest;
     shared_bytes files;
     XDIST_MESSAGE("cell", version, options, command, imports, notebook, carried, survey_command, module, data_path,
-                  snapshot_path, sources, items, notes, source, description, manifest, files)
+                  snapshot_path, sources, items, notes, store, source, description, manifest, files)
 };
 
 /// `interrupt` and `answer` are for the inner cell of their connection.
@@ -75,7 +76,7 @@ struct drop_outcome
 
 using message = std::variant<cell, interrupt, answer, stop, read_unwritten, read_outcome, drop_outcome>;
 
-cell from_request(const cell_request& request, const std::string& notes);
+cell from_request(const cell_request& request);
 /// The sender's shared memory must stay open until this function returns.
 cell_request to_request(const cell& sent);
 } // namespace xdist::to_background

@@ -3,7 +3,10 @@
 #include "background/listing.hpp"
 #include "bindings/bindings.hpp"
 #include "job/preparation.hpp"
+#include "messages/codec.hpp"
 #include "session/job_watch.hpp"
+#include "session/run_reading.hpp"
+#include "store/run_recorder.hpp"
 #include "text/printable.hpp"
 
 namespace py = pybind11;
@@ -19,8 +22,14 @@ bool is_running(const stored_job& job)
 
 strings notices_of_shared_gpus(const cell_options& options, const environment& variables)
 {
-    const auto gpus_of_jobs = gpus_of_running_jobs(variables);
+    const auto gpus_of_jobs = gpus_of_running_jobs(variables, options.store);
     return gpus_of_jobs.empty() ? strings() : describe_shared_gpus(plan_here(options, variables), gpus_of_jobs);
+}
+
+strings as_texts(strings words)
+{
+    std::ranges::transform(words, words.begin(), valid_utf8);
+    return words;
 }
 
 template <class Reader>
@@ -42,16 +51,30 @@ void bind_jobs(py::module_& module)
         .def("ask_to_stop", ask_to_stop, unlocked())
         .def(
             "describe_end", [](const stored_job& job) { return printable(describe_end(job)); }, unlocked())
+        .def_property_readonly("folder", [](const stored_job& job) { return as_path(job.shown_folder()); })
+        .def("started_at",
+             [](const stored_job& job) { return codec::json_of(job.facts().started_at).get<double>() / 1e9; })
+        .def("is_background", &stored_job::is_background)
+        .def("was_deleted", &stored_job::was_deleted)
+        .def("state", state_of, unlocked())
+        .def("words_in", [](const stored_job& job, const std::string& list) { return as_texts(job.words_in(list)); })
+        .def("add_word", &stored_job::add_word)
+        .def("parcels", &stored_job::parcels)
+        .def("load_parcel", &stored_job::load_parcel, unlocked())
+        .def("save_parcel", &stored_job::save_parcel, unlocked())
+        .def("metrics", [](const stored_job& job) { return as_batches(without_gil([&] { return metrics_of(job); })); })
+        .def("tasks", tasks_of, unlocked())
+        .def("write_logs",
+             [](const stored_job& job) { return as_path(without_gil([&] { return write_logs_of(job); })); })
+        .def("was_collected", &stored_job::was_collected)
+        .def("save_ending", [](const stored_job& job, const cell_outcome& outcome) { save_ending(job, outcome, 0); })
         .def("mark_collected", &stored_job::mark_collected);
     py::class_<job_store>(module, "JobStore")
-        .def(py::init<const environment&>())
-        .def("names",
-             [](const job_store& store)
-             {
-                 auto names = store.names();
-                 std::ranges::transform(names, names.begin(), valid_utf8);
-                 return names;
-             })
+        .def(py::init<const environment&, const std::string&>())
+        .def_property_readonly("folder", [](const job_store& store) { return as_path(store.folder()); })
+        .def("free_space", [](const job_store& store) { return store.space().available; })
+        .def("names", [](const job_store& store) { return as_texts(store.names()); })
+        .def("job_names", [](const job_store& store) { return as_texts(store.job_names()); })
         .def("find", &job_store::find)
         .def("open", &job_store::open)
         .def("check_is_free", check_name_is_free, unlocked())
@@ -74,6 +97,13 @@ void bind_jobs(py::module_& module)
                  const auto error = transcript.follower().error();
                  return printable(error.details + error.headline);
              });
+    module.def("draw_runs",
+               [](const std::vector<stored_job>& runs)
+               {
+                   const auto charts = without_gil([&] { return draw_runs(runs); });
+                   return std::pair(as_texts(charts.plain), valid_utf8(charts.html));
+               });
+    module.def("colour_of_line", colour_of_trial);
     module.def("notices_of_shared_gpus", notices_of_shared_gpus);
 }
 } // namespace xdist

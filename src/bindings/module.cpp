@@ -15,6 +15,7 @@
 #include "options/words.hpp"
 #include "platform/interrupt_reminder.hpp"
 #include "platform/signals.hpp"
+#include "platform/termination.hpp"
 #include "text/printable.hpp"
 
 PYBIND11_MODULE(_core, module)
@@ -26,6 +27,7 @@ PYBIND11_MODULE(_core, module)
     bind_outcome(module);
     bind_session(module);
     bind_jobs(module);
+    bind_saves(module);
     bind_line_writer(module);
     bind_module_state(module);
     bind_own_modules(module);
@@ -52,6 +54,13 @@ PYBIND11_MODULE(_core, module)
     module.def("printable", printable);
     module.def("nearest", nearest);
     module.def("format_bytes", format_bytes);
+    // No default applies, and nothing in the line is filled in.
+    module.def("options_alone",
+               [](std::string_view line)
+               {
+                   return resolve_options(
+                       {}, parse_settings(line, [](const std::string& text, field_use /*use*/) { return text; }));
+               });
     module.def("command_names", command_names);
     module.def("parse_command",
                [](std::string_view line, const expander& expand)
@@ -71,6 +80,9 @@ PYBIND11_MODULE(_core, module)
                    const std::scoped_lock held(writing);
                    write_all(fd, bytes, "cannot reach the agent");
                });
+    module.def("catch_termination", catch_termination);
+    module.def("was_terminated", was_terminated);
+    module.def("die_of", die_of);
     module.def("die_with_parent", [] { signal_when_parent_ends(SIGKILL); });
     module.def("flush_c_streams", [] { return std::fflush(nullptr) == 0; });
 }

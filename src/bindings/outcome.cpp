@@ -52,6 +52,8 @@ void bind_outcome(py::module_& module)
         .def_property_readonly("tasks", [](const cell_outcome& cell) { return cell.tasks; })
         .def_property_readonly("parcels", [](const cell_outcome& cell) { return cell.results.all(); })
         .def_readonly("last_attempt", &cell_outcome::last_attempt)
+        .def_readonly("was_cut_off", &cell_outcome::was_cut_off)
+        .def_readonly("had_work_to_lose", &cell_outcome::had_work_to_lose)
         .def_readonly("is_whole", &cell_outcome::is_whole);
 }
 } // namespace xdist

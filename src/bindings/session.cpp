@@ -15,11 +15,6 @@ namespace xdist
 {
 namespace
 {
-py::object as_path(const fs::path& path)
-{
-    return py::module_::import("os").attr("fsdecode")(py::bytes(path.string()));
-}
-
 /// Python's parser stores `µ` as the Greek letter, and an option has to mean the same variable.
 py::object as_name(const std::string& text)
 {
@@ -77,6 +72,17 @@ std::string line_with_secrets(const cell_options& options)
     return format_settings(all);
 }
 
+/// Each option's name and value, with no secret.
+std::vector<std::pair<std::string, std::string>> shown_settings(const cell_options& options)
+{
+    std::vector<std::pair<std::string, std::string>> shown;
+    for (const auto& one : options.in_effect)
+    {
+        shown.emplace_back(one.name, valid_utf8(one.shown()));
+    }
+    return shown;
+}
+
 py::dict stand_ins_of_variables(const cell_options& options)
 {
     py::dict stand_ins;
@@ -123,6 +129,9 @@ void bind_request(py::module_& module)
         .def_readonly("debug", &cell_options::debug)
         .def_readonly("background", &cell_options::background)
         .def_readonly("into", &cell_options::into)
+        .def_readonly("store", &cell_options::store)
+        .def_readonly("grace", &cell_options::grace)
+        .def_property_readonly("shown", shown_settings)
         .def_property_readonly("line", line_with_secrets)
         .def_property_readonly("env_stand_ins", stand_ins_of_variables)
         .def_readonly("given", &cell_options::given);
@@ -179,18 +188,10 @@ void bind_request(py::module_& module)
              })
         .def("add_source", [](cell_request& request, const std::string& file, const std::string& label,
                               const std::string& text) { (*request.sources)[file] = {.label = label, .text = text}; })
+        .def_readwrite("run_id", &cell_request::run_id)
+        .def_readwrite("notes", &cell_request::notes)
         .def_readwrite("snapshot", &cell_request::snapshot)
         .def_readwrite("items", &cell_request::items);
-}
-
-py::list metrics_of(running_cell& cell)
-{
-    py::list batches;
-    for (const auto& one : cell.take_metrics())
-    {
-        batches.append(py::make_tuple(one.task, one.names, py::bytes(one.rows.view())));
-    }
-    return batches;
 }
 
 void bind_front_end_queue(py::module_& module)
@@ -242,6 +243,21 @@ py::list as_list(const std::vector<cell_output>& batch)
     return converted;
 }
 
+py::list as_batches(const std::vector<event::metrics>& reported)
+{
+    py::list batches;
+    for (const auto& one : reported)
+    {
+        batches.append(py::make_tuple(one.task, one.names, py::bytes(one.rows.view())));
+    }
+    return batches;
+}
+
+py::object as_path(const fs::path& path)
+{
+    return py::module_::import("os").attr("fsdecode")(py::bytes(path.string()));
+}
+
 void bind_session(py::module_& module)
 {
     module.attr("GroupLost") =
@@ -254,7 +270,8 @@ void bind_session(py::module_& module)
         .def("interrupt", &running_cell::interrupt)
         .def("answer", &running_cell::answer)
         .def("awaits_answer", &running_cell::awaits_answer)
-        .def("take_metrics", metrics_of)
+        .def("take_metrics", [](running_cell& cell) { return as_batches(cell.take_metrics()); })
+        .def("run", [](const running_cell& cell) { return cell.run(); })
         .def("front_end_queue",
              [](const running_cell& cell) { return cell.worker() == nullptr ? nullptr : cell.worker()->front_end(); });
     // Python never deletes a session: a fork of the kernel would wait for threads that the fork lacks. See `close`.
@@ -282,6 +299,7 @@ void bind_session(py::module_& module)
         .def("logs", [](session& self, const strings& words) { return printable(self.logs(words), true); })
         .def("expect", &session::expect, unlocked())
         .def("expect_again", &session::expect_again, unlocked())
+        .def("default_store", &session::default_store)
         .def("has_defaults", &session::has_defaults)
         .def("has_group", &session::has_group)
         .def("stop", &session::stop, unlocked())

@@ -8,23 +8,6 @@ namespace py = pybind11;
 
 namespace xdist
 {
-namespace
-{
-/// Calls `use` on the bytes of a contiguous buffer, without the GIL.
-template <class Use>
-auto with_bytes(const py::buffer& source, const Use& use)
-{
-    Py_buffer view;
-    if (PyObject_GetBuffer(source.ptr(), &view, PyBUF_ANY_CONTIGUOUS) != 0)
-    {
-        throw py::error_already_set();
-    }
-    const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release(&view, PyBuffer_Release);
-    const py::gil_scoped_release unlocked;
-    return use(std::string_view(static_cast<const char*>(view.buf), static_cast<std::size_t>(view.len)));
-}
-} // namespace
-
 void bind_shared_memory(py::module_& module)
 {
     py::class_<memory_file, std::shared_ptr<memory_file>>(module, "MemoryFile")

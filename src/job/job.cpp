@@ -130,6 +130,10 @@ void job::take_turn(time_point now)
     // The launcher is checked first, so that the agents' last words are received before their end is handled.
     const auto exit = m_launcher->check();
     receive(now);
+    if (const auto loss = exit ? "" : m_launcher->loss(); !loss.empty())
+    {
+        m_supervisor.fail(loss, now);
+    }
     m_supervisor.tick(now);
     if (exit)
     {

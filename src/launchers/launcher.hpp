@@ -50,6 +50,12 @@ public:
     /// Never blocks. Returns a value once, when the agents and all that they started are gone.
     virtual std::optional<launcher_exit> check() = 0;
 
+    /// After `check`: why one node's agent is gone while the others still run, or empty.
+    virtual std::string loss() const { return ""; }
+    virtual void on_agents_present() {}
+    /// Whether `send_signal` ends the ranks on the nodes, which could then not finish a save.
+    virtual bool kills_ranks() const { return false; }
+
     /// What the user calls the node whose agent reports `own_name`.
     virtual std::string name_of(int /*node*/, const std::string& own_name) const { return own_name; }
     /// Why the agents have not come yet, if that is known. The call may take a second.

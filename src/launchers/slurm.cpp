@@ -6,6 +6,7 @@
 #include "launchers/command_launcher.hpp"
 #include "launchers/node_python.hpp"
 #include "launchers/srun.hpp"
+#include "platform/signals.hpp"
 
 namespace xdist
 {
@@ -51,6 +52,17 @@ public:
         const auto reason = queue_reason(job, m_variables);
         return fmt::format("Slurm job {} is queued{}{}", job, reason.empty() ? "" : ": ", reason);
     }
+
+    std::string loss() const override
+    {
+        const bool has_lost_task = std::ranges::any_of(
+            split(output(), '\n'), [](const std::string& line)
+            { return contains(line, "error") && (contains(line, ": task") || contains(line, "Node failure")); });
+        return has_lost_task ? why_srun_ended(output()) : "";
+    }
+
+    void on_agents_present() override { send_signal(agents_present_signal); }
+    bool kills_ranks() const override { return true; }
 
     std::string describe_cpu_shortage(const std::string& node, int cpus, int ranks) const override
     {

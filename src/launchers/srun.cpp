@@ -82,14 +82,9 @@ strings srun_command(const cell_options& options, const environment& variables)
     }
     // The flags are explicit, because srun reads an enclosing job's variables as options.
     const auto nodes = options.nodes.value_or(1);
-    strings command{*srun,
-                    fmt::format("--nodes={}", nodes),
-                    fmt::format("--ntasks={}", nodes),
-                    "--ntasks-per-node=1",
-                    "--kill-on-bad-exit=1",
-                    "--input=all",
-                    "--export=ALL",
-                    "--job-name=xeus-distributed"};
+    strings command{*srun, fmt::format("--nodes={}", nodes), fmt::format("--ntasks={}", nodes), "--ntasks-per-node=1",
+                    // The other nodes' ranks save before they end.
+                    "--kill-on-bad-exit=0", "--no-kill", "--input=all", "--export=ALL", "--job-name=xeus-distributed"};
     if (is_in_job(variables) && !options.new_allocation)
     {
         check_fits_allocation(options, variables);

@@ -34,6 +34,8 @@ public:
         run_guarded(settings, command, settings.variables, "");
     }
 
+    std::string loss() const override { return output().ends_with('\n') ? std::string(trim(output())) : ""; }
+
     std::string name_of(int node, const std::string& /*own_name*/) const override
     {
         return m_hosts.at(static_cast<std::size_t>(node));

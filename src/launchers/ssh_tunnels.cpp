@@ -21,11 +21,15 @@ constexpr std::string_view has_logged_in = "xeus-distributed-has-logged-in";
 constexpr auto time_to_log_in = 25s;
 constexpr int failure_of_ssh = 255;
 
+void report_first(const std::string& cause)
+{
+    static std::once_flag reported;
+    std::call_once(reported, [&] { std::cout << cause + '\n' << std::flush; });
+}
+
 [[noreturn]] void end_with(const std::string& cause)
 {
-    static std::mutex first_cause;
-    const std::scoped_lock held(first_cause);
-    std::cout << cause << '\n' << std::flush;
+    report_first(cause);
     // The guard ends the other connections.
     std::_Exit(1);
 }
@@ -51,9 +55,14 @@ public:
         }
         const auto status = wait_for(m_pid);
         read_errors();
-        if (status.code != 0 || status.signal != 0 || !m_has_begun)
+        if (!m_has_begun)
         {
             end_with(explain(status));
+        }
+        // The other connections stay, since their ranks have yet to save.
+        if (status.code != 0 || status.signal != 0)
+        {
+            report_first(explain(status));
         }
     }
 
@@ -63,15 +72,10 @@ private:
         const auto remote = fmt::format("echo {}; exec {} -c {} ssh {}", has_logged_in, for_shell(m_settings.python),
                                         for_shell(start_agent_code), node);
         // ControlMaster is off, or the job's end would cut a shared connection with the user's own sessions in it.
-        const strings command{m_settings.ssh,
-                              "-T",
-                              "-oBatchMode=yes",
-                              "-oClearAllForwardings=yes",
-                              "-oControlMaster=no",
-                              "-oRemoteCommand=none",
-                              "--",
-                              m_host,
-                              remote};
+        const strings command{m_settings.ssh, "-T", "-oBatchMode=yes", "-oClearAllForwardings=yes",
+                              "-oControlMaster=no", "-oRemoteCommand=none",
+                              // The supervisor decides when a silent node is lost.
+                              "-oServerAliveCountMax=10000", "--", m_host, remote};
         auto input = make_socket_pair();
         auto output = make_output_pipe();
         auto errors = make_output_pipe();

@@ -44,7 +44,9 @@ namespace xdist::to_agent
 struct welcome
 {
     int version = protocol_version;
-    XDIST_MESSAGE("welcome", version)
+    /// How long a remote agent goes on without a message.
+    int patience_seconds = 0;
+    XDIST_MESSAGE("welcome", version, patience_seconds)
 };
 
 struct reserve_ports
@@ -68,8 +70,9 @@ struct begin_cell
 {
     std::vector<int> processes;
     int data = 0;
+    int grace_seconds = 0;
     shared_bytes order;
-    XDIST_MESSAGE("begin_cell", processes, data, order)
+    XDIST_MESSAGE("begin_cell", processes, data, grace_seconds, order)
 };
 
 /// Passes a message on to ranks, unchanged.
@@ -120,13 +123,24 @@ struct measure_memory
     XDIST_MESSAGE("measure_memory")
 };
 
+struct heartbeat
+{
+    XDIST_MESSAGE("heartbeat")
+};
+
+/// The job cannot go on. The agent lets its ranks save, and then ends.
+struct wind_down
+{
+    XDIST_MESSAGE("wind_down")
+};
+
 struct stop
 {
     XDIST_MESSAGE("stop")
 };
 
 using message = std::variant<welcome, reserve_ports, spawn, begin_cell, tell, send_signal, data_chunk, fetch, drop_data,
-                             open_relay, relay_to, measure_memory, stop>;
+                             open_relay, relay_to, measure_memory, heartbeat, wind_down, stop>;
 raw_message encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.
 message decode(const raw_message& raw);
@@ -233,6 +247,12 @@ struct data_refused
     XDIST_MESSAGE("data_refused", request, error)
 };
 
+/// The agent was told to end by someone else, and first lets its ranks save.
+struct winding_down
+{
+    XDIST_MESSAGE("winding_down")
+};
+
 struct memory_use
 {
     std::map<int, std::uint64_t> by_process;
@@ -241,7 +261,7 @@ struct memory_use
 };
 
 using message = std::variant<hello, heartbeat, ports, spawned, output, report, exited, data_chunk, fetch_failed,
-                             relay_opened, relay_state, data_arrived, data_refused, memory_use>;
+                             relay_opened, relay_state, data_arrived, data_refused, winding_down, memory_use>;
 raw_message encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.
 message decode(const raw_message& raw);

@@ -52,7 +52,7 @@ struct release
 };
 
 /// Answers a rank. For a `question`, no text means that the front end takes no input. For a `before_collective`, a text
-/// is a refusal. For `packed`, the answer lets the rank close the parcel's file.
+/// An answer to `packed` lets the rank close the parcel, and a text says why the parcel did not arrive.
 struct answer
 {
     int request = 0;
@@ -108,6 +108,45 @@ struct carry_on
     XDIST_MESSAGE("carry_on")
 };
 
+/// Answered by `steps_made`. The rank then passes no further step until it gets a `land_at`.
+struct count_steps
+{
+    int request = 0;
+    XDIST_MESSAGE("count_steps", request)
+};
+
+/// Once the rank has made that many steps, it autosaves as `round`. With round 0 it reports that it has `landed`, and
+/// waits there to be interrupted. A `step` below 0 calls the landing off.
+struct land_at
+{
+    std::int64_t step = 0;
+    int round = 0;
+    XDIST_MESSAGE("land_at", step, round)
+};
+
+/// Every rank has its autosave of this round, so earlier ones are of no more use.
+struct drop_autosaves
+{
+    int cell = 0;
+    int before_round = 0;
+    XDIST_MESSAGE("drop_autosaves", cell, before_round)
+};
+
+/// From the agent: no supervisor will look after this rank any more, so it stops, saves and exits by itself.
+/// A rank that `is_terminated` gets SIGTERM, and no interrupt. The rank also answers as to a `count_steps`.
+struct rescue
+{
+    bool is_terminated = false;
+    XDIST_MESSAGE("rescue", is_terminated)
+};
+
+/// The agent got this signal. The rank sends it to itself, unless it got the same one directly.
+struct signalled
+{
+    int number = 0;
+    XDIST_MESSAGE("signalled", number)
+};
+
 /// A message for a widget or the debugger in the rank.
 struct from_front_end
 {
@@ -117,7 +156,8 @@ struct from_front_end
 };
 
 using message = std::variant<run_cell, stopping, save, release, answer, caught_up, report_position, abort_collectives,
-                             ping, shut_down, wait_at_step, carry_on, from_front_end>;
+                             ping, shut_down, wait_at_step, carry_on, count_steps, land_at, drop_autosaves, rescue,
+                             signalled, from_front_end>;
 /// Encodes the message in the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, or a missing or wrong field.
@@ -342,6 +382,38 @@ struct replica
     XDIST_MESSAGE("replica", cell, name, layout, sums)
 };
 
+/// The rank has made its first step in this cell, and so has something to lose.
+struct training
+{
+    int cell = 0;
+    XDIST_MESSAGE("training", cell)
+};
+
+/// `patience_ms` is how long two more steps may take. It is 0 if no steps are coming.
+struct steps_made
+{
+    int request = 0;
+    std::int64_t steps = 0;
+    std::int64_t patience_ms = 0;
+    XDIST_MESSAGE("steps_made", request, steps, patience_ms)
+};
+
+struct landed
+{
+    int cell = 0;
+    XDIST_MESSAGE("landed", cell)
+};
+
+/// `step` is below 0 if the autosave failed. `pause_ms` is how long the training stood still for it.
+struct autosaved
+{
+    int cell = 0;
+    int round = 0;
+    std::int64_t step = 0;
+    std::int64_t pause_ms = 0;
+    XDIST_MESSAGE("autosaved", cell, round, step, pause_ms)
+};
+
 /// For a widget or the debugger in the notebook. The message belongs to no cell, and the core does not read it.
 struct for_front_end
 {
@@ -350,9 +422,10 @@ struct for_front_end
     XDIST_MESSAGE("for_front_end", topic, content)
 };
 
-using message = std::variant<hello, bad_message, ready, imports_failed, pong, catch_up, started, error, packed,
-                             finished, display, clear_output, notice, question, position, handling, saving, saved,
-                             loaded, at_step, before_collective, metrics, gathered, replica, for_front_end>;
+using message =
+    std::variant<hello, bad_message, ready, imports_failed, pong, catch_up, started, error, packed, finished, display,
+                 clear_output, notice, question, position, handling, saving, saved, loaded, at_step, before_collective,
+                 metrics, gathered, replica, training, steps_made, landed, autosaved, for_front_end>;
 /// Encodes the message in the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.

@@ -62,6 +62,9 @@ struct cell_options
     int per_trial = 1;
     std::string background;
     std::string into;
+    std::string store;
+    /// In minutes. Unset for autosave=off.
+    std::optional<double> autosave = 10;
     /// Every setting, defaults included. Options reach another process in this form.
     settings in_effect;
     /// The options written on the cell's own line, as opposed to configured defaults.

@@ -27,7 +27,8 @@ void check_name(const std::string& name)
 
 std::string word_for(const std::string& command, const std::string& typed, const expander& expand)
 {
-    const auto text = expand(typed, command == "forget" || command == "recover" ? field_use::list : field_use::value);
+    const auto text = expand(
+        typed, command == "forget" || command == "recover" || command == "show" ? field_use::list : field_use::value);
     if (const auto state = as_switch(text); state && command == "auto")
     {
         return *state ? "on" : "off";
@@ -38,8 +39,8 @@ std::string word_for(const std::string& command, const std::string& typed, const
 
 strings command_names()
 {
-    return {"status",  "stop", "logs",   "config", "check", "export",
-            "recover", "jobs", "attach", "forget", "debug", "auto"};
+    return {"status", "stop",   "logs",   "config", "check", "export", "recover",
+            "jobs",   "attach", "forget", "debug",  "auto",  "runs",   "show"};
 }
 
 command parse_command(std::string_view line, const expander& expand)
@@ -56,7 +57,7 @@ command parse_command(std::string_view line, const expander& expand)
     {
         result.words.push_back(word_for(result.name, words[index].text, expand));
     }
-    const bool takes_none = result.name == "status" || result.name == "jobs";
+    const bool takes_none = result.name == "status" || result.name == "jobs" || result.name == "runs";
     const bool takes_one = std::set<std::string>{"stop", "attach", "debug", "auto"}.contains(result.name);
     if ((takes_none && !result.words.empty()) || (takes_one && result.words.size() > 1))
     {
@@ -66,6 +67,10 @@ command parse_command(std::string_view line, const expander& expand)
     if ((result.name == "attach" || result.name == "forget") && result.words.empty())
     {
         throw usage_error(fmt::format("%distributed {} needs a job's name; %distributed jobs lists them", result.name));
+    }
+    if (result.name == "show" && result.words.empty())
+    {
+        throw usage_error("%distributed show needs a run's name; %distributed runs lists them");
     }
     // People copy the option that gave the name. For stop, the prefix also tells a group from a job of the same name.
     for (auto& word : result.words)

@@ -59,6 +59,22 @@ double seconds_in(value_text value, bool allows_zero = false)
         fmt::format("expected a number of seconds, {} a year", allows_zero ? "from 0 to" : "above 0 and at most"));
 }
 
+std::optional<double> minutes_or_off(value_text value)
+{
+    if (const auto state = as_switch(value))
+    {
+        return *state ? cell_options().autosave : std::nullopt;
+    }
+    try
+    {
+        return seconds_in(value);
+    }
+    catch (const usage_error&)
+    {
+        throw usage_error("expected a number of minutes above 0, or off");
+    }
+}
+
 /// Brackets and quotes are allowed because `{a_list}` expands to a list that has them.
 strings list_items(std::string_view value)
 {
@@ -340,6 +356,10 @@ const std::vector<option_spec>& option_table()
          [](cell_options& o, value_text v) { o.background = is_none(v) ? "" : job_name(v); }},
         {"into", name, "into=NAME", "run this cell inside that background job, at its next step", "none",
          [](cell_options& o, value_text v) { o.into = is_none(v) ? "" : job_name(v); }},
+        {"store", path, "store=DIR", "keep runs and their saves there", "$XDG_STATE_HOME/xeus-distributed",
+         [](cell_options& o, value_text v) { o.store = text_or_none(v); }},
+        {"autosave", plain, "autosave=MINUTES|off", "how often what is being trained is saved", "10",
+         [](cell_options& o, value_text v) { o.autosave = minutes_or_off(v); }},
     };
     // clang-format on
     return table;

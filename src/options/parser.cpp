@@ -193,8 +193,8 @@ bool turns_on(const settings& line, std::string_view name)
 
 bool applies_inside_a_job(const std::string& name)
 {
-    static const std::set<std::string> those{"into", "push",     "pull",    "gather", "ranks",
-                                             "show", "throttle", "timeout", "logs",   "view"};
+    static const std::set<std::string> those{"into",     "push",    "pull", "gather", "ranks", "show",
+                                             "throttle", "timeout", "logs", "view",   "store"};
     return those.contains(name);
 }
 

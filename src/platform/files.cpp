@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "platform/descriptor.hpp"
+#include "text/strings.hpp"
 
 namespace xdist
 {
@@ -41,7 +42,7 @@ void append_file(const fs::path& path, std::string_view bytes)
 
 void write_atomically(const fs::path& path, std::string_view bytes)
 {
-    const auto partial = path.parent_path() / ('.' + path.filename().string());
+    const auto partial = path.parent_path() / fmt::format(".{}.{}", path.filename().string(), ::getpid());
     try
     {
         if (::fsync(store(partial, bytes, O_TRUNC).get()) != 0)

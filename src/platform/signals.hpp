@@ -16,7 +16,9 @@ inline constexpr int stack_signal = 57;
 /// Interrupts a cell that runs inside a job. SIGINT would stop the job.
 inline constexpr int inner_interrupt_signal = 58;
 /// Sent by Linux when a thread of the parent ends; see `parent_watch`.
-inline constexpr int parent_signal = SIGUSR1;
+inline constexpr int parent_signal = 59;
+/// Tells the guard of a launcher's command that the agents have come, so that their ranks may have work to save.
+inline constexpr int agents_present_signal = 60;
 
 std::string signal_name(int number);
 void signal_main_thread(pid_t process, int number);

@@ -15,6 +15,10 @@ running_cell::running_cell(std::shared_ptr<cell_host> host, const cell_request& 
       m_view(*m_events, request.options, request.items, shown_in, logs.path, started_at),
       m_writer(*m_events, std::move(logs))
 {
+    if (!request.run_id.empty())
+    {
+        m_recorder.emplace(*m_events, request);
+    }
 }
 
 std::shared_ptr<running_cell> running_cell::submit(const std::shared_ptr<job>& worker, cell_request& request,
@@ -93,7 +97,7 @@ void running_cell::keep_reading()
     {
         while (m_writer.wait())
         {
-            m_writer.write_unread();
+            write_unread();
             const std::scoped_lock held(m_view_lock);
             m_view.catch_up(clock::now());
         }
@@ -106,7 +110,17 @@ void running_cell::keep_reading()
     catch (const std::system_error&)
     {
         // A kernel that cannot start another thread must not lose a group over that.
-        m_writer.write_unread();
+        write_unread();
+    }
+}
+
+void running_cell::write_unread()
+{
+    m_writer.write_unread();
+    if (m_recorder)
+    {
+        const auto take = [&](const supervisor& core) { return core.new_results(m_parcels_seen); };
+        m_recorder->catch_up(worker() == nullptr ? std::vector<parcel>() : worker()->inspect(take));
     }
 }
 
@@ -116,7 +130,7 @@ void running_cell::finish_reading()
     {
         m_reading.get();
     }
-    m_writer.write_unread();
+    write_unread();
 }
 
 bool running_cell::awaits_answer()
@@ -141,6 +155,7 @@ cell_outcome running_cell::take_outcome()
     m_is_on_host = false;
     auto outcome = m_host->take_outcome();
     finish_reading();
+    m_run = m_recorder ? m_recorder->finish(outcome) : std::nullopt;
     return outcome;
 }
 } // namespace xdist

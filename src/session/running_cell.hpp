@@ -3,6 +3,7 @@
 #include <future>
 
 #include "job/job.hpp"
+#include "store/run_recorder.hpp"
 #include "view/cell_view.hpp"
 #include "view/log_writer.hpp"
 
@@ -32,6 +33,8 @@ public:
 
     /// Call once. Abandons the cell if it has not finished.
     cell_outcome take_outcome();
+    /// After `take_outcome`: the folder of a foreground run that matters.
+    const std::optional<stored_job>& run() const { return m_run; }
     /// Call after `take_outcome`.
     std::vector<event::metrics> take_metrics() { return m_view.take_metrics(); }
     /// Call after `take_outcome`. There are no logs if the cell never launched.
@@ -44,6 +47,7 @@ private:
                  log_folder logs, time_point started_at);
 
     void keep_reading();
+    void write_unread();
     void finish_reading();
 
     std::shared_ptr<cell_host> m_host;
@@ -51,6 +55,9 @@ private:
     std::mutex m_view_lock;
     cell_view m_view;
     log_writer m_writer;
+    std::optional<run_recorder> m_recorder;
+    std::size_t m_parcels_seen = 0;
+    std::optional<stored_job> m_run;
     bool m_is_on_host = false;
     /// While the reading thread runs, no other thread may use `m_writer`.
     std::future<void> m_reading;

@@ -4,6 +4,7 @@
 #include "background/cell_inside_job.hpp"
 #include "errors.hpp"
 #include "job/preparation.hpp"
+#include "options/option_table.hpp"
 #include "options/words.hpp"
 #include "output/log_tails.hpp"
 #include "platform/memory.hpp"
@@ -110,7 +111,15 @@ std::string session::configure(std::string_view line, const expander& expand)
     const auto words = option_words(line);
     const bool resets = !words.empty() && words[0].text == "reset";
     const auto rest = words.size() > 1 ? line.substr(words[1].start) : "";
-    const auto given = parse_settings(resets ? rest : line, expand);
+    auto given = parse_settings(resets ? rest : line, expand);
+    // The store has to stay the same one after a change of directory.
+    if (const auto store = std::ranges::find(given, "store", &setting::name);
+        store != given.end() && !is_none(store->value))
+    {
+        const job_store chosen({}, store->value);
+        chosen.check_is_usable();
+        store->value = chosen.folder();
+    }
     if (std::ranges::find(given, "setup", &setting::name) != given.end())
     {
         throw usage_error("setup= cannot be a default: it belongs on the one cell that is the set-up");
@@ -145,8 +154,18 @@ std::shared_ptr<job> session::live_group(const std::string& name)
     throw group_lost(*why);
 }
 
+std::string session::default_store() const
+{
+    const auto found = std::ranges::find(m_defaults, "store", &setting::name);
+    return found == m_defaults.end() || is_none(found->value) ? "" : found->value;
+}
+
 bool session::check(const cell_options& options, const environment& variables)
 {
+    if (!options.store.empty())
+    {
+        job_store(variables, options.store).check_is_usable();
+    }
     if (const auto group = live_group(options.group))
     {
         group->inspect([&](const supervisor& ranks) { check_fits_group(options, ranks); });
@@ -197,7 +216,8 @@ std::shared_ptr<running_cell> session::start(cell_request request, const front_e
     }
     if (!options.into.empty())
     {
-        auto host = std::make_shared<cell_inside_job>(job_store(request.program.variables).open(options.into), request);
+        auto host = std::make_shared<cell_inside_job>(
+            job_store(request.program.variables, options.store).open(options.into), request);
         return running_cell::follow(std::move(host), request, shown_in, logs(), clock::now());
     }
     const auto submit_to = [&](const std::shared_ptr<job>& worker)
@@ -247,13 +267,13 @@ std::shared_ptr<running_cell> session::start(cell_request request, const front_e
     return cell;
 }
 
-void session::start_in_background(const cell_request& request, const std::string& notes) const
+void session::start_in_background(const cell_request& request) const
 {
     if (request.options.is_sweep())
     {
         check_indices(request.options, static_cast<int>(request.items.size()));
     }
-    start_background_job(request, notes, m_agent_program);
+    start_background_job(request, m_agent_program);
 }
 
 std::shared_ptr<running_cell> session::attach(const stored_job& stored, const environment& variables,

@@ -39,7 +39,7 @@ public:
     /// Runs the cell on its group's job, on the standby ranks, on a new job, or with `into=` in a background job.
     std::shared_ptr<running_cell> start(cell_request request, const front_end& shown_in = {});
     /// Hands the cell to a supervisor of its own, which stores `notes` with the job.
-    void start_in_background(const cell_request& request, const std::string& notes) const;
+    void start_in_background(const cell_request& request) const;
     std::shared_ptr<running_cell> attach(const stored_job& stored, const environment& variables,
                                          const front_end& shown_in);
     /// Takes the cell off its job, and starts standby ranks for the next cell.
@@ -49,6 +49,8 @@ public:
     /// Like `expect`, while `cell` runs on fresh ranks. The standby ranks do not compete with those ranks.
     void expect_again(const running_cell& cell, cell_request request);
 
+    /// The `store=` of the defaults, or empty.
+    std::string default_store() const;
     bool has_defaults() const { return !m_defaults.empty(); }
     bool has_group(const std::string& name) const { return m_groups.contains(name); }
     /// An empty name stops every group and standby rank. Returns what was stopped, in words.

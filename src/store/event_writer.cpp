@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "store/record.hpp"
+#include "text/doubles.hpp"
 
 namespace xdist
 {
@@ -26,8 +27,8 @@ fs::path event_file(const fs::path& folder, std::int64_t index)
     return folder / fmt::format("events-{:06}", index);
 }
 
-event_writer::event_writer(fs::path folder, std::size_t cap)
-    : m_folder(std::move(folder)), m_cap(cap), m_file_size(cap / files_at_cap)
+event_writer::event_writer(fs::path folder, std::size_t cap, bool is_remote)
+    : m_folder(std::move(folder)), m_cap(cap), m_file_size(cap / files_at_cap), m_is_remote(is_remote)
 {
 }
 
@@ -37,6 +38,7 @@ void event_writer::add(const event::any& what)
     {
         return;
     }
+    note_for_listings(what);
     const auto number = m_next_number++;
     m_unwritten.push_back({.number = number, .bytes = to_record(number, what), .about = subject_of(what)});
     auto& added = m_unwritten.back();
@@ -96,6 +98,7 @@ void event_writer::write()
             }
             make_room(m_rest.size());
         }
+        write_for_listings();
     }
     catch (const std::system_error&)
     {
@@ -199,8 +202,56 @@ void event_writer::drop_old_output()
     m_unwritten.erase(std::remove_if(first, m_unwritten.end() - 1, is_dropped), m_unwritten.end() - 1);
 }
 
-void event_writer::wait_for_disk() const
+void event_writer::note_for_listings(const event::any& what)
 {
+    constexpr std::size_t most_numbers = 12;
+    if (const auto* changed = std::get_if<event::task_changed>(&what); changed != nullptr && m_is_remote)
+    {
+        m_has_new_nodes = m_nodes.insert(split(changed->status.device, ' ').front()).second || m_has_new_nodes;
+    }
+    const auto* reported = std::get_if<event::metrics>(&what);
+    const auto size = reported == nullptr ? 0 : reported->names.size() * sizeof(double);
+    if (size == 0 || reported->rows.size() < size)
+    {
+        return;
+    }
+    const auto last = doubles_in(reported->rows.view().substr(reported->rows.size() - size));
+    for (std::size_t index = 0; index < last.size(); ++index)
+    {
+        if (const auto& name = reported->names[index];
+            m_last_numbers.size() < most_numbers || m_last_numbers.contains(name))
+        {
+            m_last_numbers[name] = last[index];
+        }
+    }
+    m_has_new_numbers = true;
+}
+
+void event_writer::write_for_listings()
+{
+    if (m_has_new_nodes)
+    {
+        write_atomically(m_folder / "nodes", join(strings(m_nodes.begin(), m_nodes.end()), "\n"));
+        m_has_new_nodes = false;
+    }
+    if (m_has_new_numbers && clock::now() >= m_write_numbers_at)
+    {
+        strings lines;
+        for (const auto& [name, value] : m_last_numbers)
+        {
+            lines.push_back(fmt::format("{}={:.4g}", shorten(join(split(name, '\n'), " "), 40), value));
+        }
+        write_file(m_folder / ".numbers", join(lines, "\n"));
+        fs::rename(m_folder / ".numbers", m_folder / "numbers");
+        m_has_new_numbers = false;
+        m_write_numbers_at = clock::now() + 2s;
+    }
+}
+
+void event_writer::wait_for_disk()
+{
+    m_write_numbers_at = {};
+    write_for_listings();
     ::fsync(m_file.get());
 }
 

@@ -20,12 +20,14 @@ fs::path event_file(const fs::path& folder, std::int64_t index);
 class event_writer
 {
 public:
-    explicit event_writer(fs::path folder, std::size_t cap = limits::stored_output);
+    explicit event_writer(fs::path folder, std::size_t cap = limits::stored_output, bool is_remote = false);
 
     void add(const event::any& what);
     /// Throws `std::system_error` if the disk does not take everything. The next call goes on from there.
     void write();
-    void wait_for_disk() const;
+    /// Leaves a gap, which readers explain as missing output.
+    void skip() { ++m_next_number; }
+    void wait_for_disk();
 
     /// The records from number `first` on that are not yet in a file.
     std::string unwritten(std::uint64_t first) const;
@@ -52,6 +54,8 @@ private:
     void make_room(std::size_t bytes);
     void drop_file(std::int64_t index);
     void write_rest();
+    void note_for_listings(const event::any& what);
+    void write_for_listings();
 
     fs::path m_folder;
     std::size_t m_cap;
@@ -72,6 +76,13 @@ private:
     std::map<std::int64_t, std::size_t> m_sizes;
     std::size_t m_new_in_file = 0;
     std::size_t m_number_bytes = 0;
+    /// The last value of each reported number, and the machines of the ranks. Each has a small file of its own.
+    std::map<std::string, double> m_last_numbers;
+    std::set<std::string> m_nodes;
+    bool m_has_new_numbers = false;
+    bool m_has_new_nodes = false;
+    time_point m_write_numbers_at;
+    bool m_is_remote;
     std::set<std::int64_t> m_files_with_numbers;
 };
 } // namespace xdist

@@ -10,6 +10,7 @@
 #include "errors.hpp"
 #include "options/option_table.hpp"
 #include "options/words.hpp"
+#include "store/saves.hpp"
 #include "text/utf8.hpp"
 
 namespace xdist
@@ -26,13 +27,53 @@ fs::path state_folder(const environment& variables)
     const fs::path home = lookup(variables, "HOME").value_or("");
     if (!home.is_absolute())
     {
-        throw usage_error("background jobs need a place for their files; set XDG_STATE_HOME or HOME");
+        throw usage_error("runs need a place for their files; set XDG_STATE_HOME or HOME, or give store=");
     }
     return home / ".local" / "state";
 }
+
+fs::path nearest_existing(fs::path path)
+{
+    for (std::error_code unreadable; !fs::exists(path, unreadable) && path.has_relative_path();)
+    {
+        path = path.parent_path();
+    }
+    return path;
+}
 } // namespace
 
-job_store::job_store(const environment& variables) : m_folder(state_folder(variables) / "xeus-distributed") {}
+job_store::job_store(const environment& variables, const std::string& folder)
+    : m_folder(folder.empty() ? state_folder(variables) / "xeus-distributed"
+                              : (fs::absolute(folder) / "").lexically_normal().parent_path()),
+      m_is_default(folder.empty())
+{
+}
+
+void job_store::check_is_usable() const
+{
+    const auto nearest = nearest_existing(m_folder);
+    if (!fs::is_directory(nearest) || ::access(nearest.c_str(), W_OK) != 0)
+    {
+        throw usage_error(fmt::format("store={}: cannot write to {}", m_folder.string(), nearest.string()));
+    }
+    exists();
+}
+
+fs::space_info job_store::space() const
+{
+    return fs::space(nearest_existing(m_folder));
+}
+
+void job_store::create_folder() const
+{
+    fs::create_directories(m_folder.parent_path());
+    if (::mkdir(m_folder.c_str(), 0700) != 0 && errno != EEXIST)
+    {
+        throw_errno("cannot create " + m_folder.string());
+    }
+    exists();
+    append_file(m_folder / ".lock", "");
+}
 
 /// Loading results runs their code, so no other user may be able to write to the store.
 bool job_store::exists() const
@@ -48,7 +89,13 @@ bool job_store::exists() const
     }
     if (info.st_uid != ::geteuid())
     {
-        throw usage_error(m_folder.string() + " belongs to another user; set XDG_STATE_HOME to a folder of your own");
+        throw usage_error(m_folder.string() + " belongs to another user; give store= a folder of your own");
+    }
+    // The store makes its folder private and deletes what is in it, so it must not take over one of the user's.
+    if (!m_is_default && !fs::is_empty(m_folder) && !fs::exists(m_folder / ".lock"))
+    {
+        throw usage_error(
+            fmt::format("store={0} holds other files; name a new folder, such as {0}/runs", m_folder.string()));
     }
     if ((info.st_mode & 077U) != 0)
     {
@@ -57,14 +104,14 @@ bool job_store::exists() const
     return true;
 }
 
-strings job_store::names() const
+strings job_store::list(bool with_foreground) const
 {
     strings names;
     for (const auto& entry : exists() ? fs::directory_iterator(m_folder) : fs::directory_iterator())
     {
         std::error_code gone;
         if (const auto name = entry.path().filename().string();
-            is_job_name(name) && fs::is_directory(entry.symlink_status(gone)))
+            (with_foreground || !is_run_id(name)) && is_job_name(name) && fs::is_directory(entry.symlink_status(gone)))
         {
             names.push_back(name);
         }
@@ -117,13 +164,11 @@ void job_store::check_is_free(const std::string& name) const
     old->facts();
 }
 
-/// Returns the new name of the job that was in the way, or nothing if it held nothing that anyone still needs.
+/// Returns the new name of the job that had this one, if there was any. Each still earlier one moves up a number.
 std::string job_store::make_way(const std::string& name) const
 {
-    const auto old = find(name);
-    if (!old || old->parcels().empty() || old->was_collected())
+    if (!fs::exists(m_folder / name))
     {
-        discard(name);
         return "";
     }
     strings chain{name};
@@ -150,8 +195,7 @@ descriptor job_store::lock_for_changes() const
     {
         if (errno != EINTR)
         {
-            throw_errno("cannot lock " + m_folder.string() +
-                        " (set XDG_STATE_HOME to a folder on another file system)");
+            throw_errno("cannot lock " + m_folder.string() + " (give store= a folder on another file system)");
         }
     }
     // A process that was killed in the middle of a change leaves unlisted folders behind.
@@ -168,12 +212,7 @@ descriptor job_store::lock_for_changes() const
 job_store::new_job job_store::create(const std::string& name, const job_facts& facts,
                                      const std::function<void(const stored_job&)>& prepare) const
 {
-    fs::create_directories(m_folder.parent_path());
-    if (::mkdir(m_folder.c_str(), 0700) != 0 && errno != EEXIST)
-    {
-        throw_errno("cannot create " + m_folder.string());
-    }
-    exists();
+    create_folder();
     const auto changing = lock_for_changes();
     check_is_free(name);
     const auto unlisted = m_folder / fmt::format(".unlisted-new-{}", ::getpid());
@@ -193,14 +232,35 @@ job_store::new_job job_store::create(const std::string& name, const job_facts& f
     }
     catch (const std::system_error& error)
     {
-        throw usage_error(fmt::format("cannot store the job in {}: {} (XDG_STATE_HOME sets the place)",
-                                      m_folder.string(), error.code().message()));
+        throw usage_error(fmt::format("cannot store the job in {}: {} (store= sets the place)", m_folder.string(),
+                                      error.code().message()));
     }
+}
+
+stored_job job_store::folder_of_run(const std::string& name, const std::string& id, const job_facts& facts) const
+{
+    if (auto job = find(name); job && contains(read_file(job->folder() / "job.json"), id))
+    {
+        return *job;
+    }
+    create_folder();
+    if (::mkdir((m_folder / id).c_str(), 0700) != 0 && errno != EEXIST)
+    {
+        throw_errno("cannot write to " + m_folder.string());
+    }
+    stored_job run(id, m_folder / id);
+    run.describe(facts);
+    return run;
 }
 
 void job_store::remove(const std::string& name) const
 {
-    const auto changing = lock_for_changes();
+    const auto job = open(name);
+    const auto changing = job.is_background() ? lock_for_changes() : descriptor();
+    if (save_folder(job).is_being_written() || (!job.is_background() && job.is_running()))
+    {
+        throw usage_error(fmt::format("the run '{}' is still running or saving", name));
+    }
     if (open(name).is_running())
     {
         throw usage_error(fmt::format("the job '{}' is running; first run %distributed stop {}", name, name));

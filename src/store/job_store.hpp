@@ -17,10 +17,18 @@ public:
         std::string earlier_moved_to;
     };
 
-    /// Creates nothing on the disk.
-    explicit job_store(const environment& variables);
+    /// Creates nothing. `folder` is that of `store=`, and is empty for the default.
+    explicit job_store(const environment& variables, const std::string& folder = "");
 
-    strings names() const;
+    const fs::path& folder() const { return m_folder; }
+    /// Throws if the folder holds other things than runs, or cannot be made.
+    void check_is_usable() const;
+    /// The bytes that the store's disk still takes, and its whole size.
+    fs::space_info space() const;
+
+    strings names() const { return list(true); }
+    /// Only those of background jobs. This stays quick beside thousands of other runs.
+    strings job_names() const { return list(false); }
     std::optional<stored_job> find(const std::string& name) const;
     /// The error for a missing job suggests the nearest name.
     stored_job open(const std::string& name) const;
@@ -30,15 +38,21 @@ public:
     /// The job appears whole or not at all. `prepare` adds to the job's folder before anyone can see the job.
     new_job create(const std::string& name, const job_facts& facts,
                    const std::function<void(const stored_job&)>& prepare) const;
+    /// The folder of the run whose notes hold `id`. It is the job `name` if that is here, and else one called `id`,
+    /// which is made if need be. Ranks and the kernel may all ask at once.
+    stored_job folder_of_run(const std::string& name, const std::string& id, const job_facts& facts) const;
     /// Throws if the job is running.
     void remove(const std::string& name) const;
 
 private:
+    strings list(bool with_foreground) const;
     bool exists() const;
+    void create_folder() const;
     descriptor lock_for_changes() const;
     std::string make_way(const std::string& name) const;
     void discard(const std::string& name) const;
 
     fs::path m_folder;
+    bool m_is_default;
 };
 } // namespace xdist

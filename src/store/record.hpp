@@ -1,4 +1,4 @@
-// The unit of a job's events and outcome: one numbered message behind a checksum. docs/background.md has the
+// The unit of a job's events and outcome: one numbered message behind a checksum. docs/runs.md has the
 // format.
 #pragma once
 
@@ -32,6 +32,18 @@ struct record
 std::string to_record(std::uint64_t number, const raw_message& message);
 /// Takes the first record off `bytes`, or nothing if that record is incomplete. Throws `protocol_error` for damage.
 std::optional<record> take_record(shared_bytes& bytes);
+
+/// Takes the first record off `records`, as a message of that type. Throws `protocol_error`.
+template <class Message>
+Message take_message(shared_bytes& records)
+{
+    const auto one = take_record(records);
+    if (!one)
+    {
+        throw protocol_error("it is cut short");
+    }
+    return std::get<Message>(codec::decode<std::variant<Message>>(one->message));
+}
 
 std::string to_record(std::uint64_t number, const event::any& what);
 /// Throws `protocol_error`.

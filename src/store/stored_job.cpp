@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "limits.hpp"
 #include "options/option_table.hpp"
 #include "platform/network.hpp"
 #include "store/record.hpp"
@@ -19,7 +20,20 @@ std::string text_of(const codec::json& value, int indent = -1)
 {
     return value.dump(indent, ' ', false, codec::json::error_handler_t::replace);
 }
+
+std::string description_of(const job_facts& facts)
+{
+    const auto job = codec::json::parse(text_of(codec::json_of(facts)));
+    const codec::json stored{{"format", store_format}, {"checksum", checksum_of(text_of(job))}, {"job", job}};
+    return text_of(stored, 1) + '\n';
+}
 } // namespace
+
+bool is_run_id(std::string_view name)
+{
+    const auto is_digit = [](unsigned char c) { return std::isxdigit(c) != 0; };
+    return name.size() == 20 && name[8] == '-' && name[15] == '-' && std::ranges::count_if(name, is_digit) == 18;
+}
 
 stored_job::stored_job(std::string name, fs::path folder)
     : m_name(std::move(name)), m_shown_folder(std::move(folder)),
@@ -35,8 +49,8 @@ std::string stored_job::describe_damage(std::string_view file, std::string_view 
     {
         return fmt::format("the job '{}' has been forgotten, or replaced by another of that name", m_name);
     }
-    return fmt::format("the job '{}' is damaged: {}: {}. %distributed forget {} deletes the job", m_name,
-                       (m_shown_folder / file).string(), problem, m_name);
+    return fmt::format("the {0} '{1}' is damaged: {2}: {3}. %distributed forget {1} deletes the {0}",
+                       is_background() ? "job" : "run", m_name, (m_shown_folder / file).string(), problem);
 }
 
 void stored_job::refuse_as_damaged(std::string_view file, std::string_view problem) const
@@ -95,7 +109,7 @@ bool stored_job::has_supervisor() const
         return false;
     }
     const descriptor lock(fd, fmt::format("cannot tell whether the job '{}' is running", m_name));
-    if (::flock(lock.get(), LOCK_SH | LOCK_NB) != 0)
+    if (::flock(lock.get(), LOCK_SH | LOCK_NB) != 0 && (errno == EWOULDBLOCK || is_background()))
     {
         return true;
     }
@@ -151,7 +165,11 @@ std::shared_ptr<mapping> stored_job::load_parcel(const std::string& file) const
     {
         refuse_as_damaged(file, missing ? missing.message() : "it is empty");
     }
-    auto parcel = std::make_shared<mapping>(copy_to_memory(mapping(folder() / file).view())->path());
+    auto parcel = std::make_shared<mapping>(folder() / file);
+    if (parcel->size() < 64 * limits::mib)
+    {
+        parcel = std::make_shared<mapping>(copy_to_memory(parcel->view())->path());
+    }
     if (!file.ends_with('.' + checksum_of(parcel->view())))
     {
         refuse_as_damaged(file, "it does not match its checksum");
@@ -168,14 +186,40 @@ descriptor stored_job::create(const job_facts& facts) const
 {
     write_file(folder() / "lock", facts.host);
     descriptor lock(::open((folder() / "lock").c_str(), O_RDWR | O_CLOEXEC), "cannot open the job's lock");
-    if (::flock(lock.get(), LOCK_EX) != 0)
+    // A foreground run can do without locks: it then only seems lost while it runs.
+    if (::flock(lock.get(), LOCK_EX) != 0 && is_background())
     {
         throw_errno("cannot lock the job's folder");
     }
-    const auto job = codec::json::parse(text_of(codec::json_of(facts)));
-    const codec::json stored{{"format", store_format}, {"checksum", checksum_of(text_of(job))}, {"job", job}};
-    write_atomically(folder() / "job.json", text_of(stored, 1) + '\n');
+    write_atomically(folder() / "job.json", description_of(facts));
     return lock;
+}
+
+void stored_job::describe(const job_facts& facts) const
+{
+    if (!fs::exists(folder() / "job.json"))
+    {
+        write_atomically(folder() / "job.json", description_of(facts));
+    }
+}
+
+strings stored_job::words_in(const std::string& list) const
+{
+    auto words = split(read_file(folder() / list), '\n');
+    std::erase(words, "");
+    return words;
+}
+
+void stored_job::add_word(const std::string& list, const std::string& word) const noexcept
+{
+    try
+    {
+        append_file(folder() / list, word + '\n');
+    }
+    catch (const std::exception&)
+    {
+        return;
+    }
 }
 
 std::string stored_job::save_parcel(const std::string& label, const mapping& parcel) const

@@ -7,7 +7,7 @@
 namespace xdist
 {
 /// Raise this number whenever a stored file changes, and go on reading the earlier formats.
-inline constexpr int store_format = 1;
+inline constexpr int store_format = 2;
 
 /// What is known of a background job from its start on.
 struct job_facts
@@ -23,6 +23,9 @@ struct job_facts
     std::string notes;
     XDIST_FIELDS(host, started_at, options, items, gpus, notes)
 };
+
+/// Whether the name has the form that foreground cells' runs get, such as 20261230-041233-3fa9.
+bool is_run_id(std::string_view name);
 
 /// One background job's folder. The object keeps to the same job even if another job takes the name.
 class stored_job
@@ -50,12 +53,21 @@ public:
     std::string describe_damage(std::string_view file, std::string_view problem) const;
 
     strings parcels() const;
-    /// Copies the parcel into memory, so that the job can be forgotten afterwards. Throws `usage_error`.
+    /// Maps a large parcel, and copies a small one into memory. Throws `usage_error`.
     std::shared_ptr<mapping> load_parcel(const std::string& file) const;
     bool was_collected() const { return fs::exists(folder() / "collected"); }
     /// If the disk refuses the mark, the results stay protected, which does no harm.
     void mark_collected() const noexcept;
 
+    /// Short lists of words beside the run's other files: "numbers", "nodes", "fetched" and "recovered".
+    strings words_in(const std::string& list) const;
+    /// Where the disk refuses, the word is left out.
+    void add_word(const std::string& list, const std::string& word) const noexcept;
+    /// False for the folder of a cell that ran in the foreground.
+    bool is_background() const { return !is_run_id(m_name); }
+
+    /// Describes the run, for a rank that has to make its folder. It leaves an existing description alone.
+    void describe(const job_facts& facts) const;
     /// The methods below are for the supervisor, which counts as alive while the descriptor from `create` is open.
     descriptor create(const job_facts& facts) const;
     /// Returns the file's name.

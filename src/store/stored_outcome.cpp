@@ -93,16 +93,6 @@ void fail_for_damage(task_outcome& owner, const std::string& problem, cell_outco
     }
 }
 
-template <class Message>
-Message take_message(shared_bytes& records)
-{
-    const auto one = take_record(records);
-    if (!one)
-    {
-        throw protocol_error("it is cut short");
-    }
-    return std::get<Message>(codec::decode<std::variant<Message>>(one->message));
-}
 } // namespace
 
 std::string results_label(int task)

@@ -67,12 +67,14 @@ std::map<int, std::vector<int>> process_table::by_node(const std::vector<int>& i
     return groups;
 }
 
-void process_table::begin_cell(const std::vector<int>& ids, int data, const to_rank::run_cell& order)
+void process_table::begin_cell(const std::vector<int>& ids, int data, double grace, const to_rank::run_cell& order)
 {
     const auto bytes = to_rank::encode(order);
     for (const auto& [node, there] : by_node(ids))
     {
-        m_outbox.send(node, to_agent::begin_cell{.processes = there, .data = data, .order = bytes});
+        m_outbox.send(node,
+                      to_agent::begin_cell{
+                          .processes = there, .data = data, .grace_seconds = static_cast<int>(grace), .order = bytes});
     }
 }
 

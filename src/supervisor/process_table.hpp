@@ -40,7 +40,7 @@ public:
     /// Drops a process whose end has been dealt with.
     void forget(int id) { m_processes.erase(id); }
 
-    void begin_cell(const std::vector<int>& ids, int data, const to_rank::run_cell& order);
+    void begin_cell(const std::vector<int>& ids, int data, double grace, const to_rank::run_cell& order);
     void tell(const std::vector<int>& ids, const to_rank::message& order);
     void tell_all(const to_rank::message& order);
     void send_signal(const std::vector<int>& ids, int number);

@@ -52,6 +52,10 @@ struct cell_request
     /// The user's modules, as `module_snapshots` took them. Null if there are none, or if `needs` brings them.
     std::shared_ptr<memory_file> snapshot;
     node_needs needs;
+    /// The name of the folder that the run gets if it matters, and what the notebook wants stored there. Without a
+    /// name, as for a cell with `into=`, it gets none.
+    std::string run_id;
+    std::string notes;
     /// The code that comes with this cell. The supervisor adds the code of the job's earlier cells.
     std::shared_ptr<cell_sources> sources = std::make_shared<cell_sources>();
     /// For a sweep: a few words on each item.

@@ -113,6 +113,22 @@ void supervisor::submit_inside(cell_request request, std::shared_ptr<event_log> 
     m_inner = std::make_unique<inner_cell>(++m_cells, std::move(request), std::move(log), m_tables, now);
 }
 
+std::vector<parcel> supervisor::new_results(std::size_t& seen) const
+{
+    std::vector<parcel> found;
+    if (m_cell && m_cell->context().request.options.restarts == 0)
+    {
+        for (const auto& all = m_cell->context().results.all(); seen < all.size(); ++seen)
+        {
+            if (!all[seen].is_save)
+            {
+                found.push_back(all[seen]);
+            }
+        }
+    }
+    return found;
+}
+
 bool supervisor::is_backed_up() const
 {
     return (running_cell() != nullptr && m_cell->context().log->is_full()) ||
@@ -121,7 +137,14 @@ bool supervisor::is_backed_up() const
 
 void supervisor::interrupt(time_point now)
 {
-    if (auto* cell = running_cell())
+    if (m_state == state::winding_down)
+    {
+        if (++m_interrupts_since == 3)
+        {
+            close(now);
+        }
+    }
+    else if (auto* cell = running_cell())
     {
         cell->interrupt(now);
     }
@@ -149,10 +172,11 @@ cell_outcome supervisor::take_outcome(time_point now)
     {
         cell->abandon();
         m_ended_during_cell = true;
-        close(now);
+        wind_down(now);
     }
     auto outcome = std::exchange(m_cell, nullptr)->outcome();
     outcome.has_job_ended = m_ended_during_cell;
+    outcome.was_cut_off = m_wound_down_at != never || !m_lost.empty();
     return outcome;
 }
 
@@ -161,20 +185,23 @@ void supervisor::dismiss(time_point now)
     if (auto* cell = running_cell())
     {
         cell->abandon();
+        wind_down(now);
     }
     else if (m_state == state::serving && policy_for(m_options).keeps_processes())
     {
         m_state = state::shutting_down;
         m_processes.tell_all(to_rank::shut_down{});
         m_ending = stop_plan({{stop_action::give_up, 2s}}, now);
-        return;
     }
-    close(now);
+    else if (m_state != state::winding_down)
+    {
+        close(now);
+    }
 }
 
 std::optional<failure_report> supervisor::why_ended() const
 {
-    if (m_death_between_cells || m_state < state::closing)
+    if (m_death_between_cells || m_state < state::winding_down)
     {
         return m_death_between_cells;
     }
@@ -205,46 +232,53 @@ void supervisor::on_message(const agent_listener::incoming& incoming, time_point
 void supervisor::take(const agent_listener::incoming& from, const from_agent::message& message, time_point now)
 {
     auto* cell = running_cell();
-    const overloaded act_on{[&](const from_agent::hello& hello)
-                            {
-                                if (m_state >= state::closing)
-                                {
-                                    m_outbox.send(from.node, to_agent::stop{});
-                                    return;
-                                }
-                                m_outbox.send(from.node, to_agent::welcome{});
-                                m_nodes.on_hello(from.node, from.address, hello);
-                            },
-                            [](const from_agent::heartbeat& /*beat*/) {},
-                            [&](const from_agent::ports& reserved) { m_nodes.on_ports(from.node, reserved); },
-                            [&](const from_agent::relay_opened& opened) { m_relay.take(from.node, opened); },
-                            [&](const from_agent::relay_state& link) { m_relay.take(from.node, link); },
-                            [&](const from_agent::data_arrived& arrived) { m_relay.take(from.node, arrived); },
-                            [&](const from_agent::data_refused& refused) { m_relay.take(from.node, refused); },
-                            [&](const from_agent::spawned& spawned)
-                            {
-                                m_processes.at(spawned.process).pid = spawned.pid;
-                                if (auto* one = task_of(spawned.process))
-                                {
-                                    one->pid = spawned.pid;
-                                }
-                            },
-                            [&](const from_agent::output& output) { on_output(output); },
-                            [&](const from_agent::report& report)
-                            { on_report(report.process, from_rank::decode(report.bytes), now); },
-                            [&](const from_agent::exited& exited) { on_exit(exited, now); },
-                            [&](const from_agent::memory_use& measured) { on_memory_use(measured); },
-                            [&](const auto& part_of_results)
-                            {
-                                if (cell != nullptr)
-                                {
-                                    cell->on_fetched(part_of_results, now);
-                                }
-                                if (m_inner && !m_inner->has_finished())
-                                {
-                                    m_inner->run().on_fetched(part_of_results, now);
-                                }
-                            }};
+    const overloaded act_on{
+        [&](const from_agent::hello& hello)
+        {
+            if (m_state >= state::closing)
+            {
+                m_outbox.send(from.node, to_agent::stop{});
+                return;
+            }
+            m_outbox.send(from.node,
+                          to_agent::welcome{.patience_seconds = static_cast<int>(m_nodes.agents_patience() / 1s)});
+            m_heartbeat_at = m_nodes.is_remote() ? std::min(m_heartbeat_at, now + 3s) : never;
+            m_nodes.on_hello(from.node, from.address, hello);
+            if (m_nodes.are_all_present())
+            {
+                m_launcher.on_agents_present();
+            }
+        },
+        [](const from_agent::heartbeat& /*beat*/) {},
+        [&](const from_agent::winding_down& /*news*/) { wind_down(now); },
+        [&](const from_agent::ports& reserved) { m_nodes.on_ports(from.node, reserved); },
+        [&](const from_agent::relay_opened& opened) { m_relay.take(from.node, opened); },
+        [&](const from_agent::relay_state& link) { m_relay.take(from.node, link); },
+        [&](const from_agent::data_arrived& arrived) { m_relay.take(from.node, arrived); },
+        [&](const from_agent::data_refused& refused) { m_relay.take(from.node, refused); },
+        [&](const from_agent::spawned& spawned)
+        {
+            m_processes.at(spawned.process).pid = spawned.pid;
+            if (auto* one = task_of(spawned.process))
+            {
+                one->pid = spawned.pid;
+            }
+        },
+        [&](const from_agent::output& output) { on_output(output); },
+        [&](const from_agent::report& report) { on_report(report.process, from_rank::decode(report.bytes), now); },
+        [&](const from_agent::exited& exited) { on_exit(exited, now); },
+        [&](const from_agent::memory_use& measured) { on_memory_use(measured); },
+        [&](const auto& part_of_results)
+        {
+            if (cell != nullptr)
+            {
+                cell->on_fetched(part_of_results, now);
+            }
+            if (m_inner && !m_inner->has_finished())
+            {
+                m_inner->run().on_fetched(part_of_results, now);
+            }
+        }};
     std::visit(act_on, message);
 }
 
@@ -335,10 +369,9 @@ void supervisor::on_memory_use(const from_agent::memory_use& measured)
 
 void supervisor::check_for_lost_nodes(time_point now)
 {
-    if (m_state < state::closing && now >= m_nodes.lost_at())
+    if (m_state < state::winding_down && now >= m_nodes.lost_at())
     {
         fail(m_nodes.describe_loss(), now);
-        m_launcher.send_signal(SIGTERM);
     }
 }
 
@@ -357,6 +390,11 @@ void supervisor::tick(time_point now)
 
 void supervisor::advance(time_point now)
 {
+    if (now >= m_heartbeat_at)
+    {
+        m_heartbeat_at = now + 3s;
+        m_outbox.broadcast(to_agent::heartbeat{});
+    }
     for (const auto& [process, topic, content] : m_front_end->take_outgoing())
     {
         if (m_writers.contains(process))
@@ -373,7 +411,7 @@ void supervisor::advance(time_point now)
         m_pongs_due_at = never;
         m_processes.kill_silent();
     }
-    if (auto* cell = running_cell())
+    if (auto* cell = running_cell(); cell != nullptr && m_wound_down_at == never)
     {
         advance_cell(*cell, now);
     }
@@ -383,7 +421,7 @@ void supervisor::advance(time_point now)
     }
     if (m_inner)
     {
-        m_inner->tick(m_state < state::closing ? running_cell() : nullptr, now);
+        m_inner->tick(m_state < state::winding_down ? running_cell() : nullptr, now);
     }
 }
 
@@ -441,6 +479,11 @@ void supervisor::advance_ending(time_point now)
     {
         close(now);
     }
+    if (m_state == state::winding_down && now >= gives_up_on_agents_at())
+    {
+        close(now);
+        m_launcher.send_signal(SIGTERM);
+    }
     if (const auto action = m_state == state::closing ? m_ending.due(now) : std::nullopt)
     {
         m_ending.take(now);
@@ -454,7 +497,35 @@ void supervisor::fail(const std::string& why, time_point now)
     {
         m_lost = why;
     }
-    close(now);
+    wind_down(now);
+}
+
+void supervisor::wind_down(time_point now)
+{
+    if (m_state >= state::winding_down)
+    {
+        return;
+    }
+    if (m_processes.all().empty())
+    {
+        close(now);
+        return;
+    }
+    m_state = state::winding_down;
+    m_wound_down_at = now;
+    m_ending = stop_plan({}, now);
+    if (auto* cell = running_cell())
+    {
+        cell->leave_ranks_alone(now);
+    }
+    m_outbox.broadcast(to_agent::wind_down{});
+}
+
+/// An agent ends once its ranks have saved, and the launcher then does too. One that is lost or frozen never will.
+time_point supervisor::gives_up_on_agents_at() const
+{
+    const clock::duration extra = m_launcher.kills_ranks() ? duration_of(m_options.grace) : 0s;
+    return std::max(m_wound_down_at, m_nodes.last_heard_at()) + 4s + extra;
 }
 
 void supervisor::close(time_point now)
@@ -479,7 +550,7 @@ void supervisor::close(time_point now)
 
 void supervisor::on_agents_gone(const launcher_exit& exit, time_point now)
 {
-    if (m_state < state::closing || (m_lost.empty() && exit.was_cancelled))
+    if (m_state < state::winding_down || (m_lost.empty() && (exit.was_cancelled || m_wound_down_at != never)))
     {
         m_lost = exit.cause;
     }
@@ -504,7 +575,8 @@ void supervisor::on_connection_broken(const std::string& why, time_point now)
 
 time_point supervisor::next_deadline(time_point now) const
 {
-    auto next = std::min(m_ending.next_due(), running_cell() != nullptr ? m_cell->next_deadline(now) : never);
+    auto next = std::min(m_ending.next_due(),
+                         running_cell() != nullptr && m_wound_down_at == never ? m_cell->next_deadline(now) : never);
     next = std::min(next, m_inner ? m_inner->next_deadline(now) : never);
     if (m_state == state::about_to_stand_by && m_nodes.is_ready())
     {
@@ -514,6 +586,7 @@ time_point supervisor::next_deadline(time_point now) const
     {
         next = std::min(next, m_state == state::pinging ? m_pongs_due_at : m_standby_expires_at);
     }
-    return m_state >= state::closing || is_backed_up() ? next : std::min(next, m_nodes.lost_at());
+    next = std::min({next, m_heartbeat_at, m_state == state::winding_down ? gives_up_on_agents_at() : never});
+    return m_state >= state::winding_down || is_backed_up() ? next : std::min(next, m_nodes.lost_at());
 }
 } // namespace xdist

@@ -45,6 +45,8 @@ public:
     void on_agents_gone(const launcher_exit& exit, time_point now);
     /// Call when no message can be sent or received any more. The guard then ends the agents.
     void on_connection_broken(const std::string& why, time_point now);
+    /// Ends the job with that error, once its ranks have saved.
+    void fail(const std::string& why, time_point now);
     void set_waiting(const std::string& reason);
     /// Call after any method above, and by `next_deadline`.
     void tick(time_point now);
@@ -60,8 +62,9 @@ public:
 
     const std::shared_ptr<front_end_queue>& front_end() const { return m_front_end; }
     const cell_options& options() const { return m_options; }
-    /// Call only between `submit` and `take_outcome`.
-    const result_set& results() const { return m_cell->context().results; }
+    /// The results that the cell has after the first `seen` parcels, which it then counts too. Those of a cell that may
+    /// restart are left out, since a later attempt would replace them.
+    std::vector<parcel> new_results(std::size_t& seen) const;
     const node_table& nodes() const { return m_nodes; }
     const process_table& processes() const { return m_processes; }
 
@@ -75,6 +78,8 @@ private:
         serving,
         /// The ranks have been told to exit.
         shutting_down,
+        /// The job cannot go on, and the agents are letting their ranks save.
+        winding_down,
         /// The agents have been told to stop.
         closing,
         ended
@@ -92,7 +97,8 @@ private:
     void advance_cell(cell_run& cell, time_point now);
     void watch_between_cells(time_point now);
     void advance_ending(time_point now);
-    void fail(const std::string& why, time_point now);
+    void wind_down(time_point now);
+    time_point gives_up_on_agents_at() const;
     void close(time_point now);
 
     launcher& m_launcher;
@@ -123,5 +129,8 @@ private:
     std::string m_lost;
     std::optional<failure_report> m_death_between_cells;
     bool m_ended_during_cell = false;
+    time_point m_heartbeat_at = never;
+    time_point m_wound_down_at = never;
+    int m_interrupts_since = 0;
 };
 } // namespace xdist

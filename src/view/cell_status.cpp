@@ -105,6 +105,6 @@ std::string cell_status::describe_stop(time_point now) const
     }
     return parts.empty()
                ? ""
-               : fmt::format("{}{}", join(parts, "; "), m_stop->was_interrupted ? " (Stop again to kill)" : "");
+               : fmt::format("{}{}", join(parts, "; "), m_stop->was_interrupted ? " (a third Stop kills)" : "");
 }
 } // namespace xdist

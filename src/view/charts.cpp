@@ -104,9 +104,8 @@ std::string draw_picture(const metric& shown, const plot_area& area, bool is_swe
     {
         address += c == '#' || c == '<' || c == '>' ? fmt::format("%{:x}", static_cast<int>(c)) : std::string(1, c);
     }
-    return fmt::format(
-        "<img alt=\"\" decoding=\"sync\" width=\"{}\" height=\"{}\" style=\"display:block;margin:0\" src=\"{}\">",
-        chart_width / 2, chart_height / 2, address);
+    return fmt::format(R"(<img alt="" decoding="sync" width="{}" height="{}" style="display:block;margin:0" src="{}">)",
+                       chart_width / 2, chart_height / 2, address);
 }
 
 std::string sparkline(const metric& shown, const plot_area& area)
@@ -147,7 +146,7 @@ std::string two_ends(const std::string& first, const std::string& last, const ch
                        style, first, last);
 }
 
-void add_chart(const metric& shown, bool is_sweep, drawing& charts)
+void add_chart(const metric& shown, bool is_sweep, const char* noun, drawing& charts)
 {
     const plot_area area(shown);
     auto name = shorten(shown.name, 60);
@@ -156,7 +155,7 @@ void add_chart(const metric& shown, bool is_sweep, drawing& charts)
     const auto least = shown.lines.empty() ? "" : number_text(area.values.least, 3);
     const auto latest = is_sweep ? "" : number_text(shown.latest().value);
     const auto gaps = describe_gaps(shown);
-    const auto words = is_sweep ? fmt::format("{} to {} in {}", least, most, counted(shown.lines.size(), "trial"))
+    const auto words = is_sweep ? fmt::format("{} to {} in {}", least, most, counted(shown.lines.size(), noun))
                                 : fmt::format("{}  {} at step {}", sparkline(shown, area), latest,
                                               number_text(shown.latest().step, 12));
     charts.plain.push_back(fmt::format("{}  {}{}{}", name, words, gaps.empty() ? "" : "; ", gaps));
@@ -177,12 +176,12 @@ const char* colour_of_trial(int trial)
     return colours.at(static_cast<std::size_t>(trial) % colours.size());
 }
 
-drawing draw_charts(const curves& reported)
+drawing draw_charts(const curves& reported, const char* noun)
 {
     drawing charts;
     for (const auto& one : reported.metrics())
     {
-        add_chart(one, reported.is_sweep(), charts);
+        add_chart(one, reported.is_sweep(), noun, charts);
     }
     if (!charts.html.empty())
     {

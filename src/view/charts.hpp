@@ -13,6 +13,6 @@ struct drawing
 };
 
 /// The pictures are images, which a notebook shows even when it is not trusted. Their colours suit any theme.
-drawing draw_charts(const curves& reported);
+drawing draw_charts(const curves& reported, const char* noun = "trial");
 const char* colour_of_trial(int trial);
 } // namespace xdist

@@ -277,7 +277,7 @@ def test_a_job_that_cannot_begin_fails_its_own_cell(xkernel):
     xkernel.fails("%%distributed nprocs=1 background=other logs=/proc/none\n1", "UsageError", "cannot keep logs")
     xkernel.ok("%%distributed nprocs=1 background=bad\ninput()")
     xkernel.fails("%distributed attach bad", "RankError", "takes no input")
-    assert list(rows(xkernel)) == ["bad"]
+    assert list(rows(xkernel)) == ["bad", "bad.1"]
 
 
 def test_stop_gives_the_ranks_their_grace_and_a_bare_stop_spares_jobs(kernel):
@@ -323,7 +323,7 @@ def test_logs_hold_the_last_lines_of_a_job_that_ends_while_they_are_written(tmp_
         assert log.read_text() == "slow\nlast\n"
 
 
-def test_an_interrupt_during_stop_kills(xkernel):
+def test_an_interrupt_during_stop_cuts_the_grace_short(xkernel):
     xkernel.ok("""
         %%distributed nprocs=1 background=slow grace=600
         try:
@@ -333,7 +333,7 @@ def test_an_interrupt_during_stop_kills(xkernel):
             wait_for("never")
     """)
     wait_until(lambda: "ready" in terminal(xkernel.state, "logs", "slow").stdout)
-    stopping = xkernel.start("%distributed stop slow").until_shown("Interrupt this to kill")
+    stopping = xkernel.start("%distributed stop slow").until_shown("Interrupt this to hurry")
     xkernel.interrupt()
     assert "has stopped" in stopping.finish(30).out
 

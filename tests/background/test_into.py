@@ -57,7 +57,7 @@ def training():
         kernel.ok(TRAINING)
         yield kernel
         kernel.ok("%%distributed into=ddp\nlast = step + 5")
-        assert kernel.ok("%distributed attach ddp").err == ""
+        assert all("pull" in line for line in kernel.ok("%distributed attach ddp").err.splitlines())
         assert kernel.value("weights[0] == weights[1]")
 
 

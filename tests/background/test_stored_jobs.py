@@ -69,13 +69,25 @@ def test_stored_objects_of_many_kinds_work_as_they_did(xkernel, stored):
     assert xkernel.value("arrays['odd'].tolist(), tensors['turned'].tolist()") == ([11, 13, 15], [[0.125], [-2.5]])
 
 
+def test_runs_of_the_second_format_open(xkernel):
+    shutil.copytree(STORED.with_name("format_2"), xkernel.state / "xeus-distributed", dirs_exist_ok=True)
+    xkernel.ok("import xeus_distributed\nshards, whole = xeus_distributed.runs()")
+    assert xkernel.value("whole.state, whole.inputs, whole.metrics[-1]['loss']") == ("failed", {"rate": "0.5"}, 0.25)
+    for run in ("whole", "shards"):
+        said = xkernel.ok(f"model = optimizer = None\n%distributed recover run={{{run}.name}}").out
+        assert "at step 2" in said and xkernel.value("model.weight.tolist()") == [[-1.25, -1.25]] * 3
+        assert xkernel.value("optimizer.state[model.weight]['momentum_buffer'].tolist()") == [[1.5, 1.5]] * 3
+    assert xkernel.value("table.sum().item(), len(table)") == (70_000, 70_000)
+    assert "fully_shard" in xkernel.ok("%distributed show {whole.name} {shards.name}").saved_text
+
+
 def test_a_new_parcel_names_only_one_module_of_ours(xkernel):
     xkernel.ok("""
         %%distributed nprocs=1 background=new pull=things
         import enum, functools, numpy, torch
         class Stage(enum.Enum): TRAIN = 1
-        model = torch.nn.Linear(2, 2)
-        things = model, torch.optim.Adam(model.parameters()), Stage.TRAIN, numpy.ones(9)[::2], functools.cache(id)
+        model, f = torch.nn.Linear(2, 2), lambda: 1
+        things = model, torch.optim.Adam(model.parameters()), Stage.TRAIN, numpy.ones(9)[::2], functools.cache(f)
     """)
     xkernel.ok("%distributed attach new")
     stored = b"".join(path.read_bytes() for path in folder_of(xkernel, "new").rglob("parcel*"))
@@ -110,13 +122,13 @@ def test_damaged_output_leaves_the_results_and_a_damaged_job_can_be_forgotten(xk
 
 def test_a_newer_format_is_refused_and_left_alone(xkernel, stored):
     facts = stored / "train" / "job.json"
-    facts.write_text(json.dumps({"format": 2, "all": "different"}))
+    facts.write_text(json.dumps({"format": 3, "all": "different"}))
     for code in (
         "%distributed attach train",
         "%%distributed nprocs=1 background=train\n1",
         "%%distributed into=train\n1",
     ):
-        xkernel.fails(code, "UsageError", "newer xeus-distributed (format 2")
+        xkernel.fails(code, "UsageError", "newer xeus-distributed (format 3")
     assert "newer" in rows(xkernel)["train"] and "different" in facts.read_text()
 
 

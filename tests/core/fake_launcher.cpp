@@ -135,6 +135,7 @@ void fake_launcher::obey(int node, const to_agent::message& message)
             say(node,
                 data_chunk{.request = asked.request, .offset = 3, .total = text.size(), .bytes = whole.part(3, 99)});
         },
+        [&](const to_agent::wind_down& /*asked*/) { after(up_to(3s), [this, node] { stop_agent(node); }); },
         [&](const to_agent::stop& /*asked*/) { stop_agent(node); },
         [](const auto& /*needs_no_answer*/) {}};
     std::visit(act_on, message);

@@ -279,7 +279,9 @@ def test_jax(xkernel):
     """)
 
 
-@contract("_signal", "_data", "_current_frames", "_member_map_", "_HAS_DEFAULT_FACTORY", "_abc_impl", "_thread")
+@contract(
+    "_signal", "_data", "_current_frames", "_getframe", "_member_map_", "_HAS_DEFAULT_FACTORY", "_abc_impl", "_thread"
+)
 def test_the_standard_library():
     import abc
     import dataclasses
@@ -290,7 +292,8 @@ def test_the_standard_library():
 
     assert signal._signal.signal(signal.SIGUSR2, print) == 0 and signal.signal(signal.SIGUSR2, signal.SIG_DFL) is print
     assert os.environ._data == dict(os.environb)
-    assert sys._current_frames()[threading.get_ident()].f_code is test_the_standard_library.__code__
+    assert sys._current_frames()[threading.get_ident()] is sys._getframe()
+    assert sys._getframe().f_code is test_the_standard_library.__code__
     colour = enum.Enum("Colour", "RED")
     colour._member_map_["CRIMSON"] = colour.RED
     assert colour["CRIMSON"] is colour.RED and "_abc_impl" in vars(abc.ABC)
@@ -429,3 +432,31 @@ def test_loguru_and_mlflow_keep_their_state_where_the_adapters_look(xkernel):
     assert of_handler <= set(xkernel.value("list(vars(handler))"))
     assert of_sink | {"_compression_function"} <= set(xkernel.value("list(vars(handler._sink))"))
     assert xkernel.value("mlflow.tracking.fluent._active_run_stack.get()") == []
+
+
+@contract("_composable", "_tensor", "_parameters", "_get_fsdp_state", "_fsdp_param_group", "_fsdp_param_groups")
+@contract("_unsharded_param", "_is_fsdp_managed_module", "_fsdp_use_orig_params", "_distribute_module_applied")
+def test_what_sharding_adds_to_a_module():
+    import torch
+    import torch.distributed._composable.fsdp as fsdp
+    import torch.distributed._tensor as tensor
+
+    assert list(torch.nn.Linear(1, 1)._parameters) == ["weight", "bias"] and fsdp.FSDPModule._get_fsdp_state
+    folder = Path(fsdp.FSDPModule._get_fsdp_state.__code__.co_filename).parent
+    source = "".join(path.read_text() for path in folder.glob("*.py"))
+    for name in ("_fsdp_param_group", "_unsharded_param", "_is_fsdp_managed_module", "_fsdp_use_orig_params"):
+        assert f".{name}" in source
+    # Older versions leave no such mark, and then there is none to take off.
+    marks = re.findall(
+        r"module\.(_[a-z]\w+) = ", Path(sys.modules[tensor.distribute_module.__module__].__file__).read_text()
+    )
+    assert set(marks) <= {"_distribute_module_applied"}
+
+
+@contract("_optimizer")
+def test_lightning_keeps_the_real_optimizer():
+    import torch
+    from lightning.pytorch.core.optimizer import LightningOptimizer
+
+    optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 1)
+    assert vars(LightningOptimizer(optimizer))["_optimizer"] is optimizer

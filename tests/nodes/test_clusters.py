@@ -1,13 +1,15 @@
 """One suite for Slurm, ssh and Ray. The two nodes share no folder with the notebook."""
 
+import contextlib
 import os
 import re
 import signal
+import time
 
 import psutil
 import pytest
 
-from ..support import jobs
+from ..support import jobs, training
 from ..support.clusters import Ray, Slurm, Ssh
 from ..support.kernel import is_gone, wait_until
 from ..support.network import Network
@@ -141,7 +143,9 @@ def test_a_stop_between_two_attempts_starts_no_other(kernel):
         kernel.interrupt()
         cell.finish(30)
     finally:
-        agent.resume()
+        # The agent's guard may have woken it and seen it out.
+        with contextlib.suppress(psutil.NoSuchProcess):
+            agent.resume()
     assert "rank 1 died of SIGKILL" in cell.reply["evalue"], cell.text
     assert "again" not in cell.text and "lost" not in cell.text
 
@@ -153,20 +157,69 @@ def test_a_refusal_and_a_wrong_python_are_named(kernel, cluster):
     kernel.fails("%%distributed python=/no/python\npass", "RankError", "/no/python", "with python=")
 
 
-def test_a_lost_node_is_named(kernel):
-    cell, rank = start_waiting(kernel)
+def start_training(kernel, cluster, framework="plain", options=""):
+    """Returns the cell, and the rank that is on beta."""
+    cell = training.start(kernel, framework, options, ranks="", marks=cluster.network.root)
+    (rank,) = (one for one in cluster.network.nodes[1].processes() if "boot.py" in " ".join(one.cmdline()))
+    return cell, rank
+
+
+def recover_in_a_new_kernel(kernel, cluster, framework="plain"):
+    wait_until(lambda: not cluster.network.leftovers(), 60, "the ranks to end")
+    kernel.restart()
+    said = training.recover_and_check(kernel, training.digests_of(framework))
+    assert "Fetching" in said and "autosaved" not in said
+
+
+def test_a_lost_node_is_named_and_the_other_saves(kernel, cluster):
+    cell, rank = start_training(kernel, cluster)
     rank.parent().kill()
-    assert cell.finish(30).ename == "RankError" and "beta" in cell.reply["evalue"], cell.text
+    assert cell.finish(60).ename == "RankError" and "beta" in cell.reply["evalue"], cell.text
+    recover_in_a_new_kernel(kernel, cluster)
 
 
-def test_a_cut_link_is_named_and_the_node_cleans_up(kernel, cluster):
-    cell, rank = start_waiting(kernel)
+def test_a_cut_link_is_named_and_the_nodes_save_and_clean_up(kernel, cluster):
+    framework = "ddp" if isinstance(cluster, Ssh) else "plain"
+    cell, rank = start_training(kernel, cluster, framework)
     beta = cluster.network.nodes[1]
     # Slurm's own daemons stay in touch, or it would keep the node out of use for minutes.
     rest = "tcp sport != 6817-6818 tcp dport != 6817-6818"
     with beta.dropping(rest), cluster.network.notebook.dropping(f"ip saddr {beta.address} {rest}"):
-        assert cell.finish(30).ename == "RankError" and "node beta was lost" in cell.reply["evalue"], cell.text
-        wait_until(lambda: is_gone(rank.pid) and not cluster.network.leftovers())
+        assert cell.finish(90).ename == "RankError" and "node beta was lost" in cell.reply["evalue"], cell.text
+        wait_until(lambda: is_gone(rank.pid) and not cluster.network.leftovers(), 60)
+    recover_in_a_new_kernel(kernel, cluster, framework)
+
+
+def test_ranks_save_on_their_nodes_when_the_kernel_is_killed(kernel, cluster):
+    framework = "fsdp" if isinstance(cluster, Ssh) and training.HAS_FSDP else "plain"
+    start_training(kernel, cluster, framework)
+    os.kill(kernel.pid, signal.SIGKILL)
+    recover_in_a_new_kernel(kernel, cluster, framework)
+
+
+@pytest.mark.parametrize("cluster", [Ssh], indirect=True)
+def test_a_background_job_goes_on_after_its_link_was_down(kernel, cluster):
+    kernel.ok("""
+        %%distributed background=patient gather=done
+        start = time.monotonic()
+        while time.monotonic() < start + 22:
+            time.sleep(0.1)
+        done = True
+    """)
+    beta = cluster.network.nodes[1]
+    (rank,) = (one for one in beta.processes() if "boot.py" in " ".join(one.cmdline()))
+    with beta.dropping("ip protocol tcp"):
+        # This is longer than a foreground cell and its agents would wait.
+        wait_until(lambda: time.time() > rank.create_time() + 20, 30)
+    kernel.ok("%distributed attach patient\nassert done == [True, True]")
+
+
+@pytest.mark.parametrize("cluster", [Ssh], indirect=True)
+def test_what_a_sent_module_writes_beside_itself_is_kept_and_named(kernel, cluster):
+    (kernel.folder / "writer.py").write_text("def save():\n    open(__file__ + '.ckpt', 'w').write('weights')")
+    cell = kernel.ok("%%distributed hosts=alpha\nimport writer\nwriter.save()")
+    place = cluster.network.nodes[0].path(re.search(r"is kept in (\S+)", cell.err)[1])
+    wait_until(lambda: [one.read_text() for one in place.rglob("*.ckpt")] == ["weights"])
 
 
 def test_an_interrupt_and_a_killed_kernel_leave_nothing(kernel):

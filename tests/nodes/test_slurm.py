@@ -8,9 +8,9 @@ import signal
 import psutil
 import pytest
 
-from ..support import jobs
+from ..support import jobs, training
 from ..support.clusters import Slurm
-from ..support.kernel import is_gone, wait_until
+from ..support.kernel import wait_until
 from ..support.network import Network
 
 WAITING = "%%distributed nodes=2 nprocs=1\nimport os, time\nprint('ready', os.getpid())\ntime.sleep(600)"
@@ -135,12 +135,30 @@ def test_scancel_is_named(kernel, slurm):
     assert cell.finish(30).ename == "RankError" and re.search("cancelled.*ON alpha", cell.reply["evalue"]), cell.text
 
 
-def test_the_time_limit_is_named(kernel, slurm):
-    cell, rank = start_waiting(kernel)
+def test_the_time_limit_is_named_and_the_training_is_saved(kernel, slurm):
+    cell = training.start(kernel, "ddp", ranks="nodes=2 nprocs=1")
     slurm.run("scontrol", "update", f"JobId={slurm.jobs()[0]}", "EndTime=now+2")
     # Slurm looks at time limits every half minute.
-    wait_until(lambda: is_gone(rank.pid), 90)
-    assert cell.finish(30).ename == "RankError" and "time limit" in cell.reply["evalue"], cell.text
+    assert cell.until(lambda cell: cell.idle, 120).finish().ename == "RankError", cell.text
+    assert "time limit" in cell.reply["evalue"], cell.text
+    kernel.restart()
+    assert "autosaved" not in training.recover_and_check(kernel, training.digests_of("ddp"))
+
+
+def test_a_warning_signal_reaches_the_ranks(kernel, slurm):
+    cell = kernel.start("""
+        %%distributed nodes=2 nprocs=1
+        import signal, time
+        got = []
+        signal.signal(signal.SIGUSR1, lambda *_: got.append(1))
+        print("ready")
+        while not got:
+            time.sleep(0.01)
+        print("warned")
+    """).until_shown("ready", 2)
+    # This is what --signal=USR1@120 does when its time has come.
+    slurm.run("scancel", "--signal=USR1", f"{slurm.jobs()[0]}.0")
+    assert cell.finish(30).status == "ok" and cell.out.count("warned") == 2, cell.text
 
 
 def test_a_killed_kernel_leaves_no_job_in_the_queue(kernel, slurm):

@@ -116,7 +116,7 @@ def test_a_group_follows_autoreload_in_what_only_its_ranks_use(kernel, network, 
         (folder / "edited" / "part.py").write_text("def value():\n    return 1, __file__")
     kernel.ok("%load_ext autoreload\n%autoreload 2\nimport edited.part")
     cell = kernel.ok("%%distributed group=g\nfrom edited.part import value\nassert value()[0] == 1")
-    assert ("save nothing beside its __file__" in cell.err) != was_copied
+    assert ("beside its __file__ is kept" in cell.err) != was_copied
     (kernel.folder / "edited" / "part.py").write_text("def value():\n    return 2, None")
     kernel.ok("os.utime('edited/part.py', (0, 2e9))")
     kernel.ok("%%distributed group=g\nassert value()[0] == 2")

@@ -32,11 +32,13 @@ def test_pulling_a_model_brings_its_optimizer_and_scheduler(xkernel, group):
 
 def test_a_model_that_cannot_be_pickled_is_saved_as_its_weights(xkernel):
     xkernel.ok(BUILD)
-    cell = "%%distributed nprocs=2 init=gloo pull=model\nstep(); model.log = open('log', 'w')"
-    xkernel.fails(cell, "RankError", "`model.log`", "`model` (its state dict)")
-    xkernel.ok("step(); expected = model.state_dict()")
-    assert "load_state_dict" in xkernel.ok("%distributed recover").out
-    xkernel.ok("torch.testing.assert_close(model, expected)")
+    cell = "%%distributed nprocs=2 init=gloo pull=model\nstep()\n"
+    cell += "model.__class__ = type('Closed', (type(model),), {'__getstate__': lambda self: 1 / 0})"
+    xkernel.fails(cell, "RankError", "ZeroDivisionError", "`model` (its state dict)")
+    xkernel.ok("import copy\nbefore = copy.deepcopy(model.state_dict())")
+    xkernel.ok("step(); expected = copy.deepcopy(model.state_dict()); model.load_state_dict(before)")
+    assert "Loaded the weights into the notebook's `model`" in xkernel.ok("%distributed recover").out
+    xkernel.ok("torch.testing.assert_close(model.state_dict(), expected)")
 
 
 def test_a_group_follows_a_rebuilt_model_and_saves_the_trained_one(xkernel):

@@ -124,15 +124,11 @@ def test_tensors_of_every_dtype_and_layout_go_and_come_back(kernel):
     kernel.ok("check(dense, others)")
 
 
-def test_one_shard_of_a_tensor_is_refused_by_name(kernel):
+def test_a_sharded_tensor_comes_back_whole(kernel):
     kernel.ok(SETUP)
-    kernel.fails(
-        """
-        %%distributed pull=shard
+    kernel.ok("""
+        %%distributed pull=whole
         from torch.distributed._tensor import Shard, distribute_tensor, init_device_mesh
-        shard = distribute_tensor(inputs, init_device_mesh("cpu", (2,)), [Shard(0)])
-        """,
-        "RankError",
-        "`shard`",
-        "full_tensor()",
-    )
+        whole = distribute_tensor(inputs, init_device_mesh("cpu", (2,)), [Shard(0)])
+    """)
+    assert kernel.value("type(whole) is torch.Tensor and whole.equal(inputs)")

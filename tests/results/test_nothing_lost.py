@@ -156,8 +156,8 @@ def test_a_rank_that_swallows_the_stop_gets_no_grace_and_is_saved(xkernel):
     xkernel.ok("%distributed recover\nassert steps")
 
 
-def test_a_save_that_does_not_fit_is_skipped_and_the_rest_is_kept():
-    with Kernel(prefix=WITH_500_MB) as kernel:
+def test_without_a_store_a_save_that_does_not_fit_in_memory_is_skipped_and_the_rest_is_kept():
+    with Kernel(environment={"XDG_STATE_HOME": "/dev/null/state"}, prefix=WITH_500_MB) as kernel:
         kernel.ok("import numpy")
         cell = f"{D} pull=large,small\nlarge, small = numpy.zeros(600_000_000, 'u1'), [1]\n1 / 0"
         kernel.fails(cell, "RankError", "`large` was not saved", "does not fit in memory", "saved `small`")

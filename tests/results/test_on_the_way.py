@@ -70,6 +70,9 @@ def test_a_trial_whose_other_rank_fails_keeps_what_its_first_made(kernel):
     """
     kernel.fails(code, "RankError", "trial 1", "%distributed recover")
     kernel.ok("%distributed recover\nassert x == [(0, 0), (1, 0)]")
+    dying = "x = rank\natexit.register(open, 'ended', 'w') if rank else (wait_for('ended'), os.abort())"
+    kernel.fails(f"%%distributed nprocs=1 per_trial=2 each=[0] as=item gather=x\n{dying}", "RankError")
+    kernel.ok("%distributed recover\nassert x == [1]\nos.remove('ended')")
 
 
 @pytest.mark.parametrize("options", ["pull=x", "group=g pull=x", "each=items as=item gather=x"])
@@ -154,8 +157,28 @@ def test_a_module_that_was_loaded_from_its_file_comes_back_and_a_namesake_is_not
     """)
     assert kernel.value("x.whose") == "rank's"
     code = f"{D} pull=y\nimport sys\nsys.path.insert(0, 'hidden')\ny = __import__('twin').Thing()"
-    kernel.fails(code, "RankError", "hidden/twin.py", "%distributed recover")
-    kernel.ok("import sys\nsys.path.insert(0, 'hidden')\n%distributed recover\nassert y.whose == \"rank's\"")
+    kernel.ok(code)
+    kernel.ok('import twin\nassert (y.whose, twin.Thing.whose) == ("rank\'s", "notebook\'s")')
+    assert kernel.ok(f"{D}\nprint(y.whose)").out.count("rank's") == 2
+
+
+def test_trials_keep_their_own_modules_of_one_name_and_one_that_cannot_be_imported_costs_no_other(own_kernel):
+    for folder, text in {
+        "a": "VALUE = 1",
+        "b": "VALUE = 2",
+        "c": "import os, sys\n'RANK' in os.environ or sys.exit(2)",
+    }.items():
+        (own_kernel.folder / folder).mkdir()
+        (own_kernel.folder / folder / "net.py").write_text(f"{text}\nclass Net:\n    def get(self): return VALUE")
+    cell = "import sys\nsys.path.insert(0, folder)\nfrom net import Net\nnet, name = Net(), folder"
+    own_kernel.fails(f"{D} each=list('abc') as=folder gather=net,name\n{cell}", "RankError", "trial 2 finished")
+    assert own_kernel.value("net[0].get(), net[1].get(), name") == (1, 2, ["a", "b", "c"])
+
+
+def test_a_restart_does_not_push_out_a_finished_result(xkernel):
+    cell = "import atexit, os\nw = 'whole'\nif os.environ['TORCHELASTIC_RESTART_COUNT'] == '1': w = 'part'; 1 / 0\n"
+    xkernel.fails(f"{D} restarts=1 pull=w\n{cell}rank and atexit.register(os.abort)", "RankError")
+    xkernel.ok("%distributed recover\nassert w == 'whole'")
 
 
 def test_a_model_with_its_own_code_comes_back(xkernel):
@@ -188,7 +211,7 @@ def test_values_in_a_ranks_temporary_files_come_back(xkernel):
     xkernel.ok(f"""
         {D} gather=part,array
         part = rows.shard(2, rank, contiguous=True).map(lambda row: {{"n": 10 * row["n"]}})
-        file = tempfile.NamedTemporaryFile()
+        file = tempfile.NamedTemporaryFile(dir=".")
         array = numpy.memmap(file.name, "i4", "w+", shape=2); array[:] = rank
     """)
     assert xkernel.value("[list(one['n']) for one in part]") == [[10, 20], [30, 40]]
@@ -202,6 +225,7 @@ def test_a_display_that_cannot_be_shown_costs_no_group(kernel):
     cell = kernel.run(f"{D} group=g\ndisplay('unseen')\nprint(kept)")
     kernel.ok("del get_ipython().display_pub.publish")
     assert cell.err.count("could not be shown") == 1 and cell.lines == ["[rank 0] 1", "[rank 1] 1"]
+    kernel.ok("%distributed stop")
 
 
 def test_a_broken_stdout_in_the_notebook_costs_no_result(own_kernel):

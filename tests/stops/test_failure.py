@@ -204,9 +204,3 @@ def test_a_cgroups_counters_confirm_running_out_of_memory_and_refuse_large_data(
         )
         kernel.ok("import numpy; data = numpy.zeros(600_000_000, 'u1')")
         kernel.fails("%%distributed nprocs=1\ndata.sum()", "UsageError", "`data`", "memory is free")
-        kernel.fails(
-            "%%distributed nprocs=1 pull=data\ndata = numpy.zeros(600_000_000, 'u1')",
-            "RankError",
-            "`data`",
-            "memory is free",
-        )

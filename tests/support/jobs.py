@@ -50,13 +50,19 @@ def supervisors(kernel):
 
 
 def wait_until_nothing_is_left(kernel):
-    wait_until(lambda: not kernel.leftovers(), 30, "the jobs' processes to end")
+    try:
+        wait_until(lambda: not kernel.leftovers(), 30, "the jobs' processes to end")
+    except AssertionError as error:
+        raise AssertionError(f"{error}: {kernel.leftovers()}") from None
 
 
 def end_all_jobs(kernel):
     if not (kernel.state / "xeus-distributed").exists():
         return
-    for name in rows(kernel):
-        kernel.ok(f"%distributed stop background={name}\n%distributed forget {name}")
+    names = rows(kernel)
+    for name in names:
+        kernel.ok(f"%distributed stop background={name}")
     kernel.ok("%distributed stop")
     wait_until_nothing_is_left(kernel)
+    for name in names:
+        kernel.ok(f"%distributed forget {name}")

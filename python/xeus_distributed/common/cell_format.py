@@ -1,6 +1,7 @@
 """What the notebook and its ranks tell each other about a cell. The core passes the texts on without reading them."""
 
-from typing import Any, Literal, TypedDict
+import json
+from typing import Any, Literal, NotRequired, TypedDict
 
 PREDEFINED = ("rank", "local_rank", "world_size")
 ITEMS = "<items>"
@@ -11,6 +12,13 @@ POST_MORTEM = "__import__('importlib').import_module('xeus_distributed.rank.diag
 """The cell that `%distributed debug` runs."""
 MERGES = "<merges>"
 """The parcel's name for what the notebook changed inside values that a group's ranks have."""
+
+
+SAVE_FIELDS = (
+    "reason", "attempt", "task", "member", "ranks", "round", "step", "seconds", "host", "is_asked", "is_sharded",
+    "is_mid_step", "names", "index",
+)  # fmt: skip
+"""What has to go along when a save is copied to another machine."""
 
 
 class ModuleChanges(TypedDict):
@@ -45,6 +53,31 @@ class Group(TypedDict):
     replaces_classes: bool
 
 
+class RunNotes(TypedDict):
+    """What is stored with a run, so that any later notebook can list it and recover it."""
+
+    id: str
+    folder: str
+    label: str
+    options: dict[str, str]
+    inputs: dict[str, str]
+    """The small values that the cell read, as text."""
+    gather: list[str]
+    pull: list[str]
+    text: NotRequired[str]
+    """The cell's. Ranks have it anyway, so it is added only as the notes are stored."""
+    trials: int
+    """0 unless the run is a sweep."""
+
+
+class RunPlace(TypedDict):
+    store: str
+    """The notebook's store. It is empty if the notebook has none."""
+    is_default_store: bool
+    name: str
+    notes: RunNotes
+
+
 class Description(Libraries):
     """All that a rank is told about a cell, besides its text and its data."""
 
@@ -76,6 +109,8 @@ class Description(Libraries):
     debugger_requests: list[dict[str, Any]]
     """The debugger requests that set the front end's breakpoints. Empty if the cell has no breakpoint."""
     group: Group | None
+    run: RunPlace | None
+    grace: float
     generators: list[str] | None
     """The variables that are random generators. None if the notebook's generators stay as they are, as in a sweep."""
 
@@ -100,6 +135,10 @@ class GroupNotes(TypedDict):
     classes: list[str] | None
     collectives: dict[str, int] | None
     advice: list[str]
+
+
+def notes_as_text(notes: RunNotes, cell_text: str, **more: Any) -> str:
+    return json.dumps({**more, "run": {**notes, "text": cell_text}})
 
 
 def package_for(init: str) -> str:

@@ -63,6 +63,10 @@ def directory_here(directory: str) -> str:
     return directory if _notebook is None or os.path.isdir(directory) else os.getcwd()
 
 
+def is_on_other_machine() -> bool:
+    return _notebook is not None
+
+
 def use_path(of_notebook: list[str]) -> None:
     sys.path[:] = _given_path[:] = path_here(of_notebook)
 

@@ -51,14 +51,14 @@ def _living_nodes(ray: Any) -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-def _bundle_for(wanted: dict[str, Any], nodes: list[dict[str, Any]]) -> dict[str, int]:
+def _bundle_for(wanted: dict[str, Any], nodes: list[dict[str, Any]]) -> dict[str, float]:
     counts = sorted((int(node["Resources"]["GPU"]) for node in nodes if node["Resources"].get("GPU")), reverse=True)
     gpus = min(counts[: wanted["nodes"]], default=0) if wanted["gpus"] is None else wanted["gpus"]
     gpus = gpus if counts or wanted["needs_gpus"] else 0
     return {"CPU": wanted["ranks"] or gpus or 1} | ({"GPU": gpus} if gpus else {})
 
 
-def _why_pending(ray: Any, bundle: dict[str, int], count: int) -> str:
+def _why_pending(ray: Any, bundle: dict[str, float], count: int) -> str:
     large = sum(all(node["Resources"].get(name, 0) >= bundle[name] for name in bundle) for node in _living_nodes(ray))
     free = ray.available_resources()
     asked, has = (" and ".join(f"{amounts.get(name, 0):g} {name}" for name in bundle) for amounts in (bundle, free))
@@ -103,7 +103,7 @@ def _agent_task() -> Callable[..., dict[str, Any]]:
     return run_agent
 
 
-def _run_agents(ray: Any, group: Any, bundle: dict[str, int], wanted: dict[str, Any]) -> None:
+def _run_agents(ray: Any, group: Any, bundle: dict[str, float], wanted: dict[str, Any]) -> None:
     nodes = {node["NodeID"]: node for node in ray.nodes()}
     task = ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), max_retries=0)(_agent_task())
     names = {}
@@ -130,6 +130,10 @@ def main() -> None:
     ray = _connect(wanted["cluster"])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     bundle = _bundle_for(wanted, _living_nodes(ray))
+    # `%distributed recover` asks for the very node that has a save.
+    if name := os.environ.get("XEUS_DISTRIBUTED_RAY_NODE"):
+        addresses = [one["NodeManagerAddress"] for one in _living_nodes(ray) if one["NodeManagerHostname"] == name]
+        bundle[f"node:{addresses[0] if addresses else _end_with(f'Ray has no node {name} now')}"] = 0.001
     # Ray also takes the group back if this process is killed.
     group = ray.util.placement_group([bundle] * wanted["nodes"], "STRICT_SPREAD")
     try:

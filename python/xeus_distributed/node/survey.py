@@ -75,11 +75,14 @@ class Survey:
                 f"{_core.format_bytes(_core.MODULES_LIMIT)} in all); copy it there, or move its data out"
             )
         if module["uses_own_path"]:
-            self.notices.append(f"{title} is a copy that is deleted with the job, so save nothing beside its __file__")
+            self.notices.append(
+                f"{title} is a copy, so what it writes beside its __file__ is kept in {_place_for_files()}"
+            )
         if left_out := module["left_out"]:
             self.notices.append(f"{title} came without its large files, such as {left_out[0]}")
         for name, file in files.items():
             self._write(copy / name, file)
+        _note_as_sent([os.path.join(module["target"], name).removesuffix("/").removesuffix("/.") for name in files])
         for path in list(copy.rglob("*.py")):
             if str(path.relative_to(copy)) not in files:
                 path.unlink()
@@ -123,6 +126,18 @@ class Survey:
         _replace(path, self._contents[file.digest])
         # Python would trust its cache after an edit of the same size within the same second.
         shutil.rmtree(path.parent / "__pycache__", ignore_errors=True)
+
+
+def _place_for_files() -> str:
+    """Where the agent moves what was written among the sent modules, when the job ends."""
+    job_folder = os.path.basename(os.path.dirname(node_paths.MODULES_FOLDER))
+    return os.path.expanduser(f"~/xeus-distributed-files/{job_folder.removeprefix('xdist-')}")
+
+
+def _note_as_sent(files: list[str]) -> None:
+    """`src/agent/written_files.hpp` reads this list."""
+    with Path(node_paths.MODULES_FOLDER).with_name("sent").open("a") as sent:
+        print(*([] if sent.tell() else [_place_for_files()]), *files, sep="\n", file=sent)
 
 
 def _is_found(module: OwnModule) -> bool:

@@ -14,7 +14,7 @@ from IPython.core.error import UsageError
 
 from .. import _core
 from ..common import notices
-from ..common.cell_format import SETUPS, Description, Notes, is_edit, package_for
+from ..common.cell_format import SETUPS, Description, Notes, is_edit, notes_as_text, package_for
 from ..common.kinds import stage_of
 from ..errors import RankError
 from ..state import generators
@@ -27,7 +27,9 @@ from .front_end import breakpoints
 from .front_end.view import View
 from .notebook import Notebook
 from .results import outcomes, result_names
+from .results.kept_run import KeptRun
 from .results.unbound import Unbound
+from .runs import noting
 from .sending import outgoing, snapshots
 from .sending.libraries import Libraries
 from .sending.own_modules import imports_in
@@ -37,6 +39,7 @@ from .text import stray_options
 from .text.body import Body
 
 _serials = itertools.count(1)
+_WORTH_CHECKING = 1 << 20
 
 
 class Record(NamedTuple):
@@ -54,7 +57,10 @@ class Record(NamedTuple):
 class Cell:
     """A cell for fresh ranks, which are sent all that they need. Other kinds of cell change some of the steps."""
 
+    has_run_folder = True
+
     def __init__(self, notebook: Notebook, options: _core.Options, body: Body) -> None:
+        self._store = noting.store_for(options)
         self._notebook, self._options, self._body = notebook, options, body
         self._serial = next(_serials)
         self._is_remote = options.nodes is not None
@@ -88,7 +94,22 @@ class Cell:
             return None
         for notice in self.notices_at_launch:
             notices.say(notice)
+        inputs = ((name, selection.values[name]) for name in selection.scans)
+        self._place = noting.place_of_new_run(
+            options, self._store, self._body.label, inputs, len(selection.item_labels)
+        )
+        self._check_room(selection)
         return self._launch(selection, self._request(selection))
+
+    def _check_room(self, selection: outgoing.Selection) -> None:
+        size = sum(selection.scans[name].findings.size for name in self._options.pull if name in selection.scans)
+        if size > _WORTH_CHECKING and self._store is not None and not self._is_remote:
+            with contextlib.suppress(_core.Refusal):
+                if size > (free := self._store.free_space()):
+                    notices.say(
+                        f"the pulled names take {_core.format_bytes(size)}, and will not fit in {self._store.folder}, "
+                        f"which has {_core.format_bytes(free)} free; store= names another folder for saves"
+                    )
 
     def _check_result_names(self, selection: outgoing.Selection) -> None:
         result_names.check(self._options, self._body, selection, self._names_in_ranks())
@@ -98,23 +119,31 @@ class Cell:
 
         def bind(unbound: Unbound) -> dict[int, RankError]:
             errors = self._bind(unbound)
-            self.record.replaced.update(unbound.bound.keys() & selection.scans.keys())
+            self.record.replaced.update(unbound.run.bound.keys() & selection.scans.keys())
             outcomes.note_holders(
-                [name for name in self._options.pull if name in went_out], selection.values, unbound.bound
+                [name for name in self._options.pull if name in went_out], selection.values, unbound.run.bound
             )
             return errors
 
+        def hold(outcome: _core.Outcome, job: _core.Job | None) -> Unbound:
+            run = KeptRun(self._place["notes"], job, self._body.label)
+            return recovery.hold(Unbound(outcome, self._options, run, self._store, notes))
+
+        notes = request.notes
         went_out = set(self._from_the_notebook(selection))
         unbound = supervise.show(
             session,
             lambda: session.start(request, view.notices, view.has_front_end),
             view,
-            lambda outcome: recovery.hold(Unbound(outcome, self._options, self._body.label)),
+            hold,
             self._rerun,
         )
-        notes: list[Notes | None] = [json.loads(one.notes or b"null") for one in unbound.outcome.tasks]
-        self._record(selection, notes, unbound.outcome.error is not None)
+        of_ranks: list[Notes | None] = [json.loads(one.notes or b"null") for one in unbound.outcome.tasks]
+        self._record(selection, of_ranks, unbound.outcome.error is not None)
         return outcomes.take(unbound, recovery, bind, self._advice_on_failure())
+
+    def _notes_of_job(self, selection: outgoing.Selection) -> dict[str, Any]:
+        return {}
 
     def _advice_on_failure(self) -> str:
         return ""
@@ -169,6 +198,8 @@ class Cell:
         request = new_request(options)
         request.set_cell(f"cell_{self._serial}.py", body.text, json.dumps(description), data)
         request.items = selection.item_labels
+        request.notes = notes_as_text(self._place["notes"], body.text, **self._notes_of_job(selection))
+        request.run_id = self._place["notes"]["id"] if self.has_run_folder else ""
         if options.standby and is_fresh_and_local:
             self.leading_imports = first
             request.set_standby(self.leading_imports, fingerprint := early_imports.fingerprint())
@@ -205,7 +236,7 @@ class Cell:
     def _describe(self, selection: outgoing.Selection) -> Description:
         options, body = self._options, self._body
         sources = (one for found in selection.findings for one in found.sources.values())
-        linked = self._linked_names(selection)
+        linked, spared = self._linked_names(selection), options.gather if options.each else options.pull
         return {
             "kind": "ordinary",
             "serial": self._serial,
@@ -221,7 +252,7 @@ class Cell:
             "push": options.push,
             "pull": options.pull,
             "linked": linked,
-            "needed_by_pulled": [*options.pull, *linked, *body.usage.of_functions] if options.pull else [],
+            "needed_by_pulled": [*spared, *linked, *body.usage.of_functions] if spared else [],
             "gather": options.gather,
             "item_name": options.item_name,
             "notebook_names": self._notebook_names(selection) if options.pull or options.gather else [],
@@ -233,6 +264,8 @@ class Cell:
                 self._notebook.shell, options, body, sources, self._is_remote
             ),
             "group": None,
+            "run": self._place if self.has_run_folder else None,
+            "grace": options.grace,
             "generators": self._generators_among(selection)
             if options.state and not (options.each or options.background or options.into)
             else None,

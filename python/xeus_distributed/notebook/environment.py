@@ -47,6 +47,10 @@ def environment() -> _core.Environment:
     return _converted[1]
 
 
+def configured_store(session: _core.Session) -> _core.JobStore:
+    return _core.JobStore(environment(), session.default_store())
+
+
 def new_request(options: _core.Options) -> _core.Request:
     """A request for ranks that start from the current state of the notebook's process."""
     path = json.dumps([os.fspath(entry) for entry in sys.path])

@@ -6,7 +6,7 @@ from typing import Any
 
 from .. import _core
 from ..changes.tracker import Tracker
-from .environment import environment
+from .environment import configured_store, environment
 from .results.binding import Binder
 from .results.recovery import Recovery
 from .sending.library_state import LibraryState
@@ -20,7 +20,7 @@ class Notebook:
         self.shell, self.session, self.tracker = shell, session, tracker
         self.bodies = BodyReader(shell)
         self.binder = Binder(shell.user_ns, lambda: session.new_folder(environment()))
-        self.recovery = Recovery(shell.user_ns, self.binder)
+        self.recovery = Recovery(shell.user_ns, self.binder, lambda: configured_store(session))
         self.setups = Setups(shell.user_ns, tracker)
         self.library_state = LibraryState()
         self.past_cells = PastCells(shell, unread_cells)

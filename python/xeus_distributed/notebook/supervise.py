@@ -26,8 +26,9 @@ def show(
     session: _core.Session,
     start: Callable[[], _core.RunningCell],
     view: View,
-    hold: Callable[[_core.Outcome], Held],
+    hold: Callable[[_core.Outcome, _core.Job | None], Held],
     rerun: _core.Request | None = None,
+    is_users: bool = True,
 ) -> Held:
     """No interrupt raises until `hold` has the outcome. If the cell proves long, ranks get ready for the `rerun`."""
     with Interrupts() as interrupts:
@@ -35,12 +36,12 @@ def show(
         try:
             _follow(session, cell, view, interrupts, rerun)
         finally:
-            held = hold(outcome := session.finish(cell))
+            held = hold(outcome := session.finish(cell), cell.run())
             metrics = cell.take_metrics()
             del cell
             if (debugger := getattr(view.shell, "rank_debugger", None)) is not None:
                 debugger.end_cell()
-        if ranks := [record.Rank(index, one.pid, one.state, one.duration) for index, one in enumerate(outcome.tasks)]:
+        if is_users and (ranks := record.ranks_of(outcome.tasks)):
             record.remember(session.log_folder, ranks, metrics)
         return held
 
@@ -67,6 +68,8 @@ def _follow(
             if kind == "prompt":
                 interrupts.ask(cell, text, detail == "password")
     view.finish()
+    # The traceback of an error that was passed over may keep this frame, and whatever keeps the cell keeps its ranks.
+    del cell
 
 
 class Interrupts:

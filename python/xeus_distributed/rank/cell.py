@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
 from importlib import invalidate_caches
 
+from .. import _core
 from ..common import gpu_placement, interrupts, place, snapshot
 from ..common.cell_format import Description, Group, GroupNotes, Notes
 from ..node import node_paths
@@ -19,15 +22,28 @@ from .diagnosis import observing
 from .front_end import metrics, prompts
 from .receiving import library_settings
 from .receiving.namespace import Namespace
-from .results import gpu_work, packing, saving
+from .results import gpu_work, owed, pausing, saving
 from .start import first_imports, runtimes
 from .stopping import Stop
+from .training.step_clock import StepClock
+from .training.trained import Trained
 
 _FILE_NAME = "distributed_cell.py"
 
 
 class Cell:
-    def __init__(self, order: messages.RunCell, description: Description, folder: str, namespace: Namespace) -> None:
+    def __init__(
+        self,
+        order: messages.RunCell,
+        description: Description,
+        folder: str,
+        namespace: Namespace,
+        clock: StepClock,
+        trained: Trained,
+    ) -> None:
+        self._clock, self._trained = clock, trained
+        self.grace = description["grace"]
+        self.is_in_rescue = False
         self._order = order
         self._folder = folder
         self._path = os.path.join(folder, order.module)
@@ -39,34 +55,43 @@ class Cell:
         self._group = self._description["group"]
         self._interruptible = False
         self.stop = Stop(order.cell)
-        self._saver = saving.Saver(order.cell, self._description)
+        self.saver = saving.Saver(order, description, clock, trained)
         self._loaded = False
         self._value = b""
         self._calls_before: dict[str, int] = {}
         self._has_handed_over = False
-        self._exit_code = 0
+        self.exit_code = 0
         self.began_at_ns = time.time_ns()
 
     def run(self) -> None:
         # The handler is installed for each cell, since Lightning leaves SIGINT ignored after an interrupt.
         interrupts.handle_with(self._on_interrupt)
+        self._clock.begin_cell(self._order.cell)
+        self._trained.watch(self.saver.check_room, lambda: self.saver.save_before_release(self._namespace.values))
         self._attempt(self._run_body)
         self.stop.has_left_the_cell = True
+        self._clock.landing.call_off()
         self._save_if_failed()
         if self._group is None:
             self.stop.waits_for_threads = True
             self._attempt(ending.join_threads)
             self.stop.waits_for_threads = False
-        if self._exit_code == 0 and self._order.selected:
+        if self.exit_code == 0 and self._order.selected:
             self._attempt(self._collect)
         self._save_if_failed()
-        saving.wait()
-        metrics.end_cell(self._exit_code == 0)
+        if self.exit_code == 0 and self._order.selected and self._trained.has_unsaved(self._order.cell):
+            self._save_undisturbed(
+                lambda: self.saver.save_unpulled(self._namespace.values, self.stop.was_asked.is_set())
+            )
+        self.saver.wait()
+        self._trained.release()
+        metrics.end_cell(self.exit_code == 0)
         notes: Notes = {"generators": self._moved_generators(), "group": self._group and self._notes(self._group)}
         has_spare = self._has_spare()
+        # An exit handler may end the process, and with it the parcels' files.
+        if not link.wait_until_parcels_are_taken() and self._has_handed_over:
+            self.save_here()
         if self._group is None:
-            # An exit handler may end the process, and with it the parcels' files.
-            link.wait_until_parcels_are_taken()
             kept = self._description["needed_by_pulled"] if has_spare else ()
             self._attempt(functools.partial(ending.finish, self._namespace.values, kept))
         ending.flush_streams()
@@ -83,29 +108,64 @@ class Cell:
         )
         prompts.withdraw(self._order.cell)
 
-    def save_now(self, main_thread: int) -> None:
-        """Saves from another thread, when the supervisor is about to end this rank or wants its spare copies."""
-        if self._loaded and self._order.selected and (self._has_spare() or not self._has_handed_over):
-            self._saver.save_while_it_runs(self._namespace.values, main_thread)
+    def save_now(self) -> None:
+        """On another thread: this rank is about to be ended, or the supervisor wants its spare copies."""
+        if self._can_save() and (self._has_spare() or not self._has_handed_over):
+            self.saver.save_while_it_runs(self._namespace.values)
         else:
             link.send(messages.Saved(self._order.cell))
+
+    def save_here(self) -> None:
+        """On the main thread, which is not in the middle of a step."""
+        if self._can_save():
+            self._save_undisturbed(lambda: self.saver.save_cut_short(self._namespace.values, self.is_in_rescue))
+
+    def save_before_exit(self) -> None:
+        """For a rank that has lost its supervisor after the cell. A group may have trained in earlier cells too."""
+        if self._group is not None and (things := self._trained.things(None)):
+            self.saver.save_and_go_on(self._namespace.values, things)
+        if self._group is None and self._has_spare():
+            self.save_here()
+        self._attempt(functools.partial(ending.finish, self._namespace.values))
+
+    def autosave(self, number: int) -> None:
+        self.saver.autosave(self._namespace.values, number)
+
+    def _can_save(self) -> bool:
+        return self._loaded and self._order.selected
+
+    def _save_undisturbed(self, save: Callable[[], None]) -> None:
+        if self.stop.has_left_the_cell:
+            with contextlib.suppress(BaseException):
+                pausing.undisturbed(save)
+        else:
+            pausing.undisturbed(save)
 
     def release(self) -> None:
         if self._has_spare():
             self._attempt(functools.partial(ending.drop_values, self._namespace.values))
-        os._exit(self._exit_code & 0xFF)
+        os._exit(self.exit_code & 0xFF)
 
     def _has_spare(self) -> bool:
         """Whether this rank has pulled names that another rank owes, and could stand in if that rank dies."""
-        has_pulled = not self._namespace.values.keys().isdisjoint(self._description["pull"])
-        return has_pulled and self._exit_code == 0 and self._order.selected and not self._order.owes_pulled
+        order, description = self._order, self._description
+        # In a sweep, only a trial's first rank gives the gathered names.
+        names = [] if order.owes_pulled else description["pull"]
+        names = description["gather"] if order.trial is not None and not order.owes_gathered else names
+        return self.exit_code == 0 and order.selected and not self._namespace.values.keys().isdisjoint(names)
 
     def _save_if_failed(self) -> None:
-        has_results = self._description["pull"] or self._description["gather"]
-        if self._exit_code != 0 and has_results and self._loaded and self._order.selected:
-            self._saver.save_results(self._namespace.values)
+        has_work = self._description["pull"] or self._description["gather"] or self._trained.has_unsaved(None)
+        if (self.exit_code != 0 or self.is_in_rescue or _core.was_terminated()) and has_work:
+            self.save_here()
+        if _core.was_terminated():
+            self.saver.wait()
+            _core.die_of(signal.SIGTERM)
 
     def _on_interrupt(self) -> None:
+        self._clock.between_steps(self._raise_interrupt)
+
+    def _raise_interrupt(self) -> None:
         if self._interruptible and not self.stop.was_raised:
             raise self.stop.interrupt()
 
@@ -118,8 +178,8 @@ class Cell:
             finally:
                 self._interruptible = False
         except BaseException as error:
-            if (code := errors.exit_code_of(error)) != 0 and self._exit_code == 0:
-                self._exit_code = code
+            if (code := errors.exit_code_of(error)) != 0 and self.exit_code == 0:
+                self.exit_code = code
                 report = errors.describe(self._order.cell, error)
                 if link.is_rank():
                     link.send(report)
@@ -128,7 +188,7 @@ class Cell:
         # A fork that the cell made has run to the cell's end too.
         if not link.is_rank():
             ending.flush_streams()
-            os._exit(self._exit_code & 0xFF)
+            os._exit(self.exit_code & 0xFF)
 
     def _run_body(self) -> None:
         description, values = self._description, self._namespace.values
@@ -154,7 +214,7 @@ class Cell:
             execution.provide_shell(self._folder)
         try:
             library_settings.apply(description["state"], early=True)
-            self._namespace.receive(description, self._order.data_path, self._order.trial, self._saver)
+            self._namespace.receive(description, self._order.data_path, self._order.trial, self.saver)
         finally:
             self._namespace.mark()
         library_settings.apply(description["state"], early=False)
@@ -165,7 +225,7 @@ class Cell:
             code = execution.compile_cell(description, source, self._path)
             for name in self._group["deleted"] if self._group else ():
                 references.release(values.get(name))
-            with observing.cell_body(description, self._order.trial, self._folder, self._saver, self.stop):
+            with observing.cell_body(description, self._order.trial, self._folder, self.saver, self.stop):
                 self._value = execution.execute(description, code, values)
 
     def _prepare_runtime(self) -> None:
@@ -185,9 +245,7 @@ class Cell:
         description, values = self._description, self._namespace.values
         frameworks.check_cell()
         gpu_work.wait_for_queued_work()
-        if (results := packing.pack_for(self._order, description, values)) is not None:
-            link.hand_over(self._order.cell, results, is_save=False)
-            self._has_handed_over = True
+        self._has_handed_over = owed.hand_over(self._order, description, values, self.saver.folder)
         if self._order.trial is not None and place.rank > 0:
             return
         if self._order.trial is not None:
@@ -219,5 +277,5 @@ class Cell:
             "lost_objects": sent_objects.take_lost(),
             "classes": rebuild.living_tokens() if group["replaces_classes"] else None,
             "collectives": progress,
-            "advice": collectives.advice(namespace.values) if collectives and self._exit_code else [],
+            "advice": collectives.advice(namespace.values) if collectives and self.exit_code else [],
         }

@@ -25,8 +25,10 @@ _requests = itertools.count(1)
 _waiting_for_answers: dict[int, queue.SimpleQueue[Any]] = {}
 _held: collections.deque[messages.Display | messages.ClearOutput | messages.Notice] = collections.deque(maxlen=100)
 """Nobody listens between cells, so the last of what threads show meanwhile waits for the next cell."""
-_parcels_on_their_way: dict[int, _core.MemoryFile] = {}
+_parcels_on_their_way: dict[int, Any] = {}
 _parcel_taken = threading.Condition()
+_refusals: list[str] = []
+_may_be_alone = threading.Event()
 
 
 class CellLink:
@@ -121,21 +123,34 @@ def new_request() -> Iterator[tuple[int, queue.SimpleQueue[Any]]]:
         _waiting_for_answers.pop(request, None)
 
 
-def hand_over(cell: int, parcel: _core.MemoryFile, is_save: bool) -> None:
+def hand_over(cell: int, parcel: Any, is_save: bool) -> None:
     """Announces a parcel at once, so that nothing which happens to this rank later can lose the parcel."""
     request = next(_requests)
     _parcels_on_their_way[request] = parcel
     send(messages.Packed(cell, request, parcel.path, is_save))
 
 
-def wait_until_parcels_are_taken() -> None:
+def wait_until_parcels_are_taken() -> bool:
+    """Returns False if any parcel since the last call did not arrive."""
     with _parcel_taken:
-        _parcel_taken.wait_for(lambda: not _parcels_on_their_way)
+        _parcel_taken.wait_for(lambda: not _parcels_on_their_way or _may_be_alone.is_set())
+        have_arrived = not _refusals
+        _refusals.clear()
+        return have_arrived
+
+
+def stop_waiting_for_answers() -> None:
+    """For a rank whose supervisor may be gone."""
+    _may_be_alone.set()
+    with _parcel_taken:
+        _parcel_taken.notify_all()
 
 
 def deliver(answer: messages.Answer | messages.CaughtUp) -> None:
-    if _parcels_on_their_way.pop(answer.request, None) is not None:
+    if isinstance(answer, messages.Answer) and answer.request in _parcels_on_their_way:
         with _parcel_taken:
+            _refusals.extend([] if answer.text is None else [answer.text])
+            del _parcels_on_their_way[answer.request]
             _parcel_taken.notify_all()
     if (answers := _waiting_for_answers.get(answer.request)) is not None:
         answers.put(answer)

@@ -14,9 +14,10 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, assert_never
 
-from .. import _core, children
+from .. import _core, children, reporting
 from ..common import interrupts
 from ..common.cell_format import Description
+from ..common.import_hooks import when_imported
 from ..common.streams import use_line_writers
 from ..node import node_paths
 from ..transfer import rebuild
@@ -26,8 +27,12 @@ from .cell import Cell
 from .diagnosis import position, stack_dumps
 from .front_end import display, metrics, prompts, widget_comms
 from .receiving.namespace import Namespace
-from .results import saving
+from .rescue import Rescue
+from .results import pausing
+from .signals import Signals
 from .start import low_priority, preload
+from .training.step_clock import StepClock
+from .training.trained import Trained
 
 if TYPE_CHECKING:
     from .inner.background import Background
@@ -64,7 +69,6 @@ def _set_up_process() -> None:
     children.install()
     display.install()
     prompts.install()
-    saving.install()
     metrics.install()
     widget_comms.install()
     frameworks.install()
@@ -80,6 +84,14 @@ class _Listener:
         self._namespace = Namespace()
         self._cells: dict[int, Cell] = {}
         self._inner_cells: set[int] = set()
+        self._latest: Cell | None = None
+        self._clock = clock = StepClock()
+        self._trained = trained = Trained(self._namespace.values, self._namespace.received)
+        self._signals = Signals(lambda: self._rescue.begin(self._latest, is_terminated=True, has_agent=False))
+        self._rescue: Rescue = Rescue(clock, self._signals, self.work_for_main_thread.put)
+        pausing.install(clock)
+        reporting.after_each_report(clock.after_report)
+        when_imported("torch.optim", lambda _: frameworks.load("optimizers").watch_updates(clock, trained.note_step))
 
     def listen(self) -> NoReturn:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -98,6 +110,12 @@ class _Listener:
                 pass
             case messages.Stopping() | messages.Save() | messages.Release() | messages.ReportPosition():
                 self._obey_about_cell(order)
+            case messages.CountSteps() | messages.LandAt() | messages.DropAutosaves():
+                self._obey_about_steps(order)
+            case messages.Rescue():
+                self._rescue.begin(self._latest, order.is_terminated, has_agent=True)
+            case messages.Signalled():
+                _thread.start_new_thread(self._signals.repeat_unless_seen, (order.number,))
             case messages.Answer() | messages.CaughtUp():
                 link.deliver(order)
             case messages.FromFrontEnd(topic="widget"):
@@ -135,8 +153,31 @@ class _Listener:
         if description["kind"] == "background":
             self.work_for_main_thread.put(self._background.prepare)
         self._cells = {number: cell for number, cell in self._cells.items() if not cell.stop.is_over}
-        cell = self._cells[order.cell] = Cell(order, description, self._folder, self._namespace)
+        cell = Cell(order, description, self._folder, self._namespace, self._clock, self._trained)
+        self._latest = self._cells[order.cell] = cell
+        self.work_for_main_thread.put(self._signals.watch)
         self.work_for_main_thread.put(cell.run)
+
+    def _obey_about_steps(self, order: messages.CountSteps | messages.LandAt | messages.DropAutosaves) -> None:
+        landing, cell = self._clock.landing, self._latest
+        assert cell is not None
+        match order:
+            case messages.LandAt(round=0) if self._rescue.has_begun:
+                self._rescue.land_at(order.step)
+            case _ if self._rescue.has_begun:
+                pass
+            case messages.CountSteps():
+                link.send(messages.StepsMade(order.request, landing.hold(), int(1000 * self._clock.patience())))
+            case messages.LandAt(round=0):
+                landing.choose(order.step, functools.partial(self._wait_for_stop, cell))
+            case messages.LandAt():
+                landing.choose(order.step, functools.partial(cell.autosave, order.round))
+            case messages.DropAutosaves():
+                _thread.start_new_thread(cell.saver.drop_autosaves, (order.before_round,))
+
+    def _wait_for_stop(self, cell: Cell) -> None:
+        link.send(messages.Landed(link.cell().number))
+        cell.stop.wait_for_interrupt(self._clock.patience() + 5)
 
     def _obey_about_cell(
         self, order: messages.Stopping | messages.Save | messages.Release | messages.ReportPosition
@@ -146,13 +187,14 @@ class _Listener:
             return
         match order:
             case messages.Stopping():
+                self._clock.landing.call_off()
                 cell.stop.watch(self._main_thread)
                 if (in_use := sys.modules.get(f"{__package__}.diagnosis.debugger")) is not None:
                     in_use.current.resume_after_interrupt(cell.stop)
                 if self._inner_cells:
                     self._background.is_stopping.set()
             case messages.Save():
-                _thread.start_new_thread(cell.save_now, (self._main_thread,))
+                _thread.start_new_thread(cell.save_now, ())
             case messages.Release():
                 self.work_for_main_thread.put(cell.release)
             case messages.ReportPosition():

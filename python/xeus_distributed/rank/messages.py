@@ -82,6 +82,28 @@ class CarryOn(Message):
     pass
 
 
+class CountSteps(Message):
+    request: int
+
+
+class LandAt(Message):
+    step: int
+    round: int
+
+
+class DropAutosaves(Message):
+    cell: int
+    before_round: int
+
+
+class Rescue(Message):
+    is_terminated: bool
+
+
+class Signalled(Message):
+    number: int
+
+
 class FromFrontEnd(Message):
     topic: str
     content: bytes
@@ -89,7 +111,7 @@ class FromFrontEnd(Message):
 
 Order = (
     RunCell | Stopping | Save | Release | Answer | CaughtUp | ReportPosition | AbortCollectives | Ping | ShutDown
-    | WaitAtStep | CarryOn | FromFrontEnd
+    | WaitAtStep | CarryOn | CountSteps | LandAt | DropAutosaves | Rescue | Signalled | FromFrontEnd
 )  # fmt: skip
 
 
@@ -224,6 +246,27 @@ class Replica(Message):
     sums: bytes
 
 
+class Training(Message):
+    cell: int
+
+
+class StepsMade(Message):
+    request: int
+    steps: int
+    patience_ms: int
+
+
+class Landed(Message):
+    cell: int
+
+
+class Autosaved(Message):
+    cell: int
+    round: int
+    step: int
+    pause_ms: int
+
+
 class ForFrontEnd(Message):
     topic: str
     content: bytes
@@ -232,7 +275,7 @@ class ForFrontEnd(Message):
 Report = (
     Hello | BadMessage | Ready | ImportsFailed | Pong | CatchUp | Started | Error | Packed | Finished | Display
     | ClearOutput | Notice | Question | Position | Handling | Saving | Saved | Loaded | AtStep
-    | BeforeCollective | Metrics | Gathered | Replica | ForFrontEnd
+    | BeforeCollective | Metrics | Gathered | Replica | Training | StepsMade | Landed | Autosaved | ForFrontEnd
 )  # fmt: skip
 
 TYPE_NAMES = {kind: re.sub(r"\B(?=[A-Z])", "_", kind.__name__).lower() for kind in get_args(Order | Report)}

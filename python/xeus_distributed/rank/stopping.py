@@ -10,6 +10,7 @@ import inspect
 import linecache
 import signal
 import sys
+import threading
 import time
 import traceback
 import weakref
@@ -35,6 +36,8 @@ class Stop:
         self.has_left_the_cell = False
         self.waits_for_threads = False
         self.is_over = False
+        self.is_handling = False
+        self.was_asked = threading.Event()
 
     @property
     def was_raised(self) -> bool:
@@ -49,7 +52,12 @@ class Stop:
         self._places = [(id(frame), frame.f_code, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
         return error
 
+    def wait_for_interrupt(self, seconds: float) -> None:
+        """Returns only if the user has a handler of their own, or if no interrupt comes."""
+        self.was_asked.wait(seconds)
+
     def watch(self, main_thread: int) -> None:
+        self.was_asked.set()
         _thread.start_new_thread(self._keep_reporting, (main_thread,))
 
     @relied_on("Python", "a rank that handles a Stop gets no more time than one that ignores it")
@@ -60,6 +68,7 @@ class Stop:
             if (now_in := collectives.call_at(frame) if collectives else "") != call:
                 call, since = now_in, time.monotonic()
             state = self._is_handling(frame), bool(call) and time.monotonic() - since > _LONG_WAIT
+            self.is_handling = state[0] and not state[1]
             del frame
             if state != reported and not self.is_over:
                 reported = state
@@ -85,6 +94,7 @@ class Stop:
 def _has_own_handler() -> bool:
     """Whether the user handles SIGINT, as with a flag that ends training. An empty handler does not count."""
     handler = signal.getsignal(signal.SIGINT)
+    handler = getattr(handler, "__wrapped__", handler)
     code = getattr(handler, "__code__", None)
     does_something = code is None or bool(code.co_names or code.co_freevars)
     return (

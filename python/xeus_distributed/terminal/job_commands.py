@@ -11,9 +11,9 @@ from .. import _core
 from . import stopping_jobs
 
 
-def run(command: str, name: str, follows: bool) -> int:
+def run(command: str, name: str, follows: bool, folder: str) -> int:
     """Returns the exit status."""
-    store = _core.JobStore(_core.Environment(dict(os.environb)))
+    store = _core.JobStore(_core.Environment(dict(os.environb)), os.fsencode(folder))
     if command == "jobs":
         print(store.describe(), end="")
     elif command == "logs":
@@ -21,9 +21,19 @@ def run(command: str, name: str, follows: bool) -> int:
     elif command == "stop":
         print(stopping_jobs.stop(store.open(os.fsencode(name))))
     else:
-        store.forget(os.fsencode(name))
-        print(printable(f"Forgot the job '{name}'."))
+        print(forget(store, name))
     return 0
+
+
+def forget(store: _core.JobStore, name: str) -> str:
+    """Deletes a job or run, and returns the line that says so."""
+    job = store.open(os.fsencode(name))
+    nodes = (
+        [] if job.state() == "done" else [one for one in job.words_in("nodes") if one not in job.words_in("fetched")]
+    )
+    store.forget(os.fsencode(name))
+    left = f" What its ranks saved on {', '.join(nodes)} stays in the store there." if nodes else ""
+    return printable(f"Forgot the {'job' if job.is_background() else 'run'} '{name}'.{left}")
 
 
 def printable(text: str, keep_colours: bool = False) -> str:

@@ -11,17 +11,22 @@ _EXPLAIN_AFTER = 2
 
 
 def stop(job: _core.Job) -> str:
-    """Stops the job, waits for its end, and returns how it ended. An interrupt meanwhile kills its ranks."""
+    """Stops the job, waits for its end, and returns how it ended. Each interrupt meanwhile is a further Stop."""
     if not job.is_running():
+        # The ranks of a lost job outlive its supervisor until they have saved.
+        while _core.SaveFolder(job).is_being_written():
+            time.sleep(0.05)
         return job.describe_end()
     job.ask_to_stop()
-    try:
-        if not _wait_for_end(job, _EXPLAIN_AFTER):
-            print("Its ranks are handling the Stop, or saving. Interrupt this to kill them.", file=sys.stderr)
-            _wait_for_end(job, float("inf"))
-    except KeyboardInterrupt:
-        job.ask_to_stop()
-        _wait_for_end(job, float("inf"))
+    for advice in ("Interrupt this to hurry them, and again to kill them.", "Interrupt this again to kill them."):
+        try:
+            if not _wait_for_end(job, _EXPLAIN_AFTER):
+                print(f"Its ranks are handling the Stop, or saving. {advice}", file=sys.stderr)
+                _wait_for_end(job, float("inf"))
+            break
+        except KeyboardInterrupt:
+            job.ask_to_stop()
+    _wait_for_end(job, float("inf"))
     return job.describe_end()
 
 

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import os
 import sys
-from collections.abc import Callable, Iterable
-from importlib.machinery import PathFinder
+from collections.abc import Callable, Iterable, Iterator
+from importlib.machinery import PathFinder, SourceFileLoader
+from types import ModuleType
 from typing import Any
 
 from .. import _core
 from ..common.installed import is_installed_file, users_files
 from .pickler import Findings
-from .scan import TransferError
 
-Carried = dict[str, tuple[str, bytes | None, bool]]
-"""By module: its file, the file's text if it is Python, and whether the notebook's path has a module of that name."""
+Carried = dict[str, tuple[str, bytes | None]]
+"""By module: its file, and that file's text if it is Python."""
+
+_set_apart: dict[Any, tuple[str, dict[str, ModuleType]]] = {}
+"""The folder and the loaded modules of each set that has namesakes in the notebook."""
 
 
 def describe(findings: Iterable[Findings], given_path: list[str]) -> Carried:
@@ -29,9 +33,9 @@ def describe(findings: Iterable[Findings], given_path: list[str]) -> Carried:
     room = _core.MODULES_LIMIT
     for name in (name for name in sorted(users_files()) if _is_only_here(name, given_path)):
         file = str(sys.modules[name].__file__)
-        text = _text_of(file) if file.endswith(".py") and room > 0 else None
+        text = _text_of(file, sys.modules[name].__loader__) if file.endswith(".py") and room > 0 else None
         room -= len(text or b"")
-        carried[name] = file, text, _file_on(given_path, name) is not None
+        carried[name] = file, text
     return carried
 
 
@@ -52,36 +56,74 @@ def _file_on(path: list[str], name: str) -> str | None:
     return spec.origin if spec else None
 
 
-def _text_of(file: str) -> bytes | None:
-    try:
-        with open(file, "rb") as stream:
-            return stream.read()
-    except OSError:
-        return None
+def _text_of(file: str, loader: Any = None) -> bytes | None:
+    """A module's loader can also read inside a zip file."""
+    with contextlib.suppress(OSError):
+        return getattr(loader, "get_data", SourceFileLoader("", file).get_data)(file)
+    return None
 
 
-def provide(carried: Carried, new_folder: Callable[[], str]) -> None:
-    """Adds each module's folder to the notebook's `sys.path`, as in one script, or else a temporary copy."""
-    copies = ""
-    for name, (file, text, has_namesake) in carried.items():
-        importlib.invalidate_caches()
-        own = getattr(sys.modules.get(name), "__file__", None) or _file_on(sys.path, name)
-        if own is not None and has_namesake and own != file and _text_of(own) != text:
-            raise TransferError(f"its results need the module {name} from {file}, and the notebook's is {own}")
-        if own is not None or name in sys.modules or _is_found_by_a_hook(name):
-            continue
-        parts = [*name.split("."), *(["__init__"] if os.path.basename(file).startswith("__init__.") else [])]
-        root = os.path.normpath(os.path.join(file, *[os.pardir] * len(parts)))
-        if _file_on([root], name) != os.path.normpath(file) or (text is not None and _text_of(file) != text):
-            if text is None:
-                continue
-            root = copies = copies or new_folder()
-            os.makedirs(os.path.join(root, *parts[:-1]), exist_ok=True)
-            with open(os.path.join(root, *parts) + ".py", "wb") as stream:
-                stream.write(text)
-        _add_to_search(root, name)
+@contextlib.contextmanager
+def provided(carried: Carried, new_folder: Callable[[], str]) -> Iterator[None]:
+    """In the notebook, while it loads a parcel. Its `sys.path` gains each module's folder, or else a temporary copy."""
     if carried:
         importlib.invalidate_caches()
+    if any(_has_other_version(name, file, text) for name, (file, text) in carried.items()):
+        with _in_place_of_namesakes(carried, new_folder):
+            yield
+        return
+    copies = ""
+    for name, (file, text) in carried.items():
+        if name in sys.modules or _file_on(sys.path, name) or _is_found_by_a_hook(name):
+            continue
+        root = os.path.normpath(os.path.join(file, *[os.pardir] * len(_parts_of(name, file))))
+        if _file_on([root], name) != os.path.normpath(file) or (text is not None and _text_of(file) != text):
+            root = copies = copies or new_folder()
+            _write(root, name, file, text)
+        _add_to_search(root, name)
+        importlib.invalidate_caches()
+    yield
+
+
+def _has_other_version(name: str, file: str, text: bytes | None) -> bool:
+    own = getattr(sys.modules.get(name), "__file__", None) or _file_on(sys.path, name)
+    return own is not None and own != file and text is not None and _text_of(own) != text
+
+
+@contextlib.contextmanager
+def _in_place_of_namesakes(carried: Carried, new_folder: Callable[[], str]) -> Iterator[None]:
+    """The values keep the rank's classes, and the notebook keeps its own modules of those names."""
+    tops = {name.partition(".")[0] for name in carried}
+
+    def take_out() -> dict[str, ModuleType]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in tops}
+
+    key = tuple((name, text) for name, (_, text) in carried.items())
+    if key not in _set_apart:
+        _set_apart[key] = new_folder(), {}
+        for name, (file, text) in carried.items():
+            _write(_set_apart[key][0], name, file, text)
+    (folder, theirs), own = _set_apart[key], take_out()
+    sys.modules.update(theirs)
+    sys.path.insert(0, folder)
+    try:
+        yield
+    finally:
+        sys.path.remove(folder)
+        theirs.update(take_out())
+        sys.modules.update(own)
+
+
+def _parts_of(name: str, file: str) -> list[str]:
+    return [*name.split("."), *(["__init__"] if os.path.basename(file).startswith("__init__.") else [])]
+
+
+def _write(root: str, name: str, file: str, text: bytes | None) -> None:
+    if text is not None:
+        path = os.path.join(root, *_parts_of(name, file)) + ".py"
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "wb") as stream:
+            stream.write(text)
 
 
 def _is_found_by_a_hook(name: str) -> bool:

@@ -8,14 +8,14 @@ from __future__ import annotations
 import contextlib
 import pickle
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import import_module
 from typing import Any
 
 from .. import _core
 from . import standard, stored_names
 from .pickler import Pickler
-from .regions import LARGE
+from .regions import LARGE, Later
 from .scan import TransferError
 
 Progress = Callable[[int, int], None]
@@ -97,7 +97,9 @@ def load_named(
         loads(stream, buffers=buffers)
     except _Unrelated as carrier:
         unrelated = carrier.args[0]
-    except Exception as error:
+    except TransferError:
+        raise
+    except (Exception, SystemExit) as error:
         name = names[min(arrived, len(names) - 1)]
         raise TransferError(f"`{name}` could not be rebuilt ({type(error).__name__}: {error})") from error
     finally:
@@ -113,33 +115,43 @@ def import_submodules(names: Iterable[str]) -> None:
             import_module(name)
 
 
+def dump(values: Mapping[str, Any], stream: Any, make_pickler: Callable[..., Pickler], least_apart: int) -> list[Later]:
+    """One pickle holds all the values, so what they share stays shared. Returns the buffers that go beside it."""
+    apart: list[Later] = []
+    put_off: dict[int, Later] = {}
+
+    def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
+        view, later = buffer.raw(), put_off.pop(id(buffer), None)
+        if is_apart := later is not None or view.nbytes >= least_apart:
+            apart.append(later or Later(view.nbytes, lambda: view))
+        return not is_apart
+
+    pickler = make_pickler(stream, keep_in_band)
+    pickler.put_off = put_off
+    pickler.dump(named(values))
+    return apart
+
+
 def write(
     values: Mapping[str, Any],
     header: dict[str, Any],
     make_pickler: Callable[..., Pickler] = Pickler,
     progress: Progress | None = None,
+    extras: Sequence[Later] = (),
 ) -> _core.MemoryFile:
-    """One pickle holds all the values, so objects that they share stay shared."""
+    """`extras` are buffers that can be read without loading any value."""
     writer = _Writer(progress)
-    large: list[memoryview] = []
-
-    def keep_in_band(buffer: pickle.PickleBuffer) -> bool:
-        if is_large := (view := buffer.raw()).nbytes >= LARGE:
-            large.append(view)
-        return not is_large
-
-    make_pickler(writer, keep_in_band).dump(named(values))
+    buffers = dump(values, writer, make_pickler, LARGE)
     stream_size = writer.file.size
-    writer.expect(sum(view.nbytes + _ALIGNMENT for view in large))
+    writer.expect(sum(one.size + _ALIGNMENT for one in (*buffers, *extras)))
     spans = []
-    for view in large:
+    for one in (*buffers, *extras):
         writer.write(bytes(-writer.file.size % _ALIGNMENT))
-        spans.append((writer.file.size, writer.file.size + view.nbytes))
-        writer.write(view)
+        spans.append((writer.file.size, writer.file.size + one.size))
+        writer.write(one.fetch())
+    header = {**header, "has_stored_names": True, "extra_spans": spans[len(buffers) :]}
     index_start = writer.file.size
-    writer.write(
-        pickle.dumps((stream_size, spans, list(values), {**header, "has_stored_names": True})) + index_start.to_bytes(8)
-    )
+    writer.write(pickle.dumps((stream_size, spans[: len(buffers)], list(values), header)) + index_start.to_bytes(8))
     writer.file.seal()
     return writer.file
 
@@ -149,12 +161,28 @@ class Parcel:
         self._memory = memoryview(mapping)
         index = self._memory[int.from_bytes(self._memory[-8:]) : -8]
         self._stream_size, self._spans, self.names, self.header = pickle.loads(index)
+        self.siblings: list[Parcel] = []
+        """The other ranks' parcels, which have the other parts of sharded tensors."""
 
     @property
     def size(self) -> int:
         return self._memory.nbytes
 
+    def contents(self) -> tuple[Any, list[Any]]:
+        """The pickle and its buffers."""
+        return self._memory[: self._stream_size], [self._memory[start:end] for start, end in self._spans]
+
+    def extra(self, position: int) -> Any:
+        return self._memory[slice(*self.header["extra_spans"][position])]
+
     def load(self, bind: Callable[[str, Any], object], loads: Callable[..., object] | None = None) -> None:
         loads = loads or (pickle.loads if "has_stored_names" in self.header else stored_names.loads_first_format)
-        buffers = [self._memory[start:end] for start, end in self._spans]
-        load_named(self._memory[: self._stream_size], buffers, self.names, bind, loads)
+        _loading.parcel = self
+        try:
+            load_named(*self.contents(), self.names, bind, loads)
+        finally:
+            _loading.parcel = None
+
+
+def being_loaded() -> Parcel:
+    return _loading.parcel

@@ -19,8 +19,10 @@ from . import classes, frameworks, instances, made_up, nested, rebuild, sources,
 from .computed import LOOKING_UP
 from .garbage import collection_paused
 from .names import names_in
-from .regions import Region, SharedBlocks
+from .regions import Later, Region, SharedBlocks
+from .way_back import WayBack
 
+_PLAIN_WAY_BACK = WayBack()
 _REBUILD_HOOKS = (
     "__setstate__",
     "__reduce__",
@@ -67,6 +69,8 @@ class Findings:
         """The ids of the storages of the value's tensors."""
         self.gpus: dict[int, int | None] = {}
         """The GPUs that the value's device objects name, by the object's id."""
+        self.shards: list[Any] = []
+        """The value's sharded tensors, in the order of pickling."""
         self.has_bytecode = False
         self.runs_on_arrival = False
         """Whether rebuilding the value runs its own code, before the receiver can have assigned any global."""
@@ -81,14 +85,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None,
         *,
         to_notebook: bool = False,
-        outlives_notebook: bool = False,
+        way_back: WayBack | None = None,
         scanned: Sequence[Findings] = (),
     ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self.findings = Findings()
         self.to_notebook = to_notebook
-        self._outlives_notebook = outlives_notebook
-        """Whether any notebook may open the pickle, which then takes all of its code along."""
+        self.way_back = way_back or _PLAIN_WAY_BACK
+        self.put_off: dict[int, Later] | None = None
+        """If set, collects memory that is fetched only as it is written, by the id of the buffer in its place."""
         self.scanned = scanned
         """What the scans found in each of the values that this pickler will pickle together."""
         self.shared_blocks = SharedBlocks(region for one in scanned for region in one.regions)
@@ -165,7 +170,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _is_going_home(self, code: Any) -> bool:
         """Whether the receiver is the one who sent us this function or class, and still has it."""
-        return self.to_notebook and not self._outlives_notebook and code in rebuild.received
+        return self.to_notebook and not self.way_back.outlives_notebook and code in rebuild.received
+
+    def buffer_for(self, later: Later) -> Any:
+        """Pickles as that memory. A writer that can wait then holds one such copy at a time."""
+        if self.put_off is None:
+            return pickle.PickleBuffer(later.fetch())
+        self.put_off[id(buffer := pickle.PickleBuffer(bytearray(1)))] = later
+        return buffer
 
     def note_box(self, part: Any, box: list[Any]) -> None:
         self.boxes[id(part)] = box
@@ -194,9 +206,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             or (isinstance(part, dict) and not part)
         ):
             return True
-        trial = Pickler(
-            Discard(), lambda buffer: False, to_notebook=self.to_notebook, outlives_notebook=self._outlives_notebook
-        )
+        trial = Pickler(Discard(), lambda buffer: False, to_notebook=self.to_notebook, way_back=self.way_back)
         trial._is_trying = True
         try:
             trial.dump(part)
@@ -282,7 +292,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_class(self, cls: Any, reduced: tuple[Any, ...]) -> Any:
         make, arguments, contents, _, _, fill = reduced
         token = rebuild.tokens.get(cls)
-        if token is not None and self._is_going_home(cls):
+        if token is not None and self._is_going_home(cls) and not self.way_back.carries_classes:
             return rebuild.own_class, (token,)
         source = self._note_code(cls, sources.find_class(cls), cls.__name__, None)
         token = rebuild.token_of(cls, is_global=lookup(sys.modules["__main__"], cls.__qualname__) is cls)

@@ -6,8 +6,8 @@ import bisect
 import ctypes
 import operator
 import pickle
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from . import rebuild
 
@@ -19,14 +19,24 @@ Region = tuple[int, int, Any]
 """Where memory starts and ends, and the object that keeps it alive."""
 
 
+class Later(NamedTuple):
+    """Memory that has to be copied before it can be written, as a GPU's has."""
+
+    size: int
+    fetch: Callable[[], Any]
+
+
 class Block:
     def __init__(self, start: int, end: int, owners: list[Any]) -> None:
         self.start, self.end, self.owners = start, end, owners
 
-    def __reduce__(self) -> Any:
+    def memory(self) -> Any:
         memory: Any = (ctypes.c_char * (self.end - self.start)).from_address(self.start)
         memory.owners = self.owners
-        return rebuild.same, (pickle.PickleBuffer(memory),)
+        return memory
+
+    def __reduce__(self) -> Any:
+        return rebuild.same, (pickle.PickleBuffer(self.memory()),)
 
 
 class SharedBlocks:

@@ -9,9 +9,10 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from ..common.private_names import relied_on
-from . import stored_names
+from . import rebuild, stored_names
 from .parcel import Parcel
 from .references import reachable
+from .stored_parcel import DamagedSave
 
 # The steps that run a value's own code, each with how many items it takes from the stack.
 _STEPS = {pickle.REDUCE: 2, pickle.NEWOBJ: 2, pickle.NEWOBJ_EX: 3, pickle.STACK_GLOBAL: 2, pickle.BUILD: 2}
@@ -35,14 +36,16 @@ def load(parcel: Parcel, bind: Callable[[str, Any], object]) -> dict[str, str]:
             below, taken = unpickler.stack[: -_STEPS[code]], unpickler.stack[-_STEPS[code] :]
             try:
                 step(unpickler)
-            except Exception as error:
+            except DamagedSave:
+                raise
+            except (Exception, SystemExit) as error:
                 causes = (broken[id(one)][1] for one in taken if id(one) in broken)
                 reason = next(causes, f"{type(error).__name__}: {error}")
                 result = taken[0] if code == pickle.BUILD else _Missing()
                 unpickler.stack[:] = [*below, result]
                 # A call with an object and its state was filling that object in.
                 filled = taken[1][:1] if code == pickle.REDUCE and len(taken[1]) == 2 else ()
-                broken.update((id(one), (one, reason)) for one in (result, *filled) if _is_object(one))
+                broken.update((id(one), (one, reason)) for one in (result, *filled) if _may_have_hole(one))
 
         return take_step
 
@@ -54,7 +57,7 @@ def load(parcel: Parcel, bind: Callable[[str, Any], object]) -> dict[str, str]:
         unpickler.load()
 
     def receive(name: str, value: Any) -> None:
-        if reason := next((broken[at][1] for at in reachable(value, _is_object) if at in broken), None):
+        if reason := next((broken[at][1] for at in reachable(value, _may_have_hole) if at in broken), None):
             problems[name] = f"it could not be rebuilt ({reason})"
         else:
             bind(name, value)
@@ -65,5 +68,9 @@ def load(parcel: Parcel, bind: Callable[[str, Any], object]) -> dict[str, str]:
     return problems
 
 
-def _is_object(value: Any) -> bool:
-    return not isinstance(value, str | bytes | int | float | None | type | FunctionType | ModuleType)
+def _may_have_hole(value: Any) -> bool:
+    """Classes and functions count only if a parcel made them, and no module's globals do."""
+    if isinstance(value, type | FunctionType):
+        return value in rebuild.received
+    is_globals = type(value) is dict and "__name__" in value and ("__builtins__" in value or "__spec__" in value)
+    return not is_globals and not isinstance(value, str | bytes | int | float | None | ModuleType)

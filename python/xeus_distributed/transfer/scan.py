@@ -17,6 +17,7 @@ from ..common.kinds import stage_of
 from . import culprit, frameworks, references
 from .garbage import collection_paused
 from .pickler import Findings, Pickler
+from .way_back import WayBack
 
 _SEARCHED_BYTES = 1 << 20
 _NAME_IN_MAIN = re.compile(rb"__main__(?:\.|\x94\x8c.(?=\w+\x94\x93))(\w+)", re.DOTALL)
@@ -69,8 +70,8 @@ class _Sink:
 
 
 class _Scanner(Pickler):
-    def __init__(self, sink: _Sink, to_notebook: bool, outlives_notebook: bool) -> None:
-        super().__init__(sink, sink.write, to_notebook=to_notebook, outlives_notebook=outlives_notebook)
+    def __init__(self, sink: _Sink, to_notebook: bool, way_back: WayBack | None) -> None:
+        super().__init__(sink, sink.write, to_notebook=to_notebook, way_back=way_back)
         self.objects: dict[int, references.Reference] = {}
         self.is_only_data = True
         self._scans = frameworks.scans_by_type()
@@ -110,11 +111,11 @@ def scan(
     compare: bool = False,
     list_objects: bool = False,
     to_notebook: bool = False,
-    outlives_notebook: bool = False,
+    way_back: WayBack | None = None,
     with_channels: bool = False,
 ) -> Scan:
     sink = _Sink(compare)
-    pickler = _Scanner(sink, to_notebook, outlives_notebook)
+    pickler = _Scanner(sink, to_notebook, way_back)
     pickler.only_findings = not compare
     pickler.for_digest = compare or list_objects
     pickler.channels = [] if with_channels else None
@@ -133,8 +134,8 @@ def scan(
 class ScanCache:
     """Scans each value once, for work during which no value changes."""
 
-    def __init__(self, *, compare: bool = False, to_notebook: bool = False, outlives_notebook: bool = False) -> None:
-        self._options = {"compare": compare, "to_notebook": to_notebook, "outlives_notebook": outlives_notebook}
+    def __init__(self, *, compare: bool = False, to_notebook: bool = False, way_back: WayBack | None = None) -> None:
+        self._options: dict[str, Any] = {"compare": compare, "to_notebook": to_notebook, "way_back": way_back}
         self._by_id: dict[int, tuple[Any, Scan]] = {}
 
     def __call__(self, value: Any) -> Scan:

@@ -32,6 +32,8 @@ def prepare_for(header: dict[str, Any]) -> None:
     if header.get("python") not in (None, PYTHON):
         raise TransferError(f"its results hold code for Python {header['python']}, and this kernel runs {PYTHON}")
     for token, (name, definition) in header.get("classes", {}).items():
+        if header.get("is_for_its_notebook") and token in rebuild.classes:
+            continue
         own = lookup(sys.modules["__main__"], name)
         if definition and isinstance(own, type) and sources.definition_of(own) == definition:
             rebuild.stand_for(own, token)

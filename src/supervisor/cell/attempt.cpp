@@ -116,9 +116,21 @@ void attempt::stop(stop_reason reason, time_point now)
     }
 }
 
-void attempt::hurry()
+void attempt::hurry(bool still_saves, time_point now)
 {
-    std::ranges::for_each(m_live, &trial::hurry);
+    for (auto* one : m_live)
+    {
+        one->hurry(still_saves, now);
+    }
+}
+
+void attempt::leave_ranks_alone()
+{
+    m_is_stopped = true;
+    for (const auto& [process, place] : m_by_process)
+    {
+        place.second->response = std::max(place.second->response, task::stop_response::asked);
+    }
 }
 
 void attempt::tick(time_point now)

@@ -26,7 +26,8 @@ public:
     void answer(int index, const to_rank::answer& given);
     /// Stops the trials that run, and starts no other.
     void stop(stop_reason reason, time_point now);
-    void hurry();
+    void hurry(bool still_saves, time_point now);
+    void leave_ranks_alone();
     void tick(time_point now);
     time_point next_deadline(time_point now) const;
     void give_up(time_point now);

@@ -89,7 +89,7 @@ const std::vector<task>& cell_run::ranks() const
 
 bool cell_run::on_report(task& reporter, const from_rank::message& report, time_point now)
 {
-    if (cell_of(report) == m_cell.number)
+    if (cell_of(report) == m_cell.number || std::holds_alternative<from_rank::steps_made>(report))
     {
         m_attempt->on_report(reporter, report, now);
         return true;
@@ -116,9 +116,19 @@ void cell_run::interrupt(time_point now)
 {
     if (++m_interrupts > 1 && m_attempt)
     {
-        m_attempt->hurry();
+        m_attempt->hurry(m_interrupts == 2, now);
     }
     stop(stop_reason::interrupt, now);
+}
+
+void cell_run::leave_ranks_alone(time_point now)
+{
+    m_restarts_left = 0;
+    if (m_attempt)
+    {
+        m_attempt->leave_ranks_alone();
+        m_cell.log->append(event::stopping{.since = now, .was_interrupted = false});
+    }
 }
 
 void cell_run::stop(stop_reason reason, time_point now)
@@ -259,6 +269,8 @@ cell_outcome cell_run::outcome() const
     for (const auto& one : m_attempt ? m_attempt->shown_tasks() : std::vector<task>())
     {
         auto& ended = left.tasks.emplace_back(static_cast<const task_status&>(one));
+        left.had_work_to_lose =
+            left.had_work_to_lose || one.is_training || (one.pid != 0 && m_cell.request.options.has_results());
         ended.pid = one.pid;
         ended.notes = one.notes;
         if (m_cell.shows_trials() && one.state != task::phase::done)

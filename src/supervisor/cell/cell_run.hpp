@@ -55,6 +55,8 @@ public:
     void abandon() { conclude({.how = verdict::ending::interrupted, .report = {}}); }
     /// For a job that is closing.
     void forbid_restarts() { m_restarts_left = 0; }
+    /// For a job whose agents stop the ranks by themselves. Call `tick` no more.
+    void leave_ranks_alone(time_point now);
 
     const cell_context& context() const { return m_cell; }
     state current_state() const { return m_state; }

@@ -21,7 +21,10 @@ void result_set::keep_longest_attempt()
 {
     if (!m_parcels.empty())
     {
-        const int longest = std::ranges::max(m_parcels, {}, &parcel::seconds).attempt;
+        // An attempt in which a rank finished counts as longer than any other.
+        const int longest =
+            std::ranges::max(m_parcels, {}, [](const parcel& one) { return std::pair(!one.is_save, one.seconds); })
+                .attempt;
         std::erase_if(m_parcels, [&](const parcel& one) { return one.attempt != longest; });
     }
 }

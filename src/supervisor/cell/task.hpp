@@ -33,7 +33,11 @@ struct task : task_status
     time_point abort_collectives_at = never;
     /// A stop sends the rank no signal before this time.
     time_point spared_until;
+    /// Until when a rank that was asked to save may stay silent.
+    time_point answer_due_at;
 
+    /// Whether the rank has made a step, and so has something to save even if no option names it.
+    bool is_training = false;
     result_share share;
     bool has_delivered = false;
     /// The parcels that the rank has announced and that are on their way, by the request that fetches each parcel.

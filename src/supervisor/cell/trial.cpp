@@ -28,6 +28,7 @@ void note_handling(task& one, const from_rank::handling& report)
 void note_saving(task& one, bool is_saving, time_point now)
 {
     one.is_saving = is_saving;
+    one.answer_due_at = {};
     one.spared_until = is_saving ? now + trial_stop::silence_while_saving : now;
 }
 } // namespace
@@ -85,7 +86,7 @@ void trial::send_cell()
     }
     for (const auto& [differences, processes] : by_order)
     {
-        m_cell.job.processes.begin_cell(processes, m_cell.transfer.sent_as(),
+        m_cell.job.processes.begin_cell(processes, m_cell.transfer.sent_as(), request.options.grace,
                                         {.cell = m_cell.number,
                                          .module = request.module,
                                          .data_path = m_cell.transfer.path_for_ranks(),
@@ -130,9 +131,24 @@ void trial::on_report(task& reporter, const from_rank::message& report, time_poi
         [&](const from_rank::saved& /*one*/) { note_saving(reporter, false, now); },
         [&](const from_rank::packed& one)
         { reporter.fetches[m_cell.transfer.fetch(reporter.process, reporter.slot, one.path)] = one; },
-        [](const auto& /*changes_no_task*/) {}};
+        [&](const auto& /*about_steps*/) { take_steps(reporter, report, now); }};
     std::visit(act_on, report);
     publish(reporter);
+}
+
+void trial::take_steps(task& one, const from_rank::message& report, time_point now)
+{
+    const overloaded act_on{
+        [&](const from_rank::training& /*news*/)
+        {
+            one.is_training = true;
+            m_autosaves.on_first_step(now);
+        },
+        [&](const from_rank::steps_made& answer)
+        { m_landing ? m_landing->take(one.process, answer) : m_autosaves.take(one.process, answer); },
+        [&](const from_rank::landed& /*news*/) { m_landing ? m_landing->on_landed(one.process) : void(); },
+        [&](const from_rank::autosaved& news) { m_autosaves.take(one.process, news); }, [](const auto& /*other*/) {}};
+    std::visit(act_on, report);
 }
 
 void trial::take(task& one, const from_rank::started& /*report*/, time_point /*now*/)
@@ -194,7 +210,9 @@ void trial::on_arrival(task& sender, data_transfer::arrival arrived, time_point 
         return;
     }
     const auto& announced = fetch.mapped();
-    m_cell.job.processes.tell({sender.process}, to_rank::answer{.request = announced.request, .text = {}});
+    m_cell.job.processes.tell({sender.process},
+                              to_rank::answer{.request = announced.request,
+                                              .text = arrived.data ? std::nullopt : std::optional(arrived.problem)});
     if (arrived.data)
     {
         sender.has_delivered = sender.has_delivered || !announced.is_save;
@@ -207,11 +225,13 @@ void trial::on_arrival(task& sender, data_transfer::arrival arrived, time_point 
     }
     else if (announced.is_save)
     {
-        m_cell.notice(fmt::format("what {} saved is lost: {}",
+        m_cell.notice(fmt::format("what {} saved did not get here: {}",
                                   name_ranks(m_cell.request.options.noun(), {shown_index(sender)}), arrived.problem));
     }
     else
     {
+        // The rank now saves them on the disk.
+        note_saving(sender, true, now);
         failure fault;
         fault.summary = "its results could not be brought back: " + arrived.problem;
         fail(sender, fault, now);
@@ -267,6 +287,16 @@ void trial::fail(task& one, failure fault, time_point now)
 
 void trial::stop(stop_reason reason, time_point now)
 {
+    if (is_by_user(reason) && !m_stop && std::ranges::any_of(m_ranks, &task::is_training))
+    {
+        if (!m_landing)
+        {
+            m_landing.emplace(m_cell, m_ranks, now);
+            m_landing_for = reason;
+        }
+        return;
+    }
+    end_landing(now);
     // Once the real cause of a lost connection is known, the stop need not wait for that cause any longer.
     const bool has_found_cause =
         m_stop && m_stop->is_pending() && m_stop->reason() == stop_reason::lost_peer && reason == stop_reason::failure;
@@ -276,16 +306,34 @@ void trial::stop(stop_reason reason, time_point now)
     }
 }
 
-void trial::hurry()
+void trial::end_landing(time_point now)
+{
+    if (m_landing)
+    {
+        m_landing.reset();
+        m_stop.emplace(m_cell, m_landing_for, now);
+    }
+}
+
+void trial::hurry(bool still_saves, time_point now)
 {
     if (m_stop)
     {
-        m_stop->hurry();
+        m_stop->hurry(still_saves);
     }
+    end_landing(now);
 }
 
 void trial::tick(time_point now)
 {
+    if (m_landing && m_landing->advance(m_ranks, now))
+    {
+        end_landing(now);
+    }
+    if (!m_stop && !m_landing)
+    {
+        m_autosaves.tick(m_ranks, now);
+    }
     settle_spares(now);
     if (m_stop)
     {
@@ -301,8 +349,9 @@ void trial::settle_spares(time_point now)
     {
         return;
     }
-    const bool is_owed =
-        std::ranges::any_of(m_ranks, [](const task& one) { return one.share.pulled && !one.has_delivered; });
+    const bool is_owed = std::ranges::any_of(
+        m_ranks, [&](const task& one)
+        { return (one.share.pulled || (one.share.gathered && m_cell.shows_trials())) && !one.has_delivered; });
     for (auto& one : m_ranks)
     {
         if (one.has_spare && is_owed && m_stop)
@@ -317,7 +366,7 @@ void trial::settle_spares(time_point now)
 time_point trial::next_deadline(time_point now) const
 {
     // Whether a step is held back depends on several deadlines of each rank, so a stop is simply looked at often.
-    auto next = m_stop ? now + 25ms : never;
+    auto next = m_stop || m_landing ? now + 25ms : m_autosaves.next_deadline();
     for (const auto& one : m_ranks)
     {
         next = std::min(next, one.is_live() && !one.is_busy() ? one.abort_collectives_at : never);

@@ -1,6 +1,8 @@
 #pragma once
 
+#include "supervisor/cell/autosaves.hpp"
 #include "supervisor/cell/cell_context.hpp"
+#include "supervisor/stops/step_landing.hpp"
 #include "supervisor/stops/trial_stop.hpp"
 
 namespace xdist
@@ -20,7 +22,8 @@ public:
     void on_exit(task& ended, time_point now);
     /// A trial that is stopping already keeps its first reason.
     void stop(stop_reason reason, time_point now);
-    void hurry();
+    /// For a second Stop, which `still_saves`, and for a third.
+    void hurry(bool still_saves, time_point now);
     void tick(time_point now);
     time_point next_deadline(time_point now) const;
     /// Ends the live tasks as stopped, for a cell that can wait for them no longer.
@@ -43,12 +46,18 @@ private:
     void take(task& one, const from_rank::error& report, time_point now);
     void take(task& one, const from_rank::finished& report, time_point now);
     void fail(task& one, failure fault, time_point now);
+    void end_landing(time_point now);
+    void take_steps(task& one, const from_rank::message& report, time_point now);
     void settle_spares(time_point now);
     void publish(const task& one);
 
     cell_context& m_cell;
     int m_index;
     std::vector<task> m_ranks;
+    autosaves m_autosaves{m_cell};
+    /// A Stop waits in `m_landing` until the ranks are at a step.
+    std::optional<step_landing> m_landing;
+    stop_reason m_landing_for = stop_reason::interrupt;
     std::optional<trial_stop> m_stop;
 };
 } // namespace xdist

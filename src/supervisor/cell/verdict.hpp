@@ -43,6 +43,10 @@ struct cell_outcome
     int last_attempt = 0;
     /// Whether the job ended during the cell, in which case the cell has reported the end.
     bool has_job_ended = false;
+    /// Whether an option named any results, or a rank made a step.
+    bool had_work_to_lose = false;
+    /// Whether the ranks were left to save by themselves, so that `results` may not know of every save.
+    bool was_cut_off = false;
     /// False if some of what was stored could not be loaded.
     bool is_whole = true;
 };

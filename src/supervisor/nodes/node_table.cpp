@@ -7,11 +7,6 @@
 
 namespace xdist
 {
-namespace
-{
-constexpr auto node_silence_limit = 15s;
-} // namespace
-
 node_table::node_table(const launcher& agents, outbox& outgoing, cell_options options, launch_plan plan)
     : m_launcher(agents), m_outbox(outgoing), m_options(std::move(options)), m_plan(std::move(plan)),
       m_nodes(static_cast<std::size_t>(agents.node_count()))
@@ -166,14 +161,25 @@ std::uint64_t node_table::gpu_memory_of(int slot, const inventory& devices) cons
 time_point node_table::lost_at() const
 {
     const auto heard_at = std::ranges::min_element(m_nodes, {}, &node::heard_at)->heard_at;
-    return is_remote() && heard_at != never ? heard_at + node_silence_limit : never;
+    return is_remote() && heard_at != never ? heard_at + agents_patience() + 5s : never;
+}
+
+clock::duration node_table::agents_patience() const
+{
+    // TCP may wait two minutes before it tries again, so riding out five takes seven.
+    return m_options.background.empty() ? clock::duration(10s) : 7min;
+}
+
+time_point node_table::last_heard_at() const
+{
+    return std::ranges::max_element(m_nodes, {}, &node::heard_at)->heard_at;
 }
 
 std::string node_table::describe_loss() const
 {
     const auto silent = std::ranges::min_element(m_nodes, {}, &node::heard_at);
     return fmt::format("node {} was lost: nothing has come from it for {} s, so it is down or the network to it is cut",
-                       name_of(static_cast<int>(silent - m_nodes.begin())), node_silence_limit / 1s);
+                       name_of(static_cast<int>(silent - m_nodes.begin())), (agents_patience() + 5s) / 1s);
 }
 
 /// Every node runs as many ranks as the node with the fewest GPUs can.

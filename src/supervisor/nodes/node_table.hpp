@@ -50,6 +50,10 @@ public:
     /// When the node that has been silent longest counts as lost, and the error for that loss.
     time_point lost_at() const;
     std::string describe_loss() const;
+    /// How long remote agents go on without a message. They give up before they count as lost here.
+    clock::duration agents_patience() const;
+    /// Only once all are present.
+    time_point last_heard_at() const;
 
 private:
     struct node

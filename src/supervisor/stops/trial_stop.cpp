@@ -13,8 +13,9 @@ trial_stop::trial_stop(const cell_context& cell, stop_reason reason, time_point 
 {
 }
 
-void trial_stop::hurry()
+void trial_stop::hurry(bool still_saves)
 {
+    m_still_saves = still_saves;
     std::ranges::for_each(m_plans, &stop_plan::hurry);
 }
 
@@ -54,8 +55,9 @@ void trial_stop::advance(std::vector<task>& ranks, time_point now)
 
 bool trial_stop::is_spared(const task& one, bool has_grace, time_point now) const
 {
-    return !plan_of(one).is_hurried() &&
-           ((has_grace && now < m_grace_ends_at) || !one.fetches.empty() || now < one.spared_until);
+    const bool is_saving = !one.fetches.empty() || (one.is_saving && now < one.spared_until) || now < one.answer_due_at;
+    const bool is_given_time = (has_grace && now < m_grace_ends_at) || now < one.spared_until;
+    return (is_saving && m_still_saves) || (is_given_time && !plan_of(one).is_hurried());
 }
 
 void trial_stop::carry_out(stop_action action, const std::vector<task*>& due, std::vector<task>& ranks, time_point now)
@@ -75,12 +77,12 @@ void trial_stop::carry_out(stop_action action, const std::vector<task*>& due, st
         {
             m_processes.send_signal({one->process}, SIGKILL);
         }
-        else if (action == stop_action::save_results && one->is_in_cell() && m_cell.request.options.has_results() &&
-                 !plan_of(*one).is_hurried())
+        else if (action == stop_action::save_results && one->is_in_cell() &&
+                 (m_cell.request.options.has_results() || one->is_training) && m_still_saves)
         {
             m_processes.tell({one->process}, to_rank::save{.cell = m_cell.number});
             // The wait for the save is short, since a rank that holds the GIL will never answer.
-            one->spared_until = now + 1s;
+            one->answer_due_at = now + 1s;
         }
         else if (action == stop_action::terminate || action == stop_action::kill)
         {

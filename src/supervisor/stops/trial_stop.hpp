@@ -15,8 +15,8 @@ public:
     trial_stop(const cell_context& cell, stop_reason reason, time_point now);
 
     void advance(std::vector<task>& ranks, time_point now);
-    /// For a second interrupt. Shortens the waits, and spares no rank.
-    void hurry();
+    /// For a further Stop. Shortens the waits and ends the grace. Unless it `still_saves`, it spares no rank at all.
+    void hurry(bool still_saves);
     /// Interrupts a rank that could not be interrupted while it was starting.
     void interrupt_late(const task& started) const;
 
@@ -46,6 +46,7 @@ private:
     process_table& m_processes;
     stop_reason m_reason;
     time_point m_grace_ends_at;
+    bool m_still_saves = true;
     state m_state = state::pending;
     /// One plan for each rank, since a spared rank gets each step later than its peers.
     std::vector<stop_plan> m_plans;

@@ -10,6 +10,7 @@ from ..environment import environment
 from ..front_end.view import View
 from ..notebook import Notebook
 from ..results import outcomes
+from ..results.kept_run import KeptRun, notes_of
 from ..results.unbound import Unbound
 from ..user_names import UserNames
 
@@ -18,18 +19,17 @@ def attach(notebook: Notebook, job: _core.Job, view: View) -> BaseException | No
     """Shows the job in this cell, binds its results, and returns its error."""
     session, options = notebook.session, job.options()
 
-    def hold(outcome: _core.Outcome) -> Unbound:
-        unbound = Unbound(outcome, options, f"the job '{job.name}'")
-        # Results that did not get here, as after a detach or for want of memory, stay protected for another try.
-        if outcome.tasks and outcome.is_whole:
-            unbound.on_collected = job.mark_collected
-        return notebook.recovery.hold(unbound)
+    def hold(outcome: _core.Outcome, _: _core.Job | None) -> Unbound:
+        return notebook.recovery.hold(Unbound(outcome, options, KeptRun(notes_of(job), job)))
 
     def bind(unbound: Unbound) -> dict[int, RankError]:
+        # A foreground cell has bound its results itself, and `recover` has what is left of them.
+        if not job.is_background():
+            return {}
         before = UserNames(notebook.shell)
         replaced = [name for name in options.pull if name in before]
         errors = notebook.binder.bind(unbound)
-        outcomes.note_holders(replaced, before, unbound.bound)
+        outcomes.note_holders(replaced, before, unbound.run.bound)
         return errors
 
     with notices.sent_to(view.notice):

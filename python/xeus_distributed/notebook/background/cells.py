@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import time
 from typing import Any
 
@@ -27,7 +28,7 @@ _assigned_inside: dict[str, dict[str, references.Reference]] = collections.defau
 
 class BackgroundCell(Cell):
     def run(self) -> BaseException | None:
-        store, name = _core.JobStore(environment()), self._options.background
+        store, name = _core.JobStore(environment(), self._options.store), self._options.background
         job = store.find(name)
         is_same = job is not None and job.is_running() and JobNotes.of(job).is_of(self._body)
         self._running = job if is_same else None
@@ -59,12 +60,14 @@ class BackgroundCell(Cell):
         # The notebook that gets the results may have none of the names that their code needs.
         return {**super()._describe(selection), "kind": "background", "notebook_names": []}
 
+    def _notes_of_job(self, selection: outgoing.Selection) -> dict[str, Any]:
+        return dataclasses.asdict(JobNotes.of_new_job(self._options, self._body, selection))
+
     def _launch(self, selection: outgoing.Selection, request: _core.Request) -> BaseException | None:
-        notes = JobNotes.of_new_job(self._options, self._body, selection)
         _assigned_inside.pop(self._options.background, None)
         with supervise.Interrupts() as interrupts:
-            self._notebook.session.start_in_background(request, notes.as_text())
-            job = _core.JobStore(environment()).open(self._options.background)
+            self._notebook.session.start_in_background(request)
+            job = _core.JobStore(environment(), self._options.store).open(self._options.background)
             watch, was_stopped = _core.JobWatch(job), False
             self._view.show(shown := watch.refresh())
             while not watch.has_ended() and (was_stopped or not watch.has_begun()):
@@ -84,10 +87,14 @@ class BackgroundCell(Cell):
 
 
 class InnerCell(Cell):
+    has_run_folder = False
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         name = self._options.into
-        job = _core.JobStore(environment()).open(name)
+        job = _core.JobStore(environment(), self._options.store).open(name)
+        if not job.is_background():
+            raise UsageError(f"into={name}: that is a foreground cell's run, and no background job")
         self._notes = JobNotes.of(job)
         self._is_remote = self._notes.is_remote
         if not job.is_running():

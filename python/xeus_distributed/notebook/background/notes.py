@@ -88,9 +88,6 @@ class JobNotes:
         known = {field.name for field in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in json.loads(job.notes()).items() if name in known})
 
-    def as_text(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
-
     def is_of(self, body: Body) -> bool:
         return self.cell == _identity_of(body)
 

@@ -177,5 +177,5 @@ class GroupCell(Cell):
     @collection_paused()
     def _bind(self, unbound: Unbound) -> dict[int, RankError]:
         errors = super()._bind(unbound)
-        self._group.record_pulled(self._serial, unbound.bound, self._options.gather)
+        self._group.record_pulled(self._serial, unbound.run.bound, self._options.gather)
         return errors

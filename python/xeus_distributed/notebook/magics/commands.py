@@ -13,8 +13,8 @@ from ...common.cell_format import POST_MORTEM
 from ...common.installed import PACKAGE_FOLDER
 from ...errors import error_of
 from ...terminal import stopping_jobs
-from ...terminal.job_commands import printable
-from ..environment import environment
+from ...terminal.job_commands import forget, printable
+from ..environment import configured_store, environment
 from ..text.expansion import Expand, unfilled
 from .kernel_state import KernelState
 
@@ -58,33 +58,32 @@ def _stop_by_name(session: _core.Session, name: str, prefix: str) -> str:
     """A name means a group if there is one, unless it comes as `background=NAME`. No name never stops a job."""
     if not name or prefix == "group=" or (not prefix and session.has_group(name)):
         return session.stop(name)
-    store = _core.JobStore(environment())
+    store = configured_store(session)
     if not prefix and store.find(name) is None:
         try:
             return session.stop(name)
         except _core.Refusal as error:
-            jobs = store.names()
+            jobs = store.job_names()
             listed = f"; the background jobs are {', '.join(jobs)}" if jobs else ""
             raise UsageError(printable(f"{error}{listed}")) from None
     return stopping_jobs.stop(store.open(name))
 
 
-def _jobs(_: Call) -> None:
-    print(_core.JobStore(environment()).describe(), end="")
+def _jobs(call: Call) -> None:
+    print(configured_store(call.state.session).describe(), end="")
 
 
 def _attach(call: Call) -> BaseException | None:
     from ..background.attaching import attach
     from ..front_end.view import View
 
-    return attach(call.state.notebook, _core.JobStore(environment()).open(call.words[0]), View(call.state.shell))
+    return attach(call.state.notebook, configured_store(call.state.session).open(call.words[0]), View(call.state.shell))
 
 
 def _forget(call: Call) -> None:
-    store = _core.JobStore(environment())
+    store = configured_store(call.state.session)
     for name in (name for word in call.words for name in word.split(",") if name):
-        store.forget(name)
-        print(printable(f"Forgot the job '{name}'."))
+        print(forget(store, name))
 
 
 def _logs(call: Call) -> None:
@@ -106,7 +105,9 @@ def _check(call: Call) -> None:
     program = os.fsencode(os.path.join(PACKAGE_FOLDER, "xdistributed-check"))
     request = _core.Request(options, [program], _core.Environment({**variables, **os.environb}))
     nodes.add_installation(request, options)
-    outcome = supervise.show(session, lambda: session.start(request, "", view.has_front_end), view, lambda ended: ended)
+    outcome = supervise.show(
+        session, lambda: session.start(request, "", view.has_front_end), view, lambda ended, _: ended
+    )
     if outcome.was_interrupted:
         raise KeyboardInterrupt
     if outcome.error is not None:
@@ -132,7 +133,25 @@ def _auto(call: Call) -> None:
 
 
 def _recover(call: Call) -> None:
-    call.state.notebook.recovery.run_command(call.words)
+    from ..runs.fetching import fetch
+
+    notebook = call.state.notebook
+    notebook.recovery.run_command(call.words, lambda run, node: fetch(notebook, run, node))
+
+
+def _runs(call: Call) -> None:
+    from ..runs import listing
+
+    print(listing.describe(configured_store(call.state.session)), end="")
+
+
+def _show(call: Call) -> None:
+    from ..runs import showing
+
+    store = configured_store(call.state.session)
+    names = (name for word in call.words for name in word.removeprefix("run=").split(",") if name)
+    plain, html = showing.describe([store.open(name) for name in dict.fromkeys(names)])
+    call.state.shell.display_pub.publish({"text/plain": plain, "text/html": html}, {})
 
 
 COMMANDS = {
@@ -142,7 +161,7 @@ COMMANDS = {
     "attach": Command(
         _attach, "NAME", "show a job's output from its start, follow it to its end, and bind its results"
     ),
-    "forget": Command(_forget, "NAME", "delete a finished job's output and results"),
+    "forget": Command(_forget, "NAME", "delete a finished job or run, with its output and saves"),
     "logs": Command(_logs, "[RANK]", "the last cell's logs"),
     "config": Command(_config, "[OPTIONS]", "set defaults for later cells; `config reset` clears them"),
     "check": Command(_check, "[OPTIONS]", "test the GPUs and NCCL"),
@@ -150,6 +169,8 @@ COMMANDS = {
     "debug": Command(_debug, "[RANK]", "open pdb where a group's last cell failed; %debug does the same"),
     "auto": Command(_auto, "on|off", "run every cell on the ranks, with the defaults"),
     "recover": Command(
-        _recover, "[NAMES]", "bind what the ranks saved when a cell failed, or when their copy was replaced"
+        _recover, "[NAMES]", "bind what ranks saved, in this kernel or an earlier one; run=RUN picks the run"
     ),
+    "runs": Command(_runs, "", "the kept runs, and what can be recovered from each"),
+    "show": Command(_show, "RUN...", "a run's cell, options, small inputs and curves; several are compared"),
 }

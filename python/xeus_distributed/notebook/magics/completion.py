@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from IPython import get_ipython
 from IPython.core import completer
 
 from ... import _core
@@ -56,7 +57,7 @@ def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:
 
 def _job_names() -> list[str]:
     try:
-        return _core.JobStore(environment()).names()
+        return _core.JobStore(environment(), get_ipython()._xeus_distributed.default_store()).names()
     except _core.Refusal:
         return []
 

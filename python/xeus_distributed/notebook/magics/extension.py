@@ -116,6 +116,9 @@ class Magics:
         except (_core.Refusal, UnicodeError) as error:
             raise UsageError(str(error)) from None
 
+    def default_store(self) -> str:
+        return self._state.session.default_store()
+
     def run_automatic_cell(self) -> None:
         with self._plain_errors():
             error = self._state.run_cell("", self._state.automatic.cell, has_magic_line=False)

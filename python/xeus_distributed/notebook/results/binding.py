@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,7 @@ from ...errors import RankError, error_of
 from ...transfer import carried_modules, fingerprints, parcel, salvage, stored_code
 from ...transfer.garbage import collection_paused
 from ...transfer.scan import TransferError
+from ...transfer.stored_parcel import DamagedSave
 from .unbound import Unbound
 
 _ABSENT = object()
@@ -35,8 +38,11 @@ class Binder:
 
     def bind(self, unbound: Unbound) -> dict[int, RankError]:
         """Binds the results. Returns the errors that are gathered for trials whose results are missing or broken."""
-        options, results = unbound.options, unbound.results()
-        errors = {index: error_of(error) for index, one in enumerate(unbound.outcome.tasks) if (error := one.error)}
+        try:
+            options, results = unbound.options, unbound.results()
+        except TransferError as error:
+            raise RankError(f"the ranks finished, but {error}; no result was bound") from None
+        errors = {index: error_of(own) for index, one in enumerate(unbound.outcome.tasks) if (own := one.error)}
         before: dict[str, Any] = {}
         linked: list[str] = []
         bound: dict[str, Any] = {name: [] for name in options.gather}
@@ -68,7 +74,7 @@ class Binder:
                 del self._namespace[name]
             raise
         self._namespace.update(bound)
-        unbound.bound, unbound.bound_tasks = bound, results.keys() - errors.keys()
+        unbound.run.bound, unbound.run.bound_tasks = bound, results.keys() - errors.keys()
         self._helpers.update((name, self._namespace[name]) for name in before)
         if linked:
             verb = "shares" if len(linked) == 1 else "share"
@@ -80,6 +86,8 @@ class Binder:
         before: dict[str, Any] = {}
         try:
             return self._load(sent, wanted, before, sent.load), {}
+        except DamagedSave:
+            raise
         except TransferError:
             return self._load_what_it_can(sent, wanted, before)
         finally:
@@ -90,9 +98,8 @@ class Binder:
     ) -> tuple[dict[str, Any], dict[str, str]]:
         problems: dict[str, str] = {}
         try:
-            return self._load(
-                sent, wanted, before, lambda take: problems.update(salvage.load(sent, take) or {})
-            ), problems
+            values = self._load(sent, wanted, before, lambda take: problems.update(salvage.load(sent, take) or {}))
+            return values, problems
         except TransferError as error:
             return {}, dict.fromkeys(wanted, str(error))
 
@@ -113,10 +120,13 @@ class Binder:
                 unbound[name] = value
 
         stored_code.prepare_for(sent.header)
-        carried_modules.provide(sent.header.get("modules", {}), self._new_folder)
-        parcel.import_submodules(sent.header["imports"])
-        with collection_paused():
-            load(receive)
+        with carried_modules.provided(sent.header.get("modules", {}), self._new_folder):
+            for module in sent.header["imports"]:
+                # An import that only works in a rank costs just the values that need it, which are named next.
+                with contextlib.suppress(Exception, SystemExit):
+                    importlib.import_module(module)
+            with collection_paused():
+                load(receive)
         for name in sorted(clashes):
             lead = f"code that came back reads `{name}`, and here it sees the notebook's"
             if name not in unbound:

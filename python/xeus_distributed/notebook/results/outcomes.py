@@ -23,17 +23,19 @@ def take(unbound: Unbound, recovery: Recovery, bind: Bind, advice: str = "") -> 
         error = _bind(unbound, bind)
     except BaseException:
         # The results stay recoverable after any error, such as a Stop while they are being rebuilt.
-        for line in recovery.settle(unbound).splitlines():
+        for line in recovery.settle(unbound):
             notices.say(line)
         raise
-    advice += recovery.settle(unbound)
+    lines = recovery.settle(unbound)
     if unbound.options.profile and outcome.tasks:
         from . import profiles
 
         profiles.write(unbound.options, unbound.saves("profile"))
     if error is None:
+        for line in lines:
+            notices.say(line)
         return None
-    error.details += advice
+    error.details += advice + "".join(f"{line}\n" for line in lines)
     return _interrupt(str(error), error.details) if outcome.was_interrupted else error
 
 

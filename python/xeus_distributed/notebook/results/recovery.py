@@ -1,88 +1,94 @@
-"""`%distributed recover`: what ranks saved when their cell bound nothing, or when the notebook replaced their copy."""
+"""`%distributed recover`: finds the run that has a name, among this kernel's and then among its folder's."""
 
 from __future__ import annotations
 
-import collections
-import functools
-import importlib
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
 
 from ... import _core
 from ...common import notices
-from ...transfer.parcel import Parcel
+from . import advice
 from .binding import Binder
+from .kept_run import KeptRun, notes_of
+from .restoring import Restoring
 from .unbound import Unbound
 
-_FLAGS = ("--earlier", "--discard")
+_RUNS_IN_MEMORY = 20
 
 
-@dataclass(eq=False)
-class _Copy:
-    """One rank's parcel. Loaded values are kept, so that names which are recovered one by one stay linked."""
-
-    task: int
-    parcel: Parcel
-    values: dict[str, Any] = field(default_factory=dict)
-    problems: dict[str, str] = field(default_factory=dict)
-
-    @property
-    def names(self) -> list[str]:
-        return self.parcel.header["wanted"] + self.parcel.header["linked"]
-
-
-@dataclass(eq=False)
-class _Saved:
-    copies: dict[int, _Copy]
-    """The parcels that hold the name, by task."""
-    places: list[Any] | None
-    """For a gathered name, what stands where a rank saved nothing."""
-    origin: str
-    seconds: float
-    was_recovered: bool = False
-    on_recovered: Callable[[], None] = lambda: None
+class _Request(NamedTuple):
+    names: list[str]
+    run: str
+    rank: int | None
+    step: int | None
+    flags: set[str]
 
 
 class Recovery:
-    def __init__(self, namespace: dict[str, Any], binder: Binder) -> None:
-        self._namespace, self._binder = namespace, binder
+    def __init__(self, namespace: dict[str, Any], binder: Binder, store: Callable[[], _core.JobStore]) -> None:
+        self._namespace, self._binder, self._store = namespace, binder, store
         self._unsettled: list[Unbound] = []
-        self._saved: dict[str, _Saved] = {}
-        self._earlier: dict[str, _Saved] = {}
-        """By name, a longer run's value that a shorter run's would have pushed out before anyone recovered it."""
-        self._latest: list[str] = []
+        self._runs: dict[str, KeptRun] = {}
+        """By id, those that this kernel has run, attached to or recovered from. The latest is last."""
+        self._discarded: dict[str, set[str]] = {}
+        self._bound: set[str] = set()
+        """The ids of the runs that left this kernel nothing but their bound results."""
 
     def hold(self, unbound: Unbound) -> Unbound:
-        """Holds a cell's results, so that `recover` has them whatever goes wrong from here on."""
+        """Takes the cell's results, so that whatever goes wrong afterwards leaves them to `recover`."""
         self._settle_all()
         self._unsettled.append(unbound)
         return unbound
 
-    def settle(self, unbound: Unbound) -> str:
-        """Keeps what has not been bound. Returns the lines that say so, for the cell's error."""
-        self._keep_replaced(unbound)
-        outcome, options = unbound.outcome, unbound.options
-        has_succeeded = outcome.error is None and unbound.bound
-        by_attempt: dict[int, list[_core.Returned]] = collections.defaultdict(list)
-        for one in sorted(outcome.parcels, key=lambda one: (one.attempt, one.task, one.member, one.is_save)):
-            is_last = one.attempt == outcome.last_attempt
-            if (one.task not in unbound.bound_tasks) if is_last else not has_succeeded:
-                by_attempt[one.attempt].append(one)
-        advice, kept = "", list[_Saved]()
-        for attempt, parcels in by_attempt.items():
-            origin = f"from {unbound.label}" + ("" if attempt == outcome.last_attempt else " before a restart")
-            copies = [_Copy(one.task, Parcel(one.data)) for one in parcels]
-            copies = [one for one in copies if one.parcel.header.get("reason", "failed") == "failed"]
-            places = {name: list(unbound.bound.get(name, [None] * len(outcome.tasks))) for name in options.gather}
-            saved = self._keep(copies, places, origin, max(one.seconds for one in parcels))
-            advice = self._describe_kept(copies, list(saved), bool(options.each and unbound.bound)) or advice
-            kept += saved.values()
-        _call_once_recovered(kept, unbound.on_collected)
+    def settle(self, unbound: Unbound) -> list[str]:
+        """Keeps what has not been bound. Returns the lines that say so."""
+        run, outcome = unbound.run, unbound.outcome
+        run.task_count = len(outcome.tasks)
+        copies = unbound.keep_the_rest()
         self._unsettled = [one for one in self._unsettled if one is not unbound]
-        return advice
+        if not outcome.tasks or (run.job is None and not copies):
+            return ["Nothing was saved."] if outcome.error is not None and outcome.had_work_to_lose else []
+        for line in advice.on_replaced([one for one in copies if one.reason == "replaced"], unbound.options.push):
+            notices.say(line)
+        lines = advice.on_the_rest(unbound, [one for one in copies if one.reason != "replaced"])
+        if run.names() or (outcome.was_cut_off and run.unfetched_nodes()):
+            self._remember(run)
+            lines += self._on_longer_runs(run)
+        else:
+            self._bound.add(run.notes["id"])
+        if outcome.is_whole and not outcome.was_cut_off:
+            run.mark_if_collected()
+        # Looking through the store takes a moment, so runs that added little to it seldom do.
+        is_small = not copies and not run.bound and max(one.duration for one in outcome.tasks) < 10
+        if unbound.store is not None and run.job is not None and (not is_small or run.notes["id"].endswith("0")):
+            _core.keep_within_budget(unbound.store)
+        return lines
+
+    def _remember(self, run: KeptRun) -> None:
+        self._runs.pop(run.notes["id"], None)
+        self._runs[run.notes["id"]] = run
+        # What is on the disk can be loaded again, and must not pile up in memory.
+        for older in list(self._runs.values())[:-1]:
+            older.free_memory()
+        on_disk = [
+            name for name, one in self._runs.items() if one.job is not None and not one.notes["options"].get("store")
+        ]
+        for name in on_disk[:-_RUNS_IN_MEMORY]:
+            del self._runs[name]
+
+    def _on_longer_runs(self, run: KeptRun) -> list[str]:
+        found = ((name, _earlier(name, list(reversed(self._runs.values())))) for name in run.names())
+        return [
+            f"The `{name}` from {one[0].label}{' before a restart' * (one[0] is run)} is kept too: "
+            f"%distributed recover --earlier {name}"
+            for name, one in found
+            if one is not None
+        ]
 
     def _settle_all(self) -> None:
         for unbound in list(self._unsettled):
@@ -90,119 +96,126 @@ class Recovery:
 
     def has(self, name: str) -> bool:
         self._settle_all()
-        return name in self._saved
-
-    def _keep_replaced(self, unbound: Unbound) -> None:
-        copies = sorted((_Copy(*one) for one in unbound.saves("replaced")), key=lambda one: one.task)
-        names = self._keep(copies, {}, f"replaced in {unbound.label}", 0)
-        if unasked := [name for name in names if name not in unbound.options.push]:
-            command = f"%distributed recover {' '.join(unasked)}"
-            notices.say(f"the ranks had changed {notices.quoted(unasked)}, and their copy is saved: {command}")
-        for line in _problems_of(copies):
-            notices.say(line)
-
-    def _describe_kept(self, copies: list[_Copy], names: list[str], is_partly_bound: bool) -> str:
-        lines = _problems_of(copies)
-        if names:
-            as_weights = {name for copy in copies for name in copy.parcel.header.get("state_dicts", ())}
-            described = ", ".join(f"`{name}` (its state dict)" if name in as_weights else f"`{name}`" for name in names)
-            who = "The unfinished trials" if is_partly_bound else "Nothing was bound, but the ranks"
-            lines.append(f"{who} saved {described}. To bind what they saved, run: %distributed recover")
-            lines += (
-                f"The `{name}` {self._earlier[name].origin} is kept too: %distributed recover --earlier {name}"
-                for name in names
-                if name in self._earlier
-            )
-        return "".join(f"{line}\n" for line in lines)
-
-    def _keep(
-        self, copies: list[_Copy], gathered: dict[str, list[Any]], origin: str, seconds: float
-    ) -> dict[str, _Saved]:
-        """`copies` are in order of preference."""
-        kept = {}
-        for name in dict.fromkeys(name for copy in copies for name in copy.names):
-            having: dict[int, _Copy] = {}
-            for copy in copies:
-                if name in copy.names and (name in gathered or not having):
-                    having.setdefault(copy.task, copy)
-            candidates = [one for one in (self._saved.get(name), self._earlier.pop(name, None)) if one is not None]
-            if longer := [one for one in candidates if not one.was_recovered and one.seconds > max(2 * seconds, 1)]:
-                self._earlier[name] = max(longer, key=lambda one: one.seconds)
-            kept[name] = self._saved[name] = _Saved(having, gathered.get(name), origin, seconds)
-        self._latest = list(kept) or self._latest
-        return kept
-
-    def run_command(self, words: list[str]) -> None:
-        self._settle_all()
-        names = [name for word in words if word not in _FLAGS for name in word.split(",") if name]
-        store = self._earlier if "--earlier" in words else self._saved
-        if not store:
-            raise UsageError("nothing has been saved. Ranks save the names in pull= and gather= when their cell fails")
-        for name in (name for name in names if name not in store):
-            raise UsageError(f"`{name}` has not been saved; there is {notices.quoted(list(store))}")
-        if "--discard" in words:
-            for name in names or list(store):
-                del store[name]
-                self._earlier.pop(name, None)
-            return
-        names = names or [name for name in self._latest if name in store] or list(store)
-        # What shares a model's tensors has to come with it.
-        linked = (name for one in names for copy in store[one].copies.values() for name in copy.parcel.header["linked"])
-        for name in dict.fromkeys([*names, *(name for name in linked if name in store)]):
-            print(self._recover(name, store[name]))
-
-    def _recover(self, name: str, saved: _Saved) -> str:
-        for copy in saved.copies.values():
-            self._load(copy, name)
-        values = {rank: copy.values[name] for rank, copy in saved.copies.items() if name in copy.values}
-        first = next(iter(saved.copies.values()))
-        if not values:
-            return f"`{name}` is not bound: {first.problems.get(name, 'it could not be rebuilt')}"
-        line = f"Bound `{name}`, {saved.origin}"
-        if saved.places is None:
-            ((rank, self._namespace[name]),) = values.items()
-            line += f", as rank {rank} had it"
-        else:
-            self._namespace[name] = [values.get(rank, one) for rank, one in enumerate(saved.places)]
-            if lacking := [str(rank) for rank, one in enumerate(saved.places) if one is None and rank not in values]:
-                line += f", with None for rank {', '.join(lacking)}"
-        if name in first.parcel.header.get("state_dicts", ()):
-            line += ". It could not be pickled, so this is its state dict: give it to a new model's load_state_dict"
-        if len(values) == len(saved.copies):
-            saved.was_recovered = True
-            saved.on_recovered()
-        return line + "."
-
-    def _load(self, copy: _Copy, name: str) -> None:
-        """A value that could not be rebuilt is tried again, since the user may have mended the cause."""
-        if name not in copy.values:
-            importlib.invalidate_caches()
-            values, copy.problems = self._binder.unpack(copy.parcel, set(copy.names))
-            copy.values = values | copy.values
+        return any(name in run.names() for run in self._runs.values())
 
     def describe(self) -> str:
         self._settle_all()
-        stores = self._saved, self._earlier
-        parcels = {copy.parcel for store in stores for one in store.values() for copy in one.copies.values()}
-        size = _core.format_bytes(sum(parcel.size for parcel in parcels))
-        return f"Saved for %distributed recover: {', '.join(self._saved)} ({size})\n" if self._saved else ""
+        names = dict.fromkeys(name for run in self._runs.values() for name in run.names())
+        return f"Saved for %distributed recover: {', '.join(names)}\n" if names else ""
+
+    def _candidates(self) -> Iterator[KeptRun]:
+        """The latest first. The store is read only if this kernel's own runs do not have what is wanted."""
+        for run_id, run in list(self._runs.items()):
+            # A job whose name was used again is found anew, under its number.
+            if run.job is not None and run.job.was_deleted() and not any(one.opener for one in run.in_memory):
+                del self._runs[run_id]
+        yield from reversed(list(self._runs.values()))
+        found = []
+        with contextlib.suppress(_core.Refusal):
+            store = self._store()
+            for name in store.names():
+                with contextlib.suppress(_core.Refusal, ValueError):
+                    notes = notes_of(job := store.open(name))
+                    is_new = notes["id"] not in self._runs and notes["id"] not in self._bound
+                    if is_new and notes["folder"] == os.getcwd() and not job.is_running():
+                        found.append((job.started_at(), notes, job))
+        for _, notes, job in sorted(found, key=lambda one: one[0], reverse=True):
+            run = KeptRun(notes, job)
+            run.discarded = self._discarded.get(notes["id"], set())
+            yield run
+
+    def run_command(self, words: list[str], fetch: Callable[[KeptRun, str], None]) -> None:
+        """`fetch` brings a run's saves from one of its nodes."""
+        self._settle_all()
+        request = _read(words)
+        runs = iter([self._named(request.run)]) if request.run else self._candidates()
+        if "--discard" in request.flags:
+            return self._discard(list(runs), request.names)
+        wanted, seen = dict.fromkeys(request.names), list[KeptRun]()
+        for run in runs:
+            _complete(run, list(wanted), fetch)
+            seen.append(run)
+            has = run.names(with_autosaves=bool(request.run))
+            if (names := [name for name in wanted or has if name in has]) and "--earlier" not in request.flags:
+                self._restore(run, {name: run.attempts(name)[0][0] for name in names}, request)
+                if not (wanted := dict.fromkeys(name for name in wanted if name not in names)):
+                    return None
+            elif run.damage:
+                print(*run.damage, sep="\n")
+        known = list(dict.fromkeys(name for run in seen for name in run.names(with_autosaves=bool(request.run))))
+        if "--earlier" in request.flags:
+            longer = {name: one for name in wanted or known if (one := _earlier(name, seen)) is not None}
+            for name, (run, attempt) in longer.items():
+                self._restore(run, {name: attempt}, request, is_latest=False)
+            if longer and longer.keys() >= wanted.keys():
+                return None
+            raise UsageError("no longer run has a save that is still to be recovered; %distributed runs lists them all")
+        if not known:
+            where = f"the run '{request.run}'" if request.run else "this folder's runs"
+            raise UsageError(f"nothing has been saved by {where}; %distributed runs lists what can be recovered")
+        raise UsageError(f"`{next(iter(wanted))}` has not been saved; there is {notices.quoted(known[:20])}")
+
+    def _named(self, name: str) -> KeptRun:
+        known = (one for one in self._runs.values() if one.job is not None and not one.job.was_deleted())
+        if run := next((one for one in known if one.job is not None and one.job.name == name), None):
+            run.discarded = set()
+            return run
+        job = self._store().open(name)
+        return KeptRun(notes_of(job), job)
+
+    def _restore(self, run: KeptRun, attempts: dict[str, int], request: _Request, is_latest: bool = True) -> None:
+        if is_latest and run.notes["id"] not in self._runs:
+            self._remember(run)
+        for attempt in dict.fromkeys(attempts.values()):
+            names = [name for name in attempts if attempts[name] == attempt]
+            for line in Restoring(self._namespace, self._binder, run, attempt, request.rank, request.step).bind(names):
+                print(_core.printable(line.encode(errors="replace"), False))
+
+    def _discard(self, runs: list[KeptRun], names: list[str]) -> None:
+        """What is on the disk stays there, for `run=` and for other kernels."""
+        for run in runs:
+            run.discarded.update(names or run.names(with_autosaves=True))
+            run.in_memory = [one for one in run.in_memory if not run.discarded.issuperset(one.names)]
+            run.free_memory()
+            self._discarded[run.notes["id"]] = run.discarded
 
 
-def _call_once_recovered(kept: list[_Saved], act: Callable[[], None]) -> None:
-    waiting = set(map(id, kept))
+def _read(words: list[str]) -> _Request:
+    flags = {word for word in words if word in ("--earlier", "--discard")}
+    settings = dict(word.split("=", 1) for word in words if "=" in word)
+    if unknown := settings.keys() - {"run", "rank", "step"} or [
+        one for one in words if one[0] == "-" and one not in flags
+    ]:
+        raise UsageError(
+            f"recover does not take {min(unknown)}; it takes names, run=, rank=, step=, --earlier and --discard"
+        )
+    if not all(settings.get(name, "0").isdecimal() for name in ("rank", "step")) or not settings.get("run", "any"):
+        raise UsageError("recover needs a number after rank= and step=, and a run's name after run=")
+    paths = (name for word in words if word not in flags and "=" not in word for name in word.split(",") if name)
+    rank, step = (int(settings[name]) if name in settings else None for name in ("rank", "step"))
+    return _Request([path.rpartition(".")[2] for path in paths], settings.get("run", ""), rank, step, flags)
 
-    def strike_off(address: int) -> None:
-        waiting.discard(address)
-        if not waiting:
-            act()
 
-    for one in kept:
-        one.on_recovered = functools.partial(strike_off, id(one))
-    if not kept:
-        act()
+def _earlier(name: str, runs: list[KeptRun]) -> tuple[KeptRun, int] | None:
+    """The run and attempt with the longest work on that name, if that is much longer than the latest."""
+    found = [(seconds, run, attempt) for run in runs if name in run.names() for attempt, seconds in run.attempts(name)]
+    longer = [
+        one
+        for one in found[1:]
+        if one[0] > max(2 * found[0][0], 1) and (one[1] is found[0][1] or name not in one[1].recovered)
+    ]
+    return max(longer, key=lambda one: one[0])[1:] if longer else None
 
 
-def _problems_of(copies: list[_Copy]) -> list[str]:
-    saved = {name for copy in copies for name in copy.names}
-    problems = {name: why for copy in copies for name, why in copy.parcel.header.get("problems", {}).items()}
-    return [f"`{name}` was not saved ({why})" for name, why in problems.items() if name not in saved]
+def _complete(run: KeptRun, names: list[str], fetch: Callable[[KeptRun, str], None]) -> None:
+    """Waits for ranks that are still saving, and fetches from the run's nodes until one save has all that is needed."""
+    if run.job is None or run.job.was_deleted() or run.job.is_running():
+        return
+    if _core.SaveFolder(run.job).is_being_written():
+        print(f"Waiting for the ranks of {run.label}, which are still saving.", flush=True)
+        while _core.SaveFolder(run.job).is_being_written():
+            time.sleep(0.05)
+    for node in run.unfetched_nodes():
+        if not run.lacks_anything(names):
+            return
+        fetch(run, node)

@@ -44,9 +44,7 @@ def cell_body(description: Description, trial: int | None, folder: str, saver: S
             debugger.current.set_breakpoints(requests, f"rank {place.rank}" if trial is None else f"trial {trial}")
         if description["profile"]:
             profiler = frameworks.load("profiler")
-            stack.enter_context(
-                profiler.profiling(folder, lambda trace: saver.save({"trace": trace}, ["trace"], "profile"))
-            )
+            stack.enter_context(profiler.profiling(folder, saver.hand_over_profile))
         try:
             yield
         except BaseException as error:

@@ -7,6 +7,7 @@ import re
 import threading
 from typing import Any
 
+from ... import _core
 from ...common import place
 from ...common.private_names import relied_on
 from .. import link
@@ -62,6 +63,7 @@ def patch_signals(module: Any) -> None:
         original(self)
         if link.is_rank() and threading.current_thread() is threading.main_thread():
             stack_dumps.arm()
+            _core.catch_termination(-1)
 
     module._SignalConnector.teardown = teardown
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
+import threading
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 
@@ -24,3 +27,51 @@ def call_after_steps(after_step: Callable[[Callable[[], bool]], None]) -> None:
         return codes.count(codes[codes.index(hook.__code__) + 1]) > 1
 
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(hook)
+
+
+def watch_updates(clock: Any, note_step: Callable[[Any, FrameType], None]) -> None:
+    """Tells a `StepClock` when each update begins and ends. `note_step` gets the optimizer, and its caller's frame."""
+    torch, hooks = sys.modules["torch"], sys.modules["torch.optim.optimizer"]
+
+    def before(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if torch.compiler.is_compiling() or not clock.before_update(sys._getframe(1)):
+            return None
+        if callable(options.get("closure")):
+            return arguments, {**options, "closure": clock.computing(options["closure"])}
+        if len(arguments) > 1 and callable(arguments[1]):
+            return (arguments[0], clock.computing(arguments[1]), *arguments[2:]), options
+        return None
+
+    def after(optimizer: Any, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            frame = sys._getframe(1)
+            clock.after_update(frame, lambda: note_step(optimizer, frame))
+
+    hooks.register_optimizer_step_pre_hook(before)
+    hooks.register_optimizer_step_post_hook(after)
+
+
+def call_before_training_pass(act: Callable[[], None]) -> Callable[[], None]:
+    """Calls `act` before each forward pass of the main thread that records gradients. Returns what ends that."""
+    torch = sys.modules["torch"]
+
+    def hook(*_: Any) -> None:
+        is_training = not torch.compiler.is_compiling() and torch.is_grad_enabled()
+        if is_training and threading.current_thread() is threading.main_thread():
+            act()
+
+    return torch.nn.modules.module.register_module_forward_pre_hook(hook).remove
+
+
+def call_when_memory_is_wanted(act: Callable[[], None]) -> None:
+    """As when a new model is built, or the GPU's cache is emptied."""
+    torch = sys.modules["torch"]
+    empty_cache = torch.cuda.empty_cache
+
+    @functools.wraps(empty_cache)
+    def release_and_empty_cache() -> None:
+        act()
+        empty_cache()
+
+    torch.cuda.empty_cache = release_and_empty_cache
+    torch.nn.modules.module.register_module_parameter_registration_hook(lambda *_: act())

@@ -12,7 +12,7 @@ from ...common.cell_format import Description
 from ...transfer import parcel
 from ...transfer.names import names_in
 from .. import ending, errors, execution, frameworks, link, messages, rewrite
-from ..results import packing
+from ..results import owed
 from . import side_effects
 from .inner_names import InnerNames
 from .job_objects import JobObjects
@@ -97,8 +97,8 @@ class InnerCell:
             self._value = execution.execute(description, code, scope)
         scope.use_what_functions_read()
         copies.check_for_changes(wanted)
-        if wanted and (results := packing.pack_for(self._order, description, scope.for_results(wanted))) is not None:
-            link.hand_over(self.number, results, is_save=False)
+        if wanted:
+            owed.hand_over(self._order, description, scope.for_results(wanted), None)
 
     def _finish(self) -> None:
         # The supervisor keeps these lines, to say what a restart undoes.

@@ -34,6 +34,8 @@ class Namespace:
         self.values.update({name: getattr(place, name) for name in PREDEFINED}, __builtins__=builtins, __cached__=None)
         self.assigned: set[str] = set()
         """The names that this rank's cells have assigned, which only a later assignment in the notebook replaces."""
+        self.received: set[str] = set()
+        """The names that have come from the notebook."""
         self._marked: dict[str, None] = {}
         self._before: dict[str, tuple[int, Any]] = {}
         self._digests: dict[str, int | None] = {}
@@ -97,6 +99,7 @@ class Namespace:
                     replaced[name] = self.values[name]
                 self.values[name] = with_own_gpu(value)
                 arrived.append(name)
+                self.received.add(name)
 
         parcel.import_submodules(description["imports"] + description["leading_imports"])
         if data_path or description["setups"]:
@@ -146,7 +149,7 @@ class Namespace:
             if _is_work(old) and (digest_of(old) or False) != self._digests.get(name)
         ]
         if changed:
-            saver.save({**self.values, **replaced}, changed, "replaced")
+            saver.save_replaced({**self.values, **replaced}, changed)
 
     def _warn_of_holders(self, replaced: dict[str, Any], renewed: set[str]) -> None:
         """The `renewed` names get a new value from this cell, or from the notebook when they are next used."""

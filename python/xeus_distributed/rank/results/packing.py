@@ -1,139 +1,118 @@
-"""Packs a rank's values for the notebook: all of a cell's results, or as many as can be saved."""
+"""Chooses what goes back with a rank's named values, and writes it all as a parcel in memory or on the disk."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
 from ... import _core
 from ...common import notices
 from ...common.cell_format import Description
+from ...common.kinds import instance_of
 from ...node import node_paths
-from ...transfer import carried_modules, parcel, scan, stored_code
+from ...transfer import carried_modules, parcel, scan, stored_code, stored_parcel
 from ...transfer.pickler import Pickler
-from ...transfer.progress import ProgressLine
-from .. import messages
+from ...transfer.regions import Later
+from ...transfer.way_back import WayBack
+from .. import frameworks
 
 
-def pack_for(order: messages.RunCell, cell: Description, values: Mapping[str, Any]) -> _core.MemoryFile | None:
-    """Packs the names that the supervisor says this rank owes, if there are any."""
-    if not (names := (cell["gather"] if order.owes_gathered else []) + (cell["pull"] if order.owes_pulled else [])):
-        return None
-    with contextlib.closing(ProgressLine("bringing back", lambda text: sys.stderr.write(f"\r{text or ' '}\r"))) as line:
-        return _pack(values, names, cell, line)
+class Packing:
+    """For one moment: no value may change between `choose` and the writing."""
 
+    def __init__(self, values: Mapping[str, Any], cell: Description, way_back: WayBack) -> None:
+        self.values, self.way_back = dict(values), way_back
+        self.header: dict[str, Any] = {}
+        self._cell = cell
+        self._scans: dict[str, scan.Scan] = {}
+        self.forget_scans()
 
-def _pack(
-    values: Mapping[str, Any], names: list[str], cell: Description, progress: parcel.Progress
-) -> _core.MemoryFile:
-    for name in names:
-        if name not in values:
-            close = _core.nearest(name, [other for other in values if not other.startswith("__")])
-            raise scan.TransferError(
-                f"cannot bring back `{name}`: this rank has no such name (the nearest is `{close}`)"
-            )
-    try:
-        return _write(values, names, cell, {}, progress, _scan_cache(cell))
-    except scan.TransferError as error:
-        raise scan.TransferError(f"cannot bring back {error}") from None
-    except _core.Refusal as error:
-        raise scan.TransferError(f"cannot bring back {notices.quoted(names)}: {error}") from None
+    def forget_scans(self) -> None:
+        """Call after a change to the way back."""
+        self.measure = scan.ScanCache(to_notebook=True, way_back=self.way_back)
 
-
-def save(
-    values: Mapping[str, Any], names: list[str], cell: Description, reason: str, progress: parcel.Progress
-) -> _core.MemoryFile:
-    """Packs a save, and leaves out what cannot be pickled or does not fit. The parcel's header says why."""
-    values, sizes, problems, state_dicts = dict(values), {}, {}, []
-    measure = _scan_cache(cell)
-    for name in names:
-        try:
-            sizes[name] = measure(values[name]).findings.size
-        except Exception as error:
-            problems[name] = f"{type(error).__name__}: {error}"
-            with contextlib.suppress(Exception):
-                weights = values[name].state_dict()
-                sizes[name], values[name] = measure(weights).findings.size, weights
-                state_dicts.append(name)
-                del problems[name]
-        progress(0, 0)
-    header = {"reason": reason, "problems": problems, "state_dicts": state_dicts}
-    while True:
-        try:
-            return _write(values, list(sizes), cell, header, progress, measure)
-        except (_core.Refusal, MemoryError) as error:
-            if cell["linked"]:
-                cell = {**cell, "linked": []}
-                continue
-            largest = max(sizes, key=sizes.__getitem__)
-            problems[largest] = f"it does not fit in memory: {error}"
-            del sizes[largest]
-
-
-def _write(
-    values: Mapping[str, Any],
-    names: list[str],
-    cell: Description,
-    header: dict[str, Any],
-    progress: parcel.Progress,
-    measure: scan.ScanCache,
-) -> _core.MemoryFile:
-    """Packs the named values, the values that share their tensors, and the cell's helpers that their code needs."""
-    notebook_names = set(cell["notebook_names"])
-    helpers = {name: one for name, one in values.items() if name not in notebook_names and not name.startswith("__")}
-
-    def close_over(wanted: list[str]) -> dict[str, scan.Scan]:
-        candidates = {name: one for name, one in values.items() if name in wanted or name in helpers}
-        wants = [scan.Want(name, True) for name in wanted]
-        return scan.scan_with_needs(candidates, wants, reassigned=candidates.keys(), measure=measure)
-
-    scans = close_over(names)
-    pulled = {storage for name in scans.keys() & cell["pull"] for storage in scans[name].findings.storages}
-    linked = []
-    for name in (name for name in cell["linked"] if name in values and name not in names):
+    def leave_out_process_parts(self, name: str) -> None:
+        """A model may hold a live loader, a trainer or a lock, and is worth having without."""
+        if not instance_of(value := self.values[name], "torch.nn", "Module"):
+            return
         with contextlib.suppress(Exception):
-            linked += [name] if pulled & measure(values[name]).findings.storages else []
-    if linked:
-        scans = close_over(names + linked)
-    needs = {name for found in scans.values() for name in found.findings.needs}
-    if _outlives_notebook(cell):
-        # The notebook that opens a job's results may have another value under any name, and compares them itself.
-        clashes = needs & scans.keys()
-    else:
-        clashes = {
-            name for name in needs & notebook_names & set(cell["assigned"]) if not _is_imported(values.get(name))
+            self.measure(value)
+            return
+        if paths := frameworks.load("process_parts").leave_out(value, self.way_back):
+            self.forget_scans()
+            parts = notices.quoted(f"{name}.{one}" for one in paths)
+            notices.say(f"`{name}` comes back without {parts}, which cannot leave the rank's process")
+
+    def choose(self, names: list[str], linked: Iterable[str] = (), companions: Iterable[str] = ()) -> None:
+        """Takes the names, their companions, those of `linked` that share their tensors, and their code's helpers."""
+        self._scans = self._close_over(names)
+        pulled = {
+            one for name in self._scans.keys() & self._cell["pull"] for one in self._scans[name].findings.storages
         }
-    header = {
-        **header,
-        "wanted": names,
-        "linked": linked,
-        "imports": scan.imports_of(scans.values()),
-        "modules": carried_modules.describe(
-            (one.findings for one in scans.values()), node_paths.given_path(cell["directory"])
-        ),
-        "clashes": sorted(clashes - {*names, *linked}),
-    }
-    if _outlives_notebook(cell):
-        header |= stored_code.describe(one.findings for one in scans.values())
-    make_pickler = functools.partial(
-        Pickler,
-        to_notebook=True,
-        outlives_notebook=_outlives_notebook(cell),
-        scanned=[one.findings for one in scans.values()],
-    )
-    return parcel.write({name: values[name] for name in scans}, header, make_pickler, progress)
+        along = list(companions)
+        for name in (name for name in linked if name in self.values and name not in (*names, *along)):
+            with contextlib.suppress(Exception):
+                along += [name] if pulled & self.measure(self.values[name]).findings.storages else []
+        if along:
+            self._scans = self._close_over(names + along)
+        findings = [one.findings for one in self._scans.values()]
+        self.header |= {
+            "wanted": names,
+            "linked": along,
+            "imports": scan.imports_of(self._scans.values()),
+            "modules": carried_modules.describe(findings, node_paths.given_path(self._cell["directory"])),
+            "clashes": sorted(self._clashes() - {*names, *along}),
+            "is_for_its_notebook": self._cell["kind"] == "ordinary",
+            **stored_code.describe(findings),
+        }
 
+    def _close_over(self, wanted: list[str]) -> dict[str, scan.Scan]:
+        known = () if self.way_back.outlives_notebook else set(self._cell["notebook_names"])
+        candidates = {
+            name: one
+            for name, one in self.values.items()
+            if name in wanted or (name not in known and not name.startswith("__"))
+        }
+        wants = [scan.Want(name, True) for name in wanted]
+        return scan.scan_with_needs(candidates, wants, reassigned=candidates.keys(), measure=self.measure)
 
-def _outlives_notebook(cell: Description) -> bool:
-    return cell["kind"] != "ordinary"
+    def _clashes(self) -> set[str]:
+        needs = {name for found in self._scans.values() for name in found.findings.needs}
+        if self.way_back.outlives_notebook:
+            # The notebook that opens the parcel may have another value under any name, and compares them itself.
+            return needs & self._scans.keys()
+        reassigned = needs & set(self._cell["notebook_names"]) & set(self._cell["assigned"])
+        return {name for name in reassigned if not _is_imported(self.values.get(name))}
 
+    @property
+    def size(self) -> int:
+        """An estimate that counts twice what the values share."""
+        return sum(one.findings.size for one in self._scans.values())
 
-def _scan_cache(cell: Description) -> scan.ScanCache:
-    return scan.ScanCache(to_notebook=True, outlives_notebook=_outlives_notebook(cell))
+    @property
+    def is_sharded(self) -> bool:
+        return any(one.findings.shards for one in self._scans.values())
+
+    def to_memory(self, progress: parcel.Progress | None, only_shards: bool = False) -> _core.MemoryFile:
+        values, header, make_pickler, extras = self._contents(only_shards)
+        return parcel.write(values, header, make_pickler, progress, extras)
+
+    def to_disk(self, put: Callable[[Any], str], only_shards: bool = False) -> str:
+        return stored_parcel.write(put, *self._contents(only_shards))
+
+    def _contents(
+        self, only_shards: bool
+    ) -> tuple[dict[str, Any], dict[str, Any], Callable[..., Pickler], list[Later]]:
+        findings = {name: one.findings for name, one in self._scans.items()}
+        table, extras = frameworks.load("own_shards").collect(findings, self.way_back) if self.is_sharded else ({}, [])
+        header = {**self.header, "shards": table, **({"wanted": [], "linked": []} if only_shards else {})}
+        make_pickler = functools.partial(
+            Pickler, to_notebook=True, way_back=self.way_back, scanned=list(findings.values())
+        )
+        return {name: self.values[name] for name in findings if not only_shards}, header, make_pickler, extras
 
 
 def _is_imported(value: Any) -> bool:

@@ -13,7 +13,8 @@ from ...common import gpu_placement, notices
 from ...common.kinds import has_class_named
 from ...common.private_names import relied_on
 from ..holders import name_holding
-from ..regions import LARGE, Block
+from ..regions import LARGE, Block, Later
+from . import shards
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 CPU = torch.device("cpu")
@@ -44,12 +45,19 @@ def reduce_storage(storage: Any, pickler: Any) -> Any:
         return _rebuild_storage, (_NOTHING, gpu)
     if gpu is None and size <= SMALL:
         return _rebuild_storage, (bytearray(_core.read_memory(start, size)), None)
-    if gpu is not None:
-        _core.require_memory(size)
-        host = torch.empty(size, dtype=torch.uint8, device="cpu")
-        # Unlike the storage's methods, `copy_` lets go of the GIL, so a rank behind a stuck collective can be freed.
-        storage = host.copy_(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)).untyped_storage()
-    return _rebuild_storage, (Block(storage.data_ptr(), storage.data_ptr() + size, [storage]), gpu)
+    if gpu is None:
+        return _rebuild_storage, (Block(start, start + size, [storage]), None)
+    later = Later(size, lambda: memory_of(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)))
+    return _rebuild_storage, (pickler.buffer_for(later) if size >= LARGE else pickle.PickleBuffer(later.fetch()), gpu)
+
+
+def memory_of(tensor: Any) -> Any:
+    """The tensor's elements in order, as a buffer in this machine's memory."""
+    if not (tensor.device == CPU and tensor.is_contiguous()):
+        _core.require_memory(tensor.nbytes)
+        # Unlike a storage's own methods `copy_` lets go of the GIL, so a rank behind a stuck collective can be freed.
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+    return Block(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes, [tensor]).memory()
 
 
 def _storage_in(block: Any, offset: int, size: int) -> Any:
@@ -95,10 +103,12 @@ def reduce_tensor(tensor: Any, pickler: Any) -> Any:
         return _tensor_on, (storage, tensor.dtype, tuple(shape), strides, offset)
     if kind not in _PLAIN:
         if pickler.to_notebook and has_class_named(tensor, "DTensor"):
-            raise pickle.PicklingError("it is one shard of a tensor; call .full_tensor() on every rank first")
+            return shards.reduce_tensor(tensor, pickler)
         added = kind.__mro__[: kind.__mro__.index(torch.Tensor)]
         if any(name in vars(cls) for cls in added if cls not in _PLAIN for name in _OWN_PICKLING):
             return NotImplemented
+    if pickler.way_back.drops_frozen and isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad:
+        return _absent_parameter, (tuple(tensor.shape), tensor.dtype)
     is_leaf = tensor.is_leaf
     if not is_leaf and (base := _leaf_under(tensor)) is not None:
         return _view_of, (base, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
@@ -189,7 +199,7 @@ def _extras(tensor: Any, is_leaf: bool, pickler: Any) -> dict[str, Any]:
     extras = {"__dict__": vars(tensor)} if vars(tensor) else {}
     if not tensor.requires_grad and not (is_leaf and tensor.grad is not None):
         return extras
-    if (is_leaf or tensor.retains_grad) and tensor.grad is not None:
+    if (is_leaf or tensor.retains_grad) and tensor.grad is not None and not pickler.way_back.drops_gradients:
         extras["grad"] = tensor.grad
     with relied_on("torch", "hooks on tensors stay behind"):
         tables = {
@@ -200,6 +210,10 @@ def _extras(tensor: Any, is_leaf: bool, pickler: Any) -> dict[str, Any]:
             name: table for name, table in tables.items() if table and pickler.can_send(table, "a tensor's hook", True)
         }
     return extras
+
+
+def _absent_parameter(shape: tuple[int, ...], dtype: Any) -> Any:
+    return torch.nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False)
 
 
 def _tensor_on(storage: Any, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:

@@ -13,7 +13,7 @@ from ...common import gpu_placement, notices
 from ...common.kinds import has_class_named
 from ...common.private_names import relied_on
 from .. import rebuild
-from . import accelerate, in_use, many_tensors, optimizers, tensors
+from . import accelerate, in_use, many_tensors, optimizers, shards, tensors
 
 BY_TYPE = {
     torch.Tensor: tensors.reduce_tensor,
@@ -66,12 +66,15 @@ def reduce_module(module: Any, pickler: Any, on_arrival: Callable[[Any], None] |
     # A model that the notebook's own Accelerator has prepared would be skipped by the ranks', and train alone.
     is_wrapped = pickler.to_notebook or "_is_accelerate_prepared" in vars(module)
     removed, changed = _without_wrappers(module, pickler) if is_wrapped else (set(), {})
+    changed |= dict.fromkeys(pickler.way_back.left_out.get(id(module), ()))
     if not (removed or changed or on_arrival):
         return NotImplemented
     reduced = module.__reduce_ex__(5)
     if len(reduced) < 3 or not isinstance(reduced[2], dict):
         return reduced
     make, arguments, own_state = reduced[:3]
+    if has_class_named(module, "FSDPModule") and pickler.to_notebook:
+        make, arguments = rebuild.blank, (shards.own_class(module),)
     kept = {name: changed.get(name, item) for name, item in own_state.items() if name not in removed}
     return make, arguments, (kept, on_arrival), None, None, _restore_module
 
@@ -82,6 +85,8 @@ def _without_wrappers(module: Any, pickler: Any) -> tuple[set[str], dict[str, An
     for framework in memo.get("in use") or memo.setdefault("in use", in_use()):
         if hasattr(framework, "unwrap_state") and (pickler.to_notebook or framework is accelerate):
             framework.unwrap_state(module, state)
+    if pickler.to_notebook:
+        shards.take_off_sharding(module, state, memo)
     changed = {name: item for name, item in state.items() if vars(module).get(name) is not item}
     return vars(module).keys() - state.keys(), changed
 

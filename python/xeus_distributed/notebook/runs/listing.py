@@ -1,0 +1,45 @@
+"""`%distributed runs`, and `xeus-distributed runs`."""
+
+from __future__ import annotations
+
+import time
+
+from ... import _core
+from ..results.kept_run import KeptRun, notes_of
+
+_HEADINGS = ("NAME", "STARTED", "CELL", "STATE", "LAST NUMBERS", "TO RECOVER")
+
+
+def describe(store: _core.JobStore) -> str:
+    rows = [_HEADINGS, *(row for _, row in sorted((_row_of(store, name) for name in store.names()), reverse=True))]
+    if len(rows) == 1:
+        return f"No runs are kept in {store.folder}.\n"
+    shown = [[_core.printable(text.encode(errors="replace"), False).replace("\n", " ") for text in row] for row in rows]
+    widths = [max(len(row[column]) for row in shown) for column in range(len(_HEADINGS))]
+    return "".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in shown)
+
+
+def _row_of(store: _core.JobStore, name: str) -> tuple[float, tuple[str, ...]]:
+    try:
+        job = store.open(name)
+        run, started_at, state = KeptRun(notes_of(job), job), job.started_at(), job.state()
+        saved = _describe_saved(run, state)
+    except (_core.Refusal, ValueError) as error:
+        return 0, (name, "", "", "unreadable", "", str(error))
+    lines = (line.strip() for line in run.notes.get("text", "").splitlines())
+    first = next((line for line in lines if line and not line.startswith(("#", "%", "import ", "from "))), "")
+    started = time.strftime("%Y-%m-%d %H:%M", time.localtime(started_at))
+    return started_at, (name, started, _cut(first, 32), state, _cut(" ".join(job.words_in("numbers")), 40), saved)
+
+
+def _describe_saved(run: KeptRun, state: str) -> str:
+    copies = run.copies()
+    names = run.names() if copies else []
+    step = max((one.step for one in copies if set(one.names) & set(names)), default=0)
+    nodes = run.unfetched_nodes() if state not in ("done", "running") and not names else []
+    said = [_cut(", ".join(names), 60) + (f" at step {step}" if step else ""), "a damaged save" if run.damage else ""]
+    return "; ".join(filter(None, [*said, f"perhaps on {_cut(', '.join(nodes), 40)}" if nodes else ""]))
+
+
+def _cut(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: width - 1] + "…"

@@ -1,0 +1,86 @@
+"""What is stored with a run about its cell. None of it may be a secret."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ... import _core
+from ...common.cell_format import RunPlace
+from ..environment import environment
+
+_LONGEST_INPUT = 200
+_MOST_INPUTS = 50
+_PLAIN = (bool, int, float, complex, type(None))
+_SECRET_NAME = re.compile(
+    r"(^|_)(token|key|apikey|secret|password|passwd|passphrase|pass|pwd|credentials|auth)(_|$)", re.I
+)
+_LIKE_A_KEY = re.compile(r"[A-Za-z0-9_+=-]{24,}|://[^/ ]*@")
+_HIDDEN = "…"
+
+
+def store_for(options: _core.Options) -> _core.JobStore | None:
+    """None where there is no default, as without a home folder."""
+    try:
+        return _core.JobStore(environment(), options.store)
+    except _core.Refusal:
+        return None
+
+
+def place_of_new_run(
+    options: _core.Options, store: _core.JobStore | None, label: str, inputs: Iterable[tuple[str, Any]], trials: int
+) -> RunPlace:
+    run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    secrets = [value for name, value in options.env.items() if options.env_stand_ins.get(name) and len(value) > 3]
+    shown: dict[str, str] = {}
+    for name, value in options.shown:
+        value = _without(value, secrets) if name != "args" or not _LIKE_A_KEY.search(value) else _HIDDEN
+        shown[name] = f"{shown[name]} {value}" if name in shown and name == "env" else value
+    texts = ((name, _text_of(name, value, 2)) for name, value in inputs if name.isidentifier())
+    small = (
+        (name, _without(text, secrets)) for name, text in texts if text is not None and len(text) <= _LONGEST_INPUT
+    )
+    return {
+        "store": "" if store is None else store.folder,
+        "is_default_store": not options.store,
+        "name": options.background or run_id,
+        "notes": {
+            "id": run_id,
+            "folder": os.getcwd(),
+            "label": label,
+            "options": shown,
+            "inputs": dict(itertools.islice(small, _MOST_INPUTS)),
+            "gather": options.gather,
+            "pull": options.pull,
+            "trials": trials,
+        },
+    }
+
+
+def _without(text: str, secrets: list[str]) -> str:
+    return _HIDDEN if any(one in text or repr(one)[1:-1] in text for one in secrets) else text
+
+
+def _text_of(name: str, value: Any, depth: int) -> str | None:
+    """None unless the value is made of a few numbers and short texts. None of the user's code runs."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return None if kind is int and value.bit_length() > 256 else repr(value)
+    if kind is str:
+        is_secret = _SECRET_NAME.search(name) or _LIKE_A_KEY.search(value[:_LONGEST_INPUT])
+        return _HIDDEN if is_secret else ascii(value) if len(value) <= _LONGEST_INPUT else None
+    is_record = "__dataclass_fields__" in vars(kind) or kind.__name__ in ("Namespace", "SimpleNamespace")
+    parts = getattr(value, "__dict__", None) if is_record else value if kind in (list, tuple, dict) else None
+    if parts is None or not depth or len(parts) > 20:
+        return None
+    items = parts.items() if isinstance(parts, Mapping) else ((name, one) for one in parts)
+    texts = [(key, _text_of(key, one, depth - 1)) for key, one in items if type(key) is str]
+    if len(texts) < len(parts) or any(text is None for _, text in texts):
+        return None
+    if isinstance(parts, Mapping):
+        return "{" + ", ".join(f"{key!a}: {text}" for key, text in texts) + "}"
+    return "[" + ", ".join(text or "" for _, text in texts) + "]"

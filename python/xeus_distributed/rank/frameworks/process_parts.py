@@ -1,0 +1,42 @@
+"""Finds the attributes that keep a model from being pickled."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ...common import notices
+from ...transfer import scan
+from ...transfer.references import SCALARS
+from ...transfer.way_back import WayBack
+
+
+def leave_out(model: Any, way_back: WayBack) -> list[str]:
+    """Adds to `way_back` the fewest attributes that let the model go, and returns their paths. None, if none do."""
+
+    def can_go(value: Any) -> bool:
+        try:
+            with notices.sent_to(id):
+                scan.scan(value, to_notebook=True, way_back=way_back)
+        except Exception:
+            return False
+        return True
+
+    torchs_own = vars(torch.nn.Module()).keys()
+    suspects = [
+        (f"{path}.{name}".removeprefix("."), way_back.left_out.setdefault(id(module), set()), name)
+        for path, module in model.named_modules()
+        for name, value in vars(module).items()
+        if name not in torchs_own and type(value) not in SCALARS and not can_go(value)
+    ]
+    for _, names, name in suspects:
+        names.add(name)
+    helps, paths = can_go(model), []
+    # An attribute may have failed only because it refers back to the model.
+    for path, names, name in suspects:
+        names.discard(name)
+        if helps and not can_go(model):
+            names.add(name)
+            paths.append(path)
+    return paths

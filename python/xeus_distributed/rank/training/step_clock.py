@@ -1,0 +1,143 @@
+"""Counts a cell's steps, and knows whether an optimizer is in the middle of one."""
+
+from __future__ import annotations
+
+import _thread
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from ...common import interrupts
+from ...common.private_names import relied_on
+from .. import link, messages
+from .landing import Landing
+
+_HANDLED_BETWEEN_STEPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD)
+
+
+class StepClock:
+    """A step is one of an optimizer, or a call of `report` in a cell where no optimizer has stepped."""
+
+    def __init__(self) -> None:
+        self.landing = Landing(lambda: self.count)
+        self.count = 0
+        self.counts_optimizers = False
+        self._cell = 0
+        self._main_thread = _thread.get_ident()
+        self._last_at = self._longest = 0.0
+        self._stepping: FrameType | None = None
+        """The frame of the outermost `step` that has begun and not returned."""
+        self._is_computing = False
+        """Whether that step is in the first call of its closure, and so has changed nothing yet."""
+        self._put_off: list[Callable[[], object]] = []
+
+    def begin_cell(self, number: int) -> None:
+        self._cell, self.count, self.counts_optimizers, self._longest, self._stepping = number, 0, False, 0.0, None
+        self.landing.call_off()
+
+    def before_update(self, frame: FrameType) -> bool:
+        """Returns False for an optimizer that steps inside another's step."""
+        if self._stepping is not None and any(one is self._stepping for one, _ in traceback.walk_stack(frame)):
+            return False
+        if self.landing.is_near and self._is_on_main_thread():
+            self.landing.arrive()
+        self._stepping, self._is_computing = frame, False
+        return True
+
+    def computing(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """Lightning runs the whole forward and backward pass as the closure of a step."""
+        calls = 0
+
+        def call(*arguments: Any, **options: Any) -> Any:
+            nonlocal calls
+            calls += 1
+            self._is_computing = calls == 1
+            self._run_what_was_put_off()
+            result = closure(*arguments, **options)
+            self._is_computing = False
+            return result
+
+        return call
+
+    def after_update(self, frame: FrameType, note: Callable[[], None]) -> None:
+        if frame is not self._stepping:
+            return
+        if self._is_cells_own():
+            if not self.counts_optimizers:
+                self.count, self.counts_optimizers = 0, True
+                self._keep_handlers_out_of_steps()
+            note()
+            self._count()
+            self.landing.after_step()
+        self._stepping = None
+        self._run_what_was_put_off()
+
+    def after_report(self) -> None:
+        if not self.counts_optimizers and self._is_cells_own():
+            self._count()
+            if self.landing.is_due() and self._is_on_main_thread():
+                self.landing.arrive()
+
+    def _is_cells_own(self) -> bool:
+        """The steps of a cell with `into=` do not count, since not every rank need make them."""
+        return link.is_rank() and (cell := link.cell()).number == self._cell and cell.is_open
+
+    def _is_on_main_thread(self) -> bool:
+        return _thread.get_ident() == self._main_thread
+
+    def _count(self) -> None:
+        now = time.monotonic()
+        if self.count:
+            self._longest = max(now - self._last_at, 0.9 * self._longest)
+        else:
+            link.send(messages.Training(self._cell))
+        self.count, self._last_at = self.count + 1, now
+
+    def patience(self) -> float:
+        """How many seconds two more steps may take, or 0 if none seem to be coming."""
+        seconds = 1 + 3 * self._longest
+        return seconds if self.count and time.monotonic() - self._last_at < seconds else 0
+
+    def has_half_step(self) -> bool:
+        """Whether an optimizer is changing its parameters, or an error has kept it from finishing."""
+        return self._stepping is not None and not self._is_computing
+
+    @relied_on("Python", "a save may hold half of an optimizer's step")
+    def is_updating(self) -> bool:
+        """Whether some thread is inside an optimizer's update right now."""
+        stepping = self._stepping if self.has_half_step() else None
+        frames = sys._current_frames().values() if stepping else ()
+        return any(one is stepping for frame in frames for one, _ in traceback.walk_stack(frame))
+
+    def between_steps(self, act: Callable[[], object]) -> None:
+        """For a signal's handler: acts now, or else once the update that the signal came in is whole."""
+        is_inside = self.has_half_step() and any(
+            one is self._stepping for one, _ in traceback.walk_stack(sys._getframe())
+        )
+        if is_inside:
+            self._put_off.append(act)
+        else:
+            act()
+
+    def _run_what_was_put_off(self) -> None:
+        while self._put_off and not self.has_half_step() and self._is_on_main_thread():
+            self._put_off.pop(0)()
+
+    def _keep_handlers_out_of_steps(self) -> None:
+        """The user's own handlers may exit or raise, which must not leave half a step either."""
+        for number in _HANDLED_BETWEEN_STEPS if self._is_on_main_thread() else ():
+            handler = signal.getsignal(number)
+            if callable(handler) and not interrupts.is_ours(handler) and not isinstance(handler, _BetweenSteps):
+                signal.signal(number, _BetweenSteps(self, handler))
+
+
+class _BetweenSteps:
+    def __init__(self, clock: StepClock, handler: Callable[..., Any]) -> None:
+        self._clock, self.__wrapped__ = clock, handler
+
+    def __call__(self, *arguments: Any) -> None:
+        self._clock.between_steps(lambda: self.__wrapped__(*arguments))

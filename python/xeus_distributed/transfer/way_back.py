@@ -1,0 +1,19 @@
+"""How a rank's values are pickled for the notebook, where that differs from one parcel to another."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class WayBack:
+    def __init__(self, *, carries_classes: bool = False, outlives_notebook: bool = False) -> None:
+        self.carries_classes = carries_classes or outlives_notebook
+        """Whether the notebook's own classes go whole, so that a later kernel can rebuild their instances."""
+        self.outlives_notebook = outlives_notebook
+        """Whether the globals that the notebook's own code reads go too."""
+        self.drops_gradients = False
+        self.drops_frozen = False
+        self.left_out: dict[int, set[str]] = {}
+        """By a module's id: its attributes that belong to the rank's process, and arrive as None."""
+        self.shard_keys: dict[int, Any] = {}
+        """By a sharded tensor's id: the key under which every rank has its part."""

@@ -1,0 +1,26 @@
+#include "store/facts.hpp"
+
+#include "platform/network.hpp"
+
+namespace xdist
+{
+job_facts facts_of(const cell_request& request, const strings& gpus)
+{
+    static const std::set<std::string> for_readers{"pull",     "gather", "each", "as",        "show",
+                                                   "throttle", "grace",  "view", "per_trial", "profile"};
+    job_facts facts{.host = host_name(),
+                    .started_at = clock::now(),
+                    .options = {},
+                    .items = request.items,
+                    .gpus = gpus,
+                    .notes = request.notes};
+    for (const auto& one : request.options.in_effect)
+    {
+        if (for_readers.contains(one.name))
+        {
+            facts.options.emplace_back(one.name, one.value);
+        }
+    }
+    return facts;
+}
+} // namespace xdist
