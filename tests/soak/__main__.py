@@ -1,4 +1,4 @@
-"""Seeded fault injection: `./run soak [cells] [jobs] [--rounds N] [--seed N]`. test_faults.py plays a few rounds."""
+"""Seeded fault injection: `./run soak [KIND...] [--rounds N] [--seed N]`. test_faults.py plays a few rounds."""
 
 import argparse
 import collections
@@ -33,9 +33,7 @@ def play_kind(kind, seeds, lanes):
 
 def main():
     parser = argparse.ArgumentParser(prog="./run soak")
-    parser.add_argument(
-        "kinds", nargs="*", choices=list(KINDS), help="ordinary cells, background jobs, or by default both"
-    )
+    parser.add_argument("kinds", nargs="*", choices=list(KINDS), help="the kinds of round (default: all)")
     parser.add_argument("--rounds", type=int, default=2000, help="of each kind")
     parser.add_argument("--seed", type=int, default=0, help="the first round's; each later one has the next")
     parser.add_argument("--kernels", type=int, default=4, help="how many rounds to play at once")

@@ -1,9 +1,14 @@
 """Plays rounds of one kind, and says how each ended."""
 
-from . import cells, jobs
+from . import cells, jobs, saves
 from .rounds import ATTEMPTS, MISSED
 
-KINDS = {"cells": cells, "jobs": jobs}
+KINDS = {
+    "cells": cells,
+    "jobs": jobs,
+    "saves": saves.Kind("plain"),
+    "training": saves.Kind("ddp", "fsdp", "ddp", "fsdp", "trainer", "lightning"),
+}
 
 
 def play_all(kind, rounds):

@@ -19,6 +19,12 @@ def test_every_moment_and_every_fault_twice(kind, only_here):
     assert {"ok", "RankError", "KeyboardInterrupt", only_here} <= {ending for _, ending in endings}
 
 
+def test_every_fault_in_the_middle_of_a_save():
+    pairs = [pair for pair in KINDS["saves"].PAIRS if pair[0] != "step"]
+    endings = {ending for _, ending in play_all("saves", ((*pair, seed) for seed, pair in enumerate(pairs)))}
+    assert endings == {"recovered", "from an autosave"}
+
+
 def test_a_round_whose_fault_hits_nothing_does_not_pass():
     # No code of the cell runs in standby ranks, so nothing can raise there.
     ((_, ending),) = play_all("cells", [("standby", "exception", 0)])
