@@ -3,7 +3,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from . import background, chart, cluster, first_run, own, peers, sweep, transfers
+from . import background, chart, cluster, first_run, own, peers, saves, sweep, transfers
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -20,6 +20,9 @@ BENCHMARKS = {
         peers.training,
         peers.kernel_start,
         background.background,
+        saves.saving,
+        saves.autosaving,
+        saves.many_runs,
         own.reporting,
         own.latency,
         own.scaling,
