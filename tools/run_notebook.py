@@ -8,7 +8,7 @@ from typing import Any
 
 import nbformat
 from nbclient import NotebookClient
-from nbclient.exceptions import CellExecutionError
+from nbclient.exceptions import CellExecutionError, DeadKernelError
 
 
 class PrintingClient(NotebookClient):
@@ -24,11 +24,22 @@ class PrintingClient(NotebookClient):
 
 
 def main(path: Path) -> int:
+    """After a cell with the tag `kills-the-kernel`, which has to do so, the rest runs on a new kernel."""
     notebook = nbformat.read(path, as_version=4)
-    try:
-        PrintingClient(notebook, resources={"metadata": {"path": "."}}).execute()
-    except CellExecutionError:
-        return 1
+    cells = notebook.cells
+    while cells:
+        fatal = next((at for at, one in enumerate(cells) if "kills-the-kernel" in one.metadata.get("tags", ())), None)
+        end = len(cells) if fatal is None else fatal + 1
+        notebook.cells, cells = cells[:end], cells[end:]
+        try:
+            PrintingClient(notebook, resources={"metadata": {"path": "."}}).execute()
+            if fatal is not None:
+                return 1
+        except CellExecutionError:
+            return 1
+        except DeadKernelError:
+            if fatal is None:
+                raise
     return 0
 
 

@@ -29,6 +29,8 @@ def test_notebook(notebook, tmp_path):
         assert "always says purple otters juggle at dawn" in result.stdout
     if notebook.stem == "restarts":
         assert "died of SIGKILL" in result.stderr and "resuming at step 20" in result.stdout
+    if notebook.stem == "lost_kernel":
+        assert "Bound `optimizer`" in result.stdout and " lost " in result.stdout
     if notebook.stem == "quickstart":
         assert "[rank 0] test accuracy" in result.stdout and "[rank 1] test accuracy" in result.stdout
     if notebook.stem == "interactive_group":
