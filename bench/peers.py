@@ -159,11 +159,13 @@ def lines(rounds: int) -> Iterator[Result]:
         yield Result("500,000 printed lines", in_turn(rounds, contenders), targets={"!torchrun": 5, "%%px": 5})
 
 
-def training(rounds: int) -> Iterator[Result]:
-    def speed(kernel: Any, code: str) -> float:
-        first, second = map(float, re.findall(r"steps/s ([\d.]+)", kernel.ok(code).out))
-        return min(first, second)
+def speed(kernel: Any, code: str) -> float:
+    """The steps a second of the slower rank, in a cell that runs `TRAINING`."""
+    first, second = map(float, re.findall(r"steps/s ([\d.]+)", kernel.ok(code).out))
+    return min(first, second)
 
+
+def training(rounds: int) -> Iterator[Result]:
     with_curve = TRAINING.replace("    optimizer.step()\n", "    optimizer.step()\n    report(step, loss=loss)\n")
     with new_kernel() as ours, ipykernel() as theirs:
         contenders = {

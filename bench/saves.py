@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import json
-import re
 import shutil
 import threading
 import time
@@ -129,13 +128,10 @@ def saving(rounds: int) -> Iterator[Result]:
 
 
 def autosaving(rounds: int) -> Iterator[Result]:
-    def speed(kernel: Any, code: str) -> float:
-        return min(map(float, re.findall(r"steps/s ([\d.]+)", kernel.ok(code).out)))
-
     with new_kernel() as ours, ipykernel() as theirs:
         contenders = {
-            OURS: lambda _: speed(ours, "%%distributed nprocs=2 standby=off autosave=0.05" + peers.TRAINING),
-            "!torchrun": lambda _: speed(theirs, torchrun(theirs, peers.TRAINING)),
+            OURS: lambda _: peers.speed(ours, "%%distributed nprocs=2 standby=off autosave=0.05" + peers.TRAINING),
+            "!torchrun": lambda _: peers.speed(theirs, torchrun(theirs, peers.TRAINING)),
         }
         samples = in_turn(2 * rounds, contenders, warm_up=False)
         if not list(ours.state.glob("xeus-distributed/*/saves/save.*")):

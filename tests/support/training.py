@@ -153,12 +153,8 @@ def start(kernel, framework, options="", ranks="nprocs=2", marks=None):
         path.unlink(missing_ok=True)
     kernel.ok(f"{SETUP}    MARKS = {str(marks)!r}")
     cell = kernel.start(cell_for(framework, options, ranks))
-
-    def has_failed():
-        return cell.idle and "background=" not in options
-
-    wait_until(lambda: len(list(marks.glob("training-*"))) == 2 or kernel.pump() or has_failed(), 120, "training")
-    assert not has_failed(), cell.text
+    wait_until(lambda: len(list(marks.glob("training-*"))) == 2 or kernel.pump() or cell.idle, 120, "training")
+    assert not cell.idle, cell.text
     return cell
 
 
@@ -204,10 +200,10 @@ def strike(kernel, fault, rank=1):
                 os.kill(pid, number)
 
 
-def recover_and_check(kernel, digests, words=""):
+def recover_and_check(kernel, digests):
     """In a kernel that knows nothing of the run. Returns what `recover` said."""
     kernel.ok(SETUP)
-    said = kernel.ok(f"model = optimizer = None\n%distributed recover {words}").text
+    said = kernel.ok("model = optimizer = None\n%distributed recover").text
     found = re.search(r"Bound `model`.* at step (\d+)\.\n", said)
     assert found, said
     step = int(found[1])

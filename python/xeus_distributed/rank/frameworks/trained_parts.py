@@ -45,7 +45,7 @@ class Part(NamedTuple):
 def find(optimizer: Any, values: Mapping[str, Any], frame: FrameType | None, of_notebook: Container[str]) -> list[Part]:
     frames = [one for one, _ in traceback.walk_stack(frame) if one.f_code.co_name != "<module>"][::-1] if frame else []
     users = [one for one in frames if not is_installed_file(one.f_code.co_filename)]
-    stepped = {id(one): one for group in optimizer.param_groups for one in group["params"]}
+    stepped = {id(one): one for one in stepped_by(optimizer)}
     roots = [(name, one, None) for name, one in list(values.items()) if isinstance(name, str) and name[:2] != "__"]
     # A global's `trainer.model` is a better name than the argument of whatever helper makes the step.
     found = [one for one in _search(roots, optimizer, stepped) if "._" not in one.path]
@@ -148,6 +148,10 @@ def _unwrapped(model: Any) -> Any:
     return model
 
 
+def stepped_by(optimizer: Any) -> list[Any]:
+    return [one for group in optimizer.param_groups for one in group["params"]]
+
+
 def parameters_of(model: Any) -> list[Any]:
     torch = sys.modules["torch"]
     return list(torch.nn.Module.parameters(model)) if isinstance(model, torch.nn.Module) else [model]
@@ -155,7 +159,7 @@ def parameters_of(model: Any) -> list[Any]:
 
 def share_of(optimizer: Any, models: list[Any]) -> int:
     """How many of the optimizer's parameters the models have."""
-    stepped = {id(one) for group in optimizer.param_groups for one in group["params"]}
+    stepped = set(map(id, stepped_by(optimizer)))
     return len(stepped.intersection(id(one) for model in models for one in parameters_of(model)))
 
 
@@ -168,5 +172,5 @@ def key_of(parameter: Any) -> int:
 def bytes_to_save(optimizer: Any) -> int:
     """The parameters, with what the optimizer keeps for each."""
     state = (one for entries in optimizer.state.values() if isinstance(entries, dict) for one in entries.values())
-    tensors = [*(one for group in optimizer.param_groups for one in group["params"]), *state]
+    tensors = [*stepped_by(optimizer), *state]
     return sum(one.numel() * one.element_size() for one in tensors if hasattr(one, "element_size"))

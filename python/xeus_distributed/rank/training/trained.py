@@ -169,7 +169,7 @@ class Trained:
         """The notebook gets a value with these storages, so what lies wholly in them needs no save."""
         for record in self._unsaved(None):
             parts, optimizer = frameworks.load("trained_parts"), record.optimizer()
-            stepped = [one for group in optimizer.param_groups for one in group["params"]] if optimizer else []
+            stepped = parts.stepped_by(optimizer) if optimizer else []
             stepped = stepped or [one for model in record.models() for one in parts.parameters_of(model)]
             trained = [one for one in stepped if one.requires_grad] or stepped
             record.is_saved = bool(trained) and all(parts.key_of(one) in storages for one in trained)
