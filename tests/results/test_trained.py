@@ -7,7 +7,7 @@ import pytest
 from ..support.jobs import WAIT_FOR
 from ..support.kernel import WITH_500_MB, Kernel, wait_until
 from ..support.small_disk import SmallDisk
-from ..support.training import strike
+from ..support.training import ranks_of, strike
 
 D = "%%distributed nprocs=2"
 TRAIN = f"""{WAIT_FOR}
@@ -250,7 +250,8 @@ def test_a_store_without_room_says_so_early_and_leaves_out_frozen_weights():
         kernel.ok("%distributed recover\nassert x == [1]")
 
 
-def test_a_users_sigterm_handler_runs_once_and_to_its_end():
+@pytest.mark.parametrize("does_kernel_die_first", [False, True])
+def test_a_users_sigterm_handler_runs_once_and_to_its_end(does_kernel_die_first):
     with Kernel() as kernel:
         kernel.start(f"""
             {D} pull=x
@@ -261,7 +262,9 @@ def test_a_users_sigterm_handler_runs_once_and_to_its_end():
             signal.signal(signal.SIGTERM, handle)
             print("ready"); time.sleep(600)
         """).until_shown("ready", 2)
-        strike(kernel, "terminate all")
+        for rank in ranks_of(kernel).values() if does_kernel_die_first else ():
+            rank.terminate()
+        strike(kernel, "kill kernel" if does_kernel_die_first else "terminate all")
         wait_until(lambda: not kernel.processes(), 30)
         assert [path.read_text() for path in kernel.folder.glob("handled*")] == ["once"] * 2
         kernel.restart()

@@ -75,6 +75,9 @@ class Rescue:
         cell.saver.promise()
         if self._is_terminated and self._has_own_handler():
             self._signals.repeat_unless_seen(signal.SIGTERM)
+        elif self._has_own_handler() and self._signals.has_just_come(signal.SIGTERM):
+            # At a shutdown the agent may see the kernel die first. An interrupt would cut the user's handler short.
+            self._is_terminated = True
         deadline = time.monotonic() + patience
         while not self._has_landed.wait(0.02) and time.monotonic() < deadline and not stop.has_left_the_cell:
             pass

@@ -41,9 +41,13 @@ class Signals:
 
     def repeat_unless_seen(self, number: int) -> None:
         """A scheduler may signal every process or only the agent, and the user's handler should run once."""
-        time.sleep(_TIME_FOR_OWN_COPY)
-        if time.monotonic() > self._seen_at.get(number, -_SAME_SIGNAL_WITHIN) + _SAME_SIGNAL_WITHIN:
+        if not self.has_just_come(number):
             signal.pthread_kill(_main_thread, number)
+
+    def has_just_come(self, number: int) -> bool:
+        """Waits a moment, since a signal to every process reaches them one by one."""
+        time.sleep(_TIME_FOR_OWN_COPY)
+        return time.monotonic() <= self._seen_at.get(number, -_SAME_SIGNAL_WITHIN) + _SAME_SIGNAL_WITHIN
 
 
 _main_thread = _thread.get_ident()
