@@ -25,7 +25,7 @@ def play_kind(kind, seeds, lanes):
         shares = pool.map(functools.partial(play_seeds, kind), [seeds[lane::lanes] for lane in range(lanes)])
         counts = collections.Counter(ending for share in shares for ending in share)
     for (fault, ending), count in sorted(counts.items()):
-        print(f"{fault:16} {ending:18} {count}")
+        print(f"{fault:16} {ending:28} {count}")
     broken = sum(count for (_, ending), count in counts.items() if ending == "BROKEN")
     print(f"{kind}: {len(seeds) - broken} passed, {broken} failed")
     return broken
@@ -34,12 +34,15 @@ def play_kind(kind, seeds, lanes):
 def main():
     parser = argparse.ArgumentParser(prog="./run soak")
     parser.add_argument("kinds", nargs="*", choices=list(KINDS), help="the kinds of round (default: all)")
-    parser.add_argument("--rounds", type=int, default=2000, help="of each kind")
+    parser.add_argument("--rounds", type=int, help="of each kind (default: 2,000, and fewer of the slow kinds)")
     parser.add_argument("--seed", type=int, default=0, help="the first round's; each later one has the next")
     parser.add_argument("--kernels", type=int, default=4, help="how many rounds to play at once")
     arguments = parser.parse_args()
-    seeds = range(arguments.seed, arguments.seed + arguments.rounds)
-    return int(sum(play_kind(kind, seeds, arguments.kernels) for kind in arguments.kinds or KINDS) > 0)
+    broken = 0
+    for kind in arguments.kinds or KINDS:
+        seeds = range(arguments.seed, arguments.seed + (arguments.rounds or KINDS[kind].ROUNDS))
+        broken += play_kind(kind, seeds, arguments.kernels)
+    return int(broken > 0)
 
 
 if __name__ == "__main__":

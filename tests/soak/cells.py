@@ -10,6 +10,7 @@ import psutil
 from ..support.kernel import Kernel, is_gone, wait_until
 from .rounds import MISSED, SETUP, find, ranks_of, send_to_one
 
+ROUNDS = 2000
 MOMENTS = ("pickling", "spawn", "transfer", "run", "results", "teardown", "standby")
 SIGNALS = {"segfault": signal.SIGSEGV, "kill rank": signal.SIGKILL, "stop rank": signal.SIGSTOP}
 FAULTS = (

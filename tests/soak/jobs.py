@@ -11,6 +11,7 @@ from ..support.kernel import Kernel, wait_until
 from ..support.small_disk import SmallDisk
 from .rounds import MISSED, SETUP, find, ranks_of, send_to_one
 
+ROUNDS = 2000
 MOMENTS = ("pickling", "handover", "transfer", "run", "inside", "results", "teardown", "storing", "stored", "attached")
 FAULTS = ("kill kernel", "kill supervisor", "two attached", "full disk", "kill rank", "stop job")
 _BEFORE_THE_JOB = {("pickling", fault) for fault in ("kill supervisor", "two attached", "kill rank", "stop job")}

@@ -1,13 +1,14 @@
 """Plays rounds of one kind, and says how each ended."""
 
-from . import cells, jobs, saves
+from . import cells, jobs, nodes, saves
 from .rounds import ATTEMPTS, MISSED
 
 KINDS = {
     "cells": cells,
     "jobs": jobs,
-    "saves": saves.Kind("plain"),
-    "training": saves.Kind("ddp", "fsdp", "ddp", "fsdp", "trainer", "lightning"),
+    "saves": saves.Kind(2000, "plain"),
+    "training": saves.Kind(100, "ddp", "fsdp", "ddp", "fsdp", "trainer", "lightning"),
+    "nodes": nodes,
 }
 
 

@@ -71,5 +71,6 @@ class Kind:
 
     MOMENTS, FAULTS, PAIRS = MOMENTS, FAULTS, PAIRS
 
-    def __init__(self, *frameworks):
+    def __init__(self, rounds, *frameworks):
+        self.ROUNDS = rounds
         self.Table = lambda: Table(frameworks)

@@ -171,6 +171,12 @@ def processes_left(kernel):
     return [one for one in kernel.leftovers() if isinstance(one, list)]
 
 
+def has_in_command(process, words):
+    with contextlib.suppress(psutil.Error):
+        return words in " ".join(process.cmdline())
+    return False
+
+
 def ranks_of(kernel):
     """Those that are in a cell, by rank. Standby ranks start later, so the oldest count."""
     found = {}
