@@ -50,10 +50,12 @@ requirements:
     - cloudpickle >=3.0
     - ipython >=7.34
     - xeus-python 0.18.*
-  # Only its header is used. The library is loaded at run time where it exists.
+  # Only the headers of these are used, and a pin on fmt would conflict with torch's. NVML is loaded where it exists.
   ignore_run_exports:
     from_package:
       - cuda-nvml-dev
+      - fmt
+      - xxhash
 
 tests:
   - python:

@@ -115,6 +115,27 @@ void bind_request(py::module_& module)
         .def_property_readonly("push", [](const cell_options& options) { return as_names(options.push); })
         .def_property_readonly("pull", [](const cell_options& options) { return as_names(options.pull); })
         .def_property_readonly("gather", [](const cell_options& options) { return as_names(options.gather); })
+        .def_property_readonly("expressions",
+                               [](const cell_options& options)
+                               {
+                                   py::dict entries;
+                                   for (const auto& [name, expression] : options.expressions)
+                                   {
+                                       entries[as_name(name)] = expression;
+                                   }
+                                   return entries;
+                               })
+        .def("with_fallbacks",
+             [](const cell_options& options, const std::vector<std::pair<std::string, std::string>>& pairs)
+             {
+                 settings fallbacks;
+                 for (const auto& [name, value] : pairs)
+                 {
+                     fallbacks.push_back({.name = name, .value = value});
+                 }
+                 return with_fallbacks(options, fallbacks);
+             })
+        .def_readonly("accelerate", &cell_options::accelerate)
         .def_readonly("ranks", &cell_options::ranks)
         .def_readonly("group", &cell_options::group)
         .def_readonly("each", &cell_options::each)

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "bindings/bindings.hpp"
+#include "platform/unchanged_memory.hpp"
 
 namespace py = pybind11;
 
@@ -19,6 +20,12 @@ void bind_shared_memory(py::module_& module)
         .def_property_readonly("size", &memory_file::size);
     py::class_<mapping, std::shared_ptr<mapping>>(module, "Mapping", py::buffer_protocol())
         .def(py::init<std::string>())
+        .def_property_readonly("address",
+                               [](const mapping& mapped) { return std::bit_cast<std::uintptr_t>(mapped.data()); })
+        .def(
+            "is_unchanged", [](const mapping& used, const mapping& original, std::size_t offset, std::size_t size)
+            { return is_unchanged(used.view().substr(offset, size), original.view().substr(offset, size)); },
+            unlocked())
         .def_buffer(
             [](const mapping& mapped)
             {
@@ -38,6 +45,9 @@ void bind_shared_memory(py::module_& module)
                    }
                    bytes.copy(std::bit_cast<char*>(address), size);
                });
+    module.def(
+        "sum_of_words", [](std::uintptr_t address, std::size_t size)
+        { return sum_of_words({std::bit_cast<const char*>(address), size}); }, unlocked());
     module.def("hash_bytes",
                [](const py::buffer& source) { return with_bytes(source, std::hash<std::string_view>()); });
 }

@@ -32,6 +32,8 @@ std::string remedy_for(std::string_view evidence)
                          "set XLA_PYTHON_CLIENT_PREALLOCATE=false first."},
         remedy{.sign = "invalid device ordinal",
                .advice = "A rank asked for a GPU that is not there: lower nprocs=, or use nprocs=auto."},
+        remedy{.sign = "device-side assert",
+               .advice = "The line that failed may be an earlier one: env=CUDA_LAUNCH_BLOCKING=1 shows which."},
         remedy{.sign = "/dev/shm/nccl-", .advice = small_shm},
         remedy{.sign = "insufficient shared memory", .advice = small_shm},
         remedy{.sign = "unable to allocate shared memory", .advice = small_shm},

@@ -2,6 +2,7 @@
 // A message about a cell gives its number in `cell`, and an answer repeats the number of its `request`.
 #pragma once
 
+#include <map>
 #include <optional>
 #include <variant>
 
@@ -52,7 +53,7 @@ struct release
 };
 
 /// Answers a rank. For a `question`, no text means that the front end takes no input. For a `before_collective`, a text
-/// An answer to `packed` lets the rank close the parcel, and a text says why the parcel did not arrive.
+/// is a refusal. An answer to `packed` lets the rank close the parcel, and a text says why the parcel did not arrive.
 struct answer
 {
     int request = 0;
@@ -77,6 +78,14 @@ struct report_position
 struct abort_collectives
 {
     XDIST_MESSAGE("abort_collectives")
+};
+
+/// The rank waits in a collective that can never complete, and should fail with this `reason`.
+struct give_up_waiting
+{
+    int cell = 0;
+    std::string reason;
+    XDIST_MESSAGE("give_up_waiting", cell, reason)
 };
 
 /// Asks a standby rank to show that it is alive.
@@ -156,8 +165,8 @@ struct from_front_end
 };
 
 using message = std::variant<run_cell, stopping, save, release, answer, caught_up, report_position, abort_collectives,
-                             ping, shut_down, wait_at_step, carry_on, count_steps, land_at, drop_autosaves, rescue,
-                             signalled, from_front_end>;
+                             give_up_waiting, ping, shut_down, wait_at_step, carry_on, count_steps, land_at,
+                             drop_autosaves, rescue, signalled, from_front_end>;
 /// Encodes the message in the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, or a missing or wrong field.
@@ -279,6 +288,7 @@ struct question
 /// matched.
 struct recorded_collective
 {
+    /// The process group's name, and after a blank whatever else tells its sequence of calls from another.
     std::string group;
     int members = 0;
     std::int64_t number = 0;
@@ -287,18 +297,24 @@ struct recorded_collective
     bool is_done = false;
     /// When the call began, in microseconds, on the clock of the rank's machine.
     std::int64_t began_at = 0;
-    XDIST_FIELDS(group, members, number, call, is_done, began_at)
+    /// Whether the call only queued work for a GPU, so that `began_at` says nothing of when the GPU came to it.
+    bool is_queued = false;
+    XDIST_FIELDS(group, members, number, call, is_done, began_at, is_queued)
 };
 
-/// `collective` stays the same while the rank stays in one collective call, and is empty outside any.
+/// `collective` stays the same while the rank stays in one collective call, and is empty outside any. `begun` has
+/// the number of the rank's latest call in each of its groups, where that is known. After a position that `is_final`,
+/// the rank makes no more calls in this cell.
 struct position
 {
     int cell = 0;
     std::string stack;
     std::string collective;
     std::vector<recorded_collective> recent;
+    std::map<std::string, std::int64_t> begun;
     std::int64_t now = 0;
-    XDIST_MESSAGE("position", cell, stack, collective, recent, now)
+    bool is_final = false;
+    XDIST_MESSAGE("position", cell, stack, collective, recent, begun, now, is_final)
 };
 
 /// Whether the rank is dealing with an interrupt, and whether it has long been in one collective meanwhile.
@@ -382,11 +398,13 @@ struct replica
     XDIST_MESSAGE("replica", cell, name, layout, sums)
 };
 
-/// The rank has made its first step in this cell, and so has something to lose.
+/// The rank has made its first step in this cell, and so has something to lose. `has_peers` says that the rank is
+/// in a process group with others.
 struct training
 {
     int cell = 0;
-    XDIST_MESSAGE("training", cell)
+    bool has_peers = false;
+    XDIST_MESSAGE("training", cell, has_peers)
 };
 
 /// `patience_ms` is how long two more steps may take. It is 0 if no steps are coming.

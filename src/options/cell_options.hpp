@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -33,6 +34,8 @@ struct cell_options
     strings push;
     strings pull;
     strings gather;
+    /// The expression behind each pulled or gathered name that was written as `name=expression` or as an attribute.
+    std::map<std::string, std::string> expressions;
     /// In `show` and `ranks`, a negative index counts from the end.
     std::optional<std::vector<int>> show;
     std::string logs;
@@ -63,6 +66,8 @@ struct cell_options
     std::string background;
     std::string into;
     std::string store;
+    /// The path of a configuration for accelerate, or "default".
+    std::string accelerate;
     /// In minutes. Unset for autosave=off.
     std::optional<double> autosave = 10;
     /// Every setting, defaults included. Options reach another process in this form.

@@ -75,6 +75,37 @@ std::optional<double> minutes_or_off(value_text value)
     }
 }
 
+/// Splits at the commas that are outside brackets and quotes, since an expression has commas of its own.
+strings outer_parts(std::string_view text)
+{
+    strings parts(1);
+    int depth = 0;
+    char quote = 0;
+    for (const char c : text)
+    {
+        if (quote != 0)
+        {
+            quote = c == quote ? '\0' : quote;
+        }
+        else if (c == '"' || c == '\'')
+        {
+            quote = c;
+        }
+        else if (c == ',' && depth == 0)
+        {
+            parts.emplace_back();
+            continue;
+        }
+        else
+        {
+            depth += static_cast<int>(c == '(' || c == '[' || c == '{');
+            depth -= static_cast<int>(c == ')' || c == ']' || c == '}');
+        }
+        parts.back() += c;
+    }
+    return parts;
+}
+
 /// Brackets and quotes are allowed because `{a_list}` expands to a list that has them.
 strings list_items(std::string_view value)
 {
@@ -83,7 +114,7 @@ strings list_items(std::string_view value)
     {
         value = value.substr(1, value.size() - 2);
     }
-    auto items = split(value, ',');
+    auto items = outer_parts(value);
     for (auto& item : items)
     {
         item = std::string(trim(item));
@@ -134,11 +165,16 @@ std::optional<std::vector<int>> indices_or_all(value_text value, bool allows_neg
     return is_none(value) ? std::vector<int>() : indices(value, allows_negative);
 }
 
-std::string identifier(value_text value)
+bool is_identifier(value_text value)
 {
     const auto allowed = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c >= 0x80; };
-    if (value.empty() || std::isdigit(static_cast<unsigned char>(value[0])) != 0 ||
-        !std::ranges::all_of(value, allowed))
+    return !value.empty() && std::isdigit(static_cast<unsigned char>(value[0])) == 0 &&
+           std::ranges::all_of(value, allowed);
+}
+
+std::string identifier(value_text value)
+{
+    if (!is_identifier(value))
     {
         throw usage_error("expected the name of a variable");
     }
@@ -156,6 +192,36 @@ void add_names(strings& names, value_text value)
         if (std::ranges::find(names, item) == names.end())
         {
             names.push_back(identifier(item));
+        }
+    }
+}
+
+/// Each item is a name, `name=expression`, or an attribute such as `trainer.model`, which stands for its last name.
+void add_results(cell_options& options, strings& names, value_text value)
+{
+    for (const auto& item : is_none(value) ? strings() : list_items(value))
+    {
+        const auto equals = item.find('=');
+        const bool is_named = equals != std::string::npos;
+        const auto parts = is_named ? strings{std::string(trim(item.substr(0, equals)))} : split(item, '.');
+        if (!std::ranges::all_of(parts, is_identifier) || (is_named && trim(item.substr(equals + 1)).empty()))
+        {
+            throw usage_error(
+                "expected the name of a variable, an attribute such as trainer.model, or name=expression");
+        }
+        const auto& name = parts.back();
+        const auto expression = is_named ? std::string(trim(item.substr(equals + 1))) : item;
+        if (std::ranges::find(names, name) == names.end())
+        {
+            names.push_back(name);
+            if (expression != name)
+            {
+                options.expressions[name] = expression;
+            }
+        }
+        else if (lookup(options.expressions, name).value_or(name) != expression)
+        {
+            throw usage_error(fmt::format("two results would both be `{}`; write other={} for one", name, expression));
         }
     }
 }
@@ -300,10 +366,10 @@ const std::vector<option_spec>& option_table()
          [](cell_options& o, value_text v) { o.timeout = is_none(v) ? std::nullopt : std::optional(seconds_in(v)); }},
         {"push", variables, "push=a,b", "send these names even if the cell does not visibly use them", "none",
          [](cell_options& o, value_text v) { add_names(o.push, v); }},
-        {"pull", variables, "pull=a,b", "afterwards, bind rank 0's values in the notebook", "none",
-         [](cell_options& o, value_text v) { add_names(o.pull, v); }},
+        {"pull", variables, "pull=a,b.c,d=f(x)", "afterwards, bind rank 0's values in the notebook", "none",
+         [](cell_options& o, value_text v) { add_results(o, o.pull, v); }},
         {"gather", variables, "gather=a,b", "afterwards, bind a list of every rank's value", "none",
-         [](cell_options& o, value_text v) { add_names(o.gather, v); }},
+         [](cell_options& o, value_text v) { add_results(o, o.gather, v); }},
         {"show", list, "show=0,2", "whose output appears in the cell; failures always do", "all",
          [](cell_options& o, value_text v) { o.show = indices_or_all(v, true); }},
         {"logs", path, "logs=DIR", "keep the rank logs there", "a temp folder",
@@ -360,6 +426,8 @@ const std::vector<option_spec>& option_table()
          [](cell_options& o, value_text v) { o.store = text_or_none(v); }},
         {"autosave", plain, "autosave=MINUTES|off", "how often what is being trained is saved", "10",
          [](cell_options& o, value_text v) { o.autosave = minutes_or_off(v); }},
+        {"accelerate", path, "accelerate=FILE|default", "give the ranks what accelerate launch makes of that configuration", "none",
+         [](cell_options& o, value_text v) { o.accelerate = text_or_none(v); }},
     };
     // clang-format on
     return table;

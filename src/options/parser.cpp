@@ -356,6 +356,13 @@ cell_options resolve_options(const settings& defaults, const settings& line)
     return options;
 }
 
+cell_options with_fallbacks(const cell_options& options, const settings& fallbacks)
+{
+    auto filled = resolve_options(override_settings(fallbacks, options.in_effect), {});
+    filled.given = options.given;
+    return filled;
+}
+
 std::string format_settings(const settings& all)
 {
     strings words;

@@ -17,6 +17,8 @@ bool reads_as_options(std::string_view line);
 settings override_settings(settings older, const settings& newer);
 /// Checks that the settings make sense together. Throws `usage_error`.
 cell_options resolve_options(const settings& defaults, const settings& line);
+/// Adds settings that count only where neither the cell nor the defaults have their own.
+cell_options with_fallbacks(const cell_options& options, const settings& fallbacks);
 /// A line that parses to these settings, with the stand-ins of secrets in place of their values.
 std::string format_settings(const settings& all);
 } // namespace xdist

@@ -59,6 +59,13 @@ std::size_t braces_length(std::string_view text)
     return 1;
 }
 
+/// Whether an option that begins with `start` has come to a Python expression.
+bool is_in_expression(std::string_view start)
+{
+    const bool is_result = start.starts_with("pull=") || start.starts_with("gather=");
+    return start.starts_with("each=") || (is_result && start.find('=') != start.rfind('='));
+}
+
 enum class syntax : std::uint8_t
 {
     options,
@@ -93,7 +100,7 @@ word take_word(std::string_view& rest, syntax rules, std::string_view where)
             result.equals = result.text.size();
         }
         // Brackets in an expression hold Python, whose quotes must stay: ["a"] is not [a].
-        const bool opens_python = is_option && (c == '[' || c == '(') && result.text.starts_with("each=");
+        const bool opens_python = is_option && (c == '[' || c == '(') && is_in_expression(result.text);
         const auto length = opens_python || (rules != syntax::shell && c == '{') ? braces_length(rest) : 1;
         result.text += rest.substr(0, length);
         rest.remove_prefix(length);

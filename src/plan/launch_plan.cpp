@@ -223,7 +223,7 @@ environment rank_variables(const launch_plan& plan, const placement& place, cons
         // A rank that is still connecting inside its first collective cannot be freed from another thread.
         set_default("NCCL_RUNTIME_CONNECT", "0");
     }
-    if (local_size * place.nodes > 1 && !inherited.contains("TORCH_NCCL_TRACE_BUFFER_SIZE"))
+    if (!inherited.contains("TORCH_NCCL_TRACE_BUFFER_SIZE"))
     {
         // torch's flight recorder tells which collective each rank is in. Its buffer is read whole, so it is short.
         set_default("TORCH_FR_BUFFER_SIZE", "128");

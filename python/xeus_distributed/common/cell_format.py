@@ -94,6 +94,12 @@ class Description(Libraries):
     init: str
     push: list[str]
     pull: list[str]
+    expressions: dict[str, str]
+    """By name, what the rank assigns to the pulled and gathered names that are written as expressions."""
+    loans: list[int]
+    """The keys of the storages that the notebook still has as it sent them."""
+    gpus_of_pulled: dict[str, int]
+    """The GPU on which the notebook has each pulled name that it has on one."""
     linked: list[str]
     needed_by_pulled: list[str]
     """What a rank keeps past its clean-up, so that it can stand in for the rank that owes the pulled names."""

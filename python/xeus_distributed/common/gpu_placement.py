@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 
 from . import place
@@ -39,3 +40,9 @@ def place_of(index: int) -> int | None:
     # Setting the device makes a plain "cuda" mean the GPU that the tensors are on.
     cuda.set_device(own_gpu())
     return own_gpu()
+
+
+def gpu_named_by(device: object) -> int | None:
+    """The index in 1, "cuda:1" or such a `torch.device`, as a device map may have it. None for any other device."""
+    found = re.fullmatch(r"(?:cuda:)?(\d+)|cuda", str(device))
+    return None if found is None else int(found[1] or 0)

@@ -19,6 +19,7 @@ from ..common.kinds import stage_of
 from ..errors import RankError
 from ..state import generators
 from ..transfer import parcel, scan
+from ..transfer.loans.lending import Loans
 from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
 from . import supervise
@@ -68,13 +69,18 @@ class Cell:
         self._libraries = Libraries(notebook, options, body)
         self.notices_at_launch: list[str] = []
         self.leading_imports: list[str] = []
+        self._loans = Loans(outlast_cell=False)
         self._rerun: _core.Request | None = None
         self.record = Record(options, Settings().then(options), body, set(), set())
 
     def run(self) -> BaseException | None:
         """Returns the cell's error, so that no frame that holds its data is kept with the traceback."""
         shell, options = self._notebook.shell, self._options
-        with notices.sent_to(self._view.notice), outgoing.items_kept_if_refused(shell, options) as taken:
+        with (
+            notices.sent_to(self._view.notice),
+            outgoing.items_kept_if_refused(shell, options) as taken,
+            self._loans.during_cell(),
+        ):
             return self._run(outgoing.select(shell, self._body, options, self._context(), taken))
 
     def _run(self, selection: outgoing.Selection) -> BaseException | None:
@@ -251,6 +257,13 @@ class Cell:
             "init": options.init,
             "push": options.push,
             "pull": options.pull,
+            "expressions": options.expressions,
+            "loans": self._loans.check() if options.pull else [],
+            "gpus_of_pulled": {
+                name: found.findings.gpu_of_tensors
+                for name, found in (self._from_the_notebook(selection).items() if options.pull else ())
+                if name in options.pull and found.findings.gpu_of_tensors is not None
+            },
             "linked": linked,
             "needed_by_pulled": [*spared, *linked, *body.usage.of_functions] if spared else [],
             "gather": options.gather,
@@ -297,9 +310,12 @@ class Cell:
         make_pickler: Callable[..., Pickler],
     ) -> _core.MemoryFile:
         scanned = [found.findings for name, found in selection.scans.items() if name in values]
+        options = self._options
+        may_come_back = options.group or (options.pull and not (options.background or options.into))
+        make_pickler = functools.partial(make_pickler, scanned=scanned, loans=self._loans if may_come_back else None)
         try:
             with contextlib.closing(ProgressLine("sending", self._view.show_panel)) as progress:
-                return parcel.write(values, header, functools.partial(make_pickler, scanned=scanned), progress)
+                return parcel.write(values, header, make_pickler, progress)
         except _core.Refusal as error:
             data = ", ".join(
                 f"`{name}`" for name, value in values.items() if name.isidentifier() and not callable(value)

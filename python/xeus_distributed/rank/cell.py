@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import functools
 import json
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from importlib import invalidate_caches
@@ -17,18 +19,19 @@ from ..common import gpu_placement, interrupts, place, snapshot
 from ..common.cell_format import Description, Group, GroupNotes, Notes
 from ..node import node_paths
 from ..transfer import rebuild, references, sent_objects
-from . import ending, errors, execution, frameworks, link, messages
-from .diagnosis import observing
+from . import ending, errors, execution, frameworks, gpu_work, link, messages
+from .diagnosis import observing, position
 from .front_end import metrics, prompts
 from .receiving import library_settings
 from .receiving.namespace import Namespace
-from .results import gpu_work, owed, pausing, saving
+from .results import expressions, owed, pausing, saving
 from .start import first_imports, runtimes
 from .stopping import Stop
 from .training.step_clock import StepClock
 from .training.trained import Trained
 
 _FILE_NAME = "distributed_cell.py"
+_GIVE_UP_SIGNAL = signal.SIGRTMIN + 3
 
 
 class Cell:
@@ -60,12 +63,16 @@ class Cell:
         self._value = b""
         self._calls_before: dict[str, int] = {}
         self._has_handed_over = False
+        self._why_given_up = ""
+        self._had_lost_gpu = False
         self.exit_code = 0
         self.began_at_ns = time.time_ns()
 
     def run(self) -> None:
         # The handler is installed for each cell, since Lightning leaves SIGINT ignored after an interrupt.
         interrupts.handle_with(self._on_interrupt)
+        signal.signal(_GIVE_UP_SIGNAL, lambda *_: self._clock.between_steps(self._raise_for_lone_wait))
+        self._had_lost_gpu = bool(gpu_work.failure())
         self._clock.begin_cell(self._order.cell)
         self._trained.watch(self.saver.check_room, lambda: self.saver.save_before_release(self._namespace.values))
         self._attempt(self._run_body)
@@ -85,6 +92,9 @@ class Cell:
             )
         self.saver.wait()
         self._trained.release()
+        self._settle_gpu()
+        if (verifying := frameworks.loaded("verifying")) is not None:
+            verifying.leave_cell()
         metrics.end_cell(self.exit_code == 0)
         notes: Notes = {"generators": self._moved_generators(), "group": self._group and self._notes(self._group)}
         has_spare = self._has_spare()
@@ -107,6 +117,31 @@ class Cell:
             )
         )
         prompts.withdraw(self._order.cell)
+
+    def _settle_gpu(self) -> None:
+        if gpu_work.cuda_in_use() is None:
+            return
+        if (collectives := frameworks.loaded_collectives()) is not None and self._group is not None:
+            if self.exit_code != 0:
+                collectives.abort_if_stuck()
+        elif collectives is not None and collectives.are_queued():
+            # A peer that waits in NCCL does not notice that this rank has gone, so the supervisor has to.
+            position.report(self._order.cell, _thread.get_ident(), self.began_at_ns, is_final=True)
+        if self._group is not None and (why := gpu_work.failure()):
+            link.notice(
+                f"rank {place.rank} cannot use its GPU any more ({why}). Pull what you need of its variables on the "
+                "CPU, and then start again with %distributed stop"
+            )
+
+    def give_up_waiting(self, reason: str) -> None:
+        """From another thread. The signal comes first, so that no code runs on what an aborted collective has left."""
+        self._why_given_up = reason
+        signal.pthread_kill(threading.main_thread().ident or 0, _GIVE_UP_SIGNAL)
+        _thread.start_new_thread(frameworks.load("collectives").abort, ())
+
+    def _raise_for_lone_wait(self) -> None:
+        if self._interruptible:
+            raise RuntimeError(self._why_given_up) from None
 
     def save_now(self) -> None:
         """On another thread: this rank is about to be ended, or the supervisor wants its spare copies."""
@@ -181,6 +216,7 @@ class Cell:
             if (code := errors.exit_code_of(error)) != 0 and self.exit_code == 0:
                 self.exit_code = code
                 report = errors.describe(self._order.cell, error)
+                report.summary = self._why_given_up or report.summary
                 if link.is_rank():
                     link.send(report)
                 else:
@@ -209,11 +245,11 @@ class Cell:
         frameworks.begin_cell(description["imports"])
         metrics.begin_cell(self._order.cell)
         observing.prepare(description, source.text)
+        library_settings.apply(description["state"], early=True)
         self._prepare_runtime()
         if description["needs_shell"]:
             execution.provide_shell(self._folder)
         try:
-            library_settings.apply(description["state"], early=True)
             self._namespace.receive(description, self._order.data_path, self._order.trial, self.saver)
         finally:
             self._namespace.mark()
@@ -244,7 +280,10 @@ class Cell:
     def _collect(self) -> None:
         description, values = self._description, self._namespace.values
         frameworks.check_cell()
-        gpu_work.wait_for_queued_work()
+        self._namespace.assign(expressions.evaluate(description, values))
+        # NCCL's collectives may still be queued, and would be cut off with the process.
+        if not self._had_lost_gpu:
+            gpu_work.wait_for_queued_work()
         self._has_handed_over = owed.hand_over(self._order, description, values, self.saver.folder)
         if self._order.trial is not None and place.rank > 0:
             return

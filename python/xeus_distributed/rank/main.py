@@ -110,6 +110,9 @@ class _Listener:
                 pass
             case messages.Stopping() | messages.Save() | messages.Release() | messages.ReportPosition():
                 self._obey_about_cell(order)
+            case messages.GiveUpWaiting():
+                if (cell := self._cells.get(order.cell)) is not None:
+                    cell.give_up_waiting(order.reason)
             case messages.CountSteps() | messages.LandAt() | messages.DropAutosaves():
                 self._obey_about_steps(order)
             case messages.Rescue():
@@ -198,7 +201,7 @@ class _Listener:
             case messages.Release():
                 self.work_for_main_thread.put(cell.release)
             case messages.ReportPosition():
-                position.report(order.cell, self._main_thread, cell.began_at_ns)
+                position.report(order.cell, self._main_thread, cell.began_at_ns, cell.stop.is_over)
 
 
 def _shut_down(namespace: Namespace) -> NoReturn:

@@ -64,6 +64,11 @@ class AbortCollectives(Message):
     pass
 
 
+class GiveUpWaiting(Message):
+    cell: int
+    reason: str
+
+
 class Ping(Message):
     request: int
 
@@ -110,8 +115,8 @@ class FromFrontEnd(Message):
 
 
 Order = (
-    RunCell | Stopping | Save | Release | Answer | CaughtUp | ReportPosition | AbortCollectives | Ping | ShutDown
-    | WaitAtStep | CarryOn | CountSteps | LandAt | DropAutosaves | Rescue | Signalled | FromFrontEnd
+    RunCell | Stopping | Save | Release | Answer | CaughtUp | ReportPosition | AbortCollectives | GiveUpWaiting
+    | Ping | ShutDown | WaitAtStep | CarryOn | CountSteps | LandAt | DropAutosaves | Rescue | Signalled | FromFrontEnd
 )  # fmt: skip
 
 
@@ -193,7 +198,9 @@ class Position(Message):
     stack: str
     collective: str
     recent: list[dict[str, Any]]
+    begun: dict[str, int]
     now: int
+    is_final: bool
 
 
 class Handling(Message):
@@ -248,6 +255,7 @@ class Replica(Message):
 
 class Training(Message):
     cell: int
+    has_peers: bool
 
 
 class StepsMade(Message):

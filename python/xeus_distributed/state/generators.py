@@ -18,7 +18,7 @@ from importlib import import_module
 from typing import Any
 
 from .. import _core
-from ..common import place
+from ..common import gpu_placement, place
 from ..common.import_hooks import when_imported
 from ..common.kinds import instance_of
 from . import Entry
@@ -29,8 +29,9 @@ _seedings: dict[str, int] = {}
 _seeding_of_state: dict[int, int] = {}
 _MOST_STATES = 1000
 _unseeded_torch: int | None = None
-_on_gpu: tuple[int | None, bytes] = None, b""
-"""torch's seeding, and where rank 0 left its GPU's generator. Setting the notebook's generator would start CUDA."""
+_ON_GPU = "torch.cuda"
+_gpu_state: int | bytes = 0
+"""The GPU's seed, or where rank 0 left its generator, while reading that generator would start CUDA."""
 _last_told: dict[str, int] = {}
 """In a rank: by module, the digest of the state that the rank last got or reported."""
 _METHODS = {"random": ("getstate", "setstate"), "numpy.random": ("get_state", "set_state")}
@@ -89,15 +90,25 @@ def _wrap_torch(was_imported: bool, torch: Any) -> None:
 
     def forget_seed(seed: int) -> None:
         global _unseeded_torch
-        _unseeded_torch = seed
+        _unseeded_torch, _seedings[_ON_GPU] = seed, 0
 
     torch.manual_seed = _after(torch.random, "manual_seed", lambda *_: _seedings.update(torch=next(_serials)))
     torch.seed = _after(torch.random, "seed", forget_seed)
+    if torch.version.cuda or torch.version.hip:
+        for name in ("manual_seed", "manual_seed_all"):
+            setattr(torch.cuda, name, _after(torch.cuda.random, name, _note_gpu_seed))
+        if _unseeded_torch is None:
+            _note_gpu_seed(None, torch.initial_seed())
+
+
+def _note_gpu_seed(_result: Any, seed: Any) -> None:
+    global _gpu_state
+    _gpu_state, _seedings[_ON_GPU] = int(seed), next(_serials)
 
 
 def seedings() -> dict[str, object]:
     """For each module whose generator is seeded, what changes when it is seeded again."""
-    found: dict[str, object] = {module: _seedings[module] for module in _METHODS if _seedings.get(module)}
+    found: dict[str, object] = {module: _seedings[module] for module in (*_METHODS, _ON_GPU) if _seedings.get(module)}
     torch: Any = sys.modules.get("torch")
     if torch is not None and (seed := torch.initial_seed()) != _unseeded_torch:
         found["torch"] = seed, _seedings.get("torch")
@@ -110,13 +121,13 @@ def entries(sent: Mapping[str, Any] | None = None) -> Iterator[tuple[str, Entry]
         state, name = _read(module), "torch.random" if module == "torch" else module
         earlier_seeding, earlier_digest = (sent or {}).get(name, (None, None))
         arguments = module, state, earlier_digest if earlier_seeding == seeding else None
-        yield name, Entry(module, _apply, arguments, (seeding, _digest_of(state)))
+        yield name, Entry("torch" if module == _ON_GPU else module, _apply, arguments, (seeding, _digest_of(state)))
 
 
 def seeded_states() -> dict[str, Any]:
     # The states are read during imports, when a library may be only half there.
     with contextlib.suppress(AttributeError):
-        return {module: _read(module) for module in seedings()}
+        return {module: _read(module) for module in seedings() if module != _ON_GPU}
     return {}
 
 
@@ -142,21 +153,39 @@ def _digest_of(state: Any) -> int:
 
 
 def _read(module: str) -> Any:
-    if module != "torch":
+    if module in _METHODS:
         return inspect.unwrap(getattr(sys.modules[module], _METHODS[module][0]))()
-    torch, on_gpu = sys.modules["torch"], _on_gpu[1] if _on_gpu[0] == _seedings.get("torch") else b""
+    torch = sys.modules["torch"]
+    if module == "torch":
+        return _bytes_of(torch.get_rng_state())
     # After a fault on the device, every call to CUDA raises.
     with contextlib.suppress(RuntimeError):
-        on_gpu = _bytes_of(torch.cuda.get_rng_state()) if torch.cuda.is_initialized() else on_gpu
-    return _bytes_of(torch.get_rng_state()), on_gpu
+        if torch.cuda.is_initialized():
+            return _bytes_of(torch.cuda.get_rng_state())
+    return _gpu_state
 
 
 def _write(module: str, state: Any) -> None:
-    if module != "torch":
+    if module in _METHODS:
         inspect.unwrap(getattr(sys.modules[module], _METHODS[module][1]))(state)
-    else:
+    elif module == "torch":
         # The state holds the seed too.
-        sys.modules["torch"].set_rng_state(_tensor_of(state[0]))
+        sys.modules["torch"].set_rng_state(_tensor_of(state))
+    else:
+        _write_to_gpus(state)
+
+
+def _write_to_gpus(state: int | bytes) -> None:
+    global _gpu_state
+    _gpu_state, cuda = state, sys.modules["torch"].cuda
+    if isinstance(state, int):
+        inspect.unwrap(cuda.manual_seed_all)(state)
+    elif gpu_placement.is_chosen_here() and cuda.is_available():
+        # As CUDA starts, torch sets the states that wait before the seeds that wait, whichever came first.
+        cuda.init()
+        cuda.set_rng_state_all([_tensor_of(state)] * cuda.device_count())
+    elif cuda.is_initialized():
+        cuda.set_rng_state(_tensor_of(state))
 
 
 def _bytes_of(tensor: Any) -> bytes:
@@ -173,11 +202,6 @@ def _apply(module: str, state: Any, drawn_from: int | None) -> None:
         return
     _write(module, state)
     _last_told[module] = _digest_of(state)
-    torch: Any = sys.modules.get("torch")
-    if module == "torch" and state[1] and torch.cuda.is_available():
-        torch.cuda.set_rng_state_all([_tensor_of(state[1])] * torch.cuda.device_count())
-    elif module == "torch" and (torch.version.cuda or torch.version.hip):
-        torch.cuda.manual_seed_all(torch.initial_seed())
 
 
 def among(values: Mapping[str, Any]) -> list[str]:
@@ -214,13 +238,8 @@ def _state_of(generator: Any) -> Any:
 
 def move_on(of_modules: dict[str, Any], of_variables: dict[str, Any], values: Mapping[str, Any]) -> None:
     """In the notebook: moves the generators to the states that `moved` gave."""
-    global _on_gpu
     for module in of_modules.keys() & seedings().keys():
-        _write(module, state := of_modules[module])
-        if module == "torch" and state[1]:
-            _on_gpu = _seedings.get("torch"), state[1]
-            if (cuda := sys.modules["torch"].cuda).is_initialized():
-                cuda.set_rng_state(_tensor_of(state[1]))
+        _write(module, of_modules[module])
     for name, state in of_variables.items():
         if instance_of(generator := _generator_in(values[name]), "torch", "Generator"):
             generator.set_state(_tensor_of(state))

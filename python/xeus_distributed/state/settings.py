@@ -140,11 +140,10 @@ def entries() -> Iterator[tuple[str, Entry]]:
         _ever_changed.update((module, name) for name, value in values.items() if repr(value) != defaults.get(name))
         for name, value in values.items():
             if (module, name) in _ever_changed:
-                # JAX narrows a 64-bit array as it arrives, unless it has been told to keep 64 bits.
-                yield (
-                    f"{module} {name}",
-                    Entry(module, _apply, (module, name, value), is_early=module in ("jax", "sys")),
-                )
+                # JAX narrows a 64-bit array as it arrives, unless it has been told to keep 64 bits. A process group
+                # of NCCL reads whether to be deterministic as it starts.
+                is_early = module in ("jax", "sys") or name == "get_deterministic_debug_mode"
+                yield f"{module} {name}", Entry(module, _apply, (module, name, value), is_early=is_early)
 
 
 def _apply(module: str, name: str, value: Any) -> None:

@@ -18,6 +18,7 @@ from ..common.installed import is_installed_file
 from . import classes, frameworks, instances, made_up, nested, rebuild, sources, standard, stored_names
 from .computed import LOOKING_UP
 from .garbage import collection_paused
+from .loans.lending import Loans
 from .names import names_in
 from .regions import Later, Region, SharedBlocks
 from .way_back import WayBack
@@ -67,6 +68,9 @@ class Findings:
         """The arrays that the value's arrays are views of."""
         self.storages: set[int] = set()
         """The ids of the storages of the value's tensors."""
+        self.has_parameters = False
+        self.gpu_of_tensors: int | None = None
+        """The GPU of the first of the value's tensors that is on one."""
         self.gpus: dict[int, int | None] = {}
         """The GPUs that the value's device objects name, by the object's id."""
         self.shards: list[Any] = []
@@ -87,6 +91,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         to_notebook: bool = False,
         way_back: WayBack | None = None,
         scanned: Sequence[Findings] = (),
+        loans: Loans | None = None,
     ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self.findings = Findings()
@@ -97,6 +102,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.scanned = scanned
         """What the scans found in each of the values that this pickler will pickle together."""
         self.shared_blocks = SharedBlocks(region for one in scanned for region in one.regions)
+        self.loans = loans
+        """If set, the receiver is told where each storage came from."""
         self.for_digest = False
         self.for_group = False
         """Whether a later cell's values will be linked to the values in this pickle."""

@@ -31,6 +31,7 @@ _TABLE = (
     ("frameworks.training_arguments", "transfer.frameworks.training_arguments", "_finish _make"),
     ("frameworks.transformers", "transfer.frameworks.transformers", "_register_outputs _set_up_here"),
     ("instances", "transfer.instances", "_exception _fill _with_attributes"),
+    ("loans", "transfer.loans.lending", "take_back to_its_gpu"),
     ("made_up", "transfer.made_up", "_make"),
     ("parcel", "transfer.parcel", "_deliver"),
     ("rank.display", "rank.front_end.display", "clear_output display publish_display_data"),

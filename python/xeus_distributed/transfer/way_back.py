@@ -13,6 +13,12 @@ class WayBack:
         """Whether the globals that the notebook's own code reads go too."""
         self.drops_gradients = False
         self.drops_frozen = False
+        self.has_lost_gpu = False
+        """Whether the GPU has failed, so that no value with a part there can go."""
+        self.lent: dict[int, int] = {}
+        """By a storage's id: the key under which the notebook has the same storage."""
+        self.homes: dict[int, int] = {}
+        """By a storage's id: the notebook's GPU that it goes to."""
         self.left_out: dict[int, set[str]] = {}
         """By a module's id: its attributes that belong to the rank's process, and arrive as None."""
         self.shard_keys: dict[int, Any] = {}

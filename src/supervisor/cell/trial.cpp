@@ -139,9 +139,10 @@ void trial::on_report(task& reporter, const from_rank::message& report, time_poi
 void trial::take_steps(task& one, const from_rank::message& report, time_point now)
 {
     const overloaded act_on{
-        [&](const from_rank::training& /*news*/)
+        [&](const from_rank::training& news)
         {
             one.is_training = true;
+            one.trains_with_peers = news.has_peers;
             m_autosaves.on_first_step(now);
         },
         [&](const from_rank::steps_made& answer)

@@ -15,6 +15,8 @@ void collective_watch::record(int rank, const from_rank::position& report, time_
     }
     known.frames = parse_stack(report.stack);
     known.recent = report.recent;
+    known.begun = report.begun;
+    known.is_final = report.is_final;
     known.reported_at = report.now;
     // The report that came quickest tells best how the two clocks differ.
     const auto received_at = std::chrono::duration_cast<std::chrono::microseconds>(now.time_since_epoch()).count();
@@ -31,6 +33,20 @@ std::optional<std::string> collective_watch::check(const std::vector<task>& task
         return describe_long_wait(tasks, sources, now);
     }
     return std::exchange(m_last_mismatch, mismatch).empty() ? std::optional(mismatch) : std::nullopt;
+}
+
+std::map<int, std::string> collective_watch::take_lone_waiters(const std::vector<task>& tasks)
+{
+    std::map<int, std::string> reasons;
+    for (const auto& one : tasks)
+    {
+        auto reason = one.is_in_cell() ? describe_lone_wait(m_positions, one.index, tasks) : "";
+        if (!reason.empty() && m_lone_waiters.insert(one.index).second)
+        {
+            reasons[one.index] = std::move(reason);
+        }
+    }
+    return reasons;
 }
 
 std::optional<std::string> collective_watch::describe_long_wait(const std::vector<task>& tasks,

@@ -18,6 +18,13 @@ const from_rank::recorded_collective* stuck_call(const rank_position& at)
     return is_stuck ? &*found : nullptr;
 }
 
+/// Whether the rank is certainly a member of the call's group, and has not come that far.
+bool has_not_begun(const rank_position& at, const from_rank::recorded_collective& call)
+{
+    const auto found = at.begun.find(call.group);
+    return found != at.begun.end() && found->second < call.number;
+}
+
 /// Ranks that have made different calls at the same place in one group's sequence.
 calls_by_rank differing_calls(const rank_positions& positions)
 {
@@ -42,23 +49,16 @@ calls_by_rank differing_calls(const rank_positions& positions)
 /// For ranks that all wait: their calls, if each call lacks a member of its group, who waits in another group.
 calls_by_rank calls_in_different_groups(const rank_positions& positions)
 {
-    std::map<std::pair<std::string, std::int64_t>, std::set<int>> callers;
-    for (const auto& [rank, at] : positions)
-    {
-        for (const auto& one : at.recent)
-        {
-            callers[{one.group, one.number}].insert(rank);
-        }
-    }
     calls_by_rank calls;
     for (const auto& [rank, at] : positions)
     {
         const auto* stuck = stuck_call(at);
-        if (stuck == nullptr || std::ssize(callers[{stuck->group, stuck->number}]) >= stuck->members)
+        const auto lacks_it = [&](const auto& peer) { return has_not_begun(peer.second, *stuck); };
+        if (stuck == nullptr || std::ranges::none_of(positions, lacks_it))
         {
             return {};
         }
-        calls[rank] = fmt::format("{} in process group {}", stuck->call, stuck->group);
+        calls[rank] = fmt::format("{} in process group {}", stuck->call, split(stuck->group, ' ').front());
     }
     return calls;
 }
@@ -81,6 +81,28 @@ calls_by_rank differing_functions(const rank_positions& positions)
     return kinds.size() > 1 ? calls : calls_by_rank();
 }
 } // namespace
+
+std::string describe_lone_wait(const rank_positions& positions, int rank, const std::vector<task>& tasks)
+{
+    const auto* stuck = positions.contains(rank) ? stuck_call(positions.at(rank)) : nullptr;
+    if (stuck == nullptr)
+    {
+        return "";
+    }
+    std::vector<int> finished;
+    for (const auto& [peer, at] : positions)
+    {
+        const bool is_done = tasks.at(static_cast<std::size_t>(peer)).state == task::phase::done;
+        if (at.is_final && is_done && has_not_begun(at, *stuck))
+        {
+            finished.push_back(peer);
+        }
+    }
+    return finished.empty() ? ""
+                            : fmt::format("it waited in {}, which {} finished the cell without calling. Every rank has "
+                                          "to make that call, so do not put it under `if rank == {}`",
+                                          stuck->call, name_ranks("rank", finished), rank);
+}
 
 std::string describe_mismatch(const rank_positions& positions, std::size_t ranks, const cell_sources& sources,
                               time_point now)

@@ -17,6 +17,8 @@ struct rank_position
     bool announced = false;
     /// The flight recorder's latest entries, oldest first. Empty where torch records none.
     std::vector<from_rank::recorded_collective> recent;
+    std::map<std::string, std::int64_t> begun;
+    bool is_final = false;
     /// In microseconds: the rank's own time at its report, and the offset from the rank's clock to ours.
     std::int64_t reported_at = 0;
     std::int64_t to_our_clock = std::numeric_limits<std::int64_t>::max();

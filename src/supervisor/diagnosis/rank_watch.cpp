@@ -26,14 +26,20 @@ void rank_watch::tick(const std::vector<task>* peers, time_point now)
     {
         m_cell.log->append(event::straggler{*words});
     }
-    std::vector<int> running;
+    // A cell with `into=` has its collectives cleared beforehand, and its ranks report no positions.
+    for (const auto& [rank, reason] : m_collectives.take_lone_waiters(*peers))
+    {
+        m_cell.job.processes.tell({peers->at(static_cast<std::size_t>(rank)).process},
+                                  to_rank::give_up_waiting{.cell = m_cell.number, .reason = reason});
+    }
+    std::vector<int> asked;
     for (const auto& one : *peers)
     {
-        if (one.state == task::phase::running)
+        if (one.state == task::phase::running || (one.state == task::phase::done && one.is_live()))
         {
-            running.push_back(one.process);
+            asked.push_back(one.process);
         }
     }
-    m_cell.job.processes.tell(running, to_rank::report_position{.cell = m_cell.number});
+    m_cell.job.processes.tell(asked, to_rank::report_position{.cell = m_cell.number});
 }
 } // namespace xdist

@@ -54,8 +54,9 @@ std::optional<std::string> straggler_watch::update(const rank_positions& positio
     {
         for (const auto& one : at.recent)
         {
-            // Ranks in different groups, such as a pipeline's stages, have different work.
-            if (std::cmp_equal(one.members, ranks) && one.number > m_seen[one.group])
+            // Ranks in different groups, such as a pipeline's stages, have different work. Of queued calls, the rank
+            // that waits for its GPU, as in `.item()`, would seem to be the slow one.
+            if (!one.is_queued && std::cmp_equal(one.members, ranks) && one.number > m_seen[one.group])
             {
                 by_call[{one.group, one.number}].emplace(rank, one.began_at + at.to_our_clock);
             }

@@ -104,7 +104,8 @@ void inner_cell::wait_for_step(const cell_run& outer, time_point now)
     {
         const bool is_selected = is_among(options.ranks, one.index, count);
         can_meet = can_meet && !one.has_exited() && one.has_names && (one.is_in_cell() || !is_selected);
-        if (is_selected)
+        // A peer that went on would wait inside its next collective, and that ends the job once it times out.
+        if (is_selected || (one.trains_with_peers && one.is_in_cell() && !m_meeting.has_tried_every_way()))
         {
             ranks[one.process] = one.index;
         }

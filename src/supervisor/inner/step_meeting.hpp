@@ -20,6 +20,8 @@ public:
     void end();
 
     bool have_all_arrived() const;
+    /// Whether the ranks have failed to meet both at a report and at an optimizer's step.
+    bool has_tried_every_way() const { return m_misses >= 2; }
     time_point next_deadline() const { return m_ranks.empty() ? m_rest_until : m_give_up_at; }
     /// Why the last try failed, or nothing.
     const std::string& obstacle() const { return m_obstacle; }

@@ -30,7 +30,7 @@ class GroupCell(Cell):
     def __init__(self, group: GroupState, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._group = group
-        self._is_remote = group.is_remote
+        self._is_remote, self._loans = group.is_remote, group.loans
         self.record = self.record._replace(
             settings=group.settings.then(self._options), owned_by_ranks=group.owned_by_ranks - set(self._options.push)
         )

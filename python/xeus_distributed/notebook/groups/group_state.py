@@ -12,6 +12,7 @@ from ...changes.edits import Edit
 from ...common.cell_format import GroupNotes
 from ...transfer import rebuild, references, sent_objects
 from ...transfer.holders import is_state
+from ...transfer.loans.lending import Loans
 from ...transfer.scan import Scan, scan
 from ..environment import Surroundings
 from ..sending.outgoing import Selection
@@ -43,6 +44,7 @@ class GroupState:
         self.state_versions: dict[str, object] = {}
         self.setups_done: set[int] = set()
         self.copies = Copies()
+        self.loans = Loans(outlast_cell=True)
         self.sent: dict[str, Scan] = {}
         self._on_every_rank: set[str] = set()
         self._sent_objects: dict[int, tuple[references.Reference, sent_objects.Key]] = {}

@@ -18,6 +18,7 @@ from ...transfer import references
 from ..environment import environment
 from ..standby.forecast import Forecast
 from ..text.expansion import expander, unfilled
+from .accelerate_configs import AccelerateConfigs
 from .automatic import Automatic
 from .hints import Hints
 from .post_mortem import PostMortem
@@ -39,6 +40,7 @@ class KernelState:
         self.last_cell: Any = None
         self.automatic, self.post_mortem = Automatic(shell), PostMortem(self.session)
         self.forecast = Forecast(self.session, shell.user_ns)
+        self._accelerate = AccelerateConfigs(shell.user_ns)
         self._pid = os.getpid()
         self._groups: dict[str, Any] = {}
         self._hints = Hints(shell.user_ns, self.session.has_group, self._has_saved)
@@ -120,6 +122,10 @@ class KernelState:
             os.getcwd()
         except FileNotFoundError:
             raise UsageError("the notebook's current directory no longer exists; change to another with %cd") from None
+        options = self._accelerate.apply_to(options, checked.text)
+        from ..text.body import with_results
+
+        checked = with_results(checked, options, self.shell)
         cell = self.new_cell(options, checked)
         try:
             if (error := cell.run()) is not None:

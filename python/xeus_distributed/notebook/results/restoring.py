@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...common.kinds import instance_of
+from ...transfer.loans import frozen
 from ...transfer.stored_parcel import DamagedSave
 from .binding import Binder
 from .kept_run import KeptRun
@@ -114,9 +114,11 @@ class Restoring:
         who = "the ranks" if copy.is_sharded else f"{'trial' if self._run.notes['trials'] else 'rank'} {copy.task}"
         when = f" at step {copy.step}" if copy.step else ""
         whence = f"{self._origin(found)}, as {who} {'autosaved' if copy.round else 'had'} it{when}."
-        if name in header.get("lacks_frozen", ()) and (lacking := _fill_in_frozen(value, own)):
-            why = f"the store had no room for its frozen weights, such as `{lacking}`"
-            return f"`{name}` is not bound: {why}. Make a `{name}` of the same shape, and recover again", False
+        if name in header.get("lacks_frozen", ()):
+            models = (one for one in (own, *self._namespace.values()) if instance_of(one, "torch.nn", "Module"))
+            if lacking := frozen.fill_in(value, header["lacks_frozen"][name], models):
+                why = f"it was saved without its frozen weights, and no model here has the same `{lacking}`"
+                return f"`{name}` is not bound: {why}. Load the model that it started from, and recover again", False
         if name in header.get("state_dicts", ()):
             with contextlib.suppress(Exception):
                 own.load_state_dict(value)  # type: ignore[union-attr]
@@ -139,20 +141,3 @@ class Restoring:
         if helpers := [one for one in self._problems.get(copy, ()) if one not in copy.names]:
             said += f" Its code reads `{helpers[0]}`, which is not bound: {self._problems[copy][helpers[0]]}."
         return said
-
-
-def _fill_in_frozen(model: Any, own: Any) -> str:
-    """Gives `model` the frozen weights of `own`. Returns the name of one that `own` lacks, and then changes nothing."""
-    theirs = dict(own.named_parameters(remove_duplicate=False)) if instance_of(own, "torch.nn", "Module") else {}
-    absent = {name: one for name, one in model.named_parameters() if one.is_meta}
-    for name, one in absent.items():
-        if (
-            name not in theirs
-            or (theirs[name].shape, theirs[name].dtype) != (one.shape, one.dtype)
-            or theirs[name].is_meta
-        ):
-            return name
-    torch = sys.modules["torch"]
-    for name, one in absent.items():
-        torch.utils.swap_tensors(one, torch.nn.Parameter(theirs[name].detach().cpu(), False))
-    return ""

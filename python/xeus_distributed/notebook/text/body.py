@@ -114,6 +114,23 @@ def _check(cell: str, futures: int, first_line: str, shell: Any, may_be_empty: b
         raise UsageError("the cell is nested too deeply to compile") from None
 
 
+def with_results(body: Body, options: _core.Options, shell: Any) -> Body:
+    """The cell reads and assigns what it would if it ended with the expressions in `pull=` and `gather=`."""
+    if not (expressions := options.expressions):
+        return body
+    statements = list(body.tree.body)
+    for name, text in expressions.items():
+        try:
+            compile(text, "<option>", "eval")
+            statements += ast.parse(f"({text})" if options.into else f"{name} = ({text})").body
+        except (SyntaxError, RecursionError, MemoryError) as error:
+            raise UsageError(
+                f"{name}={text} is no expression ({getattr(error, 'msg', 'it is nested too deeply')}); "
+                "put one that has blanks outside its brackets in quotes"
+            ) from None
+    return dataclasses.replace(body, usage=analyse(ast.Module(statements, []), body.flags, shell.user_ns.keys()))
+
+
 def effects_of(shell: Any, plain_cell: str) -> tuple[set[str], set[writes.Write]]:
     """The names that a plain cell certainly gave a new value, and the places inside values that it wrote to."""
     with contextlib.suppress(SyntaxError, RecursionError), warnings.catch_warnings(action="ignore"):

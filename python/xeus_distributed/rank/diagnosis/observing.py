@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Iterator
 
 from ...common import place
 from ...common.cell_format import POST_MORTEM, Description
+from ...common.import_hooks import when_imported
 from .. import frameworks, link
 from ..results.saving import Saver
 from ..stopping import Stop
@@ -16,23 +16,11 @@ from . import failed_frames
 
 
 def prepare(description: Description, text: str) -> None:
-    """Drops the last cell's error and applies `verify=`. Call it before the process group starts."""
+    """Drops the last cell's error and applies `verify=`, which a group keeps."""
     if POST_MORTEM not in text:
         failed_frames.keep(None)
-    if description["verify"] and os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() != "DETAIL":
-        _check_collectives()
-
-
-def _check_collectives() -> None:
-    """At the debug level DETAIL, torch wraps each new process group in its checks."""
-    collectives = frameworks.loaded_collectives()
-    if collectives is not None and collectives.has_peers():
-        return link.notice(
-            "verify=on cannot check a process group that already runs; stop the group, and start it with verify=on"
-        )
-    os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"
-    if collectives is not None:
-        sys.modules["torch.distributed"].set_debug_level_from_env()
+    if description["verify"]:
+        when_imported("torch", lambda _: frameworks.load("verifying").start())
 
 
 @contextlib.contextmanager
@@ -44,7 +32,7 @@ def cell_body(description: Description, trial: int | None, folder: str, saver: S
             debugger.current.set_breakpoints(requests, f"rank {place.rank}" if trial is None else f"trial {trial}")
         if description["profile"]:
             profiler = frameworks.load("profiler")
-            stack.enter_context(profiler.profiling(folder, saver.hand_over_profile))
+            stack.enter_context(profiler.profiling(folder, saver.hand_over_profile, stop))
         try:
             yield
         except BaseException as error:

@@ -12,7 +12,7 @@ from .. import frameworks, link, messages
 
 
 @relied_on("Python", "long waits in a collective are not pointed out")
-def report(cell: int, main_thread: int, began_at_ns: int) -> None:
+def report(cell: int, main_thread: int, began_at_ns: int, is_final: bool) -> None:
     frame = sys._current_frames().get(main_thread)
     if frame is None:
         return
@@ -22,9 +22,10 @@ def report(cell: int, main_thread: int, began_at_ns: int) -> None:
         f'  File "{at.f_code.co_filename}", line {line} in {at.f_code.co_name}\n'
         for at, line in traceback.walk_stack(frame)
     )
-    call, recent = "", []
+    call, recent, begun = "", [], {}
     # The main thread may be destroying a process group meanwhile, and an error here would end the rank's listener.
     with contextlib.suppress(RuntimeError, ValueError):
         if collectives is not None:
-            call, recent = collectives.call_at(frame), frameworks.load("flight_recorder").recent(began_at_ns)
-    link.send(messages.Position(cell, stack, call, recent, time.time_ns() // 1000))
+            call = "" if is_final else collectives.call_at(frame)
+            recent, begun = frameworks.load("flight_recorder").read(began_at_ns)
+    link.send(messages.Position(cell, stack, call, recent, begun, time.time_ns() // 1000, is_final))

@@ -26,7 +26,7 @@ _NO_CURVES = "what it logs is not drawn"
 PATCHES = [
     Patch("torch.distributed.rendezvous", "collectives.patch_rendezvous", "a second process group may not start"),
     Patch("torch.distributed.distributed_c10d", "collectives.patch_destroy", "destroying a gloo group may hang"),
-    Patch("torch.distributed.distributed_c10d", "collectives.patch_ddp_logger", "DDP may crash with verify=on"),
+    Patch("torch.cuda.graphs", "graphs.patch_capture", "capturing a CUDA graph may fail at random"),
     Patch("transformers.trainer_callback", "training_logs.patch_trainer", _NO_CURVES),
     Patch("keras.callbacks", "training_logs.patch_keras", _NO_CURVES),
     *(
@@ -81,10 +81,14 @@ def _check_that_it_exists(patch: Patch, package: Any) -> None:
             raise ImportError(name=patch.module)
 
 
+def loaded(name: str) -> Any:
+    # sys.modules would show the module while another thread is still importing it. The attribute appears afterwards.
+    return globals().get(name)
+
+
 def loaded_collectives() -> Any:
     """The `collectives` module if torch.distributed is in use, else None."""
-    # sys.modules would show the module while another thread is still importing it. The attribute appears afterwards.
-    return globals().get("collectives")
+    return loaded("collectives")
 
 
 def shorten_exit() -> None:

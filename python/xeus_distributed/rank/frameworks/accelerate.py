@@ -21,9 +21,26 @@ def patch_state(state: Any) -> None:
         backend, kind = original(self, cpu, *more, **options)
         if kind == state.DistributedType.NO and place.world_size > 1 and link.is_rank():
             return original(self, True, *more, **options)
+        if kind == state.DistributedType.MULTI_GPU and _share_gpus():
+            # Otherwise accelerate would give DDP the local rank as a GPU's number, and NCCL two ranks on one GPU.
+            os.environ.setdefault("ACCELERATE_BYPASS_DEVICE_MAP", "true")
+            return "gloo", kind
         return backend, kind
 
+    @functools.wraps(wait := state.PartialState.wait_for_everyone)
+    def wait_for_everyone(self: Any) -> None:
+        """accelerate's barrier also takes the local rank for a GPU's number."""
+        if self.distributed_type == state.DistributedType.MULTI_GPU and _share_gpus():
+            sys.modules["torch.distributed"].barrier()
+        else:
+            wait(self)
+
     state.PartialState._prepare_backend = prepare_backend
+    state.PartialState.wait_for_everyone = wait_for_everyone
+
+
+def _share_gpus() -> bool:
+    return 0 < sys.modules["torch"].cuda.device_count() < place.local_world_size
 
 
 def patch_launcher(launchers: Any) -> None:

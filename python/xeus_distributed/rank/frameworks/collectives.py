@@ -23,13 +23,18 @@ from ...common import place
 from ...common.gpu_placement import own_gpu
 from ...common.kinds import has_class_named, instance_of
 from ...common.private_names import relied_on
-from .. import link
+from .. import gpu_work, link
+from . import nccl
 
 _ADDRESS, _PORT = os.environ.get("MASTER_ADDR", ""), int(os.environ.get("MASTER_PORT", 0))
+_WAITS_FOR_GPU = ("wait_for_queued_work", "wait_for_own_stream")
 _UNUSED_TAG = 0x78646973
 _store: Any = None
 _inits_by_cell: collections.Counter[int] = collections.Counter()
+started_at_ns = 0
+"""When the process group began. An earlier group had the same names."""
 _is_aborted = False
+_was_nccl_aborted = False
 _stale: weakref.WeakSet[Any] = weakref.WeakSet()
 """The models that still hold a process group which was lost."""
 _aborting = threading.Lock()
@@ -62,32 +67,21 @@ def patch_destroy(c10d: Any) -> None:
     """Freeing a gloo group just after a collective can hang: torch holds the GIL, and joins a thread that needs it."""
     original = c10d.destroy_process_group
 
-    def hold_until_idle(_groups: list[Any]) -> None:
+    def hold_until_idle(_ending: list[Any]) -> None:
         time.sleep(0.5)
 
     @functools.wraps(original)
     def destroy_process_group(group: Any = None) -> None:
-        ending = [one for one in _groups() if group in (None, one) and "nccl" not in c10d.get_backend_config(one)]
+        ending = [one for one in groups() if group in (None, one) and "nccl" not in c10d.get_backend_config(one)]
         original(group)
         _thread.start_new_thread(hold_until_idle, (ending,))
 
     c10d.destroy_process_group = destroy_process_group
 
 
-def patch_ddp_logger(c10d: Any) -> None:
-    """DDP's usage log takes a gloo group for granted, and crashes on the wrapper that checks collectives."""
-    logger = _distributed().Logger
-    original = logger.set_construction_data_and_log
-
-    def log(*arguments: Any, **options: Any) -> None:
-        if c10d.get_debug_level() != c10d.DebugLevel.DETAIL:
-            original(*arguments, **options)
-
-    logger.set_construction_data_and_log = log
-
-
 def _meet(timeout: timedelta) -> Any:
-    global _store
+    global _store, started_at_ns
+    started_at_ns = time.time_ns()
     if _store is None:
         _store = _open_store(timeout)
     _store.set_timeout(timeout)
@@ -156,17 +150,12 @@ def start(init: str) -> None:
     if has_gpu:
         torch.cuda.set_device(own_gpu())
     if not _is_running():
-        torch.distributed.init_process_group(
-            init, **({"device_id": torch.device("cuda", own_gpu())} if init == "nccl" else {})
-        )
-        if init == "nccl":
-            # NCCL cannot be aborted while it connects, and may put that off until the first collective.
-            torch.distributed.all_reduce(torch.zeros(1, device="cuda"))
+        nccl.start() if init == "nccl" else torch.distributed.init_process_group(init)
     elif init not in (backends := torch.distributed.get_backend_config()):
         link.notice(f"the group's process group already runs on {backends}, so init={init} does nothing")
 
 
-def _groups() -> list[Any]:
+def groups() -> list[Any]:
     if not _is_running():
         return []
     with relied_on("torch", "only the default process group can be rescued"):
@@ -174,23 +163,52 @@ def _groups() -> list[Any]:
     return [_distributed().group.WORLD]
 
 
-def _calls_made(group: Any) -> int:
+def calls_made(group: Any) -> int:
     # Some back ends do not count.
     with contextlib.suppress(RuntimeError), relied_on("torch", "after an error, stop the group and start it again"):
         return int(group._get_sequence_number_for_group())
     return 0
 
 
+def is_aborted() -> bool:
+    return _is_aborted
+
+
 def has_peers() -> bool:
     return _is_running() and place.world_size > 1
 
 
-def group_sizes() -> dict[str, int]:
-    return {group.group_name: group.size() for group in _groups()}
+def uses_nccl(group: Any = None) -> bool:
+    # get_backend says "undefined" for a group that was started without naming one.
+    return "nccl" in _distributed().get_backend_config(group)
+
+
+def are_queued() -> bool:
+    """Whether this rank's collectives return at once, and wait for its peers on a GPU."""
+    return gpu_work.cuda_in_use() is not None and has_peers() and uses_nccl()
+
+
+def wait_before_update(optimizer: Any) -> None:
+    """An update that was queued would leave the weights a step behind the optimizer's counts if a peer is lost, and
+    after an abort would apply gradients that were never reduced."""
+    if are_queued():
+        nccl.waiting_optimizers.add(optimizer)
+        gpu_work.wait_for_own_stream()
+    if _was_nccl_aborted:
+        raise RuntimeError("NCCL's communicator was aborted, so the gradients may not be whole and no step is made")
+
+
+def abort_if_stuck() -> None:
+    """After an error. Equal counts of calls do not show that they met, since sends are not counted."""
+    if are_queued() and gpu_work.is_stuck(1):
+        abort()
+    # Another thread's abort may still be putting weights back.
+    with _aborting:
+        pass
 
 
 def calls_so_far() -> dict[str, int]:
-    return {group.group_name: _calls_made(group) for group in _groups()}
+    return {group.group_name: calls_made(group) for group in groups()}
 
 
 def progress(calls_before_cell: dict[str, int]) -> dict[str, int] | None:
@@ -202,9 +220,9 @@ def progress(calls_before_cell: dict[str, int]) -> dict[str, int] | None:
         return None
     return {
         f"{group.group_name} {_distributed().get_process_group_ranks(group)}": abs(
-            _calls_made(group) - calls_before_cell.get(group.group_name, 0)
+            calls_made(group) - calls_before_cell.get(group.group_name, 0)
         )
-        for group in _groups()
+        for group in groups()
     }
 
 
@@ -216,12 +234,12 @@ def call_at(frame: FrameType) -> str:
         or filename.endswith("/nn/parallel/distributed.py")
         or function == "_wait_until"
     )
-    is_collective |= any(at.f_code.co_name == "wait_for_queued_work" for at, _ in traceback.walk_stack(frame))
+    is_collective |= any(at.f_code.co_name in _WAITS_FOR_GPU for at, _ in traceback.walk_stack(frame))
     # DDP waits inside the backward pass, and NCCL's collectives block whoever next waits for the GPU.
     waits_for_one = (
         _is_running() and "/torch/" in filename and function in ("_engine_run_backward", "backward", "synchronize")
     )
-    return f"{id(frame)}:{frame.f_lasti}:{sum(map(_calls_made, _groups()))}" if is_collective or waits_for_one else ""
+    return f"{id(frame)}:{frame.f_lasti}:{sum(map(calls_made, groups()))}" if is_collective or waits_for_one else ""
 
 
 def abort() -> None:
@@ -231,30 +249,17 @@ def abort() -> None:
 
 
 def _abort() -> None:
-    global _is_aborted
-    # get_backend says "undefined" for a group that was started without naming one.
-    backends = {group: _distributed().get_backend_config(group) for group in _groups()}
-    _is_aborted = _is_aborted or bool(backends)
+    global _is_aborted, _was_nccl_aborted
+    backends = {group: _distributed().get_backend_config(group) for group in groups()}
+    has_nccl = any("nccl" in names for names in backends.values())
+    _is_aborted, _was_nccl_aborted = _is_aborted or bool(backends), _was_nccl_aborted or has_nccl
     for group in (group for group in backends if "gloo" in backends[group] and group.size() > 1):
         # gloo cannot abort, but it closes all its connections when any wait times out.
         with contextlib.suppress(Exception):
             nothing = [sys.modules["torch"].zeros(1, device="cpu")]
             group.recv(nothing, (group.rank() + 1) % group.size(), _UNUSED_TAG).wait(timedelta(milliseconds=10))
-    if any("nccl" in names for names in backends.values()):
-        try:
-            _abort_nccl()
-        except Exception as error:
-            link.notice(f"NCCL could not be aborted, so a waiting rank may not be freed ({error})")
-
-
-@relied_on("torch", "a rank that waits in an NCCL collective cannot be freed")
-def _abort_nccl() -> None:
-    if sys.modules["torch"].__version__ < "2.6":
-        # Before 2.6, destroying a group aborts it.
-        _distributed().destroy_process_group()
-    else:
-        # This call aborts all communicators at once. Aborted one by one, they can wait for each other.
-        _distributed().distributed_c10d._abort_process_group()
+    if has_nccl:
+        nccl.abort()
 
 
 def advice(values: dict[str, Any], only_stale: bool = False) -> list[str]:
@@ -278,10 +283,10 @@ def _advice_for(value: Any) -> str:
 
 def discard() -> None:
     """Forgets a lost process group, so that a new one can start."""
-    global _is_aborted
+    global _is_aborted, _was_nccl_aborted
     abort()
     _stale.update(value for value in vars(sys.modules["__main__"]).values() if _advice_for(value))
     if _is_running():
         _distributed().destroy_process_group()
-    _is_aborted = False
+    _is_aborted = _was_nccl_aborted = False
     gc.collect()

@@ -7,41 +7,68 @@ import sys
 from typing import Any
 
 from ...common.private_names import relied_on
+from .. import gpu_work
 from . import collectives
 
 _LATEST = 32
 _SAME_SHAPES_EVERYWHERE = ("all_reduce", "broadcast", "reduce")
 
 
-def recent(since_ns: int) -> list[dict[str, Any]]:
-    """The latest collectives, each as the core's `recorded_collective`. Before torch 2.8, gloo records nothing."""
-    sizes, entries = collectives.group_sizes(), []
-    with relied_on("torch", "ranks that wait in different collectives may not be named"):
-        c10d = sys.modules["torch"]._C._distributed_c10d
-        for name in ("_dump_fr_trace", "_dump_nccl_trace") if sizes else ():
-            # Stacks would take seconds to read.
-            if hasattr(c10d, name):
-                entries += pickle.loads(getattr(c10d, name)(True, False, False)).get("entries", ())
+def read(since_ns: int) -> tuple[list[dict[str, Any]], dict[str, int]]:
+    """The `recent` and `begun` of the core's `position`. Before torch 2.8, gloo records nothing."""
+    groups = {one.group_name: one for one in collectives.groups()}
+    entries = _entries() if groups else []
+    # Once the recorder has dropped entries, a group that has none may still have had calls.
+    is_whole = all(one["record_id"] == 0 for one in entries[:1])
+    begun = {_sequence_of(one, False): 0 for one in groups.values() if is_whole}
     calls: dict[tuple[str, int], dict[str, Any]] = {}
     for entry in entries:
-        group = entry.get("process_group", ("",))[0]
-        if group in sizes and not entry.get("is_p2p", True) and entry["time_created_ns"] >= since_ns:
-            calls.setdefault((group, entry["collective_seq_id"]), _describe(entry, group, sizes[group]))
+        group = groups.get(entry.get("process_group", ("",))[0])
+        if group is None or entry.get("is_p2p", True) or entry["time_created_ns"] < collectives.started_at_ns:
+            continue
+        call = _describe(entry, group)
+        begun[call["group"]] = call["number"]
+        if entry["time_created_ns"] >= since_ns:
+            calls.setdefault((call["group"], call["number"]), call)
+    begun |= {
+        _sequence_of(one, True): collectives.calls_made(one) for one in groups.values() if collectives.uses_nccl(one)
+    }
     ordered = sorted(calls.values(), key=lambda one: one["began_at"])
     oldest_unfinished = [one for one in ordered[:-_LATEST] if not one["is_done"]][:1]
-    return oldest_unfinished + ordered[-_LATEST:]
+    return oldest_unfinished + ordered[-_LATEST:], begun
 
 
-def _describe(entry: dict[str, Any], group: str, members: int) -> dict[str, Any]:
-    call = entry["profiling_name"].partition(":")[2].partition(" ")[0].replace("all_reduce_barrier", "barrier")
+def _entries() -> list[dict[str, Any]]:
+    entries = []
+    with relied_on("torch", "ranks that wait in different collectives may not be named"):
+        c10d = sys.modules["torch"]._C._distributed_c10d
+        # Reading NCCL's entries asks CUDA whether each has finished.
+        with gpu_work.outside_captures() as may_ask:
+            for name in ("_dump_fr_trace", "_dump_nccl_trace")[: 1 + may_ask]:
+                # Stacks would take seconds to read.
+                if hasattr(c10d, name):
+                    entries += pickle.loads(getattr(c10d, name)(True, False, False)).get("entries", ())
+    return entries
+
+
+def _sequence_of(group: Any, is_nccl: bool) -> str:
+    """Each back end of a group counts its own calls, and groups that were split from one can share a name."""
+    first = sys.modules["torch.distributed"].get_global_rank(group, 0)
+    return f"{group.group_name} {first} {'nccl' if is_nccl else 'other'}"
+
+
+def _describe(entry: dict[str, Any], group: Any) -> dict[str, Any]:
+    backend, _, name = entry["profiling_name"].partition(":")
+    call = name.partition(" ")[0].replace("all_reduce_barrier", "barrier")
     if call in _SAME_SHAPES_EVERYWHERE:
         tensors = zip(entry.get("input_dtypes", ()), entry["input_sizes"], strict=False)
         call += f"({', '.join(f'{kind} {list(shape)}' for kind, shape in tensors)})"
     return {
-        "group": group,
-        "members": members,
+        "group": _sequence_of(group, backend == "nccl"),
+        "members": group.size(),
         "number": entry["collective_seq_id"],
         "call": call,
         "is_done": entry["retired"] or entry["state"] == "completed",
         "began_at": entry["time_created_ns"] // 1000,
+        "is_queued": backend == "nccl",
     }

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from . import loaded_collectives
+
 
 def call_after_steps(after_step: Callable[[Callable[[], bool]], None]) -> None:
     """`after_step` gets a function that tells whether the step is inside another optimizer's unfinished step."""
@@ -34,13 +36,24 @@ def watch_updates(clock: Any, note_step: Callable[[Any, FrameType], None]) -> No
     torch, hooks = sys.modules["torch"], sys.modules["torch.optim.optimizer"]
 
     def before(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        if torch.compiler.is_compiling() or not clock.before_update(sys._getframe(1)):
+        if torch.compiler.is_compiling():
+            return None
+        _wait_for_gradients(optimizer)
+        if not clock.before_update(sys._getframe(1)):
             return None
         if callable(options.get("closure")):
-            return arguments, {**options, "closure": clock.computing(options["closure"])}
+            return arguments, {**options, "closure": watched(optimizer, options["closure"])}
         if len(arguments) > 1 and callable(arguments[1]):
-            return (arguments[0], clock.computing(arguments[1]), *arguments[2:]), options
+            return (arguments[0], watched(optimizer, arguments[1]), *arguments[2:]), options
         return None
+
+    def watched(optimizer: Any, closure: Callable[..., Any]) -> Any:
+        def call(*arguments: Any, **options: Any) -> Any:
+            result = closure(*arguments, **options)
+            _wait_for_gradients(optimizer)
+            return result
+
+        return clock.computing(call)
 
     def after(optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling():
@@ -49,6 +62,11 @@ def watch_updates(clock: Any, note_step: Callable[[Any, FrameType], None]) -> No
 
     hooks.register_optimizer_step_pre_hook(before)
     hooks.register_optimizer_step_post_hook(after)
+
+
+def _wait_for_gradients(optimizer: Any) -> None:
+    if (collectives := loaded_collectives()) is not None:
+        collectives.wait_before_update(optimizer)
 
 
 def call_before_training_pass(act: Callable[[], None]) -> Callable[[], None]:

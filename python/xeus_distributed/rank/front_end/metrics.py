@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from ... import reporting
 from ...common.kinds import instance_of
-from .. import link, messages
+from .. import gpu_work, link, messages
 
 _SEND_EVERY = 0.1
 _ROWS_IN_A_MESSAGE = 20_000
@@ -69,13 +69,31 @@ class _Outbox:
             names = tuple(numbers)
             row = [self.calls[names] if step is None else step, *numbers.values()]
             if _Later in map(type, row):
-                if not waits and not all(one.is_ready() for one in row if type(one) is _Later):
+                if not waits and not all(_has_ended(one) for one in row if type(one) is _Later):
                     break
-                row = [_as_float(one.value) if type(one) is _Later else one for one in row]
+                row = [_finish(one) if type(one) is _Later else one for one in row]
             self._pending.popleft()
             self.calls[names] += 1
             batches[names].fromlist([next(self._order), _as_float(row[0]), *row[1:]])
         return batches
+
+
+def _has_ended(number: _Later) -> bool:
+    """Whether the device has computed the number, or has failed and never will."""
+    with gpu_work.outside_captures() as may_ask, contextlib.suppress(RuntimeError):
+        return may_ask and number.is_ready()
+    return True
+
+
+def _finish(number: _Later) -> float:
+    """The host's copy holds anything until the device has filled it in."""
+    try:
+        while not _has_ended(number):
+            time.sleep(0.001)
+        with gpu_work.outside_captures() as may_ask:
+            return _as_float(number.value) if not may_ask or number.is_ready() else math.nan
+    except RuntimeError:
+        return math.nan
 
 
 def _as_float(value: Any) -> float:
@@ -108,6 +126,8 @@ def _read_tensor(tensor: Any) -> float | _Later:
     tensor = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).reshape(())
     if not tensor.is_cuda:
         return float(tensor)
+    if gpu_work.is_capturing():
+        return math.nan
     # Reading the tensor at once would wait for all queued work, and so for the peers' part in that work.
     cuda = sys.modules["torch"].cuda
     copy = tensor.to("cpu", non_blocking=True)

@@ -12,7 +12,7 @@ from ...common.cell_format import Description
 from ...transfer import parcel
 from ...transfer.names import names_in
 from .. import ending, errors, execution, frameworks, link, messages, rewrite
-from ..results import owed
+from ..results import expressions, owed
 from . import side_effects
 from .inner_names import InnerNames
 from .job_objects import JobObjects
@@ -93,12 +93,14 @@ class InnerCell:
         copies = SentCopies(self._names, objects)
         copies.receive(self._order.data_path, description["push"], scope)
         # sys.exit() ends a cell early, and its results still count.
-        with self._guarding_collectives(), errors.unless_clean_exit():
-            self._value = execution.execute(description, code, scope)
+        with self._guarding_collectives():
+            with errors.unless_clean_exit():
+                self._value = execution.execute(description, code, scope)
+            computed = expressions.evaluate(description, scope)
         scope.use_what_functions_read()
         copies.check_for_changes(wanted)
         if wanted:
-            owed.hand_over(self._order, description, scope.for_results(wanted), None)
+            owed.hand_over(self._order, description, scope.for_results(wanted) | computed, None)
 
     def _finish(self) -> None:
         # The supervisor keeps these lines, to say what a restart undoes.

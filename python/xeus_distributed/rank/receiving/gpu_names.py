@@ -50,9 +50,11 @@ def _settings(top: dict[str, Any]) -> Iterator[tuple[Any, Callable[[Any], object
             continue
         seen.add(id(value))
         for key, part, replace in _parts(value):
-            is_text = type(part) is str and "device" in str(key).lower()
-            if is_text or (type(part) is int and str(key) == "execution_device"):
+            if type(part) is str and "device" in str(key).lower():
                 yield part, replace
+            elif key == "hf_device_map":
+                # A model's own map has been placed together with its weights.
+                continue
             elif type(part) is dict and "device_map" in str(key):
                 yield from ((gpu, replace_gpu) for _, gpu, replace_gpu in _parts(part))
             elif not isinstance(part, str | int | float | None):

@@ -19,6 +19,7 @@ from ...node import node_paths
 from ...transfer import parcel, references, sent_objects
 from ...transfer.garbage import collection_paused
 from ...transfer.holders import still_holding
+from ...transfer.loans import borrowing
 from ...transfer.rebuild import main_namespace
 from .. import frameworks, link, rewrite
 from ..results.copies import Copies, digest_and_objects, digest_of
@@ -107,11 +108,13 @@ class Namespace:
         if not data_path:
             return setup_cells.run(description["setups"], self.values, as_before)
         try:
-            sent = parcel.Parcel(_core.Mapping(data_path))
+            sent = parcel.Parcel(mapping := _core.Mapping(data_path))
+            borrowing.expect(mapping, data_path)
             # Set-ups run in the middle of the loading, and are the user's code.
             with contextlib.nullcontext() if description["setups"] else collection_paused():
                 sent.load(bind, _load_with_sent_objects if sent.header.get("has_known_containers") else None)
         finally:
+            borrowing.expect(None)
             if description["group"]:
                 self._save_changed(replaced, saver)
                 self.assigned.difference_update(arrived)
@@ -177,6 +180,10 @@ class Namespace:
         now = (rebound.difference(moved) | self._marked.keys()) & self.values.keys()
         self.assigned = (self.assigned | now) & self.values.keys()
         return now
+
+    def assign(self, values: dict[str, Any]) -> None:
+        self.values.update(values)
+        self._marked.update(dict.fromkeys(values))
 
     def plain_names(self) -> list[str]:
         """The names whose values certainly hold no code."""

@@ -14,7 +14,7 @@ from ...node import node_paths
 from ...transfer import scan
 from ...transfer.progress import ProgressLine
 from ...transfer.way_back import WayBack
-from .. import frameworks, link, messages
+from .. import frameworks, gpu_work, link, messages
 from .packing import Packing
 from .run_folder import RunFolder
 
@@ -54,6 +54,7 @@ def _may_have_shards() -> bool:
 
 def _choose(values: Mapping[str, Any], names: list[str], cell: Description) -> Packing:
     packing = Packing(values, cell, WayBack(carries_classes=True, outlives_notebook=cell["kind"] != "ordinary"))
+    packing.way_back.has_lost_gpu = bool(gpu_work.failure())
     try:
         packing.choose(names, cell["linked"])
     except scan.TransferError:
@@ -63,6 +64,8 @@ def _choose(values: Mapping[str, Any], names: list[str], cell: Description) -> P
         for name in names:
             packing.leave_out_process_parts(name)
         packing.choose(names, cell["linked"])
+    if not packing.way_back.outlives_notebook:
+        packing.leave_to_notebook_what_it_has()
     return packing
 
 

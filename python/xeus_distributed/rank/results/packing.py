@@ -14,6 +14,7 @@ from ...common.cell_format import Description
 from ...common.kinds import instance_of
 from ...node import node_paths
 from ...transfer import carried_modules, parcel, scan, stored_code, stored_parcel
+from ...transfer.loans import borrowing, frozen
 from ...transfer.pickler import Pickler
 from ...transfer.regions import Later
 from ...transfer.way_back import WayBack
@@ -68,6 +69,16 @@ class Packing:
             "is_for_its_notebook": self._cell["kind"] == "ordinary",
             **stored_code.describe(findings),
         }
+
+    def leave_to_notebook_what_it_has(self) -> None:
+        """Gathered values share nothing with the notebook's, or changing one of them would change them all."""
+        cell, storages = self._cell, {name: one.findings.storages for name, one in self._scans.items()}
+        pulled = {name: self.values[name] for name in (*cell["pull"], *self.header["linked"]) if name in storages}
+        own = set().union(*map(storages.__getitem__, pulled)).difference(*(storages.get(n, ()) for n in cell["gather"]))
+        if own and (
+            lacking := borrowing.plan_way_back(self.way_back, pulled, own, cell["loans"], cell["gpus_of_pulled"])
+        ):
+            self.header["lacks_frozen"] = {name: frozen.samples_of(pulled[name]) for name in lacking}
 
     def _close_over(self, wanted: list[str]) -> dict[str, scan.Scan]:
         known = () if self.way_back.outlives_notebook else set(self._cell["notebook_names"])

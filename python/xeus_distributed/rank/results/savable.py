@@ -8,7 +8,9 @@ from typing import Any
 
 from ...common.cell_format import Description
 from ...common.kinds import instance_of
+from ...transfer.loans import frozen
 from ...transfer.way_back import WayBack
+from .. import gpu_work
 from ..training.trained import Thing
 from .packing import Packing
 
@@ -23,6 +25,7 @@ def prepare(
     """Leaves out what cannot be pickled, and the header says why. Any later kernel can open what is left."""
     packing = Packing(values, cell, WayBack(outlives_notebook=True))
     packing.way_back.drops_gradients = bool(things)
+    packing.way_back.has_lost_gpu = bool(gpu_work.failure())
     things = _beside(asked, things, packing.values)
     packing.values |= {name: one.value for name, one in things.items()}
     problems: dict[str, str] = {}
@@ -87,5 +90,5 @@ def drop_frozen(packing: Packing) -> bool:
     packing.way_back.drops_frozen = True
     packing.forget_scans()
     packing.choose(header["wanted"], companions=header["linked"])
-    header["lacks_frozen"] = lacking
+    header["lacks_frozen"] = {name: frozen.samples_of(packing.values[name]) for name in lacking}
     return True

@@ -13,10 +13,10 @@ from ...common import notices, place
 from ...common.cell_format import Description
 from ...transfer import parcel
 from ...transfer.way_back import WayBack
-from .. import frameworks, link, messages
+from .. import frameworks, gpu_work, link, messages
 from ..training.step_clock import StepClock
 from ..training.trained import Thing, Trained
-from . import gpu_work, pausing, savable
+from . import expressions, pausing, savable
 from .packing import Packing
 from .run_folder import RunFolder
 
@@ -55,6 +55,7 @@ class Saver:
             if self._saved_at_step != self._clock.count:
                 self._saved_at_step = self._clock.count
                 things = self._trained.things(None if is_last_chance else self._number)
+                values = expressions.with_attributes(self._cell, values)
                 self._save(values, self._asked(values), things, "failed")
             link.send(messages.Saved(self._number))
 
@@ -104,7 +105,7 @@ class Saver:
         began_at, self._told_at = time.monotonic(), 0.0
         self._still_working()
         try:
-            with gpu_work.beside_queued_work():
+            with gpu_work.beside_queued_work(_wait_for_gpu(), self._still_working):
                 packing = savable.prepare(values, names, things, self._cell, self._still_working)
                 packing.header["reason"] = reason
                 try:
@@ -205,6 +206,7 @@ class Saver:
             except _core.Refusal as error:
                 fail(error, pause)
 
+        values = expressions.with_attributes(self._cell, values)
         names, things = self._asked(values), self._trained.things(self._number)
         if not (names or things):
             return report(-1, 0)
@@ -247,3 +249,9 @@ class Saver:
         if (now := time.monotonic()) > self._told_at + 0.5:
             self._told_at = now
             link.send(messages.Saving(self._number))
+
+
+def _wait_for_gpu() -> float:
+    """With NCCL no step is queued behind other work, so little is left of one. Without, the queue may hold many."""
+    collectives = frameworks.loaded_collectives()
+    return 2 if collectives is not None and collectives.are_queued() else 30

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 
-from .. import frameworks
+from .. import frameworks, gpu_work
 
 _WAIT_FOR_CHOICE = 2
 
@@ -47,6 +47,8 @@ class Landing:
             self._stop_watching = frameworks.load("optimizers").call_before_training_pass(self.arrive)
 
     def arrive(self) -> None:
+        if gpu_work.is_capturing():
+            return
         if self._stop_watching is not None:
             self._stop_watching()
             self._stop_watching = None

@@ -13,7 +13,7 @@ from typing import Any
 
 from ...common import interrupts
 from ...common.private_names import relied_on
-from .. import link, messages
+from .. import frameworks, link, messages
 from .landing import Landing
 
 _HANDLED_BETWEEN_STEPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGCHLD)
@@ -94,7 +94,8 @@ class StepClock:
         if self.count:
             self._longest = max(now - self._last_at, 0.9 * self._longest)
         else:
-            link.send(messages.Training(self._cell))
+            collectives = frameworks.loaded_collectives()
+            link.send(messages.Training(self._cell, collectives is not None and collectives.has_peers()))
         self.count, self._last_at = self.count + 1, now
 
     def patience(self) -> float:

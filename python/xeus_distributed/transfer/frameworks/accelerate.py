@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ...common import gpu_placement
 from ...common.kinds import instance_of
 from .. import rebuild
 from . import refuse_launcher_object
@@ -22,7 +23,28 @@ def reduce(value: Any, pickler: Any) -> Any:
         return rebuild.same, (value.optimizer,)
     if instance_of(value, "accelerate.scheduler", "AcceleratedScheduler"):
         return rebuild.same, (value.scheduler,)
+    if instance_of(value, "accelerate.hooks", "AlignDevicesHook"):
+        return _reduce_hook(value, pickler)
     return NotImplemented
+
+
+def _reduce_hook(hook: Any, pickler: Any) -> Any:
+    """A model from `device_map` has hooks that send its inputs after its weights, and they have to follow those."""
+    # The tied weights are listed by their addresses, which mean nothing in another process.
+    state = vars(hook) | {"input_device": None, "tied_params_map": None if hook.tied_params_map is None else {}}
+    if not pickler.to_notebook:
+        return rebuild.blank, (type(hook),), state, None, None, _aim_at_own_gpu
+    in_notebook = state.pop("device_in_notebook", "cpu")
+    if gpu_placement.gpu_named_by(hook.execution_device) is not None or in_notebook != "cpu":
+        state["execution_device"] = in_notebook if pickler.way_back.homes else "cpu"
+    return rebuild.blank, (type(hook),), state
+
+
+def _aim_at_own_gpu(hook: Any, state: dict[str, Any]) -> None:
+    vars(hook).update(state)
+    if (gpu := gpu_placement.gpu_named_by(hook.execution_device)) is not None:
+        own = gpu_placement.place_of(gpu)
+        hook.device_in_notebook, hook.execution_device = gpu, "cpu" if own is None else own
 
 
 def unwrap_state(module: Any, state: dict[str, Any]) -> None:

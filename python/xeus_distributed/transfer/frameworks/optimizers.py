@@ -51,10 +51,12 @@ def _tell_scheduler_of_steps(optimizer: Any) -> None:
 
 
 def _move_state(optimizer: Any, *_: Any) -> None:
-    """A pulled optimizer's moments are on the CPU, and `model.to(device)` moves only the parameters."""
-    parameter, entries = next(iter(optimizer.state.items()), (None, {}))
-    if isinstance(parameter, torch.Tensor) and any(
+    """A pulled optimizer's moments may be on the CPU, and `model.to(device)` moves only the parameters."""
+    states = list(optimizer.state.items())
+    if any(
         name != "step" and isinstance(entry, torch.Tensor) and entry.device != parameter.device
+        for parameter, entries in states[:1] + states[-1:]
+        if isinstance(parameter, torch.Tensor)
         for name, entry in entries.items()
     ):
         groups = optimizer.param_groups

@@ -13,6 +13,7 @@ from ...common import gpu_placement, notices
 from ...common.kinds import has_class_named
 from ...common.private_names import relied_on
 from ..holders import name_holding
+from ..loans import borrowing, digests, lending
 from ..regions import LARGE, Block, Later
 from . import shards
 
@@ -21,21 +22,45 @@ CPU = torch.device("cpu")
 _NOTHING = b""
 SMALL = 4096
 """Up to this many bytes, a copy costs less than a view of the memory does."""
-_OWN_PICKLING = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__", "__torch_dispatch__", "__slots__")
+_OWN_PICKLING = ("__reduce_ex__", "__reduce__", "__torch_dispatch__")
+
+
+class _Reduced:
+    """Pickles as a reducer's result, so that one reducer can wrap what another makes."""
+
+    def __init__(self, reduced: Any) -> None:
+        self._reduced = reduced
+
+    def __reduce__(self) -> Any:
+        return self._reduced
 
 
 def reduce_storage(storage: Any, pickler: Any) -> Any:
     """torch keeps one Python object for each storage, so tensors that are views of each other stay so."""
-    if id(storage) in pickler.findings.storages and id(storage) in pickler.boxes:
+    findings, way_back = pickler.findings, pickler.way_back
+    if id(storage) in findings.storages and id(storage) in pickler.boxes:
         return operator.getitem, (pickler.boxes[id(storage)], 0)
-    if (device := storage.device) == CPU:
-        gpu = None
-    elif device.type in ("cpu", "cuda"):
-        gpu = device.index if device.type == "cuda" else None
-    else:
+    if (device := storage.device) != CPU and device.type not in ("cpu", "cuda"):
         return NotImplemented
+    gpu, size = device.index if device.type == "cuda" else None, storage.nbytes()
+    findings.storages.add(id(storage))
+    if id(storage) in way_back.lent:
+        return lending.take_back, (way_back.lent[id(storage)], size)
+    if gpu is not None and way_back.has_lost_gpu:
+        raise pickle.PicklingError("it is on a GPU that has failed")
+    findings.gpu_of_tensors = gpu if findings.gpu_of_tensors is None else findings.gpu_of_tensors
+    reduced = _reduce_contents(storage, gpu, pickler)
+    if id(storage) in way_back.homes:
+        return lending.to_its_gpu, (_Reduced(reduced), way_back.homes[id(storage)])
+    if pickler.loans is not None:
+        is_weight = size > SMALL and any(one.has_parameters and id(storage) in one.storages for one in pickler.scanned)
+        if is_weight or gpu is not None:
+            return borrowing.borrow, (_Reduced(reduced), pickler.loans.lend(storage) if is_weight else 0, gpu)
+    return reduced
+
+
+def _reduce_contents(storage: Any, gpu: int | None, pickler: Any) -> Any:
     start, size = storage.data_ptr(), storage.nbytes()
-    pickler.findings.storages.add(id(storage))
     if gpu is None and size:
         pickler.findings.regions.append((start, start + size, storage))
         if (shared := pickler.shared_blocks.around(start, start + size)) is not None:
@@ -45,15 +70,19 @@ def reduce_storage(storage: Any, pickler: Any) -> Any:
         return _rebuild_storage, (_NOTHING, gpu)
     if gpu is None and size <= SMALL:
         return _rebuild_storage, (bytearray(_core.read_memory(start, size)), None)
+    if pickler.for_digest:
+        pickler.findings.size += size
+        # Ranks compare their digests, and each has its own GPU.
+        return _rebuild_storage, (borrowing.digest_of(storage), None if pickler.to_notebook else gpu)
     if gpu is None:
         return _rebuild_storage, (Block(start, start + size, [storage]), None)
-    later = Later(size, lambda: memory_of(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)))
-    return _rebuild_storage, (pickler.buffer_for(later) if size >= LARGE else pickle.PickleBuffer(later.fetch()), gpu)
+    later = Later(size, lambda: memory_of(digests.bytes_in(storage)))
+    return _rebuild_storage, (pickler.buffer_for(later) if size > SMALL else pickle.PickleBuffer(later.fetch()), gpu)
 
 
 def memory_of(tensor: Any) -> Any:
     """The tensor's elements in order, as a buffer in this machine's memory."""
-    if not (tensor.device == CPU and tensor.is_contiguous()):
+    if tensor.is_cuda or tensor.device != CPU or not tensor.is_contiguous():
         _core.require_memory(tensor.nbytes)
         # Unlike a storage's own methods `copy_` lets go of the GIL, so a rank behind a stuck collective can be freed.
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
@@ -107,8 +136,10 @@ def reduce_tensor(tensor: Any, pickler: Any) -> Any:
         added = kind.__mro__[: kind.__mro__.index(torch.Tensor)]
         if any(name in vars(cls) for cls in added if cls not in _PLAIN for name in _OWN_PICKLING):
             return NotImplemented
-    if pickler.way_back.drops_frozen and isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad:
-        return _absent_parameter, (tuple(tensor.shape), tensor.dtype)
+    if isinstance(tensor, torch.nn.Parameter):
+        pickler.findings.has_parameters = True
+        if pickler.way_back.drops_frozen and not tensor.requires_grad:
+            return _absent_parameter, (tuple(tensor.shape), tensor.dtype)
     is_leaf = tensor.is_leaf
     if not is_leaf and (base := _leaf_under(tensor)) is not None:
         return _view_of, (base, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
@@ -147,6 +178,7 @@ def _box_for(storage: Any, size: int, pickler: Any) -> list[Any] | None:
     findings, start = pickler.findings, storage.data_ptr()
     if (
         id(storage) in findings.storages
+        or id(storage) in pickler.way_back.homes
         or pickler.is_known(storage)
         or pickler.shared_blocks.around(start, start + size)
     ):
@@ -196,7 +228,9 @@ def _view_of(base: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset
 
 
 def _extras(tensor: Any, is_leaf: bool, pickler: Any) -> dict[str, Any]:
-    extras = {"__dict__": vars(tensor)} if vars(tensor) else {}
+    # torch's own pickling asks a parameter for its state too, but then makes a plain Parameter of any subclass.
+    state = vars(tensor) if type(tensor) in _PLAIN else tensor.__getstate__()
+    extras = {"__dict__": state} if state else {}
     if not tensor.requires_grad and not (is_leaf and tensor.grad is not None):
         return extras
     if (is_leaf or tensor.retains_grad) and tensor.grad is not None and not pickler.way_back.drops_gradients:
@@ -238,9 +272,15 @@ def _rebuild_cut_off(kind: Any, data: Any, requires_grad: bool, _was_leaf: bool)
 
 
 def _restore(tensor: Any, extras: dict[str, Any]) -> None:
-    vars(tensor).update(extras.pop("__dict__", {}))
+    state = extras.pop("__dict__", {})
+    if state and type(tensor).__setstate__ is not torch.Tensor.__setstate__:
+        tensor.__setstate__(state)
+    else:
+        attributes, slots = state if type(state) is tuple else (state, {})
+        vars(tensor).update(attributes or {})
+        extras |= slots
     for name, value in extras.items():
-        setattr(tensor, name, value)
+        setattr(tensor, name, value.to(tensor.device) if name == "grad" else value)
 
 
 def _say_that_gradients_stop(tensor: Any) -> None:

@@ -67,6 +67,8 @@ def reduce_module(module: Any, pickler: Any, on_arrival: Callable[[Any], None] |
     is_wrapped = pickler.to_notebook or "_is_accelerate_prepared" in vars(module)
     removed, changed = _without_wrappers(module, pickler) if is_wrapped else (set(), {})
     changed |= dict.fromkeys(pickler.way_back.left_out.get(id(module), ()))
+    if isinstance(vars(module).get("hf_device_map"), dict):
+        _carry_device_map(vars(module), pickler, removed, changed)
     if not (removed or changed or on_arrival):
         return NotImplemented
     reduced = module.__reduce_ex__(5)
@@ -77,6 +79,39 @@ def reduce_module(module: Any, pickler: Any, on_arrival: Callable[[Any], None] |
         make, arguments = rebuild.blank, (shards.own_class(module),)
     kept = {name: changed.get(name, item) for name, item in own_state.items() if name not in removed}
     return make, arguments, (kept, on_arrival), None, None, _restore_module
+
+
+class _DeviceMap:
+    def __init__(self, devices: dict[str, Any]) -> None:
+        self._devices = devices
+
+    def __reduce__(self) -> Any:
+        return _own_device_map, (self._devices,)
+
+
+class _OwnDeviceMap(dict[str, Any]):
+    in_notebook: dict[str, Any]
+
+
+def _carry_device_map(state: dict[str, Any], pickler: Any, removed: set[str], changed: dict[str, Any]) -> None:
+    devices = state["hf_device_map"]
+    if not pickler.to_notebook:
+        changed["hf_device_map"] = _DeviceMap(devices)
+    elif pickler.way_back.homes and type(devices) is _OwnDeviceMap:
+        changed["hf_device_map"] = devices.in_notebook
+    else:
+        removed.add("hf_device_map")
+
+
+def _own_device_map(devices: dict[str, Any]) -> dict[str, Any]:
+    """accelerate and `Trainer` take a map of several entries to mean several devices, and then do not use DDP."""
+    own = {}
+    for name, device in devices.items():
+        gpu = gpu_placement.gpu_named_by(device)
+        own[name] = device if gpu is None else "cpu" if (gpu := gpu_placement.place_of(gpu)) is None else gpu
+    arrived = _OwnDeviceMap({"": next(iter(own.values()))} if len(set(own.values())) == 1 else own)
+    arrived.in_notebook = devices
+    return arrived
 
 
 def _without_wrappers(module: Any, pickler: Any) -> tuple[set[str], dict[str, Any]]:

@@ -44,9 +44,6 @@ def unwrap_state(_module: Any, state: dict[str, Any]) -> None:
     ]
     if len(kept) < len(hooks):
         state["_forward_hooks"] = collections.OrderedDict(kept)
-    # The model's weights arrive on the CPU.
-    if isinstance(state.get("hf_device_map"), dict):
-        del state["hf_device_map"]
 
 
 def _set_up_here(arguments: Any, settings: dict[str, Any]) -> None:

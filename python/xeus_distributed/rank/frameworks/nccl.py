@@ -1,0 +1,76 @@
+"""NCCL's calls only queue work. An aborted call returns as if it had succeeded, and the work behind it then runs."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from ... import _core
+from ...common.gpu_placement import own_gpu
+from ...common.private_names import relied_on
+from .. import gpu_work, link
+from ..results import pausing
+
+_SECONDS_TO_DRAIN = 10
+waiting_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+"""The optimizers whose steps wait for their gradients, and so are never queued behind a collective."""
+
+
+def start() -> None:
+    torch = sys.modules["torch"]
+    # `dcp.async_save` refuses a process group without a back end for the CPU.
+    torch.distributed.init_process_group("cpu:gloo,cuda:nccl", device_id=torch.device("cuda", own_gpu()))
+    with relied_on("torch", 'get_backend() says "cpu:gloo,cuda:nccl", and not "nccl"'):
+        groups, world = torch.distributed.distributed_c10d._world.pg_map, torch.distributed.group.WORLD
+        groups[world] = "nccl", groups[world][1]
+    # NCCL cannot be aborted while it connects, and may put that off until the first collective.
+    torch.distributed.all_reduce(torch.zeros(1).cuda(own_gpu()))
+
+
+def abort() -> None:
+    try:
+        with pausing.only_save(), _weights_kept():
+            _abort()
+    except Exception as error:
+        link.notice(f"NCCL could not be aborted, so a waiting rank may not be freed ({error})")
+
+
+@relied_on("torch", "a rank that waits in an NCCL collective cannot be freed")
+def _abort() -> None:
+    torch = sys.modules["torch"]
+    if torch.__version__ < "2.6":
+        # Before 2.6, destroying a group aborts it.
+        torch.distributed.destroy_process_group()
+    else:
+        # This call aborts all communicators at once. Aborted one by one, they can wait for each other.
+        torch.distributed.distributed_c10d._abort_process_group()
+
+
+@contextlib.contextmanager
+def _weights_kept() -> Iterator[None]:
+    """An update that is written by hand waits for nothing, so the weights that it may yet spoil are put back."""
+    torch, copies = sys.modules["torch"], []
+    if gpu_work.is_stuck(0.2):
+        with gpu_work.beside_queued_work(0):
+            for weight in _updated_by_hand(torch):
+                try:
+                    _core.require_memory(weight.nbytes)
+                except _core.Refusal:
+                    link.notice("there is no memory to protect the weights from updates that are still queued")
+                    break
+                copies.append((weight, torch.empty(weight.shape, dtype=weight.dtype, device="cpu").copy_(weight)))
+    yield
+    if copies and not gpu_work.is_stuck(_SECONDS_TO_DRAIN):
+        with gpu_work.beside_queued_work(0):
+            for weight, copy in copies:
+                weight.copy_(copy)
+
+
+def _updated_by_hand(torch: Any) -> list[Any]:
+    safe = {id(one) for each in list(waiting_optimizers) for group in each.param_groups for one in group["params"]}
+    tensors = (one for one in gc.get_objects() if type(one) in (torch.nn.Parameter, torch.Tensor))
+    return [one.data for one in tensors if one.is_cuda and one.requires_grad and one.is_leaf and id(one) not in safe]

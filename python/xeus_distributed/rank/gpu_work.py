@@ -1,0 +1,117 @@
+"""A GPU runs behind the code that queues its work. That work can be stuck behind a lost peer, or can have failed."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..common.gpu_placement import own_gpu
+
+_capturing = threading.RLock()
+_graphs_being_captured: set[int] = set()
+
+
+def cuda_in_use() -> Any:
+    """`torch.cuda` if this process has used it, else None."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
+
+
+def _gpus_in_use(cuda: Any) -> list[int]:
+    """Asking any other GPU anything would create a context on it. Each thread starts out on GPU 0, used or not."""
+    return list(filter(cuda.memory_reserved, dict.fromkeys([own_gpu(), *range(cuda.device_count())])))
+
+
+def failure() -> str:
+    """After a fault such as a device-side assert, every call to CUDA raises until the process ends."""
+    try:
+        _is_idle()
+    except RuntimeError as error:
+        return str(error).partition("\n")[0]
+    return ""
+
+
+def _is_idle() -> bool:
+    cuda = cuda_in_use()
+    with outside_captures() as may_ask:
+        return cuda is None or not may_ask or all(cuda.default_stream(gpu).query() for gpu in _gpus_in_use(cuda))
+
+
+def wait_for_queued_work(seconds: float | None = None) -> bool:
+    """Returns whether the work has finished, and raises if it has failed."""
+    if (cuda := cuda_in_use()) is None:
+        return True
+    errors: list[Exception] = []
+
+    def wait() -> None:
+        try:
+            for gpu in _gpus_in_use(cuda):
+                cuda.set_device(gpu)
+                cuda.synchronize(gpu)
+        except Exception as error:
+            errors.append(error)
+
+    # The wait is on another thread, since an interrupt cannot end a wait inside CUDA.
+    waiter = threading.Thread(target=wait, daemon=True)
+    waiter.start()
+    waiter.join(seconds)
+    if errors:
+        raise errors[0]
+    return not waiter.is_alive()
+
+
+def is_stuck(seconds: float) -> bool:
+    with contextlib.suppress(RuntimeError):
+        return not wait_for_queued_work(seconds)
+    return False
+
+
+def wait_for_own_stream() -> None:
+    """Returns as soon after the work as CUDA's own wait would, and unlike that can be interrupted."""
+    if (cuda := cuda_in_use()) is None or _graphs_being_captured:
+        return
+    is_done, spins_until = cuda.current_stream().query, time.monotonic() + 5
+    while not is_done():
+        time.sleep(0 if time.monotonic() < spins_until else 0.001)
+
+
+@contextlib.contextmanager
+def beside_queued_work(seconds: float, still_working: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Gives the queued work that long. Copies from the GPU in the block then do not wait for what is left of it."""
+    cuda, deadline, stream = cuda_in_use(), time.monotonic() + seconds, None
+    with contextlib.suppress(RuntimeError):
+        while not _is_idle() and time.monotonic() < deadline:
+            still_working()
+            time.sleep(0.01)
+        for gpu in _gpus_in_use(cuda)[:1] if cuda else ():
+            if threading.current_thread() is not threading.main_thread():
+                cuda.set_device(gpu)
+            stream = cuda.Stream(gpu)
+    with contextlib.nullcontext() if stream is None else cuda.stream(stream):
+        yield
+
+
+@contextlib.contextmanager
+def beginning_capture(graph: object) -> Iterator[None]:
+    with _capturing:
+        yield
+        _graphs_being_captured.add(id(graph))
+
+
+def end_capture(graph: object) -> None:
+    _graphs_being_captured.discard(id(graph))
+
+
+@contextlib.contextmanager
+def outside_captures() -> Iterator[bool]:
+    """Gives whether the block may ask CUDA about its work: a question from any thread spoils a graph's capture."""
+    with _capturing:
+        yield not _graphs_being_captured
+
+
+def is_capturing() -> bool:
+    return bool(_graphs_being_captured)

@@ -1,0 +1,132 @@
+"""A rank's side: where each storage came from, and whether it is still as it came."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import os
+import weakref
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any
+
+from ... import _core
+from ...common.kinds import instance_of
+from ..references import reachable
+from ..way_back import WayBack
+from . import digests
+
+
+class _Origin:
+    def __init__(self, storage: Any, key: int, gpu: int | None) -> None:
+        self.key = key
+        """0 for a storage that is not lent, and only has to go back to its GPU."""
+        self.gpu = gpu
+        self.storage = weakref.ref(storage, self._on_freed)
+        self.address = id(storage)
+        self.digest: digests.Digest | None = None
+        self.mappings: tuple[_core.Mapping, _core.Mapping] | None = None
+        """For a storage that lies in its parcel: the mapping that it lies in, and one that nothing writes to."""
+
+    def _on_freed(self, _reference: object) -> None:
+        self.mappings = None
+        _living.pop(self.address, None)
+        if self.digest is not None:
+            _freed.append(self)
+
+    def has_its_pages(self, storage: Any) -> bool:
+        if self.mappings is None:
+            return False
+        used, original = self.mappings
+        return used.is_unchanged(original, storage.data_ptr() - used.address, storage.nbytes())
+
+
+_living: dict[int, _Origin] = {}
+_freed: list[_Origin] = []
+"""`model.to(device)` frees the storages that came, and the new ones are then known by their contents."""
+_arriving_in: list[tuple[_core.Mapping, _core.Mapping]] = []
+
+
+def expect(used: _core.Mapping | None, path: str = "") -> None:
+    """Names the parcel that is about to be loaded, and with None says that it has been."""
+    _arriving_in[:] = [] if used is None else [(used, _core.Mapping(path))]
+
+
+def borrow(storage: Any, key: int, gpu: int | None) -> Any:
+    origin = _living[id(storage)] = _Origin(storage, key, gpu)
+    for used, original in _arriving_in if key and storage.device.type == "cpu" else ():
+        if 0 <= storage.data_ptr() - used.address < memoryview(used).nbytes:
+            origin.mappings = used, original
+    if key and (origin.mappings is None or os.environ["XEUS_DISTRIBUTED_GPUS"] != "0"):
+        origin.digest = digests.of(storage)
+    return storage
+
+
+def digest_of(storage: Any) -> digests.Digest:
+    """Reads no storage twice while nothing has written to it."""
+    origin = _living.get(id(storage))
+    if origin is None or not origin.has_its_pages(storage):
+        return digests.of(storage)
+    origin.digest = origin.digest or digests.of(storage)
+    return origin.digest
+
+
+def plan_way_back(
+    way_back: WayBack, pulled: Mapping[str, Any], storages: Container[int], keys: Iterable[int], gpus: Mapping[str, int]
+) -> list[str]:
+    """Chooses which of the `storages`, by id, stay here, and which go to a GPU. Returns the names that leave some here.
+
+    The notebook still has the storages with those `keys`, and had each of the names in `gpus` on that GPU.
+    """
+    valid, lacking = set(keys), []
+    _freed[:] = [one for one in _freed if one.key in valid]
+    moved = collections.defaultdict(list)
+    for origin in _freed:
+        moved[origin.digest].append(origin)
+    way_back.homes = {at: one.gpu for at, one in list(_living.items()) if at in storages and one.gpu is not None}
+    for name, model in pulled.items():
+        if not instance_of(model, "torch.nn", "Module"):
+            continue
+        for parameter in (one for one in model.parameters() if not one.requires_grad):
+            for position, storage in enumerate(_storages_of(parameter)):
+                origin = _unchanged_origin(storage, moved) if id(storage) in storages else None
+                if origin is not None and origin.key in valid:
+                    way_back.lent[id(storage)] = origin.key
+                    lacking.append(name)
+                elif position == 0:
+                    break
+        _follow_neighbours(model, gpus.get(name), way_back, storages)
+    return list(dict.fromkeys(lacking))
+
+
+def _storages_of(tensor: Any) -> Iterator[Any]:
+    """The tensor's own storage, and then those that hang on it, as a quantised weight's scales do."""
+
+    def is_followed(part: Any) -> bool:
+        return not callable(part) and type(part).__name__ != "module"
+
+    for part in (tensor, *reachable(vars(tensor), is_followed, 1000).values()):
+        if instance_of(part, "torch", "Tensor") and type(part.data).__name__ == "Tensor" and not part.is_sparse:
+            yield part.untyped_storage()
+
+
+def _unchanged_origin(storage: Any, moved: Mapping[Any, list[_Origin]]) -> _Origin | None:
+    if (origin := _living.get(id(storage))) is None:
+        candidates = moved.get(digests.of(storage)) if moved and storage.device.type != "meta" else None
+        return candidates.pop(0) if candidates else None
+    if origin.mappings is not None:
+        return origin if origin.has_its_pages(storage) else None
+    return origin if origin.key and digests.of(storage) == origin.digest else None
+
+
+def _follow_neighbours(module: Any, above: int | None, way_back: WayBack, wanted: Container[int]) -> None:
+    """A tensor that the rank has added, as an adapter is, goes where the notebook has the rest of its module."""
+
+    def storages(recurse: bool) -> Iterator[int]:
+        tensors = itertools.chain(module.parameters(recurse), module.buffers(recurse))
+        return (id(storage) for tensor in tensors for storage in _storages_of(tensor))
+
+    gpu = next((_living[at].gpu for at in storages(True) if at in _living), above)
+    if gpu is not None:
+        way_back.homes |= {at: gpu for at in storages(False) if at not in _living and at in wanted}
+    for child in module.children():
+        _follow_neighbours(child, gpu, way_back, wanted)
