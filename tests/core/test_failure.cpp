@@ -87,7 +87,7 @@ TEST_CASE("a stall is announced once, and only for one long call that the others
     const auto start = clock::now();
     collective_watch watch;
     const auto at = [&](int rank, const char* call, clock::duration after)
-    { watch.record(rank, {.stack = in_barrier, .collective = call, .recent = {}}, start + after); };
+    { watch.record(rank, {.stack = in_barrier, .collective = call, .recent = {}, .begun = {}}, start + after); };
     at(0, "first", 0s);
     at(1, "first", 0s);
     CHECK_FALSE(watch.check(tasks, one_cell(), start + 31s));

@@ -60,12 +60,23 @@ def test_verify_names_the_difference_before_it_runs(xkernel):
     start = "%%distributed nprocs=2 init=gloo gpus=none verify=on group=v\nimport torch\nx = torch.ones(2)\n"
     xkernel.ok(start + "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))(x).sum().backward()")
     for other, fragment in [
-        ("all_reduce(x.double())", "Double"),
-        ("all_reduce(x[:1])", "TensorShape=[1]"),
-        ("broadcast(x, 0)", "BROADCAST"),
+        ("all_reduce(x.double())", "float64"),
+        ("all_reduce(x[:1])", "float32 [1]"),
+        ("broadcast(x, 0)", "broadcast(torch.float32 [2], root 0)"),
     ]:
         code = f"if rank:\n    torch.distributed.{other}\nelse:\n    torch.distributed.all_reduce(x)"
         xkernel.fails(start + code, "RankError", "mismatch between collectives", fragment, "line 5", "line 7")
+    xkernel.fails(start + "1 / rank\ntorch.distributed.barrier()", "RankError", "ZeroDivisionError")
+    xkernel.fails(start + "if rank:\n    torch.distributed.barrier()", "RankError", "rank 0 has left the cell")
+    xkernel.ok(
+        start + "from torch.distributed._functional_collectives import all_gather_tensor\n"
+        "assert all_gather_tensor(x, 0, torch.distributed.group.WORLD).sum() == 4"
+    )
+
+
+def test_a_groups_rank_that_waits_for_one_which_has_finished_fails(kernel):
+    kernel.fails(f"{GROUP}\nif rank == 0:\n    dist.barrier()", "RankError", "waited in barrier, which rank 1 finished")
+    kernel.ok(f"{GROUP}\ndist.barrier()")
 
 
 TRAIN = """

@@ -460,3 +460,19 @@ def test_lightning_keeps_the_real_optimizer():
 
     optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), 1)
     assert vars(LightningOptimizer(optimizer))["_optimizer"] is optimizer
+
+
+@contract("_validate_launch_command")
+def test_accelerate_reads_its_configuration_in_one_call():
+    from accelerate.commands import launch
+
+    assert len(launch._validate_launch_command(launch.launch_command_parser().parse_args(["--cpu", "x.py"]))) == 3
+
+
+@contract("_make_subclass", "_dispatch_keyset_full_after")
+def test_torch_makes_subclasses_and_passes_calls_on():
+    import torch
+
+    assert type(torch.Tensor._make_subclass(torch.nn.Parameter, torch.ones(1), False)) is torch.nn.Parameter
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    assert below.has(torch._C.DispatchKey.CPU) and not below.has(torch._C.DispatchKey.BackendSelect)

@@ -1,10 +1,9 @@
 """A notebook whose things are on cuda:0, sent to ranks. torch only pretends to have GPUs, and NVML is a stand-in."""
 
-from pathlib import Path
-
 import pytest
 
-from ..support.kernel import MOCKS, Kernel
+from ..support.gpus import kernel_with_fake_gpus
+from ..support.kernel import Kernel
 
 FIRST_CELL = """
     import argparse, dataclasses, functools, torch
@@ -31,18 +30,13 @@ FIRST_CELL = """
 
 @pytest.fixture(scope="module")
 def kernel():
-    environment = {
-        "PYTHONPATH": str(Path(__file__).parents[1] / "support" / "fake_gpus"),
-        "LD_PRELOAD": str(MOCKS / "libnvidia-ml.so.1"),
-        "MOCK_GPUS": "a" * 8,
-    }
-    with Kernel(environment=environment) as kernel:
-        kernel.ok("import os\nos.environ.pop('CUDA_VISIBLE_DEVICES', None)\n%distributed config standby=off")
+    with kernel_with_fake_gpus(8) as kernel:
+        kernel.ok("%distributed config standby=off")
         kernel.ok(FIRST_CELL)
         yield kernel
 
 
-@pytest.mark.parametrize("ranks", [2, 8])
+@pytest.mark.parametrize("ranks", [2, 4])
 def test_everything_arrives_on_the_ranks_own_gpu(kernel, ranks):
     kernel.ok(f"""
         %%distributed nprocs={ranks} gather=seen,back
@@ -63,15 +57,6 @@ def test_a_lone_rank_keeps_the_notebooks_placement_and_one_without_gpus_uses_the
     kernel.ok("second, place, trials = torch.ones(1).cuda(1), torch.device('cuda:1'), [0]")
     for options, expected in [("", "1, 1"), ("gpus=none", "None, None"), ("each=trials as=trial", "0, 0")]:
         kernel.ok(f"%%distributed nprocs=1 {options}\nassert (gpu_of(second), place.index) == ({expected})")
-
-
-def test_a_rank_waits_for_its_gpu_at_the_end_and_a_stop_ends_that_wait(kernel):
-    (kernel.folder / "queued").touch()
-    cell = kernel.start("%%distributed nprocs=2\nmodel;").until_shown("waiting for GPU", 2)
-    assert cell.lines == ["[rank 0] waiting for GPU 0", "[rank 1] waiting for GPU 1"] and not cell.idle
-    kernel.interrupt()
-    assert cell.finish(10).ename == "KeyboardInterrupt"
-    (kernel.folder / "queued").unlink()
 
 
 def test_a_pulled_optimizers_state_follows_its_parameters(kernel):

@@ -1,7 +1,10 @@
-"""The machine's real NVIDIA GPUs."""
+"""The machine's real NVIDIA GPUs, and kernels with made-up ones."""
 
 import shutil
 import subprocess
+from pathlib import Path
+
+from .kernel import MOCKS, Kernel
 
 
 def query(field):
@@ -11,3 +14,14 @@ def query(field):
 
 
 GPUS = len([one for one in query("--query-gpu=uuid") if one.startswith("GPU-")]) if shutil.which("nvidia-smi") else 0
+
+
+def kernel_with_fake_gpus(count):
+    environment = {
+        "PYTHONPATH": str(Path(__file__).parent / "fake_gpus" / "site-packages"),
+        "LD_PRELOAD": str(MOCKS / "libnvidia-ml.so.1"),
+        "MOCK_GPUS": "a" * count,
+    }
+    kernel = Kernel(environment=environment)
+    kernel.ok("import os\nos.environ.pop('CUDA_VISIBLE_DEVICES', None)")
+    return kernel
