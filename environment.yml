@@ -66,7 +66,9 @@ dependencies:
   - pip
   - rattler-build
   - uv
-  # conda-forge's Ray does not solve with the rest, and its sentence-transformers holds transformers back.
+  # conda-forge's builds of these do not solve with the rest, or hold transformers back.
   - pip:
+      - bitsandbytes
       - ray
       - sentence-transformers
+      - trl
