@@ -3,20 +3,47 @@
 # Ranks and their children import this package too, so it imports the notebook's side only when that is used.
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import inspect
+from typing import TYPE_CHECKING, Any, Literal
 
-from .errors import RankError
+from .decorator import distributed
+from .errors import MapError, RankError
 from .reporting import report
 
 if TYPE_CHECKING:
     import os
+    from collections.abc import Callable
 
     from IPython.core.interactiveshell import InteractiveShell
 
     from .record import Run
     from .stored_runs import StoredRun
 
-__all__ = ["RankError", "last_run", "report", "runs"]
+# `map` is left out, since `import *` would hide Python's own.
+__all__ = ["MapError", "RankError", "distributed", "last_run", "report", "runs"]
+
+
+def map(
+    function: Callable[[Any], Any],
+    items: Any,
+    batch_size: int | None = None,
+    resume: bool = False,
+    errors: Literal["raise", "keep"] = "raise",
+) -> Any:
+    """Shares the items out over the ranks, and gives every rank all the results in the items' order.
+
+    Every rank calls it with the same sequence, array, tensor, DataFrame, Series or Dataset. Without `batch_size` the
+    function gets one item, and the result is a list. With it, the function gets a slice and returns a row for each
+    item, as a list, array, tensor, frame or a dict of those, and these are joined in kind.
+
+    Items that fail raise `MapError` once the others have finished, or with `errors="keep"` leave their exceptions in a
+    list of the results. `resume=True` takes over what the last unfinished map had finished. Outside a rank, one process
+    does all the work.
+    """
+    from .mapping import sharing
+
+    frame = inspect.currentframe()
+    return sharing.run(function, items, batch_size, resume, errors, frame and frame.f_back)
 
 
 def last_run() -> Run | None:

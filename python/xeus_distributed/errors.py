@@ -43,6 +43,27 @@ class RankError(RuntimeError):
         return render("RankError", str(self), self.details)
 
 
+class MapError(RuntimeError):
+    """Some items of a `map` failed. `failed` has their positions, and `first_traceback` the first one's traceback."""
+
+    __module__ = "xeus_distributed"
+
+    def __init__(self, headline: str, failed: list[int] | None = None, first_traceback: str = "") -> None:
+        super().__init__(headline)
+        self.failed, self.first_traceback = failed or [], first_traceback
+        if first_traceback:
+            self.__cause__ = _ItemFailed(f"\n{first_traceback}")
+
+    def _render_traceback_(self) -> list[str]:
+        return render("MapError", str(self), self.first_traceback)
+
+
+class _ItemFailed(Exception):
+    """Shows an item's traceback above the map's."""
+
+    __module__, __qualname__ = "builtins", "The first item that failed"
+
+
 def error_of(failure: Failure, lead: str = "") -> RankError:
     return RankError(
         lead + failure.headline,

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import array
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-Batch = tuple[int, list[str], bytes]
-"""A rank, names, and rows as in the core's `metrics`."""
+from .points import Batch, Points
 
 
 @dataclass(frozen=True)
@@ -31,18 +29,9 @@ class Run:
     reported: list[Batch] = field(default_factory=list, repr=False, compare=False)
 
     @functools.cached_property
-    def metrics(self) -> list[dict[str, Any]]:
+    def metrics(self) -> Points:
         """One dict for each call of `report`, with `rank`, `step` and its numbers. In a sweep, `rank` is the trial."""
-        return points_in(self.reported)
-
-
-def points_in(reported: list[Batch]) -> list[dict[str, Any]]:
-    points = []
-    for rank, names, rows in reported:
-        for order, step, *numbers in zip(*[iter(array.array("d", rows))] * (len(names) + 2), strict=False):
-            point = {"rank": rank, "step": int(step) if step.is_integer() else step}
-            points.append((rank, order, point | dict(zip(names, numbers, strict=True))))
-    return [point for *_, point in sorted(points, key=lambda one: one[:2])]
+        return Points(self.reported)
 
 
 def ranks_of(tasks: Iterable[Any]) -> list[Rank]:

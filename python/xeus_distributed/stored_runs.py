@@ -6,12 +6,12 @@ import contextlib
 import datetime
 import functools
 import os
-import sys
 from pathlib import Path
-from typing import Any
 
 from . import _core, record
+from .common import stores
 from .notebook.results.kept_run import KeptRun, notes_of
+from .points import Points
 
 
 class StoredRun:
@@ -49,17 +49,13 @@ class StoredRun:
         return record.ranks_of(self._job.tasks())
 
     @functools.cached_property
-    def metrics(self) -> list[dict[str, Any]]:
+    def metrics(self) -> Points:
         """One dict for each call of `report`, with `rank`, `step` and its numbers. In a sweep, `rank` is the trial."""
-        return record.points_in(self._job.metrics())
+        return Points(self._job.metrics())
 
 
 def in_store(folder: str | os.PathLike[str] | None) -> list[StoredRun]:
-    if folder is None:
-        shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-        magics = getattr(shell, "_xeus_distributed", None)
-        folder = "" if magics is None else magics.default_store()
-    store, found = _core.JobStore(_core.Environment(dict(os.environb)), os.path.expanduser(folder)), []
+    store, found = stores.configured(folder), []
     for name in store.names():
         # `%distributed runs` says what is wrong with these.
         with contextlib.suppress(_core.Refusal, ValueError):

@@ -37,6 +37,8 @@ std::string remedy_for(std::string_view evidence)
         remedy{.sign = "/dev/shm/nccl-", .advice = small_shm},
         remedy{.sign = "insufficient shared memory", .advice = small_shm},
         remedy{.sign = "unable to allocate shared memory", .advice = small_shm},
+        remedy{.sign = "could not unlink the shared memory file",
+               .advice = "systemd deletes shared memory when you log out, unless you run: loginctl enable-linger"},
         remedy{.sign = "collective operation timeout",
                .advice = "NCCL timed out: check that every rank makes the same collective calls in the same order, "
                          "then run %distributed check."},

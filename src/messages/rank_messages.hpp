@@ -156,6 +156,32 @@ struct signalled
     XDIST_MESSAGE("signalled", number)
 };
 
+/// Answers `meet`. `texts` has a line for each rank that runs the cell. With a `refusal`, the ranks will never meet.
+struct met
+{
+    int request = 0;
+    std::string refusal;
+    shared_bytes texts;
+    XDIST_MESSAGE("met", request, refusal, texts)
+};
+
+/// Answers `claim`: the place of the first batch that the rank gets, and the items that all ranks have got through.
+struct claimed
+{
+    int request = 0;
+    std::int64_t first = 0;
+    std::int64_t done = 0;
+    std::int64_t failed = 0;
+    XDIST_MESSAGE("claimed", request, first, done, failed)
+};
+
+struct passed_on
+{
+    int sender = 0;
+    shared_bytes content;
+    XDIST_MESSAGE("passed_on", sender, content)
+};
+
 /// A message for a widget or the debugger in the rank.
 struct from_front_end
 {
@@ -166,7 +192,7 @@ struct from_front_end
 
 using message = std::variant<run_cell, stopping, save, release, answer, caught_up, report_position, abort_collectives,
                              give_up_waiting, ping, shut_down, wait_at_step, carry_on, count_steps, land_at,
-                             drop_autosaves, rescue, signalled, from_front_end>;
+                             drop_autosaves, rescue, signalled, met, claimed, passed_on, from_front_end>;
 /// Encodes the message in the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, or a missing or wrong field.
@@ -432,6 +458,49 @@ struct autosaved
     XDIST_MESSAGE("autosaved", cell, round, step, pause_ms)
 };
 
+/// The rank waits until each rank that runs the cell has sent a `meet`, and then gets all their texts. The first
+/// meeting of a `map` `is_opening`.
+struct meet
+{
+    int cell = 0;
+    int request = 0;
+    std::string text;
+    bool is_opening = false;
+    XDIST_MESSAGE("meet", cell, request, text, is_opening)
+};
+
+/// Asks for the next `count` batches of a `map`. `done` and `failed` are the rank's items since its last claim.
+struct claim
+{
+    int cell = 0;
+    int request = 0;
+    std::int64_t count = 0;
+    std::int64_t done = 0;
+    std::int64_t failed = 0;
+    XDIST_MESSAGE("claim", cell, request, count, done, failed)
+};
+
+/// Results of a `map` for ranks on other nodes, which get them as `passed_on`.
+struct pass_on
+{
+    int cell = 0;
+    std::vector<int> ranks;
+    shared_bytes content;
+    XDIST_MESSAGE("pass_on", cell, ranks, content)
+};
+
+/// Something that no two ranks should have in common, or with `needs_all` not all of them. If they do, `text` is said,
+/// with their names in place of a leading {}. Ranks of one trial are compared, or with `is_of_trials` a sweep's trials.
+struct likeness
+{
+    int cell = 0;
+    std::string key;
+    std::string text;
+    bool needs_all = false;
+    bool is_of_trials = false;
+    XDIST_MESSAGE("likeness", cell, key, text, needs_all, is_of_trials)
+};
+
 /// For a widget or the debugger in the notebook. The message belongs to no cell, and the core does not read it.
 struct for_front_end
 {
@@ -440,10 +509,10 @@ struct for_front_end
     XDIST_MESSAGE("for_front_end", topic, content)
 };
 
-using message =
-    std::variant<hello, bad_message, ready, imports_failed, pong, catch_up, started, error, packed, finished, display,
-                 clear_output, notice, question, position, handling, saving, saved, loaded, at_step, before_collective,
-                 metrics, gathered, replica, training, steps_made, landed, autosaved, for_front_end>;
+using message = std::variant<hello, bad_message, ready, imports_failed, pong, catch_up, started, error, packed,
+                             finished, display, clear_output, notice, question, position, handling, saving, saved,
+                             loaded, at_step, before_collective, metrics, gathered, replica, training, steps_made,
+                             landed, autosaved, meet, claim, pass_on, likeness, for_front_end>;
 /// Encodes the message in the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.

@@ -3,8 +3,10 @@
 #include <future>
 
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -141,6 +143,14 @@ std::shared_ptr<memory_file> copy_to_memory(std::string_view bytes)
     copy->append(bytes);
     copy->seal();
     return copy;
+}
+
+std::shared_ptr<mapping> map_stored_file(const std::string& path)
+{
+    auto mapped = std::make_shared<mapping>(path);
+    struct statfs disk{};
+    const bool is_on_nfs = ::statfs(path.c_str(), &disk) == 0 && disk.f_type == NFS_SUPER_MAGIC;
+    return is_on_nfs ? std::make_shared<mapping>(copy_to_memory(mapped->view())->path()) : mapped;
 }
 
 void require_memory(std::uint64_t bytes)

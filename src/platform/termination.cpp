@@ -41,6 +41,13 @@ void catch_termination(int descriptor)
         action.sa_flags = SA_SIGINFO | SA_RESTART;
         ::sigaction(SIGTERM, &action, nullptr);
     }
+    // systemd follows SIGTERM with SIGHUP as it ends a session. Unlike ignoring, a handler does not pass to programs.
+    if (::sigaction(SIGHUP, nullptr, &action) == 0 && action.sa_handler == SIG_DFL)
+    {
+        action.sa_handler = [](int /*number*/) {};
+        action.sa_flags = SA_RESTART;
+        ::sigaction(SIGHUP, &action, nullptr);
+    }
 }
 
 bool was_terminated()

@@ -92,6 +92,11 @@ std::optional<std::string> try_to_put(const fs::path& folder, std::string_view b
     {
         if (write_unless_changed(file, bytes, name, still_working))
         {
+            // NFS reports a full quota only as a descriptor is closed, and no peer may take the blob for whole before.
+            if (::close(::dup(file.get())) != 0)
+            {
+                throw_errno(cannot_save);
+            }
             fs::rename(partial, folder / name);
             return name;
         }
@@ -130,7 +135,7 @@ std::shared_ptr<mapping> map_blob(const fs::path& folder, const std::string& nam
     {
         throw std::runtime_error(missing ? missing.message() : "it is empty");
     }
-    auto blob = std::make_shared<mapping>(folder / name);
+    auto blob = map_stored_file(folder / name);
     if (blob_name_of(blob->view()) != name)
     {
         throw std::runtime_error("it does not match its checksum");

@@ -41,6 +41,11 @@ std::optional<spare_run> as_spare(const stored_job& run)
         spare.size += can_go_whole && entry.is_regular_file() ? entry.file_size() : 0;
         spare.changed_at = std::max(spare.changed_at, entry.last_write_time());
     }
+    std::error_code no_maps;
+    for (const auto& entry : fs::recursive_directory_iterator(run.folder() / "maps", no_maps))
+    {
+        spare.size += can_go_whole && entry.is_regular_file() ? entry.file_size() : 0;
+    }
     return spare;
 }
 

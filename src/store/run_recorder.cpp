@@ -118,8 +118,17 @@ std::optional<stored_job> run_recorder::finish(const cell_outcome& outcome)
     const auto& parcels = outcome.results.all();
     const bool has_failed = outcome.result.how != verdict::ending::ok;
     bool has_folder = false;
-    // Results that did not fit in memory are in a folder that a rank has made.
-    try_to([&] { has_folder = !parcels.empty() && !m_run && m_store && m_store->find(m_id); });
+    bool has_only_had_maps = false;
+    // Results that did not fit in memory, and the batches of a `map`, are in a folder that a rank has made.
+    try_to(
+        [&]
+        {
+            const auto found = m_store ? m_store->find(m_id) : std::nullopt;
+            const bool has_mapped = found && fs::exists(found->folder() / "maps");
+            has_only_had_maps = has_mapped && fs::is_empty(found->folder() / "maps") &&
+                                !fs::exists(found->folder() / "saves") && !outcome.was_cut_off;
+            has_folder = found && !has_only_had_maps && (has_mapped || (!parcels.empty() && !m_run));
+        });
     const bool left_something =
         has_folder || std::ranges::any_of(parcels, &parcel::is_save) || (has_failed && !parcels.empty());
     // Ranks that lose their supervisor save without a word to it.
@@ -127,7 +136,7 @@ std::optional<stored_job> run_recorder::finish(const cell_outcome& outcome)
     if (!matters() && !left_something && !may_have_saves)
     {
         m_lock.close();
-        try_to([&] { m_run&& m_store ? m_store->remove(m_id) : void(); });
+        try_to([&] { (m_run || has_only_had_maps) && m_store ? m_store->remove(m_id) : void(); });
         return std::nullopt;
     }
     try_to(

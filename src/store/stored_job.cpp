@@ -165,7 +165,7 @@ std::shared_ptr<mapping> stored_job::load_parcel(const std::string& file) const
     {
         refuse_as_damaged(file, missing ? missing.message() : "it is empty");
     }
-    auto parcel = std::make_shared<mapping>(folder() / file);
+    auto parcel = map_stored_file(folder() / file);
     if (parcel->size() < 64 * limits::mib)
     {
         parcel = std::make_shared<mapping>(copy_to_memory(parcel->view())->path());

@@ -23,14 +23,18 @@ failure ending_of(const from_agent::exited& exited)
 }
 
 /// A rank can outlast a cell that has given up on it, and must not wait for ever for that cell's answer.
-std::optional<to_rank::answer> late_answer(const from_rank::message& report)
+std::optional<to_rank::message> late_answer(const from_rank::message& report)
 {
-    using found = std::optional<to_rank::answer>;
+    using found = std::optional<to_rank::message>;
     const overloaded answer{
         [](const from_rank::before_collective& one) -> found
         { return to_rank::answer{.request = one.request, .text = "this cell has been stopped"}; },
         [](const from_rank::question& one) -> found { return to_rank::answer{.request = one.request, .text = {}}; },
         [](const from_rank::packed& one) -> found { return to_rank::answer{.request = one.request, .text = {}}; },
+        [](const from_rank::meet& one) -> found
+        { return to_rank::met{.request = one.request, .refusal = "this cell has been stopped", .texts = {}}; },
+        [](const from_rank::claim& one) -> found
+        { return to_rank::claimed{.request = one.request, .first = std::numeric_limits<std::int64_t>::max()}; },
         [](const auto& /*waits_for_nothing*/) -> found { return std::nullopt; }};
     return std::visit(answer, report);
 }

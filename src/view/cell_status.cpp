@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "messages/raw_message.hpp"
+#include "view/best_trial.hpp"
 
 namespace xdist
 {
@@ -58,17 +59,31 @@ panel cell_status::as_panel(time_point now) const
     {
         state.rows.push_back(row_of(index, now));
     }
+    // A running sweep shows only its live trials, so the others need no marks yet.
+    if (is_sweep() && std::ranges::none_of(m_tasks, [](const known_task& one) { return one.status.is_active(); }))
+    {
+        strings gathered;
+        for (const auto& one : m_tasks)
+        {
+            gathered.push_back(one.status.state == task_status::phase::done ? one.status.gathered : "");
+        }
+        for (const auto& [index, mark] : marks_of_trials(gathered))
+        {
+            state.rows.at(index).note += "  " + mark;
+            state.rows.at(index).stands_out = true;
+        }
+    }
     return state;
 }
 
 panel_row cell_status::row_of(std::size_t index, time_point now) const
 {
     const auto& [status, measured] = m_tasks[index];
-    const auto& ending = status.problem.empty() ? status.gathered : status.problem;
+    const auto& ending = status.problem.empty() && status.gathered != "pruned" ? status.gathered : status.problem;
     const auto has_line = [&](const metric& one) { return one.lines.contains(static_cast<int>(index)); };
     const bool is_drawn = is_sweep() && std::ranges::any_of(m_curves.metrics(), has_line);
     return {.index = static_cast<int>(index),
-            .state = status.state_name(),
+            .state = status.gathered == "pruned" ? "pruned" : status.state_name(),
             .device = status.device,
             .seconds = status.seconds(now),
             .memory = status.is_active() ? measured.memory : 0,

@@ -41,7 +41,7 @@ std::string headline(const panel& state)
         memory += is_active(row) ? row.memory : 0;
     }
     strings tallies;
-    for (const char* name : {"done", "running", "starting", "failed", "stopped", "waiting", "skipped"})
+    for (const char* name : {"done", "pruned", "running", "starting", "failed", "stopped", "waiting", "skipped"})
     {
         if (counts[name] > 0)
         {
@@ -115,7 +115,8 @@ public:
             {
                 const auto* const own_colour = column == 0 ? row.colour : nullptr;
                 const auto* const colour = column == 1 ? colour_of(row.state) : own_colour;
-                m_html += colour != nullptr ? fmt::format(R"(<span style="color:{}">)", colour) : "<span>";
+                const auto* const plain = row.stands_out ? R"(<span style="font-weight:700">)" : "<span>";
+                m_html += colour != nullptr ? fmt::format(R"(<span style="color:{}">)", colour) : plain;
                 m_html += escape_html(cells[column]) + "</span>";
             }
         }
@@ -198,10 +199,10 @@ cell_output render_summary(const panel& state, bool with_rows)
     }
     if (with_rows)
     {
-        result.add_table(
-            state,
-            select_rows(state.rows, most_summary_rows, [](const panel_row& row) { return row.state == "failed"; }),
-            false);
+        result.add_table(state,
+                         select_rows(state.rows, most_summary_rows,
+                                     [](const panel_row& row) { return row.state == "failed" || row.stands_out; }),
+                         false);
         if (state.rows.size() > most_summary_rows)
         {
             result.add_line(fmt::format("… and {} more in last_run().ranks", state.rows.size() - most_summary_rows),

@@ -21,6 +21,7 @@ struct panel_row
     std::string note;
     /// The colour of the trial's line, if the row is a trial that has been drawn.
     const char* colour = nullptr;
+    bool stands_out = false;
 };
 
 struct panel

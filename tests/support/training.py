@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import signal
@@ -200,8 +201,9 @@ def strike(kernel, fault, rank=1):
         for process in others if fault == "kill all" else ():
             with contextlib.suppress(psutil.Error):
                 process.suspend()
-        number = signal.SIGTERM if fault == "terminate all" else signal.SIGKILL
-        for pid in [kernel.pid, *(one.pid for one in others)]:
+        # systemd follows SIGTERM with SIGHUP as it ends a session.
+        numbers = (signal.SIGTERM, signal.SIGHUP)[: 1 + rank] if fault == "terminate all" else (signal.SIGKILL,)
+        for pid, number in itertools.product([kernel.pid, *(one.pid for one in others)], numbers):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 

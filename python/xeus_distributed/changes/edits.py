@@ -138,7 +138,9 @@ def _write(owner: Any, step: Step, value: Any, before: Any) -> None:
     match step:
         case Step("attribute", name) if issubclass(type(owner), type):
             # A metaclass in Python may refuse or act on the change. Python does not let one in C be passed over.
-            setters = (one for one in type(owner).__mro__ if type(vars(one).get("__setattr__")) is type(type.__setattr__))
+            setters = (
+                one for one in type(owner).__mro__ if type(vars(one).get("__setattr__")) is type(type.__setattr__)
+            )
             meta: Any = next(setters)
             meta.__delattr__(owner, name) if value is Mark.ABSENT else meta.__setattr__(owner, name, value)
         case Step("attribute", name):

@@ -1,6 +1,8 @@
 """What the notebook and its ranks tell each other about a cell. The core passes the texts on without reading them."""
 
 import json
+import os
+import time
 from typing import Any, Literal, NotRequired, TypedDict
 
 PREDEFINED = ("rank", "local_rank", "world_size")
@@ -105,6 +107,8 @@ class Description(Libraries):
     """What a rank keeps past its clean-up, so that it can stand in for the rank that owes the pulled names."""
     gather: list[str]
     item_name: str
+    reads_item: bool
+    is_call: bool
     notebook_names: list[str]
     verify: bool
     profile: bool
@@ -141,6 +145,11 @@ class GroupNotes(TypedDict):
     classes: list[str] | None
     collectives: dict[str, int] | None
     advice: list[str]
+
+
+def new_run_notes(label: str) -> RunNotes:
+    run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    return RunNotes(id=run_id, folder=os.getcwd(), label=label, options={}, inputs={}, gather=[], pull=[], trials=0)
 
 
 def notes_as_text(notes: RunNotes, cell_text: str, **more: Any) -> str:

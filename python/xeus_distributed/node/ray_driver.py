@@ -31,6 +31,8 @@ def _end_with(problem: str) -> NoReturn:
 def _connect(cluster: str) -> Any:
     # Ray itself would go on trying for minutes.
     watchdog = threading.Timer(_TIME_TO_CONNECT, _end_with, [f"cannot reach Ray at {cluster}: it does not answer"])
+    # Under `uv run jupyter`, Ray would upload the notebook's folder and start its workers in another environment.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     try:
         import ray
     except ImportError:

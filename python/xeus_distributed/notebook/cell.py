@@ -14,7 +14,7 @@ from IPython.core.error import UsageError
 
 from .. import _core
 from ..common import notices
-from ..common.cell_format import SETUPS, Description, Notes, is_edit, notes_as_text, package_for
+from ..common.cell_format import ITEMS, SETUPS, Description, Notes, is_edit, notes_as_text, package_for
 from ..common.kinds import stage_of
 from ..errors import RankError
 from ..state import generators
@@ -31,7 +31,7 @@ from .results import outcomes, result_names
 from .results.kept_run import KeptRun
 from .results.unbound import Unbound
 from .runs import noting
-from .sending import outgoing, snapshots
+from .sending import outgoing, snapshots, sweep_items
 from .sending.libraries import Libraries
 from .sending.own_modules import imports_in
 from .settings import Settings
@@ -139,7 +139,7 @@ class Cell:
         went_out = set(self._from_the_notebook(selection))
         unbound = supervise.show(
             session,
-            lambda: session.start(request, view.notices, view.has_front_end),
+            lambda: session.start(request, view.notices, view.has_front_end and not self._body.is_call),
             view,
             hold,
             self._rerun,
@@ -268,6 +268,11 @@ class Cell:
             "needed_by_pulled": [*spared, *linked, *body.usage.of_functions] if spared else [],
             "gather": options.gather,
             "item_name": options.item_name,
+            "reads_item": any(
+                options.item_name in names
+                for names in (body.usage.reads, body.usage.of_functions, *(one.needs for one in selection.findings))
+            ),
+            "is_call": body.is_call,
             "notebook_names": self._notebook_names(selection) if options.pull or options.gather else [],
             "verify": options.verify,
             "profile": bool(options.profile),
@@ -315,7 +320,11 @@ class Cell:
         make_pickler = functools.partial(make_pickler, scanned=scanned, loans=self._loans if may_come_back else None)
         try:
             with contextlib.closing(ProgressLine("sending", self._view.show_panel)) as progress:
-                return parcel.write(values, header, make_pickler, progress)
+                if (apart := sweep_items.pack_apart(values, selection.scans, Pickler)) is None:
+                    return parcel.write(values, header, make_pickler, progress)
+                return parcel.write(
+                    {**values, ITEMS: None}, {**header, "items": apart[0]}, make_pickler, progress, apart[1]
+                )
         except _core.Refusal as error:
             data = ", ".join(
                 f"`{name}`" for name, value in values.items() if name.isidentifier() and not callable(value)

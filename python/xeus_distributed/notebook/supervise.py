@@ -41,7 +41,7 @@ def show(
             del cell
             if (debugger := getattr(view.shell, "rank_debugger", None)) is not None:
                 debugger.end_cell()
-        if is_users and (ranks := record.ranks_of(outcome.tasks)):
+        if is_users and ((ranks := record.ranks_of(outcome.tasks)) or metrics):
             record.remember(session.log_folder, ranks, metrics)
         return held
 

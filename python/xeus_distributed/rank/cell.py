@@ -17,11 +17,13 @@ from importlib import invalidate_caches
 from .. import _core
 from ..common import gpu_placement, interrupts, place, snapshot
 from ..common.cell_format import Description, Group, GroupNotes, Notes
+from ..common.kinds import has_class_named
 from ..node import node_paths
 from ..transfer import rebuild, references, sent_objects
 from . import ending, errors, execution, frameworks, gpu_work, link, messages
-from .diagnosis import observing, position
+from .diagnosis import likenesses, observing, position
 from .front_end import metrics, prompts
+from .map_team import RankTeam
 from .receiving import library_settings
 from .receiving.namespace import Namespace
 from .results import expressions, owed, pausing, saving
@@ -59,6 +61,8 @@ class Cell:
         self._interruptible = False
         self.stop = Stop(order.cell)
         self.saver = saving.Saver(order, description, clock, trained)
+        self._link.team = RankTeam(order.cell, description, self.saver.folder, namespace.values)
+        self._is_pruned = False
         self._loaded = False
         self._value = b""
         self._calls_before: dict[str, int] = {}
@@ -86,7 +90,12 @@ class Cell:
         if self.exit_code == 0 and self._order.selected:
             self._attempt(self._collect)
         self._save_if_failed()
-        if self.exit_code == 0 and self._order.selected and self._trained.has_unsaved(self._order.cell):
+        if (
+            self.exit_code == 0
+            and self._order.selected
+            and not self._is_pruned
+            and self._trained.has_unsaved(self._order.cell)
+        ):
             self._save_undisturbed(
                 lambda: self.saver.save_unpulled(self._namespace.values, self.stop.was_asked.is_set())
             )
@@ -101,10 +110,12 @@ class Cell:
         # An exit handler may end the process, and with it the parcels' files.
         if not link.wait_until_parcels_are_taken() and self._has_handed_over:
             self.save_here()
+        self._link.team.end_cell(self.exit_code == 0 and not self.stop.was_asked.is_set())
         if self._group is None:
             kept = self._description["needed_by_pulled"] if has_spare else ()
             self._attempt(functools.partial(ending.finish, self._namespace.values, kept))
         ending.flush_streams()
+        likenesses.report_files(self._order.cell, self._order.trial is not None)
         collectives = frameworks.loaded_collectives()
         self.stop.is_over = True
         self._link.close(
@@ -262,7 +273,13 @@ class Cell:
             for name in self._group["deleted"] if self._group else ():
                 references.release(values.get(name))
             with observing.cell_body(description, self._order.trial, self._folder, self.saver, self.stop):
-                self._value = execution.execute(description, code, values)
+                likenesses.begin_cell(self._order.trial is not None)
+                try:
+                    self._value = execution.execute(description, code, values)
+                except Exception as error:
+                    if self._order.trial is None or not has_class_named(error, "TrialPruned"):
+                        raise
+                    self._is_pruned = True
 
     def _prepare_runtime(self) -> None:
         description = self._description
@@ -280,7 +297,10 @@ class Cell:
     def _collect(self) -> None:
         description, values = self._description, self._namespace.values
         frameworks.check_cell()
-        self._namespace.assign(expressions.evaluate(description, values))
+        if self._is_pruned:
+            self._namespace.assign(dict.fromkeys(description["gather"]))
+        else:
+            self._namespace.assign(expressions.evaluate(description, values))
         # NCCL's collectives may still be queued, and would be cut off with the process.
         if not self._had_lost_gpu:
             gpu_work.wait_for_queued_work()
@@ -289,7 +309,9 @@ class Cell:
             return
         if self._order.trial is not None:
             gathered = metrics.describe_numbers({name: values[name] for name in description["gather"]})
-            link.send(messages.Gathered(self._order.cell, gathered))
+            link.send(messages.Gathered(self._order.cell, "pruned" if self._is_pruned else gathered))
+            if not self._is_pruned:
+                likenesses.report_trial(self._order.cell, description, values)
         self._namespace.copies.report(self._order.cell, values, description["pull"])
         if description["pull"] and place.world_size > 1 and "torch.nn" in sys.modules:
             frameworks.load("replicas").report(self._order.cell, values, description["pull"], place.world_size)

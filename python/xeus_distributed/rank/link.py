@@ -41,6 +41,8 @@ class CellLink:
         self.class_token = class_token
         self.has_widgets = has_widgets
         """Whether widgets work. False where no front end can reach the rank, as in a background job."""
+        self.team: Any = None
+        """What a `map` in this cell shares its work through."""
         self.is_open = False
         self._noticed: set[str] = set()
 
@@ -146,7 +148,7 @@ def stop_waiting_for_answers() -> None:
         _parcel_taken.notify_all()
 
 
-def deliver(answer: messages.Answer | messages.CaughtUp) -> None:
+def deliver(answer: messages.Answer | messages.CaughtUp | messages.Met | messages.Claimed) -> None:
     if isinstance(answer, messages.Answer) and answer.request in _parcels_on_their_way:
         with _parcel_taken:
             _refusals.extend([] if answer.text is None else [answer.text])

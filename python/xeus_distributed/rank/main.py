@@ -22,9 +22,9 @@ from ..common.streams import use_line_writers
 from ..node import node_paths
 from ..transfer import rebuild
 from ..transfer.sources import let_inspect_find_classes
-from . import ending, frameworks, link, messages
+from . import ending, frameworks, link, map_team, messages
 from .cell import Cell
-from .diagnosis import position, stack_dumps
+from .diagnosis import likenesses, position, stack_dumps
 from .front_end import display, metrics, prompts, widget_comms
 from .receiving.namespace import Namespace
 from .rescue import Rescue
@@ -72,6 +72,8 @@ def _set_up_process() -> None:
     metrics.install()
     widget_comms.install()
     frameworks.install()
+    map_team.install()
+    likenesses.install()
 
 
 class _Listener:
@@ -119,8 +121,10 @@ class _Listener:
                 self._rescue.begin(self._latest, order.is_terminated, has_agent=True)
             case messages.Signalled():
                 _thread.start_new_thread(self._signals.repeat_unless_seen, (order.number,))
-            case messages.Answer() | messages.CaughtUp():
+            case messages.Answer() | messages.CaughtUp() | messages.Met() | messages.Claimed():
                 link.deliver(order)
+            case messages.PassedOn():
+                map_team.receive(order)
             case messages.FromFrontEnd(topic="widget"):
                 widget_comms.take_event(order.content)
             case messages.FromFrontEnd():

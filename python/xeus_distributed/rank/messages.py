@@ -109,6 +109,24 @@ class Signalled(Message):
     number: int
 
 
+class Met(Message):
+    request: int
+    refusal: str
+    texts: bytes
+
+
+class Claimed(Message):
+    request: int
+    first: int
+    done: int
+    failed: int
+
+
+class PassedOn(Message):
+    sender: int
+    content: bytes
+
+
 class FromFrontEnd(Message):
     topic: str
     content: bytes
@@ -116,7 +134,8 @@ class FromFrontEnd(Message):
 
 Order = (
     RunCell | Stopping | Save | Release | Answer | CaughtUp | ReportPosition | AbortCollectives | GiveUpWaiting
-    | Ping | ShutDown | WaitAtStep | CarryOn | CountSteps | LandAt | DropAutosaves | Rescue | Signalled | FromFrontEnd
+    | Ping | ShutDown | WaitAtStep | CarryOn | CountSteps | LandAt | DropAutosaves | Rescue | Signalled
+    | Met | Claimed | PassedOn | FromFrontEnd
 )  # fmt: skip
 
 
@@ -275,6 +294,35 @@ class Autosaved(Message):
     pause_ms: int
 
 
+class Meet(Message):
+    cell: int
+    request: int
+    text: str
+    is_opening: bool
+
+
+class Claim(Message):
+    cell: int
+    request: int
+    count: int
+    done: int
+    failed: int
+
+
+class PassOn(Message):
+    cell: int
+    ranks: list[int]
+    content: bytes
+
+
+class Likeness(Message):
+    cell: int
+    key: str
+    text: str
+    needs_all: bool
+    is_of_trials: bool
+
+
 class ForFrontEnd(Message):
     topic: str
     content: bytes
@@ -283,7 +331,8 @@ class ForFrontEnd(Message):
 Report = (
     Hello | BadMessage | Ready | ImportsFailed | Pong | CatchUp | Started | Error | Packed | Finished | Display
     | ClearOutput | Notice | Question | Position | Handling | Saving | Saved | Loaded | AtStep
-    | BeforeCollective | Metrics | Gathered | Replica | Training | StepsMade | Landed | Autosaved | ForFrontEnd
+    | BeforeCollective | Metrics | Gathered | Replica | Training | StepsMade | Landed | Autosaved
+    | Meet | Claim | PassOn | Likeness | ForFrontEnd
 )  # fmt: skip
 
 TYPE_NAMES = {kind: re.sub(r"\B(?=[A-Z])", "_", kind.__name__).lower() for kind in get_args(Order | Report)}

@@ -228,6 +228,12 @@ def moved(variables: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]
     return of_modules, of_variables
 
 
+def digests_if_moved() -> dict[str, int]:
+    """In a rank: where each of the notebook's generators is that the rank has drawn from or seeded."""
+    digests = {module: _digest_of(_read(module)) for module in _last_told}
+    return {module: one for module, one in digests.items() if one != _last_told[module] and module != _ON_GPU}
+
+
 def _state_of(generator: Any) -> Any:
     if instance_of(generator, "torch", "Generator"):
         return _bytes_of(generator.get_state())

@@ -60,7 +60,10 @@ void attempt::on_report(task& reporter, const from_rank::message& report, time_p
         },
         [&](const from_rank::metrics& one) { log.append(event::metrics{index, one.names, one.rows}); },
         [&](const from_rank::replica& one) { m_watch.take(reporter.index, one, its_trial.ranks().size()); },
-        [&](const from_rank::position& one) { m_watch.take(reporter.index, one, now); },
+        [&](const from_rank::position& one) { reporter.is_blocked = m_watch.take(reporter.index, one, now); },
+        [&](const from_rank::likeness& one) { m_watch.take(its_trial.index(), reporter.index, one); },
+        [&](const from_rank::claim& one) { its_trial.on_claim(reporter, one); },
+        [&](const from_rank::pass_on& one) { its_trial.on_pass_on(reporter, one); },
         [](const from_rank::before_collective& /*answered_by_the_inner_cell*/) {},
         [&](const auto& /*about_the_task*/)
         {

@@ -39,6 +39,8 @@ struct task : task_status
     /// Whether the rank has made a step, and so has something to save even if no option names it.
     bool is_training = false;
     bool trains_with_peers = false;
+    /// Whether the rank has been in one collective for so long that it is unlikely to come out by itself.
+    bool is_blocked = false;
     result_share share;
     bool has_delivered = false;
     /// The parcels that the rank has announced and that are on their way, by the request that fetches each parcel.

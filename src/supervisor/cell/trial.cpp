@@ -131,9 +131,20 @@ void trial::on_report(task& reporter, const from_rank::message& report, time_poi
         [&](const from_rank::saved& /*one*/) { note_saving(reporter, false, now); },
         [&](const from_rank::packed& one)
         { reporter.fetches[m_cell.transfer.fetch(reporter.process, reporter.slot, one.path)] = one; },
+        [&](const from_rank::meet& one) { m_shared_work.take(reporter, one); },
         [&](const auto& /*about_steps*/) { take_steps(reporter, report, now); }};
     std::visit(act_on, report);
     publish(reporter);
+}
+
+void trial::on_claim(const task& one, const from_rank::claim& report)
+{
+    m_shared_work.take(one, report);
+}
+
+void trial::on_pass_on(const task& one, const from_rank::pass_on& report)
+{
+    m_shared_work.take(one, report, m_ranks);
 }
 
 void trial::take_steps(task& one, const from_rank::message& report, time_point now)
@@ -334,6 +345,11 @@ void trial::tick(time_point now)
     if (!m_stop && !m_landing)
     {
         m_autosaves.tick(m_ranks, now);
+    }
+    // The ranks of a trial that is stopping are ended by the stop, and need no error of their own.
+    if (!m_stop)
+    {
+        m_shared_work.tick(m_ranks);
     }
     settle_spares(now);
     if (m_stop)

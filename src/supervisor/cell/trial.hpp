@@ -2,6 +2,7 @@
 
 #include "supervisor/cell/autosaves.hpp"
 #include "supervisor/cell/cell_context.hpp"
+#include "supervisor/cell/shared_work.hpp"
 #include "supervisor/stops/step_landing.hpp"
 #include "supervisor/stops/trial_stop.hpp"
 
@@ -18,6 +19,9 @@ public:
     void start(int first_slot, bool is_last, time_point now);
     void on_output(task& writer, process_stream stream, const shared_bytes& bytes);
     void on_report(task& reporter, const from_rank::message& report, time_point now);
+    /// Unlike other reports, these two change no task, and come too often to be published.
+    void on_claim(const task& one, const from_rank::claim& report);
+    void on_pass_on(const task& one, const from_rank::pass_on& report);
     void on_arrival(task& sender, data_transfer::arrival arrived, time_point now);
     void on_exit(task& ended, time_point now);
     /// A trial that is stopping already keeps its first reason.
@@ -55,6 +59,7 @@ private:
     int m_index;
     std::vector<task> m_ranks;
     autosaves m_autosaves{m_cell};
+    shared_work m_shared_work{m_cell};
     /// A Stop waits in `m_landing` until the ranks are at a step.
     std::optional<step_landing> m_landing;
     stop_reason m_landing_for = stop_reason::interrupt;

@@ -7,6 +7,11 @@ namespace xdist
 void collective_watch::record(int rank, const from_rank::position& report, time_point now)
 {
     auto& known = m_positions[rank];
+    // A rank that has finished may abort its process groups afterwards, and then knows no more of their calls.
+    if (known.is_final)
+    {
+        return;
+    }
     if (report.collective != known.collective)
     {
         known.collective = report.collective;

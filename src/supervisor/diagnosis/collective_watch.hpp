@@ -17,6 +17,11 @@ public:
     void record(int rank, const from_rank::position& report, time_point now);
     /// Words for the user, once for each wait: at once for ranks that can never meet, and after `patience` otherwise.
     std::optional<std::string> check(const std::vector<task>& tasks, const cell_sources& sources, time_point now);
+    bool has_waited(int rank, time_point since) const
+    {
+        const auto& known = m_positions.at(rank);
+        return !known.collective.empty() && known.since <= since;
+    }
     /// By rank, why each rank that waits for one which has finished has to fail. A rank is named only once.
     std::map<int, std::string> take_lone_waiters(const std::vector<task>& tasks);
     /// New words for the panel, if they have changed.

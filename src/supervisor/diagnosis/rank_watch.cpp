@@ -2,6 +2,22 @@
 
 namespace xdist
 {
+void rank_watch::take(int trial, int rank, const from_rank::likeness& report)
+{
+    constexpr int most_said = 3;
+    const bool is_of_trials = report.is_of_trials;
+    auto& alike = m_alike[{is_of_trials ? -1 : trial, report.key}];
+    const auto all = is_of_trials ? m_cell.trial_count() : static_cast<std::size_t>(m_cell.ranks_in_trial());
+    const bool is_new = alike.insert(is_of_trials ? trial : rank).second;
+    if (is_new && alike.size() == (report.needs_all ? std::max<std::size_t>(all, 2) : 2) &&
+        m_likenesses_said++ < most_said)
+    {
+        auto text = report.text;
+        const auto names = name_ranks(is_of_trials ? "trial" : "rank", {alike.begin(), alike.end()});
+        m_cell.notice(text.starts_with("{}") ? text.replace(0, 2, names) : text);
+    }
+}
+
 void rank_watch::tick(const std::vector<task>* peers, time_point now)
 {
     if (now >= m_measure_memory_at)

@@ -15,7 +15,13 @@ public:
     {
     }
 
-    void take(int rank, const from_rank::position& report, time_point now) { m_collectives.record(rank, report, now); }
+    /// Returns whether the rank has long been in one collective.
+    bool take(int rank, const from_rank::position& report, time_point now)
+    {
+        m_collectives.record(rank, report, now);
+        return m_collectives.has_waited(rank, now - 8s);
+    }
+    void take(int trial, int rank, const from_rank::likeness& report);
     void take(int rank, const from_rank::replica& report, std::size_t ranks)
     {
         m_cell.notice(m_replicas.add(report, rank, ranks).value_or(""));
@@ -28,6 +34,9 @@ private:
     cell_context& m_cell;
     collective_watch m_collectives;
     replica_check m_replicas;
+    /// By trial and key, who has reported each likeness. Likenesses between trials are under the trial -1.
+    std::map<std::pair<int, std::string>, std::set<int>> m_alike;
+    int m_likenesses_said = 0;
     time_point m_measure_memory_at;
     time_point m_ask_positions_at;
 };

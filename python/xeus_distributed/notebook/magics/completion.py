@@ -7,12 +7,11 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from IPython import get_ipython
 from IPython.core import completer
 
 from ... import _core
+from ...common import stores
 from ...common.cell_format import PREDEFINED
-from ..environment import environment
 
 _CHOICES = {"init": ["gloo", "nccl", "xla", "jax", "auto"], "view": ["tabs", "plain", "auto"]}
 
@@ -57,7 +56,7 @@ def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:
 
 def _job_names() -> list[str]:
     try:
-        return _core.JobStore(environment(), get_ipython()._xeus_distributed.default_store()).names()
+        return stores.configured().names()
     except _core.Refusal:
         return []
 

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from IPython.core.error import UsageError
 from IPython.core.magic import no_var_expand
 
 from ... import _core, children
-from ...errors import error_of
-from ...state import generators, settings
 from ...transfer import sources
-from ...transfer.frameworks import training_arguments
 from ..text.expansion import expander
 from . import commands, completion
 from .first_line import join_continued, move_magic_to_top
@@ -72,16 +67,13 @@ def _label_of(shell: Any, filename: str) -> str | None:
 
 class Magics:
     def __init__(self, shell: Any) -> None:
-        settings.watch()
-        generators.watch(shell.history_manager.input_hist_parsed)
-        training_arguments.watch()
-        state = self._state = KernelState(shell)
+        state = self.state = KernelState(shell)
 
         @no_var_expand  # type: ignore[untyped-decorator]
         def cell_magic(line: str, cell: str) -> None:
             if line.strip() in _ASKS_FOR_HELP:
                 return print(_CELL_HELP)
-            with self._plain_errors():
+            with self.state.plain_errors():
                 error = state.run_cell(*join_continued(line, cell))
             if error is not None:
                 raise error
@@ -90,7 +82,7 @@ class Magics:
         def line_magic(line: str) -> None:
             if line.strip() in _ASKS_FOR_HELP:
                 return print(_LINE_HELP)
-            with self._plain_errors(), expander(shell) as expand:
+            with self.state.plain_errors(), expander(shell) as expand:
                 error = commands.run(state, line, expand)
             if error is not None:
                 raise error
@@ -104,23 +96,8 @@ class Magics:
         completion.install(shell, state.names_in_ranks)
         children.install()
 
-    @contextlib.contextmanager
-    def _plain_errors(self) -> Iterator[None]:
-        """Turns the core's refusals into errors that show no launcher frames."""
-        if not self._state.is_in_kernel():
-            raise UsageError("%%distributed cannot run in a fork of the kernel")
-        try:
-            yield
-        except _core.GroupLost as error:
-            raise error_of(error.args[0]) from None
-        except (_core.Refusal, UnicodeError) as error:
-            raise UsageError(str(error)) from None
-
-    def default_store(self) -> str:
-        return self._state.session.default_store()
-
     def run_automatic_cell(self) -> None:
-        with self._plain_errors():
-            error = self._state.run_cell("", self._state.automatic.cell, has_magic_line=False)
+        with self.state.plain_errors():
+            error = self.state.run_cell("", self.state.automatic.cell, has_magic_line=False)
         if error is not None:
             raise error

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import dataclasses
 import functools
 import os
 import re
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -14,7 +17,10 @@ from ... import _core
 from ...changes.history import History
 from ...changes.tracker import Tracker
 from ...common.installed import PACKAGE_FOLDER
+from ...errors import error_of
+from ...state import generators, settings
 from ...transfer import references
+from ...transfer.frameworks import training_arguments
 from ..environment import environment
 from ..standby.forecast import Forecast
 from ..text.expansion import expander, unfilled
@@ -34,6 +40,9 @@ _STANDBY_SECONDS = 600
 class KernelState:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
+        settings.watch()
+        generators.watch(shell.history_manager.input_hist_parsed)
+        training_arguments.watch()
         standby_seconds = float(os.environ.get("XEUS_DISTRIBUTED_STANDBY_SECONDS", _STANDBY_SECONDS))
         self.session = _core.Session(os.fsencode(os.path.join(PACKAGE_FOLDER, "xdistributed-agent")), standby_seconds)
         self.first_environment = dict(os.environ)
@@ -57,6 +66,18 @@ class KernelState:
     def is_in_kernel(self) -> bool:
         """Whether this process is the kernel, and not a fork of it."""
         return os.getpid() == self._pid
+
+    @contextlib.contextmanager
+    def plain_errors(self) -> Iterator[None]:
+        """Turns the core's refusals into errors that show no launcher frames."""
+        if not self.is_in_kernel():
+            raise UsageError("%%distributed cannot run in a fork of the kernel")
+        try:
+            yield
+        except _core.GroupLost as error:
+            raise error_of(error.args[0]) from None
+        except (_core.Refusal, UnicodeError) as error:
+            raise UsageError(str(error)) from None
 
     def _close(self) -> None:
         if self.is_in_kernel():
@@ -105,11 +126,13 @@ class KernelState:
         for group in self._groups.values():
             group.copies.after_plain_code()
 
-    def run_cell(self, line: str, text: str, has_magic_line: bool = True) -> BaseException | None:
+    def run_cell(self, line: str, text: str, has_magic_line: bool = True, call: str = "") -> BaseException | None:
+        """`call` names the `@distributed` function that the cell stands for a call of."""
         with expander(self.shell) as expand:
             options = self.session.parse(line.encode(), expand)
         notebook = self.notebook
         checked = notebook.bodies.read(text, bool(options.setup), has_magic_line)
+        checked = dataclasses.replace(checked, label=f"the call of {call}", is_call=True) if call else checked
         # Code around a call of the magic may have changed anything.
         if not self._is_only_ours:
             self._after_plain_code()
@@ -132,7 +155,7 @@ class KernelState:
                 self.post_mortem.note(options, error)
             return error
         finally:
-            self.last_cell = self.last_cell if options.into else cell.record
+            self.last_cell = self.last_cell if options.into or call else cell.record
             self._hints.note_distributed_cell(checked.usage.stored, options)
             self.forget_ended_groups()
             self.forecast.note_cell(line, options, [] if options.background else cell.leading_imports)

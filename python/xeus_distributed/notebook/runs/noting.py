@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import os
 import re
-import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ... import _core
-from ...common.cell_format import RunPlace
+from ...common.cell_format import RunPlace, new_run_notes
 from ..environment import environment
 
 _LONGEST_INPUT = 200
@@ -34,7 +32,7 @@ def store_for(options: _core.Options) -> _core.JobStore | None:
 def place_of_new_run(
     options: _core.Options, store: _core.JobStore | None, label: str, inputs: Iterable[tuple[str, Any]], trials: int
 ) -> RunPlace:
-    run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    notes = new_run_notes(label)
     secrets = [value for name, value in options.env.items() if options.env_stand_ins.get(name) and len(value) > 3]
     shown: dict[str, str] = {}
     for name, value in options.shown:
@@ -47,11 +45,9 @@ def place_of_new_run(
     return {
         "store": "" if store is None else store.folder,
         "is_default_store": not options.store,
-        "name": options.background or run_id,
+        "name": options.background or notes["id"],
         "notes": {
-            "id": run_id,
-            "folder": os.getcwd(),
-            "label": label,
+            **notes,
             "options": shown,
             "inputs": dict(itertools.islice(small, _MOST_INPUTS)),
             "gather": options.gather,

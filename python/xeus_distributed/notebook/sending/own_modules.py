@@ -18,6 +18,13 @@ from ...common.installed import is_installed_file
 
 
 def find(name: str) -> ModuleSpec | None:
+    # A namespace folder looks its package up in sys.modules, which lacks a package whose import failed half-way.
+    with contextlib.suppress(KeyError):
+        return _find(name)
+    return None
+
+
+def _find(name: str) -> ModuleSpec | None:
     parent = name.rpartition(".")[0]
     if not parent or name in sys.modules:
         with contextlib.suppress(ImportError, ValueError):
@@ -65,17 +72,10 @@ def with_their_imports(names: Iterable[str]) -> set[str]:
         if name and name not in found:
             found.add(name)
             pending.append(name.rpartition(".")[0])
-            if not is_installed(name.partition(".")[0]) and (spec := _find_quietly(name)) and spec.origin:
+            if not is_installed(name.partition(".")[0]) and (spec := find(name)) and spec.origin:
                 with contextlib.suppress(OSError):
                     pending += _imports_of_file(spec.origin, os.stat(spec.origin).st_mtime_ns, spec.parent or "")
     return found
-
-
-def _find_quietly(name: str) -> ModuleSpec | None:
-    # A namespace folder whose package failed half-way raises KeyError.
-    with contextlib.suppress(KeyError):
-        return find(name)
-    return None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -50,6 +50,8 @@ class Body:
     leading_imports: list[str]
     all_imports: list[str]
     """Every import of the cell, in its functions too."""
+    is_call: bool = False
+    """Whether the cell stands for a call of a `@distributed` function, whose output is among its caller's."""
 
     @property
     def futures(self) -> list[str]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import inspect
 import traceback
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from IPython.core.error import UsageError
@@ -14,8 +16,23 @@ if TYPE_CHECKING:
     from ...transfer.scan import Scan
 
 
+_given: contextvars.ContextVar[Mapping[str, Any]] = contextvars.ContextVar("variables")
+
+
+@contextlib.contextmanager
+def having(variables: Mapping[str, Any]) -> Iterator[None]:
+    """In the block, a cell sees these in place of a calling function's variables."""
+    token = _given.set(variables)
+    try:
+        yield
+    finally:
+        _given.reset(token)
+
+
 def variables() -> Mapping[str, Any]:
     """The calling function's variables, or none if the cell was not called from a function."""
+    if (given := _given.get(None)) is not None:
+        return given
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     caller = next((one.f_back for one in frames if one.f_code.co_name == "run_cell_magic"), None)
     is_function = caller is not None and caller.f_code.co_flags & inspect.CO_OPTIMIZED

@@ -26,6 +26,7 @@ _NO_CURVES = "what it logs is not drawn"
 PATCHES = [
     Patch("torch.distributed.rendezvous", "collectives.patch_rendezvous", "a second process group may not start"),
     Patch("torch.distributed.distributed_c10d", "collectives.patch_destroy", "destroying a gloo group may hang"),
+    Patch("torch.nn.parallel.distributed", "same_batches.patch_ddp", "nothing says if ranks get the same batches"),
     Patch("torch.cuda.graphs", "graphs.patch_capture", "capturing a CUDA graph may fail at random"),
     Patch("transformers.trainer_callback", "training_logs.patch_trainer", _NO_CURVES),
     Patch("keras.callbacks", "training_logs.patch_keras", _NO_CURVES),

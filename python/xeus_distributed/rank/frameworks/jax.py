@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
+import signal
 import sys
+import threading
 from typing import Any
 
+from ... import _core
 from ...common import place
 from ...transfer.frameworks.jax import has_computed
 from .. import link
@@ -19,7 +22,12 @@ def patch_initialize(distributed: Any) -> None:
     def initialize(*arguments: Any, **options: Any) -> None:
         if link.is_rank() and not arguments and "coordinator_address" not in options:
             options = {**_cluster(), **options}
+        handler = signal.getsignal(signal.SIGTERM)
         original(*arguments, **options)
+        # JAX has taken SIGTERM for its notices of preemption, and the rank would no longer save.
+        if link.is_rank() and handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
+            _core.catch_termination(-1)
 
     distributed.initialize = initialize
 

@@ -12,6 +12,7 @@ from ...common.cell_format import Description
 from ...transfer import parcel
 from ...transfer.names import names_in
 from .. import ending, errors, execution, frameworks, link, messages, rewrite
+from ..map_team import RankTeam
 from ..results import expressions, owed
 from . import side_effects
 from .inner_names import InnerNames
@@ -29,6 +30,7 @@ class InnerCell:
         self.number = order.cell
         self._order, self._description, self._folder, self._names = order, description, folder, names
         self._link = link.CellLink(order.cell, description["serial"], description["token"])
+        self._link.team = RankTeam(order.cell, description, None, names.values)
         self._is_interruptible = False
         self._was_stopped = False
         self._value = b""

@@ -88,7 +88,8 @@ class Namespace:
             elif name == SETUPS:
                 setup_cells.run(description["setups"], self.values, as_before)
             elif name == ITEMS:
-                self.values[description["item_name"]] = with_own_gpu(value[trial])
+                assert trial is not None
+                self.values[description["item_name"]] = with_own_gpu(_own_item(value, trial))
             elif name == MERGES:
                 self._merge(value)
             elif is_edit(name):
@@ -188,6 +189,15 @@ class Namespace:
     def plain_names(self) -> list[str]:
         """The names whose values certainly hold no code."""
         return [name for name, value in self.values.items() if isinstance(name, str) and _is_plain(value)]
+
+
+def _own_item(items: list[Any] | None, trial: int) -> Any:
+    if items is not None:
+        return items[trial]
+    sent, found = parcel.being_loaded(), []
+    stream, *buffers = map(sent.extra, range(*sent.header["items"][trial : trial + 2]))
+    parcel.load_named(stream, buffers, ["the trial's item"], lambda _, item: found.append(item))
+    return found[0]
 
 
 def _load_with_sent_objects(stream: Any, buffers: Iterable[Any]) -> None:

@@ -57,6 +57,9 @@ class RunFolder:
             return store.folder, store.free_space()
         return None
 
+    def path(self) -> str:
+        return os.path.realpath(self._opened[1].folder)
+
     def new_writer(self) -> _core.SaveWriter:
         return _core.SaveWriter(self._opened[1])
 

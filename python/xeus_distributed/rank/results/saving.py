@@ -76,7 +76,7 @@ class Saver:
             return
         if was_stopped or self.seconds >= LONG_CELL:
             self.save_and_go_on(values, things)
-        elif self._cell["group"] is None:
+        elif self._cell["group"] is None and not self._cell["is_call"]:
             models = notices.quoted([one.path for one in things.values() if one.kind == "model"] or things)
             link.notice(
                 f"the cell trained {models} and did not pull it. It took under {LONG_CELL} s, so nothing was saved"

@@ -15,13 +15,18 @@ def reduce(value: Any, pickler: Any) -> Any:
     if not pickler.to_notebook or not has_class_named(value, "ArrayImpl"):
         return NotImplemented
     platform = next(iter(value.devices())).platform
-    return NotImplemented if platform == "cpu" else (_arrive, (sys.modules["jax"].device_get(value), platform))
+    if platform == "cpu" and value.dtype.itemsize < 8:
+        return NotImplemented
+    return _arrive, (sys.modules["jax"].device_get(value), platform)
 
 
 def _arrive(array: Any, platform: str) -> Any:
     import jax
 
-    if has_computed():
+    if jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        notices.say("64-bit JAX arrays came back as NumPy arrays, since jax_enable_x64 is off in the notebook")
+        return array
+    if has_computed() or platform == "cpu":
         return jax.device_put(array)
     if platform == "tpu":
         notices.say("JAX arrays came back as NumPy arrays, since a notebook that holds the TPU keeps ranks from it")

@@ -80,8 +80,8 @@ def plan_way_back(
     valid, lacking = set(keys), []
     _freed[:] = [one for one in _freed if one.key in valid]
     moved = collections.defaultdict(list)
-    for origin in _freed:
-        moved[origin.digest].append(origin)
+    for freed in _freed:
+        moved[freed.digest].append(freed)
     way_back.homes = {at: one.gpu for at, one in list(_living.items()) if at in storages and one.gpu is not None}
     for name, model in pulled.items():
         if not instance_of(model, "torch.nn", "Module"):

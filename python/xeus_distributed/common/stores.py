@@ -1,0 +1,22 @@
+"""The store of code that runs outside a distributed cell."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from .. import _core
+
+
+def running_shell() -> Any:
+    """IPython's shell, or None, without importing IPython."""
+    return getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+
+
+def configured(folder: str | os.PathLike[str] | None = None) -> _core.JobStore:
+    """That folder, or else the store of `%distributed config`, or else the usual one."""
+    if folder is None:
+        magics = getattr(running_shell(), "_xeus_distributed", None)
+        folder = "" if magics is None else magics.state.session.default_store()
+    return _core.JobStore(_core.Environment(dict(os.environb)), os.path.expanduser(folder))

@@ -1,0 +1,1 @@
+"""`xeus_distributed.map`."""

@@ -1,0 +1,93 @@
+"""A map's items: by position, whatever holds them, and each with a digest that is the same in every process."""
+
+from __future__ import annotations
+
+import array
+import marshal
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from typing import Any
+
+from .. import _core
+from ..common.kinds import instance_of
+from ..transfer import fingerprints
+
+UNKNOWN = 0
+"""The digest of an item that cannot be read in full, and so never counts as unchanged."""
+
+
+class Items:
+    def __init__(self, items: Any) -> None:
+        kind = type(items).__name__
+        if isinstance(items, str | bytes | Mapping | Set) or not (
+            hasattr(items, "__len__") and hasattr(items, "__getitem__")
+        ):
+            is_iterable = isinstance(items, Iterable) and not isinstance(items, str | bytes)
+            advice = "; make a list of it first, in the same order on every rank" if is_iterable else ""
+            raise TypeError(f"map takes a sequence, array, tensor, DataFrame, Series or Dataset, not a {kind}{advice}")
+        self._items, self.count = items, len(items)
+        self._is_pandas = instance_of(items, "pandas", "DataFrame") or instance_of(items, "pandas", "Series")
+        self._is_dataset = instance_of(items, "datasets", "Dataset")
+        self._by_position = items.iloc if self._is_pandas else items
+        self._has_slices = isinstance(items, list | tuple | range) or hasattr(items, "shape")
+
+    def one(self, position: int) -> Any:
+        return self._by_position[position]
+
+    def part(self, start: int, stop: int) -> Any:
+        return self._by_position[start:stop] if self._has_slices else list(map(self.one, range(start, stop)))
+
+    def digests(self) -> array.array[int]:
+        return array.array("Q", map(_digest_of, self._contents()))
+
+    def _contents(self) -> Iterator[Any]:
+        """A row's label counts, since a function's result may have it too."""
+        items = self._items
+        if instance_of(items, "pandas", "DataFrame"):
+            columns = _digest_of(list(map(str, items.columns)))
+            return ((columns, row) for row in items.itertuples(name=None))
+        if self._is_pandas:
+            return iter(items.items())
+        if self._is_dataset:
+            return (row for table in items.with_format("arrow").iter(1000) for row in table.to_pylist())
+        if instance_of(items, "torch", "Tensor"):
+            torch, kind = sys.modules["torch"], f"{items.dtype}{items.shape[1:]}"
+            return _rows_of(
+                kind, (one.cpu().contiguous().view(torch.uint8).numpy() for one in _blocks_of(items.detach()))
+            )
+        if instance_of(items, "numpy", "ndarray") and not items.dtype.hasobject:
+            contiguous = sys.modules["numpy"].ascontiguousarray
+            return _rows_of(
+                f"{items.dtype}{items.shape[1:]}", (contiguous(one).view("u1") for one in _blocks_of(items))
+            )
+        if isinstance(items, Sequence) or hasattr(items, "shape"):
+            return iter(items)
+        # Reading each item of a torch Dataset may load a file or draw random numbers, so the whole stands for them.
+        whole = _digest_of(items)
+        return ((whole, position) if whole else _Unreadable for position in range(self.count))
+
+
+class _Unreadable:
+    pass
+
+
+def _blocks_of(rows: Any) -> Iterator[Any]:
+    size = max(1, (16 << 20) // max(1, rows[:1].nbytes))
+    return (
+        rows[start : start + size].reshape(len(rows[start : start + size]), -1) for start in range(0, len(rows), size)
+    )
+
+
+def _rows_of(kind: str, blocks: Iterable[Any]) -> Iterator[Any]:
+    return ((kind, _core.hash_bytes(row)) for block in blocks for row in block)
+
+
+def _digest_of(item: Any) -> int:
+    if item is _Unreadable:
+        return UNKNOWN
+    try:
+        # marshal is twenty times quicker, and takes only Python's own types.
+        return _core.hash_bytes(marshal.dumps(item, 2))
+    except ValueError:
+        found = fingerprints.of(item)
+        return _core.hash_bytes(found.contents + found.weights) if found.is_complete else UNKNOWN

@@ -1,0 +1,97 @@
+"""One map's finished batches on one node: in the run's folder, or in memory where that takes none."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import io
+import os
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import _core
+from ..common import notices
+from .team import Team
+
+_FEW_BYTES = 1 << 16
+_SENT_AT_ONCE = 1 << 20
+
+
+class Facts(NamedTuple):
+    """What a record says of its batch. It is stored as a plain tuple."""
+
+    start: int
+    stop: int
+    digests: bytes
+    has_failed: bool
+
+
+class Journal:
+    """Each rank writes one file. A node's first rank also writes one for each rank of the other nodes."""
+
+    def __init__(self, team: Team, key: str, occurrence: int) -> None:
+        self._team, self._name = team, f"{key}.{occurrence}.{team.attempt}.{team.node}"
+        self._files: dict[str, io.FileIO] = {}
+        self.other_nodes: list[int] = []
+        """The first rank of each other node."""
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        folder = Path(self._team.run_folder(), "maps", self._name)
+        folder.parent.mkdir(0o700, exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)
+        return folder
+
+    def add(self, pieces: list[Any], name: str = "") -> None:
+        """Once this returns, the record outlives the process."""
+        pieces = [b"".join(pieces)] if sum(map(len, pieces)) <= _FEW_BYTES else pieces
+        for piece in filter(len, pieces):
+            self._write(name or f"{self._team.rank}.batches", memoryview(piece))
+            for start in range(0, len(piece), _SENT_AT_ONCE) if self.other_nodes else ():
+                self._team.pass_on(self.other_nodes, bytes(piece[start : start + _SENT_AT_ONCE]))
+
+    def add_from(self, sender: int, content: bytes) -> None:
+        self._write(f"{sender}.batches", memoryview(content))
+
+    def _write(self, name: str, data: memoryview) -> None:
+        try:
+            if name not in self._files:
+                path = self.folder / name
+                self._files[name] = io.FileIO(path, "w+", opener=functools.partial(os.open, mode=0o600))
+            while data:
+                data = data[self._files[name].write(data) or 0 :]
+        except (OSError, _core.Refusal) as error:
+            self._move_to_memory(name, error)
+            while data:
+                data = data[self._files[name].write(data) or 0 :]
+
+    def _move_to_memory(self, name: str, error: Exception) -> None:
+        if self._team.stores():
+            notices.say(f"the store takes no more of the map's batches ({error}), so the rest cannot be resumed")
+        in_memory = io.FileIO(os.memfd_create("xeus-distributed"), "w+")
+        if (on_disk := self._files.get(name)) is not None:
+            with on_disk, open(in_memory.fileno(), "wb", closefd=False) as whole_writes:
+                on_disk.seek(0)
+                shutil.copyfileobj(on_disk, whole_writes)
+        self._files[name] = in_memory
+
+    def paths(self) -> list[str]:
+        """They are good on this node until `close`, even if the folder is deleted."""
+        return [f"/proc/{os.getpid()}/fd/{one.fileno()}" for one in list(self._files.values())]
+
+    def rename(self, name: str, new_name: str) -> None:
+        with contextlib.suppress(OSError, _core.Refusal):
+            (self.folder / name).rename(self.folder / new_name)
+
+    def mark_finished(self) -> None:
+        with contextlib.suppress(OSError, _core.Refusal):
+            (self.folder / "finished").touch()
+
+    def drop(self) -> None:
+        if "folder" in vars(self):
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def close(self) -> None:
+        for file in self._files.values():
+            file.close()

@@ -1,0 +1,82 @@
+"""A call of a `@distributed` function, as the cell that it stands for."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ...common import stores
+from ...errors import RankError
+from ..text import callers
+from . import extension, script_shell
+from .kernel_state import KernelState
+
+_ABSENT = object()
+_one_at_a_time = threading.RLock()
+
+
+@functools.cache
+def _state_of_script() -> KernelState:
+    return KernelState(script_shell.of_script())
+
+
+def _state() -> KernelState:
+    if (shell := stores.running_shell()) is None:
+        return _state_of_script()
+    if "_xeus_distributed" not in vars(shell):
+        extension.install(shell)
+    return shell._xeus_distributed.state
+
+
+def run(function: Callable[..., Any], arguments: Any, keywords: Any, options: Mapping[str, Any]) -> Any:
+    name = getattr(function, "__name__", "")
+    name = name if name.isidentifier() else "function"
+    call, result, item = f"{name}_call", f"{name}_returned", f"{name}_item"
+    line, variables = _line_for(options)
+    if "each" in options:
+        line += f" each={name}_items as={item}"
+        variables[f"{name}_items"] = options["each"]
+    else:
+        line += " each=none"
+    is_list = options.get("gather") or "each" in options
+    line += f" gather={result}" if is_list else f" pull={result} gather=none"
+    variables[call] = functools.partial(function, *arguments, **keywords)
+    text = f"{result} = {call}({item if 'each' in options else ''})\ndel {call}\n"
+    with _one_at_a_time, callers.having(variables):
+        state = _state()
+        values = state.shell.user_ns
+        own = values.pop(result, _ABSENT)
+        try:
+            with state.plain_errors():
+                error = state.run_cell(line, text, has_magic_line=False, call=name)
+            if error is None:
+                return values.pop(result, None)
+            # The trials of a sweep that did finish stay bound under this name.
+            own = _ABSENT if result in values else own
+        finally:
+            values.update({} if own is _ABSENT else {result: own})
+    if (
+        isinstance(error, RankError)
+        and "optuna" in sys.modules
+        and re.search(r"failed: optuna\.\S*TrialPruned\b", str(error))
+    ):
+        raise sys.modules["optuna"].TrialPruned from None
+    raise error
+
+
+def _line_for(options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """Each value is a field, so that it cannot become another option, and a secret is never shown."""
+    words, variables = [], {}
+    for option, value in options.items():
+        if option == "env":
+            for number, (name, text) in enumerate((value or {}).items()):
+                words.append(f"env={name}={{_env_{number}}}")
+                variables[f"_env_{number}"] = text
+        elif option not in ("gather", "each"):
+            words.append(f"{option}={{_{option}}}")
+            variables[f"_{option}"] = value
+    return " ".join(words), variables

@@ -1,0 +1,82 @@
+"""The ranks of a cell, as a `map` sees them. They talk through the supervisor, so they need no process group."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..common import place
+from ..common.cell_format import Description
+from ..mapping import team as teams
+from . import link, messages
+from .results.run_folder import RunFolder, stores_for
+
+_receiving: list[RankTeam] = []
+
+
+def install() -> None:
+    def find() -> teams.Team | None:
+        """The ranks could not tell whose turn it is among the maps of several threads."""
+        is_cells_own = link.is_rank() and threading.current_thread() is threading.main_thread()
+        return link.cell().team if is_cells_own else None
+
+    teams.find_in_ranks_with(find)
+
+
+def receive(order: messages.PassedOn) -> None:
+    for team in _receiving:
+        team.on_received(order.sender, order.content)
+
+
+class RankTeam(teams.Team):
+    def __init__(self, number: int, cell: Description, folder: RunFolder | None, values: Mapping[str, Any]) -> None:
+        super().__init__()
+        self._number, self._cell, self._folder, self._values = number, cell, folder, values
+        self.rank, self.node = place.rank, int(os.environ.get("GROUP_RANK", 0))
+        self.attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) if folder is not None else 0
+        self._drops: list[Callable[[], None]] = []
+
+    def meet(self, facts: dict[str, Any], is_opening: bool = False) -> dict[int, dict[str, Any]]:
+        _receiving[:] = [self]
+        with link.new_request() as (request, answers):
+            link.send(messages.Meet(self._number, request, json.dumps([self.rank, facts]), is_opening))
+            answer = answers.get()
+        if answer.refusal:
+            raise RuntimeError(answer.refusal)
+        return dict(map(json.loads, answer.texts.splitlines()))
+
+    def claim(self, count: int, done: int = 0, failed: int = 0) -> teams.Claim:
+        with link.new_request() as (request, answers):
+            link.send(messages.Claim(self._number, request, count, done, failed))
+            answer = answers.get()
+        return teams.Claim(answer.first, answer.done, answer.failed)
+
+    def pass_on(self, ranks: list[int], content: bytes) -> None:
+        link.send(messages.PassOn(self._number, ranks, content))
+
+    def scope(self) -> str:
+        """Trials run the same code, so each takes over only from a trial with the same item."""
+        if not (name := self._cell["item_name"]):
+            return self._cell["directory"]
+        from ..transfer import fingerprints
+
+        return f"{self._cell['directory']} {fingerprints.of(self._values.get(name))}"
+
+    def stores(self) -> list[str]:
+        return [] if self._cell["run"] is None else [one.folder for one in stores_for(self._cell["run"])]
+
+    def run_folder(self) -> str:
+        if self._folder is None:
+            raise OSError("a cell with into= has no folder of its own")
+        return self._folder.path()
+
+    def when_delivered(self, drop_batches: Callable[[], None]) -> None:
+        self._drops.append(drop_batches)
+
+    def end_cell(self, has_succeeded: bool) -> None:
+        """A cell that fails after its map can still resume that."""
+        for drop in self._drops if has_succeeded else ():
+            drop()
