@@ -32,6 +32,9 @@ struct task_status
         handling_but_waiting
     };
 
+    /// The `problem` of a task whose error only says that another rank went away.
+    static constexpr const char* lost_peer = "lost its peer";
+
     int index = 0;
     /// False for a group's rank that `ranks=` leaves out.
     bool selected = true;
@@ -51,6 +54,7 @@ struct task_status
                  gathered)
 
     bool is_active() const { return state == phase::starting || state == phase::running; }
+    bool has_lost_peer() const { return problem == lost_peer; }
     bool was_asked_to_stop() const { return response != stop_response::not_asked; }
     bool is_handling_stop() const { return response >= stop_response::handling; }
     const char* state_name() const;

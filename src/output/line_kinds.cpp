@@ -51,6 +51,31 @@ std::size_t length_of_bar(std::string_view line)
     return 0;
 }
 
+bool is_routine(std::string_view line)
+{
+    const bool is_greeting =
+        line.starts_with("[Gloo] Rank ") && contains(line, "Expected number of connected peer ranks");
+    return is_greeting || line.starts_with("[Trainer log] {");
+}
+
+std::string without_timings(std::string_view text)
+{
+    std::string rest(text);
+    for (const std::string_view name : {"runtime", "_per_second", "_time"})
+    {
+        for (auto place = rest.find(name); place != std::string::npos; place = rest.find(name, place + 1))
+        {
+            const auto end_of_name = place + name.size();
+            const auto number = std::min(rest.find_first_not_of("'\"\\:= ", end_of_name), rest.size());
+            if (contains(rest.substr(end_of_name, number - end_of_name), ":") && is_digit_at(rest, number))
+            {
+                rest.erase(number, rest.find_first_not_of("0123456789.e+-", number) - number);
+            }
+        }
+    }
+    return rest;
+}
+
 bool is_warning(std::string_view line)
 {
     const auto rest = without_rank(line);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <ranges>
 #include <set>
 
 namespace xdist
@@ -52,13 +53,13 @@ std::map<std::size_t, std::string> marks_of_trials(const strings& gathered)
         return {};
     }
     const auto& name = telling == names.end() ? names.front() : *telling;
-    const auto [lowest, highest] = std::ranges::minmax(numbers[name], {}, [](const auto& one) { return one.second; });
+    const auto [lowest, highest] = std::ranges::minmax(numbers[name] | std::views::values);
     std::map<std::size_t, std::string> marks;
     const int direction = direction_of(name);
     for (const auto& [trial, number] : numbers[name])
     {
-        const bool is_lowest = number == lowest.second && direction <= 0;
-        if (lowest.second < highest.second && (is_lowest || (number == highest.second && direction >= 0)))
+        const bool is_lowest = number == lowest && direction <= 0;
+        if (lowest < highest && (is_lowest || (number == highest && direction >= 0)))
         {
             const char* const extreme = is_lowest ? "lowest" : "highest";
             marks[trial] = fmt::format("{} {}", direction == 0 ? extreme : "★ best", name);

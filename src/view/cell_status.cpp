@@ -4,6 +4,7 @@
 
 #include "messages/raw_message.hpp"
 #include "view/best_trial.hpp"
+#include "view/evaluations.hpp"
 
 namespace xdist
 {
@@ -50,6 +51,7 @@ panel cell_status::as_panel(time_point now) const
     state.waiting = m_tasks.empty() ? m_waiting : describe_stop(now);
     state.straggler = m_straggler;
     state.charts = draw_charts(m_curves);
+    state.evaluations = draw_evaluations(m_curves);
     // A short cell gets no panel.
     if (now - m_started_at < 2s && !is_sweep() && !m_is_in_background)
     {
@@ -58,6 +60,14 @@ panel cell_status::as_panel(time_point now) const
     for (std::size_t index = 0; index < m_tasks.size(); ++index)
     {
         state.rows.push_back(row_of(index, now));
+    }
+    // The cell's error counts a rank that only lost its peer as stopped, once another rank has failed by itself.
+    const auto is_cause = [](const known_task& one)
+    { return one.status.state == task_status::phase::failed && !one.status.has_lost_peer(); };
+    const bool has_cause = !is_sweep() && std::ranges::any_of(m_tasks, is_cause);
+    for (std::size_t index = 0; has_cause && index < m_tasks.size(); ++index)
+    {
+        state.rows[index].state = m_tasks[index].status.has_lost_peer() ? "stopped" : state.rows[index].state;
     }
     // A running sweep shows only its live trials, so the others need no marks yet.
     if (is_sweep() && std::ranges::none_of(m_tasks, [](const known_task& one) { return one.status.is_active(); }))

@@ -1,6 +1,7 @@
 #include "view/cell_view.hpp"
 
 #include "messages/raw_message.hpp"
+#include "output/line_kinds.hpp"
 
 namespace xdist
 {
@@ -28,6 +29,7 @@ std::string advice_on_reloading(const cell_options& options, const fs::path& log
 cell_view::cell_view(event_log& events, const cell_options& options, strings items, const front_end& shown_in,
                      fs::path log_folder, time_point now)
     : m_cursor(events), m_noun(options.noun()), m_can_clear(shown_in.can_clear),
+      m_ignores_timings(options.view != "plain" && !options.is_sweep()),
       m_advice(advice_on_reloading(options, log_folder)), m_status(options, std::move(items), now),
       m_console(options, std::move(log_folder), now), m_screen(shown_in.notices), m_advise_at(now + 1min),
       m_panel_at(now + panel_interval)
@@ -121,17 +123,19 @@ void cell_view::keep(const event::metrics& reported)
 
 void cell_view::show_values(time_point now)
 {
-    std::map<std::string_view, std::vector<int>> tasks_by_value;
+    const auto key_of = [&](const shared_bytes& bundle)
+    { return m_ignores_timings ? without_timings(bundle.view()) : bundle.str(); };
+    std::map<std::string, std::vector<int>> tasks_by_value;
     for (const auto& [task, bundle] : m_values)
     {
         if (m_console.shows(task))
         {
-            tasks_by_value[bundle.view()].push_back(task);
+            tasks_by_value[key_of(bundle)].push_back(task);
         }
     }
     for (const auto& [task, bundle] : m_values)
     {
-        const auto& sharing = tasks_by_value[bundle.view()];
+        const auto& sharing = tasks_by_value[key_of(bundle)];
         if (!sharing.empty() && sharing.front() == task)
         {
             m_console.display(task, fmt::format("[{}] ", name_ranks(m_noun, sharing)), bundle.str(), "", now);

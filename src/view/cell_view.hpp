@@ -48,6 +48,8 @@ private:
     event_log::cursor m_cursor;
     std::string m_noun;
     bool m_can_clear;
+    /// Whether results that differ only in their timings show once.
+    bool m_ignores_timings;
     std::string m_advice;
     cell_status m_status;
     console m_console;

@@ -13,12 +13,20 @@ namespace
 constexpr int chart_width = 480;
 constexpr int chart_height = 200;
 constexpr int chart_margin = 8;
+constexpr std::size_t most_charts = 12;
 constexpr const char* gap_colour = "#e5484d";
 
-std::string number_text(double value, int digits = 4)
+/// A metric, and with it the same measure on evaluation data, if the cell reports that too.
+struct chart
 {
-    return std::isnan(value) ? "NaN" : fmt::format("{:.{}g}", value, digits);
-}
+    const metric* main = nullptr;
+    const metric* evaluated = nullptr;
+
+    std::vector<const metric*> all() const
+    {
+        return evaluated == nullptr ? std::vector{main} : std::vector{main, evaluated};
+    }
+};
 
 struct axis
 {
@@ -37,8 +45,19 @@ struct axis
 
 struct plot_area
 {
-    explicit plot_area(const metric& shown) : steps{.least = shown.first_step, .most = shown.last_step}
+    explicit plot_area(const chart& shown)
     {
+        for (const auto* one : shown.all())
+        {
+            include(*one);
+        }
+        values.is_logarithmic = values.least > 0 && values.most > 1000 * values.least;
+    }
+
+    void include(const metric& shown)
+    {
+        steps.least = std::min(steps.least, shown.first_step);
+        steps.most = std::max(steps.most, shown.last_step);
         for (const auto& [line, points] : shown.lines)
         {
             for (const auto& [index, bucket] : points.buckets())
@@ -47,7 +66,6 @@ struct plot_area
                 values.most = std::max(values.most, bucket.most);
             }
         }
-        values.is_logarithmic = values.least > 0 && values.most > 1000 * values.least;
     }
 
     long x(double step) const
@@ -85,19 +103,22 @@ std::string draw_line(const curve& points, const plot_area& area, const char* co
         band, line, is_dot ? line : "", colour, is_dot ? 10 : 3);
 }
 
-std::string draw_picture(const metric& shown, const plot_area& area, bool is_sweep)
+std::string draw_picture(const chart& shown, const plot_area& area, bool is_sweep)
 {
     auto svg = fmt::format("<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {} {}'><rect width='{}' height='{}' "
                            "fill='#8b8d98' opacity='.1'/>",
                            chart_width, chart_height, chart_width, chart_height);
-    for (const auto& [line, points] : shown.lines)
+    for (const auto* one : shown.all())
     {
-        svg += draw_line(points, area, colour_of_trial(line), !is_sweep);
-    }
-    for (const auto& [index, bucket] : shown.gaps.buckets())
-    {
-        svg += fmt::format("<path d='M{},0v{}' stroke='{}' stroke-width='2' stroke-dasharray='6'/>",
-                           area.x(bucket.step()), chart_height, gap_colour);
+        for (const auto& [line, points] : one->lines)
+        {
+            svg += draw_line(points, area, colour_of_trial(one == shown.evaluated ? 1 : line), !is_sweep);
+        }
+        for (const auto& [index, bucket] : one->gaps.buckets())
+        {
+            svg += fmt::format("<path d='M{},0v{}' stroke='{}' stroke-width='2' stroke-dasharray='6'/>",
+                               area.x(bucket.step()), chart_height, gap_colour);
+        }
     }
     std::string address = "data:image/svg+xml,";
     for (const char c : svg + "</svg>")
@@ -146,28 +167,88 @@ std::string two_ends(const std::string& first, const std::string& last, const ch
                        style, first, last);
 }
 
-void add_chart(const metric& shown, bool is_sweep, const char* noun, drawing& charts)
+void add_chart(const chart& shown, bool is_sweep, const char* noun, drawing& charts)
 {
     const plot_area area(shown);
-    auto name = shorten(shown.name, 60);
-    std::ranges::replace(name, '\n', ' ');
-    const auto most = shown.lines.empty() ? "" : number_text(area.values.most, 3);
-    const auto least = shown.lines.empty() ? "" : number_text(area.values.least, 3);
-    const auto latest = is_sweep ? "" : number_text(shown.latest().value);
-    const auto gaps = describe_gaps(shown);
-    const auto words = is_sweep ? fmt::format("{} to {} in {}", least, most, counted(shown.lines.size(), noun))
-                                : fmt::format("{}  {} at step {}", sparkline(shown, area), latest,
-                                              number_text(shown.latest().step, 12));
-    charts.plain.push_back(fmt::format("{}  {}{}{}", name, words, gaps.empty() ? "" : "; ", gaps));
+    const bool has_points = area.values.least <= area.values.most;
+    const auto most = has_points ? number_text(area.values.most, 3) : "";
+    const auto least = has_points ? number_text(area.values.least, 3) : "";
+    strings titles;
+    std::string gaps_html;
+    for (const auto* one : shown.all())
+    {
+        const auto latest = is_sweep ? "" : number_text(one->latest().value);
+        const auto gaps = describe_gaps(*one);
+        const auto words = is_sweep ? fmt::format("{} to {} in {}", least, most, counted(one->lines.size(), noun))
+                                    : fmt::format("{}  {} at step {}", sparkline(*one, area), latest,
+                                                  number_text(one->latest().step, 12));
+        charts.plain.push_back(fmt::format("{}  {}{}{}", shown_name(*one), words, gaps.empty() ? "" : "; ", gaps));
+        const auto colour = shown.evaluated == nullptr
+                                ? ""
+                                : fmt::format(R"( style="color:{}")", colour_of_trial(one == shown.evaluated ? 1 : 0));
+        titles.push_back(fmt::format("<b{}>{}</b> {}", colour, escape_html(shown_name(*one)), latest));
+        gaps_html += gaps.empty() ? "" : fmt::format(R"(<div style="color:{}">{}</div>)", gap_colour, gaps);
+    }
     charts.html += fmt::format(
-        "<div><div><b>{}</b> {}{}</div><div style=\"display:flex;gap:4px\"><div>{}{}</div>{}</div>{}</div>",
-        escape_html(name), latest, area.values.is_logarithmic ? " <span style=\"opacity:.7\">(log scale)</span>" : "",
+        "<div><div>{}{}</div><div style=\"display:flex;gap:4px\"><div>{}{}</div>{}</div>{}</div>", join(titles, " "),
+        area.values.is_logarithmic ? " <span style=\"opacity:.7\">(log scale)</span>" : "",
         draw_picture(shown, area, is_sweep),
-        two_ends(number_text(shown.first_step, 12), "step " + number_text(shown.last_step, 12), ""),
-        two_ends(most, least, "flex-direction:column;height:100px;width:5em"),
-        gaps.empty() ? "" : fmt::format(R"(<div style="color:{}">{}</div>)", gap_colour, gaps));
+        two_ends(number_text(area.steps.least, 12), "step " + number_text(area.steps.most, 12), ""),
+        two_ends(most, least, "flex-direction:column;height:100px;width:5em"), gaps_html);
+}
+
+/// A sort key. Losses and rewards themselves come first, then their parts and spreads, and then the evaluations.
+int importance_of(const chart& shown)
+{
+    const auto& name = shown.main->name;
+    if (name.ends_with("loss") || name.ends_with("reward"))
+    {
+        return 0;
+    }
+    if (contains(name, "loss") || contains(name, "reward"))
+    {
+        return 1;
+    }
+    return shown.main->evaluated_name().empty() ? 3 : 2;
+}
+
+std::vector<chart> charts_of(const curves& reported)
+{
+    std::vector<chart> found;
+    for (const auto& one : reported.metrics())
+    {
+        found.push_back({.main = &one, .evaluated = nullptr});
+    }
+    // In a sweep, the colours tell the trials apart.
+    for (const auto& one : reported.metrics())
+    {
+        const auto twin = std::ranges::find(found, reported.trained_twin_of(one), &chart::main);
+        const auto own = std::ranges::find(found, &one, &chart::main);
+        if (!reported.is_sweep() && twin != found.end() && twin->evaluated == nullptr && own->evaluated == nullptr)
+        {
+            twin->evaluated = &one;
+            found.erase(own);
+        }
+    }
+    if (found.size() > most_charts)
+    {
+        std::ranges::stable_sort(found, {}, importance_of);
+    }
+    return found;
 }
 } // namespace
+
+std::string number_text(double value, int digits)
+{
+    return std::isnan(value) ? "NaN" : fmt::format("{:.{}g}", value, digits);
+}
+
+std::string shown_name(const metric& shown)
+{
+    auto name = shorten(shown.name, 60);
+    std::ranges::replace(name, '\n', ' ');
+    return name;
+}
 
 const char* colour_of_trial(int trial)
 {
@@ -179,7 +260,10 @@ const char* colour_of_trial(int trial)
 drawing draw_charts(const curves& reported, const char* noun)
 {
     drawing charts;
-    for (const auto& one : reported.metrics())
+    auto shown = charts_of(reported);
+    const bool has_more = shown.size() > most_charts || reported.has_more_metrics();
+    shown.resize(std::min(shown.size(), most_charts));
+    for (const auto& one : shown)
     {
         add_chart(one, reported.is_sweep(), noun, charts);
     }
@@ -187,12 +271,11 @@ drawing draw_charts(const curves& reported, const char* noun)
     {
         charts.html = "<div style=\"display:flex;flex-wrap:wrap;gap:6px 8px;margin:6px 0\">" + charts.html + "</div>";
     }
-    if (reported.has_more_metrics() || reported.has_more_trials())
+    if (has_more || reported.has_more_trials())
     {
-        charts.plain.push_back(fmt::format("The first {} are drawn; last_run().metrics has all.",
-                                           reported.has_more_metrics()
-                                               ? fmt::format("{} metrics", curves::most_charts)
-                                               : fmt::format("{} trials", curves::most_trials)));
+        charts.plain.push_back(fmt::format("{} are drawn; last_run().metrics has all.",
+                                           has_more ? fmt::format("Only {} charts", most_charts)
+                                                    : fmt::format("The first {} trials", curves::most_trials)));
         charts.html += fmt::format(R"(<div style="opacity:.7">{}</div>)", charts.plain.back());
     }
     return charts;

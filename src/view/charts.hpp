@@ -15,4 +15,7 @@ struct drawing
 /// The pictures are images, which a notebook shows even when it is not trusted. Their colours suit any theme.
 drawing draw_charts(const curves& reported, const char* noun = "trial");
 const char* colour_of_trial(int trial);
+std::string number_text(double value, int digits = 4);
+/// A metric's name on one short line.
+std::string shown_name(const metric& shown);
 } // namespace xdist

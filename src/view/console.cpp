@@ -44,7 +44,7 @@ cell_output::kind kind_of(std::size_t stream)
 
 console::console(const cell_options& options, fs::path log_folder, time_point now)
     : m_noun(options.noun()), m_throttle(options.throttle), m_log_folder(std::move(log_folder)),
-      m_tidies_errors(options.view != "plain"), m_is_sweep(options.is_sweep()), m_has_members(options.per_trial > 1),
+      m_tidies(options.view != "plain"), m_is_sweep(options.is_sweep()), m_has_members(options.per_trial > 1),
       m_text_budget(text_burst, text_per_second, now), m_start_budget(start_burst, starts_per_second, now),
       m_display_budget(display_burst, displays_per_second, now), m_window_start(now)
 {
@@ -113,7 +113,11 @@ void console::write(const event::output& written, time_point now)
 
 void console::take_line(stream_state& state, std::string_view line, time_point now)
 {
-    const bool is_tidied = state.stream == 1 && m_tidies_errors;
+    if (m_tidies && is_routine(line))
+    {
+        return;
+    }
+    const bool is_tidied = state.stream == 1 && m_tidies;
     const auto bar = is_tidied ? length_of_bar(line) : 0;
     const bool is_finished_bar = bar > 0 && bar == line.size();
     // What was written while a bar stood on the line gets a line of its own. The bar is drawn again after it.

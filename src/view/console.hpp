@@ -85,7 +85,7 @@ private:
     /// Without a value, every task is shown.
     std::optional<std::set<int>> m_shown;
     fs::path m_log_folder;
-    bool m_tidies_errors;
+    bool m_tidies;
     bool m_is_sweep;
     bool m_has_members;
     error_folding m_errors;

@@ -1,6 +1,7 @@
 #include "view/curves.hpp"
 
 #include "text/doubles.hpp"
+#include "text/strings.hpp"
 #include <algorithm>
 #include <cmath>
 #include <utility>
@@ -30,6 +31,32 @@ void curve::add(double step, double value)
             m_buckets[std::floor(index / 2)].add(narrow);
         }
     }
+}
+
+std::string_view metric::evaluated_name() const
+{
+    for (const std::string_view prefix : {"eval_", "eval/", "val_", "val/", "valid_", "validation_"})
+    {
+        if (name.starts_with(prefix))
+        {
+            return std::string_view(name).substr(prefix.size());
+        }
+    }
+    return {};
+}
+
+const metric* curves::trained_twin_of(const metric& evaluated) const
+{
+    const auto measured = evaluated.evaluated_name();
+    for (const char* prefix : {"", "train_", "train/"})
+    {
+        const auto found = std::ranges::find(m_metrics, fmt::format("{}{}", prefix, measured), &metric::name);
+        if (!measured.empty() && found != m_metrics.end())
+        {
+            return &*found;
+        }
+    }
+    return nullptr;
 }
 
 metric::point metric::latest() const
@@ -71,7 +98,7 @@ metric* curves::metric_named(const std::string& name)
     {
         return &*found;
     }
-    if (m_metrics.size() == most_charts)
+    if (m_metrics.size() == most_metrics)
     {
         m_has_more_metrics = true;
         return nullptr;

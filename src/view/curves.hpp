@@ -52,6 +52,8 @@ struct metric
     /// Each task's last report.
     std::map<int, point> last_of_task;
 
+    /// The name without a prefix such as `eval_`, if the metric is an evaluation's. Otherwise empty.
+    std::string_view evaluated_name() const;
     /// The furthest step of any task, and the mean value of the tasks at that step.
     point latest() const;
 };
@@ -60,7 +62,7 @@ struct metric
 class curves
 {
 public:
-    static constexpr std::size_t most_charts = 12;
+    static constexpr std::size_t most_metrics = 96;
     static constexpr std::size_t most_trials = 24;
 
     explicit curves(bool is_sweep) : m_is_sweep(is_sweep) {}
@@ -68,6 +70,8 @@ public:
 
     bool is_sweep() const { return m_is_sweep; }
     const std::vector<metric>& metrics() const { return m_metrics; }
+    /// The training metric that an evaluation's metric measures again, or null.
+    const metric* trained_twin_of(const metric& evaluated) const;
     bool has_more_metrics() const { return m_has_more_metrics; }
     bool has_more_trials() const { return m_has_more_trials; }
 

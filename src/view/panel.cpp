@@ -87,7 +87,7 @@ public:
     void add_findings(const panel& state)
     {
         add_line(state.straggler, "color:#e8830c");
-        for (const auto* part : {&state.charts, &state.panes})
+        for (const auto* part : {&state.charts, &state.evaluations, &state.panes})
         {
             m_plain.insert(m_plain.end(), part->plain.begin(), part->plain.end());
             m_html += part->html;

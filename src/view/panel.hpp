@@ -39,6 +39,7 @@ struct panel
     std::string footer;
     std::string straggler;
     drawing charts;
+    drawing evaluations;
     drawing panes;
 };
 
