@@ -121,12 +121,12 @@ def test_python_has_the_cores_messages(direction, kinds):
 )
 def test_a_rank_reports_a_message_that_it_cannot_read_and_reads_on(sent, problem):
     reading, writing = os.pipe()
-    os.write(writing, sent + b'{"type": "ping", "request": 7}\n')
+    os.write(writing, sent + b'{"type": "caught_up", "request": 7}\n')
     os.close(writing)
     bad, good = messages.read(reading)
     os.close(reading)
     assert type(bad) is messages.BadMessage and problem in bad.problem
-    assert (type(good), good.request) == (messages.Ping, 7)
+    assert (type(good), good.request) == (messages.CaughtUp, 7)
 
 
 def test_a_bad_message_is_the_cells_error_in_either_direction(kernel):

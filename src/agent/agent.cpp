@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <thread>
 
+#include <sys/socket.h>
+
 #include "devices/inventory.hpp"
 #include "errors.hpp"
 #include "limits.hpp"
 #include "messages/curve.hpp"
 #include "messages/rank_messages.hpp"
 #include "platform/memory.hpp"
+#include "templates/template_order.hpp"
 
 namespace xdist
 {
@@ -60,6 +63,29 @@ agent::agent(agent_settings settings)
     m_disconnections.connect("inproc://disconnections");
     m_supervisor.connect(m_settings.endpoint);
     send(describe_node());
+}
+
+agent::~agent()
+{
+    for (auto& [id, process] : m_processes)
+    {
+        if (process.pid() != 0)
+        {
+            m_keepers.push_back(process.take_keeper());
+        }
+    }
+    for (const auto& link : m_keepers)
+    {
+        ::shutdown(link.get(), SHUT_WR);
+    }
+    const auto deadline = clock::now() + 10s;
+    for (auto& link : m_keepers)
+    {
+        for (std::string ignored; link && clock::now() < deadline; read_waiting(link, ignored))
+        {
+            wait_readable(link.get(), deadline);
+        }
+    }
 }
 
 from_agent::hello agent::describe_node() const
@@ -152,6 +178,7 @@ void agent::begin_rescue(bool is_terminated)
     {
         // The supervisor waits only for agents that it hears from.
         m_heartbeat_at = clock::now();
+        call_off({m_ranks.begin(), m_ranks.end()}, SIGTERM);
         m_rescue.emplace(m_processes, m_ranks, is_terminated, m_grace);
     }
 }
@@ -192,19 +219,18 @@ void agent::wait_and_read()
         {
             items.push_back({nullptr, reading && !resting ? process.stream(stream) : -1, ZMQ_POLLIN, 0});
         }
+        items.push_back({nullptr, process.keeper(), ZMQ_POLLIN, 0});
     }
     m_relay.add_items_to_poll(items);
     zmq::poll(items, time_until(std::min(resting ? m_read_streams_at : never, next_deadline())));
 
     auto item = items.begin() + static_cast<std::ptrdiff_t>(first_process_item);
+    std::vector<int> with_news_from_keeper;
     for (auto& [id, process] : m_processes)
     {
         if ((item++)->revents != 0)
         {
-            if (process.has_unsent())
-            {
-                process.keep_sending();
-            }
+            process.keep_sending();
             forward_reports(id, process);
         }
         for (std::size_t stream = 0; stream < rank_process::stream_count; ++stream)
@@ -214,6 +240,14 @@ void agent::wait_and_read()
                 forward_stream(id, process, stream);
             }
         }
+        if ((item++)->revents != 0)
+        {
+            with_news_from_keeper.push_back(id);
+        }
+    }
+    for (const int id : with_news_from_keeper)
+    {
+        hear_from_keeper(id);
     }
     if (items[1].revents != 0)
     {
@@ -248,28 +282,66 @@ void agent::on_signals()
     }
     while (const auto status = reap_any())
     {
-        on_exit(*status);
+        const auto pid_of = [](const auto& entry) { return entry.second.pid(); };
+        if (const auto found = std::ranges::find(m_processes, status->pid, pid_of); found != m_processes.end())
+        {
+            on_exit(found->first, *status);
+        }
     }
 }
 
-void agent::on_exit(const exit_status& status)
+void agent::hear_from_keeper(int id)
 {
-    const auto found = std::ranges::find(m_processes, status.pid, [](const auto& entry) { return entry.second.pid(); });
-    if (found == m_processes.end())
+    auto& process = m_processes.at(id);
+    const bool had_started = process.pid() != 0;
+    try
     {
-        return;
+        const auto status = process.hear_from_keeper();
+        if (!had_started && process.pid() != 0)
+        {
+            send(from_agent::spawned{.process = id, .pid = process.pid()});
+            process.keep_sending();
+        }
+        if (status)
+        {
+            on_exit(id, *status);
+        }
     }
-    auto& [id, process] = *found;
+    catch (const std::system_error& error)
+    {
+        on_exit(id, {}, error.what());
+    }
+}
+
+void agent::call_off(std::vector<int> ids, int signal)
+{
+    std::erase_if(ids, [&](int id) { return !m_processes.contains(id) || m_processes.at(id).pid() != 0; });
+    for (const int id : ids)
+    {
+        on_exit(id, {.pid = 0, .code = 0, .signal = signal});
+    }
+}
+
+void agent::on_exit(int id, const exit_status& status, const std::string& error)
+{
+    auto& process = m_processes.at(id);
+    if (status.pid != 0)
+    {
+        ::kill(-status.pid, SIGTERM);
+        // A keeper says nothing after its rank's end, so a link that can be read has been closed.
+        std::erase_if(m_keepers,
+                      [](const descriptor& link) { return !link || wait_readable(link.get(), clock::now()); });
+        m_keepers.push_back(process.take_keeper());
+    }
     // The rank's children may hold the pipes open for ever, so read what is there and do not wait for end-of-file.
-    ::kill(-status.pid, SIGTERM);
     forward_reports(id, process);
     forward_streams(id, process);
     const bool out_of_memory = status.signal == SIGKILL && out_of_memory_kills() > m_memory_kills;
     m_memory_kills += out_of_memory ? 1 : 0;
     send(from_agent::exited{
-        .process = id, .code = status.code, .signal = status.signal, .out_of_memory = out_of_memory, .error = ""});
+        .process = id, .code = status.code, .signal = status.signal, .out_of_memory = out_of_memory, .error = error});
     m_ranks.erase(id);
-    m_processes.erase(found);
+    m_processes.erase(id);
 }
 
 std::vector<rank_process*> agent::living(const std::vector<int>& ids)
@@ -297,14 +369,36 @@ void agent::obey(const to_agent::reserve_ports& command)
     send(reserved);
 }
 
+std::string agent::own_template_for(const to_agent::spawn& wanted)
+{
+    if (const auto found = m_templates.find(wanted.slot); found != m_templates.end())
+    {
+        return found->second.path();
+    }
+    auto variables = wanted.variables;
+    std::erase_if(variables, [](const auto& entry) { return is_set_after_fork(entry.first); });
+    // The modules that a node is sent are in the job's folder, which this template never leaves.
+    variables["XEUS_DISTRIBUTED_FOLDER"] = m_settings.folder;
+    const auto path = m_settings.folder / fmt::format("template{}", wanted.slot);
+    return m_templates.try_emplace(wanted.slot, own_executable(), wanted.command, variables, path, 24h)
+        .first->second.path();
+}
+
 void agent::obey(const to_agent::spawn& command)
 {
-    auto variables = with_overrides(own_environment(), command.variables);
-    variables["XEUS_DISTRIBUTED_FOLDER"] = m_settings.folder;
+    auto wanted = command;
+    wanted.variables = with_overrides(own_environment(), command.variables);
+    wanted.variables["XEUS_DISTRIBUTED_FOLDER"] = m_settings.folder;
     try
     {
-        const auto& process = m_processes.try_emplace(command.process, command.command, variables).first->second;
-        send(from_agent::spawned{.process = command.process, .pid = process.pid()});
+        if (wanted.may_start_template && !fs::exists(wanted.template_path))
+        {
+            wanted.template_path = own_template_for(wanted);
+        }
+        if (const pid_t pid = m_processes.try_emplace(command.process, std::move(wanted)).first->second.pid(); pid != 0)
+        {
+            send(from_agent::spawned{.process = command.process, .pid = pid});
+        }
     }
     catch (const std::system_error& error)
     {
@@ -351,6 +445,10 @@ void agent::obey(const to_agent::tell& command)
 
 void agent::obey(const to_agent::send_signal& command)
 {
+    if (command.number == SIGKILL || command.number == SIGTERM)
+    {
+        call_off(command.processes, command.number);
+    }
     for (const auto* process : living(command.processes))
     {
         process->send_signal(command.number);

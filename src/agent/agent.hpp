@@ -15,6 +15,7 @@
 #include "platform/files.hpp"
 #include "platform/network.hpp"
 #include "platform/signals.hpp"
+#include "templates/template_process.hpp"
 
 namespace xdist
 {
@@ -24,6 +25,10 @@ class agent
 {
 public:
     explicit agent(agent_settings settings);
+    agent(const agent&) = delete;
+    agent& operator=(const agent&) = delete;
+    /// Waits until the keepers have ended the forked ranks and all that those started.
+    ~agent();
     /// Returns once the agent is told to stop, or is cut off. The caller ends the remaining processes.
     void serve();
 
@@ -35,7 +40,11 @@ private:
     void on_signals();
     void lose_supervisor();
     void begin_rescue(bool is_terminated);
-    void on_exit(const exit_status& status);
+    void hear_from_keeper(int id);
+    void on_exit(int id, const exit_status& status, const std::string& error = "");
+    /// Ends those of the processes that a template has yet to fork, as if the signal had killed them.
+    void call_off(std::vector<int> ids, int signal);
+    std::string own_template_for(const to_agent::spawn& wanted);
     void obey(const to_agent::welcome& command) { m_patience = std::chrono::seconds(command.patience_seconds); }
     static void obey(const to_agent::heartbeat& /*command*/) {}
     void obey(const to_agent::wind_down& /*command*/) { begin_rescue(false); }
@@ -69,6 +78,10 @@ private:
     std::deque<raw_message> m_outbox;
 
     std::map<int, rank_process> m_processes;
+    /// The links to the keepers of ranks that have ended.
+    std::vector<descriptor> m_keepers;
+    /// By slot, for a job that starts many ranks and has no template from the kernel.
+    std::map<int, template_process> m_templates;
     std::vector<port_reservation> m_ports;
     device_watch m_devices;
     /// The next three members are keyed by the request that brings the data.

@@ -1,14 +1,17 @@
 #include <iostream>
+#include <span>
 
 #include <unistd.h>
 
 #include "agent/agent.hpp"
 #include "agent/guard.hpp"
+#include "agent/keeper.hpp"
 #include "agent/written_files.hpp"
 #include "launchers/ray.hpp"
 #include "launchers/slurm.hpp"
 #include "launchers/ssh.hpp"
 #include "launchers/ssh_tunnels.hpp"
+#include "templates/template_process.hpp"
 
 namespace
 {
@@ -16,6 +19,8 @@ using namespace xdist;
 
 constexpr const char* usage = "The kernel starts this program; it is not for use by hand.\n"
                               "  guard PARENT FOLDER [COMMAND...]   clean up after PARENT and COMMAND\n"
+                              "  template PARENT COMMAND...         become a process that forks ranks\n"
+                              "  keeper RANK                        be the parent of a forked rank\n"
                               "  local PARENT FOLDER ENDPOINT       serve a job on this machine\n"
                               "  slurm PORT [ADDRESS]               serve a job as a task of srun\n"
                               "  ray ENDPOINT NODE ADDRESS          serve a job as a task of Ray\n"
@@ -56,8 +61,9 @@ int serve_guarded(agent_settings settings, void (*prepare)(agent_settings&) = nu
     return status;
 }
 
-int run(const strings& arguments)
+int run(std::span<char*> words)
 {
+    const strings arguments(words.begin(), words.end());
     close_inherited_descriptors();
     raise_descriptor_limit();
     // The reader of our messages may be the very process that died.
@@ -67,6 +73,15 @@ int run(const strings& arguments)
         guard watcher(std::stoi(arguments[1]), arguments[2], false);
         const strings command(arguments.begin() + 3, arguments.end());
         return watcher.watch(command.empty() ? 0 : spawn(command, own_environment(), {0, 1, 2}));
+    }
+    if (arguments.size() >= 3 && arguments[0] == "template")
+    {
+        become_template(std::stoi(arguments[1]), &words[2]);
+    }
+    if (arguments.size() == 2 && arguments[0] == "keeper")
+    {
+        keep_rank(std::stoi(arguments[1]));
+        return 0;
     }
     if (arguments.size() == 4 && arguments[0] == "local")
     {
@@ -104,7 +119,7 @@ int main(int argc, char* argv[])
 {
     try
     {
-        return run(strings(argv + 1, argv + argc));
+        return run({argv + 1, argv + argc});
     }
     catch (const std::exception& error)
     {

@@ -15,14 +15,13 @@ job_runner::job_runner(const to_background::cell& sent, const std::string& agent
     request.program.variables = own_environment();
     const auto options = request.options;
     const auto plan = plan_here(options, request.program.variables);
-    prepare_for_trials(request, plan);
     // Whatever can refuse the cell comes before the name is claimed, which moves or replaces an earlier job.
     m_store.check_is_free(options.background);
     auto agents = choose_launcher(options, request.program.variables);
     auto logs = options.logs.empty() ? log_folder() : claim_users_log_folder(options.logs);
     const auto folder = make_private_folder(temp_folder(request.program.variables));
     const supervisor::settings wanted{
-        .run_id = folder.filename(), .options = options, .program = request.program, .plan = plan, .stand_by_for = {}};
+        .run_id = folder.filename(), .options = options, .program = request.program, .plan = plan};
     m_job = std::make_unique<job>(wanted, std::move(agents), agent_program, folder);
     m_events = m_job->new_log();
     m_cursor = std::make_unique<event_log::cursor>(*m_events);

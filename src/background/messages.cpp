@@ -8,7 +8,9 @@ cell from_request(const cell_request& request)
 {
     cell sent{.options = {},
               .command = request.program.command,
+              .why_cold = request.program.why_cold,
               .imports = request.program.imports,
+              .templates = request.program.templates,
               .notebook = request.program.notebook,
               .carried = request.program.carried,
               .survey_command = request.needs.command,
@@ -44,7 +46,9 @@ cell_request to_request(const cell& sent)
     cell_request request;
     request.options = resolve_options({}, options);
     request.program.command = sent.command;
+    request.program.why_cold = sent.why_cold;
     request.program.imports = sent.imports;
+    request.program.templates = sent.templates;
     request.program.notebook = sent.notebook;
     request.program.carried = sent.carried;
     request.needs = {.command = sent.survey_command, .manifest = sent.manifest, .files = sent.files};

@@ -16,7 +16,9 @@ struct cell
     int version = protocol_version;
     std::vector<std::pair<std::string, std::string>> options;
     strings command;
-    strings imports;
+    std::string why_cold;
+    import_plan imports;
+    strings templates;
     installation notebook;
     environment carried;
     strings survey_command;
@@ -32,8 +34,8 @@ struct cell
     shared_bytes description;
     shared_bytes manifest;
     shared_bytes files;
-    XDIST_MESSAGE("cell", version, options, command, imports, notebook, carried, survey_command, module, data_path,
-                  snapshot_path, sources, items, notes, store, source, description, manifest, files)
+    XDIST_MESSAGE("cell", version, options, command, why_cold, imports, templates, notebook, carried, survey_command,
+                  module, data_path, snapshot_path, sources, items, notes, store, source, description, manifest, files)
 };
 
 /// `interrupt` and `answer` are for the inner cell of their connection.

@@ -16,6 +16,7 @@
 #include "platform/interrupt_reminder.hpp"
 #include "platform/signals.hpp"
 #include "platform/termination.hpp"
+#include "templates/file_versions.hpp"
 #include "text/printable.hpp"
 
 PYBIND11_MODULE(_core, module)
@@ -68,6 +69,8 @@ PYBIND11_MODULE(_core, module)
                    const auto [name, options, words] = parse_command(line, expand);
                    return std::tuple(name, options, words);
                });
+    module.def("version_of_files", version_of_files);
+    module.def("has_started_cuda", has_started_cuda);
     module.def("holds_cuda_context", holds_cuda_context);
     module.def("remind_of_interrupts", remind_of_interrupts);
     module.def("interrupt_taken", interrupt_taken);
@@ -81,6 +84,7 @@ PYBIND11_MODULE(_core, module)
                    write_all(fd, bytes, "cannot reach the agent");
                });
     module.def("catch_termination", catch_termination);
+    module.def("obey_termination_from", obey_termination_from);
     module.def("was_terminated", was_terminated);
     module.def("die_of", die_of);
     module.def("die_with_parent", [] { signal_when_parent_ends(SIGKILL); });

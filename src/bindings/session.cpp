@@ -187,11 +187,11 @@ void bind_request(py::module_& module)
                  request.description = shared_bytes(std::move(description));
                  request.data = data;
              })
-        .def("set_standby",
-             [](cell_request& request, const strings& imports, const std::string& fingerprint)
+        .def("set_imports",
+             [](cell_request& request, const strings& followed, const strings& wanted, const std::string& why_cold)
              {
-                 request.program.imports = imports;
-                 request.program.fingerprint = fingerprint;
+                 request.program.imports = {.followed = followed, .wanted = wanted};
+                 request.program.why_cold = why_cold;
              })
         .def(
             "set_installation",
@@ -297,8 +297,8 @@ void bind_session(py::module_& module)
              [](const running_cell& cell) { return cell.worker() == nullptr ? nullptr : cell.worker()->front_end(); });
     // Python never deletes a session: a fork of the kernel would wait for threads that the fork lacks. See `close`.
     py::class_<session, std::unique_ptr<session, py::nodelete>>(module, "Session")
-        .def(py::init([](const std::string& agent_program, double standby_seconds)
-                      { return new session(agent_program, duration_of(standby_seconds)); }))
+        .def(py::init([](const std::string& agent_program, double template_seconds)
+                      { return new session(agent_program, duration_of(template_seconds)); }))
         .def("parse", &session::parse)
         .def("check_options", &session::check_options)
         .def("configure", [](session& self, std::string_view line, const expander& expand)
@@ -319,7 +319,6 @@ void bind_session(py::module_& module)
         .def("log_folder", [](session& self) { return as_path(self.last_log_folder()); })
         .def("logs", [](session& self, const strings& words) { return printable(self.logs(words), true); })
         .def("expect", &session::expect, unlocked())
-        .def("expect_again", &session::expect_again, unlocked())
         .def("default_store", &session::default_store)
         .def("has_defaults", &session::has_defaults)
         .def("has_group", &session::has_group)

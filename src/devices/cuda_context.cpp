@@ -3,6 +3,14 @@
 
 namespace xdist
 {
+bool has_started_cuda()
+{
+    const library driver({"libcuda.so.1"}, RTLD_NOW | RTLD_NOLOAD);
+    auto* count_devices = driver.find<int(int*)>("cuDeviceGetCount");
+    int count = 0;
+    return count_devices != nullptr && count_devices(&count) == 0;
+}
+
 bool holds_cuda_context()
 {
     const library driver({"libcuda.so.1"}, RTLD_NOW | RTLD_NOLOAD);

@@ -32,6 +32,8 @@ struct driver_report
 
 /// Asks NVML, which creates no CUDA context. Never throws for a missing or broken driver.
 driver_report query_driver();
+/// Whether this process has called `cuInit`, after which its forks cannot use CUDA.
+bool has_started_cuda();
 /// Whether this process has a CUDA context, found without creating a context.
 bool holds_cuda_context();
 } // namespace xdist

@@ -37,6 +37,16 @@ struct installation
     std::string package;
     XDIST_FIELDS(python, package)
 };
+
+/// What a template imports before it forks a rank. An entry is "module" or "module:name".
+struct import_plan
+{
+    /// What the notebook has imported, in order.
+    strings followed;
+    /// What a cold rank would import before any of the user's code, in order.
+    strings wanted;
+    XDIST_FIELDS(followed, wanted)
+};
 } // namespace xdist
 
 namespace xdist::to_agent
@@ -61,7 +71,15 @@ struct spawn
     int process = 0;
     strings command;
     environment variables;
-    XDIST_MESSAGE("spawn", process, command, variables)
+    /// The socket of the template that forks the process. Without a template there, the process starts cold, unless the
+    /// agent may start a template for the slot.
+    std::string template_path;
+    bool may_start_template = false;
+    int slot = 0;
+    import_plan imports;
+    bool outlives_kernel = false;
+    XDIST_MESSAGE("spawn", process, command, variables, template_path, may_start_template, slot, imports,
+                  outlives_kernel)
 };
 
 /// Like `tell`, for a `to_rank::run_cell`. The agent first writes the cell's file and adds the path of its data. `data`

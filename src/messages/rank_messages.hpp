@@ -88,13 +88,6 @@ struct give_up_waiting
     XDIST_MESSAGE("give_up_waiting", cell, reason)
 };
 
-/// Asks a standby rank to show that it is alive.
-struct ping
-{
-    int request = 0;
-    XDIST_MESSAGE("ping", request)
-};
-
 /// An idle rank of a group should run its exit handlers and exit.
 struct shut_down
 {
@@ -191,8 +184,8 @@ struct from_front_end
 };
 
 using message = std::variant<run_cell, stopping, save, release, answer, caught_up, report_position, abort_collectives,
-                             give_up_waiting, ping, shut_down, wait_at_step, carry_on, count_steps, land_at,
-                             drop_autosaves, rescue, signalled, met, claimed, passed_on, from_front_end>;
+                             give_up_waiting, shut_down, wait_at_step, carry_on, count_steps, land_at, drop_autosaves,
+                             rescue, signalled, met, claimed, passed_on, from_front_end>;
 /// Encodes the message in the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, or a missing or wrong field.
@@ -212,25 +205,6 @@ struct bad_message
 {
     std::string problem;
     XDIST_MESSAGE("bad_message", problem)
-};
-
-/// A standby rank has finished its imports. `imported` names the imports that loaded something.
-struct ready
-{
-    strings imported;
-    XDIST_MESSAGE("ready", imported)
-};
-
-/// An import did what a standby rank must not, so the rank is starting again without its imports.
-struct imports_failed
-{
-    XDIST_MESSAGE("imports_failed")
-};
-
-struct pong
-{
-    int request = 0;
-    XDIST_MESSAGE("pong", request)
 };
 
 /// The agent answers once it has passed on all that came before, so that later output cannot overtake a display.
@@ -509,10 +483,10 @@ struct for_front_end
     XDIST_MESSAGE("for_front_end", topic, content)
 };
 
-using message = std::variant<hello, bad_message, ready, imports_failed, pong, catch_up, started, error, packed,
-                             finished, display, clear_output, notice, question, position, handling, saving, saved,
-                             loaded, at_step, before_collective, metrics, gathered, replica, training, steps_made,
-                             landed, autosaved, meet, claim, pass_on, likeness, for_front_end>;
+using message =
+    std::variant<hello, bad_message, catch_up, started, error, packed, finished, display, clear_output, notice,
+                 question, position, handling, saving, saved, loaded, at_step, before_collective, metrics, gathered,
+                 replica, training, steps_made, landed, autosaved, meet, claim, pass_on, likeness, for_front_end>;
 /// Encodes the message in the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.

@@ -396,7 +396,7 @@ const std::vector<option_spec>& option_table()
          [](cell_options& o, value_text v) { o.ray = is_none(v) ? "" : ray_address(v); }},
         {"python", path, "python=PATH", "the Python of the other machines", "as the notebook's",
          [](cell_options& o, value_text v) { o.python = is_none(v) ? "" : program_path(v); }},
-        {"standby", plain, "standby=off", "start no ranks ahead of time", "on",
+        {"standby", plain, "standby=off", "start the ranks cold, not from templates", "on",
          [](cell_options& o, value_text v) { o.standby = is_on(v); }},
         {"setup", name, "setup=NAME", "run this cell in the notebook now, and in every later rank", "none",
          [](cell_options& o, value_text v) { o.setup = text_or_none(v); }},

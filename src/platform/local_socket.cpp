@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
+#include <vector>
 
 #include <poll.h>
 #include <sys/socket.h>
@@ -79,6 +81,27 @@ bool send_all(const descriptor& socket, std::string_view bytes, clock::duration 
         ::poll(&item, 1, static_cast<int>(time_until(deadline).count()));
     }
     return bytes.empty();
+}
+
+bool send_descriptors(const descriptor& socket, std::span<const int> descriptors)
+{
+    char zero = 0;
+    iovec data{.iov_base = &zero, .iov_len = 1};
+    std::vector<char> control(CMSG_SPACE(descriptors.size_bytes()));
+    msghdr message{};
+    message.msg_iov = &data;
+    message.msg_iovlen = 1;
+    if (!descriptors.empty())
+    {
+        message.msg_control = control.data();
+        message.msg_controllen = control.size();
+        auto* header = reinterpret_cast<cmsghdr*>(control.data());
+        header->cmsg_level = SOL_SOCKET;
+        header->cmsg_type = SCM_RIGHTS;
+        header->cmsg_len = CMSG_LEN(descriptors.size_bytes());
+        std::memcpy(CMSG_DATA(header), descriptors.data(), descriptors.size_bytes());
+    }
+    return ::sendmsg(socket.get(), &message, MSG_NOSIGNAL) == 1;
 }
 
 void pass_bytes(int from, int to)

@@ -12,13 +12,14 @@ namespace
 {
 std::atomic<int> termination_descriptor = -1;
 std::atomic<pid_t> terminated_process = 0;
+std::atomic<pid_t> obeyed_agent = -1;
 std::atomic<bool> has_been_terminated = false;
 
 void on_termination(int number, siginfo_t* sender, void* /*context*/)
 {
     const int errno_before = errno;
     has_been_terminated = true;
-    if (::getpid() != terminated_process || sender->si_pid == ::getppid() ||
+    if (::getpid() != terminated_process || sender->si_pid == ::getppid() || sender->si_pid == obeyed_agent ||
         ::write(termination_descriptor, "", 1) != 1)
     {
         die_of(number);
@@ -48,6 +49,11 @@ void catch_termination(int descriptor)
         action.sa_flags = SA_RESTART;
         ::sigaction(SIGHUP, &action, nullptr);
     }
+}
+
+void obey_termination_from(pid_t agent)
+{
+    obeyed_agent = agent;
 }
 
 bool was_terminated()

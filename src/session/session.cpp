@@ -7,9 +7,6 @@
 #include "options/option_table.hpp"
 #include "options/words.hpp"
 #include "output/log_tails.hpp"
-#include "platform/memory.hpp"
-#include "platform/process.hpp"
-#include "session/standby.hpp"
 #include "session/status.hpp"
 
 namespace xdist
@@ -44,33 +41,10 @@ void check_fits_group(const cell_options& options, const supervisor& group)
               "other devices");
     check_indices(options, slots * first.nodes.value_or(1));
 }
-
-launch_plan plan_of(const job& worker)
-{
-    return worker.inspect([](const supervisor& ranks) { return ranks.nodes().plan(); });
-}
-
-std::string why_not_taken(const job* waiting, const cell_request& request, const launch_plan& plan)
-{
-    if (!request.options.standby)
-    {
-        return "it had standby=off";
-    }
-    if (waiting != nullptr)
-    {
-        return waiting->inspect([&](const supervisor& ranks) { return why_unfit(ranks, request, plan); });
-    }
-    if (request.program.imports.empty())
-    {
-        return "it begins with no import of an installed package, so there was nothing to prepare";
-    }
-    return can_stand_by(request, plan.slots, available_memory()) ? "nothing had shown that it was coming"
-                                                                 : "too little memory is free for standby ranks";
-}
 } // namespace
 
-session::session(std::string agent_program, clock::duration standby_life)
-    : m_agent_program(std::move(agent_program)), m_standby_life(standby_life), m_temp(m_agent_program)
+session::session(std::string agent_program, clock::duration template_life)
+    : m_agent_program(std::move(agent_program)), m_temp(m_agent_program), m_templates(m_agent_program, template_life)
 {
 }
 
@@ -181,16 +155,30 @@ bool session::check(const cell_options& options, const environment& variables)
     return false;
 }
 
-std::shared_ptr<job> session::new_job(const cell_request& request, const launch_plan& plan, bool is_standby)
+template_pool::namer session::template_paths(const environment& variables)
 {
+    return [this, variables] { return m_temp.new_path("template", variables); };
+}
+
+void session::assign_templates(cell_request& request, const launch_plan& plan)
+{
+    if (runs_here(request.options) && !request.module.empty())
+    {
+        m_why_cold = m_templates.assign(request, plan, template_paths(request.program.variables));
+    }
+}
+
+std::shared_ptr<job> session::new_job(cell_request& request)
+{
+    const auto plan = plan_here(request.options, request.program.variables);
+    assign_templates(request, plan);
     auto agents = choose_launcher(request.options, request.program.variables);
     const auto folder = m_temp.new_path("job", request.program.variables);
     const supervisor::settings wanted{.run_id =
                                           folder.parent_path().filename().string() + '-' + folder.filename().string(),
                                       .options = request.options,
                                       .program = request.program,
-                                      .plan = plan,
-                                      .stand_by_for = is_standby ? std::optional(m_standby_life) : std::nullopt};
+                                      .plan = plan};
     fs::create_directory(folder);
     return std::make_shared<job>(wanted, std::move(agents), m_agent_program, folder);
 }
@@ -231,30 +219,7 @@ std::shared_ptr<running_cell> session::start(cell_request request, const front_e
         }
     }
 
-    request.program.fingerprint += inherited_state();
-    const auto plan = plan_here(options, request.program.variables);
-    prepare_for_trials(request, plan);
-    if (options.group.empty() && runs_here(options) && !request.module.empty())
-    {
-        const auto waiting = std::exchange(m_standby, nullptr);
-        m_why_cold = why_not_taken(waiting.get(), request, plan);
-        if (m_why_cold.empty() && waiting->inspect(imports_done))
-        {
-            m_imports_without_gpu.merge(waiting->inspect(
-                [](const supervisor& ranks)
-                {
-                    const auto& imports = ranks.processes().program().imports;
-                    return std::set(imports.begin(), imports.end());
-                }));
-        }
-        if (auto cell = m_why_cold.empty() ? submit_to(waiting) : nullptr)
-        {
-            return cell;
-        }
-        m_why_cold =
-            m_why_cold.empty() ? "the standby ranks had ended, as they do when they wait for long" : m_why_cold;
-    }
-    const auto worker = new_job(request, plan, false);
+    const auto worker = new_job(request);
     auto cell = submit_to(worker);
     if (!cell)
     {
@@ -267,12 +232,13 @@ std::shared_ptr<running_cell> session::start(cell_request request, const front_e
     return cell;
 }
 
-void session::start_in_background(const cell_request& request) const
+void session::start_in_background(cell_request request)
 {
     if (request.options.is_sweep())
     {
         check_indices(request.options, static_cast<int>(request.items.size()));
     }
+    assign_templates(request, plan_here(request.options, request.program.variables));
     start_background_job(request, m_agent_program);
 }
 
@@ -302,60 +268,22 @@ cell_outcome session::finish(running_cell& cell)
     {
         m_groups.erase(request.options.group);
     }
-    if (!request.options.group.empty() || cell.worker() == nullptr)
+    // A template that never delivered its rank may be stuck in an import, and would hold up the next cell too.
+    const auto was_called_off = [](const task_outcome& one)
+    { return one.pid == 0 && one.state == task_status::phase::stopped; };
+    if (cell.worker() != nullptr && std::ranges::any_of(outcome.tasks, was_called_off))
     {
-        return outcome;
+        m_templates.clear();
     }
-    stand_by(request, plan_of(*cell.worker()));
     return outcome;
 }
 
 void session::expect(cell_request request)
 {
-    request.program.fingerprint += inherited_state();
-    stand_by(request, plan_here(request.options, request.program.variables));
-}
-
-void session::expect_again(const running_cell& cell, cell_request request)
-{
-    // A new plan would count the GPU memory that this very cell holds.
-    const auto plan = plan_of(*cell.worker());
-    const auto takes_no_gpu = [&](const std::string& name) { return m_imports_without_gpu.contains(name); };
-    // Even a moment with a CUDA context could cost the running cell memory that it needs.
-    if (plan.gpus.empty() || std::ranges::all_of(request.program.imports, takes_no_gpu))
+    const auto variables = request.program.variables;
+    if (const auto plan = plan_here(request.options, variables); runs_here(request.options))
     {
-        request.program.fingerprint += inherited_state();
-        request.program.busy_folder = cell.worker()->folder();
-        stand_by(request, plan);
-    }
-}
-
-void session::stand_by(const cell_request& request, const launch_plan& plan)
-{
-    const auto is_just_so = [&](const supervisor& ranks)
-    {
-        const auto has_ended = [](const auto& one) { return one.second.ending.has_value(); };
-        return !ranks.why_ended() && std::ranges::none_of(ranks.processes().all(), has_ended) &&
-               why_unfit(ranks, request, plan).empty() &&
-               ranks.processes().program().imports == request.program.imports;
-    };
-    if (m_standby && m_standby->inspect(is_just_so))
-    {
-        m_standby->change([&](supervisor& ranks) { ranks.stand_by_until(clock::now() + m_standby_life); });
-        return;
-    }
-    try
-    {
-        if (can_stand_by(request, plan.slots, available_memory()))
-        {
-            m_standby.reset();
-            m_standby = new_job(request, plan, true);
-        }
-    }
-    catch (const std::exception&)
-    {
-        // The next cell starts cold, and reports the problem if it persists.
-        m_standby.reset();
+        m_templates.prepare(std::move(request), plan, template_paths(variables));
     }
 }
 
@@ -380,12 +308,11 @@ std::string session::stop(const std::string& group)
     {
         stopped.push_back(fmt::format("the group '{}'", name));
     }
-    if (m_standby && !m_standby->why_ended())
-    {
-        stopped.emplace_back("the standby ranks");
-    }
     m_groups.clear();
-    m_standby.reset();
+    if (m_templates.clear())
+    {
+        stopped.emplace_back("the templates");
+    }
     return stopped.empty() ? "Nothing was running." : fmt::format("Stopped {}.", join(stopped, " and "));
 }
 
@@ -433,13 +360,10 @@ std::string session::status(const environment& variables) const
         text += why ? fmt::format("{} has ended: {}\n", title, why->headline)
                     : worker->inspect([&](const supervisor& ranks) { return describe_job(title, ranks); });
     }
-    if (m_standby && !m_standby->why_ended())
-    {
-        text += m_standby->inspect([](const supervisor& ranks) { return describe_job("Standby", ranks); });
-    }
+    text += m_templates.describe();
     if (text.empty())
     {
-        text = "No groups and no standby ranks.\n";
+        text = "No groups and no templates.\n";
     }
     if (!m_why_cold.empty())
     {

@@ -4,6 +4,7 @@
 #include "session/running_cell.hpp"
 #include "session/temp_space.hpp"
 #include "store/stored_job.hpp"
+#include "templates/template_pool.hpp"
 
 namespace xdist
 {
@@ -21,11 +22,11 @@ private:
     std::shared_ptr<const failure_report> m_report;
 };
 
-/// All that one kernel keeps between cells: defaults, groups and standby ranks. Only one thread may use a session.
+/// All that one kernel keeps between cells: defaults, groups and templates. Only one thread may use a session.
 class session
 {
 public:
-    session(std::string agent_program, clock::duration standby_life);
+    session(std::string agent_program, clock::duration template_life);
 
     cell_options parse(std::string_view line, const expander& expand) const;
     /// The options for `%distributed check`: of the defaults, only those that choose hardware apply.
@@ -36,24 +37,22 @@ public:
     /// Throws what `start` would throw for these options, before the caller spends time on the cell's data.
     /// True if the cell joins a group that already runs.
     bool check(const cell_options& options, const environment& variables);
-    /// Runs the cell on its group's job, on the standby ranks, on a new job, or with `into=` in a background job.
+    /// Runs the cell on its group's job, on a new job, or with `into=` in a background job.
     std::shared_ptr<running_cell> start(cell_request request, const front_end& shown_in = {});
     /// Hands the cell to a supervisor of its own, which stores `notes` with the job.
-    void start_in_background(const cell_request& request) const;
+    void start_in_background(cell_request request);
     std::shared_ptr<running_cell> attach(const stored_job& stored, const environment& variables,
                                          const front_end& shown_in);
-    /// Takes the cell off its job, and starts standby ranks for the next cell.
+    /// Takes the cell off its job.
     cell_outcome finish(running_cell& cell);
-    /// Starts standby ranks for a cell that is likely to come, unless equal ranks wait already. Throws as `check` does.
+    /// Gets templates ready for a cell that is likely to come. Throws as `check` does.
     void expect(cell_request request);
-    /// Like `expect`, while `cell` runs on fresh ranks. The standby ranks do not compete with those ranks.
-    void expect_again(const running_cell& cell, cell_request request);
 
     /// The `store=` of the defaults, or empty.
     std::string default_store() const;
     bool has_defaults() const { return !m_defaults.empty(); }
     bool has_group(const std::string& name) const { return m_groups.contains(name); }
-    /// An empty name stops every group and standby rank. Returns what was stopped, in words.
+    /// An empty name stops every group and template. Returns what was stopped, in words.
     std::string stop(const std::string& group);
     /// Ends every process and removes the temp folders.
     void close();
@@ -69,17 +68,15 @@ private:
     std::shared_ptr<job> live_group(const std::string& name);
     log_folder prepare_log_folder(const cell_options& options, const environment& variables);
     const rank_logs& last_logs();
-    std::shared_ptr<job> new_job(const cell_request& request, const launch_plan& plan, bool is_standby);
-    void stand_by(const cell_request& request, const launch_plan& plan);
+    std::shared_ptr<job> new_job(cell_request& request);
+    void assign_templates(cell_request& request, const launch_plan& plan);
+    template_pool::namer template_paths(const environment& variables);
 
     std::string m_agent_program;
-    clock::duration m_standby_life;
     settings m_defaults;
     temp_space m_temp;
+    template_pool m_templates;
     std::map<std::string, std::shared_ptr<job>> m_groups;
-    std::shared_ptr<job> m_standby;
-    /// The imports that standby ranks have run to the end without taking a GPU.
-    std::set<std::string> m_imports_without_gpu;
     std::string m_why_cold;
     std::optional<rank_logs> m_last_logs;
     std::string m_last_noun;

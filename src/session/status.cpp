@@ -15,10 +15,6 @@ std::string describe_job(const std::string& title, const supervisor& job)
         text += fmt::format("  rank {}  pid {}{}{}  {}", one.slot, one.pid, host.empty() ? "" : " on ", host,
                             nodes.device_of(one.slot));
         text += memory > 0 ? "  " + format_bytes(memory) : "";
-        if (job.options().group.empty())
-        {
-            text += one.imported ? "  ready" : "  importing";
-        }
         text += '\n';
     }
     return text;

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 
 #include "failure/report.hpp"
 #include "messages/rank_messages.hpp"
@@ -21,22 +20,19 @@ public:
         pid_t pid = 0;
         std::uint64_t memory = 0;
         std::optional<failure> ending;
-        /// For a standby rank that is ready: the imports that it really had to run.
-        std::optional<strings> imported;
         /// What the process wrote while it had no task.
         held_output held;
     };
 
-    process_table(const node_table& nodes, outbox& outgoing, rank_program program, std::string run_id);
+    process_table(const node_table& nodes, outbox& outgoing, rank_program program, std::string run_id,
+                  bool outlives_kernel);
 
-    /// Starts a process that runs `imports`, and then waits in the slot for a cell.
-    void prepare(int slot, const strings& imports);
-    /// The process that waits in the slot, or a new process if none is alive there. The slot is empty afterwards.
-    int take_from(int slot);
+    /// Starts a process, which then waits in the slot for a cell.
+    int start_in(int slot);
     /// The slot's process, alive or not, which stays in the slot. The first call starts the process.
     int resident_of(int slot);
-    /// The process that was last taken from the slot.
-    int working_in(int slot) const { return m_taken_from.at(slot); }
+    /// The process that was last started in the slot.
+    int working_in(int slot) const { return m_by_slot.at(slot); }
     /// Drops a process whose end has been dealt with.
     void forget(int id) { m_processes.erase(id); }
 
@@ -44,17 +40,6 @@ public:
     void tell(const std::vector<int>& ids, const to_rank::message& order);
     void tell_all(const to_rank::message& order);
     void send_signal(const std::vector<int>& ids, int number);
-
-    /// Asks standby ranks to show that they live. A cell must not begin on some of them and find another dead.
-    void ping_all();
-    void on_pong(int id, const from_rank::pong& answer);
-    bool have_all_answered() const;
-    /// Kills the standby ranks that were ready and have not answered, so that their slots start cold.
-    void kill_silent();
-
-    void on_imports_failed(int id);
-    /// Whether an import has done something that a waiting rank must not.
-    bool have_imports_failed() const { return m_have_imports_failed; }
 
     /// Throws `protocol_error` for an unknown id, which only a confused agent can give.
     process& at(int id);
@@ -68,12 +53,9 @@ private:
     outbox& m_outbox;
     rank_program m_program;
     std::string m_run_id;
+    bool m_outlives_kernel;
     std::map<int, process> m_processes;
     int m_next_id = 0;
     std::map<int, int> m_by_slot;
-    std::map<int, int> m_taken_from;
-    int m_ping = 0;
-    std::set<int> m_unanswered;
-    bool m_have_imports_failed = false;
 };
 } // namespace xdist

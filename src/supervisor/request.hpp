@@ -14,13 +14,11 @@ struct rank_program
 {
     strings command;
     environment variables;
-    /// All else that a started rank depends on, to which the session adds what any process would inherit. Standby ranks
-    /// are only taken while the fingerprint is unchanged.
-    std::string fingerprint;
-    /// What a standby rank may import ahead of this cell, in order.
-    strings imports;
-    /// While this folder exists, a standby rank's imports use only cores that nothing else wants.
-    std::string busy_folder;
+    /// Why the ranks must not be forked from templates. Empty if they may.
+    std::string why_cold = "its ranks are plain programs";
+    import_plan imports;
+    /// The socket of each local slot's template, as the kernel's pool has assigned them.
+    strings templates;
     /// The notebook's paths. A node with its own installation gets its own paths in their place, in every command.
     installation notebook;
     /// The variables that ranks on other machines get on top of that machine's own.
@@ -60,7 +58,5 @@ struct cell_request
     std::shared_ptr<cell_sources> sources = std::make_shared<cell_sources>();
     /// For a sweep: a few words on each item.
     strings items;
-    /// For a sweep: what a slot's next process imports while the slot is still busy.
-    strings imports_for_next_trial;
 };
 } // namespace xdist

@@ -54,15 +54,9 @@ std::string last_words(const process_table::process& dead)
 supervisor::supervisor(const settings& wanted, launcher& agents, time_point now)
     : m_launcher(agents), m_options(wanted.options), m_outbox(agents.node_count()),
       m_nodes(agents, m_outbox, wanted.options, wanted.plan),
-      m_processes(m_nodes, m_outbox, wanted.program, wanted.run_id), m_ending({}, now)
+      m_processes(m_nodes, m_outbox, wanted.program, wanted.run_id, !wanted.options.background.empty()),
+      m_ending({}, now)
 {
-    if (wanted.stand_by_for)
-    {
-        m_state = state::about_to_stand_by;
-        // The imports wait a moment, or they would compete with the reply to the cell that has just ended.
-        m_stand_by_at = now + 30ms;
-        m_standby_expires_at = now + *wanted.stand_by_for;
-    }
 }
 
 cell_run* supervisor::running_cell() const
@@ -80,12 +74,6 @@ bool supervisor::submit(cell_request& request, std::shared_ptr<event_log> log, t
     if (m_state > state::serving)
     {
         return false;
-    }
-    if (m_state <= state::standing_by)
-    {
-        m_state = state::pinging;
-        m_processes.ping_all();
-        m_pongs_due_at = now + 1s;
     }
     add_sources(request);
     m_cell = std::make_unique<cell_run>(++m_cells, std::move(request), std::move(log), m_tables, now);
@@ -311,9 +299,6 @@ void supervisor::on_report(int id, const from_rank::message& report, time_point 
     const overloaded act_on{
         [](const from_rank::bad_message& bad)
         { throw protocol_error("a rank could not read a message: " + bad.problem); },
-        [&](const from_rank::ready& ready) { m_processes.at(id).imported = ready.imported; },
-        [&](const from_rank::imports_failed& /*failed*/) { m_processes.on_imports_failed(id); },
-        [&](const from_rank::pong& pong) { m_processes.on_pong(id, pong); },
         [&](const from_rank::for_front_end& sent)
         {
             m_writers.insert(id);
@@ -406,20 +391,11 @@ void supervisor::advance(time_point now)
             m_processes.tell({process}, to_rank::from_front_end{.topic = topic, .content = content});
         }
     }
-    if (m_state == state::pinging && m_processes.have_all_answered())
-    {
-        m_state = state::serving;
-    }
-    if (m_state == state::pinging && now >= m_pongs_due_at)
-    {
-        m_pongs_due_at = never;
-        m_processes.kill_silent();
-    }
     if (auto* cell = running_cell(); cell != nullptr && m_wound_down_at == never)
     {
         advance_cell(*cell, now);
     }
-    else if (m_state <= state::serving)
+    else if (m_state == state::serving)
     {
         watch_between_cells(now);
     }
@@ -451,14 +427,6 @@ void supervisor::advance_cell(cell_run& cell, time_point now)
 
 void supervisor::watch_between_cells(time_point now)
 {
-    if (m_state == state::about_to_stand_by && now >= m_stand_by_at && m_nodes.is_ready())
-    {
-        m_state = state::standing_by;
-        for (int slot = 0; slot < m_nodes.slot_count(); ++slot)
-        {
-            m_processes.prepare(slot, m_processes.program().imports);
-        }
-    }
     for (const auto& [id, process] : m_processes.all())
     {
         if (process.ending && !m_death_between_cells)
@@ -469,8 +437,7 @@ void supervisor::watch_between_cells(time_point now)
                                      .cause = *process.ending};
         }
     }
-    const bool has_expired = m_state <= state::standing_by && now >= m_standby_expires_at;
-    if (m_death_between_cells || m_processes.have_imports_failed() || has_expired)
+    if (m_death_between_cells)
     {
         close(now);
     }
@@ -582,14 +549,6 @@ time_point supervisor::next_deadline(time_point now) const
     auto next = std::min(m_ending.next_due(),
                          running_cell() != nullptr && m_wound_down_at == never ? m_cell->next_deadline(now) : never);
     next = std::min(next, m_inner ? m_inner->next_deadline(now) : never);
-    if (m_state == state::about_to_stand_by && m_nodes.is_ready())
-    {
-        next = std::min(next, m_stand_by_at);
-    }
-    if (m_state <= state::pinging)
-    {
-        next = std::min(next, m_state == state::pinging ? m_pongs_due_at : m_standby_expires_at);
-    }
     next = std::min({next, m_heartbeat_at, m_state == state::winding_down ? gives_up_on_agents_at() : never});
     return m_state >= state::winding_down || is_backed_up() ? next : std::min(next, m_nodes.lost_at());
 }

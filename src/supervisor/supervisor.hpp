@@ -16,8 +16,6 @@ public:
         cell_options options;
         rank_program program;
         launch_plan plan;
-        /// If set, the ranks start ahead of a cell, and end after this long without a cell.
-        std::optional<clock::duration> stand_by_for;
     };
 
     supervisor(const settings& wanted, launcher& agents, time_point now);
@@ -28,7 +26,6 @@ public:
     void answer(int task_index, const to_rank::answer& given);
     /// A cell that has not finished is abandoned, and ends the job, since its ranks are in no known state.
     cell_outcome take_outcome(time_point now);
-    void stand_by_until(time_point expiry) { m_standby_expires_at = expiry; }
     /// Ends a job that nobody wants any more. An idle group's ranks get a moment for their exit handlers.
     void dismiss(time_point now);
 
@@ -71,10 +68,6 @@ public:
 private:
     enum class state : std::uint8_t
     {
-        about_to_stand_by,
-        standing_by,
-        /// A cell has come for standby ranks, which first have to show that they are alive.
-        pinging,
         serving,
         /// The ranks have been told to exit.
         shutting_down,
@@ -120,9 +113,6 @@ private:
     std::shared_ptr<cell_sources> m_sources = std::make_shared<cell_sources>();
 
     state m_state = state::serving;
-    time_point m_stand_by_at = never;
-    time_point m_standby_expires_at = never;
-    time_point m_pongs_due_at = never;
     /// The plan for the job's end, which has steps only while the job is shutting down or closing.
     stop_plan m_ending;
     /// Why the agents went away, or had to be sent away.

@@ -106,10 +106,6 @@ void fake_launcher::obey(int node, const to_agent::message& message)
         {
             m_ranks[asked.process].node = node;
             say(node, from_agent::spawned{.process = asked.process, .pid = 100 + asked.process});
-            if (asked.variables.contains("XEUS_DISTRIBUTED_IMPORTS"))
-            {
-                report(asked.process, from_rank::ready{});
-            }
         },
         [&](const to_agent::begin_cell& asked) { tell_each(asked); },
         [&](const to_agent::tell& asked) { tell_each(asked); },
@@ -149,7 +145,6 @@ void fake_launcher::tell(int id, const to_rank::message& order)
     }
     const auto acts = m_ranks.at(id).acts;
     const overloaded act_on{[&](const to_rank::run_cell& asked) { begin(id, asked); },
-                            [&](const to_rank::ping& asked) { report(id, from_rank::pong{asked.request}); },
                             [&](const to_rank::shut_down& /*asked*/)
                             { after(up_to(3s), [this, id] { exit(id, 0, 0); }); },
                             [&](const to_rank::save& /*asked*/) { save(id); },

@@ -1,8 +1,8 @@
 #include "job/preparation.hpp"
 #include "launchers/srun.hpp"
 #include "plan/launch_plan.hpp"
-#include "session/standby.hpp"
 #include "support.hpp"
+#include "templates/template_pool.hpp"
 
 using namespace xdist;
 using namespace xdist::testing;
@@ -128,19 +128,10 @@ TEST_CASE("ranks are numbered across nodes, and the notebook's own settings win 
     CHECK(rank_variables(plan, place(0, 1, 0), {}).at("OMP_NUM_THREADS") == "1");
 }
 
-TEST_CASE("standby imports fit only a cell that runs them all, in the same order")
+TEST_CASE("templates leave half of the free memory alone")
 {
-    const strings both{"numpy", "torch"};
-    CHECK(imports_fit(both, both, {"numpy", "torch.nn", "torch", "peft"}));
-    CHECK(imports_fit({"torch", "numpy", "peft"}, {"torch", "peft"}, {"torch", "peft"}));
-    CHECK_FALSE(imports_fit(both, both, {"numpy", "unsloth", "torch"}));
-    CHECK_FALSE(imports_fit({"torch", "numpy"}, {"torch"}, both));
-    CHECK_FALSE(imports_fit(both, both, {"torch", "numpy"}));
-    CHECK_FALSE(imports_fit(both, both, {"torch"}));
-    cell_request request;
-    request.program.imports = {"torch"};
-    CHECK(can_stand_by(request, 2, 8 * limits::gib));
-    CHECK_FALSE(can_stand_by(request, 2, limits::gib));
+    CHECK(templates_fit(2, 8 * limits::gib));
+    CHECK_FALSE(templates_fit(2, limits::gib));
 }
 
 TEST_CASE("srun's words are understood")

@@ -17,7 +17,6 @@ namespace
 constexpr const char* shell_rank = R"sh(
 while read -r order <&4; do
     case $order in
-    *'"ping"'*) request=${order#*'"request":'}; echo '{"type":"pong","request":'${request%%,*}'}' >&4 ;;
     *'"release"'*) exit ;;
     *'"run_cell"'*)
         cell=${order#*'"cell":'}; cell='"cell":'${cell%%,*}
@@ -43,13 +42,8 @@ struct shell_session
     {
         cell_request request;
         request.options = core.parse(line, unexpanded);
-        request.program = {.command = {program, "-c", shell_rank},
-                           .variables = own_environment(),
-                           .fingerprint = "",
-                           .imports = imports,
-                           .busy_folder = "",
-                           .notebook = {},
-                           .carried = {}};
+        request.program.command = {program, "-c", shell_rank};
+        request.program.variables = own_environment();
         request.program.variables["TMPDIR"] = temp.path;
         request.module = fmt::format("cell{}", ++cells);
         request.source = shared_bytes(source);
@@ -77,7 +71,6 @@ struct shell_session
     scratch_folder temp;
     session core{XDIST_AGENT, 10min};
     std::string program = "/bin/sh";
-    strings imports;
     int cells = 0;
 };
 
@@ -139,15 +132,6 @@ TEST_CASE_FIXTURE(shell_session, "a sweep goes on past a failed trial")
     CHECK_SAYS(cell.ended.report.headline, "1 of 5 trials failed (trial 1)");
 }
 
-TEST_CASE_FIXTURE(shell_session, "the next cell takes the standby job")
-{
-    imports = {"anything"};
-    run_cell("nprocs=2", "");
-    CHECK_SAYS(core.status({}), "Standby: 2 ranks");
-    CHECK_SAYS(run_cell("nprocs=2 show=0", "basename $XEUS_DISTRIBUTED_FOLDER").shown, "job3");
-    CHECK(core.stop("") == "Stopped the standby ranks.");
-}
-
 TEST_CASE_FIXTURE(shell_session, "a group keeps its processes until one dies")
 {
     // These ranks report no results, so they are never released.
@@ -169,8 +153,7 @@ TEST_CASE("a job needs no session and no reader, and a reader that is stuck cann
         job alone({.run_id = "run",
                    .options = request.options,
                    .program = request.program,
-                   .plan = make_plan(request.options, {}),
-                   .stand_by_for = std::nullopt},
+                   .plan = make_plan(request.options, {})},
                   choose_launcher(request.options, {}), XDIST_AGENT, folder.path);
         const auto log = alone.new_log();
         const auto reader = has_stuck_reader ? std::make_unique<event_log::cursor>(*log) : nullptr;

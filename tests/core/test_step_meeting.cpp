@@ -79,14 +79,14 @@ struct training
 {
     training(unsigned seed, std::vector<stepping_rank> all)
         : agents(seed, 0), options(parse(fmt::format("nprocs={}", all.size()))),
-          nodes(agents, outgoing, options, make_plan(options, {})), processes(nodes, outgoing, {}, "run"),
+          nodes(agents, outgoing, options, make_plan(options, {})), processes(nodes, outgoing, {}, "run", false),
           ranks(std::move(all))
     {
         nodes.on_hello(0, "127.0.0.1", {});
         nodes.on_ports(0, {.request = 1, .numbers = {1, 2}});
         for (int slot = 0; std::cmp_less(slot, ranks.size()); ++slot)
         {
-            numbers[processes.take_from(slot)] = slot;
+            numbers[processes.start_in(slot)] = slot;
         }
         outgoing.take();
     }

@@ -16,20 +16,9 @@ using behaviour = fake_launcher::behaviour;
 /// Does for a supervisor what a job's thread does.
 struct fake_job
 {
-    fake_job(unsigned seed, const std::string& line, bool stands_by = false)
+    fake_job(unsigned seed, const std::string& line)
         : options(parse(line)), agents(seed, options.nodes.value_or(0)),
-          core({.run_id = "run",
-                .options = options,
-                .program = {.command = {},
-                            .variables = {},
-                            .fingerprint = "",
-                            .imports = {"torch"},
-                            .busy_folder = "",
-                            .notebook = {},
-                            .carried = {}},
-                .plan = make_plan(options, {}),
-                .stand_by_for = stands_by ? std::optional<clock::duration>(10min) : std::nullopt},
-               agents, agents.now)
+          core({.run_id = "run", .options = options, .program = {}, .plan = make_plan(options, {})}, agents, agents.now)
     {
         agents.ranks_stay = !options.group.empty();
         agents.ranks_have_results = options.has_results();
@@ -84,7 +73,6 @@ struct fake_job
         request.options = options;
         request.module = "cell";
         request.items = strings(options.is_sweep() ? 5 : 0, "item");
-        request.imports_for_next_trial = strings(agents.pick(2), "torch");
         agents.announced.clear();
         agents.spares_offered = 0;
         const auto log = std::make_shared<event_log>();
@@ -219,9 +207,8 @@ void play(unsigned seed, std::map<std::string, int>& endings)
     const strings extras{"", " gather=x", " gather=x timeout=4", " grace=5", " pull=y", " pull=y gather=x"};
     const auto* restarts = seed % kinds.size() < 2 && seed % 7 < 3 ? " restarts=2" : "";
     const auto& kind = kinds[seed % kinds.size()];
-    const bool stands_by = seed % 5 < 2 && !contains(kind, "nodes") && !contains(kind, "group");
     const auto& extra = extras[seed / kinds.size() % (extras.size() - (contains(kind, "each") ? 2 : 0))];
-    fake_job job(seed, kind + extra + restarts, stands_by);
+    fake_job job(seed, kind + extra + restarts);
     bool was_disturbed = job.options.timeout.has_value();
     job.agents.choose = [&, odds = 2 + job.agents.pick(12)]
     {
@@ -234,7 +221,7 @@ void play(unsigned seed, std::map<std::string, int>& endings)
     for (int count = job.options.group.empty() ? 1 : 3; count > 0; --count)
     {
         was_disturbed = disturb(job) || was_disturbed;
-        job.idle_for(stands_by ? job.agents.up_to(200ms) : 0ms);
+        job.idle_for(0ms);
         // Only the user can end a cell that hangs.
         const auto is_running = std::make_shared<bool>(true);
         job.agents.after(30s, [&job, is_running] { *is_running ? job.core.interrupt(job.agents.now) : void(); });

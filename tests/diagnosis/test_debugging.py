@@ -3,7 +3,7 @@
 import psutil
 
 from ..support.debugger import Debugger
-from ..support.kernel import Kernel
+from ..support.kernel import Kernel, is_rank
 
 FUNCTION = "def double(value):\n    doubled = 2 * value\n    return doubled"
 CELL = "%%distributed nprocs=2 gather=result{}\nown = rank + 10\nresult = double(own)\nresult += 1"
@@ -23,7 +23,7 @@ def test_breakpoints_stop_the_ranks_which_show_as_threads():
         assert (names[zero], names[one]) == ("rank 0", "rank 1")
         frame = debugger.frames(one)[0]
         assert (frame["source"]["path"], frame["line"], debugger.variables(frame)["own"]) == (in_cell, 3, "11")
-        ranks = [process for process in kernel.processes() if "boot.py" in " ".join(process.cmdline())]
+        ranks = [process for process in kernel.processes() if is_rank(process)]
         assert len(ranks) == 2 and not any(psutil.Process(process.pid).net_connections() for process in ranks)
         debugger.ask("evaluate", expression="own = 20", frameId=frame["id"], context="repl")
         for thread in threads:

@@ -23,7 +23,7 @@ def cases():
         is_quick = path.stem in QUICK_TO_IMPORT or os.environ.get("XEUS_DISTRIBUTED_ALL_FRESH")
         for part in parts:
             title, _, code = part.partition("\n")
-            for options in ["group=g", "group=none"][: 1 + bool(is_quick)]:
+            for options in ["group=g", "group=none", "group=none standby=off"][: 3 if is_quick else 1]:
                 name = f"{path.stem}: {title.partition(' [')[0]} ({options})"
                 yield pytest.param(imports, title, *code.strip().split("\n--\n"), options, id=name)
 
@@ -31,7 +31,7 @@ def cases():
 @pytest.fixture(scope="module")
 def kernel():
     with Kernel(environment={"PYTHONPATH": str(HERE), "CUDA_VISIBLE_DEVICES": ""}) as kernel:
-        kernel.ok("%distributed config nprocs=1 standby=off")
+        kernel.ok("%distributed config nprocs=1")
         yield kernel
 
 

@@ -108,7 +108,7 @@ def test_the_programs_have_every_kind_of_statement():
 @pytest.fixture(scope="module")
 def kernel():
     with Kernel(environment={"PYTHONPATH": str(OWN_MODULES)}) as kernel:
-        kernel.ok("%distributed config nprocs=1 standby=off")
+        kernel.ok("%distributed config nprocs=1")
         yield kernel
 
 
@@ -117,7 +117,7 @@ def start_again(kernel, code):
     # IPython keeps names for every cell, and a kernel with many thousands of them is slow.
     if kernel.ok(CLEAR_RANK).reply["execution_count"] > 1000:
         kernel.restart()
-        kernel.ok("%distributed config nprocs=1 standby=off")
+        kernel.ok("%distributed config nprocs=1")
     kernel.ok(code)
 
 

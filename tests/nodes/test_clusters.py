@@ -11,7 +11,7 @@ import pytest
 
 from ..support import jobs, training
 from ..support.clusters import Ray, Slurm, Ssh
-from ..support.kernel import is_gone, wait_until
+from ..support.kernel import is_gone, is_rank, wait_until
 from ..support.network import Network
 
 TRAINING = """
@@ -160,7 +160,7 @@ def test_a_refusal_and_a_wrong_python_are_named(kernel, cluster):
 def start_training(kernel, cluster, framework="plain", options=""):
     """Returns the cell, and the rank that is on beta."""
     cell = training.start(kernel, framework, options, ranks="", marks=cluster.network.root)
-    (rank,) = (one for one in cluster.network.nodes[1].processes() if "boot.py" in " ".join(one.cmdline()))
+    (rank,) = (one for one in cluster.network.nodes[1].processes() if is_rank(one))
     return cell, rank
 
 
@@ -207,7 +207,7 @@ def test_a_background_job_goes_on_after_its_link_was_down(kernel, cluster):
         done = True
     """)
     beta = cluster.network.nodes[1]
-    (rank,) = (one for one in beta.processes() if "boot.py" in " ".join(one.cmdline()))
+    (rank,) = (one for one in beta.processes() if is_rank(one))
     with beta.dropping("ip protocol tcp"):
         # This is longer than a foreground cell and its agents would wait.
         wait_until(lambda: time.time() > rank.create_time() + 20, 30)

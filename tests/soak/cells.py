@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-from ..support.kernel import Kernel, is_gone, wait_until
+from ..support.kernel import Kernel, is_gone, is_rank, wait_until
 from .rounds import MISSED, SETUP, find, ranks_of, send_to_one
 
 ROUNDS = 2000
@@ -23,7 +23,7 @@ FAULTS = (
     "full disk",
     "no descriptors",
 )
-# While the notebook pickles, its only processes are standby ranks, so every fault has something to hit.
+# While the notebook pickles, its only processes are templates, so every fault has something to hit.
 PAIRS = [
     (moment, fault)
     for moment in MOMENTS
@@ -55,7 +55,7 @@ class Round:
             (kernel.folder / name).unlink(missing_ok=True)
         if moment in ("pickling", "standby"):
             kernel.ok(CELL.format(options=""))
-            wait_until(lambda: len(find(self.kernel, "boot.py")) == 2)
+            wait_until(lambda: len(find(self.kernel, "boot.py")) >= 2)
         kernel.ok("answer = None")
         kernel.run("%distributed recover --discard")
         for path in kernel.folder.glob("has-answer-*"):
@@ -98,6 +98,9 @@ class Round:
             (kernel.folder / "raise").touch()
         elif fault in SIGNALS or fault == "kill agent":
             victims = find(self.kernel, "boot.py" if fault in SIGNALS else "agent local")
+            # Half of the signals go to a rank, and the rest to a rank, a template or a keeper.
+            if fault in SIGNALS and (ranks := list(filter(is_rank, victims))):
+                victims = ranks if self.random.random() < 0.5 else victims + find(self.kernel, "agent keeper")
             victims = self.random.sample(victims, min(len(victims), 1))
             self.victims |= ranks_of(victims)
             self.has_struck = send_to_one(victims, SIGNALS.get(fault, signal.SIGKILL), self.random)
@@ -163,8 +166,10 @@ class Round:
         assert kernel.value("precious == list(range(100))"), "the notebook's variable has changed"
         for name in ("raise", "stop-at-run", f"stop-at-{self.moment}"):
             (kernel.folder / name).unlink(missing_ok=True)
-        kernel.ok(CELL.format(options="standby=off"))
+        kernel.ok(CELL.format(options=""))
+        kernel.ok("%distributed stop")
         assert (left := kernel.leftovers()) == [], left
+        wait_until(lambda: not find(kernel, "boot.py"), what="the templates to end")
         sockets = [one for one in psutil.Process(kernel.pid).net_connections("unix") if "xdist-" in one.laddr]
         assert sockets == [], sockets
         kernel.cells.clear()

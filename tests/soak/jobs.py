@@ -7,9 +7,9 @@ import signal
 import time
 
 from ..support import jobs
-from ..support.kernel import Kernel, wait_until
+from ..support.kernel import Kernel, is_rank, wait_until
 from ..support.small_disk import SmallDisk
-from .rounds import MISSED, SETUP, find, ranks_of, send_to_one
+from .rounds import MISSED, SETUP, ranks_of, send_to_one
 
 ROUNDS = 2000
 MOMENTS = ("pickling", "handover", "transfer", "run", "inside", "results", "teardown", "storing", "stored", "attached")
@@ -125,7 +125,7 @@ class Round:
             victims = self.supervisors if self.moment == "storing" else jobs.supervisors(kernel)
             return send_to_one(victims, signal.SIGKILL, self.random)
         if self.fault == "kill rank":
-            ranks = find(kernel, "boot.py")
+            ranks = list(filter(is_rank, kernel.processes()))
             self.victims |= ranks_of(ranks := self.random.sample(ranks, min(len(ranks), 1)))
             return send_to_one(ranks, signal.SIGKILL, self.random)
         if self.fault == "kill kernel":

@@ -26,7 +26,7 @@ def test_every_fault_in_the_middle_of_a_save():
 
 
 def test_a_round_whose_fault_hits_nothing_does_not_pass():
-    # No code of the cell runs in standby ranks, so nothing can raise there.
+    # No code of the cell runs in a template, so nothing can raise there.
     ((_, ending),) = play_all("cells", [("standby", "exception", 0)])
     assert ending.startswith("BROKEN") and MISSED in ending
 

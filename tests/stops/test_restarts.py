@@ -2,8 +2,6 @@
 
 import pytest
 
-from ..support.kernel import wait_until
-
 D = "%%distributed nprocs=2"
 SETUP = """
     import os, time
@@ -60,12 +58,11 @@ def test_a_short_last_attempt_does_not_cost_what_a_long_one_saved(xkernel, endin
     xkernel.ok("%distributed recover --discard")
 
 
-def test_standby_ranks_are_taken_only_with_the_same_limit(xkernel):
+def test_ranks_of_one_template_each_get_their_cells_limit(xkernel):
     for limit in (1, 2, 2):
         check = f"assert os.environ['TORCHELASTIC_MAX_RESTARTS'] == '{limit}'"
         cell = xkernel.ok(f"{D} standby=on restarts={limit}\nimport psutil, os\n{check}")
         assert cell.err == ""
-        wait_until(lambda: xkernel.ok("%distributed status").out.count("ready") == 2)
 
 
 def test_what_cannot_be_restarted_is_refused_unless_it_is_only_a_default(xkernel):

@@ -45,6 +45,22 @@ def is_gone(pid):
         return True
 
 
+def is_template(process):
+    """A template gets its name once Python has started, and only a rank has a socket as descriptor 4."""
+    if process.name() == "xdist-template":
+        return True
+    with contextlib.suppress(OSError):
+        is_starting = "XEUS_DISTRIBUTED_TEMPLATE" in process.environ() and process.cmdline()[1:2] != ["keeper"]
+        return is_starting and not os.readlink(f"/proc/{process.pid}/fd/4").startswith("socket:")
+    return process.cmdline()[1:2] == ["template"]
+
+
+def is_rank(process):
+    with contextlib.suppress(psutil.Error):
+        return "boot.py" in " ".join(process.cmdline()) and not is_template(process)
+    return False
+
+
 class Cell:
     """One request, and what has come back for it so far."""
 
@@ -279,11 +295,13 @@ class Kernel:
         return found
 
     def leftovers(self):
-        """What should not outlive a cell. The log folders and their guard stay until the kernel ends."""
+        """What should not outlive a cell. The templates, the log folders and their guard stay."""
         processes = []
         for process in self.processes():
             try:
                 command = process.cmdline()
+                if is_template(process):
+                    continue
                 # The helpers that a plain cell's own multiprocessing keeps for the kernel's life.
                 if process.ppid() == self.pid and "from multiprocessing." in " ".join(command):
                     continue

@@ -10,7 +10,7 @@ from importlib import metadata
 
 import psutil
 
-from .kernel import Kernel, wait_until
+from .kernel import Kernel, is_rank, wait_until
 
 STEPS = 500
 # Before torch 2.6, `fully_shard` needs a GPU.
@@ -179,11 +179,11 @@ def has_in_command(process, words):
 
 
 def ranks_of(kernel):
-    """Those that are in a cell, by rank. Standby ranks start later, so the oldest count."""
+    """By rank. A rank's own forks start later, so the oldest count."""
     found = {}
     for process in sorted(kernel.processes(), key=lambda one: -one.pid):
         with contextlib.suppress(psutil.Error, KeyError):
-            if "boot.py" in " ".join(process.cmdline()):
+            if is_rank(process):
                 found[int(process.environ()["RANK"])] = process
     return found
 

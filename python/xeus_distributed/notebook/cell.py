@@ -15,6 +15,7 @@ from IPython.core.error import UsageError
 from .. import _core
 from ..common import notices
 from ..common.cell_format import ITEMS, SETUPS, Description, Notes, is_edit, notes_as_text, package_for
+from ..common.import_entries import packages_of
 from ..common.kinds import stage_of
 from ..errors import RankError
 from ..state import generators
@@ -68,9 +69,9 @@ class Cell:
         self._view = View(notebook.shell)
         self._libraries = Libraries(notebook, options, body)
         self.notices_at_launch: list[str] = []
-        self.leading_imports: list[str] = []
+        self.early_imports: list[str] | None = None
+        """What templates on this machine imported for the cell, if it used any."""
         self._loans = Loans(outlast_cell=False)
-        self._rerun: _core.Request | None = None
         self.record = Record(options, Settings().then(options), body, set(), set())
 
     def run(self) -> BaseException | None:
@@ -142,7 +143,6 @@ class Cell:
             lambda: session.start(request, view.notices, view.has_front_end and not self._body.is_call),
             view,
             hold,
-            self._rerun,
         )
         of_ranks: list[Notes | None] = [json.loads(one.notes or b"null") for one in unbound.outcome.tasks]
         self._record(selection, of_ranks, unbound.outcome.error is not None)
@@ -196,23 +196,13 @@ class Cell:
             values = {**early, SETUPS: None, **values}
         data = self._pack(selection, values)
         description = self._describe(selection)
-        is_fresh_and_local = not (options.group or options.into or self._is_remote)
-        # The cell's own imports come after the set-ups.
-        statements = [] if selection.setups else body.tree.body
-        first = early_imports.leading_imports(options, description["imports"], statements) if is_fresh_and_local else []
-        description["first_packages"] = sorted(set(map(early_imports.package_of, first)))
         request = new_request(options)
+        if not options.into and not self._notebook.session.has_group(options.group):
+            self._plan_imports(request, selection, description)
         request.set_cell(f"cell_{self._serial}.py", body.text, json.dumps(description), data)
         request.items = selection.item_labels
         request.notes = notes_as_text(self._place["notes"], body.text, **self._notes_of_job(selection))
         request.run_id = self._place["notes"]["id"] if self.has_run_folder else ""
-        if options.standby and is_fresh_and_local:
-            self.leading_imports = first
-            request.set_standby(self.leading_imports, fingerprint := early_imports.fingerprint())
-            # A sweep has standby ranks of its own all along.
-            if not options.each:
-                self._rerun = new_request(options)
-                self._rerun.set_standby(self.leading_imports, fingerprint)
         if self._is_remote:
             self._add_needs_of_nodes(request, selection, description)
         elif description["may_import"] or (description["group"] and description["group"]["changes"]["reloaded"]):
@@ -221,6 +211,17 @@ class Cell:
         for source in [*of_values, *(one.body.source for one in selection.setups), body.source]:
             request.add_source(os.path.basename(source.filename), source.label, source.text)
         return request
+
+    def _plan_imports(self, request: _core.Request, selection: outgoing.Selection, description: Description) -> None:
+        # The cell's own imports come after the set-ups.
+        statements = [] if selection.setups else self._body.tree.body
+        has_edits = any(map(is_edit, selection.scans))
+        wanted = early_imports.leading_imports(self._options, description["imports"], statements, has_edits)
+        description["first_packages"] = packages_of(wanted)
+        why_cold = early_imports.why_cold(self._options, self._body.text)
+        # Another machine may lack what only the notebook needs.
+        request.set_imports([] if self._is_remote else self._notebook.imports.for_cell(wanted), wanted, why_cold)
+        self.early_imports = None if why_cold or self._is_remote else wanted
 
     def _add_needs_of_nodes(
         self, request: _core.Request, selection: outgoing.Selection, description: Description

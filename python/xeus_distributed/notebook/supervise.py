@@ -5,7 +5,6 @@ from __future__ import annotations
 import getpass
 import signal
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -17,7 +16,6 @@ from .front_end.view import View
 # An interrupt handled just before the wait does not end the wait, so this time bounds how late it is passed on.
 _WAIT_SECONDS = 0.1
 _WAIT_WITH_WIDGETS = 0.02
-_LONG_CELL_SECONDS = 5
 
 Held = TypeVar("Held")
 
@@ -27,14 +25,13 @@ def show(
     start: Callable[[], _core.RunningCell],
     view: View,
     hold: Callable[[_core.Outcome, _core.Job | None], Held],
-    rerun: _core.Request | None = None,
     is_users: bool = True,
 ) -> Held:
-    """No interrupt raises until `hold` has the outcome. If the cell proves long, ranks get ready for the `rerun`."""
+    """No interrupt raises until `hold` has the outcome."""
     with Interrupts() as interrupts:
         cell = start()
         try:
-            _follow(session, cell, view, interrupts, rerun)
+            _follow(cell, view, interrupts)
         finally:
             held = hold(outcome := session.finish(cell), cell.run())
             metrics = cell.take_metrics()
@@ -46,10 +43,8 @@ def show(
         return held
 
 
-def _follow(
-    session: _core.Session, cell: _core.RunningCell, view: View, interrupts: Interrupts, rerun: _core.Request | None
-) -> None:
-    finished, queue, proves_long_at = False, cell.front_end_queue(), time.monotonic() + _LONG_CELL_SECONDS
+def _follow(cell: _core.RunningCell, view: View, interrupts: Interrupts) -> None:
+    finished, queue = False, cell.front_end_queue()
     has_widgets = False
     while not finished:
         for _ in range(interrupts.take()):
@@ -57,9 +52,6 @@ def _follow(
         with view.despite_errors():
             has_widgets = relay.pass_on_widget_events(view.shell)
         outputs, finished = cell.wait(_WAIT_WITH_WIDGETS if has_widgets else _WAIT_SECONDS)
-        if rerun is not None and not finished and time.monotonic() > proves_long_at:
-            session.expect_again(cell, rerun)
-            rerun = None
         if queue is not None:
             with view.despite_errors():
                 relay.deliver(queue)

@@ -19,6 +19,8 @@ from . import messages
 STACK_DESCRIPTOR = 3
 CONTROL_DESCRIPTOR = 4
 
+master_address, master_port = "", 0
+"""Where the ranks meet, as the rank was started. A cell may change the variables."""
 _pid: int | None = None
 _keeping_order = threading.RLock()
 _requests = itertools.count(1)
@@ -86,10 +88,17 @@ def cell() -> CellLink:
     return next((one for one in (_cell_of_context.get(), *_cells) if one is not None and one.is_open), _cells[-1])
 
 
-def connect() -> None:
+def speak_for_this_process() -> None:
+    """In a template, this makes the notices of its imports wait for each rank's cell."""
     global _pid
     _pid = os.getpid()
     notices.send_by_default_to(notice)
+
+
+def connect() -> None:
+    global master_address, master_port
+    master_address, master_port = os.environ.get("MASTER_ADDR", ""), int(os.environ.get("MASTER_PORT", 0))
+    speak_for_this_process()
     send(messages.Hello(messages.VERSION))
 
 

@@ -30,7 +30,6 @@ from .receiving.namespace import Namespace
 from .rescue import Rescue
 from .results import pausing
 from .signals import Signals
-from .start import low_priority, preload
 from .training.step_clock import StepClock
 from .training.trained import Trained
 
@@ -40,15 +39,19 @@ if TYPE_CHECKING:
 
 def main() -> NoReturn:
     _core.die_with_parent()
-    link.connect()
-    command = list(sys.orig_argv)
     node_paths.use_path(json.loads(sys.argv.pop(1)))
     node_paths.start_in_directory()
     # The boot script's module is kept, because a module's globals are cleared when it is dropped.
     sys.modules["xeus_distributed.rank.boot"] = sys.modules["__main__"]
     sys.modules["__main__"] = types.ModuleType("__main__")
     _set_up_process()
-    preload.run(command)
+    if (settings := os.environ.pop("XEUS_DISTRIBUTED_TEMPLATE", None)) is not None:
+        from .start import template
+
+        template.serve(settings)
+    link.connect()
+    interrupts.handle_with(lambda: None)
+    metrics.install()
     for descriptor in (link.STACK_DESCRIPTOR, link.CONTROL_DESCRIPTOR):
         os.set_inheritable(descriptor, False)
 
@@ -59,7 +62,9 @@ def main() -> NoReturn:
 
 
 def _set_up_process() -> None:
-    interrupts.handle_with(lambda: None)
+    """What a template can do for all its ranks."""
+    # A fork gives up our usual handler, and this one stays until the rank has that handler.
+    signal.signal(signal.SIGINT, lambda *_: None)
     stack_dumps.arm()
     # The only other thread is ours, and it holds no lock that a fork needs.
     warnings.filterwarnings("ignore", r"This process \(pid=\d+\) is multi-threaded", DeprecationWarning)
@@ -69,7 +74,6 @@ def _set_up_process() -> None:
     children.install()
     display.install()
     prompts.install()
-    metrics.install()
     widget_comms.install()
     frameworks.install()
     map_team.install()
@@ -131,8 +135,6 @@ class _Listener:
                 from .diagnosis import debugger
 
                 debugger.current.pass_on(order.content)
-            case messages.Ping():
-                link.send(messages.Pong(order.request))
             case messages.AbortCollectives():
                 if (collectives := frameworks.loaded_collectives()) is not None:
                     # Aborting NCCL can block, and this thread has to go on answering.
@@ -152,7 +154,6 @@ class _Listener:
         return Background(self._folder, self._namespace.values)
 
     def _take_cell(self, order: messages.RunCell, description: Description) -> None:
-        low_priority.restore()
         if description["kind"] == "inner":
             self._inner_cells.add(order.cell)
             self._background.start_inner_cell(order, description)

@@ -69,10 +69,6 @@ class GiveUpWaiting(Message):
     reason: str
 
 
-class Ping(Message):
-    request: int
-
-
 class ShutDown(Message):
     pass
 
@@ -134,7 +130,7 @@ class FromFrontEnd(Message):
 
 Order = (
     RunCell | Stopping | Save | Release | Answer | CaughtUp | ReportPosition | AbortCollectives | GiveUpWaiting
-    | Ping | ShutDown | WaitAtStep | CarryOn | CountSteps | LandAt | DropAutosaves | Rescue | Signalled
+    | ShutDown | WaitAtStep | CarryOn | CountSteps | LandAt | DropAutosaves | Rescue | Signalled
     | Met | Claimed | PassedOn | FromFrontEnd
 )  # fmt: skip
 
@@ -145,18 +141,6 @@ class Hello(Message):
 
 class BadMessage(Message):
     problem: str
-
-
-class Ready(Message):
-    imported: list[str]
-
-
-class ImportsFailed(Message):
-    pass
-
-
-class Pong(Message):
-    request: int
 
 
 class CatchUp(Message):
@@ -329,7 +313,7 @@ class ForFrontEnd(Message):
 
 
 Report = (
-    Hello | BadMessage | Ready | ImportsFailed | Pong | CatchUp | Started | Error | Packed | Finished | Display
+    Hello | BadMessage | CatchUp | Started | Error | Packed | Finished | Display
     | ClearOutput | Notice | Question | Position | Handling | Saving | Saved | Loaded | AtStep
     | BeforeCollective | Metrics | Gathered | Replica | Training | StepsMade | Landed | Autosaved
     | Meet | Claim | PassOn | Likeness | ForFrontEnd

@@ -22,7 +22,7 @@ void attempt::fill_free_slots(time_point now)
     while (!m_is_stopped && m_started < m_trials.size() && !m_free_slots.empty())
     {
         auto& next = m_trials[m_started++];
-        next.start(m_free_slots.extract(m_free_slots.begin()).value(), m_started == m_trials.size(), now);
+        next.start(m_free_slots.extract(m_free_slots.begin()).value(), now);
         m_live.push_back(&next);
         for (auto& one : next.ranks())
         {

@@ -22,15 +22,7 @@ stop_step first_step(stop_reason reason)
 class fresh_ranks : public policy
 {
 public:
-    int process_for(int slot, process_table& processes, const cell_request& request, bool is_last) const override
-    {
-        const int process = processes.take_from(slot);
-        if (!is_last && !request.imports_for_next_trial.empty() && !processes.have_imports_failed())
-        {
-            processes.prepare(slot, request.imports_for_next_trial);
-        }
-        return process;
-    }
+    int process_for(int slot, process_table& processes) const override { return processes.start_in(slot); }
 
     exit_meaning meaning_of_exit(const task& ended, bool was_clean) const override
     {
@@ -90,11 +82,7 @@ public:
 class group final : public policy
 {
 public:
-    int process_for(int slot, process_table& processes, const cell_request& /*request*/,
-                    bool /*is_last*/) const override
-    {
-        return processes.resident_of(slot);
-    }
+    int process_for(int slot, process_table& processes) const override { return processes.resident_of(slot); }
 
     exit_meaning meaning_of_exit(const task& ended, bool /*was_clean*/) const override
     {
@@ -124,11 +112,7 @@ public:
 class inside_job final : public policy
 {
 public:
-    int process_for(int slot, process_table& processes, const cell_request& /*request*/,
-                    bool /*is_last*/) const override
-    {
-        return processes.working_in(slot);
-    }
+    int process_for(int slot, process_table& processes) const override { return processes.working_in(slot); }
 
     /// A failure stops no peer, since a rank that was cut short would keep half of the cell's changes.
     bool failure_stops_others() const override { return false; }

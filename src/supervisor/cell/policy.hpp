@@ -24,8 +24,7 @@ public:
     policy& operator=(const policy&) = delete;
     virtual ~policy() = default;
 
-    /// `is_last` says that no later trial will need a process.
-    virtual int process_for(int slot, process_table& processes, const cell_request& request, bool is_last) const = 0;
+    virtual int process_for(int slot, process_table& processes) const = 0;
     virtual bool failure_stops_others() const { return true; }
     /// Judges an exit that no stop has caused.
     virtual exit_meaning meaning_of_exit(const task& ended, bool was_clean) const = 0;

@@ -44,13 +44,13 @@ trial::trial(cell_context& cell, int index)
     }
 }
 
-void trial::start(int first_slot, bool is_last, time_point now)
+void trial::start(int first_slot, time_point now)
 {
     const auto& job = m_cell.job;
     for (auto& one : m_ranks)
     {
         one.slot = first_slot + one.index;
-        one.process = m_cell.rules.process_for(one.slot, job.processes, m_cell.request, is_last);
+        one.process = m_cell.rules.process_for(one.slot, job.processes);
         auto& process = job.processes.at(one.process);
         one.state = task::phase::starting;
         one.pid = process.pid;
@@ -290,7 +290,8 @@ void trial::fail(task& one, failure fault, time_point now)
     one.ended_at = now;
     one.fault = std::move(fault);
     one.fault.order = ++m_cell.failures;
-    one.problem = shorten(split(describe_failure("", one.fault), '\n').front(), 120);
+    one.problem = one.fault.is_lost_peer() ? task_status::lost_peer
+                                           : shorten(split(describe_failure("", one.fault), '\n').front(), 120);
     if (m_cell.rules.failure_stops_others())
     {
         stop(one.fault.is_lost_peer() ? stop_reason::lost_peer : stop_reason::failure, now);

@@ -15,8 +15,8 @@ class trial
 public:
     trial(cell_context& cell, int index);
 
-    /// Takes a process in each slot from `first_slot` on. `is_last` says that no later trial will use those slots.
-    void start(int first_slot, bool is_last, time_point now);
+    /// Takes a process in each slot from `first_slot` on.
+    void start(int first_slot, time_point now);
     void on_output(task& writer, process_stream stream, const shared_bytes& bytes);
     void on_report(task& reporter, const from_rank::message& report, time_point now);
     /// Unlike other reports, these two change no task, and come too often to be published.

@@ -36,7 +36,11 @@ void node_survey::ask_all()
     {
         auto command = m_nodes.command_on(node, m_program);
         command.push_back(m_files == 0 ? "" : m_relay.path_on(node, m_files));
-        m_outbox.send(node, to_agent::spawn{.process = m_process, .command = command, .variables = m_program.carried});
+        m_outbox.send(node, to_agent::spawn{.process = m_process,
+                                            .command = command,
+                                            .variables = m_program.carried,
+                                            .template_path = "",
+                                            .imports = {}});
         m_outbox.send(node, to_agent::tell{.processes = {m_process}, .order = m_needs.manifest});
     }
 }

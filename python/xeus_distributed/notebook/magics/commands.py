@@ -50,7 +50,8 @@ def _status(call: Call) -> None:
 
 def _stop(call: Call) -> None:
     print(_stop_by_name(call.state.session, "".join(call.words), call.options))
-    call.state.forecast.pause()
+    if not call.words:
+        call.state.forecast.pause()
     call.state.forget_ended_groups()
 
 
@@ -155,8 +156,8 @@ def _show(call: Call) -> None:
 
 
 COMMANDS = {
-    "status": Command(_status, "", "groups and standby ranks, with their pids, devices and memory"),
-    "stop": Command(_stop, "[NAME]", "end one group or background job, or else every group and standby rank"),
+    "status": Command(_status, "", "groups and templates, with their pids, devices and memory"),
+    "stop": Command(_stop, "[NAME]", "end one group or background job, or else every group and template"),
     "jobs": Command(_jobs, "", "your background jobs, running and finished"),
     "attach": Command(
         _attach, "NAME", "show a job's output from its start, follow it to its end, and bind its results"

@@ -22,6 +22,7 @@ from ...state import generators, settings
 from ...transfer import references
 from ...transfer.frameworks import training_arguments
 from ..environment import environment
+from ..standby.following import NotebookImports
 from ..standby.forecast import Forecast
 from ..text.expansion import expander, unfilled
 from .accelerate_configs import AccelerateConfigs
@@ -48,7 +49,8 @@ class KernelState:
         self.first_environment = dict(os.environ)
         self.last_cell: Any = None
         self.automatic, self.post_mortem = Automatic(shell), PostMortem(self.session)
-        self.forecast = Forecast(self.session, shell.user_ns)
+        self._imports = NotebookImports(shell.history_manager.input_hist_parsed)
+        self.forecast = Forecast(self.session, self._imports)
         self._accelerate = AccelerateConfigs(shell.user_ns)
         self._pid = os.getpid()
         self._groups: dict[str, Any] = {}
@@ -88,7 +90,7 @@ class KernelState:
         # `Notebook` is imported at the first cell, to keep cloudpickle and the rest out of the kernel's start.
         from ..notebook import Notebook
 
-        return Notebook(self.shell, self.session, self._tracker, self._unread_cells)
+        return Notebook(self.shell, self.session, self._tracker, self._unread_cells, self._imports)
 
     def _has_saved(self, name: str) -> bool:
         return "notebook" in vars(self) and self.notebook.recovery.has(name)
@@ -158,7 +160,7 @@ class KernelState:
             self.last_cell = self.last_cell if options.into or call else cell.record
             self._hints.note_distributed_cell(checked.usage.stored, options)
             self.forget_ended_groups()
-            self.forecast.note_cell(line, options, [] if options.background else cell.leading_imports)
+            self.forecast.note_cell(line, options, cell.early_imports)
 
     def new_cell(self, options: _core.Options, body: Body) -> Cell:
         from ..cell import Cell

@@ -1,11 +1,10 @@
-"""What a standby rank may import ahead of a cell, and what must be unchanged for a cell to take that rank."""
+"""What a template may import ahead of a cell, without changing what the cell computes."""
 
 from __future__ import annotations
 
 import ast
-import contextlib
 import itertools
-import os
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -13,12 +12,27 @@ from pathlib import Path
 
 from ... import _core
 from ...common.cell_format import package_for
-from ...common.installed import is_installed_file
+from ...common.import_entries import package_of
 from ...state import generators, settings
 from ..sending import own_modules
 
+_SETS_VARIABLES = re.compile(r"environ\[[^]]*\]\s*=[^=]|environ\.(update|setdefault|pop)\(|putenv\(|load_dotenv\(")
 
-def leading_imports(options: _core.Options, sent_modules: list[str], statements: list[ast.stmt]) -> list[str]:
+
+def why_cold(options: _core.Options, text: str) -> str:
+    """Why the cell's ranks must not come from templates, or nothing."""
+    if not options.standby:
+        return "it had standby=off"
+    if found := _SETS_VARIABLES.search(text):
+        for package in re.findall(r"^\s*(?:import|from)\s+(\w+)", text[found.end() :], re.MULTILINE):
+            if package in sys.modules and package not in sys.stdlib_module_names and not is_the_users(package):
+                return f"it sets a variable before it imports {package}, which may read the variable as it loads"
+    return ""
+
+
+def leading_imports(
+    options: _core.Options, sent_modules: list[str], statements: list[ast.stmt], has_edits: bool = False
+) -> list[str]:
     """The imports that a cold rank would run first, up to the first code that is not an installed package's."""
     # Importing torch_xla can take the TPU.
     if options.init == "xla":
@@ -26,16 +40,16 @@ def leading_imports(options: _core.Options, sent_modules: list[str], statements:
     # A rank runs the imports that the notebook has loaded first, ahead of the cell.
     of_cell = sorted(_imports_at_top(statements), key=lambda entry: not _is_loaded(entry))
     found = itertools.takewhile(bool, _through_own_modules([*sent_modules, *of_cell], set()))
-    # The standard library imports too quickly to be worth waiting processes.
+    # The standard library imports too quickly to be worth a layer of a template.
     entries = [entry for entry in found if entry and package_of(entry) not in sys.stdlib_module_names]
-    return before_state(options, [package_for(options.init), *entries] if options.init else entries)
+    return before_state(options, [package_for(options.init), *entries] if options.init else entries, has_edits)
 
 
-def before_state(options: _core.Options, entries: list[str]) -> list[str]:
-    """A package that the notebook has not imported comes after the notebook's seeds and settings, and may use them."""
+def before_state(options: _core.Options, entries: list[str], has_edits: bool = False) -> list[str]:
+    """A package that the notebook has not imported comes after its seeds, settings and edits, and may use them."""
     of_runtime = package_for(options.init) if options.init else ""
     early = list(itertools.takewhile(lambda entry: entry == of_runtime or _is_loaded(entry), entries))
-    is_held_back = len(early) < len(entries) and options.state and _has_state_that_changes_numbers()
+    is_held_back = len(early) < len(entries) and options.state and (has_edits or _has_state_that_changes_numbers())
     return list(dict.fromkeys(early if is_held_back else entries))
 
 
@@ -79,10 +93,6 @@ def is_the_users(module: str) -> bool:
     return not own_modules.is_installed(package_of(module))
 
 
-def package_of(entry: str) -> str:
-    return entry.partition(":")[0].partition(".")[0]
-
-
 def modules_at_top(statements: list[ast.stmt]) -> list[str]:
     return [entry.partition(":")[0] for entry in _imports_at_top(statements) if entry]
 
@@ -99,24 +109,3 @@ def _imports_at_top(statements: list[ast.stmt], package: str = "") -> Iterator[s
         elif not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)):
             yield None
             return
-
-
-def fingerprint() -> str:
-    """A text that stands for what a new process's imports would find."""
-    return ascii([_contents(os.fspath(entry) or ".") for entry in sys.path])
-
-
-def _contents(folder: str) -> object:
-    with contextlib.suppress(OSError):
-        # Installing, upgrading or removing a package changes its folder's time.
-        if is_installed_file(os.path.join(folder, "")) or not os.path.isdir(folder):
-            return os.stat(folder).st_mtime_ns
-        # The user's folders change with every checkpoint. Only a module that could shadow an installed one matters.
-        with os.scandir(folder) as entries:
-            return sorted(
-                entry.name
-                for entry in entries
-                if entry.name.endswith((".py", ".so", ".dist-info"))
-                or (entry.is_dir() and os.path.exists(f"{entry.path}/__init__.py"))
-            )
-    return None

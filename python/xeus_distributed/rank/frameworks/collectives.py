@@ -26,7 +26,6 @@ from ...common.private_names import relied_on
 from .. import gpu_work, link
 from . import nccl
 
-_ADDRESS, _PORT = os.environ.get("MASTER_ADDR", ""), int(os.environ.get("MASTER_PORT", 0))
 _WAITS_FOR_GPU = ("wait_for_queued_work", "wait_for_own_stream")
 _UNUSED_TAG = 0x78646973
 _store: Any = None
@@ -55,8 +54,8 @@ def patch_rendezvous(rendezvous: Any) -> None:
     ) -> Any:
         is_ours = (
             link.is_rank()
-            and host in (_ADDRESS, "localhost")
-            and (port, rank, world_size) == (_PORT, place.rank, place.world_size)
+            and host in (link.master_address, "localhost")
+            and (port, rank, world_size) == (link.master_port, place.rank, place.world_size)
         )
         return _meet(timeout) if is_ours else original(host, port, rank, world_size, timeout, *more, **options)
 
@@ -101,19 +100,22 @@ def _open_store(timeout: timedelta) -> Any:
     if place.rank == 0:
         # Left to itself, torch listens on every interface.
         listener = socket.create_server(
-            (_ADDRESS if place.world_size == place.local_world_size else "", _PORT), backlog=4096
+            (link.master_address if place.world_size == place.local_world_size else "", link.master_port), backlog=4096
         )
         options.update(is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
     else:
         # torch's own retries start half a second apart.
         _wait_until(_is_listening, timeout)
-    return _distributed().TCPStore(_ADDRESS, _PORT, **options)
+    return _distributed().TCPStore(link.master_address, link.master_port, **options)
 
 
 def _is_listening() -> bool:
     with socket.socket() as probe:
         # A socket that Linux gives the very port which it calls connects to itself.
-        return probe.connect_ex((_ADDRESS, _PORT)) == 0 and probe.getsockname() != probe.getpeername()
+        return (
+            probe.connect_ex((link.master_address, link.master_port)) == 0
+            and probe.getsockname() != probe.getpeername()
+        )
 
 
 def _wait_until(condition: Callable[[], bool], timeout: timedelta) -> None:

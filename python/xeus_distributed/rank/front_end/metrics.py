@@ -37,8 +37,7 @@ class _Outbox:
         self._pending: collections.deque[tuple[Any, dict[str, Any]]] = collections.deque()
         self._has_thread = False
         self._sending = threading.Lock()
-        # The order starts from the time, so that a restarted rank's reports come after its earlier ones.
-        self._order = itertools.count(time.time_ns() // 1000)
+        self.order = itertools.count()
         self.calls: collections.Counter[tuple[str, ...]] = collections.Counter()
         """The number of reports with each set of names, which stands in for a step that is not given."""
 
@@ -74,7 +73,7 @@ class _Outbox:
                 row = [_finish(one) if type(one) is _Later else one for one in row]
             self._pending.popleft()
             self.calls[names] += 1
-            batches[names].fromlist([next(self._order), _as_float(row[0]), *row[1:]])
+            batches[names].fromlist([next(self.order), _as_float(row[0]), *row[1:]])
         return batches
 
 
@@ -138,6 +137,8 @@ _outbox = _Outbox()
 
 
 def install() -> None:
+    # The order starts from the time, so that a restarted rank's reports come after its earlier ones.
+    _outbox.order = itertools.count(time.time_ns() // 1000)
     reporting.record_with(_outbox.add)
     os.register_at_fork(after_in_child=lambda: reporting.record_with(None))
 

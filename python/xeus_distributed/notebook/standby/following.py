@@ -1,0 +1,82 @@
+"""The notebook's imports of installed packages, in their order, which templates follow."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import sys
+import threading
+import warnings
+from collections.abc import Iterable
+from importlib.machinery import ModuleSpec
+from types import FrameType
+
+from ...common.import_entries import package_of, packages_of
+from ...common.import_hooks import around_loads
+from ...common.installed import is_users_module, is_users_spec
+from . import early_imports
+
+# A rank is no kernel, and libraries take these modules as a sign that they are in one.
+_OF_KERNELS = ("IPython", "ipykernel", "ipywidgets", "ipympl", "matplotlib_inline", "google", "xeus_distributed")
+
+
+class NotebookImports:
+    def __init__(self, earlier_cells: Iterable[str]) -> None:
+        self._entries = list(dict.fromkeys(filter(_is_worth_following, _imports_of(earlier_cells))))
+        self._packages = set(packages_of(self._entries))
+        """The packages whose parts are followed as they load, as the lazy parts of transformers do."""
+        self._first = 0
+        self._needed: set[str] = set()
+        self._depth = 0
+        self._is_following = False
+        around_loads(self._before_load, self._after_load)
+
+    def for_cell(self, wanted: list[str]) -> list[str]:
+        self._needed.update(packages_of(wanted))
+        earlier = [one for one in self._entries[: self._first] if package_of(one) in self._needed]
+        return earlier + self._entries[self._first :]
+
+    def start_afresh(self) -> None:
+        """After the user has stopped the templates, new ones import only those earlier packages that cells need."""
+        self._first, self._needed = len(self._entries), set()
+
+    def _before_load(self, spec: ModuleSpec) -> None:
+        if _is_beside_the_notebook() or is_users_spec(spec):
+            return
+        self._depth += 1
+        if self._depth == 1:
+            is_asked_for = package_of(spec.name) in self._packages or _is_imported_by_user(sys._getframe(1))
+            self._is_following = is_asked_for and spec.name not in sys.modules and _is_worth_following(spec.name)
+        if self._is_following and _is_worth_following(spec.name):
+            self._packages.add(package_of(spec.name))
+
+    def _after_load(self, spec: ModuleSpec) -> None:
+        if _is_beside_the_notebook() or is_users_spec(spec):
+            return
+        self._depth = max(self._depth - 1, 0)
+        if self._depth == 0 and self._is_following and spec.name in sys.modules and spec.has_location:
+            self._entries.append(spec.name)
+
+
+def _is_beside_the_notebook() -> bool:
+    return threading.get_ident() != threading.main_thread().ident
+
+
+def _is_worth_following(entry: str) -> bool:
+    return package_of(entry) not in sys.stdlib_module_names and package_of(entry) not in _OF_KERNELS
+
+
+def _is_imported_by_user(frame: FrameType | None) -> bool:
+    while frame is not None and "importlib" in str(frame.f_globals.get("__name__")):
+        frame = frame.f_back
+    return frame is not None and is_users_module(frame.f_globals.get("__name__"))
+
+
+def _imports_of(cells: Iterable[str]) -> Iterable[str]:
+    """What the cells that ran before the extension was loaded have imported at their top level."""
+    for cell in cells:
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
+            statements = [one for one in ast.parse(cell).body if isinstance(one, ast.Import | ast.ImportFrom)]
+            for module in early_imports.modules_at_top(statements):
+                if module in sys.modules and not early_imports.is_the_users(module):
+                    yield module
