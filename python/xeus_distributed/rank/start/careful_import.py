@@ -53,7 +53,11 @@ def run(entry: str, variables_of_one_run: Collection[str]) -> Obstacle | None:
     modules, threads, files = set(sys.modules), _threads(), _open_files()
     was_read: list[str] = []
     try:
-        with collection_paused(), _watched_variables(variables_of_one_run, was_read), random_streams.watched() as moved:
+        with (
+            collection_paused(),
+            _watched_variables(variables_of_one_run, was_read),
+            random_streams.watched() as seeded,
+        ):
             import_entries.run(entry)
     except BaseException as error:
         # The cell will meet the same error, and report it with its own line.
@@ -67,8 +71,8 @@ def run(entry: str, variables_of_one_run: Collection[str]) -> Obstacle | None:
         return Obstacle(entry, Harm.HOLDS_DEVICE, "takes a device")
     if _core.has_started_cuda():
         return Obstacle(entry, Harm.NO_FORKS, "starts the CUDA driver")
-    if moved:
-        return Obstacle(entry, Harm.NO_FORKS, f"uses the generator of {moved[0]}")
+    if seeded:
+        return Obstacle(entry, Harm.NO_FORKS, f"seeds the generator of {seeded[0]}")
     if _threads() - threads and _threads_after_a_fork() - threads:
         return Obstacle(entry, Harm.NO_FORKS, "starts a thread")
     if _open_files() - files and (opened := _files_after_collection() - files):

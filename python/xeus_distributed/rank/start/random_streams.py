@@ -3,56 +3,50 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
 import random
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ...common.import_hooks import when_imported
 
-_STATE_OF: dict[str, Callable[[Any], object]] = {
-    "random": lambda module: module.getstate(),
-    "numpy.random": lambda module: pickle.dumps(module.get_state(legacy=False)),
-    "torch": lambda module: module.get_rng_state().tolist(),
-}
 # NumPy takes 128 bits of entropy for a generator without a seed, and nobody types a seed that long.
 _LEAST_ENTROPY = 1 << 96
-_states_before: dict[str, object] = {}
+_seed_of_torch: list[int] = []
 _unseeded: weakref.WeakSet[random.Random] = weakref.WeakSet()
 _unseeded_of_numpy: list[Any] = []
 
 
 def install() -> None:
-    for name in _STATE_OF:
-        when_imported(name, _note_state)
-
-
-def _note_state(module: Any) -> None:
-    _states_before[module.__name__] = _STATE_OF[module.__name__](module)
+    when_imported("torch", lambda torch: _seed_of_torch.append(torch.initial_seed()))
 
 
 @contextlib.contextmanager
 def watched() -> Iterator[list[str]]:
-    """Gives a list, which afterwards has the modules whose global generator the block has seeded or drawn from."""
-    kind: Any = random.Random
-    original = kind.seed
+    """Gives a list, which afterwards has the modules whose global generator has been seeded."""
+    module: Any = random
+    of_instances, of_module = module.Random.seed, module.seed
+    seeded: list[str] = []
 
-    def seed(generator: random.Random, a: Any = None, *more: Any, **options: Any) -> None:
-        original(generator, a, *more, **options)
+    def seed_instance(generator: random.Random, a: Any = None, *more: Any, **options: Any) -> None:
+        of_instances(generator, a, *more, **options)
         with contextlib.suppress(TypeError):
             (_unseeded.add if a is None else _unseeded.discard)(generator)
 
-    for name in list(_states_before):
-        _note_state(sys.modules[name])
-    moved: list[str] = []
-    kind.seed = seed
+    def seed(a: Any = None, *more: Any, **options: Any) -> None:
+        of_module(a, *more, **options)
+        seeded.extend(() if a is None else ["random"])
+
+    module.Random.seed, module.seed = seed_instance, seed
     try:
-        yield moved
+        yield seeded
     finally:
-        kind.seed = original
-    moved += (name for name, state in _states_before.items() if _STATE_OF[name](sys.modules[name]) != state)
+        module.Random.seed, module.seed = of_instances, of_module
+    if "numpy.random" in sys.modules and sys.modules["numpy.random"].get_bit_generator().seed_seq is None:
+        seeded.append("numpy.random")
+    if _seed_of_torch and sys.modules["torch"].initial_seed() != _seed_of_torch[0]:
+        seeded.append("torch")
 
 
 def note_generators_among(objects: list[Any]) -> None:
@@ -69,5 +63,5 @@ def renew() -> None:
         generator.seed()
     for generator in _unseeded_of_numpy:
         generator.state = type(generator)().state
-    if "torch" in _states_before:
-        sys.modules["torch"].default_generator.seed()
+    if _seed_of_torch:
+        _seed_of_torch[0] = sys.modules["torch"].default_generator.seed()
