@@ -34,7 +34,12 @@ def patch_trainer(callbacks: Any) -> None:
         reporting.record(state.global_step, wanted)
         return original(self, args, state, control, logs, *more, **options)
 
-    callbacks.CallbackHandler.on_log = on_log
+    def print_log(self: Any, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        """The cell leaves out lines with this start, since it draws their numbers. The rank's log keeps them."""
+        if state.is_world_process_zero and logs is not None:
+            print("[Trainer log]", dict(logs))
+
+    callbacks.CallbackHandler.on_log, callbacks.ProgressCallback.on_log = on_log, print_log
 
 
 def patch_lightning(module: Any) -> None:
