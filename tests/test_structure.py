@@ -83,7 +83,14 @@ def test_every_stored_name_is_found_and_every_function_that_a_result_calls_has_o
     ours = {one for one in called if getattr(one, "__module__", "").startswith("xeus_distributed.transfer")}
     lacking = {one.__name__ for one in ours if stored_names.reduce(one) is NotImplemented}
     # These only go to a group's ranks or to a child, and are never stored.
-    assert len(ours) > 30 and lacking == {"channel", "recall", "_with_boxed"}
+    assert len(ours) > 30 and lacking == {
+        "channel",
+        "recall",
+        "_with_boxed",
+        "borrow",
+        "_aim_at_own_gpu",
+        "_own_device_map",
+    }
 
 
 def test_the_cores_folders_include_one_way_and_the_supervisor_draws_nothing():

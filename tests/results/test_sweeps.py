@@ -93,3 +93,27 @@ def test_quotes_and_blanks_inside_the_brackets_of_each_are_python(kernel):
     for items in ('["a", "b"]', "list('ab')", "\"['a','b']\""):
         kernel.ok(f"%%distributed nprocs=2 each={items} as=item gather=seen\nseen = item")
         assert kernel.value("seen") == ["a", "b"]
+
+
+def test_a_trial_unpickles_only_its_own_item(xkernel):
+    xkernel.ok("""
+        import sys
+        def arrive(name, _load):
+            sys.__dict__.setdefault("arrived", []).append(name)
+            return name
+        class Item:
+            def __init__(self, name): self.name, self.load = name, bytes(1_000_000)
+            def __reduce__(self): return arrive, (self.name, self.load)
+        items = [Item(name) for name in "abc"]
+    """)
+    xkernel.ok("%%distributed nprocs=2 each=items as=item gather=seen\nseen = item, sys.arrived")
+    assert xkernel.value("seen") == [(name, [name]) for name in "abc"]
+
+
+def test_a_pruned_trial_is_no_failure_and_the_best_trial_is_marked(xkernel):
+    xkernel.ok("import optuna\nrates = [3, 1, 0, 2]")
+    cell = xkernel.ok(
+        "%%distributed nprocs=2 each=rates as=rate gather=loss\nif not rate: raise optuna.TrialPruned\nloss = rate"
+    )
+    assert xkernel.value("loss") == [3, 1, None, 2] and "3 done, 1 pruned" in cell.panel
+    assert [line.split()[1] for line in cell.panel.splitlines() if "★ best loss" in line] == ["1"]

@@ -69,7 +69,8 @@ class Journal:
     def _move_to_memory(self, name: str, error: Exception) -> None:
         if self._team.stores():
             notices.say(f"the store takes no more of the map's batches ({error}), so the rest cannot be resumed")
-        in_memory = io.FileIO(os.memfd_create("xeus-distributed"), "w+")
+        memory = _core.MemoryFile()
+        in_memory = io.FileIO(memory.path, "r+")
         if (on_disk := self._files.get(name)) is not None:
             with on_disk, open(in_memory.fileno(), "wb", closefd=False) as whole_writes:
                 on_disk.seek(0)

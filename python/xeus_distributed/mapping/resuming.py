@@ -36,8 +36,12 @@ def find(team: Team, key: str, occurrence: int, only_own_run: bool) -> Path | No
 
 
 def take_over(folder: Path, digests: array.array[int], journal: Journal) -> tuple[bytearray, bool]:
-    """Copies what can be used. Returns a 1 for each item that has its result, and whether nothing was left behind."""
-    has_result, is_used_up = bytearray(len(digests)), True
+    """Copies what can be used. Returns a 1 for each item that has its result, and whether the earlier map is spent.
+
+    A map is spent if all that it has left is for items that have been corrected since. Kept, it would give a later
+    resume the results of an older function.
+    """
+    has_result, left = bytearray(len(digests)), 0
     places = collections.defaultdict(list)
     for position in reversed(range(len(digests))):
         places[digests[position]].append(position)
@@ -46,11 +50,11 @@ def take_over(folder: Path, digests: array.array[int], journal: Journal) -> tupl
         try:
             value = record.load()
         except Exception:
-            is_used_up = False
+            left += len(digests)
             continue
         olds = array.array("Q", Facts(*record.facts).digests)
         matches = [(offset, places[one].pop()) for offset, one in enumerate(olds) if places.get(one)]
-        is_used_up &= len(matches) == len(olds)
+        left += len(olds) - len(matches)
         for _, group in itertools.groupby(enumerate(matches), lambda one: (one[1][0] - one[0], one[1][1] - one[0])):
             run = [match for _, match in group]
             (offset, start), stop = run[0], run[0][1] + len(run)
@@ -59,7 +63,7 @@ def take_over(folder: Path, digests: array.array[int], journal: Journal) -> tupl
             has_result[start:stop] = b"\1" * len(run)
     # Until now, the next resume would have gone back to the earlier map.
     journal.rename(_TAKEN, f"{_TAKEN}.batches")
-    return has_result, is_used_up
+    return has_result, left <= min(has_result.count(0), has_result.count(1))
 
 
 def _good_records(folder: Path) -> Iterator[records.Record]:

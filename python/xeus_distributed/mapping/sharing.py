@@ -18,10 +18,10 @@ from typing import Any
 from .. import _core
 from ..common import notices
 from . import bar, outcome, resuming
-from . import team as teams
 from .alone import Alone
 from .items import Items
 from .journal import Journal
+from .team import Team, of_rank
 from .working import Worker, batches_of
 
 _is_inside_a_map = contextvars.ContextVar("is_inside_a_map", default=False)
@@ -35,7 +35,7 @@ def run(function: Any, items: Any, batch_size: Any, resume: bool, errors: str, c
     if batch_size is not None and (batch_size := operator.index(batch_size)) < 1:
         raise ValueError(f"batch_size= is at least 1, not {batch_size}")
     label = _label_of(function, caller)
-    team = (None if _is_inside_a_map.get() else teams.of_rank()) or Alone(label)
+    team = (None if _is_inside_a_map.get() else of_rank()) or Alone(label)
     token = _is_inside_a_map.set(True)
     try:
         with contextlib.closing(_Map(team, label, function, Items(items), batch_size)) as shared:
@@ -62,7 +62,7 @@ def _label_of(function: Callable[..., Any], caller: FrameType | None) -> str:
 
 class _Map:
     def __init__(
-        self, team: teams.Team, label: str, function: Callable[..., Any], items: Items, batch_size: int | None
+        self, team: Team, label: str, function: Callable[..., Any], items: Items, batch_size: int | None
     ) -> None:
         self._team, self._function, self._items, self._batch_size = team, function, items, batch_size
         self._key = hashlib.blake2b(
