@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 
 import pytest
@@ -69,8 +70,22 @@ def _lacks(file):
 collect_ignore = [] if os.environ.get("CI") else [file for file in NEEDS if _lacks(file)]
 
 
+# Each of these repeats a quicker test with another launcher or framework, or mostly waits. `./run release` runs them.
+SLOW = re.compile(
+    r"test_a_cut_link_is_named.*\[(Slurm|Ray)|test_a_lost_node_is_named.*\[Ray|when_the_kernel_is_killed\[(Ssh|Ray)"
+    r"|test_two_nodes_of_two_ranks.*\[(Slurm|Ray)|test_ray_gives_the_gpus|goes_on_after_its_link_was_down"
+    r"|test_what_was_trained_is_recovered_exactly\[(ddp-(error|kill)|fsdp-(error|terminate)|trainer|lightning)"
+    r"|test_a_long_wait_in_a_collective|test_the_time_limit_is_named|test_lora_in_bf16_comes_back_trained\[cpu"
+    r"|test_case\[.*standby=off"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that the workers finish together."""
+    for item in items:
+        if SLOW.search(item.name):
+            item.add_marker("slow")
     items.sort(key=lambda item: item.path.name not in ("test_clusters.py", "test_notebooks.py", "test_torch.py"))
 
 

@@ -35,6 +35,18 @@ print("all", "correct")
     "%%distributed nprocs=2\nx = = 1",
     "%distributed check",
 ]
+TRAINING = [
+    "import torch\nmodel = torch.nn.Linear(1, 1)",
+    """%%distributed nprocs=2 init=gloo background=train pull=model
+wrapped, optimizer = torch.nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(100):
+    optimizer.zero_grad()
+    (wrapped(torch.tensor([rank * 1.0])) - 3 * rank).square().sum().backward()
+    optimizer.step()
+""",
+    "%distributed attach train",
+    "%%distributed nprocs=2\nprint('slope', round(model.weight.item()))",
+]
 EXPECTED = [
     "[rank 0] hello from 0",
     "[rank 1] Score(value=42)",
@@ -44,6 +56,9 @@ EXPECTED = [
     "x = = 1",
     "The check passed",
 ]
+if "--train" in sys.argv:
+    CELLS += TRAINING
+    EXPECTED.append("[rank 1] slope 3")
 
 
 def in_ipykernel():
@@ -65,14 +80,7 @@ def in_ipykernel():
         one.get("text") or one.get("data", {}).get("text/plain") or "\n".join(one.get("traceback", []))
         for one in contents
     )
-    assert [reply["content"].get("ename") for reply in replies] == [
-        None,
-        None,
-        None,
-        "RankError",
-        "SyntaxError",
-        None,
-    ], text
+    assert [name for reply in replies if (name := reply["content"].get("ename"))] == ["RankError", "SyntaxError"], text
     return text
 
 
