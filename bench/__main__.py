@@ -3,19 +3,23 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from . import background, chart, cluster, first_run, own, peers, saves, sweep, transfers
+from . import background, calls, chart, cluster, first_run, mapping, own, peers, saves, sweep, transfers
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         peers.job,
         first_run.first_run,
-        first_run.after_a_long_cell,
+        first_run.reruns,
+        calls.calls,
+        mapping.uneven_rows,
+        mapping.many_rows,
         sweep.sweep,
         peers.empty_cell,
         peers.large_array,
         transfers.small_tensors,
         transfers.large_model,
+        transfers.frozen_weights,
         peers.lines,
         peers.training,
         peers.kernel_start,

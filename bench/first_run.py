@@ -1,15 +1,18 @@
-"""A two-step `Trainer` job on fresh ranks, at the moments that people run one, beside a fork of the notebook."""
+"""Cells on fresh ranks, at the moments that people run them, beside a fork of the notebook."""
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Iterator
+from typing import Any
 
-from .measure import OURS, Result, in_turn, new_kernel, timed
+from tests.support.kernel import is_rank, is_template, wait_until
+
+from .measure import OURS, Result, in_turn, new_kernel, sampler, timed
 from .peer_kernels import ipykernel
 
-IMPORTS = "import torch\nfrom transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments\n"
+NAMES = "GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments"
+IMPORTS = f"import torch\nfrom transformers import {NAMES}\n"
 TRAIN = """
 def train():
     model, tokens = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_embd=16, n_layer=1, n_head=2)), torch.arange(8)
@@ -17,58 +20,67 @@ def train():
     trainer = Trainer(model, arguments, train_dataset=[{"input_ids": tokens, "labels": tokens}] * 64)
     assert trainer.train().global_step == 2 and arguments.world_size == 2
 """
-_WORK_FOR_30_S = """
-import time
-block, steps, end = torch.ones(128, 128), 0, time.monotonic() + 30
-while time.monotonic() < end:
-    block @ block if rank < busy else time.sleep(0.1)
-    steps += 1
-speed = steps / 30
-"""
+_AS_ATTRIBUTES = f"{NAMES} = (getattr(transformers, name) for name in {NAMES.split(', ')})\n"
+# The notebook's plain cells, after its defaults.
+STYLES = {
+    "torch, then transformers": [IMPORTS + TRAIN],
+    "transformers, then torch": [f"from transformers import {NAMES}\nimport torch{TRAIN}"],
+    "NumPy first, a cell each": ["import numpy as np", "import torch", f"from transformers import {NAMES}{TRAIN}"],
+    "NumPy last": [IMPORTS + "import numpy" + TRAIN],
+    "submodules": ["from torch import nn\nimport torch.utils.data\nfrom numpy import random\n" + IMPORTS + TRAIN],
+    "attributes of transformers": ["import transformers, torch\n" + _AS_ATTRIBUTES + TRAIN],
+    "the user's module": ["from mine import train"],
+    "NumPy, the user's module, torch": ["import numpy, mine, torch\ntrain = mine.train"],
+    "with a seed between": ["import torch\ntorch.manual_seed(0)", IMPORTS + TRAIN],
+    "with a new variable after": [IMPORTS + TRAIN, "%env NEW=1"],
+}
+_BUSY_FOR_5_S = "import time\nend = time.monotonic() + 5\nwhile time.monotonic() < end: pass"
 _PAUSE = 20
 
 
+def _forks(rounds: int) -> list[float]:
+    with ipykernel() as kernel:
+        kernel.ok(f"from accelerate import debug_launcher\n{IMPORTS}{TRAIN}")
+        return [timed(kernel, "debug_launcher(train)") for _ in range(rounds)]
+
+
+def _pause(kernel: Any) -> None:
+    """Waits as the user would, and no longer than the templates have work."""
+    end = time.monotonic() + _PAUSE
+    while time.monotonic() < end:
+        time.sleep(0.5)
+        if kernel.ok("%distributed status").out.count("ready") == 2:
+            return
+
+
 def first_run(rounds: int) -> Iterator[Result]:
-    ours: dict[str, list[float]] = {"first run": [], "after a new variable": [], "through the user's module": []}
-    forks = []
-    for _ in range(min(rounds, 3)):
-        for work, cells in {
-            "first run": ["%distributed config nprocs=2", IMPORTS + TRAIN],
-            "through the user's module": ["%distributed config nprocs=2", "from mine import train"],
-        }.items():
-            with new_kernel() as kernel:
-                (kernel.folder / "mine.py").write_text(IMPORTS + TRAIN)
-                steps = {work: cells} | ({"after a new variable": ["%env NEW=1"]} if work == "first run" else {})
-                for name, plain_cells in steps.items():
-                    for code in plain_cells:
-                        kernel.ok(code)
-                    time.sleep(_PAUSE)
-                    ours[name].append(timed(kernel, "%%distributed\ntrain()"))
-        with ipykernel() as kernel:
-            kernel.ok(f"from accelerate import debug_launcher\n{IMPORTS}{TRAIN}")
-            forks.append(timed(kernel, "debug_launcher(train)"))
-    for work, samples in ours.items():
-        yield Result(f"a Trainer job: {work}", {OURS: samples, "a fork": forks}, targets={"a fork": 1})
+    forks = _forks(rounds)
+    for style, cells in STYLES.items():
+        with new_kernel() as kernel:
+            (kernel.folder / "mine.py").write_text(IMPORTS + TRAIN)
+            for code in ("%distributed config nprocs=2", *cells):
+                kernel.ok(code)
+            _pause(kernel)
+            samples = {OURS: [timed(kernel, "%%distributed\ntrain()")], "a fork": forks}
+        yield Result(f"a first Trainer job: {style}", samples, targets={"a fork": 1})
 
 
-def after_a_long_cell(rounds: int) -> Iterator[Result]:
-    """The long cell keeps both cores busy, or leaves one spare, as training on GPUs does."""
-    with new_kernel() as ours, ipykernel() as theirs:
-        theirs.ok(f"from accelerate import debug_launcher\n{IMPORTS}{TRAIN}")
-        ours.ok(IMPORTS + TRAIN)
-        for work, busy in (("one core", 1), ("both cores", 2)):
-            reruns: list[float] = []
+def reruns(rounds: int) -> Iterator[Result]:
+    forks, cell = _forks(rounds), "%%distributed nprocs=2\ntrain()"
+    with new_kernel() as kernel:
+        kernel.ok(IMPORTS + TRAIN)
+        after_work = sampler(kernel, cell, after=[f"{cell}\n{_BUSY_FOR_5_S}"])
+        times = in_turn(rounds, {"at once": sampler(kernel, cell), "after a cell that used every core": after_work})
+        for work, samples in times.items():
+            yield Result(f"the Trainer job again, {work}", {OURS: samples, "a fork": forks}, targets={"a fork": 1})
+        memory = {OURS: [_memory_of_rank(kernel, "on")], "standby=off": [_memory_of_rank(kernel, "off")]}
+        yield Result("a rank with its template and keeper", memory, "MiB", targets={"standby=off": 1 / 1.2})
 
-            def speed(standby: str, _round: int, busy: int = busy, reruns: list[float] = reruns) -> float:
-                ours.ok("%distributed stop")
-                ours.ok(f"%%distributed nprocs=2 standby={standby} pull=speed\ntrain()\nbusy = {busy}{_WORK_FOR_30_S}")
-                if standby == "on":
-                    reruns.append(timed(ours, "%%distributed nprocs=2\ntrain()"))
-                return float(ours.value("speed"))
 
-            contenders = {OURS: functools.partial(speed, "on"), "standby=off": functools.partial(speed, "off")}
-            speeds = in_turn(min(rounds, 3), contenders, warm_up=False)
-            forks = [timed(theirs, "debug_launcher(train)") for _ in reruns]
-            title = f"a Trainer job straight after a 30 s cell on {work}"
-            yield Result(title, {OURS: reruns, "a fork": forks}, targets={"a fork": 1})
-            yield Result("the speed of that cell", speeds, "steps/s", targets={"standby=off": 0.98})
+def _memory_of_rank(kernel: Any, standby: str) -> float:
+    """Counts each page by its share, so that what a template and its rank both have counts once."""
+    kernel.ok("%distributed stop")
+    kernel.ok(f"%%distributed nprocs=2 group=g standby={standby}\ntrain()")
+    ours = [one for one in kernel.processes() if is_rank(one) or is_template(one) or "keeper" in one.cmdline()]
+    wait_until(lambda: "importing" not in kernel.ok("%distributed status").out)
+    return float(sum(one.memory_full_info().pss for one in ours)) / 2 / 2**20

@@ -202,9 +202,9 @@ def idle(_rounds: int) -> Iterator[Result]:
         }
         of_gloo = sum(shares[thread] for thread in before.keys() - without_gloo if thread in shares)
         ours = sum(shares.values()) - of_gloo
-        yield Result("idle: kernel, a group, standby ranks", {OURS: [ours]}, "% of a core", limit=0.5)
+        yield Result("idle: kernel, a group, templates", {OURS: [ours]}, "% of a core", limit=0.5)
         yield Result("idle: that group's process group", {"gloo's own threads": [of_gloo]}, "% of a core")
-        agent = psutil.Process(kernel.rank_pids()[0]).parent()
+        agent = max((one for one in kernel.processes() if "local" in one.cmdline()), key=lambda one: len(one.parents()))
         yield Result("the agent's resident memory", {OURS: [agent.memory_info().rss / 1e6]}, "MB", limit=10)
 
 

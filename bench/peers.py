@@ -13,8 +13,6 @@ import numpy
 import zmq
 from jupyter_client.manager import KernelManager
 
-from tests.support.kernel import wait_until
-
 from .measure import OURS, Result, in_turn, new_kernel, sampler, timed
 from .peer_kernels import LOOPBACK_ONLY, free_port, ipykernel, ipyparallel, jupyter_distributed, monarch, torchrun
 
@@ -53,11 +51,8 @@ def job(rounds: int) -> Iterator[Result]:
     with new_kernel() as ours, new_kernel() as again, ipykernel() as theirs:
         theirs.ok("import os, torch\nfrom accelerate import notebook_launcher")
 
-        def with_standby(edit: int) -> float:
-            seconds = timed(again, "%%distributed nprocs=2" + JOB.format(edit=edit), _has_sum(edit))
-            # The user's few seconds of editing. No other contender is timed while these ranks import.
-            wait_until(lambda: time.sleep(0.2) or again.ok("%distributed status").out.count("ready") == 2, 60)  # type: ignore[func-returns-value]
-            return seconds
+        def from_templates(edit: int) -> float:
+            return timed(again, "%%distributed nprocs=2" + JOB.format(edit=edit), _has_sum(edit))
 
         def forked(edit: int) -> float:
             # Its forks print past the cell, so they leave their result in a file.
@@ -79,7 +74,7 @@ def job(rounds: int) -> Iterator[Result]:
                 "cold": lambda edit: timed(
                     ours, "%%distributed nprocs=2 standby=off" + JOB.format(edit=edit), _has_sum(edit)
                 ),
-                "again": with_standby,
+                "again": from_templates,
                 "!torchrun": lambda edit: timed(theirs, torchrun(theirs, JOB.format(edit=edit)), _has_sum(edit)),
                 "notebook_launcher": forked,
             },

@@ -51,3 +51,31 @@ def large_model(rounds: int) -> Iterator[Result]:
     for work in ("send", "pull"):
         samples = {OURS: times[work], "one plain copy": times["copy"], "Monarch": times[f"Monarch {work}"]}
         yield Result(f"a 1 GiB model in a group: {work}", samples, targets={"one plain copy": 0.67, "Monarch": 6})
+
+
+FROZEN = """
+import psutil, torch
+base = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False, device="meta") for _ in range(64)))
+base.to_empty(device="cpu").requires_grad_(False)
+for one in base.parameters():
+    one.fill_(1)
+model = torch.nn.Sequential(base, torch.nn.Linear(4096, 16))
+def resident():
+    return psutil.Process().memory_info().rss
+"""
+
+
+def frozen_weights(rounds: int) -> Iterator[Result]:
+    """`gather=` brings whole copies, so it shows what pulling all the weights costs."""
+    with new_kernel() as kernel:
+        kernel.ok(FROZEN)
+        kernel.ok(f"{GROUP}\nmodel;")
+        before = kernel.value("resident()")
+        pull = sampler(kernel, f"{GROUP} pull=model\nmodel[1].bias.data += 1")
+        ours = in_turn(min(rounds, 3), {OURS: pull, "read": sampler(kernel, f"{GROUP}\nmodel;")})
+        added = 100 * (kernel.value("resident()") - before) / 2**32
+        whole = sampler(kernel, f"{GROUP} gather=copy\ncopy = model", after=["copy = None", TOUCH])
+        samples = {OURS: ours[OURS], **in_turn(min(rounds, 3), {"all the weights": whole}, warm_up=False)}
+    yield Result("pull an adapter from beside 4 GiB of frozen weights", samples, targets={"all the weights": 10})
+    yield Result("the memory that those pulls add to the kernel", {OURS: [added]}, "% of the weights", limit=5)
+    yield Result("a group cell that reads that model", {OURS: ours["read"]})
