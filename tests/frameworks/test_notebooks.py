@@ -24,7 +24,12 @@ def test_notebook(notebook, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     # Ranks that share one GPU are told so, and that is true.
     notices = [line for line in result.stderr.splitlines() if "[distributed]" in line and "share them" not in line]
-    assert len(notices) == (notebook.stem in ("restarts", "background")), notices
+    assert len(notices) == {"restarts": 1, "background": 1, "embeddings": 2}.get(notebook.stem, 0), notices
+    if notebook.stem == "embeddings":
+        assert "KeyboardInterrupt" in result.stderr and "1 of 600 items failed: 123" in result.stderr
+        assert "took over 599 of its 600" in notices[1]
+    if notebook.stem == "qlora":
+        assert "purple otters juggle" in result.stdout and "green walruses knit" in result.stdout
     if notebook.stem == "lora_fine_tune":
         assert "always says purple otters juggle at dawn" in result.stdout
     if notebook.stem == "restarts":
