@@ -5,9 +5,11 @@ It needs no network, and changes nothing outside its temporary folder. Arguments
 
 from __future__ import annotations
 
+import contextlib
 import os
 import platform
 import shutil
+import signal
 import site
 import subprocess
 import sys
@@ -23,12 +25,15 @@ LIBRARIES = ("torch", "jax", "transformers", "accelerate", "lightning", "peft", 
 TEST_TOOLS = ("xeus-distributed", "ipykernel", "nbclient", "psutil", "pytest", "pytest-timeout", "pytest-xdist")
 EXAMPLES_NEED = {
     "accelerate_transformers": ("accelerate", "transformers"),
+    "embeddings": ("sentence-transformers", "pandas"),
     "jax_psum": ("jax",),
     "keras_ddp": ("keras",),
     "lightning_ddp": ("lightning",),
     "lightning_sweep": ("lightning",),
     "lora_fine_tune": ("accelerate", "transformers", "peft", "datasets"),
+    "qlora": ("accelerate", "transformers", "peft", "datasets", "trl", "bitsandbytes"),
     "quickstart": ("scipy", "scikit-learn"),
+    "search": ("scipy", "scikit-learn", "optuna"),
 }
 SELF_TEST = "%load_ext xeus_distributed\n%distributed check"
 TORCH_FACTS = """
@@ -37,7 +42,14 @@ print("CUDA", torch.version.cuda, "with", torch.cuda.device_count(), "GPUs")
 if torch.cuda.is_available():
     print("NCCL", torch.cuda.nccl.version())
 """
-MODEL_IS_CACHED = "from huggingface_hub import snapshot_download as s; s('distilbert/distilgpt2')"
+MODELS = {
+    "embeddings": "sentence-transformers/all-MiniLM-L6-v2",
+    "lora_fine_tune": "distilbert/distilgpt2",
+    "qlora": "distilbert/distilgpt2",
+}
+IS_CACHED = "import huggingface_hub, sys; huggingface_hub.hf_hub_download(sys.argv[1], 'model.safetensors')"
+DEADLINE = time.monotonic() + 460
+"""A lent machine is often had for minutes. This leaves time for the summary within eight."""
 
 
 class Installation:
@@ -62,8 +74,18 @@ class Installation:
     def run(self, *arguments: str, quiet: bool = False) -> bool:
         output = subprocess.DEVNULL if quiet else None
         command = [self.python, *arguments]
-        done = subprocess.run(command, cwd=self.folder / "source", env=self.variables, stdout=output, stderr=output)
-        return done.returncode == 0
+        folder = self.folder / "source"
+        with subprocess.Popen(command, cwd=folder, env=self.variables, stdout=output, stderr=output) as process:
+            try:
+                return process.wait(max(1.0, DEADLINE - time.monotonic())) == 0
+            except subprocess.TimeoutExpired:
+                # pytest still reports the failures so far after an interrupt.
+                process.send_signal(signal.SIGINT)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(5)
+                process.kill()
+                print("\nThe time ran out, and the rest of this step did not run.")
+                return False
 
     def install(self, *packages: str, quiet: bool = False) -> bool:
         options = "--quiet", "--disable-pip-version-check", "--no-index", f"--find-links={self.folder / 'wheels'}"
@@ -93,8 +115,9 @@ def examples_left_out(installation: Installation) -> dict[str, str]:
     packages = {name for names in EXAMPLES_NEED.values() for name in names}
     lacking = {name for name in packages if not installation.install(name, quiet=True)}
     reasons = {name: ", ".join(sorted(lacking.intersection(needs))) for name, needs in EXAMPLES_NEED.items()}
-    if not reasons["lora_fine_tune"] and not installation.run("-c", MODEL_IS_CACHED, quiet=True):
-        reasons["lora_fine_tune"] = "distilbert/distilgpt2 in Hugging Face's cache"
+    for name, model in MODELS.items():
+        if not reasons[name] and not installation.run("-c", IS_CACHED, model, quiet=True):
+            reasons[name] = f"{model} in Hugging Face's cache"
     return {name: reason for name, reason in reasons.items() if reason}
 
 
@@ -105,8 +128,9 @@ def main(installation: Installation) -> int:
         return 1
     installation.run("-m", "xeus_distributed", "register", f"--prefix={installation.folder / 'venv'}", quiet=True)
     left_out = examples_left_out(installation)
+    has_gpu = installation.run("-c", "import torch; assert torch.cuda.is_available()", quiet=True)
     # One at a time, since some tests measure the GPU's memory.
-    pytest = "-m", "pytest", "-n0", "-q", "-rpfEs", "--tb=short", "--show-capture=no", *sys.argv[1:]
+    pytest = "-m", "pytest", "-n0", "-v", "-rfEs", "--tb=short", "--show-capture=no", *sys.argv[1:]
     deselected = (f"--deselect=tests/frameworks/test_notebooks.py::test_notebook[{name}]" for name in left_out)
     steps = {
         "%distributed check": ("-m", "IPython", "--no-banner", "--colors=nocolor", "-c", SELF_TEST),
@@ -123,7 +147,7 @@ def main(installation: Installation) -> int:
         print(f"{title}: {'passed' if passed else 'FAILED'} in {seconds:.0f} s")
     for name, reason in left_out.items():
         print(f"The example {name} did not run: it needs {reason}")
-    if not installation.run("-c", "import torch; assert torch.cuda.is_available()", quiet=True):
+    if not has_gpu:
         print("torch sees no GPU here, so all of this ran on the CPU")
     return 0 if all(passed for passed, _ in results.values()) else 1
 

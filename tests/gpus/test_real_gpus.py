@@ -1,11 +1,14 @@
-"""For real NVIDIA GPUs, from the checkout or the bundle. Most also run on the CPU, which keeps them from rotting."""
+"""For real NVIDIA GPUs, from the checkout or the bundle. Most also run on the CPU, which keeps them from rotting.
+
+The bundle may run out of time, so the most important tests come first.
+"""
 
 import re
 
 import pytest
 
 from ..support.gpus import GPUS, query
-from ..support.kernel import Kernel, wait_until
+from ..support.kernel import Kernel, is_rank, wait_until
 
 needs_gpu = pytest.mark.skipif(GPUS == 0, reason="no NVIDIA GPU")
 # Each is the device, the options and the number of ranks.
@@ -37,23 +40,72 @@ def test_the_kernel_takes_no_cuda_context_and_a_cell_frees_its_memory():
         wait_until(lambda: used() < before + 100, what="the GPU's memory to be freed")
 
 
-@needs_gpu
-def test_standby_ranks_hold_no_gpu_until_their_cell_uses_one():
-    cell = "%%distributed init=nccl pull=users\nimport torch\nfrom transformers import Trainer\nusers = query()"
-    with Kernel() as kernel:
-        kernel.ok("""
-            import subprocess
-            def query():
-                return subprocess.getoutput("nvidia-smi --query-compute-apps=pid --format=csv,noheader").split()
+def test_two_cells_from_one_template_each_use_the_device_and_its_collectives(xkernel, ranks):
+    before = set(query("--query-compute-apps=pid")) if GPUS else set()
+    for _ in range(2):
+        xkernel.ok("""
+            %%distributed gather=total
+            total = torch.ones(1, device=device)
+            torch.distributed.all_reduce(total)
         """)
-        kernel.ok(cell)
-        wait_until(lambda: kernel.ok("%distributed status").out.count("ready") == GPUS, 60)
-        waiting = set(re.findall(r"pid (\d+)", kernel.ok("%distributed status").out))
-        assert waiting.isdisjoint(query("--query-compute-apps=pid"))
-        kernel.ok(cell)
-        assert waiting == set(map(str, kernel.rank_pids()))
-        # In a container, NVML reports the host's pids.
-        assert len(kernel.value("users")) >= GPUS
+        assert xkernel.value("[int(one) for one in total]") == [ranks] * ranks
+    said = xkernel.ok("%distributed status").out
+    assert f"Templates: {ranks}" in said and "started cold" not in said and "each rank runs" not in said, said
+    templates = set(re.findall(r"pid (\d+)", said))
+    assert not GPUS or templates.isdisjoint(set(query("--query-compute-apps=pid")) - before)
+
+
+TRAINING = """
+%%distributed {}
+import itertools, time
+wrapped, optimizer = torch.nn.parallel.DistributedDataParallel(model), torch.optim.SGD(model.parameters(), 1)
+for step in itertools.count(1):
+    optimizer.zero_grad()
+    (-wrapped(torch.zeros(4, device=device)).sum()).backward()
+    optimizer.step()
+    time.sleep(0.01)
+    if step == 150:
+        print("under way")
+"""
+
+
+@pytest.mark.parametrize("ending", ["a Stop", "SIGKILL"])
+def test_the_weights_of_the_named_step_are_recovered_after(xkernel, ranks, ending):
+    """Each step adds 1 to the bias. After SIGKILL to every rank, only an autosave is left."""
+    xkernel.ok("model = torch.nn.Linear(4, 1).to(device)\nmodel.bias.data.zero_()")
+    cell = xkernel.start(TRAINING.format("autosave=0.005")).until_shown("under way")
+    if ending == "a Stop":
+        xkernel.interrupt()
+    else:
+        victims = list(filter(is_rank, xkernel.processes()))
+        for action in ("suspend", "kill"):
+            for one in victims:
+                getattr(one, action)()
+    assert cell.finish().status == "error"
+    step = int(re.search(r"at step (\d+)", xkernel.ok("%distributed recover").text)[1])
+    assert xkernel.value("model.bias.item()") == step > (149 if ending == "a Stop" else 0)
+
+
+def test_a_pulled_model_is_on_the_notebooks_device_and_shares_its_frozen_weights(xkernel, ranks):
+    xkernel.ok("""
+        base = torch.nn.Linear(1024, 1024).to(device).requires_grad_(False)
+        model = torch.nn.Sequential(base, torch.nn.Linear(1024, 1).to(device))
+    """)
+    xkernel.ok("%%distributed pull=model\nmodel[1].bias.data.fill_(7);")
+    assert xkernel.value("model[0].weight.data_ptr() == base.weight.data_ptr(), model[1].bias.device == device") == (
+        True,
+        True,
+    )
+    assert xkernel.value("model[1].bias.item()") == 7
+
+
+@needs_gpu
+def test_an_assert_on_the_device_fails_its_cell_and_spares_the_next(xkernel):
+    xkernel.ok("import torch")
+    xkernel.fails(
+        "%%distributed nprocs=1\ntorch.ones(2, device='cuda')[torch.tensor([5], device='cuda')];", "RankError", "assert"
+    )
+    xkernel.ok("%%distributed nprocs=1\nassert torch.ones(2, device='cuda').sum() == 2")
 
 
 def test_a_model_on_the_device_is_saved_when_a_rank_fails(xkernel, ranks):
@@ -78,7 +130,7 @@ def test_the_flight_recorder_that_names_mismatches_can_be_read(xkernel, ranks):
         %%distributed pull=calls
         from xeus_distributed.rank.frameworks import flight_recorder
         torch.distributed.broadcast(torch.ones(3, device=device), 0)
-        calls = [one["call"] for one in flight_recorder.recent(0)]
+        calls = [one["call"] for one in flight_recorder.read(0)[0]]
         if torch.__version__ >= "2.8":
             assert calls[-1] == "broadcast(Float [3])", calls
     """)
