@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from typing import TYPE_CHECKING
 
-from .common.installed import is_installed_file
+from .common.tracebacks import render
 
 if TYPE_CHECKING:
     from ._core import Failure
-
-_FRAME = re.compile(r' +(?:\| +)?(?:File "(?P<file>.*)"|Cell(?: In\[\d+\])?), line \d+')
 
 
 class RankError(RuntimeError):
@@ -73,16 +70,3 @@ def error_of(failure: Failure, lead: str = "") -> RankError:
         remote_traceback=failure.remote_traceback,
         details=failure.details,
     )
-
-
-def render(name: str, headline: str, details: str) -> list[str]:
-    """What IPython shows in place of a traceback through the launcher."""
-    lines, is_after_own_frame = [], False
-    for line in details.splitlines():
-        frame = _FRAME.match(line)
-        is_own_frame = frame is not None and not is_installed_file(frame["file"] or "") and "<frozen" not in line
-        is_own_code = is_after_own_frame and frame is None and line.startswith("    ")
-        # The user's own frames stand out from the libraries' around them.
-        lines.append(f"\x1b[{'32' if is_own_frame else '1'}m{line}\x1b[0m" if is_own_frame or is_own_code else line)
-        is_after_own_frame = is_own_frame
-    return [*lines, f"\x1b[31m{name}\x1b[0m: {headline}"]

@@ -1,0 +1,76 @@
+"""A rank's traceback as the cell shows it: the user's lines stand out, and the libraries' frames are folded."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from .installed import is_installed_file
+
+_FRAME = re.compile(r'(?P<indent> +(?:\| +)?)(?:File "(?P<file>.*)"|Cell(?: In\[\d+\])?), line \d+')
+_START = re.compile(r"^\[(?:rank|trial)s? [\d, -]+\] ", re.MULTILINE)
+
+
+class _Part(NamedTuple):
+    """A frame with its source lines, or one line of anything else."""
+
+    lines: list[str]
+    frame: re.Match[str] | None
+
+    @property
+    def is_of_library(self) -> bool:
+        file = (self.frame and self.frame["file"]) or ""
+        return is_installed_file(file) or file.startswith("<frozen")
+
+
+def render(name: str, headline: str, details: str) -> list[str]:
+    """What IPython shows in place of a traceback through the launcher."""
+    lines: list[str] = []
+    parts = _parts_of(_without_error(details, headline))
+    runs = [list(run) for _, run in itertools.groupby(parts, lambda part: part.is_of_library)]
+    for run, following in itertools.zip_longest(runs, runs[1:]):
+        if run[0].is_of_library:
+            lines += _folded(run, has_raised=following is None or following[0].frame is None)
+        else:
+            lines += (line for part in run for line in _coloured(part))
+    return [*lines, f"\x1b[31m{name}\x1b[0m: {headline}"]
+
+
+def _without_error(details: str, headline: str) -> str:
+    """The headline ends with the error. Among several tracebacks, each keeps its own."""
+    error = f"\n{headline.partition(' failed: ')[2]}\n"
+    before, found, after = details.rpartition(error)
+    return f"{before}\n{after}" if found and error.strip() and len(_START.findall(details)) == 1 else details
+
+
+def _parts_of(details: str) -> list[_Part]:
+    parts: list[_Part] = []
+    for line in details.splitlines():
+        frame, above = _FRAME.match(line), parts[-1].frame if parts else None
+        if frame is None and above is not None and line.startswith(f"{above['indent']}  "):
+            parts[-1].lines.append(line)
+        else:
+            parts.append(_Part([line], frame))
+    return parts
+
+
+def _folded(run: list[_Part], has_raised: bool) -> list[str]:
+    hidden = run[:-1] if has_raised else run
+    if len(hidden) < 2:
+        return [line for part in run for line in part.lines]
+    frames = [part.frame for part in hidden if part.frame is not None]
+    packages = dict.fromkeys((re.findall(r"-packages/(\w+)", one["file"]) or ["Python"])[-1] for one in frames)
+    fold = f"{frames[0]['indent']}\x1b[2m… {len(hidden)} frames in {', '.join(packages)}\x1b[0m"
+    return [fold, *(run[-1].lines if has_raised else ())]
+
+
+def _coloured(part: _Part) -> Iterator[str]:
+    first, *rest = part.lines
+    if part.frame is not None:
+        yield f"\x1b[32m{first}\x1b[0m"
+        yield from (f"\x1b[1m{line}\x1b[0m" for line in rest[:1])
+        yield from rest[1:]
+    else:
+        yield f"\x1b[1;32m{first}\x1b[0m" if "%distributed recover" in first else first

@@ -1,0 +1,51 @@
+"""What a cell leaves out or joins, so that it reads no worse than a plain cell."""
+
+D = "%%distributed nprocs=2"
+TRAINER = """
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+rows = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 16
+model = GPT2LMHeadModel(GPT2Config(vocab_size=16, n_embd=16, n_layer=1, n_head=2))
+def train():
+    settings = TrainingArguments(
+        "out", max_steps=4, logging_steps=1, eval_strategy="steps", eval_steps=2, use_cpu=True, report_to=[],
+        save_strategy="no",
+    )
+    return Trainer(model, settings, train_dataset=rows, eval_dataset=rows).train()
+"""
+
+
+def test_a_trainer_shows_one_result_and_a_table_and_its_log_keeps_the_rest(xkernel):
+    xkernel.ok(TRAINER)
+    cell = xkernel.ok(f"{D} logs=logs\ntrain()")
+    assert cell.out == "" and cell.saved_text.count("TrainOutput") == 1 and "[ranks 0-1] TrainOutput" in cell.saved_text
+    table = [line.split() for line in cell.panel.splitlines()[-3:]]
+    assert table[0] == ["step", "loss", "eval_loss"] and [row[0] for row in table[1:]] == ["2", "4"]
+    charts = [line.split()[0] for line in cell.panel.splitlines() if "at step" in line]
+    assert charts[:2] == ["loss", "eval_loss"] and cell.panels[-1]["text/html"].count("<img") == len(charts) - 1
+    assert (xkernel.folder / "logs" / "rank-0.stdout").read_text().count("'grad_norm'") == 4
+    plain = xkernel.ok(f"{D} view=plain\ntrain()")
+    assert plain.out.count("'grad_norm'") == 4 and plain.saved_text.count("TrainOutput") == 2
+
+
+def test_losses_and_rewards_come_first_among_too_many_charts(xkernel):
+    report = "__import__('xeus_distributed').report(**{f'm{n}': 1 for n in range(20)}, reward=1, loss=2)"
+    lines = xkernel.ok(f"{D}\n{report}").panel.splitlines()
+    assert [line.split()[0] for line in lines if "at step" in line][:3] == ["reward", "loss", "m0"]
+
+
+def test_a_failure_in_a_library_shows_the_users_lines_and_the_error_once(xkernel):
+    xkernel.ok("import json, xeus_distributed\ndef read(file):\n    return json.load(file)")
+    cell = xkernel.fails(f"{D}\nread(__import__('io').StringIO('x'))", "RankError", "return json.load(file)")
+    assert "… 3 frames in Python" in cell.traceback and cell.traceback.count("Expecting value: line 1") == 1
+    assert "in raw_decode" in cell.traceback and "in loads" not in cell.traceback
+    assert "in loads" in xkernel.value("__import__('sys').last_value.remote_traceback")
+
+
+def test_the_panel_agrees_with_the_text_about_who_failed(xkernel):
+    cell = xkernel.fails(
+        f"{D} init=gloo\nimport os, time, torch.distributed as d\nif rank: time.sleep(2.1); os._exit(3)\nd.barrier()",
+        "RankError",
+        "rank 0 only stopped because rank 1 failed",
+    )
+    assert "1 failed, 1 stopped" in cell.panel
