@@ -60,6 +60,7 @@ dependencies:
   - clang-tools=22
   - clangxx=22
   - compiler-rt=22
+  - mkdocs
   - mypy
   - ruff
   # Packaging
