@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from ..support.jobs import rows, wait_for_state
-from ..support.kernel import Kernel
+from ..support.kernel import Kernel, wait_until
 
 OWNER, OTHER = 61001, 61002
 TRY_ALL = """
@@ -55,8 +55,8 @@ def test_a_second_user_can_read_nothing_and_connect_to_nothing():
             if path.is_symlink() and "memfd:xeus" in str(path.readlink())
         ]
         private = [
-            next(kernel.temp.glob(f"xdist-*/{name}"))
-            for name in ("job*/cell_*.py", "job*/socket", "logs*/rank-0.stdout")
+            wait_until(lambda name=name: next(kernel.temp.glob(f"xdist-*/{name}"), None))
+            for name in ("job*/cell_*.py", "job*/socket", "logs*/rank-0.stdout", "template*.state")
         ]
         targets = [*private, memory[0], kernel.folder / "kept" / "rank-0.stdout"]
         for user, outcome in ((OWNER, "allowed"), (OTHER, "refused")):

@@ -42,7 +42,7 @@ def private_names_in_our_source():
     # _replace is a named tuple's public method. The rest are ours, or parts of public names.
     return {name for name in used - own if re.fullmatch(r"_[A-Za-z]\w*[^_]", name)} - {
         "_replace", "_core", "_cell_code", "_xeus_distributed", "_sdp", "_sdp_enabled", "_enabled",
-        "_time", "_runtime", "_per_second", "_limit", "_descriptor",
+        "_time", "_runtime", "_per_second", "_limit", "_descriptor", "_call", "_item", "_items", "_returned",
     }  # fmt: skip
 
 

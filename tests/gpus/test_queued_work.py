@@ -47,6 +47,7 @@ def test_a_rescue_keeps_the_weights_from_before_the_lost_collective(kernel, upda
         f"""
         {GROUP}
         optimizer = torch.optim.SGD(model.parameters(), 1)
+        dist.barrier()
         for step in range(3):
             assert (rank, step) != (1, 2), "planted"
             gradients(model)
@@ -173,7 +174,7 @@ def test_the_process_group_has_the_notebooks_mode_a_cpu_back_end_and_a_recorder(
 def test_a_rank_that_hangs_gives_its_profile(kernel):
     cell = kernel.start(f"""
         {FRESH} profile=hang.json
-        print("begun")
+        print("begun", torch.ones(2).sum().item())
         time.sleep(600 * rank)
         gradients(model)
         model.bias.grad.item()
@@ -209,9 +210,9 @@ def test_the_gpus_generator_arrives_whether_it_was_seeded_alone_or_drawn_from():
 def test_a_group_copies_nothing_from_a_gpu_to_learn_that_a_model_is_unchanged(kernel):
     kernel.ok("large = on_gpu(torch.nn.Linear(512, 512))")
     kernel.ok(f"{GROUP}\nlarge;\nassert gpu.bytes_to_host < 1000")
-    kernel.ok("gpu.bytes_to_host = 0")
+    before = kernel.value("gpu.bytes_to_host")
     kernel.ok(f"{GROUP}\nlarge;")
-    assert kernel.value("gpu.bytes_to_host") < 1000
+    assert kernel.value("gpu.bytes_to_host") < before + 1000
     kernel.ok("large.weight.data[511, 511] = 7")
     kernel.ok(f"{GROUP}\nassert large.weight[511, 511].item() == 7")
 

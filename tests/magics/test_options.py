@@ -20,7 +20,7 @@ def test_words_for_off_make_no_group_job_or_file(xkernel):
     line = "group=off background={wanted} profile=OFF logs=no setup=False hosts=false python=None slurm=off pull=x"
     xkernel.ok(f"%%distributed {line}\nx = rank + 1")
     assert xkernel.value("x") == 1 and set(xkernel.folder.iterdir()) == before
-    assert "No groups" in xkernel.ok("%distributed status").out and not jobs.rows(xkernel)
+    assert "Group" not in xkernel.ok("%distributed status").out and not jobs.rows(xkernel)
     xkernel.ok("%%distributed hosts=off group=no logs=off into=off pull=no\nno = 5")
     assert xkernel.value("no") == 5
 

@@ -128,7 +128,7 @@ def test_a_background_job_outlives_the_kernel_takes_inner_cells_and_restarts(ker
 @pytest.mark.parametrize("cluster", [Ssh], indirect=True)
 def test_a_stop_between_two_attempts_starts_no_other(kernel):
     cell = kernel.start("""
-        %%distributed restarts=1
+        %%distributed restarts=1 standby=off
         print("ready", rank, os.getppid(), os.getpid())
         time.sleep(600 * rank)
     """).until_shown("ready", 2)

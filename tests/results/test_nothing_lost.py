@@ -41,8 +41,8 @@ def test_what_a_failed_cell_trained_can_be_recovered(xkernel, group, options, en
         class Unbuildable:
             def __reduce__(self): return int, ("not a number",)
         def meet():
-            open(f"{os.getppid()}.{rank}", "w")
-            while not os.path.exists(f"{os.getppid()}.{1 - rank}"): time.sleep(0.01)
+            open(f"{os.environ['TORCHELASTIC_RUN_ID']}.{rank}", "w")
+            while not os.path.exists(f"{os.environ['TORCHELASTIC_RUN_ID']}.{1 - rank}"): time.sleep(0.01)
     """)
     cell = f"{D} group={group} {options}\nmodel['steps'] += 5\nmeet()\n{ending}"
     xkernel.fails(cell, "RankError", "%distributed recover")

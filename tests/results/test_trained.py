@@ -240,7 +240,7 @@ def test_a_store_without_room_says_so_early_and_leaves_out_frozen_weights():
         cell = "optimizer = torch.optim.SGD(model[1].parameters(), 1)\nstep(model, optimizer)\n1 / 0"
         kernel.fails(f"%%distributed nprocs=1 pull=model\n{cell}", "RankError", "will not fit", "saved `model`")
         kernel.restart()
-        assert "no room for its frozen weights" in kernel.ok("%distributed recover").out
+        assert "saved without its frozen weights" in kernel.ok("%distributed recover").out
         kernel.ok(f"{TRAIN}torch.manual_seed(0)\n{build}\nimport copy\nplain = copy.deepcopy(model)")
         kernel.ok(
             "step(plain, torch.optim.SGD(plain[1].parameters(), 1))\n%distributed recover\nassert same(model, plain)"

@@ -104,7 +104,10 @@ def test_logging_warnings_and_plot_settings_hold_in_ranks(own_kernel):
     kernel.ok("import threading\nlog.handlers[0].guard = threading.Lock()")
     for options in ("", "group=g", "group=g"):
         kernel.fails(cell.format(options), "UsageError", "the logger train's handler cannot reach the ranks", "setup=")
-    kernel.ok("%%distributed nprocs=1\nimport sys\nassert not {'matplotlib', 'numpy', 'IPython'} & set(sys.modules)")
+    kernel.ok(
+        "%%distributed nprocs=1 standby=off\nimport sys\n"
+        "assert not {'matplotlib', 'numpy', 'IPython'} & set(sys.modules)"
+    )
 
 
 def test_jax_keeps_64_bits_where_the_notebook_asked_for_them():

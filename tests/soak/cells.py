@@ -23,12 +23,13 @@ FAULTS = (
     "full disk",
     "no descriptors",
 )
-# While the notebook pickles, its only processes are templates, so every fault has something to hit.
+# While the notebook pickles, its only processes are templates, and there is no agent to kill.
 PAIRS = [
     (moment, fault)
     for moment in MOMENTS
     for fault in FAULTS
-    if (moment, fault) not in {("spawn", "exception"), ("standby", "exception")}
+    if (moment, fault)
+    not in {("spawn", "exception"), ("standby", "exception"), ("standby", "kill agent"), ("pickling", "kill agent")}
 ]
 CELL = """
 %%distributed nprocs=2 gather=answer {options}

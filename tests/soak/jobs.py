@@ -164,7 +164,7 @@ class Round:
         if ending != "not started":
             kernel.ok("%distributed forget soak")
         assert kernel.value("precious == list(range(100))"), "the notebook's variable has changed"
-        wait_until(lambda: not [path for path in kernel.temp.glob("xdist-*/*") if not path.name.startswith("logs")])
+        wait_until(lambda: all(path.name.startswith(("logs", "template")) for path in kernel.temp.glob("xdist-*/*")))
         for one in (kernel, self.other):
             one.cells.clear()
             one.updates.clear()

@@ -4,10 +4,10 @@ import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 
 from ..support.kernel import WITH_500_MB, Kernel, is_gone, wait_until
+from ..support.training import has_in_command
 
 ERROR = "(lambda e: (e.rank, e.exit_code, e.signal))(__import__('sys').last_value)"
 READY = 'print("ready")'
@@ -182,10 +182,16 @@ def test_a_killed_agent_ends_the_cell_and_its_ranks(xkernel, generation):
     cell = xkernel.start(WITH_CHILDREN + "    import os; print(os.getpid()); time.sleep(600)").until(
         lambda cell: len(cell.lines) == 4
     )
-    rank = psutil.Process(int(cell.lines[0].split()[-1]))
-    rank.parents()[generation - 1].kill()
+    agents = [one for one in xkernel.processes() if has_in_command(one, "agent local")]
+    sorted(agents, key=lambda one: -len(one.parents()))[generation - 1].kill()
     assert cell.finish(10).ename == "RankError" and "agent" in cell.text and "SIGKILL" in cell.text
-    assert xkernel.leftovers() == []
+    wait_until(lambda: xkernel.leftovers() == [])
+
+
+def test_a_rank_dies_with_its_keeper(xkernel):
+    cell = xkernel.start("%%distributed nprocs=1\nimport os, time\nprint('under', os.getppid())\ntime.sleep(600)")
+    os.kill(int(cell.until_shown("under").out.split()[-1]), signal.SIGKILL)
+    assert cell.finish(10).ename == "RankError" and "rank 0 died of SIGKILL" in cell.text
 
 
 def test_a_cgroups_counters_confirm_running_out_of_memory_and_refuse_large_data():

@@ -27,18 +27,17 @@ def profiling(folder: str, hand_over: Callable[[bytes], None], stop: Stop) -> It
             if stop.was_asked.is_set() and not stop.is_handling:
                 collectives.abort_if_stuck()
 
+    profiler.start()
     threading.Thread(target=free_main_thread, daemon=True).start()
     try:
-        with profiler:
-            try:
-                yield
-            except BaseException:
-                # Closing the profiler waits for the GPU, which may be waiting for a peer that will never come.
-                collectives.abort_if_stuck()
-                raise
-            finally:
-                has_left.set()
+        yield
+    except BaseException:
+        # Stopping the profiler waits for the GPU, which may be waiting for a peer that will never come.
+        collectives.abort_if_stuck()
+        raise
     finally:
+        has_left.set()
+        profiler.stop()
         path = Path(folder, f"trace-{os.getpid()}.json")
         profiler.export_chrome_trace(str(path))
         hand_over(zlib.compress(path.read_bytes(), 1))

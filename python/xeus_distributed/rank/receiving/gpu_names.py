@@ -50,12 +50,14 @@ def _settings(top: dict[str, Any]) -> Iterator[tuple[Any, Callable[[Any], object
             continue
         seen.add(id(value))
         for key, part, replace in _parts(value):
-            if type(part) is str and "device" in str(key).lower():
+            # A key can be a tensor, whose text would wait for its GPU.
+            key = key if isinstance(key, str) else ""
+            if type(part) is str and "device" in key.lower():
                 yield part, replace
             elif key == "hf_device_map":
                 # A model's own map has been placed together with its weights.
                 continue
-            elif type(part) is dict and "device_map" in str(key):
+            elif type(part) is dict and "device_map" in key:
                 yield from ((gpu, replace_gpu) for _, gpu, replace_gpu in _parts(part))
             elif not isinstance(part, str | int | float | None):
                 pending.append(part)
