@@ -169,3 +169,46 @@ def test_maps_in_trials_background_jobs_and_other_maps(notebook):
     notebook.ok(f"{D} background=job pull=got\ngot = xd.map(str, range(3))")
     notebook.ok("%distributed attach job")
     assert notebook.value("got") == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("scale", ["1 + 99 * again", "torch.nn.Parameter(torch.tensor(1.0 + 99 * again))"])
+def test_a_restart_takes_nothing_from_a_function_that_read_other_values(notebook, scale):
+    notebook.ok(f"""
+        {D} restarts=1 pull=got
+        {"import torch" * ("torch" in scale)}
+        again = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        scale = {scale}
+        def predict(item):
+            return int(item * scale)
+        got = xd.map(predict, [1, 2, 3])
+        assert again
+    """)
+    assert notebook.value("got") == [100, 200, 300]
+
+
+def test_a_call_takes_nothing_from_a_call_with_other_settings(notebook):
+    notebook.ok("""
+        @xd.distributed(nprocs=1)
+        def evaluate(scale, items):
+            return xd.map(lambda x: scale // x, items, resume=True)
+    """)
+    notebook.fails("evaluate(1, [1, 0])", "RankError", "1 of 2 items failed")
+    assert notebook.value("evaluate(100, [1, 2])") == [100, 50]
+    assert "took over 1 of its 2" in notebook.ok("evaluate(1, [1, 2])").err
+
+
+def test_a_batch_is_never_tried_again_as_a_failed_call_has_left_it(notebook):
+    notebook.ok("""
+        import numpy, pandas
+        def halve(batch):
+            for row in batch:
+                row /= 2
+            if len(batch) > 2:
+                raise MemoryError
+            return batch
+        rows = numpy.full((4, 1), 2.0)
+    """)
+    assert notebook.value("xd.map(halve, rows, 4).tolist()") == [[1]] * 4
+    notebook.fails("xd.map(halve, list(rows), 4)", "MapError", "4 of 4 items failed")
+    notebook.fails("xd.map(lambda x: (x, x), rows, 2)", "ValueError", "a tuple of columns")
+    assert notebook.value("xd.map(lambda row: row.id, pandas.DataFrame({'id': [2**60 + 1], 'x': 0.5}))") == [2**60 + 1]

@@ -32,10 +32,24 @@ class Items:
         self._has_slices = isinstance(items, list | tuple | range) or hasattr(items, "shape")
 
     def one(self, position: int) -> Any:
+        if instance_of(self._items, "pandas", "DataFrame") and self._items.dtypes.nunique() > 1:
+            # pandas would turn a row's whole numbers into floats, which cannot hold a long id.
+            return self._by_position[position : position + 1].astype(object).iloc[0]
         return self._by_position[position]
 
     def part(self, start: int, stop: int) -> Any:
-        return self._by_position[start:stop] if self._has_slices else list(map(self.one, range(start, stop)))
+        """An array's slice is copied, so that a call which changes it and then fails can be tried again."""
+        if not self._has_slices:
+            return list(map(self.one, range(start, stop)))
+        part = self._by_position[start:stop]
+        if instance_of(part, "torch", "Tensor"):
+            return part.clone()
+        return part.copy() if self._is_pandas or instance_of(part, "numpy", "ndarray") else part
+
+    def have_changed(self, start: int, digests: array.array[int]) -> bool:
+        """Whether a call has changed the objects in a list, which `part` does not copy."""
+        is_list = isinstance(self._items, list | tuple)
+        return is_list and list(map(_digest_of, self._items[start : start + len(digests)])) != list(digests)
 
     def digests(self) -> array.array[int]:
         return array.array("Q", map(_digest_of, self._contents()))

@@ -85,6 +85,10 @@ class Journal:
         with contextlib.suppress(OSError, _core.Refusal):
             (self.folder / name).rename(self.folder / new_name)
 
+    def note_function(self, digest: str) -> None:
+        with contextlib.suppress(OSError, _core.Refusal):
+            (self.folder / "function").write_text(digest)
+
     def mark_finished(self) -> None:
         with contextlib.suppress(OSError, _core.Refusal):
             (self.folder / "finished").touch()

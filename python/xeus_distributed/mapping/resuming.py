@@ -20,14 +20,19 @@ from .team import Team
 _TAKEN = "taken"
 
 
-def find(team: Team, key: str, occurrence: int, only_own_run: bool) -> Path | None:
-    """The latest map that was called as this one is. A finished one counts only where it cannot be another call's."""
+def find(team: Team, key: str, occurrence: int, only_own_run: bool, function: str) -> Path | None:
+    """The latest map that was called as this one is. A finished one counts only where it cannot be another call's.
+
+    An earlier attempt's map counts only if its `function` was the same, since a restart may have come to another model.
+    """
     own_run, found = None, []
     with contextlib.suppress(OSError, _core.Refusal):
         own_run = Path(team.run_folder()) if team.attempt else None
     for folder in (one for store in team.stores() for one in Path(store).glob(f"*/maps/{key}.{occurrence}.*")):
         with contextlib.suppress(OSError):
             is_own = folder.parents[1].resolve() == own_run
+            if is_own and (folder / "function").read_text() != function:
+                continue
             is_one_of_several = occurrence > 0 or any(folder.parent.glob(f"{key}.1.*"))
             may_be_another = is_one_of_several and (folder / "finished").exists()
             if times := [one.stat().st_mtime_ns for one in folder.glob("*.batches") if one.stat().st_size]:

@@ -31,6 +31,12 @@ def problem_with(rows: Any, count: int) -> str:
     if kind == "dict" and rows:
         found = ((key, problem_with(one, count)) for key, one in rows.items())
         return next((f"{problem} under {key!r}" for key, problem in found if problem), "")
+    if (
+        isinstance(rows, tuple)
+        and len(rows) > 1
+        and all(_kind_of(one) and not problem_with(one, count) for one in rows)
+    ):
+        return "a tuple of columns, in place of a dict of them,"
     if kind in ("", "dict") or getattr(rows, "ndim", 1) == 0:
         return f"a {type(rows).__name__} that has no rows"
     return "" if len(rows) == count else f"{len(rows)} row{'s' * (len(rows) != 1)}"

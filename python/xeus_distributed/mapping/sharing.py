@@ -17,6 +17,7 @@ from typing import Any
 
 from .. import _core
 from ..common import notices
+from ..transfer import fingerprints
 from . import bar, outcome, resuming
 from .alone import Alone
 from .items import Items
@@ -68,6 +69,7 @@ class _Map:
         self._key = hashlib.blake2b(
             ascii([team.scope(), label, batch_size is None]).encode(), digest_size=8
         ).hexdigest()
+        self._digest_of_function = ""
         self._occurrence = team.calls[self._key]
         team.calls[self._key] += 1
         self._journal = Journal(team, self._key, self._occurrence)
@@ -89,6 +91,10 @@ class _Map:
         neighbours = [rank for rank, facts in everyone.items() if facts["node"] == team.node]
         self._journal.other_nodes = [rank for node, rank in leaders.items() if node != team.node]
         is_first, is_leader = team.rank == min(everyone), team.rank == leaders[team.node]
+        if is_first and team.may_restart:
+            found = fingerprints.of(self._function, samples_weights=True)
+            self._digest_of_function = (found.contents + found.weights).hex()
+            self._journal.note_function(self._digest_of_function)
         missing = self._take_over(digests, is_first, is_leader, resume) if resume or team.attempt else [[0, count]]
         taken_over = count - sum(stop - start for start, stop in missing)
         worker = Worker(self._function, self._items, digests, self._batch_size, self._journal)
@@ -113,7 +119,9 @@ class _Map:
         team, found = self._team, dict[str, Any]()
         if is_first:
             has_result, is_used_up = bytearray(len(digests)), False
-            if (folder := resuming.find(team, self._key, self._occurrence, not resume)) is not None:
+            if (
+                folder := resuming.find(team, self._key, self._occurrence, not resume, self._digest_of_function)
+            ) is not None:
                 has_result, is_used_up = resuming.take_over(folder, digests, self._journal)
                 notices.say(
                     f"map took over {sum(has_result)} of its {len(digests)} results from {folder.parents[1].name}"

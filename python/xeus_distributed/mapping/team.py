@@ -21,6 +21,7 @@ class Team(abc.ABC):
     rank = node = 0
     attempt = 0
     """How many restarts there have been."""
+    may_restart = False
 
     def __init__(self) -> None:
         self.calls: collections.Counter[str] = collections.Counter()

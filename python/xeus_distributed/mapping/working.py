@@ -68,11 +68,12 @@ class Worker:
         except Exception as error:
             failure = _portable(error)
         # The error is gone by now, and with it the batch's memory, which may be what was lacking.
-        if failure is not None and stop - start > 1:
+        if failure is not None and stop - start > 1 and not self._items.have_changed(start, self._digests[start:stop]):
             self._do(start, middle := (start + stop) // 2)
             self._do(middle, stop)
         elif failure is not None:
-            self._write_failure(start, failure)
+            for position in range(start, stop):
+                self._write_failure(position, failure)
         elif self._batch_size is not None and (problem := rows.problem_with(value, stop - start)):
             given = f"the {stop - start} items from {start} on" if stop - start > 1 else f"item {start}"
             raise ValueError(f"map's function returned {problem} for {given}, and has to return one row for each item")

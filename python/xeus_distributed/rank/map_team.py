@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import numbers
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -37,6 +39,7 @@ class RankTeam(teams.Team):
         self._number, self._cell, self._folder, self._values = number, cell, folder, values
         self.rank, self.node = place.rank, int(os.environ.get("GROUP_RANK", 0))
         self.attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) if folder is not None else 0
+        self.may_restart = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
         self._drops: list[Callable[[], None]] = []
 
     def meet(self, facts: dict[str, Any], is_opening: bool = False) -> dict[int, dict[str, Any]]:
@@ -58,12 +61,14 @@ class RankTeam(teams.Team):
         link.send(messages.PassOn(self._number, ranks, content))
 
     def scope(self) -> str:
-        """Trials run the same code, so each takes over only from a trial with the same item."""
-        if not (name := self._cell["item_name"]):
-            return self._cell["directory"]
+        """Trials and calls run the same code, so each takes over only from one with the same item and settings."""
         from ..transfer import fingerprints
 
-        return f"{self._cell['directory']} {fingerprints.of(self._values.get(name))}"
+        own = [self._values.get(name)] if (name := self._cell["item_name"]) else []
+        for call in (one for one in self._values.values() if self._cell["is_call"] and type(one) is functools.partial):
+            # Larger arguments are left out, since they may be the items, whose bad rows the user has mended.
+            own += filter(_is_setting, (*call.args, *call.keywords.values()))
+        return f"{self._cell['directory']} {fingerprints.of(own) if own else ''}"
 
     def stores(self) -> list[str]:
         return [] if self._cell["run"] is None else [one.folder for one in stores_for(self._cell["run"])]
@@ -80,3 +85,9 @@ class RankTeam(teams.Team):
         """A cell that fails after its map can still resume that."""
         for drop in self._drops if has_succeeded else ():
             drop()
+
+
+def _is_setting(value: Any) -> bool:
+    return all(
+        isinstance(one, numbers.Number | str | None) for one in (value.values() if type(value) is dict else [value])
+    )
