@@ -146,3 +146,18 @@ def test_accelerates_configuration_reaches_the_ranks_and_an_unused_default_is_me
         kernel.fails("%%distributed accelerate=none.yaml\npass", "UsageError", "is no configuration file")
         (kernel.folder / "f.yaml").write_text("mixed: [")
         kernel.fails("%%distributed accelerate=f.yaml\npass", "UsageError", "accelerate cannot use the file")
+
+
+def test_recover_takes_no_frozen_weight_that_differs_anywhere_and_empties_no_state_dict(xkernel):
+    xkernel.ok("""
+        import os, torch
+        model = torch.nn.Sequential(torch.nn.Embedding(8000, 128).requires_grad_(False), torch.nn.Linear(128, 2))
+        class Fragile:
+            def __reduce__(self): return os.stat, ("mended",)
+    """)
+    xkernel.fails("%%distributed nprocs=1 pull=model,other\nmodel[1].bias.data += 1\nother = Fragile()", "RankError")
+    xkernel.ok("model[0].weight.data[5, 7] += 1")
+    assert "no model here has the same `0.weight`" in xkernel.ok("%distributed recover model").out
+    xkernel.fails("%%distributed nprocs=1 pull=model,state=model.state_dict(),other\nother = Fragile()", "RankError")
+    xkernel.ok("%distributed recover state")
+    assert xkernel.value("state['0.weight'].equal(model[0].weight)")

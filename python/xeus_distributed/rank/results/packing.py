@@ -74,11 +74,13 @@ class Packing:
         """Gathered values share nothing with the notebook's, or changing one of them would change them all."""
         cell, storages = self._cell, {name: one.findings.storages for name, one in self._scans.items()}
         pulled = {name: self.values[name] for name in (*cell["pull"], *self.header["linked"]) if name in storages}
-        own = set().union(*map(storages.__getitem__, pulled)).difference(*(storages.get(n, ()) for n in cell["gather"]))
+        # `recover` can give frozen weights back to a model, and not to a tensor or a state dict that shares them.
+        whole = [*cell["gather"], *(name for name in cell["pull"] if _holds_bare_tensors(self.values.get(name)))]
+        own = set().union(*map(storages.__getitem__, pulled)).difference(*(storages.get(name, ()) for name in whole))
         if own and (
             lacking := borrowing.plan_way_back(self.way_back, pulled, own, cell["loans"], cell["gpus_of_pulled"])
         ):
-            self.header["lacks_frozen"] = {name: frozen.samples_of(pulled[name]) for name in lacking}
+            self.header["lacks_frozen"] = {name: frozen.digests_of(pulled[name]) for name in lacking}
 
     def _close_over(self, wanted: list[str]) -> dict[str, scan.Scan]:
         known = () if self.way_back.outlives_notebook else set(self._cell["notebook_names"])
@@ -128,3 +130,7 @@ class Packing:
 
 def _is_imported(value: Any) -> bool:
     return isinstance(value, ModuleType) or (hasattr(value, "__qualname__") and value.__module__ != "__main__")
+
+
+def _holds_bare_tensors(value: Any) -> bool:
+    return isinstance(value, Mapping | list | tuple) or instance_of(value, "torch", "Tensor")

@@ -90,5 +90,5 @@ def drop_frozen(packing: Packing) -> bool:
     packing.way_back.drops_frozen = True
     packing.forget_scans()
     packing.choose(header["wanted"], companions=header["linked"])
-    header["lacks_frozen"] = {name: frozen.samples_of(packing.values[name]) for name in lacking}
+    header["lacks_frozen"] = {name: frozen.digests_of(packing.values[name]) for name in lacking}
     return True

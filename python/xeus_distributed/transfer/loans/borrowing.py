@@ -87,7 +87,7 @@ def plan_way_back(
         if not instance_of(model, "torch.nn", "Module"):
             continue
         for parameter in (one for one in model.parameters() if not one.requires_grad):
-            for position, storage in enumerate(_storages_of(parameter)):
+            for position, storage in enumerate(storages_of(parameter)):
                 origin = _unchanged_origin(storage, moved) if id(storage) in storages else None
                 if origin is not None and origin.key in valid:
                     way_back.lent[id(storage)] = origin.key
@@ -98,7 +98,7 @@ def plan_way_back(
     return list(dict.fromkeys(lacking))
 
 
-def _storages_of(tensor: Any) -> Iterator[Any]:
+def storages_of(tensor: Any) -> Iterator[Any]:
     """The tensor's own storage, and then those that hang on it, as a quantised weight's scales do."""
 
     def is_followed(part: Any) -> bool:
@@ -123,7 +123,7 @@ def _follow_neighbours(module: Any, above: int | None, way_back: WayBack, wanted
 
     def storages(recurse: bool) -> Iterator[int]:
         tensors = itertools.chain(module.parameters(recurse), module.buffers(recurse))
-        return (id(storage) for tensor in tensors for storage in _storages_of(tensor))
+        return (id(storage) for tensor in tensors for storage in storages_of(tensor))
 
     gpu = next((_living[at].gpu for at in storages(True) if at in _living), above)
     if gpu is not None:

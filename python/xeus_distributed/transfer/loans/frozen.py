@@ -5,30 +5,31 @@ from __future__ import annotations
 import collections
 import itertools
 import sys
-import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from ... import _core
 from ...common.private_names import relied_on
-
-_SAMPLED = 1024
-
-
-def samples_of(model: Any) -> dict[str, int]:
-    """By name, a number for each frozen parameter that another model's weights would not give."""
-    return {name: _sample_of(one) for name, one in model.named_parameters() if not one.requires_grad}
+from . import borrowing
 
 
-def _sample_of(parameter: Any) -> int:
+def digests_of(model: Any) -> dict[str, int]:
+    """By name, a number for each frozen parameter that any change to it, or to its quantisation's scales, alters."""
+    return {name: _digest_of(one) for name, one in model.named_parameters() if not one.requires_grad}
+
+
+def _digest_of(parameter: Any) -> int:
     torch, data = sys.modules["torch"], parameter.data
     if type(data) is not torch.Tensor or data.is_meta or data.is_sparse:
         return 0
-    sample = data.reshape(-1)[:: data.numel() // _SAMPLED + 1].to("cpu", copy=True).contiguous()
-    return zlib.crc32(sample.view(torch.uint8).numpy())
+    own, *others = borrowing.storages_of(parameter)
+    if not data.is_contiguous() or data.nbytes != own.nbytes():
+        own = data.clone(memory_format=torch.contiguous_format).untyped_storage()
+    return _core.hash_bytes(repr([borrowing.digest_of(one) for one in (own, *others)]).encode())
 
 
 @relied_on("torch", "a model that lacks its frozen weights cannot be recovered")
-def fill_in(model: Any, samples: Mapping[str, int], others: Iterable[Any]) -> str:
+def fill_in(model: Any, digests: Mapping[str, int], others: Iterable[Any]) -> str:
     """Gives `model` the weights that it lacks. Returns the name of one that no other has, and then changes nothing."""
     torch, by_kind = sys.modules["torch"], collections.defaultdict(list)
     for name, one in (pair for other in others for pair in other.named_parameters(remove_duplicate=False)):
@@ -36,7 +37,7 @@ def fill_in(model: Any, samples: Mapping[str, int], others: Iterable[Any]) -> st
     found = []
     for name, absent in (pair for pair in model.named_parameters() if pair[1].is_meta):
         alike = sorted(by_kind[absent.shape, absent.dtype], key=lambda pair: pair[0] != name)
-        same = next((one for _, one in alike if not one.is_meta and _sample_of(one) == samples.get(name)), None)
+        same = next((one for _, one in alike if not one.is_meta and _digest_of(one) == digests.get(name)), None)
         if same is None:
             return name
         found.append((absent, same))
