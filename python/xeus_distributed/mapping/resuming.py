@@ -8,16 +8,30 @@ import contextlib
 import itertools
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from .. import _core
+from ..transfer import fingerprints, scan
 from . import records, rows
 from .items import UNKNOWN
 from .journal import Facts, Journal
 from .team import Team
 
 _TAKEN = "taken"
+
+
+def digest_of(function: Any) -> str:
+    """Covers the cell's variables that the function reads. If those cannot be read, it matches no other digest."""
+    values = {**vars(sys.modules["__main__"]), "<function>": function}
+    try:
+        names = scan.scan_with_needs(values, [scan.Want("<function>", True)], reassigned=values.keys())
+    except scan.TransferError:
+        return os.urandom(16).hex()
+    found = fingerprints.of({name: values[name] for name in sorted(names)}, samples_weights=True)
+    return (found.contents + found.weights).hex()
 
 
 def find(team: Team, key: str, occurrence: int, only_own_run: bool, function: str) -> Path | None:

@@ -17,7 +17,6 @@ from typing import Any
 
 from .. import _core
 from ..common import notices
-from ..transfer import fingerprints
 from . import bar, outcome, resuming
 from .alone import Alone
 from .items import Items
@@ -92,8 +91,7 @@ class _Map:
         self._journal.other_nodes = [rank for node, rank in leaders.items() if node != team.node]
         is_first, is_leader = team.rank == min(everyone), team.rank == leaders[team.node]
         if is_first and team.may_restart:
-            found = fingerprints.of(self._function, samples_weights=True)
-            self._digest_of_function = (found.contents + found.weights).hex()
+            self._digest_of_function = resuming.digest_of(self._function)
             self._journal.note_function(self._digest_of_function)
         missing = self._take_over(digests, is_first, is_leader, resume) if resume or team.attempt else [[0, count]]
         taken_over = count - sum(stop - start for start, stop in missing)
