@@ -206,3 +206,10 @@ def test_a_rank_that_is_paused_with_a_lock_that_its_save_needs_is_still_saved(xk
     """)
     assert "rank 0 ran on for a moment" in cell.finish(30).err
     xkernel.ok("%distributed recover\nassert guarded == 'saved'")
+
+
+def test_after_attach_one_ranks_result_and_anothers_save_are_recovered_together(xkernel):
+    xkernel.ok(f"{D} background=job gather=score\nimport time\nscore = rank\nif rank: time.sleep(0.5); 1 / 0")
+    xkernel.fails("%distributed attach job", "RankError", "ZeroDivisionError")
+    xkernel.ok("%distributed recover")
+    assert xkernel.value("score") == [0, 1]

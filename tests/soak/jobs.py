@@ -148,10 +148,10 @@ class Round:
         answer = cell.kernel.value("answer and [one[0] for one in answer]")
         assert answer == (RIGHT if cell.status == "ok" or "results are bound" in cell.text else None), cell.text
         if answer is None:
-            cell.kernel.run("%distributed recover")
+            said = cell.kernel.run("%distributed recover").text
             answer = cell.kernel.value("[one and one[0] for one in answer or [None, None]]")
             had = {rank for rank in (0, 1) if (self.kernel.folder / f"has-answer-{rank}").exists()} - self.victims
-            assert all(answer[rank] == RIGHT[rank] for rank in had), (had, answer, cell.text)
+            assert all(answer[rank] == RIGHT[rank] for rank in had), (had, answer, cell.text, said)
         return cell.ename or "ok"
 
     def clean_up(self, ending):

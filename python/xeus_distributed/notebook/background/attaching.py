@@ -20,7 +20,7 @@ def attach(notebook: Notebook, job: _core.Job, view: View) -> BaseException | No
     session, options = notebook.session, job.options()
 
     def hold(outcome: _core.Outcome, _: _core.Job | None) -> Unbound:
-        return notebook.recovery.hold(Unbound(outcome, options, KeptRun(notes_of(job), job)))
+        return notebook.recovery.hold(Unbound(outcome, options, KeptRun(notes_of(job), job), is_from_store=True))
 
     def bind(unbound: Unbound) -> dict[int, RankError]:
         # A foreground cell has bound its results itself, and `recover` has what is left of them.

@@ -106,6 +106,8 @@ class Restoring:
         line = f"Bound `{name}`, {self._origin(first)}"
         if lacking := [str(task) for task, one in enumerate(places) if one is None and task not in found]:
             line += f", with None for {'trial' if run.notes['trials'] else 'rank'} {', '.join(lacking[:20])}"
+        reasons = [problems[name] for problems in self._problems.values() if name in problems]
+        line += f" ({reasons[0]})" if lacking and reasons else ""
         return f"{line}.{self._reservations(name, first)}", True
 
     def _bind_one(self, name: str, found: _Found) -> tuple[str, bool]:

@@ -23,6 +23,8 @@ class Unbound:
     """Where the run gets a folder if it needs one after all. None if its results are stored already, or cannot be."""
     notes: str = ""
     """What that folder is described with."""
+    is_from_store: bool = False
+    """A stored outcome only tells its last attempt from earlier ones, and does not count them as saves do."""
 
     def results(self) -> dict[int, Parcel]:
         """By task, for the last attempt."""
@@ -50,14 +52,14 @@ class Unbound:
         """Leaves to the run what has not been bound, on the disk if that takes it. Returns the copies among it."""
         outcome, run, kept = self.outcome, self.run, []
         run.in_memory = []
-        # A stored outcome only tells its last attempt from earlier ones, and does not count them.
-        run.last_attempt = 0 if self.options.background else outcome.last_attempt
+        run.last_attempt = 0 if self.is_from_store else outcome.last_attempt
         is_bound = outcome.error is None and bool(run.bound)
         for number, one in enumerate(outcome.parcels):
             is_last = one.attempt == outcome.last_attempt
             if (is_last and not one.is_save and one.task in run.bound_tasks) or (is_bound and not is_last):
                 continue
-            copy = saved_copies.of_parcel(Parcel(one.data), one.task, one.attempt)
+            uncounted = saved_copies.LAST_ATTEMPT if is_last else saved_copies.EARLIER_ATTEMPT
+            copy = saved_copies.of_parcel(Parcel(one.data), one.task, uncounted if self.is_from_store else one.attempt)
             copy.member, copy.seconds = one.member, one.seconds
             if copy.reason != "profile" and (copy.names or not is_bound):
                 kept.append(copy)
