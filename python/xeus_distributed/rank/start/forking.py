@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
-import resource
 import socket
 from pathlib import Path
 from typing import NoReturn
@@ -46,10 +46,16 @@ def fork_under_keeper(outlives_kernel: bool) -> socket.socket | None:
     return of_rank
 
 
+def close_descriptors_except(*kept: int) -> None:
+    """Leaves the standard streams open too. `os.closerange` may try every number up to the limit, one by one."""
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *kept}:
+        with contextlib.suppress(OSError):
+            os.close(descriptor)
+
+
 def _keep(rank: int, channel: socket.socket) -> NoReturn:
     """Waits for the agent's link, which comes when the child becomes a rank."""
-    os.closerange(3, channel.fileno())
-    os.closerange(channel.fileno() + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+    close_descriptors_except(channel.fileno())
     if links := socket.recv_fds(channel, 1, 1)[1]:
         os.dup2(links[0], 0)
         program = os.path.join(PACKAGE_FOLDER, "xdistributed-agent")

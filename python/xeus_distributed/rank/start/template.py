@@ -6,7 +6,6 @@ import contextlib
 import itertools
 import json
 import os
-import resource
 import socket
 import sys
 import time
@@ -104,7 +103,7 @@ class _Template:
         variables[_BARRIER.encode()] = json.dumps(barrier).encode()
         os.chdir(self._directory)
         os.set_inheritable(_LISTENER, True)
-        os.closerange(_LISTENER + 1, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        forking.close_descriptors_except(link.STACK_DESCRIPTOR, link.CONTROL_DESCRIPTOR, _LISTENER)
         os.execve(sys.orig_argv[0], sys.orig_argv, variables)
 
     def _put_back(self, order: Order) -> None:
