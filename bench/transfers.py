@@ -54,7 +54,7 @@ def large_model(rounds: int) -> Iterator[Result]:
 
 
 FROZEN = """
-import psutil, torch
+import numpy, psutil, torch
 base = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False, device="meta") for _ in range(64)))
 base.to_empty(device="cpu").requires_grad_(False)
 for one in base.parameters():
