@@ -51,7 +51,7 @@ TEST_CASE("a wrong line names the word at fault")
                                                                  {"timeout=0", "seconds"},
                                                                  {"env=A", "NAME=VALUE"},
                                                                  {"env=RANK=1", "set for each rank"},
-                                                                 {"pull=a.b", "name of a variable"},
+                                                                 {"push=a.b", "name of a variable"},
                                                                  {"gpus=0,0", "twice"},
                                                                  {"show=0-99999999999", "indices"},
                                                                  {"args=“-v”", "curly"},

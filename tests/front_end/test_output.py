@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from pathlib import Path
 
 WAIT = (
@@ -184,13 +185,16 @@ def test_clear_output_clears_only_that_rank(kernel):
 
 
 def test_a_flood_of_displays_stays_under_the_message_limit_and_keeps_the_last_update(xkernel):
+    began_at = time.monotonic()
     cell = xkernel.ok(
         "%%distributed nprocs=1\n"
         "handle = display(0, display_id=True)\n"
         "for n in range(5000):\n"
         "    display('x'), handle.update(n)"
     )
-    assert len(cell.messages) < 1500 and "came too fast" in cell.err and {"text/plain": "[rank 0] 4999"} in cell.saved
+    # A burst is allowed, and then a steady rate, so a slow machine sends more.
+    assert len(cell.messages) < 1000 + 200 * (time.monotonic() - began_at)
+    assert "came too fast" in cell.err and {"text/plain": "[rank 0] 4999"} in cell.saved
 
 
 def test_a_long_run_has_a_panel_that_ends_as_one_line(kernel):

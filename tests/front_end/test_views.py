@@ -51,5 +51,5 @@ def test_tabs_hold_each_ranks_last_lines_as_text(kernel):
 
 def test_the_users_own_frames_stand_out(xkernel):
     cell = xkernel.fails("%%distributed nprocs=1\nimport json\njson.loads('{')", "RankError")
-    marked = [line for line in cell.of_type("error")[0]["traceback"][:-1] if "\x1b[" in line]
+    marked = [line for line in cell.of_type("error")[0]["traceback"][:-1] if line.startswith("\x1b[")]
     assert len(marked) == 2 and "Cell In[" in marked[0] and "json.loads" in marked[1] and "decoder.py" in cell.traceback

@@ -92,6 +92,25 @@ def test_groups_failures_and_stacks_work_across_nodes(kernel):
     kernel.fails(crash, "RankError", "rank 1 died of SIGABRT", "line 3", "variables are gone")
 
 
+def test_a_call_maps_over_the_nodes_and_a_restart_keeps_what_was_finished(kernel):
+    """The function reads the restart's number as bytes, since a variable named as text would count as a change."""
+    cell = kernel.ok("""
+        import xeus_distributed as xd
+        def work(item):
+            time.sleep(0.05)
+            if item == 17 and os.getenvb(b"TORCHELASTIC_RESTART_COUNT") == b"0":
+                os.kill(os.getpid(), 9)
+            return item * 2, socket.gethostname()
+        @xd.distributed(restarts=1, gather=True)
+        def double(count):
+            return xd.map(work, range(count))
+        results = double(20)
+    """)
+    first, second = kernel.value("results")
+    assert first == second and [one for one, _ in first] == list(range(0, 40, 2))
+    assert {host for _, host in first} == {"alpha", "beta"} and "took over" in cell.err
+
+
 def test_a_sweep_spreads_over_the_nodes(kernel, cluster):
     cell = kernel.run(f"""
         %%distributed {cluster.options} each=range(5) as=item per_trial=2 gather=seen
