@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <utility>
 #include <vector>
 
 #include <fcntl.h>
@@ -20,7 +21,7 @@ std::vector<std::uint64_t> page_entries(std::uintptr_t first, std::size_t count)
     const int file = ::open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
     const auto got = ::pread(file, entries.data(), size, static_cast<off_t>(first * sizeof(std::uint64_t)));
     ::close(file);
-    entries.resize(got == static_cast<ssize_t>(size) ? count : 0);
+    entries.resize(std::cmp_equal(got, size) ? count : 0);
     return entries;
 }
 

@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ...common import notices
-from ...errors import RankError, error_of, render
+from ...common.tracebacks import render
+from ...errors import RankError, error_of
 from ...transfer.holders import holding_it_or_its_parameters
 from .recovery import Recovery
 from .unbound import Unbound

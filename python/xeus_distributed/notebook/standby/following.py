@@ -76,7 +76,9 @@ def _imports_of(cells: Iterable[str]) -> Iterable[str]:
     """What the cells that ran before the extension was loaded have imported at their top level."""
     for cell in cells:
         with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
-            statements = [one for one in ast.parse(cell).body if isinstance(one, ast.Import | ast.ImportFrom)]
+            statements: list[ast.stmt] = [
+                one for one in ast.parse(cell).body if isinstance(one, ast.Import | ast.ImportFrom)
+            ]
             for module in early_imports.modules_at_top(statements):
                 if module in sys.modules and not early_imports.is_the_users(module):
                     yield module
