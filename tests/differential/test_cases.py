@@ -56,7 +56,8 @@ def test_case(kernel, imports, title, notebook, cell, options):
     if kind == "announced":
         assert "[distributed]" in in_rank.err and fragment in in_rank.err, in_rank.text
         return
-    assert "[distributed]" not in in_rank.err
+    # Fresh ranks rightly say that a case which steps an optimizer does not pull it.
+    assert "[distributed]" not in re.sub(r".* and did not pull it\..*", "", in_rank.err)
     there, back_home = kernel.value("text[0], describe(result[0])")
     # The rank has moved the notebook's generators on.
     for code in cells if re.search(r"seed|rng|Generator|Random", imports + notebook) else ():

@@ -19,6 +19,7 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 
 from ..support.kernel import CLEAR_RANK, Kernel
+from . import DEFAULTS
 
 EXAMPLES = int(os.environ.get("XEUS_DISTRIBUTED_EXAMPLES", 300))
 OWN_MODULES = Path(__file__).parent / "modules" / "own"
@@ -108,7 +109,7 @@ def test_the_programs_have_every_kind_of_statement():
 @pytest.fixture(scope="module")
 def kernel():
     with Kernel(environment={"PYTHONPATH": str(OWN_MODULES)}) as kernel:
-        kernel.ok("%distributed config nprocs=1")
+        kernel.ok(DEFAULTS)
         yield kernel
 
 
@@ -117,7 +118,7 @@ def start_again(kernel, code):
     # IPython keeps names for every cell, and a kernel with many thousands of them is slow.
     if kernel.ok(CLEAR_RANK).reply["execution_count"] > 1000:
         kernel.restart()
-        kernel.ok("%distributed config nprocs=1")
+        kernel.ok(DEFAULTS)
     kernel.ok(code)
 
 

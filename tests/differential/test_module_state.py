@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from ..support.kernel import Kernel
+from . import DEFAULTS
 
 HERE = Path(__file__).parent
 PATH = os.pathsep.join(map(str, [HERE, HERE / "modules" / "own", HERE / "modules" / "site-packages"]))
@@ -45,7 +46,7 @@ def new_kernel(**options):
 @pytest.fixture(scope="module")
 def kernel(request):
     with new_kernel() as kernel:
-        kernel.ok("%distributed config nprocs=1")
+        kernel.ok(DEFAULTS)
         yield kernel
 
 
