@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from .measure import OURS, Result, in_turn, new_kernel, sampler
-from .peer_kernels import ipyparallel, with_peers
+from .peer_kernels import for_ray, ipyparallel
 
 GROUP = "%%distributed nprocs=2 group=g\n"
 # A sleep stands for a GPU's work, and leaves the two cores to whoever shares the rows out.
@@ -29,8 +28,7 @@ def with_ray():
 
 
 def uneven_rows(rounds: int) -> Iterator[Result]:
-    variables = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": "/tmp", "RAY_AUTH_TOKEN": os.urandom(32).hex()}
-    with new_kernel() as ours, ipyparallel() as engines, with_peers(**variables) as ray:
+    with new_kernel() as ours, ipyparallel() as engines, for_ray() as ray:
         ours.ok(f"{UNEVEN}import xeus_distributed as xd")
         engines.ok(UNEVEN)
         ray.ok(UNEVEN + RAY)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import socket
 import subprocess
 import sys
@@ -53,6 +54,11 @@ def ipykernel() -> Any:
 def with_peers(module: str = "ipykernel_launcher", **variables: str) -> Any:
     command = _command(_python_with_peers(), module)
     return Kernel("ipykernel", VARIABLES | variables, prefix=LOOPBACK_ONLY, command=command)
+
+
+def for_ray() -> Any:
+    # Ray's sockets need a shorter path than the kernel's temp folder. Without a token, it would store one in ~/.ray.
+    return with_peers(RAY_USAGE_STATS_ENABLED="0", RAY_TMPDIR="/tmp", RAY_AUTH_TOKEN=os.urandom(32).hex())
 
 
 def _command(python: str, module: str = "ipykernel_launcher") -> list[str]:

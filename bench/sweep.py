@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
 from .measure import OURS, Result, new_kernel, timed
-from .peer_kernels import ipykernel, with_peers
+from .peer_kernels import for_ray, ipykernel
 
 TRIALS = 100
 TRIAL = "import torch\nscore = int(torch.tensor(item) * 2)"
@@ -56,8 +55,7 @@ def sweep(_rounds: int) -> Iterator[Result]:
     with ipykernel() as kernel:
         kernel.ok("import torch")
         samples["bare forks"] = _timed(kernel, WITH_FORKS)
-    # Ray's sockets need a shorter path than the kernel's temp folder. Without a token, it would store one in ~/.ray.
-    with with_peers(RAY_USAGE_STATS_ENABLED="0", RAY_TMPDIR="/tmp", RAY_AUTH_TOKEN=os.urandom(32).hex()) as kernel:
+    with for_ray() as kernel:
         kernel.ok(RAY)
         samples["Ray Tune, reusing its processes"] = _timed(kernel, "sweep()")
         kernel.ok("ray.shutdown()")

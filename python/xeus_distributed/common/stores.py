@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from typing import Any
 
 from .. import _core
@@ -20,3 +21,9 @@ def configured(folder: str | os.PathLike[str] | None = None) -> _core.JobStore:
         magics = getattr(running_shell(), "_xeus_distributed", None)
         folder = "" if magics is None else magics.state.session.default_store()
     return _core.JobStore(_core.Environment(dict(os.environb)), os.path.expanduser(folder))
+
+
+def wait_for_saves(folder: _core.SaveFolder) -> None:
+    """Returns once no rank is saving into the folder."""
+    while folder.is_being_written():
+        time.sleep(0.05)

@@ -6,6 +6,7 @@ import sys
 import time
 
 from .. import _core
+from ..common.stores import wait_for_saves
 
 _EXPLAIN_AFTER = 2
 
@@ -14,8 +15,7 @@ def stop(job: _core.Job) -> str:
     """Stops the job, waits for its end, and returns how it ended. Each interrupt meanwhile is a further Stop."""
     if not job.is_running():
         # The ranks of a lost job outlive its supervisor until they have saved.
-        while _core.SaveFolder(job).is_being_written():
-            time.sleep(0.05)
+        wait_for_saves(_core.SaveFolder(job))
         return job.describe_end()
     job.ask_to_stop()
     for advice in ("Interrupt this to hurry them, and again to kill them.", "Interrupt this again to kill them."):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from IPython.core.error import UsageError
 
 from ... import _core
 from ...common import notices
+from ...common.stores import wait_for_saves
 from . import advice
 from .binding import Binder
 from .kept_run import KeptRun, notes_of
@@ -211,10 +211,9 @@ def _complete(run: KeptRun, names: list[str], fetch: Callable[[KeptRun, str], No
     """Waits for ranks that are still saving, and fetches from the run's nodes until one save has all that is needed."""
     if run.job is None or run.job.was_deleted() or run.job.is_running():
         return
-    if _core.SaveFolder(run.job).is_being_written():
+    if (folder := _core.SaveFolder(run.job)).is_being_written():
         print(f"Waiting for the ranks of {run.label}, which are still saving.", flush=True)
-        while _core.SaveFolder(run.job).is_being_written():
-            time.sleep(0.05)
+        wait_for_saves(folder)
     for node in run.unfetched_nodes():
         if not run.lacks_anything(names):
             return

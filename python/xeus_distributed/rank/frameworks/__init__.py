@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import functools
-import gc
 import os
 import sys
-import weakref
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -92,9 +90,9 @@ def loaded_collectives() -> Any:
     return loaded("collectives")
 
 
-def shorten_exit() -> None:
+def shorten_exit(finalizers: list[Any]) -> None:
     """torch would spend a tenth of a short cell on unregistering its operators from a process that is ending."""
-    for finalizer in (one for one in gc.get_objects() if type(one) is weakref.finalize):
+    for finalizer in finalizers:
         if (waiting := finalizer.peek()) and getattr(waiting[1], "__module__", "") == "torch.library":
             setattr(finalizer, "atexit", False)  # noqa: B010
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 import os
-import time
 from types import SimpleNamespace
 
 from ... import _core
 from ...common.cell_format import SAVE_FIELDS, RunPlace
+from ...common.stores import wait_for_saves
 from ...transfer import parcel
 from .. import link
 from .run_folder import stores_for
@@ -21,8 +21,7 @@ def hand_over_saves(place_as_text: str) -> None:
     if (run := next((one for one in found if one is not None and run_id in one.notes()), None)) is None:
         return
     folder = _core.SaveFolder(run)
-    while folder.is_being_written():
-        time.sleep(0.1)
+    wait_for_saves(folder)
     saves = [one for one in folder.list() if not one.damage]
     final = {(one.attempt, one.task, one.member) for one in saves if one.reason == "failed" and not one.is_mid_step}
     # An autosave is worth its transfer only if a later save may turn out to be of no use.

@@ -198,12 +198,13 @@ class Layer:
 
         objects = gc.get_objects()
         random_streams.note_generators_among(objects)
-        for finalizer in (one for one in objects if type(one) is weakref.finalize):
+        finalizers = [one for one in objects if type(one) is weakref.finalize]
+        for finalizer in finalizers:
             # A folder that an import has made for itself must outlast the first of the ranks that share it.
             if (waiting := finalizer.peek()) and isinstance(waiting[0], tempfile.TemporaryDirectory):
                 finalizer.detach()
         del objects
-        frameworks.shorten_exit()
+        frameworks.shorten_exit(finalizers)
         ending.freeze()
         self.files.note_new_modules()
 
