@@ -45,6 +45,7 @@ class Layer:
         self._done: set[str] = set()
         self._printed: list[tuple[int, bytes]] = []
         self._child: _Child | None = None
+        self._import_in_child = ""
         self._keeper: socket.socket | None = None
         self._checked_run: bytes | None = None
         self._is_settled = False
@@ -109,7 +110,7 @@ class Layer:
             child.channel.close()
         self._tell("importing")
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._child = _Child(ours, packages_of(missing), frozenset(sys.modules))
+        self._child, self._import_in_child = _Child(ours, packages_of(missing), frozenset(sys.modules)), ""
         if keeper := forking.fork_under_keeper(outlives_kernel=False):
             self._close_sockets()
             self.source, self._keeper, self._child = theirs, keeper, None
@@ -127,12 +128,20 @@ class Layer:
                 # The first read reports the orders that the child left unread. Its last words are still there.
                 continue
             if message:
-                entry, harm, reason = json.loads(message)
-                self.obstacles.pop(entry, None)
-                self.obstacles.update({entry: Obstacle(entry, Harm(harm), reason)} if harm else {})
+                self._note(*json.loads(message))
             else:
+                if self._import_in_child:
+                    self._note(self._import_in_child, Harm.USELESS, "ends its process")
                 self._child.channel.close()
                 self._child = None
+
+    def _note(self, entry: str, harm: int | None, reason: str) -> None:
+        """A `harm` of None says that the child has begun the import, and 0 that the import did none."""
+        self._import_in_child = entry if harm is None else ""
+        if harm is not None:
+            self.obstacles.pop(entry, None)
+        if harm:
+            self.obstacles[entry] = Obstacle(entry, Harm(harm), reason)
 
     def _live_as_child(self, first: Order, entries: list[str]) -> NoReturn:
         """Ending drops the orders in hand, which their agents then send again."""
@@ -162,8 +171,8 @@ class Layer:
         worst = 0
         with self._output_kept():
             for entry in filter(self.lacks, entries):
-                # An import can end the process without a word, so the parent hears the worst beforehand.
-                self._report(Obstacle(entry, Harm.USELESS, "ends its process"))
+                # An import can end the process without a word, so the parent hears of it beforehand.
+                self._report((entry, None, ""))
                 obstacle = self.load(entry, order)
                 is_news = obstacle is not None and obstacle.harm > worst
                 self._report(obstacle if obstacle is not None and is_news else (entry, 0, ""))
@@ -173,7 +182,7 @@ class Layer:
                     break
         return worst
 
-    def _report(self, finding: tuple[str, int, str]) -> None:
+    def _report(self, finding: tuple[str, int | None, str]) -> None:
         with contextlib.suppress(OSError):
             self.source.send(json.dumps(finding).encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
