@@ -153,12 +153,14 @@ def test_after_a_reboot_a_job_is_lost_with_its_output(xkernel, stored):
     (stored / "train" / "lock").unlink()
 
 
-def test_the_files_are_private_whatever_the_umask(xkernel):
-    xkernel.ok("import os\nbefore = os.umask(0)")
-    xkernel.ok("%%distributed nprocs=1 background=private pull=x\nx = 1")
-    xkernel.ok("%distributed attach private\nos.umask(before)")
-    paths = [xkernel.state / "xeus-distributed", *(xkernel.state / "xeus-distributed").rglob("*")]
-    assert len(paths) > 8 and {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o600, 0o700}
+def test_the_files_are_private_whatever_the_umask():
+    # The shared kernel's store has the fixtures that other tests copied in, with the checkout's modes.
+    with Kernel() as kernel:
+        kernel.ok("import os\nos.umask(0)")
+        kernel.ok("%%distributed nprocs=1 background=private pull=x\nx = 1")
+        kernel.ok("%distributed attach private")
+        paths = [kernel.state / "xeus-distributed", *(kernel.state / "xeus-distributed").rglob("*")]
+        assert len(paths) > 8 and {stat.S_IMODE(path.stat().st_mode) for path in paths} == {0o600, 0o700}
 
 
 def test_a_full_disk_keeps_output_and_results_in_memory_until_there_is_room():
