@@ -38,7 +38,7 @@ def kernel(shared):
     shared.ok(SETUP)
     yield shared
     jobs.end_all_jobs(shared)
-    shared.ok("%distributed stop g" if "'g'" in shared.ok("%distributed status").out else "")
+    shared.stop_groups()
 
 
 @pytest.mark.parametrize("update", ["optimizer.step()", "model.weight.data -= model.weight.grad"])

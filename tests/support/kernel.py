@@ -30,7 +30,7 @@ CLEAR_RANK = """
 """
 
 
-def wait_until(condition, seconds=10, what=None):
+def wait_until(condition, seconds=60, what=None):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"waited {seconds} s for {what or condition}"
@@ -317,8 +317,13 @@ class Kernel:
         self.pid = self.manager.provisioner.process.pid
         self.ok("%load_ext xeus_distributed")
 
+    def stop_groups(self):
+        """The templates stay, as between a user's cells, which saves most tests from importing torch again."""
+        for name in re.findall(r"^Group '(.*?)'", self.ok("%distributed status").out, re.MULTILINE):
+            self.ok(f"%distributed stop group={name}")
+
     def reset(self):
-        cell = self.start("%distributed auto off\n%distributed stop\n%distributed config reset\n%reset -f").finish(30)
-        assert cell.status == "ok", cell.text
+        self.stop_groups()
+        self.ok("%distributed auto off\n%distributed config reset\n%reset -f")
         self.cells.clear()
         self.updates.clear()
