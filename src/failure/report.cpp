@@ -123,10 +123,11 @@ failure_report report_failure(const std::vector<rank_outcome>& outcomes, const s
                                 ? describe_failure("", outcome.fault) + describe_frames(outcome.frames, sources)
                                 : outcome.fault.signature;
                  });
-    failure_report report{.headline = describe_failure(name_ranks(noun, {cause.rank}), cause.fault),
-                          .details = "",
-                          .rank = cause.rank,
-                          .cause = cause.fault};
+    // Ranks that raised the very same error are named together, as the panel counts them.
+    const auto alike = group_by(groups.front(), [](const auto& outcome) { return outcome.fault.summary; }).front();
+    const auto who = independent ? name_ranks(noun, {cause.rank}) : shorten(name(noun, alike), 200);
+    failure_report report{
+        .headline = describe_failure(who, cause.fault), .details = "", .rank = cause.rank, .cause = cause.fault};
     for (std::size_t shown = 0; shown < std::min(groups.size(), most_groups); ++shown)
     {
         report.details += show_error(groups[shown], noun, sources);
@@ -157,8 +158,7 @@ failure_report report_failure(const std::vector<rank_outcome>& outcomes, const s
     }
     if (!fallen.empty())
     {
-        report.details +=
-            fmt::format("{} only stopped because {} failed.\n", name(noun, fallen), name_ranks(noun, {cause.rank}));
+        report.details += fmt::format("{} only stopped because {} failed.\n", name(noun, fallen), who);
     }
     if (const auto remedy = remedy_for(cause.fault.traceback + cause.last_errors); !remedy.empty())
     {

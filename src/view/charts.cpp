@@ -10,7 +10,7 @@ namespace xdist
 namespace
 {
 // The picture has two units to a pixel, so that whole numbers are exact enough.
-constexpr int chart_width = 480;
+constexpr int chart_width = 440;
 constexpr int chart_height = 200;
 constexpr int chart_margin = 8;
 constexpr std::size_t most_charts = 12;
@@ -194,16 +194,21 @@ void add_chart(const chart& shown, bool is_sweep, const char* noun, drawing& cha
         area.values.is_logarithmic ? " <span style=\"opacity:.7\">(log scale)</span>" : "",
         draw_picture(shown, area, is_sweep),
         two_ends(number_text(area.steps.least, 12), "step " + number_text(area.steps.most, 12), ""),
-        two_ends(most, least, "flex-direction:column;height:100px;width:5em"), gaps_html);
+        two_ends(most, least, "flex-direction:column;height:100px;width:5.5em;white-space:nowrap"), gaps_html);
 }
 
 /// A sort key. Losses and rewards themselves come first, then their parts and spreads, and then the evaluations.
+/// A number that never changes comes last.
 int importance_of(const chart& shown)
 {
     const auto& name = shown.main->name;
     if (name.ends_with("loss") || name.ends_with("reward"))
     {
         return 0;
+    }
+    if (const auto values = plot_area(shown).values; values.least == values.most && shown.main->gap_count == 0)
+    {
+        return 4;
     }
     if (contains(name, "loss") || contains(name, "reward"))
     {

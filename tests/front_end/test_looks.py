@@ -29,8 +29,8 @@ def test_a_trainer_shows_one_result_and_a_table_and_its_log_keeps_the_rest(xkern
 
 
 def test_losses_and_rewards_come_first_among_too_many_charts(xkernel):
-    report = "__import__('xeus_distributed').report(**{f'm{n}': 1 for n in range(20)}, reward=1, loss=2)"
-    lines = xkernel.ok(f"{D}\n{report}").panel.splitlines()
+    report = "report(flat=1, **{f'm{n}': step for n in range(20)}, reward=step, loss=2)"
+    lines = xkernel.ok(f"{D}\nfrom xeus_distributed import report\nfor step in range(2): {report}").panel.splitlines()
     assert [line.split()[0] for line in lines if "at step" in line][:3] == ["reward", "loss", "m0"]
 
 
@@ -49,3 +49,9 @@ def test_the_panel_agrees_with_the_text_about_who_failed(xkernel):
         "rank 0 only stopped because rank 1 failed",
     )
     assert "1 failed, 1 stopped" in cell.panel
+
+
+def test_a_failed_map_names_every_rank_and_says_once_how_to_go_on(xkernel):
+    code = f"{D}\nimport xeus_distributed\nxeus_distributed.map(lambda n: 1 / (n - 3), range(9))"
+    cell = xkernel.fails(code, "RankError", "RankError: ranks 0-1 failed")
+    assert cell.traceback.count("resume=True") == 1 and "contextlib" not in cell.traceback

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import os
 import re
 from collections.abc import Iterator
+from traceback import FrameSummary
 from typing import NamedTuple
 
-from .installed import is_installed_file
+from .installed import PACKAGE_FOLDER, is_installed_file
 
 _FRAME = re.compile(r'(?P<indent> +(?:\| +)?)(?:File "(?P<file>.*)"|Cell(?: In\[\d+\])?), line \d+')
 _START = re.compile(r"^\[(?:rank|trial)s? [\d, -]+\] ", re.MULTILINE)
+# The line about what was saved brings its own background, since no one colour stands out on both themes' red.
+_WHITE_ON_GREEN = "\x1b[1;38;5;231;48;5;22m"
 
 
 class _Part(NamedTuple):
@@ -23,6 +28,16 @@ class _Part(NamedTuple):
     def is_of_library(self) -> bool:
         file = (self.frame and self.frame["file"]) or ""
         return is_installed_file(file) or file.startswith("<frozen")
+
+
+def without_launcher(frames: list[FrameSummary]) -> list[FrameSummary]:
+    """Leaves out this package's frames, and those of the decorators around its functions."""
+    is_ours = [frame.filename.startswith(PACKAGE_FOLDER + os.sep) for frame in frames]
+    return [
+        frame
+        for frame, ours, calls_ours in itertools.zip_longest(frames, is_ours, is_ours[1:])
+        if not ours and not (calls_ours and frame.filename == contextlib.__file__)
+    ]
 
 
 def render(name: str, headline: str, details: str) -> list[str]:
@@ -73,4 +88,4 @@ def _coloured(part: _Part) -> Iterator[str]:
         yield from (f"\x1b[1m{line}\x1b[0m" for line in rest[:1])
         yield from rest[1:]
     else:
-        yield f"\x1b[1;32m{first}\x1b[0m" if "%distributed recover" in first else first
+        yield f"{_WHITE_ON_GREEN}{first}\x1b[0m" if "%distributed recover" in first else first

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..common.installed import PACKAGE_FOLDER
+from ..common.tracebacks import without_launcher
 from . import records, rows
 from .items import Items
 from .journal import Journal
@@ -102,7 +102,7 @@ class Worker:
 def _portable(error: Exception) -> tuple[bytes, str]:
     """The pickled error, and its traceback as text."""
     shown = traceback.TracebackException.from_exception(error)
-    shown.stack[:] = [one for one in shown.stack if not one.filename.startswith(PACKAGE_FOLDER)]
+    shown.stack[:] = without_launcher(shown.stack)
     try:
         pickle.loads(pickled := pickle.dumps(error))
     except Exception:

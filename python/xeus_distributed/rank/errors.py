@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 
 from ..children import left_out
-from ..common.installed import PACKAGE_FOLDER
+from ..common.tracebacks import without_launcher
 from ..transfer import sources
 from ..transfer.rebuild import main_namespace
 from ..transfer.scan import TransferError
@@ -64,9 +64,7 @@ def describe(cell: int, error: BaseException) -> messages.Error:
 
 def _hide_launcher(shown: traceback.TracebackException) -> None:
     first_in_cell = next((index for index, frame in enumerate(shown.stack) if frame.filename in sources.labels), 0)
-    shown.stack[:] = [
-        frame for frame in shown.stack[first_in_cell:] if not frame.filename.startswith(PACKAGE_FOLDER + os.sep)
-    ]
+    shown.stack[:] = without_launcher(shown.stack[first_in_cell:])
     for linked in (shown.__cause__, shown.__context__, *(shown.exceptions or ())):
         if linked is not None:
             _hide_launcher(linked)

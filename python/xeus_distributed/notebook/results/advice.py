@@ -26,7 +26,8 @@ def on_the_rest(unbound: Unbound, handed_over: list[Copy]) -> list[str]:
     copies = sorted((one for one in copies if one.attempt == last), key=lambda one: (bool(one.round), -one.round))
     lines = _problems_of(copies)
     if has_failed and run.job is not None and any(Path(run.job.folder, "maps").glob("*/*.batches")):
-        lines.append("The batches that map finished are kept. To take them over, call it with resume=True.")
+        if outcome.error is None or "resume=True" not in outcome.error.headline:
+            lines.append("The batches that map finished are kept. To take them over, call it with resume=True.")
         has_failed = False
     if not (names := _names_in(copies)):
         if outcome.was_cut_off and outcome.had_work_to_lose and run.unfetched_nodes():
