@@ -48,8 +48,9 @@ def find(optimizer: Any, values: Mapping[str, Any], frame: FrameType | None, of_
     stepped = {id(one): one for one in stepped_by(optimizer)}
     roots = [(name, one, None) for name, one in list(values.items()) if isinstance(name, str) and name[:2] != "__"]
     # A global's `trainer.model` is a better name than the argument of whatever helper makes the step.
-    found = [one for one in _search(roots, optimizer, stepped) if "._" not in one.path]
-    found += _search([*roots, *_variables_of(users)], optimizer, stepped)
+    of_globals = list(_search(roots, optimizer, stepped))
+    found = [one for one in of_globals if "._" not in one.path]
+    found += _search([*roots, *_variables_of(users)], optimizer, stepped) if users else of_globals
     if not any(one.kind == "model" for one in found):
         # A trainer that no variable holds is still some running method's `self`.
         found += _search(_variables_of(one for one in frames if one not in users), optimizer, stepped)

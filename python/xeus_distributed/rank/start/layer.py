@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 import json
 import os
 import select
@@ -92,12 +93,16 @@ class Layer:
 
     def _for_child(self, order: Order, outlives_kernel: bool) -> list[str]:
         """The next imports to run in a child. Those before a known obstacle get a layer that can be forked."""
+        unbearable = Harm.USELESS if order.is_for_rank else Harm.HOLDS_DEVICE
+        if outlives_kernel:
+            # A layer that becomes a rank stays among the kernel's descendants.
+            unbearable = Harm.NO_FORKS
         missing = list(filter(self.lacks, order.words("wanted")))
-        harms = [self.obstacles[one].harm if one in self.obstacles else 0 for one in missing]
-        # A layer that becomes a rank stays among the kernel's descendants.
-        limit = Harm.NO_FORKS if outlives_kernel else Harm.USELESS if order.is_for_rank else Harm.HOLDS_DEVICE
-        stops_at = limit if harms and harms[0] else Harm.NO_FORKS
-        return missing[: next((index for index, harm in enumerate(harms) if harm >= stops_at), None)]
+        # A child whose first import forbids forks has nothing more to lose by the next ones.
+        limit = unbearable if missing and missing[0] in self.obstacles else Harm.NO_FORKS
+        return list(
+            itertools.takewhile(lambda one: one not in self.obstacles or self.obstacles[one].harm < limit, missing)
+        )
 
     def _hand_on(self, order: Order, missing: list[str]) -> None:
         wanted = packages_of(order.words("wanted"))
