@@ -98,3 +98,12 @@ def test_trainer_lightning_and_keras_report_unasked(xkernel):
     names = "learning_rate", "lit", "mae", "val_mae"
     steps = [(name, one["step"]) for one in xkernel.value(METRICS) for name in names if name in one]
     assert steps == [("learning_rate", 2), ("learning_rate", 4), ("lit", 3), ("mae", 1), ("mae", 2), ("val_mae", 2)]
+
+
+def test_metrics_are_set_after_a_detach(xkernel):
+    report = "__import__('xeus_distributed').report(3, loss=0.5)"
+    xkernel.ok(f"%%distributed nprocs=1 background=job\n{report}\n__import__('time').sleep(600)")
+    attached = xkernel.start("%distributed attach job").until_shown("at step 3")
+    xkernel.interrupt()
+    attached.finish()
+    assert xkernel.value(f"list({METRICS})") == [{"rank": 0, "step": 3, "loss": 0.5}]

@@ -161,3 +161,16 @@ def test_recover_takes_no_frozen_weight_that_differs_anywhere_and_empties_no_sta
     xkernel.fails("%%distributed nprocs=1 pull=model,state=model.state_dict(),other\nother = Fragile()", "RankError")
     xkernel.ok("%distributed recover state")
     assert xkernel.value("state['0.weight'].equal(model[0].weight)")
+
+
+def test_4_bit_weights_that_differ_only_in_their_scales_are_told_apart():
+    import torch
+    from bitsandbytes.nn import Params4bit
+
+    from xeus_distributed.transfer.loans import frozen
+
+    weights = torch.linspace(-1, 1, 4096).view(64, 64)
+    models = [torch.nn.ParameterList([Params4bit(weights * one, requires_grad=False).to("cpu")]) for one in (1, 1, 2)]
+    assert models[0][0].dtype == torch.uint8 and models[0][0].data.equal(models[2][0].data)
+    first, same, doubled = map(frozen.digests_of, models)
+    assert first == same != doubled

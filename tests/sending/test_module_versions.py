@@ -115,3 +115,12 @@ def test_an_inner_cell_has_its_jobs_version_unless_it_reloads(kernel, tmp_path):
     write(tmp_path, {"mine.py": "VALUE = 22"})
     kernel.ok("%%distributed into=j pull=seen\nimport mine\nseen = mine.VALUE, importlib.reload(mine).VALUE")
     assert kernel.value("seen") == (1, 22)
+
+
+def test_a_package_whose_import_failed_half_way_stops_no_cell(xkernel):
+    (xkernel.folder / "halted" / "loose").mkdir(parents=True)
+    (xkernel.folder / "halted" / "loose" / "part.py").write_text("")
+    (xkernel.folder / "halted" / "__init__.py").write_text("from .loose import part\n1 / 0")
+    xkernel.fails("import halted", "ZeroDivisionError")
+    xkernel.ok("six = 6")
+    assert xkernel.ok("%%distributed nprocs=1\nprint(six * 7)").out == "[rank 0] 42\n"
