@@ -46,7 +46,7 @@ def test_a_group_follows_changed_breakpoints_and_a_stop_ends_a_halt():
         cell = kernel.start(code)
         debugger.stopped(2)
         kernel.interrupt()
-        assert cell.finish(15).ename == "KeyboardInterrupt" and debugger.ask("debugInfo")["stoppedThreads"] == []
+        assert cell.finish().ename == "KeyboardInterrupt" and debugger.ask("debugInfo")["stoppedThreads"] == []
         assert "are gone" not in cell.text
         debugger.break_at(code)
         assert kernel.ok(code).text == "" and kernel.value("result") == [21, 23]

@@ -157,7 +157,7 @@ def test_a_group_is_rescued_from_collectives_with_its_variables(kernel):
             "dist.distributed_c10d._get_default_store().add('near', 1)\n"
             f"{waits_in}"
         )
-        cell = kernel.start(code).finish(10)
+        cell = kernel.start(code).finish()
         assert "rank 1 failed: NameError" in cell.text and "process group was lost" in cell.text, cell.text
         kernel.ok(recover)
         assert kernel.value("[int(one) for one in total]") == [3, 3]
@@ -166,7 +166,7 @@ def test_a_group_is_rescued_from_collectives_with_its_variables(kernel):
         "2 running"
     )
     kernel.interrupt()
-    assert "ranks 0-1: line 3, in `recv`" in deadlock.finish(10).text
+    assert "ranks 0-1: line 3, in `recv`" in deadlock.finish().text
     kernel.ok(recover)
 
     assert "lost" not in kernel.fails("%%distributed\ntypo", "RankError").text

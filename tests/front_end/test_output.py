@@ -5,6 +5,8 @@ import re
 import time
 from pathlib import Path
 
+from ..support.jobs import MEET
+
 WAIT = (
     "import os, time\n"
     "def wait_for(name):\n"
@@ -81,12 +83,7 @@ def test_progress_bars_are_one_live_line_a_rank_and_save_their_last_state(kernel
 
 def test_show_and_logs(kernel):
     cell = kernel.fails(
-        (
-            "%%distributed nprocs=2 show=0 logs='my logs'\n"
-            "print('from', rank)\n"
-            "if rank:\n"
-            "    import time; time.sleep(0.5); 1 / 0"
-        ),
+        f"%%distributed nprocs=2 show=0 logs='my logs'\nprint('from', rank){MEET}1 / (1 - rank);",
         "RankError",
         "ZeroDivisionError",
     )
@@ -120,7 +117,7 @@ def test_throttle_off_shows_every_line(kernel):
 def test_an_endless_flood_can_be_interrupted(kernel):
     cell = kernel.start("%%distributed nprocs=2\nwhile True:\n    print('y' * 50)").until_shown("held back")
     kernel.interrupt()
-    assert cell.finish(10).ename == "KeyboardInterrupt"
+    assert cell.finish().ename == "KeyboardInterrupt"
 
 
 def test_a_huge_line_and_a_full_disk_each_give_a_notice(xkernel):

@@ -19,7 +19,7 @@ def test_quitting_the_debugger_ends_the_cell_on_every_rank(kernel):
     for command in ("p secret * 7", "q"):
         assert kernel.prompt()["prompt"] == "[rank 0] (Pdb) "
         kernel.client.input(command)
-    assert cell.finish(10).ename == "RankError"
+    assert cell.finish().ename == "RankError"
     assert "[rank 0] 42\n" in cell.out and "quit the debugger" in cell.text
 
 
@@ -32,20 +32,20 @@ def test_an_interrupt_ends_a_prompt(kernel):
     cell = kernel.start("%%distributed nprocs=2\ninput()", allow_stdin=True)
     kernel.prompt()
     kernel.interrupt()
-    assert cell.finish(10).ename == "KeyboardInterrupt"
+    assert cell.finish().ename == "KeyboardInterrupt"
 
 
 def test_a_timeout_ends_a_prompt(kernel):
     cell = kernel.start("%%distributed nprocs=1 timeout=2\ninput()", allow_stdin=True)
     kernel.prompt()
-    assert "timed out" in cell.finish(10).text
+    assert "timed out" in cell.finish().text
 
 
 def test_the_end_of_input_is_an_eof_error(kernel):
     cell = kernel.start("%%distributed nprocs=1\ninput()", allow_stdin=True)
     kernel.prompt()
     kernel.client.input("\x04")
-    assert "rank 0 failed: EOFError" in cell.finish(10).text
+    assert "rank 0 failed: EOFError" in cell.finish().text
 
 
 def test_other_ranks_go_on_printing_while_one_waits_for_an_answer(kernel):

@@ -82,7 +82,7 @@ def test_errors_and_interrupts_keep_the_ranks(kernel):
     kernel.fails("%%distributed timeout=0.3\nawait asyncio.sleep(600)", "RankError", "timed out")
     cell = kernel.start("%%distributed\nprint('ready'); time.sleep(600)").until_shown("ready", 2)
     kernel.interrupt()
-    assert cell.finish(10).ename == "KeyboardInterrupt"
+    assert cell.finish().ename == "KeyboardInterrupt"
     kernel.ok("%%distributed\nassert kept == rank")
     assert kernel.rank_pids() == pids
 

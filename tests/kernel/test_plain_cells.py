@@ -170,7 +170,7 @@ def test_input_asks_the_front_end(kernel):
     cell = kernel.start("input()", allow_stdin=True)
     kernel.prompt()
     kernel.interrupt()
-    assert cell.finish(10).ename == "KeyboardInterrupt"
+    assert cell.finish().ename == "KeyboardInterrupt"
 
 
 def test_logging_and_common_magics(kernel):

@@ -261,7 +261,7 @@ def test_ray_gives_the_gpus_says_why_it_waits_and_takes_all_back(kernel):
     }.items():
         cell = kernel.start(f"%%distributed {options}\npass").until_shown(why)
         kernel.interrupt()
-        assert cell.finish(10).ename == "KeyboardInterrupt"
+        assert cell.finish().ename == "KeyboardInterrupt"
     kernel.ok("%distributed stop")
 
 

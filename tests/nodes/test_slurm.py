@@ -61,7 +61,7 @@ def test_a_queued_job_shows_why_and_an_interrupt_cancels_it(kernel, slurm):
     )
     assert len(slurm.jobs()) == 1
     kernel.interrupt()
-    assert cell.finish(10).ename == "KeyboardInterrupt"
+    assert cell.finish().ename == "KeyboardInterrupt"
 
 
 def test_it_runs_inside_an_allocation(kernel, slurm):

@@ -2,6 +2,7 @@
 
 import pytest
 
+from ..support.jobs import AFTER_RANK_0
 from ..support.kernel import WITH_500_MB, Kernel, wait_until
 
 D = "%%distributed nprocs=2"
@@ -119,7 +120,7 @@ def save():
 @pytest.mark.parametrize("group", ["none", "g"])
 def test_ranks_that_catch_a_stop_and_finish_have_their_results_bound(kernel, group):
     cell = stop_when_ready(kernel, f"{D} group={group} pull=m\nimport time\n{TRAIN}    m = 'caught'")
-    assert cell.finish(10).ename == "KeyboardInterrupt" and "results are bound" in cell.text
+    assert cell.finish().ename == "KeyboardInterrupt" and "results are bound" in cell.text
     assert kernel.value("m") == "caught"
 
 
@@ -137,7 +138,7 @@ def test_a_rank_that_is_killed_in_its_clean_up_is_named(xkernel, options, second
     cell = stop_when_ready(xkernel, f"{D} {options}\n{HANDLERS['in the handler']}").until_shown("still handling")
     if second_stop:
         xkernel.interrupt()
-    assert "ranks 0-1 were killed during clean-up" in cell.finish(15).text
+    assert "ranks 0-1 were killed during clean-up" in cell.finish().text
 
 
 def test_a_rank_that_swallows_the_stop_gets_no_grace_and_is_saved(xkernel):
@@ -209,7 +210,7 @@ def test_a_rank_that_is_paused_with_a_lock_that_its_save_needs_is_still_saved(xk
 
 
 def test_after_attach_one_ranks_result_and_anothers_save_are_recovered_together(xkernel):
-    xkernel.ok(f"{D} background=job gather=score\nimport time\nscore = rank\nif rank: time.sleep(0.5); 1 / 0")
+    xkernel.ok(f"{D} background=job gather=score\nscore = rank{AFTER_RANK_0}if rank: 1 / 0")
     xkernel.fails("%distributed attach job", "RankError", "ZeroDivisionError")
     xkernel.ok("%distributed recover")
     assert xkernel.value("score") == [0, 1]

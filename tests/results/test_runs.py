@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from ..support import training
-from ..support.jobs import terminal
+from ..support.jobs import MEET, terminal
 from ..support.kernel import Kernel, wait_until
 from ..support.small_disk import SmallDisk
 
@@ -54,7 +54,7 @@ def test_a_quick_cell_writes_nothing_and_one_with_numbers_is_kept(own_kernel):
 def test_recover_takes_this_folders_latest_run_and_loses_no_older_one(own_kernel):
     kernel = own_kernel
     for value in ("old", "new"):
-        kernel.fails(f"{D} pull=x gather=r\nx, r = '{value}', rank\nimport time; time.sleep(0.3)\n1 / 0", "RankError")
+        kernel.fails(f"{D} pull=x gather=r\nx, r = '{value}', rank{MEET}1 / 0", "RankError")
     kernel.restart()
     kernel.ok("%distributed recover\nassert (x, r) == ('new', [0, 1])")
     kernel.ok(f"%distributed recover x run={names_of_runs(kernel)[1]}\nassert x == 'old'")

@@ -31,7 +31,7 @@ def test_an_interrupt_keeps_the_finished_trials(kernel):
         "%%distributed nprocs=1 each=pauses as=pause gather=slept\nprint('ready'); time.sleep(pause); slept = pause"
     ).until_shown("ready", 2)
     kernel.interrupt()
-    assert cell.finish(10).ename == "KeyboardInterrupt" and "trial 1: line 2" in cell.text
+    assert cell.finish().ename == "KeyboardInterrupt" and "trial 1: line 2" in cell.text
     assert kernel.value("[one if one == 0 else type(one).__name__ for one in slept]") == [0, "RankError", "RankError"]
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from ..support.jobs import WAIT_FOR
+from ..support.jobs import MEET, WAIT_FOR
 from ..support.kernel import WITH_500_MB, Kernel, wait_until
 from ..support.small_disk import SmallDisk
 from ..support.training import ranks_of, strike
@@ -187,14 +187,14 @@ def test_a_second_stop_still_saves_and_a_third_kills(kernel):
         kernel.interrupt()
         cell.until_shown("] saving", 2)
         kernel.interrupt() if stops == 3 else (kernel.folder / "go").touch()
-        assert ("saved `x`" in cell.finish(15).text) == (stops == 2)
+        assert ("saved `x`" in cell.finish().text) == (stops == 2)
         (kernel.folder / "go").unlink(missing_ok=True)
 
 
 def test_equal_values_are_stored_once_across_ranks_and_restarts():
     with Kernel() as kernel:
         cell = "%%distributed nprocs=4 background=j restarts=1 pull=w,b\nimport numpy, os, time\n"
-        cell += "w, b = numpy.arange(1 << 20), bytes(8 << 20)\ntime.sleep(0.5)\n1 / 0"
+        cell += f"w, b = numpy.arange(1 << 20), bytes(8 << 20){MEET}1 / 0"
         kernel.ok(cell)
         kernel.fails("%distributed attach j", "RankError", "saved `w`, `b`")
         assert 16 << 20 < size_of_saves(kernel) < 17 << 20

@@ -84,7 +84,7 @@ def test_an_interrupt_shows_where_each_rank_was_and_lets_it_clean_up(kernel):
             raise
     """).until_shown("ready", 3)
     kernel.interrupt()
-    assert cell.finish(10).ename == "KeyboardInterrupt"
+    assert cell.finish().ename == "KeyboardInterrupt"
     assert cell.out.count("cleaned up") == 3
     assert "rank 1: line 4" in cell.text and "ranks 0, 2: Cell In[" in cell.text and "line 3, in `wait`" in cell.text
     assert kernel.value("kept") == 1
@@ -112,15 +112,15 @@ STUBBORN = f"""
 """
 
 
-@pytest.mark.parametrize(("interrupts", "within"), [(1, 10), (2, 2.5)])
-def test_a_rank_that_ignores_signals_is_killed(xkernel, interrupts, within):
+@pytest.mark.parametrize("interrupts", [1, 2])
+def test_a_rank_that_ignores_signals_is_killed(xkernel, interrupts):
     xkernel.ok("pause = 600")
     cell = xkernel.start(STUBBORN).until_shown("ready", 2)
     xkernel.interrupt()
     if interrupts == 2:
         cell.until_shown("2 running")
         xkernel.interrupt()
-    assert cell.finish(within).ename == "KeyboardInterrupt"
+    assert cell.finish().ename == "KeyboardInterrupt"
     xkernel.ok("pause = 0")
     xkernel.ok(STUBBORN)
 
@@ -129,7 +129,7 @@ def test_an_interrupt_during_start_up_leaves_nothing(kernel):
     cell = kernel.start("%%distributed nprocs=8\nimport time\ntime.sleep(600)")
     wait_until(kernel.leftovers)
     kernel.interrupt()
-    assert cell.finish(10).ename == "KeyboardInterrupt"
+    assert cell.finish().ename == "KeyboardInterrupt"
     assert kernel.leftovers() == []
     kernel.ok("%%distributed nprocs=2\npass")
 
@@ -146,7 +146,7 @@ WITH_CHILDREN = f"""
 
 
 def test_children_end_with_the_cell_and_do_not_keep_it_busy(kernel):
-    assert kernel.start(WITH_CHILDREN).finish(10).status == "ok"
+    assert kernel.start(WITH_CHILDREN).finish().status == "ok"
     assert kernel.leftovers() == []
 
 
@@ -184,14 +184,14 @@ def test_a_killed_agent_ends_the_cell_and_its_ranks(xkernel, generation):
     )
     agents = [one for one in xkernel.processes() if has_in_command(one, "agent local")]
     sorted(agents, key=lambda one: -len(one.parents()))[generation - 1].kill()
-    assert cell.finish(10).ename == "RankError" and "agent" in cell.text and "SIGKILL" in cell.text
+    assert cell.finish().ename == "RankError" and "agent" in cell.text and "SIGKILL" in cell.text
     wait_until(lambda: xkernel.leftovers() == [])
 
 
 def test_a_rank_dies_with_its_keeper(xkernel):
     cell = xkernel.start("%%distributed nprocs=1\nimport os, time\nprint('under', os.getppid())\ntime.sleep(600)")
     os.kill(int(cell.until_shown("under").out.split()[-1]), signal.SIGKILL)
-    assert cell.finish(10).ename == "RankError" and "rank 0 died of SIGKILL" in cell.text
+    assert cell.finish().ename == "RankError" and "rank 0 died of SIGKILL" in cell.text
 
 
 def test_a_cgroups_counters_confirm_running_out_of_memory_and_refuse_large_data():

@@ -2,6 +2,8 @@
 
 import pytest
 
+from ..support.jobs import AFTER_RANK_0
+
 D = "%%distributed nprocs=2"
 SETUP = """
     import os, time
@@ -36,7 +38,7 @@ def test_the_last_failure_is_the_error_and_an_earlier_value_is_not_shown(xkernel
     xkernel.ok(SETUP)
     cell = xkernel.fails(f"{D} restarts=1\nraise ValueError(attempt())", "RankError")
     assert "ValueError: 0" in cell.err and "ValueError: 1" in cell.traceback
-    code = "if rank and not attempt(): time.sleep(1); 1 / 0\nNone if attempt() else 'stale'"
+    code = f"{AFTER_RANK_0}if rank and not attempt(): 1 / 0\nNone if attempt() else 'stale'"
     assert "stale'" not in xkernel.ok(f"{D} restarts=1\n{code}").saved_text
 
 

@@ -16,6 +16,18 @@ def wait_for(name):
     while not os.path.exists(name):
         time.sleep(0.01)
 """
+# No rank of the run passes this line before all have come to it.
+MEET = f"""{WAIT_FOR}
+met = f"met-{{os.environ['TORCHELASTIC_RUN_ID']}}-{{os.environ['TORCHELASTIC_RESTART_COUNT']}}-"
+open(met + str(rank), "w").close()
+for other in range(world_size):
+    wait_for(met + str(other))
+"""
+# The other ranks pass this line only once rank 0 has handed over its results, which comes before its exit handlers.
+AFTER_RANK_0 = f"""{WAIT_FOR}
+ended = f"ended-{{os.environ['TORCHELASTIC_RUN_ID']}}"
+wait_for(ended) if rank else __import__("atexit").register(open, ended, "w")
+"""
 
 
 def terminal(state, *arguments):
@@ -62,7 +74,7 @@ def end_all_jobs(kernel):
     names = rows(kernel)
     for name in names:
         kernel.ok(f"%distributed stop background={name}")
-    kernel.ok("%distributed stop")
+    kernel.stop_groups()
     wait_until_nothing_is_left(kernel)
     for name in names:
         kernel.ok(f"%distributed forget {name}")
