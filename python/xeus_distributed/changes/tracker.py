@@ -117,6 +117,8 @@ class Tracker:
                 self._outlines[name] = sys.modules[name], outline.Outliner(name).outline(sys.modules[name])
 
     def _before_load(self, spec: ModuleSpec) -> None:
+        if _is_ours(spec):
+            return
         current = self._import
         current.depth += 1
         if is_users_spec(spec):
@@ -131,6 +133,8 @@ class Tracker:
                     current.changed_before = self._baseline.changed_contents()
 
     def _after_load(self, spec: ModuleSpec) -> None:
+        if _is_ours(spec):
+            return self._imported.add(spec.name)
         current = self._import
         try:
             if (states := self.generators_before.pop(spec.name, None)) and generators.have_left(states):
@@ -239,6 +243,11 @@ class Tracker:
         self._is_current = False
         unseen = {root for (root, _), one in evidence.assignments.items() if one.is_certain}
         return {root.partition(".")[0] for root in (*unseen, *(one.root for one in edits if one and one.is_sure))}
+
+
+def _is_ours(spec: ModuleSpec) -> bool:
+    """The first cell imports many of this package's modules, and each import would compare every module twice."""
+    return spec.name.startswith("xeus_distributed.")
 
 
 def _has_own_spec(name: str, module: Any) -> bool:
