@@ -138,12 +138,15 @@ std::string why_srun_ended(std::string_view srun_output)
             return fmt::format("{} ({})", cause, line);
         }
     }
-    // srun cancels the step itself once a task has died, so whichever came first is the cause.
+    // The step is also cancelled after a task has died, so whichever came first is the cause. A node's line about the
+    // cancellation can arrive after its effects on another node.
+    const auto cancellation = line_with(" CANCELLED AT ");
     for (const auto& line : lines)
     {
-        if (contains(line, " CANCELLED AT "))
+        if (!cancellation.empty() &&
+            (line == cancellation || contains(line, "Job step aborted") || contains(line, "ended by SIGTERM")))
         {
-            return fmt::format("the Slurm job was cancelled ({})", line);
+            return fmt::format("the Slurm job was cancelled ({})", cancellation);
         }
         if (contains(line, ": task") && contains(line, "error"))
         {

@@ -141,6 +141,9 @@ TEST_CASE("srun's words are understood")
               .empty());
     CHECK_SAYS(why_srun_ended("srun: error: b: task 1: Killed\n*** STEP 1.0 ON a CANCELLED AT 1 ***"),
                "agent was lost (srun: error: b");
+    CHECK_SAYS(
+        why_srun_ended("srun: Job step aborted\nsrun: error: b: task 1: Exited\n*** STEP 1.0 ON a CANCELLED AT 1 ***"),
+        "was cancelled (*** STEP");
     CHECK_SAYS(why_srun_ended("*** STEP 1.0 ON a CANCELLED AT 1 DUE TO TIME LIMIT ***"), "time limit");
     CHECK_REFUSED(srun_command(parse("nodes=2"), {}), "not on PATH");
     CHECK_REFUSED(srun_command(parse("slurm=-N4"), {}), "-N4");
