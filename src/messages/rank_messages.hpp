@@ -465,6 +465,7 @@ struct pass_on
 
 /// Something that no two ranks should have in common, or with `needs_all` not all of them. If they do, `text` is said,
 /// with their names in place of a leading {}. Ranks of one trial are compared, or with `is_of_trials` a sweep's trials.
+/// Nothing is said while all of them have left `text` empty.
 struct likeness
 {
     int cell = 0;

@@ -32,6 +32,7 @@ def test_trials_that_draw_the_same_settings(xkernel):
         ("", "open('out', 'w').write('x')", "ranks 0-1 each wrote 'out'"),
         ("", "import torch; torch.save(rank, 'out')", "ranks 0-1 each wrote 'out'"),
         ("each=items as=item", "open('out', 'w').write('x')", "Put the trial's item in its name"),
+        ("", "open('marker', 'w').close()", ""),
         ("", "open('out', 'a').write('x')", ""),
         ("", "open(f'out{rank}', 'w').write('x')", ""),
         ("", "open('/dev/null', 'w').write('x')", ""),

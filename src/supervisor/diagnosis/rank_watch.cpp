@@ -8,12 +8,14 @@ void rank_watch::take(int trial, int rank, const from_rank::likeness& report)
     const bool is_of_trials = report.is_of_trials;
     auto& alike = m_alike[{is_of_trials ? -1 : trial, report.key}];
     const auto all = is_of_trials ? m_cell.trial_count() : static_cast<std::size_t>(m_cell.ranks_in_trial());
-    const bool is_new = alike.insert(is_of_trials ? trial : rank).second;
-    if (is_new && alike.size() == (report.needs_all ? std::max<std::size_t>(all, 2) : 2) &&
-        m_likenesses_said++ < most_said)
+    alike.reporters.insert(is_of_trials ? trial : rank);
+    alike.text = report.text.empty() ? alike.text : report.text;
+    const bool is_shared = alike.reporters.size() >= (report.needs_all ? std::max<std::size_t>(all, 2) : 2);
+    if (is_shared && !alike.text.empty() && !std::exchange(alike.is_said, true) && m_likenesses_said++ < most_said)
     {
-        auto text = report.text;
-        const auto names = name_ranks(is_of_trials ? "trial" : "rank", {alike.begin(), alike.end()});
+        auto text = alike.text;
+        const auto names =
+            name_ranks(is_of_trials ? "trial" : "rank", {alike.reporters.begin(), alike.reporters.end()});
         m_cell.notice(text.starts_with("{}") ? text.replace(0, 2, names) : text);
     }
 }

@@ -31,11 +31,18 @@ public:
     time_point next_deadline() const { return std::min(m_measure_memory_at, m_ask_positions_at); }
 
 private:
+    struct shared_trait
+    {
+        std::set<int> reporters;
+        std::string text;
+        bool is_said = false;
+    };
+
     cell_context& m_cell;
     collective_watch m_collectives;
     replica_check m_replicas;
     /// By trial and key, who has reported each likeness. Likenesses between trials are under the trial -1.
-    std::map<std::pair<int, std::string>, std::set<int>> m_alike;
+    std::map<std::pair<int, std::string>, shared_trait> m_alike;
     int m_likenesses_said = 0;
     time_point m_measure_memory_at;
     time_point m_ask_positions_at;

@@ -63,24 +63,24 @@ def _note(path: Any) -> None:
 
 
 def report_files(cell: int, is_trial: bool) -> None:
-    """A file that is empty, or was renamed since, has cost nobody anything."""
+    """A file that all find empty, or that was renamed since, has cost nothing. One rank may find it just emptied."""
     global _written
     paths, _written = _written or {}, None
     for path in paths:
         with contextlib.suppress(OSError):
             facts, shown = os.stat(path), path.removeprefix(os.path.join(os.getcwd(), ""))
             is_users = not shown.endswith(".lock") and not any(one in f"/{shown}" for one in _NOT_THE_USERS)
-            if is_users and stat.S_ISREG(facts.st_mode) and facts.st_size:
+            if is_users and stat.S_ISREG(facts.st_mode):
                 key = ascii([socket.gethostname(), facts.st_dev, facts.st_ino])
                 text = f"{{}} each wrote {shown!r} from its start, so it has only one's contents, or a mix. "
-                if place.world_size > 1:
-                    link.send(
-                        messages.Likeness(
-                            cell, key, text + "Write it on rank 0 alone, or put the rank in its name", False, False
+                for cure, applies, is_of_trials in (
+                    ("Write it on rank 0 alone, or put the rank in its name", place.world_size > 1, False),
+                    ("Put the trial's item in its name", is_trial, True),
+                ):
+                    if applies:
+                        link.send(
+                            messages.Likeness(cell, key, text + cure if facts.st_size else "", False, is_of_trials)
                         )
-                    )
-                if is_trial:
-                    link.send(messages.Likeness(cell, key, text + "Put the trial's item in its name", False, True))
 
 
 def report_trial(number: int, cell: Description, values: Mapping[str, Any]) -> None:
