@@ -61,7 +61,11 @@ bool is_routine(std::string_view line)
 std::string without_timings(std::string_view text)
 {
     std::string rest(text);
-    for (const std::string_view name : {"runtime", "_per_second", "_time"})
+    if (!contains(text, "_runtime") || !contains(text, "_samples_per_second"))
+    {
+        return rest;
+    }
+    for (const std::string_view name : {"_runtime", "_per_second", "_model_preparation_time"})
     {
         for (auto place = rest.find(name); place != std::string::npos; place = rest.find(name, place + 1))
         {

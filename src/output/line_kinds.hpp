@@ -9,7 +9,7 @@ namespace xdist
 std::size_t length_of_bar(std::string_view line);
 /// Whether the line is Gloo's greeting, or a `Trainer`'s log of a step, which the charts show already.
 bool is_routine(std::string_view line);
-/// The text without the numbers that follow names such as `train_runtime` and `samples_per_second`.
+/// The text without the timings of transformers' Trainer, if it has them. A user's own timings may be the result.
 std::string without_timings(std::string_view text);
 bool is_warning(std::string_view line);
 /// The line without torch's prefix of rank and time, which differs between otherwise equal lines.

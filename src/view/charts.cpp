@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <ranges>
 
 namespace xdist
 {
@@ -112,7 +113,10 @@ std::string draw_picture(const chart& shown, const plot_area& area, bool is_swee
     {
         for (const auto& [line, points] : one->lines)
         {
-            svg += draw_line(points, area, colour_of_trial(one == shown.evaluated ? 1 : line), !is_sweep);
+            const int colour = is_sweep ? line : static_cast<int>(one == shown.evaluated);
+            const auto drawn = draw_line(points, area, colour_of_trial(colour), !is_sweep);
+            const bool is_earlier_pass = !is_sweep && line != one->lines.rbegin()->first;
+            svg += is_earlier_pass ? fmt::format("<g opacity='.35'>{}</g>", drawn) : drawn;
         }
         for (const auto& [index, bucket] : one->gaps.buckets())
         {
@@ -133,7 +137,7 @@ std::string sparkline(const metric& shown, const plot_area& area)
 {
     constexpr std::array levels{"▁", "▂", "▃", "▄", "▅", "▆", "▇", "█"};
     curve coarse(24);
-    for (const auto& [line, points] : shown.lines)
+    for (const auto& [pass, points] : shown.lines | std::views::reverse | std::views::take(1))
     {
         for (const auto& [index, bucket] : points.buckets())
         {

@@ -8,6 +8,17 @@
 
 namespace xdist
 {
+namespace
+{
+void keep_last(auto& entries, std::size_t most)
+{
+    if (entries.size() > most)
+    {
+        entries.erase(entries.begin());
+    }
+}
+} // namespace
+
 void curve::bucket::add(const bucket& other)
 {
     least = count == 0 ? other.least : std::min(least, other.least);
@@ -61,20 +72,21 @@ const metric* curves::trained_twin_of(const metric& evaluated) const
 
 metric::point metric::latest() const
 {
-    double furthest = -std::numeric_limits<double>::infinity();
+    point furthest{.step = -std::numeric_limits<double>::infinity()};
     for (const auto& [task, last] : last_of_task)
     {
-        furthest = std::max(furthest, last.step);
+        furthest = std::ranges::max(furthest, last, {}, &point::place);
     }
     curve::bucket there;
     for (const auto& [task, last] : last_of_task)
     {
-        if (last.step == furthest)
+        if (last.place() == furthest.place())
         {
             there.add({.mean = last.value, .count = 1});
         }
     }
-    return {.step = furthest, .value = there.mean};
+    furthest.value = there.mean;
+    return furthest;
 }
 
 void curves::take(const event::metrics& reported)
@@ -113,7 +125,17 @@ void curves::add(metric& to, int task, double step, double value)
     step = std::isnan(step) ? 0 : std::clamp(step, -farthest_step, farthest_step);
     to.first_step = std::min(to.first_step, step);
     to.last_step = std::max(to.last_step, step);
-    to.last_of_task[task] = {.step = step, .value = value};
+    const bool is_evaluation = !m_is_sweep && !to.evaluated_name().empty();
+    const auto [entry, is_first] = to.last_of_task.try_emplace(task);
+    auto& last = entry->second;
+    // A training step may report in parts, but two evaluations at one step are of different data or models.
+    const bool starts_over = !is_first && (step < last.step || (step == last.step && is_evaluation));
+    last = {.step = step, .value = value, .pass = last.pass + static_cast<int>(starts_over)};
+    if (is_evaluation)
+    {
+        to.evaluations[last.place()].add({.mean = value, .count = 1});
+        keep_last(to.evaluations, most_evaluations);
+    }
     if (!std::isfinite(value))
     {
         to.gaps.add(step, 0);
@@ -124,12 +146,13 @@ void curves::add(metric& to, int task, double step, double value)
         }
         return;
     }
-    const int line = m_is_sweep ? task : 0;
+    const int line = m_is_sweep ? task : last.pass;
     if (to.lines.size() == most_trials && !to.lines.contains(line))
     {
         m_has_more_trials = true;
         return;
     }
     to.lines.try_emplace(line, m_is_sweep ? 48 : 160).first->second.add(step, value);
+    keep_last(to.lines, m_is_sweep ? most_trials : most_passes);
 }
 } // namespace xdist

@@ -37,10 +37,14 @@ struct metric
     {
         double step = 0;
         double value = 0;
+        /// How often the steps had started over, as they do for each of several trainings in one cell.
+        int pass = 0;
+
+        std::pair<int, double> place() const { return {pass, step}; }
     };
 
     std::string name;
-    /// One line for each trial that is drawn, or else one line for all the ranks.
+    /// One line for each trial that is drawn, or else one line for each of the latest passes, with all the ranks.
     std::map<int, curve> lines;
     double first_step = std::numeric_limits<double>::infinity();
     double last_step = -std::numeric_limits<double>::infinity();
@@ -51,6 +55,8 @@ struct metric
     double first_gap_value = 0;
     /// Each task's last report.
     std::map<int, point> last_of_task;
+    /// The latest points of an evaluation's metric by their places, each with its ranks and with no neighbour.
+    std::map<std::pair<int, double>, curve::bucket> evaluations;
 
     /// The name without a prefix such as `eval_`, if the metric is an evaluation's. Otherwise empty.
     std::string_view evaluated_name() const;
@@ -64,6 +70,8 @@ class curves
 public:
     static constexpr std::size_t most_metrics = 96;
     static constexpr std::size_t most_trials = 24;
+    static constexpr std::size_t most_passes = 8;
+    static constexpr std::size_t most_evaluations = 10;
 
     explicit curves(bool is_sweep) : m_is_sweep(is_sweep) {}
     void take(const event::metrics& reported);

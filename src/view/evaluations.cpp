@@ -7,21 +7,33 @@ namespace xdist
 {
 namespace
 {
-constexpr std::size_t most_evaluations = 10;
 constexpr std::size_t most_columns = 6;
+using pass_and_step = std::pair<int, double>;
 
-/// The metric's mean at `step`, or for a training metric its last one up to `step`.
-std::string value_at(const metric& column, double step)
+/// A training metric's last value up to that step, as its chart has it. Empty where the training is not known.
+std::string trained_value_at(const metric& column, pass_and_step place, int last_pass)
 {
+    const int trainings = column.latest().pass + 1;
+    const auto line = column.lines.find(trainings == 1 ? 0 : place.first);
     std::string text;
-    for (const auto& [index, bucket] : column.lines.at(0).buckets())
+    if (line != column.lines.end() && (trainings == 1 || trainings == last_pass + 1))
     {
-        if (bucket.step() == step || (bucket.step() < step && column.evaluated_name().empty()))
+        for (const auto& [index, bucket] : line->second.buckets())
         {
-            text = number_text(bucket.mean);
+            text = bucket.step() <= place.second ? number_text(bucket.mean) : text;
         }
     }
     return text;
+}
+
+std::string value_at(const metric& column, pass_and_step place, int last_pass)
+{
+    if (column.evaluations.empty())
+    {
+        return trained_value_at(column, place, last_pass);
+    }
+    const auto found = column.evaluations.find(place);
+    return found == column.evaluations.end() ? "" : number_text(found->second.mean);
 }
 
 std::vector<const metric*> columns_of(const curves& reported)
@@ -29,12 +41,12 @@ std::vector<const metric*> columns_of(const curves& reported)
     std::vector<const metric*> columns;
     for (const auto& one : reported.metrics())
     {
-        if (one.evaluated_name().empty() || !one.lines.contains(0) || columns.size() >= most_columns)
+        if (one.evaluations.empty() || columns.size() >= most_columns)
         {
             continue;
         }
         const auto* trained = one.evaluated_name() == "loss" ? reported.trained_twin_of(one) : nullptr;
-        if (trained != nullptr && trained->lines.contains(0))
+        if (trained != nullptr)
         {
             columns.push_back(trained);
         }
@@ -46,30 +58,28 @@ std::vector<const metric*> columns_of(const curves& reported)
 
 drawing draw_evaluations(const curves& reported)
 {
-    const auto columns = reported.is_sweep() ? std::vector<const metric*>() : columns_of(reported);
-    std::set<double> steps;
+    const auto columns = columns_of(reported);
+    std::set<pass_and_step> places;
     std::vector<strings> rows{{"step"}};
     for (const auto* column : columns)
     {
         rows.front().push_back(shown_name(*column));
-        for (const auto& [index, bucket] : column->lines.at(0).buckets())
+        for (const auto& [place, bucket] : column->evaluations)
         {
-            if (!column->evaluated_name().empty())
-            {
-                steps.insert(bucket.step());
-            }
+            places.insert(place);
         }
     }
-    for (const double step : steps | std::views::drop(steps.size() - std::min(steps.size(), most_evaluations)))
+    for (const auto& place :
+         places | std::views::drop(places.size() - std::min(places.size(), curves::most_evaluations)))
     {
-        auto& row = rows.emplace_back(strings{number_text(step, 12)});
+        auto& row = rows.emplace_back(strings{number_text(place.second, 12)});
         for (const auto* column : columns)
         {
-            row.push_back(value_at(*column, step));
+            row.push_back(value_at(*column, place, places.rbegin()->first));
         }
     }
     drawing table;
-    if (steps.empty())
+    if (places.empty())
     {
         return table;
     }

@@ -31,6 +31,9 @@ def patch_trainer(callbacks: Any) -> None:
             for name, value in _numbers_in(logs).items()
             if name not in _NOT_CURVES and not name.endswith(("_runtime", "_per_second", "_time"))
         }
+        # A training that is shorter than `logging_steps` logs no loss but its mean, at its end.
+        if "train_loss" in logs and not any("loss" in one for one in state.log_history):
+            wanted["train_loss"] = logs["train_loss"]
         reporting.record(state.global_step, wanted)
         return original(self, args, state, control, logs, *more, **options)
 
@@ -38,6 +41,9 @@ def patch_trainer(callbacks: Any) -> None:
         """The cell leaves out lines with this start, since it draws their numbers. The rank's log keeps them."""
         if state.is_world_process_zero and logs is not None:
             print("[Trainer log]", dict(logs))
+            drawn = _numbers_in(logs)
+            if others := {name: one for name, one in logs.items() if name not in drawn}:
+                print(f"step {state.global_step}: {others}")
 
     callbacks.CallbackHandler.on_log, callbacks.ProgressCallback.on_log = on_log, print_log
 
