@@ -124,7 +124,8 @@ failure_report report_failure(const std::vector<rank_outcome>& outcomes, const s
                                 : outcome.fault.signature;
                  });
     // Ranks that raised the very same error are named together, as the panel counts them.
-    const auto alike = group_by(groups.front(), [](const auto& outcome) { return outcome.fault.summary; }).front();
+    const auto alike =
+        group_by(failed, [](const auto& outcome) { return describe_failure("", outcome.fault); }).front();
     const auto who = independent ? name_ranks(noun, {cause.rank}) : shorten(name(noun, alike), 200);
     failure_report report{
         .headline = describe_failure(who, cause.fault), .details = "", .rank = cause.rank, .cause = cause.fault};

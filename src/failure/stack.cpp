@@ -37,7 +37,8 @@ std::optional<frame> parse_frame(std::string_view line)
 /// Recognises a decorator's inner function, whose name says nothing about what was called.
 bool is_wrapper(const frame& where)
 {
-    return contains(where.function, "wrap") || where.function.starts_with('_') || where.function == "decorate_context";
+    return contains(where.function, "wrap") || where.function.starts_with('_') || where.function == "inner" ||
+           where.function == "decorate_context";
 }
 } // namespace
 

@@ -43,7 +43,8 @@ def describe(cell: int, error: BaseException) -> messages.Error:
     shown = traceback.TracebackException.from_exception(
         error.__cause__ or error if isinstance(error, TransferError) else error
     )
-    _hide_launcher(shown)
+    for one in _all_of(shown):
+        _hide_launcher(one)
     text = "".join(shown.format())
     if isinstance(error, TransferError):
         summary, text = str(error), text if error.__cause__ else ""
@@ -56,18 +57,25 @@ def describe(cell: int, error: BaseException) -> messages.Error:
         text += "".join(f"{line}\n" for line in collectives.advice(main_namespace(), only_stale=True))
     for filename, label in sources.labels.items():
         text = text.replace(f'File "{filename}"', label)
-    signature = repr(
-        [type(error).__name__, *((os.path.basename(frame.filename), frame.lineno) for frame in shown.stack)]
-    )
+    places = [(os.path.basename(frame.filename), frame.lineno) for frame in shown.stack]
+    # Ranks with one signature share one traceback, which must not stand for another rank's cause.
+    causes = ["".join(one.format_exception_only()) for one in _all_of(shown)][1:]
+    signature = repr([type(error).__name__, places, causes])
     return messages.Error(cell, _shorten(summary), _shorten(text), _shorten(signature), exit_code_of(error))
 
 
 def _hide_launcher(shown: traceback.TracebackException) -> None:
     first_in_cell = next((index for index, frame in enumerate(shown.stack) if frame.filename in sources.labels), 0)
     shown.stack[:] = without_launcher(shown.stack[first_in_cell:])
-    for linked in (shown.__cause__, shown.__context__, *(shown.exceptions or ())):
+
+
+def _all_of(shown: traceback.TracebackException) -> Iterator[traceback.TracebackException]:
+    """The exception, and then those that are printed with it."""
+    yield shown
+    context = None if shown.__suppress_context__ else shown.__context__
+    for linked in (shown.__cause__ or context, *(shown.exceptions or ())):
         if linked is not None:
-            _hide_launcher(linked)
+            yield from _all_of(linked)
 
 
 def _shorten(text: str) -> str:
