@@ -29,7 +29,12 @@ std::string describe_results(const stored_job& job, const job_status& status)
     {
         return "";
     }
-    return job.was_collected() ? "results collected" : "results wait for attach";
+    if (job.was_collected())
+    {
+        return "results collected";
+    }
+    const auto is_result = [](const std::string& parcel) { return contains(parcel, ".results"); };
+    return std::ranges::any_of(job.parcels(), is_result) ? "results wait for attach" : "saves wait for recover";
 }
 
 job_row row_of(const stored_job& job)
@@ -111,7 +116,7 @@ std::string describe_jobs(const job_store& store)
                                       row.started, row.ran_for, row.note);
         table += fmt::format("{}\n", trim(line));
     }
-    return rows.size() == 1 ? "No background jobs.\n" : table;
+    return rows.size() == 1 ? fmt::format("No background jobs in {}.\n", store.folder().string()) : table;
 }
 
 std::string state_of(const stored_job& job)

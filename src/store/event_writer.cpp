@@ -1,6 +1,9 @@
 #include "store/event_writer.hpp"
 
+#include <algorithm>
+#include <cmath>
 #include <numeric>
+#include <ranges>
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -19,6 +22,19 @@ constexpr std::size_t longest_lasting_event = 16 * limits::kib;
 bool differs_much(std::uint64_t before, std::uint64_t now)
 {
     return std::max(before, now) - std::min(before, now) > before / 32;
+}
+
+/// One number if the tasks agree, or else the least and the greatest. No task's NaN is hidden.
+std::string describe_span(const std::map<int, double>& of_tasks)
+{
+    const auto values = of_tasks | std::views::values;
+    if (std::ranges::any_of(values, [](double one) { return std::isnan(one); }))
+    {
+        return "nan";
+    }
+    const auto least = fmt::format("{:.4g}", std::ranges::min(values));
+    const auto most = fmt::format("{:.4g}", std::ranges::max(values));
+    return least == most ? least : fmt::format("{}..{}", least, most);
 }
 } // namespace
 
@@ -221,7 +237,7 @@ void event_writer::note_for_listings(const event::any& what)
         if (const auto& name = reported->names[index];
             m_last_numbers.size() < most_numbers || m_last_numbers.contains(name))
         {
-            m_last_numbers[name] = last[index];
+            m_last_numbers[name][reported->task] = last[index];
         }
     }
     m_has_new_numbers = true;
@@ -237,9 +253,9 @@ void event_writer::write_for_listings()
     if (m_has_new_numbers && clock::now() >= m_write_numbers_at)
     {
         strings lines;
-        for (const auto& [name, value] : m_last_numbers)
+        for (const auto& [name, of_tasks] : m_last_numbers)
         {
-            lines.push_back(fmt::format("{}={:.4g}", shorten(join(split(name, '\n'), " "), 40), value));
+            lines.push_back(fmt::format("{}={}", shorten(join(split(name, '\n'), " "), 40), describe_span(of_tasks)));
         }
         write_file(m_folder / ".numbers", join(lines, "\n"));
         fs::rename(m_folder / ".numbers", m_folder / "numbers");

@@ -76,8 +76,8 @@ private:
     std::map<std::int64_t, std::size_t> m_sizes;
     std::size_t m_new_in_file = 0;
     std::size_t m_number_bytes = 0;
-    /// The last value of each reported number, and the machines of the ranks. Each has a small file of its own.
-    std::map<std::string, double> m_last_numbers;
+    /// Each task's last value of each reported number, and the machines of the ranks. Each has a small file of its own.
+    std::map<std::string, std::map<int, double>> m_last_numbers;
     std::set<std::string> m_nodes;
     bool m_has_new_numbers = false;
     bool m_has_new_nodes = false;

@@ -195,7 +195,7 @@ def test_results_that_nobody_has_collected_are_not_overwritten(kernel):
     kernel.ok("%distributed attach background=train")
     assert kernel.value("answer") == [20, 21]
     kernel.ok("%distributed forget train")
-    assert kernel.ok("%distributed jobs").out == "No background jobs.\n"
+    assert kernel.ok("%distributed jobs").out == f"No background jobs in {kernel.state}/xeus-distributed.\n"
     assert [one.name for one in (kernel.state / "xeus-distributed").iterdir()] == [".lock"]
 
 

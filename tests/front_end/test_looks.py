@@ -1,5 +1,9 @@
 """What a cell leaves out or joins, so that it reads no worse than a plain cell."""
 
+import textwrap
+
+from ..support.jobs import MEET, wait_for_state
+
 D = "%%distributed nprocs=2"
 TRAINER = """
 import torch
@@ -55,3 +59,48 @@ def test_a_failed_map_names_every_rank_and_says_once_how_to_go_on(xkernel):
     code = f"{D}\nimport xeus_distributed\nxeus_distributed.map(lambda n: 1 / (n - 3), range(9))"
     cell = xkernel.fails(code, "RankError", "RankError: ranks 0-1 failed")
     assert cell.traceback.count("resume=True") == 1 and "contextlib" not in cell.traceback
+
+
+def test_evaluations_at_one_step_and_a_second_training_are_not_averaged(xkernel):
+    cell = xkernel.ok(f"""
+        {D}
+        from xeus_distributed import report
+        for base in (10, 20):
+            for step in (1, 2):
+                report(step, loss=base + step + 2 * rank)
+            report(2, eval_loss=base / 10)
+    """)
+    assert [line.split() for line in cell.panel.splitlines()[-2:]] == [["2", "13", "1"], ["2", "23", "2"]]
+    assert cell.panels[-1]["text/html"].count("g opacity") == 2
+    assert "loss=22..24" in xkernel.ok("%distributed runs").out
+
+
+def test_a_short_training_shows_its_loss_and_what_is_no_number(xkernel):
+    xkernel.ok(TRAINER)
+    cell = xkernel.ok(f"""
+        {D}
+        settings = TrainingArguments("out", max_steps=2, use_cpu=True, report_to=[], save_strategy="no")
+        trainer = Trainer(model, settings, train_dataset=rows)
+        trainer.train()
+        trainer.log({{"verdict": "overfit"}})
+    """)
+    assert "train_loss" in cell.panel and cell.out == "[rank 0] step 2: {'verdict': 'overfit'}\n"
+
+
+def test_a_users_own_timings_are_shown_for_each_rank(xkernel):
+    shown = xkernel.ok(f"{D}\n{{'mean_runtime': 90 + rank, 'tokens_per_second': 5 + rank}}").saved_text
+    assert "[rank 0] {'mean_runtime': 90" in shown and "[rank 1] {'mean_runtime': 91" in shown
+
+
+def test_ranks_with_one_error_each_show_their_own_cause(xkernel):
+    code = f"""{D}
+try:
+    {{}}["label"] if rank else open("shard")
+except Exception as error:{textwrap.indent(MEET, "    ")}
+    raise RuntimeError("load failed") from error"""
+    xkernel.fails(code, "RankError", "KeyError: 'label'", "FileNotFoundError", "ranks 0-1 failed: RuntimeError")
+
+
+def test_a_job_that_left_only_saves_points_to_recover(xkernel):
+    xkernel.ok("%%distributed nprocs=1 background=job pull=x\nx = 1\n1 / 0")
+    assert "saves wait for recover" in wait_for_state(xkernel, "job", "failed")

@@ -113,7 +113,8 @@ _LIBRARIES = {
     ),
     "sys": _by_functions(("getrecursionlimit", "setrecursionlimit")),
 }
-_at_import: dict[str, dict[str, str]] = {}
+# A kernel has imported decimal before the extension loads.
+_at_import: dict[str, dict[str, str]] = {"decimal": {"prec": "28", "rounding": "'ROUND_HALF_EVEN'"}}
 _ever_changed: set[tuple[str, str]] = set()
 
 

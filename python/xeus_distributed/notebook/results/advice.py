@@ -32,7 +32,7 @@ def on_the_rest(unbound: Unbound, handed_over: list[Copy]) -> list[str]:
     if not (names := _names_in(copies)):
         if outcome.was_cut_off and outcome.had_work_to_lose and run.unfetched_nodes():
             return [*lines, f"Ranks that still live save on their own machines. To fetch that, run: {_COMMAND}"]
-        return [*lines, "Nothing was saved."] if has_failed and outcome.had_work_to_lose else lines
+        return [*lines, "Nothing was saved."] if has_failed and outcome.had_work_to_lose and not run.bound else lines
     described = ", ".join(_describe(name, copies) for name in names)
     step = f" at step {copies[0].step}" if copies[0].step and not run.notes["trials"] else ""
     if outcome.error is None and all(one.reason == "finished" for one in copies):

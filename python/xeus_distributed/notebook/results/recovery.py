@@ -52,7 +52,8 @@ class Recovery:
         copies = unbound.keep_the_rest()
         self._unsettled = [one for one in self._unsettled if one is not unbound]
         if not outcome.tasks or (run.job is None and not copies):
-            return ["Nothing was saved."] if outcome.error is not None and outcome.had_work_to_lose else []
+            has_lost_work = outcome.error is not None and outcome.had_work_to_lose and not run.bound
+            return ["Nothing was saved."] if has_lost_work else []
         for line in advice.on_replaced([one for one in copies if one.reason == "replaced"], unbound.options.push):
             notices.say(line)
         lines = advice.on_the_rest(unbound, [one for one in copies if one.reason != "replaced"])
@@ -149,10 +150,18 @@ class Recovery:
                 self._restore(run, {name: attempt}, request, is_latest=False)
             if longer and longer.keys() >= wanted.keys():
                 return None
-            raise UsageError("no longer run has a save that is still to be recovered; %distributed runs lists them all")
+            raise UsageError(
+                "no save that is still to be recovered took over a second and twice the time of the latest; "
+                "choose a run from %distributed runs, with run="
+            )
         if not known:
             where = f"the run '{request.run}'" if request.run else "this folder's runs"
-            raise UsageError(f"nothing has been saved by {where}; %distributed runs lists what can be recovered")
+            with contextlib.suppress(_core.Refusal):
+                where += f" in {self._store().folder}"
+            raise UsageError(
+                f"nothing has been saved by {where}. %distributed runs lists what can be recovered, "
+                "and %distributed config store=DIR chooses another store"
+            )
         raise UsageError(f"`{next(iter(wanted))}` has not been saved; there is {notices.quoted(known[:20])}")
 
     def _named(self, name: str) -> KeptRun:
