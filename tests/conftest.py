@@ -70,13 +70,22 @@ def _lacks(file):
 collect_ignore = [] if os.environ.get("CI") else [file for file in NEEDS if _lacks(file)]
 
 
-# Each of these repeats a quicker test with another launcher or framework, or mostly waits. `./run release` runs them.
+# `./run release` runs these, and `./run test` does not.
 SLOW = re.compile(
-    r"test_a_cut_link_is_named.*\[(Slurm|Ray)|test_a_lost_node_is_named.*\[Ray|when_the_kernel_is_killed\[(Ssh|Ray)"
-    r"|test_two_nodes_of_two_ranks.*\[(Slurm|Ray)|test_ray_gives_the_gpus|goes_on_after_its_link_was_down"
-    r"|test_what_was_trained_is_recovered_exactly\[(ddp-(error|kill)|fsdp-(error|terminate)|trainer|lightning)"
-    r"|test_a_long_wait_in_a_collective|test_the_time_limit_is_named|test_lora_in_bf16_comes_back_trained\[cpu"
-    r"|test_case\[.*standby=off"
+    "|".join(
+        [
+            # A quicker test does the same with another launcher, framework, fault, kernel or way of starting.
+            r"(a_cut_link_is_named|two_nodes_of_two_ranks|groups_failures_and_stacks|a_call_maps_over).*\[(Slurm|Ray)",
+            r"(a_lost_node_is_named|a_background_job_outlives_the_kernel|an_interrupt_and_a_killed_kernel).*\[Ray",
+            r"when_the_kernel_is_killed\[(Ssh|Ray)|ray_gives_the_gpus",
+            r"recovered_exactly\[(ddp-(error|kill|terminate)|fsdp-(error|terminate|kill kernel)|trainer|lightning)",
+            r"lora_in_bf16_comes_back_trained\[cpu|test_case\[.*standby=off",
+            r"tests/(results|sending|magics|mapping)/.*\[.*ipykernel|test_plain_cells.*the_debugger_stops.*ipykernel",
+            # These mostly wait, or take 20 s for one rare case.
+            r"goes_on_after_its_link_was_down|a_long_wait_in_a_collective|the_time_limit_is_named",
+            r"data_past_four_gibibytes|a_model_with_its_own_code|the_exported_quickstart",
+        ]
+    )
 )
 
 
@@ -84,7 +93,7 @@ SLOW = re.compile(
 def pytest_collection_modifyitems(items):
     """The longest files go first, so that the workers finish together."""
     for item in items:
-        if SLOW.search(item.name):
+        if SLOW.search(item.nodeid):
             item.add_marker("slow")
     items.sort(key=lambda item: item.path.name not in ("test_clusters.py", "test_notebooks.py", "test_torch.py"))
 

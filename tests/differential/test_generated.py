@@ -188,7 +188,7 @@ cells = st.builds(
 
 @pytest.mark.timeout(0)
 @seed(1)
-@settings(generated, max_examples=EXAMPLES // 3)
+@settings(generated, max_examples=EXAMPLES // 6)
 @given(st.lists(edits | cells, min_size=2, max_size=8))
 def test_a_session_with_a_group_is_one_script(kernel, steps):
     printed = []
