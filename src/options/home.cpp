@@ -64,6 +64,7 @@ void fill_in_homes(cell_options& options)
     options.logs = path_with_home(options.logs);
     options.profile = path_with_home(options.profile);
     options.accelerate = path_with_home(options.accelerate);
+    options.store = path_with_home(options.store);
     if (!options.hosts.empty() || !options.ray.empty())
     {
         return;

@@ -4,6 +4,7 @@
 #include "background/cell_inside_job.hpp"
 #include "errors.hpp"
 #include "job/preparation.hpp"
+#include "options/home.hpp"
 #include "options/option_table.hpp"
 #include "options/words.hpp"
 #include "output/log_tails.hpp"
@@ -90,7 +91,7 @@ std::string session::configure(std::string_view line, const expander& expand)
     if (const auto store = std::ranges::find(given, "store", &setting::name);
         store != given.end() && !is_none(store->value))
     {
-        const job_store chosen({}, store->value);
+        const job_store chosen({}, path_with_home(store->value));
         chosen.check_is_usable();
         store->value = chosen.folder();
     }

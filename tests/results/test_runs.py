@@ -147,3 +147,11 @@ def test_past_the_budget_only_bound_results_go_the_oldest_first():
             kernel.ok(cell)
             made.append(names_of_runs(kernel)[0])
         assert names_of_runs(kernel) == [made[4], made[3], unrecovered]
+
+
+def test_a_tilde_in_store_is_the_home(tmp_path):
+    with Kernel(environment={"HOME": str(tmp_path)}) as kernel:
+        kernel.ok("lr = 1\n%distributed config store=~/by_default")
+        kernel.ok(f"{D}\n{CURVE}")
+        kernel.ok(f"{D} store=~/by_cell\n{CURVE}")
+        assert len(list(tmp_path.glob("by_*/*/job.json"))) == 2 and not (kernel.folder / "~").exists()
