@@ -5,7 +5,7 @@ import re
 import pytest
 
 from ..support.jobs import MEET, WAIT_FOR
-from ..support.kernel import WITH_500_MB, Kernel, wait_until
+from ..support.kernel import WITH_500_MB, Kernel, is_gone, wait_until
 from ..support.small_disk import SmallDisk
 from ..support.training import ranks_of, strike
 
@@ -326,3 +326,13 @@ def test_a_job_whose_name_was_used_again_is_still_recovered(kernel):
     kernel.fails("%distributed attach again", "RankError")
     kernel.ok(f"{ONE} background=again\npass")
     kernel.ok("%distributed attach again\n%distributed recover first\nassert first == 1")
+
+
+def test_one_cells_save_does_not_pass_for_that_of_a_groups_earlier_model(own_kernel):
+    train = "{0} = torch.nn.Linear(1, 1)\n{0}_sgd = torch.optim.SGD({0}.parameters(), 1)\n{0}_sgd.step()\n"
+    own_kernel.ok("%%distributed nprocs=1 group=g\nimport torch\n" + train.format("first"))
+    own_kernel.fails("%%distributed group=g\n" + train.format("second") + "1 / 0", "RankError", "saved `second`")
+    (rank,) = own_kernel.rank_pids()
+    own_kernel.restart()
+    wait_until(lambda: is_gone(rank))
+    assert "Bound `first`" in own_kernel.ok("%distributed recover first").out

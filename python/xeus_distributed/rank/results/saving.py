@@ -114,7 +114,7 @@ class Saver:
                 except _core.Refusal as error:
                     self._keep_in_memory(packing, str(error))
             if things:
-                self._trained.note_saved()
+                self._trained.note_saved(self._number, things)
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             link.notice(f"rank {place.rank} could not save {notices.quoted([*names, *things])} ({cause})")

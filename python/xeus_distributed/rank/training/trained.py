@@ -174,9 +174,11 @@ class Trained:
             trained = [one for one in stepped if one.requires_grad] or stepped
             record.is_saved = bool(trained) and all(parts.key_of(one) in storages for one in trained)
 
-    def note_saved(self) -> None:
+    def note_saved(self, cell: int, things: Mapping[str, Thing]) -> None:
+        """What a group's earlier cells have trained stays unsaved, unless it was among the things."""
+        saved = {id(one.value) for one in things.values()}
         for record in self._unsaved(None):
-            record.is_saved = True
+            record.is_saved = record.cell == cell or not saved.isdisjoint(map(id, record.models()))
 
     def has_unsaved(self, cell: int | None) -> bool:
         return bool(self._unsaved(cell))
