@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...common.cell_format import Description
-from ...common.kinds import instance_of
+from ...common.kinds import has_class_named, instance_of
 from ...transfer.loans import frozen
 from ...transfer.way_back import WayBack
 from .. import gpu_work
@@ -71,7 +71,7 @@ def _is_same(one: Any, other: Any) -> bool:
 def _state_dict_of(value: Any) -> Any:
     """The first FSDP gathers its state dict with collectives, which would wait for ever for a peer that has died."""
     is_module = instance_of(value, "torch.nn", "Module")
-    if is_module and any(type(one).__name__ == "FullyShardedDataParallel" for one in value.modules()):
+    if is_module and any(has_class_named(one, "FullyShardedDataParallel") for one in value.modules()):
         raise TypeError
     return value.state_dict()
 
