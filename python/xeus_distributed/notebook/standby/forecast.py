@@ -60,8 +60,9 @@ class Forecast:
     def _guess(self) -> tuple[_core.Options, list[str]] | None:
         if self._last_cell is not None:
             line, options, imports = self._last_cell
-            # Filling in a field again would run the user's code.
-            options = options if re.search("[{$]", line) else self._session.parse(line.encode(), unfilled)
+            # Filling in a field again would run the user's code, and the line lacks what accelerate's file has set.
+            if not options.accelerate and not re.search("[{$]", line):
+                options = self._session.parse(line.encode(), unfilled)
             return options, early_imports.before_state(options, imports)
         if sys.modules.keys().isdisjoint(_FRAMEWORKS):
             return None
