@@ -28,6 +28,9 @@ def show(
     is_users: bool = True,
 ) -> Held:
     """No interrupt raises until `hold` has the outcome."""
+    if not is_users:
+        # The record asks for its log folder when it is first read, and this cell's folder is about to replace that.
+        record.last()
     with Interrupts() as interrupts:
         cell = start()
         try:
