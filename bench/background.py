@@ -9,18 +9,19 @@ from tests.support.jobs import folder_of, wait_for_state
 
 from .measure import OURS, Result, new_kernel, timed
 
-# Whole runs differ by several per cent, so one job takes turns with and without the hook that counts its steps.
+# Whole runs differ by several per cent, so one job takes turns with and without the hooks that count its steps.
 TRAINING = """
 %%distributed nprocs=2 init=gloo background=bench gather=speeds
 import statistics, sys, time, torch
 layers = torch.nn.Linear(256, 512), torch.nn.ReLU(), torch.nn.Linear(512, 10)
 net = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers))
 optimizer, batch = torch.optim.SGD(net.parameters(), 0.01), torch.randn(256, 256)
-hooks = sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
-ours, times = dict(hooks), ([], [])
-assert len(ours) == 1
+module = sys.modules["torch.optim.optimizer"]
+tables = module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks
+ours, times = [dict(one) for one in tables], ([], [])
+assert all(ours)
 for step in range(4000):
-    hooks.clear() if step % 2 else hooks.update(ours)
+    [table.clear() if step % 2 else table.update(hooks) for table, hooks in zip(tables, ours)]
     start = time.perf_counter()
     optimizer.zero_grad()
     net(batch).square().mean().backward()
