@@ -75,7 +75,6 @@ void cell_inside_job::fail(const std::string& why)
 cell_outcome cell_inside_job::take_outcome()
 {
     fail("the cell was abandoned");
-    m_outcome.request.options.into = m_job_name;
     return std::move(m_outcome);
 }
 } // namespace xdist

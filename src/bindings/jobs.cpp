@@ -66,7 +66,6 @@ void bind_jobs(py::module_& module)
         .def("tasks", tasks_of, unlocked())
         .def("write_logs",
              [](const stored_job& job) { return as_path(without_gil([&] { return write_logs_of(job); })); })
-        .def("was_collected", &stored_job::was_collected)
         .def("save_ending", [](const stored_job& job, const cell_outcome& outcome) { save_ending(job, outcome, 0); })
         .def("mark_collected", &stored_job::mark_collected);
     py::class_<job_store>(module, "JobStore")

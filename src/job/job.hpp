@@ -29,8 +29,6 @@ public:
     cell_outcome take_outcome() override;
     std::optional<failure_report> why_ended() const;
 
-    /// The folder is removed with the job.
-    const fs::path& folder() const { return m_folder.path(); }
     /// The queue has a lock of its own.
     std::shared_ptr<front_end_queue> front_end() const { return m_supervisor.front_end(); }
 

@@ -25,7 +25,6 @@ public:
     void leave_out(int process) { m_silent.erase(process); }
 
     bool is_complete() const { return m_silent.empty(); }
-    bool is_silent(int process) const { return m_silent.contains(process); }
     bool are_all_stepping() const
     {
         return is_complete() && !m_answers.empty() &&

@@ -29,8 +29,6 @@ public:
     owned_folder& operator=(const owned_folder&) = delete;
     ~owned_folder() { remove_folder(m_path); }
 
-    const fs::path& path() const { return m_path; }
-
 private:
     fs::path m_path;
 };

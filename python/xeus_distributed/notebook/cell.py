@@ -321,7 +321,7 @@ class Cell:
         make_pickler = functools.partial(make_pickler, scanned=scanned, loans=self._loans if may_come_back else None)
         try:
             with contextlib.closing(ProgressLine("sending", self._view.show_panel)) as progress:
-                if (apart := sweep_items.pack_apart(values, selection.scans, Pickler)) is None:
+                if (apart := sweep_items.pack_apart(values, selection.scans)) is None:
                     return parcel.write(values, header, make_pickler, progress)
                 return parcel.write(
                     {**values, ITEMS: None}, {**header, "items": apart[0]}, make_pickler, progress, apart[1]

@@ -164,10 +164,6 @@ class Parcel:
         self.siblings: list[Parcel] = []
         """The other ranks' parcels, which have the other parts of sharded tensors."""
 
-    @property
-    def size(self) -> int:
-        return self._memory.nbytes
-
     def contents(self) -> tuple[Any, list[Any]]:
         """The pickle and its buffers."""
         return self._memory[: self._stream_size], [self._memory[start:end] for start, end in self._spans]

@@ -65,10 +65,6 @@ class StoredParcel(parcel.Parcel):
         self._stream, self._buffers, self._extras, self.names, self.header = pickle.loads(self._read(index))
         self.siblings = []
 
-    @property
-    def size(self) -> int:
-        return 0
-
     def contents(self) -> tuple[Any, list[Any]]:
         return b"".join(map(self._read, self._stream)), list(map(self._read, self._buffers))
 

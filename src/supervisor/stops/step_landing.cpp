@@ -2,6 +2,8 @@
 
 namespace xdist
 {
+namespace
+{
 std::vector<int> processes_in_cell(const std::vector<task>& ranks)
 {
     std::vector<int> processes;
@@ -14,6 +16,7 @@ std::vector<int> processes_in_cell(const std::vector<task>& ranks)
     }
     return processes;
 }
+} // namespace
 
 step_landing::step_landing(cell_context& cell, const std::vector<task>& ranks, time_point now)
     : m_cell(cell), m_processes(processes_in_cell(ranks)), m_request(cell.job.outgoing.new_request()),

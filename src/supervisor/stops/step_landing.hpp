@@ -26,7 +26,4 @@ private:
     time_point m_explain_at;
     time_point m_give_up_at;
 };
-
-/// The processes of the ranks that are at work in the cell.
-std::vector<int> processes_in_cell(const std::vector<task>& ranks);
 } // namespace xdist

@@ -109,7 +109,7 @@ class Packing:
     def is_sharded(self) -> bool:
         return any(one.findings.shards for one in self._scans.values())
 
-    def to_memory(self, progress: parcel.Progress | None, only_shards: bool = False) -> _core.MemoryFile:
+    def to_memory(self, progress: parcel.Progress, only_shards: bool = False) -> _core.MemoryFile:
         values, header, make_pickler, extras = self._contents(only_shards)
         return parcel.write(values, header, make_pickler, progress, extras)
 

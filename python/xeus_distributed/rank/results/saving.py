@@ -65,8 +65,6 @@ class Saver:
 
     def save_unpulled(self, values: Mapping[str, Any], was_stopped: bool) -> None:
         """For a cell that has succeeded."""
-        if not self._trained.has_unsaved(self._number):
-            return
         packing = Packing(values, self._cell, WayBack())
         for name in self._asked(values):
             with contextlib.suppress(Exception), notices.sent_to(id):
