@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <stdexcept>
 
 namespace xdist
@@ -17,4 +18,16 @@ class protocol_error : public std::runtime_error
 public:
     using std::runtime_error::runtime_error;
 };
+
+inline void ignoring_errors(const std::function<void()>& action) noexcept
+{
+    try
+    {
+        action();
+    }
+    catch (const std::exception&)
+    {
+        return;
+    }
+}
 } // namespace xdist

@@ -43,7 +43,10 @@ def main() -> int:
         elif arguments.command == "runs":
             from .notebook.runs import listing
 
-            print(listing.describe(_core.JobStore(_core.Environment(dict(os.environb)), arguments.store)), end="")
+            print(
+                listing.describe(_core.JobStore(_core.Environment(dict(os.environb)), os.fsencode(arguments.store))),
+                end="",
+            )
         else:
             # As for any filter, a reader such as `head` may leave early.
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)

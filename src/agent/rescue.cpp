@@ -10,7 +10,6 @@ namespace
 {
 // A rank that holds the GIL in native code never answers.
 constexpr auto time_to_answer = 3s;
-constexpr auto silence_while_saving = 60s;
 } // namespace
 
 rescue::rescue(std::map<int, rank_process>& processes, const std::set<int>& ranks, bool is_terminated,

@@ -43,6 +43,10 @@ job_status status_of(const stored_job& job)
 
 std::string describe_loss(const stored_job& job)
 {
+    if (job.was_deleted())
+    {
+        return job.describe_damage("", "");
+    }
     return fmt::format("the job '{}' is lost: its supervisor was killed, or its machine was restarted", job.name());
 }
 

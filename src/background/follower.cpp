@@ -64,7 +64,7 @@ void job_follower::note_tasks(const event::any& what)
 void job_follower::end(const job_status& status, std::vector<event::any>& events)
 {
     stored_ending ending{.how = verdict::ending::failed, .report = {}, .at = m_job.last_seen_at()};
-    ending.report.headline = m_job.was_deleted() ? m_job.describe_damage("", "") : describe_loss(m_job);
+    ending.report.headline = describe_loss(m_job);
     try
     {
         auto records = status.outcome;
@@ -120,7 +120,7 @@ cell_outcome job_follower::outcome() const
         {
             return read_outcome(m_job.outcome(), std::bind_front(&stored_job::load_parcel, &m_job));
         }
-        return outcome_from_files(m_job.was_deleted() ? m_job.describe_damage("", "") : describe_loss(m_job));
+        return outcome_from_files(describe_loss(m_job));
     }
     catch (const protocol_error& error)
     {

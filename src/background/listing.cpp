@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "background/client.hpp"
+#include "errors.hpp"
 #include "platform/network.hpp"
 #include "store/saves.hpp"
 #include "text/printable.hpp"
@@ -135,17 +136,6 @@ std::string describe_end(const stored_job& job)
 std::map<std::string, strings> gpus_of_running_jobs(const environment& variables, const std::string& folder)
 {
     std::map<std::string, strings> gpus;
-    const auto ignoring_errors = [](const auto& action)
-    {
-        try
-        {
-            action();
-        }
-        catch (const std::runtime_error&)
-        {
-            return;
-        }
-    };
     const auto add = [&](const stored_job& job)
     {
         const auto facts = job.is_running() ? job.facts() : job_facts();

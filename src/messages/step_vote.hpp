@@ -9,6 +9,9 @@
 
 namespace xdist
 {
+/// A rank reports each part of a save, so a rank that says nothing for this long is stuck.
+inline constexpr auto silence_while_saving = 60s;
+
 /// Chooses a step that no rank has passed, from the ranks' answers to `count_steps`. It costs them no collective.
 class step_vote
 {

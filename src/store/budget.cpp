@@ -1,5 +1,6 @@
 #include "store/budget.hpp"
 
+#include "errors.hpp"
 #include "limits.hpp"
 #include "store/saves.hpp"
 
@@ -47,18 +48,6 @@ std::optional<spare_run> as_spare(const stored_job& run)
         spare.size += can_go_whole && entry.is_regular_file() ? entry.file_size() : 0;
     }
     return spare;
-}
-
-void ignoring_errors(const std::function<void()>& action) noexcept
-{
-    try
-    {
-        action();
-    }
-    catch (const std::exception&)
-    {
-        return;
-    }
 }
 
 void drop_past_budget(const job_store& store)

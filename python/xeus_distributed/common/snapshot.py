@@ -71,7 +71,7 @@ class _Snapshot:
 
     def was_written(self, path: str) -> bool:
         """Whether this process, or another of the same attempt or trial on this machine, has written the file."""
-        return path in self._written or b"\0%b\0" % os.fsencode(path) in (_content_of(self.list_of_writes) or b"")
+        return path in self._written or b"\0%b\0" % os.fsencode(path) in (content_of(self.list_of_writes) or b"")
 
 
 _current: _Snapshot | None = None
@@ -122,7 +122,7 @@ def _install() -> None:
         is_as_on_disk = _choose_source(path)
         stats = stats_on_disk(loader, path)
         # The file is compared after its time was taken, so that an edit in between cannot label the wrong bytecode.
-        if not is_as_on_disk or (path in _loaded and _loaded[path] != _content_of(path)):
+        if not is_as_on_disk or (path in _loaded and _loaded[path] != content_of(path)):
             if path in _loaded and _current and not _current.is_quiet and stats["mtime"] >= _current.taken_at:
                 notices.say(f"{path} has changed since this run began, and the run keeps the version of its start")
             raise OSError
@@ -189,7 +189,7 @@ def _note_writes(*arguments: object) -> None:
                     _current.note_write(os.path.abspath(file))
 
 
-def _content_of(path: str) -> bytes | None:
+def content_of(path: str | os.PathLike[str]) -> bytes | None:
     with contextlib.suppress(OSError), open(path, "rb") as file:
         return file.read()
     return None

@@ -27,3 +27,8 @@ def wait_for_saves(folder: _core.SaveFolder) -> None:
     """Returns once no rank is saving into the folder."""
     while folder.is_being_written():
         time.sleep(0.05)
+
+
+def unfetched_nodes(job: _core.Job) -> list[str]:
+    fetched = job.words_in("fetched")
+    return [one for one in job.words_in("nodes") if one not in fetched]

@@ -67,14 +67,8 @@ def _load(record: records.Record) -> list[_Batch]:
 
 def _error_in(batch: _Batch) -> Exception:
     error = pickle.loads(batch.value[0])
-    error.add_note(_labelled(batch.value[1]))
+    error.add_note(sources.with_labels(batch.value[1]).rstrip())
     return error
-
-
-def _labelled(traceback: str) -> str:
-    for filename, label in sources.labels.items():
-        traceback = traceback.replace(f'File "{filename}"', label)
-    return traceback.rstrip()
 
 
 def _describe(failed: list[_Batch], done: int, count: int) -> tuple[str, list[int], str]:
@@ -82,7 +76,7 @@ def _describe(failed: list[_Batch], done: int, count: int) -> tuple[str, list[in
         return f"only {done} of the {count} results arrived", [], ""
     places = [one.start for one in failed]
     named = ", ".join(map(str, places[:_NAMED_ITEMS])) + (", …" if len(places) > _NAMED_ITEMS else "")
-    first = _labelled(failed[0].value[1])
+    first = sources.with_labels(failed[0].value[1]).rstrip()
     cause = f"Item {places[0]}: {first.splitlines()[-1]}"
     if done + len(failed) < count:
         return f"the map ended early, since all of the {len(failed)} items that it tried failed. {cause}", places, first

@@ -103,7 +103,7 @@ class Survey:
         kept = {str(path): path.read_bytes() for path in Path(node_paths.MODULES_FOLDER).rglob("*.py")}
         lacking = {}
         for path, file in files.items():
-            own = _content_of(Path(path))
+            own = snapshot.content_of(Path(path))
             versions = [own, bytes(self._earlier[path]) if path in self._earlier else None]
             if same := [one for one in versions if one is not None and _digest_of(one) == file.digest]:
                 kept[path] = same[0]
@@ -154,18 +154,12 @@ def _replace(path: Path, content: bytes) -> None:
     unfinished.replace(path)
 
 
-def _content_of(path: Path) -> bytes | None:
-    with contextlib.suppress(OSError):
-        return path.read_bytes()
-    return None
-
-
 def _digest_of(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
 def _has(path: Path, file: File) -> bool:
-    return (content := _content_of(path)) is not None and _digest_of(content) == file.digest
+    return (content := snapshot.content_of(path)) is not None and _digest_of(content) == file.digest
 
 
 def _contents_in(path: str) -> dict[str, bytes]:

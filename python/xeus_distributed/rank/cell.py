@@ -201,8 +201,7 @@ class Cell:
         return self.exit_code == 0 and order.selected and not self._namespace.values.keys().isdisjoint(names)
 
     def _save_if_failed(self) -> None:
-        has_work = self._description["pull"] or self._description["gather"] or self._trained.has_unsaved(None)
-        if (self.exit_code != 0 or self.is_in_rescue or _core.was_terminated()) and has_work:
+        if (self.exit_code != 0 or self.is_in_rescue or _core.was_terminated()) and self.saver.has_work():
             self.save_here()
         if _core.was_terminated():
             self.saver.wait()

@@ -55,8 +55,7 @@ def describe(cell: int, error: BaseException) -> messages.Error:
         text += f"{hint}\n"
     if "/torch/" in text and (collectives := frameworks.loaded_collectives()) is not None:
         text += "".join(f"{line}\n" for line in collectives.advice(main_namespace(), only_stale=True))
-    for filename, label in sources.labels.items():
-        text = text.replace(f'File "{filename}"', label)
+    text = sources.with_labels(text)
     places = [(os.path.basename(frame.filename), frame.lineno) for frame in shown.stack]
     # Ranks with one signature share one traceback, which must not stand for another rank's cause.
     causes = ["".join(one.format_exception_only()) for one in _all_of(shown)][1:]

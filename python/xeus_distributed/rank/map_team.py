@@ -38,7 +38,7 @@ class RankTeam(teams.Team):
         super().__init__()
         self._number, self._cell, self._folder, self._values = number, cell, folder, values
         self.rank, self.node = place.rank, int(os.environ.get("GROUP_RANK", 0))
-        self.attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) if folder is not None else 0
+        self.attempt = 0 if folder is None else folder.attempt
         self.may_restart = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
         self._drops: list[Callable[[], None]] = []
 

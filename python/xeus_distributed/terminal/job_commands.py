@@ -8,6 +8,7 @@ import sys
 import time
 
 from .. import _core
+from ..common.stores import unfetched_nodes
 from . import stopping_jobs
 
 
@@ -28,9 +29,7 @@ def run(command: str, name: str, follows: bool, folder: str) -> int:
 def forget(store: _core.JobStore, name: str) -> str:
     """Deletes a job or run, and returns the line that says so."""
     job = store.open(os.fsencode(name))
-    nodes = (
-        [] if job.state() == "done" else [one for one in job.words_in("nodes") if one not in job.words_in("fetched")]
-    )
+    nodes = [] if job.state() == "done" else unfetched_nodes(job)
     store.forget(os.fsencode(name))
     left = f" What its ranks saved on {', '.join(nodes)} stays in the store there." if nodes else ""
     return printable(f"Forgot the {'job' if job.is_background() else 'run'} '{name}'.{left}")

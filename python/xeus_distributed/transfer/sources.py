@@ -139,3 +139,9 @@ def computed_by(source: Source | None, name: str, line: int) -> tuple[str, ...]:
         if source is not None:
             return tuple(computed_names(definition_in(source, name, line) or ast.parse(source.text)))
     return ("",)
+
+
+def with_labels(traceback: str) -> str:
+    for filename, label in labels.items():
+        traceback = traceback.replace(f'File "{filename}"', label)
+    return traceback

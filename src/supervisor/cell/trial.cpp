@@ -29,7 +29,7 @@ void note_saving(task& one, bool is_saving, time_point now)
 {
     one.is_saving = is_saving;
     one.answer_due_at = {};
-    one.spared_until = is_saving ? now + trial_stop::silence_while_saving : now;
+    one.spared_until = is_saving ? now + silence_while_saving : now;
 }
 } // namespace
 

@@ -9,9 +9,6 @@ namespace xdist
 class trial_stop
 {
 public:
-    /// A rank reports each part of a save, so a rank that says nothing for this long is stuck.
-    static constexpr auto silence_while_saving = 60s;
-
     trial_stop(const cell_context& cell, stop_reason reason, time_point now);
 
     void advance(std::vector<task>& ranks, time_point now);

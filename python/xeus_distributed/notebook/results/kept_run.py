@@ -9,6 +9,7 @@ from typing import Any
 
 from ... import _core
 from ...common.cell_format import RunNotes
+from ...common.stores import unfetched_nodes
 from . import saved_copies
 from .saved_copies import LAST_ATTEMPT, Copy
 
@@ -165,9 +166,7 @@ class KeptRun:
                     self.job.mark_collected()
 
     def unfetched_nodes(self) -> list[str]:
-        return (
-            [one for one in self.job.words_in("nodes") if one not in self.job.words_in("fetched")] if self.job else []
-        )
+        return unfetched_nodes(self.job) if self.job else []
 
 
 def _preference(copy: Copy) -> tuple[bool, bool, int, int, int, int]:

@@ -35,7 +35,7 @@ def stores_for(run: RunPlace) -> list[_core.JobStore]:
 class RunFolder:
     def __init__(self, order: messages.RunCell, run: RunPlace) -> None:
         self._order, self._run = order, run
-        self._attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+        self.attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
         self._task = (place.rank, 0) if order.trial is None else (order.trial, place.rank)
 
     @functools.cached_property
@@ -65,7 +65,7 @@ class RunFolder:
 
     def new_save(self, reason: str, seconds: float) -> _core.Save:
         save = _core.Save()
-        save.reason, save.seconds, save.attempt, save.ranks = reason, seconds, self._attempt, place.world_size
+        save.reason, save.seconds, save.attempt, save.ranks = reason, seconds, self.attempt, place.world_size
         save.task, save.member = self._task
         return save
 
@@ -84,16 +84,16 @@ class RunFolder:
         saves.drop(list(filter(is_unwanted, own)))
 
     def drop_autosaves(self, before_round: int) -> None:
-        self.drop_own(lambda one: one.attempt == self._attempt and 0 < one.round < before_round)
+        self.drop_own(lambda one: one.attempt == self.attempt and 0 < one.round < before_round)
 
     def drop_short_attempts(self) -> None:
         """Of the attempts before this one only the longest stays, or many restarts would fill the disk."""
         earlier = [
-            one for one in _core.SaveFolder(self._opened[1]).list() if one.attempt < self._attempt and not one.damage
+            one for one in _core.SaveFolder(self._opened[1]).list() if one.attempt < self.attempt and not one.damage
         ]
         if earlier:
             longest = max(earlier, key=lambda one: one.seconds).attempt
-            self.drop_own(lambda one: one.attempt not in (longest, self._attempt - 1, self._attempt))
+            self.drop_own(lambda one: one.attempt not in (longest, self.attempt - 1, self.attempt))
 
     def keep_within_budget(self) -> None:
         """The notebook looks after its own store, and nobody else after a node's."""

@@ -43,11 +43,13 @@ class Saver:
     def _asked(self, values: Mapping[str, Any]) -> list[str]:
         return [name for name in self._cell["pull"] + self._cell["gather"] if name in values]
 
+    def has_work(self) -> bool:
+        return bool(self._cell["pull"] or self._cell["gather"] or self._trained.has_unsaved(None))
+
     def promise(self) -> None:
         """Makes a `recover` in some other kernel wait, from now until this process ends."""
-        has_work = self._cell["pull"] or self._cell["gather"] or self._trained.has_unsaved(None)
         with contextlib.suppress(_core.Refusal):
-            self._promise = self.folder.new_writer() if has_work and self.folder is not None else None
+            self._promise = self.folder.new_writer() if self.has_work() and self.folder is not None else None
 
     def save_cut_short(self, values: Mapping[str, Any], is_last_chance: bool = False) -> None:
         """Once for each step, from whichever thread comes first. A group's last chance covers its earlier cells."""
