@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-/// Every limit that docs/reference.md states.
+/// Limits that the manual states.
 namespace xdist::limits
 {
 inline constexpr std::size_t kib = 1024;

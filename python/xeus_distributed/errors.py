@@ -1,4 +1,4 @@
-"""The error that a failed distributed cell raises."""
+"""The errors that a failed distributed cell and a failed map raise."""
 
 from __future__ import annotations
 

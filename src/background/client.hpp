@@ -42,7 +42,7 @@ from_background::message await_answer(job_connection& link, const std::string& j
 /// Maps an outcome that the supervisor offers.
 cell_outcome take_offered(const from_background::outcome& offered);
 
-/// Does not wait for the job to end. A second call kills the ranks.
+/// Does not wait for the job to end. A second call hurries the ranks, and a third kills them.
 void ask_to_stop(const stored_job& job);
 void forget_job(const job_store& store, const std::string& name);
 } // namespace xdist

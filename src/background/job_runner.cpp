@@ -15,7 +15,7 @@ job_runner::job_runner(const to_background::cell& sent, const std::string& agent
     request.program.variables = own_environment();
     const auto options = request.options;
     const auto plan = plan_here(options, request.program.variables);
-    // Whatever can refuse the cell comes before the name is claimed, which moves or replaces an earlier job.
+    // Whatever can refuse the cell comes before the name is claimed, which renames an earlier job.
     m_store.check_is_free(options.background);
     auto agents = choose_launcher(options, request.program.variables);
     auto logs = options.logs.empty() ? log_folder() : claim_users_log_folder(options.logs);

@@ -1,5 +1,5 @@
 // What a supervisor says about a cell. A reader needs nothing else to draw the cell or to write its logs.
-// Background jobs store these, so a change here is a change of the stored format.
+// Runs store these, so a change here is a change of the stored format.
 #pragma once
 
 #include <variant>

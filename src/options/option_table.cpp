@@ -336,7 +336,7 @@ bool is_job_name(std::string_view text)
 {
     const auto starts = [](unsigned char c) { return std::isalnum(c) != 0 || c == '_' || c >= 0x80; };
     const auto goes_on = [&](unsigned char c) { return starts(c) || c == '-' || c == '.'; };
-    // An earlier job that is kept gets a number after its name, which does not count towards the length limit.
+    // An earlier job gets a number after its name, which does not count towards the length limit.
     const auto dot = text.rfind('.');
     const auto length =
         dot != std::string_view::npos && to_integer(text.substr(dot + 1)) && text.size() - dot < 8 ? dot : text.size();

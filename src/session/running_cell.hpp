@@ -9,7 +9,7 @@
 
 namespace xdist
 {
-/// A cell as the kernel sees it: a host that runs it, and the two readers of its events.
+/// A cell as the kernel sees it: a host that runs it, and the readers of its events.
 class running_cell
 {
 public:

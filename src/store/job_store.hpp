@@ -5,7 +5,7 @@
 
 namespace xdist
 {
-/// One user's background jobs, each in a folder of its name. Every error is `usage_error` or `std::system_error`.
+/// One user's runs and jobs, each in a folder of its name. Every error is `usage_error` or `std::system_error`.
 class job_store
 {
 public:
@@ -13,7 +13,7 @@ public:
     {
         stored_job job;
         descriptor lock;
-        /// The new name of the earlier job with the same name, if that job was kept.
+        /// The new name of the earlier job with the same name, if there was one.
         std::string earlier_moved_to;
     };
 

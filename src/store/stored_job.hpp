@@ -9,7 +9,7 @@ namespace xdist
 /// Raise this number whenever a stored file changes, and go on reading the earlier formats.
 inline constexpr int store_format = 2;
 
-/// What is known of a background job from its start on.
+/// What is known of a run from its start on.
 struct job_facts
 {
     std::string host;
@@ -27,7 +27,7 @@ struct job_facts
 /// Whether the name has the form that foreground cells' runs get, such as 20261230-041233-3fa9.
 bool is_run_id(std::string_view name);
 
-/// One background job's folder. The object keeps to the same job even if another job takes the name.
+/// The folder of one run or background job. The object keeps to the same job even if another job takes the name.
 class stored_job
 {
 public:

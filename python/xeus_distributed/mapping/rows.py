@@ -62,7 +62,7 @@ def one_by_one(rows: Any) -> list[Any]:
 
 
 def join(batches: Sequence[Any]) -> Any:
-    """For `records.write`, which copies arrays straight into the memory that the ranks share."""
+    """For `outcome.write`, which copies arrays straight into the memory that the ranks share."""
     kinds = set(map(_kind_of, batches))
     if len(kinds) == 1 and kinds != {"list"}:
         with contextlib.suppress(ValueError, TypeError):

@@ -1,4 +1,4 @@
-"""What lets a notebook open a background job's results, though it may not be the one that started the job."""
+"""What lets a notebook open a run's results and saves, though it may not be the one that started the run."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""Ranks that start ahead of their cell."""
+"""What templates import ahead of a cell, and the guess of which cell comes next."""

@@ -1,1 +1,1 @@
-"""Ways of looking into a rank: stacks, positions, the debugger and the profiler."""
+"""Ways of looking into a rank: stacks, positions, debuggers, and what ranks have in common."""
