@@ -45,7 +45,7 @@ def test_a_save_that_was_only_looked_at_outlasts_the_mended_cell():
         kernel.ok(f"{B} pull=x\nx = ['mended']")
         assert "j.1" in kernel.ok("%distributed attach j").err
         kernel.fails("%distributed attach j.1", "RankError", "ZeroDivisionError")
-        assert "results wait" in rows(kernel)["j.1"]
+        assert "saves wait" in rows(kernel)["j.1"]
         kernel.ok("%distributed recover\nassert x == ['trained']")
         assert "results collected" in rows(kernel)["j.1"]
 
