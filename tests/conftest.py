@@ -75,15 +75,18 @@ SLOW = re.compile(
     "|".join(
         [
             # A quicker test does the same with another launcher, framework, fault, kernel or way of starting.
-            r"(a_cut_link_is_named|two_nodes_of_two_ranks|groups_failures_and_stacks|a_call_maps_over).*\[(Slurm|Ray)",
+            r"(two_nodes_of_two_ranks|groups_failures_and_stacks|a_call_maps_over).*\[(Slurm|Ray)",
             r"(a_lost_node_is_named|a_background_job_outlives_the_kernel|an_interrupt_and_a_killed_kernel).*\[Ray",
             r"when_the_kernel_is_killed\[(Ssh|Ray)|ray_gives_the_gpus",
-            r"recovered_exactly\[(ddp-(error|kill|terminate)|fsdp-(error|terminate|kill kernel)|trainer|lightning)",
+            r"recovered_exactly\[(ddp-(error|kill|terminate)|fsdp|trainer|lightning)",
             r"lora_in_bf16_comes_back_trained\[cpu|test_case\[.*standby=off",
             r"tests/(results|sending|magics|mapping)/.*\[.*ipykernel|test_plain_cells.*the_debugger_stops.*ipykernel",
+            # CI's run on the oldest torch has these.
+            r"lightning_is_one_job_twice|launchers_for_notebooks_run",
             # These mostly wait, or take 20 s for one rare case.
             r"goes_on_after_its_link_was_down|a_long_wait_in_a_collective|the_time_limit_is_named",
-            r"data_past_four_gibibytes|a_model_with_its_own_code|the_exported_quickstart",
+            r"data_past_four_gibibytes|a_model_with_its_own_code|the_exported_quickstart|the_notebooks_mlflow_run",
+            r"a_cut_link_is_named|when_a_link_between_nodes_breaks|survives_a_restart_and_a_reload|a_slow_rank_is_named",
         ]
     )
 )
