@@ -152,6 +152,8 @@ class Round:
             answer = cell.kernel.value("[one and one[0] for one in answer or [None, None]]")
             had = {rank for rank in (0, 1) if (self.kernel.folder / f"has-answer-{rank}").exists()} - self.victims
             assert all(answer[rank] == RIGHT[rank] for rank in had), (had, answer, cell.text, said)
+            # This kernel may have attached twice, and its other cell is checked next.
+            cell.kernel.ok("answer = None")
         return cell.ename or "ok"
 
     def clean_up(self, ending):
