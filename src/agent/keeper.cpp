@@ -21,7 +21,7 @@ void keep_rank(pid_t rank)
     ::setsid();
     adopt_orphans();
     const auto say = [](const std::string& line) { ::send(STDIN_FILENO, line.data(), line.size(), MSG_NOSIGNAL); };
-    say(fmt::format("{}\n", rank));
+    say(fmt::format("{} {}\n", rank, ::getpid()));
     std::array<pollfd, 2> items{
         {{.fd = STDIN_FILENO, .events = POLLIN, .revents = 0}, {.fd = signals.get(), .events = POLLIN, .revents = 0}}};
     while (items[0].revents == 0)

@@ -1,5 +1,5 @@
 // A forked rank is no child of its agent, so a keeper stands in as its parent. On its link to the agent a keeper writes
-// one line with the rank's pid, and one with its exit code and signal.
+// one line with the rank's pid and its own, and one with the rank's exit code and signal.
 #pragma once
 
 #include <sys/types.h>

@@ -51,10 +51,12 @@ std::optional<exit_status> rank_process::hear_from_keeper()
     if (lines > 0)
     {
         m_pid = number_at(0);
+        m_keeper_pid = number_at(m_heard.find(' '));
     }
     if (lines > 1)
     {
-        return exit_status{.pid = m_pid, .code = number_at(m_heard.find('\n')), .signal = number_at(m_heard.find(' '))};
+        return exit_status{
+            .pid = m_pid, .code = number_at(m_heard.find('\n')), .signal = number_at(m_heard.rfind(' '))};
     }
     if (!m_keeper && m_pid != 0)
     {
@@ -92,6 +94,11 @@ void rank_process::send_signal(int number) const
     {
         signal_main_thread(m_pid, number);
         return;
+    }
+    // A keeper that somebody has stopped would never report the rank's end.
+    if (m_keeper)
+    {
+        ::kill(m_keeper_pid, SIGCONT);
     }
     ::kill(-m_pid, number);
     // The rank may have left its process group.

@@ -52,6 +52,7 @@ private:
     int m_tries_left = 8;
     descriptor m_keeper;
     std::string m_heard;
+    pid_t m_keeper_pid = 0;
     pid_t m_pid = 0;
     std::array<descriptor, stream_count> m_streams;
     descriptor m_control;

@@ -145,6 +145,22 @@ def test_a_template_that_was_killed_or_stopped_is_replaced(kernel, number):
     assert run(kernel) == first and victim not in ready_templates(kernel)
 
 
+def test_a_stopped_layer_or_keeper_holds_up_no_cell(kernel):
+    first = run(kernel)
+    layer = psutil.Process(kernel.value("importer[0]"))
+    assert layer.ppid() != kernel.pid
+    layer.suspend()
+    assert run(kernel) == first
+    cell = kernel.start(
+        "%%distributed nprocs=2\nimport probe, os, time\nprint('keeper', os.getppid())\ntime.sleep(600)"
+    )
+    for line in cell.until_shown("keeper", 2).lines:
+        if "keeper" in line:
+            psutil.Process(int(line.split()[-1])).suspend()
+    kernel.interrupt()
+    assert cell.finish().ename == "KeyboardInterrupt"
+
+
 def test_running_ranks_outlive_their_templates(kernel):
     run(kernel, "group=g")
     for one in templates_of(kernel):

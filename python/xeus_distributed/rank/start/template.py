@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import json
 import os
+import signal
 import socket
 import sys
 import time
@@ -73,6 +74,8 @@ class _Template:
             self._start_again(None, order)
         self._busy_folders.add(order.entries.get(b"XEUS_DISTRIBUTED_FOLDER", b""))
         if self._follow(order):
+            # A layer that somebody has stopped would hold the order for ever. The layers share this process group.
+            os.killpg(0, signal.SIGCONT)
             self._layer.serve(order)
 
     def _follow(self, order: Order) -> bool:
