@@ -54,7 +54,7 @@ def main() -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except (OSError, RuntimeError, _core.Refusal) as error:
-        print(job_commands.printable(f"xeus-distributed: {error}"), file=sys.stderr)
+        print(_core.printable(f"xeus-distributed: {error}"), file=sys.stderr)
         return 1
     return 0
 

@@ -52,7 +52,10 @@ PYBIND11_MODULE(_core, module)
     module.def("option_help", option_help);
     module.def("reads_as_options", reads_as_options);
     module.def("text_with_home", [](const std::string& text) { return pybind11::bytes(text_with_home(text)); });
-    module.def("printable", printable);
+    module.def(
+        "printable", [](const pybind11::str& text, bool keep_colours)
+        { return printable(text.attr("encode")("utf-8", "replace").cast<std::string>(), keep_colours); },
+        pybind11::arg("text"), pybind11::arg("keep_colours") = false);
     module.def("nearest", nearest);
     module.def("format_bytes", format_bytes);
     // No default applies, and nothing in the line is filled in.

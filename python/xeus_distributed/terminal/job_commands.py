@@ -32,12 +32,7 @@ def forget(store: _core.JobStore, name: str) -> str:
     nodes = [] if job.state() == "done" else unfetched_nodes(job)
     store.forget(os.fsencode(name))
     left = f" What its ranks saved on {', '.join(nodes)} stays in the store there." if nodes else ""
-    return printable(f"Forgot the {'job' if job.is_background() else 'run'} '{name}'.{left}")
-
-
-def printable(text: str, keep_colours: bool = False) -> str:
-    """The text with its control characters spelled out, so that a job's text cannot command the terminal."""
-    return _core.printable(text.encode(errors="replace"), keep_colours)
+    return _core.printable(f"Forgot the {'job' if job.is_background() else 'run'} '{name}'.{left}")
 
 
 def _print_output(transcript: _core.JobTranscript) -> int:
@@ -48,7 +43,7 @@ def _print_output(transcript: _core.JobTranscript) -> int:
                 shown = str(json.loads(detail)["data"].get("text/plain", "(a display)"))
                 kind, text = "stdout", "".join(f"{text}{line}\n" for line in shown.split("\n"))
             if kind in ("stdout", "stderr"):
-                print(printable(text, keep_colours=True), end="", file=getattr(sys, kind), flush=True)
+                print(_core.printable(text, keep_colours=True), end="", file=getattr(sys, kind), flush=True)
         if not outputs and transcript.is_at_rest():
             time.sleep(0.05)
     if error := transcript.error():

@@ -54,7 +54,7 @@ class AccelerateConfigs:
             command = [sys.executable, "-P", str(_READER), os.path.abspath(path)]
             done = subprocess.run(command, capture_output=True, text=True, errors="replace")
             if done.returncode != 0:
-                raise UsageError(f"{option}: {_core.printable(done.stdout.strip()[-500:].encode(), False)}")
+                raise UsageError(f"{option}: {_core.printable(done.stdout.strip()[-500:])}")
             self._last_read = key, json.loads(done.stdout.splitlines()[-1])
         return self._last_read[1]
 

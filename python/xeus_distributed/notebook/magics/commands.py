@@ -13,7 +13,7 @@ from ...common.cell_format import POST_MORTEM
 from ...common.installed import PACKAGE_FOLDER
 from ...errors import error_of
 from ...terminal import stopping_jobs
-from ...terminal.job_commands import forget, printable
+from ...terminal.job_commands import forget
 from ..environment import configured_store, environment
 from ..text.expansion import Expand, unfilled
 from .kernel_state import KernelState
@@ -66,7 +66,7 @@ def _stop_by_name(session: _core.Session, name: str, prefix: str) -> str:
         except _core.Refusal as error:
             jobs = store.job_names()
             listed = f"; the background jobs are {', '.join(jobs)}" if jobs else ""
-            raise UsageError(printable(f"{error}{listed}")) from None
+            raise UsageError(_core.printable(f"{error}{listed}")) from None
     return stopping_jobs.stop(store.open(name))
 
 

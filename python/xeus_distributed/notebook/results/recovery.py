@@ -178,7 +178,7 @@ class Recovery:
         for attempt in dict.fromkeys(attempts.values()):
             names = [name for name in attempts if attempts[name] == attempt]
             for line in Restoring(self._namespace, self._binder, run, attempt, request.rank, request.step).bind(names):
-                print(_core.printable(line.encode(errors="replace"), False))
+                print(_core.printable(line))
 
     def _discard(self, runs: list[KeptRun], names: list[str]) -> None:
         """What is on the disk stays there, for `run=` and for other kernels."""

@@ -14,7 +14,7 @@ def describe(store: _core.JobStore) -> str:
     rows = [_HEADINGS, *(row for _, row in sorted((_row_of(store, name) for name in store.names()), reverse=True))]
     if len(rows) == 1:
         return f"No runs are kept in {store.folder}.\n"
-    shown = [[_core.printable(text.encode(errors="replace"), False).replace("\n", " ") for text in row] for row in rows]
+    shown = [[_core.printable(text).replace("\n", " ") for text in row] for row in rows]
     widths = [max(len(row[column]) for row in shown) for column in range(len(_HEADINGS))]
     return "".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in shown)
 

@@ -34,7 +34,7 @@ def describe(jobs: list[_core.Job]) -> tuple[str, str]:
     lines, charts = _core.draw_runs(jobs)
     widths = [max(len(row[column]) for row in marked) for column in range(len(marked[0]))]
     table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in marked)
-    plain = _core.printable("\n".join([*table, "", code, "", *lines]).rstrip().encode(errors="replace"), False)
+    plain = _core.printable("\n".join([*table, "", code, "", *lines]).rstrip())
     return plain, f"{_as_table(marked)}<pre>{html.escape(code)}</pre>{charts}"
 
 
