@@ -1,5 +1,6 @@
 """What a cell leaves out or joins, so that it reads no worse than a plain cell."""
 
+import re
 import textwrap
 
 from ..support.jobs import MEET, wait_for_state
@@ -104,3 +105,10 @@ except Exception as error:{textwrap.indent(MEET, "    ")}
 def test_a_job_that_left_only_saves_points_to_recover(xkernel):
     xkernel.ok("%%distributed nprocs=1 background=job pull=x\nx = 1\n1 / 0")
     assert "saves wait for recover" in wait_for_state(xkernel, "job", "failed")
+
+
+def test_an_error_in_a_loaders_worker_stands_once_with_the_cells_name(xkernel):
+    xkernel.ok("import torch\nclass Rows(list):\n    def __getitem__(self, index): raise ValueError('no such row')")
+    cell = xkernel.fails(f"{D}\nlist(torch.utils.data.DataLoader(Rows([1]), num_workers=1))", "RankError")
+    assert cell.traceback.count("ValueError: no such row") == 1 and "in _worker_loop" not in cell.traceback
+    assert re.search(r"Cell In\[\d+\], line 3, in __getitem__", cell.traceback), cell.traceback

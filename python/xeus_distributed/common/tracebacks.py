@@ -42,15 +42,21 @@ def without_launcher(frames: list[FrameSummary]) -> list[FrameSummary]:
 
 def render(name: str, headline: str, details: str) -> list[str]:
     """What IPython shows in place of a traceback through the launcher."""
+    # The message may hold a traceback too, as that of a DataLoader's worker does.
+    first, *rest = headline.split("\n", 1)
+    error = "\n".join([f"\x1b[31m{name}\x1b[0m: {first}", *_shown("".join(rest))])
+    return [*_shown(_without_error(details, headline)), error]
+
+
+def _shown(text: str) -> list[str]:
     lines: list[str] = []
-    parts = _parts_of(_without_error(details, headline))
-    runs = [list(run) for _, run in itertools.groupby(parts, lambda part: part.is_of_library)]
+    runs = [list(run) for _, run in itertools.groupby(_parts_of(text), lambda part: part.is_of_library)]
     for run, following in itertools.zip_longest(runs, runs[1:]):
         if run[0].is_of_library:
             lines += _folded(run, has_raised=following is None or following[0].frame is None)
         else:
             lines += (line for part in run for line in _coloured(part))
-    return [*lines, f"\x1b[31m{name}\x1b[0m: {headline}"]
+    return lines
 
 
 def _without_error(details: str, headline: str) -> str:

@@ -55,7 +55,8 @@ def describe(cell: int, error: BaseException) -> messages.Error:
         text += f"{hint}\n"
     if "/torch/" in text and (collectives := frameworks.loaded_collectives()) is not None:
         text += "".join(f"{line}\n" for line in collectives.advice(main_namespace(), only_stale=True))
-    text = sources.with_labels(text)
+    # A DataLoader's error has its worker's traceback in the message.
+    text, summary = sources.with_labels(text), sources.with_labels(summary)
     places = [(os.path.basename(frame.filename), frame.lineno) for frame in shown.stack]
     # Ranks with one signature share one traceback, which must not stand for another rank's cause.
     causes = ["".join(one.format_exception_only()) for one in _all_of(shown)][1:]
