@@ -51,9 +51,9 @@ def divide(by):
 try:
     divide(-1)
 except RankError as error:
-    caught = error.rank, "return 1 / (by" in error.remote_traceback
+    caught = error.rank, "return 1 / (by" in error.remote_traceback, error.remote_traceback.count(", line ")
 """)
-    assert xkernel.value("caught, divide(2)") == ((1, True), 0.5)
+    assert xkernel.value("caught, divide(2)") == ((1, True, 1), 0.5)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ SETUPS = "<setup>"
 """The parcel's name for the point where the set-ups run: after what they read, and before all else."""
 POST_MORTEM = "__import__('importlib').import_module('xeus_distributed.rank.diagnosis.failed_frames').reopen()"
 """The cell that `%distributed debug` runs."""
+CALL_LABEL = "the call of "
+"""How the label starts of the cell that stands for a call of a `@distributed` function."""
 MERGES = "<merges>"
 """The parcel's name for what the notebook changed inside values that a group's ranks have."""
 

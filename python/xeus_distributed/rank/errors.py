@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator
 
 from ..children import left_out
+from ..common.cell_format import CALL_LABEL
 from ..common.tracebacks import without_launcher
 from ..transfer import sources
 from ..transfer.rebuild import main_namespace
@@ -66,7 +67,10 @@ def describe(cell: int, error: BaseException) -> messages.Error:
 
 def _hide_launcher(shown: traceback.TracebackException) -> None:
     first_in_cell = next((index for index, frame in enumerate(shown.stack) if frame.filename in sources.labels), 0)
-    shown.stack[:] = without_launcher(shown.stack[first_in_cell:])
+    frames = without_launcher(shown.stack[first_in_cell:])
+    # The cell that stands for a call has no line that the user wrote.
+    own = [frame for frame in frames if not sources.labels.get(frame.filename, "").startswith(CALL_LABEL)]
+    shown.stack[:] = own or frames
 
 
 def _all_of(shown: traceback.TracebackException) -> Iterator[traceback.TracebackException]:

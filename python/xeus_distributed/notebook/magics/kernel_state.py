@@ -16,6 +16,7 @@ from IPython.core.error import UsageError
 from ... import _core
 from ...changes.history import History
 from ...changes.tracker import Tracker
+from ...common.cell_format import CALL_LABEL
 from ...common.installed import PACKAGE_FOLDER
 from ...errors import error_of
 from ...state import generators, settings
@@ -134,7 +135,7 @@ class KernelState:
             options = self.session.parse(line.encode(), expand)
         notebook = self.notebook
         checked = notebook.bodies.read(text, bool(options.setup), has_magic_line)
-        checked = dataclasses.replace(checked, label=f"the call of {call}", is_call=True) if call else checked
+        checked = dataclasses.replace(checked, label=CALL_LABEL + call, is_call=True) if call else checked
         # Code around a call of the magic may have changed anything.
         if not self._is_only_ours:
             self._after_plain_code()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 
 from ... import _core
+from ...common.cell_format import CALL_LABEL
 from ..results.kept_run import KeptRun, notes_of
 
 _HEADINGS = ("NAME", "STARTED", "CELL", "STATE", "LAST NUMBERS", "TO RECOVER")
@@ -28,7 +29,7 @@ def _row_of(store: _core.JobStore, name: str) -> tuple[float, tuple[str, ...]]:
         return 0, (name, "", "", "unreadable", "", str(error))
     lines = (line.strip() for line in run.notes.get("text", "").splitlines())
     first = next((line for line in lines if line and not line.startswith(("#", "%", "import ", "from "))), "")
-    first = label if (label := run.notes.get("label", "")).startswith("the call of ") else first
+    first = label if (label := run.notes.get("label", "")).startswith(CALL_LABEL) else first
     started = time.strftime("%Y-%m-%d %H:%M", time.localtime(started_at))
     return started_at, (name, started, _cut(first, 32), state, _cut(" ".join(job.words_in("numbers")), 40), saved)
 
