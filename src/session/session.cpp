@@ -255,11 +255,11 @@ std::shared_ptr<running_cell> session::attach(const stored_job& stored, const en
                                 facts.started_at);
 }
 
-cell_outcome session::finish(running_cell& cell)
+cell_outcome session::finish(running_cell& cell, bool is_users)
 {
     auto outcome = cell.take_outcome();
     const auto& request = outcome.request;
-    if (const auto& written = cell.logs())
+    if (const auto& written = cell.logs(); written && is_users)
     {
         m_last_logs = written;
         m_last_noun = request.options.noun();

@@ -43,8 +43,8 @@ public:
     void start_in_background(cell_request request);
     std::shared_ptr<running_cell> attach(const stored_job& stored, const environment& variables,
                                          const front_end& shown_in);
-    /// Takes the cell off its job.
-    cell_outcome finish(running_cell& cell);
+    /// Takes the cell off its job. Only a cell that the user wrote becomes the one whose logs are shown.
+    cell_outcome finish(running_cell& cell, bool is_users = true);
     /// Gets templates ready for a cell that is likely to come. Throws as `check` does.
     void expect(cell_request request);
 

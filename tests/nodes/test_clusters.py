@@ -188,6 +188,7 @@ def recover_in_a_new_kernel(kernel, cluster, framework="plain"):
     kernel.restart()
     said = training.recover_and_check(kernel, training.digests_of(framework))
     assert "Fetching" in said and "autosaved" not in said
+    kernel.fails("%distributed logs", "UsageError", "no distributed cell has run yet")
 
 
 def test_a_lost_node_is_named_and_the_other_saves(kernel, cluster):

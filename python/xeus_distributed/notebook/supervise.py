@@ -28,15 +28,12 @@ def show(
     is_users: bool = True,
 ) -> Held:
     """No interrupt raises until `hold` has the outcome."""
-    if not is_users:
-        # The record asks for its log folder when it is first read, and this cell's folder is about to replace that.
-        record.last()
     with Interrupts() as interrupts:
         cell = start()
         try:
             _follow(cell, view, interrupts)
         finally:
-            held = hold(outcome := session.finish(cell), cell.run())
+            held = hold(outcome := session.finish(cell, is_users), cell.run())
             metrics = cell.take_metrics()
             del cell
             if (debugger := getattr(view.shell, "rank_debugger", None)) is not None:
