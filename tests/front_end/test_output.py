@@ -242,6 +242,15 @@ def test_completion_and_help(kernel):
     assert "standby=off" in kernel.ok("%%distributed?").reply["payload"][0]["data"]["text/plain"]
 
 
+def test_completion_offers_a_run_only_where_it_need_not_be_a_job(xkernel):
+    xkernel.ok("%%distributed nprocs=1\n__import__('xeus_distributed').report(loss=1)")
+    run = xkernel.value("__import__('xeus_distributed').runs()[0].name")
+    xkernel.ok("%%distributed nprocs=1 background=job\npass")
+    for command in ("show ", "forget ", "recover run="):
+        assert {run, "job"} <= set(xkernel.request("complete", f"%distributed {command}")["matches"])
+    assert xkernel.request("complete", "%%distributed into=")["matches"] == ["job"]
+
+
 def test_a_reconfigured_stream_keeps_its_order(xkernel):
     cell = xkernel.ok(
         "%%distributed nprocs=1\nimport sys\nprint('a', 'é', 'b')\n"

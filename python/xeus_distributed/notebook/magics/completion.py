@@ -38,8 +38,10 @@ def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:
             return _offer([name for name in names if not name.startswith("__")], word, "variable", only=False)
         if re.fullmatch(r"\s*%distributed\s+", before):
             return _offer(_core.command_names(), word, "keyword", only=True)
-        if re.search(r"into=$|^\s*%distributed\s+(attach|forget|stop)\s+$", before):
-            return _offer(_job_names(), word, "keyword", only=True)
+        if re.search(r"into=$|^\s*%distributed\s+(attach|stop)\s+$", before):
+            return _offer(_stored(_core.JobStore.job_names), word, "keyword", only=True)
+        if re.search(r"^\s*%distributed\s+((forget|show)\s+|recover\s.*run=)$", before):
+            return _offer(_stored(_core.JobStore.names), word, "keyword", only=True)
         if option := re.search(r"(init|view|throttle|standby|state|verify|debug)=$", before):
             return _offer(
                 _CHOICES.get(option[1], ["on", "off"]),
@@ -54,9 +56,9 @@ def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:
     shell.Completer.custom_matchers.append(complete)
 
 
-def _job_names() -> list[str]:
+def _stored(names_in: Callable[[_core.JobStore], list[str]]) -> list[str]:
     try:
-        return stores.configured().names()
+        return names_in(stores.configured())
     except _core.Refusal:
         return []
 
