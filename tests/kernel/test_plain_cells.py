@@ -53,6 +53,23 @@ def test_an_interrupt_that_misses_the_blocking_call_still_ends_it(xkernel, magic
     assert re.search("KeyboardInterrupt|CancelledError", cell.finish(20).text)
 
 
+def test_further_interrupts_while_ipython_notes_the_first_do_not_hide_it(xkernel):
+    code = """
+        import signal, IPython.core.interactiveshell as module
+        def interrupt_on_setting(self, name, value):
+            if isinstance(value, KeyboardInterrupt):
+                signal.raise_signal(signal.SIGINT)
+            vars(self)[name] = value
+        # The signals then land in IPython's own file.
+        interrupt_on_setting.__code__ = interrupt_on_setting.__code__.replace(co_filename=module.__file__)
+        module.ExecutionResult.__setattr__ = interrupt_on_setting
+        raise KeyboardInterrupt
+    """
+    cell = xkernel.run(code)
+    xkernel.ok("del module.ExecutionResult.__setattr__")
+    assert cell.ename == "KeyboardInterrupt"
+
+
 def test_an_interrupt_of_an_idle_kernel_does_nothing(kernel):
     kernel.ok("import os; kept = 1")
     wait_until(lambda: psutil.Process(kernel.pid).status() == psutil.STATUS_SLEEPING)

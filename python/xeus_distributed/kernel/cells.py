@@ -8,13 +8,16 @@ import builtins
 import contextlib
 import contextvars
 import getpass
+import inspect
 import json
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
+from IPython.core import interactiveshell
 from IPython.core.error import StdinNotImplementedError
 
 from ..common import interrupts
@@ -123,7 +126,7 @@ class Cells:
         _set_running_loop(self._loop)
 
     def _on_interrupt(self) -> None:
-        if self._cell is None or self._cell.done():
+        if self._cell is None or self._cell.done() or _is_ipython_noting_an_interrupt():
             return
         running = asyncio.current_task(self._loop)
         if running is not self._cell:
@@ -144,6 +147,13 @@ class Cells:
         if answer == "\x04":
             raise EOFError
         return answer
+
+
+def _is_ipython_noting_an_interrupt() -> bool:
+    """A further interrupt there can make IPython lose the first, and report the cell as a success."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    interrupted = next((file for file in files if file not in (__file__, interrupts.__file__)), None)
+    return interrupted == interactiveshell.__file__ and isinstance(sys.exception(), KeyboardInterrupt)
 
 
 @relied_on("Python", "the handlers of widgets cannot start tasks")
