@@ -56,6 +56,8 @@ class KernelState:
         self._pid = os.getpid()
         self._groups: dict[str, Any] = {}
         self._hints = Hints(shell.user_ns, self.session.has_group, self._has_saved)
+        self._begun: Any = None
+        """IPython's description of the cell that began last."""
         self._is_only_ours = False
         self._has_called_ours = False
         """Whether this plain cell has run a distributed cell, so that its text no longer shows who assigned last."""
@@ -97,6 +99,10 @@ class KernelState:
         return "notebook" in vars(self) and self.notebook.recovery.has(name)
 
     def _before_cell(self, info: Any) -> None:
+        # The last cell's code is accounted for here and not at its end, where a late Stop could cut that short.
+        if not self._is_only_ours:
+            self._after_plain_code()
+        self._begun = info
         # A cell that is only ours runs none of the user's code in the notebook.
         self._is_only_ours = bool(re.match(r"%%distributed|%distributed (status|logs)\s*$", info.raw_cell))
         self._is_only_ours |= self.automatic.takes(info)
@@ -107,13 +113,15 @@ class KernelState:
             self._tracker.history.begin_cell(info.raw_cell)
 
     def _after_cell(self, result: Any) -> None:
+        # A cell that has run other cells through the shell may have run code of its own after them.
+        if self._is_only_ours and (result is None or result.info is not self._begun):
+            self._is_only_ours, self._has_called_ours = False, True
         self._hints.after_cell(result)
         if not self._is_only_ours and result is not None and result.info.store_history and self.is_in_kernel():
             self.forecast.after_plain_cell()
         if self._is_only_ours:
             return
         self._tracker.history.end_cell(result and (result.error_before_exec or result.error_in_exec))
-        self._after_plain_code()
         if self._groups and result is not None and result.success and not self._has_called_ours:
             from ..text.body import effects_of
 
