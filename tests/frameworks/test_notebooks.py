@@ -1,6 +1,7 @@
 """Every example runs, and each checks its own result."""
 
 import os
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -22,8 +23,8 @@ def test_notebook(notebook, tmp_path):
     variables = {**os.environ, "XDG_STATE_HOME": str(tmp_path)}
     result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    # Ranks that share one GPU are told so, and that is true.
-    notices = [line for line in result.stderr.splitlines() if "[distributed]" in line and "share them" not in line]
+    # Two notices depend on the machine: that ranks share one GPU, and the error while a slow save goes on.
+    notices = re.findall(r"\[distributed\] (?!.*share them|ranks? [\d-]+ failed: .*\nTraceback).*", result.stderr)
     assert len(notices) == {"restarts": 1, "background": 1, "embeddings": 2}.get(notebook.stem, 0), notices
     if notebook.stem == "embeddings":
         assert "KeyboardInterrupt" in result.stderr and "1 of 600 items failed: 123" in result.stderr

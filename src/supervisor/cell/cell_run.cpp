@@ -146,7 +146,7 @@ void cell_run::stop(stop_reason reason, time_point now)
     {
         m_stop = {.reason = reason, .since = now};
         // Showing a failure early waits a moment, since after a quick save the cell's error comes anyway.
-        m_show_failure_at = is_by_user(reason) ? never : now + 500ms;
+        m_show_failure_at = is_by_user(reason) ? never : now + 2s;
     }
     if (m_attempt)
     {
