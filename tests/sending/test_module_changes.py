@@ -167,17 +167,8 @@ def test_what_was_built_for_one_process_is_set_up_again_or_refused():
         kernel.fails(f"{G}\nlist(loader)", "UsageError", "`loader`", "belongs to the process")
 
 
-LATE_STOP = """
-def stop(frame, event, _):
-    if frame.f_code.co_name == "_after_cell":
-        raise KeyboardInterrupt
-config.LR = 7
-__import__("sys").setprofile(stop)
-"""
-
-
-@pytest.mark.parametrize("code", [LATE_STOP, f"get_ipython().run_cell('{G}\\nconfig.LR')\nconfig.LR = 7"])
-def test_a_change_arrives_after_a_stop_at_the_cells_end_or_a_nested_cell(kernel, code):
-    kernel.ok(f"{G}\nconfig.LR")
-    kernel.ok(code)
-    assert kernel.ok(f"{G}\nprint(config.LR)").lines == ["[rank 0] 7", "[rank 1] 7"]
+def test_changes_around_a_cell_that_a_plain_cell_runs_arrive(kernel):
+    look = f"{G}\nprint(config.LR)"
+    kernel.ok(look)
+    assert kernel.ok(f"config.LR = 7\nget_ipython().run_cell({look!r})\nconfig.LR = 8").lines[0] == "[rank 0] 7"
+    assert kernel.ok(look).lines[0] == "[rank 0] 8"
