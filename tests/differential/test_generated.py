@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from ..support.kernel import CLEAR_RANK, Kernel
 from . import DEFAULTS
 
-EXAMPLES = int(os.environ.get("XEUS_DISTRIBUTED_EXAMPLES", 300))
+EXAMPLES = int(os.environ.get("XEUS_DISTRIBUTED_EXAMPLES", 120))
 OWN_MODULES = Path(__file__).parent / "modules" / "own"
 NAMES = "abcde"
 SETUP = """

@@ -122,10 +122,11 @@ def test_a_sharded_model_is_pulled_whole_with_its_optimizer(kernel, options, wid
     kernel.ok("import io\ntorch.save(model, io.BytesIO())")
 
 
-def test_a_stop_handler_can_write_a_distributed_checkpoint(kernel):
+@pytest.mark.parametrize("times", [3, 20])
+def test_a_stop_handler_can_write_a_distributed_checkpoint(kernel, times):
     kernel.ok(NET.format(5))
     kernel.ok(f"{D} init=gloo group=g\nimport torch.distributed.checkpoint as dcp\n{SHARDED}")
-    for number in range(20):
+    for number in range(times):
         cell = kernel.start(f"""
             %%distributed group=g
             steps = 0

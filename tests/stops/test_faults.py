@@ -9,11 +9,12 @@ from ..support.kernel import Kernel
 
 
 @pytest.mark.parametrize(("kind", "only_here"), [("cells", "kernel killed"), ("jobs", "not started")])
-def test_every_moment_and_every_fault_twice(kind, only_here):
+@pytest.mark.parametrize("times", [1, 2])
+def test_every_moment_and_every_fault(kind, only_here, times):
     rounds = KINDS[kind]
     shuffled = random.Random(1).sample(rounds.PAIRS, len(rounds.PAIRS))
     names = (*rounds.MOMENTS, *rounds.FAULTS)
-    chosen = {pair for name in names for pair in [pair for pair in shuffled if name in pair][:2]}
+    chosen = {pair for name in names for pair in [pair for pair in shuffled if name in pair][:times]}
     endings = list(play_all(kind, ((moment, fault, seed) for seed, (moment, fault) in enumerate(sorted(chosen)))))
     assert [ending for ending in endings if ending[1].startswith("BROKEN")] == []
     assert {"ok", "RankError", "KeyboardInterrupt", only_here} <= {ending for _, ending in endings}
