@@ -445,7 +445,7 @@ void agent::obey(const to_agent::tell& command)
 
 void agent::obey(const to_agent::send_signal& command)
 {
-    if (command.number == SIGKILL || command.number == SIGTERM)
+    if (command.number == SIGKILL || command.number == SIGTERM || command.number == SIGHUP)
     {
         call_off(command.processes, command.number);
     }

@@ -125,6 +125,29 @@ def test_a_rank_that_ignores_signals_is_killed(xkernel, interrupts):
     xkernel.ok(STUBBORN)
 
 
+LATE_REPORT = """
+import signal
+from xeus_distributed.rank import link, messages
+send = link.send
+def send_only_when_called_off(*reports):
+    if type(reports[0]) is not messages.Started:
+        return send(*reports)
+    signal.signal(signal.SIGHUP, lambda *_: send(*reports))
+link.send = send_only_when_called_off
+"""
+
+
+def test_a_rank_whose_start_has_not_been_heard_of_saves_at_a_stop(xkernel):
+    (xkernel.folder / "unheard").mkdir()
+    (xkernel.folder / "unheard" / "sitecustomize.py").write_text(LATE_REPORT)
+    cell = xkernel.start(f"%%distributed nprocs=1 pull=x env=PYTHONPATH=unheard\nx = 7\n{READY}\nwhile True: pass")
+    cell.until_shown("ready")
+    xkernel.interrupt()
+    assert cell.finish().ename == "KeyboardInterrupt" and "saved `x`" in cell.text, cell.text
+    xkernel.ok("%distributed recover")
+    assert xkernel.value("x") == 7
+
+
 def test_an_interrupt_during_start_up_leaves_nothing(kernel):
     cell = kernel.start("%%distributed nprocs=8\nimport time\ntime.sleep(600)")
     wait_until(kernel.leftovers)

@@ -69,7 +69,7 @@ public:
         if (is_by_user(reason))
         {
             // Even in a hurry, a rank needs a moment to write its stack.
-            return {first_step(reason), {interrupt}, {kill_if_starting}, {save_results, 3s, 50ms},
+            return {first_step(reason), {interrupt}, {terminate_if_starting}, {save_results, 3s, 50ms},
                     {terminate},        {kill, 2s},  {give_up, 2s, 2s}};
         }
         return {first_step(reason), {save_results}, {terminate}, {kill, 3s}, {give_up, 2s, 2s}};

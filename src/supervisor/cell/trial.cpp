@@ -12,7 +12,8 @@ namespace
 bool could_come_from_a_stop(const failure& ending)
 {
     const int signal = ending.signal;
-    return (signal == 0 || signal == SIGTERM || signal == SIGKILL || signal == SIGINT) && !ending.out_of_memory;
+    return (signal == 0 || signal == SIGTERM || signal == SIGKILL || signal == SIGINT || signal == SIGHUP) &&
+           !ending.out_of_memory;
 }
 
 void note_handling(task& one, const from_rank::handling& report)

@@ -29,8 +29,8 @@ enum class stop_action : std::uint8_t
     begin,
     /// Record each stack, then raise one KeyboardInterrupt.
     interrupt,
-    /// Kill a rank that has not begun the cell, and so has nothing to lose.
-    kill_if_starting,
+    /// End a rank that has not begun the cell, and so has nothing to lose.
+    terminate_if_starting,
     abort_collectives,
     save_results,
     terminate,

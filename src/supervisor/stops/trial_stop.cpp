@@ -73,9 +73,10 @@ void trial_stop::carry_out(stop_action action, const std::vector<task*>& due, st
         {
             running.push_back(one->process);
         }
-        else if (action == stop_action::kill_if_starting && one->state == task::phase::starting)
+        else if (action == stop_action::terminate_if_starting && one->state == task::phase::starting)
         {
-            m_processes.send_signal({one->process}, SIGKILL);
+            // A rank survives SIGHUP from the moment that it begins a cell, which may not have been reported yet.
+            m_processes.send_signal({one->process}, SIGHUP);
         }
         else if (action == stop_action::save_results && one->is_in_cell() &&
                  (m_cell.request.options.has_results() || one->is_training) && m_still_saves)
