@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import site
 import sys
@@ -10,23 +9,23 @@ import sysconfig
 from importlib.machinery import ModuleSpec
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-
-
-@functools.cache
-def install_folders() -> tuple[str, ...]:
-    folders = {
+# These are found before any import hook asks for them, since sysconfig's first answer itself needs an import.
+# Our own package counts even where it is run from a checkout.
+_INSTALL_FOLDERS = tuple(
+    os.path.join(folder, "")
+    for folder in (
         sysconfig.get_path("stdlib"),
         sysconfig.get_path("platstdlib"),
         site.getusersitepackages(),
         *site.getsitepackages(),
-    }
-    # Our own package counts even where it is run from a checkout.
-    return tuple(os.path.join(folder, "") for folder in (*folders, PACKAGE_FOLDER))
+        PACKAGE_FOLDER,
+    )
+)
 
 
 def is_installed_file(path: str) -> bool:
     # A .pth file can add another environment's packages.
-    return path.startswith(install_folders()) or "/site-packages/" in path or "/dist-packages/" in path
+    return path.startswith(_INSTALL_FOLDERS) or "/site-packages/" in path or "/dist-packages/" in path
 
 
 def is_users_spec(spec: ModuleSpec) -> bool:
