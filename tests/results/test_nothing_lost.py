@@ -214,3 +214,19 @@ def test_after_attach_one_ranks_result_and_anothers_save_are_recovered_together(
     xkernel.fails("%distributed attach job", "RankError", "ZeroDivisionError")
     xkernel.ok("%distributed recover")
     assert xkernel.value("score") == [0, 1]
+
+
+def test_a_rank_gets_no_further_between_its_save_and_its_end(xkernel):
+    code = f"""
+        {D} gather=count
+        import os, time
+        while rank and not os.path.exists("count"): time.sleep(0.01)
+        assert not rank
+        count, file = 0, open("count", "wb", buffering=0)
+        while True:
+            count += 1
+            file.write(b"x")
+    """
+    xkernel.fails(code, "RankError", "saved `count`")
+    xkernel.ok("%distributed recover")
+    assert xkernel.value("count[0]") - (xkernel.folder / "count").stat().st_size in (0, 1)

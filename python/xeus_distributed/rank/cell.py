@@ -34,6 +34,7 @@ from .training.trained import Trained
 
 _FILE_NAME = "distributed_cell.py"
 _GIVE_UP_SIGNAL = signal.SIGRTMIN + 3
+_WAIT_FOR_SIGTERM = 0.5
 
 
 class Cell:
@@ -161,6 +162,13 @@ class Cell:
         else:
             link.send(messages.Saved(self._order.cell))
 
+    def save_and_hold_still(self) -> None:
+        """On another thread. The cell waits for the SIGTERM that follows, since no save would have its further work."""
+        with pausing.only_save():
+            self.save_now()
+            if not self.stop.has_left_the_cell:
+                time.sleep(_WAIT_FOR_SIGTERM)
+
     def save_here(self) -> None:
         """On the main thread, which is not in the middle of a step."""
         if self._can_save():
@@ -265,6 +273,8 @@ class Cell:
             self._namespace.mark()
         library_settings.apply(description["state"], early=False)
         self._loaded = True
+        # A rank that has just said that it has nothing to save must not begin.
+        self.saver.wait()
         if description["kind"] == "background":
             link.send(messages.Loaded(self._order.cell))
         if self._order.selected:

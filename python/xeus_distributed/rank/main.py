@@ -202,7 +202,7 @@ class _Listener:
                 if self._inner_cells:
                     self._background.is_stopping.set()
             case messages.Save():
-                _thread.start_new_thread(cell.save_now, ())
+                _thread.start_new_thread(cell.save_and_hold_still, ())
             case messages.Release():
                 self.work_for_main_thread.put(cell.release)
             case messages.ReportPosition():
