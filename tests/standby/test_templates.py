@@ -232,8 +232,8 @@ def test_nothing_is_forked_after_an_import_that_a_fork_would_break(kernel, kind,
             assert unsafe.imported_in == os.getpid()
             is_fork = probe.imported_in != os.getpid()
         """)
-    ready_templates(kernel)
-    assert re.search(f"`import unsafe` .*{reason}", status(kernel)) and kernel.value("is_fork") == [True] * 2
+    wait_until(lambda: re.search(f"`import unsafe` .*{reason}", status(kernel)))
+    assert kernel.value("is_fork") == [True] * 2
 
 
 def test_a_driver_that_is_only_loaded_is_no_obstacle(kernel):
@@ -246,8 +246,7 @@ def test_no_process_waits_for_a_cell_while_it_holds_a_device(kernel):
     (kernel.packages / "plugin.py").write_text(f"{CUDA}; name = 'on the GPU'")
     kernel.ok("import os; del os.environ['MOCK_CUDA_NEEDS_INIT']")
     assert run(kernel) == run(kernel) and kernel.value("is_fork") == [False] * 2
-    ready_templates(kernel)
-    assert "`import probe` takes a device" in status(kernel)
+    wait_until(lambda: "`import probe` takes a device" in status(kernel))
     wait_until(lambda: len(templates_of(kernel)) == 2)
 
 

@@ -233,4 +233,7 @@ class Layer:
         if state != self._state or self._child is not None:
             self._state = state
             with contextlib.suppress(OSError):
-                Path(self._state_file).write_text(state, errors="replace")
+                # The file is replaced whole, since an empty one reads as a template that is still starting.
+                draft = Path(f"{self._state_file}.{os.getpid()}")
+                draft.write_text(state, errors="replace")
+                draft.replace(self._state_file)
