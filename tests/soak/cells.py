@@ -46,13 +46,14 @@ class Round:
     def __init__(self, kernel, moment, fault, seed):
         self.kernel, self.moment, self.fault, self.random = kernel, moment, fault, random.Random(seed)
         self.has_struck = True
+        self.hit_a_keeper = False
         # Without their agent, or after a second Stop, no rank lives on.
         self.victims = {0, 1} if fault in ("kill agent", "many interrupts") else set()
 
     def play(self):
         """Returns how the cell ended, or MISSED if the fault hit nothing."""
         kernel, moment, fault = self.kernel, self.moment, self.fault
-        for name in ("go", "raise", "raised", "reached", *(f"stop-at-{one}" for one in MOMENTS), "logs/rank-0.stdout"):
+        for name in ("go", "raise", "raised", "reached", *(f"stop-at-{one}" for one in MOMENTS), "logs/rank-1.stdout"):
             (kernel.folder / name).unlink(missing_ok=True)
         if moment in ("pickling", "standby"):
             kernel.ok(CELL.format(options=""))
@@ -64,7 +65,8 @@ class Round:
         options = {"stop rank": "timeout=2", "full disk": "logs=logs"}.get(fault, "")
         if fault == "full disk":
             (kernel.folder / "logs").mkdir(exist_ok=True)
-            (kernel.folder / "logs" / "rank-0.stdout").symlink_to("/dev/full")
+            # Rank 0's log carries the folder's lock, which on /dev/full all the kernels would share.
+            (kernel.folder / "logs" / "rank-1.stdout").symlink_to("/dev/full")
         if moment == "standby":
             self.strike()
             if fault == "kill kernel":
@@ -104,6 +106,7 @@ class Round:
                 victims = ranks if self.random.random() < 0.5 else victims + find(self.kernel, "agent keeper")
             victims = self.random.sample(victims, min(len(victims), 1))
             self.victims |= ranks_of(victims)
+            self.hit_a_keeper = not set(victims).isdisjoint(find(self.kernel, "agent keeper"))
             self.has_struck = send_to_one(victims, SIGNALS.get(fault, signal.SIGKILL), self.random)
         elif fault == "kill kernel":
             os.kill(kernel.pid, signal.SIGKILL)
@@ -146,7 +149,8 @@ class Round:
             psutil.Process(kernel.pid).rlimit(psutil.RLIMIT_NOFILE, self.limits)
         true_words = {
             "exception": ["injected"],
-            "segfault": ["SIGSEGV"],
+            # A rank is killed when its keeper dies.
+            "segfault": ["SIGSEGV", "SIGKILL"] if self.hit_a_keeper else ["SIGSEGV"],
             "kill rank": ["SIGKILL"],
             "stop rank": ["timed out"],
             "kill agent": ["agent"],
@@ -157,7 +161,7 @@ class Round:
         answer = kernel.value("answer and [one[0] for one in answer]")
         if cell.status == "ok":
             assert answer == [4950, 4951] and cell.lines == ["[rank 0] line", "[rank 1] line"], cell.text
-            assert fault != "full disk" or "No space left" in cell.err
+            assert fault != "full disk" or "No space left" in cell.err, cell.text
         else:
             assert any(words in cell.text + cell.ename for words in true_words), cell.text
             # An interrupt or a timeout can also land just after the ranks have handed over their results.
