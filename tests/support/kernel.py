@@ -46,12 +46,12 @@ def is_gone(pid):
 
 
 def is_template(process):
-    """A template gets its name once Python has started, and only a rank has a socket as descriptor 4."""
+    """A template has its name from Python's start until torch 2.4 renames it. Only a rank has a socket as number 4."""
     if process.name() == "xdist-template":
         return True
     with contextlib.suppress(OSError):
         is_starting = "XEUS_DISTRIBUTED_TEMPLATE" in process.environ() and process.cmdline()[1:2] != ["keeper"]
-        return is_starting and not os.readlink(f"/proc/{process.pid}/fd/4").startswith("socket:")
+        return is_starting and "socket:" not in os.path.realpath(f"/proc/{process.pid}/fd/4")
     return process.cmdline()[1:2] == ["template"]
 
 
