@@ -445,7 +445,7 @@ void agent::obey(const to_agent::tell& command)
 
 void agent::obey(const to_agent::send_signal& command)
 {
-    if (command.number == SIGKILL || command.number == SIGTERM || command.number == SIGHUP)
+    if (command.number == SIGKILL || command.number == SIGTERM || command.number == end_if_starting_signal)
     {
         call_off(command.processes, command.number);
     }

@@ -19,6 +19,9 @@ inline constexpr int inner_interrupt_signal = 58;
 inline constexpr int parent_signal = 59;
 /// Tells the guard of a launcher's command that the agents have come, so that their ranks may have work to save.
 inline constexpr int agents_present_signal = 60;
+/// Ends a rank only if it has not begun a cell: from then on `catch_termination` makes the rank survive this signal.
+/// So the rank decides, and not the supervisor, which may not have read yet that the cell began.
+inline constexpr int end_if_starting_signal = SIGHUP;
 
 std::string signal_name(int number);
 void signal_main_thread(pid_t process, int number);

@@ -2,6 +2,7 @@
 
 #include <csignal>
 
+#include "platform/signals.hpp"
 #include "supervisor/cell/shown_trial.hpp"
 #include "text/utf8.hpp"
 
@@ -12,7 +13,8 @@ namespace
 bool could_come_from_a_stop(const failure& ending)
 {
     const int signal = ending.signal;
-    return (signal == 0 || signal == SIGTERM || signal == SIGKILL || signal == SIGINT || signal == SIGHUP) &&
+    return (signal == 0 || signal == SIGTERM || signal == SIGKILL || signal == SIGINT ||
+            signal == end_if_starting_signal) &&
            !ending.out_of_memory;
 }
 

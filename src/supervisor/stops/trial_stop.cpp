@@ -75,8 +75,7 @@ void trial_stop::carry_out(stop_action action, const std::vector<task*>& due, st
         }
         else if (action == stop_action::terminate_if_starting && one->state == task::phase::starting)
         {
-            // A rank survives SIGHUP from the moment that it begins a cell, which may not have been reported yet.
-            m_processes.send_signal({one->process}, SIGHUP);
+            m_processes.send_signal({one->process}, end_if_starting_signal);
         }
         else if (action == stop_action::save_results && one->is_in_cell() &&
                  (m_cell.request.options.has_results() || one->is_training) && m_still_saves)
