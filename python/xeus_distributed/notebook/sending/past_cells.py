@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Set
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from ...common.installed import is_installed_file
@@ -45,7 +45,7 @@ class PastCells:
         related = packages - sys.stdlib_module_names
         found = [name for name in self._starred if name.partition(".")[0] in related]
         for name in self._modules if packages else ():
-            if name in sys.modules and name not in packages and _packages_changed_by(name) & packages:
+            if name in sys.modules and name not in packages and _changes_one_of(packages, name):
                 found.append(name)
         used = set(attributes).union(*(one.attributes for one in findings))
         for cls in {base for one in findings for own in one.library_classes for base in own.__mro__}:
@@ -57,24 +57,31 @@ class PastCells:
         return [name for name in dict.fromkeys(found) if name in sys.modules]
 
 
+def _changes_one_of(packages: Set[str], name: str) -> bool:
+    """Whether a module changes a package at its own top level, or at that of the submodules which it imports."""
+    if not (parts := _parts_of(name)):
+        return False
+    # Large packages register with the standard library, and change their own parts, as a matter of course.
+    others = packages - sys.stdlib_module_names if is_installed_file(str(sys.modules[name].__file__)) else packages
+    # A part that has no name for a package cannot change it, and parsing all of NumPy's parts takes 0.2 s.
+    return any(others & named and others & _packages_changed_by(part) for part, named in parts.items())
+
+
 @functools.cache
-def _packages_changed_by(name: str) -> set[str]:
-    """The packages that a module changes at its own top level, or at that of the submodules which it imports."""
+def _parts_of(name: str) -> dict[ModuleType, set[str]]:
+    """A module and the submodules that it imports, each with the packages that its globals come from."""
     module, top = sys.modules[name], name.partition(".")[0]
     if top in sys.stdlib_module_names or top == "xeus_distributed" or (tree := _tree_of(module)) is None:
-        return set()
+        return {}
     inner = (one for one in dict.fromkeys(patches.imports_in(tree, module.__package__)) if one.startswith(f"{name}."))
     parts = [module, *itertools.islice(filter(None, map(sys.modules.get, inner)), _MOST_SUBMODULES)]
-    changed = {
-        patches.package_changed_by(change, vars(part))
-        for part in parts
-        if (own_tree := tree if part is module else _tree_of(part)) is not None
-        for change in patches.changes_in(own_tree)
-    }
-    # Large packages register with the standard library, and change their own parts, as a matter of course.
-    is_installed = is_installed_file(str(module.__file__))
-    ignored = {*(sys.stdlib_module_names if is_installed else ()), *([top] if top == name else ())}
-    return {one for one in changed if one is not None and one not in ignored}
+    return {part: patches.packages_named_in(vars(part)) for part in parts if issubclass(type(part), ModuleType)}
+
+
+@functools.cache
+def _packages_changed_by(part: ModuleType) -> set[str | None]:
+    tree = _tree_of(part)
+    return {patches.package_changed_by(change, vars(part)) for change in (patches.changes_in(tree) if tree else ())}
 
 
 def _tree_of(module: Any) -> ast.Module | None:

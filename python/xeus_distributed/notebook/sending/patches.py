@@ -75,13 +75,21 @@ def _path_of(node: ast.expr) -> tuple[str, ...]:
     return (node.id,) if isinstance(node, ast.Name) else ()
 
 
+def _home_of(name: str, value: Any) -> str:
+    """The dotted name of a module, class or function. Any other value has none."""
+    if issubclass(type(value), ModuleType):
+        return str(vars(value).get("__name__", ""))
+    return f"{getattr(value, '__module__', '')}.{name}" if issubclass(type(value), type | FunctionType) else ""
+
+
+def packages_named_in(namespace: Mapping[str, Any]) -> set[str]:
+    """The only packages that `package_changed_by` can give for this namespace."""
+    return {_home_of(name, value).partition(".")[0] for name, value in list(namespace.items())}
+
+
 def package_changed_by(change: Change, namespace: Mapping[str, Any]) -> str | None:
     root = namespace.get(change.path[0])
-    if issubclass(type(root), ModuleType):
-        home = vars(root).get("__name__", "")
-    elif issubclass(type(root), type | FunctionType):
-        home = f"{root.__module__}.{change.path[0]}"
-    else:
+    if not (home := _home_of(change.path[0], root)):
         return None
     package = home.partition(".")[0]
     if is_left_alone(place := ".".join([home, *change.path[1:]])) or place.startswith("torch.backends."):
