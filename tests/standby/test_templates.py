@@ -376,17 +376,34 @@ def save_notebook(kernel, code):
     (kernel.folder / "a.ipynb").write_text(json.dumps({"cells": [{"cell_type": "code", "source": [code]}]}))
 
 
-@pytest.mark.parametrize("sign", ["defaults", "file"])
-def test_the_first_cell_finds_templates_only_if_something_shows_that_it_is_coming(kernel, sign):
-    code = f"%%distributed {'nprocs=2' * (sign == 'file')} gather=importer\nimporter = train()"
+@pytest.mark.parametrize("line", ["", "nprocs=2", "nprocs={ranks}", "nprocs=$run.ranks args='--lr {run.lr}'"])
+def test_the_first_cell_finds_templates_only_if_something_shows_that_it_is_coming(kernel, line):
+    code = f"%%distributed {line} gather=importer\nimporter = train()"
+    kernel.ok("import types\nranks, run = 2, types.SimpleNamespace(ranks=2, lr=0.1)")
     (kernel.packages / "peft.py").write_text("import os\nclass Config: imported_in = os.getpid()")
     kernel.ok("import os, psutil\nfrom peft import Config\ndef train():\n    return Config.imported_in")
     assert templates_of(kernel) == []
     save_notebook(kernel, code)
-    kernel.ok("os.environ['JPY_SESSION_NAME'] = 'a.ipynb'" if sign == "file" else "%distributed config nprocs=2")
+    kernel.ok("os.environ['JPY_SESSION_NAME'] = 'a.ipynb'" if line else "%distributed config nprocs=2")
     waiting = ready_templates(kernel)
     kernel.ok(code)
     assert kernel.value("importer") == waiting
+
+
+def test_guessing_the_first_cell_runs_none_of_its_fields(kernel):
+    (kernel.packages / "peft.py").touch()
+    save_notebook(kernel, "%%distributed nprocs=2 args='{run.rate} {run.other} {run} {count()}'\nimport peft")
+    kernel.ok("""
+        import os, peft
+        os.environ["JPY_SESSION_NAME"], calls = "a.ipynb", []
+        def count(*_): calls.append(1)
+        class Run:
+            rate = property(count)
+            __getattr__ = __format__ = __str__ = count
+        run = Run()
+    """)
+    ready_templates(kernel)
+    assert kernel.value("calls") == []
 
 
 @pytest.mark.parametrize("where", ["sent", "before the import", "after the import"])

@@ -51,7 +51,7 @@ class KernelState:
         self.last_cell: Any = None
         self.automatic, self.post_mortem = Automatic(shell), PostMortem(self.session)
         self._imports = NotebookImports(shell.history_manager.input_hist_parsed)
-        self.forecast = Forecast(self.session, self._imports)
+        self.forecast = Forecast(self.session, self._imports, shell.user_ns)
         self._accelerate = AccelerateConfigs(shell.user_ns)
         self._pid = os.getpid()
         self._groups: dict[str, Any] = {}
@@ -173,8 +173,6 @@ class KernelState:
 
     def new_cell(self, options: _core.Options, body: Body) -> Cell:
         from ..cell import Cell
-        from ..groups.group_cell import GroupCell
-        from ..groups.group_state import GroupState
 
         parts = self.notebook, options, body
         is_new = not options.into and not self.session.check(options, environment())
@@ -183,6 +181,9 @@ class KernelState:
 
             cell: Cell = InnerCell(*parts) if options.into else BackgroundCell(*parts)
         elif options.group:
+            from ..groups.group_cell import GroupCell
+            from ..groups.group_state import GroupState
+
             self._groups[options.group] = (
                 GroupState(options.nodes is not None) if is_new else self._groups[options.group]
             )

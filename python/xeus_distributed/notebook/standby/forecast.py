@@ -10,11 +10,13 @@ import os
 import re
 import sys
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ... import _core
 from ..environment import environment, new_request
-from ..text.expansion import unfilled
+from ..text.expansion import filled_from_names
 from . import early_imports
 from .following import NotebookImports
 
@@ -23,8 +25,9 @@ _LARGEST_NOTEBOOK = 20 << 20
 
 
 class Forecast:
-    def __init__(self, session: _core.Session, imports: NotebookImports) -> None:
+    def __init__(self, session: _core.Session, imports: NotebookImports, namespace: Mapping[str, Any]) -> None:
         self._session, self._imports = session, imports
+        self._expand = functools.partial(filled_from_names, namespace)
         self._last_cell: tuple[str, _core.Options, list[str]] | None = None
         self._is_paused = False
         self._acted_on: object = None
@@ -62,14 +65,14 @@ class Forecast:
             line, options, imports = self._last_cell
             # Filling in a field again would run the user's code, and the line lacks what accelerate's file has set.
             if not options.accelerate and not re.search("[{$]", line):
-                options = self._session.parse(line.encode(), unfilled)
+                options = self._session.parse(line.encode(), self._expand)
             return options, early_imports.before_state(options, imports)
         if sys.modules.keys().isdisjoint(_FRAMEWORKS):
             return None
         if (cell := _first_distributed_cell()) is None and not self._session.has_defaults():
             return None
         line, statements = ("", []) if cell is None else (cell[0], cell[1].body)
-        options = self._session.parse(line.encode(), unfilled)
+        options = self._session.parse(line.encode(), self._expand)
         return options, early_imports.leading_imports(options, [], statements)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 import re
 import shlex
@@ -47,6 +48,19 @@ def expander(shell: Any) -> Iterator[Expand]:
 def unfilled(text: str, _use: _core.FieldUse) -> str:
     """The expander for a line whose expressions must not run."""
     return text
+
+
+def filled_from_names(namespace: Mapping[str, Any], text: str, _use: _core.FieldUse) -> str:
+    """The expander for a guess at a line. It runs no code, so it fills in only names and attributes of plain values."""
+
+    def plain_text(field: Field) -> str:
+        first, *attributes = field.code.strip().split(".")
+        value = namespace.get(first)
+        for attribute in attributes:
+            value = inspect.getattr_static(value, attribute, None)
+        return str(value) if type(value) in (int, float, str) else field.typed
+
+    return "".join(one if isinstance(one, str) else plain_text(one) for one in pieces(text, namespace))
 
 
 def pieces(text: str, namespace: Mapping[str, Any]) -> Iterator[str | Field]:
