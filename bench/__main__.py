@@ -3,13 +3,14 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from . import background, calls, chart, cluster, first_run, mapping, own, peers, saves, sweep, transfers
+from . import background, calls, chart, cluster, examples, first_run, mapping, own, peers, saves, sweep, transfers
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         peers.job,
         first_run.first_run,
+        examples.examples,
         first_run.reruns,
         calls.calls,
         mapping.uneven_rows,

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tests.support.kernel import is_rank, is_template, wait_until
@@ -38,13 +40,14 @@ _BUSY_FOR_5_S = "import time\nend = time.monotonic() + 5\nwhile time.monotonic()
 _PAUSE = 20
 
 
-def _forks(rounds: int) -> list[float]:
+@contextlib.contextmanager
+def _forks() -> Iterator[Callable[[int], float]]:
     with ipykernel() as kernel:
         kernel.ok(f"from accelerate import debug_launcher\n{IMPORTS}{TRAIN}")
-        return [timed(kernel, "debug_launcher(train)") for _ in range(rounds)]
+        yield sampler(kernel, "debug_launcher(train)")
 
 
-def _pause(kernel: Any) -> None:
+def pause(kernel: Any) -> None:
     """Waits as the user would, and no longer than the templates have work."""
     end = time.monotonic() + _PAUSE
     while time.monotonic() < end:
@@ -53,26 +56,33 @@ def _pause(kernel: Any) -> None:
             return
 
 
+def _first_job(cells: list[str], _round: int) -> float:
+    with new_kernel() as kernel:
+        (kernel.folder / "mine.py").write_text(IMPORTS + TRAIN)
+        for code in ("%distributed config nprocs=2", *cells):
+            kernel.ok(code)
+        pause(kernel)
+        return timed(kernel, "%%distributed\ntrain()")
+
+
 def first_run(rounds: int) -> Iterator[Result]:
-    forks = _forks(rounds)
-    for style, cells in STYLES.items():
-        with new_kernel() as kernel:
-            (kernel.folder / "mine.py").write_text(IMPORTS + TRAIN)
-            for code in ("%distributed config nprocs=2", *cells):
-                kernel.ok(code)
-            _pause(kernel)
-            samples = {OURS: [timed(kernel, "%%distributed\ntrain()")], "a fork": forks}
-        yield Result(f"a first Trainer job: {style}", samples, targets={"a fork": 1})
+    with _forks() as fork:
+        fork(0)
+        for style, cells in STYLES.items():
+            samples = in_turn(rounds, {OURS: functools.partial(_first_job, cells), "a fork": fork}, warm_up=False)
+            yield Result(f"a first Trainer job: {style}", samples, targets={"a fork": 1})
 
 
 def reruns(rounds: int) -> Iterator[Result]:
-    forks, cell = _forks(rounds), "%%distributed nprocs=2\ntrain()"
-    with new_kernel() as kernel:
+    cell = "%%distributed nprocs=2\ntrain()"
+    with _forks() as fork, new_kernel() as kernel:
         kernel.ok(IMPORTS + TRAIN)
         after_work = sampler(kernel, cell, after=[f"{cell}\n{_BUSY_FOR_5_S}"])
-        times = in_turn(rounds, {"at once": sampler(kernel, cell), "after a cell that used every core": after_work})
-        for work, samples in times.items():
-            yield Result(f"the Trainer job again, {work}", {OURS: samples, "a fork": forks}, targets={"a fork": 1})
+        ours = {"at once": sampler(kernel, cell), "after a cell that used every core": after_work}
+        times = in_turn(rounds, {**ours, "a fork": fork})
+        for work in ours:
+            samples = {OURS: times[work], "a fork": times["a fork"]}
+            yield Result(f"the Trainer job again, {work}", samples, targets={"a fork": 1})
         memory = {OURS: [_memory_of_rank(kernel, "on")], "standby=off": [_memory_of_rank(kernel, "off")]}
         yield Result("a rank with its template and keeper", memory, "MiB", targets={"standby=off": 1 / 1.2})
 
