@@ -100,7 +100,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if SLOW.search(item.nodeid):
             item.add_marker("slow")
-    longest = ("clusters", "notebooks", "torch", "templates", "trained", "faults", "module_state")
+    longest = ("clusters", "notebooks", "torch", "templates", "trained", "faults", "module_state", "cases")
+    longest += ("queued_work", "map", "diagnosis", "looks", "lab", "cut_short", "nothing_lost", "ssh", "slurm")
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ..support.kernel import Kernel
+from ..support.kernel import IMPORT_TORCH, Kernel
 
 GROUP = "%%distributed nprocs=2 init=gloo gpus=none group=g"
 
@@ -12,7 +12,7 @@ GROUP = "%%distributed nprocs=2 init=gloo gpus=none group=g"
 @pytest.fixture(scope="module")
 def kernel():
     with Kernel() as kernel:
-        kernel.ok("import time, torch, torch.distributed as dist")
+        kernel.ok(f"{IMPORT_TORCH}\nimport time, torch.distributed as dist")
         kernel.ok("from torch.nn.parallel import DistributedDataParallel")
         yield kernel
 

@@ -2,6 +2,8 @@
 
 import pytest
 
+from ..support.kernel import IMPORT_TORCH
+
 DDP = """
 %%distributed nprocs=2 init=gloo
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
@@ -11,7 +13,7 @@ for batch in torch.utils.data.DataLoader(rows, batch_size=4, {}):
 
 
 def test_ranks_that_train_on_the_same_batches(xkernel):
-    xkernel.ok("import torch\ntorch.manual_seed(0)\nrows = torch.rand(64, 1)")
+    xkernel.ok(f"{IMPORT_TORCH}\ntorch.manual_seed(0)\nrows = torch.rand(64, 1)")
     assert "ranks 0-1 all trained on the same first batches" in xkernel.ok(DDP.format("shuffle=True")).err
     assert xkernel.ok(DDP.format("sampler=torch.utils.data.DistributedSampler(rows)")).err == ""
     xkernel.ok("torch.seed()")

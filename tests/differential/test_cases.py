@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ..support.kernel import CLEAR_RANK, Kernel
+from ..support.kernel import CLEAR_RANK, FORGET_NAMES, Kernel
 
 HERE = Path(__file__).parent
 QUICK_TO_IMPORT = ("python", "dataclasses", "numpy")
@@ -38,8 +38,7 @@ def kernel():
 @pytest.mark.parametrize(("imports", "title", "notebook", "cell", "options"), list(cases()))
 def test_case(kernel, imports, title, notebook, cell, options):
     kernel.ok(CLEAR_RANK)
-    # Or %reset's collection would walk through every library for each case.
-    kernel.ok("__import__('gc').freeze()\n%reset -f")
+    kernel.ok(FORGET_NAMES)
     cells = [f"from describe import describe\n{imports}", *notebook.split("\n+\n")]
     for code in cells:
         kernel.ok(code)

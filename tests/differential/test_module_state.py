@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from ..support.kernel import Kernel
+from ..support.kernel import FORGET_NAMES, Kernel
 from . import DEFAULTS
 
 HERE = Path(__file__).parent
@@ -80,8 +80,7 @@ def compare(kernel, title, body, all_options):
 def test_case(request, kernel, imports, title, notebook, body):
     is_quick = request.node.callspec.params["kernel"] in QUICK_TO_IMPORT
     kernel.ok(FORGET_MODULES if is_quick else "")
-    # Or %reset's collection would walk through every library for each case.
-    kernel.ok("__import__('gc').freeze()\n%reset -f")
+    kernel.ok(FORGET_NAMES)
     kernel.ok(f"from describe import describe\n{imports}")
     kernel.ok(f"%%distributed group=g\n{imports}")
     for code in notebook:

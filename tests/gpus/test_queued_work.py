@@ -4,6 +4,7 @@ import pytest
 
 from ..support import jobs
 from ..support.gpus import kernel_with_fake_gpus
+from ..support.kernel import IMPORT_TORCH
 
 SETUP = """
     import threading, time, torch, torch.distributed as dist
@@ -30,6 +31,7 @@ GROUP = f"{FRESH} group=g"
 @pytest.fixture(scope="module")
 def shared():
     with kernel_with_fake_gpus(2) as kernel:
+        kernel.ok(IMPORT_TORCH)
         yield kernel
 
 

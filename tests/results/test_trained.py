@@ -5,13 +5,13 @@ import re
 import pytest
 
 from ..support.jobs import MEET, WAIT_FOR
-from ..support.kernel import WITH_500_MB, Kernel, is_gone, wait_until
+from ..support.kernel import FORGET_NAMES, IMPORT_TORCH, WITH_500_MB, Kernel, is_gone, wait_until
 from ..support.small_disk import SmallDisk
 from ..support.training import ranks_of, strike
 
 D = "%%distributed nprocs=2"
 TRAIN = f"""{WAIT_FOR}
-import torch
+{IMPORT_TORCH}
 def step(model, optimizer):
     optimizer.zero_grad()
     model(torch.ones(2, next(model.parameters()).shape[1])).sum().backward()
@@ -29,7 +29,7 @@ def trainer():
 
 @pytest.fixture
 def kernel(trainer):
-    trainer.ok("%distributed recover --discard\n%reset -f")
+    trainer.ok(f"%distributed recover --discard\n{FORGET_NAMES}")
     trainer.ok(TRAIN)
     return trainer
 
@@ -118,7 +118,8 @@ def test_a_sharded_model_is_pulled_whole_with_its_optimizer(kernel, options, wid
     # The last pass leaves the outer module's parameters gathered.
     kernel.ok(f"{D} init=gloo pull=model,optimizer {options}\n{SHARDED}step(model, optimizer)\nmodel(torch.ones(3));")
     kernel.ok("assert type(model) is torch.nn.Sequential and same(model, plain)")
-    kernel.ok("step(model, optimizer); step(plain, own)\nassert same(model, plain)\n%distributed stop")
+    kernel.ok("step(model, optimizer); step(plain, own)\nassert same(model, plain)")
+    kernel.stop_groups()
     kernel.ok("import io\ntorch.save(model, io.BytesIO())")
 
 
@@ -143,7 +144,7 @@ def test_a_stop_handler_can_write_a_distributed_checkpoint(kernel, times):
         steps = re.findall(r"saved at (\d+)", cell.finish(30).out)
         assert len(steps) == 2 and len(set(steps)) == 1, cell.text
         assert (kernel.folder / f"checkpoint{number}" / ".metadata").exists()
-    kernel.ok("%distributed stop")
+    kernel.stop_groups()
 
 
 SLOW = f"""

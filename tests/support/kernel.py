@@ -23,6 +23,10 @@ _COUNTERS = """
     cd "$OLDPWD" && exec "$@"
 """
 WITH_500_MB = ["unshare", "--map-root-user", "--mount", "sh", "-c", _COUNTERS, "sh"]
+# The first optimizer imports dynamo. Once the notebook has, the templates follow, and each rank saves over a second.
+IMPORT_TORCH = "import torch, torch._dynamo"
+# %reset runs the collector, which would walk through every library after each test.
+FORGET_NAMES = "__import__('gc').freeze()\n%reset -f\n__import__('gc').unfreeze()"
 # It does not say globals(), which would have all of the notebook's names sent first.
 CLEAR_RANK = """
     %%distributed group=g
@@ -220,8 +224,9 @@ class Kernel:
 
     def close(self):
         self.client.stop_channels()
+        # With nothing left to end, the kernel is killed: tearing torch's modules down would take a second.
         if self.manager.has_kernel:
-            self.manager.shutdown_kernel(now=not self.manager.is_alive())
+            self.manager.shutdown_kernel(now=not self.manager.is_alive() or not self.leftovers())
         # A test that failed may have left a background job, which would outlive the kernel.
         for process in self.processes():
             with contextlib.suppress(psutil.Error):
@@ -324,6 +329,6 @@ class Kernel:
 
     def reset(self):
         self.stop_groups()
-        self.ok("%distributed auto off\n%distributed config reset\n%reset -f")
+        self.ok(f"%distributed auto off\n%distributed config reset\n{FORGET_NAMES}")
         self.cells.clear()
         self.updates.clear()
