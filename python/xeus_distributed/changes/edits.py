@@ -7,12 +7,13 @@ import enum
 import gc
 import operator
 from collections.abc import Callable, Iterable
-from types import MappingProxyType
+from types import FunctionType, MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 from ..transfer import standard
 
 Undo = Callable[[], None]
+_MOST_PATCHES = 5
 
 
 class Mark(enum.Enum):
@@ -23,6 +24,37 @@ class Kept(NamedTuple):
     """In the new contents of a list: the item that the receiver's own list has at this position."""
 
     position: int
+
+
+class Original(NamedTuple):
+    """The function that an import's patch has replaced. Under its name, a rank would find the patch."""
+
+    module: str
+    name: str
+
+    @classmethod
+    def of(cls, value: Any) -> Original | None:
+        """A function's globals tell it from a wrapper that has taken its name."""
+        if not callable(value) or issubclass(type(value), type):
+            return None
+        module = value.__globals__.get("__name__") if type(value) is FunctionType else getattr(value, "__module__", "")
+        return cls(str(module), str(getattr(value, "__qualname__", "")))
+
+    def behind(self, patch: Any) -> Any:
+        """Looks among what the patch holds, and then among what those functions hold, since patches stack."""
+        level = [patch]
+        for _ in range(_MOST_PATCHES):
+            for one in level:
+                if Original.of(one) == self:
+                    return one
+            level = [part for one in level if type(one) is FunctionType for part in _held_by(one)]
+        raise LookupError("an import has patched it, and has not kept the original")
+
+
+def _held_by(function: FunctionType) -> list[Any]:
+    named = map(function.__globals__.get, function.__code__.co_names)
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return [*gc.get_referents(*function.__closure__ or ()), *named, *defaults, *vars(function).values()]
 
 
 class Step(NamedTuple):
@@ -118,7 +150,7 @@ def make(start: Any, path: Path, value: Any) -> Undo | None:
     """Makes the change, and returns its undo if its kind has one. The undo keeps a later change by others."""
     owner, step = follow(start, path[:-1]), path[-1]
     before = read(owner, step)
-    _write(owner, step, value, before)
+    _write(owner, step, value.behind(before) if type(value) is Original else value, before)
     after = read(owner, step)
     if path[-2:-1] == (Step("attribute", "registry"),) and type(owner) is MappingProxyType and callable(value):
         # A function of `singledispatch` has to hear of the entry, since it remembers its earlier choices.
@@ -179,6 +211,6 @@ def is_same(one: Any, other: Any) -> bool:
     """Whether two values are one object, equal numbers or texts, or tuples of such. No library's `==` runs."""
     if one is other or type(one) is not type(other):
         return one is other
-    if type(one) in (tuple, Kept):
+    if type(one) in (tuple, Kept, Original):
         return len(one) == len(other) and all(map(is_same, one, other))
     return type(one) in (int, float, complex, str, bytes) and operator.eq(one, other)

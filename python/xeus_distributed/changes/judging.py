@@ -13,7 +13,7 @@ from typing import Any
 from ..common.installed import is_users_module
 from ..transfer.references import SCALARS
 from .baseline import Baseline, Difference
-from .edits import Edit, Mark, Path, Step, attributes_of, entries_of, follow, place_of, read
+from .edits import Edit, Mark, Original, Path, Step, attributes_of, entries_of, follow, place_of, read
 from .evidence import Assignment, Evidence
 from .lookup import Found
 from .ownership import holds_users_code, is_left_alone, is_named_as_cache, is_users_code
@@ -24,6 +24,8 @@ def of_installed(difference: Difference, evidence: Evidence) -> Edit | None:
     node, step, before, now = difference
     edit = Edit(node.module, (*node.path, step), now)
     is_attribute = step.kind == "attribute"
+    if is_attribute and _takes_a_patch_back(edit, before):
+        return edit._replace(value=Original.of(now))
     has_users_code = holds_users_code(step.key, *(now if step.kind == "contents" else [now]))
     if is_attribute and (is_sure := evidence.assigned.get((id(node.owner), step.key))) is not None:
         return edit._replace(is_sure=is_sure or has_users_code)
@@ -92,6 +94,15 @@ def of_early_container(found: Found, is_sure: bool) -> Iterator[Edit]:
         for name, one in (attributes_of(container) or {}).items():
             if is_wanted(one):
                 yield Edit(found.module, (*found.path, Step("attribute", name)), one, is_sure=False)
+
+
+def _takes_a_patch_back(edit: Edit, before: Any) -> bool:
+    """Whether the place has its own function again, where another package's import had put one of its own."""
+    if type(before) is not FunctionType or (original := Original.of(edit.value)) is None:
+        return False
+    patcher = str(before.__globals__.get("__name__")).partition(".")[0]
+    is_at_home = edit.place == f"{getattr(edit.value, '__module__', '')}.{original.name}"
+    return is_at_home and original.module.partition(".")[0] == edit.package != patcher
 
 
 def _is_plain(value: Any) -> bool:
