@@ -216,7 +216,10 @@ class Cell:
         # The cell's own imports come after the set-ups.
         statements = [] if selection.setups else self._body.tree.body
         has_edits = any(map(is_edit, selection.scans))
-        wanted = early_imports.leading_imports(self._options, description["imports"], statements, has_edits)
+        sent = description["imports"]
+        if self._body.leading_imports:
+            sent = sent + early_imports.names_in_modules(sent, (selection.values[one] for one in selection.scans))
+        wanted = early_imports.leading_imports(self._options, sent, statements, has_edits)
         description["first_packages"] = packages_of(wanted)
         why_cold = early_imports.why_cold(self._options, self._body.text)
         # Another machine may lack what only the notebook needs.

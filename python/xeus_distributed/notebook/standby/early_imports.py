@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ... import _core
+from ...changes.edits import attributes_of
 from ...common.cell_format import package_for
 from ...common.import_entries import package_of
 from ...state import generators, settings
@@ -43,6 +44,18 @@ def leading_imports(
     # The standard library imports too quickly to be worth a layer of a template.
     entries = [entry for entry in found if entry and package_of(entry) not in sys.stdlib_module_names]
     return before_state(options, [package_for(options.init), *entries] if options.init else entries, has_edits)
+
+
+def names_in_modules(modules: list[str], values: Iterable[object]) -> list[str]:
+    """The entries of the functions and classes that a rank takes from these modules, ahead of the cell's imports."""
+    taken = {id(one) for one in values if callable(one)}
+    return [
+        f"{module}:{name}"
+        for module in modules
+        if taken and not is_the_users(module)
+        for name, value in list((attributes_of(sys.modules.get(module)) or {}).items())
+        if id(value) in taken
+    ]
 
 
 def before_state(options: _core.Options, entries: list[str], has_edits: bool = False) -> list[str]:

@@ -28,6 +28,7 @@ from . import careful_import, forking, orders, random_streams
 from .careful_import import Harm, Obstacle
 from .imported_files import ImportedFiles
 from .orders import Order
+from .replaced_names import ReplacedNames
 
 
 class _Child(NamedTuple):
@@ -45,6 +46,7 @@ class Layer:
         self._state_file = state_file
         self._done: set[str] = set()
         self._printed: list[tuple[int, bytes]] = []
+        self._replaced = ReplacedNames()
         self._child: _Child | None = None
         self._import_in_child = ""
         self._keeper: socket.socket | None = None
@@ -156,6 +158,9 @@ class Layer:
         harm = self._load_for_cell(entries, first)
         order: Order | None = first
         while order is not None and harm < Harm.USELESS and not self.is_stale(order):
+            if obstacle := self._replaced.obstacle_to(order.words("wanted")):
+                self._report(obstacle)
+                break
             if not harm:
                 self.serve(order)
             elif order.entries[b"outlives_kernel"] or (harm == Harm.HOLDS_DEVICE and not order.is_for_rank):
@@ -178,7 +183,8 @@ class Layer:
             for entry in filter(self.lacks, entries):
                 # An import can end the process without a word, so the parent hears of it beforehand.
                 self._report((entry, None, ""))
-                obstacle = self.load(entry, order)
+                with self._replaced.watching(entry):
+                    obstacle = self.load(entry, order)
                 is_news = obstacle is not None and obstacle.harm > worst
                 self._report(obstacle if obstacle is not None and is_news else (entry, 0, ""))
                 if obstacle is not None and is_news:
