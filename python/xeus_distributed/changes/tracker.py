@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
@@ -46,6 +47,7 @@ class _Import(threading.local):
         """The differences before the import, if it is of one of the user's modules."""
         self.changed_before: dict[int, tuple[Any, ...]] | None = None
         """The contents of the changed containers before the import, if it is of an installed module."""
+        self.variables_before: dict[bytes, bytes] = {}
 
 
 class Tracker:
@@ -57,6 +59,7 @@ class Tracker:
         """The states of the seeded generators before the import of each module of the user's that drew from them."""
         self.plugins: dict[str, set[str]] = {}
         """The user's modules whose import changed other packages, with those packages."""
+        self._set_by_imports: dict[bytes, bytes | None] = {}
         self._baseline = Baseline()
         self._outlines: dict[str, tuple[Any, outline.Part]] = {}
         self._evidence = Evidence(self._baseline)
@@ -82,6 +85,12 @@ class Tracker:
 
     def lost_calls(self) -> list[Edit]:
         return list(self._evidence.lost_calls.values())
+
+    def overridden_variables(self) -> list[str]:
+        """The environment variables that an import has set, and that the notebook has changed since."""
+        return [
+            os.fsdecode(name) for name, value in list(self._set_by_imports.items()) if os.environb.get(name) != value
+        ]
 
     def places_of(self, values: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
         """For each value that is a module's own data: that module, and the value's name there."""
@@ -121,6 +130,8 @@ class Tracker:
             return
         current = self._import
         current.depth += 1
+        if current.depth == 1:
+            current.variables_before = dict(os.environb)
         if is_users_spec(spec):
             self.generators_before[spec.name] = generators.seeded_states()
         # Beside another thread's import, the notebook's own code goes on changing things.
@@ -165,6 +176,8 @@ class Tracker:
         current = self._import
         loaded, before, changed_before = current.loaded, current.before, current.changed_before
         current.loaded, current.before, current.changed_before, self._is_current = [], None, None, False
+        for variable, _ in current.variables_before.items() ^ dict(os.environb).items():
+            self._set_by_imports[variable] = os.environb.get(variable)
         if changed_before is not None:
             # What a library's import does to other modules, it does in a rank too.
             with contextlib.suppress(Exception):

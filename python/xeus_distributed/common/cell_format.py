@@ -39,6 +39,7 @@ class Libraries(TypedDict):
     imports: list[str]
     may_import: bool
     leading_imports: list[str]
+    overridden_variables: list[str]
     state: list[tuple[str, str, bool, str]]
     module_changes: ModuleChanges | None
     setups: list[dict[str, Any]]

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+from ...changes.edits import attributes_of
 from ...common.installed import is_installed_file
 from ...transfer.pickler import Findings
 from . import patches
@@ -40,8 +41,9 @@ class PastCells:
             if isinstance(node, ast.ImportFrom) and node.module and node.names[0].name == "*":
                 self._starred[node.module] = None
 
-    def imports_that_add(self, packages: Set[str], findings: list[Findings], attributes: Set[str]) -> list[str]:
-        """The notebook's imports that change something in the `packages`, or in a class that travels."""
+    def imports_that_add(self, modules: Set[str], findings: list[Findings], attributes: Set[str]) -> list[str]:
+        """The notebook's imports that change something in the packages of the `modules`, or in a class that travels."""
+        packages = {name.partition(".")[0] for name in modules}
         related = packages - sys.stdlib_module_names
         found = [name for name in self._starred if name.partition(".")[0] in related]
         for name in self._modules if packages else ():
@@ -54,6 +56,12 @@ class PastCells:
                 function = getattr(member, "fget", None) or getattr(member, "__func__", member)
                 if type(function) is FunctionType and function.__module__ not in (cls.__module__, "__main__"):
                     found.append(function.__module__)
+        # No reading of a file finds a patch that a function makes, but the patched module shows whose it is.
+        others = {name.partition(".")[0] for name in self._modules} - packages - sys.stdlib_module_names
+        for members in (attributes_of(sys.modules.get(name)) or {} for name in modules):
+            functions = (one for one in map(members.get, used) if type(one) is FunctionType)
+            authors = (str(one.__globals__.get("__name__")) for one in functions)
+            found += sorted(one for one in authors if one.partition(".")[0] in others - {"xeus_distributed"})
         return [name for name in dict.fromkeys(found) if name in sys.modules]
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import contextlib
 import io
-import os
 import pickle
 import sys
 from collections.abc import Iterable
@@ -25,7 +24,7 @@ from .. import frameworks, link, rewrite
 from ..results.copies import Copies, digest_and_objects, digest_of
 from ..results.saving import Saver
 from ..start import first_imports
-from . import setup_cells
+from . import setup_cells, variables
 from .gpu_names import with_own_gpu
 
 
@@ -42,11 +41,13 @@ class Namespace:
         self._digests: dict[str, int | None] = {}
         """The digest of each value when the rank's and the notebook's copies were last the same."""
         self._editor: Any = None
+        self._given_variables: dict[str, str | None] = {}
         self.copies = Copies()
         vars(builtins)[rewrite.ASSIGNED] = self._marked
 
     def expect_module_changes(self, description: Description) -> None:
-        """Prepares for the cell's edits to modules. Call it before the cell's first import."""
+        """Prepares for the cell's edits to modules and to the environment. Call it before the cell's first import."""
+        self._given_variables = variables.as_given(description["overridden_variables"])
         if (changes := description["module_changes"]) is not None:
             # A rank whose notebook has changed no module starts sooner without this import.
             from .module_edits import Editor
@@ -56,18 +57,13 @@ class Namespace:
 
     def names(self) -> list[str]:
         """The names of the rank's variables, and of the edits that the rank holds."""
-        variables = [name for name in self.values if isinstance(name, str) and name.isidentifier()]
-        return variables + (self._editor.names() if self._editor else [])
+        own = [name for name in self.values if isinstance(name, str) and name.isidentifier()]
+        return own + (self._editor.names() if self._editor else [])
 
     def apply_changes(self, changes: dict[str, Any]) -> None:
         """Applies what the notebook changed since the group's last cell."""
-        for name, value in changes.get("environment", {}).items():
-            if node_paths.keeps_own_value(name):
-                continue
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        changed = changes.get("environment", {})
+        variables.set_all({name: value for name, value in changed.items() if not node_paths.keeps_own_value(name)})
         if "directory" in changes:
             node_paths.enter(changes["directory"])
         if "path" in changes:
@@ -104,6 +100,7 @@ class Namespace:
                 self.received.add(name)
 
         parcel.import_submodules(description["imports"] + description["leading_imports"])
+        variables.set_all(self._given_variables)
         if data_path or description["setups"]:
             first_imports.note_users_objects()
         if not data_path:

@@ -16,6 +16,7 @@ from typing import NoReturn
 from ...common.import_entries import package_of, packages_of
 from ...node import node_paths
 from .. import link
+from ..receiving import variables
 from . import forking, orders, random_streams
 from .careful_import import Harm, Obstacle
 from .layer import Layer
@@ -51,6 +52,7 @@ class _Template:
         forking.name_as_template()
         link.speak_for_this_process()
         node_paths.fill_in_home(())
+        variables.note_before_template_imports()
         random_streams.install()
 
     def serve(self) -> NoReturn:
@@ -102,12 +104,12 @@ class _Template:
         """An agent sends a dropped order again. An order to prepare is put back for the new process."""
         if not order.is_for_rank:
             self._put_back(order)
-        variables = dict(one.partition(b"=")[::2] for one in self._variables.split(b"\0") if one)
-        variables[_BARRIER.encode()] = json.dumps(barrier).encode()
+        environment = dict(one.partition(b"=")[::2] for one in self._variables.split(b"\0") if one)
+        environment[_BARRIER.encode()] = json.dumps(barrier).encode()
         os.chdir(self._directory)
         os.set_inheritable(_LISTENER, True)
         forking.close_descriptors_except(link.STACK_DESCRIPTOR, link.CONTROL_DESCRIPTOR, _LISTENER)
-        os.execve(sys.orig_argv[0], sys.orig_argv, variables)
+        os.execve(sys.orig_argv[0], sys.orig_argv, environment)
 
     def _put_back(self, order: Order) -> None:
         folder, name = os.path.split(self._socket_path)
