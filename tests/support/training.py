@@ -134,7 +134,9 @@ def untouched_run(kernel, framework):
     """The digest of each step."""
     kernel.ok(SETUP)
     kernel.ok("digests = {}")
-    kernel.ok(cell_for(framework, "push=digests gather=digests"))
+    # Each step waits for both ranks to be scheduled, which takes long beside other tests.
+    cell = kernel.start(cell_for(framework, "push=digests gather=digests")).finish(300)
+    assert cell.status == "ok", cell.text
     digests = kernel.value("digests[0]")
     kernel.ok("del digests")
     assert len(set(digests.values())) == STEPS
