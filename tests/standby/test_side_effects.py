@@ -76,6 +76,12 @@ def test_a_template_that_ran_a_patch_for_one_cell_does_not_serve_a_cell_that_tak
     assert "`import patcher` replaces `core.*`" in kernel.ok("%distributed status").out
 
 
+def test_a_variable_of_the_run_stays_the_runs_though_the_notebook_changed_it_after_an_import(kernel):
+    (kernel.folder / "ports.py").write_text("import os\nos.environ['MASTER_PORT'] = '1'")
+    kernel.ok("import core, os, ports\ndel os.environ['MASTER_PORT']")
+    assert kernel.ok("%%distributed\nprint(core.rate(), int(os.environ['MASTER_PORT']) > 1)").out == "[rank 0] 1 True\n"
+
+
 def test_a_patch_that_kept_no_original_cannot_be_taken_back_in_silence(kernel):
     kernel.ok("import core\nrate = core.rate\nimport forgetful\ncore.rate = rate")
     kernel.fails("%%distributed\nimport forgetful\nprint(core.rate())", "RankError", "`core.rate`", "setup=")

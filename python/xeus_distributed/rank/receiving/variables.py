@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-_before_template: dict[str, str] = {}
+_given: dict[str, str] = {}
 
 
-def note_before_template_imports() -> None:
-    _before_template.update(os.environ)
+def note_as_given(values: Mapping[bytes, bytes]) -> None:
+    """For a template's variables before its imports, and for those that only its forks get."""
+    _given.update({os.fsdecode(name): os.fsdecode(value) for name, value in values.items()})
 
 
 def as_given(names: Iterable[str]) -> dict[str, str | None]:
     """The values before the cell's imports. For a rank's first cell, those include the template's."""
-    given = {name: (_before_template or os.environ).get(name) for name in names}
-    _before_template.clear()
-    return given
+    found = {name: (_given or os.environ).get(name) for name in names}
+    _given.clear()
+    return found
 
 
 def set_all(values: dict[str, str | None]) -> None:

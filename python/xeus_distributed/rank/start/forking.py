@@ -11,6 +11,7 @@ from typing import NoReturn
 
 from ... import _core
 from ...common.installed import PACKAGE_FOLDER
+from ..receiving import variables
 from . import random_streams
 from .orders import Order
 
@@ -71,6 +72,7 @@ def become_rank(order: Order, keeper: socket.socket, printed: list[tuple[int, by
     for target, descriptor in enumerate(streams, 1):
         os.dup2(descriptor, target)
     os.environb.update(order.variables)
+    variables.note_as_given(order.variables)
     _core.obey_termination_from(int(order.entries[b"sender"]))
     _NAME.write_bytes(_own_name)
     with keeper:

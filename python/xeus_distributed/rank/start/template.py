@@ -52,7 +52,7 @@ class _Template:
         forking.name_as_template()
         link.speak_for_this_process()
         node_paths.fill_in_home(())
-        variables.note_before_template_imports()
+        variables.note_as_given(os.environb)
         random_streams.install()
 
     def serve(self) -> NoReturn:
