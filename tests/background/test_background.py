@@ -92,7 +92,7 @@ def test_the_same_cell_attaches_and_another_is_refused(kernel):
     kernel.fails(JOB, "UsageError", "other values of `base`", "%distributed attach train", "%distributed stop train")
     kernel.ok("del base")
     again = kernel.start(JOB).until_shown("begun", 2).until_shown("so it attaches")
-    assert len(jobs.supervisors(kernel)) == 1
+    assert "so it attaches" in again.err and len(jobs.supervisors(kernel)) == 1
     (kernel.folder / "go").touch()
     assert again.finish().status == "ok" and kernel.value("answer") == [10, 11]
 

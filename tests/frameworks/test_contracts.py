@@ -290,8 +290,9 @@ def test_the_standard_library():
     import signal
     import threading
 
-    before = signal._signal.signal(signal.SIGUSR2, print)
-    assert type(before) is int and signal.signal(signal.SIGUSR2, before) is print
+    # A parent such as perf leaves this signal ignored.
+    signal.signal(signal.SIGUSR2, signal.SIG_DFL)
+    assert signal._signal.signal(signal.SIGUSR2, print) == 0 and signal.signal(signal.SIGUSR2, signal.SIG_DFL) is print
     assert os.environ._data == dict(os.environb)
     assert sys._current_frames()[threading.get_ident()] is sys._getframe()
     assert sys._getframe().f_code is test_the_standard_library.__code__
