@@ -37,7 +37,7 @@ class StoredRun:
 
     @property
     def recoverable(self) -> list[str]:
-        return KeptRun(self._notes, self._job).names()
+        return KeptRun(self._notes, self._job).contents().names()
 
     @functools.cached_property
     def log_dir(self) -> Path:

@@ -18,8 +18,7 @@ void hand_over(kernel_connection& kernel, const stored_ending& ending, const cel
 {
     std::vector<std::shared_ptr<memory_file>> copies;
     const auto share = [&](std::string_view bytes) { return copies.emplace_back(copy_to_memory(bytes))->path(); };
-    const auto records = to_records(ending, outcome, [&](const std::string& /*label*/, const mapping& parcel)
-                                    { return share(parcel.view()); });
+    const auto records = to_records(ending, outcome, [&](const parcel& held) { return share(held.data->view()); });
     kernel.send(from_background::outcome{share(records)});
     for (const auto deadline = clock::now() + 1min; kernel.await(deadline);)
     {

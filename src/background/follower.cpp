@@ -1,5 +1,7 @@
 #include "background/follower.hpp"
 
+#include "store/saves.hpp"
+
 #include <algorithm>
 
 namespace xdist
@@ -118,7 +120,7 @@ cell_outcome job_follower::outcome() const
     {
         if (m_job.has_outcome())
         {
-            return read_outcome(m_job.outcome(), std::bind_front(&stored_job::load_parcel, &m_job));
+            return read_outcome(m_job.outcome(), std::bind_front(&save_folder::load_parcel, save_folder(m_job)));
         }
         return outcome_from_files(describe_loss(m_job));
     }
@@ -128,21 +130,28 @@ cell_outcome job_follower::outcome() const
     }
 }
 
-/// Each parcel has its owner and its checksum in its name, so whatever was stored before a crash can still be had.
+/// Each entry names its owner, so the results that were stored before a crash can still be had.
 cell_outcome job_follower::outcome_from_files(const std::string& headline) const
 {
     cell_outcome outcome;
     outcome.result = {.how = verdict::ending::failed, .report = {.headline = headline, .details = "", .cause = {}}};
-    const auto files = m_job.parcels();
+    std::map<int, entry> latest_results;
+    for (const auto& saved : save_folder(m_job).list())
+    {
+        const bool is_parcel = saved.what == entry::kind::results && saved.where != entry::place::blobs;
+        if (is_parcel && !saved.names.empty() && saved.attempt >= latest_results[saved.task].attempt)
+        {
+            latest_results[saved.task] = saved;
+        }
+    }
     const auto count = m_options.is_sweep() ? m_facts.items.size() : m_tasks.size();
     for (int index = 0; std::cmp_less(index, count); ++index)
     {
         auto& one = outcome.tasks.emplace_back(
             std::cmp_less(index, m_tasks.size()) ? m_tasks[static_cast<std::size_t>(index)] : task_status());
         one.index = index;
-        const auto results = parcels_labelled(files, results_label(index));
-        load_parcels(one, 0, results.empty() ? "" : results[0], parcels_labelled(files, saves_label(index)),
-                     std::bind_front(&stored_job::load_parcel, &m_job), outcome);
+        const auto& results = latest_results[index].file;
+        load_parcels(one, 0, results, {}, std::bind_front(&save_folder::load_parcel, save_folder(m_job)), outcome);
         const auto share = share_of(m_options, m_options.is_sweep() ? 0 : index, static_cast<int>(count));
         if (one.state == task::phase::done && share.is_owed() && results.empty())
         {

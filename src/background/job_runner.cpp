@@ -5,6 +5,7 @@
 #include "platform/local_socket.hpp"
 #include "store/budget.hpp"
 #include "store/facts.hpp"
+#include "store/saves.hpp"
 
 namespace xdist
 {
@@ -121,7 +122,7 @@ void job_runner::save_new_results()
                       std::back_inserter(m_unsaved));
     for (; !m_unsaved.empty() && clock::now() >= m_save_results_at; m_unsaved.pop_front())
     {
-        if (const auto& one = m_unsaved.front(); !try_to([&] { save_once(results_label(one.task), *one.data); }))
+        if (!try_to([&] { save_once(m_unsaved.front()); }))
         {
             m_save_results_at = clock::now() + 1min;
             return;
@@ -129,13 +130,14 @@ void job_runner::save_new_results()
     }
 }
 
-std::string job_runner::save_once(const std::string& label, const mapping& parcel)
+std::string job_runner::save_once(const parcel& handed_over)
 {
-    if (!m_files.contains(label))
+    const auto& id = handed_over.described.id;
+    if (!m_files.contains(id))
     {
-        m_files.emplace(label, m_stored->save_parcel(label, parcel));
+        m_files.emplace(id, save_folder(*m_stored).store(handed_over.described, *handed_over.data));
     }
-    return m_files[label];
+    return m_files[id];
 }
 
 void job_runner::save_outcome(const stored_ending& ending)

@@ -30,7 +30,7 @@ public:
 private:
     void take(const event::any& what);
     void save_new_results();
-    std::string save_once(const std::string& label, const mapping& parcel);
+    std::string save_once(const parcel& handed_over);
     void save_outcome(const stored_ending& ending);
     bool try_to(const std::function<void()>& write);
 

@@ -26,16 +26,19 @@ std::string describe_results(const stored_job& job, const job_status& status)
     {
         return fmt::format("its results are only in memory ({})", status.disk_problem);
     }
-    if (job.parcels().empty() && save_folder(job).list().empty())
+    auto left = save_folder(job).list();
+    std::erase_if(left, [](const entry& saved) { return saved.names.empty() && saved.damage.empty(); });
+    if (left.empty())
     {
         return "";
     }
-    if (job.was_collected())
+    if (worth_of(left) == worth::bound)
     {
         return "results collected";
     }
-    const auto is_result = [](const std::string& parcel) { return contains(parcel, ".results"); };
-    return std::ranges::any_of(job.parcels(), is_result) ? "results wait for attach" : "saves wait for recover";
+    const auto is_waiting = [](const entry& saved)
+    { return saved.what == entry::kind::results && saved.bound.empty(); };
+    return std::ranges::any_of(left, is_waiting) ? "results wait for attach" : "saves wait for recover";
 }
 
 job_row row_of(const stored_job& job)

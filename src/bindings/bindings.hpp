@@ -35,6 +35,8 @@ auto with_bytes(const pybind11::buffer& source, const Use& use)
 pybind11::list as_batches(const std::vector<event::metrics>& reported);
 pybind11::object as_path(const fs::path& path);
 
+void bind_catalogue(pybind11::module_& module);
+void bind_object_graph(pybind11::module_& module);
 void bind_saves(pybind11::module_& module);
 void bind_outcome(pybind11::module_& module);
 void bind_session(pybind11::module_& module);

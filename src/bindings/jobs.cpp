@@ -6,6 +6,7 @@
 #include "messages/codec.hpp"
 #include "session/job_watch.hpp"
 #include "session/run_reading.hpp"
+#include "store/budget.hpp"
 #include "store/run_recorder.hpp"
 #include "text/printable.hpp"
 
@@ -59,9 +60,6 @@ void bind_jobs(py::module_& module)
         .def("state", state_of, unlocked())
         .def("words_in", [](const stored_job& job, const std::string& list) { return as_texts(job.words_in(list)); })
         .def("add_word", &stored_job::add_word)
-        .def("parcels", &stored_job::parcels)
-        .def("load_parcel", &stored_job::load_parcel, unlocked())
-        .def("save_parcel", &stored_job::save_parcel, unlocked())
         .def("metrics", [](const stored_job& job) { return as_batches(without_gil([&] { return metrics_of(job); })); })
         .def("tasks", tasks_of, unlocked())
         .def("write_logs",
@@ -72,6 +70,7 @@ void bind_jobs(py::module_& module)
         .def(py::init<const environment&, const std::string&>())
         .def_property_readonly("folder", [](const job_store& store) { return as_path(store.folder()); })
         .def("free_space", [](const job_store& store) { return store.space().available; })
+        .def("budget", budget_of)
         .def("names", [](const job_store& store) { return as_texts(store.names()); })
         .def("job_names", [](const job_store& store) { return as_texts(store.job_names()); })
         .def("find", &job_store::find)

@@ -28,6 +28,8 @@ PYBIND11_MODULE(_core, module)
     bind_outcome(module);
     bind_session(module);
     bind_jobs(module);
+    bind_catalogue(module);
+    bind_object_graph(module);
     bind_saves(module);
     bind_line_writer(module);
     bind_module_state(module);

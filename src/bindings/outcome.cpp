@@ -42,8 +42,6 @@ void bind_outcome(py::module_& module)
         .def_readonly("is_save", &parcel::is_save)
         .def_readonly("attempt", &parcel::attempt)
         .def_readonly("task", &parcel::task)
-        .def_readonly("member", &parcel::member)
-        .def_readonly("seconds", &parcel::seconds)
         .def_property_readonly("data", [](const parcel& one) { return one.data; });
     py::class_<cell_outcome>(module, "Outcome")
         .def_property_readonly("was_interrupted",

@@ -230,19 +230,22 @@ struct error
     XDIST_MESSAGE("error", cell, summary, traceback, signature, exit_code)
 };
 
-/// A parcel is ready at `path`. The rank keeps the file open until the `answer`.
+/// A parcel is ready at `path`. The rank keeps the file open until the `answer`. `described` is the text of its
+/// catalogue entry.
 struct packed
 {
     int cell = 0;
     int request = 0;
     std::string path;
     bool is_save = false;
-    XDIST_MESSAGE("packed", cell, request, path, is_save)
+    std::string described{};
+    XDIST_MESSAGE("packed", cell, request, path, is_save, described)
 };
 
 /// The last report on a cell, also after an `error`. `value` is the last expression's bundle, and `notes` are for
 /// the notebook. A rank that `hosts_store` serves its peers' rendezvous, so it has to outlive their work. A rank that
-/// `has_spare` copies of the pulled names still answers a `save`.
+/// `has_spare` copies of the pulled names still answers a `save`. `weights` is a digest of what it trained of those
+/// names, which is empty unless they are worth a save.
 struct finished
 {
     int cell = 0;
@@ -250,7 +253,8 @@ struct finished
     bool has_spare = false;
     shared_bytes value;
     shared_bytes notes;
-    XDIST_MESSAGE("finished", cell, hosts_store, has_spare, value, notes)
+    std::string weights{};
+    XDIST_MESSAGE("finished", cell, hosts_store, has_spare, value, notes, weights)
 };
 
 /// `updates` is the id of the display that this display replaces, or empty.
@@ -407,6 +411,12 @@ struct training
     XDIST_MESSAGE("training", cell, has_peers)
 };
 
+/// The ranks may soon be ended without a warning, so they should autosave now.
+struct save_soon
+{
+    int cell = 0;
+    XDIST_MESSAGE("save_soon", cell)
+};
 /// `patience_ms` is how long two more steps may take. It is 0 if no steps are coming.
 struct steps_made
 {
@@ -484,10 +494,10 @@ struct for_front_end
     XDIST_MESSAGE("for_front_end", topic, content)
 };
 
-using message =
-    std::variant<hello, bad_message, catch_up, started, error, packed, finished, display, clear_output, notice,
-                 question, position, handling, saving, saved, loaded, at_step, before_collective, metrics, gathered,
-                 replica, training, steps_made, landed, autosaved, meet, claim, pass_on, likeness, for_front_end>;
+using message = std::variant<hello, bad_message, catch_up, started, error, packed, finished, display, clear_output,
+                             notice, question, position, handling, saving, saved, loaded, at_step, before_collective,
+                             metrics, gathered, replica, training, save_soon, steps_made, landed, autosaved, meet,
+                             claim, pass_on, likeness, for_front_end>;
 /// Encodes the message in the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.

@@ -10,7 +10,7 @@
 namespace xdist
 {
 /// Raise this version, and its twin in Python, whenever a message changes. Agents and ranks give it in `hello`.
-inline constexpr int protocol_version = 4;
+inline constexpr int protocol_version = 5;
 
 /// A message as it travels: one line of JSON with its type and fields, and a frame for each field of bytes.
 struct raw_message

@@ -42,7 +42,7 @@ void append_file(const fs::path& path, std::string_view bytes)
 
 void write_atomically(const fs::path& path, std::string_view bytes)
 {
-    const auto partial = path.parent_path() / fmt::format(".{}.{}", path.filename().string(), ::getpid());
+    const auto partial = path.parent_path() / fmt::format(".{}.{}", path.filename().string(), ::gettid());
     try
     {
         if (::fsync(store(partial, bytes, O_TRUNC).get()) != 0)
@@ -57,6 +57,12 @@ void write_atomically(const fs::path& path, std::string_view bytes)
         ::unlink(partial.c_str());
         throw;
     }
+}
+
+std::vector<fs::directory_entry> files_in(const fs::path& folder)
+{
+    std::error_code missing;
+    return {fs::directory_iterator(folder, missing), fs::directory_iterator()};
 }
 
 fs::path make_private_folder(const fs::path& parent)

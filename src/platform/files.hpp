@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace xdist
 {
@@ -15,6 +16,8 @@ void write_file(const fs::path& path, std::string_view bytes);
 void append_file(const fs::path& path, std::string_view bytes);
 /// After a crash the file is whole and on the disk, or is not there.
 void write_atomically(const fs::path& path, std::string_view bytes);
+/// Empty if the folder cannot be read.
+std::vector<fs::directory_entry> files_in(const fs::path& folder);
 /// A new folder under `parent` that only its owner can enter.
 fs::path make_private_folder(const fs::path& parent);
 void remove_folder(const fs::path& folder) noexcept;

@@ -1,5 +1,7 @@
 #include "platform/shared_memory.hpp"
 
+#include <algorithm>
+#include <array>
 #include <future>
 
 #include <fcntl.h>
@@ -22,6 +24,8 @@ namespace xdist
 namespace
 {
 // Linux's values are spelled out, since the old glibc headers that conda builds against lack them.
+constexpr std::uint32_t xfs_magic = 0x58465342;
+constexpr std::uint32_t overlay_magic = 0x794c7630;
 constexpr unsigned cloexec_and_sealable = 0x1U | 0x2U;
 constexpr int add_seals = 1033;
 constexpr int no_shrink_grow_or_write = 0x2 | 0x4 | 0x8;
@@ -149,8 +153,12 @@ std::shared_ptr<mapping> map_stored_file(const std::string& path)
 {
     auto mapped = std::make_shared<mapping>(path);
     struct statfs disk{};
-    const bool is_on_nfs = ::statfs(path.c_str(), &disk) == 0 && disk.f_type == NFS_SUPER_MAGIC;
-    return is_on_nfs ? std::make_shared<mapping>(copy_to_memory(mapped->view())->path()) : mapped;
+    // Only these are known to keep a file readable once it is deleted. Elsewhere, as on NFS or FUSE, that is SIGBUS.
+    constexpr std::array<std::uint32_t, 5> local{EXT4_SUPER_MAGIC, xfs_magic, BTRFS_SUPER_MAGIC, TMPFS_MAGIC,
+                                                 overlay_magic};
+    const bool is_local = ::statfs(path.c_str(), &disk) == 0 &&
+                          std::ranges::find(local, static_cast<std::uint32_t>(disk.f_type)) != local.end();
+    return is_local ? mapped : std::make_shared<mapping>(copy_to_memory(mapped->view())->path());
 }
 
 void require_memory(std::uint64_t bytes)

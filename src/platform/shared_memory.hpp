@@ -53,8 +53,7 @@ private:
 
 /// A sealed copy. Throws if it does not fit in memory.
 std::shared_ptr<memory_file> copy_to_memory(std::string_view bytes);
-/// Maps a file that may be deleted later. On NFS that is a copy, since a deletion by another machine would make the
-/// pages fault.
+/// Maps a file that may be deleted later. Unless its disk is local, that is a copy.
 std::shared_ptr<mapping> map_stored_file(const std::string& path);
 /// Throws if copying `bytes` would leave so little memory that Linux might kill a process.
 void require_memory(std::uint64_t bytes);

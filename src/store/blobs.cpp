@@ -3,8 +3,6 @@
 #include <thread>
 
 #include <fcntl.h>
-#include <sys/file.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 // The library is compiled in, so that nothing has to ship it.
@@ -23,44 +21,46 @@ constexpr auto patience_with_other_writer = 5s;
 constexpr std::size_t piece_size = 32 * limits::mib;
 constexpr const char* cannot_save = "cannot write a save";
 
-std::uintmax_t size_of(const descriptor& file)
+/// The right to write a large blob, so that its peers wait instead of each writing a copy. The file names the writer.
+class claim
 {
-    struct stat info{};
-    return ::fstat(file.get(), &info) == 0 ? static_cast<std::uintmax_t>(info.st_size) : 0;
-}
-
-/// Locks `partial`, or else waits for the rank that has. Returns a closed descriptor once `whole` exists.
-descriptor claim(fs::path& partial, const fs::path& whole, const std::function<void()>& still_working)
-{
-    std::uintmax_t size_seen = 0;
-    for (auto grew_at = clock::now(); !fs::exists(whole); std::this_thread::sleep_for(1ms))
+public:
+    /// Waits until the blob exists, or this writer has the claim, or the writer that has it shows no sign of life.
+    claim(const fs::path& whole, const presence& writer, const std::function<void()>& still_working)
     {
-        descriptor file(::open(partial.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600), cannot_save);
-        const bool is_locked = ::flock(file.get(), LOCK_EX | LOCK_NB) == 0;
-        const bool has_no_locks = !is_locked && errno != EWOULDBLOCK;
-        if (is_locked && fs::exists(whole))
+        const auto path = whole.parent_path() / (".claim-" + whole.filename().string());
+        std::pair<std::string, fs::file_time_type> last_sign;
+        for (auto seen_at = clock::now(); !fs::exists(whole) && clock::now() < seen_at + patience_with_other_writer;
+             std::this_thread::sleep_for(1ms))
         {
-            ::unlink(partial.c_str());
-            break;
-        }
-        if (std::error_code gone; is_locked && fs::equivalent(file.path(), partial, gone))
-        {
-            return file;
-        }
-        if (const auto size = size_of(file); size != size_seen)
-        {
-            size_seen = size;
-            grew_at = clock::now();
-            still_working();
-        }
-        if (has_no_locks || clock::now() > grew_at + patience_with_other_writer)
-        {
-            partial += fmt::format(".{}.{}", ::getpid(), clock::now().time_since_epoch().count());
-            return {::open(partial.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600), cannot_save};
+            const int fd = ::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+            if (fd >= 0 || errno != EEXIST)
+            {
+                const descriptor file(fd, cannot_save);
+                m_held.emplace(path);
+                write_all(file.get(), writer.path().filename().string(), cannot_save);
+                return;
+            }
+            // The blob's own size tells nothing, since on NFS it stands still while a close flushes the file.
+            const auto name = read_file(path);
+            const auto owner = writer.path().parent_path() / name;
+            if (!name.empty() && !is_present(owner, patience_with_other_writer))
+            {
+                return;
+            }
+            std::error_code gone;
+            if (std::pair sign(name, fs::last_write_time(owner, gone)); !name.empty() && sign != last_sign)
+            {
+                last_sign = std::move(sign);
+                seen_at = clock::now();
+                still_working();
+            }
         }
     }
-    return {};
-}
+
+private:
+    std::optional<owned_folder> m_held;
+};
 
 /// Returns false if the bytes changed meanwhile, as they can in a rank that is saved while its threads run.
 bool write_unless_changed(const descriptor& file, std::string_view bytes, const std::string& name,
@@ -78,16 +78,21 @@ bool write_unless_changed(const descriptor& file, std::string_view bytes, const 
     return blob_name_of(bytes) == name;
 }
 
-std::optional<std::string> try_to_put(const fs::path& folder, std::string_view bytes,
+std::optional<std::string> try_to_put(const fs::path& folder, std::string_view bytes, const presence& writer,
                                       const std::function<void()>& still_working)
 {
     auto name = blob_name_of(bytes);
-    auto partial = folder / (".part-" + name);
-    const auto file = claim(partial, folder / name, still_working);
-    if (!file)
+    std::optional<claim> claimed;
+    if (bytes.size() >= limits::mib)
+    {
+        claimed.emplace(folder / name, writer, still_working);
+    }
+    if (fs::exists(folder / name))
     {
         return name;
     }
+    const auto partial = folder / (".part-" + writer.path().filename().string());
+    const descriptor file(::open(partial.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0600), cannot_save);
     try
     {
         if (write_unless_changed(file, bytes, name, still_working))
@@ -118,12 +123,13 @@ std::string blob_name_of(std::string_view bytes)
     return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
-std::string put_blob(const fs::path& folder, std::string_view bytes, const std::function<void()>& still_working)
+std::string put_blob(const fs::path& folder, std::string_view bytes, const presence& writer,
+                     const std::function<void()>& still_working)
 {
-    auto name = try_to_put(folder, bytes, still_working);
+    auto name = try_to_put(folder, bytes, writer, still_working);
     while (!name)
     {
-        name = try_to_put(folder, std::string(bytes), still_working);
+        name = try_to_put(folder, std::string(bytes), writer, still_working);
     }
     return *name;
 }

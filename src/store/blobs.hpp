@@ -7,6 +7,7 @@
 
 #include "platform/files.hpp"
 #include "platform/shared_memory.hpp"
+#include "store/presence.hpp"
 
 namespace xdist
 {
@@ -15,7 +16,8 @@ std::string blob_name_of(std::string_view bytes);
 
 /// Returns the blob's name once `folder` has it, whoever wrote it. The blob is not yet safe from a power cut.
 /// `still_working` is called now and then. Throws `std::system_error`.
-std::string put_blob(const fs::path& folder, std::string_view bytes, const std::function<void()>& still_working);
+std::string put_blob(const fs::path& folder, std::string_view bytes, const presence& writer,
+                     const std::function<void()>& still_working);
 
 /// Throws `std::runtime_error` with the problem, if the file is missing or does not match its name.
 std::shared_ptr<mapping> map_blob(const fs::path& folder, const std::string& name);

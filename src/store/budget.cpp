@@ -8,92 +8,167 @@ namespace xdist
 {
 namespace
 {
-struct spare_run
+struct surveyed_run
 {
     std::string name;
-    fs::file_time_type changed_at;
-    std::uintmax_t size = 0;
-    /// Otherwise only its saves can go.
-    bool can_go_whole = false;
+    fs::file_time_type changed_at = fs::file_time_type::min();
+    run_in_store standing{.value = worth::irreplaceable, .size = 0};
 };
 
-std::optional<spare_run> as_spare(const stored_job& run)
+/// The store's runs, the newest first, and the bytes that they could take together.
+struct store_survey
 {
-    const save_folder folder(run);
-    const auto saves = folder.list();
-    const bool holds_nothing = saves.empty() && run.parcels().empty();
-    const bool can_go_whole = holds_nothing || run.was_collected();
-    const auto is_unasked = [](const stored_save& one) { return !one.is_asked && one.damage.empty(); };
-    const bool has_only_unasked = !saves.empty() && std::ranges::all_of(saves, is_unasked);
-    // A run on other machines that has no ending may be the only way to its saves there.
-    const bool is_unfinished = run.has_supervisor() || (!run.has_outcome() && !run.words_in("nodes").empty());
-    if (!(can_go_whole || has_only_unasked) || is_unfinished || folder.is_being_written())
+    std::vector<surveyed_run> runs;
+    std::uintmax_t half_of_disk = 0;
+    std::uintmax_t budget = 0;
+};
+
+void measure_run(const stored_job& run, surveyed_run& found)
+{
+    for (const auto& file : fs::recursive_directory_iterator(run.folder()))
     {
-        return std::nullopt;
+        std::error_code gone;
+        const auto size = file.is_regular_file(gone) ? file.file_size(gone) : 0;
+        found.standing.size += gone ? 0 : size;
+        found.changed_at = std::max(found.changed_at, file.last_write_time(gone));
     }
-    // A run in a newer format throws here, and is left alone.
-    run.facts();
-    spare_run spare{.name = run.name(),
-                    .changed_at = {fs::file_time_type::min()},
-                    .size = folder.size(),
-                    .can_go_whole = can_go_whole};
-    for (const auto& entry : fs::directory_iterator(run.folder()))
-    {
-        spare.size += can_go_whole && entry.is_regular_file() ? entry.file_size() : 0;
-        spare.changed_at = std::max(spare.changed_at, entry.last_write_time());
-    }
-    std::error_code no_maps;
-    for (const auto& entry : fs::recursive_directory_iterator(run.folder() / "maps", no_maps))
-    {
-        spare.size += can_go_whole && entry.is_regular_file() ? entry.file_size() : 0;
-    }
-    return spare;
 }
 
-void drop_past_budget(const job_store& store)
+void judge_run(const stored_job& run, surveyed_run& found)
 {
-    std::vector<spare_run> runs;
+    // A run in a newer format throws here, and is left alone.
+    run.facts();
+    const save_folder saves(run);
+    // A run on other machines that has no ending may be the only way to its saves there.
+    const bool is_unfinished = run.has_supervisor() || (!run.has_outcome() && !run.words_in("nodes").empty());
+    if (!is_unfinished && !saves.is_being_written())
+    {
+        found.standing.value = worth_of(saves.list());
+    }
+}
+
+store_survey survey_store(const job_store& store)
+{
+    store_survey survey;
+    std::uintmax_t total = 0;
     for (const auto& name : store.names())
     {
+        auto& found = survey.runs.emplace_back(surveyed_run{.name = name});
         ignoring_errors(
             [&]
             {
-                if (auto spare = as_spare(store.open(name)))
-                {
-                    runs.push_back(std::move(*spare));
-                }
+                const auto run = store.open(name);
+                measure_run(run, found);
+                judge_run(run, found);
             });
+        total += found.standing.size;
     }
-    std::ranges::sort(runs, std::greater(), &spare_run::changed_at);
-    const auto budget = std::min<std::uintmax_t>(limits::spare_runs_size, store.space().capacity / 4);
-    std::uintmax_t total = 0;
-    bool is_newest_large = true;
-    for (std::size_t place = 0; place < runs.size(); ++place)
+    std::ranges::sort(survey.runs, std::greater(), &surveyed_run::changed_at);
+    const auto space = store.space();
+    survey.half_of_disk = (space.available + total) / 2;
+    survey.budget = std::min({std::uintmax_t{limits::spare_runs_size}, space.capacity / 4, survey.half_of_disk});
+    return survey;
+}
+
+/// Irreplaceable runs take from the store's half of the disk, and not from the budget.
+std::vector<eviction> plan_evictions(const store_survey& survey)
+{
+    std::vector<run_in_store> standings;
+    auto left = survey.half_of_disk;
+    for (const auto& run : survey.runs)
     {
-        const auto& run = runs[place];
-        // Small runs are not worth deleting for their size, and must not push out the newest large one.
-        const bool is_large = run.size > budget / limits::spare_runs;
-        total += is_large ? run.size : 0;
-        const bool is_too_much = is_large && !std::exchange(is_newest_large, false) && total > budget;
-        if (run.can_go_whole && (is_too_much || place >= limits::spare_runs))
-        {
-            ignoring_errors([&] { store.remove(run.name); });
-        }
-        else if (is_too_much)
-        {
-            ignoring_errors(
-                [&]
-                {
-                    const save_folder folder(store.open(run.name));
-                    folder.drop(folder.list());
-                });
-        }
+        standings.push_back(run.standing);
+        left -= run.standing.value == worth::irreplaceable ? std::min(left, run.standing.size) : 0;
     }
+    // A store that is full of what was asked for must not lose the output of every small run.
+    return to_evict(standings, std::max(std::min(survey.budget, left), std::uintmax_t{limits::mib}));
+}
+
+void evict(const job_store& store, const std::string& name, bool is_whole)
+{
+    // Another kernel may be deleting the same run.
+    ignoring_errors(
+        [&]
+        {
+            const save_folder saves(store.open(name));
+            is_whole ? store.remove(name) : saves.drop(saves.list());
+        });
+}
+
+/// What the run keeps beside the coming entry. Its peers' entries of the same step hold the same blobs, or are counted
+/// in its size, and an autosave is about to be replaced.
+std::uintmax_t size_beside(const stored_job& run, const entry& coming)
+{
+    const save_folder saves(run);
+    auto others = saves.list();
+    std::erase_if(others,
+                  [&](const entry& saved)
+                  {
+                      const bool is_of_its_team =
+                          saved.attempt == coming.attempt && (!coming.is_of_trial || saved.task == coming.task);
+                      return is_of_its_team && (saved.what != entry::kind::released || saved.step >= coming.step);
+                  });
+    return saves.size_of(others);
 }
 } // namespace
 
+std::uintmax_t budget_of(const job_store& store)
+{
+    return std::min<std::uintmax_t>(limits::spare_runs_size, store.space().available / 2);
+}
+
 void keep_within_budget(const job_store& store) noexcept
 {
-    ignoring_errors([&] { drop_past_budget(store); });
+    ignoring_errors(
+        [&]
+        {
+            const auto survey = survey_store(store);
+            for (const auto& [run, is_whole] : plan_evictions(survey))
+            {
+                evict(store, survey.runs[run].name, is_whole);
+            }
+        });
+}
+
+void make_room(const job_store& store, const stored_job& run, const entry& coming, std::uintmax_t size)
+{
+    // Looking through the store takes longer than writing this much, which no disk is short of.
+    if (size < limits::mib)
+    {
+        return;
+    }
+    auto survey = survey_store(store);
+    std::erase_if(survey.runs, [&](const surveyed_run& other) { return other.name == run.name(); });
+    const run_in_store own{.value = worth::only_copy, .size = size + size_beside(run, coming)};
+    survey.runs.insert(survey.runs.begin(), {.name = run.name(), .changed_at = {}, .standing = own});
+    // Only what has to go for this entry goes before the entry is safe. The budget is seen to afterwards.
+    survey.budget = survey.half_of_disk;
+    const auto evictions = plan_evictions(survey);
+    std::uintmax_t total = 0;
+    for (const auto& other : survey.runs)
+    {
+        total += other.standing.size;
+    }
+    for (const auto& evicted : evictions)
+    {
+        total -= survey.runs[evicted.run].standing.size;
+    }
+    // A cell may release any number of models, and goes on to the values that were asked for.
+    const bool is_unasked = coming.asked.empty() || coming.what == entry::kind::released;
+    if (is_unasked && total > survey.half_of_disk)
+    {
+        throw usage_error(fmt::format("with this save of {}, {} would take over half of the free space; pull= or "
+                                      "another store= gets it saved",
+                                      format_bytes(size), store.folder().string()));
+    }
+    for (const auto& [position, is_whole] : evictions)
+    {
+        // An entry that was asked for may pass the half, so no only copy has to go while it fits on the disk.
+        const bool is_needed = is_unasked || size > store.space().available;
+        if (is_needed || survey.runs[position].standing.value == worth::bound)
+        {
+            evict(store, survey.runs[position].name, is_whole);
+        }
+    }
 }
 } // namespace xdist

@@ -1,6 +1,7 @@
 #include "store/job_store.hpp"
 
 #include <algorithm>
+#include <ranges>
 
 #include <fcntl.h>
 #include <sys/file.h>
@@ -39,6 +40,14 @@ fs::path nearest_existing(fs::path path)
         path = path.parent_path();
     }
     return path;
+}
+
+/// Other programs, such as TensorBoard, may make folders in the store too.
+bool is_folder_of_run(const fs::path& folder)
+{
+    std::error_code unreadable;
+    return fs::exists(folder / "job.json", unreadable) || fs::exists(folder / "events-000000", unreadable) ||
+           (is_run_id(folder.filename().string()) && fs::exists(folder / "saves", unreadable));
 }
 } // namespace
 
@@ -111,7 +120,8 @@ strings job_store::list(bool with_foreground) const
     {
         std::error_code gone;
         if (const auto name = entry.path().filename().string();
-            (with_foreground || !is_run_id(name)) && is_job_name(name) && fs::is_directory(entry.symlink_status(gone)))
+            (with_foreground || !is_run_id(name)) && is_job_name(name) &&
+            fs::is_directory(entry.symlink_status(gone)) && is_folder_of_run(entry.path()))
         {
             names.push_back(name);
         }
@@ -124,7 +134,9 @@ std::optional<stored_job> job_store::find(const std::string& name) const
 {
     try
     {
-        return is_job_name(name) && exists() ? std::optional(stored_job(name, m_folder / name)) : std::nullopt;
+        return is_job_name(name) && exists() && is_folder_of_run(m_folder / name)
+                   ? std::optional(stored_job(name, m_folder / name))
+                   : std::nullopt;
     }
     catch (const std::system_error& error)
     {
@@ -150,6 +162,10 @@ stored_job job_store::open(const std::string& name) const
 void job_store::check_is_free(const std::string& name) const
 {
     const auto old = find(name);
+    if (!old && fs::exists(m_folder / name))
+    {
+        throw usage_error(fmt::format("{} is no job's folder; give the job another name", (m_folder / name).string()));
+    }
     if (!old)
     {
         return;
@@ -175,7 +191,7 @@ std::string job_store::make_way(const std::string& name) const
     for (int number = 1; fs::exists(m_folder / chain.back()); ++number)
     {
         const auto next = fmt::format("{}.{}", name, number);
-        if (const auto there = find(next); !there || !there->has_supervisor())
+        if (const auto there = find(next); there ? !there->has_supervisor() : !fs::exists(m_folder / next))
         {
             chain.push_back(next);
         }
@@ -268,13 +284,23 @@ void job_store::remove(const std::string& name) const
     discard(name);
 }
 
-/// The folder is renamed first, so that nobody sees half a job.
+/// The folder is renamed first, so that nobody sees half a job. What others have put into it stays under its name.
 void job_store::discard(const std::string& name) const
 {
-    if (fs::exists(m_folder / name))
+    const auto unlisted =
+        m_folder / fmt::format(".unlisted-old-{}-{}", ::getpid(), clock::now().time_since_epoch().count());
+    auto files = files_in(m_folder / name);
+    const auto is_ours = [](const fs::directory_entry& file)
+    { return is_file_of_run(file.path().filename().string()); };
+    if (!std::ranges::all_of(files, is_ours))
     {
-        const auto unlisted =
-            m_folder / fmt::format(".unlisted-old-{}-{}", ::getpid(), clock::now().time_since_epoch().count());
+        for (const auto& file : files | std::views::filter(is_ours))
+        {
+            remove_folder(file.path());
+        }
+    }
+    else if (fs::exists(m_folder / name))
+    {
         fs::rename(m_folder / name, unlisted);
         remove_folder(unlisted);
     }

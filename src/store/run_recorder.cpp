@@ -1,6 +1,7 @@
 #include "store/run_recorder.hpp"
 
 #include "store/facts.hpp"
+#include "store/saves.hpp"
 
 namespace xdist
 {
@@ -65,9 +66,10 @@ void run_recorder::save_results()
     for (const auto& one : matters() ? std::exchange(m_unsaved, {}) : std::vector<parcel>())
     {
         // Writing them should not add much to the time that it took to make them.
-        if (m_run && static_cast<double>(one.data->size()) < bytes_for_each_second * (1 + one.seconds))
+        if (m_run && one.described.where == entry::place::memory &&
+            static_cast<double>(one.data->size()) < bytes_for_each_second * (1 + one.seconds))
         {
-            m_run->save_parcel(results_label(one.task), *one.data);
+            save_folder(*m_run).store(one.described, *one.data);
         }
     }
 }
@@ -119,7 +121,7 @@ std::optional<stored_job> run_recorder::finish(const cell_outcome& outcome)
     const bool has_failed = outcome.result.how != verdict::ending::ok;
     bool has_folder = false;
     bool has_only_had_maps = false;
-    // Results that did not fit in memory, and the batches of a `map`, are in a folder that a rank has made.
+    // Autosaves, results that did not fit in memory, and the batches of a `map` are in a folder that a rank has made.
     try_to(
         [&]
         {
@@ -127,7 +129,8 @@ std::optional<stored_job> run_recorder::finish(const cell_outcome& outcome)
             const bool has_mapped = found && fs::exists(found->folder() / "maps");
             has_only_had_maps = has_mapped && fs::is_empty(found->folder() / "maps") &&
                                 !fs::exists(found->folder() / "saves") && !outcome.was_cut_off;
-            has_folder = found && !has_only_had_maps && (has_mapped || (!parcels.empty() && !m_run));
+            const bool has_entries = found && (has_failed || !parcels.empty()) && !save_folder(*found).list().empty();
+            has_folder = found && !has_only_had_maps && (has_mapped || has_entries);
         });
     const bool left_something =
         has_folder || std::ranges::any_of(parcels, &parcel::is_save) || (has_failed && !parcels.empty());

@@ -1,11 +1,12 @@
 #include "store/stored_job.hpp"
 
+#include <regex>
+
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "limits.hpp"
 #include "options/option_table.hpp"
 #include "platform/network.hpp"
 #include "store/record.hpp"
@@ -14,8 +15,6 @@ namespace xdist
 {
 namespace
 {
-constexpr std::string_view parcel_prefix = "parcel.";
-
 std::string text_of(const codec::json& value, int indent = -1)
 {
     return value.dump(indent, ' ', false, codec::json::error_handler_t::replace);
@@ -33,6 +32,14 @@ bool is_run_id(std::string_view name)
 {
     const auto is_digit = [](unsigned char c) { return std::isxdigit(c) != 0; };
     return name.size() == 20 && name[8] == '-' && name[15] == '-' && std::ranges::count_if(name, is_digit) == 18;
+}
+
+bool is_file_of_run(std::string_view name)
+{
+    // A file that is being renamed into place has a dot before its name, and a number after.
+    static const std::regex written(R"(\.?(job\.json|outcome|parcel(\.[^.]+){3})(\.\d+)?|events-\d+|saves|maps|)"
+                                    "numbers|nodes|fetched|recovered|collected|lock|socket");
+    return std::regex_match(name.begin(), name.end(), written);
 }
 
 stored_job::stored_job(std::string name, fs::path folder)
@@ -136,47 +143,6 @@ bool stored_job::was_deleted() const
     return !fs::equivalent(folder(), m_shown_folder, gone);
 }
 
-strings stored_job::parcels() const
-{
-    strings files;
-    std::error_code gone;
-    for (const auto& entry : fs::directory_iterator(folder(), gone))
-    {
-        if (const auto file = entry.path().filename().string(); file.starts_with(parcel_prefix))
-        {
-            files.push_back(file);
-        }
-    }
-    std::ranges::sort(files);
-    return files;
-}
-
-strings parcels_labelled(const strings& files, const std::string& label)
-{
-    const auto start = fmt::format("{}{}", parcel_prefix, label);
-    const auto first = std::ranges::lower_bound(files, start);
-    return {first, std::find_if(first, files.end(), [&](const std::string& file) { return !file.starts_with(start); })};
-}
-
-std::shared_ptr<mapping> stored_job::load_parcel(const std::string& file) const
-{
-    std::error_code missing;
-    if (fs::file_size(folder() / file, missing) == 0 || missing)
-    {
-        refuse_as_damaged(file, missing ? missing.message() : "it is empty");
-    }
-    auto parcel = map_stored_file(folder() / file);
-    if (parcel->size() < 64 * limits::mib)
-    {
-        parcel = std::make_shared<mapping>(copy_to_memory(parcel->view())->path());
-    }
-    if (!file.ends_with('.' + checksum_of(parcel->view())))
-    {
-        refuse_as_damaged(file, "it does not match its checksum");
-    }
-    return parcel;
-}
-
 void stored_job::mark_collected() const noexcept
 {
     ::mknodat(m_handle->get(), "collected", S_IFREG | 0600, 0);
@@ -222,17 +188,8 @@ void stored_job::add_word(const std::string& list, const std::string& word) cons
     }
 }
 
-std::string stored_job::save_parcel(const std::string& label, const mapping& parcel) const
-{
-    auto file = fmt::format("{}{}.{}", parcel_prefix, label, checksum_of(parcel.view()));
-    write_atomically(folder() / file, parcel.view());
-    return file;
-}
-
 void stored_job::save_outcome(std::string_view records) const
 {
-    // The parcels' names must be on the disk before the file that relies on them.
-    ::fsync(m_handle->get());
     write_atomically(folder() / "outcome", records);
     ::fsync(m_handle->get());
 }

@@ -7,7 +7,7 @@
 namespace xdist
 {
 /// Raise this number whenever a stored file changes, and go on reading the earlier formats.
-inline constexpr int store_format = 2;
+inline constexpr int store_format = 3;
 
 /// What is known of a run from its start on.
 struct job_facts
@@ -52,9 +52,7 @@ public:
     time_point last_seen_at() const;
     std::string describe_damage(std::string_view file, std::string_view problem) const;
 
-    strings parcels() const;
-    /// Maps a large parcel, and copies a small one into memory. Throws `usage_error`.
-    std::shared_ptr<mapping> load_parcel(const std::string& file) const;
+    /// Whether all that the run left is also in another store, or in formats 1 and 2, has been bound.
     bool was_collected() const { return fs::exists(folder() / "collected"); }
     /// If the disk refuses the mark, the results stay protected, which does no harm.
     void mark_collected() const noexcept;
@@ -70,8 +68,6 @@ public:
     void describe(const job_facts& facts) const;
     /// The methods below are for the supervisor, which counts as alive while the descriptor from `create` is open.
     descriptor create(const job_facts& facts) const;
-    /// Returns the file's name.
-    std::string save_parcel(const std::string& label, const mapping& parcel) const;
     void save_outcome(std::string_view records) const;
 
 private:
@@ -82,8 +78,8 @@ private:
     std::shared_ptr<const descriptor> m_handle;
 };
 
-/// The parcel files whose label starts with `label`, in order. `files` must be sorted.
-strings parcels_labelled(const strings& files, const std::string& label);
+/// Whether a file or folder of that name, in a run's folder, is one that runs write.
+bool is_file_of_run(std::string_view name);
 
 /// Touches the lock, for machines that share the folder but not its locks. Call at least every `sign_of_life_interval`.
 void show_sign_of_life(const descriptor& lock);

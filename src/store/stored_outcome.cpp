@@ -69,10 +69,7 @@ std::vector<stored_task> stored_form(const cell_outcome& outcome, const parcel_s
             stored.status.state = task::phase::stopped;
             stored.status.ended_at = (stored.status.started_at = clock::now()) + duration_of(one.seconds);
         }
-        const auto label = fmt::format("{}{}", is_earlier ? "earlier-" : "",
-                                       one.is_save ? saves_label(one.task) + std::to_string(stored.saves.size())
-                                                   : results_label(one.task));
-        (one.is_save ? stored.saves.emplace_back() : stored.results) = save(label, *one.data);
+        (one.is_save ? stored.saves.emplace_back() : stored.results) = save(one);
     }
     const auto in_order = std::views::values(by_task);
     return {in_order.begin(), in_order.end()};
@@ -94,16 +91,6 @@ void fail_for_damage(task_outcome& owner, const std::string& problem, cell_outco
 }
 
 } // namespace
-
-std::string results_label(int task)
-{
-    return fmt::format("{}.results", task);
-}
-
-std::string saves_label(int task)
-{
-    return fmt::format("{}.saved", task);
-}
 
 stored_ending ending_of(const cell_outcome& outcome, time_point at, std::uint64_t events)
 {

@@ -30,14 +30,11 @@ struct stored_ending
     XDIST_MESSAGE("ending", how, report, at, events, tasks)
 };
 
-/// Puts a parcel somewhere, and returns the name by which a `parcel_loader` finds it. The label is such as "3.results".
-using parcel_saver = std::function<std::string(const std::string& label, const mapping& parcel)>;
+/// Puts a parcel somewhere, and returns the name by which a `parcel_loader` finds it.
+using parcel_saver = std::function<std::string(const parcel& handed_over)>;
 /// Throws `std::runtime_error`, with words for the user.
 using parcel_loader = std::function<std::shared_ptr<mapping>(const std::string& name)>;
 
-std::string results_label(int task);
-/// A number follows the label, since a task may save more than once.
-std::string saves_label(int task);
 stored_ending ending_of(const cell_outcome& outcome, time_point at, std::uint64_t events);
 std::string to_records(const stored_ending& ending);
 std::string to_records(stored_ending ending, const cell_outcome& outcome, const parcel_saver& save);

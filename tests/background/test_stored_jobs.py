@@ -71,7 +71,7 @@ def test_stored_objects_of_many_kinds_work_as_they_did(xkernel, stored):
 
 def test_runs_of_the_second_format_open(xkernel):
     shutil.copytree(STORED.with_name("format_2"), xkernel.state / "xeus-distributed", dirs_exist_ok=True)
-    xkernel.ok("import xeus_distributed\nshards, whole = xeus_distributed.runs()")
+    xkernel.ok("import xeus_distributed\nshards, whole = xeus_distributed.runs()[-2:]")
     assert xkernel.value("whole.state, whole.inputs, whole.metrics[-1]['loss']") == ("failed", {"rate": "0.5"}, 0.25)
     for run in ("whole", "shards"):
         said = xkernel.ok(f"model = optimizer = None\n%distributed recover run={{{run}.name}}").out
@@ -79,6 +79,24 @@ def test_runs_of_the_second_format_open(xkernel):
         assert xkernel.value("optimizer.state[model.weight]['momentum_buffer'].tolist()") == [[1.5, 1.5]] * 3
     assert xkernel.value("table.sum().item(), len(table)") == (70_000, 70_000)
     assert "fully_shard" in xkernel.ok("%distributed show {whole.name} {shards.name}").saved_text
+
+
+def test_every_kind_of_run_of_the_second_format_opens_whole(xkernel):
+    shutil.copytree(STORED.with_name("format_2"), xkernel.state / "xeus-distributed", dirs_exist_ok=True)
+    listing = {row.split()[0][-4:]: row for row in xkernel.ok("%distributed runs").out.splitlines()}
+    assert "model, optimizer, scheduler at step 2" in listing["3a4f"] and "a map's batches" in listing["0247"]
+
+    def recover(run):
+        return xkernel.ok(f"model = optimizer = None\n%distributed recover run={listing[run].split()[0]}").out
+
+    for run in ("3a4f", "e02c"):
+        assert "at step 2" in recover(run) and xkernel.value("model.weight.tolist()") == [[-1.25, -1.25]] * 3
+        assert xkernel.value("optimizer.state[model.weight]['momentum_buffer'].tolist()") == [[1.5, 1.5]] * 3
+    assert xkernel.value("scheduler.step_size") == 5
+    steps = int(re.search(r"autosaved it at step (\d+)", recover("80c5"))[1])
+    assert xkernel.value("model.weight[0, 0].item()") == pytest.approx(-(steps - 1 + 0.5**steps))
+    recover("f563")
+    assert xkernel.value("inverse, [one.weight[0, 0].item() for one in model]") == ([1, None, 0.5], [-0.5, 0, -1.25])
 
 
 def test_a_new_parcel_names_only_one_module_of_ours(xkernel):
@@ -90,7 +108,7 @@ def test_a_new_parcel_names_only_one_module_of_ours(xkernel):
         things = model, torch.optim.Adam(model.parameters()), Stage.TRAIN, numpy.ones(9)[::2], functools.cache(f)
     """)
     xkernel.ok("%distributed attach new")
-    stored = b"".join(path.read_bytes() for path in folder_of(xkernel, "new").rglob("parcel*"))
+    stored = b"".join(path.read_bytes() for path in folder_of(xkernel, "new").rglob("blobs/*"))
     assert set(re.findall(rb"xeus_distributed[\w.]*", stored)) == {b"xeus_distributed.transfer.stored_names"}
 
 
@@ -122,13 +140,13 @@ def test_damaged_output_leaves_the_results_and_a_damaged_job_can_be_forgotten(xk
 
 def test_a_newer_format_is_refused_and_left_alone(xkernel, stored):
     facts = stored / "train" / "job.json"
-    facts.write_text(json.dumps({"format": 3, "all": "different"}))
+    facts.write_text(json.dumps({"format": 4, "all": "different"}))
     for code in (
         "%distributed attach train",
         "%%distributed nprocs=1 background=train\n1",
         "%%distributed into=train\n1",
     ):
-        xkernel.fails(code, "UsageError", "newer xeus-distributed (format 3")
+        xkernel.fails(code, "UsageError", "newer xeus-distributed (format 4")
     assert "newer" in rows(xkernel)["train"] and "different" in facts.read_text()
 
 

@@ -22,6 +22,8 @@ foreach(mock IN ITEMS "nvml;nvidia-ml;1" "cudart;cudart;13" "nccl;nccl;2" "cuda;
         OUTPUT_NAME ${name} SOVERSION ${version} CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY mocks)
 endforeach()
 
-add_library(mock_slow_disk SHARED mocks/slow_disk.cpp)
-set_target_properties(mock_slow_disk PROPERTIES
-    OUTPUT_NAME slow_disk CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY mocks)
+foreach(mock IN ITEMS slow_disk no_locks)
+    add_library(mock_${mock} SHARED mocks/${mock}.cpp)
+    set_target_properties(mock_${mock} PROPERTIES
+        OUTPUT_NAME ${mock} CXX_VISIBILITY_PRESET default LIBRARY_OUTPUT_DIRECTORY mocks)
+endforeach()

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "catalogue/entry.hpp"
 #include "platform/signals.hpp"
 
 namespace xdist::testing
@@ -261,7 +262,13 @@ void fake_launcher::announce(int id, bool is_save)
     const auto file = copy_to_memory(text);
     m_parcels_by_path[file->path()] = {file, text};
     announced[text] = {.process = id, .has_pulled_names = is_save ? ranks_have_pulled_names : one.owes_pulled};
-    report(id, from_rank::packed{.cell = one.cell, .request = number + 1, .path = file->path(), .is_save = is_save});
+    entry described;
+    described.what = is_save ? entry::kind::cut_short : entry::kind::results;
+    report(id, from_rank::packed{.cell = one.cell,
+                                 .request = number + 1,
+                                 .path = file->path(),
+                                 .is_save = is_save,
+                                 .described = text_of(described)});
 }
 
 void fake_launcher::save(int id)

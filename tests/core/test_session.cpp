@@ -24,7 +24,7 @@ while read -r order <&4; do
         module=${order#*'"module":"'}
         head -c ${order%% *} <&4 >/dev/null
         . "$XEUS_DISTRIBUTED_FOLDER/${module%%\"*}"
-        echo '0 0 {"type":"finished",'$cell',"hosts_store":false,"has_spare":false}' >&4 ;;
+        echo '0 0 {"type":"finished",'$cell',"hosts_store":false,"has_spare":false, "weights": ""}' >&4 ;;
     esac
 done)sh";
 

@@ -76,7 +76,7 @@ def test_finished_work_outlasts_the_kernel(own_kernel):
         if item == 2: print("ready"); time.sleep(600)
         score = Score(); score.value = item
     """).until_shown("ready")
-    wait_until(lambda: len(list(kernel.state.rglob("parcel.*"))) == 2)
+    wait_until(lambda: len(list(kernel.state.rglob("save.*"))) == 2)
     kernel.restart()
     kernel.ok("%distributed recover\nassert [one and one.get() for one in score] == [0, 1, None]")
 

@@ -65,7 +65,7 @@ def test_a_forgotten_pull_gets_a_line_and_after_ten_seconds_a_save(kernel):
     assert kernel.value("schedule.last_epoch, scaler.get_scale()") == (1, 65536)
 
 
-def test_a_stop_before_the_pulled_name_exists_saves_the_model_in_its_attribute(kernel):
+def test_a_stop_before_the_pulled_name_exists_saves_what_holds_the_model(kernel):
     cell = kernel.start(f"""
         {D} pull=adapter
         class Trainer:
@@ -79,9 +79,9 @@ def test_a_stop_before_the_pulled_name_exists_saves_the_model_in_its_attribute(k
         adapter = trainer.model.state_dict()
     """).until_shown("ready", 2)
     kernel.interrupt()
-    assert "saved `trainer.model`, `trainer.optimizer` at step 1" in cell.finish(30).text
+    assert "saved `trainer` at step 1" in cell.finish(30).text
     kernel.ok("model = 'a name'\n%distributed recover trainer.model")
-    assert kernel.value("model, optimizer.param_groups[0]['params'][0] is recovered_model.weight") == ("a name", True)
+    assert kernel.value("model, trainer.optimizer.param_groups[0]['params'][0] is trainer.model.weight") == ("a name", True)
     assert "Nothing was saved." in kernel.fails(f"{D} pull=late\n1 / 0\nlate = 1", "RankError").text
 
 
@@ -307,7 +307,7 @@ def test_models_are_saved_as_the_cell_has_them_at_its_end(kernel):
     """
     kernel.fails(cell, "RankError", "ZeroDivisionError")
     kernel.ok("%distributed recover\nassert len(model) == 2 and same(average, model) and not same(teacher, student)")
-    assert kernel.value("many_20.weight is of_many.param_groups[0]['params'][20]")
+    assert kernel.value("many[20].weight is of_many.param_groups[0]['params'][20]")
 
 
 def test_a_long_training_in_a_function_is_saved_before_its_next_call(kernel):
@@ -333,7 +333,7 @@ def test_a_job_whose_name_was_used_again_is_still_recovered(kernel):
 def test_one_cells_save_does_not_pass_for_that_of_a_groups_earlier_model(own_kernel):
     train = "{0} = torch.nn.Linear(1, 1)\n{0}_sgd = torch.optim.SGD({0}.parameters(), 1)\n{0}_sgd.step()\n"
     own_kernel.ok("%%distributed nprocs=1 group=g\nimport torch\n" + train.format("first"))
-    own_kernel.fails("%%distributed group=g\n" + train.format("second") + "1 / 0", "RankError", "saved `second`")
+    own_kernel.fails("%%distributed group=g\n" + train.format("second") + "1 / 0", "RankError", "`second`")
     (rank,) = own_kernel.rank_pids()
     own_kernel.restart()
     wait_until(lambda: is_gone(rank))

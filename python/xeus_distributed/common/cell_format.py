@@ -18,13 +18,6 @@ MERGES = "<merges>"
 """The parcel's name for what the notebook changed inside values that a group's ranks have."""
 
 
-SAVE_FIELDS = (
-    "reason", "attempt", "task", "member", "ranks", "round", "step", "seconds", "host", "is_asked", "is_sharded",
-    "is_mid_step", "names", "index",
-)  # fmt: skip
-"""What has to go along when a save is copied to another machine."""
-
-
 class ModuleChanges(TypedDict):
     """What a rank is told about the notebook's changes to modules. The edits themselves are in the parcel."""
 
@@ -124,6 +117,7 @@ class Description(Libraries):
     group: Group | None
     run: RunPlace | None
     grace: float
+    autosaves: bool
     generators: list[str] | None
     """The variables that are random generators. None if the notebook's generators stay as they are, as in a sweep."""
 
@@ -134,6 +128,8 @@ class Notes(TypedDict):
     generators: str
     """From rank 0: the pickled states of the generators that have moved on."""
     group: "GroupNotes | None"
+    unsaved: list[str]
+    """The variables that the rank trained too briefly to save them, and that nothing pulled."""
 
 
 class GroupNotes(TypedDict):

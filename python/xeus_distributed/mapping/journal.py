@@ -33,6 +33,8 @@ class Journal:
     def __init__(self, team: Team, key: str, occurrence: int) -> None:
         self._team, self._name = team, f"{key}.{occurrence}.{team.attempt}.{team.node}"
         self._files: dict[str, io.FileIO] = {}
+        self.is_stored = True
+        """False once some batch is only in memory."""
         self.other_nodes: list[int] = []
         """The first rank of each other node."""
 
@@ -69,6 +71,7 @@ class Journal:
     def _move_to_memory(self, name: str, error: Exception) -> None:
         if self._team.stores():
             notices.say(f"the store takes no more of the map's batches ({error}), so the rest cannot be resumed")
+        self.is_stored = False
         memory = _core.MemoryFile()
         in_memory = io.FileIO(memory.path, "r+")
         if (on_disk := self._files.get(name)) is not None:

@@ -24,7 +24,7 @@ class _Batch(NamedTuple):
 
 
 @collection_paused()
-def write(paths: Iterable[str], count: int, keeps_errors: bool) -> _core.MemoryFile:
+def write(paths: Iterable[str], count: int, keeps_errors: bool, is_stored: bool) -> _core.MemoryFile:
     """One record, whose value is the result or the error to raise."""
     batches = sorted(
         (one for path in paths for record in records.read(path) for one in _load(record)), key=lambda one: one.start
@@ -33,7 +33,7 @@ def write(paths: Iterable[str], count: int, keeps_errors: bool) -> _core.MemoryF
     done = sum(one.stop - one.start for one in batches) - len(failed)
     is_whole = done + len(failed) == count
     if not is_whole or (failed and not keeps_errors):
-        value: Any = _describe(failed, done, count)
+        value: Any = _describe(failed, done, count, is_stored)
     elif keeps_errors:
         value = [row for one in batches for row in ([_error_in(one)] if one.has_failed else rows.one_by_one(one.value))]
     else:
@@ -71,7 +71,7 @@ def _error_in(batch: _Batch) -> Exception:
     return error
 
 
-def _describe(failed: list[_Batch], done: int, count: int) -> tuple[str, list[int], str]:
+def _describe(failed: list[_Batch], done: int, count: int, is_stored: bool) -> tuple[str, list[int], str]:
     if not failed:
         return f"only {done} of the {count} results arrived", [], ""
     places = [one.start for one in failed]
@@ -80,5 +80,5 @@ def _describe(failed: list[_Batch], done: int, count: int) -> tuple[str, list[in
     cause = f"Item {places[0]}: {first.splitlines()[-1]}"
     if done + len(failed) < count:
         return f"the map ended early, since all of the {len(failed)} items that it tried failed. {cause}", places, first
-    kept = f" The other {done} are kept for resume=True." if done else ""
+    kept = f" The other {done} are kept for resume=True." if done and is_stored else ""
     return f"{len(failed)} of {count} items failed: {named}.{kept} {cause}", places, first

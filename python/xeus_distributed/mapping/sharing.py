@@ -98,10 +98,11 @@ class _Map:
         worker = Worker(self._function, self._items, digests, self._batch_size, self._journal)
         with bar.shown(team, count, taken_over) if is_first else contextlib.nullcontext():
             worker.work(team, batches_of(missing, self._batch_size or 1), len(everyone), may_give_up=not taken_over)
-            written = team.meet({"paths": self._journal.paths()})
+            written = team.meet({"paths": self._journal.paths(), "is_stored": self._journal.is_stored})
         # What other nodes passed on has all come by now, and may be in files that were opened during the wait.
         paths = [*self._journal.paths(), *(one for rank in neighbours[1:] for one in written[rank]["paths"])]
-        file = outcome.write(paths, count, keeps_errors) if is_leader else None
+        is_stored = all(facts["is_stored"] for facts in written.values())
+        file = outcome.write(paths, count, keeps_errors, is_stored) if is_leader else None
         path = team.meet({"path": file and file.path})[leaders[team.node]]["path"]
         try:
             result = outcome.read(path)

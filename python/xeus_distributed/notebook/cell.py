@@ -7,6 +7,7 @@ import functools
 import itertools
 import json
 import os
+import re
 from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from ..common.kinds import stage_of
 from ..errors import RankError
 from ..state import generators
 from ..transfer import parcel, scan
+from ..transfer.header import Header
 from ..transfer.loans.lending import Loans
 from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
@@ -102,8 +104,9 @@ class Cell:
         for notice in self.notices_at_launch:
             notices.say(notice)
         inputs = ((name, selection.values[name]) for name in selection.scans)
+        cells = getattr(self._notebook.shell.history_manager, "input_hist_raw", [])
         self._place = noting.place_of_new_run(
-            options, self._store, self._body.label, inputs, len(selection.item_labels)
+            options, self._store, self._body.label, inputs, len(selection.item_labels), cells
         )
         self._check_room(selection)
         return self._launch(selection, self._request(selection))
@@ -288,6 +291,7 @@ class Cell:
             "group": None,
             "run": self._place if self.has_run_folder else None,
             "grace": options.grace,
+            "autosaves": options.autosaves,
             "generators": self._generators_among(selection)
             if options.state and not (options.each or options.background or options.into)
             else None,
@@ -304,18 +308,22 @@ class Cell:
         if not self._options.pull:
             return []
         storages = {name: one.findings.storages for name, one in self._from_the_notebook(selection).items()}
-        pulled = set().union(*(storages.get(name, ()) for name in self._options.pull))
+        attributes = (
+            re.fullmatch(r"(\w+)\.[\w.]+", self._options.expressions.get(name, "")) for name in self._options.pull
+        )
+        sources = [*self._options.pull, *(path[1] for path in attributes if path)]
+        pulled = set().union(*(storages.get(name, ()) for name in sources))
         asked_for = {*self._options.pull, *self._options.gather}
         return [name for name in storages if name not in asked_for and name.isidentifier() and pulled & storages[name]]
 
     def _pack(self, selection: outgoing.Selection, values: dict[str, Any]) -> _core.MemoryFile | None:
-        return self._write(selection, values, {}, Pickler) if values else None
+        return self._write(selection, values, Header(), Pickler) if values else None
 
     def _write(
         self,
         selection: outgoing.Selection,
         values: dict[str, Any],
-        header: dict[str, Any],
+        header: Header,
         make_pickler: Callable[..., Pickler],
     ) -> _core.MemoryFile:
         scanned = [found.findings for name, found in selection.scans.items() if name in values]
@@ -327,7 +335,7 @@ class Cell:
                 if (apart := sweep_items.pack_apart(values, selection.scans)) is None:
                     return parcel.write(values, header, make_pickler, progress)
                 return parcel.write(
-                    {**values, ITEMS: None}, {**header, "items": apart[0]}, make_pickler, progress, apart[1]
+                    {**values, ITEMS: None}, header._replace(items=apart[0]), make_pickler, progress, apart[1]
                 )
         except _core.Refusal as error:
             data = ", ".join(

@@ -23,7 +23,7 @@ class Notebook:
         self.shell, self.session, self.tracker, self.imports = shell, session, tracker, imports
         self.bodies = BodyReader(shell)
         self.binder = Binder(shell.user_ns, lambda: session.new_folder(environment()))
-        self.recovery = Recovery(shell.user_ns, self.binder, lambda: configured_store(session))
+        self.recovery = Recovery(shell, self.binder, lambda: configured_store(session))
         self.setups = Setups(shell.user_ns, tracker)
         self.library_state = LibraryState()
         self.past_cells = PastCells(shell, unread_cells)

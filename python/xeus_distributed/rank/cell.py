@@ -29,12 +29,14 @@ from .receiving.namespace import Namespace
 from .results import expressions, owed, pausing, saving
 from .start import first_imports, runtimes
 from .stopping import Stop
+from .training.hand_updates import HandUpdates
 from .training.step_clock import StepClock
 from .training.trained import Trained
 
 _FILE_NAME = "distributed_cell.py"
 _GIVE_UP_SIGNAL = signal.SIGRTMIN + 3
 _WAIT_FOR_SIGTERM = 0.5
+_WAIT_FOR_REPORT = 1
 
 
 class Cell:
@@ -46,8 +48,9 @@ class Cell:
         namespace: Namespace,
         clock: StepClock,
         trained: Trained,
+        hand_updates: HandUpdates,
     ) -> None:
-        self._clock, self._trained = clock, trained
+        self._clock, self._trained, self._hand_updates = clock, trained, hand_updates
         self.grace = description["grace"]
         self.is_in_rescue = False
         self._order = order
@@ -79,10 +82,14 @@ class Cell:
         signal.signal(_GIVE_UP_SIGNAL, lambda *_: self._clock.between_steps(self._raise_for_lone_wait))
         self._had_lost_gpu = bool(gpu_work.failure())
         self._clock.begin_cell(self._order.cell)
-        self._trained.watch(self.saver.check_room, lambda: self.saver.save_before_release(self._namespace.values))
+        self._trained.begin_cell(
+            self.saver.on_first_step, lambda: self.saver.save_before_release(self._namespace.values)
+        )
+        self._hand_updates.begin_cell()
         self._attempt(self._run_body)
         self.stop.has_left_the_cell = True
         self._clock.landing.call_off()
+        self._hand_updates.check(sys._getframe())
         self._save_if_failed()
         if self._group is None:
             self.stop.waits_for_threads = True
@@ -95,25 +102,31 @@ class Cell:
             self.exit_code == 0
             and self._order.selected
             and not self._is_pruned
-            and self._trained.has_unsaved(self._order.cell)
+            and (self._trained.has_stepped or (self._trained.is_unsaved and self._description["pull"]))
         ):
             self._save_undisturbed(
                 lambda: self.saver.save_unpulled(self._namespace.values, self.stop.was_asked.is_set())
             )
         self.saver.wait()
+        has_spare = self._has_spare()
+        weights = self.saver.digest_if_worth_saving(self.stop.was_asked.is_set()) if has_spare else ""
+        trained = self.saver.trained_names if weights else []
         self._trained.release()
         self._settle_gpu()
         if (verifying := frameworks.loaded("verifying")) is not None:
             verifying.leave_cell()
         metrics.end_cell(self.exit_code == 0)
-        notes: Notes = {"generators": self._moved_generators(), "group": self._group and self._notes(self._group)}
-        has_spare = self._has_spare()
+        notes: Notes = {
+            "generators": self._moved_generators(),
+            "group": self._group and self._notes(self._group),
+            "unsaved": self.saver.unsaved_names,
+        }
         # An exit handler may end the process, and with it the parcels' files.
         if not link.wait_until_parcels_are_taken() and self._has_handed_over:
             self.save_here()
         self._link.team.end_cell(self.exit_code == 0 and not self.stop.was_asked.is_set())
         if self._group is None:
-            kept = self._description["needed_by_pulled"] if has_spare else ()
+            kept = [*self._description["needed_by_pulled"], *trained] if has_spare else ()
             self._attempt(functools.partial(ending.finish, self._namespace.values, kept))
         ending.flush_streams()
         likenesses.report_files(self._order.cell, self._order.trial is not None)
@@ -126,6 +139,7 @@ class Cell:
                 has_spare=has_spare,
                 value=self._value,
                 notes=json.dumps(notes).encode() if any(notes.values()) else b"",
+                weights=weights,
             )
         )
         prompts.withdraw(self._order.cell)
@@ -158,7 +172,8 @@ class Cell:
     def save_now(self) -> None:
         """On another thread: this rank is about to be ended, or the supervisor wants its spare copies."""
         if self._can_save() and (self._has_spare() or not self._has_handed_over):
-            self.saver.save_while_it_runs(self._namespace.values)
+            kind = _core.Kind.UNPULLED if self.stop.is_over and self.exit_code == 0 else _core.Kind.CUT_SHORT
+            self.saver.save_while_it_runs(self._namespace.values, kind)
         else:
             link.send(messages.Saved(self._order.cell))
 
@@ -172,18 +187,37 @@ class Cell:
     def save_here(self) -> None:
         """On the main thread, which is not in the middle of a step."""
         if self._can_save():
-            self._save_undisturbed(lambda: self.saver.save_cut_short(self._namespace.values, self.is_in_rescue))
+            values, kind = self._namespace.values, _core.Kind.CUT_SHORT
+            self._save_undisturbed(lambda: self.saver.save_last(values, kind, self.is_in_rescue))
 
     def save_before_exit(self) -> None:
         """For a rank that has lost its supervisor after the cell. A group may have trained in earlier cells too."""
-        if self._group is not None and (things := self._trained.things(None)):
-            self.saver.save_and_go_on(self._namespace.values, things)
+        if self._group is not None and self._trained.is_unsaved:
+            self.saver.save_before_exit(self._namespace.values)
         if self._group is None and self._has_spare():
             self.save_here()
         self._attempt(functools.partial(ending.finish, self._namespace.values))
 
-    def autosave(self, number: int) -> None:
-        self.saver.autosave(self._namespace.values, number)
+    def autosave_at(self, step: int, number: int) -> None:
+        """If that step is not coming, the next call of `report` will do, and without one any moment."""
+        clock, values = self._clock, self._namespace.values
+        work = functools.partial(self.saver.autosave, values, number)
+
+        def at_report() -> None:
+            if clock.landing.take_over(work):
+                work()
+
+        def see_to_it() -> None:
+            while clock.landing.is_waiting_to_do(work) and clock.patience():
+                time.sleep(0.1)
+            if clock.landing.is_waiting_to_do(work):
+                clock.at_next_report = at_report
+                time.sleep(_WAIT_FOR_REPORT)
+            if clock.landing.take_over(work):
+                self.saver.autosave_while_it_runs(values, number)
+
+        clock.landing.choose(step, work)
+        _thread.start_new_thread(see_to_it, ())
 
     def _can_save(self) -> bool:
         return self._loaded and self._order.selected
@@ -233,6 +267,7 @@ class Cell:
         except BaseException as error:
             if (code := errors.exit_code_of(error)) != 0 and self.exit_code == 0:
                 self.exit_code = code
+                self._trained.note_failure(error.__traceback__)
                 report = errors.describe(self._order.cell, error)
                 report.summary = self._why_given_up or report.summary
                 if link.is_rank():
@@ -313,7 +348,10 @@ class Cell:
         # NCCL's collectives may still be queued, and would be cut off with the process.
         if not self._had_lost_gpu:
             gpu_work.wait_for_queued_work()
-        self._has_handed_over = owed.hand_over(self._order, description, values, self.saver.folder)
+        entry = self.saver.new_entry(_core.Kind.RESULTS)
+        if self._trained.has_stepped and self._order.owes_pulled:
+            entry.first_weights, entry.weights = self._trained.stepped.digests_of_weights()
+        self._has_handed_over = owed.hand_over(self._order, description, values, entry, self.saver.folder)
         if self._order.trial is not None and place.rank > 0:
             return
         if self._order.trial is not None:

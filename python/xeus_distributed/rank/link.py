@@ -134,11 +134,12 @@ def new_request() -> Iterator[tuple[int, queue.SimpleQueue[Any]]]:
         _waiting_for_answers.pop(request, None)
 
 
-def hand_over(cell: int, parcel: Any, is_save: bool) -> None:
+def hand_over(cell: int, parcel: Any, entry: _core.Entry) -> None:
     """Announces a parcel at once, so that nothing which happens to this rank later can lose the parcel."""
     request = next(_requests)
     _parcels_on_their_way[request] = parcel
-    send(messages.Packed(cell, request, parcel.path, is_save))
+    is_owed = entry.kind == _core.Kind.RESULTS and bool(entry.names)
+    send(messages.Packed(cell, request, parcel.path, not is_owed, entry.text()))
 
 
 def wait_until_parcels_are_taken() -> bool:

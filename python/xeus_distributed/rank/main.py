@@ -30,6 +30,7 @@ from .receiving.namespace import Namespace
 from .rescue import Rescue
 from .results import pausing
 from .signals import Signals
+from .training.hand_updates import HandUpdates
 from .training.step_clock import StepClock
 from .training.trained import Trained
 
@@ -97,7 +98,9 @@ class _Listener:
         self._rescue: Rescue = Rescue(clock, self._signals, self.work_for_main_thread.put)
         pausing.install(clock)
         reporting.after_each_report(clock.after_report)
-        when_imported("torch.optim", lambda _: frameworks.load("optimizers").watch_updates(clock, trained.note_step))
+        self._hand_updates = hand_updates = HandUpdates(clock, trained)
+        when_imported("torch.optim", lambda _: frameworks.load("optimizers").watch_updates(clock, trained))
+        when_imported("torch.optim", lambda _: frameworks.load("optimizers").watch_backward(hand_updates))
 
     def listen(self) -> NoReturn:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -161,7 +164,7 @@ class _Listener:
         if description["kind"] == "background":
             self.work_for_main_thread.put(self._background.prepare)
         self._cells = {number: cell for number, cell in self._cells.items() if not cell.stop.is_over}
-        cell = Cell(order, description, self._folder, self._namespace, self._clock, self._trained)
+        cell = Cell(order, description, self._folder, self._namespace, self._clock, self._trained, self._hand_updates)
         self._latest = self._cells[order.cell] = cell
         self.work_for_main_thread.put(self._signals.watch)
         self.work_for_main_thread.put(cell.run)
@@ -179,7 +182,7 @@ class _Listener:
             case messages.LandAt(round=0):
                 landing.choose(order.step, functools.partial(self._wait_for_stop, cell))
             case messages.LandAt():
-                landing.choose(order.step, functools.partial(cell.autosave, order.round))
+                cell.autosave_at(order.step, order.round)
             case messages.DropAutosaves():
                 _thread.start_new_thread(cell.saver.drop_autosaves, (order.before_round,))
 

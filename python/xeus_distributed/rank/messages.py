@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, dataclass_transform, get_args
 
-VERSION = 4
+VERSION = 5
 
 
 @dataclass_transform()
@@ -164,6 +164,7 @@ class Packed(Message):
     request: int
     path: str
     is_save: bool
+    described: str
 
 
 class Finished(Message):
@@ -172,6 +173,7 @@ class Finished(Message):
     has_spare: bool
     value: bytes
     notes: bytes
+    weights: str
 
 
 class Display(Message):
@@ -261,6 +263,10 @@ class Training(Message):
     has_peers: bool
 
 
+class SaveSoon(Message):
+    cell: int
+
+
 class StepsMade(Message):
     request: int
     steps: int
@@ -315,7 +321,7 @@ class ForFrontEnd(Message):
 Report = (
     Hello | BadMessage | CatchUp | Started | Error | Packed | Finished | Display
     | ClearOutput | Notice | Question | Position | Handling | Saving | Saved | Loaded | AtStep
-    | BeforeCollective | Metrics | Gathered | Replica | Training | StepsMade | Landed | Autosaved
+    | BeforeCollective | Metrics | Gathered | Replica | Training | SaveSoon | StepsMade | Landed | Autosaved
     | Meet | Claim | PassOn | Likeness | ForFrontEnd
 )  # fmt: skip
 

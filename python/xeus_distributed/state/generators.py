@@ -228,6 +228,11 @@ def moved(variables: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]
     return of_modules, of_variables
 
 
+def states_in_rank() -> dict[str, Any]:
+    """The states of the generators that the notebook has seeded."""
+    return {module: _read(module) for module in _last_told}
+
+
 def digests_if_moved() -> dict[str, int]:
     """In a rank: where each of the notebook's generators is that the rank has drawn from or seeded."""
     digests = {module: _digest_of(_read(module)) for module in _last_told}

@@ -6,6 +6,7 @@ The layout is the pickle, the large buffers at aligned offsets, the pickled inde
 from __future__ import annotations
 
 import contextlib
+import io
 import pickle
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +15,7 @@ from typing import Any
 
 from .. import _core
 from . import standard, stored_names
+from .header import Header
 from .pickler import Pickler
 from .regions import LARGE, Later
 from .scan import TransferError
@@ -134,7 +136,7 @@ def dump(values: Mapping[str, Any], stream: Any, make_pickler: Callable[..., Pic
 
 def write(
     values: Mapping[str, Any],
-    header: dict[str, Any],
+    header: Header,
     make_pickler: Callable[..., Pickler] = Pickler,
     progress: Progress | None = None,
     extras: Sequence[Later] = (),
@@ -149,35 +151,55 @@ def write(
         writer.write(bytes(-writer.file.size % _ALIGNMENT))
         spans.append((writer.file.size, writer.file.size + one.size))
         writer.write(one.fetch())
-    header = {**header, "has_stored_names": True, "extra_spans": spans[len(buffers) :]}
+    stored = header._replace(has_stored_names=True, extra_spans=spans[len(buffers) :]).as_stored()
     index_start = writer.file.size
-    writer.write(pickle.dumps((stream_size, spans[: len(buffers)], list(values), header)) + index_start.to_bytes(8))
+    writer.write(pickle.dumps((stream_size, spans[: len(buffers)], list(values), stored)) + index_start.to_bytes(8))
     writer.file.seal()
     return writer.file
 
 
 class Parcel:
+    """A parcel that has been opened. Its header is read at once, and its values by `load`."""
+
     def __init__(self, mapping: _core.Mapping) -> None:
         self._memory = memoryview(mapping)
         index = self._memory[int.from_bytes(self._memory[-8:]) : -8]
-        self._stream_size, self._spans, self.names, self.header = pickle.loads(index)
+        self._stream_size, self._spans, names, header = pickle.loads(index)
+        self._describe(names, header)
+
+    def _describe(self, names: list[str], header: dict[str, Any]) -> None:
+        self.names, self.header = names, Header.from_stored(header)
         self.siblings: list[Parcel] = []
         """The other ranks' parcels, which have the other parts of sharded tensors."""
+        self.referred: list[Any] = []
+        """What stands for each of the header's references."""
 
     def contents(self) -> tuple[Any, list[Any]]:
         """The pickle and its buffers."""
         return self._memory[: self._stream_size], [self._memory[start:end] for start, end in self._spans]
 
     def extra(self, position: int) -> Any:
-        return self._memory[slice(*self.header["extra_spans"][position])]
+        return self._memory[slice(*self.header.extra_spans[position])]
 
     def load(self, bind: Callable[[str, Any], object], loads: Callable[..., object] | None = None) -> None:
-        loads = loads or (pickle.loads if "has_stored_names" in self.header else stored_names.loads_first_format)
+        loads = loads or (self._loads if self.header.has_stored_names else stored_names.loads_first_format)
         _loading.parcel = self
         try:
             load_named(*self.contents(), self.names, bind, loads)
         finally:
             _loading.parcel = None
+
+    def _loads(self, stream: Any, buffers: Iterable[Any]) -> None:
+        referred = self.referred
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, number: int) -> Any:
+                return referred[number]
+
+        if referred:
+            Unpickler(io.BytesIO(stream), buffers=buffers).load()
+        else:
+            pickle.loads(stream, buffers=buffers)
 
 
 def being_loaded() -> Parcel:

@@ -15,7 +15,7 @@ import cloudpickle
 
 from ..common import notices
 from ..common.installed import is_installed_file
-from . import classes, frameworks, instances, made_up, nested, rebuild, sources, standard, stored_names
+from . import classes, frameworks, graph, instances, made_up, nested, rebuild, sources, standard, stored_names
 from .computed import LOOKING_UP
 from .garbage import collection_paused
 from .loans.lending import Loans
@@ -24,6 +24,7 @@ from .regions import Later, Region, SharedBlocks
 from .way_back import WayBack
 
 _PLAIN_WAY_BACK = WayBack()
+_KEPT_WHOLE = ("torch.Tensor", "torch.UntypedStorage", "torch.nn.Module", "torch.optim.Optimizer")
 _REBUILD_HOOKS = (
     "__setstate__",
     "__reduce__",
@@ -75,6 +76,10 @@ class Findings:
         """The GPUs that the value's device objects name, by the object's id."""
         self.shards: list[Any] = []
         """The value's sharded tensors, in the order of pickling."""
+        self.left_out: dict[int, tuple[Any, Exception]] = {}
+        """By id, the parts that arrive as None, each with why it cannot be pickled."""
+        self.modules_and_optimizers: set[int] = set()
+        """The ids of the value's torch modules and optimizers."""
         self.has_bytecode = False
         self.runs_on_arrival = False
         """Whether rebuilding the value runs its own code, before the receiver can have assigned any global."""
@@ -117,8 +122,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._reducers = frameworks.reducers()
         self._by_type = frameworks.reducers_by_type()
         self._singletons = standard.singletons()
+        self._training_classes = (*graph.module_classes(), *graph.optimizer_classes()) if to_notebook else ()
+        self._kept_whole = graph.classes_named(*_KEPT_WHOLE) if self.way_back.leaves_out_parts else ()
         self.channels: list[Any] | None = None
         """If set, collects queues, pipes and shared values, which only multiprocessing's pickler can send."""
+        if self.way_back.referred:
+            self.persistent_id = _finder_in(self.way_back.referred)
 
     def dump(self, value: Any) -> None:
         with collection_paused(), nested.reduced_by(self._reduce_nested):
@@ -132,6 +141,25 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
+        if not self.way_back.leaves_out_parts or issubclass(kind, self._kept_whole):
+            return self._reduce(value)
+        try:
+            reduced = self._reduce(value)
+            if reduced is NotImplemented and not issubclass(kind, type | FunctionType):
+                # pickle would take these two ways next, where a failure can no longer be caught.
+                reduce = self.dispatch_table.get(kind)
+                reduced = reduce(value) if reduce else value.__reduce_ex__(5)
+        except RecursionError:
+            raise
+        except Exception as error:
+            self.findings.left_out[id(value)] = value, error.with_traceback(None)
+            return type(None), ()
+        return reduced
+
+    def _reduce(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, self._training_classes):
+            self.findings.modules_and_optimizers.add(id(value))
         if kind in self._by_type and (reduced := self._by_type[kind](value, self)) is not NotImplemented:
             return reduced
         if kind is FunctionType and value.__globals__ is self._namespace:
@@ -245,7 +273,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return None
         self.findings.annotations.update(dict.fromkeys(sources.annotations_of(source, name, line)))
         # Each cell has one `Source` object, so that the pickle holds its text once.
-        return self.findings.sources.setdefault(source.filename, source)
+        going = sources.without_data(source) if self.to_notebook else source
+        return self.findings.sources.setdefault(source.filename, going)
 
     def _reduce_function(self, function: FunctionType) -> Any:
         code = function.__code__
@@ -322,6 +351,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             None,
             rebuild.fill_class,
         )
+
+
+def _finder_in(referred: dict[int | str, int]) -> Any:
+    return lambda value: referred.get(value if type(value) is str else id(value))
 
 
 def lookup(owner: Any, qualified_name: str) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..common.private_names import relied_on
 from . import rebuild, stored_names
+from .header import WEIGHTS
 from .parcel import Parcel
 from .references import reachable
 from .stored_parcel import DamagedSave
@@ -53,14 +54,20 @@ def load(parcel: Parcel, bind: Callable[[str, Any], object]) -> dict[str, str]:
         unpickler = python_unpickler(io.BytesIO(stream), buffers=buffers)
         find_class, steps = unpickler.find_class, python_unpickler.dispatch
         unpickler.find_class = lambda *place: find_class(*stored_names.place_of_first_format(*place))
+        unpickler.persistent_load = parcel.referred.__getitem__
         unpickler.dispatch = {**steps, **{code[0]: tolerant(steps[code[0]], code) for code in _STEPS}}
         unpickler.load()
 
     def receive(name: str, value: Any) -> None:
-        if reason := next((broken[at][1] for at in reachable(value, _may_have_hole) if at in broken), None):
+        if name == WEIGHTS:
+            bind(name, {path: tensors for path, tensors in value.items() if not reason_in(tensors)})
+        elif reason := reason_in(value):
             problems[name] = f"it could not be rebuilt ({reason})"
         else:
             bind(name, value)
+
+    def reason_in(value: Any) -> str | None:
+        return next((broken[at][1] for at in reachable(value, _may_have_hole) if at in broken), None)
 
     # The unpickler in C cannot go on after an error.
     python_unpickler: Any = pickle._Unpickler

@@ -6,8 +6,10 @@ import ast
 import contextlib
 import functools
 import inspect
+import io
 import linecache
 import re
+import tokenize
 import warnings
 import zlib
 from collections.abc import Callable
@@ -104,6 +106,37 @@ def _definitions(text: str) -> dict[str, list[Definition]]:
             if isinstance(node, Definition):
                 by_name.setdefault(node.name, []).append(node)
     return by_name
+
+
+@functools.lru_cache(maxsize=256)
+def without_data(source: Source) -> Source:
+    """The cell with blanks in place of the texts and comments outside its functions, since it may be stored."""
+    kept: set[int] = set()
+    lines = source.text.split("\n")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source.text)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+                start = node.lineno if isinstance(node, ast.Lambda) else first_line(node)
+                kept.update(range(start, (node.end_lineno or start) + 1))
+        tokens = list(tokenize.generate_tokens(io.StringIO(source.text).readline))
+    except (SyntaxError, tokenize.TokenError):
+        return source
+    for token in tokens:
+        (first, start), (last, end), kind = token.start, token.end, tokenize.tok_name[token.type]
+        if first in kept or kind not in ("STRING", "COMMENT", "FSTRING_MIDDLE", "TSTRING_MIDDLE"):
+            continue
+        lines[first - 1 : last] = _blanked(lines[first - 1][:start], kind, last - first, lines[last - 1][end:], end)
+    return source._replace(text="\n".join(lines))
+
+
+def _blanked(before: str, kind: str, more_lines: int, after: str, end: int) -> list[str]:
+    """The lines of a token, with nothing in it. What follows the token keeps its column, which is `end`."""
+    quote = "" if kind != "STRING" else '"""' if more_lines else '"'
+    if not more_lines:
+        return [f"{before}{quote}".ljust(end - len(quote)) + quote + after]
+    return [before + quote, *[""] * (more_lines - 1), quote.rjust(end) + after]
 
 
 def first_line(node: Definition) -> int:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+import zlib
 from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
 from ..common import notices
 from . import rebuild, sources
+from .header import Header
 from .pickler import Findings, lookup
 from .references import SCALARS
 from .scan import TransferError
@@ -16,33 +18,52 @@ from .scan import TransferError
 PYTHON = "{}.{}".format(*sys.version_info)
 
 
-def describe(findings: Iterable[Findings]) -> dict[str, Any]:
-    """The entries of a parcel's header that describe its code: the Python version and the classes."""
+def describe(header: Header, findings: Iterable[Findings]) -> Header:
+    """Adds the Python version and the classes. Definitions and constants may hold secrets, so they go as digests."""
     findings = list(findings)
-    classes = {cls for one in findings for cls in one.classes}
-    return {
-        "python": PYTHON if any(one.has_bytecode for one in findings) else None,
-        "classes": {rebuild.tokens[cls]: (cls.__qualname__, sources.definition_of(cls)) for cls in classes},
-        "constants": {rebuild.tokens[cls]: _constants_of(cls) for cls in classes},
-    }
+    classes = {cls for found in findings for cls in found.classes}
+    return header._replace(
+        python=PYTHON if any(found.has_bytecode for found in findings) else None,
+        classes={rebuild.tokens[cls]: (cls.__qualname__, _digest_of_definition(cls)) for cls in classes},
+        constants={
+            rebuild.tokens[cls]: {name: _digest_of(text) for name, text in _constants_of(cls).items()}
+            for cls in classes
+        },
+        has_digests_of_code=True,
+    )
 
 
-def prepare_for(header: dict[str, Any]) -> None:
+def prepare_for(header: Header) -> None:
     """A class that the notebook defines in the same words stands for the stored one, so that `isinstance` holds."""
-    if header.get("python") not in (None, PYTHON):
-        raise TransferError(f"its results hold code for Python {header['python']}, and this kernel runs {PYTHON}")
-    for token, (name, definition) in header.get("classes", {}).items():
-        if header.get("is_for_its_notebook") and token in rebuild.classes:
+    if header.python not in (None, PYTHON):
+        raise TransferError(f"its results hold code for Python {header.python}, and this kernel runs {PYTHON}")
+    as_digest = str if header.has_digests_of_code else _digest_of
+    for token, (name, definition) in header.classes.items():
+        if header.is_for_its_notebook and token in rebuild.classes:
             continue
         own = lookup(sys.modules["__main__"], name)
-        if definition and isinstance(own, type) and sources.definition_of(own) == definition:
+        if definition and isinstance(own, type) and _digest_of_definition(own) == as_digest(definition):
             rebuild.stand_for(own, token)
-            stored = header.get("constants", {}).get(token, {})
-            if changed := [part for part, text in _constants_of(own).items() if stored.get(part, text) != text]:
+            stored = header.constants.get(token, {})
+            changed = [
+                part
+                for part, text in _constants_of(own).items()
+                if part in stored and as_digest(stored[part]) != _digest_of(text)
+            ]
+            if changed:
                 notices.say(
                     f"results of the class `{name}` have the notebook's {notices.quoted(changed)} here, not the job's; "
                     f"for those, run `del {name}` and fetch the results again"
                 )
+
+
+def _digest_of_definition(cls: type) -> str | None:
+    definition = sources.definition_of(cls)
+    return definition and _digest_of(definition)
+
+
+def _digest_of(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
 def _constants_of(cls: type) -> dict[str, str]:

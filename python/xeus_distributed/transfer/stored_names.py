@@ -37,6 +37,7 @@ _TABLE = (
     ("rank.display", "rank.front_end.display", "clear_output display publish_display_data"),
     ("rebuild", "transfer.rebuild", "blank fill_attributes fill_cell fill_class make_cell make_class make_function"),
     ("rebuild", "transfer.rebuild", "make_library_function make_skeleton own_class same"),
+    ("referred", "transfer.referred", "Absent"),
     ("reporting", "reporting", "report"),
     ("sources", "transfer.sources", "Source"),
     ("stand_in", "transfer.stand_in", "StandIn"),

@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import _core
 from . import parcel
+from .header import Header
 from .pickler import Pickler
 from .regions import LARGE, Later
 from .scan import TransferError
@@ -43,7 +44,7 @@ class _Stream:
 def write(
     put: Callable[[Any], str],
     values: Mapping[str, Any],
-    header: dict[str, Any],
+    header: Header,
     make_pickler: Callable[..., Pickler],
     extras: Sequence[Later],
 ) -> str:
@@ -52,7 +53,7 @@ def write(
     buffers = parcel.dump(values, stream, make_pickler, _LEAST_BLOB)
     stream.flush()
     blobs = [[put(one.fetch()) for one in group] for group in (buffers, extras)]
-    return put(pickle.dumps((stream.blobs, *blobs, list(values), {**header, "has_stored_names": True})))
+    return put(pickle.dumps((stream.blobs, *blobs, list(values), header._replace(has_stored_names=True).as_stored())))
 
 
 class DamagedSave(TransferError):
@@ -62,8 +63,8 @@ class DamagedSave(TransferError):
 class StoredParcel(parcel.Parcel):
     def __init__(self, saves: _core.SaveFolder, index: str) -> None:
         self._saves = saves
-        self._stream, self._buffers, self._extras, self.names, self.header = pickle.loads(self._read(index))
-        self.siblings = []
+        self._stream, self._buffers, self._extras, names, header = pickle.loads(self._read(index))
+        self._describe(names, header)
 
     def contents(self) -> tuple[Any, list[Any]]:
         return b"".join(map(self._read, self._stream)), list(map(self._read, self._buffers))

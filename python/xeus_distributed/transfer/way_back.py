@@ -12,7 +12,12 @@ class WayBack:
         self.outlives_notebook = outlives_notebook
         """Whether the globals that the notebook's own code reads go too."""
         self.drops_gradients = False
-        self.drops_frozen = False
+        self.absent_weights: dict[int, int] = {}
+        """By a frozen parameter's id: the digest that goes in its place."""
+        self.leaves_out_parts = False
+        """Whether a part that cannot be pickled arrives as None, unless it is a model, an optimizer or a tensor."""
+        self.referred: dict[int | str, int] = {}
+        """By a large value's id, or by a text: the number of the reference that goes in its place."""
         self.has_lost_gpu = False
         """Whether the GPU has failed, so that no value with a part there can go."""
         self.lent: dict[int, int] = {}

@@ -88,6 +88,7 @@ void autosaves::end_round(const std::vector<int>& training, time_point now)
     }
     m_request = 0;
     m_vote.reset();
-    m_due_at = now + std::max(interval(), least_work_for_a_pause * m_longest_pause);
+    m_due_at =
+        m_cell.request.options.autosave ? now + std::max(interval(), least_work_for_a_pause * m_longest_pause) : never;
 }
 } // namespace xdist

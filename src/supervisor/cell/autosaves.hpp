@@ -13,6 +13,8 @@ public:
     explicit autosaves(cell_context& cell) : m_cell(cell) {}
 
     void on_first_step(time_point now);
+    /// Begins a round now, unless one is under way.
+    void hurry(time_point now) { m_due_at = m_request == 0 ? now : m_due_at; }
     void take(int process, const from_rank::steps_made& answer);
     void take(int process, const from_rank::autosaved& report);
     void tick(const std::vector<task>& ranks, time_point now);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "catalogue/catalogue.hpp"
+
 namespace xdist
 {
 result_share share_of(const cell_options& options, int rank, int ranks)
@@ -21,10 +23,9 @@ void result_set::keep_longest_attempt()
 {
     if (!m_parcels.empty())
     {
-        // An attempt in which a rank finished counts as longer than any other.
-        const int longest =
-            std::ranges::max(m_parcels, {}, [](const parcel& one) { return std::pair(!one.is_save, one.seconds); })
-                .attempt;
+        entries described;
+        std::ranges::transform(m_parcels, std::back_inserter(described), &parcel::described);
+        const int longest = longest_attempt(described);
         std::erase_if(m_parcels, [&](const parcel& one) { return one.attempt != longest; });
     }
 }

@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "catalogue/entry.hpp"
 #include "options/cell_options.hpp"
 #include "platform/shared_memory.hpp"
 
@@ -34,6 +35,8 @@ struct parcel
     /// How long the rank had worked on the cell.
     double seconds = 0;
     std::shared_ptr<mapping> data;
+    /// The rank's own account of the values. It is empty for a parcel that was read from a stored outcome.
+    entry described{};
 };
 
 /// Owns every parcel of a cell, from the moment that a rank announces a parcel until the notebook or the store has it.

@@ -43,6 +43,8 @@ struct task : task_status
     bool is_blocked = false;
     result_share share;
     bool has_delivered = false;
+    /// A digest of what the rank trained of the pulled names, or empty.
+    std::string weights;
     /// The parcels that the rank has announced and that are on their way, by the request that fetches each parcel.
     std::map<int, from_rank::packed> fetches;
 

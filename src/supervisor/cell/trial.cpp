@@ -159,10 +159,12 @@ void trial::take_steps(task& one, const from_rank::message& report, time_point n
             one.trains_with_peers = news.has_peers;
             m_autosaves.on_first_step(now);
         },
+        [&](const from_rank::save_soon& /*news*/) { m_autosaves.hurry(now); },
         [&](const from_rank::steps_made& answer)
         { m_landing ? m_landing->take(one.process, answer) : m_autosaves.take(one.process, answer); },
         [&](const from_rank::landed& /*news*/) { m_landing ? m_landing->on_landed(one.process) : void(); },
-        [&](const from_rank::autosaved& news) { m_autosaves.take(one.process, news); }, [](const auto& /*other*/) {}};
+        [&](const from_rank::autosaved& news) { m_autosaves.take(one.process, news); },
+        [](const auto& /*other*/) {}};
     std::visit(act_on, report);
 }
 
@@ -201,6 +203,7 @@ void trial::take(task& one, const from_rank::finished& report, time_point now)
     one.stage = task::progress::reported;
     one.hosts_store = report.hosts_store;
     one.has_spare = report.has_spare;
+    one.weights = report.weights.empty() ? one.weights : report.weights;
     one.abort_collectives_at = now + 1s;
     one.response = std::min(one.response, task::stop_response::asked);
     one.notes = report.notes;
@@ -230,13 +233,17 @@ void trial::on_arrival(task& sender, data_transfer::arrival arrived, time_point 
                                               .text = arrived.data ? std::nullopt : std::optional(arrived.problem)});
     if (arrived.data)
     {
+        auto described = announced.described.empty() ? entry() : entry_in(announced.described);
+        described.attempt = m_cell.attempt;
         sender.has_delivered = sender.has_delivered || !announced.is_save;
+        sender.weights = announced.is_save ? sender.weights : described.weights;
         m_cell.results.add({.is_save = announced.is_save,
                             .attempt = m_cell.attempt,
                             .task = shown_index(sender),
                             .member = shown_member(sender),
                             .seconds = sender.seconds(now),
-                            .data = std::move(arrived.data)});
+                            .data = std::move(arrived.data),
+                            .described = std::move(described)});
     }
     else if (announced.is_save)
     {
@@ -363,7 +370,8 @@ void trial::tick(time_point now)
     m_cell.rules.release(m_cell.number, m_ranks, m_cell.job.processes, m_stop.has_value(), now);
 }
 
-/// A rank that has finished keeps its own copy of the pulled names, in case the rank that owes them never delivers.
+/// A rank that has finished keeps its own copy of the pulled names, in case the rank that owes them never delivers,
+/// or has trained other weights.
 void trial::settle_spares(time_point now)
 {
     if (std::ranges::none_of(m_ranks, &task::has_spare))
@@ -373,9 +381,12 @@ void trial::settle_spares(time_point now)
     const bool is_owed = std::ranges::any_of(
         m_ranks, [&](const task& one)
         { return (one.share.pulled || (one.share.gathered && m_cell.shows_trials())) && !one.has_delivered; });
+    const auto owner = std::ranges::find_if(m_ranks, [](const task& one) { return one.share.pulled; });
     for (auto& one : m_ranks)
     {
-        if (one.has_spare && is_owed && m_stop)
+        const bool has_other_part =
+            owner != m_ranks.end() && !one.weights.empty() && !owner->weights.empty() && one.weights != owner->weights;
+        if (one.has_spare && (is_owed ? m_stop.has_value() : has_other_part))
         {
             m_cell.job.processes.tell({one.process}, to_rank::save{.cell = m_cell.number});
             note_saving(one, true, now);

@@ -33,6 +33,21 @@ bool weights_differ(const sums_by_rank& copies)
     return false;
 }
 
+/// Whether some rank trained a parameter that the pulled copy has untrained.
+bool lacks_trained_parts(const sums_by_rank& copies)
+{
+    const auto& pulled = copies.begin()->second;
+    for (std::size_t index = 0; index < pulled.size(); ++index)
+    {
+        const auto is_trained = [&](const auto& copy) { return is_changed(copy.second, index); };
+        if (!is_changed(pulled, index) && std::ranges::any_of(copies, is_trained))
+        {
+            return true;
+        }
+    }
+    return false;
+}
+
 bool data_differ(const sums_by_rank& copies)
 {
     const auto& pulled = copies.begin()->second;
@@ -46,6 +61,12 @@ std::optional<std::string> replica_check::add(const from_rank::replica& copy, in
     auto& copies = m_sums[{copy.name, copy.layout}];
     copies[rank] = doubles_in(copy.sums.view());
     const bool is_model = !copy.layout.empty();
+    if (copies.size() == ranks && is_model && lacks_trained_parts(copies))
+    {
+        return fmt::format("the ranks trained different parts of `{}`, and pull= brings rank 0's copy, which lacks the "
+                           "others. For every rank's, write gather={}",
+                           copy.name, copy.name);
+    }
     if (copies.size() != ranks || !(is_model ? weights_differ(copies) : data_differ(copies)))
     {
         return std::nullopt;

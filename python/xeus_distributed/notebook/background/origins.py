@@ -9,22 +9,23 @@ from typing import Any
 
 from ...common.installed import users_files
 from ...common.kinds import instance_of, is_model_or_optimizer, stage_of
+from ...transfer.header import Header
 from ...transfer.references import reachable
 
 _OBJECTS_PER_VALUE = 100_000
 
 
-def describe(sent: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any]:
+def describe(sent: Mapping[str, Any], values: Mapping[str, Any]) -> Header:
     """Describes the sent values for the parcel's header. `values` are all of the notebook's variables."""
     data = {name: value for name, value in sent.items() if stage_of(value) == 3}
     modules = {name: vars(sys.modules[name]) for name in users_files()} if data else {}
     in_modules = {id(value): (module, name) for module, names in modules.items() for name, value in list(names.items())}
     trained = {name: _marks_of(value) for name, value in values.items() if is_model_or_optimizer(value)}
     held = {name: _parts_of(value) for name, value in sent.items()} if trained else {}
-    return {
-        "in_modules": {name: in_modules[id(value)] for name, value in data.items() if id(value) in in_modules},
-        "holds": {name: [one for one in trained if not parts.isdisjoint(trained[one])] for name, parts in held.items()},
-    }
+    return Header(
+        in_modules={name: in_modules[id(value)] for name, value in data.items() if id(value) in in_modules},
+        holds={name: [one for one in trained if not parts.isdisjoint(trained[one])] for name, parts in held.items()},
+    )
 
 
 def _marks_of(value: Any) -> set[int]:

@@ -15,6 +15,7 @@ from ...common.cell_format import MERGES, Description, GroupNotes, Notes
 from ...errors import RankError
 from ...transfer import references, scan, sent_objects
 from ...transfer.garbage import collection_paused
+from ...transfer.header import Header
 from ..cell import Cell
 from ..environment import Surroundings
 from ..results.unbound import Unbound
@@ -137,7 +138,7 @@ class GroupCell(Cell):
             collected,
         )
         data = self._write(
-            selection, {**values, sent_objects.NAME: last}, {"has_known_containers": has_containers}, make_pickler
+            selection, {**values, sent_objects.NAME: last}, Header(has_known_containers=has_containers), make_pickler
         )
         self._newly_sent = [
             (references.to(value), (self._serial, position)) for position, value in enumerate(collected)

@@ -2,69 +2,105 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import json
 
+from ... import _core
 from ...common import notices
-from .saved_copies import Copy
+from .contents import Contents, Offer
 from .unbound import Unbound
 
 _COMMAND = "%distributed recover"
+_NAMED = 12
 
 
-def on_replaced(copies: list[Copy], pushed: list[str]) -> list[str]:
-    unasked = [name for name in _names_in(copies) if name not in pushed]
+def on_replaced(contents: Contents, pushed: list[str]) -> list[str]:
+    entries = [entry for entry in contents.entries if entry.kind == _core.Kind.REPLACED]
+    unasked = [name for name in _names_in(entries) if name not in pushed]
     saved = f"the ranks had changed {notices.quoted(unasked)}, and their copy is saved: {_COMMAND} {' '.join(unasked)}"
-    return [*([saved] if unasked else []), *_problems_of(copies)]
+    return [*([saved] if unasked else []), *_remarks_of(entries, _names_in(entries))]
 
 
-def on_the_rest(unbound: Unbound, handed_over: list[Copy]) -> list[str]:
-    """`handed_over` are the copies that the ranks told of. Others may be on the disk alone."""
+def on_the_rest(unbound: Unbound, contents: Contents) -> list[str]:
     outcome, run = unbound.outcome, unbound.run
-    has_failed = outcome.error is not None or (bool(handed_over) and not run.bound and _has_results(unbound))
-    copies = handed_over or [one for one in run.copies() if one.reason != "replaced" and has_failed]
-    last = max((one.attempt for one in copies), default=0)
-    copies = sorted((one for one in copies if one.attempt == last), key=lambda one: (bool(one.round), -one.round))
-    lines = _problems_of(copies)
-    if has_failed and run.job is not None and any(Path(run.job.folder, "maps").glob("*/*.batches")):
-        if outcome.error is None or "resume=True" not in outcome.error.headline:
-            lines.append("The batches that map finished are kept. To take them over, call it with resume=True.")
-        has_failed = False
-    if not (names := _names_in(copies)):
-        if outcome.was_cut_off and outcome.had_work_to_lose and run.unfetched_nodes():
-            return [*lines, f"Ranks that still live save on their own machines. To fetch that, run: {_COMMAND}"]
-        return [*lines, "Nothing was saved."] if has_failed and outcome.had_work_to_lose and not run.bound else lines
-    described = ", ".join(_describe(name, copies) for name in names)
-    step = f" at step {copies[0].step}" if copies[0].step and not run.notes["trials"] else ""
-    if outcome.error is None and all(one.reason == "finished" for one in copies):
-        return [*lines, f"nothing pulled what the cell trained, so the ranks saved {described}{step}: {_COMMAND}"]
-    if copies[0].round:
-        return [*lines, f"The last autosave has {described}{step}. To bind that, run: {_COMMAND}"]
-    who = (
-        "The unfinished trials"
-        if run.notes["trials"]
-        else "The ranks"
-        if run.bound
-        else "Nothing was bound, but the ranks"
-    )
-    return [*lines, f"{who} saved {described}{step}. To bind what they saved, run: {_COMMAND}"]
+    offer = contents.offer()
+    entries = [entry for entry in contents.entries if entry.kind != _core.Kind.REPLACED and not entry.is_outdated]
+    if offer is not None and (offer.lead.entry.kind == _core.Kind.REPLACED or _is_superseded(offer, unbound)):
+        offer = None
+    last_attempt = max((entry.attempt for entry in entries), default=0)
+    latest = [entry for entry in entries if entry.attempt == last_attempt and not entry.round]
+    lines = _remarks_of([offer.lead.entry, *latest] if offer else latest, offer.names if offer else [])
+    if outcome.error is not None and contents.has_batches() and "resume=True" not in outcome.error.headline:
+        lines.append("The batches that map finished are kept. To take them over, call it with resume=True.")
+    if offer is not None:
+        return [*lines, *_on_offer(offer, unbound, contents)]
+    if outcome.was_cut_off and outcome.had_work_to_lose and run.unfetched_nodes():
+        return [*lines, f"Ranks that still live save on their own machines. To fetch that, run: {_COMMAND}"]
+    if outcome.error is None or not outcome.had_work_to_lose or run.bound or contents.has_batches():
+        return [*lines, *on_unsaved(unbound)]
+    if any(entry.is_sharded for entry in entries):
+        return [*lines, "Nothing can be recovered, since no step has every rank's shard."]
+    return [*lines, "Nothing was saved."]
 
 
-def _has_results(unbound: Unbound) -> bool:
-    return bool(unbound.options.pull or unbound.options.gather)
+def on_unsaved(unbound: Unbound) -> list[str]:
+    notes = (json.loads(task.notes or b"{}") for task in unbound.outcome.tasks)
+    names = list(dict.fromkeys(name for of_rank in notes for name in of_rank.get("unsaved", ())))
+    line = f"the cell trained {listed(names)} and did not pull it. The training took under 10 s, so nothing was saved"
+    return [line] if names else []
 
 
-def _names_in(copies: list[Copy]) -> list[str]:
-    return list(dict.fromkeys(name for copy in copies for name in copy.names))
+def listed(names: list[str]) -> str:
+    return notices.quoted(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
 
 
-def _describe(name: str, copies: list[Copy]) -> str:
-    header = next(one.header for one in copies if name in one.names)
-    path = header.get("paths", {}).get(name, name)
-    shown = path if path.endswith(f".{name}") and path.count(".") == 1 else name
-    return f"`{shown}` (its state dict)" if name in header.get("state_dicts", ()) else f"`{shown}`"
+def _is_superseded(offer: Offer, unbound: Unbound) -> bool:
+    """What an attempt before a restart saved is not worth a line once the cell has succeeded."""
+    return unbound.outcome.error is None and offer.lead.entry.attempt < unbound.run.last_attempt
 
 
-def _problems_of(copies: list[Copy]) -> list[str]:
-    saved = _names_in(copies)
-    problems = {name: why for copy in copies for name, why in copy.header.get("problems", {}).items()}
-    return [f"`{name}` was not saved ({why})" for name, why in problems.items() if name not in saved]
+def _on_offer(offer: Offer, unbound: Unbound, contents: Contents) -> list[str]:
+    run, entry = unbound.run, offer.lead.entry
+    step = f" at step {entry.step}" if entry.step and not run.notes["trials"] else ""
+    names = [name for name in offer.names if contents.ways(name)[0].entry.kind != _core.Kind.REPLACED]
+    others = "" if run.notes["trials"] else _on_other_parts(offer.lead.other_parts)
+    if unbound.outcome.error is None and run.bound:
+        return _on_what_the_pull_lacks(names, step, unbound, contents)
+    if unbound.outcome.error is None and entry.kind in (_core.Kind.UNPULLED, _core.Kind.RELEASED):
+        return [f"nothing pulled what the cell trained, so the ranks saved {listed(names)}{step}: {_COMMAND}{others}"]
+    if entry.round:
+        return [f"The last autosave has {listed(names)}{step}. To bind that, run: {_COMMAND}{others}"]
+    who = "The ranks" if run.bound else "Nothing was bound, but the ranks"
+    who = "The unfinished trials" if run.notes["trials"] else who
+    return [f"{who} saved {listed(names)}{step}. To bind what they saved, run: {_COMMAND}{others}"]
+
+
+def _on_other_parts(ranks: list[int]) -> str:
+    return f"  # rank {ranks[0]} trained other weights, which rank={ranks[0]} binds" if ranks else ""
+
+
+def _on_what_the_pull_lacks(names: list[str], step: str, unbound: Unbound, contents: Contents) -> list[str]:
+    run, lines = unbound.run, []
+    for name in (name for name in names if name in run.bound and not run.is_list(name)):
+        for way in contents.ways(name, with_everything=True):
+            if run.has_bound(way.entry) and way.other_parts:
+                rank = way.other_parts[0]
+                lines.append(
+                    f"the pulled `{name}` is rank {way.entry.task}'s, and lacks what rank {rank} trained. "
+                    f"That is saved: {_COMMAND} {name} rank={rank}"
+                )
+    if unpulled := [name for name in names if name not in run.bound and contents.is_trained(name)]:
+        command = _COMMAND if len(unpulled) > _NAMED else f"{_COMMAND} {' '.join(unpulled)}"
+        saved = f"nothing pulled what the cell trained, so the ranks saved {listed(unpulled)}{step}: {command}"
+        lines += [] if lines else [saved]
+    return lines[:1]
+
+
+def _names_in(entries: list[_core.Entry]) -> list[str]:
+    return list(dict.fromkeys(name for entry in entries for name in entry.names))
+
+
+def _remarks_of(entries: list[_core.Entry], saved: list[str]) -> list[str]:
+    """One rank may have saved what another could not."""
+    moot = tuple(f"`{name}` was not saved" for name in saved)
+    remarks = dict.fromkeys(remark for entry in entries for remark in entry.remarks)
+    return [remark for remark in remarks if not remark.startswith(moot)]

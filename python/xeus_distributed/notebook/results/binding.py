@@ -11,6 +11,7 @@ from ...common import notices
 from ...errors import RankError, error_of
 from ...transfer import carried_modules, fingerprints, parcel, salvage, stored_code
 from ...transfer.garbage import collection_paused
+from ...transfer.referred import Absent
 from ...transfer.scan import TransferError
 from ...transfer.stored_parcel import DamagedSave
 from .unbound import Unbound
@@ -50,7 +51,7 @@ class Binder:
             for index in range(len(unbound.outcome.tasks)):
                 values: dict[str, Any] = {}
                 if index in results and index not in errors:
-                    linked += results[index].header["linked"]
+                    linked += results[index].header.linked
                     wanted = {*options.pull, *options.gather, *linked}
                     try:
                         values = self._load(results[index], wanted, before, results[index].load)
@@ -106,12 +107,14 @@ class Binder:
     def _load(self, sent: parcel.Parcel, wanted: set[str], before: dict[str, Any], load: Loader) -> dict[str, Any]:
         values = {}
         replaceable = self.replaceable()
-        clashes = {name for name in sent.header["clashes"] if name not in before and self._is_users(name)}
+        clashes = {name for name in sent.header.clashes if name not in before and self._is_users(name)}
         unbound = {}
 
         def receive(name: str, value: Any) -> None:
             if name in wanted:
                 values[name] = value
+            elif type(value) is Absent:
+                clashes.discard(name)
             elif name not in before and (name not in self._namespace or name in replaceable):
                 # A helper is bound at once, since rebuilding the next value may run code that reads it.
                 before[name] = self._namespace.get(name, _ABSENT)
@@ -120,8 +123,8 @@ class Binder:
                 unbound[name] = value
 
         stored_code.prepare_for(sent.header)
-        with carried_modules.provided(sent.header.get("modules", {}), self._new_folder):
-            for module in sent.header["imports"]:
+        with carried_modules.provided(sent.header.modules, self._new_folder):
+            for module in sent.header.imports:
                 # An import that only works in a rank costs just the values that need it, which are named next.
                 with contextlib.suppress(Exception, SystemExit):
                     importlib.import_module(module)

@@ -31,7 +31,7 @@ def take(unbound: Unbound, recovery: Recovery, bind: Bind, advice: str = "") -> 
     if unbound.options.profile and outcome.tasks:
         from . import profiles
 
-        profiles.write(unbound.options, unbound.saves("profile"))
+        profiles.write(unbound.options, unbound.profiles())
     if error is None:
         for line in lines:
             notices.say(line)

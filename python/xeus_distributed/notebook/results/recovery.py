@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
 
 from ... import _core
 from ...common import notices
+from ...common.free_names import RECOVERED
 from ...common.stores import wait_for_saves
+from ...transfer import references
+from ..user_names import UserNames
 from . import advice
 from .binding import Binder
+from .contents import Contents
 from .kept_run import KeptRun, notes_of
-from .restoring import Restoring
+from .restoring import Destination, Restoring, Wish
 from .unbound import Unbound
 
 _RUNS_IN_MEMORY = 20
+_MOST_COMPARED = 5
+_Read = tuple[KeptRun, Contents]
 
 
 class _Request(NamedTuple):
@@ -30,8 +38,13 @@ class _Request(NamedTuple):
 
 
 class Recovery:
-    def __init__(self, namespace: dict[str, Any], binder: Binder, store: Callable[[], _core.JobStore]) -> None:
-        self._namespace, self._binder, self._store = namespace, binder, store
+    """Keeps what this kernel's cells have left unbound, and chooses the run that each name is recovered from."""
+
+    def __init__(self, shell: Any, binder: Binder, store: Callable[[], _core.JobStore]) -> None:
+        self._shell, self._binder, self._store = shell, binder, store
+        self._recovered: dict[str, tuple[str, references.Reference]] = {}
+        self._bound_at: dict[str, float] = {}
+        """When a cell or `recover` last bound each name."""
         self._unsettled: list[Unbound] = []
         self._runs: dict[str, KeptRun] = {}
         """By id, those that this kernel has run, attached to or recovered from. The latest is last."""
@@ -49,23 +62,23 @@ class Recovery:
         """Keeps what has not been bound. Returns the lines that say so."""
         run, outcome = unbound.run, unbound.outcome
         run.task_count = len(outcome.tasks)
-        copies = unbound.keep_the_rest()
+        unbound.keep_the_rest()
         self._unsettled = [one for one in self._unsettled if one is not unbound]
-        if not outcome.tasks or (run.job is None and not copies):
+        self._bound_at.update(dict.fromkeys(run.bound, time.time()))
+        if not outcome.tasks or (run.job is None and not run.in_memory):
             has_lost_work = outcome.error is not None and outcome.had_work_to_lose and not run.bound
-            return ["Nothing was saved."] if has_lost_work else []
-        for line in advice.on_replaced([one for one in copies if one.reason == "replaced"], unbound.options.push):
+            return ["Nothing was saved."] if has_lost_work else advice.on_unsaved(unbound)
+        contents = run.contents()
+        for line in advice.on_replaced(contents, unbound.options.push):
             notices.say(line)
-        lines = advice.on_the_rest(unbound, [one for one in copies if one.reason != "replaced"])
-        if run.names() or (outcome.was_cut_off and run.unfetched_nodes()):
+        lines = advice.on_the_rest(unbound, contents)
+        if contents.names() or (outcome.was_cut_off and run.unfetched_nodes()):
             self._remember(run)
-            lines += self._on_longer_runs(run)
+            lines += self._on_earlier_runs(run, contents)
         else:
             self._bound.add(run.notes["id"])
-        if outcome.is_whole and not outcome.was_cut_off:
-            run.mark_if_collected()
         # Looking through the store takes a moment, so runs that added little to it seldom do.
-        is_small = not copies and not run.bound and max(one.duration for one in outcome.tasks) < 10
+        is_small = not run.in_memory and not run.bound and max(one.duration for one in outcome.tasks) < 10
         if unbound.store is not None and run.job is not None and (not is_small or run.notes["id"].endswith("0")):
             _core.keep_within_budget(unbound.store)
         return lines
@@ -82,14 +95,32 @@ class Recovery:
         for name in on_disk[:-_RUNS_IN_MEMORY]:
             del self._runs[name]
 
-    def _on_longer_runs(self, run: KeptRun) -> list[str]:
-        found = ((name, _earlier(name, list(reversed(self._runs.values())))) for name in run.names())
-        return [
-            f"The `{name}` from {one[0].label}{' before a restart' * (one[0] is run)} is kept too: "
-            f"%distributed recover --earlier {name}"
-            for name, one in found
-            if one is not None
-        ]
+    def _on_earlier_runs(self, run: KeptRun, contents: Contents) -> list[str]:
+        runs = [(other, contents if other is run else other.contents()) for other in reversed(self._runs.values())]
+        lines = []
+        for name in contents.names()[:_MOST_COMPARED]:
+            if (trained := self._trained_earlier(name, contents, runs[1:])) is not None:
+                lines.append(
+                    f"This cell did not train `{name}`, so recover takes it from {trained[0].label}, "
+                    f"at step {trained[1].ways(name)[0].entry.step}."
+                )
+            elif (longer := _earlier(name, runs)) is not None:
+                lines.append(
+                    f"The `{name}` from {longer[0].label}{' before a restart' * (longer[0] is run)} is kept too: "
+                    f"%distributed recover --earlier {name}"
+                )
+        return lines
+
+    def _trained_earlier(self, name: str, latest: Contents, earlier: Iterable[_Read]) -> _Read | None:
+        """The run to take a name from that the latest run did not train, unless the notebook has bound it since."""
+        if latest.is_trained(name) or latest.ways(name)[0].entry.kind == _core.Kind.REPLACED:
+            return None
+        for run, contents in earlier:
+            if run.started_at < self._bound_at.get(name, 0):
+                return None
+            if name in contents.names() and contents.is_trained(name):
+                return run, contents
+        return None
 
     def _settle_all(self) -> None:
         for unbound in list(self._unsettled):
@@ -97,18 +128,18 @@ class Recovery:
 
     def has(self, name: str) -> bool:
         self._settle_all()
-        return any(name in run.names() for run in self._runs.values())
+        return any(name in run.contents().names() for run in self._runs.values())
 
     def describe(self) -> str:
         self._settle_all()
-        names = dict.fromkeys(name for run in self._runs.values() for name in run.names())
+        names = dict.fromkeys(name for run in self._runs.values() for name in run.contents().names())
         return f"Saved for %distributed recover: {', '.join(names)}\n" if names else ""
 
     def _candidates(self) -> Iterator[KeptRun]:
         """The latest first. The store is read only if this kernel's own runs do not have what is wanted."""
         for run_id, run in list(self._runs.items()):
             # A job whose name was used again is found anew, under its number.
-            if run.job is not None and run.job.was_deleted() and not any(one.opener for one in run.in_memory):
+            if run.job is not None and run.job.was_deleted() and not any(held for _, held in run.in_memory.values()):
                 del self._runs[run_id]
         yield from reversed(list(self._runs.values()))
         found = []
@@ -120,8 +151,8 @@ class Recovery:
                     is_new = notes["id"] not in self._runs and notes["id"] not in self._bound
                     if is_new and notes["folder"] == os.getcwd() and not job.is_running():
                         found.append((job.started_at(), notes, job))
-        for _, notes, job in sorted(found, key=lambda one: one[0], reverse=True):
-            run = KeptRun(notes, job)
+        for started_at, notes, job in sorted(found, key=lambda one: one[0], reverse=True):
+            run = KeptRun(notes, job, started_at=started_at)
             run.discarded = self._discarded.get(notes["id"], set())
             yield run
 
@@ -132,22 +163,28 @@ class Recovery:
         runs = iter([self._named(request.run)]) if request.run else self._candidates()
         if "--discard" in request.flags:
             return self._discard(list(runs), request.names)
-        wanted, seen = dict.fromkeys(request.names), list[KeptRun]()
+        wanted, seen = dict.fromkeys(request.names), list[_Read]()
+        with_everything = bool(request.run) or request.rank is not None
         for run in runs:
-            _complete(run, list(wanted), fetch)
-            seen.append(run)
-            has = run.names(with_autosaves=bool(request.run))
-            if (names := [name for name in wanted or has if name in has]) and "--earlier" not in request.flags:
-                self._restore(run, {name: run.attempts(name)[0][0] for name in names}, request)
-                if not (wanted := dict.fromkeys(name for name in wanted if name not in names)):
-                    return None
-            elif run.damage:
-                print(*run.damage, sep="\n")
-        known = list(dict.fromkeys(name for run in seen for name in run.names(with_autosaves=bool(request.run))))
+            _complete(run, [path.rpartition(".")[2] for path in wanted], fetch)
+            seen.append((run, contents := run.contents()))
+            offer = contents.offer(with_everything and bool(request.run or contents.names()))
+            if offer is None or "--earlier" in request.flags:
+                print(*contents.damage, sep="\n", end="\n" * bool(contents.damage))
+                continue
+            meant = {word: names for word in wanted if (names := _names_meant_by(word, contents, with_everything))}
+            if wanted and not meant:
+                continue
+            names = [name for names in meant.values() for name in names] if wanted else offer.names
+            self._restore_best(run, contents, names, request, not wanted)
+            if not (wanted := {word: None for word in wanted if word not in meant}):
+                return None
+        known = list(dict.fromkeys(name for _, contents in seen for name in contents.names(bool(request.run))))
         if "--earlier" in request.flags:
             longer = {name: one for name in wanted or known if (one := _earlier(name, seen)) is not None}
-            for name, (run, attempt) in longer.items():
-                self._restore(run, {name: attempt}, request, is_latest=False)
+            for run, attempt in dict.fromkeys(longer.values()):
+                names = [name for name in longer if longer[name] == (run, attempt)]
+                self._restore(run, names, Wish(attempt, request.rank, request.step), not wanted)
             if longer and longer.keys() >= wanted.keys():
                 return None
             raise UsageError(
@@ -170,26 +207,47 @@ class Recovery:
             run.discarded = set()
             return run
         job = self._store().open(name)
-        return KeptRun(notes_of(job), job)
+        return KeptRun(notes_of(job), job, started_at=job.started_at())
 
-    def _restore(self, run: KeptRun, attempts: dict[str, int], request: _Request, is_latest: bool = True) -> None:
-        if is_latest and run.notes["id"] not in self._runs:
-            self._remember(run)
-        for attempt in dict.fromkeys(attempts.values()):
-            names = [name for name in attempts if attempts[name] == attempt]
-            for line in Restoring(self._namespace, self._binder, run, attempt, request.rank, request.step).bind(names):
-                print(_core.printable(line))
+    def _restore_best(
+        self, run: KeptRun, contents: Contents, names: list[str], request: _Request, is_whole_save: bool
+    ) -> None:
+        """A run that trained nothing never hides one that did."""
+        wish = Wish(None, request.rank, request.step, bool(request.run) or request.rank is not None)
+        may_hide = not (wish.with_everything or request.step is not None)
+        may_hide &= not (is_whole_save and any(map(contents.is_trained, names)))
+        others = itertools.dropwhile(lambda other: other.notes["id"] != run.notes["id"], self._candidates())
+        untrained = [name for name in names if may_hide and contents.ways(name) and not contents.is_trained(name)]
+        earlier = [(other, other.contents()) for other in others][1:] if untrained else []
+        for name in untrained:
+            if name in names and (trained := self._trained_earlier(name, contents, earlier)) is not None:
+                offer = trained[1].offer()
+                taken = offer.names if is_whole_save and offer is not None else [name]
+                self._restore(trained[0], taken, wish, is_whole_save)
+                names = [other for other in names if other not in taken]
+        if names:
+            if run.notes["id"] not in self._runs:
+                self._remember(run)
+            self._restore(run, names, wish, is_whole_save)
+
+    def _restore(self, run: KeptRun, names: list[str], wish: Wish, is_whole_save: bool) -> None:
+        destination = Destination(self._shell.user_ns, UserNames(self._shell), self._binder, self._recovered)
+        for line in Restoring(destination, run, wish).bind(names, is_whole_save):
+            print(_core.printable(line))
+        self._bound_at.update(dict.fromkeys(names, time.time()))
 
     def _discard(self, runs: list[KeptRun], names: list[str]) -> None:
         """What is on the disk stays there, for `run=` and for other kernels."""
         for run in runs:
-            run.discarded.update(names or run.names(with_autosaves=True))
-            run.in_memory = [one for one in run.in_memory if not run.discarded.issuperset(one.names)]
+            run.discarded.update(names or run.contents().names(with_everything=True))
+            kept = run.in_memory.items()
+            run.in_memory = {key: held for key, held in kept if not run.discarded.issuperset(held[0].names)}
             run.free_memory()
             self._discarded[run.notes["id"]] = run.discarded
 
 
 def _read(words: list[str]) -> _Request:
+    words = list(itertools.takewhile(lambda word: not word.startswith("#"), words))
     flags = {word for word in words if word in ("--earlier", "--discard")}
     settings = dict(word.split("=", 1) for word in words if "=" in word)
     if unknown := settings.keys() - {"run", "rank", "step"} or [
@@ -202,18 +260,32 @@ def _read(words: list[str]) -> _Request:
         raise UsageError("recover needs a number after rank= and step=, and a run's name after run=")
     paths = (name for word in words if word not in flags and "=" not in word for name in word.split(",") if name)
     rank, step = (int(settings[name]) if name in settings else None for name in ("rank", "step"))
-    return _Request([path.rpartition(".")[2] for path in paths], settings.get("run", ""), rank, step, flags)
+    return _Request(list(paths), settings.get("run", ""), rank, step, flags)
 
 
-def _earlier(name: str, runs: list[KeptRun]) -> tuple[KeptRun, int] | None:
+def _names_meant_by(word: str, contents: Contents, with_everything: bool) -> list[str]:
+    """`trainer.model` is saved as `model` or inside `trainer`, and a function's `model` may be `recovered_model`."""
+    has = set(contents.names(with_everything)).union(*(entry.small_names for entry in contents.entries))
+    last, first = word.rpartition(".")[2], word.partition(".")[0]
+    if first != last and first in has:
+        return [first]
+    return [name for name in (last, RECOVERED + last) if name in has and contents.ways(name, with_everything)]
+
+
+def _earlier(name: str, runs: list[_Read]) -> tuple[KeptRun, int] | None:
     """The run and attempt with the longest work on that name, if that is much longer than the latest."""
-    found = [(seconds, run, attempt) for run in runs if name in run.names() for attempt, seconds in run.attempts(name)]
-    longer = [
-        one
-        for one in found[1:]
-        if one[0] > max(2 * found[0][0], 1) and (one[1] is found[0][1] or name not in one[1].recovered)
+    found = [
+        (seconds, run, attempt, any(name in entry.bound for entry in contents.entries))
+        for run, contents in runs
+        if name not in run.discarded
+        for attempt, seconds in contents.attempts(name).items()
     ]
-    return max(longer, key=lambda one: one[0])[1:] if longer else None
+    longer = [
+        (seconds, run, attempt)
+        for seconds, run, attempt, was_recovered in found[1:]
+        if seconds > max(2 * found[0][0], 1) and (run is found[0][1] or not was_recovered)
+    ]
+    return max(longer, key=lambda candidate: candidate[0])[1:] if longer else None
 
 
 def _complete(run: KeptRun, names: list[str], fetch: Callable[[KeptRun, str], None]) -> None:

@@ -1,145 +1,370 @@
-"""Binds the names of one kept run, each from the best copy that can be loaded."""
+"""Binds the names of one kept run, each from the best entry that can be loaded."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import importlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ...common.kinds import instance_of
+from ... import _core
+from ...common.free_names import RECOVERED, free_name
+from ...state import generators
+from ...transfer import paths, references, referred, weights
+from ...transfer.graph import Graph, module_classes
+from ...transfer.header import WEIGHTS, Header
 from ...transfer.loans import frozen
 from ...transfer.stored_parcel import DamagedSave
+from . import advice, consistency
 from .binding import Binder
-from .kept_run import KeptRun
-from .saved_copies import Copy
+from .contents import Way
+from .kept_run import KeptRun, Loaded
+
+
+class Wish(NamedTuple):
+    """Which of a run's entries may be used."""
+
+    attempt: int | None = None
+    rank: int | None = None
+    step: int | None = None
+    with_everything: bool = False
+
+
+class Destination(NamedTuple):
+    namespace: dict[str, Any]
+    variables: Mapping[str, Any]
+    """The user's own among the `namespace`, as they are at each use."""
+    binder: Binder
+    recovered: dict[str, tuple[str, references.Reference]]
+    """The functions' variables that `recover` has bound, each with its run's id."""
 
 
 class _Found(NamedTuple):
-    copy: Copy
-    peers: list[Copy]
+    way: Way
+    loaded: Loaded
+
+    @property
+    def header(self) -> Header:
+        return self.loaded.parcel.header
 
 
 class Restoring:
-    def __init__(
-        self, namespace: dict[str, Any], binder: Binder, run: KeptRun, attempt: int, rank: int | None, step: int | None
-    ) -> None:
-        self._namespace, self._binder, self._run, self._attempt, self._rank = namespace, binder, run, attempt, rank
-        self._step = step
-        self._problems: dict[Copy, dict[str, str]] = {}
-        self._damage = dict.fromkeys(run.damage)
+    """One `recover` from one run. It changes the notebook only once all the values have been loaded."""
 
-    def bind(self, names: list[str]) -> Iterator[str]:
-        """Yields a line for each name. What shares a model's tensors comes with it, from the same copy."""
-        pending, said = list(names), set[str]()
-        self._run.unload(names)
+    def __init__(self, destination: Destination, run: KeptRun, wish: Wish) -> None:
+        self._destination, self._run, self._wish = destination, run, wish
+        self._notebook = dict(destination.variables)
+        self._contents = run.contents()
+        self._problems: dict[str, dict[str, str]] = {}
+        """For each entry that this command has loaded: why some of its names could not be."""
+        self._damage = dict.fromkeys(self._contents.damage)
+        self._used: dict[str, _Found] = {}
+        self._values: dict[str, Any] = {}
+        self._recovered: dict[str, list[str]] = {}
+        self._unbound: set[str] = set()
+
+    def bind(self, names: list[str], is_whole_save: bool) -> list[str]:
+        """Returns the lines to show. What shares a name's tensors comes with it, and with a whole save all else too."""
+        self._unload(names)
+        found = self._find_with_ties(names)
+        lines = list(self._damage)
+        small = [name for name, ways in found.items() if ways and _is_small(name, next(iter(ways.values())))]
+        # Models come first, since an optimizer is bound only with its model.
+        order = sorted(found.keys() - small, key=lambda name: not self._holds_model(name, found[name]))
+        said = {name: self._bind(name, found[name]) for name in order}
+        lines += [said[name] for name in found if name in said]
+        first = next(iter(self._used.values()), None)
+        if is_whole_save and first is not None and self._values:
+            small += [name for name in first.way.entry.small_names if name not in found]
+            generators.move_on(first.header.generators, {}, {})
+        lines += self._bind_small(small)
+        lines += self._on_absent_values()
+        namespace = self._destination.namespace
+        replaced = {name: self._notebook[name] for name in self._values if name in self._notebook}
+        namespace.update(self._values)
+        self._run.note_bound(self._recovered)
+        return [*lines, *consistency.restore(replaced, self._values, self._notebook)]
+
+    def _unload(self, names: list[str]) -> None:
+        for entry_id, loaded in list(self._run.loaded.items()):
+            header = loaded.parcel.header
+            # A companion, such as an optimizer, is of no use apart from the model that was loaded with it.
+            if any(not _is_companion(name, loaded, header) for name in loaded.bound.intersection(names)):
+                self._run.unload(entry_id)
+        self._contents = self._run.contents()
+
+    def _find_with_ties(self, names: list[str]) -> dict[str, dict[int | None, _Found]]:
+        """For each name, where it is found. A list has one place for each task."""
+        found: dict[str, dict[int | None, _Found]] = {}
+        pending = list(names)
         for name in pending:
-            tasks = sorted(
-                {one.task for one in self._run.copies() if name in one.names and one.attempt == self._attempt}
+            if name in found:
+                continue
+            by_task: dict[int | None, list[Way]] = {}
+            for way in self._ways(name):
+                by_task.setdefault(way.entry.task if self._is_list(name) else None, []).append(way)
+            candidates = (
+                (task, self._find(name, by_task[task])) for task in sorted(by_task, key=lambda task: task or 0)
             )
-            is_list = self._run.is_list(name) and self._rank is None
-            found = {task: one for task in (tasks if is_list else [self._rank]) if (one := self._find(name, task))}
-            yield from (line for line in self._damage if line not in said)
-            said.update(self._damage)
-            if not found:
-                yield f"`{name}` is not bound: {self._why_not(name)}"
-                continue
-            first = next(iter(found.values()))
-            pending += [one for one in first.copy.parcel.header["linked"] if one not in pending]
-            if name in first.copy.bound and self._namespace.get(name) is first.copy.values[name]:
-                yield f"`{name}` is bound already. To have it as it was saved, recover its model."
-                continue
-            for one in found.values():
-                one.copy.bound.add(name)
-            line, is_bound = self._bind_list(name, found) if is_list else self._bind_one(name, first)
-            if is_bound and (not is_list or len(found) == len(tasks)):
-                self._run.note_recovered([name])
-            yield line
+            found[name] = {task: place for task, place in candidates if place is not None}
+            for place in list(found[name].values())[:1]:
+                pending += [tied for tied in _tied_to(name, place.header) if tied not in found]
+        return found
 
-    def _find(self, name: str, task: int | None) -> _Found | None:
-        for copy, peers in self._run.choices(name, self._attempt, task):
-            if self._step not in (None, copy.step):
+    def _is_list(self, name: str) -> bool:
+        return self._run.is_list(name) and self._wish.rank is None
+
+    def _ways(self, name: str) -> list[Way]:
+        wish = self._wish
+        ways = self._contents.ways(name, wish.with_everything)
+        ways = [way for way in ways if wish.rank in (None, way.entry.task) and wish.step in (None, way.entry.step)]
+        attempt = ways[0].entry.attempt if ways and wish.attempt is None else wish.attempt
+        # Another attempt's entry is better than none, as after damage, and no part of this attempt's list.
+        own = [way for way in ways if way.entry.attempt == attempt]
+        ways = own if self._is_list(name) or wish.attempt is not None else ways
+        return [way for way in ways if all(map(self._run.can_open, (way.entry, *way.peers)))]
+
+    def _find(self, name: str, ways: list[Way]) -> _Found | None:
+        """An entry that other names come from is preferred to one of the same step, so that they stay linked."""
+        moment = ways[0].entry.attempt, ways[0].entry.step
+        in_use = [way for way in ways if way.entry.id in self._used and (way.entry.attempt, way.entry.step) == moment]
+        for way in (*in_use, *ways):
+            if (loaded := self._load(way, name)) is None:
                 continue
-            # A value that could not be rebuilt is tried again by each command, since the cause may have been mended.
-            if name not in copy.values and copy not in self._problems:
-                self._load(copy, peers)
-            if name in copy.values:
-                return _Found(copy, peers)
+            if name in loaded.values or any(path[0] == name for path in loaded.values.get(WEIGHTS, ())):
+                self._used.setdefault(way.entry.id, _Found(way, loaded))
+                return _Found(way, loaded)
         return None
 
-    def _load(self, copy: Copy, peers: list[Copy]) -> None:
+    def _load(self, way: Way, name: str) -> Loaded | None:
+        entry, loaded = way.entry, self._run.loaded.get(way.entry.id)
+        # A value that could not be rebuilt is tried again by each command, since the cause may have been mended.
+        if (loaded is not None and name in loaded.values) or entry.id in self._problems:
+            return loaded
         importlib.invalidate_caches()
         try:
-            header = copy.parcel.header
-            copy.parcel.siblings = [one.parcel for one in peers]
-            values, self._problems[copy] = self._binder.unpack(copy.parcel, {*header["wanted"], *header["linked"]})
-            copy.values = values | copy.values
+            parcel = self._run.open(entry)
+            header = parcel.header
+            parcel.siblings = [self._run.open(peer) for peer in way.peers]
+            parcel.referred = [referred.find(reference, self._notebook) for reference in header.references]
+            wanted = {*header.wanted, *header.linked, WEIGHTS}
+            values, self._problems[entry.id] = self._destination.binder.unpack(parcel, wanted)
         except DamagedSave as error:
-            self._problems[copy] = dict.fromkeys(copy.names, "its save is damaged")
+            self._problems[entry.id] = dict.fromkeys(entry.names, "its save is damaged")
             self._damage[str(error)] = None
+            return loaded
+        # Values of two loads share nothing, so the earlier ones stay only where nothing is tied.
+        is_linked = loaded is not None and not header.ties
+        loaded = (
+            Loaded(parcel, values | loaded.values, loaded.bound) if loaded and is_linked else Loaded(parcel, values)
+        )
+        self._run.loaded[entry.id] = loaded
+        return loaded
+
+    def _holds_model(self, name: str, found: dict[int | None, _Found]) -> bool:
+        place = next(iter(found.values()), None)
+        return place is None or name not in place.loaded.values or not _is_companion(name, place.loaded, place.header)
+
+    def _bind(self, name: str, found: dict[int | None, _Found]) -> str:
+        if not found:
+            return self._refuse(name, self._why_not(name))
+        first = next(iter(found.values()))
+        if name in first.loaded.bound and self._notebook.get(name) is first.loaded.values[name]:
+            return f"`{name}` is bound already. To have it as it was saved, recover its model."
+        if self._is_list(name):
+            return self._bind_list(name, {task: place for task, place in found.items() if name in place.loaded.values})
+        if name not in first.loaded.values:
+            return self._bind_weights(name, first)
+        if not self._holds_model(name, found) and (lost := self._unbound.intersection(_tied_to(name, first.header))):
+            return self._refuse(name, f"it would step weights of `{min(lost)}`, which is not bound")
+        return self._bind_one(name, first)
+
+    def _refuse(self, name: str, why: str) -> str:
+        self._unbound.add(name)
+        return f"`{name}` is not bound: {why}"
 
     def _why_not(self, name: str) -> str:
-        steps = sorted({one.step for one in self._run.copies() if name in one.names and one.attempt == self._attempt})
-        if self._step not in (None, *steps):
-            return f"it has no save at step {self._step}, only at {', '.join(map(str, steps))}"
+        steps = sorted({way.entry.step for way in self._contents.ways(name, self._wish.with_everything)})
+        if self._wish.step not in (None, *steps):
+            return f"it has no save at step {self._wish.step}, only at {', '.join(map(str, steps))}"
         reasons = (problems[name] for problems in self._problems.values() if name in problems)
-        return next(
-            reasons,
-            "no save that has it can be reached" if self._rank is None else f"rank {self._rank} did not save it",
-        )
+        rank = self._wish.rank
+        return next(reasons, "no save that has it can be reached" if rank is None else f"rank {rank} did not save it")
 
-    def _origin(self, found: _Found) -> str:
-        copy, run = found.copy, self._run
-        is_last = self._attempt >= max(run.last_attempt, *(one.attempt for one in run.copies()))
-        origin = f"replaced in {run.label}" if copy.reason == "replaced" else f"from {run.label}"
-        return origin + ("" if is_last else " before a restart")
-
-    def _bind_list(self, name: str, found: dict[int | None, _Found]) -> tuple[str, bool]:
+    def _bind_list(self, name: str, found: dict[int | None, _Found]) -> str:
+        if not found:
+            return self._refuse(name, self._why_not(name))
         run, first = self._run, next(iter(found.values()))
-        count = max(
-            run.task_count, 1 + max(task or 0 for task in found), 0 if run.notes["trials"] else first.copy.ranks
-        )
+        for place in found.values():
+            if why := self._fill_in_frozen(name, place):
+                return self._refuse(name, why)
+        last_task = max(task or 0 for task in found)
+        count = max(run.task_count, 1 + last_task, 0 if run.notes["trials"] else first.way.entry.ranks)
         places = run.bound.get(name) or [None] * count
-        self._namespace[name] = [
-            found[task].copy.values[name] if task in found else one for task, one in enumerate(places)
-        ]
-        line = f"Bound `{name}`, {self._origin(first)}"
-        if lacking := [str(task) for task, one in enumerate(places) if one is None and task not in found]:
+        values = [found[task].loaded.values[name] if task in found else value for task, value in enumerate(places)]
+        target = self._assign(name, values, list(found.values()))
+        line = f"Bound `{target}`, {self._origin(first)}"
+        if lacking := [str(task) for task, value in enumerate(places) if value is None and task not in found]:
             line += f", with None for {'trial' if run.notes['trials'] else 'rank'} {', '.join(lacking[:20])}"
         reasons = [problems[name] for problems in self._problems.values() if name in problems]
         line += f" ({reasons[0]})" if lacking and reasons else ""
-        return f"{line}.{self._reservations(name, first)}", True
+        return f"{line}.{self._reservations(name, first)}"
 
-    def _bind_one(self, name: str, found: _Found) -> tuple[str, bool]:
-        copy, header = found.copy, found.copy.parcel.header
-        value, own, target = copy.values[name], self._namespace.get(name), name
-        who = "the ranks" if copy.is_sharded else f"{'trial' if self._run.notes['trials'] else 'rank'} {copy.task}"
-        when = f" at step {copy.step}" if copy.step else ""
-        whence = f"{self._origin(found)}, as {who} {'autosaved' if copy.round else 'had'} it{when}."
-        if name in header.get("lacks_frozen", ()):
-            models = (one for one in (own, *self._namespace.values()) if instance_of(one, "torch.nn", "Module"))
-            if lacking := frozen.fill_in(value, header["lacks_frozen"][name], models):
+    def _bind_one(self, name: str, found: _Found) -> str:
+        value, own = found.loaded.values[name], self._notebook.get(name)
+        if why := self._fill_in_frozen(name, found):
+            return self._refuse(name, why)
+        is_state_dict = name in found.header.state_dicts
+        if is_state_dict and not _is_of_function(name, found.header) and _load_state_dict(own, value):
+            self._note_recovered(name, [found])
+            return f"Loaded the weights into the notebook's `{name}`, {self._whence(found)}"
+        target = self._assign(name, value, [found], may_differ=is_state_dict)
+        stays = f" The notebook's `{name}` is another {type(own).__name__}, and stays." if target != name else ""
+        return f"Bound `{target}`, {self._whence(found)}{stays}{self._reservations(name, found)}"
+
+    def _bind_weights(self, name: str, found: _Found) -> str:
+        """For a value that cannot be rebuilt. The entry does not count as recovered, since it holds more."""
+        why, bare = self._why_not(name), {}
+        for path, tensors in found.loaded.values[WEIGHTS].items():
+            model = None
+            with contextlib.suppress(LookupError):
+                model = None if _is_of_function(name, found.header) else paths.follow(self._notebook, path)
+            if path[0] == name and not (isinstance(model, module_classes()) and weights.put_into(model, tensors)):
+                bare[paths.text_of(path)] = {key: tensor for key, tensor in tensors.items() if not tensor.is_meta}
+        if not bare:
+            loaded = f"Loaded the weights into the notebook's `{name}`, {self._whence(found)}"
+            return f"{loaded} Its other attributes stay as they were, since {why}."
+        self._unbound.add(name)
+        target = self._bind_apart(RECOVERED + name, bare.get(name, bare))
+        what = "its state dict" if name in bare else "its models' state dicts"
+        return f"`{name}` is not bound: {why}. Bound `{target}` to {what}, {self._whence(found)}"
+
+    def _bind_small(self, names: list[str]) -> Iterator[str]:
+        targets = []
+        for name in names:
+            places = [found for found in self._used.values() if name in found.loaded.values]
+            if places and type(value := places[0].loaded.values[name]) is not referred.Absent:
+                is_of_trials = self._run.notes["trials"] and self._wish.rank is None
+                targets += [] if is_of_trials else [self._assign(name, value, places[:1])]
+        if targets:
+            yield f"Also bound, as of that step: {advice.listed(targets)}."
+
+    def _assign(self, name: str, value: Any, places: list[_Found], may_differ: bool = False) -> str:
+        may_differ |= _is_of_function(name, places[0].header)
+        target = self._bind_apart(name, value, _is_small(name, places[0])) if may_differ else name
+        self._values[target] = value
+        self._note_recovered(name, places)
+        return target
+
+    def _note_recovered(self, name: str, places: list[_Found]) -> None:
+        for place in places:
+            place.loaded.bound.add(name)
+            for entry in (place.way.entry, *place.way.peers):
+                self._recovered.setdefault(entry.id, []).append(name)
+
+    def _bind_apart(self, name: str, value: Any, is_small: bool = False) -> str:
+        """Takes a name that is unused, or that an earlier `recover` gave to a counter or to this same run's value."""
+        recovered, run_id = self._destination.recovered, self._run.notes["id"]
+        taken = {other for other, held in self._notebook.items() if held is not None}
+        for other, (its_run, reference) in recovered.items():
+            if reference() is self._notebook.get(other) and its_run in (run_id, "" if is_small else run_id):
+                taken.discard(other)
+        taken |= self._values.keys()
+        target = name if name not in taken else free_name(RECOVERED + name.removeprefix(RECOVERED), taken)
+        self._values[target] = value
+        recovered[target] = "" if is_small else run_id, references.to(value)
+        return target
+
+    def _fill_in_frozen(self, name: str, found: _Found) -> str:
+        """Returns why that cannot be done."""
+        if name not in found.header.lacks_frozen:
+            return ""
+        own = Graph({"": self._notebook.get(name), **self._notebook}).instances(module_classes())
+        for model in Graph({name: found.loaded.values[name]}).instances(module_classes()):
+            if lacking := frozen.fill_in(model, found.header.lacks_frozen[name], own):
                 why = f"it was saved without its frozen weights, and no model here has the same `{lacking}`"
-                return f"`{name}` is not bound: {why}. Load the model that it started from, and recover again", False
-        if name in header.get("state_dicts", ()):
-            with contextlib.suppress(Exception):
-                own.load_state_dict(value)  # type: ignore[union-attr]
-                return f"Loaded the weights into the notebook's `{name}`, {whence}", True
-        may_differ = name in header.get("paths", ()) or name in header.get("state_dicts", ())
-        if may_differ and own is not None and type(own).__name__ != type(value).__name__:
-            target = f"recovered_{name}"
-            whence += f" The notebook's `{name}` is a {type(own).__name__}, and stays."
-        self._namespace[target] = value
-        return f"Bound `{target}`, {whence}{self._reservations(name, found)}", True
+                return f"{why}. Load the model that it started from, and recover again"
+        return ""
+
+    def _origin(self, found: _Found) -> str:
+        entry, run = found.way.entry, self._run
+        is_last = entry.attempt >= max(run.last_attempt, *(other.attempt for other in self._contents.entries))
+        origin = f"replaced in {run.label}" if entry.kind == _core.Kind.REPLACED else f"from {run.label}"
+        return origin + ("" if is_last else " before a restart")
+
+    def _whence(self, found: _Found) -> str:
+        entry = found.way.entry
+        who = "the ranks" if entry.is_sharded else f"{'trial' if self._run.notes['trials'] else 'rank'} {entry.task}"
+        when = f" at step {entry.step}" if entry.step else ""
+        return f"{self._origin(found)}, as {who} {'autosaved' if entry.round else 'had'} it{when}."
 
     def _reservations(self, name: str, found: _Found) -> str:
-        copy, said = found.copy, ""
-        if name in copy.parcel.header.get("state_dicts", ()):
+        way, said = found.way, ""
+        if name in found.header.state_dicts:
             said += " It could not be pickled, so this is its state dict: give it to a new model's load_state_dict."
-        if any(one.is_mid_step for one in (copy, *found.peers)):
+        if any(entry.is_mid_step for entry in (way.entry, *way.peers)):
             said += " An optimizer failed in the middle of the next step, which some weights may have had."
-        if steps := sorted({one.step for one in found.peers} - {copy.step}):
+        if steps := sorted({peer.step for peer in way.peers} - {way.entry.step}):
             said += f" No step has every rank's shard, so some are of step {steps[0]}."
-        if helpers := [one for one in self._problems.get(copy, ()) if one not in copy.names]:
-            said += f" Its code reads `{helpers[0]}`, which is not bound: {self._problems[copy][helpers[0]]}."
+        if way.other_parts and not self._run.notes["trials"] and not _is_companion(name, found.loaded, found.header):
+            ranks = ", ".join(map(str, way.other_parts[:20]))
+            said += f" It lacks what rank {ranks} trained; for that, add rank={way.other_parts[0]}."
+        known = {*way.entry.names, *way.entry.small_names, WEIGHTS}
+        if helpers := [other for other in self._problems.get(way.entry.id, ()) if other not in known]:
+            said += f" Its code reads `{helpers[0]}`, which is not bound: {self._problems[way.entry.id][helpers[0]]}."
         return said
+
+    def _on_absent_values(self) -> Iterator[str]:
+        labels = dict.fromkeys(
+            reference[0]
+            for found in self._used.values()
+            for reference, value in zip(found.header.references, found.loaded.parcel.referred, strict=True)
+            if type(value) is referred.Absent
+        )
+        if labels and self._values:
+            yield (
+                f"A save holds no data set or text that the training did not change, and the notebook lacks "
+                f"{advice.listed(list(labels))}. Run the cells that made them and recover again, or assign them."
+            )
+
+
+def _is_small(name: str, found: _Found) -> bool:
+    return name in found.way.entry.small_names
+
+
+def _is_of_function(name: str, header: Header) -> bool:
+    """Format 2 only says which names were found by training, and so may have been no globals."""
+    return name in header.of_functions or name in header.paths
+
+
+def _tied_to(name: str, header: Header) -> list[str]:
+    if header.ties is None:
+        return header.linked
+    return next((group for group in header.ties if name in group), [])
+
+
+def _is_companion(name: str, loaded: Loaded, header: Header) -> bool:
+    """Whether the value holds no model, and shares tensors with a value that does."""
+    if header.ties is None:
+        return name in header.linked
+
+    def holds_model(other: str) -> bool:
+        return other not in loaded.values or bool(Graph({other: loaded.values[other]}).instances(module_classes()))
+
+    return not holds_model(name) and any(map(holds_model, _tied_to(name, header)))
+
+
+def _load_state_dict(own: Any, state: Any) -> bool:
+    """All of it or nothing."""
+    if isinstance(own, module_classes()):
+        return weights.put_into(own, state)
+    if not hasattr(own, "load_state_dict"):
+        return False
+    before = copy.deepcopy(own.state_dict())
+    try:
+        own.load_state_dict(state)
+    except Exception:
+        own.load_state_dict(before)
+        return False
+    return True

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from ... import _core
 from ...transfer.parcel import Parcel
 from ...transfer.stored_parcel import StoredParcel
-from . import saved_copies
 from .kept_run import KeptRun
 
 _WORTH_FREEING = 16 << 20
@@ -16,6 +15,8 @@ _WORTH_FREEING = 16 << 20
 
 @dataclass(eq=False)
 class Unbound:
+    """A cell's outcome with its run, so that what is not bound can be left to `recover`."""
+
     outcome: _core.Outcome
     options: _core.Options
     run: KeptRun
@@ -24,13 +25,13 @@ class Unbound:
     notes: str = ""
     """What that folder is described with."""
     is_from_store: bool = False
-    """A stored outcome only tells its last attempt from earlier ones, and does not count them as saves do."""
+    """A stored outcome only tells its last attempt from earlier ones, and does not count them as entries do."""
 
     def results(self) -> dict[int, Parcel]:
         """By task, for the last attempt."""
         last = [one for one in self.outcome.parcels if one.attempt == self.outcome.last_attempt]
         parcels = [(one, self._opened(Parcel(one.data))) for one in last]
-        sharded = [(one.task, parcel) for one, parcel in parcels if parcel.header.get("shards")]
+        sharded = [(one.task, parcel) for one, parcel in parcels if parcel.header.shards]
         results = {one.task: parcel for one, parcel in parcels if not one.is_save}
         for task, parcel in results.items() if sharded else ():
             parcel.siblings = [one for its_task, one in sharded if its_task == task or not self.options.each]
@@ -38,46 +39,54 @@ class Unbound:
 
     def _opened(self, parcel: Parcel) -> Parcel:
         """Results that did not fit in memory came through the disk."""
-        if parcel.header.get("reason") == "results" and "stored" in parcel.header and self.run.job is not None:
-            return StoredParcel(_core.SaveFolder(self.run.job), parcel.header["index"])
-        return parcel
+        header = parcel.header
+        index = header.index_of_save if header.reason == "results" else ""
+        if header.entry and (entry := _core.Entry.from_text(header.entry)).kind == _core.Kind.RESULTS:
+            index = entry.index
+        return StoredParcel(_core.SaveFolder(self.run.job), index) if index and self.run.job is not None else parcel
 
-    def saves(self, reason: str) -> list[tuple[int, Parcel]]:
-        """The last attempt's saves that were made for `reason`, each with its task."""
+    def profiles(self) -> list[tuple[int, Parcel]]:
+        """Those of the last attempt, each with its task."""
         last = self.outcome.last_attempt
         saves = ((one.task, Parcel(one.data)) for one in self.outcome.parcels if one.is_save and one.attempt == last)
-        return [(task, parcel) for task, parcel in saves if parcel.header["reason"] == reason]
+        return [(task, parcel) for task, parcel in saves if parcel.names == ["trace"] and not parcel.header.wanted]
 
-    def keep_the_rest(self) -> list[saved_copies.Copy]:
-        """Leaves to the run what has not been bound, on the disk if that takes it. Returns the copies among it."""
-        outcome, run, kept = self.outcome, self.run, []
-        run.in_memory = []
-        run.last_attempt = 0 if self.is_from_store else outcome.last_attempt
-        is_bound = outcome.error is None and bool(run.bound)
-        for number, one in enumerate(outcome.parcels):
-            is_last = one.attempt == outcome.last_attempt
-            if (is_last and not one.is_save and one.task in run.bound_tasks) or (is_bound and not is_last):
+    def keep_the_rest(self) -> None:
+        """Leaves to the run what has not been bound, on the disk if that takes it, and notes what has."""
+        run = self.run
+        parcels = ((returned.data, Parcel(returned.data)) for returned in self.outcome.parcels)
+        # A parcel of format 1 or 2 has no entry, and is among the run's files.
+        handed_over = [
+            (_core.Entry.from_text(parcel.header.entry), data, parcel)
+            for data, parcel in parcels
+            if parcel.header.entry
+        ]
+        run.in_memory = {}
+        run.last_attempt = max((entry.attempt for entry, _, _ in handed_over), default=0)
+        run.last_attempt = run.last_attempt if self.is_from_store else self.outcome.last_attempt
+        is_bound = self.outcome.error is None and bool(run.bound)
+        has_other_parts = len({entry.weights for entry, _, _ in handed_over} - {""}) > 1 and not self.options.each
+        stored = run.stored()
+        on_disk = {entry.id for entry in stored}
+        for entry, data, parcel in handed_over:
+            is_spent = run.has_bound(entry) or (is_bound and (not entry.names or entry.attempt < run.last_attempt))
+            if entry.kind == _core.Kind.PROFILE or (is_spent and not has_other_parts):
                 continue
-            uncounted = saved_copies.LAST_ATTEMPT if is_last else saved_copies.EARLIER_ATTEMPT
-            copy = saved_copies.of_parcel(Parcel(one.data), one.task, uncounted if self.is_from_store else one.attempt)
-            copy.member, copy.seconds = one.member, one.seconds
-            if copy.reason != "profile" and (copy.names or not is_bound):
-                kept.append(copy)
-                is_stored = copy.opener is not None and self._store(
-                    one, f"{'' if is_last else 'earlier-'}{one.task}.", number
-                )
-                run.in_memory += [] if is_stored and memoryview(one.data).nbytes > _WORTH_FREEING else [copy]
-        return kept
+            is_here = entry.place == _core.Place.MEMORY
+            is_stored = is_here and (entry.id in on_disk or self._store(entry, data))
+            is_freed = is_stored and (is_spent or memoryview(data).nbytes > _WORTH_FREEING)
+            run.in_memory[entry.id] = entry, parcel if is_here and not is_freed else None
+        bound = (entry for entry in (*stored, *(entry for entry, _, _ in handed_over)) if run.has_bound(entry))
+        run.note_bound({entry.id: entry.names for entry in bound if not entry.bound})
 
-    def _store(self, returned: _core.Returned, label: str, number: int) -> bool:
+    def _store(self, entry: _core.Entry, data: _core.Mapping) -> bool:
         if self.store is None:
             return False
-        label += f"saved{number}" if returned.is_save else "results"
         with contextlib.suppress(_core.Refusal):
             if self.run.job is None:
                 self.run.job = _core.folder_of_run(self.store, self.run.notes["id"], self.run.notes["id"], self.notes)
                 self.run.job.save_ending(self.outcome)
-            if not any(file.startswith(f"parcel.{label}.") for file in self.run.job.parcels()):
-                self.run.job.save_parcel(label, returned.data)
+            _core.make_room(self.store, self.run.job, entry, memoryview(data).nbytes)
+            _core.SaveFolder(self.run.job).store(entry, data)
             return True
         return False

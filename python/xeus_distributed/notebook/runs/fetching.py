@@ -92,17 +92,15 @@ class _FetchingCell(Cell):
     def _keep(self, parcels: list[_core.Mapping]) -> bool:
         if not parcels:
             return True
-        header = Parcel(parcels[0]).header
-        if len(header.get("order", ())) != len(parcels) - 1:
+        contents: dict[str, Any] = {}
+        Parcel(parcels[0]).load(contents.__setitem__)
+        if len(contents["order"]) != len(parcels) - 1:
             return False
-        by_name = dict(zip(header["order"], parcels[1:], strict=True))
-        for record, blobs in zip(header["saves"], header["blobs"], strict=True):
-            save = _core.Save()
-            for field, value in record.items():
-                setattr(save, field, value)
+        by_name = dict(zip(contents["order"], parcels[1:], strict=True))
+        for text, blobs in contents["blobs"].items():
             with contextlib.closing(_core.SaveWriter(self._job)) as writer:
                 for name in blobs:
                     # A blob that was damaged on the node gets another name here, so loading names the damage.
                     writer.put(by_name[name], lambda: None)
-                writer.commit(save, lambda: None)
+                writer.commit(_core.Entry.from_text(text), lambda: None)
         return True

@@ -35,11 +35,15 @@ def _row_of(store: _core.JobStore, name: str) -> tuple[float, tuple[str, ...]]:
 
 
 def _describe_saved(run: KeptRun, state: str) -> str:
-    copies = run.copies()
-    names = run.names() if copies else []
-    step = max((one.step for one in copies if set(one.names) & set(names)), default=0)
+    contents = run.contents()
+    offer = contents.offer()
+    names, step = (offer.names, offer.lead.entry.step) if offer else ([], 0)
     nodes = run.unfetched_nodes() if state not in ("done", "running") and not names else []
-    said = [_cut(", ".join(names), 60) + (f" at step {step}" if step else ""), "a damaged save" if run.damage else ""]
+    said = [
+        _cut(", ".join(names), 60) + (f" at step {step}" if step else ""),
+        "a damaged save" if contents.damage else "",
+    ]
+    said += ["a map's batches"] if contents.has_batches() and state != "running" else []
     return "; ".join(filter(None, [*said, f"perhaps on {_cut(', '.join(nodes), 40)}" if nodes else ""]))
 
 

@@ -30,15 +30,16 @@ def store_for(options: _core.Options) -> _core.JobStore | None:
 
 
 def place_of_new_run(
-    options: _core.Options, store: _core.JobStore | None, label: str, inputs: Iterable[tuple[str, Any]], trials: int
+    options: _core.Options, store: _core.JobStore | None, label: str, inputs: Iterable[tuple[str, Any]], trials: int, cells: list[str]
 ) -> RunPlace:
+    """A text that none of the notebook's `cells` spells out came from elsewhere, and may be a secret."""
     notes = new_run_notes(label)
     secrets = [value for name, value in options.env.items() if options.env_stand_ins.get(name) and len(value) > 3]
     shown: dict[str, str] = {}
     for name, value in options.shown:
         value = _without(value, secrets) if name != "args" or not _LIKE_A_KEY.search(value) else _HIDDEN
         shown[name] = f"{shown[name]} {value}" if name in shown and name == "env" else value
-    texts = ((name, _text_of(name, value, 2)) for name, value in inputs if name.isidentifier())
+    texts = ((name, _text_of(name, value, 2, cells)) for name, value in inputs if name.isidentifier())
     small = (
         (name, _without(text, secrets)) for name, text in texts if text is not None and len(text) <= _LONGEST_INPUT
     )
@@ -61,20 +62,22 @@ def _without(text: str, secrets: list[str]) -> str:
     return _HIDDEN if any(one in text or repr(one)[1:-1] in text for one in secrets) else text
 
 
-def _text_of(name: str, value: Any, depth: int) -> str | None:
+def _text_of(name: str, value: Any, depth: int, cells: list[str]) -> str | None:
     """None unless the value is made of a few numbers and short texts. None of the user's code runs."""
     kind = type(value)
     if kind in _PLAIN:
         return None if kind is int and value.bit_length() > 256 else repr(value)
     if kind is str:
         is_secret = _SECRET_NAME.search(name) or _LIKE_A_KEY.search(value[:_LONGEST_INPUT])
-        return _HIDDEN if is_secret else ascii(value) if len(value) <= _LONGEST_INPUT else None
+        if len(value) > _LONGEST_INPUT and not is_secret:
+            return None
+        return ascii(value) if not is_secret and any(value in cell for cell in reversed(cells)) else _HIDDEN
     is_record = "__dataclass_fields__" in vars(kind) or kind.__name__ in ("Namespace", "SimpleNamespace")
     parts = getattr(value, "__dict__", None) if is_record else value if kind in (list, tuple, dict) else None
     if parts is None or not depth or len(parts) > 20:
         return None
     items = parts.items() if isinstance(parts, Mapping) else ((name, one) for one in parts)
-    texts = [(key, _text_of(key, one, depth - 1)) for key, one in items if type(key) is str]
+    texts = [(key, _text_of(key, one, depth - 1, cells)) for key, one in items if type(key) is str]
     if len(texts) < len(parts) or any(text is None for _, text in texts):
         return None
     if isinstance(parts, Mapping):

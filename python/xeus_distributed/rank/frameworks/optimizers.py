@@ -8,7 +8,6 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 from . import loaded_collectives
@@ -31,15 +30,16 @@ def call_after_steps(after_step: Callable[[Callable[[], bool]], None]) -> None:
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(hook)
 
 
-def watch_updates(clock: Any, note_step: Callable[[Any, FrameType], None]) -> None:
-    """Tells a `StepClock` when each update begins and ends. `note_step` gets the optimizer, and its caller's frame."""
+def watch_updates(clock: Any, trained: Any) -> None:
+    """Tells a `StepClock` and a `Trained` when each update begins and ends."""
     torch, hooks = sys.modules["torch"], sys.modules["torch.optim.optimizer"]
 
     def before(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             return None
         _wait_for_gradients(optimizer)
-        if not clock.before_update(sys._getframe(1)):
+        frame = sys._getframe(1)
+        if not clock.before_update(frame, lambda: trained.before_step(optimizer, frame)):
             return None
         if callable(options.get("closure")):
             return arguments, {**options, "closure": watched(optimizer, options["closure"])}
@@ -58,10 +58,26 @@ def watch_updates(clock: Any, note_step: Callable[[Any, FrameType], None]) -> No
     def after(optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling():
             frame = sys._getframe(1)
-            clock.after_update(frame, lambda: note_step(optimizer, frame))
+            clock.after_update(optimizer, frame, lambda: trained.after_step(frame))
 
     hooks.register_optimizer_step_pre_hook(before)
     hooks.register_optimizer_step_post_hook(after)
+
+
+def watch_backward(hand_updates: Any) -> None:
+    """Tells a `HandUpdates` of each backward pass. torch has no hook for that."""
+    torch = sys.modules["torch"]
+    original = torch.autograd.backward
+
+    @functools.wraps(original)
+    def backward(tensors: Any, *arguments: Any, **options: Any) -> Any:
+        if torch.compiler.is_compiling() or not hand_updates.is_wanted():
+            return original(tensors, *arguments, **options)
+        hand_updates.before_backward(tensors if isinstance(tensors, list | tuple) else [tensors], sys._getframe(1))
+        with hand_updates.counting():
+            return original(tensors, *arguments, **options)
+
+    torch.autograd.backward = backward
 
 
 def _wait_for_gradients(optimizer: Any) -> None:

@@ -18,10 +18,9 @@ def leave_out(model: Any, way_back: WayBack) -> list[str]:
     def can_go(value: Any) -> bool:
         try:
             with notices.sent_to(id):
-                scan.scan(value, to_notebook=True, way_back=way_back)
+                return not scan.scan(value, to_notebook=True, way_back=way_back).findings.left_out
         except Exception:
             return False
-        return True
 
     torchs_own = vars(torch.nn.Module()).keys()
     suspects = [

@@ -8,12 +8,14 @@ import threading
 from collections.abc import Iterator
 from importlib import invalidate_caches
 
+from ... import _core
 from ...common.cell_format import Description
 from ...transfer import parcel
 from ...transfer.names import names_in
 from .. import ending, errors, execution, frameworks, link, messages, rewrite
 from ..map_team import RankTeam
 from ..results import expressions, owed
+from ..results.run_folder import new_entry
 from . import side_effects
 from .inner_names import InnerNames
 from .job_objects import JobObjects
@@ -102,12 +104,13 @@ class InnerCell:
         scope.use_what_functions_read()
         copies.check_for_changes(wanted)
         if wanted:
-            owed.hand_over(self._order, description, scope.for_results(wanted) | computed, None)
+            entry = new_entry(_core.Kind.RESULTS, self._order)
+            owed.hand_over(self._order, description, scope.for_results(wanted) | computed, entry, None)
 
     def _finish(self) -> None:
         # The supervisor keeps these lines, to say what a restart undoes.
         changes = "\n".join(self._changes).encode(errors="replace")
-        self._link.close(messages.Finished(self.number, False, False, self._value, changes))
+        self._link.close(messages.Finished(self.number, False, False, self._value, changes, ""))
 
     @contextlib.contextmanager
     def _interruptible(self, inside: bool) -> Iterator[None]:

@@ -30,7 +30,7 @@ class SentCopies:
         if not data_path:
             return
         sent = parcel.Parcel(_core.Mapping(data_path))
-        holds, in_modules = sent.header["holds"], sent.header["in_modules"]
+        holds, in_modules = sent.header.holds, sent.header.in_modules
         arrived: dict[str, Any] = {}
 
         def bind(name: str, value: Any) -> None:

@@ -110,7 +110,7 @@ class Namespace:
             borrowing.expect(mapping, data_path)
             # Set-ups run in the middle of the loading, and are the user's code.
             with contextlib.nullcontext() if description["setups"] else collection_paused():
-                sent.load(bind, _load_with_sent_objects if sent.header.get("has_known_containers") else None)
+                sent.load(bind, _load_with_sent_objects if sent.header.has_known_containers else None)
         finally:
             borrowing.expect(None)
             if description["group"]:
@@ -192,7 +192,7 @@ def _own_item(items: list[Any] | None, trial: int) -> Any:
     if items is not None:
         return items[trial]
     sent, found = parcel.being_loaded(), []
-    stream, *buffers = map(sent.extra, range(*sent.header["items"][trial : trial + 2]))
+    stream, *buffers = map(sent.extra, range(*sent.header.items[trial : trial + 2]))
     parcel.load_named(stream, buffers, ["the trial's item"], lambda _, item: found.append(item))
     return found[0]
 

@@ -7,9 +7,10 @@ import os
 from types import SimpleNamespace
 
 from ... import _core
-from ...common.cell_format import SAVE_FIELDS, RunPlace
+from ...common.cell_format import RunPlace
 from ...common.stores import wait_for_saves
 from ...transfer import parcel
+from ...transfer.header import Header
 from .. import link
 from .run_folder import stores_for
 
@@ -22,19 +23,21 @@ def hand_over_saves(place_as_text: str) -> None:
         return
     folder = _core.SaveFolder(run)
     wait_for_saves(folder)
-    saves = [one for one in folder.list() if not one.damage]
-    final = {(one.attempt, one.task, one.member) for one in saves if one.reason == "failed" and not one.is_mid_step}
+    stored = [entry for entry in folder.list() if not entry.damage and entry.place == _core.Place.BLOBS]
+    whole = [entry for entry in stored if entry.kind == _core.Kind.CUT_SHORT and not entry.is_mid_step]
+    final = {(entry.attempt, entry.task, entry.member) for entry in whole}
     # An autosave is worth its transfer only if a later save may turn out to be of no use.
     saves = [
-        one for one in saves if not one.round or one.is_sharded or (one.attempt, one.task, one.member) not in final
+        entry
+        for entry in stored
+        if not entry.round or entry.is_sharded or (entry.attempt, entry.task, entry.member) not in final
     ]
-    blobs = [folder.blobs_of(one) for one in saves]
-    unique = list(dict.fromkeys(name for names in blobs for name in names))
-    records = [{field: getattr(one, field) for field in SAVE_FIELDS} for one in saves]
-    cell = link.cell().number
-    link.hand_over(cell, parcel.write({}, {"saves": records, "blobs": blobs, "order": unique}), is_save=True)
-    for name in unique:
+    blobs = {entry.text(): folder.blobs_of(entry.file) for entry in saves}
+    order = list(dict.fromkeys(name for names in blobs.values() for name in names))
+    cell, no_entry = link.cell().number, _core.Entry(_core.Kind.CUT_SHORT)
+    link.hand_over(cell, parcel.write({"blobs": blobs, "order": order}, Header()), no_entry)
+    for name in order:
         # The store's own path leads through a descriptor of this process, and it is the agent that opens the file.
-        link.hand_over(cell, SimpleNamespace(path=os.path.realpath(folder.path_of(name))), is_save=True)
+        link.hand_over(cell, SimpleNamespace(path=os.path.realpath(folder.path_of(name))), no_entry)
     if link.wait_until_parcels_are_taken():
         run.mark_collected()

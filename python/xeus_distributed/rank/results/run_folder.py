@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable
-from typing import Any
 
 from ... import _core
 from ...common import place
 from ...common.cell_format import RunPlace, notes_as_text
 from ...node import node_paths
 from ...transfer import parcel
+from ...transfer.header import Header
 from .. import link, messages
 
 
@@ -32,10 +31,23 @@ def stores_for(run: RunPlace) -> list[_core.JobStore]:
     return stores
 
 
+def _attempt() -> int:
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+
+
+def new_entry(kind: _core.Kind, order: messages.RunCell) -> _core.Entry:
+    entry = _core.Entry(kind)
+    entry.attempt, entry.ranks, entry.is_of_trial = _attempt(), place.world_size, order.trial is not None
+    entry.task, entry.member = (place.rank, 0) if order.trial is None else (order.trial, place.rank)
+    return entry
+
+
 class RunFolder:
+    """The folder is made when it is first written to."""
+
     def __init__(self, order: messages.RunCell, run: RunPlace) -> None:
         self._order, self._run = order, run
-        self.attempt = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+        self.attempt = _attempt()
         self._task = (place.rank, 0) if order.trial is None else (order.trial, place.rank)
 
     @functools.cached_property
@@ -63,37 +75,30 @@ class RunFolder:
     def new_writer(self) -> _core.SaveWriter:
         return _core.SaveWriter(self._opened[1])
 
-    def new_save(self, reason: str, seconds: float) -> _core.Save:
-        save = _core.Save()
-        save.reason, save.seconds, save.attempt, save.ranks = reason, seconds, self.attempt, place.world_size
-        save.task, save.member = self._task
-        return save
+    def budget(self) -> int:
+        return self._opened[0].budget()
 
-    def announce(self, save: _core.Save, file: str, header: dict[str, Any]) -> None:
-        """Hands over a parcel with no values, which tells the notebook what the save holds and where it is."""
-        told = {
-            name: header[name] for name in ("wanted", "linked", "problems", "state_dicts", "paths") if name in header
-        }
-        told |= {"reason": save.reason, "stored": file, "index": save.index, "step": save.step}
-        is_results = save.reason == "results" and bool(save.names)
-        link.hand_over(self._order.cell, parcel.write({}, told), is_save=not is_results)
+    def make_room(self, entry: _core.Entry, size: int) -> None:
+        _core.make_room(*self._opened, entry, size)
 
-    def drop_own(self, is_unwanted: Callable[[_core.Save], bool]) -> None:
+    def announce(self, entry: _core.Entry) -> None:
+        """Hands over a parcel with no values, which tells the notebook of a stored entry."""
+        told = _core.Entry.from_text(entry.text())
+        told.place = _core.Place.ELSEWHERE
+        link.hand_over(self._order.cell, parcel.write({}, Header(entry=told.text())), told)
+
+    def drop_unneeded(self, whole_round: int = 0) -> None:
+        """Every rank has its autosave of `whole_round`. Each rank deletes only its own entries."""
         saves = _core.SaveFolder(self._opened[1])
-        own = (one for one in saves.list() if not one.damage and (one.task, one.member) == self._task)
-        saves.drop(list(filter(is_unwanted, own)))
-
-    def drop_autosaves(self, before_round: int) -> None:
-        self.drop_own(lambda one: one.attempt == self.attempt and 0 < one.round < before_round)
-
-    def drop_short_attempts(self) -> None:
-        """Of the attempts before this one only the longest stays, or many restarts would fill the disk."""
-        earlier = [
-            one for one in _core.SaveFolder(self._opened[1]).list() if one.attempt < self.attempt and not one.damage
-        ]
-        if earlier:
-            longest = max(earlier, key=lambda one: one.seconds).attempt
-            self.drop_own(lambda one: one.attempt not in (longest, self.attempt - 1, self.attempt))
+        entries = saves.list()
+        kept = _core.to_keep(entries, self.attempt, whole_round)
+        saves.drop(
+            [
+                entry
+                for entry, is_kept in zip(entries, kept, strict=True)
+                if not is_kept and (entry.task, entry.member) == self._task
+            ]
+        )
 
     def keep_within_budget(self) -> None:
         """The notebook looks after its own store, and nobody else after a node's."""

@@ -1,94 +1,313 @@
-"""Chooses as much of a rank's work as can be saved."""
+"""Puts a save together: the names that were asked for, and every variable that belongs to the training."""
 
 from __future__ import annotations
 
+import builtins
 import contextlib
+import gc
+import pickle
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ... import _core
+from ...common import notices
 from ...common.cell_format import Description
-from ...common.kinds import has_class_named, instance_of
+from ...common.free_names import RECOVERED, free_name
+from ...transfer import weights
+from ...transfer.graph import module_classes, optimizer_classes
+from ...transfer.header import WEIGHTS
 from ...transfer.loans import frozen
+from ...transfer.references import SCALARS
 from ...transfer.way_back import WayBack
 from .. import gpu_work
-from ..training.trained import Thing
+from ..training import parts, tensors
+from ..training.trained import Trained
+from ..training.variables import Variable, Variables
 from .packing import Packing
+from .references import References
 
 
-def prepare(
-    values: Mapping[str, Any],
-    asked: list[str],
-    things: dict[str, Thing],
-    cell: Description,
-    still_working: Callable[[], None],
-) -> Packing:
-    """Leaves out what cannot be pickled, and the header says why. Any later kernel can open what is left."""
-    packing = Packing(values, cell, WayBack(outlives_notebook=True))
-    packing.way_back.drops_gradients = bool(things)
-    packing.way_back.has_lost_gpu = bool(gpu_work.failure())
-    things = _beside(asked, things, packing.values)
-    packing.values |= {name: one.value for name, one in things.items()}
-    problems: dict[str, str] = {}
-    state_dicts = []
-    for name in (everything := list(dict.fromkeys([*asked, *things]))):
-        packing.leave_out_process_parts(name)
+class Savable:
+    """As much of a rank's work as can be pickled, in a form that any later kernel can open. It is for one moment."""
+
+    def __init__(
+        self, values: Mapping[str, Any], asked: list[str], cell: Description, still_working: Callable[[], None]
+    ) -> None:
+        way_back = WayBack(outlives_notebook=True)
+        way_back.has_lost_gpu = bool(gpu_work.failure())
+        self.packing = Packing(values, cell, way_back)
+        self._asked, self._cell, self._still_working = asked, cell, still_working
+        self.names: list[str] = []
+        self.small_names: list[str] = []
+        self._of_functions: list[str] = []
+        self._state_dicts: list[str] = []
+        self._copies_of_weights: list[str] = []
+        self._remarks: list[str] = []
+        self.unpulled: list[str] | None = None
+        """In a cell that succeeded, the trained names that no pull covers."""
+        self._changed: list[Any] = []
+        self._trained: Trained | None = None
+        self._variables: Variables | None = None
+        self._references: References | None = None
+
+    @property
+    def has_training(self) -> bool:
+        return self._trained is not None
+
+    def add_asked(self) -> None:
+        for name in self._asked:
+            self._add(name)
+
+    def add_training(self, trained: Trained, prefers_ended: bool = False) -> None:
+        """Adds the names that were asked for too."""
+        self._trained, self._variables = trained, (variables := trained.variables(prefers_ended))
+        self.packing.way_back.drops_gradients = True
+        shared = {name for name in self.packing.values if name in trained.of_notebook} - set(self._cell["assigned"])
+        self._references = References(variables, trained.baseline, shared, self.packing.way_back)
+        self._references.add_large_parts(self.packing.values[name] for name in self._asked)
+        self.add_asked()
+        for holder in variables.holders:
+            if holder.code is not None or holder.name not in self._asked:
+                self._add(self._name_for(holder))
+        self._add_unreached(variables, trained)
+        for candidate in variables.candidates:
+            if candidate.code is not None or candidate.name not in self._asked:
+                self._add_if_changed(candidate, variables, trained)
+        self._changed = [*variables.stepped, *trained.baseline.changed_weights(variables.models)]
+
+    def _name_for(self, variable: Variable, is_part: bool = False) -> str:
+        values = self.packing.values
+        if variable.code is None and not is_part:
+            return variable.name
+        is_free = values.get(variable.name) is None and variable.name not in (*self._asked, "self", *vars(builtins))
+        is_free &= variable.name not in self.small_names
+        name = variable.name if is_free else free_name(RECOVERED + variable.name, values)
+        values[name] = variable.value
+        self._of_functions.append(name)
+        return name
+
+    def _add(self, name: str, is_quiet: bool = False) -> None:
+        packing = self.packing
         try:
+            self._remarks += packing.leave_out_process_parts(name)
             packing.measure(packing.values[name])
+            self.names.append(name)
         except Exception as error:
-            problems[name] = f"{type(error).__name__}: {error}"
-            with contextlib.suppress(Exception):
-                weights = _state_dict_of(packing.values[name])
-                packing.measure(weights)
-                packing.values[name] = weights
-                state_dicts.append(name)
-                del problems[name]
-        still_working()
-    paths = {name: one.path for name, one in things.items() if name not in asked}
-    companions = [name for name in paths if things[name].kind != "model" and name not in problems]
-    names = [name for name in everything if name not in problems and name not in companions]
-    packing.header |= {"problems": problems, "state_dicts": state_dicts, "paths": paths}
-    packing.choose(names or companions, cell["linked"], companions if names else [])
-    return packing
+            # A reducer refuses what belongs to its process, or is only a piece. Its state dict would be no better.
+            is_refused = isinstance(error, pickle.PicklingError)
+            has_parts = not issubclass(type(packing.values[name]), (*module_classes(), *optimizer_classes()))
+            if not is_refused and self._add_state_dict(name):
+                return
+            if name in self._asked or not (is_quiet or (is_refused and has_parts)):
+                self._remarks.append(f"`{name}` was not saved ({type(error).__name__}: {error})")
+        finally:
+            self._still_working()
 
+    def _add_state_dict(self, name: str) -> bool:
+        value = self.packing.values[name]
+        try:
+            state = weights.of(value) if issubclass(type(value), module_classes()) else value.state_dict()
+            self.packing.measure(state)
+        except Exception:
+            return False
+        self.packing.values[name] = state
+        self.names.append(name)
+        self._state_dicts.append(name)
+        return True
 
-def _beside(asked: list[str], things: dict[str, Thing], values: Mapping[str, Any]) -> dict[str, Thing]:
-    """A name in an option keeps its own value, so a trained thing of that name which is not that value gets another."""
-    kept = {}
-    for name, thing in things.items():
-        same = next((one for one in asked if _is_same(values[one], thing.value)), None)
-        if same is None:
-            kept[f"trained_{name}" if name in asked else name] = thing
-    return kept
+    def _add_unreached(self, variables: Variables, trained: Trained) -> None:
+        """Adds the models and optimizers that the saved variables' pickles lack, as those of a trainer."""
+        reached: set[int] = set()
 
+        def note_reached(names: list[str]) -> None:
+            for name in names:
+                findings = self.packing.measure(self.packing.values[name]).findings
+                reached.update(findings.modules_and_optimizers, findings.storages)
 
-def _is_same(one: Any, other: Any) -> bool:
-    def inner(value: Any) -> Any:
-        return value.module if instance_of(value, "torch.nn.parallel", "DistributedDataParallel") else value
+        def is_saved(part: Any) -> bool:
+            if issubclass(type(part), module_classes()) and id(part) not in reached:
+                return all(id(parameter) in in_models for parameter in tensors.parameters_of(part))
+            return id(part) in reached or id(part) in by_name
 
-    return inner(one) is inner(other)
+        def add(name: str, part: Any, is_quiet: bool = False) -> None:
+            count = len(self.names)
+            self._add(self._name_for(Variable(name, part, None), is_part=True), is_quiet)
+            note_reached(self.names[count:])
+            reached.add(id(part))
 
+        note_reached(self.names)
+        by_name = {id(variable.value) for variable in (*variables.holders, *variables.candidates)}
+        saved_models = [model for model in variables.models if id(model) in reached or id(model) in by_name]
+        in_models = {id(parameter) for model in saved_models for parameter in tensors.parameters_of(model)}
+        graph = variables.graph
+        if not all(map(is_saved, graph.instances((*module_classes(), *optimizer_classes())))):
+            lacking = graph.holders_of(
+                part for part in graph.instances((*module_classes(), *optimizer_classes())) if not is_saved(part)
+            )
+            values = [holder.value for holder in variables.holders if id(holder.value) in lacking]
+            for name, part in parts.in_values(graph, values, is_saved):
+                if not is_saved(part) and not self._is_wrapper_of_saved(part, reached):
+                    add(name, part)
+        in_models.update(id(parameter) for model in variables.models for parameter in tensors.parameters_of(model))
+        nameless = {id(tensor) for tensor in variables.stepped if id(tensor) not in in_models and tensor not in graph}
+        for model in _models_with(nameless - reached):
+            if id(model) not in reached:
+                add("model", model)
+        for optimizer in trained.stepped.optimizers():
+            if not is_saved(optimizer):
+                add("optimizer", optimizer, is_quiet=True)
+        for tensor in variables.stepped:
+            if tensor in graph and id(tensor) not in in_models and not tensors.is_among(tensor, reached):
+                add("weights", tensor)
 
-def _state_dict_of(value: Any) -> Any:
-    """The first FSDP gathers its state dict with collectives, which would wait for ever for a peer that has died."""
-    is_module = instance_of(value, "torch.nn", "Module")
-    if is_module and any(has_class_named(one, "FullyShardedDataParallel") for one in value.modules()):
-        raise TypeError
-    return value.state_dict()
-
-
-def drop_frozen(packing: Packing) -> bool:
-    """For a store without room. Returns False if that has been done, or if nothing is frozen."""
-    header = packing.header
-    lacking = [
-        name
-        for name in header["wanted"] + header["linked"]
-        if instance_of(model := packing.values[name], "torch.nn", "Module")
-        and len({one.requires_grad for one in model.parameters()}) == 2
-    ]
-    if packing.way_back.drops_frozen or not lacking:
+    def _is_wrapper_of_saved(self, part: Any, reached: set[int]) -> bool:
+        """A framework's wrapper is pickled as what it wraps."""
+        with contextlib.suppress(Exception), notices.sent_to(id):
+            inner = self.packing.measure(part).findings.modules_and_optimizers - {id(part)}
+            return issubclass(type(part), optimizer_classes()) and bool(inner) and inner <= reached
         return False
-    packing.way_back.drops_frozen = True
-    packing.forget_scans()
-    packing.choose(header["wanted"], companions=header["linked"])
-    header["lacks_frozen"] = {name: frozen.digests_of(packing.values[name]) for name in lacking}
-    return True
+
+    def _add_if_changed(self, candidate: Variable, variables: Variables, trained: Trained) -> None:
+        """Numbers that the cell set up count as changed, or the notebook would keep an earlier run's `best_loss`."""
+        name, value = candidate.name, candidate.value
+        is_copy = variables.is_copy_of_weights(value)
+        has_changed = trained.baseline.has_changed(candidate)
+        is_cells_own = candidate.code is None and name in self._cell["assigned"] and name not in trained.of_notebook
+        is_functions_own = candidate.code is not None and name not in self.packing.values
+        is_set_up = (is_cells_own or is_functions_own) and (is_copy or _is_numbers(value))
+        if not (has_changed or is_set_up or parts.has_state_dict(type(value))):
+            return
+        try:
+            with notices.sent_to(id):
+                is_sharded = bool(self.packing.measure(value).findings.shards)
+        except Exception:
+            # Open files, bars and the like change at every step, and are no part of the training.
+            return
+        if is_copy:
+            self.names.append(name := self._name_for(candidate))
+            self._copies_of_weights += [name] if has_changed else []
+        elif not is_sharded:
+            self.small_names.append(self._name_for(candidate))
+
+    def holding(self, changed: list[Any], pulled: set[int]) -> list[str]:
+        """The names that hold one of those tensors, or a changed copy of weights, outside the `pulled` storages."""
+        storages = [(tensor, tensors.storage_of(tensor)) for tensor in changed if not tensors.is_among(tensor, pulled)]
+        keys = {id(part) for pair in storages for part in pair}
+        found = []
+        for name in self.names:
+            held = self.packing.measure(self.packing.values[name]).findings.storages
+            if not keys.isdisjoint(held) or (name in self._copies_of_weights and not (held and held <= pulled)):
+                found.append(name)
+        return found
+
+    def storages_in(self, names: list[str]) -> set[int]:
+        saved = (self.packing.values[name] for name in names if name in self.names)
+        return set().union(*(self.packing.measure(value).findings.storages for value in saved))
+
+    def without_optimizers(self, names: list[str]) -> list[str]:
+        """For a message: an optimizer or a scheduler goes without saying beside its model."""
+        assert self._variables is not None
+        graph = self._variables.graph
+        companions = graph.holders_of(graph.instances(optimizer_classes())) - graph.holders_of(self._variables.models)
+        return [name for name in names if id(self.packing.values[name]) not in companions] or names
+
+    def note_changes(self) -> None:
+        """Leaves to `trained` what a group's later cells have to know."""
+        assert self._trained is not None
+        self._trained.stepped.add_unsaved([tensor for tensor in self._changed if tensor not in self._trained.stepped])
+        self._trained.baseline.keep_as_changed(set(self.small_names + self.names) - set(self._of_functions))
+
+    def complete(self, entry: _core.Entry, cell_text: str) -> None:
+        """Chooses what goes into the parcel, and describes that in `entry`."""
+        packing = self.packing
+        packing.choose_for_save(self.names, self.small_names, self._variables)
+        if self._references is not None and self._variables is not None:
+            whole = {name for name in self._asked if name in self.names}
+            whole = {name for name in whole if not self._variables.holds_training(packing.values[name])}
+            self._references.add_texts(packing.chosen(), whole, packing.findings(), cell_text)
+            packing.header = packing.header._replace(references=self._references.found)
+            if not packing.is_sharded:
+                packing.unscanned[WEIGHTS] = self._bare_weights(self._variables)
+        generators = sys.modules.get("xeus_distributed.state.generators")
+        packing.header = packing.header._replace(
+            of_functions=self._of_functions,
+            state_dicts=self._state_dicts,
+            generators=generators.states_in_rank() if generators is not None and entry.step else {},
+        )
+        entry.names, entry.small_names, entry.remarks = self.names, self.small_names, self._remarks
+        entry.asked = [name for name in self.names if name in self._asked]
+        entry.gathered = (
+            self.names if entry.is_of_trial else [name for name in self.names if name in self._cell["gather"]]
+        )
+        entry.is_sharded = packing.is_sharded
+        trained = set(self.holding(self._changed, set()))
+        for name in entry.asked:
+            if entry.step and not packing.measure(packing.values[name]).findings.modules_and_optimizers:
+                trained.add(name)
+        entry.trained = [name for name in self.names if name in trained]
+        if self.unpulled is not None:
+            entry.trained, entry.asked = self.unpulled, []
+        if self._trained is not None and not packing.is_sharded:
+            entry.first_weights, entry.weights = self._trained.stepped.digests_of_weights()
+
+    def _bare_weights(self, variables: Variables) -> dict[Any, dict[str, Any]]:
+        """The tensors are in the pickle anyway, so this adds only their names."""
+        found = {}
+        for name in self.names:
+            findings = self.packing.measure(value := self.packing.values[name]).findings
+            for model, steps in variables.graph.paths_in(value, module_classes()):
+                bare = weights.of(model)
+                is_stored = all(tensors.is_among(tensor, findings.storages) for tensor in bare.values())
+                if (
+                    bare
+                    and id(model) in findings.modules_and_optimizers
+                    and (is_stored or self.packing.way_back.absent_weights)
+                ):
+                    found[name, steps] = bare
+        return found
+
+    def size_of_frozen(self) -> int:
+        models = self._variables.models if self._variables is not None else []
+        parameters = {id(parameter): parameter for model in models for parameter in tensors.parameters_of(model)}
+        return sum(tensors.size_of(parameter) for parameter in parameters.values() if not parameter.requires_grad)
+
+    def leave_out_frozen(self) -> bool:
+        """Returns False if that has been done, or if no frozen weight is as it was at the first step."""
+        packing = self.packing
+        if self._trained is None or self._variables is None or packing.way_back.absent_weights or packing.is_sharded:
+            return False
+        unchanged = self._trained.baseline.frozen_weights(self._variables.models)
+        packing.way_back.absent_weights = {id(parameter): frozen.digest_of(parameter) for parameter in unchanged}
+        lacking = self.holding(unchanged, set())
+        packing.header = packing.header._replace(lacks_frozen={name: {} for name in lacking})
+        return bool(lacking)
+
+    def put_back_frozen(self) -> None:
+        self.packing.way_back.absent_weights = {}
+        self.packing.header = self.packing.header._replace(lacks_frozen={})
+
+    def leave_out_largest(self, entry: _core.Entry, why: str) -> None:
+        packing = self.packing
+        largest = max(self.names, key=lambda name: packing.measure(packing.values[name]).findings.size)
+        self.names.remove(largest)
+        self._remarks.append(f"`{largest}` was not saved ({why})")
+        packing.choose_for_save(self.names, self.small_names, self._variables)
+        packing.unscanned.clear()
+        entry.names, entry.remarks = self.names, self._remarks
+
+
+def _is_numbers(value: Any) -> bool:
+    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+    return all(type(item) in SCALARS - {str, bytes} for item in items)
+
+
+def _models_with(addresses: set[int]) -> list[Any]:
+    """Searches the whole process, for parameters that only a class or one of the user's modules holds."""
+    if not addresses:
+        return []
+    # A model that nothing holds may only be waiting for the collector.
+    gc.collect()
+    modules = [found for found in gc.get_objects() if issubclass(type(found), module_classes())]
+    built = [module for module in modules if "_modules" in vars(module)]
+    return parts.outermost(model for model in built if not addresses.isdisjoint(map(id, tensors.parameters_of(model))))

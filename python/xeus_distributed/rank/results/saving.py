@@ -12,25 +12,31 @@ from ... import _core
 from ...common import notices, place
 from ...common.cell_format import Description
 from ...transfer import parcel
-from ...transfer.way_back import WayBack
+from ...transfer.header import Header
 from .. import frameworks, gpu_work, link, messages
+from ..training import deadlines, tensors
 from ..training.step_clock import StepClock
-from ..training.trained import Thing, Trained
-from . import expressions, pausing, savable
-from .packing import Packing
-from .run_folder import RunFolder
+from ..training.trained import Trained
+from ..training.variables import Variables
+from . import expressions, pausing, storing
+from .run_folder import RunFolder, new_entry
+from .savable import Savable
 
 LONG_CELL = 10
 """The seconds from which a cell that succeeds saves what it trained."""
 
 
 class Saver:
+    """Decides when one cell's rank saves, and under which kind of entry. Any thread may ask it to."""
+
     def __init__(self, order: messages.RunCell, cell: Description, clock: StepClock, trained: Trained) -> None:
-        self._number, self._cell, self._clock, self._trained = order.cell, cell, clock, trained
+        self._order, self._number, self._cell, self._clock, self._trained = order, order.cell, cell, clock, trained
         self.folder = None if cell["run"] is None else RunFolder(order, cell["run"])
-        self._began_at = time.monotonic()
+        self.unsaved_names: list[str] = []
+        """What the cell trained too briefly to save it, and did not pull."""
+        self.trained_names: list[str] = []
+        self._began_at = self._saved_at = time.monotonic()
         self._saved_at_step: int | None = None
-        self._saved_at = self._began_at
         self._last_save_took = 0.0
         self._told_at = 0.0
         self._committing: threading.Thread | None = None
@@ -40,153 +46,121 @@ class Saver:
     def seconds(self) -> float:
         return time.monotonic() - self._began_at
 
+    def new_entry(self, kind: _core.Kind) -> _core.Entry:
+        entry = new_entry(kind, self._order)
+        entry.milliseconds = round(1000 * self.seconds)
+        if kind != _core.Kind.REPLACED:
+            entry.step, entry.is_mid_step = self._clock.count, self._clock.has_half_step()
+        return entry
+
     def _asked(self, values: Mapping[str, Any]) -> list[str]:
         return [name for name in self._cell["pull"] + self._cell["gather"] if name in values]
 
     def has_work(self) -> bool:
-        return bool(self._cell["pull"] or self._cell["gather"] or self._trained.has_unsaved(None))
+        return bool(self._cell["pull"] or self._cell["gather"] or self._trained.is_unsaved or self._trained.has_stepped)
 
     def promise(self) -> None:
         """Makes a `recover` in some other kernel wait, from now until this process ends."""
         with contextlib.suppress(_core.Refusal):
             self._promise = self.folder.new_writer() if self.has_work() and self.folder is not None else None
 
-    def save_cut_short(self, values: Mapping[str, Any], is_last_chance: bool = False) -> None:
+    def save_last(self, values: Mapping[str, Any], kind: _core.Kind, is_last_chance: bool = False) -> None:
         """Once for each step, from whichever thread comes first. A group's last chance covers its earlier cells."""
         with pausing.only_save():
             if self._saved_at_step != self._clock.count:
                 self._saved_at_step = self._clock.count
-                things = self._trained.things(None if is_last_chance else self._number)
+                with_training = self._trained.has_stepped or (is_last_chance and self._trained.is_unsaved)
                 values = expressions.with_attributes(self._cell, values)
-                self._save(values, self._asked(values), things, "failed")
+                self._save(lambda: self._gather(values, with_training), kind)
             link.send(messages.Saved(self._number))
 
-    def save_while_it_runs(self, values: Mapping[str, Any]) -> None:
+    def save_while_it_runs(self, values: Mapping[str, Any], kind: _core.Kind) -> None:
         with pausing.main_thread_paused(self._clock, self._still_working):
-            self.save_cut_short(values, is_last_chance=True)
+            self.save_last(values, kind, is_last_chance=True)
 
     def save_unpulled(self, values: Mapping[str, Any], was_stopped: bool) -> None:
-        """For a cell that has succeeded."""
-        packing = Packing(values, self._cell, WayBack())
-        for name in self._asked(values):
-            with contextlib.suppress(Exception), notices.sent_to(id):
-                packing.leave_out_process_parts(name)
-                self._trained.note_pulled(packing.measure(values[name]).findings.storages)
-        if not (things := self._trained.things(self._number)):
-            return
-        if was_stopped or self.seconds >= LONG_CELL:
-            self.save_and_go_on(values, things)
+        """For a cell that has succeeded. A group's time counts from its last save."""
+        trained = self._trained
+        trained.unsaved_seconds += self.seconds if trained.has_stepped else 0
+        with pausing.only_save(), notices.sent_to(id):
+            savable = self._gather(values, with_training=True, is_silent=True)
+            savable.note_changes()
+            self.trained_names = savable.names
+            pulled = savable.storages_in(self._asked(values))
+            trained.stepped.note_safe(pulled)
+            lacking = savable.holding(trained.stepped.unsaved(), pulled)
+        if not lacking:
+            trained.note_saved()
+        elif was_stopped or trained.unsaved_seconds >= LONG_CELL:
+            savable.unpulled = lacking
+            with pausing.only_save():
+                self._saved_at_step = self._clock.count
+                self._save(lambda: savable, _core.Kind.UNPULLED)
+                link.send(messages.Saved(self._number))
         elif self._cell["group"] is None and not self._cell["is_call"]:
-            models = notices.quoted([one.path for one in things.values() if one.kind == "model"] or things)
-            link.notice(
-                f"the cell trained {models} and did not pull it. It took under {LONG_CELL} s, so nothing was saved"
-            )
+            self.unsaved_names = savable.without_optimizers(lacking)
+
+    def digest_if_worth_saving(self, was_stopped: bool) -> str:
+        """For the supervisor, which has this rank save its copy of the pulled names if that is not the pulled one."""
+        is_worth_it = self._trained.has_stepped and (was_stopped or self.seconds >= LONG_CELL)
+        return self._trained.stepped.digests_of_weights()[1] if is_worth_it and self._cell["pull"] else ""
 
     def save_before_release(self, values: Mapping[str, Any]) -> None:
         """For a model that only a function's variable held. Such saves take at most a fiftieth of the run."""
-        if time.monotonic() - self._saved_at >= max(LONG_CELL, 50 * self._last_save_took):
-            self.save_and_go_on(values, self._trained.things(self._number))
+        is_due = time.monotonic() - self._saved_at >= max(LONG_CELL, 50 * self._last_save_took)
+        if is_due and self._trained.would_lose_weights():
+            with pausing.only_save():
+                values = expressions.with_attributes(self._cell, values)
+                self._save(lambda: self._gather(values, with_training=True, prefers_ended=True), _core.Kind.RELEASED)
+                link.send(messages.Saved(self._number))
 
-    def save_and_go_on(self, values: Mapping[str, Any], things: dict[str, Thing]) -> None:
+    def save_before_exit(self, values: Mapping[str, Any]) -> None:
         with pausing.only_save():
-            self._save(values, [], things, "finished")
-            link.send(messages.Saved(self._number))
+            self._save(lambda: self._gather(values, with_training=True), _core.Kind.UNPULLED)
 
     def save_replaced(self, values: Mapping[str, Any], names: list[str]) -> None:
-        self._save(values, names, {}, "replaced")
+        def gather() -> Savable:
+            savable = Savable(values, names, self._cell, self._still_working)
+            savable.add_asked()
+            return savable
+
+        self._save(gather, _core.Kind.REPLACED)
         link.send(messages.Saved(self._number))
 
     def hand_over_profile(self, trace: bytes) -> None:
-        link.hand_over(self._number, parcel.write({"trace": trace}, {"reason": "profile"}), is_save=True)
+        entry = new_entry(_core.Kind.PROFILE, self._order)
+        entry.place = _core.Place.MEMORY
+        link.hand_over(self._number, parcel.write({"trace": trace}, Header(entry=entry.text())), entry)
 
-    def _save(self, values: Mapping[str, Any], names: list[str], things: dict[str, Thing], reason: str) -> None:
-        if not (names or things):
-            return
+    def _gather(
+        self, values: Mapping[str, Any], with_training: bool, prefers_ended: bool = False, is_silent: bool = False
+    ) -> Savable:
+        """With `is_silent` the supervisor hears of no save, and the cell shows none."""
+        savable = Savable(values, self._asked(values), self._cell, (lambda: None) if is_silent else self._still_working)
+        if with_training:
+            savable.add_training(self._trained, prefers_ended)
+        else:
+            savable.add_asked()
+        return savable
+
+    def _save(self, gather: Callable[[], Savable], kind: _core.Kind) -> None:
         began_at, self._told_at = time.monotonic(), 0.0
         self._still_working()
         try:
             with gpu_work.beside_queued_work(_wait_for_gpu(), self._still_working):
-                packing = savable.prepare(values, names, things, self._cell, self._still_working)
-                packing.header["reason"] = reason
-                try:
-                    commit = self._write(packing, self._record(packing, reason), self._still_working)
-                    commit()
-                except _core.Refusal as error:
-                    self._keep_in_memory(packing, str(error))
-            if things:
-                self._trained.note_saved(self._number, things)
+                savable, entry = gather(), self.new_entry(kind)
+                savable.complete(entry, self._order.source.decode())
+                if entry.names or entry.remarks:
+                    storing.anywhere(savable, entry, self.folder, self._number, self._still_working)
+            if savable.has_training:
+                self._trained.note_saved()
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            link.notice(f"rank {place.rank} could not save {notices.quoted([*names, *things])} ({cause})")
+            link.notice(f"rank {place.rank} could not save its work ({type(error).__name__}: {error})")
         self._saved_at = time.monotonic()
         self._last_save_took = self._saved_at - began_at
 
-    def _record(self, packing: Packing, reason: str) -> _core.Save:
-        if self.folder is None:
-            raise _core.Refusal("this cell has no store")
-        save = self.folder.new_save(reason, self.seconds)
-        save.names = packing.header["wanted"] + packing.header["linked"]
-        save.is_asked = reason == "replaced" or not set(save.names).isdisjoint(
-            self._cell["pull"] + self._cell["gather"]
-        )
-        save.step = self._clock.count if reason != "replaced" else 0
-        save.is_sharded, save.is_mid_step = packing.is_sharded, self._clock.has_half_step()
-        return save
-
-    def _write(self, packing: Packing, save: _core.Save, still_working: Callable[[], None]) -> Callable[[], None]:
-        """Copies the values out. Returns what makes the save last, for which they may change again."""
-        assert self.folder is not None
-        folder, writer, header = self.folder, self.folder.new_writer(), packing.header
-
-        def put(data: Any) -> str:
-            with pausing.needing_no_lock():
-                still_working()
-                return writer.put(data, still_working)
-
-        def commit() -> None:
-            with contextlib.closing(writer), pausing.needing_no_lock():
-                file = writer.commit(save, still_working)
-            if not save.round:
-                folder.announce(save, file, header)
-            with contextlib.suppress(_core.Refusal), pausing.needing_no_lock():
-                folder.drop_short_attempts()
-                folder.keep_within_budget()
-
-        try:
-            save.index = packing.to_disk(put)
-        except BaseException as error:
-            writer.close()
-            if not isinstance(error, _core.Refusal) or not savable.drop_frozen(packing):
-                raise
-            return self._write(packing, save, still_working)
-        return commit
-
-    def _keep_in_memory(self, packing: Packing, why: str) -> None:
-        """Leaves out what does not fit there either, the largest first."""
-        link.notice(f"the store takes no save ({why}), so it is kept in memory until the kernel or job ends")
-        packing.way_back.drops_frozen = False
-        packing.header.pop("lacks_frozen", None)
-        packing.forget_scans()
-        packing.header |= {
-            "step": self._clock.count,
-            "ranks": place.world_size,
-            "is_mid_step": self._clock.has_half_step(),
-        }
-        names, along = packing.header["wanted"], packing.header["linked"]
-        while True:
-            packing.choose(names, companions=along)
-            try:
-                return link.hand_over(self._number, packing.to_memory(lambda *_: self._still_working()), is_save=True)
-            except (_core.Refusal, MemoryError) as error:
-                if along:
-                    along = []
-                    continue
-                largest = max(names, key=lambda name: packing.measure(packing.values[name]).findings.size)
-                packing.header["problems"][largest] = f"it does not fit in memory: {error}"
-                names = [name for name in names if name != largest]
-
     def autosave(self, values: Mapping[str, Any], number: int) -> None:
-        """On the main thread, between two steps. The training goes on while the disk catches up."""
+        """While the main thread is between two steps. The training goes on while the disk catches up."""
         began_at, step = time.monotonic(), self._clock.count
 
         def report(saved_step: int, pause: float) -> None:
@@ -196,54 +170,59 @@ class Saver:
             link.notice(f"an autosave failed, and the one before it stays ({error})")
             report(-1, pause)
 
-        def finish(commit: Callable[[], None], is_sharded: bool, pause: float) -> None:
+        def finish(commit: Callable[[], None], pause: float) -> None:
             try:
                 commit()
-                # Shards are of use only together, so the supervisor says when earlier ones can go.
-                if not is_sharded:
-                    self.drop_autosaves(number)
                 report(step, pause)
             except _core.Refusal as error:
                 fail(error, pause)
 
-        values = expressions.with_attributes(self._cell, values)
-        names, things = self._asked(values), self._trained.things(self._number)
-        if not (names or things):
-            return report(-1, 0)
         try:
             self.wait()
-            packing = savable.prepare(values, names, things, self._cell, lambda: None)
-            save = self._record(packing, "autosave")
-            save.round = number
-            commit = self._write(packing, save, lambda: None)
+            with pausing.only_save():
+                values = expressions.with_attributes(self._cell, values)
+                savable = self._gather(values, self._trained.has_stepped, is_silent=True)
+                entry = self.new_entry(_core.Kind.AUTOSAVE)
+                entry.round = number
+                savable.complete(entry, self._order.source.decode())
+                if not entry.names:
+                    return report(-1, 0)
+                commit = storing.to_disk(savable, entry, self.folder, lambda: None)
         except Exception as error:
             return fail(error, time.monotonic() - began_at)
-        self._committing = threading.Thread(
-            target=finish, args=(commit, save.is_sharded, time.monotonic() - began_at), daemon=True
-        )
+        self._committing = threading.Thread(target=finish, args=(commit, time.monotonic() - began_at), daemon=True)
         self._committing.start()
+
+    def autosave_while_it_runs(self, values: Mapping[str, Any], number: int) -> None:
+        """On another thread, for a cell that has stopped making steps."""
+        self.wait()
+        with pausing.main_thread_paused(self._clock, lambda: None), gpu_work.beside_queued_work(_wait_for_gpu()):
+            self.autosave(values, number)
 
     def drop_autosaves(self, before_round: int) -> None:
         with contextlib.suppress(_core.Refusal):
             if self.folder is not None:
-                self.folder.drop_autosaves(before_round)
+                self.folder.drop_unneeded(before_round)
 
-    def check_room(self, optimizer: Any) -> None:
-        """At the first step, when there is still time to choose another store."""
-        size = frameworks.load("trained_parts").bytes_to_save(optimizer)
+    def on_first_step(self, variables: Variables) -> None:
+        """There is still time to choose another store. Most optimizers keep two more numbers for each weight."""
+        size = sum(map(tensors.size_of, variables.stepped))
+        deadlines.watch(self._clock, 3 * size, self._cell["autosaves"])
         space = self.folder.free_space() if self.folder is not None and place.local_rank == 0 else None
-        if space is not None and size > space[1]:
+        is_asked = bool(self._cell["pull"] or self._cell["gather"])
+        if space is not None and size > (space[1] if is_asked else space[1] // 2):
             link.notice(
-                f"what is being trained takes {_core.format_bytes(size)}, and will not fit in {space[0]}, which has "
-                f"{_core.format_bytes(space[1])} free. It cannot be autosaved; store= names another folder"
+                f"what is being trained takes {_core.format_bytes(size)}, and will not fit in "
+                f"{'' if is_asked else 'half of '}{space[0]}, which has {_core.format_bytes(space[1])} free. "
+                "It cannot be autosaved; store= names another folder"
             )
 
     def wait(self) -> None:
         """Until every save that another thread has begun is complete."""
-        if self._committing is not None:
-            self._committing.join()
         with pausing.only_save():
-            pass
+            committing = self._committing
+        if committing is not None:
+            committing.join()
 
     def _still_working(self) -> None:
         if (now := time.monotonic()) > self._told_at + 0.5:

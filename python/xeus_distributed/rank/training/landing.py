@@ -18,6 +18,8 @@ class Landing:
         self._step: int | None = None
         self._work: Callable[[], None] = lambda: None
         self._is_chosen = threading.Event()
+        self._taking = threading.Lock()
+        self._stepped_since_due: set[int] = set()
         self._stop_watching: Callable[[], None] | None = None
 
     @property
@@ -28,6 +30,7 @@ class Landing:
     def hold(self) -> int:
         """Returns the steps so far. The rank goes no further than the next, until one is chosen."""
         self._is_chosen.clear()
+        self._stepped_since_due = set()
         self._step = 0
         return self._count()
 
@@ -42,9 +45,23 @@ class Landing:
     def is_due(self) -> bool:
         return (step := self._step) is not None and self._count() >= step
 
-    def after_step(self) -> None:
-        if self._step is not None and self.is_due() and not self.is_near:
+    def is_waiting_to_do(self, work: Callable[[], None]) -> bool:
+        return self._step is not None and self._is_chosen.is_set() and self._work is work
+
+    def take_over(self, work: Callable[[], None]) -> bool:
+        """For a step that is not coming. Returns whether the caller is now the one to do that work."""
+        with self._taking:
+            if is_waiting := self.is_waiting_to_do(work):
+                self._step = None
+            return is_waiting
+
+    def after_step(self, optimizer: int, is_last: bool) -> None:
+        """With several optimizers, the place comes after the last of them, or once one of them has stepped twice."""
+        if self._step is None or not self.is_due() or self.is_near:
+            return
+        if is_last or optimizer in self._stepped_since_due:
             self._stop_watching = frameworks.load("optimizers").call_before_training_pass(self.arrive)
+        self._stepped_since_due.add(optimizer)
 
     def arrive(self) -> None:
         if gpu_work.is_capturing():
@@ -54,6 +71,5 @@ class Landing:
             self._stop_watching = None
         if self.is_due() and not self._is_chosen.wait(_WAIT_FOR_CHOICE):
             self._step = None
-        if self.is_due():
-            self._step = None
-            self._work()
+        if self.is_due() and self.take_over(work := self._work):
+            work()

@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 import traceback
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -20,12 +21,16 @@ _HANDLED_BETWEEN_STEPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.
 
 
 class StepClock:
-    """A step is one of an optimizer, or a call of `report` in a cell where no optimizer has stepped."""
+    """A step is one of an optimizer. Without, it is a backward pass that trains, or else a call of `report`."""
 
     def __init__(self) -> None:
         self.landing = Landing(lambda: self.count)
         self.count = 0
         self.counts_optimizers = False
+        self._counts_passes = False
+        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._newest_optimizer = 0
+        self.at_next_report: Callable[[], None] | None = None
         self._cell = 0
         self._main_thread = _thread.get_ident()
         self._last_at = self._longest = 0.0
@@ -37,14 +42,18 @@ class StepClock:
 
     def begin_cell(self, number: int) -> None:
         self._cell, self.count, self.counts_optimizers, self._longest, self._stepping = number, 0, False, 0.0, None
+        self._counts_passes, self.at_next_report = False, None
+        self._optimizers.clear()
         self.landing.call_off()
 
-    def before_update(self, frame: FrameType) -> bool:
+    def before_update(self, frame: FrameType, note: Callable[[], None]) -> bool:
         """Returns False for an optimizer that steps inside another's step."""
         if self._stepping is not None and any(one is self._stepping for one, _ in traceback.walk_stack(frame)):
             return False
         if self.landing.is_near and self._is_on_main_thread():
             self.landing.arrive()
+        if self._is_cells_own():
+            note()
         self._stepping, self._is_computing = frame, False
         return True
 
@@ -63,7 +72,7 @@ class StepClock:
 
         return call
 
-    def after_update(self, frame: FrameType, note: Callable[[], None]) -> None:
+    def after_update(self, optimizer: Any, frame: FrameType, note: Callable[[], None]) -> None:
         if frame is not self._stepping:
             return
         if self._is_cells_own():
@@ -72,15 +81,35 @@ class StepClock:
                 self._keep_handlers_out_of_steps()
             note()
             self._count()
-            self.landing.after_step()
+            if self._optimizers.get(id(optimizer)) is not optimizer:
+                self._optimizers[id(optimizer)], self._newest_optimizer = optimizer, id(optimizer)
+            self.landing.after_step(id(optimizer), id(optimizer) == self._newest_optimizer)
         self._stepping = None
         self._run_what_was_put_off()
 
+    def may_count_passes(self) -> bool:
+        return not self.counts_optimizers and self._stepping is None and self._is_cells_own()
+
+    def before_pass(self) -> None:
+        if self.landing.is_near and self._is_on_main_thread():
+            self.landing.arrive()
+
+    def count_passes(self, passes: int) -> None:
+        self._counts_passes = True
+        self._count()
+        self.count = passes
+        self.landing.after_step(0, is_last=True)
+
     def after_report(self) -> None:
-        if not self.counts_optimizers and self._is_cells_own():
+        if not self._is_cells_own():
+            return
+        if not (self.counts_optimizers or self._counts_passes):
             self._count()
             if self.landing.is_due() and self._is_on_main_thread():
                 self.landing.arrive()
+        if (act := self.at_next_report) is not None and self._is_on_main_thread() and not self.has_half_step():
+            self.at_next_report = None
+            act()
 
     def _is_cells_own(self) -> bool:
         """The steps of a cell with `into=` do not count, since not every rank need make them."""
@@ -102,6 +131,9 @@ class StepClock:
         """How many seconds two more steps may take, or 0 if none seem to be coming."""
         seconds = 1 + 3 * self._longest
         return seconds if self.count and time.monotonic() - self._last_at < seconds else 0
+
+    def has_stalled(self, least_seconds: float) -> bool:
+        return self.count > 0 and time.monotonic() - self._last_at > max(least_seconds, 10 * self._longest)
 
     def has_half_step(self) -> bool:
         """Whether an optimizer is changing its parameters, or an error has kept it from finishing."""

@@ -1,184 +1,118 @@
-"""What this rank's optimizers have trained, under the names that hold it."""
+"""Follows what this rank trains, from the first step on."""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-import re
-import sys
 import time
-import traceback
-import weakref
 from collections.abc import Callable, Container, Mapping
-from types import FrameType
-from typing import Any, NamedTuple
+from types import FrameType, TracebackType
+from typing import Any
 
-from .. import frameworks, link
-from ..inner.frame_locals import FrameLocals
-
-
-class Thing(NamedTuple):
-    kind: str
-    path: str
-    value: Any
-
-
-class _Call(NamedTuple):
-    """Knows a function's call without keeping its variables alive. The next call's frame may have the same id."""
-
-    frame: int
-    variable: str
-    value: int
-
-    @classmethod
-    def of(cls, frame: FrameType, path: str) -> _Call:
-        variable = re.split(r"[.[]", path)[0]
-        return cls(id(frame), variable, id(FrameLocals(frame).copy().get(variable)))
-
-    def is_running(self) -> bool:
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if id(frame) == self.frame)
-        return any(self.of(frame, self.variable) == self for frame in frames)
-
-
-class _Record:
-    """One optimizer's parts. It keeps none of them alive, apart from those in `held`."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self.optimizer = weakref.ref(optimizer)
-        self.parts: list[tuple[str, str, str, weakref.ref[Any]]] | None = None
-        """Each part's kind, name and path. None until they have been looked for."""
-        self.groups = 0
-        """How many parameter groups the optimizer had when the parts were looked for."""
-        self.call: _Call | None = None
-        """The call whose variables hold the parts, if no global does."""
-        self.held: list[Any] = []
-        self.cell = 0
-        """The last in which the optimizer stepped."""
-        self.is_saved = False
-
-    def models(self) -> list[Any]:
-        return [value for kind, _, _, one in self.parts or () if kind == "model" and (value := one()) is not None]
+from .. import frameworks, gpu_work, link
+from . import tensors
+from .baseline import Baseline
+from .calls import Calls, Scope
+from .stepped import Stepped
+from .variables import Variables
 
 
 class Trained:
+    """What a save needs to know about the training: the stepped tensors, the variables, and what has changed.
+
+    A step costs it one look-up. The variables are read at a cell's first step, and then only for a save.
+    """
+
     def __init__(self, values: Mapping[str, Any], of_notebook: Container[str]) -> None:
-        self._values, self._of_notebook = values, of_notebook
-        self._records: dict[int, _Record] = {}
-        self._search_at = 0.0
+        self._values, self.of_notebook = values, of_notebook
+        self.stepped = Stepped()
+        self.baseline = Baseline(self.stepped)
+        self._calls = Calls(values, self.stepped)
+        self.has_stepped = False
+        """Whether the current cell has."""
+        self.is_unsaved = False
+        self.unsaved_seconds = 0.0
+        """How long the cells took that have trained since the last save."""
+        self._awaiting_first_step: list[Any] = []
         self._has_hooks = False
-        self._on_found: Callable[[Any], None] = lambda optimizer: None
+        self._next_check_at = 0.0
+        self._on_first_step: Callable[[Variables], None] = lambda variables: None
         self._before_release: Callable[[], None] = lambda: None
 
-    def watch(self, on_found: Callable[[Any], None], before_release: Callable[[], None]) -> None:
-        """`on_found` gets each new optimizer. `before_release` can still save what a function has left behind."""
-        self._on_found, self._before_release = on_found, before_release
+    def begin_cell(self, on_first_step: Callable[[Variables], None], before_release: Callable[[], None]) -> None:
+        """`before_release` can still save what a function has left behind."""
+        self._on_first_step, self._before_release, self.has_stepped = on_first_step, before_release, False
 
-    def note_step(self, optimizer: Any, frame: FrameType) -> None:
-        record = self._records.get(id(optimizer))
-        if record is None or record.optimizer() is not optimizer:
-            record = self._add(optimizer)
-        record.cell, record.is_saved = link.cell().number, False
-        is_unknown = record.parts is None or record.groups != len(optimizer.param_groups)
-        if is_unknown and time.monotonic() >= self._search_at:
-            self._search(record, frame)
-        if record.call is not None and not record.held:
-            # A function's variables end with it, and the cell may then end without anyone having pulled them.
-            record.held = [one() for *_, one in record.parts or ()]
+    def before_step(self, optimizer: Any, frame: FrameType) -> None:
+        if not (self.has_stepped and self.stepped.is_known(optimizer)):
+            self.stepped.add_optimizer(optimizer)
+            self.note_stepped(tensors.stepped_by(optimizer), frame)
 
-    def _add(self, optimizer: Any) -> _Record:
-        """A loop may make an optimizer for each batch, so of those that are gone only each model's last is kept."""
-        kept, models = [], set[int]()
-        for record in reversed(self._records.values()):
-            if record.optimizer() is not None or not models.issuperset(map(id, record.models())):
-                kept.append(record)
-                models.update(map(id, record.models()))
-        self._records = {id(one.optimizer() or one): one for one in reversed(kept)}
-        return self._records.setdefault(id(optimizer), _Record(optimizer))
-
-    def _search(self, record: _Record, frame: FrameType | None) -> None:
-        began_at = time.monotonic()
+    def note_stepped(self, stepped: list[Any], frame: FrameType) -> None:
+        """For tensors that are about to be stepped, or that a loop is known to update by hand."""
         try:
-            record.groups = len(getattr(record.optimizer(), "param_groups", ()))
-            parts = frameworks.load("trained_parts").find(record.optimizer(), self._values, frame, self._of_notebook)
-            record.parts = [(one.kind, one.name, one.path, weakref.ref(one.value)) for one in parts]
-            record.call = next((_Call.of(one.frame, one.path) for one in parts if one.frame is not None), None)
-        except Exception as error:
-            record.parts = []
-            link.notice(f"what is being trained could not be found ({type(error).__name__}: {error}); name it in pull=")
-        if record.call is not None:
-            self.release()
+            if self._calls.ended() and any(tensor not in self.stepped for tensor in stepped):
+                self._make_room()
+            if self.stepped.add(stepped):
+                self._awaiting_first_step += stepped
+            self.is_unsaved = True
+            self._calls.watch(frame)
             if not self._has_hooks:
                 self._has_hooks = True
                 frameworks.load("optimizers").call_when_memory_is_wanted(self._make_room)
-        self._on_found(record.optimizer())
-        # Searching takes at most a fiftieth of the time, apart from the first few searches.
-        self._search_at = began_at + (50 * (time.monotonic() - began_at) if len(self._records) > 4 else 0)
+            if not self.has_stepped:
+                self.has_stepped = True
+                self._take_baseline()
+        except Exception as error:
+            link.notice(f"a save may lack some of what is being trained ({type(error).__name__}: {error})")
+
+    def _take_baseline(self) -> None:
+        # Reading a GPU would spoil a graph that is being captured. Without a baseline, all counts as changed.
+        if not gpu_work.is_capturing():
+            variables = self.variables()
+            self.baseline.take(variables)
+            self._on_first_step(variables)
+
+    def after_step(self, frame: FrameType) -> None:
+        self.is_unsaved = True
+        if self._awaiting_first_step:
+            stepped, self._awaiting_first_step = self._awaiting_first_step, []
+            self.stepped.note_first_step([] if gpu_work.is_capturing() else stepped)
+        self._calls.after_step(frame)
+
+    def note_failure(self, trace: TracebackType | None) -> None:
+        self._calls.note_failure(trace)
+
+    def variables(self, prefers_ended: bool = False) -> Variables:
+        """The notebook's names come first, so that the way to a value starts in the notebook wherever it can."""
+        names = [name for name in list(self._values) if isinstance(name, str) and name.isidentifier()]
+        names = sorted(
+            (name for name in names if not name.startswith("__")), key=lambda name: name not in self.of_notebook
+        )
+        ended, running = self._calls.ended(), self._calls.running()
+        of_calls = [*ended, *running] if prefers_ended else [*running, *ended]
+        return Variables([Scope(None, {name: self._values.get(name) for name in names}, True), *of_calls], self.stepped)
+
+    def would_lose_weights(self) -> bool:
+        """Whether only calls that have ended hold some of the unsaved tensors. Asking takes at most 2% of the time."""
+        began_at = time.monotonic()
+        if began_at < self._next_check_at:
+            return False
+        scopes = [Scope(None, dict(self._values), False), *self._calls.running()]
+        living = Variables(scopes, self.stepped)
+        held = {id(parameter) for model in living.models for parameter in tensors.parameters_of(model)}
+        is_lost = any(id(tensor) not in held and tensor not in living.graph for tensor in self.stepped.unsaved())
+        self._next_check_at = began_at + 50 * (time.monotonic() - began_at)
+        return is_lost
 
     def _make_room(self) -> None:
         """Holding a model must never be why the next one does not fit."""
-        if not (holding := [one for one in self._records.values() if one.held]):
-            return
-        if any(not one.is_saved and not (one.call and one.call.is_running()) for one in holding):
+        if self._calls.ended():
             self._before_release()
-        self.release()
+            self.release()
 
     def release(self) -> None:
-        for record in self._records.values():
-            record.held = []
+        self._calls.release()
+        self._awaiting_first_step = []
 
-    def things(self, cell: int | None) -> dict[str, Thing]:
-        """What that cell, or with None any, has trained and nothing has saved. The newest gets the plain name."""
-        found: dict[str, Thing] = {}
-        for record in reversed(self._unsaved(cell)):
-            if record.parts is None and record.optimizer() is not None:
-                self._search(record, None)
-            for kind, name, path, value in self._present_parts(record):
-                if all(one.value is not value for one in found.values()):
-                    names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-                    found[next(one for one in names if one not in found)] = Thing(kind, path, value)
-        return found
-
-    def _present_parts(self, record: _Record) -> list[tuple[str, str, str, Any]]:
-        """Since the first step, a model may have been wrapped in a larger one, or returned to a global."""
-        parts = [
-            (kind, name, path, value) for kind, name, path, one in record.parts or () if (value := one()) is not None
-        ]
-        with contextlib.suppress(Exception):
-            finder = frameworks.load("trained_parts")
-            if (optimizer := record.optimizer()) is not None:
-                found = [
-                    one for one in finder.find(optimizer, self._values, None, self._of_notebook) if one.kind == "model"
-                ]
-                if finder.share_of(optimizer, [one.value for one in found]) >= finder.share_of(
-                    optimizer, record.models()
-                ):
-                    others = [one for one in parts if one[0] != "model"]
-                    parts = [*((one.kind, one.name, one.path, one.value) for one in found), *others]
-        names = {id(one): name for name, one in list(self._values.items()) if isinstance(name, str) and name[:1] != "_"}
-        return [
-            (kind, name, path, value)
-            if self._values.get(name) is value or id(value) not in names
-            else (kind, names[id(value)], names[id(value)], value)
-            for kind, name, path, value in parts
-        ]
-
-    def _unsaved(self, cell: int | None) -> list[_Record]:
-        return [one for one in list(self._records.values()) if not one.is_saved and cell in (None, one.cell)]
-
-    def note_pulled(self, storages: Container[int]) -> None:
-        """The notebook gets a value with these storages, so what lies wholly in them needs no save."""
-        for record in self._unsaved(None):
-            parts, optimizer = frameworks.load("trained_parts"), record.optimizer()
-            stepped = parts.stepped_by(optimizer) if optimizer else []
-            stepped = stepped or [one for model in record.models() for one in parts.parameters_of(model)]
-            trained = [one for one in stepped if one.requires_grad] or stepped
-            record.is_saved = bool(trained) and all(parts.key_of(one) in storages for one in trained)
-
-    def note_saved(self, cell: int, things: Mapping[str, Thing]) -> None:
-        """What a group's earlier cells have trained stays unsaved, unless it was among the things."""
-        saved = {id(one.value) for one in things.values()}
-        for record in self._unsaved(None):
-            record.is_saved = record.cell == cell or not saved.isdisjoint(map(id, record.models()))
-
-    def has_unsaved(self, cell: int | None) -> bool:
-        return bool(self._unsaved(cell))
+    def note_saved(self) -> None:
+        self.stepped.note_safe()
+        self.is_unsaved, self.unsaved_seconds = False, 0

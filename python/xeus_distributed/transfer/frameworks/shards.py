@@ -48,7 +48,7 @@ def _whole(key: Any, shape: tuple[int, ...], dtype: Any, is_parameter: bool, req
     own = parcel.being_loaded()
     whole, filled = torch.empty(shape, dtype=dtype, device="cpu"), {}
     for holder in (own, *own.siblings):
-        whole_shape, offset, size, position = holder.header.get("shards", {}).get(key, (None, None, None, None))
+        whole_shape, offset, size, position = holder.header.shards.get(key, (None, None, None, None))
         if whole_shape == shape and offset not in filled:
             place = tuple(slice(start, start + length) for start, length in zip(offset, size, strict=True))
             whole[place] = torch.frombuffer(holder.extra(position), dtype=dtype).view(size)

@@ -13,7 +13,7 @@ from ...common import gpu_placement, notices
 from ...common.kinds import has_class_named
 from ...common.private_names import relied_on
 from ..holders import name_holding
-from ..loans import borrowing, digests, lending
+from ..loans import borrowing, digests, frozen, lending
 from ..regions import LARGE, Block, Later
 from . import shards
 
@@ -138,8 +138,8 @@ def reduce_tensor(tensor: Any, pickler: Any) -> Any:
             return NotImplemented
     if isinstance(tensor, torch.nn.Parameter):
         pickler.findings.has_parameters = True
-        if pickler.way_back.drops_frozen and not tensor.requires_grad:
-            return _absent_parameter, (tuple(tensor.shape), tensor.dtype)
+        if (digest := pickler.way_back.absent_weights.get(id(tensor))) is not None:
+            return _absent_parameter, (tuple(tensor.shape), tensor.dtype, digest)
     is_leaf = tensor.is_leaf
     if not is_leaf and (base := _leaf_under(tensor)) is not None:
         return _view_of, (base, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
@@ -246,8 +246,10 @@ def _extras(tensor: Any, is_leaf: bool, pickler: Any) -> dict[str, Any]:
     return extras
 
 
-def _absent_parameter(shape: tuple[int, ...], dtype: Any) -> Any:
-    return torch.nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False)
+def _absent_parameter(shape: tuple[int, ...], dtype: Any, digest: int | None = None) -> Any:
+    absent = torch.nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), False)
+    vars(absent)[frozen.DIGEST] = digest
+    return absent
 
 
 def _tensor_on(storage: Any, dtype: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Any:

@@ -70,6 +70,12 @@ def digest_of(storage: Any) -> digests.Digest:
     return origin.digest
 
 
+def is_as_it_came(storage: Any) -> bool:
+    """True only where that is known without reading the storage."""
+    origin = _living.get(id(storage))
+    return origin is not None and origin.has_its_pages(storage)
+
+
 def plan_way_back(
     way_back: WayBack, pulled: Mapping[str, Any], storages: Container[int], keys: Iterable[int], gpus: Mapping[str, int]
 ) -> list[str]:

@@ -12,13 +12,16 @@ from ... import _core
 from ...common.private_names import relied_on
 from . import borrowing
 
+DIGEST = "digest_of_absent_weights"
+"""The attribute in which a parameter without contents says which weights it stands for."""
+
 
 def digests_of(model: Any) -> dict[str, int]:
     """By name, a number for each frozen parameter that any change to it, or to its quantisation's scales, alters."""
-    return {name: _digest_of(one) for name, one in model.named_parameters() if not one.requires_grad}
+    return {name: digest_of(one) for name, one in model.named_parameters() if not one.requires_grad}
 
 
-def _digest_of(parameter: Any) -> int:
+def digest_of(parameter: Any) -> int:
     torch, data = sys.modules["torch"], parameter.data
     if type(data) is not torch.Tensor or data.is_meta or data.is_sparse:
         return 0
@@ -37,7 +40,8 @@ def fill_in(model: Any, digests: Mapping[str, int], others: Iterable[Any]) -> st
     found = []
     for name, absent in (pair for pair in model.named_parameters() if pair[1].is_meta):
         alike = sorted(by_kind[absent.shape, absent.dtype], key=lambda pair: pair[0] != name)
-        same = next((one for _, one in alike if not one.is_meta and _digest_of(one) == digests.get(name)), None)
+        wanted = vars(absent).get(DIGEST) or digests.get(name)
+        same = next((one for _, one in alike if not one.is_meta and digest_of(one) == wanted), None)
         if same is None:
             return name
         found.append((absent, same))

@@ -1,0 +1,82 @@
+"""Leaves the notebook consistent once `recover` has replaced some of its variables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ...common import notices
+from ...transfer.graph import Graph, module_classes, optimizer_classes, tensor_classes
+
+
+def restore(replaced: Mapping[str, Any], bound: Mapping[str, Any], variables: Mapping[str, Any]) -> Iterator[str]:
+    """Gives the recovered weights to optimizers whose own no model has any more, and names what holds an old model.
+
+    `replaced` has the earlier values of the `bound` names, and `variables` are the notebook's as they are now.
+    """
+    successors = {
+        id(old): (name, new)
+        for name in replaced
+        for old, new in _pairs_of_weights(_weights_in(replaced[name]), _weights_in(bound[name]))
+    }
+    if not successors:
+        return
+    others = {name: value for name, value in variables.items() if name not in bound and not name.startswith("_")}
+    graph = Graph(others)
+    holding: dict[str, list[Any]] = {}
+    still_held = set()
+    for holder in graph.instances((*module_classes(), *tensor_classes())):
+        held = [id(weight) for weight in _weights_of(holder).values() if id(weight) in successors]
+        still_held.update(held)
+        for name in {successors[address][0] for address in held}:
+            holding.setdefault(name, []).append(holder)
+    moved = []
+    for optimizer in graph.instances(optimizer_classes()):
+        stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]} & successors.keys()
+        if orphans := stepped - still_held:
+            _replace_weights(optimizer, {address: successors[address][1] for address in orphans})
+            moved.append(optimizer)
+        for name in {successors[address][0] for address in stepped & still_held}:
+            holding[name].append(optimizer)
+    if names := _names_holding(moved, graph, others):
+        verb = "steps" if len(names) == 1 else "step"
+        yield f"{notices.quoted(names)} now {verb} the recovered weights, from the state that the notebook had."
+    for name, holders in holding.items():
+        names = _names_holding(holders, graph, others)
+        verb, them = ("holds", "it") if len(names) == 1 else ("hold", "them")
+        yield f"{notices.quoted(names)} still {verb} the `{name}` from before; create {them} again."
+
+
+def _weights_of(holder: Any) -> dict[str, Any]:
+    if isinstance(holder, module_classes()):
+        return dict(holder.named_parameters(remove_duplicate=False))  # type: ignore[attr-defined]
+    return {"": holder} if holder.requires_grad and holder.is_leaf else {}
+
+
+def _weights_in(value: Any) -> dict[Any, Any]:
+    """By their places in the value."""
+    holders = Graph({"": value}).paths_in(value, (*module_classes(), *tensor_classes()))
+    return {(steps, name): weight for holder, steps in holders for name, weight in _weights_of(holder).items()}
+
+
+def _pairs_of_weights(old: dict[Any, Any], new: dict[Any, Any]) -> Iterator[tuple[Any, Any]]:
+    """An old weight whose place has nothing of its shape now is paired with None."""
+    kept = set(map(id, new.values()))
+    for place, weight in old.items():
+        if id(weight) not in kept:
+            successor = new.get(place)
+            yield weight, successor if successor is not None and successor.shape == weight.shape else None
+
+
+def _replace_weights(optimizer: Any, successors: Mapping[int, Any]) -> None:
+    for group in optimizer.param_groups:
+        for position, weight in enumerate(group["params"]):
+            if (successor := successors.get(id(weight))) is not None:
+                group["params"][position] = successor
+                if weight in optimizer.state:
+                    optimizer.state[successor] = optimizer.state.pop(weight)
+
+
+def _names_holding(parts: list[Any], graph: Graph, variables: Mapping[str, Any]) -> list[str]:
+    holders = graph.holders_of(parts)
+    return [name for name, value in variables.items() if id(value) in holders]
