@@ -1,0 +1,258 @@
+"""A save holds the user's variables as one graph, and `recover` leaves the notebook consistent."""
+
+import shutil
+
+import pytest
+
+from ..support.kernel import FORGET_NAMES, IMPORT_TORCH, Kernel
+
+ONE, D = "%%distributed nprocs=1", "%%distributed nprocs=2"
+COMMON = f"""{IMPORT_TORCH}
+import copy, os, threading, time, types
+from torch import nn
+def step(model, optimizer):
+    optimizer.zero_grad()
+    model(torch.ones(2, 2)).sum().backward()
+    optimizer.step()
+def same(first, second):
+    return all(torch.equal(a, b) for a, b in zip(first.parameters(), second.parameters(), strict=True))
+torch.manual_seed(0)
+"""
+SGD = "opt = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)"
+PLAIN = "plain = copy.deepcopy(model); step(plain, torch.optim.SGD(plain.parameters(), 0.1))"
+
+
+@pytest.fixture(scope="module")
+def trainer():
+    with Kernel() as kernel:
+        yield kernel
+
+
+@pytest.fixture
+def kernel(trainer):
+    shutil.rmtree(trainer.state / "xeus-distributed", ignore_errors=True)
+    start_again(trainer)
+    return trainer
+
+
+def start_again(kernel):
+    kernel.ok(FORGET_NAMES)
+    kernel.ok(COMMON)
+
+
+def stored_bytes(kernel):
+    return b"".join(path.read_bytes() for path in kernel.state.rglob("*") if path.is_file())
+
+
+def test_a_list_of_stepped_tensors_comes_back_as_that_list(kernel):
+    kernel.ok("weights = [torch.ones(1, requires_grad=True) for _ in range(30)]; opt = torch.optim.SGD(weights, 1)")
+    kernel.fails(f"{ONE}\nsum(weights).backward(); opt.step()\n1 / 0", "RankError", "saved `weights`, `opt`")
+    kernel.ok("%distributed recover\nassert not any(weights) and opt.param_groups[0]['params'][29] is weights[29]")
+
+
+def test_a_functions_model_is_saved_beside_the_global_and_replaces_no_unrelated_variable(kernel):
+    kernel.ok(f"model = nn.Linear(2, 1); first = copy.deepcopy(model); {PLAIN}")
+    kernel.ok(f"def train(model):\n    {SGD}\n    step(model, opt)")
+    kernel.fails(f"{ONE}\ntrain(copy.deepcopy(model))\n1 / 0", "RankError")
+    kernel.ok("opt = 'mine'\n%distributed recover")
+    assert kernel.value("same(model, first), same(recovered_model, plain), opt") == (True, True, "mine")
+    assert kernel.value("recovered_opt.param_groups[0]['params'][0] is recovered_model.weight")
+    kernel.fails(f"{ONE}\ntrain(nn.Linear(2, 1))\n1 / 0", "RankError", "saved `model`")
+    assert "stays" in kernel.ok("%distributed recover model\nassert same(model, first)").out
+
+
+def test_what_a_function_changes_after_its_last_step_is_saved_and_its_files_are_closed(kernel):
+    cell = kernel.fails(
+        f"""
+        {ONE}
+        def main():
+            model, best, log = nn.Linear(2, 1), None, open("log", "w")
+            {SGD}
+            step(model, opt)
+            best = copy.deepcopy(model); log.write("written")
+        main()
+        print(open("log").read())
+        1 / 0
+        """,
+        "RankError",
+    )
+    assert cell.lines == ["[rank 0] written"]
+    kernel.ok("%distributed recover\nassert same(best, model)")
+
+
+@pytest.mark.parametrize(
+    "average", ["copy.deepcopy(model)", "types.SimpleNamespace(parameters=[p.data.clone() for p in model.parameters()])"]
+)
+def test_an_average_that_a_pull_leaves_behind_is_named(kernel, average):
+    kernel.ok(f"model, teacher = nn.Linear(2, 1), nn.Linear(2, 1); {SGD}; ema = {average}")
+    weights = "ema.parameters()" if average.startswith("copy") else "ema.parameters"
+    cell = f"{ONE} pull=model\nstep(model, opt); teacher(torch.ones(2))\nfor p in {weights}: p.data += 1"
+    said = kernel.ok(cell).err
+    assert "trained `ema` and did not pull it" in said and "teacher" not in said
+
+
+def test_a_long_cell_saves_the_average_and_each_ranks_part_beside_a_pull(kernel):
+    kernel.ok("model = nn.ModuleList([nn.Linear(2, 1), nn.Linear(2, 1)]); first = copy.deepcopy(model)")
+    train = "step(model[rank], torch.optim.SGD(model.parameters(), 1))"
+    assert "lacks the others" in kernel.ok(f"{D} pull=model\n{train}").err
+    kernel.ok("model = copy.deepcopy(first)")
+    assert "recover model rank=1" in kernel.ok(f"{D} pull=model\n{train}\ntime.sleep(10)").err
+    trained = "[not same(*pair) for pair in zip(model, first)]"
+    assert kernel.value(trained) == [True, False]
+    for rank in (1, 0):
+        assert f"lacks what rank {1 - rank} trained" in kernel.ok(f"%distributed recover model rank={rank}").out
+        assert kernel.value(trained) == [rank == 0, rank == 1]
+    kernel.ok(f"model = nn.Linear(2, 1); {SGD}; ema = copy.deepcopy(model)")
+    cell = f"{D} pull=model\nstep(model, opt); ema.load_state_dict(model.state_dict())\ntime.sleep(10)"
+    assert "%distributed recover ema\n" in kernel.ok(cell).err
+    kernel.ok("pulled = model\n%distributed recover ema\nassert model is pulled and same(ema, model)")
+
+
+def test_every_scheduler_and_scaler_is_saved(kernel):
+    cell = f"""
+        {ONE}
+        model = nn.Linear(2, 1); {SGD}
+        scalers = torch.amp.GradScaler("cpu", 2.0), torch.amp.GradScaler("cpu", 4.0, growth_interval=1)
+        for scaler in scalers:
+            scaler.scale(model(torch.ones(2)).sum()).backward(); scaler.step(opt); scaler.update()
+        late = torch.optim.lr_scheduler.ReduceLROnPlateau(opt, "max"); late.step(3)
+        1 / 0
+    """
+    kernel.fails(cell, "RankError")
+    start_again(kernel)
+    kernel.ok("%distributed recover\nassert late.optimizer is opt")
+    assert kernel.value("[one.get_scale() for one in scalers], late.best, late.mode") == ([2, 8], 3, "max")
+
+
+LEARNER = """
+class Learner:
+    def __init__(self):
+        self.model = nn.Linear(2, 1); self.steps = 0
+    def fit(self):
+        self.rows = (row for row in range(3)); self.locks = {"log": threading.Lock()}
+        for _ in range(3):
+            self.model(torch.ones(2)).sum().backward()
+            for weight in self.model.parameters():
+                weight.data -= weight.grad; weight.grad = None
+            self.steps += 1
+learn = Learner(); plain = copy.deepcopy(learn); plain.fit()
+"""
+
+
+@pytest.mark.parametrize("way", ["\nlearn.fit(); 1 / 0", "pull=learn\nlearn.fit()", "pull=learn.model\nlearn.fit()"])
+def test_an_object_that_trains_without_an_optimizer_comes_back_trained(kernel, way):
+    kernel.ok(LEARNER)
+    cell = kernel.run(f"{ONE} {way}")
+    assert "`learn.rows`, `learn.locks['log']`" in cell.text, cell.text
+    if cell.status != "ok":
+        assert "at step 3" in kernel.ok("%distributed recover").out
+    assert kernel.value("same(learn.model, plain.model), learn.steps, learn.rows") == (True, 3, None)
+
+
+def test_a_model_that_only_a_class_or_a_module_holds_is_saved(kernel):
+    (kernel.folder / "script.py").write_text("import torch\nnet = torch.nn.Linear(2, 1)")
+    cell = f"""
+        {ONE}
+        import script
+        class State: net = nn.Linear(2, 3)
+        for holder in (script, State): step(holder.net, torch.optim.SGD(holder.net.parameters(), 1))
+        1 / 0
+    """
+    kernel.fails(cell, "RankError")
+    kernel.ok("%distributed recover")
+    assert kernel.value("sorted([model.out_features, recovered_model.out_features])") == [1, 3]
+
+
+FRAGILE = """
+class Fragile(nn.Sequential):
+    def __setstate__(self, state): raise ValueError("it does not load")
+class Unpicklable(nn.Sequential):
+    def __getstate__(self): raise TypeError("it does not pickle")
+"""
+
+
+@pytest.mark.parametrize("kind", ["Fragile", "Unpicklable"])
+def test_the_weights_of_a_model_that_cannot_come_back_are_loaded_whole_or_not_at_all(kernel, kind):
+    make = f"torch.manual_seed(0); model = {kind}(nn.Linear(2, 2), nn.Linear(2, {{}}))"
+    kernel.ok(f"{FRAGILE}{make.format(1)}\nplain = nn.Sequential(*model); {SGD}; step(plain, opt); del opt")
+    kernel.fails(f"{ONE}\n{make.format(1)}; {SGD}; step(model, opt)\n1 / 0", "RankError", "saved `model`")
+    kernel.ok(f"{make.format(3)}; first = model[0].weight.clone()\n%distributed recover")
+    assert kernel.value("model[0].weight.equal(first), recovered_model['0.weight'].equal(plain[0].weight)") == (True, True)
+    assert "Loaded the weights" in kernel.ok(f"{make.format(1)}\n%distributed recover").out
+    assert kernel.value("same(model, plain), opt.param_groups[0]['params'][0] is model[0].weight") == (True, True)
+
+
+def test_no_optimizer_is_left_without_its_model_and_a_holder_of_the_old_one_is_named(kernel):
+    kernel.ok(f"model = nn.Linear(2, 1); {SGD}")
+    cell = f"{ONE}\nstep(model, torch.optim.SGD(model.parameters(), 1))\n1 / 0"
+    kernel.fails(cell, "RankError")
+    assert "`opt` now steps the recovered weights" in kernel.ok("%distributed recover").out
+    assert kernel.value("opt.param_groups[0]['params'][0] is model.weight")
+    kernel.ok("learn = types.SimpleNamespace(parts=[model])")
+    assert "`opt`, `learn` still hold the `model` from before" in kernel.ok("%distributed recover").out
+
+
+def test_an_optimizer_for_each_parameter_is_saved(kernel):
+    cell = f"""
+        {D}
+        weights = nn.ParameterList(torch.ones(1) for _ in range(300))
+        opts = [torch.optim.SGD([weight], 1) for weight in weights]
+        sum(weights).backward()
+        for opt in opts: opt.step()
+        1 / 0
+    """
+    kernel.fails(cell, "RankError", "at step 300")
+    kernel.ok("%distributed recover\nassert not any(weights) and opts[299].param_groups[0]['params'][0] is weights[299]")
+
+
+TOKEN = "made-up-token-71"
+TRAINER = f"""
+secret = "made-up-" + "token-71"  # {TOKEN}
+class CFG: key = "{TOKEN}"
+class Net(nn.Linear):
+    def log_in(self, token=secret): return secret, CFG.key
+class Trainer:
+    def __init__(self, rows):
+        self.model, self.rows, self.args = Net(2, 1), rows, types.SimpleNamespace(hub_token=secret, mode="sum")
+        self.opt = torch.optim.SGD(self.model.parameters(), 1)
+rows = torch.arange(3_000_000)
+"""
+
+
+def test_data_and_texts_are_referred_to_and_not_stored(kernel):
+    kernel.ok(TRAINER)
+    cell = f"""
+        {ONE}
+        trainer = Trainer(rows)
+        step(trainer.model, trainer.opt)
+        header, note = f"Bearer {{secret}}", f"after {{1}} step"
+        1 / 0
+    """
+    kernel.fails(cell, "RankError", "saved `trainer`")
+    assert TOKEN.encode() not in stored_bytes(kernel) and len(stored_bytes(kernel)) < 100_000
+    kernel.ok("%distributed recover")
+    assert kernel.value("trainer.rows is rows, trainer.args.hub_token, header, note") == (
+        True, TOKEN, f"Bearer {TOKEN}", "after 1 step",
+    )  # fmt: skip
+    start_again(kernel)
+    said = kernel.ok("rows = torch.zeros(3_000_000)\n%distributed recover\ntrainer.model(torch.ones(2))").out
+    assert "the notebook lacks `rows`" in said and kernel.value("trainer.args.mode") == "sum"
+    kernel.fails("trainer.rows[0]", "RuntimeError", "was not saved")
+
+
+def test_a_token_in_the_arguments_of_transformers_trainer_is_in_no_file(kernel):
+    kernel.ok(f"import transformers\nos.environ['MADE_UP'] = '{TOKEN}'")
+    cell = f"""
+        {ONE}
+        class Net(nn.Linear):
+            def forward(self, x): return {{"loss": super().forward(x).sum()}}
+        args = transformers.TrainingArguments(
+            "out", max_steps=2, use_cpu=True, report_to=[], save_strategy="no", hub_token=os.environ["MADE_UP"]
+        )
+        trainer = transformers.Trainer(Net(2, 1), args, train_dataset=[{{"x": torch.ones(2)}}] * 16)
+        trainer.train(); args.max_steps = 4
+        1 / 0
+    """
+    kernel.fails(cell, "RankError", "saved `model`, `optimizer`, `lr_scheduler` at step 2")
+    assert TOKEN.encode() not in stored_bytes(kernel)
+    kernel.ok("%distributed recover\nassert args.hub_token == os.environ.pop('MADE_UP')")
