@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import re
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -50,7 +51,14 @@ def test_every_private_name_has_a_contract():
     assert private_names_in_our_source() - COVERED == set()
 
 
-@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.module)
+# These packages come only from PyPI. Their contracts are the tests in `tests/packaged_*.py`, which run every patch.
+PACKAGED = ("deepspeed.", "torch_geometric.")
+COVERED.update(("_take_model_step", "_original_parameters", "_external_params", "_cls", "_propagate", "_edge_updater"))
+
+
+@pytest.mark.parametrize(
+    "patch", [patch for patch in PATCHES if not patch.module.startswith(PACKAGED)], ids=lambda patch: patch.module
+)
 def test_a_patched_module_exists(patch):
     top, *rest = patch.module.split(".")
     place = Path(importlib.util.find_spec(top).origin).parent.joinpath(*rest)
@@ -453,6 +461,60 @@ def test_what_sharding_adds_to_a_module():
         r"module\.(_[a-z]\w+) = ", Path(sys.modules[tensor.distribute_module.__module__].__file__).read_text()
     )
     assert set(marks) <= {"_distribute_module_applied"}
+
+
+@contract("_flat_param", "_is_flat_param", "_fsdp_flattened", "_param_infos", "_shared_param_infos", "_params")
+@contract("_shapes", "_strides", "_contiguities", "_shard_param_infos", "_param_extensions", "_local_shard")
+@contract("_wrap_overrides")
+@pytest.mark.parametrize("use_orig_params", [True, False])
+def test_the_first_fsdp_says_where_each_parameter_lies(use_orig_params):
+    import torch
+    from torch.distributed.fsdp import _common_utils, _flat_param
+
+    layer = torch.nn.Linear(3, 2)
+    layer.twin = layer.weight
+    group = types.SimpleNamespace(rank=lambda: 1, size=lambda: 2)
+    strategy, cpu = _flat_param.HandleShardingStrategy.FULL_SHARD, torch.device("cpu")
+    # Without a GPU, older versions cannot make the wrapper, and can make its handle.
+    handle = _flat_param.FlatParamHandle(
+        list(layer.parameters()), layer, cpu, strategy, False, None, None, False, group, use_orig_params
+    )
+    handle.shard()
+    handle.init_flat_param_attributes()
+    flat = handle.flat_param
+    assert flat._is_flat_param and flat._fsdp_flattened and flat._local_shard.data_ptr() == flat.data_ptr()
+    assert [tuple(info) for info in flat._param_infos] == [("weight", layer, ""), ("bias", layer, "")]
+    assert [tuple(info) for info in flat._shared_param_infos] == [("twin", layer, "", "weight", layer, "")]
+    assert list(flat._shapes) == [(2, 3), (2,)] and list(flat._param_extensions) == [None, None]
+    assert (flat._params is not None) == use_orig_params and hasattr(flat, "_strides") == hasattr(flat, "_contiguities")
+    weight = flat._shard_param_infos[0]
+    assert (weight.offset_in_shard, weight.intra_param_start_idx) == (0, len(flat))
+    assert weight.numel_in_shard == 6 - len(flat)
+    source = "".join(path.read_text() for path in Path(_common_utils.__file__).parent.glob("*.py"))
+    assert 'FLAT_PARAM = "_flat_param"' in source and "._wrap_overrides = " in source
+
+
+@contract("_per_optimizer_states")
+def test_a_scaler_notes_each_optimizer_until_its_update():
+    import torch
+
+    scaler, weight = torch.amp.GradScaler("cpu"), torch.ones(1, requires_grad=True)
+    scaler.scale(weight.sum()).backward()
+    scaler.step(torch.optim.SGD([weight]))
+    assert len(scaler._per_optimizer_states) == 1 and scaler._per_optimizer_states.default_factory
+    scaler.update()
+    assert not scaler._per_optimizer_states
+
+
+@contract("_device_mesh", "_tp_size", "_is_hooked", "_hf_tp_plan", "_pp_forward_wrapped")
+def test_what_transformers_adds_for_a_tp_plan():
+    folder = Path(importlib.util.find_spec("transformers").origin).parent
+    paths = [folder / "integrations" / "tensor_parallel.py", *folder.glob("distributed/*.py")]
+    source = "".join(path.read_text() for path in paths if path.exists())
+    assert all(f".{name} = " in source for name in ("_device_mesh", "_tp_size", "_is_hooked"))
+    # Older versions use hooks, and have no pipeline.
+    assert "original_forward = module.forward" in source or "._hf_tp_plan = " in source
+    assert "._pp_forward_wrapped = " in source or "model.forward = " not in source
 
 
 @contract("_optimizer")

@@ -11,6 +11,7 @@ from ..support.kernel import Kernel, wait_until
 CASES = [
     *((framework, fault) for framework in ("plain", "ddp") for fault in training.FAULTS),
     *(("fsdp", fault) for fault in ("error", "kill kernel", "kill rank", "terminate all")),
+    *(("fsdp1", fault) for fault in ("error", "kill rank")),
     ("trainer", "stop"),
     ("lightning", "terminate all"),
 ]
@@ -19,7 +20,7 @@ CASES = [
 @pytest.mark.parametrize(("framework", "fault"), CASES)
 def test_what_was_trained_is_recovered_exactly(framework, fault):
     digests = training.digests_of(framework)
-    needs_autosave = fault == "kill all" or (framework, fault) == ("fsdp", "kill rank")
+    needs_autosave = fault == "kill all" or (framework.startswith("fsdp") and fault == "kill rank")
     with Kernel("ipykernel" if framework == "plain" else "xdistributed") as kernel:
         cell = training.start(kernel, framework, "autosave=0.005" if needs_autosave else "")
         if needs_autosave:

@@ -1,10 +1,13 @@
 """The machine's real NVIDIA GPUs, and kernels with made-up ones."""
 
+import os
 import shutil
 import subprocess
 from pathlib import Path
 
 from .kernel import MOCKS, Kernel
+
+_FAKES = Path(__file__).parent / "fake_gpus" / "site-packages"
 
 
 def query(field):
@@ -18,7 +21,7 @@ GPUS = len([one for one in query("--query-gpu=uuid") if one.startswith("GPU-")])
 
 def kernel_with_fake_gpus(count):
     environment = {
-        "PYTHONPATH": str(Path(__file__).parent / "fake_gpus" / "site-packages"),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(_FAKES), os.environ.get("PYTHONPATH")])),
         "LD_PRELOAD": str(MOCKS / "libnvidia-ml.so.1"),
         "MOCK_GPUS": "a" * count,
     }

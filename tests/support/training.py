@@ -20,8 +20,14 @@ SETUP = """
     def digest(model, optimizer):
         if type(model) is dict:
             return hashlib.sha256(repr(model["step"]).encode() + bytes(model["weights"])).hexdigest()
-        state = [one for entries in optimizer.state_dict()["state"].values() for one in entries.values()]
-        tensors = (getattr(one, "full_tensor", lambda one=one: one)() for one in [*model.parameters(), *state])
+        if type(model).__name__ == "FullyShardedDataParallel":
+            by_name = type(model).optim_state_dict(model, optimizer)["state"]
+            with type(model).summon_full_params(model, writeback=False):
+                return digest_of(model.parameters(), [by_name[name] for name, _ in model.named_parameters()])
+        return digest_of(model.parameters(), optimizer.state_dict()["state"].values())
+    def digest_of(weights, states):
+        moments = [entries[name] for entries in states for name in sorted(entries)]
+        tensors = (getattr(one, "full_tensor", lambda one=one: one)() for one in [*weights, *moments])
         return hashlib.sha256(b"".join(one.detach().numpy().tobytes() for one in tensors)).hexdigest()
     def after_step(step, model, optimizer):
         if "digests" in globals():
@@ -80,6 +86,14 @@ def train():
     mesh = torch.distributed.device_mesh.init_device_mesh("cpu", (2,))
     fully_shard(model[0], mesh=mesh)
     fully_shard(model, mesh=mesh){_LOOP}""",
+    ),
+    "fsdp1": (
+        "init=gloo",
+        f"""{_NET}from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+def train():
+    policy, cpu = ModuleWrapPolicy([torch.nn.Linear]), torch.device("cpu")
+    model = wrapped = FullyShardedDataParallel(layers(), auto_wrap_policy=policy, device_id=cpu){_LOOP}""",
     ),
     "trainer": (
         "",

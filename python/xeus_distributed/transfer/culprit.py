@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from .partial_state import PartialStateError
 from .pickler import Discard, Pickler
 from .rebuild import main_namespace
 
@@ -21,7 +22,8 @@ def describe(name: str, value: Any, error: Exception) -> str:
     # Objects already on the path are skipped: a child that points back would fail for its parent's reason.
     while time.monotonic() < deadline and not isinstance(error, RecursionError):
         for step, part in _parts(value):
-            if id(part) not in seen and time.monotonic() < deadline and (found := _failure_of(part, seen)) is not None:
+            is_due = id(part) not in seen and time.monotonic() < deadline
+            if is_due and (found := _failure_of(part, seen, isinstance(error, PartialStateError))) is not None:
                 path, value, error = path + step, part, found
                 seen.add(id(part))
                 break
@@ -37,15 +39,16 @@ class _Probe(Pickler):
         return 0 if id(value) in self.skipped else None
 
 
-def _failure_of(value: Any, skipped: set[int]) -> Exception | None:
+def _failure_of(value: Any, skipped: set[int], is_partial: bool) -> Exception | None:
+    """Partial state is refused only on the way to the notebook, and then no other failure is the cause."""
     if isinstance(value, str | bytes | int | float | None):
         return None
-    probe = _Probe(Discard(), lambda buffer: False)
+    probe = _Probe(Discard(), lambda buffer: False, to_notebook=is_partial)
     probe.skipped = skipped
     try:
         probe.dump(value)
     except Exception as error:
-        return error
+        return error if isinstance(error, PartialStateError) or not is_partial else None
     return None
 
 

@@ -10,7 +10,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from . import loaded_collectives
+from ...common.import_hooks import when_imported
+from . import load, loaded_collectives
 
 
 def call_after_steps(after_step: Callable[[Callable[[], bool]], None]) -> None:
@@ -62,6 +63,7 @@ def watch_updates(clock: Any, trained: Any) -> None:
 
     hooks.register_optimizer_step_pre_hook(before)
     hooks.register_optimizer_step_post_hook(after)
+    when_imported("deepspeed.runtime.engine", lambda engine: load("deepspeed").watch_updates(engine, before, after))
 
 
 def watch_backward(hand_updates: Any) -> None:

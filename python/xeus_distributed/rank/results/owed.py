@@ -57,7 +57,7 @@ def _may_have_shards() -> bool:
     collectives = frameworks.loaded_collectives()
     has_met_peers = place.world_size > 1 and collectives is not None and collectives.has_started()
     return has_met_peers and not sys.modules.keys().isdisjoint(
-        ("torch.distributed.tensor", "torch.distributed._tensor")
+        ("torch.distributed.tensor", "torch.distributed._tensor", "torch.distributed.fsdp", "torch.distributed.optim")
     )
 
 

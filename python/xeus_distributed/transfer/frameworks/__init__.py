@@ -17,6 +17,7 @@ _REDUCERS = {
     "keras": "keras",
     "accelerate": "accelerate",
     "transformers": "transformers",
+    "deepspeed": "deepspeed",
     "lightning": "lightning",
     "lightning_fabric": "lightning",
     "torch": "torch",

@@ -8,13 +8,22 @@ from typing import Any
 import torch
 
 from .. import rebuild
+from ..partial_state import PartialStateError
+from . import sharded_optimizers
 
 
 def reduce(optimizer: Any, pickler: Any) -> Any:
-    kind, base = type(optimizer), torch.optim.Optimizer
+    whole = sharded_optimizers.as_whole(optimizer, pickler) if pickler.to_notebook else None
+    kind, state = whole or (type(optimizer), dict(vars(optimizer)))
+    base = torch.optim.Optimizer
     if kind.__getstate__ is not base.__getstate__ or kind.__reduce_ex__ is not base.__reduce_ex__:
+        if whole is not None:
+            raise PartialStateError(f"its state is sharded, and a {kind.__name__} pickles only this rank's part")
         return NotImplemented
-    state = dict(vars(optimizer))
+    if "found_inf" in state:
+        # A GradScaler lends a fused optimizer these for one step. Left there, they would scale or skip every later one.
+        del state["found_inf"]
+        state.pop("grad_scale", None)
     has_scheduler = hasattr(state.get("step"), "_wrapped_by_lr_sched")
     if has_scheduler:
         del state["step"]

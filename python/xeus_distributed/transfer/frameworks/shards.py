@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import math
-import pickle
 from typing import Any
 
 import torch
@@ -12,49 +11,90 @@ import torch
 from ...common.kinds import has_class_named
 from ...common.private_names import relied_on
 from .. import parcel
+from ..partial_state import PartialStateError
+from . import pieces
 
-_SHARDING_PACKAGES = tuple(f"torch.distributed.{one}" for one in ("fsdp", "_composable", "tensor", "_tensor"))
-_MARKS = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params", "_distribute_module_applied")
+_SHARDING_PACKAGES = (
+    *(f"torch.distributed.{name}" for name in ("fsdp", "_composable", "tensor", "_tensor")),
+    "deepspeed.runtime.",
+    "deepspeed.utils.nvtx",
+    "transformers.distributed.tensor_parallel",
+    "transformers.integrations.tensor_parallel",
+)
+_MARKS = (
+    "__composable_api",
+    "_is_fsdp_managed_module",
+    "_fsdp_use_orig_params",
+    "_wrap_overrides",
+    "_distribute_module_applied",
+)
+_UNKNOWN = "it is sharded in an unknown way; call .full_tensor() on every rank first"
 
 
 def reduce_tensor(tensor: Any, pickler: Any) -> Any:
-    offset_of(tensor)
-    pickler.findings.shards.append(tensor)
+    shape, local = tuple(tensor.shape), tensor.to_local().detach()
+    offset, size, grid = _block_of(tensor)
+
+    def describe(put: pieces.Put) -> Any:
+        return (shape, offset, size, put(local), grid) if local.numel() else None
+
+    key = pieces.note(pieces.Shard(tensor, describe), [local], pickler)
     pickler.findings.storages.add(id(tensor))
-    pickler.findings.size += tensor.to_local().nbytes
-    kind = tuple(tensor.shape), tensor.dtype, isinstance(tensor, torch.nn.Parameter), tensor.requires_grad
-    return _whole, (pickler.way_back.shard_keys.get(id(tensor)), *kind)
+    return _whole, (key, shape, tensor.dtype, isinstance(tensor, torch.nn.Parameter), tensor.requires_grad)
 
 
-def offset_of(tensor: Any) -> tuple[int, ...]:
-    """Where this rank's part starts in the whole tensor."""
-    mesh, offset, shape = tensor.device_mesh, [0] * tensor.ndim, list(tensor.shape)
-    if any(one.is_partial() for one in tensor.placements):
-        raise pickle.PicklingError("it is one rank's share of a sum; call .full_tensor() on every rank first")
+def _block_of(tensor: Any) -> tuple[tuple[int, ...], ...]:
+    """The offset and size of this rank's part, and the shape in which the whole tensor has that part as one block."""
+    mesh, offset, size = tensor.device_mesh, [0] * tensor.ndim, list(tensor.shape)
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise PartialStateError("it is one rank's share of a sum; call .full_tensor() on every rank first")
+    if (position := mesh.get_coordinate()) is None:
+        return tuple(offset), tuple(size), tuple(size)
+    splits = [(axis, placement) for axis, placement in enumerate(tensor.placements) if not placement.is_replicate()]
     # FSDP over tensor parallelism splits last what it lists first, and marks that with a split factor.
-    splits = sorted(enumerate(tensor.placements), key=lambda one: hasattr(one[1], "split_factor"))
-    for axis, placement in splits if (position := mesh.get_coordinate()) is not None else ():
-        if not placement.is_replicate():
-            width = -(-shape[placement.dim] // mesh.size(axis))
-            start = min(width * position[axis], shape[placement.dim])
-            offset[placement.dim] += start
-            shape[placement.dim] = min(width, shape[placement.dim] - start)
-    if (local := tensor.to_local()).numel() and tuple(local.shape) != tuple(shape):
-        raise pickle.PicklingError("it is sharded in an unknown way; call .full_tensor() on every rank first")
-    return tuple(offset)
+    for axis, placement in sorted(splits, key=lambda split: hasattr(split[1], "split_factor")):
+        width = -(-size[placement.dim] // mesh.size(axis))
+        start = min(width * position[axis], size[placement.dim])
+        offset[placement.dim] += start
+        size[placement.dim] = min(width, size[placement.dim] - start)
+    if (local := tensor.to_local()).numel() and tuple(local.shape) != tuple(size):
+        raise PartialStateError(_UNKNOWN)
+    grid = list(tensor.shape)
+    for dim, packs in sorted(_packs_of(tensor, splits).items(), reverse=True):
+        offset[dim : dim + 1] = 0, offset[dim] // packs
+        size[dim : dim + 1] = packs, size[dim] // packs
+        grid[dim : dim + 1] = packs, grid[dim] // packs
+    return tuple(offset), tuple(size), tuple(grid)
+
+
+def _packs_of(tensor: Any, splits: list[tuple[int, Any]]) -> dict[int, int]:
+    """By dimension: how many weights lie side by side there, each split by itself, as in a fused `gate_up_proj`."""
+    packs, mesh = {}, tensor.device_mesh
+    for axis, placement in splits:
+        factor, dim = int(getattr(placement, "split_factor", 1)), placement.dim % tensor.ndim
+        others = [its_axis for its_axis, other in splits if its_axis != axis and other.dim % tensor.ndim == dim]
+        if factor in (1, math.prod(mesh.size(other) for other in others if other > axis)):
+            continue
+        if others or tensor.shape[dim] % (factor * mesh.size(axis)):
+            raise PartialStateError(_UNKNOWN)
+        packs[dim] = factor
+    return packs
 
 
 def _whole(key: Any, shape: tuple[int, ...], dtype: Any, is_parameter: bool, requires_grad: bool) -> Any:
     own = parcel.being_loaded()
     whole, filled = torch.empty(shape, dtype=dtype, device="cpu"), {}
     for holder in (own, *own.siblings):
-        whole_shape, offset, size, position = holder.header.shards.get(key, (None, None, None, None))
-        if whole_shape == shape and offset not in filled:
-            place = tuple(slice(start, start + length) for start, length in zip(offset, size, strict=True))
-            whole[place] = torch.frombuffer(holder.extra(position), dtype=dtype).view(size)
-            filled[offset] = math.prod(size)
+        entry = holder.header.get("shards", {}).get(key, ())
+        if len(entry) < 4 or entry[0] != shape or entry[1] in filled:
+            continue
+        # The first two stored formats have no grid.
+        offset, size, position, grid = (*entry[1:], shape)[:4]
+        place = tuple(slice(start, start + length) for start, length in zip(offset, size, strict=True))
+        whole.view(grid)[place] = torch.frombuffer(holder.extra(position), dtype=dtype).view(size)
+        filled[offset] = math.prod(size)
     if sum(filled.values()) != whole.numel():
-        raise ValueError("it is sharded, and some rank's part of it is missing")
+        raise ValueError(pieces.MISSING)
     return torch.nn.Parameter(whole, requires_grad) if is_parameter else whole.requires_grad_(requires_grad)
 
 

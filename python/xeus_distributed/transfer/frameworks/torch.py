@@ -10,14 +10,26 @@ from typing import Any
 import torch
 
 from ...common import gpu_placement, notices
-from ...common.kinds import has_class_named
+from ...common.kinds import has_class_named, instance_of
 from ...common.private_names import relied_on
-from .. import rebuild
-from . import accelerate, in_use, many_tensors, optimizers, shards, tensors
+from .. import partial_state, rebuild
+from . import accelerate, flat_parameters, in_use, many_tensors, optimizers, shards, tensors, zero_weights
+
+
+def _reduce_tensor(tensor: Any, pickler: Any) -> Any:
+    if pickler.to_notebook:
+        partial_state.refuse_if_noted(tensor)
+        if flat_parameters.is_flattened(tensor):
+            return flat_parameters.reduce_tensor(tensor)
+        if zero_weights.is_managed(tensor):
+            return zero_weights.reduce(tensor, pickler)
+    return tensors.reduce_tensor(tensor, pickler)
+
 
 BY_TYPE = {
-    torch.Tensor: tensors.reduce_tensor,
-    torch.nn.Parameter: tensors.reduce_tensor,
+    torch.Tensor: _reduce_tensor,
+    torch.nn.Parameter: _reduce_tensor,
+    flat_parameters.Span: flat_parameters.reduce_span,
     torch.UntypedStorage: tensors.reduce_storage,
 }
 SCANNED_TOGETHER = {torch.Tensor: many_tensors.scan}
@@ -26,13 +38,15 @@ SCANNED_TOGETHER = {torch.Tensor: many_tensors.scan}
 def reduce(value: Any, pickler: Any) -> Any:
     kind = type(value)
     if issubclass(kind, torch.Tensor):
-        return tensors.reduce_tensor(value, pickler)
+        return _reduce_tensor(value, pickler)
     if kind is collections.OrderedDict:
         return _reduce_hook_table(value)
     if issubclass(kind, torch.nn.Module):
         return reduce_module(value, pickler)
     if issubclass(kind, torch.optim.Optimizer):
         return optimizers.reduce(value, pickler)
+    if issubclass(kind, torch.amp.GradScaler):
+        return _reduce_scaler(value)
     if kind is FunctionType:
         return _reduce_compiled_function(value, pickler)
     if kind is torch.storage.TypedStorage:
@@ -41,6 +55,17 @@ def reduce(value: Any, pickler: Any) -> Any:
         return _reduce_device(value, pickler)
     if issubclass(kind, torch.Generator):
         return _reduce_generator(value)
+    return NotImplemented
+
+
+def _reduce_scaler(scaler: Any) -> Any:
+    """A scaler refuses to be pickled between its `step` and its `update`, which is where a save may find it."""
+    with relied_on("torch", "a GradScaler cannot be saved in the middle of a step"):
+        if scaler.is_enabled() and scaler._per_optimizer_states:
+            between_steps = rebuild.blank(type(scaler))
+            no_steps = collections.defaultdict[int, Any](scaler._per_optimizer_states.default_factory)
+            vars(between_steps).update(vars(scaler), _per_optimizer_states=no_steps)
+            return rebuild.same, (between_steps,)
     return NotImplemented
 
 
@@ -57,8 +82,11 @@ def _reduce_compiled_function(function: FunctionType, pickler: Any) -> Any:
 
 def reduce_module(module: Any, pickler: Any, on_arrival: Callable[[Any], None] | None = None) -> Any:
     if pickler.to_notebook:
+        partial_state.refuse_if_noted(module)
         # The wrappers need a process group or a compiler, and the notebook wants the model.
-        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel) or instance_of(
+            module, "torch.distributed.fsdp", "FullyShardedDataParallel"
+        ):
             return rebuild.same, (module.module,)
         if has_class_named(module, "OptimizedModule"):
             with relied_on("torch", "a compiled model comes back in its wrapper"):
@@ -121,6 +149,7 @@ def _without_wrappers(module: Any, pickler: Any) -> tuple[set[str], dict[str, An
         if hasattr(framework, "unwrap_state") and (pickler.to_notebook or framework is accelerate):
             framework.unwrap_state(module, state)
     if pickler.to_notebook:
+        flat_parameters.put_back_parameters(module, state)
         shards.take_off_sharding(module, state, memo)
     changed = {name: item for name, item in state.items() if vars(module).get(name) is not item}
     return vars(module).keys() - state.keys(), changed

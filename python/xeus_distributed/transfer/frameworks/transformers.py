@@ -9,7 +9,7 @@ from typing import Any
 from ...common.kinds import instance_of
 from ...common.private_names import relied_on
 from .. import rebuild
-from . import refuse_launcher_object, training_arguments
+from . import refuse_launcher_object, tensor_parallel, training_arguments
 
 
 def reduce(value: Any, pickler: Any) -> Any:
@@ -19,6 +19,11 @@ def reduce(value: Any, pickler: Any) -> Any:
         from .torch import reduce_module
 
         return reduce_module(value, pickler, _register_outputs)
+    is_config = pickler.to_notebook and instance_of(value, "transformers.configuration_utils", "PretrainedConfig")
+    if is_config and "distributed_config" in vars(value):
+        # `save_pretrained` would look for the other ranks.
+        settings = {name: item for name, item in vars(value).items() if name != "distributed_config"}
+        return rebuild.blank, (type(value),), settings
     if not instance_of(value, "transformers.training_args", "TrainingArguments"):
         return NotImplemented
     if not pickler.to_notebook and (made_anew := training_arguments.reduce(value)) is not None:
@@ -35,8 +40,9 @@ def _register_outputs(model: Any) -> None:
     dict.__setitem__(table, str(type(model)), model._can_record_outputs)
 
 
-def unwrap_state(_module: Any, state: dict[str, Any]) -> None:
-    """Takes off the hooks that capture outputs. The model puts them back when it next needs them."""
+def unwrap_state(module: Any, state: dict[str, Any]) -> None:
+    """Takes off tensor parallelism, and the hooks that capture outputs, which the model puts back as it needs them."""
+    tensor_parallel.take_off(module, state)
     state.pop("_output_capturing_hooks_installed", None)
     hooks = state.get("_forward_hooks", {})
     kept = [
