@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -28,6 +29,13 @@ def is_installed_file(path: str) -> bool:
     return path.startswith(_INSTALL_FOLDERS) or "/site-packages/" in path or "/dist-packages/" in path
 
 
+def is_generated_file(path: str, module: str) -> bool:
+    """Whether the file is the temporary one from which torch_geometric has loaded the code for a layer's class."""
+    if not module.endswith(("_propagate", "_edge_updater")):
+        return False
+    return re.fullmatch(rf"{re.escape(module)}_\w{{8}}\.py", os.path.basename(path)) is not None
+
+
 def is_users_spec(spec: ModuleSpec) -> bool:
     return spec.has_location and not is_installed_file(spec.origin or "")
 
@@ -36,7 +44,9 @@ def is_users_module(name: object) -> bool:
     """Whether the module is the notebook itself, or has been imported from one of the user's files."""
     module = sys.modules.get(name) if isinstance(name, str) else None
     file = getattr(module, "__dict__", {}).get("__file__")
-    return name == "__main__" or (isinstance(file, str) and os.path.isabs(file) and not is_installed_file(file))
+    if not isinstance(file, str) or name == "__main__":
+        return name == "__main__"
+    return os.path.isabs(file) and not is_installed_file(file) and not is_generated_file(file, str(name))
 
 
 def users_files() -> list[str]:

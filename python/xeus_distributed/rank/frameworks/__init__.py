@@ -29,6 +29,7 @@ PATCHES = [
     Patch("torch.distributed.optim", "sharding.patch_zero", "a ZeroRedundancyOptimizer cannot come back"),
     Patch("deepspeed.runtime.engine", "deepspeed.patch_engine", "a model from DeepSpeed cannot come back"),
     Patch("torch.cuda.graphs", "graphs.patch_capture", "capturing a CUDA graph may fail at random"),
+    Patch("torch_geometric.inspector", "geometric.patch_inspector", "propagate() may refuse a cell's keywords"),
     Patch("transformers.trainer_callback", "training_logs.patch_trainer", _NO_CURVES),
     Patch("keras.callbacks", "training_logs.patch_keras", _NO_CURVES),
     *(

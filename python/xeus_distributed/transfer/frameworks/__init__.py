@@ -20,6 +20,7 @@ _REDUCERS = {
     "deepspeed": "deepspeed",
     "lightning": "lightning",
     "lightning_fabric": "lightning",
+    "torch_geometric": "geometric",
     "torch": "torch",
 }
 _CHECKERS = {"optuna"}
