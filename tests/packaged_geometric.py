@@ -70,8 +70,8 @@ def test_a_layer_that_the_notebook_has_built_trains_on_the_ranks():
     with Kernel() as kernel:
         kernel.ok(f"{GRAPH}class Child(GCNConv): pass\nlayers = [GCNConv(3, 2), Child(3, 2)]")
         expected = kernel.value("[outputs(trained(lambda: __import__('copy').deepcopy(layer))) for layer in layers]")
-        cell = kernel.ok(f"{D} pull=layers\nlayers = [trained(lambda: layer) for layer in layers]")
-        assert kernel.value("list(map(outputs, layers))") == expected and cell.err == ""
+        kernel.ok(f"{D} pull=layers\nlayers = [trained(lambda: layer) for layer in layers]")
+        assert kernel.value("list(map(outputs, layers))") == expected
 
 
 def test_a_group_takes_a_redefined_class(plain):

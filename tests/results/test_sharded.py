@@ -114,6 +114,18 @@ def test_fsdp_keeps_frozen_weights_and_memory_formats(kernel):
     assert kernel.value("vars(model[0].weight)") == {"tag": "frozen"}
 
 
+def test_a_copy_that_was_made_of_the_gathered_weights_is_whole(kernel):
+    kernel.ok(f"""
+        {D} pull=model
+        import copy
+        wrapped = FullyShardedDataParallel(Net(), device_id=torch.device("cpu"), use_orig_params=True)
+        trained(wrapped)
+        with FullyShardedDataParallel.summon_full_params(wrapped):
+            model = copy.deepcopy(wrapped.module)
+    """)
+    kernel.ok("check_model(model, 3)")
+
+
 def test_a_group_goes_on_training_an_fsdp_model_that_was_pulled(kernel):
     kernel.ok(f"{D} group=g pull=model\nmodel, optimizer, scheduler = trained(shard(Net(), True))")
     kernel.ok("check_model(model, 3)")
@@ -126,6 +138,7 @@ def test_a_group_goes_on_training_an_fsdp_model_that_was_pulled(kernel):
     ("value", "reason"),
     [
         ("next(shard(Net(), False).parameters())", "flat piece of an FSDP model"),
+        ("__import__('copy').deepcopy(shard(Net(), True).first)", "copy of one rank's pieces"),
         ("ZeroRedundancyOptimizer(Net().parameters(), torch.optim.Adam).optim", "part of a ZeroRedundancyOptimizer"),
         ("ZeroRedundancyOptimizer(Net().parameters(), torch.optim.Adam, overlap_with_ddp=True)", "overlap_with_ddp"),
         ("with_history(torch.optim.SGD(shard(Net(), False).parameters()))", "`history` cannot be made whole"),
@@ -159,6 +172,14 @@ def test_a_zero_redundancy_optimizer_is_recovered_as_the_plain_one(kernel):
     kernel.fails(f"{D}{ZERO.format(False)}torch.distributed.barrier()\nfail()", "RankError", "injected")
     kernel.ok("%distributed recover")
     assert kernel.ok(CHECK).err == ""
+
+
+def test_a_model_is_recovered_without_its_zero_optimizer_after_a_rank_was_killed(kernel):
+    ending = "torch.distributed.barrier()\nif rank == 1: os.kill(os.getpid(), 9)\ntime.sleep(600)"
+    kernel.fails(f"{D}\nimport os, time{ZERO.format(False)}{ending}", "RankError")
+    assert "some rank's part of it is missing" in kernel.ok("%distributed recover").text
+    kernel.ok("check_model(model, 3)")
+    assert kernel.value("'optimizer' not in globals()")
 
 
 def test_a_step_that_a_hook_has_cut_short_leaves_nothing_of_the_scaler_on_a_fused_optimizer(kernel):

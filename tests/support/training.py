@@ -28,7 +28,8 @@ SETUP = """
     def digest_of(weights, states):
         moments = [entries[name] for entries in states for name in sorted(entries)]
         tensors = (getattr(one, "full_tensor", lambda one=one: one)() for one in [*weights, *moments])
-        return hashlib.sha256(b"".join(one.detach().numpy().tobytes() for one in tensors)).hexdigest()
+        # FSDP cannot free a storage that NumPy has seen.
+        return hashlib.sha256(b"".join(one.detach().clone().numpy().tobytes() for one in tensors)).hexdigest()
     def after_step(step, model, optimizer):
         if "digests" in globals():
             digests[step] = digest(model, optimizer)

@@ -25,7 +25,7 @@ def lacks_whole_state_dict(value: Any) -> bool:
     if instance_of(value, "torch.nn", "Module"):
         from ...transfer.frameworks import flat_parameters, zero_weights
 
-        is_split = any(map(flat_parameters.is_wrapped, value.modules()))
+        is_split = any(map(flat_parameters.has_pieces, value.modules()))
         if is_split or any(map(zero_weights.is_partitioned, value.parameters())):
             return True
         if any(has_class_named(part, "FullyShardedDataParallel") for part in value.modules()):

@@ -19,6 +19,7 @@ from .packing import Packing
 from .run_folder import RunFolder, new_entry
 
 _LARGE_SHARDS = 16 << 20
+_SHARDING_MODULES = ("deepspeed", *(f"torch.distributed.{name}" for name in ("tensor", "_tensor", "fsdp", "optim")))
 
 
 def hand_over(
@@ -56,9 +57,7 @@ def hand_over(
 def _may_have_shards() -> bool:
     collectives = frameworks.loaded_collectives()
     has_met_peers = place.world_size > 1 and collectives is not None and collectives.has_started()
-    return has_met_peers and not sys.modules.keys().isdisjoint(
-        ("torch.distributed.tensor", "torch.distributed._tensor", "torch.distributed.fsdp", "torch.distributed.optim")
-    )
+    return has_met_peers and not sys.modules.keys().isdisjoint(_SHARDING_MODULES)
 
 
 def _choose(values: Mapping[str, Any], names: list[str], cell: Description) -> Packing:

@@ -19,6 +19,8 @@ from ..partial_state import PartialStateError
 from . import parameters, pieces
 
 _MARKS = ("_fsdp_flattened", "_is_flat_param")
+_SHAPES = "shapes_before_fsdp"
+"""An attribute of each wrapped module. Unlike the records it survives a deepcopy, which may have copied only pieces."""
 _UNKNOWN = "it is a flat piece of a model that FSDP has sharded in an unknown way; gather its full state dict first"
 
 
@@ -70,6 +72,7 @@ def note_names(module: Any) -> None:
     for part in module.modules():
         if part not in _slots:
             _slots[part] = dict.fromkeys(part._parameters)
+            vars(part)[_SHAPES] = {name: tuple(weight.shape) for name, weight in part.named_parameters(recurse=False)}
 
 
 def note_wrapper(wrapper: Any) -> None:
@@ -107,8 +110,13 @@ def is_flattened(tensor: Any) -> bool:
     return "_fsdp_flattened" in getattr(tensor, "__dict__", ())
 
 
-def is_wrapped(module: Any) -> bool:
+def has_pieces(module: Any) -> bool:
     return any(_slots.get(module, {}).values())
+
+
+def _is_copy_of_pieces(module: Any, shapes: dict[str, tuple[int, ...]]) -> bool:
+    weights = module.named_parameters(recurse=False)
+    return any(weight.ndim == 1 and shapes.get(name, weight.shape) != weight.shape for name, weight in weights)
 
 
 def spans_of(tensor: Any) -> list[Span]:
@@ -152,8 +160,13 @@ def reduce_span(span: Span, pickler: Any) -> Any:
 
 def put_back_parameters(module: Any, state: dict[str, Any]) -> None:
     """Leaves `state` with a span for each parameter, in place of the flat parameter and the views of it."""
+    shapes = state.pop(_SHAPES, {})
     if (slots := _slots.get(module)) is None:
-        return
+        if not shapes:
+            return
+        if _is_copy_of_pieces(module, shapes):
+            raise PartialStateError("it is a copy of one rank's pieces of an FSDP model; copy it in summon_full_params")
+        slots = dict.fromkeys(shapes)
     present = {name: value for name, value in state["_parameters"].items() if name != "_flat_param"}
     restored = {}
     for name, span in slots.items():
