@@ -202,6 +202,7 @@ class Entry:
     small_names: list[str]
     remarks: list[str]
     is_sharded: bool
+    unsharded: list[str]
     is_mid_step: bool
     first_weights: str
     weights: str

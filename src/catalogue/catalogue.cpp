@@ -143,10 +143,18 @@ std::vector<choice> best_for(const entries& run, const std::string& name)
         {
             const auto& saved = run[position];
             choice way{.main = position, .peers = {}, .is_whole = !saved.is_mid_step, .other_parts = {}};
-            if (!(lists(saved.names, name) || lists(saved.small_names, name)) ||
-                (saved.is_sharded && !add_peers(way, run, teammates)))
+            if (!lists(saved.names, name) && !lists(saved.small_names, name))
             {
                 continue;
+            }
+            if (saved.is_sharded && !add_peers(way, run, teammates))
+            {
+                if (!lists(saved.unsharded, name))
+                {
+                    continue;
+                }
+                way.is_whole = false;
+                way.peers.clear();
             }
             way.other_parts = ranks_with_other_parts(saved, name, run, teammates);
             ways.push_back(std::move(way));

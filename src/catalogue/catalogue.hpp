@@ -16,7 +16,7 @@ struct choice
     std::size_t main = 0;
     /// The other ranks' entries that hold the rest of a sharded value.
     std::vector<std::size_t> peers;
-    /// False if the values mix two steps.
+    /// False if the values mix two steps, or if the sharded ones lack a part.
     bool is_whole = true;
     /// The ranks whose entries hold other weights under the name, which `main` therefore lacks.
     std::vector<int> other_parts;
@@ -27,7 +27,7 @@ entries without_duplicates(entries run);
 
 /// The ways to get the name, the best first: the latest whole step, whichever rank saved it and for whatever reason.
 /// An attempt that finished the name comes first, and one that did not train it comes last. A sharded entry for which
-/// some rank has no part is no choice at all.
+/// some rank has no part is a choice only for its unsharded names, and is not whole.
 std::vector<choice> best_for(const entries& run, const std::string& name);
 
 /// The attempt whose work is worth most. `run` must not be empty.

@@ -72,14 +72,16 @@ struct entry
 
     /// Whether the other ranks' entries of the same step hold parts of the values.
     bool is_sharded = false;
+    /// The names of a sharded entry that need no other rank's, as a model beside its sharded optimizer.
+    strings unsharded;
     /// Whether an optimizer may have changed only some of its parameters.
     bool is_mid_step = false;
     /// Digests of the stepped tensors after their first step, and now. Ranks that train one model have equal ones.
     std::string first_weights;
     std::string weights;
     XDIST_MESSAGE("entry", id, what, where, index, attempt, task, member, is_of_trial, ranks, round, step, milliseconds,
-                  at, names, asked, gathered, trained, small_names, remarks, is_sharded, is_mid_step, first_weights,
-                  weights)
+                  at, names, asked, gathered, trained, small_names, remarks, is_sharded, unsharded, is_mid_step,
+                  first_weights, weights)
 
     /// The fields below are filled in as the entry is read. `damage` is empty unless its record cannot be read.
     std::string file;

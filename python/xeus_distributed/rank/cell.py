@@ -83,7 +83,8 @@ class Cell:
         self._had_lost_gpu = bool(gpu_work.failure())
         self._clock.begin_cell(self._order.cell)
         self._trained.begin_cell(
-            self.saver.on_first_step, lambda: self.saver.save_before_release(self._namespace.values)
+            functools.partial(self.saver.on_first_step, self._namespace.values),
+            functools.partial(self.saver.save_before_release, self._namespace.values),
         )
         self._hand_updates.begin_cell()
         self._attempt(self._run_body)

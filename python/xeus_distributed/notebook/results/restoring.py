@@ -295,7 +295,7 @@ class Restoring:
 
     def _whence(self, found: _Found) -> str:
         entry = found.way.entry
-        who = "the ranks" if entry.is_sharded else f"{'trial' if self._run.notes['trials'] else 'rank'} {entry.task}"
+        who = "the ranks" if found.way.peers else f"{'trial' if self._run.notes['trials'] else 'rank'} {entry.task}"
         when = f" at step {entry.step}" if entry.step else ""
         return f"{self._origin(found)}, as {who} {'autosaved' if entry.round else 'had'} it{when}."
 
@@ -307,6 +307,9 @@ class Restoring:
             said += " An optimizer failed in the middle of the next step, which some weights may have had."
         if steps := sorted({peer.step for peer in way.peers} - {way.entry.step}):
             said += f" No step has every rank's shard, so some are of step {steps[0]}."
+        latest = max(other.entry.step for other in self._ways(name) if other.entry.attempt == way.entry.attempt)
+        if latest > way.entry.step and way.is_whole and not self._is_list(name):
+            said += f" Its save at step {latest} is not whole; for that one, add step={latest}."
         if way.other_parts and not self._run.notes["trials"] and not _is_companion(name, found.loaded, found.header):
             ranks = ", ".join(map(str, way.other_parts[:20]))
             said += f" It lacks what rank {ranks} trained; for that, add rank={way.other_parts[0]}."

@@ -20,7 +20,7 @@ from ...transfer.header import WEIGHTS
 from ...transfer.loans import frozen
 from ...transfer.references import SCALARS
 from ...transfer.way_back import WayBack
-from .. import gpu_work
+from .. import frameworks, gpu_work
 from ..training import parts, tensors
 from ..training.trained import Trained
 from ..training.variables import Variable, Variables
@@ -107,6 +107,8 @@ class Savable:
     def _add_state_dict(self, name: str) -> bool:
         value = self.packing.values[name]
         try:
+            if frameworks.load("partial_values").lacks_whole_state_dict(value):
+                return False
             state = weights.of(value) if issubclass(type(value), module_classes()) else value.state_dict()
             self.packing.measure(state)
         except Exception:
@@ -241,6 +243,8 @@ class Savable:
             self.names if entry.is_of_trial else [name for name in self.names if name in self._cell["gather"]]
         )
         entry.is_sharded = packing.is_sharded
+        if entry.is_sharded:
+            entry.unsharded = [name for name in self.names if not packing.measure(packing.values[name]).findings.shards]
         trained = set(self.holding(self._changed, set()))
         for name in entry.asked:
             if entry.step and not packing.measure(packing.values[name]).findings.modules_and_optimizers:

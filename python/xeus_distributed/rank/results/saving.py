@@ -204,8 +204,9 @@ class Saver:
             if self.folder is not None:
                 self.folder.drop_unneeded(before_round)
 
-    def on_first_step(self, variables: Variables) -> None:
+    def on_first_step(self, values: Mapping[str, Any], variables: Variables) -> None:
         """There is still time to choose another store. Most optimizers keep two more numbers for each weight."""
+        frameworks.load("partial_values").refuse_pulls(values, self._cell["pull"])
         size = sum(map(tensors.size_of, variables.stepped))
         deadlines.watch(self._clock, 3 * size, self._cell["autosaves"])
         space = self.folder.free_space() if self.folder is not None and place.local_rank == 0 else None

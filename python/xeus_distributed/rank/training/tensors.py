@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from ... import _core
 from ...transfer.loans import borrowing
+from .. import frameworks
 
 _SAMPLES = 4096
 Note = TypeVar("Note")
@@ -93,5 +94,7 @@ def parameters_of(model: Any) -> Iterator[Any]:
 
 
 def stepped_by(optimizer: Any) -> list[Any]:
+    if (deepspeed := frameworks.loaded("deepspeed")) and (weights := deepspeed.weights_behind(optimizer)):
+        return weights
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
     return [parameter for parameter in parameters if parameter.requires_grad or parameter.grad is not None]

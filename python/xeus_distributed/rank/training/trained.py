@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Mapping
 from types import FrameType, TracebackType
 from typing import Any
 
+from ...transfer.scan import TransferError
 from .. import frameworks, gpu_work, link
 from . import tensors
 from .baseline import Baseline
@@ -38,7 +39,7 @@ class Trained:
         self._before_release: Callable[[], None] = lambda: None
 
     def begin_cell(self, on_first_step: Callable[[Variables], None], before_release: Callable[[], None]) -> None:
-        """`before_release` can still save what a function has left behind."""
+        """`on_first_step` may refuse the cell, and `before_release` can still save what a function has left behind."""
         self._on_first_step, self._before_release, self.has_stepped = on_first_step, before_release, False
 
     def before_step(self, optimizer: Any, frame: FrameType) -> None:
@@ -61,6 +62,8 @@ class Trained:
             if not self.has_stepped:
                 self.has_stepped = True
                 self._take_baseline()
+        except TransferError:
+            raise
         except Exception as error:
             link.notice(f"a save may lack some of what is being trained ({type(error).__name__}: {error})")
 

@@ -85,7 +85,7 @@ class SplitTensor:
 def entries_of(key: Any, team: Team) -> list[tuple[parcel.Parcel, Any]]:
     """What each of the team's parcels has under the key. The parcel that is being loaded comes first."""
     own = parcel.being_loaded()
-    found = [(holder, holder.header.get("shards", {}).get(key)) for holder in (own, *own.siblings)]
+    found = [(holder, holder.header.shards.get(key)) for holder in (own, *own.siblings)]
     return [(holder, entry[1]) for holder, entry in found if entry is not None and entry[0] == team]
 
 

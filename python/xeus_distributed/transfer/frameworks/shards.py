@@ -85,7 +85,7 @@ def _whole(key: Any, shape: tuple[int, ...], dtype: Any, is_parameter: bool, req
     own = parcel.being_loaded()
     whole, filled = torch.empty(shape, dtype=dtype, device="cpu"), {}
     for holder in (own, *own.siblings):
-        entry = holder.header.get("shards", {}).get(key, ())
+        entry = holder.header.shards.get(key, ())
         if len(entry) < 4 or entry[0] != shape or entry[1] in filled:
             continue
         # The first two stored formats have no grid.
