@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(xeus-distributed VERSION 0.2.0 LANGUAGES CXX)
+project(xeus-distributed VERSION 0.3.0 LANGUAGES CXX)
 
 option(XDIST_KERNEL "Build the xdistributed kernel, which needs xeus-python" ON)
 option(XDIST_PYTHON_PACKAGE "Build the Python extension" ON)
