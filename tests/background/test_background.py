@@ -372,7 +372,7 @@ def test_a_sweep_whose_supervisor_is_killed_is_lost_but_keeps_its_finished_trial
         wait_for("go" if item == 2 else ".")
         square = item * item
     """)
-    wait_until(lambda: len(list(jobs.folder_of(kernel, "sweep").glob("parcel.*"))) == 2, 30)
+    wait_until(lambda: len(list(jobs.folder_of(kernel, "sweep").glob("saves/save.*"))) == 2, 30)
     pid = int(wait_until(lambda: terminal(kernel.state, "logs", "sweep").stdout.partition("[trial 2] ")[2]))
     attached = kernel.start("%distributed attach sweep").until_shown("[trial 2]")
     os.kill(jobs.supervisors(kernel)[0].pid, signal.SIGKILL)

@@ -83,7 +83,7 @@ def test_a_second_user_can_neither_read_nor_attach_to_a_job():
         owner.ok("%%distributed nprocs=1 background=running\nimport time\nprint('secret'); time.sleep(600)")
         wait_for_state(owner, "done", "done")
         store = owner.state / "xeus-distributed"
-        targets = [path for path in store.glob("*/*") if path != store / "done" / "socket"]
+        targets = [path for path in store.rglob("*") if not path.is_dir() and path != store / "done" / "socket"]
         assert len(targets) >= 9
         for user, outcome in ((OWNER, "allowed"), (OTHER, "refused")):
             command = [*environment, *as_user(user), sys.executable, "-c", TRY_ALL, *targets]

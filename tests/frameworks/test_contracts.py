@@ -40,9 +40,10 @@ def private_names_in_our_source():
                 used.update(text.split("."))
             case ast.alias(name=name) | ast.keyword(arg=str(name)):
                 used.update(name.split("."))
-    # _replace is a named tuple's public method. The rest are ours, or parts of public names.
+    # The first four are public on a named tuple. The rest are ours, or parts of public names.
     return {name for name in used - own if re.fullmatch(r"_[A-Za-z]\w*[^_]", name)} - {
-        "_replace", "_core", "_cell_code", "_xeus_distributed", "_sdp", "_sdp_enabled", "_enabled",
+        "_replace", "_asdict", "_fields", "_field_defaults",
+        "_core", "_cell_code", "_xeus_distributed", "_sdp", "_sdp_enabled", "_enabled",
         "_time", "_runtime", "_per_second", "_limit", "_descriptor", "_call", "_item", "_items", "_returned",
     }  # fmt: skip
 
@@ -171,6 +172,16 @@ def test_torch_modules():
     assert function._torchdynamo_orig_callable is double and function.__globals__["__name__"].startswith(
         "torch._dynamo"
     )
+
+
+@contract("_buffers", "_non_persistent_buffers_set")
+def test_a_module_lists_the_buffers_that_its_state_dict_lacks():
+    import torch
+
+    model = torch.nn.Module()
+    model.register_buffer("kept", torch.ones(1))
+    model.register_buffer("cache", torch.ones(1), persistent=False)
+    assert model._buffers.keys() - model._non_persistent_buffers_set == model.state_dict().keys() == {"kept"}
 
 
 @contract("_wrapped_by_lr_sched", "_opt_called")

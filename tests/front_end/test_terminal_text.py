@@ -31,6 +31,7 @@ def test_a_jobs_error_and_output_keep_only_the_outputs_colours(xkernel):
 def test_names_and_paths_are_spelled_out(tmp_path):
     state = tmp_path / CODES
     (state / "xeus-distributed" / "a\x9bb").mkdir(parents=True)
+    (state / "xeus-distributed" / "a\x9bb" / "job.json").touch()
     for words in (["jobs"], ["logs", "a\x9bb"], ["stop", "a\x9bb"], ["stop", CODES], ["forget", "a\x9bb"]):
         result = jobs.terminal(state, *words)
         assert r"a\x9bb" in result.stdout + result.stderr and not controls_in(result.stdout + result.stderr)

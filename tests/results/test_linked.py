@@ -34,7 +34,7 @@ def test_a_model_that_cannot_be_pickled_is_saved_as_its_weights(xkernel):
     xkernel.ok(BUILD)
     cell = "%%distributed nprocs=2 init=gloo pull=model\nstep()\n"
     cell += "model.__class__ = type('Closed', (type(model),), {'__getstate__': lambda self: 1 / 0})"
-    xkernel.fails(cell, "RankError", "ZeroDivisionError", "`model` (its state dict)")
+    xkernel.fails(cell, "RankError", "ZeroDivisionError", "saved `model`")
     xkernel.ok("import copy\nbefore = copy.deepcopy(model.state_dict())")
     xkernel.ok("step(); expected = copy.deepcopy(model.state_dict()); model.load_state_dict(before)")
     assert "Loaded the weights into the notebook's `model`" in xkernel.ok("%distributed recover").out

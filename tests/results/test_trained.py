@@ -43,9 +43,10 @@ def test_a_forgotten_pull_gets_a_line_and_after_ten_seconds_a_save(kernel):
     cell = "optimizer = torch.optim.SGD(model.parameters(), 1)\nstep(model, optimizer)"
     assert kernel.ok(f"{D} pull=model\n{cell}\nmodel.zero_grad()").err == ""
     kernel.ok("before = model.weight.tolist()")
+    stored = set(kernel.state.rglob("save.*"))
     quick = kernel.ok(f"{D}\n{cell}")
     assert quick.err.count("\n") == 1 and "trained `model`" in quick.err and "nothing was saved" in quick.err
-    assert not list(kernel.state.rglob("save.*"))
+    assert set(kernel.state.rglob("save.*")) <= stored
     long = kernel.ok(f"""
         {D}
         def main():

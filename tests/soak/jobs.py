@@ -112,9 +112,7 @@ class Round:
         if moment == "storing":
             self.supervisors = jobs.supervisors(kernel)
             (folder / "go").touch()
-            while (
-                not [path for path in self.job.iterdir() if "parcel" in path.name] and self.supervisors[0].is_running()
-            ):
+            while not (self.job / "saves").exists() and self.supervisors[0].is_running():
                 time.sleep(0.0005)
 
     def strike(self):

@@ -63,7 +63,7 @@ def _on_offer(offer: Offer, unbound: Unbound, contents: Contents) -> list[str]:
     step = f" at step {entry.step}" if entry.step and not run.notes["trials"] else ""
     names = [name for name in offer.names if contents.ways(name)[0].entry.kind != _core.Kind.REPLACED]
     others = "" if run.notes["trials"] else _on_other_parts(offer.lead.other_parts)
-    if unbound.outcome.error is None and run.bound:
+    if unbound.outcome.error is None and run.bound and entry.kind != _core.Kind.RESULTS:
         return _on_what_the_pull_lacks(names, step, unbound, contents)
     if unbound.outcome.error is None and entry.kind in (_core.Kind.UNPULLED, _core.Kind.RELEASED):
         return [f"nothing pulled what the cell trained, so the ranks saved {listed(names)}{step}: {_COMMAND}{others}"]

@@ -307,7 +307,8 @@ class Restoring:
             said += " An optimizer failed in the middle of the next step, which some weights may have had."
         if steps := sorted({peer.step for peer in way.peers} - {way.entry.step}):
             said += f" No step has every rank's shard, so some are of step {steps[0]}."
-        latest = max(other.entry.step for other in self._ways(name) if other.entry.attempt == way.entry.attempt)
+        partial = (other.entry for other in self._ways(name) if not other.is_whole)
+        latest = max((entry.step for entry in partial if entry.attempt == way.entry.attempt), default=0)
         if latest > way.entry.step and way.is_whole and not self._is_list(name):
             said += f" Its save at step {latest} is not whole; for that one, add step={latest}."
         if way.other_parts and not self._run.notes["trials"] and not _is_companion(name, found.loaded, found.header):
