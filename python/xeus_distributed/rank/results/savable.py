@@ -18,6 +18,7 @@ from ...transfer import weights
 from ...transfer.graph import module_classes, optimizer_classes
 from ...transfer.header import WEIGHTS
 from ...transfer.loans import frozen
+from ...transfer.partial_state import PartialStateError
 from ...transfer.references import SCALARS
 from ...transfer.way_back import WayBack
 from .. import frameworks, gpu_work
@@ -46,6 +47,7 @@ class Savable:
         self._remarks: list[str] = []
         self.unpulled: list[str] | None = None
         """In a cell that succeeded, the trained names that no pull covers."""
+        self._has_partial_state = False
         self._changed: list[Any] = []
         self._trained: Trained | None = None
         self._variables: Variables | None = None
@@ -99,6 +101,8 @@ class Savable:
             has_parts = not issubclass(type(packing.values[name]), (*module_classes(), *optimizer_classes()))
             if not is_refused and self._add_state_dict(name):
                 return
+            if isinstance(error, PartialStateError):
+                self._has_partial_state, is_quiet = True, False
             if name in self._asked or not (is_quiet or (is_refused and has_parts)):
                 self._remarks.append(f"`{name}` was not saved ({type(error).__name__}: {error})")
         finally:
@@ -149,7 +153,9 @@ class Savable:
             )
             values = [holder.value for holder in variables.holders if id(holder.value) in lacking]
             for name, part in parts.in_values(graph, values, is_saved):
-                if not is_saved(part) and not self._is_wrapper_of_saved(part, reached):
+                # Beside partial state, a model that this rank has not stepped may be another rank's stage.
+                is_idle = self._has_partial_state and _is_unstepped_model(part, trained)
+                if not (is_saved(part) or is_idle or self._is_wrapper_of_saved(part, reached)):
                     add(name, part)
         in_models.update(id(parameter) for model in variables.models for parameter in tensors.parameters_of(model))
         nameless = {id(tensor) for tensor in variables.stepped if id(tensor) not in in_models and tensor not in graph}
@@ -304,6 +310,11 @@ class Savable:
 def _is_numbers(value: Any) -> bool:
     items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
     return all(type(item) in SCALARS - {str, bytes} for item in items)
+
+
+def _is_unstepped_model(value: Any, trained: Trained) -> bool:
+    is_model = issubclass(type(value), module_classes())
+    return is_model and not any(parameter in trained.stepped for parameter in tensors.parameters_of(value))
 
 
 def _models_with(addresses: set[int]) -> list[Any]:

@@ -6,7 +6,7 @@ import collections
 import functools
 import math
 from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from ...transfer import paths
@@ -52,7 +52,8 @@ class Variables:
         outer_models = self.graph.instances(module_classes(), (holder.value for holder in self.holders))
         outer_tensors = {id(tensor) for model in outer_models for tensor in _tensors_in(model)}
         for name, value in scope.variables.items():
-            root = self.graph.root_of(value)
+            # A method has no state of its own.
+            root = self.graph.root_of(value.__self__ if type(value) is MethodType and number else value)
             if issubclass(type(value), type | ModuleType) or (
                 root is not None and self._scope_of_root[id(root)] < number
             ):
