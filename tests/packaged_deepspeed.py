@@ -1,4 +1,4 @@
-"""DeepSpeed comes only from PyPI, so `./run test` does not run this."""
+"""DeepSpeed is not in the environment. `tools/try-libraries` runs this."""
 
 import importlib.util
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""torch_geometric comes only from PyPI, so `./run test` does not run this."""
+"""torch_geometric is not in the environment. `tools/try-libraries` runs this."""
 
 import pytest
 

@@ -1,0 +1,68 @@
+"""fastai's optimizers are not torch's, and its `Learner` holds a running generator. `tools/try-libraries` runs this."""
+
+import shutil
+
+import pytest
+
+from .support.kernel import FORGET_NAMES, Kernel
+
+D = "%%distributed nprocs=1 gpus=none"
+LEARNER = """
+import os, torch
+from fastai.basics import Callback, DataLoaders, Learner, MSELossFlat
+from fastai.callback.schedule import fit_one_cycle
+from fastai.data.load import DataLoader
+def new_learner():
+    torch.manual_seed(0)
+    rows = [(row, row.sum()[None]) for row in torch.randn(32, 4)]
+    loaders = DataLoaders(DataLoader(rows, bs=8), DataLoader(rows[:8], bs=8))
+    model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+    return Learner(loaders, model, loss_func=MSELossFlat())
+class Fail(Callback):
+    def after_batch(self):
+        if self.training and self.epoch == 1 and self.iter == 1:
+            raise ValueError("injected")
+def weights(learner):
+    return [weight.tolist() for weight in learner.model.parameters()]
+"""
+
+
+@pytest.fixture(scope="module")
+def shared_kernel():
+    with Kernel() as kernel:
+        yield kernel
+
+
+@pytest.fixture
+def kernel(shared_kernel):
+    shutil.rmtree(shared_kernel.state / "xeus-distributed", ignore_errors=True)
+    shared_kernel.ok(FORGET_NAMES)
+    shared_kernel.ok(f"{LEARNER}learn, plain = new_learner(), new_learner()")
+    return shared_kernel
+
+
+def check_that_it_trains_on_as_the_plain_one(kernel):
+    assert kernel.value("weights(learn)") == kernel.value("weights(plain)") != kernel.value("weights(new_learner())")
+    kernel.ok("learn.fit_one_cycle(1); plain.fit_one_cycle(1)")
+    assert kernel.value("weights(learn)") == kernel.value("weights(plain)")
+
+
+@pytest.mark.parametrize("pulled", ["learn", "learn.model"])
+def test_a_pull_leaves_the_learner_trained(kernel, pulled):
+    kernel.ok("plain.fit_one_cycle(2)")
+    kernel.ok(f"{D} pull={pulled}\nlearn.fit_one_cycle(2)")
+    check_that_it_trains_on_as_the_plain_one(kernel)
+
+
+def test_a_learner_is_recovered_after_a_failure_behind_its_fit(kernel):
+    kernel.ok("plain.fit_one_cycle(2)")
+    assert "saved `learn` at step 8" in kernel.run(f"{D}\nlearn.fit_one_cycle(2)\n1 / 0").text
+    kernel.ok("%distributed recover")
+    check_that_it_trains_on_as_the_plain_one(kernel)
+
+
+def test_a_learner_is_recovered_after_a_failure_inside_its_fit(kernel):
+    assert "injected" in kernel.run("plain.fit_one_cycle(2, cbs=Fail())").text
+    assert "saved `learn` at step 6" in kernel.run(f"{D}\nlearn.fit_one_cycle(2, cbs=Fail())").text
+    kernel.ok("%distributed recover")
+    check_that_it_trains_on_as_the_plain_one(kernel)
