@@ -26,6 +26,7 @@ BENCHMARKS = {
         peers.kernel_start,
         background.background,
         saves.saving,
+        saves.many_parts,
         saves.autosaving,
         saves.many_runs,
         own.reporting,

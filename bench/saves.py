@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import json
+import re
 import shutil
+import statistics
 import threading
 import time
 from collections.abc import Iterator
@@ -56,6 +59,20 @@ LOADING_DCP = """
 with torch.device("meta"):
     model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False) for _ in range(64)))
 dcp.load(model.to_empty(device="cpu").state_dict(), checkpoint_id="peers/dcp")
+"""
+# The time runs from the failure to the save's record.
+MANY_PARTS = """
+%%distributed nprocs=1 autosave=off
+import time, torch
+model = torch.nn.ParameterList(torch.randn(64) for _ in range(count))
+groups = [[weight] for weight in model] if has_many_optimizers else [model.parameters()]
+optimizers = [torch.optim.SGD(group, 0.1, momentum=0.9) for group in groups]
+for weight in model:
+    weight.grad = torch.randn(64)
+for optimizer in optimizers:
+    optimizer.step()
+print(time.time())
+raise ValueError("the failure")
 """
 
 
@@ -125,6 +142,26 @@ def saving(rounds: int) -> Iterator[Result]:
                     yield Result(title, {who: figures}, "MiB", limit=limits[work] * MODEL_MIB if who == OURS else None)
             else:
                 yield Result(title, dict(samples), targets=dict.fromkeys(samples.keys() - {OURS}, 1))
+
+
+def _time_to_save_parts(kernel: Any, count: int, has_many_optimizers: bool, _round: int) -> float:
+    kernel.ok(f"count, has_many_optimizers = {count}, {has_many_optimizers}")
+    cell = kernel.run(MANY_PARTS)
+    if "saved `model`, " not in cell.text or (failed_at := re.search(r"\d+\.\d+", cell.out)) is None:
+        raise RuntimeError(f"nothing was saved:\n{cell.text[-2000:]}")
+    saved_at = max(record.stat().st_mtime for record in kernel.state.glob("xeus-distributed/*/saves/save.*"))
+    return saved_at - float(failed_at[0])
+
+
+def many_parts(rounds: int) -> Iterator[Result]:
+    """Ten times the parts may take twelve times as long."""
+    for parts, few in (("tensors", 2000), ("optimizers", 200)):
+        with new_kernel() as kernel:
+            measure = functools.partial(_time_to_save_parts, kernel)
+            sizes = {str(count): functools.partial(measure, count, parts == "optimizers") for count in (few, 10 * few)}
+            small, large = in_turn(rounds, sizes).values()
+        yield Result(f"a save of {few:,} {parts}", {OURS: small})
+        yield Result(f"a save of {10 * few:,} {parts}", {OURS: large}, limit=12 * statistics.median(small))
 
 
 def autosaving(rounds: int) -> Iterator[Result]:
