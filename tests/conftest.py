@@ -76,7 +76,8 @@ SLOW = re.compile(
         [
             # A quicker test does the same with another launcher, framework, fault, kernel or way of starting.
             r"test_clusters.*(\[Ray|ray_gives_the_gpus)|(two_nodes_of_two|groups_failures_and|a_call_maps).*\[Slurm",
-            r"when_the_kernel_is_killed\[Ssh|recovered_exactly\[(ddp-(error|kill|terminate)|fsdp|trainer|lightning)",
+            r"when_the_kernel_is_killed\[Ssh",
+            r"recovered_exactly\[(ddp-(error|kill (kernel|all)|term)|fsdp-(?!kill rank)|fsdp1-error)",
             r"lora_in_bf16_comes_back_trained\[cpu|test_case\[.*standby=off|test_case\[(python|numpy).*group=none",
             r"tests/(results|sending|magics|mapping|groups|background)/.*\[.*ipykernel|the_debugger_stops.*ipykernel",
             r"every_moment_and_every_fault\[2|a_distributed_checkpoint\[20|attaches_after_run_all|own_gpu\[4",
@@ -92,6 +93,8 @@ SLOW = re.compile(
         ]
     )
 )
+# CI runs these in a step of their own, since each starts kernels and imports frameworks.
+RECOVERY = re.compile(r"tests/results/test_(cut_short|generated_setups|competing_saves|sharded)\.py")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -100,6 +103,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if SLOW.search(item.nodeid):
             item.add_marker("slow")
+        elif RECOVERY.search(item.nodeid):
+            item.add_marker("recovery")
     longest = ("clusters", "notebooks", "torch", "templates", "trained", "faults", "module_state", "cases")
     longest += ("queued_work", "map", "diagnosis", "looks", "lab", "cut_short", "nothing_lost", "ssh", "slurm")
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
