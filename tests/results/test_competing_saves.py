@@ -108,7 +108,8 @@ def test_a_groups_short_cells_add_up_to_a_save(kernel):
         ("autosave=0.01", "print('ready'); time.sleep(600)"),
         (
             "autosave=0.01",
-            "while True: model.weight.data += 1; model.bias.data += 1; xeus_distributed.report(loss=1); time.sleep(0.01)",
+            "while True: model.weight.data += 1; model.bias.data += 1; "
+            "xeus_distributed.report(loss=1); time.sleep(0.01)",
         ),
         ("autosave=off", "time.sleep(600)"),
     ],
@@ -129,7 +130,9 @@ def test_an_autosave_comes_without_a_further_step(options, rest):
 
 
 def test_the_advice_names_an_autosave_when_no_rank_could_save(kernel):
-    cell = kernel.start(f"{D} autosave=0.01\nmodel = nn.Linear(2, 1); {SGD}; step(model, opt)\nwait_for('end'); os.abort()")
+    cell = kernel.start(
+        f"{D} autosave=0.01\nmodel = nn.Linear(2, 1); {SGD}; step(model, opt)\nwait_for('end'); os.abort()"
+    )
     training.wait_for_an_autosave(kernel)
     for rank in training.ranks_of(kernel).values():
         rank.kill()
@@ -154,7 +157,9 @@ UNASKED = f"{ONE}\nnet = nn.Linear(2, 120_000); step(net, torch.optim.SGD(net.pa
 
 def test_each_ranks_part_is_kept_until_it_has_been_recovered(cramped):
     cramped.ok("model = nn.ModuleList([nn.Linear(2, 50_000), nn.Linear(2, 50_000)]); first = copy.deepcopy(model)")
-    cell = f"{D} init=gloo\nstep(model[rank], torch.optim.SGD(model.parameters(), 1)); torch.distributed.barrier()\n1 / 0"
+    cell = (
+        f"{D} init=gloo\nstep(model[rank], torch.optim.SGD(model.parameters(), 1)); torch.distributed.barrier()\n1 / 0"
+    )
     advice = cramped.fails(cell, "RankError", "rank=1").text
     assert "lacks what rank 1 trained" in cramped.ok(re.search("%distributed recover.*", advice)[0]).out
     for _ in range(4):
@@ -208,7 +213,8 @@ import xeus_distributed
 class Slow:
     def __reduce__(self):
         blobs = __import__("glob").glob(os.environ["XDG_STATE_HOME"] + "/*/*/saves/blobs/*")
-        if os.environ["RANK"] == "1" and blobs and not os.path.exists("go"): print("writing", flush=True); wait_for("go")
+        if os.environ["RANK"] == "1" and blobs and not os.path.exists("go"):
+            print("writing", flush=True); wait_for("go")
         return str, ("whole",)
 """)
         cell = kernel.start(f"""

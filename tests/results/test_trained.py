@@ -82,7 +82,10 @@ def test_a_stop_before_the_pulled_name_exists_saves_what_holds_the_model(kernel)
     kernel.interrupt()
     assert "saved `trainer` at step 1" in cell.finish(30).text
     kernel.ok("model = 'a name'\n%distributed recover trainer.model")
-    assert kernel.value("model, trainer.optimizer.param_groups[0]['params'][0] is trainer.model.weight") == ("a name", True)
+    assert kernel.value("model, trainer.optimizer.param_groups[0]['params'][0] is trainer.model.weight") == (
+        "a name",
+        True,
+    )
     assert "Nothing was saved." in kernel.fails(f"{D} pull=late\n1 / 0\nlate = 1", "RankError").text
 
 

@@ -81,7 +81,8 @@ def test_what_a_function_changes_after_its_last_step_is_saved_and_its_files_are_
 
 
 @pytest.mark.parametrize(
-    "average", ["copy.deepcopy(model)", "types.SimpleNamespace(parameters=[p.data.clone() for p in model.parameters()])"]
+    "average",
+    ["copy.deepcopy(model)", "types.SimpleNamespace(parameters=[p.data.clone() for p in model.parameters()])"],
 )
 def test_an_average_that_a_pull_leaves_behind_is_named(kernel, average):
     kernel.ok(f"model, teacher = nn.Linear(2, 1), nn.Linear(2, 1); {SGD}; ema = {average}")
@@ -177,7 +178,10 @@ def test_the_weights_of_a_model_that_cannot_come_back_are_loaded_whole_or_not_at
     kernel.ok(f"{FRAGILE}{make.format(1)}\nplain = nn.Sequential(*model); {SGD}; step(plain, opt); del opt")
     kernel.fails(f"{ONE}\n{make.format(1)}; {SGD}; step(model, opt)\n1 / 0", "RankError", "saved `model`")
     kernel.ok(f"{make.format(3)}; first = model[0].weight.clone()\n%distributed recover")
-    assert kernel.value("model[0].weight.equal(first), recovered_model['0.weight'].equal(plain[0].weight)") == (True, True)
+    assert kernel.value("model[0].weight.equal(first), recovered_model['0.weight'].equal(plain[0].weight)") == (
+        True,
+        True,
+    )
     assert "Loaded the weights" in kernel.ok(f"{make.format(1)}\n%distributed recover").out
     assert kernel.value("same(model, plain), opt.param_groups[0]['params'][0] is model[0].weight") == (True, True)
 
@@ -202,7 +206,9 @@ def test_an_optimizer_for_each_parameter_is_saved(kernel):
         1 / 0
     """
     kernel.fails(cell, "RankError", "at step 300")
-    kernel.ok("%distributed recover\nassert not any(weights) and opts[299].param_groups[0]['params'][0] is weights[299]")
+    kernel.ok(
+        "%distributed recover\nassert not any(weights) and opts[299].param_groups[0]['params'][0] is weights[299]"
+    )
 
 
 TOKEN = "made-up-token-71"

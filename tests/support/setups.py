@@ -112,7 +112,11 @@ _FOLLOW = "[mine.data.lerp_(p.data, 0.1) for mine, p in zip({}, A.parameters())]
 AVERAGES = {
     "none": ("", "", "0"),
     "copy": ("ema = copy.deepcopy(A).requires_grad_(False)", _FOLLOW.format("ema.parameters()"), "ema"),
-    "tensors": ("ema = {n: p.detach().clone() for n, p in A.named_parameters()}", _FOLLOW.format("ema.values()"), "ema"),
+    "tensors": (
+        "ema = {n: p.detach().clone() for n, p in A.named_parameters()}",
+        _FOLLOW.format("ema.values()"),
+        "ema",
+    ),
     "object": ("ema = Shadow(A)", "ema.update()", "ema.values"),
     "torch's": ("ema = torch.optim.swa_utils.AveragedModel(A)", "ema.update_parameters(A)", "ema"),
     "best": (

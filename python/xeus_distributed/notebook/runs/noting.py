@@ -30,7 +30,12 @@ def store_for(options: _core.Options) -> _core.JobStore | None:
 
 
 def place_of_new_run(
-    options: _core.Options, store: _core.JobStore | None, label: str, inputs: Iterable[tuple[str, Any]], trials: int, cells: list[str]
+    options: _core.Options,
+    store: _core.JobStore | None,
+    label: str,
+    inputs: Iterable[tuple[str, Any]],
+    trials: int,
+    cells: list[str],
 ) -> RunPlace:
     """A text that none of the notebook's `cells` spells out came from elsewhere, and may be a secret."""
     notes = new_run_notes(label)

@@ -92,9 +92,7 @@ class Packing:
             notices.say(remark)
         return self.measure(self.values[name]).findings.storages
 
-    def choose_for_save(
-        self, names: list[str], small: list[str], variables: Variables | None
-    ) -> None:
+    def choose_for_save(self, names: list[str], small: list[str], variables: Variables | None) -> None:
         """A large global that some code reads is left to the notebook, unless that code is a model's."""
         self._scans = self._close_over(names + small)
         helpers = self._scans.keys() - {*names, *small} if variables is not None else set()
