@@ -20,6 +20,7 @@ class Landing:
         self._is_chosen = threading.Event()
         self._taking = threading.Lock()
         self._stepped_since_due: set[int] = set()
+        self._begun_since_due: set[int] = set()
         self._stop_watching: Callable[[], None] | None = None
 
     @property
@@ -30,7 +31,7 @@ class Landing:
     def hold(self) -> int:
         """Returns the steps so far. The rank goes no further than the next, until one is chosen."""
         self._is_chosen.clear()
-        self._stepped_since_due = set()
+        self._stepped_since_due, self._begun_since_due = set(), set()
         self._step = 0
         return self._count()
 
@@ -62,6 +63,14 @@ class Landing:
         if is_last or optimizer in self._stepped_since_due:
             self._stop_watching = frameworks.load("optimizers").call_before_training_pass(self.arrive)
         self._stepped_since_due.add(optimizer)
+
+    def after_first_step(self, weight: int) -> None:
+        """More new optimizers may follow in the same turn of the loop, unless each turn makes one for that weight."""
+        if self.is_due():
+            if weight in self._begun_since_due:
+                self.after_step(0, is_last=True)
+            self._begun_since_due.add(weight)
+            self._stepped_since_due.clear()
 
     def arrive(self) -> None:
         if gpu_work.is_capturing():

@@ -81,9 +81,13 @@ class StepClock:
                 self._keep_handlers_out_of_steps()
             note()
             self._count()
-            if self._optimizers.get(id(optimizer)) is not optimizer:
+            if is_new := self._optimizers.get(id(optimizer)) is not optimizer:
                 self._optimizers[id(optimizer)], self._newest_optimizer = optimizer, id(optimizer)
-            self.landing.after_step(id(optimizer), id(optimizer) == self._newest_optimizer)
+            if is_new and self.count > 1:
+                weights = (weight for group in optimizer.param_groups for weight in group["params"])
+                self.landing.after_first_step(id(next(weights, None)))
+            else:
+                self.landing.after_step(id(optimizer), id(optimizer) == self._newest_optimizer)
         self._stepping = None
         self._run_what_was_put_off()
 
