@@ -94,9 +94,13 @@ class Calls:
             running = {id(frame): frame.f_code for frame in _frames_with_variables(_frame_of(self._thread))}
             for address, scope in list(self._at_last_step.items()):
                 if running.get(address) is not scope.code:
-                    self._ended.append(self._at_last_step.pop(address))
+                    self._note_end(self._at_last_step.pop(address))
                     del self._watched[address]
         return [scope for scope in reversed(self._ended) if scope.variables]
+
+    def _note_end(self, scope: Scope) -> None:
+        """Only a function's last call is kept. A model that an earlier one had for itself has been released by now."""
+        self._ended = [*(earlier for earlier in self._ended if earlier.code is not scope.code), scope]
 
     def release(self) -> None:
         self.ended()
@@ -122,7 +126,7 @@ class Calls:
             _monitoring.set_events(_MONITORING_TOOL, 0)
         # An error here would be raised in the user's function.
         with contextlib.suppress(Exception):
-            self._ended.append(self._worth_keeping(frame))
+            self._note_end(self._worth_keeping(frame))
 
     def _worth_keeping(self, frame: FrameType) -> Scope:
         """Anything else has to end with the call, since its end may close a file or free a GPU's memory."""

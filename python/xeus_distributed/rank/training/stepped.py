@@ -31,9 +31,10 @@ class Stepped:
 
     def is_known(self, optimizer: Any) -> bool:
         """Whether another step of the optimizer changes nothing here. This is asked at every step."""
-        return self._optimizers.get(id(optimizer)) is optimizer and self._layouts.get(id(optimizer)) == _layout_of(
-            optimizer
-        )
+        return not self.is_new(optimizer) and self._layouts.get(id(optimizer)) == _layout_of(optimizer)
+
+    def is_new(self, optimizer: Any) -> bool:
+        return self._optimizers.get(id(optimizer)) is not optimizer
 
     def add_optimizer(self, optimizer: Any) -> None:
         self._optimizers[id(optimizer)] = optimizer

@@ -44,6 +44,8 @@ class Trained:
 
     def before_step(self, optimizer: Any, frame: FrameType) -> None:
         if not (self.has_stepped and self.stepped.is_known(optimizer)):
+            if self.stepped.is_new(optimizer):
+                self._make_room()
             self.stepped.add_optimizer(optimizer)
             self.note_stepped(tensors.stepped_by(optimizer), frame)
 
@@ -107,7 +109,7 @@ class Trained:
         return is_lost
 
     def _make_room(self) -> None:
-        """Holding a model must never be why the next one does not fit."""
+        """Holding a model or an optimizer must never be why the next one does not fit."""
         if self._calls.ended():
             self._before_release()
             self.release()
