@@ -15,7 +15,7 @@ def _places_in(model: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
         with relied_on("torch", "the weights of a model that cannot be rebuilt are lost"):
             for table in (module._parameters, module._buffers):
                 for key, tensor in table.items():
-                    if tensor is not None and key not in module._non_persistent_buffers_set:
+                    if tensor is not None and key not in getattr(module, "_non_persistent_buffers_set", ()):
                         yield f"{prefix}.{key}".removeprefix("."), table, key
 
 

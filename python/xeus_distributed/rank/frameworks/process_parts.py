@@ -38,4 +38,16 @@ def leave_out(model: Any, way_back: WayBack) -> list[str]:
         if helps and not can_go(model):
             names.add(name)
             paths.append(path)
+    if paths and not _has_its_weights(model, way_back):
+        for _, names, name in suspects:
+            names.discard(name)
+        return []
     return paths
+
+
+def _has_its_weights(model: Any, way_back: WayBack) -> bool:
+    """A TorchScript model keeps them in the very attribute that cannot be pickled."""
+    with notices.sent_to(id):
+        kept = scan.scan(model, to_notebook=True, way_back=way_back).findings.storages
+        needed = scan.scan(list(model.parameters()), to_notebook=True, way_back=way_back).findings.storages
+    return needed <= kept

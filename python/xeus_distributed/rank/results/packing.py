@@ -21,6 +21,7 @@ from ...transfer.pickler import Findings, Pickler
 from ...transfer.regions import Later
 from ...transfer.way_back import WayBack
 from .. import frameworks
+from ..training import tensors
 from ..training.calls import SMALL
 from ..training.variables import Variables
 
@@ -68,10 +69,16 @@ class Packing:
             return [_without(name, [f"{name}.{attribute}" for attribute in attributes])]
         self.way_back.leaves_out_parts = True
         self._may_lack_parts.add(id(value))
-        left_out = self.measure(value).findings.left_out
-        graph = Graph({name: value}, leaves=tensor_classes())
-        found = ((graph.path_to(part), type(part).__name__) for part, _ in left_out.values())
-        return [_without(name, [paths.text_of(path) if path else kind for path, kind in found])] if left_out else []
+        found = self.measure(value).findings
+        left_out, graph = found.left_out, Graph({name: value}, leaves=tensor_classes())
+        models = [model for model in graph.instances(module_classes()) if id(model) in found.modules_and_optimizers]
+        stored = self._cache([[*tensors.parameters_of(model)] for model in models]).findings
+        if left_out and not (stored.storages <= found.storages or found.shards):
+            # TorchScript keeps a model's weights in a part that cannot be pickled.
+            self._may_lack_parts.discard(id(value))
+            return []
+        places = ((graph.path_to(part), type(part).__name__) for part, _ in left_out.values())
+        return [_without(name, [paths.text_of(path) if path else kind for path, kind in places])] if left_out else []
 
     def choose(self, names: list[str], linked: Iterable[str] = ()) -> None:
         """For results: the names, those of `linked` that share their tensors, and their code's helpers."""
