@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ... import _core
 from ...common.cell_format import RunPlace, new_run_notes
+from ...common.secret_texts import has_form_of_secret, is_name_of_secret
 from ..environment import environment
 
 _LONGEST_INPUT = 200
 _MOST_INPUTS = 50
 _PLAIN = (bool, int, float, complex, type(None))
-_SECRET_NAME = re.compile(
-    r"(^|_)(token|key|apikey|secret|password|passwd|passphrase|pass|pwd|credentials|auth)(_|$)", re.I
-)
-_LIKE_A_KEY = re.compile(r"[A-Za-z0-9_+=-]{24,}|://[^/ ]*@")
 _HIDDEN = "…"
 
 
@@ -42,7 +38,7 @@ def place_of_new_run(
     secrets = [value for name, value in options.env.items() if options.env_stand_ins.get(name) and len(value) > 3]
     shown: dict[str, str] = {}
     for name, value in options.shown:
-        value = _without(value, secrets) if name != "args" or not _LIKE_A_KEY.search(value) else _HIDDEN
+        value = _without(value, secrets) if name != "args" or not has_form_of_secret(value) else _HIDDEN
         shown[name] = f"{shown[name]} {value}" if name in shown and name == "env" else value
     texts = ((name, _text_of(name, value, 2, cells)) for name, value in inputs if name.isidentifier())
     small = (
@@ -73,7 +69,7 @@ def _text_of(name: str, value: Any, depth: int, cells: list[str]) -> str | None:
     if kind in _PLAIN:
         return None if kind is int and value.bit_length() > 256 else repr(value)
     if kind is str:
-        is_secret = _SECRET_NAME.search(name) or _LIKE_A_KEY.search(value[:_LONGEST_INPUT])
+        is_secret = is_name_of_secret(name) or has_form_of_secret(value[:_LONGEST_INPUT])
         if len(value) > _LONGEST_INPUT and not is_secret:
             return None
         return ascii(value) if not is_secret and any(value in cell for cell in reversed(cells)) else _HIDDEN

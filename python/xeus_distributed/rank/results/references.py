@@ -17,6 +17,7 @@ from typing import Any
 
 from ...common import notices
 from ...common.installed import is_installed_file
+from ...common.secret_texts import has_form_of_secret, is_name_of_secret
 from ...transfer import paths, referred, sources
 from ...transfer.graph import Graph, module_classes, optimizer_classes
 from ...transfer.header import Path, Reference
@@ -28,6 +29,8 @@ from ..training.variables import Variables
 
 _SHORTEST_SECRET = 8
 """A shorter text is not looked for inside others, where it would be found by chance."""
+_LIKE_A_SHORT_KEY = re.compile(r"(?=.*\d)[\w+=-]{12,}", re.ASCII)
+_LIKE_A_LONG_KEY = re.compile(r"[\w+=-]{24,}", re.ASCII)
 
 
 class References:
@@ -66,10 +69,14 @@ class References:
         secrets = self._possible_secrets()
         is_old = self._baseline.had_text
         texts = {text for text in holders if is_old(text) or any(secret in text for secret in secrets)}
-        texts = {text for text in texts if not code.has(text)}
+        named_secrets = {text: key for text, key in self._in_models.secrets.items() if not code.has(text)}
+        texts = {text for text in texts if not code.has(text)} - named_secrets.keys()
+        for text, key in named_secrets.items():
+            self._add(text, (key, (path,) if (path := secrets.get(text)) else (), None))
         if not texts:
             return
         stored = _Contents([values[name] for name in whole], self._way_back).texts | self._in_models.texts
+        stored -= named_secrets.keys()
         texts -= stored | _Contents(list(values.values()), self._way_back).keys
         secrets = {text: path for text, path in secrets.items() if text not in stored and not code.has(text)}
         pattern = "|".join(map(re.escape, sorted(secrets, key=len, reverse=True)))
@@ -91,13 +98,16 @@ class References:
                 self._add(text, (label, tuple(known) if len(known) == len(pieces) else (), None))
 
     def _possible_secrets(self) -> dict[str, Path | None]:
-        """The texts of the environment and of the variables at the first step, each with where the notebook has it."""
+        """The texts of the environment and of the variables, each with where the notebook has it."""
         found: dict[str, Path | None] = {text: referred.path_in_environment(name) for name, text in os.environ.items()}
-        for variable in self._variables.candidates:
-            if type(text := variable.value) is str and self._baseline.had_text(text):
-                is_shared = variable.code is None and variable.name in self._shared
-                found[text] = (variable.name, ()) if is_shared else found.get(text)
-        return {text: path for text, path in found.items() if len(text) >= _SHORTEST_SECRET}
+        texts = [variable for variable in self._variables.candidates if type(variable.value) is str]
+        for name, text, code in texts:
+            if self._baseline.had_text(text):
+                found[text] = (name, ()) if code is None and name in self._shared else found.get(text)
+        found = {text: path for text, path in found.items() if len(text) >= _SHORTEST_SECRET}
+        # A token may be read only after the training, to upload the model.
+        late = [text for name, text, _ in texts if _is_key(name, text) or _LIKE_A_LONG_KEY.fullmatch(text.strip())]
+        return found | {text: None for text in late if not any(known in text for known in found)}
 
     @functools.cached_property
     def _in_models(self) -> _Contents:
@@ -115,6 +125,8 @@ class _Contents:
         self.objects: set[int] = set()
         self.texts: set[str] = set()
         self.keys: set[str] = set()
+        self.secrets: dict[str, str] = {}
+        """Each with its key."""
         self._referred = way_back.referred
         pickler = Pickler(Discard(), lambda buffer: False, to_notebook=True, way_back=way_back)
         pickler.persistent_id = self._note
@@ -127,7 +139,11 @@ class _Contents:
         if type(value) is str:
             self.texts.add(value)
         elif isinstance(value, dict):
-            self.keys.update(key for key in dict.keys(value) if type(key) is str)
+            for key, item in dict.items(value):
+                if type(key) is str:
+                    self.keys.add(key)
+                    if type(item) is str and _is_key(key, item):
+                        self.secrets[item] = key
         if id(value) in self._referred or (type(value) is FunctionType and value.__module__ == "__main__"):
             return 0
         self.objects.add(id(value))
@@ -158,6 +174,11 @@ def _source_of(module: str) -> str:
     with open(file, errors="replace") as opened:
         text = opened.read()
     return text if is_installed_file(file) else sources.without_data(sources.Source(file, "", text)).text
+
+
+def _is_key(name: str, text: str) -> bool:
+    """A tokenizer's `eos_token` has such a name too, and a hash such a form."""
+    return is_name_of_secret(name) and (has_form_of_secret(text) or _LIKE_A_SHORT_KEY.fullmatch(text) is not None)
 
 
 def _attributes_of(cls: type) -> SimpleNamespace:
