@@ -203,6 +203,8 @@ class Entry:
     remarks: list[str]
     is_sharded: bool
     unsharded: list[str]
+    changed: list[str]
+    digests: dict[str, int]
     is_mid_step: bool
     first_weights: str
     weights: str

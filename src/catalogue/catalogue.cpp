@@ -29,6 +29,11 @@ int rank_of(const entry& saved)
     return saved.is_of_trial ? saved.member : saved.task;
 }
 
+std::tuple<int, int, int> writer_of(const entry& saved)
+{
+    return {saved.attempt, saved.task, saved.member};
+}
+
 std::map<team, std::vector<std::size_t>> by_team(const entries& run)
 {
     std::map<team, std::vector<std::size_t>> teams;
@@ -46,8 +51,17 @@ bool is_final(const entry& saved)
            saved.what == entry::kind::unpulled;
 }
 
-bool have_same_weights(const entry& first, const entry& second)
+bool has_changed(const entry& saved, const std::string& name)
 {
+    return lists(saved.trained, name) || lists(saved.changed, name);
+}
+
+bool have_same_weights(const entry& first, const entry& second, const std::string& name)
+{
+    if (first.step == second.step && first.digests.contains(name) && second.digests.contains(name))
+    {
+        return first.digests.at(name) == second.digests.at(name);
+    }
     const auto digest = first.step == second.step ? &entry::weights : &entry::first_weights;
     return (first.*digest).empty() || (second.*digest).empty() || first.*digest == second.*digest;
 }
@@ -56,8 +70,8 @@ bool have_same_weights(const entry& first, const entry& second)
 bool are_parts(const entry& first, const entry& second, const std::string& name)
 {
     const bool are_of_one_moment = first.step == second.step || (is_final(first) && is_final(second));
-    return rank_of(first) != rank_of(second) && are_of_one_moment && lists(first.trained, name) &&
-           lists(second.trained, name) && !lists(first.gathered, name) && !have_same_weights(first, second);
+    return rank_of(first) != rank_of(second) && are_of_one_moment && has_changed(first, name) &&
+           has_changed(second, name) && !lists(first.gathered, name) && !have_same_weights(first, second, name);
 }
 
 /// Gives a sharded choice each other rank's nearest entry. Returns false if some rank has none.
@@ -118,7 +132,7 @@ bool stands_for(const entry& later, const entry& earlier, const std::string& nam
         const bool is_much_shorter = earlier.milliseconds > std::max<std::int64_t>(2 * later.milliseconds, 1000);
         return later.what == entry::kind::results || (later.attempt > earlier.attempt && !is_much_shorter);
     }
-    const bool is_same_training = !lists(earlier.trained, name) || have_same_weights(later, earlier) ||
+    const bool is_same_training = !lists(earlier.trained, name) || have_same_weights(later, earlier, name) ||
                                   (is_same_rank && earlier.what == entry::kind::autosave);
     return later.step >= earlier.step && is_same_training;
 }
@@ -137,6 +151,7 @@ std::vector<choice> best_for(const entries& run, const std::string& name)
     std::vector<choice> ways;
     std::set<int> finished;
     std::set<int> trained;
+    std::set<std::tuple<int, int, int>> changers;
     for (const auto& teammates : std::views::values(by_team(run)))
     {
         for (const auto position : teammates)
@@ -166,13 +181,18 @@ std::vector<choice> best_for(const entries& run, const std::string& name)
             {
                 trained.insert(saved.attempt);
             }
+            if (has_changed(saved, name))
+            {
+                changers.insert(writer_of(saved));
+            }
         }
     }
     const auto merit = [&](const choice& way)
     {
         const auto& saved = run[way.main];
         return std::tuple(finished.contains(saved.attempt), trained.contains(saved.attempt), saved.attempt,
-                          way.is_whole, saved.step, is_final(saved), saved.round, -saved.task, -saved.member, saved.at);
+                          changers.contains(writer_of(saved)), way.is_whole, saved.step, is_final(saved), saved.round,
+                          -saved.task, -saved.member, saved.at);
     };
     std::ranges::stable_sort(ways, std::greater(), merit);
     return ways;
@@ -189,7 +209,6 @@ std::vector<bool> to_keep(const entries& run, int attempt, int whole_round)
 {
     entries earlier;
     std::map<std::tuple<int, int, int>, int> latest_whole_round;
-    const auto writer_of = [](const entry& saved) { return std::tuple(saved.attempt, saved.task, saved.member); };
     for (const auto& saved : run)
     {
         if (saved.attempt < attempt && saved.damage.empty())

@@ -26,8 +26,8 @@ struct choice
 entries without_duplicates(entries run);
 
 /// The ways to get the name, the best first: the latest whole step, whichever rank saved it and for whatever reason.
-/// An attempt that finished the name comes first, and one that did not train it comes last. A sharded entry for which
-/// some rank has no part is a choice only for its unsharded names, and is not whole.
+/// An attempt that finished the name comes first, and an attempt or a rank that never changed it comes last. A sharded
+/// entry for which some rank has no part is a choice only for its unsharded names, and is not whole.
 std::vector<choice> best_for(const entries& run, const std::string& name);
 
 /// The attempt whose work is worth most. `run` must not be empty.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 
 #include "messages/raw_message.hpp"
 #include "platform/time.hpp"
@@ -67,6 +68,8 @@ struct entry
     strings trained;
     /// Counters and the like, which only come along.
     strings small_names;
+    /// The small names that have changed since the first step. The others are as the cell set them up.
+    strings changed;
     /// Sentences for the user, on what could not be saved.
     strings remarks;
 
@@ -79,9 +82,11 @@ struct entry
     /// Digests of the stepped tensors after their first step, and now. Ranks that train one model have equal ones.
     std::string first_weights;
     std::string weights;
+    /// By name, digests of the tensors in values that changed without a step, such as a moving average.
+    std::map<std::string, std::uint64_t> digests;
     XDIST_MESSAGE("entry", id, what, where, index, attempt, task, member, is_of_trial, ranks, round, step, milliseconds,
-                  at, names, asked, gathered, trained, small_names, remarks, is_sharded, unsharded, is_mid_step,
-                  first_weights, weights)
+                  at, names, asked, gathered, trained, small_names, changed, remarks, is_sharded, unsharded,
+                  is_mid_step, first_weights, weights, digests)
 
     /// The fields below are filled in as the entry is read. `damage` is empty unless its record cannot be read.
     std::string file;

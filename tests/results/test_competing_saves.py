@@ -129,6 +129,24 @@ def test_an_autosave_comes_without_a_further_step(options, rest):
         assert moved[0] == pytest.approx(moved[1], abs=0.01) and (moved[0] > 0) == ("while" in rest)
 
 
+def test_what_only_a_killed_rank_changed_comes_from_its_autosave(kernel):
+    cell = kernel.start(f"""
+        {D} init=gloo autosave=0.005
+        model, best, history = nn.Linear(2, 1), None, []; {SGD}
+        step(model, opt)
+        if rank == 0: best = copy.deepcopy(model.state_dict()); history.append(1)
+        while not os.path.exists("strike"): step(model, opt); time.sleep(0.01)
+        if rank == 0: os.kill(os.getpid(), 9)
+        step(model, opt); time.sleep(600)
+    """)
+    training.wait_for_an_autosave(kernel)
+    (kernel.folder / "strike").touch()
+    assert "`best`" in cell.finish().text
+    (kernel.folder / "strike").unlink()
+    assert "as rank 1 had it" in kernel.ok("%distributed recover").out
+    assert kernel.value("list(best), history") == (["weight", "bias"], [1])
+
+
 def test_the_advice_names_an_autosave_when_no_rank_could_save(kernel):
     cell = kernel.start(
         f"{D} autosave=0.01\nmodel = nn.Linear(2, 1); {SGD}; step(model, opt)\nwait_for('end'); os.abort()"

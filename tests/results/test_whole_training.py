@@ -262,3 +262,77 @@ def test_a_token_in_the_arguments_of_transformers_trainer_is_in_no_file(kernel):
     kernel.fails(cell, "RankError", "saved `model`, `optimizer`, `lr_scheduler` at step 2")
     assert TOKEN.encode() not in stored_bytes(kernel)
     kernel.ok("%distributed recover\nassert args.hub_token == os.environ.pop('MADE_UP')")
+
+
+@pytest.mark.parametrize("ending", ["pull=model", ""])
+@pytest.mark.parametrize("scripted", ["torch.jit.script({})", "nn.Sequential(torch.jit.script({}))"])
+def test_a_scripted_models_weights_are_recovered(kernel, ending, scripted):
+    kernel.ok(f"model = nn.Linear(2, 2); {PLAIN}")
+    cell = f"{ONE} {ending}\nmodel = {scripted.format('model')}; {SGD}; step(model, opt)\n{'' if ending else '1 / 0'}"
+    kernel.fails(cell, "RankError", "saved `model`")
+    kernel.ok("%distributed recover")
+    assert kernel.value("same(model, plain), model(torch.ones(2)).shape[0]") == (True, 2)
+
+
+def test_the_optimizers_of_ended_calls_do_not_pile_up(kernel):
+    kernel.ok("model = nn.Linear(2, 2)")
+    cell = f"""
+        {ONE} pull=most
+        import weakref
+        living, most = weakref.WeakSet(), 0
+        def epoch(model):
+            {SGD}; living.add(opt); step(model, opt)
+            return len(living)
+        most = max(epoch(model) for _ in range(20))
+    """
+    kernel.ok(cell)
+    assert kernel.value("most") == 1
+
+
+def test_what_the_cell_set_up_and_large_state_that_changed_come_back(kernel):
+    kernel.ok("model, held_out, stage = nn.Linear(2, 2), [0, 1], 'first'")
+    kernel.ok("import collections; queue, replay = torch.zeros(2_000_000), collections.deque()")
+    cell = f"""
+        {ONE}
+        held_out, stage, huge = torch.tensor([7, 3]), "second", torch.zeros(70_000_000)
+        {SGD}
+        for turn in range(3):
+            step(model, opt); queue[: 1000 * turn] = huge[:100_000] = 1; replay.append(torch.ones(1_000_000))
+        1 / 0
+    """
+    kernel.fails(cell, "RankError", "`huge` was not saved")
+    kernel.ok("%distributed recover")
+    assert kernel.value("held_out.tolist(), stage, queue.sum().item(), len(replay)") == ([7, 3], "second", 2000, 3)
+
+
+def test_a_token_that_came_late_or_lies_in_a_model_is_in_no_file(kernel):
+    (kernel.folder / "late").write_text("made-up-late-7c1d")
+    kernel.ok(
+        "model = nn.Linear(2, 2); model.settings = {'api_key': 'made-up-' + str(7**12), 'eos_token': '</' + 's>'}"
+    )
+    kernel.fails(f"{ONE}\n{SGD}; step(model, opt)\nsecret = open('late').read(); header = [secret]\n1 / 0", "RankError")
+    assert b"made-up-" not in stored_bytes(kernel) and b"</s>" in stored_bytes(kernel)
+
+
+def test_a_copy_of_weights_that_differs_between_ranks_is_not_offered_as_the_whole(kernel):
+    kernel.ok("model, bank = nn.Linear(2, 2), torch.zeros(5)")
+    cell = f"{D} init=gloo\n{SGD}; step(model, opt)\nmine = [one.detach() + rank for one in model.parameters()]"
+    kernel.fails(f"{cell}\nbank[rank] = 1; torch.distributed.barrier(); 1 / 0", "RankError")
+    said = kernel.ok("%distributed recover").out
+    assert [line.split("`")[1] for line in said.splitlines() if "rank=1" in line] == ["mine", "bank"], said
+
+
+def test_recover_destroys_no_newer_training(kernel):
+    kernel.ok(f"model, notes = nn.Linear(2, 2), []; {PLAIN}; {SGD}")
+    kernel.fails(f"{ONE}\nstep(model, opt); notes.append(1)\n1 / 0", "RankError")
+    assert "before_recover" not in kernel.ok("%distributed recover").out
+    kernel.ok("step(model, opt); notes.append(2); further = copy.deepcopy(model)")
+    assert "`before_recover`" in kernel.ok("%distributed recover").out
+    assert kernel.value("same(model, plain), same(before_recover['model'], further)") == (True, True)
+    assert kernel.value("before_recover['notes']") == [1, 2]
+    kernel.ok(f"{ONE} pull=model\nstep(model, opt); step(model, opt)")
+    kernel.ok("further = copy.deepcopy(model)")
+    said = kernel.ok("%distributed recover").out
+    assert "has trained and pulled it since" in said and kernel.value("same(model, further), notes") == (True, [1])
+    kernel.ok(f"%distributed recover {said.splitlines()[0].split()[-1]}")
+    assert kernel.value("same(model, plain)")

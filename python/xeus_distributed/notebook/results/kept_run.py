@@ -57,6 +57,8 @@ class KeptRun:
         """By id. An entry has no parcel here if it is on another machine, or has been bound."""
         self.bound: dict[str, Any] = {}
         """What this kernel has bound of the run's results."""
+        self.trained: set[str] = set()
+        """The names that the run's results were trained under."""
         self.bound_tasks: set[int] = set()
         self.task_count = notes["trials"]
         self.last_attempt = 0

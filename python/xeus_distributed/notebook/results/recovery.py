@@ -21,6 +21,7 @@ from . import advice
 from .binding import Binder
 from .contents import Contents
 from .kept_run import KeptRun, notes_of
+from .newer_work import NewerWork
 from .restoring import Destination, Restoring, Wish
 from .unbound import Unbound
 
@@ -45,6 +46,7 @@ class Recovery:
         self._recovered: dict[str, tuple[str, references.Reference]] = {}
         self._bound_at: dict[str, float] = {}
         """When a cell or `recover` last bound each name."""
+        self._newer_work = NewerWork()
         self._unsettled: list[Unbound] = []
         self._runs: dict[str, KeptRun] = {}
         """By id, those that this kernel has run, attached to or recovered from. The latest is last."""
@@ -65,6 +67,7 @@ class Recovery:
         unbound.keep_the_rest()
         self._unsettled = [one for one in self._unsettled if one is not unbound]
         self._bound_at.update(dict.fromkeys(run.bound, time.time()))
+        self._newer_work.note_pulled(run)
         if not outcome.tasks or (run.job is None and not run.in_memory):
             has_lost_work = outcome.error is not None and outcome.had_work_to_lose and not run.bound
             return ["Nothing was saved."] if has_lost_work else advice.on_unsaved(unbound)
@@ -74,6 +77,8 @@ class Recovery:
         lines = advice.on_the_rest(unbound, contents)
         if contents.names() or (outcome.was_cut_off and run.unfetched_nodes()):
             self._remember(run)
+            small = {name for entry in contents.entries for name in entry.small_names}
+            self._newer_work.note_state({*contents.names(), *small}, UserNames(self._shell))
             lines += self._on_earlier_runs(run, contents)
         else:
             self._bound.add(run.notes["id"])
@@ -231,7 +236,9 @@ class Recovery:
             self._restore(run, names, wish, is_whole_save)
 
     def _restore(self, run: KeptRun, names: list[str], wish: Wish, is_whole_save: bool) -> None:
-        destination = Destination(self._shell.user_ns, UserNames(self._shell), self._binder, self._recovered)
+        destination = Destination(
+            self._shell.user_ns, UserNames(self._shell), self._binder, self._recovered, self._newer_work
+        )
         for line in Restoring(destination, run, wish).bind(names, is_whole_save):
             print(_core.printable(line))
         self._bound_at.update(dict.fromkeys(names, time.time()))

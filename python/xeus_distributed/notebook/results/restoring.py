@@ -12,7 +12,7 @@ from ... import _core
 from ...common.free_names import RECOVERED, free_name
 from ...state import generators
 from ...transfer import paths, references, referred, weights
-from ...transfer.graph import Graph, module_classes
+from ...transfer.graph import Graph, classes_named, module_classes, tensor_classes
 from ...transfer.header import WEIGHTS, Header
 from ...transfer.loans import frozen
 from ...transfer.stored_parcel import DamagedSave
@@ -20,6 +20,7 @@ from . import advice, consistency
 from .binding import Binder
 from .contents import Way
 from .kept_run import KeptRun, Loaded
+from .newer_work import NewerWork
 
 
 class Wish(NamedTuple):
@@ -38,6 +39,7 @@ class Destination(NamedTuple):
     binder: Binder
     recovered: dict[str, tuple[str, references.Reference]]
     """The functions' variables that `recover` has bound, each with its run's id."""
+    newer_work: NewerWork
 
 
 class _Found(NamedTuple):
@@ -63,6 +65,8 @@ class Restoring:
         self._values: dict[str, Any] = {}
         self._recovered: dict[str, list[str]] = {}
         self._unbound: set[str] = set()
+        is_chosen = wish != Wish()
+        self._newer = {} if is_chosen else destination.newer_work.pulled_after(run, self._notebook)
 
     def bind(self, names: list[str], is_whole_save: bool) -> list[str]:
         """Returns the lines to show. What shares a name's tensors comes with it, and with a whole save all else too."""
@@ -76,13 +80,17 @@ class Restoring:
         lines += [said[name] for name in found if name in said]
         first = next(iter(self._used.values()), None)
         if is_whole_save and first is not None and self._values:
-            small += [name for name in first.way.entry.small_names if name not in found]
+            of_attempt = (entry for entry in self._contents.entries if entry.attempt == first.way.entry.attempt)
+            changed = [] if self._run.notes["trials"] else [name for entry in of_attempt for name in entry.changed]
+            small += [name for name in dict.fromkeys([*first.way.entry.small_names, *changed]) if name not in found]
             generators.move_on(first.header.generators, {}, {})
         lines += self._bind_small(small)
         lines += self._on_absent_values()
         namespace = self._destination.namespace
         replaced = {name: self._notebook[name] for name in self._values if name in self._notebook}
+        lines += self._destination.newer_work.put_aside(replaced, namespace)
         namespace.update(self._values)
+        self._destination.newer_work.note_state(self._values, namespace)
         self._run.note_bound(self._recovered)
         return [*lines, *consistency.restore(replaced, self._values, self._notebook)]
 
@@ -127,8 +135,7 @@ class Restoring:
 
     def _find(self, name: str, ways: list[Way]) -> _Found | None:
         """An entry that other names come from is preferred to one of the same step, so that they stay linked."""
-        moment = ways[0].entry.attempt, ways[0].entry.step
-        in_use = [way for way in ways if way.entry.id in self._used and (way.entry.attempt, way.entry.step) == moment]
+        in_use = [way for way in ways if way.entry.id in self._used and _is_as_good(way.entry, ways[0].entry, name)]
         for way in (*in_use, *ways):
             if (loaded := self._load(way, name)) is None:
                 continue
@@ -170,6 +177,11 @@ class Restoring:
         if not found:
             return self._refuse(name, self._why_not(name))
         first = next(iter(found.values()))
+        if name in self._newer and not _is_of_function(name, first.header) and self._run.job is not None:
+            why = (
+                f"{self._newer[name]} has trained and pulled it since. For the older one, add run={self._run.job.name}"
+            )
+            return self._refuse(name, why)
         if name in first.loaded.bound and self._notebook.get(name) is first.loaded.values[name]:
             return f"`{name}` is bound already. To have it as it was saved, recover its model."
         if self._is_list(name):
@@ -241,14 +253,35 @@ class Restoring:
         return f"`{name}` is not bound: {why}. Bound `{target}` to {what}, {self._whence(found)}"
 
     def _bind_small(self, names: list[str]) -> Iterator[str]:
-        targets = []
-        for name in names:
-            places = [found for found in self._used.values() if name in found.loaded.values]
-            if places and type(value := places[0].loaded.values[name]) is not referred.Absent:
-                is_of_trials = self._run.notes["trials"] and self._wish.rank is None
-                targets += [] if is_of_trials else [self._assign(name, value, places[:1])]
-        if targets:
-            yield f"Also bound, as of that step: {advice.listed(targets)}."
+        if self._run.notes["trials"] and self._wish.rank is None:
+            return
+        targets: dict[str, list[str]] = {}
+        differing: dict[str, int] = {}
+        first = next(iter(self._used.values()), None)
+        for name in (name for name in names if name not in self._newer):
+            found = self._find_small(name)
+            if first is None or found is None or type(value := found.loaded.values[name]) is referred.Absent:
+                continue
+            is_along = found.way.entry.step == first.way.entry.step
+            when = "as of that step" if is_along else self._whence(found).removesuffix(".")
+            targets.setdefault(when, []).append(target := self._assign(name, value, [found]))
+            # A loss differs between ranks, and is no state.
+            if found.way.other_parts and _has_many_numbers(value):
+                differing[target] = found.way.other_parts[0]
+        yield from (f"Also bound, {when}: {advice.listed(bound)}." for when, bound in targets.items())
+        if differing and self._wish.rank is None:
+            rank = next(iter(differing.values()))
+            yield f"Rank {rank} had other numbers in {advice.listed(list(differing))}; for those, add rank={rank}."
+
+    def _find_small(self, name: str) -> _Found | None:
+        """From the entry that the models came from, unless only another rank ever changed the value."""
+        used = next((found for found in self._used.values() if name in found.loaded.values), None)
+        ways = self._ways(name)
+        changers = {way.entry.task for way in ways if name in (*way.entry.changed, *way.entry.trained)}
+        in_use = {found.way.entry.task for found in self._used.values()}
+        if used is not None and (not changers or used.way.entry.task in changers):
+            return _Found(next((way for way in ways if way.entry.id == used.way.entry.id), used.way), used.loaded)
+        return self._find(name, ways) if changers - in_use else None
 
     def _assign(self, name: str, value: Any, places: list[_Found], may_differ: bool = False) -> str:
         may_differ |= _is_of_function(name, places[0].header)
@@ -295,7 +328,11 @@ class Restoring:
 
     def _whence(self, found: _Found) -> str:
         entry = found.way.entry
-        who = "the ranks" if found.way.peers else f"{'trial' if self._run.notes['trials'] else 'rank'} {entry.task}"
+        who = (
+            "the ranks"
+            if found.way.peers and not found.way.other_parts
+            else f"{'trial' if self._run.notes['trials'] else 'rank'} {entry.task}"
+        )
         when = f" at step {entry.step}" if entry.step else ""
         return f"{self._origin(found)}, as {who} {'autosaved' if entry.round else 'had'} it{when}."
 
@@ -331,6 +368,16 @@ class Restoring:
                 f"A save holds no data set or text that the training did not change, and the notebook lacks "
                 f"{advice.listed(list(labels))}. Run the cells that made them and recover again, or assign them."
             )
+
+
+def _is_as_good(entry: _core.Entry, best: _core.Entry, name: str) -> bool:
+    is_changed = [name in (*one.trained, *one.changed) for one in (entry, best)]
+    return (entry.attempt, entry.step) == (best.attempt, best.step) and is_changed[0] >= is_changed[1]
+
+
+def _has_many_numbers(value: Any) -> bool:
+    parts = Graph({"": value}).instances((*tensor_classes(), *classes_named("numpy.ndarray")))
+    return any(part.ndim for part in parts)
 
 
 def _is_small(name: str, found: _Found) -> bool:

@@ -62,6 +62,7 @@ class Unbound:
             if parcel.header.entry
         ]
         run.in_memory = {}
+        run.trained = {name for entry, _, _ in handed_over if run.has_bound(entry) for name in entry.trained}
         run.last_attempt = max((entry.attempt for entry, _, _ in handed_over), default=0)
         run.last_attempt = run.last_attempt if self.is_from_store else self.outcome.last_attempt
         is_bound = self.outcome.error is None and bool(run.bound)

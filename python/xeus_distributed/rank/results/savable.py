@@ -15,35 +15,45 @@ from ...common import notices
 from ...common.cell_format import Description
 from ...common.free_names import RECOVERED, free_name
 from ...transfer import weights
-from ...transfer.graph import module_classes, optimizer_classes
+from ...transfer.graph import Graph, classes_named, module_classes, optimizer_classes, tensor_classes
 from ...transfer.header import WEIGHTS
 from ...transfer.loans import frozen
 from ...transfer.partial_state import PartialStateError
 from ...transfer.references import SCALARS
 from ...transfer.way_back import WayBack
 from .. import frameworks, gpu_work
-from ..training import parts, tensors
+from ..training import parts, samples, tensors
 from ..training.trained import Trained
 from ..training.variables import Variable, Variables
 from .packing import Packing
 from .references import References
+
+_LARGE_STATE = 256 << 20
+"""The bytes up to which a large variable that has changed is saved, however small the model."""
 
 
 class Savable:
     """As much of a rank's work as can be pickled, in a form that any later kernel can open. It is for one moment."""
 
     def __init__(
-        self, values: Mapping[str, Any], asked: list[str], cell: Description, still_working: Callable[[], None]
+        self,
+        values: Mapping[str, Any],
+        asked: list[str],
+        cell: Description,
+        cell_text: str,
+        still_working: Callable[[], None],
     ) -> None:
         way_back = WayBack(outlives_notebook=True)
         way_back.has_lost_gpu = bool(gpu_work.failure())
         self.packing = Packing(values, cell, way_back)
         self._asked, self._cell, self._still_working = asked, cell, still_working
+        self._cell_text = cell_text
         self.names: list[str] = []
         self.small_names: list[str] = []
         self._of_functions: list[str] = []
         self._state_dicts: list[str] = []
         self._copies_of_weights: list[str] = []
+        self._changed_small: list[str] = []
         self._remarks: list[str] = []
         self.unpulled: list[str] | None = None
         """In a cell that succeeded, the trained names that no pull covers."""
@@ -76,6 +86,9 @@ class Savable:
         for candidate in variables.candidates:
             if candidate.code is not None or candidate.name not in self._asked:
                 self._add_if_changed(candidate, variables, trained)
+        for variable in trained.baseline.changed_large_values(variables, trained.of_notebook):
+            if variable.code is not None or variable.name not in self._asked:
+                self._add_large(variable, variables)
         self._changed = [*variables.stepped, *trained.baseline.changed_weights(variables.models)]
 
     def _name_for(self, variable: Variable, is_part: bool = False) -> str:
@@ -177,26 +190,42 @@ class Savable:
         return False
 
     def _add_if_changed(self, candidate: Variable, variables: Variables, trained: Trained) -> None:
-        """Numbers that the cell set up count as changed, or the notebook would keep an earlier run's `best_loss`."""
+        """Data that the cell set up counts as changed, or the notebook would keep an earlier run's `best_loss`."""
         name, value = candidate.name, candidate.value
         is_copy = variables.is_copy_of_weights(value)
         has_changed = trained.baseline.has_changed(candidate)
         is_cells_own = candidate.code is None and name in self._cell["assigned"] and name not in trained.of_notebook
         is_functions_own = candidate.code is not None and name not in self.packing.values
         is_set_up = (is_cells_own or is_functions_own) and (is_copy or _is_numbers(value))
-        if not (has_changed or is_set_up or parts.has_state_dict(type(value))):
-            return
+        is_set_up = is_set_up or (is_cells_own and self._is_plain_data(value))
+        if has_changed or is_set_up or parts.has_state_dict(type(value)):
+            self._add_along(candidate, is_copy, has_changed)
+
+    def _is_plain_data(self, value: Any) -> bool:
+        """Containers of numbers, and of texts that the cell spells out, since any other may be a secret."""
+        kinds = {list, tuple, dict, set, *tensor_classes(), *classes_named("numpy.ndarray"), *SCALARS} - {bytes}
+        graph = Graph({"": value})
+        is_plain = all(type(part) in kinds for part in (value, *graph.instances((object,))))
+        return is_plain and all(text in self._cell_text for text in graph.texts())
+
+    def _add_large(self, variable: Variable, variables: Variables) -> None:
+        limit = max(_LARGE_STATE, sum(map(tensors.size_of, variables.stepped)))
+        if variables.graph.is_larger(variable.value, limit):
+            why = f"it is over {_core.format_bytes(limit)}; pull= gets it saved"
+            self._remarks.append(f"`{variable.name}` was not saved, although the training changed it ({why})")
+        else:
+            self._add_along(variable, is_copy=False, has_changed=True)
+
+    def _add_along(self, variable: Variable, is_copy: bool, has_changed: bool) -> None:
         try:
             with notices.sent_to(id):
-                is_sharded = bool(self.packing.measure(value).findings.shards)
+                is_sharded = bool(self.packing.measure(variable.value).findings.shards)
         except Exception:
             # Open files, bars and the like change at every step, and are no part of the training.
             return
-        if is_copy:
-            self.names.append(name := self._name_for(candidate))
-            self._copies_of_weights += [name] if has_changed else []
-        elif not is_sharded:
-            self.small_names.append(self._name_for(candidate))
+        if is_copy or not is_sharded:
+            (self.names if is_copy else self.small_names).append(name := self._name_for(variable))
+            (self._copies_of_weights if is_copy else self._changed_small).extend([name] if has_changed else [])
 
     def holding(self, changed: list[Any], pulled: set[int]) -> list[str]:
         """The names that hold one of those tensors, or a changed copy of weights, outside the `pulled` storages."""
@@ -226,14 +255,14 @@ class Savable:
         self._trained.stepped.add_unsaved([tensor for tensor in self._changed if tensor not in self._trained.stepped])
         self._trained.baseline.keep_as_changed(set(self.small_names + self.names) - set(self._of_functions))
 
-    def complete(self, entry: _core.Entry, cell_text: str) -> None:
+    def complete(self, entry: _core.Entry) -> None:
         """Chooses what goes into the parcel, and describes that in `entry`."""
         packing = self.packing
         packing.choose_for_save(self.names, self.small_names, self._variables)
         if self._references is not None and self._variables is not None:
             whole = {name for name in self._asked if name in self.names}
             whole = {name for name in whole if not self._variables.holds_training(packing.values[name])}
-            self._references.add_texts(packing.chosen(), whole, packing.findings(), cell_text)
+            self._references.add_texts(packing.chosen(), whole, packing.findings(), self._cell_text)
             packing.header = packing.header._replace(references=self._references.found)
             if not packing.is_sharded:
                 packing.unscanned[WEIGHTS] = self._bare_weights(self._variables)
@@ -258,8 +287,20 @@ class Savable:
         entry.trained = [name for name in self.names if name in trained]
         if self.unpulled is not None:
             entry.trained, entry.asked = self.unpulled, []
+        entry.changed = self._changed_small
         if self._trained is not None and not packing.is_sharded:
             entry.first_weights, entry.weights = self._trained.stepped.digests_of_weights()
+        if self._variables is not None and entry.ranks > 1:
+            entry.digests = self._digests(self._variables)
+
+    def _digests(self, variables: Variables) -> dict[str, int]:
+        """For what has changed without a step, and so may differ between ranks that train one model."""
+        values = self.packing.values
+        return {
+            name: samples.sample_of(values[name], variables.graph)
+            for name in (*self._copies_of_weights, *self._changed_small)
+            if not self.packing.measure(values[name]).findings.shards
+        }
 
     def _bare_weights(self, variables: Variables) -> dict[Any, dict[str, Any]]:
         """The tensors are in the pickle anyway, so this adds only their names."""

@@ -120,7 +120,7 @@ class Saver:
 
     def save_replaced(self, values: Mapping[str, Any], names: list[str]) -> None:
         def gather() -> Savable:
-            savable = Savable(values, names, self._cell, self._still_working)
+            savable = Savable(values, names, self._cell, self._order.source.decode(), self._still_working)
             savable.add_asked()
             return savable
 
@@ -136,7 +136,8 @@ class Saver:
         self, values: Mapping[str, Any], with_training: bool, prefers_ended: bool = False, is_silent: bool = False
     ) -> Savable:
         """With `is_silent` the supervisor hears of no save, and the cell shows none."""
-        savable = Savable(values, self._asked(values), self._cell, (lambda: None) if is_silent else self._still_working)
+        still_working = (lambda: None) if is_silent else self._still_working
+        savable = Savable(values, self._asked(values), self._cell, self._order.source.decode(), still_working)
         if with_training:
             savable.add_training(self._trained, prefers_ended)
         else:
@@ -149,7 +150,7 @@ class Saver:
         try:
             with gpu_work.beside_queued_work(_wait_for_gpu(), self._still_working):
                 savable, entry = gather(), self.new_entry(kind)
-                savable.complete(entry, self._order.source.decode())
+                savable.complete(entry)
                 if entry.names or entry.remarks:
                     storing.anywhere(savable, entry, self.folder, self._number, self._still_working)
             if savable.has_training:
@@ -184,7 +185,7 @@ class Saver:
                 savable = self._gather(values, self._trained.has_stepped, is_silent=True)
                 entry = self.new_entry(_core.Kind.AUTOSAVE)
                 entry.round = number
-                savable.complete(entry, self._order.source.decode())
+                savable.complete(entry)
                 if not entry.names:
                     return report(-1, 0)
                 commit = storing.to_disk(savable, entry, self.folder, lambda: None)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from types import CodeType
 from typing import Any
 
@@ -11,7 +11,7 @@ from ...common import notices
 from ...transfer import scan
 from ...transfer.loans import borrowing, digests
 from ...transfer.references import SCALARS
-from . import tensors
+from . import samples, tensors
 from .stepped import Stepped
 from .tensors import NotesOnTensors
 from .variables import Variable, Variables
@@ -25,6 +25,8 @@ class Baseline:
     def __init__(self, stepped: Stepped) -> None:
         self._stepped = stepped
         self._variables: dict[tuple[CodeType | None, str], object] = {}
+        self._samples: dict[tuple[CodeType | None, str], tuple[int, int]] = {}
+        """Each variable's address, and a digest of samples from it."""
         self._changed_earlier: set[str] = set()
         self._large_parts: set[object] = set()
         self._weights = NotesOnTensors[object]()
@@ -40,6 +42,11 @@ class Baseline:
             for parameter in self._unstepped_in(variables.models):
                 is_known = borrowing.is_as_it_came(tensors.storage_of(parameter))
                 self._weights.set(parameter, _AS_IT_CAME if is_known else tensors.digest_of(parameter))
+        self._samples = {
+            (found.code, found.name): (id(found.value), samples.sample_of(found.value, variables.graph))
+            for found in (*variables.candidates, *variables.large)
+            if type(found.value) not in SCALARS
+        }
         self._all_weights = {digest for _, digest in self._weights.items()}
         self._hashes_of_texts = variables.graph.hashes_of_texts()
 
@@ -52,6 +59,19 @@ class Baseline:
             return True
         digest = _digest_of(variable.value)
         return digest is not None and digest != self._variables.get((variable.code, variable.name))
+
+    def changed_large_values(self, variables: Variables, of_notebook: Container[str]) -> list[Variable]:
+        """A batch is a new object at each step, and is passed over. State is changed in place, or came from outside."""
+        changed = []
+        for found in variables.large:
+            address, sample = self._samples.get((found.code, found.name), (None, None))
+            is_global = found.code is None
+            is_state = address == id(found.value) or (is_global and found.name in of_notebook and address is not None)
+            if (is_global and found.name in self._changed_earlier) or (
+                is_state and sample != samples.sample_of(found.value, variables.graph)
+            ):
+                changed.append(found)
+        return changed
 
     def keep_as_changed(self, names: Iterable[str]) -> None:
         """A group's later saves have these globals too, even if no later cell changes them."""

@@ -19,19 +19,22 @@ def in_values(graph: Graph, values: list[Any], is_saved: Callable[[Any], bool]) 
     models = [model for model in graph.instances(module_classes(), values) if not is_saved(model)]
     optimizers = graph.instances(optimizer_classes(), values)
     of_models = graph.holders_of(graph.instances(module_classes(), values))
-    # Schedulers and gradient scalers step, as optimizers do.
+    # Schedulers and gradient scalers step, as optimizers do. A class of the user's own may be a callback with state.
     steppers = [
         part
         for part in graph.instances((object,), values)
-        if has_state_dict(type(part)) and hasattr(type(part), "step") and id(part) not in of_models
+        if has_state_dict(type(part)) and id(part) not in of_models
+        if hasattr(type(part), "step") or type(part).__module__ == "__main__"
         if not isinstance(part, optimizer_classes())
     ]
     of_optimizers = graph.holders_of(optimizers)
     found = [(_name_of(graph, model, "model"), model) for model in outermost(_nearest_first(graph, models))]
     for part in (*_nearest_first(graph, optimizers), *_nearest_first(graph, steppers)):
         kind = "optimizer" if isinstance(part, optimizer_classes()) else "scheduler"
+        if id(part) not in of_optimizers:
+            kind = "scaler" if hasattr(type(part), "step") else type(part).__name__.lower()
         if not is_saved(part):
-            found.append((_name_of(graph, part, kind if id(part) in of_optimizers else "scaler"), part))
+            found.append((_name_of(graph, part, kind), part))
     return found
 
 

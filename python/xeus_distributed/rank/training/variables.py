@@ -45,6 +45,8 @@ class Variables:
         self._holding = graph.holders_of([*self.models, *graph.instances(optimizer_classes()), *self._views()])
         self.holders: list[Variable] = []
         self.candidates: list[Variable] = []
+        self.large: list[Variable] = []
+        """What would be candidates but for their size."""
         for number, scope in enumerate(scopes):
             self._sort(number, scope)
 
@@ -59,8 +61,9 @@ class Variables:
             ):
                 continue
             if id(value) not in self._holding:
-                if scope.trains and type(value) is not FunctionType and self._may_be_saved(value):
-                    self.candidates.append(Variable(name, value, scope.code))
+                if scope.trains and type(value) is not FunctionType:
+                    kind = self.candidates if self._may_be_saved(value) else self.large
+                    kind.append(Variable(name, value, scope.code))
             elif scope.code is None or not outer_tensors.issuperset(map(id, _tensors_in(value))):
                 self.holders.append(Variable(name, value, scope.code))
 

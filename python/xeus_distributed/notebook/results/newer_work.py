@@ -1,0 +1,53 @@
+"""Knows what the notebook has done to a name since a save of it was made, so that `recover` destroys none of that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ...common.free_names import free_name
+from ...transfer import fingerprints
+from ...transfer.graph import Graph, module_classes, optimizer_classes, tensor_classes
+from ...transfer.references import SCALARS
+from . import advice
+from .kept_run import KeptRun
+
+_ASIDE = "before_recover"
+_MOST_READ = 4 << 20
+
+
+class NewerWork:
+    """Holds only labels and digests, so it keeps no value alive."""
+
+    def __init__(self) -> None:
+        self._pulled_by: dict[str, tuple[float, str]] = {}
+        self._digests: dict[str, object] = {}
+        """Of the notebook's values, when a run last left a save of the name or `recover` bound it."""
+
+    def note_pulled(self, run: KeptRun) -> None:
+        self._pulled_by.update(dict.fromkeys(run.trained & run.bound.keys(), (run.started_at, run.label)))
+
+    def pulled_after(self, run: KeptRun, variables: Mapping[str, Any]) -> dict[str, str]:
+        """The names that a later run has trained and pulled, each with that run's label."""
+        return {
+            name: label for name, (at, label) in self._pulled_by.items() if at > run.started_at and name in variables
+        }
+
+    def note_state(self, names: Iterable[str], variables: Mapping[str, Any]) -> None:
+        self._digests.update((name, _digest_of(variables.get(name))) for name in names)
+
+    def put_aside(self, replaced: Mapping[str, Any], namespace: dict[str, Any]) -> Iterator[str]:
+        """Keeps the `replaced` values under one name, if the notebook had worked on one. Yields the line on that."""
+        values = {name: value for name, value in replaced.items() if type(value) not in SCALARS}
+        known = values.keys() & self._digests.keys()
+        if changed := [name for name in values if name in known and self._digests[name] != _digest_of(values[name])]:
+            namespace[target := free_name(_ASIDE, namespace)] = dict(replaced)
+            yield f"The notebook had changed {advice.listed(changed)} since. What was replaced is in `{target}`."
+
+
+def _digest_of(value: Any) -> object:
+    """Samples weights, and reads no data set."""
+    graph = Graph({"": value})
+    if graph.is_larger(value, _MOST_READ):
+        value = graph.instances((*module_classes(), *optimizer_classes())) or len(graph.instances(tensor_classes()))
+    return fingerprints.of(value, samples_weights=True, with_traces_of_use=False)
