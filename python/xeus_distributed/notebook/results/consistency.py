@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...common import notices
-from ...transfer.graph import Graph, module_classes, optimizer_classes, tensor_classes
+from ...transfer.graph import Graph, classes_named, module_classes, optimizer_classes, tensor_classes
 
 
 def restore(replaced: Mapping[str, Any], bound: Mapping[str, Any], variables: Mapping[str, Any]) -> Iterator[str]:
@@ -23,7 +23,9 @@ def restore(replaced: Mapping[str, Any], bound: Mapping[str, Any], variables: Ma
         return
     others = {name: value for name, value in variables.items() if name not in bound and not name.startswith("_")}
     graph = Graph(others)
-    holding: dict[str, list[Any]] = {}
+    yield from _pass_on_optimizers(replaced, bound, graph, others)
+    graph = Graph(others)
+    holding = _handles_of_hooks(replaced, graph)
     still_held = set()
     for holder in graph.instances((*module_classes(), *tensor_classes())):
         held = [id(weight) for weight in _weights_of(holder).values() if id(weight) in successors]
@@ -45,6 +47,40 @@ def restore(replaced: Mapping[str, Any], bound: Mapping[str, Any], variables: Ma
         names = _names_holding(holders, graph, others)
         verb, them = ("holds", "it") if len(names) == 1 else ("hold", "them")
         yield f"{notices.quoted(names)} still {verb} the `{name}` from before; create {them} again."
+
+
+def _pass_on_optimizers(
+    replaced: Mapping[str, Any], bound: Mapping[str, Any], graph: Graph, others: Mapping[str, Any]
+) -> Iterator[str]:
+    """A scheduler that the cell never used is not in the save, and would go on setting the old optimizer's rate."""
+    successors = {}
+    for name, old in replaced.items():
+        new = {steps: found for found, steps in Graph({"": bound[name]}).paths_in(bound[name], optimizer_classes())}
+        for optimizer, steps in Graph({"": old}).paths_in(old, optimizer_classes()):
+            if new.get(steps, optimizer) is not optimizer:
+                successors[id(optimizer)] = new[steps]
+    of_models = graph.holders_of(graph.instances(module_classes()))
+    of_optimizers = graph.holders_of(found for found in graph.instances(optimizer_classes()) if id(found) in successors)
+    holders = of_optimizers - of_models - successors.keys()
+    changed = []
+    for holder in (found for found in graph.instances((object,)) if id(found) in holders) if holders else ():
+        attributes = getattr(holder, "__dict__", {})
+        for key in [key for key, value in attributes.items() if id(value) in successors]:
+            attributes[key] = successors[id(attributes[key])]
+            changed.append(holder)
+    if names := _names_holding(changed, graph, others):
+        yield f"{notices.quoted(names)} now {'has' if len(names) == 1 else 'have'} the recovered optimizer."
+
+
+def _handles_of_hooks(replaced: Mapping[str, Any], graph: Graph) -> dict[str, list[Any]]:
+    """By the replaced name. Removing such a hook would leave it on the recovered model."""
+    handles = graph.instances(classes_named("torch.utils.hooks.RemovableHandle"))
+    insides = {name: Graph({name: old}, leaves=tensor_classes()) for name, old in replaced.items()} if handles else {}
+    found = {
+        name: [handle for handle in handles if (table := handle.hooks_dict_ref()) and table in inside]
+        for name, inside in insides.items()
+    }
+    return {name: its_handles for name, its_handles in found.items() if its_handles}
 
 
 def _weights_of(holder: Any) -> dict[str, Any]:
