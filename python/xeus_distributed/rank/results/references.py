@@ -30,6 +30,7 @@ from ..training.variables import Variables
 _SHORTEST_SECRET = 8
 """A shorter text is not looked for inside others, where it would be found by chance."""
 _LIKE_A_SHORT_KEY = re.compile(r"(?=.*\d)[\w+=-]{12,}", re.ASCII)
+_LIKE_A_LOGIN = re.compile(r"://[^/\s:]*:[^/\s]+@")
 _LIKE_A_LONG_KEY = re.compile(r"[\w+=-]{24,}", re.ASCII)
 
 
@@ -69,7 +70,7 @@ class References:
         secrets = self._possible_secrets()
         is_old = self._baseline.had_text
         texts = {text for text in holders if is_old(text) or any(secret in text for secret in secrets)}
-        named_secrets = {text: key for text, key in self._in_models.secrets.items() if not code.has(text)}
+        named_secrets = {text: key for text, key in self._keys_in_models().items() if not code.has(text)}
         texts = {text for text in texts if not code.has(text)} - named_secrets.keys()
         for text, key in named_secrets.items():
             self._add(text, (key, (path,) if (path := secrets.get(text)) else (), None))
@@ -96,6 +97,14 @@ class References:
                 label = _label_of(outside.path_to_text(text, holders[text]))
                 known = [piece for piece in pieces if piece is not None]
                 self._add(text, (label, tuple(known) if len(known) == len(pieces) else (), None))
+
+    def _keys_in_models(self) -> dict[str, str]:
+        """Each with a name for it. A model needs its other texts, so these must give themselves away."""
+        in_models = self._in_models
+        variables = [*os.environ.items(), *((name, value) for name, value, _ in self._variables.candidates)]
+        keys = {text: name for name, text in variables if type(text) is str and _is_key(name, text)}
+        logins = dict.fromkeys(filter(_LIKE_A_LOGIN.search, in_models.texts), "an address with a password")
+        return logins | {text: name for text, name in keys.items() if text in in_models.texts} | in_models.secrets
 
     def _possible_secrets(self) -> dict[str, Path | None]:
         """The texts of the environment and of the variables, each with where the notebook has it."""
