@@ -33,3 +33,23 @@ def test_what_was_trained_is_recovered_exactly(framework, fault):
         assert needs_autosave or "autosaved" not in said
         left = functools.partial(training.processes_left, kernel) if fault == "kill all" else kernel.leftovers
         wait_until(lambda: not left(), 30, "the ranks to end")
+
+
+def test_a_lightning_callbacks_average_is_recovered():
+    with Kernel() as kernel:
+        cell = """
+            %%distributed nprocs=1 gpus=none
+            import lightning, torch
+            class Model(lightning.LightningModule):
+                def __init__(self): super().__init__(); self.layer = torch.nn.Linear(2, 1)
+                def training_step(self, batch): return self.layer(batch).sum()
+                def configure_optimizers(self): return torch.optim.SGD(self.parameters(), 0.1)
+            class Average(lightning.Callback):
+                def on_train_batch_end(self, trainer, model, *_): self.bias = model.layer.bias.detach().clone()
+            model = Model()
+            trainer = lightning.Trainer(max_epochs=1, callbacks=[Average()], logger=False, enable_checkpointing=False)
+            trainer.fit(model, torch.utils.data.DataLoader(torch.ones(3, 2)))
+            1 / 0
+        """
+        kernel.fails(cell, "RankError", "`average`")
+        kernel.ok("%distributed recover\nassert average.bias.equal(model.layer.bias)")

@@ -23,16 +23,17 @@ def in_values(graph: Graph, values: list[Any], is_saved: Callable[[Any], bool]) 
     steppers = [
         part
         for part in graph.instances((object,), values)
-        if has_state_dict(type(part)) and id(part) not in of_models
-        if hasattr(type(part), "step") or type(part).__module__ == "__main__"
-        if not isinstance(part, optimizer_classes())
+        if has_state_dict(type(part)) and not isinstance(part, (*module_classes(), *optimizer_classes()))
+        if (hasattr(type(part), "step") and id(part) not in of_models) or type(part).__module__ == "__main__"
     ]
     of_optimizers = graph.holders_of(optimizers)
     found = [(_name_of(graph, model, "model"), model) for model in outermost(_nearest_first(graph, models))]
     for part in (*_nearest_first(graph, optimizers), *_nearest_first(graph, steppers)):
         kind = "optimizer" if isinstance(part, optimizer_classes()) else "scheduler"
-        if id(part) not in of_optimizers:
-            kind = "scaler" if hasattr(type(part), "step") else type(part).__name__.lower()
+        if not hasattr(type(part), "step"):
+            kind = type(part).__name__.lower()
+        elif id(part) not in of_optimizers:
+            kind = "scaler"
         if not is_saved(part):
             found.append((_name_of(graph, part, kind), part))
     return found

@@ -61,7 +61,7 @@ class Variables:
             ):
                 continue
             if id(value) not in self._holding:
-                if scope.trains and type(value) is not FunctionType:
+                if scope.trains and (type(value) is not FunctionType or _has_own_variables(value)):
                     kind = self.candidates if self._may_be_saved(value) else self.large
                     kind.append(Variable(name, value, scope.code))
             elif scope.code is None or not outer_tensors.issuperset(map(id, _tensors_in(value))):
@@ -157,6 +157,10 @@ class Variables:
         return not issubclass(kind, list | tuple | dict) and all(
             getattr(kind, name) is getattr(object, name) for name in methods
         )
+
+
+def _has_own_variables(function: FunctionType) -> bool:
+    return function.__closure__ is not None and function.__globals__.get("__name__") == "__main__"
 
 
 def _tensors_in(value: Any) -> list[Any]:
