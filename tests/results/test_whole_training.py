@@ -336,3 +336,35 @@ def test_recover_destroys_no_newer_training(kernel):
     assert "has trained and pulled it since" in said and kernel.value("same(model, further), notes") == (True, [1])
     kernel.ok(f"%distributed recover {said.splitlines()[0].split()[-1]}")
     assert kernel.value("same(model, plain)")
+
+
+def test_one_ranks_share_replaces_none_of_the_notebooks_data(kernel):
+    kernel.ok("from torch.utils.data import DataLoader, DistributedSampler")
+    kernel.ok("model, rows, losses = nn.Linear(2, 2), torch.randn(8, 2), []; loader = DataLoader(rows)")
+    cell = f"""
+        {D} init=gloo
+        loader, rows, losses = DataLoader(rows, sampler=DistributedSampler(rows)), rows[rank::2], []
+        {SGD}
+        for epoch in range(2):
+            loader.sampler.set_epoch(epoch); rows = rows.flip(0); step(model, opt); losses.append(rank)
+        torch.distributed.barrier(); 1 / 0
+    """
+    kernel.fails(cell, "RankError")
+    assert "so the notebook's stay" in kernel.ok("%distributed recover").out
+    assert kernel.value("len(loader), len(rows), losses") == (8, 8, [0, 0])
+
+
+def test_a_closure_and_a_sparse_change_come_back_and_a_scheduler_follows(kernel):
+    kernel.ok(f"""
+        import numpy
+        def counter():
+            count = 0
+            def next_count():
+                nonlocal count; count += 1; return count
+            return next_count
+        model, next_count, flags = nn.Linear(2, 2), counter(), numpy.zeros(2_000_000); {SGD}
+        schedule, handle = torch.optim.lr_scheduler.StepLR(opt, 1), model.register_forward_hook(lambda *_: None)
+    """)
+    kernel.fails(f"{ONE}\nfor _ in range(3): step(model, opt); flags[next_count()] = 1\n1 / 0", "RankError")
+    assert "`handle` still holds" in kernel.ok("%distributed recover").out
+    assert kernel.value("next_count(), int(flags.sum()), schedule.optimizer is opt") == (4, 3, True)

@@ -28,6 +28,8 @@ class Header(NamedTuple):
     """The groups of names that share tensors. Without them, all the linked names go with every wanted one."""
     of_functions: list[str] = []
     """The names that were no globals, and so must not replace one."""
+    rebound: list[str] = []
+    """The small names that the cell assigned, and that may therefore hold one rank's share of some data."""
     state_dicts: list[str] = []
     """The names whose values could not be pickled, and stand for them as state dicts."""
     lacks_frozen: dict[str, dict[str, int]] = {}

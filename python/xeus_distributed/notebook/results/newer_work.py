@@ -36,13 +36,16 @@ class NewerWork:
     def note_state(self, names: Iterable[str], variables: Mapping[str, Any]) -> None:
         self._digests.update((name, _digest_of(variables.get(name))) for name in names)
 
-    def put_aside(self, replaced: Mapping[str, Any], namespace: dict[str, Any]) -> Iterator[str]:
-        """Keeps the `replaced` values under one name, if the notebook had worked on one. Yields the line on that."""
+    def put_aside(self, replaced: Mapping[str, Any], doubtful: list[str], namespace: dict[str, Any]) -> Iterator[str]:
+        """Keeps the `replaced` values under one name, if one is `doubtful` or has been worked on. Yields a line."""
         values = {name: value for name, value in replaced.items() if type(value) not in SCALARS}
         known = values.keys() & self._digests.keys()
-        if changed := [name for name in values if name in known and self._digests[name] != _digest_of(values[name])]:
+        changed = [name for name in values if name in known and self._digests[name] != _digest_of(values[name])]
+        if changed or doubtful:
             namespace[target := free_name(_ASIDE, namespace)] = dict(replaced)
-            yield f"The notebook had changed {advice.listed(changed)} since. What was replaced is in `{target}`."
+            why = f"The notebook had changed {advice.listed(changed)} since"
+            why = why if changed else f"{advice.listed(doubtful)} may be only one rank's share"
+            yield f"{why}. What was replaced is in `{target}`."
 
 
 def _digest_of(value: Any) -> object:

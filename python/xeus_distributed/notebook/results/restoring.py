@@ -65,6 +65,8 @@ class Restoring:
         self._values: dict[str, Any] = {}
         self._recovered: dict[str, list[str]] = {}
         self._unbound: set[str] = set()
+        self._doubtful: list[str] = []
+        """Names that may hold one rank's share, where no other rank's save is left to tell."""
         is_chosen = wish != Wish()
         self._newer = {} if is_chosen else destination.newer_work.pulled_after(run, self._notebook)
 
@@ -88,7 +90,7 @@ class Restoring:
         lines += self._on_absent_values()
         namespace = self._destination.namespace
         replaced = {name: self._notebook[name] for name in self._values if name in self._notebook}
-        lines += self._destination.newer_work.put_aside(replaced, namespace)
+        lines += self._destination.newer_work.put_aside(replaced, self._doubtful, namespace)
         namespace.update(self._values)
         self._destination.newer_work.note_state(self._values, namespace)
         self._run.note_bound(self._recovered)
@@ -257,31 +259,43 @@ class Restoring:
             return
         targets: dict[str, list[str]] = {}
         differing: dict[str, int] = {}
+        shares: list[str] = []
         first = next(iter(self._used.values()), None)
         for name in (name for name in names if name not in self._newer):
             found = self._find_small(name)
             if first is None or found is None or type(value := found.loaded.values[name]) is referred.Absent:
                 continue
-            is_along = found.way.entry.step == first.way.entry.step
+            entry = found.way.entry
+            is_along = entry.step == first.way.entry.step
+            if not (is_along or entry.round) and _is_of_function(name, found.header):
+                continue
+            if name in found.header.rebound and name in self._notebook and entry.ranks > 1 and self._wish.rank is None:
+                if found.way.other_parts:
+                    shares.append(name)
+                    continue
+                if sum(way.entry.step == entry.step for way in self._ways(name)) == 1:
+                    self._doubtful.append(name)
             when = "as of that step" if is_along else self._whence(found).removesuffix(".")
             targets.setdefault(when, []).append(target := self._assign(name, value, [found]))
             # A loss differs between ranks, and is no state.
             if found.way.other_parts and _has_many_numbers(value):
                 differing[target] = found.way.other_parts[0]
         yield from (f"Also bound, {when}: {advice.listed(bound)}." for when, bound in targets.items())
+        if shares:
+            yield f"Each rank had its own {advice.listed(shares)}, so the notebook's stay. For one rank's, add rank=0."
         if differing and self._wish.rank is None:
             rank = next(iter(differing.values()))
             yield f"Rank {rank} had other numbers in {advice.listed(list(differing))}; for those, add rank={rank}."
 
     def _find_small(self, name: str) -> _Found | None:
         """From the entry that the models came from, unless only another rank ever changed the value."""
-        used = next((found for found in self._used.values() if name in found.loaded.values), None)
         ways = self._ways(name)
         changers = {way.entry.task for way in ways if name in (*way.entry.changed, *way.entry.trained)}
-        in_use = {found.way.entry.task for found in self._used.values()}
-        if used is not None and (not changers or used.way.entry.task in changers):
-            return _Found(next((way for way in ways if way.entry.id == used.way.entry.id), used.way), used.loaded)
-        return self._find(name, ways) if changers - in_use else None
+        for used in self._used.values():
+            if name in used.loaded.values and (not changers or used.way.entry.task in changers):
+                return _Found(next((way for way in ways if way.entry.id == used.way.entry.id), used.way), used.loaded)
+        # A rank whose entry lacks the name had deleted it by then.
+        return self._find(name, ways) if changers - {used.way.entry.task for used in self._used.values()} else None
 
     def _assign(self, name: str, value: Any, places: list[_Found], may_differ: bool = False) -> str:
         may_differ |= _is_of_function(name, places[0].header)

@@ -14,22 +14,19 @@ from ... import _core
 from ...common import notices
 from ...common.cell_format import Description
 from ...common.free_names import RECOVERED, free_name
-from ...transfer import weights
-from ...transfer.graph import Graph, classes_named, module_classes, optimizer_classes, tensor_classes
+from ...transfer import fingerprints, weights
+from ...transfer.graph import module_classes, optimizer_classes
 from ...transfer.header import WEIGHTS
 from ...transfer.loans import frozen
 from ...transfer.partial_state import PartialStateError
-from ...transfer.references import SCALARS
 from ...transfer.way_back import WayBack
 from .. import frameworks, gpu_work
 from ..training import parts, samples, tensors
 from ..training.trained import Trained
 from ..training.variables import Variable, Variables
+from . import plain_data
 from .packing import Packing
 from .references import References
-
-_LARGE_STATE = 256 << 20
-"""The bytes up to which a large variable that has changed is saved, however small the model."""
 
 
 class Savable:
@@ -196,20 +193,13 @@ class Savable:
         has_changed = trained.baseline.has_changed(candidate)
         is_cells_own = candidate.code is None and name in self._cell["assigned"] and name not in trained.of_notebook
         is_functions_own = candidate.code is not None and name not in self.packing.values
-        is_set_up = (is_cells_own or is_functions_own) and (is_copy or _is_numbers(value))
-        is_set_up = is_set_up or (is_cells_own and self._is_plain_data(value))
+        is_set_up = (is_cells_own or is_functions_own) and (is_copy or plain_data.is_numbers(value))
+        is_set_up = is_set_up or (is_cells_own and plain_data.is_plain(value, self._cell_text))
         if has_changed or is_set_up or parts.has_state_dict(type(value)):
             self._add_along(candidate, is_copy, has_changed)
 
-    def _is_plain_data(self, value: Any) -> bool:
-        """Containers of numbers, and of texts that the cell spells out, since any other may be a secret."""
-        kinds = {list, tuple, dict, set, *tensor_classes(), *classes_named("numpy.ndarray"), *SCALARS} - {bytes}
-        graph = Graph({"": value})
-        is_plain = all(type(part) in kinds for part in (value, *graph.instances((object,))))
-        return is_plain and all(text in self._cell_text for text in graph.texts())
-
     def _add_large(self, variable: Variable, variables: Variables) -> None:
-        limit = max(_LARGE_STATE, sum(map(tensors.size_of, variables.stepped)))
+        limit = max(samples.LARGE_STATE, sum(map(tensors.size_of, variables.stepped)))
         if variables.graph.is_larger(variable.value, limit):
             why = f"it is over {_core.format_bytes(limit)}; pull= gets it saved"
             self._remarks.append(f"`{variable.name}` was not saved, although the training changed it ({why})")
@@ -270,6 +260,7 @@ class Savable:
         packing.header = packing.header._replace(
             of_functions=self._of_functions,
             state_dicts=self._state_dicts,
+            rebound=[name for name in self.small_names if self._may_be_a_share(name)],
             generators=generators.states_in_rank() if generators is not None and entry.step else {},
         )
         entry.names, entry.small_names, entry.remarks = self.names, self.small_names, self._remarks
@@ -295,12 +286,18 @@ class Savable:
 
     def _digests(self, variables: Variables) -> dict[str, int]:
         """For what has changed without a step, and so may differ between ranks that train one model."""
-        values = self.packing.values
-        return {
-            name: samples.sample_of(values[name], variables.graph)
-            for name in (*self._copies_of_weights, *self._changed_small)
-            if not self.packing.measure(values[name]).findings.shards
-        }
+        digests = {}
+        for name in (*self._copies_of_weights, *self._changed_small):
+            value = self.packing.values[name]
+            if not self.packing.measure(value).findings.shards:
+                digests[name] = samples.sample_of(value, variables.graph)
+            # Two ranks' loaders differ only in their samplers' settings.
+            if name in self._changed_small and self._may_be_a_share(name):
+                digests[name] = _core.hash_bytes(fingerprints.of(value).contents)
+        return digests
+
+    def _may_be_a_share(self, name: str) -> bool:
+        return name in self._cell["assigned"] and not plain_data.is_history(self.packing.values[name])
 
     def _bare_weights(self, variables: Variables) -> dict[Any, dict[str, Any]]:
         """The tensors are in the pickle anyway, so this adds only their names."""
@@ -346,11 +343,6 @@ class Savable:
         packing.choose_for_save(self.names, self.small_names, self._variables)
         packing.unscanned.clear()
         entry.names, entry.remarks = self.names, self._remarks
-
-
-def _is_numbers(value: Any) -> bool:
-    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
-    return all(type(item) in SCALARS - {str, bytes} for item in items)
 
 
 def _is_unstepped_model(value: Any, trained: Trained) -> bool:

@@ -10,22 +10,24 @@ from ...transfer.graph import Graph, classes_named, tensor_classes
 from . import tensors
 
 _SAMPLED_PARTS = 64
-_SAMPLED_NUMBERS = 4096
+LARGE_STATE = 256 << 20
+"""The bytes up to which a large variable's numbers are all read, and it is saved however small the model."""
 
 
 def sample_of(value: Any, graph: Graph) -> int:
-    """A digest of the value's length, and of some numbers from each of some of its tensors and arrays."""
+    """A digest of the value's length, and of some of its tensors and arrays."""
     parts = graph.instances((*tensor_classes(), *classes_named("numpy.ndarray")), [value])
-    chosen = parts[:: len(parts) // _SAMPLED_PARTS + 1] + parts[-1:]
-    return _core.hash_bytes(repr([len(parts), *map(_sample_of_part, chosen)]).encode())
+    chosen = parts[: -1 : len(parts) // _SAMPLED_PARTS + 1] + parts[-1:]
+    is_whole = not graph.is_larger(value, LARGE_STATE)
+    return _core.hash_bytes(repr([len(parts), *(_sample_of_part(part, is_whole) for part in chosen)]).encode())
 
 
-def _sample_of_part(part: Any) -> int:
+def _sample_of_part(part: Any, is_whole: bool) -> int:
     """0 for what cannot be read, which must not cost the save."""
     with contextlib.suppress(Exception):
-        if isinstance(part, tensor_classes()):
-            return tensors.sample_of(part)
+        if issubclass(type(part), tensor_classes()):
+            return tensors.sample_of(part, 1 + part.numel() if is_whole else tensors.SAMPLES)
         # A file that is mapped would be read from all over the disk.
         if not (part.dtype.hasobject or isinstance(part, classes_named("numpy.memmap"))):
-            return _core.hash_bytes(part.flat[:: part.size // _SAMPLED_NUMBERS | 1].tobytes())
+            return _core.hash_bytes((part if is_whole else part.flat[:: part.size // tensors.SAMPLES | 1]).tobytes())
     return 0

@@ -12,7 +12,7 @@ from ... import _core
 from ...transfer.loans import borrowing
 from .. import frameworks
 
-_SAMPLES = 4096
+SAMPLES = 4096
 Note = TypeVar("Note")
 
 
@@ -69,12 +69,12 @@ def digest_of(tensor: Any) -> object:
     return object()
 
 
-def sample_of(tensor: Any) -> int:
-    """A digest of some thousand numbers from all over the tensor, or 0 if it cannot be read."""
+def sample_of(tensor: Any, count: int = SAMPLES) -> int:
+    """A digest of about that many numbers from all over the tensor, or 0 if it cannot be read."""
     with contextlib.suppress(RuntimeError):
         if storage_of(tensor) is not None and type(tensor.data) is sys.modules["torch"].Tensor and tensor.numel():
             numbers = tensor.data.reshape(-1)
-            numbers = numbers[:: len(numbers) // _SAMPLES | 1].to("cpu", copy=True).contiguous()
+            numbers = numbers[:: len(numbers) // count | 1].to("cpu", copy=True).contiguous()
             return _core.hash_bytes(_core.read_memory(numbers.data_ptr(), numbers.nbytes))
     return 0
 
