@@ -179,8 +179,8 @@ private:
 
     static bool is_instance(PyObject* object, const py::tuple& kinds)
     {
-        return std::any_of(kinds.begin(), kinds.end(), [&](py::handle kind)
-                           { return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(kind.ptr())); });
+        return std::ranges::any_of(std::span(PySequence_Fast_ITEMS(kinds.ptr()), kinds.size()), [&](PyObject* kind)
+                                   { return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(kind)); });
     }
 
     std::span<const number> parts_of(number at) const

@@ -295,7 +295,8 @@ std::vector<eviction> to_evict(std::span<const run_in_store> runs, std::uintmax_
     for (auto place = bound.size(); place-- > 0;)
     {
         const auto run = bound[place];
-        const bool is_too_much = total > budget && is_large(run) && !(keeps_newest_bound && run == *newest_bound);
+        const bool is_spared = keeps_newest_bound && run == *newest_bound;
+        const bool is_too_much = total > budget && is_large(run) && !is_spared;
         if (is_too_much || place >= limits::spare_runs)
         {
             evicted.push_back({.run = run, .is_whole = true});

@@ -238,7 +238,7 @@ struct packed
     int request = 0;
     std::string path;
     bool is_save = false;
-    std::string described{};
+    std::string described;
     XDIST_MESSAGE("packed", cell, request, path, is_save, described)
 };
 
@@ -253,7 +253,7 @@ struct finished
     bool has_spare = false;
     shared_bytes value;
     shared_bytes notes;
-    std::string weights{};
+    std::string weights;
     XDIST_MESSAGE("finished", cell, hosts_store, has_spare, value, notes, weights)
 };
 

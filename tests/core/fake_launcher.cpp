@@ -291,8 +291,10 @@ void fake_launcher::finish(int id, bool has_succeeded)
     }
     const bool has_spare = has_succeeded && ranks_have_pulled_names && !one.owes_pulled;
     spares_offered += has_spare ? 1 : 0;
-    report(id, from_rank::finished{
-                   .cell = one.cell, .hosts_store = id == 0, .has_spare = has_spare, .value = {}, .notes = {}});
+    report(
+        id,
+        from_rank::finished{
+            .cell = one.cell, .hosts_store = id == 0, .has_spare = has_spare, .value = {}, .notes = {}, .weights = {}});
 }
 
 void fake_launcher::exit(int id, int code, int signal)

@@ -100,6 +100,15 @@ TEST_CASE("an attempt that trained nothing hides none that did")
     CHECK(best_for({untrained, saved_by(1, 5, kind::autosave)}, "model")[0].main == 1);
 }
 
+TEST_CASE("a rank that never changed a name hides no rank that did")
+{
+    auto autosaved = saved_by(0, 5, kind::autosave);
+    auto survivor = saved_by(1, 9, kind::cut_short);
+    autosaved.small_names = autosaved.changed = survivor.small_names = {"best"};
+    CHECK(best_for({survivor, autosaved}, "best")[0].main == 1);
+    CHECK(best_for({survivor, autosaved}, "model")[0].main == 0);
+}
+
 TEST_CASE("what is kept still has the latest whole step, and of each rank at most the autosaves from it on")
 {
     dice chance{std::mt19937(2)};
@@ -114,7 +123,7 @@ TEST_CASE("what is kept still has the latest whole step, and of each rank at mos
         for (std::size_t position = 0; position < run.size(); ++position)
         {
             const auto& saved = run[position];
-            REQUIRE(!(keeps[position] && saved.is_sharded && saved.round > 0 && saved.round < whole_round));
+            REQUIRE_FALSE((keeps[position] && saved.is_sharded && saved.round > 0 && saved.round < whole_round));
             if (keeps[position])
             {
                 kept.push_back(saved);
@@ -173,7 +182,7 @@ TEST_CASE("an only copy is never evicted while a bound one stays, nor anything w
             run = {.value = static_cast<worth>(chance.below(3)),
                    .size = static_cast<std::uintmax_t>(chance.below(3) == 0 ? 1 : 1000 * (1 + chance.below(9)))};
         }
-        const auto budget = static_cast<std::uintmax_t>(4000 + chance.below(20'000));
+        const auto budget = 4000 + static_cast<std::uintmax_t>(chance.below(20'000));
         const auto is_large_only_copy = [](const run_in_store& run)
         { return run.value == worth::only_copy && run.size > 1; };
         const auto newest = static_cast<std::size_t>(std::ranges::find_if(runs, is_large_only_copy) - runs.begin());

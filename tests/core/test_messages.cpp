@@ -41,7 +41,8 @@ TEST_CASE("a message with an unknown type, a wrong field or another version is r
 TEST_CASE("frames carry any bytes, however the stream is split")
 {
     const std::string awkward("1 2\n{\0\xFF", 7);
-    const auto one = from_rank::encode(from_rank::finished{.cell = 3, .value = {}, .notes = shared_bytes(awkward)});
+    const auto one =
+        from_rank::encode(from_rank::finished{.cell = 3, .value = {}, .notes = shared_bytes(awkward), .weights = {}});
     const auto stream = one.str() + one.str() + one.str();
     for (std::size_t piece = 1; piece <= stream.size(); ++piece)
     {
