@@ -109,6 +109,13 @@ def test_a_long_cell_saves_the_average_and_each_ranks_part_beside_a_pull(kernel)
     kernel.ok("pulled = model\n%distributed recover ema\nassert model is pulled and same(ema, model)")
 
 
+def test_a_checkpoint_that_the_cell_loaded_does_not_count_as_trained(kernel):
+    kernel.ok(f"model = nn.Linear(2, 2); {SGD}; step(model, opt)")
+    kernel.ok("torch.save([model.state_dict(), opt.state_dict()], 'checkpoint.pt'); del opt")
+    loading = f"{SGD}; loaded = torch.load('checkpoint.pt'); opt.load_state_dict(loaded[1])"
+    assert kernel.ok(f"{ONE} pull=model\n{loading}\nstep(model, opt)").err == ""
+
+
 def test_every_scheduler_and_scaler_is_saved(kernel):
     cell = f"""
         {ONE}

@@ -190,6 +190,8 @@ class Savable:
         """Data that the cell set up counts as changed, or the notebook would keep an earlier run's `best_loss`."""
         name, value = candidate.name, candidate.value
         is_copy = variables.is_copy_of_weights(value)
+        if is_copy and trained.baseline.is_loaded_checkpoint(candidate, variables):
+            return
         has_changed = trained.baseline.has_changed(candidate)
         is_cells_own = candidate.code is None and name in self._cell["assigned"] and name not in trained.of_notebook
         is_functions_own = candidate.code is not None and name not in self.packing.values

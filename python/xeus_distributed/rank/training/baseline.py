@@ -11,7 +11,7 @@ from ...common import notices
 from ...transfer import scan
 from ...transfer.loans import borrowing, digests
 from ...transfer.references import SCALARS
-from . import samples, tensors
+from . import tensors
 from .stepped import Stepped
 from .tensors import NotesOnTensors
 from .variables import Variable, Variables
@@ -43,7 +43,7 @@ class Baseline:
                 is_known = borrowing.is_as_it_came(tensors.storage_of(parameter))
                 self._weights.set(parameter, _AS_IT_CAME if is_known else tensors.digest_of(parameter))
         self._samples = {
-            (found.code, found.name): (id(found.value), samples.sample_of(found.value, variables.graph))
+            (found.code, found.name): (id(found.value), variables.sample_of(found.value))
             for found in (*variables.candidates, *variables.large)
             if type(found.value) not in SCALARS
         }
@@ -60,6 +60,11 @@ class Baseline:
         digest = _digest_of(variable.value)
         return digest is not None and digest != self._variables.get((variable.code, variable.name))
 
+    def is_loaded_checkpoint(self, variable: Variable, variables: Variables) -> bool:
+        """Whether nothing has changed in the value but the state that it shares with an optimizer."""
+        _, sample = self._samples.get((variable.code, variable.name), (None, None))
+        return variables.has_optimizers_state(variable.value) and sample == variables.sample_of(variable.value)
+
     def changed_large_values(self, variables: Variables, of_notebook: Container[str]) -> list[Variable]:
         """A batch is a new object at each step, and is passed over. State is changed in place, or came from outside."""
         changed = []
@@ -68,7 +73,7 @@ class Baseline:
             is_global = found.code is None
             is_state = address == id(found.value) or (is_global and found.name in of_notebook and address is not None)
             if (is_global and found.name in self._changed_earlier) or (
-                is_state and sample != samples.sample_of(found.value, variables.graph)
+                is_state and sample != variables.sample_of(found.value)
             ):
                 changed.append(found)
         return changed

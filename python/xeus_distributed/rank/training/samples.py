@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Container
 from typing import Any
 
 from ... import _core
@@ -14,9 +15,10 @@ LARGE_STATE = 256 << 20
 """The bytes up to which a large variable's numbers are all read, and it is saved however small the model."""
 
 
-def sample_of(value: Any, graph: Graph) -> int:
+def sample_of(value: Any, graph: Graph, ignored: Container[int] = ()) -> int:
     """A digest of the value's length, and of some of its tensors and arrays."""
     parts = graph.instances((*tensor_classes(), *classes_named("numpy.ndarray")), [value])
+    parts = [part for part in parts if id(part) not in ignored]
     chosen = parts[: -1 : len(parts) // _SAMPLED_PARTS + 1] + parts[-1:]
     is_whole = not graph.is_larger(value, LARGE_STATE)
     return _core.hash_bytes(repr([len(parts), *(_sample_of_part(part, is_whole) for part in chosen)]).encode())

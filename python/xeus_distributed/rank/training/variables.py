@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ...transfer import paths
 from ...transfer.graph import Graph, classes_named, module_classes, optimizer_classes, tensor_classes
 from ...transfer.regions import LARGE
-from . import tensors
+from . import samples, tensors
 from .calls import SMALL, Scope
 from .stepped import Shapes, Stepped
 
@@ -66,6 +66,22 @@ class Variables:
                     kind.append(Variable(name, value, scope.code))
             elif scope.code is None or not outer_tensors.issuperset(map(id, _tensors_in(value))):
                 self.holders.append(Variable(name, value, scope.code))
+
+    def sample_of(self, value: Any) -> int:
+        """Without optimizers' state: a checkpoint that was loaded shares that, and so changes at every step."""
+        return samples.sample_of(value, self.graph, self._optimizers_state)
+
+    def has_optimizers_state(self, value: Any) -> bool:
+        return not self._optimizers_state.isdisjoint(map(id, self.graph.instances(tensor_classes(), [value])))
+
+    @functools.cached_property
+    def _optimizers_state(self) -> set[int]:
+        states = [optimizer.state for optimizer in self._stepped.optimizers()]
+        held = Graph({"": [list(state.values()) for state in states]}).instances(tensor_classes())
+        memory = {id(storage): storage for storage in map(tensors.storage_of, held) if storage is not None}
+        checkpoints = [found.value for found in self.candidates if self.is_copy_of_weights(found.value)]
+        inside = self.graph.instances(tensor_classes(), checkpoints)
+        return {id(tensor) for tensor in inside if id(tensors.storage_of(tensor)) in memory}
 
     def holds_training(self, value: Any) -> bool:
         return id(value) in self._holding
