@@ -129,6 +129,22 @@ def test_an_autosave_comes_without_a_further_step(options, rest):
         assert moved[0] == pytest.approx(moved[1], abs=0.01) and (moved[0] > 0) == ("while" in rest)
 
 
+def test_a_later_job_comes_before_an_older_cell_also_after_its_name_was_used_again(kernel):
+    kernel.ok(f"model = nn.Linear(2, 1); {SGD}")
+    kernel.fails(f"{ONE}\nstep(model, opt); 1 / 0", "RankError")
+    kernel.ok("%distributed recover")
+    job = f"{ONE} background=job pull=model\n"
+    kernel.ok(f"{job}for _ in range(3): step(model, opt)\nopen('trained', 'w').close(); time.sleep(600)")
+    wait_until((kernel.folder / "trained").exists)
+    kernel.ok("%distributed stop job")
+    assert steps_in(kernel.ok("%distributed recover").out) == {3}
+    kernel.ok(f"{job}for _ in range(5): step(model, opt)\n1 / 0")
+    kernel.fails("%distributed attach job", "RankError")
+    kernel.ok(f"{job}step(modle, opt)")
+    assert "from the job 'job.1', at step 5" in kernel.fails("%distributed attach job", "RankError").text
+    assert steps_in(kernel.ok("%distributed recover").out) == {5}
+
+
 def test_what_only_a_killed_rank_changed_comes_from_its_autosave(kernel):
     cell = kernel.start(f"""
         {D} init=gloo autosave=0.005

@@ -101,6 +101,7 @@ class Recovery:
             del self._runs[name]
 
     def _on_earlier_runs(self, run: KeptRun, contents: Contents) -> list[str]:
+        self._follow_renamed_jobs()
         runs = [(other, contents if other is run else other.contents()) for other in reversed(self._runs.values())]
         lines = []
         for name in contents.names()[:_MOST_COMPARED]:
@@ -141,12 +142,19 @@ class Recovery:
         return f"Saved for %distributed recover: {', '.join(names)}\n" if names else ""
 
     def _candidates(self) -> Iterator[KeptRun]:
-        """The latest first. The store is read only if this kernel's own runs do not have what is wanted."""
-        for run_id, run in list(self._runs.items()):
-            # A job whose name was used again is found anew, under its number.
-            if run.job is not None and run.job.was_deleted() and not any(held for _, held in run.in_memory.values()):
-                del self._runs[run_id]
-        yield from reversed(list(self._runs.values()))
+        """The latest first. This kernel's runs and the folder's jobs come before other kernels' cells."""
+        self._follow_renamed_jobs()
+        stored = self._stored_runs()
+        jobs = [run for run in stored if run.job is not None and run.job.is_background()]
+        others = [run for run in stored if run not in jobs]
+        for own in reversed(list(self._runs.values())):
+            while jobs and jobs[0].started_at > own.started_at:
+                yield jobs.pop(0)
+            yield own
+        yield from sorted(jobs + others, key=lambda run: run.started_at, reverse=True)
+
+    def _stored_runs(self) -> list[KeptRun]:
+        """Those of this folder that have ended, and that this kernel does not know. The latest is first."""
         found = []
         with contextlib.suppress(_core.Refusal):
             store = self._store()
@@ -155,11 +163,22 @@ class Recovery:
                     notes = notes_of(job := store.open(name))
                     is_new = notes["id"] not in self._runs and notes["id"] not in self._bound
                     if is_new and notes["folder"] == os.getcwd() and not job.is_running():
-                        found.append((job.started_at(), notes, job))
-        for started_at, notes, job in sorted(found, key=lambda one: one[0], reverse=True):
-            run = KeptRun(notes, job, started_at=started_at)
-            run.discarded = self._discarded.get(notes["id"], set())
-            yield run
+                        found.append(run := KeptRun(notes, job, started_at=job.started_at()))
+                        run.discarded = self._discarded.get(notes["id"], set())
+        return sorted(found, key=lambda run: run.started_at, reverse=True)
+
+    def _follow_renamed_jobs(self) -> None:
+        """A job whose name was used again is found anew, under its number."""
+        gone = [
+            run_id
+            for run_id, run in self._runs.items()
+            if run.job is not None and run.job.was_deleted() and not any(held for _, held in run.in_memory.values())
+        ]
+        if gone:
+            order = list(self._runs)
+            self._runs = {run_id: run for run_id, run in self._runs.items() if run_id not in gone}
+            runs = {run.notes["id"]: run for run in self._stored_runs()} | self._runs
+            self._runs = {run_id: runs[run_id] for run_id in order if run_id in runs}
 
     def run_command(self, words: list[str], fetch: Callable[[KeptRun, str], None]) -> None:
         """`fetch` brings a run's saves from one of its nodes."""
