@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include <fcntl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "platform/descriptor.hpp"
@@ -42,7 +43,7 @@ void append_file(const fs::path& path, std::string_view bytes)
 
 void write_atomically(const fs::path& path, std::string_view bytes)
 {
-    const auto partial = path.parent_path() / fmt::format(".{}.{}", path.filename().string(), ::gettid());
+    const auto partial = path.parent_path() / fmt::format(".{}.{}", path.filename().string(), ::syscall(SYS_gettid));
     try
     {
         if (::fsync(store(partial, bytes, O_TRUNC).get()) != 0)
