@@ -17,6 +17,8 @@ from ..support.kernel import Kernel
 
 SOURCE = Path(__file__).parents[2] / "python" / "xeus_distributed"
 COVERED = set()
+# In torch 2.4, freeing a gloo group right after a collective can deadlock with its worker thread.
+GROUPS = []
 
 
 def contract(*names):
@@ -77,7 +79,7 @@ def test_torch_distributed(tmp_path):
     assert list(inspect.signature(create).parameters)[:5] == ["hostname", "port", "rank", "world_size", "timeout"]
     dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-        group = dist.new_group([0])
+        GROUPS.append(group := dist.new_group([0]))
         assert list(dist.distributed_c10d._world.pg_map) == [dist.group.WORLD, group]
         before = group._get_sequence_number_for_group()
         dist.all_reduce(torch.ones(1), group=group)
