@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from .support.kernel import FORGET_NAMES, Kernel
+from .support.kernel import FORGET_NAMES
 
 D = "%%distributed nprocs=1 gpus=none"
 LEARNER = """
@@ -27,18 +27,12 @@ def weights(learner):
 """
 
 
-@pytest.fixture(scope="module")
-def shared_kernel():
-    with Kernel() as kernel:
-        yield kernel
-
-
 @pytest.fixture
-def kernel(shared_kernel):
-    shutil.rmtree(shared_kernel.state / "xeus-distributed", ignore_errors=True)
-    shared_kernel.ok(FORGET_NAMES)
-    shared_kernel.ok(f"{LEARNER}learn, plain = new_learner(), new_learner()")
-    return shared_kernel
+def kernel(shared_xdistributed):
+    shutil.rmtree(shared_xdistributed.state / "xeus-distributed", ignore_errors=True)
+    shared_xdistributed.ok(FORGET_NAMES)
+    shared_xdistributed.ok(f"{LEARNER}learn, plain = new_learner(), new_learner()")
+    return shared_xdistributed
 
 
 def check_that_it_trains_on_as_the_plain_one(kernel):

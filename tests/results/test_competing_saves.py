@@ -13,18 +13,12 @@ from ..support.small_disk import SmallDisk
 from .test_whole_training import COMMON, ONE, PLAIN, SGD, D
 
 
-@pytest.fixture(scope="module")
-def trainer():
-    with Kernel() as kernel:
-        yield kernel
-
-
 @pytest.fixture
-def kernel(trainer):
-    shutil.rmtree(store_of(trainer), ignore_errors=True)
-    trainer.ok(FORGET_NAMES)
-    trainer.ok(COMMON + WAIT_FOR)
-    return trainer
+def kernel(shared_xdistributed):
+    shutil.rmtree(store_of(shared_xdistributed), ignore_errors=True)
+    shared_xdistributed.ok(FORGET_NAMES)
+    shared_xdistributed.ok(COMMON + WAIT_FOR)
+    return shared_xdistributed
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@
 import pytest
 
 from ..support.gpus import kernel_with_fake_gpus
-from ..support.kernel import FORGET_NAMES, Kernel
+from ..support.kernel import FORGET_NAMES
 from ..support.sharding import TRAINING
 
 D = "%%distributed nprocs=2 init=gloo"
@@ -29,17 +29,11 @@ def fail(*_):
 CHECK = "check_training(model, optimizer, scheduler, 3)"
 
 
-@pytest.fixture(scope="module")
-def shared_kernel():
-    with Kernel() as kernel:
-        yield kernel
-
-
 @pytest.fixture
-def kernel(shared_kernel):
-    shared_kernel.ok(f"%distributed recover --discard\n{FORGET_NAMES}")
-    shared_kernel.ok(TRAINING + WRAPPERS)
-    return shared_kernel
+def kernel(shared_xdistributed):
+    shared_xdistributed.ok(f"%distributed recover --discard\n{FORGET_NAMES}")
+    shared_xdistributed.ok(TRAINING + WRAPPERS)
+    return shared_xdistributed
 
 
 def test_each_kind_of_fsdp_is_pulled_as_the_plain_model_with_its_optimizer(kernel):

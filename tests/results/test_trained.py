@@ -21,17 +21,11 @@ def same(one, other):
 """
 
 
-@pytest.fixture(scope="module")
-def trainer():
-    with Kernel() as kernel:
-        yield kernel
-
-
 @pytest.fixture
-def kernel(trainer):
-    trainer.ok(f"%distributed recover --discard\n{FORGET_NAMES}")
-    trainer.ok(TRAIN)
-    return trainer
+def kernel(shared_xdistributed):
+    shared_xdistributed.ok(f"%distributed recover --discard\n{FORGET_NAMES}")
+    shared_xdistributed.ok(TRAIN)
+    return shared_xdistributed
 
 
 def size_of_saves(kernel):

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from ..support.kernel import FORGET_NAMES, IMPORT_TORCH, Kernel
+from ..support.kernel import FORGET_NAMES, IMPORT_TORCH
 
 ONE, D = "%%distributed nprocs=1", "%%distributed nprocs=2"
 COMMON = f"""{IMPORT_TORCH}
@@ -22,17 +22,11 @@ SGD = "opt = torch.optim.SGD(model.parameters(), 0.1, momentum=0.5)"
 PLAIN = "plain = copy.deepcopy(model); step(plain, torch.optim.SGD(plain.parameters(), 0.1))"
 
 
-@pytest.fixture(scope="module")
-def trainer():
-    with Kernel() as kernel:
-        yield kernel
-
-
 @pytest.fixture
-def kernel(trainer):
-    shutil.rmtree(trainer.state / "xeus-distributed", ignore_errors=True)
-    start_again(trainer)
-    return trainer
+def kernel(shared_xdistributed):
+    shutil.rmtree(shared_xdistributed.state / "xeus-distributed", ignore_errors=True)
+    start_again(shared_xdistributed)
+    return shared_xdistributed
 
 
 def start_again(kernel):
