@@ -76,17 +76,17 @@ class Savable:
         self._references = References(variables, trained.baseline, shared, self.packing.way_back)
         self._references.add_large_parts(self.packing.values[name] for name in self._asked)
         self.add_asked()
-        for holder in variables.holders:
-            if holder.code is not None or holder.name not in self._asked:
-                self._add(self._name_for(holder))
+        for holder in self._unasked(variables.holders):
+            self._add(self._name_for(holder))
         self._add_unreached(variables, trained)
-        for candidate in variables.candidates:
-            if candidate.code is not None or candidate.name not in self._asked:
-                self._add_if_changed(candidate, variables, trained)
-        for variable in trained.baseline.changed_large_values(variables, trained.of_notebook):
-            if variable.code is not None or variable.name not in self._asked:
-                self._add_large(variable, variables)
+        for candidate in self._unasked(variables.candidates):
+            self._add_if_changed(candidate, variables, trained)
+        for variable in self._unasked(trained.baseline.changed_large_values(variables, trained.of_notebook)):
+            self._add_large(variable, variables)
         self._changed = [*variables.stepped, *trained.baseline.changed_weights(variables.models)]
+
+    def _unasked(self, variables: list[Variable]) -> list[Variable]:
+        return [variable for variable in variables if variable.code is not None or variable.name not in self._asked]
 
     def _name_for(self, variable: Variable, is_part: bool = False) -> str:
         values = self.packing.values
@@ -157,10 +157,10 @@ class Savable:
         saved_models = [model for model in variables.models if id(model) in reached or id(model) in by_name]
         in_models = {id(parameter) for model in saved_models for parameter in tensors.parameters_of(model)}
         graph = variables.graph
-        if not all(map(is_saved, graph.instances((*module_classes(), *optimizer_classes())))):
-            lacking = graph.holders_of(
-                part for part in graph.instances((*module_classes(), *optimizer_classes())) if not is_saved(part)
-            )
+        if unsaved := [
+            part for part in graph.instances((*module_classes(), *optimizer_classes())) if not is_saved(part)
+        ]:
+            lacking = graph.holders_of(unsaved)
             values = [holder.value for holder in variables.holders if id(holder.value) in lacking]
             for name, part in parts.in_values(graph, values, is_saved):
                 # Beside partial state, a model that this rank has not stepped may be another rank's stage.
@@ -291,11 +291,11 @@ class Savable:
         digests = {}
         for name in (*self._copies_of_weights, *self._changed_small):
             value = self.packing.values[name]
-            if not self.packing.measure(value).findings.shards:
-                digests[name] = samples.sample_of(value, variables.graph)
             # Two ranks' loaders differ only in their samplers' settings.
             if name in self._changed_small and self._may_be_a_share(name):
                 digests[name] = _core.hash_bytes(fingerprints.of(value).contents)
+            elif not self.packing.measure(value).findings.shards:
+                digests[name] = samples.sample_of(value, variables.graph)
         return digests
 
     def _may_be_a_share(self, name: str) -> bool:
