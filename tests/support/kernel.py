@@ -5,6 +5,7 @@ import os
 import queue
 import re
 import shutil
+import socket
 import tempfile
 import textwrap
 import time
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import psutil
 from jupyter_client import KernelManager
+from jupyter_client.connect import port_names
 
 KERNELS = ("xdistributed", "ipykernel")
 MOCKS = Path(__file__).parents[2] / "build" / "release" / "tests" / "core" / "mocks"
@@ -171,6 +173,14 @@ class Cell:
         return "".join(data.get("text/plain", "").removesuffix("\n") + "\n" for data in self.saved)
 
 
+def _held_port():
+    """Linux gives a bound port to nobody who asks for a free one, and the kernel can still listen on it."""
+    held = socket.socket()
+    held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    held.bind(("127.0.0.1", 0))
+    return held
+
+
 class Kernel:
     """It has its own directory and temp folder, so that what it leaves behind can be seen."""
 
@@ -195,7 +205,9 @@ class Kernel:
         # Sockets in the file system, which also reach a kernel that `prefix` puts in another network namespace.
         # xeus reads back only 32 bytes of their address.
         self._sockets = Path(tempfile.mkdtemp()) if parent else self.root
-        address = {"transport": "ipc", "ip": str(self._sockets / "k")} if prefix else {}
+        self._held = [] if prefix else [_held_port() for _ in port_names]
+        ports = {name: held.getsockname()[1] for name, held in zip(port_names, self._held, strict=False)}
+        address = {"transport": "ipc", "ip": str(self._sockets / "k")} if prefix else {**ports, "cache_ports": False}
         self.manager = KernelManager(
             kernel_name="python3" if name == "ipykernel" else name, connection_file=str(self.root / "k.json"), **address
         )
@@ -232,6 +244,8 @@ class Kernel:
             with contextlib.suppress(psutil.Error):
                 if "xdistributed-background" in "".join(process.cmdline()[:1]):
                     process.kill()
+        for held in self._held:
+            held.close()
         for folder in (self.root, self._sockets):
             shutil.rmtree(folder, ignore_errors=True)
 
