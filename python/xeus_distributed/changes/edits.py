@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import enum
 import gc
+import inspect
+import itertools
 import operator
+import threading
 from collections.abc import Callable, Iterable
 from types import FunctionType, MappingProxyType
 from typing import Any, Literal, NamedTuple
 
+from .. import _core
+from ..common.kinds import CachedFunction
 from ..transfer import standard
+from ..transfer.references import SCALARS
 
 Undo = Callable[[], None]
 _MOST_PATCHES = 5
+_MOST_RESULTS = 100
 
 
 class Mark(enum.Enum):
     ABSENT = "the place holds nothing"
+    UNKNOWN = "the place held data, which nothing has kept alive"
 
 
 class Kept(NamedTuple):
@@ -58,18 +67,27 @@ def _held_by(function: FunctionType) -> list[Any]:
 
 
 class Step(NamedTuple):
-    """The way from an object to one of its parts. The kinds after the first three can only end a path.
+    """The way from an object to one of its parts.
 
-    `attribute` and `item` go straight to the dictionary behind an object, since the notebook has already run whatever
-    code guards it. `property` runs that code. `member` is of a set, `contents` and `more` replace and extend a list,
-    and `entries` adds to a dictionary or a set. `setting` calls a setter, and `call` repeats a call.
+    `attribute`, `slot` and `item` go straight to where an object keeps the part, since the notebook has already run
+    whatever code guards it. `property` runs that code. `context` is a context variable's value, `cached` a result of
+    `functools.cache`, and `referent` a part of a compiled object.
+
+    The other kinds only end a path. `member` is of a set, and `contents` and `more` replace and extend a list.
+    `setting` calls a setter, `call` repeats a call, and the value of `several` has pairs of a path and a value.
     """
 
-    kind: Literal["attribute", "item", "property", "member", "contents", "more", "entries", "setting", "call"]
+    kind: Literal[
+        "attribute", "slot", "item", "property", "context", "cached", "referent",
+        "member", "contents", "more", "setting", "call", "several",
+    ]  # fmt: skip
     key: Any = None
 
 
 Path = tuple[Step, ...]
+BOOKKEEPING = (Step("several", "bookkeeping"),)
+"""The path of the edit with the changes that no code of the notebook's is known to be behind."""
+_REGISTRY = Step("attribute", "registry"), Step("referent", 0)
 
 
 class Edit(NamedTuple):
@@ -80,11 +98,15 @@ class Edit(NamedTuple):
     serial: int = 0
     """A number that differs when the notebook has assigned the same value again."""
     is_sure: bool = True
-    """False if the change may be a library's own bookkeeping. Such an edit is dropped if it cannot be carried."""
+    """False if the change may be a library's own bookkeeping. Such an edit refuses no cell."""
 
     @property
     def package(self) -> str:
         return self.root.partition(".")[0]
+
+    @property
+    def is_bookkeeping(self) -> bool:
+        return self.path == BOOKKEEPING
 
     @property
     def place(self) -> str:
@@ -98,7 +120,7 @@ def place_of(root: str, path: Iterable[Step]) -> str:
 
 def _spell(step: Step) -> str:
     match step:
-        case Step("attribute" | "property", name) | Step("setting" | "call", (name, _)):
+        case Step("attribute" | "property" | "slot", name) | Step("setting" | "call", (name, _)):
             return f".{name}"
         case Step("item" | "member", key):
             return f"[{key!r}]" if type(key) in (str, int) else f"[{getattr(key, '__name__', type(key).__name__)}]"
@@ -110,6 +132,8 @@ def attributes_of(owner: Any) -> dict[Any, Any] | None:
     if issubclass(type(owner), type):
         return entries_of(type.__dict__["__dict__"].__get__(owner))
     try:
+        if issubclass(type(owner), threading.local):
+            return threading.local.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
         found = object.__getattribute__(owner, "__dict__") if type(owner).__dictoffset__ else None
     except (AttributeError, TypeError):
         return None
@@ -120,20 +144,48 @@ def entries_of(mapping: Any) -> Any:
     return gc.get_referents(mapping)[0] if type(mapping) is MappingProxyType else mapping
 
 
+def results_in_cache(function: Any) -> dict[tuple[Any, ...], Any]:
+    """What a function of `functools.cache` remembers, for the calls that had only plain positional arguments."""
+    if not 0 < (facts := CachedFunction.cache_info(function)).currsize <= _MOST_RESULTS:
+        return {}
+    parts = _core.referents_of(function)
+    cache = next(part for part in reversed(parts) if type(part) is dict)
+    if facts.maxsize is not None:
+        # A bounded cache keeps its results in a linked list, which shows the collector each key before its result.
+        after = {id(key): result for key, result in reversed(list(itertools.pairwise(parts)))}
+        cache = {key: after[id(key)] for key in cache if id(key) in after}
+    calls = ((key if type(key) is tuple else (key,), result) for key, result in cache.items())
+    return {call: result for call, result in calls if SCALARS.issuperset(map(type, call))}
+
+
 def read(owner: Any, step: Step) -> Any:
     match step:
         case Step("attribute", name):
             return dict.get(attributes_of(owner) or {}, name, Mark.ABSENT)
         case Step("item", key) if issubclass(type(table := entries_of(owner)), dict):
             return dict.get(table, key, Mark.ABSENT)
-        case Step("item", key):
+        case Step("item", key) if isinstance(owner, list | tuple | collections.deque):
             return owner[key] if key < len(owner) else Mark.ABSENT
+        case Step("item", key):
+            return owner.get(key, Mark.ABSENT)
+        case Step("slot", name):
+            with contextlib.suppress(AttributeError):
+                return inspect.getattr_static(type(owner), name).__get__(owner)
+        case Step("property", "cell_contents"):
+            with contextlib.suppress(ValueError):
+                return owner.cell_contents
         case Step("member", key):
             return key in owner or Mark.ABSENT
         case Step("setting", (_, getter)):
             return (getattr(owner, getter)(),)
         case Step("contents"):
             return tuple(owner)
+        case Step("context"):
+            return owner.get(Mark.ABSENT)
+        case Step("cached", arguments):
+            return results_in_cache(owner).get(arguments, Mark.ABSENT)
+        case Step("referent", position):
+            return _core.referents_of(owner)[position]
         case Step("property", name):
             return getattr(owner, name, Mark.ABSENT)
     return Mark.ABSENT
@@ -149,18 +201,34 @@ def follow(start: Any, path: Path) -> Any:
 def make(start: Any, path: Path, value: Any) -> Undo | None:
     """Makes the change, and returns its undo if its kind has one. The undo keeps a later change by others."""
     owner, step = follow(start, path[:-1]), path[-1]
+    if step.kind == "several":
+        return _make_several(owner, value)
     before = read(owner, step)
     _write(owner, step, value.behind(before) if type(value) is Original else value, before)
     after = read(owner, step)
-    if path[-2:-1] == (Step("attribute", "registry"),) and type(owner) is MappingProxyType and callable(value):
+    if path[-3:-1] == _REGISTRY and callable(value):
         # A function of `singledispatch` has to hear of the entry, since it remembers its earlier choices.
-        follow(start, path[:-2]).register(step.key, value)
+        getattr(follow(start, path[:-3]), "_clear_cache", int)()
 
     def undo() -> None:
         if is_same(now := read(owner, step), after):
             _write(owner, step, before, now)
 
-    return None if step.kind in ("more", "entries", "call") else undo
+    return None if step.kind in ("more", "call", "cached") else undo
+
+
+def _make_several(start: Any, changes: Iterable[tuple[Path, Any]]) -> Undo:
+    undos = []
+    for path, value in changes:
+        # A library may have filled a place in the notebook whose holder it makes in a rank only when it needs it.
+        with contextlib.suppress(LookupError):
+            undos.append(make(start, path, value))
+
+    def undo() -> None:
+        for one in filter(None, reversed(undos)):
+            one()
+
+    return undo
 
 
 def _write(owner: Any, step: Step, value: Any, before: Any) -> None:
@@ -177,20 +245,28 @@ def _write(owner: Any, step: Step, value: Any, before: Any) -> None:
             meta.__delattr__(owner, name) if value is Mark.ABSENT else meta.__setattr__(owner, name, value)
         case Step("attribute", name):
             _write_item(attributes_of(owner), name, value)
+        case Step("referent") | Step("item") if step.kind == "referent" or isinstance(owner, tuple):
+            _overwrite(before, value)
         case Step("item", key):
             _write_item(entries_of(owner), key, value)
+        case Step("slot", name):
+            slot = inspect.getattr_static(type(owner), name)
+            slot.__delete__(owner) if value is Mark.ABSENT else slot.__set__(owner, value)
+        case Step("context") if value is not Mark.ABSENT:
+            owner.set(value)
+        case Step("cached", arguments) if value is not Mark.ABSENT:
+            _put_in_cache(owner, arguments, value)
         case Step("property", name):
             delattr(owner, name) if value is Mark.ABSENT else setattr(owner, name, value)
         case Step("member", key):
             owner.discard(key) if value is Mark.ABSENT else owner.add(key)
         case Step("contents"):
-            items = [before[one.position] if type(one) is Kept else one for one in value]
+            present = (one for one in value if type(one) is not Kept or one.position < len(before))
+            items = [before[one.position] if type(one) is Kept else one for one in present]
             owner.clear()
             owner.extend(items)
         case Step("more"):
             owner.extend(value)
-        case Step("entries"):
-            entries_of(owner).update(value)
         case Step("setting" | "call", (name, _)):
             arguments, options = (value, ()) if step.kind == "setting" else value
             getattr(owner, name)(*arguments, **dict(options))
@@ -199,6 +275,27 @@ def _write(owner: Any, step: Step, value: Any, before: Any) -> None:
 def _write_item(container: Any, key: Any, value: Any) -> None:
     plain: Any = next(one for one in (collections.OrderedDict, dict, type(container)) if isinstance(container, one))
     plain.__delitem__(container, key) if value is Mark.ABSENT else plain.__setitem__(container, key, value)
+
+
+def _overwrite(own: Any, arrived: Any) -> None:
+    """Gives an object the state of another, where its place cannot be written."""
+    if hasattr(own, "__setitem__"):
+        (own.data if hasattr(own, "requires_grad") else own)[:] = arrived
+    else:
+        own.__setstate__(arrived.__reduce_ex__(5)[2])
+
+
+def _put_in_cache(cached: Any, arguments: tuple[Any, ...], result: Any) -> None:
+    """Only a call can fill the cache, so the function is given code that returns the result for that one call."""
+    function, stub = cached.__wrapped__, (lambda *_: ...).__code__
+    if arguments in results_in_cache(cached):
+        cached.cache_clear()
+    code, constants = function.__code__, tuple(result if one is ... else one for one in stub.co_consts)
+    function.__code__ = stub.replace(co_consts=constants, co_freevars=code.co_freevars)
+    try:
+        cached(*arguments)
+    finally:
+        function.__code__ = code
 
 
 def note_displaced(edit: Edit | None, before: Any) -> None:
@@ -211,6 +308,6 @@ def is_same(one: Any, other: Any) -> bool:
     """Whether two values are one object, equal numbers or texts, or tuples of such. No library's `==` runs."""
     if one is other or type(one) is not type(other):
         return one is other
-    if type(one) in (tuple, Kept, Original):
+    if type(one) in (tuple, Step, Kept, Original):
         return len(one) == len(other) and all(map(is_same, one, other))
     return type(one) in (int, float, complex, str, bytes) and operator.eq(one, other)

@@ -1,276 +1,200 @@
-"""Which places in modules the user's code can have changed, itself or through the setters that it called."""
+"""What the notebook's code has named, and what it has done that no comparison can see.
+
+Evidence never keeps a difference from travelling. It adds edits for compiled code and for a value that was assigned
+again, and it tells the notebook's doing from a library's where not everything can travel.
+"""
 
 from __future__ import annotations
 
 import ast
 import contextlib
+import functools
 import inspect
-import re
-import sys
+import textwrap
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
 from types import FunctionType, ModuleType
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
-from ..common.installed import is_users_module
-from . import native, uses
-from .baseline import Baseline
+from . import native
+from .bytecode import codes_in, functions_behind, mentions_of
 from .edits import Edit, Path, Step, attributes_of
-from .lookup import Found, Scope, resolve
-from .ownership import drives_a_device, is_left_alone, is_users_code
-from .uses import RECEIVER, RESULT, Certainty, Reading, Use
+from .lookup import Chain, Found, Scope, resolve
+from .ownership import home_of, is_of_one_process, is_set_up_apart, is_users_code
+from .plain_cells import PlainCell, PlainCells, parse
+from .uses import Use, uses_in
 
-_SETTER = re.compile(
-    r"(^|_)((re|un)?set(?!up|default$|attr|item)|(un|de)?register|enable|disable|configure|(un|monkey)?patch|add|use(_|$))"
-)
-# What functions with these names leave behind is a connection or a runtime, which a rank has to start for itself.
-_STARTER = re.compile(r"(^|_)(init|initialize|start|connect|open|launch|login)(_|$)", re.IGNORECASE)
-_DEEPEST = 5
+_DEEPEST = 3
+"""How many calls deep a module's functions are followed. The notebook's own are followed to any depth."""
 
 
 class Assignment(NamedTuple):
     serial: int
     is_certain: bool
-    is_early: bool
-    is_sure: bool
 
 
-@dataclass
-class _Effects:
-    """What one call of a library's function does in compiled code."""
+class _Code(NamedTuple):
+    """Statements of the user's that have run."""
 
-    settings: list[tuple[str, Path]] = field(default_factory=list)
-    has_unseen: bool = False
-
-
-@dataclass(frozen=True)
-class _Walk:
     scope: Scope
-    reading: Reading
-    role: Literal["user", "setter", "helper"]
-    """A `setter` is a library's function that is named as one. Of any other function, only plain writes count."""
-    certainty: Certainty
-    is_sure: bool = True
-    effects: _Effects | None = None
-    depth: int = 0
-    line: int = 0
-    """The line of the statement in the cell that led here."""
+    serial: int
+    is_lost: Callable[[str, int], bool]
+    """Whether a variable may no longer have the value that it had at a line."""
 
 
 class Evidence:
-    def __init__(self, baseline: Baseline) -> None:
-        self._baseline = baseline
-        self.assigned: dict[tuple[int, str], bool] = {}
-        """The assigned attributes, by owner's id and name. Here and in `reached`, the value is `Edit.is_sure`."""
-        self.reached: dict[int, bool] = {}
-        """By id, the containers and objects that may have changed anywhere inside."""
-        self.on_demand: set[tuple[int, str]] = set()
-        """Globals that a getter fills at its first call. A rank's own first call does the same."""
-        self.opened: set[int] = set()
-        self.names: set[str] = set()
-        """Attributes that were assigned on objects which could not be found."""
-        self.patchers: set[str] = set()
-        """The packages that the user's code has called for an effect, which may have been to patch another."""
-        self.module_names: set[str] = set()
-        """The texts in code that has changed `sys.modules`."""
+    def __init__(self) -> None:
         self.assignments: dict[tuple[str, Path], Assignment] = {}
-        self.early_containers: dict[tuple[str, Path], Found] = {}
-        """The containers that were changed before the extension was loaded, and so before any baseline."""
+        self.written: set[tuple[int, str | None]] = set()
+        """By owner's id and name, the assigned attributes. None stands for a container's entries."""
+        self.reached: set[tuple[str, str]] = set()
+        """By package, the names in the functions that the notebook has called."""
+        self.packages_reached_early: set[str] = set()
+        """The packages of the functions that were called before the extension was loaded."""
+        self.texts: set[str] = set()
         self.calls: dict[str, Edit] = {}
         self.lost_calls: dict[str, Edit] = {}
         """Calls with an effect in compiled code that cannot be repeated. Their values say why."""
-        self._serial, self._is_early = 0, False
-        self._is_rebound: Callable[[str, int], bool] = lambda name, line: False
-        self._followed: set[Any] = set()
+        self._cells_read = 0
+        self._followed: dict[Any, bool] = {}
 
-    def add(
-        self, reading: Reading, scope: Scope, serial: int, is_early: bool, is_rebound: Callable[[str, int], bool]
-    ) -> None:
-        """Adds evidence from code that has run. `is_rebound` tells if a variable was assigned after a line of it."""
-        self._serial, self._is_early, self._is_rebound, self._followed = serial, is_early, is_rebound, set()
-        self._walk(_Walk(scope, reading, "user", Certainty.CERTAIN))
+    def read_cells(self, cells: PlainCells) -> None:
+        """Reads the cells that have run since the last time. The running cell is read again next time."""
+        unread = cells.all[self._cells_read :]
+        self._cells_read = len(cells.all) - (cells.running() is not None)
+        uses = ((cell, use) for cell in unread for use in uses_in(_finished_part(cell), lambda test: None))
+        last_bound = {use.chain[0]: (cell.serial, use.line) for cell, use in uses if use.kind == "bind"}
 
-    def withdraw(self, repeated: Evidence) -> None:
-        """Forgets the assignments and calls that ranks make themselves, by running the code behind `repeated`."""
-        for place in (place for place, one in repeated.assignments.items() if one.is_certain):
+        def is_rebound(serial: int, name: str, line: int) -> bool:
+            return last_bound.get(name, (0, 0)) > (serial, line)
+
+        for cell in unread:
+            code = _Code(Scope(cells.namespace), cell.serial, functools.partial(is_rebound, cell.serial))
+            self.read(cell.statements, code, cell.stopped_at)
+            if cell.serial <= len(cells.early):
+                self.packages_reached_early |= {package for package, _ in self.reached}
+
+    def read_setup(self, tree: ast.Module, namespace: dict[str, Any]) -> list[tuple[str, Path]]:
+        """Forgets what ranks do themselves as they run the set-up, and returns the places that it assigns."""
+        own = Evidence()
+        own.read(tree.body, _Code(Scope(namespace), 0, lambda name, line: False), 1 << 30)
+        assigned = [place for place, assignment in own.assignments.items() if assignment.is_certain]
+        for place in assigned:
             self.assignments.pop(place, None)
-        setters = {one.place for one in repeated.lost_calls.values()} | {one.place for one in repeated.calls.values()}
-        self.lost_calls = {text: one for text, one in self.lost_calls.items() if one.place not in setters}
-        for text in (*repeated.calls, *repeated.lost_calls):
-            self.calls.pop(text, None)
+        setters = {edit.place for edit in (*own.calls.values(), *own.lost_calls.values())}
+        self.lost_calls = {text: edit for text, edit in self.lost_calls.items() if edit.place not in setters}
+        self.calls = {text: edit for text, edit in self.calls.items() if text not in own.calls | own.lost_calls}
+        return assigned
 
-    def _walk(self, walk: _Walk) -> None:
-        for use in walk.reading.uses:
-            use = use._replace(certainty=min(use.certainty, walk.certainty))
+    def read(self, statements: list[ast.stmt], code: _Code, end: int) -> None:
+        self._followed = {}
+        nodes = (node for statement in statements for node in ast.walk(statement))
+        self.texts.update(node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str)
+        self._read_uses(statements, code, end, True)
+
+    def _read_uses(self, statements: list[ast.stmt], code: _Code, end: int, is_certain: bool) -> None:
+        def decide(test: ast.expr) -> bool | None:
+            return native.outcome_of(test, code.scope, lambda name: code.is_lost(name, test.lineno))
+
+        for use in uses_in(statements, decide):
             # Looking at a stranger's objects can raise anything, and one such object must not cost the cell.
             with contextlib.suppress(Exception):
-                self._take(use, replace(walk, line=use.line) if walk.reading.locals is None else walk)
+                if use.kind != "bind" and use.line <= end:
+                    self._take(use._replace(is_certain=is_certain and use.is_certain and use.line < end), code)
 
-    def _take(self, use: Use, walk: _Walk) -> None:
-        chain = use.chain[:-1] if use.kind == "assign" else use.chain
-        is_setter = use.kind == "call" and _is_named_setter(chain[-1])
-        may_run_code = use.certainty > Certainty.DEFINED and (use.kind in ("assign", "change") or is_setter)
-        found = resolve(chain, walk.scope, may_run_code)
-        is_whole = len(found) == len(chain)
-        if found and not found[0].module and (node := self._baseline.node_of(found[0].value)):
-            start = Found(found[0].value, node.module, node.path)
-            found = resolve((RECEIVER, *chain[1:]), Scope({}, receiver=start), may_run_code)
-        # A variable of the notebook's may have stood for other modules and classes too, as in a loop.
-        is_vague = (
-            not is_whole
-            or uses.EACH in chain
-            or (chain[0].isidentifier() and len(chain) == 1 and bool(found[0].module))
-        )
-        if use.kind == "assign" and is_vague and walk.role == "user" and chain[0] != RECEIVER:
-            self.names.add(use.chain[-1])
-        if use.kind == "change" and is_whole and found[-1].value is sys.modules and walk.role == "user":
-            self.module_names |= walk.reading.texts
-        if not found or (found[-1].module and is_left_alone(found[-1].place)):
-            return
-        if use.kind in ("assign", "change") and not self._fills_a_cache(use, walk):
-            self._take_write(use, walk, found[-1], is_whole or chain[len(found)])
-        elif use.kind == "call" and is_whole:
-            self._take_call(use, walk, found)
-        elif is_whole and walk.role == "user":
-            self._take_mention(use, walk, found[-1])
-        for one in found if walk.role == "setter" else ():
-            self._reach(one, is_sure=False)
+    def _take(self, use: Use, code: _Code) -> None:
+        if use.kind == "assign":
+            return self._take_assignment(use.chain, code.scope, Assignment(code.serial, use.is_certain))
+        if len(found := resolve(use.chain, code.scope, may_run_code=True)) < len(use.chain):
+            return None
+        if use.kind == "change":
+            return self.written.add((id(found[-1].value), None))
+        if len(found) > 1 and type(found[-2].value) in (list, dict, set):
+            self.written.add((id(found[-2].value), None))
+        if not self._has_unseen_effect(found, Assignment(code.serial, use.is_certain), 0):
+            return None
+        if not is_users_code(called := found[-1].value):
+            is_repeatable = found[-1].module and native.is_named_as_setter(use.chain[-1])
+            return self._keep_call(use, found[-1], code) if is_repeatable else None
+        if type(called) is FunctionType and called not in self._followed:
+            self._followed[called] = True
+            body: Any = parse(textwrap.dedent(inspect.getsource(called))).body[0]
+            own = {*called.__code__.co_varnames, *called.__code__.co_cellvars}
+            inner = _Code(Scope.of(called, None), code.serial, lambda name, _: name in own or code.is_lost(name, use.line))
+            self._read_uses(body.body, inner, 1 << 30, use.is_certain)
+        return None
 
-    @staticmethod
-    def _fills_a_cache(use: Use, walk: _Walk) -> bool:
-        if walk.role != "helper":
+    def _take_assignment(self, chain: Chain, scope: Scope, assignment: Assignment) -> None:
+        if len(found := resolve(chain[:-1], scope, may_run_code=True)) == len(chain) - 1:
+            owner, name = found[-1], chain[-1]
+            self.written.add((id(owner.value), name))
+            is_raw = name in (attributes_of(owner.value) or {}) or issubclass(type(owner.value), type)
+            self._note(owner, Step("attribute" if is_raw else "property", name), assignment)
+
+    def _note(self, owner: Found, step: Step, assignment: Assignment) -> None:
+        key = owner.module, (*owner.path, step)
+        if owner.module and (assignment.is_certain or key not in self.assignments):
+            self.assignments[key] = assignment
+
+    def _has_unseen_effect(self, found: list[Found], assignment: Assignment, depth: int) -> bool:
+        """Follows a call. Returns whether it may reach a compiled setter whose effect cannot be read back."""
+        called = found[-1]
+        places = called.place, f"{home_of(called.value)}.{getattr(called.value, '__qualname__', '')}"
+        if not is_users_code(called.value) and any(is_of_one_process(at) or is_set_up_apart(at) for at in places):
             return False
-        chain = use.chain[1:] if use.chain[0] == uses.GLOBALS else use.chain
-        is_tested = any(chain[: len(one)] == one or one[: len(chain)] == chain for one in walk.reading.tested)
-        return is_tested and (walk.reading.returns_a_value or use.kind == "assign")
+        if native.is_compiled_setter(called):
+            if (setting := native.setting_of(found)) is not None:
+                self._note(*setting, assignment)
+            return setting is None
+        has_unseen = False
+        for function, receiver in _functions_of(called):
+            if depth < _DEEPEST or home_of(function) == "__main__":
+                has_unseen |= self._follow(function, receiver, assignment._replace(is_certain=False), depth)
+        return has_unseen
 
-    def _take_write(self, use: Use, walk: _Walk, last: Found, whole_or_next: bool | str) -> None:
-        if whole_or_next == RESULT:
-            # As in `get_registry()["name"] = value`: the function's globals are what it can have returned.
-            self._follow(last, replace(walk, role="setter", certainty=Certainty.DEFINED, effects=None))
-        elif use.kind == "change" or whole_or_next is not True:
-            self._reach(last, walk.is_sure)
-        elif last.module and not is_left_alone(f"{last.place}.{use.chain[-1]}"):
-            is_on_demand = use.chain[0] == uses.GLOBALS and use.chain[1:] in walk.reading.tested
-            key, is_sure = (id(last.value), use.chain[-1]), walk.is_sure and not is_on_demand
-            if is_on_demand and walk.reading.returns_a_value and not walk.reading.has_parameters:
-                return self.on_demand.add(key)
-            self.assigned[key] = self.assigned.get(key, False) or is_sure
-            if use.certainty > Certainty.DEFINED:
-                is_raw = use.chain[-1] in (attributes_of(last.value) or {}) or issubclass(type(last.value), type)
-                path = (*last.path, Step("attribute" if is_raw else "property", use.chain[-1]))
-                self._note_assignment(last.module, path, use.certainty is Certainty.CERTAIN, is_sure)
+    def _follow(self, function: FunctionType, receiver: Found | None, assignment: Assignment, depth: int) -> bool:
+        if (key := (function, id(receiver and receiver.value), depth)) in self._followed:
+            return self._followed[key]
+        self._followed[key], scope, is_users = False, Scope.of(function, receiver), is_users_code(function)
+        # A library calls setters for its own ends all the time, so only its setters are taken to pass a setting on.
+        passes_on = is_users or native.is_named_as_setter(function.__name__)
+        for mentions in map(mentions_of, codes_in(function.__code__)):
+            self.reached.update((scope.module.partition(".")[0], name) for name in mentions.loaded | mentions.stored)
+            self.texts |= mentions.texts if is_users else set()
+            for chain in mentions.assigned if is_users else ():
+                self._take_assignment(chain, scope, assignment)
+            for chain in mentions.chains:
+                found = resolve(chain, scope, may_run_code=False)
+                if len(found) == len(chain) and (passes_on or not native.is_compiled_setter(found[-1])):
+                    deeper = depth + (scope.module != "__main__")
+                    is_asked = is_users_code(found[-1].value) or native.is_named_as_setter(chain[-1]) or not is_users
+                    self._followed[key] |= self._has_unseen_effect(found, assignment, deeper) and passes_on and is_asked
+        return self._followed[key]
 
-    def _note_assignment(self, module: str, path: Path, is_certain: bool, is_sure: bool) -> None:
-        before = self.assignments.get((module, path))
-        if before is None or is_certain:
-            is_early = self._is_early or (before is not None and before.is_early)
-            self.assignments[module, path] = Assignment(self._serial, is_certain, is_early, is_sure)
-
-    def _reach(self, found: Found, is_sure: bool) -> None:
-        is_data = not issubclass(type(found.value), type | ModuleType | FunctionType | str | int | float | None)
-        if is_data and (found.module or self._baseline.node_of(found.value)):
-            self.reached[id(found.value)] = self.reached.get(id(found.value), False) or is_sure
-            if self._is_early and found.module:
-                self.early_containers[found.module, found.path] = found
-
-    def _take_mention(self, use: Use, walk: _Walk, found: Found) -> None:
-        """Code that is given a module or a container can change it under any name."""
-        if use.kind == "open" or issubclass(type(found.value), ModuleType):
-            self.opened.add(id(found.value))
-        for name in attributes_of(found.value) or () if use.kind == "open" and self._is_early and found.module else ():
-            if not name.startswith("_") and is_users_module(found.module):
-                self._note_assignment(found.module, (*found.path, Step("attribute", name)), False, False)
-        if is_users_code(found.value):
-            self._follow(found, replace(walk, certainty=Certainty.DEFINED))
-        elif not self._is_early:
-            self._reach(found, is_sure=False)
-
-    def _take_call(self, use: Use, walk: _Walk, found: list[Found]) -> None:
-        called, name = found[-1], use.chain[-1]
-        function = called.value
-        home = f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', '')}"
-        if is_users_code(function):
-            return self._follow(called, replace(walk, role="user", certainty=use.certainty))
-        if not called.module or is_left_alone(home) or drives_a_device(home) or drives_a_device(called.place):
-            return
-        is_setter = _is_named_setter(name)
-        effects = _Effects() if walk.role == "user" and is_setter else walk.effects
-        if native.is_setter(called, name):
-            effects = effects or (_Effects() if walk.role == "user" else None)
-            if effects is not None and use.certainty > Certainty.DEFINED:
-                _take_native(use, called, found, effects)
-        elif is_setter or self._may_write(use, walk):
-            is_sure = walk.role == "user" and (is_setter or use.is_statement)
-            self.patchers.update([called.module.partition(".")[0]] if is_sure else [])
-            role: Any = "setter" if is_setter else "helper"
-            certainty = min(use.certainty, Certainty.POSSIBLE)
-            self._follow(called, replace(walk, role=role, certainty=certainty, is_sure=is_sure, effects=effects))
-        if walk.role == "user" and effects is not None:
-            self._keep(use, walk, called, effects)
-
-    @staticmethod
-    def _may_write(use: Use, walk: _Walk) -> bool:
-        """Whether to follow a call for its writes. A helper that a setter gives nothing only sets up on demand."""
-        has_arguments = use.call is None or bool(use.call.args or use.call.keywords)
-        is_followed = walk.role == "user" or (has_arguments and walk.effects is not None)
-        return is_followed and not _STARTER.search(use.chain[-1])
-
-    def _follow(self, called: Found, walk: _Walk) -> None:
-        for function, receiver in _functions_of(called) if walk.depth < _DEEPEST else ():
-            key = function, id(receiver and receiver.value), walk.role, walk.certainty, id(walk.effects)
-            if key not in self._followed:
-                self._followed.add(key)
-                scope = Scope.of(function, receiver)
-                reading = uses.of_function(function.__code__, scope.module, receiver is not None)
-                # The user's own calls are followed however deep they go.
-                depth = walk.depth + (walk.role != "user")
-                is_other_method = function is not called.value and function.__name__ not in ("__init__", "__call__")
-                certainty = Certainty.DEFINED if is_other_method and inspect.isclass(called.value) else walk.certainty
-                self._walk(replace(walk, scope=scope, reading=reading, depth=depth, certainty=certainty))
-
-    def _keep(self, use: Use, walk: _Walk, called: Found, effects: _Effects) -> None:
-        if not effects.has_unseen:
-            for module, path in effects.settings:
-                self._note_assignment(module, path, use.certainty is Certainty.CERTAIN, False)
-            return
-        local = walk.reading.locals or ()
-        given = native.arguments_of(use, walk.scope, lambda name: name in local or self._is_rebound(name, walk.line))
+    def _keep_call(self, use: Use, called: Found, code: _Code) -> None:
+        given = native.arguments_of(use, code.scope, lambda name: code.is_lost(name, use.line))
         text = f"@{called.place} {use.decorates}" if use.call is None else ast.unparse(use.call)
         # The same text is another call once a class or a name in it has another value.
         key = f"{text} {[one if type(one) in (str, int) else id(one) for one in given[0]] if given else ''}"
         edit = Edit(called.module, (*called.path[:-1], Step("call", (called.path[-1].key, key))), given)
-        if given is not None and use.certainty is Certainty.CERTAIN:
+        if given is not None and use.is_certain:
             self.calls[text] = edit
             self.lost_calls.pop(text, None)
         elif text not in self.calls:
             self.lost_calls[text] = edit._replace(value="compiled code keeps what it set, and offers no way to read it")
 
 
-def _take_native(use: Use, called: Found, found: list[Found], effects: _Effects) -> None:
-    name = use.chain[-1]
-    owner = found[-2] if len(found) > 1 else resolve((uses.IMPORTED, *called.module.split(".")), Scope({}), False)[-1]
-    if (path := native.setting_of(owner, called.path[-1].key)) is not None:
-        effects.settings.append((owner.module, path))
-    elif "register" in name or (use.is_statement and name != "set" and not use.decorates):
-        effects.has_unseen = True
-
-
-def _is_named_setter(name: str) -> bool:
-    return _SETTER.search(re.sub(r"(?<=[a-z])[A-Z]", r"_\g<0>", name).lower()) is not None
+def _finished_part(cell: PlainCell) -> list[ast.stmt]:
+    return [statement for statement in cell.statements if statement.lineno <= cell.stopped_at]
 
 
 def _functions_of(called: Found) -> Iterator[tuple[FunctionType, Found | None]]:
-    """The functions that a call may run first. For a class of the user's, all of its methods."""
-    value, receiver = called.value, called.receiver
-    if inspect.isclass(value):
-        members = vars(value).values() if is_users_code(value) else [vars(value).get("__init__")]
-        functions = (getattr(one, "__func__", one) for one in members)
-        yield from ((one, Found(object())) for one in functions if type(one) is FunctionType)
-        return
-    if type(value) is not FunctionType and type(method := inspect.getattr_static(value, "__call__", 0)) is FunctionType:
-        yield method, called
-    for _ in range(_DEEPEST):
-        if type(value) is FunctionType:
-            yield value, receiver
-        value = (attributes_of(value) or {}).get("__wrapped__")
+    """The functions that a call may run first. For a class of the notebook's, all of its methods."""
+    value = called.value
+    if issubclass(type(value), type):
+        members = attributes_of(value) or {}
+        for member in list(members.values()) if home_of(value) == "__main__" else [members.get("__init__")]:
+            yield from ((function, Found(object())) for function in functions_behind(member))
+    elif callable(value) and not issubclass(type(value), ModuleType):
+        if type(value) is not FunctionType and type(method := inspect.getattr_static(value, "__call__")) is FunctionType:
+            yield method, called
+        yield from ((function, called.receiver) for function in functions_behind(value))

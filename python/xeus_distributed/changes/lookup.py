@@ -10,7 +10,12 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from .edits import Mark, Path, Step, attributes_of, place_of
-from .uses import EACH, GLOBALS, IMPORTED, ITEM, RECEIVER, RESULT, UNKNOWN, Chain
+
+Chain = tuple[str, ...]
+"""A name and the attributes after it. It may also start at the receiver of a method, or at an import and its module."""
+IMPORTED, RECEIVER = "<imported>", "<receiver>"
+EACH = "<each>"
+"""In a chain, the item of a loop."""
 
 
 class Found(NamedTuple):
@@ -50,7 +55,7 @@ def resolve(chain: Chain, scope: Scope, may_run_code: bool) -> list[Found]:
     if chain[0] == IMPORTED:
         found, names = [found[0]] * 2, chain[2:]
     for name in names:
-        if found[-1].value is Mark.ABSENT or name in (RESULT, ITEM, UNKNOWN):
+        if found[-1].value is Mark.ABSENT:
             break
         found.append(_first_item(found[-1]) if name == EACH else _attribute(found[-1], name, may_run_code))
     return [one for one in found if one.value is not Mark.ABSENT]
@@ -58,8 +63,8 @@ def resolve(chain: Chain, scope: Scope, may_run_code: bool) -> list[Found]:
 
 def _first(chain: Chain, scope: Scope) -> Found:
     name = chain[0]
-    if name in (IMPORTED, GLOBALS):
-        return _at_home(Found(sys.modules.get(chain[1] if name == IMPORTED else scope.module, Mark.ABSENT)))
+    if name == IMPORTED:
+        return _at_home(Found(sys.modules.get(chain[1], Mark.ABSENT)))
     if name == RECEIVER:
         return scope.receiver or Found(Mark.ABSENT)
     if name in scope.closure or scope.module == "__main__":

@@ -13,27 +13,44 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from .edits import Path, Step
-from .lookup import Found, Scope
+from ..transfer.references import SCALARS
+from .edits import Step
+from .lookup import IMPORTED, Found, Scope, resolve
 from .uses import Use
 
-_SETS = re.compile(r"^_*(set(?!attr|default$|item|diff|xor|up|state|flags)|enable|disable)|(^|_)register(?!ed)|_limit$")
+# Nothing shows what a compiled function keeps, so its name is the only sign that it keeps anything.
+_SETTER = re.compile(r"^_*(set(?!attr|default$|item|diff|xor|up|state|flags|$)|enable|disable)|register(?!ed)|_limit$")
 
 
-def is_setter(found: Found, name: str) -> bool:
+def is_named_as_setter(name: str) -> bool:
+    return _SETTER.search(name) is not None
+
+
+def is_compiled_setter(found: Found) -> bool:
     is_compiled = type(found.value) is not FunctionType and inspect.isroutine(found.value)
-    return is_compiled and bool(found.module) and _SETS.search(name) is not None
+    return is_compiled and bool(found.module and found.path) and is_named_as_setter(found.path[-1].key)
 
 
-def setting_of(owner: Found, setter: str) -> Path | None:
-    """The path of the setting that goes with a setter, if the owner has a getter for it."""
-    rest = setter.lstrip("_").removeprefix("set")
-    lead = setter[: len(setter) - len(setter.lstrip("_"))]
-    names = [f"{lead}get{rest}", f"{lead}is{rest}", rest.lstrip("_")] if setter.startswith(f"{lead}set") else []
-    for getter in filter(None, [setter] if setter.endswith("_limit") and not names else names):
+def setting_of(found: list[Found]) -> tuple[Found, Step] | None:
+    """The owner and the setting that go with the setter at the end of a chain, if the owner has a getter for it."""
+    setter = found[-1].path[-1].key
+    owner = found[-2] if len(found) > 1 else resolve((IMPORTED, found[-1].module), Scope({}), False)[-1]
+    lead, _, rest = setter.partition("set")
+    names = [f"{lead}get{rest}", f"{lead}is{rest}", rest.lstrip("_"), rest[:1].lower() + rest[1:]]
+    for getter in names if not lead.strip("_") else [setter] if setter.endswith("_limit") else []:
         with contextlib.suppress(Exception):
             if type(getattr(owner.value, getter)()) is not tuple:
-                return (*owner.path, Step("setting", (setter, getter)))
+                return owner, Step("setting", (setter, getter))
+    return None
+
+
+def outcome_of(test: ast.expr, scope: Scope, is_lost: Callable[[str], bool]) -> bool | None:
+    """Evaluates the test of an `if` again, where it has only constants and variables that still hold plain values."""
+    names = [part.id for part in ast.walk(test) if isinstance(part, ast.Name)]
+    is_simple = not any(isinstance(part, ast.Call | ast.NamedExpr | ast.Attribute) for part in ast.walk(test))
+    if is_simple and all(not is_lost(name) and type(scope.variables.get(name, ...)) in SCALARS for name in names):
+        with contextlib.suppress(Exception):
+            return bool(eval(compile(ast.Expression(test), "<test>", "eval"), {}, scope.variables))
     return None
 
 

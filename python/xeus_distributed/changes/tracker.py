@@ -4,277 +4,243 @@ from __future__ import annotations
 
 import ast
 import contextlib
-import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from importlib.machinery import ModuleSpec
-from pathlib import Path as File
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
+from ..common import cell_format
 from ..common.import_hooks import around_loads
 from ..common.installed import is_users_module, is_users_spec
 from ..common.kinds import stage_of
-from ..state import generators
 from ..transfer import made_up
 from ..transfer.garbage import collection_paused
-from . import judging, outline, uses
-from .baseline import Baseline, Difference
-from .edits import Edit, Path, Step, attributes_of, is_same, note_displaced
-from .evidence import Evidence
-from .history import History
-from .lookup import Scope
+from . import watching
+from .edits import Edit, Step, attributes_of, is_same, read
+from .imports import Imports, Recorder
+from .ledger import Ledger
+from .ownership import is_of_one_process
+from .plain_cells import PlainCells
 
-_MOST_FILES_READ = 30
-
-
-class _Differences(NamedTuple):
-    installed: list[Difference]
-    of_users: list[tuple[str, Path, Any]]
-
-    def by_place(self) -> dict[Any, Any]:
-        places = {(id(one.node), one.step): one.now for one in self.installed}
-        return places | {(module, path): now for module, path, now in self.of_users}
+if TYPE_CHECKING:
+    from .evidence import Evidence
+    from .judging import Verdict
 
 
-class _Import(threading.local):
-    """The outermost import that is under way on a thread."""
+class _Loading(threading.local):
+    """The imports that are under way on one thread."""
 
     def __init__(self) -> None:
-        self.depth = 0
-        self.loaded: list[str] = []
-        self.before: _Differences | None = None
-        """The differences before the import, if it is of one of the user's modules."""
-        self.changed_before: dict[int, tuple[Any, ...]] | None = None
-        """The contents of the changed containers before the import, if it is of an installed module."""
-        self.variables_before: dict[bytes, bytes] = {}
+        self.stack: list[str] = []
+        self.finished: dict[str, list[str]] = {}
+        """By package, the modules that are not watched yet because the package's own `__init__` is still running."""
+        self.recorder: Recorder | None = None
 
 
 class Tracker:
-    def __init__(self, history: History) -> None:
-        self.history = history
-        self.edits_before: dict[str, Mapping[str, Edit]] = {}
-        """By the user's module or the set-up's file: the edits that were in effect as the notebook ran that code."""
-        self.generators_before: dict[str, dict[str, Any]] = {}
-        """The states of the seeded generators before the import of each module of the user's that drew from them."""
-        self.plugins: dict[str, set[str]] = {}
-        """The user's modules whose import changed other packages, with those packages."""
-        self._set_by_imports: dict[bytes, bytes | None] = {}
-        self._baseline = Baseline()
-        self._outlines: dict[str, tuple[Any, outline.Part]] = {}
-        self._evidence = Evidence(self._baseline)
-        self._edits: dict[str, Edit] = {}
+    """Tells an import's changes from the notebook's by looking at all modules before and after each outermost import.
+
+    A rank repeats the imports, so only the rest become edits. Plain cells pay for nothing else: the edits are worked
+    out when a distributed cell asks for them.
+    """
+
+    def __init__(self, cells: PlainCells) -> None:
+        self.cells = cells
+        self._watch = watching.new_watch()
+        self._ledger = Ledger(self._watch)
+        self.imports = Imports(self._ledger, cells)
+        self._watched: dict[str, Any] = {}
+        self._waiting: list[list[str]] = []
+        self._in_use = threading.Lock()
+        """Held while the watch works. Reading a value can import a module, and so can another thread."""
+        self._loading = _Loading()
         self._imported = {name for name, module in sys.modules.items() if _has_own_spec(name, module)}
-        self._is_current = False
-        self._import = _Import()
-        with collection_paused():
-            for name in list(sys.modules):
-                self._add(name)
-        around_loads(self._before_load, self._after_load)
+        self._evidence: Evidence | None = None
+        self._verdict: Verdict | None = None
+        self._edits: dict[str, Edit] = {}
+        self._is_current = self._is_judged_in_this_cell = False
+        self.edits_before_setups: dict[str, Mapping[str, Edit]] = {}
+        by_package: dict[str, list[str]] = {}
+        for name in list(sys.modules):
+            by_package.setdefault(name if is_users_module(name) else name.partition(".")[0], []).append(name)
+        self._waiting += by_package.values()
+        with self._using_the_watch():
+            around_loads(self._before_load, self._after_load)
 
     def forget(self) -> None:
         """Marks the last comparison as old. Comparing takes milliseconds, so it is redone only after other code ran."""
-        self._is_current = False
+        self._is_current = self._is_judged_in_this_cell = False
 
     def edits(self) -> Mapping[str, Edit]:
         """The edits, by a name that no variable can have. An edit stays the same object for as long as it holds."""
         if not self._is_current:
-            self._judge(self._compare())
+            with self._using_the_watch():
+                self._judge()
             self._is_current = True
         return self._edits
 
-    def lost_calls(self) -> list[Edit]:
-        return list(self._evidence.lost_calls.values())
+    @property
+    def verdict(self) -> Verdict:
+        self.edits()
+        assert self._verdict is not None
+        return self._verdict
 
-    def overridden_variables(self) -> list[str]:
-        """The environment variables that an import has set, and that the notebook has changed since."""
-        return [
-            os.fsdecode(name) for name, value in list(self._set_by_imports.items()) if os.environb.get(name) != value
-        ]
+    def lost_calls(self) -> list[Edit]:
+        return list(self._read_evidence().lost_calls.values())
+
+    def compare_early_modules(self, used: Set[str]) -> None:
+        """Finds the changes from before the extension was loaded that a cell with the `used` packages could meet."""
+        if self.cells.early and (modules := self.imports.take_early_modules(used, self._read_evidence())):
+            from . import reference
+
+            with self._using_the_watch():
+                for difference in reference.differences([one for one in modules if one in self._watched], self._watch):
+                    self._ledger.add_early(*difference)
+            self._is_current = False
 
     def places_of(self, values: Mapping[str, Any]) -> dict[str, tuple[str, str]]:
         """For each value that is a module's own data: that module, and the value's name there."""
         places = {}
         for name, value in values.items():
-            if (node := self._baseline.node_of(value)) and len(path := node.path) == 1 and stage_of(value) == 3:
-                places[name] = node.module, path[0].key
-        names = {id(value): name for name, value in values.items() if stage_of(value) == 3 and type(value) is not tuple}
-        for module, (_, part) in reversed(self._outlines.items()) if names else ():
-            for step, inner in (part.parts or {}).items():
-                if type(inner.token) is tuple and outline.stands_for(
-                    inner.token, values.get(names.get(inner.token[0], ""))
-                ):
-                    places[names[inner.token[0]]] = module, step.key
+            found = self._watch.place_of(value) if stage_of(value) == 3 and type(value) is not tuple else None
+            if found and len(found[1]) == 1 and read(sys.modules.get(found[0]), Step(*found[1][0])) is value:
+                places[name] = found[0], found[1][0][1]
         return places
 
     @contextlib.contextmanager
     def repeated_in_ranks(self, filename: str, tree: ast.Module) -> Iterator[None]:
         """Wraps a block that runs a set-up, whose changes are no edits, since ranks run the set-up too."""
-        self._judge(before := self._compare())
-        self.edits_before[filename] = self._edits
+        self.forget()
+        self.edits_before_setups[filename] = _own(self.edits())
         try:
             yield
         finally:
-            self._absorb(before, [(tree, vars(sys.modules["__main__"]))], takes_over=True)
+            with self._using_the_watch():
+                for serial, kind, key, _ in self._watch.look(is_quick=False, adopts=True):
+                    self._ledger.remove(serial, Step(kind, key))
+                for module, path in self._read_evidence().read_setup(tree, self.cells.namespace):
+                    self._ledger.remove_at(module, path)
+            self.forget()
 
-    def _add(self, name: str) -> None:
-        # A module that cannot be looked into must not break its import. Assignments to it are still found.
-        with contextlib.suppress(Exception):
-            if not is_users_module(name):
-                self._baseline.add(name)
-            elif name not in ("__main__", "__mp_main__"):
-                self._outlines[name] = sys.modules[name], outline.Outliner(name).outline(sys.modules[name])
+    @contextlib.contextmanager
+    def _using_the_watch(self, waits: bool = True) -> Iterator[bool]:
+        """Gives False where the watch is in use and the caller cannot wait."""
+        if not self._in_use.acquire(waits):
+            yield False
+            return
+        try:
+            with collection_paused():
+                while self._waiting:
+                    self._add(self._waiting.pop(0))
+                yield True
+        finally:
+            self._in_use.release()
+
+    def _add(self, names: list[str]) -> None:
+        modules = {}
+        for name in names:
+            module = sys.modules.get(name)
+            home = (attributes_of(module) or {}).get("__name__", name)
+            is_alias = home != name and sys.modules.get(home) is module
+            if module is not None and self._watched.get(name) is not module and not (is_alias or is_of_one_process(name)):
+                if name in self._watched:
+                    self._watch.remove(name)
+                modules[name] = self._watched[name] = module
+        self._watch.add(modules)
 
     def _before_load(self, spec: ModuleSpec) -> None:
-        if _is_ours(spec):
-            return
-        current = self._import
-        current.depth += 1
-        if current.depth == 1:
-            current.variables_before = dict(os.environb)
-        if is_users_spec(spec):
-            self.generators_before[spec.name] = generators.seeded_states()
+        loading = self._loading
         # Beside another thread's import, the notebook's own code goes on changing things.
-        if current.depth == 1 and threading.get_ident() == threading.main_thread().ident:
-            with contextlib.suppress(Exception):
-                if is_users_spec(spec):
-                    self._judge(before := self._compare())
-                    current.before = before
-                else:
-                    current.changed_before = self._baseline.changed_contents()
+        if not loading.stack and _is_main_thread() and not spec.name.startswith("xeus_distributed."):
+            loading.recorder = self._begin_import(spec)
+        loading.stack.append(spec.name)
+        if loading.recorder is not None:
+            loading.recorder.begin_module(spec.name)
+
+    def _begin_import(self, spec: ModuleSpec) -> Recorder | None:
+        with self._using_the_watch(waits=False) as is_free:
+            if not is_free:
+                return None
+            self._ledger.add(events := self._watch.look(is_quick=True, adopts=False))
+            # What one of the user's modules computes as it is imported may depend on any edit so far.
+            if is_users_spec(spec) and (events or not self._is_judged_in_this_cell):
+                self._is_judged_in_this_cell = True
+                self._judge()
+            return Recorder(spec.name, _own(self._edits) if is_users_spec(spec) else {})
 
     def _after_load(self, spec: ModuleSpec) -> None:
-        if _is_ours(spec):
-            return self._imported.add(spec.name)
-        current = self._import
-        try:
-            if (states := self.generators_before.pop(spec.name, None)) and generators.have_left(states):
-                self.generators_before[spec.name] = states
-            if spec.name in sys.modules:
-                current.loaded.append(spec.name)
-                self._imported.add(spec.name)
-                if is_users_spec(spec):
-                    self._add_users_module(spec.name)
-            if current.depth == 1:
-                self._end_import(spec.name)
-        finally:
-            current.depth -= 1
+        loading, package = self._loading, spec.name.partition(".")[0]
+        del loading.stack[-1:]
+        if spec.name in sys.modules:
+            self._imported.add(spec.name)
+            loading.finished.setdefault(package, []).append(spec.name)
+        # Whoever imports any part of a package runs all that its `__init__` imports, so those are watched together.
+        if package in loading.finished and package not in loading.stack:
+            self._waiting.append(loading.finished.pop(package))
+            with self._using_the_watch(waits=False):
+                pass
+        if (recorder := loading.recorder) is not None:
+            recorder.end_module(spec.name)
+            if not loading.stack:
+                loading.recorder = None
+                self._end_import(recorder)
 
-    def _add_users_module(self, name: str) -> None:
-        earlier = self._outlines.get(name)
-        self._add(name)
-        self.edits_before[name] = {one: edit for one, edit in self._edits.items() if edit.root != name}
-        self.plugins.pop(name, None)
-        if earlier is not None and earlier[0] is sys.modules[name]:
-            # A reload leaves the attributes alone that the file does not assign.
-            parts, now = self._outlines[name][1].parts or {}, attributes_of(earlier[0]) or {}
-            for edit in (one for one in self._edits.values() if one.root == name and len(one.path) == 1):
-                if edit.path[0] not in (earlier[1].parts or {}) and now.get(edit.path[0].key) is edit.value:
-                    parts.pop(edit.path[0], None)
+    def _end_import(self, recorder: Recorder) -> None:
+        self._is_current = False
+        with self._using_the_watch(waits=False) as is_free:
+            self.imports.add(recorder, self._watch.look(is_quick=True, adopts=True) if is_free else [])
 
-    def _end_import(self, outermost: str) -> None:
-        current = self._import
-        loaded, before, changed_before = current.loaded, current.before, current.changed_before
-        current.loaded, current.before, current.changed_before, self._is_current = [], None, None, False
-        for variable, _ in current.variables_before.items() ^ dict(os.environb).items():
-            self._set_by_imports[variable] = os.environb.get(variable)
-        if changed_before is not None:
-            # What a library's import does to other modules, it does in a rank too.
-            with contextlib.suppress(Exception):
-                self._baseline.accept_since(changed_before)
-        own = [name for name in loaded if is_users_module(name)]
-        with collection_paused():
-            for name in (name for name in loaded if name not in own):
-                self._add(name)
-        if before is not None and outermost in own:
-            with contextlib.suppress(Exception):
-                if changed := self._absorb(before, list(_sources_of(own[-_MOST_FILES_READ:])), takes_over=False):
-                    self.plugins[outermost] = changed
+    def _read_evidence(self) -> Evidence:
+        from .evidence import Evidence
 
-    def _compare(self) -> _Differences:
-        of_users = []
-        for name, (module, part) in list(self._outlines.items()):
-            if sys.modules.get(name) is module:
-                of_users += [(name, *one) for one in outline.Outliner(name).differences(part, module)]
-            else:
-                del self._outlines[name]
-                self.edits_before.pop(name, None)
-                self.plugins.pop(name, None)
-        return _Differences(self._baseline.differences(), of_users)
+        self._evidence = self._evidence or Evidence()
+        self._evidence.read_cells(self.cells)
+        return self._evidence
 
-    def _judge(self, differences: _Differences) -> None:
-        self.history.add_to(evidence := self._evidence)
+    def _judge(self) -> None:
+        from . import judging
+
+        for name in [name for name, module in self._watched.items() if sys.modules.get(name) is not module]:
+            self._watch.remove(name)
+            del self._watched[name]
+        self._ledger.add(self._watch.look(is_quick=False, adopts=False))
+        self._ledger.forget_the_dropped()
+        evidence = self._read_evidence()
+        judge = judging.Judge(self._watch, evidence, self.imports.is_library)
+        self._verdict = judge.of(self._ledger.holders())
         found: list[Edit | None] = list(evidence.calls.values())
-        for container in evidence.early_containers.values():
-            with contextlib.suppress(Exception):
-                found += judging.of_early_container(container, evidence.reached[id(container.value)])
         for (module, path), assignment in evidence.assignments.items():
             with contextlib.suppress(Exception):
-                found.append(judging.of_assignment(module, path, assignment, self._baseline))
-        for name in sorted(evidence.module_names & sys.modules.keys() - self._imported - {"__main__"}):
+                found.append(judge.of_assignment(module, path, assignment))
+        for name, module in judging.made_up_modules(evidence.texts, self._imported).items():
             made_up.note(name)
-            found.append(Edit("sys", (Step("attribute", "modules"), Step("item", name)), sys.modules[name]))
-        for one in differences.installed:
-            found.append(edit := judging.of_installed(one, evidence))
-            note_displaced(edit, one.before)
-        for module, path, now in differences.of_users:
-            found.append(edit := judging.of_users_module(module, path, now, evidence))
-            note_displaced(edit, outline.token_at(self._outlines[module][1], path))
+            found.append(Edit("sys", (Step("attribute", "modules"), Step("item", name)), module))
         edits = {}
-        for edit in filter(None, found):
+        for edit in filter(None, [*found, *self._verdict.edits]):
             if (latest := evidence.assignments.get((edit.root, edit.path))) is not None:
                 edit = edit._replace(serial=latest.serial)
-            earlier = self._edits.get(name := _name_of(edit))
+            earlier = self._edits.get(name := name_of(edit))
             is_unchanged = earlier is not None and is_same(tuple(earlier[2:]), tuple(edit[2:]))
             edits[name] = earlier if earlier is not None and is_unchanged else edit
         self._edits = edits
 
-    def _absorb(self, before: _Differences, code: list[tuple[ast.Module, Any]], takes_over: bool) -> set[str]:
-        """Makes the code's changes a part of the state that ranks start from. Returns the packages that it changed.
 
-        Code that `takes_over` also does so for the places that it assigned, whatever they held before.
-        """
-        evidence, earlier, now = Evidence(self._baseline), before.by_place(), self._compare()
-        for tree, variables in code:
-            reading = uses.Reading({}, variables.get("__package__") or "").read_all(tree.body)
-            evidence.add(reading, Scope(variables), 0, False, lambda name, line: False)
-        taken = evidence.assignments.keys() if takes_over else set()
-
-        def is_new(key: Any, place: tuple[str, Path], value: Any) -> bool:
-            return key not in earlier or not is_same(earlier[key], value) or place in taken
-
-        edits: list[Edit | None] = [*evidence.calls.values(), *evidence.lost_calls.values()]
-        for one in now.installed:
-            if is_new((id(one.node), one.step), (one.node.module, (*one.node.path, one.step)), one.now):
-                edits.append(judging.of_installed(one, evidence))
-                self._baseline.accept(one)
-        for module, path, value in now.of_users:
-            if is_new((module, path), (module, path), value):
-                edits.append(judging.of_users_module(module, path, value, evidence))
-                outline.accept(self._outlines[module][1], path, sys.modules[module], outline.Outliner(module))
-        self._evidence.withdraw(evidence)
-        self._is_current = False
-        unseen = {root for (root, _), one in evidence.assignments.items() if one.is_certain}
-        return {root.partition(".")[0] for root in (*unseen, *(one.root for one in edits if one and one.is_sure))}
+def _own(edits: Mapping[str, Edit]) -> dict[str, Edit]:
+    return {name: edit for name, edit in edits.items() if not edit.is_bookkeeping}
 
 
-def _is_ours(spec: ModuleSpec) -> bool:
-    """The first cell imports many of this package's modules, and each import would compare every module twice."""
-    return spec.name.startswith("xeus_distributed.")
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
 
 
 def _has_own_spec(name: str, module: Any) -> bool:
     return getattr((attributes_of(module) or {}).get("__spec__"), "name", None) == name
 
 
-def _sources_of(modules: list[str]) -> Iterator[tuple[ast.Module, Any]]:
-    for module in map(sys.modules.__getitem__, modules):
-        with contextlib.suppress(OSError, SyntaxError, ValueError, TypeError):
-            yield uses.parse(File(module.__file__).read_bytes()), vars(module)  # type: ignore[arg-type]
-
-
-def _name_of(edit: Edit) -> str:
-    keys = [step.key for step in edit.path if step.kind in ("item", "member") and type(step.key) not in (str, int)]
-    last: Step = edit.path[-1]
-    detail = [last.key[1]] if last.kind == "call" else [last.kind] if last.key is None else []
-    return f"<{' '.join([edit.place, *detail, *(f'{hash(key):x}' for key in keys)])}>"
+def name_of(edit: Edit) -> str:
+    """The name has no key of a dictionary, which may be a login, and which two edits may spell alike."""
+    if edit.is_bookkeeping:
+        return f"<{edit.root}{cell_format.BOOKKEEPING}"
+    path = [step for step in edit.path if step.kind not in ("item", "member")]
+    return f"<{Edit(edit.root, tuple(path), None).place}. {hash(edit.path) % 2**64:x}>"

@@ -22,10 +22,22 @@ class ModuleChanges(TypedDict):
     """What a rank is told about the notebook's changes to modules. The edits themselves are in the parcel."""
 
     undone: list[str]
-    earlier: dict[str, str]
-    """By module or set-up: the pickled edits and generator states under which the notebook ran that code."""
+    earlier: list[tuple[list[str], str]]
+    """Modules of the user's or a set-up, with the pickled edits under which the notebook ran that code."""
     plugins: dict[str, list[str]]
-    """The user's modules whose import changes other packages, with those packages."""
+    """The modules whose import changes other modules, with those modules."""
+
+
+CONDITIONS_VARIABLE = "XEUS_DISTRIBUTED_IMPORT_"
+
+
+class ImportConditions(TypedDict):
+    """How things stood as the notebook imported a module, where that differs from now."""
+
+    module: str
+    variables: dict[str, tuple[str | None, str | None]]
+    """The environment variables that the module read, with their values then and now."""
+    generators: str
 
 
 class Libraries(TypedDict):
@@ -33,6 +45,7 @@ class Libraries(TypedDict):
     may_import: bool
     leading_imports: list[str]
     overridden_variables: list[str]
+    import_conditions: list[ImportConditions]
     state: list[tuple[str, str, bool, str]]
     module_changes: ModuleChanges | None
     setups: list[dict[str, Any]]
@@ -160,6 +173,10 @@ def package_for(init: str) -> str:
     return {"jax": "jax", "xla": "torch_xla"}.get(init, "torch")
 
 
+BOOKKEEPING = ". bookkeeping>"
+"""Ends the name of the edit that holds what a library has made for itself in one module."""
+
+
 def is_edit(name: str) -> bool:
-    """Whether this name in a parcel is that of an edit to a module, as `<config.LR>` is."""
+    """Whether this name in a parcel is that of an edit to a module, as `<config.LR. 5f3a>` is."""
     return name.startswith("<") and ("." in name or "[" in name)

@@ -15,7 +15,7 @@ from IPython.core.error import UsageError
 
 from .. import _core
 from ..common import notices
-from ..common.cell_format import ITEMS, SETUPS, Description, Notes, is_edit, notes_as_text, package_for
+from ..common.cell_format import BOOKKEEPING, ITEMS, SETUPS, Description, Notes, is_edit, notes_as_text, package_for
 from ..common.import_entries import packages_of
 from ..common.kinds import stage_of
 from ..errors import RankError
@@ -199,7 +199,7 @@ class Cell:
             values = {**early, SETUPS: None, **values}
         data = self._pack(selection, values)
         description = self._describe(selection)
-        request = new_request(options)
+        request = new_request(options, self._notebook.imports.conditions(options))
         if not options.into and not self._notebook.session.has_group(options.group):
             self._plan_imports(request, selection, description)
         request.set_cell(f"cell_{self._serial}.py", body.text, json.dumps(description), data)
@@ -218,7 +218,7 @@ class Cell:
     def _plan_imports(self, request: _core.Request, selection: outgoing.Selection, description: Description) -> None:
         # The cell's own imports come after the set-ups.
         statements = [] if selection.setups else self._body.tree.body
-        has_edits = any(map(is_edit, selection.scans))
+        has_edits = any(is_edit(name) and not name.endswith(BOOKKEEPING) for name in selection.scans)
         sent = description["imports"]
         if self._body.leading_imports:
             sent = sent + early_imports.names_in_modules(sent, (selection.values[one] for one in selection.scans))

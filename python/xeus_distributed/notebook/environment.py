@@ -12,9 +12,11 @@ from typing import Any
 from IPython import get_ipython
 
 from .. import _core
+from ..common.cell_format import ImportConditions
 from ..common.installed import PACKAGE_FOLDER, users_files
 from ..common.private_names import relied_on
 from ..node.manifest import OF_ONE_MACHINE
+from ..state import import_conditions
 
 # A group's devices and its place in the world were fixed by its first cell.
 _FIXED = {
@@ -51,12 +53,14 @@ def configured_store(session: _core.Session) -> _core.JobStore:
     return _core.JobStore(environment(), session.default_store())
 
 
-def new_request(options: _core.Options) -> _core.Request:
+def new_request(options: _core.Options, conditions: list[ImportConditions]) -> _core.Request:
     """A request for ranks that start from the current state of the notebook's process."""
     path = json.dumps([os.fspath(entry) for entry in sys.path])
     # -P keeps the script's folder off sys.path, and -u unbuffers C's streams too.
     command = [sys.executable, "-P", "-u", os.path.join(PACKAGE_FOLDER, "rank", "boot.py"), path, *options.args]
-    return _core.Request(options, [os.fsencode(word) for word in command], environment())
+    for_templates = import_conditions.as_variables(conditions)
+    variables = _core.Environment({**_variables(), **for_templates}) if for_templates else environment()
+    return _core.Request(options, [os.fsencode(word) for word in command], variables)
 
 
 def carried_variables() -> dict[bytes, bytes]:

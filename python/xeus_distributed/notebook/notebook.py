@@ -10,20 +10,16 @@ from .environment import configured_store, environment
 from .results.binding import Binder
 from .results.recovery import Recovery
 from .sending.library_state import LibraryState
-from .sending.past_cells import PastCells
 from .sending.setups import Setups
 from .standby.following import NotebookImports
 from .text.body import BodyReader
 
 
 class Notebook:
-    def __init__(
-        self, shell: Any, session: _core.Session, tracker: Tracker, unread_cells: list[str], imports: NotebookImports
-    ) -> None:
+    def __init__(self, shell: Any, session: _core.Session, tracker: Tracker, imports: NotebookImports) -> None:
         self.shell, self.session, self.tracker, self.imports = shell, session, tracker, imports
         self.bodies = BodyReader(shell)
         self.binder = Binder(shell.user_ns, lambda: session.new_folder(environment()))
         self.recovery = Recovery(shell, self.binder, lambda: configured_store(session))
         self.setups = Setups(shell.user_ns, tracker)
         self.library_state = LibraryState()
-        self.past_cells = PastCells(shell, unread_cells)

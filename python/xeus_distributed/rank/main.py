@@ -18,6 +18,7 @@ from .. import _core, children, reporting
 from ..common import interrupts
 from ..common.cell_format import Description
 from ..common.import_hooks import when_imported
+from ..common.cell_format import CONDITIONS_VARIABLE
 from ..common.streams import use_line_writers
 from ..node import node_paths
 from ..transfer import rebuild
@@ -46,6 +47,7 @@ def main() -> NoReturn:
     sys.modules["xeus_distributed.rank.boot"] = sys.modules["__main__"]
     sys.modules["__main__"] = types.ModuleType("__main__")
     _set_up_process()
+    _take_import_conditions()
     if (settings := os.environ.pop("XEUS_DISTRIBUTED_TEMPLATE", None)) is not None:
         from .start import template
 
@@ -60,6 +62,13 @@ def main() -> NoReturn:
     _thread.start_new_thread(listener.listen, ())
     while True:
         listener.work_for_main_thread.get()()
+
+
+def _take_import_conditions() -> None:
+    if names := [name for name in os.environ if name.startswith(CONDITIONS_VARIABLE)]:
+        from ..state import import_conditions
+
+        import_conditions.expect([json.loads(os.environ.pop(name)) for name in names])
 
 
 def _set_up_process() -> None:

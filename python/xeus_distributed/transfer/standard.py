@@ -10,6 +10,7 @@ import os
 import pickle
 import sys
 import typing
+from collections.abc import Mapping
 from importlib import import_module
 from types import FunctionType, MappingProxyType
 from typing import Any
@@ -40,6 +41,7 @@ _displaced: dict[tuple[str, str], Any] = {}
 """By module and name, the functions and classes that a patch has replaced."""
 _originals: dict[int, Attribute] = {}
 """By id, the displaced functions and classes that pickle can no longer find under their own names."""
+_stand_ins: dict[int, tuple[Any, Any]] = {}
 
 
 class Attribute:
@@ -77,9 +79,22 @@ def _original(module: str, name: str) -> Any:
     return _displaced.get((module, name)) or _attribute(module, name)
 
 
-def singletons() -> dict[int, Attribute]:
-    """By id, the objects of the loaded modules that go as the receiver's own."""
-    found = dict(_originals)
+def singletons() -> dict[int, Any]:
+    """By id, the objects that go as the receiver's own, each with what pickles as that."""
+    return _originals | {at: stand_in for at, (_, stand_in) in _stand_ins.items()} | of_each_process()
+
+
+def use_stand_ins(stand_ins: Mapping[int, tuple[Any, Any]]) -> None:
+    """For one cell's edits to modules. By id: an object, and what pickles in its place."""
+    _stand_ins.update(stand_ins)
+
+
+def forget_stand_ins() -> None:
+    _stand_ins.clear()
+
+
+def of_each_process() -> dict[int, Attribute]:
+    found = {}
     for module in _SINGLETONS.keys() & sys.modules.keys():
         for name in _SINGLETONS[module]:
             with relied_on(module, "a copy is sent in its place"):

@@ -64,7 +64,7 @@ def export(notebook: Notebook, last_cell: Record | None, words: list[str], chang
         state := [name for part in (generators, switches) for name, _ in part.entries() if name[:4] != "sys "]
     ):
         caveats.append(f"seeds and settings are not exported, so set them in the script: {', '.join(state[:10])}")
-    if options.state and (places := [one.place for one in notebook.tracker.edits().values() if one.is_sure]):
+    if options.state and (places := [one.place for one in notebook.tracker.edits().values() if not one.is_bookkeeping]):
         caveats.append(f"changes to modules are not exported, so make them in the script: {', '.join(places[:10])}")
     # The variables are named without their values, since they often hold tokens.
     if variables := sorted(changed_variables - {"KERAS_BACKEND"}):

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any
 from IPython.core.error import UsageError
 
 from ... import _core
-from ...changes.history import History
+from ...changes.plain_cells import PlainCells
 from ...changes.tracker import Tracker
 from ...common.cell_format import CALL_LABEL
 from ...common.installed import PACKAGE_FOLDER
 from ...errors import error_of
 from ...state import generators, settings
-from ...transfer import references
+from ...transfer import references, standard
 from ...transfer.frameworks import training_arguments
 from ..environment import environment
 from ..standby.following import NotebookImports
@@ -50,7 +50,10 @@ class KernelState:
         self.first_environment = dict(os.environ)
         self.last_cell: Any = None
         self.automatic, self.post_mortem = Automatic(shell), PostMortem(self.session)
-        self._imports = NotebookImports(shell.history_manager.input_hist_parsed)
+        transform = shell.input_transformer_manager.transform_cell
+        self._cells = PlainCells(shell.user_ns, transform, shell.history_manager.input_hist_parsed)
+        self._tracker = Tracker(self._cells)
+        self._imports = NotebookImports(self._tracker.imports)
         self.forecast = Forecast(self.session, self._imports, shell.user_ns)
         self._accelerate = AccelerateConfigs(shell.user_ns)
         self._pid = os.getpid()
@@ -61,9 +64,6 @@ class KernelState:
         self._is_only_ours = False
         self._has_called_ours = False
         """Whether this plain cell has run a distributed cell, so that its text no longer shows who assigned last."""
-        self._unread_cells: list[str] = list(shell.history_manager.input_hist_parsed)
-        transform = shell.input_transformer_manager.transform_cell
-        self._tracker = Tracker(History(shell.user_ns, transform, self._unread_cells))
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
         atexit.register(self._close)
@@ -93,7 +93,7 @@ class KernelState:
         # `Notebook` is imported at the first cell, to keep cloudpickle and the rest out of the kernel's start.
         from ..notebook import Notebook
 
-        return Notebook(self.shell, self.session, self._tracker, self._unread_cells, self._imports)
+        return Notebook(self.shell, self.session, self._tracker, self._imports)
 
     def _has_saved(self, name: str) -> bool:
         return "notebook" in vars(self) and self.notebook.recovery.has(name)
@@ -109,8 +109,7 @@ class KernelState:
         self._has_called_ours = False
         # Front ends run code of their own as cells that are not stored.
         if info.store_history and not self._is_only_ours:
-            self._unread_cells.append(info.raw_cell)
-            self._tracker.history.begin_cell(info.raw_cell)
+            self._cells.begin(info.raw_cell)
 
     def _after_cell(self, result: Any) -> None:
         # A cell that has run other cells through the shell may have run code of its own after them.
@@ -121,11 +120,11 @@ class KernelState:
             self.forecast.after_plain_cell()
         if self._is_only_ours:
             return
-        self._tracker.history.end_cell(result and (result.error_before_exec or result.error_in_exec))
-        if self._groups and result is not None and result.success and not self._has_called_ours:
-            from ..text.body import effects_of
+        cell = self._cells.end(result and (result.error_before_exec or result.error_in_exec))
+        if self._groups and cell is not None and result is not None and result.success and not self._has_called_ours:
+            from ..text.writes import effects_of
 
-            effects = effects_of(self.shell, result.info.raw_cell)
+            effects = effects_of(cell, self.shell.user_ns)
             for group in self._groups.values():
                 group.copies.note_effects(*effects)
         references.release_abandoned()
@@ -166,6 +165,7 @@ class KernelState:
                 self.post_mortem.note(options, error)
             return error
         finally:
+            standard.forget_stand_ins()
             self.last_cell = self.last_cell if options.into or call else cell.record
             self._hints.note_distributed_cell(checked.usage.stored, options)
             self.forget_ended_groups()

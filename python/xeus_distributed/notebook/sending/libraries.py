@@ -42,12 +42,10 @@ class Libraries:
 
     def for_description(self, selection: Selection) -> cell_format.Libraries:
         notebook, body, findings = self._notebook, self._body, selection.findings
-        past, namespace = notebook.past_cells, notebook.shell.user_ns
-        past.catch_up()
+        namespace = notebook.shell.user_ns
         imports = scan.imports_of(selection.scans.values(), body.usage.attributes)
-        modules = {*imports, *body.imports} - {"builtins"}
-        if packages := {name.partition(".")[0] for name in modules}:
-            imports = list(dict.fromkeys(imports + past.imports_that_add(modules, findings, body.usage.attributes)))
+        packages = {name.partition(".")[0] for name in (*imports, *body.imports)} - {"builtins"}
+        imports = list(dict.fromkeys(imports + ([] if self._changes is None else self._changes.first_imports())))
         all_setups = notebook.setups.by_name.values()
         made = {name: ("__main__", name) for one in all_setups for name in one.still_made(namespace)}
         for name, one in self.state.items():
@@ -59,7 +57,8 @@ class Libraries:
             "may_import": bool(body.imports or body.usage.reads or selection.scans or selection.setups),
             # In one script these imports would have finished before the state was set.
             "leading_imports": [name for name in body.leading_imports if name in sys.modules],
-            "overridden_variables": notebook.tracker.overridden_variables(),
+            "overridden_variables": notebook.tracker.imports.overridden_variables(),
+            "import_conditions": [] if self._changes is None else notebook.tracker.imports.conditions(),
             "state": library_state.for_description(self.state),
             "module_changes": None if self._changes is None else self._changes.for_description(),
             "setups": [one.for_description(namespace, selection.read_by_setups) for one in selection.setups],

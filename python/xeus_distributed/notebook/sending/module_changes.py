@@ -12,10 +12,10 @@ from IPython.core.error import UsageError
 
 from ...changes import packed
 from ...changes.edits import Edit
-from ...changes.tracker import Tracker
+from ...changes.tracker import Tracker, name_of
 from ...common import cell_format
-from ...common.installed import is_users_module
-from ...transfer import scan
+from ...common.import_entries import package_of
+from ...transfer import scan, standard
 from ...transfer.scan import Scan, TransferError, Want
 from ...transfer.stand_in import StandIn
 from ..text.body import Body
@@ -24,6 +24,7 @@ from . import own_modules
 
 CloseOver = Callable[[list[Want]], dict[str, Scan]]
 _LARGEST_PACKED = 8 << 20
+_OF_THIS_PROCESS = "it holds something that belongs to the notebook's process"
 _CURE = "Make the change in a cell that starts with %%distributed setup=NAME"
 
 
@@ -33,7 +34,8 @@ class ModuleChanges:
         self._tracker, self._bodies, self._in_ranks = tracker, bodies, in_ranks
         self._imported = {*packages, *(name for body in bodies for name in body.all_imports)}
         self._modules: set[str] = set()
-        self._earlier: dict[str, str] = {}
+        self._earlier: list[tuple[list[str], str]] = []
+        self._plugins: dict[str, list[str]] = {}
         self._names: Set[str] = frozenset()
 
     def add_to(
@@ -43,35 +45,44 @@ class ModuleChanges:
 
         The edits to packages that the cell uses go in one pickle with its names, so that what they share stays shared.
         """
-        pending, wants = dict(self._tracker.edits()), list(wants)
+        tracker, wants = self._tracker, list(wants)
+        self._find_modules(scans)
+        tracker.compare_early_modules(self._packages)
+        pending = {**tracker.edits(), **self._stand_ins(scans)}
         self._names = set(pending)
-        if not (
-            pending
-            or self._tracker.generators_before
-            or self._tracker.plugins
-            or self._tracker.lost_calls()
-            or any(self._tracker.edits_before.values())
-        ):
-            return scans
-        while due := [
-            name
-            for name, edit in self._used_among(pending, scans).items()
-            if edit.is_sure or is_users_module(edit.root)
-        ]:
-            for name in due:
-                if isinstance(found := _scans_of(name, edit := pending.pop(name), values, close_over), dict):
+        standard.use_stand_ins(tracker.verdict.stands_for)
+        passed_over = {name for name, edit in pending.items() if edit.is_bookkeeping}
+        while due := self._used_among(pending, scans).keys() - passed_over:
+            for name in [name for name in pending if name in due]:
+                if isinstance(found := _scans_of(name, edit := pending[name], values, close_over), dict):
                     wants.append(Want(name, True))
-                elif edit.is_sure:
+                    del pending[name]
+                elif edit.is_sure or edit.path[-1].kind == "several":
                     refuse(f"`{edit.place}`", found)
+                passed_over.add(name)
             scans = close_over(wants)
-        for edit in self._used_among(dict(enumerate(self._tracker.lost_calls())), scans).values():
+        for edit in self._used_among(dict(enumerate(tracker.lost_calls())), scans).values():
             refuse(f"`{edit.place}`", edit.value)
         present = {*scans, *self._in_ranks}
         for name, edit in pending.items():
             wants += _add_apart(name, edit, values, close_over, present)
-        scans = close_over(wants)
+        scans = close_over(wants) if pending else scans
+        self._plugins = self._find_plugins(scans)
         self._pack_earlier(values, close_over)
         return scans
+
+    def _stand_ins(self, scans: dict[str, Scan]) -> dict[str, Edit]:
+        """Where a call has left a connection or the like in a module, a rank that comes to it fails with the cure."""
+        named = self._named_in(scans)
+        return {
+            name_of(edit): edit._replace(value=StandIn(_refusal(f"`{edit.place}`", _OF_THIS_PROCESS)))
+            for edit, makers in self._tracker.verdict.lost
+            if named.isdisjoint(makers)
+        }
+
+    def _named_in(self, scans: dict[str, Scan]) -> set[str]:
+        of_bodies = (names for body in self._bodies for names in (body.usage.attributes, body.usage.reads))
+        return set().union(*of_bodies, scans, *(found.findings.attributes for found in scans.values()))
 
     def uses(self, module: str, scans: dict[str, Scan]) -> bool:
         self._find_modules(scans)
@@ -85,35 +96,49 @@ class ModuleChanges:
     def _find_modules(self, scans: dict[str, Scan]) -> None:
         named = [*self._imported, *scan.imports_of(scans.values())]
         named += (name for one in scans.values() for name in one.findings.imports)
-        self._modules = own_modules.with_their_imports(named)
+        self._modules = own_modules.with_their_imports(named, self._tracker.imports.is_library)
 
     @property
     def _packages(self) -> set[str]:
         return {name.partition(".")[0] for name in self._modules} - {"builtins"}
 
+    def _find_plugins(self, scans: dict[str, Scan]) -> dict[str, list[str]]:
+        found = self._tracker.imports.plugins(self._modules, self._named_in(scans))
+        # A cell that uses only the standard library reaches no other module, whichever its ranks were forked with.
+        if self._packages - {"xeus_distributed"} <= sys.stdlib_module_names:
+            return {name: changed for name, changed in found.items() if not self._modules.isdisjoint(changed)}
+        return found
+
+    def first_imports(self) -> list[str]:
+        """The libraries' modules that have changed a package which the cell uses. A template can import these."""
+        packages, is_library = self._packages, self._tracker.imports.is_library
+        return [
+            name
+            for name, changed in self._plugins.items()
+            if is_library(package_of(name)) and not packages.isdisjoint(map(package_of, changed))
+        ]
+
     def _pack_earlier(self, values: UserNames, close_over: CloseOver) -> None:
         """What a module computes as it is imported depends on the edits that were made by then."""
-        modules = {*self._modules, *self._plugins(), *(body.source.filename for body in self._bodies)}
-        for code in modules & self._tracker.edits_before.keys():
+        setups = self._tracker.edits_before_setups
+        codes = self._tracker.imports.edits_before({*self._packages, *map(package_of, self._plugins)})
+        codes += [([file], setups[file]) for body in self._bodies if (file := body.source.filename) in setups]
+        has_own_edits = any(not name.endswith(cell_format.BOOKKEEPING) for name in self._names)
+        for modules, earlier in codes:
             edits = {}
-            for name, edit in self._tracker.edits_before[code].items():
+            for name, edit in earlier.items():
                 found = _scans_of(alias := f"<earlier {name}>", edit, values, close_over)
-                if isinstance(found, dict) and sum(one.findings.size for one in found.values()) < _LARGEST_PACKED:
+                is_small = isinstance(found, dict) and _size_of(found) < _LARGEST_PACKED
+                if is_small and edit.root not in modules:
                     edits[name] = packed.pack(edit, name, {one: values[one] for one in found if one != alias})
-            states = self._tracker.generators_before.get(code, {})
-            if edits or states or self._names:
-                self._earlier[code] = base64.b64encode(pickle.dumps((edits, states))).decode()
-
-    def _plugins(self) -> dict[str, list[str]]:
-        """The plugins and their packages. Ranks import much of the standard library, so only the cell's use counts."""
-        unused = sys.stdlib_module_names - self._packages
-        return {name: sorted(packages - unused) for name, packages in self._tracker.plugins.items()}
+            if edits or has_own_edits:
+                self._earlier.append((modules, base64.b64encode(pickle.dumps(edits)).decode()))
 
     def for_description(self) -> cell_format.ModuleChanges | None:
         undone = [name for name in self._in_ranks if cell_format.is_edit(name) and name not in self._names]
-        if not (self._names or undone or self._earlier or self._tracker.plugins):
+        if not (self._names or undone or self._earlier or self._plugins):
             return None
-        return {"undone": undone, "earlier": self._earlier, "plugins": self._plugins()}
+        return {"undone": undone, "earlier": self._earlier, "plugins": self._plugins}
 
 
 def _scans_of(name: str, edit: Edit, values: UserNames, close_over: CloseOver) -> dict[str, Scan] | str:
@@ -128,15 +153,19 @@ def _scans_of(name: str, edit: Edit, values: UserNames, close_over: CloseOver) -
 def _add_apart(name: str, edit: Edit, values: UserNames, close_over: CloseOver, present: Set[str]) -> Iterable[Want]:
     """Adds an edit that must not cost the cell an import or an error. The ranks have the `present` names anyway."""
     if isinstance(found := _scans_of(name, edit, values, close_over), str):
-        if not edit.is_sure or edit.path[-1].kind not in ("attribute", "item"):
+        if not (edit.is_sure or callable(edit.value)) or edit.path[-1].kind not in ("attribute", "item"):
             return []
         values.add(name, edit._replace(value=StandIn(_refusal(f"`{edit.place}`", found))))
         return [Want(name, True)]
     modules = scan.imports_of(found.values())
-    if set(modules) <= {"builtins"} or sum(one.findings.size for one in found.values()) > _LARGEST_PACKED:
+    if set(modules) <= {"builtins"} or _size_of(found) > _LARGEST_PACKED:
         return [Want(name, True)]
     values.add(name, packed.pack(edit, name, {one: values[one] for one in found if one != name and one not in present}))
     return [Want(name, True), *(Want(one, False) for one in found.keys() & present)]
+
+
+def _size_of(scans: dict[str, Scan]) -> int:
+    return sum(found.findings.size for found in scans.values())
 
 
 def _refusal(what: str, why: str) -> str:

@@ -10,10 +10,11 @@ import os
 import pkgutil
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
+from ...common.import_statements import imported_by
 from ...common.installed import is_installed_file
 
 
@@ -46,16 +47,6 @@ def is_installed(package: str) -> bool:
     return all(place in ("built-in", "frozen") or is_installed_file(place) for place in places)
 
 
-def imported_by(node: ast.AST, package: str) -> Iterator[str]:
-    """The modules that an import statement names, with every imported name that may be a submodule."""
-    if isinstance(node, ast.Import):
-        yield from (one.name for one in node.names)
-    elif isinstance(node, ast.ImportFrom):
-        with contextlib.suppress(ImportError):
-            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (module, *(f"{module}.{one.name}" for one in node.names))
-
-
 def imports_in(text: str | bytes, package: str = "") -> Iterator[tuple[str, bool]]:
     """Every name that may be a module, and whether it is imported at the top level."""
     with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
@@ -65,14 +56,15 @@ def imports_in(text: str | bytes, package: str = "") -> Iterator[tuple[str, bool
             yield from ((name, node in at_top) for name in imported_by(node, package))
 
 
-def with_their_imports(names: Iterable[str]) -> set[str]:
+def with_their_imports(names: Iterable[str], is_library: Callable[[str], bool]) -> set[str]:
     """The names, their packages, and all that the user's own modules among them import, in functions too."""
     pending, found = list(names), set()
+    is_users = functools.cache(lambda package: not (is_library(package) if package in sys.modules else is_installed(package)))
     for name in pending:
         if name and name not in found:
             found.add(name)
             pending.append(name.rpartition(".")[0])
-            if not is_installed(name.partition(".")[0]) and (spec := find(name)) and spec.origin:
+            if is_users(name.partition(".")[0]) and (spec := find(name)) and spec.origin:
                 with contextlib.suppress(OSError):
                     pending += _imports_of_file(spec.origin, os.stat(spec.origin).st_mtime_ns, spec.parent or "")
     return found

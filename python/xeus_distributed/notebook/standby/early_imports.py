@@ -7,17 +7,19 @@ import itertools
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from ... import _core
 from ...changes.edits import attributes_of
 from ...common.cell_format import package_for
 from ...common.import_entries import package_of
+from ...common.import_statements import imported_by
 from ...state import generators, settings
 from ..sending import own_modules
 
 _SETS_VARIABLES = re.compile(r"environ\[[^]]*\]\s*=[^=]|environ\.(update|setdefault|pop)\(|putenv\(|load_dotenv\(")
+_library_tests: list[Callable[[str], bool]] = []
 
 
 def why_cold(options: _core.Options, text: str) -> str:
@@ -77,7 +79,7 @@ def _has_state_that_changes_numbers() -> bool:
 def _through_own_modules(entries: Iterable[str | None], seen: set[str]) -> Iterator[str | None]:
     """Puts the first imports of each of the user's modules in its place. None stands for any other code."""
     for entry in entries:
-        if entry is None or own_modules.is_installed(package_of(entry)):
+        if entry is None or not is_the_users(entry):
             yield entry
             continue
         module, _, name = entry.partition(":")
@@ -103,7 +105,13 @@ def _start_of(module: str) -> Iterator[str | None]:
 
 
 def is_the_users(module: str) -> bool:
-    return not own_modules.is_installed(package_of(module))
+    package = package_of(module)
+    return not (own_modules.is_installed(package) or any(is_library(package) for is_library in _library_tests))
+
+
+def recognise_libraries_with(is_library: Callable[[str], bool]) -> None:
+    """`is_library` tells the packages in the user's folders that a template may import."""
+    _library_tests[:] = [is_library]
 
 
 def modules_at_top(statements: list[ast.stmt]) -> list[str]:
@@ -116,7 +124,7 @@ def _imports_at_top(statements: list[ast.stmt], package: str = "") -> Iterator[s
         if isinstance(statement, ast.Import):
             yield from (alias.name for alias in statement.names)
         elif isinstance(statement, ast.ImportFrom) and (
-            module := next(own_modules.imported_by(statement, package), "")
+            module := next(imported_by(statement, package), "")
         ):
             yield from (f"{module}:{alias.name}" for alias in statement.names)
         elif not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)):

@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
-import ast
-import contextlib
 import sys
 import threading
-import warnings
-from collections.abc import Iterable
 from importlib.machinery import ModuleSpec
 from types import FrameType
 
+from ... import _core
+from ...changes.imports import Imports
+from ...changes.ownership import OF_KERNELS
+from ...common.cell_format import ImportConditions
 from ...common.import_entries import package_of, packages_of
 from ...common.import_hooks import around_loads
 from ...common.installed import is_users_module, is_users_spec
 from . import early_imports
 
 # A rank is no kernel, and libraries take these modules as a sign that they are in one.
-_OF_KERNELS = ("IPython", "ipykernel", "ipywidgets", "ipympl", "matplotlib_inline", "google", "xeus_distributed")
+_NOT_FOLLOWED = sys.stdlib_module_names | OF_KERNELS | {"google"}
 
 
 class NotebookImports:
-    def __init__(self, earlier_cells: Iterable[str]) -> None:
-        self._entries = list(dict.fromkeys(filter(_is_worth_following, _imports_of(earlier_cells))))
+    def __init__(self, imports: Imports) -> None:
+        self._imports = imports
+        early_imports.recognise_libraries_with(imports.is_copied_library)
+        early = (name for name in imports.early_imports() if not early_imports.is_the_users(name))
+        self._entries = list(filter(_is_worth_following, early))
         self._packages = set(packages_of(self._entries))
         """The packages whose parts are followed as they load, as the lazy parts of transformers do."""
         self._first = 0
@@ -35,6 +38,11 @@ class NotebookImports:
         self._needed.update(packages_of(wanted))
         earlier = [one for one in self._entries[: self._first] if package_of(one) in self._needed]
         return earlier + self._entries[self._first :]
+
+    def conditions(self, options: _core.Options) -> list[ImportConditions]:
+        """The conditions of the imports that a template may run."""
+        found = self._imports.conditions() if options.state else []
+        return [one for one in found if not early_imports.is_the_users(one["module"])]
 
     def start_afresh(self) -> None:
         """After the user has stopped the templates, new ones import only those earlier packages that cells need."""
@@ -51,7 +59,11 @@ class NotebookImports:
             self._packages.add(package_of(spec.name))
 
     def _after_load(self, spec: ModuleSpec) -> None:
-        if _is_beside_the_notebook() or is_users_spec(spec):
+        if _is_beside_the_notebook():
+            return
+        if is_users_spec(spec):
+            is_whole = "." not in spec.name and spec.name in sys.modules
+            self._entries += [spec.name] if is_whole and self._imports.is_copied_library(spec.name) else []
             return
         self._depth = max(self._depth - 1, 0)
         if self._depth == 0 and self._is_following and spec.name in sys.modules and spec.has_location:
@@ -63,22 +75,10 @@ def _is_beside_the_notebook() -> bool:
 
 
 def _is_worth_following(entry: str) -> bool:
-    return package_of(entry) not in sys.stdlib_module_names and package_of(entry) not in _OF_KERNELS
+    return package_of(entry) not in _NOT_FOLLOWED
 
 
 def _is_imported_by_user(frame: FrameType | None) -> bool:
     while frame is not None and "importlib" in str(frame.f_globals.get("__name__")):
         frame = frame.f_back
     return frame is not None and is_users_module(frame.f_globals.get("__name__"))
-
-
-def _imports_of(cells: Iterable[str]) -> Iterable[str]:
-    """What the cells that ran before the extension was loaded have imported at their top level."""
-    for cell in cells:
-        with contextlib.suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings(action="ignore"):
-            statements: list[ast.stmt] = [
-                one for one in ast.parse(cell).body if isinstance(one, ast.Import | ast.ImportFrom)
-            ]
-            for module in early_imports.modules_at_top(statements):
-                if module in sys.modules and not early_imports.is_the_users(module):
-                    yield module

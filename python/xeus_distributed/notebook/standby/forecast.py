@@ -52,11 +52,12 @@ class Forecast:
                 return
             options, wanted = guess
             followed = self._imports.for_cell(wanted)
-            state = options.line, wanted, followed, environment(), os.getcwd(), list(sys.path)
+            conditions = self._imports.conditions(options)
+            state = options.line, wanted, followed, conditions, environment(), os.getcwd(), list(sys.path)
             can_use_them = options.standby and not options.into and not self._session.has_group(options.group)
             # Templates that have expired are not started again for nothing.
             if can_use_them and (wanted or followed) and state != self._acted_on:
-                self._acted_on, request = state, new_request(options)
+                self._acted_on, request = state, new_request(options, conditions)
                 request.set_imports(followed, wanted, "")
                 self._session.expect(request)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 import __future__
 
 import ast
-import contextlib
 import dataclasses
 import functools
 import inspect
@@ -12,19 +11,17 @@ import io
 import operator
 import re
 import tokenize
-import warnings
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.inputtransformer2 import leading_indent
 
 from ... import _core
+from ...common.import_statements import imported_by, imports_in
 from ...transfer import sources
-from ...transfer.names import Usage, analyse, moved_by
-from ..sending import own_modules
-from ..sending.patches import imports_in
+from ...transfer.names import Usage, analyse
 from ..standby import early_imports
-from . import stray_options, writes
+from . import stray_options
 
 _FIRST_LINE = "# %%distributed\n"
 _FUTURE_FLAGS = functools.reduce(
@@ -105,9 +102,9 @@ def _check(cell: str, futures: int, first_line: str, shell: Any, may_be_empty: b
             not _ends_with_semicolon(text),
             ipython_line,
             bool(timers),
-            list(imports_in(tree)),
+            list(imports_in(tree.body)),
             early_imports.modules_at_top(tree.body),
-            [name for node in ast.walk(tree) for name in own_modules.imported_by(node, "")],
+            [name for node in ast.walk(tree) for name in imported_by(node, "")],
         )
     except SyntaxError as error:
         stray_options.refuse_in_place_of(error, text)
@@ -131,18 +128,6 @@ def with_results(body: Body, options: _core.Options, shell: Any) -> Body:
                 "put one that has blanks outside its brackets in quotes"
             ) from None
     return dataclasses.replace(body, usage=analyse(ast.Module(statements, []), body.flags, shell.user_ns.keys()))
-
-
-def effects_of(shell: Any, plain_cell: str) -> tuple[set[str], set[writes.Write]]:
-    """The names that a plain cell certainly gave a new value, and the places inside values that it wrote to."""
-    with contextlib.suppress(SyntaxError, RecursionError), warnings.catch_warnings(action="ignore"):
-        tree = ast.parse(shell.input_transformer_manager.transform_cell(plain_cell))
-        # Running the imports again changes nothing.
-        statements = [
-            one for one in tree.body if not isinstance(one, ast.Import | ast.ImportFrom) and not moved_by(one)
-        ]
-        return analyse(ast.Module(statements, [])).assigned, set(writes.made_by(statements, shell.user_ns))
-    return set(), set()
 
 
 def _parse(first_line: str, typed: str, label: str, shell: Any) -> tuple[str, ast.Module, int]:

@@ -7,14 +7,26 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...changes.edits import Step, attributes_of
+from ...changes.plain_cells import PlainCell
 from ...common.kinds import instance_of
+from ...transfer.names import analyse, moved_by
 
 Write = tuple[int, Step]
 """The id of an object, and the step to the written part. The step `contents` stands for the whole object."""
+
+
+def effects_of(cell: PlainCell, variables: Mapping[str, Any]) -> tuple[set[str], set[Write]]:
+    """The names that a plain cell certainly gave a new value, and the places inside values that it wrote to."""
+    # Running the imports again changes nothing.
+    statements = [one for one in cell.statements if not (isinstance(one, ast.Import | ast.ImportFrom) or moved_by(one))]
+    with contextlib.suppress(SyntaxError, RecursionError), warnings.catch_warnings(action="ignore"):
+        return analyse(ast.Module(statements, [])).assigned, set(made_by(statements, variables))
+    return set(), set()
 
 
 def made_by(statements: list[ast.stmt], variables: Mapping[str, Any]) -> Iterator[Write]:

@@ -15,11 +15,11 @@ from typing import Any
 from ...changes import edits
 from ...changes.edits import Edit, Undo
 from ...changes.packed import PackedEdit, unpack
-from ...common.cell_format import ModuleChanges
+from ...common.cell_format import BOOKKEEPING, ModuleChanges
 from ...common.import_hooks import around_loads
 from ...common.installed import is_users_spec
-from ...state import generators
 from ...transfer.scan import TransferError
+from .. import link
 
 Wanted = dict[str, Edit | PackedEdit]
 
@@ -37,13 +37,15 @@ class Editor:
         self._made: dict[str, tuple[Edit | PackedEdit, Undo | None]] = {}
         self._called: set[str] = set()
         self._earlier: dict[str, str] = {}
+        self._in_effect: str | None = None
         self._plugins: dict[str, list[str]] = {}
         self._loading = _Loading()
         self._settling = threading.Lock()
         around_loads(self._before_load, self._after_load)
 
     def begin_cell(self, changes: ModuleChanges) -> None:
-        self._earlier, self._plugins = changes["earlier"], changes["plugins"]
+        self._earlier = {code: packed for codes, packed in changes["earlier"] for code in codes}
+        self._plugins = {name: changed for name, changed in changes["plugins"].items() if name not in sys.modules}
         for name in changes["undone"]:
             self._wanted.pop(name, None)
         self._settle()
@@ -58,16 +60,17 @@ class Editor:
     @contextlib.contextmanager
     def as_before(self, code: str) -> Iterator[None]:
         """In the block, modules are as the notebook had them when it ran that module of the user's, or that set-up."""
-        if (packed := self._earlier.get(code)) is None:
+        if (packed := self._earlier.get(code)) is None or packed is self._in_effect:
             yield
             return
-        outer, (self._wanted, states) = self._wanted, pickle.loads(base64.b64decode(packed))
+        outer = self._wanted, self._in_effect
+        bookkeeping = {name: edit for name, edit in self._wanted.items() if name.endswith(BOOKKEEPING)}
+        self._wanted, self._in_effect = bookkeeping | pickle.loads(base64.b64decode(packed)), packed
         try:
             self._settle()
-            with generators.at(states):
-                yield
+            yield
         finally:
-            self._wanted = outer
+            self._wanted, self._in_effect = outer
             self._settle()
 
     def _before_load(self, spec: ModuleSpec) -> None:
@@ -91,7 +94,10 @@ class Editor:
             return
         while not self._loading.contexts and (plugin := self._due_plugin()):
             del self._plugins[plugin]
-            import_module(plugin)
+            try:
+                import_module(plugin)
+            except ModuleNotFoundError as error:
+                link.notice(f"the notebook's `import {plugin}`, which changed other modules, fails here ({error})")
         with self._settling:
             for name, (edit, undo) in reversed(list(self._made.items())):
                 if self._wanted.get(name) is not edit:
@@ -117,11 +123,14 @@ class Editor:
             edit = unpack(sent) if isinstance(sent, PackedEdit) else sent
             self._made[name] = sent, _make(edit)
         except Exception as error:
+            problem = (
+                f"the notebook's change to `{name[1:].partition('. ')[0]}` could not be made in this rank "
+                f"({type(error).__name__}: {error}). Make it in a cell that starts with %%distributed setup=NAME"
+            )
             if sent.is_sure:
-                raise TransferError(
-                    f"the notebook's change to `{name[1:-1].partition(' ')[0]}` could not be made in this rank "
-                    f"({type(error).__name__}: {error}). Make it in a cell that starts with %%distributed setup=NAME"
-                ) from None
+                raise TransferError(problem) from None
+            if not isinstance(error, LookupError):
+                link.notice(problem)
         else:
             self._called.update([name] if edit.path[-1].kind == "call" else [])
 

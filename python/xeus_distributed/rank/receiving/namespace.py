@@ -14,6 +14,7 @@ from typing import Any
 from ... import _core
 from ...common import notices, place
 from ...common.cell_format import ITEMS, MERGES, PREDEFINED, SETUPS, Description, is_edit
+from ...common.environment_variables import set_variables
 from ...node import node_paths
 from ...transfer import parcel, references, sent_objects
 from ...transfer.garbage import collection_paused
@@ -48,6 +49,10 @@ class Namespace:
     def expect_module_changes(self, description: Description) -> None:
         """Prepares for the cell's edits to modules and to the environment. Call it before the cell's first import."""
         self._given_variables = variables.as_given(description["overridden_variables"])
+        if description["import_conditions"] or "xeus_distributed.state.import_conditions" in sys.modules:
+            from ...state import import_conditions
+
+            import_conditions.expect(description["import_conditions"])
         if (changes := description["module_changes"]) is not None:
             # A rank whose notebook has changed no module starts sooner without this import.
             from .module_edits import Editor
@@ -63,7 +68,7 @@ class Namespace:
     def apply_changes(self, changes: dict[str, Any]) -> None:
         """Applies what the notebook changed since the group's last cell."""
         changed = changes.get("environment", {})
-        variables.set_all({name: value for name, value in changed.items() if not node_paths.keeps_own_value(name)})
+        set_variables({name: value for name, value in changed.items() if not node_paths.keeps_own_value(name)})
         if "directory" in changes:
             node_paths.enter(changes["directory"])
         if "path" in changes:
@@ -100,7 +105,7 @@ class Namespace:
                 self.received.add(name)
 
         parcel.import_submodules(description["imports"] + description["leading_imports"])
-        variables.set_all(self._given_variables)
+        set_variables(self._given_variables)
         if data_path or description["setups"]:
             first_imports.note_users_objects()
         if not data_path:

@@ -18,11 +18,3 @@ def as_given(names: Iterable[str]) -> dict[str, str | None]:
     found = {name: (_given or os.environ).get(name) for name in names}
     _given.clear()
     return found
-
-
-def set_all(values: dict[str, str | None]) -> None:
-    for name, value in values.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value

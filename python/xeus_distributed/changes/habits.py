@@ -1,0 +1,86 @@
+"""How a library's own code treats one of its places. It matters only for state that a rank cannot simply be given."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Iterator
+from types import CodeType, ModuleType
+from typing import Any
+
+from .bytecode import codes_in, functions_behind, mentions_of
+from .edits import Step, attributes_of
+from .ledger import Holder
+from .ownership import home_of
+
+
+class Habits:
+    """The functions that mention the last name on the way to a place: a global, an attribute or a closure variable."""
+
+    def __init__(self, holder: Holder, step: Step) -> None:
+        path = (*holder.path, step)
+        at = max((index for index, one in enumerate(path) if one.kind in ("attribute", "slot")), default=0)
+        self.name = str(path[at].key)
+        self._is_entry = at < len(path) - 1
+        owners = [holder.line[0], holder.line[at]]
+        if Step("property", "__closure__") in path[at:]:
+            at = path.index(Step("property", "__closure__"), at)
+            self.name = holder.line[at].__code__.co_freevars[path[at + 1].key]
+            self._is_entry = at + 2 < len(path) - 1
+            owners.append(holder.line[at])
+        self._globals = attributes_of(holder.line[0]) or {}
+        codes = dict.fromkeys(code for owner in owners for code in _codes_of(owner))
+        self._codes = [code for code in codes if self._is_mentioned_in(code)]
+
+    def _is_mentioned_in(self, code: CodeType) -> bool:
+        return self.name in code.co_names or self.name in code.co_freevars
+
+    def _writers(self) -> list[CodeType]:
+        if self._is_entry:
+            return [code for code in self._codes if mentions_of(code).stores_items]
+        return [code for code in self._codes if self.name in mentions_of(code).stored]
+
+    def is_filled_on_demand(self) -> bool:
+        """Whether a function looks at the place first and then fills it, as it will in a rank that lacks the value."""
+        found = map(mentions_of, self._writers())
+        return any(one.has_branch if self._is_entry else self.name in one.tested for one in found)
+
+    def is_a_note_of_work_done(self) -> bool:
+        """Whether the place is a flag that keeps one function from running twice, and that nothing else reads.
+
+        Such a function may have started a thread or loaded a driver, which the flag would keep a rank from doing.
+        """
+        if self._is_entry or len(self._codes) != 1:
+            return False
+        found = mentions_of(self._codes[0])
+        starts = (self._globals.get(chain[0], chain[0]) for chain in found.chains if not hasattr(builtins, chain[0]))
+        calls_out = any(callable(start) or isinstance(start, ModuleType | str) for start in starts)
+        return self.name in found.tested & found.stored_constants and calls_out
+
+    def stored_beside(self) -> set[str]:
+        """The names that are assigned along with this one."""
+        return set() if self._is_entry else {name for code in self._writers() for name in mentions_of(code).stored}
+
+    def asks_for_pid(self) -> bool:
+        return any("getpid" in code.co_names for code in self._codes)
+
+    def writers_with_arguments(self) -> set[str]:
+        """The functions that fill the place from what they are given, so that a rank cannot do so unasked."""
+        return {code.co_name for code in self._writers() if set(_parameters_of(code)) - {"self", "cls"}}
+
+
+def _parameters_of(code: CodeType) -> tuple[str, ...]:
+    return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
+def _codes_of(owner: Any) -> Iterator[CodeType]:
+    """The code of a function, of an object's methods, or of a module's functions and classes."""
+    if issubclass(type(owner), ModuleType):
+        members = [value for value in list(vars(owner).values()) if home_of(value) == owner.__name__]
+        members += (value for value in list(vars(owner).values()) if not issubclass(type(value), type | ModuleType))
+        classes = [value for value in members if issubclass(type(value), type)]
+    else:
+        members, classes = [owner], [*type(owner).__mro__, *(owner.__mro__ if issubclass(type(owner), type) else ())]
+    members += (member for cls in classes for member in list((attributes_of(cls) or {}).values()))
+    for member in filter(lambda value: callable(value) or type(value) in (property, classmethod), members):
+        for function in functions_behind(member):
+            yield from codes_in(function.__code__)

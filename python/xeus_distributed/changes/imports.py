@@ -1,0 +1,253 @@
+"""What each of the notebook's imports depended on and changed, measured once as it ran."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import os
+import pickle
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..common.cell_format import ImportConditions
+from ..common.installed import is_users_module
+from ..common.private_names import relied_on
+from ..state import generators, import_conditions
+from .edits import Edit, Step
+from .ledger import Event, Ledger
+from .ownership import home_of, is_of_one_process, is_set_up_apart
+from .plain_cells import PlainCells
+
+if TYPE_CHECKING:
+    from .evidence import Evidence
+
+_MODULES_OF_A_LIBRARY = 30
+
+
+class Effect(NamedTuple):
+    """A place in a module that an import has changed."""
+
+    module: str
+    serial: int
+    step: Step
+    is_public: bool
+
+
+@dataclass
+class ImportRecord:
+    """One outermost import, with all that it loaded."""
+
+    name: str
+    edits_before: Mapping[str, Edit] = field(default_factory=dict)
+    loaded: list[str] = field(default_factory=list)
+    effects: list[Effect] = field(default_factory=list)
+    variables_read: dict[str, dict[str, str | None]] = field(default_factory=dict)
+    """By module, the environment variables that it read, with their values."""
+    drawn_from: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By module that drew from seeded generators, their states before it."""
+
+    def conditions(self, set_by_imports: Mapping[str, str | None]) -> Iterator[ImportConditions]:
+        """What was different for each module from what a rank has now."""
+        for module in self.variables_read.keys() | self.drawn_from.keys():
+            variables = {
+                name: (then, now)
+                for name, then in self.variables_read.get(module, {}).items()
+                if (now := os.environ.get(name)) not in (then, set_by_imports.get(name, then))
+            }
+            if variables or module in self.drawn_from:
+                yield import_conditions.pack(module, variables, self.drawn_from.get(module, {}))
+
+
+class Recorder:
+    """Follows one outermost import from module to module."""
+
+    def __init__(self, name: str, edits_before: Mapping[str, Edit]) -> None:
+        self.record = ImportRecord(name, edits_before)
+        self._stack: list[str] = []
+        self._variables = _variables()
+        self._read: set[tuple[str, Any]] = set()
+        self._states: list[dict[str, Any]] | None = [] if generators.seedings() else None
+        self._starts: list[int] = []
+        self._spans: dict[str, tuple[int, int]] = {}
+        self._encode: Any = None
+        # Each use of `os.environ` encodes its key first, so a missing variable's error has no frame of ours.
+        with relied_on("Python", "a rank imports packages under the notebook's present environment variables"):
+            self._encode, os.environ.encodekey = os.environ.encodekey, self._note_variable
+
+    def _note_variable(self, name: Any) -> Any:
+        encoded = self._encode(name)
+        self._read.update((module, name) for module in self._stack[-1:])
+        return encoded
+
+    def begin_module(self, name: str) -> None:
+        self._stack.append(name)
+        if self._states is not None:
+            self._starts.append(len(self._states))
+            self._states.append(generators.seeded_states())
+
+    def end_module(self, name: str) -> None:
+        self._stack.pop()
+        if name in sys.modules:
+            self.record.loaded.append(name)
+        if self._states is not None:
+            self._spans[name] = self._starts.pop(), len(self._states)
+
+    def end(self) -> dict[str, str | None]:
+        """Returns the environment variables that the import has set."""
+        if self._encode is not None:
+            os.environ.encodekey = self._encode
+        now = _variables()
+        changed = {os.fsdecode(name) for name, _ in self._variables.items() ^ now.items()}
+        for module, name in self._read:
+            if name not in changed:
+                self.record.variables_read.setdefault(module, {})[name] = os.environ.get(name)
+        if self._states and generators.have_left(self._states[0]):
+            self._note_draws([*self._states, generators.seeded_states()])
+        return {name: os.environ.get(name) for name in changed}
+
+    def _note_draws(self, states: list[dict[str, Any]]) -> None:
+        for module, (start, end) in self._spans.items():
+            before = states[start]
+            moved = (name for name in before if pickle.dumps(before[name]) != pickle.dumps(states[end].get(name)))
+            if found := {name: before[name] for name in moved}:
+                self.record.drawn_from[module] = found
+
+
+class Imports:
+    """The notebook's imports so far, and what a rank has to repeat of them."""
+
+    def __init__(self, ledger: Ledger, cells: PlainCells) -> None:
+        self._ledger, self._cells = ledger, cells
+        self._records: dict[str, ImportRecord] = {}
+        self._set_by_imports: dict[str, str | None] = {}
+        self._sizes = collections.Counter(name.partition(".")[0] for name in sys.modules)
+        self._early = list(sys.modules) if cells.early else []
+        self._compared: set[str] = set()
+
+    def add(self, recorder: Recorder, events: list[Event]) -> None:
+        record = recorder.record
+        self._set_by_imports |= recorder.end()
+        self._sizes.update(name.partition(".")[0] for name in record.loaded)
+        self._ledger.note_import(events)
+        for serial, kind, key, _ in events if record.name in self._records or record.name in self._early else ():
+            # A reload assigns a module's names anew, whatever the notebook had made of them.
+            if (holder := self._ledger.holder_of(serial)) is not None and holder.root == record.name:
+                self._ledger.remove(serial, Step(kind, key))
+        if record.name in sys.modules and not is_of_one_process(record.name):
+            record.effects = list(_effects_among(events, record, self._ledger))
+            self._records[record.name] = record
+
+    def _current(self) -> list[ImportRecord]:
+        return [record for record in self._records.values() if record.name in sys.modules]
+
+    def is_library(self, package: str) -> bool:
+        """Whether the package is installed, or has as many modules as a library that was copied into a folder."""
+        return self._sizes[package] >= _MODULES_OF_A_LIBRARY or not is_users_module(self._first_module_of(package))
+
+    def is_copied_library(self, package: str) -> bool:
+        """Whether a package in one of the user's folders can be imported ahead of a cell, as an installed one is."""
+        if self._sizes[package] < _MODULES_OF_A_LIBRARY or not is_users_module(self._first_module_of(package)):
+            return False
+        return not any(edit.is_sure for _, edits in self.edits_before({package}) for edit in edits.values())
+
+    def _first_module_of(self, package: str) -> str:
+        """A folder without `__init__.py` has no file that would tell whose it is."""
+        if getattr(sys.modules.get(package), "__dict__", {}).get("__file__") or package not in sys.modules:
+            return package
+        return next((name for name in list(sys.modules) if name.startswith(f"{package}.")), package)
+
+    def edits_before(self, packages: Set[str]) -> list[tuple[list[str], Mapping[str, Edit]]]:
+        """The user's modules in these packages, with the edits that were in effect as the notebook imported them."""
+        found = (
+            ([name for name in record.loaded if name.partition(".")[0] in packages and is_users_module(name)], record)
+            for record in self._current()
+        )
+        return [(modules, record.edits_before) for modules, record in found if modules]
+
+    def conditions(self) -> list[ImportConditions]:
+        found = (one for record in self._current() for one in record.conditions(self._set_by_imports))
+        return sorted(found, key=lambda conditions: conditions["module"])
+
+    def overridden_variables(self) -> list[str]:
+        """The environment variables that an import has set, and that the notebook has changed since."""
+        return [name for name, value in list(self._set_by_imports.items()) if os.environ.get(name) != value]
+
+    def plugins(self, used: Set[str], attributes: Set[str]) -> dict[str, list[str]]:
+        """The imports that have changed other modules, each with those modules.
+
+        Nearly every import leaves something in the standard library, so that counts only where the cell itself uses it.
+        """
+
+        def counts(effect: Effect, is_users: bool) -> bool:
+            if effect.module.partition(".")[0] not in sys.stdlib_module_names:
+                return True
+            is_named = effect.step.kind != "attribute" or effect.step.key in attributes
+            return effect.module in used and (effect.is_public and is_named or is_users and effect.step.kind != "item")
+
+        found = dict.fromkeys(early := self.early_imports(), [name.partition(".")[0] for name in early])
+        for record in self._current():
+            is_users = is_users_module(record.name)
+            standing = (one for one in record.effects if not self._ledger.has(one.serial, one.step))
+            if modules := {effect.module for effect in standing if counts(effect, is_users)}:
+                found[record.name] = sorted(modules)
+        return found
+
+    def early_imports(self) -> list[str]:
+        """What the cells before the extension imported. Nobody saw those imports, so each may have changed any other."""
+        names = (name for cell in self._cells.early for name in cell.imports)
+        return [
+            name
+            for name in dict.fromkeys(names)
+            if name in sys.modules and name.partition(".")[0] not in sys.stdlib_module_names
+            if not is_of_one_process(name)
+        ]
+
+    def take_early_modules(self, used: Set[str], evidence: Evidence) -> list[str]:
+        """The modules that code before the extension may have changed, and that have not been compared yet.
+
+        Comparing imports a module once more, so one of the user's waits for a cell that uses it.
+        """
+        names = {
+            node.id
+            for cell in self._cells.early
+            for statement in cell.statements
+            for node in ast.walk(statement)
+            if isinstance(node, ast.Name)
+        }
+        values = [self._cells.namespace.get(name) for name in names]
+        homes = {one.__name__ if issubclass(type(one), ModuleType) else home_of(one) for one in values if one is not None}
+        touched = {home.partition(".")[0] for home in homes} | evidence.packages_reached_early
+        is_any_library_used = any(self.is_library(one) for one in used - sys.stdlib_module_names)
+        due = {
+            package
+            for package in touched - {"builtins", "__main__"}
+            if package in used or (is_any_library_used and self.is_library(package))
+        }
+        modules = [name for name in self._early if name.partition(".")[0] in due - self._compared]
+        self._compared |= due
+        return modules
+
+
+def _variables() -> dict[bytes, bytes]:
+    return dict(getattr(os.environ, "_data", os.environb))
+
+
+def _effects_among(events: Iterable[Event], record: ImportRecord, ledger: Ledger) -> Iterator[Effect]:
+    """The changes that code could notice without having imported the module itself."""
+    loaded, places = set(record.loaded), dict[int, tuple[str, str] | None]()
+    for serial, kind, key, _ in events:
+        if serial not in places:
+            holder = ledger.holder_of(serial)
+            places[serial] = holder and (holder.root, Edit(holder.root, holder.path, None).place)
+        if (found := places[serial]) is None:
+            continue
+        module, place = found[0], f"{found[1]}.{key}" if kind == "attribute" else found[1]
+        # Only code that has one of the import's classes can look up an entry under that class, or under its full name.
+        home = key.rpartition(".")[0] if type(key) is str else home_of(key)
+        is_behind_own_key = kind in ("item", "member") and home in loaded
+        is_implied = f"{module}.".startswith(f"{record.name}.") or place in sys.modules
+        if not (is_behind_own_key or is_implied or is_of_one_process(place) or is_set_up_apart(place)):
+            yield Effect(module, serial, Step(kind, key), "._" not in f".{place}")

@@ -1,0 +1,129 @@
+"""Finds out whether a module's new value can go to the ranks, by pickling it."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import threading
+from importlib import import_module
+from pathlib import Path as File
+from typing import Any, NamedTuple
+
+from .. import _core
+from ..common import notices
+from ..transfer.pickler import Pickler
+from .edits import Path, Step, attributes_of, follow
+from .ownership import is_users_code
+
+_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_LEAST_ADDRESS = 1 << 32
+_SAMPLE = 20
+
+
+class ModulesOwn(NamedTuple):
+    """Pickles as the object that the receiver's module has at the same place."""
+
+    place: tuple[str, Path]
+
+    def __reduce__(self) -> Any:
+        return _object_at, self.place
+
+
+class NewLock(NamedTuple):
+    """A lock that nobody holds has no state, so a library's object can have a new one in each rank."""
+
+    place: tuple[str, Any]
+
+    def __reduce__(self) -> Any:
+        return _new_lock, (self.place[1] is threading.RLock,)
+
+
+StandsFor = dict[int, tuple[Any, ModulesOwn | NewLock]]
+"""By id, the objects that do not go as copies, each with what goes in its place."""
+
+
+def _object_at(module: str, path: Path) -> Any:
+    return follow(import_module(module), path)
+
+
+def _new_lock(is_reentrant: bool) -> Any:
+    return threading.RLock() if is_reentrant else threading.Lock()
+
+
+def own_place_of(value: Any, watch: _core.ModuleWatch) -> ModulesOwn | None:
+    """The place of an object that a module has had since its import, where a copy would be cut off from that module."""
+    if callable(value) and hasattr(value, "__qualname__") or (found := watch.place_of(value)) is None:
+        return None
+    module, path = found[0], tuple(map(Step._make, found[1]))
+    is_simple = all(step.kind in ("attribute", "item", "slot") and type(step.key) is str for step in path)
+    try:
+        return ModulesOwn((module, path)) if path and is_simple and follow(sys.modules[module], path) is value else None
+    except LookupError:
+        return None
+
+
+class _Counter:
+    def __init__(self) -> None:
+        self.size = 0
+
+    def write(self, data: Any) -> None:
+        self.size += memoryview(data).nbytes
+
+
+class Trial(Pickler):
+    """Pickles values of modules without keeping the bytes."""
+
+    def __init__(self, watch: _core.ModuleWatch) -> None:
+        self._counter = _Counter()
+        super().__init__(self._counter, self._counter.write)
+        self.only_findings = True
+        self._watch = watch
+        self.stands_for: StandsFor = {}
+
+    def size_of(self, value: Any) -> int | None:
+        """None if the value belongs to this process."""
+        self._counter.size = self.findings.size = 0
+        earlier = dict(self.stands_for)
+        try:
+            with notices.sent_to(id):
+                self.dump(value)
+        except Exception:
+            self.stands_for = earlier
+            return None
+        finally:
+            self.clear_memo()
+        return self._counter.size + self.findings.size
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if id(value) not in self._singletons:
+            stand_in = own_place_of(value, self._watch) or (kind in _LOCKS and NewLock(("threading", _LOCKS[kind])))
+            if stand_in:
+                self.stands_for[id(value)] = value, stand_in
+                return stand_in.__reduce__()
+            # A copy's destructor would close or delete what this process's object stands for.
+            if _has_destructor(kind) and not is_users_code(kind):
+                raise pickle.PicklingError(f"a {kind.__name__} has a destructor")
+        return super().reducer_override(value)
+
+
+def _has_destructor(kind: type) -> bool:
+    says_how = any("__getstate__" in vars(base) or "__reduce__" in vars(base) for base in kind.__mro__[:-1])
+    return any("__del__" in vars(base) for base in kind.__mro__) and not says_how
+
+
+def is_lock(value: Any) -> bool:
+    return type(value) in _LOCKS
+
+
+def holds_an_address(*values: Any) -> bool:
+    """Whether a value is, or directly holds, an `id()` or a thread's number, which mean nothing in another process."""
+    numbers = list(values)
+    for value in values:
+        parts = value if type(value) in (list, tuple, set, frozenset, dict) else (attributes_of(value) or {}).values()
+        numbers += (part for part, _ in zip(parts, range(_SAMPLE), strict=False))
+    if not (large := [number for number in numbers if type(number) is int and _LEAST_ADDRESS < number < 1 << 57]):
+        return False
+    spans = (line.partition(" ")[0].split("-") for line in File(f"/proc/{os.getpid()}/maps").read_text().splitlines())
+    return any(int(start, 16) <= number < int(end, 16) for start, end in spans for number in large)

@@ -1,0 +1,69 @@
+"""Runs a module's import under the environment variables and generator states that it met in the notebook."""
+
+from __future__ import annotations
+
+import base64
+import contextlib
+import json
+import os
+import pickle
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from ..common.cell_format import CONDITIONS_VARIABLE, ImportConditions
+from ..common.environment_variables import set_variables
+from ..common.import_hooks import around_loads
+from . import generators
+
+_by_module: dict[str, ImportConditions] = {}
+_hooks: list[_Hooks] = []
+
+
+def pack(module: str, variables: Mapping[str, tuple[str | None, str | None]], states: Any) -> ImportConditions:
+    packed = base64.b64encode(pickle.dumps(states)).decode() if states else ""
+    return {"module": module, "variables": dict(variables), "generators": packed}
+
+
+def as_variables(conditions: Iterable[ImportConditions]) -> dict[bytes, bytes]:
+    """For a template, which imports before any cell can tell it. One variable holds at most 128 KiB."""
+    return {f"{CONDITIONS_VARIABLE}{at}".encode(): json.dumps(one).encode() for at, one in enumerate(conditions)}
+
+
+def expect(conditions: Iterable[ImportConditions]) -> None:
+    _by_module.clear()
+    _by_module.update((one["module"], one) for one in conditions)
+    if _by_module and not _hooks:
+        _hooks.append(hooks := _Hooks())
+        around_loads(hooks.before, hooks.after)
+
+
+class _Hooks(threading.local):
+    def __init__(self) -> None:
+        self._open: dict[str, contextlib.ExitStack] = {}
+
+    def before(self, spec: ModuleSpec) -> None:
+        if (conditions := _by_module.get(spec.name)) is None:
+            return
+        context = contextlib.ExitStack()
+        context.enter_context(_variables_as_then(conditions["variables"]))
+        # Inside an import that draws, the generators are where they were in the notebook already.
+        if conditions["generators"] and not any(_by_module.get(name, {}).get("generators") for name in self._open):
+            context.enter_context(generators.at(pickle.loads(base64.b64decode(conditions["generators"]))))
+        self._open[spec.name] = context
+
+    def after(self, spec: ModuleSpec) -> None:
+        if spec.name in self._open:
+            self._open.pop(spec.name).close()
+
+
+@contextlib.contextmanager
+def _variables_as_then(variables: Mapping[str, tuple[str | None, str | None]]) -> Iterator[None]:
+    # A variable that has another value here than in the notebook is the launcher's, or from `env=`.
+    chosen = {name: pair for name, pair in variables.items() if os.environ.get(name) == pair[1]}
+    set_variables({name: then for name, (then, _) in chosen.items()})
+    try:
+        yield
+    finally:
+        set_variables({name: now for name, (_, now) in chosen.items()})
