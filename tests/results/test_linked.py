@@ -151,11 +151,13 @@ def train(net, stepper, schedule):
 
 @pytest.mark.parametrize("options", ["", "group=g", "background=j"])
 def test_pulled_data_that_each_rank_changed_in_its_own_way_is_pointed_out(xkernel, options):
-    xkernel.ok("import pandas\ndf, alike, log = pandas.DataFrame({'y': [None] * 4}), set(), []")
+    xkernel.ok("import pandas\ndf, alike, log = pandas.DataFrame({'y': [None] * 4}), {'words': set()}, []")
+    xkernel.ok("import torch\nsmall = []")
     cell = xkernel.ok(f"""
-        %%distributed nprocs=2 pull=df,alike,log {options}
+        %%distributed nprocs=2 pull=df,alike,log,small {options}
         df.loc[rank::2, "y"] = 1
-        alike.update("abcdef")
+        alike["words"].update("abcdef")
+        small += [torch.ones(2), torch.arange(3)]
         if rank == 0: log.append(1)
     """)
     (notice,) = (xkernel.ok("%distributed attach j") if "=j" in options else cell).err.splitlines()

@@ -63,16 +63,16 @@ def test_a_pull_that_was_never_bound_finds_its_frozen_weights_and_no_others():
 def test_the_digest_on_a_device_is_the_cores():
     import torch
 
-    from xeus_distributed.transfer.loans import digests
+    from xeus_distributed.transfer.fingerprints import storage_digests
 
     torch.manual_seed(0)
     seen = set()
     for size in (0, 3, 8, 4099, (8 << 20) + 21):
         data = torch.randint(256, (size,), dtype=torch.uint8)
-        assert digests.on_its_device(data.untyped_storage()) == digests.of(data.untyped_storage())
+        assert storage_digests.on_its_device(data.untyped_storage()) == storage_digests.of(data.untyped_storage())
     weights = torch.randn(64)
     for changed in (weights, -weights, weights.flip(0), weights.roll(2)):
-        seen.add(digests.of(changed.untyped_storage()))
+        seen.add(storage_digests.of(changed.untyped_storage()))
     assert len(seen) == 4
 
 

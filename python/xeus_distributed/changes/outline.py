@@ -14,9 +14,9 @@ from dataclasses import dataclass
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from ..common import notices
 from ..common.installed import is_users_module
 from ..common.kinds import has_only_attributes, instance_of
+from ..transfer import fingerprints
 from ..transfer.references import SCALARS
 from .edits import Mark, Path, Step, attributes_of, entries_of, follow, is_same, read
 from .ownership import is_left_alone
@@ -140,16 +140,13 @@ class Outliner:
         return bool(self._module) and has_only_attributes(kind) and not is_of_process and self._digest_of(value) is None
 
     def _digest_of(self, value: Any) -> int | None:
-        # Most modules hold nothing that needs a pickler, and their import should not wait for one.
-        from ..transfer.scan import scan
-
         if id(value) not in self._digests:
             self._digests[id(value)] = None
-            with contextlib.suppress(Exception), notices.sent_to(id):
+            with contextlib.suppress(Exception):
                 # Freezing a parameter is a change of its own, which leaves its numbers alone.
                 is_parameter = instance_of(value, "torch.nn", "Parameter")
                 whole = [value.detach(), value.grad, vars(value)] if is_parameter else value
-                self._digests[id(value)] = scan(whole, compare=True).digest
+                self._digests[id(value)] = fingerprints.of_pickle(whole)
         return self._digests[id(value)]
 
 

@@ -13,8 +13,8 @@ from ...changes.edits import Edit, Path, follow
 from ...changes.outline import Outliner, Part
 from ...common.kinds import instance_of
 from ...common.private_names import relied_on
-from ...transfer import references
-from ...transfer.scan import Scan, scan
+from ...transfer import fingerprints, references
+from ...transfer.scan import Scan
 from ..text.writes import Write
 
 
@@ -74,16 +74,15 @@ class Copies:
         """Notes that the ranks have assigned the name, which outdates all that the notebook did to it earlier."""
         copy = self._by_name.get(name)
         if copy is None or copy.may_have_changed or copy.binding() is not value:
-            found = {}
-            with contextlib.suppress(Exception):
-                found[name] = scan(value, compare=True)
+            found = fingerprints.with_objects(value)
             if (
                 copy is None
                 or self.is_written(name)
                 or copy.binding() is not value
-                or copy.digest != (name in found and found[name].digest)
+                or found is None
+                or copy.digest != found.digest
             ):
-                return self.note({name: value}, found)
+                return self.note({name: value}, {name: found} if found else {})
         copy.is_assigned_since = copy.may_have_changed = False
 
     def is_rebound(self, name: str, value: Any) -> bool:
@@ -97,11 +96,12 @@ class Copies:
         if self.is_written(name):
             return True
         copy = self._by_name.get(name)
-        if copy is not None and copy.may_have_changed and copy.digest is not None:
-            with contextlib.suppress(Exception):
-                copy.may_have_changed = copy.digest != scan(value, compare=True).digest
-                return copy.may_have_changed
-        return False
+        if copy is None or not copy.may_have_changed or copy.digest is None:
+            return False
+        if (digest := fingerprints.of_pickle(value)) is None:
+            return False
+        copy.may_have_changed = digest != copy.digest
+        return copy.may_have_changed
 
     def edits_to(self, values: Mapping[str, Any]) -> dict[str, list[Edit]]:
         """The edits for each value whose changes can be made to the ranks' copy, whatever the ranks have done to it."""

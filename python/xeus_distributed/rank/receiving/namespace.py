@@ -15,13 +15,13 @@ from ... import _core
 from ...common import notices, place
 from ...common.cell_format import ITEMS, MERGES, PREDEFINED, SETUPS, Description, is_edit
 from ...node import node_paths
-from ...transfer import parcel, references, sent_objects
+from ...transfer import fingerprints, parcel, references, sent_objects
 from ...transfer.garbage import collection_paused
 from ...transfer.holders import still_holding
 from ...transfer.loans import borrowing
 from ...transfer.rebuild import main_namespace
 from .. import frameworks, link, rewrite
-from ..results.copies import Copies, digest_and_objects, digest_of
+from ..results.copies import Copies, digest_of
 from ..results.saving import Saver
 from ..start import first_imports
 from . import setup_cells, variables
@@ -140,8 +140,9 @@ class Namespace:
     def note_as_pulled(self, serial: int, names: Iterable[str]) -> None:
         """Notes that the notebook has the same values, and that its later values may point at objects in them."""
         for name in names:
-            self._digests[name], objects = digest_and_objects(self.values[name])
-            sent_objects.hold_pulled(serial, name, objects)
+            found = fingerprints.with_objects(self.values[name], to_notebook=True)
+            self._digests[name] = found.digest if found else None
+            sent_objects.hold_pulled(serial, name, found.objects.values() if found else ())
 
     def _save_changed(self, replaced: dict[str, Any], saver: Saver) -> None:
         changed = [

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import array
-import contextlib
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...common import notices, place
+from ... import _core
+from ...common import place
 from ...common.kinds import instance_of, is_model_or_optimizer, stage_of
-from ...transfer import references, scan
+from ...transfer import fingerprints
 from .. import link, messages
 
 
 class Copies:
+    """The type and digest with which each name arrived. Rank 0 keeps no digest, since its copy is always compared."""
+
     def __init__(self) -> None:
         self._as_sent: dict[str, tuple[type, int | None]] = {}
 
@@ -29,8 +31,7 @@ class Copies:
     def report(self, cell: int, values: Mapping[str, Any], names: Iterable[str]) -> None:
         for name in self._as_sent.keys() & names:
             kind, as_sent = self._as_sent[name]
-            digest = digest_of(values[name]) if type(values.get(name)) is kind else None
-            number = math.nan if digest in (None, as_sent) else float(hash(digest) % 2**53)
+            number = _number_for(values[name], as_sent) if type(values.get(name)) is kind else math.nan
             link.send(messages.Replica(cell, name, "", array.array("d", [number]).tobytes()))
 
 
@@ -39,14 +40,17 @@ def _is_data(value: Any) -> bool:
     return stage_of(value) == 3 and not (is_model_or_optimizer(value) or instance_of(value, "torch.nn", "Parameter"))
 
 
-def digest_and_objects(value: Any) -> tuple[int | None, Iterable[references.Reference]]:
-    # A value that only this rank has need not be picklable.
-    with contextlib.suppress(Exception), notices.sent_to(id):
-        found = scan.scan(value, compare=True, to_notebook=True)
-        return found.digest, found.objects.values()
-    return None, ()
-
-
 def digest_of(value: Any) -> int | None:
-    # Each process orders a set of texts in its own way.
-    return digest_and_objects(sorted(map(repr, value)) if type(value) is set else value)[0]
+    return fingerprints.of_pickle(value, to_notebook=True)
+
+
+def _number_for(value: Any, as_sent: int | None) -> float:
+    """Equal on the ranks whose copies are equal, and NaN for a copy that is as it came or cannot be read."""
+    found = fingerprints.with_objects(value, to_notebook=True)
+    if found is None or found.digest == as_sent:
+        return math.nan
+    # Each process pickles a set of texts in an order of its own.
+    if any(type(reference()) is set for reference in found.objects.values()):
+        contents, weights, _ = fingerprints.of(value)
+        return float(_core.hash_bytes(contents + weights) % 2**53)
+    return float(found.digest % 2**53)

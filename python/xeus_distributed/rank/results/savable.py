@@ -15,13 +15,14 @@ from ...common import notices
 from ...common.cell_format import Description
 from ...common.free_names import RECOVERED, free_name
 from ...transfer import fingerprints, weights
+from ...transfer.fingerprints import samples
 from ...transfer.graph import module_classes, optimizer_classes
 from ...transfer.header import WEIGHTS
 from ...transfer.loans import frozen
 from ...transfer.partial_state import PartialStateError
 from ...transfer.way_back import WayBack
 from .. import frameworks, gpu_work
-from ..training import parts, samples, tensors
+from ..training import parts, tensors
 from ..training.trained import Trained
 from ..training.variables import Variable, Variables
 from . import plain_data
@@ -295,7 +296,7 @@ class Savable:
             if name in self._changed_small and self._may_be_a_share(name):
                 digests[name] = _core.hash_bytes(fingerprints.of(value).contents)
             elif not self.packing.measure(value).findings.shards:
-                digests[name] = samples.sample_of(value, variables.graph)
+                digests[name] = samples.of_value(value, variables.graph)
         return digests
 
     def _may_be_a_share(self, name: str) -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Container, Iterable
 from types import CodeType
 from typing import Any
 
-from ...common import notices
-from ...transfer import scan
-from ...transfer.loans import borrowing, digests
+from ...transfer import fingerprints
+from ...transfer.fingerprints import storage_digests
+from ...transfer.loans import borrowing
 from ...transfer.references import SCALARS
 from . import tensors
 from .stepped import Stepped
@@ -35,7 +35,7 @@ class Baseline:
         self._hashes_of_texts: memoryview[int] = memoryview(b"").cast("q")
 
     def take(self, variables: Variables) -> None:
-        with digests.remembered():
+        with storage_digests.remembered():
             self._variables = {(found.code, found.name): _digest_of(found.value) for found in variables.candidates}
             self._large_parts = set(map(_digest_of, variables.large_parts())) - {None}
             self._weights = NotesOnTensors()
@@ -91,12 +91,12 @@ class Baseline:
 
     def changed_weights(self, models: Iterable[Any]) -> list[Any]:
         """The parameters that changed or appeared without a step, as those of a moving average do."""
-        with digests.remembered():
+        with storage_digests.remembered():
             return [parameter for parameter in self._unstepped_in(models) if not self._is_unchanged(parameter)]
 
     def frozen_weights(self, models: Iterable[Any]) -> list[Any]:
         """The frozen parameters whose numbers were there at the first step. A later fold may have loaded them again."""
-        with digests.remembered():
+        with storage_digests.remembered():
             return [
                 parameter
                 for parameter in self._unstepped_in(models)
@@ -116,8 +116,4 @@ def _digest_of(value: Any) -> object:
     """None for a value that cannot be pickled, which is therefore never saved."""
     if type(value) in SCALARS:
         return hash(repr(value) if type(value) is not int else hex(value)), type(value)
-    try:
-        with notices.sent_to(id):
-            return scan.scan(value, compare=True, to_notebook=True).digest
-    except Exception:
-        return None
+    return fingerprints.of_pickle(value, to_notebook=True)

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
+from ...transfer.fingerprints import samples
 from .. import gpu_work
-from . import tensors
 from .step_clock import StepClock
 from .trained import Trained
 
@@ -76,7 +76,7 @@ class HandUpdates:
 
     def _sample(self) -> list[int]:
         probes = (reference() for reference in self._leaves[:: len(self._leaves) // _PROBES + 1])
-        return [0 if probe is None else tensors.sample_of(probe) for probe in probes]
+        return [0 if probe is None else samples.of_tensor(probe) for probe in probes]
 
 
 def _leaves_under(roots: Iterable[Any]) -> list[Any]:

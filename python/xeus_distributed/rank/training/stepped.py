@@ -9,7 +9,7 @@ from typing import Any
 
 from ... import _core
 from ...common import place
-from ...transfer.loans import digests
+from ...transfer.fingerprints import samples, storage_digests
 from . import tensors
 from .tensors import NotesOnTensors
 
@@ -53,7 +53,7 @@ class Stepped:
     def note_first_step(self, stepped: list[Any]) -> None:
         if place.world_size == 1:
             return
-        with digests.remembered():
+        with storage_digests.remembered():
             for tensor in stepped:
                 if self._all.get(tensor) is None:
                     digest = tensors.digest_of(tensor)
@@ -91,7 +91,7 @@ class Stepped:
         if not living:
             return "", ""
         first = _digest_of([digest for _, digest in living])
-        return first, _digest_of([first, *(tensors.sample_of(tensor) for tensor, _ in living)])
+        return first, _digest_of([first, *(samples.of_tensor(tensor) for tensor, _ in living)])
 
 
 def _layout_of(optimizer: Any) -> list[int]:

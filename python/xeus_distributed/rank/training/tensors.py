@@ -8,11 +8,9 @@ import weakref
 from collections.abc import Container, Iterator
 from typing import Any, Generic, TypeVar
 
-from ... import _core
 from ...transfer.loans import borrowing
 from .. import frameworks
 
-SAMPLES = 4096
 Note = TypeVar("Note")
 
 
@@ -67,16 +65,6 @@ def digest_of(tensor: Any) -> object:
         if (storage := storage_of(tensor)) is not None:
             return borrowing.digest_of(storage)
     return object()
-
-
-def sample_of(tensor: Any, count: int = SAMPLES) -> int:
-    """A digest of about that many numbers from all over the tensor, or 0 if it cannot be read."""
-    with contextlib.suppress(RuntimeError):
-        if storage_of(tensor) is not None and type(tensor.data) is sys.modules["torch"].Tensor and tensor.numel():
-            numbers = tensor.data.reshape(-1)
-            numbers = numbers[:: len(numbers) // count | 1].to("cpu", copy=True).contiguous()
-            return _core.hash_bytes(_core.read_memory(numbers.data_ptr(), numbers.nbytes))
-    return 0
 
 
 def shape_of(tensor: Any) -> tuple[int, ...]:

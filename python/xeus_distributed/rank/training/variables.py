@@ -10,9 +10,10 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from ...transfer import paths
+from ...transfer.fingerprints import samples
 from ...transfer.graph import Graph, classes_named, module_classes, optimizer_classes, tensor_classes
 from ...transfer.regions import LARGE
-from . import samples, tensors
+from . import tensors
 from .calls import SMALL, Scope
 from .stepped import Shapes, Stepped
 
@@ -69,7 +70,7 @@ class Variables:
 
     def sample_of(self, value: Any) -> int:
         """Without optimizers' state: a checkpoint that was loaded shares that, and so changes at every step."""
-        return samples.sample_of(value, self.graph, self._optimizers_state)
+        return samples.of_value(value, self.graph, self._optimizers_state)
 
     def has_optimizers_state(self, value: Any) -> bool:
         return not self._optimizers_state.isdisjoint(map(id, self.graph.instances(tensor_classes(), [value])))

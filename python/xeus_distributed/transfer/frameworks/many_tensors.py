@@ -36,12 +36,16 @@ def scan(tensors: list[Any], scanner: Any) -> list[Any]:
     findings.regions += zip(starts, map(operator.add, starts, sizes), storages, strict=True)
     findings.size += sum(sizes)
     if not scanner.only_findings:
+        # Ranks compare these digests. `hash` is the same in every process only for numbers and tuples of numbers.
+        dtypes = list(map(operator.attrgetter("dtype"), simple))
+        number_of = {dtype: _core.hash_bytes(str(dtype).encode()) for dtype in set(dtypes)}
         contents = zip(
-            map(operator.attrgetter("dtype", "shape"), simple),
+            map(number_of.get, dtypes),
+            map(operator.attrgetter("shape"), simple),
             map(torch.Tensor.stride, simple),
             map(torch.Tensor.storage_offset, simple),
-            map(_core.read_memory, starts, sizes),
+            map(_core.hash_bytes, map(_core.read_memory, starts, sizes)),
             strict=True,
         )
-        scanner.dump(hash((bytes(are_simple), *map(hash, contents))))
+        scanner.dump((bytes(are_simple), hash(tuple(map(hash, contents)))))
     return list(itertools.compress(tensors, map(operator.not_, are_simple)))

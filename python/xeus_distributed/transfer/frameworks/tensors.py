@@ -12,8 +12,9 @@ from ... import _core
 from ...common import gpu_placement, notices
 from ...common.kinds import has_class_named
 from ...common.private_names import relied_on
+from ..fingerprints import storage_digests
 from ..holders import name_holding
-from ..loans import borrowing, digests, frozen, lending
+from ..loans import borrowing, frozen, lending
 from ..regions import LARGE, Block, Later
 from . import shards
 
@@ -76,7 +77,7 @@ def _reduce_contents(storage: Any, gpu: int | None, pickler: Any) -> Any:
         return _rebuild_storage, (borrowing.digest_of(storage), None if pickler.to_notebook else gpu)
     if gpu is None:
         return _rebuild_storage, (Block(start, start + size, [storage]), None)
-    later = Later(size, lambda: memory_of(digests.bytes_in(storage)))
+    later = Later(size, lambda: memory_of(storage_digests.bytes_in(storage)))
     return _rebuild_storage, (pickler.buffer_for(later) if size > SMALL else pickle.PickleBuffer(later.fetch()), gpu)
 
 

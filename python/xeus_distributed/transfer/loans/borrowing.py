@@ -11,9 +11,9 @@ from typing import Any
 
 from ... import _core
 from ...common.kinds import instance_of
+from ..fingerprints import storage_digests
 from ..references import reachable
 from ..way_back import WayBack
-from . import digests
 
 
 class _Origin:
@@ -23,7 +23,7 @@ class _Origin:
         self.gpu = gpu
         self.storage = weakref.ref(storage, self._on_freed)
         self.address = id(storage)
-        self.digest: digests.Digest | None = None
+        self.digest: storage_digests.Digest | None = None
         self.mappings: tuple[_core.Mapping, _core.Mapping] | None = None
         """For a storage that lies in its parcel: the mapping that it lies in, and one that nothing writes to."""
 
@@ -57,16 +57,16 @@ def borrow(storage: Any, key: int, gpu: int | None) -> Any:
         if 0 <= storage.data_ptr() - used.address < memoryview(used).nbytes:
             origin.mappings = used, original
     if key and (origin.mappings is None or os.environ["XEUS_DISTRIBUTED_GPUS"] != "0"):
-        origin.digest = digests.of(storage)
+        origin.digest = storage_digests.of(storage)
     return storage
 
 
-def digest_of(storage: Any) -> digests.Digest:
+def digest_of(storage: Any) -> storage_digests.Digest:
     """Reads no storage twice while nothing has written to it."""
     origin = _living.get(id(storage))
     if origin is None or not origin.has_its_pages(storage):
-        return digests.of(storage)
-    origin.digest = origin.digest or digests.of(storage)
+        return storage_digests.of(storage)
+    origin.digest = origin.digest or storage_digests.of(storage)
     return origin.digest
 
 
@@ -117,11 +117,11 @@ def storages_of(tensor: Any) -> Iterator[Any]:
 
 def _unchanged_origin(storage: Any, moved: Mapping[Any, list[_Origin]]) -> _Origin | None:
     if (origin := _living.get(id(storage))) is None:
-        candidates = moved.get(digests.of(storage)) if moved and storage.device.type != "meta" else None
+        candidates = moved.get(storage_digests.of(storage)) if moved and storage.device.type != "meta" else None
         return candidates.pop(0) if candidates else None
     if origin.mappings is not None:
         return origin if origin.has_its_pages(storage) else None
-    return origin if origin.key and digests.of(storage) == origin.digest else None
+    return origin if origin.key and storage_digests.of(storage) == origin.digest else None
 
 
 def _follow_neighbours(module: Any, above: int | None, way_back: WayBack, wanted: Container[int]) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...common import notices
-from . import digests
+from ..fingerprints import storage_digests
 
 _keys = itertools.count(1)
 _current: contextvars.ContextVar[Loans] = contextvars.ContextVar("loans")
@@ -22,19 +22,19 @@ class Loans:
 
     def __init__(self, outlast_cell: bool) -> None:
         self._outlast_cell = outlast_cell
-        self._given: dict[int, tuple[weakref.ref[Any], digests.Digest | None]] = {}
+        self._given: dict[int, tuple[weakref.ref[Any], storage_digests.Digest | None]] = {}
         self._held: dict[int, Any] = {}
 
     def lend(self, storage: Any) -> int:
         key = next(_keys)
-        self._given[key] = weakref.ref(storage), digests.of(storage) if self._outlast_cell else None
+        self._given[key] = weakref.ref(storage), storage_digests.of(storage) if self._outlast_cell else None
         self._held[key] = storage
         return key
 
     def check(self) -> list[int]:
         """The keys whose storages the notebook still has as it lent them. They are kept until the cell ends."""
         for key, (reference, digest) in list(self._given.items()):
-            if (storage := reference()) is None or (digest is not None and digests.of(storage) != digest):
+            if (storage := reference()) is None or (digest is not None and storage_digests.of(storage) != digest):
                 del self._given[key]
             else:
                 self._held[key] = storage
@@ -45,7 +45,7 @@ class Loans:
         """Keys count only in the block, since afterwards the notebook may change its tensors."""
         token = _current.set(self)
         try:
-            with digests.remembered():
+            with storage_digests.remembered():
                 yield
         finally:
             _current.reset(token)
@@ -67,7 +67,7 @@ def to_its_gpu(storage: Any, gpu: int) -> Any:
     if _current.get(None) is None or not cuda.is_initialized():
         return storage
     try:
-        return digests.bytes_in(storage).cuda(gpu).untyped_storage()
+        return storage_digests.bytes_in(storage).cuda(gpu).untyped_storage()
     except cuda.OutOfMemoryError:
         notices.say(f"GPU {gpu} has no room for all that was pulled, so some of it is on the CPU")
         return storage

@@ -23,11 +23,11 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-from .. import _core
-from ..common.installed import is_users_module
-from ..common.kinds import CachedFunction, has_class_named, instance_of
-from .names import names_in
-from .references import SCALARS
+from ... import _core
+from ...common.installed import is_users_module
+from ...common.kinds import CachedFunction, has_class_named, instance_of
+from ..names import names_in
+from ..references import SCALARS
 
 _MANY_ITEMS = 1000
 _MOST_OBJECTS = 20_000
