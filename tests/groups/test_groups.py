@@ -208,3 +208,14 @@ def test_what_is_made_again_or_only_shares_a_librarys_object_is_not_called_a_hol
     kernel.ok(cell + "\nlog = model.item\nwrapper;")
     kernel.ok(setup.replace("logging.getLogger('a')", "1"))
     assert "still refer" not in kernel.ok(cell).err
+
+
+def test_a_change_to_an_object_that_two_names_hold_arrives_once(kernel):
+    kernel.ok("import torch\nmodel = torch.nn.Sequential(torch.nn.Linear(1, 1))\nhead = model[0]\nhead.log = []")
+    kernel.ok("%%distributed pull=model\nmodel, head")
+    kernel.ok("head.log.append(1)")
+    kernel.ok("%%distributed pull=model\nassert model[0].log == head.log == [1]")
+    kernel.ok("model[0].weight.data.fill_(5)")
+    kernel.ok("%%distributed pull=model\nmodel")
+    assert kernel.value("model[0].weight.item(), head is model[0]") == (5, True)
+    kernel.ok("%%distributed\nassert head is model[0] and head.weight == 5")

@@ -37,6 +37,8 @@ class _Copy:
 
 
 class Copies:
+    """Tells for each name whether the notebook has assigned or changed it, and which changes can go as edits."""
+
     def __init__(self) -> None:
         self._by_name: dict[str, _Copy] = {}
         self._parts: weakref.WeakValueDictionary[int, Part] = weakref.WeakValueDictionary()
@@ -105,14 +107,20 @@ class Copies:
 
     def edits_to(self, values: Mapping[str, Any]) -> dict[str, list[Edit]]:
         """The edits for each value whose changes can be made to the ranks' copy, whatever the ranks have done to it."""
-        outliner, found = Outliner(), {}
+        found: dict[str, list[Edit]] = {}
+        edited: set[tuple[Part, Path]] = set()
         for name, value in values.items():
             copy = self._by_name.get(name)
             if copy is None or copy.part is None or self.is_rebound(name, value) or copy.is_overwritten():
                 continue
-            differences = dict(outliner.differences(copy.part, value))
-            if copy.part.parts is not None and all(_can_be_merged(copy.part, *one) for one in differences.items()):
-                found[name] = [Edit(name, *one) for one in (_numbers_at(copy.written, value) | differences).items()]
+            # An outliner reports each object once, and every name that holds a changed object has to learn of it.
+            differences = dict(Outliner().differences(copy.part, value))
+            if copy.part.parts is None or not all(_can_be_merged(copy.part, *pair) for pair in differences.items()):
+                continue
+            places = {path: (_part_at(copy.part, path[:-1]), path[-1:]) for path in differences}
+            own = {path: now for path, now in differences.items() if places[path] not in edited}
+            edited.update(places.values())
+            found[name] = [Edit(name, *pair) for pair in (_numbers_at(copy.written, value) | own).items()]
         return found
 
     def note_merged(self, name: str, value: Any, edits: list[Edit], found: Scan, known: Iterable[int]) -> None:
@@ -124,6 +132,13 @@ class Copies:
         copy.digest, copy.may_have_changed, sent = found.digest, False, set(copy.written.values())
         for other in self._by_name.values() if sent else ():
             other.written = {path: write for path, write in other.written.items() if write not in sent}
+
+
+def _part_at(part: Part, path: Path) -> Part:
+    for step in path:
+        assert part.parts is not None
+        part = part.parts[step]
+    return part
 
 
 def _numbers_at(paths: Iterable[Path], value: Any) -> dict[Path, Any]:
