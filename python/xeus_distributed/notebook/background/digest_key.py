@@ -1,34 +1,15 @@
-"""Digests for a job's notes. A plain digest would give a short password away to anyone who tries candidates."""
+"""Digests for a job's notes, without which no job starts."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import hmac
-import os
-import tempfile
-
 from IPython.core.error import UsageError
+
+from ...common import digest_key
 
 
 def keyed_digest(data: bytes) -> str:
-    state = os.environ.get("XDG_STATE_HOME", "")
-    folder = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
     try:
-        return hmac.new(_key_in(folder), data, "sha256").hexdigest()[:32]
+        return digest_key.keyed_digest(data)
     except OSError as error:
+        folder = digest_key.folder_of_key()
         raise UsageError(f"cannot keep a key in {folder}: {error.strerror} (XDG_STATE_HOME sets the place)") from None
-
-
-@functools.cache
-def _key_in(folder: str) -> bytes:
-    """The key lies beside the store, so that a copy of a job, or of all jobs, does not hold the key."""
-    path = os.path.join(folder, "xeus-distributed.key")
-    if not os.path.exists(path):
-        os.makedirs(folder, exist_ok=True)
-        # A link appears whole or not at all, and fails if another kernel was first.
-        with tempfile.NamedTemporaryFile(dir=folder, buffering=0) as new, contextlib.suppress(FileExistsError):
-            new.write(os.urandom(32))
-            os.link(new.name, path)
-    with open(path, "rb") as file:
-        return file.read()
