@@ -53,9 +53,9 @@ class Fingerprint(NamedTuple):
 
 
 def of(value: Any, *, samples_weights: bool = False, with_traces_of_use: bool = True) -> Fingerprint:
-    reader = _Reader(samples_weights, with_traces_of_use)
+    reader = Reader(samples_weights, with_traces_of_use)
     contents = reader.read(value)
-    return Fingerprint(contents, _joined(reader.weights), reader.is_complete)
+    return Fingerprint(contents, joined(reader.weights), reader.is_complete)
 
 
 def are_same(one: Any, other: Any) -> bool:
@@ -63,15 +63,15 @@ def are_same(one: Any, other: Any) -> bool:
     return one is other or ((found := of(one)).is_complete and found == of(other))
 
 
-def _joined(parts: Iterable[bytes]) -> bytes:
+def joined(parts: Iterable[bytes]) -> bytes:
     return hashlib.blake2b(marshal.dumps(list(parts), 2), digest_size=16).digest()
 
 
-def _of_buffer(data: Any) -> bytes:
+def of_buffer(data: Any) -> bytes:
     return b"%d" % _core.hash_bytes(data)
 
 
-def _name_of(code: Any) -> bytes:
+def name_of(code: Any) -> bytes:
     return f"{code.__module__}.{code.__qualname__}".encode()
 
 
@@ -80,7 +80,9 @@ def _is_passing(attribute: str) -> bool:
     return attribute in ("training", "_iterator") or (attribute.startswith("_") and attribute.endswith("hash"))
 
 
-class _Reader:
+class Reader:
+    """Stored jobs and saves hold these digests, so what is read, and in which order, is part of the stored format."""
+
     def __init__(self, samples_weights: bool, with_traces_of_use: bool) -> None:
         self._samples_weights, self._with_traces_of_use = samples_weights, with_traces_of_use
         self.weights: list[bytes] = []
@@ -97,9 +99,9 @@ class _Reader:
             self._known[id(value)] = value, b"itself"
             was_in_model = self._is_in_model
             try:
-                digest = _joined([_name_of(kind), *self._parts_of(value)])
+                digest = joined([name_of(kind), *self._parts_of(value)])
             except Exception:
-                digest, self.is_complete = _name_of(kind), False
+                digest, self.is_complete = name_of(kind), False
             finally:
                 self._is_in_model = was_in_model
             self._known[id(value)] = value, digest
@@ -110,7 +112,7 @@ class _Reader:
         if kind in (list, tuple, dict, set) and len(value) > _MANY_ITEMS:
             # marshal is far quicker, and takes only Python's own types.
             with contextlib.suppress(ValueError):
-                return [_of_buffer(marshal.dumps(value, 2))]
+                return [of_buffer(marshal.dumps(value, 2))]
         if kind in (list, tuple, dict) and len(value) > _MOST_OBJECTS:
             self.is_complete = False
             items = list(value.items()) if kind is dict else value
@@ -122,7 +124,7 @@ class _Reader:
         if kind in (dict, MappingProxyType):
             return self._of_mapping(value)
         if kind in (bytearray, pickle.PickleBuffer):
-            return [_of_buffer(pickle.PickleBuffer(value).raw())]
+            return [of_buffer(pickle.PickleBuffer(value).raw())]
         if issubclass(kind, ModuleType):
             names = vars(value) if is_users_module(value.__name__) and value.__name__ != "__main__" else {}
             return [self.read(value.__name__), *self._of_mapping({n: v for n, v in names.items() if n[:1] != "_"})]
@@ -146,14 +148,14 @@ class _Reader:
 
     def _of_class(self, cls: type) -> list[bytes]:
         if not is_users_module(cls.__module__):
-            return [_name_of(cls)]
+            return [name_of(cls)]
         # Python and libraries keep caches and line numbers in a class, under names with underscores.
         members = {
             name: member
             for name, member in vars(cls).items()
             if type(member) is FunctionType or not name.startswith(("__", "_abc_"))
         }
-        return [_name_of(cls), self.read(cls.__bases__), *self._of_mapping(members)]
+        return [name_of(cls), self.read(cls.__bases__), *self._of_mapping(members)]
 
     def _of_function(self, function: FunctionType) -> list[bytes]:
         variables = []
@@ -190,6 +192,10 @@ class _Reader:
             self.weights.append(self.read(list(value.state.values())))
             return [self.read([kind, value.param_groups])]
         self._is_in_model |= instance_of(value, "torch.nn", "Module")
+        return self._of_reduced(value)
+
+    def _of_reduced(self, value: Any) -> list[bytes]:
+        kind = type(value)
         try:
             reduce = copyreg.dispatch_table.get(kind)
             reduced = reduce(value) if reduce else value.__reduce_ex__(5)
@@ -200,10 +206,13 @@ class _Reader:
             return [self.read(reduced)]
         make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
         if type(state) is dict:
-            state = {name: one for name, one in state.items() if not _is_passing(str(name))}
+            state = self._lasting_state(value, state)
         pairs = list(pairs or ())
         contents = pairs if issubclass(kind, collections.OrderedDict) else dict(pairs)
         return [self.read([make, arguments, state, list(items or ()), contents])]
+
+    def _lasting_state(self, value: Any, state: dict[Any, Any]) -> dict[Any, Any]:
+        return {name: part for name, part in state.items() if not _is_passing(str(name))}
 
     def _of_tensor(self, tensor: Any) -> list[bytes]:
         torch = sys.modules["torch"]
@@ -220,7 +229,7 @@ class _Reader:
             if one.numel()
         )
         # A subclass that only wraps other tensors has no memory of its own, and raises when asked for an array.
-        digest = _joined(_of_buffer(part.view(torch.uint8).numpy()) for part in parts)
+        digest = joined(of_buffer(part.view(torch.uint8).numpy()) for part in parts)
         if not is_weight:
             return [shape, digest]
         self.weights.append(digest)
