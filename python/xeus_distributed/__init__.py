@@ -3,7 +3,6 @@
 # Ranks and their children import this package too, so it imports the notebook's side only when that is used.
 from __future__ import annotations
 
-import inspect
 from typing import TYPE_CHECKING, Any, Literal
 
 from .decorator import distributed
@@ -27,7 +26,7 @@ def map(
     function: Callable[[Any], Any],
     items: Any,
     batch_size: int | None = None,
-    resume: bool = False,
+    resume: bool | str = False,
     errors: Literal["raise", "keep"] = "raise",
 ) -> Any:
     """Shares the items out over the ranks, and gives every rank all the results in the items' order.
@@ -37,13 +36,13 @@ def map(
     item, as a list, array, tensor, frame or a dict of those, and these are joined in kind.
 
     Items that fail raise `MapError` once the others have finished, or with `errors="keep"` leave their exceptions in a
-    list of the results. `resume=True` takes over what the last unfinished map had finished. Outside a rank, one process
-    does all the work.
+    list of the results. `resume=True` takes over what an earlier map had finished with the same function and items, and
+    `resume="RUN"` takes that run's results although the function has changed. Outside a rank, one process does all the
+    work.
     """
     from .mapping import sharing
 
-    frame = inspect.currentframe()
-    return sharing.run(function, items, batch_size, resume, errors, frame and frame.f_back)
+    return sharing.run(function, items, batch_size, resume, errors)
 
 
 def last_run() -> Run | None:

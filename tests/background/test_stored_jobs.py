@@ -101,17 +101,12 @@ def test_every_kind_of_run_of_the_second_format_opens_whole(xkernel):
 
 def test_a_failed_map_of_the_second_format_resumes(xkernel):
     shutil.rmtree(xkernel.state / "xeus-distributed", ignore_errors=True)
-    cell = "%%distributed nprocs=1 pull=doubled\ndoubled = xeus_distributed.map(double, range(8), resume=True)"
-    xkernel.ok("import xeus_distributed\ndef double(number): return 1 / number")
-    xkernel.fails(cell, "RankError")
-    # A map's name depends on the notebook's folder, so the stored one takes the name of the one that has just failed.
-    (failed,) = xkernel.state.glob("xeus-distributed/*/maps/*")
-    shutil.rmtree(failed.parents[1])
-    run = xkernel.state / "xeus-distributed/20261231-155644-0247"
-    shutil.copytree(STORED.with_name("format_2") / run.name, run)
-    next(run.glob("maps/*")).rename(run / "maps" / failed.name)
-    xkernel.ok("def double(number): return -number")
-    xkernel.ok(cell)
+    run = "20261231-155644-0247"
+    shutil.copytree(STORED.with_name("format_2") / run, xkernel.state / "xeus-distributed" / run)
+    xkernel.ok("import xeus_distributed\ndef double(number): return -number")
+    cell = "%%distributed nprocs=1 pull=doubled\ndoubled = xeus_distributed.map(double, range(8), resume={!r})"
+    assert f'resume="{run}"' in xkernel.ok(cell.format(True)).err
+    xkernel.ok(cell.format(run))
     assert xkernel.value("doubled") == [0, 2, 4, 6, 8, 10, -6, -7]
 
 

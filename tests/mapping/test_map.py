@@ -52,6 +52,7 @@ KINDS = {
         "got.equals(expected)",
     ),
     "series": ("pandas.Series(list('abcdefg'), index=[1] * 7)", "lambda x: x.str.upper()", "got.equals(expected)"),
+    "polars": ("polars.DataFrame({'a': range(7)})", "lambda x: x.with_columns(b=x['a'] * 2)", "got.equals(expected)"),
     "dict": (
         "numpy.arange(7)",
         "lambda x: {'n': x, 's': list(map(str, x))}",
@@ -63,7 +64,7 @@ KINDS = {
 
 
 def test_batches_are_joined_in_their_kind_in_ranks_and_outside(notebook):
-    notebook.ok("import numpy, pandas, torch")
+    notebook.ok("import numpy, pandas, polars, torch")
     for items, function, is_same in KINDS.values():
         notebook.ok(f"items, function = {items}, {function}\nexpected = function(items)")
         for first_line in ("", f"{D} group=g pull=got\n"):

@@ -196,14 +196,18 @@ def test_each_ranks_part_is_kept_until_it_has_been_recovered(cramped):
 
 
 def test_only_copies_and_a_failed_maps_batches_outlast_what_was_bound(cramped):
-    cramped.ok("import xeus_distributed\ndef row(number):\n    assert number or mended\n    return os.urandom(10_000)")
+    cramped.ok("""
+        import xeus_distributed
+        def row(number):
+            assert number or os.path.exists("mended")
+            return os.urandom(10_000)
+    """)
     mapping = f"{ONE} pull=rows\nrows = xeus_distributed.map(row, range(100), resume=True)"
-    cramped.ok("mended = False")
     cramped.fails(mapping, "RankError", "The other 99 are kept")
     cramped.fails(UNASKED, "RankError")
     for _ in range(4):
         cramped.ok(FILL)
-    cramped.ok("%distributed recover net\nmended = True")
+    cramped.ok("%distributed recover net\nopen('mended', 'w').close()")
     assert "took over 99" in cramped.ok(mapping).err
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import os
@@ -11,21 +10,20 @@ from collections.abc import Callable
 from .. import _core
 from ..common import stores
 from ..common.cell_format import new_run_notes, notes_as_text
-from .team import Team
+from .team import CellMaps, Team
 
 
 @functools.lru_cache(maxsize=1)
-def _calls_in(_cell: object) -> collections.Counter[str]:
-    return collections.Counter()
+def _maps_in(_cell: object) -> CellMaps:
+    return CellMaps(os.urandom(8).hex())
 
 
 class Alone(Team):
     def __init__(self, label: str) -> None:
-        super().__init__()
-        self.calls = _calls_in(getattr(stores.running_shell(), "execution_count", None))
         self._label, self._notes = label, new_run_notes("map")
+        super().__init__(self._notes["id"], _maps_in(getattr(stores.running_shell(), "execution_count", None)))
 
-    def scope(self) -> str:
+    def directory(self) -> str:
         return os.getcwd()
 
     def stores(self) -> list[str]:
@@ -38,5 +36,6 @@ class Alone(Team):
         return os.path.realpath(_core.folder_of_run(stores.configured(), name, name, text).folder)
 
     def when_delivered(self, drop_batches: Callable[[], None]) -> None:
+        drop_batches()
         with contextlib.suppress(_core.Refusal):
-            stores.configured().forget(self._notes["id"])
+            stores.configured().forget(self.run)

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import array
-import marshal
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from .. import _core
 from ..common.kinds import instance_of
-from ..transfer import fingerprints
+from ..transfer.fingerprints import exact
 
 UNKNOWN = 0
 """The digest of an item that cannot be read in full, and so never counts as unchanged."""
 
 
 class Items:
+    """The items of one map. It holds the user's own container, and copies only the batches that it hands out."""
+
     def __init__(self, items: Any) -> None:
         kind = type(items).__name__
         if isinstance(items, str | bytes | Mapping | Set) or not (
@@ -26,6 +27,7 @@ class Items:
             advice = "; make a list of it first, in the same order on every rank" if is_iterable else ""
             raise TypeError(f"map takes a sequence, array, tensor, DataFrame, Series or Dataset, not a {kind}{advice}")
         self._items, self.count = items, len(items)
+        self._reader = exact.ExactReader(keeps_code_inside=True)
         self._is_pandas = instance_of(items, "pandas", "DataFrame") or instance_of(items, "pandas", "Series")
         self._is_dataset = instance_of(items, "datasets", "Dataset")
         self._by_position = items.iloc if self._is_pandas else items
@@ -49,35 +51,60 @@ class Items:
     def have_changed(self, start: int, digests: array.array[int]) -> bool:
         """Whether a call has changed the objects in a list, which `part` does not copy."""
         is_list = isinstance(self._items, list | tuple)
-        return is_list and list(map(_digest_of, self._items[start : start + len(digests)])) != list(digests)
+        return is_list and list(map(self._digest_of, self._items[start : start + len(digests)])) != list(digests)
 
     def digests(self) -> array.array[int]:
-        return array.array("Q", map(_digest_of, self._contents()))
+        return array.array("Q", map(self._digest_of, self._contents()))
+
+    def inputs(self) -> list[exact.Input]:
+        """The user's classes and globals that the items lead to, once `digests` has read them."""
+        return list(self._reader.inputs)
+
+    def labels(self) -> Any:
+        """The index of a frame or series of pandas, and otherwise None."""
+        return self._items.index if self._is_pandas else None
+
+    def _digest_of(self, item: Any) -> int:
+        if item is _Unreadable:
+            return UNKNOWN
+        if (data := exact.as_plain_data(item)) is not None:
+            return _core.hash_bytes(data)
+        contents, is_complete = self._reader.digest_of(item)
+        self._reader.forget_values()
+        return _core.hash_bytes(contents) if is_complete else UNKNOWN
 
     def _contents(self) -> Iterator[Any]:
         """A row's label counts, since a function's result may have it too."""
         items = self._items
         if instance_of(items, "pandas", "DataFrame"):
-            columns = _digest_of(list(map(str, items.columns)))
+            columns = self._digest_of(list(map(str, items.columns)))
             return ((columns, row) for row in items.itertuples(name=None))
         if self._is_pandas:
             return iter(items.items())
+        if instance_of(items, "polars", "DataFrame"):
+            columns = self._digest_of(list(items.columns))
+            return ((columns, row) for row in items.iter_rows())
         if self._is_dataset:
-            return (row for table in items.with_format("arrow").iter(1000) for row in table.to_pylist())
+            rows = (row for table in items.with_format("arrow").iter(1000) for row in table.to_pylist())
+            if items.format["type"] is None and items.format["columns"] == items.column_names:
+                return rows
+            # A format or a transform changes what the function gets.
+            form = self._digest_of(items.format)
+            return ((form, row) if form else _Unreadable for row in rows)
         if instance_of(items, "torch", "Tensor"):
             torch, kind = sys.modules["torch"], f"{items.dtype}{items.shape[1:]}"
             return _rows_of(
                 kind, (one.cpu().contiguous().view(torch.uint8).numpy() for one in _blocks_of(items.detach()))
             )
-        if instance_of(items, "numpy", "ndarray") and not items.dtype.hasobject:
+        if instance_of(items, "numpy", "ndarray") and not items.dtype.hasobject and not hasattr(items, "mask"):
             contiguous = sys.modules["numpy"].ascontiguousarray
             return _rows_of(
                 f"{items.dtype}{items.shape[1:]}", (contiguous(one).view("u1") for one in _blocks_of(items))
             )
-        if isinstance(items, Sequence) or hasattr(items, "shape"):
+        if isinstance(items, Sequence) or hasattr(items, "dtype"):
             return iter(items)
         # Reading each item of a torch Dataset may load a file or draw random numbers, so the whole stands for them.
-        whole = _digest_of(items)
+        whole = self._digest_of(items)
         return ((whole, position) if whole else _Unreadable for position in range(self.count))
 
 
@@ -94,14 +121,3 @@ def _blocks_of(rows: Any) -> Iterator[Any]:
 
 def _rows_of(kind: str, blocks: Iterable[Any]) -> Iterator[Any]:
     return ((kind, _core.hash_bytes(row)) for block in blocks for row in block)
-
-
-def _digest_of(item: Any) -> int:
-    if item is _Unreadable:
-        return UNKNOWN
-    try:
-        # marshal is twenty times quicker, and takes only Python's own types.
-        return _core.hash_bytes(marshal.dumps(item, 2))
-    except ValueError:
-        found = fingerprints.of(item)
-        return _core.hash_bytes(found.contents + found.weights) if found.is_complete else UNKNOWN

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import functools
 import io
 import os
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 from .. import _core
 from ..common import notices
+from .identity import NOTE
 from .team import Team
 
 _FEW_BYTES = 1 << 16
@@ -27,12 +29,18 @@ class Facts(NamedTuple):
     has_failed: bool
 
 
+def name_of(folder: Path) -> str:
+    """The same for the copies of one map on all its nodes."""
+    return f"{folder.parents[1].name}/maps/{folder.name.rpartition('.')[0]}"
+
+
 class Journal:
     """Each rank writes one file. A node's first rank also writes one for each rank of the other nodes."""
 
-    def __init__(self, team: Team, key: str, occurrence: int) -> None:
-        self._team, self._name = team, f"{key}.{occurrence}.{team.attempt}.{team.node}"
+    def __init__(self, team: Team, number: int) -> None:
+        self._team, self._name = team, f"{team.trial}.{number}.{team.attempt}.{team.node}"
         self._files: dict[str, io.FileIO] = {}
+        self._lock: int | None = None
         self.is_stored = True
         """False once some batch is only in memory."""
         self.other_nodes: list[int] = []
@@ -43,7 +51,19 @@ class Journal:
         folder = Path(self._team.run_folder(), "maps", self._name)
         folder.parent.mkdir(0o700, exist_ok=True)
         folder.mkdir(0o700, exist_ok=True)
+        # The lock keeps another kernel that takes these batches over from deleting them. Not every file system has it.
+        with contextlib.suppress(OSError):
+            self._lock = os.open(folder, os.O_RDONLY)
+            fcntl.flock(self._lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
         return folder
+
+    @functools.cached_property
+    def name(self) -> str:
+        """Empty if the map has no folder."""
+        try:
+            return name_of(self.folder)
+        except (OSError, _core.Refusal):
+            return ""
 
     def add(self, pieces: list[Any], name: str = "") -> None:
         """Once this returns, the record outlives the process."""
@@ -88,13 +108,10 @@ class Journal:
         with contextlib.suppress(OSError, _core.Refusal):
             (self.folder / name).rename(self.folder / new_name)
 
-    def note_function(self, digest: str) -> None:
+    def write_note(self, text: str) -> None:
         with contextlib.suppress(OSError, _core.Refusal):
-            (self.folder / "function").write_text(digest)
-
-    def mark_finished(self) -> None:
-        with contextlib.suppress(OSError, _core.Refusal):
-            (self.folder / "finished").touch()
+            (self.folder / f"{NOTE}.new").write_text(text)
+            self.rename(f"{NOTE}.new", NOTE)
 
     def drop(self) -> None:
         if "folder" in vars(self):
@@ -103,3 +120,8 @@ class Journal:
     def close(self) -> None:
         for file in self._files.values():
             file.close()
+        if self._lock is not None:
+            # A forked child would hold the lock past the closing.
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._lock, fcntl.LOCK_UN)
+            os.close(self._lock)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .. import _core
@@ -11,6 +11,7 @@ from ..errors import MapError
 from ..transfer import sources
 from ..transfer.garbage import collection_paused
 from . import records, rows
+from .items import Items
 from .journal import Facts
 
 _NAMED_ITEMS = 10
@@ -24,27 +25,38 @@ class _Batch(NamedTuple):
 
 
 @collection_paused()
-def write(paths: Iterable[str], count: int, keeps_errors: bool, is_stored: bool) -> _core.MemoryFile:
-    """One record, whose value is the result or the error to raise."""
+def write(paths: Iterable[str], items: Items, keeps_errors: bool, kept_in: str) -> tuple[_core.MemoryFile, bool]:
+    """One record, whose value is the result or the error to raise, and whether every item has its result.
+
+    `kept_in` is the run that has all the batches, if there is one.
+    """
     batches = sorted(
-        (one for path in paths for record in records.read(path) for one in _load(record)), key=lambda one: one.start
+        (batch for path in paths for record in records.read(path) for batch in _load(record)), key=lambda b: b.start
     )
-    failed = [one for one in batches if one.has_failed]
-    done = sum(one.stop - one.start for one in batches) - len(failed)
-    is_whole = done + len(failed) == count
+    failed, good = (
+        [batch for batch in batches if batch.has_failed],
+        [batch for batch in batches if not batch.has_failed],
+    )
+    done = sum(batch.stop - batch.start for batch in good)
+    is_whole = done + len(failed) == items.count
     if not is_whole or (failed and not keeps_errors):
-        value: Any = _describe(failed, done, count, is_stored)
-    elif keeps_errors:
-        value = [row for one in batches for row in ([_error_in(one)] if one.has_failed else rows.one_by_one(one.value))]
+        value: Any = _describe(failed, done, items.count, kept_in)
     else:
-        value = rows.join([one.value for one in batches])
+        spans = [range(batch.start, batch.stop) for batch in good]
+        results = rows.with_labels([batch.value for batch in good], spans, items.labels())
+        value = _with_errors(batches, iter(results)) if keeps_errors else rows.join(results)
     pieces = records.encode(is_whole and (keeps_errors or not failed), value, has_checksum=False)
     _core.require_memory(sum(map(len, pieces)))
     file = _core.MemoryFile()
     for piece in filter(len, pieces):
         file.append(piece)
     file.seal()
-    return file
+    return file, done == items.count
+
+
+def _with_errors(batches: list[_Batch], results: Iterator[Any]) -> list[Any]:
+    parts = ([_error_in(batch)] if batch.has_failed else rows.one_by_one(next(results)) for batch in batches)
+    return [row for part in parts for row in part]
 
 
 @collection_paused()
@@ -71,7 +83,7 @@ def _error_in(batch: _Batch) -> Exception:
     return error
 
 
-def _describe(failed: list[_Batch], done: int, count: int, is_stored: bool) -> tuple[str, list[int], str]:
+def _describe(failed: list[_Batch], done: int, count: int, kept_in: str) -> tuple[str, list[int], str]:
     if not failed:
         return f"only {done} of the {count} results arrived", [], ""
     places = [one.start for one in failed]
@@ -80,5 +92,6 @@ def _describe(failed: list[_Batch], done: int, count: int, is_stored: bool) -> t
     cause = f"Item {places[0]}: {first.splitlines()[-1]}"
     if done + len(failed) < count:
         return f"the map ended early, since all of the {len(failed)} items that it tried failed. {cause}", places, first
-    kept = f" The other {done} are kept for resume=True." if done and is_stored else ""
+    kept = f' The other {done} are kept for resume=True, or for resume="{kept_in}" if you change the function.'
+    kept = kept if done and kept_in else ""
     return f"{len(failed)} of {count} items failed: {named}.{kept} {cause}", places, first

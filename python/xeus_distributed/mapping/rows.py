@@ -12,17 +12,19 @@ from ..common import notices
 from ..common.kinds import instance_of
 from .records import JoinedArray, array_of, tensor_from
 
-_KINDS = (("numpy", "ndarray"), ("torch", "Tensor"), ("pandas", "DataFrame"), ("pandas", "Series"))
+_OF_PANDAS = ("pandas.DataFrame", "pandas.Series")
+_OF_POLARS = ("polars.DataFrame", "polars.Series")
+_KINDS = ("numpy.ndarray", "torch.Tensor", *_OF_PANDAS, *_OF_POLARS)
+_NO_LABELS = "<rows of one batch>"
+"""The name of an index that only counts the rows of its batch. The name stays through cutting and storing."""
 
 
 def _kind_of(rows: Any) -> str:
     if isinstance(rows, list | tuple):
         return "list"
-    return (
-        "dict"
-        if isinstance(rows, Mapping)
-        else next((kind for one, kind in _KINDS if instance_of(rows, one, kind)), "")
-    )
+    if isinstance(rows, Mapping):
+        return "dict"
+    return next((kind for kind in _KINDS if instance_of(rows, *kind.split("."))), "")
 
 
 def problem_with(rows: Any, count: int) -> str:
@@ -46,7 +48,28 @@ def plain(rows: Any) -> Any:
     """A tokenizer's or a model's output is a dictionary of a class of its own, and JAX's array is an array."""
     if isinstance(rows, Mapping):
         return {key: plain(one) for key, one in rows.items()}
+    if _kind_of(rows) in _OF_PANDAS and _only_counts(rows.index):
+        return rows.rename_axis(_NO_LABELS)
     return sys.modules["numpy"].asarray(rows) if instance_of(rows, "jax", "Array") else rows
+
+
+def _only_counts(index: Any) -> bool:
+    return instance_of(index, "pandas", "RangeIndex") and (index.start, index.step, index.name) == (0, 1, None)
+
+
+def with_labels(batches: Sequence[Any], spans: Sequence[range], labels: Any) -> Sequence[Any]:
+    """Gives frames that each count their rows from 0 the items' `labels`, or else the items' positions."""
+    if batches and all(type(batch) is dict and batch.keys() == batches[0].keys() for batch in batches):
+        columns = {key: with_labels([batch[key] for batch in batches], spans, labels) for key in batches[0]}
+        return [{key: column[at] for key, column in columns.items()} for at in range(len(batches))]
+    are_bare = [_kind_of(batch) in _OF_PANDAS and batch.index.name == _NO_LABELS for batch in batches]
+    if not any(are_bare):
+        return batches
+    if not all(are_bare):
+        # The function keeps labels, and some happen to be 0, 1, 2 and so on.
+        return [batch.rename_axis(None) if is_bare else batch for batch, is_bare in zip(batches, are_bare, strict=True)]
+    labels = sys.modules["pandas"].RangeIndex(spans[-1].stop) if labels is None else labels
+    return [batch.set_axis(labels[span.start : span.stop]) for batch, span in zip(batches, spans, strict=True)]
 
 
 def cut(rows: Any, start: int, stop: int) -> Any:
@@ -58,7 +81,9 @@ def cut(rows: Any, start: int, stop: int) -> Any:
 def one_by_one(rows: Any) -> list[Any]:
     if type(rows) is dict:
         return [dict(zip(rows, values, strict=True)) for values in zip(*map(one_by_one, rows.values()), strict=True)]
-    return [row for _, row in rows.iterrows()] if _kind_of(rows) == "DataFrame" else list(rows)
+    if _kind_of(rows) == "polars.DataFrame":
+        return list(rows.iter_rows(named=True))
+    return [row for _, row in rows.iterrows()] if _kind_of(rows) == "pandas.DataFrame" else list(rows)
 
 
 def join(batches: Sequence[Any]) -> Any:
@@ -72,18 +97,30 @@ def join(batches: Sequence[Any]) -> Any:
     return list(itertools.chain.from_iterable(map(one_by_one, batches)))
 
 
+def _join_polars(batches: Sequence[Any]) -> Any:
+    """A batch that has only nulls, or only whole numbers, has another type than the rest."""
+    polars, is_series = sys.modules["polars"], _kind_of(batches[0]) == "polars.Series"
+    try:
+        frame = polars.concat([batch.to_frame() if is_series else batch for batch in batches], how="vertical_relaxed")
+    except polars.exceptions.PolarsError as error:
+        raise ValueError from error
+    return frame.to_series() if is_series else frame
+
+
 def _join_alike(kind: str, batches: Sequence[Any]) -> Any:
     first = batches[0]
     if kind == "dict":
         if any(one.keys() != first.keys() for one in batches):
             raise ValueError
         return {key: join([one[key] for one in batches]) for key in first}
-    if kind in ("DataFrame", "Series"):
+    if kind in _OF_PANDAS:
         return sys.modules["pandas"].concat(batches)
+    if kind in _OF_POLARS:
+        return _join_polars(batches)
     if any(one.shape[1:] != first.shape[1:] for one in batches):
         raise ValueError
     is_uniform = all(one.dtype == first.dtype for one in batches)
-    if kind == "Tensor":
+    if kind == "torch.Tensor":
         return (
             tensor_from(JoinedArray(list(map(array_of, batches))), first.dtype)
             if is_uniform

@@ -3,84 +3,77 @@
 from __future__ import annotations
 
 import array
-import ast
 import contextlib
 import contextvars
-import hashlib
-import inspect
-import linecache
+import functools
 import operator
+import os
 import re
 from collections.abc import Callable
-from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from .. import _core
 from ..common import notices
-from . import bar, outcome, resuming
+from ..transfer.fingerprints import exact
+from . import bar, identity, outcome, resuming, stored_maps
 from .alone import Alone
+from .choosing import Chooser, Unclear
 from .items import Items
 from .journal import Journal
-from .team import Team, of_rank
+from .team import Excused, Team, of_rank
 from .working import Worker, batches_of
 
+_NO_STORE = "resume= names a run, but this cell has no store to look for it in"
 _is_inside_a_map = contextvars.ContextVar("is_inside_a_map", default=False)
 
 
-def run(function: Any, items: Any, batch_size: Any, resume: bool, errors: str, caller: FrameType | None) -> Any:
+def run(function: Any, items: Any, batch_size: Any, resume: bool | str, errors: str) -> Any:
     if not callable(function):
         raise TypeError(f"map takes the function first, and then the items; it got a {type(function).__name__} first")
     if errors not in ("raise", "keep"):
         raise ValueError(f'errors= is "raise" or "keep", not {errors!r}')
     if batch_size is not None and (batch_size := operator.index(batch_size)) < 1:
         raise ValueError(f"batch_size= is at least 1, not {batch_size}")
-    label = _label_of(function, caller)
-    team = (None if _is_inside_a_map.get() else of_rank()) or Alone(label)
+    team = (None if _is_inside_a_map.get() else of_rank()) or Alone(identity.name_of(function))
     token = _is_inside_a_map.set(True)
     try:
-        with contextlib.closing(_Map(team, label, function, Items(items), batch_size)) as shared:
-            return shared.run(bool(resume), errors == "keep")
+        with contextlib.closing(_Map(team, function, Items(items), batch_size)) as shared:
+            return shared.run(resume if isinstance(resume, str) else bool(resume), errors == "keep")
     finally:
         _is_inside_a_map.reset(token)
 
 
-def _label_of(function: Callable[..., Any], caller: FrameType | None) -> str:
-    """The function as the call spells it, which tells `first.encode` from `second.encode` in any later kernel too."""
-    with contextlib.suppress(Exception):
-        assert caller is not None
-        place = inspect.getframeinfo(caller, 0).positions
-        assert place is not None and place.lineno is not None
-        lines = [
-            one.encode() for one in linecache.getlines(caller.f_code.co_filename)[place.lineno - 1 : place.end_lineno]
-        ]
-        lines[-1] = lines[-1][: place.end_col_offset]
-        call: Any = ast.parse(b"".join(lines)[place.col_offset :], mode="eval").body
-        spelt = call.args[0] if call.args else next(one.value for one in call.keywords if one.arg == "function")
-        return f"{ast.unparse(spelt)} {getattr(function, '__qualname__', '')}"
-    return getattr(function, "__qualname__", type(function).__qualname__)
+class _Plan(NamedTuple):
+    """What the first rank decides before the work, and tells the others."""
+
+    missing: list[tuple[int, int]]
+    """Where each stretch of items without a result starts and stops."""
+    note: str = ""
+    needless: str = ""
+    """The name of an earlier map whose batches go at once: this one has them all, or they are wrong."""
+    outdated: str = ""
+    """The name of an earlier map that is of no more use once this one has succeeded."""
+    refusal: str = ""
 
 
 class _Map:
-    def __init__(
-        self, team: Team, label: str, function: Callable[..., Any], items: Items, batch_size: int | None
-    ) -> None:
+    """One rank's part in one map. The first rank measures the function, and each node's leader joins the results."""
+
+    def __init__(self, team: Team, function: Callable[..., Any], items: Items, batch_size: int | None) -> None:
         self._team, self._function, self._items, self._batch_size = team, function, items, batch_size
-        self._key = hashlib.blake2b(
-            ascii([team.scope(), label, batch_size is None]).encode(), digest_size=8
-        ).hexdigest()
-        self._digest_of_function = ""
-        self._occurrence = team.calls[self._key]
-        team.calls[self._key] += 1
-        self._journal = Journal(team, self._key, self._occurrence)
+        self._journal = Journal(team, team.maps.count)
+        team.maps.count += 1
         team.on_received = self._journal.add_from
+        self._note: identity.Note | None = None
+        self._function_and_items = 0
 
     def close(self) -> None:
         self._team.on_received = lambda sender, content: None
         self._journal.close()
 
-    def run(self, resume: bool, keeps_errors: bool) -> Any:
+    def run(self, resume: bool | str, keeps_errors: bool) -> Any:
         team, count, digests = self._team, self._items.count, self._items.digests()
-        options = f"batch_size={self._batch_size}, resume={resume}, errors={'keep' if keeps_errors else 'raise'}"
+        options = f"batch_size={self._batch_size}, resume={resume!r}, errors={'keep' if keeps_errors else 'raise'}"
         own = {"node": team.node, "count": count, "digest": _core.hash_bytes(digests), "options": options}
         everyone = team.meet(own, is_opening=True)
         _check_that_they_agree(everyone)
@@ -90,48 +83,111 @@ class _Map:
         neighbours = [rank for rank, facts in everyone.items() if facts["node"] == team.node]
         self._journal.other_nodes = [rank for node, rank in leaders.items() if node != team.node]
         is_first, is_leader = team.rank == min(everyone), team.rank == leaders[team.node]
-        if is_first and team.may_restart:
-            self._digest_of_function = resuming.digest_of(self._function)
-            self._journal.note_function(self._digest_of_function)
-        missing = self._take_over(digests, is_first, is_leader, resume) if resume or team.attempt else [[0, count]]
-        taken_over = count - sum(stop - start for start, stop in missing)
+        plan = _Plan(**team.meet(self._plan(digests, resume)._asdict() if is_first else {})[min(everyone)])
+        if is_leader and plan.note:
+            self._journal.write_note(plan.note)
+            _drop_earlier(team, self._journal, plan.needless)
+        if plan.refusal:
+            team.meet({})
+            raise ValueError(plan.refusal)
+        taken_over = count - sum(stop - start for start, stop in plan.missing)
         worker = Worker(self._function, self._items, digests, self._batch_size, self._journal)
+        batches = batches_of(plan.missing, self._batch_size or 1)
         with bar.shown(team, count, taken_over) if is_first else contextlib.nullcontext():
-            worker.work(team, batches_of(missing, self._batch_size or 1), len(everyone), may_give_up=not taken_over)
+            try:
+                worker.work(team, batches, len(everyone), may_give_up=not taken_over)
+            finally:
+                self._note_use()
             written = team.meet({"paths": self._journal.paths(), "is_stored": self._journal.is_stored})
         # What other nodes passed on has all come by now, and may be in files that were opened during the wait.
-        paths = [*self._journal.paths(), *(one for rank in neighbours[1:] for one in written[rank]["paths"])]
-        is_stored = all(facts["is_stored"] for facts in written.values())
-        file = outcome.write(paths, count, keeps_errors, is_stored) if is_leader else None
+        paths = [*self._journal.paths(), *(path for rank in neighbours[1:] for path in written[rank]["paths"])]
+        kept_in = team.run if all(facts["is_stored"] for facts in written.values()) else ""
+        file, is_complete = outcome.write(paths, self._items, keeps_errors, kept_in) if is_leader else (None, False)
         path = team.meet({"path": file and file.path})[leaders[team.node]]["path"]
         try:
             result = outcome.read(path)
         finally:
             team.meet({})
-        if is_leader:
-            self._journal.mark_finished()
-            team.when_delivered(self._journal.drop)
+        team.maps.repeats[self._function_and_items] += 1
+        if is_complete:
+            team.maps.with_failures.discard(self._journal.name)
+            team.when_delivered(functools.partial(_drop_both, team, self._journal, plan.outdated))
         return result
 
-    def _take_over(self, digests: array.array[int], is_first: bool, is_leader: bool, resume: bool) -> list[list[int]]:
-        """Returns where each stretch of items without a result starts and stops."""
-        team, found = self._team, dict[str, Any]()
-        if is_first:
-            has_result, is_used_up = bytearray(len(digests)), False
-            if (
-                folder := resuming.find(team, self._key, self._occurrence, not resume, self._digest_of_function)
-            ) is not None:
-                has_result, is_used_up = resuming.take_over(folder, digests, self._journal)
-                notices.say(
-                    f"map took over {sum(has_result)} of its {len(digests)} results from {folder.parents[1].name}"
+    def _plan(self, digests: array.array[int], resume: bool | str) -> _Plan:
+        team, everything = self._team, [(0, len(digests))]
+        if not team.stores():
+            return _Plan([], refusal=_NO_STORE) if isinstance(resume, str) else _Plan(everything)
+        note = self._note = self._measure(digests, resume)
+        if not (resume or team.attempt or isinstance(resume, str)):
+            return _Plan(everything, note.text())
+        for excused in team.maps.excused:
+            varying = [label for label in excused.inputs if label in note.varying]
+            if varying and (excused.resume, excused.function) == (resume, note.name):
+                refusal = (
+                    f'resume="{resume}": {varying[0]} differs among the maps of this cell, and an earlier one of them '
+                    f"took that run's results for another {varying[0]}. Its results are wrong; use resume=True"
                 )
-            missing = [one.span() for one in re.finditer(b"\0+", has_result)]
-            found = {"missing": missing, "used_up": resuming.name_of(folder) if folder and is_used_up else ""}
-        everyone = team.meet(found)
-        found = everyone[min(everyone)]
-        if found["used_up"] and is_leader:
-            resuming.drop(team, found["used_up"])
-        return found["missing"]
+                return _Plan([], note.text(), needless=excused.name, refusal=refusal)
+        chooser = Chooser(team, note, digests)
+        try:
+            if isinstance(resume, str):
+                earlier = chooser.of_named_run(resume)
+            else:
+                earlier = chooser.of_any_run() if resume else chooser.of_own_run()
+        except Unclear as error:
+            return _Plan([], refusal=str(error))
+        if earlier is None:
+            return _Plan(everything, note.text())
+        has_result, left = resuming.take_over(earlier, digests, self._journal)
+        taken, is_same = has_result.count(1), not chooser.differences(earlier)
+        although = "" if is_same else f", although {chooser.why_not(earlier)}"
+        notices.say(f"map took over {taken} of its {len(digests)} results from {earlier.run}{although}")
+        if is_same and earlier.note is not None:
+            note.add_states(earlier.note.states)
+        elif isinstance(resume, str) and earlier.note is not None:
+            values = [label for label in earlier.note.differences(note.states[0]) if not label.startswith(exact.CODE)]
+            team.maps.excused.append(Excused(self._journal.name, resume, note.name, values))
+        missing = [match.span() for match in re.finditer(b"\0+", has_result)]
+        if is_same and not left and self._journal.is_stored:
+            return _Plan(missing, note.text(), needless=earlier.name)
+        # A few results that are left over are those of items that the user has corrected since.
+        return _Plan(missing, note.text(), outdated=earlier.name if left <= min(len(digests) - taken, taken) else "")
+
+    def _measure(self, digests: array.array[int], resume: bool | str) -> identity.Note:
+        team, state = self._team, identity.state_of(self._function, self._items.inputs())
+        self._function_and_items = hash((*state.values(), _core.hash_bytes(digests), self._batch_size is None))
+        settings = team.settings(resume)
+        team.maps.with_failures.add(self._journal.name)
+        return identity.Note(
+            team.run,
+            team.maps.cell,
+            identity.digest(os.fsencode(team.directory())),
+            identity.digest(exact.ExactReader(keeps_code_inside=True).digest_of(settings).contents) if settings else "",
+            self._batch_size is not None,
+            identity.name_of(self._function),
+            [state],
+            team.maps.repeats[self._function_and_items],
+            team.maps.varying_with(state),
+        )
+
+    def _note_use(self) -> None:
+        """Use changes a counter, a generator or a tokenizer, and the function is still the same one afterwards."""
+        if self._note is not None:
+            self._note.add_states([identity.state_of(self._function, self._items.inputs())])
+            if len(self._note.states) > 1:
+                self._journal.write_note(self._note.text())
+
+
+def _drop_earlier(team: Team, journal: Journal, name: str) -> None:
+    if name:
+        is_of_this_run = name.partition("/")[0] == journal.name.partition("/")[0]
+        stored_maps.drop(team.stores(), name, keeps_note=not is_of_this_run)
+
+
+def _drop_both(team: Team, journal: Journal, earlier: str) -> None:
+    _drop_earlier(team, journal, earlier)
+    journal.drop()
 
 
 def _check_that_they_agree(everyone: dict[int, dict[str, Any]]) -> None:

@@ -15,17 +15,44 @@ class Claim(NamedTuple):
     failed: int
 
 
+class Excused(NamedTuple):
+    """A map that took a named run's batches, although its function read other values."""
+
+    name: str
+    resume: str
+    function: str
+    inputs: list[str]
+
+
+class CellMaps:
+    """What the maps of one cell know of each other."""
+
+    def __init__(self, cell: str) -> None:
+        self.cell = cell
+        self.count = 0
+        self.with_failures: set[str] = set()
+        """The names of the maps that lack some result. The cell's later maps may take over only from these."""
+        self.repeats: collections.Counter[int] = collections.Counter()
+        """How many maps have given their results, by the digest of their function and items."""
+        self.excused: list[Excused] = []
+        self._first: dict[str, str] = {}
+        self._varying: set[str] = set()
+
+    def varying_with(self, state: dict[str, str]) -> list[str]:
+        """Notes one more map's function."""
+        self._varying.update(label for label, found in state.items() if self._first.setdefault(label, found) != found)
+        return sorted(self._varying)
+
+
 class Team(abc.ABC):
     """This base shares with nobody."""
 
-    rank = node = 0
+    rank = node = trial = 0
     attempt = 0
     """How many restarts there have been."""
-    may_restart = False
 
-    def __init__(self) -> None:
-        self.calls: collections.Counter[str] = collections.Counter()
-        """How many maps the cell has begun under each label."""
+    def __init__(self, run: str, maps: CellMaps) -> None:
+        self.run, self.maps = run, maps
         self.on_received: Callable[[int, bytes], None] = lambda sender, content: None
         self._counts = Claim(0, 0, 0)
 
@@ -44,8 +71,12 @@ class Team(abc.ABC):
         raise NotImplementedError("a process that works alone has no other nodes")
 
     @abc.abstractmethod
-    def scope(self) -> str:
-        """A text that is the same for the maps whose batches this one may take over."""
+    def directory(self) -> str:
+        """The notebook's working directory."""
+
+    def settings(self, resume: bool | str) -> list[Any]:
+        """What tells this trial or call from others that run the same code."""
+        return []
 
     @abc.abstractmethod
     def stores(self) -> list[str]:

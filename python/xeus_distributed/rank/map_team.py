@@ -12,6 +12,7 @@ from typing import Any
 
 from ..common import place
 from ..common.cell_format import Description
+from ..common.kinds import instance_of
 from ..mapping import team as teams
 from . import link, messages
 from .results.run_folder import RunFolder, stores_for
@@ -35,11 +36,11 @@ def receive(order: messages.PassedOn) -> None:
 
 class RankTeam(teams.Team):
     def __init__(self, number: int, cell: Description, folder: RunFolder | None, values: Mapping[str, Any]) -> None:
-        super().__init__()
         self._number, self._cell, self._folder, self._values = number, cell, folder, values
         self.rank, self.node = place.rank, int(os.environ.get("GROUP_RANK", 0))
-        self.attempt = 0 if folder is None else folder.attempt
-        self.may_restart = os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+        self.attempt, self.trial = (0, 0) if folder is None else (folder.attempt, folder.trial)
+        run = "" if cell["run"] is None else cell["run"]["notes"]["id"]
+        super().__init__(run, teams.CellMaps(f"{run}.{self.attempt}"))
         self._drops: list[Callable[[], None]] = []
 
     def meet(self, facts: dict[str, Any], is_opening: bool = False) -> dict[int, dict[str, Any]]:
@@ -60,15 +61,23 @@ class RankTeam(teams.Team):
     def pass_on(self, ranks: list[int], content: bytes) -> None:
         link.send(messages.PassOn(self._number, ranks, content))
 
-    def scope(self) -> str:
-        """Trials and calls run the same code, so each takes over only from one with the same item and settings."""
-        from ..transfer import fingerprints
+    def directory(self) -> str:
+        return self._cell["directory"]
 
+    def settings(self, resume: bool | str) -> list[Any]:
         own = [self._values.get(name)] if (name := self._cell["item_name"]) else []
-        for call in (one for one in self._values.values() if self._cell["is_call"] and type(one) is functools.partial):
-            # Larger arguments are left out, since they may be the items, whose bad rows the user has mended.
-            own += filter(_is_setting, (*call.args, *call.keywords.values()))
-        return f"{self._cell['directory']} {fingerprints.of(own) if own else ''}"
+        calls = [value for value in self._values.values() if self._cell["is_call"] and type(value) is functools.partial]
+        for argument in (argument for call in calls for argument in (*call.args, *call.keywords.values())):
+            if instance_of(argument, "torch.nn", "Module"):
+                own.append(list(argument.parameters()))
+            # Other large arguments may be the items, whose bad rows the user has mended. A call may pass `resume` on.
+            elif (
+                _is_setting(argument)
+                and type(argument) is not bool
+                and not (type(resume) is str and argument == resume)
+            ):
+                own.append(argument)
+        return own
 
     def stores(self) -> list[str]:
         return [] if self._cell["run"] is None else [one.folder for one in stores_for(self._cell["run"])]

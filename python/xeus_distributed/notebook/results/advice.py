@@ -30,7 +30,8 @@ def on_the_rest(unbound: Unbound, contents: Contents) -> list[str]:
     latest = [entry for entry in entries if entry.attempt == last_attempt and not entry.round]
     lines = _remarks_of([offer.lead.entry, *latest] if offer else latest, offer.names if offer else [])
     if outcome.error is not None and contents.has_batches() and "resume=True" not in outcome.error.headline:
-        lines.append("The batches that map finished are kept. To take them over, call it with resume=True.")
+        words = f'resume=True, or with resume="{run.notes["id"]}" if you change the function'
+        lines.append(f"The batches that map finished are kept. To take them over, call it with {words}.")
     if offer is not None:
         return [*lines, *_on_offer(offer, unbound, contents)]
     if outcome.was_cut_off and outcome.had_work_to_lose and run.unfetched_nodes():

@@ -47,7 +47,7 @@ class RunFolder:
 
     def __init__(self, order: messages.RunCell, run: RunPlace) -> None:
         self._order, self._run = order, run
-        self.attempt = _attempt()
+        self.attempt, self.trial = _attempt(), order.trial or 0
         self._task = (place.rank, 0) if order.trial is None else (order.trial, place.rank)
 
     @functools.cached_property

@@ -1,0 +1,179 @@
+"""Chooses the earlier map whose batches a map takes over."""
+
+from __future__ import annotations
+
+import array
+import collections
+import os
+from collections.abc import Iterable
+
+from ..common import notices
+from ..transfer.fingerprints.exact import CODE
+from . import stored_maps
+from .identity import Note, unreadable_in
+from .items import UNKNOWN
+from .stored_maps import StoredMap
+from .team import Team
+
+_NAMED_INPUTS = 4
+
+
+class Unclear(Exception):
+    """The run that the user has named does not exist, or it is not known which of its maps is meant."""
+
+
+class Chooser:
+    """Compares one new map with the stored ones. A map that it returns goes to no other map of this cell."""
+
+    def __init__(self, team: Team, note: Note, digests: array.array[int]) -> None:
+        self._team, self._note, self._now = team, note, note.states[0]
+        self._items = collections.Counter(digests)
+        del self._items[UNKNOWN]
+        self._stored = stored_maps.all_in(team.stores())
+
+    def of_own_run(self) -> StoredMap | None:
+        """For a restart that nobody has asked to resume."""
+        return self._claim_best(found for found in self._own() if found.run == self._note.run)
+
+    def of_any_run(self) -> StoredMap | None:
+        if (chosen := self._claim_best(self._own())) is not None:
+            return chosen
+        similar = [
+            found for found in self._free() if found.note is None or found.note.directory == self._note.directory
+        ]
+        similar.sort(key=self._distance_to)
+        for found in similar:
+            if self._has_same_settings(found) and self.differences(found) and self._count_in(found):
+                notices.say(
+                    f"map took nothing over from {found.run}, since {self.why_not(found)}. If those results are "
+                    f'still right, resume="{found.run}" takes them'
+                )
+                break
+        return None
+
+    def of_named_run(self, words: str) -> StoredMap | None:
+        """`words` are "RUN", or "RUN/N" for the run's Nth map."""
+        run, _, wanted = words.partition("/")
+        maps = [found for found in self._stored if run in (found.run, found.folder.parents[1].name)]
+        if not maps and not any(run in os.listdir(store) for store in self._team.stores() if os.path.isdir(store)):
+            raise Unclear(f'resume="{words}": there is no such run. %distributed runs lists them')
+        numbers = _numbers_of([found for found in maps if self._has_same_settings(found)] or maps)
+        if wanted and wanted not in numbers.values():
+            raise Unclear(f'resume="{words}": the run has no such map')
+        usable = [found for found in self._free() if found.name in numbers and self._count_in(found)]
+        if wanted:
+            fitting = [found for found in usable if numbers[found.name] == wanted]
+        elif own := [found for found in self._own() if found.name in numbers and self._count_in(found)]:
+            fitting = own
+        else:
+            fitting = self._fitting(run, [found for found in usable if self._has_same_settings(found)], maps, numbers)
+        # A cell that has failed again has the named run's batches in a later run, and more besides.
+        chosen = self._claim_best([*fitting, *self._own()])
+        if chosen is None and usable:
+            notices.say(
+                f"map took nothing over from {run}, whose maps are others than this one. If one is the same after "
+                f"all, name it: {self._listed(run, usable, numbers)}"
+            )
+        elif chosen is None:
+            notices.say(f"map took nothing over from {run}, which has no batches left for these items")
+        return chosen
+
+    def _fitting(
+        self, run: str, usable: list[StoredMap], maps: list[StoredMap], numbers: dict[str, str]
+    ) -> list[StoredMap]:
+        """The user has said that the function may differ, but not in what told the run's maps from each other."""
+        is_only_map = len(set(numbers.values())) == 1 and not any(found.number for found in maps)
+        if is_only_map and not (self._note.settings and any(found.note is None for found in usable)):
+            return usable
+        notes = [found.note for found in maps if found.name in numbers and found.note is not None]
+        varying = {label for note in notes for label in note.varying}
+        # Maps that looked alike may have differed in the very part that cannot be read.
+        is_blind = bool(unreadable_in(self._now)) and any(note.repeat for note in notes)
+        fitting, doubtful = list[StoredMap](), list[StoredMap]()
+        for found in usable:
+            if (note := found.note) is None:
+                is_sure = found.number < len(numbers) and not self._note.settings
+            elif (note.name, note.repeat) != (self._note.name, self._note.repeat):
+                continue
+            else:
+                differing = varying.intersection(note.differences(self._now))
+                if any(label in self._now and not label.startswith(CODE) for label in differing):
+                    continue
+                is_sure = not (differing or is_blind)
+            (fitting if is_sure else doubtful).append(found)
+        if len({numbers[found.name] for found in fitting}) > 1 or (doubtful and not fitting):
+            raise Unclear(
+                f'resume="{run}": the run had several maps, and it is not clear which of them this one is. Name it: '
+                f"{self._listed(run, fitting or doubtful, numbers)}"
+            )
+        return fitting
+
+    def _listed(self, run: str, maps: list[StoredMap], numbers: dict[str, str]) -> str:
+        by_number = {numbers[found.name]: found for found in maps}
+        return " or ".join(
+            f'resume="{run}/{number}" ({found.items.total()} results)' for number, found in by_number.items()
+        )
+
+    def differences(self, found: StoredMap) -> list[str]:
+        """The inputs that are not known to be the same."""
+        if found.note is None:
+            return ["the function"]
+        return list(dict.fromkeys([*found.note.differences(self._now), *unreadable_in(self._now)]))
+
+    def why_not(self, found: StoredMap) -> str:
+        if found.note is None:
+            return "that run has no record of its function"
+        if changed := found.note.differences(self._now):
+            return f"{_in_words(changed)} {'differs' if len(changed) == 1 else 'differ'}"
+        return f"{_in_words(unreadable_in(self._now))} cannot be compared"
+
+    def _free(self) -> list[StoredMap]:
+        """The maps whose batches have the right form, and are neither this cell's results nor taken by it."""
+        cell, with_failures = self._note.cell, self._team.maps.with_failures
+        return [
+            found
+            for found in self._stored
+            if found.written_at and not found.is_claimed_by(cell)
+            if found.note is None
+            or (
+                found.note.is_batched == self._note.is_batched
+                and (found.note.cell != cell or found.name in with_failures)
+            )
+        ]
+
+    def _own(self) -> list[StoredMap]:
+        """The maps that had this very function."""
+        own = self._note.directory, self._note.settings, self._note.repeat
+        return [
+            found
+            for found in self._free()
+            if found.note is not None and (found.note.directory, found.note.settings, found.note.repeat) == own
+            if not self.differences(found)
+        ]
+
+    def _distance_to(self, found: StoredMap) -> tuple[bool, int, int]:
+        has_other_name = found.note is not None and found.note.name != self._note.name
+        return has_other_name, len(self.differences(found)), -found.written_at
+
+    def _has_same_settings(self, found: StoredMap) -> bool:
+        return found.note is None or found.note.settings == self._note.settings
+
+    def _count_in(self, found: StoredMap) -> int:
+        return (found.items & self._items).total()
+
+    def _claim_best(self, maps: Iterable[StoredMap]) -> StoredMap | None:
+        ranked = sorted(maps, key=lambda found: (self._count_in(found), found.written_at), reverse=True)
+        return next((found for found in ranked if self._count_in(found) and found.claim(self._note.cell)), None)
+
+
+def _numbers_of(maps: list[StoredMap]) -> dict[str, str]:
+    """By name, the N of "RUN/N". The second format counted the calls of each function apart."""
+    if all(found.note is not None for found in maps):
+        return {found.name: str(found.number + 1) for found in maps}
+    calls = sorted({(found.number, found.folder.name.partition(".")[0]) for found in maps})
+    return {found.name: str(calls.index((found.number, found.folder.name.partition(".")[0])) + 1) for found in maps}
+
+
+def _in_words(labels: list[str]) -> str:
+    more = len(labels) - _NAMED_INPUTS
+    return ", ".join(labels[:_NAMED_INPUTS]) + (f" and {more} more" if more > 0 else "")
