@@ -119,7 +119,9 @@ class Evidence:
             self._followed[called] = True
             body: Any = parse(textwrap.dedent(inspect.getsource(called))).body[0]
             own = {*called.__code__.co_varnames, *called.__code__.co_cellvars}
-            inner = _Code(Scope.of(called, None), code.serial, lambda name, _: name in own or code.is_lost(name, use.line))
+            inner = _Code(
+                Scope.of(called, None), code.serial, lambda name, _: name in own or code.is_lost(name, use.line)
+            )
             self._read_uses(body.body, inner, 1 << 30, use.is_certain)
         return None
 
@@ -195,6 +197,9 @@ def _functions_of(called: Found) -> Iterator[tuple[FunctionType, Found | None]]:
         for member in list(members.values()) if home_of(value) == "__main__" else [members.get("__init__")]:
             yield from ((function, Found(object())) for function in functions_behind(member))
     elif callable(value) and not issubclass(type(value), ModuleType):
-        if type(value) is not FunctionType and type(method := inspect.getattr_static(value, "__call__")) is FunctionType:
+        if (
+            type(value) is not FunctionType
+            and type(method := inspect.getattr_static(value, "__call__")) is FunctionType
+        ):
             yield method, called
         yield from ((function, called.receiver) for function in functions_behind(value))

@@ -218,7 +218,9 @@ class Imports:
             if isinstance(node, ast.Name)
         }
         values = [self._cells.namespace.get(name) for name in names]
-        homes = {one.__name__ if issubclass(type(one), ModuleType) else home_of(one) for one in values if one is not None}
+        homes = {
+            one.__name__ if issubclass(type(one), ModuleType) else home_of(one) for one in values if one is not None
+        }
         touched = {home.partition(".")[0] for home in homes} | evidence.packages_reached_early
         is_any_library_used = any(self.is_library(one) for one in used - sys.stdlib_module_names)
         due = {

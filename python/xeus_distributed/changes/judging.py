@@ -14,7 +14,20 @@ from ..common.installed import is_users_module
 from ..transfer import standard
 from ..transfer.references import SCALARS
 from . import travelling
-from .edits import BOOKKEEPING, Edit, Kept, Mark, Original, Path, Step, attributes_of, follow, note_displaced, place_of, read
+from .edits import (
+    BOOKKEEPING,
+    Edit,
+    Kept,
+    Mark,
+    Original,
+    Path,
+    Step,
+    attributes_of,
+    follow,
+    note_displaced,
+    place_of,
+    read,
+)
 from .evidence import Assignment, Evidence
 from .habits import Habits
 from .ledger import Holder
@@ -111,7 +124,9 @@ class Judge:
             modules = ((name, attributes_of(module) or {}) for name, module in list(sys.modules.items()))
             suffixes = tuple(importlib.machinery.EXTENSION_SUFFIXES)
             compiled = (name for name, members in modules if str(members.get("__file__")).endswith(suffixes))
-            self._compiled = dict.fromkeys((*sys.stdlib_module_names, *(one.partition(".")[0] for one in compiled)), True)
+            self._compiled = dict.fromkeys(
+                (*sys.stdlib_module_names, *(one.partition(".")[0] for one in compiled)), True
+            )
         return package in self._compiled and self._is_library(package)
 
     def _is_a_setting(self, change: _Change, homes: set[str]) -> bool:
@@ -123,7 +138,7 @@ class Judge:
         if type(now) is FunctionType or type(getattr(now, "__func__", None) if callable(now) else None) is FunctionType:
             return home_of(getattr(now, "__func__", now)).partition(".")[0] != package or "<" not in now.__qualname__
         if change.step.kind == "item" and type(change.step.key) is str and change.step.key in self._evidence.texts:
-            return True
+            return change.is_reached or _is_plain(now) or package not in sys.stdlib_module_names
         replaces = change.before is not Mark.ABSENT and now is not Mark.ABSENT and _is_plain(now)
         if change.step.kind == "cached" or not (change.is_reached or replaces):
             return False
@@ -153,9 +168,14 @@ class Judge:
         for change in changes:
             if (own := travelling.own_place_of(change.now, self._watch)) and change.before is not Mark.UNKNOWN:
                 change = change._replace(now=own)
-            if change.is_written and travelling.is_lock(change.now) or not _belongs_here(change, trial):
-                going.append(change)
-            elif change.edit.is_sure and change.step.kind != "cached" and not _is_made_on_demand(change):
+            if (
+                change.is_written
+                and travelling.is_lock(change.now)
+                or not _belongs_here(change, trial)
+                or change.edit.is_sure
+                and change.step.kind != "cached"
+                and not _is_made_on_demand(change)
+            ):
                 going.append(change)
             else:
                 habits = change.habits
@@ -182,7 +202,9 @@ class Judge:
         if is_of_one_process(place) or is_set_up_apart(place):
             return None
         now = read(follow(sys.modules[module], path[:-1]), path[-1])
-        if now is Mark.ABSENT or (path[-1].kind == "attribute" and not (assignment.is_certain and type(now) in SCALARS)):
+        if now is Mark.ABSENT or (
+            path[-1].kind == "attribute" and not (assignment.is_certain and type(now) in SCALARS)
+        ):
             return None
         return Edit(module, path, now, assignment.serial, assignment.is_certain)
 

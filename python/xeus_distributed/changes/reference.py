@@ -68,7 +68,7 @@ def _parts(owner: Any, watch: _core.ModuleWatch) -> Iterator[tuple[Any, Step, An
 
 def _token_of(value: Any) -> tuple[Any, ...]:
     if type(value) in SCALARS or (type(value) is tuple and SCALARS.issuperset(map(type, value))):
-        return ("plain", value) if value == value else ("not a number",)  # noqa: PLR0124
+        return ("plain", value) if value == value else ("not a number",)
     if issubclass(type(value), type | FunctionType | type(len)):
         return "code", home_of(value), value.__qualname__
     if issubclass(type(value), ModuleType):

@@ -143,7 +143,11 @@ class Tracker:
             module = sys.modules.get(name)
             home = (attributes_of(module) or {}).get("__name__", name)
             is_alias = home != name and sys.modules.get(home) is module
-            if module is not None and self._watched.get(name) is not module and not (is_alias or is_of_one_process(name)):
+            if (
+                module is not None
+                and self._watched.get(name) is not module
+                and not (is_alias or is_of_one_process(name))
+            ):
                 if name in self._watched:
                     self._watch.remove(name)
                 modules[name] = self._watched[name] = module

@@ -28,7 +28,9 @@ def uses_in(statements: Iterable[ast.AST], decide: Decide) -> Iterator[Use]:
     for use in _uses(statements, decide, True):
         if use.kind == "bind":
             imports[use.chain[0]] = use.chain[1:] or use.chain
-        yield use if use.kind == "bind" else use._replace(chain=imports.get(use.chain[0], use.chain[:1]) + use.chain[1:])
+        yield (
+            use if use.kind == "bind" else use._replace(chain=imports.get(use.chain[0], use.chain[:1]) + use.chain[1:])
+        )
 
 
 def _uses(nodes: Iterable[ast.AST], decide: Decide, is_certain: bool) -> Iterator[Use]:

@@ -16,9 +16,8 @@ from typing import TYPE_CHECKING, NoReturn, assert_never
 
 from .. import _core, children, reporting
 from ..common import interrupts
-from ..common.cell_format import Description
+from ..common.cell_format import CONDITIONS_VARIABLE, Description
 from ..common.import_hooks import when_imported
-from ..common.cell_format import CONDITIONS_VARIABLE
 from ..common.streams import use_line_writers
 from ..node import node_paths
 from ..transfer import rebuild

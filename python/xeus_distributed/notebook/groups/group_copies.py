@@ -8,14 +8,14 @@ from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...changes import outline
 from ...changes.edits import Edit, Path, follow
-from ...changes.outline import Outliner, Part
 from ...common.kinds import instance_of
 from ...common.private_names import relied_on
 from ...transfer import fingerprints, references
 from ...transfer.scan import Scan
 from ..text.writes import Write
+from . import outline
+from .outline import Outliner, Part
 
 
 @dataclass

@@ -59,7 +59,9 @@ def imports_in(text: str | bytes, package: str = "") -> Iterator[tuple[str, bool
 def with_their_imports(names: Iterable[str], is_library: Callable[[str], bool]) -> set[str]:
     """The names, their packages, and all that the user's own modules among them import, in functions too."""
     pending, found = list(names), set()
-    is_users = functools.cache(lambda package: not (is_library(package) if package in sys.modules else is_installed(package)))
+    is_users = functools.cache(
+        lambda package: not (is_library(package) if package in sys.modules else is_installed(package))
+    )
     for name in pending:
         if name and name not in found:
             found.add(name)

@@ -123,9 +123,7 @@ def _imports_at_top(statements: list[ast.stmt], package: str = "") -> Iterator[s
     for statement in statements:
         if isinstance(statement, ast.Import):
             yield from (alias.name for alias in statement.names)
-        elif isinstance(statement, ast.ImportFrom) and (
-            module := next(imported_by(statement, package), "")
-        ):
+        elif isinstance(statement, ast.ImportFrom) and (module := next(imported_by(statement, package), "")):
             yield from (f"{module}:{alias.name}" for alias in statement.names)
         elif not (isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)):
             yield None

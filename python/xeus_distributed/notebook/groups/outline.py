@@ -8,27 +8,21 @@ from __future__ import annotations
 import collections
 import contextlib
 import enum
-import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from ..common.installed import is_users_module
-from ..common.kinds import has_only_attributes, instance_of
-from ..transfer import fingerprints
-from ..transfer.references import SCALARS
-from .edits import Mark, Path, Step, attributes_of, entries_of, follow, is_same, read
-from .ownership import is_left_alone
+from ...changes.edits import Mark, Path, Step, attributes_of, entries_of, follow, is_same, read
+from ...changes.watching import IGNORED_NAMES
+from ...common.installed import is_users_module
+from ...common.kinds import has_only_attributes, instance_of
+from ...transfer import fingerprints
+from ...transfer.references import SCALARS
 
 _DEEPEST = 16
 _WIDEST = 1000
 _MOST_PARTS = 20_000
-# Python and pickle add these as they go, and a reload renews the rest.
-_OF_PYTHON = frozenset(
-    {"__builtins__", "__spec__", "__loader__", "__cached__", "__path__", "__warningregistry__", "__slotnames__"}
-    | {"__annotations__", "__annotations_cache__", "__dict__", "__weakref__", "__dataclass_fields__", "_abc_impl"}
-)
 
 
 @dataclass(eq=False)
@@ -43,9 +37,8 @@ class Part:
 class Outliner:
     """Outlines and compares values in one pass, during which none of them changes."""
 
-    def __init__(self, module: str = "", known: Mapping[int, Part] | None = None) -> None:
-        """The classes and functions of `module` are looked into. The `known` objects, by id, keep their outlines."""
-        self._module = module
+    def __init__(self, known: Mapping[int, Part] | None = None) -> None:
+        """The `known` objects, by id, keep their outlines."""
         self.made: dict[int, Part] = dict(known or {})
         self._compared: set[Part] = set()
         self._digests: dict[int, int | None] = {}
@@ -57,14 +50,14 @@ class Outliner:
         if id(value) in self.made:
             return self.made[id(value)]
         part = self.made[id(value)] = Part(_token_of(value))
-        parts = self._parts_of(value, depth) if depth < _DEEPEST and self._room > 0 else None
+        parts = self._parts_of(value) if depth < _DEEPEST and self._room > 0 else None
         if instance_of(value, "torch.nn", "Parameter"):
             part.digest = self._digest_of(value)
         if parts is not None:
             self._room -= len(parts)
             part.parts = {}
             part.parts.update((step, self.outline(one, depth + 1)) for step, one in parts.items())
-        elif depth and (not _is_code(value) or (not self._module and _is_notebooks_function(value))):
+        elif depth and (not _is_code(value) or _is_notebooks_function(value)):
             part.digest = self._digest_of(value)
         return part
 
@@ -81,13 +74,13 @@ class Outliner:
             yield from self._differences_inside(part.parts, value, path)
 
     def _differences_inside(self, old: dict[Step, Part], value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
-        new = self._parts_of(value, len(path), is_outlined=True) or {}
+        new = self._parts_of(value, is_outlined=True) or {}
         found = [one for step in old if step in new for one in self.differences(old[step], new[step], (*path, step))]
         is_replaced = any(len(where) == len(path) + 1 for where, _ in found)
         if type(value) is tuple:
             yield from [(path, value)] if is_replaced else found
         elif type(value) in (list, collections.deque) and len(new) != len(old):
-            if len(new) < len(old) or is_replaced or self._module:
+            if len(new) < len(old) or is_replaced:
                 yield (*path, Step("contents")), tuple(value)
             else:
                 yield from [*found, ((*path, Step("more")), tuple(value)[len(old) :])]
@@ -96,7 +89,7 @@ class Outliner:
             yield from (((*path, step), Mark.ABSENT) for step in old if step not in new)
             yield from (((*path, step), one) for step, one in new.items() if step not in old)
 
-    def _parts_of(self, value: Any, depth: int, is_outlined: bool = False) -> dict[Step, Any] | None:
+    def _parts_of(self, value: Any, is_outlined: bool = False) -> dict[Step, Any] | None:
         """The value's parts, or None if it is taken as a whole. A value that `is_outlined` has parts at any size."""
         kind: Any = type(value := entries_of(value))
         parts = {}
@@ -114,30 +107,10 @@ class Outliner:
             with contextlib.suppress(ValueError):
                 return {Step("property", "cell_contents"): value.cell_contents}
             return {}
-        elif _is_code(value):
-            if not self._is_of_the_module(value, depth):
-                return None
-            hidden = ("__closure__", "__defaults__", "__kwdefaults__") if kind is FunctionType else ()
-            parts = {Step("property", name): getattr(value, name) for name in hidden}
-        elif not (_is_open(value) or (not self._module and _is_pickled_by_attributes(kind))):
-            if not self._is_beyond_pickling(value):
-                return None
-            # Only public attributes count. The rest of an unpicklable object is tied to its lock, socket or thread.
-            settings = (attributes_of(value) or {}).items()
-            return {Step("attribute", name): one for name, one in settings if not str(name).startswith("_")}
+        elif _is_code(value) or not (_is_open(value) or _is_pickled_by_attributes(kind)):
+            return None
         named = (attributes_of(value) or {}).items()
-        return parts | {Step("attribute", name): one for name, one in named if name not in _OF_PYTHON}
-
-    def _is_of_the_module(self, code: Any, depth: int) -> bool:
-        if issubclass(type(code), ModuleType):
-            return bool(self._module) and not depth
-        is_changeable = type(code) is FunctionType or (inspect.isclass(code) and not issubclass(code, enum.Enum))
-        return is_changeable and bool(self._module) and code.__module__ == self._module
-
-    def _is_beyond_pickling(self, value: Any) -> bool:
-        kind = type(value)
-        is_of_process = is_left_alone(f"{kind.__module__}.{kind.__name__}") or "Weak" in kind.__name__
-        return bool(self._module) and has_only_attributes(kind) and not is_of_process and self._digest_of(value) is None
+        return parts | {Step("attribute", name): one for name, one in named if name not in IGNORED_NAMES}
 
     def _digest_of(self, value: Any) -> int | None:
         if id(value) not in self._digests:

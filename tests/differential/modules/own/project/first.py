@@ -1,0 +1,3 @@
+from gadget import unusual
+
+unusual.remember("registered")
