@@ -1,2 +1,2 @@
-pybind11_add_module(_core NO_EXTRAS module.cpp catalogue.cpp jobs.cpp line_writer.cpp module_state.cpp object_graph.cpp outcome.cpp own_modules.cpp saves.cpp session.cpp shared_memory.cpp)
+pybind11_add_module(_core NO_EXTRAS module.cpp catalogue.cpp jobs.cpp line_writer.cpp module_state.cpp object_graph.cpp outcome.cpp own_modules.cpp saves.cpp session.cpp shared_memory.cpp twister.cpp)
 target_link_libraries(_core PRIVATE xdist_core)

@@ -43,4 +43,5 @@ void bind_session(pybind11::module_& module);
 void bind_shared_memory(pybind11::module_& module);
 void bind_own_modules(pybind11::module_& module);
 void bind_line_writer(pybind11::module_& module);
+void bind_twister(pybind11::module_& module);
 } // namespace xdist

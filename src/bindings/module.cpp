@@ -34,6 +34,7 @@ PYBIND11_MODULE(_core, module)
     bind_line_writer(module);
     bind_module_state(module);
     bind_own_modules(module);
+    bind_twister(module);
     pybind11::enum_<field_use>(module, "FieldUse")
         .value("VALUE", field_use::value)
         .value("LIST", field_use::list)

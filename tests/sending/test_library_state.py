@@ -61,10 +61,18 @@ def test_what_was_set_before_the_extension_loaded_counts(tmp_path):
     with run_kernel(kernel_name="python3", cwd=tmp_path) as client:
         for code in [
             "import random, numpy; random.seed(0); numpy.random.seed(0); numpy.set_printoptions(precision=1)",
+            "from numpy.random import seed; from random import seed as other; seeders = [other]; random.random()",
+            "unseeded, typed = numpy.random.default_rng(), numpy.random.default_rng(0xF1E2D3C4B5A697887960514233241506)",
             "%load_ext xeus_distributed",
-            "%%distributed nprocs=1 standby=off pull=seen\nseen = random.random(), str(numpy.random.rand(1))",
-            "random.seed(0); numpy.random.seed(0)",
-            "assert seen == (random.random(), str(numpy.random.rand(1)))",
+            cell := "%%distributed nprocs=1 standby=off pull=seen\nseen = random.random(), str(numpy.random.rand(1))",
+            "random.seed(0); numpy.random.seed(0); random.random()",
+            check := "assert seen == (random.random(), str(numpy.random.rand(1)))",
+            "random.seed(); numpy.random.seed(); seed(1); seeders[0](1)",
+            cell,
+            "random.seed(1); numpy.random.seed(1)",
+            check,
+            "%%distributed nprocs=2 standby=off gather=own,same\nown, same = unseeded.random(), typed.random()",
+            "assert own[0] != own[1] and same[0] == same[1]",
         ]:
             assert client.execute_interactive(code, timeout=60)["content"]["status"] == "ok"
 
@@ -191,10 +199,8 @@ def test_a_group_follows_autoreload(library):
     assert library.ok("%%distributed group=g show=0\nprint(learner.fit(), scaled(1))").out == "[rank 0] new -1\n"
 
 
-def test_an_optuna_trial_that_is_sampled_in_a_rank_is_announced_and_the_recipe_works(xkernel):
+def test_an_optuna_study_in_memory_takes_values_that_the_notebook_drew(xkernel):
     xkernel.ok("import optuna\nstudy = optuna.create_study()\ntrials = [study.ask() for _ in range(2)]")
-    cell = xkernel.ok("%%distributed nprocs=2 each=trials as=trial\ntrial.suggest_float('x', 0, 1);")
-    assert "suggest_* in the notebook" in cell.err
     xkernel.ok("configs = [{'x': trial.suggest_float('x', 0, 1)} for trial in trials]")
     assert xkernel.ok("%%distributed nprocs=2 each=configs as=config gather=score\nscore = config['x']").err == ""
     xkernel.ok("for trial, value in zip(trials, score): study.tell(trial, value)")

@@ -118,8 +118,8 @@ class Description(Libraries):
     run: RunPlace | None
     grace: float
     autosaves: bool
-    generators: list[str] | None
-    """The variables that are random generators. None if the notebook's generators stay as they are, as in a sweep."""
+    moves_generators: bool
+    """False if the notebook's generators stay as they are, as in a sweep."""
 
 
 class Notes(TypedDict):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import functools
 import itertools
 import json
 import os
+import pickle
 import re
 from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
@@ -19,8 +21,7 @@ from ..common.cell_format import ITEMS, SETUPS, Description, Notes, is_edit, not
 from ..common.import_entries import packages_of
 from ..common.kinds import stage_of
 from ..errors import RankError
-from ..state import generators
-from ..transfer import parcel, scan
+from ..transfer import parcel, scan, sent_generators
 from ..transfer.header import Header
 from ..transfer.loans.lending import Loans
 from ..transfer.pickler import Pickler
@@ -74,6 +75,7 @@ class Cell:
         self.early_imports: list[str] | None = None
         """What templates on this machine imported for the cell, if it used any."""
         self._loans = Loans(outlast_cell=False)
+        self._generators = sent_generators.SentGenerators(for_sweep=bool(options.each))
         self.record = Record(options, Settings().then(options), body, set(), set())
 
     def run(self) -> BaseException | None:
@@ -158,17 +160,17 @@ class Cell:
         return ""
 
     def _record(self, selection: outgoing.Selection, notes: list[Notes | None], has_failed: bool) -> None:
-        self._move_generators_on(selection, notes)
+        if notes and notes[0] is not None and notes[0]["generators"]:
+            of_modules, of_values = pickle.loads(base64.b64decode(notes[0]["generators"]))
+            self._move_generators_on(selection, of_modules, self._generators.find(of_values))
 
-    def _move_generators_on(self, selection: outgoing.Selection, notes: list[Notes | None]) -> dict[str, object] | None:
-        """Moves the notebook's generators to rank 0's states. Returns their new versions, or None if none has moved."""
-        states = notes[0]["generators"] if notes and notes[0] is not None else ""
-        return self._notebook.library_state.move_on(states, selection.values) if states else None
-
-    def _generators_among(self, selection: outgoing.Selection) -> list[str]:
-        return generators.among(
-            {name: selection.values[name] for name in selection.scans.keys() - self._body.usage.stored}
-        )
+    def _move_generators_on(
+        self, selection: outgoing.Selection, of_modules: dict[str, Any], of_values: list[tuple[Any, Any]]
+    ) -> dict[str, object]:
+        """Moves the notebook's generators to rank 0's states. Returns the new versions of the global ones."""
+        for generator, state in of_values:
+            sent_generators.set_state(generator, state)
+        return self._notebook.library_state.move_on(of_modules)
 
     def _context(self) -> outgoing.Context:
         setups, libraries = list(self._notebook.setups.by_name.values()), self._libraries
@@ -292,9 +294,7 @@ class Cell:
             "run": self._place if self.has_run_folder else None,
             "grace": options.grace,
             "autosaves": options.autosaves,
-            "generators": self._generators_among(selection)
-            if options.state and not (options.each or options.background or options.into)
-            else None,
+            "moves_generators": options.state and not (options.each or options.background or options.into),
             "first_packages": [],
             **self._libraries.for_description(selection),
         }
@@ -329,10 +329,12 @@ class Cell:
         scanned = [found.findings for name, found in selection.scans.items() if name in values]
         options = self._options
         may_come_back = options.group or (options.pull and not (options.background or options.into))
-        make_pickler = functools.partial(make_pickler, scanned=scanned, loans=self._loans if may_come_back else None)
+        make_pickler = functools.partial(
+            make_pickler, scanned=scanned, loans=self._loans if may_come_back else None, generators=self._generators
+        )
         try:
             with contextlib.closing(ProgressLine("sending", self._view.show_panel)) as progress:
-                if (apart := sweep_items.pack_apart(values, selection.scans)) is None:
+                if (apart := sweep_items.pack_apart(values, selection.scans, self._generators)) is None:
                     return parcel.write(values, header, make_pickler, progress)
                 return parcel.write(
                     {**values, ITEMS: None}, header._replace(items=apart[0]), make_pickler, progress, apart[1]

@@ -368,9 +368,8 @@ class Cell:
             self._namespace.note_as_pulled(description["serial"], pulled)
 
     def _moved_generators(self) -> str:
-        names = self._description["generators"]
         has_run = self._loaded and self._order.selected and place.rank == 0
-        return library_settings.moved_generators(names, self._namespace.values) if has_run and names is not None else ""
+        return library_settings.moved_generators() if has_run and self._description["moves_generators"] else ""
 
     def _notes(self, group: Group) -> GroupNotes:
         namespace = self._namespace

@@ -1,26 +1,27 @@
 """The global random generators, once the notebook has seeded them. Until then every rank has a stream of its own.
 
-After a cell the notebook's generators are where rank 0 left them, and so are the generators that the cell used by name.
+After a cell the notebook's generators are where rank 0 left them.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import inspect
 import itertools
 import pickle
-import re
+import random
 import sys
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
+from types import CellType
 from typing import Any
 
 from .. import _core
-from ..common import gpu_placement, place
+from ..common import gpu_placement, place, unseeded
 from ..common.import_hooks import when_imported
-from ..common.kinds import instance_of
 from . import Entry
 
 _serials = itertools.count(1)
@@ -34,29 +35,44 @@ _gpu_state: int | bytes = 0
 """The GPU's seed, or where rank 0 left its generator, while reading that generator would start CUDA."""
 _last_told: dict[str, int] = {}
 """In a rank: by module, the digest of the state that the rank last got or reported."""
+_wrappers: list[Any] = []
 _METHODS = {"random": ("getstate", "setstate"), "numpy.random": ("get_state", "set_state")}
 
 
-def watch(earlier_cells: list[str]) -> None:
-    """A seeded state looks like any other, so the functions that seed are wrapped."""
-    if any(re.search(r"(?<![\w.])random\.seed\(|set_seed\(|seed_everything\(", cell) for cell in earlier_cells):
+def watch() -> None:
+    """Libraries put states back, and a seed may be given twice, so the functions that seed are wrapped."""
+    unseeded.watch()
+    if unseeded.has_seed(random.random.__self__):  # type: ignore[attr-defined]
         _seedings["random"] = next(_serials)
     if "numpy.random" in sys.modules and sys.modules["numpy.random"].get_bit_generator().seed_seq is None:
         _seedings["numpy.random"] = next(_serials)
     for module, methods in _METHODS.items():
         when_imported(module, functools.partial(_wrap, *methods))
     when_imported("torch", functools.partial(_wrap_torch, "torch" in sys.modules))
+    _replace_earlier_references()
+
+
+def _replace_earlier_references() -> None:
+    """Gives the wrappers to whoever has the functions already, as after `from numpy.random import seed`."""
+    wrappers = {id(wrapper.__wrapped__): wrapper for wrapper in _wrappers}
+    for holder in gc.get_referrers(*(wrapper.__wrapped__ for wrapper in _wrappers)):
+        if type(holder) is CellType:
+            holder.cell_contents = wrappers[id(holder.cell_contents)]
+        elif type(holder) is list:
+            holder[:] = [wrappers.get(id(item), item) for item in holder]
+        # A class's dictionary must not be written to directly.
+        elif type(holder) is dict and "__wrapped__" not in holder and "__module__" not in holder:
+            holder.update({name: wrappers[id(value)] for name, value in holder.items() if id(value) in wrappers})
 
 
 def _after(module: Any, name: str, note: Callable[..., object]) -> Any:
-    original = getattr(module, name)
-
-    @functools.wraps(original)
+    @functools.wraps(getattr(module, name))
     def wrapper(*arguments: Any, **options: Any) -> Any:
-        result = original(*arguments, **options)
+        result = wrapper.__wrapped__(*arguments, **options)
         note(result, *arguments, *options.values())
         return result
 
+    _wrappers.append(wrapper)
     # With these names, the wrapper is pickled by name, as the module's own function.
     wrapper.__module__, wrapper.__qualname__ = module.__name__, name
     setattr(module, name, wrapper)
@@ -204,28 +220,12 @@ def _apply(module: str, state: Any, drawn_from: int | None) -> None:
     _last_told[module] = _digest_of(state)
 
 
-def among(values: Mapping[str, Any]) -> list[str]:
-    """The names whose values are generators, or have one as a `DataLoader` has."""
-    return [name for name, value in values.items() if _generator_in(value) is not None]
-
-
-def _generator_in(value: Any) -> Any:
-    kinds = ("random", "Random"), ("numpy.random", "Generator"), ("numpy.random", "RandomState"), ("torch", "Generator")
-    candidate = value.generator if instance_of(value, "torch.utils.data", "DataLoader") else value
-    return candidate if any(instance_of(candidate, *kind) for kind in kinds) else None
-
-
-def moved(variables: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """In rank 0: the states of the modules' generators that have moved, and of the variables that are generators."""
+def moved() -> dict[str, Any]:
+    """In rank 0: by module, the state of each generator that has moved."""
     states = {module: _read(module) for module in _last_told}
-    of_modules = {module: state for module, state in states.items() if _digest_of(state) != _last_told[module]}
-    _last_told.update((module, _digest_of(state)) for module, state in of_modules.items())
-    of_variables = {}
-    for name in among(variables):
-        # SystemRandom has no state.
-        with contextlib.suppress(NotImplementedError):
-            of_variables[name] = _state_of(_generator_in(variables[name]))
-    return of_modules, of_variables
+    states = {module: state for module, state in states.items() if _digest_of(state) != _last_told[module]}
+    _last_told.update((module, _digest_of(state)) for module, state in states.items())
+    return states
 
 
 def states_in_rank() -> dict[str, Any]:
@@ -239,22 +239,7 @@ def digests_if_moved() -> dict[str, int]:
     return {module: one for module, one in digests.items() if one != _last_told[module] and module != _ON_GPU}
 
 
-def _state_of(generator: Any) -> Any:
-    if instance_of(generator, "torch", "Generator"):
-        return _bytes_of(generator.get_state())
-    if instance_of(generator, "numpy.random", "Generator"):
-        return generator.bit_generator.state
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(legacy=False)
-
-
-def move_on(of_modules: dict[str, Any], of_variables: dict[str, Any], values: Mapping[str, Any]) -> None:
+def move_on(states: Mapping[str, Any]) -> None:
     """In the notebook: moves the generators to the states that `moved` gave."""
-    for module in of_modules.keys() & seedings().keys():
-        _write(module, of_modules[module])
-    for name, state in of_variables.items():
-        if instance_of(generator := _generator_in(values[name]), "torch", "Generator"):
-            generator.set_state(_tensor_of(state))
-        elif instance_of(generator, "numpy.random", "Generator"):
-            generator.bit_generator.state = state
-        else:
-            (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
+    for module in states.keys() & seedings().keys():
+        _write(module, states[module])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import io
 import pickle
+import random
 import sys
 from collections.abc import Callable, Sequence
 from importlib import import_module
@@ -15,7 +16,19 @@ import cloudpickle
 
 from ..common import notices
 from ..common.installed import is_installed_file
-from . import classes, frameworks, graph, instances, made_up, nested, rebuild, sources, standard, stored_names
+from . import (
+    classes,
+    frameworks,
+    graph,
+    instances,
+    made_up,
+    nested,
+    rebuild,
+    sent_generators,
+    sources,
+    standard,
+    stored_names,
+)
 from .computed import LOOKING_UP
 from .garbage import collection_paused
 from .loans.lending import Loans
@@ -80,6 +93,8 @@ class Findings:
         """By id, the parts that arrive as None, each with why it cannot be pickled."""
         self.modules_and_optimizers: set[int] = set()
         """The ids of the value's torch modules and optimizers."""
+        self.generators: list[Any] = []
+        """The value's random generators."""
         self.has_bytecode = False
         self.runs_on_arrival = False
         """Whether rebuilding the value runs its own code, before the receiver can have assigned any global."""
@@ -97,6 +112,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         way_back: WayBack | None = None,
         scanned: Sequence[Findings] = (),
         loans: Loans | None = None,
+        generators: sent_generators.SentGenerators | None = None,
     ) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self.findings = Findings()
@@ -109,6 +125,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.shared_blocks = SharedBlocks(region for one in scanned for region in one.regions)
         self.loans = loans
         """If set, the receiver is told where each storage came from."""
+        self.generators = generators
+        """If set, the receiver is a rank, and this collects the random generators that go to it."""
         self.for_digest = False
         self.for_group = False
         """Whether a later cell's values will be linked to the values in this pickle."""
@@ -174,6 +192,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._singletons[id(value)].__reduce__()
         if (reduced := standard.reduce(value)) is not NotImplemented:
             return reduced
+        if issubclass(kind, random.Random):
+            return sent_generators.reduce(value, self)
         if kind.__module__.startswith("multiprocessing.") and not kind.__module__.endswith(("context", "managers")):
             return self._reduce_channel(value)
         if issubclass(kind, ModuleType):

@@ -123,7 +123,7 @@ def scan(
     with collection_paused():
         pickler.read(value)
     if pickler.for_digest:
-        kept = [*references.containers_in(value), *pickler.findings.bases]
+        kept = [*references.containers_in(value), *pickler.findings.bases, *pickler.findings.generators]
         pickler.objects.update((id(one), references.to(one)) for one in kept)
     pickler.findings.size += sink.size
     pickler.findings.mentioned |= sink.names

@@ -9,7 +9,7 @@ import collections
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
-from . import rebuild, references
+from . import rebuild, references, sent_generators
 from .pickler import Pickler
 from .scan import has_identity
 
@@ -56,6 +56,8 @@ class LinkingPickler(Pickler):
         if type(value) is Collected:
             # An object's own pickling may have left a container out.
             self._collected += map(value.containers.get, value.containers.keys() & self.memo.copy().keys())
+            # NumPy's generators allow no weak references, and so have not been collected.
+            self._collected += self.findings.generators
             whole = tuple(self._collected)
             self._collected += self._boxed
             return _with_boxed, (whole, tuple(self.boxes.values()))
@@ -101,7 +103,9 @@ def keys_of_pulled(
 
 
 def hold_pulled(serial: int, name: str, objects: Iterable[references.Reference]) -> None:
-    _held.update((key, reference) for reference, key in keys_of_pulled(serial, name, objects))
+    keys = list(keys_of_pulled(serial, name, objects))
+    _held.update((key, reference) for reference, key in keys)
+    sent_generators.follow_pulled(keys)
 
 
 def take_lost() -> list[Key]:

@@ -31,7 +31,7 @@ class GroupCell(Cell):
     def __init__(self, group: GroupState, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._group = group
-        self._is_remote, self._loans = group.is_remote, group.loans
+        self._is_remote, self._loans, self._generators = group.is_remote, group.loans, group.generators
         self.record = self.record._replace(
             settings=group.settings.then(self._options), owned_by_ranks=group.owned_by_ranks - set(self._options.push)
         )
@@ -150,9 +150,16 @@ class GroupCell(Cell):
         of_group = [one["group"] for one in notes if one is not None and one["group"] is not None]
         if of_group and self._notebook.session.has_group(self._options.group):
             self._record_group(selection, of_group, has_failed)
-        if (versions := self._move_generators_on(selection, notes)) is not None:
-            self._group.state_versions.update(versions)
-            self._group.record_moved(self._generators_among(selection), selection.values)
+        super()._record(selection, notes, has_failed)
+
+    def _move_generators_on(
+        self, selection: outgoing.Selection, of_modules: dict[str, Any], of_values: list[tuple[Any, Any]]
+    ) -> dict[str, object]:
+        holders = self._group.unchanged_holders([generator for generator, _ in of_values], selection.values)
+        versions = super()._move_generators_on(selection, of_modules, of_values)
+        self._group.state_versions.update(versions)
+        self._group.record_moved(holders, selection.values)
+        return versions
 
     def _record_group(self, selection: outgoing.Selection, notes: list[GroupNotes], has_failed: bool) -> None:
         group = self._group

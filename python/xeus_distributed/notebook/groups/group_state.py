@@ -14,6 +14,7 @@ from ...transfer import rebuild, references, sent_objects
 from ...transfer.holders import is_state
 from ...transfer.loans.lending import Loans
 from ...transfer.scan import Scan, scan
+from ...transfer.sent_generators import SentGenerators
 from ..environment import Surroundings
 from ..sending.outgoing import Selection
 from ..settings import Settings
@@ -45,6 +46,7 @@ class GroupState:
         self.setups_done: set[int] = set()
         self.copies = Copies()
         self.loans = Loans(outlast_cell=True)
+        self.generators = SentGenerators()
         self.sent: dict[str, Scan] = {}
         self._on_every_rank: set[str] = set()
         self._sent_objects: dict[int, tuple[references.Reference, sent_objects.Key]] = {}
@@ -154,10 +156,21 @@ class GroupState:
         for name, found in sent.items():
             self._note_sent(name, found)
 
+    def unchanged_holders(self, generators: list[Any], values: Mapping[str, Any]) -> list[str]:
+        """The names that hold any of these generators, and that the notebook has not touched since the ranks got them."""
+        addresses = set(map(id, generators))
+        return [
+            name
+            for name, found in self.sent.items()
+            if name in values and not addresses.isdisjoint(found.objects)
+            if not (self.copies.is_assigned(name, values[name]) or self.copies.is_changed(name, values[name]))
+        ]
+
     def record_moved(self, names: list[str], values: Mapping[str, Any]) -> None:
-        """Notes that the notebook's generators under these names have just followed the ranks'."""
+        """Notes that the generators inside these names have just followed the ranks', which is no change to send."""
         scans = {name: scan(values[name], compare=True) for name in names}
-        self.copies.note({name: values[name] for name in names}, scans)
+        of_others = (at for name, found in self.sent.items() if name not in scans for at in found.objects)
+        self.copies.note({name: values[name] for name in names}, scans, of_others if names else ())
         for name, found in scans.items():
             self._note_sent(name, found)
 
@@ -205,7 +218,8 @@ class GroupState:
                 with contextlib.suppress(Exception):
                     if found is None or not found.is_only_data:
                         found = scan(value, list_objects=True, to_notebook=True)
-                    keys = sent_objects.keys_of_pulled(serial, name, found.objects.values())
+                    keys = list(sent_objects.keys_of_pulled(serial, name, found.objects.values()))
+                    self.generators.add_pulled(keys)
                     self._sent_objects.update((id(one()), (one, key)) for one, key in keys)
         self.copies.note(values, scans)
 

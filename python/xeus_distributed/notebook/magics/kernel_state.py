@@ -43,7 +43,7 @@ class KernelState:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         settings.watch()
-        generators.watch(shell.history_manager.input_hist_parsed)
+        generators.watch()
         training_arguments.watch()
         standby_seconds = float(os.environ.get("XEUS_DISTRIBUTED_STANDBY_SECONDS", _STANDBY_SECONDS))
         self.session = _core.Session(os.fsencode(os.path.join(PACKAGE_FOLDER, "xdistributed-agent")), standby_seconds)

@@ -85,7 +85,7 @@ class Restoring:
             of_attempt = (entry for entry in self._contents.entries if entry.attempt == first.way.entry.attempt)
             changed = [] if self._run.notes["trials"] else [name for entry in of_attempt for name in entry.changed]
             small += [name for name in dict.fromkeys([*first.way.entry.small_names, *changed]) if name not in found]
-            generators.move_on(first.header.generators, {}, {})
+            generators.move_on(first.header.generators)
         lines += self._bind_small(small)
         lines += self._on_absent_values()
         namespace = self._destination.namespace

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Set
 
 from ... import _core
 from ...common import cell_format
-from ...transfer import frameworks, scan
+from ...transfer import scan
 from ..notebook import Notebook
 from ..text.body import Body
 from . import library_state
@@ -45,15 +45,13 @@ class Libraries:
         past, namespace = notebook.past_cells, notebook.shell.user_ns
         past.catch_up()
         imports = scan.imports_of(selection.scans.values(), body.usage.attributes)
-        modules = {*imports, *body.imports} - {"builtins"}
-        if packages := {name.partition(".")[0] for name in modules}:
+        if modules := {*imports, *body.imports} - {"builtins"}:
             imports = list(dict.fromkeys(imports + past.imports_that_add(modules, findings, body.usage.attributes)))
         all_setups = notebook.setups.by_name.values()
         made = {name: ("__main__", name) for one in all_setups for name in one.still_made(namespace)}
         for name, one in self.state.items():
             if one.problem and self._changes is not None and self._changes.uses(one.module, selection.scans):
                 refuse(name, one.problem)
-        frameworks.check_sent(packages, findings, body.usage.attributes)
         return {
             "imports": imports,
             "may_import": bool(body.imports or body.usage.reads or selection.scans or selection.setups),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import io
-import pickle
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -64,10 +63,9 @@ class LibraryState:
         self._read_last = {name: (entry, packed[name]) for name, entry in entries.items()}
         return {name: packed[name] for name in entries}
 
-    def move_on(self, states: str, values: Mapping[str, Any]) -> dict[str, object]:
-        """Takes rank 0's generators, and returns the versions that the modules' generators then have."""
-        of_modules, of_variables = pickle.loads(base64.b64decode(states))
-        generators.move_on(of_modules, of_variables, values)
+    def move_on(self, states: Mapping[str, Any]) -> dict[str, object]:
+        """Takes the states of rank 0's global generators, and returns the versions that they then have."""
+        generators.move_on(states)
         self._versions_of_generators = {name: one.version for name, one in generators.entries()}
         return self._versions_of_generators
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import itertools
 from collections.abc import Mapping
@@ -11,16 +12,21 @@ from ...common.cell_format import ITEMS
 from ...transfer import parcel, scan
 from ...transfer.pickler import Pickler
 from ...transfer.regions import LARGE, Later
+from ...transfer.sent_generators import SentGenerators
 
 
-def pack_apart(values: Mapping[str, Any], scans: Mapping[str, scan.Scan]) -> tuple[list[int], list[Later]] | None:
+def pack_apart(
+    values: Mapping[str, Any], scans: Mapping[str, scan.Scan], generators: SentGenerators
+) -> tuple[list[int], list[Later]] | None:
     """Where each item starts among the buffers, and the buffers. None if the items have to go as one value."""
     if ITEMS not in values or (size := scans[ITEMS].findings.size) < LARGE or _share_with_other_names(values):
         return None
     counts, buffers = [], list[Later]()
     room = 2 * size + 4096 * len(values[ITEMS])
     for item in values[ITEMS]:
-        own = parcel.dump({ITEMS: item}, stream := io.BytesIO(), Pickler, LARGE)
+        own = parcel.dump(
+            {ITEMS: item}, stream := io.BytesIO(), functools.partial(Pickler, generators=generators), LARGE
+        )
         own.insert(0, Later(stream.tell(), stream.getbuffer))
         # Items that all hold one large object would each have a copy of it.
         if (room := room - sum(one.size for one in own)) < 0:

@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 from ...common.import_hooks import when_imported
+from ...transfer import sent_generators
 from .. import link
 
 
@@ -31,10 +32,9 @@ def _apply(name: str, data: str, _module: Any) -> None:
         link.notice(f"{name} could not be set in the ranks ({type(error).__name__}: {error})")
 
 
-def moved_generators(names: list[str], values: dict[str, Any]) -> str:
-    if not names and "xeus_distributed.state.generators" not in sys.modules:
-        return ""
-    from ...state import generators
-
-    states = generators.moved({name: values.get(name) for name in names})
+def moved_generators() -> str:
+    """The pickled states of the modules' generators that have moved, and of those in the values that were sent."""
+    # That module is imported by the first seed that arrives.
+    of_modules = sys.modules.get("xeus_distributed.state.generators")
+    states = of_modules.moved() if of_modules else {}, sent_generators.moved()
     return base64.b64encode(pickle.dumps(states)).decode() if any(states) else ""

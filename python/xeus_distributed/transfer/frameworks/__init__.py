@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -13,6 +13,7 @@ _REDUCERS = {
     "numpy": "numpy",
     "pandas": "pandas",
     "datasets": "datasets",
+    "optuna": "optuna",
     "jax": "jax",
     "keras": "keras",
     "accelerate": "accelerate",
@@ -23,7 +24,6 @@ _REDUCERS = {
     "torch_geometric": "geometric",
     "torch": "torch",
 }
-_CHECKERS = {"optuna"}
 
 
 def in_use() -> list[Any]:
@@ -47,12 +47,6 @@ def reducers_by_type() -> dict[type, Callable[[Any, Any], Any]]:
 def scans_by_type() -> dict[type, Callable[[list[Any], Any], list[Any]]]:
     """By type, a function that takes all such values and the scanner, and returns the values that it left unscanned."""
     return {kind: scan for module in in_use() for kind, scan in getattr(module, "SCANNED_TOGETHER", {}).items()}
-
-
-def check_sent(packages: Set[str], findings: Sequence[Any], attributes: Set[str]) -> None:
-    """Lets each of the `packages` warn of values that pickle well, and yet cannot work as copies."""
-    for package in _CHECKERS & packages:
-        import_module(f"{__name__}.{package}").check_sent(findings, attributes)
 
 
 def refuse_launcher_object(value: Any) -> None:

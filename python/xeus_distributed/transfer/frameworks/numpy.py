@@ -9,7 +9,7 @@ import weakref
 from typing import Any
 
 from ... import _core
-from .. import rebuild, temporary_files
+from .. import rebuild, sent_generators, temporary_files
 from ..regions import LARGE, Block
 
 _LARGEST_BASE_SENT = 64 << 20
@@ -18,6 +18,12 @@ _LARGEST_BASE_SENT = 64 << 20
 def reduce(value: Any, pickler: Any) -> Any:
     numpy = sys.modules["numpy"]
     kind = type(value)
+    if kind is not numpy.ndarray and (numpy_random := sys.modules.get("numpy.random")) is not None:
+        if issubclass(kind, (numpy_random.BitGenerator, numpy_random.RandomState, numpy_random.SeedSequence)):
+            return sent_generators.reduce(value, pickler)
+        if kind is numpy_random.Generator:
+            # NumPy 1 pickles only the state, and the bit generator would not be seen.
+            return kind, (value.bit_generator,)
     if (
         kind is not numpy.memmap
         and getattr(kind, "__reduce__", None) is numpy.ndarray.__reduce__

@@ -12,7 +12,7 @@ import torch
 from ...common import gpu_placement, notices
 from ...common.kinds import has_class_named, instance_of
 from ...common.private_names import relied_on
-from .. import partial_state, rebuild
+from .. import partial_state, rebuild, sent_generators
 from . import accelerate, flat_parameters, in_use, many_tensors, optimizers, shards, tensors, zero_weights
 
 
@@ -54,7 +54,7 @@ def reduce(value: Any, pickler: Any) -> Any:
     if kind is torch.device and value.type == "cuda":
         return _reduce_device(value, pickler)
     if issubclass(kind, torch.Generator):
-        return _reduce_generator(value)
+        return _reduce_generator(value, pickler)
     return NotImplemented
 
 
@@ -192,12 +192,13 @@ def _own_device(index: int | None) -> Any:
     return torch.device("cpu") if gpu is None else torch.device("cuda", None if index is None else gpu)
 
 
-def _reduce_generator(generator: Any) -> Any:
+def _reduce_generator(generator: Any, pickler: Any) -> Any:
     if generator is torch.default_generator:
         return getattr, (torch, "default_generator")
     if generator.device.type != "cuda":
-        return NotImplemented
-    return _gpu_generator, (generator.device.index or 0, generator.get_state())
+        return sent_generators.reduce(generator, pickler)
+    on_own_gpu = _gpu_generator, (generator.device.index or 0, generator.get_state())
+    return sent_generators.reduce(generator, pickler, on_own_gpu)
 
 
 def _gpu_generator(index: int, state: Any) -> Any:
