@@ -129,14 +129,21 @@ bool has_fields(std::string_view value)
     return value.find_first_of("{$") != std::string_view::npos;
 }
 
-/// Any value that was filled in may be a secret, and so may a value typed under a name such as HF_TOKEN.
-std::optional<std::string> stand_in_for(const std::string& typed, const std::string& assignment)
+/// Any free text that was filled in may be a secret, and so may a value typed under a name such as HF_TOKEN.
+std::optional<std::string> stand_in_for(const std::string& typed, const setting& one)
 {
     static const std::set<std::string> telling{"token",  "key",        "apikey", "secret",      "password",
                                                "passwd", "passphrase", "pass",   "credentials", "auth"};
-    if (typed != assignment)
+    const auto kind = find_option(one.name)->kind;
+    const bool is_free_text = kind == value_kind::assignment || kind == value_kind::arguments ||
+                              kind == value_kind::flags || kind == value_kind::expression;
+    if (is_free_text && typed != one.value)
     {
         return typed;
+    }
+    if (kind != value_kind::assignment)
+    {
+        return std::nullopt;
     }
     const auto equals = typed.find('=');
     const auto name = typed.substr(0, equals);
@@ -299,7 +306,7 @@ settings parse_settings(std::string_view line, const expander& expand)
         auto one = take_setting(words, at);
         const auto typed = one.value;
         one.value = has_fields(typed) ? filled(one, expand) : typed;
-        one.stand_in = one.name == "env" ? stand_in_for(typed, one.value) : std::nullopt;
+        one.stand_in = stand_in_for(typed, one);
         require(one.value.size() <= limits::option_line,
                 fmt::format("{}= is longer than {}", one.name, format_bytes(limits::option_line)));
         require(one.value.find('\0') == std::string::npos, one.name + "= holds a NUL character");

@@ -65,3 +65,38 @@ def test_a_job_and_a_cold_start_keep_it_to_themselves(kernel):
     assert any(one.environ().get("A") == TOKEN for one in processes)
     assert TOKEN not in repr([one.cmdline() for one in processes])
     kernel.ok("%distributed jobs\n%distributed stop j\n%distributed stop")
+
+
+def test_a_runs_record_has_no_text_that_came_from_elsewhere(kernel):
+    (kernel.folder / "service.py").write_text("TABLE = {}")
+    kernel.ok("""
+        import argparse, dataclasses, pathlib, service, xeus_distributed
+        @dataclasses.dataclass
+        class Config:
+            rate: float
+            url: str
+        url, headers = f"https://example.org/?sig={token}", {"Accept": f"Bearer {token}"}
+        by_key, parsed, service.TABLE[token] = {token: 1}, argparse.Namespace(**{token: 1}), 1
+        items = [token, "typed", {token: [url]}, Config(0.5, url), pathlib.Path(token), token.encode()]
+        texts = [token]
+    """)
+    reads = "url, headers, by_key, parsed, service, xeus_distributed.report(loss=1);"
+    kernel.ok(f'%%distributed nprocs=1 args="--id {{token}} --rate 3" pull=size=len("{{token}}")\n{reads}')
+    kernel.ok(f"get_ipython().run_cell_magic('distributed', f'nprocs=1 args={{token}} env=A={{token}}', {reads!r})")
+    kernel.ok("%%distributed nprocs=1 each={texts} as=item\n" + reads)
+    sweep = kernel.run(f"%%distributed nprocs=2 each=items as=item background=j gather=n\n{reads}\nn = 1 / (item == 0)")
+    assert sweep.status == "ok"
+    panel = kernel.run("%distributed attach j").panel
+    assert "item='typed'" in panel and "item=Config(rate=0.5, url=…" in panel
+    names = kernel.value("[run.name for run in xeus_distributed.runs()[:4]]")
+    assert "--id {token} --rate 3" in kernel.ok(f"%distributed runs\n%distributed show {' '.join(names)}").saved_text
+    kernel.ok("service.TABLE.clear()")
+
+
+def test_an_exported_script_has_no_text_that_came_from_elsewhere(kernel):
+    kernel.ok("headers = {'Accept': token}")
+    kernel.ok('%%distributed nprocs=1 args="--id {token}"\nprint(len(headers["Accept"]))')
+    said = kernel.ok("%distributed export t.py -f").err
+    assert "filled into args=" in said and "t_data.pkl holds texts that no cell spells out, in `headers`" in said
+    assert run_script(kernel).stdout == f"{len(TOKEN)}\n"
+    (kernel.folder / "t_data.pkl").unlink()

@@ -35,6 +35,7 @@ from .results import outcomes, result_names
 from .results.kept_run import KeptRun
 from .results.unbound import Unbound
 from .runs import noting
+from .runs.own_text import OwnText
 from .sending import outgoing, snapshots, sweep_items
 from .sending.libraries import Libraries
 from .sending.own_modules import imports_in
@@ -57,6 +58,7 @@ class Record(NamedTuple):
     """The names that earlier cells of its group had assigned."""
     replaced: set[str]
     """The names that the cell read, and that its results then replaced."""
+    own_text: OwnText
 
 
 class Cell:
@@ -76,7 +78,9 @@ class Cell:
         """What templates on this machine imported for the cell, if it used any."""
         self._loans = Loans(outlast_cell=False)
         self._generators = sent_generators.SentGenerators(for_sweep=bool(options.each))
-        self.record = Record(options, Settings().then(options), body, set(), set())
+        cells = getattr(self._notebook.shell.history_manager, "input_hist_raw", [])
+        self._own_text = OwnText(cells)
+        self.record = Record(options, Settings().then(options), body, set(), set(), self._own_text)
 
     def run(self) -> BaseException | None:
         """Returns the cell's error, so that no frame that holds its data is kept with the traceback."""
@@ -99,16 +103,15 @@ class Cell:
             from .results import profiles
 
             profiles.check_file(options.profile)
-        if options.each and not selection.item_labels:
+        if options.each and not selection.items:
             notices.say(f"{options.each} is empty, so no trial ran")
             self._notebook.shell.user_ns.update((name, []) for name in options.gather)
             return None
         for notice in self.notices_at_launch:
             notices.say(notice)
         inputs = ((name, selection.values[name]) for name in selection.scans)
-        cells = getattr(self._notebook.shell.history_manager, "input_hist_raw", [])
         self._place = noting.place_of_new_run(
-            options, self._store, self._body.label, inputs, len(selection.item_labels), cells
+            options, self._store, self._body.label, inputs, len(selection.items), self._own_text
         )
         self._check_room(selection)
         return self._launch(selection, self._request(selection))
@@ -205,7 +208,7 @@ class Cell:
         if not options.into and not self._notebook.session.has_group(options.group):
             self._plan_imports(request, selection, description)
         request.set_cell(f"cell_{self._serial}.py", body.text, json.dumps(description), data)
-        request.items = selection.item_labels
+        request.items = [self._own_text.label(options.item_name, item) for item in selection.items]
         request.notes = notes_as_text(self._place["notes"], body.text, **self._notes_of_job(selection))
         request.run_id = self._place["notes"]["id"] if self.has_run_folder else ""
         if self._is_remote:

@@ -39,7 +39,7 @@ class BackgroundCell(Cell):
     def _run(self, selection: outgoing.Selection) -> BaseException | None:
         if (job := self._running) is None:
             return super()._run(selection)
-        inputs, weights = JobNotes.of(job).differences(JobNotes.of_new_job(self._options, self._body, selection))
+        inputs, weights = JobNotes.of(job).differences(self._new_notes(selection))
         if inputs:
             raise UsageError(
                 f"the job '{job.name}' is running this cell with other values of {', '.join(inputs)}. "
@@ -61,7 +61,10 @@ class BackgroundCell(Cell):
         return {**super()._describe(selection), "kind": "background", "notebook_names": []}
 
     def _notes_of_job(self, selection: outgoing.Selection) -> dict[str, Any]:
-        return dataclasses.asdict(JobNotes.of_new_job(self._options, self._body, selection))
+        return dataclasses.asdict(self._new_notes(selection))
+
+    def _new_notes(self, selection: outgoing.Selection) -> JobNotes:
+        return JobNotes.of_new_job(self._options, self._body, selection, self._own_text)
 
     def _launch(self, selection: outgoing.Selection, request: _core.Request) -> BaseException | None:
         _assigned_inside.pop(self._options.background, None)

@@ -16,6 +16,7 @@ from ...changes.edits import Edit
 from ...common.cell_format import ITEMS, PREDEFINED, is_edit
 from ...common.installed import users_files
 from ...transfer import fingerprints, stored_code
+from ..runs.own_text import OwnText
 from ..sending.outgoing import Selection
 from ..text.body import Body
 from .digest_key import keyed_digest
@@ -43,7 +44,7 @@ class JobNotes:
     """The names that are cheap enough to compare before each cell with `into=`."""
 
     @classmethod
-    def of_new_job(cls, options: _core.Options, body: Body, selection: Selection) -> JobNotes:
+    def of_new_job(cls, options: _core.Options, body: Body, selection: Selection, own_text: OwnText) -> JobNotes:
         bodies = [body, *(one.body for one in selection.setups)]
         assigned = {options.item_name}.union(*(one.usage.stored | one.usage.stored_by_functions for one in bodies))
         small = [
@@ -59,7 +60,7 @@ class JobNotes:
                 if not is_edit(name)
             },
             **{
-                f"{_CHANGE}`{edit.place}`": edit.value
+                f"{_CHANGE}`{own_text.masked_keys(edit.place)}`": edit.value
                 for edit in map(selection.values.get, filter(is_edit, selection.scans))
                 if isinstance(edit, Edit) and edit.is_sure
             },
@@ -73,7 +74,7 @@ class JobNotes:
         return cls(
             _identity_of(body),
             stored_code.PYTHON,
-            sorted({*PREDEFINED, *selection.scans, *assigned}),
+            sorted({*PREDEFINED, *filter(str.isidentifier, selection.scans), *assigned}),
             sorted(assigned),
             options.nodes is not None,
             {label: keyed_digest(ascii(value).encode()) for label, value in _options(options).items()},

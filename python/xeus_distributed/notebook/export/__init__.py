@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import dataclasses
 import inspect
 import os
 import shlex
@@ -17,6 +18,7 @@ from ...state import generators
 from ...state import settings as switches
 from ..cell import Record
 from ..notebook import Notebook
+from ..runs.own_text import HIDDEN
 from ..sending import outgoing
 from ..settings import Settings
 from ..text.body import Body
@@ -46,13 +48,18 @@ def export(notebook: Notebook, last_cell: Record | None, words: list[str], chang
 
     selection = outgoing.select(notebook.shell, body, options, outgoing.Context(setups))
     given = Variables(settings, notebook.shell.user_ns)
-    prelude = Prelude(selection, body, data.name, notebook.shell.user_ns, given)
+    prelude = Prelude(selection, body, data.name, notebook.shell.user_ns, given, last_cell.own_text)
+    arguments = [last_cell.own_text.masked(argument) for argument in settings.args or ()]
+    has_hidden_arguments = arguments != (settings.args or [])
+    settings = dataclasses.replace(settings, args=arguments)
     outputs = {script: _script(script.name, settings, body, selection, prelude, given).encode()}
     if prelude.data:
         outputs[data] = prelude.data
     _write(outputs, overwrite=len(files) < len(words))
     print(f"Wrote {' and '.join(map(str, outputs))}. Run it with:\n  {_command(str(script), settings)}")
     caveats = [*_caveats(last_cell, selection), *dict.fromkeys(prelude.caveats)]
+    if has_hidden_arguments:
+        caveats.append(f"a text that was filled into args= may be a secret; type it in place of the command's {HIDDEN}")
     if given.from_outside:
         names = ", ".join(given.from_outside)
         caveats.append(
@@ -65,6 +72,7 @@ def export(notebook: Notebook, last_cell: Record | None, words: list[str], chang
     ):
         caveats.append(f"seeds and settings are not exported, so set them in the script: {', '.join(state[:10])}")
     if options.state and (places := [one.place for one in notebook.tracker.edits().values() if one.is_sure]):
+        places = list(map(last_cell.own_text.masked_keys, places))
         caveats.append(f"changes to modules are not exported, so make them in the script: {', '.join(places[:10])}")
     # The variables are named without their values, since they often hold tokens.
     if variables := sorted(changed_variables - {"KERAS_BACKEND"}):

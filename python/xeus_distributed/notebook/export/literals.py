@@ -27,6 +27,14 @@ def is_literal(value: Any, depth: int = 0) -> bool:
     return value is None or kind is bool or (kind is int and value.bit_length() <= 256)
 
 
+def texts_in(literal: Any) -> Iterator[str]:
+    if isinstance(literal, str | bytes):
+        yield literal if isinstance(literal, str) else literal.decode(errors="replace")
+    elif isinstance(literal, list | tuple | set | dict):
+        for part in literal.items() if isinstance(literal, dict) else literal:
+            yield from texts_in(part)
+
+
 def containers(value: Any, depth: int = 0) -> Iterator[int]:
     """The ids of the small lists, sets and dictionaries near the top of a value."""
     if type(value) in (list, set, dict):

@@ -11,20 +11,28 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
+from ...common import notices
 from ...transfer import scan, sources
 from ...transfer.names import names_of_node
+from ..runs.own_text import OwnText
 from ..sending.outgoing import Selection
 from ..text.body import Body
 from . import drift
 from .data_file import DataFile
-from .literals import containers, is_literal
+from .literals import containers, is_literal, texts_in
 from .origins import import_of, needs_own_import, statement_of
 from .variables import Variables
 
 
 class Prelude:
     def __init__(
-        self, selection: Selection, body: Body, data_file: str, namespace: dict[str, Any], variables: Variables
+        self,
+        selection: Selection,
+        body: Body,
+        data_file: str,
+        namespace: dict[str, Any],
+        variables: Variables,
+        own_text: OwnText,
     ) -> None:
         self._values, self._scans = selection.values, selection.scans
         self._flags = body.flags
@@ -32,7 +40,8 @@ class Prelude:
         while self._reader in self._values or self._reader in body.usage.stored:
             self._reader += "_"
         self.caveats: list[str] = []
-        self._variables = variables
+        self._variables, self._own_text = variables, own_text
+        self._with_foreign_text: list[str] = []
         self._pickler = DataFile(variables.secrets)
         self._imports: dict[str, None] = {}
         self._blocks: list[str] = []
@@ -50,6 +59,11 @@ class Prelude:
                 self._add(name)
         if self._problems:
             raise UsageError("cannot export " + "; nor ".join(self._problems))
+        if self._with_foreign_text:
+            self.caveats.append(
+                f"{data_file} holds texts that no cell spells out, in {notices.quoted(self._with_foreign_text)}; "
+                "pass a secret with env=, or keep that file private"
+            )
         self._add_submodules(body)
         self.data = self._pickler.stream.getvalue()
         if self.data:
@@ -79,7 +93,10 @@ class Prelude:
         self._unfinished.discard(name)
 
     def _can_be_written(self, value: Any) -> bool:
-        return is_literal(value) and not any(repr(secret)[1:-1] in repr(value) for secret in self._variables.secrets)
+        return is_literal(value) and not self._holds_secret(value) and all(map(self._own_text.has, texts_in(value)))
+
+    def _holds_secret(self, value: Any) -> bool:
+        return any(repr(secret)[1:-1] in repr(value) for secret in self._variables.secrets)
 
     def _shares_a_container(self, name: str) -> bool:
         """Whether the value shares a container with another name. Written as two literals, it would be two objects."""
@@ -133,6 +150,8 @@ class Prelude:
         except Exception as error:
             self._problems.append(f"`{name}`, which is neither a top-level definition nor picklable ({error})")
             return
+        if is_literal(value) and not self._holds_secret(value) and not self._can_be_written(value):
+            self._with_foreign_text.append(name)
         self._blocks.append(f"{name} = {self._reader}.load()")
 
     def _add_submodules(self, body: Body) -> None:

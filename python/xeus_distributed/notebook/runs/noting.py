@@ -10,11 +10,11 @@ from ... import _core
 from ...common.cell_format import RunPlace, new_run_notes
 from ...common.secret_texts import has_form_of_secret, is_name_of_secret
 from ..environment import environment
+from .own_text import HIDDEN, OwnText, stand_in
 
 _LONGEST_INPUT = 200
 _MOST_INPUTS = 50
 _PLAIN = (bool, int, float, complex, type(None))
-_HIDDEN = "…"
 
 
 def store_for(options: _core.Options) -> _core.JobStore | None:
@@ -31,16 +31,18 @@ def place_of_new_run(
     label: str,
     inputs: Iterable[tuple[str, Any]],
     trials: int,
-    cells: list[str],
+    own_text: OwnText,
 ) -> RunPlace:
-    """A text that none of the notebook's `cells` spells out came from elsewhere, and may be a secret."""
     notes = new_run_notes(label)
     secrets = [value for name, value in options.env.items() if options.env_stand_ins.get(name) and len(value) > 3]
+    # The parser has these words for what was typed, and a call of a `@distributed` function makes up these names.
+    own_words = [HIDDEN, "none", "auto", *options.pull, *options.gather, options.item_name, *options.env]
     shown: dict[str, str] = {}
     for name, value in options.shown:
-        value = _without(value, secrets) if name != "args" or not has_form_of_secret(value) else _HIDDEN
+        is_secret = name == "args" and has_form_of_secret(value)
+        value = HIDDEN if is_secret else own_text.masked(_without(value, secrets), own_words)
         shown[name] = f"{shown[name]} {value}" if name in shown and name == "env" else value
-    texts = ((name, _text_of(name, value, 2, cells)) for name, value in inputs if name.isidentifier())
+    texts = ((name, _text_of(name, value, 2, own_text)) for name, value in inputs if name.isidentifier())
     small = (
         (name, _without(text, secrets)) for name, text in texts if text is not None and len(text) <= _LONGEST_INPUT
     )
@@ -60,10 +62,10 @@ def place_of_new_run(
 
 
 def _without(text: str, secrets: list[str]) -> str:
-    return _HIDDEN if any(one in text or repr(one)[1:-1] in text for one in secrets) else text
+    return HIDDEN if any(one in text or repr(one)[1:-1] in text for one in secrets) else text
 
 
-def _text_of(name: str, value: Any, depth: int, cells: list[str]) -> str | None:
+def _text_of(name: str, value: Any, depth: int, own_text: OwnText) -> str | None:
     """None unless the value is made of a few numbers and short texts. None of the user's code runs."""
     kind = type(value)
     if kind in _PLAIN:
@@ -72,15 +74,17 @@ def _text_of(name: str, value: Any, depth: int, cells: list[str]) -> str | None:
         is_secret = is_name_of_secret(name) or has_form_of_secret(value[:_LONGEST_INPUT])
         if len(value) > _LONGEST_INPUT and not is_secret:
             return None
-        return ascii(value) if not is_secret and any(value in cell for cell in reversed(cells)) else _HIDDEN
+        return ascii(value) if not is_secret and own_text.has(value) else stand_in(value)
     is_record = "__dataclass_fields__" in vars(kind) or kind.__name__ in ("Namespace", "SimpleNamespace")
     parts = getattr(value, "__dict__", None) if is_record else value if kind in (list, tuple, dict) else None
     if parts is None or not depth or len(parts) > 20:
         return None
     items = parts.items() if isinstance(parts, Mapping) else ((name, one) for one in parts)
-    texts = [(key, _text_of(key, one, depth - 1, cells)) for key, one in items if type(key) is str]
+    texts = [(key, _text_of(key, one, depth - 1, own_text)) for key, one in items if type(key) is str]
     if len(texts) < len(parts) or any(text is None for _, text in texts):
         return None
     if isinstance(parts, Mapping):
-        return "{" + ", ".join(f"{key!a}: {text}" for key, text in texts) + "}"
+        fields = vars(kind).get("__dataclass_fields__", ())
+        keys = {key: ascii(key) if key in fields or own_text.has(key) else stand_in(key) for key in parts}
+        return "{" + ", ".join(f"{keys[key]}: {text}" for key, text in texts) + "}"
     return "[" + ", ".join(text or "" for _, text in texts) + "]"

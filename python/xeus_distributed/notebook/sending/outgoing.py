@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import reprlib
 from collections.abc import Container, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
@@ -31,7 +30,8 @@ class Selection:
     """Every name that the notebook can offer."""
     scans: dict[str, Scan]
     """The scans of the names that the cell needs."""
-    item_labels: list[str]
+    items: list[Any]
+    """A sweep's items."""
     setups: Sequence[Setup]
     """The set-ups that the ranks have yet to run."""
     read_by_setups: set[str]
@@ -86,12 +86,10 @@ def select(
     wants += (Want(name, False) for name in context.latent)
     # A library calls a set-up's functions, and the cell need not name them.
     wants += (Want(name, False) for setup in context.setups for name in setup.body.usage.of_functions)
-    labels = []
     if options.each:
         namespace = {**shell.user_ns, **local} if (local := callers.variables()) else shell.user_ns
         values.add(ITEMS, _items(options.each, values, namespace, [] if taken is None else taken))
         wants.append(Want(ITEMS, True))
-        labels = [_label(options.item_name, item) for item in values[ITEMS]]
     try:
         scans = close_over(wants)
         for name in scans:
@@ -107,7 +105,7 @@ def select(
         message = str(error).replace(ITEMS, options.each)
         raise UsageError(f"cannot send {message}. Create it inside the cell instead.") from None
     callers.refuse_clashes(shell, own_of_caller, scans)
-    return Selection(values, scans, labels, setups, read_by_setups)
+    return Selection(values, scans, values.get(ITEMS, []), setups, read_by_setups)
 
 
 def _wants_of_setups(setups: list[Setup], values: Mapping[str, Any]) -> Iterator[Want]:
@@ -168,9 +166,3 @@ def _items(name: str, values: Mapping[str, Any], namespace: dict[str, Any], item
             "if it is endless, use itertools.islice"
         )
     return items
-
-
-def _label(name: str, item: Any) -> str:
-    short = reprlib.Repr()
-    short.maxdict = short.maxother = short.maxstring = 60
-    return f"{name}={' '.join(short.repr(item).split())}"[:120].encode(errors="replace").decode()
