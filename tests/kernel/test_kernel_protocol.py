@@ -1,5 +1,7 @@
 """The Jupyter protocol. Where a test takes both kernels, ipykernel shows what front ends expect."""
 
+import json
+
 import jupyter_kernel_test
 import pytest
 
@@ -80,3 +82,10 @@ def test_a_late_answer_to_an_interrupted_prompt_is_not_given_to_the_next(xkernel
     cell = xkernel.start("print(input())", allow_stdin=True)
     send(xkernel, "stdin", "input_reply", {"value": "mine"}, xkernel.client.get_stdin_msg(timeout=30)["header"])
     assert cell.finish().out == "mine\n"
+
+
+def test_a_second_client_is_welcomed_with_empty_dictionaries(xkernel):
+    with xkernel.manager.connect_iopub() as socket:
+        assert socket.poll(30_000)
+        header, parent_header, metadata = map(json.loads, socket.recv_multipart()[-4:-1])
+    assert (header["msg_type"], parent_header, metadata) == ("iopub_welcome", {}, {})
