@@ -24,16 +24,31 @@ bool may_write(std::string_view event, PyObject* arguments)
     return flags != nullptr && PyLong_Check(flags) && (PyLong_AsUnsignedLongMask(flags) & O_ACCMODE) != O_RDONLY;
 }
 
-/// The hook is in C++, since a Python hook would run for every audit event, and `id()` raises such an event.
-int pass_on_writes(const char* event, PyObject* arguments, void* listener)
+bool makes_temporary_path(std::string_view event, PyObject* /*arguments*/)
 {
-    if (!may_write(event, arguments) || Py_IsInitialized() == 0)
+    return event == "tempfile.mkdtemp" || event == "tempfile.mkstemp";
+}
+
+/// The hook is in C++, since a Python hook would run for every audit event, and `id()` raises such an event.
+template <bool (*IsWanted)(std::string_view, PyObject*)>
+int pass_on(const char* event, PyObject* arguments, void* listener)
+{
+    if (!IsWanted(event, arguments) || Py_IsInitialized() == 0)
     {
         return 0;
     }
     const auto result =
         py::reinterpret_steal<py::object>(PyObject_Call(static_cast<PyObject*>(listener), arguments, nullptr));
     return result ? 0 : -1;
+}
+
+template <bool (*IsWanted)(std::string_view, PyObject*)>
+void watch_events(py::function listener)
+{
+    if (PySys_AddAuditHook(pass_on<IsWanted>, listener.release().ptr()) != 0)
+    {
+        throw py::error_already_set();
+    }
 }
 } // namespace
 
@@ -42,13 +57,7 @@ void bind_own_modules(py::module_& module)
     py::class_<module_snapshots>(module, "ModuleSnapshots")
         .def(py::init<>())
         .def("take", &module_snapshots::take, unlocked());
-    module.def("watch_writes",
-               [](py::function listener)
-               {
-                   if (PySys_AddAuditHook(pass_on_writes, listener.release().ptr()) != 0)
-                   {
-                       throw py::error_already_set();
-                   }
-               });
+    module.def("watch_writes", watch_events<may_write>);
+    module.def("watch_temporary_paths", watch_events<makes_temporary_path>);
 }
 } // namespace xdist

@@ -205,6 +205,12 @@ UNSAFE = {
         "unsafe.one.send(b'ab') and unsafe.other.recv(9, unsafe.socket.MSG_PEEK) == b'ab'",
         "keeps socket:",
     ),
+    "lock": ("import multiprocessing; lock = multiprocessing.Lock()", "unsafe.lock.acquire(False)", "keeps a lock"),
+    "folder": (
+        "import atexit, os, tempfile; folder = tempfile.mkdtemp(); atexit.register(os.rmdir, folder)",
+        "os.listdir(unsafe.folder) == []",
+        "keeps a temporary file or folder",
+    ),
     "seed": (
         "import random; random.seed(1)",
         "unsafe.random.random() == unsafe.random.Random(1).random()",
@@ -234,6 +240,15 @@ def test_nothing_is_forked_after_an_import_that_a_fork_would_break(kernel, kind,
         """)
     wait_until(lambda: re.search(f"`import unsafe` .*{reason}", status(kernel)))
     assert kernel.value("is_fork") == [True] * 2
+
+
+def test_forks_share_a_folder_of_generated_modules_and_none_removes_it(kernel):
+    (kernel.packages / "plugin.py").write_text(
+        "import sys, tempfile\nfolder = tempfile.TemporaryDirectory()\nsys.path.append(name := folder.name)"
+    )
+    for _ in range(2):
+        folders = [seen[3] for seen in run(kernel)[1]]
+        assert kernel.value("is_fork") == [True] * 2 and all(map(os.path.isdir, folders))
 
 
 def test_a_driver_that_is_only_loaded_is_no_obstacle(kernel):

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import gc
 import os
 import sys
+import tempfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,12 +53,14 @@ class _ReadOfOneRun(BaseException):
 
 def run(entry: str, variables_of_one_run: Collection[str]) -> Obstacle | None:
     modules, threads, files = set(sys.modules), _threads(), _open_files()
+    shared_memory = _shared_memory()
     was_read: list[str] = []
     try:
         with (
             collection_paused(),
             _watched_variables(variables_of_one_run, was_read),
             random_streams.watched() as seeded,
+            _watched_temporary_paths() as temporary_paths,
         ):
             import_entries.run(entry)
     except BaseException as error:
@@ -77,7 +81,54 @@ def run(entry: str, variables_of_one_run: Collection[str]) -> Obstacle | None:
         return Obstacle(entry, Harm.NO_FORKS, "starts a thread")
     if _open_files() - files and (opened := _files_after_collection() - files):
         return Obstacle(entry, Harm.NO_FORKS, f"keeps {min(opened)[1]} open")
+    if _shared_memory() - shared_memory or any(map(_is_state_on_disk, temporary_paths)):
+        gc.collect()
+        if _shared_memory() - shared_memory:
+            return Obstacle(entry, Harm.NO_FORKS, "keeps a lock or memory that forks would share")
+        if any(map(_is_state_on_disk, temporary_paths)):
+            return Obstacle(entry, Harm.NO_FORKS, "keeps a temporary file or folder that forks would share")
     return None
+
+
+@contextlib.contextmanager
+def _watched_temporary_paths() -> Iterator[list[str]]:
+    """Gives a list, which collects the files and folders that `tempfile` makes in the block."""
+    lists = _lists_for_temporary_paths()
+    lists.append(made := list[str]())
+    try:
+        yield made
+    finally:
+        lists.pop()
+
+
+@functools.cache
+def _lists_for_temporary_paths() -> list[list[str]]:
+    """An audit hook cannot be removed, so one hook serves all imports."""
+    lists: list[list[str]] = []
+
+    def note(path: str | bytes) -> None:
+        for made in lists:
+            made.append(os.fsdecode(path))
+
+    _core.watch_temporary_paths(note)
+    return lists
+
+
+def _is_state_on_disk(path: str) -> bool:
+    return os.path.lexists(path) and not (
+        path in sys.path and any(is_folder_of_code(found) and found.name == path for found in gc.get_objects())
+    )
+
+
+def is_folder_of_code(value: Any) -> bool:
+    """Whether this is a temporary folder for generated modules, as torch has. Forks share it, and none removes it."""
+    return type(value) is tempfile.TemporaryDirectory and vars(value).get("name") in sys.path
+
+
+def _shared_memory() -> set[str]:
+    """The mappings through which a write by one fork would reach the others. A `multiprocessing` lock is one."""
+    with open("/proc/self/maps", errors="replace") as lines:
+        return {line for line in lines if " rw-s " in line and not any(name in line for name in _HARMLESS_FILES)}
 
 
 @contextlib.contextmanager

@@ -220,8 +220,8 @@ class Layer:
         random_streams.note_generators_among(objects)
         finalizers = [one for one in objects if type(one) is weakref.finalize]
         for finalizer in finalizers:
-            # A folder that an import has made for itself must outlast the first of the ranks that share it.
-            if (waiting := finalizer.peek()) and isinstance(waiting[0], tempfile.TemporaryDirectory):
+            # A folder of generated modules must outlast the first of the ranks that share it.
+            if (waiting := finalizer.peek()) and careful_import.is_folder_of_code(waiting[0]):
                 finalizer.detach()
         del objects
         frameworks.shorten_exit(finalizers)
