@@ -88,6 +88,7 @@ def test_every_stored_name_is_found_and_every_function_that_a_result_calls_has_o
         "recall",
         "_with_boxed",
         "borrow",
+        "_arrive",
         "_aim_at_own_gpu",
         "_own_device_map",
     }

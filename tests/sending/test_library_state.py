@@ -62,7 +62,7 @@ def test_what_was_set_before_the_extension_loaded_counts(tmp_path):
         for code in [
             "import random, numpy; random.seed(0); numpy.random.seed(0); numpy.set_printoptions(precision=1)",
             "from numpy.random import seed; from random import seed as other; seeders = [other]; random.random()",
-            "unseeded, typed = numpy.random.default_rng(), numpy.random.default_rng(0xF1E2D3C4B5A697887960514233241506)",
+            "unseeded, typed = map(numpy.random.default_rng, [None, 0xF1E2D3C4B5A697887960514233241506])",
             "%load_ext xeus_distributed",
             cell := "%%distributed nprocs=1 standby=off pull=seen\nseen = random.random(), str(numpy.random.rand(1))",
             "random.seed(0); numpy.random.seed(0); random.random()",

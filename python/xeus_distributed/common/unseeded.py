@@ -66,7 +66,7 @@ def _watch_numpy(numpy_random: Any) -> None:
         module.randbits = randbits
 
 
-def _note_earlier_entropies(sequence_class: type) -> None:
+def _note_earlier_entropies(sequence_class: Any) -> None:
     """Nobody saw these being made. One of the system's length counts as the system's, unless a cell has its digits."""
     cells = "\n".join(map(str, getattr(sys.modules["__main__"], "_ih", ()))).replace("_", "").lower()
     for entropy in (found.entropy for found in gc.get_objects() if type(found) is sequence_class):

@@ -53,8 +53,10 @@ def reduce(generator: Any, pickler: Any, reduced: Any = NotImplemented) -> Any:
     pickler.findings.generators.append(generator)
     if pickler.generators is None:
         return reduced
-    make, arguments, state, *_ = *(generator.__reduce_ex__(5) if reduced is NotImplemented else reduced), None
-    if state is not None and not hasattr(generator, "__setstate__"):
+    make, arguments, *rest = generator.__reduce_ex__(5) if reduced is NotImplemented else reduced
+    state = rest[0] if rest else None
+    # A subclass with a pickling of its own may leave no way to hook in.
+    if any(rest[1:]) or (state is not None and not hasattr(generator, "__setstate__")):
         return reduced
     salt = pickler.memo_of_reducers.setdefault("salt", os.urandom(8)) if unseeded.is_unseeded(generator) else None
     return make, arguments, (state, pickler.generators.add(generator), salt), None, None, _arrive

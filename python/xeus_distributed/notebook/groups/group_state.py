@@ -157,7 +157,7 @@ class GroupState:
             self._note_sent(name, found)
 
     def unchanged_holders(self, generators: list[Any], values: Mapping[str, Any]) -> list[str]:
-        """The names that hold any of these generators, and that the notebook has not touched since the ranks got them."""
+        """The names that hold any of these generators, and that the notebook has not touched since they went."""
         addresses = set(map(id, generators))
         return [
             name
