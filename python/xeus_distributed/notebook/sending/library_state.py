@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ...changes.edits import is_same
-from ...state import Entry, generators, loggers, loguru, mlflow, settings, warning_filters
+from ...state import Entry, duckdb, generators, loggers, loguru, mlflow, settings, warning_filters
 from ...transfer.pickler import Findings, Pickler
 from ...transfer.references import SCALARS
 
@@ -50,7 +50,7 @@ class LibraryState:
 
     def _read_adapters(self) -> dict[str, Packed]:
         """Most entries are a few numbers that have not changed, and keep their pickle."""
-        parts, earlier = (settings, loggers, warning_filters, loguru, mlflow), self._read_last
+        parts, earlier = (settings, loggers, warning_filters, loguru, mlflow, duckdb), self._read_last
         entries = dict(one for part in parts for one in part.entries())
         kept = {
             name: earlier[name][1]
