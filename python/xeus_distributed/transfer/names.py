@@ -45,6 +45,7 @@ class CodeNames:
     stores: frozenset[str]
     """The globals that the code assigns through `global`."""
     imports: frozenset[str]
+    texts: frozenset[str]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -68,6 +69,7 @@ def names_in(code: CodeType) -> CodeNames:
         elif instruction.opname in _LOADS and instruction.argval not in own:
             now.append(instruction.argval)
     mentioned = set(_words_in(code.co_consts)) if _BY_TEXT.intersection(now) else set()
+    texts = {constant for constant in code.co_consts if isinstance(constant, str)}
     for inner in code.co_consts:
         if isinstance(inner, str) and _QUERIES.intersection(code.co_names):
             now += [name for name in _AT_NAME.findall(inner) if name not in code.co_varnames]
@@ -80,8 +82,9 @@ def names_in(code: CodeType) -> CodeNames:
             mentioned |= found.mentioned
             stores |= found.stores
             imports |= found.imports
+            texts |= found.texts
     unique = tuple(dict.fromkeys(now)), tuple(dict.fromkeys(later))
-    return CodeNames(*unique, frozenset(attributes), frozenset(mentioned), frozenset(stores), frozenset(imports))
+    return CodeNames(*unique, *map(frozenset, (attributes, mentioned, stores, imports, texts)))
 
 
 def _words_in(constants: Iterable[object]) -> Iterator[str]:
@@ -152,6 +155,7 @@ class Usage:
     """The start of each name that the cell may look up by a computed text. The empty text stands for any name."""
     annotations: set[str] = field(default_factory=set)
     attributes: set[str] = field(default_factory=set)
+    texts: set[str] = field(default_factory=set)
 
 
 def analyse(tree: ast.Module, flags: int = 0, called_from_outside: Set[str] = frozenset()) -> Usage:
@@ -185,6 +189,7 @@ class _Flow(ast.NodeVisitor):
         # A function that this cell never calls may be called by the group's next one.
         for name in self._globals_of:
             self._read(name, directly=False)
+        usage.texts.update(self._texts)
         usage.computed = set(computed_names(tree))
         usage.annotations = set(annotation_names(tree)) - usage.stored
         return usage
@@ -235,6 +240,7 @@ class _Flow(ast.NodeVisitor):
         self._usage.of_functions.update(found.later)
         self._usage.stored_by_functions |= found.stores
         self._usage.stores_unseen |= not (_BY_TEXT - {"dir", "eval"}).isdisjoint(found.now + found.later)
+        self._usage.texts |= found.texts
         self._mentioned |= found.mentioned
         for name in found.now:
             self._read(name)

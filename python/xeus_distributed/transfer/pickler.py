@@ -68,6 +68,8 @@ class Findings:
         self.classes: list[type] = []
         self.mentioned: set[str] = set()
         """Words that the value's code may look up as globals, through `eval` and the like."""
+        self.texts: set[str] = set()
+        """The texts in the value's code."""
         self.stores: set[str] = set()
         """The globals that the value's code assigns."""
         self.imports: set[str] = set()
@@ -304,6 +306,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.findings.needs.update(dict.fromkeys(names.now + names.later))
             self.findings.attributes |= names.attributes
             self.findings.mentioned |= names.mentioned
+            self.findings.texts |= names.texts
             self.findings.stores |= names.stores
             self.findings.imports |= names.imports
             if not LOOKING_UP.isdisjoint(names.attributes):

@@ -14,6 +14,10 @@ from ...transfer.names import Usage
 from ...transfer.scan import Scan
 from ...transfer.stand_in import StandIn
 from ..user_names import UserNames, is_result
+from . import names_in_texts
+
+_MOST_ITEMS = 100
+_LONGEST_TEXT = 100_000
 
 
 def of_cell(
@@ -24,16 +28,27 @@ def of_cell(
     attributes = usage.attributes.union(*(one.attributes for one in findings))
     if "__subclasses__" in attributes:
         yield from (name for name in values if isinstance(values[name], type) and values[name].__module__ == "__main__")
+    of_variables = {text for name in scans for text in _texts_in(values[name])}
+    texts = usage.texts.union(of_variables, *(found.texts for found in findings))
+    named = names_in_texts.find(texts, values, usage.stored)
+    yield from (name for name in named if name not in PREDEFINED and not is_result(name))
     if not attributes.isdisjoint(("query", "eval")):
         # pandas reads the names in a text such as "x > @limit".
-        texts = (values[name] for name in scans if type(values[name]) is str)
-        yield from (name for text in texts for name in re.findall(r"@(\w+)", text))
+        yield from (name for text in of_variables for name in re.findall(r"@(\w+)", text))
     if starts := usage.computed.union(*(one.computed for one in findings)):
         yield from _computed(tuple(starts), values, measure)
     if options.pull or options.gather:
         yield from _linked_to_results(
             {*options.pull, *options.gather} - (usage.stored - scans.keys()), values, scans, measure
         )
+
+
+def _texts_in(value: Any) -> list[str]:
+    """The value if it is a text, or the texts in a short list or dictionary, as of queries."""
+    parts = value.values() if type(value) is dict else value if type(value) in (list, tuple) else [value]
+    if len(parts) > _MOST_ITEMS:
+        return []
+    return [part for part in parts if type(part) is str and len(part) < _LONGEST_TEXT]
 
 
 def _computed(starts: tuple[str, ...], values: UserNames, measure: Callable[[Any], Scan]) -> Iterator[str]:
