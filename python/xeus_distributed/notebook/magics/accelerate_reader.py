@@ -12,8 +12,12 @@ _OURS_TO_CHOOSE = ("MASTER_ADDR", "MASTER_PORT", "CUDA_VISIBLE_DEVICES", "KMP_AF
 
 
 def read(path: str) -> dict[str, Any]:
+    _check_shape(path)
     launch = importlib.import_module("accelerate.commands.launch")
-    arguments = launch.launch_command_parser().parse_args(["--config_file", path, "cell.py"])
+    parser = launch.launch_command_parser()
+    arguments = parser.parse_args(["--config_file", path, "cell.py"])
+    load = launch.load_config_from_file
+    vars(launch)["load_config_from_file"] = lambda file: _with_types_of_flags(load(file), parser)
     arguments, config, has_precision = launch._validate_launch_command(arguments)
     machines = arguments.num_machines or 1
     # With these, accelerate looks for no port, machine or MPI program of its own.
@@ -37,6 +41,27 @@ def read(path: str) -> dict[str, Any]:
             if os.environ.get(name) != value and name not in _OURS_TO_CHOOSE
         },
     }
+
+
+def _check_shape(path: str) -> None:
+    with open(path, encoding="utf-8") as file:
+        contents = json.load(file) if path.endswith(".json") else importlib.import_module("yaml").safe_load(file)
+    if not isinstance(contents, dict):
+        raise ValueError("it has no settings; `accelerate config` writes a file that has")
+
+
+def _with_types_of_flags(config: Any, parser: Any) -> Any:
+    """Reads `num_processes: '2'` and `gpu_ids: 0` as the same values on accelerate's command line would be read."""
+    for flag in parser._actions:
+        value = getattr(config, flag.dest, None)
+        if flag.type is int and isinstance(value, str):
+            try:
+                setattr(config, flag.dest, int(value))
+            except ValueError:
+                raise ValueError(f"{flag.dest} has to be a whole number, and is {value!r}") from None
+    if isinstance(getattr(config, "gpu_ids", None), int):
+        config.gpu_ids = str(config.gpu_ids)
+    return config
 
 
 if __name__ == "__main__":
