@@ -44,3 +44,39 @@ def test_one_file_with_several_writers(xkernel, options, code, words):
     xkernel.ok("items = range(3)")
     said = xkernel.ok(f"%%distributed nprocs=2 {options}\n{code};").err
     assert words in said and said.count("[distributed]") == bool(words)
+
+
+LOOP = """
+%%distributed nprocs=2 {options}
+net = {net}
+optimizer = torch.optim.SGD(net.parameters(), {rate})
+for row in {rows}:
+    optimizer.zero_grad()
+    net(row).square().sum().backward()
+    {each_step}
+    optimizer.step()
+{last}
+"""
+SHARED_OUT = {"options": "init=gloo", "rows": "rows[rank::2]"}
+
+
+@pytest.mark.parametrize(
+    ("parts", "words"),
+    [
+        ({}, "ranks 0-1 all did the same training"),
+        ({"options": "pull=model"}, "ranks 0-1 all did the same training"),
+        ({**SHARED_OUT, "last": "torch.distributed.barrier()"}, "each rank trained a model of its own"),
+        ({**SHARED_OUT, "options": "pull=model"}, "the weights of `model` differ"),
+        ({**SHARED_OUT, "net": "DDP(model)", "last": "torch.distributed.destroy_process_group()"}, ""),
+        ({**SHARED_OUT, "each_step": "[torch.distributed.all_reduce(p.grad) for p in net.parameters()]"}, ""),
+        ({"rate": "0.01 / (1 + rank)"}, ""),
+        ({**SHARED_OUT, "options": "gather=model"}, ""),
+        ({"options": "each=range(1) as=item per_trial=2"}, ""),
+    ],
+)
+def test_ranks_that_train_each_by_itself_are_told_of_split(xkernel, parts, words):
+    xkernel.ok(f"{IMPORT_TORCH}\nmodel, rows = torch.nn.Linear(1, 1), torch.rand(64, 1)")
+    xkernel.ok("from torch.nn.parallel import DistributedDataParallel as DDP")
+    plain = {"options": "", "net": "model", "rate": 0.01, "rows": "rows", "each_step": "", "last": ""}
+    said = xkernel.ok(LOOP.format(**plain | parts)).err
+    assert words in said and said.count("split=on") == bool(words)

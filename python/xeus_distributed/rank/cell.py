@@ -361,8 +361,11 @@ class Cell:
             if not self._is_pruned:
                 likenesses.report_trial(self._order.cell, description, values)
         self._namespace.copies.report(self._order.cell, values, description["pull"])
-        if description["pull"] and place.world_size > 1 and "torch.nn" in sys.modules:
-            frameworks.load("replicas").report(self._order.cell, values, description["pull"], place.world_size)
+        if place.world_size > 1 and "torch.nn" in sys.modules:
+            cell, pull = self._order.cell, description["pull"]
+            has_compared = bool(pull) and frameworks.load("replicas").report(cell, values, pull, place.world_size)
+            if self._trained.has_stepped and self._order.trial is None:
+                frameworks.load("lone_training").report(cell, description, self._trained.stepped, has_compared)
         if self._group is not None and description["pull"]:
             pulled = values.keys() & {*description["pull"], *description["linked"]}
             self._namespace.note_as_pulled(description["serial"], pulled)

@@ -61,6 +61,16 @@ std::optional<std::string> replica_check::add(const from_rank::replica& copy, in
     auto& copies = m_sums[{copy.name, copy.layout}];
     copies[rank] = doubles_in(copy.sums.view());
     const bool is_model = !copy.layout.empty();
+    // A copy without a name stands for all that a rank has trained, where nothing of that is pulled.
+    if (copy.name.empty())
+    {
+        if (copies.size() != ranks || !weights_differ(copies))
+        {
+            return std::nullopt;
+        }
+        return "each rank trained a model of its own, since they shared no gradients. For one model, add split=on to a "
+               "loop that was written for one GPU, or call the model through DistributedDataParallel";
+    }
     if (copies.size() == ranks && is_model && lacks_trained_parts(copies))
     {
         return fmt::format("the ranks trained different parts of `{}`, and pull= brings rank 0's copy, which lacks the "
@@ -75,7 +85,8 @@ std::optional<std::string> replica_check::add(const from_rank::replica& copy, in
     {
         return fmt::format(
             "the weights of `{}` differ between the ranks, so they did not train together, and pull= brings only one "
-            "rank's. For one model, call it through DistributedDataParallel in every step",
+            "rank's. For one model, call it through DistributedDataParallel in every step, or add split=on to a loop "
+            "that was written for one GPU",
             copy.name);
     }
     return fmt::format("the ranks' copies of `{}` differ, since each changed its own, and pull= brings only rank 0's. "

@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from ...common.import_hooks import when_imported
@@ -34,6 +35,7 @@ def call_after_steps(after_step: Callable[[Callable[[], bool]], None]) -> None:
 def watch_updates(clock: Any, trained: Any) -> None:
     """Tells a `StepClock` and a `Trained` when each update begins and ends."""
     torch, hooks = sys.modules["torch"], sys.modules["torch.optim.optimizer"]
+    traffic = load("lone_training").traffic
 
     def before(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
@@ -59,7 +61,11 @@ def watch_updates(clock: Any, trained: Any) -> None:
     def after(optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling():
             frame = sys._getframe(1)
-            clock.after_update(optimizer, frame, lambda: trained.after_step(frame))
+            clock.after_update(optimizer, frame, lambda: note_step(frame))
+
+    def note_step(frame: FrameType) -> None:
+        trained.after_step(frame)
+        traffic.after_step()
 
     hooks.register_optimizer_step_pre_hook(before)
     hooks.register_optimizer_step_post_hook(after)

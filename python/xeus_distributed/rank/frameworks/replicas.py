@@ -43,7 +43,9 @@ def _changes_to(parameter: Any) -> int:
 
 
 @relied_on("torch", _UNSAID)
-def report(cell: int, values: Mapping[str, Any], names: list[str], world_size: int) -> None:
+def report(cell: int, values: Mapping[str, Any], names: list[str], world_size: int) -> bool:
+    """Returns whether any of the names is a model that is compared."""
+    is_any_compared = False
     for name in (name for name in names if instance_of(values.get(name), "torch.nn", "Module")):
         model = values[name]
         wrappers = [one for one in values.values() if _wraps(one, model)]
@@ -60,6 +62,8 @@ def report(cell: int, values: Mapping[str, Any], names: list[str], world_size: i
                 "d", (math.nan if id(one) in own else _sum_if_trained(one) for one in model.parameters())
             )
             link.send(messages.Replica(cell, name, _layout_of(model), sums.tobytes()))
+            is_any_compared = True
+    return is_any_compared
 
 
 def _wraps(wrapper: Any, model: Any) -> bool:
@@ -82,8 +86,13 @@ def _has_trained_in_silence(model: Any) -> bool:
 
 
 def _sum_if_trained(parameter: Any) -> float:
-    is_dense = not parameter.is_meta and not parameter.is_sparse and parameter.is_floating_point()
-    if not is_dense or not parameter.requires_grad or (not _changes_to(parameter) and parameter.grad is None):
+    is_trained = parameter.requires_grad and (_changes_to(parameter) or parameter.grad is not None)
+    return sum_of_sample(parameter) if is_trained else math.nan
+
+
+def sum_of_sample(parameter: Any) -> float:
+    is_own = type(parameter) is sys.modules["torch"].Tensor or _is_plain(parameter)
+    if not is_own or parameter.is_meta or parameter.is_sparse or not parameter.is_floating_point():
         return math.nan
     flat = parameter.detach().reshape(-1)
     return float(flat[:: len(flat) // _SAMPLES + 1].cpu().double().abs().sum())
