@@ -137,7 +137,8 @@ def test_accelerates_configuration_reaches_the_ranks_and_an_unused_default_is_me
             from accelerate import Accelerator
             assert (Accelerator().mixed_precision, Accelerator().num_processes) == ("bf16", 2)
         """)
-        (kernel.folder / "f.yaml").write_text(text.format("FSDP") + "fsdp_config:\n  fsdp_version: 2\n")
+        quoted = text.replace(": 2", ": '2'") + "num_machines: '1'\n"
+        (kernel.folder / "f.yaml").write_text(quoted.format("FSDP") + "fsdp_config:\n  fsdp_version: 2\n")
         kernel.ok("""
             %%distributed accelerate=f.yaml nprocs=1 env=ACCELERATE_MIXED_PRECISION=no
             from os import environ
@@ -146,6 +147,8 @@ def test_accelerates_configuration_reaches_the_ranks_and_an_unused_default_is_me
         kernel.fails("%%distributed accelerate=none.yaml\npass", "UsageError", "is no configuration file")
         (kernel.folder / "f.yaml").write_text("mixed: [")
         kernel.fails("%%distributed accelerate=f.yaml\npass", "UsageError", "accelerate cannot use the file")
+        (kernel.folder / "f.yaml").write_text("")
+        kernel.fails("%%distributed accelerate=f.yaml\npass", "UsageError", "it has no settings")
 
 
 def test_recover_takes_no_frozen_weight_that_differs_anywhere_and_empties_no_state_dict(xkernel):
@@ -174,3 +177,17 @@ def test_4_bit_weights_that_differ_only_in_their_scales_are_told_apart():
     assert models[0][0].dtype == torch.uint8 and models[0][0].data.equal(models[2][0].data)
     first, same, doubled = map(frozen.digests_of, models)
     assert first == same != doubled
+
+
+def test_a_pulled_launcher_is_refused_at_the_first_step_and_no_hint_asks_for_one(xkernel):
+    cell = """
+        %%distributed nprocs=1 {}
+        import accelerate, torch
+        launcher, optimizer = accelerate.Accelerator(cpu=True), torch.optim.SGD([torch.ones(1, requires_grad=True)])
+        optimizer.step()
+        print("trained".upper())
+    """
+    refused = xkernel.fails(cell.format("pull=launcher"), "RankError", "cannot bring back `launcher`")
+    assert "TRAINED" not in refused.text
+    xkernel.ok(cell.format(""))
+    assert "pull=launcher" not in xkernel.fails("launcher", "NameError", "belongs to their processes").text

@@ -130,6 +130,8 @@ class Notes(TypedDict):
     group: "GroupNotes | None"
     unsaved: list[str]
     """The variables that the rank trained too briefly to save them, and that nothing pulled."""
+    launchers: list[str]
+    """The variables that hold a `Trainer` or the like, which cannot be pulled."""
 
 
 class GroupNotes(TypedDict):

@@ -76,6 +76,8 @@ class Cell:
         self.notices_at_launch: list[str] = []
         self.early_imports: list[str] | None = None
         """What templates on this machine imported for the cell, if it used any."""
+        self.launchers: set[str] = set()
+        """The ranks' variables that hold a `Trainer` or the like, once the cell has run."""
         self._loans = Loans(outlast_cell=False)
         self._generators = sent_generators.SentGenerators(for_sweep=bool(options.each))
         cells = getattr(self._notebook.shell.history_manager, "input_hist_raw", [])
@@ -153,6 +155,7 @@ class Cell:
             hold,
         )
         of_ranks: list[Notes | None] = [json.loads(one.notes or b"null") for one in unbound.outcome.tasks]
+        self.launchers = {name for of_rank in of_ranks if of_rank is not None for name in of_rank["launchers"]}
         self._record(selection, of_ranks, unbound.outcome.error is not None)
         return outcomes.take(unbound, recovery, bind, self._advice_on_failure())
 

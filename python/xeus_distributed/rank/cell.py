@@ -20,6 +20,7 @@ from ..common.cell_format import Description, Group, GroupNotes, Notes
 from ..common.kinds import has_class_named
 from ..node import node_paths
 from ..transfer import rebuild, references, sent_objects
+from ..transfer.frameworks import launchers_among
 from . import ending, errors, execution, frameworks, gpu_work, link, messages
 from .diagnosis import likenesses, observing, position
 from .front_end import metrics, prompts
@@ -121,6 +122,7 @@ class Cell:
             "generators": self._moved_generators(),
             "group": self._group and self._notes(self._group),
             "unsaved": self.saver.unsaved_names,
+            "launchers": launchers_among(self._namespace.values),
         }
         # An exit handler may end the process, and with it the parcels' files.
         if not link.wait_until_parcels_are_taken() and self._has_handed_over:

@@ -141,6 +141,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._namespace = rebuild.main_namespace()
         self._reducers = frameworks.reducers()
         self._by_type = frameworks.reducers_by_type()
+        self._launcher_classes = frameworks.launcher_classes()
         self._singletons = standard.singletons()
         self._training_classes = (*graph.module_classes(), *graph.optimizer_classes()) if to_notebook else ()
         self._kept_whole = graph.classes_named(*_KEPT_WHOLE) if self.way_back.leaves_out_parts else ()
@@ -203,6 +204,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is io.TextIOWrapper:
             # cloudpickle would send the whole file's text in its place.
             raise pickle.PicklingError("an open or closed file cannot be pickled")
+        if issubclass(kind, self._launcher_classes):
+            frameworks.refuse_launcher_object(value)
         for reduce in self._reducers:
             if (reduced := reduce(value, self)) is not NotImplemented:
                 return reduced

@@ -23,6 +23,7 @@ class _Cell(NamedTuple):
     results: list[str]
     background: str
     into: str
+    launchers: Set[str]
 
 
 class Hints:
@@ -33,8 +34,9 @@ class Hints:
         self._definers: dict[str, _Cell] = {}
         self._current: _Cell | None = None
 
-    def note_distributed_cell(self, stored: Set[str], options: _core.Options) -> None:
-        self._current = _Cell(stored, options.group, options.pull + options.gather, options.background, options.into)
+    def note_distributed_cell(self, stored: Set[str], options: _core.Options, launchers: Set[str]) -> None:
+        results = options.pull + options.gather
+        self._current = _Cell(stored, options.group, results, options.background, options.into, launchers)
 
     def after_cell(self, result: Any) -> None:
         error = getattr(result, "error_in_exec", None)
@@ -77,6 +79,11 @@ class Hints:
             return f"`{name}` was saved by the ranks of an earlier cell. Bind it with: %distributed recover {name}"
         if definer is None:
             return None
+        if name in definer.launchers and not (current and current.group and current.group == definer.group):
+            return (
+                f"`{name}` was made in the ranks, and belongs to their processes. "
+                "To bring back a part of it, such as its model, name that part in pull=."
+            )
         if definer.background and name in definer.results:
             return f"`{name}` is a result of a background job. Bind it with: %distributed attach {definer.background}"
         if (job := definer.background or definer.into) and name not in definer.results:

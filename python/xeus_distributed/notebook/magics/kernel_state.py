@@ -167,7 +167,7 @@ class KernelState:
             return error
         finally:
             self.last_cell = self.last_cell if options.into or call else cell.record
-            self._hints.note_distributed_cell(checked.usage.stored, options)
+            self._hints.note_distributed_cell(checked.usage.stored, options, cell.launchers)
             self.forget_ended_groups()
             self.forecast.note_cell(line, options, cell.early_imports)
 

@@ -12,7 +12,9 @@ from ... import _core
 from ...common import notices, place
 from ...common.cell_format import Description
 from ...transfer import parcel
+from ...transfer.frameworks import launchers_among
 from ...transfer.header import Header
+from ...transfer.scan import TransferError
 from .. import frameworks, gpu_work, link, messages
 from ..training import deadlines, tensors
 from ..training.step_clock import StepClock
@@ -207,6 +209,7 @@ class Saver:
 
     def on_first_step(self, values: Mapping[str, Any], variables: Variables) -> None:
         """There is still time to choose another store. Most optimizers keep two more numbers for each weight."""
+        self._refuse_launchers(values)
         frameworks.load("partial_values").refuse_pulls(values, self._cell["pull"])
         size = sum(map(tensors.size_of, variables.stepped))
         deadlines.watch(self._clock, 3 * size, self._cell["autosaves"])
@@ -218,6 +221,15 @@ class Saver:
                 f"{'' if is_asked else 'half of '}{space[0]}, which has {_core.format_bytes(space[1])} free. "
                 "It cannot be autosaved; store= names another folder"
             )
+
+    def _refuse_launchers(self, values: Mapping[str, Any]) -> None:
+        for name in launchers_among(values):
+            for option in ("pull", "gather"):
+                if name in self._cell[option] and name not in self._cell["expressions"]:
+                    raise TransferError(
+                        f"cannot bring back `{name}`: a {type(values[name]).__name__} belongs to the process that "
+                        f"made it. Name what you need of it, such as its model, in {option}="
+                    )
 
     def wait(self) -> None:
         """Until every save that another thread has begun is complete."""

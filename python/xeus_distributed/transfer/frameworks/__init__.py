@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -24,6 +24,14 @@ _REDUCERS = {
     "torch_geometric": "geometric",
     "torch": "torch",
 }
+_LAUNCHERS = (
+    ("transformers.trainer", "Trainer"),
+    ("accelerate.accelerator", "Accelerator"),
+    ("lightning.pytorch", "Trainer"),
+    ("pytorch_lightning", "Trainer"),
+    ("lightning.fabric", "Fabric"),
+    ("lightning_fabric", "Fabric"),
+)
 
 
 def in_use() -> list[Any]:
@@ -47,6 +55,17 @@ def reducers_by_type() -> dict[type, Callable[[Any, Any], Any]]:
 def scans_by_type() -> dict[type, Callable[[list[Any], Any], list[Any]]]:
     """By type, a function that takes all such values and the scanner, and returns the values that it left unscanned."""
     return {kind: scan for module in in_use() for kind, scan in getattr(module, "SCANNED_TOGETHER", {}).items()}
+
+
+def launcher_classes() -> tuple[type, ...]:
+    """The loaded frameworks' classes whose objects go neither to ranks nor back."""
+    found = (getattr(sys.modules.get(module), "__dict__", {}).get(name) for module, name in _LAUNCHERS)
+    return tuple(filter(None, found))
+
+
+def launchers_among(values: Mapping[str, Any]) -> list[str]:
+    classes = launcher_classes()
+    return [name for name, value in list(values.items()) if type(name) is str and issubclass(type(value), classes)]
 
 
 def refuse_launcher_object(value: Any) -> None:

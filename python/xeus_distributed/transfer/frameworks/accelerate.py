@@ -13,8 +13,6 @@ _FOR_ITS_PROCESSES = (("accelerate.state", "AcceleratorState"), ("accelerate.dat
 
 
 def reduce(value: Any, pickler: Any) -> Any:
-    if instance_of(value, "accelerate.accelerator", "Accelerator"):
-        refuse_launcher_object(value)
     if not pickler.to_notebook and any(instance_of(value, *one) for one in _FOR_ITS_PROCESSES):
         refuse_launcher_object(value)
     if not pickler.to_notebook and instance_of(value, "accelerate.state", "PartialState"):

@@ -7,17 +7,12 @@ from typing import Any
 
 from ...common.kinds import has_class_named, instance_of
 from .. import rebuild
-from . import refuse_launcher_object
 
 
 def reduce(value: Any, pickler: Any) -> Any:
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        if instance_of(value, package, "Trainer"):
-            refuse_launcher_object(value)
         if instance_of(value, package, "LightningDataModule") and value.trainer is not None:
             return rebuild.blank, (type(value),), {**vars(value), "trainer": None}
-    if instance_of(value, "lightning.fabric", "Fabric") or instance_of(value, "lightning_fabric", "Fabric"):
-        refuse_launcher_object(value)
     if pickler.to_notebook and has_class_named(value, "_FabricModule"):
         return rebuild.same, (value.module,)
     if pickler.to_notebook and (

@@ -9,12 +9,10 @@ from typing import Any
 from ...common.kinds import instance_of
 from ...common.private_names import relied_on
 from .. import rebuild
-from . import refuse_launcher_object, tensor_parallel, training_arguments
+from . import tensor_parallel, training_arguments
 
 
 def reduce(value: Any, pickler: Any) -> Any:
-    if instance_of(value, "transformers.trainer", "Trainer"):
-        refuse_launcher_object(value)
     if instance_of(value, "transformers.modeling_utils", "PreTrainedModel"):
         from .torch import reduce_module
 
