@@ -104,3 +104,11 @@ def test_optuna_trials_in_ranks(xkernel):
         assert len(set(distributed(nprocs=2, each=[plain.ask(), plain.ask()])(objective)())) == 2
     """)
     xkernel.fails("study(None).optimize(distributed(nprocs=1)(objective), 1)", "RankError", 'storage="sqlite')
+
+
+def test_a_generator_that_was_imported_from_a_module_stays_the_modules_own(xkernel):
+    (xkernel.folder / "dice.py").write_text("import numpy\nrng = numpy.random.default_rng(0)")
+    xkernel.ok("import dice, numpy\nfrom dice import rng")
+    xkernel.ok("%%distributed nprocs=1 pull=first\nfirst = rng.random(), dice.rng.random()")
+    xkernel.ok("%%distributed nprocs=1 pull=second\nsecond = dice.rng.random()")
+    xkernel.ok("assert [*first, second, rng.random()] == numpy.random.default_rng(0).random(4).tolist()")

@@ -176,6 +176,9 @@ class Cell:
         """Moves the notebook's generators to rank 0's states. Returns the new versions of the global ones."""
         for generator, state in of_values:
             sent_generators.set_state(generator, state)
+        if of_values:
+            # A module may hold one of them.
+            self._notebook.tracker.forget()
         return self._notebook.library_state.move_on(of_modules)
 
     def _context(self) -> outgoing.Context:

@@ -98,6 +98,18 @@ def _follow(key: Hashable, generator: Any, is_renewed: bool) -> None:
     _followed[id(generator)] = _Followed(key, references.to(generator), state)
 
 
+def take_over(own: Any, arrived: Any) -> bool:
+    """In a rank: lets a module's own generator stand for the copy that has arrived. False for any other value."""
+    if instance_of(own, "numpy.random", "Generator"):
+        own, arrived = own.bit_generator, arrived.bit_generator
+    if not _is_generator(own) or type(own) is not type(arrived):
+        return False
+    set_state(own, _state_of(arrived))
+    if (followed := _followed.pop(id(arrived), None)) is not None:
+        _follow(followed.key, own, is_renewed=followed.state is None)
+    return True
+
+
 def follow_pulled(objects: Iterable[tuple[references.Reference, Hashable]]) -> None:
     """In a group's rank: the counterpart of `SentGenerators.add_pulled`."""
     if place.rank == 0:

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from ...common.kinds import has_only_attributes
-from ...transfer import rebuild, sources
+from ...transfer import rebuild, sent_generators, sources
 
 
 def run(setups: list[dict[str, Any]], values: dict[str, Any], as_before: Callable[[str], Any]) -> None:
@@ -39,6 +39,8 @@ def merged(own: Any, arrived: Any) -> Any:
     kind = type(own)
     if own is arrived or kind is not type(arrived):
         return arrived
+    if sent_generators.take_over(own, arrived):
+        return own
     if issubclass(kind, list):
         own[:] = arrived
     elif issubclass(kind, dict | set) and kind.__module__ in ("builtins", "collections"):
