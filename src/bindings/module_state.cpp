@@ -41,7 +41,7 @@ void bind_module_state(py::module_& module)
         .def("remove", &module_watch::remove)
         .def("look", &module_watch::look, py::kw_only(), py::arg("is_quick"), py::arg("adopts"))
         .def("place_of_serial", &module_watch::place_of_serial)
-        .def("place_of", &module_watch::place_of)
+        .def("place_of_address", &module_watch::place_of_address)
         .def("parts_of", &module_watch::parts_of);
     module.def("referents_of", referents_of);
     module.def("bracketed", bracketed);

@@ -12,6 +12,8 @@ namespace xdist
 {
 namespace
 {
+constexpr unsigned deepest_of_quick_look = 3;
+
 py::object held(PyObject* object)
 {
     return py::reinterpret_borrow<py::object>(object);
@@ -81,6 +83,12 @@ bool module_watch::is_watchable(PyObject* object)
         auto* const type = reinterpret_cast<PyTypeObject*>(object);
         return PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE) == 0 &&
                !is_foreign(PyDict_GetItem(type->tp_dict, home));
+    }
+    if (PyCFunction_Check(object))
+    {
+        // A compiled function matters only as the bound method of an object that has state.
+        auto* const receiver = PyCFunction_GET_SELF(object);
+        return receiver != nullptr && !PyType_Check(receiver) && is_watchable(receiver);
     }
     if (PyTuple_CheckExact(object))
     {
@@ -162,7 +170,10 @@ module_watch::number module_watch::new_node(PyObject* object, number parent, num
 void module_watch::put_in_order(number at)
 {
     auto& one = m_nodes[at];
-    one.is_quick = !PyFunction_Check(one.object) && one.facts->how != treatment::by_asking &&
+    one.depth = one.parent == none ? 0 : m_nodes[one.parent].depth + 1;
+    // A registry is a table near the top of a module, and not behind a function or a wrapper.
+    const auto is_wrapper = one.kept && one.table == nullptr && one.parent != none;
+    one.is_quick = !is_wrapper && one.facts->how != treatment::by_asking && one.depth <= deepest_of_quick_look &&
                    (one.parent == none || m_nodes[one.parent].is_quick);
     (one.is_quick ? m_quick : m_rest).push_back(at);
 }
@@ -578,9 +589,10 @@ py::object module_watch::place_of_serial(std::uint64_t serial) const
     return m_nodes.at(at).generation == serial >> 32U ? place_at(at) : py::none();
 }
 
-py::object module_watch::place_of(py::handle value) const
+py::object module_watch::place_of_address(std::uintptr_t address) const
 {
-    const auto known = m_numbers.find(value.ptr());
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the address is only a key.
+    const auto known = m_numbers.find(reinterpret_cast<PyObject*>(address));
     return known == m_numbers.end() ? py::none() : place_at(known->second);
 }
 

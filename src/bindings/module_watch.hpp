@@ -36,12 +36,12 @@ public:
     void remove(const pybind11::str& name);
 
     /// Returns (owner's serial, kind, key, the value before) for each place that has changed. A quick look leaves out
-    /// functions, digests and asked parts. New values are watched too if `adopts`, and otherwise only kept.
+    /// what lies deep or in functions, digests and asked parts. New values are watched too if `adopts`, and otherwise only kept.
     pybind11::list look(bool is_quick, bool adopts);
 
     /// The module's name and the steps to an object, as of the last look, or None if that did not reach the object.
     pybind11::object place_of_serial(std::uint64_t serial) const;
-    pybind11::object place_of(pybind11::handle value) const;
+    pybind11::object place_of_address(std::uintptr_t address) const;
 
     /// The parts of any object, as (step, value), without those that the watch ignores.
     pybind11::list parts_of(pybind11::handle value);
@@ -83,6 +83,7 @@ private:
         number batch = 0;
         /// How often this entry of `m_nodes` has been used before.
         number generation = 0;
+        unsigned depth = 0;
         bool is_walked = false;
         bool is_quick = false;
     };

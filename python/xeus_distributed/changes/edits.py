@@ -245,8 +245,6 @@ def _write(owner: Any, step: Step, value: Any, before: Any) -> None:
             meta.__delattr__(owner, name) if value is Mark.ABSENT else meta.__setattr__(owner, name, value)
         case Step("attribute", name):
             _write_item(attributes_of(owner), name, value)
-        case Step("referent") | Step("item") if step.kind == "referent" or isinstance(owner, tuple):
-            _overwrite(before, value)
         case Step("item", key):
             _write_item(entries_of(owner), key, value)
         case Step("slot", name):
@@ -275,14 +273,6 @@ def _write(owner: Any, step: Step, value: Any, before: Any) -> None:
 def _write_item(container: Any, key: Any, value: Any) -> None:
     plain: Any = next(one for one in (collections.OrderedDict, dict, type(container)) if isinstance(container, one))
     plain.__delitem__(container, key) if value is Mark.ABSENT else plain.__setitem__(container, key, value)
-
-
-def _overwrite(own: Any, arrived: Any) -> None:
-    """Gives an object the state of another, where its place cannot be written."""
-    if hasattr(own, "__setitem__"):
-        (own.data if hasattr(own, "requires_grad") else own)[:] = arrived
-    else:
-        own.__setstate__(arrived.__reduce_ex__(5)[2])
 
 
 def _put_in_cache(cached: Any, arguments: tuple[Any, ...], result: Any) -> None:

@@ -1,16 +1,19 @@
-"""Turns the differences in modules into edits. Every difference travels, unless it is shown that it cannot or need not."""
+"""Turns the differences in modules into edits. Each travels, unless it is shown to belong to this process."""
 
 from __future__ import annotations
 
+import gc
 import importlib.machinery
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from .. import _core
 from ..common.installed import is_users_module
+from ..common.kinds import instance_of
+from ..common.unseeded import is_unseeded
 from ..transfer import standard
 from ..transfer.references import SCALARS
 from . import travelling
@@ -99,7 +102,7 @@ class Judge:
         for step, before, now in holder.changes():
             name = step.key if step.kind in ("attribute", "slot", "property") else None
             own_place = f"{place}.{name}" if name else place
-            if is_of_one_process(own_place) or (id(now) in self._singletons and before is Mark.UNKNOWN):
+            if is_of_one_process(own_place) or (before is Mark.UNKNOWN and self._is_each_process_own(now)):
                 continue
             is_written = (id(holder.owner), name) in self._evidence.written
             parts = nearest_parts(step.key, *(now if step.kind == "contents" else [now]))
@@ -114,6 +117,13 @@ class Judge:
                 continue
             if is_written or holds_notebooks or not is_partial or self._is_a_setting(change, homes):
                 yield change._replace(now=Original.of(now)) if _takes_a_patch_back(change) else change
+
+    def _is_each_process_own(self, value: Any) -> bool:
+        """Whether the value is a global generator or an unseeded one, or a method or default argument that holds one."""
+        is_wrapper = type(value) in (tuple, MethodType, BuiltinMethodType)
+        parts = gc.get_referents(value) if is_wrapper else [value]
+        parts += (part.bit_generator for part in parts[:] if instance_of(part, "numpy.random", "Generator"))
+        return any(id(part) in self._singletons or is_unseeded(part) for part in parts)
 
     def _is_users(self, module: str) -> bool:
         return is_users_module(module) and not self._is_library(module.partition(".")[0])

@@ -78,7 +78,7 @@ class Ledger:
     def holders(self) -> list[Holder]:
         found = [holder_at(*early) for early in self._early]
         found += (self.holder_of(serial) for serial, before in self._before.items() if before)
-        return [holder for holder in found if holder is not None]
+        return [part for holder in found if holder is not None for part in _writable(holder)]
 
     def forget_the_dropped(self) -> None:
         """Call it after a thorough look, which has found the way to every object that a module still holds."""
@@ -88,6 +88,14 @@ class Ledger:
         if (place := self._watch.place_of_serial(serial)) is None:
             return None
         return holder_at(place[0], tuple(map(Step._make, place[1])), self._before.get(serial, {}))
+
+
+def _writable(holder: Holder) -> Iterator[Holder]:
+    """A change inside a tuple, a bound method or the like counts as a new value at the place that holds that."""
+    if not issubclass(type(holder.owner), tuple) and all(step.kind != "referent" for step in holder.before):
+        yield holder
+    elif holder.path:
+        yield from _writable(Holder(holder.root, holder.path[:-1], holder.line[:-1], {holder.path[-1]: Mark.UNKNOWN}))
 
 
 def holder_at(root: str, path: Path, before: dict[Step, Any]) -> Holder | None:

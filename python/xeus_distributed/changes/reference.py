@@ -17,6 +17,7 @@ from typing import Any
 from .. import _core
 from ..common.installed import PACKAGE_FOLDER
 from ..common.kinds import has_only_attributes
+from ..transfer import fingerprints
 from ..transfer.references import SCALARS
 from . import watching
 from .edits import Mark, Path, Step
@@ -73,7 +74,7 @@ def _token_of(value: Any) -> tuple[Any, ...]:
         return "code", home_of(value), value.__qualname__
     if issubclass(type(value), ModuleType):
         return "module", vars(value).get("__name__")
-    digest = watching.digest_of(value) if _is_digested(type(value)) else None
+    digest = fingerprints.of(value) if _is_digested(type(value)) else None
     return "object", home_of(value), type(value).__qualname__, digest
 
 

@@ -103,7 +103,9 @@ class Tracker:
         """For each value that is a module's own data: that module, and the value's name there."""
         places = {}
         for name, value in values.items():
-            found = self._watch.place_of(value) if stage_of(value) == 3 and type(value) is not tuple else None
+            found = (
+                self._watch.place_of_address(id(value)) if stage_of(value) == 3 and type(value) is not tuple else None
+            )
             if found and len(found[1]) == 1 and read(sys.modules.get(found[0]), Step(*found[1][0])) is value:
                 places[name] = found[0], found[1][0][1]
         return places
@@ -202,12 +204,17 @@ class Tracker:
         self._evidence.read_cells(self.cells)
         return self._evidence
 
+    def _is_in_users_module(self, address: int) -> bool:
+        place = self._watch.place_of_address(address)
+        return place is not None and not self.imports.is_library(place[0].partition(".")[0])
+
     def _judge(self) -> None:
         from . import judging
 
         for name in [name for name, module in self._watched.items() if sys.modules.get(name) is not module]:
             self._watch.remove(name)
             del self._watched[name]
+        watching.count_generators_as_drawn_from(self._is_in_users_module)
         self._ledger.add(self._watch.look(is_quick=False, adopts=False))
         self._ledger.forget_the_dropped()
         evidence = self._read_evidence()

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from .. import _core
 from ..common import notices
+from ..common.kinds import has_only_attributes
 from ..transfer.pickler import Pickler
 from .edits import Path, Step, attributes_of, follow
 from .ownership import is_users_code
@@ -53,7 +54,8 @@ def _new_lock(is_reentrant: bool) -> Any:
 
 def own_place_of(value: Any, watch: _core.ModuleWatch) -> ModulesOwn | None:
     """The place of an object that a module has had since its import, where a copy would be cut off from that module."""
-    if callable(value) and hasattr(value, "__qualname__") or (found := watch.place_of(value)) is None:
+    is_code = callable(value) and not has_only_attributes(type(value))
+    if is_code or (found := watch.place_of_address(id(value))) is None:
         return None
     module, path = found[0], tuple(map(Step._make, found[1]))
     is_simple = all(step.kind in ("attribute", "item", "slot") and type(step.key) is str for step in path)

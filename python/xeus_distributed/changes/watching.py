@@ -11,10 +11,11 @@ import sys
 import threading
 import types
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from .. import _core
-from ..common.kinds import CachedFunction, has_only_attributes
+from ..common.kinds import CachedFunction, has_only_attributes, instance_of
 from ..transfer import fingerprints
 from ..transfer.references import SCALARS
 from .edits import Mark, Step, attributes_of, read, results_in_cache
@@ -28,7 +29,16 @@ IGNORED_NAMES = frozenset(
 _WITHOUT_SETTINGS = (types.ModuleType, types.CodeType, types.FrameType, types.TracebackType, weakref.ref, frozenset)
 # Streams are each process's own, and an adapter carries loggers.
 _OF_OUTPUT = (io.IOBase.__base__, logging.Logger, logging.Handler)
-_TRACKED_BY_COLLECTOR = 1 << 14
+_HOLDERS_OF_FUNCTIONS = (types.FunctionType, types.MethodType, property, classmethod, staticmethod)
+_PICKLING, _CHANGING = {"__reduce__", "__reduce_ex__", "__getstate__"}, {"__setstate__", "__setitem__", "__next__"}
+_IMMUTABLE, _MADE_AT_RUN_TIME, _TRACKED_BY_COLLECTOR = 1 << 8, 1 << 9, 1 << 14
+_GENERATORS = (
+    ("random", "Random"),
+    ("torch", "Generator"),
+    *(("numpy.random", name) for name in ("Generator", "RandomState")),
+)
+_generators_met: set[int] = set()
+_counted_as_drawn_from: set[int] = set()
 _WEAK_TABLES = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 
 
@@ -55,11 +65,12 @@ def treatment_of(kind: type) -> Treatment:
         return Treatment.WHOLE
     if kind.__module__ != "__main__" and is_of_one_process(f"{kind.__module__}.{kind.__name__}"):
         return Treatment.WHOLE
-    members = [vars(base) for base in kind.__mro__[:-1]]
-    # Only a class that says how it is pickled can hand compiled state over, and one that is hashed by value has none.
-    is_pickled = any(name in own for own in members for name in ("__reduce__", "__reduce_ex__", "__getstate__"))
-    is_constant = kind.__hash__ not in (None, object.__hash__) and not hasattr(kind, "__setitem__")
-    if is_pickled and not is_constant and not any("__call__" in own or "__get__" in own for own in members):
+    members = {name for base in kind.__mro__[:-1] for name in vars(base)}
+    is_compiled = not kind.__flags__ & _MADE_AT_RUN_TIME or kind.__flags__ & _IMMUTABLE
+    if is_compiled and "__get__" in members and kind not in _HOLDERS_OF_FUNCTIONS:
+        return Treatment.WHOLE
+    # Compiled state can be compared only where it can be pickled, and needs to be only where it can be changed.
+    if members & _PICKLING and members & _CHANGING and "__call__" not in members:
         return Treatment.BY_DIGEST
     return Treatment.BY_PARTS if kind.__flags__ & _TRACKED_BY_COLLECTOR or kind.__dictoffset__ else Treatment.WHOLE
 
@@ -67,7 +78,19 @@ def treatment_of(kind: type) -> Treatment:
 def digest_of(value: Any) -> object:
     """None for a value that cannot be read, which is then never asked again."""
     found = fingerprints.of(value)
-    return found if found.is_complete else None
+    if is_generator(value):
+        _generators_met.add(id(value))
+    return (found, id(value) in _counted_as_drawn_from) if found.is_complete else None
+
+
+def is_generator(value: Any) -> bool:
+    return any(instance_of(value, *kind) for kind in _GENERATORS)
+
+
+def count_generators_as_drawn_from(is_wanted: Callable[[int], bool]) -> None:
+    """Makes the next look report those of the generators, by id. Only one that goes to the ranks can move on."""
+    _counted_as_drawn_from.update(filter(is_wanted, _generators_met))
+    _generators_met.clear()
 
 
 def parts_of(owner: Any) -> list[tuple[Step, Any]]:

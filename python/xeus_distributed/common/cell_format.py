@@ -131,8 +131,8 @@ class Description(Libraries):
     run: RunPlace | None
     grace: float
     autosaves: bool
-    generators: list[str] | None
-    """The variables that are random generators. None if the notebook's generators stay as they are, as in a sweep."""
+    moves_generators: bool
+    """False if the notebook's generators stay as they are, as in a sweep."""
 
 
 class Notes(TypedDict):
@@ -143,6 +143,8 @@ class Notes(TypedDict):
     group: "GroupNotes | None"
     unsaved: list[str]
     """The variables that the rank trained too briefly to save them, and that nothing pulled."""
+    launchers: list[str]
+    """The variables that hold a `Trainer` or the like, which cannot be pulled."""
 
 
 class GroupNotes(TypedDict):

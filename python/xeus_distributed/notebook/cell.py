@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import functools
 import itertools
 import json
 import os
+import pickle
 import re
 from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
@@ -19,8 +21,7 @@ from ..common.cell_format import BOOKKEEPING, ITEMS, SETUPS, Description, Notes,
 from ..common.import_entries import packages_of
 from ..common.kinds import stage_of
 from ..errors import RankError
-from ..state import generators
-from ..transfer import parcel, scan
+from ..transfer import parcel, scan, sent_generators
 from ..transfer.header import Header
 from ..transfer.loans.lending import Loans
 from ..transfer.pickler import Pickler
@@ -34,6 +35,7 @@ from .results import outcomes, result_names
 from .results.kept_run import KeptRun
 from .results.unbound import Unbound
 from .runs import noting
+from .runs.own_text import OwnText
 from .sending import outgoing, snapshots, sweep_items
 from .sending.libraries import Libraries
 from .sending.own_modules import imports_in
@@ -56,6 +58,7 @@ class Record(NamedTuple):
     """The names that earlier cells of its group had assigned."""
     replaced: set[str]
     """The names that the cell read, and that its results then replaced."""
+    own_text: OwnText
 
 
 class Cell:
@@ -73,8 +76,13 @@ class Cell:
         self.notices_at_launch: list[str] = []
         self.early_imports: list[str] | None = None
         """What templates on this machine imported for the cell, if it used any."""
+        self.launchers: set[str] = set()
+        """The ranks' variables that hold a `Trainer` or the like, once the cell has run."""
         self._loans = Loans(outlast_cell=False)
-        self.record = Record(options, Settings().then(options), body, set(), set())
+        self._generators = sent_generators.SentGenerators(for_sweep=bool(options.each))
+        cells = getattr(self._notebook.shell.history_manager, "input_hist_raw", [])
+        self._own_text = OwnText(cells)
+        self.record = Record(options, Settings().then(options), body, set(), set(), self._own_text)
 
     def run(self) -> BaseException | None:
         """Returns the cell's error, so that no frame that holds its data is kept with the traceback."""
@@ -97,16 +105,15 @@ class Cell:
             from .results import profiles
 
             profiles.check_file(options.profile)
-        if options.each and not selection.item_labels:
+        if options.each and not selection.items:
             notices.say(f"{options.each} is empty, so no trial ran")
             self._notebook.shell.user_ns.update((name, []) for name in options.gather)
             return None
         for notice in self.notices_at_launch:
             notices.say(notice)
         inputs = ((name, selection.values[name]) for name in selection.scans)
-        cells = getattr(self._notebook.shell.history_manager, "input_hist_raw", [])
         self._place = noting.place_of_new_run(
-            options, self._store, self._body.label, inputs, len(selection.item_labels), cells
+            options, self._store, self._body.label, inputs, len(selection.items), self._own_text
         )
         self._check_room(selection)
         return self._launch(selection, self._request(selection))
@@ -148,6 +155,7 @@ class Cell:
             hold,
         )
         of_ranks: list[Notes | None] = [json.loads(one.notes or b"null") for one in unbound.outcome.tasks]
+        self.launchers = {name for of_rank in of_ranks if of_rank is not None for name in of_rank["launchers"]}
         self._record(selection, of_ranks, unbound.outcome.error is not None)
         return outcomes.take(unbound, recovery, bind, self._advice_on_failure())
 
@@ -158,17 +166,20 @@ class Cell:
         return ""
 
     def _record(self, selection: outgoing.Selection, notes: list[Notes | None], has_failed: bool) -> None:
-        self._move_generators_on(selection, notes)
+        if notes and notes[0] is not None and notes[0]["generators"]:
+            of_modules, of_values = pickle.loads(base64.b64decode(notes[0]["generators"]))
+            self._move_generators_on(selection, of_modules, self._generators.find(of_values))
 
-    def _move_generators_on(self, selection: outgoing.Selection, notes: list[Notes | None]) -> dict[str, object] | None:
-        """Moves the notebook's generators to rank 0's states. Returns their new versions, or None if none has moved."""
-        states = notes[0]["generators"] if notes and notes[0] is not None else ""
-        return self._notebook.library_state.move_on(states, selection.values) if states else None
-
-    def _generators_among(self, selection: outgoing.Selection) -> list[str]:
-        return generators.among(
-            {name: selection.values[name] for name in selection.scans.keys() - self._body.usage.stored}
-        )
+    def _move_generators_on(
+        self, selection: outgoing.Selection, of_modules: dict[str, Any], of_values: list[tuple[Any, Any]]
+    ) -> dict[str, object]:
+        """Moves the notebook's generators to rank 0's states. Returns the new versions of the global ones."""
+        for generator, state in of_values:
+            sent_generators.set_state(generator, state)
+        if of_values:
+            # A module may hold one of them.
+            self._notebook.tracker.forget()
+        return self._notebook.library_state.move_on(of_modules)
 
     def _context(self) -> outgoing.Context:
         setups, libraries = list(self._notebook.setups.by_name.values()), self._libraries
@@ -203,7 +214,7 @@ class Cell:
         if not options.into and not self._notebook.session.has_group(options.group):
             self._plan_imports(request, selection, description)
         request.set_cell(f"cell_{self._serial}.py", body.text, json.dumps(description), data)
-        request.items = selection.item_labels
+        request.items = [self._own_text.label(options.item_name, item) for item in selection.items]
         request.notes = notes_as_text(self._place["notes"], body.text, **self._notes_of_job(selection))
         request.run_id = self._place["notes"]["id"] if self.has_run_folder else ""
         if self._is_remote:
@@ -292,9 +303,7 @@ class Cell:
             "run": self._place if self.has_run_folder else None,
             "grace": options.grace,
             "autosaves": options.autosaves,
-            "generators": self._generators_among(selection)
-            if options.state and not (options.each or options.background or options.into)
-            else None,
+            "moves_generators": options.state and not (options.each or options.background or options.into),
             "first_packages": [],
             **self._libraries.for_description(selection),
         }
@@ -329,10 +338,12 @@ class Cell:
         scanned = [found.findings for name, found in selection.scans.items() if name in values]
         options = self._options
         may_come_back = options.group or (options.pull and not (options.background or options.into))
-        make_pickler = functools.partial(make_pickler, scanned=scanned, loans=self._loans if may_come_back else None)
+        make_pickler = functools.partial(
+            make_pickler, scanned=scanned, loans=self._loans if may_come_back else None, generators=self._generators
+        )
         try:
             with contextlib.closing(ProgressLine("sending", self._view.show_panel)) as progress:
-                if (apart := sweep_items.pack_apart(values, selection.scans)) is None:
+                if (apart := sweep_items.pack_apart(values, selection.scans, self._generators)) is None:
                     return parcel.write(values, header, make_pickler, progress)
                 return parcel.write(
                     {**values, ITEMS: None}, header._replace(items=apart[0]), make_pickler, progress, apart[1]

@@ -20,6 +20,7 @@ from ..common.cell_format import Description, Group, GroupNotes, Notes
 from ..common.kinds import has_class_named
 from ..node import node_paths
 from ..transfer import rebuild, references, sent_objects
+from ..transfer.frameworks import launchers_among
 from . import ending, errors, execution, frameworks, gpu_work, link, messages
 from .diagnosis import likenesses, observing, position
 from .front_end import metrics, prompts
@@ -121,6 +122,7 @@ class Cell:
             "generators": self._moved_generators(),
             "group": self._group and self._notes(self._group),
             "unsaved": self.saver.unsaved_names,
+            "launchers": launchers_among(self._namespace.values),
         }
         # An exit handler may end the process, and with it the parcels' files.
         if not link.wait_until_parcels_are_taken() and self._has_handed_over:
@@ -361,16 +363,18 @@ class Cell:
             if not self._is_pruned:
                 likenesses.report_trial(self._order.cell, description, values)
         self._namespace.copies.report(self._order.cell, values, description["pull"])
-        if description["pull"] and place.world_size > 1 and "torch.nn" in sys.modules:
-            frameworks.load("replicas").report(self._order.cell, values, description["pull"], place.world_size)
+        if place.world_size > 1 and "torch.nn" in sys.modules:
+            cell, pull = self._order.cell, description["pull"]
+            has_compared = bool(pull) and frameworks.load("replicas").report(cell, values, pull, place.world_size)
+            if self._trained.has_stepped and self._order.trial is None:
+                frameworks.load("lone_training").report(cell, description, self._trained.stepped, has_compared)
         if self._group is not None and description["pull"]:
             pulled = values.keys() & {*description["pull"], *description["linked"]}
             self._namespace.note_as_pulled(description["serial"], pulled)
 
     def _moved_generators(self) -> str:
-        names = self._description["generators"]
         has_run = self._loaded and self._order.selected and place.rank == 0
-        return library_settings.moved_generators(names, self._namespace.values) if has_run and names is not None else ""
+        return library_settings.moved_generators() if has_run and self._description["moves_generators"] else ""
 
     def _notes(self, group: Group) -> GroupNotes:
         namespace = self._namespace

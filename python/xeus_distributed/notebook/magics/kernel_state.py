@@ -43,7 +43,7 @@ class KernelState:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         settings.watch()
-        generators.watch(shell.history_manager.input_hist_parsed)
+        generators.watch()
         training_arguments.watch()
         standby_seconds = float(os.environ.get("XEUS_DISTRIBUTED_STANDBY_SECONDS", _STANDBY_SECONDS))
         self.session = _core.Session(os.fsencode(os.path.join(PACKAGE_FOLDER, "xdistributed-agent")), standby_seconds)
@@ -167,7 +167,7 @@ class KernelState:
         finally:
             standard.forget_stand_ins()
             self.last_cell = self.last_cell if options.into or call else cell.record
-            self._hints.note_distributed_cell(checked.usage.stored, options)
+            self._hints.note_distributed_cell(checked.usage.stored, options, cell.launchers)
             self.forget_ended_groups()
             self.forecast.note_cell(line, options, cell.early_imports)
 

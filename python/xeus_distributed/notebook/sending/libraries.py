@@ -7,7 +7,7 @@ from collections.abc import Mapping, Set
 
 from ... import _core
 from ...common import cell_format
-from ...transfer import frameworks, scan
+from ...transfer import scan
 from ..notebook import Notebook
 from ..text.body import Body
 from . import library_state
@@ -44,14 +44,12 @@ class Libraries:
         notebook, body, findings = self._notebook, self._body, selection.findings
         namespace = notebook.shell.user_ns
         imports = scan.imports_of(selection.scans.values(), body.usage.attributes)
-        packages = {name.partition(".")[0] for name in (*imports, *body.imports)} - {"builtins"}
         imports = list(dict.fromkeys(imports + ([] if self._changes is None else self._changes.first_imports())))
         all_setups = notebook.setups.by_name.values()
         made = {name: ("__main__", name) for one in all_setups for name in one.still_made(namespace)}
         for name, one in self.state.items():
             if one.problem and self._changes is not None and self._changes.uses(one.module, selection.scans):
                 refuse(name, one.problem)
-        frameworks.check_sent(packages, findings, body.usage.attributes)
         return {
             "imports": imports,
             "may_import": bool(body.imports or body.usage.reads or selection.scans or selection.setups),

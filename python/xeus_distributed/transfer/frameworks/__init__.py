@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import sys
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping
 from importlib import import_module
 from typing import Any
 
@@ -13,6 +13,7 @@ _REDUCERS = {
     "numpy": "numpy",
     "pandas": "pandas",
     "datasets": "datasets",
+    "optuna": "optuna",
     "jax": "jax",
     "keras": "keras",
     "accelerate": "accelerate",
@@ -23,7 +24,14 @@ _REDUCERS = {
     "torch_geometric": "geometric",
     "torch": "torch",
 }
-_CHECKERS = {"optuna"}
+_LAUNCHERS = (
+    ("transformers.trainer", "Trainer"),
+    ("accelerate.accelerator", "Accelerator"),
+    ("lightning.pytorch", "Trainer"),
+    ("pytorch_lightning", "Trainer"),
+    ("lightning.fabric", "Fabric"),
+    ("lightning_fabric", "Fabric"),
+)
 
 
 def in_use() -> list[Any]:
@@ -49,10 +57,15 @@ def scans_by_type() -> dict[type, Callable[[list[Any], Any], list[Any]]]:
     return {kind: scan for module in in_use() for kind, scan in getattr(module, "SCANNED_TOGETHER", {}).items()}
 
 
-def check_sent(packages: Set[str], findings: Sequence[Any], attributes: Set[str]) -> None:
-    """Lets each of the `packages` warn of values that pickle well, and yet cannot work as copies."""
-    for package in _CHECKERS & packages:
-        import_module(f"{__name__}.{package}").check_sent(findings, attributes)
+def launcher_classes() -> tuple[type, ...]:
+    """The loaded frameworks' classes whose objects go neither to ranks nor back."""
+    found = (getattr(sys.modules.get(module), "__dict__", {}).get(name) for module, name in _LAUNCHERS)
+    return tuple(filter(None, found))
+
+
+def launchers_among(values: Mapping[str, Any]) -> list[str]:
+    classes = launcher_classes()
+    return [name for name, value in list(values.items()) if type(name) is str and issubclass(type(value), classes)]
 
 
 def refuse_launcher_object(value: Any) -> None:
