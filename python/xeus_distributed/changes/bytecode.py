@@ -28,6 +28,7 @@ class Mentions:
     """The names that the code reads, or has as a text, before a branch that comes before it assigns them."""
     stored_constants: set[str] = field(default_factory=set)
     has_branch: bool = False
+    has_loop: bool = False
     stores_items: bool = False
 
 
@@ -56,6 +57,7 @@ def mentions_of(code: CodeType) -> Mentions:
             found.texts.add(value)
         elif "JUMP_" in name and "IF" in name or name == "PUSH_EXC_INFO":
             found.has_branch, before_branch = True, found.loaded | found.texts
+        found.has_loop |= name == "FOR_ITER"
         found.stores_items |= name == "STORE_SUBSCR" or value == "setdefault"
         if name in ("LOAD_ATTR", "LOAD_METHOD") and chain:
             chain += (value,)

@@ -73,13 +73,14 @@ class Step(NamedTuple):
     whatever code guards it. `property` runs that code. `context` is a context variable's value, `cached` a result of
     `functools.cache`, and `referent` a part of a compiled object.
 
-    The other kinds only end a path. `member` is of a set, and `contents` and `more` replace and extend a list.
-    `setting` calls a setter, `call` repeats a call, and the value of `several` has pairs of a path and a value.
+    The other kinds only end a path. `member` is of a set, `contents` and `more` replace and extend a list, and
+    `entries` adds keys and their values to a dictionary. `setting` calls a setter, `call` repeats a call, and the
+    value of `several` has pairs of a path and a value.
     """
 
     kind: Literal[
         "attribute", "slot", "item", "property", "context", "cached", "referent",
-        "member", "contents", "more", "setting", "call", "several",
+        "member", "contents", "more", "entries", "setting", "call", "several",
     ]  # fmt: skip
     key: Any = None
 
@@ -214,7 +215,7 @@ def make(start: Any, path: Path, value: Any) -> Undo | None:
         if is_same(now := read(owner, step), after):
             _write(owner, step, before, now)
 
-    return None if step.kind in ("more", "call", "cached") else undo
+    return None if step.kind in ("more", "entries", "call", "cached") else undo
 
 
 def _make_several(start: Any, changes: Iterable[tuple[Path, Any]]) -> Undo:
@@ -263,6 +264,9 @@ def _write(owner: Any, step: Step, value: Any, before: Any) -> None:
             items = [before[one.position] if type(one) is Kept else one for one in present]
             owner.clear()
             owner.extend(items)
+        case Step("entries"):
+            for key, item in zip(*value, strict=True):
+                _write_item(owner, key, item)
         case Step("more"):
             owner.extend(value)
         case Step("setting" | "call", (name, _)):
@@ -271,7 +275,9 @@ def _write(owner: Any, step: Step, value: Any, before: Any) -> None:
 
 
 def _write_item(container: Any, key: Any, value: Any) -> None:
-    plain: Any = next(one for one in (collections.OrderedDict, dict, type(container)) if isinstance(container, one))
+    plain: Any = type(container)
+    if plain is not dict:
+        plain = next(one for one in (collections.OrderedDict, dict, plain) if isinstance(container, one))
     plain.__delitem__(container, key) if value is Mark.ABSENT else plain.__setitem__(container, key, value)
 
 

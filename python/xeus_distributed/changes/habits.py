@@ -44,6 +44,15 @@ class Habits:
         found = map(mentions_of, self._writers())
         return any(one.has_branch if self._is_entry else self.name in one.tested for one in found)
 
+    def is_a_memo(self) -> bool:
+        """Whether one function looks its argument up in the table, computes what is missing, and keeps nothing else."""
+        users = [code for code in self._codes if mentions_of(code).stores_items or "clear" not in code.co_names]
+        if len(users) != 1 or not self.is_filled_on_demand():
+            return False
+        found = mentions_of(users[0])
+        # A table that numbers its keys, or is filled in a loop, holds what a rank could not work out from a key.
+        return not (found.has_loop or found.stored or {"len", "next"} & found.loaded)
+
     def is_a_note_of_work_done(self) -> bool:
         """Whether the place is a flag that keeps one function from running twice, and that nothing else reads.
 

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..common.cell_format import ImportConditions
+from ..common.import_entries import package_of
 from ..common.installed import is_users_module
 from ..common.private_names import relied_on
 from ..state import generators, import_conditions
@@ -123,14 +124,14 @@ class Imports:
         self._ledger, self._cells = ledger, cells
         self._records: dict[str, ImportRecord] = {}
         self._set_by_imports: dict[str, str | None] = {}
-        self._sizes = collections.Counter(name.partition(".")[0] for name in sys.modules)
+        self._sizes = collections.Counter(package_of(name) for name in sys.modules)
         self._early = list(sys.modules) if cells.early else []
         self._compared: set[str] = set()
 
     def add(self, recorder: Recorder, events: list[Event]) -> None:
         record = recorder.record
         self._set_by_imports |= recorder.end()
-        self._sizes.update(name.partition(".")[0] for name in record.loaded)
+        self._sizes.update(package_of(name) for name in record.loaded)
         self._ledger.note_import(events)
         for serial, kind, key, _ in events if record.name in self._records or record.name in self._early else ():
             # A reload assigns a module's names anew, whatever the notebook had made of them.
@@ -151,7 +152,8 @@ class Imports:
         """Whether a package in one of the user's folders can be imported ahead of a cell, as an installed one is."""
         if self._sizes[package] < _MODULES_OF_A_LIBRARY or not is_users_module(self._first_module_of(package)):
             return False
-        return not any(edit.is_sure for _, edits in self.edits_before({package}) for edit in edits.values())
+        earlier = (edit for _, edits in self.edits_before({package}) for edit in edits.values())
+        return not any(edit.is_sure or not self.is_library(package_of(edit.root)) for edit in earlier)
 
     def _first_module_of(self, package: str) -> str:
         """A folder without `__init__.py` has no file that would tell whose it is."""
@@ -162,7 +164,7 @@ class Imports:
     def edits_before(self, packages: Set[str]) -> list[tuple[list[str], Mapping[str, Edit]]]:
         """The user's modules in these packages, with the edits that were in effect as the notebook imported them."""
         found = (
-            ([name for name in record.loaded if name.partition(".")[0] in packages and is_users_module(name)], record)
+            ([name for name in record.loaded if package_of(name) in packages and is_users_module(name)], record)
             for record in self._current()
         )
         return [(modules, record.edits_before) for modules, record in found if modules]
@@ -182,12 +184,12 @@ class Imports:
         """
 
         def counts(effect: Effect, is_users: bool) -> bool:
-            if effect.module.partition(".")[0] not in sys.stdlib_module_names:
+            if package_of(effect.module) not in sys.stdlib_module_names:
                 return True
             is_named = effect.step.kind != "attribute" or effect.step.key in attributes
             return effect.module in used and (effect.is_public and is_named or is_users and effect.step.kind != "item")
 
-        found = dict.fromkeys(early := self.early_imports(), [name.partition(".")[0] for name in early])
+        found = dict.fromkeys(early := self.early_imports(), [package_of(name) for name in early])
         for record in self._current():
             is_users = is_users_module(record.name)
             standing = (one for one in record.effects if not self._ledger.has(one.serial, one.step))
@@ -196,12 +198,12 @@ class Imports:
         return found
 
     def early_imports(self) -> list[str]:
-        """What the cells before the extension imported. Nobody saw those imports, so each may have changed any other."""
+        """What was imported before the extension. Nobody saw those imports, so each may have changed any other."""
         names = (name for cell in self._cells.early for name in cell.imports)
         return [
             name
             for name in dict.fromkeys(names)
-            if name in sys.modules and name.partition(".")[0] not in sys.stdlib_module_names
+            if name in sys.modules and package_of(name) not in sys.stdlib_module_names
             if not is_of_one_process(name)
         ]
 
@@ -221,14 +223,14 @@ class Imports:
         homes = {
             one.__name__ if issubclass(type(one), ModuleType) else home_of(one) for one in values if one is not None
         }
-        touched = {home.partition(".")[0] for home in homes} | evidence.packages_reached_early
+        touched = {package_of(home) for home in homes} | evidence.packages_reached_early
         is_any_library_used = any(self.is_library(one) for one in used - sys.stdlib_module_names)
         due = {
             package
             for package in touched - {"builtins", "__main__"}
             if package in used or (is_any_library_used and self.is_library(package))
         }
-        modules = [name for name in self._early if name.partition(".")[0] in due - self._compared]
+        modules = [name for name in self._early if package_of(name) in due - self._compared]
         self._compared |= due
         return modules
 

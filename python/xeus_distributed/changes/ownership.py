@@ -58,7 +58,7 @@ def home_of(value: Any) -> str:
         return str(value.__globals__.get("__name__"))
     if kind is GeneratorType and value.gi_frame is not None:
         return str(value.gi_frame.f_globals.get("__name__"))
-    return str(getattr(value if issubclass(kind, type) else kind, "__module__", ""))
+    return str(getattr(value if issubclass(kind, type | BuiltinFunctionType) else kind, "__module__", ""))
 
 
 def is_users_code(value: Any) -> bool:

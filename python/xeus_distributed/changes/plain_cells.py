@@ -50,6 +50,8 @@ class PlainCells:
         self.early = [PlainCell(text, serial, transform) for serial, text in enumerate(earlier, 1)]
         """The cells that began before the extension was loaded."""
         self.all = list(self.early)
+        self.typed = [cell.text for cell in self.early]
+        """The text of every cell so far, distributed ones too."""
         self._is_running = bool(self.all)
 
     def begin(self, text: str) -> None:

@@ -11,10 +11,10 @@ from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any
 
 from ..common import cell_format
+from ..common.import_entries import package_of
 from ..common.import_hooks import around_loads
 from ..common.installed import is_users_module, is_users_spec
 from ..common.kinds import stage_of
-from ..transfer import made_up
 from ..transfer.garbage import collection_paused
 from . import watching
 from .edits import Edit, Step, attributes_of, is_same, read
@@ -63,7 +63,7 @@ class Tracker:
         self.edits_before_setups: dict[str, Mapping[str, Edit]] = {}
         by_package: dict[str, list[str]] = {}
         for name in list(sys.modules):
-            by_package.setdefault(name if is_users_module(name) else name.partition(".")[0], []).append(name)
+            by_package.setdefault(name if is_users_module(name) else package_of(name), []).append(name)
         self._waiting += by_package.values()
         with self._using_the_watch():
             around_loads(self._before_load, self._after_load)
@@ -176,7 +176,7 @@ class Tracker:
             return Recorder(spec.name, _own(self._edits) if is_users_spec(spec) else {})
 
     def _after_load(self, spec: ModuleSpec) -> None:
-        loading, package = self._loading, spec.name.partition(".")[0]
+        loading, package = self._loading, package_of(spec.name)
         del loading.stack[-1:]
         if spec.name in sys.modules:
             self._imported.add(spec.name)
@@ -206,7 +206,7 @@ class Tracker:
 
     def _is_in_users_module(self, address: int) -> bool:
         place = self._watch.place_of_address(address)
-        return place is not None and not self.imports.is_library(place[0].partition(".")[0])
+        return place is not None and not self.imports.is_library(package_of(place[0]))
 
     def _judge(self) -> None:
         from . import judging
@@ -218,17 +218,9 @@ class Tracker:
         self._ledger.add(self._watch.look(is_quick=False, adopts=False))
         self._ledger.forget_the_dropped()
         evidence = self._read_evidence()
-        judge = judging.Judge(self._watch, evidence, self.imports.is_library)
-        self._verdict = judge.of(self._ledger.holders())
-        found: list[Edit | None] = list(evidence.calls.values())
-        for (module, path), assignment in evidence.assignments.items():
-            with contextlib.suppress(Exception):
-                found.append(judge.of_assignment(module, path, assignment))
-        for name, module in judging.made_up_modules(evidence.texts, self._imported).items():
-            made_up.note(name)
-            found.append(Edit("sys", (Step("attribute", "modules"), Step("item", name)), module))
+        self._verdict = judging.judge(self._ledger.holders(), evidence, self._watch, self.imports.is_library)
         edits = {}
-        for edit in filter(None, [*found, *self._verdict.edits]):
+        for edit in [*judging.of_made_up_modules(evidence, self._imported), *self._verdict.edits]:
             if (latest := evidence.assignments.get((edit.root, edit.path))) is not None:
                 edit = edit._replace(serial=latest.serial)
             earlier = self._edits.get(name := name_of(edit))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import sys
@@ -12,12 +13,14 @@ from typing import Any, NamedTuple
 
 from .. import _core
 from ..common import notices
+from ..common.import_entries import package_of
 from ..common.kinds import has_only_attributes
-from ..transfer.pickler import Pickler
+from ..transfer.pickler import Discard, Pickler
 from .edits import Path, Step, attributes_of, follow
-from .ownership import is_users_code
+from .ownership import OF_KERNELS, home_of, is_users_code
 
 _LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_PICKLERS = {"xeus_distributed", "cloudpickle"}
 _LEAST_ADDRESS = 1 << 32
 _SAMPLE = 20
 
@@ -52,61 +55,56 @@ def _new_lock(is_reentrant: bool) -> Any:
     return threading.RLock() if is_reentrant else threading.Lock()
 
 
-def own_place_of(value: Any, watch: _core.ModuleWatch) -> ModulesOwn | None:
-    """The place of an object that a module has had since its import, where a copy would be cut off from that module."""
-    is_code = callable(value) and not has_only_attributes(type(value))
-    if is_code or (found := watch.place_of_address(id(value))) is None:
-        return None
-    module, path = found[0], tuple(map(Step._make, found[1]))
-    is_simple = all(step.kind in ("attribute", "item", "slot") and type(step.key) is str for step in path)
-    try:
-        return ModulesOwn((module, path)) if path and is_simple and follow(sys.modules[module], path) is value else None
-    except LookupError:
-        return None
-
-
-class _Counter:
-    def __init__(self) -> None:
-        self.size = 0
-
-    def write(self, data: Any) -> None:
-        self.size += memoryview(data).nbytes
-
-
 class Trial(Pickler):
-    """Pickles values of modules without keeping the bytes."""
+    """Pickles the new values of one module without keeping the bytes, and notes which of their parts go as no copy."""
 
-    def __init__(self, watch: _core.ModuleWatch) -> None:
-        self._counter = _Counter()
-        super().__init__(self._counter, self._counter.write)
-        self.only_findings = True
+    def __init__(self, watch: _core.ModuleWatch, copied: list[Any]) -> None:
+        """The `copied` objects have changed inside, so a rank's own would not do for them or for their parts."""
+        super().__init__(Discard(), lambda buffer: False)
         self._watch = watch
+        self._copied = [place for value in copied if (place := watch.place_of_address(id(value))) is not None]
         self.stands_for: StandsFor = {}
 
-    def size_of(self, value: Any) -> int | None:
-        """None if the value belongs to this process."""
-        self._counter.size = self.findings.size = 0
+    def succeeds(self, value: Any) -> bool:
         earlier = dict(self.stands_for)
         try:
             with notices.sent_to(id):
                 self.dump(value)
         except Exception:
             self.stands_for = earlier
-            return None
+            return False
         finally:
             self.clear_memo()
-        return self._counter.size + self.findings.size
+        return True
+
+    def own_place_of(self, value: Any) -> ModulesOwn | None:
+        """The place of an object that a module has had since its import, from which a copy would be cut off."""
+        is_code = callable(value) and not has_only_attributes(type(value))
+        if is_code or (found := self._watch.place_of_address(id(value))) is None:
+            return None
+        module, path = found[0], tuple(map(Step._make, found[1]))
+        if any(module == root and list(path[: len(steps)]) == steps for root, steps in self._copied):
+            return None
+        if not path or any(
+            step.kind not in ("attribute", "item", "slot") or type(step.key) is not str for step in path
+        ):
+            return None
+        with contextlib.suppress(LookupError):
+            return ModulesOwn((module, path)) if follow(sys.modules[module], path) is value else None
+        return None
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if id(value) not in self._singletons:
-            stand_in = own_place_of(value, self._watch) or (kind in _LOCKS and NewLock(("threading", _LOCKS[kind])))
-            if stand_in:
-                self.stands_for[id(value)] = value, stand_in
-                return stand_in.__reduce__()
-            # A copy's destructor would close or delete what this process's object stands for.
-            if _has_destructor(kind) and not is_users_code(kind):
-                raise pickle.PicklingError(f"a {kind.__name__} has a destructor")
+        if id(value) in self._singletons:
+            return super().reducer_override(value)
+        if stand_in := self.own_place_of(value) or (kind in _LOCKS and NewLock(("threading", _LOCKS[kind]))):
+            self.stands_for[id(value)] = value, stand_in
+            return stand_in.__reduce__()
+        if issubclass(kind, threading.Thread) or package_of(home_of(value)) in OF_KERNELS - _PICKLERS:
+            raise pickle.PicklingError(f"a {kind.__name__} belongs to the kernel's process")
+        # A copy's destructor would close or delete what this process's object stands for.
+        if _has_destructor(kind) and not is_users_code(kind):
+            raise pickle.PicklingError(f"a {kind.__name__} has a destructor")
         return super().reducer_override(value)
 
 

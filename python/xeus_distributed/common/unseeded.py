@@ -33,7 +33,7 @@ _off_their_streams: set[tuple[int, int]] = set()
 """The id and entropy of each bit generator that a replay has missed, since a miss takes long."""
 
 
-def watch() -> None:
+def watch(earlier_cells: list[str]) -> None:
     seed, setstate = random.Random.seed, random.Random.setstate
 
     @functools.wraps(seed)
@@ -51,7 +51,7 @@ def watch() -> None:
 
     random.Random.seed, random.Random.setstate = noting_seed, noting_state  # type: ignore[method-assign]
     if "numpy.random" in sys.modules:
-        _note_earlier_entropies(sys.modules["numpy.random"].SeedSequence)
+        _note_earlier_entropies(sys.modules["numpy.random"].SeedSequence, earlier_cells)
     when_imported("numpy.random", _watch_numpy)
 
 
@@ -66,9 +66,9 @@ def _watch_numpy(numpy_random: Any) -> None:
         module.randbits = randbits
 
 
-def _note_earlier_entropies(sequence_class: Any) -> None:
+def _note_earlier_entropies(sequence_class: Any, earlier_cells: list[str]) -> None:
     """Nobody saw these being made. One of the system's length counts as the system's, unless a cell has its digits."""
-    cells = "\n".join(map(str, getattr(sys.modules["__main__"], "_ih", ()))).replace("_", "").lower()
+    cells = "\n".join(earlier_cells).replace("_", "").lower()
     for entropy in (found.entropy for found in gc.get_objects() if type(found) is sequence_class):
         is_as_long = type(entropy) is int and _ENTROPY_BITS - 32 < entropy.bit_length() <= _ENTROPY_BITS
         if is_as_long and f"{entropy}" not in cells and f"{entropy:x}" not in cells:

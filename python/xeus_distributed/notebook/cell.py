@@ -80,8 +80,7 @@ class Cell:
         """The ranks' variables that hold a `Trainer` or the like, once the cell has run."""
         self._loans = Loans(outlast_cell=False)
         self._generators = sent_generators.SentGenerators(for_sweep=bool(options.each))
-        cells = getattr(self._notebook.shell.history_manager, "input_hist_raw", [])
-        self._own_text = OwnText(cells)
+        self._own_text = OwnText(notebook.tracker.cells.typed)
         self.record = Record(options, Settings().then(options), body, set(), set(), self._own_text)
 
     def run(self) -> BaseException | None:

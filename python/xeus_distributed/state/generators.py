@@ -39,9 +39,9 @@ _wrappers: list[Any] = []
 _METHODS = {"random": ("getstate", "setstate"), "numpy.random": ("get_state", "set_state")}
 
 
-def watch() -> None:
+def watch(earlier_cells: list[str]) -> None:
     """Libraries put states back, and a seed may be given twice, so the functions that seed are wrapped."""
-    unseeded.watch()
+    unseeded.watch(earlier_cells)
     if unseeded.has_seed(random.random.__self__):  # type: ignore[attr-defined]
         _seedings["random"] = next(_serials)
     if "numpy.random" in sys.modules and sys.modules["numpy.random"].get_bit_generator().seed_seq is None:

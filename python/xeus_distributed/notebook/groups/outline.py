@@ -10,7 +10,7 @@ import contextlib
 import enum
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from types import CellType, FunctionType, ModuleType, SimpleNamespace
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from ...changes.edits import Mark, Path, Step, attributes_of, entries_of, follow, is_same, read
@@ -57,9 +57,15 @@ class Outliner:
             self._room -= len(parts)
             part.parts = {}
             part.parts.update((step, self.outline(one, depth + 1)) for step, one in parts.items())
-        elif depth and (not _is_code(value) or _is_notebooks_function(value)):
+        # A bound method's pickle holds its whole object, which is outlined where it stands itself.
+        elif (
+            depth and not self._is_method_of_outlined(value) and (not _is_code(value) or _is_notebooks_function(value))
+        ):
             part.digest = self._digest_of(value)
         return part
+
+    def _is_method_of_outlined(self, value: Any) -> bool:
+        return type(value) is MethodType and id(value.__self__) in self.made
 
     def differences(self, part: Part, value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         """Each place in `value` that differs from the outline `part`, with the place's current value."""

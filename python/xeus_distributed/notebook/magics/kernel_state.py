@@ -43,15 +43,15 @@ class KernelState:
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         settings.watch()
-        generators.watch()
+        transform = shell.input_transformer_manager.transform_cell
+        self._cells = PlainCells(shell.user_ns, transform, shell.history_manager.input_hist_parsed)
+        generators.watch(self._cells.typed)
         training_arguments.watch()
         standby_seconds = float(os.environ.get("XEUS_DISTRIBUTED_STANDBY_SECONDS", _STANDBY_SECONDS))
         self.session = _core.Session(os.fsencode(os.path.join(PACKAGE_FOLDER, "xdistributed-agent")), standby_seconds)
         self.first_environment = dict(os.environ)
         self.last_cell: Any = None
         self.automatic, self.post_mortem = Automatic(shell), PostMortem(self.session)
-        transform = shell.input_transformer_manager.transform_cell
-        self._cells = PlainCells(shell.user_ns, transform, shell.history_manager.input_hist_parsed)
         self._tracker = Tracker(self._cells)
         self._imports = NotebookImports(self._tracker.imports)
         self.forecast = Forecast(self.session, self._imports, shell.user_ns)
@@ -108,6 +108,7 @@ class KernelState:
         self._is_only_ours |= self.automatic.takes(info)
         self._has_called_ours = False
         # Front ends run code of their own as cells that are not stored.
+        self._cells.typed += [info.raw_cell] * info.store_history
         if info.store_history and not self._is_only_ours:
             self._cells.begin(info.raw_cell)
 

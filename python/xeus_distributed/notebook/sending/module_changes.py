@@ -158,7 +158,9 @@ def _add_apart(name: str, edit: Edit, values: UserNames, close_over: CloseOver, 
         values.add(name, edit._replace(value=StandIn(_refusal(f"`{edit.place}`", found))))
         return [Want(name, True)]
     modules = scan.imports_of(found.values())
-    if set(modules) <= {"builtins"} or _size_of(found) > _LARGEST_PACKED:
+    # Only a generator in the cell's own pickle is followed.
+    has_generators = any(one.findings.generators for one in found.values())
+    if set(modules) <= {"builtins"} or has_generators or _size_of(found) > _LARGEST_PACKED:
         return [Want(name, True)]
     values.add(name, packed.pack(edit, name, {one: values[one] for one in found if one != name and one not in present}))
     return [Want(name, True), *(Want(one, False) for one in found.keys() & present)]

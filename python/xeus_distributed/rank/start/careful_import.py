@@ -69,7 +69,10 @@ def run(entry: str, variables_of_one_run: Collection[str]) -> Obstacle | None:
             return Obstacle(entry, Harm.USELESS, f"raises {type(error).__name__}")
     if was_read:
         return Obstacle(entry, Harm.USELESS, f"reads {was_read[0]}")
-    if own := sorted(filter(is_users_module, sys.modules.keys() - modules - {"__mp_main__"})):
+    # The notebook names a package in one of the user's folders only where that is a library.
+    if not is_users_module(entry.partition(":")[0]) and (
+        own := sorted(filter(is_users_module, sys.modules.keys() - modules - {"__mp_main__"}))
+    ):
         return Obstacle(entry, Harm.USELESS, f"imports your own module {own[0]}")
     if _core.holds_cuda_context() or _has_jax_computed():
         return Obstacle(entry, Harm.HOLDS_DEVICE, "takes a device")

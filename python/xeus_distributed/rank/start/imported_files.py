@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 import sys
+from collections.abc import Iterator
 
 from ... import _core
-from ...common.installed import is_installed_file
+from ...common.import_entries import package_of
+from ...common.installed import is_installed_file, is_users_spec
 
 
 class ImportedFiles:
@@ -16,6 +19,28 @@ class ImportedFiles:
         self._folders = list(map(_contents, self._path))
         self._known: set[str] = set()
         self._batches: list[tuple[list[bytes], int]] = []
+        self._read: list[bytes] | None = None
+        self._hears_opens = False
+
+    @contextlib.contextmanager
+    def noting_reads(self, entry: str) -> Iterator[None]:
+        """A library in one of the user's folders may read files of theirs as it is imported, which they may edit."""
+        spec = None if package_of(entry) in sys.modules else importlib.util.find_spec(package_of(entry))
+        if spec is not None and is_users_spec(spec) and not self._hears_opens:
+            self._hears_opens = True
+            _core.watch_opens(self._note_open)
+        self._read = []
+        try:
+            yield
+        finally:
+            read, self._read = self._read, None
+            self._batches.append((read, _core.version_of_files(read)))
+
+    def _note_open(self, path: object, *_: object) -> None:
+        if self._read is not None and isinstance(path, str | bytes | os.PathLike):
+            file = os.path.abspath(os.fsdecode(path))
+            if not (is_installed_file(file) or file.startswith(("/proc/", "/sys/", "/dev/")) or "__pycache__" in file):
+                self._read.append(os.fsencode(file))
 
     def note_new_modules(self) -> None:
         modules = [sys.modules[name] for name in sys.modules.keys() - self._known]

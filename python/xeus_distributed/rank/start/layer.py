@@ -76,7 +76,8 @@ class Layer:
         self._tell("importing")
         self._done.add(entry)
         self._is_settled = False
-        obstacle = careful_import.run(entry, order.words("of_one_run"))
+        with self.files.noting_reads(entry):
+            obstacle = careful_import.run(entry, order.words("of_one_run"))
         self.files.note_new_modules()
         return obstacle
 
@@ -215,6 +216,7 @@ class Layer:
         self._is_settled = True
         in_use()
         from ...state import generators, loggers, settings, warning_filters  # noqa: F401
+        from ..receiving import module_edits  # noqa: F401
 
         objects = gc.get_objects()
         random_streams.note_generators_among(objects)

@@ -1,0 +1,228 @@
+"""Sorts the differences in modules by whose they are, and leaves out those that a rank has its own way to."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import importlib.machinery
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from ..common.import_entries import package_of
+from ..common.installed import is_users_module
+from ..common.kinds import instance_of, is_model_or_optimizer
+from ..common.unseeded import is_unseeded
+from ..transfer import standard
+from ..transfer.references import SCALARS
+from .edits import Edit, Kept, Mark, Original, Step, attributes_of, place_of, read
+from .evidence import Evidence
+from .habits import Habits
+from .ledger import Holder
+from .ownership import home_of, is_of_one_process, is_set_up_apart, nearest_parts
+
+_MANY_ENTRIES = 200
+_LARGE_CACHE_ENTRIES, _LARGE_CACHE_BYTES = 5000, 16 << 20
+_DEEPEST_SETTING = 5
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One place that holds something else than after its module's import, with the signs of who is behind that."""
+
+    holder: Holder
+    step: Step
+    before: Any
+    now: Any
+    is_written: bool = False
+    """Whether the notebook's own code assigns this place."""
+    holds_notebooks: bool = False
+    """Whether the new value holds the user's code, or the value of one of the notebook's variables."""
+    is_reached: bool = False
+    """Whether a function that the notebook has called mentions this place."""
+
+    @functools.cached_property
+    def habits(self) -> Habits:
+        return Habits(self.holder, self.step)
+
+    @property
+    def is_own(self) -> bool:
+        return self.is_written or self.holds_notebooks or self.is_reached or is_users_module(self.holder.root)
+
+    @property
+    def is_asked_for(self) -> bool:
+        """Whether the notebook has put the value there, so that a cell is refused if it cannot travel."""
+        is_given = self.holds_notebooks and self.is_reached and self.step.kind != "cached"
+        return self.is_written or (is_given and not self.habits.is_filled_on_demand())
+
+    def as_edit(self) -> Edit:
+        is_setting = self.is_own and type(self.now) in SCALARS and self.before is not Mark.ABSENT
+        is_sure = self.is_asked_for or (is_setting and not self.habits.is_filled_on_demand())
+        return Edit(self.holder.root, (*self.holder.path, self.step), self.now, is_sure=is_sure)
+
+
+class Sorter:
+    """One pass over the changed holders, during which none of the user's code runs."""
+
+    def __init__(self, evidence: Evidence, is_library: Callable[[str], bool]) -> None:
+        self._evidence, self._is_library = evidence, functools.cache(is_library)
+        default_generator = (attributes_of(sys.modules.get("torch")) or {}).get("default_generator", self)
+        self._of_each_process = {*standard.of_each_process(), id(default_generator)}
+        main = vars(sys.modules["__main__"])
+        self._variables = {id(value) for name, value in list(main.items()) if _is_data(value) and name[:1] != "_"}
+
+    def differences_in(self, holder: Holder) -> Iterator[Difference]:
+        if any(id(part) in self._of_each_process for part in holder.line) or self._is_large_cache(holder):
+            return
+        holder = self._as_a_whole(holder)
+        is_partial = self._can_travel_only_in_part(holder)
+        if is_partial and len(holder.path) > _DEEPEST_SETTING:
+            return
+        place = place_of(holder.root, holder.path)
+        for step, before, now in _in_bulk(holder):
+            own_place = f"{place}.{step.key}" if step.kind in ("attribute", "slot", "property") else place
+            if is_of_one_process(own_place) or (before is Mark.UNKNOWN and self._is_each_process_own(now)):
+                continue
+            found = self._with_signs(Difference(holder, step, before, now))
+            is_patch = step.kind == "attribute" and (found.is_written or (found.holds_notebooks and callable(now)))
+            if (is_set_up_apart(own_place) and not is_patch) or (_is_from_an_import(found) and not found.is_written):
+                continue
+            if found.is_written or found.holds_notebooks or not is_partial or self._is_a_setting(found):
+                yield replace(found, now=Original.of(now)) if _takes_a_patch_back(found) else found
+
+    def _with_signs(self, found: Difference) -> Difference:
+        holder, step, evidence, package = found.holder, found.step, self._evidence, package_of(found.holder.root)
+        name = step.key if step.kind in ("attribute", "slot", "property") else None
+        names = {name, *(one.key for one in holder.path[:1] + holder.path[-1:] if one.kind != "item")}
+        is_spelt = step.kind == "item" and type(step.key) is str and step.key in evidence.texts
+        is_written = (id(holder.owner), name) in evidence.written or (is_spelt and not self._is_library(package))
+        values = found.now if step.kind == "contents" else [found.now]
+        parts = [part for part in nearest_parts(step.key, *values[-_MANY_ENTRIES:]) if type(part) not in SCALARS]
+        homes = {home for home in map(home_of, parts) if package_of(home) != package}
+        return replace(
+            found,
+            is_written=is_written,
+            holds_notebooks=any(map(is_users_module, homes)) or not self._variables.isdisjoint(map(id, parts)),
+            is_reached=any((package, one) in evidence.reached for one in names),
+        )
+
+    def _is_each_process_own(self, value: Any) -> bool:
+        """Whether the value is a global or an unseeded generator, or a method or default argument that holds one."""
+        parts = gc.get_referents(value) if type(value) in (tuple, MethodType, BuiltinMethodType) else [value]
+        parts += [part.bit_generator for part in parts if instance_of(part, "numpy.random", "Generator")]
+        return any(id(part) in self._of_each_process or is_unseeded(part) for part in parts)
+
+    def _foreign_objects(self, holder: Holder) -> list[int]:
+        """The positions, on the way to the holder, of the instances of another library's classes."""
+        others = {package_of(holder.root), *sys.stdlib_module_names, "__main__"}
+        packages = (package_of(str(type(part).__module__)) for part in holder.line)
+        return [at for at, package in enumerate(packages) if at and package not in others and self._is_library(package)]
+
+    def _as_a_whole(self, holder: Holder) -> Holder:
+        """A library's object in a module of the user's, such as a data frame, goes as its class pickles it."""
+        for at in () if self._is_library(package_of(holder.root)) else self._foreign_objects(holder):
+            if _has_own_pickling(type(part := holder.line[at])) and not is_model_or_optimizer(part):
+                return Holder(holder.root, holder.path[: at - 1], holder.line[:at], {holder.path[at - 1]: Mark.UNKNOWN})
+        return holder
+
+    def _can_travel_only_in_part(self, holder: Holder) -> bool:
+        """Whether the holder may have another half that stays: in compiled code, or in another library's objects."""
+        package, foreign = package_of(holder.root), self._foreign_objects(holder)
+        if self._is_library(package):
+            return bool(foreign) or package in self._compiled_packages
+        return any(issubclass(type(holder.line[at]), type) for at in foreign)
+
+    @functools.cached_property
+    def _compiled_packages(self) -> set[str]:
+        suffixes = tuple(importlib.machinery.EXTENSION_SUFFIXES)
+        files = ((name, (attributes_of(module) or {}).get("__file__")) for name, module in list(sys.modules.items()))
+        return {*sys.stdlib_module_names, *(package_of(name) for name, file in files if str(file).endswith(suffixes))}
+
+    def _is_a_setting(self, found: Difference) -> bool:
+        """Whether the difference is anything but what a package has made for itself as it worked.
+
+        A rank makes that again, with its other half, and would trip over a flag or a table that says it is done.
+        """
+        step, now = found.step, found.now
+        function = now.__func__ if type(now) in (classmethod, staticmethod, MethodType) else now
+        if type(function) is FunctionType:
+            return package_of(home_of(function)) != package_of(found.holder.root) or "<" not in function.__qualname__
+        if step.kind == "item" and type(step.key) is str and step.key in self._evidence.texts:
+            return found.is_reached or _is_plain(now) or package_of(found.holder.root) not in sys.stdlib_module_names
+        if step.kind == "cached" or (step.kind in ("item", "member") and type(step.key) is tuple):
+            return False
+        if found.is_reached:
+            return step.kind != "entries" or not found.habits.is_filled_on_demand()
+        is_flag = step.kind != "item" and (type(now) is bool or now is None)
+        replaces = found.before is not Mark.ABSENT and step.kind not in ("contents", "entries") and _is_plain(now)
+        return replaces and not is_flag and (step.kind == "item" or not found.habits.is_filled_on_demand())
+
+    def _is_large_cache(self, holder: Holder) -> bool:
+        """Whether a function remembers so many results in the holder that sending them would slow each cell."""
+        if not issubclass(type(holder.owner), dict) or (id(holder.owner), None) in self._evidence.written:
+            return False
+        sizes = (_rough_size(read(holder.owner, step)) for step in holder.before)
+        if len(holder.before) <= _LARGE_CACHE_ENTRIES and sum(sizes) < _LARGE_CACHE_BYTES:
+            return False
+        if not holder.path or not Habits(holder, next(iter(holder.before))).is_a_memo():
+            return False
+        values = list(dict.values(holder.owner))
+        if self._is_library(package_of(holder.root)):
+            return self._variables.isdisjoint(map(id, values))
+        return SCALARS.issuperset(map(type, values))
+
+
+def _in_bulk(holder: Holder) -> list[tuple[Step, Any, Any]]:
+    """The holder's changes, with very many new entries of a table as one."""
+    changes = list(holder.changes())
+    entries = [(step.key, now) for step, _, now in changes if step.kind == "item" and now is not Mark.ABSENT]
+    if len(entries) <= _MANY_ENTRIES or not issubclass(type(holder.owner), dict):
+        return changes
+    others = [(step, before, now) for step, before, now in changes if step.kind != "item" or now is Mark.ABSENT]
+    return [*others, (Step("entries"), Mark.ABSENT, tuple(zip(*entries, strict=True)))]
+
+
+def _has_own_pickling(kind: type) -> bool:
+    names = ("__getstate__", "__reduce__", "__reduce_ex__")
+    return any(type(vars(base).get(name)) is FunctionType for base in kind.__mro__ for name in names)
+
+
+def _is_data(value: Any) -> bool:
+    return type(value) not in (*SCALARS, tuple) and not issubclass(type(value), ModuleType | type | FunctionType)
+
+
+def _rough_size(value: Any) -> int:
+    is_array = instance_of(value, "numpy", "ndarray") or instance_of(value, "torch", "Tensor")
+    return value.nbytes if is_array else sys.getsizeof(value) if type(value) in (*SCALARS, list, bytearray) else 0
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (list, tuple, set, dict):
+        return all(map(_is_plain, value.items() if type(value) is dict else value))
+    return type(value) in (*SCALARS, Kept) or issubclass(type(value), type)
+
+
+def _takes_a_patch_back(found: Difference) -> bool:
+    """Whether the place has its own function again, where another package's import had put one of its own."""
+    if type(found.before) is not FunctionType or (original := Original.of(found.now)) is None:
+        return False
+    place = place_of(found.holder.root, (*found.holder.path, found.step))
+    is_at_home = place == f"{getattr(found.now, '__module__', '')}.{original.name}"
+    return is_at_home and package_of(original.module) == package_of(place) != package_of(home_of(found.before))
+
+
+def _is_from_an_import(found: Difference) -> bool:
+    """Whether the value is a submodule, a name that a package loads on demand, reloaded code, or a wrapper of ours."""
+    value, root = found.now, found.holder.root
+    if type(value) is CodeType:
+        return value.co_filename == getattr(found.before, "co_filename", None)
+    if type(value) is FunctionType and package_of(home_of(value)) == "xeus_distributed":
+        return True
+    if found.before is not Mark.ABSENT or found.step.kind != "attribute":
+        return False
+    if issubclass(type(value), ModuleType):
+        return sys.modules.get(f"{root}.{found.step.key}") is value
+    is_code = issubclass(type(value), type | FunctionType)
+    return is_code and value.__name__ == found.step.key and package_of(home_of(value)) == package_of(root)
