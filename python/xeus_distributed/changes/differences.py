@@ -41,7 +41,9 @@ class Difference:
     holds_notebooks: bool = False
     """Whether the new value holds the user's code, or the value of one of the notebook's variables."""
     is_reached: bool = False
-    """Whether a function that the notebook has called mentions this place."""
+    """Whether a function that the notebook has called assigns this place, or mentions this table."""
+    is_spelt: bool = False
+    """Whether the place's key is a text in the notebook's code."""
 
     @functools.cached_property
     def habits(self) -> Habits:
@@ -74,7 +76,7 @@ class Sorter:
         self._variables = {id(value) for name, value in list(main.items()) if _is_data(value) and name[:1] != "_"}
 
     def differences_in(self, holder: Holder) -> Iterator[Difference]:
-        if any(id(part) in self._of_each_process for part in holder.line) or self._is_large_cache(holder):
+        if any(id(part) in self._of_each_process for part in holder.line) or self._is_a_cache(holder):
             return
         holder = self._as_a_whole(holder)
         is_partial = self._can_travel_only_in_part(holder)
@@ -95,7 +97,6 @@ class Sorter:
     def _with_signs(self, found: Difference) -> Difference:
         holder, step, evidence, package = found.holder, found.step, self._evidence, package_of(found.holder.root)
         name = step.key if step.kind in ("attribute", "slot", "property") else None
-        names = {name, *(one.key for one in holder.path[:1] + holder.path[-1:] if one.kind != "item")}
         is_spelt = step.kind == "item" and type(step.key) is str and step.key in evidence.texts
         is_written = (id(holder.owner), name) in evidence.written or (is_spelt and not self._is_library(package))
         values = found.now if step.kind == "contents" else [found.now]
@@ -105,7 +106,8 @@ class Sorter:
             found,
             is_written=is_written,
             holds_notebooks=any(map(is_users_module, homes)) or not self._variables.isdisjoint(map(id, parts)),
-            is_reached=any((package, one) in evidence.reached for one in names),
+            is_reached=(id(holder.owner), name) in evidence.reached,
+            is_spelt=is_spelt,
         )
 
     def _is_each_process_own(self, value: Any) -> bool:
@@ -131,11 +133,11 @@ class Sorter:
         """Whether the holder may have another half that stays: in compiled code, or in another library's objects."""
         package, foreign = package_of(holder.root), self._foreign_objects(holder)
         if self._is_library(package):
-            return bool(foreign) or package in self._compiled_packages
+            return bool(foreign) or package in self.compiled_packages
         return any(issubclass(type(holder.line[at]), type) for at in foreign)
 
     @functools.cached_property
-    def _compiled_packages(self) -> set[str]:
+    def compiled_packages(self) -> set[str]:
         suffixes = tuple(importlib.machinery.EXTENSION_SUFFIXES)
         files = ((name, (attributes_of(module) or {}).get("__file__")) for name, module in list(sys.modules.items()))
         return {*sys.stdlib_module_names, *(package_of(name) for name, file in files if str(file).endswith(suffixes))}
@@ -145,12 +147,15 @@ class Sorter:
 
         A rank makes that again, with its other half, and would trip over a flag or a table that says it is done.
         """
-        step, now = found.step, found.now
-        function = now.__func__ if type(now) in (classmethod, staticmethod, MethodType) else now
-        if type(function) is FunctionType:
-            return package_of(home_of(function)) != package_of(found.holder.root) or "<" not in function.__qualname__
-        if step.kind == "item" and type(step.key) is str and step.key in self._evidence.texts:
-            return found.is_reached or _is_plain(now) or package_of(found.holder.root) not in sys.stdlib_module_names
+        step, now, package = found.step, found.now, package_of(found.holder.root)
+        function = now.__func__ if type(now) in (classmethod, staticmethod) else now
+        if type(function) is FunctionType and step.kind == "attribute":
+            home = package_of(home_of(function))
+            is_named = "<" not in function.__code__.co_qualname and found.before is not Mark.ABSENT
+            is_of_code = issubclass(type(found.holder.owner), type | ModuleType)
+            return is_of_code and (is_named if home == package else home in sys.modules)
+        if found.is_spelt:
+            return found.is_reached or _is_plain(now) or package not in sys.stdlib_module_names
         if step.kind == "cached" or (step.kind in ("item", "member") and type(step.key) is tuple):
             return False
         if found.is_reached:
@@ -159,19 +164,34 @@ class Sorter:
         replaces = found.before is not Mark.ABSENT and step.kind not in ("contents", "entries") and _is_plain(now)
         return replaces and not is_flag and (step.kind == "item" or not found.habits.is_filled_on_demand())
 
-    def _is_large_cache(self, holder: Holder) -> bool:
-        """Whether a function remembers so many results in the holder that sending them would slow each cell."""
-        if not issubclass(type(holder.owner), dict) or (id(holder.owner), None) in self._evidence.written:
+    def _is_a_cache(self, holder: Holder) -> bool:
+        """Whether the holder only keeps a function's results, and sending those would be slow or could go wrong.
+
+        A library's objects were never meant to be pickled, and a copy of one may differ in ways that nothing shows.
+        """
+        if not holder.path or (id(holder.owner), None) in self._evidence.written or not holder.before:
             return False
-        sizes = (_rough_size(read(holder.owner, step)) for step in holder.before)
-        if len(holder.before) <= _LARGE_CACHE_ENTRIES and sum(sizes) < _LARGE_CACHE_BYTES:
+        first, is_library = next(iter(holder.before)), self._is_library(package_of(holder.root))
+        if first.kind == "cached":
+            return is_library and first.key != () and not self._variables & {*map(id, _values_in(holder))}
+        if first.kind not in ("item", "contents") or holder.path[0].kind != "attribute":
             return False
-        if not holder.path or not Habits(holder, next(iter(holder.before))).is_a_memo():
-            return False
-        values = list(dict.values(holder.owner))
-        if self._is_library(package_of(holder.root)):
-            return self._variables.isdisjoint(map(id, values))
-        return SCALARS.issuperset(map(type, values))
+        values = _values_in(holder)
+        is_large = len(values) > _LARGE_CACHE_ENTRIES or sum(map(_rough_size, values)) > _LARGE_CACHE_BYTES
+        if is_library:
+            is_spelt = any(step.key in self._evidence.texts for step in holder.before if type(step.key) is str)
+            has_objects = type(holder.line[1]) is not dict or not is_spelt and not all(map(_is_plain, values))
+            may_stay = (is_large or has_objects) and self._variables.isdisjoint(map(id, values))
+        else:
+            may_stay = is_large and SCALARS.issuperset(map(type, values))
+        of_global = Holder(holder.root, holder.path[:1], holder.line[:2], {})
+        return may_stay and (Habits(holder, first).is_a_memo() or Habits(of_global, Step("item")).is_a_memo())
+
+
+def _values_in(holder: Holder) -> list[Any]:
+    if type(holder.owner) is dict and len(holder.before) > _LARGE_CACHE_ENTRIES:
+        return list(holder.owner.values())
+    return [read(holder.owner, step) for step in holder.before]
 
 
 def _in_bulk(holder: Holder) -> list[tuple[Step, Any, Any]]:

@@ -10,13 +10,16 @@ import ast
 import contextlib
 import functools
 import inspect
+import sys
 import textwrap
 from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from ..common.import_entries import package_of
+from ..transfer.references import SCALARS
 from . import native
-from .bytecode import codes_in, functions_behind, mentions_of
+from .bytecode import Mentions, codes_in, functions_behind, mentions_of
 from .edits import Edit, Path, Step, attributes_of
 from .lookup import Chain, Found, Scope, resolve
 from .ownership import home_of, is_of_one_process, is_set_up_apart, is_users_code
@@ -46,8 +49,9 @@ class Evidence:
         self.assignments: dict[tuple[str, Path], Assignment] = {}
         self.written: set[tuple[int, str | None]] = set()
         """By owner's id and name, the assigned attributes. None stands for a container's entries."""
-        self.reached: set[tuple[str, str]] = set()
-        """By package, the names in the functions that the notebook has called."""
+        self.reached: set[tuple[int, str | None]] = set()
+        """As `written`, for what the functions that the notebook has called assign, and the data that they mention."""
+        self._packages: set[str] = set()
         self.packages_reached_early: set[str] = set()
         """The packages of the functions that were called before the extension was loaded."""
         self.texts: set[str] = set()
@@ -71,7 +75,7 @@ class Evidence:
             code = _Code(Scope(cells.namespace), cell.serial, functools.partial(is_rebound, cell.serial))
             self.read(cell.statements, code, cell.stopped_at)
             if cell.serial <= len(cells.early):
-                self.packages_reached_early |= {package for package, _ in self.reached}
+                self.packages_reached_early |= self._packages
 
     def read_setup(self, tree: ast.Module, namespace: dict[str, Any]) -> list[tuple[str, Path]]:
         """Forgets what ranks do themselves as they run the set-up, and returns the places that it assigns."""
@@ -160,17 +164,27 @@ class Evidence:
         # A library calls setters for its own ends all the time, so only its setters are taken to pass a setting on.
         passes_on = is_users or native.is_named_as_setter(function.__name__)
         for mentions in map(mentions_of, codes_in(function.__code__)):
-            self.reached.update((scope.module.partition(".")[0], name) for name in mentions.loaded | mentions.stored)
             self.texts |= mentions.texts if is_users else set()
+            self._note_stores(function, mentions, scope)
             for chain in mentions.assigned if is_users else ():
                 self._take_assignment(chain, scope, assignment)
             for chain in mentions.chains:
                 found = resolve(chain, scope, may_run_code=False)
+                self.reached.update((id(one.value), None) for one in found if not _is_code(one.value))
                 if len(found) == len(chain) and (passes_on or not native.is_compiled_setter(found[-1])):
                     deeper = depth + (scope.module != "__main__")
                     is_asked = is_users_code(found[-1].value) or native.is_named_as_setter(chain[-1]) or not is_users
                     self._followed[key] |= self._has_unseen_effect(found, assignment, deeper) and passes_on and is_asked
         return self._followed[key]
+
+    def _note_stores(self, function: FunctionType, mentions: Mentions, scope: Scope) -> None:
+        self._packages.add(package_of(scope.module))
+        self.reached.update((id(sys.modules.get(scope.module)), name) for name in mentions.stored)
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        self.reached.update((id(cell), "cell_contents") for name, cell in cells if name in mentions.stored)
+        for chain in mentions.assigned:
+            if len(found := resolve(chain[:-1], scope, may_run_code=False)) == len(chain) - 1:
+                self.reached.add((id(found[-1].value), chain[-1]))
 
     def _keep_call(self, use: Use, called: Found, code: _Code) -> None:
         given = native.arguments_of(use, code.scope, lambda name: code.is_lost(name, use.line))
@@ -183,6 +197,10 @@ class Evidence:
             self.lost_calls.pop(text, None)
         elif text not in self.calls:
             self.lost_calls[text] = edit._replace(value="compiled code keeps what it set, and offers no way to read it")
+
+
+def _is_code(value: Any) -> bool:
+    return issubclass(type(value), type | ModuleType | FunctionType) or type(value) in SCALARS
 
 
 def _finished_part(cell: PlainCell) -> list[ast.stmt]:

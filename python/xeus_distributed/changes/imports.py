@@ -124,14 +124,15 @@ class Imports:
         self._ledger, self._cells = ledger, cells
         self._records: dict[str, ImportRecord] = {}
         self._set_by_imports: dict[str, str | None] = {}
-        self._sizes = collections.Counter(package_of(name) for name in sys.modules)
+        self._modules = collections.defaultdict[str, set[str]](set)
+        self._note_modules(list(sys.modules))
         self._early = list(sys.modules) if cells.early else []
         self._compared: set[str] = set()
 
     def add(self, recorder: Recorder, events: list[Event]) -> None:
         record = recorder.record
         self._set_by_imports |= recorder.end()
-        self._sizes.update(package_of(name) for name in record.loaded)
+        self._note_modules(record.loaded)
         self._ledger.note_import(events)
         for serial, kind, key, _ in events if record.name in self._records or record.name in self._early else ():
             # A reload assigns a module's names anew, whatever the notebook had made of them.
@@ -141,16 +142,22 @@ class Imports:
             record.effects = list(_effects_among(events, record, self._ledger))
             self._records[record.name] = record
 
+    def _note_modules(self, names: list[str]) -> None:
+        for name in names:
+            self._modules[package_of(name)].add(name)
+
     def _current(self) -> list[ImportRecord]:
         return [record for record in self._records.values() if record.name in sys.modules]
 
     def is_library(self, package: str) -> bool:
         """Whether the package is installed, or has as many modules as a library that was copied into a folder."""
-        return self._sizes[package] >= _MODULES_OF_A_LIBRARY or not is_users_module(self._first_module_of(package))
+        return len(self._modules[package]) >= _MODULES_OF_A_LIBRARY or not is_users_module(
+            self._first_module_of(package)
+        )
 
     def is_copied_library(self, package: str) -> bool:
         """Whether a package in one of the user's folders can be imported ahead of a cell, as an installed one is."""
-        if self._sizes[package] < _MODULES_OF_A_LIBRARY or not is_users_module(self._first_module_of(package)):
+        if len(self._modules[package]) < _MODULES_OF_A_LIBRARY or not is_users_module(self._first_module_of(package)):
             return False
         earlier = (edit for _, edits in self.edits_before({package}) for edit in edits.values())
         return not any(edit.is_sure or not self.is_library(package_of(edit.root)) for edit in earlier)
@@ -159,7 +166,7 @@ class Imports:
         """A folder without `__init__.py` has no file that would tell whose it is."""
         if getattr(sys.modules.get(package), "__dict__", {}).get("__file__") or package not in sys.modules:
             return package
-        return next((name for name in list(sys.modules) if name.startswith(f"{package}.")), package)
+        return max(self._modules[package], key=len, default=package)
 
     def edits_before(self, packages: Set[str]) -> list[tuple[list[str], Mapping[str, Edit]]]:
         """The user's modules in these packages, with the edits that were in effect as the notebook imported them."""

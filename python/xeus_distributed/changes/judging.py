@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from .. import _core
+from ..common.import_entries import package_of
 from ..transfer import made_up
 from ..transfer.references import SCALARS
 from . import travelling
@@ -32,7 +33,7 @@ class Verdict:
 def judge(
     holders: list[Holder], evidence: Evidence, watch: _core.ModuleWatch, is_library: Callable[[str], bool]
 ) -> Verdict:
-    sorter, verdict = Sorter(evidence, is_library), Verdict([*evidence.calls.values(), *_of_assignments(evidence)])
+    sorter, verdict = Sorter(evidence, is_library), Verdict(list(evidence.calls.values()))
     by_module: dict[str, dict[object, Difference]] = {}
     for holder in holders:
         for found in sorter.differences_in(holder):
@@ -41,6 +42,8 @@ def judge(
         trial = travelling.Trial(watch, [one.now for one in differences.values() if one.before is Mark.UNKNOWN])
         verdict.edits += _as_edits(module, _that_can_go(list(differences.values()), trial, evidence, verdict))
         verdict.stands_for |= trial.stands_for
+    seen = {(edit.root, edit.path) for edit in verdict.edits}
+    verdict.edits += (edit for edit in _of_assignments(evidence, sorter) if (edit.root, edit.path) not in seen)
     return verdict
 
 
@@ -57,6 +60,8 @@ def _that_can_go(
             going.append(found)
         elif found.step.kind == "entries":
             going += (one for one in _one_by_one(found) if not _belongs_here(one, trial))
+        elif found.is_spelt and type(found.now) not in SCALARS and not found.habits.is_filled_on_demand():
+            verdict.lost.append((found.as_edit(), set()))
         elif found.step.kind in ("attribute", "slot"):
             beside |= {(id(found.holder.owner), name) for name in found.habits.stored_beside()}
             makers = found.habits.writers_with_arguments()
@@ -105,13 +110,16 @@ def _as_pairs(differences: list[Difference]) -> tuple[tuple[object, object], ...
     return tuple(((*found.holder.path, found.step), found.now) for found in differences)
 
 
-def _of_assignments(evidence: Evidence) -> Iterator[Edit]:
+def _of_assignments(evidence: Evidence, sorter: Sorter) -> Iterator[Edit]:
     """Edits for the assignments that no comparison shows: to compiled code, or of the value that was there.
 
     A number or a text that was assigned goes even if it is the old one, since the ranks' may be another.
     """
     for (module, path), assignment in evidence.assignments.items():
         if is_of_one_process(place := place_of(module, path)) or is_set_up_apart(place):
+            continue
+        # What a property of pure Python has set shows as a difference.
+        if path[-1].kind == "property" and package_of(module) not in sorter.compiled_packages:
             continue
         now = Mark.ABSENT
         # A getter of a stranger's can raise anything.

@@ -29,7 +29,7 @@ _SET_UP_APART = (
     "random._inst", "random.seed", "random.setstate", "numpy.random.", "torch.random.", "warnings.", "_warnings.",
     "logging.root", "logging.Logger.", "logging._handler", "logging.basicConfig", "logging.disable", "logging.config.",
     "loguru.", "mlflow.tracking.", "matplotlib.rc", "matplotlib.pyplot.rc", "matplotlib.style.", "pandas.options.",
-    "pandas._config.", "jax.config.", "jax._src.config.", "sklearn._config.", "keras.src.backend.common.global_state.",
+    "pandas._config.", "jax.config.", "jax._src.config.", "sklearn._config.",
     "numpy._core._ufunc_config.", "numpy._core.arrayprint.", "numpy.set", "decimal.", "sys.setrecursionlimit",
     "torch.set_default_", "torch.set_grad_enabled", "torch.use_deterministic_", "torch.set_deterministic_",
     "torch.set_float32_", "torch.set_printoptions", "torch._tensor_str.", "torch.autograd.", "torch_xla.",

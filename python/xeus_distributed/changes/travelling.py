@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import os
 import pickle
 import sys
 import threading
+import weakref
 from importlib import import_module
 from pathlib import Path as File
 from typing import Any, NamedTuple
@@ -34,16 +36,17 @@ class ModulesOwn(NamedTuple):
         return _object_at, self.place
 
 
-class NewLock(NamedTuple):
-    """A lock that nobody holds has no state, so a library's object can have a new one in each rank."""
+class Remade(NamedTuple):
+    """Pickles as a new lock, weak reference or the like. A library's object may hold one, and pickle refuses them."""
 
-    place: tuple[str, Any]
+    reduced: tuple[Any, ...]
+    place: tuple[str] = ("builtins",)
 
     def __reduce__(self) -> Any:
-        return _new_lock, (self.place[1] is threading.RLock,)
+        return self.reduced
 
 
-StandsFor = dict[int, tuple[Any, ModulesOwn | NewLock]]
+StandsFor = dict[int, tuple[Any, ModulesOwn | Remade]]
 """By id, the objects that do not go as copies, each with what goes in its place."""
 
 
@@ -51,8 +54,45 @@ def _object_at(module: str, path: Path) -> Any:
     return follow(import_module(module), path)
 
 
+def _remade(value: Any) -> Remade | None:
+    kind = type(value)
+    if kind in _LOCKS:
+        return Remade((_new_lock, (_LOCKS[kind] is threading.RLock,)))
+    if kind is contextvars.ContextVar:
+        default = contextvars.Context().run(_value_or_nothing, value)
+        return Remade((_new_context_variable, (value.name, default, _value_or_nothing(value))))
+    if issubclass(kind, threading.local):
+        return Remade((_new_local, (kind,), attributes_of(value), None, None, _fill_in))
+    if kind is weakref.ref and value() is not None and value.__callback__ is None:
+        return Remade((weakref.ref, (value(),)))
+    if kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):
+        return Remade((kind, (), list(value.items()), None, None, kind.update))
+    return None
+
+
 def _new_lock(is_reentrant: bool) -> Any:
     return threading.RLock() if is_reentrant else threading.Lock()
+
+
+def _value_or_nothing(variable: contextvars.ContextVar[Any]) -> list[Any]:
+    with contextlib.suppress(LookupError):
+        return [variable.get()]
+    return []
+
+
+def _new_context_variable(name: str, default: list[Any], value: list[Any]) -> contextvars.ContextVar[Any]:
+    variable = contextvars.ContextVar(name, default=default[0]) if default else contextvars.ContextVar(name)
+    for one in value:
+        variable.set(one)
+    return variable
+
+
+def _new_local(kind: type[threading.local]) -> threading.local:
+    return threading.local.__new__(kind)
+
+
+def _fill_in(local: threading.local, attributes: dict[str, Any]) -> None:
+    vars(local).update(attributes)
 
 
 class Trial(Pickler):
@@ -97,7 +137,7 @@ class Trial(Pickler):
         kind = type(value)
         if id(value) in self._singletons:
             return super().reducer_override(value)
-        if stand_in := self.own_place_of(value) or (kind in _LOCKS and NewLock(("threading", _LOCKS[kind]))):
+        if stand_in := self.own_place_of(value) or _remade(value):
             self.stands_for[id(value)] = value, stand_in
             return stand_in.__reduce__()
         if issubclass(kind, threading.Thread) or package_of(home_of(value)) in OF_KERNELS - _PICKLERS:

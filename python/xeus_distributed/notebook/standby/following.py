@@ -37,7 +37,7 @@ class NotebookImports:
     def for_cell(self, wanted: list[str]) -> list[str]:
         self._needed.update(packages_of(wanted))
         earlier = [one for one in self._entries[: self._first] if package_of(one) in self._needed]
-        return earlier + self._entries[self._first :]
+        return [entry for entry in earlier + self._entries[self._first :] if entry in sys.modules]
 
     def conditions(self, options: _core.Options) -> list[ImportConditions]:
         """The conditions of the imports that a template may run."""
