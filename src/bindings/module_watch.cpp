@@ -93,8 +93,8 @@ bool module_watch::is_watchable(PyObject* object)
     if (PyTuple_CheckExact(object))
     {
         const auto items = py::reinterpret_borrow<py::tuple>(object);
-        return std::any_of(items.begin(), items.end(), [this](py::handle item)
-                           { return facts_of(item.ptr()).how != treatment::whole; });
+        return std::any_of(items.begin(), items.end(),
+                           [this](py::handle item) { return facts_of(item.ptr()).how != treatment::whole; });
     }
     // A module's globals are watched under the module.
     if (PyDict_CheckExact(object))

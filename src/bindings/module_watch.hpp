@@ -28,7 +28,7 @@ public:
         by_asking
     };
 
-    /// `rules` is the module `changes.watching`.
+    /// `rules` is Python's `watching.Rules`.
     explicit module_watch(pybind11::object rules);
 
     /// Watches the modules by name. An object that an earlier call has reached stays under those earlier modules.
@@ -36,7 +36,8 @@ public:
     void remove(const pybind11::str& name);
 
     /// Returns (owner's serial, kind, key, the value before) for each place that has changed. A quick look leaves out
-    /// what lies deep or in functions, digests and asked parts. New values are watched too if `adopts`, and otherwise only kept.
+    /// what lies deep or in functions, digests and asked parts. New values are watched too if `adopts`, and otherwise
+    /// only kept.
     pybind11::list look(bool is_quick, bool adopts);
 
     /// The module's name and the steps to an object, as of the last look, or None if that did not reach the object.

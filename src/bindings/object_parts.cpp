@@ -122,7 +122,7 @@ object_layout::shape object_layout::shape_of(PyTypeObject* base)
 {
     const auto is_a = [base](PyTypeObject& other) { return PyType_IsSubtype(base, &other) != 0; };
     const std::string_view name = base->tp_name;
-    if (base == &PyBaseObject_Type || is_a(PyModule_Type) || name == "types.SimpleNamespace")
+    if (base->tp_basicsize == PyBaseObject_Type.tp_basicsize || is_a(PyModule_Type) || name == "types.SimpleNamespace")
     {
         return shape::plain;
     }
@@ -167,11 +167,8 @@ void object_layout::list_contents(PyObject* object, std::vector<object_part>& pa
     static auto* const contents = PyUnicode_InternFromString("cell_contents");
     switch (m_shape)
     {
-    case shape::plain:
-        break;
-    case shape::dictionary:
-        list_entries(object, part_kind::item, parts);
-        break;
+    case shape::plain: break;
+    case shape::dictionary: list_entries(object, part_kind::item, parts); break;
     case shape::list_or_tuple:
         for (Py_ssize_t index = 0; index < Py_SIZE(object); ++index)
         {
@@ -179,27 +176,17 @@ void object_layout::list_contents(PyObject* object, std::vector<object_part>& pa
             parts.push_back({part_kind::element, nullptr, item == nullptr ? Py_None : item});
         }
         break;
-    case shape::deque:
-        list_iterated(object, m_base, part_kind::element, parts);
-        break;
-    case shape::set:
-        list_iterated(object, m_base, part_kind::member, parts);
-        break;
-    case shape::function:
-        list_function(*reinterpret_cast<PyFunctionObject*>(object), parts);
-        break;
-    case shape::cell:
-        list_field(contents, PyCell_GET(object), parts);
-        break;
+    case shape::deque: list_iterated(object, m_base, part_kind::element, parts); break;
+    case shape::set: list_iterated(object, m_base, part_kind::member, parts); break;
+    case shape::function: list_function(*reinterpret_cast<PyFunctionObject*>(object), parts); break;
+    case shape::cell: list_field(contents, PyCell_GET(object), parts); break;
     case shape::type:
         if (auto* members = reinterpret_cast<PyTypeObject*>(object)->tp_dict)
         {
             list_entries(members, part_kind::attribute, parts);
         }
         break;
-    case shape::compiled:
-        list_referents(object, m_base, parts);
-        break;
+    case shape::compiled: list_referents(object, m_base, parts); break;
     }
 }
 

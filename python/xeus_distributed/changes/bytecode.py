@@ -95,5 +95,7 @@ def functions_behind(value: Any) -> Iterator[FunctionType]:
     for _ in range(_MOST_WRAPPERS):
         if type(value) is FunctionType:
             yield value
+        elif type(value) not in (classmethod, staticmethod) and not callable(value):
+            return
         is_method = type(value) in (classmethod, staticmethod)
         value = value.__func__ if is_method else dict.get(attributes_of(value) or {}, "__wrapped__")

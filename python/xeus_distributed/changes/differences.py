@@ -4,24 +4,24 @@ from __future__ import annotations
 
 import functools
 import gc
-import importlib.machinery
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ..common.import_entries import package_of
 from ..common.installed import is_users_module
-from ..common.kinds import instance_of, is_model_or_optimizer
+from ..common.kinds import has_only_attributes, instance_of, is_model_or_optimizer
 from ..common.unseeded import is_unseeded
 from ..transfer import standard
 from ..transfer.references import SCALARS
-from .edits import Edit, Kept, Mark, Original, Step, attributes_of, place_of, read
+from .edits import Edit, Kept, Mark, Original, Step, attributes_of, is_same, place_of, read
 from .evidence import Evidence
 from .habits import Habits
+from .imports import Imports
 from .ledger import Holder
-from .ownership import home_of, is_of_one_process, is_set_up_apart, nearest_parts
+from .ownership import home_of, homes_of, is_of_one_process, is_set_up_apart, nearest_parts
 
 _MANY_ENTRIES = 200
 _LARGE_CACHE_ENTRIES, _LARGE_CACHE_BYTES = 5000, 16 << 20
@@ -68,15 +68,18 @@ class Difference:
 class Sorter:
     """One pass over the changed holders, during which none of the user's code runs."""
 
-    def __init__(self, evidence: Evidence, is_library: Callable[[str], bool]) -> None:
-        self._evidence, self._is_library = evidence, functools.cache(is_library)
+    def __init__(self, evidence: Evidence, imports: Imports) -> None:
+        self._evidence, self._imports, self._is_library = evidence, imports, functools.cache(imports.is_library)
         default_generator = (attributes_of(sys.modules.get("torch")) or {}).get("default_generator", self)
         self._of_each_process = {*standard.of_each_process(), id(default_generator)}
         main = vars(sys.modules["__main__"])
         self._variables = {id(value) for name, value in list(main.items()) if _is_data(value) and name[:1] != "_"}
 
     def differences_in(self, holder: Holder) -> Iterator[Difference]:
-        if any(id(part) in self._of_each_process for part in holder.line) or self._is_a_cache(holder):
+        if any(id(part) in self._of_each_process for part in holder.line):
+            return
+        if self._is_a_cache(holder):
+            yield from _outdated_in(holder)
             return
         holder = self._as_a_whole(holder)
         is_partial = self._can_travel_only_in_part(holder)
@@ -84,6 +87,9 @@ class Sorter:
             return
         place = place_of(holder.root, holder.path)
         for step, before, now in _in_bulk(holder):
+            if step.kind == "cached" and not self._may_have_been_changed(holder, step, now):
+                yield from _outdated_in(holder._replace(before={step: before}))
+                continue
             own_place = f"{place}.{step.key}" if step.kind in ("attribute", "slot", "property") else place
             if is_of_one_process(own_place) or (before is Mark.UNKNOWN and self._is_each_process_own(now)):
                 continue
@@ -93,6 +99,14 @@ class Sorter:
                 continue
             if found.is_written or found.holds_notebooks or not is_partial or self._is_a_setting(found):
                 yield replace(found, now=Original.of(now)) if _takes_a_patch_back(found) else found
+            elif step.kind == "item":
+                yield from _outdated_in(holder._replace(before={step: before}))
+
+    def _may_have_been_changed(self, holder: Holder, step: Step, result: Any) -> bool:
+        """Whether a result of `functools.cache` is more than a cache, as the one object behind `get_settings()` is."""
+        is_mutable = type(result) in (dict, list, set) or (has_only_attributes(type(result)) and not callable(result))
+        is_users = not self._is_library(package_of(holder.root))
+        return is_mutable and (is_users or step.key == () or id(result) in self._variables)
 
     def _with_signs(self, found: Difference) -> Difference:
         holder, step, evidence, package = found.holder, found.step, self._evidence, package_of(found.holder.root)
@@ -100,8 +114,8 @@ class Sorter:
         is_spelt = step.kind == "item" and type(step.key) is str and step.key in evidence.texts
         is_written = (id(holder.owner), name) in evidence.written or (is_spelt and not self._is_library(package))
         values = found.now if step.kind == "contents" else [found.now]
-        parts = [part for part in nearest_parts(step.key, *values[-_MANY_ENTRIES:]) if type(part) not in SCALARS]
-        homes = {home for home in map(home_of, parts) if package_of(home) != package}
+        parts = nearest_parts(step.key, *values[-_MANY_ENTRIES:])
+        homes = (home for home in homes_of(parts) if package_of(home) != package)
         return replace(
             found,
             is_written=is_written,
@@ -133,14 +147,8 @@ class Sorter:
         """Whether the holder may have another half that stays: in compiled code, or in another library's objects."""
         package, foreign = package_of(holder.root), self._foreign_objects(holder)
         if self._is_library(package):
-            return bool(foreign) or package in self.compiled_packages
+            return bool(foreign) or self._imports.is_compiled_library(package)
         return any(issubclass(type(holder.line[at]), type) for at in foreign)
-
-    @functools.cached_property
-    def compiled_packages(self) -> set[str]:
-        suffixes = tuple(importlib.machinery.EXTENSION_SUFFIXES)
-        files = ((name, (attributes_of(module) or {}).get("__file__")) for name, module in list(sys.modules.items()))
-        return {*sys.stdlib_module_names, *(package_of(name) for name, file in files if str(file).endswith(suffixes))}
 
     def _is_a_setting(self, found: Difference) -> bool:
         """Whether the difference is anything but what a package has made for itself as it worked.
@@ -172,8 +180,6 @@ class Sorter:
         if not holder.path or (id(holder.owner), None) in self._evidence.written or not holder.before:
             return False
         first, is_library = next(iter(holder.before)), self._is_library(package_of(holder.root))
-        if first.kind == "cached":
-            return is_library and first.key != () and not self._variables & {*map(id, _values_in(holder))}
         if first.kind not in ("item", "contents") or holder.path[0].kind != "attribute":
             return False
         values = _values_in(holder)
@@ -186,6 +192,14 @@ class Sorter:
             may_stay = is_large and SCALARS.issuperset(map(type, values))
         of_global = Holder(holder.root, holder.path[:1], holder.line[:2], {})
         return may_stay and (Habits(holder, first).is_a_memo() or Habits(of_global, Step("item")).is_a_memo())
+
+
+def _outdated_in(cache: Holder) -> Iterator[Difference]:
+    """Removes what a cache had after the import and has dropped or renewed since, as after a new setting."""
+    for step, before in () if package_of(cache.root) in sys.stdlib_module_names else cache.before.items():
+        is_known = step.kind == "cached" or (step.kind == "item" and type(step.key) is tuple and _is_plain(step.key))
+        if is_known and before is not Mark.ABSENT and not is_same(before, read(cache.owner, step)):
+            yield Difference(cache, step, before, Mark.ABSENT)
 
 
 def _values_in(holder: Holder) -> list[Any]:

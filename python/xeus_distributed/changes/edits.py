@@ -253,7 +253,9 @@ def _write(owner: Any, step: Step, value: Any, before: Any) -> None:
             slot.__delete__(owner) if value is Mark.ABSENT else slot.__set__(owner, value)
         case Step("context") if value is not Mark.ABSENT:
             owner.set(value)
-        case Step("cached", arguments) if value is not Mark.ABSENT:
+        case Step("cached") if value is Mark.ABSENT:
+            owner.cache_clear()
+        case Step("cached", arguments):
             _put_in_cache(owner, arguments, value)
         case Step("property", name):
             delattr(owner, name) if value is Mark.ABSENT else setattr(owner, name, value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import functools
 from collections.abc import Iterator
 from types import CodeType, ModuleType
 from typing import Any
@@ -28,8 +29,8 @@ class Habits:
             self._is_entry = at + 2 < len(path) - 1
             owners.append(holder.line[at])
         self._globals = attributes_of(holder.line[0]) or {}
-        codes = dict.fromkeys(code for owner in owners for code in _codes_of(owner))
-        self._codes = [code for code in codes if self._is_mentioned_in(code)]
+        codes = (code for owner in owners for code in _codes_of(owner))
+        self._codes = list({id(code): code for code in codes if self._is_mentioned_in(code)}.values())
 
     def _is_mentioned_in(self, code: CodeType) -> bool:
         return self.name in code.co_names or self.name in code.co_freevars
@@ -83,13 +84,34 @@ def _parameters_of(code: CodeType) -> tuple[str, ...]:
 
 def _codes_of(owner: Any) -> Iterator[CodeType]:
     """The code of a function, of an object's methods, or of a module's functions and classes."""
+    is_class = issubclass(type(owner), type)
     if issubclass(type(owner), ModuleType):
-        members = [value for value in list(vars(owner).values()) if home_of(value) == owner.__name__]
-        members += (value for value in list(vars(owner).values()) if not issubclass(type(value), type | ModuleType))
-        classes = [value for value in members if issubclass(type(value), type)]
+        yield from _codes_in_members(_Identity(owner))
     else:
-        members, classes = [owner], [*type(owner).__mro__, *(owner.__mro__ if issubclass(type(owner), type) else ())]
-    members += (member for cls in classes for member in list((attributes_of(cls) or {}).values()))
-    for member in filter(lambda value: callable(value) or type(value) in (property, classmethod), members):
-        for function in functions_behind(member):
-            yield from codes_in(function.__code__)
+        yield from (code for function in functions_behind(owner) for code in codes_in(function.__code__))
+        for cls in (*type(owner).__mro__, *(owner.__mro__ if is_class else ())):
+            yield from _codes_in_members(_Identity(cls))
+
+
+class _Identity:
+    """A key for a cache, since a metaclass may compare and hash classes in its own way."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.value is other.value
+
+
+@functools.lru_cache(maxsize=1024)
+def _codes_in_members(owner: _Identity) -> list[CodeType]:
+    found = []
+    for member in list((attributes_of(owner.value) or {}).values()):
+        if not issubclass(type(member), type):
+            found += [code for function in functions_behind(member) for code in codes_in(function.__code__)]
+        elif issubclass(type(owner.value), ModuleType) and home_of(member) == owner.value.__name__:
+            found += _codes_in_members(_Identity(member))
+    return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import importlib.machinery
 import os
 import pickle
 import sys
@@ -17,7 +18,7 @@ from ..common.import_entries import package_of
 from ..common.installed import is_users_module
 from ..common.private_names import relied_on
 from ..state import generators, import_conditions
-from .edits import Edit, Step
+from .edits import Edit, Step, attributes_of
 from .ledger import Event, Ledger
 from .ownership import home_of, is_of_one_process, is_set_up_apart
 from .plain_cells import PlainCells
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from .evidence import Evidence
 
 _MODULES_OF_A_LIBRARY = 30
+_EXTENSIONS = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 
 
 class Effect(NamedTuple):
@@ -125,14 +127,13 @@ class Imports:
         self._records: dict[str, ImportRecord] = {}
         self._set_by_imports: dict[str, str | None] = {}
         self._modules = collections.defaultdict[str, set[str]](set)
-        self._note_modules(list(sys.modules))
+        self._compiled = set(sys.stdlib_module_names)
         self._early = list(sys.modules) if cells.early else []
         self._compared: set[str] = set()
 
     def add(self, recorder: Recorder, events: list[Event]) -> None:
         record = recorder.record
         self._set_by_imports |= recorder.end()
-        self._note_modules(record.loaded)
         self._ledger.note_import(events)
         for serial, kind, key, _ in events if record.name in self._records or record.name in self._early else ():
             # A reload assigns a module's names anew, whatever the notebook had made of them.
@@ -142,9 +143,14 @@ class Imports:
             record.effects = list(_effects_among(events, record, self._ledger))
             self._records[record.name] = record
 
-    def _note_modules(self, names: list[str]) -> None:
-        for name in names:
-            self._modules[package_of(name)].add(name)
+    def note_modules(self, modules: Mapping[str, Any]) -> None:
+        for name, module in modules.items():
+            self._modules[package := package_of(name)].add(name)
+            if str((attributes_of(module) or {}).get("__file__")).endswith(_EXTENSIONS):
+                self._compiled.add(package)
+
+    def is_compiled_library(self, package: str) -> bool:
+        return package in self._compiled and self.is_library(package)
 
     def _current(self) -> list[ImportRecord]:
         return [record for record in self._records.values() if record.name in sys.modules]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from .. import _core
@@ -16,6 +16,7 @@ from . import travelling
 from .differences import Difference, Sorter
 from .edits import BOOKKEEPING, Edit, Mark, Step, follow, note_displaced, place_of, read
 from .evidence import Evidence
+from .imports import Imports
 from .ledger import Holder
 from .ownership import is_of_one_process, is_set_up_apart
 
@@ -28,12 +29,12 @@ class Verdict:
     lost: list[tuple[Edit, set[str]]] = field(default_factory=list)
     """What a call has made and a rank cannot have, each with the names of the functions that make it."""
     stands_for: travelling.StandsFor = field(default_factory=dict)
+    packed: dict[str, object] = field(default_factory=dict)
+    """By name, the libraries' bookkeeping as it was last sent, which holds until other code runs."""
 
 
-def judge(
-    holders: list[Holder], evidence: Evidence, watch: _core.ModuleWatch, is_library: Callable[[str], bool]
-) -> Verdict:
-    sorter, verdict = Sorter(evidence, is_library), Verdict(list(evidence.calls.values()))
+def judge(holders: list[Holder], evidence: Evidence, watch: _core.ModuleWatch, imports: Imports) -> Verdict:
+    sorter, verdict = Sorter(evidence, imports), Verdict(list(evidence.calls.values()))
     by_module: dict[str, dict[object, Difference]] = {}
     for holder in holders:
         for found in sorter.differences_in(holder):
@@ -43,7 +44,7 @@ def judge(
         verdict.edits += _as_edits(module, _that_can_go(list(differences.values()), trial, evidence, verdict))
         verdict.stands_for |= trial.stands_for
     seen = {(edit.root, edit.path) for edit in verdict.edits}
-    verdict.edits += (edit for edit in _of_assignments(evidence, sorter) if (edit.root, edit.path) not in seen)
+    verdict.edits += (edit for edit in _of_assignments(evidence, imports) if (edit.root, edit.path) not in seen)
     return verdict
 
 
@@ -110,7 +111,7 @@ def _as_pairs(differences: list[Difference]) -> tuple[tuple[object, object], ...
     return tuple(((*found.holder.path, found.step), found.now) for found in differences)
 
 
-def _of_assignments(evidence: Evidence, sorter: Sorter) -> Iterator[Edit]:
+def _of_assignments(evidence: Evidence, imports: Imports) -> Iterator[Edit]:
     """Edits for the assignments that no comparison shows: to compiled code, or of the value that was there.
 
     A number or a text that was assigned goes even if it is the old one, since the ranks' may be another.
@@ -119,7 +120,7 @@ def _of_assignments(evidence: Evidence, sorter: Sorter) -> Iterator[Edit]:
         if is_of_one_process(place := place_of(module, path)) or is_set_up_apart(place):
             continue
         # What a property of pure Python has set shows as a difference.
-        if path[-1].kind == "property" and package_of(module) not in sorter.compiled_packages:
+        if path[-1].kind == "property" and not imports.is_compiled_library(package_of(module)):
             continue
         now = Mark.ABSENT
         # A getter of a stranger's can raise anything.

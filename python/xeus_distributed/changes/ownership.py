@@ -7,6 +7,7 @@ from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, Genera
 from typing import Any
 
 from ..common.installed import is_users_module
+from ..transfer.references import SCALARS
 
 OF_KERNELS = frozenset(
     {"xeus_distributed", "xeus_python_shell", "IPython", "ipykernel", "ipywidgets", "ipympl", "matplotlib_inline"}
@@ -35,8 +36,9 @@ _SET_UP_APART = (
     "torch.set_float32_", "torch.set_printoptions", "torch._tensor_str.", "torch.autograd.", "torch_xla.",
     *(f"torch.{name}." for name in ("cuda", "accelerator", "mps", "xpu", "distributed")),
 )  # fmt: skip
-_OPAQUE = (type, ModuleType, BuiltinFunctionType, CodeType, FrameType)
-_DEEPEST = 5
+_WITH_OWN_HOME = (type, FunctionType, GeneratorType)
+_OPAQUE = (type, FunctionType, ModuleType, BuiltinFunctionType, CodeType, FrameType)
+_DEEPEST = 6
 _WIDEST = 200
 
 
@@ -61,6 +63,13 @@ def home_of(value: Any) -> str:
     return str(getattr(value if issubclass(kind, type | BuiltinFunctionType) else kind, "__module__", ""))
 
 
+def homes_of(values: list[Any]) -> set[str]:
+    """As `home_of`, but asks only one instance of each class."""
+    by_class = {id(type(value)): value for value in values}
+    code = (value for value in values if issubclass(type(value), _WITH_OWN_HOME))
+    return set(map(home_of, (*by_class.values(), *code)))
+
+
 def is_users_code(value: Any) -> bool:
     """Whether the value is a function or class from a cell, or from one of the user's files."""
     return issubclass(type(value), type | FunctionType) and is_users_module(home_of(value))
@@ -68,16 +77,17 @@ def is_users_code(value: Any) -> bool:
 
 def nearest_parts(*values: Any) -> list[Any]:
     """The values, and what they hold through a few wrappers such as closures or small records."""
-    found, level = list(values), list(values)
-    for _ in range(_DEEPEST - 1):
-        level = [part for value in level for part in _parts(value)][:_WIDEST]
-        found += level
+    found, level = [], list(values)
+    for _ in range(_DEEPEST):
+        found += (level := [value for value in level[:_WIDEST] if type(value) not in SCALARS])
+        closures = (value for value in level if type(value) is FunctionType)
+        others = (value for value in level if not issubclass(type(value), _OPAQUE) and not _are_globals(value))
+        level = [
+            *gc.get_referents(*others),
+            *(part for one in closures for part in (one.__closure__, one.__defaults__)),
+        ]
     return found
 
 
-def _parts(value: Any) -> list[Any]:
-    if type(value) is FunctionType:
-        return [*gc.get_referents(*value.__closure__ or ()), *(value.__defaults__ or ())]
-    if type(value) is dict and "__spec__" in value:
-        return []
-    return [] if issubclass(type(value), _OPAQUE) else gc.get_referents(value)[:_WIDEST]
+def _are_globals(value: Any) -> bool:
+    return type(value) is dict and "__spec__" in value

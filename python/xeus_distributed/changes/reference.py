@@ -74,14 +74,14 @@ def _token_of(value: Any) -> tuple[Any, ...]:
         return "code", home_of(value), value.__qualname__
     if issubclass(type(value), ModuleType):
         return "module", vars(value).get("__name__")
-    digest = fingerprints.of(value) if _is_digested(type(value)) else None
+    digest = fingerprints.of_surface(value) if _is_digested(type(value)) else None
     return "object", home_of(value), type(value).__qualname__, digest
 
 
 @functools.cache
 def _is_digested(kind: type) -> bool:
     is_container = issubclass(kind, dict | list | set | tuple) or has_only_attributes(kind)
-    return not is_container and watching.treatment_of(kind) is watching.Treatment.BY_DIGEST
+    return not is_container and watching.Rules.treatment_of(kind) is watching.Treatment.BY_DIGEST
 
 
 def main(modules: list[str]) -> None:
@@ -91,7 +91,7 @@ def main(modules: list[str]) -> None:
     for name in modules:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
-    watch, outline = watching.new_watch(), Outline()
+    watch, outline = _core.ModuleWatch(watching.Rules()), Outline()
     pending: list[tuple[int | str, Any]] = [(name, sys.modules[name]) for name in modules if name in sys.modules]
     for key, owner in pending:
         if key not in outline:

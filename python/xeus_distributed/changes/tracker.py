@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Set
 from importlib.machinery import ModuleSpec
 from typing import TYPE_CHECKING, Any
 
+from .. import _core
 from ..common import cell_format
 from ..common.import_entries import package_of
 from ..common.import_hooks import around_loads
@@ -47,7 +48,8 @@ class Tracker:
 
     def __init__(self, cells: PlainCells) -> None:
         self.cells = cells
-        self._watch = watching.new_watch()
+        self._rules = watching.Rules()
+        self._watch = _core.ModuleWatch(self._rules)
         self._ledger = Ledger(self._watch)
         self.imports = Imports(self._ledger, cells)
         self._watched: dict[str, Any] = {}
@@ -153,7 +155,12 @@ class Tracker:
                 if name in self._watched:
                     self._watch.remove(name)
                 modules[name] = self._watched[name] = module
-        self._watch.add(modules)
+        self.imports.note_modules(modules)
+        self._rules.takes_digests = not self.imports.is_compiled_library(package_of(names[0]))
+        try:
+            self._watch.add(modules)
+        finally:
+            self._rules.takes_digests = True
 
     def _before_load(self, spec: ModuleSpec) -> None:
         loading = self._loading
@@ -214,11 +221,11 @@ class Tracker:
         for name in [name for name, module in self._watched.items() if sys.modules.get(name) is not module]:
             self._watch.remove(name)
             del self._watched[name]
-        watching.count_generators_as_drawn_from(self._is_in_users_module)
+        self._rules.count_generators_as_drawn_from(self._is_in_users_module)
         self._ledger.add(self._watch.look(is_quick=False, adopts=False))
         self._ledger.forget_the_dropped()
         evidence = self._read_evidence()
-        self._verdict = judging.judge(self._ledger.holders(), evidence, self._watch, self.imports.is_library)
+        self._verdict = judging.judge(self._ledger.holders(), evidence, self._watch, self.imports)
         edits = {}
         for edit in [*judging.of_made_up_modules(evidence, self._imported), *self._verdict.edits]:
             if (latest := evidence.assignments.get((edit.root, edit.path))) is not None:

@@ -7,15 +7,13 @@ import enum
 import functools
 import io
 import logging
-import sys
 import threading
 import types
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .. import _core
-from ..common.kinds import CachedFunction, has_only_attributes, instance_of
+from ..common.kinds import CachedFunction, instance_of
 from ..transfer import fingerprints
 from ..transfer.references import SCALARS
 from .edits import Mark, Step, attributes_of, read, results_in_cache
@@ -26,20 +24,19 @@ IGNORED_NAMES = frozenset(
     | {"__annotations__", "__annotations_cache__", "__dict__", "__weakref__", "__dataclass_fields__"}
 )
 """The attributes that Python and pickle fill in as they go."""
-_WITHOUT_SETTINGS = (types.ModuleType, types.CodeType, types.FrameType, types.TracebackType, weakref.ref, frozenset)
 # Streams are each process's own, and an adapter carries loggers.
-_OF_OUTPUT = (io.IOBase.__base__, logging.Logger, logging.Handler)
+_WITHOUT_SETTINGS = {
+    *SCALARS, types.ModuleType, types.CodeType, types.FrameType, types.TracebackType, weakref.ref, frozenset,
+    io.IOBase.__base__, logging.Logger, logging.Handler,
+}  # fmt: skip
+_WEAK_TABLES = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
+_ASKED = {contextvars.ContextVar, threading.local, CachedFunction, *_WEAK_TABLES}
 _HOLDERS_OF_FUNCTIONS = (types.FunctionType, types.MethodType, property, classmethod, staticmethod)
 _PICKLING, _CHANGING = {"__reduce__", "__reduce_ex__", "__getstate__"}, {"__setstate__", "__setitem__", "__next__"}
 _IMMUTABLE, _MADE_AT_RUN_TIME, _TRACKED_BY_COLLECTOR = 1 << 8, 1 << 9, 1 << 14
 _GENERATORS = (
-    ("random", "Random"),
-    ("torch", "Generator"),
-    *(("numpy.random", name) for name in ("Generator", "RandomState")),
-)
-_generators_met: set[int] = set()
-_counted_as_drawn_from: set[int] = set()
-_WEAK_TABLES = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
+    ("random", "Random"), ("torch", "Generator"), ("numpy.random", "Generator"), ("numpy.random", "RandomState"),
+)  # fmt: skip
 
 
 class Treatment(enum.IntEnum):
@@ -49,74 +46,74 @@ class Treatment(enum.IntEnum):
     BY_ASKING = 3
 
 
-def new_watch() -> _core.ModuleWatch:
-    return _core.ModuleWatch(sys.modules[__name__])
+class Rules:
+    """The core calls these methods, and reads the first two attributes, by their names."""
+
+    IGNORED_NAMES = IGNORED_NAMES
+    Mark = Mark
+
+    def __init__(self) -> None:
+        self.takes_digests = True
+        """False while a compiled library's modules are added, whose thousands of compiled objects are no settings."""
+        self._generators_met: set[int] = set()
+        self._counted_as_drawn_from: set[int] = set()
+
+    @staticmethod
+    def is_foreign(module: str) -> bool:
+        """Whether the module's classes and functions are left alone, wherever else they are found."""
+        return is_of_one_process(module)
+
+    @staticmethod
+    def treatment_of(kind: type) -> Treatment:
+        # A metaclass may compare and hash classes in its own way.
+        bases = set(map(id, kind.__mro__))
+        if not bases.isdisjoint(map(id, _ASKED)):
+            return Treatment.BY_ASKING
+        if not bases.isdisjoint(map(id, _WITHOUT_SETTINGS)):
+            return Treatment.WHOLE
+        if kind.__module__ != "__main__" and is_of_one_process(f"{kind.__module__}.{kind.__name__}"):
+            return Treatment.WHOLE
+        members = {name for base in kind.__mro__[:-1] for name in vars(base)}
+        is_compiled = not kind.__flags__ & _MADE_AT_RUN_TIME or kind.__flags__ & _IMMUTABLE
+        if is_compiled and "__get__" in members and kind not in _HOLDERS_OF_FUNCTIONS:
+            return Treatment.WHOLE
+        # Compiled state can be compared only where it can be pickled, and needs to be only where it can be changed.
+        is_constant = kind.__hash__ not in (None, object.__hash__) and "__setitem__" not in members
+        if members & _PICKLING and members & _CHANGING and "__call__" not in members and not is_constant:
+            return Treatment.BY_DIGEST
+        return Treatment.BY_PARTS if kind.__flags__ & _TRACKED_BY_COLLECTOR or kind.__dictoffset__ else Treatment.WHOLE
+
+    def digest_of(self, value: Any) -> object:
+        """None for a value that is not to be read, or cannot be. It is then never asked about again."""
+        if not self.takes_digests or (digest := fingerprints.of_surface(value)) is None:
+            return None
+        if any(instance_of(value, *kind) for kind in _GENERATORS):
+            self._generators_met.add(id(value))
+        return digest, id(value) in self._counted_as_drawn_from
+
+    def count_generators_as_drawn_from(self, is_wanted: Callable[[int], bool]) -> None:
+        """Makes the next look report those of the generators, by id. Only one that goes to the ranks can move on."""
+        self._counted_as_drawn_from.update(filter(is_wanted, self._generators_met))
+        self._generators_met.clear()
+
+    @staticmethod
+    def parts_of(owner: Any) -> list[tuple[Step, Any]]:
+        """The parts that Python keeps for each thread or context, in a function's cache, or behind weak references."""
+        kind = type(owner)
+        if kind is CachedFunction:
+            return [(_the_same("cached", call), result) for call, result in results_in_cache(owner).items()]
+        if kind is contextvars.ContextVar:
+            steps = [_the_same("context", None)]
+        elif issubclass(kind, weakref.WeakSet):
+            steps = [_the_same("member", member) for member in list(owner) if is_users_code(member)]
+        elif issubclass(kind, _WEAK_TABLES):
+            # Any other entry is a note about an object of this process, which dies with that object.
+            entries = ((key, value) for key, value in list(owner.items()) if type(key) is str or is_users_code(key))
+            steps = [_the_same("item", key) for key, value in entries if type(key) is not str or is_users_code(value)]
+        else:
+            steps = [_the_same("attribute", name) for name in attributes_of(owner) or ()]
+        return [(step, value) for step in steps if (value := read(owner, step)) is not Mark.ABSENT]
 
 
-def is_foreign(module: str) -> bool:
-    """Whether the module's classes and functions are left alone, wherever else they are found."""
-    return is_of_one_process(module)
-
-
-def treatment_of(kind: type) -> Treatment:
-    if any(base in (contextvars.ContextVar, threading.local, CachedFunction, *_WEAK_TABLES) for base in kind.__mro__):
-        return Treatment.BY_ASKING
-    if kind in SCALARS or any(base in (*_WITHOUT_SETTINGS, *_OF_OUTPUT) for base in kind.__mro__):
-        return Treatment.WHOLE
-    if kind.__module__ != "__main__" and is_of_one_process(f"{kind.__module__}.{kind.__name__}"):
-        return Treatment.WHOLE
-    members = {name for base in kind.__mro__[:-1] for name in vars(base)}
-    is_compiled = not kind.__flags__ & _MADE_AT_RUN_TIME or kind.__flags__ & _IMMUTABLE
-    if is_compiled and "__get__" in members and kind not in _HOLDERS_OF_FUNCTIONS:
-        return Treatment.WHOLE
-    # Compiled state can be compared only where it can be pickled, and needs to be only where it can be changed.
-    if members & _PICKLING and members & _CHANGING and "__call__" not in members:
-        return Treatment.BY_DIGEST
-    return Treatment.BY_PARTS if kind.__flags__ & _TRACKED_BY_COLLECTOR or kind.__dictoffset__ else Treatment.WHOLE
-
-
-def digest_of(value: Any) -> object:
-    """None for a value that cannot be read, which is then never asked again."""
-    found = fingerprints.of(value)
-    if is_generator(value):
-        _generators_met.add(id(value))
-    return (found, id(value) in _counted_as_drawn_from) if found.is_complete else None
-
-
-def is_generator(value: Any) -> bool:
-    return any(instance_of(value, *kind) for kind in _GENERATORS)
-
-
-def count_generators_as_drawn_from(is_wanted: Callable[[int], bool]) -> None:
-    """Makes the next look report those of the generators, by id. Only one that goes to the ranks can move on."""
-    _counted_as_drawn_from.update(filter(is_wanted, _generators_met))
-    _generators_met.clear()
-
-
-def parts_of(owner: Any) -> list[tuple[Step, Any]]:
-    """The parts that Python keeps for each thread or context, in a function's cache, or behind weak references."""
-    if type(owner) is CachedFunction:
-        results = results_in_cache(owner).items()
-        return [(_the_same(Step("cached", call)), result) for call, result in results if _can_change(result)]
-    if type(owner) is contextvars.ContextVar:
-        steps = [Step("context")]
-    elif isinstance(owner, weakref.WeakSet):
-        steps = [Step("member", member) for member in list(owner) if is_users_code(member)]
-    elif isinstance(owner, _WEAK_TABLES):
-        # Any other entry is a note about an object of this process, which dies with that object.
-        steps = [Step("item", key) for key, value in list(owner.items()) if is_users_code(key) or is_users_code(value)]
-    else:
-        steps = [Step("attribute", name) for name in attributes_of(owner) or ()]
-    parts = ((_the_same(step), read(owner, step)) for step in steps)
-    return [(step, value) for step, value in parts if value is not Mark.ABSENT]
-
-
-def _can_change(result: Any) -> bool:
-    """Only a result that somebody can have changed is more than a cache."""
-    return type(result) in (dict, list, set) or (has_only_attributes(type(result)) and not callable(result))
-
-
-@functools.cache
-def _the_same(step: Step) -> Step:
-    """The watch compares keys by identity."""
-    return step
+_the_same = functools.cache(Step)
+"""Gives one object for equal steps, since the watch compares keys by identity."""

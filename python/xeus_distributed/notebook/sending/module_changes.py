@@ -65,7 +65,13 @@ class ModuleChanges:
             refuse(f"`{edit.place}`", edit.value)
         present = {*scans, *self._in_ranks}
         for name, edit in pending.items():
+            if name in tracker.verdict.packed:
+                values.add(name, tracker.verdict.packed[name])
+                wants.append(Want(name, True))
+                continue
             wants += _add_apart(name, edit, values, close_over, present)
+            if edit.is_bookkeeping and type(sent := values[name]) is packed.PackedEdit and sent.names == [name]:
+                tracker.verdict.packed[name] = sent
         scans = close_over(wants) if pending else scans
         self._plugins = self._find_plugins(scans)
         self._pack_earlier(values, close_over)

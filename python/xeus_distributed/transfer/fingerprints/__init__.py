@@ -2,6 +2,7 @@
 
     of(value)           equal for equal values in any process, and in any release
     of_pickle(value)    of what would be sent, with all that is shared inside it. It is the quickest for a whole value
+    of_surface(value)   of what a compiled object holds itself, without the objects inside it
     exact               of all that decides what a function returns
     storage_digests     of a tensor's memory, computed on its device
     samples             of a part of what is too large to read at every save
@@ -14,12 +15,13 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ...common import notices
+from .surface import of_surface
 from .values import Fingerprint, are_same, of
 
 if TYPE_CHECKING:
     from ..scan import Scan
 
-__all__ = ["Fingerprint", "are_same", "of", "of_pickle", "with_objects"]
+__all__ = ["Fingerprint", "are_same", "of", "of_pickle", "of_surface", "with_objects"]
 
 
 def of_pickle(value: Any, *, to_notebook: bool = False) -> int | None:
