@@ -3,7 +3,21 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from . import background, calls, chart, cluster, examples, first_run, mapping, own, peers, saves, sweep, transfers
+from . import (
+    background,
+    calls,
+    chart,
+    cluster,
+    examples,
+    first_run,
+    imports,
+    mapping,
+    own,
+    peers,
+    saves,
+    sweep,
+    transfers,
+)
 
 BENCHMARKS = {
     benchmark.__name__: benchmark
@@ -12,6 +26,7 @@ BENCHMARKS = {
         first_run.first_run,
         examples.examples,
         first_run.reruns,
+        imports.imports,
         calls.calls,
         mapping.uneven_rows,
         mapping.many_rows,

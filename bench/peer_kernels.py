@@ -19,7 +19,7 @@ from .measure import VARIABLES
 
 # Some peers listen on every interface.
 LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-_FROM_PYPI = ("torchmonarch==0.7.*", "jupyter-distributed==0.1.*", "ray[data,tune]")
+_FROM_PYPI = ("torchmonarch==0.7.*", "jupyter-distributed==0.1.*", "ray[data,tune]", "opentelemetry-api>=1.23")
 _MONARCH = """
 from monarch.actor import Actor, endpoint, this_host
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <span>
 #include <utility>
 
 namespace py = pybind11;
@@ -74,6 +73,10 @@ bool module_watch::is_watchable(PyObject* object)
     static auto* const name = PyUnicode_InternFromString("__name__");
     static auto* const home = PyUnicode_InternFromString("__module__");
     static auto* const spec = PyUnicode_InternFromString("__spec__");
+    if (PyUnicode_CheckExact(object) || PyLong_CheckExact(object) || PyCode_Check(object) || object == Py_None)
+    {
+        return false;
+    }
     if (PyFunction_Check(object))
     {
         return !is_foreign(PyDict_GetItem(PyFunction_GET_GLOBALS(object), name));
@@ -122,6 +125,7 @@ py::object module_watch::read_parts(PyObject* object, const kind_facts& facts)
                   [this](const object_part& part)
                   {
                       return part.kind == part_kind::attribute && PyUnicode_CheckExact(part.key) &&
+                             PyUnicode_GET_LENGTH(part.key) > 0 && PyUnicode_READ_CHAR(part.key, 0) == '_' &&
                              PySet_Contains(m_ignored_names.ptr(), part.key) == 1;
                   });
     return {};
@@ -173,8 +177,8 @@ void module_watch::put_in_order(number at)
     one.depth = one.parent == none ? 0 : m_nodes[one.parent].depth + 1;
     // A registry is a table near the top of a module, and not behind a function or a wrapper.
     const auto is_wrapper = one.kept && one.table == nullptr && one.parent != none;
-    one.is_quick = !is_wrapper && one.facts->how != treatment::by_asking && one.depth <= deepest_of_quick_look &&
-                   (one.parent == none || m_nodes[one.parent].is_quick);
+    one.is_quick = !is_wrapper && one.facts->how != treatment::by_asking && !is_digested(one) &&
+                   one.depth <= deepest_of_quick_look && (one.parent == none || m_nodes[one.parent].is_quick);
     (one.is_quick ? m_quick : m_rest).push_back(at);
 }
 
@@ -229,7 +233,7 @@ void module_watch::walk(std::deque<std::pair<number, py::object>>& pending)
     for (; !pending.empty(); pending.pop_front())
     {
         auto& one = m_nodes[pending.front().first];
-        if (one.facts->how == treatment::by_digest && one.facts->layout.is_compiled())
+        if (is_digested(one))
         {
             // Reading the parts gives an object its dictionary, which changes its pickle.
             signature_of(one);
@@ -298,7 +302,22 @@ py::list module_watch::look(bool is_quick, bool adopts)
         }
     }
     walk(pending);
+    m_first_new = m_rest.size();
     return found.changes;
+}
+
+void module_watch::prefetch(std::span<const number> ahead) const
+{
+    // A look waits for memory most of its time: first for a node, and then for that node's object.
+    constexpr std::size_t distance = 8;
+    if (ahead.size() > 2 * distance)
+    {
+        __builtin_prefetch(&m_nodes[ahead[2 * distance]]);
+        const auto& soon = m_nodes[ahead[distance]];
+        const auto* object = reinterpret_cast<const char*>(soon.table == nullptr ? soon.object : soon.table);
+        __builtin_prefetch(object);
+        __builtin_prefetch(object + 64);
+    }
 }
 
 void module_watch::look_in_order(bool is_quick, findings& found)
@@ -308,17 +327,21 @@ void module_watch::look_in_order(bool is_quick, findings& found)
         m_nodes[one.at].reached = m_look;
     }
     std::deque<std::pair<number, py::object>> for_python;
+    // What has been added since the last look is compared in full, since only the import that added it has run.
+    const auto rest = std::span(m_rest).subspan(is_quick ? m_first_new : 0);
     // No Python code runs in this loop, so an object stays where its parent was seen to hold it.
-    for (const auto* order : {&m_quick, is_quick ? nullptr : &m_rest})
+    for (const auto order : {std::span(m_quick), rest})
     {
-        for (const auto at : order == nullptr ? std::span<const number>() : *order)
+        for (std::size_t position = 0; position < order.size(); ++position)
         {
+            prefetch(order.subspan(position));
+            const auto at = order[position];
             auto& one = m_nodes[at];
             if (m_nodes[one.parent == none ? at : one.parent].reached != m_look)
             {
                 continue;
             }
-            if (!is_quick && (one.digest || one.facts->how == treatment::by_asking))
+            if (one.facts->how == treatment::by_asking || one.digest)
             {
                 for_python.emplace_back(at, held(one.object));
             }

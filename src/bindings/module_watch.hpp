@@ -2,6 +2,8 @@
 
 #include <deque>
 #include <limits>
+#include <memory_resource>
+#include <span>
 #include <unordered_map>
 
 #include "bindings/object_parts.hpp"
@@ -76,11 +78,11 @@ private:
         /// The last look that reached the node.
         number reached = 0;
         const kind_facts* facts = nullptr;
-        std::vector<edge> edges;
         /// The object itself if it is code, which a patch's undoing puts back, or a wrapper such as a bound method,
         /// whose parts cannot be written and so could not show that another wrapper had taken its address.
         pybind11::object kept;
         pybind11::object digest;
+        std::vector<edge> edges;
         number batch = 0;
         /// How often this entry of `m_nodes` has been used before.
         number generation = 0;
@@ -123,6 +125,11 @@ private:
     void walk(std::deque<std::pair<number, pybind11::object>>& pending);
     void link(number owner, number position, std::deque<std::pair<number, pybind11::object>>& pending);
 
+    static bool is_digested(const node& one)
+    {
+        return one.facts->how == treatment::by_digest && one.facts->layout.is_compiled();
+    }
+    void prefetch(std::span<const number> ahead) const;
     void look_in_order(bool is_quick, findings& found);
     /// Starts from the modules, since an object that one holder has dropped may have another.
     void find_ways_anew(findings& found);
@@ -147,11 +154,14 @@ private:
     std::unordered_map<PyTypeObject*, kind_facts> m_kinds;
     std::deque<node> m_nodes;
     std::vector<number> m_free;
-    std::unordered_map<PyObject*, number> m_numbers;
+    std::pmr::unsynchronized_pool_resource m_memory;
+    std::pmr::unordered_map<PyObject*, number> m_numbers{&m_memory};
     std::vector<root> m_roots;
     /// The nodes of a quick look and then the other nodes, each after its parent.
     std::vector<number> m_quick;
     std::vector<number> m_rest;
+    /// Where the nodes that are newer than the last look begin in `m_rest`.
+    std::size_t m_first_new = 0;
     bool m_has_orphans = false;
     std::vector<object_part> m_parts;
     number m_look = 1;

@@ -78,12 +78,12 @@ class Sorter:
     def differences_in(self, holder: Holder) -> Iterator[Difference]:
         if any(id(part) in self._of_each_process for part in holder.line):
             return
-        if self._is_a_cache(holder):
-            yield from _outdated_in(holder)
-            return
         holder = self._as_a_whole(holder)
         is_partial = self._can_travel_only_in_part(holder)
         if is_partial and len(holder.path) > _DEEPEST_SETTING:
+            return
+        if self._is_a_cache(holder):
+            yield from _outdated_in(holder)
             return
         place = place_of(holder.root, holder.path)
         for step, before, now in _in_bulk(holder):

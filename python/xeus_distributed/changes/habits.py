@@ -29,11 +29,8 @@ class Habits:
             self._is_entry = at + 2 < len(path) - 1
             owners.append(holder.line[at])
         self._globals = attributes_of(holder.line[0]) or {}
-        codes = (code for owner in owners for code in _codes_of(owner))
-        self._codes = list({id(code): code for code in codes if self._is_mentioned_in(code)}.values())
-
-    def _is_mentioned_in(self, code: CodeType) -> bool:
-        return self.name in code.co_names or self.name in code.co_freevars
+        codes = (code for owner in owners for code in _codes_that_mention(self.name, owner))
+        self._codes = list({id(code): code for code in codes}.values())
 
     def _writers(self) -> list[CodeType]:
         if self._is_entry:
@@ -82,15 +79,15 @@ def _parameters_of(code: CodeType) -> tuple[str, ...]:
     return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
 
 
-def _codes_of(owner: Any) -> Iterator[CodeType]:
-    """The code of a function, of an object's methods, or of a module's functions and classes."""
-    is_class = issubclass(type(owner), type)
-    if issubclass(type(owner), ModuleType):
-        yield from _codes_in_members(_Identity(owner))
-    else:
-        yield from (code for function in functions_behind(owner) for code in codes_in(function.__code__))
-        for cls in (*type(owner).__mro__, *(owner.__mro__ if is_class else ())):
-            yield from _codes_in_members(_Identity(cls))
+def _codes_that_mention(name: str, owner: Any) -> Iterator[CodeType]:
+    """Among the code of a function, of an object's methods, or of a module's functions and classes."""
+    holders = [owner]
+    if not issubclass(type(owner), ModuleType):
+        own = (code for function in functions_behind(owner) for code in codes_in(function.__code__))
+        yield from (code for code in own if name in code.co_names + code.co_freevars)
+        holders = [*type(owner).__mro__, *(owner.__mro__ if issubclass(type(owner), type) else ())]
+    for holder in holders:
+        yield from _codes_by_name(_Identity(holder)).get(name, ())
 
 
 class _Identity:
@@ -107,11 +104,17 @@ class _Identity:
 
 
 @functools.lru_cache(maxsize=1024)
-def _codes_in_members(owner: _Identity) -> list[CodeType]:
-    found = []
-    for member in list((attributes_of(owner.value) or {}).values()):
-        if not issubclass(type(member), type):
-            found += [code for function in functions_behind(member) for code in codes_in(function.__code__)]
-        elif issubclass(type(owner.value), ModuleType) and home_of(member) == owner.value.__name__:
-            found += _codes_in_members(_Identity(member))
+def _codes_by_name(holder: _Identity) -> dict[str, list[CodeType]]:
+    found: dict[str, list[CodeType]] = {}
+    for code in _codes_in_members(holder.value):
+        for name in code.co_names + code.co_freevars:
+            found.setdefault(name, []).append(code)
     return found
+
+
+def _codes_in_members(holder: Any) -> Iterator[CodeType]:
+    for member in list((attributes_of(holder) or {}).values()):
+        if not issubclass(type(member), type):
+            yield from (code for function in functions_behind(member) for code in codes_in(function.__code__))
+        elif issubclass(type(holder), ModuleType) and home_of(member) == holder.__name__:
+            yield from _codes_in_members(member)

@@ -26,6 +26,7 @@ from .plain_cells import PlainCells
 if TYPE_CHECKING:
     from .evidence import Evidence
 
+_STANDARD = sys.stdlib_module_names
 _MODULES_OF_A_LIBRARY = 30
 _EXTENSIONS = tuple(importlib.machinery.EXTENSION_SUFFIXES)
 
@@ -46,7 +47,10 @@ class ImportRecord:
     name: str
     edits_before: Mapping[str, Edit] = field(default_factory=dict)
     loaded: list[str] = field(default_factory=list)
-    effects: list[Effect] = field(default_factory=list)
+    users_modules: dict[str, list[str]] = field(default_factory=dict)
+    """By package, those of the loaded modules that are the user's."""
+    effects: dict[str, list[Effect]] = field(default_factory=dict)
+    """By the module that they are in."""
     variables_read: dict[str, dict[str, str | None]] = field(default_factory=dict)
     """By module, the environment variables that it read, with their values."""
     drawn_from: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -91,10 +95,12 @@ class Recorder:
             self._starts.append(len(self._states))
             self._states.append(generators.seeded_states())
 
-    def end_module(self, name: str) -> None:
+    def end_module(self, name: str, is_users: bool) -> None:
         self._stack.pop()
         if name in sys.modules:
             self.record.loaded.append(name)
+            if is_users:
+                self.record.users_modules.setdefault(package_of(name), []).append(name)
         if self._states is not None:
             self._spans[name] = self._starts.pop(), len(self._states)
 
@@ -140,7 +146,8 @@ class Imports:
             if (holder := self._ledger.holder_of(serial)) is not None and holder.root == record.name:
                 self._ledger.remove(serial, Step(kind, key))
         if record.name in sys.modules and not is_of_one_process(record.name):
-            record.effects = list(_effects_among(events, record, self._ledger))
+            for effect in _effects_among(events, record, self._ledger):
+                record.effects.setdefault(effect.module, []).append(effect)
             self._records[record.name] = record
 
     def note_modules(self, modules: Mapping[str, Any]) -> None:
@@ -176,11 +183,11 @@ class Imports:
 
     def edits_before(self, packages: Set[str]) -> list[tuple[list[str], Mapping[str, Edit]]]:
         """The user's modules in these packages, with the edits that were in effect as the notebook imported them."""
-        found = (
-            ([name for name in record.loaded if package_of(name) in packages and is_users_module(name)], record)
+        return [
+            ([name for package in own for name in record.users_modules[package]], record.edits_before)
             for record in self._current()
-        )
-        return [(modules, record.edits_before) for modules, record in found if modules]
+            if (own := packages & record.users_modules.keys())
+        ]
 
     def conditions(self) -> list[ImportConditions]:
         found = (one for record in self._current() for one in record.conditions(self._set_by_imports))
@@ -197,17 +204,18 @@ class Imports:
         """
 
         def counts(effect: Effect, is_users: bool) -> bool:
-            if package_of(effect.module) not in sys.stdlib_module_names:
-                return True
+            if self._ledger.has(effect.serial, effect.step):
+                return False
             is_named = effect.step.kind != "attribute" or effect.step.key in attributes
-            return effect.module in used and (effect.is_public and is_named or is_users and effect.step.kind != "item")
+            is_noticed = (effect.is_public and is_named) or (is_users and effect.step.kind != "item")
+            return is_noticed or package_of(effect.module) not in _STANDARD
 
         found = dict.fromkeys(early := self.early_imports(), [package_of(name) for name in early])
         for record in self._current():
             is_users = is_users_module(record.name)
-            standing = (one for one in record.effects if not self._ledger.has(one.serial, one.step))
-            if modules := {effect.module for effect in standing if counts(effect, is_users)}:
-                found[record.name] = sorted(modules)
+            reachable = (name for name in record.effects if name in used or package_of(name) not in _STANDARD)
+            if modules := [name for name in reachable if any(counts(one, is_users) for one in record.effects[name])]:
+                found[record.name] = modules
         return found
 
     def early_imports(self) -> list[str]:
@@ -216,7 +224,7 @@ class Imports:
         return [
             name
             for name in dict.fromkeys(names)
-            if name in sys.modules and package_of(name) not in sys.stdlib_module_names
+            if name in sys.modules and package_of(name) not in _STANDARD
             if not is_of_one_process(name)
         ]
 

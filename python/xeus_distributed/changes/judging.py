@@ -7,18 +7,21 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from .. import _core
 from ..common.import_entries import package_of
 from ..transfer import made_up
 from ..transfer.references import SCALARS
-from . import travelling
 from .differences import Difference, Sorter
 from .edits import BOOKKEEPING, Edit, Mark, Step, follow, note_displaced, place_of, read
 from .evidence import Evidence
 from .imports import Imports
 from .ledger import Holder
-from .ownership import is_of_one_process, is_set_up_apart
+from .ownership import holds_an_address, is_lock, is_of_one_process, is_set_up_apart
+
+if TYPE_CHECKING:
+    from .travelling import StandsFor, Trial
 
 _MANY_EDITS = 50
 
@@ -28,7 +31,7 @@ class Verdict:
     edits: list[Edit] = field(default_factory=list)
     lost: list[tuple[Edit, set[str]]] = field(default_factory=list)
     """What a call has made and a rank cannot have, each with the names of the functions that make it."""
-    stands_for: travelling.StandsFor = field(default_factory=dict)
+    stands_for: StandsFor = field(default_factory=dict)
     packed: dict[str, object] = field(default_factory=dict)
     """By name, the libraries' bookkeeping as it was last sent, which holds until other code runs."""
 
@@ -40,7 +43,10 @@ def judge(holders: list[Holder], evidence: Evidence, watch: _core.ModuleWatch, i
         for found in sorter.differences_in(holder):
             by_module.setdefault(holder.root, {})[found.holder.path, found.step] = found
     for module, differences in by_module.items():
-        trial = travelling.Trial(watch, [one.now for one in differences.values() if one.before is Mark.UNKNOWN])
+        # A kernel in which nothing has changed is spared the import of the pickler.
+        from .travelling import Trial
+
+        trial = Trial(watch, [one.now for one in differences.values() if one.before is Mark.UNKNOWN])
         verdict.edits += _as_edits(module, _that_can_go(list(differences.values()), trial, evidence, verdict))
         verdict.stands_for |= trial.stands_for
     seen = {(edit.root, edit.path) for edit in verdict.edits}
@@ -48,9 +54,7 @@ def judge(holders: list[Holder], evidence: Evidence, watch: _core.ModuleWatch, i
     return verdict
 
 
-def _that_can_go(
-    differences: list[Difference], trial: travelling.Trial, evidence: Evidence, verdict: Verdict
-) -> list[Difference]:
+def _that_can_go(differences: list[Difference], trial: Trial, evidence: Evidence, verdict: Verdict) -> list[Difference]:
     """Leaves out what belongs to this process, and what one function has stored together with that."""
     going, beside = [], set[tuple[int, str]]()
     for found in differences:
@@ -81,13 +85,13 @@ def _one_by_one(entries: Difference) -> Iterator[Difference]:
     return (replace(entries, step=Step("item", key), now=value) for key, value in zip(*entries.now, strict=True))
 
 
-def _belongs_here(found: Difference, trial: travelling.Trial) -> bool:
+def _belongs_here(found: Difference, trial: Trial) -> bool:
     key, now = found.step.key, found.now
     if found.is_written:
-        return travelling.is_lock(now) or not trial.succeeds((found.holder.path, key, now))
+        return is_lock(now) or not trial.succeeds((found.holder.path, key, now))
     if type(now) is int and now == os.getpid() and found.habits.asks_for_pid():
         return True
-    if travelling.holds_an_address(key, *(now if found.step.kind == "entries" else [now])):
+    if holds_an_address(key, *(now if found.step.kind == "entries" else [now])):
         return True
     if type(now) in (bool, int) and found.step.kind != "item" and found.habits.is_a_note_of_work_done():
         return True

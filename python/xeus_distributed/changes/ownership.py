@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import gc
+import threading
+from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 from ..common.installed import is_users_module
 from ..transfer.references import SCALARS
+from .edits import attributes_of
 
 OF_KERNELS = frozenset(
     {"xeus_distributed", "xeus_python_shell", "IPython", "ipykernel", "ipywidgets", "ipympl", "matplotlib_inline"}
@@ -38,6 +41,9 @@ _SET_UP_APART = (
 )  # fmt: skip
 _WITH_OWN_HOME = (type, FunctionType, GeneratorType)
 _OPAQUE = (type, FunctionType, ModuleType, BuiltinFunctionType, CodeType, FrameType)
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_LEAST_ADDRESS = 1 << 32
+_SAMPLE = 20
 _DEEPEST = 6
 _WIDEST = 200
 
@@ -91,3 +97,19 @@ def nearest_parts(*values: Any) -> list[Any]:
 
 def _are_globals(value: Any) -> bool:
     return type(value) is dict and "__spec__" in value
+
+
+def is_lock(value: Any) -> bool:
+    return type(value) in _LOCKS
+
+
+def holds_an_address(*values: Any) -> bool:
+    """Whether a value is, or directly holds, an `id()` or a thread's number, which mean nothing in another process."""
+    numbers = list(values)
+    for value in values:
+        parts = value if type(value) in (list, tuple, set, frozenset, dict) else (attributes_of(value) or {}).values()
+        numbers += (part for part, _ in zip(parts, range(_SAMPLE), strict=False))
+    if not (large := [number for number in numbers if type(number) is int and _LEAST_ADDRESS < number < 1 << 57]):
+        return False
+    spans = (line.partition(" ")[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines())
+    return any(int(start, 16) <= number < int(end, 16) for start, end in spans for number in large)

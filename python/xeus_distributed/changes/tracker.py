@@ -8,7 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping, Set
 from importlib.machinery import ModuleSpec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from .. import _core
 from ..common import cell_format
@@ -17,16 +17,13 @@ from ..common.import_hooks import around_loads
 from ..common.installed import is_users_module, is_users_spec
 from ..common.kinds import stage_of
 from ..transfer.garbage import collection_paused
-from . import watching
+from . import judging, watching
 from .edits import Edit, Step, attributes_of, is_same, read
+from .evidence import Evidence
 from .imports import Imports, Recorder
 from .ledger import Ledger
 from .ownership import is_of_one_process
 from .plain_cells import PlainCells
-
-if TYPE_CHECKING:
-    from .evidence import Evidence
-    from .judging import Verdict
 
 
 class _Loading(threading.local):
@@ -58,8 +55,8 @@ class Tracker:
         """Held while the watch works. Reading a value can import a module, and so can another thread."""
         self._loading = _Loading()
         self._imported = {name for name, module in sys.modules.items() if _has_own_spec(name, module)}
-        self._evidence: Evidence | None = None
-        self._verdict: Verdict | None = None
+        self._evidence = Evidence()
+        self._verdict = judging.Verdict()
         self._edits: dict[str, Edit] = {}
         self._is_current = self._is_judged_in_this_cell = False
         self.edits_before_setups: dict[str, Mapping[str, Edit]] = {}
@@ -68,6 +65,7 @@ class Tracker:
             by_package.setdefault(name if is_users_module(name) else package_of(name), []).append(name)
         self._waiting += by_package.values()
         with self._using_the_watch():
+            self._watch.look(is_quick=True, adopts=True)
             around_loads(self._before_load, self._after_load)
 
     def forget(self) -> None:
@@ -83,9 +81,8 @@ class Tracker:
         return self._edits
 
     @property
-    def verdict(self) -> Verdict:
+    def verdict(self) -> judging.Verdict:
         self.edits()
-        assert self._verdict is not None
         return self._verdict
 
     def lost_calls(self) -> list[Edit]:
@@ -194,7 +191,7 @@ class Tracker:
             with self._using_the_watch(waits=False):
                 pass
         if (recorder := loading.recorder) is not None:
-            recorder.end_module(spec.name)
+            recorder.end_module(spec.name, is_users_spec(spec))
             if not loading.stack:
                 loading.recorder = None
                 self._end_import(recorder)
@@ -205,9 +202,6 @@ class Tracker:
             self.imports.add(recorder, self._watch.look(is_quick=True, adopts=True) if is_free else [])
 
     def _read_evidence(self) -> Evidence:
-        from .evidence import Evidence
-
-        self._evidence = self._evidence or Evidence()
         self._evidence.read_cells(self.cells)
         return self._evidence
 
@@ -216,8 +210,6 @@ class Tracker:
         return place is not None and not self.imports.is_library(package_of(place[0]))
 
     def _judge(self) -> None:
-        from . import judging
-
         for name in [name for name, module in self._watched.items() if sys.modules.get(name) is not module]:
             self._watch.remove(name)
             del self._watched[name]

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-import os
 import pickle
 import sys
 import threading
 import weakref
 from importlib import import_module
-from pathlib import Path as File
 from typing import Any, NamedTuple
 
 from .. import _core
@@ -19,12 +17,9 @@ from ..common.import_entries import package_of
 from ..common.kinds import has_only_attributes
 from ..transfer.pickler import Discard, Pickler
 from .edits import Path, Step, attributes_of, follow
-from .ownership import OF_KERNELS, home_of, is_users_code
+from .ownership import OF_KERNELS, home_of, is_lock, is_users_code
 
-_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 _PICKLERS = {"xeus_distributed", "cloudpickle"}
-_LEAST_ADDRESS = 1 << 32
-_SAMPLE = 20
 
 
 class ModulesOwn(NamedTuple):
@@ -56,8 +51,8 @@ def _object_at(module: str, path: Path) -> Any:
 
 def _remade(value: Any) -> Remade | None:
     kind = type(value)
-    if kind in _LOCKS:
-        return Remade((_new_lock, (_LOCKS[kind] is threading.RLock,)))
+    if is_lock(value):
+        return Remade((_new_lock, (kind is type(threading.RLock()),)))
     if kind is contextvars.ContextVar:
         default = contextvars.Context().run(_value_or_nothing, value)
         return Remade((_new_context_variable, (value.name, default, _value_or_nothing(value))))
@@ -151,19 +146,3 @@ class Trial(Pickler):
 def _has_destructor(kind: type) -> bool:
     says_how = any("__getstate__" in vars(base) or "__reduce__" in vars(base) for base in kind.__mro__[:-1])
     return any("__del__" in vars(base) for base in kind.__mro__) and not says_how
-
-
-def is_lock(value: Any) -> bool:
-    return type(value) in _LOCKS
-
-
-def holds_an_address(*values: Any) -> bool:
-    """Whether a value is, or directly holds, an `id()` or a thread's number, which mean nothing in another process."""
-    numbers = list(values)
-    for value in values:
-        parts = value if type(value) in (list, tuple, set, frozenset, dict) else (attributes_of(value) or {}).values()
-        numbers += (part for part, _ in zip(parts, range(_SAMPLE), strict=False))
-    if not (large := [number for number in numbers if type(number) is int and _LEAST_ADDRESS < number < 1 << 57]):
-        return False
-    spans = (line.partition(" ")[0].split("-") for line in File(f"/proc/{os.getpid()}/maps").read_text().splitlines())
-    return any(int(start, 16) <= number < int(end, 16) for start, end in spans for number in large)

@@ -56,6 +56,7 @@ class Rules:
         self.takes_digests = True
         """False while a compiled library's modules are added, whose thousands of compiled objects are no settings."""
         self._generators_met: set[int] = set()
+        self._generators_known: set[int] = set()
         self._counted_as_drawn_from: set[int] = set()
 
     @staticmethod
@@ -87,13 +88,14 @@ class Rules:
         """None for a value that is not to be read, or cannot be. It is then never asked about again."""
         if not self.takes_digests or (digest := fingerprints.of_surface(value)) is None:
             return None
-        if any(instance_of(value, *kind) for kind in _GENERATORS):
+        if id(value) not in self._generators_known and any(instance_of(value, *kind) for kind in _GENERATORS):
             self._generators_met.add(id(value))
         return digest, id(value) in self._counted_as_drawn_from
 
     def count_generators_as_drawn_from(self, is_wanted: Callable[[int], bool]) -> None:
         """Makes the next look report those of the generators, by id. Only one that goes to the ranks can move on."""
         self._counted_as_drawn_from.update(filter(is_wanted, self._generators_met))
+        self._generators_known |= self._generators_met
         self._generators_met.clear()
 
     @staticmethod
