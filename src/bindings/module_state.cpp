@@ -40,6 +40,7 @@ void bind_module_state(py::module_& module)
         .def("add", &module_watch::add)
         .def("remove", &module_watch::remove)
         .def("look", &module_watch::look, py::kw_only(), py::arg("is_quick"), py::arg("adopts"))
+        .def("take_captured", &module_watch::take_captured)
         .def("place_of_serial", &module_watch::place_of_serial)
         .def("place_of_address", &module_watch::place_of_address)
         .def("parts_of", &module_watch::parts_of);

@@ -23,6 +23,19 @@ bool is_code(PyObject* object)
     return PyFunction_Check(object) || PyType_Check(object) || PyModule_Check(object);
 }
 
+/// The name of the module that defines a function or class, or null.
+PyObject* home_of(PyObject* object)
+{
+    static auto* const name = PyUnicode_InternFromString("__name__");
+    static auto* const home = PyUnicode_InternFromString("__module__");
+    if (PyFunction_Check(object))
+    {
+        return PyDict_GetItem(PyFunction_GET_GLOBALS(object), name);
+    }
+    auto* const members = PyType_Check(object) ? reinterpret_cast<PyTypeObject*>(object)->tp_dict : nullptr;
+    return members == nullptr ? nullptr : PyDict_GetItem(members, home);
+}
+
 py::tuple step_of(part_kind kind, const py::object& key, std::size_t position)
 {
     static constexpr std::array names{"attribute", "item", "item", "member", "property", "slot", "referent"};
@@ -68,24 +81,28 @@ bool module_watch::is_foreign(PyObject* module_name)
     return answer.cast<bool>();
 }
 
+bool module_watch::is_the_notebooks(PyObject* object) const
+{
+    auto* const home = home_of(object);
+    if (home != nullptr && PyUnicode_CheckExact(home))
+    {
+        return PyUnicode_CompareWithASCIIString(home, "__main__") == 0;
+    }
+    return Py_TYPE(object)->tp_call != nullptr && m_put_by_hand.contains(object);
+}
+
 bool module_watch::is_watchable(PyObject* object)
 {
-    static auto* const name = PyUnicode_InternFromString("__name__");
-    static auto* const home = PyUnicode_InternFromString("__module__");
     static auto* const spec = PyUnicode_InternFromString("__spec__");
     if (PyUnicode_CheckExact(object) || PyLong_CheckExact(object) || PyCode_Check(object) || object == Py_None)
     {
         return false;
     }
-    if (PyFunction_Check(object))
+    if (PyFunction_Check(object) || PyType_Check(object))
     {
-        return !is_foreign(PyDict_GetItem(PyFunction_GET_GLOBALS(object), name));
-    }
-    if (PyType_Check(object))
-    {
-        auto* const type = reinterpret_cast<PyTypeObject*>(object);
-        return PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE) == 0 &&
-               !is_foreign(PyDict_GetItem(type->tp_dict, home));
+        const auto is_fixed = PyType_Check(object) &&
+                              PyType_HasFeature(reinterpret_cast<PyTypeObject*>(object), Py_TPFLAGS_IMMUTABLETYPE) != 0;
+        return !is_fixed && !is_foreign(home_of(object));
     }
     if (PyCFunction_Check(object))
     {
@@ -212,7 +229,17 @@ bool module_watch::is_node_of(number at, py::handle value)
 void module_watch::link(number owner, number position, std::deque<std::pair<number, py::object>>& pending)
 {
     const auto value = m_nodes[owner].edges[position].kept;
-    if (!value || !is_watchable(value.ptr()))
+    if (!value)
+    {
+        return;
+    }
+    if (is_the_notebooks(value.ptr()))
+    {
+        const auto& part = m_nodes[owner].edges[position];
+        m_captured.append(change_at(owner, step_of(part.kind, part.key, position), m_unknown));
+        return;
+    }
+    if (!is_watchable(value.ptr()))
     {
         return;
     }
@@ -299,6 +326,10 @@ py::list module_watch::look(bool is_quick, bool adopts)
         if (const auto& kept = m_nodes[owner].edges[position].kept; kept && (adopts || is_code(kept.ptr())))
         {
             link(owner, position, pending);
+        }
+        else if (kept && PyCallable_Check(kept.ptr()) != 0 && !PyCFunction_Check(kept.ptr()))
+        {
+            m_put_by_hand.insert(kept.ptr());
         }
     }
     walk(pending);
@@ -501,7 +532,7 @@ void module_watch::take_changes(number at, findings& found)
         auto& gone = old[position];
         if (!is_matched[position] && gone.key)
         {
-            report(at, step_of(gone.kind, gone.key, 0), before_of(gone), found);
+            found.changes.append(change_at(at, step_of(gone.kind, gone.key, 0), before_of(gone)));
         }
         if (!is_matched[position] && gone.child != none && m_nodes[gone.child].parent == at)
         {
@@ -513,7 +544,7 @@ void module_watch::take_changes(number at, findings& found)
     }
     for (const auto position : added)
     {
-        report(at, step_of(edges[position].kind, edges[position].key, 0), m_absent, found);
+        found.changes.append(change_at(at, step_of(edges[position].kind, edges[position].key, 0), m_absent));
     }
 }
 
@@ -532,7 +563,7 @@ void module_watch::report_contents(number at, const std::vector<edge>& old, find
     {
         before.append(py::make_tuple(reinterpret_cast<std::uintptr_t>(value_of(*part)), before_of(*part)));
     }
-    report(at, py::make_tuple("contents", py::none()), before, found);
+    found.changes.append(change_at(at, py::make_tuple("contents", py::none()), before));
 }
 
 void module_watch::report_changes_within(findings& found)
@@ -545,7 +576,7 @@ void module_watch::report_changes_within(findings& found)
             auto& part = owner.edges[position];
             if (const auto changed = found.changed_within.find(part.child); changed != found.changed_within.end())
             {
-                report(at, step_of(part.kind, part.key, position), m_unknown, found);
+                found.changes.append(change_at(at, step_of(part.kind, part.key, position), m_unknown));
                 m_nodes[part.child].reached = 0;
                 m_nodes[part.child].parent = none;
                 m_has_orphans = true;
@@ -558,10 +589,15 @@ void module_watch::report_changes_within(findings& found)
     found.changed_within.clear();
 }
 
-void module_watch::report(number at, const py::tuple& step, py::handle before, findings& found) const
+py::tuple module_watch::change_at(number at, const py::tuple& step, py::handle before) const
 {
     const auto serial = (std::uint64_t{m_nodes[at].generation} << 32U) | at;
-    found.changes.append(py::make_tuple(serial, step[0], step[1], before));
+    return py::make_tuple(serial, step[0], step[1], before);
+}
+
+py::list module_watch::take_captured()
+{
+    return std::exchange(m_captured, py::list());
 }
 
 py::object module_watch::before_of(const edge& part) const

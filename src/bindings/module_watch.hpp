@@ -5,6 +5,7 @@
 #include <memory_resource>
 #include <span>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "bindings/object_parts.hpp"
 
@@ -41,6 +42,10 @@ public:
     /// what lies deep or in functions, digests and asked parts. New values are watched too if `adopts`, and otherwise
     /// only kept.
     pybind11::list look(bool is_quick, bool adopts);
+
+    /// Changes, as from `look`, for the places where a new module has turned out to hold the notebook's code. Its
+    /// import took that from a patch, which a rank's import will not find.
+    pybind11::list take_captured();
 
     /// The module's name and the steps to an object, as of the last look, or None if that did not reach the object.
     pybind11::object place_of_serial(std::uint64_t serial) const;
@@ -112,6 +117,7 @@ private:
     };
 
     const kind_facts& facts_of(PyObject* object);
+    bool is_the_notebooks(PyObject* object) const;
     bool is_watchable(PyObject* object);
     bool is_foreign(PyObject* module_name);
     /// Fills `m_parts`, and returns what keeps asked parts alive.
@@ -141,7 +147,7 @@ private:
     /// Whether `m_parts` starts with the same elements.
     bool has_same_elements(const std::vector<edge>& old) const;
     void report_contents(number at, const std::vector<edge>& old, findings& found) const;
-    void report(number at, const pybind11::tuple& step, pybind11::handle before, findings& found) const;
+    pybind11::tuple change_at(number at, const pybind11::tuple& step, pybind11::handle before) const;
     pybind11::object before_of(const edge& part) const;
     void free_unreached(findings& found);
     pybind11::object place_at(number at) const;
@@ -156,6 +162,9 @@ private:
     std::vector<number> m_free;
     std::pmr::unsynchronized_pool_resource m_memory;
     std::pmr::unordered_map<PyObject*, number> m_numbers{&m_memory};
+    /// Callable objects, such as a `partial`, that something other than an import has put into a module.
+    std::unordered_set<PyObject*> m_put_by_hand;
+    pybind11::list m_captured;
     std::vector<root> m_roots;
     /// The nodes of a quick look and then the other nodes, each after its parent.
     std::vector<number> m_quick;

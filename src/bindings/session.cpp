@@ -302,8 +302,9 @@ void bind_session(py::module_& module)
                       { return new session(agent_program, duration_of(template_seconds)); }))
         .def("parse", &session::parse)
         .def("check_options", &session::check_options)
-        .def("configure", [](session& self, std::string_view line, const expander& expand)
-             { return printable(self.configure(line, expand)); })
+        .def("configure", [](session& self, std::string_view line, const expander& expand,
+                             const std::function<bool(const std::string&)>& is_own_text)
+             { return printable(self.configure(line, expand, is_own_text)); })
         .def("check", &session::check, unlocked())
         .def(
             "start", [](session& self, cell_request& request, const std::string& notices, bool can_clear)

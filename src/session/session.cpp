@@ -81,7 +81,8 @@ cell_options session::check_options(std::string_view line, const expander& expan
     return options;
 }
 
-std::string session::configure(std::string_view line, const expander& expand)
+std::string session::configure(std::string_view line, const expander& expand,
+                               const std::function<bool(const std::string&)>& is_own_text)
 {
     const auto words = option_words(line);
     const bool resets = !words.empty() && words[0].text == "reset";
@@ -99,8 +100,12 @@ std::string session::configure(std::string_view line, const expander& expand)
     {
         throw usage_error("setup= cannot be a default: it belongs on the one cell that is the set-up");
     }
-    for (const auto& one : given)
+    for (auto& one : given)
     {
+        if (one.stand_in && one.name != "env" && is_own_text(valid_utf8(one.value)))
+        {
+            one.stand_in.reset();
+        }
         if (one.name == "background" || one.name == "into")
         {
             throw usage_error(one.name + "= cannot be a default: it names one job, and belongs on the cell");

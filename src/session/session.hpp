@@ -32,7 +32,9 @@ public:
     /// The options for `%distributed check`: of the defaults, only those that choose hardware apply.
     cell_options check_options(std::string_view line, const expander& expand, const environment& variables) const;
     /// Adds to the defaults, or after "reset" replaces them. Returns the defaults as a line.
-    std::string configure(std::string_view line, const expander& expand);
+    /// A value that was filled in is shown only where `is_own_text` finds it in the notebook's code. env= never is.
+    std::string configure(std::string_view line, const expander& expand,
+                          const std::function<bool(const std::string&)>& is_own_text);
 
     /// Throws what `start` would throw for these options, before the caller spends time on the cell's data.
     /// True if the cell joins a group that already runs.

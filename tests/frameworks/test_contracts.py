@@ -1,6 +1,9 @@
 """What we rely on in other packages' private names. A scan of our source keeps the list complete."""
 
+import argparse
 import ast
+import functools
+import gc
 import importlib.util
 import re
 import sys
@@ -48,6 +51,29 @@ def private_names_in_our_source():
         "_core", "_cell_code", "_xeus_distributed", "_sdp", "_sdp_enabled", "_enabled",
         "_time", "_runtime", "_per_second", "_limit", "_descriptor", "_call", "_item", "_items", "_returned",
     }  # fmt: skip
+
+
+@contract("_clear_cache", "_actions", "_bit_generator")
+def test_dispatchers_parsers_and_random_states_show_their_parts():
+    import numpy
+
+    parser, state = argparse.ArgumentParser(add_help=False), numpy.random.RandomState(0)
+    flag = parser.add_argument("--rate", type=float)
+    assert parser._actions == [flag] and isinstance(state._bit_generator, numpy.random.MT19937)
+    show = functools.singledispatch(lambda value: "anything")
+    assert show(1) == "anything"
+    gc.get_referents(show.registry)[0][int] = lambda value: "a number"
+    show._clear_cache()
+    assert show(1) == "a number"
+
+
+@contract("_rng")
+def test_optunas_sampler_makes_its_generator_on_demand():
+    import numpy
+    import optuna
+
+    assert optuna.samplers.RandomSampler()._rng._rng is None
+    assert isinstance(optuna.samplers.RandomSampler(seed=0)._rng._rng, numpy.random.RandomState)
 
 
 def test_every_private_name_has_a_contract():

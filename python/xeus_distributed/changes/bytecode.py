@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import dis
 import functools
+import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -30,6 +33,7 @@ class Mentions:
     has_branch: bool = False
     has_loop: bool = False
     stores_items: bool = False
+    returns_a_value: bool = False
 
 
 @functools.lru_cache(maxsize=8192)
@@ -57,6 +61,7 @@ def mentions_of(code: CodeType) -> Mentions:
             found.texts.add(value)
         elif "JUMP_" in name and "IF" in name or name == "PUSH_EXC_INFO":
             found.has_branch, before_branch = True, found.loaded | found.texts
+        found.returns_a_value |= name == "RETURN_VALUE" and last != "LOAD_CONST"
         found.has_loop |= name == "FOR_ITER"
         found.stores_items |= name == "STORE_SUBSCR" or value == "setdefault"
         if name in ("LOAD_ATTR", "LOAD_METHOD") and chain:
@@ -86,6 +91,19 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if type(constant) is CodeType:
             yield from codes_in(constant)
+
+
+def top_level_names(module: Any, wanted: set[str]) -> set[str]:
+    """Those of the wanted names that a module's top level or class bodies mention."""
+    with contextlib.suppress(OSError, AttributeError, TypeError, ImportError):
+        spec = module.__spec__
+        # Searching the file is far quicker than loading its code.
+        if any(name.encode() in text for text in [Path(spec.origin).read_bytes()] for name in wanted):
+            codes = codes_in(spec.loader.get_code(spec.name))
+            return {
+                name for code in codes if not code.co_flags & inspect.CO_NEWLOCALS for name in code.co_names
+            } & wanted
+    return set()
 
 
 def functions_behind(value: Any) -> Iterator[FunctionType]:

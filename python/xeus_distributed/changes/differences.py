@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import gc
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -21,7 +23,7 @@ from .evidence import Evidence
 from .habits import Habits
 from .imports import Imports
 from .ledger import Holder
-from .ownership import home_of, homes_of, is_of_one_process, is_set_up_apart, nearest_parts
+from .ownership import home_of, homes_of, is_of_one_process, is_set_up_apart, is_users_code, nearest_parts
 
 _MANY_ENTRIES = 200
 _LARGE_CACHE_ENTRIES, _LARGE_CACHE_BYTES = 5000, 16 << 20
@@ -70,6 +72,7 @@ class Sorter:
 
     def __init__(self, evidence: Evidence, imports: Imports) -> None:
         self._evidence, self._imports, self._is_library = evidence, imports, functools.cache(imports.is_library)
+        self._is_hidden = functools.cache(imports.is_part_of_compiled_library)
         default_generator = (attributes_of(sys.modules.get("torch")) or {}).get("default_generator", self)
         self._of_each_process = {*standard.of_each_process(), id(default_generator)}
         main = vars(sys.modules["__main__"])
@@ -79,7 +82,8 @@ class Sorter:
         if any(id(part) in self._of_each_process for part in holder.line):
             return
         holder = self._as_a_whole(holder)
-        is_partial = self._can_travel_only_in_part(holder)
+        is_hidden = self._is_hidden(package_of(holder.root))
+        is_partial = is_hidden or self._can_travel_only_in_part(holder)
         if is_partial and len(holder.path) > _DEEPEST_SETTING:
             return
         if self._is_a_cache(holder):
@@ -97,7 +101,8 @@ class Sorter:
             is_patch = step.kind == "attribute" and (found.is_written or (found.holds_notebooks and callable(now)))
             if (is_set_up_apart(own_place) and not is_patch) or (_is_from_an_import(found) and not found.is_written):
                 continue
-            if found.is_written or found.holds_notebooks or not is_partial or self._is_a_setting(found):
+            is_setting = not is_partial or ((found.is_reached or not is_hidden) and self._is_a_setting(found))
+            if found.is_written or found.holds_notebooks or is_setting:
                 yield replace(found, now=Original.of(now)) if _takes_a_patch_back(found) else found
             elif step.kind == "item":
                 yield from _outdated_in(holder._replace(before={step: before}))
@@ -120,7 +125,7 @@ class Sorter:
             found,
             is_written=is_written,
             holds_notebooks=any(map(is_users_module, homes)) or not self._variables.isdisjoint(map(id, parts)),
-            is_reached=(id(holder.owner), name) in evidence.reached,
+            is_reached=not evidence.reached.isdisjoint([(id(holder.owner), name), (id(holder.owner), None)]),
             is_spelt=is_spelt,
         )
 
@@ -187,7 +192,8 @@ class Sorter:
         if is_library:
             is_spelt = any(step.key in self._evidence.texts for step in holder.before if type(step.key) is str)
             has_objects = type(holder.line[1]) is not dict or not is_spelt and not all(map(_is_plain, values))
-            may_stay = (is_large or has_objects) and self._variables.isdisjoint(map(id, values))
+            has_users_code = not is_large and any(map(is_users_code, (*values, *(step.key for step in holder.before))))
+            may_stay = (is_large or has_objects) and not has_users_code and self._variables.isdisjoint(map(id, values))
         else:
             may_stay = is_large and SCALARS.issuperset(map(type, values))
         of_global = Holder(holder.root, holder.path[:1], holder.line[:2], {})
@@ -235,7 +241,7 @@ def _rough_size(value: Any) -> int:
 def _is_plain(value: Any) -> bool:
     if type(value) in (list, tuple, set, dict):
         return all(map(_is_plain, value.items() if type(value) is dict else value))
-    return type(value) in (*SCALARS, Kept) or issubclass(type(value), type)
+    return type(value) in (*SCALARS, Kept) or issubclass(type(value), type | enum.Enum | PurePath)
 
 
 def _takes_a_patch_back(found: Difference) -> bool:

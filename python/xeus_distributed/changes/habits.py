@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import functools
+import sys
 from collections.abc import Iterator
 from types import CodeType, ModuleType
 from typing import Any
@@ -49,7 +50,7 @@ class Habits:
             return False
         found = mentions_of(users[0])
         # A table that numbers its keys, or is filled in a loop, holds what a rank could not work out from a key.
-        return not (found.has_loop or found.stored or {"len", "next"} & found.loaded)
+        return found.returns_a_value and not (found.has_loop or found.stored or {"len", "next"} & found.loaded)
 
     def is_a_note_of_work_done(self) -> bool:
         """Whether the place is a flag that keeps one function from running twice, and that nothing else reads.
@@ -73,6 +74,11 @@ class Habits:
     def writers_with_arguments(self) -> set[str]:
         """The functions that fill the place from what they are given, so that a rank cannot do so unasked."""
         return {code.co_name for code in self._writers() if set(_parameters_of(code)) - {"self", "cls"}}
+
+
+def readers_of(module: str, name: str) -> set[str]:
+    """The names of the module's functions that mention one of its globals."""
+    return {code.co_name for code in _codes_by_name(_Identity(sys.modules.get(module))).get(name, ())}
 
 
 def _parameters_of(code: CodeType) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import functools
 import importlib.machinery
 import os
 import pickle
@@ -18,7 +19,9 @@ from ..common.import_entries import package_of
 from ..common.installed import is_users_module
 from ..common.private_names import relied_on
 from ..state import generators, import_conditions
-from .edits import Edit, Step, attributes_of
+from .bytecode import top_level_names
+from .edits import Edit, Step, attributes_of, read
+from .habits import readers_of
 from .ledger import Event, Ledger
 from .ownership import home_of, is_of_one_process, is_set_up_apart
 from .plain_cells import PlainCells
@@ -26,6 +29,7 @@ from .plain_cells import PlainCells
 if TYPE_CHECKING:
     from .evidence import Evidence
 
+_SETTINGS = (bool, int, float, str, type(None))
 _STANDARD = sys.stdlib_module_names
 _MODULES_OF_A_LIBRARY = 30
 _EXTENSIONS = tuple(importlib.machinery.EXTENSION_SUFFIXES)
@@ -46,6 +50,8 @@ class ImportRecord:
 
     name: str
     edits_before: Mapping[str, Edit] = field(default_factory=dict)
+    settings_before: Mapping[tuple[str, str], Any] = field(default_factory=dict)
+    """By module and name, the globals that the notebook had given another number or text."""
     loaded: list[str] = field(default_factory=list)
     users_modules: dict[str, list[str]] = field(default_factory=dict)
     """By package, those of the loaded modules that are the user's."""
@@ -58,14 +64,28 @@ class ImportRecord:
 
     def conditions(self, set_by_imports: Mapping[str, str | None]) -> Iterator[ImportConditions]:
         """What was different for each module from what a rank has now."""
-        for module in self.variables_read.keys() | self.drawn_from.keys():
+        for module in self.variables_read.keys() | self.drawn_from.keys() | self._settings_read.keys():
             variables = {
                 name: (then, now)
                 for name, then in self.variables_read.get(module, {}).items()
                 if (now := os.environ.get(name)) not in (then, set_by_imports.get(name, then))
             }
-            if variables or module in self.drawn_from:
-                yield import_conditions.pack(module, variables, self.drawn_from.get(module, {}))
+            states, settings = self.drawn_from.get(module, {}), self._settings_read.get(module, [])
+            if variables or states or settings:
+                yield import_conditions.pack(module, variables, states, settings)
+
+    @functools.cached_property
+    def _settings_read(self) -> dict[str, list[tuple[str, str, Any]]]:
+        """By library's module, the earlier settings that its top level names, itself or through their getters."""
+        if not self.settings_before:
+            return {}
+        words = {place: {place[1], *readers_of(*place)} for place in self.settings_before}
+        found = {}
+        for module in (name for name in self.loaded if not is_users_module(name)):
+            named = top_level_names(sys.modules.get(module), set().union(*words.values()))
+            if used := [(*place, value) for place, value in self.settings_before.items() if words[place] & named]:
+                found[module] = used
+        return found
 
 
 class Recorder:
@@ -76,7 +96,9 @@ class Recorder:
         self._stack: list[str] = []
         self._variables = _variables()
         self._read: set[tuple[str, Any]] = set()
-        self._states: list[dict[str, Any]] | None = [] if generators.seedings() else None
+        # The list is made once, since a library that this import loads is only half there until the end.
+        self._seeded = generators.seeded_modules()
+        self._states: list[dict[str, Any]] = []
         self._starts: list[int] = []
         self._spans: dict[str, tuple[int, int]] = {}
         self._encode: Any = None
@@ -91,9 +113,9 @@ class Recorder:
 
     def begin_module(self, name: str) -> None:
         self._stack.append(name)
-        if self._states is not None:
+        if self._seeded:
             self._starts.append(len(self._states))
-            self._states.append(generators.seeded_states())
+            self._states.append(generators.states_of(self._seeded))
 
     def end_module(self, name: str, is_users: bool) -> None:
         self._stack.pop()
@@ -101,7 +123,7 @@ class Recorder:
             self.record.loaded.append(name)
             if is_users:
                 self.record.users_modules.setdefault(package_of(name), []).append(name)
-        if self._states is not None:
+        if self._seeded:
             self._spans[name] = self._starts.pop(), len(self._states)
 
     def end(self) -> dict[str, str | None]:
@@ -114,7 +136,7 @@ class Recorder:
             if name not in changed:
                 self.record.variables_read.setdefault(module, {})[name] = os.environ.get(name)
         if self._states and generators.have_left(self._states[0]):
-            self._note_draws([*self._states, generators.seeded_states()])
+            self._note_draws([*self._states, generators.states_of(self._seeded)])
         return {name: os.environ.get(name) for name in changed}
 
     def _note_draws(self, states: list[dict[str, Any]]) -> None:
@@ -135,10 +157,17 @@ class Imports:
         self._modules = collections.defaultdict[str, set[str]](set)
         self._compiled = set(sys.stdlib_module_names)
         self._early = list(sys.modules) if cells.early else []
+        self._importers: dict[str, list[str]] = {}
+        """By package, the packages whose `__init__` was running as it was imported."""
         self._compared: set[str] = set()
+        self._settings: Mapping[tuple[str, str], Any] = {}
 
     def add(self, recorder: Recorder, events: list[Event]) -> None:
         record = recorder.record
+        # A module that has just been loaded again has lost its settings.
+        if any(module in record.loaded for module, _ in self._settings):
+            self._settings = {place: value for place, value in self._settings.items() if place[0] not in record.loaded}
+        record.settings_before = self._settings
         self._set_by_imports |= recorder.end()
         self._ledger.note_import(events)
         for serial, kind, key, _ in events if record.name in self._records or record.name in self._early else ():
@@ -150,11 +179,30 @@ class Imports:
                 record.effects.setdefault(effect.module, []).append(effect)
             self._records[record.name] = record
 
+    def note_settings(self, events: list[Event]) -> None:
+        """Keeps the numbers and texts that modules' globals have been given, for the imports that follow."""
+        for serial, kind, name, before in events:
+            if kind == "attribute" and type(before) in _SETTINGS and (holder := self._ledger.holder_of(serial)):
+                package, now = package_of(holder.root), read(holder.owner, Step(kind, name))
+                # A large library's private globals are mostly its counters.
+                is_private = name.startswith("_") and len(self._modules[package]) >= _MODULES_OF_A_LIBRARY
+                if not (holder.path or is_private or package in _STANDARD) and type(now) in _SETTINGS:
+                    self._settings = {**self._settings, (holder.root, name): now}
+
     def note_modules(self, modules: Mapping[str, Any]) -> None:
         for name, module in modules.items():
             self._modules[package := package_of(name)].add(name)
             if str((attributes_of(module) or {}).get("__file__")).endswith(_EXTENSIONS):
                 self._compiled.add(package)
+
+    def note_importers(self, package: str, importers: list[str]) -> None:
+        self._importers[package] = importers
+
+    def is_part_of_compiled_library(self, package: str) -> bool:
+        """Whether only a compiled library's own import has asked for the package, as for a device's back end."""
+        if not any(map(self.is_compiled_library, self._importers.get(package, ()))):
+            return False
+        return not any(package_of(name) == package for cell in self._cells.all for name in cell.imports)
 
     def is_compiled_library(self, package: str) -> bool:
         return package in self._compiled and self.is_library(package)

@@ -20,7 +20,7 @@ OF_KERNELS = frozenset(
 """The packages that make this process a kernel."""
 # The interpreter's own plumbing, and the kernel's hold on it.
 _OF_ONE_PROCESS = (
-    "__main__.", "__mp_main__.", "google.colab.", "pydevd", "_pydev", "importlib.", "_frozen_importlib", "linecache.",
+    "__main__.", "__mp_main__.", "importlib.", "_frozen_importlib", "linecache.",
     "weakref.", "threading.", "asyncio.", "_asyncio.", "concurrent.", "multiprocessing.util.", "atexit.", "signal.",
     "faulthandler.", "gc.", "builtins._", "os.environ", "os.set", "os.register_at_fork", "posix.", "resource.",
     *(f"sys.{name}" for name in ("modules", "path", "meta_path", "argv", "std", "last_", "ps", "displayhook", "_")),
@@ -48,10 +48,15 @@ _DEEPEST = 6
 _WIDEST = 200
 
 
-def is_of_one_process(place: str) -> bool:
+def is_of_the_kernel(place: str) -> bool:
     package = place.partition(".")[0]
-    is_listed = package in OF_KERNELS or f"{place}.".startswith(_OF_ONE_PROCESS)
-    return is_listed and (package == "__main__" or not is_users_module(package))
+    is_listed = package in OF_KERNELS or f"{place}.".startswith(("google.colab.", "pydevd", "_pydev"))
+    return is_listed and not is_users_module(package)
+
+
+def is_of_one_process(place: str) -> bool:
+    package, is_listed = place.partition(".")[0], f"{place}.".startswith(_OF_ONE_PROCESS)
+    return is_of_the_kernel(place) or (is_listed and (package == "__main__" or not is_users_module(package)))
 
 
 def is_set_up_apart(place: str) -> bool:

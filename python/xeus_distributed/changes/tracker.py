@@ -120,6 +120,7 @@ class Tracker:
             with self._using_the_watch():
                 for serial, kind, key, _ in self._watch.look(is_quick=False, adopts=True):
                     self._ledger.remove(serial, Step(kind, key))
+                self._watch.take_captured()
                 for module, path in self._read_evidence().read_setup(tree, self.cells.namespace):
                     self._ledger.remove_at(module, path)
             self.forget()
@@ -173,6 +174,7 @@ class Tracker:
             if not is_free:
                 return None
             self._ledger.add(events := self._watch.look(is_quick=True, adopts=False))
+            self.imports.note_settings(events)
             # What one of the user's modules computes as it is imported may depend on any edit so far.
             if is_users_spec(spec) and (events or not self._is_judged_in_this_cell):
                 self._is_judged_in_this_cell = True
@@ -188,6 +190,8 @@ class Tracker:
         # Whoever imports any part of a package runs all that its `__init__` imports, so those are watched together.
         if package in loading.finished and package not in loading.stack:
             self._waiting.append(loading.finished.pop(package))
+            if spec.name == package and not is_users_spec(spec):
+                self.imports.note_importers(package, [name for name in loading.stack if "." not in name])
             with self._using_the_watch(waits=False):
                 pass
         if (recorder := loading.recorder) is not None:
@@ -215,6 +219,7 @@ class Tracker:
             del self._watched[name]
         self._rules.count_generators_as_drawn_from(self._is_in_users_module)
         self._ledger.add(self._watch.look(is_quick=False, adopts=False))
+        self._ledger.add(self._watch.take_captured())
         self._ledger.forget_the_dropped()
         evidence = self._read_evidence()
         self._verdict = judging.judge(self._ledger.holders(), evidence, self._watch, self.imports)

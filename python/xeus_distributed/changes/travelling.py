@@ -17,7 +17,7 @@ from ..common.import_entries import package_of
 from ..common.kinds import has_only_attributes
 from ..transfer.pickler import Discard, Pickler
 from .edits import Path, Step, attributes_of, follow
-from .ownership import OF_KERNELS, home_of, is_lock, is_users_code
+from .ownership import home_of, is_lock, is_of_the_kernel, is_users_code
 
 _PICKLERS = {"xeus_distributed", "cloudpickle"}
 
@@ -135,7 +135,8 @@ class Trial(Pickler):
         if stand_in := self.own_place_of(value) or _remade(value):
             self.stands_for[id(value)] = value, stand_in
             return stand_in.__reduce__()
-        if issubclass(kind, threading.Thread) or package_of(home_of(value)) in OF_KERNELS - _PICKLERS:
+        home = home_of(value)
+        if issubclass(kind, threading.Thread) or (is_of_the_kernel(home) and package_of(home) not in _PICKLERS):
             raise pickle.PicklingError(f"a {kind.__name__} belongs to the kernel's process")
         # A copy's destructor would close or delete what this process's object stands for.
         if _has_destructor(kind) and not is_users_code(kind):

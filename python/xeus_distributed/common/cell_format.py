@@ -38,6 +38,8 @@ class ImportConditions(TypedDict):
     variables: dict[str, tuple[str | None, str | None]]
     """The environment variables that the module read, with their values then and now."""
     generators: str
+    settings: list[tuple[str, str, Any]]
+    """Other modules' globals that it may have read, each as the module, the name and the value."""
 
 
 class Libraries(TypedDict):

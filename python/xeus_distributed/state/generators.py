@@ -140,11 +140,12 @@ def entries(sent: Mapping[str, Any] | None = None) -> Iterator[tuple[str, Entry]
         yield name, Entry("torch" if module == _ON_GPU else module, _apply, arguments, (seeding, _digest_of(state)))
 
 
-def seeded_states() -> dict[str, Any]:
-    # The states are read during imports, when a library may be only half there.
-    with contextlib.suppress(AttributeError):
-        return {module: _read(module) for module in seedings() if module != _ON_GPU}
-    return {}
+def seeded_modules() -> list[str]:
+    return [module for module in seedings() if module != _ON_GPU]
+
+
+def states_of(modules: list[str]) -> dict[str, Any]:
+    return {module: _read(module) for module in modules}
 
 
 def have_left(states: dict[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""Runs a module's import under the environment variables and generator states that it met in the notebook."""
+"""Runs a module's import under the environment variables, settings and generator states that it met in the notebook."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import os
 import pickle
 import threading
 from collections.abc import Iterable, Iterator, Mapping
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from typing import Any
 
@@ -21,9 +22,11 @@ _by_module: dict[str, ImportConditions] = {}
 _hooks: list[_Hooks] = []
 
 
-def pack(module: str, variables: Mapping[str, tuple[str | None, str | None]], states: Any) -> ImportConditions:
+def pack(
+    module: str, variables: dict[str, tuple[str | None, str | None]], states: Any, settings: list[tuple[str, str, Any]]
+) -> ImportConditions:
     packed = base64.b64encode(pickle.dumps(states)).decode() if states else ""
-    return {"module": module, "variables": dict(variables), "generators": packed}
+    return {"module": module, "variables": variables, "generators": packed, "settings": settings}
 
 
 def as_variables(conditions: Iterable[ImportConditions]) -> dict[bytes, bytes]:
@@ -48,6 +51,8 @@ class _Hooks(threading.local):
             return
         context = contextlib.ExitStack()
         context.enter_context(_variables_as_then(conditions["variables"]))
+        for module, name, value in conditions["settings"]:
+            context.enter_context(_setting_as_then(vars(import_module(module)), name, value))
         # Inside an import that draws, the generators are where they were in the notebook already.
         if conditions["generators"] and not any(_by_module.get(name, {}).get("generators") for name in self._open):
             context.enter_context(generators.at(pickle.loads(base64.b64decode(conditions["generators"]))))
@@ -56,6 +61,16 @@ class _Hooks(threading.local):
     def after(self, spec: ModuleSpec) -> None:
         if spec.name in self._open:
             self._open.pop(spec.name).close()
+
+
+@contextlib.contextmanager
+def _setting_as_then(members: dict[str, Any], name: str, value: Any) -> Iterator[None]:
+    own, members[name] = members.get(name), value
+    try:
+        yield
+    finally:
+        if members.get(name) is value:
+            members[name] = own
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from ...errors import error_of
 from ...terminal import stopping_jobs
 from ...terminal.job_commands import forget
 from ..environment import configured_store, environment
+from ..runs.own_text import OwnText
 from ..text.expansion import Expand, unfilled
 from .kernel_state import KernelState
 
@@ -92,7 +93,8 @@ def _logs(call: Call) -> None:
 
 
 def _config(call: Call) -> None:
-    print(f"Defaults: {call.state.session.configure(call.options.encode(), call.expand) or 'none'}")
+    own_text = OwnText(call.state.cells.typed)
+    print(f"Defaults: {call.state.session.configure(call.options.encode(), call.expand, own_text.has_words) or 'none'}")
 
 
 def _check(call: Call) -> None:

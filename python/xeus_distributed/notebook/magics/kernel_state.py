@@ -44,15 +44,15 @@ class KernelState:
         self.shell = shell
         settings.watch()
         transform = shell.input_transformer_manager.transform_cell
-        self._cells = PlainCells(shell.user_ns, transform, shell.history_manager.input_hist_parsed)
-        generators.watch(self._cells.typed)
+        self.cells = PlainCells(shell.user_ns, transform, shell.history_manager.input_hist_parsed)
+        generators.watch(self.cells.typed)
         training_arguments.watch()
         standby_seconds = float(os.environ.get("XEUS_DISTRIBUTED_STANDBY_SECONDS", _STANDBY_SECONDS))
         self.session = _core.Session(os.fsencode(os.path.join(PACKAGE_FOLDER, "xdistributed-agent")), standby_seconds)
         self.first_environment = dict(os.environ)
         self.last_cell: Any = None
         self.automatic, self.post_mortem = Automatic(shell), PostMortem(self.session)
-        self._tracker = Tracker(self._cells)
+        self._tracker = Tracker(self.cells)
         self._imports = NotebookImports(self._tracker.imports)
         self.forecast = Forecast(self.session, self._imports, shell.user_ns)
         self._accelerate = AccelerateConfigs(shell.user_ns)
@@ -108,9 +108,9 @@ class KernelState:
         self._is_only_ours |= self.automatic.takes(info)
         self._has_called_ours = False
         # Front ends run code of their own as cells that are not stored.
-        self._cells.typed += [info.raw_cell] * info.store_history
+        self.cells.typed += [info.raw_cell] * info.store_history
         if info.store_history and not self._is_only_ours:
-            self._cells.begin(info.raw_cell)
+            self.cells.begin(info.raw_cell)
 
     def _after_cell(self, result: Any) -> None:
         # A cell that has run other cells through the shell may have run code of its own after them.
@@ -121,7 +121,7 @@ class KernelState:
             self.forecast.after_plain_cell()
         if self._is_only_ours:
             return
-        cell = self._cells.end(result and (result.error_before_exec or result.error_in_exec))
+        cell = self.cells.end(result and (result.error_before_exec or result.error_in_exec))
         if self._groups and cell is not None and result is not None and result.success and not self._has_called_ours:
             from ..text.writes import effects_of
 

@@ -35,8 +35,12 @@ class OwnText:
 
     def has(self, text: str) -> bool:
         if text not in self._answers:
-            self._answers[text] = not text or any(text in cell for cell in reversed(self._cells))
+            escaped = repr(text)[1:-1]
+            self._answers[text] = not text or any(text in cell or escaped in cell for cell in reversed(self._cells))
         return self._answers[text]
+
+    def has_words(self, line: str) -> bool:
+        return all(self.has(word.strip("'\"")) for word in line.split(" "))
 
     def masked(self, text: str, own_words: Iterable[str] = ()) -> str:
         """Replaces each quoted text and each word that came from elsewhere. Numbers and the `own_words` stay."""
