@@ -418,7 +418,19 @@ void agent::obey(const to_agent::begin_cell& command)
         // A sweep begins the same cell many times, while earlier trials read the cell's file.
         if (!fs::exists(module))
         {
-            write_file(module, order.source.view());
+            // Making a file takes as long as the rest of an empty cell here, so a rerun gets a link to the last one.
+            std::error_code failure;
+            const auto is_rerun = order.source.view() == m_last_source;
+            if (is_rerun)
+            {
+                fs::create_hard_link(m_last_module, module, failure);
+            }
+            if (!is_rerun || failure)
+            {
+                write_file(module, order.source.view());
+            }
+            m_last_source = order.source.view();
+            m_last_module = module;
         }
     }
     catch (const std::system_error&)

@@ -88,6 +88,8 @@ private:
     std::map<int, chunk_receiver> m_incoming;
     std::set<int> m_complete_or_dropped;
     std::map<int, std::shared_ptr<memory_file>> m_cell_data;
+    std::string m_last_source;
+    fs::path m_last_module;
     std::uint64_t m_memory_kills;
 
     time_point m_read_streams_at;

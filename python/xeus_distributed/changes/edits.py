@@ -134,7 +134,7 @@ def attributes_of(owner: Any) -> dict[Any, Any] | None:
         return entries_of(type.__dict__["__dict__"].__get__(owner))
     try:
         if issubclass(type(owner), threading.local):
-            return threading.local.__getattribute__(owner, "__dict__")  # type: ignore[no-any-return]
+            return threading.local.__getattribute__(owner, "__dict__")
         found = object.__getattribute__(owner, "__dict__") if type(owner).__dictoffset__ else None
     except (AttributeError, TypeError):
         return None

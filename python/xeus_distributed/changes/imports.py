@@ -159,11 +159,12 @@ class Imports:
         self._early = list(sys.modules) if cells.early else []
         self._importers: dict[str, list[str]] = {}
         """By package, the packages whose `__init__` was running as it was imported."""
+        self._conditions: tuple[object, list[ImportConditions]] = None, []
         self._compared: set[str] = set()
         self._settings: Mapping[tuple[str, str], Any] = {}
 
     def add(self, recorder: Recorder, events: list[Event]) -> None:
-        record = recorder.record
+        record, self._conditions = recorder.record, (None, [])
         # A module that has just been loaded again has lost its settings.
         if any(module in record.loaded for module, _ in self._settings):
             self._settings = {place: value for place, value in self._settings.items() if place[0] not in record.loaded}
@@ -238,8 +239,10 @@ class Imports:
         ]
 
     def conditions(self) -> list[ImportConditions]:
-        found = (one for record in self._current() for one in record.conditions(self._set_by_imports))
-        return sorted(found, key=lambda conditions: conditions["module"])
+        if self._conditions[0] != (state := (_variables(), len(sys.modules))):
+            found = (one for record in self._current() for one in record.conditions(self._set_by_imports))
+            self._conditions = state, sorted(found, key=lambda conditions: conditions["module"])
+        return self._conditions[1]
 
     def overridden_variables(self) -> list[str]:
         """The environment variables that an import has set, and that the notebook has changed since."""

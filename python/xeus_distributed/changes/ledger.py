@@ -101,7 +101,7 @@ def _writable(holder: Holder) -> Iterator[Holder]:
 def holder_at(root: str, path: Path, before: dict[Step, Any]) -> Holder | None:
     # Another thread may have changed the way since the look.
     with contextlib.suppress(LookupError, TypeError, AttributeError):
-        line = [sys.modules[root]]
+        line: list[Any] = [sys.modules[root]]
         for step in path:
             line.append(read(line[-1], step))
         return None if line[-1] is Mark.ABSENT else Holder(root, path, line, before)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import json
 import os
@@ -25,6 +24,7 @@ from .ownership import home_of
 
 Outline = dict[int | str, dict[Any, tuple[Any, int]]]
 """By a module's name or an object's id: for each of its steps, the part's token and its id."""
+_digested: dict[int, tuple[type, bool]] = {}
 _START = (
     "import json, sys; sys.path.append(sys.argv[1]); from xeus_distributed.changes import reference; "
     "sys.path[:], modules = json.load(sys.stdin); reference.main(modules)"
@@ -78,10 +78,14 @@ def _token_of(value: Any) -> tuple[Any, ...]:
     return "object", home_of(value), type(value).__qualname__, digest
 
 
-@functools.cache
 def _is_digested(kind: type) -> bool:
-    is_container = issubclass(kind, dict | list | set | tuple) or has_only_attributes(kind)
-    return not is_container and watching.Rules.treatment_of(kind) is watching.Treatment.BY_DIGEST
+    if id(kind) not in _digested:
+        is_container = issubclass(kind, dict | list | set | tuple) or has_only_attributes(kind)
+        _digested[id(kind)] = (
+            kind,
+            not is_container and watching.Rules.treatment_of(kind) is watching.Treatment.BY_DIGEST,
+        )
+    return _digested[id(kind)][1]
 
 
 def main(modules: list[str]) -> None:

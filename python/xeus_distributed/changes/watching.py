@@ -65,7 +65,7 @@ class Rules:
         return is_of_one_process(module)
 
     @staticmethod
-    def treatment_of(kind: type) -> Treatment:
+    def treatment_of(kind: Any) -> Treatment:
         # A metaclass may compare and hash classes in its own way.
         bases = set(map(id, kind.__mro__))
         if not bases.isdisjoint(map(id, _ASKED)):

@@ -18,6 +18,7 @@ from xeus_python_shell.shell import XPythonShell, XPythonShellApp
 from ..common.import_hooks import when_imported
 from ..common.json_values import as_json
 from ..common.streams import use_line_writers
+from . import history
 from .cell_files import Compiler
 from .cells import Cells
 from .rank_debugger import RankDebugger
@@ -91,6 +92,7 @@ class KernelApp(XPythonShellApp):  # type: ignore[misc]
         publisher.publish_display_data = _with_plain_json(publisher.publish_display_data)
         hook.publish_execution_result = _with_plain_json(hook.publish_execution_result)
         _accept_any_buffer(importlib.import_module("comm"))
+        history.write_a_little_later(self.shell.history_manager)
         self.cells = Cells(self.shell, ask_user)
         self.shell.extension_manager.load_extension("xeus_distributed")
         # The extension is not listed as loaded, so that `%load_ext xeus_distributed` prints nothing.

@@ -1,12 +1,28 @@
-"""The content of history replies, as JSON."""
+"""IPython's history: when it is written, and the content of replies about it, as JSON."""
 
 from __future__ import annotations
 
 import json
+import time
 from collections.abc import Iterable
 from typing import Any
 
 from IPython import get_ipython
+
+_WRITE_AFTER_SECONDS = 0.05
+
+
+def write_a_little_later(manager: Any) -> None:
+    """IPython's thread syncs its database as each cell begins, which competes with a short cell for the processor."""
+    write = manager.writeout_cache
+
+    def write_later(*connection: Any) -> None:
+        # Only that thread brings a connection of its own. Whoever else writes is about to read.
+        if connection:
+            time.sleep(_WRITE_AFTER_SECONDS)
+        write(*connection)
+
+    manager.writeout_cache = write_later
 
 
 def tail(count: int, raw: bool, output: bool) -> str:

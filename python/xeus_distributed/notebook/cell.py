@@ -209,8 +209,9 @@ class Cell:
             values = {**early, SETUPS: None, **values}
         data = self._pack(selection, values)
         description = self._describe(selection)
-        request = new_request(options, self._notebook.imports.conditions(options))
-        if not options.into and not self._notebook.session.has_group(options.group):
+        starts_ranks = not options.into and not self._notebook.session.has_group(options.group)
+        request = new_request(options, self._notebook.imports.conditions(options) if starts_ranks else [])
+        if starts_ranks:
             self._plan_imports(request, selection, description)
         request.set_cell(f"cell_{self._serial}.py", body.text, json.dumps(description), data)
         request.items = [self._own_text.label(options.item_name, item) for item in selection.items]

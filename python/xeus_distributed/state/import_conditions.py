@@ -54,7 +54,7 @@ class _Hooks(threading.local):
         for module, name, value in conditions["settings"]:
             context.enter_context(_setting_as_then(vars(import_module(module)), name, value))
         # Inside an import that draws, the generators are where they were in the notebook already.
-        if conditions["generators"] and not any(_by_module.get(name, {}).get("generators") for name in self._open):
+        if conditions["generators"] and not any(_by_module[name]["generators"] for name in self._open):
             context.enter_context(generators.at(pickle.loads(base64.b64decode(conditions["generators"]))))
         self._open[spec.name] = context
 
