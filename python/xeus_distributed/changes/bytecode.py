@@ -43,7 +43,7 @@ def mentions_of(code: CodeType) -> Mentions:
     chain: Chain = ()
     module: Chain = ()
     before_branch: set[str] = set()
-    last = ""
+    last, level = "", 0
     for instruction in dis.get_instructions(code):
         name, value = instruction.opname, instruction.argval
         # Later Pythons join two loads, or a store and a load, into one instruction.
@@ -62,6 +62,8 @@ def mentions_of(code: CodeType) -> Mentions:
         elif "JUMP_" in name and "IF" in name or name == "PUSH_EXC_INFO":
             found.has_branch, before_branch = True, found.loaded | found.texts
         found.returns_a_value |= name == "RETURN_VALUE" and last != "LOAD_CONST"
+        # An import's level is the last number that is loaded before it.
+        level = value if name in ("LOAD_CONST", "LOAD_SMALL_INT") and type(value) is int else level
         found.has_loop |= name == "FOR_ITER"
         found.stores_items |= name == "STORE_SUBSCR" or value == "setdefault"
         if name in ("LOAD_ATTR", "LOAD_METHOD") and chain:
@@ -73,7 +75,7 @@ def mentions_of(code: CodeType) -> Mentions:
             continue
         found.chains.update([chain] if chain else ())
         if name == "IMPORT_NAME":
-            module = (IMPORTED, value)
+            module = (IMPORTED, "." * level + value)
         elif name.startswith("STORE_FAST") and last in ("IMPORT_NAME", "IMPORT_FROM", "FOR_ITER"):
             starts[value] = chain
         if name in ("IMPORT_NAME", "IMPORT_FROM"):

@@ -111,7 +111,7 @@ class Sorter:
         """Whether a result of `functools.cache` is more than a cache, as the one object behind `get_settings()` is."""
         is_mutable = type(result) in (dict, list, set) or (has_only_attributes(type(result)) and not callable(result))
         is_users = not self._is_library(package_of(holder.root))
-        return is_mutable and (is_users or step.key == () or id(result) in self._variables)
+        return is_mutable and (is_users or self._evidence.texts.issuperset(step.key) or id(result) in self._variables)
 
     def _with_signs(self, found: Difference) -> Difference:
         holder, step, evidence, package = found.holder, found.step, self._evidence, package_of(found.holder.root)
@@ -168,13 +168,15 @@ class Sorter:
             is_of_code = issubclass(type(found.holder.owner), type | ModuleType)
             return is_of_code and (is_named if home == package else home in sys.modules)
         if found.is_spelt:
-            return found.is_reached or _is_plain(now) or package not in sys.stdlib_module_names
+            return found.is_reached or is_plain(now) or package not in sys.stdlib_module_names
+        if step.kind == "order":
+            return found.is_reached
         if step.kind == "cached" or (step.kind in ("item", "member") and type(step.key) is tuple):
             return False
         if found.is_reached:
             return step.kind != "entries" or not found.habits.is_filled_on_demand()
         is_flag = step.kind != "item" and (type(now) is bool or now is None)
-        replaces = found.before is not Mark.ABSENT and step.kind not in ("contents", "entries") and _is_plain(now)
+        replaces = found.before is not Mark.ABSENT and step.kind not in ("contents", "entries") and is_plain(now)
         return replaces and not is_flag and (step.kind == "item" or not found.habits.is_filled_on_demand())
 
     def _is_a_cache(self, holder: Holder) -> bool:
@@ -191,7 +193,7 @@ class Sorter:
         is_large = len(values) > _LARGE_CACHE_ENTRIES or sum(map(_rough_size, values)) > _LARGE_CACHE_BYTES
         if is_library:
             is_spelt = any(step.key in self._evidence.texts for step in holder.before if type(step.key) is str)
-            has_objects = type(holder.line[1]) is not dict or not is_spelt and not all(map(_is_plain, values))
+            has_objects = type(holder.line[1]) is not dict or not is_spelt and not all(map(is_plain, values))
             has_users_code = not is_large and any(map(is_users_code, (*values, *(step.key for step in holder.before))))
             may_stay = (is_large or has_objects) and not has_users_code and self._variables.isdisjoint(map(id, values))
         else:
@@ -203,7 +205,7 @@ class Sorter:
 def _outdated_in(cache: Holder) -> Iterator[Difference]:
     """Removes what a cache had after the import and has dropped or renewed since, as after a new setting."""
     for step, before in () if package_of(cache.root) in sys.stdlib_module_names else cache.before.items():
-        is_known = step.kind == "cached" or (step.kind == "item" and type(step.key) is tuple and _is_plain(step.key))
+        is_known = step.kind == "cached" or (step.kind == "item" and type(step.key) is tuple and is_plain(step.key))
         if is_known and before is not Mark.ABSENT and not is_same(before, read(cache.owner, step)):
             yield Difference(cache, step, before, Mark.ABSENT)
 
@@ -238,9 +240,9 @@ def _rough_size(value: Any) -> int:
     return value.nbytes if is_array else sys.getsizeof(value) if type(value) in (*SCALARS, list, bytearray) else 0
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     if type(value) in (list, tuple, set, dict):
-        return all(map(_is_plain, value.items() if type(value) is dict else value))
+        return all(map(is_plain, value.items() if type(value) is dict else value))
     return type(value) in (*SCALARS, Kept) or issubclass(type(value), type | enum.Enum | PurePath)
 
 

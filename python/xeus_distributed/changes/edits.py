@@ -74,13 +74,14 @@ class Step(NamedTuple):
     `functools.cache`, and `referent` a part of a compiled object.
 
     The other kinds only end a path. `member` is of a set, `contents` and `more` replace and extend a list, and
-    `entries` adds keys and their values to a dictionary. `setting` calls a setter, `call` repeats a call, and the
+    `entries` adds keys and their values to a dictionary, whose keys `order` sorts.
+    `setting` calls a setter, `call` repeats a call, and the
     value of `several` has pairs of a path and a value.
     """
 
     kind: Literal[
         "attribute", "slot", "item", "property", "context", "cached", "referent",
-        "member", "contents", "more", "entries", "setting", "call", "several",
+        "member", "contents", "more", "entries", "order", "setting", "call", "several",
     ]  # fmt: skip
     key: Any = None
 
@@ -179,7 +180,7 @@ def read(owner: Any, step: Step) -> Any:
             return key in owner or Mark.ABSENT
         case Step("setting", (_, getter)):
             return (getattr(owner, getter)(),)
-        case Step("contents"):
+        case Step("contents" | "order"):
             return tuple(owner)
         case Step("context"):
             return owner.get(Mark.ABSENT)
@@ -269,10 +270,18 @@ def _write(owner: Any, step: Step, value: Any, before: Any) -> None:
         case Step("entries"):
             for key, item in zip(*value, strict=True):
                 _write_item(owner, key, item)
+        case Step("order"):
+            for key in (key for key in value if dict.__contains__(owner, key)):
+                item = dict.__getitem__(owner, key)
+                _write_item(owner, key, Mark.ABSENT)
+                _write_item(owner, key, item)
         case Step("more"):
             owner.extend(value)
         case Step("setting" | "call", (name, _)):
             arguments, options = (value, ()) if step.kind == "setting" else value
+            # A getter that gives a dictionary belongs to a setter that takes keywords.
+            if step.kind == "setting" and type(value[0]) is dict:
+                arguments, options = (), value[0]
             getattr(owner, name)(*arguments, **dict(options))
 
 
@@ -308,4 +317,5 @@ def is_same(one: Any, other: Any) -> bool:
         return one is other
     if type(one) in (tuple, Step, Kept, Original):
         return len(one) == len(other) and all(map(is_same, one, other))
-    return type(one) in (int, float, complex, str, bytes) and operator.eq(one, other)
+    # The two zeros are equal, and not the same.
+    return one.hex() == other.hex() if type(one) is float else type(one) in SCALARS and operator.eq(one, other)

@@ -14,6 +14,8 @@ from .edits import Step, attributes_of
 from .ledger import Holder
 from .ownership import home_of
 
+_SYSTEM_CALLS = {"open", "pipe", "dup", "read", "write", "close", "fstat", "fork", "kill", "waitpid"}
+
 
 class Habits:
     """The functions that mention the last name on the way to a place: a global, an attribute or a closure variable."""
@@ -64,12 +66,17 @@ class Habits:
         calls_out = any(callable(start) or isinstance(start, ModuleType | str) for start in starts)
         return self.name in found.tested & found.stored_constants and calls_out
 
-    def stored_beside(self) -> set[str]:
-        """The names that are assigned along with this one."""
-        return set() if self._is_entry else {name for code in self._writers() for name in mentions_of(code).stored}
+    def stored_beside(self) -> tuple[set[str], set[str]]:
+        """The names that are assigned along with this one, and those of them that are given a constant."""
+        found = [] if self._is_entry else list(map(mentions_of, self._writers()))
+        return set().union(*(one.stored for one in found)), set().union(*(one.stored_constants for one in found))
 
-    def asks_for_pid(self) -> bool:
-        return any("getpid" in code.co_names for code in self._codes)
+    def is_given_to_the_system(self) -> bool:
+        """Whether a function that mentions the place makes a system call for a descriptor or a process."""
+        chains = (chain for code in self._codes for chain in mentions_of(code).chains)
+        return any(
+            chain[-1] == "getpid" or (chain[-2:-1] == ("os",) and chain[-1] in _SYSTEM_CALLS) for chain in chains
+        )
 
     def writers_with_arguments(self) -> set[str]:
         """The functions that fill the place from what they are given, so that a rank cannot do so unasked."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import base64
 import collections
+import contextlib
 import functools
 import importlib.machinery
 import os
@@ -18,7 +20,7 @@ from ..common.cell_format import ImportConditions
 from ..common.import_entries import package_of
 from ..common.installed import is_users_module
 from ..common.private_names import relied_on
-from ..state import generators, import_conditions
+from ..state import generators
 from .bytecode import top_level_names
 from .edits import Edit, Step, attributes_of, read
 from .habits import readers_of
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from .evidence import Evidence
 
 _SETTINGS = (bool, int, float, str, type(None))
+_FIRST_ARGUMENTS = list(sys.argv)
 _STANDARD = sys.stdlib_module_names
 _MODULES_OF_A_LIBRARY = 30
 _EXTENSIONS = tuple(importlib.machinery.EXTENSION_SUFFIXES)
@@ -52,6 +55,9 @@ class ImportRecord:
     edits_before: Mapping[str, Edit] = field(default_factory=dict)
     settings_before: Mapping[tuple[str, str], Any] = field(default_factory=dict)
     """By module and name, the globals that the notebook had given another number or text."""
+    arguments: list[str] | None = None
+    """`sys.argv`, if the notebook had changed it."""
+    directory: str = ""
     loaded: list[str] = field(default_factory=list)
     users_modules: dict[str, list[str]] = field(default_factory=dict)
     """By package, those of the loaded modules that are the user's."""
@@ -64,15 +70,25 @@ class ImportRecord:
 
     def conditions(self, set_by_imports: Mapping[str, str | None]) -> Iterator[ImportConditions]:
         """What was different for each module from what a rank has now."""
-        for module in self.variables_read.keys() | self.drawn_from.keys() | self._settings_read.keys():
+        moved_from = self.directory if self.directory != _directory() else ""
+        small = (names for names in self.users_modules.values() if len(names) < _MODULES_OF_A_LIBRARY)
+        own = {name for names in small for name in names if moved_from or self.arguments}
+        for module in {*self.variables_read, *self.drawn_from, *self._settings_read, *own}:
             variables = {
                 name: (then, now)
                 for name, then in self.variables_read.get(module, {}).items()
                 if (now := os.environ.get(name)) not in (then, set_by_imports.get(name, then))
             }
             states, settings = self.drawn_from.get(module, {}), self._settings_read.get(module, [])
-            if variables or states or settings:
-                yield import_conditions.pack(module, variables, states, settings)
+            if variables or states or settings or module in own:
+                yield {
+                    "module": module,
+                    "variables": variables,
+                    "generators": base64.b64encode(pickle.dumps(states)).decode() if states else "",
+                    "settings": settings,
+                    "arguments": self.arguments if module in own else None,
+                    "directory": moved_from if module in own else "",
+                }
 
     @functools.cached_property
     def _settings_read(self) -> dict[str, list[tuple[str, str, Any]]]:
@@ -92,7 +108,9 @@ class Recorder:
     """Follows one outermost import from module to module."""
 
     def __init__(self, name: str, edits_before: Mapping[str, Edit]) -> None:
-        self.record = ImportRecord(name, edits_before)
+        self.record = ImportRecord(name, edits_before, directory=_directory())
+        if sys.argv != _FIRST_ARGUMENTS:
+            self.record.arguments = list(map(str, sys.argv))
         self._stack: list[str] = []
         self._variables = _variables()
         self._read: set[tuple[str, Any]] = set()
@@ -239,7 +257,7 @@ class Imports:
         ]
 
     def conditions(self) -> list[ImportConditions]:
-        if self._conditions[0] != (state := (_variables(), len(sys.modules))):
+        if self._conditions[0] != (state := (_variables(), _directory(), len(sys.modules))):
             found = (one for record in self._current() for one in record.conditions(self._set_by_imports))
             self._conditions = state, sorted(found, key=lambda conditions: conditions["module"])
         return self._conditions[1]
@@ -305,6 +323,12 @@ class Imports:
         modules = [name for name in self._early if package_of(name) in due - self._compared]
         self._compared |= due
         return modules
+
+
+def _directory() -> str:
+    with contextlib.suppress(OSError):
+        return os.getcwd()
+    return ""
 
 
 def _variables() -> dict[bytes, bytes]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -13,12 +12,12 @@ from .. import _core
 from ..common.import_entries import package_of
 from ..transfer import made_up
 from ..transfer.references import SCALARS
-from .differences import Difference, Sorter
+from .differences import Difference, Sorter, is_plain
 from .edits import BOOKKEEPING, Edit, Mark, Step, follow, note_displaced, place_of, read
 from .evidence import Evidence
 from .imports import Imports
 from .ledger import Holder
-from .ownership import holds_an_address, is_lock, is_of_one_process, is_set_up_apart
+from .ownership import holds_an_address, is_a_descriptor_or_process, is_lock, is_of_one_process, is_set_up_apart
 
 if TYPE_CHECKING:
     from .travelling import StandsFor, Trial
@@ -47,16 +46,16 @@ def judge(holders: list[Holder], evidence: Evidence, watch: _core.ModuleWatch, i
         from .travelling import Trial
 
         trial = Trial(watch, [one.now for one in differences.values() if one.before is Mark.UNKNOWN])
-        verdict.edits += _as_edits(module, _that_can_go(list(differences.values()), trial, evidence, verdict))
+        verdict.edits += _as_edits(module, _that_can_go(list(differences.values()), trial, verdict))
         verdict.stands_for |= trial.stands_for
     seen = {(edit.root, edit.path) for edit in verdict.edits}
     verdict.edits += (edit for edit in _of_assignments(evidence, imports) if (edit.root, edit.path) not in seen)
     return verdict
 
 
-def _that_can_go(differences: list[Difference], trial: Trial, evidence: Evidence, verdict: Verdict) -> list[Difference]:
+def _that_can_go(differences: list[Difference], trial: Trial, verdict: Verdict) -> list[Difference]:
     """Leaves out what belongs to this process, and what one function has stored together with that."""
-    going, beside = [], set[tuple[int, str]]()
+    going, beside = [], dict[tuple[int, object], bool]()
     for found in differences:
         if (own := trial.own_place_of(found.now)) is not None:
             found = replace(found, now=own)
@@ -68,17 +67,20 @@ def _that_can_go(differences: list[Difference], trial: Trial, evidence: Evidence
         elif found.is_spelt and type(found.now) not in SCALARS and not found.habits.is_filled_on_demand():
             verdict.lost.append((found.as_edit(), set()))
         elif found.step.kind in ("attribute", "slot"):
-            beside |= {(id(found.holder.owner), name) for name in found.habits.stored_beside()}
+            stored, constants = found.habits.stored_beside()
+            beside |= {(id(found.holder.owner), name): name in constants for name in stored}
             makers = found.habits.writers_with_arguments()
             if found.is_reached and makers and type(found.now) not in SCALARS:
                 verdict.lost.append((found.as_edit(), makers))
-    return [
-        found
-        for found in going
-        if (id(found.holder.owner), found.step.key if found.step.kind != "item" else None) not in beside
-        or found.is_written
-        or (type(found.now) is str and found.now in evidence.texts)
-    ]
+    return [found for found in going if not _stays_beside(found, beside)]
+
+
+def _stays_beside(found: Difference, beside: dict[tuple[int, object], bool]) -> bool:
+    """A flag or an object stays with what it was stored beside. A number or text that the function was given goes."""
+    is_constant = beside.get((id(found.holder.owner), found.step.key)) if found.step.kind != "item" else None
+    if is_constant is None or found.is_written or found.holds_notebooks:
+        return False
+    return not is_plain(found.now) or (is_constant and type(found.now) in (bool, int))
 
 
 def _one_by_one(entries: Difference) -> Iterator[Difference]:
@@ -89,7 +91,7 @@ def _belongs_here(found: Difference, trial: Trial) -> bool:
     key, now = found.step.key, found.now
     if found.is_written:
         return is_lock(now) or not trial.succeeds((found.holder.path, key, now))
-    if type(now) is int and now == os.getpid() and found.habits.asks_for_pid():
+    if is_a_descriptor_or_process(now) and found.habits.is_given_to_the_system():
         return True
     if holds_an_address(key, *(now if found.step.kind == "entries" else [now])):
         return True

@@ -8,11 +8,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .. import _core
+from ..transfer.references import SCALARS
 from .edits import Kept, Mark, Path, Step, is_same, read
 
 Event = tuple[int, Any, Any, Any]
 """From a look: the serial of the object that has changed, the kind and key of the step, and the value before."""
-_CONTENTS = Step("contents")
+_CONTENTS, _ORDER = Step("contents"), Step("order")
+_MOST_ORDERED = 1000
 
 
 class Holder(NamedTuple):
@@ -31,13 +33,16 @@ class Holder(NamedTuple):
     def changes(self) -> Iterator[tuple[Step, Any, Any]]:
         """Each step with its value before and now. A list's new contents refer to the old items that it still has."""
         for step, before in list(self.before.items()):
-            now = read(self.owner, step)
+            now = None if step == _ORDER else read(self.owner, step)
             if step == _CONTENTS:
                 kept = {address: Kept(position) for position, (address, _) in enumerate(before)}
                 if [address for address, _ in before] != list(map(id, now)):
                     yield step, Mark.UNKNOWN, tuple(kept.get(id(item), item) for item in now)
-            elif not is_same(before, now):
+            elif step != _ORDER and not is_same(before, now):
                 yield step, before, now
+        # The order comes last, when the receiver has all the keys.
+        if _ORDER in self.before and len(self.owner) <= _MOST_ORDERED and SCALARS.issuperset(map(type, self.owner)):
+            yield _ORDER, Mark.UNKNOWN, read(self.owner, _ORDER)
 
 
 class Ledger:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import inspect
 import sys
 from collections.abc import Mapping
@@ -64,7 +65,10 @@ def resolve(chain: Chain, scope: Scope, may_run_code: bool) -> list[Found]:
 def _first(chain: Chain, scope: Scope) -> Found:
     name = chain[0]
     if name == IMPORTED:
-        return _at_home(Found(sys.modules.get(chain[1], Mark.ABSENT)))
+        module = chain[1]
+        with contextlib.suppress(ImportError):
+            module = importlib.util.resolve_name(module, scope.variables.get("__package__"))
+        return _at_home(Found(sys.modules.get(module, Mark.ABSENT)))
     if name == RECEIVER:
         return scope.receiver or Found(Mark.ABSENT)
     if name in scope.closure or scope.module == "__main__":

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
+import os
 import threading
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, GeneratorType, ModuleType
@@ -118,3 +120,13 @@ def holds_an_address(*values: Any) -> bool:
         return False
     spans = (line.partition(" ")[0].split("-") for line in Path("/proc/self/maps").read_text().splitlines())
     return any(int(start, 16) <= number < int(end, 16) for start, end in spans for number in large)
+
+
+def is_a_descriptor_or_process(number: Any) -> bool:
+    """Whether the number could stand for one of this process's open files, for the process itself, or for a child."""
+    if type(number) is not int or not 2 < number < 1 << 31 and number != os.getpid():
+        return False
+    with contextlib.suppress(OSError):
+        if f"\nPPid:\t{os.getpid()}\n" in Path(f"/proc/{number}/status").read_text(errors="replace"):
+            return True
+    return number == os.getpid() or os.path.lexists(f"/proc/self/fd/{number}")

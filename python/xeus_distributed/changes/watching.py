@@ -13,11 +13,12 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ..common.installed import is_users_module
 from ..common.kinds import CachedFunction, instance_of
 from ..transfer import fingerprints
 from ..transfer.references import SCALARS
 from .edits import Mark, Step, attributes_of, read, results_in_cache
-from .ownership import is_of_one_process, is_users_code
+from .ownership import home_of, is_of_one_process, is_users_code
 
 IGNORED_NAMES = frozenset(
     {"__builtins__", "__spec__", "__loader__", "__cached__", "__warningregistry__", "__slotnames__", "_abc_impl"}
@@ -70,7 +71,7 @@ class Rules:
         bases = set(map(id, kind.__mro__))
         if not bases.isdisjoint(map(id, _ASKED)):
             return Treatment.BY_ASKING
-        if not bases.isdisjoint(map(id, _WITHOUT_SETTINGS)):
+        if kind is not io.StringIO and kind is not io.BytesIO and not bases.isdisjoint(map(id, _WITHOUT_SETTINGS)):
             return Treatment.WHOLE
         if kind.__module__ != "__main__" and is_of_one_process(f"{kind.__module__}.{kind.__name__}"):
             return Treatment.WHOLE
@@ -111,7 +112,11 @@ class Rules:
         elif issubclass(kind, _WEAK_TABLES):
             # Any other entry is a note about an object of this process, which dies with that object.
             entries = ((key, value) for key, value in list(owner.items()) if type(key) is str or is_users_code(key))
-            steps = [_the_same("item", key) for key, value in entries if type(key) is not str or is_users_code(value)]
+            steps = [
+                _the_same("item", key)
+                for key, value in entries
+                if type(key) is not str or is_users_module(home_of(value))
+            ]
         else:
             steps = [_the_same("attribute", name) for name in attributes_of(owner) or ()]
         return [(step, value) for step in steps if (value := read(owner, step)) is not Mark.ABSENT]

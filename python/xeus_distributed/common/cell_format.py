@@ -40,6 +40,9 @@ class ImportConditions(TypedDict):
     generators: str
     settings: list[tuple[str, str, Any]]
     """Other modules' globals that it may have read, each as the module, the name and the value."""
+    arguments: list[str] | None
+    directory: str
+    """With `arguments`, the working directory and `sys.argv` that one of the user's modules met, where they matter."""
 
 
 class Libraries(TypedDict):

@@ -1,4 +1,4 @@
-"""Runs a module's import under the environment variables, settings and generator states that it met in the notebook."""
+"""Runs a module's import under the variables, settings, directory and generator states that it met in the notebook."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import pickle
+import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from importlib import import_module
@@ -20,13 +21,6 @@ from . import generators
 
 _by_module: dict[str, ImportConditions] = {}
 _hooks: list[_Hooks] = []
-
-
-def pack(
-    module: str, variables: dict[str, tuple[str | None, str | None]], states: Any, settings: list[tuple[str, str, Any]]
-) -> ImportConditions:
-    packed = base64.b64encode(pickle.dumps(states)).decode() if states else ""
-    return {"module": module, "variables": variables, "generators": packed, "settings": settings}
 
 
 def as_variables(conditions: Iterable[ImportConditions]) -> dict[bytes, bytes]:
@@ -53,6 +47,10 @@ class _Hooks(threading.local):
         context.enter_context(_variables_as_then(conditions["variables"]))
         for module, name, value in conditions["settings"]:
             context.enter_context(_setting_as_then(vars(import_module(module)), name, value))
+        if conditions["arguments"] is not None:
+            context.enter_context(_setting_as_then(vars(sys), "argv", list(conditions["arguments"])))
+        if os.path.isdir(conditions["directory"]):
+            context.enter_context(contextlib.chdir(conditions["directory"]))
         # Inside an import that draws, the generators are where they were in the notebook already.
         if conditions["generators"] and not any(_by_module[name]["generators"] for name in self._open):
             context.enter_context(generators.at(pickle.loads(base64.b64decode(conditions["generators"]))))

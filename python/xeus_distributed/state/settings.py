@@ -97,6 +97,17 @@ def _read_jax(jax: Any) -> dict[str, Any]:
     return {name: value for name, value in jax.config.values.items() if not name.startswith(own)}
 
 
+def _read_decimal(decimal: Any) -> dict[str, Any]:
+    context = decimal.getcontext()
+    traps = sorted(signal.__name__ for signal, is_trapped in context.traps.items() if is_trapped)
+    return {"prec": context.prec, "rounding": context.rounding, "traps": traps}
+
+
+def _write_decimal(decimal: Any, name: str, value: Any) -> None:
+    context = decimal.getcontext()
+    setattr(context, name, {one: one.__name__ in value for one in context.traps} if name == "traps" else value)
+
+
 _LIBRARIES = {
     "torch": Settings(_read_torch, _write_torch),
     "numpy": Settings(_read_numpy, lambda numpy, name, value: getattr(numpy, name)(**value)),
@@ -107,14 +118,17 @@ _LIBRARIES = {
     ),
     "jax": Settings(_read_jax, lambda jax, name, value: jax.config.update(name, value)),
     "keras": _by_functions(("config.floatx", "config.set_floatx"), ("config.dtype_policy", "config.set_dtype_policy")),
-    "decimal": Settings(
-        lambda module: {name: getattr(module.getcontext(), name) for name in ("prec", "rounding")},
-        lambda module, name, value: setattr(module.getcontext(), name, value),
-    ),
+    "decimal": Settings(_read_decimal, _write_decimal),
     "sys": _by_functions(("getrecursionlimit", "setrecursionlimit")),
 }
 # A kernel has imported decimal before the extension loads.
-_at_import: dict[str, dict[str, str]] = {"decimal": {"prec": "28", "rounding": "'ROUND_HALF_EVEN'"}}
+_at_import: dict[str, dict[str, str]] = {
+    "decimal": {
+        "prec": "28",
+        "rounding": "'ROUND_HALF_EVEN'",
+        "traps": "['DivisionByZero', 'InvalidOperation', 'Overflow']",
+    }
+}
 _ever_changed: set[tuple[str, str]] = set()
 
 

@@ -12,6 +12,7 @@ Reference = Callable[[], Any]
 
 SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None)})
 _MOST_CONTAINERS = 1000
+_WITH_PLAIN_ITEMS = ("builtins", "collections", "__main__", "xeus_distributed.changes.edits")
 
 
 class _Held:
@@ -69,7 +70,7 @@ def containers_in(value: Any) -> Iterator[Any]:
         if kind in SCALARS:
             continue
         parts: Any = ()
-        if issubclass(kind, dict | list | tuple) and kind.__module__ in ("builtins", "collections", "__main__"):
+        if issubclass(kind, dict | list | tuple) and kind.__module__ in _WITH_PLAIN_ITEMS:
             parts = dict.values(current) if issubclass(kind, dict) else current
         elif (
             kind.__module__ in ("__main__", "types", "argparse") and kind.__dictoffset__ and not issubclass(kind, type)
