@@ -510,10 +510,19 @@ void module_watch::take_changes(number at, findings& found)
     }
     std::vector<bool> is_matched(old.size());
     std::vector<number> added;
+    // A dictionary keeps its order if the old keys come as they were, and before all new ones.
+    number least_next = 0;
+    auto is_reordered = false;
     auto& edges = m_nodes[at].edges;
     for (const auto& part : m_parts)
     {
         const auto match = positions.find(name_of(part.kind, part.key, part.value));
+        if (part.kind == (PyODict_Check(m_nodes[at].object) ? part_kind::referent : part_kind::item))
+        {
+            const auto position = match == positions.end() ? none : match->second;
+            is_reordered = is_reordered || position < least_next;
+            least_next = position;
+        }
         if (match != positions.end() && value_of(old[match->second]) == part.value)
         {
             is_matched[match->second] = true;
@@ -541,6 +550,10 @@ void module_watch::take_changes(number at, findings& found)
         }
         // Dropping the last reference could run a destructor, and that could change anything.
         found.released.insert(found.released.end(), {std::move(gone.key), std::move(gone.kept)});
+    }
+    if (is_reordered)
+    {
+        found.changes.append(change_at(at, py::make_tuple("order", py::none()), m_unknown));
     }
     for (const auto position : added)
     {

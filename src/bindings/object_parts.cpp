@@ -101,6 +101,14 @@ void list_referents(PyObject* object, const PyTypeObject* base, std::vector<obje
     { return part.value == attributes || part.value == reinterpret_cast<PyObject*>(Py_TYPE(object)); };
     parts.erase(std::remove_if(parts.begin() + first, parts.end(), is_listed_elsewhere), parts.end());
 }
+
+/// An `OrderedDict` has its order apart from its entries. It shows the collector its keys first, and in that order.
+void list_order(PyObject* object, std::vector<object_part>& parts)
+{
+    const auto first = parts.size();
+    list_referents(object, &PyODict_Type, parts);
+    parts.resize(std::min(parts.size(), first + static_cast<std::size_t>(PyDict_GET_SIZE(object))));
+}
 } // namespace
 
 object_layout::object_layout(PyTypeObject* type) : m_base(type)
@@ -168,7 +176,13 @@ void object_layout::list_contents(PyObject* object, std::vector<object_part>& pa
     switch (m_shape)
     {
     case shape::plain: break;
-    case shape::dictionary: list_entries(object, part_kind::item, parts); break;
+    case shape::dictionary:
+        if (PyODict_Check(object))
+        {
+            list_order(object, parts);
+        }
+        list_entries(object, part_kind::item, parts);
+        break;
     case shape::list_or_tuple:
         for (Py_ssize_t index = 0; index < Py_SIZE(object); ++index)
         {

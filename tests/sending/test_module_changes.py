@@ -53,6 +53,44 @@ def test_a_group_gets_each_change_once_and_the_last_one_wins(kernel):
     kernel.ok(f"{G}\nassert config.LR == 1")
 
 
+def test_a_dictionary_stays_one_for_a_module_and_a_name_that_reach_a_group_in_different_cells(kernel):
+    kernel.ok("options = config.SHARED = {'lr': 1}")
+    kernel.ok(f"{G}\nassert config.SHARED == {{'lr': 1}}")
+    kernel.ok(f"{G}\nassert options is config.SHARED")
+
+
+def test_a_connection_that_a_call_made_fails_with_the_cure_unless_the_cell_makes_it_again(kernel):
+    kernel.ok("from gadget import unusual\nopen('data', 'w').write('online'); unusual.connect('data')")
+    kernel.fails("%%distributed nprocs=1\nunusual.fetch()", "RankError", "`gadget.unusual._client`", "setup=")
+    kernel.ok("%%distributed nprocs=1\nunusual.connect('data')\nassert unusual.fetch() == 'online'")
+
+
+def test_notes_of_this_process_and_a_large_memo_stay_but_a_large_table_goes(kernel):
+    kernel.ok("from gadget import unusual\nunusual.note(gadget); unusual.hook_forks()")
+    kernel.ok("for number in range(6000): unusual.square(number), unusual.number_of(str(-number))")
+    kernel.ok("""
+        %%distributed nprocs=1
+        assert unusual.note(config) == 1 and unusual.hook_forks() and not unusual._squares
+        assert unusual.number_of("-5999") == 5999
+    """)
+
+
+def test_a_library_in_a_folder_is_forked_and_follows_edits_to_its_files_and_to_what_it_read(kernel):
+    (package := kernel.folder / "large").mkdir()
+    for number in range(30):
+        (package / f"part{number}.py").write_text(f"SIZE = {number}")
+    imports = "".join(f"from . import part{number}\n" for number in range(30))
+    (package / "__init__.py").write_text(f"{imports}import os\nPID, MODE = os.getpid(), open('mode').read()")
+    (kernel.folder / "mode").write_text("first")
+    kernel.ok("import large, os")
+    cell = "%%distributed nprocs=1\nprint(large.PID != os.getpid(), large.MODE, large.part1.SIZE)"
+    assert kernel.ok(cell).out == "[rank 0] True first 1\n"
+    (kernel.folder / "mode").write_text("second")
+    assert kernel.ok(cell).out == "[rank 0] True second 1\n"
+    (package / "part1.py").write_text("SIZE = 100")
+    assert kernel.ok(cell).out == "[rank 0] True second 100\n"
+
+
 def test_changes_reach_sweeps_jobs_and_restarts_and_an_inner_cell_brings_none(kernel):
     kernel.ok("config.LR = 2")
     kernel.ok("%%distributed nprocs=2 each=range(2) as=item gather=seen\nseen = config.LR")

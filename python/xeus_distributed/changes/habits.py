@@ -67,9 +67,11 @@ class Habits:
         return self.name in found.tested & found.stored_constants and calls_out
 
     def stored_beside(self) -> tuple[set[str], set[str]]:
-        """The names that are assigned along with this one, and those of them that are given a constant."""
+        """The names that are assigned along with this one, and those of them that look like flags."""
         found = [] if self._is_entry else list(map(mentions_of, self._writers()))
-        return set().union(*(one.stored for one in found)), set().union(*(one.stored_constants for one in found))
+        return set().union(*(one.stored for one in found)), set().union(
+            *(one.stored_constants | one.tested for one in found)
+        )
 
     def is_given_to_the_system(self) -> bool:
         """Whether a function that mentions the place makes a system call for a descriptor or a process."""

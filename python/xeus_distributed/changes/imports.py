@@ -27,6 +27,7 @@ from .habits import readers_of
 from .ledger import Event, Ledger
 from .ownership import home_of, is_of_one_process, is_set_up_apart
 from .plain_cells import PlainCells
+from .watching import is_generator
 
 if TYPE_CHECKING:
     from .evidence import Evidence
@@ -71,8 +72,7 @@ class ImportRecord:
     def conditions(self, set_by_imports: Mapping[str, str | None]) -> Iterator[ImportConditions]:
         """What was different for each module from what a rank has now."""
         moved_from = self.directory if self.directory != _directory() else ""
-        small = (names for names in self.users_modules.values() if len(names) < _MODULES_OF_A_LIBRARY)
-        own = {name for names in small for name in names if moved_from or self.arguments}
+        own = self._own_modules() if moved_from or self.arguments else set()
         for module in {*self.variables_read, *self.drawn_from, *self._settings_read, *own}:
             variables = {
                 name: (then, now)
@@ -90,6 +90,10 @@ class ImportRecord:
                     "directory": moved_from if module in own else "",
                 }
 
+    def _own_modules(self) -> set[str]:
+        """The user's modules, without those of a library in one of their folders."""
+        return {name for names in self.users_modules.values() if len(names) < _MODULES_OF_A_LIBRARY for name in names}
+
     @functools.cached_property
     def _settings_read(self) -> dict[str, list[tuple[str, str, Any]]]:
         """By library's module, the earlier settings that its top level names, itself or through their getters."""
@@ -97,7 +101,7 @@ class ImportRecord:
             return {}
         words = {place: {place[1], *readers_of(*place)} for place in self.settings_before}
         found = {}
-        for module in (name for name in self.loaded if not is_users_module(name)):
+        for module in set(self.loaded) - self._own_modules():
             named = top_level_names(sys.modules.get(module), set().union(*words.values()))
             if used := [(*place, value) for place, value in self.settings_before.items() if words[place] & named]:
                 found[module] = used
@@ -240,7 +244,7 @@ class Imports:
         if len(self._modules[package]) < _MODULES_OF_A_LIBRARY or not is_users_module(self._first_module_of(package)):
             return False
         earlier = (edit for _, edits in self.edits_before({package}) for edit in edits.values())
-        return not any(edit.is_sure or not self.is_library(package_of(edit.root)) for edit in earlier)
+        return all(map(_can_come_later, earlier))
 
     def _first_module_of(self, package: str) -> str:
         """A folder without `__init__.py` has no file that would tell whose it is."""
@@ -323,6 +327,13 @@ class Imports:
         modules = [name for name in self._early if package_of(name) in due - self._compared]
         self._compared |= due
         return modules
+
+
+def _can_come_later(edit: Edit) -> bool:
+    """Whether a library's import can do without an edit. Its conditions give it the numbers and texts that it names."""
+    if is_users_module(edit.root):
+        return is_generator(edit.value)
+    return not edit.is_sure or type(edit.value) in _SETTINGS or edit.path[-1].kind == "setting"
 
 
 def _directory() -> str:

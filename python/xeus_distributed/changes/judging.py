@@ -67,8 +67,8 @@ def _that_can_go(differences: list[Difference], trial: Trial, verdict: Verdict) 
         elif found.is_spelt and type(found.now) not in SCALARS and not found.habits.is_filled_on_demand():
             verdict.lost.append((found.as_edit(), set()))
         elif found.step.kind in ("attribute", "slot"):
-            stored, constants = found.habits.stored_beside()
-            beside |= {(id(found.holder.owner), name): name in constants for name in stored}
+            stored, flags = found.habits.stored_beside()
+            beside |= {(id(found.holder.owner), name): name in flags for name in stored}
             makers = found.habits.writers_with_arguments()
             if found.is_reached and makers and type(found.now) not in SCALARS:
                 verdict.lost.append((found.as_edit(), makers))
@@ -77,10 +77,10 @@ def _that_can_go(differences: list[Difference], trial: Trial, verdict: Verdict) 
 
 def _stays_beside(found: Difference, beside: dict[tuple[int, object], bool]) -> bool:
     """A flag or an object stays with what it was stored beside. A number or text that the function was given goes."""
-    is_constant = beside.get((id(found.holder.owner), found.step.key)) if found.step.kind != "item" else None
-    if is_constant is None or found.is_written or found.holds_notebooks:
+    is_flag = beside.get((id(found.holder.owner), found.step.key)) if found.step.kind != "item" else None
+    if is_flag is None or found.is_written or found.holds_notebooks:
         return False
-    return not is_plain(found.now) or (is_constant and type(found.now) in (bool, int))
+    return not is_plain(found.now) or (is_flag and type(found.now) in (bool, int))
 
 
 def _one_by_one(entries: Difference) -> Iterator[Difference]:

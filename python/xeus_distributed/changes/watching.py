@@ -89,7 +89,7 @@ class Rules:
         """None for a value that is not to be read, or cannot be. It is then never asked about again."""
         if not self.takes_digests or (digest := fingerprints.of_surface(value)) is None:
             return None
-        if id(value) not in self._generators_known and any(instance_of(value, *kind) for kind in _GENERATORS):
+        if id(value) not in self._generators_known and is_generator(value):
             self._generators_met.add(id(value))
         return digest, id(value) in self._counted_as_drawn_from
 
@@ -120,6 +120,10 @@ class Rules:
         else:
             steps = [_the_same("attribute", name) for name in attributes_of(owner) or ()]
         return [(step, value) for step in steps if (value := read(owner, step)) is not Mark.ABSENT]
+
+
+def is_generator(value: Any) -> bool:
+    return any(instance_of(value, *kind) for kind in _GENERATORS)
 
 
 _the_same = functools.cache(Step)

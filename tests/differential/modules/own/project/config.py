@@ -1,4 +1,5 @@
 import argparse
+import collections
 import contextvars
 import dataclasses
 import functools
@@ -12,6 +13,7 @@ NAME = "base"
 RANK = os.environ.get("RANK", "the notebook")
 OPTS = {"a": 1, "nested": {"depth": 1}, "rank": RANK}
 LAYERS = [1, 2]
+STEPS = collections.OrderedDict(norm=1, crop=2)
 TAGS = {"old"}
 PAIR = (1, [2])
 LARGE = list(range(5000))

@@ -1,0 +1,5 @@
+import os
+import sys
+
+ARGUMENTS = sys.argv[1:]
+FOLDER = os.path.basename(os.getcwd())
