@@ -33,11 +33,15 @@ def test_what_was_changed_before_the_extension_loaded_arrives():
             def tiny(): pass
             config.OPTS["a"], gadget.LIMIT = 2, 5
             gadget.set_mode("fast"); gadget.Widget.register("large", 10); csv.field_size_limit(99)
+            from gadget import unusual
+            unusual.initialize(4); unusual.put(5)
         """)
         kernel.ok("config.NAME = 'same cell'\n%load_ext xeus_distributed")
         look = """(
             gadget.Widget().run(), config.LR, list(registry.MODELS), config.OPTS["a"], config.NAME, gadget.LIMIT,
-            gadget.state(), gadget.Widget._kinds, csv.field_size_limit())""".replace("\n", "")
+            gadget.state(), gadget.Widget._kinds, csv.field_size_limit(), unusual.state(), unusual.take())""".replace(
+            "\n", ""
+        )
         kernel.ok(f"%%distributed nprocs=1 pull=seen\nseen = {look}")
         assert kernel.value("seen") == kernel.value(look)
 

@@ -82,8 +82,8 @@ class Sorter:
         if any(id(part) in self._of_each_process for part in holder.line):
             return
         holder = self._as_a_whole(holder)
-        is_hidden = self._is_hidden(package_of(holder.root))
-        is_partial = is_hidden or self._can_travel_only_in_part(holder)
+        is_partial = self._is_hidden(package_of(holder.root)) or self._can_travel_only_in_part(holder)
+        is_hidden = is_partial and (holder.is_early or self._is_hidden(package_of(holder.root)))
         if is_partial and len(holder.path) > _DEEPEST_SETTING:
             return
         if self._is_a_cache(holder):

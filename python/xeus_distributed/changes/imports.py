@@ -10,9 +10,11 @@ import functools
 import importlib.machinery
 import os
 import pickle
+import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -89,6 +91,18 @@ class ImportRecord:
                     "arguments": self.arguments if module in own else None,
                     "directory": moved_from if module in own else "",
                 }
+
+    @functools.cached_property
+    def may_depend_on_edits(self) -> bool:
+        """Whether the user's modules in this import may have used an earlier edit that no condition carries."""
+        needed = {package_of(edit.root) for edit in self.edits_before.values() if not _can_come_later(edit)}
+        if not needed or not needed.isdisjoint(self.users_modules):
+            return bool(needed)
+        imports_one = re.compile(rf"\b(from|import)\b.*\b({'|'.join(map(re.escape, needed))})\b".encode())
+        with contextlib.suppress(OSError, KeyError):
+            files = (vars(sys.modules[name])["__file__"] for names in self.users_modules.values() for name in names)
+            return any(imports_one.search(Path(file).read_bytes()) for file in files)
+        return True
 
     def _own_modules(self) -> set[str]:
         """The user's modules, without those of a library in one of their folders."""
@@ -243,8 +257,8 @@ class Imports:
         """Whether a package in one of the user's folders can be imported ahead of a cell, as an installed one is."""
         if len(self._modules[package]) < _MODULES_OF_A_LIBRARY or not is_users_module(self._first_module_of(package)):
             return False
-        earlier = (edit for _, edits in self.edits_before({package}) for edit in edits.values())
-        return all(map(_can_come_later, earlier))
+        records = (record for record in self._current() if package in record.users_modules)
+        return not any(record.may_depend_on_edits for record in records)
 
     def _first_module_of(self, package: str) -> str:
         """A folder without `__init__.py` has no file that would tell whose it is."""

@@ -41,11 +41,14 @@ def judge(holders: list[Holder], evidence: Evidence, watch: _core.ModuleWatch, i
     for holder in holders:
         for found in sorter.differences_in(holder):
             by_module.setdefault(holder.root, {})[found.holder.path, found.step] = found
+    changed = {(holder.root, (*holder.path, step)) for holder in holders if holder.is_early for step in holder.before}
+    for module, differences in by_module.items():
+        changed.update((module, (*found.holder.path, found.step)) for found in differences.values())
     for module, differences in by_module.items():
         # A kernel in which nothing has changed is spared the import of the pickler.
         from .travelling import Trial
 
-        trial = Trial(watch, [one.now for one in differences.values() if one.before is Mark.UNKNOWN])
+        trial = Trial(watch, changed)
         verdict.edits += _as_edits(module, _that_can_go(list(differences.values()), trial, verdict))
         verdict.stands_for |= trial.stands_for
     seen = {(edit.root, edit.path) for edit in verdict.edits}

@@ -25,6 +25,8 @@ class Holder(NamedTuple):
     line: list[Any]
     """The objects along the path, from the module to the holder itself."""
     before: dict[Step, Any]
+    is_early: bool = False
+    """Whether the parts differ from a new process's, which they may also do by chance, as in the order of a set."""
 
     @property
     def owner(self) -> Any:
@@ -81,7 +83,7 @@ class Ledger:
                 holder.before.pop(path[-1], None)
 
     def holders(self) -> list[Holder]:
-        found = [holder_at(*early) for early in self._early]
+        found = [holder and holder._replace(is_early=True) for holder in (holder_at(*early) for early in self._early)]
         found += (self.holder_of(serial) for serial, before in self._before.items() if before)
         return [part for holder in found if holder is not None for part in _writable(holder)]
 
@@ -100,7 +102,8 @@ def _writable(holder: Holder) -> Iterator[Holder]:
     if not issubclass(type(holder.owner), tuple) and all(step.kind != "referent" for step in holder.before):
         yield holder
     elif holder.path:
-        yield from _writable(Holder(holder.root, holder.path[:-1], holder.line[:-1], {holder.path[-1]: Mark.UNKNOWN}))
+        outer = holder._replace(path=holder.path[:-1], line=holder.line[:-1], before={holder.path[-1]: Mark.UNKNOWN})
+        yield from _writable(outer)
 
 
 def holder_at(root: str, path: Path, before: dict[Step, Any]) -> Holder | None:

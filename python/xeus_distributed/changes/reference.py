@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import importlib
 import json
@@ -19,7 +20,7 @@ from ..common.kinds import has_only_attributes
 from ..transfer import fingerprints
 from ..transfer.references import SCALARS
 from . import watching
-from .edits import Mark, Path, Step
+from .edits import Mark, Path, Step, follow
 from .ownership import home_of
 
 Outline = dict[int | str, dict[Any, tuple[Any, int]]]
@@ -31,8 +32,11 @@ _START = (
 )
 
 
-def differences(modules: list[str], watch: _core.ModuleWatch) -> Iterator[tuple[str, Path, dict[Step, Any]]]:
-    """For each object that differs: its module, its path, and the steps that differ with the values before."""
+def differences(modules: dict[str, int], watch: _core.ModuleWatch) -> Iterator[tuple[str, Path, dict[Step, Any]]]:
+    """For each object that differs: its module, its path, and the steps that differ with the values before.
+
+    `modules` gives each module the length of the longest path to compare.
+    """
     command = [sys.executable, "-P", "-c", _START, os.path.dirname(PACKAGE_FOLDER)]
     request = json.dumps([[os.fspath(entry) for entry in sys.path], modules]).encode()
     answer = subprocess.run(command, input=request, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, check=False)
@@ -52,8 +56,16 @@ def differences(modules: list[str], watch: _core.ModuleWatch) -> Iterator[tuple[
             elif step.kind != "referent":
                 before[step] = token[1] if type(token) is tuple and token[0] == "plain" else _mark_for(token)
         before |= {Step(kind, key[1]): Mark.UNKNOWN for kind, key in theirs if key[0] == "plain" and kind != "referent"}
-        if before and type(owner) is not tuple:
-            yield root, path, {Step("contents"): [(0, None)]} if isinstance(owner, list) else before
+        if before:
+            yield root, *_outside_lists(sys.modules[root], (*path, next(iter(before))), before)
+
+
+def _outside_lists(module: Any, path: Path, before: dict[Step, Any]) -> tuple[Path, dict[Step, Any]]:
+    """A list goes whole if anything in it differs, since two processes may have built it in different orders."""
+    for end in range(len(path)):
+        if issubclass(type(follow(module, path[:end])), list | collections.deque):
+            return path[:end], {Step("contents"): [(0, None)]}
+    return path[:-1], before
 
 
 def _mark_for(token: Any) -> Mark:
@@ -88,7 +100,7 @@ def _is_digested(kind: type) -> bool:
     return _digested[id(kind)][1]
 
 
-def main(modules: list[str]) -> None:
+def main(modules: dict[str, int]) -> None:
     """In the new process. What the imports print must not get into the answer."""
     answer = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
@@ -96,12 +108,15 @@ def main(modules: list[str]) -> None:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     watch, outline = _core.ModuleWatch(watching.Rules()), Outline()
-    pending: list[tuple[int | str, Any]] = [(name, sys.modules[name]) for name in modules if name in sys.modules]
-    for key, owner in pending:
+    pending: list[tuple[int | str, Any, int]] = [
+        (name, sys.modules[name], depth) for name, depth in modules.items() if name in sys.modules
+    ]
+    for key, owner, depth in pending:
         if key not in outline:
             parts = list(_parts(owner, watch))
             outline[key] = {step: (_token_of(part), id(part)) for step, _, part in parts}
-            pending += ((id(part), part) for *_, part in parts if not issubclass(type(part), (*SCALARS, ModuleType)))
+            inner = (part for *_, part in parts if depth and not issubclass(type(part), (*SCALARS, ModuleType)))
+            pending += ((id(part), part, depth - 1) for part in inner)
     with answer:
         pickle.dump(outline, answer)
     os._exit(0)

@@ -93,8 +93,11 @@ class Tracker:
         if self.cells.early and (modules := self.imports.take_early_modules(used, self._read_evidence())):
             from . import reference
 
+            # Of a compiled library only settings can travel, and those lie near the top.
+            is_compiled = self.imports.is_compiled_library
+            depths = {name: 2 if is_compiled(package_of(name)) else 100 for name in modules if name in self._watched}
             with self._using_the_watch():
-                for difference in reference.differences([one for one in modules if one in self._watched], self._watch):
+                for difference in reference.differences(depths, self._watch):
                     self._ledger.add_early(*difference)
             self._is_current = False
 

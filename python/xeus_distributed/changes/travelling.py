@@ -93,11 +93,10 @@ def _fill_in(local: threading.local, attributes: dict[str, Any]) -> None:
 class Trial(Pickler):
     """Pickles the new values of one module without keeping the bytes, and notes which of their parts go as no copy."""
 
-    def __init__(self, watch: _core.ModuleWatch, copied: list[Any]) -> None:
-        """The `copied` objects have changed inside, so a rank's own would not do for them or for their parts."""
+    def __init__(self, watch: _core.ModuleWatch, changed: set[tuple[str, Path]]) -> None:
+        """At the `changed` places and below, a rank has nothing or something else."""
         super().__init__(Discard(), lambda buffer: False)
-        self._watch = watch
-        self._copied = [place for value in copied if (place := watch.place_of_address(id(value))) is not None]
+        self._watch, self._changed = watch, changed
         self.stands_for: StandsFor = {}
 
     def succeeds(self, value: Any) -> bool:
@@ -118,7 +117,7 @@ class Trial(Pickler):
         if is_code or (found := self._watch.place_of_address(id(value))) is None:
             return None
         module, path = found[0], tuple(map(Step._make, found[1]))
-        if any(module == root and list(path[: len(steps)]) == steps for root, steps in self._copied):
+        if any((module, path[:end]) in self._changed for end in range(1, len(path) + 1)):
             return None
         if not path or any(
             step.kind not in ("attribute", "item", "slot") or type(step.key) is not str for step in path

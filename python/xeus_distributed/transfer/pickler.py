@@ -276,11 +276,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return True
 
     def _reduce_library_function(self, function: FunctionType) -> Any:
-        """An installed package's closure or lambda goes on using that package's globals, not a copy of them."""
-        name = function.__globals__.get("__name__", "")
+        """A module's closure or lambda goes on using that module's globals, not a copy of them."""
+        name, file = function.__globals__.get("__name__", ""), function.__globals__.get("__file__") or ""
+        is_imported = getattr(function.__globals__.get("__spec__"), "name", None) == name
         if (
             getattr(sys.modules.get(name), "__dict__", None) is not function.__globals__
-            or not is_installed_file(function.__globals__.get("__file__") or "")
+            or not (is_installed_file(file) or (file and is_imported and not self.to_notebook))
             or name.partition(".")[0] in cloudpickle.list_registry_pickle_by_value()
         ):
             return None

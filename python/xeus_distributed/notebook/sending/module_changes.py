@@ -166,7 +166,11 @@ def _add_apart(name: str, edit: Edit, values: UserNames, close_over: CloseOver, 
     modules = scan.imports_of(found.values())
     # Only a generator in the cell's own pickle is followed.
     has_generators = any(one.findings.generators for one in found.values())
-    if set(modules) <= {"builtins"} or has_generators or _size_of(found) > _LARGEST_PACKED:
+    if (
+        (set(modules) <= {"builtins"} and not edit.is_bookkeeping)
+        or has_generators
+        or _size_of(found) > _LARGEST_PACKED
+    ):
         return [Want(name, True)]
     values.add(name, packed.pack(edit, name, {one: values[one] for one in found if one != name and one not in present}))
     return [Want(name, True), *(Want(one, False) for one in found.keys() & present)]

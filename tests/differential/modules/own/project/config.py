@@ -60,6 +60,14 @@ def scaled(x, factor=2):
     return x * factor * LR
 
 
+def guarding(function):
+    def guarded():
+        with guard:
+            return function()
+
+    return guarded
+
+
 def connection():
     global _connection
     if _connection is None:
