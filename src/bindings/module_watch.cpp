@@ -305,6 +305,23 @@ void module_watch::remove(const py::str& name)
 py::list module_watch::look(bool is_quick, bool adopts)
 {
     findings found;
+    try
+    {
+        look_into(is_quick, adopts, found);
+    }
+    catch (const py::error_already_set&)
+    {
+        // A Stop can end a look in one of its calls to Python, and no later look would find these changes again.
+        m_captured += found.changes;
+        m_has_orphans = true;
+        m_first_new = m_rest.size();
+        throw;
+    }
+    return found.changes;
+}
+
+void module_watch::look_into(bool is_quick, bool adopts, findings& found)
+{
     ++m_look;
     if (is_quick || !m_has_orphans)
     {
@@ -334,7 +351,6 @@ py::list module_watch::look(bool is_quick, bool adopts)
     }
     walk(pending);
     m_first_new = m_rest.size();
-    return found.changes;
 }
 
 void module_watch::prefetch(std::span<const number> ahead) const

@@ -136,6 +136,7 @@ private:
         return one.facts->how == treatment::by_digest && one.facts->layout.is_compiled();
     }
     void prefetch(std::span<const number> ahead) const;
+    void look_into(bool is_quick, bool adopts, findings& found);
     void look_in_order(bool is_quick, findings& found);
     /// Starts from the modules, since an object that one holder has dropped may have another.
     void find_ways_anew(findings& found);

@@ -30,6 +30,8 @@ class Verdict:
     edits: list[Edit] = field(default_factory=list)
     lost: list[tuple[Edit, set[str]]] = field(default_factory=list)
     """What a call has made and a rank cannot have, each with the names of the functions that make it."""
+    unreadable: list[Edit] = field(default_factory=list)
+    """The places of changed objects that could not be read, each with the reason."""
     stands_for: StandsFor = field(default_factory=dict)
     packed: dict[str, object] = field(default_factory=dict)
     """By name, the libraries' bookkeeping as it was last sent, which holds until other code runs."""
@@ -39,8 +41,14 @@ def judge(holders: list[Holder], evidence: Evidence, watch: _core.ModuleWatch, i
     sorter, verdict = Sorter(evidence, imports), Verdict(list(evidence.calls.values()))
     by_module: dict[str, dict[object, Difference]] = {}
     for holder in holders:
-        for found in sorter.differences_in(holder):
-            by_module.setdefault(holder.root, {})[found.holder.path, found.step] = found
+        try:
+            for found in sorter.differences_in(holder):
+                by_module.setdefault(holder.root, {})[found.holder.path, found.step] = found
+        except Exception as error:
+            why = f"reading it raised {type(error).__name__}: {error}"
+            # What a compiled library has made for itself would stay behind anyway.
+            if not imports.is_compiled_library(package_of(holder.root)):
+                verdict.unreadable.append(Edit(holder.root, holder.path, why))
     changed = {(holder.root, (*holder.path, step)) for holder in holders if holder.is_early for step in holder.before}
     for module, differences in by_module.items():
         changed.update((module, (*found.holder.path, found.step)) for found in differences.values())

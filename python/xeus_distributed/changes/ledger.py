@@ -35,7 +35,7 @@ class Holder(NamedTuple):
     def changes(self) -> Iterator[tuple[Step, Any, Any]]:
         """Each step with its value before and now. A list's new contents refer to the old items that it still has."""
         for step, before in list(self.before.items()):
-            now = None if step == _ORDER else read(self.owner, step)
+            now: Any = None if step == _ORDER else read(self.owner, step)
             if step == _CONTENTS:
                 kept = {address: Kept(position) for position, (address, _) in enumerate(before)}
                 if [address for address, _ in before] != list(map(id, now)):

@@ -20,7 +20,8 @@ from ..transfer.garbage import collection_paused
 from . import judging, watching
 from .edits import Edit, Step, attributes_of, is_same, read
 from .evidence import Evidence
-from .imports import Imports, Recorder
+from .import_record import Recorder
+from .imports import Imports
 from .ledger import Ledger
 from .ownership import is_of_one_process
 from .plain_cells import PlainCells
@@ -181,7 +182,9 @@ class Tracker:
             # What one of the user's modules computes as it is imported may depend on any edit so far.
             if is_users_spec(spec) and (events or not self._is_judged_in_this_cell):
                 self._is_judged_in_this_cell = True
-                self._judge()
+                # An object that cannot be read must not break a plain import. The next distributed cell reports it.
+                with contextlib.suppress(Exception):
+                    self._judge()
             return Recorder(spec.name, _own(self._edits) if is_users_spec(spec) else {})
 
     def _after_load(self, spec: ModuleSpec) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 import enum
 import functools
@@ -73,7 +74,7 @@ class Rules:
             return Treatment.BY_ASKING
         if kind is not io.StringIO and kind is not io.BytesIO and not bases.isdisjoint(map(id, _WITHOUT_SETTINGS)):
             return Treatment.WHOLE
-        if kind.__module__ != "__main__" and is_of_one_process(f"{kind.__module__}.{kind.__name__}"):
+        if (home := home_of(kind)) != "__main__" and is_of_one_process(f"{home}.{kind.__name__}"):
             return Treatment.WHOLE
         members = {name for base in kind.__mro__[:-1] for name in vars(base)}
         is_compiled = not kind.__flags__ & _MADE_AT_RUN_TIME or kind.__flags__ & _IMMUTABLE
@@ -102,6 +103,13 @@ class Rules:
     @staticmethod
     def parts_of(owner: Any) -> list[tuple[Step, Any]]:
         """The parts that Python keeps for each thread or context, in a function's cache, or behind weak references."""
+        # A subclass may not be ready, as a thread's own object is not before its `__init__` has run on this thread.
+        with contextlib.suppress(Exception):
+            return Rules._asked_parts_of(owner)
+        return []
+
+    @staticmethod
+    def _asked_parts_of(owner: Any) -> list[tuple[Step, Any]]:
         kind = type(owner)
         if kind is CachedFunction:
             return [(_the_same("cached", call), result) for call, result in results_in_cache(owner).items()]

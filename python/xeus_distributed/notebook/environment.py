@@ -13,22 +13,11 @@ from IPython import get_ipython
 
 from .. import _core
 from ..common.cell_format import ImportConditions
+from ..common.environment_variables import FIXED_AT_LAUNCH
 from ..common.installed import PACKAGE_FOLDER, users_files
 from ..common.private_names import relied_on
 from ..node.manifest import OF_ONE_MACHINE
 from ..state import import_conditions
-
-# A group's devices and its place in the world were fixed by its first cell.
-_FIXED = {
-    "WANDB_SERVICE",
-    "CUDA_VISIBLE_DEVICES",
-    "RANK",
-    "LOCAL_RANK",
-    "WORLD_SIZE",
-    "LOCAL_WORLD_SIZE",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-}
 
 _converted: tuple[dict[bytes, bytes], _core.Environment] = {}, _core.Environment({})
 _live_variables: dict[bytes, bytes] | None = None
@@ -108,7 +97,9 @@ class Surroundings:
             for name, _ in (old.items() ^ new.items() if old != new else ())
         }
         changes: dict[str, Any] = {
-            "environment": {name: value for name, value in (variables | options.env).items() if name not in _FIXED}
+            "environment": {
+                name: value for name, value in (variables | options.env).items() if name not in FIXED_AT_LAUNCH
+            }
         }
         if now._directory != self._directory:
             changes["directory"] = now._directory

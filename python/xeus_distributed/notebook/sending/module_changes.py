@@ -61,7 +61,9 @@ class ModuleChanges:
                     refuse(f"`{edit.place}`", found)
                 passed_over.add(name)
             scans = close_over(wants)
-        for edit in self._used_among(dict(enumerate(tracker.lost_calls())), scans).values():
+        for edit in self._used_among(
+            dict(enumerate([*tracker.lost_calls(), *tracker.verdict.unreadable])), scans
+        ).values():
             refuse(f"`{edit.place}`", edit.value)
         present = {*scans, *self._in_ranks}
         for name, edit in pending.items():
