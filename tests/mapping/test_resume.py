@@ -169,3 +169,40 @@ def test_new_frames_get_the_items_index_also_where_items_have_moved(notebook):
     cell = notebook.ok("got = xd.map(invert, frame.loc[list('wzv')], 2, resume=True)")
     assert taken(cell) == [3] and notebook.value("list(got.inverse.items())") == [("w", 4), ("z", 1), ("v", 8)]
     assert notebook.value("list(xd.map(pandas.Series, [5, 6, 7], 2).index)") == [0, 1, 2]
+
+
+def test_a_change_around_the_function_makes_it_another_function(notebook):
+    notebook.ok("""
+        import contextlib, pandas, sys, torch
+        weight = torch.ones(1, requires_grad=True)
+        def invert(item): return weight.grad, 4 // item
+        def taken_by(items=(1, 2, 0)): xd.map(invert, items, resume=True, errors="keep")
+        def under(context):
+            with context: taken_by()
+        @contextlib.contextmanager
+        def setting(write, value, old):
+            write(value); yield; write(old)
+        taken_by()
+    """)
+    for change, words in {
+        "under(torch.autocast('cpu'))": "autocast",
+        "under(torch.no_grad())": "torch settings",
+        "under(setting(torch.set_default_dtype, torch.float64, torch.float32))": "torch settings",
+        "under(torch.nn.modules.module.register_module_forward_hook(print))": "forward hooks",
+        "under(setting(lambda one: setattr(weight, 'grad', one), torch.ones(1), None))": "`.grad`",
+    }.items():
+        cell = notebook.ok(change)
+        assert not taken(cell) and words in cell.err, change
+    assert taken(notebook.ok(f"{D}\ntaken_by()")) == taken(notebook.ok("taken_by()")) == [2]
+    notebook.ok("def invert(item): return 8 // item\ntaken_by()")
+    for options, code, expected in [
+        ("", "taken_by()", [2]),
+        ("args=3", "taken_by()", []),
+        ("env=DATA=train", "taken_by()", []),
+        ("env=DATA=test", "taken_by()", []),
+        ("env=DATA=train", "taken_by()", [2]),
+        ("", "os.chdir('..'); taken_by()", []),
+    ]:
+        assert taken(notebook.ok(f"%%distributed nprocs=1 {options}\n{code}")) == expected, options
+    series = "taken_by(pandas.Series(pandas.Categorical([5, 0], categories={})))"
+    assert [taken(notebook.ok(series.format(one))) for one in ([5, 0], [0, 5], [0, 5])] == [[], [], [1]]

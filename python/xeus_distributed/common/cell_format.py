@@ -123,6 +123,8 @@ class Description(Libraries):
     item_name: str
     reads_item: bool
     is_call: bool
+    given_variables: list[str]
+    """The names in `env=`."""
     notebook_names: list[str]
     verify: bool
     profile: bool

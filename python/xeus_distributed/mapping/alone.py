@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from .. import _core
 from ..common import stores
@@ -25,6 +26,15 @@ class Alone(Team):
 
     def directory(self) -> str:
         return os.getcwd()
+
+    def arguments(self) -> list[str]:
+        """Those that a kernel was started with name its connection file, and are not meant for the user's code."""
+        arguments = super().arguments()
+        with contextlib.suppress(OSError):
+            started_with = os.fsdecode(Path("/proc/self/cmdline").read_bytes()).split("\0")[:-1]
+            if stores.running_shell() is not None and started_with[-len(arguments) :] == arguments:
+                return []
+        return arguments
 
     def stores(self) -> list[str]:
         with contextlib.suppress(_core.Refusal):

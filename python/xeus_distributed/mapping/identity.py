@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -11,11 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from ..common.digest_key import keyed_digest
+from ..state import settings
 from ..transfer.fingerprints import exact
 from ..transfer.garbage import collection_paused
+from .team import Team
 
 NOTE = "note.json"
 _UNREADABLE = "?"
+_AROUND = "the process's "
+"""The start of the label of an input that is no variable of the function."""
 
 State = dict[str, str]
 """By label, a digest of each input of a function at one moment."""
@@ -56,15 +61,30 @@ class Note:
 
     def differences(self, now: State) -> list[str]:
         """The inputs that are as this map never saw them. A function that was only renamed has none."""
-        if any(list(state.values()) == list(now.values()) for state in self.states):
-            return []
-        labels = {**now, **self.states[0]}
-        return [label for label in labels if all(state.get(label) != now.get(label) for state in self.states)]
+        labels = {**own_part_of(now), **own_part_of(self.states[0])}
+        if any(list(own_part_of(state).values()) == list(own_part_of(now).values()) for state in self.states):
+            labels = {}
+        # Which libraries are loaded differs between a notebook and its ranks, and is no reason to compute again.
+        around = [one for one in now if one.startswith(_AROUND) and any(one in state for state in self.states)]
+        return [one for one in (*labels, *around) if all(state.get(one) != now.get(one) for state in self.states)]
 
 
-def state_of(function: Any, of_items: Iterable[exact.Input]) -> State:
+def own_part_of(state: State) -> State:
+    return {label: found for label, found in state.items() if not label.startswith(_AROUND)}
+
+
+def surroundings(team: Team) -> list[exact.Input]:
+    """What any code may read without having a variable for it."""
+    variables = {name: os.environ.get(name) for name in sorted(team.given_variables())}
+    found = {"arguments": team.arguments(), "env= values": variables, **dict(settings.deciding_results())}
+    with contextlib.suppress(OSError):
+        found["working directory"] = os.getcwd()
+    return [exact.Input(_AROUND + name, value) for name, value in found.items()]
+
+
+def state_of(function: Any, more: Iterable[exact.Input]) -> State:
     with collection_paused():
-        found = exact.of_function(function, of_items)
+        found = exact.of_function(function, more)
     return {
         label: digest(contents) + ("" if is_whole else _UNREADABLE) for label, (contents, is_whole) in found.items()
     }

@@ -77,8 +77,11 @@ class Items:
         """A row's label counts, since a function's result may have it too."""
         items = self._items
         if instance_of(items, "pandas", "DataFrame"):
-            columns = self._digest_of(list(map(str, items.columns)))
+            columns = self._digest_of([*map(str, items.columns), *_categories_in(items.dtypes)])
             return ((columns, row) for row in items.itertuples(name=None))
+        if self._is_pandas and (categories := _categories_in([items.dtype])):
+            kind = self._digest_of(categories)
+            return ((kind, row) for row in items.items())
         if self._is_pandas:
             return iter(items.items())
         if instance_of(items, "polars", "DataFrame"):
@@ -110,6 +113,11 @@ class Items:
 
 class _Unreadable:
     pass
+
+
+def _categories_in(dtypes: Iterable[Any]) -> list[Any]:
+    """A categorical value's code and order come from the other categories."""
+    return [(list(one.categories), one.ordered) for one in dtypes if instance_of(one, "pandas", "CategoricalDtype")]
 
 
 def _blocks_of(rows: Any) -> Iterator[Any]:

@@ -155,8 +155,8 @@ class _Map:
         return _Plan(missing, note.text(), outdated=earlier.name if left <= min(len(digests) - taken, taken) else "")
 
     def _measure(self, digests: array.array[int], resume: bool | str) -> identity.Note:
-        team, state = self._team, identity.state_of(self._function, self._items.inputs())
-        self._function_and_items = hash((*state.values(), _core.hash_bytes(digests), self._batch_size is None))
+        team, state = self._team, self._state()
+        self._function_and_items = hash((*identity.own_part_of(state).values(), _core.hash_bytes(digests), self._batch_size is None))
         settings = team.settings(resume)
         team.maps.with_failures.add(self._journal.name)
         return identity.Note(
@@ -171,10 +171,13 @@ class _Map:
             team.maps.varying_with(state),
         )
 
+    def _state(self) -> identity.State:
+        return identity.state_of(self._function, [*self._items.inputs(), *identity.surroundings(self._team)])
+
     def _note_use(self) -> None:
         """Use changes a counter, a generator or a tokenizer, and the function is still the same one afterwards."""
         if self._note is not None:
-            self._note.add_states([identity.state_of(self._function, self._items.inputs())])
+            self._note.add_states([self._state()])
             if len(self._note.states) > 1:
                 self._journal.write_note(self._note.text())
 

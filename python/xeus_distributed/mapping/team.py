@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import abc
 import collections
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 
@@ -73,6 +74,13 @@ class Team(abc.ABC):
     @abc.abstractmethod
     def directory(self) -> str:
         """The notebook's working directory."""
+
+    def arguments(self) -> list[str]:
+        return sys.argv[1:]
+
+    def given_variables(self) -> Iterable[str]:
+        """The names of the variables that `env=` has set."""
+        return ()
 
     def settings(self, resume: bool | str) -> list[Any]:
         """What tells this trial or call from others that run the same code."""

@@ -291,6 +291,7 @@ class Cell:
                 for names in (body.usage.reads, body.usage.of_functions, *(one.needs for one in selection.findings))
             ),
             "is_call": body.is_call,
+            "given_variables": list(options.env),
             "notebook_names": self._notebook_names(selection) if options.pull or options.gather else [],
             "verify": options.verify,
             "profile": bool(options.profile),

@@ -18,6 +18,8 @@ from . import link, messages
 from .results.run_folder import RunFolder, stores_for
 
 _receiving: list[RankTeam] = []
+_given_variables: set[str] = set()
+"""In a group, what an earlier cell's `env=` has set stays set."""
 
 
 def install() -> None:
@@ -42,6 +44,7 @@ class RankTeam(teams.Team):
         run = "" if cell["run"] is None else cell["run"]["notes"]["id"]
         super().__init__(run, teams.CellMaps(f"{run}.{self.attempt}"))
         self._drops: list[Callable[[], None]] = []
+        _given_variables.update(cell["given_variables"])
 
     def meet(self, facts: dict[str, Any], is_opening: bool = False) -> dict[int, dict[str, Any]]:
         _receiving[:] = [self]
@@ -63,6 +66,9 @@ class RankTeam(teams.Team):
 
     def directory(self) -> str:
         return self._cell["directory"]
+
+    def given_variables(self) -> set[str]:
+        return _given_variables
 
     def settings(self, resume: bool | str) -> list[Any]:
         own = [self._values.get(name)] if (name := self._cell["item_name"]) else []

@@ -18,6 +18,8 @@ from . import Entry
 class Settings(NamedTuple):
     read: Callable[[Any], dict[str, Any]]
     write: Callable[[Any, str, Any], object]
+    decides_results: Callable[[str], bool] = lambda name: True
+    """False for a switch that only changes how something is shown or reported."""
 
 
 def _by_functions(*pairs: tuple[str, str]) -> Settings:
@@ -108,18 +110,22 @@ def _write_decimal(decimal: Any, name: str, value: Any) -> None:
     setattr(context, name, {one: one.__name__ in value for one in context.traps} if name == "traps" else value)
 
 
+def _never(_name: str) -> bool:
+    return False
+
+
 _LIBRARIES = {
-    "torch": Settings(_read_torch, _write_torch),
-    "numpy": Settings(_read_numpy, lambda numpy, name, value: getattr(numpy, name)(**value)),
-    "pandas": Settings(_read_pandas, lambda pandas, name, value: pandas.set_option(name, value)),
-    "matplotlib": Settings(_read_matplotlib, lambda module, name, value: module.rcParams.update({name: value})),
+    "torch": Settings(_read_torch, _write_torch, lambda name: name != "print"),
+    "numpy": Settings(_read_numpy, lambda numpy, name, value: getattr(numpy, name)(**value), _never),
+    "pandas": Settings(_read_pandas, lambda pandas, name, value: pandas.set_option(name, value), lambda name: not name.startswith(("display.", "styler.", "plotting."))),
+    "matplotlib": Settings(_read_matplotlib, lambda module, name, value: module.rcParams.update({name: value}), _never),
     "sklearn": Settings(
         lambda module: module.get_config(), lambda module, name, value: module.set_config(**{name: value})
     ),
     "jax": Settings(_read_jax, lambda jax, name, value: jax.config.update(name, value)),
     "keras": _by_functions(("config.floatx", "config.set_floatx"), ("config.dtype_policy", "config.set_dtype_policy")),
     "decimal": Settings(_read_decimal, _write_decimal),
-    "sys": _by_functions(("getrecursionlimit", "setrecursionlimit")),
+    "sys": _by_functions(("getrecursionlimit", "setrecursionlimit"))._replace(decides_results=_never),
 }
 # A kernel has imported decimal before the extension loads.
 _at_import: dict[str, dict[str, str]] = {
@@ -147,6 +153,23 @@ def _read(module: str) -> dict[str, Any]:
     with warnings.catch_warnings(action="ignore"), relied_on(module, "its settings do not reach the ranks"):
         return _LIBRARIES[module].read(sys.modules[module])
     return {}
+
+
+def deciding_results() -> Iterator[tuple[str, Any]]:
+    """What the loaded libraries compute under in this thread, each with words for a message."""
+    for module, settings in _LIBRARIES.items():
+        if module in sys.modules and settings.decides_results is not _never:
+            values = sorted(_read(module).items())
+            yield f"{module} settings", repr([pair for pair in values if settings.decides_results(pair[0])])
+    if (torch := sys.modules.get("torch")) is not None:
+        with relied_on("torch", "a resumed map does not notice another autocast or global hook"):
+            devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+            yield "autocast", [(device, str(torch.get_autocast_dtype(device))) for device in devices]
+            module = torch.nn.modules.module
+            hooks = [*module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()]
+            # A rank has hooks of this package's own, which only watch.
+            own = __name__.partition(".")[0]
+            yield "global forward hooks", [one for one in hooks if not getattr(one, "__module__", "").startswith(own)]
 
 
 def entries() -> Iterator[tuple[str, Entry]]:

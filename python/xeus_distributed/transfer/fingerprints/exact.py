@@ -58,6 +58,9 @@ def of_function(function: Any, more: Iterable[Input] = ()) -> dict[str, Digest]:
     # Reading one input may add others.
     for label, value in reader.inputs:
         found.setdefault(label, []).append(reader.digest_of(value))
+    # Training leaves gradients behind that a loaded model lacks, so they count only where code may read them.
+    if "grad" in reader.attributes and (gradients := list(reader.gradients)):
+        found["a tensor's `.grad`"] = [reader.digest_of(gradients)]
     return {
         label: Digest(joined(digest.contents for digest in alike), all(digest.is_complete for digest in alike))
         for label, alike in found.items()
@@ -95,6 +98,9 @@ class ExactReader(Reader):
         super().__init__(samples_weights=False, with_traces_of_use=True)
         self._keeps_code_inside = keeps_code_inside
         self.inputs: list[Input] = []
+        self.attributes: set[str] = set()
+        """The attributes that the user's code names."""
+        self.gradients: list[Any] = []
         self._names_of_inputs: dict[tuple[str, int], tuple[Any, bytes]] = {}
         self._ordinary_kinds: set[type] = set()
         """The classes that have turned out to need no rule of their own. A data set has a million objects of one."""
@@ -107,6 +113,7 @@ class ExactReader(Reader):
 
     def forget_values(self) -> None:
         self._known.clear()
+        self.gradients.clear()
 
     def take_apart(self, function: Any) -> None:
         """Makes inputs of a callable's parts, so that its own name is in no digest."""
@@ -228,6 +235,7 @@ class ExactReader(Reader):
     def _add_globals_of(self, function: FunctionType) -> None:
         code, home = function.__code__, function.__globals__
         names = names_in(code)
+        self.attributes |= names.attributes
         wanted = [*names.now, *names.later, *sorted(names.mentioned)]
         if not LOOKING_UP.isdisjoint(names.attributes):
             starts = tuple(sources.computed_by(sources.find(code.co_filename), code.co_name, code.co_firstlineno))
@@ -277,6 +285,8 @@ class ExactReader(Reader):
 
     def _of_tensor(self, tensor: Any) -> list[bytes]:
         torch, data = sys.modules["torch"], tensor.data
+        if tensor.is_leaf and tensor.grad is not None:
+            self.gradients.append(tensor.grad)
         # A quantised weight keeps its scales in attributes.
         parts = [f"{data.dtype}{tuple(data.shape)}".encode(), self.read(vars(tensor)) if vars(tensor) else b""]
         if hasattr(data, "__tensor_flatten__"):
