@@ -206,3 +206,30 @@ def test_a_change_around_the_function_makes_it_another_function(notebook):
         assert taken(notebook.ok(f"%%distributed nprocs=1 {options}\n{code}")) == expected, options
     series = "taken_by(pandas.Series(pandas.Categorical([5, 0], categories={})))"
     assert [taken(notebook.ok(series.format(one))) for one in ([5, 0], [0, 5], [0, 5])] == [[], [], [1]]
+
+
+def test_numbers_that_taken_results_drew_do_not_come_again(notebook):
+    cell = notebook.ok("""%%distributed nprocs=2 restarts=1 pull=rows,untouched
+import numpy, random, torch
+rng, own, unused = numpy.random.default_rng(rank), random.Random(rank), random.Random(0)
+numpy.random.seed(rank), random.seed(9 + rank), torch.manual_seed(rank)
+def draw(item):
+    if item == 7 and not os.path.exists("mended"):
+        open("mended", "w").close()
+        os._exit(1)
+    return unused and (rng.random(), own.random(), numpy.random.rand(), random.random(), torch.rand(1).item())
+rows = xd.map(draw, range(4)) + xd.map(draw, range(4, 8)) + xd.map(draw, range(8, 12))
+untouched = unused.random() == random.Random(0).random()
+""")
+    assert taken(cell)[0] == 4 and len(taken(cell)) == 2
+    assert notebook.value("untouched, [len(set(column)) for column in zip(*rows)]") == (True, [12] * 5)
+
+
+@pytest.mark.parametrize("seeding, expected", [("pass", []), ("rng.seed(0)", [4, 3])])
+def test_no_repeat_gets_the_draws_of_another(notebook, seeding, expected):
+    notebook.ok("import random\nrng, last = random.Random(0), 0\ndef draw(item): return 1 / item and rng.random()")
+    cell = "%%distributed nprocs=1 pull=out\nout = [xd.map(draw, [1, 2, 3, n], resume=True) for n in (4, last, 4)]"
+    notebook.fails(cell, "RankError")
+    notebook.ok(f"last = 4\n{seeding}")
+    assert taken(notebook.ok(cell)) == expected
+    assert notebook.value("len({number for row in out for number in row})") == 12

@@ -96,7 +96,7 @@ class Chooser:
             elif (note.name, note.repeat) != (self._note.name, self._note.repeat):
                 continue
             else:
-                differing = varying.intersection(note.differences(self._now))
+                differing = varying.intersection(self._changed_since(note))
                 if any(label in self._now and not label.startswith(CODE) for label in differing):
                     continue
                 is_sure = not (differing or is_blind)
@@ -118,14 +118,23 @@ class Chooser:
         """The inputs that are not known to be the same."""
         if found.note is None:
             return ["the function"]
-        return list(dict.fromkeys([*found.note.differences(self._now), *unreadable_in(self._now)]))
+        return list(dict.fromkeys([*self._changed_since(found.note), *unreadable_in(self._now)]))
 
     def why_not(self, found: StoredMap) -> str:
         if found.note is None:
             return "that run has no record of its function"
-        if changed := found.note.differences(self._now):
+        if changed := self._changed_since(found.note):
             return f"{_in_words(changed)} {'differs' if len(changed) == 1 else 'differ'}"
         return f"{_in_words(unreadable_in(self._now))} cannot be compared"
+
+    def _changed_since(self, note: Note) -> list[str]:
+        """A generator that a take-over has branched stands for the one that the earlier cell's next map found."""
+        stands_for = self._team.maps.stands_for
+        return [
+            label
+            for label in note.differences(self._now)
+            if stands_for.get((label, self._now.get(label, "")), set()).isdisjoint(one.get(label) for one in note.states)
+        ]
 
     def _free(self) -> list[StoredMap]:
         """The maps whose batches have the right form, and are neither this cell's results nor taken by it."""

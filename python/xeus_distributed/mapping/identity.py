@@ -82,12 +82,14 @@ def surroundings(team: Team) -> list[exact.Input]:
     return [exact.Input(_AROUND + name, value) for name, value in found.items()]
 
 
-def state_of(function: Any, more: Iterable[exact.Input]) -> State:
+def read(function: Any, more: Iterable[exact.Input]) -> tuple[State, dict[str, Any]]:
+    """The function's state, and the random generators among its inputs."""
     with collection_paused():
-        found = exact.of_function(function, more)
-    return {
+        found, generators = exact.of_function(function, more)
+    state = {
         label: digest(contents) + ("" if is_whole else _UNREADABLE) for label, (contents, is_whole) in found.items()
     }
+    return state, generators
 
 
 def unreadable_in(state: State) -> list[str]:

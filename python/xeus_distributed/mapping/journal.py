@@ -27,6 +27,8 @@ class Facts(NamedTuple):
     stop: int
     digests: bytes
     has_failed: bool
+    drawn: tuple[str, ...] = ()
+    """The names of the random generators that the rank had drawn from by then."""
 
 
 def name_of(folder: Path) -> str:

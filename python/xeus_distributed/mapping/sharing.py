@@ -9,15 +9,17 @@ import functools
 import operator
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from .. import _core
 from ..common import notices
 from ..transfer.fingerprints import exact
+from ..transfer.garbage import collection_paused
 from . import bar, identity, outcome, resuming, stored_maps
 from .alone import Alone
 from .choosing import Chooser, Unclear
+from .draws import Draws
 from .items import Items
 from .journal import Journal
 from .team import Excused, Team, of_rank
@@ -54,6 +56,10 @@ class _Plan(NamedTuple):
     outdated: str = ""
     """The name of an earlier map that is of no more use once this one has succeeded."""
     refusal: str = ""
+    taken_from: str = ""
+    """The name of the map whose results this one has taken."""
+    drawn: Sequence[str] = ()
+    """The names of the random generators that that map drew from."""
 
 
 class _Map:
@@ -65,7 +71,9 @@ class _Map:
         team.maps.count += 1
         team.on_received = self._journal.add_from
         self._note: identity.Note | None = None
-        self._function_and_items = 0
+        self._generators: dict[str, Any] = {}
+        self._digest_of_items = 0
+        self._as_left: identity.State = {}
 
     def close(self) -> None:
         self._team.on_received = lambda sender, content: None
@@ -83,6 +91,10 @@ class _Map:
         neighbours = [rank for rank, facts in everyone.items() if facts["node"] == team.node]
         self._journal.other_nodes = [rank for node, rank in leaders.items() if node != team.node]
         is_first, is_leader = team.rank == min(everyone), team.rank == leaders[team.node]
+        self._digest_of_items = hash((own["digest"], self._batch_size is None))
+        if not is_first and team.stores():
+            with collection_paused():
+                self._generators = exact.generators_of(self._function, self._further_inputs())
         plan = _Plan(**team.meet(self._plan(digests, resume)._asdict() if is_first else {})[min(everyone)])
         if is_leader and plan.note:
             self._journal.write_note(plan.note)
@@ -91,7 +103,9 @@ class _Map:
             team.meet({})
             raise ValueError(plan.refusal)
         taken_over = count - sum(stop - start for start, stop in plan.missing)
-        worker = Worker(self._function, self._items, digests, self._batch_size, self._journal)
+        draws = Draws(self._generators)
+        draws.branch(plan.drawn, plan.taken_from)
+        worker = Worker(self._function, self._items, digests, self._batch_size, self._journal, draws)
         batches = batches_of(plan.missing, self._batch_size or 1)
         with bar.shown(team, count, taken_over) if is_first else contextlib.nullcontext():
             try:
@@ -108,7 +122,7 @@ class _Map:
             result = outcome.read(path)
         finally:
             team.meet({})
-        team.maps.repeats[self._function_and_items] += 1
+        self._tell_later_maps(is_all_taken=not plan.missing)
         if is_complete:
             team.maps.with_failures.discard(self._journal.name)
             team.when_delivered(functools.partial(_drop_both, team, self._journal, plan.outdated))
@@ -118,7 +132,7 @@ class _Map:
         team, everything = self._team, [(0, len(digests))]
         if not team.stores():
             return _Plan([], refusal=_NO_STORE) if isinstance(resume, str) else _Plan(everything)
-        note = self._note = self._measure(digests, resume)
+        note = self._note = self._measure(resume)
         if not (resume or team.attempt or isinstance(resume, str)):
             return _Plan(everything, note.text())
         for excused in team.maps.excused:
@@ -139,7 +153,7 @@ class _Map:
             return _Plan([], refusal=str(error))
         if earlier is None:
             return _Plan(everything, note.text())
-        has_result, left = resuming.take_over(earlier, digests, self._journal)
+        has_result, left, drawn = resuming.take_over(earlier, digests, self._journal)
         taken, is_same = has_result.count(1), not chooser.differences(earlier)
         although = "" if is_same else f", although {chooser.why_not(earlier)}"
         notices.say(f"map took over {taken} of its {len(digests)} results from {earlier.run}{although}")
@@ -149,14 +163,15 @@ class _Map:
             values = [label for label in earlier.note.differences(note.states[0]) if not label.startswith(exact.CODE)]
             team.maps.excused.append(Excused(self._journal.name, resume, note.name, values))
         missing = [match.span() for match in re.finditer(b"\0+", has_result)]
+        plan = _Plan(missing, note.text(), taken_from=earlier.name, drawn=drawn)
         if is_same and not left and self._journal.is_stored:
-            return _Plan(missing, note.text(), needless=earlier.name)
+            return plan._replace(needless=earlier.name)
         # A few results that are left over are those of items that the user has corrected since.
-        return _Plan(missing, note.text(), outdated=earlier.name if left <= min(len(digests) - taken, taken) else "")
+        return plan._replace(outdated=earlier.name if left <= min(len(digests) - taken, taken) else "")
 
-    def _measure(self, digests: array.array[int], resume: bool | str) -> identity.Note:
-        team, state = self._team, self._state()
-        self._function_and_items = hash((*identity.own_part_of(state).values(), _core.hash_bytes(digests), self._batch_size is None))
+    def _measure(self, resume: bool | str) -> identity.Note:
+        team = self._team
+        state, self._generators = identity.read(self._function, self._further_inputs())
         settings = team.settings(resume)
         team.maps.with_failures.add(self._journal.name)
         return identity.Note(
@@ -167,17 +182,32 @@ class _Map:
             self._batch_size is not None,
             identity.name_of(self._function),
             [state],
-            team.maps.repeats[self._function_and_items],
+            team.maps.repeats[self._with_items(state)],
             team.maps.varying_with(state),
         )
 
-    def _state(self) -> identity.State:
-        return identity.state_of(self._function, [*self._items.inputs(), *identity.surroundings(self._team)])
+    def _further_inputs(self) -> list[exact.Input]:
+        return [*self._items.inputs(), *identity.surroundings(self._team)]
+
+    def _with_items(self, state: identity.State) -> int:
+        return hash((*identity.own_part_of(state).values(), self._digest_of_items))
+
+    def _tell_later_maps(self, is_all_taken: bool) -> None:
+        if (note := self._note) is None:
+            return
+        maps, as_found = self._team.maps, note.states[0]
+        for state in (as_found, self._as_left):
+            maps.repeats[self._with_items(state)] = note.repeat + 1
+        for label, found in self._as_left.items() if is_all_taken else ():
+            if (before := as_found.get(label, found)) != found:
+                seen = {state[label] for state in note.states if label in state}
+                maps.stands_for[label, found] = seen | maps.stands_for.get((label, before), set())
 
     def _note_use(self) -> None:
         """Use changes a counter, a generator or a tokenizer, and the function is still the same one afterwards."""
         if self._note is not None:
-            self._note.add_states([self._state()])
+            self._as_left, _ = identity.read(self._function, self._further_inputs())
+            self._note.add_states([self._as_left])
             if len(self._note.states) > 1:
                 self._journal.write_note(self._note.text())
 

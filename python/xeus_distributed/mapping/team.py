@@ -34,7 +34,9 @@ class CellMaps:
         self.with_failures: set[str] = set()
         """The names of the maps that lack some result. The cell's later maps may take over only from these."""
         self.repeats: collections.Counter[int] = collections.Counter()
-        """How many maps have given their results, by the digest of their function and items."""
+        """How many maps have given their results, by the digest of their items and function, as found and as left."""
+        self.stands_for: dict[tuple[str, str], set[str]] = {}
+        """By label and digest of an input whose generators a take-over has branched: its digests in the earlier map."""
         self.excused: list[Excused] = []
         self._first: dict[str, str] = {}
         self._varying: set[str] = set()

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..common.tracebacks import without_launcher
 from . import records, rows
+from .draws import Draws
 from .items import Items
 from .journal import Journal
 from .team import Team
@@ -36,9 +37,11 @@ class Worker:
         digests: array.array[int],
         batch_size: int | None,
         journal: Journal,
+        draws: Draws,
     ) -> None:
         self._function, self._items, self._digests, self._journal = function, items, digests, journal
-        self._batch_size = batch_size
+        self._batch_size, self._draws = batch_size, draws
+        self._end_of_claim = 0
         self._done = self._failed = 0
 
     def work(self, team: Team, batches: list[tuple[int, int]], ranks: int, may_give_up: bool) -> None:
@@ -50,7 +53,7 @@ class Worker:
             own = batches[claim.first : claim.first + count]
             if not own or (not claim.done and claim.failed >= hopeless_at):
                 return
-            began_at = time.perf_counter()
+            began_at, self._end_of_claim = time.perf_counter(), own[-1][1]
             for start, stop in own:
                 self._do(start, stop)
             # Quick batches are claimed several at a time, and ever fewer towards the end.
@@ -81,8 +84,11 @@ class Worker:
             self._write(start, stop, value)
 
     def _write(self, start: int, stop: int, value: Any) -> None:
+        # A look takes longer than a quick item does.
+        if stop == self._end_of_claim:
+            self._draws.look()
         try:
-            pieces = records.encode((start, stop, self._digests[start:stop].tobytes(), False), value)
+            pieces = records.encode((start, stop, self._digests[start:stop].tobytes(), False, self._draws.moved), value)
         except Exception as error:
             if stop - start == 1:
                 return self._write_failure(

@@ -40,7 +40,7 @@ class SentGenerators:
 
     def add_pulled(self, objects: Iterable[tuple[references.Reference, Hashable]]) -> None:
         """Takes the objects of a value that a group's ranks have given, and still have."""
-        self._by_key.update((key, reference) for reference, key in objects if _is_generator(reference()))
+        self._by_key.update((key, reference) for reference, key in objects if is_generator(reference()))
 
     def find(self, states: Mapping[Hashable, Any]) -> list[tuple[Any, Any]]:
         """Each generator that the notebook still has, with its state."""
@@ -94,7 +94,7 @@ def _salt_of_process(_pid: int) -> bytes:
 
 
 def _follow(key: Hashable, generator: Any, is_renewed: bool) -> None:
-    state = None if is_renewed else pickle.dumps(_state_of(generator))
+    state = None if is_renewed else pickle.dumps(state_of(generator))
     _followed[id(generator)] = _Followed(key, references.to(generator), state)
 
 
@@ -102,9 +102,9 @@ def take_over(own: Any, arrived: Any) -> bool:
     """In a rank: lets a module's own generator stand for the copy that has arrived. False for any other value."""
     if instance_of(own, "numpy.random", "Generator"):
         own, arrived = own.bit_generator, arrived.bit_generator
-    if not _is_generator(own) or type(own) is not type(arrived):
+    if not is_generator(own) or type(own) is not type(arrived):
         return False
-    set_state(own, _state_of(arrived))
+    set_state(own, state_of(arrived))
     if (followed := _followed.pop(id(arrived), None)) is not None:
         _follow(followed.key, own, is_renewed=followed.state is None)
     return True
@@ -113,7 +113,7 @@ def take_over(own: Any, arrived: Any) -> bool:
 def follow_pulled(objects: Iterable[tuple[references.Reference, Hashable]]) -> None:
     """In a group's rank: the counterpart of `SentGenerators.add_pulled`."""
     if place.rank == 0:
-        _pulled_now.extend((key, reference()) for reference, key in objects if _is_generator(reference()))
+        _pulled_now.extend((key, reference()) for reference, key in objects if is_generator(reference()))
 
 
 def moved() -> dict[Hashable, Any]:
@@ -124,7 +124,7 @@ def moved() -> dict[Hashable, Any]:
             del _followed[address]
         elif known_state is None and not _was_seeded_here(generator):
             continue
-        elif pickle.dumps(state := _state_of(generator)) != known_state:
+        elif pickle.dumps(state := state_of(generator)) != known_state:
             states[key] = state
             _follow(key, generator, is_renewed=False)
     # From now on the notebook's pulled copy follows, and no longer the copy that it has replaced.
@@ -141,11 +141,11 @@ def _was_seeded_here(generator: Any) -> bool:
     return instance_of(generator, "numpy.random", "RandomState") and generator._bit_generator.seed_seq is None
 
 
-def _is_generator(value: Any) -> bool:
+def is_generator(value: Any) -> bool:
     return any(instance_of(value, *kind) for kind in _KINDS)
 
 
-def _state_of(generator: Any) -> Any:
+def state_of(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return generator.getstate()
     if instance_of(generator, "torch", "Generator"):

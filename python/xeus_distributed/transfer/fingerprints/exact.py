@@ -23,6 +23,7 @@ from ..computed import LOOKING_UP
 from ..loans import borrowing
 from ..names import names_in
 from ..references import SCALARS
+from ..sent_generators import is_generator
 from . import source_files
 from .values import Reader, joined, name_of, of_buffer
 
@@ -49,22 +50,40 @@ class Digest(NamedTuple):
     is_complete: bool
 
 
-def of_function(function: Any, more: Iterable[Input] = ()) -> dict[str, Digest]:
-    """By label, a digest of each input of the function, in the order in which they were reached."""
-    reader = ExactReader(keeps_code_inside=False)
+class Reading(NamedTuple):
+    digests: dict[str, Digest]
+    """By label, a digest of each input of a function, in the order in which they were reached."""
+    generators: dict[str, Any]
+    """The random generators in the inputs, by the input's label and their place in it."""
+
+
+def of_function(function: Any, more: Iterable[Input] = ()) -> Reading:
+    return _read_with(ExactReader(keeps_code_inside=False), function, more)
+
+
+def generators_of(function: Any, more: Iterable[Input] = ()) -> dict[str, Any]:
+    """The same generators as `of_function` finds, without reading any weights."""
+    return _read_with(_ReaderWithoutNumbers(keeps_code_inside=False), function, more).generators
+
+
+def _read_with(reader: ExactReader, function: Any, more: Iterable[Input]) -> Reading:
+    generators: dict[str, Any] = {}
     reader.take_apart(function)
     reader.inputs += more
     found: dict[str, list[Digest]] = {}
     # Reading one input may add others.
     for label, value in reader.inputs:
         found.setdefault(label, []).append(reader.digest_of(value))
+        generators.update((f"{label} {len(found[label])}.{at}", one) for at, one in enumerate(reader.generators))
+        reader.generators.clear()
     # Training leaves gradients behind that a loaded model lacks, so they count only where code may read them.
     if "grad" in reader.attributes and (gradients := list(reader.gradients)):
         found["a tensor's `.grad`"] = [reader.digest_of(gradients)]
-    return {
+    digests = {
         label: Digest(joined(digest.contents for digest in alike), all(digest.is_complete for digest in alike))
         for label, alike in found.items()
     }
+    return Reading(digests, generators)
 
 
 def as_plain_data(value: Any) -> bytes | None:
@@ -101,6 +120,7 @@ class ExactReader(Reader):
         self.attributes: set[str] = set()
         """The attributes that the user's code names."""
         self.gradients: list[Any] = []
+        self.generators: list[Any] = []
         self._names_of_inputs: dict[tuple[str, int], tuple[Any, bytes]] = {}
         self._ordinary_kinds: set[type] = set()
         """The classes that have turned out to need no rule of their own. A data set has a million objects of one."""
@@ -114,6 +134,7 @@ class ExactReader(Reader):
     def forget_values(self) -> None:
         self._known.clear()
         self.gradients.clear()
+        self.generators.clear()
 
     def take_apart(self, function: Any) -> None:
         """Makes inputs of a callable's parts, so that its own name is in no digest."""
@@ -176,7 +197,14 @@ class ExactReader(Reader):
         return super()._parts_of(value)
 
     def _of_reduced(self, value: Any) -> list[bytes]:
-        self._ordinary_kinds.add(type(value))
+        if type(value) not in self._ordinary_kinds:
+            if instance_of(value, "numpy.random", "Generator"):
+                # NumPy 1 pickles only the state, and the bit generator would not be seen.
+                self.generators.append(value.bit_generator)
+            elif is_generator(value):
+                self.generators.append(value)
+            else:
+                self._ordinary_kinds.add(type(value))
         return super()._of_reduced(value)
 
     def _of_mapping(self, mapping: Mapping[Any, Any]) -> list[bytes]:
@@ -297,6 +325,14 @@ class ExactReader(Reader):
         if not data.is_contiguous() or data.nbytes != data.untyped_storage().nbytes():
             data = data.clone(memory_format=torch.contiguous_format)
         return [*parts, marshal.dumps(borrowing.digest_of(data.untyped_storage()), 2)]
+
+
+class _ReaderWithoutNumbers(ExactReader):
+    def _of_array(self, array: Any) -> list[bytes]:
+        return super()._of_array(array) if array.dtype.hasobject else []
+
+    def _of_tensor(self, tensor: Any) -> list[bytes]:
+        return [self.read(vars(tensor))]
 
 
 def _settings_of(function: FunctionType) -> list[Any]:
