@@ -99,4 +99,15 @@ def test_an_exported_script_has_no_text_that_came_from_elsewhere(kernel):
     said = kernel.ok("%distributed export t.py -f").err
     assert "filled into args=" in said and "t_data.pkl holds texts that no cell spells out, in `headers`" in said
     assert run_script(kernel).stdout == f"{len(TOKEN)}\n"
+    kernel.ok("""
+        import argparse, numpy, pathlib, torch
+        a, b, c = argparse.Namespace(key=token), types.SimpleNamespace(key=token.encode()), pathlib.Path(token)
+        d, e = {1: token, 2: range(1)}, {**dict.fromkeys(range(99)), token: 1}
+        plain = torch.nn.Conv1d(1, 1, 1), numpy.zeros(9), argparse.Namespace(key="typed in a cell")
+    """)
+    for names in ("a, b, c", "d, e"):
+        kernel.ok(f"%%distributed nprocs=1\nplain, {names};")
+        said = kernel.ok("%distributed export t.py -f").err
+        assert "`plain`" not in said and all(f"`{name}`" in said for name in names.split(", "))
+    assert (kernel.folder / "t_data.pkl").stat().st_mode & 0o777 == 0o600
     (kernel.folder / "t_data.pkl").unlink()

@@ -55,7 +55,7 @@ def export(notebook: Notebook, last_cell: Record | None, words: list[str], chang
     outputs = {script: _script(script.name, settings, body, selection, prelude, given).encode()}
     if prelude.data:
         outputs[data] = prelude.data
-    _write(outputs, overwrite=len(files) < len(words))
+    _write(outputs, private=data, overwrite=len(files) < len(words))
     print(f"Wrote {' and '.join(map(str, outputs))}. Run it with:\n  {_command(str(script), settings)}")
     caveats = [*_caveats(last_cell, selection), *dict.fromkeys(prelude.caveats)]
     if has_hidden_arguments:
@@ -150,7 +150,7 @@ def _caveats(cell: Record, selection: outgoing.Selection) -> list[str]:
     ]
 
 
-def _write(outputs: dict[Path, bytes], overwrite: bool) -> None:
+def _write(outputs: dict[Path, bytes], private: Path, overwrite: bool) -> None:
     for path in outputs:
         if path.is_dir() or (os.path.lexists(path) and not overwrite):
             raise UsageError(f"{path} is a folder" if path.is_dir() else f"{path} exists; add -f to overwrite it")
@@ -158,6 +158,8 @@ def _write(outputs: dict[Path, bytes], overwrite: bool) -> None:
     drafts = {path: path.with_name(f".{path.name}.{os.getpid()}") for path in outputs}
     try:
         for path, contents in outputs.items():
+            drafts[path].unlink(missing_ok=True)
+            drafts[path].touch(0o600 if path == private else 0o666, exist_ok=False)
             drafts[path].write_bytes(contents)
         for path, draft in drafts.items():
             draft.replace(path)

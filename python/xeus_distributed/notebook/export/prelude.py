@@ -42,7 +42,7 @@ class Prelude:
         self.caveats: list[str] = []
         self._variables, self._own_text = variables, own_text
         self._with_foreign_text: list[str] = []
-        self._pickler = DataFile(variables.secrets)
+        self._pickler = DataFile(variables.secrets, own_text)
         self._imports: dict[str, None] = {}
         self._blocks: list[str] = []
         self._problems: list[str] = []
@@ -150,7 +150,8 @@ class Prelude:
         except Exception as error:
             self._problems.append(f"`{name}`, which is neither a top-level definition nor picklable ({error})")
             return
-        if is_literal(value) and not self._holds_secret(value) and not self._can_be_written(value):
+        is_kept_out_of_script = is_literal(value) and not self._holds_secret(value) and not self._can_be_written(value)
+        if is_kept_out_of_script or self._pickler.has_foreign_text:
             self._with_foreign_text.append(name)
         self._blocks.append(f"{name} = {self._reader}.load()")
 

@@ -56,8 +56,7 @@ class Variables:
             match = f"__import__('re').fullmatch({pattern!r}, {read})"
             filled += [(one.code, found[at], f"{match}[{at}]") for at, one in enumerate(fields, 1)]
         self.of_names.update((code, (text, expression)) for code, text, expression in filled)
-        # A word such as "training" is no token, and is also the name of an attribute of every model.
-        self.secrets.update((text, one) for _, text, one in filled if len(text) >= (16 if text.isalpha() else 8))
+        self.secrets.update((text, one) for _, text, one in filled if is_long_enough_for_a_secret(text))
         codes = [_for_script(one.code) for one in fields]
         if not all(codes) or any(secret in code for secret in self.secrets for code in codes):
             self.from_outside.append(name)
@@ -66,6 +65,11 @@ class Variables:
         template = "".join("{}" if isinstance(one, Field) else one * (1 + (one in "{}")) for one in parts)
         text = f"str({codes[0]})" if len(parts) == 1 else f"{template!r}.format({', '.join(codes)})"
         self._computed.append(f"{read} = os.path.expanduser({text})" if parts[0] == "~" else f"{read} = {text}")
+
+
+def is_long_enough_for_a_secret(text: str) -> bool:
+    """A word such as "training" is no token, and is also the name of an attribute of every model."""
+    return len(text) >= (16 if text.isalpha() else 8)
 
 
 def _for_script(code: str) -> str:
