@@ -233,3 +233,16 @@ def test_no_repeat_gets_the_draws_of_another(notebook, seeding, expected):
     notebook.ok(f"last = 4\n{seeding}")
     assert taken(notebook.ok(cell)) == expected
     assert notebook.value("len({number for row in out for number in row})") == 12
+
+
+def test_the_address_of_an_objects_own_part_does_not_count(notebook):
+    fit = """
+        class Vectorizer:
+            def __init__(self): self.words = ["the"]; self._words_id = id(self.words)
+            def __call__(self, item): return 1 / item
+        fitted = [*globals().get("fitted", ()), Vectorizer()]
+        vectorizer = fitted[-1]
+    """
+    for first_line, expected in (("pass", []), ("%%distributed nprocs=1", [1]), ("pass", [1])):
+        notebook.ok(fit)
+        assert taken(notebook.ok(f"{first_line}\nxd.map(vectorizer, [1, 0], resume=True, errors='keep');")) == expected

@@ -9,6 +9,7 @@ import gc
 import io
 import marshal
 import os
+import re
 import sys
 import threading
 import weakref
@@ -32,6 +33,7 @@ CODE = "the code of "
 _CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 _PLAIN = SCALARS | _CONTAINERS
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_ADDRESSES = range(1 << 44, 1 << 48, 8)
 _FEW_ITEMS = 16
 _ITEMS_AT_ONCE = 10_000
 _BYTES_AT_ONCE = 16 << 20
@@ -213,7 +215,7 @@ class ExactReader(Reader):
 
     def _lasting_state(self, value: Any, state: dict[Any, Any]) -> dict[Any, Any]:
         named = sorted(state.items(), key=lambda pair: str(pair[0]))
-        return {name: part for name, part in named if not _is_kept_hash(name, part, value)}
+        return {name: part for name, part in named if not (_is_kept_hash(name, part, value) or _is_kept_id(name, part, state))}
 
     def _of_module(self, module: ModuleType) -> list[bytes]:
         name = module.__name__
@@ -354,6 +356,15 @@ def _is_importable(code: Any) -> bool:
     for name in code.__qualname__.split("."):
         found = getattr(found, name, None)
     return found is code and not is_users_module(code.__module__)
+
+
+def _is_kept_id(name: Any, part: Any, state: dict[Any, Any]) -> bool:
+    """Whether an attribute only keeps the `id()` of another, which differs between processes."""
+    if type(part) is not int or "id" not in str(name):
+        return False
+    # A copy has the address from the process that pickled it, so there only a name such as `_words_id` can tell.
+    is_named_after_a_part = (found := re.fullmatch("_(.+)_id", str(name))) is not None and found[1] in state
+    return (is_named_after_a_part and part in _ADDRESSES) or part in map(id, state.values())
 
 
 def _is_kept_hash(name: Any, part: Any, owner: Any) -> bool:
