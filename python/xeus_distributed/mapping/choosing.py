@@ -133,7 +133,9 @@ class Chooser:
         return [
             label
             for label in note.differences(self._now)
-            if stands_for.get((label, self._now.get(label, "")), set()).isdisjoint(one.get(label) for one in note.states)
+            if stands_for.get((label, self._now.get(label, "")), set()).isdisjoint(
+                one.get(label) for one in note.states
+            )
         ]
 
     def _free(self) -> list[StoredMap]:

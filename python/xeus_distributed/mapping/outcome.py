@@ -68,7 +68,7 @@ def read(path: str) -> Any:
 
 
 def _load(record: records.Record) -> list[_Batch]:
-    start, stop, _, has_failed = Facts(*record.facts)
+    start, stop, _, has_failed, _ = Facts(*record.facts)
     try:
         return [_Batch(start, stop, has_failed, record.load())]
     except Exception as error:

@@ -117,7 +117,11 @@ def _never(_name: str) -> bool:
 _LIBRARIES = {
     "torch": Settings(_read_torch, _write_torch, lambda name: name != "print"),
     "numpy": Settings(_read_numpy, lambda numpy, name, value: getattr(numpy, name)(**value), _never),
-    "pandas": Settings(_read_pandas, lambda pandas, name, value: pandas.set_option(name, value), lambda name: not name.startswith(("display.", "styler.", "plotting."))),
+    "pandas": Settings(
+        _read_pandas,
+        lambda pandas, name, value: pandas.set_option(name, value),
+        lambda name: not name.startswith(("display.", "styler.", "plotting.")),
+    ),
     "matplotlib": Settings(_read_matplotlib, lambda module, name, value: module.rcParams.update({name: value}), _never),
     "sklearn": Settings(
         lambda module: module.get_config(), lambda module, name, value: module.set_config(**{name: value})

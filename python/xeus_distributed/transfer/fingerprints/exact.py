@@ -215,7 +215,11 @@ class ExactReader(Reader):
 
     def _lasting_state(self, value: Any, state: dict[Any, Any]) -> dict[Any, Any]:
         named = sorted(state.items(), key=lambda pair: str(pair[0]))
-        return {name: part for name, part in named if not (_is_kept_hash(name, part, value) or _is_kept_id(name, part, state))}
+        return {
+            name: part
+            for name, part in named
+            if not (_is_kept_hash(name, part, value) or _is_kept_id(name, part, state))
+        }
 
     def _of_module(self, module: ModuleType) -> list[bytes]:
         name = module.__name__
