@@ -194,7 +194,7 @@ def test_a_change_around_the_function_makes_it_another_function(notebook):
         cell = notebook.ok(change)
         assert not taken(cell) and words in cell.err, change
     assert taken(notebook.ok(f"{D}\ntaken_by()")) == taken(notebook.ok("taken_by()")) == [2]
-    notebook.ok("def invert(item): return 8 // item\ntaken_by()")
+    notebook.ok("def invert(item): return 8 // int(item)\ntaken_by()")
     for options, code, expected in [
         ("", "taken_by()", [2]),
         ("args=3", "taken_by()", []),

@@ -41,7 +41,7 @@ class Note:
     states: list[State]
     """The function as the map found it, and as using it left it, also in the maps that this one took over from."""
     repeat: int = 0
-    """How many earlier maps of the cell had the same function and items. They may have read other files or seeds."""
+    """How many earlier maps of the cell had this function and most of these items. They may have had other seeds."""
     varying: list[str] = dataclasses.field(default_factory=list)
     """The inputs that differed among the cell's maps so far, as the model does among folds."""
 

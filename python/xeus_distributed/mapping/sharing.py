@@ -22,7 +22,7 @@ from .choosing import Chooser, Unclear
 from .draws import Draws
 from .items import Items
 from .journal import Journal
-from .team import Excused, Team, of_rank
+from .team import Excused, Repeats, Team, of_rank
 from .working import Worker, batches_of
 
 _NO_STORE = "resume= names a run, but this cell has no store to look for it in"
@@ -72,7 +72,6 @@ class _Map:
         team.on_received = self._journal.add_from
         self._note: identity.Note | None = None
         self._generators: dict[str, Any] = {}
-        self._digest_of_items = 0
         self._as_left: identity.State = {}
 
     def close(self) -> None:
@@ -91,7 +90,6 @@ class _Map:
         neighbours = [rank for rank, facts in everyone.items() if facts["node"] == team.node]
         self._journal.other_nodes = [rank for node, rank in leaders.items() if node != team.node]
         is_first, is_leader = team.rank == min(everyone), team.rank == leaders[team.node]
-        self._digest_of_items = hash((own["digest"], self._batch_size is None))
         if not is_first and team.stores():
             with collection_paused():
                 self._generators = exact.generators_of(self._function, self._further_inputs())
@@ -122,7 +120,7 @@ class _Map:
             result = outcome.read(path)
         finally:
             team.meet({})
-        self._tell_later_maps(is_all_taken=not plan.missing)
+        self._tell_later_maps(digests, is_complete, is_all_taken=not plan.missing)
         if is_complete:
             team.maps.with_failures.discard(self._journal.name)
             team.when_delivered(functools.partial(_drop_both, team, self._journal, plan.outdated))
@@ -132,7 +130,7 @@ class _Map:
         team, everything = self._team, [(0, len(digests))]
         if not team.stores():
             return _Plan([], refusal=_NO_STORE) if isinstance(resume, str) else _Plan(everything)
-        note = self._note = self._measure(resume)
+        note = self._note = self._measure(digests, resume)
         if not (resume or team.attempt or isinstance(resume, str)):
             return _Plan(everything, note.text())
         for excused in team.maps.excused:
@@ -169,7 +167,7 @@ class _Map:
         # A few results that are left over are those of items that the user has corrected since.
         return plan._replace(outdated=earlier.name if left <= min(len(digests) - taken, taken) else "")
 
-    def _measure(self, resume: bool | str) -> identity.Note:
+    def _measure(self, digests: array.array[int], resume: bool | str) -> identity.Note:
         team = self._team
         state, self._generators = identity.read(self._function, self._further_inputs())
         settings = team.settings(resume)
@@ -182,22 +180,22 @@ class _Map:
             self._batch_size is not None,
             identity.name_of(self._function),
             [state],
-            team.maps.repeats[self._with_items(state)],
+            team.maps.repeats.setdefault(self._key_of(state), Repeats()).count(digests),
             team.maps.varying_with(state),
         )
 
     def _further_inputs(self) -> list[exact.Input]:
         return [*self._items.inputs(), *identity.surroundings(self._team)]
 
-    def _with_items(self, state: identity.State) -> int:
-        return hash((*identity.own_part_of(state).values(), self._digest_of_items))
+    def _key_of(self, state: identity.State) -> int:
+        return hash((*identity.own_part_of(state).values(), self._batch_size is None))
 
-    def _tell_later_maps(self, is_all_taken: bool) -> None:
+    def _tell_later_maps(self, digests: array.array[int], is_complete: bool, is_all_taken: bool) -> None:
         if (note := self._note) is None:
             return
         maps, as_found = self._team.maps, note.states[0]
-        for state in (as_found, self._as_left):
-            maps.repeats[self._with_items(state)] = note.repeat + 1
+        repeats = maps.repeats[self._key_of(self._as_left)] = maps.repeats[self._key_of(as_found)]
+        repeats.add(digests, is_complete)
         for label, found in self._as_left.items() if is_all_taken else ():
             if (before := as_found.get(label, found)) != found:
                 seen = {state[label] for state in note.states if label in state}

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import abc
+import array
 import collections
+import heapq
+import statistics
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
+
+_SAMPLED_ITEMS = 64
 
 
 class Claim(NamedTuple):
@@ -25,6 +30,30 @@ class Excused(NamedTuple):
     inputs: list[str]
 
 
+class Repeats:
+    """Counts the maps of one function that had most of the same items, so that mending an item changes no count."""
+
+    def __init__(self) -> None:
+        self._by_item: collections.Counter[int] = collections.Counter()
+        self._with_failures: collections.Counter[int] = collections.Counter()
+        """By the digest of all the items. After such a map, one with mended items is a second try and no repeat."""
+
+    def count(self, digests: array.array[int]) -> int:
+        usual = statistics.median_high(self._by_item[one] for one in _sample_of(digests))
+        return usual + self._with_failures[hash(digests.tobytes())]
+
+    def add(self, digests: array.array[int], is_complete: bool) -> None:
+        if is_complete:
+            self._by_item.update(_sample_of(digests))
+        else:
+            self._with_failures[hash(digests.tobytes())] += 1
+
+
+def _sample_of(digests: array.array[int]) -> set[int]:
+    """The smallest digests are those of the same items, in whatever order they come."""
+    return set(heapq.nsmallest(_SAMPLED_ITEMS, digests))
+
+
 class CellMaps:
     """What the maps of one cell know of each other."""
 
@@ -33,8 +62,8 @@ class CellMaps:
         self.count = 0
         self.with_failures: set[str] = set()
         """The names of the maps that lack some result. The cell's later maps may take over only from these."""
-        self.repeats: collections.Counter[int] = collections.Counter()
-        """How many maps have given their results, by the digest of their items and function, as found and as left."""
+        self.repeats: dict[int, Repeats] = {}
+        """By the digest of a function, both as a map found it and as that map left it."""
         self.stands_for: dict[tuple[str, str], set[str]] = {}
         """By label and digest of an input whose generators a take-over has branched: its digests in the earlier map."""
         self.excused: list[Excused] = []
