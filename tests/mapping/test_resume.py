@@ -186,8 +186,8 @@ def test_a_change_around_the_function_makes_it_another_function(notebook):
     """)
     for change, words in {
         "under(torch.autocast('cpu'))": "autocast",
-        "under(torch.no_grad())": "torch settings",
-        "under(setting(torch.set_default_dtype, torch.float64, torch.float32))": "torch settings",
+        "under(torch.no_grad())": "torch configuration",
+        "under(setting(torch.set_default_dtype, torch.float64, torch.float32))": "torch configuration",
         "under(torch.nn.modules.module.register_module_forward_hook(print))": "forward hooks",
         "under(setting(lambda one: setattr(weight, 'grad', one), torch.ones(1), None))": "`.grad`",
     }.items():
@@ -210,19 +210,23 @@ def test_a_change_around_the_function_makes_it_another_function(notebook):
 
 def test_numbers_that_taken_results_drew_do_not_come_again(notebook):
     cell = notebook.ok("""%%distributed nprocs=2 restarts=1 pull=rows,untouched
-import numpy, random, torch
+import numpy, random
 rng, own, unused = numpy.random.default_rng(rank), random.Random(rank), random.Random(0)
-numpy.random.seed(rank), random.seed(9 + rank), torch.manual_seed(rank)
+numpy.random.seed(rank), random.seed(9 + rank)
 def draw(item):
     if item == 7 and not os.path.exists("mended"):
         open("mended", "w").close()
         os._exit(1)
-    return unused and (rng.random(), own.random(), numpy.random.rand(), random.random(), torch.rand(1).item())
+    return unused and (rng.random(), own.random(), numpy.random.rand(), random.random())
 rows = xd.map(draw, range(4)) + xd.map(draw, range(4, 8)) + xd.map(draw, range(8, 12))
 untouched = unused.random() == random.Random(0).random()
 """)
     assert taken(cell)[0] == 4 and len(taken(cell)) == 2
-    assert notebook.value("untouched, [len(set(column)) for column in zip(*rows)]") == (True, [12] * 5)
+    assert notebook.value("untouched, [len(set(column)) for column in zip(*rows)]") == (True, [12] * 4)
+    notebook.ok("import torch\ndef draw(item): return 1 / item and torch.rand(1).item()")
+    for last in (0, 3):
+        notebook.ok(f"torch.manual_seed(5)\nrows = xd.map(draw, [1, 2, {last}], resume=True, errors='keep')")
+    assert notebook.value("len(set(rows)), torch.initial_seed(), torch.seed() > 0") == (3, 5, True)
 
 
 @pytest.mark.parametrize("seeding, expected", [("pass", []), ("rng.seed(0)", [4, 3])])

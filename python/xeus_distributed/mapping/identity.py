@@ -76,7 +76,7 @@ def own_part_of(state: State) -> State:
 def surroundings(team: Team) -> list[exact.Input]:
     """What any code may read without having a variable for it."""
     variables = {name: os.environ.get(name) for name in sorted(team.given_variables())}
-    found = {"arguments": team.arguments(), "env= values": variables, **dict(settings.deciding_results())}
+    found = {"`sys.argv`": team.arguments(), "`env=`": variables, **dict(settings.deciding_results())}
     with contextlib.suppress(OSError):
         found["working directory"] = os.getcwd()
     return [exact.Input(_AROUND + name, value) for name, value in found.items()]

@@ -164,7 +164,7 @@ def deciding_results() -> Iterator[tuple[str, Any]]:
     for module, settings in _LIBRARIES.items():
         if module in sys.modules and settings.decides_results is not _never:
             values = sorted(_read(module).items())
-            yield f"{module} settings", repr([pair for pair in values if settings.decides_results(pair[0])])
+            yield f"{module} configuration", repr([pair for pair in values if settings.decides_results(pair[0])])
     if (torch := sys.modules.get("torch")) is not None:
         with relied_on("torch", "a resumed map does not notice another autocast or global hook"):
             devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
@@ -173,7 +173,7 @@ def deciding_results() -> Iterator[tuple[str, Any]]:
             hooks = [*module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()]
             # A rank has hooks of this package's own, which only watch.
             own = __name__.partition(".")[0]
-            yield "global forward hooks", [one for one in hooks if not getattr(one, "__module__", "").startswith(own)]
+            yield "list of global forward hooks", [one for one in hooks if not getattr(one, "__module__", "").startswith(own)]
 
 
 def entries() -> Iterator[tuple[str, Entry]]:
