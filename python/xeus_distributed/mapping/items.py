@@ -80,8 +80,8 @@ class Items:
             columns = self._digest_of([*map(str, items.columns), *_categories_in(items.dtypes)])
             return ((columns, row) for row in items.itertuples(name=None))
         if self._is_pandas and (categories := _categories_in([items.dtype])):
-            kind = self._digest_of(categories)
-            return ((kind, row) for row in items.items())
+            form = self._digest_of(categories)
+            return ((form, row) for row in items.items())
         if self._is_pandas:
             return iter(items.items())
         if instance_of(items, "polars", "DataFrame"):

@@ -173,7 +173,10 @@ def deciding_results() -> Iterator[tuple[str, Any]]:
             hooks = [*module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()]
             # A rank has hooks of this package's own, which only watch.
             own = __name__.partition(".")[0]
-            yield "list of global forward hooks", [one for one in hooks if not getattr(one, "__module__", "").startswith(own)]
+            yield (
+                "list of global forward hooks",
+                [one for one in hooks if not getattr(one, "__module__", "").startswith(own)],
+            )
 
 
 def entries() -> Iterator[tuple[str, Entry]]:
