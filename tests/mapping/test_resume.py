@@ -169,3 +169,84 @@ def test_new_frames_get_the_items_index_also_where_items_have_moved(notebook):
     cell = notebook.ok("got = xd.map(invert, frame.loc[list('wzv')], 2, resume=True)")
     assert taken(cell) == [3] and notebook.value("list(got.inverse.items())") == [("w", 4), ("z", 1), ("v", 8)]
     assert notebook.value("list(xd.map(pandas.Series, [5, 6, 7], 2).index)") == [0, 1, 2]
+
+
+def test_a_change_around_the_function_makes_it_another_function(notebook):
+    notebook.ok("""
+        import contextlib, pandas, sys, torch
+        weight = torch.ones(1, requires_grad=True)
+        def invert(item): return weight.grad, 4 // item
+        def taken_by(items=(1, 2, 0)): xd.map(invert, items, resume=True, errors="keep")
+        def under(context):
+            with context: taken_by()
+        @contextlib.contextmanager
+        def setting(write, value, old):
+            write(value); yield; write(old)
+        taken_by()
+    """)
+    for change, words in {
+        "under(torch.autocast('cpu'))": "autocast",
+        "under(torch.no_grad())": "torch configuration",
+        "under(setting(torch.set_default_dtype, torch.float64, torch.float32))": "torch configuration",
+        "under(torch.nn.modules.module.register_module_forward_hook(print))": "forward hooks",
+        "under(setting(lambda one: setattr(weight, 'grad', one), torch.ones(1), None))": "`.grad`",
+    }.items():
+        cell = notebook.ok(change)
+        assert not taken(cell) and words in cell.err, change
+    assert taken(notebook.ok(f"{D}\ntaken_by()")) == taken(notebook.ok("taken_by()")) == [2]
+    notebook.ok("def invert(item): return 8 // int(item)\ntaken_by()")
+    for options, code, expected in [
+        ("", "taken_by()", [2]),
+        ("args=3", "taken_by()", []),
+        ("env=DATA=train", "taken_by()", []),
+        ("env=DATA=test", "taken_by()", []),
+        ("env=DATA=train", "taken_by()", [2]),
+        ("", "os.chdir('..'); taken_by()", []),
+    ]:
+        assert taken(notebook.ok(f"%%distributed nprocs=1 {options}\n{code}")) == expected, options
+    series = "taken_by(pandas.Series(pandas.Categorical([5, 0], categories={})))"
+    assert [taken(notebook.ok(series.format(one))) for one in ([5, 0], [0, 5], [0, 5])] == [[], [], [1]]
+
+
+def test_numbers_that_taken_results_drew_do_not_come_again(notebook):
+    cell = notebook.ok("""%%distributed nprocs=2 restarts=1 pull=rows,untouched
+import numpy, random
+rng, own, unused = numpy.random.default_rng(rank), random.Random(rank), random.Random(0)
+numpy.random.seed(rank), random.seed(9 + rank)
+def draw(item):
+    if item == 7 and not os.path.exists("mended"):
+        open("mended", "w").close()
+        os._exit(1)
+    return unused and (rng.random(), own.random(), numpy.random.rand(), random.random())
+rows = xd.map(draw, range(4)) + xd.map(draw, range(4, 8)) + xd.map(draw, range(8, 12))
+untouched = unused.random() == random.Random(0).random()
+""")
+    assert taken(cell)[0] == 4 and len(taken(cell)) == 2
+    assert notebook.value("untouched, [len(set(column)) for column in zip(*rows)]") == (True, [12] * 4)
+    notebook.ok("import torch\ndef draw(item): return 1 / item and torch.rand(1).item()")
+    for last in (0, 3):
+        notebook.ok(f"torch.manual_seed(5)\nrows = xd.map(draw, [1, 2, {last}], resume=True, errors='keep')")
+    assert notebook.value("len(set(rows)), torch.initial_seed(), torch.seed() > 0") == (3, 5, True)
+
+
+@pytest.mark.parametrize("seeding, expected", [("pass", []), ("rng.seed(0)", [4, 3])])
+def test_no_repeat_gets_the_draws_of_another(notebook, seeding, expected):
+    notebook.ok("import random\nrng, last = random.Random(0), 0\ndef draw(item): return 1 / item and rng.random()")
+    cell = "%%distributed nprocs=1 pull=out\nout = [xd.map(draw, [1, 2, 3, n], resume=True) for n in (4, last, 4)]"
+    notebook.fails(cell, "RankError")
+    notebook.ok(f"last = 4\n{seeding}")
+    assert taken(notebook.ok(cell)) == expected
+    assert notebook.value("len({number for row in out for number in row})") == 12
+
+
+def test_the_address_of_an_objects_own_part_does_not_count(notebook):
+    fit = """
+        class Vectorizer:
+            def __init__(self): self.words = ["the"]; self._words_id = id(self.words)
+            def __call__(self, item): return 1 / item
+        fitted = [*globals().get("fitted", ()), Vectorizer()]
+        vectorizer = fitted[-1]
+    """
+    for first_line, expected in (("pass", []), ("%%distributed nprocs=1", [1]), ("pass", [1])):
+        notebook.ok(fit)
+        assert taken(notebook.ok(f"{first_line}\nxd.map(vectorizer, [1, 0], resume=True, errors='keep');")) == expected

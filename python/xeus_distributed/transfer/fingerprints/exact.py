@@ -9,6 +9,7 @@ import gc
 import io
 import marshal
 import os
+import re
 import sys
 import threading
 import weakref
@@ -23,6 +24,7 @@ from ..computed import LOOKING_UP
 from ..loans import borrowing
 from ..names import names_in
 from ..references import SCALARS
+from ..sent_generators import is_generator
 from . import source_files
 from .values import Reader, joined, name_of, of_buffer
 
@@ -31,6 +33,7 @@ CODE = "the code of "
 _CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 _PLAIN = SCALARS | _CONTAINERS
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
+_ADDRESSES = range(1 << 44, 1 << 48, 8)
 _FEW_ITEMS = 16
 _ITEMS_AT_ONCE = 10_000
 _BYTES_AT_ONCE = 16 << 20
@@ -49,19 +52,40 @@ class Digest(NamedTuple):
     is_complete: bool
 
 
-def of_function(function: Any, more: Iterable[Input] = ()) -> dict[str, Digest]:
-    """By label, a digest of each input of the function, in the order in which they were reached."""
-    reader = ExactReader(keeps_code_inside=False)
+class Reading(NamedTuple):
+    digests: dict[str, Digest]
+    """By label, a digest of each input of a function, in the order in which they were reached."""
+    generators: dict[str, Any]
+    """The random generators in the inputs, by the input's label and their place in it."""
+
+
+def of_function(function: Any, more: Iterable[Input] = ()) -> Reading:
+    return _read_with(ExactReader(keeps_code_inside=False), function, more)
+
+
+def generators_of(function: Any, more: Iterable[Input] = ()) -> dict[str, Any]:
+    """The same generators as `of_function` finds, without reading any weights."""
+    return _read_with(_ReaderWithoutNumbers(keeps_code_inside=False), function, more).generators
+
+
+def _read_with(reader: ExactReader, function: Any, more: Iterable[Input]) -> Reading:
+    generators: dict[str, Any] = {}
     reader.take_apart(function)
     reader.inputs += more
     found: dict[str, list[Digest]] = {}
     # Reading one input may add others.
     for label, value in reader.inputs:
         found.setdefault(label, []).append(reader.digest_of(value))
-    return {
+        generators.update((f"{label} {len(found[label])}.{at}", one) for at, one in enumerate(reader.generators))
+        reader.generators.clear()
+    # Training leaves gradients behind that a loaded model lacks, so they count only where code may read them.
+    if "grad" in reader.attributes and (gradients := list(reader.gradients)):
+        found["a tensor's `.grad`"] = [reader.digest_of(gradients)]
+    digests = {
         label: Digest(joined(digest.contents for digest in alike), all(digest.is_complete for digest in alike))
         for label, alike in found.items()
     }
+    return Reading(digests, generators)
 
 
 def as_plain_data(value: Any) -> bytes | None:
@@ -95,6 +119,10 @@ class ExactReader(Reader):
         super().__init__(samples_weights=False, with_traces_of_use=True)
         self._keeps_code_inside = keeps_code_inside
         self.inputs: list[Input] = []
+        self.attributes: set[str] = set()
+        """The attributes that the user's code names."""
+        self.gradients: list[Any] = []
+        self.generators: list[Any] = []
         self._names_of_inputs: dict[tuple[str, int], tuple[Any, bytes]] = {}
         self._ordinary_kinds: set[type] = set()
         """The classes that have turned out to need no rule of their own. A data set has a million objects of one."""
@@ -107,6 +135,8 @@ class ExactReader(Reader):
 
     def forget_values(self) -> None:
         self._known.clear()
+        self.gradients.clear()
+        self.generators.clear()
 
     def take_apart(self, function: Any) -> None:
         """Makes inputs of a callable's parts, so that its own name is in no digest."""
@@ -169,7 +199,14 @@ class ExactReader(Reader):
         return super()._parts_of(value)
 
     def _of_reduced(self, value: Any) -> list[bytes]:
-        self._ordinary_kinds.add(type(value))
+        if type(value) not in self._ordinary_kinds:
+            if instance_of(value, "numpy.random", "Generator"):
+                # NumPy 1 pickles only the state, and the bit generator would not be seen.
+                self.generators.append(value.bit_generator)
+            elif is_generator(value):
+                self.generators.append(value)
+            else:
+                self._ordinary_kinds.add(type(value))
         return super()._of_reduced(value)
 
     def _of_mapping(self, mapping: Mapping[Any, Any]) -> list[bytes]:
@@ -178,7 +215,11 @@ class ExactReader(Reader):
 
     def _lasting_state(self, value: Any, state: dict[Any, Any]) -> dict[Any, Any]:
         named = sorted(state.items(), key=lambda pair: str(pair[0]))
-        return {name: part for name, part in named if not _is_kept_hash(name, part, value)}
+        return {
+            name: part
+            for name, part in named
+            if not (_is_kept_hash(name, part, value) or _is_kept_id(name, part, state))
+        }
 
     def _of_module(self, module: ModuleType) -> list[bytes]:
         name = module.__name__
@@ -228,6 +269,7 @@ class ExactReader(Reader):
     def _add_globals_of(self, function: FunctionType) -> None:
         code, home = function.__code__, function.__globals__
         names = names_in(code)
+        self.attributes |= names.attributes
         wanted = [*names.now, *names.later, *sorted(names.mentioned)]
         if not LOOKING_UP.isdisjoint(names.attributes):
             starts = tuple(sources.computed_by(sources.find(code.co_filename), code.co_name, code.co_firstlineno))
@@ -277,6 +319,8 @@ class ExactReader(Reader):
 
     def _of_tensor(self, tensor: Any) -> list[bytes]:
         torch, data = sys.modules["torch"], tensor.data
+        if tensor.is_leaf and tensor.grad is not None:
+            self.gradients.append(tensor.grad)
         # A quantised weight keeps its scales in attributes.
         parts = [f"{data.dtype}{tuple(data.shape)}".encode(), self.read(vars(tensor)) if vars(tensor) else b""]
         if hasattr(data, "__tensor_flatten__"):
@@ -287,6 +331,14 @@ class ExactReader(Reader):
         if not data.is_contiguous() or data.nbytes != data.untyped_storage().nbytes():
             data = data.clone(memory_format=torch.contiguous_format)
         return [*parts, marshal.dumps(borrowing.digest_of(data.untyped_storage()), 2)]
+
+
+class _ReaderWithoutNumbers(ExactReader):
+    def _of_array(self, array: Any) -> list[bytes]:
+        return super()._of_array(array) if array.dtype.hasobject else []
+
+    def _of_tensor(self, tensor: Any) -> list[bytes]:
+        return [self.read(vars(tensor))]
 
 
 def _settings_of(function: FunctionType) -> list[Any]:
@@ -308,6 +360,15 @@ def _is_importable(code: Any) -> bool:
     for name in code.__qualname__.split("."):
         found = getattr(found, name, None)
     return found is code and not is_users_module(code.__module__)
+
+
+def _is_kept_id(name: Any, part: Any, state: dict[Any, Any]) -> bool:
+    """Whether an attribute only keeps the `id()` of another, which differs between processes."""
+    if type(part) is not int or "id" not in str(name):
+        return False
+    # A copy has the address from the process that pickled it, so there only a name such as `_words_id` can tell.
+    is_named_after_a_part = (found := re.fullmatch("_(.+)_id", str(name))) is not None and found[1] in state
+    return (is_named_after_a_part and part in _ADDRESSES) or part in map(id, state.values())
 
 
 def _is_kept_hash(name: Any, part: Any, owner: Any) -> bool:
