@@ -43,7 +43,7 @@ def mentions_of(code: CodeType) -> Mentions:
     chain: Chain = ()
     module: Chain = ()
     before_branch: set[str] = set()
-    last, level = "", 0
+    last, before_chain, level = "", "", 0
     for instruction in dis.get_instructions(code):
         name, value = instruction.opname, instruction.argval
         # Later Pythons join two loads, or a store and a load, into one instruction.
@@ -55,7 +55,7 @@ def mentions_of(code: CodeType) -> Mentions:
         elif name in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
             found.stored.add(value)
             found.tested |= before_branch & {value}
-            found.stored_constants.update([value] if last in ("LOAD_CONST", "LOAD_SMALL_INT") else ())
+            found.stored_constants.update([value] if before_chain in ("LOAD_CONST", "LOAD_SMALL_INT") else ())
             found.assigned.update([(*chain, value)] if name == "STORE_ATTR" and chain else ())
         elif name == "LOAD_CONST" and type(value) is str:
             found.texts.add(value)
@@ -84,7 +84,7 @@ def mentions_of(code: CodeType) -> Mentions:
             chain = starts.get(value, () if "FAST" in name else (value,))
         else:
             chain = ()
-        last = name
+        last, before_chain = name, last if chain else name
     return found
 
 

@@ -64,7 +64,7 @@ class Difference:
     def as_edit(self) -> Edit:
         is_setting = self.is_own and type(self.now) in SCALARS and self.before is not Mark.ABSENT
         is_sure = self.is_asked_for or (is_setting and not self.habits.is_filled_on_demand())
-        return Edit(self.holder.root, (*self.holder.path, self.step), self.now, is_sure=is_sure)
+        return Edit(self.holder.root, (*self.holder.path, self.step), self.now, 0, is_sure, self.holds_notebooks)
 
 
 class Sorter:

@@ -101,6 +101,8 @@ class Edit(NamedTuple):
     """A number that differs when the notebook has assigned the same value again."""
     is_sure: bool = True
     """False if the change may be a library's own bookkeeping. Such an edit refuses no cell."""
+    holds_notebooks: bool = False
+    """Whether the value has to stay one with code or objects of the notebook's."""
 
     @property
     def package(self) -> str:

@@ -119,7 +119,8 @@ def _as_edits(module: str, differences: list[Difference]) -> Iterator[Edit]:
     if len(own) <= _MANY_EDITS:
         yield from (found.as_edit() for found in own)
     else:
-        yield Edit(module, (Step("several"),), _as_pairs(own), is_sure=any(found.is_written for found in own))
+        is_sure, holds_notebooks = any(one.is_written for one in own), any(one.holds_notebooks for one in own)
+        yield Edit(module, (Step("several"),), _as_pairs(own), 0, is_sure, holds_notebooks)
     if rest := [found for found in differences if not found.is_own]:
         yield Edit(module, BOOKKEEPING, _as_pairs(rest), is_sure=False)
 

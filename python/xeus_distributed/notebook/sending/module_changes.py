@@ -15,6 +15,7 @@ from ...changes.edits import Edit
 from ...changes.tracker import Tracker, name_of
 from ...common import cell_format
 from ...common.import_entries import package_of
+from ...common.installed import is_users_module
 from ...transfer import scan, standard
 from ...transfer.scan import Scan, TransferError, Want
 from ...transfer.stand_in import StandIn
@@ -51,7 +52,12 @@ class ModuleChanges:
         pending = {**tracker.edits(), **self._stand_ins(scans)}
         self._names = set(pending)
         standard.use_stand_ins(tracker.verdict.stands_for)
-        passed_over = {name for name, edit in pending.items() if edit.is_bookkeeping}
+        # What a library has made may pickle and yet not load, which must not cost the cell its names.
+        passed_over = {
+            name
+            for name, edit in pending.items()
+            if not (edit.is_sure or edit.holds_notebooks or is_users_module(edit.root))
+        }
         while due := self._used_among(pending, scans).keys() - passed_over:
             for name in [name for name in pending if name in due]:
                 if isinstance(found := _scans_of(name, edit := pending[name], values, close_over), dict):
