@@ -250,3 +250,13 @@ def test_the_address_of_an_objects_own_part_does_not_count(notebook):
     for first_line, expected in (("pass", []), ("%%distributed nprocs=1", [1]), ("pass", [1])):
         notebook.ok(fit)
         assert taken(notebook.ok(f"{first_line}\nxd.map(vectorizer, [1, 0], resume=True, errors='keep');")) == expected
+
+
+def test_a_patch_to_a_library_makes_another_function(notebook):
+    notebook.ok("import statistics\ndef scaled(item): return item * statistics.fmean([1, 3])")
+    notebook.fails(f"{D}\nxd.map(scaled, [1, 2, None])", "RankError", "MapError")
+    notebook.ok("fmean, statistics.fmean = statistics.fmean, max")
+    notebook.ok(f"{D} pull=rows\nrows = xd.map(scaled, [1, 2], resume=True)")
+    notebook.ok("statistics.fmean = fmean")
+    assert notebook.value("rows") == [3, 6]
+    assert "took over 2" in notebook.ok("xd.map(scaled, [1, 2], resume=True);").text

@@ -15,6 +15,7 @@ from types import FunctionType, MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 from .. import _core
+from ..common.installed import is_users_module
 from ..common.kinds import CachedFunction
 from ..transfer import standard
 from ..transfer.references import SCALARS
@@ -107,6 +108,11 @@ class Edit(NamedTuple):
     @property
     def package(self) -> str:
         return self.root.partition(".")[0]
+
+    @property
+    def is_notebooks(self) -> bool:
+        """Whether the change is known to be the notebook's doing, and no library's."""
+        return self.is_sure or self.holds_notebooks or is_users_module(self.root)
 
     @property
     def is_bookkeeping(self) -> bool:

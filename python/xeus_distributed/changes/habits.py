@@ -12,6 +12,7 @@ from typing import Any
 from .bytecode import codes_in, functions_behind, mentions_of
 from .edits import Step, attributes_of
 from .ledger import Holder
+from .lookup import RECEIVER, Chain
 from .ownership import home_of
 
 _SYSTEM_CALLS = {"open", "pipe", "dup", "read", "write", "close", "fstat", "fork", "kill", "waitpid"}
@@ -54,17 +55,18 @@ class Habits:
         # A table that numbers its keys, or is filled in a loop, holds what a rank could not work out from a key.
         return found.returns_a_value and not (found.has_loop or found.stored or {"len", "next"} & found.loaded)
 
-    def is_a_note_of_work_done(self) -> bool:
+    def is_a_note_of_work_done(self, changed: set[object]) -> bool:
         """Whether the place is a flag that keeps one function from running twice, and that nothing else reads.
 
-        Such a function may have started a thread or loaded a driver, which the flag would keep a rank from doing.
+        Such a function may have started a thread or loaded a driver, which the flag would keep a rank from doing. One
+        that has filled one of the `changed` globals would fill that twice without the flag.
         """
         if self._is_entry or len(self._codes) != 1:
             return False
         found = mentions_of(self._codes[0])
-        starts = (self._globals.get(chain[0], chain[0]) for chain in found.chains if not hasattr(builtins, chain[0]))
+        starts = (self._globals.get(chain[0], chain[0]) for chain in found.chains if _may_call_out(chain))
         calls_out = any(callable(start) or isinstance(start, ModuleType | str) for start in starts)
-        return self.name in found.tested & found.stored_constants and calls_out
+        return self.name in found.tested & found.stored_constants and calls_out and changed.isdisjoint(found.loaded)
 
     def stored_beside(self) -> tuple[set[str], set[str]]:
         """The names that are assigned along with this one, and those of them that look like flags."""
@@ -88,6 +90,10 @@ class Habits:
 def readers_of(module: str, name: str) -> set[str]:
     """The names of the module's functions that mention one of its globals."""
     return {code.co_name for code in _codes_by_name(_Identity(sys.modules.get(module))).get(name, ())}
+
+
+def _may_call_out(chain: Chain) -> bool:
+    return chain != (RECEIVER,) and not hasattr(builtins, chain[0])
 
 
 def _parameters_of(code: CodeType) -> tuple[str, ...]:

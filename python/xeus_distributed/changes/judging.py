@@ -33,6 +33,7 @@ class Verdict:
     unreadable: list[Edit] = field(default_factory=list)
     """The places of changed objects that could not be read, each with the reason."""
     stands_for: StandsFor = field(default_factory=dict)
+    digest: str | None = None
     packed: dict[str, object] = field(default_factory=dict)
     """By name, the libraries' bookkeeping as it was last sent, which holds until other code runs."""
 
@@ -67,14 +68,15 @@ def judge(holders: list[Holder], evidence: Evidence, watch: _core.ModuleWatch, i
 def _that_can_go(differences: list[Difference], trial: Trial, verdict: Verdict) -> list[Difference]:
     """Leaves out what belongs to this process, and what one function has stored together with that."""
     going, beside = [], dict[tuple[int, object], bool]()
+    tables: set[object] = {found.holder.path[0].key for found in differences if found.holder.path}
     for found in differences:
         if (own := trial.own_place_of(found.now)) is not None:
             found = replace(found, now=own)
         # What the notebook has asked for stays an edit, and refuses the cells that would miss it.
-        if not _belongs_here(found, trial) or found.is_asked_for:
+        if not _belongs_here(found, trial, tables) or found.is_asked_for:
             going.append(found)
         elif found.step.kind == "entries":
-            going += (one for one in _one_by_one(found) if not _belongs_here(one, trial))
+            going += (one for one in _one_by_one(found) if not _belongs_here(one, trial, tables))
         elif found.is_spelt and type(found.now) not in SCALARS and not found.habits.is_filled_on_demand():
             verdict.lost.append((found.as_edit(), set()))
         elif found.step.kind in ("attribute", "slot"):
@@ -98,7 +100,7 @@ def _one_by_one(entries: Difference) -> Iterator[Difference]:
     return (replace(entries, step=Step("item", key), now=value) for key, value in zip(*entries.now, strict=True))
 
 
-def _belongs_here(found: Difference, trial: Trial) -> bool:
+def _belongs_here(found: Difference, trial: Trial, changed_tables: set[object]) -> bool:
     key, now = found.step.key, found.now
     if found.is_written:
         return is_lock(now) or not trial.succeeds((found.holder.path, key, now))
@@ -106,7 +108,7 @@ def _belongs_here(found: Difference, trial: Trial) -> bool:
         return True
     if holds_an_address(key, *(now if found.step.kind == "entries" else [now])):
         return True
-    if type(now) in (bool, int) and found.step.kind != "item" and found.habits.is_a_note_of_work_done():
+    if type(now) in (bool, int) and found.step.kind != "item" and found.habits.is_a_note_of_work_done(changed_tables):
         return True
     return not trial.succeeds((found.holder.path, key, now))
 

@@ -16,6 +16,7 @@ from ..common.import_entries import package_of
 from ..common.import_hooks import around_loads
 from ..common.installed import is_users_module, is_users_spec
 from ..common.kinds import stage_of
+from ..transfer import fingerprints
 from ..transfer.garbage import collection_paused
 from . import judging, watching
 from .edits import Edit, Step, attributes_of, is_same, read
@@ -85,6 +86,14 @@ class Tracker:
     def verdict(self) -> judging.Verdict:
         self.edits()
         return self._verdict
+
+    def digest_of_edits(self) -> str:
+        """Changes with what the notebook has done to modules, and is the same in a new kernel that does the same."""
+        if (verdict := self.verdict).digest is None:
+            own = (edit for edit in self._edits.values() if edit.is_notebooks and not watching.is_generator(edit.value))
+            found = fingerprints.of(sorted(((edit.place, edit.value) for edit in own), key=lambda pair: pair[0]))
+            verdict.digest = (found.contents + found.weights).hex()
+        return verdict.digest
 
     def lost_calls(self) -> list[Edit]:
         return list(self._read_evidence().lost_calls.values())

@@ -51,6 +51,7 @@ class Libraries(TypedDict):
     leading_imports: list[str]
     overridden_variables: list[str]
     import_conditions: list[ImportConditions]
+    digest_of_edits: str
     state: list[tuple[str, str, bool, str]]
     module_changes: ModuleChanges | None
     setups: list[dict[str, Any]]

@@ -77,6 +77,7 @@ def surroundings(team: Team) -> list[exact.Input]:
     """What any code may read without having a variable for it."""
     variables = {name: os.environ.get(name) for name in sorted(team.given_variables())}
     found = {"`sys.argv`": team.arguments(), "`env=`": variables, **dict(settings.deciding_results())}
+    found["changes to modules"] = team.digest_of_edits()
     with contextlib.suppress(OSError):
         found["working directory"] = os.getcwd()
     return [exact.Input(_AROUND + name, value) for name, value in found.items()]

@@ -106,6 +106,10 @@ class Team(abc.ABC):
     def directory(self) -> str:
         """The notebook's working directory."""
 
+    def digest_of_edits(self) -> str:
+        """Stands for what the notebook has changed in modules, which a function may depend on through any library."""
+        return "".join(read() for read in _readers_of_edits)
+
     def arguments(self) -> list[str]:
         return sys.argv[1:]
 
@@ -130,6 +134,7 @@ class Team(abc.ABC):
         """Calls the function once the map's result no longer depends on its stored batches."""
 
 
+_readers_of_edits: list[Callable[[], str]] = []
 _of_rank: Callable[[], Team | None] = lambda: None  # noqa: E731
 
 
@@ -140,3 +145,7 @@ def find_in_ranks_with(find: Callable[[], Team | None]) -> None:
 
 def of_rank() -> Team | None:
     return _of_rank()
+
+
+def read_edits_with(read: Callable[[], str]) -> None:
+    _readers_of_edits[:] = [read]

@@ -67,6 +67,9 @@ class RankTeam(teams.Team):
     def directory(self) -> str:
         return self._cell["directory"]
 
+    def digest_of_edits(self) -> str:
+        return self._cell["digest_of_edits"]
+
     def given_variables(self) -> set[str]:
         return _given_variables
 

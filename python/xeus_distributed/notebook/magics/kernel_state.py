@@ -19,6 +19,7 @@ from ...changes.tracker import Tracker
 from ...common.cell_format import CALL_LABEL
 from ...common.installed import PACKAGE_FOLDER
 from ...errors import error_of
+from ...mapping import team
 from ...state import generators, settings
 from ...transfer import references, standard
 from ...transfer.frameworks import training_arguments
@@ -67,6 +68,7 @@ class KernelState:
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
         atexit.register(self._close)
+        team.read_edits_with(self._digest_of_edits_now)
 
     def is_in_kernel(self) -> bool:
         """Whether this process is the kernel, and not a fork of it."""
@@ -94,6 +96,10 @@ class KernelState:
         from ..notebook import Notebook
 
         return Notebook(self.shell, self.session, self._tracker, self._imports)
+
+    def _digest_of_edits_now(self) -> str:
+        self._tracker.forget()
+        return self._tracker.digest_of_edits() if self.is_in_kernel() else ""
 
     def _has_saved(self, name: str) -> bool:
         return "notebook" in vars(self) and self.notebook.recovery.has(name)

@@ -57,6 +57,7 @@ class Libraries:
             "leading_imports": [name for name in body.leading_imports if name in sys.modules],
             "overridden_variables": notebook.tracker.imports.overridden_variables(),
             "import_conditions": [] if self._changes is None else notebook.tracker.imports.conditions(),
+            "digest_of_edits": "" if self._changes is None else notebook.tracker.digest_of_edits(),
             "state": library_state.for_description(self.state),
             "module_changes": None if self._changes is None else self._changes.for_description(),
             "setups": [one.for_description(namespace, selection.read_by_setups) for one in selection.setups],

@@ -15,7 +15,6 @@ from ...changes.edits import Edit
 from ...changes.tracker import Tracker, name_of
 from ...common import cell_format
 from ...common.import_entries import package_of
-from ...common.installed import is_users_module
 from ...transfer import scan, standard
 from ...transfer.scan import Scan, TransferError, Want
 from ...transfer.stand_in import StandIn
@@ -53,11 +52,7 @@ class ModuleChanges:
         self._names = set(pending)
         standard.use_stand_ins(tracker.verdict.stands_for)
         # What a library has made may pickle and yet not load, which must not cost the cell its names.
-        passed_over = {
-            name
-            for name, edit in pending.items()
-            if not (edit.is_sure or edit.holds_notebooks or is_users_module(edit.root))
-        }
+        passed_over = {name for name, edit in pending.items() if not edit.is_notebooks}
         while due := self._used_among(pending, scans).keys() - passed_over:
             for name in [name for name in pending if name in due]:
                 if isinstance(found := _scans_of(name, edit := pending[name], values, close_over), dict):

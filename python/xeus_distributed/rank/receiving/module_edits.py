@@ -16,11 +16,13 @@ from ...changes import edits
 from ...changes.edits import Edit, Undo
 from ...changes.packed import PackedEdit, unpack
 from ...common.cell_format import BOOKKEEPING, ModuleChanges
+from ...common.import_entries import package_of
 from ...common.import_hooks import around_loads
 from ...common.installed import is_users_spec
 from ...transfer.scan import TransferError
 from .. import link
 
+_OURS_OR_STANDARD = sys.stdlib_module_names | {"xeus_distributed"}
 Wanted = dict[str, Edit | PackedEdit]
 
 
@@ -86,7 +88,10 @@ class Editor:
     def _after_load(self, spec: ModuleSpec) -> None:
         self._loading.libraries -= not is_users_spec(spec)
         self._loading.contexts.pop().close()
-        self._settle()
+        # Our own threads import too, and a plugin that one of them began could meet the cell's import half-way.
+        is_ours_or_standard = package_of(spec.name) in _OURS_OR_STANDARD
+        if not is_ours_or_standard or threading.get_ident() == threading.main_thread().ident:
+            self._settle()
 
     def _settle(self) -> None:
         """Brings the modules that have been imported into the wanted state."""
