@@ -76,6 +76,18 @@ def test_optunas_sampler_makes_its_generator_on_demand():
     assert isinstance(optuna.samplers.RandomSampler(seed=0)._rng._rng, numpy.random.RandomState)
 
 
+@contract("_random", "_global_forward_hooks", "_global_forward_pre_hooks")
+def test_the_twister_has_a_compiled_base_and_torch_lists_its_global_hooks():
+    import _random
+    import random
+
+    from torch.nn.modules import module
+
+    assert random.Random.__base__ is _random.Random
+    with module.register_module_forward_hook(print), module.register_module_forward_pre_hook(repr):
+        assert [*module._global_forward_hooks.values(), *module._global_forward_pre_hooks.values()] == [print, repr]
+
+
 def test_every_private_name_has_a_contract():
     assert private_names_in_our_source() - COVERED == set()
 

@@ -13,12 +13,12 @@ _WRITE_AFTER_SECONDS = 0.05
 
 
 def write_a_little_later(manager: Any) -> None:
-    """IPython's thread syncs its database as each cell begins, which competes with a short cell for the processor."""
+    """IPython's thread syncs its database as each cell begins, and would compete with ranks for the processor."""
     write = manager.writeout_cache
 
     def write_later(*connection: Any) -> None:
         # Only that thread brings a connection of its own. Whoever else writes is about to read.
-        if connection:
+        if connection and manager.input_hist_raw[-1].startswith("%%distributed"):
             time.sleep(_WRITE_AFTER_SECONDS)
         write(*connection)
 

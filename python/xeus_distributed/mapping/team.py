@@ -6,7 +6,6 @@ import abc
 import array
 import collections
 import heapq
-import statistics
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -39,8 +38,8 @@ class Repeats:
         """By the digest of all the items. After such a map, one with mended items is a second try and no repeat."""
 
     def count(self, digests: array.array[int]) -> int:
-        usual = statistics.median_high(self._by_item[one] for one in _sample_of(digests))
-        return usual + self._with_failures[hash(digests.tobytes())]
+        counts = sorted(self._by_item[one] for one in _sample_of(digests))
+        return counts[len(counts) // 2] + self._with_failures[hash(digests.tobytes())]
 
     def add(self, digests: array.array[int], is_complete: bool) -> None:
         if is_complete:
