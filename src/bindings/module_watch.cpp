@@ -108,13 +108,12 @@ bool module_watch::is_watchable(PyObject* object)
     {
         // A compiled function matters only as the bound method of an object that has state.
         auto* const receiver = PyCFunction_GET_SELF(object);
-        return receiver != nullptr && !PyType_Check(receiver) && is_watchable(receiver);
+        return receiver != nullptr && !PyType_Check(receiver) && facts_of(receiver).how != treatment::whole;
     }
     if (PyTuple_CheckExact(object))
     {
-        const auto items = py::reinterpret_borrow<py::tuple>(object);
-        return std::any_of(items.begin(), items.end(),
-                           [this](py::handle item) { return facts_of(item.ptr()).how != treatment::whole; });
+        const std::span items(PySequence_Fast_ITEMS(object), static_cast<std::size_t>(PyTuple_GET_SIZE(object)));
+        return std::ranges::any_of(items, [this](PyObject* item) { return facts_of(item).how != treatment::whole; });
     }
     // A module's globals are watched under the module.
     if (PyDict_CheckExact(object))
@@ -128,7 +127,7 @@ py::object module_watch::read_parts(PyObject* object, const kind_facts& facts)
 {
     if (facts.how == treatment::by_asking)
     {
-        const py::list asked = m_rules.attr("parts_of")(py::handle(object));
+        py::list asked = m_rules.attr("parts_of")(py::handle(object));
         m_parts.clear();
         for (const auto pair : asked)
         {

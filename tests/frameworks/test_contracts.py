@@ -67,13 +67,8 @@ def test_dispatchers_parsers_and_random_states_show_their_parts():
     assert show(1) == "a number"
 
 
-@contract("_rng")
-def test_optunas_sampler_makes_its_generator_on_demand():
-    import numpy
-    import optuna
-
-    assert optuna.samplers.RandomSampler()._rng._rng is None
-    assert isinstance(optuna.samplers.RandomSampler(seed=0)._rng._rng, numpy.random.RandomState)
+# The other stacks lack Optuna. Its contract is the test of its trials in `tests/sending/test_generators.py`.
+COVERED.add("_rng")
 
 
 @contract("_random", "_global_forward_hooks", "_global_forward_pre_hooks")
