@@ -21,7 +21,7 @@ from ..common.installed import is_users_module
 from ..common.private_names import relied_on
 from ..state import generators
 from .bytecode import top_level_names
-from .edits import Edit, Step
+from .edits import Edit, Step, place_of
 from .habits import readers_of
 from .ledger import Event, Ledger
 from .ownership import home_of, is_of_one_process, is_set_up_apart
@@ -197,7 +197,7 @@ def effects_among(events: Iterable[Event], record: ImportRecord, ledger: Ledger)
     for serial, kind, key, _ in events:
         if serial not in places:
             holder = ledger.holder_of(serial)
-            places[serial] = holder and (holder.root, Edit(holder.root, holder.path, None).place)
+            places[serial] = holder and (holder.root, place_of(holder.root, holder.path))
         if (found := places[serial]) is None:
             continue
         module, place = found[0], f"{found[1]}.{key}" if kind == "attribute" else found[1]

@@ -19,7 +19,7 @@ from ..common.kinds import stage_of
 from ..transfer import fingerprints
 from ..transfer.garbage import collection_paused
 from . import judging, watching
-from .edits import Edit, Step, attributes_of, is_same, read
+from .edits import Edit, Step, attributes_of, is_same, place_of, read
 from .evidence import Evidence
 from .import_record import Recorder
 from .imports import Imports
@@ -265,4 +265,4 @@ def name_of(edit: Edit) -> str:
     if edit.is_bookkeeping:
         return f"<{edit.root}{cell_format.BOOKKEEPING}"
     path = [step for step in edit.path if step.kind not in ("item", "member")]
-    return f"<{Edit(edit.root, tuple(path), None).place}. {hash(edit.path) % 2**64:x}>"
+    return f"<{place_of(edit.root, path)}. {hash(edit.path) % 2**64:x}>"
