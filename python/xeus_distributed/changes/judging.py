@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from .. import _core
 from ..common.import_entries import package_of
+from ..common.kinds import is_lock
 from ..transfer import made_up
 from ..transfer.references import SCALARS
 from .differences import Difference, Sorter, is_plain
@@ -17,7 +18,7 @@ from .edits import BOOKKEEPING, Edit, Mark, Step, follow, note_displaced, place_
 from .evidence import Evidence
 from .imports import Imports
 from .ledger import Holder
-from .ownership import holds_an_address, is_a_descriptor_or_process, is_lock, is_of_one_process, is_set_up_apart
+from .ownership import holds_an_address, is_a_descriptor_or_process, is_of_one_process, is_set_up_apart
 
 if TYPE_CHECKING:
     from .travelling import StandsFor, Trial

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-import threading
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, GeneratorType, ModuleType
 from typing import Any
@@ -43,7 +42,6 @@ _SET_UP_APART = (
 )  # fmt: skip
 _WITH_OWN_HOME = (type, FunctionType, GeneratorType)
 _OPAQUE = (type, FunctionType, ModuleType, BuiltinFunctionType, CodeType, FrameType)
-_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _LEAST_ADDRESS = 1 << 32
 _SAMPLE = 20
 _DEEPEST = 6
@@ -104,10 +102,6 @@ def nearest_parts(*values: Any) -> list[Any]:
 
 def _are_globals(value: Any) -> bool:
     return type(value) is dict and "__spec__" in value
-
-
-def is_lock(value: Any) -> bool:
-    return type(value) in _LOCKS
 
 
 def holds_an_address(*values: Any) -> bool:

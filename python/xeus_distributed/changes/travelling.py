@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 from .. import _core
 from ..common import notices
 from ..common.import_entries import package_of
-from ..common.kinds import has_only_attributes
+from ..common.kinds import has_only_attributes, is_lock
 from ..transfer.pickler import Discard, Pickler
 from .edits import Path, Step, attributes_of, follow
-from .ownership import home_of, is_lock, is_of_the_kernel, is_users_code
+from .ownership import home_of, is_of_the_kernel, is_users_code
 
 _PICKLERS = {"xeus_distributed", "cloudpickle"}
 

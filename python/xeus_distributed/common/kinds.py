@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 from types import FunctionType, ModuleType
 from typing import Any
 
 CachedFunction: Any = type(functools.cache(len))
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 
 
 def instance_of(value: Any, module: str, name: str) -> bool:
@@ -31,6 +33,10 @@ def has_only_attributes(kind: type) -> bool:
 
 class _Plain:
     pass
+
+
+def is_lock(value: Any) -> bool:
+    return type(value) in _LOCKS
 
 
 def is_model_or_optimizer(value: Any) -> bool:

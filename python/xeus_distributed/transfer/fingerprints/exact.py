@@ -11,14 +11,13 @@ import marshal
 import os
 import re
 import sys
-import threading
 import weakref
 from collections.abc import Iterable, Mapping
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from ...common.installed import is_installed_file, is_users_module
-from ...common.kinds import instance_of
+from ...common.kinds import instance_of, is_lock
 from .. import sources
 from ..computed import LOOKING_UP
 from ..loans import borrowing
@@ -32,7 +31,6 @@ CODE = "the code of "
 """The start of the label of a function's code."""
 _CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
 _PLAIN = SCALARS | _CONTAINERS
-_LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _ADDRESSES = range(1 << 44, 1 << 48, 8)
 _FEW_ITEMS = 16
 _ITEMS_AT_ONCE = 10_000
@@ -190,7 +188,7 @@ class ExactReader(Reader):
         if issubclass(kind, weakref.ref):
             return [self.read(value())]
         # No result can come from a lock, or from a file that is only written to.
-        if kind in _LOCKS or (issubclass(kind, io.IOBase) and (value.closed or not value.readable())):
+        if is_lock(value) or (issubclass(kind, io.IOBase) and (value.closed or not value.readable())):
             return []
         if instance_of(value, "numpy", "generic") and not value.dtype.hasobject:
             return [_name_of_dtype(value.dtype), value.tobytes()]
