@@ -15,6 +15,7 @@ from . import (
     own,
     peers,
     saves,
+    splitting,
     sweep,
     transfers,
 )
@@ -22,6 +23,9 @@ from . import (
 BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
+        splitting.split_speed,
+        splitting.split_overhead,
+        splitting.split_memory,
         peers.job,
         first_run.first_run,
         examples.examples,

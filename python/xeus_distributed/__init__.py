@@ -5,6 +5,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, Literal
 
+from .blocks import split
 from .decorator import distributed
 from .errors import MapError, RankError
 from .reporting import report
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from .stored_runs import StoredRun
 
 # `map` is left out, since `import *` would hide Python's own.
-__all__ = ["MapError", "RankError", "distributed", "last_run", "report", "runs"]
+__all__ = ["MapError", "RankError", "distributed", "last_run", "report", "runs", "split"]
 
 
 def map(

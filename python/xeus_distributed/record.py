@@ -27,6 +27,8 @@ class Run:
     """The folder that holds `rank-N.stdout` and `rank-N.stderr`."""
     ranks: list[Rank]
     reported: list[Batch] = field(default_factory=list, repr=False, compare=False)
+    shared: float | None = None
+    """For a split cell, the part of its modules' arithmetic that was shared out, from 0 to 1."""
 
     @functools.cached_property
     def metrics(self) -> Points:
@@ -38,18 +40,20 @@ def ranks_of(tasks: Iterable[Any]) -> list[Rank]:
     return [Rank(index, one.pid, one.state, one.duration) for index, one in enumerate(tasks)]
 
 
-_last: Run | tuple[Callable[[], str], list[Rank], list[Batch]] | None = None
+_last: Run | tuple[Callable[[], str], list[Rank], list[Batch], float | None] | None = None
 
 
 def last() -> Run | None:
     global _last
     if isinstance(_last, tuple):
-        log_folder, ranks, reported = _last
-        _last = Run(Path(log_folder()), ranks, reported)
+        log_folder, ranks, reported, shared = _last
+        _last = Run(Path(log_folder()), ranks, reported, shared)
     return _last
 
 
-def remember(log_folder: Callable[[], str], ranks: list[Rank], reported: list[Batch]) -> None:
+def remember(
+    log_folder: Callable[[], str], ranks: list[Rank], reported: list[Batch], shared: float | None = None
+) -> None:
     """`log_folder` makes the empty log files, so it is not called until someone asks."""
     global _last
-    _last = log_folder, ranks, reported
+    _last = log_folder, ranks, reported, shared

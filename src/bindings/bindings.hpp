@@ -43,5 +43,8 @@ void bind_session(pybind11::module_& module);
 void bind_shared_memory(pybind11::module_& module);
 void bind_own_modules(pybind11::module_& module);
 void bind_line_writer(pybind11::module_& module);
+void bind_splitting(pybind11::module_& module);
+void bind_shallow_watch(pybind11::module_& module);
+void bind_code_paths(pybind11::module_& module);
 void bind_twister(pybind11::module_& module);
 } // namespace xdist

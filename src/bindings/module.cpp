@@ -35,6 +35,9 @@ PYBIND11_MODULE(_core, module)
     bind_module_state(module);
     bind_own_modules(module);
     bind_twister(module);
+    bind_splitting(module);
+    bind_shallow_watch(module);
+    bind_code_paths(module);
     pybind11::enum_<field_use>(module, "FieldUse")
         .value("VALUE", field_use::value)
         .value("LIST", field_use::list)

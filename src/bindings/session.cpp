@@ -100,6 +100,9 @@ void bind_request(py::module_& module)
 {
     py::class_<cell_options>(module, "Options")
         .def_readonly("nprocs", &cell_options::nprocs)
+        .def_readonly("split", &cell_options::split)
+        .def_readwrite("notebook_gpu", &cell_options::notebook_gpu)
+        .def_readonly("autosave", &cell_options::autosave)
         .def_readonly("init", &cell_options::init)
         .def_readonly("args", &cell_options::args)
         .def_property_readonly("env",

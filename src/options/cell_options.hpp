@@ -26,6 +26,10 @@ using settings = std::vector<setting>;
 struct cell_options
 {
     std::optional<int> nprocs;
+    /// Empty, "on" or "always". The notebook is then one of the `nprocs`, and the ranks are its helpers.
+    std::string split;
+    /// In a split cell, the visible GPU that has the notebook's model. Unset for a model on the CPU.
+    std::optional<int> notebook_gpu = 0;
     std::string init;
     std::optional<std::vector<int>> gpus;
     strings args;

@@ -45,6 +45,13 @@ bool is_on(value_text value)
     return *state;
 }
 
+std::string split_mode(value_text value)
+{
+    const auto state = as_switch(value);
+    const auto mode = state ? std::string(*state ? "on" : "off") : one_of(lowercase(value), {"on", "always", "off"});
+    return mode == "off" ? "" : mode;
+}
+
 double seconds_in(value_text value, bool allows_zero = false)
 {
     constexpr double year = 365 * 24 * 3600;
@@ -353,6 +360,8 @@ const std::vector<option_spec>& option_table()
          [](cell_options& o, value_text v) {
              o.nprocs = v == "auto" ? std::nullopt : std::optional(count_up_to(v, limits::ranks_per_node, ", or auto"));
          }},
+        {"split", optional, "split=on|always", "run the cell in the notebook, and share its models' work out over the GPUs", "off",
+         [](cell_options& o, value_text v) { o.split = split_mode(v); }},
         {"init", optional, "init=gloo|nccl|xla|jax|auto", "select the device and start that runtime before the cell", "none",
          [](cell_options& o, value_text v) {
              o.init = is_none(v) ? "" : one_of(v, {"gloo", "nccl", "xla", "jax", "auto"});

@@ -205,11 +205,26 @@ bool applies_inside_a_job(const std::string& name)
     return those.contains(name);
 }
 
+bool applies_to_a_split(const std::string& name)
+{
+    static const std::set<std::string> those{"split", "nprocs", "gpus", "env", "logs", "standby", "store", "autosave"};
+    return those.contains(name);
+}
+
+bool splits(const settings& all)
+{
+    const auto found = std::ranges::find(all, "split", &setting::name);
+    return found != all.end() && as_switch(found->value).value_or(true);
+}
+
 /// Defaults that are meant for ordinary cells must not make every other kind of cell an error.
 settings defaults_for(const settings& line, settings defaults)
 {
     const auto drop_if = [&](bool condition, const std::set<std::string>& dropped)
     { std::erase_if(defaults, [&](const setting& one) { return condition && dropped.contains(one.name); }); };
+    drop_if(!std::ranges::all_of(line, applies_to_a_split, &setting::name), {"split"});
+    const bool is_split = splits(override_settings(defaults, line));
+    std::erase_if(defaults, [&](const setting& one) { return is_split && !applies_to_a_split(one.name); });
     drop_if(turns_on(line, "each"), {"group", "ranks", "pull"});
     // A sweep goes to Slurm only when its own line says so.
     const bool names_slurm = names(line, "nodes") || turns_on(line, "slurm") || names(line, "allocation");
@@ -261,6 +276,10 @@ void check_combination(const cell_options& options)
     {
         require(options.into.empty() || applies_inside_a_job(name),
                 fmt::format("{}= cannot go with into=: the cell runs in the job's ranks as they are", name));
+        require(options.split.empty() || applies_to_a_split(name),
+                fmt::format("{}= cannot go with split=: the cell runs once, in the notebook and on its variables, and "
+                            "uses only this machine. Leave {}= out",
+                            name, name));
     }
     require(options.per_trial == 1 || options.is_sweep(), "per_trial= is for a sweep, and needs each= and as=");
     require(options.per_trial * options.nprocs.value_or(1) <= limits::ranks_per_node,

@@ -79,7 +79,7 @@ void warn_of_held_memory(launch_plan& plan)
 int visible_gpu_count(const launch_plan& plan)
 {
     const auto all = static_cast<int>(plan.gpus.size());
-    return plan.is_sweep ? std::min(all, plan.per_trial) : all;
+    return plan.is_sweep || !plan.helper_masks.empty() ? std::min(all, plan.per_trial) : all;
 }
 
 std::string gpu_mask(const launch_plan& plan, int slot)
@@ -89,12 +89,44 @@ std::string gpu_mask(const launch_plan& plan, int slot)
     {
         return own->selector;
     }
+    if (!plan.helper_masks.empty())
+    {
+        return plan.helper_masks.at(static_cast<std::size_t>(slot));
+    }
     strings selectors;
     for (int index = 0; index < visible_gpu_count(plan); ++index)
     {
         selectors.push_back(plan.gpu_of((plan.is_sweep ? slot - (slot % plan.per_trial) : 0) + index)->selector);
     }
     return join(selectors, ",");
+}
+
+/// A model's code and attributes name its GPU by index, so that index has to mean the helper's own GPU in a helper.
+launch_plan plan_helpers(const cell_options& options, const inventory& devices)
+{
+    launch_plan plan;
+    plan.variables = options.env;
+    auto in_turn = chosen_gpus(options, devices);
+    const auto own = static_cast<std::size_t>(options.notebook_gpu.value_or(0));
+    if (!options.notebook_gpu || own >= devices.gpus.size())
+    {
+        plan.slots = options.nprocs.value_or(1) - 1;
+        return plan;
+    }
+    std::erase_if(in_turn, [&](const visible_gpu& gpu) { return gpu.selector == devices.gpus[own].selector; });
+    in_turn.push_back(devices.gpus[own]);
+    plan.slots = options.nprocs.value_or(static_cast<int>(in_turn.size())) - 1;
+    plan.shares_gpus = std::cmp_greater_equal(plan.slots, in_turn.size());
+    plan.masks_gpus = true;
+    for (std::size_t slot = 0; std::cmp_less(slot, plan.slots); ++slot)
+    {
+        const auto& gpu = plan.gpus.emplace_back(in_turn[slot % in_turn.size()]);
+        strings selectors;
+        std::ranges::transform(devices.gpus, std::back_inserter(selectors), &visible_gpu::selector);
+        std::swap(selectors[own], *std::ranges::find(selectors, gpu.selector));
+        plan.helper_masks.push_back(join(selectors, ","));
+    }
+    return plan;
 }
 } // namespace
 
@@ -126,6 +158,10 @@ strings launch_plan::gpus_in_use() const
 
 launch_plan make_plan(const cell_options& options, const inventory& devices)
 {
+    if (!options.split.empty())
+    {
+        return plan_helpers(options, devices);
+    }
     launch_plan plan;
     plan.gpus = chosen_gpus(options, devices);
     plan.is_sweep = options.is_sweep();

@@ -19,6 +19,8 @@ struct launch_plan
     bool shares_gpus = false;
     /// Whether CUDA_VISIBLE_DEVICES has to be set for the ranks to see just `gpus`.
     bool masks_gpus = false;
+    /// For each of a split cell's helpers, the GPUs that it sees. Its own has the index of the notebook's.
+    strings helper_masks;
     /// The user's `env=`.
     environment variables;
     strings notices;
@@ -34,7 +36,7 @@ struct launch_plan
     strings gpus_in_use() const;
 };
 
-/// Throws `usage_error` if the node cannot give what the options ask for.
+/// Throws `usage_error` if the node cannot give what the options ask for. A split cell's plan may have no slots.
 launch_plan make_plan(const cell_options& options, const inventory& devices);
 /// Throws `usage_error` if `show=` or `ranks=` names a rank or trial past `count`.
 void check_indices(const cell_options& options, int count);

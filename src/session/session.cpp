@@ -260,6 +260,13 @@ std::shared_ptr<running_cell> session::attach(const stored_job& stored, const en
                                 facts.started_at);
 }
 
+std::shared_ptr<running_cell> session::follow(std::shared_ptr<cell_host> host, const cell_request& request,
+                                              const front_end& shown_in)
+{
+    return running_cell::follow(std::move(host), request, shown_in, prepare_log_folder({}, request.program.variables),
+                                clock::now());
+}
+
 cell_outcome session::finish(running_cell& cell, bool is_users)
 {
     auto outcome = cell.take_outcome();
@@ -287,7 +294,7 @@ cell_outcome session::finish(running_cell& cell, bool is_users)
 void session::expect(cell_request request)
 {
     const auto variables = request.program.variables;
-    if (const auto plan = plan_here(request.options, variables); runs_here(request.options))
+    if (const auto plan = plan_here(request.options, variables); plan.slots > 0)
     {
         m_templates.prepare(std::move(request), plan, template_paths(variables));
     }

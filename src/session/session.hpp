@@ -45,6 +45,9 @@ public:
     void start_in_background(cell_request request);
     std::shared_ptr<running_cell> attach(const stored_job& stored, const environment& variables,
                                          const front_end& shown_in);
+    /// Shows and records a split cell, whose code runs in the notebook.
+    std::shared_ptr<running_cell> follow(std::shared_ptr<cell_host> host, const cell_request& request,
+                                         const front_end& shown_in);
     /// Takes the cell off its job. Only a cell that the user wrote becomes the one whose logs are shown.
     cell_outcome finish(running_cell& cell, bool is_users = true);
     /// Gets templates ready for a cell that is likely to come. Throws as `check` does.

@@ -95,38 +95,43 @@ class RunPlace(TypedDict):
     notes: RunNotes
 
 
-class Description(Libraries):
-    """All that a rank is told about a cell, besides its text and its data."""
+class ForPacking(TypedDict):
+    """What is needed of a cell to pack its results or a save."""
 
     kind: Literal["ordinary", "background", "inner"]
-    serial: int
-    label: str
-    file: str
     directory: str
-    flags: int
-    shows_value: bool
-    is_timed: bool
     assigned: list[str]
-    token: str
-    init: str
-    push: list[str]
     pull: list[str]
-    expressions: dict[str, str]
-    """By name, what the rank assigns to the pulled and gathered names that are written as expressions."""
+    gather: list[str]
     loans: list[int]
     """The keys of the storages that the notebook still has as it sent them."""
     gpus_of_pulled: dict[str, int]
     """The GPU on which the notebook has each pulled name that it has on one."""
+    notebook_names: list[str]
+
+
+class Description(Libraries, ForPacking):
+    """All that a rank is told about a cell, besides its text and its data."""
+
+    serial: int
+    label: str
+    file: str
+    flags: int
+    shows_value: bool
+    is_timed: bool
+    token: str
+    init: str
+    push: list[str]
+    expressions: dict[str, str]
+    """By name, what the rank assigns to the pulled and gathered names that are written as expressions."""
     linked: list[str]
     needed_by_pulled: list[str]
     """What a rank keeps past its clean-up, so that it can stand in for the rank that owes the pulled names."""
-    gather: list[str]
     item_name: str
     reads_item: bool
     is_call: bool
     given_variables: list[str]
     """The names in `env=`."""
-    notebook_names: list[str]
     verify: bool
     profile: bool
     debug: bool

@@ -45,7 +45,7 @@ def _by_functions(*pairs: tuple[str, str]) -> Settings:
     return Settings(read, write)
 
 
-_TORCH = _by_functions(
+TORCH = _by_functions(
     ("get_default_dtype", "set_default_dtype"),
     ("get_default_device", "set_default_device"),
     ("get_deterministic_debug_mode", "set_deterministic_debug_mode"),
@@ -58,20 +58,20 @@ _TORCH = _by_functions(
     *((f"backends.{owner}fp32_precision", "") for owner in ("", "cuda.matmul.", "cudnn.", "cudnn.conv.", "cudnn.rnn.")),
     *(
         (f"backends.cuda.{one}_sdp_enabled", f"backends.cuda.enable_{one}_sdp")
-        for one in ("flash", "mem_efficient", "math")
+        for one in ("flash", "mem_efficient", "math", "cudnn")
     ),
 )
 
 
 def _read_torch(torch: Any) -> dict[str, Any]:
-    values = _TORCH.read(torch)
+    values = TORCH.read(torch)
     with relied_on("torch", "its print options do not reach the ranks"):
         values["print"] = dict(vars(torch._tensor_str.PRINT_OPTS))
     return values
 
 
 def _write_torch(torch: Any, name: str, value: Any) -> None:
-    torch.set_printoptions(**value) if name == "print" else _TORCH.write(torch, name, value)
+    torch.set_printoptions(**value) if name == "print" else TORCH.write(torch, name, value)
 
 
 def _read_numpy(numpy: Any) -> dict[str, Any]:

@@ -1,17 +1,19 @@
-"""A call of a `@distributed` function, as the cell that it stands for."""
+"""A call of a `@distributed` function, or a block under `split()`, as the cell that it stands for."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ...common import stores
 from ...errors import RankError
 from ..text import callers
+from ..text.expansion import expander
 from . import extension, script_shell
 from .kernel_state import KernelState
 
@@ -66,6 +68,18 @@ def run(function: Callable[..., Any], arguments: Any, keywords: Any, options: Ma
     ):
         raise sys.modules["optuna"].TrialPruned from None
     raise error
+
+
+@contextlib.contextmanager
+def splitting(options: Mapping[str, Any]) -> Iterator[None]:
+    """`xeus_distributed.split`, as the cell that its block stands for."""
+    state = _state()
+    line, variables = _line_for({"split": "on", **options})
+    with state.plain_errors(), callers.having(variables), expander(state.shell) as expand:
+        parsed = state.session.parse(line.encode(), expand)
+        body = state.notebook.bodies.read("# with xeus_distributed.split():\n...\n", has_magic_line=False)
+    with state.splitting(line, parsed, body) if parsed.split else contextlib.nullcontext():
+        yield
 
 
 def _line_for(options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:

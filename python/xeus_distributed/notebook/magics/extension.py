@@ -71,6 +71,7 @@ class Magics:
 
         @no_var_expand  # type: ignore[untyped-decorator]
         def cell_magic(line: str, cell: str) -> None:
+            __tracebackhide__ = True
             if line.strip() in _ASKS_FOR_HELP:
                 return print(_CELL_HELP)
             with self.state.plain_errors():

@@ -63,6 +63,7 @@ class KernelState:
         self._begun: Any = None
         """IPython's description of the cell that began last."""
         self._is_only_ours = False
+        self._is_splitting = False
         self._has_called_ours = False
         """Whether this plain cell has run a distributed cell, so that its text no longer shows who assigned last."""
         shell.events.register("pre_run_cell", self._before_cell)
@@ -162,6 +163,8 @@ class KernelState:
             os.getcwd()
         except FileNotFoundError:
             raise UsageError("the notebook's current directory no longer exists; change to another with %cd") from None
+        if options.split:
+            return self._run_split_cell(line, options, checked)
         options = self._accelerate.apply_to(options, checked.text)
         from ..text.body import with_results
 
@@ -177,6 +180,33 @@ class KernelState:
             self._hints.note_distributed_cell(checked.usage.stored, options, cell.launchers)
             self.forget_ended_groups()
             self.forecast.note_cell(line, options, cell.early_imports)
+
+    def _run_split_cell(self, line: str, options: _core.Options, body: Body) -> BaseException | None:
+        from ..split_cells.execution import execute
+
+        if self._is_only_ours:
+            self._is_only_ours = False
+            self.cells.begin(body.text)
+        return execute(self.shell, options, body, lambda: self.splitting(line, options, body))
+
+    @contextlib.contextmanager
+    def splitting(self, line: str, options: _core.Options, body: Body) -> Iterator[None]:
+        """The block is the notebook's own code, whose errors pass through unchanged."""
+        from ..split_cells.split_run import SplitRun
+
+        if self._is_splitting:
+            yield
+            return
+        with self.plain_errors():
+            self.session.check(options, environment())
+            run = SplitRun(self.notebook, options, body, self._after_plain_code)
+        self._is_splitting = True
+        try:
+            with run:
+                yield
+        finally:
+            self._is_splitting = False
+            self.forecast.note_cell(line, options, run.helpers.early_imports)
 
     def new_cell(self, options: _core.Options, body: Body) -> Cell:
         from ..cell import Cell

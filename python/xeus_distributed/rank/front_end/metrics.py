@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ... import reporting
+from ...common import notices
 from ...common.kinds import instance_of
 from .. import gpu_work, link, messages
 
@@ -31,12 +32,15 @@ class _Later(NamedTuple):
     value: Any
 
 
-class _Outbox:
+Batches = dict[tuple[str, ...], "array.array[float]"]
+"""By their names, rows of an order, a step and the numbers."""
+
+
+class Outbox:
+    """Holds reports until their numbers have been computed and someone takes them."""
+
     def __init__(self) -> None:
-        self.cell: int | None = None
         self._pending: collections.deque[tuple[Any, dict[str, Any]]] = collections.deque()
-        self._has_thread = False
-        self._sending = threading.Lock()
         self.order = itertools.count()
         self.calls: collections.Counter[tuple[str, ...]] = collections.Counter()
         """The number of reports with each set of names, which stands in for a step that is not given."""
@@ -45,24 +49,9 @@ class _Outbox:
         if not _PLAIN.issuperset(map(type, numbers.values())) or "rank" in numbers:
             numbers = {name: read for name, one in numbers.items() if (read := _read(name, one)) is not None}
         self._pending.append((step if step is None or type(step) is int else _read("step", step), numbers))
-        if not self._has_thread:
-            self._has_thread = True
-            _thread.start_new_thread(self._keep_sending, ())
 
-    def _keep_sending(self) -> None:
-        while True:
-            time.sleep(_SEND_EVERY)
-            self.send(waits=False)
-
-    def send(self, waits: bool) -> None:
-        with self._sending:
-            while self.cell is not None and self._pending and (batches := self._take_batches(waits)):
-                link.send(
-                    *(messages.Metrics(self.cell, list(names), rows.tobytes()) for names, rows in batches.items())
-                )
-
-    def _take_batches(self, waits: bool) -> dict[tuple[str, ...], array.array[float]]:
-        batches: dict[tuple[str, ...], array.array[float]] = collections.defaultdict(lambda: array.array("d"))
+    def take_batches(self, waits: bool) -> Batches:
+        batches: Batches = collections.defaultdict(lambda: array.array("d"))
         for _ in range(min(len(self._pending), _ROWS_IN_A_MESSAGE)):
             step, numbers = self._pending[0]
             names = tuple(numbers)
@@ -75,6 +64,32 @@ class _Outbox:
             self.calls[names] += 1
             batches[names].fromlist([next(self.order), _as_float(row[0]), *row[1:]])
         return batches
+
+
+class _RanksOutbox(Outbox):
+    def __init__(self) -> None:
+        super().__init__()
+        self.cell: int | None = None
+        self._has_thread = False
+        self._sending = threading.Lock()
+
+    def add(self, step: Any, numbers: dict[str, Any]) -> None:
+        Outbox.add(self, step, numbers)
+        if not self._has_thread:
+            self._has_thread = True
+            _thread.start_new_thread(self._keep_sending, ())
+
+    def _keep_sending(self) -> None:
+        while True:
+            time.sleep(_SEND_EVERY)
+            self.send(waits=False)
+
+    def send(self, waits: bool) -> None:
+        with self._sending:
+            while self.cell is not None and self._pending and (batches := self.take_batches(waits)):
+                link.send(
+                    *(messages.Metrics(self.cell, list(names), rows.tobytes()) for names, rows in batches.items())
+                )
 
 
 def _has_ended(number: _Later) -> bool:
@@ -115,7 +130,7 @@ def _read(name: str, value: Any) -> float | _Later | None:
         why = (
             "each point has its rank already" if name == "rank" else f"a {type(value).__name__} that is not one number"
         )
-        link.notice(f"report() leaves out `{name}`: {why}")
+        notices.say(f"report() leaves out `{name}`: {why}")
         return None
 
 
@@ -133,7 +148,7 @@ def _read_tensor(tensor: Any) -> float | _Later:
     return _Later(cuda.current_stream(tensor.device).record_event().query, copy)
 
 
-_outbox = _Outbox()
+_outbox = _RanksOutbox()
 
 
 def install() -> None:

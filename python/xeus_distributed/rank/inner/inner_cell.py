@@ -104,7 +104,7 @@ class InnerCell:
         scope.use_what_functions_read()
         copies.check_for_changes(wanted)
         if wanted:
-            entry = new_entry(_core.Kind.RESULTS, self._order)
+            entry = new_entry(_core.Kind.RESULTS, self._order.trial)
             owed.hand_over(self._order, description, scope.for_results(wanted) | computed, entry, None)
 
     def _finish(self) -> None:

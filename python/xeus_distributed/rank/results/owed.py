@@ -48,7 +48,7 @@ def hand_over(
         with contextlib.suppress(scan.TransferError), notices.sent_to(id):
             of_others = _choose(values, others, cell)
         if of_others is not None and of_others.is_sharded:
-            shards = new_entry(_core.Kind.RESULTS, order)
+            shards = new_entry(_core.Kind.RESULTS, order.trial)
             shards.step, shards.is_sharded = entry.step, True
             _write(order, of_others, shards, folder)
     return bool(names)
@@ -113,7 +113,7 @@ def _through_disk(order: messages.RunCell, packing: Packing, entry: _core.Entry,
         entry.place = _core.Place.BLOBS
         entry.index = packing.to_disk(lambda data: writer.put(data, _nothing), only_shards=not entry.names)
         writer.commit(entry, _nothing)
-    folder.announce(entry)
+    folder.announce(order.cell, entry)
 
 
 def _nothing() -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ... import _core
 from ...common import notices
-from ...common.cell_format import Description
+from ...common.cell_format import ForPacking
 from ...common.kinds import instance_of
 from ...node import node_paths
 from ...transfer import carried_modules, parcel, paths, scan, stored_code, stored_parcel
@@ -31,7 +31,7 @@ _NAMED_PARTS = 5
 class Packing:
     """The values of one parcel, with their scans. No value may change between `choose` and the writing."""
 
-    def __init__(self, values: Mapping[str, Any], cell: Description, way_back: WayBack) -> None:
+    def __init__(self, values: Mapping[str, Any], cell: ForPacking, way_back: WayBack) -> None:
         self.values, self.way_back = dict(values), way_back
         self.header = Header()
         self.unscanned: dict[str, Any] = {}

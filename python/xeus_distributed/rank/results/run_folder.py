@@ -12,7 +12,7 @@ from ...common.cell_format import RunPlace, notes_as_text
 from ...node import node_paths
 from ...transfer import parcel
 from ...transfer.header import Header
-from .. import link, messages
+from .. import link
 
 
 def stores_for(run: RunPlace) -> list[_core.JobStore]:
@@ -35,20 +35,20 @@ def _attempt() -> int:
     return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 
 
-def new_entry(kind: _core.Kind, order: messages.RunCell) -> _core.Entry:
+def new_entry(kind: _core.Kind, trial: int | None) -> _core.Entry:
     entry = _core.Entry(kind)
-    entry.attempt, entry.ranks, entry.is_of_trial = _attempt(), place.world_size, order.trial is not None
-    entry.task, entry.member = (place.rank, 0) if order.trial is None else (order.trial, place.rank)
+    entry.attempt, entry.ranks, entry.is_of_trial = _attempt(), place.world_size, trial is not None
+    entry.task, entry.member = (place.rank, 0) if trial is None else (trial, place.rank)
     return entry
 
 
 class RunFolder:
     """The folder is made when it is first written to."""
 
-    def __init__(self, order: messages.RunCell, run: RunPlace) -> None:
-        self._order, self._run = order, run
-        self.attempt, self.trial = _attempt(), order.trial or 0
-        self._task = (place.rank, 0) if order.trial is None else (order.trial, place.rank)
+    def __init__(self, run: RunPlace, cell_text: str, trial: int | None = None) -> None:
+        self._run, self._cell_text = run, cell_text
+        self.attempt, self.trial = _attempt(), trial or 0
+        self._task = (place.rank, 0) if trial is None else (trial, place.rank)
 
     @functools.cached_property
     def _opened(self) -> tuple[_core.JobStore, _core.Job]:
@@ -56,7 +56,7 @@ class RunFolder:
         problem = _core.Refusal("there is no store; give store= a folder")
         for store in stores_for(self._run):
             try:
-                text = notes_as_text(notes, self._order.source.decode())
+                text = notes_as_text(notes, self._cell_text)
                 return store, _core.folder_of_run(store, self._run["name"], notes["id"], text)
             except _core.Refusal as error:
                 problem = error
@@ -81,11 +81,11 @@ class RunFolder:
     def make_room(self, entry: _core.Entry, size: int) -> None:
         _core.make_room(*self._opened, entry, size)
 
-    def announce(self, entry: _core.Entry) -> None:
+    def announce(self, cell: int, entry: _core.Entry) -> None:
         """Hands over a parcel with no values, which tells the notebook of a stored entry."""
         told = _core.Entry.from_text(entry.text())
         told.place = _core.Place.ELSEWHERE
-        link.hand_over(self._order.cell, parcel.write({}, Header(entry=told.text())), told)
+        link.hand_over(cell, parcel.write({}, Header(entry=told.text())), told)
 
     def drop_unneeded(self, whole_round: int = 0) -> None:
         """Every rank has its autosave of `whole_round`. Each rank deletes only its own entries."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from ... import _core
 from ...common import notices
-from ...common.cell_format import Description
+from ...common.cell_format import ForPacking
 from ...common.free_names import RECOVERED, free_name
 from ...transfer import fingerprints, weights
 from ...transfer.fingerprints import samples
@@ -37,7 +37,7 @@ class Savable:
         self,
         values: Mapping[str, Any],
         asked: list[str],
-        cell: Description,
+        cell: ForPacking,
         cell_text: str,
         still_working: Callable[[], None],
     ) -> None:

@@ -33,7 +33,7 @@ class Saver:
 
     def __init__(self, order: messages.RunCell, cell: Description, clock: StepClock, trained: Trained) -> None:
         self._order, self._number, self._cell, self._clock, self._trained = order, order.cell, cell, clock, trained
-        self.folder = None if cell["run"] is None else RunFolder(order, cell["run"])
+        self.folder = None if cell["run"] is None else RunFolder(cell["run"], order.source.decode(), order.trial)
         self.unsaved_names: list[str] = []
         """What the cell trained too briefly to save it, and did not pull."""
         self.trained_names: list[str] = []
@@ -49,7 +49,7 @@ class Saver:
         return time.monotonic() - self._began_at
 
     def new_entry(self, kind: _core.Kind) -> _core.Entry:
-        entry = new_entry(kind, self._order)
+        entry = new_entry(kind, self._order.trial)
         entry.milliseconds = round(1000 * self.seconds)
         if kind != _core.Kind.REPLACED:
             entry.step, entry.is_mid_step = self._clock.count, self._clock.has_half_step()
@@ -130,7 +130,7 @@ class Saver:
         link.send(messages.Saved(self._number))
 
     def hand_over_profile(self, trace: bytes) -> None:
-        entry = new_entry(_core.Kind.PROFILE, self._order)
+        entry = new_entry(_core.Kind.PROFILE, self._order.trial)
         entry.place = _core.Place.MEMORY
         link.hand_over(self._number, parcel.write({"trace": trace}, Header(entry=entry.text())), entry)
 

@@ -22,7 +22,7 @@ def anywhere(
     try:
         to_disk(savable, entry, folder, still_working)()
         assert folder is not None
-        folder.announce(entry)
+        folder.announce(cell, entry)
     except _core.Refusal as error:
         link.notice(f"the store takes no save ({error}), so it is kept in memory until the kernel or job ends")
         savable.put_back_frozen()

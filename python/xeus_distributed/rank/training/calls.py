@@ -40,8 +40,8 @@ class Scope(NamedTuple):
 class Calls:
     """A function's variables end with it, so what holds training is kept from then until memory is wanted."""
 
-    def __init__(self, namespace: Mapping[str, Any], stepped: Stepped) -> None:
-        self._namespace, self._stepped = namespace, stepped
+    def __init__(self, namespace: Mapping[str, Any], stepped: Stepped, keeps_ended: bool) -> None:
+        self._namespace, self._stepped, self._keeps_ended = namespace, stepped, keeps_ended
         self._thread = _thread.get_ident()
         self._training_code: set[CodeType] = set()
         self._watched: dict[int, CodeType] = {}
@@ -56,8 +56,8 @@ class Calls:
         """For the frame in which something is stepped for the first time."""
         self._thread = _thread.get_ident()
         for caller in _frames_with_variables(frame):
-            if self._watched.get(id(caller)) is not caller.f_code:
-                self._training_code.add(caller.f_code)
+            self._training_code.add(caller.f_code)
+            if self._keeps_ended and self._watched.get(id(caller)) is not caller.f_code:
                 self._watched[id(caller)] = caller.f_code
                 if self._listen():
                     _monitoring.set_local_events(_MONITORING_TOOL, caller.f_code, _monitoring.events.PY_RETURN)

@@ -7,8 +7,9 @@ from collections.abc import Callable, Container, Mapping
 from types import FrameType, TracebackType
 from typing import Any
 
+from ...common import notices
 from ...transfer.scan import TransferError
-from .. import frameworks, gpu_work, link
+from .. import frameworks, gpu_work
 from . import tensors
 from .baseline import Baseline
 from .calls import Calls, Scope
@@ -22,18 +23,18 @@ class Trained:
     A step costs it one look-up. The variables are read at a cell's first step, and then only for a save.
     """
 
-    def __init__(self, values: Mapping[str, Any], of_notebook: Container[str]) -> None:
+    def __init__(self, values: Mapping[str, Any], of_notebook: Container[str], keeps_ended_calls: bool = True) -> None:
         self._values, self.of_notebook = values, of_notebook
         self.stepped = Stepped()
         self.baseline = Baseline(self.stepped)
-        self._calls = Calls(values, self.stepped)
+        self._calls = Calls(values, self.stepped, keeps_ended_calls)
         self.has_stepped = False
         """Whether the current cell has."""
         self.is_unsaved = False
         self.unsaved_seconds = 0.0
         """How long the cells took that have trained since the last save."""
         self._awaiting_first_step: list[Any] = []
-        self._has_hooks = False
+        self._needs_hooks = keeps_ended_calls
         self._next_check_at = 0.0
         self._on_first_step: Callable[[Variables], None] = lambda variables: None
         self._before_release: Callable[[], None] = lambda: None
@@ -58,8 +59,8 @@ class Trained:
                 self._awaiting_first_step += stepped
             self.is_unsaved = True
             self._calls.watch(frame)
-            if not self._has_hooks:
-                self._has_hooks = True
+            if self._needs_hooks:
+                self._needs_hooks = False
                 frameworks.load("optimizers").call_when_memory_is_wanted(self._make_room)
             if not self.has_stepped:
                 self.has_stepped = True
@@ -67,7 +68,7 @@ class Trained:
         except TransferError:
             raise
         except Exception as error:
-            link.notice(f"a save may lack some of what is being trained ({type(error).__name__}: {error})")
+            notices.say(f"a save may lack some of what is being trained ({type(error).__name__}: {error})")
 
     def _take_baseline(self) -> None:
         # Reading a GPU would spoil a graph that is being captured. Without a baseline, all counts as changed.

@@ -1,0 +1,141 @@
+"""What goes on around a split cell's code: its helpers, its curves, its autosaves and its account."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from ... import _core, record, reporting
+from ...common.cell_format import ForPacking, notes_as_text
+from ...common.import_hooks import when_imported
+from ...splitting.autosaves import Autosaves
+from ...splitting.curves import Curves
+from ..environment import new_request
+from ..front_end.view import View
+from ..notebook import Notebook
+from ..runs import noting
+from ..runs.own_text import OwnText
+from ..supervise import Interrupts
+from ..text.body import Body
+from ..user_names import UserNames, is_result
+from .helpers import Helpers
+
+if TYPE_CHECKING:
+    from ...splitting.patching import PatchedTorch
+
+_REFRESH_EVERY = 0.2
+_SHOW_LIFE_EVERY = 11
+
+
+class SplitRun:
+    """A context manager for the cell's code. It imports nothing of torch before that code has."""
+
+    def __init__(
+        self, notebook: Notebook, options: _core.Options, body: Body, note_plain_code: Callable[[], None]
+    ) -> None:
+        self._notebook, self._options, self._view = notebook, options, View(notebook.shell)
+        self.helpers = Helpers(notebook, options, note_plain_code)
+        variables, own_text = self._variables(), OwnText(notebook.tracker.cells.typed)
+        inputs = ((name, variables[name]) for name in body.usage.reads if name in variables)
+        place = noting.place_of_new_run(options, noting.store_for(options), body.label, inputs, 0, own_text)
+        request = new_request(options, [])
+        request.notes, request.run_id = notes_as_text(place["notes"], body.text), place["notes"]["id"]
+        self._host = _core.NotebookHost(request)
+        self._curves = Curves(self._host, self._refresh)
+        cell = ForPacking(
+            kind="ordinary", directory=os.getcwd(), assigned=list(body.usage.assigned), pull=[], gather=[], loans=[],
+            gpus_of_pulled={}, notebook_names=[],
+        )  # fmt: skip
+        self._autosaves = Autosaves(self._variables, cell, body.text, place, options.autosave)
+        self._torch: PatchedTorch | None = None
+        self._is_open = False
+        self._pid, self._refresh_at, self._show_life_at = os.getpid(), 0.0, 0.0
+
+    def _variables(self) -> dict[str, Any]:
+        return {name: value for name, value in UserNames(self._notebook.shell).items() if not is_result(name)}
+
+    def __enter__(self) -> None:
+        self._running = self._host.start(self._notebook.session, False)
+        self._is_open = True
+        reporting.record_with(self._curves.record)
+        when_imported("torch", self._patch)
+
+    def _patch(self, _torch: Any) -> None:
+        if self._is_open:
+            from ...splitting.patching import PatchedTorch
+
+            self._torch = PatchedTorch(self.helpers, self._options.split == "always", self)
+
+    @property
+    def steps(self) -> int:
+        return self._autosaves.steps
+
+    def before_step(self, optimizer: Any, frame: FrameType) -> None:
+        self._autosaves.before_step(optimizer, frame)
+
+    def after_step(self, frame: FrameType) -> None:
+        self._autosaves.after_step(frame)
+
+    def between_steps(self) -> None:
+        self._autosaves.between_steps()
+        self._refresh()
+
+    def _refresh(self) -> None:
+        if time.monotonic() >= self._refresh_at:
+            self._refresh_at = time.monotonic() + _REFRESH_EVERY
+            self._curves.hand_over(waits=False)
+            self._show(self._running.wait(0)[0])
+            if time.monotonic() >= self._show_life_at:
+                self._show_life_at = time.monotonic() + _SHOW_LIFE_EVERY
+                self._host.show_life()
+            self.helpers.why_ended()
+
+    def _show(self, outputs: list[tuple[str, str, str, int]]) -> None:
+        """A cell that reports nothing has no panel, as a plain cell has none."""
+        self._view.show([output for output in outputs if output[0] != "live" or self._curves.has_numbers])
+
+    def __exit__(self, _kind: Any, error: BaseException | None, _trace: Any) -> None:
+        if os.getpid() != self._pid:
+            return
+        # A second Stop must not leave torch patched or a helper running.
+        with Interrupts() as interrupts:
+            self._is_open = False
+            reporting.record_with(None)
+            with contextlib.ExitStack() as ending:
+                ending.callback(self._finish, error)
+                ending.callback(self._autosaves.end, error is None)
+                ending.callback(self.helpers.stop)
+                if self._torch is not None:
+                    self._torch.close()
+        if interrupts.take() and error is None:
+            raise KeyboardInterrupt
+
+    def _finish(self, error: BaseException | None) -> None:
+        session, patched = self._notebook.session, self._torch
+        self._curves.hand_over(waits=error is None)
+        self._host.end("" if error is None else type(error).__name__, isinstance(error, KeyboardInterrupt))
+        is_finished = False
+        while not is_finished:
+            outputs, is_finished = self._running.wait(0)
+            self._show(outputs)
+        if self._curves.has_numbers:
+            self._view.finish()
+        (own,) = record.ranks_of(session.finish(self._running, not self.helpers.has_logs).tasks)
+        crew = None if patched is None else patched.sharer.crew
+        state = "failed" if patched is not None and patched.sharer.has_lost_helper else "done"
+        helpers = [record.Rank(rank, pid, state, own.duration) for rank, pid in enumerate(crew.pids if crew else (), 1)]
+        shared = 0.0 if patched is None else patched.gate.account.part
+        record.remember(session.log_folder, [own, *helpers], self._running.take_metrics(), shared)
+        del self._running
+        self._torch = None
+        if patched is None and error is None:
+            self._view.notice(
+                "nothing was shared: split= shares the calls of torch's modules, and the cell did not use torch"
+            )
+        elif patched is not None and (error is None or shared):
+            for line in patched.gate.account.lines("GPUs" if crew and crew.device.type == "cuda" else "processes"):
+                self._view.notice(line)

@@ -1,0 +1,54 @@
+"""What a split cell says at its end: what it shared, and why the rest ran whole."""
+
+from __future__ import annotations
+
+import collections
+
+from ..common.notices import quoted
+
+_MOST_NAMES = 3
+_WORTH_SAYING = 0.01
+
+
+class Account:
+    """Adds up arithmetic, in floating-point operations. Arithmetic outside any module's call is not counted."""
+
+    def __init__(self) -> None:
+        self.total = 0.0
+        self.shared = 0.0
+        self.most_pieces = 1
+        self._by_module: dict[str, float] = collections.defaultdict(float)
+        self._whole: dict[tuple[str, str], float] = collections.defaultdict(float)
+
+    @property
+    def part(self) -> float:
+        return min(1.0, max(0.0, self.shared / self.total)) if self.total else 0.0
+
+    def add_shared(self, name: str, flops: float) -> None:
+        self.shared += flops
+        self._by_module[name] += flops
+
+    def add_whole(self, name: str, reason: str, flops: float) -> None:
+        self._whole[name, reason] += flops
+
+    def lines(self, place: str) -> list[str]:
+        names = sorted(
+            (name for name, flops in self._by_module.items() if flops > 0), key=lambda name: -self._by_module[name]
+        )
+        if names:
+            more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+            first = f"shared {quoted(names[:_MOST_NAMES])}{more} over {self.most_pieces} {place}: {self.part:.0%} of the arithmetic"
+        else:
+            first = "nothing was shared" + (
+                "" if self._whole else ": the cell called no torch.nn.Module that has weights"
+            )
+        largest = sorted(self._whole.items(), key=lambda item: -item[1])[:_MOST_NAMES]
+        parts = [(name, reason, flops / self.total if self.total else 1) for (name, reason), flops in largest]
+        return [
+            first,
+            *(
+                f"{part:.0%} ran whole in `{name}`, since {reason}"
+                for name, reason, part in parts
+                if part >= _WORTH_SAYING
+            ),
+        ]

@@ -1,0 +1,160 @@
+"""BatchNorm on a piece of a batch, with the statistics of the whole batch."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .errors import Unshared
+
+Part = Callable[[], Tensor]
+"""Computes one piece's statistics, as a vector that starts with how many numbers they are of."""
+
+
+class Exchange:
+    """Gets a piece the statistics of all pieces, as a matrix with a row for each."""
+
+    is_differentiable = False
+
+    def __init__(self) -> None:
+        self.log: list[Tensor] = []
+
+    def gather(self, part: Part) -> Tensor:
+        """This base class is for a piece that is the whole batch."""
+        self.log.append(part()[None])
+        return self.log[-1]
+
+
+class Replay(Exchange):
+    """Gives the matrices of an earlier run, and logs the piece's own parts. Past their end, the piece is alone."""
+
+    def __init__(self, given: list[Tensor]) -> None:
+        super().__init__()
+        self._given = given
+
+    def gather(self, part: Part) -> Tensor:
+        own = super().gather(part)
+        given = self._given[len(self.log) - 1] if len(self.log) <= len(self._given) else own
+        if given.shape[1] != own.shape[1]:
+            raise Unshared("its BatchNorm layers depend on the number of rows")
+        return given
+
+
+class _Current:
+    exchange: Exchange | None = None
+    thread = 0
+    plain: Callable[..., Tensor] = functional.batch_norm
+
+
+_current = _Current()
+
+
+def is_in_piece() -> bool:
+    return _current.exchange is not None
+
+
+@contextlib.contextmanager
+def exchanging(exchange: Exchange | None) -> Iterator[None]:
+    """For a piece's forward or backward pass. None is for the whole batch, with torch's own BatchNorm."""
+    before, function = (_current.exchange, _current.thread), functional.batch_norm
+    try:
+        _current.exchange, _current.thread = exchange or Exchange(), threading.get_ident()
+        _current.plain = _current.plain if function is _batch_norm else function
+        functional.batch_norm = _current.plain if exchange is None else _batch_norm
+        yield
+    finally:
+        (_current.exchange, _current.thread), functional.batch_norm = before, function
+
+
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    run = _in_training if training else _current.plain
+    return run(input, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+@torch._disable_dynamo
+def _in_training(*arguments: Any) -> Any:
+    rows, running_mean, running_var, weight, bias, _, momentum, eps = arguments
+    # Checkpointing runs a forward again on autograd's thread. Any other thread has a model of its own.
+    if _current.exchange is None or (threading.get_ident() != _current.thread and not is_in_backward()):
+        return _current.plain(*arguments)
+    # Half precision would overflow.
+    dtype = torch.promote_types(rows.dtype, torch.float32)
+    is_differentiable = _current.exchange.is_differentiable
+    with torch.set_grad_enabled(is_differentiable):
+        parts = _current.exchange.gather(lambda: _moments(rows, dtype, is_differentiable))
+        counts, (means, variances) = parts[:, :1], parts[:, 1:].chunk(2, 1)
+        count = counts.sum()
+        mean = (means * counts).sum(0) / count
+        variance = ((variances + (means - mean).square()) * counts).sum(0) / count
+    if running_mean is not None and running_var is not None:
+        running_mean.data.copy_(running_mean.to(dtype).lerp(mean.detach(), momentum))
+        running_var.data.copy_(running_var.to(dtype).lerp((variance * count / (count - 1)).detach(), momentum))
+    weight = torch.ones_like(mean) if weight is None else weight.to(dtype)
+    bias = torch.zeros_like(mean) if bias is None else bias.to(dtype)
+    if is_differentiable:
+        scale = weight * (variance + eps).rsqrt()
+        return ((rows - _spread(mean, rows)) * _spread(scale, rows) + _spread(bias, rows)).to(rows.dtype)
+    return _Normalised.apply(rows, weight, bias, mean, variance, eps)
+
+
+def is_in_backward() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _spread(by_channel: Tensor, like: Tensor) -> Tensor:
+    return by_channel.view(-1, *[1] * (like.dim() - 2))
+
+
+def _count_in(rows: Tensor, like: Tensor) -> Tensor:
+    return like.new_full((1,), rows.numel() // rows.shape[1])
+
+
+def _moments(rows: Tensor, dtype: torch.dtype, is_differentiable: bool) -> Tensor:
+    if is_differentiable:
+        variance, mean = torch.var_mean(rows.to(dtype), [0, *range(2, rows.dim())], correction=0)
+    else:
+        # This kernel is several times quicker than var_mean, and computes in the type of its running statistics.
+        mean, variance = torch.batch_norm_update_stats(rows, *rows.new_zeros(2, rows.shape[1], dtype=dtype), 0.0)
+    return torch.cat([_count_in(rows, mean), mean, variance])
+
+
+class _Normalised(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, rows: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: float
+    ) -> Tensor:
+        context.save_for_backward(rows, weight, mean, variance)
+        context.eps = eps
+        return torch.native_batch_norm(rows, weight, bias, mean, variance, False, 0.0, eps)[0]
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled() or _current.exchange is None:
+            raise Unshared("it takes gradients through BatchNorm inside its forward")
+        rows, weight, mean, variance = context.saved_tensors
+        inverse = (variance + context.eps).rsqrt()
+        _, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
+            gradient, rows, weight, None, None, mean, inverse, True, context.eps, [False, True, True]
+        )
+        if not context.needs_input_grad[0]:
+            return None, of_weight, of_bias, None, None, None
+        totals = _current.exchange.gather(lambda: torch.cat([_count_in(rows, mean), of_weight, of_bias])).sum(0)
+        scale = weight * inverse
+        slope, offset = totals[1:].view(2, -1) * (-scale / totals[0])
+        through_statistics = torch.native_batch_norm(rows, slope, offset, mean, variance, False, 0.0, context.eps)[0]
+        return through_statistics.addcmul_(gradient, _spread(scale, rows)), of_weight, of_bias, None, None, None

@@ -1,0 +1,215 @@
+"""One shared call in the notebook: it hands the pieces out, runs its own, and joins what comes back."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import _core
+from . import closeness, cuts, redoing, shares
+from .crew import Crew, Round
+from .errors import HelperLost, Unshared, describe
+from .layouts import Parts
+from .redoing import Recipe
+from .state import checksums, generators
+from .transport import memory, messages
+
+_serials = itertools.count()
+
+
+class Strayed(Unshared):
+    """A share came to code that no check has seen, so the call has to be checked before it is shared."""
+
+
+class Reports(NamedTuple):
+    """How a call tells the cell of what happens in its backward pass."""
+
+    lose: Callable[[str], None]
+    redone: Callable[[bool], None]
+    """The call was done again alone. The argument says whether the user's own pass needed that."""
+
+
+class SharedCall:
+    """Nothing that a helper sends reaches the user, a gradient or a buffer before every share has succeeded."""
+
+    def __init__(self, crew: Crew, recipe: Recipe, setting: messages.Setting, reports: Reports) -> None:
+        self._crew, self.recipe, self._setting, self._reports = crew, recipe, setting, reports
+        self._serial = next(_serials)
+        self._links = crew.links[: len(recipe.sizes) - 1]
+        self._share: shares.Share | None = None
+        self.need_grad: list[bool] = []
+
+    def __del__(self) -> None:
+        self.drop_graphs()
+
+    def drop_graphs(self) -> None:
+        if self._share is not None and self._crew.links:
+            self._crew.ended_calls.append(self._serial)
+        self._share = None
+
+    def _threads(self) -> contextlib.AbstractContextManager[None]:
+        return shares.on_threads(self._setting.threads if self.recipe.device.type == "cpu" else torch.get_num_threads())
+
+    def forward(self, kind: int, paths: _core.CodePaths, is_checked: bool) -> Parts:
+        """The joined outputs, without a graph. After an error, all is as it was before the call."""
+        recipe = self.recipe
+        try:
+            return self._forward(kind, paths, is_checked)
+        except BaseException:
+            recipe.snapshot.watch.take_back()
+            recipe.set_written(recipe.written_before)
+            if recipe.origins:
+                generators.start(recipe.device, recipe.origins[0])
+            raise
+        finally:
+            self._crew.weights.doubt(recipe.snapshot.tensors[index] for index in recipe.verdict.written)
+
+    def _forward(self, kind: int, paths: _core.CodePaths, is_checked: bool) -> Parts:
+        recipe, verdict = self.recipe, self.recipe.verdict
+        own, *others = cuts.cut([tensor.detach() for tensor in recipe.inputs], verdict.input_dims, recipe.sizes)
+        for index, (link, piece) in enumerate(zip(self._links, others, strict=True), 1):
+            seed, audit = recipe.origins[index] if recipe.origins else None, is_checked and index == 1
+            order = messages.Forward(self._setting, self._serial, kind, is_checked, seed, verdict.written, audit)
+            link.send(order, [*piece, *own, *generators.states(recipe.device)] if audit else piece)
+        self._share, exchange = recipe.new_share(recipe.as_leaves(own)), Round(self._links, paths)
+        failure: BaseException | None = None
+        try:
+            with self._threads():
+                parts = self._share.forward(exchange, paths, is_checked)
+        except HelperLost:
+            raise
+        except (Exception, _core.NewCode) as error:
+            failure = error.with_traceback(None)
+        answers, received = exchange.answers(), [link.take() for link in self._links]
+        _raise_for(failure, answers, exchange)
+        if change := recipe.snapshot.watch.name_a_change():
+            raise Unshared(f"its forward changes {change}; keep that outside the forward", may_pass=True)
+        recipe.statistics, self.need_grad = exchange.log, [output.requires_grad for output in parts.tensors]
+        if len(parts.tensors) != len(verdict.output_dims) or any(
+            one != (parts.layout, self.need_grad) for one in answers
+        ):
+            raise Unshared("what it returns besides tensors depends on the batch", may_pass=True)
+        count = len(parts.tensors)
+        pieces = [[output.detach() for output in parts.tensors], *(tensors[:count] for tensors in received)]
+        self._compare(pieces, [tensors[count:] for tensors in received])
+        joined = list(map(cuts.join, zip(*pieces, strict=True), verdict.output_dims))
+        recipe.output_lengths = [cuts.lengths_of(piece, verdict.output_dims) for piece in pieces]
+        return parts._replace(tensors=joined)
+
+    def _compare(self, pieces: list[list[Tensor]], extras: list[list[Tensor]]) -> None:
+        """Compares what has to be equal in all shares. Each of `extras` is the written weights, and then an audit."""
+        recipe, own = self.recipe, pieces[0]
+        written, same = recipe.written(), [at for at, dim in enumerate(recipe.verdict.output_dims) if dim is None]
+        expected = [*written, *(own[at] for at in same)]
+        sums = checksums.of(expected)
+        for piece, extra in zip(pieces[1:], extras, strict=True):
+            found, audited = [*extra[: len(written)], *(piece[at] for at in same)], extra[len(written) :]
+            if checksums.of(found) != sums and not self._are_close(expected, found):
+                raise Unshared("it returns or keeps a value of the whole batch", may_pass=True)
+            if audited and not self._are_close(own, audited):
+                raise Unshared(
+                    "a helper computes other values than the notebook, from state that cannot be sent", may_pass=True
+                )
+
+    def _are_close(self, expected: list[Tensor], found: list[Tensor]) -> bool:
+        tolerance = closeness.tolerance_for([*expected, *self.recipe.inputs, *self.recipe.trained]) / 10
+        return len(expected) == len(found) and all(
+            closeness.are_close(*pair, tolerance) for pair in zip(expected, found, strict=True)
+        )
+
+    def backward(self, gradients: Sequence[Any], how: messages.Pass) -> list[Any]:
+        recipe = self.recipe
+        if torch.is_grad_enabled() or any(gradient is not None and _is_batched(gradient) for gradient in gradients):
+            self._reports.redone(True)
+            return redoing.differentiable_gradients(recipe, gradients, how)
+        if self._share is not None and self._crew.links:
+            written = recipe.copy_written()
+            with contextlib.suppress(Unshared), self._losing():
+                return self._backward(self._share, gradients, how)
+            recipe.set_written(written)
+        self.drop_graphs()
+        self._reports.redone(False)
+        return redoing.gradients_alone(recipe, gradients, how)
+
+    @contextlib.contextmanager
+    def _losing(self) -> Iterator[None]:
+        try:
+            yield
+        except HelperLost as error:
+            self._reports.lose(str(error))
+
+    def _backward(self, share: shares.Share, gradients: Sequence[Any], how: messages.Pass) -> list[Any]:
+        recipe, exchange = self.recipe, Round(self._links, shares.new_paths())
+        own, *others = cuts.cut_gradients(gradients, recipe.verdict.output_dims, recipe.output_lengths)
+        with in_step(self._reports.lose):
+            # A backward pass uses the weights as they are now, also where they were written after the forward.
+            self._crew.send_weights(recipe.snapshot.tensors, self._links)
+            for link, piece in zip(self._links, others, strict=True):
+                link.send(messages.Backward(self._serial, how), piece)
+            failure: Exception | None = None
+            try:
+                with self._threads():
+                    results = share.backward(own, how, recipe.trained, exchange)
+            except HelperLost:
+                raise
+            except Exception as error:
+                failure = error
+            answers = exchange.answers()
+            self._crew.weights.doubt(recipe.snapshot.tensors[index] for index in recipe.verdict.written)
+            if not (failure or exchange.has_failed) and all(
+                isinstance(answer, messages.Gradients) for answer in answers
+            ):
+                return self._join(results, how)
+            for link in self._links:
+                link.take()
+        # An error of autograd's own, as for a weight that was changed in place, is the plain cell's too.
+        if failure is not None and not isinstance(failure, Unshared | torch.cuda.OutOfMemoryError):
+            raise failure
+        raise Unshared("a share's backward pass failed")
+
+    def _join(self, own: list[Any], how: messages.Pass) -> list[Any]:
+        """The weights' gradients are added as they arrive, so the notebook holds only one set."""
+        dims, lengths = self.recipe.dims_of(how)
+        count = len(own) if how.gives_held else len(self.recipe.inputs)
+        parts, totals = [own[:count]], own[count:]
+        del own[count:]
+        for link in self._links:
+            taken = link.add_to([*[None] * count, *totals])
+            parts.append(taken[:count])
+            totals = taken[count:]
+        return [*map(cuts.join_gradients, zip(*parts, strict=True), dims, lengths), *totals]
+
+
+@contextlib.contextmanager
+def in_step(lose: Callable[[str], None]) -> Iterator[None]:
+    """Any error but a refusal may have come in the middle of a transfer, after which the helpers are of no use."""
+    try:
+        yield
+    except (Unshared, HelperLost):
+        raise
+    except Exception as error:
+        raise HelperLost(f"a transfer failed ({describe(error)})") from None
+    except BaseException:
+        lose("")
+        raise
+
+
+def _is_batched(tensor: Tensor) -> bool:
+    return not torch._C._has_storage(tensor) or not memory.is_ordinary(tensor)
+
+
+def _raise_for(failure: BaseException | None, answers: list[Any], exchange: Round) -> None:
+    refusals = [answer for answer in answers if isinstance(answer, messages.Refusal)]
+    if isinstance(failure, _core.NewCode) or any(refusal.has_strayed for refusal in refusals):
+        raise Strayed("it came to code that no check had seen", may_pass=True)
+    if failure is not None and not isinstance(failure, Unshared):
+        raise Unshared(f"it failed on a part of the batch ({describe(failure)})", may_pass=True)
+    if refusals:
+        raise Unshared(refusals[0].reason, refusals[0].may_pass)
+    if failure is not None or exchange.has_failed:
+        raise failure or Unshared("its shares took different paths", may_pass=True)

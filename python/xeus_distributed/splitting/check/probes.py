@@ -1,0 +1,102 @@
+"""Tests exactly that a call's rows are independent, by changing some and looking at the others."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from .. import closeness
+from ..cuts import Dims
+from ..errors import Unshared
+from .runs import Run
+
+MIXES = "its rows depend on each other"
+Rerun = Callable[[Sequence[Tensor], Callable[[Tensor], None] | None], Run]
+"""Runs the whole batch again, with the first run's draws and statistics, on other inputs and with a poison."""
+
+
+class Probes:
+    """A tolerance cannot see weak mixing, and other values cannot see mixing behind a zero, which NaN can."""
+
+    def __init__(
+        self,
+        rerun: Rerun,
+        whole: Run,
+        written: dict[int, Tensor],
+        input_dims: Dims,
+        output_dims: Dims,
+        tolerance: float,
+    ) -> None:
+        self._rerun, self._whole, self._written, self._tolerance = rerun, whole, written, tolerance
+        self._inputs = [tensor.detach() for tensor in whole.share.inputs]
+        self._input_dims, self._output_dims = input_dims, output_dims
+
+    def run(self, sizes: list[int], output_lengths: list[list[int]]) -> None:
+        """Changes the first piece and then the last, since mixing may go in only one direction."""
+        pooled, has_run = [], False
+        for is_first in (True, False):
+            side = 0 if is_first else -1
+            start = 0 if is_first else sum(sizes[:-1])
+            for make in (self._with_other_rows, self._with_nan):
+                try:
+                    run = make(start, sizes[side])
+                except Unshared:
+                    raise
+                except Exception:
+                    # A model may refuse NaN, or lengths that are no longer sorted.
+                    continue
+                has_run = True
+                self._compare(run, is_first, output_lengths[side])
+                pooled += [run.observer.all_nan] if make == self._with_nan else []
+        if not has_run:
+            raise Unshared("it refuses every batch that would show whether its rows are independent")
+        # A value that either end of the batch spoils is of the whole batch, even if no output depends on it yet.
+        if len(pooled) == 2 and pooled[0] & pooled[1]:
+            raise Unshared("it computes a value of the whole batch, such as a mean")
+
+    def _with_other_rows(self, start: int, count: int) -> Run:
+        """Copies of a row from elsewhere in the batch are valid input, which made-up numbers may not be."""
+        inputs = [tensor.clone() for tensor in self._inputs]
+        for tensor, dim in zip(inputs, self._input_dims, strict=True):
+            if dim is not None:
+                tensor.narrow(dim, start, count).copy_(tensor.narrow(dim, 0 if start else -1, 1).clone())
+        return self._rerun(inputs, None)
+
+    def _with_nan(self, start: int, count: int) -> Run:
+        inputs, tokens = [tensor.clone() for tensor in self._inputs], {}
+        for tensor, dim in zip(inputs, self._input_dims, strict=True):
+            if dim is not None and tensor.is_floating_point():
+                tensor.narrow(dim, start, count).fill_(math.nan)
+            elif dim is not None:
+                tokens[tensor.shape] = dim
+
+        def poison(embedded: Tensor) -> None:
+            if (dim := tokens.pop(embedded.shape[:-1], None)) is not None:
+                embedded.narrow(dim, start, count).fill_(math.nan)
+
+        return self._rerun(inputs, poison)
+
+    def _compare(self, run: Run, is_first: bool, changed_lengths: list[int]) -> None:
+        written = run.end()
+        if run.layout != self._whole.layout:
+            raise Unshared(MIXES)
+        pairs = [(self._written.get(index), value) for index, value in written.items() if index in self._written]
+        for before, now, dim, length in zip(
+            self._whole.outputs, run.outputs, self._output_dims, changed_lengths, strict=True
+        ):
+            if dim is not None:
+                kept = before.shape[dim] - length
+                if now.dim() != before.dim() or now.shape[dim] < kept:
+                    raise Unshared(MIXES)
+                before, now = (one.narrow(dim, one.shape[dim] - kept if is_first else 0, kept) for one in (before, now))
+            pairs.append((before, now))
+        # Other operators round in another way, as when a mask or an expert's number of tokens has changed.
+        is_exact = run.observer.operators == self._whole.observer.operators[: len(run.observer.operators)]
+        for before, now in pairs:
+            assert before is not None
+            if not (
+                closeness.are_identical(before, now) if is_exact else closeness.are_close(before, now, self._tolerance)
+            ):
+                raise Unshared(MIXES)

@@ -1,0 +1,79 @@
+"""One observed run of a model in a check."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .. import batch_norm, layouts, shares
+from ..errors import Unshared
+from ..helper.replicas import Replica
+from ..state import generators
+from ..transport import messages
+from . import effects
+from .draws import Draws
+from .observer import Observer, Originals
+
+
+class _Unobserved(batch_norm.Exchange):
+    """A BatchNorm's own statistics mix the rows by design, so the observer does not see them being computed."""
+
+    def __init__(self, inner: batch_norm.Exchange, observer: Observer) -> None:
+        self._inner, self._observer = inner, observer
+
+    def gather(self, part: batch_norm.Part) -> Tensor:
+        with self._observer.paused():
+            return self._inner.gather(part)
+
+
+class Run:
+    """Runs the forward at once. Any effect besides a write to the model's own tensors raises `Unshared`."""
+
+    def __init__(
+        self,
+        replica: Replica,
+        setting: messages.Setting,
+        originals: Originals,
+        inputs: Sequence[Tensor],
+        exchange: batch_norm.Exchange,
+        draws: Draws,
+        poison: Callable[[Tensor], None] | None = None,
+    ) -> None:
+        self._replica, self._originals = replica, originals
+        self.exchange, self.draws, self.observer = exchange, draws, Observer(originals, draws, poison)
+        self.has_printed = False
+        self.share = replica.new_share(setting, inputs)
+        before = layouts.take_apart(self.share.arguments)
+        with self._observed():
+            self.layout = self.share.forward(_Unobserved(exchange, self.observer)).layout
+        after = layouts.take_apart(self.share.arguments)
+        if (before.layout, list(map(id, before.tensors))) != (after.layout, list(map(id, after.tensors))):
+            raise Unshared("it changes its arguments")
+        self.outputs = [output.detach() for output in self.share.outputs]
+        self.need_grad = [output.requires_grad for output in self.share.outputs]
+
+    @contextlib.contextmanager
+    def _observed(self) -> Iterator[None]:
+        others = generators.of_other_libraries()
+        with self._replica.unchanged(), effects.confined() as printed, self.observer:
+            yield
+        self.has_printed |= printed.has_text
+        if generators.of_other_libraries() != others:
+            raise Unshared("it draws from Python's or NumPy's generator")
+
+    def backward(self, gradients: Sequence[Any]) -> list[Any]:
+        if not shares.roots_among(self.share.outputs, gradients):
+            return [None] * (len(self.share.inputs) + len(self._replica.trained()))
+        with self._observed():
+            how = messages.Pass(held=[], gives_held=False, keeps_graph=False)
+            return self.share.backward(
+                gradients, how, self._replica.trained(), _Unobserved(self.exchange, self.observer)
+            )
+
+    def end(self) -> dict[int, Tensor]:
+        """Frees the graph and restores the weights. Returns the values of those that were written."""
+        self.share.outputs = []
+        return self._originals.take_back()

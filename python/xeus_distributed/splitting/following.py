@@ -1,0 +1,116 @@
+"""What the cell knows of one of the user's modules, and of each kind of call that it has had."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .. import _core
+from . import cuts, shares
+from .errors import Unshared
+from .layouts import Parts
+from .state.snapshots import Patches, Snapshot, Variants
+from .state.switches import Switches
+from .transport.messages import Verdict
+from .weighing import Work
+
+_serials = itertools.count()
+_MOST_KINDS = 1000
+_LONGEST_REST = 256
+
+
+@dataclasses.dataclass
+class Kind:
+    """Calls that one check stands for: the same state of the model, switches, sorts of input and number of rows."""
+
+    serial: int = dataclasses.field(default_factory=lambda: next(_serials))
+    verdict: Verdict | None = None
+    reason: str = ""
+    """Why there is no verdict."""
+    calls: int = 0
+    check_at: float = 1
+    """The call at which the next check is due."""
+    failures: int = 0
+    unchecked_since: int | None = None
+    """The step of the first call that was shared after the last check."""
+    paths: _core.CodePaths = dataclasses.field(default_factory=shares.new_paths)
+    whole_sites: set[Any] = dataclasses.field(default_factory=set)
+    """The places in the user's code whose calls get gradients of gradients."""
+
+    def refuse(self, refusal: Unshared) -> None:
+        self.verdict, self.reason, self.unchecked_since = None, refusal.reason, None
+        self.check_at = self.calls + 4**self.failures if refusal.may_pass else float("inf")
+        self.failures += 1
+
+
+class Followed:
+    def __init__(self, name: str) -> None:
+        self.serial, self.name = next(_serials), name
+        self.calls = self.checks = self.shared_calls = 0
+        self.work: Work | None = None
+        """Of a call with inputs of `size` numbers."""
+        self.size = 1
+        self.measure_at = 0
+        self.small_up_to = {False: -1, True: -1}
+        """By whether gradients are recorded, the largest size that was too small to gain."""
+        self.axis: int | None = None
+        """The dimension that has the rows, once a check has passed."""
+        self.follows_all_methods = False
+        self.snapshot: Snapshot | None = None
+        self.reason = ""
+        self.rests_until = 0
+        self._refusals_in_a_row = 0
+        self._variants, self._kinds = Variants(), dict[Any, Kind]()
+
+    def work_for(self, size: int) -> Work:
+        return (self.work or Work()).scaled(size / self.size)
+
+    def note_work(self, work: Work, size: int) -> None:
+        """It is measured again at growing intervals, since the model or its inputs may have grown."""
+        self.work, self.size, self.measure_at = work, size, 64 * self.calls + 1000
+        self.small_up_to = {False: -1, True: -1}
+
+    def note_outcome(self, reason: str) -> None:
+        """Looking at a module takes time, so one that keeps running whole is looked at less and less often."""
+        self.reason, self._refusals_in_a_row = reason, self._refusals_in_a_row + 1 if reason else 0
+        self.rests_until = self.calls + min(_LONGEST_REST, 2 ** (self._refusals_in_a_row - 4))
+
+    def current_snapshot(self, module: Any, code: Sequence[Any], patches: Patches) -> Snapshot:
+        patches.look()
+        if (snapshot := self.snapshot) is None or not snapshot.is_current(module, code, patches.places):
+            self.snapshot = None
+            snapshot = self.snapshot = Snapshot(module, code, patches.places, self.follows_all_methods)
+            patches.follow(snapshot.namespaces)
+        return snapshot
+
+    def key_of(self, snapshot: Snapshot, arguments: Parts, under: tuple[Switches, int], pieces: int) -> Any:
+        if len(self._kinds) > _MOST_KINDS:
+            self._variants, self._kinds = Variants(), {}
+        rows = cuts.rows_in(arguments.tensors, self.axis or 0)
+        inputs = tuple(
+            (*_sort_of(tensor), *((size == rows, size == 1) for size in tensor.shape[:2]))
+            for tensor in arguments.tensors
+        )
+        shape = (
+            snapshot.digest,
+            hash(tuple(map(_sort_of, snapshot.tensors))),
+            arguments.layout.data,
+            inputs,
+            under,
+            pieces,
+        )
+        return self._variants.key_for(hash(shape), (rows, *arguments.layout.numbers, *snapshot.layout.numbers))
+
+    def kind_for(self, key: Any, waits: bool, known: Kind | None = None) -> Kind:
+        """With `waits`, a new kind is checked only at its second call, since it may never have one."""
+        if known is not None or key not in self._kinds:
+            self._kinds[key] = known or Kind(check_at=1 + waits, reason="each new kind of call runs whole once")
+        return self._kinds[key]
+
+
+def _sort_of(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.requires_grad, tensor.dim(), tensor.is_cuda

@@ -1,0 +1,263 @@
+"""Stands in every call of a `torch.nn.Module`, and passes the outermost ones to a `Sharer`."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+
+from ..common.import_hooks import when_imported
+from . import batch_norm, checkpoints, graph, layouts, weighing
+from .account import Account
+from .errors import Unshared
+from .following import Followed
+from .sharing import TOO_SMALL, Request, Sharer, WithChildren
+from .weighing import Meter, Work
+
+_FIRST_CALL = "a module's first call measures it"
+_set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
+
+
+class Gate:
+    """A module that is refused runs whole, and the calls of its children then come here in its place."""
+
+    def __init__(self, sharer: Sharer, is_always: bool, before_training_call: Callable[[], None]) -> None:
+        self._sharer, self._is_always, self._before_training_call = sharer, is_always, before_training_call
+        self.account = Account()
+        self._plain = torch.nn.Module.__call__
+        self._thread, self._pid = threading.get_ident(), os.getpid()
+        self._followed: dict[int, Followed] = {}
+        self._running: list[tuple[Any, Followed]] = []
+        """The modules that are running whole, the outermost first."""
+        self._closed_for = ""
+        """While this is set, it is why no call is tried."""
+        self._meter: Meter | None = None
+
+    def in_place_of_call(self) -> Callable[..., Any]:
+        plain = self._plain
+
+        @functools.wraps(plain)
+        def call(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            __tracebackhide__ = True
+            if torch.compiler.is_dynamo_compiling():
+                return plain(module, *arguments, **keywords)
+            # Inside `torch.compile`, any function of ours that is called from here would be compiled.
+            _set_compiler(compiler := _set_compiler(None))
+            if compiler is not None or batch_norm.is_in_piece() or self._is_idle():
+                return plain(module, *arguments, **keywords)
+            return self._take(module, arguments, keywords)
+
+        when_imported("torch._dynamo.eval_frame", functools.partial(_leave_uncompiled, call.__code__))
+        return call
+
+    def close(self) -> None:
+        """A module that was compiled in the cell keeps calling the gate."""
+        self._closed_for = "the cell has ended"
+        self._followed.clear()
+
+    def _is_idle(self) -> bool:
+        if self._closed_for and self._meter is None and not checkpoints.tapes:
+            return True
+        return (threading.get_ident() != self._thread and not batch_norm.is_in_backward()) or os.getpid() != self._pid
+
+    def drop_snapshots(self) -> None:
+        for followed in list(self._followed.values()):
+            followed.snapshot = None
+
+    def _take(self, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        if (followed := self._followed.get(id(module)) or self._follow(module)) is None:
+            return self._plain(module, *arguments, **keywords)
+        if not self._running and torch.is_grad_enabled():
+            self._before_training_call()
+        followed.calls += 1
+        size = max(1, sum(tensor.numel() for tensor in weighing.tensors_in((*arguments, *keywords.values()))))
+        call = functools.partial(self._plain, module, *arguments, **keywords)
+        tape = checkpoints.tapes[-1] if checkpoints.tapes else None
+        place = tape.place_of_next(module) if tape else (0, 0)
+        if tape is not None and tape.is_repeating:
+            if place not in tape.shared:
+                return call()
+            return self._repeat(followed, module, (arguments, keywords), size, tape.shared[place]())
+        refusal = self._reason_not_to_try(followed, size)
+        if refusal is None:
+            try:
+                return self._share(followed, module, (arguments, keywords), size, tape and (tape, place))
+            except Unshared as error:
+                refusal = error.reason, not isinstance(error, WithChildren)
+                if refusal[1]:
+                    followed.note_outcome(error.reason)
+        return self._run_whole(followed, module, call, size, *refusal)
+
+    def _follow(self, module: Any) -> Followed | None:
+        """None for a module without weights, such as a loss or an activation."""
+        if next(module.parameters(), None) is None:
+            return None
+        followed = self._followed[id(module)] = Followed(self._name_of(module))
+        weakref.finalize(module, _forget, weakref.ref(self), id(module)).atexit = False
+        return followed
+
+    def _name_of(self, module: Any) -> str:
+        if self._running:
+            parent, followed = self._running[-1]
+            names = (f"{followed.name}.{name}" for name, child in parent.named_modules() if child is module)
+        else:
+            variables = list(vars(sys.modules["__main__"]).items())
+            names = (name for name, value in variables if value is module and not name.startswith("_"))
+        return next(names, type(module).__name__)
+
+    def forget(self, address: int) -> None:
+        if (followed := self._followed.pop(address, None)) is not None and self._sharer.crew is not None:
+            self._sharer.crew.ended_models.append(followed.serial)
+
+    def _reason_not_to_try(self, followed: Followed, size: int) -> tuple[str, bool] | None:
+        """The reason, and whether the module's children are tried."""
+        if self._closed_for:
+            return self._closed_for, False
+        if size <= followed.small_up_to[torch.is_grad_enabled()]:
+            return TOO_SMALL, False
+        if _is_transformed():
+            return "torch was tracing or transforming it", False
+        if followed.work is None and not self._is_always:
+            return _FIRST_CALL, False
+        if followed.calls < followed.rests_until:
+            return followed.reason, True
+        if _has_global_hooks():
+            return "a global hook of modules has to see every call whole", False
+        if checkpoints.has_other_hooks():
+            return "hooks take what it saves for the backward pass", False
+        return None
+
+    def _share(self, followed: Followed, module: Any, given: Any, size: int, taped: Any) -> Any:
+        flops = [0.0]
+
+        def redone(reason: str) -> None:
+            self.account.add_shared(followed.name, -flops[0])
+            self.account.add_whole(followed.name, reason, flops[0])
+            flops[0] = 0
+
+        request = Request(followed, module, layouts.take_apart(given), size, _calling_place(), redone)
+        with self._unmetered(), checkpoints.hidden() if taped else contextlib.nullcontext():
+            call, outputs = self._sharer.share(request)
+        followed.note_outcome("")
+        self.account.most_pieces = max(self.account.most_pieces, len(call.recipe.sizes))
+        if self._meter is not None:
+            self._meter.flops += followed.work_for(size).flops
+        if not batch_norm.is_in_backward():
+            flops[0] = self._flops_of(followed, size)
+            self.account.add_shared(followed.name, flops[0])
+            self.account.total += 0 if self._running else flops[0]
+        tensors, backward, recipe = outputs.tensors, call.backward, call.recipe
+        if any(call.need_grad):
+            if isinstance(taped, checkpoints.Deferred):
+                taped.again = call
+                checkpoints.save_marker()
+            elif isinstance(taped, tuple):
+                deferred = checkpoints.Deferred(call)
+                taped[0].shared[taped[1]], backward = weakref.ref(deferred), deferred.backward
+            elif taped:
+                checkpoints.save_marker()
+            tensors = graph.attach(
+                backward, [*recipe.inputs, *recipe.trained], tensors, call.need_grad, recipe.verdict.upstream
+            )
+        return layouts.put_together(outputs.layout, tensors, outputs.code)
+
+    def _repeat(
+        self, followed: Followed, module: Any, given: Any, size: int, first: checkpoints.Deferred | None
+    ) -> Any:
+        """A checkpoint's second run of a shared call."""
+        with contextlib.suppress(Unshared):
+            return self._share(followed, module, given, size, first or True)
+        with checkpoints.hidden(), batch_norm.exchanging(None):
+            result = self._plain(module, *given[0], **given[1])
+        checkpoints.save_marker()
+        return result
+
+    @contextlib.contextmanager
+    def _unmetered(self) -> Iterator[None]:
+        before = None if self._meter is None else self._meter.reading()
+        try:
+            yield
+        finally:
+            if self._meter is not None and before is not None:
+                self._meter.set_back(before)
+
+    def _flops_of(self, followed: Followed, size: int) -> float:
+        flops = 0 if followed.work is None else followed.work.flops * size / followed.size
+        return flops * (weighing.WITH_BACKWARD if torch.is_grad_enabled() else 1)
+
+    def _run_whole(
+        self, followed: Followed, module: Any, call: Callable[[], Any], size: int, reason: str, tries_children: bool
+    ) -> Any:
+        __tracebackhide__ = True
+        account, closed_for = self.account, self._closed_for
+        shared_before = account.shared
+        self._running.append((module, followed))
+        try:
+            self._closed_for = "" if tries_children else reason
+            is_due = self._meter is not None or followed.calls >= followed.measure_at
+            result = self._measured(followed, call, size) if is_due and not _is_transformed() else call()
+        finally:
+            self._closed_for = closed_for
+            self._running.pop()
+        if not self._running and not batch_norm.is_in_backward():
+            shared_inside = account.shared - shared_before
+            flops = max(self._flops_of(followed, size), shared_inside)
+            account.total += flops
+            account.add_whole(followed.name, reason, flops - shared_inside)
+        return result
+
+    def _measured(self, followed: Followed, call: Callable[[], Any], size: int) -> Any:
+        __tracebackhide__ = True
+        with contextlib.ExitStack() as stack:
+            if (meter := self._meter) is None:
+                stack.enter_context(weighing.uncompiled())
+                stack.callback(setattr, self, "_meter", None)
+                meter = self._meter = stack.enter_context(Meter())
+            before: Work = meter.reading()
+            result = call()
+            output_bytes = sum(
+                tensor.nbytes for tensor in weighing.tensors_in(result) if tensor.layout is torch.strided
+            )
+            followed.note_work(meter.reading().since(before)._replace(output_bytes=output_bytes), size)
+        return result
+
+
+def _leave_uncompiled(code: CodeType, compiler: Any) -> None:
+    """All compiled models would share this code's few places in the compiler's cache."""
+    compiler.skip_code(code)
+
+
+def _forget(gate: weakref.ref[Gate], address: int) -> None:
+    if (living := gate()) is not None:
+        living.forget(address)
+
+
+def _calling_place() -> tuple[Any, int]:
+    frame = sys._getframe()
+    while frame.f_code.co_filename == __file__ and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code, frame.f_lasti
+
+
+def _has_global_hooks() -> bool:
+    tables = vars(torch.nn.modules.module)
+    return any(tables[f"_global_{when}_hooks"] for when in ("forward_pre", "forward", "backward_pre", "backward"))
+
+
+def _is_transformed() -> bool:
+    return bool(
+        torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+        or torch.fx._symbolic_trace._is_fx_tracing_flag
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )

@@ -1,0 +1,178 @@
+"""A helper's cell: it does what the notebook orders, one order at a time, until the notebook hangs up."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ... import _core, reporting
+from ...rank import link as rank_link
+from .. import batch_norm, shares
+from ..check import comparison
+from ..errors import HelperLost, Unshared, describe
+from ..state import generators, switches
+from ..transport import memory, messages
+from ..transport.link import Link
+from ..transport.nccl import NcclPair
+from .replicas import Replica
+
+BEAT_SECONDS = 0.5
+Answer = tuple[Any, Sequence[Tensor | None]]
+
+
+def serve(address: str) -> None:
+    rank = int(os.environ["RANK"])
+    orders, beats = (_connect(address, bytes([rank, channel])) for channel in range(2))
+    threading.Thread(target=_beat, args=(beats,), daemon=True).start()
+    # The notebook's own share gives the warnings. A check counts anything else that would show as printing.
+    warnings.simplefilter("ignore")
+    reporting.record_with(lambda *_: print("report"))
+    vars(rank_link.cell())["show"] = lambda _: print("display")
+    with contextlib.suppress(HelperLost):
+        _Helper(Link(orders, lambda: None)).serve()
+
+
+def _connect(address: str, greeting: bytes) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect("\0" + address)
+    connection.sendall(greeting)
+    return connection
+
+
+def _beat(beats: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        while True:
+            beats.send(b".", socket.MSG_NOSIGNAL)
+            time.sleep(BEAT_SECONDS)
+
+
+class _ThroughNotebook(batch_norm.Exchange):
+    def __init__(self, link: Link, paths: _core.CodePaths) -> None:
+        super().__init__()
+        self._link, self._paths = link, paths
+
+    def gather(self, part: batch_norm.Part) -> Tensor:
+        own = part()
+        self.log += self._paths.unseen(lambda: self._swap(own))
+        return self.log[-1]
+
+    def _swap(self, own: Tensor) -> list[Tensor]:
+        self._link.send(messages.Statistics(), [own])
+        self._link.receive()
+        if not (parts := self._link.take()):
+            raise Unshared("another share has failed", may_pass=True)
+        return parts
+
+
+class _Helper:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._device = torch.device("cpu")
+        self._tensors: dict[int, Tensor] = {}
+        self._models: dict[int, messages.Model] = {}
+        self._replicas: dict[int, Replica] = {}
+        self._paths: dict[int, _core.CodePaths] = {}
+        self._calls: dict[int, tuple[shares.Share, list[Tensor]]] = {}
+        """The shares that may still get a backward pass, each with the weights that it trains."""
+
+    def serve(self) -> None:
+        while True:
+            match order := self._link.receive():
+                case messages.Connect():
+                    self._connect(order)
+                case messages.Forget():
+                    self._forget(order)
+                case messages.Weights():
+                    self._take_weights(order)
+                case messages.Model():
+                    self._models[order.model] = order
+                    self._replicas.pop(order.model, None)
+                case _:
+                    self._link.send(*self._answer(order, self._link.take()))
+
+    def _connect(self, order: messages.Connect) -> None:
+        self._device = order.device
+        if order.device.type == "cuda":
+            torch.cuda.set_device(order.device)
+        if order.file:
+            self._link.nccl = NcclPair(order.file, False, order.device, lambda: None)
+
+    def _forget(self, order: messages.Forget) -> None:
+        tables: list[dict[int, Any]] = [self._tensors, self._models, self._replicas, self._calls]
+        for table, keys in zip(tables, (order.tensors, order.models, order.models, order.calls), strict=True):
+            for key in keys:
+                table.pop(key, None)
+
+    def _take_weights(self, order: messages.Weights) -> None:
+        pairs = list(zip(order.keys, order.are_replaced, strict=True))
+        values = self._link.take(
+            [None if is_replaced else memory.bare(self._tensors[key]) for key, is_replaced in pairs]
+        )
+        for key, value in zip(order.keys, values, strict=True):
+            tensor = self._tensors.setdefault(key, value)
+            if tensor is not value and (tensor.data_ptr(), tensor.shape) != (value.data_ptr(), value.shape):
+                tensor.requires_grad = tensor.requires_grad and (value.is_floating_point() or value.is_complex())
+                tensor.data = value
+
+    def _answer(self, order: messages.Check | messages.Forward | messages.Backward, tensors: list[Any]) -> Answer:
+        try:
+            if isinstance(order, messages.Backward):
+                share, trained = self._calls[order.call]
+                exchange = _ThroughNotebook(self._link, shares.new_paths())
+                return messages.Gradients(), share.backward(tensors, order.how, trained, exchange)
+            with self._prepared(order.setting) as replica:
+                if isinstance(order, messages.Check):
+                    return comparison.check(replica, order, tensors), ()
+                return self._forward(replica, order, tensors)
+        except HelperLost:
+            raise
+        except _core.NewCode:
+            return messages.Refusal("it came to code that no check had seen", may_pass=True, has_strayed=True), ()
+        except Unshared as refusal:
+            return messages.Refusal(refusal.reason, refusal.may_pass), ()
+        except NameError as error:
+            return messages.Refusal(f"{messages.LACKS_A_NAME} ({describe(error)})", may_pass=True), ()
+        except Exception as error:
+            return messages.Refusal(f"it failed in a helper ({describe(error)})", may_pass=True), ()
+
+    @contextlib.contextmanager
+    def _prepared(self, setting: messages.Setting) -> Iterator[Replica]:
+        if (replica := self._replicas.get(setting.model)) is None or replica.is_spoilt:
+            model = self._models[setting.model]
+            replica = self._replicas[setting.model] = Replica(model.layout, [self._tensors[key] for key in model.keys])
+        replica.prepare(setting)
+        if torch.get_num_threads() != setting.threads:
+            torch.set_num_threads(setting.threads)
+        with switches.applied(setting.switches, for_good=True):
+            yield replica
+
+    def _forward(self, replica: Replica, order: messages.Forward, tensors: list[Tensor]) -> Answer:
+        count, written = len(order.setting.inputs_need_grad), [memory.bare(replica.tensors[at]) for at in order.written]
+        before = [tensor.clone() for tensor in written] if order.audit else []
+        if order.seed is not None:
+            generators.start(self._device, order.seed)
+        paths = self._paths.get(order.kind) or self._paths.setdefault(order.kind, shares.new_paths())
+        share, exchange = replica.new_share(order.setting, tensors[:count]), _ThroughNotebook(self._link, paths)
+        with replica.unchanged():
+            parts = share.forward(exchange, paths, order.learns)
+        if any(need_grad := [output.requires_grad for output in parts.tensors]):
+            self._calls[order.call] = share, replica.trained()
+        answer = [*parts.tensors, *(tensor.clone() for tensor in written)]
+        if order.audit:
+            for tensor, value in zip(written, before, strict=True):
+                tensor.copy_(value)
+            generators.start(self._device, tensors[2 * count :])
+            again = replica.new_share(order.setting, tensors[count : 2 * count]).forward(
+                batch_norm.Replay(exchange.log)
+            )
+            answer += [output.detach() for output in again.tensors]
+        return messages.Outputs(parts.layout, need_grad), answer

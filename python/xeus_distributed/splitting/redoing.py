@@ -1,0 +1,213 @@
+"""Does a shared call again in the notebook alone: after a helper's loss, and for gradients of gradients."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import batch_norm, closeness, cuts, shares
+from .layouts import Layout
+from .state import generators, switches
+from .state.snapshots import Snapshot
+from .transport import memory
+from .transport.messages import Pass, Verdict
+
+Compute = Callable[[Sequence[Any]], list[Any]]
+
+
+@dataclasses.dataclass
+class Recipe:
+    """All that decided a shared call's result. It is kept until the call's backward pass has ended."""
+
+    module: Any
+    snapshot: Snapshot
+    switches: switches.Switches
+    verdict: Verdict
+    arguments: Layout
+    inputs: list[Tensor]
+    trained: list[Tensor]
+    sizes: list[int]
+    device: torch.device
+    origins: list[Any]
+    """For each piece, the seed or the states that its generators started from. Empty for a call that does not draw."""
+    written_before: list[Tensor]
+    statistics: list[Tensor] = dataclasses.field(default_factory=list)
+    output_lengths: list[list[int]] = dataclasses.field(default_factory=list)
+
+    def written(self) -> list[Tensor]:
+        return [memory.bare(self.snapshot.tensors[index]) for index in self.verdict.written]
+
+    def copy_written(self) -> list[Tensor]:
+        return [tensor.clone() for tensor in self.written()]
+
+    def set_written(self, values: Sequence[Tensor]) -> None:
+        for tensor, value in zip(self.written(), values, strict=True):
+            tensor.copy_(value)
+
+    def new_share(self, inputs: list[Tensor]) -> shares.Share:
+        return shares.Share(self.module, self.arguments, self.snapshot.code, inputs)
+
+    def as_leaves(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return shares.as_leaves(inputs, [tensor.requires_grad for tensor in self.inputs])
+
+    def dims_of(self, how: Pass) -> tuple[cuts.Dims, list[list[int]]]:
+        """For each result of the pass, its dimension of rows and the pieces' lengths."""
+        if how.gives_held:
+            lengths = [[of_piece[index] for of_piece in self.output_lengths] for index in how.held]
+            return [self.verdict.output_dims[index] for index in how.held], lengths
+        dims = [*self.verdict.input_dims, *[None] * len(self.trained)]
+        return dims, [self.sizes] * len(dims)
+
+
+def _forward_as_then(
+    recipe: Recipe, inputs: list[Tensor], piece: int, exchange: batch_norm.Exchange | None
+) -> shares.Share:
+    """Runs under the call's own state, and leaves no trace."""
+    written_now = recipe.copy_written()
+    try:
+        with recipe.snapshot.watch.as_it_was(), switches.applied(recipe.switches), generators.left_alone(recipe.device):
+            recipe.set_written(recipe.written_before)
+            if recipe.origins:
+                generators.start(recipe.device, recipe.origins[piece])
+            (share := recipe.new_share(inputs)).forward(exchange)
+            return share
+    finally:
+        recipe.set_written(written_now)
+
+
+def gradients_alone(recipe: Recipe, gradients: Sequence[Any], how: Pass) -> list[Any]:
+    if not recipe.origins:
+        return _forward_as_then(recipe, recipe.as_leaves(recipe.inputs), 0, None).backward(
+            gradients, how, recipe.trained, None
+        )
+    # The draws have to be those that made the outputs, so each piece runs by itself. A BatchNorm's backward needs sums
+    # from all pieces, and each round gets them right for one more layer.
+    pieces = cuts.cut([tensor.detach() for tensor in recipe.inputs], recipe.verdict.input_dims, recipe.sizes)
+    given = cuts.cut_gradients(gradients, recipe.verdict.output_dims, recipe.output_lengths)
+    sums, written = list[Tensor](), recipe.copy_written()
+    for rounds in itertools.count():
+        results, logs = [], []
+        for index, piece in enumerate(pieces):
+            recipe.set_written(written)
+            share = _forward_as_then(recipe, recipe.as_leaves(piece), index, batch_norm.Replay(recipe.statistics))
+            results.append(share.backward(given[index], how, recipe.trained, exchange := batch_norm.Replay(sums)))
+            logs.append(exchange.log)
+        before, sums = sums, [torch.cat(parts) for parts in zip(*logs, strict=True)]
+        if rounds >= len(sums) or (before and all(map(closeness.are_identical, before, sums))):
+            break
+    return list(map(cuts.join_gradients, zip(*results, strict=True), *recipe.dims_of(how)))
+
+
+class _NextLayer(BaseException):
+    """Ends a piece's run at the first BatchNorm whose statistics are not known yet. It carries the piece's part."""
+
+
+class _SoFar(batch_norm.Exchange):
+    is_differentiable = True
+
+    def __init__(self, known: list[Tensor]) -> None:
+        self._known = iter(known)
+
+    def gather(self, part: batch_norm.Part) -> Tensor:
+        if (matrix := next(self._known, None)) is None:
+            raise _NextLayer(part())
+        return matrix
+
+
+def _in_one_graph(recipe: Recipe, inputs: list[Tensor]) -> list[shares.Share]:
+    """The whole call, or for a call that draws, its pieces. Those run once more for each BatchNorm that joins them."""
+    if not recipe.origins:
+        return [_forward_as_then(recipe, inputs, 0, None)]
+    pieces, known = cuts.cut(inputs, recipe.verdict.input_dims, recipe.sizes), list[Tensor]()
+    while True:
+        finished, parts = [], []
+        for index, piece in enumerate(pieces):
+            try:
+                finished.append(_forward_as_then(recipe, piece, index, _SoFar(known)))
+            except _NextLayer as reached:
+                parts += reached.args
+        if finished:
+            return finished
+        known.append(torch.stack(parts))
+
+
+def _pull_back(
+    outputs: Sequence[Any], gradients: Sequence[Any], leaves: Sequence[Any], creates_graph: bool = True
+) -> list[Any]:
+    roots = shares.roots_among(outputs, gradients)
+    wanted = [leaf for leaf in leaves if leaf is not None and leaf.requires_grad]
+    if not (roots and wanted):
+        return [None] * len(leaves)
+    ends, given = zip(*roots, strict=True)
+    with shares.without_hooks(wanted), batch_norm.exchanging(None):
+        found = iter(torch.autograd.grad(ends, wanted, given, create_graph=creates_graph, allow_unused=True))
+    return [next(found) if leaf is not None and leaf.requires_grad else None for leaf in leaves]
+
+
+def differentiable_gradients(recipe: Recipe, gradients: Sequence[Any], how: Pass) -> list[Any]:
+    """For a backward pass with `create_graph=True`, or under `vmap`."""
+    count, is_private = len(recipe.inputs), torch.is_grad_enabled()
+
+    def compute(values: Sequence[Any]) -> list[Any]:
+        inputs, ran = list(values[:count]), _in_one_graph(recipe, list(values[:count]))
+        lengths = (
+            recipe.output_lengths if recipe.origins else [list(map(sum, zip(*recipe.output_lengths, strict=True)))]
+        )
+        given = (
+            cuts.cut_gradients(values[count:], recipe.verdict.output_dims, lengths)
+            if recipe.origins
+            else [values[count:]]
+        )
+        with contextlib.ExitStack() as stack:
+            stopped = [
+                stack.enter_context(shares.holding(share.outputs, own, how.held))
+                for share, own in zip(ran, given, strict=True)
+            ]
+            outputs = [output for share in ran for output in share.outputs]
+            found = _pull_back(outputs, list(itertools.chain(*given)), [*inputs, *recipe.trained], is_private)
+        if not how.gives_held:
+            return found
+        return (
+            list(map(cuts.join_gradients, zip(*stopped, strict=True), *recipe.dims_of(how)))
+            if recipe.origins
+            else stopped[0]
+        )
+
+    if not is_private:
+        with torch.enable_grad():
+            return compute([*recipe.as_leaves(recipe.inputs), *gradients])
+    return list(_Private.apply(compute, len(recipe.trained), *recipe.inputs, *gradients, *recipe.trained))
+
+
+@contextlib.contextmanager
+def _apart(values: Sequence[Any]) -> Iterator[list[Any]]:
+    with torch.enable_grad():
+        yield [None if value is None else value.detach().requires_grad_(value.requires_grad) for value in values]
+
+
+class _Private(torch.autograd.Function):
+    """Computes on copies of its values that have no history. Otherwise a weight that also made those would count twice."""
+
+    @staticmethod
+    def forward(context: Any, compute: Compute, weight_count: int, *tensors: Any) -> tuple[Any, ...]:
+        context.set_materialize_grads(False)
+        context.compute, context.count = compute, len(tensors) - weight_count
+        context.save_for_backward(*tensors[: context.count])
+        context.weights = tensors[context.count :]
+        with _apart(tensors[: context.count]) as values:
+            return tuple(None if result is None else result.detach() for result in compute(values))
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
+        inner, count, weights = context.compute, context.count, context.weights
+
+        def compute(values: Sequence[Any]) -> list[Any]:
+            return _pull_back(inner(values[:count]), values[count:], [*values[:count], *weights])
+
+        return None, None, *_Private.apply(compute, len(weights), *context.saved_tensors, *gradients, *weights)

@@ -1,0 +1,148 @@
+"""Runs a module on one piece of a batch, forward and backward. The notebook and its helpers both use this."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _core
+from ..transfer.garbage import collection_paused
+from . import batch_norm, layouts
+from .batch_norm import Exchange
+from .layouts import Layout, Parts
+from .transport.messages import Pass
+
+# A rank counts its backward passes as steps of a training, and a helper's are not.
+_plain_backward = inspect.unwrap(torch.autograd.backward)
+
+
+def new_paths() -> _core.CodePaths:
+    return _core.CodePaths(_is_in_signal_handler)
+
+
+def _is_in_signal_handler(innermost: FrameType) -> bool:
+    """Python gives a handler the frame that the signal came in, which is also the handler's caller."""
+    for frame, _ in traceback.walk_stack(innermost):
+        if frame.f_code is call_module.__code__:
+            return False
+        values = list(frame.f_locals.values())
+        values += [part for value in values if type(value) is tuple for part in value]
+        if any(value is frame.f_back for value in values):
+            return True
+    return False
+
+
+def call_module(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    """The module's hooks and its forward. A subclass's own `__call__` has run before the call was taken over."""
+    return module._wrapped_call_impl(*arguments, **keywords)
+
+
+def as_leaves(tensors: Sequence[Tensor], need_grad: Sequence[bool]) -> list[Tensor]:
+    return [tensor.detach().requires_grad_(needs) for tensor, needs in zip(tensors, need_grad, strict=True)]
+
+
+class Share:
+    """One piece of one call, with a graph of its own that ends at the piece's inputs and the module's weights."""
+
+    def __init__(self, module: Any, arguments: Layout, code: Sequence[Any], inputs: list[Tensor]) -> None:
+        self.inputs = inputs
+        self.arguments = layouts.put_together(arguments, inputs, code)
+        self._call = functools.partial(call_module, module, *self.arguments)
+        self.outputs: list[Tensor] = []
+
+    def forward(self, exchange: Exchange | None, paths: _core.CodePaths | None = None, learns: bool = False) -> Parts:
+        # A collection would run finalizers, which are no part of the module's code.
+        with collection_paused(), batch_norm.exchanging(exchange):
+            result = self._call() if paths is None else paths.run(self._call, learns)
+        if paths is not None and paths.has_strayed:
+            raise _core.NewCode
+        parts = layouts.take_apart(result)
+        self.outputs = parts.tensors
+        return parts
+
+    def backward(
+        self, gradients: Sequence[Any], how: Pass, weights: list[Tensor], exchange: Exchange | None
+    ) -> list[Any]:
+        """The gradients of the inputs and then of the weights, or else those that were stopped at the held outputs."""
+        leaves = [*self.inputs, *weights]
+        with (
+            batch_norm.exchanging(exchange),
+            without_hooks(weights),
+            _without_gradients(leaves),
+            holding(self.outputs, gradients, how.held) as stopped,
+        ):
+            # Reentrant checkpointing gives `autograd.grad` no gradients for weights.
+            if roots := roots_among(self.outputs, gradients):
+                _plain_backward(*zip(*roots, strict=True), retain_graph=how.keeps_graph)
+            return stopped if how.gives_held else [leaf.grad for leaf in leaves]
+
+
+def roots_among(outputs: Sequence[Any], gradients: Sequence[Any]) -> list[tuple[Tensor, Tensor]]:
+    pairs = zip(outputs, gradients, strict=True)
+    return [
+        (output, given) for output, given in pairs if given is not None and output is not None and output.requires_grad
+    ]
+
+
+@contextlib.contextmanager
+def holding(outputs: Sequence[Tensor], gradients: Sequence[Any], held: list[int]) -> Iterator[list[Any]]:
+    """In the block, a held output passes on only its own gradient. Gives the list of what arrives at each."""
+    arrived: list[Any] = [None] * len(held)
+
+    def hook_for(position: int, own: Tensor | None) -> Callable[[Any], Any]:
+        def hook(gradient: Tensor | None) -> Tensor | None:
+            arrived[position] = gradient
+            return own if own is not None or gradient is None else torch.zeros_like(gradient)
+
+        return hook
+
+    with contextlib.ExitStack() as hooks:
+        for position, index in enumerate(held):
+            hooks.enter_context(outputs[index].register_hook(hook_for(position, gradients[index])))
+        yield arrived
+
+
+@contextlib.contextmanager
+def without_hooks(weights: Sequence[Tensor]) -> Iterator[None]:
+    """A weight's hooks have to see the whole batch's gradient, and see it once."""
+    tables = (table for weight in weights for table in (weight._backward_hooks, weight._post_accumulate_grad_hooks))
+    held = [(table, dict(table)) for table in tables if table]
+    try:
+        for table, _ in held:
+            table.clear()
+        yield
+    finally:
+        for table, hooks in held:
+            table.update(hooks)
+
+
+@contextlib.contextmanager
+def _without_gradients(leaves: Sequence[Tensor]) -> Iterator[None]:
+    held = [leaf.grad for leaf in leaves]
+    try:
+        for leaf in leaves:
+            leaf.grad = None
+        yield
+    finally:
+        for leaf, gradient in zip(leaves, held, strict=True):
+            leaf.grad = gradient
+
+
+@contextlib.contextmanager
+def on_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    try:
+        if count != before:
+            torch.set_num_threads(count)
+        yield
+    finally:
+        if count != before:
+            torch.set_num_threads(before)

@@ -1,0 +1,110 @@
+"""A model's Python state at one moment, which is pickled again only when some of it has changed."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+from ... import _core
+from ...common import notices
+from ...common.installed import is_users_module
+from ..errors import Unshared, describe
+from .pickling import ModelPickler
+from .watch import ABSENT, Watch, dictionary_of
+
+
+class Patches:
+    """Notices the names that the cell assigns in imported modules and classes, which a helper has imported itself."""
+
+    def __init__(self) -> None:
+        self._owners: dict[int, Any] = {}
+        self._watch = _core.ShallowWatch([])
+        self.places: list[tuple[Any, str]] = []
+
+    def follow(self, owners: Iterable[Any]) -> None:
+        if new := {id(dictionary_of(one)): one for one in owners if id(dictionary_of(one)) not in self._owners}:
+            self.look()
+            self._owners |= new
+            self._watch = _core.ShallowWatch([dictionary_of(owner) for owner in self._owners.values()])
+
+    def look(self) -> None:
+        changes = self._watch.changed()
+        for now, parts in changes:
+            before, owner = dict(zip(parts[::2], parts[1::2], strict=True)), self._owners[id(now)]
+            # A package gains names whenever one of its parts is imported.
+            for name in {*before, *now} if isinstance(owner, type) else before:
+                value = now.get(name, ABSENT)
+                if (
+                    value is not before.get(name, ABSENT)
+                    and (owner, name) not in self.places
+                    and _is_patch(name, value)
+                ):
+                    self.places.append((owner, name))
+        if changes:
+            self._watch = _core.ShallowWatch([dictionary_of(owner) for owner in self._owners.values()])
+
+
+def _is_patch(name: str, value: Any) -> bool:
+    """False for what libraries do to themselves and each other, as torch's compiler does to `Module.__init__`."""
+    if type(value) is FunctionType:
+        return is_users_module(value.__globals__.get("__name__")) or value.__closure__ is None
+    return not name.startswith("_") and not isinstance(value, ModuleType)
+
+
+class Snapshot:
+    """It holds all that the module holds, and not the module, so that deleting a model still frees it."""
+
+    def __init__(self, module: Any, code: Sequence[Any], patched: Sequence[tuple[Any, str]], follows_all: bool) -> None:
+        pickler = ModelPickler(follows_all)
+        try:
+            # The pickler's advice is for cells that run in ranks.
+            with notices.sent_to(id):
+                self.layout = pickler.pack(module, code, patched)
+        except Unshared:
+            raise
+        except Exception as error:
+            raise Unshared(f"it cannot be sent ({describe(error)})") from None
+        self.tensors, self.namespaces = pickler.tensors, list(pickler.namespaces.values())
+        self.code, self._kind, self._patches = list(code), type(module), len(patched)
+        self.digest = _core.hash_bytes(self.layout.data)
+        pickler.objects.pop(id(module), None)
+        self.watch = Watch(pickler.objects.values(), pickler.variables)
+        # The pickler refers to itself, and would keep the module until the next collection.
+        pickler.clear_memo()
+        pickler.objects.clear()
+        pickler.tensors, pickler.variables = [], []
+
+    def is_current(self, module: Any, code: Sequence[Any], patched: Sequence[tuple[Any, str]]) -> bool:
+        return (
+            type(module) is self._kind
+            and len(patched) == self._patches
+            and list(map(id, code)) == list(map(id, self.code))
+            and not self.watch.has_changed()
+        )
+
+
+class Variants:
+    """Tells the numbers that are settings from those that change all the time, such as a step or a temperature."""
+
+    _MOST_VALUES = 4
+
+    def __init__(self) -> None:
+        self._first: dict[Any, Sequence[Any]] = {}
+        self._values: dict[Any, set[Any]] = collections.defaultdict(set)
+
+    def key_for(self, shape: Any, numbers: Sequence[int | float]) -> tuple[Any, ...]:
+        """Equal for calls that one check can stand for. Of a restless number, only the sign and magnitude count."""
+        first = self._first.setdefault(shape, numbers)
+        key: list[Any] = [shape]
+        if first == numbers:
+            return tuple(key)
+        for place, (number, at_first) in enumerate(zip(numbers, first, strict=True)):
+            if number != at_first:
+                values = self._values[shape, place]
+                if len(values) < self._MOST_VALUES - 1:
+                    values.add(number)
+                magnitude = (number > 0, number < 0, number.bit_length() // 2 if isinstance(number, int) else 0)
+                key.append((place, number if number in values else magnitude))
+        return tuple(key)

@@ -1,0 +1,158 @@
+"""Notices any change to the Python objects that a model's pickle was made of, and can take the change back."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gc
+import pickle
+import random
+import types
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from ... import _core
+
+ABSENT = ...
+"""The value of a name that its owner does not have. It is one that pickles."""
+_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE = 1 << 8
+_WITH_VISIBLE_STATE = (
+    object, dict, list, set, tuple, frozenset, str, int, float, bytes, type, collections.OrderedDict,
+    collections.defaultdict, collections.deque, types.FunctionType, types.CellType, types.SimpleNamespace,
+    types.MethodType, types.BuiltinFunctionType, types.CodeType, types.ModuleType, types.MappingProxyType,
+    property, classmethod, staticmethod, torch.dtype, torch.device,
+)  # fmt: skip
+
+
+class Variable(NamedTuple):
+    """A name in a module or a class."""
+
+    owner: Any
+    name: str
+    value: Any
+
+    @staticmethod
+    def now(owner: Any, name: str) -> Variable:
+        return Variable(owner, name, vars(owner).get(name, ABSENT))
+
+    def is_current(self) -> bool:
+        return vars(self.owner).get(self.name, ABSENT) is self.value
+
+    def assign(self) -> None:
+        if not self.is_current():
+            delattr(self.owner, self.name) if self.value is ABSENT else setattr(self.owner, self.name, self.value)
+
+
+def dictionary_of(owner: Any) -> dict[str, Any]:
+    """A class shows only a proxy of its dictionary."""
+    return gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner)  # type: ignore[no-any-return]
+
+
+def _has_hidden_state(kind: type) -> bool:
+    """Whether compiled code keeps part of such a value, as it does an array's numbers or a generator's state."""
+    compiled = next(one for one in kind.__mro__ if one.__flags__ & _IMMUTABLE_TYPE or not one.__flags__ & _HEAP_TYPE)
+    return (
+        compiled not in _WITH_VISIBLE_STATE or issubclass(kind, random.Random) or type(kind).__name__ == "pybind11_type"
+    )
+
+
+def _digest_of(value: Any) -> int | None:
+    """None for a value that only the model's own pickler can send, such as a weak reference."""
+    buffers: list[pickle.PickleBuffer] = []
+    try:
+        data = pickle.dumps(
+            value.get_state().tolist() if type(value) is torch.Generator else value, 5, buffer_callback=buffers.append
+        )
+    except Exception:
+        return None
+    return hash((data, *(_core.hash_bytes(buffer.raw()) for buffer in buffers)))
+
+
+class Watch:
+    """It keeps what it watches alive."""
+
+    def __init__(self, objects: Iterable[Any], variables: list[Variable]) -> None:
+        self._variables = variables
+        self._classes: dict[int, type] = {}
+        self._hidden: list[tuple[Any, int]] = []
+        watched, is_hidden = list[Any](), dict[type, bool]()
+        for value in objects:
+            kind = type(value)
+            if issubclass(kind, type):
+                self._classes[id(dictionary_of(value))] = value
+                watched.append(dictionary_of(value))
+                continue
+            if kind not in is_hidden:
+                is_hidden[kind] = _has_hidden_state(kind)
+            if is_hidden[kind] and (digest := _digest_of(value)) is not None:
+                self._hidden.append((value, digest))
+            # Asking for an object's dictionary makes it, and the object refers to other things from then on.
+            watched += [vars(value), value] if kind.__dictoffset__ else [value]
+        self._shallow = _core.ShallowWatch(watched)
+
+    def _changed(self) -> list[tuple[Any, list[Any]]]:
+        return [
+            pair for pair in self._shallow.changed() if id(pair[0]) not in self._classes or self._differences(*pair)
+        ]
+
+    def _differences(self, of_class: Mapping[str, Any], parts: list[Any]) -> list[Variable]:
+        """Pickle leaves a cache of its own in a class."""
+        before, owner = dict(zip(parts[::2], parts[1::2], strict=True)), self._classes[id(of_class)]
+        then = (Variable(owner, name, before.get(name, ABSENT)) for name in {*before, *of_class} - {"__slotnames__"})
+        return [variable for variable in then if not variable.is_current()]
+
+    def has_changed(self) -> bool:
+        return (
+            not all(map(Variable.is_current, self._variables))
+            or bool(self._changed())
+            or any(_digest_of(value) != digest for value, digest in self._hidden)
+        )
+
+    def name_a_change(self) -> str:
+        """Words for what has changed, or nothing."""
+        for variable in self._variables:
+            if not variable.is_current():
+                return f"`{variable.name}`"
+        for value, parts in self._changed():
+            before = dict(zip(parts[::2], parts[1::2], strict=True)) if isinstance(value, dict) else {}
+            names = (name for name in (value if before else ()) if before.get(name, ABSENT) is not value[name])
+            name = next((name for name in names if isinstance(name, str) and name.isidentifier()), None)
+            return f"a {type(value).__name__}" if name is None else f"`{name}`"
+        return next((f"a {type(one).__name__}" for one, digest in self._hidden if _digest_of(one) != digest), "")
+
+    def take_back(self) -> None:
+        """Restores variables, attributes and containers. What compiled code keeps stays as it is."""
+        for variable in self._variables:
+            variable.assign()
+        for value, parts in self._changed():
+            self._refill(value, parts)
+
+    def _refill(self, value: Any, parts: list[Any]) -> None:
+        if id(value) in self._classes:
+            for variable in self._differences(value, parts):
+                variable.assign()
+        elif isinstance(value, dict):
+            value.clear()
+            for key, item in zip(parts[::2], parts[1::2], strict=True):
+                value[key] = item
+        elif isinstance(value, list):
+            value[:] = parts
+        elif type(value) is set or type(value) is collections.deque:
+            value.clear()
+            (value.update if type(value) is set else value.extend)(part for part in parts if part is not type(value))  # type: ignore[union-attr]
+        elif type(value) is types.CellType and parts:
+            value.cell_contents = parts[0]
+
+    @contextlib.contextmanager
+    def as_it_was(self) -> Iterator[None]:
+        changed = [self._classes.get(id(value), value) for value, _ in self._changed()]
+        present = Watch(changed, [Variable.now(owner, name) for owner, name, _ in self._variables])
+        try:
+            self.take_back()
+            yield
+        finally:
+            self.take_back()
+            present.take_back()

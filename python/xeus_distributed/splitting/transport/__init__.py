@@ -1,0 +1,1 @@
+"""Messages and tensors between the notebook and one helper."""

@@ -1,0 +1,124 @@
+"""What the notebook and a helper tell each other. A docstring names the tensors that follow the message."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from ..cuts import Dims
+from ..layouts import Layout
+from ..state.switches import Switches
+from ..weighing import Work
+
+NOT_FINITE = "its outputs or gradients were not finite, so they could not be compared"
+LACKS_A_NAME = "a helper lacks one of the notebook's variables"
+
+
+class Connect(NamedTuple):
+    """The first order. With a `file`, the two meet there for NCCL."""
+
+    device: torch.device
+    file: str
+
+
+class Forget(NamedTuple):
+    tensors: list[int]
+    models: list[int]
+    calls: list[int]
+
+
+class Weights(NamedTuple):
+    """The new values. A tensor whose memory the notebook has replaced gets new memory here too."""
+
+    keys: list[int]
+    are_replaced: list[bool]
+
+
+class Model(NamedTuple):
+    model: int
+    layout: Layout
+    keys: list[int]
+
+
+class Setting(NamedTuple):
+    """What a call of a model runs under, and its arguments without their tensors."""
+
+    model: int
+    arguments: Layout
+    inputs_need_grad: list[bool]
+    weights_need_grad: list[bool]
+    switches: Switches
+    threads: int
+
+
+class Check(NamedTuple):
+    """The whole batch. Each candidate is a way to cut it."""
+
+    setting: Setting
+    candidates: list[Dims]
+    pieces: int
+
+
+class Verdict(NamedTuple):
+    """The answer to a `Check` that has passed. Weights are named by their positions in the model's list."""
+
+    input_dims: Dims
+    output_dims: Dims
+    upstream: list[list[int]]
+    """For each output, the other outputs that it was computed from."""
+    written: list[int]
+    unused: list[int]
+    """The trainable weights that got no gradient."""
+    draws: bool
+    work: Work
+
+
+class Forward(NamedTuple):
+    """The helper's piece of the batch. An `audit` also has the notebook's piece, and then the generators' states."""
+
+    setting: Setting
+    call: int
+    kind: int
+    learns: bool
+    seed: int | None
+    written: list[int]
+    audit: bool
+
+
+class Outputs(NamedTuple):
+    """The outputs, the values of the written weights, and after an audit the outputs for the notebook's piece."""
+
+    layout: Layout
+    need_grad: list[bool]
+
+
+class Pass(NamedTuple):
+    """One backward pass through a call. What flows into a `held` output from a later output stops there."""
+
+    held: list[int]
+    gives_held: bool
+    """Whether the result is what was stopped, and not the gradients of the inputs and weights."""
+    keeps_graph: bool
+
+
+class Backward(NamedTuple):
+    """The gradients of the helper's outputs."""
+
+    call: int
+    how: Pass
+
+
+class Gradients(NamedTuple):
+    """The result of a `Pass`."""
+
+
+class Statistics(NamedTuple):
+    """From a helper, its part of a BatchNorm's statistics. From the notebook, all parts, or none to end the call."""
+
+
+class Refusal(NamedTuple):
+    reason: str
+    may_pass: bool
+    has_strayed: bool = False
+    """Whether the share came to code that no check has seen."""
