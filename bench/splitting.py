@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import re
-import subprocess
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from .measure import OURS, Result, in_turn, new_kernel, timed
+from .peer_kernels import torchrun
 
 DDP, PLAIN = "DDP under torchrun", "the plain cell"
 STEPS, WARM_UP = 12, 3
@@ -80,16 +79,14 @@ def split_speed(rounds: int) -> Iterator[Result]:
         setup = f"{COMMON}{model}steps, warm_up = {STEPS}, {WARM_UP}\n"
         with new_kernel() as kernel:
             kernel.ok(setup)
-            (script := kernel.folder / "ddp.py").write_text(setup + AS_DDP + LOOP)
 
             def split(_round: int, kernel: Any = kernel) -> float:
                 speed = _speed_in(kernel.ok(SPLIT + LOOP).out)
                 _require_shared(kernel)
                 return speed
 
-            def ddp(_round: int, script: Any = script) -> float:
-                command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", script]
-                return _speed_in(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+            def ddp(_round: int, kernel: Any = kernel, script: str = setup + AS_DDP + LOOP) -> float:
+                return _speed_in(kernel.ok(torchrun(kernel, script)).out)
 
             samples = in_turn(rounds, {OURS: split, DDP: ddp}, warm_up=False)
             samples[PLAIN] = [_speed_in(kernel.ok(f"steps = {WARM_UP + 4}{LOOP}").out)]

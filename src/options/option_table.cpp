@@ -360,7 +360,7 @@ const std::vector<option_spec>& option_table()
          [](cell_options& o, value_text v) {
              o.nprocs = v == "auto" ? std::nullopt : std::optional(count_up_to(v, limits::ranks_per_node, ", or auto"));
          }},
-        {"split", optional, "split=on|always", "run the cell in the notebook, and share its models' work out over the GPUs", "off",
+        {"split", plain, "split=on|always", "run the cell in the notebook, and share its models' work out over the GPUs", "off",
          [](cell_options& o, value_text v) { o.split = split_mode(v); }},
         {"init", optional, "init=gloo|nccl|xla|jax|auto", "select the device and start that runtime before the cell", "none",
          [](cell_options& o, value_text v) {

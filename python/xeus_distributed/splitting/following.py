@@ -41,10 +41,24 @@ class Kind:
     whole_sites: set[Any] = dataclasses.field(default_factory=set)
     """The places in the user's code whose calls get gradients of gradients."""
 
+    def widen(self, new: Verdict) -> Verdict:
+        """Takes a check's verdict. Calls of one kind may take several paths, and one verdict has to cover them all."""
+        old = self.verdict or new
+        if (old.input_dims, old.output_dims, old.upstream) != (new.input_dims, new.output_dims, new.upstream):
+            raise Unshared("the form of its outputs depends on the values in the batch")
+        self.verdict = new._replace(
+            written=sorted({*old.written, *new.written}),
+            unused=sorted({*old.unused, *new.unused}),
+            draws=old.draws or new.draws,
+        )
+        return self.verdict
+
     def refuse(self, refusal: Unshared) -> None:
         self.verdict, self.reason, self.unchecked_since = None, refusal.reason, None
         self.check_at = self.calls + 4**self.failures if refusal.may_pass else float("inf")
         self.failures += 1
+        # What the paths have seen was covered by the verdict that has just gone.
+        self.serial, self.paths = next(_serials), shares.new_paths()
 
 
 class Followed:

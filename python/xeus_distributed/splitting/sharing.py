@@ -176,10 +176,9 @@ class Sharer:
                 return self._forward(prepared, kind, kind.verdict, is_checked=False)
             except Strayed:
                 # A refusal here is about this call alone, since no call that takes its path has been shared.
-                return self._forward(prepared, kind, self._check(prepared), is_checked=True)
+                return self._forward(prepared, kind, kind.widen(self._check(prepared)), is_checked=True)
         try:
-            verdict = self._check(prepared)
-            shared = self._forward(prepared, kind, verdict, is_checked=True)
+            shared = self._forward(prepared, kind, verdict := kind.widen(self._check(prepared)), is_checked=True)
         except WithChildren:
             raise
         except Unshared as refusal:
@@ -192,7 +191,7 @@ class Sharer:
                 )
             kind.refuse(refusal)
             raise
-        kind.verdict, kind.unchecked_since = verdict, None
+        kind.unchecked_since = None
         kind.check_at = kind.calls * 4 if self._is_always else max(100, kind.calls * 8)
         if (followed := prepared.request.followed).axis is None:
             followed.axis = next(dim for dim in verdict.input_dims if dim is not None)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import select
 import socket
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +20,7 @@ from .nccl import NcclPair
 
 _HEADER_BYTES = 8
 _POLL_MILLISECONDS = 100
+_SPIN_SECONDS = 0.003
 _MOST_CHUNKS = 512
 _BUCKET_BYTES = {False: 1 << 20, True: 16 << 20}
 """By whether the tensors are on a GPU. A bucket for the CPU stays in the cache until it has been added up."""
@@ -37,6 +40,7 @@ class Link:
 
     def __init__(self, connection: socket.socket, check_peer: Callable[[], None]) -> None:
         connection.setblocking(False)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUCKET_BYTES[False])
         self._socket, self._check_peer = connection, check_peer
         self.nccl: NcclPair | None = None
         """Without it, a GPU's tensors go through the host."""
@@ -119,10 +123,7 @@ class Link:
             try:
                 count = move_some()
             except BlockingIOError:
-                waiting = select.poll()
-                waiting.register(self._socket, event)
-                while not waiting.poll(_POLL_MILLISECONDS):
-                    self._check_peer()
+                self._wait_for(event)
                 continue
             except ConnectionError:
                 count = 0
@@ -132,6 +133,15 @@ class Link:
                 count -= len(buffers.pop(0))
             if count:
                 buffers[0] = buffers[0][count:]
+
+    def _wait_for(self, event: int) -> None:
+        waiting, sleep_at = select.poll(), time.monotonic() + _SPIN_SECONDS
+        waiting.register(self._socket, event)
+        # Most waits are short, and waking a core that has gone to sleep takes longer than they do.
+        while time.monotonic() < sleep_at and not waiting.poll(0):
+            os.sched_yield()
+        while not waiting.poll(_POLL_MILLISECONDS):
+            self._check_peer()
 
 
 def _buckets(forms: Sequence[Form | None]) -> Iterator[list[_Chunk]]:
