@@ -6,7 +6,7 @@ validation:
   unrecognized_links: warn
   anchors: warn
 nav:
-  - Start: [index.md, install.md, tutorial.md]
+  - Start: [index.md, install.md, tutorial.md, split.md]
   - Fine-tune: [fine-tuning.md, frameworks.md, curves.md, gpus.md]
   - Run inference: [map.md]
   - Search: [functions.md, interactive.md]

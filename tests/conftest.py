@@ -105,6 +105,8 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
         elif RECOVERY.search(item.nodeid):
             item.add_marker("recovery")
+        elif item.path.parent.name == "splitting" and not item.get_closest_marker("slow"):
+            item.add_marker("splitting")
     longest = ("clusters", "notebooks", "torch", "templates", "trained", "faults", "module_state", "cases")
     longest += ("queued_work", "map", "diagnosis", "looks", "lab", "cut_short", "nothing_lost", "ssh", "slurm")
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)

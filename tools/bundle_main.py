@@ -24,6 +24,7 @@ from pathlib import Path
 LIBRARIES = ("torch", "jax", "transformers", "accelerate", "lightning", "peft", "datasets", "numpy", "cloudpickle")
 TEST_TOOLS = ("xeus-distributed", "ipykernel", "nbclient", "psutil", "pytest", "pytest-timeout", "pytest-xdist")
 EXAMPLES_NEED = {
+    "split_resnet": ("timm", "scikit-learn"),
     "accelerate_transformers": ("accelerate", "transformers"),
     "embeddings": ("sentence-transformers", "pandas"),
     "jax_psum": ("jax",),
@@ -135,6 +136,7 @@ def main(installation: Installation) -> int:
     steps = {
         "%distributed check": ("-m", "IPython", "--no-banner", "--colors=nocolor", "-c", SELF_TEST),
         "GPU tests": (*pytest, "tests/gpus/test_real_gpus.py"),
+        "Split cells": (*pytest, "tests/splitting/test_real_gpus.py"),
         "Examples": (*pytest, "tests/frameworks/test_notebooks.py", *deselected),
     }
     results = {}

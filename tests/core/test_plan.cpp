@@ -148,3 +148,18 @@ TEST_CASE("srun's words are understood")
     CHECK_REFUSED(srun_command(parse("nodes=2"), {}), "not on PATH");
     CHECK_REFUSED(srun_command(parse("slurm=-N4"), {}), "-N4");
 }
+
+TEST_CASE("each helper of a split cell sees its own GPU under the index of the notebook's")
+{
+    const auto three = visible_gpus(driver_with(3), {});
+    auto options = parse("split=on");
+    options.notebook_gpu = 1;
+    const auto plan = make_plan(options, three);
+    CHECK(plan.helper_masks == strings{"1,0,2", "0,2,1"});
+    CHECK_FALSE(plan.shares_gpus);
+    CHECK(make_plan(parse("split=on nprocs=4"), three).shares_gpus);
+    CHECK(make_plan(parse("split=on gpus=2"), three).helper_masks == strings{"2,1,0"});
+    CHECK(make_plan(parse("split=on"), visible_gpus(driver_with(1), {})).slots == 0);
+    CHECK(make_plan(parse("split=on"), {}).slots == 0);
+    CHECK(make_plan(parse("split=on nprocs=3"), {}).slots == 2);
+}

@@ -15,6 +15,7 @@ import pytest
 from xeus_distributed import _core
 from xeus_distributed.common.kinds import has_class_named
 from xeus_distributed.rank.frameworks import PATCHES
+from xeus_distributed.splitting import torch_names
 
 from ..support.kernel import Kernel
 
@@ -81,6 +82,15 @@ def test_the_twister_has_a_compiled_base_and_torch_lists_its_global_hooks():
     assert random.Random.__base__ is _random.Random
     with module.register_module_forward_hook(print), module.register_module_forward_pre_hook(repr):
         assert [*module._global_forward_hooks.values(), *module._global_forward_pre_hooks.values()] == [print, repr]
+
+
+@contract("_inductor", "_timeout", *(part for name in torch_names.NAMES for part in name.split(".")))
+def test_what_a_split_cell_uses_of_torch():
+    import torch
+
+    torch_names.require()
+    assert importlib.util.find_spec("torch._inductor") is not None
+    assert hasattr(torch.distributed.ProcessGroupGloo._Options(), "_timeout")
 
 
 def test_every_private_name_has_a_contract():

@@ -24,7 +24,11 @@ def test_notebook(notebook, tmp_path):
     result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     # Two notices depend on the machine: that ranks share one GPU, and the error while a slow save goes on.
-    notices = re.findall(r"\[distributed\] (?!.*share them|ranks? [\d-]+ failed: .*\nTraceback).*", result.stderr)
+    said = re.sub(r"\[distributed\] (shared |nothing was shared|\d+% ran whole).*", "", result.stderr)
+    notices = re.findall(
+        r"\[distributed\] (?!.*share them|ranks? [\d-]+ failed: .*\nTraceback).*",
+        result.stderr,
+    )
     assert len(notices) == {"restarts": 1, "background": 1, "embeddings": 2}.get(notebook.stem, 0), notices
     if notebook.stem == "embeddings":
         assert "KeyboardInterrupt" in result.stderr and "1 of 600 items failed: 123" in result.stderr
@@ -33,6 +37,8 @@ def test_notebook(notebook, tmp_path):
         assert "purple otters juggle" in result.stdout and "green walruses knit" in result.stdout
     if notebook.stem == "lora_fine_tune":
         assert "always says purple otters juggle at dawn" in result.stdout
+    if notebook.stem == "split_resnet":
+        assert "[distributed] shared `model`" in result.stderr
     if notebook.stem == "restarts":
         assert "died of SIGKILL" in result.stderr and "resuming at step 20" in result.stdout
     if notebook.stem == "lost_kernel":

@@ -1,6 +1,6 @@
 """Plays rounds of one kind, and says how each ended."""
 
-from . import cells, jobs, nodes, saves
+from . import cells, jobs, nodes, saves, split
 from .rounds import ATTEMPTS, MISSED
 
 KINDS = {
@@ -9,6 +9,7 @@ KINDS = {
     "saves": saves.Kind(2000, "plain"),
     "training": saves.Kind(100, "ddp", "fsdp", "ddp", "fsdp", "trainer", "lightning"),
     "nodes": nodes,
+    "split": split,
 }
 
 

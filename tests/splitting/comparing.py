@@ -33,6 +33,14 @@ def fit(model, data, optimizer=None, each=lambda step: None, loss_of=F.cross_ent
         optimizer.step()
         print(step, loss.item())
 """
+HELPERS = """
+import psutil, signal
+def helpers():
+    import xeus_distributed.splitting.crew as crew
+    return [psutil.Process(pid) for one in gc.get_objects() if type(one) is crew.Crew and one.links for pid in one.pids]
+def kill_helper(number=signal.SIGKILL):
+    helpers()[-1].send_signal(number)
+"""
 _RECORD = """
 def _numbers(value, path, found):
     if isinstance(value, nn.Module):
@@ -50,7 +58,8 @@ def _numbers(value, path, found):
 
 def _record():
     names = {name: value for name, value in globals().items() if name[0] != "_" and name not in ("In", "Out")}
-    files = {name: torch.load(name) if name.endswith(".pt") else open(name).read() for name in os.listdir() if "." in name and name[-3:] != ".py"}
+    files = {name: torch.load(name) for name in os.listdir() if name.endswith(".pt")}
+    files |= {name: open(name).read() for name in os.listdir() if name.endswith(".txt")}
     return _numbers({**names, "files": files}, "", {})
 
 def _differences(plain, split, tolerance):
@@ -67,9 +76,7 @@ _NUMBER = re.compile(r"-?\d+\.\d*(?:e[-+]?\d+)?")
 def _run(kernel, setup, cell):
     for path in kernel.folder.iterdir():
         shutil.rmtree(path) if path.is_dir() else path.unlink()
-    kernel.ok(
-        "for _name in [_name for _name in globals() if _name[0] != '_' and _name not in _at_start]: del globals()[_name]"
-    )
+    kernel.ok("for _name in [one for one in globals().keys() - _at_start if one[0] != '_']: del globals()[_name]")
     kernel.ok(COMMON + textwrap.dedent(setup))
     return kernel.ok(cell)
 

@@ -37,7 +37,8 @@ class Account:
         )
         if names:
             more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-            first = f"shared {quoted(names[:_MOST_NAMES])}{more} over {self.most_pieces} {place}: {self.part:.0%} of the arithmetic"
+            shared = f"shared {quoted(names[:_MOST_NAMES])}{more} over {self.most_pieces} {place}"
+            first = f"{shared}: {self.part:.0%} of the arithmetic"
         else:
             first = "nothing was shared" + (
                 "" if self._whole else ": the cell called no torch.nn.Module that has weights"

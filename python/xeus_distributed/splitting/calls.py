@@ -87,7 +87,8 @@ class SharedCall:
             failure = error.with_traceback(None)
         answers, received = exchange.answers(), [link.take() for link in self._links]
         _raise_for(failure, answers, exchange)
-        if change := recipe.snapshot.watch.name_a_change():
+        # The compiler leaves marks on the weights. The check, which runs without it, has looked at those too.
+        if change := recipe.snapshot.watch.name_a_change(apart_from=recipe.snapshot.tensors):
             raise Unshared(f"its forward changes {change}; keep that outside the forward", may_pass=True)
         recipe.statistics, self.need_grad = exchange.log, [output.requires_grad for output in parts.tensors]
         if len(parts.tensors) != len(verdict.output_dims) or any(

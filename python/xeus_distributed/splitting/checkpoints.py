@@ -27,7 +27,7 @@ class Deferred:
         if self._task != (task := torch._C._current_graph_task_id()):
             self._task = task
             # Reading a saved tensor is what makes the checkpoint run again.
-            _ = self._marker.grad_fn.saved_tensors  # type: ignore[union-attr]
+            _ = self._marker.grad_fn.saved_tensors
         call, self.again = self.again or self._first, self.again if how.gives_held else None
         return call.backward(gradients, how)
 
@@ -41,7 +41,7 @@ class _Marker(torch.autograd.Function):
 
 def save_marker() -> Tensor:
     """Saves one empty tensor, which is all that a checkpoint sees of a shared call in either of its runs."""
-    return _Marker.apply(torch.empty(0, requires_grad=True))  # type: ignore[no-any-return]
+    return _Marker.apply(torch.empty(0, requires_grad=True))
 
 
 def hidden() -> contextlib.AbstractContextManager[None]:

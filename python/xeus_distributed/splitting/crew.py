@@ -99,7 +99,7 @@ class _Process:
 
 
 class Crew:
-    """The helpers of one cell. After a `HelperLost` or an interrupt in any method, the only thing left is to `close`."""
+    """The helpers of one cell. After a `HelperLost` or an interrupt in any method, all that is left is `close`."""
 
     def __init__(self, job: Job, device: torch.device) -> None:
         self._job, self.device = job, device
@@ -213,7 +213,7 @@ class Round(batch_norm.Exchange):
     def _next_part(self, link: Link) -> Tensor | None:
         if link not in self._answers:
             if isinstance(message := link.receive(), messages.Statistics):
-                return link.take()[0]  # type: ignore[no-any-return]
+                return link.take()[0]
             self._answers[link] = message
         return None
 

@@ -23,7 +23,7 @@ def rows_in(tensors: Sequence[Tensor], axis: int) -> int:
 
 
 def candidates(tensors: Sequence[Tensor], axes: Sequence[int]) -> list[Dims]:
-    """The likeliest ways to cut the tensors. A size can equal the number of rows by chance, so only a check can tell."""
+    """The likeliest ways to cut them. A size can equal the number of rows by chance, so only a check can tell."""
     found: list[Dims] = []
     for axis in axes:
         if (rows := rows_in(tensors, axis)) < 2:
@@ -89,7 +89,7 @@ def join_gradients(parts: Sequence[Any], dim: int | None, lengths: Sequence[int]
     if not given:
         return None
     if dim is None:
-        return sum(given[1:], given[0])  # type: ignore[no-any-return]
+        return sum(given[1:], given[0])
     shape = list(given[0].shape)
     return torch.cat(
         [

@@ -64,6 +64,8 @@ class Kind:
 class Followed:
     def __init__(self, name: str) -> None:
         self.serial, self.name = next(_serials), name
+        self.ending: Any = None
+        """A weak reference to the module, which reports its end."""
         self.calls = self.checks = self.shared_calls = 0
         self.work: Work | None = None
         """Of a call with inputs of `size` numbers."""

@@ -44,7 +44,6 @@ class Gate:
     def in_place_of_call(self) -> Callable[..., Any]:
         plain = self._plain
 
-        @functools.wraps(plain)
         def call(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
             __tracebackhide__ = True
             if torch.compiler.is_dynamo_compiling():
@@ -56,7 +55,7 @@ class Gate:
             return self._take(module, arguments, keywords)
 
         when_imported("torch._dynamo.eval_frame", functools.partial(_leave_uncompiled, call.__code__))
-        return call
+        return functools.update_wrapper(call, plain)
 
     def close(self) -> None:
         """A module that was compiled in the cell keeps calling the gate."""
@@ -102,7 +101,7 @@ class Gate:
         if next(module.parameters(), None) is None:
             return None
         followed = self._followed[id(module)] = Followed(self._name_of(module))
-        weakref.finalize(module, _forget, weakref.ref(self), id(module)).atexit = False
+        followed.ending = weakref.ref(module, functools.partial(self._forget, id(module)))
         return followed
 
     def _name_of(self, module: Any) -> str:
@@ -114,7 +113,7 @@ class Gate:
             names = (name for name, value in variables if value is module and not name.startswith("_"))
         return next(names, type(module).__name__)
 
-    def forget(self, address: int) -> None:
+    def _forget(self, address: int, _reference: Any) -> None:
         if (followed := self._followed.pop(address, None)) is not None and self._sharer.crew is not None:
             self._sharer.crew.ended_models.append(followed.serial)
 
@@ -236,11 +235,6 @@ def _leave_uncompiled(code: CodeType, compiler: Any) -> None:
     compiler.skip_code(code)
 
 
-def _forget(gate: weakref.ref[Gate], address: int) -> None:
-    if (living := gate()) is not None:
-        living.forget(address)
-
-
 def _calling_place() -> tuple[Any, int]:
     frame = sys._getframe()
     while frame.f_code.co_filename == __file__ and frame.f_back is not None:
@@ -258,6 +252,5 @@ def _is_transformed() -> bool:
         torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
         or torch.jit.is_tracing()
-        or torch.fx._symbolic_trace._is_fx_tracing_flag
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )

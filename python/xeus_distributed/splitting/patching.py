@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 import torch
-import torch.fx
+import torch.fx  # It keeps `Module.__call__` as it is at its import.
 import torch.utils.checkpoint
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -24,7 +24,8 @@ from .sharing import Sharer
 class Training(Protocol):
     """What else in the cell follows its steps."""
 
-    steps: int
+    @property
+    def steps(self) -> int: ...
 
     def before_step(self, optimizer: Any, frame: FrameType) -> None: ...
 

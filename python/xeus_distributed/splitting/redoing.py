@@ -126,7 +126,7 @@ def _in_one_graph(recipe: Recipe, inputs: list[Tensor]) -> list[shares.Share]:
         return [_forward_as_then(recipe, inputs, 0, None)]
     pieces, known = cuts.cut(inputs, recipe.verdict.input_dims, recipe.sizes), list[Tensor]()
     while True:
-        finished, parts = [], []
+        finished, parts = [], list[Tensor]()
         for index, piece in enumerate(pieces):
             try:
                 finished.append(_forward_as_then(recipe, piece, index, _SoFar(known)))
@@ -192,7 +192,7 @@ def _apart(values: Sequence[Any]) -> Iterator[list[Any]]:
 
 
 class _Private(torch.autograd.Function):
-    """Computes on copies of its values that have no history. Otherwise a weight that also made those would count twice."""
+    """Computes on its values without their history, or a weight that also made those values would count twice."""
 
     @staticmethod
     def forward(context: Any, compute: Compute, weight_count: int, *tensors: Any) -> tuple[Any, ...]:

@@ -185,9 +185,10 @@ class Sharer:
             if kind.verdict is not None and refusal.reason == messages.NOT_FINITE:
                 raise WithChildren(refusal.reason) from None
             if kind.unchecked_since is not None:
+                first = kind.unchecked_since
                 notices.say(
-                    f"`{prepared.request.followed.name}` has failed a later check, since {refusal.reason}. It runs whole "
-                    f"from now on, and steps {kind.unchecked_since} to {max(self.steps, kind.unchecked_since)} may differ from the plain cell's"
+                    f"`{prepared.request.followed.name}` has failed a later check, since {refusal.reason}. It runs "
+                    f"whole now, and steps {first} to {max(self.steps, first)} may differ from the plain cell's"
                 )
             kind.refuse(refusal)
             raise

@@ -32,7 +32,7 @@ def execute(
     with warnings.catch_warnings(action="ignore"):
         statements = shell.transform_ast(ast.parse(body.text, body.source.filename)).body
         shown = statements[-1:] if body.shows_value and isinstance(statements[-1], ast.Expr) else []
-        parts = [
+        parts: list[tuple[Any, str]] = [
             (ast.Module(statements[: len(statements) - len(shown)], []), "exec"),
             (ast.Interactive(shown), "single"),
         ]

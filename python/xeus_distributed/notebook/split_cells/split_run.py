@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Callable
 from types import FrameType
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ... import _core, record, reporting
 from ...common.cell_format import ForPacking, notes_as_text
 from ...common.import_hooks import when_imported
+from ...common.private_names import relied_on
 from ...splitting.autosaves import Autosaves
 from ...splitting.curves import Curves
 from ..environment import new_request
@@ -64,8 +66,12 @@ class SplitRun:
         reporting.record_with(self._curves.record)
         when_imported("torch", self._patch)
 
+    @relied_on("torch", "split= shares nothing")
     def _patch(self, _torch: Any) -> None:
         if self._is_open:
+            from ...splitting import torch_names
+
+            torch_names.require()
             from ...splitting.patching import PatchedTorch
 
             self._torch = PatchedTorch(self.helpers, self._options.split == "always", self)
@@ -132,7 +138,7 @@ class SplitRun:
         record.remember(session.log_folder, [own, *helpers], self._running.take_metrics(), shared)
         del self._running
         self._torch = None
-        if patched is None and error is None:
+        if "torch" not in sys.modules and error is None:
             self._view.notice(
                 "nothing was shared: split= shares the calls of torch's modules, and the cell did not use torch"
             )

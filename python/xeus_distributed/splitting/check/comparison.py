@@ -158,7 +158,7 @@ class _Comparison:
         ):
             if dim is None and not closeness.are_close(of_whole, own, self._tolerance):
                 raise Unshared(
-                    "it returns a value of the whole batch, such as a loss; computing that outside the forward shares more"
+                    "it returns a value of the whole batch, such as a loss; compute that outside the forward"
                 )
             if dim is not None and not closeness.are_close(of_whole.narrow(dim, start, length), own, self._tolerance):
                 raise Unshared(MIXES)

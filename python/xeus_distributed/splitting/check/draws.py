@@ -47,7 +47,7 @@ class Draws:
             rows, chance, is_training = arguments
             kept = self._take(operator, operator(*arguments)[1], [])
             return rows * kept * (1 if is_training is False or chance == 1 else 1 / (1 - chance)), kept
-        is_filled = operator._schema.is_mutable or "_like" in operator.__name__
+        is_filled = operator._schema.is_mutable or operator.overloadpacket.__name__.endswith("like")
         parameters = [one.clone() for one in arguments[is_filled:] if isinstance(one, Tensor)]
         result = operator(*arguments, **options)
         if not isinstance(result, Tensor) or operator.overloadpacket is torch.ops.aten.randperm:

@@ -16,7 +16,7 @@ import torch
 from ... import _core
 from ..errors import Unshared
 
-_KEEP_CACHES = ("importlib", "_frozen_importlib", "triton", "torch._dynamo", "torch._inductor")
+_KEEP_CACHES = ("importlib", "triton", "torch._dynamo", "torch._inductor")
 _attempts: list[list[str]] = []
 
 
@@ -41,24 +41,20 @@ class Printed:
 def confined() -> Iterator[Printed]:
     """Raises `Unshared` if the block opens a file for writing. What it prints goes nowhere."""
     _listen()
-    printed, sink, attempts = Printed(), tempfile.TemporaryFile(), list[str]()
-    streams, writer = {number: os.dup(number) for number in (1, 2)}, torch._C.PyTorchFileWriter
-    try:
-        for number in streams:
+    printed, attempts = Printed(), list[str]()
+    with tempfile.TemporaryFile() as sink, contextlib.ExitStack() as undo:
+        for number, stream in ((1, sys.stdout), (2, sys.stderr)):
+            undo.callback(os.close, copy := os.dup(number))
+            undo.callback(os.dup2, copy, number)
             os.dup2(sink.fileno(), number)
+            undo.callback(stream.flush)
         # `torch.save` opens its file in compiled code, where Python does not see it.
-        setattr(torch._C, "PyTorchFileWriter", _refuse_write)  # noqa: B010
+        undo.callback(setattr, torch._C, "PyTorchFileWriter", torch._C.PyTorchFileWriter)
+        torch._C.PyTorchFileWriter = _refuse_write
+        undo.callback(_attempts.clear)
         _attempts.append(attempts)
         yield printed
-    finally:
-        _attempts.clear()
-        setattr(torch._C, "PyTorchFileWriter", writer)  # noqa: B010
-        sys.stdout.flush()
-        sys.stderr.flush()
+        undo.close()
         printed.has_text = os.fstat(sink.fileno()).st_size > 0
-        for number, copy in streams.items():
-            os.dup2(copy, number)
-            os.close(copy)
-        sink.close()
     if attempts:
         raise Unshared(attempts[0])

@@ -16,11 +16,11 @@ from ..transport import memory
 from ..weighing import QuietMode, tensors_in
 from .draws import Draws
 
+_SMALL = 1 << 20
+
 
 class Originals:
     """Keeps a copy of each weight from before its first write, so that every run of a check starts alike."""
-
-    _SMALL = 1 << 20
 
     def __init__(self, weights: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         self._weights = weights
@@ -31,9 +31,9 @@ class Originals:
         self._copies = {
             index: memory.bare(weight).clone()
             for index, weight in enumerate(weights)
-            if not isinstance(weight, torch.nn.Parameter) and weight.nbytes <= self._SMALL
+            if not isinstance(weight, torch.nn.Parameter) and weight.nbytes <= _SMALL
         }
-        self._places = [weight.data_ptr() for weight in weights]
+        self._data = [memory.bare(weight) for weight in weights]
 
     def before_write(self, tensor: Tensor) -> None:
         if tensor.layout is not torch.strided or not tensor.numel():
@@ -43,10 +43,11 @@ class Originals:
         if (index := self._by_memory.get(memory_of(tensor))) is not None:
             self._written.add(index)
             if index not in self._copies:
-                self._copies[index] = memory.bare(self._weights[index]).clone()
+                self._copies[index] = self._data[index].clone()
 
     def written_now(self) -> dict[int, Tensor]:
         """Copies of the weights that this run or an earlier one has written."""
+        self._written |= {index for index, data in enumerate(self._data) if not data.is_set_to(self._weights[index])}
         self._written |= {
             index for index, copy in self._copies.items() if not closeness.are_identical(copy, self._weights[index])
         }
@@ -54,11 +55,16 @@ class Originals:
 
     def take_back(self) -> dict[int, Tensor]:
         """Restores the weights, and returns the values that the run had left in them."""
-        if [weight.data_ptr() for weight in self._weights] != self._places:
-            raise Unshared("its forward replaces the data of its own tensors", may_pass=True)
         left = self.written_now()
         for index in left:
-            memory.bare(self._weights[index]).copy_(self._copies[index])
+            self._weights[index].data = self._data[index]
+            if index in self._copies:
+                self._data[index].copy_(self._copies[index])
+        if any(
+            (left[index].shape, left[index].dtype) != (self._data[index].shape, self._data[index].dtype)
+            for index in left
+        ):
+            raise Unshared("its forward changes the shape or type of its own tensors", may_pass=True)
         return left
 
 

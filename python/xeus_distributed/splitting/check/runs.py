@@ -58,7 +58,7 @@ class Run:
     @contextlib.contextmanager
     def _observed(self) -> Iterator[None]:
         others = generators.of_other_libraries()
-        with self._replica.unchanged(), effects.confined() as printed, self.observer:
+        with self._replica.unchanged(is_check=True), effects.confined() as printed, self.observer:
             yield
         self.has_printed |= printed.has_text
         if generators.of_other_libraries() != others:

@@ -22,7 +22,7 @@ class Replica:
         self._module, self._code, variables = pickling.load(layout, tensors)
         # Pickling the copy finds the objects that it is made of, in the way that the notebook finds the original's.
         pickler = ModelPickler(follows_all_methods=False)
-        pickler.dump([self._module, self._code, [variable.value for variable in variables]])
+        pickler.dump([self._module, self._code, [variable.value for variable in variables], list(map(vars, tensors))])
         self._watch = Watch(pickler.objects.values(), variables)
         self.is_spoilt = False
         """Whether a run has changed the copy, which then has to be loaded again."""
@@ -43,13 +43,13 @@ class Replica:
         )
 
     @contextlib.contextmanager
-    def unchanged(self) -> Iterator[None]:
+    def unchanged(self, is_check: bool) -> Iterator[None]:
         """Raises `Unshared` if the block changes any Python object of the model, or uses what could not be sent."""
         Missing.uses.clear()
         try:
             yield
         finally:
-            change = self._watch.name_a_change()
+            change = self._watch.name_a_change(apart_from=() if is_check else self.tensors)
             self.is_spoilt |= bool(change)
             if Missing.uses:
                 raise Unshared(Missing.uses[0], may_pass=True)

@@ -156,20 +156,20 @@ class _Helper:
             yield replica
 
     def _forward(self, replica: Replica, order: messages.Forward, tensors: list[Tensor]) -> Answer:
-        count, written = len(order.setting.inputs_need_grad), [memory.bare(replica.tensors[at]) for at in order.written]
-        before = [tensor.clone() for tensor in written] if order.audit else []
+        count, written = len(order.setting.inputs_need_grad), [replica.tensors[index] for index in order.written]
+        before = [memory.bare(tensor).clone() for tensor in written] if order.audit else []
         if order.seed is not None:
             generators.start(self._device, order.seed)
         paths = self._paths.get(order.kind) or self._paths.setdefault(order.kind, shares.new_paths())
         share, exchange = replica.new_share(order.setting, tensors[:count]), _ThroughNotebook(self._link, paths)
-        with replica.unchanged():
+        with replica.unchanged(is_check=False):
             parts = share.forward(exchange, paths, order.learns)
         if any(need_grad := [output.requires_grad for output in parts.tensors]):
             self._calls[order.call] = share, replica.trained()
-        answer = [*parts.tensors, *(tensor.clone() for tensor in written)]
+        answer = [*parts.tensors, *(memory.bare(tensor).clone() for tensor in written)]
         if order.audit:
             for tensor, value in zip(written, before, strict=True):
-                tensor.copy_(value)
+                memory.bare(tensor).copy_(value)
             generators.start(self._device, tensors[2 * count :])
             again = replica.new_share(order.setting, tensors[count : 2 * count]).forward(
                 batch_norm.Replay(exchange.log)

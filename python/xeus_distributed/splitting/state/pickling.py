@@ -42,7 +42,7 @@ class Missing:
         Missing.uses.append(reason := f"it uses {object.__getattribute__(self, 'what')}")
         raise Unshared(reason, may_pass=True)
 
-    __getattribute__ = __setattr__ = __call__ = __bool__ = __iter__ = __len__ = _refuse  # type: ignore[assignment]
+    __getattribute__ = __setattr__ = __call__ = __bool__ = __iter__ = __len__ = _refuse
     __getitem__ = __setitem__ = __enter__ = __exit__ = __contains__ = __repr__ = _refuse
 
 

@@ -14,6 +14,8 @@ from ..errors import Unshared, describe
 from .pickling import ModelPickler
 from .watch import ABSENT, Watch, dictionary_of
 
+_MOST_VALUES = 4
+
 
 class Patches:
     """Notices the names that the cell assigns in imported modules and classes, which a helper has imported itself."""
@@ -88,8 +90,6 @@ class Snapshot:
 class Variants:
     """Tells the numbers that are settings from those that change all the time, such as a step or a temperature."""
 
-    _MOST_VALUES = 4
-
     def __init__(self) -> None:
         self._first: dict[Any, Sequence[Any]] = {}
         self._values: dict[Any, set[Any]] = collections.defaultdict(set)
@@ -103,7 +103,7 @@ class Variants:
         for place, (number, at_first) in enumerate(zip(numbers, first, strict=True)):
             if number != at_first:
                 values = self._values[shape, place]
-                if len(values) < self._MOST_VALUES - 1:
+                if len(values) < _MOST_VALUES - 1:
                     values.add(number)
                 magnitude = (number > 0, number < 0, number.bit_length() // 2 if isinstance(number, int) else 0)
                 key.append((place, number if number in values else magnitude))

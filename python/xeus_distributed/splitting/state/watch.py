@@ -8,7 +8,7 @@ import gc
 import pickle
 import random
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -48,7 +48,7 @@ class Variable(NamedTuple):
 
 def dictionary_of(owner: Any) -> dict[str, Any]:
     """A class shows only a proxy of its dictionary."""
-    return gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner)  # type: ignore[no-any-return]
+    return gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner)
 
 
 def _has_hidden_state(kind: type) -> bool:
@@ -111,12 +111,14 @@ class Watch:
             or any(_digest_of(value) != digest for value, digest in self._hidden)
         )
 
-    def name_a_change(self) -> str:
-        """Words for what has changed, or nothing."""
+    def name_a_change(self, apart_from: Sequence[Any] = ()) -> str:
+        """Words for what has changed, or nothing. The attributes of the objects in `apart_from` do not count."""
         for variable in self._variables:
             if not variable.is_current():
                 return f"`{variable.name}`"
         for value, parts in self._changed():
+            if any(value is vars(owner) for owner in apart_from):
+                continue
             before = dict(zip(parts[::2], parts[1::2], strict=True)) if isinstance(value, dict) else {}
             names = (name for name in (value if before else ()) if before.get(name, ABSENT) is not value[name])
             name = next((name for name in names if isinstance(name, str) and name.isidentifier()), None)

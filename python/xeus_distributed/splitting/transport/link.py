@@ -35,7 +35,7 @@ class _Chunk(NamedTuple):
 class Link:
     """Messages in one order, each with its tensors. The two ends take turns, so no transfer needs a tag or a buffer.
 
-    Every wait can be interrupted, and asks `check_peer` whether to go on. No transfer is under way once a method returns.
+    Every wait can be interrupted, and asks `check_peer` whether to go on. A method returns with its transfers done.
     """
 
     def __init__(self, connection: socket.socket, check_peer: Callable[[], None]) -> None:

@@ -1,0 +1,122 @@
+"""A split cell as a cell: its options, its errors, what it says, its curves and its saves."""
+
+import subprocess
+import sys
+
+import pytest
+
+from ..support.kernel import Kernel, wait_until
+from .comparing import COMMON, HELPERS, compare
+
+ALWAYS = "%%distributed split=always nprocs=2\n"
+LARGE = """
+model = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+data = batches(*[8] * 5, shape=(32, 64, 64))
+"""
+
+
+def last(kernel, attribute):
+    return kernel.value(f"xeus_distributed.last_run().{attribute}")
+
+
+def test_it_is_a_plain_cell_with_a_value_an_error_and_magics(kernel):
+    kernel.ok(f"{COMMON}model, data = mlp(), batches()")
+    cell = kernel.ok(f"{ALWAYS}def twice(x):\n    return 2 * x\nfit(model, data)\nhere = %pwd\ntwice(21)")
+    assert cell.of_type("execute_result")[0]["data"]["text/plain"] == "42" and not cell.panels
+    assert cell.err == "[distributed] shared `model` over 2 processes: 100% of the arithmetic\n"
+    assert kernel.value("_, here, len(xeus_distributed.last_run().ranks)") == (42, str(kernel.folder), 2)
+    assert kernel.leftovers() == [] and not kernel.value("torch.distributed.is_initialized()")
+    cell = kernel.fails(f"{ALWAYS}before = model(data[0][0])\nb'\\xff'.decode()", "UnicodeDecodeError", "decode()")
+    assert "execution.py" not in cell.text and "kernel_state.py" not in cell.text
+    # The helpers have gone, and the graph still works.
+    kernel.ok("model.zero_grad()\nbefore.sum().backward()\nassert model[2].bias.grad.tolist() == [8] * 3")
+    assert kernel.ok("%%distributed nprocs=1\nprint(twice(2))").out == "[rank 0] 4\n"
+    assert last(kernel, "shared") is None
+
+
+def test_options_that_make_no_sense_are_refused_by_name_or_ignored_as_defaults(xkernel):
+    for option in ("pull=x", "group=g", "background=job", "hosts=a", "init=gloo", "timeout=5", "each=x as=y"):
+        xkernel.fails(f"%%distributed split=on {option}\nx = 1", "UsageError", "cannot go with split=")
+    xkernel.fails("%%distributed split=allways\nx = 1", "UsageError", "did you mean always?")
+    xkernel.fails("%%distributed split=on\nawait x", "UsageError", "with xeus_distributed.split():")
+    xkernel.ok("%distributed config nprocs=2 init=gloo group=g pull=y split=True")
+    assert "nothing was shared" in xkernel.ok("%%distributed\nx = 1").err
+    assert xkernel.value("x") == 1
+    for line in ("split=off", "gather=x"):
+        assert xkernel.ok(f"%%distributed {line} init=none\nprint(x := 2); y = 0").lines == ["[rank 0] 2", "[rank 1] 2"]
+
+
+def test_only_calls_that_gain_are_shared_and_only_they_start_helpers(xkernel):
+    cell, shared = compare(xkernel, "model, data = mlp(), batches()", "fit(model, data)", "split=on nprocs=2")
+    assert (shared, len(xkernel.rank_pids())) == (0, 1) and "too small to gain" in cell.err
+    cell, shared = compare(xkernel, LARGE, "fit(model, data)", "split=on nprocs=2")
+    assert shared == pytest.approx(0.8) and "first call measures it" in cell.err
+    cell, shared = compare(xkernel, LARGE, "fit(model, data[:2])", "split=on gpus=none")
+    assert (shared, len(xkernel.rank_pids())) == (0, 1) and "nprocs=2 shares it" in cell.err
+
+
+def test_frozen_weights_go_once(xkernel):
+    xkernel.ok(f"{COMMON}{HELPERS}model = nn.Sequential(nn.Linear(6, 3000), nn.Linear(3000, 500), nn.Linear(500, 3))")
+    xkernel.ok(f"""{ALWAYS}
+from xeus_distributed.splitting.transport.link import Link
+from unittest import mock
+model[:2].requires_grad_(False)
+with mock.patch.object(Link, "send", autospec=True, side_effect=Link.send) as send:
+    fit(model, batches(*[8] * 6))
+tensors = [tensor for call in send.call_args_list for tensors in call.args[2:] for tensor in tensors]
+sent = sum(tensor.nbytes for tensor in tensors if tensor is not None)""")
+    assert last(xkernel, "shared") == 1 and 1 < xkernel.value("sent / model[1].weight.nbytes") < 1.1
+
+
+def test_a_later_check_that_fails_names_the_steps_in_doubt(xkernel):
+    xkernel.ok(f"""{COMMON}
+class Net(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * float(open("gain").read()) ** len(x)
+model = Net(6, 3)
+def change(step):
+    with open("gain", "w") as file:
+        file.write("1" if step < 6 else "0.9")""")
+    cell = xkernel.ok(f"{ALWAYS}fit(model, batches(*[8] * 18), each=change)")
+    assert "`model` has failed a later check" in cell.err and "steps 5 to 15 may differ" in cell.err
+
+
+def test_a_block_in_a_script_that_imports_torch_inside_it(tmp_path):
+    (tmp_path / "train.py").write_text("""
+import xeus_distributed
+with xeus_distributed.split(split="always", nprocs=2, store="store"):
+    import torch
+    class Net(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * gain
+    model, gain = Net(2, 1), 3
+    with xeus_distributed.split():
+        model(torch.ones(5, 2)).sum().backward()
+print(model.bias.grad.item(), xeus_distributed.last_run().shared)
+""")
+    result = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout == "15.0 1.0\n", result.stderr
+
+
+def test_curves_are_drawn_and_a_dead_kernels_training_is_recovered():
+    with Kernel("ipykernel") as kernel:
+        kernel.ok(f"{COMMON}model, data = mlp(norm=True), batches()\ntoken = os.urandom(9).hex()")
+        token = kernel.value("token").encode()
+        loop = """
+optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3)
+for step in range({}):
+    fit(model, data[:1], optimizer)
+    xeus_distributed.report(step, loss=1 / (1 + step), length=len(token))"""
+        cell = kernel.ok(ALWAYS + loop.format(3))
+        assert "<img" in cell.panels[-1]["text/html"] and last(kernel, "metrics[2]['loss']") == pytest.approx(1 / 3)
+        assert kernel.value("[run.state for run in xeus_distributed.runs()]") == ["done"]
+        kernel.ok(f"{COMMON}model, data = mlp(norm=True), batches()")
+        kernel.start(ALWAYS.replace("\n", " autosave=0.005") + loop.format(10**9))
+        wait_until(lambda: list(kernel.state.glob("*/*/saves/save.*")))
+        kernel.restart()
+        wait_until(lambda: not kernel.leftovers(), what="the helpers to end")
+        assert not any(token in path.read_bytes() for path in kernel.state.rglob("*") if path.is_file())
+        kernel.ok("%distributed recover\nrecovered = model.state_dict()")
+        steps = kernel.value("int(next(iter(optimizer.state.values()))['step'])")
+        kernel.ok(f"{COMMON}model, data, token = mlp(norm=True), batches(), ''{loop.format(steps)}")
+        kernel.ok("torch.testing.assert_close(recovered, model.state_dict(), rtol=1e-9, atol=1e-9)")
