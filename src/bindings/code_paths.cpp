@@ -27,15 +27,17 @@ public:
             return function();
         }
         m_learns = learns;
-        m_is_paused = false;
+        m_is_paused = true;
         m_handled_outside = handled_exception();
         const py::capsule self(this);
-        PyEval_SetTrace(on_line, self.ptr());
-        PyEval_SetProfile(on_call, self.ptr());
+        set_hook(PyEval_SetTrace, thread->c_tracefunc, on_line, self.ptr());
+        set_hook(PyEval_SetProfile, thread->c_profilefunc, on_call, self.ptr());
+        m_is_paused = false;
         PyObject* result = PyObject_CallNoArgs(function.ptr());
         const auto error = result == nullptr ? std::optional<py::error_already_set>(std::in_place) : std::nullopt;
-        PyEval_SetProfile(nullptr, nullptr);
-        PyEval_SetTrace(nullptr, nullptr);
+        m_is_paused = true;
+        set_hook(PyEval_SetProfile, thread->c_profilefunc, nullptr, nullptr);
+        set_hook(PyEval_SetTrace, thread->c_tracefunc, nullptr, nullptr);
         if (error)
         {
             throw py::error_already_set(*error);
@@ -55,6 +57,21 @@ public:
     bool has_strayed = false;
 
 private:
+    /// Setting a hook runs the audit hooks. If a Stop is raised in one, Python drops it and leaves the hook as it was.
+    static void set_hook(void (*set)(Py_tracefunc, PyObject*), const Py_tracefunc& current, Py_tracefunc hook,
+                         PyObject* argument)
+    {
+        set(hook, argument);
+        if (current != hook)
+        {
+            set(hook, argument);
+            if (current == hook)
+            {
+                PyErr_SetInterrupt();
+            }
+        }
+    }
+
     static code_paths& of(PyObject* capsule) { return *static_cast<code_paths*>(PyCapsule_GetPointer(capsule, nullptr)); }
 
     static int on_line(PyObject* self, PyFrameObject* frame, int event, PyObject* /*argument*/)

@@ -27,7 +27,7 @@ def test_notebook(notebook, tmp_path):
     said = re.sub(r"\[distributed\] (shared |nothing was shared|\d+% ran whole).*", "", result.stderr)
     notices = re.findall(
         r"\[distributed\] (?!.*share them|ranks? [\d-]+ failed: .*\nTraceback).*",
-        result.stderr,
+        said,
     )
     assert len(notices) == {"restarts": 1, "background": 1, "embeddings": 2}.get(notebook.stem, 0), notices
     if notebook.stem == "embeddings":

@@ -120,3 +120,12 @@ for step in range({}):
         steps = kernel.value("int(next(iter(optimizer.state.values()))['step'])")
         kernel.ok(f"{COMMON}model, data, token = mlp(norm=True), batches(), ''{loop.format(steps)}")
         kernel.ok("torch.testing.assert_close(recovered, model.state_dict(), rtol=1e-9, atol=1e-9)")
+
+
+def test_an_autosave_comes_while_the_cell_does_other_work():
+    with Kernel() as kernel:
+        kernel.ok(f"{COMMON}import time\nmodel, data = mlp(), batches()")
+        kernel.start("%%distributed split=on autosave=0.05\nfit(model, data)\ntime.sleep(600)")
+        wait_until(lambda: list(kernel.state.glob("*/*/saves/save.*")))
+        kernel.restart()
+        assert "step 4" in kernel.ok("%distributed recover").text

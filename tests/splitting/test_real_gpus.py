@@ -39,7 +39,8 @@ def test_mixed_precision_with_a_scaler_that_overflows(xkernel):
         f"{SETUP}torch.set_default_dtype(torch.float32)\nmodel, data = model.float(), [(x.float(), y) for x, y in data]"
     )
     loop = """
-        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler(device, 2.0**40, backoff_factor=2.0**-16)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        scaler = torch.amp.GradScaler(device, 2.0**40, backoff_factor=2.0**-16)
         for x, y in data:
             optimizer.zero_grad()
             with torch.autocast(device, torch.float16):

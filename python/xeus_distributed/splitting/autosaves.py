@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import signal
 import threading
 import time
 import traceback
@@ -18,9 +19,14 @@ from ..rank.results.run_folder import RunFolder, new_entry
 from ..rank.results.savable import Savable
 from ..rank.training.trained import Trained
 
+_REMINDER = signal.SIGRTMIN + 4
+
 
 class Autosaves:
-    """Counts the cell's steps too. A save that is due waits for the next forward pass, when the loop is at rest."""
+    """Counts the cell's steps too. A save that is due waits for the next forward pass, when the loop is at rest.
+
+    If the cell has gone on to other work and none comes, a signal has it saved wherever it is.
+    """
 
     def __init__(
         self,
@@ -41,6 +47,12 @@ class Autosaves:
         self._stepping: FrameType | None = None
         self._thread = threading.get_ident()
         self._committing: threading.Thread | None = None
+        self._has_ended, self._is_saving = threading.Event(), False
+        self._stepped_at, self._longest_step = self._began_at, 0.0
+        self._reminding: threading.Thread | None = None
+        self._handler_before: Any = None
+        self.is_at_rest: Callable[[], bool] = lambda: True
+        """False while a shared call has put some of the model's state aside."""
 
     @contextlib.contextmanager
     def _with_variables(self) -> Iterator[None]:
@@ -69,15 +81,37 @@ class Autosaves:
         self._stepping, self.steps = None, self.steps + 1
         if self._interval is not None and self._trained.has_stepped:
             self._trained.after_step(frame)
-            if self._due_since is None and time.monotonic() >= self._saved_at + self._interval:
+            now = time.monotonic()
+            self._stepped_at, self._longest_step = now, max(now - self._stepped_at, 0.9 * self._longest_step)
+            if self._due_since is None and now >= self._saved_at + self._interval:
                 self._due_since = self.steps
+            if self._reminding is None and threading.get_ident() == threading.main_thread().ident == self._thread:
+                self._handler_before = signal.signal(_REMINDER, self._on_reminder)
+                self._reminding = threading.Thread(target=self._remind, args=(self._interval,), daemon=True)
+                self._reminding.start()
 
     def between_steps(self) -> None:
         if self._due_since is not None and threading.get_ident() == self._thread:
             self._save()
 
+    def _remind(self, interval: float) -> None:
+        while not self._has_ended.wait(min(1.0, interval)):
+            due_at = max(self._saved_at + interval, self._stepped_at + 1 + 3 * self._longest_step)
+            if self.steps > self._saved_steps and time.monotonic() >= due_at:
+                signal.pthread_kill(self._thread, _REMINDER)
+
+    def _on_reminder(self, *_: Any) -> None:
+        is_busy = self._is_saving or self._stepping is not None or self._has_ended.is_set() or bool(self._values)
+        if self.steps > self._saved_steps and not is_busy and self.is_at_rest():
+            self._save()
+
     def end(self, has_succeeded: bool) -> None:
         """A run that has a save gets its last step too, so that `recover` never brings back an older model."""
+        self._has_ended.set()
+        if self._reminding is not None:
+            self._reminding.join()
+            # A reminder that is still on its way would otherwise end the kernel.
+            signal.signal(_REMINDER, self._handler_before or signal.SIG_IGN)
         if self._round and self.steps > self._saved_steps and (has_succeeded or self._stepping is None):
             self._save()
         self._stepping = None
@@ -88,7 +122,14 @@ class Autosaves:
             self._committing.join()
 
     def _save(self) -> None:
-        self._wait()
+        try:
+            self._is_saving = True
+            self._wait()
+            self._write()
+        finally:
+            self._is_saving = False
+
+    def _write(self) -> None:
         self._due_since, self._round, self._saved_steps = None, self._round + 1, self.steps
         entry = new_entry(_core.Kind.AUTOSAVE, None)
         entry.round, entry.step, entry.milliseconds = (

@@ -2,74 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from . import exchanges
 from .errors import Unshared
 
-Part = Callable[[], Tensor]
-"""Computes one piece's statistics, as a vector that starts with how many numbers they are of."""
 
-
-class Exchange:
-    """Gets a piece the statistics of all pieces, as a matrix with a row for each."""
-
-    is_differentiable = False
-
-    def __init__(self) -> None:
-        self.log: list[Tensor] = []
-
-    def gather(self, part: Part) -> Tensor:
-        """This base class is for a piece that is the whole batch."""
-        self.log.append(part()[None])
-        return self.log[-1]
-
-
-class Replay(Exchange):
-    """Gives the matrices of an earlier run, and logs the piece's own parts. Past their end, the piece is alone."""
-
-    def __init__(self, given: list[Tensor]) -> None:
-        super().__init__()
-        self._given = given
-
-    def gather(self, part: Part) -> Tensor:
-        own = super().gather(part)
-        given = self._given[len(self.log) - 1] if len(self.log) <= len(self._given) else own
-        if given.shape[1] != own.shape[1]:
-            raise Unshared("its BatchNorm layers depend on the number of rows")
-        return given
-
-
-class _Current:
-    exchange: Exchange | None = None
-    thread = 0
-    plain: Callable[..., Tensor] = functional.batch_norm
-
-
-_current = _Current()
-
-
-def is_in_piece() -> bool:
-    return _current.exchange is not None
-
-
-@contextlib.contextmanager
-def exchanging(exchange: Exchange | None) -> Iterator[None]:
-    """For a piece's forward or backward pass. None is for the whole batch, with torch's own BatchNorm."""
-    before, function = (_current.exchange, _current.thread), functional.batch_norm
-    try:
-        _current.exchange, _current.thread = exchange or Exchange(), threading.get_ident()
-        _current.plain = _current.plain if function is _batch_norm else function
-        functional.batch_norm = _current.plain if exchange is None else _batch_norm
-        yield
-    finally:
-        (_current.exchange, _current.thread), functional.batch_norm = before, function
+def install() -> None:
+    exchanges.replace("batch_norm", _batch_norm)
 
 
 def _batch_norm(
@@ -82,21 +25,20 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    run = _in_training if training else _current.plain
+    run = _in_training if training else exchanges.plain["batch_norm"]
     return run(input, running_mean, running_var, weight, bias, training, momentum, eps)
 
 
 @torch._disable_dynamo
 def _in_training(*arguments: Any) -> Any:
     rows, running_mean, running_var, weight, bias, _, momentum, eps = arguments
-    # Checkpointing runs a forward again on autograd's thread. Any other thread has a model of its own.
-    if _current.exchange is None or (threading.get_ident() != _current.thread and not is_in_backward()):
-        return _current.plain(*arguments)
+    if (exchange := exchanges.current()) is None:
+        return exchanges.plain["batch_norm"](*arguments)
     # Half precision would overflow.
     dtype = torch.promote_types(rows.dtype, torch.float32)
-    is_differentiable = _current.exchange.is_differentiable
+    is_differentiable = exchange.is_differentiable
     with torch.set_grad_enabled(is_differentiable):
-        parts = _current.exchange.gather(lambda: _moments(rows, dtype, is_differentiable))
+        parts = exchange.gather(lambda: _moments(rows, dtype, is_differentiable))
         counts, (means, variances) = parts[:, :1], parts[:, 1:].chunk(2, 1)
         count = counts.sum()
         mean = (means * counts).sum(0) / count
@@ -110,10 +52,6 @@ def _in_training(*arguments: Any) -> Any:
         scale = weight * (variance + eps).rsqrt()
         return ((rows - _spread(mean, rows)) * _spread(scale, rows) + _spread(bias, rows)).to(rows.dtype)
     return _Normalised.apply(rows, weight, bias, mean, variance, eps)
-
-
-def is_in_backward() -> bool:
-    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def _spread(by_channel: Tensor, like: Tensor) -> Tensor:
@@ -144,7 +82,7 @@ class _Normalised(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled() or _current.exchange is None:
+        if torch.is_grad_enabled() or (exchange := exchanges.current()) is None:
             raise Unshared("it takes gradients through BatchNorm inside its forward")
         rows, weight, mean, variance = context.saved_tensors
         inverse = (variance + context.eps).rsqrt()
@@ -153,7 +91,7 @@ class _Normalised(torch.autograd.Function):
         )
         if not context.needs_input_grad[0]:
             return None, of_weight, of_bias, None, None, None
-        totals = _current.exchange.gather(lambda: torch.cat([_count_in(rows, mean), of_weight, of_bias])).sum(0)
+        totals = exchange.gather(lambda: torch.cat([_count_in(rows, mean), of_weight, of_bias])).sum(0)
         scale = weight * inverse
         slope, offset = totals[1:].view(2, -1) * (-scale / totals[0])
         through_statistics = torch.native_batch_norm(rows, slope, offset, mean, variance, False, 0.0, context.eps)[0]

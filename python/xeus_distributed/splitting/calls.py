@@ -13,7 +13,8 @@ from torch import Tensor
 from .. import _core
 from . import closeness, cuts, redoing, shares
 from .crew import Crew, Round
-from .errors import HelperLost, Unshared, describe
+from .errors import HelperLost, Strayed, Unshared, describe
+from .guards import Guard
 from .layouts import Parts
 from .redoing import Recipe
 from .state import checksums, generators
@@ -22,22 +23,19 @@ from .transport import memory, messages
 _serials = itertools.count()
 
 
-class Strayed(Unshared):
-    """A share came to code that no check has seen, so the call has to be checked before it is shared."""
-
-
 class Reports(NamedTuple):
     """How a call tells the cell of what happens in its backward pass."""
 
     lose: Callable[[str], None]
-    redone: Callable[[bool], None]
-    """The call was done again alone. The argument says whether the user's own pass needed that."""
+    redone: Callable[[str], None]
+    """The call was done again alone. It takes the reason if the user's own code needs that every time."""
 
 
 class SharedCall:
     """Nothing that a helper sends reaches the user, a gradient or a buffer before every share has succeeded."""
 
-    def __init__(self, crew: Crew, recipe: Recipe, setting: messages.Setting, reports: Reports) -> None:
+    def __init__(self, crew: Crew, recipe: Recipe, setting: messages.Setting, guard: Guard, reports: Reports) -> None:
+        self._guard, self._is_checked = guard, False
         self._crew, self.recipe, self._setting, self._reports = crew, recipe, setting, reports
         self._serial = next(_serials)
         self._links = crew.links[: len(recipe.sizes) - 1]
@@ -55,11 +53,11 @@ class SharedCall:
     def _threads(self) -> contextlib.AbstractContextManager[None]:
         return shares.on_threads(self._setting.threads if self.recipe.device.type == "cpu" else torch.get_num_threads())
 
-    def forward(self, kind: int, paths: _core.CodePaths, is_checked: bool) -> Parts:
+    def forward(self, kind: int, is_checked: bool) -> Parts:
         """The joined outputs, without a graph. After an error, all is as it was before the call."""
-        recipe = self.recipe
+        recipe, self._is_checked = self.recipe, is_checked
         try:
-            return self._forward(kind, paths, is_checked)
+            return self._forward(kind, self._guard.forward, is_checked)
         except BaseException:
             recipe.snapshot.watch.take_back()
             recipe.set_written(recipe.written_before)
@@ -83,16 +81,17 @@ class SharedCall:
                 parts = self._share.forward(exchange, paths, is_checked)
         except HelperLost:
             raise
-        except (Exception, _core.NewCode) as error:
+        except Exception as error:
             failure = error.with_traceback(None)
         answers, received = exchange.answers(), [link.take() for link in self._links]
         _raise_for(failure, answers, exchange)
+        self._guard.review([self._share.reads, *(answer.reads for answer in answers)], is_checked)
         # The compiler leaves marks on the weights. The check, which runs without it, has looked at those too.
         if change := recipe.snapshot.watch.name_a_change(apart_from=recipe.snapshot.tensors):
             raise Unshared(f"its forward changes {change}; keep that outside the forward", may_pass=True)
         recipe.statistics, self.need_grad = exchange.log, [output.requires_grad for output in parts.tensors]
         if len(parts.tensors) != len(verdict.output_dims) or any(
-            one != (parts.layout, self.need_grad) for one in answers
+            answer[:2] != (parts.layout, self.need_grad) for answer in answers
         ):
             raise Unshared("what it returns besides tensors depends on the batch", may_pass=True)
         count = len(parts.tensors)
@@ -126,15 +125,17 @@ class SharedCall:
     def backward(self, gradients: Sequence[Any], how: messages.Pass) -> list[Any]:
         recipe = self.recipe
         if torch.is_grad_enabled() or any(gradient is not None and _is_batched(gradient) for gradient in gradients):
-            self._reports.redone(True)
+            self._reports.redone("it gets gradients of gradients")
             return redoing.differentiable_gradients(recipe, gradients, how)
-        if self._share is not None and self._crew.links:
+        # Hooks, custom functions and checkpoints read the model as it is now, and a helper has it as it was.
+        has_changed = recipe.snapshot.watch.has_changed(apart_from=recipe.snapshot.tensors)
+        if self._share is not None and self._crew.links and not has_changed:
             written = recipe.copy_written()
             with contextlib.suppress(Unshared), self._losing():
                 return self._backward(self._share, gradients, how)
             recipe.set_written(written)
         self.drop_graphs()
-        self._reports.redone(False)
+        self._reports.redone("it or its globals change before its backward pass" if has_changed else "")
         return redoing.gradients_alone(recipe, gradients, how)
 
     @contextlib.contextmanager
@@ -145,17 +146,21 @@ class SharedCall:
             self._reports.lose(str(error))
 
     def _backward(self, share: shares.Share, gradients: Sequence[Any], how: messages.Pass) -> list[Any]:
-        recipe, exchange = self.recipe, Round(self._links, shares.new_paths())
+        recipe, guard, exchange = self.recipe, self._guard, Round(self._links, self._guard.backward)
+        learns, guard.knows_backward = self._is_checked or bool(how.held) or not guard.knows_backward, True
+        order = messages.Backward(
+            self._serial, how, learns, [tensor.requires_grad for tensor in recipe.snapshot.tensors]
+        )
         own, *others = cuts.cut_gradients(gradients, recipe.verdict.output_dims, recipe.output_lengths)
         with in_step(self._reports.lose):
             # A backward pass uses the weights as they are now, also where they were written after the forward.
             self._crew.send_weights(recipe.snapshot.tensors, self._links)
             for link, piece in zip(self._links, others, strict=True):
-                link.send(messages.Backward(self._serial, how), piece)
+                link.send(order, piece)
             failure: Exception | None = None
             try:
                 with self._threads():
-                    results = share.backward(own, how, recipe.trained, exchange)
+                    results = share.backward(own, how, recipe.trained, exchange, guard.backward, learns)
             except HelperLost:
                 raise
             except Exception as error:
@@ -206,8 +211,8 @@ def _is_batched(tensor: Tensor) -> bool:
 
 def _raise_for(failure: BaseException | None, answers: list[Any], exchange: Round) -> None:
     refusals = [answer for answer in answers if isinstance(answer, messages.Refusal)]
-    if isinstance(failure, _core.NewCode) or any(refusal.has_strayed for refusal in refusals):
-        raise Strayed("it came to code that no check had seen", may_pass=True)
+    if isinstance(failure, Strayed) or any(refusal.has_strayed for refusal in refusals):
+        raise Strayed
     if failure is not None and not isinstance(failure, Unshared):
         raise Unshared(f"it failed on a part of the batch ({describe(failure)})", may_pass=True)
     if refusals:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import batch_norm
+from . import exchanges
 from .calls import SharedCall
 from .transport.messages import Pass
 
@@ -80,7 +80,7 @@ def with_tapes(steps_of_checkpoint: Callable[..., Iterator[None]]) -> Callable[.
     """Wraps the generator that `checkpoint` runs around its function when it is not reentrant."""
 
     def steps(function: Callable[..., Any], *arguments: Any, **options: Any) -> Iterator[None]:
-        if torch.compiler.is_compiling() or batch_norm.is_in_piece():
+        if torch.compiler.is_compiling() or exchanges.is_in_piece():
             return steps_of_checkpoint(function, *arguments, **options)
         return taped(function, *arguments, **options)
 
@@ -100,7 +100,7 @@ def with_tapes(steps_of_checkpoint: Callable[..., Iterator[None]]) -> Callable[.
 def may_run_again() -> bool:
     """A reentrant checkpoint runs its function inside an autograd function's forward, where forward mode is off."""
     is_in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    return bool(tapes) or is_in_function or batch_norm.is_in_backward()
+    return bool(tapes) or is_in_function or exchanges.is_in_backward()
 
 
 def has_other_hooks() -> bool:

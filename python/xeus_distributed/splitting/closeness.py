@@ -10,12 +10,14 @@ from torch import Tensor
 
 from .transport import memory
 
+OF_HALF_PRECISION = 0.1
+
 
 def tolerance_for(tensors: Sequence[Tensor]) -> float:
     """By the least precise type that the arithmetic may have used. A GPU rounds float32 to TF32 in convolutions."""
     types = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda") or any(one.itemsize < 4 for one in types):
-        return 0.1
+        return OF_HALF_PRECISION
     if torch.float32 in types or not types:
         return 2e-2 if any(tensor.is_cuda for tensor in tensors) else 2e-3
     return 1e-6

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .. import _core
-from . import batch_norm
+from . import exchanges
 from .errors import HelperLost, Unshared
 from .state.snapshots import Snapshot
 from .state.weights import Weights
@@ -183,7 +183,7 @@ class Crew:
                 self._models[link, serial] = model
 
 
-class Round(batch_norm.Exchange):
+class Round(exchanges.Exchange):
     """One forward or backward pass of all shares, from the notebook's side. It passes BatchNorm's statistics on."""
 
     def __init__(self, links: Sequence[Link], paths: _core.CodePaths) -> None:
@@ -193,7 +193,7 @@ class Round(batch_norm.Exchange):
         self._is_in_step = True
         self.has_failed = False
 
-    def gather(self, part: batch_norm.Part) -> Tensor:
+    def gather(self, part: exchanges.Part) -> Tensor:
         self.log.append(self._paths.unseen(functools.partial(self._swap, part())))
         return self.log[-1]
 

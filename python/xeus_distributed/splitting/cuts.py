@@ -56,12 +56,18 @@ def cut(tensors: Sequence[Tensor], dims: Dims, sizes: list[int]) -> list[list[Te
 
 
 def cut_gradients(gradients: Sequence[Any], dims: Dims, sizes: list[list[int]]) -> list[list[Any]]:
-    """`sizes` has each piece's length of each output. An output that is the same in all pieces is the first's."""
+    """`sizes` has each piece's length of each output. An output that all pieces have is the first's.
+
+    The others get zeros for it, so that all pass through the same exchanges.
+    """
     pieces: list[list[Any]] = [[None] * len(gradients) for _ in sizes]
     for index, (gradient, dim) in enumerate(zip(gradients, dims, strict=True)):
         if gradient is not None:
-            parts = [gradient] if dim is None else gradient.split([of_piece[index] for of_piece in sizes], dim)
-            for piece, part in zip(pieces, parts, strict=False):
+            if dim is None:
+                parts = [gradient, *(torch.zeros_like(gradient) for _ in sizes[1:])]
+            else:
+                parts = gradient.split([of_piece[index] for of_piece in sizes], dim)
+            for piece, part in zip(pieces, parts, strict=True):
                 piece[index] = part
     return pieces
 

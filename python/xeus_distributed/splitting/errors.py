@@ -1,4 +1,4 @@
-"""Why a call is not shared. Neither error ever reaches the user's code as an error."""
+"""Why a call is not shared. None of these errors ever reaches the user's code as an error."""
 
 from __future__ import annotations
 
@@ -11,6 +11,17 @@ class Unshared(Exception):
         self.reason = reason
         self.may_pass = may_pass
         """Whether the same kind of call may do better later, as one does that has built its layers by then."""
+
+
+class Strayed(Unshared):
+    """A share came to something that no check has seen, so the call has to be checked before it is shared."""
+
+    def __init__(self) -> None:
+        super().__init__("it took a path that no check had seen", may_pass=True)
+
+
+class WithChildren(Unshared):
+    """The reason holds for the module's children too, so they are not tried."""
 
 
 class HelperLost(Exception):

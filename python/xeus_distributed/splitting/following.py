@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _core
-from . import cuts, shares
+from . import cuts
 from .errors import Unshared
+from .guards import Guard
 from .layouts import Parts
 from .state.snapshots import Patches, Snapshot, Variants
 from .state.switches import Switches
@@ -37,9 +37,9 @@ class Kind:
     failures: int = 0
     unchecked_since: int | None = None
     """The step of the first call that was shared after the last check."""
-    paths: _core.CodePaths = dataclasses.field(default_factory=shares.new_paths)
-    whole_sites: set[Any] = dataclasses.field(default_factory=set)
-    """The places in the user's code whose calls get gradients of gradients."""
+    guard: Guard = dataclasses.field(default_factory=Guard)
+    whole_sites: dict[Any, str] = dataclasses.field(default_factory=dict)
+    """The places in the user's code whose calls' backward passes cannot be shared, each with the reason."""
 
     def widen(self, new: Verdict) -> Verdict:
         """Takes a check's verdict. Calls of one kind may take several paths, and one verdict has to cover them all."""
@@ -57,8 +57,8 @@ class Kind:
         self.verdict, self.reason, self.unchecked_since = None, refusal.reason, None
         self.check_at = self.calls + 4**self.failures if refusal.may_pass else float("inf")
         self.failures += 1
-        # What the paths have seen was covered by the verdict that has just gone.
-        self.serial, self.paths = next(_serials), shares.new_paths()
+        # What the guard has seen was covered by the verdict that has just gone.
+        self.serial, self.guard = next(_serials), Guard()
 
 
 class Followed:

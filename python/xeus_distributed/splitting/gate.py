@@ -15,11 +15,11 @@ from typing import Any
 import torch
 
 from ..common.import_hooks import when_imported
-from . import batch_norm, checkpoints, graph, layouts, weighing
+from . import checkpoints, exchanges, graph, layouts, weighing
 from .account import Account
-from .errors import Unshared
+from .errors import Unshared, WithChildren
 from .following import Followed
-from .sharing import TOO_SMALL, Request, Sharer, WithChildren
+from .sharing import TOO_SMALL, Request, Sharer
 from .weighing import Meter, Work
 
 _FIRST_CALL = "a module's first call measures it"
@@ -29,8 +29,8 @@ _set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 class Gate:
     """A module that is refused runs whole, and the calls of its children then come here in its place."""
 
-    def __init__(self, sharer: Sharer, is_always: bool, before_training_call: Callable[[], None]) -> None:
-        self._sharer, self._is_always, self._before_training_call = sharer, is_always, before_training_call
+    def __init__(self, sharer: Sharer, is_always: bool, before_call: Callable[[], None]) -> None:
+        self._sharer, self._is_always, self._before_call = sharer, is_always, before_call
         self.account = Account()
         self._plain = torch.nn.Module.__call__
         self._thread, self._pid = threading.get_ident(), os.getpid()
@@ -50,7 +50,7 @@ class Gate:
                 return plain(module, *arguments, **keywords)
             # Inside `torch.compile`, any function of ours that is called from here would be compiled.
             _set_compiler(compiler := _set_compiler(None))
-            if compiler is not None or batch_norm.is_in_piece() or self._is_idle():
+            if compiler is not None or exchanges.is_in_piece() or self._is_idle():
                 return plain(module, *arguments, **keywords)
             return self._take(module, arguments, keywords)
 
@@ -65,7 +65,7 @@ class Gate:
     def _is_idle(self) -> bool:
         if self._closed_for and self._meter is None and not checkpoints.tapes:
             return True
-        return (threading.get_ident() != self._thread and not batch_norm.is_in_backward()) or os.getpid() != self._pid
+        return (threading.get_ident() != self._thread and not exchanges.is_in_backward()) or os.getpid() != self._pid
 
     def drop_snapshots(self) -> None:
         for followed in list(self._followed.values()):
@@ -75,8 +75,8 @@ class Gate:
         __tracebackhide__ = True
         if (followed := self._followed.get(id(module)) or self._follow(module)) is None:
             return self._plain(module, *arguments, **keywords)
-        if not self._running and torch.is_grad_enabled():
-            self._before_training_call()
+        if not self._running:
+            self._before_call()
         followed.calls += 1
         size = max(1, sum(tensor.numel() for tensor in weighing.tensors_in((*arguments, *keywords.values()))))
         call = functools.partial(self._plain, module, *arguments, **keywords)
@@ -150,7 +150,7 @@ class Gate:
         self.account.most_pieces = max(self.account.most_pieces, len(call.recipe.sizes))
         if self._meter is not None:
             self._meter.flops += followed.work_for(size).flops
-        if not batch_norm.is_in_backward():
+        if not exchanges.is_in_backward():
             flops[0] = self._flops_of(followed, size)
             self.account.add_shared(followed.name, flops[0])
             self.account.total += 0 if self._running else flops[0]
@@ -175,7 +175,7 @@ class Gate:
         """A checkpoint's second run of a shared call."""
         with contextlib.suppress(Unshared):
             return self._share(followed, module, given, size, first or True)
-        with checkpoints.hidden(), batch_norm.exchanging(None):
+        with checkpoints.hidden(), exchanges.exchanging(None):
             result = self._plain(module, *given[0], **given[1])
         checkpoints.save_marker()
         return result
@@ -207,7 +207,7 @@ class Gate:
         finally:
             self._closed_for = closed_for
             self._running.pop()
-        if not self._running and not batch_norm.is_in_backward():
+        if not self._running and not exchanges.is_in_backward():
             shared_inside = account.shared - shared_before
             flops = max(self._flops_of(followed, size), shared_inside)
             account.total += flops

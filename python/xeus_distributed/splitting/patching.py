@@ -15,7 +15,7 @@ import torch.utils.checkpoint
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ..common.import_hooks import while_importing
-from . import checkpoints, graph
+from . import checkpoints, exchanges, graph
 from .crew import Job
 from .gate import Gate
 from .sharing import Sharer
@@ -53,6 +53,9 @@ class PatchedTorch:
         finally:
             self.gate.close()
             self.sharer.close()
+
+    def is_at_rest(self) -> bool:
+        return not exchanges.is_in_piece() and not exchanges.is_in_backward()
 
     def _patch(self) -> None:
         self._undo.close()

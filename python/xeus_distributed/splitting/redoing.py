@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import batch_norm, closeness, cuts, shares
+from . import closeness, cuts, exchanges, shares
 from .layouts import Layout
 from .state import generators, switches
 from .state.snapshots import Snapshot
@@ -37,6 +37,7 @@ class Recipe:
     origins: list[Any]
     """For each piece, the seed or the states that its generators started from. Empty for a call that does not draw."""
     written_before: list[Tensor]
+    weights_need_grad: list[bool]
     statistics: list[Tensor] = dataclasses.field(default_factory=list)
     output_lengths: list[list[int]] = dataclasses.field(default_factory=list)
 
@@ -49,6 +50,10 @@ class Recipe:
     def set_written(self, values: Sequence[Tensor]) -> None:
         for tensor, value in zip(self.written(), values, strict=True):
             tensor.copy_(value)
+
+    def training_as_then(self) -> contextlib.AbstractContextManager[None]:
+        """The user may have frozen or thawed weights since. Autograd drops a frozen weight's gradient by itself."""
+        return shares.requiring_grad(self.snapshot.tensors, self.weights_need_grad)
 
     def new_share(self, inputs: list[Tensor]) -> shares.Share:
         return shares.Share(self.module, self.arguments, self.snapshot.code, inputs)
@@ -66,7 +71,7 @@ class Recipe:
 
 
 def _forward_as_then(
-    recipe: Recipe, inputs: list[Tensor], piece: int, exchange: batch_norm.Exchange | None
+    recipe: Recipe, inputs: list[Tensor], piece: int, exchange: exchanges.Exchange | None
 ) -> shares.Share:
     """Runs under the call's own state, and leaves no trace."""
     written_now = recipe.copy_written()
@@ -82,6 +87,11 @@ def _forward_as_then(
 
 
 def gradients_alone(recipe: Recipe, gradients: Sequence[Any], how: Pass) -> list[Any]:
+    with recipe.training_as_then():
+        return _gradients_alone(recipe, gradients, how)
+
+
+def _gradients_alone(recipe: Recipe, gradients: Sequence[Any], how: Pass) -> list[Any]:
     if not recipe.origins:
         return _forward_as_then(recipe, recipe.as_leaves(recipe.inputs), 0, None).backward(
             gradients, how, recipe.trained, None
@@ -95,8 +105,8 @@ def gradients_alone(recipe: Recipe, gradients: Sequence[Any], how: Pass) -> list
         results, logs = [], []
         for index, piece in enumerate(pieces):
             recipe.set_written(written)
-            share = _forward_as_then(recipe, recipe.as_leaves(piece), index, batch_norm.Replay(recipe.statistics))
-            results.append(share.backward(given[index], how, recipe.trained, exchange := batch_norm.Replay(sums)))
+            share = _forward_as_then(recipe, recipe.as_leaves(piece), index, exchanges.Replay(recipe.statistics))
+            results.append(share.backward(given[index], how, recipe.trained, exchange := exchanges.Replay(sums)))
             logs.append(exchange.log)
         before, sums = sums, [torch.cat(parts) for parts in zip(*logs, strict=True)]
         if rounds >= len(sums) or (before and all(map(closeness.are_identical, before, sums))):
@@ -108,13 +118,13 @@ class _NextLayer(BaseException):
     """Ends a piece's run at the first BatchNorm whose statistics are not known yet. It carries the piece's part."""
 
 
-class _SoFar(batch_norm.Exchange):
+class _SoFar(exchanges.Exchange):
     is_differentiable = True
 
     def __init__(self, known: list[Tensor]) -> None:
         self._known = iter(known)
 
-    def gather(self, part: batch_norm.Part) -> Tensor:
+    def gather(self, part: exchanges.Part) -> Tensor:
         if (matrix := next(self._known, None)) is None:
             raise _NextLayer(part())
         return matrix
@@ -145,7 +155,7 @@ def _pull_back(
     if not (roots and wanted):
         return [None] * len(leaves)
     ends, given = zip(*roots, strict=True)
-    with shares.without_hooks(wanted), batch_norm.exchanging(None):
+    with shares.without_hooks(wanted), exchanges.exchanging(None):
         found = iter(torch.autograd.grad(ends, wanted, given, create_graph=creates_graph, allow_unused=True))
     return [next(found) if leaf is not None and leaf.requires_grad else None for leaf in leaves]
 
@@ -156,14 +166,9 @@ def differentiable_gradients(recipe: Recipe, gradients: Sequence[Any], how: Pass
 
     def compute(values: Sequence[Any]) -> list[Any]:
         inputs, ran = list(values[:count]), _in_one_graph(recipe, list(values[:count]))
-        lengths = (
-            recipe.output_lengths if recipe.origins else [list(map(sum, zip(*recipe.output_lengths, strict=True)))]
-        )
-        given = (
-            cuts.cut_gradients(values[count:], recipe.verdict.output_dims, lengths)
-            if recipe.origins
-            else [values[count:]]
-        )
+        given = [values[count:]]
+        if recipe.origins:
+            given = [*cuts.cut_gradients(values[count:], recipe.verdict.output_dims, recipe.output_lengths)]
         with contextlib.ExitStack() as stack:
             stopped = [
                 stack.enter_context(shares.holding(share.outputs, own, how.held))
@@ -179,10 +184,10 @@ def differentiable_gradients(recipe: Recipe, gradients: Sequence[Any], how: Pass
             else stopped[0]
         )
 
-    if not is_private:
-        with torch.enable_grad():
+    with recipe.training_as_then(), torch.enable_grad():
+        if not is_private:
             return compute([*recipe.as_leaves(recipe.inputs), *gradients])
-    return list(_Private.apply(compute, len(recipe.trained), *recipe.inputs, *gradients, *recipe.trained))
+        return list(_Private.apply(compute, recipe, *recipe.inputs, *gradients, *recipe.trained))
 
 
 @contextlib.contextmanager
@@ -195,19 +200,21 @@ class _Private(torch.autograd.Function):
     """Computes on its values without their history, or a weight that also made those values would count twice."""
 
     @staticmethod
-    def forward(context: Any, compute: Compute, weight_count: int, *tensors: Any) -> tuple[Any, ...]:
+    def forward(context: Any, compute: Compute, recipe: Recipe, *tensors: Any) -> tuple[Any, ...]:
+        """The last of the tensors are the recipe's trained weights."""
         context.set_materialize_grads(False)
-        context.compute, context.count = compute, len(tensors) - weight_count
-        context.save_for_backward(*tensors[: context.count])
-        context.weights = tensors[context.count :]
-        with _apart(tensors[: context.count]) as values:
-            return tuple(None if result is None else result.detach() for result in compute(values))
+        context.compute, context.recipe = compute, recipe
+        context.save_for_backward(*(values := tensors[: len(tensors) - len(recipe.trained)]))
+        with _apart(values) as copies:
+            return tuple(None if result is None else result.detach() for result in compute(copies))
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[Any, ...]:
-        inner, count, weights = context.compute, context.count, context.weights
+        inner, recipe, values = context.compute, context.recipe, context.saved_tensors
+        count = len(values)
 
-        def compute(values: Sequence[Any]) -> list[Any]:
-            return _pull_back(inner(values[:count]), values[count:], [*values[:count], *weights])
+        def compute(given: Sequence[Any]) -> list[Any]:
+            return _pull_back(inner(given[:count]), given[count:], [*given[:count], *recipe.trained])
 
-        return None, None, *_Private.apply(compute, len(weights), *context.saved_tensors, *gradients, *weights)
+        with recipe.training_as_then():
+            return None, None, *_Private.apply(compute, recipe, *values, *gradients, *recipe.trained)

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-import traceback
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
 from typing import Any
 
 import torch
@@ -15,29 +12,14 @@ from torch import Tensor
 
 from .. import _core
 from ..transfer.garbage import collection_paused
-from . import batch_norm, layouts
-from .batch_norm import Exchange
+from . import batch_norm, exchanges, guards, layouts, losses
+from .exchanges import Exchange
 from .layouts import Layout, Parts
 from .transport.messages import Pass
 
-# A rank counts its backward passes as steps of a training, and a helper's are not.
-_plain_backward = inspect.unwrap(torch.autograd.backward)
-
-
-def new_paths() -> _core.CodePaths:
-    return _core.CodePaths(_is_in_signal_handler)
-
-
-def _is_in_signal_handler(innermost: FrameType) -> bool:
-    """Python gives a handler the frame that the signal came in, which is also the handler's caller."""
-    for frame, _ in traceback.walk_stack(innermost):
-        if frame.f_code is call_module.__code__:
-            return False
-        values = list(frame.f_locals.values())
-        values += [part for value in values if type(value) is tuple for part in value]
-        if any(value is frame.f_back for value in values):
-            return True
-    return False
+_run_engine = torch.autograd.Variable._execution_engine.run_backward
+batch_norm.install()
+losses.install()
 
 
 def call_module(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -57,32 +39,55 @@ class Share:
         self.arguments = layouts.put_together(arguments, inputs, code)
         self._call = functools.partial(call_module, module, *self.arguments)
         self.outputs: list[Tensor] = []
+        self.reads: guards.Reads = {}
 
     def forward(self, exchange: Exchange | None, paths: _core.CodePaths | None = None, learns: bool = False) -> Parts:
         # A collection would run finalizers, which are no part of the module's code.
-        with collection_paused(), batch_norm.exchanging(exchange):
-            result = self._call() if paths is None else paths.run(self._call, learns)
-        if paths is not None and paths.has_strayed:
-            raise _core.NewCode
+        with collection_paused(), exchanges.exchanging(exchange), contextlib.ExitStack() as stack:
+            self.reads = {} if paths is None else stack.enter_context(guards.noting_reads())
+            result = guards.run_guarded(self._call, paths, learns)
         parts = layouts.take_apart(result)
         self.outputs = parts.tensors
         return parts
 
     def backward(
-        self, gradients: Sequence[Any], how: Pass, weights: list[Tensor], exchange: Exchange | None
+        self,
+        gradients: Sequence[Any],
+        how: Pass,
+        weights: list[Tensor],
+        exchange: Exchange | None,
+        paths: _core.CodePaths | None = None,
+        learns: bool = False,
     ) -> list[Any]:
         """The gradients of the inputs and then of the weights, or else those that were stopped at the held outputs."""
         leaves = [*self.inputs, *weights]
         with (
-            batch_norm.exchanging(exchange),
+            collection_paused(),
+            # A guard sees only this thread.
+            torch.autograd.set_multithreading_enabled(False),
+            exchanges.exchanging(exchange),
             without_hooks(weights),
             _without_gradients(leaves),
             holding(self.outputs, gradients, how.held) as stopped,
         ):
             # Reentrant checkpointing gives `autograd.grad` no gradients for weights.
             if roots := roots_among(self.outputs, gradients):
-                _plain_backward(*zip(*roots, strict=True), retain_graph=how.keeps_graph)
+                ends, given = zip(*roots, strict=True)
+                run = functools.partial(_run_engine, ends, given, how.keeps_graph, False, (), True, True)
+                guards.run_guarded(run, paths, learns)
             return stopped if how.gives_held else [leaf.grad for leaf in leaves]
+
+
+@contextlib.contextmanager
+def requiring_grad(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> Iterator[None]:
+    changed = [tensor for tensor, needs in zip(tensors, wanted, strict=True) if tensor.requires_grad != needs]
+    try:
+        for tensor in changed:
+            tensor.requires_grad = not tensor.requires_grad
+        yield
+    finally:
+        for tensor in changed:
+            tensor.requires_grad = not tensor.requires_grad
 
 
 def roots_among(outputs: Sequence[Any], gradients: Sequence[Any]) -> list[tuple[Tensor, Tensor]]:

@@ -12,9 +12,9 @@ import torch
 
 from ..common import notices
 from . import checkpoints, cuts, weighing
-from .calls import Reports, SharedCall, Strayed, in_step
+from .calls import Reports, SharedCall, in_step
 from .crew import Crew, Job
-from .errors import HelperLost, Unshared
+from .errors import HelperLost, Strayed, Unshared, WithChildren
 from .following import Followed, Kind
 from .layouts import Parts
 from .redoing import Recipe
@@ -23,13 +23,8 @@ from .state.snapshots import Patches, Snapshot
 from .transport import memory, messages
 
 TOO_SMALL = "its calls are too small to gain; a larger batch may gain, and split=always shares them anyway"
-_SECOND_ORDER = "it gets gradients of gradients"
 _FREE_CHECKS = 12
 _CALLS_FOR_A_CHECK = 25
-
-
-class WithChildren(Unshared):
-    """The reason holds for the module's children too, so they are not tried."""
 
 
 class _LacksNames(WithChildren):
@@ -91,7 +86,7 @@ class Sharer:
         kind = self._kind_of(prepared)
         kind.calls += 1
         if request.site in kind.whole_sites:
-            raise WithChildren(_SECOND_ORDER)
+            raise WithChildren(kind.whole_sites[request.site])
         if kind.verdict is None and kind.calls < kind.check_at:
             raise (Unshared if kind.failures else WithChildren)(kind.reason)
         try:
@@ -186,9 +181,10 @@ class Sharer:
                 raise WithChildren(refusal.reason) from None
             if kind.unchecked_since is not None:
                 first = kind.unchecked_since
+                doubted = f"steps {first} to {max(self.steps, first)}" if self.steps else "its earlier results"
                 notices.say(
-                    f"`{prepared.request.followed.name}` has failed a later check, since {refusal.reason}. It runs "
-                    f"whole now, and steps {first} to {max(self.steps, first)} may differ from the plain cell's"
+                    f"`{prepared.request.followed.name}` has failed a later check, since {refusal.reason}. "
+                    f"It runs whole now, and {doubted} may differ from the plain cell's"
                 )
             kind.refuse(refusal)
             raise
@@ -239,14 +235,17 @@ class Sharer:
             raise Unshared("a weight that it does not use has a hook")
         recipe = _recipe_for(prepared, verdict)
 
-        def redone(is_needed: bool) -> None:
-            kind.whole_sites.update([site] if is_needed else [])
-            tell(_SECOND_ORDER if is_needed else self.why_alone or "its backward pass failed in a share")
+        def redone(lasting_reason: str) -> None:
+            if lasting_reason:
+                kind.whole_sites[site] = lasting_reason
+            else:
+                kind.check_at = 0
+            tell(lasting_reason or self.why_alone or "its backward pass took a path that no check had seen")
 
         site, tell = request.site, request.redone
         crew.send_model(request.followed.serial, snapshot, crew.links[: len(recipe.sizes) - 1])
-        call = SharedCall(crew, recipe, prepared.setting, Reports(self.lose, redone))
-        outputs = call.forward(kind.serial, kind.paths, is_checked)
+        call = SharedCall(crew, recipe, prepared.setting, kind.guard, Reports(self.lose, redone))
+        outputs = call.forward(kind.serial, is_checked)
         request.followed.shared_calls += 1
         kind.unchecked_since = kind.unchecked_since or self.steps + 1
         return call, outputs
@@ -264,7 +263,7 @@ def _recipe_for(prepared: _Prepared, verdict: messages.Verdict) -> Recipe:
     written = [memory.bare(snapshot.tensors[index]).clone() for index in verdict.written]
     return Recipe(
         request.module, snapshot, prepared.setting.switches, verdict, request.arguments.layout, inputs, trained, sizes,
-        prepared.device, origins, written,
+        prepared.device, origins, written, prepared.setting.weights_need_grad,
     )  # fmt: skip
 
 

@@ -17,6 +17,8 @@ NAMES = (
     "_disable_dynamo",
     "Tensor._backward_hooks",
     "Tensor._post_accumulate_grad_hooks",
+    "_VF._pack_padded_sequence",
+    "autograd.Variable._execution_engine",
     "autograd._engine_run_backward",
     "autograd.forward_ad._current_level",
     "nn.Module._compiled_call_impl",

@@ -75,6 +75,7 @@ class SplitRun:
             from ...splitting.patching import PatchedTorch
 
             self._torch = PatchedTorch(self.helpers, self._options.split == "always", self)
+            self._autosaves.is_at_rest = self._torch.is_at_rest
 
     @property
     def steps(self) -> int:

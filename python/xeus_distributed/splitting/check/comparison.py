@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import batch_norm, closeness, cuts, weighing
+from .. import closeness, cuts, exchanges, weighing
 from ..cuts import Dims
 from ..errors import Unshared, describe
 from ..helper.replicas import Replica
 from ..transport import memory, messages
+from . import outputs
 from .draws import Draws
-from .observer import Originals, memory_of
+from .observer import Originals
 from .probes import MIXES, Probes
 from .runs import Run
 
+_LARGE_GRADIENT = 2**24
 _NOISE_FLOOR = 0.1
 """A gradient is compared against at least this part of the mean gradient's norm."""
 
@@ -51,29 +53,40 @@ class _Comparison:
     def __init__(self, replica: Replica, order: messages.Check, inputs: list[Tensor], originals: Originals) -> None:
         self._replica, self._order, self._inputs, self._originals = replica, order, inputs, originals
         self._run_whole()
-        # A library gives some warnings only once.
-        if self._whole.has_printed:
+        if self._whole.effect is not None:
             self._run_whole()
-        if self._whole.has_printed:
-            raise Unshared("its forward prints or displays something; do that outside the forward", may_pass=True)
-        self._tolerance = closeness.tolerance_for([*inputs, *self._whole.outputs, *replica.trained()])
+        if self._whole.effect is not None:
+            raise self._whole.effect
 
-    def _run(self, inputs: Sequence[Tensor], exchange: batch_norm.Exchange, draws: Draws, poison: Any = None) -> Run:
-        return Run(self._replica, self._order.setting, self._originals, inputs, exchange, draws, poison)
+    def _run(
+        self,
+        inputs: Sequence[Tensor],
+        exchange: exchanges.Exchange,
+        draws: Draws,
+        poison: Any = None,
+        cut: Sequence[Tensor] = (),
+    ) -> Run:
+        return Run(self._replica, self._order.setting, self._originals, inputs, exchange, draws, poison, cut)
 
     def _run_whole(self) -> None:
         with weighing.Meter() as meter:
-            whole = self._whole = self._run(self._inputs, batch_norm.Exchange(), Draws())
+            whole = self._whole = self._run(self._inputs, exchanges.Exchange(), Draws())
         self._work = meter.reading()._replace(
             batch_norms=len(whole.exchange.log), output_bytes=sum(output.nbytes for output in whole.outputs)
         )
         if any(whole.need_grad) and not torch.is_grad_enabled():
             raise Unshared("it turns gradients on inside its forward")
-        self._upstream = _upstream_of(whole, self._replica.trained())
+        trained = self._replica.trained()
+        self._tolerance = closeness.tolerance_for([*self._inputs, *whole.outputs, *trained])
+        outputs.refuse_aliases(whole.share.outputs, [*self._inputs, *self._replica.tensors])
+        leaves = {*map(memory.address_of, [*self._inputs, *trained]), *whole.observer.made}
+        self._upstream = outputs.upstream_of(whole.share.outputs, leaves)
         self._after_forward = self._originals.written_now()
+        # A backward pass that clips, or reacts to large gradients, does so at this scale. Half precision has no room.
+        scale = _LARGE_GRADIENT if self._tolerance < closeness.OF_HALF_PRECISION else 1
         self._cotangents = [
-            torch.randn_like(output) / math.sqrt(max(1, output.numel())) if needs else None
-            for output, needs in zip(whole.outputs, whole.need_grad, strict=True)
+            torch.randn_like(output) * (scale / math.sqrt(max(1, output.numel()))) if output.requires_grad else None
+            for output in whole.share.outputs
         ]
         self._gradients = whole.backward(self._cotangents)
         self._written = whole.end()
@@ -93,7 +106,8 @@ class _Comparison:
 
         def rerun(inputs: Sequence[Tensor], poison: Callable[[Tensor], None] | None) -> Run:
             self._originals.take_back()
-            return self._run(inputs, batch_norm.Replay(whole.exchange.log), Draws(whole.draws.drawn), poison)
+            cut = [tensor for tensor, dim in zip(inputs, input_dims, strict=True) if dim is not None]
+            return self._run(inputs, exchanges.Replay(whole.exchange.log), Draws(whole.draws.drawn), poison, cut)
 
         Probes(rerun, whole, self._after_forward, input_dims, output_dims, self._tolerance).run(sizes, lengths)
         trained = [index for index, tensor in enumerate(self._replica.tensors) if tensor.requires_grad]
@@ -102,7 +116,13 @@ class _Comparison:
         ]
         written = list(self._originals.take_back())
         return messages.Verdict(
-            input_dims, output_dims, self._upstream, written, unused, whole.draws.has_drawn, self._work
+            input_dims,
+            output_dims[: len(whole.need_grad)],
+            self._upstream,
+            written,
+            unused,
+            whole.draws.has_drawn,
+            self._work,
         )
 
     def _compare_pieces(self, input_dims: Dims, sizes: list[int]) -> tuple[Dims, list[list[int]]]:
@@ -114,19 +134,15 @@ class _Comparison:
         ends = list(itertools.accumulate(sizes))
         for piece, size, end in zip(cuts.cut(self._inputs, input_dims, sizes), sizes, ends, strict=True):
             run = self._run(
-                piece, batch_norm.Replay(whole.exchange.log), Draws(whole.draws.drawn, end - size, end, ends[-1])
+                piece, exchanges.Replay(whole.exchange.log), Draws(whole.draws.drawn, end - size, end, ends[-1])
             )
-            if (run.layout, run.need_grad) != (whole.layout, whole.need_grad):
+            if (run.layout, run.need_grad, len(run.outputs)) != (whole.layout, whole.need_grad, len(whole.outputs)):
                 raise Unshared("what it returns besides tensors depends on the batch")
             output_dims = output_dims or [_dim_of_rows(*pair) for pair in zip(whole.outputs, run.outputs, strict=True)]
             lengths.append(self._compare_outputs(run, output_dims, starts))
             cotangents = [
-                None
-                if one is None or (dim is None and runs)
-                else one
-                if dim is None
-                else one.narrow(dim, start, length)
-                for one, dim, start, length in zip(self._cotangents, output_dims, starts, lengths[-1], strict=True)
+                _own_part(*facts, is_first=not runs)
+                for facts in zip(self._cotangents, output_dims, starts, lengths[-1], strict=False)
             ]
             gradients = run.backward(cotangents)
             of_inputs.append(gradients[:count])
@@ -158,27 +174,27 @@ class _Comparison:
         ):
             if dim is None and not closeness.are_close(of_whole, own, self._tolerance):
                 raise Unshared(
-                    "it returns a value of the whole batch, such as a loss; compute that outside the forward"
+                    "it returns a value of the whole batch, such as a mean; compute that outside the forward"
                 )
             if dim is not None and not closeness.are_close(of_whole.narrow(dim, start, length), own, self._tolerance):
                 raise Unshared(MIXES)
         return lengths
 
     def _compare_effects(self, run: Run) -> None:
-        if run.has_printed:
-            raise Unshared("its forward prints or displays something; do that outside the forward", may_pass=True)
+        if run.effect is not None:
+            raise run.effect
         for index, value in run.end().items():
             expected = self._written.get(index, self._replica.tensors[index])
             if not closeness.are_close(expected, value, self._tolerance):
                 raise Unshared("it writes what it has seen of the batch into its own tensors")
 
     def _compare_counts(self, runs: list[Run]) -> None:
-        """A BatchNorm over something that every piece has, and not over the rows, would count it several times."""
+        """A BatchNorm or loss over something that every piece has would count it several times."""
         counts = [[float(part[0, 0]) for part in run.exchange.log] for run in (self._whole, *runs)]
         if len(set(map(len, counts))) > 1 or not all(
             math.isclose(whole, sum(pieces), rel_tol=1e-6) for whole, *pieces in zip(*counts, strict=True)
         ):
-            raise Unshared("it has a BatchNorm that is not over the batch's rows")
+            raise Unshared("it has a BatchNorm or a loss that is not over the batch's rows")
 
 
 def _dim_of_rows(whole: Tensor, piece: Tensor) -> int | None:
@@ -188,22 +204,7 @@ def _dim_of_rows(whole: Tensor, piece: Tensor) -> int | None:
     return differing[0] if differing else None
 
 
-def _upstream_of(run: Run, trained: list[Tensor]) -> list[list[int]]:
-    """For each output, the nearest other outputs that its gradient flows through."""
-    outputs, found = run.share.outputs, list[list[int]]()
-    by_edge = {(output.grad_fn, output.output_nr): index for index, output in enumerate(outputs) if output.grad_fn}
-    known = {*map(memory_of, [*run.share.inputs, *trained]), *run.observer.made}
-    for output in outputs:
-        pending, seen, upstream = [output.grad_fn] if output.grad_fn else [], set(), set()
-        while pending:
-            node = pending.pop()
-            if hasattr(node, "variable") and memory_of(node.variable) not in known:
-                raise Unshared("it trains a tensor that neither it nor its globals hold")
-            for edge in node.next_functions:
-                if edge in by_edge:
-                    upstream.add(by_edge[edge])
-                elif edge[0] is not None and edge[0] not in seen:
-                    seen.add(edge[0])
-                    pending.append(edge[0])
-        found.append(sorted(upstream))
-    return found
+def _own_part(gradient: Tensor | None, dim: int | None, start: int, length: int, is_first: bool) -> Tensor | None:
+    if gradient is None or dim is None:
+        return gradient if gradient is None or is_first else torch.zeros_like(gradient)
+    return gradient.narrow(dim, start, length)

@@ -15,6 +15,7 @@ from ..errors import Unshared
 from ..transport import memory
 from ..weighing import QuietMode, tensors_in
 from .draws import Draws
+from .lineage import Lineage
 
 _SMALL = 1 << 20
 
@@ -24,8 +25,8 @@ class Originals:
 
     def __init__(self, weights: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         self._weights = weights
-        self._by_memory = {memory_of(weight): index for index, weight in enumerate(weights) if weight.numel()}
-        self._inputs = {memory_of(tensor) for tensor in inputs if tensor.numel()}
+        self._by_memory = {memory.address_of(weight): index for index, weight in enumerate(weights) if weight.numel()}
+        self._inputs = {memory.address_of(tensor) for tensor in inputs if tensor.numel()}
         self._written: set[int] = set()
         # Some operators update running statistics without declaring that they write.
         self._copies = {
@@ -38,9 +39,9 @@ class Originals:
     def before_write(self, tensor: Tensor) -> None:
         if tensor.layout is not torch.strided or not tensor.numel():
             return
-        if memory_of(tensor) in self._inputs:
+        if memory.address_of(tensor) in self._inputs:
             raise Unshared("it changes its inputs in place")
-        if (index := self._by_memory.get(memory_of(tensor))) is not None:
+        if (index := self._by_memory.get(memory.address_of(tensor))) is not None:
             self._written.add(index)
             if index not in self._copies:
                 self._copies[index] = self._data[index].clone()
@@ -68,16 +69,14 @@ class Originals:
         return left
 
 
-def memory_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()
-
-
 class Observer(QuietMode):
-    def __init__(self, originals: Originals, draws: Draws, poison: Callable[[Tensor], None] | None = None) -> None:
+    def __init__(
+        self, originals: Originals, draws: Draws, poison: Callable[[Tensor], None] | None, lineage: Lineage
+    ) -> None:
         """`poison` gets each embedding's output, since token numbers cannot be NaN themselves."""
         super().__init__()
         self._originals, self._draws, self._poison = originals, draws, poison
-        self._is_paused = False
+        self._is_paused, self.lineage = False, lineage
         self.operators: list[tuple[str, list[torch.Size]]] = []
         self.made: set[int] = set()
         """The addresses of the operators' results."""
@@ -86,16 +85,21 @@ class Observer(QuietMode):
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        self._is_paused = True
+        was_paused, self._is_paused = self._is_paused, True
         try:
             yield
         finally:
-            self._is_paused = False
+            self._is_paused = was_paused
 
     def __torch_dispatch__(self, operator: Any, _kinds: Any, arguments: Any = (), options: Any = None) -> Any:
         options = options or {}
-        if self._is_paused or operator.is_view:
+        if operator.is_view:
             return operator(*arguments, **options)
+        if self._is_paused:
+            self.lineage.forget(list(tensors_in(result := operator(*arguments, **options))))
+            return result
+        if operator is torch.ops.aten.embedding.default and arguments[3:4] == (True,):
+            raise Unshared("it scales an embedding's gradients by how often the whole batch has each token")
         # In inference mode, an operator such as `dropout` arrives before it has been taken apart.
         if torch.is_inference_mode_enabled():
             with self:
@@ -112,7 +116,8 @@ class Observer(QuietMode):
         result = self._draws.run(operator, arguments, options) if is_draw else operator(*arguments, **options)
         results = [tensor for tensor in tensors_in(result) if memory.is_ordinary(tensor)]
         self.operators.append((name := operator.__name__, [tensor.shape for tensor in results]))
-        self.made.update(() if operator._schema.is_mutable else map(memory_of, results))
+        self.lineage.note(operator, arguments, options, results)
+        self.made.update(() if operator._schema.is_mutable else map(memory.address_of, results))
         if self._poison is not None and results and "empty" not in name:
             if operator is torch.ops.aten.embedding.default:
                 self._poison(result)

@@ -13,6 +13,7 @@ from ..errors import Unshared
 from .runs import Run
 
 MIXES = "its rows depend on each other"
+_POOLS = "it computes a value of the whole batch, such as a mean or a maximum"
 Rerun = Callable[[Sequence[Tensor], Callable[[Tensor], None] | None], Run]
 """Runs the whole batch again, with the first run's draws and statistics, on other inputs and with a poison."""
 
@@ -54,7 +55,7 @@ class Probes:
             raise Unshared("it refuses every batch that would show whether its rows are independent")
         # A value that either end of the batch spoils is of the whole batch, even if no output depends on it yet.
         if len(pooled) == 2 and pooled[0] & pooled[1]:
-            raise Unshared("it computes a value of the whole batch, such as a mean")
+            raise Unshared(_POOLS)
 
     def _with_other_rows(self, start: int, count: int) -> Run:
         """Copies of a row from elsewhere in the batch are valid input, which made-up numbers may not be."""
@@ -79,8 +80,10 @@ class Probes:
         return self._rerun(inputs, poison)
 
     def _compare(self, run: Run, is_first: bool, changed_lengths: list[int]) -> None:
+        if any(map(run.observer.lineage.is_pooled, run.outputs)):
+            raise Unshared(_POOLS)
         written = run.end()
-        if run.layout != self._whole.layout:
+        if (run.layout, len(run.outputs)) != (self._whole.layout, len(self._whole.outputs)):
             raise Unshared(MIXES)
         pairs = [(self._written.get(index), value) for index, value in written.items() if index in self._written]
         for before, now, dim, length in zip(

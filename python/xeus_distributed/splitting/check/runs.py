@@ -8,23 +8,29 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import batch_norm, layouts, shares
+from .. import exchanges, layouts, shares
 from ..errors import Unshared
 from ..helper.replicas import Replica
 from ..state import generators
 from ..transport import messages
 from . import effects
 from .draws import Draws
+from .lineage import Lineage
 from .observer import Observer, Originals
 
 
-class _Unobserved(batch_norm.Exchange):
-    """A BatchNorm's own statistics mix the rows by design, so the observer does not see them being computed."""
+class _Unobserved(exchanges.Exchange):
+    """A BatchNorm's statistics and a loss's sum mix the rows by design, so the observer does not see them."""
 
-    def __init__(self, inner: batch_norm.Exchange, observer: Observer) -> None:
+    def __init__(self, inner: exchanges.Exchange, observer: Observer) -> None:
         self._inner, self._observer = inner, observer
+        self.losses: list[Tensor] = []
 
-    def gather(self, part: batch_norm.Part) -> Tensor:
+    def reducing(self, losses: Tensor) -> contextlib.AbstractContextManager[None]:
+        self.losses.append(losses.detach())
+        return self._observer.paused()
+
+    def gather(self, part: exchanges.Part) -> Tensor:
         with self._observer.paused():
             return self._inner.gather(part)
 
@@ -38,21 +44,24 @@ class Run:
         setting: messages.Setting,
         originals: Originals,
         inputs: Sequence[Tensor],
-        exchange: batch_norm.Exchange,
+        exchange: exchanges.Exchange,
         draws: Draws,
         poison: Callable[[Tensor], None] | None = None,
+        cut: Sequence[Tensor] = (),
     ) -> None:
         self._replica, self._originals = replica, originals
-        self.exchange, self.draws, self.observer = exchange, draws, Observer(originals, draws, poison)
-        self.has_printed = False
+        self.exchange, self.draws, self.observer = exchange, draws, Observer(originals, draws, poison, Lineage(cut))
+        self.effect: Unshared | None = None
+        """An effect that may be a first run's alone, as a library's warning or an import is."""
         self.share = replica.new_share(setting, inputs)
         before = layouts.take_apart(self.share.arguments)
         with self._observed():
-            self.layout = self.share.forward(_Unobserved(exchange, self.observer)).layout
+            self.layout = self.share.forward(unobserved := _Unobserved(exchange, self.observer)).layout
         after = layouts.take_apart(self.share.arguments)
         if (before.layout, list(map(id, before.tensors))) != (after.layout, list(map(id, after.tensors))):
             raise Unshared("it changes its arguments")
-        self.outputs = [output.detach() for output in self.share.outputs]
+        self.outputs = [*(output.detach() for output in self.share.outputs), *unobserved.losses]
+        """Those of the call, and then each loss for each element, which has to be independent of other rows too."""
         self.need_grad = [output.requires_grad for output in self.share.outputs]
 
     @contextlib.contextmanager
@@ -60,9 +69,10 @@ class Run:
         others = generators.of_other_libraries()
         with self._replica.unchanged(is_check=True), effects.confined() as printed, self.observer:
             yield
-        self.has_printed |= printed.has_text
         if generators.of_other_libraries() != others:
-            raise Unshared("it draws from Python's or NumPy's generator")
+            self.effect = Unshared("it draws from Python's or NumPy's generator")
+        elif printed.has_text:
+            self.effect = Unshared("its forward prints or displays something; do that outside it", may_pass=True)
 
     def backward(self, gradients: Sequence[Any]) -> list[Any]:
         if not shares.roots_among(self.share.outputs, gradients):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
@@ -15,6 +16,8 @@ from ..state.pickling import Missing, ModelPickler
 from ..state.watch import Watch
 from ..transport import messages
 
+_assigned_globals: set[str] = set()
+
 
 class Replica:
     def __init__(self, layout: Layout, tensors: list[Tensor]) -> None:
@@ -24,13 +27,18 @@ class Replica:
         pickler = ModelPickler(follows_all_methods=False)
         pickler.dump([self._module, self._code, [variable.value for variable in variables], list(map(vars, tensors))])
         self._watch = Watch(pickler.objects.values(), variables)
+        self._globals = {variable.name for variable in variables if variable.owner is sys.modules["__main__"]}
+        _assigned_globals.update(self._globals)
         self.is_spoilt = False
         """Whether a run has changed the copy, which then has to be loaded again."""
 
-    def prepare(self, setting: messages.Setting) -> None:
+    def prepare(self, need_grad: Sequence[bool]) -> None:
         """Another replica may have assigned the same globals, or filled the same classes, since this one last ran."""
         self._watch.take_back()
-        for tensor, needs in zip(self.tensors, setting.weights_need_grad, strict=True):
+        # Another replica's global may be out of date here, and a missing one makes the notebook send it.
+        for name in _assigned_globals - self._globals:
+            vars(sys.modules["__main__"]).pop(name, None)
+        for tensor, needs in zip(self.tensors, need_grad, strict=True):
             if tensor.requires_grad != needs:
                 tensor.requires_grad = needs
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import socket
@@ -9,16 +10,17 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ... import _core, reporting
 from ...rank import link as rank_link
-from .. import batch_norm, shares
+from .. import exchanges, shares
 from ..check import comparison
-from ..errors import HelperLost, Unshared, describe
+from ..errors import HelperLost, Strayed, Unshared, describe
+from ..guards import Guard
 from ..state import generators, switches
 from ..transport import memory, messages
 from ..transport.link import Link
@@ -55,12 +57,12 @@ def _beat(beats: socket.socket) -> None:
             time.sleep(BEAT_SECONDS)
 
 
-class _ThroughNotebook(batch_norm.Exchange):
+class _ThroughNotebook(exchanges.Exchange):
     def __init__(self, link: Link, paths: _core.CodePaths) -> None:
         super().__init__()
         self._link, self._paths = link, paths
 
-    def gather(self, part: batch_norm.Part) -> Tensor:
+    def gather(self, part: exchanges.Part) -> Tensor:
         own = part()
         self.log += self._paths.unseen(lambda: self._swap(own))
         return self.log[-1]
@@ -73,6 +75,15 @@ class _ThroughNotebook(batch_norm.Exchange):
         return parts
 
 
+class _Call(NamedTuple):
+    """A share that may still get a backward pass."""
+
+    share: shares.Share
+    replica: Replica
+    trained: list[Tensor]
+    guard: Guard
+
+
 class _Helper:
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -80,9 +91,8 @@ class _Helper:
         self._tensors: dict[int, Tensor] = {}
         self._models: dict[int, messages.Model] = {}
         self._replicas: dict[int, Replica] = {}
-        self._paths: dict[int, _core.CodePaths] = {}
-        self._calls: dict[int, tuple[shares.Share, list[Tensor]]] = {}
-        """The shares that may still get a backward pass, each with the weights that it trains."""
+        self._guards: dict[int, Guard] = collections.defaultdict(Guard)
+        self._calls: dict[int, _Call] = {}
 
     def serve(self) -> None:
         while True:
@@ -126,19 +136,15 @@ class _Helper:
     def _answer(self, order: messages.Check | messages.Forward | messages.Backward, tensors: list[Any]) -> Answer:
         try:
             if isinstance(order, messages.Backward):
-                share, trained = self._calls[order.call]
-                exchange = _ThroughNotebook(self._link, shares.new_paths())
-                return messages.Gradients(), share.backward(tensors, order.how, trained, exchange)
+                return messages.Gradients(), self._backward(order, tensors)
             with self._prepared(order.setting) as replica:
                 if isinstance(order, messages.Check):
                     return comparison.check(replica, order, tensors), ()
                 return self._forward(replica, order, tensors)
         except HelperLost:
             raise
-        except _core.NewCode:
-            return messages.Refusal("it came to code that no check had seen", may_pass=True, has_strayed=True), ()
         except Unshared as refusal:
-            return messages.Refusal(refusal.reason, refusal.may_pass), ()
+            return messages.Refusal(refusal.reason, refusal.may_pass, isinstance(refusal, Strayed)), ()
         except NameError as error:
             return messages.Refusal(f"{messages.LACKS_A_NAME} ({describe(error)})", may_pass=True), ()
         except Exception as error:
@@ -149,7 +155,7 @@ class _Helper:
         if (replica := self._replicas.get(setting.model)) is None or replica.is_spoilt:
             model = self._models[setting.model]
             replica = self._replicas[setting.model] = Replica(model.layout, [self._tensors[key] for key in model.keys])
-        replica.prepare(setting)
+        replica.prepare(setting.weights_need_grad)
         if torch.get_num_threads() != setting.threads:
             torch.set_num_threads(setting.threads)
         with switches.applied(setting.switches, for_good=True):
@@ -160,19 +166,24 @@ class _Helper:
         before = [memory.bare(tensor).clone() for tensor in written] if order.audit else []
         if order.seed is not None:
             generators.start(self._device, order.seed)
-        paths = self._paths.get(order.kind) or self._paths.setdefault(order.kind, shares.new_paths())
+        paths = self._guards[order.kind].forward
         share, exchange = replica.new_share(order.setting, tensors[:count]), _ThroughNotebook(self._link, paths)
         with replica.unchanged(is_check=False):
             parts = share.forward(exchange, paths, order.learns)
         if any(need_grad := [output.requires_grad for output in parts.tensors]):
-            self._calls[order.call] = share, replica.trained()
+            self._calls[order.call] = _Call(share, replica, replica.trained(), self._guards[order.kind])
         answer = [*parts.tensors, *(memory.bare(tensor).clone() for tensor in written)]
         if order.audit:
             for tensor, value in zip(written, before, strict=True):
                 memory.bare(tensor).copy_(value)
             generators.start(self._device, tensors[2 * count :])
-            again = replica.new_share(order.setting, tensors[count : 2 * count]).forward(
-                batch_norm.Replay(exchange.log)
-            )
+            again = replica.new_share(order.setting, tensors[count : 2 * count]).forward(exchanges.Replay(exchange.log))
             answer += [output.detach() for output in again.tensors]
-        return messages.Outputs(parts.layout, need_grad), answer
+        return messages.Outputs(parts.layout, need_grad, share.reads), answer
+
+    def _backward(self, order: messages.Backward, gradients: list[Any]) -> list[Any]:
+        share, replica, trained, guard = self._calls[order.call]
+        # A later forward may have left other globals, and other weights frozen.
+        replica.prepare(order.weights_need_grad)
+        exchange = _ThroughNotebook(self._link, guard.backward)
+        return share.backward(gradients, order.how, trained, exchange, guard.backward, order.learns)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import io
+import logging
+import pickle
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
@@ -17,12 +19,12 @@ from ...common.installed import is_users_module
 from ...common.kinds import has_class_named, instance_of
 from ...transfer import rebuild
 from ...transfer.names import names_in
-from ...transfer.pickler import Pickler
+from ...transfer.pickler import Pickler, lookup
 from ..errors import Unshared, describe
 from ..layouts import NUMBER, Filler, Layout
 from ..transport import memory
 from . import compiled
-from .watch import Variable
+from .watch import Variable, has_hidden_state
 
 _MOST_OBJECTS = 2_000_000
 _LARGEST = 256 << 20
@@ -111,6 +113,8 @@ class ModelPickler(Pickler):
         try:
             if issubclass(kind, Tensor):
                 raise TypeError("it is sparse, sharded, quantised by torch or not initialised")
+            if issubclass(kind, logging.Logger):
+                raise TypeError("its level and handlers are the notebook's")
             if kind is weakref.ref and isinstance(value(), Tensor | torch.nn.Module):
                 return weakref.ref, (value(),)
             if kind is torch.device or kind is torch.Generator:
@@ -123,7 +127,7 @@ class ModelPickler(Pickler):
             reduced = super().reducer_override(value)
             if reduced is NotImplemented and not issubclass(kind, type | FunctionType):
                 reduce = self.dispatch_table.get(kind)
-                reduced = reduce(value) if reduce else value.__reduce_ex__(5)
+                reduced = reduce(value) if reduce else _reduce_object(value)
         except RecursionError:
             raise
         except Exception as error:
@@ -155,7 +159,7 @@ class ModelPickler(Pickler):
                 self._note_namespace(torch.nn.functional, "torch")
 
     def _places_read(self) -> Iterator[tuple[Any, str]]:
-        """A method that no code names, such as `fit`, is not followed, since its globals may be the whole data set."""
+        """A model's method that no code names, such as `fit`, is not followed. It may read the whole data set."""
         while due := [function for function in self._functions if self._may_run(function)]:
             self._functions = [function for function in self._functions if function not in due]
             for function in due:
@@ -178,9 +182,20 @@ class ModelPickler(Pickler):
 
     def _may_run(self, function: FunctionType) -> bool:
         owner, _, name = function.__code__.co_qualname.rpartition(".")
-        is_method = bool(owner) and not owner.endswith("<locals>")
+        cls = lookup(sys.modules["__main__"], owner) if function.__globals__ is rebuild.main_namespace() else None
+        is_of_model = isinstance(cls, type) and issubclass(cls, torch.nn.Module)
         is_named = name in self._words or (_is_special(name) and name != "__init__")
-        return self._follows_all_methods or not is_method or is_named
+        return self._follows_all_methods or is_named or not is_of_model
+
+
+def _reduce_object(value: Any) -> Any:
+    try:
+        return value.__reduce_ex__(5)
+    except pickle.PicklingError:
+        # A class may refuse only because its pickle would not last, as accelerate's wrapper for mixed precision does.
+        if has_hidden_state(type(value)):
+            raise
+        return rebuild.blank, (type(value),), vars(value)
 
 
 def _is_special(name: str) -> bool:

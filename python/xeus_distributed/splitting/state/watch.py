@@ -51,7 +51,7 @@ def dictionary_of(owner: Any) -> dict[str, Any]:
     return gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner)
 
 
-def _has_hidden_state(kind: type) -> bool:
+def has_hidden_state(kind: type) -> bool:
     """Whether compiled code keeps part of such a value, as it does an array's numbers or a generator's state."""
     compiled = next(one for one in kind.__mro__ if one.__flags__ & _IMMUTABLE_TYPE or not one.__flags__ & _HEAP_TYPE)
     return (
@@ -86,7 +86,7 @@ class Watch:
                 watched.append(dictionary_of(value))
                 continue
             if kind not in is_hidden:
-                is_hidden[kind] = _has_hidden_state(kind)
+                is_hidden[kind] = has_hidden_state(kind)
             if is_hidden[kind] and (digest := _digest_of(value)) is not None:
                 self._hidden.append((value, digest))
             # Asking for an object's dictionary makes it, and the object refers to other things from then on.
@@ -104,20 +104,18 @@ class Watch:
         then = (Variable(owner, name, before.get(name, ABSENT)) for name in {*before, *of_class} - {"__slotnames__"})
         return [variable for variable in then if not variable.is_current()]
 
-    def has_changed(self) -> bool:
-        return (
-            not all(map(Variable.is_current, self._variables))
-            or bool(self._changed())
-            or any(_digest_of(value) != digest for value, digest in self._hidden)
-        )
+    def has_changed(self, apart_from: Sequence[Any] = ()) -> bool:
+        return bool(self.name_a_change(apart_from))
 
     def name_a_change(self, apart_from: Sequence[Any] = ()) -> str:
         """Words for what has changed, or nothing. The attributes of the objects in `apart_from` do not count."""
         for variable in self._variables:
             if not variable.is_current():
                 return f"`{variable.name}`"
-        for value, parts in self._changed():
-            if any(value is vars(owner) for owner in apart_from):
+        changed = self._changed()
+        ignored = {id(vars(owner)) for owner in apart_from} if changed else set()
+        for value, parts in changed:
+            if id(value) in ignored:
                 continue
             before = dict(zip(parts[::2], parts[1::2], strict=True)) if isinstance(value, dict) else {}
             names = (name for name in (value if before else ()) if before.get(name, ABSENT) is not value[name])

@@ -31,6 +31,11 @@ def device_of(tensor: Tensor) -> torch.device:
     return tensor.untyped_storage().device
 
 
+def address_of(tensor: Tensor) -> int:
+    """It is the same for all views of the tensor's memory."""
+    return tensor.untyped_storage().data_ptr()
+
+
 def is_ordinary(tensor: Tensor) -> bool:
     """Whether the tensor is its bytes and nothing else, unlike a sparse, sharded or uninitialised one."""
     return (

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ..cuts import Dims
+from ..guards import Reads
 from ..layouts import Layout
 from ..state.switches import Switches
 from ..weighing import Work
@@ -91,6 +92,7 @@ class Outputs(NamedTuple):
 
     layout: Layout
     need_grad: list[bool]
+    reads: Reads
 
 
 class Pass(NamedTuple):
@@ -107,6 +109,8 @@ class Backward(NamedTuple):
 
     call: int
     how: Pass
+    learns: bool
+    weights_need_grad: list[bool]
 
 
 class Gradients(NamedTuple):
@@ -114,11 +118,10 @@ class Gradients(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """From a helper, its part of a BatchNorm's statistics. From the notebook, all parts, or none to end the call."""
+    """From a helper, its part of an exchange. From the notebook, all parts, or none to end the call."""
 
 
 class Refusal(NamedTuple):
     reason: str
     may_pass: bool
     has_strayed: bool = False
-    """Whether the share came to code that no check has seen."""
