@@ -129,3 +129,9 @@ def test_an_autosave_comes_while_the_cell_does_other_work():
         wait_until(lambda: list(kernel.state.glob("*/*/saves/save.*")))
         kernel.restart()
         assert "step 4" in kernel.ok("%distributed recover").text
+
+
+def test_a_call_that_cannot_be_done_again_exactly_says_so(xkernel):
+    xkernel.ok(f"{COMMON}{HELPERS}model, [(x, y)] = mlp(), batches(8)")
+    cell = xkernel.ok(f"{ALWAYS}out = model(x)\nkill_helper()\nmodel[0].weight.data.mul_(2)\nout.sum().backward()")
+    assert "this step's gradients may differ" in cell.err

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _core
+from ..common import notices
 from . import closeness, cuts, redoing, shares
 from .crew import Crew, Round
 from .errors import HelperLost, Strayed, Unshared, describe
@@ -125,18 +126,28 @@ class SharedCall:
     def backward(self, gradients: Sequence[Any], how: messages.Pass) -> list[Any]:
         recipe = self.recipe
         if torch.is_grad_enabled() or any(gradient is not None and _is_batched(gradient) for gradient in gradients):
-            self._reports.redone("it gets gradients of gradients")
+            self._note_redo("it gets gradients of gradients")
             return redoing.differentiable_gradients(recipe, gradients, how)
         # Hooks, custom functions and checkpoints read the model as it is now, and a helper has it as it was.
-        has_changed = recipe.snapshot.watch.has_changed(apart_from=recipe.snapshot.tensors)
+        has_changed = recipe.verdict.backward_runs_code and recipe.snapshot.watch.has_changed(
+            apart_from=recipe.snapshot.tensors
+        )
         if self._share is not None and self._crew.links and not has_changed:
             written = recipe.copy_written()
             with contextlib.suppress(Unshared), self._losing():
                 return self._backward(self._share, gradients, how)
             recipe.set_written(written)
         self.drop_graphs()
-        self._reports.redone("it or its globals change before its backward pass" if has_changed else "")
+        self._note_redo("it or its globals change before its backward pass" if has_changed else "")
         return redoing.gradients_alone(recipe, gradients, how)
+
+    def _note_redo(self, lasting_reason: str) -> None:
+        self._reports.redone(lasting_reason)
+        if not self.recipe.has_same_weights():
+            notices.say(
+                "a call had to be done again for its backward pass, and its weights were written after its forward, "
+                "so this step's gradients may differ from the plain cell's"
+            )
 
     @contextlib.contextmanager
     def _losing(self) -> Iterator[None]:

@@ -162,7 +162,8 @@ class Crew:
         finally:
             self._job.stop()
 
-    def send_weights(self, tensors: Sequence[Tensor], links: Sequence[Link]) -> None:
+    def send_weights(self, tensors: Sequence[Tensor], links: Sequence[Link]) -> list[int]:
+        """Returns the tensors' checksums, as `send_model` does."""
         lists = (self.weights.ended, self.ended_models, self.ended_calls)
         # A finalizer may append at any moment.
         ended = messages.Forget(*([keys.pop() for _ in range(len(keys))] for keys in lists))
@@ -172,15 +173,16 @@ class Crew:
                 link.send(ended)
             for model in ended.models:
                 self._models.pop((link, model), None)
-        self.weights.send_changes(tensors, links)
+        return self.weights.send_changes(tensors, links)
 
-    def send_model(self, serial: int, snapshot: Snapshot, links: Sequence[Link]) -> None:
-        self.send_weights(snapshot.tensors, links)
+    def send_model(self, serial: int, snapshot: Snapshot, links: Sequence[Link]) -> list[int]:
+        sums = self.send_weights(snapshot.tensors, links)
         model = messages.Model(serial, snapshot.layout, self.weights.keys_of(snapshot.tensors))
         for link in links:
             if self._models.get((link, serial)) != model:
                 link.send(model)
                 self._models[link, serial] = model
+        return sums
 
 
 class Round(exchanges.Exchange):

@@ -49,6 +49,7 @@ class Kind:
         self.verdict = new._replace(
             written=sorted({*old.written, *new.written}),
             unused=sorted({*old.unused, *new.unused}),
+            backward_runs_code=old.backward_runs_code or new.backward_runs_code,
             draws=old.draws or new.draws,
         )
         return self.verdict

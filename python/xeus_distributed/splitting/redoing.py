@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import closeness, cuts, exchanges, shares
 from .layouts import Layout
-from .state import generators, switches
+from .state import checksums, generators, switches
 from .state.snapshots import Snapshot
 from .transport import memory
 from .transport.messages import Pass, Verdict
@@ -38,6 +38,7 @@ class Recipe:
     """For each piece, the seed or the states that its generators started from. Empty for a call that does not draw."""
     written_before: list[Tensor]
     weights_need_grad: list[bool]
+    checksums: list[int] = dataclasses.field(default_factory=list)
     statistics: list[Tensor] = dataclasses.field(default_factory=list)
     output_lengths: list[list[int]] = dataclasses.field(default_factory=list)
 
@@ -50,6 +51,11 @@ class Recipe:
     def set_written(self, values: Sequence[Tensor]) -> None:
         for tensor, value in zip(self.written(), values, strict=True):
             tensor.copy_(value)
+
+    def has_same_weights(self) -> bool:
+        """Whether the call can be done again exactly. No copy is kept of a weight that the loop writes to."""
+        pairs = enumerate(zip(self.checksums, checksums.of(self.snapshot.tensors), strict=True))
+        return all(then == now or index in self.verdict.written for index, (then, now) in pairs)
 
     def training_as_then(self) -> contextlib.AbstractContextManager[None]:
         """The user may have frozen or thawed weights since. Autograd drops a frozen weight's gradient by itself."""
@@ -74,16 +80,17 @@ def _forward_as_then(
     recipe: Recipe, inputs: list[Tensor], piece: int, exchange: exchanges.Exchange | None
 ) -> shares.Share:
     """Runs under the call's own state, and leaves no trace."""
-    written_now = recipe.copy_written()
-    try:
-        with recipe.snapshot.watch.as_it_was(), switches.applied(recipe.switches), generators.left_alone(recipe.device):
-            recipe.set_written(recipe.written_before)
-            if recipe.origins:
-                generators.start(recipe.device, recipe.origins[piece])
-            (share := recipe.new_share(inputs)).forward(exchange)
-            return share
-    finally:
-        recipe.set_written(written_now)
+    written = [recipe.snapshot.tensors[index] for index in recipe.verdict.written]
+    with (
+        recipe.snapshot.watch.as_it_was(),
+        switches.applied(recipe.switches),
+        generators.left_alone(recipe.device),
+        memory.holding_other_data(written, recipe.written_before),
+    ):
+        if recipe.origins:
+            generators.start(recipe.device, recipe.origins[piece])
+        (share := recipe.new_share(inputs)).forward(exchange)
+        return share
 
 
 def gradients_alone(recipe: Recipe, gradients: Sequence[Any], how: Pass) -> list[Any]:

@@ -243,7 +243,7 @@ class Sharer:
             tell(lasting_reason or self.why_alone or "its backward pass took a path that no check had seen")
 
         site, tell = request.site, request.redone
-        crew.send_model(request.followed.serial, snapshot, crew.links[: len(recipe.sizes) - 1])
+        recipe.checksums = crew.send_model(request.followed.serial, snapshot, crew.links[: len(recipe.sizes) - 1])
         call = SharedCall(crew, recipe, prepared.setting, kind.guard, Reports(self.lose, redone))
         outputs = call.forward(kind.serial, is_checked)
         request.followed.shared_calls += 1

@@ -122,6 +122,7 @@ class _Comparison:
             written,
             unused,
             whole.draws.has_drawn,
+            whole.backward_runs_code,
             self._work,
         )
 

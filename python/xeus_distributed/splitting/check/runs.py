@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 
 from torch import Tensor
@@ -53,6 +55,7 @@ class Run:
         self.exchange, self.draws, self.observer = exchange, draws, Observer(originals, draws, poison, Lineage(cut))
         self.effect: Unshared | None = None
         """An effect that may be a first run's alone, as a library's warning or an import is."""
+        self.backward_runs_code = False
         self.share = replica.new_share(setting, inputs)
         before = layouts.take_apart(self.share.arguments)
         with self._observed():
@@ -77,11 +80,19 @@ class Run:
     def backward(self, gradients: Sequence[Any]) -> list[Any]:
         if not shares.roots_among(self.share.outputs, gradients):
             return [None] * (len(self.share.inputs) + len(self._replica.trained()))
-        with self._observed():
+        with self._observed(), contextlib.ExitStack() as undo:
+            undo.callback(sys.setprofile, sys.getprofile())
+            sys.setprofile(self._note_call)
             how = messages.Pass(held=[], gives_held=False, keeps_graph=False)
             return self.share.backward(
                 gradients, how, self._replica.trained(), _Unobserved(self.exchange, self.observer)
             )
+
+    def _note_call(self, frame: FrameType, event: str, _argument: Any) -> None:
+        if event == "call" and exchanges.is_in_backward():
+            package = (module := frame.f_globals.get("__name__", "")).partition(".")[0]
+            is_machinery = package in ("torch", "xeus_distributed") or package in sys.stdlib_module_names
+            self.backward_runs_code |= not is_machinery or module.startswith("torch.nn.modules.")
 
     def end(self) -> dict[int, Tensor]:
         """Frees the graph and restores the weights. Returns the values of those that were written."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import inspect
 import os
 import socket
 import threading
@@ -39,6 +40,8 @@ def serve(address: str) -> None:
     warnings.simplefilter("ignore")
     reporting.record_with(lambda *_: print("report"))
     vars(rank_link.cell())["show"] = lambda _: print("display")
+    # A rank takes backward passes for the steps of a training that it has to save, and a helper has none.
+    torch.autograd.backward = inspect.unwrap(torch.autograd.backward)
     with contextlib.suppress(HelperLost):
         _Helper(Link(orders, lambda: None)).serve()
 
@@ -174,10 +177,10 @@ class _Helper:
             self._calls[order.call] = _Call(share, replica, replica.trained(), self._guards[order.kind])
         answer = [*parts.tensors, *(memory.bare(tensor).clone() for tensor in written)]
         if order.audit:
-            for tensor, value in zip(written, before, strict=True):
-                memory.bare(tensor).copy_(value)
             generators.start(self._device, tensors[2 * count :])
-            again = replica.new_share(order.setting, tensors[count : 2 * count]).forward(exchanges.Replay(exchange.log))
+            with memory.holding_other_data(written, before):
+                of_notebook = replica.new_share(order.setting, tensors[count : 2 * count])
+                again = of_notebook.forward(exchanges.Replay(exchange.log))
             answer += [output.detach() for output in again.tensors]
         return messages.Outputs(parts.layout, need_grad, share.reads), answer
 

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import gc
 import pickle
 import random
 import types
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +25,7 @@ _WITH_VISIBLE_STATE = (
     object, dict, list, set, tuple, frozenset, str, int, float, bytes, type, collections.OrderedDict,
     collections.defaultdict, collections.deque, types.FunctionType, types.CellType, types.SimpleNamespace,
     types.MethodType, types.BuiltinFunctionType, types.CodeType, types.ModuleType, types.MappingProxyType,
-    property, classmethod, staticmethod, torch.dtype, torch.device,
+    functools.partial, weakref.ref, property, classmethod, staticmethod, torch.dtype, torch.device,
 )  # fmt: skip
 
 
@@ -85,12 +87,12 @@ class Watch:
                 self._classes[id(dictionary_of(value))] = value
                 watched.append(dictionary_of(value))
                 continue
+            # Asking for an object's dictionary makes it, and the object refers to other things from then on.
+            watched += [vars(value), value] if kind.__dictoffset__ else [value]
             if kind not in is_hidden:
                 is_hidden[kind] = has_hidden_state(kind)
             if is_hidden[kind] and (digest := _digest_of(value)) is not None:
                 self._hidden.append((value, digest))
-            # Asking for an object's dictionary makes it, and the object refers to other things from then on.
-            watched += [vars(value), value] if kind.__dictoffset__ else [value]
         self._shallow = _core.ShallowWatch(watched)
 
     def _changed(self) -> list[tuple[Any, list[Any]]]:

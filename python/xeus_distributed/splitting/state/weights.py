@@ -41,7 +41,8 @@ class Weights:
             known = self._known[address] = _Known(next(self._keys), ending)
         return known
 
-    def send_changes(self, tensors: Sequence[Tensor], links: Iterable[Link]) -> None:
+    def send_changes(self, tensors: Sequence[Tensor], links: Iterable[Link]) -> list[int]:
+        """Returns the tensors' checksums."""
         places = [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
         rows = list(
             zip(map(self._find, tensors), zip(places, checksums.of(tensors), strict=True), tensors, strict=True)
@@ -52,6 +53,7 @@ class Weights:
                 link.send(messages.Weights([row[0].key for row in changed], are_replaced), [row[2] for row in changed])
                 for known, state, _ in changed:
                     known.sent[link] = state
+        return [state[1] for _, state, _ in rows]
 
     def doubt(self, tensors: Iterable[Tensor]) -> None:
         """For tensors that helpers have written to themselves, which therefore go again."""

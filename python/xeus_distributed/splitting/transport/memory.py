@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -62,6 +64,19 @@ def bare(tensor: Tensor) -> Tensor:
     """The same memory without a graph or a subclass. Writing to it does not count as a change for autograd."""
     data = tensor.data
     return data if type(data) is Tensor else data.as_subclass(Tensor)
+
+
+@contextlib.contextmanager
+def holding_other_data(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
+    """The tensors' own memory is not touched, since a graph may have saved it."""
+    own = [bare(tensor) for tensor in tensors]
+    try:
+        for tensor, value in zip(tensors, values, strict=True):
+            tensor.data = value.clone()
+        yield
+    finally:
+        for tensor, data in zip(tensors, own, strict=True):
+            tensor.data = data
 
 
 def dense(tensor: Tensor, order: tuple[int, ...] | None = None) -> Tensor:

@@ -72,6 +72,8 @@ class Verdict(NamedTuple):
     unused: list[int]
     """The trainable weights that got no gradient."""
     draws: bool
+    backward_runs_code: bool
+    """Whether the backward pass runs hooks, custom functions or a checkpoint's forward."""
     work: Work
 
 
