@@ -3,6 +3,7 @@
 import re
 import shutil
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -63,12 +64,17 @@ def _record():
     return _numbers({**names, "files": files}, "", {})
 
 def _differences(plain, split, tolerance):
-    def is_close(one, other):
+    def is_close(one, other, tolerance):
         if isinstance(one, (torch.Tensor, float)) and type(one) is type(other):
             one, other = torch.as_tensor(one), torch.as_tensor(other)
             return one.shape == other.shape and torch.allclose(one, other, tolerance, tolerance, equal_nan=True)
         return type(one) is type(other) and one == other
-    return [path for path in {**plain, **split} if not is_close(plain.get(path, ...), split.get(path, ...))]
+    pairs = {path: (plain.get(path, ...), split.get(path, ...)) for path in {**plain, **split}}
+    tolerances = {path: max(tolerance, 2e-4) if "roughly" in path else tolerance for path in pairs}
+    def size(one, other):
+        are_alike = torch.is_tensor(one) and torch.is_tensor(other) and one.shape == other.shape
+        return (one - other).abs().max() if are_alike else (one, other)
+    return [f"{path}: {size(*pair)}"[:300] for path, pair in pairs.items() if not is_close(*pair, tolerances[path])]
 """
 _NUMBER = re.compile(r"-?\d+\.\d*(?:e[-+]?\d+)?")
 
@@ -83,11 +89,16 @@ def _run(kernel, setup, cell):
 
 def compare(kernel, setup, loop, options="split=always nprocs=2", tolerance=1e-9):
     """Returns the split cell, and the part of its arithmetic that was shared."""
+    kernel.ok(f"import sys\nsys.path += {{{str(Path(__file__).parents[2])!r}}} - set(sys.path)")
     kernel.ok(f"{_RECORD}\n_at_start = set(globals())")
+    # A first import may draw from the seeded generators.
+    if "import" in setup:
+        _run(kernel, setup, "")
     plain = _run(kernel, setup, loop := textwrap.dedent(loop).lstrip("\n"))
     kernel.ok("_plain = _record()")
     split = _run(kernel, setup, f"%%distributed {options}\n{loop}")
-    assert kernel.value(f"_differences(_plain, _record(), {tolerance})") == [], split.err
+    differences = kernel.value(f"_differences(_plain, _record(), {tolerance})")
+    assert not differences, f"{len(differences)} differ, such as {differences[:3]}\n{split.err}"
     assert _NUMBER.sub("#", split.out) == _NUMBER.sub("#", plain.out)
     expected = [float(number) for number in _NUMBER.findall(plain.out)]
     assert [float(number) for number in _NUMBER.findall(split.out)] == pytest.approx(expected, tolerance, tolerance)

@@ -25,7 +25,9 @@ def _cases():
     ("ranks", "least", "most", "words", "setup", "loop"), sorted(_cases(), key=lambda case: case.values[0])
 )
 def test_a_split_loop_gives_the_plain_result(xkernel, ranks, least, most, words, setup, loop):
-    tolerance = 1e-3 if "float32" in setup else 1e-9
+    # TRL's head computes in float32, whatever the model's type.
+    tolerance = 1e-3 if "float32" in setup else 1e-6 if "from trl" in setup else 1e-9
     cell, shared = compare(xkernel, setup, loop, f"split=always nprocs={ranks}", tolerance)
     assert least - 1e-9 <= shared <= most, cell.err
-    assert words in cell.err and "may differ" not in cell.err and "was lost" not in cell.err, cell.err
+    assert words in cell.err and "may differ" not in cell.err, cell.err
+    assert ("was lost" in cell.err) == ("kill_helper" in setup), cell.err

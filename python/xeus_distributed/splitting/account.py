@@ -7,6 +7,7 @@ import collections
 from ..common.notices import quoted
 
 _MOST_NAMES = 3
+_CALLS_BEFORE_SAYING = 8
 _WORTH_SAYING = 0.01
 
 
@@ -17,6 +18,7 @@ class Account:
         self.total = 0.0
         self.shared = 0.0
         self.most_pieces = 1
+        self._whole_calls = 0
         self._by_module: dict[str, float] = collections.defaultdict(float)
         self._whole: dict[tuple[str, str], float] = collections.defaultdict(float)
 
@@ -24,12 +26,18 @@ class Account:
     def part(self) -> float:
         return min(1.0, max(0.0, self.shared / self.total)) if self.total else 0.0
 
-    def add_shared(self, name: str, flops: float) -> None:
+    def add_shared(self, name: str, flops: float, pieces: int = 1) -> None:
+        self.most_pieces = max(self.most_pieces, pieces)
         self.shared += flops
         self._by_module[name] += flops
 
     def add_whole(self, name: str, reason: str, flops: float) -> None:
         self._whole[name, reason] += flops
+        self._whole_calls += 1
+
+    def has_only_run_whole(self) -> bool:
+        """Whether enough calls have run whole, and none has been shared, to say so before the cell's end."""
+        return self._whole_calls >= _CALLS_BEFORE_SAYING and not self._by_module
 
     def lines(self, place: str) -> list[str]:
         names = sorted(

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _core
 from ..common import notices
 from . import closeness, cuts, redoing, shares
 from .crew import Crew, Round
@@ -21,13 +20,15 @@ from .redoing import Recipe
 from .state import checksums, generators
 from .transport import memory, messages
 
-_serials = itertools.count()
+_SMALL = 1 << 16
+serials = itertools.count()
 
 
 class Reports(NamedTuple):
     """How a call tells the cell of what happens in its backward pass."""
 
     lose: Callable[[str], None]
+    is_crew_busy: Callable[[], bool]
     redone: Callable[[str], None]
     """The call was done again alone. It takes the reason if the user's own code needs that every time."""
 
@@ -35,10 +36,12 @@ class Reports(NamedTuple):
 class SharedCall:
     """Nothing that a helper sends reaches the user, a gradient or a buffer before every share has succeeded."""
 
-    def __init__(self, crew: Crew, recipe: Recipe, setting: messages.Setting, guard: Guard, reports: Reports) -> None:
-        self._guard, self._is_checked = guard, False
+    def __init__(
+        self, crew: Crew, recipe: Recipe, setting: messages.Setting, guard: Guard | None, reports: Reports
+    ) -> None:
+        self._guard, self._is_checked = guard or Guard(), False
         self._crew, self.recipe, self._setting, self._reports = crew, recipe, setting, reports
-        self._serial = next(_serials)
+        self._serial = next(serials)
         self._links = crew.links[: len(recipe.sizes) - 1]
         self._share: shares.Share | None = None
         self.need_grad: list[bool] = []
@@ -54,12 +57,19 @@ class SharedCall:
     def _threads(self) -> contextlib.AbstractContextManager[None]:
         return shares.on_threads(self._setting.threads if self.recipe.device.type == "cpu" else torch.get_num_threads())
 
-    def forward(self, kind: int, is_checked: bool) -> Parts:
+    def forward(self, kind: int | None, is_checked: bool) -> Parts:
         """The joined outputs, without a graph. After an error, all is as it was before the call."""
         recipe, self._is_checked = self.recipe, is_checked
+        # The notebook may have state that the checking helper lacks, as Keras keeps its mode outside the model.
+        unwritten = self._copy_unwritten() if is_checked else []
         try:
-            return self._forward(kind, self._guard.forward, is_checked)
+            outputs = self._forward(kind, is_checked)
+            if not all(itertools.starmap(closeness.are_identical, unwritten)):
+                raise Unshared(messages.DIFFERS)
+            return outputs
         except BaseException:
+            for tensor, value in unwritten:
+                memory.bare(tensor).copy_(value)
             recipe.snapshot.watch.take_back()
             recipe.set_written(recipe.written_before)
             if recipe.origins:
@@ -68,18 +78,30 @@ class SharedCall:
         finally:
             self._crew.weights.doubt(recipe.snapshot.tensors[index] for index in recipe.verdict.written)
 
-    def _forward(self, kind: int, paths: _core.CodePaths, is_checked: bool) -> Parts:
+    def _copy_unwritten(self) -> list[tuple[Tensor, Tensor]]:
+        tensors, written = self.recipe.snapshot.tensors, set(self.recipe.verdict.written)
+        small = (
+            one
+            for at, one in enumerate(tensors)
+            if at not in written and not one.requires_grad and one.nbytes <= _SMALL
+        )
+        return [(tensor, memory.bare(tensor).clone()) for tensor in small]
+
+    def _forward(self, kind: int | None, is_checked: bool) -> Parts:
+        paths = self._guard.forward
         recipe, verdict = self.recipe, self.recipe.verdict
         own, *others = cuts.cut([tensor.detach() for tensor in recipe.inputs], verdict.input_dims, recipe.sizes)
         for index, (link, piece) in enumerate(zip(self._links, others, strict=True), 1):
             seed, audit = recipe.origins[index] if recipe.origins else None, is_checked and index == 1
-            order = messages.Forward(self._setting, self._serial, kind, is_checked, seed, verdict.written, audit)
+            order = messages.Forward(
+                self._setting, self._serial, kind, is_checked, seed, verdict.written, audit, verdict.kept
+            )
             link.send(order, [*piece, *own, *generators.states(recipe.device)] if audit else piece)
         self._share, exchange = recipe.new_share(recipe.as_leaves(own)), Round(self._links, paths)
         failure: BaseException | None = None
         try:
             with self._threads():
-                parts = self._share.forward(exchange, paths, is_checked)
+                parts = self._share.forward(exchange, None if kind is None else paths, is_checked, verdict.kept)
         except HelperLost:
             raise
         except Exception as error:
@@ -113,9 +135,7 @@ class SharedCall:
             if checksums.of(found) != sums and not self._are_close(expected, found):
                 raise Unshared("it returns or keeps a value of the whole batch", may_pass=True)
             if audited and not self._are_close(own, audited):
-                raise Unshared(
-                    "a helper computes other values than the notebook, from state that cannot be sent", may_pass=True
-                )
+                raise Unshared(messages.DIFFERS, may_pass=True)
 
     def _are_close(self, expected: list[Tensor], found: list[Tensor]) -> bool:
         tolerance = closeness.tolerance_for([*expected, *self.recipe.inputs, *self.recipe.trained]) / 10
@@ -132,7 +152,7 @@ class SharedCall:
         has_changed = recipe.verdict.backward_runs_code and recipe.snapshot.watch.has_changed(
             apart_from=recipe.snapshot.tensors
         )
-        if self._share is not None and self._crew.links and not has_changed:
+        if self._share is not None and self._crew.links and not has_changed and not self._reports.is_crew_busy():
             written = recipe.copy_written()
             with contextlib.suppress(Unshared), self._losing():
                 return self._backward(self._share, gradients, how)

@@ -22,6 +22,14 @@ def rows_in(tensors: Sequence[Tensor], axis: int) -> int:
     return next((tensor.shape[axis] for tensor in tensors if tensor.dim() > axis), 0)
 
 
+def packed_starts(positions: Any) -> list[int] | None:
+    """Where the sequences start, if the positions are those of several that stand in one row without padding."""
+    if not isinstance(positions, Tensor) or positions.dim() != 2 or len(positions) != 1:
+        return None
+    starts: list[int] = (positions[0] == 0).nonzero()[:, 0].tolist()
+    return starts if len(starts) > 1 and starts[0] == 0 else None
+
+
 def candidates(tensors: Sequence[Tensor], axes: Sequence[int]) -> list[Dims]:
     """The likeliest ways to cut them. A size can equal the number of rows by chance, so only a check can tell."""
     found: list[Dims] = []
@@ -39,9 +47,12 @@ def candidates(tensors: Sequence[Tensor], axes: Sequence[int]) -> list[Dims]:
     return found
 
 
-def sizes_for(tensors: Sequence[Tensor], dims: Dims, pieces: int) -> list[int]:
-    """The first piece is the notebook's, and is never the larger, since the notebook has other work too."""
+def sizes_for(tensors: Sequence[Tensor], dims: Dims, pieces: int, starts: list[int] | None = None) -> list[int]:
+    """The notebook's piece is first, and never the larger. Packed sequences are cut only at one of their `starts`."""
     rows = next(tensor.shape[dim] for tensor, dim in zip(tensors, dims, strict=True) if dim is not None)
+    if starts is not None:
+        ends = {min(starts[1:], key=lambda start: abs(start * pieces - rows * piece)) for piece in range(1, pieces)}
+        return [end - start for start, end in itertools.pairwise([0, *sorted(ends), rows])]
     pieces = min(pieces, rows)
     return [(rows + index) // pieces for index in range(pieces)]
 

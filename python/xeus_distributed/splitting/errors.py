@@ -24,6 +24,13 @@ class WithChildren(Unshared):
     """The reason holds for the module's children too, so they are not tried."""
 
 
+class OwnTurn(WithChildren):
+    """The call is the notebook's part of a step whose micro-batches are shared out."""
+
+    def __init__(self) -> None:
+        super().__init__("it was the notebook's turn")
+
+
 class HelperLost(Exception):
     """A helper has died, has frozen or is out of step with the notebook."""
 

@@ -30,7 +30,7 @@ class Exchange:
         self.log.append(part()[None])
         return self.log[-1]
 
-    def reducing(self, losses: Tensor) -> contextlib.AbstractContextManager[None]:
+    def reducing(self, parts: Tensor) -> contextlib.AbstractContextManager[None]:
         """For the block in which a piece's losses, one for each element, become one number."""
         return contextlib.nullcontext()
 

@@ -14,7 +14,6 @@ from .errors import Unshared
 from .guards import Guard
 from .layouts import Parts
 from .state.snapshots import Patches, Snapshot, Variants
-from .state.switches import Switches
 from .transport.messages import Verdict
 from .weighing import Work
 
@@ -41,10 +40,13 @@ class Kind:
     whole_sites: dict[Any, str] = dataclasses.field(default_factory=dict)
     """The places in the user's code whose calls' backward passes cannot be shared, each with the reason."""
 
+    output_code: list[Any] = dataclasses.field(default_factory=list)
+    """The user's classes in the outputs, for a call of which the notebook runs no piece."""
+
     def widen(self, new: Verdict) -> Verdict:
         """Takes a check's verdict. Calls of one kind may take several paths, and one verdict has to cover them all."""
         old = self.verdict or new
-        if (old.input_dims, old.output_dims, old.upstream) != (new.input_dims, new.output_dims, new.upstream):
+        if old[:5] != new[:5]:
             raise Unshared("the form of its outputs depends on the values in the batch")
         self.verdict = new._replace(
             written=sorted({*old.written, *new.written}),
@@ -104,10 +106,10 @@ class Followed:
             patches.follow(snapshot.namespaces)
         return snapshot
 
-    def key_of(self, snapshot: Snapshot, arguments: Parts, under: tuple[Switches, int], pieces: int) -> Any:
+    def key_of(self, snapshot: Snapshot, arguments: Parts, under: Any, axis: int) -> Any:
         if len(self._kinds) > _MOST_KINDS:
             self._variants, self._kinds = Variants(), {}
-        rows = cuts.rows_in(arguments.tensors, self.axis or 0)
+        rows = cuts.rows_in(arguments.tensors, axis)
         inputs = tuple(
             (*_sort_of(tensor), *((size == rows, size == 1) for size in tensor.shape[:2]))
             for tensor in arguments.tensors
@@ -118,7 +120,6 @@ class Followed:
             arguments.layout.data,
             inputs,
             under,
-            pieces,
         )
         return self._variants.key_for(hash(shape), (rows, *arguments.layout.numbers, *snapshot.layout.numbers))
 

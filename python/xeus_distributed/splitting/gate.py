@@ -15,11 +15,13 @@ from typing import Any
 import torch
 
 from ..common.import_hooks import when_imported
-from . import checkpoints, exchanges, graph, layouts, weighing
+from . import checkpoints, cuts, exchanges, graph, layouts, weighing
 from .account import Account
-from .errors import Unshared, WithChildren
+from .errors import OwnTurn, Unshared, WithChildren
 from .following import Followed
-from .sharing import TOO_SMALL, Request, Sharer
+from .preparing import TOO_SMALL, Request
+from .relay import Relay, RelayedCall
+from .sharing import Sharer
 from .weighing import Meter, Work
 
 _FIRST_CALL = "a module's first call measures it"
@@ -29,8 +31,10 @@ _set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 class Gate:
     """A module that is refused runs whole, and the calls of its children then come here in its place."""
 
-    def __init__(self, sharer: Sharer, is_always: bool, before_call: Callable[[], None]) -> None:
-        self._sharer, self._is_always, self._before_call = sharer, is_always, before_call
+    def __init__(self, sharer: Sharer, relay: Relay, before_call: Callable[[], None]) -> None:
+        self._sharer, self._relay, self._before_call = sharer, relay, before_call
+        self.only_loss_of: Any = None
+        """A module of whose outputs the caller is about to read only the loss."""
         self.account = Account()
         self._plain = torch.nn.Module.__call__
         self._thread, self._pid = threading.get_ident(), os.getpid()
@@ -67,6 +71,35 @@ class Gate:
             return True
         return (threading.get_ident() != self._thread and not exchanges.is_in_backward()) or os.getpid() != self._pid
 
+    def is_open(self) -> bool:
+        """Whether an outermost call would be tried now."""
+        return not (exchanges.is_in_piece() or self._is_idle() or self._running or torch.compiler.is_compiling())
+
+    def run_as_one(
+        self, module: Any, work: Work, share: Callable[[Request, Work], tuple[Any, int]], call: Callable[[], Any]
+    ) -> Any:
+        """For an adapter's function that calls the module many times. `share` gives the result and the pieces."""
+        __tracebackhide__ = True
+        if (followed := self._followed.get(id(module)) or self._follow(module)) is None:
+            return call()
+        self._before_call()
+        self.account.total += work.flops
+        try:
+            if reason := self._why_none_is_tried():
+                raise Unshared(reason)
+            result, pieces = share(Request(followed, module, layouts.take_apart(()), 1, None, lambda _: None), work)
+        except Unshared as refusal:
+            reason = refusal.reason
+        else:
+            self.account.add_shared(followed.name, work.flops, pieces)
+            return result
+        self.account.add_whole(followed.name, reason, work.flops)
+        try:
+            self._closed_for = reason
+            return call()
+        finally:
+            self._closed_for = ""
+
     def drop_snapshots(self) -> None:
         for followed in list(self._followed.values()):
             followed.snapshot = None
@@ -90,6 +123,8 @@ class Gate:
         if refusal is None:
             try:
                 return self._share(followed, module, (arguments, keywords), size, tape and (tape, place))
+            except OwnTurn:
+                refusal = "", False
             except Unshared as error:
                 refusal = error.reason, not isinstance(error, WithChildren)
                 if refusal[1]:
@@ -123,17 +158,20 @@ class Gate:
             return self._closed_for, False
         if size <= followed.small_up_to[torch.is_grad_enabled()]:
             return TOO_SMALL, False
-        if _is_transformed():
-            return "torch was tracing or transforming it", False
-        if followed.work is None and not self._is_always:
+        if reason := self._why_none_is_tried():
+            return reason, False
+        if followed.work is None and not self._sharer.is_always:
             return _FIRST_CALL, False
-        if followed.calls < followed.rests_until:
+        if followed.calls < followed.rests_until and not self._relay.is_busy():
             return followed.reason, True
-        if _has_global_hooks():
-            return "a global hook of modules has to see every call whole", False
-        if checkpoints.has_other_hooks():
-            return "hooks take what it saves for the backward pass", False
         return None
+
+    def _why_none_is_tried(self) -> str:
+        if _is_transformed():
+            return "torch was tracing or transforming it"
+        if _has_global_hooks():
+            return "a global hook of modules has to see every call whole"
+        return "hooks take what it saves for the backward pass" if checkpoints.has_other_hooks() else ""
 
     def _share(self, followed: Followed, module: Any, given: Any, size: int, taped: Any) -> Any:
         flops = [0.0]
@@ -143,20 +181,26 @@ class Gate:
             self.account.add_whole(followed.name, reason, flops[0])
             flops[0] = 0
 
-        request = Request(followed, module, layouts.take_apart(given), size, _calling_place(), redone)
+        only_loss = module is self.only_loss_of and not self._running
+        arguments, starts = layouts.take_apart(given), cuts.packed_starts(given[1].get("position_ids"))
+        request = Request(followed, module, arguments, size, _calling_place(), redone, only_loss, starts)
         with self._unmetered(), checkpoints.hidden() if taped else contextlib.nullcontext():
-            call, outputs = self._sharer.share(request)
+            relayed = None if self._running or taped else self._relay.share(request, given)
+            call, outputs = relayed or self._sharer.share(request)
         followed.note_outcome("")
-        self.account.most_pieces = max(self.account.most_pieces, len(call.recipe.sizes))
         if self._meter is not None:
             self._meter.flops += followed.work_for(size).flops
         if not exchanges.is_in_backward():
             flops[0] = self._flops_of(followed, size)
-            self.account.add_shared(followed.name, flops[0])
+            self.account.add_shared(
+                followed.name, flops[0], self._relay.processes() if relayed else len(call.recipe.sizes)
+            )
             self.account.total += 0 if self._running else flops[0]
         tensors, backward, recipe = outputs.tensors, call.backward, call.recipe
         if any(call.need_grad):
-            if isinstance(taped, checkpoints.Deferred):
+            if isinstance(call, RelayedCall):
+                pass
+            elif isinstance(taped, checkpoints.Deferred):
                 taped.again = call
                 checkpoints.save_marker()
             elif isinstance(taped, tuple):
@@ -196,12 +240,13 @@ class Gate:
     def _run_whole(
         self, followed: Followed, module: Any, call: Callable[[], Any], size: int, reason: str, tries_children: bool
     ) -> Any:
+        """A call with no reason is the notebook's own part of a shared step."""
         __tracebackhide__ = True
         account, closed_for = self.account, self._closed_for
         shared_before = account.shared
         self._running.append((module, followed))
         try:
-            self._closed_for = "" if tries_children else reason
+            self._closed_for = "" if tries_children else reason or "it runs beside the helpers' micro-batches"
             is_due = self._meter is not None or followed.calls >= followed.measure_at
             result = self._measured(followed, call, size) if is_due and not _is_transformed() else call()
         finally:
@@ -211,7 +256,10 @@ class Gate:
             shared_inside = account.shared - shared_before
             flops = max(self._flops_of(followed, size), shared_inside)
             account.total += flops
-            account.add_whole(followed.name, reason, flops - shared_inside)
+            if reason:
+                account.add_whole(followed.name, reason, flops - shared_inside)
+            else:
+                account.add_shared(followed.name, flops)
         return result
 
     def _measured(self, followed: Followed, call: Callable[[], Any], size: int) -> Any:

@@ -84,21 +84,33 @@ def noting_reads() -> Iterator[Reads]:
 
     def noting(read: Callable[..., Any], value_of: Callable[[Any], Any]) -> Callable[..., Any]:
         def note(*arguments: Any) -> Any:
-            value, frame = value_of(result := read(*arguments)), sys._getframe(1)
-            site = frame.f_code.co_filename, frame.f_code.co_qualname, frame.f_lasti
-            reads.setdefault(site, []).append(_core.hash_bytes(repr(value).encode()) * bool(value))
+            value = value_of(result := read(*arguments))
+            reads.setdefault(site_of(sys._getframe(1)), []).append(_core.hash_bytes(repr(value).encode()) * bool(value))
             return result
 
         return note
 
-    own = {name: vars(torch.Tensor).get(name) for name in _READING_METHODS}
+    methods = {name: noting(getattr(torch.Tensor, name), lambda value: value) for name in _READING_METHODS}
     try:
-        for name in _READING_METHODS:
-            setattr(torch.Tensor, name, noting(getattr(torch.Tensor, name), lambda value: value))
         torch._VF._pack_padded_sequence = noting(torch._VF._pack_padded_sequence, lambda packed: len(packed[1]))
-        yield reads
+        with tensor_methods(methods):
+            yield reads
     finally:
         vars(torch._VF).pop("_pack_padded_sequence", None)
-        for name, method in own.items():
+
+
+def site_of(frame: FrameType) -> Site:
+    return frame.f_code.co_filename, frame.f_code.co_qualname, frame.f_lasti
+
+
+@contextlib.contextmanager
+def tensor_methods(methods: dict[str, Callable[..., Any]]) -> Iterator[None]:
+    own = {name: vars(torch.Tensor).get(name) for name in methods}
+    try:
+        for name, method in methods.items():
+            setattr(torch.Tensor, name, method)
+        yield
+    finally:
+        for name, before in own.items():
             with contextlib.suppress(AttributeError):
-                delattr(torch.Tensor, name) if method is None else setattr(torch.Tensor, name, method)
+                delattr(torch.Tensor, name) if before is None else setattr(torch.Tensor, name, before)

@@ -41,6 +41,7 @@ class _Taker(pickle.Pickler):
         self.numbers: list[int | float] = []
         self.tensors: list[Tensor] = []
         self.code: list[Any] = []
+        self._plain: dict[int, Tensor] = {}
         self._names: dict[int, str] = {}
 
     def persistent_id(self, value: Any) -> str | None:
@@ -50,8 +51,10 @@ class _Taker(pickle.Pickler):
             return NUMBER
         if id(value) not in self._names:
             if issubclass(kind, Tensor):
-                if kind not in (Tensor, torch.nn.Parameter) or not memory.is_ordinary(value):
+                if not memory.is_ordinary(value):
                     raise Unshared(f"it takes or gives a {kind.__name__} of a kind that cannot be cut by rows")
+                if kind not in (Tensor, torch.nn.Parameter):
+                    return None
                 self._names[id(value)] = f"t{len(self.tensors)}"
                 self.tensors.append(value)
             elif issubclass(kind, torch.nn.Module) or (
@@ -60,6 +63,20 @@ class _Taker(pickle.Pickler):
                 self._names[id(value)] = f"c{len(self.code)}"
                 self.code.append(value)
         return self._names.get(id(value))
+
+    def reducer_override(self, value: Any) -> Any:
+        """A subclass of tensors, as fastai has, goes as a plain tensor with its class and attributes."""
+        if not isinstance(value, Tensor):
+            return NotImplemented
+        with torch._C.DisableTorchFunctionSubclass():
+            plain = self._plain.setdefault(id(value), Tensor.as_subclass(value, Tensor))
+        return _as_subclass, (plain, type(value), vars(value))
+
+
+def _as_subclass(plain: Tensor, kind: type, attributes: dict[str, Any]) -> Tensor:
+    tensor = plain.as_subclass(kind)
+    vars(tensor).update(attributes)
+    return tensor
 
 
 class Filler(pickle.Unpickler):

@@ -1,10 +1,13 @@
-"""All that a split cell changes in torch while it runs."""
+"""All that a split cell changes in torch and the frameworks while it runs."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
+import inspect
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, Protocol
@@ -14,11 +17,24 @@ import torch.fx  # It keeps `Module.__call__` as it is at its import.
 import torch.utils.checkpoint
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..common.import_hooks import while_importing
+from ..common.import_hooks import when_imported, while_importing
+from ..common.private_names import relied_on
 from . import checkpoints, exchanges, graph
 from .crew import Job
+from .frameworks import generation, others, trainers
 from .gate import Gate
+from .relay import Relay
 from .sharing import Sharer
+
+_LIGHTNING_LOGS = "trainer.connectors.logger_connector.logger_connector"
+ADAPTERS: dict[str, Callable[[Any, Any], None]] = {
+    "transformers.training_args": trainers.adapt_arguments,
+    "transformers.trainer": trainers.adapt_trainer,
+    "transformers.generation.utils": generation.adapt,
+    f"lightning.pytorch.{_LIGHTNING_LOGS}": others.adapt_lightning,
+    f"pytorch_lightning.{_LIGHTNING_LOGS}": others.adapt_lightning,
+    "keras.callbacks": others.adapt_keras,
+}
 
 
 class Training(Protocol):
@@ -35,45 +51,61 @@ class Training(Protocol):
 
 
 class PatchedTorch:
+    """It is also the `Cell` that adapters get."""
+
     def __init__(self, job: Job, is_always: bool, training: Training) -> None:
         self._training = training
         self.sharer = Sharer(job, is_always, self._lifted)
-        self.gate = Gate(self.sharer, is_always, training.between_steps)
+        self.relay = Relay(self.sharer)
+        self.gate = Gate(self.sharer, self.relay, training.between_steps)
         self._call = self.gate.in_place_of_call()
-        self._undo = contextlib.ExitStack()
+        self._undo, self._at_the_end = contextlib.ExitStack(), contextlib.ExitStack()
         self._is_open = True
+        self._adapted: dict[str, Any] = {}
         self._patch()
+        for name in ADAPTERS:
+            when_imported(name, functools.partial(_adapt_if_open, weakref.ref(self), name))
         # The compiler keeps what it finds at its import as torch's own.
         while_importing("torch._dynamo", self._lifted)
 
     def close(self) -> None:
         self._is_open = False
-        try:
+        with self._at_the_end, contextlib.closing(self.sharer), contextlib.closing(self.gate):
             self._undo.close()
-        finally:
-            self.gate.close()
-            self.sharer.close()
 
     def is_at_rest(self) -> bool:
         return not exchanges.is_in_piece() and not exchanges.is_in_backward()
 
     def _patch(self) -> None:
         self._undo.close()
-        self._replace(torch.nn.Module, "__call__", lambda _: self._call)
-        self._replace(torch.autograd, "_engine_run_backward", graph.noting_wanted_outputs)
-        self._replace(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", checkpoints.with_tapes)
+        self.replace(torch.nn.Module, "__call__", lambda _: self._call)
+        self.replace(torch.autograd, "_engine_run_backward", graph.noting_wanted_outputs)
+        self.replace(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", checkpoints.with_tapes)
         self._undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
         self._undo.enter_context(register_optimizer_step_post_hook(self._after_step))
         gc.callbacks.append(self._before_collection)
         self._undo.callback(gc.callbacks.remove, self._before_collection)
+        for name, module in self._adapted.items():
+            self.adapt(name, module)
 
-    def _replace(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-        self._undo.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, wrap(getattr(owner, name)))
+    def adapt(self, name: str, module: Any) -> None:
+        if self._is_open:
+            self._adapted[name] = module
+            with relied_on(name.partition(".")[0], "a split cell may share less, or draw no curves"):
+                ADAPTERS[name](self, module)
+
+    def replace(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+        own = inspect.getattr_static(owner, name)
+        self._undo.callback(_put_back, owner, name, own, wrapped := wrap(own))
+        setattr(owner, name, wrapped)
+
+    def set_until_the_end(self, owner: Any, name: str, value: Any) -> None:
+        self._at_the_end.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
 
     @contextlib.contextmanager
     def _lifted(self) -> Iterator[None]:
-        """Ranks get all that the notebook has changed in torch, and helpers must not get this."""
+        """Ranks get all that the notebook has changed in libraries, and helpers must not get this."""
         self._undo.close()
         try:
             yield
@@ -94,3 +126,14 @@ class PatchedTorch:
         """A snapshot may hold a model that refers to itself, which the user expects a full collection to free."""
         if phase == "start" and details["generation"] == 2:
             self.gate.drop_snapshots()
+
+
+def _adapt_if_open(patched: weakref.ref[PatchedTorch], name: str, module: Any) -> None:
+    if (living := patched()) is not None:
+        living.adapt(name, module)
+
+
+def _put_back(owner: Any, name: str, own: Any, wrapped: Any) -> None:
+    """A patch that the cell has made on top of ours stays."""
+    if inspect.getattr_static(owner, name) is wrapped:
+        setattr(owner, name, own)

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from . import closeness, cuts, exchanges, shares
-from .layouts import Layout
+from .errors import Unshared, describe
+from .layouts import Layout, Parts
 from .state import checksums, generators, switches
 from .state.snapshots import Snapshot
 from .transport import memory
@@ -62,7 +63,7 @@ class Recipe:
         return shares.requiring_grad(self.snapshot.tensors, self.weights_need_grad)
 
     def new_share(self, inputs: list[Tensor]) -> shares.Share:
-        return shares.Share(self.module, self.arguments, self.snapshot.code, inputs)
+        return shares.Share(self.module, self.arguments, self.snapshot.code, inputs, self.verdict.sums)
 
     def as_leaves(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return shares.as_leaves(inputs, [tensor.requires_grad for tensor in self.inputs])
@@ -91,6 +92,14 @@ def _forward_as_then(
             generators.start(recipe.device, recipe.origins[piece])
         (share := recipe.new_share(inputs)).forward(exchange)
         return share
+
+
+def outputs_alone(recipe: Recipe) -> Parts:
+    """For a call that is one piece."""
+    try:
+        return _forward_as_then(recipe, recipe.as_leaves(recipe.inputs), 0, None).parts
+    except Exception as error:
+        raise Unshared(f"it failed ({describe(error)})", may_pass=True) from None
 
 
 def gradients_alone(recipe: Recipe, gradients: Sequence[Any], how: Pass) -> list[Any]:

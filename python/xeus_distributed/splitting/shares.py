@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,8 +22,13 @@ batch_norm.install()
 losses.install()
 
 
-def call_module(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-    """The module's hooks and its forward. A subclass's own `__call__` has run before the call was taken over."""
+def call_module(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], function: Any = None) -> Any:
+    """The module's hooks and its forward. A subclass's own `__call__` has run before the call was taken over.
+
+    An adapter may give a function to call on the module in their place.
+    """
+    if function is not None:
+        return function(module, *arguments, **keywords)
     return module._wrapped_call_impl(*arguments, **keywords)
 
 
@@ -34,19 +39,35 @@ def as_leaves(tensors: Sequence[Tensor], need_grad: Sequence[bool]) -> list[Tens
 class Share:
     """One piece of one call, with a graph of its own that ends at the piece's inputs and the module's weights."""
 
-    def __init__(self, module: Any, arguments: Layout, code: Sequence[Any], inputs: list[Tensor]) -> None:
-        self.inputs = inputs
+    def __init__(
+        self, module: Any, arguments: Layout, code: Sequence[Any], inputs: list[Tensor], sums: Collection[guards.Site]
+    ) -> None:
+        self.inputs, self._sums = inputs, sums
         self.arguments = layouts.put_together(arguments, inputs, code)
         self._call = functools.partial(call_module, module, *self.arguments)
         self.outputs: list[Tensor] = []
         self.reads: guards.Reads = {}
 
-    def forward(self, exchange: Exchange | None, paths: _core.CodePaths | None = None, learns: bool = False) -> Parts:
+    def forward(
+        self,
+        exchange: Exchange | None,
+        paths: _core.CodePaths | None = None,
+        learns: bool = False,
+        kept: Sequence[int] | None = None,
+    ) -> Parts:
+        """Outputs that are not `kept` are left empty."""
         # A collection would run finalizers, which are no part of the module's code.
-        with collection_paused(), exchanges.exchanging(exchange), contextlib.ExitStack() as stack:
+        with (
+            collection_paused(),
+            exchanges.exchanging(exchange),
+            losses.summing(self._sums),
+            contextlib.ExitStack() as stack,
+        ):
             self.reads = {} if paths is None else stack.enter_context(guards.noting_reads())
             result = guards.run_guarded(self._call, paths, learns)
-        parts = layouts.take_apart(result)
+        parts = self.parts = layouts.take_apart(result)
+        if kept is not None:
+            parts.tensors[:] = (one if index in kept else one.new_empty(0) for index, one in enumerate(parts.tensors))
         self.outputs = parts.tensors
         return parts
 
@@ -58,20 +79,27 @@ class Share:
         exchange: Exchange | None,
         paths: _core.CodePaths | None = None,
         learns: bool = False,
+        so_far: Sequence[Any] = (),
     ) -> list[Any]:
-        """The gradients of the inputs and then of the weights, or else those that were stopped at the held outputs."""
+        """The gradients of the inputs and then of the weights, or else those that were stopped at the held outputs.
+
+        The weights' gradients are added to those `so_far`.
+        """
         leaves = [*self.inputs, *weights]
         with (
             collection_paused(),
             # A guard sees only this thread.
             torch.autograd.set_multithreading_enabled(False),
             exchanges.exchanging(exchange),
+            losses.summing(self._sums),
             without_hooks(weights),
             _without_gradients(leaves),
             holding(self.outputs, gradients, how.held) as stopped,
         ):
-            # Reentrant checkpointing gives `autograd.grad` no gradients for weights.
+            for weight, gradient in zip(weights, so_far, strict=False):
+                weight.grad = gradient
             if roots := roots_among(self.outputs, gradients):
+                # Reentrant checkpointing gives `autograd.grad` no gradients for weights, so they are accumulated.
                 ends, given = zip(*roots, strict=True)
                 run = functools.partial(_run_engine, ends, given, how.keeps_graph, False, (), True, True)
                 guards.run_guarded(run, paths, learns)
@@ -88,6 +116,10 @@ def requiring_grad(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> Iterato
     finally:
         for tensor in changed:
             tensor.requires_grad = not tensor.requires_grad
+
+
+def has_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
 def roots_among(outputs: Sequence[Any], gradients: Sequence[Any]) -> list[tuple[Tensor, Tensor]]:

@@ -54,7 +54,8 @@ class SplitRun:
         )  # fmt: skip
         self._autosaves = Autosaves(self._variables, cell, body.text, place, options.autosave)
         self._torch: PatchedTorch | None = None
-        self._is_open = False
+        self._is_open = self._has_said_why = False
+        self._calls_fit = "fit" in body.usage.attributes
         self._pid, self._refresh_at, self._show_life_at = os.getpid(), 0.0, 0.0
 
     def _variables(self) -> dict[str, Any]:
@@ -65,6 +66,15 @@ class SplitRun:
         self._is_open = True
         reporting.record_with(self._curves.record)
         when_imported("torch", self._patch)
+        if self._calls_fit:
+            when_imported("keras", self._check_back_end)
+
+    def _check_back_end(self, keras: Any) -> None:
+        if self._is_open and (name := keras.config.backend()) != "torch":
+            self._view.notice(
+                f"Keras runs on {name}, and split= shares only torch's work. "
+                'Set os.environ["KERAS_BACKEND"] = "torch" before the first import of Keras'
+            )
 
     @relied_on("torch", "split= shares nothing")
     def _patch(self, _torch: Any) -> None:
@@ -100,6 +110,15 @@ class SplitRun:
                 self._show_life_at = time.monotonic() + _SHOW_LIFE_EVERY
                 self._host.show_life()
             self.helpers.why_ended()
+            # A long cell must not run for hours before it says that it uses one GPU.
+            if self._torch is not None and not self._has_said_why and self._torch.gate.account.has_only_run_whole():
+                self._has_said_why = True
+                self._give_account(self._torch)
+
+    def _give_account(self, patched: PatchedTorch) -> None:
+        crew = patched.sharer.crew
+        for line in patched.gate.account.lines("GPUs" if crew and crew.device.type == "cuda" else "processes"):
+            self._view.notice(line)
 
     def _show(self, outputs: list[tuple[str, str, str, int]]) -> None:
         """A cell that reports nothing has no panel, as a plain cell has none."""
@@ -143,6 +162,5 @@ class SplitRun:
             self._view.notice(
                 "nothing was shared: split= shares the calls of torch's modules, and the cell did not use torch"
             )
-        elif patched is not None and (error is None or shared):
-            for line in patched.gate.account.lines("GPUs" if crew and crew.device.type == "cuda" else "processes"):
-                self._view.notice(line)
+        elif patched is not None and (shared or (error is None and not self._has_said_why)):
+            self._give_account(patched)

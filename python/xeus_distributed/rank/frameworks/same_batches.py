@@ -16,7 +16,8 @@ _PASSES = 3
 _SAMPLED = 4096
 _ADVICE = (
     "{} all trained on the same first batches, so together they are no better than one. "
-    "Give the DataLoader a DistributedSampler, or take rows[rank::world_size]"
+    "Give the DataLoader a DistributedSampler, or take rows[rank::world_size]. For a loop that was written for one "
+    "GPU, write split=on and leave DistributedDataParallel out"
 )
 _watched: weakref.WeakKeyDictionary[Any, tuple[Any, list[int]]] = weakref.WeakKeyDictionary()
 """For each wrapper, its hook's handle and the digests of its batches so far."""

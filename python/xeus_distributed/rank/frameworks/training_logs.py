@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ... import reporting
@@ -21,9 +21,7 @@ def _numbers_in(logs: Mapping[str, Any] | None) -> dict[str, Any]:
     return {str(name): value for name, value in (logs or {}).items() if is_number(value)}
 
 
-def patch_trainer(callbacks: Any) -> None:
-    original = callbacks.CallbackHandler.on_log
-
+def recording_trainer_logs(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def on_log(self: Any, args: Any, state: Any, control: Any, logs: Any, *more: Any, **options: Any) -> Any:
         wanted = {
@@ -37,6 +35,10 @@ def patch_trainer(callbacks: Any) -> None:
         reporting.record(state.global_step, wanted)
         return original(self, args, state, control, logs, *more, **options)
 
+    return on_log
+
+
+def patch_trainer(callbacks: Any) -> None:
     def print_log(self: Any, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         """The cell leaves out lines with this start, since it draws their numbers. The rank's log keeps them."""
         if state.is_world_process_zero and logs is not None:
@@ -45,12 +47,12 @@ def patch_trainer(callbacks: Any) -> None:
             if others := {name: one for name, one in logs.items() if name not in drawn}:
                 print(f"step {state.global_step}: {others}")
 
-    callbacks.CallbackHandler.on_log, callbacks.ProgressCallback.on_log = on_log, print_log
+    callbacks.CallbackHandler.on_log = recording_trainer_logs(callbacks.CallbackHandler.on_log)
+    callbacks.ProgressCallback.on_log = print_log
 
 
-def patch_lightning(module: Any) -> None:
-    """Records from `log_metrics`, which Lightning calls whether or not the trainer has a logger."""
-    original = module._LoggerConnector.log_metrics
+def recording_lightning_logs(original: Callable[..., Any]) -> Callable[..., Any]:
+    """For `log_metrics`, which Lightning calls whether or not the trainer has a logger."""
 
     @functools.wraps(original)
     def log_metrics(self: Any, *arguments: Any, **options: Any) -> Any:
@@ -61,22 +63,34 @@ def patch_lightning(module: Any) -> None:
             )
         return original(self, *arguments, **options)
 
-    module._LoggerConnector.log_metrics = log_metrics
+    return log_metrics
 
 
-def patch_keras(callbacks: Any) -> None:
-    batch_ended, epoch_ended = callbacks.CallbackList.on_train_batch_end, callbacks.CallbackList.on_epoch_end
+def patch_lightning(module: Any) -> None:
+    module._LoggerConnector.log_metrics = recording_lightning_logs(module._LoggerConnector.log_metrics)
 
-    @functools.wraps(batch_ended)
+
+def recording_keras_batches(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
     def on_train_batch_end(self: Any, batch: int, logs: Any = None) -> None:
         self.batches_reported = getattr(self, "batches_reported", 0) + 1
         reporting.record(self.batches_reported, _numbers_in(logs))
-        batch_ended(self, batch, logs)
+        original(self, batch, logs)
 
-    @functools.wraps(epoch_ended)
+    return on_train_batch_end
+
+
+def recording_keras_epochs(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
     def on_epoch_end(self: Any, epoch: int, logs: Any = None) -> None:
         of_validation = {name: value for name, value in _numbers_in(logs).items() if name.startswith("val_")}
         reporting.record(getattr(self, "batches_reported", 0), of_validation)
-        epoch_ended(self, epoch, logs)
+        original(self, epoch, logs)
 
-    callbacks.CallbackList.on_train_batch_end, callbacks.CallbackList.on_epoch_end = on_train_batch_end, on_epoch_end
+    return on_epoch_end
+
+
+def patch_keras(callbacks: Any) -> None:
+    lists = callbacks.CallbackList
+    lists.on_train_batch_end = recording_keras_batches(lists.on_train_batch_end)
+    lists.on_epoch_end = recording_keras_epochs(lists.on_epoch_end)

@@ -13,6 +13,7 @@ from torch import Tensor
 from .. import closeness, cuts, exchanges, weighing
 from ..cuts import Dims
 from ..errors import Unshared, describe
+from ..guards import Site
 from ..helper.replicas import Replica
 from ..transport import memory, messages
 from . import outputs
@@ -31,18 +32,18 @@ def check(replica: Replica, order: messages.Check, inputs: list[Tensor]) -> mess
     originals = Originals(replica.tensors, inputs)
     try:
         with weighing.uncompiled():
-            comparison, reasons = _Comparison(replica, order, inputs, originals), []
-            for dims in order.candidates:
-                try:
-                    return comparison.verdict_on(dims)
-                except Unshared as refusal:
-                    reasons.append(refusal.with_traceback(None))
-                except (torch.cuda.OutOfMemoryError, MemoryError, NameError):
+            comparison = _Comparison(replica, order, inputs, originals)
+            if not order.candidates:
+                return comparison.verdict([None] * len(inputs), None)
+            try:
+                return comparison.first_to_pass()
+            except Unshared:
+                if not (sums := comparison.find_sums()):
                     raise
-                except Exception as error:
-                    reasons.append(Unshared(f"it fails on a part of the batch ({describe(error)})"))
-                originals.take_back()
-            raise reasons[0]
+            del comparison
+            return _Comparison(
+                replica, order._replace(setting=order.setting._replace(sums=sums)), inputs, originals
+            ).first_to_pass()
     finally:
         originals.take_back()
 
@@ -98,32 +99,78 @@ class _Comparison:
             raise Unshared(messages.NOT_FINITE, may_pass=True)
         self._least_norm = _NOISE_FLOOR * sum(norms) / max(1, len(norms))
 
-    def verdict_on(self, input_dims: Dims) -> messages.Verdict:
-        whole, sizes = self._whole, cuts.sizes_for(self._inputs, input_dims, self._order.pieces)
+    def first_to_pass(self) -> messages.Verdict:
+        reasons = []
+        for dims in self._order.candidates:
+            try:
+                return self._verdict_on(dims)
+            except Unshared as refusal:
+                reasons.append(refusal.with_traceback(None))
+            except (torch.cuda.OutOfMemoryError, MemoryError, NameError):
+                raise
+            except Exception as error:
+                reasons.append(Unshared(f"it fails on a part of the batch ({describe(error)})"))
+            self._originals.take_back()
+        raise reasons[0]
+
+    def find_sums(self) -> frozenset[Site]:
+        """The sums over rows behind the outputs that are one number, as in a loss that is written out by hand."""
+        if not any(output.numel() == 1 for output in self._whole.outputs):
+            return frozenset()
+        cut = [tensor for tensor, dim in zip(self._inputs, self._order.candidates[0], strict=True) if dim is not None]
+        run = Run(
+            self._replica,
+            self._order.setting,
+            self._originals,
+            self._inputs,
+            exchanges.Exchange(),
+            Draws(),
+            None,
+            cut,
+            True,
+        )
+        run.end()
+        return frozenset[Site]().union(*map(run.observer.lineage.sums_in, run.outputs))
+
+    def _verdict_on(self, input_dims: Dims) -> messages.Verdict:
+        whole, sizes = (
+            self._whole,
+            cuts.sizes_for(self._inputs, input_dims, self._order.pieces, self._order.packed_starts),
+        )
         output_dims, lengths = self._compare_pieces(input_dims, sizes)
         if all(dim is None for dim in output_dims):
             raise Unshared("none of its outputs has a row for each row of the batch")
 
+        # Packed sequences are kept apart by a mask, which lets NaN through, and which is made from single positions.
+        is_packed = self._order.packed_starts is not None
+
         def rerun(inputs: Sequence[Tensor], poison: Callable[[Tensor], None] | None) -> Run:
             self._originals.take_back()
-            cut = [tensor for tensor, dim in zip(inputs, input_dims, strict=True) if dim is not None]
+            cut = [tensor for tensor, dim in zip(inputs, input_dims, strict=True) if dim is not None and not is_packed]
             return self._run(inputs, exchanges.Replay(whole.exchange.log), Draws(whole.draws.drawn), poison, cut)
 
-        Probes(rerun, whole, self._after_forward, input_dims, output_dims, self._tolerance).run(sizes, lengths)
+        Probes(rerun, whole, self._after_forward, input_dims, output_dims, self._tolerance).run(
+            sizes, lengths, not is_packed
+        )
+        return self.verdict(input_dims, output_dims)
+
+    def verdict(self, input_dims: Dims, output_dims: Dims | None) -> messages.Verdict:
+        whole, count = self._whole, len(self._whole.need_grad)
         trained = [index for index, tensor in enumerate(self._replica.tensors) if tensor.requires_grad]
         unused = [
             index for index, one in zip(trained, self._gradients[len(self._inputs) :], strict=True) if one is None
         ]
-        written = list(self._originals.take_back())
         return messages.Verdict(
             input_dims,
-            output_dims[: len(whole.need_grad)],
+            [None] * count if output_dims is None else output_dims[:count],
             self._upstream,
-            written,
-            unused,
-            whole.draws.has_drawn,
-            whole.backward_runs_code,
-            self._work,
+            scalars=[index for index, output in enumerate(whole.outputs[:count]) if output.numel() == 1],
+            sums=self._order.setting.sums,
+            written=list(self._originals.take_back()),
+            unused=unused,
+            draws=whole.draws.has_drawn,
+            backward_runs_code=whole.backward_runs_code,
+            work=self._work,
         )
 
     def _compare_pieces(self, input_dims: Dims, sizes: list[int]) -> tuple[Dims, list[list[int]]]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..guards import Site
 from ..transport import memory
 from ..weighing import tensors_in
 
@@ -27,6 +28,8 @@ class _Origin(enum.IntEnum):
 class Lineage:
     def __init__(self, cut_inputs: Iterable[Tensor]) -> None:
         self._origins = {memory.address_of(tensor): _Origin.ROWS for tensor in cut_inputs}
+        self._sums: dict[int, frozenset[Site]] = {}
+        """For each single number, the places of the sums over rows that it was computed from."""
 
     def _origin_of(self, tensor: Tensor) -> _Origin:
         if not memory.is_ordinary(tensor) or not tensor.numel():
@@ -44,10 +47,22 @@ class Lineage:
         is_selection |= name == "index" and any(source.dtype is torch.bool for source in sources[1:])
         if origin is _Origin.ROWS and (is_selection or name.endswith("pack_padded_sequence")):
             origin = _Origin.SELECTED
+        sums = frozenset[Site]().union(*map(self.sums_in, sources))
         for result in results:
+            self._sums[memory.address_of(result)] = sums if result.numel() == 1 else frozenset()
             # A sum or a mean is one number too, and a later operator may broadcast it.
             is_reduced = origin is _Origin.ROWS and result.numel() == 1
             self._origins[memory.address_of(result)] = _Origin.POOLED if is_reduced else origin
+
+    def note_sum(self, site: Site, result: Tensor) -> None:
+        if self.is_pooled(result):
+            self._sums[memory.address_of(result)] = self.sums_in(result) or frozenset([site])
+
+    def sums_in(self, tensor: Tensor) -> frozenset[Site]:
+        return self._sums.get(memory.address_of(tensor), frozenset()) if self.is_pooled(tensor) else frozenset()
+
+    def has_rows(self, tensor: Tensor) -> bool:
+        return self._origin_of(tensor) is _Origin.ROWS
 
     def forget(self, results: Sequence[Tensor]) -> None:
         self._origins.update((memory.address_of(result), _Origin.ELSEWHERE) for result in results)

@@ -119,7 +119,7 @@ class Observer(QuietMode):
         self.lineage.note(operator, arguments, options, results)
         self.made.update(() if operator._schema.is_mutable else map(memory.address_of, results))
         if self._poison is not None and results and "empty" not in name:
-            if operator is torch.ops.aten.embedding.default:
+            if operator is torch.ops.aten.embedding.default and self.lineage.has_rows(arguments[1]):
                 self._poison(result)
             if _is_all_nan(results[0]):
                 self.all_nan.add((len(self.operators), name))

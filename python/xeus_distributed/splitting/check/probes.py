@@ -34,13 +34,13 @@ class Probes:
         self._inputs = [tensor.detach() for tensor in whole.share.inputs]
         self._input_dims, self._output_dims = input_dims, output_dims
 
-    def run(self, sizes: list[int], output_lengths: list[list[int]]) -> None:
+    def run(self, sizes: list[int], output_lengths: list[list[int]], uses_nan: bool) -> None:
         """Changes the first piece and then the last, since mixing may go in only one direction."""
         pooled, has_run = [], False
         for is_first in (True, False):
             side = 0 if is_first else -1
             start = 0 if is_first else sum(sizes[:-1])
-            for make in (self._with_other_rows, self._with_nan):
+            for make in (self._with_other_rows, self._with_nan)[: 1 + uses_nan]:
                 try:
                     run = make(start, sizes[side])
                 except Unshared:

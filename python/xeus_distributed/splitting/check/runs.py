@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import exchanges, layouts, shares
+from .. import exchanges, layouts, losses, shares
 from ..errors import Unshared
 from ..helper.replicas import Replica
 from ..state import generators
@@ -28,8 +28,8 @@ class _Unobserved(exchanges.Exchange):
         self._inner, self._observer = inner, observer
         self.losses: list[Tensor] = []
 
-    def reducing(self, losses: Tensor) -> contextlib.AbstractContextManager[None]:
-        self.losses.append(losses.detach())
+    def reducing(self, parts: Tensor) -> contextlib.AbstractContextManager[None]:
+        self.losses.append(parts.detach())
         return self._observer.paused()
 
     def gather(self, part: exchanges.Part) -> Tensor:
@@ -50,6 +50,7 @@ class Run:
         draws: Draws,
         poison: Callable[[Tensor], None] | None = None,
         cut: Sequence[Tensor] = (),
+        finds_sums: bool = False,
     ) -> None:
         self._replica, self._originals = replica, originals
         self.exchange, self.draws, self.observer = exchange, draws, Observer(originals, draws, poison, Lineage(cut))
@@ -58,10 +59,13 @@ class Run:
         self.backward_runs_code = False
         self.share = replica.new_share(setting, inputs)
         before = layouts.take_apart(self.share.arguments)
-        with self._observed():
+        with self._observed(), losses.summing((), self.observer.lineage.note_sum if finds_sums else None):
             self.layout = self.share.forward(unobserved := _Unobserved(exchange, self.observer)).layout
         after = layouts.take_apart(self.share.arguments)
-        if (before.layout, list(map(id, before.tensors))) != (after.layout, list(map(id, after.tensors))):
+        if (before.layout, list(map(Tensor.data_ptr, before.tensors))) != (
+            after.layout,
+            list(map(Tensor.data_ptr, after.tensors)),
+        ):
             raise Unshared("it changes its arguments")
         self.outputs = [*(output.detach() for output in self.share.outputs), *unobserved.losses]
         """Those of the call, and then each loss for each element, which has to be independent of other rows too."""

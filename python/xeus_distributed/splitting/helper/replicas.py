@@ -47,7 +47,11 @@ class Replica:
 
     def new_share(self, setting: messages.Setting, inputs: Sequence[Tensor]) -> shares.Share:
         return shares.Share(
-            self._module, setting.arguments, self._code, shares.as_leaves(inputs, setting.inputs_need_grad)
+            self._module,
+            setting.arguments,
+            self._code,
+            shares.as_leaves(inputs, setting.inputs_need_grad),
+            setting.sums,
         )
 
     @contextlib.contextmanager

@@ -9,6 +9,7 @@ import os
 import socket
 import threading
 import time
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -85,6 +86,7 @@ class _Call(NamedTuple):
     replica: Replica
     trained: list[Tensor]
     guard: Guard
+    is_checked: bool
 
 
 class _Helper:
@@ -96,6 +98,10 @@ class _Helper:
         self._replicas: dict[int, Replica] = {}
         self._guards: dict[int, Guard] = collections.defaultdict(Guard)
         self._calls: dict[int, _Call] = {}
+        self._whole_calls: list[int] = []
+        self._totals: list[Any] = []
+        self._failure: messages.Refusal | None = None
+        """Why a backward pass that was handed on has failed."""
 
     def serve(self) -> None:
         while True:
@@ -109,6 +115,10 @@ class _Helper:
                 case messages.Model():
                     self._models[order.model] = order
                     self._replicas.pop(order.model, None)
+                case messages.HandOn():
+                    self._take_on(order, self._link.take())
+                case messages.Collect():
+                    self._link.send(*self._collect())
                 case _:
                     self._link.send(*self._answer(order, self._link.take()))
 
@@ -136,6 +146,28 @@ class _Helper:
                 tensor.requires_grad = tensor.requires_grad and (value.is_floating_point() or value.is_complex())
                 tensor.data = value
 
+    def _take_on(self, order: messages.HandOn, tensors: list[Any]) -> None:
+        count = 0 if order.forward is None else len(order.forward.setting.inputs_need_grad)
+        if order.backward is not None and self._failure is None:
+            try:
+                self._add_up(self._calls.pop(order.backward), tensors[count:])
+            except Exception as error:
+                self._failure = messages.Refusal(describe(error), may_pass=True)
+        if order.forward is not None:
+            self._link.send(*self._answer(order.forward, tensors[:count]))
+
+    def _add_up(self, call: _Call, gradients: list[Any]) -> None:
+        learns, call.guard.knows_backward = call.is_checked or not call.guard.knows_backward, True
+        how = messages.Pass(held=[], gives_held=False, keeps_graph=False)
+        found = call.share.backward(gradients, how, call.trained, None, call.guard.backward, learns, self._totals)
+        self._totals = found[len(call.share.inputs) :]
+
+    def _collect(self) -> Answer:
+        self._forget(messages.Forget([], [], self._whole_calls))
+        answer = (messages.Gradients(), self._totals) if self._failure is None else (self._failure, [])
+        self._whole_calls, self._totals, self._failure = [], [], None
+        return answer
+
     def _answer(self, order: messages.Check | messages.Forward | messages.Backward, tensors: list[Any]) -> Answer:
         try:
             if isinstance(order, messages.Backward):
@@ -151,6 +183,7 @@ class _Helper:
         except NameError as error:
             return messages.Refusal(f"{messages.LACKS_A_NAME} ({describe(error)})", may_pass=True), ()
         except Exception as error:
+            traceback.print_exc()
             return messages.Refusal(f"it failed in a helper ({describe(error)})", may_pass=True), ()
 
     @contextlib.contextmanager
@@ -169,12 +202,14 @@ class _Helper:
         before = [memory.bare(tensor).clone() for tensor in written] if order.audit else []
         if order.seed is not None:
             generators.start(self._device, order.seed)
-        paths = self._guards[order.kind].forward
-        share, exchange = replica.new_share(order.setting, tensors[:count]), _ThroughNotebook(self._link, paths)
+        guard = Guard() if order.kind is None else self._guards[order.kind]
+        share, exchange = replica.new_share(order.setting, tensors[:count]), _ThroughNotebook(self._link, guard.forward)
+        paths = None if order.kind is None else guard.forward
         with replica.unchanged(is_check=False):
-            parts = share.forward(exchange, paths, order.learns)
+            parts = share.forward(None if order.is_whole else exchange, paths, order.learns, order.kept)
         if any(need_grad := [output.requires_grad for output in parts.tensors]):
-            self._calls[order.call] = _Call(share, replica, replica.trained(), self._guards[order.kind])
+            self._calls[order.call] = _Call(share, replica, replica.trained(), guard, order.learns)
+            self._whole_calls += [order.call] * order.is_whole
         answer = [*parts.tensors, *(memory.bare(tensor).clone() for tensor in written)]
         if order.audit:
             generators.start(self._device, tensors[2 * count :])
@@ -185,7 +220,7 @@ class _Helper:
         return messages.Outputs(parts.layout, need_grad, share.reads), answer
 
     def _backward(self, order: messages.Backward, gradients: list[Any]) -> list[Any]:
-        share, replica, trained, guard = self._calls[order.call]
+        share, replica, trained, guard, _ = self._calls[order.call]
         # A later forward may have left other globals, and other weights frozen.
         replica.prepare(order.weights_need_grad)
         exchange = _ThroughNotebook(self._link, guard.backward)

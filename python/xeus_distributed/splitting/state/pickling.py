@@ -98,8 +98,14 @@ class ModelPickler(Pickler):
             if self._places.setdefault(id(value), len(self.tensors)) == len(self.tensors):
                 self.tensors.append(value)
             return f"t{self._places[id(value)]}"
+        # Only a helper meets these, as it looks through its copy.
+        if kind is Missing:
+            return "missing"
         if kind not in _UNCHANGING and not issubclass(kind, type | ModuleType | Tensor):
             self.objects[id(value)] = value
+            # A watch makes the object's dictionary, and some objects pickle differently once they have one.
+            if kind.__dictoffset__:
+                vars(value)
             if len(self.objects) + len(self.numbers) > _MOST_OBJECTS:
                 raise Unshared("it holds or reads much data that is not in tensors")
         return None
@@ -189,6 +195,16 @@ class ModelPickler(Pickler):
 
 
 def _reduce_object(value: Any) -> Any:
+    kind = type(value)
+    base = next((one for one in kind.__mro__ if one.__module__ in ("builtins", "collections")), object)
+    # Pickle would fill such a container through its own methods, before it has the attributes that they use.
+    if (
+        base in (list, dict, set)
+        and kind.__dictoffset__
+        and kind.__reduce_ex__ is object.__reduce_ex__
+        and kind.__reduce__ is base.__reduce__
+    ):
+        return rebuild.blank, (kind,), (base, base.copy(value), vars(value)), None, None, _fill_container
     try:
         return value.__reduce_ex__(5)
     except pickle.PicklingError:
@@ -196,6 +212,12 @@ def _reduce_object(value: Any) -> Any:
         if has_hidden_state(type(value)):
             raise
         return rebuild.blank, (type(value),), vars(value)
+
+
+def _fill_container(container: Any, state: tuple[Any, Any, dict[str, Any]]) -> None:
+    base, items, attributes = state
+    base.__init__(container, items)
+    vars(container).update(attributes)
 
 
 def _is_special(name: str) -> bool:

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
+from torch.utils.hooks import RemovableHandle
+
 from ... import _core
 from ...common import notices
 from ...common.installed import is_users_module
@@ -26,6 +28,8 @@ class Patches:
         self.places: list[tuple[Any, str]] = []
 
     def follow(self, owners: Iterable[Any]) -> None:
+        # This class counts all hooks ever made, ours too.
+        owners = (owner for owner in owners if owner is not RemovableHandle)
         if new := {id(dictionary_of(one)): one for one in owners if id(dictionary_of(one)) not in self._owners}:
             self.look()
             self._owners |= new

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from ..cuts import Dims
-from ..guards import Reads
+from ..guards import Reads, Site
 from ..layouts import Layout
 from ..state.switches import Switches
 from ..weighing import Work
 
 NOT_FINITE = "its outputs or gradients were not finite, so they could not be compared"
+DIFFERS = "a helper computes other values than the notebook, from state that cannot be sent"
 LACKS_A_NAME = "a helper lacks one of the notebook's variables"
 
 
@@ -51,14 +53,16 @@ class Setting(NamedTuple):
     weights_need_grad: list[bool]
     switches: Switches
     threads: int
+    sums: frozenset[Site] = frozenset()
 
 
 class Check(NamedTuple):
-    """The whole batch. Each candidate is a way to cut it."""
+    """The whole batch. Each candidate is a way to cut it, and with none it is checked only whole."""
 
     setting: Setting
     candidates: list[Dims]
     pieces: int
+    packed_starts: list[int] | None
 
 
 class Verdict(NamedTuple):
@@ -68,13 +72,25 @@ class Verdict(NamedTuple):
     output_dims: Dims
     upstream: list[list[int]]
     """For each output, the other outputs that it was computed from."""
-    written: list[int]
-    unused: list[int]
+    scalars: Sequence[int] = ()
+    """The outputs that are one number."""
+    sums: frozenset[Site] = frozenset()
+    """The places in the code where a sum or a mean over the rows goes into a scalar output."""
+    written: Sequence[int] = ()
+    unused: Sequence[int] = ()
     """The trainable weights that got no gradient."""
-    draws: bool
-    backward_runs_code: bool
+    draws: bool = False
+    backward_runs_code: bool = False
     """Whether the backward pass runs hooks, custom functions or a checkpoint's forward."""
-    work: Work
+    work: Work = Work()
+    kept: Sequence[int] | None = None
+    """If set, all other outputs are left empty."""
+
+    def for_scalars(self) -> Verdict:
+        """For a caller that reads only the loss, so that no logits have to be joined."""
+        return self._replace(
+            output_dims=[None] * len(self.output_dims), upstream=[[] for _ in self.upstream], kept=self.scalars
+        )
 
 
 class Forward(NamedTuple):
@@ -82,11 +98,25 @@ class Forward(NamedTuple):
 
     setting: Setting
     call: int
-    kind: int
-    learns: bool
-    seed: int | None
-    written: list[int]
-    audit: bool
+    kind: int | None
+    """Names the guard that the share runs under, if any."""
+    learns: bool = False
+    seed: int | None = None
+    written: Sequence[int] = ()
+    audit: bool = False
+    kept: Sequence[int] | None = None
+    is_whole: bool = False
+
+
+class HandOn(NamedTuple):
+    """The inputs of the `forward`, which alone is answered, and then the gradients of the other call's outputs."""
+
+    backward: int | None
+    forward: Forward | None
+
+
+class Collect(NamedTuple):
+    """Asks for the weights' gradients from all backward passes that were handed on, and ends their step."""
 
 
 class Outputs(NamedTuple):
@@ -116,7 +146,7 @@ class Backward(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """The result of a `Pass`."""
+    """The result of a `Pass`, or of `Collect`."""
 
 
 class Statistics(NamedTuple):

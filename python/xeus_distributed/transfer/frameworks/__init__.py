@@ -71,5 +71,6 @@ def launchers_among(values: Mapping[str, Any]) -> list[str]:
 def refuse_launcher_object(value: Any) -> None:
     """Refuses a Trainer or the like: its process count was fixed when it was made, so every rank would train alone."""
     raise pickle.PicklingError(
-        f"a {type(value).__name__} belongs to the process that made it; create it inside the distributed cell"
+        f"a {type(value).__name__} belongs to the process that made it; create it inside the distributed cell, "
+        "or write split=on, which runs the cell in the notebook and uses every GPU"
     )

@@ -1,0 +1,1 @@
+"""What frameworks need of a split cell beyond the sharing of rows. Each adapter lasts for the cell."""
