@@ -24,6 +24,7 @@ BENCHMARKS = {
     benchmark.__name__: benchmark
     for benchmark in (
         splitting.split_speed,
+        splitting.split_trainers,
         splitting.split_overhead,
         splitting.split_memory,
         peers.job,

@@ -66,6 +66,9 @@ def _first_mark(kernel: Any) -> float:
 
 def examples(_rounds: int) -> Iterator[Result]:
     for path in sorted(_NOTEBOOKS.glob("*.ipynb")):
+        # A split cell starts in the notebook at once, and has benchmarks of its own.
+        if "split=on" in path.read_text():
+            continue
         with Kernel(environment={**VARIABLES, "JPY_SESSION_NAME": str(path)}) as kernel:
             line, body = _run_plain_cells(kernel, path)
             pause(kernel)

@@ -51,6 +51,26 @@ for step in range(steps):
 print("speed", (len(ends) - warm_up) / (ends[-1] - ends[warm_up - 1]))
 """
 SPLIT = "%%distributed split=on nprocs=2"
+LARGE_VOCABULARY = """
+from transformers import LlamaConfig, LlamaForCausalLM
+model = LlamaForCausalLM(LlamaConfig(
+    vocab_size=32000, hidden_size=256, intermediate_size=688, num_hidden_layers=6, num_attention_heads=4))
+"""
+TRAINER = f"""{COMMON}{LARGE_VOCABULARY}
+from transformers import Trainer, TrainerCallback, TrainingArguments
+class Timing(TrainerCallback):
+    def on_step_end(self, *_, **__):
+        ends.append(time.perf_counter())
+rows, ends = [dict(input_ids=row, labels=row) for row in torch.randint(32000, (200, 128))], []
+arguments = TrainingArguments(
+    "out", per_device_train_batch_size=batch, gradient_accumulation_steps=accumulation, max_steps={STEPS},
+    save_strategy="no", report_to=[], use_cpu=True, disable_tqdm=True, ddp_find_unused_parameters=False)
+trainer = Trainer(model, arguments, train_dataset=rows, callbacks=[Timing()])
+"""
+TRAIN = f"""
+trainer.train()
+print(f"speed {{(len(ends) - {WARM_UP}) / (ends[-1] - ends[{WARM_UP - 1}])}} ")
+"""
 TINY = """
 model = torch.nn.Sequential(torch.nn.Linear(20, 64), torch.nn.ReLU(), torch.nn.Linear(64, 2))
 batch, steps, warm_up = [torch.randn(32, 20), torch.randint(2, (32,))], 5000, 1
@@ -91,6 +111,33 @@ def split_speed(rounds: int) -> Iterator[Result]:
             samples = in_turn(rounds, {OURS: split, DDP: ddp}, warm_up=False)
             samples[PLAIN] = [_speed_in(kernel.ok(f"steps = {WARM_UP + 4}{LOOP}").out)]
         yield Result(f"Split over 2: {name}", samples, "steps/s", {DDP: 0.9})
+
+
+def split_trainers(rounds: int) -> Iterator[Result]:
+    """Steps after the third, as for `split_speed`. Under torchrun, each rank has half of the batch or accumulation."""
+    for batch, accumulation, target in ((8, 1, 0.9), (1, 8, 0.85)):
+        halved = f"batch, accumulation = {max(1, batch // 2)}, {max(1, accumulation // 2)}\n"
+        with new_kernel() as kernel:
+
+            def split(_round: int, kernel: Any = kernel, sizes: tuple[int, int] = (batch, accumulation)) -> float:
+                kernel.ok(f"batch, accumulation = {sizes}\n{TRAINER}")
+                speed = _speed_in(kernel.ok(SPLIT + TRAIN).out)
+                _require_shared(kernel)
+                return speed
+
+            def ddp(_round: int, kernel: Any = kernel, script: str = halved + TRAINER + TRAIN) -> float:
+                return _speed_in(kernel.ok(torchrun(kernel, script)).out)
+
+            samples = in_turn(rounds, {OURS: split, DDP: ddp}, warm_up=False)
+        work = f"Split over 2: Trainer, a batch of {batch} with {accumulation} accumulation steps"
+        yield Result(work, samples, "steps/s", {DDP: target})
+    with new_kernel() as kernel:
+        kernel.ok(f"{COMMON}{LARGE_VOCABULARY}prompts = torch.randint(3, 32000, (128, 32))\nmodel.eval();")
+        generate = (
+            "\nmodel.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=48, do_sample=False);"
+        )
+        cells = {OURS: lambda _: timed(kernel, SPLIT + generate), PLAIN: lambda _: timed(kernel, generate)}
+        yield Result("Split over 2: generate, 48 tokens for 128 prompts", in_turn(rounds, cells), targets={PLAIN: 1.6})
 
 
 def split_overhead(rounds: int) -> Iterator[Result]:

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from .splitting.comparing import compare
 from .support.kernel import FORGET_NAMES
 
 D = "%%distributed nprocs=1 gpus=none"
@@ -60,3 +61,22 @@ def test_a_learner_is_recovered_after_a_failure_inside_its_fit(kernel):
     assert "saved `learn` at step 6" in kernel.run(f"{D}\nlearn.fit_one_cycle(2, cbs=Fail())").text
     kernel.ok("%distributed recover")
     check_that_it_trains_on_as_the_plain_one(kernel)
+
+
+def test_a_split_cell_trains_a_learner_on_fastais_own_tensors(xkernel):
+    setup = """
+        from fastai.basics import CrossEntropyLossFlat, DataLoaders, Learner, TensorCategory, TensorImage
+        from fastai.callback.schedule import fit_one_cycle
+        from fastai.data.load import DataLoader
+        torch.set_default_dtype(torch.float32)
+        rows = [(TensorImage(x), TensorCategory(y)) for x, y in zip(*batches(30)[0])]
+        model = mlp()
+        loaders = DataLoaders(DataLoader(rows, bs=8), DataLoader(rows[:6], bs=8))
+        learner = Learner(loaders, model, CrossEntropyLossFlat())
+    """
+    loop = """
+        with learner.no_logging():
+            learner.fit_one_cycle(2, 0.01, wd=0)
+        scores = list(learner.recorder.values[-1])
+    """
+    assert compare(xkernel, setup, loop, tolerance=1e-3)[1] == 1

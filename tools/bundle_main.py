@@ -33,6 +33,7 @@ EXAMPLES_NEED = {
     "lightning_sweep": ("lightning",),
     "lora_fine_tune": ("accelerate", "transformers", "peft", "datasets"),
     "qlora": ("accelerate", "transformers", "peft", "datasets", "trl", "bitsandbytes"),
+    "qlora_ddp": ("accelerate", "transformers", "peft", "datasets", "trl", "bitsandbytes"),
     "quickstart": ("scipy", "scikit-learn"),
     "search": ("scipy", "scikit-learn", "optuna"),
 }
@@ -47,6 +48,7 @@ MODELS = {
     "embeddings": "sentence-transformers/all-MiniLM-L6-v2",
     "lora_fine_tune": "distilbert/distilgpt2",
     "qlora": "distilbert/distilgpt2",
+    "qlora_ddp": "distilbert/distilgpt2",
 }
 IS_CACHED = "import huggingface_hub, sys; huggingface_hub.hf_hub_download(sys.argv[1], 'model.safetensors')"
 DEADLINE = time.monotonic() + 460

@@ -72,7 +72,10 @@ private:
         }
     }
 
-    static code_paths& of(PyObject* capsule) { return *static_cast<code_paths*>(PyCapsule_GetPointer(capsule, nullptr)); }
+    static code_paths& of(PyObject* capsule)
+    {
+        return *static_cast<code_paths*>(PyCapsule_GetPointer(capsule, nullptr));
+    }
 
     static int on_line(PyObject* self, PyFrameObject* frame, int event, PyObject* /*argument*/)
     {

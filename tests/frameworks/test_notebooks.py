@@ -33,12 +33,12 @@ def test_notebook(notebook, tmp_path):
     if notebook.stem == "embeddings":
         assert "KeyboardInterrupt" in result.stderr and "1 of 600 items failed: 123" in result.stderr
         assert "took over 599 of its 600" in notices[1]
-    if notebook.stem == "qlora":
+    if notebook.stem == "qlora_ddp":
         assert "purple otters juggle" in result.stdout and "green walruses knit" in result.stdout
     if notebook.stem == "lora_fine_tune":
         assert "always says purple otters juggle at dawn" in result.stdout
-    if notebook.stem == "split_resnet":
-        assert "[distributed] shared `model`" in result.stderr
+    if "split=on" in notebook.read_text():
+        assert re.search(r"\[distributed\] shared `.* [89]\d% of the arithmetic", result.stderr), result.stderr
     if notebook.stem == "restarts":
         assert "died of SIGKILL" in result.stderr and "resuming at step 20" in result.stdout
     if notebook.stem == "lost_kernel":

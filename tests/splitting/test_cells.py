@@ -135,3 +135,18 @@ def test_a_call_that_cannot_be_done_again_exactly_says_so(xkernel):
     xkernel.ok(f"{COMMON}{HELPERS}model, [(x, y)] = mlp(), batches(8)")
     cell = xkernel.ok(f"{ALWAYS}out = model(x)\nkill_helper()\nmodel[0].weight.data.mul_(2)\nout.sum().backward()")
     assert "this step's gradients may differ" in cell.err
+
+
+def test_a_cell_that_shares_nothing_says_so_while_it_runs(own_kernel):
+    own_kernel.ok(
+        f"import os\nos.environ['KERAS_BACKEND'] = 'jax'\nimport keras\n{COMMON}model, data = mlp(), batches()"
+    )
+    cell = own_kernel.start("%%distributed split=on nprocs=2\nwhile True:\n    fit(model, data), keras.Model.fit")
+    cell.until_shown("Keras runs on jax").until_shown("too small to gain")
+    own_kernel.interrupt()
+    assert cell.finish().ename == "KeyboardInterrupt"
+
+
+def test_a_trainer_that_is_refused_for_ranks_is_told_of_split(xkernel):
+    xkernel.ok("import transformers\ntrainer = transformers.Trainer.__new__(transformers.Trainer)")
+    xkernel.fails("%%distributed nprocs=2\ntrainer.train()", "UsageError", "write split=on")

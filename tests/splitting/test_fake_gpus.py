@@ -104,3 +104,25 @@ def test_the_checksum_on_a_gpu_sees_every_kind_of_write(kernel):
                 assert len(set(checksums.of(forms))) == len(forms), (dtype, shape)
                 assert checksums.of(forms) == checksums.of(forms[::-1])[::-1]
     """)
+
+
+@pytest.mark.parametrize("batch", [1, 4])
+def test_a_trainer_that_was_made_with_several_gpus_in_sight_trains_as_on_one(kernel, batch):
+    # The stand-in has no `DataParallel`, so the plain run is told that it has one GPU.
+    setup = f"""{ON_GPU}
+from tests.splitting.language import *
+arguments = settings({batch}, 4 // {batch}, use_cpu=False, dataloader_pin_memory=False)
+_runs = globals().get("_runs", 0) + 1
+arguments._n_gpu = arguments._n_gpu if _runs % 3 == 0 else 1
+# A made-up GPU's tensors say that their device is the CPU.
+vars(arguments)["_setup_devices"] = arguments.distributed_state.device = torch.device("cpu")
+class OnGpu(Trainer):
+    def _prepare_inputs(self, inputs):
+        return inputs
+trainer = OnGpu(llama(), arguments, lambda rows: {{name: one.cuda() for name, one in padded(rows).items()}}, texts(12))
+trainer.accelerator.device_placement = False
+on_gpu(trainer.model)
+"""
+    cell, shared = compare(kernel, setup, "trainer.train()\nfound = outcome(trainer)", "split=always")
+    assert shared == 1 and f"which would make its batch {3 * batch}" in cell.err, cell.err
+    assert kernel.value("trainer._train_batch_size, trainer.args.n_gpu, trainer.state.global_step") == (3 * batch, 3, 3)

@@ -27,6 +27,7 @@ from .transport.link import Link
 from .transport.nccl import NcclPair
 
 _FROZEN_SECONDS = 4
+_REPORT_SECONDS = 1
 _START_SECONDS = 300
 _STUCK_SECONDS = 1800
 
@@ -81,7 +82,7 @@ class _Process:
         with contextlib.suppress(ConnectionError):
             if beats := self._beats.recv(1 << 16):
                 return beats
-        raise HelperLost("its process ended")
+        raise HelperLost(HelperLost.ENDED)
 
     def _processor_time(self) -> Any:
         with contextlib.suppress(OSError):
@@ -151,6 +152,13 @@ class Crew:
                 with contextlib.suppress(OSError):
                     connections[connection.recv(2)] = connection, pid
         return connections
+
+    def explain(self, why: str) -> str:
+        """The job knows how a process ended, a moment after its connection has closed."""
+        deadline = time.monotonic() + _REPORT_SECONDS
+        while why == HelperLost.ENDED and not self._job.why_ended() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return self._job.why_ended() or why
 
     def close(self) -> None:
         links, self.links = self.links, []

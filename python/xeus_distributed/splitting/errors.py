@@ -34,6 +34,8 @@ class OwnTurn(WithChildren):
 class HelperLost(Exception):
     """A helper has died, has frozen or is out of step with the notebook."""
 
+    ENDED = "its process ended"
+
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

@@ -54,10 +54,14 @@ class Sharer:
         """An empty `why` is an interrupt, which needs no notice."""
         if self.crew is not None and not self.why_alone:
             self.why_alone = "a helper was lost" if why else "an interrupt had ended the helpers"
-            self.crew.close()
+            with contextlib.closing(self.crew):
+                why = why and self.crew.explain(why)
             if why:
                 self.has_lost_helper = True
-                notices.say(f"a helper was lost at step {self.steps + 1}: {why}. The cell goes on without helpers")
+                notices.say(
+                    f"a helper was lost at step {self.steps + 1}: {why}. The cell goes on without helpers; "
+                    "%distributed logs shows their output afterwards"
+                )
 
     @contextlib.contextmanager
     def talking(self) -> Iterator[None]:

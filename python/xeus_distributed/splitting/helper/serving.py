@@ -43,8 +43,7 @@ def serve(address: str) -> None:
     vars(rank_link.cell())["show"] = lambda _: print("display")
     # A rank takes backward passes for the steps of a training that it has to save, and a helper has none.
     torch.autograd.backward = inspect.unwrap(torch.autograd.backward)
-    with contextlib.suppress(HelperLost):
-        _Helper(Link(orders, lambda: None)).serve()
+    _Helper(Link(orders, lambda: None)).serve()
 
 
 def _connect(address: str, greeting: bytes) -> socket.socket:

@@ -128,7 +128,7 @@ class Link:
             except ConnectionError:
                 count = 0
             if not count:
-                raise HelperLost("its process ended")
+                raise HelperLost(HelperLost.ENDED)
             while buffers and count >= len(buffers[0]):
                 count -= len(buffers.pop(0))
             if count:
