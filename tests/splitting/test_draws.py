@@ -95,3 +95,19 @@ x = torch.ones(40, 6, requires_grad=True)
 out = checkpoint(model, x, use_reentrant={is_reentrant})
 out.sum().backward()""")
         assert xkernel.value("torch.equal(out == 0, x.grad[:, :1] == 0)") and shared(xkernel) > 0.5
+
+
+def test_a_call_from_a_restored_state_of_the_generators_draws_the_same(xkernel):
+    xkernel.ok(f"{COMMON}model = nn.Sequential(nn.Conv2d(32, 32, 5), nn.Dropout(), nn.AdaptiveAvgPool2d(1))")
+    xkernel.ok("x = torch.randn(8, 32, 64, 64)")
+    xkernel.ok("""
+        %%distributed split=on nprocs=2
+        are_same = []
+        for _ in range(4):
+            state = torch.get_rng_state()
+            with torch.no_grad():
+                first = model(x)
+            torch.set_rng_state(state)
+            are_same.append(torch.allclose(first, model(x)))
+    """)
+    assert xkernel.value("are_same") == [True] * 4 and 0.4 < shared(xkernel) < 1

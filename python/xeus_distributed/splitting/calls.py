@@ -101,12 +101,20 @@ class SharedCall:
         failure: BaseException | None = None
         try:
             with self._threads():
-                parts = self._share.forward(exchange, None if kind is None else paths, is_checked, verdict.kept)
+                parts = self._share.forward(
+                    exchange,
+                    None if kind is None else paths,
+                    is_checked,
+                    verdict.kept,
+                    verdict.lines if is_checked else None,
+                )
         except HelperLost:
             raise
         except Exception as error:
             failure = error.with_traceback(None)
         answers, received = exchange.answers(), [link.take() for link in self._links]
+        if is_checked and isinstance(failure, Strayed):
+            raise Unshared(messages.DIFFERS, may_pass=True)
         _raise_for(failure, answers, exchange)
         self._guard.review([self._share.reads, *(answer.reads for answer in answers)], is_checked)
         # The compiler leaves marks on the weights. The check, which runs without it, has looked at those too.

@@ -14,17 +14,21 @@ from typing import Any
 
 import torch
 
+from ..common import notices
 from ..common.import_hooks import when_imported
 from . import checkpoints, cuts, exchanges, graph, layouts, weighing
 from .account import Account
+from .calls import SharedCall
 from .errors import OwnTurn, Unshared, WithChildren
 from .following import Followed
 from .preparing import TOO_SMALL, Request
-from .relay import Relay, RelayedCall
+from .relay import Relay
+from .replays import Replays, Way
 from .sharing import Sharer
 from .weighing import Meter, Work
 
-_FIRST_CALL = "a module's first call measures it"
+_TOO_SMALL = Way(1, TOO_SMALL)
+_TINY = 1e7
 _set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
 
@@ -35,7 +39,7 @@ class Gate:
         self._sharer, self._relay, self._before_call = sharer, relay, before_call
         self.only_loss_of: Any = None
         """A module of whose outputs the caller is about to read only the loss."""
-        self.account = Account()
+        self.account, self._replays = Account(), Replays()
         self._plain = torch.nn.Module.__call__
         self._thread, self._pid = threading.get_ident(), os.getpid()
         self._followed: dict[int, Followed] = {}
@@ -119,17 +123,31 @@ class Gate:
             if place not in tape.shared:
                 return call()
             return self._repeat(followed, module, (arguments, keywords), size, tape.shared[place]())
-        refusal = self._reason_not_to_try(followed, size)
-        if refusal is None:
+        key = self._replays.key_for(followed.serial) if self._may_be_replayed(followed) else None
+        first = self._replays.way_of(key)
+        way = first or self._way_without_trying(followed, size)
+        if way is None or way.pieces > 1:
             try:
-                return self._share(followed, module, (arguments, keywords), size, tape and (tape, place))
+                return self._share(followed, module, (arguments, keywords), size, tape and (tape, place), key)
             except OwnTurn:
-                refusal = "", False
+                way = Way(1)
             except Unshared as error:
-                refusal = error.reason, not isinstance(error, WithChildren)
-                if refusal[1]:
+                way = Way(1, error.reason, not isinstance(error, WithChildren))
+                if way.tries_children:
                     followed.note_outcome(error.reason)
-        return self._run_whole(followed, module, call, size, *refusal)
+        result = self._run_whole(followed, module, call, size, way)
+        if first is not None and first.pieces > 1 and key != self._replays.key_for(followed.serial):
+            notices.say(
+                f"`{followed.name}` was called again from the same state of the generators, and could not be shared as "
+                f"before, since {way.reason}. Its draws may differ from the first call's"
+            )
+        self._replays.note(key, way)
+        return result
+
+    def _may_be_replayed(self, followed: Followed) -> bool:
+        """A tiny module is never shared, and must not pay for a look at the generators."""
+        is_tiny = followed.work is not None and followed.work.flops < _TINY and not self._sharer.is_always
+        return not (is_tiny or checkpoints.may_run_again() or self._relay.is_busy() or _is_transformed())
 
     def _follow(self, module: Any) -> Followed | None:
         """None for a module without weights, such as a loss or an activation."""
@@ -152,18 +170,17 @@ class Gate:
         if (followed := self._followed.pop(address, None)) is not None and self._sharer.crew is not None:
             self._sharer.crew.ended_models.append(followed.serial)
 
-    def _reason_not_to_try(self, followed: Followed, size: int) -> tuple[str, bool] | None:
-        """The reason, and whether the module's children are tried."""
+    def _way_without_trying(self, followed: Followed, size: int) -> Way | None:
         if self._closed_for:
-            return self._closed_for, False
+            return Way(1, self._closed_for)
         if size <= followed.small_up_to[torch.is_grad_enabled()]:
-            return TOO_SMALL, False
+            return _TOO_SMALL
         if reason := self._why_none_is_tried():
-            return reason, False
+            return Way(1, reason)
         if followed.work is None and not self._sharer.is_always:
-            return _FIRST_CALL, False
+            return Way(1, "a module's first call measures it")
         if followed.calls < followed.rests_until and not self._relay.is_busy():
-            return followed.reason, True
+            return Way(1, followed.reason, tries_children=True)
         return None
 
     def _why_none_is_tried(self) -> str:
@@ -173,7 +190,7 @@ class Gate:
             return "a global hook of modules has to see every call whole"
         return "hooks take what it saves for the backward pass" if checkpoints.has_other_hooks() else ""
 
-    def _share(self, followed: Followed, module: Any, given: Any, size: int, taped: Any) -> Any:
+    def _share(self, followed: Followed, module: Any, given: Any, size: int, taped: Any, key: Any = None) -> Any:
         flops = [0.0]
 
         def redone(reason: str) -> None:
@@ -184,10 +201,13 @@ class Gate:
         only_loss = module is self.only_loss_of and not self._running
         arguments, starts = layouts.take_apart(given), cuts.packed_starts(given[1].get("position_ids"))
         request = Request(followed, module, arguments, size, _calling_place(), redone, only_loss, starts)
+        if (first := self._replays.way_of(key)) is not None:
+            request = request._replace(pieces=first.pieces)
         with self._unmetered(), checkpoints.hidden() if taped else contextlib.nullcontext():
             relayed = None if self._running or taped else self._relay.share(request, given)
             call, outputs = relayed or self._sharer.share(request)
         followed.note_outcome("")
+        self._replays.note(key, Way(len(call.recipe.sizes)))
         if self._meter is not None:
             self._meter.flops += followed.work_for(size).flops
         if not exchanges.is_in_backward():
@@ -198,12 +218,10 @@ class Gate:
             self.account.total += 0 if self._running else flops[0]
         tensors, backward, recipe = outputs.tensors, call.backward, call.recipe
         if any(call.need_grad):
-            if isinstance(call, RelayedCall):
-                pass
-            elif isinstance(taped, checkpoints.Deferred):
+            if isinstance(taped, checkpoints.Deferred) and isinstance(call, SharedCall):
                 taped.again = call
                 checkpoints.save_marker()
-            elif isinstance(taped, tuple):
+            elif isinstance(taped, tuple) and isinstance(call, SharedCall):
                 deferred = checkpoints.Deferred(call)
                 taped[0].shared[taped[1]], backward = weakref.ref(deferred), deferred.backward
             elif taped:
@@ -237,11 +255,10 @@ class Gate:
         flops = 0 if followed.work is None else followed.work.flops * size / followed.size
         return flops * (weighing.WITH_BACKWARD if torch.is_grad_enabled() else 1)
 
-    def _run_whole(
-        self, followed: Followed, module: Any, call: Callable[[], Any], size: int, reason: str, tries_children: bool
-    ) -> Any:
+    def _run_whole(self, followed: Followed, module: Any, call: Callable[[], Any], size: int, way: Way) -> Any:
         """A call with no reason is the notebook's own part of a shared step."""
         __tracebackhide__ = True
+        _, reason, tries_children = way
         account, closed_for = self.account, self._closed_for
         shared_before = account.shared
         self._running.append((module, followed))

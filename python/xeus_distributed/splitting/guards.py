@@ -17,14 +17,16 @@ from .errors import Strayed
 Site = tuple[str, str, int]
 Reads = dict[Site, list[int]]
 """By the place in the code, a digest of each value that Python took from a tensor there. It is 0 for a false value."""
+_COMPILER = ("torch._dynamo.", "torch._inductor.", "torch._functorch.")
+_AROUND_THE_USERS_CODE = ("torch._dynamo.eval_frame", "torch._dynamo.external_utils")
 _READING_METHODS = ("__bool__", "__int__", "__index__", "__float__", "item", "tolist")
 
 
 class Guard:
     def __init__(self) -> None:
-        self.forward = _core.CodePaths(_is_in_signal_handler)
+        self.forward = _core.CodePaths(_is_in_signal_handler, _is_machinery)
         # A backward pass that strays costs a whole call, and torch's own bookkeeping differs from pass to pass.
-        self.backward = _core.CodePaths(lambda frame: _is_torchs(frame) or _is_in_signal_handler(frame))
+        self.backward = _core.CodePaths(lambda frame: _is_torchs(frame) or _is_in_signal_handler(frame), _is_machinery)
         self.knows_backward = False
         self._seen: set[tuple[Site, bool | None]] = set()
 
@@ -50,6 +52,15 @@ def _is_torchs(frame: FrameType) -> bool:
     return package == "torch" or package in sys.stdlib_module_names
 
 
+def _is_machinery(innermost: FrameType) -> bool:
+    """Whether the code may differ between the notebook and a check, which runs uncompiled and under other modes."""
+    package = innermost.f_globals.get("__name__", "torch").partition(".")[0]
+    if package == "xeus_distributed" or (_is_torchs(innermost) and package != "logging") or package == "torch":
+        return True
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(innermost))
+    return any(module.startswith(_COMPILER) and module not in _AROUND_THE_USERS_CODE for module in modules)
+
+
 def _is_in_signal_handler(innermost: FrameType) -> bool:
     """Python gives a handler the frame that the signal came in, which is also the handler's caller."""
     for frame, _ in traceback.walk_stack(innermost):
@@ -62,11 +73,13 @@ def _is_in_signal_handler(innermost: FrameType) -> bool:
     return False
 
 
-def run_guarded(function: Callable[[], Any], paths: _core.CodePaths | None, learns: bool) -> Any:
+def run_guarded(
+    function: Callable[[], Any], paths: _core.CodePaths | None, learns: bool, vetted: set[int] | None = None
+) -> Any:
     if paths is None:
         return function()
     try:
-        result = paths.run(function, learns)
+        result = paths.run(function, learns, vetted)
     except _core.NewCode:
         raise Strayed from None
     except Exception:
@@ -104,7 +117,7 @@ def site_of(frame: FrameType) -> Site:
 
 
 @contextlib.contextmanager
-def tensor_methods(methods: dict[str, Callable[..., Any]]) -> Iterator[None]:
+def tensor_methods(methods: dict[str, Any]) -> Iterator[None]:
     own = {name: vars(torch.Tensor).get(name) for name in methods}
     try:
         for name, method in methods.items():

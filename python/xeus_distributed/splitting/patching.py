@@ -70,8 +70,8 @@ class PatchedTorch:
 
     def close(self) -> None:
         self._is_open = False
-        with self._at_the_end, contextlib.closing(self.sharer), contextlib.closing(self.gate):
-            self._undo.close()
+        with self._at_the_end, contextlib.closing(self.sharer), contextlib.closing(self.gate), self._undo:
+            self.relay.end_step()
 
     def is_at_rest(self) -> bool:
         return not exchanges.is_in_piece() and not exchanges.is_in_backward()

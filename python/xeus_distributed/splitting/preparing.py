@@ -40,6 +40,9 @@ class Request(NamedTuple):
     packed_starts: list[int] | None = None
     """Where each sequence starts, in a batch of one row that holds several."""
 
+    pieces: int | None = None
+    """If set, the call has to be cut as an earlier one was, whatever that gains."""
+
     def axes(self) -> list[int]:
         if self.packed_starts is not None:
             return [1]
@@ -143,8 +146,8 @@ class Preparer:
             and not _has_room(device, trained)
         ):
             raise WithChildren("its GPU has no room for a second set of gradients")
-        if self._is_always:
-            return device, most
+        if self._is_always or request.pieces is not None:
+            return device, min(most, request.pieces or most)
         inputs = sum(tensor.nbytes for tensor in request.arguments.tensors)
         load = weighing.Load(inputs, sum(weight.nbytes for weight in weights), trained, is_on_gpu)
         weighed = work or request.followed.work_for(request.size)

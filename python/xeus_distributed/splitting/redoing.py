@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from . import closeness, cuts, exchanges, shares
-from .errors import Unshared, describe
+from .errors import Strayed, Unshared, describe
+from .guards import Guard
 from .layouts import Layout, Parts
 from .state import checksums, generators, switches
 from .state.snapshots import Snapshot
 from .transport import memory
-from .transport.messages import Pass, Verdict
+from .transport.messages import DIFFERS, Pass, Verdict
 
 Compute = Callable[[Sequence[Any]], list[Any]]
 
@@ -78,7 +79,7 @@ class Recipe:
 
 
 def _forward_as_then(
-    recipe: Recipe, inputs: list[Tensor], piece: int, exchange: exchanges.Exchange | None
+    recipe: Recipe, inputs: list[Tensor], piece: int, exchange: exchanges.Exchange | None, is_vetted: bool = False
 ) -> shares.Share:
     """Runs under the call's own state, and leaves no trace."""
     written = [recipe.snapshot.tensors[index] for index in recipe.verdict.written]
@@ -90,14 +91,17 @@ def _forward_as_then(
     ):
         if recipe.origins:
             generators.start(recipe.device, recipe.origins[piece])
-        (share := recipe.new_share(inputs)).forward(exchange)
+        share, paths = recipe.new_share(inputs), Guard().forward if is_vetted else None
+        share.forward(exchange, paths, learns=True, vetted=recipe.verdict.lines)
         return share
 
 
 def outputs_alone(recipe: Recipe) -> Parts:
     """For a call that is one piece."""
     try:
-        return _forward_as_then(recipe, recipe.as_leaves(recipe.inputs), 0, None).parts
+        return _forward_as_then(recipe, recipe.as_leaves(recipe.inputs), 0, None, is_vetted=True).parts
+    except Strayed:
+        raise Unshared(DIFFERS, may_pass=True) from None
     except Exception as error:
         raise Unshared(f"it failed ({describe(error)})", may_pass=True) from None
 

@@ -10,13 +10,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import closeness, cuts, layouts, redoing, shares
+from . import closeness, cuts, exchanges, guards, layouts, redoing, shares
 from .calls import Reports, serials
 from .errors import OwnTurn, Strayed, Unshared, WithChildren
 from .following import Kind
@@ -25,12 +26,14 @@ from .preparing import Prepared, Request
 from .redoing import Recipe
 from .sharing import Sharer
 from .state import checksums, generators
+from .state.snapshots import OwnProperty
 from .transport import memory, messages
 from .transport.link import Link
 from .weighing import Work
 
 _MOST_MISSES = 3
 _KEPT_BYTES = 256 << 20
+_READ_NO_GRADIENTS = ("xeus_distributed.", "torch._dynamo.", "torch._subclasses.")
 _MANNER = "whole"
 
 
@@ -92,8 +95,10 @@ class Relay:
         self._plan: _Plan | None = None
         self._index: int | None = None
         self._calls = self._misses = 0
+        self._watching = contextlib.ExitStack()
+        self._had_one_call = False
         self.is_in_own_backward = False
-        """Whether the trainer itself is running the backward pass, after which no gradient is read in this step."""
+        """Whether the trainer itself is running the backward pass, which asks for nothing but the weights' `.grad`."""
 
     def begin_step(self, batches: Sequence[Mapping[str, Any]], trusts_versions: bool) -> None:
         """With `trusts_versions`, none of the user's code runs between the calls, so no weight is written unseen."""
@@ -106,19 +111,13 @@ class Relay:
             self.end_step()
 
     def leave(self) -> None:
-        index, self._index = self._index, None
+        index, self._index, self._had_one_call = self._index, None, self._calls == 1
         if index is None or index == len(self._batches) - 1:
             self.end_step()
         elif self._plan is not None:
             with contextlib.suppress(Unshared), self._sharer.talking():
                 for lane in self._plan.lanes:
                     self._hand_on(lane)
-
-    def break_off(self) -> None:
-        """For a Stop, which must not wait for helpers or for the step's gradients."""
-        if self._plan is not None:
-            self._plan = None
-            self._sharer.lose("")
 
     def processes(self) -> int:
         return 1 if self._plan is None else self._plan.first.pieces
@@ -132,7 +131,8 @@ class Relay:
         if self._index is None:
             return None
         self._calls += 1
-        if self._plan is None and self._calls == 1:
+        # The user's own loss may call the model again to repeat its draws, which it has not done if it calls it once.
+        if self._plan is None and self._calls == 1 and (self._trusts_versions or self._had_one_call):
             self._batches, self._index = self._batches[self._index :], 0
             self._plan = self._plan_for(request, *given)
         if self._plan is None:
@@ -275,7 +275,7 @@ class Relay:
         return answer, outputs
 
     def defer(self, call: RelayedCall, gradients: Sequence[Any], how: messages.Pass) -> bool:
-        """Hands the backward pass to the helper, if nothing can look at its result before the step's end."""
+        """Hands the backward pass to the helper, if its only effect is on the weights' `.grad`."""
         plan, is_plain = self._plan, not (how.held or how.keeps_graph or torch.is_grad_enabled())
         if (
             plan is None
@@ -290,12 +290,34 @@ class Relay:
         with contextlib.suppress(Unshared), self._sharer.talking():
             self._hand_on(call.lane, call, gradients)
             call.lane.deferred.append((call, gradients))
+            self._watch_gradients()
             return True
         return False
 
+    def _watch_gradients(self) -> None:
+        """Code that looks at a `.grad` before the step's end, or assigns one, first gets the helpers' part into it."""
+        if isinstance(plain := Tensor.grad, OwnProperty):
+            return
+
+        def complete_first(act: Callable[..., Any]) -> Callable[..., Any]:
+            def access(*arguments: Any) -> Any:
+                caller = sys._getframe(1).f_globals.get("__name__", "")
+                if not caller.startswith(_READ_NO_GRADIENTS) and not exchanges.is_in_piece():
+                    self._misses += 1
+                    self.end_step()
+                return act(*arguments)
+
+            return access
+
+        watched = OwnProperty(
+            complete_first(plain.__get__), complete_first(plain.__set__), complete_first(plain.__delete__)
+        )
+        self._watching.enter_context(guards.tensor_methods({"grad": watched}))
+
     def end_step(self) -> None:
         """Afterwards each weight's `.grad` has all the micro-batches so far."""
-        plan, self._plan, self._batches = self._plan, None, ()
+        plan, self._plan, self._batches, self._index = self._plan, None, (), None
+        self._watching.close()
         for lane in plan.lanes if plan is not None else ():
             try:
                 with self._sharer.talking():

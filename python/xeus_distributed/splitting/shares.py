@@ -54,8 +54,9 @@ class Share:
         paths: _core.CodePaths | None = None,
         learns: bool = False,
         kept: Sequence[int] | None = None,
+        vetted: set[int] | None = None,
     ) -> Parts:
-        """Outputs that are not `kept` are left empty."""
+        """Outputs that are not `kept` are left empty. With `vetted`, only those lines may be learnt."""
         # A collection would run finalizers, which are no part of the module's code.
         with (
             collection_paused(),
@@ -64,7 +65,7 @@ class Share:
             contextlib.ExitStack() as stack,
         ):
             self.reads = {} if paths is None else stack.enter_context(guards.noting_reads())
-            result = guards.run_guarded(self._call, paths, learns)
+            result = guards.run_guarded(self._call, paths, learns, vetted)
         parts = self.parts = layouts.take_apart(result)
         if kept is not None:
             parts.tensors[:] = (one if index in kept else one.new_empty(0) for index, one in enumerate(parts.tensors))

@@ -93,7 +93,8 @@ class Sharer:
         if (rows := request.rows()) < 2:
             raise WithChildren("its batch has one row") if rows else Unshared("it gets no tensor with rows")
         prepared = self.preparer.prepare(request, rows, work)
-        kind = prepared.kind(waits=not self.is_always and request.followed.checks > 0 and work is None)
+        is_urgent = self.is_always or work is not None or request.pieces is not None
+        kind = prepared.kind(waits=not is_urgent and request.followed.checks > 0)
         kind.calls += 1
         if request.site in kind.whole_sites:
             raise WithChildren(kind.whole_sites[request.site])

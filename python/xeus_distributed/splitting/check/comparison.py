@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import closeness, cuts, exchanges, weighing
 from ..cuts import Dims
 from ..errors import Unshared, describe
-from ..guards import Site
+from ..guards import Guard, Site
 from ..helper.replicas import Replica
 from ..transport import memory, messages
 from . import outputs
@@ -53,6 +53,7 @@ class _Comparison:
 
     def __init__(self, replica: Replica, order: messages.Check, inputs: list[Tensor], originals: Originals) -> None:
         self._replica, self._order, self._inputs, self._originals = replica, order, inputs, originals
+        self._paths = Guard().forward
         self._run_whole()
         if self._whole.effect is not None:
             self._run_whole()
@@ -67,7 +68,17 @@ class _Comparison:
         poison: Any = None,
         cut: Sequence[Tensor] = (),
     ) -> Run:
-        return Run(self._replica, self._order.setting, self._originals, inputs, exchange, draws, poison, cut)
+        return Run(
+            self._replica,
+            self._order.setting,
+            self._originals,
+            inputs,
+            exchange,
+            draws,
+            poison,
+            cut,
+            paths=None if cut else self._paths,
+        )
 
     def _run_whole(self) -> None:
         with weighing.Meter() as meter:
@@ -171,6 +182,7 @@ class _Comparison:
             draws=whole.draws.has_drawn,
             backward_runs_code=whole.backward_runs_code,
             work=self._work,
+            lines=self._paths.seen(),
         )
 
     def _compare_pieces(self, input_dims: Dims, sizes: list[int]) -> tuple[Dims, list[list[int]]]:

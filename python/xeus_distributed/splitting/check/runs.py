@@ -10,7 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import exchanges, layouts, losses, shares
+from ... import _core
+from ...common.installed import is_installed_file
+from .. import exchanges, guards, layouts, losses, shares
 from ..errors import Unshared
 from ..helper.replicas import Replica
 from ..state import generators
@@ -51,6 +53,7 @@ class Run:
         poison: Callable[[Tensor], None] | None = None,
         cut: Sequence[Tensor] = (),
         finds_sums: bool = False,
+        paths: _core.CodePaths | None = None,
     ) -> None:
         self._replica, self._originals = replica, originals
         self.exchange, self.draws, self.observer = exchange, draws, Observer(originals, draws, poison, Lineage(cut))
@@ -59,8 +62,12 @@ class Run:
         self.backward_runs_code = False
         self.share = replica.new_share(setting, inputs)
         before = layouts.take_apart(self.share.arguments)
-        with self._observed(), losses.summing((), self.observer.lineage.note_sum if finds_sums else None):
-            self.layout = self.share.forward(unobserved := _Unobserved(exchange, self.observer)).layout
+        with (
+            self._observed(),
+            self._keeping_rows_in_torch(),
+            losses.summing((), self.observer.lineage.note_sum if finds_sums else None),
+        ):
+            self.layout = self.share.forward(unobserved := _Unobserved(exchange, self.observer), paths, True).layout
         after = layouts.take_apart(self.share.arguments)
         if (before.layout, list(map(Tensor.data_ptr, before.tensors))) != (
             after.layout,
@@ -80,6 +87,22 @@ class Run:
             self.effect = Unshared("it draws from Python's or NumPy's generator")
         elif printed.has_text:
             self.effect = Unshared("its forward prints or displays something; do that outside it", may_pass=True)
+
+    def _keeping_rows_in_torch(self) -> contextlib.AbstractContextManager[None]:
+        """What NumPy or Python makes of the rows cannot be followed. Libraries list lengths and counts all the time."""
+
+        def refusing(name: str) -> Callable[..., Any]:
+            plain = getattr(Tensor, name)
+
+            def convert(tensor: Tensor, *arguments: Any, **options: Any) -> Any:
+                is_users = not is_installed_file(sys._getframe(1).f_code.co_filename)
+                if self.observer.lineage.has_rows(tensor) and (name == "numpy" or is_users):
+                    raise Unshared(f"its forward takes the batch out of torch, with .{name}()")
+                return plain(tensor, *arguments, **options)
+
+            return convert
+
+        return guards.tensor_methods({name: refusing(name) for name in ("numpy", "tolist")})
 
     def backward(self, gradients: Sequence[Any]) -> list[Any]:
         if not shares.roots_among(self.share.outputs, gradients):

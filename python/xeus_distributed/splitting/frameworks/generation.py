@@ -18,8 +18,41 @@ from .adapting import Cell
 
 _TRIAL_ROWS, _TRIAL_TOKENS = 4, 8
 _OPERATORS_FOR_A_WEIGHT = 6
-_PLAIN = (bool, int, float, str, type(None))
-_OF_THE_WHOLE_BATCH = ("return_dict_in_generate", "max_time", "guidance_scale", "custom_generate", "past_key_values")
+_BY_ROW = frozenset(
+    [
+        "bad_words_ids",
+        "begin_suppress_tokens",
+        "bos_token_id",
+        "decoder_start_token_id",
+        "disable_compile",
+        "do_sample",
+        "early_stopping",
+        "eos_token_id",
+        "forced_bos_token_id",
+        "forced_eos_token_id",
+        "length_penalty",
+        "max_length",
+        "max_new_tokens",
+        "min_length",
+        "min_new_tokens",
+        "min_p",
+        "no_repeat_ngram_size",
+        "num_beams",
+        "num_return_sequences",
+        "pad_token_id",
+        "renormalize_logits",
+        "repetition_penalty",
+        "suppress_tokens",
+        "temperature",
+        "top_k",
+        "top_p",
+        "typical_p",
+        "use_cache",
+    ]
+)
+"""The settings that are known to treat each row by itself. With any other, `generate` runs whole."""
+_UNUSED_ALONE = ("_", "transformers_version", "assistant_", "num_assistant_", "target_lookbehind")
+_ROW_INPUTS = ("inputs", "attention_mask", "token_type_ids", "inputs_embeds", "labels")
 
 
 def adapt(cell: Cell, module: Any) -> None:
@@ -42,18 +75,22 @@ def _sharing_rows(cell: Cell, generate: Callable[..., Any]) -> Callable[..., Any
     return generate_shared
 
 
+def _settings_of(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Those that are in force. None among the arguments turns a setting off, and in a configuration it does not."""
+    configurations = (vars(one) for one in (model.generation_config, inputs.get("generation_config")) if one)
+    settings = {name: value for one in configurations for name, value in one.items() if value is not None}
+    others = {*_ROW_INPUTS, model.main_input_name, "generation_config"}
+    return settings | {name: value for name, value in inputs.items() if name not in others}
+
+
 def _setting(model: Any, inputs: dict[str, Any], name: str) -> Any:
-    values = (
-        inputs.get(name),
-        getattr(inputs.get("generation_config"), name, None),
-        getattr(model.generation_config, name, None),
-    )
-    return next((value for value in values if value is not None), None)
+    return _settings_of(model, inputs).get(name)
 
 
 def _tensors_in(model: Any, inputs: dict[str, Any]) -> dict[str, Tensor]:
     """By the names that the model's forward knows them under."""
-    tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor) and value.dim()}
+    given = {name: inputs.get(name) for name in (model.main_input_name, *_ROW_INPUTS)}
+    tensors = {name: value for name, value in given.items() if isinstance(value, Tensor) and value.dim()}
     return {model.main_input_name if name == "inputs" else name: tensor for name, tensor in tensors.items()}
 
 
@@ -72,15 +109,14 @@ def _work_of(model: Any, inputs: dict[str, Any]) -> Work:
 
 
 def _refuse_what_joins_rows(model: Any, inputs: dict[str, Any]) -> None:
-    for name, value in inputs.items():
-        is_data = isinstance(value, (Tensor, *_PLAIN)) or (
-            isinstance(value, list | tuple) and all(isinstance(part, (*_PLAIN, list)) for part in value)
-        )
-        if not is_data and name != "generation_config":
-            raise Unshared(f"generate got {name}=, which has to see all rows")
-    for name in _OF_THE_WHOLE_BATCH:
-        if _setting(model, inputs, name):
-            raise Unshared(f"generate got {name}=, which has to see all rows")
+    for name, value in _settings_of(model, inputs).items():
+        if isinstance(value, Tensor):
+            raise Unshared(f"generate got a tensor for {name}=")
+        # 1 is what leaves a penalty or a count without effect.
+        is_in_force = bool(value) and not (type(value) in (int, float) and value == 1 and name != "max_time")
+        is_list_of_starts = name == "decoder_start_token_id" and isinstance(value, list)
+        if is_list_of_starts or (is_in_force and name not in _BY_ROW and not name.startswith(_UNUSED_ALONE)):
+            raise Unshared(f"generate got {name}=, which may have to see all rows")
     if len({len(tensor) for tensor in _tensors_in(model, inputs).values()}) != 1:
         raise Unshared("not all of generate's inputs have a row for each prompt")
     # These kinds of rotary embedding follow the longest row of the batch.
@@ -107,7 +143,9 @@ def _share(cell: Cell, model: Any, inputs: dict[str, Any], request: Request, wor
     trial = layouts.take_apart(((), _trial_inputs(model, inputs)))
     if len(trial.tensors[0]) < 2:
         raise Unshared("generate got one prompt; a batch of prompts is shared")
-    cell.sharer.share(request._replace(arguments=trial, size=sum(map(Tensor.numel, trial.tensors))), work)
+    tried, _ = cell.sharer.share(request._replace(arguments=trial, size=sum(map(Tensor.numel, trial.tensors))), work)
+    if tried.recipe.snapshot.has_users_code or tried.recipe.verdict.written:
+        raise Unshared("it has hooks or layers of your own, which may act on later tokens in ways that no check sees")
     arguments = layouts.take_apart(((), inputs, _generate_rows))
     dims: list[int | None] = [0 if tensor.dim() else None for tensor in arguments.tensors]
     call, outputs = cell.sharer.share_unchecked(request._replace(arguments=arguments), work, dims, [0, 0])

@@ -78,12 +78,11 @@ def _beginning_a_step(cell: Cell, get_batch_samples: Callable[..., Any]) -> Call
     def get(self: Any, *arguments: Any, **options: Any) -> Any:
         __tracebackhide__ = True
         batches, *_ = found = get_batch_samples(self, *arguments, **options)
-        # The user's own code between two micro-batches may look at gradients, which helpers keep until the step's end.
-        is_unwatched = _is_libraries(self, "training_step") and all(
+        is_only_libraries = all(_is_libraries(self, name) for name in ("training_step", "compute_loss")) and all(
             _is_libraries(callback, "on_substep_end") for callback in self.callback_handler.callbacks
         )
-        can_be_relayed = is_unwatched and all(isinstance(batch, Mapping) for batch in batches)
-        cell.relay.begin_step(batches if can_be_relayed else (), trusts_versions=_is_libraries(self, "compute_loss"))
+        are_mappings = all(isinstance(batch, Mapping) for batch in batches)
+        cell.relay.begin_step(batches if are_mappings else (), is_only_libraries and self.compute_loss_func is None)
         return found
 
     return get
@@ -96,11 +95,8 @@ def _as_a_micro_batch(cell: Cell, training_step: Callable[..., Any]) -> Callable
         cell.relay.enter(inputs)
         try:
             loss = training_step(self, model, inputs, *arguments, **options)
-        except Exception:
-            cell.relay.end_step()
-            raise
         except BaseException:
-            cell.relay.break_off()
+            cell.relay.end_step()
             raise
         cell.relay.leave()
         return loss

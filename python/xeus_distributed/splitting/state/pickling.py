@@ -61,6 +61,7 @@ class ModelPickler(Pickler):
         self.variables: list[Variable] = []
         self.namespaces: dict[int, Any] = {}
         """The imported classes and modules whose contents the model's code uses."""
+        self.has_users_code = False
         self._places: dict[int, int] = {}
         self._functions: list[FunctionType] = []
         self._users_namespaces: list[Any] = []
@@ -145,6 +146,7 @@ class ModelPickler(Pickler):
         kind = type(value)
         if kind is FunctionType and is_users_module(value.__globals__.get("__name__")):
             self._functions.append(value)
+            self.has_users_code = True
         elif issubclass(kind, type):
             for cls in value.__mro__:
                 self._note_namespace(cls, cls.__module__)
@@ -152,6 +154,7 @@ class ModelPickler(Pickler):
             self._note_namespace(value, value.__name__)
 
     def _note_namespace(self, owner: Any, module: str) -> None:
+        self.has_users_code |= is_users_module(module)
         if module == "__main__":
             self.objects[id(owner)] = owner
         elif id(owner) not in self.namespaces and module.partition(".")[0] not in ("builtins", "xeus_distributed"):
@@ -196,14 +199,10 @@ class ModelPickler(Pickler):
 
 def _reduce_object(value: Any) -> Any:
     kind = type(value)
-    base = next((one for one in kind.__mro__ if one.__module__ in ("builtins", "collections")), object)
+    base: Any = next(one for one in kind.__mro__ if one.__module__ in ("builtins", "collections"))
+    pickles_as_base = all(getattr(kind, name) is getattr(base, name) for name in ("__reduce_ex__", "__reduce__"))
     # Pickle would fill such a container through its own methods, before it has the attributes that they use.
-    if (
-        base in (list, dict, set)
-        and kind.__dictoffset__
-        and kind.__reduce_ex__ is object.__reduce_ex__
-        and kind.__reduce__ is base.__reduce__
-    ):
+    if base in (list, dict, set) and kind.__dictoffset__ and pickles_as_base:
         return rebuild.blank, (kind,), (base, base.copy(value), vars(value)), None, None, _fill_container
     try:
         return value.__reduce_ex__(5)

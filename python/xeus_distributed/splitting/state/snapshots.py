@@ -19,6 +19,10 @@ from .watch import ABSENT, Watch, dictionary_of
 _MOST_VALUES = 4
 
 
+class OwnProperty(property):
+    """One that we put in a library's class for a while. It is no patch that helpers have to follow."""
+
+
 class Patches:
     """Notices the names that the cell assigns in imported modules and classes, which a helper has imported itself."""
 
@@ -42,18 +46,16 @@ class Patches:
             # A package gains names whenever one of its parts is imported.
             for name in {*before, *now} if isinstance(owner, type) else before:
                 value = now.get(name, ABSENT)
-                if (
-                    value is not before.get(name, ABSENT)
-                    and (owner, name) not in self.places
-                    and _is_patch(name, value)
-                ):
+                if (owner, name) not in self.places and _is_patch(name, before.get(name, ABSENT), value):
                     self.places.append((owner, name))
         if changes:
             self._watch = _core.ShallowWatch([dictionary_of(owner) for owner in self._owners.values()])
 
 
-def _is_patch(name: str, value: Any) -> bool:
+def _is_patch(name: str, before: Any, value: Any) -> bool:
     """False for what libraries do to themselves and each other, as torch's compiler does to `Module.__init__`."""
+    if value is before or OwnProperty in (type(before), type(value)):
+        return False
     if type(value) is FunctionType:
         return is_users_module(value.__globals__.get("__name__")) or value.__closure__ is None
     return not name.startswith("_") and not isinstance(value, ModuleType)
@@ -74,6 +76,7 @@ class Snapshot:
             raise Unshared(f"it cannot be sent ({describe(error)})") from None
         self.tensors, self.namespaces = pickler.tensors, list(pickler.namespaces.values())
         self.code, self._kind, self._patches = list(code), type(module), len(patched)
+        self.has_users_code = pickler.has_users_code
         self.digest = _core.hash_bytes(self.layout.data)
         pickler.objects.pop(id(module), None)
         self.watch = Watch(pickler.objects.values(), pickler.variables)

@@ -14,7 +14,7 @@ from ..state.switches import Switches
 from ..weighing import Work
 
 NOT_FINITE = "its outputs or gradients were not finite, so they could not be compared"
-DIFFERS = "a helper computes other values than the notebook, from state that cannot be sent"
+DIFFERS = "it does something else in the notebook than in a helper, led by state that cannot be sent"
 LACKS_A_NAME = "a helper lacks one of the notebook's variables"
 
 
@@ -83,6 +83,8 @@ class Verdict(NamedTuple):
     backward_runs_code: bool = False
     """Whether the backward pass runs hooks, custom functions or a checkpoint's forward."""
     work: Work = Work()
+    lines: set[int] | None = None
+    """The lines that the check ran. The notebook may take others, led by a context variable or a library's state."""
     kept: Sequence[int] | None = None
     """If set, all other outputs are left empty."""
 

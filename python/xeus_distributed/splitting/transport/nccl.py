@@ -38,7 +38,7 @@ class NcclPair:
         connected = concurrent.futures.Future[None]()
         deadline = time.monotonic() + _CONNECT_SECONDS
         # Connecting blocks inside NCCL, where no signal arrives, so a thread does it that can be left behind.
-        with _variables(_WITHOUT_WATCHDOGS):
+        with _variables({**_WITHOUT_WATCHDOGS, "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", "lo")}):
             threading.Thread(target=self._connect, args=(file, connected), daemon=True).start()
             try:
                 while not concurrent.futures.wait([connected], timeout=0.1).done:
