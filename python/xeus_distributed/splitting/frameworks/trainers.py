@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +14,10 @@ import torch
 from ...common import notices
 from ...common.installed import is_installed_file
 from ...rank.frameworks import training_logs
+from ..state.watch import ABSENT
 from .adapting import Cell
+
+_SWITCH_OF_TRL = "disable_gradient_checkpointing"
 
 
 def adapt_arguments(cell: Cell, module: Any) -> None:
@@ -41,6 +45,9 @@ def _with_one_gpu(cell: Cell, train: Callable[..., Any]) -> Callable[..., Any]:
                 f"In this cell it trains as on one GPU, with a batch of {size}"
             )
             cell.set_until_the_end(self, "_train_batch_size", size)
+        for cls in type(self).__mro__:
+            if (switch := getattr(module := sys.modules.get(cls.__module__), _SWITCH_OF_TRL, None)) is not None:
+                cell.set_until_the_end(module, _SWITCH_OF_TRL, _leaving_no_trace(switch))
         if isinstance(self.model_wrapped, torch.nn.DataParallel):
             self.model_wrapped = self.model
         try:
@@ -49,6 +56,28 @@ def _with_one_gpu(cell: Cell, train: Callable[..., Any]) -> Callable[..., Any]:
             cell.relay.end_step()
 
     return train_on_one
+
+
+def _leaving_no_trace(switch: Callable[..., Any]) -> Callable[..., Any]:
+    """Switching checkpoints on again adds a hook each time, so helpers would never have the model of a backward pass."""
+
+    @contextlib.contextmanager
+    def switched(model: Any, *arguments: Any, **options: Any) -> Iterator[None]:
+        tables = [table for module in model.modules() for table in (vars(module), module._forward_hooks)]
+        before = list(map(dict, tables))
+        with switch(model, *arguments, **options):
+            entered = list(map(dict, tables))
+            yield
+            left = list(map(dict, tables))
+        for table, first, second, third in zip(tables, before, entered, left, strict=True):
+            for name in {*_differing(first, second), *_differing(third, table)}:
+                table.update({name: first[name]}) if name in first else table.pop(name, None)
+
+    return switched
+
+
+def _differing(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> list[Any]:
+    return [name for name in {*old, *new} if old.get(name, ABSENT) is not new.get(name, ABSENT)]
 
 
 def _wanting_only_the_loss(cell: Cell, compute_loss: Callable[..., Any]) -> Callable[..., Any]:
