@@ -58,7 +58,7 @@ def _remade(value: Any) -> Remade | None:
         return Remade((_new_context_variable, (value.name, default, _value_or_nothing(value))))
     if issubclass(kind, threading.local):
         # Pickling one of its values may add an attribute to it, as saving a Keras model does.
-        return Remade((_new_local, (kind,), dict(attributes_of(value)), None, None, _fill_in))
+        return Remade((_new_local, (kind,), dict(attributes_of(value) or {}), None, None, _fill_in))
     if kind is weakref.ref and value() is not None and value.__callback__ is None:
         return Remade((weakref.ref, (value(),)))
     if kind in (weakref.WeakKeyDictionary, weakref.WeakValueDictionary):

@@ -59,7 +59,7 @@ def _with_one_gpu(cell: Cell, train: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _leaving_no_trace(switch: Callable[..., Any]) -> Callable[..., Any]:
-    """Switching checkpoints on again adds a hook each time, so helpers would never have the model of a backward pass."""
+    """Switching checkpoints on again adds a hook each time, so the model would change before each backward pass."""
 
     @contextlib.contextmanager
     def switched(model: Any, *arguments: Any, **options: Any) -> Iterator[None]:
