@@ -84,13 +84,23 @@ def test_the_twister_has_a_compiled_base_and_torch_lists_its_global_hooks():
         assert [*module._global_forward_hooks.values(), *module._global_forward_pre_hooks.values()] == [print, repr]
 
 
-@contract("_inductor", "_timeout", *(part for name in torch_names.NAMES for part in name.split(".")))
+@contract("_inductor", "_functorch", "_subclasses", "_timeout", *(part for name in torch_names.NAMES for part in name.split(".")))
 def test_what_a_split_cell_uses_of_torch():
     import torch
 
     torch_names.require()
-    assert importlib.util.find_spec("torch._inductor") is not None
+    assert all(importlib.util.find_spec(f"torch.{name}") for name in ("_inductor", "_functorch", "_subclasses"))
     assert hasattr(torch.distributed.ProcessGroupGloo._Options(), "_timeout")
+
+
+@contract("_n_gpu", "_train_batch_size")
+def test_a_trainer_fixes_its_batch_from_the_number_of_gpus(tmp_path):
+    import torch
+    from transformers import Trainer, TrainingArguments
+
+    arguments = TrainingArguments(tmp_path, per_device_train_batch_size=3, use_cpu=True, report_to=[])
+    arguments._n_gpu = 2
+    assert Trainer(torch.nn.Linear(1, 1), arguments)._train_batch_size == 6
 
 
 def test_every_private_name_has_a_contract():

@@ -20,6 +20,8 @@ _FREED = (
     "Trying to backward through the graph a second time, after its saved values have been freed. "
     "Give the first backward() or autograd.grad() retain_graph=True."
 )
+_running_passes: list[bool] = []
+"""For each backward pass that is running, its `retain_graph`."""
 
 
 class _Watcher:
@@ -51,7 +53,8 @@ class _Call:
 
 
 def _keeps_graph() -> bool:
-    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+    """Keeping a graph costs only memory, so that is done for a pass that began after the cell or beside another."""
+    return not _running_passes or any(_running_passes)
 
 
 class _Whole(torch.autograd.Function):
@@ -120,8 +123,8 @@ def attach(
     return [attached.get(index, output) for index, output in enumerate(outputs)]
 
 
-def noting_wanted_outputs(run_backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps the engine's entry, since a node cannot ask whether `autograd.grad` wants the gradient at another."""
+def noting_passes(run_backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps the engine's entry, since a node cannot ask whether the graph is kept, or which gradients are wanted."""
 
     def run(*arguments: Any, **options: Any) -> Any:
         __tracebackhide__ = True
@@ -129,6 +132,10 @@ def noting_wanted_outputs(run_backward: Callable[..., Any]) -> Callable[..., Any
             node = wanted.grad_fn if isinstance(wanted, Tensor) else wanted.node
             if isinstance(watcher := getattr(node, "watcher", None), _Watcher):
                 watcher.is_asked_for = True
-        return run_backward(*arguments, **options)
+        _running_passes.append(keeps := bool(arguments[2] if len(arguments) > 2 else options.get("keep_graph", True)))
+        try:
+            return run_backward(*arguments, **options)
+        finally:
+            _running_passes.remove(keeps)
 
     return run

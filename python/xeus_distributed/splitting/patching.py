@@ -79,7 +79,7 @@ class PatchedTorch:
     def _patch(self) -> None:
         self._undo.close()
         self.replace(torch.nn.Module, "__call__", lambda _: self._call)
-        self.replace(torch.autograd, "_engine_run_backward", graph.noting_wanted_outputs)
+        self.replace(torch.autograd, "_engine_run_backward", graph.noting_passes)
         self.replace(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", checkpoints.with_tapes)
         self._undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
         self._undo.enter_context(register_optimizer_step_post_hook(self._after_step))

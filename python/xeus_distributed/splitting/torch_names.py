@@ -9,7 +9,6 @@ import torch.utils.checkpoint
 
 NAMES = (
     "_C._are_functorch_transforms_active",
-    "_C._autograd._get_current_graph_task_keep_graph",
     "_C._current_graph_task_id",
     "_C._dynamo.eval_frame.set_eval_frame",
     "_C._has_storage",
