@@ -84,7 +84,13 @@ def test_the_twister_has_a_compiled_base_and_torch_lists_its_global_hooks():
         assert [*module._global_forward_hooks.values(), *module._global_forward_pre_hooks.values()] == [print, repr]
 
 
-@contract("_inductor", "_functorch", "_subclasses", "_timeout", *(part for name in torch_names.NAMES for part in name.split(".")))
+@contract(
+    "_inductor",
+    "_functorch",
+    "_subclasses",
+    "_timeout",
+    *(part for name in torch_names.NAMES for part in name.split(".")),
+)
 def test_what_a_split_cell_uses_of_torch():
     import torch
 

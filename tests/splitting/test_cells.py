@@ -131,6 +131,57 @@ def test_an_autosave_comes_while_the_cell_does_other_work():
         assert "step 4" in kernel.ok("%distributed recover").text
 
 
+def test_the_last_save_has_the_weights_that_the_cell_loaded_after_its_last_step():
+    with Kernel() as kernel:
+        kernel.ok(f"{COMMON}import glob, time\nmodel, data = mlp(), batches()")
+        kernel.ok(f"""
+            %%distributed split=on autosave=0.02
+            best = copy.deepcopy(model.state_dict())
+            fit(model, data)
+            while not glob.glob({f"{kernel.state}/*/*/saves/save.*"!r}):
+                time.sleep(0.05)
+            model.load_state_dict(best)""")
+        expected = kernel.value("model[0].weight.tolist()")
+        kernel.restart()
+        kernel.ok("%distributed recover")
+        assert kernel.value("model[0].weight.tolist()") == expected
+
+
+WITHOUT_AN_OPTIMIZER = {
+    "by hand": (
+        "model = mlp()",
+        """while True:
+    model(torch.ones(4, 6)).square().mean().backward()
+    for weight in model.parameters():
+        weight.data -= 0.01 * weight.grad
+        weight.grad = None""",
+    ),
+    "Keras": (
+        """os.environ["KERAS_BACKEND"] = "torch"
+import keras
+torch.set_default_dtype(torch.float32), keras.utils.set_random_seed(0)
+model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(3)])
+model.compile("adam", "mse")""",
+        "model.fit(np.ones((8, 6)), np.zeros((8, 3)), 4, 10**9, verbose=0)",
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", WITHOUT_AN_OPTIMIZER)
+def test_a_training_without_an_optimizer_of_torchs_is_autosaved(kind):
+    setup, loop = WITHOUT_AN_OPTIMIZER[kind]
+    error = "model(torch.ones(1, 6)).square().mean().item()"
+    with Kernel() as kernel:
+        kernel.ok(COMMON + setup)
+        untrained = kernel.value(error)
+        kernel.start(ALWAYS.replace("\n", " autosave=0.02\n") + loop)
+        wait_until(lambda: list(kernel.state.glob("*/*/saves/save.*")))
+        kernel.restart()
+        kernel.ok(COMMON + setup)
+        kernel.ok("%distributed recover")
+        assert kernel.value(error) < untrained
+
+
 def test_a_call_that_cannot_be_done_again_exactly_says_so(xkernel):
     xkernel.ok(f"{COMMON}{HELPERS}model, [(x, y)] = mlp(), batches(8)")
     cell = xkernel.ok(f"{ALWAYS}out = model(x)\nkill_helper()\nmodel[0].weight.data.mul_(2)\nout.sum().backward()")

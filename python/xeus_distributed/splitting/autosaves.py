@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..common.cell_format import ForPacking, RunPlace
 from ..rank.results import storing
 from ..rank.results.run_folder import RunFolder, new_entry
 from ..rank.results.savable import Savable
+from ..rank.training.hand_updates import HandUpdates
 from ..rank.training.trained import Trained
 
 _REMINDER = signal.SIGRTMIN + 4
@@ -41,6 +42,7 @@ class Autosaves:
         self._interval = None if minutes is None else 60 * minutes
         self._values: dict[str, Any] = {}
         self._trained = Trained(self._values, set(variables()), keeps_ended_calls=False)
+        self._hand_updates, self._has_optimizer = HandUpdates(self, self._trained), False
         self.steps = self._round = self._saved_steps = 0
         self._began_at = self._saved_at = time.monotonic()
         self._due_since: int | None = None
@@ -66,11 +68,10 @@ class Autosaves:
     def before_step(self, optimizer: Any, frame: FrameType) -> None:
         if self._stepping is not None and any(caller is self._stepping for caller, _ in traceback.walk_stack(frame)):
             return
-        if self._interval is not None and threading.get_ident() == self._thread:
-            # A compiled step makes no call of a module that could be seen.
-            if self._due_since is not None and self.steps > self._due_since + 1:
-                self._save()
-            with contextlib.nullcontext() if self._trained.has_stepped else self._with_variables():
+        self._has_optimizer = True
+        if self._is_saving_thread():
+            self.before_pass()
+            with self._for_the_first_step():
                 self._trained.before_step(optimizer, frame)
         self._stepping = frame
 
@@ -81,14 +82,43 @@ class Autosaves:
         self._stepping, self.steps = None, self.steps + 1
         if self._interval is not None and self._trained.has_stepped:
             self._trained.after_step(frame)
-            now = time.monotonic()
-            self._stepped_at, self._longest_step = now, max(now - self._stepped_at, 0.9 * self._longest_step)
-            if self._due_since is None and now >= self._saved_at + self._interval:
-                self._due_since = self.steps
-            if self._reminding is None and threading.get_ident() == threading.main_thread().ident == self._thread:
-                self._handler_before = signal.signal(_REMINDER, self._on_reminder)
-                self._reminding = threading.Thread(target=self._remind, args=(self._interval,), daemon=True)
-                self._reminding.start()
+            self._note_step(self._interval)
+
+    def around_backward(self, roots: Iterable[Any], frame: FrameType) -> contextlib.AbstractContextManager[None]:
+        """Keras, fastai and hand-written updates have no optimizer of torch's, so their passes count as steps."""
+        if not self._hand_updates.is_wanted():
+            return contextlib.nullcontext()
+        with self._for_the_first_step():
+            self._hand_updates.before_backward(roots, frame)
+        return self._hand_updates.counting()
+
+    def may_count_passes(self) -> bool:
+        return not self._has_optimizer and self._is_saving_thread()
+
+    def before_pass(self) -> None:
+        """A compiled step, or a model of bare tensors, makes no call of a module that could be seen."""
+        if self._due_since is not None and self.steps > self._due_since + 1:
+            self._save()
+
+    def count_passes(self, passes: int) -> None:
+        self.steps = passes
+        self._note_step(self._interval or 0)
+
+    def _is_saving_thread(self) -> bool:
+        return self._interval is not None and threading.get_ident() == self._thread
+
+    def _for_the_first_step(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if self._trained.has_stepped else self._with_variables()
+
+    def _note_step(self, interval: float) -> None:
+        now = time.monotonic()
+        self._stepped_at, self._longest_step = now, max(now - self._stepped_at, 0.9 * self._longest_step)
+        if self._due_since is None and now >= self._saved_at + interval:
+            self._due_since = self.steps
+        if self._reminding is None and threading.get_ident() == threading.main_thread().ident == self._thread:
+            self._handler_before = signal.signal(_REMINDER, self._on_reminder)
+            self._reminding = threading.Thread(target=self._remind, args=(interval,), daemon=True)
+            self._reminding.start()
 
     def between_steps(self) -> None:
         if self._due_since is not None and threading.get_ident() == self._thread:
@@ -106,13 +136,13 @@ class Autosaves:
             self._save()
 
     def end(self, has_succeeded: bool) -> None:
-        """A run that has a save gets its last step too, so that `recover` never brings back an older model."""
+        """A run that has a save gets a last one, since the cell may have stepped or loaded other weights since."""
         self._has_ended.set()
         if self._reminding is not None:
             self._reminding.join()
             # A reminder that is still on its way would otherwise end the kernel.
             signal.signal(_REMINDER, self._handler_before or signal.SIG_IGN)
-        if self._round and self.steps > self._saved_steps and (has_succeeded or self._stepping is None):
+        if self._round and (has_succeeded or self._stepping is None):
             self._save()
         self._stepping = None
         self._wait()

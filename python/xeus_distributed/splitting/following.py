@@ -131,4 +131,4 @@ class Followed:
 
 
 def _sort_of(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.requires_grad, tensor.dim(), tensor.is_cuda
+    return tensor.dtype, tensor.requires_grad, tensor.dim(), tensor.is_cuda, not tensor.numel()

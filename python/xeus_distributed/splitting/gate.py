@@ -25,6 +25,7 @@ from .preparing import TOO_SMALL, Request
 from .relay import Relay
 from .replays import Replays, Way
 from .sharing import Sharer
+from .state.cast_weights import CastWeights
 from .weighing import Meter, Work
 
 _TOO_SMALL = Way(1, TOO_SMALL)
@@ -39,7 +40,7 @@ class Gate:
         self._sharer, self._relay, self._before_call = sharer, relay, before_call
         self.only_loss_of: Any = None
         """A module of whose outputs the caller is about to read only the loss."""
-        self.account, self._replays = Account(), Replays()
+        self.account, self._replays, self.cast_weights = Account(), Replays(), CastWeights()
         self._plain = torch.nn.Module.__call__
         self._thread, self._pid = threading.get_ident(), os.getpid()
         self._followed: dict[int, Followed] = {}
@@ -110,7 +111,7 @@ class Gate:
 
     def _take(self, module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         __tracebackhide__ = True
-        if (followed := self._followed.get(id(module)) or self._follow(module)) is None:
+        if _is_compiler_at_work() or (followed := self._followed.get(id(module)) or self._follow(module)) is None:
             return self._plain(module, *arguments, **keywords)
         if not self._running:
             self._before_call()
@@ -186,6 +187,8 @@ class Gate:
     def _why_none_is_tried(self) -> str:
         if _is_transformed():
             return "torch was tracing or transforming it"
+        if self.cast_weights.are_stale():
+            return "autocast still uses its weights from before the last step; open that block inside the loop"
         if _has_global_hooks():
             return "a global hook of modules has to see every call whole"
         return "hooks take what it saves for the backward pass" if checkpoints.has_other_hooks() else ""
@@ -305,6 +308,11 @@ def _calling_place() -> tuple[Any, int]:
     while frame.f_code.co_filename == __file__ and frame.f_back is not None:
         frame = frame.f_back
     return frame.f_code, frame.f_lasti
+
+
+def _is_compiler_at_work() -> bool:
+    """It calls modules on tensors without numbers."""
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def _has_global_hooks() -> bool:

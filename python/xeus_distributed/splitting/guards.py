@@ -17,7 +17,7 @@ from .errors import Strayed
 Site = tuple[str, str, int]
 Reads = dict[Site, list[int]]
 """By the place in the code, a digest of each value that Python took from a tensor there. It is 0 for a false value."""
-_COMPILER = ("torch._dynamo.", "torch._inductor.", "torch._functorch.")
+_ONLY_IN_THE_NOTEBOOK = ("torch._dynamo.", "torch._inductor.", "torch._functorch.", "warnings", "_py_warnings")
 _AROUND_THE_USERS_CODE = ("torch._dynamo.eval_frame", "torch._dynamo.external_utils")
 _READING_METHODS = ("__bool__", "__int__", "__index__", "__float__", "item", "tolist")
 
@@ -53,12 +53,12 @@ def _is_torchs(frame: FrameType) -> bool:
 
 
 def _is_machinery(innermost: FrameType) -> bool:
-    """Whether the code may differ between the notebook and a check, which runs uncompiled and under other modes."""
+    """Whether the code may differ between the notebook and a check, which is uncompiled and shows no warnings."""
     package = innermost.f_globals.get("__name__", "torch").partition(".")[0]
     if package == "xeus_distributed" or (_is_torchs(innermost) and package != "logging") or package == "torch":
         return True
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(innermost))
-    return any(module.startswith(_COMPILER) and module not in _AROUND_THE_USERS_CODE for module in modules)
+    return any(module.startswith(_ONLY_IN_THE_NOTEBOOK) and module not in _AROUND_THE_USERS_CODE for module in modules)
 
 
 def _is_in_signal_handler(innermost: FrameType) -> bool:

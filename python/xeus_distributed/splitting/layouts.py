@@ -17,6 +17,7 @@ from .transport import memory
 
 NUMBER = "n"
 _LARGEST = 1 << 20
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class Layout(NamedTuple):
@@ -53,7 +54,7 @@ class _Taker(pickle.Pickler):
             if issubclass(kind, Tensor):
                 if not memory.is_ordinary(value):
                     raise Unshared(f"it takes or gives a {kind.__name__} of a kind that cannot be cut by rows")
-                if kind not in (Tensor, torch.nn.Parameter):
+                if kind not in _PLAIN or vars(value):
                     return None
                 self._names[id(value)] = f"t{len(self.tensors)}"
                 self.tensors.append(value)
@@ -65,16 +66,16 @@ class _Taker(pickle.Pickler):
         return self._names.get(id(value))
 
     def reducer_override(self, value: Any) -> Any:
-        """A subclass of tensors, as fastai has, goes as a plain tensor with its class and attributes."""
+        """A tensor with a class or attributes, as fastai's and Keras's masked ones, goes as a plain one with those."""
         if not isinstance(value, Tensor):
             return NotImplemented
         with torch._C.DisableTorchFunctionSubclass():
             plain = self._plain.setdefault(id(value), Tensor.as_subclass(value, Tensor))
-        return _as_subclass, (plain, type(value), vars(value))
+        return _as_it_was, (plain, type(value), vars(value))
 
 
-def _as_subclass(plain: Tensor, kind: type, attributes: dict[str, Any]) -> Tensor:
-    tensor = plain.as_subclass(kind)
+def _as_it_was(plain: Tensor, kind: type, attributes: dict[str, Any]) -> Tensor:
+    tensor = plain if kind in _PLAIN else plain.as_subclass(kind)
     vars(tensor).update(attributes)
     return tensor
 

@@ -8,7 +8,7 @@ import gc
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, Protocol
 
@@ -47,6 +47,8 @@ class Training(Protocol):
 
     def after_step(self, frame: FrameType) -> None: ...
 
+    def around_backward(self, roots: Iterable[Any], frame: FrameType) -> contextlib.AbstractContextManager[None]: ...
+
     def between_steps(self) -> None: ...
 
 
@@ -55,7 +57,7 @@ class PatchedTorch:
 
     def __init__(self, job: Job, is_always: bool, training: Training) -> None:
         self._training = training
-        self.sharer = Sharer(job, is_always, self._lifted)
+        self.sharer = Sharer(job, is_always, self._starting_helpers)
         self.relay = Relay(self.sharer)
         self.gate = Gate(self.sharer, self.relay, training.between_steps)
         self._call = self.gate.in_place_of_call()
@@ -79,7 +81,7 @@ class PatchedTorch:
     def _patch(self) -> None:
         self._undo.close()
         self.replace(torch.nn.Module, "__call__", lambda _: self._call)
-        self.replace(torch.autograd, "_engine_run_backward", graph.noting_passes)
+        self.replace(torch.autograd, "_engine_run_backward", lambda own: self._counting(graph.noting_passes(own)))
         self.replace(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", checkpoints.with_tapes)
         self._undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
         self._undo.enter_context(register_optimizer_step_post_hook(self._after_step))
@@ -113,8 +115,23 @@ class PatchedTorch:
             if self._is_open:
                 self._patch()
 
+    @contextlib.contextmanager
+    def _starting_helpers(self) -> Iterator[None]:
+        with self._lifted(), others.outside_any_call():
+            yield
+
+    def _counting(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
+        def run(roots: Any, *arguments: Any, **options: Any) -> Any:
+            __tracebackhide__ = True
+            is_own = not self.is_at_rest() or torch.compiler.is_compiling()
+            with contextlib.nullcontext() if is_own else self._training.around_backward(roots, sys._getframe(1)):
+                return run_backward(roots, *arguments, **options)
+
+        return run
+
     def _before_step(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_compiling():
+            self.gate.cast_weights.note_step()
             self._training.before_step(optimizer, sys._getframe(1))
 
     def _after_step(self, *_: Any) -> None:

@@ -14,6 +14,7 @@ NAMES = (
     "_C._has_storage",
     "_C._is_fwd_grad_enabled",
     "_disable_dynamo",
+    "_guards.TracingContext.try_get",
     "Tensor._backward_hooks",
     "Tensor._post_accumulate_grad_hooks",
     "_VF._pack_padded_sequence",

@@ -6,7 +6,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -96,6 +96,9 @@ class SplitRun:
 
     def after_step(self, frame: FrameType) -> None:
         self._autosaves.after_step(frame)
+
+    def around_backward(self, roots: Iterable[Any], frame: FrameType) -> contextlib.AbstractContextManager[None]:
+        return self._autosaves.around_backward(roots, frame)
 
     def between_steps(self) -> None:
         self._autosaves.between_steps()

@@ -7,20 +7,29 @@ import time
 import weakref
 from collections.abc import Iterable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from ...transfer.fingerprints import samples
 from .. import gpu_work
-from .step_clock import StepClock
 from .trained import Trained
 
 _PROBES = 4
 
 
+class Clock(Protocol):
+    """What counts a cell's steps, and saves between them."""
+
+    def may_count_passes(self) -> bool: ...
+
+    def before_pass(self) -> None: ...
+
+    def count_passes(self, passes: int, /) -> None: ...
+
+
 class HandUpdates:
     """A backward pass counts as a step once the weights are seen to change between two passes."""
 
-    def __init__(self, clock: StepClock, trained: Trained) -> None:
+    def __init__(self, clock: Clock, trained: Trained) -> None:
         self._clock, self._trained = clock, trained
         self.begin_cell()
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..guards import Site
 from ..transport import memory
@@ -25,16 +26,21 @@ class _Origin(enum.IntEnum):
     POOLED = 3
 
 
+def _memory_of(tensor: Tensor) -> StorageWeakRef:
+    """An address would not do: `torch.tensor(0)` may get that of a freed result, and no operator shows it."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
 class Lineage:
     def __init__(self, cut_inputs: Iterable[Tensor]) -> None:
-        self._origins = {memory.address_of(tensor): _Origin.ROWS for tensor in cut_inputs}
-        self._sums: dict[int, frozenset[Site]] = {}
+        self._origins = {_memory_of(tensor): _Origin.ROWS for tensor in cut_inputs}
+        self._sums: dict[StorageWeakRef, frozenset[Site]] = {}
         """For each single number, the places of the sums over rows that it was computed from."""
 
     def _origin_of(self, tensor: Tensor) -> _Origin:
         if not memory.is_ordinary(tensor) or not tensor.numel():
             return _Origin.ELSEWHERE
-        origin = self._origins.get(memory.address_of(tensor), _Origin.ELSEWHERE)
+        origin = self._origins.get(_memory_of(tensor), _Origin.ELSEWHERE)
         is_one_number = all(size == 1 or not stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
         return _Origin.POOLED if origin is _Origin.ROWS and is_one_number else origin
 
@@ -49,23 +55,23 @@ class Lineage:
             origin = _Origin.SELECTED
         sums = frozenset[Site]().union(*map(self.sums_in, sources))
         for result in results:
-            self._sums[memory.address_of(result)] = sums if result.numel() == 1 else frozenset()
+            self._sums[_memory_of(result)] = sums if result.numel() == 1 else frozenset()
             # A sum or a mean is one number too, and a later operator may broadcast it.
             is_reduced = origin is _Origin.ROWS and result.numel() == 1
-            self._origins[memory.address_of(result)] = _Origin.POOLED if is_reduced else origin
+            self._origins[_memory_of(result)] = _Origin.POOLED if is_reduced else origin
 
     def note_sum(self, site: Site, result: Tensor) -> None:
         if self.is_pooled(result):
-            self._sums[memory.address_of(result)] = self.sums_in(result) or frozenset([site])
+            self._sums[_memory_of(result)] = self.sums_in(result) or frozenset([site])
 
     def sums_in(self, tensor: Tensor) -> frozenset[Site]:
-        return self._sums.get(memory.address_of(tensor), frozenset()) if self.is_pooled(tensor) else frozenset()
+        return self._sums.get(_memory_of(tensor), frozenset()) if self.is_pooled(tensor) else frozenset()
 
     def has_rows(self, tensor: Tensor) -> bool:
         return self._origin_of(tensor) is _Origin.ROWS
 
     def forget(self, results: Sequence[Tensor]) -> None:
-        self._origins.update((memory.address_of(result), _Origin.ELSEWHERE) for result in results)
+        self._origins.update((_memory_of(result), _Origin.ELSEWHERE) for result in results)
 
     def is_pooled(self, tensor: Tensor) -> bool:
         return self._origin_of(tensor) is _Origin.POOLED

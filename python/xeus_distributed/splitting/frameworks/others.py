@@ -1,7 +1,10 @@
-"""Lightning and Keras need nothing to be shared. What they log becomes the cell's curves."""
+"""Lightning and Keras are shared as any loop is. What they log becomes the cell's curves."""
 
 from __future__ import annotations
 
+import contextlib
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 from ...rank.frameworks import training_logs
@@ -15,3 +18,15 @@ def adapt_lightning(cell: Cell, module: Any) -> None:
 def adapt_keras(cell: Cell, module: Any) -> None:
     cell.replace(module.CallbackList, "on_train_batch_end", training_logs.recording_keras_batches)
     cell.replace(module.CallbackList, "on_epoch_end", training_logs.recording_keras_epochs)
+
+
+@contextlib.contextmanager
+def outside_any_call() -> Iterator[None]:
+    """Helpers start inside a layer's call. Keras's note of that call holds the model, and would go to them with it."""
+    module = sys.modules.get("keras.src.backend.common.global_state")
+    state = getattr(getattr(module, "GLOBAL_STATE_TRACKER", None), "__dict__", {})
+    of_the_call = {name: state.pop(name) for name in ("name_scope_stack", "current_call_ctx") if name in state}
+    try:
+        yield
+    finally:
+        state.update(of_the_call)

@@ -1,0 +1,25 @@
+"""Autocast keeps its copy of a weight until its outermost block ends, even if an optimizer has stepped the weight."""
+
+from __future__ import annotations
+
+import torch
+
+
+class CastWeights:
+    """Tells when the notebook computes with such old copies, which no helper has. It steps a weight of its own."""
+
+    def __init__(self) -> None:
+        self._probe: torch.Tensor | None = None
+
+    def note_step(self) -> None:
+        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+            self._probe = torch.ones(1, 1, dtype=torch.float32, device="cpu", requires_grad=True)
+            self.are_stale()
+            if self._probe is not None:
+                self._probe.data.zero_()
+
+    def are_stale(self) -> bool:
+        if self._probe is not None:
+            with torch.autocast("cpu"):
+                self._probe = self._probe if self._probe.mm(self._probe) else None
+        return self._probe is not None
