@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
@@ -17,7 +18,7 @@ from .errors import Strayed
 Site = tuple[str, str, int]
 Reads = dict[Site, list[int]]
 """By the place in the code, a digest of each value that Python took from a tensor there. It is 0 for a false value."""
-_ONLY_IN_THE_NOTEBOOK = ("torch._dynamo.", "torch._inductor.", "torch._functorch.", "warnings", "_py_warnings")
+_COMPILER = ("torch._dynamo.", "torch._inductor.", "torch._functorch.")
 _AROUND_THE_USERS_CODE = ("torch._dynamo.eval_frame", "torch._dynamo.external_utils")
 _READING_METHODS = ("__bool__", "__int__", "__index__", "__float__", "item", "tolist")
 
@@ -58,7 +59,11 @@ def _is_machinery(innermost: FrameType) -> bool:
     if package == "xeus_distributed" or (_is_torchs(innermost) and package != "logging") or package == "torch":
         return True
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(innermost))
-    return any(module.startswith(_ONLY_IN_THE_NOTEBOOK) and module not in _AROUND_THE_USERS_CODE for module in modules)
+    return any(
+        module == warnings.catch_warnings.__module__
+        or (module.startswith(_COMPILER) and module not in _AROUND_THE_USERS_CODE)
+        for module in modules
+    )
 
 
 def _is_in_signal_handler(innermost: FrameType) -> bool:

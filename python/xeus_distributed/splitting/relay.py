@@ -128,7 +128,8 @@ class Relay:
 
     def share(self, request: Request, given: tuple[Any, ...]) -> tuple[RelayedCall, Parts] | None:
         """For an outermost call. None leaves it to be shared by rows."""
-        if self._index is None:
+        # A reentrant checkpoint calls layers again in the backward pass.
+        if self._index is None or exchanges.is_in_backward():
             return None
         self._calls += 1
         # The user's own loss may call the model again to repeat its draws, which it has not done if it calls it once.

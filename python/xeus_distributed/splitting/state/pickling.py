@@ -9,7 +9,7 @@ import pickle
 import sys
 import weakref
 from collections.abc import Iterator, Sequence
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -126,6 +126,8 @@ class ModelPickler(Pickler):
                 return weakref.ref, (value(),)
             if kind is torch.device or kind is torch.Generator:
                 return NotImplemented
+            if kind is CodeType:
+                return _code_in_file, (*self.dispatch_table[kind](value), value.co_filename)
             if has_class_named(value, "OptimizedModule"):
                 return compiled.reduce(value, self.objects)
             if issubclass(kind, torch.nn.Module):
@@ -211,6 +213,11 @@ def _reduce_object(value: Any) -> Any:
         if has_hidden_state(type(value)):
             raise
         return rebuild.blank, (type(value),), vars(value)
+
+
+def _code_in_file(make: Any, arguments: tuple[Any, ...], filename: str) -> Any:
+    """cloudpickle may leave the file's name out, and the notebook and its helpers know a line by that name."""
+    return make(*arguments).replace(co_filename=filename)
 
 
 def _fill_container(container: Any, state: tuple[Any, Any, dict[str, Any]]) -> None:
