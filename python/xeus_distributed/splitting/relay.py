@@ -291,19 +291,21 @@ class Relay:
         with contextlib.suppress(Unshared), self._sharer.talking():
             self._hand_on(call.lane, call, gradients)
             call.lane.deferred.append((call, gradients))
-            self._watch_gradients()
+            self._watch_gradients(call.recipe.trained)
             return True
         return False
 
-    def _watch_gradients(self) -> None:
-        """Code that looks at a `.grad` before the step's end, or assigns one, first gets the helpers' part into it."""
+    def _watch_gradients(self, weights: Sequence[Tensor]) -> None:
+        """Code that reads or assigns a weight's `.grad` before the step's end first gets the helpers' part into it."""
         if isinstance(plain := Tensor.grad, OwnProperty):
             return
+        watched_ids = set(map(id, weights))
 
         def complete_first(act: Callable[..., Any]) -> Callable[..., Any]:
             def access(*arguments: Any) -> Any:
                 caller = sys._getframe(1).f_globals.get("__name__", "")
-                if not caller.startswith(_READ_NO_GRADIENTS) and not exchanges.is_in_piece():
+                is_ours = caller.startswith(_READ_NO_GRADIENTS) or exchanges.is_in_piece()
+                if id(arguments[0]) in watched_ids and not is_ours:
                     self._misses += 1
                     self.end_step()
                 return act(*arguments)
