@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from .measure import OURS, Result, in_turn, new_kernel, timed
@@ -134,10 +135,17 @@ def split_trainers(rounds: int) -> Iterator[Result]:
     with new_kernel() as kernel:
         kernel.ok(f"{COMMON}{LARGE_VOCABULARY}prompts = torch.randint(3, 32000, (128, 32))\nmodel.eval();")
         generate = (
-            "\nmodel.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=48, do_sample=False);"
+            "model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=48, do_sample=False);"
         )
-        cells = {OURS: lambda _: timed(kernel, SPLIT + generate), PLAIN: lambda _: timed(kernel, generate)}
-        yield Result("Split over 2: generate, 48 tokens for 128 prompts", in_turn(rounds, cells), targets={PLAIN: 1.6})
+        for batches, targets in ((8, {PLAIN: 1.6}), (1, {})):
+            loop = f"\nfor _ in range({batches}):\n    {generate}"
+            cells = {OURS: partial(_time, kernel, SPLIT + loop), PLAIN: partial(_time, kernel, loop)}
+            work = f"Split over 2: generate, 48 tokens for {batches} x 128 prompts"
+            yield Result(work, in_turn(rounds, cells), targets=targets)
+
+
+def _time(kernel: Any, cell: str, _round: int) -> float:
+    return timed(kernel, cell)
 
 
 def split_overhead(rounds: int) -> Iterator[Result]:

@@ -42,7 +42,7 @@ class Autosaves:
         self._interval = None if minutes is None else 60 * minutes
         self._values: dict[str, Any] = {}
         self._trained = Trained(self._values, set(variables()), keeps_ended_calls=False)
-        self._hand_updates, self._has_optimizer = HandUpdates(self, self._trained), False
+        self._hand_updates = HandUpdates(self, self._trained)
         self.steps = self._round = self._saved_steps = 0
         self._began_at = self._saved_at = time.monotonic()
         self._due_since: int | None = None
@@ -68,11 +68,13 @@ class Autosaves:
     def before_step(self, optimizer: Any, frame: FrameType) -> None:
         if self._stepping is not None and any(caller is self._stepping for caller, _ in traceback.walk_stack(frame)):
             return
-        self._has_optimizer = True
-        if self._is_saving_thread():
+        if self._interval is not None and threading.get_ident() == self._thread:
             self.before_pass()
-            with self._for_the_first_step():
+            if self._trained.has_stepped:
                 self._trained.before_step(optimizer, frame)
+            else:
+                with self._with_variables():
+                    self._trained.before_step(optimizer, frame)
         self._stepping = frame
 
     def after_step(self, frame: FrameType) -> None:
@@ -88,12 +90,12 @@ class Autosaves:
         """Keras, fastai and hand-written updates have no optimizer of torch's, so their passes count as steps."""
         if not self._hand_updates.is_wanted():
             return contextlib.nullcontext()
-        with self._for_the_first_step():
+        with contextlib.nullcontext() if self._trained.has_stepped else self._with_variables():
             self._hand_updates.before_backward(roots, frame)
         return self._hand_updates.counting()
 
     def may_count_passes(self) -> bool:
-        return not self._has_optimizer and self._is_saving_thread()
+        return self._interval is not None and threading.get_ident() == self._thread
 
     def before_pass(self) -> None:
         """A compiled step, or a model of bare tensors, makes no call of a module that could be seen."""
@@ -103,12 +105,6 @@ class Autosaves:
     def count_passes(self, passes: int) -> None:
         self.steps = passes
         self._note_step(self._interval or 0)
-
-    def _is_saving_thread(self) -> bool:
-        return self._interval is not None and threading.get_ident() == self._thread
-
-    def _for_the_first_step(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self._trained.has_stepped else self._with_variables()
 
     def _note_step(self, interval: float) -> None:
         now = time.monotonic()

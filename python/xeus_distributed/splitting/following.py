@@ -69,7 +69,7 @@ class Followed:
         self.serial, self.name = next(_serials), name
         self.ending: Any = None
         """A weak reference to the module, which reports its end."""
-        self.calls = self.checks = self.shared_calls = 0
+        self.calls = self.checks = self.shared_calls = self.tiny_calls_left = 0
         self.work: Work | None = None
         """Of a call with inputs of `size` numbers."""
         self.size = 1

@@ -30,6 +30,7 @@ from .weighing import Meter, Work
 
 _TOO_SMALL = Way(1, TOO_SMALL)
 _TINY = 1e7
+_TINY_CALLS_IN_A_ROW = 100
 _set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
 
@@ -49,19 +50,26 @@ class Gate:
         self._closed_for = ""
         """While this is set, it is why no call is tried."""
         self._meter: Meter | None = None
+        self._is_in_tiny_call = False
 
     def in_place_of_call(self) -> Callable[..., Any]:
-        plain = self._plain
+        plain, is_being_compiled = self._plain, torch.compiler.is_dynamo_compiling
 
         def call(module: Any, /, *arguments: Any, **keywords: Any) -> Any:
             __tracebackhide__ = True
-            if torch.compiler.is_dynamo_compiling():
+            if is_being_compiled() or self._is_in_tiny_call:
                 return plain(module, *arguments, **keywords)
             # Inside `torch.compile`, any function of ours that is called from here would be compiled.
             _set_compiler(compiler := _set_compiler(None))
             if compiler is not None or exchanges.is_in_piece() or self._is_idle():
                 return plain(module, *arguments, **keywords)
-            return self._take(module, arguments, keywords)
+            if keywords or not self._passes_as_tiny(module, arguments):
+                return self._take(module, arguments, keywords)
+            try:
+                self._is_in_tiny_call = True
+                return plain(module, *arguments)
+            finally:
+                self._is_in_tiny_call = False
 
         when_imported("torch._dynamo.eval_frame", functools.partial(_leave_uncompiled, call.__code__))
         return functools.update_wrapper(call, plain)
@@ -76,9 +84,30 @@ class Gate:
             return True
         return (threading.get_ident() != self._thread and not exchanges.is_in_backward()) or os.getpid() != self._pid
 
+    def _passes_as_tiny(self, module: Any, arguments: tuple[Any, ...]) -> bool:
+        """The usual way takes some microseconds, which a tiny model feels. It still goes that way now and then."""
+        followed = self._followed.get(id(module))
+        if followed is None or followed.tiny_calls_left <= 0 or self._running or checkpoints.tapes:
+            return False
+        size = 0
+        for argument in arguments:
+            if type(argument) is not torch.Tensor or argument.is_nested:
+                return False
+            size += argument.numel()
+        if size > followed.small_up_to[torch.is_grad_enabled()]:
+            return False
+        followed.tiny_calls_left -= 1
+        return True
+
     def is_open(self) -> bool:
         """Whether an outermost call would be tried now."""
-        return not (exchanges.is_in_piece() or self._is_idle() or self._running or torch.compiler.is_compiling())
+        return not (
+            exchanges.is_in_piece()
+            or self._is_idle()
+            or self._running
+            or self._is_in_tiny_call
+            or torch.compiler.is_compiling()
+        )
 
     def run_as_one(
         self, module: Any, work: Work, share: Callable[[Request, Work], tuple[Any, int]], call: Callable[[], Any]
@@ -137,6 +166,8 @@ class Gate:
                 if way.tries_children:
                     followed.note_outcome(error.reason)
         result = self._run_whole(followed, module, call, size, way)
+        if way is _TOO_SMALL and self._is_tiny(followed) and not self._running and not followed.tiny_calls_left:
+            self._let_pass(followed, size)
         if first is not None and first.pieces > 1 and key != self._replays.key_for(followed.serial):
             notices.say(
                 f"`{followed.name}` was called again from the same state of the generators, and could not be shared as "
@@ -145,10 +176,21 @@ class Gate:
         self._replays.note(key, way)
         return result
 
+    def _let_pass(self, followed: Followed, size: int) -> None:
+        """Counts a tiny module's next calls in advance, which makes at most a tenth too many."""
+        followed.tiny_calls_left = min(_TINY_CALLS_IN_A_ROW, followed.calls // 10)
+        followed.calls += followed.tiny_calls_left
+        self.account.total += (flops := self._flops_of(followed, size) * followed.tiny_calls_left)
+        self.account.add_whole(followed.name, TOO_SMALL, flops)
+
+    def _is_tiny(self, followed: Followed) -> bool:
+        return followed.work is not None and followed.work.flops < _TINY and not self._sharer.is_always
+
     def _may_be_replayed(self, followed: Followed) -> bool:
         """A tiny module is never shared, and must not pay for a look at the generators."""
-        is_tiny = followed.work is not None and followed.work.flops < _TINY and not self._sharer.is_always
-        return not (is_tiny or checkpoints.may_run_again() or self._relay.is_busy() or _is_transformed())
+        return not (
+            self._is_tiny(followed) or checkpoints.may_run_again() or self._relay.is_busy() or _is_transformed()
+        )
 
     def _follow(self, module: Any) -> Followed | None:
         """None for a module without weights, such as a loss or an activation."""

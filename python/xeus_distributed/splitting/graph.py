@@ -123,19 +123,15 @@ def attach(
     return [attached.get(index, output) for index, output in enumerate(outputs)]
 
 
-def noting_passes(run_backward: Callable[..., Any]) -> Callable[..., Any]:
-    """Wraps the engine's entry, since a node cannot ask whether the graph is kept, or which gradients are wanted."""
-
-    def run(*arguments: Any, **options: Any) -> Any:
-        __tracebackhide__ = True
-        for wanted in arguments[4] if len(arguments) > 4 else options.get("inputs", ()):
-            node = wanted.grad_fn if isinstance(wanted, Tensor) else wanted.node
-            if isinstance(watcher := getattr(node, "watcher", None), _Watcher):
-                watcher.is_asked_for = True
-        _running_passes.append(keeps := bool(arguments[2] if len(arguments) > 2 else options.get("keep_graph", True)))
-        try:
-            return run_backward(*arguments, **options)
-        finally:
-            _running_passes.remove(keeps)
-
-    return run
+def run_pass(run_engine: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """For the engine's entry, since a node cannot ask whether the graph is kept, or which gradients are wanted."""
+    __tracebackhide__ = True
+    for wanted in arguments[4] if len(arguments) > 4 else options.get("inputs", ()):
+        node = wanted.grad_fn if isinstance(wanted, Tensor) else wanted.node
+        if isinstance(watcher := getattr(node, "watcher", None), _Watcher):
+            watcher.is_asked_for = True
+    _running_passes.append(keeps := arguments[2] if len(arguments) > 2 else options.get("keep_graph", True))
+    try:
+        return run_engine(*arguments, **options)
+    finally:
+        _running_passes.remove(keeps)

@@ -8,9 +8,8 @@ import gc
 import inspect
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.fx  # It keeps `Module.__call__` as it is at its import.
@@ -20,6 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from ..common.import_hooks import when_imported, while_importing
 from ..common.private_names import relied_on
 from . import checkpoints, exchanges, graph
+from .autosaves import Autosaves
 from .crew import Job
 from .frameworks import generation, others, trainers
 from .gate import Gate
@@ -37,32 +37,17 @@ ADAPTERS: dict[str, Callable[[Any, Any], None]] = {
 }
 
 
-class Training(Protocol):
-    """What else in the cell follows its steps."""
-
-    @property
-    def steps(self) -> int: ...
-
-    def before_step(self, optimizer: Any, frame: FrameType) -> None: ...
-
-    def after_step(self, frame: FrameType) -> None: ...
-
-    def around_backward(self, roots: Iterable[Any], frame: FrameType) -> contextlib.AbstractContextManager[None]: ...
-
-    def between_steps(self) -> None: ...
-
-
 class PatchedTorch:
     """It is also the `Cell` that adapters get."""
 
-    def __init__(self, job: Job, is_always: bool, training: Training) -> None:
-        self._training = training
+    def __init__(self, job: Job, is_always: bool, autosaves: Autosaves, between_steps: Callable[[], None]) -> None:
+        self._autosaves = autosaves
         self.sharer = Sharer(job, is_always, self._starting_helpers)
         self.relay = Relay(self.sharer)
-        self.gate = Gate(self.sharer, self.relay, training.between_steps)
+        self.gate = Gate(self.sharer, self.relay, between_steps)
         self._call = self.gate.in_place_of_call()
         self._undo, self._at_the_end = contextlib.ExitStack(), contextlib.ExitStack()
-        self._is_open = True
+        self._is_open, self._has_optimizer = True, False
         self._adapted: dict[str, Any] = {}
         self._patch()
         for name in ADAPTERS:
@@ -81,7 +66,7 @@ class PatchedTorch:
     def _patch(self) -> None:
         self._undo.close()
         self.replace(torch.nn.Module, "__call__", lambda _: self._call)
-        self.replace(torch.autograd, "_engine_run_backward", lambda own: self._counting(graph.noting_passes(own)))
+        self.replace(torch.autograd, "_engine_run_backward", self._around_passes)
         self.replace(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", checkpoints.with_tapes)
         self._undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
         self._undo.enter_context(register_optimizer_step_post_hook(self._after_step))
@@ -120,24 +105,28 @@ class PatchedTorch:
         with self._lifted(), others.outside_any_call():
             yield
 
-    def _counting(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
-        def run(roots: Any, *arguments: Any, **options: Any) -> Any:
+    def _around_passes(self, run_engine: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any, **options: Any) -> Any:
             __tracebackhide__ = True
-            is_own = not self.is_at_rest() or torch.compiler.is_compiling()
-            with contextlib.nullcontext() if is_own else self._training.around_backward(roots, sys._getframe(1)):
-                return run_backward(roots, *arguments, **options)
+            if self._has_optimizer and self.sharer.crew is None:
+                return run_engine(*arguments, **options)
+            if self._has_optimizer or not self.is_at_rest() or torch.compiler.is_compiling():
+                return graph.run_pass(run_engine, arguments, options)
+            with self._autosaves.around_backward(arguments[0], sys._getframe(1)):
+                return graph.run_pass(run_engine, arguments, options)
 
         return run
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
+        if not torch.compiler.is_dynamo_compiling():
+            self._has_optimizer = True
             self.gate.cast_weights.note_step()
-            self._training.before_step(optimizer, sys._getframe(1))
+            self._autosaves.before_step(optimizer, sys._getframe(1))
 
     def _after_step(self, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
-            self._training.after_step(sys._getframe(1))
-            self.sharer.steps = self._training.steps
+        if not torch.compiler.is_dynamo_compiling():
+            self._autosaves.after_step(sys._getframe(1))
+            self.sharer.steps = self._autosaves.steps
 
     def _before_collection(self, phase: str, details: dict[str, int]) -> None:
         """A snapshot may hold a model that refers to itself, which the user expects a full collection to free."""

@@ -12,6 +12,7 @@ NAMES = (
     "_C._current_graph_task_id",
     "_C._dynamo.eval_frame.set_eval_frame",
     "_C._has_storage",
+    "_C._is_any_autocast_enabled",
     "_C._is_fwd_grad_enabled",
     "_disable_dynamo",
     "_guards.TracingContext.try_get",

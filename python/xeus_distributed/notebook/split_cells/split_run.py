@@ -6,8 +6,7 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable
-from types import FrameType
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ... import _core, record, reporting
@@ -84,23 +83,12 @@ class SplitRun:
             torch_names.require()
             from ...splitting.patching import PatchedTorch
 
-            self._torch = PatchedTorch(self.helpers, self._options.split == "always", self)
+            self._torch = PatchedTorch(
+                self.helpers, self._options.split == "always", self._autosaves, self._between_steps
+            )
             self._autosaves.is_at_rest = self._torch.is_at_rest
 
-    @property
-    def steps(self) -> int:
-        return self._autosaves.steps
-
-    def before_step(self, optimizer: Any, frame: FrameType) -> None:
-        self._autosaves.before_step(optimizer, frame)
-
-    def after_step(self, frame: FrameType) -> None:
-        self._autosaves.after_step(frame)
-
-    def around_backward(self, roots: Iterable[Any], frame: FrameType) -> contextlib.AbstractContextManager[None]:
-        return self._autosaves.around_backward(roots, frame)
-
-    def between_steps(self) -> None:
+    def _between_steps(self) -> None:
         self._autosaves.between_steps()
         self._refresh()
 

@@ -12,7 +12,7 @@ class CastWeights:
         self._probe: torch.Tensor | None = None
 
     def note_step(self) -> None:
-        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+        if torch._C._is_any_autocast_enabled():
             self._probe = torch.ones(1, 1, dtype=torch.float32, device="cpu", requires_grad=True)
             self.are_stale()
             if self._probe is not None:
