@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from .splitting.comparing import compare
-from .support.kernel import FORGET_NAMES
+from .support.kernel import FORGET_NAMES, Kernel, wait_until
 
 D = "%%distributed nprocs=1 gpus=none"
 LEARNER = """
@@ -80,3 +80,23 @@ def test_a_split_cell_trains_a_learner_on_fastais_own_tensors(xkernel):
         scores = list(learner.recorder.values[-1])
     """
     assert compare(xkernel, setup, loop, tolerance=1e-3)[1] == 1
+
+
+def test_a_learner_that_is_autosaved_inside_its_fit_comes_back_without_that_calls_callbacks():
+    setup = """
+        import torch
+        from fastai.basics import CrossEntropyLossFlat, DataLoaders, Learner
+        from fastai.callback.mixup import MixUp
+        from fastai.callback.schedule import fit_one_cycle
+        rows = list(zip(torch.randn(16, 6), torch.randint(3, (16,))))
+        loaders = DataLoaders.from_dsets(rows, rows, bs=8, num_workers=0)
+        learn = Learner(loaders, torch.nn.Linear(6, 3), CrossEntropyLossFlat())
+    """
+    with Kernel() as kernel:
+        kernel.ok(setup)
+        kernel.start("%%distributed split=on autosave=0.02\nlearn.fit_one_cycle(10**6, 0.01, cbs=MixUp())")
+        wait_until(lambda: list(kernel.state.glob("*/*/saves/save.*")))
+        kernel.restart()
+        kernel.ok(setup)
+        kernel.ok("%distributed recover\nassert learn.opt.state\nlearn.fit(1, 1e-6)")
+        assert kernel.value("learn.recorder.lrs") == [1e-6] * 2

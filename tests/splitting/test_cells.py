@@ -147,39 +147,53 @@ def test_the_last_save_has_the_weights_that_the_cell_loaded_after_its_last_step(
         assert kernel.value("model[0].weight.tolist()") == expected
 
 
-WITHOUT_AN_OPTIMIZER = {
-    "by hand": (
-        "model = mlp()",
-        """while True:
+def _kill_and_recover(kernel, setup, loop, setup_again=None):
+    kernel.ok(COMMON + setup)
+    kernel.start(ALWAYS.replace("\n", " autosave=0.02\n") + loop)
+    wait_until(lambda: list(kernel.state.glob("*/*/saves/save.*")))
+    kernel.restart()
+    kernel.ok(COMMON + (setup_again or setup))
+
+
+def test_updates_by_hand_are_autosaved():
+    loop = """while True:
     model(torch.ones(4, 6)).square().mean().backward()
     for weight in model.parameters():
         weight.data -= 0.01 * weight.grad
-        weight.grad = None""",
-    ),
-    "Keras": (
-        """os.environ["KERAS_BACKEND"] = "torch"
+        weight.grad = None"""
+    with Kernel() as kernel:
+        _kill_and_recover(kernel, "model = mlp()", loop)
+        untrained = kernel.value(error := "model(torch.ones(1, 6)).square().mean().item()")
+        kernel.ok("%distributed recover")
+        assert kernel.value(error) < untrained
+
+
+KERAS = """os.environ["KERAS_BACKEND"] = "torch"
 import keras
 torch.set_default_dtype(torch.float32), keras.utils.set_random_seed(0)
-model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(3)])
-model.compile("adam", "mse")""",
-        "model.fit(np.ones((8, 6)), np.zeros((8, 3)), 4, 10**9, verbose=0)",
-    ),
-}
+x, y = np.ones((8, 6)), np.zeros((8, 3))
+def largest(truth, guess):
+    return keras.ops.max(guess)
+class Steady(keras.optimizers.schedules.LearningRateSchedule):
+    def __call__(self, step):
+        return 0.01
+"""
+KERAS_MODEL = """base = keras.Sequential([keras.Input((6,)), keras.layers.Dense(4)])
+model = keras.Sequential([base, keras.layers.Dense(3)])
+model.compile(keras.optimizers.Adam({rate}), "mse", metrics=[largest])"""
 
 
-@pytest.mark.parametrize("kind", WITHOUT_AN_OPTIMIZER)
-def test_a_training_without_an_optimizer_of_torchs_is_autosaved(kind):
-    setup, loop = WITHOUT_AN_OPTIMIZER[kind]
-    error = "model(torch.ones(1, 6)).square().mean().item()"
+@pytest.mark.parametrize(("rate", "is_made_again"), [("0.01", True), ("0.01", False), ("Steady()", True)])
+def test_keras_is_autosaved_with_its_optimizer(rate, is_made_again):
+    """Keras cannot archive a schedule that has no `get_config`."""
+    setup, error = KERAS + KERAS_MODEL.format(rate=rate), "model.evaluate(x, y, verbose=0)[0]"
     with Kernel() as kernel:
         kernel.ok(COMMON + setup)
         untrained = kernel.value(error)
-        kernel.start(ALWAYS.replace("\n", " autosave=0.02\n") + loop)
-        wait_until(lambda: list(kernel.state.glob("*/*/saves/save.*")))
-        kernel.restart()
-        kernel.ok(COMMON + setup)
+        _kill_and_recover(kernel, setup, "model.fit(x, y, 4, 10**9, verbose=0)", setup if is_made_again else KERAS)
         kernel.ok("%distributed recover")
-        assert kernel.value(error) < untrained
+        assert kernel.value(error) < untrained and kernel.value("int(model.optimizer.iterations)") > 0
+        assert not is_made_again or kernel.value("model.layers[0] is base")
 
 
 def test_a_call_that_cannot_be_done_again_exactly_says_so(xkernel):

@@ -16,6 +16,7 @@ import torch
 
 from ..common import notices
 from ..common.import_hooks import when_imported
+from ..rank.training.tensors import parameters_of
 from . import checkpoints, cuts, exchanges, graph, layouts, weighing
 from .account import Account
 from .calls import SharedCall
@@ -194,7 +195,7 @@ class Gate:
 
     def _follow(self, module: Any) -> Followed | None:
         """None for a module without weights, such as a loss or an activation."""
-        if next(module.parameters(), None) is None:
+        if next(parameters_of(module), None) is None:
             return None
         followed = self._followed[id(module)] = Followed(self._name_of(module))
         followed.ending = weakref.ref(module, functools.partial(self._forget, id(module)))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..rank.training.tensors import parameters_of
 from . import cuts, weighing
 from .crew import Job
 from .errors import Unshared, WithChildren
@@ -99,7 +100,7 @@ class Preparer:
         """`parts` is the most pieces that the work has. `work` is given where it is not that of this one call."""
         inputs = request.arguments.tensors
         # The parameters alone say enough for this, and a small model is never pickled.
-        self._count_pieces(request, list(request.module.parameters()), parts, work)
+        self._count_pieces(request, list(parameters_of(request.module)), parts, work)
         snapshot = request.followed.current_snapshot(request.module, request.arguments.code, self._patches)
         if not snapshot.tensors:
             raise Unshared("its weights are not initialised yet", may_pass=True)

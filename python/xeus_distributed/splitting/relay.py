@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..rank.training.tensors import parameters_of
 from . import closeness, cuts, exchanges, guards, layouts, redoing, shares
 from .calls import Reports, serials
 from .errors import OwnTurn, Strayed, Unshared, WithChildren
@@ -160,7 +161,7 @@ class Relay:
             or any(one.requires_grad for one in inputs)
         ):
             return None
-        device = memory.device_of(next(request.module.parameters()))
+        device = memory.device_of(next(parameters_of(request.module)))
         if sharer.why_alone or cuts.rows_in(inputs, 0) >= sharer.preparer.processes_for(device):
             return None
         one = request.followed.work_for(request.size)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..common.private_names import relied_on
+from .frameworks import keras_weights
 
 
 def _places_in(model: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
@@ -21,11 +22,15 @@ def _places_in(model: Any) -> Iterator[tuple[str, dict[str, Any], str]]:
 
 def of(model: Any) -> dict[str, Any]:
     """The state dict, without running its hooks, which may need the other ranks."""
+    if keras_weights.is_layer(model):
+        return keras_weights.of(model)
     return {name: table[key] for name, table, key in _places_in(model)}
 
 
 def put_into(model: Any, weights: Mapping[str, Any]) -> bool:
     """Changes nothing unless all of the weights fit. A saved parameter goes in itself, so its optimizer steps it."""
+    if keras_weights.is_layer(model):
+        return keras_weights.put_into(model, weights)
     places = list(_places_in(model))
     saved = dict(zip(_without_wrappers(list(weights)), weights.values(), strict=True))
     names = _without_wrappers([name for name, _, _ in places])

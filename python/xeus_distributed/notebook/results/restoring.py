@@ -12,6 +12,7 @@ from ... import _core
 from ...common.free_names import RECOVERED, free_name
 from ...state import generators
 from ...transfer import paths, references, referred, weights
+from ...transfer.frameworks import keras_weights
 from ...transfer.graph import Graph, classes_named, module_classes, tensor_classes
 from ...transfer.header import WEIGHTS, Header
 from ...transfer.loans import frozen
@@ -230,7 +231,8 @@ class Restoring:
         if why := self._fill_in_frozen(name, found):
             return self._refuse(name, why)
         is_state_dict = name in found.header.state_dicts
-        if is_state_dict and not _is_of_function(name, found.header) and _load_state_dict(own, value):
+        load = _load_state_dict if is_state_dict else _take_over
+        if not _is_of_function(name, found.header) and load(own, value):
             self._note_recovered(name, [found])
             return f"Loaded the weights into the notebook's `{name}`, {self._whence(found)}"
         target = self._assign(name, value, [found], may_differ=is_state_dict)
@@ -418,6 +420,14 @@ def _is_companion(name: str, loaded: Loaded, header: Header) -> bool:
         return other not in loaded.values or bool(Graph({other: loaded.values[other]}).instances(module_classes()))
 
     return not holds_model(name) and any(map(holds_model, _tied_to(name, header)))
+
+
+def _take_over(own: Any, saved: Any) -> bool:
+    try:
+        return keras_weights.take_over(own, saved)
+    except (TypeError, ValueError, NotImplementedError):
+        # Keras raises these for a layer or a setting that it cannot describe. The rebuilt model is bound then.
+        return False
 
 
 def _load_state_dict(own: Any, state: Any) -> bool:

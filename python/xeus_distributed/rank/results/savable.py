@@ -16,6 +16,7 @@ from ...common.cell_format import ForPacking
 from ...common.free_names import RECOVERED, free_name
 from ...transfer import fingerprints, weights
 from ...transfer.fingerprints import samples
+from ...transfer.frameworks import keras_weights
 from ...transfer.graph import module_classes, optimizer_classes
 from ...transfer.header import WEIGHTS
 from ...transfer.loans import frozen
@@ -303,7 +304,7 @@ class Savable:
         return name in self._cell["assigned"] and not plain_data.is_history(self.packing.values[name])
 
     def _bare_weights(self, variables: Variables) -> dict[Any, dict[str, Any]]:
-        """The tensors are in the pickle anyway, so this adds only their names."""
+        """The pickle has the tensors anyway, so this adds only their names. Keras's, which it archives, go twice."""
         found = {}
         for name in self.names:
             findings = self.packing.measure(value := self.packing.values[name]).findings
@@ -313,7 +314,7 @@ class Savable:
                 if (
                     bare
                     and id(model) in findings.modules_and_optimizers
-                    and (is_stored or self.packing.way_back.absent_weights)
+                    and (is_stored or self.packing.way_back.absent_weights or keras_weights.is_layer(model))
                 ):
                     found[name, steps] = bare
         return found

@@ -195,7 +195,8 @@ def _frames_with_variables(innermost: FrameType | None) -> Iterator[FrameType]:
                 yield frame
         elif is_function and caller is not None and _is_users(caller):
             is_ours = frame.f_code.co_filename.startswith(PACKAGE_FOLDER)
-            if not is_ours and not frame.f_globals.get("__name__", "").startswith("torch."):
+            # A magic's call holds the shell, from which everything in the kernel can be reached.
+            if not is_ours and not frame.f_globals.get("__name__", "").startswith(("torch.", "IPython.")):
                 yield frame
         frame = caller
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...rank.training.tensors import parameters_of
 from .. import layouts
 from ..errors import Unshared
 from ..preparing import Request
@@ -102,7 +103,7 @@ def _work_of(model: Any, inputs: dict[str, Any]) -> Work:
         prompts.shape[1] if prompts.dim() > 1 else 1,
     )
     steps = _setting(model, inputs, "max_new_tokens") or max(1, (_setting(model, inputs, "max_length") or 20) - length)
-    weights = list(model.parameters())
+    weights = list(parameters_of(model))
     return Work(
         2 * sum(map(Tensor.numel, weights)) * rows * (length + steps), _OPERATORS_FOR_A_WEIGHT * len(weights) * steps
     )

@@ -27,6 +27,9 @@ def outside_any_call() -> Iterator[None]:
     state = getattr(getattr(module, "GLOBAL_STATE_TRACKER", None), "__dict__", {})
     of_the_call = {name: state.pop(name) for name in ("name_scope_stack", "current_call_ctx") if name in state}
     try:
+        # A layer takes another path inside a scope than outside any.
+        if of_the_call.get("name_scope_stack"):
+            state["name_scope_stack"] = [sys.modules["keras"].name_scope("helper")]
         yield
     finally:
         state.update(of_the_call)

@@ -16,6 +16,7 @@ _REDUCERS = {
     "optuna": "optuna",
     "jax": "jax",
     "keras": "keras",
+    "fastai": "fastai",
     "accelerate": "accelerate",
     "transformers": "transformers",
     "deepspeed": "deepspeed",

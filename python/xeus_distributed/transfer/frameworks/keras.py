@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import json
+import re
+import sys
+from types import FunctionType
 from typing import Any
 
 from ...common.kinds import instance_of
@@ -14,7 +18,7 @@ def reduce(value: Any, pickler: Any) -> Any:
     layers = [value]
     with relied_on("Keras", "the notebook's own layers inside a model may not arrive"):
         layers = value._flatten_layers()
-    parts = [*layers, getattr(value, "loss", None), getattr(value, "optimizer", None)]
+    parts = [*layers, getattr(value, "loss", None), getattr(value, "optimizer", None), *_named_in_settings(value)]
     parts += [getattr(layer, "activation", None) for layer in layers]
     code = [part if hasattr(part, "__name__") else type(part) for part in parts]
     # Keras saves its own archive, which names the notebook's classes and functions but does not hold them.
@@ -24,6 +28,13 @@ def reduce(value: Any, pickler: Any) -> Any:
         # Keras's archive holds the time, so it never compares equal.
         return tuple, ([custom, repr(value.get_config()), value.get_weights()],)
     return _rebuild, (custom, *value.__reduce__())
+
+
+def _named_in_settings(layer: Any) -> list[Any]:
+    """The notebook's functions and classes that the archive names, such as a metric, a schedule or a regulariser."""
+    words = set(re.findall(r"\w+", json.dumps(sys.modules["keras"].saving.serialize_keras_object(layer), default=repr)))
+    named = (value for name, value in list(vars(sys.modules["__main__"]).items()) if name in words)
+    return [value for value in named if isinstance(value, type | FunctionType)]
 
 
 def _rebuild(custom: dict[str, Any], load: Any, arguments: tuple[Any, ...]) -> Any:
