@@ -261,6 +261,8 @@ def test_accelerate():
     from accelerate import Accelerator, state
 
     model = torch.nn.Linear(1, 1)
+    # Another test's Trainer may have fixed the precision of this process.
+    state.AcceleratorState._reset_state(reset_partial_state=True)
     Accelerator(cpu=True, mixed_precision="bf16").prepare(model)
     assert vars(model)["_original_forward"].__func__ is type(model).forward and vars(model)["_is_accelerate_prepared"]
     assert state.PartialState()._prepare_backend(True)[1] == state.DistributedType.NO
