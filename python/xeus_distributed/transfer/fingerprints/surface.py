@@ -25,6 +25,8 @@ class _Surface(pickle.Pickler):
 def of_surface(value: Any) -> object:
     """None for a value that cannot be pickled."""
     try:
+        if _is_only_a_shape(value):
+            return None
         if _holds_numbers(value):
             return found if (found := of(value)).is_complete else None
         _Surface(stream := io.BytesIO(), 5).dump(_listed(value.__reduce_ex__(5)))
@@ -39,3 +41,10 @@ def _listed(reduced: Any) -> list[Any]:
 
 def _holds_numbers(value: Any) -> bool:
     return any(instance_of(value, *kind) for kind in _HOLDING_NUMBERS)
+
+
+def _is_only_a_shape(value: Any) -> bool:
+    """torch's compiler keeps many tensors without memory, and each leads to all of its caches."""
+    if not instance_of(value, "torch", "Tensor") or str(value.layout) != "torch.strided":
+        return False
+    return bool(value.untyped_storage().device.type == "meta")
