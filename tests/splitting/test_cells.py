@@ -194,6 +194,9 @@ def test_keras_is_autosaved_with_its_optimizer(rate, is_made_again):
         kernel.ok("%distributed recover")
         assert kernel.value(error) < untrained and kernel.value("int(model.optimizer.iterations)") > 0
         assert not is_made_again or kernel.value("model.layers[0] is base")
+        if rate != "Steady()":
+            kernel.ok("model.fit(x, y, verbose=0)\nsteps = int(model.optimizer.iterations)\n%distributed recover model")
+            assert kernel.value("int(before_recover['model'].optimizer.iterations) == steps")
 
 
 def test_a_call_that_cannot_be_done_again_exactly_says_so(xkernel):

@@ -36,11 +36,13 @@ class NewerWork:
     def note_state(self, names: Iterable[str], variables: Mapping[str, Any]) -> None:
         self._digests.update((name, _digest_of(variables.get(name))) for name in names)
 
+    def has_changed(self, name: str, value: Any) -> bool:
+        return name in self._digests and self._digests[name] != _digest_of(value)
+
     def put_aside(self, replaced: Mapping[str, Any], doubtful: list[str], namespace: dict[str, Any]) -> Iterator[str]:
         """Keeps the `replaced` values under one name, if one is `doubtful` or has been worked on. Yields a line."""
         values = {name: value for name, value in replaced.items() if type(value) not in SCALARS}
-        known = values.keys() & self._digests.keys()
-        changed = [name for name in values if name in known and self._digests[name] != _digest_of(values[name])]
+        changed = [name for name, value in values.items() if self.has_changed(name, value)]
         if changed or doubtful:
             namespace[target := free_name(_ASIDE, namespace)] = dict(replaced)
             why = f"The notebook had changed {advice.listed(changed)} since"

@@ -90,7 +90,9 @@ class Restoring:
         lines += self._bind_small(small)
         lines += self._on_absent_values()
         namespace = self._destination.namespace
-        replaced = {name: self._notebook[name] for name in self._values if name in self._notebook}
+        replaced = {
+            name: old for name, new in self._values.items() if (old := self._notebook.get(name, new)) is not new
+        }
         lines += self._destination.newer_work.put_aside(replaced, self._doubtful, namespace)
         namespace.update(self._values)
         self._destination.newer_work.note_state(self._values, namespace)
@@ -231,9 +233,11 @@ class Restoring:
         if why := self._fill_in_frozen(name, found):
             return self._refuse(name, why)
         is_state_dict = name in found.header.state_dicts
-        load = _load_state_dict if is_state_dict else _take_over
-        if not _is_of_function(name, found.header) and load(own, value):
-            self._note_recovered(name, [found])
+        may_take_over = keras_weights.is_layer(own) and not self._destination.newer_work.has_changed(name, own)
+        if not _is_of_function(name, found.header) and (
+            _load_state_dict(own, value) if is_state_dict else may_take_over and _take_over(own, value)
+        ):
+            self._assign(name, own, [found])
             return f"Loaded the weights into the notebook's `{name}`, {self._whence(found)}"
         target = self._assign(name, value, [found], may_differ=is_state_dict)
         stays = f" The notebook's `{name}` is another {type(own).__name__}, and stays." if target != name else ""
