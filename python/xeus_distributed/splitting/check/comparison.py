@@ -24,7 +24,7 @@ from .runs import Run
 
 _LARGE_GRADIENT = 2**24
 _NOISE_FLOOR = 0.1
-"""A gradient is compared against at least this part of the mean gradient's norm."""
+"""A gradient that is zero but for rounding is compared against this part of the mean gradient's norm."""
 
 
 def check(replica: Replica, order: messages.Check, inputs: list[Tensor]) -> messages.Verdict:
@@ -219,11 +219,38 @@ class _Comparison:
             cuts.join_gradients(parts, dim, sizes)
             for parts, dim in zip(zip(*of_inputs, strict=True), input_dims, strict=True)
         ]
-        for expected, found in zip(self._gradients, [*joined, *of_weights], strict=True):
-            # A ReLU's input near zero may round to the other side, which a gradient feels more than an output does.
-            if not closeness.are_close(expected, found, min(0.3, 10 * self._tolerance), self._least_norm):
-                raise Unshared("its gradients on parts of the batch do not add up to the whole batch's")
+        self._compare_gradients([*joined, *of_weights], input_dims, output_dims)
         return output_dims, lengths
+
+    def _compare_gradients(self, of_pieces: list[Any], input_dims: Dims, output_dims: Dims) -> None:
+        # A ReLU's input near zero may round to the other side, which a gradient feels more than an output does.
+        tolerance, floors = min(0.3, 10 * self._tolerance), [self._least_norm] * len(of_pieces)
+        if self._whole.backward_runs_code:
+            # Such code may have made a gradient small, by clipping it, so its size does not show that it is noise.
+            roundings = self._roundings_of_gradients(input_dims, output_dims)
+            floors = [min(self._least_norm, 10 * rounding / tolerance) for rounding in roundings]
+        for expected, found, floor in zip(self._gradients, of_pieces, floors, strict=True):
+            if not closeness.are_close(expected, found, tolerance, floor):
+                raise Unshared("its gradients on parts of the batch do not add up to the whole batch's")
+
+    def _roundings_of_gradients(self, input_dims: Dims, output_dims: Dims) -> list[float]:
+        """Measured by a pass at a slightly other scale. That also follows the rows, to find a norm of all of them."""
+        factor = 1 + self._tolerance / 8
+        cotangents = [None if one is None else one * factor for one in self._cotangents]
+        pairs = (*zip(self._inputs, input_dims, strict=True), *zip(cotangents, output_dims, strict=False))
+        cut = [tensor for tensor, dim in pairs if tensor is not None and dim is not None]
+        is_packed = self._order.packed_starts is not None
+        run = self._run(
+            self._inputs, exchanges.Exchange(), Draws(self._whole.draws.drawn), None, [] if is_packed else cut
+        )
+        gradients = run.backward(cotangents)
+        run.end()
+        if any(one is not None and one.numel() > 1 and run.observer.lineage.is_pooled(one) for one in gradients):
+            raise Unshared("its backward pass computes a value of the whole batch, such as a norm")
+        return [
+            0.0 if first is None or second is None else closeness.norm_of(second / factor - first)
+            for first, second in zip(self._gradients, gradients, strict=True)
+        ]
 
     def _compare_outputs(self, run: Run, dims: Dims, starts: list[int]) -> list[int]:
         if any(own.dim() != of_whole.dim() for own, of_whole in zip(run.outputs, self._whole.outputs, strict=True)):
