@@ -317,7 +317,7 @@ def test_lightning():
     assert has_class_named(module, "_DeviceDtypeModuleMixin") and vars(module)["_device"].type == "cpu"
 
 
-@contract("_flatten_layers")
+@contract("_flatten_layers", "_trainable_variables")
 def test_keras(monkeypatch):
     monkeypatch.setenv("KERAS_BACKEND", "torch")
     monkeypatch.setenv("KERAS_TORCH_DEVICE", "meta")
@@ -326,6 +326,7 @@ def test_keras(monkeypatch):
     inner = keras.layers.ReLU()
     model = keras.Sequential([keras.Sequential([inner])])
     assert inner in model._flatten_layers() and keras.src.backend.config.backend() == "torch"
+    assert keras.optimizers.SGD()._trainable_variables == []
     assert inner(keras.ops.ones(1)).device.type == "meta"
 
 

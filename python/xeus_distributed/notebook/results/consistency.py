@@ -6,22 +6,34 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ...common import notices
+from ...transfer import paths, weights
 from ...transfer.graph import Graph, classes_named, module_classes, optimizer_classes, tensor_classes
+from ...transfer.header import Path
+
+Places = Mapping[Path, Mapping[str, Any]]
+"""Saved weights, by the way to their model inside a variable that was not saved, such as a split cell's trainer."""
 
 
-def restore(replaced: Mapping[str, Any], bound: Mapping[str, Any], variables: Mapping[str, Any]) -> Iterator[str]:
+def restore(
+    replaced: Mapping[str, Any],
+    bound: Mapping[str, Any],
+    variables: Mapping[str, Any],
+    places: Places,
+) -> Iterator[str]:
     """Gives the recovered weights to optimizers whose own no model has any more, and names what holds an old model.
 
     `replaced` has the earlier values of the `bound` names, and `variables` are the notebook's as they are now.
     """
+    old_weights = {name: _weights_in(old) for name, old in replaced.items()}
     successors = {
         id(old): (name, new)
         for name in replaced
-        for old, new in _pairs_of_weights(_weights_in(replaced[name]), _weights_in(bound[name]))
+        for old, new in _pairs_of_weights(old_weights[name], _weights_in(bound[name]))
     }
+    others = {name: value for name, value in variables.items() if name not in bound and not name.startswith("_")}
+    yield from _fill_in(places, bound, others)
     if not successors:
         return
-    others = {name: value for name, value in variables.items() if name not in bound and not name.startswith("_")}
     graph = Graph(others)
     yield from _pass_on_optimizers(replaced, bound, graph, others)
     graph = Graph(others)
@@ -47,6 +59,24 @@ def restore(replaced: Mapping[str, Any], bound: Mapping[str, Any], variables: Ma
         names = _names_holding(holders, graph, others)
         verb, them = ("holds", "it") if len(names) == 1 else ("hold", "them")
         yield f"{notices.quoted(names)} still {verb} the `{name}` from before; create {them} again."
+
+
+def _fill_in(places: Places, bound: Mapping[str, Any], others: Mapping[str, Any]) -> Iterator[str]:
+    """A model that a further variable holds may be newer work, as a later fold's is, and is only named."""
+    recovered = {id(weight) for value in bound.values() for weight in _weights_in(value).values()} if places else set()
+    for path, tensors in places.items():
+        try:
+            model, place = paths.follow(others, path), paths.text_of(path)
+        except LookupError:
+            continue
+        if not isinstance(model, module_classes()) or recovered.isdisjoint(map(id, tensors.values())):
+            continue
+        if further := [name for name in _names_holding([model], Graph(others), others) if name != path[0]]:
+            yield f"`{place}` does not get the recovered weights, since it is in {notices.quoted(further)} too."
+        elif weights.put_into(model, tensors):
+            yield f"`{place}` has the recovered weights too."
+        else:
+            yield f"`{place}` is another model than the one that was trained, and stays."
 
 
 def _pass_on_optimizers(

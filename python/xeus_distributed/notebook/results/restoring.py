@@ -93,11 +93,21 @@ class Restoring:
         replaced = {
             name: old for name, new in self._values.items() if (old := self._notebook.get(name, new)) is not new
         }
-        lines += self._destination.newer_work.put_aside(replaced, self._doubtful, namespace)
+        aside = list(self._destination.newer_work.put_aside(replaced, self._doubtful, namespace))
         namespace.update(self._values)
         self._destination.newer_work.note_state(self._values, namespace)
         self._run.note_bound(self._recovered)
-        return [*lines, *consistency.restore(replaced, self._values, self._notebook)]
+        # Loading weights into the old models would change what was put aside.
+        places = {} if aside else self._places_in_unsaved_holders()
+        return [*lines, *aside, *consistency.restore(replaced, self._values, self._notebook, places)]
+
+    def _places_in_unsaved_holders(self) -> consistency.Places:
+        return {
+            path: tensors
+            for found in self._used.values()
+            for path, tensors in found.loaded.values.get(WEIGHTS, {}).items()
+            if path[0] not in found.way.entry.names
+        }
 
     def _unload(self, names: list[str]) -> None:
         for entry_id, loaded in list(self._run.loaded.items()):
@@ -233,9 +243,10 @@ class Restoring:
         if why := self._fill_in_frozen(name, found):
             return self._refuse(name, why)
         is_state_dict = name in found.header.state_dicts
+        bare = found.loaded.values.get(WEIGHTS, {}).get((name, ()), {})
         may_take_over = keras_weights.is_layer(own) and not self._destination.newer_work.has_changed(name, own)
         if not _is_of_function(name, found.header) and (
-            _load_state_dict(own, value) if is_state_dict else may_take_over and _take_over(own, value)
+            _load_state_dict(own, value) if is_state_dict else may_take_over and _take_over(own, value, bare)
         ):
             self._assign(name, own, [found])
             return f"Loaded the weights into the notebook's `{name}`, {self._whence(found)}"
@@ -426,9 +437,9 @@ def _is_companion(name: str, loaded: Loaded, header: Header) -> bool:
     return not holds_model(name) and any(map(holds_model, _tied_to(name, header)))
 
 
-def _take_over(own: Any, saved: Any) -> bool:
+def _take_over(own: Any, saved: Any, bare: Mapping[str, Any]) -> bool:
     try:
-        return keras_weights.take_over(own, saved)
+        return keras_weights.take_over(own, saved, bare)
     except (TypeError, ValueError, NotImplementedError):
         # Keras raises these for a layer or a setting that it cannot describe. The rebuilt model is bound then.
         return False

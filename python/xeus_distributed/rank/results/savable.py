@@ -319,6 +319,19 @@ class Savable:
                     found[name, steps] = bare
         return found
 
+    def add_weights_of_unsaved_holders(self) -> None:
+        """For the notebook's own variables: the places of the saved weights in what was not saved, as in a trainer."""
+        assert self._variables is not None and self._trained is not None
+        stored = self.storages_in(self.names)
+        for name, value, code in self._variables.holders:
+            if code is not None or name in self.names:
+                continue
+            for model, steps in self._variables.graph.paths_in(value, module_classes()):
+                bare = weights.of(model)
+                is_stored = all(tensors.is_among(tensor, stored) for tensor in bare.values())
+                if is_stored and not _is_unstepped_model(model, self._trained):
+                    self.packing.unscanned.get(WEIGHTS, {})[name, steps] = bare
+
     def size_of_frozen(self) -> int:
         models = self._variables.models if self._variables is not None else []
         parameters = {id(parameter): parameter for model in models for parameter in tensors.parameters_of(model)}

@@ -7,29 +7,46 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...common.kinds import instance_of
+from ...common.private_names import relied_on
 
 
 def is_layer(value: Any) -> bool:
     return instance_of(value, "keras.layers", "Layer")
 
 
+def _optimizers_of(model: Any) -> dict[str, Any]:
+    """By attribute. A GAN has one for each of its parts."""
+    return {name: value for name, value in vars(model).items() if instance_of(value, "keras.optimizers", "Optimizer")}
+
+
 def of(model: Any) -> dict[str, Any]:
     """By position, since Keras numbers its names by how many layers the process has made."""
-    optimizer = getattr(model, "optimizer", None)
-    groups = {"model": model.variables, "optimizer": optimizer.variables if optimizer and optimizer.built else []}
-    return {f"{name}.{at}": variable.value for name, group in groups.items() for at, variable in enumerate(group)}
+    positions = {id(variable): at for at, variable in enumerate(model.variables)}
+    found = {f"model.{at}": variable.value for at, variable in enumerate(model.variables)}
+    for name, optimizer in _optimizers_of(model).items():
+        with relied_on("Keras", "an optimizer's state is not saved"):
+            stepped = [positions.get(id(variable)) for variable in optimizer._trainable_variables]
+            if optimizer.built and None not in stepped:
+                found[f"stepped by {name}"] = sys.modules["torch"].tensor(stepped)
+                found |= {f"{name}.{at}": variable.value for at, variable in enumerate(optimizer.variables)}
+    return found
 
 
 def put_into(model: Any, weights: Mapping[str, Any]) -> bool:
-    """Changes nothing unless the model's own weights fit. The optimizer's state goes in too, where it fits."""
-    if not _assign(model.variables, [value for name, value in weights.items() if name.startswith("model.")]):
+    """Changes nothing unless the model's own weights fit. Each optimizer's state goes in too, where it fits."""
+    variables = model.variables
+    if not _assign(variables, _part_of(weights, "model")):
         return False
-    state = [value for name, value in weights.items() if name.startswith("optimizer.")]
-    if state and (optimizer := getattr(model, "optimizer", None)) is not None:
-        if not optimizer.built:
-            optimizer.build(model.trainable_variables)
-        _assign(optimizer.variables, state)
+    for name, optimizer in _optimizers_of(model).items():
+        if (stepped := weights.get(f"stepped by {name}")) is not None:
+            if not optimizer.built:
+                optimizer.build([variables[at] for at in stepped.tolist()])
+            _assign(optimizer.variables, _part_of(weights, name))
     return True
+
+
+def _part_of(weights: Mapping[str, Any], owner: str) -> list[Any]:
+    return [value for name, value in weights.items() if name.startswith(f"{owner}.")]
 
 
 def _assign(variables: list[Any], values: list[Any]) -> bool:
@@ -41,7 +58,7 @@ def _assign(variables: list[Any], values: list[Any]) -> bool:
     return True
 
 
-def take_over(own: Any, saved: Any) -> bool:
+def take_over(own: Any, saved: Any, weights: Mapping[str, Any]) -> bool:
     """Makes a model of the same design what `saved` is. A rebuilt one would share no layer with the other models."""
     if not (is_layer(own) and is_layer(saved)) or _design_of(own) != _design_of(saved):
         return False
@@ -51,7 +68,7 @@ def take_over(own: Any, saved: Any) -> bool:
     if getattr(saved, "compiled", False):
         with sys.modules["keras"].saving.custom_object_scope(dict(vars(sys.modules["__main__"]))):
             own.compile_from_config(saved.get_compile_config())
-    return put_into(own, of(saved))
+    return put_into(own, weights or of(saved))
 
 
 def _design_of(model: Any) -> list[Any]:
