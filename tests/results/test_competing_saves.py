@@ -260,3 +260,11 @@ class Slow:
             (kernel.folder / file).touch()
         assert "failed" not in cell.finish().err and "takes no save" not in cell.err
         assert "damaged" not in kernel.ok("%distributed recover\nassert [one[0][0] for one in x] == [0, 1]").out
+
+
+def test_updates_by_hand_count_as_steps_after_an_optimizer_has_ended():
+    with Kernel() as kernel:
+        kernel.ok(f"{COMMON}model = nn.Linear(2, 1); {SGD}")
+        loop = "for _ in range(100):\n    model(torch.ones(2)).backward()\n    model.weight.data += 1"
+        cell = kernel.fails(f"{D}\nstep(model, opt)\n{loop}\n1 / 0", "RankError")
+        assert 30 < int(re.search(r"at step (\d+)", cell.text)[1]) < 100

@@ -1,7 +1,9 @@
 """A split cell as a cell: its options, its errors, what it says, its curves and its saves."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -147,25 +149,79 @@ def test_the_last_save_has_the_weights_that_the_cell_loaded_after_its_last_step(
         assert kernel.value("model[0].weight.tolist()") == expected
 
 
-def _kill_and_recover(kernel, setup, loop, setup_again=None):
+def _kill_and_recover(kernel, setup, loop, setup_again=None, saves=1):
     kernel.ok(COMMON + setup)
     kernel.start(ALWAYS.replace("\n", " autosave=0.02\n") + loop)
-    wait_until(lambda: list(kernel.state.glob("*/*/saves/save.*")))
+    seen = set()
+    wait_until(lambda: seen.update(kernel.state.glob("*/*/saves/save.*")) or len(seen) >= saves)
     kernel.restart()
     kernel.ok(COMMON + (setup_again or setup))
 
 
-def test_updates_by_hand_are_autosaved():
-    loop = """while True:
+@pytest.mark.parametrize("earlier", ["", "fit(mlp(), batches())"])
+def test_updates_by_hand_are_autosaved(earlier):
+    loop = f"""{earlier}
+while True:
     model(torch.ones(4, 6)).square().mean().backward()
     for weight in model.parameters():
         weight.data -= 0.01 * weight.grad
         weight.grad = None"""
     with Kernel() as kernel:
-        _kill_and_recover(kernel, "model = mlp()", loop)
+        _kill_and_recover(kernel, "model = mlp()", loop, saves=3)
         untrained = kernel.value(error := "model(torch.ones(1, 6)).square().mean().item()")
-        kernel.ok("%distributed recover")
+        assert int(re.search(r"at step (\d+)", kernel.ok("%distributed recover").text)[1]) > 4
         assert kernel.value(error) < untrained
+
+
+def test_an_autosave_has_the_state_of_a_turns_start_and_not_one_that_the_loop_sets_for_a_while():
+    loop = """while True:
+    first.requires_grad_(True), last.requires_grad_(False)
+    last(first(x)).square().mean().backward(), of_first.step()
+    first.requires_grad_(False), last.requires_grad_(True)
+    last(first(x)).square().mean().backward(), of_last.step()
+    first.is_swapped = True
+    with torch.no_grad():
+        first(x)
+    first.is_swapped = False"""
+    setup = """first, last, x = mlp(6, 6), mlp(), torch.ones(4, 6)
+of_first, of_last = (torch.optim.Adam(part.parameters()) for part in (first, last))"""
+    with Kernel() as kernel:
+        _kill_and_recover(kernel, setup, loop, saves=2)
+        kernel.ok("%distributed recover")
+        assert kernel.value("first.is_swapped, first[0].weight.requires_grad") == (False, True)
+
+
+def test_the_save_after_an_error_has_the_variables_of_the_function_that_failed():
+    with Kernel() as kernel:
+        kernel.ok(f"""{COMMON}import glob
+def main():
+    student, history = mlp(), []
+    best, optimizer = copy.deepcopy(student.state_dict()), torch.optim.Adam(student.parameters())
+    while not glob.glob({f"{kernel.state}/*/*/saves/save.*"!r}):
+        student(torch.ones(4, 6)).sum().backward(), optimizer.step(), history.append(0)
+    history.append("last"), 1 / 0""")
+        kernel.fails("%%distributed split=on autosave=0.02\nmain()", "ZeroDivisionError")
+        kernel.restart()
+        kernel.ok("%distributed recover")
+        assert kernel.value("history[-1], best.keys() == student.state_dict().keys()") == ("last", True)
+
+
+@pytest.mark.parametrize("model", ["llama()", "with_lora(base := llama())"])
+def test_a_trainers_own_model_gets_the_recovered_weights(model):
+    setup = f"""import sys
+sys.path.append({str(Path(__file__).parents[2])!r})
+from tests.splitting.language import *
+trainer = Trainer({model}, settings(max_steps=10**6), train_dataset=texts(8), data_collator=padded)
+loss = lambda batch=padded(texts(8)): trainer.model.eval()(**batch).loss.item()"""
+    with Kernel() as kernel:
+        _kill_and_recover(kernel, setup, "trainer.train()")
+        untrained = kernel.value("loss()")
+        if "base" not in model:
+            assert "`folds` too" in kernel.ok("folds = [trainer.model]\n%distributed recover\ndel folds").text
+            assert kernel.value("loss()") == untrained
+        cell = kernel.ok("%distributed recover model" if "base" not in model else "%distributed recover")
+        assert "`trainer.model` has the recovered weights too" in cell.text and "create it again" not in cell.text
+        assert kernel.value("loss()") != untrained
 
 
 KERAS = """os.environ["KERAS_BACKEND"] = "torch"
@@ -197,6 +253,29 @@ def test_keras_is_autosaved_with_its_optimizer(rate, is_made_again):
         if rate != "Steady()":
             kernel.ok("model.fit(x, y, verbose=0)\nsteps = int(model.optimizer.iterations)\n%distributed recover model")
             assert kernel.value("int(before_recover['model'].optimizer.iterations) == steps")
+
+
+def test_each_optimizer_of_a_keras_gan_is_recovered():
+    setup = f"""{KERAS}
+class Pair(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.parts, self.built = [keras.Sequential([keras.Input((6,)), keras.layers.Dense(6)]) for _ in "ab"], True
+    def compile(self, of_first, of_last):
+        super().compile()
+        self.of_first, self.of_last = of_first, of_last
+    def train_step(self, batch):
+        self.zero_grad(), self.parts[1](self.parts[0](batch[0])).square().mean().backward()
+        for part, optimizer in zip(self.parts, (self.of_first, self.of_last)):
+            with torch.no_grad():
+                optimizer.apply([weight.value.grad for weight in part.trainable_weights], part.trainable_weights)
+        return {{}}
+model = Pair()
+model.compile(keras.optimizers.Adam(), keras.optimizers.Adam())"""
+    with Kernel() as kernel:
+        _kill_and_recover(kernel, setup, "model.fit(x, y, 4, 10**9, verbose=0)")
+        kernel.ok("%distributed recover")
+        assert kernel.value("int(model.of_first.iterations) == int(model.of_last.iterations) > 0")
 
 
 def test_a_call_that_cannot_be_done_again_exactly_says_so(xkernel):

@@ -107,7 +107,9 @@ class _Listener:
         pausing.install(clock)
         reporting.after_each_report(clock.after_report)
         self._hand_updates = hand_updates = HandUpdates(clock, trained)
-        when_imported("torch.optim", lambda _: frameworks.load("optimizers").watch_updates(clock, trained))
+        when_imported(
+            "torch.optim", lambda _: frameworks.load("optimizers").watch_updates(clock, trained, hand_updates)
+        )
         when_imported("torch.optim", lambda _: frameworks.load("optimizers").watch_backward(hand_updates))
 
     def listen(self) -> NoReturn:

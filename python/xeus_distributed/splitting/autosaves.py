@@ -18,13 +18,14 @@ from ..rank.results import storing
 from ..rank.results.run_folder import RunFolder, new_entry
 from ..rank.results.savable import Savable
 from ..rank.training.hand_updates import HandUpdates
+from ..rank.training.landing import Landing
 from ..rank.training.trained import Trained
 
 _REMINDER = signal.SIGRTMIN + 4
 
 
 class Autosaves:
-    """Counts the cell's steps too. A save that is due waits for the next forward pass, when the loop is at rest.
+    """Counts the cell's steps too. A save that is due waits for the start of the loop's next turn, as a rank's does.
 
     If the cell has gone on to other work and none comes, a signal has it saved wherever it is.
     """
@@ -45,7 +46,7 @@ class Autosaves:
         self._hand_updates = HandUpdates(self, self._trained)
         self.steps = self._round = self._saved_steps = 0
         self._began_at = self._saved_at = time.monotonic()
-        self._due_since: int | None = None
+        self._landing, self._is_due = Landing(lambda: self.steps, self._watch), False
         self._stepping: FrameType | None = None
         self._thread = threading.get_ident()
         self._committing: threading.Thread | None = None
@@ -55,6 +56,12 @@ class Autosaves:
         self._handler_before: Any = None
         self.is_at_rest: Callable[[], bool] = lambda: True
         """False while a shared call has put some of the model's state aside."""
+        self.want_next_call: Callable[[], None] = lambda: None
+        """Has the next call of even a tiny module come to `before_pass`."""
+
+    def _watch(self, _arrive: Callable[[], None]) -> Callable[[], None]:
+        self.want_next_call()
+        return lambda: None
 
     @contextlib.contextmanager
     def _with_variables(self) -> Iterator[None]:
@@ -77,48 +84,55 @@ class Autosaves:
                     self._trained.before_step(optimizer, frame)
         self._stepping = frame
 
-    def after_step(self, frame: FrameType) -> None:
+    def after_step(self, optimizer: Any, frame: FrameType) -> None:
         """An optimizer that steps inside another's step does not count."""
         if frame is not self._stepping:
             return
         self._stepping, self.steps = None, self.steps + 1
         if self._interval is not None and self._trained.has_stepped:
             self._trained.after_step(frame)
+            self._hand_updates.after_optimizer_step(self.steps)
             self._note_step(self._interval)
+            self._landing.after_update(optimizer)
+
+    def wants_next_pass(self) -> bool:
+        return self._hand_updates.wants_next_pass()
 
     def around_backward(self, roots: Iterable[Any], frame: FrameType) -> contextlib.AbstractContextManager[None]:
         """Keras, fastai and hand-written updates have no optimizer of torch's, so their passes count as steps."""
-        if not self._hand_updates.is_wanted():
-            return contextlib.nullcontext()
         with contextlib.nullcontext() if self._trained.has_stepped else self._with_variables():
             self._hand_updates.before_backward(roots, frame)
         return self._hand_updates.counting()
 
     def may_count_passes(self) -> bool:
-        return self._interval is not None and threading.get_ident() == self._thread
+        return self._interval is not None and self._stepping is None and threading.get_ident() == self._thread
 
     def before_pass(self) -> None:
-        """A compiled step, or a model of bare tensors, makes no call of a module that could be seen."""
-        if self._due_since is not None and self.steps > self._due_since + 1:
-            self._save()
+        """Also before a backward pass or a step, since a compiled step or bare tensors make no call that is seen."""
+        if self._landing.is_near and threading.get_ident() == self._thread:
+            self._landing.arrive()
 
     def count_passes(self, passes: int) -> None:
         self.steps = passes
         self._note_step(self._interval or 0)
+        self._landing.after_step(0, is_last=True)
 
     def _note_step(self, interval: float) -> None:
         now = time.monotonic()
         self._stepped_at, self._longest_step = now, max(now - self._stepped_at, 0.9 * self._longest_step)
-        if self._due_since is None and now >= self._saved_at + interval:
-            self._due_since = self.steps
+        if not self._is_due and now >= self._saved_at + interval:
+            self._is_due = True
+            self._landing.choose(self._landing.hold(), self._save_between_steps)
         if self._reminding is None and threading.get_ident() == threading.main_thread().ident == self._thread:
             self._handler_before = signal.signal(_REMINDER, self._on_reminder)
             self._reminding = threading.Thread(target=self._remind, args=(interval,), daemon=True)
             self._reminding.start()
 
-    def between_steps(self) -> None:
-        if self._due_since is not None and threading.get_ident() == self._thread:
-            self._save()
+    def _save_between_steps(self) -> None:
+        """Only such a save begins the next interval. An evaluation may have swapped in averaged weights for a while."""
+        self._is_due = False
+        self._save()
+        self._saved_at = time.monotonic()
 
     def _remind(self, interval: float) -> None:
         while not self._has_ended.wait(min(1.0, interval)):
@@ -131,15 +145,16 @@ class Autosaves:
         if self.steps > self._saved_steps and not is_busy and self.is_at_rest():
             self._save()
 
-    def end(self, has_succeeded: bool) -> None:
+    def end(self, error: BaseException | None) -> None:
         """A run that has a save gets a last one, since the cell may have stepped or loaded other weights since."""
         self._has_ended.set()
         if self._reminding is not None:
             self._reminding.join()
             # A reminder that is still on its way would otherwise end the kernel.
             signal.signal(_REMINDER, self._handler_before or signal.SIG_IGN)
-        if self._round and (has_succeeded or self._stepping is None):
-            self._save()
+        if self._round and (error is None or self._stepping is None):
+            with self._trained.as_before(None if error is None else error.__traceback__):
+                self._save()
         self._stepping = None
         self._wait()
 
@@ -156,7 +171,7 @@ class Autosaves:
             self._is_saving = False
 
     def _write(self) -> None:
-        self._due_since, self._round, self._saved_steps = None, self._round + 1, self.steps
+        self._round, self._saved_steps = self._round + 1, self.steps
         entry = new_entry(_core.Kind.AUTOSAVE, None)
         entry.round, entry.step, entry.milliseconds = (
             self._round,
@@ -167,11 +182,11 @@ class Autosaves:
             savable = Savable(self._values, [], self._cell, self._text, lambda: None)
             savable.add_training(self._trained)
             savable.complete(entry)
+            savable.add_weights_of_unsaved_holders()
             if entry.names:
                 commit = storing.to_disk(savable, entry, self._folder, lambda: None)
                 self._committing = threading.Thread(target=self._commit, args=(commit, self._round), daemon=True)
                 self._committing.start()
-        self._saved_at = time.monotonic()
 
     def _commit(self, commit: Callable[[], None], number: int) -> None:
         with self._reporting_failure():

@@ -135,6 +135,10 @@ class Gate:
         finally:
             self._closed_for = ""
 
+    def take_next_calls(self) -> None:
+        for followed in list(self._followed.values()):
+            followed.tiny_calls_left = 0
+
     def drop_snapshots(self) -> None:
         for followed in list(self._followed.values()):
             followed.snapshot = None

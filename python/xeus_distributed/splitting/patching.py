@@ -40,14 +40,16 @@ ADAPTERS: dict[str, Callable[[Any, Any], None]] = {
 class PatchedTorch:
     """It is also the `Cell` that adapters get."""
 
-    def __init__(self, job: Job, is_always: bool, autosaves: Autosaves, between_steps: Callable[[], None]) -> None:
+    def __init__(self, job: Job, is_always: bool, autosaves: Autosaves, refresh: Callable[[], None]) -> None:
         self._autosaves = autosaves
         self.sharer = Sharer(job, is_always, self._starting_helpers)
         self.relay = Relay(self.sharer)
-        self.gate = Gate(self.sharer, self.relay, between_steps)
+        self._refresh = refresh
+        self.gate = Gate(self.sharer, self.relay, self._before_call)
+        autosaves.is_at_rest, autosaves.want_next_call = self.is_at_rest, self.gate.take_next_calls
         self._call = self.gate.in_place_of_call()
         self._undo, self._at_the_end = contextlib.ExitStack(), contextlib.ExitStack()
-        self._is_open, self._has_optimizer = True, False
+        self._is_open = True
         self._adapted: dict[str, Any] = {}
         self._patch()
         for name in ADAPTERS:
@@ -62,6 +64,12 @@ class PatchedTorch:
 
     def is_at_rest(self) -> bool:
         return not exchanges.is_in_piece() and not exchanges.is_in_backward()
+
+    def _before_call(self) -> None:
+        # Around a call without gradients, a loop may have switched its adapters off or swapped in averaged weights.
+        if torch.is_grad_enabled() and self.is_at_rest():
+            self._autosaves.before_pass()
+        self._refresh()
 
     def _patch(self) -> None:
         self._undo.close()
@@ -108,24 +116,23 @@ class PatchedTorch:
     def _around_passes(self, run_engine: Callable[..., Any]) -> Callable[..., Any]:
         def run(*arguments: Any, **options: Any) -> Any:
             __tracebackhide__ = True
-            if self._has_optimizer and self.sharer.crew is None:
+            if self.is_at_rest() and self._autosaves.wants_next_pass() and not torch.compiler.is_compiling():
+                with self._autosaves.around_backward(arguments[0], sys._getframe(1)):
+                    return graph.run_pass(run_engine, arguments, options)
+            if self.sharer.crew is None:
                 return run_engine(*arguments, **options)
-            if self._has_optimizer or not self.is_at_rest() or torch.compiler.is_compiling():
-                return graph.run_pass(run_engine, arguments, options)
-            with self._autosaves.around_backward(arguments[0], sys._getframe(1)):
-                return graph.run_pass(run_engine, arguments, options)
+            return graph.run_pass(run_engine, arguments, options)
 
         return run
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():
-            self._has_optimizer = True
             self.gate.cast_weights.note_step()
             self._autosaves.before_step(optimizer, sys._getframe(1))
 
-    def _after_step(self, *_: Any) -> None:
+    def _after_step(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():
-            self._autosaves.after_step(sys._getframe(1))
+            self._autosaves.after_step(optimizer, sys._getframe(1))
             self.sharer.steps = self._autosaves.steps
 
     def _before_collection(self, phase: str, details: dict[str, int]) -> None:

@@ -83,14 +83,7 @@ class SplitRun:
             torch_names.require()
             from ...splitting.patching import PatchedTorch
 
-            self._torch = PatchedTorch(
-                self.helpers, self._options.split == "always", self._autosaves, self._between_steps
-            )
-            self._autosaves.is_at_rest = self._torch.is_at_rest
-
-    def _between_steps(self) -> None:
-        self._autosaves.between_steps()
-        self._refresh()
+            self._torch = PatchedTorch(self.helpers, self._options.split == "always", self._autosaves, self._refresh)
 
     def _refresh(self) -> None:
         if time.monotonic() >= self._refresh_at:
@@ -124,7 +117,7 @@ class SplitRun:
             reporting.record_with(None)
             with contextlib.ExitStack() as ending:
                 ending.callback(self._finish, error)
-                ending.callback(self._autosaves.end, error is None)
+                ending.callback(self._autosaves.end, error)
                 ending.callback(self.helpers.stop)
                 if self._torch is not None:
                     self._torch.close()

@@ -32,8 +32,8 @@ def call_after_steps(after_step: Callable[[Callable[[], bool]], None]) -> None:
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(hook)
 
 
-def watch_updates(clock: Any, trained: Any) -> None:
-    """Tells a `StepClock` and a `Trained` when each update begins and ends."""
+def watch_updates(clock: Any, trained: Any, hand_updates: Any) -> None:
+    """Tells a `StepClock`, a `Trained` and a `HandUpdates` when each update begins and ends."""
     torch, hooks = sys.modules["torch"], sys.modules["torch.optim.optimizer"]
     traffic = load("lone_training").traffic
 
@@ -65,6 +65,7 @@ def watch_updates(clock: Any, trained: Any) -> None:
 
     def note_step(frame: FrameType) -> None:
         trained.after_step(frame)
+        hand_updates.after_optimizer_step(clock.count + 1)
         traffic.after_step()
 
     hooks.register_optimizer_step_pre_hook(before)
@@ -79,7 +80,7 @@ def watch_backward(hand_updates: Any) -> None:
 
     @functools.wraps(original)
     def backward(tensors: Any, *arguments: Any, **options: Any) -> Any:
-        if torch.compiler.is_compiling() or not hand_updates.is_wanted():
+        if torch.compiler.is_compiling() or not hand_updates.wants_next_pass():
             return original(tensors, *arguments, **options)
         hand_updates.before_backward(tensors if isinstance(tensors, list | tuple) else [tensors], sys._getframe(1))
         with hand_updates.counting():

@@ -6,10 +6,11 @@ import _thread
 import contextlib
 import inspect
 import io
+import itertools
 import sys
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple
 
@@ -49,6 +50,7 @@ class Calls:
         self._at_last_step: dict[int, Scope] = {}
         """Python 3.11 does not tell when a call ends, so there its variables are read at each step."""
         self._ended: list[Scope] = []
+        self._unwound: list[FrameType] = []
         self._next_look_at = 0.0
         self._is_told_of_ends: bool | None = None
 
@@ -79,9 +81,18 @@ class Calls:
             if id(frame) in self._at_last_step:
                 self._at_last_step[id(frame)] = self._worth_keeping(frame)
 
+    @contextlib.contextmanager
+    def as_before(self, trace: TracebackType | None) -> Iterator[None]:
+        """In the block, the calls that an error has ended count as running. Its traceback still has their variables."""
+        self._unwound = [frame for frame, _ in traceback.walk_tb(trace)][::-1]
+        try:
+            yield
+        finally:
+            self._unwound = []
+
     def running(self) -> list[Scope]:
         """The outermost first."""
-        frames = reversed(list(_frames_with_variables(_frame_of(self._thread))))
+        frames = reversed([*_with_variables(self._unwound), *_frames_with_variables(_frame_of(self._thread))])
         return [
             Scope(frame.f_code, _variables_of(frame), frame.f_code in self._training_code)
             for frame in frames
@@ -186,10 +197,13 @@ def _is_users(frame: FrameType) -> bool:
 
 
 def _frames_with_variables(innermost: FrameType | None) -> Iterator[FrameType]:
+    return _with_variables([] if innermost is None else [frame for frame, _ in traceback.walk_stack(innermost)])
+
+
+def _with_variables(innermost_first: Sequence[FrameType]) -> Iterator[FrameType]:
     """The user's calls and scripts, and each library call that they made, which may be a trainer with no name."""
-    frame = innermost
-    while frame is not None:
-        caller, is_function = frame.f_back, bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
+    for frame, caller in itertools.zip_longest(innermost_first, innermost_first[1:]):
+        is_function = bool(frame.f_code.co_flags & inspect.CO_OPTIMIZED)
         if _is_users(frame):
             if is_function or frame.f_globals is not vars(sys.modules["__main__"]):
                 yield frame
@@ -198,7 +212,6 @@ def _frames_with_variables(innermost: FrameType | None) -> Iterator[FrameType]:
             # A magic's call holds the shell, from which everything in the kernel can be reached.
             if not is_ours and not frame.f_globals.get("__name__", "").startswith(("torch.", "IPython.")):
                 yield frame
-        frame = caller
 
 
 def _variables_of(frame: FrameType) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from .. import gpu_work
 from .trained import Trained
 
 _PROBES = 4
+_SPARE_PASSES = 32
 
 
 class Clock(Protocol):
@@ -34,14 +35,29 @@ class HandUpdates:
         self.begin_cell()
 
     def begin_cell(self) -> None:
+        self._steps_before = self._passes_since_step = self._passes_of_a_step = 0
+        self._forget_passes()
+
+    def _forget_passes(self) -> None:
         self._leaves: list[weakref.ref[Any]] = []
         self._samples: list[int] = []
         self._passes = 0
         self._next_look_at = 0.0
         self._is_training = self._is_in_pass = False
 
-    def is_wanted(self) -> bool:
+    def after_optimizer_step(self, steps: int) -> None:
+        """Another training may follow, so passes are watched again once far more have come than a step has had."""
+        if (most := 4 * self._passes_since_step + _SPARE_PASSES) > self._passes_of_a_step:
+            self._passes_of_a_step = most
+        self._steps_before, self._passes_since_step = steps, 0
+        if self._passes:
+            self._forget_passes()
+
+    def wants_next_pass(self) -> bool:
         """Checkpointing makes backward passes inside another."""
+        self._passes_since_step += 1
+        if self._passes_since_step <= self._passes_of_a_step:
+            return False
         return self._clock.may_count_passes() and not self._is_in_pass and not gpu_work.is_capturing()
 
     def before_backward(self, roots: Iterable[Any], frame: FrameType) -> None:
@@ -70,7 +86,7 @@ class HandUpdates:
         self._passes += 1
         if self._is_training and self._clock.may_count_passes():
             self._trained.is_unsaved = True
-            self._clock.count_passes(self._passes)
+            self._clock.count_passes(self._steps_before + self._passes)
 
     def check(self, frame: FrameType) -> None:
         """Looks whether the weights have changed since they last took part in a pass."""
@@ -81,7 +97,7 @@ class HandUpdates:
             self._is_training = True
             self._trained.note_stepped(living, frame)
             self._trained.after_step(frame)
-            self._clock.count_passes(self._passes)
+            self._clock.count_passes(self._steps_before + self._passes)
 
     def _sample(self) -> list[int]:
         probes = (reference() for reference in self._leaves[:: len(self._leaves) // _PROBES + 1])

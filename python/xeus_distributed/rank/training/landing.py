@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable
+from typing import Any
 
-from .. import frameworks, gpu_work
+from .. import gpu_work
 
 _WAIT_FOR_CHOICE = 2
+Watch = Callable[[Callable[[], None]], Callable[[], None]]
+"""Has a function called before each forward pass that records gradients. Returns what ends that."""
 
 
 class Landing:
     """The place is the start of the next forward pass, when the scheduler and the loop have dealt with the step too."""
 
-    def __init__(self, count: Callable[[], int]) -> None:
-        self._count = count
+    def __init__(self, count: Callable[[], int], watch: Watch) -> None:
+        self._count, self._watch = count, watch
+        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._newest_optimizer = 0
         self._step: int | None = None
         self._work: Callable[[], None] = lambda: None
         self._is_chosen = threading.Event()
@@ -27,6 +33,10 @@ class Landing:
     def is_near(self) -> bool:
         """Whether the step has been made, and only the place is still to come."""
         return self._stop_watching is not None
+
+    def begin_cell(self) -> None:
+        self._optimizers.clear()
+        self.call_off()
 
     def hold(self) -> int:
         """Returns the steps so far. The rank goes no further than the next, until one is chosen."""
@@ -56,15 +66,24 @@ class Landing:
                 self._step = None
             return is_waiting
 
+    def after_update(self, optimizer: Any) -> None:
+        if is_new := self._optimizers.get(id(optimizer)) is not optimizer:
+            self._optimizers[id(optimizer)], self._newest_optimizer = optimizer, id(optimizer)
+        if is_new and self._count() > 1:
+            weights = (weight for group in optimizer.param_groups for weight in group["params"])
+            self._after_first_step(id(next(weights, None)))
+        else:
+            self.after_step(id(optimizer), id(optimizer) == self._newest_optimizer)
+
     def after_step(self, optimizer: int, is_last: bool) -> None:
         """With several optimizers, the place comes after the last of them, or once one of them has stepped twice."""
         if self._step is None or not self.is_due() or self.is_near:
             return
         if is_last or optimizer in self._stepped_since_due:
-            self._stop_watching = frameworks.load("optimizers").call_before_training_pass(self.arrive)
+            self._stop_watching = self._watch(self.arrive)
         self._stepped_since_due.add(optimizer)
 
-    def after_first_step(self, weight: int) -> None:
+    def _after_first_step(self, weight: int) -> None:
         """More new optimizers may follow in the same turn of the loop, unless each turn makes one for that weight."""
         if self.is_due():
             if weight in self._begun_since_due:

@@ -7,7 +7,6 @@ import signal
 import sys
 import time
 import traceback
-import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -24,12 +23,10 @@ class StepClock:
     """A step is one of an optimizer. Without, it is a backward pass that trains, or else a call of `report`."""
 
     def __init__(self) -> None:
-        self.landing = Landing(lambda: self.count)
+        self.landing = Landing(lambda: self.count, _call_before_training_pass)
         self.count = 0
         self.counts_optimizers = False
         self._counts_passes = False
-        self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._newest_optimizer = 0
         self.at_next_report: Callable[[], None] | None = None
         self._cell = 0
         self._main_thread = _thread.get_ident()
@@ -43,8 +40,7 @@ class StepClock:
     def begin_cell(self, number: int) -> None:
         self._cell, self.count, self.counts_optimizers, self._longest, self._stepping = number, 0, False, 0.0, None
         self._counts_passes, self.at_next_report = False, None
-        self._optimizers.clear()
-        self.landing.call_off()
+        self.landing.begin_cell()
 
     def before_update(self, frame: FrameType, note: Callable[[], None]) -> bool:
         """Returns False for an optimizer that steps inside another's step."""
@@ -81,18 +77,12 @@ class StepClock:
                 self._keep_handlers_out_of_steps()
             note()
             self._count()
-            if is_new := self._optimizers.get(id(optimizer)) is not optimizer:
-                self._optimizers[id(optimizer)], self._newest_optimizer = optimizer, id(optimizer)
-            if is_new and self.count > 1:
-                weights = (weight for group in optimizer.param_groups for weight in group["params"])
-                self.landing.after_first_step(id(next(weights, None)))
-            else:
-                self.landing.after_step(id(optimizer), id(optimizer) == self._newest_optimizer)
+            self.landing.after_update(optimizer)
         self._stepping = None
         self._run_what_was_put_off()
 
     def may_count_passes(self) -> bool:
-        return not self.counts_optimizers and self._stepping is None and self._is_cells_own()
+        return self._stepping is None and self._is_cells_own()
 
     def before_pass(self) -> None:
         if self.landing.is_near and self._is_on_main_thread():
@@ -170,6 +160,11 @@ class StepClock:
             handler = signal.getsignal(number)
             if callable(handler) and not interrupts.is_ours(handler) and not isinstance(handler, _BetweenSteps):
                 signal.signal(number, _BetweenSteps(self, handler))
+
+
+def _call_before_training_pass(act: Callable[[], None]) -> Callable[[], None]:
+    stop: Callable[[], None] = frameworks.load("optimizers").call_before_training_pass(act)
+    return stop
 
 
 class _BetweenSteps:

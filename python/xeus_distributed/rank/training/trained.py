@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from collections.abc import Callable, Container, Mapping
 from types import FrameType, TracebackType
@@ -86,6 +87,9 @@ class Trained:
 
     def note_failure(self, trace: TracebackType | None) -> None:
         self._calls.note_failure(trace)
+
+    def as_before(self, trace: TracebackType | None) -> contextlib.AbstractContextManager[None]:
+        return self._calls.as_before(trace)
 
     def variables(self, prefers_ended: bool = False) -> Variables:
         """The notebook's names come first, so that the way to a value starts in the notebook wherever it can."""
