@@ -54,11 +54,13 @@ class Lineage:
         if origin is _Origin.ROWS and (is_selection or name.endswith("pack_padded_sequence")):
             origin = _Origin.SELECTED
         sums = frozenset[Site]().union(*map(self.sums_in, sources))
+        # A number beside a larger result is for the operator's backward pass, as the seed of attention's dropout is.
+        of_a_number = _Origin.POOLED if all(result.numel() == 1 for result in results) else _Origin.ELSEWHERE
         for result in results:
             self._sums[_memory_of(result)] = sums if result.numel() == 1 else frozenset()
             # A sum or a mean is one number too, and a later operator may broadcast it.
             is_reduced = origin is _Origin.ROWS and result.numel() == 1
-            self._origins[_memory_of(result)] = _Origin.POOLED if is_reduced else origin
+            self._origins[_memory_of(result)] = of_a_number if is_reduced else origin
 
     def note_sum(self, site: Site, result: Tensor) -> None:
         if self.is_pooled(result):
