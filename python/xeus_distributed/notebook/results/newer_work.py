@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ...common.free_names import free_name
+from ...rank.training.tensors import parameters_of
 from ...transfer import fingerprints
 from ...transfer.graph import Graph, module_classes, optimizer_classes, tensor_classes
 from ...transfer.references import SCALARS
@@ -39,15 +40,37 @@ class NewerWork:
     def has_changed(self, name: str, value: Any) -> bool:
         return name in self._digests and self._digests[name] != _digest_of(value)
 
-    def put_aside(self, replaced: Mapping[str, Any], doubtful: list[str], namespace: dict[str, Any]) -> Iterator[str]:
+    def put_aside(
+        self, replaced: Mapping[str, Any], doubtful: list[str], variables: Mapping[str, Any], namespace: dict[str, Any]
+    ) -> Iterator[str]:
         """Keeps the `replaced` values under one name, if one is `doubtful` or has been worked on. Yields a line."""
         values = {name: value for name, value in replaced.items() if type(value) not in SCALARS}
         changed = [name for name, value in values.items() if self.has_changed(name, value)]
-        if changed or doubtful:
-            namespace[target := free_name(_ASIDE, namespace)] = dict(replaced)
+        trained = _trained_among({name: values[name] for name in values if name not in self._digests}, variables)
+        if changed:
             why = f"The notebook had changed {advice.listed(changed)} since"
-            why = why if changed else f"{advice.listed(doubtful)} may be only one rank's share"
-            yield f"{why}. What was replaced is in `{target}`."
+        elif trained:
+            why = f"This kernel had trained {advice.listed(trained)}"
+        elif doubtful:
+            why = f"{advice.listed(doubtful)} may be only one rank's share"
+        else:
+            return
+        namespace[target := free_name(_ASIDE, namespace)] = dict(replaced)
+        yield f"{why}. What was replaced is in `{target}`."
+
+
+def _trained_among(values: Mapping[str, Any], variables: Mapping[str, Any]) -> list[str]:
+    """A new kernel has no digest to compare with, and knows training by gradients and by optimizers' state."""
+    graph = Graph(values)
+    if not (models := graph.instances(module_classes())):
+        return []
+    stepped = {id(weight) for one in Graph(variables).instances(optimizer_classes()) for weight in one.state}
+    holders = graph.holders_of(
+        model
+        for model in models
+        if any(weight.grad is not None or id(weight) in stepped for weight in parameters_of(model))
+    )
+    return [name for name, value in values.items() if id(value) in holders]
 
 
 def _digest_of(value: Any) -> object:

@@ -93,7 +93,7 @@ class Restoring:
         replaced = {
             name: old for name, new in self._values.items() if (old := self._notebook.get(name, new)) is not new
         }
-        aside = list(self._destination.newer_work.put_aside(replaced, self._doubtful, namespace))
+        aside = list(self._destination.newer_work.put_aside(replaced, self._doubtful, self._notebook, namespace))
         namespace.update(self._values)
         self._destination.newer_work.note_state(self._values, namespace)
         self._run.note_bound(self._recovered)
