@@ -149,6 +149,40 @@ def test_the_last_save_has_the_weights_that_the_cell_loaded_after_its_last_step(
         assert kernel.value("model[0].weight.tolist()") == expected
 
 
+@pytest.mark.parametrize("ending", ["", "1 / 0"])
+def test_a_long_cell_on_default_settings_is_saved_at_its_end_and_recover_keeps_newer_work(ending):
+    with Kernel() as kernel:
+        kernel.ok(setup := f"{COMMON}import time\nmodel, data = mlp(), batches()")
+        kernel.run(f"%%distributed split=on\nfit(model, data)\ntime.sleep(10)\n{ending}")
+        expected = kernel.value("model[0].weight.tolist()")
+        kernel.restart()
+        kernel.ok(f"{setup}\nfit(model, data * 2)\nnewer = model\n%distributed recover")
+        assert kernel.value("model[0].weight.tolist(), before_recover['model'] is newer") == (expected, True)
+
+
+def test_the_scores_of_folds_are_saved_when_no_model_is_left():
+    with Kernel() as kernel:
+        kernel.ok(f"{COMMON}import time\ndef score():\n    fit(mlp(), batches())\n    return time.sleep(5) or 1")
+        kernel.ok("%%distributed split=on\nscores = {}\nfor fold in range(2):\n    scores[fold] = score()")
+        kernel.restart()
+        kernel.ok("%distributed recover")
+        assert kernel.value("scores") == {0: 1, 1: 1}
+
+
+def test_an_error_in_a_steps_closure_leaves_the_step_before_it():
+    with Kernel() as kernel:
+        kernel.ok(f"{COMMON}import glob\nmodel = mlp()\noptimizer = torch.optim.Adam(model.parameters())")
+        cell = f"""%%distributed split=on autosave=0.02
+left = 5
+while True:
+    left -= bool(glob.glob({f"{kernel.state}/*/*/saves/save.*"!r}))
+    optimizer.step(lambda: (model(torch.ones(4, 6)).sum() * (1 / left)).backward())"""
+        kernel.fails(cell, "ZeroDivisionError")
+        steps = kernel.value("int(optimizer.state[model[0].weight]['step'])")
+        kernel.restart()
+        assert f"had it at step {steps}." in kernel.ok("%distributed recover").text
+
+
 def _kill_and_recover(kernel, setup, loop, setup_again=None, saves=1):
     kernel.ok(COMMON + setup)
     kernel.start(ALWAYS.replace("\n", " autosave=0.02\n") + loop)

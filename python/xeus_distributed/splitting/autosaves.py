@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import signal
 import threading
 import time
@@ -17,6 +18,7 @@ from ..common.cell_format import ForPacking, RunPlace
 from ..rank.results import storing
 from ..rank.results.run_folder import RunFolder, new_entry
 from ..rank.results.savable import Savable
+from ..rank.results.saving import LONG_CELL
 from ..rank.training.hand_updates import HandUpdates
 from ..rank.training.landing import Landing
 from ..rank.training.trained import Trained
@@ -48,6 +50,8 @@ class Autosaves:
         self._began_at = self._saved_at = time.monotonic()
         self._landing, self._is_due = Landing(lambda: self.steps, self._watch), False
         self._stepping: FrameType | None = None
+        self._is_computing = False
+        """Whether that step is in the first call of its closure, and so has changed nothing yet."""
         self._thread = threading.get_ident()
         self._committing: threading.Thread | None = None
         self._has_ended, self._is_saving = threading.Event(), False
@@ -72,9 +76,10 @@ class Autosaves:
         finally:
             self._values.clear()
 
-    def before_step(self, optimizer: Any, frame: FrameType) -> None:
+    def before_step(self, optimizer: Any, frame: FrameType) -> bool:
+        """Returns False for an optimizer that steps inside another's step."""
         if self._stepping is not None and any(caller is self._stepping for caller, _ in traceback.walk_stack(frame)):
-            return
+            return False
         if self._interval is not None and threading.get_ident() == self._thread:
             self.before_pass()
             if self._trained.has_stepped:
@@ -82,10 +87,23 @@ class Autosaves:
             else:
                 with self._with_variables():
                     self._trained.before_step(optimizer, frame)
-        self._stepping = frame
+        self._stepping, self._is_computing = frame, False
+        return True
+
+    def computing(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        """Lightning runs the whole forward and backward pass as the closure of a step."""
+        calls = itertools.count()
+
+        def call(*arguments: Any, **options: Any) -> Any:
+            __tracebackhide__ = True
+            self._is_computing = next(calls) == 0
+            result = closure(*arguments, **options)
+            self._is_computing = False
+            return result
+
+        return call
 
     def after_step(self, optimizer: Any, frame: FrameType) -> None:
-        """An optimizer that steps inside another's step does not count."""
         if frame is not self._stepping:
             return
         self._stepping, self.steps = None, self.steps + 1
@@ -145,18 +163,23 @@ class Autosaves:
         if self.steps > self._saved_steps and not is_busy and self.is_at_rest():
             self._save()
 
-    def end(self, error: BaseException | None) -> None:
-        """A run that has a save gets a last one, since the cell may have stepped or loaded other weights since."""
+    def end(self, error: BaseException | None) -> bool:
+        """Makes the last save, as a rank does. Returns whether the run has one."""
         self._has_ended.set()
         if self._reminding is not None:
             self._reminding.join()
             # A reminder that is still on its way would otherwise end the kernel.
             signal.signal(_REMINDER, self._handler_before or signal.SIG_IGN)
-        if self._round and (error is None or self._stepping is None):
+        is_long = self._round > 0 or time.monotonic() - self._began_at >= LONG_CELL
+        if is_worth_it := is_long and self._trained.has_stepped:
+            entry = self._new_entry(_core.Kind.UNPULLED if error is None else _core.Kind.CUT_SHORT)
+            entry.is_mid_step = error is not None and self._stepping is not None and not self._is_computing
+            self._wait()
             with self._trained.as_before(None if error is None else error.__traceback__):
-                self._save()
+                self._write(entry)
         self._stepping = None
         self._wait()
+        return is_worth_it
 
     def _wait(self) -> None:
         if self._committing is not None:
@@ -166,23 +189,28 @@ class Autosaves:
         try:
             self._is_saving = True
             self._wait()
-            self._write()
+            self._round, self._saved_steps = self._round + 1, self.steps
+            entry = self._new_entry(_core.Kind.AUTOSAVE)
+            entry.round = self._round
+            self._write(entry)
         finally:
             self._is_saving = False
 
-    def _write(self) -> None:
-        self._round, self._saved_steps = self._round + 1, self.steps
-        entry = new_entry(_core.Kind.AUTOSAVE, None)
-        entry.round, entry.step, entry.milliseconds = (
-            self._round,
-            self.steps,
-            round(1000 * (time.monotonic() - self._began_at)),
-        )
+    def _new_entry(self, kind: _core.Kind) -> _core.Entry:
+        entry = new_entry(kind, None)
+        entry.step, entry.milliseconds = self.steps, round(1000 * (time.monotonic() - self._began_at))
+        return entry
+
+    def _write(self, entry: _core.Entry) -> None:
         with self._reporting_failure(), self._with_variables():
             savable = Savable(self._values, [], self._cell, self._text, lambda: None)
             savable.add_training(self._trained)
             savable.complete(entry)
             savable.add_weights_of_unsaved_holders()
+            if not entry.round and not entry.trained:
+                # A loop over folds ends with no model, and its scores are then all that it trained.
+                entry.names, entry.trained = [*entry.names, *entry.changed], entry.changed
+                entry.small_names = [name for name in entry.small_names if name not in entry.changed]
             if entry.names:
                 commit = storing.to_disk(savable, entry, self._folder, lambda: None)
                 self._committing = threading.Thread(target=self._commit, args=(commit, self._round), daemon=True)

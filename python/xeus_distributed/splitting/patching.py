@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from ..common.import_hooks import when_imported, while_importing
 from ..common.private_names import relied_on
+from ..rank.frameworks.optimizers import with_wrapped_closure
 from . import checkpoints, exchanges, graph
 from .autosaves import Autosaves
 from .crew import Job
@@ -125,10 +126,13 @@ class PatchedTorch:
 
         return run
 
-    def _before_step(self, optimizer: Any, *_: Any) -> None:
-        if not torch.compiler.is_dynamo_compiling():
-            self.gate.cast_weights.note_step()
-            self._autosaves.before_step(optimizer, sys._getframe(1))
+    def _before_step(self, optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return None
+        self.gate.cast_weights.note_step()
+        if self._autosaves.before_step(optimizer, sys._getframe(1)) and (options or len(arguments) > 1):
+            return with_wrapped_closure(arguments, options, self._autosaves.computing)
+        return None
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():

@@ -42,7 +42,8 @@ class SplitRun:
         self.helpers = Helpers(notebook, options, note_plain_code)
         variables, own_text = self._variables(), OwnText(notebook.tracker.cells.typed)
         inputs = ((name, variables[name]) for name in body.usage.reads if name in variables)
-        place = noting.place_of_new_run(options, noting.store_for(options), body.label, inputs, 0, own_text)
+        self._store = noting.store_for(options)
+        place = noting.place_of_new_run(options, self._store, body.label, inputs, 0, own_text)
         request = new_request(options, [])
         request.notes, request.run_id = notes_as_text(place["notes"], body.text), place["notes"]["id"]
         self._host = _core.NotebookHost(request)
@@ -117,12 +118,16 @@ class SplitRun:
             reporting.record_with(None)
             with contextlib.ExitStack() as ending:
                 ending.callback(self._finish, error)
-                ending.callback(self._autosaves.end, error)
+                ending.callback(self._save, error)
                 ending.callback(self.helpers.stop)
                 if self._torch is not None:
                     self._torch.close()
         if interrupts.take() and error is None:
             raise KeyboardInterrupt
+
+    def _save(self, error: BaseException | None) -> None:
+        if self._autosaves.end(error) and self._store is not None:
+            _core.keep_within_budget(self._store)
 
     def _finish(self, error: BaseException | None) -> None:
         session, patched = self._notebook.session, self._torch

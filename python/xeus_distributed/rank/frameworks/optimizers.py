@@ -44,11 +44,7 @@ def watch_updates(clock: Any, trained: Any, hand_updates: Any) -> None:
         frame = sys._getframe(1)
         if not clock.before_update(frame, lambda: trained.before_step(optimizer, frame)):
             return None
-        if callable(options.get("closure")):
-            return arguments, {**options, "closure": watched(optimizer, options["closure"])}
-        if len(arguments) > 1 and callable(arguments[1]):
-            return (arguments[0], watched(optimizer, arguments[1]), *arguments[2:]), options
-        return None
+        return with_wrapped_closure(arguments, options, functools.partial(watched, optimizer))
 
     def watched(optimizer: Any, closure: Callable[..., Any]) -> Any:
         def call(*arguments: Any, **options: Any) -> Any:
@@ -71,6 +67,15 @@ def watch_updates(clock: Any, trained: Any, hand_updates: Any) -> None:
     hooks.register_optimizer_step_pre_hook(before)
     hooks.register_optimizer_step_post_hook(after)
     when_imported("deepspeed.runtime.engine", lambda engine: load("deepspeed").watch_updates(engine, before, after))
+
+
+def with_wrapped_closure(arguments: tuple[Any, ...], options: dict[str, Any], wrap: Callable[[Any], Any]) -> Any:
+    """What a hook before a step returns to replace the step's closure. None if it has none."""
+    if callable(options.get("closure")):
+        return arguments, {**options, "closure": wrap(options["closure"])}
+    if len(arguments) > 1 and callable(arguments[1]):
+        return (arguments[0], wrap(arguments[1]), *arguments[2:]), options
+    return None
 
 
 def watch_backward(hand_updates: Any) -> None:
