@@ -25,6 +25,7 @@ BENCHMARKS = {
     for benchmark in (
         splitting.split_speed,
         splitting.split_trainers,
+        splitting.split_generate,
         splitting.split_overhead,
         splitting.split_memory,
         peers.job,

@@ -132,16 +132,20 @@ def split_trainers(rounds: int) -> Iterator[Result]:
             samples = in_turn(rounds, {OURS: split, DDP: ddp}, warm_up=False)
         work = f"Split over 2: Trainer, a batch of {batch} with {accumulation} accumulation steps"
         yield Result(work, samples, "steps/s", {DDP: target})
+
+
+def split_generate(rounds: int) -> Iterator[Result]:
+    """Two ranks that hold the model already, and exchange nothing, show what the machine allows."""
     with new_kernel() as kernel:
         kernel.ok(f"{COMMON}{LARGE_VOCABULARY}prompts = torch.randint(3, 32000, (128, 32))\nmodel.eval();")
-        generate = (
-            "model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=48, do_sample=False);"
-        )
+        generate = "model.generate(rows, attention_mask=torch.ones_like(rows), max_new_tokens=48, do_sample=False);"
+        halves = "%%distributed nprocs=2 group=halves\nrows = prompts.chunk(2)[rank]"
         for batches, targets in ((8, {PLAIN: 1.6}), (1, {})):
             loop = f"\nfor _ in range({batches}):\n    {generate}"
-            cells = {OURS: partial(_time, kernel, SPLIT + loop), PLAIN: partial(_time, kernel, loop)}
+            cells = {OURS: f"{SPLIT}\nrows = prompts", PLAIN: "rows = prompts", "halves in a group": halves}
+            turns = {who: partial(_time, kernel, start + loop) for who, start in cells.items()}
             work = f"Split over 2: generate, 48 tokens for {batches} x 128 prompts"
-            yield Result(work, in_turn(rounds, cells), targets=targets)
+            yield Result(work, in_turn(rounds, turns), targets=targets)
 
 
 def _time(kernel: Any, cell: str, _round: int) -> float:
