@@ -125,5 +125,6 @@ class Table:
 
 
 def _is_agent(process):
-    command = process.cmdline()
-    return command[0].endswith("xdistributed-agent") and command[1] not in ("guard", "keeper", "template")
+    # A process that is starting or ending has no command line.
+    program, role, *_ = *process.cmdline(), "", ""
+    return program.endswith("xdistributed-agent") and role not in ("guard", "keeper", "template")

@@ -10,7 +10,7 @@ import signal
 import socket
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -30,6 +30,7 @@ _FROZEN_SECONDS = 4
 _REPORT_SECONDS = 1
 _START_SECONDS = 300
 _STUCK_SECONDS = 1800
+_PROCESSOR_TIMES = slice(11, 13)
 
 
 class Job(Protocol):
@@ -49,6 +50,24 @@ class Job(Protocol):
         """Returns once every process is gone."""
 
 
+def _status_of(pid: int) -> list[bytes]:
+    """The fields after the process's name, of which the first is its state. A process that has gone has none."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    return []
+
+
+def _stopped_descendants() -> Iterator[int]:
+    """A helper that has not connected cannot beat, and may wait long for a slow disk, so only its state tells."""
+    statuses = {int(name): _status_of(int(name)) for name in os.listdir("/proc") if name.isdecimal()}
+    for pid in (pid for pid, status in statuses.items() if status[:1] == [b"T"]):
+        ancestor = pid
+        while ancestor != os.getpid() and statuses.get(ancestor):
+            ancestor = int(statuses[ancestor][1])
+        if ancestor == os.getpid():
+            yield pid
+
+
 class _Process:
     """One helper's process, which is frozen if it neither beats nor uses the processor."""
 
@@ -66,7 +85,7 @@ class _Process:
         self._asked_at = now
         with contextlib.suppress(BlockingIOError):
             self._seen_at = now if self._read_beats() else self._seen_at
-        if (signs := self._processor_time()) != self._signs:
+        if (signs := _status_of(self.pid)[_PROCESSOR_TIMES]) != self._signs:
             self._signs, self._seen_at = signs, now
         if now > self._seen_at + _FROZEN_SECONDS:
             raise HelperLost(f"it stood still for {_FROZEN_SECONDS} s")
@@ -83,11 +102,6 @@ class _Process:
             if beats := self._beats.recv(1 << 16):
                 return beats
         raise HelperLost(HelperLost.ENDED)
-
-    def _processor_time(self) -> Any:
-        with contextlib.suppress(OSError):
-            return Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()[11:13]
-        return None
 
     def kill(self) -> None:
         """While the connection is open, the number is still the helper's."""
@@ -117,8 +131,9 @@ class Crew:
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind("\0" + (address := f"xeus-distributed-{os.urandom(16).hex()}"))
             listener.listen(2 * count)
+            stopped_before = set(_stopped_descendants())
             self._job.start(self.device.index, address)
-            connections = self._accept(listener, 2 * count)
+            connections = self._accept(listener, 2 * count, stopped_before)
         for rank in range(count):
             (orders, pid), (beats, _) = connections[bytes([rank, 0])], connections[bytes([rank, 1])]
             process = _Process(pid, beats, self._job)
@@ -132,15 +147,22 @@ class Crew:
         for link, file in zip(self.links, files if folder else (), strict=False):
             link.nccl = NcclPair(file, True, self.device, self._processes[link].check)
 
-    def _accept(self, listener: socket.socket, count: int) -> dict[bytes, tuple[socket.socket, int]]:
+    def _accept(
+        self, listener: socket.socket, count: int, stopped_before: set[int]
+    ) -> dict[bytes, tuple[socket.socket, int]]:
         connections: dict[bytes, tuple[socket.socket, int]] = {}
         deadline, waiting = time.monotonic() + _START_SECONDS, select.poll()
         waiting.register(listener, select.POLLIN)
+        look_at = time.monotonic() + _FROZEN_SECONDS
         while len(connections) < count:
             if why := self._job.why_ended():
                 raise HelperLost(why)
             if time.monotonic() > deadline:
                 raise HelperLost(f"it did not start in {_START_SECONDS} s")
+            if time.monotonic() > look_at:
+                look_at = time.monotonic() + _FROZEN_SECONDS
+                if set(_stopped_descendants()) - stopped_before:
+                    raise HelperLost("it was suspended as it started")
             if waiting.poll(50):
                 connection = listener.accept()[0]
                 pid, user, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
