@@ -160,6 +160,19 @@ def test_a_long_cell_on_default_settings_is_saved_at_its_end_and_recover_keeps_n
         assert kernel.value("model[0].weight.tolist(), before_recover['model'] is newer") == (expected, True)
 
 
+def test_a_second_recover_takes_the_split_cell_that_ran_after_the_first():
+    cell = "%%distributed split=on\nfit(model, data)\nlog.rows.append(0)\ntime.sleep(10)"
+    with Kernel() as kernel:
+        kernel.ok(f"{COMMON}import time\nmodel, data = mlp(), batches()\nclass Log: pass")
+        kernel.ok("log = Log()\nlog.rows, log.file = [], open('log', 'w')")
+        kernel.ok(cell)
+        assert "`log` was not saved" in kernel.ok("%distributed recover").text
+        kernel.ok(cell)
+        expected = kernel.value("model[0].weight.tolist()")
+        assert "before_recover" not in kernel.ok("%distributed recover").text
+        assert kernel.value("model[0].weight.tolist()") == expected
+
+
 def test_the_scores_of_folds_are_saved_when_no_model_is_left():
     with Kernel() as kernel:
         kernel.ok(f"{COMMON}import time\ndef score():\n    fit(mlp(), batches())\n    return time.sleep(5) or 1")

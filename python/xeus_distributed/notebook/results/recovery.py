@@ -76,9 +76,7 @@ class Recovery:
             notices.say(line)
         lines = advice.on_the_rest(unbound, contents)
         if contents.names() or (outcome.was_cut_off and run.unfetched_nodes()):
-            self._remember(run)
-            small = {name for entry in contents.entries for name in entry.small_names}
-            self._newer_work.note_state({*contents.names(), *small}, UserNames(self._shell))
+            self._keep(run, contents)
             lines += self._on_earlier_runs(run, contents)
         else:
             self._bound.add(run.notes["id"])
@@ -87,6 +85,17 @@ class Recovery:
         if unbound.store is not None and run.job is not None and (not is_small or run.notes["id"].endswith("0")):
             _core.keep_within_budget(unbound.store)
         return lines
+
+    def note_split_run(self, job: _core.Job) -> None:
+        """A split cell has saved from the notebook's own variables, and is now this kernel's latest run."""
+        self._settle_all()
+        run = KeptRun(notes_of(job), job, started_at=job.started_at())
+        self._keep(run, run.contents())
+
+    def _keep(self, run: KeptRun, contents: Contents) -> None:
+        self._remember(run)
+        small = {name for entry in contents.entries for name in entry.small_names}
+        self._newer_work.note_state({*contents.names(), *small}, UserNames(self._shell))
 
     def _remember(self, run: KeptRun) -> None:
         self._runs.pop(run.notes["id"], None)

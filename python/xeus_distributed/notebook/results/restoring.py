@@ -89,6 +89,9 @@ class Restoring:
             generators.move_on(first.header.generators)
         lines += self._bind_small(small)
         lines += self._on_absent_values()
+        if is_whole_save and first is not None and "split" in self._run.notes["options"]:
+            # Ranks say this as their cell ends. A split cell's notebook lacked nothing then.
+            lines += first.way.entry.remarks
         namespace = self._destination.namespace
         replaced = {
             name: old for name, new in self._values.items() if (old := self._notebook.get(name, new)) is not new

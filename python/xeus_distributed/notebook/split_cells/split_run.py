@@ -44,7 +44,7 @@ class SplitRun:
         inputs = ((name, variables[name]) for name in body.usage.reads if name in variables)
         self._store = noting.store_for(options)
         place = noting.place_of_new_run(options, self._store, body.label, inputs, 0, own_text)
-        request = new_request(options, [])
+        self._name, request = place["name"], new_request(options, [])
         request.notes, request.run_id = notes_as_text(place["notes"], body.text), place["notes"]["id"]
         self._host = _core.NotebookHost(request)
         self._curves = Curves(self._host, self._refresh)
@@ -127,6 +127,9 @@ class SplitRun:
 
     def _save(self, error: BaseException | None) -> None:
         if self._autosaves.end(error) and self._store is not None:
+            # A save that failed has said so, and may have left no folder.
+            with contextlib.suppress(_core.Refusal):
+                self._notebook.recovery.note_split_run(self._store.open(self._name))
             _core.keep_within_budget(self._store)
 
     def _finish(self, error: BaseException | None) -> None:

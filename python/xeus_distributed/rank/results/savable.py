@@ -201,6 +201,16 @@ class Savable:
         is_set_up = is_set_up or (is_cells_own and plain_data.is_plain(value, self._cell_text))
         if has_changed or is_set_up or parts.has_state_dict(type(value)):
             self._add_along(candidate, is_copy, has_changed)
+        elif type(value).__module__ == "__main__":
+            self._remark_if_unpicklable(candidate)
+
+    def _remark_if_unpicklable(self, variable: Variable) -> None:
+        """Whether such an object has changed cannot be told, and a logger with an open file may hold the history."""
+        try:
+            with notices.sent_to(id):
+                self.packing.measure(variable.value)
+        except Exception as error:
+            self._remarks.append(f"`{variable.name}` was not saved ({type(error).__name__}: {error})")
 
     def _add_large(self, variable: Variable, variables: Variables) -> None:
         limit = max(samples.LARGE_STATE, sum(map(tensors.size_of, variables.stepped)))
