@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from ...common.free_names import free_name
-from ...rank.training.tensors import parameters_of
 from ...transfer import fingerprints
 from ...transfer.graph import Graph, module_classes, optimizer_classes, tensor_classes
 from ...transfer.references import SCALARS
@@ -68,7 +67,7 @@ def _trained_among(values: Mapping[str, Any], variables: Mapping[str, Any]) -> l
     holders = graph.holders_of(
         model
         for model in models
-        if any(weight.grad is not None or id(weight) in stepped for weight in parameters_of(model))
+        if any(weight.grad is not None or id(weight) in stepped for _, weight in model.named_parameters())
     )
     return [name for name, value in values.items() if id(value) in holders]
 
