@@ -82,6 +82,8 @@ void remove_folder(const fs::path& folder) noexcept
     for (int attempt = 0; attempt < 10; ++attempt)
     {
         std::error_code error;
+        // Reading a folder takes a descriptor, and a job may have failed to start for want of one.
+        fs::remove(folder, error);
         fs::remove_all(folder, error);
         if (!error && !fs::exists(folder, error))
         {
