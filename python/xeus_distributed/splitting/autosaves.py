@@ -48,7 +48,7 @@ class Autosaves:
         self._hand_updates = HandUpdates(self, self._trained)
         self.steps = self._round = self._saved_steps = 0
         self._began_at = self._saved_at = time.monotonic()
-        self._landing, self._is_due = Landing(lambda: self.steps, self._watch), False
+        self._landing = Landing(lambda: self.steps, self._watch)
         self._stepping: FrameType | None = None
         self._is_computing = False
         """Whether that step is in the first call of its closure, and so has changed nothing yet."""
@@ -138,8 +138,7 @@ class Autosaves:
     def _note_step(self, interval: float) -> None:
         now = time.monotonic()
         self._stepped_at, self._longest_step = now, max(now - self._stepped_at, 0.9 * self._longest_step)
-        if not self._is_due and now >= self._saved_at + interval:
-            self._is_due = True
+        if now >= self._saved_at + interval and not self._landing.is_due():
             self._landing.choose(self._landing.hold(), self._save_between_steps)
         if self._reminding is None and threading.get_ident() == threading.main_thread().ident == self._thread:
             self._handler_before = signal.signal(_REMINDER, self._on_reminder)
@@ -148,7 +147,6 @@ class Autosaves:
 
     def _save_between_steps(self) -> None:
         """Only such a save begins the next interval. An evaluation may have swapped in averaged weights for a while."""
-        self._is_due = False
         self._save()
         self._saved_at = time.monotonic()
 
