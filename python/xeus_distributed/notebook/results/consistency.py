@@ -24,6 +24,7 @@ def restore(
 
     `replaced` has the earlier values of the `bound` names, and `variables` are the notebook's as they are now.
     """
+    # The old weights are held to the end, since filling in may free them and their ids are still in use.
     old_weights = {name: _weights_in(old) for name, old in replaced.items()}
     successors = {
         id(old): (name, new)
