@@ -15,6 +15,8 @@ def test_every_moment_and_every_fault(kind, only_here, times):
     shuffled = random.Random(1).sample(rounds.PAIRS, len(rounds.PAIRS))
     names = (*rounds.MOMENTS, *rounds.FAULTS)
     chosen = {pair for name in names for pair in [pair for pair in shuffled if name in pair][:times]}
+    # Only this pair is sure to end in that way. On a full disk, for one, a job may still find room to start.
+    chosen.add(("pickling", "kill kernel"))
     endings = list(play_all(kind, ((moment, fault, seed) for seed, (moment, fault) in enumerate(sorted(chosen)))))
     assert [ending for ending in endings if ending[1].startswith("BROKEN")] == []
     assert {"ok", "RankError", "KeyboardInterrupt", only_here} <= {ending for _, ending in endings}
