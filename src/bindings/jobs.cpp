@@ -4,6 +4,7 @@
 #include "bindings/bindings.hpp"
 #include "job/preparation.hpp"
 #include "messages/codec.hpp"
+#include "options/read_only_store.hpp"
 #include "session/job_watch.hpp"
 #include "session/run_reading.hpp"
 #include "store/budget.hpp"
@@ -56,6 +57,7 @@ void bind_jobs(py::module_& module)
         .def("started_at",
              [](const stored_job& job) { return codec::json_of(job.facts().started_at).get<double>() / 1e9; })
         .def("is_background", &stored_job::is_background)
+        .def("is_read_only", [](const stored_job& job) { return is_read_only_store(job.shown_folder().parent_path()); })
         .def("was_deleted", &stored_job::was_deleted)
         .def("state", state_of, unlocked())
         .def("words_in", [](const stored_job& job, const std::string& list) { return as_texts(job.words_in(list)); })

@@ -47,10 +47,25 @@ int pass_on(const char* event, PyObject* arguments, void* listener)
     return result ? 0 : -1;
 }
 
-template <bool (*IsWanted)(std::string_view, PyObject*)>
+/// Passes on what writes, moves or deletes a file, with the event's name before its arguments.
+int pass_on_file_changes(const char* event, PyObject* arguments, void* listener)
+{
+    const std::string_view name = event;
+    const bool is_change = name == "os.rename" || name == "os.remove" || name == "shutil.rmtree" ||
+                           (name == "open" && may_write(name, arguments));
+    if (!is_change || Py_IsInitialized() == 0)
+    {
+        return 0;
+    }
+    const auto result = py::reinterpret_steal<py::object>(
+        PyObject_CallFunction(static_cast<PyObject*>(listener), "sO", event, arguments));
+    return result ? 0 : -1;
+}
+
+template <Py_AuditHookFunction Hook>
 void watch_events(py::function listener)
 {
-    if (PySys_AddAuditHook(pass_on<IsWanted>, listener.release().ptr()) != 0)
+    if (PySys_AddAuditHook(Hook, listener.release().ptr()) != 0)
     {
         throw py::error_already_set();
     }
@@ -62,8 +77,9 @@ void bind_own_modules(py::module_& module)
     py::class_<module_snapshots>(module, "ModuleSnapshots")
         .def(py::init<>())
         .def("take", &module_snapshots::take, unlocked());
-    module.def("watch_opens", watch_events<opens>);
-    module.def("watch_writes", watch_events<may_write>);
-    module.def("watch_temporary_paths", watch_events<makes_temporary_path>);
+    module.def("watch_file_changes", watch_events<pass_on_file_changes>);
+    module.def("watch_opens", watch_events<pass_on<opens>>);
+    module.def("watch_writes", watch_events<pass_on<may_write>>);
+    module.def("watch_temporary_paths", watch_events<pass_on<makes_temporary_path>>);
 }
 } // namespace xdist

@@ -136,6 +136,39 @@ bool stands_for(const entry& later, const entry& earlier, const std::string& nam
                                   (is_same_rank && earlier.what == entry::kind::autosave);
     return later.step >= earlier.step && is_same_training;
 }
+
+/// The ids of each rank's latest resume points, and of all that lead up to those. One point stands by for a damaged
+/// one, and one more for a peer that has not finished writing the latest.
+std::set<std::string> points_to_keep(const entries& run)
+{
+    std::map<std::pair<int, int>, std::vector<const entry*>> by_rank;
+    for (const auto& saved : run | std::views::filter(is_of_resuming))
+    {
+        by_rank[{saved.task, saved.member}].push_back(&saved);
+    }
+    std::set<std::string> ids;
+    for (auto& points : std::views::values(by_rank))
+    {
+        std::ranges::sort(points, std::greater(), [](const entry* one) { return std::pair(one->step, one->at); });
+        for (const auto* point : points | std::views::take(points.front()->ranks > 1 ? 3 : 2))
+        {
+            ids.insert(point->id);
+            ids.insert(point->needs.begin(), point->needs.end());
+        }
+    }
+    return ids;
+}
+
+/// Whether some rank has resume points, and has not finished.
+bool awaits_resuming(const entries& run)
+{
+    std::map<std::pair<int, int>, bool> has_finished;
+    for (const auto& saved : run | std::views::filter(is_of_resuming))
+    {
+        has_finished[{saved.task, saved.member}] |= saved.what == entry::kind::finished;
+    }
+    return !std::ranges::all_of(std::views::values(has_finished), std::identity());
+}
 } // namespace
 
 entries without_duplicates(entries run)
@@ -222,13 +255,14 @@ std::vector<bool> to_keep(const entries& run, int attempt, int whole_round)
         }
     }
     const int longest = earlier.empty() ? attempt : longest_attempt(earlier);
+    const auto points = points_to_keep(run);
     std::vector<bool> kept;
     for (const auto& saved : run)
     {
         const bool is_replaced = saved.round > 0 && saved.round < latest_whole_round[writer_of(saved)];
         const bool is_of_short_attempt = saved.attempt < attempt - 1 && saved.attempt != longest;
         kept.push_back(!saved.damage.empty() || saved.what == entry::kind::batches ||
-                       !(is_replaced || is_of_short_attempt));
+                       (is_of_resuming(saved) ? points.contains(saved.id) : !(is_replaced || is_of_short_attempt)));
     }
     return kept;
 }
@@ -241,10 +275,15 @@ worth worth_of(const entries& run)
     {
         trials[team_of(saved).second].push_back(&saved);
     }
-    auto value = worth::bound;
+    if (awaits_resuming(run))
+    {
+        return worth::irreplaceable;
+    }
+    const bool has_finished = std::ranges::any_of(run, is_of_resuming);
+    auto value = has_finished ? worth::only_copy : worth::bound;
     for (const auto& saved : run)
     {
-        if (!saved.damage.empty() || saved.what == entry::kind::batches)
+        if (!saved.damage.empty() || (saved.what == entry::kind::batches && !has_finished))
         {
             return worth::irreplaceable;
         }

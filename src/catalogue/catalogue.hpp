@@ -34,6 +34,7 @@ std::vector<choice> best_for(const entries& run, const std::string& name);
 int longest_attempt(const entries& run);
 /// Whether to keep each entry of a run that is in `attempt`. An autosave stays until a later one is whole, which for
 /// a sharded one is known up to `whole_round`. Of the attempts before the last two, only the longest stays.
+/// The last few resume points stay, whichever attempt made them.
 std::vector<bool> to_keep(const entries& run, int attempt, int whole_round);
 
 /// What deleting a run's entries would cost.
@@ -43,7 +44,8 @@ enum class worth : std::uint8_t
     bound,
     /// Some entry is the only copy of something that nobody asked for.
     only_copy,
-    /// The only copy of something that was asked for, of one rank's part of a model, or of a map's batches.
+    /// The only copy of something that was asked for, of one rank's part of a model, of a map's batches,
+    /// or of the resume points of unfinished work.
     irreplaceable
 };
 worth worth_of(const entries& run);

@@ -12,7 +12,9 @@ NLOHMANN_JSON_SERIALIZE_ENUM(entry::kind, {{entry::kind::results, "results"},
                                            {entry::kind::autosave, "autosave"},
                                            {entry::kind::replaced, "replaced"},
                                            {entry::kind::batches, "batches"},
-                                           {entry::kind::profile, "profile"}})
+                                           {entry::kind::profile, "profile"},
+                                           {entry::kind::resume_point, "resume_point"},
+                                           {entry::kind::finished, "finished"}})
 NLOHMANN_JSON_SERIALIZE_ENUM(entry::place, {{entry::place::memory, "memory"},
                                             {entry::place::blobs, "blobs"},
                                             {entry::place::one_blob, "one_blob"},

@@ -25,7 +25,11 @@ struct entry
         /// A group's own copy of a value that the notebook replaced.
         replaced,
         batches,
-        profile
+        profile,
+        /// What a loop had changed by one of its turns, or by its end.
+        resume_point,
+        /// Says that the rank's work with `resume=on` is done, and keeps the points that it `needs`.
+        finished
     };
     /// Where the bytes are. Of two entries with one id, the one whose place comes first here is used.
     enum class place : std::uint8_t
@@ -84,9 +88,12 @@ struct entry
     std::string weights;
     /// By name, digests of the tensors in values that changed without a step, such as a moving average.
     std::map<std::string, std::uint64_t> digests;
+    /// A resume point's place in the cell, which only Python reads, and the ids of the points that lead up to it.
+    std::string position;
+    strings needs;
     XDIST_MESSAGE("entry", id, what, where, index, attempt, task, member, is_of_trial, ranks, round, step, milliseconds,
                   at, names, asked, gathered, trained, small_names, changed, remarks, is_sharded, unsharded,
-                  is_mid_step, first_weights, weights, digests)
+                  is_mid_step, first_weights, weights, digests, position, needs)
 
     /// The fields below are filled in as the entry is read. `damage` is empty unless its record cannot be read.
     std::string file;
@@ -96,6 +103,11 @@ struct entry
     /// An autosave of a run that went on to succeed.
     bool is_outdated = false;
 };
+
+inline bool is_of_resuming(const entry& saved)
+{
+    return saved.what == entry::kind::resume_point || saved.what == entry::kind::finished;
+}
 
 /// The form in which an entry travels, and the header of its stored record.
 std::string text_of(const entry& described);

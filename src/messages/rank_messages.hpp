@@ -464,6 +464,16 @@ struct claim
     XDIST_MESSAGE("claim", cell, request, count, done, failed)
 };
 
+/// Asks what the ranks decide about `topic`. The `answer` has the text of the first rank that asked.
+struct propose
+{
+    int cell = 0;
+    int request = 0;
+    std::string topic;
+    std::string text;
+    XDIST_MESSAGE("propose", cell, request, topic, text)
+};
+
 /// Results of a `map` for ranks on other nodes, which get them as `passed_on`.
 struct pass_on
 {
@@ -497,7 +507,7 @@ struct for_front_end
 using message = std::variant<hello, bad_message, catch_up, started, error, packed, finished, display, clear_output,
                              notice, question, position, handling, saving, saved, loaded, at_step, before_collective,
                              metrics, gathered, replica, training, save_soon, steps_made, landed, autosaved, meet,
-                             claim, pass_on, likeness, for_front_end>;
+                             claim, propose, pass_on, likeness, for_front_end>;
 /// Encodes the message in the form for a byte stream.
 shared_bytes encode(const message& typed);
 /// Throws `protocol_error` for an unknown type, a missing or wrong field, or another version.

@@ -70,6 +70,11 @@ struct cell_options
     std::string background;
     std::string into;
     std::string store;
+    /// What store= named, if that takes no more runs. `store` then has the place for the new ones.
+    std::string read_only_store;
+    bool resume = false;
+    /// In hours.
+    std::optional<double> stop_after;
     /// The path of a configuration for accelerate, or "default".
     std::string accelerate;
     /// In minutes. Unset for autosave=off.

@@ -82,6 +82,22 @@ std::optional<double> minutes_or_off(value_text value)
     }
 }
 
+std::optional<double> hours_or_none(value_text value)
+{
+    constexpr double year = 365 * 24;
+    double hours = 0;
+    const auto [end, error] = std::from_chars(value.data(), value.data() + value.size(), hours);
+    if (error == std::errc() && end == value.data() + value.size() && hours > 0 && hours <= year)
+    {
+        return hours;
+    }
+    if (is_none(value))
+    {
+        return std::nullopt;
+    }
+    throw usage_error("expected a number of hours, above 0 and at most a year, such as 11.5");
+}
+
 /// Splits at the commas that are outside brackets and quotes, since an expression has commas of its own.
 strings outer_parts(std::string_view text)
 {
@@ -435,6 +451,10 @@ const std::vector<option_spec>& option_table()
          [](cell_options& o, value_text v) { o.store = text_or_none(v); }},
         {"autosave", plain, "autosave=MINUTES|off", "how often what is being trained is saved", "10",
          [](cell_options& o, value_text v) { o.autosave = minutes_or_off(v); }},
+        {"resume", plain, "resume=on", "go on from where this cell's last run ended", "off",
+         [](cell_options& o, value_text v) { o.resume = is_on(v); }},
+        {"stop_after", optional, "stop_after=HOURS", "end the training by then, at a step, and run the rest of the cell", "none",
+         [](cell_options& o, value_text v) { o.stop_after = hours_or_none(v); }},
         {"accelerate", path, "accelerate=FILE|default", "give the ranks what accelerate launch makes of that configuration", "none",
          [](cell_options& o, value_text v) { o.accelerate = text_or_none(v); }},
     };

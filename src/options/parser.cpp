@@ -8,6 +8,7 @@
 #include "limits.hpp"
 #include "options/home.hpp"
 #include "options/option_table.hpp"
+#include "options/read_only_store.hpp"
 #include "options/words.hpp"
 #include "text/utf8.hpp"
 
@@ -207,7 +208,8 @@ bool applies_inside_a_job(const std::string& name)
 
 bool applies_to_a_split(const std::string& name)
 {
-    static const std::set<std::string> those{"split", "nprocs", "gpus", "env", "logs", "standby", "store", "autosave"};
+    static const std::set<std::string> those{"split",   "nprocs", "gpus",     "env",    "logs",
+                                             "standby", "store",  "autosave", "resume", "stop_after"};
     return those.contains(name);
 }
 
@@ -215,6 +217,12 @@ bool splits(const settings& all)
 {
     const auto found = std::ranges::find(all, "split", &setting::name);
     return found != all.end() && as_switch(found->value).value_or(true);
+}
+
+bool resumes(const settings& all)
+{
+    const auto found = std::ranges::find(all, "resume", &setting::name);
+    return found != all.end() && as_switch(found->value).value_or(false);
 }
 
 /// Defaults that are meant for ordinary cells must not make every other kind of cell an error.
@@ -245,6 +253,8 @@ settings defaults_for(const settings& line, settings defaults)
     const auto all = override_settings(defaults, line);
     drop_if(turns_on(all, "each") || turns_on(all, "group"), {"restarts"});
     drop_if(!turns_on(all, "each"), {"per_trial"});
+    drop_if(turns_on(all, "group") || turns_on(all, "setup"), {"resume"});
+    drop_if(resumes(line), {"group", "ranks"});
     return defaults;
 }
 
@@ -291,7 +301,7 @@ void check_combination(const cell_options& options)
     require(options.each.empty() == options.as.empty(), "each= and as= go together, as in each=configs as=config");
     require(!options.ranks || !options.group.empty() || !options.into.empty(),
             "ranks= needs group= or into=: fresh ranks all run the cell");
-    for (const char* name : {"push", "pull", "gather", "each", "background"})
+    for (const char* name : {"push", "pull", "gather", "each", "background", "resume", "stop_after"})
     {
         require(options.setup.empty() || !options.given.contains(name),
                 fmt::format("{}= cannot go with setup=: that cell runs in the notebook, and starts no ranks", name));
@@ -303,6 +313,8 @@ void check_combination(const cell_options& options)
     }
     require(options.restarts == 0 || options.group.empty(),
             "restarts= cannot go with group=: new ranks would not have the group's variables");
+    require(!options.resume || options.group.empty(),
+            "resume= cannot go with group=: after a lost session, no rank has the group's variables");
     require(options.restarts == 0 || !options.is_sweep(),
             "restarts= cannot go with each=: a failed trial stops no other, so sweep over the failed items again");
     for (const auto& name : options.pull)
@@ -379,6 +391,7 @@ cell_options resolve_options(const settings& defaults, const settings& line)
     settle_nodes(options);
     check_combination(options);
     fill_in_homes(options);
+    settle_store(options);
     return options;
 }
 

@@ -154,7 +154,7 @@ void make_room(const job_store& store, const stored_job& run, const entry& comin
         total -= survey.runs[evicted.run].standing.size;
     }
     // A cell may release any number of models, and goes on to the values that were asked for.
-    const bool is_unasked = coming.asked.empty() || coming.what == entry::kind::released;
+    const bool is_unasked = (coming.asked.empty() && !is_of_resuming(coming)) || coming.what == entry::kind::released;
     if (is_unasked && total > survey.half_of_disk)
     {
         throw usage_error(fmt::format("with this save of {}, {} would take over half of the free space; pull= or "

@@ -6,10 +6,12 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "errors.hpp"
 #include "options/option_table.hpp"
+#include "options/read_only_store.hpp"
 #include "options/words.hpp"
 #include "store/saves.hpp"
 #include "text/utf8.hpp"
@@ -61,7 +63,7 @@ job_store::job_store(const environment& variables, const std::string& folder)
 void job_store::check_is_usable() const
 {
     const auto nearest = nearest_existing(m_folder);
-    if (!fs::is_directory(nearest) || ::access(nearest.c_str(), W_OK) != 0)
+    if (!is_read_only_store(m_folder) && (!fs::is_directory(nearest) || ::access(nearest.c_str(), W_OK) != 0))
     {
         throw usage_error(fmt::format("store={}: cannot write to {}", m_folder.string(), nearest.string()));
     }
@@ -96,9 +98,16 @@ bool job_store::exists() const
         }
         throw_errno("cannot open " + m_folder.string());
     }
-    if (info.st_uid != ::geteuid())
+    struct statvfs disk{};
+    const bool is_on_read_only_disk = ::statvfs(m_folder.c_str(), &disk) == 0 && (disk.f_flag & ST_RDONLY) != 0;
+    if (info.st_uid != ::geteuid() && (m_is_default || !is_on_read_only_disk))
     {
-        throw usage_error(m_folder.string() + " belongs to another user; give store= a folder of your own");
+        throw usage_error(m_folder.string() +
+                          " belongs to another user; give store= a folder of your own, or your own copy of that one");
+    }
+    if (is_read_only_store(m_folder))
+    {
+        return true;
     }
     // The store makes its folder private and deletes what is in it, so it must not take over one of the user's.
     if (!m_is_default && !fs::is_empty(m_folder) && !fs::exists(m_folder / ".lock"))

@@ -26,7 +26,8 @@ void save_ending(const stored_job& run, cell_outcome outcome, std::uint64_t even
 
 run_recorder::run_recorder(event_log& events, const cell_request& request)
     : m_events(events), m_cursor(events), m_id(request.run_id), m_facts(facts_of(request, {})),
-      m_is_remote(request.options.nodes.has_value() || !request.needs.command.empty())
+      m_is_remote(request.options.nodes.has_value() || !request.needs.command.empty()),
+      m_resumes(request.options.resume)
 {
     try_to([&] { m_store.emplace(request.program.variables, request.options.store); });
 }
@@ -129,7 +130,8 @@ std::optional<stored_job> run_recorder::finish(const cell_outcome& outcome)
             const bool has_mapped = found && fs::exists(found->folder() / "maps");
             has_only_had_maps = has_mapped && fs::is_empty(found->folder() / "maps") &&
                                 !fs::exists(found->folder() / "saves") && !outcome.was_cut_off;
-            const bool has_entries = found && (has_failed || !parcels.empty()) && !save_folder(*found).list().empty();
+            const bool has_entries =
+                found && (has_failed || m_resumes || !parcels.empty()) && !save_folder(*found).list().empty();
             has_folder = found && !has_only_had_maps && (has_mapped || has_entries);
         });
     const bool left_something =

@@ -34,6 +34,7 @@ private:
     std::string m_id;
     job_facts m_facts;
     bool m_is_remote;
+    bool m_resumes;
     time_point m_launched_at = never;
     bool m_has_numbers = false;
     /// The events so far, while there is no folder. An entry without a value stands for output that was left out.

@@ -31,6 +31,8 @@ std::optional<to_rank::message> late_answer(const from_rank::message& report)
         { return to_rank::answer{.request = one.request, .text = "this cell has been stopped"}; },
         [](const from_rank::question& one) -> found { return to_rank::answer{.request = one.request, .text = {}}; },
         [](const from_rank::packed& one) -> found { return to_rank::answer{.request = one.request, .text = {}}; },
+        [](const from_rank::propose& one) -> found
+        { return to_rank::answer{.request = one.request, .text = one.text}; },
         [](const from_rank::meet& one) -> found
         { return to_rank::met{.request = one.request, .refusal = "this cell has been stopped", .texts = {}}; },
         [](const from_rank::claim& one) -> found

@@ -1,6 +1,6 @@
 """Plays rounds of one kind, and says how each ended."""
 
-from . import cells, jobs, nodes, saves, split
+from . import cells, jobs, nodes, resuming, saves, split
 from .rounds import ATTEMPTS, MISSED
 
 KINDS = {
@@ -10,6 +10,7 @@ KINDS = {
     "training": saves.Kind(100, "ddp", "fsdp", "ddp", "fsdp", "trainer", "lightning"),
     "nodes": nodes,
     "split": split,
+    "resuming": resuming,
 }
 
 

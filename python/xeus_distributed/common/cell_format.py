@@ -70,6 +70,35 @@ class Group(TypedDict):
     replaces_classes: bool
 
 
+class WorkNotes(TypedDict):
+    """What is stored with a run that has `resume=on`, so that a later cell can tell whether it does the same work."""
+
+    work: str
+    """A random name, which every run that goes on with the work has too. It salts the digests."""
+    cell: str
+    store: str
+    seal: str
+    """A slow digest of all the inputs."""
+    hints: dict[str, str]
+    """A few bits of each input's digest."""
+    weights: dict[str, list[list[float]]]
+
+
+class Resuming(TypedDict):
+    """What the process that trains is told about `resume=on` and `stop_after=`."""
+
+    work: str
+    """Empty if the cell takes no resume points."""
+    key: str
+    """For the digests of the cell's maps. It follows from the inputs, and is never stored."""
+    earlier_store: str
+    """A read-only store that may have earlier runs."""
+    why_anew: str
+    how_to_start_again: str
+    minutes: float | None
+    deadline: float | None
+
+
 class RunNotes(TypedDict):
     """What is stored with a run, so that any later notebook can list it and recover it."""
 
@@ -85,6 +114,7 @@ class RunNotes(TypedDict):
     """The cell's. Ranks have it anyway, so it is added only as the notes are stored."""
     trials: int
     """0 unless the run is a sweep."""
+    resume: NotRequired[WorkNotes]
 
 
 class RunPlace(TypedDict):
@@ -142,6 +172,7 @@ class Description(Libraries, ForPacking):
     """The debugger requests that set the front end's breakpoints. Empty if the cell has no breakpoint."""
     group: Group | None
     run: RunPlace | None
+    resuming: Resuming | None
     grace: float
     autosaves: bool
     moves_generators: bool
@@ -158,6 +189,8 @@ class Notes(TypedDict):
     """The variables that the rank trained too briefly to save them, and that nothing pulled."""
     launchers: list[str]
     """The variables that hold a `Trainer` or the like, which cannot be pulled."""
+    is_partial: bool
+    """Whether `stop_after=` has ended the training."""
 
 
 class GroupNotes(TypedDict):

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
 import os
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from .. import _core
+from .cell_format import WorkNotes
 
 
 def running_shell() -> Any:
@@ -21,6 +25,16 @@ def configured(folder: str | os.PathLike[str] | None = None) -> _core.JobStore:
         magics = getattr(running_shell(), "_xeus_distributed", None)
         folder = "" if magics is None else magics.state.session.default_store()
     return _core.JobStore(_core.Environment(dict(os.environb)), os.path.expanduser(folder))
+
+
+def resumable_runs(store: _core.JobStore) -> Iterator[tuple[_core.Job, WorkNotes]]:
+    """The runs of cells with `resume=on`."""
+    for name in store.names():
+        # A run may be damaged, or have just been deleted.
+        with contextlib.suppress(_core.Refusal, ValueError):
+            job = store.open(name)
+            if (notes := json.loads(job.notes() or "{}").get("run", {}).get("resume")) is not None:
+                yield job, notes
 
 
 def wait_for_saves(folder: _core.SaveFolder) -> None:

@@ -1,4 +1,4 @@
-"""A map outside a rank, which is a run of its own for as long as it is unfinished."""
+"""A map outside a rank, which is a run of its own for as long as it is unfinished, unless its cell has `resume=on`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from .. import _core
 from ..common import stores
 from ..common.cell_format import new_run_notes, notes_as_text
-from .team import CellMaps, Team
+from .team import CellMaps, Team, resumed_work
 
 
 @functools.lru_cache(maxsize=1)
@@ -22,7 +22,11 @@ def _maps_in(_cell: object) -> CellMaps:
 class Alone(Team):
     def __init__(self, label: str) -> None:
         self._label, self._notes = label, new_run_notes("map")
-        super().__init__(self._notes["id"], _maps_in(getattr(stores.running_shell(), "execution_count", None)))
+        self._work = resumed_work()
+        super().__init__(
+            self._work.run if self._work else self._notes["id"],
+            _maps_in(getattr(stores.running_shell(), "execution_count", None)),
+        )
 
     def directory(self) -> str:
         return os.getcwd()
@@ -38,10 +42,12 @@ class Alone(Team):
 
     def stores(self) -> list[str]:
         with contextlib.suppress(_core.Refusal):
-            return [stores.configured().folder]
+            return [self._work.store if self._work else stores.configured().folder]
         return []
 
     def run_folder(self) -> str:
+        if self._work is not None:
+            return self._work.run_folder()
         name, text = self._notes["id"], notes_as_text(self._notes, f"map({self._label}, ...)")
         return os.path.realpath(_core.folder_of_run(stores.configured(), name, name, text).folder)
 

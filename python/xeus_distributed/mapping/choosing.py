@@ -29,7 +29,7 @@ class Chooser:
         self._team, self._note, self._now = team, note, note.states[0]
         self._items = collections.Counter(digests)
         del self._items[UNKNOWN]
-        self._stored = stored_maps.all_in(team.stores())
+        self._stored = stored_maps.all_in(team.stores_to_read())
 
     def of_own_run(self) -> StoredMap | None:
         """For a restart that nobody has asked to resume."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import hmac
 import json
 import os
 from collections.abc import Iterable
@@ -15,7 +16,7 @@ from ..common.digest_key import keyed_digest
 from ..state import settings
 from ..transfer.fingerprints import exact
 from ..transfer.garbage import collection_paused
-from .team import Team
+from .team import Team, resumed_work
 
 NOTE = "note.json"
 _UNREADABLE = "?"
@@ -79,7 +80,7 @@ def surroundings(team: Team) -> list[exact.Input]:
     found = {"`sys.argv`": team.arguments(), "`env=`": variables, **dict(settings.deciding_results())}
     found["changes to modules"] = team.digest_of_edits()
     with contextlib.suppress(OSError):
-        found["working directory"] = os.getcwd()
+        found["working directory"] = "" if resumed_work() else os.getcwd()
     return [exact.Input(_AROUND + name, value) for name, value in found.items()]
 
 
@@ -99,6 +100,9 @@ def unreadable_in(state: State) -> list[str]:
 
 def digest(data: bytes) -> str:
     """Keyed, since an input may be a password. Without a key it equals no other digest."""
+    # A session that goes on with another's work may lack that one's key.
+    if (work := resumed_work()) is not None:
+        return hmac.new(work.plan["key"].encode(), data, "sha256").hexdigest()[:16]
     try:
         return keyed_digest(data)[:16]
     except OSError:

@@ -22,7 +22,7 @@ from .choosing import Chooser, Unclear
 from .draws import Draws
 from .items import Items
 from .journal import Journal
-from .team import Excused, Repeats, Team, of_rank
+from .team import Excused, Repeats, Team, of_rank, resumed_work
 from .working import Worker, batches_of
 
 _NO_STORE = "resume= names a run, but this cell has no store to look for it in"
@@ -40,7 +40,7 @@ def run(function: Any, items: Any, batch_size: Any, resume: bool | str, errors: 
     token = _is_inside_a_map.set(True)
     try:
         with contextlib.closing(_Map(team, function, Items(items), batch_size)) as shared:
-            return shared.run(resume if isinstance(resume, str) else bool(resume), errors == "keep")
+            return shared.run(resume if isinstance(resume, str) else bool(resume or resumed_work()), errors == "keep")
     finally:
         _is_inside_a_map.reset(token)
 
@@ -123,6 +123,8 @@ class _Map:
         self._tell_later_maps(digests, is_complete, is_all_taken=not plan.missing)
         if is_complete:
             team.maps.with_failures.discard(self._journal.name)
+        # With resume=on, a later session takes the finished map over too.
+        if is_complete and resumed_work() is None:
             team.when_delivered(functools.partial(_drop_both, team, self._journal, plan.outdated))
         return result
 
@@ -175,7 +177,7 @@ class _Map:
         return identity.Note(
             team.run,
             team.maps.cell,
-            identity.digest(os.fsencode(team.directory())),
+            identity.digest(os.fsencode("" if resumed_work() else team.directory())),
             identity.digest(exact.ExactReader(keeps_code_inside=True).digest_of(settings).contents) if settings else "",
             self._batch_size is not None,
             identity.name_of(self._function),

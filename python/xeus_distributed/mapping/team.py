@@ -5,10 +5,13 @@ from __future__ import annotations
 import abc
 import array
 import collections
+import contextlib
 import heapq
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
+
+from ..common.cell_format import Resuming
 
 _SAMPLED_ITEMS = 64
 
@@ -75,6 +78,30 @@ class CellMaps:
         return sorted(self._varying)
 
 
+class ResumedWork(NamedTuple):
+    plan: Resuming
+    store: str
+    run: str
+    run_folder: Callable[[], str]
+
+
+_resumed: list[ResumedWork] = []
+
+
+@contextlib.contextmanager
+def resuming(work: ResumedWork) -> Iterator[None]:
+    """In the block, each map of a cell with `resume=on` takes over the batches of that work's earlier runs."""
+    _resumed.append(work)
+    try:
+        yield
+    finally:
+        _resumed.pop()
+
+
+def resumed_work() -> ResumedWork | None:
+    return _resumed[-1] if _resumed and _resumed[-1].plan["work"] else None
+
+
 class Team(abc.ABC):
     """This base shares with nobody."""
 
@@ -123,6 +150,10 @@ class Team(abc.ABC):
     @abc.abstractmethod
     def stores(self) -> list[str]:
         """The folders that hold earlier runs."""
+
+    def stores_to_read(self) -> list[str]:
+        work = resumed_work()
+        return self.stores() + ([work.plan["earlier_store"]] if work and work.plan["earlier_store"] else [])
 
     @abc.abstractmethod
     def run_folder(self) -> str:

@@ -10,6 +10,7 @@ import json
 import os
 import pickle
 import re
+import time
 from collections.abc import Callable, Mapping, Set
 from typing import Any, NamedTuple
 
@@ -17,7 +18,17 @@ from IPython.core.error import UsageError
 
 from .. import _core
 from ..common import notices
-from ..common.cell_format import BOOKKEEPING, ITEMS, SETUPS, Description, Notes, is_edit, notes_as_text, package_for
+from ..common.cell_format import (
+    BOOKKEEPING,
+    ITEMS,
+    SETUPS,
+    Description,
+    Notes,
+    Resuming,
+    is_edit,
+    notes_as_text,
+    package_for,
+)
 from ..common.import_entries import packages_of
 from ..common.kinds import stage_of
 from ..errors import RankError
@@ -78,6 +89,8 @@ class Cell:
         """What templates on this machine imported for the cell, if it used any."""
         self.launchers: set[str] = set()
         """The ranks' variables that hold a `Trainer` or the like, once the cell has run."""
+        self._began_at, self._is_partial = time.time(), False
+        self._resuming: Resuming | None = None
         self._loans = Loans(outlast_cell=False)
         self._generators = sent_generators.SentGenerators(for_sweep=bool(options.each))
         self._own_text = OwnText(notebook.tracker.cells.typed)
@@ -90,6 +103,9 @@ class Cell:
             notices.sent_to(self._view.notice),
             outgoing.items_kept_if_refused(shell, options) as taken,
             self._loans.during_cell(),
+            self._notebook.works.without_partial_results(self._body)
+            if options.resume and not options.split
+            else contextlib.nullcontext(),
         ):
             return self._run(outgoing.select(shell, self._body, options, self._context(), taken))
 
@@ -115,7 +131,16 @@ class Cell:
             options, self._store, self._body.label, inputs, len(selection.items), self._own_text
         )
         self._check_room(selection)
-        return self._launch(selection, self._request(selection))
+        # A split cell's helpers have its options, and none of its loops.
+        if options.split or (not options.resume and options.stop_after is None):
+            return self._launch(selection, self._request(selection))
+        works = self._notebook.works
+        more = {"the sweep's items": selection.items, "the set-up cells": [one.body.text for one in selection.setups]}
+        self._resuming, work = works.plan(self._body, options, self._place, more, self._began_at)
+        error = self._launch(selection, self._request(selection))
+        if not options.background:
+            works.note_end(work, self._body, options, error is not None, self._is_partial)
+        return error
 
     def _check_room(self, selection: outgoing.Selection) -> None:
         size = sum(selection.scans[name].findings.size for name in self._options.pull if name in selection.scans)
@@ -155,6 +180,7 @@ class Cell:
         )
         of_ranks: list[Notes | None] = [json.loads(one.notes or b"null") for one in unbound.outcome.tasks]
         self.launchers = {name for of_rank in of_ranks if of_rank is not None for name in of_rank["launchers"]}
+        self._is_partial = any(of_rank is not None and of_rank["is_partial"] for of_rank in of_ranks)
         self._record(selection, of_ranks, unbound.outcome.error is not None)
         return outcomes.take(unbound, recovery, bind, self._advice_on_failure())
 
@@ -302,6 +328,7 @@ class Cell:
             ),
             "group": None,
             "run": self._place if self.has_run_folder else None,
+            "resuming": self._resuming,
             "grace": options.grace,
             "autosaves": options.autosaves,
             "moves_generators": options.state and not (options.each or options.background or options.into),

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import TYPE_CHECKING, Any
 
 from .. import _core
 from ..changes.tracker import Tracker
@@ -14,6 +15,9 @@ from .sending.setups import Setups
 from .standby.following import NotebookImports
 from .text.body import BodyReader
 
+if TYPE_CHECKING:
+    from .resuming.works import Works
+
 
 class Notebook:
     def __init__(self, shell: Any, session: _core.Session, tracker: Tracker, imports: NotebookImports) -> None:
@@ -23,3 +27,10 @@ class Notebook:
         self.recovery = Recovery(shell, self.binder, lambda: configured_store(session))
         self.setups = Setups(shell.user_ns, tracker)
         self.library_state = LibraryState()
+
+    @functools.cached_property
+    def works(self) -> Works:
+        # Only cells with resume=on or stop_after= pay for this import.
+        from .resuming.works import Works
+
+        return Works(self.shell.user_ns)

@@ -21,6 +21,7 @@ from ..common.kinds import has_class_named
 from ..node import node_paths
 from ..transfer import rebuild, references, sent_objects
 from ..transfer.frameworks import launchers_among
+from ..transfer.sources import Source
 from . import ending, errors, execution, frameworks, gpu_work, link, messages
 from .diagnosis import likenesses, observing, position
 from .front_end import metrics, prompts
@@ -67,7 +68,7 @@ class Cell:
         self.stop = Stop(order.cell)
         self.saver = saving.Saver(order, description, clock, trained)
         self._link.team = RankTeam(order.cell, description, self.saver.folder, namespace.values)
-        self._is_pruned = False
+        self._is_pruned = self._is_partial = False
         self._loaded = False
         self._value = b""
         self._calls_before: dict[str, int] = {}
@@ -123,6 +124,7 @@ class Cell:
             "group": self._group and self._notes(self._group),
             "unsaved": self.saver.unsaved_names,
             "launchers": launchers_among(self._namespace.values),
+            "is_partial": self._is_partial,
         }
         # An exit handler may end the process, and with it the parcels' files.
         if not link.wait_until_parcels_are_taken() and self._has_handed_over:
@@ -322,11 +324,27 @@ class Cell:
             with observing.cell_body(description, self._order.trial, self._folder, self.saver, self.stop):
                 likenesses.begin_cell(self._order.trial is not None)
                 try:
-                    self._value = execution.execute(description, code, values)
+                    if description["resuming"] is None:
+                        self._value = execution.execute(description, code, values)
+                    else:
+                        self._run_resumable(source)
                 except Exception as error:
                     if self._order.trial is None or not has_class_named(error, "TrialPruned"):
                         raise
                     self._is_pruned = True
+
+    def _run_resumable(self, source: Source) -> None:
+        # Only the ranks of such a cell pay for this import.
+        from . import resumed_cell
+
+        description, values = self._description, self._namespace.values
+
+        def execute(rewriter: object) -> None:
+            code = execution.compile_cell(description, source, self._path, rewriter)
+            self._value = execution.execute(description, code, values)
+
+        assert self.saver.folder is not None
+        self._is_partial = resumed_cell.run(description, self._order, self.saver.folder, values, execute)
 
     def _prepare_runtime(self) -> None:
         description = self._description

@@ -56,11 +56,12 @@ def magics_in(folder: str, values: dict[str, Any]) -> Iterator[None]:
         ipython.user_ns = usual
 
 
-def compile_cell(description: Description, source: sources.Source, path: str) -> CodeType:
-    """Compiles the cell. `path` is the file that has the cell's text."""
+def compile_cell(description: Description, source: sources.Source, path: str, rewriter: Any = None) -> CodeType:
+    """Compiles the cell. `path` is the file that has the cell's text. A `rewriter` is for `resume=on`."""
     own_file = path if "__file__" in source.text else ""
     kind = "group" if description["group"] is not None else description["kind"]
-    return _compile(source.text, source.filename, description["flags"], description["shows_value"], kind, own_file)
+    compile_text = _compile if rewriter is None else functools.partial(_compile.__wrapped__, rewriter=rewriter)
+    return compile_text(source.text, source.filename, description["flags"], description["shows_value"], kind, own_file)
 
 
 def execute(description: Description, code: CodeType, values: dict[str, Any]) -> bytes:
@@ -84,7 +85,9 @@ def execute(description: Description, code: CodeType, values: dict[str, Any]) ->
 
 
 @functools.lru_cache(maxsize=16)
-def _compile(text: str, filename: str, flags: int, shows_value: bool, kind: str, own_file: str) -> Any:
+def _compile(
+    text: str, filename: str, flags: int, shows_value: bool, kind: str, own_file: str, rewriter: Any = None
+) -> Any:
     # The notebook has compiled this text already, and shown its warnings once.
     with warnings.catch_warnings(action="ignore"):
         tree = ast.parse(text, filename)
@@ -96,7 +99,10 @@ def _compile(text: str, filename: str, flags: int, shows_value: bool, kind: str,
             rewrite.mark_own_targets(tree)
         if own_file:
             rewrite.let_it_read_its_own_file(tree, own_file)
-        return compile(tree, filename, "exec", flags, dont_inherit=True)
+        if rewriter is not None:
+            tree.body = rewriter.rewrite(tree.body)
+        code = compile(tree, filename, "exec", flags, dont_inherit=True)
+        return code if rewriter is None else rewriter.with_hooks(code)
 
 
 @contextlib.contextmanager

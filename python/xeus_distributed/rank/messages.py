@@ -299,6 +299,13 @@ class Claim(Message):
     failed: int
 
 
+class Propose(Message):
+    cell: int
+    request: int
+    topic: str
+    text: str
+
+
 class PassOn(Message):
     cell: int
     ranks: list[int]
@@ -322,7 +329,7 @@ Report = (
     Hello | BadMessage | CatchUp | Started | Error | Packed | Finished | Display
     | ClearOutput | Notice | Question | Position | Handling | Saving | Saved | Loaded | AtStep
     | BeforeCollective | Metrics | Gathered | Replica | Training | SaveSoon | StepsMade | Landed | Autosaved
-    | Meet | Claim | PassOn | Likeness | ForFrontEnd
+    | Meet | Claim | Propose | PassOn | Likeness | ForFrontEnd
 )  # fmt: skip
 
 TYPE_NAMES = {kind: re.sub(r"\B(?=[A-Z])", "_", kind.__name__).lower() for kind in get_args(Order | Report)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -20,6 +20,9 @@ from .weighing import Work
 _serials = itertools.count()
 _MOST_KINDS = 1000
 _LONGEST_REST = 256
+_HISTORY = (
+    "calls", "checks", "shared_calls", "size", "measure_at", "reason", "rests_until", "_refusals_in_a_row",
+)  # fmt: skip
 
 
 @dataclasses.dataclass
@@ -84,6 +87,19 @@ class Followed:
         self.rests_until = 0
         self._refusals_in_a_row = 0
         self._variants, self._kinds = Variants(), dict[Any, Kind]()
+        self._outlines: set[str] = set()
+        self._outlines_of_earlier_run: set[str] = set()
+
+    def history(self) -> dict[str, Any]:
+        """All that decides whether a call runs whole. A resumed cell needs it to round and draw as an unbroken one."""
+        numbers = {name: vars(self)[name] for name in _HISTORY}
+        return numbers | {"work": self.work and tuple(self.work), "outlines": self._outlines}
+
+    def go_on_from(self, history: dict[str, Any]) -> None:
+        vars(self).update((name, history[name]) for name in _HISTORY if name in history)
+        self.work = history["work"] and Work(*history["work"])
+        self._outlines_of_earlier_run |= history["outlines"] - self._outlines
+        self._outlines |= history["outlines"]
 
     def work_for(self, size: int) -> Work:
         return (self.work or Work()).scaled(size / self.size)
@@ -123,9 +139,16 @@ class Followed:
         )
         return self._variants.key_for(hash(shape), (rows, *arguments.layout.numbers, *snapshot.layout.numbers))
 
-    def kind_for(self, key: Any, waits: bool, known: Kind | None = None) -> Kind:
-        """With `waits`, a new kind is checked only at its second call, since it may never have one."""
+    def kind_for(self, key: Any, outline_of: Callable[[], str], waits: bool, known: Kind | None = None) -> Kind:
+        """With `waits`, a new kind is checked only at its second call, since it may never have one.
+
+        `outline_of` gives as much of the key as is the same in another process.
+        """
         if known is not None or key not in self._kinds:
+            if (outline := outline_of()) in self._outlines_of_earlier_run:
+                self._outlines_of_earlier_run.remove(outline)
+                waits, self.checks = False, self.checks - 1
+            self._outlines.add(outline)
             self._kinds[key] = known or Kind(check_at=1 + waits, reason="each new kind of call runs whole once")
         return self._kinds[key]
 

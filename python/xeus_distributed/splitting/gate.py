@@ -135,6 +135,14 @@ class Gate:
         finally:
             self._closed_for = ""
 
+    def histories(self, modules: list[Any]) -> list[tuple[Any, dict[str, Any]]]:
+        return [(module, self._followed[id(module)].history()) for module in modules if id(module) in self._followed]
+
+    def go_on_from(self, histories: list[tuple[Any, dict[str, Any]]]) -> None:
+        for module, history in histories:
+            if (followed := self._followed.get(id(module)) or self._follow(module)) is not None:
+                followed.go_on_from(history)
+
     def take_next_calls(self) -> None:
         for followed in list(self._followed.values()):
             followed.tiny_calls_left = 0

@@ -52,6 +52,8 @@ class PatchedTorch:
         self._undo, self._at_the_end = contextlib.ExitStack(), contextlib.ExitStack()
         self._is_open = True
         self._adapted: dict[str, Any] = {}
+        self.lift_others: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+        """Lifts the patches that lie on top of these."""
         self._patch()
         for name in ADAPTERS:
             when_imported(name, functools.partial(_adapt_if_open, weakref.ref(self), name))
@@ -102,12 +104,13 @@ class PatchedTorch:
     @contextlib.contextmanager
     def _lifted(self) -> Iterator[None]:
         """Ranks get all that the notebook has changed in libraries, and helpers must not get this."""
-        self._undo.close()
-        try:
-            yield
-        finally:
-            if self._is_open:
-                self._patch()
+        with self.lift_others():
+            self._undo.close()
+            try:
+                yield
+            finally:
+                if self._is_open:
+                    self._patch()
 
     @contextlib.contextmanager
     def _starting_helpers(self) -> Iterator[None]:

@@ -67,7 +67,13 @@ class Prepared(NamedTuple):
         request = self.request
         under = self.setting.switches, hash(tuple(os.environb.items())), self.pieces, manner
         key = request.followed.key_of(self.snapshot, request.arguments, under, request.axes()[0])
-        return request.followed.kind_for(key, waits, known)
+        return request.followed.kind_for(key, lambda: self._outline(manner), waits, known)
+
+    def _outline(self, manner: str) -> str:
+        request = self.request
+        inputs = [(one.dtype, one.dim(), [size == 1 for size in one.shape[:2]]) for one in request.arguments.tensors]
+        modes = request.module.training, torch.is_grad_enabled(), sum(self.setting.weights_need_grad)
+        return repr((inputs, request.rows(), modes, self.pieces, manner))
 
     def recipe(self, verdict: messages.Verdict, sizes: list[int], origins: list[Any]) -> Recipe:
         request, tensors, has_graph = self.request, self.snapshot.tensors, torch.is_grad_enabled()

@@ -120,6 +120,12 @@ class Relay:
                 for lane in self._plan.lanes:
                     self._hand_on(lane)
 
+    def history(self) -> tuple[bool, int]:
+        return self._had_one_call, self._misses
+
+    def go_on_from(self, history: tuple[bool, int]) -> None:
+        self._had_one_call, self._misses = history
+
     def processes(self) -> int:
         return 1 if self._plan is None else self._plan.first.pieces
 

@@ -50,6 +50,9 @@ class Sharer:
             self.why_alone = "the cell had ended"
             self.crew.close()
 
+    def describe_crew(self) -> str:
+        return f"{self.is_always} {len(self.crew.pids) if self.crew else 0} {self.why_alone}"
+
     def lose(self, why: str) -> None:
         """An empty `why` is an interrupt, which needs no notice."""
         if self.crew is not None and not self.why_alone:

@@ -148,6 +148,11 @@ def states_of(modules: list[str]) -> dict[str, Any]:
     return {module: _read(module) for module in modules}
 
 
+def put_back(states: Mapping[str, Any]) -> None:
+    for module, state in states.items():
+        _write(import_module(module).__name__, state)
+
+
 def have_left(states: dict[str, Any]) -> bool:
     return any(_digest_of(_read(module)) != _digest_of(state) for module, state in states.items())
 

@@ -42,6 +42,7 @@ _TABLE = (
     ("rebuild", "transfer.rebuild", "make_library_function make_skeleton own_class same"),
     ("referred", "transfer.referred", "Absent"),
     ("reporting", "reporting", "report"),
+    ("resuming", "resuming.state.pickling", "_fill_tensor _sharded_tensor _tensor"),
     ("sources", "transfer.sources", "Source"),
     ("stand_in", "transfer.stand_in", "StandIn"),
     ("standard", "transfer.standard", "_alias _attribute _cached _original _register _restore_action _sentinel"),

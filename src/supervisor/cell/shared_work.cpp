@@ -18,6 +18,18 @@ void shared_work::take(const task& one, const from_rank::claim& report)
     m_counts.first += report.count;
 }
 
+void shared_work::take(const task& one, const from_rank::propose& report)
+{
+    constexpr std::size_t most_topics = 1000;
+    const auto first = std::ranges::find(m_decisions, report.topic, &from_rank::propose::topic);
+    const auto& decided = first == m_decisions.end() ? m_decisions.emplace_back(report) : *first;
+    m_cell.job.processes.tell({one.process}, to_rank::answer{.request = report.request, .text = decided.text});
+    if (m_decisions.size() > most_topics)
+    {
+        m_decisions.pop_front();
+    }
+}
+
 void shared_work::take(const task& one, const from_rank::pass_on& report, const std::vector<task>& ranks)
 {
     std::vector<int> receivers;

@@ -135,6 +135,7 @@ void trial::on_report(task& reporter, const from_rank::message& report, time_poi
         [&](const from_rank::packed& one)
         { reporter.fetches[m_cell.transfer.fetch(reporter.process, reporter.slot, one.path)] = one; },
         [&](const from_rank::meet& one) { m_shared_work.take(reporter, one); },
+        [&](const from_rank::propose& one) { m_shared_work.take(reporter, one); },
         [&](const auto& /*about_steps*/) { take_steps(reporter, report, now); }};
     std::visit(act_on, report);
     publish(reporter);

@@ -187,23 +187,23 @@ class KernelState:
         if self._is_only_ours:
             self._is_only_ours = False
             self.cells.begin(body.text)
-        return execute(self.shell, options, body, lambda: self.splitting(line, options, body))
+        return execute(self.shell, options, body, lambda: self.splitting(line, options, body, is_cell=True))
 
     @contextlib.contextmanager
-    def splitting(self, line: str, options: _core.Options, body: Body) -> Iterator[None]:
-        """The block is the notebook's own code, whose errors pass through unchanged."""
+    def splitting(self, line: str, options: _core.Options, body: Body, is_cell: bool = False) -> Iterator[Any]:
+        """The block is the notebook's own code, whose errors pass through unchanged. It gets the cell's `Course`."""
         from ..split_cells.split_run import SplitRun
 
         if self._is_splitting:
-            yield
+            yield None
             return
         with self.plain_errors():
             self.session.check(options, environment())
-            run = SplitRun(self.notebook, options, body, self._after_plain_code)
+            run = SplitRun(self.notebook, options, body, self._after_plain_code, is_cell)
         self._is_splitting = True
         try:
             with run:
-                yield
+                yield run.course
         finally:
             self._is_splitting = False
             self.forecast.note_cell(line, options, run.helpers.early_imports)

@@ -27,6 +27,7 @@ from .helpers import Helpers
 
 if TYPE_CHECKING:
     from ...splitting.patching import PatchedTorch
+    from ...splitting.resumed import SplitCourse
 
 _REFRESH_EVERY = 0.2
 _SHOW_LIFE_EVERY = 11
@@ -36,7 +37,7 @@ class SplitRun:
     """A context manager for the cell's code. It imports nothing of torch before that code has."""
 
     def __init__(
-        self, notebook: Notebook, options: _core.Options, body: Body, note_plain_code: Callable[[], None]
+        self, notebook: Notebook, options: _core.Options, body: Body, note_plain_code: Callable[[], None], is_cell: bool
     ) -> None:
         self._notebook, self._options, self._view = notebook, options, View(notebook.shell)
         self.helpers = Helpers(notebook, options, note_plain_code)
@@ -44,6 +45,13 @@ class SplitRun:
         inputs = ((name, variables[name]) for name in body.usage.reads if name in variables)
         self._store = noting.store_for(options)
         place = noting.place_of_new_run(options, self._store, body.label, inputs, 0, own_text)
+        self._body, self._work = body, None
+        self.course: SplitCourse | None = None
+        if is_cell and (options.resume or options.stop_after is not None):
+            from ...splitting.resumed import SplitCourse
+
+            plan, self._work = notebook.works.plan(body, options, place, {}, time.time())
+            self.course = SplitCourse(plan, place, body.text)
         self._name, request = place["name"], new_request(options, [])
         request.notes, request.run_id = notes_as_text(place["notes"], body.text), place["notes"]["id"]
         self._host = _core.NotebookHost(request)
@@ -85,6 +93,8 @@ class SplitRun:
             from ...splitting.patching import PatchedTorch
 
             self._torch = PatchedTorch(self.helpers, self._options.split == "always", self._autosaves, self._refresh)
+            if self.course is not None:
+                self.course.follow(self._torch)
 
     def _refresh(self) -> None:
         if time.monotonic() >= self._refresh_at:
@@ -118,12 +128,18 @@ class SplitRun:
             reporting.record_with(None)
             with contextlib.ExitStack() as ending:
                 ending.callback(self._finish, error)
+                ending.callback(self._note_end_of_work, error)
                 ending.callback(self._save, error)
                 ending.callback(self.helpers.stop)
                 if self._torch is not None:
                     self._torch.close()
         if interrupts.take() and error is None:
             raise KeyboardInterrupt
+
+    def _note_end_of_work(self, error: BaseException | None) -> None:
+        if self.course is not None:
+            works = self._notebook.works
+            works.note_end(self._work, self._body, self._options, error is not None, self.course.is_partial)
 
     def _save(self, error: BaseException | None) -> None:
         if self._autosaves.end(error) and self._store is not None:

@@ -14,12 +14,12 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from ...common import notices
+from ...common.frame_locals import FrameLocals
 from ...common.installed import PACKAGE_FOLDER, is_installed_file, users_files
 from ...transfer.names import names_in
 from .. import link
 from ..rewrite import OWN
 from . import steps
-from .frame_locals import FrameLocals
 
 Place = dict[str, Any] | FrameLocals
 _ABSENT = object()

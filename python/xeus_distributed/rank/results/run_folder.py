@@ -46,7 +46,7 @@ class RunFolder:
     """The folder is made when it is first written to."""
 
     def __init__(self, run: RunPlace, cell_text: str, trial: int | None = None) -> None:
-        self._run, self._cell_text = run, cell_text
+        self._run, self._cell_text, self._trial = run, cell_text, trial
         self.attempt, self.trial = _attempt(), trial or 0
         self._task = (place.rank, 0) if trial is None else (trial, place.rank)
 
@@ -71,6 +71,15 @@ class RunFolder:
 
     def path(self) -> str:
         return os.path.realpath(self._opened[1].folder)
+
+    def job(self) -> _core.Job:
+        return self._opened[1]
+
+    def stores(self) -> list[_core.JobStore]:
+        return stores_for(self._run)
+
+    def new_entry(self, kind: _core.Kind) -> _core.Entry:
+        return new_entry(kind, self._trial)
 
     def new_writer(self) -> _core.SaveWriter:
         return _core.SaveWriter(self._opened[1])

@@ -14,11 +14,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType, TracebackType
 from typing import Any, NamedTuple
 
+from ...common.frame_locals import FrameLocals
 from ...common.free_names import free_name
 from ...common.installed import PACKAGE_FOLDER, is_installed_file
 from ...common.private_names import relied_on
 from ...transfer.graph import Graph, classes_named, module_classes, optimizer_classes, tensor_classes
-from ..inner.frame_locals import FrameLocals
 from . import parts
 from .stepped import Stepped
 

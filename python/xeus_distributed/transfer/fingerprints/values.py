@@ -75,7 +75,7 @@ def name_of(code: Any) -> bytes:
     return f"{code.__module__}.{code.__qualname__}".encode()
 
 
-def _is_passing(attribute: str) -> bool:
+def is_passing(attribute: str) -> bool:
     """Whether the attribute says how an object was last used, or keeps a `hash()`, which differs between processes."""
     return attribute in ("training", "_iterator") or (attribute.startswith("_") and attribute.endswith("hash"))
 
@@ -212,7 +212,7 @@ class Reader:
         return [self.read([make, arguments, state, list(items or ()), contents])]
 
     def _lasting_state(self, value: Any, state: dict[Any, Any]) -> dict[Any, Any]:
-        return {name: part for name, part in state.items() if not _is_passing(str(name))}
+        return {name: part for name, part in state.items() if not is_passing(str(name))}
 
     def _of_tensor(self, tensor: Any) -> list[bytes]:
         torch = sys.modules["torch"]

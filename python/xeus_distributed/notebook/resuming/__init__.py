@@ -1,0 +1,1 @@
+"""Finds the earlier work that a cell with `resume=on` goes on with."""

@@ -1,0 +1,166 @@
+"""All that decides a cell's work, as digests that a later session can compare its own with."""
+
+from __future__ import annotations
+
+import ast
+import collections
+import hashlib
+import math
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ... import _core
+from ...common.kinds import has_class_named, instance_of
+from ...resuming.state.kinds import Sorter
+from ...transfer import frameworks, sent_generators, stored_code
+from ...transfer.fingerprints import exact
+from ...transfer.fingerprints.values import is_passing, joined, of_buffer
+from ...transfer.garbage import collection_paused
+from ..text.body import Body
+
+Samples = list[list[float]]
+"""A few numbers of each of a value's weights."""
+_NUMBERS_OF_A_WEIGHT = 24
+_MOST_WEIGHTS = 200
+_OF_THE_SESSION = {
+    "logging_dir", "run_name", "hub_token", "distributed_state", "__cached__setup_devices", "_n_gpu", "local_rank",
+    "disable_tqdm", "dataloader_pin_memory",
+}  # fmt: skip
+"""The fields of `TrainingArguments` that transformers fills in from the time, the login or the machine."""
+_OF_LAUNCHERS = (
+    "model", "model_init", "args", "train_dataset", "eval_dataset", "data_collator", "compute_metrics",
+    "compute_loss_func", "ref_model", "loss", "gradient_accumulation_steps", "mixed_precision",
+    "max_epochs", "min_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision",
+    "limit_train_batches", "limit_val_batches", "val_check_interval", "check_val_every_n_epoch", "optimizer",
+)  # fmt: skip
+"""What the user gives a trainer or an accelerator. The rest of such an object belongs to its process."""
+
+
+class Inputs(NamedTuple):
+    digests: dict[str, bytes]
+    """By words for a message, such as "`rows`". Weights count by their shapes alone."""
+    weights: dict[str, Samples]
+
+    def seal(self, labels: Iterable[str], salt: str) -> bytes:
+        """A digest that is too slow to try passwords with."""
+        everything = joined(label.encode() + self.digests.get(label, b"") for label in sorted(labels))
+        return hashlib.scrypt(everything, salt=salt.encode(), n=1 << 14, r=8, p=1, dklen=32)
+
+    def hints(self, salt: str) -> dict[str, str]:
+        """Digests that are long enough to say which input differs, and too short to give a password away."""
+        return {label: hashlib.sha256(salt.encode() + one).hexdigest()[:3] for label, one in self.digests.items()}
+
+
+class _Reader(exact.ExactReader):
+    """Leaves out what differs between two sessions that do the same."""
+
+    def __init__(self, left_out: set[str]) -> None:
+        super().__init__(keeps_code_inside=False)
+        self._left_out, self._sorter = left_out, Sorter()
+        self._with_traces_of_use = False
+        self.samples: Samples = []
+
+    def _add_global(self, home: dict[str, Any], name: str) -> None:
+        if home.get("__name__") != "__main__" or name not in self._left_out:
+            super()._add_global(home, name)
+
+    def add_names(self, home: dict[str, Any], names: Iterable[str], modules: Iterable[str]) -> None:
+        for name in filter(home.__contains__, sorted(names)):
+            self._add_global(home, name)
+        for module in sorted(modules):
+            self._add_imported(module, "")
+
+    def _parts_of(self, value: Any) -> Iterable[bytes]:
+        if issubclass(type(value), frameworks.launcher_classes()):
+            settings = self._settings_of_launcher(value).items()
+            named = ((f"the {type(value).__name__}'s `{name}`", part) for name, part in settings if part is not None)
+            return [self.read(type(value)), *(self._add(label, value, part) for label, part in named)]
+        if instance_of(value, "datasets.arrow_dataset", "Dataset"):
+            tables = [table for table in (value.data, value._indices) if table is not None]
+            chunks = (chunk for table in tables for column in table.columns for chunk in column.chunks)
+            parts = (part for one in chunks for part in (b"%d %d" % (one.offset, len(one)), *one.buffers()) if part)
+            return [self.read([value.column_names, value.format]), *map(of_buffer, parts)]
+        if sent_generators.is_generator(value) or self._sorter.is_machinery(value):
+            return []
+        if type(value) is collections.OrderedDict and value and all(type(key) is int for key in value):
+            # torch numbers hooks in the order in which the whole process has registered them.
+            return [self.read(list(value.values()))]
+        return super()._parts_of(value)
+
+    def _settings_of_launcher(self, launcher: Any) -> dict[str, Any]:
+        callbacks = getattr(getattr(launcher, "callback_handler", launcher), "callbacks", [])
+        users = [callback for callback in callbacks if self._sorter.is_users_class(type(callback))]
+        return {"callbacks": users, **{name: getattr(launcher, name, None) for name in _OF_LAUNCHERS}}
+
+    def _lasting_state(self, value: Any, state: dict[Any, Any]) -> dict[Any, Any]:
+        passing = _OF_THE_SESSION if has_class_named(value, "TrainingArguments") else ()
+        lasting = super()._lasting_state(value, state).items()
+        return {name: part for name, part in lasting if name not in passing and not is_passing(str(name))}
+
+    def _of_tensor(self, tensor: Any) -> list[bytes]:
+        if not (self._is_in_model or tensor.requires_grad or instance_of(tensor, "torch.nn", "Parameter")):
+            return super()._of_tensor(tensor)
+        if not (tensor.is_meta or tensor.is_sparse or tensor.is_complex()):
+            numbers = tensor.data.reshape(-1)
+            numbers = numbers[:: max(1, len(numbers) // _NUMBERS_OF_A_WEIGHT)][:_NUMBERS_OF_A_WEIGHT]
+            self.samples.append([float(f"{one:.7g}") if math.isfinite(one) else 0 for one in numbers.tolist()])
+        return [self.read([tuple(tensor.shape), str(tensor.dtype), tensor.requires_grad])]
+
+
+def text_of(body: Body) -> str:
+    """The cell without its comments and its layout."""
+    return ast.unparse(body.tree)
+
+
+def read(values: dict[str, Any], body: Body, options: _core.Options, more: Mapping[str, Any]) -> Inputs:
+    """A name that the cell may assign before it reads it is left out, since only some sessions have a value for it."""
+    usage = body.usage
+    reader = _Reader((usage.stored | usage.stored_by_functions | {options.item_name}) - usage.required)
+    reader.attributes |= usage.attributes
+    reader.add_names(values, {*usage.reads, *usage.of_functions, *options.push}, body.all_imports)
+    reader.inputs += (exact.Input(label, value) for label, value in {**_settings(options), **more}.items())
+    digests, weights = collections.defaultdict[str, bytes](bytes), collections.defaultdict[str, Samples](list)
+    with collection_paused():
+        # Reading one input may add others.
+        for label, value in reader.inputs:
+            digests[label] += reader.digest_of(value).contents
+            samples, reader.samples = reader.samples, []
+            weights[label] += samples[:: len(samples) // _MOST_WEIGHTS + 1]
+    return Inputs(dict(digests), {label: samples for label, samples in weights.items() if samples})
+
+
+def _settings(options: _core.Options) -> dict[str, Any]:
+    """The seed that torch chooses for itself has 53 bits or more."""
+    torch = sys.modules.get("torch")
+    seed = None if torch is None or torch.initial_seed() >= 1 << 32 else torch.initial_seed()
+    return {
+        "Python's version": stored_code.PYTHON,
+        "torch's seed": seed,
+        "split=": bool(options.split),
+        "args=": options.args,
+        "env=": sorted(options.env.items()),
+        "accelerate=": options.accelerate,
+    }
+
+
+def are_other_weights(first: Samples, now: Samples) -> bool:
+    """False also for a second draw of the same initialisation, which a notebook without a seed makes in each session.
+
+    Two such draws are alike in size and unrelated in their numbers. Training gives related numbers, and moves constants.
+    """
+    pairs = [(one, other) for one, other in zip(first, now, strict=False) if one != other]
+    if any(len(one) > 1 and 1 in (len(set(one)), len(set(other))) for one, other in pairs):
+        return True
+    products = count = 0.0
+    for one, other in (pair for pair in pairs if len(pair[0]) > 3):
+        one, other = _centred(one), _centred(other)
+        products += (
+            len(one) * math.fsum(a * b for a, b in zip(one, other, strict=True)) / math.hypot(*one) / math.hypot(*other)
+        )
+        count += len(one)
+    return count > 0 and products / count > min(0.9999, 5 / math.sqrt(count))
+
+
+def _centred(numbers: list[float]) -> list[float]:
+    return [number - math.fsum(numbers) / len(numbers) for number in numbers]

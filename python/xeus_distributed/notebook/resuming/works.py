@@ -1,0 +1,278 @@
+"""Decides whether a cell goes on with earlier work, starts anew, or is refused."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import difflib
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from ... import _core
+from ...common import notices, stores
+from ...common.cell_format import Resuming, RunPlace, WorkNotes
+from ...resuming.errors import ResumeError
+from ...resuming.state.rewinding import Start
+from ...resuming.state.walk import Scope
+from ..text.body import Body
+from . import inputs
+from .inputs import Inputs
+
+_NAMED_INPUTS = 5
+_ALIKE = 0.75
+
+
+@dataclasses.dataclass
+class _Earlier:
+    """The runs of one piece of work, the latest last."""
+
+    notes: WorkNotes
+    runs: list[_core.Job] = dataclasses.field(default_factory=list)
+    has_points: bool = False
+    is_finished: bool = False
+
+    @property
+    def how_to_start_again(self) -> str:
+        if any(run.is_read_only() for run in self.runs):
+            return "To start from the beginning, give store= another folder"
+        return f"To start from the beginning, run %distributed forget {' '.join(run.name for run in self.runs)}"
+
+
+@dataclasses.dataclass
+class Work:
+    """What this kernel knows of work that one of its cells has run."""
+
+    notes: WorkNotes
+    key: str
+    """A secret that follows from the inputs, for the digests of the cell's maps."""
+    first: Inputs
+    left: Inputs | None = None
+    """The inputs as the unfinished cell left them."""
+    start: Start | None = None
+    replaced: dict[str, tuple[Any, int]] = dataclasses.field(default_factory=dict)
+    """The inputs that partial results have replaced, each with the id of the result."""
+    is_finished: bool = False
+
+
+class Works:
+    """The cells with `resume=on` or `stop_after=` of one kernel."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self._values = values
+        self._own: dict[str, Work] = {}
+        self._partial_cells: set[str] = set()
+
+    def plan(
+        self, body: Body, options: _core.Options, place: RunPlace, more_inputs: Mapping[str, Any], began_at: float
+    ) -> tuple[Resuming, Work | None]:
+        """Raises `UsageError` if an earlier run of the cell did other work. Adds the work to the new run's notes."""
+        deadline = None if options.stop_after is None else began_at + 3600 * options.stop_after
+        plan = Resuming(
+            work="",
+            key="",
+            earlier_store=options.read_only_store,
+            why_anew="",
+            how_to_start_again="",
+            minutes=options.autosave,
+            deadline=deadline,
+        )
+        if not options.resume:
+            return plan, None
+        cell = _digest_of(body)
+        if not place["store"]:
+            raise UsageError("resume=on needs a store; give store= a folder")
+        if self._partial_cells - {cell}:
+            notices.say(
+                "resume=on: this cell takes no resume points, since stop_after= has left an earlier one partial"
+            )
+            return plan, None
+        if options.read_only_store:
+            notices.say(f"{options.read_only_store} is read-only, so this run is stored in {place['store']}")
+        now = inputs.read(self._values, body, options, more_inputs)
+        earlier, work, plan["why_anew"] = self._choose(body, now, _earlier_work(options, place))
+        if work is None:
+            salt = os.urandom(16).hex()
+            key = now.seal(now.digests, salt)
+            notes = WorkNotes(
+                work=salt, cell=cell, store="", seal=_hex(key), hints=now.hints(salt), weights=now.weights
+            )
+            work = Work(notes, key.hex(), now)
+        if options.split:
+            self._rewind(work, earlier, body)
+        self._own[work.notes["work"]], work.is_finished = work, False
+        place["notes"]["resume"] = {**work.notes, "store": place["store"]}
+        again = (
+            earlier.how_to_start_again
+            if earlier
+            else f"To start from the beginning, run %distributed forget {place['name']}"
+        )
+        return {**plan, "work": work.notes["work"], "key": work.key, "how_to_start_again": again}, work
+
+    def _choose(self, body: Body, now: Inputs, found: list[_Earlier]) -> tuple[_Earlier | None, Work | None, str]:
+        """Two cells may have one text, as `trainer.train()` is, so any work that fits comes before a refusal."""
+        cell, refusal = _digest_of(body), ""
+        for earlier in found:
+            if (own := self._own.get(earlier.notes["work"])) is not None:
+                own.is_finished |= earlier.is_finished
+        has_finished = any(own.is_finished and own.notes["cell"] == cell for own in self._own.values())
+        for earlier in (one for one in found if one.notes["cell"] == cell and one.has_points):
+            own = self._own.get(earlier.notes["work"])
+            if own is not None and own.is_finished:
+                continue
+            work, differences = _compare(earlier.notes, own, now)
+            if not differences and not (
+                earlier.is_finished and any(_fits(one, cell, now) for one in self._own.values())
+            ):
+                if running := [run.name for run in earlier.runs if run.is_running()]:
+                    raise UsageError(f"resume=on: the run {running[0]} is still doing this work")
+                return (
+                    earlier,
+                    work,
+                    f"the cell runs from its top, since the run {earlier.runs[-1].name} has left no resume point",
+                )
+            if differences and not refusal and not (earlier.is_finished and has_finished):
+                refusal = _refusal(earlier, differences)
+        for earlier in found if not (refusal or has_finished) else ():
+            if earlier.has_points and not earlier.is_finished and _is_edit_of(earlier, body):
+                refusal = refusal or _refusal(earlier, ["the cell's code"])
+        if refusal:
+            raise UsageError(refusal)
+        if has_finished:
+            return None, None, "this kernel has finished the cell before, so it trains again"
+        return None, None, "there is no earlier run to go on from, so the cell starts from the beginning"
+
+    def _rewind(self, work: Work, earlier: _Earlier | None, body: Body) -> None:
+        if work.start is not None and earlier is not None:
+            try:
+                work.start.rewind()
+            except ResumeError as error:
+                raise UsageError(
+                    f"resume=on cannot go on in this kernel: {error}. Restart it, and run all cells"
+                ) from None
+        for other in self._own.values():
+            other.start = None if other.notes["cell"] == work.notes["cell"] else other.start
+        usage = body.usage
+        work.start = Start(
+            Scope(self._values, None, {*usage.reads, *usage.of_functions} - (usage.assigned - set(usage.reads)))
+        )
+
+    def note_end(
+        self, work: Work | None, body: Body, options: _core.Options, has_failed: bool, is_partial: bool
+    ) -> None:
+        """For a cell that ran in the foreground."""
+        if is_partial:
+            self._partial_cells.add(_digest_of(body))
+        elif not has_failed:
+            self._partial_cells.discard(_digest_of(body))
+        if work is None:
+            return
+        work.is_finished = not (has_failed or is_partial)
+        if work.is_finished:
+            work.start, work.left, work.replaced = None, None, {}
+        elif work.start is not None:
+            work.start.note_end()
+            work.left = inputs.read(self._values, body, options, {})
+
+    @contextlib.contextmanager
+    def without_partial_results(self, body: Body) -> Iterator[None]:
+        """In the block, the notebook has the inputs that a partial run on ranks has replaced with its results."""
+        values, cell = self._values, _digest_of(body)
+        of_cell = [work for work in self._own.values() if work.notes["cell"] == cell]
+        inputs = {
+            name: old
+            for work in of_cell
+            for name, (old, result) in work.replaced.items()
+            if id(values.get(name)) == result
+        }
+        partial = {name: values[name] for name in inputs}
+        values.update(inputs)
+        before = {name: value for name, value in values.items() if name.isidentifier() and not name.startswith("_")}
+        try:
+            yield
+        finally:
+            values.update((name, value) for name, value in partial.items() if values.get(name) is inputs[name])
+            for work in self._own.values():
+                if work.notes["cell"] == cell and not work.is_finished:
+                    changed = (name for name, value in before.items() if values.get(name) is not value)
+                    work.replaced = {name: (before[name], id(values.get(name))) for name in changed}
+
+
+def _digest_of(body: Body) -> str:
+    return hashlib.sha256(inputs.text_of(body).encode(errors="replace")).hexdigest()[:32]
+
+
+def _hex(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()[:32]
+
+
+def _earlier_work(options: _core.Options, place: RunPlace) -> list[_Earlier]:
+    """The latest first. The default store is every notebook's, so there only this folder's runs count."""
+    folders = [options.read_only_store] * bool(options.read_only_store) + [options.store]
+    runs = [
+        (job, notes)
+        for folder in folders
+        for job, notes in stores.resumable_runs(_core.JobStore(_core.Environment(dict(os.environb)), folder))
+        if folder or json.loads(job.notes())["run"]["folder"] == place["notes"]["folder"]
+    ]
+    found: dict[str, _Earlier] = {}
+    for job, notes in sorted(runs, key=lambda run: run[0].started_at()):
+        earlier = found[notes["work"]] = found.pop(notes["work"], _Earlier(notes))
+        earlier.runs.append(job)
+    for earlier in found.values():
+        entries = [entry for run in earlier.runs for entry in _core.SaveFolder(run).list()]
+        finished = {(entry.task, entry.member) for entry in entries if entry.kind == _core.Kind.FINISHED}
+        expected = max(1, json.loads(earlier.runs[-1].notes())["run"]["trials"]) * max(
+            (one.ranks for one in entries), default=1
+        )
+        is_elsewhere = any(map(stores.unfetched_nodes, earlier.runs)) and not any(entry.position for entry in entries)
+        earlier.has_points = is_elsewhere or any(
+            entry.kind in (_core.Kind.RESUME_POINT, _core.Kind.BATCHES) for entry in entries
+        )
+        earlier.is_finished = len(finished) >= expected
+    return list(reversed(found.values()))
+
+
+def _compare(notes: WorkNotes, own: Work | None, now: Inputs) -> tuple[Work, list[str]]:
+    """Also returns the inputs that differ. In the kernel that ran the work, they may be as the run left them."""
+    if own is not None:
+        states = [own.first, *filter(None, [own.left])]
+
+        def is_as_in(state: Inputs, label: str) -> bool:
+            has_other_weights = inputs.are_other_weights(state.weights.get(label, []), now.weights.get(label, []))
+            return state.digests.get(label) == now.digests.get(label) and not has_other_weights
+
+        return own, [label for label in own.first.digests if not any(is_as_in(state, label) for state in states)]
+    key, hints = now.seal(notes["hints"], notes["work"]), now.hints(notes["work"])
+    differences = [label for label, hint in notes["hints"].items() if hints.get(label) != hint]
+    if not differences and _hex(key) != notes["seal"]:
+        differences = ["one of the cell's inputs"]
+    differences += (
+        f"the weights in {label}"
+        for label, samples in notes["weights"].items()
+        if label not in differences and inputs.are_other_weights(samples, now.weights.get(label, []))
+    )
+    return Work(notes, key.hex(), now), differences
+
+
+def _fits(work: Work, cell: str, now: Inputs) -> bool:
+    """Whether this kernel has finished the cell with these inputs."""
+    return work.is_finished and work.notes["cell"] == cell and not _compare(work.notes, work, now)[1]
+
+
+def _is_edit_of(earlier: _Earlier, body: Body) -> bool:
+    texts = json.loads(earlier.runs[-1].notes())["run"].get("text", ""), body.text
+    return difflib.SequenceMatcher(None, *(text.split() for text in texts), autojunk=False).ratio() > _ALIKE
+
+
+def _refusal(earlier: _Earlier, differences: list[str]) -> str:
+    more = len(differences) - _NAMED_INPUTS
+    named = ", ".join(differences[:_NAMED_INPUTS]) + (f" and {more} more" if more > 0 else "")
+    return (
+        f"resume=on cannot go on with the run {earlier.runs[-1].name}, since this has changed: {named}. "
+        f"Make it as it was; what is drawn at random needs a seed. {earlier.how_to_start_again}"
+    )

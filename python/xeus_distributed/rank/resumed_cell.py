@@ -1,0 +1,57 @@
+"""Runs a rank's cell that has `resume=on` or `stop_after=`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+from ..common import place
+from ..common.cell_format import Description
+from ..resuming.course import Course
+from ..resuming.rewriting import Rewriter
+from ..resuming.team import Team
+from . import frameworks, link, messages
+from .results.run_folder import RunFolder
+
+
+class RankTeam(Team):
+    def __init__(self, cell: int, is_trial: bool) -> None:
+        self._cell, self.is_trial, self.is_first = cell, is_trial, place.rank == 0
+
+    def meet(self, facts: Any) -> list[Any]:
+        if place.world_size == 1:
+            return [facts]
+        return [one["facts"] for _, one in sorted(link.cell().team.meet({"facts": facts}).items())]
+
+    def decide(self, topic: str, proposal: Any) -> Any:
+        if place.world_size == 1:
+            return proposal
+        with link.new_request() as (request, answers):
+            link.send(messages.Propose(self._cell, request, topic, json.dumps(proposal)))
+            return json.loads(answers.get().text)
+
+    def collectives(self) -> int:
+        collectives = frameworks.loaded_collectives()
+        if collectives is None or place.world_size == 1:
+            return 0
+        return hash((collectives.started_at_ns, *collectives.calls_so_far().values()))
+
+
+def run(
+    description: Description,
+    order: messages.RunCell,
+    folder: RunFolder,
+    values: dict[str, Any],
+    execute: Callable[[Rewriter], None],
+) -> bool:
+    """Returns whether the results are partial."""
+    plan = description["resuming"]
+    assert plan is not None and description["run"] is not None
+    course = Course(plan, description["run"], folder, RankTeam(order.cell, order.trial is not None))
+    with course.running():
+        if order.trial is None:
+            execute(course.rewriter(description["file"]))
+        else:
+            course.run_trial(lambda: execute(course.rewriter(description["file"])), values, description["gather"])
+    return course.is_partial

@@ -1,0 +1,391 @@
+"""Follows one cell through its loops, and decides at each turn whether to save, to stop or to skip."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from ..common import notices
+from ..common.cell_format import Resuming, RunPlace
+from ..common.kinds import instance_of
+from ..mapping import team as map_teams
+from ..transfer import sources
+from . import rewriting
+from .errors import CannotSave, ResumeError
+from .keeper import Keeper
+from .liveness import Liveness
+from .loops import Abandoned, Loop, Site, State
+from .pace import Pace
+from .patches import Patches
+from .points import Point
+from .state.kinds import is_users_function
+from .state.walk import Scope
+from .team import Folder, Team
+
+_LONGEST_WITHOUT_QUESTION = 1
+
+
+class Course:
+    """A context manager for the cell's code, which must have been rewritten with `rewriter`.
+
+    A step here is a backward pass or a step of an optimizer. Ranks count them alike, and ask each other before they
+    save or stop, so all do so at the same turn.
+    """
+
+    def __init__(self, plan: Resuming, place: RunPlace, folder: Folder, team: Team) -> None:
+        self._plan, self._place, self._folder, self._team = plan, place, folder, team
+        self._pace, self.patches = Pace(plan["minutes"], plan["deadline"]), Patches(self)
+        self.keeper: Keeper | None = None
+        self.loops: list[Loop] = []
+        self.steps = self._updates = 0
+        self._entries: collections.Counter[str] = collections.Counter()
+        self._serials = itertools.count()
+        self._copies: dict[CodeType, CodeType | None] = {}
+        self._owner: tuple[int, int] | None = None
+        self._is_between_updates = True
+        self._stop_after_step: int | None = None
+        self._tried: set[str] = set()
+        self._saves = bool(plan["work"])
+        self._sites: dict[str, Site] = {}
+        self.is_partial = False
+        """Whether `stop_after=` has kept some of the training from running."""
+
+    def rewriter(self, file: str) -> rewriting.Rewriter:
+        return rewriting.Rewriter("cell", self, functools.partial(self._new_site, file))
+
+    def _new_site(self, file: str, name: str, line: int, names: Liveness) -> Site:
+        place = sources.labels.get(file) or sources.label_of_own_cell(file) or os.path.basename(file)
+        return Site(self, name, f"the loop in line {line} of {place}", names)
+
+    def sites_for(self, *names: str) -> list[Site]:
+        """For a framework's loops."""
+        return [self._sites.setdefault(name, Site(self, name, f"the loop over {name}")) for name in names]
+
+    def run_trial(self, execute: Callable[[], None], values: dict[str, Any], gathered: list[str]) -> None:
+        """A trial counts as a loop of one turn that assigns the gathered names, so a finished one runs no code."""
+        (site,) = self.sites_for("trials")
+        trial = self.enter(site)
+        assert trial is not None
+        point = self.begin(trial, Scope(values, assigned=set(gathered)))
+        self.loops.clear()
+        if point is not None:
+            return self.restore(trial, point)
+        if self._team.decide("trial", self._pace.seconds_to_stop() < 0):
+            self.is_partial = True
+            return values.update(dict.fromkeys(gathered))
+        execute()
+        if self._can_save(trial):
+            self._save(trial, has_ended=True)
+        return None
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with contextlib.ExitStack() as ending:
+            ending.callback(self._close)
+            work = map_teams.ResumedWork(
+                self._plan, self._place["store"], self._place["notes"]["id"], self._folder.path
+            )
+            ending.enter_context(map_teams.resuming(work))
+            if self._saves:
+                with self._refusing():
+                    self.keeper = Keeper(self._plan, self._folder, self._team)
+                    ending.callback(self.keeper.close)
+                    self.keeper.open()
+                self._say_what_happens(self.keeper)
+            self._owner = os.getpid(), threading.get_ident()
+            ending.callback(self.patches.close)
+            self.patches.open()
+            yield
+            if self.keeper is not None and not self.is_partial and self._is_own_thread():
+                self.keeper.finish(self.steps)
+        if self.is_partial:
+            self._say_that_it_stopped()
+
+    def _close(self) -> None:
+        self._owner, self._copies, self.loops = None, {}, []
+
+    def _say(self, text: str) -> None:
+        if self._team.is_first:
+            notices.say(text)
+
+    def _say_what_happens(self, keeper: Keeper) -> None:
+        if (last := keeper.last_of_earlier_run) is not None and keeper.was_finished:
+            self._say(f"resume=on: the run {last.job.name} has finished this training, so its results are taken over")
+        elif last is not None:
+            updates = last.position.facts["updates"]
+            self._say(f"resume=on: going on from step {updates:,} of the run {last.job.name}")
+        elif not self._team.is_trial:
+            self._say(f"resume=on: {self._plan['why_anew']}")
+
+    def _say_that_it_stopped(self) -> None:
+        has_point = self.keeper is not None and (self.keeper.has_written or self.keeper.last_of_earlier_run)
+        then = "Run the cell again to go on" if has_point else "There is no resume point to go on from"
+        then = then if self._plan["work"] else "With resume=on, a later run would go on from here"
+        self._say(
+            f"stop_after= ended the training at step {self._updates or self.steps:,}, so the results are partial. {then}"
+        )
+
+    @contextlib.contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except ResumeError as error:
+            self._saves = False
+            raise ResumeError(f"resume=on cannot go on: {error}. {self._plan['how_to_start_again']}") from None
+
+    def _is_own_thread(self) -> bool:
+        return self._owner == (os.getpid(), threading.get_ident())
+
+    def callee(self, called: Any) -> Any:
+        """Gives the rewritten copy of one of the user's functions, and anything else as it is."""
+        kind = type(called)
+        if kind is FunctionType:
+            return self._copy_of(called)
+        if kind is MethodType and type(called.__func__) is FunctionType:
+            copy = self._copy_of(called.__func__)
+            return called if copy is called.__func__ else MethodType(copy, called.__self__)
+        if kind is functools.partial:
+            return functools.partial(self.callee(called.func), *called.args, **called.keywords)
+        if kind is type or type(call := kind.__call__) is not FunctionType:
+            return called
+        if self.keeper is not None and self.keeper.witness is not None and instance_of(called, "torch.nn", "Module"):
+            return functools.partial(self._call_with_witness, called)
+        return called if (copy := self._copy_of(call)) is call else MethodType(copy, called)
+
+    def _copy_of(self, function: FunctionType) -> FunctionType:
+        code = function.__code__
+        if (copy := self._copies.get(code, code)) is code:
+            new_site = functools.partial(self._new_site, code.co_filename)
+            is_wanted = self._owner is not None and is_users_function(function)
+            copy = rewriting.rewritten_function(code, function.__globals__, self, new_site) if is_wanted else None
+            self._copies[code] = copy
+        if copy is None:
+            return function
+        made = FunctionType(copy, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
+        made.__kwdefaults__ = function.__kwdefaults__
+        return made
+
+    def _call_with_witness(self, model: Any, /, *arguments: Any, **options: Any) -> Any:
+        __tracebackhide__ = True
+        self.note_data("the model's input", (arguments, options))
+        return model(*arguments, **options)
+
+    def note_data(self, what: str, value: Any) -> None:
+        if self.keeper is not None and self.keeper.witness is not None:
+            self.keeper.witness.note_data(what, value)
+
+    def note_item(self, loop: Loop, item: Any) -> None:
+        if self.keeper is not None and self.keeper.witness is not None:
+            self.keeper.witness.note_data(
+                f"the item of the loop {loop.site.name}", item, f"the item of {loop.site.label}"
+            )
+
+    def note_written(self, path: Any) -> None:
+        if self.keeper is not None and self._is_own_thread():
+            self.keeper.note_written(path)
+
+    def current(self, site: Site) -> Loop | None:
+        return self.loops[-1] if self.loops and self.loops[-1].site is site and self._is_own_thread() else None
+
+    def enter(self, site: Site) -> Loop | None:
+        if not self._is_own_thread():
+            return None
+        self._entries[site.name] += 1
+        self.loops.append(Loop(site, self._entries[site.name], next(self._serials), self.steps, self.has_stopped()))
+        return self.loops[-1]
+
+    def upcoming(self, site: Site) -> Point | None:
+        """The point that the site's next run would go on from."""
+        return None if self.keeper is None else self.keeper.pending.get((site.name, self._entries[site.name] + 1))
+
+    def points_inside(self, outer: Point, site: Site) -> list[Point]:
+        """The point of that site in the turn that `outer` starts, if there is one."""
+        address = site.name, outer.saved().entries.get(site.name, 0) + 1
+        return (
+            []
+            if self.keeper is None or outer.position.turn < 0
+            else [*filter(None, [self.keeper.pending.get(address)])]
+        )
+
+    def begin(self, loop: Loop, scope: Scope) -> Point | None:
+        """Returns the earlier run's point for this loop, which the caller then has to `restore`."""
+        site, keeper, loop.scope = loop.site, self.keeper, scope
+        point = None if keeper is None or self.is_partial else keeper.pending.pop((site.name, loop.entry), None)
+        if point is None and (site.is_idle or loop.entry < site.quiet_until or loop.is_late):
+            return None
+        is_nested = any(outer.is_followed for outer in self.loops[:-1])
+        if point is None and site.has_trained:
+            is_too_short = site.is_short and (is_nested or not self._pace.can_afford_more())
+            if self._decide(loop, "entry", is_too_short):
+                site.quiet_until = 2 * loop.entry if is_nested else 0
+                return None
+        loop.is_followed = True
+        if keeper is not None and self._saves:
+            began_at = time.monotonic()
+            keeper.observe(loop)
+            self._pace.note_observation(time.monotonic() - began_at)
+        loop.began_at = time.monotonic()
+        loop.last_question = 0, loop.began_at
+        return point
+
+    def restore(self, loop: Loop, point: Point, replay: Any = None) -> None:
+        assert self.keeper is not None
+        with self._refusing():
+            if (before := point.saved().steps_at_entry) != loop.steps_at_entry:
+                raise ResumeError(
+                    f"{loop.site.label} began after {loop.steps_at_entry} steps, and before after {before}"
+                )
+            saved = self.keeper.restore(loop, point, replay)
+        self.steps, self._updates = point.entry.step, point.position.facts["updates"]
+        self._entries = collections.Counter(saved.entries)
+        loop.steps_at_point, loop.next_question = self.steps, loop.turn + 1
+        loop.last_question = loop.turn, time.monotonic()
+
+    def _decide(self, loop: Loop, topic: str, proposal: Any) -> Any:
+        if self.keeper is not None and self.keeper.is_alone():
+            return proposal
+        return self._team.decide(f"{loop.site.name} {loop.entry} {topic}", proposal)
+
+    def has_stopped(self) -> bool:
+        return self._stop_after_step is not None and self.steps > self._stop_after_step and self._is_between_updates
+
+    def before_turn(self, loop: Loop) -> bool:
+        """Returns False if the loop has to end."""
+        if self._stop_after_step is not None:
+            return not (self.has_stopped() and self.steps > loop.steps_at_entry)
+        if loop.turn < loop.next_question or self.steps == loop.steps_at_point:
+            return True
+        if self.keeper is not None and self.keeper.pending:
+            self._forget_points_that_were_passed(self.keeper)
+        (turn, asked_at), now = loop.last_question, time.monotonic()
+        seconds = (now - asked_at) / max(1, loop.turn - turn)
+        to_point, to_stop = self._pace.seconds_to_point(), self._pace.seconds_to_stop()
+        to_next = min(_LONGEST_WITHOUT_QUESTION, to_point / 2 if self._can_save(loop) else to_stop, to_stop / 2)
+        # A point inside a turn is of most use with one at its start, so that one comes before it is due.
+        proposal = (
+            to_point < seconds,
+            to_stop < 2 * self._seconds_of_step(loop, seconds),
+            int(to_next / (seconds + 1e-9)),
+        )
+        saves, stops, turns = self._decide(loop, f"turn {loop.turn}", proposal)
+        has_point = (saves or stops) and self._can_save(loop) and self._save(loop, has_ended=False)
+        loop.next_question, loop.last_question = loop.turn + max(1, turns), (loop.turn, time.monotonic())
+        if stops:
+            # A point counts only once the step after it has been seen.
+            self._stop_after_step = self.steps - (not has_point)
+            return not self.has_stopped()
+        return True
+
+    def _seconds_of_step(self, loop: Loop, of_turn: float) -> float:
+        return of_turn * loop.turn / max(1, self.steps - loop.steps_at_entry)
+
+    def _forget_points_that_were_passed(self, keeper: Keeper) -> None:
+        if any(
+            self._entries[site] >= entry or self.steps > point.entry.step
+            for (site, entry), point in keeper.pending.items()
+        ):
+            keeper.pending.clear()
+            self._say("resume=on: the cell has not come to the loop of the earlier run's point, and trains again")
+
+    def _can_save(self, loop: Loop) -> bool:
+        if self.keeper is None or not self._saves or loop.before is None or self.keeper.pending or self.is_partial:
+            return False
+        outer = self.loops[-2] if loop.needs_outer_point else None
+        return outer is None or outer.turn_of_point == outer.turn - 1
+
+    def _replayed(self, loop: Loop) -> set[int]:
+        return set().union(*(outer.replayed() for outer in self.loops if outer.serial <= loop.serial))
+
+    def _save(self, loop: Loop, has_ended: bool) -> bool:
+        assert self.keeper is not None
+        if not (has_ended or loop.can_skip_turns):
+            return False
+        began_at, loop.facts["updates"] = time.monotonic(), self._updates or self.steps
+        try:
+            self.keeper.write(loop, self.steps, self._entries, self._replayed(loop), has_ended)
+        except CannotSave as error:
+            self._give_up(loop, str(error))
+        self._pace.note_point(time.monotonic() - began_at, is_turn=not has_ended)
+        loop.steps_at_point = self.steps
+        return self.keeper.witness is not None
+
+    def _give_up(self, loop: Loop, why: str) -> None:
+        loop.before = None
+        outer = [one for one in self.loops if one.serial < loop.serial and one.before is not None]
+        then = (
+            f"A later run goes on from a turn of {outer[-1].site.label}" if outer else "A later run does it all again"
+        )
+        self._say(f"resume=on: {loop.site.label} cannot be resumed, since {why}. {then}")
+
+    def note_stop(self, loop: Loop) -> None:
+        loop.state, self.is_partial = State.STOPPED, True
+
+    def end(self, loop: Loop, result: tuple[Any, ...] = ()) -> None:
+        """For a loop that has run to its end."""
+        if self.steps == loop.steps_at_entry or not self._can_save(loop) or loop.needs_outer_point:
+            return
+        is_nested = any(outer.before is not None for outer in self.loops[:-1])
+        is_worth_it = self._pace.is_worth_a_point(time.monotonic() - loop.began_at)
+        is_worth_it |= not is_nested and (self._pace.can_afford_more() or not loop.site.has_trained)
+        if self._decide(loop, "end", is_worth_it) or self._stop_after_step is not None:
+            self._save(loop, has_ended=True)
+
+    def leave(self, loop: Loop, error: BaseException | None) -> bool:
+        """Returns whether the error ends here."""
+        del self.loops[self.loops.index(loop) :]
+        has_trained = self.steps > loop.steps_at_entry
+        if has_trained or (loop.turn > 0 and not loop.is_late):
+            loop.site.note_run(has_trained, not self._pace.is_worth_a_point(time.monotonic() - loop.began_at))
+        loop.source = loop.scope = loop.before = None
+        loop.generators, loop.result, loop.draws_before_fetch = [], (), None
+        return isinstance(error, Abandoned) and not any(outer.is_late for outer in self.loops)
+
+    def before_backward(self, loss: Any) -> None:
+        if self._is_own_thread():
+            if self.keeper is not None and self.keeper.witness is not None:
+                self.keeper.witness.note_loss(loss, self._team.arithmetic())
+            self._count(is_update=not self._updates and self.steps > 0)
+            self._is_between_updates = not self._updates
+
+    def before_step(self, optimizer: Any) -> None:
+        if self._is_own_thread():
+            if self.keeper is not None and self.keeper.witness is not None:
+                self.keeper.witness.note_optimizer(optimizer)
+            self._count(is_update=True)
+            self._updates, self._is_between_updates = self._updates + 1, True
+
+    def _count(self, is_update: bool) -> None:
+        __tracebackhide__ = True
+        if self._stop_after_step is not None and is_update and any(loop.is_late for loop in self.loops):
+            self.is_partial = True
+            raise Abandoned
+        if self.keeper is not None and self.keeper.witness is not None and is_update:
+            with self._refusing():
+                self.keeper.confirm()
+        self.steps += 1
+        if self._saves and (name := self.loops[-1].site.name if self.loops else "") not in self._tried:
+            self._try_out(name)
+
+    def _try_out(self, innermost: str) -> None:
+        """At the first step in a loop, while there is still time to change it."""
+        assert self.keeper is not None
+        self._tried.add(innermost)
+        followed = [loop for loop in self.loops if loop.before is not None]
+        if not self.loops:
+            self._say(
+                "resume=on: a step is made outside any loop that can be resumed, so a later run makes it again. Those "
+                "are the loops of the cell, of functions that it calls directly, of Trainer and of Lightning"
+            )
+        for loop in followed:
+            try:
+                self.keeper.try_out(loop, self._replayed(loop))
+            except CannotSave as error:
+                self._give_up(loop, str(error))

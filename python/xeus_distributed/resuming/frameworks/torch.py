@@ -1,0 +1,113 @@
+"""torch's steps, its native writers of files, and the state that it keeps out of reach."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ...common.kinds import has_class_named
+from ..errors import CannotSave
+from ..state import draws, slots
+from ..state.observation import Comparison, Observation
+from ..state.walk import Found, Scope, Walk
+
+
+def adapt(course: Any, patches: Any, torch: Any) -> None:
+    def before_step(optimizer: Any, *_: Any) -> None:
+        if not torch.compiler.is_compiling():
+            course.before_step(optimizer)
+
+    def around_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(backward)
+        def call(tensors: Any, *arguments: Any, **options: Any) -> Any:
+            __tracebackhide__ = True
+            if not torch.compiler.is_compiling():
+                course.before_backward(tensors)
+            return backward(tensors, *arguments, **options)
+
+        return call
+
+    patches.undo.enter_context(sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(before_step))
+    patches.replace(torch.autograd, "backward", around_backward)
+    patches.replace(torch.serialization._open_zipfile_writer_file, "__init__", _noting_file(course))
+
+
+def adapt_safetensors(course: Any, patches: Any, module: Any) -> None:
+    patches.replace(module, "serialize_file", _noting_file(course))
+
+
+def _noting_file(course: Any) -> Callable[[Any], Any]:
+    """Python sees no file that compiled code opens. Both writers take the path as their second argument."""
+
+    def wrap(write: Callable[..., Any]) -> Callable[..., Any]:
+        def call(first: Any, path: Any, *arguments: Any, **options: Any) -> Any:
+            course.note_written(path)
+            return write(first, path, *arguments, **options)
+
+        return call
+
+    return wrap
+
+
+def require_whole_state(walk: Walk, has_checked: set[int]) -> None:
+    """Raises `CannotSave`. `has_checked` has the ids of the loaders whose workers are known not to draw."""
+    for found in walk.found.values():
+        if any(has_class_named(found.value, name) for name in ("FullyShardedDataParallel", "DeepSpeedEngine")):
+            raise CannotSave(f"`{slots.text_of(found.path)}` keeps its state in a way of its own; FSDP2 can be resumed")
+    for found in walk.instances("torch.utils.data", "DataLoader"):
+        if _keeps_workers(found.value) and id(found.value) not in has_checked:
+            if _draws(found.value):
+                raise CannotSave(
+                    f"the persistent workers of `{slots.text_of(found.path)}` draw random numbers, and their "
+                    "generators cannot be saved; leave persistent_workers out"
+                )
+            has_checked.add(id(found.value))
+
+
+def _keeps_workers(loader: Any) -> bool:
+    return bool(vars(loader).get("persistent_workers") and vars(loader).get("num_workers"))
+
+
+def _draws(loader: Any) -> bool:
+    """Fetches a few rows here, and looks whether that has changed a generator or anything in the data set."""
+    torch, rows = sys.modules["torch"], loader.dataset
+    if isinstance(rows, torch.utils.data.IterableDataset) or not hasattr(rows, "__len__"):
+        return True
+    scope = Scope({}, given={"rows": rows, "collate": loader.collate_fn})
+    walk = Walk(scope, with_assigned=False)
+    generators = [found.value for found in walk.found.values() if draws.sent_generators.is_generator(found.value)]
+    before, states = Observation(walk), draws.read(generators)
+    try:
+        for index in {0, len(rows) // 2, len(rows) - 1}:
+            loader.collate_fn([rows[index]] if loader.batch_sampler is not None else rows[index])
+        comparison = Comparison(before, now := Walk(scope, with_assigned=False))
+        has_drawn = pickle.dumps(draws.read().of_modules) != pickle.dumps(states.of_modules)
+        return has_drawn or any(comparison.has_new_contents(now.found[id(one)]) for one in generators)
+    except Exception:
+        # A data set that takes other indices, or only works in a worker, cannot be shown not to draw.
+        return True
+    finally:
+        states.put_back()
+
+
+def reshard(walk: Walk) -> bool:
+    """After a forward pass with no backward one, FSDP2 has left whole copies in place of its shards."""
+    sharded = [found.value for found in walk.found.values() if has_class_named(found.value, "FSDPModule")]
+    for module in sharded:
+        module.reshard()
+    return bool(sharded)
+
+
+def loaders_with_workers(walk: Walk) -> list[Found]:
+    """A loader draws its workers' seed only as it starts them, so a later run has to have started them too."""
+    loaders = walk.instances("torch.utils.data", "DataLoader")
+    return [one for one in loaders if _keeps_workers(one.value) and vars(one.value).get("_iterator") is not None]
+
+
+def start_workers(loaders: list[Any]) -> None:
+    for loader in loaders:
+        if vars(loader).get("_iterator") is None:
+            iter(loader)

@@ -1,0 +1,75 @@
+"""All that a cell with `resume=on` or `stop_after=` changes in libraries while it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from typing import Any
+
+from ..common.import_hooks import when_imported
+from ..common.private_names import relied_on
+
+_ADAPTERS = {
+    "torch": "torch.adapt",
+    "safetensors.torch": "torch.adapt_safetensors",
+    "transformers.trainer": "trainer.adapt",
+    "lightning.pytorch.loops.fit_loop": "lightning.adapt",
+    "pytorch_lightning.loops.fit_loop": "lightning.adapt",
+}
+
+
+class Patches:
+    def __init__(self, course: Any) -> None:
+        self._course, self.undo = course, contextlib.ExitStack()
+        self._adapted: dict[str, Any] = {}
+        self._is_open = True
+
+    def open(self) -> None:
+        for name in _ADAPTERS:
+            when_imported(name, functools.partial(_adapt_if_open, weakref.ref(self), name))
+
+    def close(self) -> None:
+        self._is_open, self._course = False, None
+        self.undo.close()
+
+    def adapt(self, name: str, module: Any) -> None:
+        if self._is_open:
+            self._adapted[name] = module
+            own_module, _, function = _ADAPTERS[name].partition(".")
+            with relied_on(name.partition(".")[0], "its training cannot be resumed or stopped"):
+                getattr(import_module(f"{__package__}.frameworks.{own_module}"), function)(self._course, self, module)
+
+    def replace(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+        self.undo.enter_context(replaced(owner, name, wrap))
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        """A split cell's helpers get all that the notebook has changed in libraries, and must not get this."""
+        self.undo.close()
+        try:
+            yield
+        finally:
+            for name, module in self._adapted.items():
+                self.adapt(name, module)
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """A patch that the cell has made on top of ours stays."""
+    own, is_inherited = inspect.getattr_static(owner, name), name not in vars(owner)
+    setattr(owner, name, wrapped := wrap(own))
+    try:
+        yield
+    finally:
+        if vars(owner).get(name) is wrapped:
+            delattr(owner, name) if is_inherited else setattr(owner, name, own)
+
+
+def _adapt_if_open(patches: weakref.ref[Patches], name: str, module: Any) -> None:
+    if (living := patches()) is not None:
+        living.adapt(name, sys.modules.get(name, module))

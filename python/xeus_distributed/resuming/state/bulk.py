@@ -1,0 +1,117 @@
+"""Values that are read and put back as a whole: numbers, long lists of plain data, generators and compiled objects."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import operator
+import pickle
+import sys
+import warnings
+from typing import Any, NamedTuple
+
+from ... import _core
+from ...common.kinds import instance_of
+from ...transfer import sent_generators
+from ...transfer.fingerprints import exact, storage_digests
+from ...transfer.references import SCALARS
+from .kinds import CONTAINERS, MANY
+
+_DEPTH_OF_ITERATORS = 4
+
+
+class Digest(NamedTuple):
+    contents: Any
+    is_data: bool
+    """Whether an equal value has the same digest in a later run, so that a difference means other data."""
+
+
+class _Reader(exact.ExactReader):
+    has_read_array = False
+
+    def _of_array(self, array: Any) -> list[bytes]:
+        self.has_read_array = True
+        return super()._of_array(array)
+
+
+def is_storage(value: Any) -> bool:
+    return instance_of(value, "torch", "UntypedStorage")
+
+
+def is_array(value: Any) -> bool:
+    return instance_of(value, "numpy", "ndarray")
+
+
+def digest_if_long_and_plain(value: Any) -> Digest | None:
+    if type(value) in (dict, list, tuple, set) and len(value) > MANY and (data := exact.as_plain_data(value)):
+        return Digest(_core.hash_bytes(data), True)
+    return None
+
+
+def digest_of(value: Any) -> Digest | None:
+    """None for what cannot be read, and for a file that is mapped only for reading, which may be of any size."""
+    if is_storage(value):
+        return Digest(storage_digests.of(value), True)
+    if instance_of(value, "numpy", "memmap") and not value.flags.writeable:
+        return None
+    if sent_generators.is_generator(value) and not instance_of(value, "random", "SystemRandom"):
+        return Digest(pickle.dumps(sent_generators.state_of(value)), False)
+    reader = _Reader(keeps_code_inside=True)
+    # Python warns of pickling the objects of itertools.
+    with warnings.catch_warnings(action="ignore"):
+        contents, is_complete = reader.digest_of(value)
+    return Digest(contents, reader.has_read_array) if is_complete else None
+
+
+def inside_of_iterator(iterator: Any) -> list[Any]:
+    """The iterator and the objects just below it, among which are the iterators that it draws from."""
+    found, level = [iterator], [iterator]
+    for _ in range(_DEPTH_OF_ITERATORS):
+        opened = (one for one in level if not callable(one) and not isinstance(one, type(sys)))
+        small = (one for one in opened if type(one) not in (dict, list, tuple) or len(one) < MANY)
+        level = gc.get_referents(*(one for one in small if type(one) is not dict or "__builtins__" not in one))
+        found += level
+    return found
+
+
+def place_of_iterator(iterator: Any) -> Digest:
+    """Changes as an iterator that cannot be pickled goes on."""
+    marks = [getattr(getattr(iterator, "gi_frame", None), "f_lasti", None)]
+    for part in inside_of_iterator(iterator):
+        is_builtin_iterator = type(part).__module__ == "builtins" and hasattr(type(part), "__next__")
+        marks.append(part if type(part) in SCALARS else operator.length_hint(part) if is_builtin_iterator else id(part))
+    return Digest(hash(tuple(marks)), False)
+
+
+def can_be_refilled(value: Any) -> bool:
+    is_writable = is_array(value) and value.flags.writeable
+    return is_storage(value) or is_writable or type(value) in CONTAINERS or sent_generators.is_generator(value)
+
+
+def size_of(value: Any) -> int:
+    return int(value.nbytes() if is_storage(value) else value.nbytes if is_array(value) else sys.getsizeof(value))
+
+
+def copy_of(value: Any) -> Any:
+    """What `refill` takes. A storage's is a tensor of its bytes on the CPU."""
+    if is_storage(value):
+        return storage_digests.bytes_in(value).to("cpu", copy=True)
+    if is_array(value):
+        return sys.modules["numpy"].array(value, subok=not instance_of(value, "numpy", "memmap"))
+    return sent_generators.state_of(value) if sent_generators.is_generator(value) else copy.deepcopy(value)
+
+
+def refill(value: Any, contents: Any) -> None:
+    if is_storage(value):
+        if value.nbytes() != len(contents):
+            value.resize_(len(contents))
+        storage_digests.bytes_in(value).copy_(contents)
+    elif is_array(value):
+        value[...] = contents
+    elif type(value) is list:
+        value[:] = contents
+    elif type(value) in CONTAINERS:
+        value.clear()
+        value.update(contents)
+    else:
+        sent_generators.set_state(value, contents)

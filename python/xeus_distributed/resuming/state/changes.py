@@ -1,0 +1,183 @@
+"""What a loop has changed since it began, as edits that a later run makes to its own objects."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable, Iterable, Set
+from typing import Any
+
+from ...common.kinds import is_model_or_optimizer
+from ...transfer.stand_in import StandIn
+from ..errors import CannotSave, ResumeError
+from . import bulk, pickling, slots
+from .kinds import Kind
+from .observation import Comparison, Observation
+from .slots import Path, Slots, Step
+from .walk import GIVEN, LOCALS, Finder, Found, Scope, Walk
+
+_UNCHANGED_WEIGHTS = 256 << 20
+"""The bytes of weights that are stored although they have not changed. A notebook without a seed draws others."""
+
+Edit = tuple[Any, Slots, list[Step], list[Step] | None]
+"""An old object, and what `slots.assign` takes."""
+
+
+class Changes:
+    """The difference between an observation and a later walk. Nothing may change until it has been stored."""
+
+    def __init__(
+        self, scope: Scope, before: Observation, now: Walk, replayed: Set[int], is_trial: bool = False
+    ) -> None:
+        """A trial only finds out whether the changes can be pickled."""
+        self._scope, self._before, self._now = scope, before, now
+        self._comparison = comparison = Comparison(before, now, replayed)
+        self._variables = {
+            key: value
+            for key, value in now.variables.items()
+            if key in now.assigned or not comparison.is_as_before(value, before.variables.get(key))
+            if key[0] != GIVEN
+        }
+        self._removed = [key for key in now.assigned if key not in now.variables]
+        self.lacks_a_result = False
+        """Whether a variable that later code may want has a stand-in. No later turn reads it."""
+        old = [found for found in now.found.values() if comparison.is_old(found.value)]
+        edits = ((found, self._edit_of(found)) for found in old if found.kind is Kind.HOLDER)
+        self._edits = [(found, edit) for found, edit in edits if edit is not None]
+        self._refilled = [found for found in old if comparison.has_new_contents(found)]
+        unchanged = [found for found in old if found.kind is Kind.BULK and not comparison.has_new_contents(found)]
+        weights = _smallest([found for found in unchanged if found.is_weight and bulk.is_storage(found.value)])
+        self._refilled += weights.values()
+        self._refilled = [] if is_trial else self._refilled
+        self._checked = [
+            (found.path, found.digest.contents, found.is_needed)
+            for found in unchanged
+            if found.digest is not None and found.digest.is_data and id(found.value) not in weights
+        ]
+
+    def _edit_of(self, found: Found) -> Edit | None:
+        seen = self._before.seen[id(found.value)]
+        changed, removed = self._comparison.changed_slots(found), self._comparison.removed_slots(found)
+        if seen.kind is Kind.FIXED:
+            return None
+        if ("memory", "version") in changed:
+            raise CannotSave(f"`{slots.text_of(found.path)}` is a kind of tensor that cannot be put back")
+        order = [step for step in found.slots if slots.is_content(step)]
+        earlier = [step for step in seen.marks if slots.is_content(step)]
+        is_in_order = order == [step for step in dict.fromkeys(earlier + order) if step in found.slots]
+        is_sequence = any(step[0] == "at" for step in (*changed, *removed))
+        if is_sequence and isinstance(found.value, set):
+            changed = dict(found.slots)
+        needs_order = is_sequence or not is_in_order or seen.kind is Kind.BULK
+        return (
+            (found.value, changed, removed, order if needs_order else None)
+            if changed or removed or needs_order
+            else None
+        )
+
+    def old_among(self, found: Iterable[Found]) -> list[Any]:
+        return [one.value for one in found if self._comparison.is_old(one.value)]
+
+    def pickled(self, extra: Any) -> pickling.Pickled:
+        """`extra` may hold old objects too. Raises `CannotSave`."""
+        try:
+            return self._dump_all(extra)
+        except Exception:
+            self._leave_out_process_parts()
+        try:
+            return self._dump_all(extra)
+        except Exception as error:
+            raise CannotSave(f"its state cannot be pickled ({type(error).__name__}: {error})") from None
+
+    def _dump_all(self, extra: Any) -> pickling.Pickled:
+        refills = [(found.value, _contents_of(found.value)) for found in self._refilled]
+        edits = [edit for _, edit in self._edits]
+        everything = self._variables, self._removed, edits, refills, pickle.dumps(self._checked), extra
+        return pickling.dump(everything, self._before, self._comparison)
+
+    def _error_of(self, value: Any) -> Exception | None:
+        try:
+            pickling.dump(value, self._before, self._comparison)
+        except Exception as error:
+            return error
+        return None
+
+    def _leave_out_process_parts(self) -> None:
+        for (namespace, name), value in list(self._variables.items()):
+            if (error := self._error_of(value)) is None:
+                continue
+            is_loops_own = name in self._scope.assigned and namespace == self._scope.namespace_of(name)
+            if is_loops_own and name not in self._scope.reads:
+                self.lacks_a_result |= not self._now.sorter.is_machinery(value) and not hasattr(type(value), "__next__")
+                self._variables[namespace, name] = StandIn(f"`{name}` is from a turn that resume=on has skipped")
+            elif self._is_output(value) and (namespace, name) in self._before.variables:
+                del self._variables[namespace, name]
+            else:
+                raise _refusal((namespace, ("item", name)), value, error)
+        for found, (_, changed, _, order) in self._edits:
+            for step, part in list(changed.items()) if self._error_of(changed) else ():
+                if (error := self._error_of(part)) is None:
+                    continue
+                # What a library cannot pickle of its own is a cache or a connection, which it makes again.
+                if not (self._is_output(part) if found.is_users else not is_model_or_optimizer(part)):
+                    raise _refusal((found.path, step), part, error)
+                del changed[step]
+                if order is not None and step in order and step not in self._before.seen[id(found.value)].marks:
+                    order.remove(step)
+
+    def _is_output(self, value: Any) -> bool:
+        """Whether the value is a bar, a logger or the like, on which no result depends."""
+        is_read = issubclass(type(value), io.IOBase) and not value.closed and not value.writable()
+        return self._now.sorter.is_machinery(value) and not is_read
+
+
+def _refusal(path: Path, value: Any, error: Exception) -> CannotSave:
+    if hasattr(type(value), "__next__"):
+        return CannotSave(f"`{slots.text_of(path)}` is an iterator whose place cannot be saved")
+    return CannotSave(f"`{slots.text_of(path)}` cannot be saved ({type(error).__name__}: {error})")
+
+
+def _smallest(weights: Iterable[Found]) -> dict[int, Found]:
+    chosen, room = {}, _UNCHANGED_WEIGHTS
+    for found in sorted(weights, key=lambda one: bulk.size_of(one.value)):
+        if (room := room - bulk.size_of(found.value)) >= 0:
+            chosen[id(found.value)] = found
+    return chosen
+
+
+def _contents_of(value: Any) -> Any:
+    return pickling.Contents(value) if bulk.is_storage(value) else bulk.copy_of(value)
+
+
+class LoadedChanges:
+    """Raises `ResumeError` if the objects that the changes build on are not as they were."""
+
+    def __init__(self, scope: Scope, stored: tuple[Any, ...], get: Callable[[str], Any]) -> None:
+        self._scope, finder = scope, Finder(scope)
+        loaded = pickling.load(stored, get, finder)
+        self._variables, self._removed, self._edits, self._refills, checked, self.extra = loaded
+        for path, digest, is_needed in pickle.loads(checked):
+            try:
+                value = finder.follow(path)
+            except LookupError:
+                if is_needed:
+                    raise ResumeError(f"this run has no `{slots.text_of(path)}`") from None
+                continue
+            now = bulk.digest_if_long_and_plain(value) or bulk.digest_of(value)
+            if now is None or now.contents != digest:
+                raise ResumeError(f"`{slots.text_of(path)}` holds other data")
+
+    def apply(self) -> None:
+        for value, contents in self._refills:
+            if type(value) is not StandIn:
+                bulk.refill(value, contents() if bulk.is_storage(value) else contents)
+        for value, changed, removed, order in self._edits:
+            if type(value) is not StandIn:
+                slots.assign(value, changed, removed, order)
+        for (namespace, name), value in self._variables.items():
+            self._scope.variables(namespace)[name] = value
+        for namespace, name in self._removed:
+            if namespace != LOCALS:
+                self._scope.variables(namespace).pop(name, None)
+            elif name in (variables := self._scope.variables(namespace)):
+                variables[name] = StandIn(f"`{name}` has been deleted")

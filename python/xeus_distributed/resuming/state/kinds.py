@@ -1,0 +1,155 @@
+"""Sorts objects by the way in which their state is read and put back."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import functools
+import io
+import logging
+import pathlib
+import socket
+import sys
+import threading
+import weakref
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+from ...common.installed import is_installed_file, is_users_module
+from ...common.kinds import CachedFunction, is_lock
+from ...transfer import frameworks, paths
+from ...transfer.graph import classes_named, module_classes, optimizer_classes, tensor_classes
+from ...transfer.sent_generators import is_generator
+
+MANY = 1000
+"""The items from which a container of plain data is read as a whole."""
+CONTAINERS = (dict, list, collections.deque, set)
+_DEEPEST = 12
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, pathlib.PurePath)
+_FROZEN = (tuple, MethodType, functools.partial, staticmethod, classmethod, property, CachedFunction)
+_HOLDERS = (object, *CONTAINERS, collections.OrderedDict, collections.defaultdict, SimpleNamespace, CellType)
+_HANDLES = (io.IOBase, socket.socket, threading.Thread, logging.Logger, logging.Handler)
+_OF_THE_LAUNCH = ("torch.distributed.", "accelerate.state")
+"""The modules whose objects say how this process was started, and what it is connected to."""
+
+
+class Kind(enum.Enum):
+    ATOM = enum.auto()
+    """A value that cannot change, and whose identity means nothing."""
+    CODE = enum.auto()
+    """A module, or a library's class or function. A pickle names it."""
+    FIXED = enum.auto()
+    """What belongs to the process, as a file or a progress bar does. It is left as the new run has made it."""
+    HOLDER = enum.auto()
+    """An object whose state is the other objects in its slots."""
+    FROZEN = enum.auto()
+    """A holder whose slots cannot be assigned."""
+    BULK = enum.auto()
+    """Numbers, or a compiled object, which are read as a whole."""
+    ITERATOR = enum.auto()
+
+
+def is_users_class(cls: type) -> bool:
+    return any(is_users_module(getattr(base, "__module__", None)) for base in cls.__mro__)
+
+
+def is_users_function(function: FunctionType) -> bool:
+    file = function.__code__.co_filename
+    return not is_installed_file(file) and not file.startswith("<frozen ")
+
+
+def _native_base(cls: type) -> type:
+    """The first base class that no `class` statement has made."""
+    return next(
+        base
+        for base in cls.__mro__
+        if base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE
+        or type(vars(base).get("__new__")) is BuiltinFunctionType
+    )
+
+
+class Sorter:
+    """It remembers what it has found out, and so is for one moment."""
+
+    def __init__(self) -> None:
+        self._of_class: dict[type, Kind] = {}
+        self._may_be_machinery: set[type] = set()
+        self._is_machinery: dict[int, bool] = {}
+        self.is_users_class = functools.cache(is_users_class)
+        self._training = (*module_classes(), *optimizer_classes())
+        self._stateful = (
+            *self._training,
+            *tensor_classes(),
+            *frameworks.launcher_classes(),
+            *classes_named("torch.utils.data.DataLoader", "torch.utils.data.Dataset"),
+        )
+
+    def kind_of(self, value: Any) -> Kind:
+        cls = type(value)
+        if (kind := self._of_class.get(cls)) is None:
+            kind = self._of_class[cls] = self._kind_of_instances(value)
+        if kind is Kind.CODE:
+            is_users = is_users_function(value) if cls is FunctionType else False
+            is_users |= issubclass(cls, type) and self.is_users_class(value) and not issubclass(value, enum.Enum)
+            return Kind.HOLDER if is_users else kind
+        return Kind.FIXED if cls in self._may_be_machinery and self._holds_handle(value, 0) else kind
+
+    def _kind_of_instances(self, value: Any) -> Kind:
+        cls = type(value)
+        if issubclass(cls, (*_ATOMS, *classes_named("numpy.generic", "torch.dtype", "torch.device", "torch.Size"))):
+            return Kind.ATOM
+        if issubclass(cls, type | ModuleType | FunctionType | BuiltinFunctionType | CodeType):
+            return Kind.CODE
+        if issubclass(cls, self._stateful):
+            return Kind.HOLDER
+        if issubclass(cls, (*_HANDLES, *weakref.ProxyTypes, weakref.ref)) or is_lock(value):
+            return Kind.FIXED
+        if issubclass(cls, (*_FROZEN, *classes_named("numpy.random.Generator"))):
+            return Kind.FROZEN
+        is_holder = _native_base(cls) in _HOLDERS and not is_generator(value)
+        if is_holder and (cls in _HOLDERS or self.is_users_class(cls)):
+            return Kind.HOLDER
+        if hasattr(cls, "__next__"):
+            return Kind.ITERATOR
+        if not is_holder:
+            return Kind.BULK
+        # A class that says how it is stored knows that some of its state is worth storing.
+        if not hasattr(cls, "state_dict") and cls.__getstate__ is object.__getstate__:
+            if str(cls.__module__).startswith(_OF_THE_LAUNCH):
+                return Kind.FIXED
+            self._may_be_machinery.add(cls)
+        return Kind.HOLDER
+
+    def is_machinery(self, value: Any) -> bool:
+        return self.kind_of(value) is Kind.FIXED
+
+    def _holds_handle(self, value: Any, depth: int) -> bool:
+        """Whether a library's object leads to a file, a thread or a lock through no object but libraries'."""
+        if id(value) not in self._is_machinery:
+            self._is_machinery[id(value)] = False
+            parts = [part for _, part in paths.parts_of(value)] if depth < _DEEPEST else []
+            if not any(issubclass(type(part), self._training) for part in parts):
+                self._is_machinery[id(value)] = any(self._leads_to_handle(part, depth + 1) for part in parts)
+        return self._is_machinery[id(value)]
+
+    def _leads_to_handle(self, part: Any, depth: int) -> bool:
+        cls = type(part)
+        if issubclass(cls, _HANDLES) or is_lock(part):
+            return not issubclass(cls, logging.Logger)
+        if cls not in self._of_class:
+            self._of_class[cls] = self._kind_of_instances(part)
+        is_small_container = cls in (dict, list, tuple) and len(part) < MANY
+        return (is_small_container or cls in self._may_be_machinery) and self._holds_handle(part, depth)
+
+
+def is_dtensor(value: Any) -> bool:
+    return type(value).__name__ == "DTensor" and "torch.distributed" in sys.modules

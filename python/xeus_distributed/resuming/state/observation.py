@@ -1,0 +1,115 @@
+"""How things stood as a loop began. It keeps nothing alive, so that a fold's model is freed as it always is."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Set
+from typing import Any, NamedTuple
+
+from . import bulk
+from .kinds import Kind
+from .slots import Path, Slots, Step
+from .walk import Found, Walk
+
+Mark = int | tuple[type, Any]
+"""What a slot held: an object's id, or else an atom or a tuple of atoms, after its class."""
+_SHORTEST_SECRET = 8
+_LONGEST_CONSTANT = 100
+
+
+class Seen(NamedTuple):
+    cls: type
+    kind: Kind
+    reference: weakref.ref[Any] | None
+    path: Path
+    marks: dict[Step, Mark]
+    digest: bulk.Digest | None
+    is_needed: bool
+
+
+def mark_of(value: Any, walk: Walk) -> Mark:
+    return (type(value), value) if _is_constant(value, walk) else id(value)
+
+
+def _is_constant(value: Any, walk: Walk) -> bool:
+    if type(value) is tuple:
+        return len(value) < _LONGEST_CONSTANT and all(_is_constant(item, walk) for item in value)
+    return walk.sorter.kind_of(value) is Kind.ATOM
+
+
+class Observation:
+    def __init__(self, walk: Walk) -> None:
+        self.seen: dict[int, Seen] = {}
+        self.variables = {key: mark_of(value, walk) for key, value in walk.variables.items()}
+        self.texts: dict[str, Path] = {}
+        """A path to each text, since a text that was there before may be a secret and must not be stored."""
+        for address, found in walk.found.items():
+            reference = None
+            with contextlib.suppress(TypeError):
+                reference = weakref.ref(found.value)
+            marks = {step: mark_of(part, walk) for step, part in found.slots.items()}
+            self.seen[address] = Seen(
+                type(found.value), found.kind, reference, found.path, marks, found.digest, found.is_needed
+            )
+        for (namespace, name), value in walk.variables.items():
+            if (namespace, name) not in walk.assigned:
+                self._note_texts(namespace, {("item", name): value})
+        for found in walk.found.values():
+            if not issubclass(type(found.value), set):
+                self._note_texts(found.path, found.slots)
+
+    def _note_texts(self, holder: Path, slots: Slots) -> None:
+        for step, part in slots.items():
+            if type(part) is str and len(part) >= _SHORTEST_SECRET:
+                self.texts.setdefault(part, (holder, step))
+
+
+class Comparison:
+    """Tells which of the objects of a later walk are old ones, and which of their slots have changed.
+
+    A list that has got the address of a dead one passes for that one, changed in place, which comes to the same.
+    """
+
+    def __init__(self, before: Observation, now: Walk, replayed: Set[int] = frozenset()) -> None:
+        """`replayed` has the ids of iterators that a later run brings to the same place by itself."""
+        self._before, self._now, self._replayed = before, now, replayed
+        self._is_old: dict[int, bool] = {}
+
+    def is_same_object(self, found: Found) -> bool:
+        seen = self._before.seen.get(id(found.value))
+        if seen is None or (seen.reference is not None and seen.reference() is not found.value):
+            return False
+        return seen.reference is not None or seen.cls is type(found.value)
+
+    def is_old(self, value: Any) -> bool:
+        """Whether a later run has the object too as the loop begins, and can give it its present state."""
+        if id(value) not in self._is_old and (found := self._now.found.get(id(value))) is not None:
+            self._is_old[id(value)] = is_same = self.is_same_object(found)
+            if is_same and (found.kind is Kind.FROZEN or not self._is_whole_unchanged(found)):
+                self._is_old[id(value)] = self._can_be_updated(found)
+        return self._is_old.get(id(value), False)
+
+    def _is_whole_unchanged(self, found: Found) -> bool:
+        return id(found.value) in self._replayed or found.digest == self._before.seen[id(found.value)].digest
+
+    def _can_be_updated(self, found: Found) -> bool:
+        if found.kind is Kind.FROZEN:
+            return not self.changed_slots(found) and not self.removed_slots(found)
+        # A container may have shrunk until it is no longer read as a whole.
+        return found.kind is Kind.HOLDER or (found.kind is Kind.BULK and bulk.can_be_refilled(found.value))
+
+    def has_new_contents(self, found: Found) -> bool:
+        return found.kind is Kind.BULK and not self._is_whole_unchanged(found)
+
+    def is_as_before(self, value: Any, mark: Mark | None) -> bool:
+        if mark_of(value, self._now) != mark:
+            return False
+        return type(mark) is not int or id(value) not in self._now.found or self.is_old(value)
+
+    def changed_slots(self, found: Found) -> Slots:
+        marks = self._before.seen[id(found.value)].marks
+        return {step: part for step, part in found.slots.items() if not self.is_as_before(part, marks.get(step))}
+
+    def removed_slots(self, found: Found) -> list[Step]:
+        return [step for step in self._before.seen[id(found.value)].marks if step not in found.slots]

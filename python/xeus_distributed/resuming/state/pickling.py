@@ -1,0 +1,182 @@
+"""Pickles what is new since a loop began. An old object goes as its path, and a tensor's memory as a blob."""
+
+from __future__ import annotations
+
+import io
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from ...common import notices
+from ...common.kinds import has_class_named, instance_of
+from ...common.secret_texts import is_name_of_secret
+from ...transfer import stored_names
+from ...transfer.fingerprints import storage_digests
+from ...transfer.pickler import Pickler
+from ...transfer.stand_in import StandIn
+from ..errors import ResumeError
+from . import bulk, slots
+from .kinds import is_dtensor
+from .observation import Comparison, Observation
+from .walk import Finder
+
+Put = Callable[[Any], str]
+"""Stores some bytes as a blob, and gives its name."""
+_LEAST_BLOB = 64 << 10
+
+
+class Contents(NamedTuple):
+    """Is loaded as a function that gives a tensor of the storage's bytes."""
+
+    storage: Any
+
+
+class Pickled(NamedTuple):
+    stream: bytes
+    buffers: list[pickle.PickleBuffer]
+    storages: list[Any]
+
+    @property
+    def size(self) -> int:
+        return len(self.stream) + sum(one.raw().nbytes for one in self.buffers) + sum(map(bulk.size_of, self.storages))
+
+    def store(self, put: Put) -> tuple[Any, ...]:
+        """Returns what `load` needs. A GPU's storages are copied one at a time."""
+        storages = [_stored(_bytes_of(storage), put) for storage in self.storages]
+        return put(self.stream), [_stored(buffer.raw(), put) for buffer in self.buffers], storages
+
+
+def _bytes_of(storage: Any) -> memoryview:
+    return memoryview(storage_digests.bytes_in(storage).cpu().numpy())
+
+
+def _stored(data: memoryview, put: Put) -> bytes | str:
+    return put(data) if data.nbytes >= _LEAST_BLOB else bytes(data)
+
+
+def dump(value: Any, before: Observation, comparison: Comparison) -> Pickled:
+    """Raises unless all of the value can be pickled."""
+
+    def refuse(what_is_lost: str) -> None:
+        raise pickle.PicklingError(what_is_lost)
+
+    stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    pickler = _Pickler(stream, buffers.append, before, comparison)
+    with notices.sent_to(refuse), warnings.catch_warnings(action="ignore"):
+        pickler.dump(value)
+    return Pickled(stream.getvalue(), buffers, [storage for _, storage in pickler.storages.values()])
+
+
+class _Pickler(Pickler):
+    def __init__(self, file: Any, buffer_callback: Any, before: Observation, comparison: Comparison) -> None:
+        self._before, self._comparison = before, comparison
+        self._secrets = {text: name for name, text in os.environ.items() if is_name_of_secret(name) and len(text) > 7}
+        self.storages: dict[int, tuple[int, Any]] = {}
+        super().__init__(file, buffer_callback)
+
+    def persistent_id(self, value: Any) -> Any:
+        cls = type(value)
+        if cls is str:
+            if value in self._secrets:
+                return "variable", self._secrets[value]
+            # A path has texts of its own, so it goes as bytes.
+            return ("text", pickle.dumps(self._before.texts[value])) if value in self._before.texts else None
+        if cls is Contents:
+            return "contents", self._number_of(value.storage)
+        if cls is not tuple and self._comparison.is_old(value):
+            seen = self._before.seen[id(value)]
+            return "old", pickle.dumps(seen.path), cls.__name__.encode(), seen.is_needed
+        return ("storage", self._number_of(value), str(value.device).encode()) if bulk.is_storage(value) else None
+
+    def _number_of(self, storage: Any) -> int:
+        return self.storages.setdefault(id(storage), (len(self.storages), storage))[0]
+
+    def _reduce_own_code(self, value: Any) -> Any:
+        return stored_names.reduce(value) if type(value) in (type(dump), type) else NotImplemented
+
+    def reducer_override(self, value: Any) -> Any:
+        if instance_of(value, "torch", "Tensor"):
+            if value._backward_hooks:
+                raise pickle.PicklingError("a tensor has a hook")
+            state = vars(value), value.is_leaf and value.requires_grad, value.grad if value.is_leaf else None
+            if is_dtensor(value):
+                arguments = value._local_tensor, value.device_mesh, value.placements, value.shape, value.stride()
+                return _sharded_tensor, arguments, state, None, None, _fill_tensor
+            if slots.has_own_memory(value) and not (value.is_conj() or value.is_neg()):
+                layout = type(value), value.untyped_storage(), slots.layout_of(value)
+                return _tensor, layout, state, None, None, _fill_tensor
+        if has_class_named(value, "FSDPModule") or has_class_named(value, "DeviceMesh"):
+            raise pickle.PicklingError(f"a {type(value).__name__} belongs to its process group")
+        if bulk.is_array(value) and self._is_view_of_old(value):
+            offset = value.ctypes.data - value.base.ctypes.data
+            return type(value), (value.shape, value.dtype, value.base, offset, value.strides)
+        return super().reducer_override(value)
+
+    def _is_view_of_old(self, array: Any) -> bool:
+        is_plain = type(array) is type(array.base) is sys.modules["numpy"].ndarray and not array.dtype.hasobject
+        return is_plain and array.size and array.base.flags.c_contiguous and self._comparison.is_old(array.base)
+
+
+def _tensor(cls: type, storage: Any, layout: tuple[Any, ...]) -> Any:
+    torch, tensor = sys.modules["torch"], slots.tensor_on(storage, layout)
+    return tensor if cls is torch.Tensor else torch.Tensor._make_subclass(cls, tensor)
+
+
+def _sharded_tensor(local: Any, mesh: Any, placements: Any, shape: Any, stride: Any) -> Any:
+    cls = import_module("torch.distributed._tensor").DTensor
+    return cls.from_local(local.detach(), mesh, placements, run_check=False, shape=shape, stride=stride)
+
+
+def _fill_tensor(tensor: Any, state: tuple[dict[str, Any], bool, Any]) -> None:
+    attributes, tensor.requires_grad, gradient = state
+    vars(tensor).update(attributes)
+    if gradient is not None:
+        tensor.grad = gradient
+
+
+def load(stored: tuple[Any, ...], get: Callable[[str], Any], finder: Finder) -> Any:
+    """`get` gives a blob's memory. Loading changes no old object."""
+    stream, buffers, storages = stored
+    made: dict[int, Any] = {}
+
+    def memory(kept: bytes | str) -> Any:
+        return bytearray(kept) if isinstance(kept, bytes) else memoryview(get(kept))
+
+    def contents(number: int) -> Any:
+        torch, data = import_module("torch"), memory(storages[number])
+        return torch.frombuffer(data, dtype=torch.uint8) if len(data) else torch.empty(0, dtype=torch.uint8)
+
+    def old(path: slots.Path, class_name: str, is_needed: bool = True) -> Any:
+        try:
+            value = finder.follow(path)
+        except LookupError:
+            if not is_needed:
+                return StandIn(f"`{slots.text_of(path)}` is from a turn that resume=on has skipped")
+            raise ResumeError(f"this run has no `{slots.text_of(path)}`") from None
+        if type(value).__name__ != class_name:
+            raise ResumeError(f"`{slots.text_of(path)}` was a {class_name}, and is now a {type(value).__name__}")
+        return value
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> Any:
+            match key:
+                case "old", path, class_name, is_needed:
+                    return old(pickle.loads(path), class_name.decode(), is_needed)
+                case "text", path:
+                    return old(pickle.loads(path), "str")
+                case "variable", name:
+                    if name not in os.environ:
+                        raise ResumeError(f"the environment has no {name}")
+                    return os.environ[name]
+                case "contents", number:
+                    return lambda: contents(number)
+            _, number, device = key
+            if number not in made:
+                made[number] = contents(number).to(device.decode(), copy=True).untyped_storage()
+            return made[number]
+
+    return Unpickler(io.BytesIO(get(stream)), buffers=[bytearray(memory(one)) for one in buffers]).load()

@@ -1,0 +1,171 @@
+"""Reads and assigns what an object holds directly, without running its code."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+import sys
+from types import CellType, FunctionType, MemberDescriptorType, MethodType
+from typing import Any
+
+from ...common.kinds import CachedFunction, instance_of
+from ...transfer import paths
+from .kinds import is_dtensor, is_users_class
+
+Step = tuple[str, Any]
+"""How a slot is reached, and its name or number. The ways are "attribute", "field", "item", "at" and "memory"."""
+Slots = dict[Step, Any]
+Path = tuple[Any, Step] | str
+"""The path of the holder with the step from there, or else the name of a namespace."""
+
+_STORAGE, _LAYOUT = ("memory", "storage"), ("memory", "layout")
+_OF_DDP = ("training", "_modules", "require_forward_param_sync")
+"""All that DDP's wrapper has besides the state of its reducer, which belongs to the process."""
+_FIELDS: dict[type, tuple[str, ...]] = {
+    CellType: ("cell_contents",),
+    FunctionType: ("__closure__", "__defaults__", "__kwdefaults__"),
+    MethodType: ("__self__", "__func__"),
+    functools.partial: ("func", "args", "keywords"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    property: ("fget", "fset"),
+    CachedFunction: ("__wrapped__",),
+}
+
+
+def text_of(path: Path) -> str:
+    if isinstance(path, str):
+        return "" if path.startswith(("<", "__main__")) else f"{path}."
+    holder, (how, key) = path
+    if isinstance(holder, str):
+        return f"{text_of(holder)}{key}"
+    return text_of(holder) + ("" if how == "memory" else f"[{key!r}]" if how in ("item", "at") else f".{key}")
+
+
+def of(value: Any) -> Slots:
+    cls = type(value)
+    if cls in (dict, collections.OrderedDict, list, tuple):
+        return _contents_of(value)
+    if issubclass(cls, type):
+        members = vars(value).items()
+        named = ((name, one) for name, one in members if type(one) is FunctionType or not _is_pythons(name))
+        return {("attribute", name): one for name, one in named} | {("field", "__bases__"): value.__bases__}
+    slots = _contents_of(value)
+    for name in _fields_of(cls):
+        # A cell or a slot may be empty.
+        with contextlib.suppress(AttributeError, ValueError):
+            slots["field", name] = object.__getattribute__(value, name)
+    attributes = {} if cls is MethodType else dict(paths.attributes_of(value))
+    if instance_of(value, "torch", "Tensor"):
+        slots = _of_tensor(value)
+    elif instance_of(value, "torch.nn.parallel", "DistributedDataParallel"):
+        attributes = {name: attributes[name] for name in _OF_DDP if name in attributes}
+    elif instance_of(value, "torch.utils.data", "DataLoader"):
+        attributes.pop("_iterator", None)
+    elif instance_of(value, "numpy.random", "Generator"):
+        slots["field", "bit_generator"] = value.bit_generator
+    slots.update((("attribute", name), part) for name, part in attributes.items())
+    return slots
+
+
+def _is_pythons(name: str) -> bool:
+    return name.startswith(("__", "_abc_"))
+
+
+@functools.lru_cache(maxsize=256)
+def _fields_of(cls: type) -> tuple[str, ...]:
+    if cls in _FIELDS:
+        return _FIELDS[cls]
+    members = (member for base in cls.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
+    names = tuple(name for name, member in members if type(member) is MemberDescriptorType)
+    return (*names, "__class__") if is_users_class(cls) else names
+
+
+def _base_of(container: Any) -> Any:
+    bases = collections.OrderedDict, dict, list, tuple, collections.deque, set
+    return next((base for base in bases if issubclass(type(container), base)), None)
+
+
+def _contents_of(value: Any) -> Slots:
+    """A dictionary whose keys are objects, as an optimizer's state is, counts as a sequence of keys and values."""
+    if (base := _base_of(value)) is None:
+        return {}
+    if issubclass(base, dict):
+        pairs = list(base.items(value))
+        if all(type(key) in (str, int) for key, _ in pairs):
+            return {("item", key): item for key, item in pairs}
+    items = itertools.chain.from_iterable(pairs) if issubclass(base, dict) else list(base.__iter__(value))
+    return {("at", index): item for index, item in enumerate(items)}
+
+
+def has_own_memory(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return tensor.layout is torch.strided and not (
+        is_wrapper or tensor.is_meta or tensor.is_quantized or tensor.is_nested
+    )
+
+
+def layout_of(tensor: Any) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+
+
+def tensor_on(storage: Any, layout: tuple[Any, ...]) -> Any:
+    return sys.modules["torch"].empty(0, dtype=layout[0], device=storage.device).set_(storage, *layout[1:])
+
+
+def _of_tensor(tensor: Any) -> Slots:
+    slots: Slots = {}
+    if is_dtensor(tensor):
+        slots = {("field", name): getattr(tensor, name) for name in ("_local_tensor", "device_mesh")}
+    elif has_own_memory(tensor):
+        slots = {_STORAGE: tensor.untyped_storage(), _LAYOUT: layout_of(tensor)}
+    elif not tensor.is_inference():
+        slots = {("memory", "version"): tensor._version}
+    if tensor.is_leaf:
+        slots["field", "requires_grad"], slots["field", "grad"] = tensor.requires_grad, tensor.grad
+    return slots
+
+
+def is_content(step: Step) -> bool:
+    return step[0] in ("item", "at")
+
+
+def assign(value: Any, changed: Slots, removed: list[Step], order: list[Step] | None) -> None:
+    """`order` has all the steps of a container's contents, unless assigning and removing items is enough."""
+    if _STORAGE in changed or _LAYOUT in changed:
+        memory = _of_tensor(value) | changed
+        value.data = tensor_on(memory[_STORAGE], memory[_LAYOUT])
+    base, is_class = _base_of(value), issubclass(type(value), type)
+    if order is not None:
+        contents = _contents_of(value) | changed
+        _fill(value, base, [(step, contents[step]) for step in order if step in contents])
+    for how, key in removed:
+        with contextlib.suppress(KeyError, AttributeError, ValueError):
+            if how == "attribute" and not is_class:
+                del object.__getattribute__(value, "__dict__")[key]
+            elif how in ("attribute", "field"):
+                (type if is_class else object).__delattr__(value, key)
+            elif order is None and how == "item":
+                base.__delitem__(value, key)
+    for (how, key), part in changed.items():
+        if how == "attribute" and not is_class:
+            object.__getattribute__(value, "__dict__")[key] = part
+        elif how in ("attribute", "field"):
+            (type if is_class else object).__setattr__(value, key, part)
+        elif order is None and how == "item":
+            base.__setitem__(value, key, part)
+
+
+def _fill(container: Any, base: Any, contents: list[tuple[Step, Any]]) -> None:
+    items = [item for _, item in contents]
+    base.clear(container)
+    if not issubclass(base, dict):
+        (set.update if base is set else base.extend)(container, items)
+        return
+    is_flat = bool(contents) and contents[0][0][0] == "at"
+    pairs = zip(items[::2], items[1::2], strict=True) if is_flat else ((key, item) for (_, key), item in contents)
+    for key, item in pairs:
+        base.__setitem__(container, key, item)

@@ -1,0 +1,164 @@
+"""Every object that a loop can reach from the names in its code."""
+
+from __future__ import annotations
+
+import collections
+import sys
+from collections.abc import Iterable, Mapping, Set
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from ...common.frame_locals import FrameLocals
+from ...common.installed import is_users_module
+from ...common.kinds import instance_of
+from ...transfer import frameworks
+from ...transfer.garbage import collection_paused
+from ...transfer.names import names_in
+from . import bulk, slots
+from .kinds import CONTAINERS, Kind, Sorter
+from .slots import Path, Slots
+
+LOCALS, GIVEN = "<locals>", "<given>"
+_REACH_ANY_GLOBAL = {"globals", "eval", "exec", "vars"}
+
+
+class Scope(NamedTuple):
+    """The variables of one loop."""
+
+    globals: dict[str, Any]
+    frame: FrameType | None = None
+    """The call of a function, whose own variables hide the globals."""
+    reads: Set[str] = frozenset()
+    """The names that a turn may read before it has assigned them."""
+    assigned: Set[str] = frozenset()
+    given: Mapping[str, Any] = {}
+    """Objects of a framework's loop, by a name for messages."""
+
+    def namespace_of(self, name: str) -> str:
+        code = None if self.frame is None else self.frame.f_code
+        is_local = code is not None and name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
+        return LOCALS if is_local else str(self.globals.get("__name__"))
+
+    def variables(self, namespace: str) -> Any:
+        """What is assigned to the answer is assigned to the variables."""
+        if namespace == LOCALS and self.frame is not None:
+            return FrameLocals(self.frame)
+        if namespace == GIVEN:
+            return self.given
+        return (
+            self.globals if namespace == self.globals.get("__name__") else vars(__import__(namespace, fromlist=["_"]))
+        )
+
+
+class Found(NamedTuple):
+    value: Any
+    kind: Kind
+    path: Path
+    slots: Slots
+    digest: bulk.Digest | None
+    is_users: bool
+    """Whether the object is of one of the user's classes, or is a container that such an object or a variable has."""
+    is_weight: bool
+    is_needed: bool
+    """False for a trainer's own parts, such as its prepared loaders, which an outer point may have left out."""
+
+
+class Walk:
+    """The objects at one moment, each with the shortest path to it. It keeps them all alive.
+
+    The user's functions lead to the globals that they name, and so do the methods of the user's classes.
+    """
+
+    def __init__(self, scope: Scope, with_assigned: bool) -> None:
+        """Without `with_assigned`, a variable is left out if every turn assigns it before reading it."""
+        self._scope, self.sorter = scope, Sorter()
+        self._launchers = frameworks.launcher_classes()
+        self.found: dict[int, Found] = {}
+        self.variables: dict[tuple[str, str], Any] = {}
+        """By namespace and name."""
+        self.assigned = {(scope.namespace_of(name), name) for name in scope.assigned}
+        self._pending: collections.deque[Found] = collections.deque()
+        self._namespaces: dict[str, Mapping[str, Any]] = {}
+        with collection_paused():
+            self._enter_names(GIVEN, scope.given)
+            for name in sorted({*scope.reads, *(scope.assigned if with_assigned else ())}):
+                self._enter_names(scope.namespace_of(name), [name])
+            self._enter_all_if_reachable(scope.globals, scope.reads)
+            while self._pending:
+                self._look_into(self._pending.popleft())
+
+    def instances(self, module: str, name: str) -> list[Found]:
+        return [found for found in self.found.values() if instance_of(found.value, module, name)]
+
+    def _enter_names(self, namespace: str, names: Iterable[str]) -> None:
+        if namespace not in self._namespaces:
+            variables = self._scope.variables(namespace)
+            self._namespaces[namespace] = variables.copy() if namespace == LOCALS else variables
+        values = self._namespaces[namespace]
+        for name in names:
+            if name in values and (namespace, name) not in self.variables and not name.startswith("__"):
+                self.variables[namespace, name] = values[name]
+                self._enter(values[name], (namespace, ("item", name)), None)
+
+    def _enter_all_if_reachable(self, home: dict[str, Any], names: Iterable[str]) -> None:
+        if not _REACH_ANY_GLOBAL.isdisjoint(names):
+            self._enter_names(home["__name__"], sorted(name for name in home if not name.startswith("_")))
+
+    def _enter(self, value: Any, path: Path, holder: Found | None) -> None:
+        if id(value) in self.found or (kind := self.sorter.kind_of(value)) is Kind.ATOM:
+            return
+        cls, digest = type(value), None
+        is_users, is_weight = holder is None or holder.is_users, holder is not None and holder.is_weight
+        is_needed = holder is None or (holder.is_needed and not issubclass(type(holder.value), self._launchers))
+        if kind is Kind.CODE:
+            if issubclass(cls, ModuleType) and is_users_module(name := value.__name__) and name != "__main__":
+                self._enter_names(name, sorted(vars(value)))
+            return
+        if kind in (Kind.BULK, Kind.ITERATOR):
+            if (digest := bulk.digest_of(value)) is not None:
+                kind, digest = Kind.BULK, digest._replace(is_data=digest.is_data and kind is Kind.BULK)
+            elif kind is Kind.ITERATOR:
+                digest = bulk.place_of_iterator(value)
+            else:
+                kind = Kind.FIXED
+        elif (digest := bulk.digest_if_long_and_plain(value)) is not None:
+            kind = Kind.BULK
+        if kind is Kind.HOLDER and not issubclass(cls, (*CONTAINERS, type, FunctionType)):
+            is_users = self.sorter.is_users_class(cls) or cls.__module__ in ("builtins", "types", "argparse")
+            is_weight |= instance_of(value, "torch.nn", "Module") or instance_of(value, "torch.nn", "Parameter")
+        is_needed |= is_weight or instance_of(value, "torch.optim", "Optimizer") or self.sorter.is_users_class(cls)
+        has_slots = kind in (Kind.HOLDER, Kind.FROZEN)
+        found = Found(value, kind, path, slots.of(value) if has_slots else {}, digest, is_users, is_weight, is_needed)
+        self.found[id(value)] = found
+        if has_slots:
+            self._pending.append(found)
+
+    def _look_into(self, holder: Found) -> None:
+        # A set's order differs between processes, so no path can lead through one.
+        for step, part in () if issubclass(type(holder.value), set) else holder.slots.items():
+            if part is not None and type(part) not in (bool, int, float, str):
+                self._enter(part, (holder.path, step), holder)
+        if type(holder.value) is FunctionType:
+            home, names = holder.value.__globals__, names_in(holder.value.__code__)
+            module = sys.modules.get(home.get("__name__", ""))
+            if home is self._scope.globals or getattr(module, "__dict__", None) is home:
+                self.assigned.update((home["__name__"], name) for name in names.stores)
+                self._enter_names(home["__name__"], [*names.now, *names.later, *sorted(names.stores)])
+                self._enter_all_if_reachable(home, (*names.now, *names.later))
+
+
+class Finder:
+    """Follows paths that an earlier run has stored."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope, self._slots = scope, dict[int, tuple[Any, Slots]]()
+
+    def follow(self, path: Path) -> Any:
+        """Raises `LookupError`."""
+        holder, step = path
+        if isinstance(holder, str):
+            return self._scope.variables(holder)[step[1]]
+        value = self.follow(holder)
+        if id(value) not in self._slots:
+            self._slots[id(value)] = value, slots.of(value)
+        return self._slots[id(value)][1][step]

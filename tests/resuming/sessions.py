@@ -1,0 +1,95 @@
+"""A folder whose notebook is run in one kernel after another."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import textwrap
+import time
+
+import psutil
+
+from ..support.kernel import Kernel, is_gone, wait_until
+from .notebooks import PROBE, TRAINING_MODULE
+
+# A point is due every 0.12 s, which is about ten steps.
+RESUME = "resume=on autosave=0.002"
+
+
+class Sessions:
+    def __init__(self, name="xdistributed", **options):
+        self.kernel = Kernel(name, {"OMP_NUM_THREADS": "1"}, **options)
+        self.folder = self.kernel.folder
+        self.store = self.kernel.state / "xeus-distributed"
+        self.clear()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.kernel.close()
+
+    def clear(self):
+        """Leaves no file and no run."""
+        for path in [*self.folder.iterdir(), self.store]:
+            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+        (self.folder / ".probe").mkdir()
+        (self.folder / ".probe" / "steps").touch()
+        (self.folder / "probe.py").write_text(PROBE)
+        (self.folder / "fitting.py").write_text(TRAINING_MODULE)
+
+    @property
+    def steps(self):
+        """All that have been made in the folder."""
+        return (self.folder / ".probe" / "steps").stat().st_size
+
+    def start(self, notebook, options="", runs_above=True):
+        if runs_above:
+            self.kernel.ok("import sys; sys.modules.pop('fitting', None);\n" + textwrap.dedent(notebook.above))
+        return self.kernel.start(f"%%distributed {notebook.options} {options}\n{textwrap.dedent(notebook.cell)}")
+
+    def run(self, notebook, options="", runs_above=True):
+        """Returns the cell, which has the `outcome` and the number of `steps` that it made."""
+        before = self.steps
+        cell = self.start(notebook, options, runs_above).finish(240)
+        cell.steps = self.steps - before
+        cell.outcome = self.kernel.value("outcome") if cell.status == "ok" else None
+        return cell
+
+    def wait_for_steps(self, cell, count):
+        """Returns False if the cell has ended before."""
+        wanted = self.steps + count
+        deadline = time.monotonic() + 180
+        while self.steps < wanted and not cell.idle:
+            assert time.monotonic() < deadline, cell.text
+            self.kernel.pump()
+        return not cell.idle
+
+    def has_point(self):
+        return bool(self.points())
+
+    def points(self):
+        """Each as its entry with its file, the latest last."""
+        found = []
+        for path in self.store.glob("*/saves/save.*"):
+            with contextlib.suppress(FileNotFoundError):
+                entry = json.loads(path.read_text().splitlines()[1])
+                found += [{**entry, "file": path}] * (entry["what"] == "resume_point")
+        return sorted(found, key=lambda entry: (entry["step"], entry["at"]))
+
+    def lose(self, everything=True):
+        """Kills the kernel, and starts another."""
+        others = self.kernel.processes()
+        os.kill(self.kernel.pid, signal.SIGKILL)
+        for process in others if everything else ():
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        wait_until(lambda: all(is_gone(process.pid) for process in others))
+        self.kernel.restart()
+
+    def lose_after(self, notebook, steps, options=RESUME):
+        cell = self.start(notebook, options)
+        assert self.wait_for_steps(cell, steps), cell.text
+        self.lose()
+        return cell
