@@ -10,7 +10,7 @@ nav:
   - Fine-tune: [fine-tuning.md, frameworks.md, curves.md, gpus.md]
   - Run inference: [map.md]
   - Search: [functions.md, interactive.md]
-  - Run long: [recovery.md, background.md, runs.md]
+  - Run long: [long-runs.md, recovery.md, background.md, runs.md]
   - Use a cluster: [clusters.md]
   - Look things up:
       - reference.md

@@ -48,6 +48,8 @@ class Options(TypedDict, total=False):
     into: str
     store: _Path
     autosave: float | Literal[False]
+    resume: bool
+    stop_after: float | None
     accelerate: _Path | None
 
 

@@ -38,7 +38,7 @@ bool is_file_of_run(std::string_view name)
 {
     // A file that is being renamed into place has a dot before its name, and a number after.
     static const std::regex written(R"(\.?(job\.json|outcome|parcel(\.[^.]+){3})(\.\d+)?|events-\d+|saves|maps|)"
-                                    "numbers|nodes|fetched|recovered|removed|collected|lock|socket");
+                                    "numbers|nodes|fetched|recovered|files|collected|lock|socket");
     return std::regex_match(name.begin(), name.end(), written);
 }
 

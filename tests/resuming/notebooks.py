@@ -131,7 +131,8 @@ class Counting(transformers.TrainerCallback):
         tick()
 
 def logged(trainer):
-    return [[line.get(key) for key in ("step", "loss", "eval_loss", "train_loss")] for line in trainer.state.log_history]
+    keys = "step", "loss", "eval_loss", "train_loss"
+    return [[line.get(key) for key in keys] for line in trainer.state.log_history]
 """
 MAKE_TRAINER = """
 def masking(batch):
@@ -349,6 +350,11 @@ outcome = digests(model=model, optimizer=optimizer, scores=scores)
 """,
     ),
     "ddp": Notebook(RANKS, DATA, ON_RANKS.format(wrapped="nn.parallel.DistributedDataParallel(make_model())")),
+    "ddp on three": Notebook(
+        "nprocs=3 init=gloo gather=outcome",
+        DATA,
+        ON_RANKS.format(wrapped="nn.parallel.DistributedDataParallel(make_model(), bucket_cap_mb=0.001)"),
+    ),
     "fsdp": Notebook(RANKS, DATA + SHARD, ON_RANKS.format(wrapped="shard(make_model())")),
     "trainer": Notebook(SPLIT, LANGUAGE + MAKE_TRAINER, TRAIN),
     "trainer on ranks": Notebook("nprocs=2 gather=outcome", LANGUAGE, MAKE_TRAINER + TRAIN),
@@ -360,7 +366,8 @@ outcome = digests(model=model, optimizer=optimizer, scores=scores)
 words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(40)}, "w0"))
 counting = Counting()
 trainer = trl.SFTTrainer(
-    transformers.LlamaForCausalLM(config), trl.SFTConfig(**settings, save_strategy="no", bf16=False), train_dataset=rows,
+    transformers.LlamaForCausalLM(config), trl.SFTConfig(**settings, save_strategy="no", bf16=False),
+    train_dataset=rows,
     processing_class=transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w1", pad_token="w0"),
     peft_config=peft.LoraConfig(r=2, lora_dropout=0.1, target_modules=["q_proj", "v_proj"]), callbacks=[counting],
 )

@@ -39,6 +39,11 @@ class Sessions:
         (self.folder / "probe.py").write_text(PROBE)
         (self.folder / "fitting.py").write_text(TRAINING_MODULE)
 
+    def forget(self):
+        """Is far quicker than a new kernel, and leaves as little of the earlier cells."""
+        self.kernel.reset()
+        self.kernel.ok("vars(get_ipython()._xeus_distributed.state.notebook).pop('works', None);")
+
     @property
     def steps(self):
         """All that have been made in the folder."""

@@ -9,7 +9,7 @@ from .rounds import MISSED
 
 ROUNDS = 500
 FAULTS = ("kill kernel", "kill all", "Stop", "stop_after")
-_SLOW_TO_START = ("trainer", "trainer on ranks", "lora", "lightning", "lightning on ranks")
+_SLOW_TO_START = ("trainer", "trainer on ranks", "lora", "lightning", "lightning on ranks", "ddp on three")
 PAIRS = [(name, fault) for name in NOTEBOOKS for fault in FAULTS for _ in range(1 if name in _SLOW_TO_START else 3)]
 
 

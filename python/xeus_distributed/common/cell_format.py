@@ -82,6 +82,7 @@ class WorkNotes(TypedDict):
     hints: dict[str, str]
     """A few bits of each input's digest."""
     weights: dict[str, list[list[float]]]
+    seed: int | None
 
 
 class Resuming(TypedDict):

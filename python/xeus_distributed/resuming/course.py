@@ -52,6 +52,7 @@ class Course:
         self._owner: tuple[int, int] | None = None
         self._is_between_updates = True
         self._stop_after_step: int | None = None
+        self._has_last_point = False
         self._tried: set[str] = set()
         self._saves = bool(plan["work"])
         self._sites: dict[str, Site] = {}
@@ -96,7 +97,7 @@ class Course:
             ending.enter_context(map_teams.resuming(work))
             if self._saves:
                 with self._refusing():
-                    self.keeper = Keeper(self._plan, self._folder, self._team)
+                    self.keeper = Keeper(self._plan, self._folder, self._team, self._step_if_in_loop)
                     ending.callback(self.keeper.close)
                     self.keeper.open()
                 self._say_what_happens(self.keeper)
@@ -109,6 +110,13 @@ class Course:
         if self.is_partial:
             self._say_that_it_stopped()
 
+    def _step_if_in_loop(self) -> int | None:
+        return (
+            self.steps
+            if any(loop.site.has_trained or self.steps > loop.steps_at_entry for loop in self.loops)
+            else None
+        )
+
     def _close(self) -> None:
         self._owner, self._copies, self.loops = None, {}, []
 
@@ -120,7 +128,7 @@ class Course:
         if (last := keeper.last_of_earlier_run) is not None and keeper.was_finished:
             self._say(f"resume=on: the run {last.job.name} has finished this training, so its results are taken over")
         elif last is not None:
-            updates = last.position.facts["updates"]
+            updates = last.position.facts["updates"] or last.entry.step
             self._say(f"resume=on: going on from step {updates:,} of the run {last.job.name}")
         elif not self._team.is_trial:
             self._say(f"resume=on: {self._plan['why_anew']}")
@@ -129,9 +137,8 @@ class Course:
         has_point = self.keeper is not None and (self.keeper.has_written or self.keeper.last_of_earlier_run)
         then = "Run the cell again to go on" if has_point else "There is no resume point to go on from"
         then = then if self._plan["work"] else "With resume=on, a later run would go on from here"
-        self._say(
-            f"stop_after= ended the training at step {self._updates or self.steps:,}, so the results are partial. {then}"
-        )
+        step = self._updates or self.steps
+        self._say(f"stop_after= ended the training at step {step:,}, so the results are partial. {then}")
 
     @contextlib.contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -260,6 +267,9 @@ class Course:
     def before_turn(self, loop: Loop) -> bool:
         """Returns False if the loop has to end."""
         if self._stop_after_step is not None:
+            # The loop that met the deadline may take no points, and yet have run to its end.
+            if not self._has_last_point and self.steps > loop.steps_at_point and self._can_save(loop):
+                self._stop(self._save(loop, has_ended=False))
             return not (self.has_stopped() and self.steps > loop.steps_at_entry)
         if loop.turn < loop.next_question or self.steps == loop.steps_at_point:
             return True
@@ -271,7 +281,7 @@ class Course:
         to_next = min(_LONGEST_WITHOUT_QUESTION, to_point / 2 if self._can_save(loop) else to_stop, to_stop / 2)
         # A point inside a turn is of most use with one at its start, so that one comes before it is due.
         proposal = (
-            to_point < seconds,
+            min(to_point, to_stop) < 1.5 * seconds,
             to_stop < 2 * self._seconds_of_step(loop, seconds),
             int(to_next / (seconds + 1e-9)),
         )
@@ -279,10 +289,12 @@ class Course:
         has_point = (saves or stops) and self._can_save(loop) and self._save(loop, has_ended=False)
         loop.next_question, loop.last_question = loop.turn + max(1, turns), (loop.turn, time.monotonic())
         if stops:
-            # A point counts only once the step after it has been seen.
-            self._stop_after_step = self.steps - (not has_point)
-            return not self.has_stopped()
-        return True
+            self._stop(has_point)
+        return not self.has_stopped()
+
+    def _stop(self, has_point: bool) -> None:
+        """A point counts only once the step after it has been seen."""
+        self._stop_after_step, self._has_last_point = self.steps - (not has_point), has_point
 
     def _seconds_of_step(self, loop: Loop, of_turn: float) -> float:
         return of_turn * loop.turn / max(1, self.steps - loop.steps_at_entry)
@@ -306,9 +318,9 @@ class Course:
 
     def _save(self, loop: Loop, has_ended: bool) -> bool:
         assert self.keeper is not None
-        if not (has_ended or loop.can_skip_turns):
+        if not (has_ended or (loop.can_skip_turns and self.keeper.witness is None)):
             return False
-        began_at, loop.facts["updates"] = time.monotonic(), self._updates or self.steps
+        began_at, loop.facts["updates"] = time.monotonic(), self._updates
         try:
             self.keeper.write(loop, self.steps, self._entries, self._replayed(loop), has_ended)
         except CannotSave as error:

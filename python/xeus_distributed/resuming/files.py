@@ -19,6 +19,8 @@ from .errors import ResumeError
 Status = tuple[int, int]
 """A file's size, and the time of its last change."""
 _LEAST_ROOM_FOR_COPIES = 256 << 20
+_OF_THE_SYSTEM = ("/proc", "/sys", "/dev/null")
+_ASIDE = ".superseded"
 _listeners: list[Callable[[str, tuple[Any, ...]], None]] = []
 
 
@@ -29,6 +31,15 @@ class Listed(NamedTuple):
     digest: int
     copy: str
     """The name of a blob. Only the latest of many large files have one, since only those are written again."""
+
+
+class Event(NamedTuple):
+    """A line of a run's list of files. A later run takes back what came after the point that it goes on from."""
+
+    name: str
+    step: int
+    is_new: bool
+    """Otherwise the run has deleted the file."""
 
 
 @functools.cache
@@ -52,12 +63,18 @@ def _is_inside(path: str, folder: str) -> bool:
     return Path(path).is_relative_to(folder)
 
 
+def _is_temporary(name: str) -> bool:
+    return os.path.isabs(name) and _is_inside(name, tempfile.gettempdir())
+
+
 class Files:
     """Follows what the cell's own thread writes and deletes."""
 
-    def __init__(self, stores: list[str], note_removal: Callable[[str], None]) -> None:
+    def __init__(self, stores: list[str], step: Callable[[], int | None], record: Callable[[Event], None]) -> None:
+        """`step` gives the steps so far, inside a loop that trains."""
         self.folder = os.getcwd()
-        self._stores, self._note_removal = stores, note_removal
+        self._stores, self._step, self._record = stores, step, record
+        self._set_aside: list[str] = []
         self._owner = os.getpid(), threading.get_ident()
         self._written: set[str] = set()
         self._listed: set[str] = set()
@@ -78,7 +95,7 @@ class Files:
                 return self.note_written(path)
             inside = [one for one in self._written if one == path or one.startswith(path + os.sep)]
             for removed in self._listed.intersection(inside):
-                self._note_removal(self._name_of(removed))
+                self._record(Event(self._name_of(removed), 0, False))
             if event == "os.rename":
                 target = os.path.abspath(os.fsdecode(arguments[1]))
                 for moved in inside or [path]:
@@ -89,8 +106,11 @@ class Files:
         path = os.path.abspath(os.fsdecode(path))
         folders = Path(self._name_of(path)).parts[:-1]
         is_cache = any(folder.startswith(".") or folder == "__pycache__" for folder in folders)
-        if not is_cache and not any(_is_inside(path, one) for one in (*self._stores, "/proc", "/sys")):
-            self._written.add(path)
+        if path in self._written or is_cache or any(_is_inside(path, one) for one in (*self._stores, *_OF_THE_SYSTEM)):
+            return
+        self._written.add(path)
+        if (step := self._step()) is not None and not os.path.exists(path) and not _is_temporary(self._name_of(path)):
+            self._record(Event(self._name_of(path), step, True))
 
     def _name_of(self, path: str) -> str:
         return os.path.relpath(path, self.folder) if _is_inside(path, self.folder) else path
@@ -132,15 +152,29 @@ class Files:
         """`removed` are those that the earlier run deleted later. Its folder is `moved_to`, if its store has moved."""
         for file in listed:
             path, beside = self.path_of(file), os.path.join(moved_to or self.folder, file.name)
-            is_temporary = os.path.isabs(file.name) and _is_inside(path, tempfile.gettempdir())
             if not os.path.exists(path) and not file.copy and os.path.isfile(beside):
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 shutil.copyfile(beside, path)
             if not os.path.exists(path):
-                if not (file.name in removed or is_temporary or (moved_to is not None and file.copy)):
+                if not (file.name in removed or _is_temporary(file.name) or (moved_to is not None and file.copy)):
                     raise ResumeError(f"the file {file.name} is missing, which that run wrote")
             elif not file.copy and not self.is_as_listed(file):
                 raise ResumeError(f"the file {file.name} is no longer as that run wrote it")
+
+    def take_back(self, events: Iterable[Event], is_others: Callable[[str], bool]) -> None:
+        """Moves aside the files that the lost part of a run has made, since the code may look whether they exist."""
+        for event in events:
+            path = os.path.join(self.folder, event.name)
+            if os.path.isfile(path) and not is_others(path):
+                os.replace(path, path + _ASIDE)
+                self._written -= {path, path + _ASIDE}
+            self._set_aside.append(path + _ASIDE)
+
+    def delete_what_was_set_aside(self) -> None:
+        for path in self._set_aside:
+            # Only a file that has been written again is of no more use.
+            if os.path.exists(path.removesuffix(_ASIDE)):
+                Path(path).unlink(missing_ok=True)
 
     def put_back(self, listed: Iterable[Listed], get: Callable[[str], Any], may_cut: Callable[[Listed], bool]) -> None:
         """A file that has grown is cut off only if `may_cut`, since others may have added to it."""

@@ -18,7 +18,7 @@ from ..common.import_hooks import when_imported
 from ..state import generators
 from ..transfer.sent_generators import is_generator
 from .errors import ResumeError
-from .files import Files, Listed
+from .files import Event, Files, Listed
 from .frameworks import torch as of_torch
 from .loops import Loop, State
 from .points import Draft, Point, Points, Position, Saved
@@ -37,7 +37,7 @@ class Keeper:
     that has ended on the way. A later run goes through the cell from its top, and applies each as it comes to its loop.
     """
 
-    def __init__(self, plan: Resuming, folder: Folder, team: Team) -> None:
+    def __init__(self, plan: Resuming, folder: Folder, team: Team, step: Callable[[], int | None]) -> None:
         self._plan, self._folder, self._team = plan, folder, team
         self._points = Points(plan["work"], folder, team, plan["earlier_store"])
         pending, self.was_finished = self._points.choose()
@@ -53,7 +53,7 @@ class Keeper:
         self._is_alone = all(point.position.is_alone for point in pending)
         self._without_draws: set[int] = set()
         self.has_written = False
-        self._files = Files([store.folder for store in self._points.stores], self._note_removal)
+        self._files = Files([store.folder for store in self._points.stores], step, self._record)
         self._first_draws: dict[str, Any] = pending[-1].saved().first_draws if pending else {}
         self._modules_at_start = set(sys.modules).difference(pending[-1].saved().imports if pending else ())
         self._others_files: set[str] = set()
@@ -79,17 +79,25 @@ class Keeper:
         way_back = os.path.relpath(notes["folder"], notes["resume"]["store"])
         moved_to = os.path.join(store, way_back) if store != notes["resume"]["store"] else None
         listed = {file.name: file for point in chain for file in point.saved().files}
-        self._files.check(listed.values(), job.words_in("removed"), moved_to)
-        alive_at = max(one.stat().st_mtime for one in os.scandir(job.folder)) + _LATEST_SIGN_OF_LIFE
-        for file in listed.values():
-            with contextlib.suppress(OSError):
-                if self._team.is_trial or self.was_finished or os.path.getmtime(self._files.path_of(file)) > alive_at:
-                    self._others_files.add(file.name)
+        lines = (json.loads(line) for run in self._points.runs for line in run.words_in("files") if line.endswith("]"))
+        events = [Event(*fields) for writer, *fields in lines if writer == self._points.writer]
+        self._files.check(listed.values(), [event.name for event in events if not event.is_new], moved_to)
+        times = (one.stat().st_mtime for run in self._points.runs for one in os.scandir(run.folder))
+        alive_at = max(times) + _LATEST_SIGN_OF_LIFE
 
-    def _note_removal(self, name: str) -> None:
-        for job in {point.job.folder: point.job for _, point in self._chain}.values():
-            if not job.is_read_only():
-                job.add_word("removed", name)
+        def is_others(path: str) -> bool:
+            return self.was_finished or (os.path.exists(path) and os.path.getmtime(path) > alive_at)
+
+        self._others_files = {
+            name for name, file in listed.items() if self._team.is_trial or is_others(self._files.path_of(file))
+        }
+        later = (event for event in events if event.is_new and event.step >= chain[-1].entry.step)
+        self._files.take_back(
+            (event for event in later if event.name not in listed and not self._team.is_trial), is_others
+        )
+
+    def _record(self, event: Event) -> None:
+        self._folder.job().add_word("files", json.dumps([self._points.writer, *event]))
 
     def note_written(self, path: Any) -> None:
         self._files.note_written(path)
@@ -127,13 +135,15 @@ class Keeper:
         """Raises `CannotSave`. The point of a turn counts once `confirm` has seen the step after it."""
         assert loop.scope is not None and loop.before is not None
         self.discard_draft()
+        self._expected = {}
         walk = self._walk(loop, with_assigned=True)
         of_torch.require_whole_state(walk, self._without_draws)
         changes = Changes(loop.scope, loop.before, walk, replayed)
         before_fetch = None if has_ended or loop.draws_before_fetch is None else tuple(loop.draws_before_fetch)
-        history = self._team.history(changes.old_among(walk.instances("torch.nn", "Module")))
-        loaders = changes.old_among(of_torch.loaders_with_workers(walk))
-        pickled = changes.pickled((draws.read().of_modules, before_fetch, loaders, history, loop.result))
+        modules = changes.old_among(walk.instances("torch.nn", "Module"))
+        loaders, buckets = changes.old_among(of_torch.loaders_with_workers(walk)), of_torch.orders_of_buckets(modules)
+        extra = draws.read().of_modules, before_fetch, loaders, buckets, self._team.history(modules), loop.result
+        pickled = changes.pickled(extra)
         if has_ended and changes.lacks_a_result:
             return
         self._serial += 1
@@ -145,9 +155,10 @@ class Keeper:
         imports = [name for name in list(sys.modules) if name not in self._modules_at_start]
         with self._failure_reported():
             draft = self._points.begin(_core.Kind.RESUME_POINT, position, steps, chain, pickled.size)
-            self._draft = loop, draft, Saved((), [], loop.steps_at_entry, dict(entries), self._first_draws, {}, imports)
-            stored = pickled.store(draft.put), self._files.store(written, 2 * pickled.size, draft.put)
-            self._draft = loop, draft, Saved(*stored, *self._draft[2][2:])
+            saved = Saved((), [], loop.steps_at_entry, dict(entries), self._first_draws, {}, imports)
+            self._draft = loop, draft, saved
+            stored, files = pickled.store(draft.put), self._files.store(written, 2 * pickled.size, draft.put)
+            self._draft = loop, draft, saved._replace(changes=stored, files=files)
             self.witness = Witness()
             if has_ended:
                 self.confirm()
@@ -191,11 +202,12 @@ class Keeper:
             with contextlib.suppress(Exception):
                 import_module(name)
         changes = LoadedChanges(loop.scope, saved.changes, point.blob)
-        states, before_fetch, loaders, history, loop.result = changes.extra
+        states, before_fetch, loaders, buckets, history, loop.result = changes.extra
         self._team.go_on_from(history)
         if fetch is not None:
             loop.replay(fetch, point.position.turn, before_fetch and draws.Draws(*before_fetch))
         of_torch.start_workers(loaders)
+        of_torch.lay_out_buckets(buckets)
         self._files.statuses(found.value for found in Walk(loop.scope, False).found.values()) if saved.files else None
         self._files.put_back(saved.files, point.blob, self._may_cut)
         changes.apply()
@@ -218,6 +230,7 @@ class Keeper:
         if self.was_finished and self._chain and not self.has_written and not self._plan["earlier_store"]:
             return
         self.discard_draft()
+        self._files.delete_what_was_set_aside()
         position = Position("", 0, -1, self.is_alone(), {"serial": self._serial + 1})
         with self._failure_reported():
             draft = self._points.begin(_core.Kind.FINISHED, position, steps, [point for _, point in self._chain], 0)
@@ -227,5 +240,5 @@ class Keeper:
 
 
 def _if_living(method: Callable[[str], None], module: str) -> Callable[[Any], None]:
-    reference = weakref.WeakMethod(method)  # type: ignore[arg-type]
+    reference = weakref.WeakMethod(method)
     return lambda _: living(module) if (living := reference()) is not None else None

@@ -82,9 +82,10 @@ class Points:
         self._work, self._folder, self._team = work, folder, team
         self.stores = folder.stores() + ([stores.configured(earlier_store)] if earlier_store else [])
         self._own = folder.new_entry(_core.Kind.RESUME_POINT)
+        self.writer = [self._own.task, self._own.member]
         self._committing: threading.Thread | None = None
         self._here: set[str] = set()
-        self._runs: list[_core.Job] = []
+        self.runs: list[_core.Job] = []
         self.problem = ""
         """Why the last point could not be written."""
 
@@ -110,7 +111,7 @@ class Points:
     def _chains(self) -> list[list[Point]]:
         chains = []
         for store, job in runs_of(self._work, self.stores):
-            self._runs.append(job)
+            self.runs.append(job)
             entries = _core.SaveFolder(job).list()
             for entry in entries:
                 if entry.damage:
@@ -123,7 +124,7 @@ class Points:
         return sorted(chains, key=_progress_of, reverse=True)
 
     def _is_own(self, entry: _core.Entry) -> bool:
-        return bool(entry.position) and (entry.task, entry.member) == (self._own.task, self._own.member)
+        return bool(entry.position) and [entry.task, entry.member] == self.writer
 
     def begin(self, kind: _core.Kind, position: Position, step: int, chain: list[Point], size: int) -> Draft:
         """Raises `Refusal` if the store takes no more."""
@@ -162,12 +163,12 @@ class Points:
         self._folder.drop_unneeded()
         # Once this run has a point that stands by, the earlier runs' are of no more use.
         if len(self._here) > 1 or draft.point.entry.kind == _core.Kind.FINISHED:
-            for job in (job for job in self._runs if not os.path.samefile(job.folder, self._folder.path())):
+            for job in (job for job in self.runs if not os.path.samefile(job.folder, self._folder.path())):
                 with contextlib.suppress(_core.Refusal):
                     if not job.is_read_only():
                         saves = _core.SaveFolder(job)
                         saves.drop(list(filter(self._is_own, saves.list())))
-            self._runs = []
+            self.runs = []
 
     def _copy(self, chain: list[Point]) -> None:
         """Each run holds all that its points need, so that any other can be deleted."""

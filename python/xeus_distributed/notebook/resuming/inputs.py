@@ -41,6 +41,7 @@ class Inputs(NamedTuple):
     digests: dict[str, bytes]
     """By words for a message, such as "`rows`". Weights count by their shapes alone."""
     weights: dict[str, Samples]
+    seed: int | None
 
     def seal(self, labels: Iterable[str], salt: str) -> bytes:
         """A digest that is too slow to try passwords with."""
@@ -127,16 +128,18 @@ def read(values: dict[str, Any], body: Body, options: _core.Options, more: Mappi
             digests[label] += reader.digest_of(value).contents
             samples, reader.samples = reader.samples, []
             weights[label] += samples[:: len(samples) // _MOST_WEIGHTS + 1]
-    return Inputs(dict(digests), {label: samples for label, samples in weights.items() if samples})
+    return Inputs(dict(digests), {label: samples for label, samples in weights.items() if samples}, _seed())
+
+
+def _seed() -> int | None:
+    """The seed that torch chooses for itself has 53 bits or more."""
+    torch = sys.modules.get("torch")
+    return None if torch is None or torch.initial_seed() >= 1 << 32 else int(torch.initial_seed())
 
 
 def _settings(options: _core.Options) -> dict[str, Any]:
-    """The seed that torch chooses for itself has 53 bits or more."""
-    torch = sys.modules.get("torch")
-    seed = None if torch is None or torch.initial_seed() >= 1 << 32 else torch.initial_seed()
     return {
         "Python's version": stored_code.PYTHON,
-        "torch's seed": seed,
         "split=": bool(options.split),
         "args=": options.args,
         "env=": sorted(options.env.items()),
@@ -147,7 +150,7 @@ def _settings(options: _core.Options) -> dict[str, Any]:
 def are_other_weights(first: Samples, now: Samples) -> bool:
     """False also for a second draw of the same initialisation, which a notebook without a seed makes in each session.
 
-    Two such draws are alike in size and unrelated in their numbers. Training gives related numbers, and moves constants.
+    Two such draws have unrelated numbers. Training gives related ones, and moves those that began as a constant.
     """
     pairs = [(one, other) for one, other in zip(first, now, strict=False) if one != other]
     if any(len(one) > 1 and 1 in (len(set(one)), len(set(other))) for one, other in pairs):

@@ -99,7 +99,13 @@ class Works:
             salt = os.urandom(16).hex()
             key = now.seal(now.digests, salt)
             notes = WorkNotes(
-                work=salt, cell=cell, store="", seal=_hex(key), hints=now.hints(salt), weights=now.weights
+                work=salt,
+                cell=cell,
+                store="",
+                seal=_hex(key),
+                hints=now.hints(salt),
+                weights=now.weights,
+                seed=now.seed,
             )
             work = Work(notes, key.hex(), now)
         if options.split:
@@ -174,9 +180,10 @@ class Works:
         work.is_finished = not (has_failed or is_partial)
         if work.is_finished:
             work.start, work.left, work.replaced = None, None, {}
-        elif work.start is not None:
+            return
+        work.left = inputs.read(self._values, body, options, {})
+        if work.start is not None:
             work.start.note_end()
-            work.left = inputs.read(self._values, body, options, {})
 
     @contextlib.contextmanager
     def without_partial_results(self, body: Body) -> Iterator[None]:
@@ -246,7 +253,8 @@ def _compare(notes: WorkNotes, own: Work | None, now: Inputs) -> tuple[Work, lis
             has_other_weights = inputs.are_other_weights(state.weights.get(label, []), now.weights.get(label, []))
             return state.digests.get(label) == now.digests.get(label) and not has_other_weights
 
-        return own, [label for label in own.first.digests if not any(is_as_in(state, label) for state in states)]
+        differences = [label for label in own.first.digests if not any(is_as_in(state, label) for state in states)]
+        return own, differences + _other_seed([state.seed for state in states], now)
     key, hints = now.seal(notes["hints"], notes["work"]), now.hints(notes["work"])
     differences = [label for label, hint in notes["hints"].items() if hints.get(label) != hint]
     if not differences and _hex(key) != notes["seal"]:
@@ -256,7 +264,12 @@ def _compare(notes: WorkNotes, own: Work | None, now: Inputs) -> tuple[Work, lis
         for label, samples in notes["weights"].items()
         if label not in differences and inputs.are_other_weights(samples, now.weights.get(label, []))
     )
-    return Work(notes, key.hex(), now), differences
+    return Work(notes, key.hex(), now), differences + _other_seed([notes["seed"]], now)
+
+
+def _other_seed(seeds: list[int | None], now: Inputs) -> list[str]:
+    """A kernel may have a seed only because it has run something else before."""
+    return ["torch's seed"] * (now.seed is not None and None not in seeds and now.seed not in seeds)
 
 
 def _fits(work: Work, cell: str, now: Inputs) -> bool:
@@ -265,8 +278,8 @@ def _fits(work: Work, cell: str, now: Inputs) -> bool:
 
 
 def _is_edit_of(earlier: _Earlier, body: Body) -> bool:
-    texts = json.loads(earlier.runs[-1].notes())["run"].get("text", ""), body.text
-    return difflib.SequenceMatcher(None, *(text.split() for text in texts), autojunk=False).ratio() > _ALIKE
+    words: list[str] = json.loads(earlier.runs[-1].notes())["run"].get("text", "").split()
+    return difflib.SequenceMatcher(None, words, body.text.split(), autojunk=False).ratio() > _ALIKE
 
 
 def _refusal(earlier: _Earlier, differences: list[str]) -> str:

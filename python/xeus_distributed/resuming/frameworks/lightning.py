@@ -28,8 +28,8 @@ def adapt(course: Any, patches: Any, module: Any) -> None:
             course.restore(epochs, point)
 
     def around_test(is_done: Callable[[Any], bool], fit: Any) -> bool:
-        if is_done(fit) or (epochs := course.current(of_epochs)) is None or epochs.scope is None:
-            return is_done(fit)
+        if (has_ended := is_done(fit)) or (epochs := course.current(of_epochs)) is None or epochs.scope is None:
+            return has_ended
         if epochs.state is State.RUNNING and (
             epochs.is_late or (epochs.is_followed and not course.before_turn(epochs))
         ):
@@ -49,12 +49,15 @@ def adapt(course: Any, patches: Any, module: Any) -> None:
 
     def around_batch(advance: Callable[..., None], loop: Any, *arguments: Any) -> None:
         __tracebackhide__ = True
-        if (batches := course.current(of_batches)) is not None:
-            if not course.before_turn(batches):
-                course.note_stop(batches)
-                raise StopIteration
-            batches.turn += 1
+        if (batches := course.current(of_batches)) is not None and batches.state is State.STOPPED:
+            raise StopIteration
         advance(loop, *arguments)
+        if batches is not None:
+            batches.turn += 1
+            if not course.before_turn(batches) and not loop.batch_progress.is_last_batch:
+                course.note_stop(batches)
+                # Lightning then validates, which its callbacks expect at the end of an epoch.
+                loop.trainer.should_stop = True
 
     def before_end(end: Callable[[Any], None], fit: Any) -> None:
         if (epochs := course.current(of_epochs)) is not None and epochs.state is State.RUNNING:

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from ...common.kinds import has_class_named
+from ...common.kinds import has_class_named, instance_of
+from ...transfer.sent_generators import is_generator
 from ..errors import CannotSave
 from ..state import draws, slots
 from ..state.observation import Comparison, Observation
@@ -78,7 +79,7 @@ def _draws(loader: Any) -> bool:
         return True
     scope = Scope({}, given={"rows": rows, "collate": loader.collate_fn})
     walk = Walk(scope, with_assigned=False)
-    generators = [found.value for found in walk.found.values() if draws.sent_generators.is_generator(found.value)]
+    generators = [found.value for found in walk.found.values() if is_generator(found.value)]
     before, states = Observation(walk), draws.read(generators)
     try:
         for index in {0, len(rows) // 2, len(rows) - 1}:
@@ -111,3 +112,37 @@ def start_workers(loaders: list[Any]) -> None:
     for loader in loaders:
         if vars(loader).get("_iterator") is None:
             iter(loader)
+
+
+def orders_of_buckets(modules: list[Any]) -> list[tuple[Any, list[Any]]]:
+    """DDP lays its buckets out anew after its first step, and on three ranks or more the sums' rounding follows that."""
+    found = []
+    for model in (one for one in modules if instance_of(one, "torch.nn.parallel", "DistributedDataParallel")):
+        is_fixed = model.find_unused_parameters or model.static_graph
+        if model.device_type == "cpu" and model.process_group.size() > 2 and not is_fixed:
+            model._has_rebuilt_buckets |= model.reducer._rebuild_buckets()
+            buckets = model.reducer._get_zeros_like_grad_buckets() if model._has_rebuilt_buckets else []
+            found += [(model, [weight for bucket in buckets for weight in bucket.parameters()])] * bool(buckets)
+    return found
+
+
+def lay_out_buckets(orders: list[tuple[Any, list[Any]]]) -> None:
+    """Shows each DDP a pass whose gradients arrive in that order."""
+    torch = sys.modules["torch"]
+    for model, weights in orders:
+        if not model._has_rebuilt_buckets and not model.reducer._rebuild_buckets():
+            gradients = [None if weight.grad is None else weight.grad.clone() for weight in weights]
+            model.reducer.prepare_for_forward()
+            model.reducer.prepare_for_backward([])
+            for weight in weights:
+                torch.autograd.graph._engine_run_backward(
+                    (weight,),
+                    (torch.zeros_like(weight),),
+                    False,
+                    False,
+                    (),
+                    allow_unreachable=True,
+                    accumulate_grad=True,
+                )
+            for weight, gradient in zip(weights, gradients, strict=True):
+                weight.grad = gradient

@@ -167,7 +167,8 @@ class _Training:
     def _around_logging(self, run: Callable[[], Any]) -> Any:
         result = run()
         epochs, trainer = self._epochs, self._trainer
-        if epochs is not None and self._has_epoch_ended and epochs.state is State.RUNNING:
-            if trainer.control.should_training_stop or epochs.turn >= trainer.state.num_train_epochs:
-                self._course.end(epochs)
+        if epochs is None or not self._has_epoch_ended or epochs.state is not State.RUNNING:
+            return result
+        if trainer.control.should_training_stop or epochs.turn >= trainer.state.num_train_epochs:
+            self._course.end(epochs)
         return result

@@ -12,6 +12,7 @@ import socket
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -84,7 +85,7 @@ class Sorter:
         self._of_class: dict[type, Kind] = {}
         self._may_be_machinery: set[type] = set()
         self._is_machinery: dict[int, bool] = {}
-        self.is_users_class = functools.cache(is_users_class)
+        self.is_users_class: Callable[[Any], bool] = functools.cache(is_users_class)
         self._training = (*module_classes(), *optimizer_classes())
         self._stateful = (
             *self._training,
@@ -123,7 +124,7 @@ class Sorter:
         if not is_holder:
             return Kind.BULK
         # A class that says how it is stored knows that some of its state is worth storing.
-        if not hasattr(cls, "state_dict") and cls.__getstate__ is object.__getstate__:
+        if not hasattr(cls, "state_dict") and not any("__getstate__" in vars(base) for base in cls.__mro__[:-1]):
             if str(cls.__module__).startswith(_OF_THE_LAUNCH):
                 return Kind.FIXED
             self._may_be_machinery.add(cls)

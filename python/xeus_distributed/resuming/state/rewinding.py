@@ -1,4 +1,4 @@
-"""Puts the notebook's objects back as a split cell found them, so that its first lines do not run on their own results."""
+"""Puts the notebook's objects back as a stopped split cell found them, before its first lines run again."""
 
 from __future__ import annotations
 
@@ -47,7 +47,8 @@ class Start:
             for address, found in now.found.items()
             if comparison.is_same_object(found) and self._left_at.get(address) == found.path
         }
-        values = {address: found.value for address, found in living.items()}
+        values = {id(value): value for value in now.variables.values() if now.sorter.kind_of(value) is Kind.CODE}
+        values.update((address, found.value) for address, found in living.items())
         refills, edits = [], []
         for address, found in living.items():
             seen = self._before.seen[address]

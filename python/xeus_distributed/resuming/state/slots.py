@@ -45,7 +45,7 @@ def text_of(path: Path) -> str:
 
 
 def of(value: Any) -> Slots:
-    cls = type(value)
+    cls: Any = type(value)
     if cls in (dict, collections.OrderedDict, list, tuple):
         return _contents_of(value)
     if issubclass(cls, type):

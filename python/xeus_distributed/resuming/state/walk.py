@@ -155,6 +155,7 @@ class Finder:
 
     def follow(self, path: Path) -> Any:
         """Raises `LookupError`."""
+        assert not isinstance(path, str)
         holder, step = path
         if isinstance(holder, str):
             return self._scope.variables(holder)[step[1]]

@@ -1,0 +1,499 @@
+"""What a cell with resume=on goes on from, what it refuses, and what it says."""
+
+import os
+import shutil
+import subprocess
+import textwrap
+
+import pytest
+
+from ..soak import resuming
+from ..soak.playing import play_all
+from ..support.kernel import KERNELS, wait_until
+from .notebooks import DATA, NOTEBOOKS, SPLIT, Notebook
+from .sessions import RESUME, Sessions
+
+MODEL = (
+    DATA
+    + """
+model = make_model()
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+
+def step(x=X, y=Y):
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(model(x), y).backward()
+    optimizer.step()
+    tick()
+"""
+)
+LOOP = "for turn in range(40):\n    step()\noutcome = digests(model=model)"
+PLAIN = Notebook(SPLIT, MODEL, LOOP)
+# This stops at the first turn that it can, and so needs no timing.
+AT_ONCE = f"{RESUME} stop_after=1e-9"
+
+
+@pytest.fixture(scope="module")
+def shared_sessions():
+    with Sessions() as sessions:
+        yield sessions
+
+
+@pytest.fixture
+def sessions(shared_sessions):
+    shared_sessions.clear()
+    shared_sessions.forget()
+    return shared_sessions
+
+
+def assert_goes_on(sessions, notebook, stops=3):
+    unbroken = sessions.run(notebook)
+    assert unbroken.status == "ok", unbroken.text
+    sessions.clear()
+    for _ in range(stops):
+        sessions.forget()
+        stopped = sessions.run(notebook, AT_ONCE)
+        assert "results are partial" in stopped.text and "cannot be resumed" not in stopped.text, stopped.text
+    sessions.forget()
+    last = sessions.run(notebook, RESUME)
+    assert last.outcome == unbroken.outcome and 0 < last.steps <= unbroken.steps - stops, last.text
+    sessions.forget()
+    again = sessions.run(notebook, RESUME)
+    assert (again.outcome, again.steps) == (unbroken.outcome, 0) and "taken over" in again.text, again.text
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_a_sample_of_the_soak(name):
+    number = list(NOTEBOOKS).index(name)
+    ((_, ending),) = play_all("resuming", [(name, resuming.FAULTS[number % len(resuming.FAULTS)], number)])
+    assert not ending.startswith("BROKEN"), ending
+
+
+ODD_STATE = {
+    "closure, default and attribute": (
+        """
+        def counter():
+            count = 0
+            def add(seen=[]):
+                nonlocal count
+                count += 1
+                seen.append(count)
+                add.calls = getattr(add, "calls", 0) + 1
+                return count, list(seen), add.calls
+            return add
+        add = counter()
+        """,
+        "for turn in range(9):\n    step()\n    add()\noutcome = digests(model=model, counts=add())",
+    ),
+    "globals by name": (
+        "def note(turn):\n    global total\n    total = globals().get('total', 0) + turn",
+        """
+        total = 0
+        for turn in range(9):
+            step()
+            note(turn)
+            globals()[f"score{turn}"] = random.random()
+        outcome = digests(total=total, scores=[globals().get(f"score{turn}") for turn in range(9)])
+        """,
+    ),
+    "frames, sets, slots and counters": (
+        """
+        import collections, itertools, pandas
+        class Slotted:
+            __slots__ = "value", "other"
+        frame, slotted = pandas.DataFrame({"a": range(9), "b": 0.0}), Slotted()
+        recent, seen, numbers, long = collections.deque(maxlen=3), set(), itertools.count(), list(range(5000))
+        """,
+        """
+        for turn in range(9):
+            step()
+            frame.loc[turn, "b"] = slotted.value = random.random()
+            recent.append(next(numbers)), seen.add(f"turn {turn}"), long.pop(turn)
+        outcome = digests(b=frame.b.values, slot=slotted.value, rest=[list(recent), sorted(seen), long, next(numbers)])
+        """,
+    ),
+    "aliases and views": (
+        "table = np.zeros((9, 2))\nfirst, second = [], []",
+        """
+        column = live = None
+        for turn in range(9):
+            step()
+            column, live = table[:, 1] if column is None else column, live or model.state_dict()
+            column[turn] = live["0.weight"].sum()
+            first, second = second, first
+            first.append(turn)
+        outcome = digests(table=table, first=first, second=second, live=live)
+        """,
+    ),
+    "a model that changes": (
+        "",
+        """
+        model[0].requires_grad_(False)
+        for turn in range(9):
+            if turn == 1:
+                model[0].requires_grad_(True)
+                model.append(nn.Linear(2, 2))
+                optimizer.add_param_group({"params": model[-1].parameters(), "lr": 0.1})
+                model[4].register_forward_hook(lambda layer, x, y: y * 2)
+            step()
+        outcome = digests(model=model, optimizer=optimizer)
+        """,
+    ),
+    "while, break and else": (
+        "",
+        """
+        turn, notes = 0, []
+        while True:
+            step()
+            if (turn := turn + 1) == 5:
+                break
+        for later in [3, 4]:
+            step()
+        else:
+            notes.append("ran out")
+        outcome = digests(model=model, notes=notes, turns=(turn, later))
+        """,
+    ),
+    "folds in a comprehension": (
+        "def fit(seed):\n    for turn in range(4):\n        step()\n    return model[0].weight.sum().item()",
+        "outcome = digests(scores=[fit(seed) for seed in range(3)])",
+    ),
+    "bars, logs and a decorator": (
+        """
+        import functools, logging, tqdm.auto
+        def logged(function):
+            @functools.wraps(function)
+            def call(*arguments):
+                logging.getLogger("training").info("begins")
+                return function(*arguments)
+            return call
+        class Fitter:
+            @logged
+            def __call__(self, loader):
+                for epoch in tqdm.auto.trange(3):
+                    self.bar = tqdm.auto.tqdm(enumerate(loader))
+                    for number, (x, y) in self.bar:
+                        step(x, y)
+                    with open("history.csv", "a") as file:
+                        print(epoch, model[0].weight.sum().item(), file=file)
+        """,
+        "Fitter()(DataLoader(Noisy(), 32, True))\noutcome = digests(model=model, log=open('history.csv').read())",
+    ),
+    "accelerate": (
+        """
+        import accelerate
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+        model, optimizer, loader = accelerator.prepare(model, optimizer, DataLoader(Noisy(), 12, shuffle=True))
+        """,
+        """
+        for epoch in range(2):
+            for x, y in loader:
+                with accelerator.accumulate(model):
+                    accelerator.backward(nn.functional.cross_entropy(model(x), y))
+                    optimizer.step()
+                    optimizer.zero_grad()
+                    tick()
+        outcome = digests(model=model)
+        """,
+    ),
+    "persistent workers that do not draw": (
+        "loader = DataLoader(list(zip(X, Y)), 48, shuffle=True, num_workers=1, persistent_workers=True)",
+        "for epoch in range(4):\n    for x, y in loader:\n        step(x, y)\noutcome = digests(model=model)",
+    ),
+    "updates by hand": (
+        "weight = torch.zeros(12, requires_grad=True)",
+        """
+        for turn in range(20):
+            ((X @ weight - Y) ** 2 * torch.rand(96)).mean().backward()
+            with torch.no_grad():
+                weight -= 0.1 * weight.grad
+                weight.grad = None
+            tick()
+        outcome = digests(weight=weight)
+        """,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ODD_STATE)
+def test_state_in_odd_places(sessions, name):
+    above, cell = ODD_STATE[name]
+    assert_goes_on(sessions, Notebook(SPLIT, MODEL + textwrap.dedent(above), cell))
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_run_all_after_a_lost_session_on_default_settings(name):
+    notebook = PLAIN._replace(cell=LOOP.replace("40", "800"))
+    with Sessions(name) as sessions:
+        cell = sessions.start(notebook, "resume=on")
+        assert "no earlier run" in cell.until_shown("resume=on").text
+        wait_until(sessions.has_point)
+        sessions.lose()
+        last = sessions.run(notebook, "resume=on")
+        assert "going on from step" in last.text and last.steps < 800
+        assert last.outcome == sessions.run(notebook._replace(above=MODEL + "tick = lambda: None")).outcome
+        again = sessions.run(notebook._replace(above=MODEL + "tick = lambda: None"), "resume=on")
+        assert "trains again" in again.text
+
+
+@pytest.mark.parametrize("options", [SPLIT, "nprocs=1 pull=model,outcome"])
+def test_the_stopped_cell_runs_again_in_its_own_kernel(sessions, options):
+    cell = "marks.append('begun')\n" + LOOP.replace("step()", "step(); marks.append(turn)").replace(
+        "=model", "=model, m=marks"
+    )
+    notebook = Notebook(options, MODEL + "marks = []", cell)
+    unbroken = sessions.run(notebook)
+    sessions.run(notebook, AT_ONCE)
+    assert "partial" in sessions.run(notebook, AT_ONCE, runs_above=False).text
+    last = sessions.run(notebook, RESUME, runs_above=False)
+    assert (last.outcome, last.steps) == (unbroken.outcome, 38), last.text
+
+
+def test_a_notebook_without_a_seed_goes_on(sessions):
+    above = MODEL.replace("\nmodel =", "\ntorch.seed(); np.random.seed()\nmodel =")
+    cell = "rows = np.random.permutation(96)[:50]\nfor turn in range(5):\n    step(X[rows], Y[rows])\noutcome = rows.tolist()"
+    first = sessions.run(Notebook(SPLIT, above, cell), AT_ONCE)
+    sessions.forget()
+    last = sessions.run(Notebook(SPLIT, above, cell), RESUME)
+    assert (last.outcome, last.steps) == (first.outcome, 4), last.text
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("Y = (", "X[95, 0] += 1\nY = (", "`X`|the function's defaults|`step`"),
+        ("0.01)", "0.02)", "`optimizer`"),
+        ("Dropout(0.2)", "Dropout(0.3)", "`model`"),
+        ("    tick()", "    tick(1)", "the code of `step`"),
+        (
+            "\ndef step",
+            "\nmodel[0].weight.data.mul_(1.01)\ndef step",
+            "the weights in `model`|the weights in `optimizer`",
+        ),
+        ("range(40)", "range(41)", "the cell's code"),
+    ],
+)
+def test_other_work_is_refused_by_name(sessions, old, new, named):
+    sessions.run(PLAIN, AT_ONCE)
+    sessions.forget()
+    changed = Notebook(SPLIT, MODEL.replace(old, new), LOOP.replace(old, new))
+    refused = sessions.run(changed, RESUME)
+    assert (refused.ename, refused.steps) == ("UsageError", 0) and any(one in refused.text for one in named.split("|"))
+    sessions.kernel.ok(refused.text[refused.text.index("%distributed forget") :])
+    assert sessions.run(changed, RESUME).steps >= 40
+
+
+def test_comments_and_layout_are_no_change(sessions):
+    sessions.run(PLAIN, AT_ONCE)
+    sessions.forget()
+    edited = Notebook(SPLIT, "# Data\n\n" + MODEL, "# Train\n" + LOOP.replace("range(40)", "range( 40 )"))
+    assert sessions.run(edited, RESUME).steps == 39
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"),
+    [
+        ("rows = torch.load('rows.pt')\nfor turn in range(5):\n    step(rows)", "`rows` holds other data"),
+        ("for turn in range(5):\n    step(torch.load('rows.pt'))", "the model's input differs from the first run's"),
+    ],
+)
+def test_other_data_in_a_file_stops_the_run_before_a_step(sessions, cell, cause):
+    notebook = Notebook(SPLIT, MODEL + "outcome = 0", cell)
+    sessions.kernel.ok("import torch; torch.save(torch.rand(96, 12), 'rows.pt')")
+    sessions.run(notebook, AT_ONCE)
+    sessions.forget()
+    sessions.kernel.ok("import torch; torch.save(torch.rand(96, 12) + 1, 'rows.pt')")
+    stopped = sessions.run(notebook, RESUME)
+    assert (stopped.ename, stopped.steps) == ("UsageError", 0) and cause in stopped.text, stopped.text
+
+
+@pytest.mark.parametrize(
+    ("above", "cell", "cause"),
+    [
+        (
+            "loader = DataLoader(Noisy(), 48, num_workers=1, persistent_workers=True)",
+            "for epoch in range(2):\n    for x, y in loader:\n        step(x, y)\n        print('stepped', file=sys.stderr)",
+            "the persistent workers of `loader` draw",
+        ),
+        (
+            "batches = iter(DataLoader(Noisy(), 8))",
+            "for turn in range(4):\n    step(*next(batches))\n    print('stepped', file=sys.stderr)",
+            "`batches` is an iterator whose place cannot be saved",
+        ),
+        ("", "list(map(lambda _: (step(), print('stepped', file=sys.stderr)), range(4)))", "outside any loop"),
+    ],
+)
+def test_what_cannot_be_resumed_says_so_at_its_first_step(sessions, above, cell, cause):
+    first = sessions.run(Notebook(SPLIT, f"import sys\n{MODEL}outcome = 0\n{above}", cell), RESUME)
+    assert first.steps == 4 and cause in first.err.partition("stepped")[0], first.text
+
+
+def test_a_missing_file_is_refused_by_its_name(sessions):
+    for _ in range(6):
+        sessions.forget()
+        sessions.run(NOTEBOOKS["folds"], AT_ONCE)
+    (sessions.folder / "fold0.pt").unlink()
+    sessions.forget()
+    refused = sessions.run(NOTEBOOKS["folds"], RESUME)
+    assert refused.ename == "UsageError" and "fold0.pt is missing" in refused.text
+
+
+@pytest.mark.parametrize("notebook", [PLAIN, NOTEBOOKS["ddp"]], ids=["split", "ranks"])
+def test_a_damaged_point_falls_back_to_the_one_before(sessions, notebook):
+    unbroken = sessions.run(notebook)
+    for _ in range(3):
+        sessions.run(notebook, AT_ONCE)
+    latest = sessions.points()[-1]
+    (latest["file"].parent / "blobs" / latest["index"]).write_bytes(b"torn")
+    sessions.forget()
+    last = sessions.run(notebook, RESUME)
+    assert last.outcome == unbroken.outcome and last.steps < unbroken.steps and "passed over" in last.text, last.text
+
+
+def test_a_stop_starts_no_further_training_and_no_point_holds_partial_results(sessions):
+    phases = PLAIN._replace(cell=LOOP.replace("\noutcome", "\nfor later in range(5):\n    step()\noutcome"))
+    stopped = sessions.run(phases, AT_ONCE)
+    assert (stopped.status, stopped.steps) == ("ok", 2)
+    points = sessions.points()
+    below = sessions.run(PLAIN._replace(cell="for more in range(30):\n    step()"), RESUME, runs_above=False)
+    assert "takes no resume points" in below.text and sessions.points() == points
+
+
+def test_stop_after_needs_no_resuming(sessions):
+    stopped = sessions.run(NOTEBOOKS["ddp"], "stop_after=1e-9")
+    assert stopped.steps == 1 and "partial" in stopped.text and not sessions.has_point()
+    assert stopped.outcome[0]["optimizer"] == stopped.outcome[1]["optimizer"]
+
+
+def test_a_read_only_copy_of_the_output_is_gone_on_from_in_another_session(tmp_path):
+    notebook = NOTEBOOKS["folds"]
+    with Sessions() as first:
+        unbroken = first.run(notebook)
+        first.clear()
+        cell = first.start(notebook, f"{RESUME} store=runs")
+        first.wait_for_steps(cell, 45)
+        first.lose()
+        shutil.copytree(first.folder, tmp_path / "input", ignore=shutil.ignore_patterns(".*"))
+    before = subprocess.getoutput(f"ls -lR --full-time {tmp_path}")
+    mount = f'mount --bind {tmp_path} {tmp_path} && mount -o remount,ro,bind {tmp_path} && exec "$@"'
+    with Sessions(prefix=["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]) as second:
+        last = second.run(notebook, f"{RESUME} store={tmp_path}/input/runs")
+        assert last.outcome == unbroken.outcome and last.steps <= 40, last.text
+        assert "read-only" in last.text and list((second.folder / "runs").glob("*/saves/save.*"))
+        second.forget()
+        second.kernel.ok(f"%distributed config store={tmp_path}/input/runs")
+        assert "lost" in second.kernel.ok("%distributed runs").saved_text
+    assert subprocess.getoutput(f"ls -lR --full-time {tmp_path}") == before
+
+
+def test_a_restart_goes_on_from_the_attempt_before(sessions):
+    dies = (
+        "tick()\n        if epoch == 7 and rank == 1 and os.environ['TORCHELASTIC_RESTART_COUNT'] == '0': os._exit(3)"
+    )
+    notebook = NOTEBOOKS["ddp"]
+    unbroken = sessions.run(notebook)
+    restarted = sessions.run(notebook._replace(cell=notebook.cell.replace("tick()", dies)), f"{RESUME} restarts=1")
+    assert restarted.outcome == unbroken.outcome and restarted.steps < unbroken.steps + 30, restarted.text
+
+
+def test_a_background_job_goes_on_when_its_cell_runs_again(sessions):
+    notebook = NOTEBOOKS["ddp"]
+    unbroken = sessions.run(notebook)
+    sessions.start(notebook, f"{RESUME} background=long").finish()
+    wait_until(lambda: {point["task"] for point in sessions.points()} == {0, 1})
+    sessions.lose()
+    before = sessions.steps
+    assert sessions.start(notebook, f"{RESUME} background=long").finish().status == "ok"
+    sessions.kernel.ok("%distributed attach long")
+    assert sessions.kernel.value("outcome") == unbroken.outcome and sessions.steps - before < unbroken.steps
+
+
+def test_other_numbers_of_ranks_are_refused_and_a_split_cell_may_have_them(sessions):
+    sessions.run(NOTEBOOKS["ddp"], AT_ONCE)
+    refused = sessions.run(NOTEBOOKS["ddp"]._replace(options="nprocs=1 init=gloo gather=outcome"), RESUME)
+    assert refused.status == "error" and "had 2 ranks, and this one has 1" in refused.text
+    sessions.clear()
+    sessions.forget()
+    sessions.run(PLAIN._replace(options="split=always nprocs=2"), AT_ONCE)
+    assert sessions.run(PLAIN._replace(options="split=always nprocs=3"), RESUME).steps == 39
+
+
+def test_a_sweep_runs_only_its_unfinished_trials(sessions):
+    cell = """
+        open(".probe/trials", "a").write(f"{rate} ")
+        optimizer.param_groups[0]["lr"] = rate
+        for turn in range(30):
+            step()
+            assert not (rate == 0.2 and turn == 25 and os.path.exists(".probe/fails"))
+        outcome = digests(model=model)
+    """
+    notebook = Notebook("nprocs=1 each=[0.1,0.2,0.3] as=rate gather=outcome", MODEL, cell)
+    unbroken = sessions.run(notebook)
+    (sessions.folder / ".probe" / "fails").touch()
+    assert sessions.run(notebook, RESUME).ename == "RankError"
+    for name in ("fails", "trials"):
+        (sessions.folder / ".probe" / name).unlink()
+    sessions.forget()
+    last = sessions.run(notebook, RESUME)
+    assert last.outcome == unbroken.outcome and last.steps < 30, last.text
+    assert (sessions.folder / ".probe" / "trials").read_text() == "0.2 "
+
+
+@pytest.mark.parametrize("options", [SPLIT, "nprocs=2 pull=outcome"])
+def test_a_map_takes_its_batches_over_without_the_earlier_sessions_key(sessions, options):
+    above = """
+        import os, xeus_distributed
+        def square(number):
+            assert number < 15 or not os.path.exists(".probe/fails")
+            open(".probe/steps", "a").write(".")
+            return number**2
+    """
+    notebook = Notebook(options, above, "outcome = xeus_distributed.map(square, range(20))")
+    (sessions.folder / ".probe" / "fails").touch()
+    assert sessions.run(notebook, "resume=on").status == "error"
+    (sessions.folder / ".probe" / "fails").unlink()
+    (sessions.store.parent / "xeus-distributed.key").unlink(missing_ok=True)
+    for most in (8, 0):
+        sessions.lose()
+        last = sessions.run(notebook, "resume=on")
+        assert last.outcome == [number**2 for number in range(20)] and last.steps <= most, last.text
+
+
+def test_no_secret_is_stored(sessions):
+    secret = os.urandom(12).hex()
+    (sessions.folder / ".probe" / "secret").write_text(secret)
+    above = MODEL + "settings = {'login': open('.probe/secret').read(), 'turn': 0}"
+    cell = LOOP.replace("step()", "step(); settings['turn'] = turn; own = {**settings}")
+    sessions.run(Notebook(SPLIT, above, cell), AT_ONCE)
+    assert sessions.has_point()
+    assert not [path for path in sessions.store.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
+    sessions.forget()
+    assert sessions.run(Notebook(SPLIT, above, cell), RESUME).steps == 39
+
+
+def test_the_models_of_earlier_folds_are_freed(sessions):
+    cell = """
+        import gc, weakref
+        living = []
+        for fold in range(3):
+            model = make_model()
+            optimizer = torch.optim.Adam(model.parameters())
+            for turn in range(15):
+                step()
+            gc.collect()
+            living.append(sum(type(one) is nn.Sequential for one in gc.get_objects()))
+        outcome = living
+    """
+    assert len(set(sessions.run(Notebook(SPLIT, MODEL, cell), RESUME).outcome)) == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("resume=on group=g", "resume= cannot go with group="),
+        ("stop_after=11h", "expected a number of hours"),
+        ("stop_after=0", "expected a number of hours"),
+        ("resume=perhaps", "expected on or off"),
+    ],
+)
+def test_bad_options(sessions, line, message):
+    sessions.kernel.fails(f"%%distributed {line}\npass", "UsageError", message)
