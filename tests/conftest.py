@@ -94,7 +94,7 @@ SLOW = re.compile(
     )
 )
 # CI runs these in a step of their own, since each starts kernels and imports frameworks.
-RECOVERY = re.compile(r"tests/results/test_(cut_short|generated_setups|competing_saves|sharded)\.py")
+RECOVERY = re.compile(r"tests/results/test_(cut_short|generated_setups|competing_saves|sharded)\.py|tests/resuming/")
 
 
 @pytest.hookimpl(tryfirst=True)

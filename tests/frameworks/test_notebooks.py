@@ -24,7 +24,11 @@ def test_notebook(notebook, tmp_path):
     result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     # Two notices depend on the machine: that ranks share one GPU, and the error while a slow save goes on.
-    said = re.sub(r"\[distributed\] (shared |nothing was shared|\d+% ran whole).*", "", result.stderr)
+    said = re.sub(
+        r"\[distributed\] (resume=on: there is no earlier|shared |nothing was shared|\d+% ran whole).*",
+        "",
+        result.stderr,
+    )
     notices = re.findall(
         r"\[distributed\] (?!.*share them|ranks? [\d-]+ failed: .*\nTraceback).*",
         said,

@@ -8,6 +8,8 @@ import signal
 import psutil
 import pytest
 
+from ..resuming.notebooks import NOTEBOOKS, PROBE
+from ..resuming.sessions import RESUME
 from ..support import jobs, training
 from ..support.clusters import Slurm
 from ..support.kernel import wait_until
@@ -191,3 +193,29 @@ def test_a_queued_job_has_the_modules_of_its_start_at_their_own_paths(kernel, sl
     slurm.run("scontrol", "update", f"JobId={slurm.jobs()[0]}", "StartTime=now")
     assert cell.finish().status == "ok", cell.text
     assert kernel.value("seen") == [(1, 1, str(kernel.folder / "mine.py"))] * 2
+
+
+@pytest.mark.slow
+def test_a_job_that_meets_its_time_limit_twice_ends_as_an_unbroken_one(kernel, slurm):
+    # Slurm looks at time limits every half minute, so the ranks wait for it in the epoch that a file names.
+    waits = "    sampler.set_epoch(epoch)\n    while os.path.exists(f'.probe/waits-{epoch}'):\n        time.sleep(0.1)"
+    notebook, probe = NOTEBOOKS["ddp"], kernel.folder / ".probe"
+    text = notebook.cell.replace("    sampler.set_epoch(epoch)", waits)
+    cell = f"%%distributed nodes=2 nprocs=1 init=gloo gather=outcome OPTIONS\nimport time{text}"
+    probe.mkdir()
+    (kernel.folder / "probe.py").write_text(PROBE)
+    kernel.ok(notebook.above)
+    kernel.ok(cell.replace("OPTIONS", ""))
+    unbroken, steps = kernel.value("outcome"), (probe / "steps").stat().st_size
+    for epoch in (3, 7, None):
+        kernel.restart()
+        kernel.ok(notebook.above)
+        (probe / f"waits-{epoch}").touch()
+        kernel.ok(cell.replace("OPTIONS", f"{RESUME} background=long"))
+        if epoch is not None:
+            wait_until(lambda epoch=epoch: (probe / "steps").stat().st_size >= steps * (1 + epoch / 10))
+            slurm.run("scontrol", "update", f"JobId={slurm.jobs()[0]}", "EndTime=now+2")
+            assert "time limit" in kernel.run("%distributed attach long").text
+            (probe / f"waits-{epoch}").unlink()
+    assert "going on from step" in kernel.ok("%distributed attach long").text
+    assert kernel.value("outcome") == unbroken and (probe / "steps").stat().st_size < 2.5 * steps

@@ -1,9 +1,11 @@
 """What a cell with resume=on goes on from, what it refuses, and what it says."""
 
+import json
 import os
 import shutil
 import subprocess
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -497,3 +499,36 @@ def test_the_models_of_earlier_folds_are_freed(sessions):
 )
 def test_bad_options(sessions, line, message):
     sessions.kernel.fails(f"%%distributed {line}\npass", "UsageError", message)
+
+
+def test_the_kaggle_example_survives_the_end_of_its_session():
+    cells = json.loads((Path(__file__).parents[2] / "notebooks" / "kaggle.ipynb").read_text())["cells"]
+    *above, training, check = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    with Sessions("ipykernel") as sessions:
+        kernel, weights = sessions.kernel, "[weight.sum().item() for weight in model.parameters()]"
+
+        def run_all(training):
+            for text in above:
+                kernel.ok(text)
+            return kernel.ok(training)
+
+        run_all(training.replace("resume=on", ""))
+        unbroken = kernel.value(weights)
+        assert "partial" in run_all(training.replace("stop_after=11.5", "stop_after=1e-9")).text
+        sessions.lose()
+        assert "going on from step 1" in run_all(training).text
+        assert kernel.value(weights) == unbroken and kernel.ok(check)
+
+
+def test_a_function_goes_on(sessions):
+    above = (
+        MODEL
+        + "import xeus_distributed\ndef train(turns):\n    for turn in range(turns):\n        step()\n    return digests(m=model)"
+    )
+    call = "xeus_distributed.distributed(nprocs=1, {})(train)(5)"
+    outcomes = []
+    for options in ("", "resume=True, stop_after=1e-9", "resume=True"):
+        sessions.forget()
+        sessions.kernel.ok(f"{above}\noutcome = {call.format(options)}")
+        outcomes.append(sessions.kernel.value("outcome"))
+    assert outcomes[0] == outcomes[2] != outcomes[1] and sessions.steps == 5 + 2 + 4
