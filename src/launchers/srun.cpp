@@ -44,6 +44,24 @@ void check_fits_allocation(const cell_options& options, const environment& varia
         throw usage_error("--exclusive cannot hold inside the Slurm job that the notebook runs in; add allocation=new");
     }
 }
+
+/// Slurm gives a step that names no GPUs the job's number for each task, and our one task needs all of its node's.
+/// It is 0 if the job has no such number.
+std::int64_t gpus_of_one_task(const cell_options& options, const environment& variables)
+{
+    const auto names_gpus = [](const std::string& flag)
+    { return flag.starts_with("--gpus") || flag.starts_with("--gres") || flag.starts_with("-G"); };
+    const bool is_by_task = variables.contains("SLURM_GPUS_PER_TASK") ||
+                            contains(lookup(variables, "SLURM_TRES_PER_TASK").value_or(""), "gpu");
+    if (!is_by_task || std::ranges::any_of(options.slurm, names_gpus))
+    {
+        return 0;
+    }
+    // Inside a step, the first variable counts only that step's.
+    const auto of_job = lookup(variables, "SLURM_JOB_GPUS");
+    return std::max(to_integer(lookup(variables, "SLURM_GPUS_ON_NODE").value_or("")).value_or(0),
+                    of_job ? std::ssize(split(*of_job, ',')) : 0);
+}
 } // namespace
 
 environment srun_variables(const cell_options& options, environment variables)
@@ -90,6 +108,10 @@ strings srun_command(const cell_options& options, const environment& variables)
         check_fits_allocation(options, variables);
         // Without --overlap, a step waits for the CPUs of the step that runs the notebook.
         command.emplace_back("--overlap");
+        if (const auto gpus = gpus_of_one_task(options, variables); gpus > 0)
+        {
+            command.push_back(fmt::format("--gpus-per-node={}", gpus));
+        }
     }
     else if (options.nprocs &&
              std::ranges::none_of(

@@ -100,6 +100,19 @@ def test_a_kernel_in_a_small_step_gets_all_of_its_job(slurm, own_gpus):
         wait_until(slurm.is_idle, 30)
 
 
+def test_a_job_with_gpus_for_each_task_gives_our_one_task_all_of_them(kernel, slurm):
+    slurm.run("salloc", "--nodes=2", "--ntasks-per-node=2", "--gpus-per-task=1", "--no-shell")
+    [job] = slurm.jobs()
+    try:
+        kernel.ok(
+            f"import os; os.environ.update(SLURM_JOB_ID={job!r}, SLURM_GPUS_PER_TASK='1', SLURM_GPUS_ON_NODE='2')"
+        )
+        kernel.ok(SEEN.format("nodes=2"))
+        assert [gpus for _, _, gpus in kernel.value("seen")] == ["0,1"] * 2
+    finally:
+        slurm.run("scancel", job)
+
+
 def test_a_kernel_in_a_one_node_job_can_ask_for_a_new_one(slurm):
     with slurm.kernel(shares_disk=True, prefix=["srun", "--ntasks=1", "--cpu-bind=threads"]) as kernel:
         [job] = slurm.jobs()
