@@ -19,11 +19,12 @@ def query(field):
 GPUS = len([one for one in query("--query-gpu=uuid") if one.startswith("GPU-")]) if shutil.which("nvidia-smi") else 0
 
 
-def kernel_with_fake_gpus(count):
+def kernel_with_fake_gpus(count, **more):
     environment = {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(_FAKES), os.environ.get("PYTHONPATH")])),
         "LD_PRELOAD": str(MOCKS / "libnvidia-ml.so.1"),
         "MOCK_GPUS": "a" * count,
+        **more,
     }
     kernel = Kernel(environment=environment)
     kernel.ok("import os\nos.environ.pop('CUDA_VISIBLE_DEVICES', None)")

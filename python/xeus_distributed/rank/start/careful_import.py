@@ -17,7 +17,7 @@ from ... import _core
 from ...common import import_entries
 from ...common.installed import is_users_module
 from ...transfer.garbage import collection_paused
-from . import random_streams
+from . import gpu_questions, random_streams
 
 # pyarrow's allocator starts this thread, and handles a fork itself.
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)
@@ -59,6 +59,7 @@ def run(entry: str, variables_of_one_run: Collection[str]) -> Obstacle | None:
         with (
             collection_paused(),
             _watched_variables(variables_of_one_run, was_read),
+            gpu_questions.answered_by_a_fork(),
             random_streams.watched() as seeded,
             _watched_temporary_paths() as temporary_paths,
         ):
