@@ -167,6 +167,8 @@ class Description(Libraries, ForPacking):
     profile: bool
     debug: bool
     has_widgets: bool
+    colab_secrets: dict[str, str] | None
+    """None unless the notebook is Colab's."""
     first_packages: list[str]
     """The installed packages that a fresh rank imports before any of the user's code."""
     debugger_requests: list[dict[str, Any]]

@@ -39,7 +39,7 @@ from ..transfer.pickler import Pickler
 from ..transfer.progress import ProgressLine
 from . import supervise
 from .environment import new_request
-from .front_end import breakpoints
+from .front_end import breakpoints, colab_secrets
 from .front_end.view import View
 from .notebook import Notebook
 from .results import outcomes, result_names
@@ -323,6 +323,7 @@ class Cell:
             "profile": bool(options.profile),
             "debug": options.debug,
             "has_widgets": self._view.has_front_end and not options.background,
+            "colab_secrets": colab_secrets.for_cell(self._notebook.shell, bool(options.background or options.into)),
             "debugger_requests": breakpoints.requests_for(
                 self._notebook.shell, options, body, sources, self._is_remote
             ),

@@ -24,7 +24,7 @@ from ..transfer.frameworks import launchers_among
 from ..transfer.sources import Source
 from . import ending, errors, execution, frameworks, gpu_work, link, messages
 from .diagnosis import likenesses, observing, position
-from .front_end import metrics, prompts
+from .front_end import colab_secrets, metrics, prompts
 from .map_team import RankTeam
 from .receiving import library_settings
 from .receiving.namespace import Namespace
@@ -298,6 +298,8 @@ class Cell:
         sys.argv[0], values["__file__"] = self._path, os.path.join(directory, _FILE_NAME)
         if description["may_import"]:
             invalidate_caches()
+        if description["colab_secrets"] is not None:
+            colab_secrets.begin_cell(description["colab_secrets"], can_ask=description["kind"] == "ordinary")
         first_imports.expect(description["first_packages"])
         self._namespace.expect_module_changes(description)
         frameworks.begin_cell(description["imports"])

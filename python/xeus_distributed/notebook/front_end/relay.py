@@ -11,7 +11,7 @@ from typing import Any
 from IPython import get_ipython
 
 from ... import _core
-from . import threads
+from . import colab_secrets, threads
 
 _delivering = threading.Lock()
 _watched: set[_core.FrontEndQueue] = set()
@@ -50,6 +50,8 @@ def _hand_over(sender: Sender, topic: str, content: bytes) -> None:
         from . import widgets
 
         widgets.take_message(sender.reply, content)
+    elif topic == "secret":
+        colab_secrets.answer(sender.reply, content)
     elif (debugger := getattr(get_ipython(), "rank_debugger", None)) is not None:
         debugger.take_message(sender.reply, sender, *json.loads(content)) if topic else debugger.forget(sender)
 

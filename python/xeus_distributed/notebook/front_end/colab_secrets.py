@@ -1,0 +1,30 @@
+"""Reads Colab's secrets for ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+
+def for_cell(shell: Any, is_background: bool) -> dict[str, str] | None:
+    """None outside Colab. A background job cannot ask later, so it gets the token that Hugging Face would ask for."""
+    if not type(shell).__module__.startswith("google.colab"):
+        return None
+    # A notebook need not have that secret.
+    with contextlib.suppress(Exception):
+        if is_background and "huggingface_hub" in sys.modules:
+            return {"HF_TOKEN": import_module("google.colab.userdata").get("HF_TOKEN")}
+    return {}
+
+
+def answer(reply: Callable[[str, bytes], None], content: bytes) -> None:
+    request, key = json.loads(content)
+    try:
+        outcome = "", import_module("google.colab.userdata").get(key)
+    except Exception as error:
+        outcome = type(error).__name__, str(error)
+    reply("secret", json.dumps([request, outcome]).encode())

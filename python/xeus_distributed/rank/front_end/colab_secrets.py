@@ -1,0 +1,58 @@
+"""Colab gives its secrets only to the notebook's kernel, so a rank asks the notebook."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from ...common.import_hooks import when_imported
+from ...common.private_names import relied_on
+from .. import link, messages
+
+_known: dict[str, str] = {}
+_can_ask: list[bool] = []
+
+
+def begin_cell(known: dict[str, str], can_ask: bool) -> None:
+    """For a cell of a notebook in Colab. A background job has only the `known` secrets."""
+    if not _can_ask:
+        when_imported("google.colab.userdata", _patch_userdata)
+        when_imported("huggingface_hub.utils._auth", _patch_hub)
+    _can_ask[:] = [can_ask]
+    _known.clear()
+    _known.update(known)
+
+
+def take_answer(content: bytes) -> None:
+    request, answer = json.loads(content)
+    link.deliver(messages.Answer(request, json.dumps(answer)))
+
+
+@relied_on("huggingface_hub", "ranks do not get Colab's HF_TOKEN")
+def _patch_hub(auth: Any) -> None:
+    """It looks for the secret only under Colab's own shell."""
+    if auth.is_google_colab:
+        auth.is_google_colab = lambda: "HF_TOKEN" in _known or (_can_ask[0] and link.is_rank())
+
+
+def _patch_userdata(userdata: Any) -> None:
+    own = userdata.get
+
+    def get(key: str) -> str:
+        if key not in _known:
+            _known[key] = _ask(userdata, key)
+        return _known[key]
+
+    # The notebook's `from google.colab.userdata import get` arrives by this name.
+    get.__module__, get.__qualname__, userdata.get = own.__module__, own.__qualname__, get
+
+
+def _ask(userdata: Any, key: str) -> str:
+    if not (_can_ask[0] and link.is_rank()):
+        raise RuntimeError(f"only a foreground cell's rank can ask Colab for {key}; read it in the notebook first")
+    with link.new_request() as (request, answers):
+        link.send(messages.ForFrontEnd("secret", json.dumps([request, key]).encode()))
+        error, text = json.loads(answers.get().text)
+    if error:
+        raise getattr(userdata, error)(key) if hasattr(userdata, error) else RuntimeError(f"{error}: {text}")
+    return str(text)
