@@ -25,4 +25,4 @@ def calls(rounds: int) -> Iterator[Result]:
         }
         yield Result(f"each of {_CALLS} calls on 2 fresh ranks", samples, limit=0.15)
         contenders = {OURS: sampler(kernel, "kept();"), "an empty cell": sampler(kernel, "%%distributed group=g\npass")}
-        yield Result("a call on a group", in_turn(10 * rounds, contenders), targets={"an empty cell": 1})
+        yield Result("a call on a group", in_turn(10 * rounds, contenders), targets={"an empty cell": 1 / 1.5})

@@ -41,7 +41,7 @@ _PAUSE = 20
 
 
 @contextlib.contextmanager
-def _forks() -> Iterator[Callable[[int], float]]:
+def forks() -> Iterator[Callable[[int], float]]:
     with ipykernel() as kernel:
         kernel.ok(f"from accelerate import debug_launcher\n{IMPORTS}{TRAIN}")
         yield sampler(kernel, "debug_launcher(train)")
@@ -66,7 +66,7 @@ def _first_job(cells: list[str], _round: int) -> float:
 
 
 def first_run(rounds: int) -> Iterator[Result]:
-    with _forks() as fork:
+    with forks() as fork:
         fork(0)
         for style, cells in STYLES.items():
             samples = in_turn(rounds, {OURS: functools.partial(_first_job, cells), "a fork": fork}, warm_up=False)
@@ -75,7 +75,7 @@ def first_run(rounds: int) -> Iterator[Result]:
 
 def reruns(rounds: int) -> Iterator[Result]:
     cell = "%%distributed nprocs=2\ntrain()"
-    with _forks() as fork, new_kernel() as kernel:
+    with forks() as fork, new_kernel() as kernel:
         kernel.ok(IMPORTS + TRAIN)
         after_work = sampler(kernel, cell, after=[f"{cell}\n{_BUSY_FOR_5_S}"])
         ours = {"at once": sampler(kernel, cell), "after a cell that used every core": after_work}

@@ -62,5 +62,5 @@ def sweep(_rounds: int) -> Iterator[Result]:
     yield Result(
         f"{TRIALS} trials that import torch, on 2 slots",
         samples,
-        targets={"bare forks": 1 / 3, "Ray Tune, reusing its processes": 1},
+        targets={"bare forks": 1 / 2.5, "Ray Tune, reusing its processes": 1},
     )

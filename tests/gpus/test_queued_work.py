@@ -3,6 +3,7 @@
 import pytest
 
 from ..support import jobs
+from ..support.cuda_starter import kernel_with_quantiser
 from ..support.gpus import kernel_with_fake_gpus
 from ..support.kernel import IMPORT_TORCH
 
@@ -259,3 +260,114 @@ def test_accelerate_takes_gloo_and_no_gpus_number_where_ranks_share_a_gpu():
             assert os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] == "true"
             state.wait_for_everyone()
         """)
+
+
+def test_a_rank_goes_on_to_its_next_batch_and_no_further_while_its_update_is_queued(kernel):
+    cell = kernel.start(f"""
+        {FRESH}
+        optimizer, held = torch.optim.SGD(model.parameters(), 1), threading.Event()
+        for step in range(3):
+            if step == 1:
+                gpu.enqueue(held.wait)
+            if step == 2:
+                print("loading")
+                threading.Timer(0.3, held.set).start()
+            gradients(model)
+            optimizer.step()
+        assert held.is_set()
+    """).until_shown("loading", 2)
+    assert cell.finish().status == "ok", cell.text
+
+
+LOST_PEER = """
+    import os
+    optimizer = torch.optim.Adam(model.parameters(), 1)
+    average = AVERAGE
+    dist.barrier()
+    for step in range(100):
+        if (rank, step) == (1, 4):
+            torch.cuda.synchronize()
+            ENDING
+        gradients(model)
+        optimizer.step()
+        average = average and [0.9 * mean + 0.1 * weight.data for mean, weight in zip(average, model.parameters())]
+"""
+STEPS_AND_WEIGHT = "int(optimizer.state[model.weight]['step']), round(model.weight[0, 0].item())"
+
+
+def test_the_update_behind_a_dead_peer_is_taken_back_in_the_save(kernel):
+    cell = LOST_PEER.replace("ENDING", "os._exit(3)")
+    kernel.fails(f"{FRESH}\nif True:{cell}".replace("AVERAGE", "None"), "RankError", "at step 4")
+    kernel.ok("%distributed recover")
+    assert kernel.value(STEPS_AND_WEIGHT) == (4, -4)
+    averaged = f"{FRESH}\nif True:{cell}".replace("AVERAGE", "[one.data.clone() for one in model.parameters()]")
+    kernel.fails(averaged, "RankError")
+    assert "middle of the next step" in kernel.ok("%distributed recover").out
+
+
+def test_a_rescue_takes_the_queued_update_back_in_the_optimizer_too(kernel):
+    cell = LOST_PEER.replace("ENDING", "raise ValueError").replace("AVERAGE", "None")
+    kernel.fails(f"{GROUP}\nif True:{cell}", "RankError", "process group was lost")
+    kernel.ok(f"{GROUP} gather=kept\nkept = {STEPS_AND_WEIGHT}, optimizer.state[model.bias]['exp_avg'].item()")
+    first, second = kernel.value("kept")
+    assert first == second and first[:2] == (4, -4)
+
+
+def test_a_save_waits_for_a_side_stream(kernel):
+    kernel.fails(
+        """
+        %%distributed nprocs=1
+        import types
+        optimizer, done = torch.optim.SGD(model.parameters(), 1), threading.Event()
+        torch.cuda.current_stream = lambda *_: types.SimpleNamespace(query=done.is_set)
+        optimizer.step()
+        threading.Timer(1, lambda: (model.weight.data.fill_(7), done.set())).start()
+        1 / 0
+        """,
+        "RankError",
+    )
+    kernel.ok("%distributed recover model")
+    assert kernel.value("model.weight.tolist()") == [[7, 7]]
+
+
+def test_ranks_are_forked_after_an_import_that_asks_about_the_gpus(tmp_path):
+    with kernel_with_quantiser(tmp_path) as kernel:
+        for _ in range(2):
+            kernel.ok("""
+                %%distributed nprocs=2 gather=seen
+                import os, quantiser, torch
+                torch.cuda.set_device(rank)
+                torch.cuda.init()
+                seen = quantiser.imported_in != os.getpid(), quantiser.capabilities, quantiser.current_device()
+            """)
+            assert kernel.value("seen") == [(True, [(7, 5)] * 2, rank) for rank in (0, 1)]
+
+
+def test_an_autosave_makes_no_compiled_model_warn(kernel):
+    cell = kernel.ok("""
+        %%distributed nprocs=1 autosave=0.001
+        plain = torch.nn.Linear(2, 1)
+        compiled, optimizer = torch.compile(plain, backend="eager"), torch.optim.SGD(plain.parameters(), 0.1)
+        for step in range(100):
+            compiled(torch.ones(2)).backward()
+            optimizer.step()
+            time.sleep(0.01)
+    """)
+    assert "global hooks" not in cell.text and any(
+        b"autosave" in one.read_bytes() for one in kernel.state.rglob("save.*")
+    )
+
+
+def test_a_resume_point_has_what_was_still_queued_and_comes_back_on_the_ranks_gpu(kernel, tmp_path):
+    cell = f"""
+        {FRESH} gather=kept resume=on store={tmp_path} OPTIONS
+        optimizer = torch.optim.SGD(model.parameters(), 1, momentum=0.5)
+        for step in range(5):
+            gpu.enqueue(lambda: time.sleep(0.05))
+            gradients(model)
+            optimizer.step()
+        kept = model.weight[0, 0].item(), gpu_of(optimizer.state[model.weight]["momentum_buffer"])
+    """
+    kernel.ok(cell.replace("OPTIONS", "stop_after=1e-9"))
+    assert "going on from step 1" in kernel.ok(cell.replace("OPTIONS", "")).text
+    assert kernel.value("kept") == [(-3 * (1 + 1.5 + 1.75 + 1.875 + 1.9375), rank) for rank in (0, 1)]

@@ -86,6 +86,32 @@ def test_the_weights_of_the_named_step_are_recovered_after(xkernel, ranks, endin
     assert xkernel.value("model.bias.item()") == step > (149 if ending == "a Stop" else 0)
 
 
+RESUMED = """
+net = torch.nn.parallel.DistributedDataParallel(model) if torch.distributed.is_initialized() else model
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+for step in range(8):
+    optimizer.zero_grad()
+    net(torch.randn(16, 4, device=device)).square().mean().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("line", ["pull=model", "split=always nprocs=2"])
+def test_a_stopped_training_goes_on_with_the_devices_weights_and_generator(xkernel, ranks, line, tmp_path):
+    def weights_after(options):
+        xkernel.ok("""
+            torch.manual_seed(0)
+            model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.2), torch.nn.Linear(8, 1)).to(device)
+        """)
+        said = xkernel.ok(f"%%distributed {line} store={tmp_path} {options}{RESUMED}").text
+        return xkernel.value("model[0].weight.flatten().tolist()"), said
+
+    unbroken, _ = weights_after("")
+    assert "partial" in weights_after("resume=on stop_after=1e-9")[1]
+    resumed, said = weights_after("resume=on")
+    assert "going on from step 1" in said and resumed == pytest.approx(unbroken, abs=1e-5)
+
+
 def test_a_pulled_model_is_on_the_notebooks_device_and_shares_its_frozen_weights(xkernel, ranks):
     xkernel.ok("""
         base = torch.nn.Linear(1024, 1024).to(device).requires_grad_(False)

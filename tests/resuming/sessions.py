@@ -85,12 +85,15 @@ class Sessions:
 
     def lose(self, everything=True):
         """Kills the kernel, and starts another."""
-        others = self.kernel.processes()
         os.kill(self.kernel.pid, signal.SIGKILL)
-        for process in others if everything else ():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        wait_until(lambda: all(is_gone(process.pid) for process in others))
+
+        def have_all_gone():
+            for process in (others := self.kernel.processes()) if everything else ():
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+            return is_gone(self.kernel.pid) and not (others if everything else self.kernel.processes())
+
+        wait_until(have_all_gone)
         self.kernel.restart()
 
     def lose_after(self, notebook, steps, options=RESUME):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import sys
 import threading
@@ -13,6 +14,7 @@ from ..common.gpu_placement import own_gpu
 
 _capturing = threading.RLock()
 _graphs_being_captured: set[int] = set()
+_streams_of_steps: collections.deque[Any] = collections.deque(maxlen=4)
 
 
 def cuda_in_use() -> Any:
@@ -38,7 +40,9 @@ def failure() -> str:
 def _is_idle() -> bool:
     cuda = cuda_in_use()
     with outside_captures() as may_ask:
-        return cuda is None or not may_ask or all(cuda.default_stream(gpu).query() for gpu in _gpus_in_use(cuda))
+        if cuda is None or not may_ask:
+            return True
+        return all(stream.query() for stream in [*map(cuda.default_stream, _gpus_in_use(cuda)), *_streams_of_steps])
 
 
 def wait_for_queued_work(seconds: float | None = None) -> bool:
@@ -70,13 +74,17 @@ def is_stuck(seconds: float) -> bool:
     return False
 
 
-def wait_for_own_stream() -> None:
+def wait_for_event(event: Any) -> None:
     """Returns as soon after the work as CUDA's own wait would, and unlike that can be interrupted."""
-    if (cuda := cuda_in_use()) is None or _graphs_being_captured:
-        return
-    is_done, spins_until = cuda.current_stream().query, time.monotonic() + 5
-    while not is_done():
+    spins_until = time.monotonic() + 5
+    while not event.query():
         time.sleep(0 if time.monotonic() < spins_until else 0.001)
+
+
+def note_stream_of_step() -> None:
+    """A save has to wait for training on a side stream too."""
+    if (cuda := cuda_in_use()) is not None and not _graphs_being_captured:
+        _streams_of_steps.append(cuda.current_stream())
 
 
 @contextlib.contextmanager

@@ -375,7 +375,7 @@ class Restoring:
         if name in found.header.state_dicts:
             said += " It could not be pickled, so this is its state dict: give it to a new model's load_state_dict."
         if any(entry.is_mid_step for entry in (way.entry, *way.peers)):
-            said += " An optimizer failed in the middle of the next step, which some weights may have had."
+            said += " It is from the middle of the next step, which some values may have had, wholly or in part."
         if steps := sorted({peer.step for peer in way.peers} - {way.entry.step}):
             said += f" No step has every rank's shard, so some are of step {steps[0]}."
         partial = (other.entry for other in self._ways(name) if not other.is_whole)

@@ -24,9 +24,9 @@ from ...common.gpu_placement import own_gpu
 from ...common.kinds import has_class_named, instance_of
 from ...common.private_names import relied_on
 from .. import gpu_work, link
-from . import nccl
+from . import nccl, queued_updates
 
-_WAITS_FOR_GPU = ("wait_for_queued_work", "wait_for_own_stream")
+_WAITS_FOR_GPU = ("wait_for_queued_work", "wait_for_event")
 _UNUSED_TAG = 0x78646973
 _store: Any = None
 _inits_by_cell: collections.Counter[int] = collections.Counter()
@@ -190,12 +190,9 @@ def are_queued() -> bool:
     return gpu_work.cuda_in_use() is not None and has_peers() and uses_nccl()
 
 
-def wait_before_update(optimizer: Any) -> None:
-    """An update that was queued would leave the weights a step behind the optimizer's counts if a peer is lost, and
-    after an abort would apply gradients that were never reduced."""
+def before_update(optimizer: Any) -> None:
     if are_queued():
-        nccl.waiting_optimizers.add(optimizer)
-        gpu_work.wait_for_own_stream()
+        queued_updates.before_update(optimizer)
     if _was_nccl_aborted:
         raise RuntimeError("NCCL's communicator was aborted, so the gradients may not be whole and no step is made")
 

@@ -5,19 +5,18 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from ... import _core
 from ...common.gpu_placement import own_gpu
 from ...common.private_names import relied_on
+from ...transfer.fingerprints import storage_digests
 from .. import gpu_work, link
 from ..results import pausing
+from . import queued_updates
 
 _SECONDS_TO_DRAIN = 10
-waiting_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
-"""The optimizers whose steps wait for their gradients, and so are never queued behind a collective."""
 
 
 def start() -> None:
@@ -52,15 +51,16 @@ def _abort() -> None:
 
 @contextlib.contextmanager
 def _weights_kept() -> Iterator[None]:
-    """An update that is written by hand waits for nothing, so the weights that it may yet spoil are put back."""
+    """An update may be queued behind the collective, so all that it could yet spoil is put back."""
     torch, copies = sys.modules["torch"], []
     if gpu_work.is_stuck(0.2):
+        queued_updates.take_back_for_good()
         with gpu_work.beside_queued_work(0):
-            for weight in _updated_by_hand(torch):
+            for weight in _memory_on_gpus(torch):
                 try:
                     _core.require_memory(weight.nbytes)
                 except _core.Refusal:
-                    link.notice("there is no memory to protect the weights from updates that are still queued")
+                    link.notice("there is no memory to protect all the weights from an update that is still queued")
                     break
                 copies.append((weight, torch.empty(weight.shape, dtype=weight.dtype, device="cpu").copy_(weight)))
     yield
@@ -70,7 +70,10 @@ def _weights_kept() -> Iterator[None]:
                 weight.copy_(copy)
 
 
-def _updated_by_hand(torch: Any) -> list[Any]:
-    safe = {id(one) for each in list(waiting_optimizers) for group in each.param_groups for one in group["params"]}
-    tensors = (one for one in gc.get_objects() if type(one) in (torch.nn.Parameter, torch.Tensor))
-    return [one.data for one in tensors if one.is_cuda and one.requires_grad and one.is_leaf and id(one) not in safe]
+def _memory_on_gpus(torch: Any) -> list[Any]:
+    """The bytes of what is trained, then of other tensors such as an optimizer's, and last of frozen weights."""
+    tensors = [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor)]
+    tensors = [one for one in tensors if type(one) in (torch.nn.Parameter, torch.Tensor) and one.is_cuda]
+    tensors.sort(key=lambda one: (not one.requires_grad, type(one) is torch.nn.Parameter))
+    storages = (one.untyped_storage() for one in tensors if one.is_leaf and one.layout is torch.strided)
+    return [storage_digests.bytes_in(storage) for storage in {id(one): one for one in storages}.values()]

@@ -7,12 +7,14 @@ import inspect
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from ...common.import_hooks import when_imported
-from . import load, loaded_collectives
+from .. import gpu_work
+from . import load, loaded_collectives, queued_updates
 
 
 def call_after_steps(after_step: Callable[[Callable[[], bool]], None]) -> None:
@@ -40,7 +42,9 @@ def watch_updates(clock: Any, trained: Any, hand_updates: Any) -> None:
     def before(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             return None
-        _wait_for_gradients(optimizer)
+        gpu_work.note_stream_of_step()
+        if not any(map(callable, (options.get("closure"), *arguments[1:2]))):
+            _before_update(optimizer)
         frame = sys._getframe(1)
         if not clock.before_update(frame, lambda: trained.before_step(optimizer, frame)):
             return None
@@ -49,7 +53,7 @@ def watch_updates(clock: Any, trained: Any, hand_updates: Any) -> None:
     def watched(optimizer: Any, closure: Callable[..., Any]) -> Any:
         def call(*arguments: Any, **options: Any) -> Any:
             result = closure(*arguments, **options)
-            _wait_for_gradients(optimizer)
+            _before_update(optimizer)
             return result
 
         return clock.computing(call)
@@ -60,6 +64,7 @@ def watch_updates(clock: Any, trained: Any, hand_updates: Any) -> None:
             clock.after_update(optimizer, frame, lambda: note_step(frame))
 
     def note_step(frame: FrameType) -> None:
+        queued_updates.after_update()
         trained.after_step(frame)
         hand_updates.after_optimizer_step(clock.count + 1)
         traffic.after_step()
@@ -94,9 +99,9 @@ def watch_backward(hand_updates: Any) -> None:
     torch.autograd.backward = backward
 
 
-def _wait_for_gradients(optimizer: Any) -> None:
+def _before_update(optimizer: Any) -> None:
     if (collectives := loaded_collectives()) is not None:
-        collectives.wait_before_update(optimizer)
+        collectives.before_update(optimizer)
 
 
 def call_before_training_pass(act: Callable[[], None]) -> Callable[[], None]:
@@ -108,7 +113,14 @@ def call_before_training_pass(act: Callable[[], None]) -> Callable[[], None]:
         if is_training and threading.current_thread() is threading.main_thread():
             act()
 
-    return torch.nn.modules.module.register_module_forward_pre_hook(hook).remove
+    def stop() -> None:
+        handle.remove()
+        warnings.filters[:] = [one for one in warnings.filters if one is not own_filter]  # type: ignore[index]
+
+    # A compiled model warns that such a hook runs once more for its wrapper, which does this one no harm.
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
+    own_filter, handle = warnings.filters[0], torch.nn.modules.module.register_module_forward_pre_hook(hook)
+    return stop
 
 
 def call_when_memory_is_wanted(act: Callable[[], None]) -> None:

@@ -14,6 +14,7 @@ from ... import _core
 from ...common import notices
 from ...common.cell_format import ForPacking
 from ...common.free_names import RECOVERED, free_name
+from ...common.kinds import instance_of
 from ...transfer import fingerprints, weights
 from ...transfer.fingerprints import samples
 from ...transfer.frameworks import keras_weights
@@ -241,6 +242,12 @@ class Savable:
             if not keys.isdisjoint(held) or (name in self._copies_of_weights and not (held and held <= pulled)):
                 found.append(name)
         return found
+
+    def has_changed_copy_of_weights(self) -> bool:
+        """Whether some tensors follow the stepped ones without being stepped, as a moving average does."""
+        stepped = set(map(id, self._variables.stepped if self._variables else ()))
+        parameters = (one for one in self._changed if instance_of(one, "torch.nn", "Parameter"))
+        return bool(self._copies_of_weights) or any(id(one) not in stepped for one in parameters)
 
     def storages_in(self, names: list[str]) -> set[int]:
         saved = (self.packing.values[name] for name in names if name in self.names)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ... import _core
@@ -16,6 +16,7 @@ from ...transfer.frameworks import launchers_among
 from ...transfer.header import Header
 from ...transfer.scan import TransferError
 from .. import frameworks, gpu_work, link, messages
+from ..frameworks import queued_updates
 from ..training import deadlines, tensors
 from ..training.step_clock import StepClock
 from ..training.trained import Trained
@@ -40,7 +41,7 @@ class Saver:
         self._began_at = self._saved_at = time.monotonic()
         self._saved_at_step: int | None = None
         self._last_save_took = 0.0
-        self._told_at = 0.0
+        self._told_at, self._is_step_stuck = 0.0, False
         self._committing: threading.Thread | None = None
         self._promise: _core.SaveWriter | None = None
 
@@ -150,9 +151,9 @@ class Saver:
         began_at, self._told_at = time.monotonic(), 0.0
         self._still_working()
         try:
-            with gpu_work.beside_queued_work(_wait_for_gpu(), self._still_working):
+            with self._beside_queued_work(self._still_working):
                 savable, entry = gather(), self.new_entry(kind)
-                savable.complete(entry)
+                self._complete(savable, entry)
                 if entry.names or entry.remarks:
                     storing.anywhere(savable, entry, self.folder, self._number, self._still_working)
             if savable.has_training:
@@ -161,6 +162,23 @@ class Saver:
             link.notice(f"rank {place.rank} could not save its work ({type(error).__name__}: {error})")
         self._saved_at = time.monotonic()
         self._last_save_took = self._saved_at - began_at
+
+    @contextlib.contextmanager
+    def _beside_queued_work(self, still_working: Callable[[], None]) -> Iterator[None]:
+        """With NCCL at most two steps are queued, and a lost peer holds them for ever. Without, there may be many."""
+        collectives = frameworks.loaded_collectives()
+        seconds = 2 + self._clock.longest_step * 2 if collectives is not None and collectives.are_queued() else 30
+        with gpu_work.beside_queued_work(seconds, still_working), queued_updates.taken_back() as self._is_step_stuck:
+            try:
+                yield
+            finally:
+                self._is_step_stuck = False
+
+    def _complete(self, savable: Savable, entry: _core.Entry) -> None:
+        savable.complete(entry)
+        if self._is_step_stuck and entry.step:
+            # A moving average may be a new tensor at each step, which the GPU has then not filled.
+            entry.step, entry.is_mid_step = entry.step - 1, entry.is_mid_step or savable.has_changed_copy_of_weights()
 
     def autosave(self, values: Mapping[str, Any], number: int) -> None:
         """While the main thread is between two steps. The training goes on while the disk catches up."""
@@ -187,7 +205,7 @@ class Saver:
                 savable = self._gather(values, self._trained.has_stepped, is_silent=True)
                 entry = self.new_entry(_core.Kind.AUTOSAVE)
                 entry.round = number
-                savable.complete(entry)
+                self._complete(savable, entry)
                 if not entry.names:
                     return report(-1, 0)
                 commit = storing.to_disk(savable, entry, self.folder, lambda: None)
@@ -199,7 +217,7 @@ class Saver:
     def autosave_while_it_runs(self, values: Mapping[str, Any], number: int) -> None:
         """On another thread, for a cell that has stopped making steps."""
         self.wait()
-        with pausing.main_thread_paused(self._clock, lambda: None), gpu_work.beside_queued_work(_wait_for_gpu()):
+        with pausing.main_thread_paused(self._clock, lambda: None), self._beside_queued_work(lambda: None):
             self.autosave(values, number)
 
     def drop_autosaves(self, before_round: int) -> None:
@@ -242,9 +260,3 @@ class Saver:
         if (now := time.monotonic()) > self._told_at + 0.5:
             self._told_at = now
             link.send(messages.Saving(self._number))
-
-
-def _wait_for_gpu() -> float:
-    """With NCCL no step is queued behind other work, so little is left of one. Without, the queue may hold many."""
-    collectives = frameworks.loaded_collectives()
-    return 2 if collectives is not None and collectives.are_queued() else 30

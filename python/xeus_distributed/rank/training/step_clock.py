@@ -30,7 +30,7 @@ class StepClock:
         self.at_next_report: Callable[[], None] | None = None
         self._cell = 0
         self._main_thread = _thread.get_ident()
-        self._last_at = self._longest = 0.0
+        self._last_at = self.longest_step = 0.0
         self._stepping: FrameType | None = None
         """The frame of the outermost `step` that has begun and not returned."""
         self._is_computing = False
@@ -38,7 +38,7 @@ class StepClock:
         self._put_off: list[Callable[[], object]] = []
 
     def begin_cell(self, number: int) -> None:
-        self._cell, self.count, self.counts_optimizers, self._longest, self._stepping = number, 0, False, 0.0, None
+        self._cell, self.count, self.counts_optimizers, self.longest_step, self._stepping = number, 0, False, 0.0, None
         self._counts_passes, self.at_next_report = False, None
         self.landing.begin_cell()
 
@@ -115,7 +115,7 @@ class StepClock:
     def _count(self) -> None:
         now = time.monotonic()
         if self.count:
-            self._longest = max(now - self._last_at, 0.9 * self._longest)
+            self.longest_step = max(now - self._last_at, 0.9 * self.longest_step)
         else:
             collectives = frameworks.loaded_collectives()
             link.send(messages.Training(self._cell, collectives is not None and collectives.has_peers()))
@@ -123,11 +123,11 @@ class StepClock:
 
     def patience(self) -> float:
         """How many seconds two more steps may take, or 0 if none seem to be coming."""
-        seconds = 1 + 3 * self._longest
+        seconds = 1 + 3 * self.longest_step
         return seconds if self.count and time.monotonic() - self._last_at < seconds else 0
 
     def has_stalled(self, least_seconds: float) -> bool:
-        return self.count > 0 and time.monotonic() - self._last_at > max(least_seconds, 10 * self._longest)
+        return self.count > 0 and time.monotonic() - self._last_at > max(least_seconds, 10 * self.longest_step)
 
     def has_half_step(self) -> bool:
         """Whether an optimizer is changing its parameters, or an error has kept it from finishing."""

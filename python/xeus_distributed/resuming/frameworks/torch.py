@@ -17,15 +17,21 @@ from ..state.walk import Found, Scope, Walk
 
 
 def adapt(course: Any, patches: Any, torch: Any) -> None:
+    def is_real() -> bool:
+        """Reading a tensor would spoil a graph that is being captured."""
+        if torch.compiler.is_compiling():
+            return False
+        return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
     def before_step(optimizer: Any, *_: Any) -> None:
-        if not torch.compiler.is_compiling():
+        if is_real():
             course.before_step(optimizer)
 
     def around_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(backward)
         def call(tensors: Any, *arguments: Any, **options: Any) -> Any:
             __tracebackhide__ = True
-            if not torch.compiler.is_compiling():
+            if is_real():
                 course.before_backward(tensors)
             return backward(tensors, *arguments, **options)
 

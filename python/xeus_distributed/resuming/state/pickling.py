@@ -51,7 +51,7 @@ class Pickled(NamedTuple):
 
 
 def _bytes_of(storage: Any) -> memoryview:
-    return memoryview(storage_digests.bytes_in(storage).cpu().numpy())
+    return memoryview(storage_digests.bytes_in(storage).to("cpu").numpy())
 
 
 def _stored(data: memoryview, put: Put) -> bytes | str:
