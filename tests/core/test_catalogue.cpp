@@ -145,6 +145,23 @@ TEST_CASE("of the attempts before the last two, the longest is kept")
     CHECK(to_keep(run, 4, 0) == std::vector{false, true, false, true, true});
 }
 
+TEST_CASE("the latest resume points stay with all that leads up to them, and are spared until the work is finished")
+{
+    entries run;
+    for (int step = 1; step <= 5; ++step)
+    {
+        auto& point = run.emplace_back(saved_by(0, step, kind::resume_point));
+        point.names = point.trained = {};
+        point.needs = step > 1 ? strings{run.front().id} : strings();
+    }
+    CHECK(to_keep(run, 7, 0) == std::vector{true, false, false, true, true});
+    CHECK(worth_of(run) == worth::irreplaceable);
+    run.emplace_back(saved_by(0, 5, kind::finished)).names = {};
+    CHECK(worth_of(run) == worth::only_copy);
+    run.emplace_back(saved_by(1, 5, kind::resume_point)).names = {};
+    CHECK(worth_of(run) == worth::irreplaceable);
+}
+
 TEST_CASE("a run counts as bound only once each different training in it has been")
 {
     dice chance{std::mt19937(3)};

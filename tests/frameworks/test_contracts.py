@@ -109,6 +109,47 @@ def test_a_trainer_fixes_its_batch_from_the_number_of_gpus(tmp_path):
     assert Trainer(torch.nn.Linear(1, 1), arguments)._train_batch_size == 6
 
 
+OF_A_TRAINER = (
+    "_inner_training_loop", "_evaluate", "_maybe_log_save_evaluate", "_load_callback_state", "_load_from_checkpoint",
+    "_load_optimizer_and_scheduler", "_load_rng_state", "_load_scaler",
+)  # fmt: skip
+OF_A_REDUCER = "_rebuild_buckets", "_get_zeros_like_grad_buckets"
+
+
+@contract(*OF_A_TRAINER, "_globalstep_last_logged", "_FitLoop", "_TrainingEpochLoop", "_on_before_batch_transfer")
+def test_the_frameworks_loops_have_the_places_where_resuming_steps_in():
+    from lightning.pytorch import LightningModule
+    from lightning.pytorch.loops import fit_loop
+    from transformers import Trainer
+
+    assert all(hasattr(Trainer, name) for name in OF_A_TRAINER)
+    assert "_globalstep_last_logged" in Trainer._inner_training_loop.__code__.co_names
+    assert fit_loop._FitLoop.on_run_end and fit_loop._TrainingEpochLoop.advance
+    assert LightningModule._on_before_batch_transfer
+
+
+@contract(*OF_A_REDUCER, "_has_rebuilt_buckets", "_local_tensor", "_open_zipfile_writer_file")
+def test_what_a_resume_point_uses_of_torch():
+    import torch
+    from torch.distributed._tensor import DTensor
+
+    assert all(hasattr(torch.distributed.Reducer, name) for name in OF_A_REDUCER)
+    assert "_has_rebuilt_buckets" in torch.nn.parallel.DistributedDataParallel.__init__.__code__.co_names
+    assert "_local_tensor" in DTensor.__slots__
+    assert torch.serialization._open_zipfile_writer_file.__init__.__code__.co_varnames[1] == "name"
+
+
+@contract("_indices", "_auth", "_utils", "_get_device_index")
+def test_where_libraries_keep_a_selection_a_login_and_a_gpus_number():
+    import datasets
+    import torch
+    from huggingface_hub.utils import _auth
+
+    assert datasets.Dataset.from_dict({"x": [1, 2, 3]}).select([2, 0])._indices.num_rows == 2
+    assert "is_google_colab" in _auth._get_token_from_google_colab.__code__.co_names
+    assert torch.cuda._utils._get_device_index("cuda:1") == 1
+
+
 def test_every_private_name_has_a_contract():
     assert private_names_in_our_source() - COVERED == set()
 

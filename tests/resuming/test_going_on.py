@@ -30,6 +30,7 @@ def step(x=X, y=Y):
 )
 LOOP = "for turn in range(40):\n    step()\noutcome = digests(model=model)"
 PLAIN = Notebook(SPLIT, MODEL, LOOP)
+SAY = "import sys\noutcome, say = 0, lambda: print('stepped', file=sys.stderr)\n"
 # This stops at the first turn that it can, and so needs no timing.
 AT_ONCE = f"{RESUME} stop_after=1e-9"
 
@@ -252,7 +253,12 @@ def test_the_stopped_cell_runs_again_in_its_own_kernel(sessions, options):
 
 def test_a_notebook_without_a_seed_goes_on(sessions):
     above = MODEL.replace("\nmodel =", "\ntorch.seed(); np.random.seed()\nmodel =")
-    cell = "rows = np.random.permutation(96)[:50]\nfor turn in range(5):\n    step(X[rows], Y[rows])\noutcome = rows.tolist()"
+    cell = """
+        rows = np.random.permutation(96)[:50]
+        for turn in range(5):
+            step(X[rows], Y[rows])
+        outcome = rows.tolist()
+    """
     first = sessions.run(Notebook(SPLIT, above, cell), AT_ONCE)
     sessions.forget()
     last = sessions.run(Notebook(SPLIT, above, cell), RESUME)
@@ -313,19 +319,19 @@ def test_other_data_in_a_file_stops_the_run_before_a_step(sessions, cell, cause)
     [
         (
             "loader = DataLoader(Noisy(), 48, num_workers=1, persistent_workers=True)",
-            "for epoch in range(2):\n    for x, y in loader:\n        step(x, y)\n        print('stepped', file=sys.stderr)",
+            "for epoch in range(2):\n    for x, y in loader:\n        step(x, y)\n        say()",
             "the persistent workers of `loader` draw",
         ),
         (
             "batches = iter(DataLoader(Noisy(), 8))",
-            "for turn in range(4):\n    step(*next(batches))\n    print('stepped', file=sys.stderr)",
+            "for turn in range(4):\n    step(*next(batches))\n    say()",
             "`batches` is an iterator whose place cannot be saved",
         ),
-        ("", "list(map(lambda _: (step(), print('stepped', file=sys.stderr)), range(4)))", "outside any loop"),
+        ("", "list(map(lambda _: (step(), say()), range(4)))", "outside any loop"),
     ],
 )
 def test_what_cannot_be_resumed_says_so_at_its_first_step(sessions, above, cell, cause):
-    first = sessions.run(Notebook(SPLIT, f"import sys\n{MODEL}outcome = 0\n{above}", cell), RESUME)
+    first = sessions.run(Notebook(SPLIT, f"{MODEL}{SAY}{above}", cell), RESUME)
     assert first.steps == 4 and cause in first.err.partition("stepped")[0], first.text
 
 
@@ -521,10 +527,13 @@ def test_the_kaggle_example_survives_the_end_of_its_session():
 
 
 def test_a_function_goes_on(sessions):
-    above = (
-        MODEL
-        + "import xeus_distributed\ndef train(turns):\n    for turn in range(turns):\n        step()\n    return digests(m=model)"
-    )
+    above = MODEL + textwrap.dedent("""
+        import xeus_distributed
+        def train(turns):
+            for turn in range(turns):
+                step()
+            return digests(model=model)
+    """)
     call = "xeus_distributed.distributed(nprocs=1, {})(train)(5)"
     outcomes = []
     for options in ("", "resume=True, stop_after=1e-9", "resume=True"):

@@ -43,6 +43,8 @@ def _describe_saved(run: KeptRun, state: str) -> str:
         _cut(", ".join(names), 60) + (f" at step {step}" if step else ""),
         "a damaged save" if contents.damage else "",
     ]
+    kinds = {entry.kind for entry in contents.entries}
+    said += ["can be resumed"] * (_core.Kind.RESUME_POINT in kinds and _core.Kind.FINISHED not in kinds)
     said += ["a map's batches"] if contents.has_batches() and state != "running" else []
     return "; ".join(filter(None, [*said, f"perhaps on {_cut(', '.join(nodes), 40)}" if nodes else ""]))
 

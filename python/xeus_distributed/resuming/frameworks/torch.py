@@ -121,7 +121,7 @@ def start_workers(loaders: list[Any]) -> None:
 
 
 def orders_of_buckets(modules: list[Any]) -> list[tuple[Any, list[Any]]]:
-    """DDP lays its buckets out anew after its first step, and on three ranks or more the sums' rounding follows that."""
+    """DDP lays its buckets out anew after its first step. From three ranks on, the sums' rounding follows that."""
     found = []
     for model in (one for one in modules if instance_of(one, "torch.nn.parallel", "DistributedDataParallel")):
         is_fixed = model.find_unused_parameters or model.static_graph

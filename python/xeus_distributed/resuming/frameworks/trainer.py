@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import pathlib
 import sys
 import tempfile
@@ -19,11 +20,19 @@ from ..loops import Loop, Site, State
 from ..patches import replaced
 from ..state.walk import Scope
 
-_LOADERS = ("_load_optimizer_and_scheduler", "_load_scaler", "_load_rng_state", "_load_callback_state")
+_LOADERS = (
+    "_load_optimizer_and_scheduler",
+    "_load_scaler",
+    "_load_rng_state",
+    "_load_callback_state",
+    "_load_from_checkpoint",
+)
 _PAST_THE_END = 1 << 50
 
 
 def adapt(course: Any, patches: Any, module: Any) -> None:
+    # A name that has moved must be missed now, and not in the middle of the user's call.
+    operator.attrgetter(*_LOADERS, "get_batch_samples", "_maybe_log_save_evaluate", "_evaluate")(module.Trainer)
     sites = course.sites_for("Trainer's epochs", "Trainer's steps")
 
     def around_training(train: Callable[..., Any]) -> Callable[..., Any]:
@@ -98,7 +107,7 @@ class _Training:
         pathlib.Path(folder, self._module.TRAINER_STATE_NAME).touch()
         patches.enter_context(replaced(self._module.TrainerState, "load_from_json", lambda _: own_state))
         patches.enter_context(replaced(self._module, "skip_first_batches", lambda _: lambda loader, _count: loader))
-        for name in (*_LOADERS, "_load_from_checkpoint"):
+        for name in _LOADERS:
             patches.enter_context(replaced(type(self._trainer), name, lambda _: lambda *_, **__: None))
         return {"resume_from_checkpoint": folder}
 
