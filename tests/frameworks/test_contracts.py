@@ -128,18 +128,20 @@ def test_the_frameworks_loops_have_the_places_where_resuming_steps_in():
     assert LightningModule._on_before_batch_transfer
 
 
-@contract(*OF_A_REDUCER, "_has_rebuilt_buckets", "_local_tensor", "_open_zipfile_writer_file")
+@contract(
+    *OF_A_REDUCER, "_has_rebuilt_buckets", "_local_tensor", "_post_accumulate_grad_hooks", "_open_zipfile_writer_file"
+)
 def test_what_a_resume_point_uses_of_torch():
     import torch
     from torch.distributed._tensor import DTensor
 
     assert all(hasattr(torch.distributed.Reducer, name) for name in OF_A_REDUCER)
     assert "_has_rebuilt_buckets" in torch.nn.parallel.DistributedDataParallel.__init__.__code__.co_names
-    assert "_local_tensor" in DTensor.__slots__
+    assert "_local_tensor" in DTensor.__slots__ and torch.ones(1)._post_accumulate_grad_hooks is None
     assert torch.serialization._open_zipfile_writer_file.__init__.__code__.co_varnames[1] == "name"
 
 
-@contract("_indices", "_auth", "_utils", "_get_device_index")
+@contract("_indices", "_auth", "_utils", "_get_device_index", "_lazy_call")
 def test_where_libraries_keep_a_selection_a_login_and_a_gpus_number():
     import datasets
     import torch
@@ -147,7 +149,7 @@ def test_where_libraries_keep_a_selection_a_login_and_a_gpus_number():
 
     assert datasets.Dataset.from_dict({"x": [1, 2, 3]}).select([2, 0])._indices.num_rows == 2
     assert "is_google_colab" in _auth._get_token_from_google_colab.__code__.co_names
-    assert torch.cuda._utils._get_device_index("cuda:1") == 1
+    assert torch.cuda._utils._get_device_index("cuda:1") == 1 and callable(torch.cuda._lazy_call)
 
 
 def test_every_private_name_has_a_contract():

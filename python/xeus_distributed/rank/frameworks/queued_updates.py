@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ...common.kinds import has_class_named
 from .. import gpu_work
 
 
@@ -34,11 +35,12 @@ def before_update(optimizer: Any) -> None:
     if _queued is not None:
         gpu_work.wait_for_event(_queued.has_gradients)
     _next, _queued, event = None, None, cuda.current_stream().record_event()
-    if optimizer in _have_stepped:
+    if optimizer in _have_stepped and not has_class_named(optimizer, "Optimizer8bit"):
         weights = [id(one) for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
         _next = _Update(event, weakref.ref(optimizer), weights)
     else:
-        # The first update makes the optimizer's state, which cannot be taken back.
+        # The first update makes the optimizer's state, which cannot be taken back. bitsandbytes waits for the GPU after
+        # each weight anyway, where nothing could interrupt it.
         gpu_work.wait_for_event(event)
         _have_stepped.add(optimizer)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import closeness
 from ..errors import Unshared
 
+_RATES = ("dropout_p", "dropout")
 _FOR_THE_BATCH = "it makes one random draw for the whole batch"
 
 
@@ -18,6 +19,25 @@ class Drawn(NamedTuple):
     value: Tensor
     parameters: list[Tensor]
     """What the distribution was made of, such as the probabilities of `bernoulli`."""
+
+
+def _names_of(operator: Any) -> list[str]:
+    return [argument.name for argument in operator._schema.arguments]
+
+
+def without_dropout(
+    operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """Fused attention and recurrent layers keep their masks to themselves, so they are compared without dropout.
+
+    Autograd gives their backward operators the rate too. None for an operator that has no rate.
+    """
+    for place, name in enumerate(_names_of(operator)):
+        if name in _RATES and place < len(arguments):
+            return (*arguments[:place], 0.0, *arguments[place + 1 :]), options
+        if name in _RATES:
+            return arguments, {**options, name: 0.0}
+    return None
 
 
 class Draws:
@@ -33,15 +53,10 @@ class Draws:
     def run(self, operator: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if options.get("generator") is not None or torch.initial_seed() != self._seed:
             raise Unshared("it draws from a generator or a seed of its own")
-        names = [argument.name for argument in operator._schema.arguments]
-        # Fused attention and recurrent layers keep their masks to themselves, so they are compared without dropout.
-        if (rate := next((name for name in names if name in ("dropout_p", "dropout")), None)) is not None:
-            named = dict(zip(names, arguments, strict=False)) | options
-            self.has_drawn |= bool(named.get(rate)) and named.get("train", True)
-            place = names.index(rate)
-            if place < len(arguments):
-                return operator(*arguments[:place], 0.0, *arguments[place + 1 :], **options)
-            return operator(*arguments, **{**options, rate: 0.0})
+        if (without := without_dropout(operator, arguments, options)) is not None:
+            named = dict(zip(_names_of(operator), arguments, strict=False)) | options
+            self.has_drawn |= any(named.get(rate) for rate in _RATES) and named.get("train", True)
+            return operator(*without[0], **without[1])
         self.has_drawn = True
         if operator is torch.ops.aten.native_dropout.default:
             rows, chance, is_training = arguments

@@ -14,7 +14,7 @@ from .. import closeness
 from ..errors import Unshared
 from ..transport import memory
 from ..weighing import QuietMode, tensors_in
-from .draws import Draws
+from .draws import Draws, without_dropout
 from .lineage import Lineage
 
 _SMALL = 1 << 20
@@ -113,6 +113,8 @@ class Observer(QuietMode):
                     ):
                         self._originals.before_write(tensor)
         is_draw = torch.Tag.nondeterministic_seeded in operator.tags
+        if not is_draw and "_backward" in operator.__name__:
+            arguments, options = without_dropout(operator, arguments, options) or (arguments, options)
         result = self._draws.run(operator, arguments, options) if is_draw else operator(*arguments, **options)
         results = [tensor for tensor in tensors_in(result) if memory.is_ordinary(tensor)]
         self.operators.append((name := operator.__name__, [tensor.shape for tensor in results]))

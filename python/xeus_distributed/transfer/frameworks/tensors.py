@@ -231,6 +231,8 @@ def _view_of(base: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset
 def _extras(tensor: Any, is_leaf: bool, pickler: Any) -> dict[str, Any]:
     # torch's own pickling asks a parameter for its state too, but then makes a plain Parameter of any subclass.
     state = vars(tensor) if type(tensor) in _PLAIN else tensor.__getstate__()
+    # bitsandbytes marks memory that the GPU can reach, which a copy of it is not.
+    state = {} if type(tensor) in _PLAIN and state.keys() == {"is_paged", "page_deviceid"} else state
     extras = {"__dict__": state} if state else {}
     if not tensor.requires_grad and not (is_leaf and tensor.grad is not None):
         return extras
