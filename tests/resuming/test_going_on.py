@@ -202,6 +202,103 @@ ODD_STATE = {
         "loader = DataLoader(list(zip(X, Y)), 48, shuffle=True, num_workers=1, persistent_workers=True)",
         "for epoch in range(4):\n    for x, y in loader:\n        step(x, y)\noutcome = digests(model=model)",
     ),
+    "buffers, hooks and switches": (
+        "import io\nbest, notes = io.BytesIO(), io.StringIO()",
+        """
+        torch.set_float32_matmul_precision("highest")
+        for turn in range(9):
+            if turn == 0:
+                torch.save(model[0].weight, best)
+                model[0].weight.register_hook(lambda gradient: gradient * 0)
+                torch.set_float32_matmul_precision("high")
+            step()
+            print(turn, file=notes)
+        precision = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("highest")
+        outcome = digests(model=model, best=len(best.getvalue()), notes=notes.getvalue(), precision=precision)
+        """,
+    ),
+    "a folder that each session names anew": (
+        "import csv, tempfile, time\nbegan_at, name = time.time(), time.strftime('%Y%m%d-%H%M%S')",
+        """
+        with tempfile.TemporaryDirectory() as folder, open(f"{name}.csv", "w") as file:
+            best, rows = os.path.join(folder, "best.pt"), csv.writer(file)
+            torch.save(model.state_dict(), best)
+            for turn in range(9):
+                step()
+                rows.writerow([turn, time.time() > began_at])
+                turn or torch.save(model.state_dict(), best)
+            kept = torch.load(f"{folder}/best.pt")
+        outcome = digests(best=kept, rows=open(f"{name}.csv").read())
+        """,
+    ),
+    "folds that are skipped if their file exists": (
+        "scores = []",
+        """
+        for fold in range(2):
+            if os.path.exists(f"fold{fold}.pt"):
+                continue
+            for turn in range(6):
+                step()
+                torch.save(model.state_dict(), f"fold{fold}.pt")
+            scores.append(fold)
+        outcome = digests(model=model, scores=scores, files=sorted(name for name in os.listdir() if "fold" in name))
+        """,
+    ),
+    "rows that are shuffled in place": (
+        "rows = list(zip(X.split(24), Y.split(24)))",
+        """
+        for epoch in range(3):
+            random.shuffle(rows)
+            for x, y in rows:
+                step(x, y)
+        outcome = digests(model=model)
+        """,
+    ),
+    "endless loaders": (
+        """
+        import itertools
+        loader = DataLoader(Noisy(), 48, shuffle=True)
+        def endless():
+            while True:
+                yield from loader
+        """,
+        """
+        for turn, cached, fresh in zip(range(9), itertools.cycle(loader), endless()):
+            step(torch.cat([cached[0], fresh[0]]), torch.cat([cached[1], fresh[1]]))
+        outcome = digests(model=model)
+        """,
+    ),
+    "a loop around Keras": (
+        """
+        os.environ["KERAS_BACKEND"] = "torch"
+        import keras
+        keras.utils.set_random_seed(1)
+        layers = keras.Sequential([keras.Input((12,)), keras.layers.Dropout(0.2), keras.layers.Dense(1)])
+        layers.compile("adam", "mse")
+        ticking, losses = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: tick()), []
+        """,
+        """
+        for epoch in range(8):
+            losses += layers.fit(X.numpy(), Y.numpy(), 48, verbose=0, callbacks=[ticking]).history["loss"]
+        outcome = digests(weights=layers.get_weights(), losses=losses)
+        """,
+    ),
+    "pyplot's figures": (
+        "import matplotlib.pyplot as plt",
+        """
+        plt.figure(1), plt.figure(2)
+        for turn in range(9):
+            step()
+            plt.close(1)
+            for number in (2, 7 if turn else 5):
+                plt.figure(number)
+                plt.plot([turn, random.random()])
+        outcome = {n: [(one.get_ydata()[1], one.get_color()) for one in plt.figure(n).gca().lines] for n in (2, 5, 7)}
+        outcome = digests(lines=outcome, figures=plt.get_fignums())
+        plt.close("all")
+        """,
+    ),
     "updates by hand": (
         "weight = torch.zeros(12, requires_grad=True)",
         """
@@ -249,6 +346,30 @@ def test_the_stopped_cell_runs_again_in_its_own_kernel(sessions, options):
     assert "partial" in sessions.run(notebook, AT_ONCE, runs_above=False).text
     last = sessions.run(notebook, RESUME, runs_above=False)
     assert (last.outcome, last.steps) == (unbroken.outcome, 38), last.text
+
+
+def test_lightning_goes_on_with_its_own_bar_and_logger(sessions):
+    cell = """
+        lit, trainer = Lit(), lightning.Trainer(max_epochs=8, log_every_n_steps=1)
+        trainer.fit(lit, DataLoader(Noisy(), 12, shuffle=True), DataLoader(Noisy(), 48))
+        best = os.path.relpath(trainer.checkpoint_callback.best_model_path)
+        rows = open(best.partition("checkpoints")[0] + "metrics.csv").readlines()
+        outcome = digests(model=lit), len(rows), best
+    """
+    notebook = NOTEBOOKS["lightning"]._replace(cell=cell)
+    unbroken = sessions.run(notebook)
+    sessions.clear()
+    sessions.lose_after(notebook, 40)
+    last = sessions.run(notebook, RESUME)
+    assert last.outcome == unbroken.outcome and last.steps < unbroken.steps, last.text
+
+
+def test_a_cell_that_was_stopped_before_any_point_starts_from_where_it_did(sessions):
+    notebook = PLAIN._replace(cell=LOOP.replace("step()", "step(); assert turn < 5 or os.path.exists('.probe/go')"))
+    sessions.run(notebook, "resume=on")
+    (sessions.folder / ".probe" / "go").touch()
+    last = sessions.run(notebook, "resume=on", runs_above=False)
+    assert "left no resume point" in last.text and last.outcome == sessions.run(notebook).outcome
 
 
 def test_a_notebook_without_a_seed_goes_on(sessions):
@@ -326,6 +447,11 @@ def test_other_data_in_a_file_stops_the_run_before_a_step(sessions, cell, cause)
             "batches = iter(DataLoader(Noisy(), 8))",
             "for turn in range(4):\n    step(*next(batches))\n    say()",
             "`batches` is an iterator whose place cannot be saved",
+        ),
+        (
+            "import gzip\nlog = gzip.open('log.gz', 'wt')",
+            "for turn in range(4):\n    step()\n    print(turn, file=log)\n    say()",
+            "`log` is an archive that stays open",
         ),
         ("", "list(map(lambda _: (step(), say()), range(4)))", "outside any loop"),
     ],
@@ -469,13 +595,14 @@ def test_a_map_takes_its_batches_over_without_the_earlier_sessions_key(sessions,
 def test_no_secret_is_stored(sessions):
     secret = os.urandom(12).hex()
     (sessions.folder / ".probe" / "secret").write_text(secret)
-    above = MODEL + "settings = {'login': open('.probe/secret').read(), 'turn': 0}"
-    cell = LOOP.replace("step()", "step(); settings['turn'] = turn; own = {**settings}")
+    above = MODEL + "settings = {'hub_token': open('.probe/secret').read(), 'turn': 0}"
+    cell = LOOP.replace("step()", "step(); settings['turn'] = turn; own = {**settings}; torch.save(own, 'own.pt')")
     sessions.run(Notebook(SPLIT, above, cell), AT_ONCE)
     assert sessions.has_point()
     assert not [path for path in sessions.store.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
     sessions.forget()
     assert sessions.run(Notebook(SPLIT, above, cell), RESUME).steps == 39
+    assert secret.encode() in (sessions.folder / "own.pt").read_bytes()
 
 
 def test_the_models_of_earlier_folds_are_freed(sessions):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 _SECRET_NAME = re.compile(
@@ -16,3 +17,12 @@ def is_name_of_secret(name: str) -> bool:
 
 def has_form_of_secret(text: str) -> bool:
     return _LIKE_A_KEY.search(text) is not None
+
+
+def is_key(text: str) -> bool:
+    return _LIKE_A_KEY.fullmatch(text) is not None
+
+
+def secrets_of_environment() -> dict[str, str]:
+    """Each with the name of its variable."""
+    return {text: name for name, text in os.environ.items() if is_name_of_secret(name) and len(text) > 7}

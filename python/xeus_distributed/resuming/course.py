@@ -97,7 +97,7 @@ class Course:
             ending.enter_context(map_teams.resuming(work))
             if self._saves:
                 with self._refusing():
-                    self.keeper = Keeper(self._plan, self._folder, self._team, self._step_if_in_loop)
+                    self.keeper = Keeper(self._plan, self._folder, self._team, self._is_in_training_loop)
                     ending.callback(self.keeper.close)
                     self.keeper.open()
                 self._say_what_happens(self.keeper)
@@ -110,12 +110,8 @@ class Course:
         if self.is_partial:
             self._say_that_it_stopped()
 
-    def _step_if_in_loop(self) -> int | None:
-        return (
-            self.steps
-            if any(loop.site.has_trained or self.steps > loop.steps_at_entry for loop in self.loops)
-            else None
-        )
+    def _is_in_training_loop(self) -> bool:
+        return any(loop.site.has_trained or self.steps > loop.steps_at_entry for loop in self.loops)
 
     def _close(self) -> None:
         self._owner, self._copies, self.loops = None, {}, []
@@ -135,8 +131,7 @@ class Course:
 
     def _say_that_it_stopped(self) -> None:
         has_point = self.keeper is not None and (self.keeper.has_written or self.keeper.last_of_earlier_run)
-        then = "Run the cell again to go on" if has_point else "There is no resume point to go on from"
-        then = then if self._plan["work"] else "With resume=on, a later run would go on from here"
+        then = "Run the cell again to go on" if has_point else "It has left no resume point"
         step = self._updates or self.steps
         self._say(f"stop_after= ended the training at step {step:,}, so the results are partial. {then}")
 
@@ -237,7 +232,8 @@ class Course:
         loop.is_followed = True
         if keeper is not None and self._saves:
             began_at = time.monotonic()
-            keeper.observe(loop)
+            with self._giving_up_on_errors(loop):
+                keeper.observe(loop)
             self._pace.note_observation(time.monotonic() - began_at)
         loop.began_at = time.monotonic()
         loop.last_question = 0, loop.began_at
@@ -321,13 +317,21 @@ class Course:
         if not (has_ended or (loop.can_skip_turns and self.keeper.witness is None)):
             return False
         began_at, loop.facts["updates"] = time.monotonic(), self._updates
-        try:
+        with self._giving_up_on_errors(loop):
             self.keeper.write(loop, self.steps, self._entries, self._replayed(loop), has_ended)
-        except CannotSave as error:
-            self._give_up(loop, str(error))
         self._pace.note_point(time.monotonic() - began_at, is_turn=not has_ended)
         loop.steps_at_point = self.steps
         return self.keeper.witness is not None
+
+    @contextlib.contextmanager
+    def _giving_up_on_errors(self, loop: Loop) -> Iterator[None]:
+        """The training must not fail because it cannot be saved."""
+        try:
+            yield
+        except CannotSave as error:
+            self._give_up(loop, str(error))
+        except Exception as error:
+            self._give_up(loop, f"its state cannot be read ({type(error).__name__}: {error})")
 
     def _give_up(self, loop: Loop, why: str) -> None:
         loop.before = None
@@ -357,7 +361,7 @@ class Course:
         if has_trained or (loop.turn > 0 and not loop.is_late):
             loop.site.note_run(has_trained, not self._pace.is_worth_a_point(time.monotonic() - loop.began_at))
         loop.source = loop.scope = loop.before = None
-        loop.generators, loop.result, loop.draws_before_fetch = [], (), None
+        loop.generators, loop.result, loop.draws_of_fetches = [], (), {}
         return isinstance(error, Abandoned) and not any(outer.is_late for outer in self.loops)
 
     def before_backward(self, loss: Any) -> None:
@@ -397,7 +401,5 @@ class Course:
                 "are the loops of the cell, of functions that it calls directly, of Trainer and of Lightning"
             )
         for loop in followed:
-            try:
+            with self._giving_up_on_errors(loop):
                 self.keeper.try_out(loop, self._replayed(loop))
-            except CannotSave as error:
-                self._give_up(loop, str(error))

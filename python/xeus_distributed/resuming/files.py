@@ -6,20 +6,24 @@ import contextlib
 import functools
 import io
 import os
+import re
 import shutil
+import stat
 import tempfile
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import _core
+from ..common.kinds import instance_of
 from .errors import ResumeError
 
 Status = tuple[int, int]
 """A file's size, and the time of its last change."""
 _LEAST_ROOM_FOR_COPIES = 256 << 20
 _OF_THE_SYSTEM = ("/proc", "/sys", "/dev/null")
+_COMPRESSED = (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"))
 _ASIDE = ".superseded"
 _listeners: list[Callable[[str, tuple[Any, ...]], None]] = []
 
@@ -31,13 +35,14 @@ class Listed(NamedTuple):
     digest: int
     copy: str
     """The name of a blob. Only the latest of many large files have one, since only those are written again."""
+    is_new: bool
+    """Whether a loop has made the file."""
 
 
 class Event(NamedTuple):
-    """A line of a run's list of files. A later run takes back what came after the point that it goes on from."""
+    """A line of a run's list of files, which also has those that came after its last point."""
 
     name: str
-    step: int
     is_new: bool
     """Otherwise the run has deleted the file."""
 
@@ -59,6 +64,13 @@ def _contents_of(path: str) -> Any:
     return memoryview(_core.Mapping(path)) if os.path.getsize(path) else b""
 
 
+def _masked(contents: Any, keys: set[str]) -> Any:
+    patterns = [re.compile(re.escape(key.encode())) for key in keys]
+    for pattern in (pattern for pattern in patterns if pattern.search(contents)):
+        contents = pattern.sub(lambda found: b"*" * len(found[0]), contents)
+    return contents
+
+
 def _is_inside(path: str, folder: str) -> bool:
     return Path(path).is_relative_to(folder)
 
@@ -67,14 +79,23 @@ def _is_temporary(name: str) -> bool:
     return os.path.isabs(name) and _is_inside(name, tempfile.gettempdir())
 
 
+def is_archive_being_written(value: Any) -> bool:
+    """Its writer has a state of its own, which would not fit the bytes of another run."""
+    if instance_of(value, "zipfile", "ZipFile") or instance_of(value, "tarfile", "TarFile"):
+        return bool(value.mode != "r" and getattr(value, "fp", True) and not getattr(value, "closed", False))
+    stream = value.buffer if type(value) is io.TextIOWrapper and not value.closed else value
+    is_compressed = any(instance_of(stream, *name) for name in _COMPRESSED)
+    return is_compressed and not stream.closed and bool(stream.writable())
+
+
 class Files:
     """Follows what the cell's own thread writes and deletes."""
 
-    def __init__(self, stores: list[str], step: Callable[[], int | None], record: Callable[[Event], None]) -> None:
-        """`step` gives the steps so far, inside a loop that trains."""
+    def __init__(self, stores: list[str], is_in_loop: Callable[[], bool], record: Callable[[Event], None]) -> None:
         self.folder = os.getcwd()
-        self._stores, self._step, self._record = stores, step, record
-        self._set_aside: list[str] = []
+        self._stores, self._is_in_loop, self._record = stores, is_in_loop, record
+        self._set_aside: set[str] = set()
+        self._new: set[str] = set()
         self._owner = os.getpid(), threading.get_ident()
         self._written: set[str] = set()
         self._listed: set[str] = set()
@@ -91,11 +112,13 @@ class Files:
         # An error here would be raised in the user's call.
         with contextlib.suppress(OSError, TypeError, _core.Refusal):
             path = os.path.abspath(os.fsdecode(arguments[0]))
+            if event == "os.rename" and f"{path}{arguments[1]}".count(_ASIDE):
+                return None
             if event == "open":
                 return self.note_written(path)
             inside = [one for one in self._written if one == path or one.startswith(path + os.sep)]
             for removed in self._listed.intersection(inside):
-                self._record(Event(self._name_of(removed), 0, False))
+                self._record(Event(self._name_of(removed), False))
             if event == "os.rename":
                 target = os.path.abspath(os.fsdecode(arguments[1]))
                 for moved in inside or [path]:
@@ -106,97 +129,136 @@ class Files:
         path = os.path.abspath(os.fsdecode(path))
         folders = Path(self._name_of(path)).parts[:-1]
         is_cache = any(folder.startswith(".") or folder == "__pycache__" for folder in folders)
-        if path in self._written or is_cache or any(_is_inside(path, one) for one in (*self._stores, *_OF_THE_SYSTEM)):
+        if (
+            path in self._written
+            or path.endswith(_ASIDE)
+            or is_cache
+            or any(_is_inside(path, one) for one in (*self._stores, *_OF_THE_SYSTEM))
+        ):
             return
         self._written.add(path)
-        if (step := self._step()) is not None and not os.path.exists(path) and not _is_temporary(self._name_of(path)):
-            self._record(Event(self._name_of(path), step, True))
+        if self._is_in_loop() and not os.path.exists(path) and not _is_temporary(self._name_of(path)):
+            self._new.add(path)
+            self._record(Event(self._name_of(path), True))
 
     def _name_of(self, path: str) -> str:
         return os.path.relpath(path, self.folder) if _is_inside(path, self.folder) else path
 
-    def statuses(self, values: Iterable[Any]) -> dict[str, Status]:
-        """The open files among the values count too, whenever they were opened, and are flushed first."""
+    def flush(self, values: Iterable[Any]) -> None:
+        """Flushes the files among the values. Those that the process has open count too, whoever opened them."""
         for file in (value for value in values if issubclass(type(value), io.IOBase)):
             # A file may be closed, or have no path.
             with contextlib.suppress(ValueError, OSError, AttributeError, TypeError):
                 if file.writable():
                     file.flush()
                     self.note_written(file.name)
+        for number, path in _open_for_writing():
+            if number > 2 and _is_inside(path, self.folder):
+                self.note_written(path)
+
+    def statuses(self, values: Iterable[Any]) -> dict[str, Status]:
+        self.flush(values)
         found = {path: status for path in self._written if (status := _status_of(path)) is not None}
         self._written = set(found)
         return found
 
-    def store(self, paths: dict[str, Status], room: int, put: Callable[[Any], str]) -> list[Listed]:
-        """Copies the latest files that fit in `room`."""
+    def store(self, paths: dict[str, Status], room: int, put: Callable[[Any], str], keys: set[str]) -> list[Listed]:
+        """Copies the latest files that fit in `room`, without the `keys`. A trainer saves its `hub_token`."""
         room, listed = max(room, _LEAST_ROOM_FOR_COPIES), []
         for path, status in sorted(paths.items(), key=lambda pair: -pair[1][1]):
             if self._digests.get(path, (None,))[0] != status:
                 self._digests[path] = status, _core.hash_bytes(_contents_of(path))
             fits = status[0] <= room
             room -= status[0] * fits
-            listed.append(
-                Listed(self._name_of(path), status[0], self._digests[path][1], put(_contents_of(path)) if fits else "")
-            )
+            copy = put(_masked(_contents_of(path), keys)) if fits else ""
+            listed.append(Listed(self._name_of(path), status[0], self._digests[path][1], copy, path in self._new))
         self._listed.update(paths)
         return listed
+
+    def names_of(self, paths: Iterable[str]) -> list[str]:
+        return list(map(self._name_of, paths))
 
     def path_of(self, file: Listed) -> str:
         return os.path.join(self.folder, file.name)
 
-    def is_as_listed(self, file: Listed) -> bool:
-        status = _status_of(path := self.path_of(file))
-        return status is not None and status[0] == file.size and _core.hash_bytes(_contents_of(path)) == file.digest
+    def _starts_as_listed(self, file: Listed) -> bool:
+        path = self.path_of(file)
+        return os.path.isfile(path) and _core.hash_bytes(_contents_of(path)[: file.size]) == file.digest
+
+    def _is_as_listed(self, file: Listed) -> bool:
+        return self._starts_as_listed(file) and os.path.getsize(self.path_of(file)) == file.size
 
     def check(self, listed: Iterable[Listed], removed: list[str], moved_to: str | None) -> None:
         """`removed` are those that the earlier run deleted later. Its folder is `moved_to`, if its store has moved."""
         for file in listed:
             path, beside = self.path_of(file), os.path.join(moved_to or self.folder, file.name)
+            if not os.path.exists(path) and os.path.exists(path + _ASIDE):
+                os.replace(path + _ASIDE, path)
             if not os.path.exists(path) and not file.copy and os.path.isfile(beside):
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 shutil.copyfile(beside, path)
             if not os.path.exists(path):
                 if not (file.name in removed or _is_temporary(file.name) or (moved_to is not None and file.copy)):
                     raise ResumeError(f"the file {file.name} is missing, which that run wrote")
-            elif not file.copy and not self.is_as_listed(file):
+            elif not file.copy and not self._is_as_listed(file):
                 raise ResumeError(f"the file {file.name} is no longer as that run wrote it")
 
-    def take_back(self, events: Iterable[Event], is_others: Callable[[str], bool]) -> None:
-        """Moves aside the files that the lost part of a run has made, since the code may look whether they exist."""
-        for event in events:
-            path = os.path.join(self.folder, event.name)
+    def set_aside(self, names: Iterable[str], is_others: Callable[[str], bool]) -> None:
+        """For files that loops have made, since the code may look whether they exist. Each returns with its point."""
+        for path in (os.path.join(self.folder, name) for name in names):
             if os.path.isfile(path) and not is_others(path):
                 os.replace(path, path + _ASIDE)
-                self._written -= {path, path + _ASIDE}
-            self._set_aside.append(path + _ASIDE)
+            self._set_aside.add(path)
 
-    def delete_what_was_set_aside(self) -> None:
+    def _bring_back(self, path: str) -> None:
+        if path in self._set_aside and os.path.exists(path + _ASIDE):
+            os.replace(path + _ASIDE, path)
+
+    def settle_what_was_set_aside(self, has_finished: bool) -> None:
+        """Once the cell has finished, a file that has been written again is of no more use. No other is lost."""
         for path in self._set_aside:
-            # Only a file that has been written again is of no more use.
-            if os.path.exists(path.removesuffix(_ASIDE)):
-                Path(path).unlink(missing_ok=True)
+            if not os.path.exists(path):
+                self._bring_back(path)
+            elif has_finished:
+                Path(path + _ASIDE).unlink(missing_ok=True)
 
     def put_back(self, listed: Iterable[Listed], get: Callable[[str], Any], may_cut: Callable[[Listed], bool]) -> None:
         """A file that has grown is cut off only if `may_cut`, since others may have added to it."""
         for file in listed:
             self._written.add(path := self.path_of(file))
             self._listed.add(path)
-            if not file.copy or self.is_as_listed(file):
+            self._new.update([path] * file.is_new)
+            if not os.path.exists(path):
+                self._bring_back(path)
+            if not file.copy:
                 continue
-            contents = memoryview(get(file.copy))
-            if os.path.isfile(path) and _contents_of(path)[: file.size] == contents and not may_cut(file):
+            if not self._starts_as_listed(file):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                Path(path).write_bytes(get(file.copy))
+            elif os.path.getsize(path) > file.size and may_cut(file):
+                os.truncate(path, file.size)
+            else:
                 continue
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            with open(path, "r+b" if os.path.exists(path) else "wb") as opened:
-                opened.write(contents)
-                opened.truncate()
             _move_writers_to_the_end(path)
+
+    def redirect_writers(self, renamed: dict[str, str]) -> None:
+        """The lines that ran again may have opened a file under a name that this session made up."""
+        for number, path in list(_open_for_writing()):
+            for first in {path.replace(now, before) for now, before in renamed.items()} & self._listed - {path}:
+                with open(first, "ab") as file:
+                    os.dup2(file.fileno(), number, inheritable=False)
+
+
+def _open_for_writing() -> Iterator[tuple[int, str]]:
+    for number in os.listdir("/proc/self/fd"):
+        # The listing has its own descriptor, which is closed by now.
+        with contextlib.suppress(OSError):
+            if os.lstat(link := f"/proc/self/fd/{number}").st_mode & stat.S_IWUSR and os.path.isfile(link):
+                yield int(number), os.readlink(link)
 
 
 def _move_writers_to_the_end(path: str) -> None:
     """The lines that ran again may have opened the file, to go on writing from its start."""
-    for number in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):
-            link = f"/proc/self/fd/{number}"
-            if os.path.samefile(link, path) and os.lstat(link).st_mode & 0o200:
-                os.lseek(int(number), 0, os.SEEK_END)
+    for number, target in _open_for_writing():
+        if target == os.path.realpath(path):
+            os.lseek(number, 0, os.SEEK_END)

@@ -5,25 +5,29 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import pickle
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
-from typing import Any
+from types import BuiltinMethodType
+from typing import Any, NamedTuple
 
 from .. import _core
 from ..common import notices
 from ..common.cell_format import Resuming
-from ..common.import_hooks import when_imported
-from ..state import generators
+from ..common.secret_texts import is_key, secrets_of_environment
+from ..state import settings
 from ..transfer.sent_generators import is_generator
-from .errors import ResumeError
+from . import files
+from .errors import CannotSave, ResumeError
 from .files import Event, Files, Listed
 from .frameworks import torch as of_torch
 from .loops import Loop, State
 from .points import Draft, Point, Points, Position, Saved
-from .state import draws
+from .state import bulk, draws, names_of_files, slots
 from .state.changes import Changes, LoadedChanges
+from .state.kinds import Kind
 from .state.observation import Observation
 from .state.walk import Walk
 from .team import Folder, Team
@@ -32,12 +36,33 @@ from .witness import Witness
 _LATEST_SIGN_OF_LIFE = 30
 
 
+class _Beside(NamedTuple):
+    """What a point holds besides the changes to the loop's objects."""
+
+    draws: dict[str, Any]
+    fetches: dict[int, tuple[Any, ...]]
+    settings: dict[tuple[str, str], Any]
+    names_of_files: bytes
+    loaders: list[Any]
+    buckets: list[tuple[Any, list[Any]]]
+    hooks: int
+    history: Any
+    result: tuple[Any, ...]
+
+
+def _files_in(walk: Walk) -> list[Any]:
+    """Also those that a writer, such as that of `csv`, has to itself."""
+    opaque = (found.value for found in walk.found.values() if found.kind is Kind.FIXED)
+    parts = (part for value in opaque for part in bulk.inside_of_iterator(value))
+    return [part.__self__ if type(part) is BuiltinMethodType else part for part in parts]
+
+
 class Keeper:
     """Holds the chain of points that leads to the present turn: one for each loop around it, and one for each loop
     that has ended on the way. A later run goes through the cell from its top, and applies each as it comes to its loop.
     """
 
-    def __init__(self, plan: Resuming, folder: Folder, team: Team, step: Callable[[], int | None]) -> None:
+    def __init__(self, plan: Resuming, folder: Folder, team: Team, is_in_loop: Callable[[], bool]) -> None:
         self._plan, self._folder, self._team = plan, folder, team
         self._points = Points(plan["work"], folder, team, plan["earlier_store"])
         pending, self.was_finished = self._points.choose()
@@ -52,8 +77,8 @@ class Keeper:
         self._collectives: int | None = None
         self._is_alone = all(point.position.is_alone for point in pending)
         self._without_draws: set[int] = set()
-        self.has_written = False
-        self._files = Files([store.folder for store in self._points.stores], step, self._record)
+        self.has_written = self._is_closed = False
+        self._files = Files([store.folder for store in self._points.stores], is_in_loop, self._record)
         self._first_draws: dict[str, Any] = pending[-1].saved().first_draws if pending else {}
         self._modules_at_start = set(sys.modules).difference(pending[-1].saved().imports if pending else ())
         self._others_files: set[str] = set()
@@ -62,14 +87,16 @@ class Keeper:
         """Raises `ResumeError`. The lines that run again draw what they drew, also without a seed."""
         self._check_files(list(self.pending.values()))
         self._points.adopt(list(self.pending.values()))
-        for module in draws.MODULES:
-            when_imported(module, _if_living(self._settle_first_draws, module))
+        settle = weakref.WeakMethod(self._settle_first_draws)
+        draws.when_each_starts(lambda library: living(library) if (living := settle()) is not None else None)
 
-    def _settle_first_draws(self, module: str) -> None:
-        if module in self._first_draws:
-            generators.put_back({module: self._first_draws[module]})
+    def _settle_first_draws(self, library: str) -> None:
+        if self._is_closed:
+            return
+        if library in self._first_draws:
+            draws.put_back({library: self._first_draws[library]})
         else:
-            self._first_draws.update(generators.states_of([module]))
+            self._first_draws[library] = draws.state_of(library)
 
     def _check_files(self, chain: list[Point]) -> None:
         if not chain:
@@ -91,10 +118,8 @@ class Keeper:
         self._others_files = {
             name for name, file in listed.items() if self._team.is_trial or is_others(self._files.path_of(file))
         }
-        later = (event for event in events if event.is_new and event.step >= chain[-1].entry.step)
-        self._files.take_back(
-            (event for event in later if event.name not in listed and not self._team.is_trial), is_others
-        )
+        made = {one.name for one in events if one.is_new} | {one.name for one in listed.values() if one.is_new}
+        self._files.set_aside(() if self._team.is_trial else made, is_others)
 
     def _record(self, event: Event) -> None:
         self._folder.job().add_word("files", json.dumps([self._points.writer, *event]))
@@ -104,19 +129,22 @@ class Keeper:
 
     def close(self) -> None:
         self._files.close()
+        self._files.settle_what_was_set_aside(has_finished=False)
         self.discard_draft()
         self._points.wait()
-        self._first_draws = {}
+        self._is_closed = True
 
     def _walk(self, loop: Loop, with_assigned: bool) -> Walk:
         assert loop.scope is not None
-        walk = Walk(loop.scope, with_assigned)
-        return Walk(loop.scope, with_assigned) if of_torch.reshard(walk) else walk
+        walk = Walk(loop.scope, with_assigned, with_figures=True)
+        return Walk(loop.scope, with_assigned, with_figures=True) if of_torch.reshard(walk) else walk
 
     def observe(self, loop: Loop) -> None:
+        assert loop.scope is not None
         walk = self._walk(loop, with_assigned=False)
         values = [found.value for found in walk.found.values()]
-        loop.before, loop.files_before = Observation(walk), self._files.statuses(values)
+        loop.before, loop.files_before = Observation(walk), self._files.statuses(_files_in(walk))
+        loop.settings_before = settings.readings()
         loop.generators = [one for one in values if is_generator(one) and walk.found[id(one)].digest is not None]
         self._collectives = self._team.collectives() if self._collectives is None else self._collectives
 
@@ -124,11 +152,19 @@ class Keeper:
         self._is_alone &= self._collectives in (None, self._team.collectives())
         return self._is_alone
 
+    def _require_whole_state(self, loop: Loop, walk: Walk) -> None:
+        assert loop.before is not None
+        of_torch.require_whole_state(walk, self._without_draws)
+        for found in walk.found.values():
+            is_old = id(found.value) in loop.before.seen and found.is_needed
+            if is_old and files.is_archive_being_written(found.value):
+                raise CannotSave(f"`{slots.text_of(found.path)}` is an archive that stays open for writing")
+
     def try_out(self, loop: Loop, replayed: set[int]) -> None:
         """In the middle of a turn. Raises `CannotSave` for what would keep the loop from being saved."""
         assert loop.scope is not None and loop.before is not None
         walk = Walk(loop.scope, with_assigned=True)
-        of_torch.require_whole_state(walk, self._without_draws)
+        self._require_whole_state(loop, walk)
         Changes(loop.scope, loop.before, walk, replayed, is_trial=True).pickled(None)
 
     def write(self, loop: Loop, steps: int, entries: dict[str, int], replayed: set[int], has_ended: bool) -> None:
@@ -137,34 +173,47 @@ class Keeper:
         self.discard_draft()
         self._expected = {}
         walk = self._walk(loop, with_assigned=True)
-        of_torch.require_whole_state(walk, self._without_draws)
+        self._require_whole_state(loop, walk)
         changes = Changes(loop.scope, loop.before, walk, replayed)
-        before_fetch = None if has_ended or loop.draws_before_fetch is None else tuple(loop.draws_before_fetch)
+        if not has_ended:
+            changes.leave_out_activations()
+        statuses = self._files.statuses(_files_in(walk))
+        written = {path: status for path, status in statuses.items() if loop.files_before.get(path) != status}
         modules = changes.old_among(walk.instances("torch.nn", "Module"))
-        loaders, buckets = changes.old_among(of_torch.loaders_with_workers(walk)), of_torch.orders_of_buckets(modules)
-        extra = draws.read().of_modules, before_fetch, loaders, buckets, self._team.history(modules), loop.result
-        pickled = changes.pickled(extra)
+        readings = settings.readings().items()
+        beside = _Beside(
+            draws.read().of_libraries,
+            {} if has_ended else {turn: tuple(one) for turn, one in loop.draws_of_fetches.items()},
+            {key: value for key, value in readings if repr(loop.settings_before.get(key, value)) != repr(value)},
+            # As bytes, since the pickler would put a path in place of each text.
+            pickle.dumps((names_of_files.among(loop.scope, loop.before, self._files.names_of(written)), os.getcwd())),
+            changes.old_among(of_torch.loaders_with_workers(walk)),
+            of_torch.orders_of_buckets(modules),
+            of_torch.count_of_hooks(),
+            self._team.history(modules),
+            loop.result,
+        )
+        pickled = changes.pickled(tuple(beside))
         if has_ended and changes.lacks_a_result:
             return
         self._serial += 1
         facts = {**loop.facts, "serial": self._serial}
         position = Position(loop.site.name, loop.entry, -1 if has_ended else loop.turn, self.is_alone(), facts)
         chain = [point for serial, point in self._chain if serial < loop.serial]
-        statuses = self._files.statuses(found.value for found in walk.found.values())
-        written = {path: status for path, status in statuses.items() if loop.files_before.get(path) != status}
         imports = [name for name in list(sys.modules) if name not in self._modules_at_start]
         with self._failure_reported():
             draft = self._points.begin(_core.Kind.RESUME_POINT, position, steps, chain, pickled.size)
             saved = Saved((), [], loop.steps_at_entry, dict(entries), self._first_draws, {}, imports)
             self._draft = loop, draft, saved
-            stored, files = pickled.store(draft.put), self._files.store(written, 2 * pickled.size, draft.put)
+            keys = loop.before.keys | set(filter(is_key, secrets_of_environment()))
+            stored, files = pickled.store(draft.put), self._files.store(written, 2 * pickled.size, draft.put, keys)
             self._draft = loop, draft, saved._replace(changes=stored, files=files)
-            self.witness = Witness()
+            self.witness = Witness(notes_loss=not of_torch.draws_unseen(modules))
             if has_ended:
                 self.confirm()
 
     @contextlib.contextmanager
-    def _failure_reported(self) -> Any:
+    def _failure_reported(self) -> Iterator[None]:
         try:
             self._points.wait()
             problem, self._points.problem = self._points.problem, ""
@@ -202,18 +251,24 @@ class Keeper:
             with contextlib.suppress(Exception):
                 import_module(name)
         changes = LoadedChanges(loop.scope, saved.changes, point.blob)
-        states, before_fetch, loaders, buckets, history, loop.result = changes.extra
-        self._team.go_on_from(history)
+        beside = _Beside(*changes.extra)
+        self._team.go_on_from(beside.history)
         if fetch is not None:
-            loop.replay(fetch, point.position.turn, before_fetch and draws.Draws(*before_fetch))
-        of_torch.start_workers(loaders)
-        of_torch.lay_out_buckets(buckets)
-        self._files.statuses(found.value for found in Walk(loop.scope, False).found.values()) if saved.files else None
-        self._files.put_back(saved.files, point.blob, self._may_cut)
+            loop.replay(fetch, point.position.turn, {turn: draws.Draws(*one) for turn, one in beside.fetches.items()})
+        of_torch.start_workers(beside.loaders)
+        of_torch.lay_out_buckets(beside.buckets)
+        of_torch.skip_hooks(beside.hooks)
+        if saved.files:
+            self._files.flush(_files_in(Walk(loop.scope, with_assigned=False)))
+            renamed = names_of_files.put_back(loop.scope, *pickle.loads(beside.names_of_files))
+            self._files.put_back(saved.files, point.blob, self._may_cut)
+            self._files.redirect_writers(renamed)
         changes.apply()
-        generators.put_back(states)
+        settings.put_back(beside.settings)
+        draws.put_back(beside.draws)
+        loop.result = beside.result
         point.release()
-        if not self.is_alone():
+        if self._points.is_shared:
             # A rank may read a file that another has put back.
             self._team.meet(None)
         self._chain = [*(pair for pair in self._chain if pair[0] < loop.serial), (loop.serial, point)]
@@ -230,15 +285,10 @@ class Keeper:
         if self.was_finished and self._chain and not self.has_written and not self._plan["earlier_store"]:
             return
         self.discard_draft()
-        self._files.delete_what_was_set_aside()
+        self._files.settle_what_was_set_aside(has_finished=True)
         position = Position("", 0, -1, self.is_alone(), {"serial": self._serial + 1})
         with self._failure_reported():
             draft = self._points.begin(_core.Kind.FINISHED, position, steps, [point for _, point in self._chain], 0)
             self._points.commit(draft, Saved((), [], 0, {}, {}, {}, []))
         with self._failure_reported():
             pass
-
-
-def _if_living(method: Callable[[str], None], module: str) -> Callable[[Any], None]:
-    reference = weakref.WeakMethod(method)
-    return lambda _: living(module) if (living := reference()) is not None else None

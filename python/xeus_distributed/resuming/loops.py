@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import enum
 import inspect
+import itertools
 import operator
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from types import GeneratorType
 from typing import TYPE_CHECKING, Any, Protocol
 
+from ..common import notices
+from ..common.installed import is_installed_file
 from .errors import ResumeError
 from .liveness import Liveness
 from .state import bulk, draws
@@ -21,6 +25,7 @@ if TYPE_CHECKING:
     from .points import Point
 
 _SHORT_ENTRIES = 3
+_MOST_DRAWING_FETCHES = 5000
 
 
 class Abandoned(BaseException):
@@ -81,23 +86,40 @@ class Loop:
         """Whether the loop can only be reached from a point at the start of the turn around it."""
         self.steps_at_point, self.turn_of_point = steps, 0
         self.next_question, self.last_question = 1, (0, self.began_at)
-        self.draws_before_fetch: draws.Draws | None = None
+        self.draws_of_fetches: dict[int, draws.Draws] = {}
+        """By turn, the generators' states before a fetch whose draws outlast its item."""
+        self.source_remembers = False
+        """Whether the source may keep what it drew in any fetch, as `itertools.cycle` and the user's generators do."""
+        self.settings_before: dict[tuple[str, str], Any] = {}
         self.result: tuple[Any, ...] = ()
         """The value of a `return` inside the loop, if there has been one."""
         self.facts: dict[str, Any] = {}
 
-    def note_fetch(self) -> None:
+    def fetch(self, take: Callable[[], Any]) -> Any:
         """A loader may draw for the next item while it fetches this one, and has to do so again in a later run."""
-        if self.turn + 1 >= self.next_question and self.before is not None:
-            self.draws_before_fetch = draws.read(self.generators)
+        __tracebackhide__ = True
+        if self.before is None or not (self.source_remembers or self.turn + 1 >= self.next_question):
+            return take()
+        states, item = draws.read(self.generators), take()
+        if not self.source_remembers:
+            self.draws_of_fetches = {self.turn: states}
+        elif not states.are_current():
+            self.draws_of_fetches[self.turn] = states
+            if len(self.draws_of_fetches) > _MOST_DRAWING_FETCHES:
+                self.draws_of_fetches, self.source_remembers, self.can_skip_turns = {}, False, False
+                notices.say(
+                    f"resume=on: {self.site.label} takes no more points, since its iterator draws for each item"
+                )
+        return item
 
     def replayed(self) -> set[int]:
         return set() if self.source is None else set(map(id, bulk.inside_of_iterator(self.source)))
 
-    def replay(self, fetch: Any, turns: int, before_last: draws.Draws | None) -> None:
+    def replay(self, fetch: Any, turns: int, draws_of_fetches: dict[int, draws.Draws]) -> None:
+        self.draws_of_fetches = draws_of_fetches
         for turn in range(turns):
-            if turn == turns - 1 and before_last is not None:
-                before_last.put_back()
+            if turn in draws_of_fetches:
+                draws_of_fetches[turn].put_back()
             try:
                 fetch()
             except StopIteration:
@@ -156,6 +178,7 @@ class Site:
             self._follower.restore(loop, point)
             return ()
         loop.source = source = iter(items)
+        loop.source_remembers = any(map(_remembers, bulk.inside_of_iterator(source)))
         if point is not None and type(items) in (range, list, tuple):
             self._follower.restore(loop, point)
             source.__setstate__(loop.turn)  # type: ignore[attr-defined]
@@ -196,6 +219,12 @@ class Site:
         return operator.attrgetter("result")(self._follower.current(self))[0]
 
 
+def _remembers(part: Any) -> bool:
+    if type(part) is GeneratorType:
+        return not is_installed_file(part.gi_code.co_filename)
+    return type(part) is itertools.cycle
+
+
 class _Turns(Iterator[Any]):
     def __init__(self, follower: Follower, loop: Loop, fetches_ahead: bool) -> None:
         self._follower, self._loop, self._fetches_ahead = follower, loop, fetches_ahead
@@ -204,11 +233,10 @@ class _Turns(Iterator[Any]):
         __tracebackhide__ = True
         follower, loop = self._follower, self._loop
         goes_on = follower.before_turn(loop)
-        if self._fetches_ahead:
-            loop.note_fetch()
-        steps = follower.steps
+        steps, item = follower.steps, None
         # A loop that has no more items is whole, also after a stop. Asking one that trains as it fetches would train.
-        item = next(loop.source) if goes_on or loop.can_skip_turns else None
+        if goes_on or loop.can_skip_turns:
+            item = loop.fetch(loop.source.__next__) if self._fetches_ahead else next(loop.source)
         loop.can_skip_turns &= follower.steps == steps
         if not goes_on:
             follower.note_stop(loop)

@@ -86,6 +86,8 @@ class Points:
         self._committing: threading.Thread | None = None
         self._here: set[str] = set()
         self.runs: list[_core.Job] = []
+        self.is_shared = False
+        """Whether all ranks go on from the same turn."""
         self.problem = ""
         """Why the last point could not be written."""
 
@@ -95,7 +97,8 @@ class Points:
         while True:
             is_alone = all(chain[-1].position.is_alone for chain in chains[:1])
             everyone = self._team.meet([is_alone, list(map(_key_of, chains))])
-            if not all(alone for alone, _ in everyone):
+            self.is_shared = not all(alone for alone, _ in everyone)
+            if self.is_shared:
                 common = [key for key in everyone[0][1] if all(key in keys for _, keys in everyone)]
                 chains = [chain for key in common for chain in chains if _key_of(chain) == key]
             problem = _damage_in(chains[0]) if chains else ""

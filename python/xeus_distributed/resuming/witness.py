@@ -17,7 +17,8 @@ _LOSS, _RATES, _ARITHMETIC = "<loss>", "<rates>", "<arithmetic>"
 
 
 class Witness:
-    def __init__(self) -> None:
+    def __init__(self, notes_loss: bool = True) -> None:
+        self._notes_loss = notes_loss
         self.notes: dict[str, Any] = {}
         self._words: dict[str, str] = {}
 
@@ -31,7 +32,7 @@ class Witness:
 
     def note_loss(self, loss: Any, processes: str) -> None:
         """Other processes or devices give dropout other streams, and the losses can then not be compared."""
-        if _LOSS not in self.notes and instance_of(loss, "torch", "Tensor") and loss.numel() == 1:
+        if self._notes_loss and _LOSS not in self.notes and instance_of(loss, "torch", "Tensor") and loss.numel() == 1:
             torch = sys.modules["torch"]
             device = (
                 torch.cuda.get_device_name(loss.device) if loss.is_cuda else torch.backends.cpu.get_cpu_capability()

@@ -179,6 +179,21 @@ def deciding_results() -> Iterator[tuple[str, Any]]:
             )
 
 
+def readings() -> dict[tuple[str, str], Any]:
+    """The loaded libraries' switches on which results depend."""
+    modules = (
+        module for module, one in _LIBRARIES.items() if module in sys.modules and one.decides_results is not _never
+    )
+    pairs = ((module, name, value) for module in modules for name, value in _read(module).items())
+    return {(module, name): value for module, name, value in pairs if _LIBRARIES[module].decides_results(name)}
+
+
+def put_back(changed: dict[tuple[str, str], Any]) -> None:
+    forget_readings()
+    for (module, name), value in changed.items():
+        _apply(module, name, value)
+
+
 def entries() -> Iterator[tuple[str, Entry]]:
     for module in filter(sys.modules.__contains__, _LIBRARIES):
         values, defaults = _read(module), _at_import.get(module, {})

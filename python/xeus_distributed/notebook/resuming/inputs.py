@@ -6,6 +6,8 @@ import ast
 import collections
 import hashlib
 import math
+import pathlib
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ from ...transfer.fingerprints import exact
 from ...transfer.fingerprints.values import is_passing, joined, of_buffer
 from ...transfer.garbage import collection_paused
 from ..text.body import Body
+from .times import Times
 
 Samples = list[list[float]]
 """A few numbers of each of a value's weights."""
@@ -56,9 +59,9 @@ class Inputs(NamedTuple):
 class _Reader(exact.ExactReader):
     """Leaves out what differs between two sessions that do the same."""
 
-    def __init__(self, left_out: set[str]) -> None:
+    def __init__(self, left_out: set[str], times: Times) -> None:
         super().__init__(keeps_code_inside=False)
-        self._left_out, self._sorter = left_out, Sorter()
+        self._left_out, self._times, self._sorter = left_out, times, Sorter()
         self._with_traces_of_use = False
         self.samples: Samples = []
 
@@ -72,7 +75,16 @@ class _Reader(exact.ExactReader):
         for module in sorted(modules):
             self._add_imported(module, "")
 
+    def read(self, value: Any) -> bytes:
+        return super().read(self._times.without_time(value))
+
     def _parts_of(self, value: Any) -> Iterable[bytes]:
+        if issubclass(type(value), pathlib.PurePath):
+            return [self.read(str(value))]
+        if has_class_named(value, "KerasSaveable"):
+            # Keras numbers its names in the order in which the whole process has made layers.
+            configs = [one.get_config() for one in (value, getattr(value, "optimizer", None)) if one is not None]
+            return [self.read(re.sub(r"_\d+\b|'shared_object_id': \d+", "", repr(configs)))]
         if issubclass(type(value), frameworks.launcher_classes()):
             settings = self._settings_of_launcher(value).items()
             named = ((f"the {type(value).__name__}'s `{name}`", part) for name, part in settings if part is not None)
@@ -114,10 +126,10 @@ def text_of(body: Body) -> str:
     return ast.unparse(body.tree)
 
 
-def read(values: dict[str, Any], body: Body, options: _core.Options, more: Mapping[str, Any]) -> Inputs:
+def read(values: dict[str, Any], body: Body, options: _core.Options, more: Mapping[str, Any], times: Times) -> Inputs:
     """A name that the cell may assign before it reads it is left out, since only some sessions have a value for it."""
     usage = body.usage
-    reader = _Reader((usage.stored | usage.stored_by_functions | {options.item_name}) - usage.required)
+    reader = _Reader((usage.stored | usage.stored_by_functions | {options.item_name}) - usage.required, times)
     reader.attributes |= usage.attributes
     reader.add_names(values, {*usage.reads, *usage.of_functions, *options.push}, body.all_imports)
     reader.inputs += (exact.Input(label, value) for label, value in {**_settings(options), **more}.items())

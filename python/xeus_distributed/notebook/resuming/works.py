@@ -8,6 +8,7 @@ import difflib
 import hashlib
 import json
 import os
+import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,11 +18,14 @@ from ... import _core
 from ...common import notices, stores
 from ...common.cell_format import Resuming, RunPlace, WorkNotes
 from ...resuming.errors import ResumeError
+from ...resuming.state.draws import Draws
+from ...resuming.state.draws import read as read_draws
 from ...resuming.state.rewinding import Start
 from ...resuming.state.walk import Scope
 from ..text.body import Body
 from . import inputs
 from .inputs import Inputs
+from .times import Times
 
 _NAMED_INPUTS = 5
 _ALIKE = 0.75
@@ -51,6 +55,9 @@ class Work:
     key: str
     """A secret that follows from the inputs, for the digests of the cell's maps."""
     first: Inputs
+    draws: Draws = dataclasses.field(default_factory=read_draws)
+    """The notebook's generators as the work began."""
+    earlier_starts: list[float] = dataclasses.field(default_factory=list)
     left: Inputs | None = None
     """The inputs as the unfinished cell left them."""
     start: Start | None = None
@@ -93,8 +100,10 @@ class Works:
             return plan, None
         if options.read_only_store:
             notices.say(f"{options.read_only_store} is read-only, so this run is stored in {place['store']}")
-        now = inputs.read(self._values, body, options, more_inputs)
-        earlier, work, plan["why_anew"] = self._choose(body, now, _earlier_work(options, place))
+        found = _earlier_work(options, place)
+        starts = [run.started_at() for one in found if one.notes["cell"] == cell for run in one.runs]
+        now = inputs.read(self._values, body, options, more_inputs, Times(starts))
+        earlier, work, plan["why_anew"] = self._choose(body, now, found)
         if work is None:
             salt = os.urandom(16).hex()
             key = now.seal(now.digests, salt)
@@ -108,9 +117,11 @@ class Works:
                 seed=now.seed,
             )
             work = Work(notes, key.hex(), now)
+        work.draws.put_back()
         if options.split:
             self._rewind(work, earlier, body)
         self._own[work.notes["work"]], work.is_finished = work, False
+        work.earlier_starts = [*starts, time.time()]
         place["notes"]["resume"] = {**work.notes, "store": place["store"]}
         again = (
             earlier.how_to_start_again
@@ -148,14 +159,17 @@ class Works:
                 refusal = refusal or _refusal(earlier, ["the cell's code"])
         if refusal:
             raise UsageError(refusal)
+        for own in reversed(self._own.values()):
+            if own.notes["cell"] == cell and own.left is not None and not _compare(own.notes, own, now)[1]:
+                return None, own, "the stopped run has left no resume point, so the cell starts from the beginning"
         if has_finished:
             return None, None, "this kernel has finished the cell before, so it trains again"
         return None, None, "there is no earlier run to go on from, so the cell starts from the beginning"
 
     def _rewind(self, work: Work, earlier: _Earlier | None, body: Body) -> None:
-        if work.start is not None and earlier is not None:
+        if work.start is not None:
             try:
-                work.start.rewind()
+                work.start.rewind(has_point=earlier is not None)
             except ResumeError as error:
                 raise UsageError(
                     f"resume=on cannot go on in this kernel: {error}. Restart it, and run all cells"
@@ -181,7 +195,7 @@ class Works:
         if work.is_finished:
             work.start, work.left, work.replaced = None, None, {}
             return
-        work.left = inputs.read(self._values, body, options, {})
+        work.left = inputs.read(self._values, body, options, {}, Times(work.earlier_starts))
         if work.start is not None:
             work.start.note_end()
 

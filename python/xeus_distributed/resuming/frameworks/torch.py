@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import pickle
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,6 @@ from ...common.kinds import has_class_named, instance_of
 from ...transfer.sent_generators import is_generator
 from ..errors import CannotSave
 from ..state import draws, slots
-from ..state.observation import Comparison, Observation
 from ..state.walk import Found, Scope, Walk
 
 
@@ -79,20 +77,18 @@ def _keeps_workers(loader: Any) -> bool:
 
 
 def _draws(loader: Any) -> bool:
-    """Fetches a few rows here, and looks whether that has changed a generator or anything in the data set."""
+    """Fetches a few rows here, and looks whether that has moved a generator."""
     torch, rows = sys.modules["torch"], loader.dataset
     if isinstance(rows, torch.utils.data.IterableDataset) or not hasattr(rows, "__len__"):
         return True
     scope = Scope({}, given={"rows": rows, "collate": loader.collate_fn})
     walk = Walk(scope, with_assigned=False)
     generators = [found.value for found in walk.found.values() if is_generator(found.value)]
-    before, states = Observation(walk), draws.read(generators)
+    states = draws.read(generators)
     try:
         for index in {0, len(rows) // 2, len(rows) - 1}:
             loader.collate_fn([rows[index]] if loader.batch_sampler is not None else rows[index])
-        comparison = Comparison(before, now := Walk(scope, with_assigned=False))
-        has_drawn = pickle.dumps(draws.read().of_modules) != pickle.dumps(states.of_modules)
-        return has_drawn or any(comparison.has_new_contents(now.found[id(one)]) for one in generators)
+        return not states.are_current()
     except Exception:
         # A data set that takes other indices, or only works in a worker, cannot be shown not to draw.
         return True
@@ -152,3 +148,19 @@ def lay_out_buckets(orders: list[tuple[Any, list[Any]]]) -> None:
                 )
             for weight, gradient in zip(weights, gradients, strict=True):
                 weight.grad = gradient
+
+
+def draws_unseen(modules: list[Any]) -> bool:
+    """cuDNN keeps the state of a recurrent layer's dropout to itself, and seeds it anew when a generator is set."""
+    layers = (module for module in modules if instance_of(module, "torch.nn", "RNNBase") and module.dropout)
+    return any(weight.is_cuda for layer in layers for weight in layer.parameters())
+
+
+def count_of_hooks() -> int:
+    return 0 if "torch" not in sys.modules else int(sys.modules["torch.utils.hooks"].RemovableHandle.next_id)
+
+
+def skip_hooks(count: int) -> None:
+    """torch numbers hooks as they come, and a new one must not take the place of one that has been put back."""
+    if count > count_of_hooks():
+        sys.modules["torch.utils.hooks"].RemovableHandle.next_id = count

@@ -150,13 +150,12 @@ class _Training:
         steps.facts["global_step"] = self._trainer.state.global_step
         if steps.is_followed:
             self._course.before_turn(steps)
-        steps.note_fetch()
-        steps.turn += 1
         if steps.is_late:
             self._course.note_stop(steps)
             self._trainer.control.should_training_stop = True
             return [], None
-        fetched = run()
+        fetched = steps.fetch(run)
+        steps.turn += 1
         self._course.note_data("the trainer's batch", fetched[0])
         return fetched
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import gc
+import io
 import operator
 import pickle
 import sys
@@ -18,6 +19,7 @@ from ...transfer.references import SCALARS
 from .kinds import CONTAINERS, MANY
 
 _DEPTH_OF_ITERATORS = 4
+_BUFFERS = (io.BytesIO, io.StringIO)
 
 
 class Digest(NamedTuple):
@@ -54,6 +56,8 @@ def digest_of(value: Any) -> Digest | None:
         return Digest(storage_digests.of(value), True)
     if instance_of(value, "numpy", "memmap") and not value.flags.writeable:
         return None
+    if type(value) in _BUFFERS:
+        return None if value.closed else Digest(hash((value.getvalue(), value.tell())), False)
     if sent_generators.is_generator(value) and not instance_of(value, "random", "SystemRandom"):
         return Digest(pickle.dumps(sent_generators.state_of(value)), False)
     reader = _Reader(keeps_code_inside=True)
@@ -85,7 +89,12 @@ def place_of_iterator(iterator: Any) -> Digest:
 
 def can_be_refilled(value: Any) -> bool:
     is_writable = is_array(value) and value.flags.writeable
-    return is_storage(value) or is_writable or type(value) in CONTAINERS or sent_generators.is_generator(value)
+    return (
+        is_storage(value)
+        or is_writable
+        or type(value) in (*CONTAINERS, *_BUFFERS)
+        or sent_generators.is_generator(value)
+    )
 
 
 def size_of(value: Any) -> int:
@@ -108,6 +117,8 @@ def refill(value: Any, contents: Any) -> None:
         storage_digests.bytes_in(value).copy_(contents)
     elif is_array(value):
         value[...] = contents
+    elif type(value) in _BUFFERS:
+        value.__setstate__(contents.__getstate__())
     elif type(value) is list:
         value[:] = contents
     elif type(value) in CONTAINERS:

@@ -5,19 +5,22 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Callable, Iterable, Set
+from types import FunctionType
 from typing import Any
 
 from ...common.kinds import is_model_or_optimizer
+from ...transfer.graph import Graph, module_classes, tensor_classes
 from ...transfer.stand_in import StandIn
 from ..errors import CannotSave, ResumeError
 from . import bulk, pickling, slots
 from .kinds import Kind
 from .observation import Comparison, Observation
 from .slots import Path, Slots, Step
-from .walk import GIVEN, LOCALS, Finder, Found, Scope, Walk
+from .walk import FIGURES, GIVEN, LOCALS, Finder, Found, Scope, Walk
 
 _UNCHANGED_WEIGHTS = 256 << 20
 """The bytes of weights that are stored although they have not changed. A notebook without a seed draws others."""
+_LARGE_OUTPUT = 4 << 20
 
 Edit = tuple[Any, Slots, list[Step], list[Step] | None]
 """An old object, and what `slots.assign` takes."""
@@ -38,7 +41,8 @@ class Changes:
             if key in now.assigned or not comparison.is_as_before(value, before.variables.get(key))
             if key[0] != GIVEN
         }
-        self._removed = [key for key in now.assigned if key not in now.variables]
+        figures = (key for key in before.variables if key[0] == FIGURES)
+        self._removed = [key for key in (*now.assigned, *figures) if key not in now.variables]
         self.lacks_a_result = False
         """Whether a variable that later code may want has a stand-in. No later turn reads it."""
         old = [found for found in now.found.values() if comparison.is_old(found.value)]
@@ -50,15 +54,16 @@ class Changes:
         self._refilled += weights.values()
         self._refilled = [] if is_trial else self._refilled
         self._checked = [
-            (found.path, found.digest.contents, found.is_needed)
+            (seen.path, found.digest.contents)
             for found in unchanged
+            if (seen := before.seen[id(found.value)]).is_needed
             if found.digest is not None and found.digest.is_data and id(found.value) not in weights
         ]
 
     def _edit_of(self, found: Found) -> Edit | None:
         seen = self._before.seen[id(found.value)]
         changed, removed = self._comparison.changed_slots(found), self._comparison.removed_slots(found)
-        if seen.kind is Kind.FIXED:
+        if seen.kind is Kind.FIXED or (changed and self._only_drives_output(found)):
             return None
         if ("memory", "version") in changed:
             raise CannotSave(f"`{slots.text_of(found.path)}` is a kind of tensor that cannot be put back")
@@ -74,6 +79,21 @@ class Changes:
             if changed or removed or needs_order
             else None
         )
+
+    def _only_drives_output(self, found: Found) -> bool:
+        """A library's callback may keep its place in a bar. By its own account, it then has nothing worth saving."""
+        state_dict = getattr(type(found.value), "state_dict", None)
+        saves_nothing = type(state_dict) is FunctionType and not state_dict.__code__.co_names
+        return saves_nothing and not found.is_users and any(map(self._now.sorter.is_machinery, found.slots.values()))
+
+    def leave_out_activations(self) -> None:
+        """For a point that another turn follows. A language model's last logits can take gigabytes of a GPU."""
+        for name in self._scope.assigned - self._scope.reads:
+            key = self._scope.namespace_of(name), name
+            inside = Graph({name: self._variables.get(key)})
+            outputs = [one for one in inside.instances(tensor_classes()) if one.grad_fn is not None]
+            if sum(one.numel() for one in outputs) > _LARGE_OUTPUT and not inside.instances(module_classes()):
+                self._variables[key] = _stand_in_for(name)
 
     def old_among(self, found: Iterable[Found]) -> list[Any]:
         return [one.value for one in found if self._comparison.is_old(one.value)]
@@ -109,8 +129,8 @@ class Changes:
             is_loops_own = name in self._scope.assigned and namespace == self._scope.namespace_of(name)
             if is_loops_own and name not in self._scope.reads:
                 self.lacks_a_result |= not self._now.sorter.is_machinery(value) and not hasattr(type(value), "__next__")
-                self._variables[namespace, name] = StandIn(f"`{name}` is from a turn that resume=on has skipped")
-            elif self._is_output(value) and (namespace, name) in self._before.variables:
+                self._variables[namespace, name] = _stand_in_for(name)
+            elif namespace == FIGURES or (self._is_output(value) and (namespace, name) in self._before.variables):
                 del self._variables[namespace, name]
             else:
                 raise _refusal((namespace, ("item", name)), value, error)
@@ -129,6 +149,10 @@ class Changes:
         """Whether the value is a bar, a logger or the like, on which no result depends."""
         is_read = issubclass(type(value), io.IOBase) and not value.closed and not value.writable()
         return self._now.sorter.is_machinery(value) and not is_read
+
+
+def _stand_in_for(name: str) -> StandIn:
+    return StandIn(f"`{name}` is from a turn that resume=on has skipped")
 
 
 def _refusal(path: Path, value: Any, error: Exception) -> CannotSave:
@@ -156,13 +180,11 @@ class LoadedChanges:
         self._scope, finder = scope, Finder(scope)
         loaded = pickling.load(stored, get, finder)
         self._variables, self._removed, self._edits, self._refills, checked, self.extra = loaded
-        for path, digest, is_needed in pickle.loads(checked):
+        for path, digest in pickle.loads(checked):
             try:
                 value = finder.follow(path)
             except LookupError:
-                if is_needed:
-                    raise ResumeError(f"this run has no `{slots.text_of(path)}`") from None
-                continue
+                raise ResumeError(f"this run has no `{slots.text_of(path)}`") from None
             now = bulk.digest_if_long_and_plain(value) or bulk.digest_of(value)
             if now is None or now.contents != digest:
                 raise ResumeError(f"`{slots.text_of(path)}` holds other data")

@@ -2,28 +2,57 @@
 
 from __future__ import annotations
 
+import pickle
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from ...common.import_hooks import when_imported
 from ...state import generators
 from ...transfer import sent_generators
 
-MODULES = ("random", "numpy.random", "torch")
+_MODULES = ("random", "numpy.random", "torch")
+_GPUS = "<gpus>"
 
 
 class Draws(NamedTuple):
-    of_modules: dict[str, Any]
+    of_libraries: dict[str, Any]
     of_objects: list[tuple[Any, Any]]
 
+    def are_current(self) -> bool:
+        now = read(generator for generator, _ in self.of_objects)
+        return (
+            len({pickle.dumps([one.of_libraries, [state for _, state in one.of_objects]]) for one in (self, now)}) == 1
+        )
+
     def put_back(self) -> None:
-        generators.put_back(self.of_modules)
+        put_back(self.of_libraries)
         for generator, state in self.of_objects:
             sent_generators.set_state(generator, state)
 
 
 def read(objects: Iterable[Any] = ()) -> Draws:
-    modules = [module for module in MODULES if module in sys.modules]
-    if "torch" in modules and sys.modules["torch"].cuda.is_initialized():
-        modules.append("torch.cuda")
-    return Draws(generators.states_of(modules), [(one, sent_generators.state_of(one)) for one in objects])
+    libraries = [module for module in _MODULES if module in sys.modules]
+    libraries += [_GPUS] if "torch" in libraries and sys.modules["torch"].cuda.is_initialized() else []
+    return Draws({one: state_of(one) for one in libraries}, [(one, sent_generators.state_of(one)) for one in objects])
+
+
+def state_of(library: str) -> Any:
+    if library == _GPUS:
+        return list(map(sent_generators.state_of, sys.modules["torch"].cuda.default_generators))
+    return generators.states_of([library])[library]
+
+
+def put_back(states: Mapping[str, Any]) -> None:
+    generators.put_back({library: state for library, state in states.items() if library != _GPUS})
+    if _GPUS in states and (cuda := sys.modules["torch"].cuda).is_available():
+        cuda.init()
+        for generator, state in zip(cuda.default_generators, states[_GPUS], strict=False):
+            sent_generators.set_state(generator, state)
+
+
+def when_each_starts(act: Callable[[str], None]) -> None:
+    """Calls `act` with each library's name before its first draw from now on."""
+    for module in _MODULES:
+        when_imported(module, lambda _, module=module: act(module))  # type: ignore[misc]
+    when_imported("torch", lambda torch: torch.version.cuda and torch.cuda._lazy_call(lambda: act(_GPUS)))

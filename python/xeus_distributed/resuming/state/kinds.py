@@ -112,6 +112,8 @@ class Sorter:
             return Kind.CODE
         if issubclass(cls, self._stateful):
             return Kind.HOLDER
+        if cls in (io.BytesIO, io.StringIO):
+            return Kind.BULK
         if issubclass(cls, (*_HANDLES, *weakref.ProxyTypes, weakref.ref)) or is_lock(value):
             return Kind.FIXED
         if issubclass(cls, (*_FROZEN, *classes_named("numpy.random.Generator"))):

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Set
 from typing import Any, NamedTuple
 
+from ...common.secret_texts import is_key, is_name_of_secret
 from . import bulk
 from .kinds import Kind
 from .slots import Path, Slots, Step
@@ -44,6 +45,8 @@ class Observation:
         self.variables = {key: mark_of(value, walk) for key, value in walk.variables.items()}
         self.texts: dict[str, Path] = {}
         """A path to each text, since a text that was there before may be a secret and must not be stored."""
+        self.keys: set[str] = set()
+        """Those of the texts that give themselves away as secrets."""
         for address, found in walk.found.items():
             reference = None
             with contextlib.suppress(TypeError):
@@ -63,6 +66,8 @@ class Observation:
         for step, part in slots.items():
             if type(part) is str and len(part) >= _SHORTEST_SECRET:
                 self.texts.setdefault(part, (holder, step))
+                if is_key(part) and is_name_of_secret(str(step[1])):
+                    self.keys.add(part)
 
 
 class Comparison:
@@ -75,6 +80,9 @@ class Comparison:
         """`replayed` has the ids of iterators that a later run brings to the same place by itself."""
         self._before, self._now, self._replayed = before, now, replayed
         self._is_old: dict[int, bool] = {}
+
+    def found_at(self, address: int) -> Found | None:
+        return self._now.found.get(address)
 
     def is_same_object(self, found: Found) -> bool:
         seen = self._before.seen.get(id(found.value))

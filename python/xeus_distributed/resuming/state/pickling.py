@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ...common import notices
 from ...common.kinds import has_class_named, instance_of
-from ...common.secret_texts import is_name_of_secret
+from ...common.secret_texts import secrets_of_environment
 from ...transfer import stored_names
 from ...transfer.fingerprints import storage_digests
 from ...transfer.pickler import Pickler
@@ -74,7 +74,7 @@ def dump(value: Any, before: Observation, comparison: Comparison) -> Pickled:
 class _Pickler(Pickler):
     def __init__(self, file: Any, buffer_callback: Any, before: Observation, comparison: Comparison) -> None:
         self._before, self._comparison = before, comparison
-        self._secrets = {text: name for name, text in os.environ.items() if is_name_of_secret(name) and len(text) > 7}
+        self._secrets = secrets_of_environment()
         self.storages: dict[int, tuple[int, Any]] = {}
         super().__init__(file, buffer_callback)
 
@@ -85,6 +85,10 @@ class _Pickler(Pickler):
                 return "variable", self._secrets[value]
             # A path has texts of its own, so it goes as bytes.
             return ("text", pickle.dumps(self._before.texts[value])) if value in self._before.texts else None
+        if cls is int:
+            # Keras and others find an object's state by its id.
+            found = self._comparison.found_at(value)
+            return None if found is None else ("id", found.value)
         if cls is Contents:
             return "contents", self._number_of(value.storage)
         if cls is not tuple and self._comparison.is_old(value):
@@ -100,9 +104,10 @@ class _Pickler(Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if instance_of(value, "torch", "Tensor"):
-            if value._backward_hooks:
-                raise pickle.PicklingError("a tensor has a hook")
-            state = vars(value), value.is_leaf and value.requires_grad, value.grad if value.is_leaf else None
+            state = vars(value), {name: getattr(value, name) for name in slots.OF_LEAVES if value.is_leaf}
+            if vars(value).get("is_paged"):
+                copy = slots.tensor_on(value.untyped_storage(), slots.layout_of(value))
+                return _paged_tensor, (copy, value.page_deviceid)
             if is_dtensor(value):
                 arguments = value._local_tensor, value.device_mesh, value.placements, value.shape, value.stride()
                 return _sharded_tensor, arguments, state, None, None, _fill_tensor
@@ -111,6 +116,8 @@ class _Pickler(Pickler):
                 return _tensor, layout, state, None, None, _fill_tensor
         if has_class_named(value, "FSDPModule") or has_class_named(value, "DeviceMesh"):
             raise pickle.PicklingError(f"a {type(value).__name__} belongs to its process group")
+        if (base := _base_with_own_methods(type(value))) is not None:
+            return _empty_container, (type(value), base), slots.of(value), None, None, _fill_container
         if bulk.is_array(value) and self._is_view_of_old(value):
             offset = value.ctypes.data - value.base.ctypes.data
             return type(value), (value.shape, value.dtype, value.base, offset, value.strides)
@@ -121,9 +128,27 @@ class _Pickler(Pickler):
         return is_plain and array.size and array.base.flags.c_contiguous and self._comparison.is_old(array.base)
 
 
+def _base_with_own_methods(cls: type) -> type | None:
+    """pickle would fill such a container through its own methods, before it has its attributes."""
+    for base, method in ((list, "append"), (dict, "__setitem__")):
+        has_own_pickling = any(
+            getattr(cls, name) is not getattr(base, name) for name in ("__reduce__", "__reduce_ex__")
+        )
+        if issubclass(cls, base) and getattr(cls, method) is not getattr(base, method) and not has_own_pickling:
+            return base
+    return None
+
+
 def _tensor(cls: type, storage: Any, layout: tuple[Any, ...]) -> Any:
     torch, tensor = sys.modules["torch"], slots.tensor_on(storage, layout)
     return tensor if cls is torch.Tensor else torch.Tensor._make_subclass(cls, tensor)
+
+
+def _paged_tensor(numbers: Any, gpu: int) -> Any:
+    """bitsandbytes keeps an optimizer's state in memory that looks like the CPU's, and that the GPU can reach."""
+    device = sys.modules["torch"].device("cuda", gpu)
+    paged = import_module("bitsandbytes.functional").get_paged(*numbers.shape, dtype=numbers.dtype, device=device)
+    return paged.copy_(numbers)
 
 
 def _sharded_tensor(local: Any, mesh: Any, placements: Any, shape: Any, stride: Any) -> Any:
@@ -131,11 +156,19 @@ def _sharded_tensor(local: Any, mesh: Any, placements: Any, shape: Any, stride: 
     return cls.from_local(local.detach(), mesh, placements, run_check=False, shape=shape, stride=stride)
 
 
-def _fill_tensor(tensor: Any, state: tuple[dict[str, Any], bool, Any]) -> None:
-    attributes, tensor.requires_grad, gradient = state
-    vars(tensor).update(attributes)
-    if gradient is not None:
-        tensor.grad = gradient
+def _fill_tensor(tensor: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    vars(tensor).update(state[0])
+    for name, part in state[1].items():
+        if part is not None:
+            setattr(tensor, name, part)
+
+
+def _empty_container(cls: type, base: Any) -> Any:
+    return base.__new__(cls)
+
+
+def _fill_container(container: Any, contents: slots.Slots) -> None:
+    slots.assign(container, contents, [], list(filter(slots.is_content, contents)))
 
 
 def load(stored: tuple[Any, ...], get: Callable[[str], Any], finder: Finder) -> Any:
@@ -172,6 +205,8 @@ def load(stored: tuple[Any, ...], get: Callable[[str], Any], finder: Finder) -> 
                     if name not in os.environ:
                         raise ResumeError(f"the environment has no {name}")
                     return os.environ[name]
+                case "id", value:
+                    return id(value)
                 case "contents", number:
                     return lambda: contents(number)
             _, number, device = key

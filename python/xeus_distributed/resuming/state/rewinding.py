@@ -38,7 +38,7 @@ class Start:
             if not comparison.has_new_contents(now.found[address]):
                 self._copies.pop(address, None)
 
-    def rewind(self) -> None:
+    def rewind(self, has_point: bool) -> None:
         """Leaves alone what the notebook has made anew since. Raises `ResumeError` before it has changed anything."""
         now = Walk(self._scope, with_assigned=False)
         comparison = Comparison(self._before, now)
@@ -57,7 +57,7 @@ class Start:
             elif found.digest != seen.digest and address in self._copies:
                 refills.append((found.value, self._copies[address]))
             # Every resume point holds the weights that have changed.
-            elif found.digest != seen.digest and found.is_users and not found.is_weight:
+            elif found.digest != seen.digest and (not has_point if found.is_weight else found.is_users):
                 raise _refusal(found.path)
         variables = {
             key: self._value_of(mark, values)

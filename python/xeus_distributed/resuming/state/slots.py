@@ -15,12 +15,16 @@ from ...transfer import paths
 from .kinds import is_dtensor, is_users_class
 
 Step = tuple[str, Any]
-"""How a slot is reached, and its name or number. The ways are "attribute", "field", "item", "at" and "memory"."""
+"""How a slot is reached, and its name or number. The ways are "attribute", "field", "item", "at" and "memory".
+
+In a path, an item is reached by "key", which has the item's place too.
+"""
 Slots = dict[Step, Any]
 Path = tuple[Any, Step] | str
 """The path of the holder with the step from there, or else the name of a namespace."""
 
 _STORAGE, _LAYOUT = ("memory", "storage"), ("memory", "layout")
+OF_LEAVES = ("requires_grad", "grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _OF_DDP = ("training", "_modules", "require_forward_param_sync")
 """All that DDP's wrapper has besides the state of its reducer, which belongs to the process."""
 _FIELDS: dict[type, tuple[str, ...]] = {
@@ -39,6 +43,7 @@ def text_of(path: Path) -> str:
     if isinstance(path, str):
         return "" if path.startswith(("<", "__main__")) else f"{path}."
     holder, (how, key) = path
+    how, key = ("item", key[0]) if how == "key" else (how, key)
     if isinstance(holder, str):
         return f"{text_of(holder)}{key}"
     return text_of(holder) + ("" if how == "memory" else f"[{key!r}]" if how in ("item", "at") else f".{key}")
@@ -118,6 +123,11 @@ def tensor_on(storage: Any, layout: tuple[Any, ...]) -> Any:
 
 def _of_tensor(tensor: Any) -> Slots:
     slots: Slots = {}
+    try:
+        has_own_memory(tensor) and tensor.untyped_storage().data_ptr()
+    except RuntimeError:
+        # A CUDA graph has taken the memory of its earlier output back.
+        return slots
     if is_dtensor(tensor):
         slots = {("field", name): getattr(tensor, name) for name in ("_local_tensor", "device_mesh")}
     elif has_own_memory(tensor):
@@ -125,7 +135,7 @@ def _of_tensor(tensor: Any) -> Slots:
     elif not tensor.is_inference():
         slots = {("memory", "version"): tensor._version}
     if tensor.is_leaf:
-        slots["field", "requires_grad"], slots["field", "grad"] = tensor.requires_grad, tensor.grad
+        slots.update((("field", name), getattr(tensor, name)) for name in OF_LEAVES)
     return slots
 
 

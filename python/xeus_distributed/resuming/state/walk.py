@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import collections
+import re
 import sys
 from collections.abc import Iterable, Mapping, Set
+from importlib import import_module
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from ...common import stores
 from ...common.frame_locals import FrameLocals
 from ...common.installed import is_users_module
 from ...common.kinds import instance_of
@@ -15,10 +18,11 @@ from ...transfer import frameworks
 from ...transfer.garbage import collection_paused
 from ...transfer.names import names_in
 from . import bulk, slots
+from .figures import OpenFigures
 from .kinds import CONTAINERS, Kind, Sorter
 from .slots import Path, Slots
 
-LOCALS, GIVEN = "<locals>", "<given>"
+LOCALS, GIVEN, FIGURES = "<locals>", "<given>", "<figures>"
 _REACH_ANY_GLOBAL = {"globals", "eval", "exec", "vars"}
 
 
@@ -34,10 +38,14 @@ class Scope(NamedTuple):
     given: Mapping[str, Any] = {}
     """Objects of a framework's loop, by a name for messages."""
 
+    @property
+    def module(self) -> str:
+        return str(self.globals.get("__name__"))
+
     def namespace_of(self, name: str) -> str:
         code = None if self.frame is None else self.frame.f_code
         is_local = code is not None and name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
-        return LOCALS if is_local else str(self.globals.get("__name__"))
+        return LOCALS if is_local else self.module
 
     def variables(self, namespace: str) -> Any:
         """What is assigned to the answer is assigned to the variables."""
@@ -45,9 +53,9 @@ class Scope(NamedTuple):
             return FrameLocals(self.frame)
         if namespace == GIVEN:
             return self.given
-        return (
-            self.globals if namespace == self.globals.get("__name__") else vars(__import__(namespace, fromlist=["_"]))
-        )
+        if namespace == FIGURES:
+            return OpenFigures()
+        return self.globals if namespace == self.module else vars(import_module(namespace))
 
 
 class Found(NamedTuple):
@@ -60,7 +68,7 @@ class Found(NamedTuple):
     """Whether the object is of one of the user's classes, or is a container that such an object or a variable has."""
     is_weight: bool
     is_needed: bool
-    """False for a trainer's own parts, such as its prepared loaders, which an outer point may have left out."""
+    """False for what a later run may lack: a trainer's prepared loaders, or what an earlier cell happened to leave."""
 
 
 class Walk:
@@ -69,7 +77,7 @@ class Walk:
     The user's functions lead to the globals that they name, and so do the methods of the user's classes.
     """
 
-    def __init__(self, scope: Scope, with_assigned: bool) -> None:
+    def __init__(self, scope: Scope, with_assigned: bool, with_figures: bool = False) -> None:
         """Without `with_assigned`, a variable is left out if every turn assigns it before reading it."""
         self._scope, self.sorter = scope, Sorter()
         self._launchers = frameworks.launcher_classes()
@@ -78,14 +86,28 @@ class Walk:
         """By namespace and name."""
         self.assigned = {(scope.namespace_of(name), name) for name in scope.assigned}
         self._pending: collections.deque[Found] = collections.deque()
+        self._put_off: collections.deque[tuple[str, str]] = collections.deque()
+        """The variables that only some sessions may have. No path leads through one if there is another."""
+        self._is_of_any_session = True
         self._namespaces: dict[str, Mapping[str, Any]] = {}
         with collection_paused():
             self._enter_names(GIVEN, scope.given)
-            for name in sorted({*scope.reads, *(scope.assigned if with_assigned else ())}):
+            for name in sorted(scope.reads):
                 self._enter_names(scope.namespace_of(name), [name])
             self._enter_all_if_reachable(scope.globals, scope.reads)
-            while self._pending:
-                self._look_into(self._pending.popleft())
+            self._look_into_all()
+            for name in sorted(scope.assigned) if with_assigned else ():
+                self._put_off.append((scope.namespace_of(name), name))
+            self._put_off += ((FIGURES, name) for name in (OpenFigures() if with_figures else ()))
+            self._is_of_any_session = False
+            while self._put_off:
+                namespace, name = self._put_off.popleft()
+                self._enter_names(namespace, [name])
+                self._look_into_all()
+
+    def _look_into_all(self) -> None:
+        while self._pending:
+            self._look_into(self._pending.popleft())
 
     def instances(self, module: str, name: str) -> list[Found]:
         return [found for found in self.found.values() if instance_of(found.value, module, name)]
@@ -96,13 +118,19 @@ class Walk:
             self._namespaces[namespace] = variables.copy() if namespace == LOCALS else variables
         values = self._namespaces[namespace]
         for name in names:
-            if name in values and (namespace, name) not in self.variables and not name.startswith("__"):
+            if self._is_of_any_session and (namespace, name) in self.assigned and name not in self._scope.reads:
+                self._put_off.append((namespace, name))
+            elif name in values and (namespace, name) not in self.variables and not name.startswith("__"):
                 self.variables[namespace, name] = values[name]
                 self._enter(values[name], (namespace, ("item", name)), None)
 
     def _enter_all_if_reachable(self, home: dict[str, Any], names: Iterable[str]) -> None:
         if not _REACH_ANY_GLOBAL.isdisjoint(names):
-            self._enter_names(home["__name__"], sorted(name for name in home if not name.startswith("_")))
+            of_shell = getattr(stores.running_shell(), "user_ns_hidden", {})
+            own = (name for name in sorted(home) if not name.startswith("_") and name not in of_shell)
+            self._put_off += (
+                (home["__name__"], name) for name in own if (home["__name__"], name) not in self.variables
+            )
 
     def _enter(self, value: Any, path: Path, holder: Found | None) -> None:
         if id(value) in self.found or (kind := self.sorter.kind_of(value)) is Kind.ATOM:
@@ -127,6 +155,7 @@ class Walk:
             is_users = self.sorter.is_users_class(cls) or cls.__module__ in ("builtins", "types", "argparse")
             is_weight |= instance_of(value, "torch.nn", "Module") or instance_of(value, "torch.nn", "Parameter")
         is_needed |= is_weight or instance_of(value, "torch.optim", "Optimizer") or self.sorter.is_users_class(cls)
+        is_needed &= self._is_of_any_session
         has_slots = kind in (Kind.HOLDER, Kind.FROZEN)
         found = Found(value, kind, path, slots.of(value) if has_slots else {}, digest, is_users, is_weight, is_needed)
         self.found[id(value)] = found
@@ -135,9 +164,9 @@ class Walk:
 
     def _look_into(self, holder: Found) -> None:
         # A set's order differs between processes, so no path can lead through one.
-        for step, part in () if issubclass(type(holder.value), set) else holder.slots.items():
+        for place, (step, part) in enumerate(() if issubclass(type(holder.value), set) else holder.slots.items()):
             if part is not None and type(part) not in (bool, int, float, str):
-                self._enter(part, (holder.path, step), holder)
+                self._enter(part, (holder.path, ("key", (step[1], place)) if step[0] == "item" else step), holder)
         if type(holder.value) is FunctionType:
             home, names = holder.value.__globals__, names_in(holder.value.__code__)
             module = sys.modules.get(home.get("__name__", ""))
@@ -162,4 +191,17 @@ class Finder:
         value = self.follow(holder)
         if id(value) not in self._slots:
             self._slots[id(value)] = value, slots.of(value)
-        return self._slots[id(value)][1][step]
+        parts = self._slots[id(value)][1]
+        if step[0] != "key":
+            return parts[step]
+        key, place = step[1]
+        if ("item", key) in parts:
+            return parts["item", key]
+        # Keras and torch number their keys in the order in which the whole process has made layers and hooks.
+        if _without_numbers((other := list(parts)[place])[1]) != _without_numbers(key):
+            raise KeyError(key)
+        return parts[other]
+
+
+def _without_numbers(key: Any) -> str:
+    return re.sub(r"_?\d+", "", str(key))
