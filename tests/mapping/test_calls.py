@@ -26,6 +26,25 @@ new_names = set(globals()) - names
     assert cell.out.count("[rank 1] in 1") == 2
 
 
+@pytest.mark.parametrize("cell", ["seen = read()", "%%distributed group=g nprocs=2 pull=seen\nseen = string.digits"])
+def test_what_a_widget_or_a_silent_request_changes_between_cells_is_seen(kernel, cell):
+    kernel.ok(f"""{IMPORTS}
+import ipywidgets, string
+box, digits = ipywidgets.Text(), string.digits
+box.observe(lambda change: setattr(string, "digits", change.new), "value")
+read = distributed(nprocs=2, group="g")(lambda: string.digits)
+""")
+    typed = {"comm_id": kernel.value("box.model_id"), "data": {"method": "update", "state": {"value": "typed"}}}
+    for kind, content, expected in [
+        ("comm_msg", typed, "typed"),
+        ("execute_request", {"code": "string.digits = digits", "silent": True}, "0123456789"),
+    ]:
+        kernel.ok(cell)
+        kernel.client.shell_channel.send(kernel.client.session.msg(kind, content))
+        kernel.ok(cell)
+        assert kernel.value("seen") == expected
+
+
 def test_defaults_apply_and_a_call_inside_a_rank_is_ordinary(xkernel):
     xkernel.ok(f"""{IMPORTS}
 %distributed config nprocs=3

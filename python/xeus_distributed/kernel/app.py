@@ -92,6 +92,7 @@ class KernelApp(XPythonShellApp):  # type: ignore[misc]
         publisher.publish_display_data = _with_plain_json(publisher.publish_display_data)
         hook.publish_execution_result = _with_plain_json(hook.publish_execution_result)
         _accept_any_buffer(importlib.import_module("comm"))
+        _announce_handlers(importlib.import_module("comm"), self.shell.events)
         history.write_a_little_later(self.shell.history_manager)
         self.cells = Cells(self.shell, ask_user)
         self.shell.extension_manager.load_extension("xeus_distributed")
@@ -123,6 +124,22 @@ def _accept_any_buffer(comm: Any) -> None:
 
     for name, position in (("send", 3), ("close", 3), ("__init__", 4)):
         setattr(comm.Comm, name, with_bytes(getattr(comm.Comm, name), position))
+
+
+def _announce_handlers(comm: Any, events: Any) -> None:
+    """ipykernel tells extensions when a widget's handler runs, and xeus-python does not."""
+    register = comm.Comm.on_msg
+
+    def on_msg(self: Any, handler: Callable[[Any], None] | None) -> None:
+        def handle(message: Any) -> None:
+            if handler is not None:
+                events.trigger("pre_execute")
+                handler(message)
+                events.trigger("post_execute")
+
+        register(self, handle)
+
+    comm.Comm.on_msg = on_msg
 
 
 def _use_widget_bars(autonotebook: Any) -> None:

@@ -29,6 +29,7 @@ from ..standby.forecast import Forecast
 from ..text.expansion import expander, unfilled
 from .accelerate_configs import AccelerateConfigs
 from .automatic import Automatic
+from .bare_calls import is_bare_call
 from .hints import Hints
 from .post_mortem import PostMortem
 
@@ -62,10 +63,13 @@ class KernelState:
         self._hints = Hints(shell.user_ns, self.session.has_group, self._has_saved)
         self._begun: Any = None
         """IPython's description of the cell that began last."""
-        self._is_only_ours = False
+        self._is_only_ours = self._is_bare_call = False
         self._is_splitting = False
         self._has_called_ours = False
         """Whether this plain cell has run a distributed cell, so that its text no longer shows who assigned last."""
+        self._executions = 0
+        """How often the shell has begun to run code since the last cell began. A widget's callback counts too."""
+        shell.events.register("pre_execute", self._before_execution)
         shell.events.register("pre_run_cell", self._before_cell)
         shell.events.register("post_run_cell", self._after_cell)
         atexit.register(self._close)
@@ -105,7 +109,17 @@ class KernelState:
     def _has_saved(self, name: str) -> bool:
         return "notebook" in vars(self) and self.notebook.recovery.has(name)
 
+    def _before_execution(self) -> None:
+        self._executions += 1
+
+    def _account_for_code_between_cells(self, own_executions: int) -> None:
+        if self._executions > own_executions:
+            self._is_bare_call = False
+            self._after_plain_code()
+
     def _before_cell(self, info: Any) -> None:
+        self._account_for_code_between_cells(own_executions=1)
+        self._executions = 0
         # The last cell's code is accounted for here and not at its end, where a late Stop could cut that short.
         if not self._is_only_ours:
             self._after_plain_code()
@@ -113,6 +127,7 @@ class KernelState:
         # A cell that is only ours runs none of the user's code in the notebook.
         self._is_only_ours = bool(re.match(r"%%distributed|%distributed (status|logs)\s*$", info.raw_cell))
         self._is_only_ours |= self.automatic.takes(info)
+        self._is_bare_call = is_bare_call(info.raw_cell, self.shell.user_ns)
         self._has_called_ours = False
         # Front ends run code of their own as cells that are not stored.
         self.cells.typed += [info.raw_cell] * info.store_history
@@ -123,6 +138,8 @@ class KernelState:
         # A cell that has run other cells through the shell may have run code of its own after them.
         if self._is_only_ours and (result is None or result.info is not self._begun):
             self._is_only_ours, self._has_called_ours = False, True
+        # Showing a value or an error runs its class's code.
+        self._is_bare_call &= result is not None and result.success and type(result.result) in references.SCALARS
         self._hints.after_cell(result)
         if not self._is_only_ours and result is not None and result.info.store_history and self.is_in_kernel():
             self.forecast.after_plain_cell()
@@ -138,9 +155,10 @@ class KernelState:
         references.release_abandoned()
 
     def _after_plain_code(self) -> None:
-        self._tracker.forget()
-        if "notebook" in vars(self):
-            self.notebook.library_state.forget()
+        if not self._is_bare_call:
+            self._tracker.forget()
+            if "notebook" in vars(self):
+                self.notebook.library_state.forget()
         for group in self._groups.values():
             group.copies.after_plain_code()
 
@@ -151,6 +169,7 @@ class KernelState:
         notebook = self.notebook
         checked = notebook.bodies.read(text, bool(options.setup), has_magic_line)
         checked = dataclasses.replace(checked, label=CALL_LABEL + call, is_call=True) if call else checked
+        self._account_for_code_between_cells(own_executions=0)
         # Code around a call of the magic may have changed anything.
         if not self._is_only_ours:
             self._after_plain_code()
