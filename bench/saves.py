@@ -182,7 +182,7 @@ def many_runs(rounds: int) -> Iterator[Result]:
         (run,) = kernel.state.glob("xeus-distributed/2*")
         for number in range(999):
             shutil.copytree(run, run.with_name(f"20200101-000000-{number:04x}"))
-        if kernel.ok("%distributed runs").out.count("failed") != 1000:
+        if kernel.ok("%distributed runs 1000").saved_text.count("failed") != 1000:
             raise RuntimeError("not all runs were listed")
         samples = in_turn(rounds, {OURS: sampler(kernel, "%distributed runs")})
         yield Result("%distributed runs, with 1,000 that have saves", samples, limit=1)

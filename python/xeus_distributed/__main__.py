@@ -29,8 +29,12 @@ def main() -> int:
     logs.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
     stop = commands.add_parser("stop", help="stop a background job, as the notebook's Stop would")
     forget = commands.add_parser("forget", help="delete a finished job or run, with its output and saves")
-    for command in (logs, stop, forget):
+    for command in (logs, stop):
         command.add_argument("name")
+    runs.add_argument("count", nargs="?", type=int, default=20, help="how many of the latest")
+    forgotten = forget.add_mutually_exclusive_group(required=True)
+    forgotten.add_argument("name", nargs="?", default=job_commands.DONE)
+    forgotten.add_argument("--done", action="store_true", help="every run that has nothing to recover")
     parser.add_argument("--store", default="", help="the folder of store=")
     for command in (jobs, runs, logs, stop, forget):
         command.add_argument("--store", default=argparse.SUPPRESS, help="the folder of store=")
@@ -43,10 +47,8 @@ def main() -> int:
         elif arguments.command == "runs":
             from .notebook.runs import listing
 
-            print(
-                listing.describe(_core.JobStore(_core.Environment(dict(os.environb)), os.fsencode(arguments.store))),
-                end="",
-            )
+            store = _core.JobStore(_core.Environment(dict(os.environb)), os.fsencode(arguments.store))
+            print(listing.describe(store, max(0, arguments.count))[0])
         else:
             # As for any filter, a reader such as `head` may leave early.
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)

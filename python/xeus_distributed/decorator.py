@@ -47,6 +47,7 @@ class Options(TypedDict, total=False):
     background: str
     into: str
     store: _Path
+    store_limit: str | None
     autosave: float | Literal[False]
     resume: bool
     stop_after: float | None

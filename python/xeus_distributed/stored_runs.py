@@ -24,8 +24,8 @@ class StoredRun:
         self.cell: str = self._notes.get("text", "")
         self.options = self._notes["options"]
         """Each option's value as text, defaults from `%distributed config` included."""
-        self.inputs = self._notes["inputs"]
-        """The small values that the cell read, as text."""
+        self.inputs = self._notes["inputs"] | self._notes.get("settings", {})
+        """The small values that the cell read, and fields such as `CFG.lr`, as text."""
 
     def __repr__(self) -> str:
         return f"<run {self.name}: {self.state}>"

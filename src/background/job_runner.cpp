@@ -17,6 +17,7 @@ job_runner::job_runner(const to_background::cell& sent, const std::string& agent
     const auto options = request.options;
     const auto plan = plan_here(options, request.program.variables);
     // Whatever can refuse the cell comes before the name is claimed, which renames an earlier job.
+    m_store.set_limit(options.store_limit);
     m_store.check_is_free(options.background);
     auto agents = choose_launcher(options, request.program.variables);
     auto logs = options.logs.empty() ? log_folder() : claim_users_log_folder(options.logs);

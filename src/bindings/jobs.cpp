@@ -40,6 +40,26 @@ auto without_gil(const Reader& read)
     const py::gil_scoped_release released;
     return read();
 }
+
+/// Nothing for a run that has not ended, or whose ending is damaged.
+std::optional<stored_ending> ending_in(const stored_job& job)
+{
+    std::optional<stored_ending> ending;
+    ignoring_errors(
+        [&]
+        {
+            auto records = job.outcome();
+            ending = read_ending(records);
+        });
+    return ending;
+}
+
+std::string time_taken(const stored_job& job)
+{
+    const auto ending = ending_in(job);
+    return format_seconds(
+        std::max(0.0, seconds_between(job.facts().started_at, ending ? ending->at : job.last_seen_at())));
+}
 } // namespace
 
 void bind_jobs(py::module_& module)
@@ -58,6 +78,10 @@ void bind_jobs(py::module_& module)
              [](const stored_job& job) { return codec::json_of(job.facts().started_at).get<double>() / 1e9; })
         .def("is_background", &stored_job::is_background)
         .def("is_read_only", [](const stored_job& job) { return is_read_only_store(job.shown_folder().parent_path()); })
+        .def("size", size_on_disk, unlocked())
+        .def("duration", time_taken, unlocked())
+        .def("error",
+             [](const stored_job& job) { return printable(ending_in(job).value_or(stored_ending()).report.headline); })
         .def("was_deleted", &stored_job::was_deleted)
         .def("state", state_of, unlocked())
         .def("words_in", [](const stored_job& job, const std::string& list) { return as_texts(job.words_in(list)); })
@@ -72,6 +96,7 @@ void bind_jobs(py::module_& module)
         .def(py::init<const environment&, const std::string&>())
         .def_property_readonly("folder", [](const job_store& store) { return as_path(store.folder()); })
         .def("free_space", [](const job_store& store) { return store.space().available; })
+        .def_property("limit", &job_store::limit, &job_store::set_limit)
         .def("budget", budget_of)
         .def("names", [](const job_store& store) { return as_texts(store.names()); })
         .def("job_names", [](const job_store& store) { return as_texts(store.job_names()); })

@@ -72,6 +72,7 @@ struct cell_options
     std::string store;
     /// What store= named, if that takes no more runs. `store` then has the place for the new ones.
     std::string read_only_store;
+    std::optional<std::uintmax_t> store_limit;
     bool resume = false;
     /// In hours.
     std::optional<double> stop_after;

@@ -57,9 +57,9 @@ command parse_command(std::string_view line, const expander& expand)
     {
         result.words.push_back(word_for(result.name, words[index].text, expand));
     }
-    const bool takes_none = result.name == "status" || result.name == "jobs" || result.name == "runs";
+    const bool takes_none = result.name == "status" || result.name == "jobs";
     const bool takes_one = std::set<std::string>{"stop", "attach", "debug", "auto"}.contains(result.name);
-    if ((takes_none && !result.words.empty()) || (takes_one && result.words.size() > 1))
+    if ((takes_none && !result.words.empty()) || ((takes_one || result.name == "runs") && result.words.size() > 1))
     {
         throw usage_error(
             fmt::format("%distributed {} does not take '{}'", result.name, shorten(result.words.back(), 80)));

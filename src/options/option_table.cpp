@@ -98,6 +98,25 @@ std::optional<double> hours_or_none(value_text value)
     throw usage_error("expected a number of hours, above 0 and at most a year, such as 11.5");
 }
 
+std::optional<std::uintmax_t> size_or_none(value_text value)
+{
+    static const std::map<std::string, double> units{{"mb", 1e6},     {"gb", 1e9},     {"tb", 1e12},
+                                                     {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40},
+                                                     {"m", 0x1p20},   {"g", 0x1p30},   {"t", 0x1p40}};
+    double number = 0;
+    const auto [end, error] = std::from_chars(value.data(), value.data() + value.size(), number);
+    const auto unit = units.find(lowercase(trim(end)));
+    if (error == std::errc() && unit != units.end() && number * unit->second >= 1e6 && number * unit->second < 1e18)
+    {
+        return static_cast<std::uintmax_t>(number * unit->second);
+    }
+    if (is_none(value))
+    {
+        return std::nullopt;
+    }
+    throw usage_error("expected a size of 1MB or more with its unit, such as 5GiB or 500MB");
+}
+
 /// Splits at the commas that are outside brackets and quotes, since an expression has commas of its own.
 strings outer_parts(std::string_view text)
 {
@@ -449,6 +468,8 @@ const std::vector<option_spec>& option_table()
          [](cell_options& o, value_text v) { o.into = is_none(v) ? "" : job_name(v); }},
         {"store", path, "store=DIR", "keep runs and their saves there", "$XDG_STATE_HOME/xeus-distributed",
          [](cell_options& o, value_text v) { o.store = text_or_none(v); }},
+        {"store_limit", optional, "store_limit=SIZE", "the most that the store takes for what nobody asked to keep", "none",
+         [](cell_options& o, value_text v) { o.store_limit = size_or_none(v); }},
         {"autosave", plain, "autosave=MINUTES|off", "how often what is being trained is saved", "10",
          [](cell_options& o, value_text v) { o.autosave = minutes_or_off(v); }},
         {"resume", plain, "resume=on", "go on from where this cell's last run ended", "off",

@@ -208,8 +208,8 @@ bool applies_inside_a_job(const std::string& name)
 
 bool applies_to_a_split(const std::string& name)
 {
-    static const std::set<std::string> those{"split",   "nprocs", "gpus",     "env",    "logs",
-                                             "standby", "store",  "autosave", "resume", "stop_after"};
+    static const std::set<std::string> those{"split", "nprocs",   "gpus",   "env",        "logs",       "standby",
+                                             "store", "autosave", "resume", "stop_after", "store_limit"};
     return those.contains(name);
 }
 

@@ -19,7 +19,7 @@ struct surveyed_run
 struct store_survey
 {
     std::vector<surveyed_run> runs;
-    std::uintmax_t half_of_disk = 0;
+    std::uintmax_t room = 0;
     std::uintmax_t budget = 0;
 };
 
@@ -47,10 +47,11 @@ void judge_run(const stored_job& run, surveyed_run& found)
     }
 }
 
-store_survey survey_store(const job_store& store)
+store_survey survey_store(const job_store& store, const std::string& own_run = "")
 {
     store_survey survey;
     std::uintmax_t total = 0;
+    std::uintmax_t irreplaceable = 0;
     for (const auto& name : store.names())
     {
         auto& found = survey.runs.emplace_back(surveyed_run{.name = name});
@@ -62,19 +63,25 @@ store_survey survey_store(const job_store& store)
                 judge_run(run, found);
             });
         total += found.standing.size;
+        irreplaceable += found.standing.value == worth::irreplaceable && name != own_run ? found.standing.size : 0;
     }
     std::ranges::sort(survey.runs, std::greater(), &surveyed_run::changed_at);
     const auto space = store.space();
-    survey.half_of_disk = (space.available + total) / 2;
-    survey.budget = std::min({std::uintmax_t{limits::spare_runs_size}, space.capacity / 4, survey.half_of_disk});
+    survey.room = (space.available + total) / 2;
+    survey.budget = std::min({std::uintmax_t{limits::spare_runs_size}, space.capacity / 4, survey.room});
+    if (const auto limit = store.limit())
+    {
+        survey.room = std::min(*limit + irreplaceable, space.available + total);
+        survey.budget = *limit;
+    }
     return survey;
 }
 
-/// Irreplaceable runs take from the store's half of the disk, and not from the budget.
+/// Irreplaceable runs take from the store's room, and not from the budget.
 std::vector<eviction> plan_evictions(const store_survey& survey)
 {
     std::vector<run_in_store> standings;
-    auto left = survey.half_of_disk;
+    auto left = survey.room;
     for (const auto& run : survey.runs)
     {
         standings.push_back(run.standing);
@@ -112,9 +119,18 @@ std::uintmax_t size_beside(const stored_job& run, const entry& coming)
 }
 } // namespace
 
+std::uintmax_t size_on_disk(const stored_job& run)
+{
+    surveyed_run found;
+    // A running job's files come and go.
+    ignoring_errors([&] { measure_run(run, found); });
+    return found.standing.size;
+}
+
 std::uintmax_t budget_of(const job_store& store)
 {
-    return std::min<std::uintmax_t>(limits::spare_runs_size, store.space().available / 2);
+    const auto free = store.space().available;
+    return std::min(store.limit().value_or(std::min<std::uintmax_t>(limits::spare_runs_size, free / 2)), free);
 }
 
 void keep_within_budget(const job_store& store) noexcept
@@ -137,12 +153,12 @@ void make_room(const job_store& store, const stored_job& run, const entry& comin
     {
         return;
     }
-    auto survey = survey_store(store);
+    auto survey = survey_store(store, run.name());
     std::erase_if(survey.runs, [&](const surveyed_run& other) { return other.name == run.name(); });
     const run_in_store own{.value = worth::only_copy, .size = size + size_beside(run, coming)};
     survey.runs.insert(survey.runs.begin(), {.name = run.name(), .changed_at = {}, .standing = own});
     // Only what has to go for this entry goes before the entry is safe. The budget is seen to afterwards.
-    survey.budget = survey.half_of_disk;
+    survey.budget = survey.room;
     const auto evictions = plan_evictions(survey);
     std::uintmax_t total = 0;
     for (const auto& other : survey.runs)
@@ -155,15 +171,15 @@ void make_room(const job_store& store, const stored_job& run, const entry& comin
     }
     // A cell may release any number of models, and goes on to the values that were asked for.
     const bool is_unasked = (coming.asked.empty() && !is_of_resuming(coming)) || coming.what == entry::kind::released;
-    if (is_unasked && total > survey.half_of_disk)
+    if (is_unasked && total > survey.room)
     {
-        throw usage_error(fmt::format("with this save of {}, {} would take over half of the free space; pull= or "
-                                      "another store= gets it saved",
-                                      format_bytes(size), store.folder().string()));
+        throw usage_error(fmt::format(
+            "with this save of {}, {} would take over {}; pull= or another store= gets it saved", format_bytes(size),
+            store.folder().string(), store.limit() ? "its store_limit=" : "half of the free space"));
     }
     for (const auto& [position, is_whole] : evictions)
     {
-        // An entry that was asked for may pass the half, so no only copy has to go while it fits on the disk.
+        // An entry that was asked for may pass the room, so no only copy has to go while it fits on the disk.
         const bool is_needed = is_unasked || size > store.space().available;
         if (is_needed || survey.runs[position].standing.value == worth::bound)
         {

@@ -26,6 +26,10 @@ public:
     /// The bytes that the store's disk still takes, and its whole size.
     fs::space_info space() const;
 
+    /// That of `store_limit=`, which the budget takes in place of its own.
+    std::optional<std::uintmax_t> limit() const { return m_limit; }
+    void set_limit(std::optional<std::uintmax_t> limit) { m_limit = limit; }
+
     strings names() const { return list(true); }
     /// Only those of background jobs. This stays quick beside thousands of other runs.
     strings job_names() const { return list(false); }
@@ -54,5 +58,6 @@ private:
 
     fs::path m_folder;
     bool m_is_default;
+    std::optional<std::uintmax_t> m_limit;
 };
 } // namespace xdist

@@ -83,7 +83,7 @@ def test_runs_of_the_second_format_open(xkernel):
 
 def test_every_kind_of_run_of_the_second_format_opens_whole(xkernel):
     shutil.copytree(STORED.with_name("format_2"), xkernel.state / "xeus-distributed", dirs_exist_ok=True)
-    listing = {row.split()[0][-4:]: row for row in xkernel.ok("%distributed runs").out.splitlines()}
+    listing = {row.split()[0][-4:]: row for row in xkernel.ok("%distributed runs").saved_text.splitlines()}
     assert "model, optimizer, scheduler at step 2" in listing["3a4f"] and "a map's batches" in listing["0247"]
 
     def recover(run):

@@ -73,7 +73,7 @@ def test_evaluations_at_one_step_and_a_second_training_are_not_averaged(xkernel)
     """)
     assert [line.split() for line in cell.panel.splitlines()[-2:]] == [["2", "13", "1"], ["2", "23", "2"]]
     assert cell.panels[-1]["text/html"].count("g opacity") == 2
-    assert "loss=22..24" in xkernel.ok("%distributed runs").out
+    assert "loss=22..24" in xkernel.ok("%distributed runs").saved_text
 
 
 def test_a_short_training_shows_its_loss_and_what_is_no_number(xkernel):

@@ -62,7 +62,7 @@ FOLDS = f"""
 
 def test_the_latest_step_wins_whichever_rank_saved_it(kernel):
     cell = kernel.fails(FOLDS.format("torch.distributed.barrier() if rank else os.kill(os.getpid(), 9)"), "RankError")
-    listing, said = kernel.ok("%distributed runs").out, kernel.ok("%distributed recover").out
+    listing, said = kernel.ok("%distributed runs").saved_text, kernel.ok("%distributed recover").out
     assert steps_in(cell.text, listing, said) == {2}
     assert kernel.value("model.out_features, scores") == (2, [0])
     kernel.ok("%distributed recover step=1\nassert model.out_features == 1")
@@ -231,10 +231,10 @@ def test_only_what_runs_wrote_is_listed_and_deleted(xkernel):
     (boards := xkernel.folder / "runs" / "Dec31_board").mkdir()
     for folder in (boards, run):
         (folder / "events.out.tfevents.1").write_text("theirs")
-    assert "Dec31" not in xkernel.ok("%distributed runs\n%distributed jobs").out
+    assert "Dec31" not in xkernel.ok("%distributed runs\n%distributed jobs").saved_text
     xkernel.fails("%distributed forget Dec31_board", "UsageError", "no job")
     xkernel.fails(f"{ONE} background=Dec31_board\npass", "UsageError", "another name")
-    assert "No runs" in xkernel.ok(f"%distributed forget {run.name}\n%distributed runs").out
+    assert "No runs" in xkernel.ok(f"%distributed forget {run.name}\n%distributed runs").saved_text
     assert [os.listdir(folder) for folder in (boards, run)] == [["events.out.tfevents.1"]] * 2
 
 

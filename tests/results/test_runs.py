@@ -1,5 +1,6 @@
 """Kept runs: `runs`, `show`, `recover run=`, `store=`, damage and the budget."""
 
+import re
 import shutil
 
 import pytest
@@ -23,7 +24,7 @@ def test_a_quick_cell_writes_nothing_and_one_with_numbers_is_kept(own_kernel):
     kernel = own_kernel
     kernel.ok(f"{D} pull=x\nx = 1\nprint(x)")
     kernel.fails(f"{D}\n1 / 0", "RankError")
-    assert not kernel.state.exists() and "No runs are kept" in kernel.ok("%distributed runs").out
+    assert not kernel.state.exists() and "No runs are kept" in kernel.ok("%distributed runs").saved_text
     kernel.ok("lr, token, tag = 0.5, 'made-up-secret', '<b>'")
     kernel.ok(f"{D} env=A={{token}}\n{CURVE}\ntoken, tag;")
     kernel.ok("lr = 0.25")
@@ -31,8 +32,8 @@ def test_a_quick_cell_writes_nothing_and_one_with_numbers_is_kept(own_kernel):
     kernel.ok("%distributed attach j")
     kernel.restart()
     _, first = names_of_runs(kernel)
-    listing = kernel.ok("%distributed runs").out
-    assert [row.split()[0] for row in listing.splitlines()] == ["NAME", "j", first]
+    listing = kernel.ok("%distributed runs").saved_text
+    assert [row.split()[0] for row in listing.splitlines()] == ["NAME", "j", first, "Together:"]
     assert "loss=1" in listing and "loss=2" in listing and "for step in range(5)" in listing
     assert terminal(kernel.state, "runs").stdout == listing and first not in kernel.ok("%distributed jobs").out
     kernel.ok("import xeus_distributed\nrun = xeus_distributed.runs()[1]")
@@ -49,6 +50,75 @@ def test_a_quick_cell_writes_nothing_and_one_with_numbers_is_kept(own_kernel):
     assert not any(b"made-up-secret" in path.read_bytes() for path in kernel.state.rglob("*") if path.is_file())
     kernel.ok(f"%distributed forget {first}")
     assert names_of_runs(kernel) == ["j"]
+
+
+def test_finished_runs_do_not_bury_a_failed_one_and_can_be_forgotten(own_kernel):
+    kernel = own_kernel
+    kernel.fails("%distributed show last", "UsageError", "no runs are kept")
+    kernel.fails(f"{D} pull=x\nx = '<i>'\n1 / 0", "RankError")
+    (failed,) = names_of_runs(kernel)
+    shown = kernel.ok("%distributed show last").saved_text
+    assert re.search(r"error +rank.*ZeroDivisionError", shown) and re.search(r"saves +x", shown) and "took" in shown
+    kernel.ok("lr = 1")
+    for _ in range(3):
+        kernel.ok(f"{D}\n{CURVE}")
+    (table,) = kernel.ok("%distributed runs 1").saved
+    assert [row.split()[0] for row in table["text/plain"].splitlines()[1:]] == [names_of_runs(kernel)[0], failed, "2"]
+    assert table["text/html"].count("<tr") == 3 and "&lt;i&gt;" in table["text/html"]
+    kernel.fails("%distributed runs all", "UsageError", "takes the number of runs")
+    assert "Forgot 3 of 4" in kernel.ok("%distributed forget --done").out and names_of_runs(kernel) == [failed]
+    assert "Forgot 0 of 1" in terminal(kernel.state, "forget", "--done").stdout
+
+
+@pytest.mark.parametrize("start", [f"{D}\ntrain(0.5)", "%%distributed split=on\ntrain(0.5)", "on_ranks(0.5)"])
+def test_show_has_the_fields_of_configurations_and_a_calls_arguments(xkernel, start):
+    xkernel.ok("""
+        import dataclasses, os, transformers, xeus_distributed
+        class CFG:
+            epochs, name, login = 3, "resnet", os.urandom(6).hex()
+        @dataclasses.dataclass
+        class Sizes:
+            width: int = 8
+            make: type = list
+        sizes, arguments = Sizes(), transformers.TrainingArguments("out", learning_rate=0.125, eval_strategy="steps")
+        def train(rate, decay=0.1):
+            xeus_distributed.report(loss=CFG.epochs + sizes.width + arguments.learning_rate)
+        on_ranks = xeus_distributed.distributed(nprocs=1)(train)
+    """)
+    xkernel.ok(start)
+    shown = dict(
+        line.split()[:2]
+        for line in xkernel.ok("%distributed show last").saved_text.splitlines()[1:]
+        if len(line.split()) > 1
+    )
+    assert shown.items() >= {
+        ("CFG.epochs", "3"), ("CFG.name", "'resnet'"), ("sizes.width", "8"), ("arguments.learning_rate", "0.125"),
+        ("arguments.eval_strategy", "'steps'"),
+    }  # fmt: skip
+    assert "arguments.adam_beta1" not in shown and xkernel.value("CFG.login") not in shown["CFG.login"]
+    assert start.startswith("%%") or (shown["train(rate)"], shown["train(decay)"]) == ("0.5", "0.1")
+
+
+def test_store_limit_replaces_the_budget_and_spares_what_was_asked_for(own_kernel):
+    kernel = own_kernel
+    kernel.fails(f"{D} store_limit=5\npass", "UsageError", "with its unit")
+    kernel.ok("%distributed config store_limit=4MB")
+    cell = "%%distributed nprocs=1 pull=x\nimport os, xeus_distributed\nxeus_distributed.report(loss=1.0)\n"
+    kernel.fails(f"{cell}x = os.urandom(5_000_000)\n1 / 0", "RankError")
+    (asked_for,) = names_of_runs(kernel)
+    made = []
+    for _ in range(4):
+        kernel.ok(f"{cell}x = os.urandom(1_500_000)")
+        made.append(names_of_runs(kernel)[0])
+    assert names_of_runs(kernel) == [made[3], made[2], asked_for]
+
+
+def test_advice_has_a_block_below_the_error(kernel):
+    cell = kernel.fails(f"{D} pull=x\nx = 1\n1 / 0", "RankError")
+    (block,) = cell.advice
+    assert "<code>%distributed recover</code>" in block["text/html"] and "recover" not in str(cell.of_type("error"))
+    assert [one["msg_type"] for one in cell.messages if one["msg_type"] != "status"][-2:] == ["error", "display_data"]
+    assert kernel.ok("%distributed recover").advice == []
 
 
 def test_recover_takes_this_folders_latest_run_and_loses_no_older_one(own_kernel):

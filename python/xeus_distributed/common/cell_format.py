@@ -109,6 +109,8 @@ class RunNotes(TypedDict):
     options: dict[str, str]
     inputs: dict[str, str]
     """The small values that the cell read, as text."""
+    settings: NotRequired[dict[str, str]]
+    """The fields of its configurations and the arguments of its call, as text."""
     gather: list[str]
     pull: list[str]
     text: NotRequired[str]
@@ -122,6 +124,7 @@ class RunPlace(TypedDict):
     store: str
     """The notebook's store. It is empty if the notebook has none."""
     is_default_store: bool
+    store_limit: int | None
     name: str
     notes: RunNotes
 

@@ -13,7 +13,7 @@ from ...common.cell_format import POST_MORTEM
 from ...common.installed import PACKAGE_FOLDER
 from ...errors import error_of
 from ...terminal import stopping_jobs
-from ...terminal.job_commands import forget
+from ...terminal.job_commands import DONE, forget, forget_done
 from ..environment import configured_store, environment
 from ..runs.own_text import OwnText
 from ..text.expansion import Expand, unfilled
@@ -84,6 +84,9 @@ def _attach(call: Call) -> BaseException | None:
 
 def _forget(call: Call) -> None:
     store = configured_store(call.state.session)
+    if call.words == [DONE]:
+        print(forget_done(store))
+        return
     for name in (name for word in call.words for name in word.split(",") if name):
         print(forget(store, name))
 
@@ -145,7 +148,10 @@ def _recover(call: Call) -> None:
 def _runs(call: Call) -> None:
     from ..runs import listing
 
-    print(listing.describe(configured_store(call.state.session)), end="")
+    if call.words and not (call.words[0].isdecimal() and len(call.words[0]) < 10):
+        raise UsageError("%distributed runs takes the number of runs to list, as in %distributed runs 50")
+    plain, html = listing.describe(configured_store(call.state.session), *map(int, call.words))
+    call.state.shell.display_pub.publish({"text/plain": plain, "text/html": html}, {})
 
 
 def _show(call: Call) -> None:
@@ -153,7 +159,8 @@ def _show(call: Call) -> None:
 
     store = configured_store(call.state.session)
     names = (name for word in call.words for name in word.removeprefix("run=").split(",") if name)
-    plain, html = showing.describe([store.open(name) for name in dict.fromkeys(names)])
+    jobs = (showing.latest_in(store) if name == "last" and not store.find(name) else store.open(name) for name in names)
+    plain, html = showing.describe(list({job.name: job for job in jobs}.values()))
     call.state.shell.display_pub.publish({"text/plain": plain, "text/html": html}, {})
 
 
@@ -164,7 +171,7 @@ COMMANDS = {
     "attach": Command(
         _attach, "NAME", "show a job's output from its start, follow it to its end, and bind its results"
     ),
-    "forget": Command(_forget, "NAME", "delete a finished job or run, with its output and saves"),
+    "forget": Command(_forget, "NAME", "delete a finished job or run; --done deletes all with nothing to recover"),
     "logs": Command(_logs, "[RANK]", "the last cell's logs"),
     "config": Command(_config, "[OPTIONS]", "set defaults for later cells; `config reset` clears them"),
     "check": Command(_check, "[OPTIONS]", "test the GPUs and NCCL"),
@@ -174,6 +181,6 @@ COMMANDS = {
     "recover": Command(
         _recover, "[NAMES]", "bind what ranks saved, in this kernel or an earlier one; run=RUN picks the run"
     ),
-    "runs": Command(_runs, "", "the kept runs, and what can be recovered from each"),
-    "show": Command(_show, "RUN...", "a run's cell, options, small inputs and curves; several are compared"),
+    "runs": Command(_runs, "[N]", "the latest runs, and what can be recovered from each"),
+    "show": Command(_show, "RUN...", "a run's cell, settings and curves; several are compared; `last` is the latest"),
 }

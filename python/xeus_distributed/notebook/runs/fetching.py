@@ -30,6 +30,7 @@ def fetch(notebook: Notebook, run: KeptRun, node: str) -> None:
     place: RunPlace = {
         "store": os.path.dirname(run.job.folder),
         "is_default_store": had.get("store", "none") == "none",
+        "store_limit": None,
         "name": had.get("background", run.job.name),
         "notes": run.notes,
     }

@@ -2,52 +2,50 @@
 
 from __future__ import annotations
 
-import time
+import html
 
 from ... import _core
-from ...common.cell_format import CALL_LABEL
-from ..results.kept_run import KeptRun, notes_of
+from . import summary
+from .summary import Summary, cut
 
-_HEADINGS = ("NAME", "STARTED", "CELL", "STATE", "LAST NUMBERS", "TO RECOVER")
-
-
-def describe(store: _core.JobStore) -> str:
-    rows = [_HEADINGS, *(row for _, row in sorted((_row_of(store, name) for name in store.names()), reverse=True))]
-    if len(rows) == 1:
-        return f"No runs are kept in {store.folder}.\n"
-    shown = [[_core.printable(text).replace("\n", " ") for text in row] for row in rows]
-    widths = [max(len(row[column]) for row in shown) for column in range(len(_HEADINGS))]
-    return "".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in shown)
+MOST_RUNS = 20
+_HEADINGS = ("name", "started", "took", "state", "cell", "trained", "last numbers", "size", "to recover")
+_ATTENTION = "box-shadow:inset 3px 0 #e8912d;font-weight:600"
 
 
-def _row_of(store: _core.JobStore, name: str) -> tuple[float, tuple[str, ...]]:
-    try:
-        job = store.open(name)
-        run, started_at, state = KeptRun(notes_of(job), job), job.started_at(), job.state()
-        saved = _describe_saved(run, state)
-    except (_core.Refusal, ValueError) as error:
-        return 0, (name, "", "", "unreadable", "", str(error))
-    lines = (line.strip() for line in run.notes.get("text", "").splitlines())
-    first = next((line for line in lines if line and not line.startswith(("#", "%", "import ", "from "))), "")
-    first = label if (label := run.notes.get("label", "")).startswith(CALL_LABEL) else first
-    started = time.strftime("%Y-%m-%d %H:%M", time.localtime(started_at))
-    return started_at, (name, started, _cut(first, 32), state, _cut(" ".join(job.words_in("numbers")), 40), saved)
+def describe(store: _core.JobStore, most: int = MOST_RUNS) -> tuple[str, str]:
+    """As plain text and as HTML. A run that was cut short with something to get back is listed however old it is."""
+    runs = summary.of_store(store)
+    if not runs:
+        text = _core.printable(f"No runs are kept in {store.folder}.")
+        return text, html.escape(text)
+    shown = runs[:most] + [run for run in runs[most:] if run.needs_attention]
+    footer = f"Together: {_core.format_bytes(sum(run.size for run in runs))}."
+    if len(shown) < len(runs):
+        footer = f"{len(runs) - len(shown):,} older ones are left out, which `runs {len(runs)}` lists. {footer}"
+    return f"{_as_text(shown)}{footer}", f"{_as_html(shown)}<div>{footer}</div>"
 
 
-def _describe_saved(run: KeptRun, state: str) -> str:
-    contents = run.contents()
-    offer = contents.offer()
-    names, step = (offer.names, offer.lead.entry.step) if offer else ([], 0)
-    nodes = run.unfetched_nodes() if state not in ("done", "running") and not names else []
-    said = [
-        _cut(", ".join(names), 60) + (f" at step {step}" if step else ""),
-        "a damaged save" if contents.damage else "",
-    ]
-    kinds = {entry.kind for entry in contents.entries}
-    said += ["can be resumed"] * (_core.Kind.RESUME_POINT in kinds and _core.Kind.FINISHED not in kinds)
-    said += ["a map's batches"] if contents.has_batches() and state != "running" else []
-    return "; ".join(filter(None, [*said, f"perhaps on {_cut(', '.join(nodes), 40)}" if nodes else ""]))
+def _row_of(run: Summary) -> list[str]:
+    size = _core.format_bytes(run.size) if run.size else ""
+    shortened = cut(run.cell, 32), cut(run.trained, 24), cut(run.numbers, 40)
+    texts = run.name, run.started, run.took, run.state, *shortened, size, run.left
+    return [_core.printable(text).replace("\n", " ") for text in texts]
 
 
-def _cut(text: str, width: int) -> str:
-    return text if len(text) <= width else text[: width - 1] + "…"
+def _as_text(runs: list[Summary]) -> str:
+    rows = [[heading.upper() for heading in _HEADINGS], *map(_row_of, runs)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows)
+
+
+def _as_html(runs: list[Summary]) -> str:
+    head = "".join(f'<th style="text-align:left">{heading}</th>' for heading in _HEADINGS)
+    rows = []
+    for run in runs:
+        *short, left = map(html.escape, _row_of(run))
+        cells = "".join(f'<td style="text-align:left;white-space:nowrap">{text}</td>' for text in short)
+        style = _ATTENTION if run.needs_attention else ""
+        rows.append(f'<tr style="{style}">{cells}<td style="text-align:left">{left}</td></tr>')
+    # MathJax would take the text between two dollar signs for a formula.
+    return f'<table class="tex2jax_ignore mathjax_ignore"><tr>{head}</tr>{"".join(rows)}</table>'

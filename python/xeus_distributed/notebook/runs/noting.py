@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,19 +11,22 @@ from ... import _core
 from ...common.cell_format import RunPlace, new_run_notes
 from ...common.secret_texts import has_form_of_secret, is_name_of_secret
 from ..environment import environment
+from . import settings
 from .own_text import HIDDEN, OwnText, stand_in
 
 _LONGEST_INPUT = 200
-_MOST_INPUTS = 50
+_MOST_INPUTS, _MOST_SETTINGS = 50, 100
 _PLAIN = (bool, int, float, complex, type(None))
 
 
 def store_for(options: _core.Options) -> _core.JobStore | None:
     """None where there is no default, as without a home folder."""
     try:
-        return _core.JobStore(environment(), options.store)
+        store = _core.JobStore(environment(), options.store)
     except _core.Refusal:
         return None
+    store.limit = options.store_limit
+    return store
 
 
 def place_of_new_run(
@@ -42,18 +46,24 @@ def place_of_new_run(
         is_secret = name == "args" and has_form_of_secret(value)
         value = HIDDEN if is_secret else own_text.masked(_without(value, secrets), own_words)
         shown[name] = f"{shown[name]} {value}" if name in shown and name == "env" else value
-    texts = ((name, _text_of(name, value, 2, own_text)) for name, value in inputs if name.isidentifier())
-    small = (
-        (name, _without(text, secrets)) for name, text in texts if text is not None and len(text) <= _LONGEST_INPUT
-    )
+
+    def small(values: Iterable[tuple[str, Any]], most: int) -> dict[str, str]:
+        texts = ((label, _text_of(re.sub(r"\W", "_", label), value, 2, own_text)) for label, value in values)
+        short = ((label, text) for label, text in texts if text is not None and len(text) <= _LONGEST_INPUT)
+        return {label: _without(text, secrets) for label, text in itertools.islice(short, most)}
+
+    named = [(name, value) for name, value in inputs if name.isidentifier()]
+    fields = (field for name, value in named for field in settings.fields_of(name, value))
     return {
         "store": "" if store is None else store.folder,
         "is_default_store": not options.store,
+        "store_limit": options.store_limit,
         "name": options.background or notes["id"],
         "notes": {
             **notes,
             "options": shown,
-            "inputs": dict(itertools.islice(small, _MOST_INPUTS)),
+            "inputs": small(named, _MOST_INPUTS),
+            "settings": small(fields, _MOST_SETTINGS),
             "gather": options.gather,
             "pull": options.pull,
             "trials": trials,

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import html
-import time
 from collections.abc import Iterator
 
 from IPython.core.error import UsageError
@@ -12,6 +11,7 @@ from IPython.core.error import UsageError
 from ... import _core
 from ...common.cell_format import RunNotes
 from ..results.kept_run import notes_of
+from . import summary
 
 _MOST_RUNS = 8
 
@@ -21,21 +21,39 @@ def describe(jobs: list[_core.Job]) -> tuple[str, str]:
     if len(jobs) > _MOST_RUNS:
         raise UsageError(f"show takes at most {_MOST_RUNS} runs, since no more colours can be told apart")
     notes = [notes_of(job) for job in jobs]
-    rows = [
-        ("", *(job.name for job in jobs)),
-        ("started", *(time.strftime("%Y-%m-%d %H:%M", time.localtime(job.started_at())) for job in jobs)),
-        ("state", *(job.state() for job in jobs)),
-        ("last", *(" ".join(job.words_in("numbers")) for job in jobs)),
-        *_settings([one["options"] for one in notes], "{}="),
-        *_settings([one["inputs"] for one in notes], "{}"),
+    runs = [summary.of_run(job, set()) for job in jobs]
+    facts = [
+        ("", *(run.name for run in runs)),
+        ("started", *(run.started for run in runs)),
+        ("took", *(run.took for run in runs)),
+        ("state", *(run.state for run in runs)),
+        ("error", *(summary.cut(job.error().partition("\n")[0], 120) for job in jobs)),
+        ("last", *(run.numbers for run in runs)),
+        ("saves", *(run.left for run in runs)),
+        ("size", *(_core.format_bytes(run.size) for run in runs)),
     ]
-    marked = [("*" if len(set(row[1:])) > 1 and place > 3 else "", *row) for place, row in enumerate(rows)]
+    compared = [*_settings([of_run["options"] for of_run in notes], "{}="), *_settings(list(map(_inputs, notes)), "{}")]
+    marked = [("", *row) for row in facts if any(row[1:])]
+    marked += [("*" if len(set(row[1:])) > 1 else "", *row) for row in compared]
     code = "\n".join(_code(jobs, notes))
     lines, charts = _core.draw_runs(jobs)
     widths = [max(len(row[column]) for row in marked) for column in range(len(marked[0]))]
     table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in marked)
     plain = _core.printable("\n".join([*table, "", code, "", *lines]).rstrip())
     return plain, f"{_as_table(marked)}<pre>{html.escape(code)}</pre>{charts}"
+
+
+def latest_in(store: _core.JobStore) -> _core.Job:
+    if not (runs := summary.of_store(store)):
+        raise UsageError(f"no runs are kept in {store.folder}")
+    return store.open(runs[0].name)
+
+
+def _inputs(notes: RunNotes) -> dict[str, str]:
+    """A configuration is shown field by field."""
+    settings = notes.get("settings", {})
+    with_fields = {label.partition(".")[0] for label in settings}
+    return {name: text for name, text in notes["inputs"].items() if name not in with_fields} | settings
 
 
 def _settings(of_runs: list[dict[str, str]], form: str) -> Iterator[tuple[str, ...]]:

@@ -28,6 +28,8 @@ def stores_for(run: RunPlace) -> list[_core.JobStore]:
     with contextlib.suppress(_core.Refusal):
         if node_paths.is_on_other_machine():
             stores.append(_core.JobStore(_core.Environment(dict(os.environb)), ""))
+    for store in stores:
+        store.limit = run["store_limit"]
     return stores
 
 

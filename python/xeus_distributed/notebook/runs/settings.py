@@ -1,0 +1,75 @@
+"""The settings that people compare runs by: a configuration's fields, and a function's arguments."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import functools
+import inspect
+from collections.abc import Iterable, Iterator, Mapping
+from types import FunctionType
+from typing import Any
+
+from ...transfer.names import names_in
+from ...transfer.paths import attributes_of
+from ...transfer.references import SCALARS
+
+_MOST_FIELDS = 40
+
+
+def reached_from(names: Iterable[str], variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The variables of those names, and those that the notebook's functions among them read."""
+    pending = list(dict.fromkeys(names))
+    for name in pending:
+        if name not in variables:
+            continue
+        yield name, (value := variables[name])
+        if type(value) is FunctionType and value.__module__ == "__main__":
+            used = names_in(value.__code__)
+            pending += [other for other in dict.fromkeys([*used.now, *used.later]) if other not in pending]
+
+
+def fields_of(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Each with a label such as `CFG.lr`. None of the user's code runs."""
+    kind = type(value)
+    if kind is functools.partial and type(value.func) is FunctionType:
+        # A call with the wrong arguments fails in the ranks, with Python's own message.
+        with contextlib.suppress(TypeError):
+            bound = inspect.signature(value.func, follow_wrapped=False).bind_partial(*value.args, **value.keywords)
+            bound.apply_defaults()
+            for parameter, argument in bound.arguments.items():
+                yield f"{value.func.__name__}({parameter})", argument
+                yield from fields_of(parameter, argument)
+        return
+    for field, part in _named_parts(value).items():
+        if type(field) is str and not field.startswith("_"):
+            yield f"{name}.{field}", part._value_ if issubclass(type(part), enum.Enum) else part
+    if _is_dataclass(arguments := dict(attributes_of(value)).get("args")):
+        yield from fields_of(f"{name}.args", arguments)
+
+
+def _is_dataclass(value: Any) -> bool:
+    return "__dataclass_fields__" in vars(type(value))
+
+
+def _named_parts(value: Any) -> Mapping[Any, Any]:
+    kind = type(value)
+    if kind is type and value.__module__ == "__main__":
+        return {name: part for base in reversed(value.__mro__) for name, part in vars(base).items()}
+    if _is_dataclass(value):
+        fields, attributes = kind.__dataclass_fields__, dict(attributes_of(value))
+        given = {name: attributes[name] for name in fields if name in attributes}
+        if len(fields) <= _MOST_FIELDS:
+            return given
+        # `TrainingArguments` has over a hundred.
+        return {name: part for name, part in given.items() if not _is_default(part, fields[name].default)}
+    if kind.__name__ in ("Namespace", "SimpleNamespace"):
+        return dict(attributes_of(value))
+    return {}
+
+
+def _is_default(value: Any, default: Any) -> bool:
+    value = value._value_ if issubclass(type(value), enum.Enum) else value
+    if type(value) in (list, dict):
+        return not value
+    return type(value) in SCALARS and type(default) in SCALARS and value == default
