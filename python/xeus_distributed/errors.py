@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from .common.advice import shown_apart
 from .common.tracebacks import render
 
 if TYPE_CHECKING:
@@ -35,9 +36,11 @@ class RankError(RuntimeError):
         self.signal = signal
         self.remote_traceback = remote_traceback
         self.details = details
+        self.advice = ""
+        """The end of the details, which says what was saved and what to do."""
 
-    def _render_traceback_(self) -> list[str]:
-        return render("RankError", str(self), self.details)
+    def _render_traceback_(self, name: str = "RankError") -> list[str]:
+        return render(name, str(self), shown_apart(self.details, self.advice))
 
 
 class MapError(RuntimeError):

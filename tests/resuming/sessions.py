@@ -94,6 +94,8 @@ class Sessions:
             return is_gone(self.kernel.pid) and not (others if everything else self.kernel.processes())
 
         wait_until(have_all_gone)
+        # A dying loader worker has left the list of processes a moment before it closes the kernel's sockets.
+        wait_until(lambda: not self.kernel.is_listening())
         self.kernel.restart()
 
     def lose_after(self, notebook, steps, options=RESUME):

@@ -124,9 +124,14 @@ class Cell:
 
     @property
     def traceback(self):
-        return re.sub(
-            r"\x1b\[[0-9;]*m", "", "\n".join(line for error in self.of_type("error") for line in error["traceback"])
-        )
+        """With the block of advice below it."""
+        lines = [line for error in self.of_type("error") for line in error["traceback"]]
+        return re.sub(r"\x1b\[[0-9;]*m", "", "\n".join([*lines, *(block["text/plain"] for block in self.advice)]))
+
+    @property
+    def advice(self):
+        shown = self.of_type("display_data")
+        return [one["data"] for one in shown if one["metadata"].get("xeus_distributed") == "advice"]
 
     @property
     def text(self):
@@ -329,6 +334,10 @@ class Kernel:
             if command and not (len(command) == 4 and command[1] == "guard"):
                 processes.append(command)
         return processes + list(self.temp.glob("xdist-*/job*"))
+
+    def is_listening(self):
+        ports = {held.getsockname()[1] for held in self._held}
+        return any(one.status == psutil.CONN_LISTEN and one.laddr.port in ports for one in psutil.net_connections())
 
     def restart(self):
         self.manager.restart_kernel(now=True)

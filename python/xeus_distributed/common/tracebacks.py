@@ -14,8 +14,6 @@ from .installed import PACKAGE_FOLDER, is_installed_file
 
 _FRAME = re.compile(r'(?P<indent> +(?:\| +)?)(?:File "(?P<file>.*)"|Cell(?: In\[\d+\])?), line \d+')
 _START = re.compile(r"^\[(?:rank|trial)s? [\d, -]+\] ", re.MULTILINE)
-# The line about what was saved brings its own background, since no one colour stands out on both themes' red.
-_WHITE_ON_GREEN = "\x1b[1;38;5;231;48;5;22m"
 
 
 class _Part(NamedTuple):
@@ -94,4 +92,4 @@ def _coloured(part: _Part) -> Iterator[str]:
         yield from (f"\x1b[1m{line}\x1b[0m" for line in rest[:1])
         yield from rest[1:]
     else:
-        yield f"{_WHITE_ON_GREEN}{first}\x1b[0m" if "%distributed recover" in first else first
+        yield first

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ...common import notices
-from ...common.tracebacks import render
 from ...errors import RankError, error_of
 from ...transfer.holders import holding_it_or_its_parameters
 from .recovery import Recovery
@@ -36,13 +36,14 @@ def take(unbound: Unbound, recovery: Recovery, bind: Bind, advice: str = "") -> 
         for line in lines:
             notices.say(line)
         return None
-    error.details += advice + "".join(f"{line}\n" for line in lines)
-    return _interrupt(str(error), error.details) if outcome.was_interrupted else error
+    error.advice = advice + "".join(f"{line}\n" for line in lines)
+    error.details += error.advice
+    return _interrupt(error) if outcome.was_interrupted else error
 
 
-def _interrupt(headline: str, details: str) -> KeyboardInterrupt:
-    interrupt = KeyboardInterrupt(headline)
-    vars(interrupt)["_render_traceback_"] = lambda: render("KeyboardInterrupt", headline, details)
+def _interrupt(error: RankError) -> KeyboardInterrupt:
+    interrupt = KeyboardInterrupt(str(error))
+    vars(interrupt)["_render_traceback_"] = functools.partial(error._render_traceback_, "KeyboardInterrupt")
     return interrupt
 
 
