@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,8 @@ struct physical_gpu
     std::uint64_t total_memory = 0;
     std::uint64_t used_memory = 0;
     std::map<pid_t, std::uint64_t> memory_by_process;
+    /// The part of the last moments in which a kernel ran, in percent. Partitioned GPUs do not tell.
+    std::optional<unsigned> busy;
     bool is_partitioned = false;
     std::vector<physical_gpu> instances;
 };

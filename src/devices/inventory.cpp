@@ -19,7 +19,8 @@ visible_gpu identified(const physical_gpu& gpu, const std::string& selector)
             .name = gpu.name,
             .total_memory = gpu.total_memory,
             .used_memory = gpu.used_memory,
-            .own_memory = own == gpu.memory_by_process.end() ? 0 : own->second};
+            .own_memory = own == gpu.memory_by_process.end() ? 0 : own->second,
+            .busy = gpu.busy};
 }
 
 /// A partitioned GPU is only usable through its instances.

@@ -20,6 +20,8 @@ struct visible_gpu
     std::uint64_t total_memory = 0;
     std::uint64_t used_memory = 0;
     std::uint64_t own_memory = 0;
+    /// Is not sent to other machines.
+    std::optional<unsigned> busy = std::nullopt;
 
     bool is_mig() const { return uuid.starts_with("MIG-"); }
 };

@@ -80,6 +80,12 @@ private:
         {
             gpu.used_memory = exact.used;
         }
+        nvmlUtilization_t rates{};
+        if (auto* ask = m_library.find<decltype(nvmlDeviceGetUtilizationRates)>("nvmlDeviceGetUtilizationRates");
+            ask != nullptr && ask(device, &rates) == NVML_SUCCESS)
+        {
+            gpu.busy = rates.gpu;
+        }
         std::vector<nvmlProcessInfo_t> processes(256);
         auto count = static_cast<unsigned>(processes.size());
         auto* list = m_library.find<decltype(nvmlDeviceGetComputeRunningProcesses_v3)>(

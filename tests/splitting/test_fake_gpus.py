@@ -66,6 +66,29 @@ def arm(step):
     assert "a helper was lost" in cell.err and 0 < shared < 1 and kernel.value("transfers()") == []
 
 
+@pytest.mark.parametrize("on_gpu", [True, False])
+def test_a_long_cell_shows_each_processs_load_and_names_a_slow_loader(kernel, on_gpu):
+    kernel.ok(f"""
+        import itertools, time, torch
+        place = (lambda tensor: tensor.cuda(0)) if {on_gpu} else (lambda tensor: tensor)
+        model = torch.nn.Linear(4, 2)
+        for weight in model.parameters():
+            weight.data = place(weight.data)
+        def slowly(rows):
+            time.sleep(0.2)
+            return torch.stack(rows)
+        loader = torch.utils.data.DataLoader(torch.ones(60_000, 4), 6, collate_fn=slowly)
+    """)
+    cell = kernel.start("%%distributed split=always nprocs=3\nfor x in loader: model(place(x)).sum().backward()")
+    cell.until(lambda _: "limits it" in cell.saved_text and cell.saved_text.count("33%") >= 3)
+    kernel.interrupt()
+    rows = [line.split() for line in cell.finish().saved_text.splitlines() if "iB" in line]
+    if on_gpu:
+        assert [(row[1], row[-1]) for row in rows] == [("0", "73%"), ("1", "73%"), ("2", "73%")]
+    else:
+        assert [row[0] for row in rows] == ["notebook", "helper", "helper"] and all(row[-1][-1] == "%" for row in rows)
+
+
 def test_overflows_under_a_scaler_are_the_plain_cells(kernel):
     loop = """
         optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", 2.0**10)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from collections.abc import Sequence
 
 from ..common.notices import quoted
 
@@ -20,14 +21,22 @@ class Account:
         self.most_pieces = 1
         self._whole_calls = 0
         self._by_module: dict[str, float] = collections.defaultdict(float)
+        self._of_helpers: dict[int, float] = collections.defaultdict(float)
         self._whole: dict[tuple[str, str], float] = collections.defaultdict(float)
 
     @property
     def part(self) -> float:
         return min(1.0, max(0.0, self.shared / self.total)) if self.total else 0.0
 
-    def add_shared(self, name: str, flops: float, pieces: int = 1) -> None:
-        self.most_pieces = max(self.most_pieces, pieces)
+    def parts_of(self, processes: int) -> list[float]:
+        of_helpers = [self._of_helpers[helper] / max(self.total, self.shared, 1) for helper in range(1, processes)]
+        return [1 - sum(of_helpers), *of_helpers]
+
+    def add_shared(self, name: str, flops: float, sizes: Sequence[int] = (1,)) -> None:
+        """`sizes` are the rows of each process, the notebook's first."""
+        self.most_pieces = max(self.most_pieces, len(sizes))
+        for helper, size in enumerate(sizes[1:], 1):
+            self._of_helpers[helper] += flops * size / sum(sizes)
         self.shared += flops
         self._by_module[name] += flops
 

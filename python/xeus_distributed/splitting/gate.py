@@ -126,7 +126,7 @@ class Gate:
         except Unshared as refusal:
             reason = refusal.reason
         else:
-            self.account.add_shared(followed.name, work.flops, pieces)
+            self.account.add_shared(followed.name, work.flops, [1] * pieces)
             return result
         self.account.add_whole(followed.name, reason, work.flops)
         try:
@@ -249,10 +249,10 @@ class Gate:
         return "hooks take what it saves for the backward pass" if checkpoints.has_other_hooks() else ""
 
     def _share(self, followed: Followed, module: Any, given: Any, size: int, taped: Any, key: Any = None) -> Any:
-        flops = [0.0]
+        flops, sizes = [0.0], [1]
 
         def redone(reason: str) -> None:
-            self.account.add_shared(followed.name, -flops[0])
+            self.account.add_shared(followed.name, -flops[0], sizes)
             self.account.add_whole(followed.name, reason, flops[0])
             flops[0] = 0
 
@@ -270,9 +270,8 @@ class Gate:
             self._meter.flops += followed.work_for(size).flops
         if not exchanges.is_in_backward():
             flops[0] = self._flops_of(followed, size)
-            self.account.add_shared(
-                followed.name, flops[0], self._relay.processes() if relayed else len(call.recipe.sizes)
-            )
+            sizes[:] = [1] * self._relay.processes() if relayed else call.recipe.sizes
+            self.account.add_shared(followed.name, flops[0], sizes)
             self.account.total += 0 if self._running else flops[0]
         tensors, backward, recipe = outputs.tensors, call.backward, call.recipe
         if any(call.need_grad):

@@ -7,6 +7,8 @@ import functools
 import gc
 import inspect
 import sys
+import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -51,6 +53,7 @@ class PatchedTorch:
         self._call = self.gate.in_place_of_call()
         self._undo, self._at_the_end = contextlib.ExitStack(), contextlib.ExitStack()
         self._is_open = True
+        self.seconds_in_loaders = 0.0
         self._adapted: dict[str, Any] = {}
         self.lift_others: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
         """Lifts the patches that lie on top of these."""
@@ -79,6 +82,7 @@ class PatchedTorch:
         self.replace(torch.nn.Module, "__call__", lambda _: self._call)
         self.replace(torch.autograd, "_engine_run_backward", self._around_passes)
         self.replace(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", checkpoints.with_tapes)
+        self.replace(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._timed)
         self._undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
         self._undo.enter_context(register_optimizer_step_post_hook(self._after_step))
         gc.callbacks.append(self._before_collection)
@@ -128,6 +132,22 @@ class PatchedTorch:
             return graph.run_pass(run_engine, arguments, options)
 
         return run
+
+    def _timed(self, fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        thread = threading.get_ident()
+
+        @functools.wraps(fetch)
+        def timed(batches: Any) -> Any:
+            __tracebackhide__ = True
+            began_at = time.monotonic()
+            try:
+                return fetch(batches)
+            finally:
+                # The loop does not wait for what another thread fetches ahead.
+                if threading.get_ident() == thread:
+                    self.seconds_in_loaders += time.monotonic() - began_at
+
+        return timed
 
     def _before_step(self, optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if torch.compiler.is_dynamo_compiling():

@@ -76,6 +76,12 @@ nvmlReturn_t nvmlDeviceGetName(nvmlDevice_t device, char* name, unsigned length)
     return copy(kind_of(device) == 'b' ? "Mock B" : "Mock A", name, length);
 }
 
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t /*device*/, nvmlUtilization_t* utilization)
+{
+    *utilization = {.gpu = 73, .memory = 5};
+    return NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t* memory)
 {
     const auto used = kind_of(device) == 'h' ? total_memory / 2 : total_memory / 16;

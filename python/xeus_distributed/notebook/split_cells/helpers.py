@@ -39,10 +39,12 @@ class Helpers:
         self._why_ended = ""
         self.early_imports: list[str] | None = None
         self.has_logs = False
+        self.gpus: list[str] = []
 
     def plan(self, gpu: int | None) -> tuple[int, bool]:
         self._options.notebook_gpu = gpu
-        return _core.plan_helpers(self._options, environment())
+        count, have_own_gpus, self.gpus = _core.plan_helpers(self._options, environment())
+        return count, have_own_gpus
 
     def start(self, gpu: int | None, address: str) -> None:
         self._options.notebook_gpu = gpu

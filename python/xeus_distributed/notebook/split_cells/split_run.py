@@ -18,12 +18,13 @@ from ...splitting.curves import Curves
 from ..environment import new_request
 from ..front_end.view import View
 from ..notebook import Notebook
-from ..runs import noting
+from ..runs import noting, settings
 from ..runs.own_text import OwnText
 from ..supervise import Interrupts
 from ..text.body import Body
 from ..user_names import UserNames, is_result
 from .helpers import Helpers
+from .load import LoadTable
 
 if TYPE_CHECKING:
     from ...splitting.patching import PatchedTorch
@@ -42,7 +43,7 @@ class SplitRun:
         self._notebook, self._options, self._view = notebook, options, View(notebook.shell)
         self.helpers = Helpers(notebook, options, note_plain_code)
         variables, own_text = self._variables(), OwnText(notebook.tracker.cells.typed)
-        inputs = ((name, variables[name]) for name in body.usage.reads if name in variables)
+        inputs = settings.reached_from([*body.usage.reads, *body.usage.of_functions], variables)
         self._store = noting.store_for(options)
         place = noting.place_of_new_run(options, self._store, body.label, inputs, 0, own_text)
         self._body, self._work = body, None
@@ -62,6 +63,7 @@ class SplitRun:
         )  # fmt: skip
         self._autosaves = Autosaves(self._variables, cell, body.text, place, options.autosave)
         self._torch: PatchedTorch | None = None
+        self._load = LoadTable(notebook.shell)
         self._is_open = self._has_said_why = False
         self._calls_fit = "fit" in body.usage.attributes
         self._pid, self._refresh_at, self._show_life_at = os.getpid(), 0.0, 0.0
@@ -105,6 +107,9 @@ class SplitRun:
                 self._show_life_at = time.monotonic() + _SHOW_LIFE_EVERY
                 self._host.show_life()
             self.helpers.why_ended()
+            if self._torch is not None and self._view.has_front_end:
+                with self._view.despite_errors():
+                    self._load.refresh(self._torch, self.helpers.gpus)
             # A long cell must not run for hours before it says that it uses one GPU.
             if self._torch is not None and not self._has_said_why and self._torch.gate.account.has_only_run_whole():
                 self._has_said_why = True
