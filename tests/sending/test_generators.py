@@ -1,6 +1,8 @@
 """Random generators inside values: a seeded one moves on, and an unseeded one has a stream for each rank."""
 
 import random
+import re
+from pathlib import Path
 
 import pytest
 
@@ -103,7 +105,49 @@ def test_optuna_trials_in_ranks(xkernel):
         assert len(set(distributed(nprocs=2, gather=True)(objective)(study().ask()))) == 1
         assert len(set(distributed(nprocs=2, each=[plain.ask(), plain.ask()])(objective)())) == 2
     """)
-    xkernel.fails("study(None).optimize(distributed(nprocs=1)(objective), 1)", "RankError", 'storage="sqlite')
+
+
+@pytest.mark.parametrize("storage", [None, "sqlite:///pruning.db"])
+def test_optuna_prunes_from_a_function_as_it_does_plainly(kernel, storage):
+    kernel.ok(f"""
+        import optuna, os
+        from xeus_distributed import distributed
+        def objective(trial):
+            x = trial.suggest_float("x", 0, 1)
+            trial.set_user_attr("double", 2 * x)
+            for step in range(3) if os.environ.get("RANK", "0") == "0" else ():
+                trial.report(x + 1 / (1 + step), step)
+                if trial.should_prune():
+                    raise optuna.TrialPruned
+            return x
+        def search(objective):
+            sampler, pruner = optuna.samplers.TPESampler(seed=1), optuna.pruners.SuccessiveHalvingPruner(1, 2)
+            study = optuna.create_study(storage={storage!r}, sampler=sampler, pruner=pruner)
+            study.optimize(objective, 6)
+            return [(t.state.name, t.params, t.intermediate_values, t.user_attrs, t.value) for t in study.trials]
+        plain, in_ranks = search(objective), search(distributed(nprocs=2)(objective))
+    """)
+    assert kernel.value("plain") == kernel.value("in_ranks") and "PRUNED" in str(kernel.value("plain"))
+
+
+def test_the_tell_loop_records_a_sweeps_pruned_and_failed_trials(xkernel):
+    xkernel.ok("import optuna\nstudy = optuna.create_study()\ntrials = [study.ask() for _ in range(3)]")
+    sweep = """
+        %%distributed nprocs=2 each=trials as=trial gather=score
+        score = trial.suggest_float("x", 0, 1) / trial.number
+        if trial.number == 1: raise optuna.TrialPruned
+    """
+    xkernel.fails(sweep, "RankError", "1 of 3 trials failed")
+    manual = (Path(__file__).parents[2] / "docs" / "functions.md").read_text()
+    xkernel.ok(re.search(r"```python\n(for trial, value in zip.*?)```", manual, re.S)[1])
+    assert xkernel.value("[(t.state.name, len(t.params)) for t in study.trials]") == [
+        ("FAIL", 1),
+        ("PRUNED", 1),
+        ("COMPLETE", 1),
+    ]
+    xkernel.ok("trial = study.ask()")
+    xkernel.ok("%%distributed nprocs=1 background=away\ntrial.report(1.0, 0)")
+    xkernel.fails("%distributed attach away", "RankError", 'storage="sqlite')
 
 
 def test_a_generator_that_was_imported_from_a_module_stays_the_modules_own(xkernel):

@@ -298,8 +298,9 @@ class Cell:
         sys.argv[0], values["__file__"] = self._path, os.path.join(directory, _FILE_NAME)
         if description["may_import"]:
             invalidate_caches()
+        link.cell().has_notebook = description["kind"] == "ordinary"
         if description["colab_secrets"] is not None:
-            colab_secrets.begin_cell(description["colab_secrets"], can_ask=description["kind"] == "ordinary")
+            colab_secrets.begin_cell(description["colab_secrets"])
         first_imports.expect(description["first_packages"])
         self._namespace.expect_module_changes(description)
         frameworks.begin_cell(description["imports"])

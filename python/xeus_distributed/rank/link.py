@@ -43,6 +43,8 @@ class CellLink:
         self.class_token = class_token
         self.has_widgets = has_widgets
         """Whether widgets work. False where no front end can reach the rank, as in a background job."""
+        self.has_notebook = False
+        """Whether the notebook waits for the cell, and so can answer."""
         self.team: Any = None
         """What a `map` in this cell shares its work through."""
         self.is_open = False

@@ -25,7 +25,7 @@ from ..transfer.sources import let_inspect_find_classes
 from . import ending, frameworks, link, map_team, messages
 from .cell import Cell
 from .diagnosis import likenesses, position, stack_dumps
-from .front_end import colab_secrets, display, metrics, prompts, widget_comms
+from .front_end import display, metrics, prompts, requests, widget_comms
 from .receiving.namespace import Namespace
 from .rescue import Rescue
 from .results import pausing
@@ -86,6 +86,7 @@ def _set_up_process() -> None:
     widget_comms.install()
     frameworks.install()
     map_team.install()
+    requests.install()
     likenesses.install()
 
 
@@ -144,8 +145,8 @@ class _Listener:
                 map_team.receive(order)
             case messages.FromFrontEnd(topic="widget"):
                 widget_comms.take_event(order.content)
-            case messages.FromFrontEnd(topic="secret"):
-                colab_secrets.take_answer(order.content)
+            case messages.FromFrontEnd(topic="answer"):
+                requests.take_answer(order.content)
             case messages.FromFrontEnd():
                 from .diagnosis import debugger
 

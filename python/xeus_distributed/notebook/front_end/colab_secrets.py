@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import sys
-from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -21,10 +19,5 @@ def for_cell(shell: Any, is_background: bool) -> dict[str, str] | None:
     return {}
 
 
-def answer(reply: Callable[[str, bytes], None], content: bytes) -> None:
-    request, key = json.loads(content)
-    try:
-        outcome = "", import_module("google.colab.userdata").get(key)
-    except Exception as error:
-        outcome = type(error).__name__, str(error)
-    reply("secret", json.dumps([request, outcome]).encode())
+def read(key: str) -> Any:
+    return import_module("google.colab.userdata").get(key)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import pickle
 import sys
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,9 +53,22 @@ def _hand_over(sender: Sender, topic: str, content: bytes) -> None:
 
         widgets.take_message(sender.reply, content)
     elif topic == "secret":
-        colab_secrets.answer(sender.reply, content)
+        _answer(sender, colab_secrets.read, content)
+    elif topic == "trial":
+        from ...transfer.frameworks import optuna
+
+        _answer(sender, optuna.record_in_notebook, content)
     elif (debugger := getattr(get_ipython(), "rank_debugger", None)) is not None:
         debugger.take_message(sender.reply, sender, *json.loads(content)) if topic else debugger.forget(sender)
+
+
+def _answer(sender: Sender, find: Callable[..., Any], content: bytes) -> None:
+    request, question = pickle.loads(content)
+    try:
+        outcome = "", find(*question)
+    except Exception as error:
+        outcome = type(error).__name__, str(error)
+    sender.reply("answer", json.dumps([request, outcome]).encode())
 
 
 def pass_on_widget_events(shell: Any) -> bool:

@@ -2,37 +2,34 @@
 
 from __future__ import annotations
 
-import json
+import functools
 from typing import Any
 
 from ...common.import_hooks import when_imported
 from ...common.private_names import relied_on
-from .. import link, messages
+from . import requests
 
 _known: dict[str, str] = {}
-_can_ask: list[bool] = []
 
 
-def begin_cell(known: dict[str, str], can_ask: bool) -> None:
+def begin_cell(known: dict[str, str]) -> None:
     """For a cell of a notebook in Colab. A background job has only the `known` secrets."""
-    if not _can_ask:
-        when_imported("google.colab.userdata", _patch_userdata)
-        when_imported("huggingface_hub.utils._auth", _patch_hub)
-    _can_ask[:] = [can_ask]
+    _install()
     _known.clear()
     _known.update(known)
 
 
-def take_answer(content: bytes) -> None:
-    request, answer = json.loads(content)
-    link.deliver(messages.Answer(request, json.dumps(answer)))
+@functools.cache
+def _install() -> None:
+    when_imported("google.colab.userdata", _patch_userdata)
+    when_imported("huggingface_hub.utils._auth", _patch_hub)
 
 
 @relied_on("huggingface_hub", "ranks do not get Colab's HF_TOKEN")
 def _patch_hub(auth: Any) -> None:
     """It looks for the secret only under Colab's own shell."""
     if auth.is_google_colab:
-        auth.is_google_colab = lambda: "HF_TOKEN" in _known or (_can_ask[0] and link.is_rank())
+        auth.is_google_colab = lambda: "HF_TOKEN" in _known or requests.can_ask()
 
 
 def _patch_userdata(userdata: Any) -> None:
@@ -48,11 +45,9 @@ def _patch_userdata(userdata: Any) -> None:
 
 
 def _ask(userdata: Any, key: str) -> str:
-    if not (_can_ask[0] and link.is_rank()):
+    if not requests.can_ask():
         raise RuntimeError(f"only a foreground cell's rank can ask Colab for {key}; read it in the notebook first")
-    with link.new_request() as (request, answers):
-        link.send(messages.ForFrontEnd("secret", json.dumps([request, key]).encode()))
-        error, text = json.loads(answers.get().text)
+    error, text = requests.ask("secret", key)
     if error:
         raise getattr(userdata, error)(key) if hasattr(userdata, error) else RuntimeError(f"{error}: {text}")
     return str(text)
