@@ -126,6 +126,7 @@ WITH_INPUTS = """
 """
 
 
+@pytest.mark.slow
 def test_the_same_cell_attaches_after_run_all_and_is_refused_with_any_other_input():
     def attaches():
         cell = kernel.start(WITH_INPUTS).until_shown("begun")

@@ -212,6 +212,7 @@ def test_transformers_trainer(kernel):
     assert_same_runs(kernel)
 
 
+@pytest.mark.slow
 def test_accelerates_loaders_and_a_restart_that_undoes_a_rate(kernel):
     start(
         kernel,
@@ -243,6 +244,7 @@ def test_accelerates_loaders_and_a_restart_that_undoes_a_rate(kernel):
     assert "into= cells changed: the `lr` of " in kernel.ok("%distributed attach job").err
 
 
+@pytest.mark.slow
 def test_lightning(kernel):
     start(
         kernel,

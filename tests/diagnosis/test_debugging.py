@@ -40,7 +40,7 @@ def test_a_group_follows_changed_breakpoints_and_a_stop_ends_a_halt():
     with Kernel() as kernel:
         debugger = Debugger(kernel)
         kernel.ok(FUNCTION)
-        code = CELL.format(" group=g")
+        code = CELL.format(" group=g grace=600")
         debugger.break_at(code, 4)
         debugger.ask("configurationDone")
         cell = kernel.start(code)

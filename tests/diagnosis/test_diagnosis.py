@@ -40,6 +40,7 @@ def test_ranks_in_different_collectives_are_named(kernel, code, first, second):
     cell.finish()
 
 
+@pytest.mark.slow
 def test_a_slow_rank_is_named_in_the_panel_and_one_that_saves_raises_no_alarm(kernel):
     cell = kernel.start(f"""
         {GROUP}

@@ -25,7 +25,9 @@ def cases():
             title, _, code = part.partition("\n")
             for options in ["group=g", "group=none", "group=none standby=off"][: 3 if is_quick else 1]:
                 name = f"{path.stem}: {title.partition(' [')[0]} ({options})"
-                yield pytest.param(imports, title, *code.strip().split("\n--\n"), options, id=name)
+                is_slow = "standby" in options or ("none" in options and path.stem in ("python", "numpy"))
+                marks = [pytest.mark.slow] if is_slow else []
+                yield pytest.param(imports, title, *code.strip().split("\n--\n"), options, id=name, marks=marks)
 
 
 @pytest.fixture(scope="module")

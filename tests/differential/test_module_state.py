@@ -36,7 +36,8 @@ def cases_in(file):
 def parameters(files):
     for file in files:
         for case in cases_in(file):
-            yield pytest.param(file, *case, id=f"{file}: {case[1].partition(' [')[0]}")
+            marks = [pytest.mark.slow] if file == "others" else []
+            yield pytest.param(file, *case, id=f"{file}: {case[1].partition(' [')[0]}", marks=marks)
 
 
 def new_kernel(**options):

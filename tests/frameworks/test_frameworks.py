@@ -22,6 +22,7 @@ def is_small(cell):
     return len(cell.saved_text) < 4000 and "\r" not in cell.saved_text and "\b" not in cell.saved_text
 
 
+@pytest.mark.slow
 def test_lightning_is_one_job_twice_and_after_an_interrupt(kernel):
     kernel.ok("""
         %%distributed
@@ -55,6 +56,7 @@ def test_lightning_is_one_job_twice_and_after_an_interrupt(kernel):
     kernel.ok("%%distributed\nassert L.Fabric().world_size == 2")
 
 
+@pytest.mark.slow
 def test_accelerate_is_one_job_twice_and_after_an_interrupt(kernel):
     check = "assert accelerator.gather(torch.tensor([rank])).tolist() == [0, 1]"
     kernel.ok(
@@ -72,11 +74,13 @@ def test_accelerate_is_one_job_twice_and_after_an_interrupt(kernel):
     kernel.ok(f"%%distributed\naccelerator = Accelerator()\n{check}")
 
 
+@pytest.mark.slow
 def test_an_accelerator_from_the_notebook_is_refused(kernel):
     kernel.ok("from accelerate import Accelerator; early = Accelerator()")
     kernel.fails("%%distributed\nearly.print()", "UsageError", "`early`", "inside the distributed cell")
 
 
+@pytest.mark.slow
 def test_the_trainers_progress_bar_leaves_a_small_notebook(kernel):
     cell = kernel.ok("""
         %%distributed
@@ -92,6 +96,7 @@ def test_the_trainers_progress_bar_leaves_a_small_notebook(kernel):
     assert len({panel["text/plain"] for panel in cell.panels if "/60" in panel["text/plain"]}) > 1 and is_small(cell)
 
 
+@pytest.mark.slow
 def test_keras_fit_is_not_silently_independent_and_draws_one_line(kernel):
     kernel.ok(
         "import keras, numpy; net = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]); "
@@ -113,6 +118,7 @@ def test_jax_without_init_is_not_silently_independent(kernel):
     assert "init=jax" in kernel.ok("%%distributed group=none standby=off\nimport jax\njax.numpy.ones(1);").err
 
 
+@pytest.mark.slow
 def test_launchers_for_notebooks_run_as_the_one_job_that_was_meant(kernel):
     kernel.ok("""
         %%distributed group=none standby=off

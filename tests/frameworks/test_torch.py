@@ -49,6 +49,7 @@ def test_two_rank_ddp_equals_one_process_on_the_whole_batch(kernel):
     """)
 
 
+@pytest.mark.slow
 def test_tensors_keep_their_views_and_source_can_be_compiled(kernel):
     kernel.ok("""
         from typing import List
@@ -74,6 +75,7 @@ def test_tensors_keep_their_views_and_source_can_be_compiled(kernel):
     kernel.ok("back[1][1] = -2; assert back[0][2:4].tolist() == [-1, -2] and large[2] == 2")
 
 
+@pytest.mark.slow
 def test_loader_workers_print_under_their_rank_with_every_start_method(kernel):
     kernel.ok("""
         class Squares(torch.utils.data.Dataset):
@@ -94,6 +96,7 @@ def test_loader_workers_print_under_their_rank_with_every_start_method(kernel):
     assert cell.lines == ["[rank 0] item 0"] * 3 + ["[rank 0] item 1"] * 3
 
 
+@pytest.mark.slow
 def test_torch_spawn_from_a_plain_cell(kernel):
     cell = kernel.ok(
         "def worker(index, scale):\n"
@@ -103,6 +106,7 @@ def test_torch_spawn_from_a_plain_cell(kernel):
     assert cell.lines == ["0 (16, 1)", "1 (16, 1)"]
 
 
+@pytest.mark.slow
 def test_a_pasted_torchrun_script_runs_again_and_listens_on_loopback_only(kernel):
     script = """
         %%distributed nprocs=2 gather=addresses
@@ -125,6 +129,7 @@ def test_a_pasted_torchrun_script_runs_again_and_listens_on_loopback_only(kernel
         assert kernel.value("addresses") == [{"127.0.0.1"}] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rank_1", "fragments"),
     [
@@ -141,8 +146,9 @@ def test_a_rank_that_leaves_a_barrier_is_told_from_the_one_that_waits(kernel, ra
     )
 
 
+@pytest.mark.slow
 def test_a_group_is_rescued_from_collectives_with_its_variables(kernel):
-    kernel.ok("%distributed config nprocs=2 group=main")
+    kernel.ok("%distributed config nprocs=2 group=main grace=600")
     kernel.ok("%%distributed\ndist.init_process_group()\nmine = rank + 1")
     pids = kernel.rank_pids()
     recover = "%%distributed init=gloo gather=total\ntotal = torch.tensor(mine); dist.all_reduce(total)"
@@ -174,6 +180,7 @@ def test_a_group_is_rescued_from_collectives_with_its_variables(kernel):
     assert kernel.rank_pids() == pids
 
 
+@pytest.mark.slow
 def test_a_group_keeps_what_it_trained_and_links_a_later_optimizer_to_it(kernel):
     kernel.ok("%distributed config nprocs=1 group=main")
     kernel.ok("%%distributed\nwith torch.no_grad():\n    model.layers[0].bias.fill_(5)")
@@ -191,6 +198,7 @@ def test_a_group_keeps_what_it_trained_and_links_a_later_optimizer_to_it(kernel)
     kernel.ok("%%distributed push=model\nassert model.layers[0].bias[0] != 5")
 
 
+@pytest.mark.slow
 def test_an_optimizer_made_after_a_pull_trains_the_groups_model(kernel):
     kernel.ok("%%distributed nprocs=2 group=g pull=model\nmodel.layers[0].bias.data.fill_(rank)")
     kernel.ok("optimizer = torch.optim.SGD(model.parameters(), lr=0.1)")
@@ -200,6 +208,7 @@ def test_an_optimizer_made_after_a_pull_trains_the_groups_model(kernel):
     """)
 
 
+@pytest.mark.slow
 def test_rank_0_keeps_the_store_after_it_finishes_but_not_a_peer_waiting(kernel):
     cell = kernel.fails(
         """
@@ -216,6 +225,7 @@ def test_rank_0_keeps_the_store_after_it_finishes_but_not_a_peer_waiting(kernel)
     assert "store answered" in cell.out
 
 
+@pytest.mark.slow
 def test_a_long_wait_in_a_collective_is_pointed_out_and_not_stopped(kernel):
     cell = kernel.start("""
         %%distributed nprocs=2 init=gloo
@@ -228,6 +238,7 @@ def test_a_long_wait_in_a_collective_is_pointed_out_and_not_stopped(kernel):
     assert cell.finish().status == "ok" and cell.err.count("has waited") == 1
 
 
+@pytest.mark.slow
 def test_destroying_a_gloo_group_straight_after_a_collective_does_not_hang(kernel):
     kernel.ok("""
         %%distributed nprocs=2 timeout=60

@@ -3,6 +3,8 @@
 import json
 import math
 
+import pytest
+
 METRICS = "__import__('xeus_distributed').last_run().metrics"
 
 
@@ -40,6 +42,7 @@ def test_curves_are_live_and_survive_a_failure(xkernel):
     assert cell.finish().ename == "RankError" and "1 at step 6" in cell.panel
 
 
+@pytest.mark.slow
 def test_a_million_points_are_all_kept_and_leave_a_small_notebook(xkernel):
     cell = xkernel.ok("""
         %%distributed nprocs=2
@@ -70,6 +73,7 @@ def test_a_background_job_stores_its_curves(xkernel):
     assert xkernel.value(METRICS) == [{"rank": 0, "step": 3, "loss": 0.5}]
 
 
+@pytest.mark.slow
 def test_trainer_lightning_and_keras_report_unasked(xkernel):
     xkernel.ok("""
         %%distributed nprocs=1 gpus=none env=KERAS_BACKEND=torch

@@ -144,6 +144,7 @@ def test_both_bars_advance_and_stop_leaves_the_kernel_usable(page):
     expect(run(page, "%%distributed nprocs=2\nkept * 7")).to_contain_text("[ranks 0-1] 42")
 
 
+@pytest.mark.slow
 def test_training_in_the_background_survives_a_restart_and_a_reload(page):
     run(page, MODEL)
     job = run(page, TRAINING)
@@ -221,6 +222,7 @@ def test_a_gutter_breakpoint_stops_both_ranks(page):
     page.locator(".jp-DebuggerBugButton").click()
 
 
+@pytest.mark.slow
 def test_the_panel_of_64_ranks_fits_on_the_screen_in_the_dark_theme(page):
     command_in(page, "apputils:change-theme", theme="JupyterLab Dark")
     expect(page.locator("body")).to_have_attribute("data-jp-theme-light", "false")

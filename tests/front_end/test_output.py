@@ -115,7 +115,7 @@ def test_throttle_off_shows_every_line(kernel):
 
 
 def test_an_endless_flood_can_be_interrupted(kernel):
-    cell = kernel.start("%%distributed nprocs=2\nwhile True:\n    print('y' * 50)").until_shown("held back")
+    cell = kernel.start("%%distributed nprocs=2 grace=600\nwhile True:\n    print('y' * 50)").until_shown("held back")
     kernel.interrupt()
     assert cell.finish().ename == "KeyboardInterrupt"
 

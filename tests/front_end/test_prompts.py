@@ -2,6 +2,9 @@
 
 from ..support.kernel import wait_until
 
+# A rank that had to be killed at its prompt prints nothing.
+ASKS = "\ntry:\n    input()\nfinally:\n    print('came out')"
+
 
 def test_ranks_ask_one_at_a_time_with_their_label(kernel):
     cell = kernel.start("%%distributed nprocs=2 gather=name\nname = input('name? ')", allow_stdin=True)
@@ -13,7 +16,7 @@ def test_ranks_ask_one_at_a_time_with_their_label(kernel):
 
 def test_quitting_the_debugger_ends_the_cell_on_every_rank(kernel):
     cell = kernel.start(
-        "%%distributed nprocs=2\nimport time\nsecret = 6\nif rank == 0:\n    breakpoint()\ntime.sleep(600)",
+        "%%distributed nprocs=2 grace=600\nimport time\nsecret = 6\nif rank == 0:\n    breakpoint()\ntime.sleep(600)",
         allow_stdin=True,
     )
     for command in ("p secret * 7", "q"):
@@ -29,16 +32,16 @@ def test_a_front_end_without_input_fails_at_once(kernel):
 
 
 def test_an_interrupt_ends_a_prompt(kernel):
-    cell = kernel.start("%%distributed nprocs=2\ninput()", allow_stdin=True)
+    cell = kernel.start(f"%%distributed nprocs=2 grace=600{ASKS}", allow_stdin=True)
     kernel.prompt()
     kernel.interrupt()
-    assert cell.finish().ename == "KeyboardInterrupt"
+    assert cell.finish().ename == "KeyboardInterrupt" and "came out" in cell.out
 
 
 def test_a_timeout_ends_a_prompt(kernel):
-    cell = kernel.start("%%distributed nprocs=1 timeout=2\ninput()", allow_stdin=True)
+    cell = kernel.start(f"%%distributed nprocs=1 timeout=2 grace=600{ASKS}", allow_stdin=True)
     kernel.prompt()
-    assert "timed out" in cell.finish().text
+    assert "timed out" in cell.finish().text and "came out" in cell.out
 
 
 def test_the_end_of_input_is_an_eof_error(kernel):

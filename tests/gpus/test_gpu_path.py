@@ -36,7 +36,7 @@ def kernel():
         yield kernel
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_everything_arrives_on_the_ranks_own_gpu(kernel, ranks):
     kernel.ok(f"""
         %%distributed nprocs={ranks} gather=seen,back
@@ -70,6 +70,7 @@ def test_a_pulled_optimizers_state_follows_its_parameters(kernel):
     assert kernel.value("[one['momentum_buffer'].device.type for one in moved.state.values()]") == ["meta"]
 
 
+@pytest.mark.slow
 def test_an_abort_that_fails_is_said(kernel):
     kernel.ok("""
         %%distributed nprocs=2 group=g init=gloo gpus=none

@@ -211,6 +211,7 @@ def test_a_collective_that_is_still_queued_at_the_end_finishes(xkernel, ranks):
     assert xkernel.value("[int(one) for one in total]") == [ranks**5] * ranks
 
 
+@pytest.mark.slow
 def test_lora_in_bf16_comes_back_trained(xkernel, ranks):
     xkernel.ok("""
         from peft import LoraConfig, get_peft_model

@@ -80,7 +80,7 @@ def test_errors_and_interrupts_keep_the_ranks(kernel):
     kernel.fails("%%distributed\n1 / rank\ntime.sleep(600)", "RankError", "rank 0 failed")
     kernel.fails("%%distributed\nsys.exit(2)", "RankError")
     kernel.fails("%%distributed timeout=0.3\nawait asyncio.sleep(600)", "RankError", "timed out")
-    cell = kernel.start("%%distributed\nprint('ready'); time.sleep(600)").until_shown("ready", 2)
+    cell = kernel.start("%%distributed grace=600\nprint('ready'); time.sleep(600)").until_shown("ready", 2)
     kernel.interrupt()
     assert cell.finish().ename == "KeyboardInterrupt"
     kernel.ok("%%distributed\nassert kept == rank")

@@ -118,6 +118,7 @@ CACHES = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_line", ["", "%%distributed nprocs=1 standby=off"], ids=["plain", "distributed"])
 def test_caches_hit_when_a_cell_runs_again_with_another_comment(own_kernel, first_line):
     own_kernel.ok("import datasets; datasets.Dataset.from_dict({'a': [1]}).save_to_disk('rows')")

@@ -23,6 +23,7 @@ def run_script(kernel, *launcher, **variables):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_the_exported_quickstart_gets_the_same_weights_under_torchrun(xkernel):
     for cell in json.loads(QUICKSTART.read_text())["cells"]:
         if cell["cell_type"] == "code":

@@ -25,10 +25,17 @@ def train(net, rows):
 class Net(torch.nn.Linear):
     pass
 """
+
+
+def quick_only_on(kind):
+    kinds = [pytest.param(one, marks=[] if one is kind else [pytest.mark.slow]) for one in (Slurm, Ssh, Ray)]
+    return pytest.mark.parametrize("cluster", kinds, indirect=True)
+
+
 on_ray = pytest.mark.parametrize("cluster", [Ray], indirect=True)
 
 
-@pytest.fixture(scope="module", params=[Slurm, Ssh, Ray])
+@pytest.fixture(scope="module", params=[Slurm, Ssh, pytest.param(Ray, marks=pytest.mark.slow)])
 def cluster(request):
     with Network() as network:
         yield request.param(network)
@@ -49,6 +56,7 @@ def start_waiting(kernel):
     return cell, psutil.Process(int(re.search(r"ready beta (\d+)", cell.until_shown("ready", 2).out)[1]))
 
 
+@quick_only_on(Ssh)
 def test_two_nodes_of_two_ranks_train_from_a_local_module_and_the_model_comes_back(kernel):
     (package := kernel.folder / "project").mkdir()
     for name, text in {"__init__.py": "", "training.py": TRAINING, "settings.py": "RATE = 0.1"}.items():
@@ -78,6 +86,7 @@ def test_two_nodes_of_two_ranks_train_from_a_local_module_and_the_model_comes_ba
     assert place[0][:2] == place[1][:2] != place[2][:2] == place[3][:2]
 
 
+@quick_only_on(Ssh)
 def test_groups_failures_and_stacks_work_across_nodes(kernel):
     kernel.ok("step = 1")
     kernel.ok("%%distributed group=g\nkept = rank + step")
@@ -92,6 +101,7 @@ def test_groups_failures_and_stacks_work_across_nodes(kernel):
     kernel.fails(crash, "RankError", "rank 1 died of SIGABRT", "line 3", "variables are gone")
 
 
+@quick_only_on(Ssh)
 def test_a_call_maps_over_the_nodes_and_a_restart_keeps_what_was_finished(kernel):
     """The function reads the restart's number as bytes, since a variable named as text would count as a change."""
     cell = kernel.ok("""
@@ -198,6 +208,7 @@ def test_a_lost_node_is_named_and_the_other_saves(kernel, cluster):
     recover_in_a_new_kernel(kernel, cluster)
 
 
+@pytest.mark.slow
 def test_a_cut_link_is_named_and_the_nodes_save_and_clean_up(kernel, cluster):
     framework = "ddp" if isinstance(cluster, Ssh) else "plain"
     cell, rank = start_training(kernel, cluster, framework)
@@ -210,6 +221,7 @@ def test_a_cut_link_is_named_and_the_nodes_save_and_clean_up(kernel, cluster):
     recover_in_a_new_kernel(kernel, cluster, framework)
 
 
+@quick_only_on(Slurm)
 def test_ranks_save_on_their_nodes_when_the_kernel_is_killed(kernel, cluster):
     framework = "fsdp" if isinstance(cluster, Ssh) and training.HAS_FSDP else "plain"
     start_training(kernel, cluster, framework)
@@ -217,6 +229,7 @@ def test_ranks_save_on_their_nodes_when_the_kernel_is_killed(kernel, cluster):
     recover_in_a_new_kernel(kernel, cluster, framework)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cluster", [Ssh], indirect=True)
 def test_a_background_job_goes_on_after_its_link_was_down(kernel, cluster):
     kernel.ok("""
@@ -251,6 +264,7 @@ def test_an_interrupt_and_a_killed_kernel_leave_nothing(kernel):
     wait_until(lambda: not list(kernel.temp.glob("xdist-*")), 30)
 
 
+@pytest.mark.slow
 @on_ray
 def test_ray_gives_the_gpus_says_why_it_waits_and_takes_all_back(kernel):
     kernel.ok("%distributed config gpus=all")

@@ -123,6 +123,7 @@ def test_a_kernel_in_a_one_node_job_can_ask_for_a_new_one(slurm):
     wait_until(slurm.is_idle, 30)
 
 
+@pytest.mark.slow
 def test_a_job_that_the_user_named_is_never_cancelled(kernel, slurm):
     slurm.run("salloc", "--nodes=2", "--no-shell")
     [job] = slurm.jobs()
@@ -150,6 +151,7 @@ def test_scancel_is_named(kernel, slurm):
     assert cell.finish(30).ename == "RankError" and re.search("cancelled.*ON alpha", cell.reply["evalue"]), cell.text
 
 
+@pytest.mark.slow
 def test_the_time_limit_is_named_and_the_training_is_saved(kernel, slurm):
     cell = training.start(kernel, "ddp", ranks="nodes=2 nprocs=1")
     slurm.run("scontrol", "update", f"JobId={slurm.jobs()[0]}", "EndTime=now+2")

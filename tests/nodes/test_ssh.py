@@ -147,6 +147,7 @@ def test_a_shared_folder_is_used_as_it_is(network):
         assert cell.err == "" and kernel.value("seen") == (str(kernel.folder / "mine.py"), str(kernel.folder))
 
 
+@pytest.mark.slow
 def test_nodes_pass_data_on_and_one_that_cannot_be_reached_gets_its_own_copy(kernel, network):
     kernel.ok("data = random.randbytes(16 << 20)")
     assert 16 < sent_during(network, lambda: kernel.ok(ALL))[1] < 20
@@ -157,6 +158,7 @@ def test_nodes_pass_data_on_and_one_that_cannot_be_reached_gets_its_own_copy(ker
     assert kernel.value("seen == [zlib.crc32(data)] * 4")
 
 
+@pytest.mark.slow
 def test_data_arrives_whole_when_a_link_between_nodes_breaks_on_the_way(kernel, network):
     _, beta, gamma, _ = network.nodes
     kernel.ok("data = random.randbytes(16 << 20)")
@@ -180,6 +182,7 @@ def test_a_stop_while_data_is_on_its_way_keeps_the_group(kernel, network):
     assert kernel.ok("%%distributed group=g\nprint(kept, len(data) >> 20)").lines == ["[rank 0] 0 16", "[rank 1] 1 16"]
 
 
+@pytest.mark.slow
 def test_data_that_a_node_has_no_room_for_costs_only_its_cell(kernel, network):
     python = network.root / "python with little memory"
     python.write_text(f'#!/bin/sh\nexec {shlex.join([*WITH_500_MB, sys.executable])} "$@"\n')

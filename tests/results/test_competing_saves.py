@@ -12,6 +12,8 @@ from ..support.kernel import FORGET_NAMES, MOCKS, Kernel, wait_until
 from ..support.small_disk import SmallDisk
 from .test_whole_training import COMMON, ONE, PLAIN, SGD, D
 
+pytestmark = pytest.mark.recovery
+
 
 @pytest.fixture
 def kernel(shared_xdistributed):

@@ -7,6 +7,8 @@ import pytest
 from ..support import training
 from ..support.kernel import Kernel, wait_until
 
+pytestmark = pytest.mark.recovery
+
 # The soak has every fault with every framework. Each case here costs two kernels' imports.
 CASES = [
     *((framework, fault) for framework in ("plain", "ddp") for fault in training.FAULTS),

@@ -8,6 +8,8 @@ import pytest
 from ..support import setups, training
 from ..support.kernel import FORGET_NAMES, Kernel, wait_until
 
+pytestmark = pytest.mark.recovery
+
 COUNT = int(os.environ.get("XEUS_DISTRIBUTED_SETUPS", 25))
 
 

@@ -28,6 +28,7 @@ def kernel(shared_xdistributed):
     return shared_xdistributed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "training",
     [
@@ -68,6 +69,7 @@ def test_wrappers_come_off_and_the_model_trains_again(kernel, training):
         assert kernel.value("int(optimizer.state[model[0].weight]['step'])") == steps
 
 
+@pytest.mark.slow
 def test_a_lightning_module_leaves_its_fabric_behind_and_a_function_its_compiler(kernel):
     kernel.ok(SETUP)
     kernel.ok("""
@@ -84,6 +86,7 @@ def test_a_lightning_module_leaves_its_fabric_behind_and_a_function_its_compiler
     assert kernel.value("module.fabric, is_plain(module), double(2)") == (None, True, 4)
 
 
+@pytest.mark.slow
 def test_transformers_captures_outputs_on_both_sides(kernel):
     kernel.ok(SETUP)
     kernel.ok("""
@@ -106,6 +109,7 @@ def test_transformers_captures_outputs_on_both_sides(kernel):
     """)
 
 
+@pytest.mark.slow
 def test_tensors_of_every_dtype_and_layout_go_and_come_back(kernel):
     kernel.ok(SETUP)
     kernel.ok("""
@@ -124,6 +128,7 @@ def test_tensors_of_every_dtype_and_layout_go_and_come_back(kernel):
     kernel.ok("check(dense, others)")
 
 
+@pytest.mark.slow
 def test_a_sharded_tensor_comes_back_whole(kernel):
     kernel.ok(SETUP)
     kernel.ok("""

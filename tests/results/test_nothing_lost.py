@@ -119,7 +119,7 @@ def save():
 
 @pytest.mark.parametrize("group", ["none", "g"])
 def test_ranks_that_catch_a_stop_and_finish_have_their_results_bound(kernel, group):
-    cell = stop_when_ready(kernel, f"{D} group={group} pull=m\nimport time\n{TRAIN}    m = 'caught'")
+    cell = stop_when_ready(kernel, f"{D} group={group} grace=600 pull=m\nimport time\n{TRAIN}    m = 'caught'")
     assert cell.finish().ename == "KeyboardInterrupt" and "results are bound" in cell.text
     assert kernel.value("m") == "caught"
 
@@ -132,7 +132,7 @@ def test_a_slow_save_after_one_stop_is_whole(xkernel, group, way):
     assert [(xkernel.folder / f"checkpoint{rank}").read_text() for rank in (0, 1)] == ["half\nwhole"] * 2
 
 
-@pytest.mark.parametrize(("options", "second_stop"), [("grace=0.5", False), ("", True)])
+@pytest.mark.parametrize(("options", "second_stop"), [("grace=0.5", False), ("grace=600", True)])
 def test_a_rank_that_is_killed_in_its_clean_up_is_named(xkernel, options, second_stop):
     xkernel.ok(f"{SAVE}seconds = 600")
     cell = stop_when_ready(xkernel, f"{D} {options}\n{HANDLERS['in the handler']}").until_shown("still handling")

@@ -181,6 +181,7 @@ def test_a_restart_does_not_push_out_a_finished_result(xkernel):
     xkernel.ok("%distributed recover\nassert w == 'whole'")
 
 
+@pytest.mark.slow
 def test_a_model_with_its_own_code_comes_back(xkernel):
     (folder := xkernel.folder / "remote_model").mkdir()
     (folder / "config.json").write_text(

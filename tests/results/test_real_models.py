@@ -76,6 +76,7 @@ def test_the_digest_on_a_device_is_the_cores():
     assert len(seen) == 4
 
 
+@pytest.mark.slow
 def test_4_bit_weights_keep_their_class_and_can_be_merged(xkernel):
     xkernel.ok("""
         import bitsandbytes as bnb, peft, torch
@@ -166,6 +167,7 @@ def test_recover_takes_no_frozen_weight_that_differs_anywhere_and_empties_no_sta
     assert xkernel.value("state['0.weight'].equal(model[0].weight)")
 
 
+@pytest.mark.slow
 def test_4_bit_weights_that_differ_only_in_their_scales_are_told_apart():
     import torch
     from bitsandbytes.nn import Params4bit

@@ -6,6 +6,8 @@ from ..support.gpus import kernel_with_fake_gpus
 from ..support.kernel import FORGET_NAMES
 from ..support.sharding import TRAINING
 
+pytestmark = pytest.mark.recovery
+
 D = "%%distributed nprocs=2 init=gloo"
 PULL_ALL = "pull=model,optimizer,scheduler"
 WRAPPERS = """

@@ -28,7 +28,8 @@ def test_a_failed_trial_holds_its_error_and_does_not_stop_the_rest(kernel):
 def test_an_interrupt_keeps_the_finished_trials(kernel):
     kernel.ok("import time; pauses = [0, 600, 0]")
     cell = kernel.start(
-        "%%distributed nprocs=1 each=pauses as=pause gather=slept\nprint('ready'); time.sleep(pause); slept = pause"
+        "%%distributed nprocs=1 grace=600 each=pauses as=pause gather=slept\n"
+        "print('ready'); time.sleep(pause); slept = pause"
     ).until_shown("ready", 2)
     kernel.interrupt()
     assert cell.finish().ename == "KeyboardInterrupt" and "trial 1: line 2" in cell.text

@@ -121,7 +121,7 @@ def test_a_sharded_model_is_pulled_whole_with_its_optimizer(kernel, options, wid
     kernel.ok("import io\ntorch.save(model, io.BytesIO())")
 
 
-@pytest.mark.parametrize("times", [3, 20])
+@pytest.mark.parametrize("times", [3, pytest.param(20, marks=pytest.mark.slow)])
 def test_a_stop_handler_can_write_a_distributed_checkpoint(kernel, times):
     kernel.ok(NET.format(5))
     kernel.ok(f"{D} init=gloo group=g\nimport torch.distributed.checkpoint as dcp\n{SHARDED}")
@@ -178,7 +178,7 @@ def test_a_second_stop_still_saves_and_a_third_kills(kernel):
                 print("saving", flush=True); wait_for("go")
                 return str, ("whole",)
     """)
-    code = f"{D} pull=x\nimport signal\nsignal.signal(2, lambda *_: print('ignored'))\n"
+    code = f"{D} grace=600 pull=x\nimport signal\nsignal.signal(2, lambda *_: print('ignored'))\n"
     code += "x = Slow()\nprint('ready')\ntime.sleep(600)"
     for stops in (2, 3):
         cell = kernel.start(code).until_shown("ready", 2)
@@ -231,6 +231,7 @@ def test_a_class_that_cannot_be_rebuilt_is_not_bound_with_a_hole(kernel):
     )
 
 
+@pytest.mark.slow
 def test_a_store_without_room_says_so_early_and_leaves_out_frozen_weights():
     with SmallDisk() as disk, Kernel(**disk.for_kernel) as kernel:
         build = (
@@ -328,6 +329,7 @@ def test_a_job_whose_name_was_used_again_is_still_recovered(kernel):
     kernel.ok("%distributed attach again\n%distributed recover first\nassert first == 1")
 
 
+@pytest.mark.slow
 def test_one_cells_save_does_not_pass_for_that_of_a_groups_earlier_model(own_kernel):
     train = "{0} = torch.nn.Linear(1, 1)\n{0}_sgd = torch.optim.SGD({0}.parameters(), 1)\n{0}_sgd.step()\n"
     own_kernel.ok("%%distributed nprocs=1 group=g\nimport torch\n" + train.format("first"))

@@ -15,6 +15,8 @@ from ..support.kernel import KERNELS, wait_until
 from .notebooks import DATA, NOTEBOOKS, SPLIT, Notebook
 from .sessions import RESUME, Sessions
 
+pytestmark = pytest.mark.recovery
+
 MODEL = (
     DATA
     + """

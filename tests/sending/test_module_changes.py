@@ -174,6 +174,7 @@ def test_ranks_write_to_logurus_sinks(kernel, options):
     assert (kernel.folder / "run.log").read_text().split() == ["notebook", *["rank"] * 4]
 
 
+@pytest.mark.slow
 def test_ranks_log_into_the_notebooks_mlflow_run_and_leave_it_open():
     with Kernel(environment={"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_ALLOW_FILE_STORE": "true"}) as kernel:
         kernel.ok(
@@ -184,6 +185,7 @@ def test_ranks_log_into_the_notebooks_mlflow_run_and_leave_it_open():
         assert kernel.value("run.data.metrics, run.info.status") == ({"loss": 0.5}, "RUNNING")
 
 
+@pytest.mark.slow
 def test_what_was_built_for_one_process_is_set_up_again_or_refused():
     with Kernel(environment={"CUDA_VISIBLE_DEVICES": ""}) as kernel:
         kernel.ok("""

@@ -238,6 +238,7 @@ def test_large_arrays_are_one_shared_copy_that_each_rank_can_write(kernel):
     assert kernel.value("float(data.sum())") == 4_000_000
 
 
+@pytest.mark.slow
 def test_data_past_four_gibibytes_goes_both_ways(xkernel):
     xkernel.ok("import numpy as np; data = np.zeros(2**32 + 4096, 'u1'); data[-1] = 7")
     xkernel.ok("%%distributed nprocs=1 pull=data\ndata[-2] = data[-1] + 1")

@@ -7,6 +7,8 @@ import pytest
 
 from .comparing import compare
 
+pytestmark = pytest.mark.splitting
+
 _HEAD = re.compile(r"^=== (.+?) \| ([\d.]+)-([\d.]+)(?: \| (.+))?\n", re.MULTILINE)
 
 

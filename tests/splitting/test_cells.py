@@ -10,6 +10,8 @@ import pytest
 from ..support.kernel import Kernel, wait_until
 from .comparing import COMMON, HELPERS, compare
 
+pytestmark = pytest.mark.splitting
+
 ALWAYS = "%%distributed split=always nprocs=2\n"
 LARGE = """
 model = nn.Sequential(nn.Conv2d(32, 32, 3, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten())

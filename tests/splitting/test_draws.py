@@ -4,6 +4,8 @@ import pytest
 
 from .comparing import COMMON, HELPERS
 
+pytestmark = pytest.mark.splitting
+
 SPLIT = "%%distributed split=always nprocs={}\n"
 NOISY = """
 class Noisy(nn.Linear):

@@ -5,6 +5,8 @@ import pytest
 from ..support.gpus import kernel_with_fake_gpus
 from .comparing import HELPERS, compare
 
+pytestmark = pytest.mark.splitting
+
 ON_GPU = """
 def on_gpu(model, index=0):
     for tensor in (*model.parameters(), *model.buffers()):

@@ -5,6 +5,8 @@ import pytest
 from ..soak import split
 from ..soak.playing import play_all
 
+pytestmark = pytest.mark.splitting
+
 
 @pytest.mark.parametrize("fault", split.FAULTS)
 def test_a_fault_leaves_the_plain_weights_and_no_process(fault):

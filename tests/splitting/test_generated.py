@@ -7,6 +7,8 @@ import pytest
 
 from .comparing import compare
 
+pytestmark = pytest.mark.splitting
+
 PARTS = """
 class Apply(nn.Module):
     def __init__(self, inner, function):

@@ -8,6 +8,8 @@ import pytest
 from ..support.gpus import GPUS
 from .comparing import HELPERS, compare
 
+pytestmark = pytest.mark.splitting
+
 OPTIONS = f"split=always nprocs={max(2, GPUS)}"
 SETUP = f"""
 device = {"cuda" if GPUS else "cpu"!r}

@@ -73,7 +73,7 @@ def test_a_death_is_named_after_the_ranks_last_words(kernel, death, fields, frag
 def test_an_interrupt_shows_where_each_rank_was_and_lets_it_clean_up(kernel):
     kernel.ok("import time\ndef wait():\n    print('ready'); time.sleep(600)\nkept = 1")
     cell = kernel.start("""
-        %%distributed nprocs=3
+        %%distributed nprocs=3 grace=600
         try:
             if rank == 1:
                 print("ready"); time.sleep(600)
@@ -102,9 +102,9 @@ def test_a_timeout_shows_a_rank_that_holds_the_gil_in_native_code(xkernel):
 
 
 STUBBORN = f"""
-    %%distributed nprocs=2
+    %%distributed nprocs=2 grace=600
     import fcntl, signal, time
-    signal.signal(signal.SIGINT, signal.SIG_IGN), signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, on_stop), signal.signal(signal.SIGTERM, signal.SIG_IGN)
     lock = open(f"lock{{rank}}", "w")
     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     {READY}
@@ -114,11 +114,13 @@ STUBBORN = f"""
 
 @pytest.mark.parametrize("interrupts", [1, 2])
 def test_a_rank_that_ignores_signals_is_killed(xkernel, interrupts):
-    xkernel.ok("pause = 600")
+    """A rank that is in its handler has 600 s of grace, so only the second Stop can end it."""
+    xkernel.ok("import signal, time\npause = 600")
+    xkernel.ok(f"on_stop = {'signal.SIG_IGN' if interrupts == 1 else 'lambda *_: time.sleep(600)'}")
     cell = xkernel.start(STUBBORN).until_shown("ready", 2)
     xkernel.interrupt()
     if interrupts == 2:
-        cell.until_shown("2 running")
+        cell.until_shown("still handling")
         xkernel.interrupt()
     assert cell.finish().ename == "KeyboardInterrupt"
     xkernel.ok("pause = 0")
@@ -149,7 +151,7 @@ def test_a_rank_whose_start_has_not_been_heard_of_saves_at_a_stop(xkernel):
 
 
 def test_an_interrupt_during_start_up_leaves_nothing(kernel):
-    cell = kernel.start("%%distributed nprocs=8\nimport time\ntime.sleep(600)")
+    cell = kernel.start("%%distributed nprocs=8 grace=600\nimport time\ntime.sleep(600)")
     wait_until(kernel.leftovers)
     kernel.interrupt()
     assert cell.finish().ename == "KeyboardInterrupt"

@@ -9,7 +9,7 @@ from ..support.kernel import Kernel
 
 
 @pytest.mark.parametrize(("kind", "only_here"), [("cells", "kernel killed"), ("jobs", "not started")])
-@pytest.mark.parametrize("times", [1, 2])
+@pytest.mark.parametrize("times", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_every_moment_and_every_fault(kind, only_here, times):
     rounds = KINDS[kind]
     shuffled = random.Random(1).sample(rounds.PAIRS, len(rounds.PAIRS))
