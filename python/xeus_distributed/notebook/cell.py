@@ -59,7 +59,7 @@ _serials = itertools.count(1)
 _WORTH_CHECKING = 1 << 20
 
 
-class Record(NamedTuple):
+class CellRecord(NamedTuple):
     """What `%distributed export` needs of a cell."""
 
     options: _core.Options
@@ -94,7 +94,7 @@ class Cell:
         self._loans = Loans(outlast_cell=False)
         self._generators = sent_generators.SentGenerators(for_sweep=bool(options.each))
         self._own_text = OwnText(notebook.tracker.cells.typed)
-        self.record = Record(options, Settings().then(options), body, set(), set(), self._own_text)
+        self.record = CellRecord(options, Settings().then(options), body, set(), set(), self._own_text)
 
     def run(self) -> BaseException | None:
         """Returns the cell's error, so that no frame that holds its data is kept with the traceback."""
@@ -112,7 +112,10 @@ class Cell:
     def _run(self, selection: outgoing.Selection) -> BaseException | None:
         options = self._options
         stray_options.check(
-            options, self._body.text, self._body.tree, (n for one in selection.findings for n in one.needs)
+            options,
+            self._body.text,
+            self._body.tree,
+            (name for findings in selection.findings for name in findings.needs),
         )
         if options.pull or options.gather:
             self._check_result_names(selection)
@@ -131,18 +134,22 @@ class Cell:
             options, self._store, self._body.label, inputs, len(selection.items), self._own_text
         )
         self._check_room(selection)
-        # A split cell's helpers have its options, and none of its loops.
+        # A split cell's helpers get its options, but run none of its loops, so they have nothing to resume.
         if options.split or (not options.resume and options.stop_after is None):
             return self._launch(selection, self._request(selection))
         works = self._notebook.works
-        more = {"the sweep's items": selection.items, "the set-up cells": [one.body.text for one in selection.setups]}
-        self._resuming, work = works.plan(self._body, options, self._place, more, self._began_at)
+        other_inputs = {
+            "the sweep's items": selection.items,
+            "the set-up cells": [setup.body.text for setup in selection.setups],
+        }
+        self._resuming, work = works.plan(self._body, options, self._place, other_inputs, self._began_at)
         error = self._launch(selection, self._request(selection))
         if not options.background:
             works.note_end(work, self._body, options, error is not None, self._is_partial)
         return error
 
     def _check_room(self, selection: outgoing.Selection) -> None:
+        """Warns if a save of the pulled names would not fit in the store."""
         size = sum(selection.scans[name].findings.size for name in self._options.pull if name in selection.scans)
         if size > _WORTH_CHECKING and self._store is not None and not self._is_remote:
             with contextlib.suppress(_core.Refusal):
@@ -178,10 +185,10 @@ class Cell:
             view,
             hold,
         )
-        of_ranks: list[Notes | None] = [json.loads(one.notes or b"null") for one in unbound.outcome.tasks]
+        of_ranks: list[Notes | None] = [json.loads(task.notes or b"null") for task in unbound.outcome.tasks]
         self.launchers = {name for of_rank in of_ranks if of_rank is not None for name in of_rank["launchers"]}
         self._is_partial = any(of_rank is not None and of_rank["is_partial"] for of_rank in of_ranks)
-        self._record(selection, of_ranks, unbound.outcome.error is not None)
+        self._record_end(selection, of_ranks, unbound.outcome.error is not None)
         return outcomes.take(unbound, recovery, bind, self._advice_on_failure())
 
     def _notes_of_job(self, selection: outgoing.Selection) -> dict[str, Any]:
@@ -190,7 +197,8 @@ class Cell:
     def _advice_on_failure(self) -> str:
         return ""
 
-    def _record(self, selection: outgoing.Selection, notes: list[Notes | None], has_failed: bool) -> None:
+    def _record_end(self, selection: outgoing.Selection, notes: list[Notes | None], has_failed: bool) -> None:
+        """Updates the notebook from the notes that the ranks gave at the cell's end."""
         if notes and notes[0] is not None and notes[0]["generators"]:
             of_modules, of_values = pickle.loads(base64.b64decode(notes[0]["generators"]))
             self._move_generators_on(selection, of_modules, self._generators.find(of_values))
@@ -202,7 +210,7 @@ class Cell:
         for generator, state in of_values:
             sent_generators.set_state(generator, state)
         if of_values:
-            # A module may hold one of them.
+            # A module may hold one of these generators, so the tracker's last look is out of date.
             self._notebook.tracker.forget()
         return self._notebook.library_state.move_on(of_modules)
 
@@ -214,6 +222,7 @@ class Cell:
         return frozenset()
 
     def _choose_sent(self, selection: outgoing.Selection) -> dict[str, scan.Scan]:
+        """The names that go in this cell's parcel. A group leaves out what its ranks already have."""
         return selection.scans
 
     def _from_the_notebook(self, selection: outgoing.Selection) -> Mapping[str, scan.Scan]:
@@ -224,6 +233,7 @@ class Cell:
         return self._notebook.binder.bind(unbound)
 
     def _request(self, selection: outgoing.Selection) -> _core.Request:
+        """The core's request for the cell: its text, the packed values and the description that the ranks read."""
         options, body = self._options, self._body
         sent = self._choose_sent(selection)
         if notice := outgoing.shadowing_notice(sent):
@@ -247,8 +257,8 @@ class Cell:
             self._add_needs_of_nodes(request, selection, description)
         elif description["may_import"] or (description["group"] and description["group"]["changes"]["reloaded"]):
             request.snapshot = snapshots.take(options, body)
-        of_values = {one for found in sent.values() for one in found.findings.sources.values()}
-        for source in [*of_values, *(one.body.source for one in selection.setups), body.source]:
+        of_values = {source for found in sent.values() for source in found.findings.sources.values()}
+        for source in [*of_values, *(setup.body.source for setup in selection.setups), body.source]:
             request.add_source(os.path.basename(source.filename), source.label, source.text)
         return request
 
@@ -258,7 +268,7 @@ class Cell:
         has_edits = any(is_edit(name) and not name.endswith(BOOKKEEPING) for name in selection.scans)
         sent = description["imports"]
         if self._body.leading_imports:
-            sent = sent + early_imports.names_in_modules(sent, (selection.values[one] for one in selection.scans))
+            sent = sent + early_imports.names_in_modules(sent, (selection.values[name] for name in selection.scans))
         wanted = early_imports.leading_imports(self._options, sent, statements, has_edits)
         description["first_packages"] = packages_of(wanted)
         why_cold = early_imports.why_cold(self._options, self._body.text)
@@ -271,10 +281,10 @@ class Cell:
     ) -> None:
         from . import nodes
 
-        bodies = [self._body, *(one.body for one in selection.setups)]
-        of_functions = (one.text for found in selection.findings for one in found.sources.values())
+        bodies = [self._body, *(setup.body for setup in selection.setups)]
+        of_functions = (source.text for found in selection.findings for source in found.sources.values())
         imported = {name: False for text in of_functions for name, _ in imports_in(text)}
-        for name, is_certain in (one for body in bodies for one in imports_in(body.text)):
+        for name, is_certain in (entry for body in bodies for entry in imports_in(body.text)):
             imported[name] = imported.get(name, False) or is_certain
         reloaded = description["group"]["changes"]["reloaded"] if description["group"] else []
         possible = dict.fromkeys([*description["imports"], *reloaded], False)
@@ -285,7 +295,7 @@ class Cell:
 
     def _describe(self, selection: outgoing.Selection) -> Description:
         options, body = self._options, self._body
-        sources = (one for found in selection.findings for one in found.sources.values())
+        sources = (source for found in selection.findings for source in found.sources.values())
         linked, spared = self._linked_names(selection), options.gather if options.each else options.pull
         return {
             "kind": "ordinary",
@@ -303,18 +313,18 @@ class Cell:
             "pull": options.pull,
             "expressions": options.expressions,
             "loans": self._loans.check() if options.pull else [],
-            "gpus_of_pulled": {
-                name: found.findings.gpu_of_tensors
-                for name, found in (self._from_the_notebook(selection).items() if options.pull else ())
-                if name in options.pull and found.findings.gpu_of_tensors is not None
-            },
+            "gpus_of_pulled": self._gpus_of_pulled(selection),
             "linked": linked,
             "needed_by_pulled": [*spared, *linked, *body.usage.of_functions] if spared else [],
             "gather": options.gather,
             "item_name": options.item_name,
             "reads_item": any(
                 options.item_name in names
-                for names in (body.usage.reads, body.usage.of_functions, *(one.needs for one in selection.findings))
+                for names in (
+                    body.usage.reads,
+                    body.usage.of_functions,
+                    *(findings.needs for findings in selection.findings),
+                )
             ),
             "is_call": body.is_call,
             "given_variables": list(options.env),
@@ -337,15 +347,24 @@ class Cell:
             **self._libraries.for_description(selection),
         }
 
+    def _gpus_of_pulled(self, selection: outgoing.Selection) -> dict[str, int]:
+        if not self._options.pull:
+            return {}
+        return {
+            name: found.findings.gpu_of_tensors
+            for name, found in self._from_the_notebook(selection).items()
+            if name in self._options.pull and found.findings.gpu_of_tensors is not None
+        }
+
     def _notebook_names(self, selection: outgoing.Selection) -> list[str]:
-        """The names that the notebook has itself, so that results need no helper under them."""
+        """The names that the notebook has itself. A result whose code reads one need not bring that global back."""
         return list(selection.values.keys() - self._notebook.binder.replaceable())
 
     def _linked_names(self, selection: outgoing.Selection) -> list[str]:
         """The names that share tensors with a pulled one. Left behind, an optimizer would train the old model."""
         if not self._options.pull:
             return []
-        storages = {name: one.findings.storages for name, one in self._from_the_notebook(selection).items()}
+        storages = {name: found.findings.storages for name, found in self._from_the_notebook(selection).items()}
         attributes = (
             re.fullmatch(r"(\w+)\.[\w.]+", self._options.expressions.get(name, "")) for name in self._options.pull
         )
@@ -385,6 +404,9 @@ class Cell:
 
 
 def _order_of_arrival(item: tuple[str, Any]) -> tuple[int, bool]:
-    """A sort key: rebuilding an object can need what the notebook registered for it, and an import a made-up module."""
+    """A sort key that puts first what later values may need as they are rebuilt.
+
+    An import may need a module that the notebook put in `sys.modules`, and an object an edit that registered its class.
+    """
     name, value = item
     return -1 if name.startswith("<sys.modules") else stage_of(value), not is_edit(name)

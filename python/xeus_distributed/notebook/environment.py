@@ -54,11 +54,11 @@ def new_request(options: _core.Options, conditions: list[ImportConditions]) -> _
 
 def carried_variables() -> dict[bytes, bytes]:
     """The variables for other machines: all that the notebook has set since its kernel started."""
-    first = set(Path("/proc/self/environ").read_bytes().split(b"\0"))
+    at_start = set(Path("/proc/self/environ").read_bytes().split(b"\0"))
     return {
         name: value
         for name, value in _variables().items()
-        if name + b"=" + value not in first and not OF_ONE_MACHINE.fullmatch(os.fsdecode(name))
+        if name + b"=" + value not in at_start and not OF_ONE_MACHINE.fullmatch(os.fsdecode(name))
     }
 
 
@@ -68,7 +68,10 @@ def _own_modules(_how_many_are_loaded: int) -> list[str]:
 
 
 def _loads_of_own_modules() -> dict[str, tuple[Any, float | None]]:
-    """A reload makes a new spec, but `%autoreload` may patch a module without one, and then notes the file's time."""
+    """The spec and the file time of each of the user's modules, by which a reload is noticed.
+
+    A reload makes a new spec. `%autoreload` may patch a module without one, and then notes the file's time.
+    """
     times: dict[str, float] = {}
     if "IPython.extensions.autoreload" in sys.modules:
         with relied_on("IPython", "a group's ranks may not follow %autoreload"):

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 
 class Notebook:
+    """The shell, the core's session and the Python state that last from one distributed cell to the next."""
+
     def __init__(self, shell: Any, session: _core.Session, tracker: Tracker, imports: NotebookImports) -> None:
         self.shell, self.session, self.tracker, self.imports = shell, session, tracker, imports
         self.bodies = BodyReader(shell)

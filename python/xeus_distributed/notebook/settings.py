@@ -18,6 +18,7 @@ class Settings:
     restarts: int = 0
 
     def then(self, options: _core.Options) -> Settings:
+        """The settings after a further cell with these options."""
         args = options.args if self.args is None or "args" in options.given else self.args
         env, stand_ins = self.env | options.env, self.env_stand_ins | options.env_stand_ins
         return Settings(

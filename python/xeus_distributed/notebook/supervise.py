@@ -27,7 +27,10 @@ def show(
     hold: Callable[[_core.Outcome, _core.Job | None], Held],
     is_users: bool = True,
 ) -> Held:
-    """No interrupt raises until `hold` has the outcome."""
+    """Starts a cell, shows its output until it ends, and returns what `hold` makes of the outcome.
+
+    No interrupt raises until `hold` has the outcome, so that a Stop cannot lose the results.
+    """
     with Interrupts() as interrupts:
         cell = start()
         try:
@@ -60,11 +63,13 @@ def _follow(cell: _core.RunningCell, view: View, interrupts: Interrupts) -> None
             if kind == "prompt":
                 interrupts.ask(cell, text, detail == "password")
     view.finish()
-    # The traceback of an error that was passed over may keep this frame, and whatever keeps the cell keeps its ranks.
+    # The traceback of an ignored error may keep this frame alive. If the frame kept the cell, its ranks would stay too.
     del cell
 
 
 class Interrupts:
+    """Counts the interrupts in a `with` block in place of raising them, so that they can be passed to the ranks."""
+
     def __init__(self) -> None:
         self._count = 0
         self._taken = 0
@@ -91,6 +96,7 @@ class Interrupts:
             raise KeyboardInterrupt
 
     def take(self) -> int:
+        """The number of interrupts since the last call."""
         count = self._count
         new, self._taken = count - self._taken, count
         return new

@@ -15,11 +15,15 @@ _ABSENT = object()
 
 
 def is_result(name: str) -> bool:
+    """Whether IPython keeps a cell's displayed value under this name."""
     return _RESULT.fullmatch(name) is not None
 
 
 class UserNames(Mapping[str, Any]):
-    """A view of the variables, since IPython adds a name for each cell. A name keeps the value that it first gave."""
+    """A lazy view of the user's variables. Copying them would get slower as IPython adds names for each cell.
+
+    A name keeps the value that it had when it was first looked up.
+    """
 
     def __init__(self, shell: Any) -> None:
         self._namespace, self._hidden = shell.user_ns, shell.user_ns_hidden

@@ -16,7 +16,7 @@ from ...common.cell_format import PREDEFINED
 from ...common.installed import is_installed_file
 from ...state import generators
 from ...state import settings as switches
-from ..cell import Record
+from ..cell import CellRecord
 from ..notebook import Notebook
 from ..runs.own_text import HIDDEN
 from ..sending import outgoing
@@ -24,10 +24,10 @@ from ..settings import Settings
 from ..text.body import Body
 from .prelude import Prelude
 from .starts import STARTS
-from .variables import Variables
+from .variables import ScriptVariables
 
 
-def export(notebook: Notebook, last_cell: Record | None, words: list[str], changed_variables: set[str]) -> None:
+def export(notebook: Notebook, last_cell: CellRecord | None, words: list[str], changed_variables: set[str]) -> None:
     files = [word for word in words if word not in ("-f", "--force")]
     if len(files) != 1 or files[0].startswith("-"):
         raise UsageError("export takes one file name, and -f to overwrite it: %distributed export train.py")
@@ -39,15 +39,16 @@ def export(notebook: Notebook, last_cell: Record | None, words: list[str], chang
     if compile(body.tree, body.label, "exec", body.flags, dont_inherit=True).co_flags & inspect.CO_COROUTINE:
         raise UsageError("cannot export a cell with top-level await, which a script cannot have; use asyncio.run")
     setups = list(notebook.setups.by_name.values())
-    for one in (one for one in (body, *(setup.body for setup in setups)) if one.ipython_line):
-        raise UsageError(
-            f"cannot export IPython's syntax, which a script cannot have ({one.label}, line {one.ipython_line})"
-        )
+    for cell in (body, *(setup.body for setup in setups)):
+        if cell.ipython_line:
+            raise UsageError(
+                f"cannot export IPython's syntax, which a script cannot have ({cell.label}, line {cell.ipython_line})"
+            )
     script = Path(files[0])
     data = script.parent / f"{script.stem}_data.pkl"
 
     selection = outgoing.select(notebook.shell, body, options, outgoing.Context(setups))
-    given = Variables(settings, notebook.shell.user_ns)
+    given = ScriptVariables(settings, notebook.shell.user_ns)
     prelude = Prelude(selection, body, data.name, notebook.shell.user_ns, given, last_cell.own_text)
     arguments = [last_cell.own_text.masked(argument) for argument in settings.args or ()]
     has_hidden_arguments = arguments != (settings.args or [])
@@ -65,13 +66,16 @@ def export(notebook: Notebook, last_cell: Record | None, words: list[str], chang
         caveats.append(
             f"env= may hold secrets, so the script reads these from its environment; set them first: {names}"
         )
-    for secret in (secret for secret in given.secrets if secret.encode() in outputs[script]):
-        caveats.append(f"the value of {given.secrets[secret]} is also typed in the code, and so stands in the script")
+    for secret, expression in given.secrets.items():
+        if secret.encode() in outputs[script]:
+            caveats.append(f"the value of {expression} is also typed in the code, and so stands in the script")
     if options.state and (
         state := [name for part in (generators, switches) for name, _ in part.entries() if name[:4] != "sys "]
     ):
         caveats.append(f"seeds and settings are not exported, so set them in the script: {', '.join(state[:10])}")
-    if options.state and (places := [one.place for one in notebook.tracker.edits().values() if not one.is_bookkeeping]):
+    if options.state and (
+        places := [edit.place for edit in notebook.tracker.edits().values() if not edit.is_bookkeeping]
+    ):
         places = list(map(last_cell.own_text.masked_keys, places))
         caveats.append(f"changes to modules are not exported, so make them in the script: {', '.join(places[:10])}")
     # The variables are named without their values, since they often hold tokens.
@@ -83,17 +87,22 @@ def export(notebook: Notebook, last_cell: Record | None, words: list[str], chang
 
 def _command(script: str, settings: Settings) -> str:
     options = ["--standalone", f"--nproc-per-node={settings.nprocs or 'gpu'}"]
-    options += [f"--max-restarts={settings.restarts}"] if settings.restarts else []
+    if settings.restarts:
+        options.append(f"--max-restarts={settings.restarts}")
     return shlex.join(["torchrun", *options, script, *(settings.args or ())])
 
 
 def _script(
-    name: str, settings: Settings, body: Body, selection: outgoing.Selection, prelude: Prelude, given: Variables
+    name: str, settings: Settings, body: Body, selection: outgoing.Selection, prelude: Prelude, given: ScriptVariables
 ) -> str:
     command = " ".join(_command(name, settings).splitlines())
     futures = "".join(f"from __future__ import {feature}\n\n" for feature in body.futures)
     setup = list(given.lines)
-    setup += [f'{one} = int(os.environ["{one.upper()}"])' for one in PREDEFINED if one not in selection.scans]
+    setup += [
+        f'{variable} = int(os.environ["{variable.upper()}"])'
+        for variable in PREDEFINED
+        if variable not in selection.scans
+    ]
     sections = [
         f"# Run with: {command}\n{futures}import os",
         "\n".join(setup),
@@ -109,7 +118,7 @@ def _cell_text(body: Body) -> str:
     return "\n".join(["# The distributed cell.", *lines]).rstrip()
 
 
-def _caveats(cell: Record, selection: outgoing.Selection) -> list[str]:
+def _caveats(cell: CellRecord, selection: outgoing.Selection) -> list[str]:
     options, body = cell.options, cell.body
     known = {
         *selection.scans,

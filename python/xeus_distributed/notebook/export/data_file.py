@@ -22,7 +22,7 @@ class {name}(pickle.Unpickler):
 
 
 class DataFile(pickle.Pickler):
-    """One pickler takes all the data, so that objects shared between names stay shared."""
+    """Pickles an exported script's values. One pickler takes them all, so that shared objects stay shared."""
 
     def __init__(self, secrets: Mapping[str, str], own_text: OwnText) -> None:
         self.stream = io.BytesIO()
@@ -48,10 +48,11 @@ class DataFile(pickle.Pickler):
         return NotImplemented
 
     def persistent_id(self, value: Any) -> Any:
-        for index, secret in enumerate(self._secrets if type(value) in (str, bytes) else ()):
-            if (found := secret if type(value) is str else secret.encode()) in value:
-                self._has_gaps = True
-                return index, value.split(found)
+        if type(value) in (str, bytes):
+            for index, secret in enumerate(self._secrets):
+                if (found := secret if type(value) is str else secret.encode()) in value:
+                    self._has_gaps = True
+                    return index, value.split(found)
         if not self.has_foreign_text and issubclass(type(value), str | bytes):
             self.has_foreign_text = self._is_foreign(value)
         return None

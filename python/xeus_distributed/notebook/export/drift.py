@@ -53,7 +53,9 @@ def _class_corrections(cls: type, node: ast.ClassDef, values: Mapping[str, Any])
                 raise Drift(f"its method `{name}` was assigned outside the class")
             if name in methods and not methods[name].decorator_list:
                 above = (other for other, line in written.items() if line and line.lineno < methods[name].lineno)
-                _check_defaults(item, methods[name], {**values, **{one: vars(cls).get(one) for one in above}})
+                _check_defaults(
+                    item, methods[name], {**values, **{attribute: vars(cls).get(attribute) for attribute in above}}
+                )
         elif not name.startswith("__") and (name in written or not name.startswith("_")):
             now = _value_now(written.get(name), values)
             was_replaced = is_plain and not hasattr(item, "__get__") and not isinstance(item, type)
@@ -83,6 +85,7 @@ def _is_same(now: Any, then: Any) -> bool:
     try:
         return (now == then) is not False
     except Exception:
+        # A value's own `==` may raise anything, as for arrays of different shapes.
         return True
 
 
@@ -93,4 +96,5 @@ def _value_now(node: ast.expr | None, values: Mapping[str, Any]) -> Any:
     try:
         return eval(compile(ast.Expression(node), "<export>", "eval"), {}, values)
     except Exception:
+        # The expression is the user's, and what it reads may have been deleted or changed since.
         return _UNKNOWN

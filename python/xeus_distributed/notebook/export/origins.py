@@ -82,5 +82,7 @@ def _undecorated(name: str, value: Any) -> Any:
         if function.__qualname__ == name:
             return function
         inner = gc.get_referents(*function.__closure__ or ())
-        functions += [one for one in inner if isinstance(one, FunctionType) and one not in functions]
+        functions += [
+            referent for referent in inner if isinstance(referent, FunctionType) and referent not in functions
+        ]
     return value

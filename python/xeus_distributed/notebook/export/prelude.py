@@ -21,17 +21,19 @@ from . import drift
 from .data_file import DataFile
 from .literals import containers, is_literal, texts_in
 from .origins import import_of, needs_own_import, statement_of
-from .variables import Variables
+from .variables import ScriptVariables
 
 
 class Prelude:
+    """Recreates the names that an exported cell reads. `text` goes into the script, and `data` into its pickle."""
+
     def __init__(
         self,
         selection: Selection,
         body: Body,
         data_file: str,
         namespace: dict[str, Any],
-        variables: Variables,
+        variables: ScriptVariables,
         own_text: OwnText,
     ) -> None:
         self._values, self._scans = selection.values, selection.scans

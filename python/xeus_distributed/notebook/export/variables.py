@@ -24,7 +24,9 @@ _IMPORTS = {
 }
 
 
-class Variables:
+class ScriptVariables:
+    """The `lines` that set `env=` in a script. A possible secret is computed there, or has to be set outside."""
+
     def __init__(self, settings: Settings, namespace: Mapping[str, Any]) -> None:
         self.from_outside: list[str] = []
         """The variables that the script has to be started with."""
@@ -46,7 +48,12 @@ class Variables:
             for name in self.from_outside
         ]
         imports = [line for line in self._imports if line not in ("", "import os")]
-        self.lines = [*imports, *checks, *self._computed, *(f"os.environ[{n!r}] = {v!r}" for n, v in plain.items())]
+        self.lines = [
+            *imports,
+            *checks,
+            *self._computed,
+            *(f"os.environ[{name!r}] = {value!r}" for name, value in plain.items()),
+        ]
 
     def _add_secret(self, name: str, value: str, parts: list[str | Field]) -> None:
         fields, read = [part for part in parts if isinstance(part, Field)], f"os.environ[{name!r}]"
@@ -54,15 +61,15 @@ class Variables:
         filled = [(fields[0].code if len(parts) == 1 else "", value, read)]
         if len(parts) > 1 and (found := re.fullmatch(pattern, value)):
             match = f"__import__('re').fullmatch({pattern!r}, {read})"
-            filled += [(one.code, found[at], f"{match}[{at}]") for at, one in enumerate(fields, 1)]
+            filled += [(field.code, found[number], f"{match}[{number}]") for number, field in enumerate(fields, 1)]
         self.of_names.update((code, (text, expression)) for code, text, expression in filled)
-        self.secrets.update((text, one) for _, text, one in filled if is_long_enough_for_a_secret(text))
-        codes = [_for_script(one.code) for one in fields]
+        self.secrets.update((text, expression) for _, text, expression in filled if is_long_enough_for_a_secret(text))
+        codes = [_for_script(field.code) for field in fields]
         if not all(codes) or any(secret in code for secret in self.secrets for code in codes):
             self.from_outside.append(name)
             return
         self._imports.update((_IMPORTS[used], None) for code in codes for used in _names_in(code))
-        template = "".join("{}" if isinstance(one, Field) else one * (1 + (one in "{}")) for one in parts)
+        template = "".join("{}" if isinstance(part, Field) else part * (1 + (part in "{}")) for part in parts)
         text = f"str({codes[0]})" if len(parts) == 1 else f"{template!r}.format({', '.join(codes)})"
         self._computed.append(f"{read} = os.path.expanduser({text})" if parts[0] == "~" else f"{read} = {text}")
 

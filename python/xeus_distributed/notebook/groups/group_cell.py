@@ -28,6 +28,8 @@ _PROCESS_GROUP_LOST = (
 
 
 class GroupCell(Cell):
+    """A cell with `group=`. It sends only what the ranks lack, and records in the `GroupState` what they then have."""
+
     def __init__(self, group: GroupState, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._group = group
@@ -89,8 +91,10 @@ class GroupCell(Cell):
         """Views of a large array, and tensors made from arrays, are linked only if they go in the same cell."""
         for name, found in self._sent.items():
             fresh = [(start, end) for start, end, owner in found.findings.regions if not self._group.holds(owner)]
-            for other, earlier in self._group.sent.items() if len(fresh) == 1 else ():
-                start, end = fresh[0]
+            if len(fresh) != 1:
+                continue
+            start, end = fresh[0]
+            for other, earlier in self._group.sent.items():
                 overlaps = any(first < end and start < last for first, last, _ in earlier.findings.regions)
                 if overlaps and other not in self._sent and self._group.is_current(other, selection.values):
                     notices.say(
@@ -100,7 +104,7 @@ class GroupCell(Cell):
 
     def _describe(self, selection: outgoing.Selection) -> Description:
         group, usage, description = self._group, self._body.usage, super()._describe(selection)
-        # The ranks may save the values that this cell replaces.
+        # The ranks may save the values that this cell replaces, and such a save needs the notebook's names too.
         if not description["notebook_names"] and any(name in group.rank_names for name in self._sent):
             description["notebook_names"] = self._notebook_names(selection)
         description["group"] = {
@@ -146,11 +150,11 @@ class GroupCell(Cell):
         return data
 
     @collection_paused()
-    def _record(self, selection: outgoing.Selection, notes: list[Notes | None], has_failed: bool) -> None:
-        of_group = [one["group"] for one in notes if one is not None and one["group"] is not None]
+    def _record_end(self, selection: outgoing.Selection, notes: list[Notes | None], has_failed: bool) -> None:
+        of_group = [of_rank["group"] for of_rank in notes if of_rank is not None and of_rank["group"] is not None]
         if of_group and self._notebook.session.has_group(self._options.group):
             self._record_group(selection, of_group, has_failed)
-        super()._record(selection, notes, has_failed)
+        super()._record_end(selection, notes, has_failed)
 
     def _move_generators_on(
         self, selection: outgoing.Selection, of_modules: dict[str, Any], of_values: list[tuple[Any, Any]]
@@ -164,19 +168,21 @@ class GroupCell(Cell):
     def _record_group(self, selection: outgoing.Selection, notes: list[GroupNotes], has_failed: bool) -> None:
         group = self._group
         group.settings = self.record.settings
-        for usage in (self._body.usage, *(one.body.usage for one in selection.setups)):
+        for usage in (self._body.usage, *(setup.body.usage for setup in selection.setups)):
             group.imported_as |= usage.imported_as
             group.read_by_their_code |= usage.of_functions
             group.stored_by_their_code |= usage.stored_by_functions
         group.record_code({**self._sent, **{name: found for name, (_, found) in self._merged.items()}})
-        if all(one["loaded"] for one in notes):
+        if all(of_rank["loaded"] for of_rank in notes):
             group.surroundings = self._surroundings
             group.record_arrival(selection.values, self._sent, self._merged, self._known, self._newly_sent)
-            group.state_versions.update((name, one.version) for name, one in self._libraries.state.items() if one.data)
-            group.setups_done.update(one.serial for one in selection.setups)
+            group.state_versions.update(
+                (name, packed.version) for name, packed in self._libraries.state.items() if packed.data
+            )
+            group.setups_done.update(setup.serial for setup in selection.setups)
         group.record_notes(notes, selection, has_failed)
         if group.process_group_lost and has_failed:
-            advice = dict.fromkeys(line for one in notes for line in one["advice"])
+            advice = dict.fromkeys(line for of_rank in notes for line in of_rank["advice"])
             self._advice = _PROCESS_GROUP_LOST + "".join(f"{line}\n" for line in advice)
 
     def _advice_on_failure(self) -> str:

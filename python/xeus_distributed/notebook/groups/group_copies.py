@@ -20,11 +20,13 @@ from .outline import Outliner, Part
 
 @dataclass
 class _Copy:
+    """One name's value in the notebook as it was when the ranks last had the same, and what has touched it since."""
+
     binding: references.Reference
     digest: int | None
     part: Part | None
     is_assigned_since: bool = False
-    """Identity does not show `step = 0` being run again."""
+    """Whether a plain cell has assigned the name. Running `step = 0` again leaves the same object in `binding`."""
     may_have_changed: bool = False
     versions: list[tuple[references.Reference, int]] = field(default_factory=list)
     """Each of the value's tensors, with how often it had been written to."""
@@ -33,10 +35,12 @@ class _Copy:
     def is_overwritten(self) -> bool:
         """Whether the value has to replace the ranks' copy even if it is equal to what it was, as after a reset."""
         is_cleared = any(path[-1].kind == "contents" for path in self.written)
-        return is_cleared or any(_version_of(one()) not in (version, None) for one, version in self.versions)
+        return is_cleared or any(
+            _version_of(reference()) not in (version, None) for reference, version in self.versions
+        )
 
 
-class Copies:
+class NotebookCopies:
     """Tells for each name whether the notebook has assigned or changed it, and which changes can go as edits."""
 
     def __init__(self) -> None:
@@ -49,11 +53,11 @@ class Copies:
             copy.may_have_changed = True
 
     def note_effects(self, assigned: Set[str], written: Set[Write]) -> None:
-        written = {one for one in written if one[0] in self._parts}
+        written = {write for write in written if write[0] in self._parts}
         for name, copy in self._by_name.items():
             copy.is_assigned_since |= name in assigned
             paths = outline.paths_in(copy.part) if written and copy.part else {}
-            copy.written |= {(*paths[at], step): (at, step) for at, step in written if at in paths}
+            copy.written |= {(*paths[address], step): (address, step) for address, step in written if address in paths}
 
     def is_written(self, name: str) -> bool:
         copy = self._by_name.get(name)
@@ -61,15 +65,20 @@ class Copies:
 
     def note(self, values: Mapping[str, Any], scans: Mapping[str, Scan], known: Iterable[int] = ()) -> None:
         """Notes values that the ranks have just got or given. The ranks already had the `known` objects, by id."""
-        outliner = Outliner(known={at: self._parts[at] for at in known if at in self._parts})
+        outliner = Outliner(known={address: self._parts[address] for address in known if address in self._parts})
         for name, value in values.items():
             found, part = scans.get(name), None
             if found is not None and found.objects and name.isidentifier():
+                # Outlining may run the value's own code. Without an outline, a changed value is sent whole.
                 with contextlib.suppress(Exception):
                     part = outliner.outline(value)
             self._by_name[name] = _Copy(_reference_to(value), None if found is None else found.digest, part)
-            versions = ((one, _version_of(one())) for one in (found.objects.values() if found else ()))
-            self._by_name[name].versions = [(one, version) for one, version in versions if version is not None]
+            if found:
+                self._by_name[name].versions = [
+                    (reference, version)
+                    for reference in found.objects.values()
+                    if (version := _version_of(reference())) is not None
+                ]
         self._parts.update(outliner.made)
 
     def note_assigned_by_ranks(self, name: str, value: Any) -> None:
@@ -124,14 +133,16 @@ class Copies:
         return found
 
     def note_merged(self, name: str, value: Any, edits: list[Edit], found: Scan, known: Iterable[int]) -> None:
-        copy, outliner = self._by_name[name], Outliner(known={at: self._parts[at] for at in known if at in self._parts})
+        copy = self._by_name[name]
+        outliner = Outliner(known={address: self._parts[address] for address in known if address in self._parts})
         assert copy.part is not None
         for edit in edits:
             outline.accept(copy.part, edit.path, value, outliner)
         self._parts.update(outliner.made)
         copy.digest, copy.may_have_changed, sent = found.digest, False, set(copy.written.values())
-        for other in self._by_name.values() if sent else ():
-            other.written = {path: write for path, write in other.written.items() if write not in sent}
+        if sent:
+            for other in self._by_name.values():
+                other.written = {path: write for path, write in other.written.items() if write not in sent}
 
 
 def _part_at(part: Part, path: Path) -> Part:
@@ -147,7 +158,7 @@ def _numbers_at(paths: Iterable[Path], value: Any) -> dict[Path, Any]:
     for path in paths:
         with contextlib.suppress(LookupError, TypeError):
             found[path] = follow(value, path)
-    return {path: one for path, one in found.items() if type(one) in references.SCALARS}
+    return {path: held for path, held in found.items() if type(held) in references.SCALARS}
 
 
 def _version_of(value: Any) -> int | None:

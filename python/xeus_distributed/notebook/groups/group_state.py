@@ -18,12 +18,14 @@ from ...transfer.sent_generators import SentGenerators
 from ..environment import Surroundings
 from ..sending.outgoing import Selection
 from ..settings import Settings
-from .group_copies import Copies
+from .group_copies import NotebookCopies
 
 _ABSENT = object()
 
 
 class GroupState:
+    """The notebook's record of one group: the names and objects that its ranks hold, and who last changed each."""
+
     def __init__(self, is_remote: bool) -> None:
         self.is_remote = is_remote
         self.owned_by_ranks: set[str] = set()
@@ -44,7 +46,7 @@ class GroupState:
         self.settings = Settings()
         self.state_versions: dict[str, object] = {}
         self.setups_done: set[int] = set()
-        self.copies = Copies()
+        self.copies = NotebookCopies()
         self.loans = Loans(outlast_cell=True)
         self.generators = SentGenerators()
         self.sent: dict[str, Scan] = {}
@@ -71,24 +73,27 @@ class GroupState:
     def merges(self, selection: Selection, names: list[str], stale: list[str]) -> dict[str, tuple[list[Edit], Scan]]:
         """The edits and scans of the names that only changed inside, and of others that share objects with `stale`."""
         values, scans = selection.values, {name: selection.scans[name] for name in names}
-        outgoing = {at for name in stale for at in selection.scans[name].objects}
-        for name, earlier in self.sent.items() if outgoing else ():
-            is_related = name not in selection.scans and name in values and not outgoing.isdisjoint(earlier.objects)
-            if is_related and self.copies.is_changed(name, values[name]):
-                scans[name] = scan(values[name], compare=True)
+        outgoing = {address for name in stale for address in selection.scans[name].objects}
+        if outgoing:
+            for name, earlier in self.sent.items():
+                is_related = name not in selection.scans and name in values and not outgoing.isdisjoint(earlier.objects)
+                if is_related and self.copies.is_changed(name, values[name]):
+                    scans[name] = scan(values[name], compare=True)
         kept = (name for name in scans if name in self._on_every_rank)
         inside = {name: values[name] for name in kept if not self.is_assigned_anew(name, values[name])}
         return {name: (edits, scans[name]) for name, edits in self.copies.edits_to(inside).items()}
 
     def is_assigned_anew(self, name: str, value: Any) -> bool:
-        is_again = name in self._assigned_somewhere and self.copies.is_assigned(name, value)
-        return is_again or self.copies.is_rebound(name, value)
+        is_reassigned = name in self._assigned_somewhere and self.copies.is_assigned(name, value)
+        return is_reassigned or self.copies.is_rebound(name, value)
 
     def replaced_objects(self, selection: Selection, sending: list[str], pushed: list[str]) -> list[str]:
         """The names that the notebook did not assign, and whose objects in the ranks are about to be replaced."""
-        had = (name for name in sending if name not in pushed and name in self.sent and name.isidentifier())
+        sent_before = (name for name in sending if name not in pushed and name in self.sent and name.isidentifier())
         return [
-            name for name in had if self.sent[name].objects and not self.is_assigned_anew(name, selection.values[name])
+            name
+            for name in sent_before
+            if self.sent[name].objects and not self.is_assigned_anew(name, selection.values[name])
         ]
 
     def rebound_names(self, selection: Selection) -> list[str]:
@@ -169,7 +174,7 @@ class GroupState:
     def record_moved(self, names: list[str], values: Mapping[str, Any]) -> None:
         """Notes that the generators inside these names have just followed the ranks', which is no change to send."""
         scans = {name: scan(values[name], compare=True) for name in names}
-        of_others = (at for name, found in self.sent.items() if name not in scans for at in found.objects)
+        of_others = (address for name, found in self.sent.items() if name not in scans for address in found.objects)
         self.copies.note({name: values[name] for name in names}, scans, of_others if names else ())
         for name, found in scans.items():
             self._note_sent(name, found)
@@ -181,27 +186,29 @@ class GroupState:
             self.classes.update(found.findings.classes)
 
     def record_notes(self, notes: list[GroupNotes], selection: Selection, failed: bool) -> None:
-        lost = {tuple(key) for one in notes for key in one["lost_objects"]}
+        lost = {tuple(key) for of_rank in notes for key in of_rank["lost_objects"]}
         # Dead entries do no harm, and looking for them takes time.
         if lost or len(self._sent_objects) > 2 * self._living_objects:
             self._sent_objects = {
-                at: one for at, one in self._sent_objects.items() if one[0]() is not None and one[1] not in lost
+                address: entry
+                for address, entry in self._sent_objects.items()
+                if entry[0]() is not None and entry[1] not in lost
             }
             self._living_objects = len(self._sent_objects)
-        self.owned_by_ranks = set.intersection(*(set(one["assigned"]) for one in notes))
-        self._assigned_somewhere = {name for one in notes for name in one["assigned"]}
-        self.may_hold_code = {name for one in notes for name in set(one["names"]) - set(one["plain"])}
-        self.rank_names = {name for one in notes for name in one["names"]}
-        for name in {name for one in notes for name in one["assigned_now"]}:
+        self.owned_by_ranks = set.intersection(*(set(of_rank["assigned"]) for of_rank in notes))
+        self._assigned_somewhere = {name for of_rank in notes for name in of_rank["assigned"]}
+        self.may_hold_code = {name for of_rank in notes for name in set(of_rank["names"]) - set(of_rank["plain"])}
+        self.rank_names = {name for of_rank in notes for name in of_rank["names"]}
+        for name in {name for of_rank in notes for name in of_rank["assigned_now"]}:
             self.copies.note_assigned_by_ranks(name, selection.values.get(name, _ABSENT))
         # A name that a rank has deleted is sent again when a cell next needs it.
-        everywhere = self._on_every_rank = set.intersection(*(set(one["names"]) for one in notes))
+        everywhere = self._on_every_rank = set.intersection(*(set(of_rank["names"]) for of_rank in notes))
         self.sent = {name: found for name, found in self.sent.items() if name in everywhere}
-        progress = [one["collectives"] for one in notes]
-        known = [one for one in progress if one is not None]
+        progress = [of_rank["collectives"] for of_rank in notes]
+        known = [calls for calls in progress if calls is not None]
         self.process_group_lost = None in progress or (failed and not _are_in_step(known))
-        if all(one["classes"] is not None for one in notes):
-            living = {token for one in notes for token in one["classes"] or ()}
+        if all(of_rank["classes"] is not None for of_rank in notes):
+            living = {token for of_rank in notes for token in of_rank["classes"] or ()}
             self.classes = {cls for cls in self.classes if rebuild.tokens[cls] in living}
             gc.collect()
 
@@ -209,18 +216,20 @@ class GroupState:
         scans = {}
         for name, value in values.items():
             found = None
+            # A result that cannot be pickled again is bound all the same, and just does not count as sent.
             with contextlib.suppress(Exception):
                 found = scans[name] = scan(value, compare=True)
             # After a cell with ranks=, the other ranks may still lack the name.
             if found is not None and name in self._on_every_rank:
                 self._note_sent(name, found)
             if name not in gathered:
+                # If the result cannot be pickled, its objects cannot be listed, and later cells do not link to them.
                 with contextlib.suppress(Exception):
                     if found is None or not found.is_only_data:
                         found = scan(value, list_objects=True, to_notebook=True)
                     keys = list(sent_objects.keys_of_pulled(serial, name, found.objects.values()))
                     self.generators.add_pulled(keys)
-                    self._sent_objects.update((id(one()), (one, key)) for one, key in keys)
+                    self._sent_objects.update((id(reference()), (reference, key)) for reference, key in keys)
         self.copies.note(values, scans)
 
     def _note_sent(self, name: str, found: Scan) -> None:
@@ -244,7 +253,7 @@ class RanksOwn(Container[str]):
 
 def parted_from(found: Scan, others: Mapping[str, Scan]) -> list[str]:
     """The `others` that share state with this value."""
-    shared = {at for at, one in found.objects.items() if is_state(one(), True)}
+    shared = {address for address, reference in found.objects.items() if is_state(reference(), True)}
     return [name for name, other in others.items() if not shared.isdisjoint(other.objects)]
 
 

@@ -27,6 +27,8 @@ _MOST_PARTS = 20_000
 
 @dataclass(eq=False)
 class Part:
+    """One node of an outline: a value or something inside it, with either its own parts or a digest."""
+
     token: Any
     """The value itself if it is a number, a text or code, and otherwise its address and type."""
     parts: dict[Step, Part] | None = None
@@ -56,8 +58,8 @@ class Outliner:
         if parts is not None:
             self._room -= len(parts)
             part.parts = {}
-            part.parts.update((step, self.outline(one, depth + 1)) for step, one in parts.items())
-        # A bound method's pickle holds its whole object, which is outlined where it stands itself.
+            part.parts.update((step, self.outline(inner, depth + 1)) for step, inner in parts.items())
+        # A bound method gets no digest if its object is outlined: its pickle would change with any part of that object.
         elif (
             depth and not self._is_method_of_outlined(value) and (not _is_code(value) or _is_notebooks_function(value))
         ):
@@ -81,7 +83,12 @@ class Outliner:
 
     def _differences_inside(self, old: dict[Step, Part], value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         new = self._parts_of(value, is_outlined=True) or {}
-        found = [one for step in old if step in new for one in self.differences(old[step], new[step], (*path, step))]
+        found = [
+            difference
+            for step in old
+            if step in new
+            for difference in self.differences(old[step], new[step], (*path, step))
+        ]
         is_replaced = any(len(where) == len(path) + 1 for where, _ in found)
         if type(value) is tuple:
             yield from [(path, value)] if is_replaced else found
@@ -93,7 +100,7 @@ class Outliner:
         else:
             yield from found
             yield from (((*path, step), Mark.ABSENT) for step in old if step not in new)
-            yield from (((*path, step), one) for step, one in new.items() if step not in old)
+            yield from (((*path, step), inner) for step, inner in new.items() if step not in old)
 
     def _parts_of(self, value: Any, is_outlined: bool = False) -> dict[Step, Any] | None:
         """The value's parts, or None if it is taken as a whole. A value that `is_outlined` has parts at any size."""
@@ -104,9 +111,9 @@ class Outliner:
             if not is_outlined and (len(keys or value) > _WIDEST or not all(map(_is_key, keys))):
                 return None
             if kind is set:
-                return {Step("member", one): True for one in value}
+                return {Step("member", member): True for member in value}
             pairs = dict.items(value) if issubclass(kind, dict) else enumerate(value)
-            parts = {Step("item", key): one for key, one in pairs}
+            parts = {Step("item", key): item for key, item in pairs}
         elif instance_of(value, "torch.nn", "Parameter"):
             return {Step("property", "requires_grad"): value.requires_grad}
         elif kind is CellType:
@@ -116,11 +123,12 @@ class Outliner:
         elif _is_code(value) or not (_is_open(value) or _is_pickled_by_attributes(kind)):
             return None
         named = (attributes_of(value) or {}).items()
-        return parts | {Step("attribute", name): one for name, one in named if name not in IGNORED_NAMES}
+        return parts | {Step("attribute", name): attribute for name, attribute in named if name not in IGNORED_NAMES}
 
     def _digest_of(self, value: Any) -> int | None:
         if id(value) not in self._digests:
             self._digests[id(value)] = None
+            # A parameter may refuse `detach`, as a lazy module's does before its first call. It then has no digest.
             with contextlib.suppress(Exception):
                 # Freezing a parameter is a change of its own, which leaves its numbers alone.
                 is_parameter = instance_of(value, "torch.nn", "Parameter")
@@ -149,9 +157,9 @@ def paths_in(part: Part) -> dict[int, Path]:
     """By id, the shortest way to each object in the outline."""
     paths: dict[int, Path] = {}
     pending: list[tuple[Part, Path]] = [(part, ())]
-    for one, path in pending:
-        if type(one.token) is tuple and paths.setdefault(one.token[0], path) is path:
-            pending += ((inner, (*path, step)) for step, inner in (one.parts or {}).items())
+    for outer, path in pending:
+        if type(outer.token) is tuple and paths.setdefault(outer.token[0], path) is path:
+            pending += ((inner, (*path, step)) for step, inner in (outer.parts or {}).items())
     return paths
 
 
@@ -187,12 +195,12 @@ def _is_open(value: Any) -> bool:
         return True
     records = (("argparse", "Namespace"), ("torch.nn", "Module"), ("torch.optim", "Optimizer"))
     is_record = hasattr(kind, "__dataclass_fields__") and has_only_attributes(kind)
-    return is_record or any(instance_of(value, *one) for one in records)
+    return is_record or any(instance_of(value, *record) for record in records)
 
 
 def _is_pickled_by_attributes(kind: Any) -> bool:
     is_default = all(
-        getattr(kind, one) is getattr(object, one) for one in ("__reduce_ex__", "__reduce__", "__getstate__")
+        getattr(kind, method) is getattr(object, method) for method in ("__reduce_ex__", "__reduce__", "__getstate__")
     )
     return is_default and has_only_attributes(kind)
 
