@@ -27,6 +27,8 @@ _assigned_inside: dict[str, dict[str, references.Reference]] = collections.defau
 
 
 class BackgroundCell(Cell):
+    """A cell with `background=`. It starts the job and returns, or attaches if the job already runs this cell."""
+
     def run(self) -> BaseException | None:
         store, name = _core.JobStore(environment(), self._options.store), self._options.background
         job = store.find(name)
@@ -90,6 +92,8 @@ class BackgroundCell(Cell):
 
 
 class InnerCell(Cell):
+    """A cell with `into=`, which runs in a background job's ranks between two steps."""
+
     has_run_folder = False
 
     def __init__(self, *arguments: Any) -> None:
@@ -126,7 +130,7 @@ class InnerCell(Cell):
 
     def _describe(self, selection: outgoing.Selection) -> Description:
         notes = self._notes
-        read = set(self._body.usage.reads).union(*(one.needs for one in selection.findings))
+        read = set(self._body.usage.reads).union(*(findings.needs for findings in selection.findings))
         for name in notes.changed_since(selection.values, sorted(read - {*self._options.push, *notes.assigned})):
             notices.say(
                 f"the job keeps its own `{name}`, which differs from the notebook's; for that one, add push={name}"

@@ -28,6 +28,8 @@ _OPTION = re.compile(r'(\w+)=("(?:\\.|[^"\\])*"|\S*)', re.DOTALL)
 
 @dataclasses.dataclass(frozen=True)
 class JobNotes:
+    """What a background job was started with, mostly as digests. It tells whether a rerun is the same job."""
+
     cell: str
     """A digest of the cell's text and the notebook's folder."""
     python: str
@@ -45,8 +47,8 @@ class JobNotes:
 
     @classmethod
     def of_new_job(cls, options: _core.Options, body: Body, selection: Selection, own_text: OwnText) -> JobNotes:
-        bodies = [body, *(one.body for one in selection.setups)]
-        assigned = {options.item_name}.union(*(one.usage.stored | one.usage.stored_by_functions for one in bodies))
+        bodies = [body, *(setup.body for setup in selection.setups)]
+        assigned = {options.item_name}.union(*(cell.usage.stored | cell.usage.stored_by_functions for cell in bodies))
         small = [
             name
             for name, found in selection.scans.items()
@@ -68,7 +70,7 @@ class JobNotes:
             "the set-up cells": list(map(_compiled, bodies[1:])),
             # The cell's text is the same, so its code differs only by the variables that it reads.
             "the environment": _compiled(body),
-            **_seed(),
+            **_seed_set_by_user(),
         }
         found = {label: fingerprints.of(value, samples_weights=True) for label, value in inputs.items()}
         return cls(
@@ -77,9 +79,9 @@ class JobNotes:
             sorted({*PREDEFINED, *filter(str.isidentifier, selection.scans), *assigned}),
             sorted(assigned),
             options.nodes is not None,
-            {label: keyed_digest(ascii(value).encode()) for label, value in _options(options).items()},
-            {label: keyed_digest(one.contents) for label, one in found.items()},
-            {label: keyed_digest(one.weights) for label, one in found.items()},
+            {label: keyed_digest(ascii(value).encode()) for label, value in _options_by_name(options).items()},
+            {label: keyed_digest(fingerprint.contents) for label, fingerprint in found.items()},
+            {label: keyed_digest(fingerprint.weights) for label, fingerprint in found.items()},
             small,
         )
 
@@ -94,12 +96,16 @@ class JobNotes:
 
     def differences(self, other: JobNotes) -> tuple[list[str], list[str]]:
         """The inputs and options that differ in the other job, and the inputs whose weights differ."""
-        options = [one for one in {**self.options, **other.options} if self.options.get(one) != other.options.get(one)]
+        options = [
+            option
+            for option in {**self.options, **other.options}
+            if self.options.get(option) != other.options.get(option)
+        ]
         # A new kernel that has run only this cell lacks the job's inputs, which counts as no difference.
-        shared = [one for one in self.inputs if one in other.inputs]
-        inputs = [one for one in shared if self.inputs[one] != other.inputs[one]]
-        inputs += (one for one in other.inputs if one.startswith(_CHANGE) and one not in self.inputs)
-        return inputs + options, [one for one in shared if self.weights[one] != other.weights[one]]
+        shared = [label for label in self.inputs if label in other.inputs]
+        inputs = [label for label in shared if self.inputs[label] != other.inputs[label]]
+        inputs += (label for label in other.inputs if label.startswith(_CHANGE) and label not in self.inputs)
+        return inputs + options, [label for label in shared if self.weights[label] != other.weights[label]]
 
     def changed_since(self, values: Mapping[str, Any], names: Iterable[str]) -> list[str]:
         known = (name for name in names if name in self.small and name in values)
@@ -117,14 +123,14 @@ def _compiled(body: Body) -> Any:
         return compile(body.tree, "<cell>", "exec", body.flags, dont_inherit=True)
 
 
-def _options(options: _core.Options) -> dict[str, Any]:
+def _options_by_name(options: _core.Options) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for name, value in _OPTION.findall(options.line):
         found.setdefault(f"{name}=", []).append(value)
     return found | ({"env=": sorted(options.env.items())} if options.env else {})
 
 
-def _seed() -> dict[str, int]:
-    """The seed that torch chooses for itself has 53 bits or more."""
+def _seed_set_by_user() -> dict[str, int]:
+    """torch's seed, unless torch chose it. A seed that torch chooses for itself has 53 bits or more."""
     torch = sys.modules.get("torch")
     return {"torch's seed": seed} if torch is not None and (seed := torch.initial_seed()) < 1 << 32 else {}

@@ -20,16 +20,18 @@ def describe(sent: Mapping[str, Any], values: Mapping[str, Any]) -> Header:
     data = {name: value for name, value in sent.items() if stage_of(value) == 3}
     modules = {name: vars(sys.modules[name]) for name in users_files()} if data else {}
     in_modules = {id(value): (module, name) for module, names in modules.items() for name, value in list(names.items())}
-    trained = {name: _marks_of(value) for name, value in values.items() if is_model_or_optimizer(value)}
+    trained = {name: _ids_that_identify(value) for name, value in values.items() if is_model_or_optimizer(value)}
     held = {name: _parts_of(value) for name, value in sent.items()} if trained else {}
     return Header(
         in_modules={name: in_modules[id(value)] for name, value in data.items() if id(value) in in_modules},
-        holds={name: [one for one in trained if not parts.isdisjoint(trained[one])] for name, parts in held.items()},
+        holds={
+            name: [other for other in trained if not parts.isdisjoint(trained[other])] for name, parts in held.items()
+        },
     )
 
 
-def _marks_of(value: Any) -> set[int]:
-    """A value holds a model if it holds any of its parameters."""
+def _ids_that_identify(value: Any) -> set[int]:
+    """The ids of a model or an optimizer and of a model's parameters. A value with any of these holds it."""
     return {id(value), *map(id, value.parameters() if instance_of(value, "torch.nn", "Module") else ())}
 
 
