@@ -13,7 +13,7 @@ from ...common.installed import is_installed_file
 from ...transfer.sources import Source
 from ..text.body import Body
 
-_maps: dict[str, dict[str, Any]] = {}
+_source_maps: dict[str, dict[str, Any]] = {}
 """For each distributed cell that the front end has a file for: how a rank's debugger finds its code."""
 
 
@@ -24,12 +24,14 @@ def requests_for(
     debugger: Any = getattr(shell, "rank_debugger", None)
     of_ipykernel = getattr(getattr(getattr(shell, "kernel", None), "debugger", None), "breakpoint_list", {})
     by_file = (
-        of_ipykernel if debugger is None else {path: one["breakpoints"] for path, one in debugger.breakpoints.items()}
+        of_ipykernel
+        if debugger is None
+        else {path: request["breakpoints"] for path, request in debugger.breakpoints.items()}
     )
     if not by_file:
         return []
-    own_files = [path for path in by_file if _is_cell(path, body)]
-    names = {os.path.basename(one.filename) for one in sent}
+    own_files = [path for path in by_file if _is_file_of_cell(path, body)]
+    names = {os.path.basename(source.filename) for source in sent}
     is_reached = any(
         lines and (path in own_files or os.path.basename(path) in names or not _is_any_cell(path))
         for path, lines in by_file.items()
@@ -50,10 +52,10 @@ def requests_for(
             "runtimeSource": {"path": body.source.filename},
             "runtimeLine": 1,
         }
-        _maps[path] = {"source": {"path": path}, "pydevdSourceMaps": [place]}
+        _source_maps[path] = {"source": {"path": path}, "pydevdSourceMaps": [place]}
     return [
-        *({"command": "setPydevdSourceMap", "arguments": one} for one in _maps.values()),
-        *({"command": "setBreakpoints", "arguments": one} for one in debugger.breakpoints.values()),
+        *({"command": "setPydevdSourceMap", "arguments": source_map} for source_map in _source_maps.values()),
+        *({"command": "setBreakpoints", "arguments": request} for request in debugger.breakpoints.values()),
     ]
 
 
@@ -70,7 +72,7 @@ def _is_any_cell(path: str) -> bool:
     return os.path.basename(path).removesuffix(".py").isdigit() and not is_installed_file(path)
 
 
-def _is_cell(path: str, body: Body) -> bool:
+def _is_file_of_cell(path: str, body: Body) -> bool:
     try:
         text = Path(path).read_text(errors="replace") if _is_any_cell(path) else ""
     except OSError:

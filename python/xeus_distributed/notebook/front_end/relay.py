@@ -59,10 +59,14 @@ def _hand_over(sender: Sender, topic: str, content: bytes) -> None:
 
         _answer(sender, optuna.record_in_notebook, content)
     elif (debugger := getattr(get_ipython(), "rank_debugger", None)) is not None:
-        debugger.take_message(sender.reply, sender, *json.loads(content)) if topic else debugger.forget(sender)
+        if topic:
+            debugger.take_message(sender.reply, sender, *json.loads(content))
+        else:
+            debugger.forget(sender)
 
 
 def _answer(sender: Sender, find: Callable[..., Any], content: bytes) -> None:
+    """Replies with what `find` returns. An error goes to the rank as its name and text, to be raised there."""
     request, question = pickle.loads(content)
     try:
         outcome = "", find(*question)

@@ -22,7 +22,7 @@ def start(name: str, work: Callable[[], None]) -> None:
     thread = threading.Thread(target=without_signals, name=f"xeus-distributed {name}", daemon=True)
     # The debugger must not stop this thread with the notebook's own threads.
     vars(thread).update(pydev_do_not_trace=True, is_pydev_daemon_thread=True)
-    _threads[:] = [*(one for one in _threads if one.is_alive()), thread]
+    _threads[:] = [*(earlier for earlier in _threads if earlier.is_alive()), thread]
     thread.start()
 
 

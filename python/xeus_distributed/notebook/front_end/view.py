@@ -13,6 +13,8 @@ _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 class View:
+    """The output area of one cell: the ranks' lines and displays, our notices, and one panel that is redrawn."""
+
     def __init__(self, shell: Any) -> None:
         self.shell, self._publisher = shell, shell.display_pub
         self.has_front_end = getattr(shell, "kernel", None) is not None
@@ -52,6 +54,7 @@ class View:
     def notice(self, text: str) -> None:
         line = f"[distributed] {text}\n"
         self.notices += line
+        # The notice may be about a broken stream, and failing to write it must not end the ranks either.
         with contextlib.suppress(Exception):
             _write("stderr", line)
 

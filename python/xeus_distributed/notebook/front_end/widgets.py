@@ -20,12 +20,14 @@ _other_id: dict[str, str] = {}
 
 
 def with_other_ids(value: Any) -> Any:
-    """Widgets and displays refer to a widget by its id, at any depth."""
+    """Swaps each widget id in the value, at any depth, between the rank's id and that of the notebook's copy."""
     text = json.dumps(value, default=as_json)
     return json.loads(re.sub("[0-9a-f]{32}", lambda found: _other_id.get(found[0], found[0]), text))
 
 
 class RankWidget(Widget):  # type: ignore[misc]
+    """The notebook's copy of a rank's widget. It keeps the state, and passes the front end's events to the rank."""
+
     def __init__(self, state: dict[str, Any], reply: Callable[[str, bytes], None]) -> None:
         self.state, self._reply = state, reply
         super().__init__()
@@ -40,7 +42,7 @@ class RankWidget(Widget):  # type: ignore[misc]
     def take_event(self, data: dict[str, Any], buffers: list[Any]) -> None:
         if data.get("method") == "request_state":
             return self.send_state()
-        copied = [bytes(one) for one in buffers or ()]
+        copied = [bytes(buffer) for buffer in buffers or ()]
         self._reply("widget", pickle.dumps((*with_other_ids([self.model_id, data]), copied)))
         if data.get("method") == "update":
             self.state.update(_state_in(data, copied))
@@ -60,9 +62,9 @@ def take_message(reply: Callable[[str, bytes], None], content: bytes) -> None:
     kind, comm_id, data, buffers = pickle.loads(content)
     data = with_other_ids(data)
     if kind == "comm_open":
-        made = RankWidget(_state_in(data, buffers), reply)
-        _copies[made.model_id] = made
-        _other_id.update({comm_id: made.model_id, made.model_id: comm_id})
+        opened = RankWidget(_state_in(data, buffers), reply)
+        _copies[opened.model_id] = opened
+        _other_id.update({comm_id: opened.model_id, opened.model_id: comm_id})
     elif (copy := _copies.get(_other_id.get(comm_id, ""))) is None or copy.comm is None:
         return
     elif kind == "comm_close":
