@@ -28,12 +28,15 @@ def follow(imported: Mapping[str, bool]) -> tuple[list[Package], dict[str, Path]
         if own_modules.is_installed(top):
             packages[top] = packages.get(top, False) or is_certain
             continue
-        pending += [(parent, is_certain)] if parent else []
+        if parent:
+            pending.append((parent, is_certain))
         if (spec := own_modules.find(name)) is not None and spec.origin and os.path.isfile(spec.origin):
             file = Path(os.path.abspath(spec.origin))
             own[name] = file if spec.submodule_search_locations is None else file.parent
             text = file.read_bytes() if file.suffix == ".py" else b""
-            pending += [(one, is_certain and at_top) for one, at_top in own_modules.imports_in(text, spec.parent or "")]
+            pending += [
+                (module, is_certain and at_top) for module, at_top in own_modules.imports_in(text, spec.parent or "")
+            ]
     # A folder without an __init__.py may hold anything, so only what is imported from it goes.
     outermost = {name: own[name] for name in sorted(own) if not any(name.startswith(f"{other}.") for other in own)}
     return [_describe(name, packages[name]) for name in sorted(packages)], outermost

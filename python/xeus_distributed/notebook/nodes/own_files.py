@@ -17,6 +17,8 @@ _LARGEST_DATA_FILE = 1 << 20
 
 
 class OwnFiles:
+    """Collects files for other nodes. `pieces` has each distinct content once, after its digest and its size."""
+
     def __init__(self) -> None:
         self.pieces = bytearray()
         self._by_digest: dict[str, File] = {}
@@ -26,12 +28,13 @@ class OwnFiles:
         paths = dict(itertools.islice(_files_in(location), _MOST_FILES + 1))
         code = {inner: path.read_bytes() for inner, path in paths.items() if path.suffix in (".py", ".so")}
         sizes = {inner: path.stat().st_size for inner, path in paths.items()}
-        going = {inner for inner, size in sizes.items() if size <= _LARGEST_DATA_FILE or inner in code}
+        included = {inner for inner, size in sizes.items() if size <= _LARGEST_DATA_FILE or inner in code}
         can_go = (
-            len(paths) <= _MOST_FILES and len(self.pieces) + sum(map(sizes.__getitem__, going)) <= _core.MODULES_LIMIT
+            len(paths) <= _MOST_FILES
+            and len(self.pieces) + sum(map(sizes.__getitem__, included)) <= _core.MODULES_LIMIT
         )
         if can_go:
-            files = {inner: self._piece_of(code.get(inner) or paths[inner].read_bytes()) for inner in sorted(going)}
+            files = {inner: self._piece_of(code.get(inner) or paths[inner].read_bytes()) for inner in sorted(included)}
         else:
             files = {inner: File(hashlib.sha256(content).hexdigest(), 0, 0) for inner, content in code.items()}
         return {
@@ -42,13 +45,15 @@ class OwnFiles:
             "inode": location.parent.stat().st_ino,
             "can_go": can_go,
             "uses_own_path": any(b"__file__" in content for content in code.values()),
-            "left_out": sorted(paths.keys() - going),
+            "left_out": sorted(paths.keys() - included),
         }
 
     def add_snapshot(self, taken: _core.MemoryFile | None) -> dict[str, File]:
         """Adds a snapshot's files. Call it last, so that the modules that the cell is known to need get room first."""
+        if not taken:
+            return {}
         files = {}
-        for path, content in snapshot.read(taken.path).items() if taken else ():
+        for path, content in snapshot.read(taken.path).items():
             known = self._by_digest.get(hashlib.sha256(content).hexdigest())
             if known or len(self.pieces) + len(content) <= _core.MODULES_LIMIT:
                 files[path] = known or self._piece_of(bytes(content))
@@ -64,7 +69,7 @@ class OwnFiles:
 
 
 def _files_in(location: Path) -> Iterator[tuple[str, Path]]:
-    """Hidden files stay, since they are where secrets and caches are kept."""
+    """The readable files, by relative path. Hidden ones are left out, since they hold secrets and caches."""
     if location.is_file():
         yield "", location
     for folder, folders, names in os.walk(location, followlinks=True):
