@@ -9,7 +9,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from IPython.core.error import UsageError
 
@@ -21,10 +21,21 @@ _LARGEST_FILE = 1 << 20
 _USERS_OF_ACCELERATE = ("accelerate", "transformers", "trl", "sentence_transformers")
 
 
+class _Launch(TypedDict):
+    """What `accelerate_reader.py` prints."""
+
+    processes: int
+    machines: int
+    gpus: str
+    variables: dict[str, str]
+
+
 class AccelerateConfigs:
+    """Turns `accelerate=` into options and variables. It keeps the last file's reading, which is slow."""
+
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._values = values
-        self._last_read: tuple[object, dict[str, Any]] | None = None
+        self._last_read: tuple[object, _Launch] | None = None
         self._has_mentioned_default = False
 
     def apply_to(self, options: _core.Options, cell: str) -> _core.Options:
@@ -38,11 +49,13 @@ class AccelerateConfigs:
         if machines > 1 and options.nodes is None and "nprocs" not in shown:
             raise UsageError(f"{path} is for {machines} machines; say where they are, with hosts=, nodes= or ray=")
         fallbacks = [("env", f"{name}={value}") for name, value in launch["variables"].items()]
-        fallbacks += [("nprocs", str(max(launch["processes"] // machines, 1)))] if launch["processes"] > 0 else []
-        fallbacks += [("gpus", launch["gpus"])] if launch["gpus"] else []
+        if launch["processes"] > 0:
+            fallbacks.append(("nprocs", str(max(launch["processes"] // machines, 1))))
+        if launch["gpus"]:
+            fallbacks.append(("gpus", launch["gpus"]))
         return options.with_fallbacks(fallbacks)
 
-    def _read(self, path: Path, option: str) -> dict[str, Any]:
+    def _read(self, path: Path, option: str) -> _Launch:
         """Another process reads the file, since accelerate's own reading may start CUDA."""
         if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
             raise UsageError(f"{option}: {path} is no configuration file; `accelerate config` writes one")
@@ -52,10 +65,10 @@ class AccelerateConfigs:
             raise UsageError(f"{option}: cannot read {path}: {error.strerror}") from None
         if self._last_read is None or self._last_read[0] != key:
             command = [sys.executable, "-P", str(_READER), os.path.abspath(path)]
-            done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-            if done.returncode != 0:
-                raise UsageError(f"{option}: {_core.printable(done.stdout.strip()[-500:])}")
-            self._last_read = key, json.loads(done.stdout.splitlines()[-1])
+            reader = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            if reader.returncode != 0:
+                raise UsageError(f"{option}: {_core.printable(reader.stdout.strip()[-500:])}")
+            self._last_read = key, json.loads(reader.stdout.splitlines()[-1])
         return self._last_read[1]
 
     def _mention_default(self, options: _core.Options, cell: str) -> None:
@@ -65,8 +78,8 @@ class AccelerateConfigs:
             or not (words := re.findall(r"\b(?:Accelerator|\w*Trainer)\b", cell))
         ):
             return
-        modules = {str(getattr(self._values.get(one), "__module__", "")).partition(".")[0] for one in words}
-        uses_it = any(one in modules or re.search(rf"\b{one}\b", cell) for one in _USERS_OF_ACCELERATE)
+        modules = {str(getattr(self._values.get(word), "__module__", "")).partition(".")[0] for word in words}
+        uses_it = any(package in modules or re.search(rf"\b{package}\b", cell) for package in _USERS_OF_ACCELERATE)
         if uses_it and "accelerate" not in dict(options.shown) and (path := _default_file()).is_file():
             self._has_mentioned_default = True
             notices.say(
@@ -75,7 +88,7 @@ class AccelerateConfigs:
 
 
 def _default_file() -> Path:
-    """accelerate's own rule, which asking accelerate would take an import of torch."""
+    """Where accelerate keeps its default configuration. Asking accelerate itself would import torch."""
     caches = os.environ.get("XDG_CACHE_HOME", "~/.cache")
     return Path(
         os.path.expanduser(os.environ.get("HF_HOME", f"{caches}/huggingface")), "accelerate/default_config.yaml"

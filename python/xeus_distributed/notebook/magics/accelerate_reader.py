@@ -23,7 +23,9 @@ def read(path: str) -> dict[str, Any]:
     # With these, accelerate looks for no port, machine or MPI program of its own.
     arguments.num_machines, arguments.main_process_port, arguments.mpirun_hostfile = 1, 0, None
     if arguments.use_deepspeed:
-        fields = [*config.deepspeed_config, *["mixed_precision"] * has_precision]
+        fields = list(config.deepspeed_config)
+        if has_precision:
+            fields.append("mixed_precision")
         arguments.deepspeed_fields_from_accelerate_config = ",".join(fields)
         _, variables = launch.prepare_deepspeed_cmd_env(arguments)
     elif arguments.multi_gpu or arguments.use_fsdp or arguments.use_megatron_lm:

@@ -13,7 +13,10 @@ _FOR_THE_NOTEBOOK = re.compile(r"\s*(#.*|[!?].*|%(?!time).*|[\w.]+\?+\s*)?")
 
 
 class Automatic:
-    """An AST transformer for IPython, since only such transformers run once it is known whose cell is running."""
+    """Replaces a plain cell's code by a call that runs the cell on the ranks.
+
+    It is an AST transformer, since IPython runs text transformers before it is known whose cell is running.
+    """
 
     def __init__(self, shell: Any) -> None:
         self._shell = shell
@@ -25,7 +28,9 @@ class Automatic:
             raise UsageError("write %distributed auto on, or %distributed auto off")
         transformers = self._shell.ast_transformers
         if words:
-            transformers[:] = [*(one for one in transformers if one is not self), *([self] if words == ["on"] else [])]
+            transformers[:] = [other for other in transformers if other is not self]
+        if words == ["on"]:
+            transformers.append(self)
         return (
             "Every cell now runs on the ranks, until %distributed auto off."
             if self in transformers

@@ -51,16 +51,18 @@ def run(function: Callable[..., Any], arguments: Any, keywords: Any, options: Ma
     with _one_at_a_time, callers.having(variables):
         state = _state()
         values = state.shell.user_ns
-        own = values.pop(result, _ABSENT)
+        previous = values.pop(result, _ABSENT)
         try:
             with state.plain_errors():
                 error = state.run_cell(line, text, has_magic_line=False, call=name)
             if error is None:
                 return values.pop(result, None)
             # The trials of a sweep that did finish stay bound under this name.
-            own = _ABSENT if result in values else own
+            if result in values:
+                previous = _ABSENT
         finally:
-            values.update({} if own is _ABSENT else {result: own})
+            if previous is not _ABSENT:
+                values[result] = previous
     if (
         isinstance(error, RankError)
         and "optuna" in sys.modules
@@ -83,7 +85,10 @@ def splitting(options: Mapping[str, Any]) -> Iterator[None]:
 
 
 def _line_for(options: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Each value is a field, so that it cannot become another option, and a secret is never shown."""
+    """The option line, and the variables that its `{fields}` name.
+
+    Each value goes in through a field, so that it cannot become another option, and a secret is never shown.
+    """
     words, variables = [], {}
     for option, value in options.items():
         if option == "env":

@@ -21,6 +21,8 @@ from .kernel_state import KernelState
 
 
 class Call(NamedTuple):
+    """One use of a command: the kernel's state, and what was typed after the command's name."""
+
     state: KernelState
     words: list[str]
     options: str
@@ -41,7 +43,9 @@ def run(state: KernelState, line: str, expand: Expand) -> BaseException | None:
 
 
 def describe() -> str:
-    return "\n".join(f"%distributed {f'{name} {one.arguments}':17} {one.meaning}" for name, one in COMMANDS.items())
+    return "\n".join(
+        f"%distributed {f'{name} {command.arguments}':17} {command.meaning}" for name, command in COMMANDS.items()
+    )
 
 
 def _status(call: Call) -> None:

@@ -39,9 +39,9 @@ def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:
         if re.fullmatch(r"\s*%distributed\s+", before):
             return _offer(_core.command_names(), word, "keyword", only=True)
         if re.search(r"into=$|^\s*%distributed\s+(attach|stop)\s+$", before):
-            return _offer(_stored(_core.JobStore.job_names), word, "keyword", only=True)
+            return _offer(_stored_names(_core.JobStore.job_names), word, "keyword", only=True)
         if re.search(r"^\s*%distributed\s+((forget|show)\s+|recover\s.*run=)$", before):
-            return _offer(_stored(_core.JobStore.names), word, "keyword", only=True)
+            return _offer(_stored_names(_core.JobStore.names), word, "keyword", only=True)
         if option := re.search(r"(init|view|throttle|standby|state|verify|debug)=$", before):
             return _offer(
                 _CHOICES.get(option[1], ["on", "off"]),
@@ -56,7 +56,7 @@ def install(shell: Any, names_in_ranks: Callable[[str], set[str]]) -> None:
     shell.Completer.custom_matchers.append(complete)
 
 
-def _stored(names_in: Callable[[_core.JobStore], list[str]]) -> list[str]:
+def _stored_names(names_in: Callable[[_core.JobStore], list[str]]) -> list[str]:
     try:
         return names_in(stores.configured())
     except _core.Refusal:

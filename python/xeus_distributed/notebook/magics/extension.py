@@ -66,6 +66,8 @@ def _label_of(shell: Any, filename: str) -> str | None:
 
 
 class Magics:
+    """The two magics of one shell. Making it also installs our completion and our other hooks in that shell."""
+
     def __init__(self, shell: Any) -> None:
         state = self.state = KernelState(shell)
 

@@ -17,7 +17,7 @@ _FORKED_CUDA = re.compile(
 _UNDEFINED = re.compile(r"NameError: name '(\w+)' is not defined")
 
 
-class _Cell(NamedTuple):
+class _DistributedCell(NamedTuple):
     stored: Set[str]
     group: str
     results: list[str]
@@ -27,16 +27,18 @@ class _Cell(NamedTuple):
 
 
 class Hints:
+    """Remembers which distributed cell defined each name, and prints advice after an error such as a `NameError`."""
+
     def __init__(
         self, namespace: dict[str, Any], has_group: Callable[[str], bool], is_saved: Callable[[str], bool]
     ) -> None:
         self._namespace, self._has_group, self._is_saved = namespace, has_group, is_saved
-        self._definers: dict[str, _Cell] = {}
-        self._current: _Cell | None = None
+        self._definers: dict[str, _DistributedCell] = {}
+        self._current: _DistributedCell | None = None
 
     def note_distributed_cell(self, stored: Set[str], options: _core.Options, launchers: Set[str]) -> None:
         results = options.pull + options.gather
-        self._current = _Cell(stored, options.group, results, options.background, options.into, launchers)
+        self._current = _DistributedCell(stored, options.group, results, options.background, options.into, launchers)
 
     def after_cell(self, result: Any) -> None:
         error = getattr(result, "error_in_exec", None)
@@ -49,9 +51,10 @@ class Hints:
     def _hint_for(self, error: BaseException) -> str | None:
         try:
             text = "\n".join(
-                f"{type(one).__name__}: {one}" for one in (error, error.__cause__, error.__context__) if one
+                f"{type(link).__name__}: {link}" for link in (error, error.__cause__, error.__context__) if link
             )
         except Exception:
+            # The error's own `__str__` may raise, and a hint is not worth a second traceback.
             return None
         if _FORKED_CUDA.search(text) and not isinstance(error, RankError):
             return (

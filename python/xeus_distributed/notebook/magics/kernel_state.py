@@ -42,6 +42,11 @@ _STANDBY_SECONDS = 600
 
 
 class KernelState:
+    """The extension's state in one kernel: the core's session, the groups, and what plain cells have changed.
+
+    IPython's events keep it up to date, and the magics run their cells through it.
+    """
+
     def __init__(self, shell: Any) -> None:
         self.shell = shell
         settings.watch()
@@ -130,7 +135,8 @@ class KernelState:
         self._is_bare_call = is_bare_call(info.raw_cell, self.shell.user_ns)
         self._has_called_ours = False
         # Front ends run code of their own as cells that are not stored.
-        self.cells.typed += [info.raw_cell] * info.store_history
+        if info.store_history:
+            self.cells.typed.append(info.raw_cell)
         if info.store_history and not self._is_only_ours:
             self.cells.begin(info.raw_cell)
 
@@ -163,12 +169,13 @@ class KernelState:
             group.copies.after_plain_code()
 
     def run_cell(self, line: str, text: str, has_magic_line: bool = True, call: str = "") -> BaseException | None:
-        """`call` names the `@distributed` function that the cell stands for a call of."""
+        """Runs a `%%distributed` cell, and returns its error. For a `@distributed` function, `call` is its name."""
         with expander(self.shell) as expand:
             options = self.session.parse(line.encode(), expand)
         notebook = self.notebook
         checked = notebook.bodies.read(text, bool(options.setup), has_magic_line)
-        checked = dataclasses.replace(checked, label=CALL_LABEL + call, is_call=True) if call else checked
+        if call:
+            checked = dataclasses.replace(checked, label=CALL_LABEL + call, is_call=True)
         self._account_for_code_between_cells(own_executions=0)
         # Code around a call of the magic may have changed anything.
         if not self._is_only_ours:
@@ -195,7 +202,8 @@ class KernelState:
             return error
         finally:
             standard.forget_stand_ins()
-            self.last_cell = self.last_cell if options.into or call else cell.record
+            if not (options.into or call):
+                self.last_cell = cell.record
             self._hints.note_distributed_cell(checked.usage.stored, options, cell.launchers)
             self.forget_ended_groups()
             self.forecast.note_cell(line, options, cell.early_imports)
@@ -210,7 +218,10 @@ class KernelState:
 
     @contextlib.contextmanager
     def splitting(self, line: str, options: _core.Options, body: Body, is_cell: bool = False) -> Iterator[Any]:
-        """The block is the notebook's own code, whose errors pass through unchanged. It gets the cell's `Course`."""
+        """Shares the block's model calls with helpers, and gives the cell's `Course`.
+
+        The block is the notebook's own code, so its errors pass through unchanged.
+        """
         from ..split_cells.split_run import SplitRun
 
         if self._is_splitting:
@@ -240,9 +251,8 @@ class KernelState:
             from ..groups.group_cell import GroupCell
             from ..groups.group_state import GroupState
 
-            self._groups[options.group] = (
-                GroupState(options.nodes is not None) if is_new else self._groups[options.group]
-            )
+            if is_new:
+                self._groups[options.group] = GroupState(options.nodes is not None)
             cell = GroupCell(self._groups[options.group], *parts)
         else:
             cell = Cell(*parts)

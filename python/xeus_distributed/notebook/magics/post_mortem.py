@@ -14,6 +14,8 @@ from ... import _core
 
 
 class PostMortem:
+    """Remembers the group and rank of the last failed cell, so that `%debug` can open pdb there."""
+
     def __init__(self, session: _core.Session) -> None:
         self._session = session
         self._group = ""
