@@ -32,6 +32,8 @@ _FUTURE_FLAGS = functools.reduce(
 
 @dataclasses.dataclass(frozen=True)
 class Body:
+    """The code of a distributed cell, parsed, with the names that it uses and the modules that it imports."""
+
     text: str
     """The code to run. Its first line stands for the magic's, if there is one, so that line numbers are the cell's."""
     typed: str
@@ -60,6 +62,8 @@ class Body:
 
 
 class BodyReader:
+    """Turns a cell's text into a `Body`, or raises the error that the user should see."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
         self._last: tuple[tuple[str, int, str], Body] | None = None
@@ -73,13 +77,13 @@ class BodyReader:
         key = cell, self._shell.compile.flags & _FUTURE_FLAGS, _FIRST_LINE if has_magic_line else ""
         if self._last is not None and self._last[0] == key:
             return dataclasses.replace(self._last[1], label=current_label())
-        body = _check(*key, self._shell, may_be_empty)
+        body = _analysed(*key, self._shell, may_be_empty)
         # Only the analysis of a cell that defines functions depends on the notebook's names.
         self._last = (key, body) if body.tree.body and not body.usage.of_functions else None
         return body
 
 
-def _check(cell: str, futures: int, first_line: str, shell: Any, may_be_empty: bool) -> Body:
+def _analysed(cell: str, futures: int, first_line: str, shell: Any, may_be_empty: bool) -> Body:
     lines = re.sub(r"\r\n?", "\n", cell).splitlines(keepends=True)
     typed = "".join(lines if _starts_at_margin(lines) else leading_indent(lines))
     typed, timers = re.subn(r"\A((?:[ \t]*(?:#.*)?\n)*)(%%time\b[ \t]*)$", r"\1# \2", typed, flags=re.MULTILINE)
@@ -108,13 +112,13 @@ def _check(cell: str, futures: int, first_line: str, shell: Any, may_be_empty: b
         )
     except SyntaxError as error:
         stray_options.refuse_in_place_of(error, text)
-        raise _explain(error, text) from None
+        raise _marked_for_shell(error, text) from None
     except (RecursionError, MemoryError):
         raise UsageError("the cell is nested too deeply to compile") from None
 
 
 def with_results(body: Body, options: _core.Options, shell: Any) -> Body:
-    """The cell reads and assigns what it would if it ended with the expressions in `pull=` and `gather=`."""
+    """The body, with its usage extended by the expressions in `pull=` and `gather=`, as if they ended the cell."""
     if not (expressions := options.expressions):
         return body
     statements = list(body.tree.body)
@@ -131,7 +135,7 @@ def with_results(body: Body, options: _core.Options, shell: Any) -> Body:
 
 
 def _parse(first_line: str, typed: str, label: str, shell: Any) -> tuple[str, ast.Module, int]:
-    """A cell that is plain Python never meets IPython's transformer."""
+    """The Python text, its tree and the first line with IPython's syntax. Plain Python skips IPython's transformer."""
     try:
         return first_line + typed, ast.parse(first_line + typed, label), 0
     except SyntaxError as error:
@@ -170,7 +174,8 @@ def _ends_with_semicolon(text: str) -> bool:
     return tokens[-1].string == ";"
 
 
-def _explain(error: SyntaxError, text: str) -> Exception:
+def _marked_for_shell(error: SyntaxError, text: str) -> Exception:
+    """Gives the error its line's text, and the mark by which the shell hides our frames above it."""
     lines = text.split("\n")
     line = lines[error.lineno - 1] if error.lineno and error.lineno <= len(lines) else ""
     error.text = line

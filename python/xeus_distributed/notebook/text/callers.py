@@ -34,7 +34,7 @@ def variables() -> Mapping[str, Any]:
     if (given := _given.get(None)) is not None:
         return given
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    caller = next((one.f_back for one in frames if one.f_code.co_name == "run_cell_magic"), None)
+    caller = next((frame.f_back for frame in frames if frame.f_code.co_name == "run_cell_magic"), None)
     is_function = caller is not None and caller.f_code.co_flags & inspect.CO_OPTIMIZED
     return dict(caller.f_locals) if caller is not None and is_function else {}
 
@@ -47,8 +47,12 @@ def variables_for(usage: Usage, pushed: Iterable[str]) -> dict[str, Any]:
 
 def refuse_clashes(shell: Any, local: Mapping[str, Any], scans: Mapping[str, Scan]) -> None:
     """A rank has one variable of each name, so the notebook's functions would read the caller's."""
-    for name in (name for name, value in local.items() if shell.user_ns.get(name, value) is not value):
-        for user in (user for user, found in scans.items() if name in found.findings.needs):
-            raise UsageError(
-                f"the cell reads the calling function's `{name}`, and `{user}` reads the notebook's; rename one of them"
-            )
+    for name, value in local.items():
+        if shell.user_ns.get(name, value) is value:
+            continue
+        for user, found in scans.items():
+            if name in found.findings.needs:
+                raise UsageError(
+                    f"the cell reads the calling function's `{name}`, and `{user}` reads the notebook's; "
+                    "rename one of them"
+                )

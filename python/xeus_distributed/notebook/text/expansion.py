@@ -60,21 +60,21 @@ def filled_from_names(namespace: Mapping[str, Any], text: str, _use: _core.Field
             value = inspect.getattr_static(value, attribute, None)
         return str(value) if type(value) in (int, float, str) else field.typed
 
-    return "".join(one if isinstance(one, str) else plain_text(one) for one in pieces(text, namespace))
+    return "".join(piece if isinstance(piece, str) else plain_text(piece) for piece in pieces(text, namespace))
 
 
 def pieces(text: str, namespace: Mapping[str, Any]) -> Iterator[str | Field]:
     """The text's fields, and the characters between them. `$HOME` is the environment's unless the notebook has one."""
-    at = open_objects = 0
-    while token := _TOKEN.match(text, at):
+    position = open_objects = 0
+    while token := _TOKEN.match(text, position):
         # The braces of JSON are text, two closing ones in a row included.
         if open_objects and token[0].startswith("}"):
             open_objects -= 1
-            at += 1
+            position += 1
             yield "}"
             continue
         open_objects += bool(token["object"])
-        at, code = token.end(), token["name"] or token["expression"]
+        position, code = token.end(), token["name"] or token["expression"]
         variable = token["name"].partition(".")[0] if token["name"] else code
         if not code:
             yield token[0][0]
@@ -103,7 +103,8 @@ def _expand(namespace: dict[str, Any], notices: list[str], text: str, use: _core
             # An error such as int()'s quotes the value that it was given.
             may_quote_secret = use == _core.FieldUse.ASSIGNMENT and not isinstance(error, NameError | _NoText)
             why = str(error) if isinstance(error, _NoText) else f"{type(error).__name__}: {error}"
-            why = type(error).__name__ if may_quote_secret else why
+            if may_quote_secret:
+                why = type(error).__name__
             if not _may_be_template(piece, text, use, error):
                 raise UsageError(
                     f"{piece.typed} cannot be filled in ({why}); for the characters themselves, write {{{{, }}}} or $$"
@@ -147,7 +148,9 @@ def _text_of(value: Any, use: _core.FieldUse) -> str:
         return ""
     items = value.tolist() if getattr(value, "ndim", None) == 1 else value
     if isinstance(items, Sequence | Set) and use in (_core.FieldUse.LIST, _core.FieldUse.WORDS):
-        words = [_text_of(one, _core.FieldUse.ARGUMENT) for one in (sorted(items) if isinstance(items, set) else items)]
+        words = [
+            _text_of(item, _core.FieldUse.ARGUMENT) for item in (sorted(items) if isinstance(items, set) else items)
+        ]
         return shlex.join(words) if use == _core.FieldUse.WORDS else ",".join(words) or "none"
     text = format(value)
     is_several = isinstance(items, Sequence | Set | Mapping) and use not in (

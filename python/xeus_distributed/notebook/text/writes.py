@@ -1,6 +1,7 @@
 """The places inside values that a plain cell has certainly written to.
 
-A comparison misses a write of the old value, as `model.train()` is, and a group's ranks may hold another by then.
+Comparing values misses a write that changes nothing in the notebook, such as `model.train()` on a model in that mode.
+The write still has to reach a group's ranks, which may hold another value by then.
 """
 
 from __future__ import annotations
@@ -23,7 +24,11 @@ Write = tuple[int, Step]
 def effects_of(cell: PlainCell, variables: Mapping[str, Any]) -> tuple[set[str], set[Write]]:
     """The names that a plain cell certainly gave a new value, and the places inside values that it wrote to."""
     # Running the imports again changes nothing.
-    statements = [one for one in cell.statements if not (isinstance(one, ast.Import | ast.ImportFrom) or moved_by(one))]
+    statements = [
+        statement
+        for statement in cell.statements
+        if not (isinstance(statement, ast.Import | ast.ImportFrom) or moved_by(statement))
+    ]
     with contextlib.suppress(SyntaxError, RecursionError), warnings.catch_warnings(action="ignore"):
         return analyse(ast.Module(statements, [])).assigned, set(made_by(statements, variables))
     return set(), set()
@@ -44,14 +49,16 @@ def _made_by(statement: ast.stmt, variables: Mapping[str, Any]) -> Iterator[Writ
         case ast.Assign(targets=[ast.Subscript(value=owner, slice=key)]):
             yield id(_value_of(owner, variables)), Step("item", _value_of(key, variables))
         case ast.For(target=ast.Name(id=name), iter=items, body=body):
-            for item in found if type(found := _value_of(items, variables)) in (list, tuple) else ():
-                yield from made_by(body, {**variables, name: item})
+            found = _value_of(items, variables)
+            if type(found) in (list, tuple):
+                for item in found:
+                    yield from made_by(body, {**variables, name: item})
         case ast.Expr(value=ast.Call(func=ast.Attribute(value=owner, attr=method), keywords=keywords)):
             found = _value_of(owner, variables)
             if method in ("train", "eval") and instance_of(found, "torch.nn", "Module"):
-                yield from ((id(one), Step("attribute", "training")) for one in found.modules())
+                yield from ((id(module), Step("attribute", "training")) for module in found.modules())
             elif method == "update" and isinstance(found, dict):
-                yield from ((id(found), Step("item", one.arg)) for one in keywords)
+                yield from ((id(found), Step("item", keyword.arg)) for keyword in keywords)
             elif method == "clear":
                 yield id(found), Step("contents")
 
