@@ -24,8 +24,8 @@ def of_cell(
     usage: Usage, options: _core.Options, values: UserNames, scans: dict[str, Scan], measure: Callable[[Any], Scan]
 ) -> Iterator[str]:
     """The cell's implied names. `scans` are for the names that the cell spells out."""
-    findings = [one.findings for one in scans.values()]
-    attributes = usage.attributes.union(*(one.attributes for one in findings))
+    findings = [found.findings for found in scans.values()]
+    attributes = usage.attributes.union(*(found.attributes for found in findings))
     if "__subclasses__" in attributes:
         yield from (name for name in values if isinstance(values[name], type) and values[name].__module__ == "__main__")
     of_variables = {text for name in scans for text in _texts_in(values[name])}
@@ -35,8 +35,8 @@ def of_cell(
     if not attributes.isdisjoint(("query", "eval")):
         # pandas reads the names in a text such as "x > @limit".
         yield from (name for text in of_variables for name in re.findall(r"@(\w+)", text))
-    if starts := usage.computed.union(*(one.computed for one in findings)):
-        yield from _computed(tuple(starts), values, measure)
+    if starts := usage.computed.union(*(found.computed for found in findings)):
+        yield from _names_starting_with(tuple(starts), values, measure)
     if options.pull or options.gather:
         yield from _linked_to_results(
             {*options.pull, *options.gather} - (usage.stored - scans.keys()), values, scans, measure
@@ -51,7 +51,8 @@ def _texts_in(value: Any) -> list[str]:
     return [part for part in parts if type(part) is str and len(part) < _LONGEST_TEXT]
 
 
-def _computed(starts: tuple[str, ...], values: UserNames, measure: Callable[[Any], Scan]) -> Iterator[str]:
+def _names_starting_with(starts: tuple[str, ...], values: UserNames, measure: Callable[[Any], Scan]) -> Iterator[str]:
+    """The names that the cell may compute. One that cannot be sent is replaced by a stand-in."""
     for name in [name for name in values if name.startswith(starts) and name not in PREDEFINED and not is_result(name)]:
         try:
             measure(values[name])
@@ -63,9 +64,15 @@ def _computed(starts: tuple[str, ...], values: UserNames, measure: Callable[[Any
 def _linked_to_results(
     results: set[str], values: UserNames, scans: dict[str, Scan], measure: Callable[[Any], Scan]
 ) -> Iterator[str]:
-    """A model may be reached only through its optimizer, and both only through a tuple. All of them get trained."""
+    """The results that share tensors with a sent value, and the names inside that value that do too.
+
+    The cell may train a model that it reaches only through its optimizer, and both only through a tuple.
+    """
     sent = {name: found.findings.storages for name, found in scans.items() if found.findings.storages}
-    for result in results if sent else ():
+    if not sent:
+        return
+    for result in results:
+        # The notebook may lack the result, or it may not pickle. That must not refuse a cell that never reads it.
         with contextlib.suppress(Exception):
             storages = measure(values[result]).findings.storages
             if holding := [values[name] for name in sent if storages & sent[name]]:

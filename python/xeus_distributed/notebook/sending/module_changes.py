@@ -29,6 +29,8 @@ _CURE = "Make the change in a cell that starts with %%distributed setup=NAME"
 
 
 class ModuleChanges:
+    """The notebook's edits to modules, as they go with one cell."""
+
     def __init__(self, tracker: Tracker, bodies: list[Body], packages: Set[str], in_ranks: Set[str]) -> None:
         """`packages` are used besides those of the `bodies`. `in_ranks` are the names that a group already has."""
         self._tracker, self._bodies, self._in_ranks = tracker, bodies, in_ranks
@@ -62,9 +64,8 @@ class ModuleChanges:
                     refuse(f"`{edit.place}`", found)
                 passed_over.add(name)
             scans = close_over(wants)
-        for edit in self._used_among(
-            dict(enumerate([*tracker.lost_calls(), *tracker.verdict.unreadable])), scans
-        ).values():
+        unsendable = dict(enumerate([*tracker.lost_calls(), *tracker.verdict.unreadable]))
+        for edit in self._used_among(unsendable, scans).values():
             refuse(f"`{edit.place}`", edit.value)
         present = {*scans, *self._in_ranks}
         for name, edit in pending.items():
@@ -75,13 +76,17 @@ class ModuleChanges:
             wants += _add_apart(name, edit, values, close_over, present)
             if edit.is_bookkeeping and type(sent := values[name]) is packed.PackedEdit and sent.names == [name]:
                 tracker.verdict.packed[name] = sent
-        scans = close_over(wants) if pending else scans
+        if pending:
+            scans = close_over(wants)
         self._plugins = self._find_plugins(scans)
         self._pack_earlier(values, close_over)
         return scans
 
     def _stand_ins(self, scans: dict[str, Scan]) -> dict[str, Edit]:
-        """Where a call has left a connection or the like in a module, a rank that comes to it fails with the cure."""
+        """Edits that put a stand-in where a call has left a connection or the like in a module.
+
+        A rank that uses the stand-in fails with a message that gives the cure.
+        """
         named = self._named_in(scans)
         return {
             name_of(edit): edit._replace(value=StandIn(_refusal(f"`{edit.place}`", _OF_THIS_PROCESS)))
@@ -104,7 +109,7 @@ class ModuleChanges:
 
     def _find_modules(self, scans: dict[str, Scan]) -> None:
         named = [*self._imported, *scan.imports_of(scans.values())]
-        named += (name for one in scans.values() for name in one.findings.imports)
+        named += (name for found in scans.values() for name in found.findings.imports)
         self._modules = own_modules.with_their_imports(named, self._tracker.imports.is_library)
 
     @property
@@ -128,7 +133,7 @@ class ModuleChanges:
         ]
 
     def _pack_earlier(self, values: UserNames, close_over: CloseOver) -> None:
-        """What a module computes as it is imported depends on the edits that were made by then."""
+        """Packs the edits that were in place at each import and set-up, since what those compute depends on them."""
         setups = self._tracker.edits_before_setups
         codes = self._tracker.imports.edits_before({*self._packages, *map(package_of, self._plugins)})
         codes += [([file], setups[file]) for body in self._bodies if (file := body.source.filename) in setups]
@@ -139,7 +144,9 @@ class ModuleChanges:
                 found = _scans_of(alias := f"<earlier {name}>", edit, values, close_over)
                 is_small = isinstance(found, dict) and _size_of(found) < _LARGEST_PACKED
                 if is_small and edit.root not in modules:
-                    edits[name] = packed.pack(edit, name, {one: values[one] for one in found if one != alias})
+                    edits[name] = packed.pack(
+                        edit, name, {needed: values[needed] for needed in found if needed != alias}
+                    )
             if edits or has_own_edits:
                 self._earlier.append((modules, base64.b64encode(pickle.dumps(edits)).decode()))
 
@@ -167,16 +174,21 @@ def _add_apart(name: str, edit: Edit, values: UserNames, close_over: CloseOver, 
         values.add(name, edit._replace(value=StandIn(_refusal(f"`{edit.place}`", found))))
         return [Want(name, True)]
     modules = scan.imports_of(found.values())
-    # Only a generator in the cell's own pickle is followed.
-    has_generators = any(one.findings.generators for one in found.values())
+    # The notebook follows a random generator's state only if it went in the cell's own pickle.
+    has_generators = any(scanned.findings.generators for scanned in found.values())
     if (
         (set(modules) <= {"builtins"} and not edit.is_bookkeeping)
         or has_generators
         or _size_of(found) > _LARGEST_PACKED
     ):
         return [Want(name, True)]
-    values.add(name, packed.pack(edit, name, {one: values[one] for one in found if one != name and one not in present}))
-    return [Want(name, True), *(Want(one, False) for one in found.keys() & present)]
+    values.add(
+        name,
+        packed.pack(
+            edit, name, {needed: values[needed] for needed in found if needed != name and needed not in present}
+        ),
+    )
+    return [Want(name, True), *(Want(needed, False) for needed in found.keys() & present)]
 
 
 def _size_of(scans: dict[str, Scan]) -> int:

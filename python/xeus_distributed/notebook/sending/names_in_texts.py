@@ -22,7 +22,7 @@ _PATH_OR_LABEL = re.compile(r"[\w./~-]*")
 
 
 def find(texts: Collection[str], values: Mapping[str, Any], assigned: Set[str]) -> Iterator[str]:
-    """`assigned` are the names that the cell binds itself."""
+    """The notebook's names that the texts may refer to. `assigned` are the names that the cell binds itself."""
     if any(map(_QUERY.search, texts)):
         yield from (name for name in _possible_tables(texts) if name in values and _is_table(values[name]))
     for text in texts:
@@ -59,7 +59,7 @@ def _names_in_expression(text: str) -> tuple[set[str], set[str]]:
 
 
 def _is_table(value: Any) -> bool:
-    """None of the value's own code runs."""
+    """Looks only at the value's type, so that none of the value's own code runs."""
     kind = type(value)
     return any(hasattr(kind, name) for name in ("columns", "schema", "__array_interface__"))
 

@@ -26,6 +26,8 @@ from .setups import Setup
 
 @dataclass
 class Selection:
+    """What `select` has chosen for one cell: the names to send, a sweep's items and the set-ups."""
+
     values: Mapping[str, Any]
     """Every name that the notebook can offer."""
     scans: dict[str, Scan]
@@ -39,7 +41,7 @@ class Selection:
 
     @property
     def findings(self) -> list[Findings]:
-        return [one.findings for one in self.scans.values()]
+        return [found.findings for found in self.scans.values()]
 
 
 @dataclass(frozen=True)
@@ -63,12 +65,14 @@ def wants_of(usage: Usage, values: Mapping[str, Any]) -> Iterator[Want]:
 def select(
     shell: Any, body: Body, options: _core.Options, context: Context, taken: list[Any] | None = None
 ) -> Selection:
+    """Finds the names that the cell needs, and those that their code needs in turn. `taken` gets a sweep's items."""
     values = UserNames(shell)
     own_of_caller = callers.variables_for(body.usage, options.push)
     for name, value in own_of_caller.items():
         values.add(name, value)
-    for name in (name for name in options.push if name not in values):
-        raise UsageError(f"push={name}: the notebook has no such name{_suggestion(name, values)}")
+    for name in options.push:
+        if name not in values:
+            raise UsageError(f"push={name}: the notebook has no such name{_suggestion(name, values)}")
     made = {name: value for setup in context.setups for name, value in setup.still_made(shell.user_ns).items()}
     # A copy of a set-up's function would not be the function that the set-up gave to a library.
     left_to_setups = {name for name, value in made.items() if callable(value) and not isinstance(value, type)}
@@ -88,7 +92,7 @@ def select(
     wants += (Want(name, False) for setup in context.setups for name in setup.body.usage.of_functions)
     if options.each:
         namespace = {**shell.user_ns, **local} if (local := callers.variables()) else shell.user_ns
-        values.add(ITEMS, _items(options.each, values, namespace, [] if taken is None else taken))
+        values.add(ITEMS, _items_of_sweep(options.each, values, namespace, [] if taken is None else taken))
         wants.append(Want(ITEMS, True))
     try:
         scans = close_over(wants)
@@ -142,8 +146,8 @@ def _suggestion(name: str, values: Mapping[str, Any]) -> str:
     return f"; did you mean {_core.nearest(name, candidates)}?" if candidates else ""
 
 
-def _items(name: str, values: Mapping[str, Any], namespace: dict[str, Any], items: list[Any]) -> list[Any]:
-    """`name` may also be an expression."""
+def _items_of_sweep(name: str, values: Mapping[str, Any], namespace: dict[str, Any], items: list[Any]) -> list[Any]:
+    """Fills `items` from `each=`, and returns that list. `name` may also be an expression."""
     if name.isidentifier() and name not in namespace:
         raise UsageError(f"each={name}: the notebook has no such name{_suggestion(name, values)}")
     try:

@@ -18,6 +18,8 @@ _serials = itertools.count(1)
 
 @dataclass
 class Setup:
+    """A set-up cell that has run in the notebook, and that ranks repeat before their own cell."""
+
     name: str
     body: Body
     made: dict[str, references.Reference]
@@ -25,10 +27,13 @@ class Setup:
     serial: int
 
     def still_made(self, namespace: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, one in self.made.items() if namespace.get(name, self) is (value := one())}
+        """The names that still have the value that the set-up gave them."""
+        return {
+            name: value for name, reference in self.made.items() if namespace.get(name, self) is (value := reference())
+        }
 
     def for_description(self, namespace: dict[str, Any], reads: set[str]) -> dict[str, Any]:
-        classes = {name: one for name, one in self.still_made(namespace).items() if _is_own_class(one)}
+        classes = {name: value for name, value in self.still_made(namespace).items() if _is_own_class(value)}
         return {
             "source": self.body.source,
             "flags": self.body.flags,
@@ -38,6 +43,8 @@ class Setup:
 
 
 class Setups:
+    """Runs the notebook's set-up cells, and keeps them by name."""
+
     def __init__(self, namespace: dict[str, Any], tracker: Tracker) -> None:
         self._namespace, self._tracker = namespace, tracker
         self.by_name: dict[str, Setup] = {}
@@ -55,14 +62,14 @@ class Setups:
         with self._tracker.repeated_in_ranks(body.source.filename, body.tree):
             exec(code, self._namespace)
         made = {
-            one: references.to(value)
-            for one, value in self._namespace.items()
-            if before.get(one, self) is not value or one in body.usage.assigned
+            variable: references.to(value)
+            for variable, value in self._namespace.items()
+            if before.get(variable, self) is not value or variable in body.usage.assigned
         }
         self.by_name[name] = Setup(name, body, made, next(_serials))
 
     def describe(self) -> str:
-        return "".join(f"Set-up '{name}', from {one.body.label}\n" for name, one in self.by_name.items())
+        return "".join(f"Set-up '{name}', from {setup.body.label}\n" for name, setup in self.by_name.items())
 
 
 def _is_own_class(value: Any) -> bool:

@@ -27,7 +27,9 @@ def take(options: _core.Options, body: Body) -> _core.MemoryFile | None:
 
 def _added_to_path(body: Body) -> Iterator[str]:
     """The folders that the cell adds to sys.path, such as the ".." in `sys.path.append(os.path.abspath(".."))`."""
-    for call in ast.walk(body.tree) if "sys.path" in body.text else ():
+    if "sys.path" not in body.text:
+        return
+    for call in ast.walk(body.tree):
         if isinstance(call, ast.Call) and ast.unparse(call.func) in ("sys.path.append", "sys.path.insert"):
             texts = (node.value for node in ast.walk(call) if isinstance(node, ast.Constant))
             yield from (os.path.expanduser(text) for text in texts if isinstance(text, str))
@@ -35,7 +37,7 @@ def _added_to_path(body: Body) -> Iterator[str]:
 
 @functools.lru_cache(maxsize=1)
 def _of_loaded_modules(_how_many_are_loaded: int) -> list[str]:
-    """An editable install need not be on sys.path."""
+    """The folders of the user's loaded modules, since an editable install need not be on sys.path."""
     packages = (module for name, module in list(sys.modules.items()) if "." not in name and name != "__main__")
     files = (getattr(module, "__dict__", {}).get("__file__") for module in packages)
     return [os.path.dirname(file) for file in files if isinstance(file, str) and not is_installed_file(file)]

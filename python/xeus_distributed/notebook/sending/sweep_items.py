@@ -24,20 +24,22 @@ def pack_apart(
     counts, buffers = [], list[Later]()
     room = 2 * size + 4096 * len(values[ITEMS])
     for item in values[ITEMS]:
-        own = parcel.dump(
+        of_item = parcel.dump(
             {ITEMS: item}, stream := io.BytesIO(), functools.partial(Pickler, generators=generators), LARGE
         )
-        own.insert(0, Later(stream.tell(), stream.getbuffer))
+        of_item.insert(0, Later(stream.tell(), stream.getbuffer))
         # Items that all hold one large object would each have a copy of it.
-        if (room := room - sum(one.size for one in own)) < 0:
+        if (room := room - sum(buffer.size for buffer in of_item)) < 0:
             return None
-        counts.append(len(own))
-        buffers += own
+        counts.append(len(of_item))
+        buffers += of_item
     return [0, *itertools.accumulate(counts)], buffers
 
 
 def _share_with_other_names(values: Mapping[str, Any]) -> bool:
     """An item that is also a part of another name has to stay that very object."""
     scans = {name: scan.scan(value, list_objects=True) for name, value in values.items()}
-    own = {at for at, one in scans.pop(ITEMS).objects.items() if one() is not None}
-    return any(found.objects[at]() is not None for found in scans.values() for at in own & found.objects.keys())
+    own = {address for address, reference in scans.pop(ITEMS).objects.items() if reference() is not None}
+    return any(
+        found.objects[address]() is not None for found in scans.values() for address in own & found.objects.keys()
+    )
