@@ -50,7 +50,7 @@ def leading_imports(
 
 def names_in_modules(modules: list[str], values: Iterable[object]) -> list[str]:
     """The entries of the functions and classes that a rank takes from these modules, ahead of the cell's imports."""
-    taken = {id(one) for one in values if callable(one)}
+    taken = {id(value) for value in values if callable(value)}
     return [
         f"{module}:{name}"
         for module in modules
@@ -61,7 +61,10 @@ def names_in_modules(modules: list[str], values: Iterable[object]) -> list[str]:
 
 
 def before_state(options: _core.Options, entries: list[str], has_edits: bool = False) -> list[str]:
-    """A package that the notebook has not imported comes after its seeds, settings and edits, and may use them."""
+    """The entries that may be imported before the notebook's seeds, settings and edits are in place.
+
+    A package that the notebook has not imported may use those as it loads, so the list may end before it.
+    """
     of_runtime = package_for(options.init) if options.init else ""
     early = list(itertools.takewhile(lambda entry: entry == of_runtime or _is_loaded(entry), entries))
     is_held_back = len(early) < len(entries) and options.state and (has_edits or _has_state_that_changes_numbers())
@@ -73,7 +76,9 @@ def _is_loaded(entry: str | None) -> bool:
 
 
 def _has_state_that_changes_numbers() -> bool:
-    return bool(generators.seedings()) or any(one.module in ("torch", "jax", "keras") for _, one in settings.entries())
+    return bool(generators.seedings()) or any(
+        entry.module in ("torch", "jax", "keras") for _, entry in settings.entries()
+    )
 
 
 def _through_own_modules(entries: Iterable[str | None], seen: set[str]) -> Iterator[str | None]:
@@ -83,15 +88,15 @@ def _through_own_modules(entries: Iterable[str | None], seen: set[str]) -> Itera
             yield entry
             continue
         module, _, name = entry.partition(":")
-        for one in itertools.accumulate(module.split("."), "{}.{}".format):
-            if one not in seen:
-                seen.add(one)
-                yield from _through_own_modules(_start_of(one), seen)
+        for prefix in itertools.accumulate(module.split("."), "{}.{}".format):
+            if prefix not in seen:
+                seen.add(prefix)
+                yield from _through_own_modules(_first_imports_of(prefix), seen)
         if name and own_modules.find(f"{module}.{name}") is not None:
             yield from _through_own_modules([f"{module}.{name}"], seen)
 
 
-def _start_of(module: str) -> Iterator[str | None]:
+def _first_imports_of(module: str) -> Iterator[str | None]:
     spec = own_modules.find(module)
     if spec is not None and spec.origin is None:
         return

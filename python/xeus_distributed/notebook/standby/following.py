@@ -21,6 +21,8 @@ _NOT_FOLLOWED = sys.stdlib_module_names | OF_KERNELS | {"google"}
 
 
 class NotebookImports:
+    """Watches the notebook's imports, and tells which of them a template should repeat."""
+
     def __init__(self, imports: Imports) -> None:
         self._imports = imports
         early_imports.recognise_libraries_with(imports.is_copied_library)
@@ -36,20 +38,20 @@ class NotebookImports:
 
     def for_cell(self, wanted: list[str]) -> list[str]:
         self._needed.update(packages_of(wanted))
-        earlier = [one for one in self._entries[: self._first] if package_of(one) in self._needed]
+        earlier = [entry for entry in self._entries[: self._first] if package_of(entry) in self._needed]
         return [entry for entry in earlier + self._entries[self._first :] if entry in sys.modules]
 
     def conditions(self, options: _core.Options) -> list[ImportConditions]:
         """The conditions of the imports that a template may run."""
         found = self._imports.conditions() if options.state else []
-        return [one for one in found if not early_imports.is_the_users(one["module"])]
+        return [condition for condition in found if not early_imports.is_the_users(condition["module"])]
 
     def start_afresh(self) -> None:
         """After the user has stopped the templates, new ones import only those earlier packages that cells need."""
         self._first, self._needed = len(self._entries), set()
 
     def _before_load(self, spec: ModuleSpec) -> None:
-        if _is_beside_the_notebook() or is_users_spec(spec):
+        if _is_other_thread() or is_users_spec(spec):
             return
         self._depth += 1
         if self._depth == 1:
@@ -59,18 +61,19 @@ class NotebookImports:
             self._packages.add(package_of(spec.name))
 
     def _after_load(self, spec: ModuleSpec) -> None:
-        if _is_beside_the_notebook():
+        if _is_other_thread():
             return
         if is_users_spec(spec):
             is_whole = "." not in spec.name and spec.name in sys.modules
-            self._entries += [spec.name] if is_whole and self._imports.is_copied_library(spec.name) else []
+            if is_whole and self._imports.is_copied_library(spec.name):
+                self._entries.append(spec.name)
             return
         self._depth = max(self._depth - 1, 0)
         if self._depth == 0 and self._is_following and spec.name in sys.modules and spec.has_location:
             self._entries.append(spec.name)
 
 
-def _is_beside_the_notebook() -> bool:
+def _is_other_thread() -> bool:
     return threading.get_ident() != threading.main_thread().ident
 
 

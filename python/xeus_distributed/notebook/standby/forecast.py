@@ -25,6 +25,8 @@ _LARGEST_NOTEBOOK = 20 << 20
 
 
 class Forecast:
+    """Has the session start templates for the likely next cell: the last one again, or the saved notebook's first."""
+
     def __init__(self, session: _core.Session, imports: NotebookImports, namespace: Mapping[str, Any]) -> None:
         self._session, self._imports = session, imports
         self._expand = functools.partial(filled_from_names, namespace)
@@ -80,8 +82,8 @@ class Forecast:
 def _first_distributed_cell() -> tuple[str, ast.Module] | None:
     """Jupyter's server tells a kernel which file its notebook is saved in."""
     with contextlib.suppress(OSError, ValueError, SyntaxError):
-        facts = os.stat(path := os.environ.get("JPY_SESSION_NAME", ""))
-        return _read_notebook(path, facts.st_mtime_ns) if facts.st_size <= _LARGEST_NOTEBOOK else None
+        status = os.stat(path := os.environ.get("JPY_SESSION_NAME", ""))
+        return _read_notebook(path, status.st_mtime_ns) if status.st_size <= _LARGEST_NOTEBOOK else None
     return None
 
 
