@@ -70,8 +70,10 @@ def _on_offer(offer: Offer, unbound: Unbound, contents: Contents) -> list[str]:
         return [f"nothing pulled what the cell trained, so the ranks saved {listed(names)}{step}: {_COMMAND}{others}"]
     if entry.round:
         return [f"The last autosave has {listed(names)}{step}. To bind that, run: {_COMMAND}{others}"]
-    who = "The ranks" if run.bound else "Nothing was bound, but the ranks"
-    who = "The unfinished trials" if run.notes["trials"] else who
+    if run.notes["trials"]:
+        who = "The unfinished trials"
+    else:
+        who = "The ranks" if run.bound else "Nothing was bound, but the ranks"
     return [f"{who} saved {listed(names)}{step}. To bind what they saved, run: {_COMMAND}{others}"]
 
 
@@ -81,7 +83,9 @@ def _on_other_parts(ranks: list[int]) -> str:
 
 def _on_what_the_pull_lacks(names: list[str], step: str, unbound: Unbound, contents: Contents) -> list[str]:
     run, lines = unbound.run, []
-    for name in (name for name in names if name in run.bound and not run.is_list(name)):
+    for name in names:
+        if name not in run.bound or run.is_list(name):
+            continue
         for way in contents.ways(name, with_everything=True):
             if run.has_bound(way.entry) and way.other_parts:
                 rank = way.other_parts[0]
@@ -92,7 +96,8 @@ def _on_what_the_pull_lacks(names: list[str], step: str, unbound: Unbound, conte
     if unpulled := [name for name in names if name not in run.bound and contents.is_trained(name)]:
         command = _COMMAND if len(unpulled) > _NAMED else f"{_COMMAND} {' '.join(unpulled)}"
         saved = f"nothing pulled what the cell trained, so the ranks saved {listed(unpulled)}{step}: {command}"
-        lines += [] if lines else [saved]
+        if not lines:
+            lines.append(saved)
     return lines[:1]
 
 
@@ -101,7 +106,7 @@ def _names_in(entries: list[_core.Entry]) -> list[str]:
 
 
 def _remarks_of(entries: list[_core.Entry], saved: list[str]) -> list[str]:
-    """One rank may have saved what another could not."""
+    """The entries' remarks, except that a name was not saved where another rank has `saved` it."""
     moot = tuple(f"`{name}` was not saved" for name in saved)
     remarks = dict.fromkeys(remark for entry in entries for remark in entry.remarks)
     return [remark for remark in remarks if not remark.startswith(moot)]

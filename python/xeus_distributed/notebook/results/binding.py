@@ -21,7 +21,11 @@ Loader = Callable[[Callable[[str, Any], None]], object]
 
 
 class Binder:
-    """Code that a cell defined comes back with its helpers, which are bound where the user has no such name."""
+    """Unpickles the ranks' results into the notebook's namespace.
+
+    Code that a cell defined comes back with its helpers, the globals that it reads. A helper is bound only where the
+    user has no such name.
+    """
 
     def __init__(self, namespace: dict[str, Any], new_folder: Callable[[], str]) -> None:
         self._namespace, self._new_folder = namespace, new_folder
@@ -43,7 +47,9 @@ class Binder:
             options, results = unbound.options, unbound.results()
         except TransferError as error:
             raise RankError(f"the ranks finished, but {error}; no result was bound") from None
-        errors = {index: error_of(own) for index, one in enumerate(unbound.outcome.tasks) if (own := one.error)}
+        errors = {
+            index: error_of(failure) for index, task in enumerate(unbound.outcome.tasks) if (failure := task.error)
+        }
         before: dict[str, Any] = {}
         linked: list[str] = []
         bound: dict[str, Any] = {name: [] for name in options.gather}
@@ -62,17 +68,18 @@ class Binder:
                             ) from None
                         errors[index] = RankError(f"trial {index} finished, but {error}", rank=index)
                         values, _ = self._load_what_it_can(results[index], wanted, before)
-                for name, value in (
-                    (dict.fromkeys(options.gather, errors[index]) if index in errors else {}) | values
-                ).items():
+                if index in errors:
+                    values = dict.fromkeys(options.gather, errors[index]) | values
+                for name, value in values.items():
                     if name in options.gather:
                         bound[name].append(value)
                     else:
                         bound[name] = value
         except BaseException:
             self._namespace.update(before)
-            for name in (name for name, value in before.items() if value is _ABSENT):
-                del self._namespace[name]
+            for name, value in before.items():
+                if value is _ABSENT:
+                    del self._namespace[name]
             raise
         self._namespace.update(bound)
         unbound.run.bound, unbound.run.bound_tasks = bound, results.keys() - errors.keys()
@@ -108,7 +115,7 @@ class Binder:
         values = {}
         replaceable = self.replaceable()
         clashes = {name for name in sent.header.clashes if name not in before and self._is_users(name)}
-        unbound = {}
+        kept_out = {}
 
         def receive(name: str, value: Any) -> None:
             if name in wanted:
@@ -120,7 +127,7 @@ class Binder:
                 before[name] = self._namespace.get(name, _ABSENT)
                 self._namespace[name] = value
             elif name in clashes:
-                unbound[name] = value
+                kept_out[name] = value
 
         stored_code.prepare_for(sent.header)
         with carried_modules.provided(sent.header.modules, self._new_folder):
@@ -132,8 +139,8 @@ class Binder:
                 load(receive)
         for name in sorted(clashes):
             lead = f"code that came back reads `{name}`, and here it sees the notebook's"
-            if name not in unbound:
+            if name not in kept_out:
                 notices.say(f"{lead}, not the cell's; pull it too")
-            elif not fingerprints.are_same(unbound[name], self._namespace[name]):
+            elif not fingerprints.are_same(kept_out[name], self._namespace[name]):
                 notices.say(f"{lead}, not the job's; for that one, run `del {name}` and fetch the results again")
         return values

@@ -20,7 +20,7 @@ def restore(
     variables: Mapping[str, Any],
     places: Places,
 ) -> Iterator[str]:
-    """Gives the recovered weights to optimizers whose own no model has any more, and names what holds an old model.
+    """Points optimizers at the recovered weights if no model still has their old ones. Yields the lines to show.
 
     `replaced` has the earlier values of the `bound` names, and `variables` are the notebook's as they are now.
     """
@@ -63,7 +63,10 @@ def restore(
 
 
 def _fill_in(places: Places, bound: Mapping[str, Any], others: Mapping[str, Any]) -> Iterator[str]:
-    """A model that a further variable holds may be newer work, as a later fold's is, and is only named."""
+    """Loads recovered weights into the models inside variables that were not saved.
+
+    A model that a further variable holds may be newer work, as a later fold's is, so it is only reported.
+    """
     recovered = {id(weight) for value in bound.values() for weight in _weights_in(value).values()} if places else set()
     for path, tensors in places.items():
         try:
@@ -83,7 +86,10 @@ def _fill_in(places: Places, bound: Mapping[str, Any], others: Mapping[str, Any]
 def _pass_on_optimizers(
     replaced: Mapping[str, Any], bound: Mapping[str, Any], graph: Graph, others: Mapping[str, Any]
 ) -> Iterator[str]:
-    """A scheduler that the cell never used is not in the save, and would go on setting the old optimizer's rate."""
+    """Gives the recovered optimizers to the objects that hold the replaced ones.
+
+    A scheduler that the cell never used is not in the save, and would go on setting the old optimizer's rate.
+    """
     successors = {}
     for name, old in replaced.items():
         new = {steps: found for found, steps in Graph({"": bound[name]}).paths_in(bound[name], optimizer_classes())}
@@ -94,17 +100,20 @@ def _pass_on_optimizers(
     of_optimizers = graph.holders_of(found for found in graph.instances(optimizer_classes()) if id(found) in successors)
     holders = of_optimizers - of_models - successors.keys()
     changed = []
-    for holder in (found for found in graph.instances((object,)) if id(found) in holders) if holders else ():
-        attributes = getattr(holder, "__dict__", {})
-        for key in [key for key, value in attributes.items() if id(value) in successors]:
-            attributes[key] = successors[id(attributes[key])]
-            changed.append(holder)
+    if holders:
+        for holder in graph.instances((object,)):
+            if id(holder) not in holders:
+                continue
+            attributes = getattr(holder, "__dict__", {})
+            for key in [key for key, value in attributes.items() if id(value) in successors]:
+                attributes[key] = successors[id(attributes[key])]
+                changed.append(holder)
     if names := _names_holding(changed, graph, others):
         yield f"{notices.quoted(names)} now {'has' if len(names) == 1 else 'have'} the recovered optimizer."
 
 
 def _handles_of_hooks(replaced: Mapping[str, Any], graph: Graph) -> dict[str, list[Any]]:
-    """By the replaced name. Removing such a hook would leave it on the recovered model."""
+    """The handles of hooks on each replaced value. Removing one would leave the hook on the recovered model."""
     handles = graph.instances(classes_named("torch.utils.hooks.RemovableHandle"))
     insides = {name: Graph({name: old}, leaves=tensor_classes()) for name, old in replaced.items()} if handles else {}
     found = {
@@ -121,7 +130,7 @@ def _weights_of(holder: Any) -> dict[str, Any]:
 
 
 def _weights_in(value: Any) -> dict[Any, Any]:
-    """By their places in the value."""
+    """The weights inside a value, by their places in it."""
     holders = Graph({"": value}).paths_in(value, (*module_classes(), *tensor_classes()))
     return {(steps, name): weight for holder, steps in holders for name, weight in _weights_of(holder).items()}
 

@@ -9,7 +9,7 @@ from ... import _core
 
 
 class Way(NamedTuple):
-    """A way to get a name. `src/catalogue/catalogue.hpp` explains the fields."""
+    """One way to get a name: an entry, and its peers' shards. `choice` in `catalogue.hpp` explains the fields."""
 
     entry: _core.Entry
     peers: list[_core.Entry]
@@ -27,7 +27,10 @@ class Offer(NamedTuple):
 
 
 class Contents:
-    """The `hidden` entries, by id, are results that this kernel has bound. They are compared, and not offered."""
+    """A run's entries, ranked for each name by the catalogue.
+
+    The `hidden` entries, by id, are results that this kernel has bound. They are compared, and not offered.
+    """
 
     def __init__(self, entries: list[_core.Entry], hidden: Set[str], discarded: Set[str]) -> None:
         self._catalogue = _core.Catalogue([entry for entry in entries if not entry.damage])
@@ -68,7 +71,7 @@ class Contents:
         return any(name in way.entry.trained for way in self.ways(name)[:1])
 
     def attempts(self, name: str) -> dict[int, float]:
-        """Those that have the name, the best first, each with the seconds that it had run."""
+        """The attempts that have the name, the best first, each with the seconds that it had run."""
         seconds: dict[int, float] = {}
         for way in self.ways(name):
             seconds[way.entry.attempt] = max(way.entry.milliseconds / 1000, seconds.get(way.entry.attempt, 0))

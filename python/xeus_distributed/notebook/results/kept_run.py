@@ -20,7 +20,7 @@ _SMALL_FILE = 1 << 20
 
 
 def notes_of(job: _core.Job) -> RunNotes:
-    """A job of the first format has only its options."""
+    """A stored run's notes. A job of the first format stored none, so they are made from its options."""
     stored = json.loads(job.notes() or "{}")
     if "run" in stored:
         return stored["run"]
@@ -38,7 +38,7 @@ def notes_of(job: _core.Job) -> RunNotes:
 
 
 @dataclass
-class Loaded:
+class LoadedEntry:
     """An entry's values. They are kept, so that names which are recovered one by one stay linked."""
 
     parcel: Parcel
@@ -63,7 +63,7 @@ class KeptRun:
         self.task_count = notes["trials"]
         self.last_attempt = 0
         self.discarded: set[str] = set()
-        self.loaded: dict[str, Loaded] = {}
+        self.loaded: dict[str, LoadedEntry] = {}
 
     def contents(self) -> Contents:
         stored = self.stored()
@@ -78,19 +78,20 @@ class KeptRun:
     def stored(self) -> list[_core.Entry]:
         if self.job is None or self.job.was_deleted():
             return []
-        return [self._refined(entry) for entry in _core.SaveFolder(self.job).list()]
+        return [self._completed_from_header(entry) for entry in _core.SaveFolder(self.job).list()]
 
-    def _refined(self, entry: _core.Entry) -> _core.Entry:
+    def _completed_from_header(self, entry: _core.Entry) -> _core.Entry:
         """Only its header tells what a parcel of format 1 or 2 holds. Checking a large one would take long."""
         if entry.place != _core.Place.OWN_FILE or entry.kind == _core.Kind.BATCHES or self.job is None:
             return entry
-        # Recovering from the file names the damage.
+        # Damage is reported later, if the user recovers from this file.
         with contextlib.suppress(OSError, DamagedSave):
             if os.path.getsize(os.path.join(self.job.folder, entry.file)) < _SMALL_FILE:
                 header = self.open(entry).header
                 entry.names = [] if header.index_of_save else header.wanted + header.linked
                 entry.step, entry.is_sharded = header.step or entry.step, bool(header.shards)
-                entry.kind = _core.Kind.REPLACED if header.reason == "replaced" else entry.kind
+                if header.reason == "replaced":
+                    entry.kind = _core.Kind.REPLACED
         return entry
 
     def can_open(self, entry: _core.Entry) -> bool:
@@ -99,7 +100,7 @@ class KeptRun:
         return entry.place != _core.Place.ELSEWHERE
 
     def open(self, entry: _core.Entry) -> Parcel:
-        """Raises `DamagedSave`."""
+        """The entry's parcel. Raises `DamagedSave` if it cannot be read."""
         if entry.place == _core.Place.MEMORY and (parcel := self.in_memory[entry.id][1]) is not None:
             return parcel
         assert self.job is not None
@@ -136,16 +137,17 @@ class KeptRun:
     def unload(self, entry_id: str) -> None:
         """Makes the next load give what was saved, whatever the notebook has done to an earlier one."""
         del self.loaded[entry_id]
-        # Large values are views of a parcel in memory, and change it. Its file is as it was.
+        # Large values are views of the parcel in memory, so writing to them changed it. The stored file is intact.
         if entry_id in self.in_memory and any(entry.id == entry_id for entry in self.stored()):
             del self.in_memory[entry_id]
 
     def free_memory(self) -> None:
         self.loaded = {}
-        self.bound = self.bound if self.notes["trials"] else {}
+        if not self.notes["trials"]:
+            self.bound = {}
 
     def note_bound(self, names: dict[str, list[str]]) -> None:
-        """By the entry's id. From then on those entries may be dropped for room."""
+        """Records the bound names of each entry, by its id. The store may then drop those entries for room."""
         if names and self.job is not None and not self.job.was_deleted():
             _core.SaveFolder(self.job).note_bound(names)
 

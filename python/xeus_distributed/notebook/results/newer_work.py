@@ -17,7 +17,7 @@ _MOST_READ = 4 << 20
 
 
 class NewerWork:
-    """Holds only labels and digests, so it keeps no value alive."""
+    """Tells whether a notebook's value is newer than its save. It holds only labels and digests, and no values."""
 
     def __init__(self) -> None:
         self._pulled_by: dict[str, tuple[float, str]] = {}
@@ -30,7 +30,9 @@ class NewerWork:
     def pulled_after(self, run: KeptRun, variables: Mapping[str, Any]) -> dict[str, str]:
         """The names that a later run has trained and pulled, each with that run's label."""
         return {
-            name: label for name, (at, label) in self._pulled_by.items() if at > run.started_at and name in variables
+            name: label
+            for name, (pulled_at, label) in self._pulled_by.items()
+            if pulled_at > run.started_at and name in variables
         }
 
     def note_state(self, names: Iterable[str], variables: Mapping[str, Any]) -> None:
@@ -59,11 +61,13 @@ class NewerWork:
 
 
 def _trained_among(values: Mapping[str, Any], variables: Mapping[str, Any]) -> list[str]:
-    """A new kernel has no digest to compare with, and knows training by gradients and by optimizers' state."""
+    """The names whose models have gradients or optimizer state, for a new kernel with no digest to compare."""
     graph = Graph(values)
     if not (models := graph.instances(module_classes())):
         return []
-    stepped = {id(weight) for one in Graph(variables).instances(optimizer_classes()) for weight in one.state}
+    stepped = {
+        id(weight) for optimizer in Graph(variables).instances(optimizer_classes()) for weight in optimizer.state
+    }
     holders = graph.holders_of(
         model
         for model in models
@@ -73,7 +77,7 @@ def _trained_among(values: Mapping[str, Any], variables: Mapping[str, Any]) -> l
 
 
 def _digest_of(value: Any) -> object:
-    """Samples weights, and reads no data set."""
+    """A cheap digest: weights are sampled, and of a large value only the models and optimizers are read."""
     graph = Graph({"": value})
     if graph.is_larger(value, _MOST_READ):
         value = graph.instances((*module_classes(), *optimizer_classes())) or len(graph.instances(tensor_classes()))

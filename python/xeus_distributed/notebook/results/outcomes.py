@@ -53,7 +53,7 @@ def _bind(unbound: Unbound, bind: Bind) -> RankError | None:
     if not (options.pull or options.gather or options.each):
         return error
     # Ranks that catch a Stop and go on to the end of the cell have succeeded.
-    have_finished = all(one.state in ("done", "skipped") for one in tasks)
+    have_finished = all(task.state in ("done", "skipped") for task in tasks)
     if error is not None and not (tasks and (options.each or have_finished)):
         return error
     try:
@@ -68,8 +68,10 @@ def _bind(unbound: Unbound, bind: Bind) -> RankError | None:
 
 def note_holders(replaced: Iterable[str], before: Mapping[str, Any], bound: Mapping[str, Any]) -> None:
     """Names the variables that still hold a `replaced` value. `before` has the notebook's values before the cell."""
-    for name in (name for name in replaced if name in before):
-        others = {one: before[one] for one in before if one not in bound and one[0] != "_"}
+    for name in replaced:
+        if name not in before:
+            continue
+        others = {other: before[other] for other in before if other not in bound and other[0] != "_"}
         if holders := holding_it_or_its_parameters(before[name], others):
             verb, them = ("holds", "it") if len(holders) == 1 else ("hold", "them")
             notices.say(

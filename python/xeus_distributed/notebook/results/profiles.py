@@ -29,11 +29,13 @@ def check_file(name: str) -> None:
 
 def write(options: _core.Options, saves: list[tuple[int, Parcel]]) -> None:
     noun = "trial" if options.each else "rank"
-    traces = {index: _trace_in(parcel) for index, parcel in sorted(saves, key=lambda one: one[0])}
+    traces = {index: _trace_in(parcel) for index, parcel in sorted(saves, key=lambda save: save[0])}
     if not traces:
         return notices.say(f"no {noun} got as far as handing over its profile")
     origin = min(trace.get("baseTimeNanoseconds", 0) for trace in traces.values())
-    events = [one for index, trace in traces.items() for one in _in_own_lanes(trace, f"{noun} {index}", index, origin)]
+    events = [
+        event for index, trace in traces.items() for event in _in_own_lanes(trace, f"{noun} {index}", index, origin)
+    ]
     # A stored job has the path as it was typed.
     path = Path(options.profile).expanduser()
     text = json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode()
@@ -58,37 +60,43 @@ def _trace_in(parcel: Parcel) -> Any:
 
 
 def _in_own_lanes(trace: Any, name: str, index: int, origin: int) -> Iterable[Event]:
-    """Every trace numbers its processes, devices and arrows from the same start."""
+    """The trace's events with ids of their own, since every trace numbers its processes and arrows alike."""
     lanes: dict[Any, int] = {}
-    later = (trace.get("baseTimeNanoseconds", 0) - origin) / 1000
+    offset = (trace.get("baseTimeNanoseconds", 0) - origin) / 1000
     for event in trace["traceEvents"]:
         is_about_process = event["ph"] == "M" and event["name"].startswith("process_")
         if is_about_process or isinstance(event.get("pid"), str):
             continue
         moved = {**event, "pid": lanes.setdefault(event["pid"], (index + 1) * _LANES_OF_A_RANK + len(lanes))}
-        moved |= {"ts": event["ts"] + later} if "ts" in event else {}
-        yield moved | ({"id": event["id"] + (index << 40)} if isinstance(event.get("id"), int) else {})
-    on_gpu = {one["pid"] for one in trace["traceEvents"] if one.get("cat") == "kernel"}
-    for own, lane in lanes.items():
-        label = f"{name}, GPU {own}" if own in on_gpu else name
+        if "ts" in event:
+            moved["ts"] = event["ts"] + offset
+        if isinstance(event.get("id"), int):
+            moved["id"] = event["id"] + (index << 40)
+        yield moved
+    on_gpu = {event["pid"] for event in trace["traceEvents"] if event.get("cat") == "kernel"}
+    for pid, lane in lanes.items():
+        label = f"{name}, GPU {pid}" if pid in on_gpu else name
         yield {"ph": "M", "name": "process_name", "pid": lane, "args": {"name": label}}
         yield {"ph": "M", "name": "process_sort_index", "pid": lane, "args": {"sort_index": lane}}
 
 
 def _seconds_spent(events: list[Event]) -> tuple[float, float, float, float]:
-    """No moment counts twice. On a GPU its kernels are the work, and on the CPU the operators are."""
-    spans = [one for one in events if one["ph"] == "X"]
-    kernels = [one for one in spans if one.get("cat") == "kernel"]
-    data = [one for one in spans if one["name"].startswith("enumerate(DataLoader)")]
-    communication = [one for one in spans if one["name"].startswith("gloo:")]
-    communication += (one for one in kernels if one["name"].startswith("nccl"))
-    compute = [one for one in kernels if not one["name"].startswith("nccl")]
+    """The seconds of compute, of communication, of waiting for data, and in all. No moment counts twice.
+
+    On a GPU its kernels are the compute, and on the CPU the operators are.
+    """
+    spans = [event for event in events if event["ph"] == "X"]
+    kernels = [span for span in spans if span.get("cat") == "kernel"]
+    data = [span for span in spans if span["name"].startswith("enumerate(DataLoader)")]
+    communication = [span for span in spans if span["name"].startswith("gloo:")]
+    communication += (kernel for kernel in kernels if kernel["name"].startswith("nccl"))
+    compute = [kernel for kernel in kernels if not kernel["name"].startswith("nccl")]
     if kernels:
         busy = _covered(compute)
         waiting = _covered(compute + data) - busy
     else:
         # A loader without workers runs operators of its own.
-        compute = [one for one in spans if one["name"].startswith("aten::")]
+        compute = [span for span in spans if span["name"].startswith("aten::")]
         waiting = _covered(data)
         busy = _covered(compute + data) - waiting
     return busy, _covered(compute + data + communication) - busy - waiting, waiting, _covered(spans)
@@ -96,7 +104,7 @@ def _seconds_spent(events: list[Event]) -> tuple[float, float, float, float]:
 
 def _covered(spans: list[Event]) -> float:
     total, reached = 0.0, float("-inf")
-    for start, end in sorted((one["ts"], one["ts"] + one["dur"]) for one in spans):
+    for start, end in sorted((span["ts"], span["ts"] + span["dur"]) for span in spans):
         total += max(end - max(start, reached), 0)
         reached = max(reached, end)
     return total / 1e6

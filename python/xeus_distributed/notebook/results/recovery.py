@@ -27,10 +27,12 @@ from .unbound import Unbound
 
 _RUNS_IN_MEMORY = 20
 _MOST_COMPARED = 5
-_Read = tuple[KeptRun, Contents]
+_RunContents = tuple[KeptRun, Contents]
 
 
 class _Request(NamedTuple):
+    """The words after `%distributed recover`, parsed."""
+
     names: list[str]
     run: str
     rank: int | None
@@ -49,7 +51,7 @@ class Recovery:
         self._newer_work = NewerWork()
         self._unsettled: list[Unbound] = []
         self._runs: dict[str, KeptRun] = {}
-        """By id, those that this kernel has run, attached to or recovered from. The latest is last."""
+        """By id, the runs that this kernel has started, attached to or recovered from. The latest is last."""
         self._discarded: dict[str, set[str]] = {}
         self._bound: set[str] = set()
         """The ids of the runs that left this kernel nothing but their bound results."""
@@ -65,7 +67,7 @@ class Recovery:
         run, outcome = unbound.run, unbound.outcome
         run.task_count = len(outcome.tasks)
         unbound.keep_the_rest()
-        self._unsettled = [one for one in self._unsettled if one is not unbound]
+        self._unsettled = [other for other in self._unsettled if other is not unbound]
         self._bound_at.update(dict.fromkeys(run.bound, time.time()))
         self._newer_work.note_pulled(run)
         if not outcome.tasks or (run.job is None and not run.in_memory):
@@ -80,8 +82,8 @@ class Recovery:
             lines += self._on_earlier_runs(run, contents)
         else:
             self._bound.add(run.notes["id"])
-        # Looking through the store takes a moment, so runs that added little to it seldom do.
-        is_small = not run.in_memory and not run.bound and max(one.duration for one in outcome.tasks) < 10
+        # Checking the store's budget takes a moment, so a run that added little does it only if its id ends in 0.
+        is_small = not run.in_memory and not run.bound and max(task.duration for task in outcome.tasks) < 10
         if unbound.store is not None and run.job is not None and (not is_small or run.notes["id"].endswith("0")):
             _core.keep_within_budget(unbound.store)
         return lines
@@ -104,7 +106,7 @@ class Recovery:
         for older in list(self._runs.values())[:-1]:
             older.free_memory()
         on_disk = [
-            name for name, one in self._runs.items() if one.job is not None and not one.notes["options"].get("store")
+            name for name, kept in self._runs.items() if kept.job is not None and not kept.notes["options"].get("store")
         ]
         for name in on_disk[:-_RUNS_IN_MEMORY]:
             del self._runs[name]
@@ -119,14 +121,14 @@ class Recovery:
                     f"This cell did not train `{name}`, so recover takes it from {trained[0].label}, "
                     f"at step {trained[1].ways(name)[0].entry.step}."
                 )
-            elif (longer := _earlier(name, runs)) is not None:
+            elif (longer := _longer_attempt(name, runs)) is not None:
+                when = " before a restart" if longer[0] is run else ""
                 lines.append(
-                    f"The `{name}` from {longer[0].label}{' before a restart' * (longer[0] is run)} is kept too: "
-                    f"%distributed recover --earlier {name}"
+                    f"The `{name}` from {longer[0].label}{when} is kept too: %distributed recover --earlier {name}"
                 )
         return lines
 
-    def _trained_earlier(self, name: str, latest: Contents, earlier: Iterable[_Read]) -> _Read | None:
+    def _trained_earlier(self, name: str, latest: Contents, earlier: Iterable[_RunContents]) -> _RunContents | None:
         """The run to take a name from that the latest run did not train, unless the notebook has bound it since."""
         if latest.is_trained(name) or latest.ways(name)[0].entry.kind == _core.Kind.REPLACED:
             return None
@@ -151,7 +153,7 @@ class Recovery:
         return f"Saved for %distributed recover: {', '.join(names)}\n" if names else ""
 
     def _candidates(self) -> Iterator[KeptRun]:
-        """The latest first. This kernel's runs and the folder's jobs come before other kernels' cells."""
+        """The runs to search, the latest first. This kernel's runs and jobs come before other kernels' cells."""
         self._follow_renamed_jobs()
         stored = self._stored_runs()
         jobs = [run for run in stored if run.job is not None and run.job.is_background()]
@@ -163,7 +165,7 @@ class Recovery:
         yield from sorted(jobs + others, key=lambda run: run.started_at, reverse=True)
 
     def _stored_runs(self) -> list[KeptRun]:
-        """Those of this folder that have ended, and that this kernel does not know. The latest is first."""
+        """This folder's runs that have ended, and that this kernel does not know. The latest is first."""
         found = []
         with contextlib.suppress(_core.Refusal):
             store = self._store()
@@ -190,20 +192,21 @@ class Recovery:
             self._runs = {run_id: runs[run_id] for run_id in order if run_id in runs}
 
     def run_command(self, words: list[str], fetch: Callable[[KeptRun, str], None]) -> None:
-        """`fetch` brings a run's saves from one of its nodes."""
+        """Runs `%distributed recover`. `fetch` brings a run's saves from one of its nodes."""
         self._settle_all()
-        request = _read(words)
-        runs = iter([self._named(request.run)]) if request.run else self._candidates()
+        request = _parse_request(words)
+        runs = iter([self._run_named(request.run)]) if request.run else self._candidates()
         if "--discard" in request.flags:
             return self._discard(list(runs), request.names)
-        wanted, seen = dict.fromkeys(request.names), list[_Read]()
+        wanted, seen = dict.fromkeys(request.names), list[_RunContents]()
         with_everything = bool(request.run) or request.rank is not None
         for run in runs:
-            _complete(run, [path.rpartition(".")[2] for path in wanted], fetch)
+            _await_and_fetch(run, [path.rpartition(".")[2] for path in wanted], fetch)
             seen.append((run, contents := run.contents()))
             offer = contents.offer(with_everything and bool(request.run or contents.names()))
             if offer is None or "--earlier" in request.flags:
-                print(*contents.damage, sep="\n", end="\n" * bool(contents.damage))
+                if contents.damage:
+                    print(*contents.damage, sep="\n")
                 continue
             meant = {word: names for word in wanted if (names := _names_meant_by(word, contents, with_everything))}
             if wanted and not meant:
@@ -214,7 +217,7 @@ class Recovery:
                 return None
         known = list(dict.fromkeys(name for _, contents in seen for name in contents.names(bool(request.run))))
         if "--earlier" in request.flags:
-            longer = {name: one for name in wanted or known if (one := _earlier(name, seen)) is not None}
+            longer = {name: earlier for name in wanted or known if (earlier := _longer_attempt(name, seen)) is not None}
             for run, attempt in dict.fromkeys(longer.values()):
                 names = [name for name in longer if longer[name] == (run, attempt)]
                 self._restore(run, names, Wish(attempt, request.rank, request.step), not wanted)
@@ -234,9 +237,9 @@ class Recovery:
             )
         raise UsageError(f"`{next(iter(wanted))}` has not been saved; there is {notices.quoted(known[:20])}")
 
-    def _named(self, name: str) -> KeptRun:
-        known = (one for one in self._runs.values() if one.job is not None and not one.job.was_deleted())
-        if run := next((one for one in known if one.job is not None and one.job.name == name), None):
+    def _run_named(self, name: str) -> KeptRun:
+        known = (kept for kept in self._runs.values() if kept.job is not None and not kept.job.was_deleted())
+        if run := next((kept for kept in known if kept.job is not None and kept.job.name == name), None):
             run.discarded = set()
             return run
         job = self._store().open(name)
@@ -245,7 +248,7 @@ class Recovery:
     def _restore_best(
         self, run: KeptRun, contents: Contents, names: list[str], request: _Request, is_whole_save: bool
     ) -> None:
-        """A run that trained nothing never hides one that did."""
+        """Restores the names from the run. One that it did not train may come from an earlier run that did."""
         wish = Wish(None, request.rank, request.step, bool(request.run) or request.rank is not None)
         may_hide = not (wish.with_everything or request.step is not None)
         may_hide &= not (is_whole_save and any(map(contents.is_trained, names)))
@@ -272,7 +275,7 @@ class Recovery:
         self._bound_at.update(dict.fromkeys(names, time.time()))
 
     def _discard(self, runs: list[KeptRun], names: list[str]) -> None:
-        """What is on the disk stays there, for `run=` and for other kernels."""
+        """Stops offering the names, and frees their memory. The files stay, for `run=` and for other kernels."""
         for run in runs:
             run.discarded.update(names or run.contents().names(with_everything=True))
             kept = run.in_memory.items()
@@ -281,13 +284,12 @@ class Recovery:
             self._discarded[run.notes["id"]] = run.discarded
 
 
-def _read(words: list[str]) -> _Request:
+def _parse_request(words: list[str]) -> _Request:
     words = list(itertools.takewhile(lambda word: not word.startswith("#"), words))
     flags = {word for word in words if word in ("--earlier", "--discard")}
     settings = dict(word.split("=", 1) for word in words if "=" in word)
-    if unknown := settings.keys() - {"run", "rank", "step"} or [
-        one for one in words if one[0] == "-" and one not in flags
-    ]:
+    unknown_settings = settings.keys() - {"run", "rank", "step"}
+    if unknown := unknown_settings or [word for word in words if word[0] == "-" and word not in flags]:
         raise UsageError(
             f"recover does not take {min(unknown)}; it takes names, run=, rank=, step=, --earlier and --discard"
         )
@@ -300,14 +302,14 @@ def _read(words: list[str]) -> _Request:
 
 def _names_meant_by(word: str, contents: Contents, with_everything: bool) -> list[str]:
     """`trainer.model` is saved as `model` or inside `trainer`, and a function's `model` may be `recovered_model`."""
-    has = set(contents.names(with_everything)).union(*(entry.small_names for entry in contents.entries))
+    saved = set(contents.names(with_everything)).union(*(entry.small_names for entry in contents.entries))
     last, first = word.rpartition(".")[2], word.partition(".")[0]
-    if first != last and first in has:
+    if first != last and first in saved:
         return [first]
-    return [name for name in (last, RECOVERED + last) if name in has and contents.ways(name, with_everything)]
+    return [name for name in (last, RECOVERED + last) if name in saved and contents.ways(name, with_everything)]
 
 
-def _earlier(name: str, runs: list[_Read]) -> tuple[KeptRun, int] | None:
+def _longer_attempt(name: str, runs: list[_RunContents]) -> tuple[KeptRun, int] | None:
     """The run and attempt with the longest work on that name, if that is much longer than the latest."""
     found = [
         (seconds, run, attempt, any(name in entry.bound for entry in contents.entries))
@@ -323,7 +325,7 @@ def _earlier(name: str, runs: list[_Read]) -> tuple[KeptRun, int] | None:
     return max(longer, key=lambda candidate: candidate[0])[1:] if longer else None
 
 
-def _complete(run: KeptRun, names: list[str], fetch: Callable[[KeptRun, str], None]) -> None:
+def _await_and_fetch(run: KeptRun, names: list[str], fetch: Callable[[KeptRun, str], None]) -> None:
     """Waits for ranks that are still saving, and fetches from the run's nodes until one save has all that is needed."""
     if run.job is None or run.job.was_deleted() or run.job.is_running():
         return

@@ -20,7 +20,7 @@ from ...transfer.stored_parcel import DamagedSave
 from . import advice, consistency
 from .binding import Binder
 from .contents import Way
-from .kept_run import KeptRun, Loaded
+from .kept_run import KeptRun, LoadedEntry
 from .newer_work import NewerWork
 
 
@@ -34,6 +34,8 @@ class Wish(NamedTuple):
 
 
 class Destination(NamedTuple):
+    """The notebook that `recover` binds into, with its records of what was bound and changed before."""
+
     namespace: dict[str, Any]
     variables: Mapping[str, Any]
     """The user's own among the `namespace`, as they are at each use."""
@@ -44,8 +46,10 @@ class Destination(NamedTuple):
 
 
 class _Found(NamedTuple):
+    """Where a name was found: the way to it, and that entry's loaded values."""
+
     way: Way
-    loaded: Loaded
+    loaded: LoadedEntry
 
     @property
     def header(self) -> Header:
@@ -72,15 +76,18 @@ class Restoring:
         self._newer = {} if is_chosen else destination.newer_work.pulled_after(run, self._notebook)
 
     def bind(self, names: list[str], is_whole_save: bool) -> list[str]:
-        """Returns the lines to show. What shares a name's tensors comes with it, and with a whole save all else too."""
+        """Binds the names, and returns the lines to show.
+
+        Values that share tensors with a name are bound with it. A whole save also brings its small variables.
+        """
         self._unload(names)
         found = self._find_with_ties(names)
         lines = list(self._damage)
         small = [name for name, ways in found.items() if ways and _is_small(name, next(iter(ways.values())))]
         # Models come first, since an optimizer is bound only with its model.
         order = sorted(found.keys() - small, key=lambda name: not self._holds_model(name, found[name]))
-        said = {name: self._bind(name, found[name]) for name in order}
-        lines += [said[name] for name in found if name in said]
+        line_of = {name: self._bind(name, found[name]) for name in order}
+        lines += [line_of[name] for name in found if name in line_of]
         first = next(iter(self._used.values()), None)
         if is_whole_save and first is not None and self._values:
             of_attempt = (entry for entry in self._contents.entries if entry.attempt == first.way.entry.attempt)
@@ -90,7 +97,7 @@ class Restoring:
         lines += self._bind_small(small)
         lines += self._on_absent_values()
         if is_whole_save and first is not None and "split" in self._run.notes["options"]:
-            # Ranks say this as their cell ends. A split cell's notebook lacked nothing then.
+            # Other cells show a save's remarks as they end. A split cell does not, since its notebook lacks nothing.
             lines += first.way.entry.remarks
         namespace = self._destination.namespace
         replaced = {
@@ -134,8 +141,9 @@ class Restoring:
                 (task, self._find(name, by_task[task])) for task in sorted(by_task, key=lambda task: task or 0)
             )
             found[name] = {task: place for task, place in candidates if place is not None}
-            for place in list(found[name].values())[:1]:
-                pending += [tied for tied in _tied_to(name, place.header) if tied not in found]
+            if found[name]:
+                first = next(iter(found[name].values()))
+                pending += [tied for tied in _tied_to(name, first.header) if tied not in found]
         return found
 
     def _is_list(self, name: str) -> bool:
@@ -146,13 +154,17 @@ class Restoring:
         ways = self._contents.ways(name, wish.with_everything)
         ways = [way for way in ways if wish.rank in (None, way.entry.task) and wish.step in (None, way.entry.step)]
         attempt = ways[0].entry.attempt if ways and wish.attempt is None else wish.attempt
-        # Another attempt's entry is better than none, as after damage, and no part of this attempt's list.
+        # A single value may fall back on another attempt's entry, as after damage. A list never mixes attempts.
         own = [way for way in ways if way.entry.attempt == attempt]
-        ways = own if self._is_list(name) or wish.attempt is not None else ways
+        if self._is_list(name) or wish.attempt is not None:
+            ways = own
         return [way for way in ways if all(map(self._run.can_open, (way.entry, *way.peers)))]
 
     def _find(self, name: str, ways: list[Way]) -> _Found | None:
-        """An entry that other names come from is preferred to one of the same step, so that they stay linked."""
+        """The first of the ways that loads and has the name.
+
+        An entry that other names come from is preferred to one of the same step, so that the values stay linked.
+        """
         in_use = [way for way in ways if way.entry.id in self._used and _is_as_good(way.entry, ways[0].entry, name)]
         for way in (*in_use, *ways):
             if (loaded := self._load(way, name)) is None:
@@ -162,7 +174,7 @@ class Restoring:
                 return _Found(way, loaded)
         return None
 
-    def _load(self, way: Way, name: str) -> Loaded | None:
+    def _load(self, way: Way, name: str) -> LoadedEntry | None:
         entry, loaded = way.entry, self._run.loaded.get(way.entry.id)
         # A value that could not be rebuilt is tried again by each command, since the cause may have been mended.
         if (loaded is not None and name in loaded.values) or entry.id in self._problems:
@@ -182,7 +194,9 @@ class Restoring:
         # Values of two loads share nothing, so the earlier ones stay only where nothing is tied.
         is_linked = loaded is not None and not header.ties
         loaded = (
-            Loaded(parcel, values | loaded.values, loaded.bound) if loaded and is_linked else Loaded(parcel, values)
+            LoadedEntry(parcel, values | loaded.values, loaded.bound)
+            if loaded and is_linked
+            else LoadedEntry(parcel, values)
         )
         self._run.loaded[entry.id] = loaded
         return loaded
@@ -238,7 +252,8 @@ class Restoring:
         if lacking := [str(task) for task, value in enumerate(places) if value is None and task not in found]:
             line += f", with None for {'trial' if run.notes['trials'] else 'rank'} {', '.join(lacking[:20])}"
         reasons = [problems[name] for problems in self._problems.values() if name in problems]
-        line += f" ({reasons[0]})" if lacking and reasons else ""
+        if lacking and reasons:
+            line += f" ({reasons[0]})"
         return f"{line}.{self._reservations(name, first)}"
 
     def _bind_one(self, name: str, found: _Found) -> str:
@@ -252,13 +267,16 @@ class Restoring:
             _load_state_dict(own, value) if is_state_dict else may_take_over and _take_over(own, value, bare)
         ):
             self._assign(name, own, [found])
-            return f"Loaded the weights into the notebook's `{name}`, {self._whence(found)}"
+            return f"Loaded the weights into the notebook's `{name}`, {self._origin_and_step(found)}"
         target = self._assign(name, value, [found], may_differ=is_state_dict)
         stays = f" The notebook's `{name}` is another {type(own).__name__}, and stays." if target != name else ""
-        return f"Bound `{target}`, {self._whence(found)}{stays}{self._reservations(name, found)}"
+        return f"Bound `{target}`, {self._origin_and_step(found)}{stays}{self._reservations(name, found)}"
 
     def _bind_weights(self, name: str, found: _Found) -> str:
-        """For a value that cannot be rebuilt. The entry does not count as recovered, since it holds more."""
+        """Recovers only the weights of a value that cannot be rebuilt.
+
+        The entry does not count as recovered, since it holds more than those.
+        """
         why, bare = self._why_not(name), {}
         for path, tensors in found.loaded.values[WEIGHTS].items():
             model = None
@@ -267,12 +285,12 @@ class Restoring:
             if path[0] == name and not (isinstance(model, module_classes()) and weights.put_into(model, tensors)):
                 bare[paths.text_of(path)] = {key: tensor for key, tensor in tensors.items() if not tensor.is_meta}
         if not bare:
-            loaded = f"Loaded the weights into the notebook's `{name}`, {self._whence(found)}"
+            loaded = f"Loaded the weights into the notebook's `{name}`, {self._origin_and_step(found)}"
             return f"{loaded} Its other attributes stay as they were, since {why}."
         self._unbound.add(name)
         target = self._bind_apart(RECOVERED + name, bare.get(name, bare))
         what = "its state dict" if name in bare else "its models' state dicts"
-        return f"`{name}` is not bound: {why}. Bound `{target}` to {what}, {self._whence(found)}"
+        return f"`{name}` is not bound: {why}. Bound `{target}` to {what}, {self._origin_and_step(found)}"
 
     def _bind_small(self, names: list[str]) -> Iterator[str]:
         if self._run.notes["trials"] and self._wish.rank is None:
@@ -281,7 +299,9 @@ class Restoring:
         differing: dict[str, int] = {}
         shares: list[str] = []
         first = next(iter(self._used.values()), None)
-        for name in (name for name in names if name not in self._newer):
+        for name in names:
+            if name in self._newer:
+                continue
             found = self._find_small(name)
             if first is None or found is None or type(value := found.loaded.values[name]) is referred.Absent:
                 continue
@@ -295,7 +315,7 @@ class Restoring:
                     continue
                 if sum(way.entry.step == entry.step for way in self._ways(name)) == 1:
                     self._doubtful.append(name)
-            when = "as of that step" if is_along else self._whence(found).removesuffix(".")
+            when = "as of that step" if is_along else self._origin_and_step(found).removesuffix(".")
             targets.setdefault(when, []).append(target := self._assign(name, value, [found]))
             # A loss differs between ranks, and is no state.
             if found.way.other_parts and _has_many_numbers(value):
@@ -308,7 +328,7 @@ class Restoring:
             yield f"Rank {rank} had other numbers in {advice.listed(list(differing))}; for those, add rank={rank}."
 
     def _find_small(self, name: str) -> _Found | None:
-        """From the entry that the models came from, unless only another rank ever changed the value."""
+        """Finds a small variable in the models' entry, unless only another rank ever changed the value."""
         ways = self._ways(name)
         changers = {way.entry.task for way in ways if name in (*way.entry.changed, *way.entry.trained)}
         for used in self._used.values():
@@ -344,7 +364,7 @@ class Restoring:
         return target
 
     def _fill_in_frozen(self, name: str, found: _Found) -> str:
-        """Returns why that cannot be done."""
+        """Gives a value the frozen weights that its save left out. Returns why it cannot, or an empty text."""
         if name not in found.header.lacks_frozen:
             return ""
         own = Graph({"": self._notebook.get(name), **self._notebook}).instances(module_classes())
@@ -360,7 +380,7 @@ class Restoring:
         origin = f"replaced in {run.label}" if entry.kind == _core.Kind.REPLACED else f"from {run.label}"
         return origin + ("" if is_last else " before a restart")
 
-    def _whence(self, found: _Found) -> str:
+    def _origin_and_step(self, found: _Found) -> str:
         entry = found.way.entry
         who = (
             "the ranks"
@@ -371,24 +391,26 @@ class Restoring:
         return f"{self._origin(found)}, as {who} {'autosaved' if entry.round else 'had'} it{when}."
 
     def _reservations(self, name: str, found: _Found) -> str:
-        way, said = found.way, ""
+        way, remarks = found.way, ""
         if name in found.header.state_dicts:
-            said += " It could not be pickled, so this is its state dict: give it to a new model's load_state_dict."
+            remarks += " It could not be pickled, so this is its state dict: give it to a new model's load_state_dict."
         if any(entry.is_mid_step for entry in (way.entry, *way.peers)):
-            said += " It is from the middle of the next step, which some values may have had, wholly or in part."
+            remarks += " It is from the middle of the next step, which some values may have had, wholly or in part."
         if steps := sorted({peer.step for peer in way.peers} - {way.entry.step}):
-            said += f" No step has every rank's shard, so some are of step {steps[0]}."
+            remarks += f" No step has every rank's shard, so some are of step {steps[0]}."
         partial = (other.entry for other in self._ways(name) if not other.is_whole)
         latest = max((entry.step for entry in partial if entry.attempt == way.entry.attempt), default=0)
         if latest > way.entry.step and way.is_whole and not self._is_list(name):
-            said += f" Its save at step {latest} is not whole; for that one, add step={latest}."
+            remarks += f" Its save at step {latest} is not whole; for that one, add step={latest}."
         if way.other_parts and not self._run.notes["trials"] and not _is_companion(name, found.loaded, found.header):
             ranks = ", ".join(map(str, way.other_parts[:20]))
-            said += f" It lacks what rank {ranks} trained; for that, add rank={way.other_parts[0]}."
+            remarks += f" It lacks what rank {ranks} trained; for that, add rank={way.other_parts[0]}."
         known = {*way.entry.names, *way.entry.small_names, WEIGHTS}
         if helpers := [other for other in self._problems.get(way.entry.id, ()) if other not in known]:
-            said += f" Its code reads `{helpers[0]}`, which is not bound: {self._problems[way.entry.id][helpers[0]]}."
-        return said
+            remarks += (
+                f" Its code reads `{helpers[0]}`, which is not bound: {self._problems[way.entry.id][helpers[0]]}."
+            )
+        return remarks
 
     def _on_absent_values(self) -> Iterator[str]:
         labels = dict.fromkeys(
@@ -405,7 +427,7 @@ class Restoring:
 
 
 def _is_as_good(entry: _core.Entry, best: _core.Entry, name: str) -> bool:
-    is_changed = [name in (*one.trained, *one.changed) for one in (entry, best)]
+    is_changed = [name in (*compared.trained, *compared.changed) for compared in (entry, best)]
     return (entry.attempt, entry.step) == (best.attempt, best.step) and is_changed[0] >= is_changed[1]
 
 
@@ -419,7 +441,7 @@ def _is_small(name: str, found: _Found) -> bool:
 
 
 def _is_of_function(name: str, header: Header) -> bool:
-    """Format 2 only says which names were found by training, and so may have been no globals."""
+    """Whether the name was a function's local variable. In format 2, any name that training found may be one."""
     return name in header.of_functions or name in header.paths
 
 
@@ -429,7 +451,7 @@ def _tied_to(name: str, header: Header) -> list[str]:
     return next((group for group in header.ties if name in group), [])
 
 
-def _is_companion(name: str, loaded: Loaded, header: Header) -> bool:
+def _is_companion(name: str, loaded: LoadedEntry, header: Header) -> bool:
     """Whether the value holds no model, and shares tensors with a value that does."""
     if header.ties is None:
         return name in header.linked
@@ -449,7 +471,7 @@ def _take_over(own: Any, saved: Any, bare: Mapping[str, Any]) -> bool:
 
 
 def _load_state_dict(own: Any, state: Any) -> bool:
-    """All of it or nothing."""
+    """Loads all of the state into the notebook's own object, or none of it. Returns whether it did."""
     if isinstance(own, module_classes()):
         return weights.put_into(own, state)
     if not hasattr(own, "load_state_dict"):
@@ -458,6 +480,7 @@ def _load_state_dict(own: Any, state: Any) -> bool:
     try:
         own.load_state_dict(state)
     except Exception:
+        # The object may refuse the state with any error. The caller then binds the state dict under another name.
         own.load_state_dict(before)
         return False
     return True

@@ -25,20 +25,21 @@ class Unbound:
     notes: str = ""
     """What that folder is described with."""
     is_from_store: bool = False
-    """A stored outcome only tells its last attempt from earlier ones, and does not count them as entries do."""
+    """Whether `attach` read the outcome. A stored one does not number its attempts as entries do, so theirs count."""
 
     def results(self) -> dict[int, Parcel]:
-        """By task, for the last attempt."""
-        last = [one for one in self.outcome.parcels if one.attempt == self.outcome.last_attempt]
-        parcels = [(one, self._opened(Parcel(one.data))) for one in last]
-        sharded = [(one.task, parcel) for one, parcel in parcels if parcel.header.shards]
-        results = {one.task: parcel for one, parcel in parcels if not one.is_save}
-        for task, parcel in results.items() if sharded else ():
-            parcel.siblings = [one for its_task, one in sharded if its_task == task or not self.options.each]
+        """The last attempt's results, by task."""
+        last = [returned for returned in self.outcome.parcels if returned.attempt == self.outcome.last_attempt]
+        parcels = [(returned, self._opened(Parcel(returned.data))) for returned in last]
+        sharded = [(returned.task, parcel) for returned, parcel in parcels if parcel.header.shards]
+        results = {returned.task: parcel for returned, parcel in parcels if not returned.is_save}
+        if sharded:
+            for task, parcel in results.items():
+                parcel.siblings = [shard for its_task, shard in sharded if its_task == task or not self.options.each]
         return results
 
     def _opened(self, parcel: Parcel) -> Parcel:
-        """Results that did not fit in memory came through the disk."""
+        """The parcel, or the stored one that it points to if the results did not fit in memory."""
         header = parcel.header
         index = header.index_of_save if header.reason == "results" else ""
         if header.entry and (entry := _core.Entry.from_text(header.entry)).kind == _core.Kind.RESULTS:
@@ -46,13 +47,17 @@ class Unbound:
         return StoredParcel(_core.SaveFolder(self.run.job), index) if index and self.run.job is not None else parcel
 
     def profiles(self) -> list[tuple[int, Parcel]]:
-        """Those of the last attempt, each with its task."""
+        """The last attempt's profiles, each with its task."""
         last = self.outcome.last_attempt
-        saves = ((one.task, Parcel(one.data)) for one in self.outcome.parcels if one.is_save and one.attempt == last)
+        saves = (
+            (returned.task, Parcel(returned.data))
+            for returned in self.outcome.parcels
+            if returned.is_save and returned.attempt == last
+        )
         return [(task, parcel) for task, parcel in saves if parcel.names == ["trace"] and not parcel.header.wanted]
 
     def keep_the_rest(self) -> None:
-        """Leaves to the run what has not been bound, on the disk if that takes it, and notes what has."""
+        """Hands the entries that were not bound to the run, on the disk if possible, and marks the bound ones."""
         run = self.run
         parcels = ((returned.data, Parcel(returned.data)) for returned in self.outcome.parcels)
         # A parcel of format 1 or 2 has no entry, and is among the run's files.
@@ -63,8 +68,10 @@ class Unbound:
         ]
         run.in_memory = {}
         run.trained = {name for entry, _, _ in handed_over if run.has_bound(entry) for name in entry.trained}
-        run.last_attempt = max((entry.attempt for entry, _, _ in handed_over), default=0)
-        run.last_attempt = run.last_attempt if self.is_from_store else self.outcome.last_attempt
+        if self.is_from_store:
+            run.last_attempt = max((entry.attempt for entry, _, _ in handed_over), default=0)
+        else:
+            run.last_attempt = self.outcome.last_attempt
         is_bound = self.outcome.error is None and bool(run.bound)
         has_other_parts = len({entry.weights for entry, _, _ in handed_over} - {""}) > 1 and not self.options.each
         stored = run.stored()
