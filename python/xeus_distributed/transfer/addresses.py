@@ -11,8 +11,10 @@ _kept_alive: list[Any] = []
 
 
 class Addresses:
+    """Pickles a collection of ids as the objects behind them, and arrives as the ids of those objects' copies."""
+
     def __init__(self, collection: Any, objects: dict[int, Any]) -> None:
-        self._arguments = type(collection), [objects.get(one, one) for one in collection]
+        self._arguments = type(collection), [objects.get(address, address) for address in collection]
         self._values = list(collection.values()) if type(collection) is dict else None
 
     def __reduce__(self) -> Any:
@@ -20,16 +22,17 @@ class Addresses:
 
 
 def find_in(value: Any) -> Addresses | None:
+    """What to send in place of the value, if it is a collection of living objects' ids."""
     if type(value) not in (set, frozenset, dict, list, tuple) or not value:
         return None
-    if not all(type(one) is int and one > 1 << 32 and one % 16 == 0 for one in itertools.islice(value, 8)):
+    if not all(type(item) is int and item > 1 << 32 and item % 16 == 0 for item in itertools.islice(value, 8)):
         return None
-    wanted = {one for one in value if type(one) is int}
-    objects = {id(one): one for one in gc.get_objects() if id(one) in wanted}
+    wanted = {item for item in value if type(item) is int}
+    objects = {id(tracked): tracked for tracked in gc.get_objects() if id(tracked) in wanted}
     return Addresses(value, objects) if objects else None
 
 
 def _rebuild(kind: Any, objects: list[Any], values: list[Any] | None) -> Any:
     _kept_alive.append(objects)
-    addresses = [one if type(one) is int else id(one) for one in objects]
+    addresses = [item if type(item) is int else id(item) for item in objects]
     return kind(addresses if values is None else zip(addresses, values, strict=True))

@@ -25,13 +25,15 @@ _set_apart: dict[Any, tuple[str, dict[str, ModuleType]]] = {}
 
 def describe(findings: Iterable[Findings], given_path: list[str]) -> Carried:
     """In a rank: the modules to carry back. `given_path` is where the notebook finds modules too."""
-    needed = {name for one in findings for name in (*one.modules, *one.imports)}
+    needed = {name for found in findings for name in (*found.modules, *found.imports)}
     if not any(_is_only_here(name, given_path) for name in needed):
         return {}
     # All of the rank's own modules go, since importing one may import any other.
     carried: Carried = {}
     room = _core.MODULES_LIMIT
-    for name in (name for name in sorted(users_files()) if _is_only_here(name, given_path)):
+    for name in sorted(users_files()):
+        if not _is_only_here(name, given_path):
+            continue
         file = str(sys.modules[name].__file__)
         text = _text_of(file, sys.modules[name].__loader__) if file.endswith(".py") and room > 0 else None
         room -= len(text or b"")
@@ -57,7 +59,7 @@ def _file_on(path: list[str], name: str) -> str | None:
 
 
 def _text_of(file: str, loader: Any = None) -> bytes | None:
-    """A module's loader can also read inside a zip file."""
+    """The file's bytes, or None. They are read through the module's loader, which can also read inside a zip file."""
     with contextlib.suppress(OSError):
         return getattr(loader, "get_data", SourceFileLoader("", file).get_data)(file)
     return None
@@ -65,20 +67,23 @@ def _text_of(file: str, loader: Any = None) -> bytes | None:
 
 @contextlib.contextmanager
 def provided(carried: Carried, new_folder: Callable[[], str]) -> Iterator[None]:
-    """In the notebook, while it loads a parcel. Its `sys.path` gains each module's folder, or else a temporary copy."""
+    """In the notebook: makes the carried modules importable while it loads a parcel.
+
+    `sys.path` gains each module's folder, or else a folder with a temporary copy.
+    """
     if carried:
         importlib.invalidate_caches()
     if any(_has_other_version(name, file, text) for name, (file, text) in carried.items()):
         with _in_place_of_namesakes(carried, new_folder):
             yield
         return
-    copies = ""
+    folder_of_copies = ""
     for name, (file, text) in carried.items():
         if name in sys.modules or _file_on(sys.path, name) or _is_found_by_a_hook(name):
             continue
         root = os.path.normpath(os.path.join(file, *[os.pardir] * len(_parts_of(name, file))))
         if _file_on([root], name) != os.path.normpath(file) or (text is not None and _text_of(file) != text):
-            root = copies = copies or new_folder()
+            root = folder_of_copies = folder_of_copies or new_folder()
             _write(root, name, file, text)
         _add_to_search(root, name)
         importlib.invalidate_caches()
@@ -92,7 +97,10 @@ def _has_other_version(name: str, file: str, text: bytes | None) -> bool:
 
 @contextlib.contextmanager
 def _in_place_of_namesakes(carried: Carried, new_folder: Callable[[], str]) -> Iterator[None]:
-    """The values keep the rank's classes, and the notebook keeps its own modules of those names."""
+    """Puts the rank's modules into `sys.modules` for the block, in place of the notebook's modules of those names.
+
+    The loaded values then keep the rank's classes, and the notebook gets its own modules back.
+    """
     tops = {name.partition(".")[0] for name in carried}
 
     def take_out() -> dict[str, ModuleType]:
@@ -103,15 +111,15 @@ def _in_place_of_namesakes(carried: Carried, new_folder: Callable[[], str]) -> I
         _set_apart[key] = new_folder(), {}
         for name, (file, text) in carried.items():
             _write(_set_apart[key][0], name, file, text)
-    (folder, theirs), own = _set_apart[key], take_out()
-    sys.modules.update(theirs)
+    (folder, of_rank), of_notebook = _set_apart[key], take_out()
+    sys.modules.update(of_rank)
     sys.path.insert(0, folder)
     try:
         yield
     finally:
         sys.path.remove(folder)
-        theirs.update(take_out())
-        sys.modules.update(own)
+        of_rank.update(take_out())
+        sys.modules.update(of_notebook)
 
 
 def _parts_of(name: str, file: str) -> list[str]:

@@ -19,14 +19,14 @@ def skeleton_of(cls: type, make: Callable[..., type], arguments: tuple[Any, ...]
         return make, arguments
     own = vars(cls)
     hooked = (base for base in cls.__mro__[1:-1] if "__init_subclass__" in vars(base))
-    # Empty places keep the attributes' order. A library's hook must not take them for values.
-    has_places = all(base.__module__ == "__main__" for base in hooked)
+    # Attributes start as None, which keeps their order. A library's `__init_subclass__` would take that for a value.
+    has_placeholders = all(base.__module__ == "__main__" for base in hooked)
     slots = _slots_of(cls)
     namespace = {
         name: own[name] if name in ("__module__", "__slots__", "__orig_bases__") else None
         for name in own
         if name in ("__module__", "__slots__", "__orig_bases__")
-        or (has_places and name not in slots and (name == "__init__" or not name.startswith("_")))
+        or (has_placeholders and name not in slots and (name == "__init__" or not name.startswith("_")))
     }
     return rebuild.make_skeleton, (type(cls), cls.__name__, cls.__bases__, namespace)
 
@@ -47,4 +47,6 @@ def contents_of(cls: type, theirs: dict[str, Any]) -> dict[str, Any]:
 
 def _slots_of(cls: type) -> set[str]:
     members = vars(cls).items()
-    return {name for name, one in members if type(one).__name__ == "member_descriptor" and one.__objclass__ is cls}
+    return {
+        name for name, member in members if type(member).__name__ == "member_descriptor" and member.__objclass__ is cls
+    }

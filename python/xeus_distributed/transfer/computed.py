@@ -16,7 +16,8 @@ def computed_names(node: ast.AST, is_top_level: bool = True) -> Iterator[str]:
     parts = list(ast.iter_child_nodes(node))
     match node:
         case ast.Subscript(value=table, slice=key) if _is_namespace(table, is_top_level):
-            yield from () if isinstance(node.ctx, ast.Store) else _start_of(key)
+            if not isinstance(node.ctx, ast.Store):
+                yield from _start_of(key)
             parts = [key]
         case (
             ast.Call(func=ast.Attribute(value=table, attr="get" | "pop" | "setdefault"), args=[key, *rest])
@@ -34,7 +35,7 @@ def computed_names(node: ast.AST, is_top_level: bool = True) -> Iterator[str]:
         case ast.Call(func=ast.Name(id="eval" | "exec"), args=[text, *tables]):
             if not isinstance(text, ast.Constant) and (not tables or _is_namespace(tables[0], is_top_level)):
                 yield ""
-            parts = [text, *(one for one in tables if not _is_namespace(one, is_top_level))]
+            parts = [text, *(argument for argument in tables if not _is_namespace(argument, is_top_level))]
         case _ if _is_namespace(node, is_top_level):
             yield ""
     for part in parts:
@@ -53,13 +54,15 @@ def _is_namespace(node: ast.AST, is_top_level: bool) -> bool:
 
 
 def _start_of(key: ast.expr) -> Iterator[str]:
+    """Yields the constant start of a computed name, which may be empty, and nothing for a name that is written out."""
     first = key
     while True:
         match first:
             case ast.BinOp(left=first, op=ast.Add() | ast.Mod()) | ast.JoinedStr(values=[first, *_]):
                 pass
             case ast.Constant(value=str(text)):
-                yield from () if first is key else re.findall(r"^\w*", text)
+                if first is not key:
+                    yield from re.findall(r"^\w*", text)
                 return
             case _:
                 yield ""

@@ -33,6 +33,8 @@ def describe(name: str, value: Any, error: Exception) -> str:
 
 
 class _Probe(Pickler):
+    """A pickler that skips some objects, by id, to test whether the rest of a value can be pickled."""
+
     skipped: set[int]
 
     def persistent_id(self, value: Any) -> int | None:
@@ -40,7 +42,11 @@ class _Probe(Pickler):
 
 
 def _failure_of(value: Any, skipped: set[int], is_partial: bool) -> Exception | None:
-    """Partial state is refused only on the way to the notebook, and then no other failure is the cause."""
+    """The error from pickling the value without the `skipped` objects, or None if there is none.
+
+    With `is_partial` the search is for partial state, which only the way to the notebook refuses. Other errors are
+    not the cause then, and give None.
+    """
     if isinstance(value, str | bytes | int | float | None):
         return None
     probe = _Probe(Discard(), lambda buffer: False, to_notebook=is_partial)
@@ -75,6 +81,7 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
     state: Any = getattr(value, "__dict__", {})
     if not isinstance(value, type):
         # Only what pickle sees counts, since a class may leave its own unpicklable parts out.
+        # `__getstate__` may be the very thing that fails, and then the search goes on in `__dict__`.
         with contextlib.suppress(Exception):
             state = value.__getstate__()
     for attributes in state if isinstance(state, tuple) else (state,):

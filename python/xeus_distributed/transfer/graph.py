@@ -57,7 +57,7 @@ class Graph:
         return self._graph.holders(list(targets))
 
     def is_larger(self, value: Any, limit: int) -> bool:
-        """By a rough count of the bytes that a pickle would take, without those of models and optimizers."""
+        """Whether a pickle of the value would exceed `limit` bytes, roughly and without models and optimizers."""
         if value not in self._graph:
             return isinstance(value, str) and len(value) > limit
         return self._graph.is_larger([value], limit, _size_of)
@@ -71,11 +71,11 @@ class Graph:
         return self._graph.texts(wanted)
 
     def hashes_of_texts(self) -> memoryview[int]:
-        """In order."""
+        """The `hash()` of each text in the graph, sorted."""
         return memoryview(self._graph.hashes_of_texts()).cast("q")
 
     def path_to(self, value: Any) -> Path | None:
-        """From the first variable that holds the value. None if some step on the way has no name."""
+        """The path from the first variable that holds the value. None if some step on the way has no name."""
         way = self._graph.way_to(value)
         if not way:
             return None
@@ -105,7 +105,7 @@ class Graph:
         return None
 
     def _steps_from(self, holder: Any) -> dict[Any, Step]:
-        """By the id of each part, or by the part itself if that is a text."""
+        """The step to each of the holder's parts, by the part's id, or by the part itself if that is a text."""
         if id(holder) not in self._steps:
             parts = reversed(list(paths.parts_of(holder)))
             self._steps[id(holder)] = {part if type(part) is str else id(part): step for step, part in parts}

@@ -17,7 +17,10 @@ WEIGHTS = "<weights>"
 
 
 class Header(NamedTuple):
-    """It is stored as a dictionary of the fields that differ from their defaults, which nothing may change."""
+    """All that a parcel says about its values.
+
+    It is stored as a dictionary of the fields that differ from their defaults, so no default may ever change.
+    """
 
     entry: str = ""
     """The text of the catalogue's entry, in what a rank hands over."""
@@ -41,7 +44,9 @@ class Header(NamedTuple):
 
     imports: list[str] = []
     modules: dict[str, Any] = {}
+    """The modules that only the rank could import, as `carried_modules.describe` gives them."""
     clashes: list[str] = []
+    """The globals that the values' code reads, and for which the notebook may have another value than the rank."""
     is_for_its_notebook: bool = False
     python: str | None = None
     classes: dict[str, tuple[str, str | None]] = {}
@@ -56,7 +61,9 @@ class Header(NamedTuple):
     """Where each of a sweep's items starts among the extra buffers."""
     has_known_containers: bool = False
     holds: dict[str, list[str]] = {}
+    """For an inner cell: by name, the notebook's models and optimizers that the value holds a part of."""
     in_modules: dict[str, tuple[str, str]] = {}
+    """For an inner cell: by name, the user's module and its attribute that is the same object as the value."""
 
     reason: str = ""
     step: int = 0

@@ -18,15 +18,18 @@ _CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, CodeType, FrameTyp
 
 
 def still_holding(old: Any, new: Any, others: dict[str, Any]) -> list[str]:
+    """The names in `others` that hold some state of `old` which `new` does not have."""
     deadline = time.monotonic() + _SEARCH_SECONDS
     kept = parts_of(new)
-    replaced = {at for at, part in parts_of(old).items() if at not in kept and is_state(part, part is old)}
+    replaced = {
+        address for address, part in parts_of(old).items() if address not in kept and is_state(part, part is old)
+    }
     return _holding_any(replaced, others, deadline)
 
 
 def holding_it_or_its_parameters(old: Any, others: dict[str, Any]) -> list[str]:
     deadline = time.monotonic() + _SEARCH_SECONDS
-    parts = {at for at, part in parts_of(old).items() if instance_of(part, "torch.nn.parameter", "Parameter")}
+    parts = {address for address, part in parts_of(old).items() if instance_of(part, "torch.nn.parameter", "Parameter")}
     if is_state(old, True) or instance_of(old, "numpy", "ndarray") or instance_of(old, "torch", "Tensor"):
         parts.add(id(old))
     return _holding_any(parts, others, deadline)
@@ -60,4 +63,4 @@ def is_state(part: Any, is_whole: bool) -> bool:
 
 
 def parts_of(value: Any) -> dict[int, Any]:
-    return reachable(value, lambda one: not issubclass(type(one), _CODE), _OBJECTS_PER_VALUE)
+    return reachable(value, lambda part: not issubclass(type(part), _CODE), _OBJECTS_PER_VALUE)

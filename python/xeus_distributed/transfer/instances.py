@@ -22,15 +22,15 @@ def reduce(value: Any) -> Any:
     if has_own_way or kind.__getstate__ is not object.__getstate__ or hasattr(kind, "__setstate__"):
         return NotImplemented
     attributes = vars(value)
-    is_shared = attributes is value or any(attributes is one for one in vars(kind).values())
+    is_shared = attributes is value or any(attributes is member for member in vars(kind).values())
     # Pickle asks an empty object for __setstate__, and may put an object in a set before it has its attributes.
     if not (is_shared or hasattr(kind, "__getattr__") or isinstance(kind.__hash__, FunctionType)):
         return NotImplemented
     make, arguments, state, items, pairs = value.__reduce_ex__(5)
     if isinstance(state, tuple):
         return NotImplemented
-    first = {name: one for name, one in attributes.items() if type(one) in SCALARS}
-    return _with_attributes, (make, arguments, first), (is_shared, attributes), items, pairs, _fill
+    scalars = {name: attribute for name, attribute in attributes.items() if type(attribute) in SCALARS}
+    return _with_attributes, (make, arguments, scalars), (is_shared, attributes), items, pairs, _fill
 
 
 _is_the_users = functools.cache(is_users_module)

@@ -19,7 +19,7 @@ def reduce(module: ModuleType) -> Any:
         return NotImplemented
     if (spec := vars(module).get("__spec__")) is not None and spec.has_location:
         return _make, (module.__name__, spec.origin)
-    contents = {name: one for name, one in vars(module).items() if name not in ("__builtins__", "__loader__")}
+    contents = {name: member for name, member in vars(module).items() if name not in ("__builtins__", "__loader__")}
     return _make, (module.__name__, None), contents
 
 

@@ -35,6 +35,8 @@ _MOVES = {"to", "cuda", "cpu"}
 
 @dataclass(frozen=True)
 class CodeNames:
+    """The names and texts in a code object, and in all the code that is nested in it."""
+
     now: tuple[str, ...]
     """Globals read when the code runs, in class bodies and comprehensions too."""
     later: tuple[str, ...]
@@ -102,9 +104,8 @@ def moved_by(statement: ast.AST) -> set[str]:
     target, value = statement.targets[0], statement.value
     both_are_tuples = isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple)
     moved = set()
-    for name, source in (
-        zip(vars(target)["elts"], vars(value)["elts"], strict=False) if both_are_tuples else [(target, value)]
-    ):
+    pairs = zip(vars(target)["elts"], vars(value)["elts"], strict=False) if both_are_tuples else [(target, value)]
+    for name, source in pairs:
         methods = []
         while isinstance(source, ast.Call) and isinstance(source.func, ast.Attribute):
             methods.append(source.func.attr)
@@ -133,6 +134,8 @@ def annotation_names(tree: ast.AST) -> Iterator[str]:
 
 @dataclass
 class Usage:
+    """What a cell's text does with global names: which it reads, assigns and deletes."""
+
     reads: dict[str, set[str]] = field(default_factory=dict)
     """Each name that may be read before it is assigned, with the names that are certainly assigned by then."""
     required: set[str] = field(default_factory=set)
@@ -221,7 +224,7 @@ class _Flow(ast.NodeVisitor):
             self._usage.assigned.add(name)
             self._usage.stored.add(name)
 
-    def _either(self, *branches: Sequence[ast.AST | None]) -> None:
+    def _visit_branches(self, *branches: Sequence[ast.AST | None]) -> None:
         """Visits alternative branches. A name is then certain only if every branch that can end has assigned it."""
         before = self._usage.assigned
         outcomes = []
@@ -234,7 +237,7 @@ class _Flow(ast.NodeVisitor):
         self._usage.assigned = set.intersection(*outcomes) if outcomes else before
         self._followed = set()
 
-    def _scope(self, node: ast.stmt | ast.expr, defines: str | None = None) -> None:
+    def _visit_scope(self, node: ast.stmt | ast.expr, defines: str | None = None) -> None:
         found = names_of_node(node, self._flags)
         self._usage.attributes |= found.attributes
         self._usage.of_functions.update(found.later)
@@ -259,10 +262,10 @@ class _Flow(ast.NodeVisitor):
                 self._read(name, directly=False)
 
     def _visit_definition(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> None:
-        self._scope(node, node.name)
+        self._visit_scope(node, node.name)
 
     def _visit_inner_scope(self, node: ast.expr) -> None:
-        self._scope(node)
+        self._visit_scope(node)
 
     visit_FunctionDef = visit_AsyncFunctionDef = visit_ClassDef = _visit_definition
     visit_Lambda = visit_ListComp = visit_SetComp = visit_DictComp = visit_GeneratorExp = _visit_inner_scope
@@ -288,12 +291,12 @@ class _Flow(ast.NodeVisitor):
     def visit_Compare(self, node: ast.Compare) -> None:
         self.visit_all([node.left, node.comparators[0]])
         if len(node.comparators) > 1:
-            self._either(node.comparators[1:], [])
+            self._visit_branches(node.comparators[1:], [])
 
     def visit_Assert(self, node: ast.Assert) -> None:
         self.visit(node.test)
         if node.msg is not None:
-            self._either([node.msg], [])
+            self._visit_branches([node.msg], [])
 
     def visit_Dict(self, node: ast.Dict) -> None:
         self.visit_all(part for pair in zip(node.keys, node.values, strict=True) for part in pair)
@@ -305,7 +308,7 @@ class _Flow(ast.NodeVisitor):
                 self._read(name)
         match node.func:
             case ast.Attribute(value=ast.Call(func=ast.Name(id="get_ipython"))):
-                self._visit_magic([str(one.value) for one in node.args if isinstance(one, ast.Constant)])
+                self._visit_magic([str(argument.value) for argument in node.args if isinstance(argument, ast.Constant)])
 
     def _visit_magic(self, texts: list[str]) -> None:
         """`texts` is a magic's name, line and body, or a shell command."""
@@ -317,9 +320,10 @@ class _Flow(ast.NodeVisitor):
             # A word in a text need not be meant as a name.
             self._read_by_functions -= {word} - needed
         self._usage.attributes.update(re.findall(r"\.(\w+)", " ".join(texts)))
-        for text in texts[1:] if runs_code else ():
-            with contextlib.suppress(SyntaxError):
-                self._usage.stored |= analyse(ast.parse(text)).stored
+        if runs_code:
+            for text in texts[1:]:
+                with contextlib.suppress(SyntaxError):
+                    self._usage.stored |= analyse(ast.parse(text)).stored
 
     def _visit_import(self, node: ast.Import | ast.ImportFrom) -> None:
         for alias in node.names:
@@ -355,35 +359,35 @@ class _Flow(ast.NodeVisitor):
         if all(getattr(maker, "attr", getattr(maker, "id", "")) in _NEVER_SWALLOW for maker in makers):
             self.visit_all([*node.items[1:], *node.body])
         else:
-            self._either([*node.items[1:], *node.body], [])
+            self._visit_branches([*node.items[1:], *node.body], [])
 
     visit_With = visit_AsyncWith = _visit_with
 
     def visit_If(self, node: ast.If) -> None:
         self.visit(node.test)
-        self._either(node.body, node.orelse)
+        self._visit_branches(node.body, node.orelse)
 
     def visit_IfExp(self, node: ast.IfExp) -> None:
         self.visit(node.test)
-        self._either([node.body], [node.orelse])
+        self._visit_branches([node.body], [node.orelse])
 
     def visit_BoolOp(self, node: ast.BoolOp) -> None:
         self.visit(node.values[0])
-        self._either(node.values[1:], [])
+        self._visit_branches(node.values[1:], [])
 
     def visit_While(self, node: ast.While) -> None:
         self.visit(node.test)
-        self._either(node.body, node.orelse, [])
+        self._visit_branches(node.body, node.orelse, [])
 
     def _visit_for(self, node: ast.For | ast.AsyncFor) -> None:
         self.visit(node.iter)
-        self._either([node.target, *node.body], node.orelse, [])
+        self._visit_branches([node.target, *node.body], node.orelse, [])
 
     visit_For = visit_AsyncFor = _visit_for
 
     def _visit_try(self, node: ast.Try | ast.TryStar) -> None:
         before = set(self._usage.assigned)
-        self._either([*node.body, *node.orelse], *([handler] for handler in node.handlers))
+        self._visit_branches([*node.body, *node.orelse], *([handler] for handler in node.handlers))
         after, self._usage.assigned = self._usage.assigned, before
         self.visit_all(node.finalbody)
         self._usage.assigned |= after
@@ -397,7 +401,7 @@ class _Flow(ast.NodeVisitor):
 
     def visit_Match(self, node: ast.Match) -> None:
         self.visit(node.subject)
-        self._either(*([case] for case in node.cases), [])
+        self._visit_branches(*([case] for case in node.cases), [])
 
     def _visit_capture(self, node: ast.MatchAs | ast.MatchStar | ast.MatchMapping) -> None:
         self.generic_visit(node)

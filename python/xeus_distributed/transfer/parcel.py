@@ -29,6 +29,8 @@ _loading = threading.local()
 
 
 class _Writer:
+    """The file that a parcel is pickled into: shared memory, with checks for room and reports of progress."""
+
     def __init__(self, progress: Progress | None) -> None:
         self.file = _core.MemoryFile()
         self.total = 0
@@ -59,6 +61,8 @@ class _Unrelated(Exception):
 
 
 class _Named:
+    """Pickles as a call that hands the value, with its name, to whoever is loading the parcel."""
+
     def __init__(self, name: str, value: Any) -> None:
         self._arguments = name, value
 
@@ -84,6 +88,7 @@ def load_named(
     bind: Callable[[str, Any], object],
     loads: Callable[..., object] = pickle.loads,
 ) -> None:
+    """Loads a pickle of what `named` gave, and calls `bind` for each value. A failure to rebuild names the value."""
     arrived, unrelated = 0, None
 
     def receive(name: str, value: Any) -> None:
@@ -141,16 +146,16 @@ def write(
     progress: Progress | None = None,
     extras: Sequence[Later] = (),
 ) -> _core.MemoryFile:
-    """`extras` are buffers that can be read without loading any value."""
+    """Writes a parcel into sealed shared memory. `extras` are buffers that can be read without loading any value."""
     writer = _Writer(progress)
     buffers = dump(values, writer, make_pickler, LARGE)
     stream_size = writer.file.size
-    writer.expect(sum(one.size + _ALIGNMENT for one in (*buffers, *extras)))
+    writer.expect(sum(buffer.size + _ALIGNMENT for buffer in (*buffers, *extras)))
     spans = []
-    for one in (*buffers, *extras):
+    for buffer in (*buffers, *extras):
         writer.write(bytes(-writer.file.size % _ALIGNMENT))
-        spans.append((writer.file.size, writer.file.size + one.size))
-        writer.write(one.fetch())
+        spans.append((writer.file.size, writer.file.size + buffer.size))
+        writer.write(buffer.fetch())
     stored = header._replace(has_stored_names=True, extra_spans=spans[len(buffers) :]).as_stored()
     index_start = writer.file.size
     writer.write(pickle.dumps((stream_size, spans[: len(buffers)], list(values), stored)) + index_start.to_bytes(8))

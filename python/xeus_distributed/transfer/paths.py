@@ -61,5 +61,10 @@ def follow(values: Mapping[str, Any], path: Path) -> Any:
 def text_of(path: Path) -> str:
     words = [path[0]]
     for how, key in path[1]:
-        words.append(f"[{key!r}]" if how == "item" else f".<closure>.{key}" if how == "closure" else f".{key}")
+        if how == "item":
+            words.append(f"[{key!r}]")
+        elif how == "closure":
+            words.append(f".<closure>.{key}")
+        else:
+            words.append(f".{key}")
     return "".join(words)

@@ -103,7 +103,10 @@ class Findings:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Functions of `__main__` go without their globals. The caller sends `findings.needs` along."""
+    """Pickles values for another process, and notes in `findings` what they rely on.
+
+    Functions of `__main__` go without their globals, so the caller has to send `findings.needs` along.
+    """
 
     def __init__(
         self,
@@ -124,7 +127,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """If set, collects memory that is fetched only as it is written, by the id of the buffer in its place."""
         self.scanned = scanned
         """What the scans found in each of the values that this pickler will pickle together."""
-        self.shared_blocks = SharedBlocks(region for one in scanned for region in one.regions)
+        self.shared_blocks = SharedBlocks(region for found in scanned for region in found.regions)
         self.loans = loans
         """If set, the receiver is told where each storage came from."""
         self.generators = generators
@@ -148,7 +151,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.channels: list[Any] | None = None
         """If set, collects queues, pipes and shared values, which only multiprocessing's pickler can send."""
         if self.way_back.referred:
-            self.persistent_id = _finder_in(self.way_back.referred)
+            self.persistent_id = _persistent_id_for(self.way_back.referred)
 
     def dump(self, value: Any) -> None:
         with collection_paused(), nested.reduced_by(self._reduce_nested):
@@ -173,6 +176,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         except RecursionError:
             raise
         except Exception as error:
+            # A part's own pickling may raise anything. It arrives as None, and the findings keep the reason.
             self.findings.left_out[id(value)] = value, error.with_traceback(None)
             return type(None), ()
         return reduced
@@ -233,16 +237,21 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self.to_notebook and not self.way_back.outlives_notebook and code in rebuild.received
 
     def buffer_for(self, later: Later) -> Any:
-        """Pickles as that memory. A writer that can wait then holds one such copy at a time."""
+        """A buffer that pickles as `later`'s memory.
+
+        With `put_off` it is a placeholder, so that the writer can fetch one such copy at a time.
+        """
         if self.put_off is None:
             return pickle.PickleBuffer(later.fetch())
-        self.put_off[id(buffer := pickle.PickleBuffer(bytearray(1)))] = later
+        buffer = pickle.PickleBuffer(bytearray(1))
+        self.put_off[id(buffer)] = later
         return buffer
 
     def note_box(self, part: Any, box: list[Any]) -> None:
         self.boxes[id(part)] = box
 
     def knows_anything(self) -> bool:
+        """Whether the receiver has any object from an earlier pickle, as a group's ranks may."""
         return False
 
     def is_a_global(self, value: Any) -> bool:
@@ -293,14 +302,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _note_code(
         self, value: Any, source: sources.Source | None, name: str, line: int | None
     ) -> sources.Source | None:
+        """Notes a function's or class's global name, annotations and cell. Returns the source to pickle with it."""
         if lookup(sys.modules["__main__"], value.__qualname__) is value:
             self.findings.aliases[value.__qualname__.partition(".")[0]] = None
         if source is None:
             return None
         self.findings.annotations.update(dict.fromkeys(sources.annotations_of(source, name, line)))
         # Each cell has one `Source` object, so that the pickle holds its text once.
-        going = sources.without_data(source) if self.to_notebook else source
-        return self.findings.sources.setdefault(source.filename, going)
+        sent_source = sources.without_data(source) if self.to_notebook else source
+        return self.findings.sources.setdefault(source.filename, sent_source)
 
     def _reduce_function(self, function: FunctionType) -> Any:
         code = function.__code__
@@ -346,11 +356,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         self.findings.modules[module.__name__] = None
         # cloudpickle knows only plain modules, and lazy packages such as transformers are of a subclass.
-        return (
-            NotImplemented
-            if type(module) is ModuleType and module.__name__ != "__main__"
-            else (import_module, (module.__name__,))
-        )
+        if type(module) is ModuleType and module.__name__ != "__main__":
+            return NotImplemented
+        return import_module, (module.__name__,)
 
     def _reduce_class(self, cls: Any, reduced: tuple[Any, ...]) -> Any:
         make, arguments, contents, _, _, fill = reduced
@@ -380,7 +388,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         )
 
 
-def _finder_in(referred: dict[int | str, int]) -> Any:
+def _persistent_id_for(referred: dict[int | str, int]) -> Any:
     return lambda value: referred.get(value if type(value) is str else id(value))
 
 

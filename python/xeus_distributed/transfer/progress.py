@@ -12,6 +12,8 @@ _REDRAW_SECONDS = 0.2
 
 
 class ProgressLine:
+    """A progress callback that draws one line, and stays silent during a transfer's first seconds."""
+
     def __init__(self, verb: str, draw: Callable[[str], object]) -> None:
         """`draw` replaces the line, and removes it when given no text."""
         self._verb, self._draw = verb, draw

@@ -34,7 +34,10 @@ def use_channels(channels: list[Any]) -> None:
 
 
 def use_token_prefix(prefix: Callable[[], str | None]) -> None:
-    """Processes that give the same prefix send the classes that each defined under one name as one class."""
+    """Sets where tokens get their prefix.
+
+    Processes with the same prefix give one token to the global classes that each has defined under one name.
+    """
     global _token_prefix
     _token_prefix = prefix
 
@@ -98,10 +101,12 @@ def make_library_function(code: CodeType, closure: tuple[CellType, ...] | None, 
 
 
 def _in_file(code: CodeType, filename: str) -> CodeType:
-    """Some versions of cloudpickle drop the file's name, and with it the source."""
+    """The code with its file name put back. Some versions of cloudpickle drop the name, and with it the source."""
     if code.co_filename == filename:
         return code
-    constants = tuple(_in_file(one, filename) if isinstance(one, CodeType) else one for one in code.co_consts)
+    constants = tuple(
+        _in_file(constant, filename) if isinstance(constant, CodeType) else constant for constant in code.co_consts
+    )
     return code.replace(co_filename=filename, co_consts=constants)
 
 
@@ -149,11 +154,14 @@ def fill_class(
 
 
 def library_metaclass(metaclass: type) -> Any:
-    return next(one for one in metaclass.__mro__ if one.__module__ != "__main__" and issubclass(one, type))
+    return next(base for base in metaclass.__mro__ if base.__module__ != "__main__" and issubclass(base, type))
 
 
 def make_skeleton(metaclass: type, name: str, bases: tuple[type, ...], namespace: dict[str, Any]) -> type:
-    """Makes an empty class without the cell's metaclass, which ran at the definition and whose effects travel."""
+    """Makes an empty class without running a cell's metaclass.
+
+    The metaclass ran when the class was defined, and the attributes that it set arrive with the others.
+    """
     return library_metaclass(metaclass).__new__(metaclass, name, bases, dict(namespace))
 
 
@@ -164,16 +172,19 @@ def adopt_class(cls: type, token: str) -> None:
 
 
 def _without_subclass_hooks() -> contextlib.AbstractContextManager[None]:
-    """Suspends cells' `__init_subclass__`, which ran at the definition with arguments that are gone. Effects travel."""
-    return _without("__init_subclass__", classes.values())
+    """Suspends the `__init_subclass__` of cells' classes while a subclass is rebuilt.
+
+    The hook ran when the subclass was defined, with arguments that are gone, and what it set is in the pickle.
+    """
+    return _method_suspended("__init_subclass__", classes.values())
 
 
 def _without_own_setattr(metaclass: type) -> contextlib.AbstractContextManager[None]:
-    return _without("__setattr__", (one for one in metaclass.__mro__ if one in received))
+    return _method_suspended("__setattr__", (base for base in metaclass.__mro__ if base in received))
 
 
 @contextlib.contextmanager
-def _without(method: str, owners: Iterable[type]) -> Iterator[None]:
+def _method_suspended(method: str, owners: Iterable[type]) -> Iterator[None]:
     hooks = {owner: vars(owner)[method] for owner in owners if method in vars(owner)}
     try:
         for owner in hooks:

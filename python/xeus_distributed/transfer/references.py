@@ -29,6 +29,7 @@ _held: weakref.WeakValueDictionary[int, _Held] = weakref.WeakValueDictionary()
 
 
 def to(value: Any) -> Reference:
+    """A weak reference to the value, or a `_Held` if its type allows none."""
     if type(value).__weakrefoffset__:
         return weakref.ref(value)
     return _held.setdefault(id(value), _Held(value))
@@ -36,7 +37,9 @@ def to(value: Any) -> Reference:
 
 def release(value: Any) -> None:
     """Lets go of the containers in a value that is about to be deleted, so that its memory is freed at once."""
-    for container in containers_in(value) if _held else ():
+    if not _held:
+        return
+    for container in containers_in(value):
         if (held := _held.pop(id(container), None)) is not None:
             held.value = None
 
@@ -44,9 +47,10 @@ def release(value: Any) -> None:
 def release_abandoned() -> None:
     if not _held:
         return
-    alone = _Held([])
+    # This list has no other owner, so its reference count is that of an abandoned value.
+    baseline = _Held([])
     for address, held in list(_held.items()):
-        if sys.getrefcount(held.value) <= sys.getrefcount(alone.value):
+        if sys.getrefcount(held.value) <= sys.getrefcount(baseline.value):
             held.value = None
             del _held[address]
 
@@ -56,7 +60,7 @@ def reachable(value: Any, is_followed: Callable[[Any], bool], about_at_most: int
     seen: dict[int, Any] = {}
     level = [value]
     while level and len(seen) < about_at_most:
-        fresh = {id(one): one for one in level[:about_at_most] if id(one) not in seen and is_followed(one)}
+        fresh = {id(part): part for part in level[:about_at_most] if id(part) not in seen and is_followed(part)}
         seen |= fresh
         level = gc.get_referents(*fresh.values())
     return seen

@@ -27,6 +27,8 @@ class Later(NamedTuple):
 
 
 class Block:
+    """A range of this process's memory, with the objects that keep it alive. It pickles as a buffer, without a copy."""
+
     def __init__(self, start: int, end: int, owners: list[Any]) -> None:
         self.start, self.end, self.owners = start, end, owners
 
@@ -40,11 +42,14 @@ class Block:
 
 
 class SharedBlocks:
+    """Merges overlapping regions into blocks. A region that overlaps no other gets no block."""
+
     def __init__(self, regions: Iterable[Region]) -> None:
         self._blocks: list[Block] = []
         owners: list[Any] = []
         reach = 0
-        for start, end, owner in sorted({id(one[2]): one for one in regions}.values(), key=operator.itemgetter(0)):
+        by_owner = {id(region[2]): region for region in regions}
+        for start, end, owner in sorted(by_owner.values(), key=operator.itemgetter(0)):
             if start >= reach:
                 first, owners = start, []
             reach = max(reach, end)

@@ -40,13 +40,16 @@ def load(parcel: Parcel, bind: Callable[[str, Any], object]) -> dict[str, str]:
             except DamagedSave:
                 raise
             except (Exception, SystemExit) as error:
-                causes = (broken[id(one)][1] for one in taken if id(one) in broken)
+                # The value's own code may raise anything. The error is reported for each name that holds the value.
+                causes = (broken[id(operand)][1] for operand in taken if id(operand) in broken)
                 reason = next(causes, f"{type(error).__name__}: {error}")
                 result = taken[0] if code == pickle.BUILD else _Missing()
                 unpickler.stack[:] = [*below, result]
                 # A call with an object and its state was filling that object in.
                 filled = taken[1][:1] if code == pickle.REDUCE and len(taken[1]) == 2 else ()
-                broken.update((id(one), (one, reason)) for one in (result, *filled) if _may_have_hole(one))
+                broken.update(
+                    (id(damaged), (damaged, reason)) for damaged in (result, *filled) if _may_have_hole(damaged)
+                )
 
         return take_step
 
@@ -67,7 +70,7 @@ def load(parcel: Parcel, bind: Callable[[str, Any], object]) -> dict[str, str]:
             bind(name, value)
 
     def reason_in(value: Any) -> str | None:
-        return next((broken[at][1] for at in reachable(value, _may_have_hole) if at in broken), None)
+        return next((broken[address][1] for address in reachable(value, _may_have_hole) if address in broken), None)
 
     # The unpickler in C cannot go on after an error.
     python_unpickler: Any = pickle._Unpickler
@@ -76,7 +79,10 @@ def load(parcel: Parcel, bind: Callable[[str, Any], object]) -> dict[str, str]:
 
 
 def _may_have_hole(value: Any) -> bool:
-    """Classes and functions count only if a parcel made them, and no module's globals do."""
+    """Whether a failed step may have left the value incomplete.
+
+    Classes and functions count only if a parcel made them, and a module's globals never do.
+    """
     if isinstance(value, type | FunctionType):
         return value in rebuild.received
     is_globals = type(value) is dict and "__name__" in value and ("__builtins__" in value or "__spec__" in value)

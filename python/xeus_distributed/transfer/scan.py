@@ -30,6 +30,8 @@ class TransferError(Exception):
 
 
 class Want(NamedTuple):
+    """A request to send one name, and with it the globals that its value's code reads."""
+
     name: str
     required: bool
     """Whether the name has to go. Otherwise it is left out if its value cannot be pickled."""
@@ -41,6 +43,8 @@ class Want(NamedTuple):
 
 @dataclass
 class Scan:
+    """What pickling one value has shown, without the pickle's bytes."""
+
     findings: Findings
     digest: int
     objects: dict[int, references.Reference]
@@ -70,6 +74,8 @@ class _Sink:
 
 
 class _Scanner(Pickler):
+    """The pickler behind `scan`. It puts off the types that come in thousands, and scans those values together."""
+
     def __init__(self, sink: _Sink, to_notebook: bool, way_back: WayBack | None) -> None:
         super().__init__(sink, sink.write, to_notebook=to_notebook, way_back=way_back)
         self.objects: dict[int, references.Reference] = {}
@@ -83,11 +89,11 @@ class _Scanner(Pickler):
             while values := self._put_off[kind]:
                 self._put_off[kind] = []
                 self.note_objects(values)
-                for one in scan_together(values, self):
+                for unscanned in scan_together(values, self):
                     self.is_only_data = False
                     # The pickle already has a placeholder for the value itself.
-                    reduced = super().reducer_override(one)
-                    self.dump(one.__reduce_ex__(5) if reduced is NotImplemented else reduced)
+                    reduced = super().reducer_override(unscanned)
+                    self.dump(unscanned.__reduce_ex__(5) if reduced is NotImplemented else reduced)
 
     def reducer_override(self, value: Any) -> Any:
         if (put_off := self._put_off.get(type(value))) is not None:
@@ -124,7 +130,7 @@ def scan(
         pickler.read(value)
     if pickler.for_digest:
         kept = [*references.containers_in(value), *pickler.findings.bases, *pickler.findings.generators]
-        pickler.objects.update((id(one), references.to(one)) for one in kept)
+        pickler.objects.update((id(part), references.to(part)) for part in kept)
     pickler.findings.size += sink.size
     pickler.findings.mentioned |= sink.names
     pickler.findings.bases.clear()
@@ -199,9 +205,9 @@ def imports_of(scans: Iterable[Scan], attributes: Set[str] = frozenset()) -> lis
     """The modules behind these values, with the submodules that code reaches as attributes, as in `xml.dom`."""
     modules: dict[str, None] = {}
     wanted = set(attributes)
-    for one in scans:
-        modules.update(one.findings.modules)
-        wanted |= one.findings.attributes
+    for scanned in scans:
+        modules.update(scanned.findings.modules)
+        wanted |= scanned.findings.attributes
     found = [
         name
         for name in modules

@@ -26,10 +26,14 @@ class Collected:
     """Stands for the list of sent objects, which is complete only once everything before it is pickled."""
 
     def __init__(self, values: Iterable[Any]) -> None:
-        self.containers = {id(one): one for value in values for one in references.containers_in(value)}
+        self.containers = {
+            id(container): container for value in values for container in references.containers_in(value)
+        }
 
 
 class LinkingPickler(Pickler):
+    """Pickles for a group: objects that the ranks have go as keys, and new ones are collected for later cells."""
+
     def __init__(
         self, known: Mapping[int, Key], classes: Set[type], collected: list[Any], *arguments: Any, **options: Any
     ) -> None:
@@ -90,16 +94,17 @@ def hold(serial: int, objects: list[Any]) -> None:
 def keys_of_pulled(
     serial: int, name: str, objects: Iterable[references.Reference]
 ) -> Iterator[tuple[references.Reference, Key]]:
-    """The same keys for the notebook's copy and for each rank's own, as long as they have the same shape.
+    """Gives each object of a pulled value a key, from its type and its position among the objects of that type.
 
-    `objects` are those of a scan towards the notebook.
+    The notebook's copy and each rank's own get the same keys, as long as they have the same shape. `objects` are
+    those of a scan towards the notebook.
     """
     by_type = collections.defaultdict(list)
     for reference in objects:
         by_type[type(reference()).__qualname__].append(reference)
     by_type.pop("NoneType", None)
     for kind, found in by_type.items():
-        yield from ((one, (serial, name, kind, len(found), at)) for at, one in enumerate(found))
+        yield from ((reference, (serial, name, kind, len(found), index)) for index, reference in enumerate(found))
 
 
 def hold_pulled(serial: int, name: str, objects: Iterable[references.Reference]) -> None:

@@ -22,6 +22,8 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
 class Source(NamedTuple):
+    """One cell's text, with its file name and what a traceback calls it."""
+
     filename: str
     label: str
     text: str
@@ -49,7 +51,10 @@ def relabel(source: Source) -> None:
 
 
 def file_of(text: str) -> str:
-    """The file name for a distributed cell. Caches know this form as a notebook's, and leave its number out of keys."""
+    """The file name for a distributed cell.
+
+    Libraries' caches recognise this form as a notebook's cell, and leave the number in it out of their keys.
+    """
     return f"<ipython-input-{zlib.crc32(text.encode(errors='replace')):x}{len(text):x}-distributed>"
 
 
@@ -87,7 +92,7 @@ def find_class(cls: type) -> Source | None:
 
 
 def let_inspect_find_classes() -> None:
-    """`inspect` looks for every class of `__main__` in one file, and here they come from many cells."""
+    """Patches `inspect`, which looks for every class of `__main__` in one file, though they come from many cells."""
     original = inspect.getfile
 
     @functools.wraps(original)
@@ -154,7 +159,7 @@ def definition_of(code: Any) -> str | None:
     if inspect.isfunction(code):
         places = [(find(code.__code__.co_filename), code.__code__.co_name, code.__code__.co_firstlineno or None)]
     else:
-        places = [(find_class(one), one.__name__, None) for one in code.__mro__ if one.__module__ == "__main__"]
+        places = [(find_class(cls), cls.__name__, None) for cls in code.__mro__ if cls.__module__ == "__main__"]
     nodes = [source and definition_in(source, name, line) for source, name, line in places]
     return "\n".join(ast.unparse(node) for node in nodes if node) if nodes and all(nodes) else None
 

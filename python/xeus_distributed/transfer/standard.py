@@ -70,6 +70,7 @@ def note_displaced(module: str, name: str, value: Any) -> None:
         try:
             pickle.dumps(function)
         except Exception:
+            # The name now leads to the patch, so pickle refuses the original, with an error of any type.
             _originals[id(function)] = Original(module, name)
 
 
@@ -81,7 +82,7 @@ def _original(module: str, name: str) -> Any:
 
 def singletons() -> dict[int, Any]:
     """By id, the objects that go as the receiver's own, each with what pickles as that."""
-    return _originals | {at: stand_in for at, (_, stand_in) in _stand_ins.items()} | of_each_process()
+    return _originals | {address: stand_in for address, (_, stand_in) in _stand_ins.items()} | of_each_process()
 
 
 def use_stand_ins(stand_ins: Mapping[int, tuple[Any, Any]]) -> None:
@@ -153,10 +154,10 @@ def _attribute(module: str, name: str) -> Any:
 
 
 def _restore_action(action: Any, attributes: dict[str, Any]) -> None:
-    """argparse tells its SUPPRESS text from others by identity."""
+    """Puts this process's `argparse.SUPPRESS` in place of its copies, since argparse compares that text by identity."""
     suppress = import_module("argparse").SUPPRESS
     vars(action).update(
-        (name, suppress if type(one) is str and one == suppress else one) for name, one in attributes.items()
+        (name, suppress if type(value) is str and value == suppress else value) for name, value in attributes.items()
     )
 
 

@@ -75,8 +75,8 @@ def _constants_of(cls: type) -> dict[str, str]:
         return type(value) in SCALARS
 
     members = {
-        name: (one.__defaults__, one.__kwdefaults__) if type(one) is FunctionType else one
-        for name, one in vars(cls).items()
-        if type(one) is FunctionType or not name.startswith("__")
+        name: (member.__defaults__, member.__kwdefaults__) if type(member) is FunctionType else member
+        for name, member in vars(cls).items()
+        if type(member) is FunctionType or not name.startswith("__")
     }
-    return {f"{cls.__name__}.{name}": repr(one) for name, one in members.items() if is_plain(one)}
+    return {f"{cls.__name__}.{name}": repr(member) for name, member in members.items() if is_plain(member)}

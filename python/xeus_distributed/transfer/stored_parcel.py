@@ -52,15 +52,17 @@ def write(
     stream = _Stream(put)
     buffers = parcel.dump(values, stream, make_pickler, _LEAST_BLOB)
     stream.flush()
-    blobs = [[put(one.fetch()) for one in group] for group in (buffers, extras)]
+    blobs = [[put(buffer.fetch()) for buffer in group] for group in (buffers, extras)]
     return put(pickle.dumps((stream.blobs, *blobs, list(values), header._replace(has_stored_names=True).as_stored())))
 
 
 class DamagedSave(TransferError):
-    pass
+    """A blob of a save is missing or cannot be read."""
 
 
 class StoredParcel(parcel.Parcel):
+    """A parcel that is read from a save's blobs, and not from shared memory."""
+
     def __init__(self, saves: _core.SaveFolder, index: str) -> None:
         self._saves = saves
         self._stream, self._buffers, self._extras, names, header = pickle.loads(self._read(index))

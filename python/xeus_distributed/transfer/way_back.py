@@ -6,6 +6,8 @@ from typing import Any
 
 
 class WayBack:
+    """The settings for one parcel from a rank to the notebook: what stays behind, and what goes in its place."""
+
     def __init__(self, *, carries_classes: bool = False, outlives_notebook: bool = False) -> None:
         self.carries_classes = carries_classes or outlives_notebook
         """Whether the notebook's own classes go whole, so that a later kernel can rebuild their instances."""

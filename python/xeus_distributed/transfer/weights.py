@@ -36,10 +36,10 @@ def put_into(model: Any, weights: Mapping[str, Any]) -> bool:
     names = _without_wrappers([name for name, _, _ in places])
     if not places or saved.keys() != set(names):
         return False
-    pairs = [(table, key, saved[name]) for name, (_, table, key) in zip(names, places, strict=True)]
-    if any(getattr(tensor, "shape", None) != table[key].shape for table, key, tensor in pairs):
+    replacements = [(table, key, saved[name]) for name, (_, table, key) in zip(names, places, strict=True)]
+    if any(getattr(tensor, "shape", None) != table[key].shape for table, key, tensor in replacements):
         return False
-    for table, key, tensor in pairs:
+    for table, key, tensor in replacements:
         # A frozen weight that the save lacks is the model's own already.
         if not tensor.is_meta and tensor is not table[key]:
             if type(tensor) is type(table[key]):

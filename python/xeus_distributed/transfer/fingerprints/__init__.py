@@ -31,11 +31,13 @@ def of_pickle(value: Any, *, to_notebook: bool = False) -> int | None:
 
 
 def with_objects(value: Any, *, to_notebook: bool = False) -> Scan | None:
-    """The digest of `of_pickle`, with the objects that the same pass has met."""
+    """The digest of `of_pickle`, with the objects that the same pass has met. None if the value cannot be pickled."""
     from ..scan import scan
 
     try:
+        # Nothing is being sent, so the pickler's notices are discarded.
         with notices.sent_to(id):
             return scan(value, compare=True, to_notebook=to_notebook)
     except Exception:
+        # A value's own pickling may raise anything, and such a value has no digest.
         return None

@@ -51,6 +51,8 @@ class Digest(NamedTuple):
 
 
 class Reading(NamedTuple):
+    """What has been found in all the inputs of one function."""
+
     digests: dict[str, Digest]
     """By label, a digest of each input of a function, in the order in which they were reached."""
     generators: dict[str, Any]
@@ -74,7 +76,9 @@ def _read_with(reader: ExactReader, function: Any, more: Iterable[Input]) -> Rea
     # Reading one input may add others.
     for label, value in reader.inputs:
         found.setdefault(label, []).append(reader.digest_of(value))
-        generators.update((f"{label} {len(found[label])}.{at}", one) for at, one in enumerate(reader.generators))
+        generators.update(
+            (f"{label} {len(found[label])}.{index}", generator) for index, generator in enumerate(reader.generators)
+        )
         reader.generators.clear()
     # Training leaves gradients behind that a loaded model lacks, so they count only where code may read them.
     if "grad" in reader.attributes and (gradients := list(reader.gradients)):
@@ -143,7 +147,7 @@ class ExactReader(Reader):
                 self.inputs.append(Input("the method's object", function.__self__))
                 function = function.__func__
             else:
-                self.inputs += (Input(f"argument {at + 1}", value) for at, value in enumerate(function.args))
+                self.inputs += (Input(f"argument {index + 1}", value) for index, value in enumerate(function.args))
                 self.inputs += (Input(f"`{name}=`", value) for name, value in function.keywords.items())
                 function = function.func
         if type(function) is FunctionType and not _is_librarys(function):
@@ -208,7 +212,7 @@ class ExactReader(Reader):
         return super()._of_reduced(value)
 
     def _of_mapping(self, mapping: Mapping[Any, Any]) -> list[bytes]:
-        """In order, since `list(labels)` shows that."""
+        """Reads the items in their order, since code can depend on it, as `list(labels)` does."""
         return [self.read(key) + self.read(item) for key, item in list(mapping.items())]
 
     def _lasting_state(self, value: Any, state: dict[Any, Any]) -> dict[Any, Any]:
@@ -332,6 +336,8 @@ class ExactReader(Reader):
 
 
 class _ReaderWithoutNumbers(ExactReader):
+    """Skips the numbers in arrays and tensors, for a walk that only looks for generators."""
+
     def _of_array(self, array: Any) -> list[bytes]:
         return super()._of_array(array) if array.dtype.hasobject else []
 
@@ -377,4 +383,5 @@ def _is_kept_hash(name: Any, part: Any, owner: Any) -> bool:
     try:
         return part == hash(owner)
     except Exception:
+        # The user's `__hash__` may raise anything. Without a hash to compare with, the attribute counts as state.
         return False

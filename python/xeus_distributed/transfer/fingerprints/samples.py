@@ -39,7 +39,7 @@ def of_tensor(tensor: Any, count: int = _SAMPLED_NUMBERS) -> int:
 
 
 def _sample_of_part(part: Any, is_whole: bool) -> int:
-    """0 for what cannot be read, which must not cost the save."""
+    """A digest of a tensor or an array, or 0 if reading it raises, since a failed sample must not make a save fail."""
     with contextlib.suppress(Exception):
         if issubclass(type(part), tensor_classes()):
             return of_tensor(part, 1 + part.numel() if is_whole else _SAMPLED_NUMBERS)

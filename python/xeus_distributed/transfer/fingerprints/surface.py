@@ -14,6 +14,8 @@ _HOLDING_NUMBERS = ("numpy", "ndarray"), ("torch", "Tensor")
 
 
 class _Surface(pickle.Pickler):
+    """Pickles an object's plain contents. Inner objects become 0, apart from arrays, tensors and bit generators."""
+
     def reducer_override(self, part: Any) -> Any:
         if part is int or part is list:
             return NotImplemented
@@ -29,13 +31,14 @@ def of_surface(value: Any) -> object:
             return None
         if _holds_numbers(value):
             return found if (found := of(value)).is_complete else None
-        _Surface(stream := io.BytesIO(), 5).dump(_listed(value.__reduce_ex__(5)))
+        _Surface(stream := io.BytesIO(), 5).dump(_contents_of_reduced(value.__reduce_ex__(5)))
         return _core.hash_bytes(stream.getbuffer())
     except Exception:
+        # Many compiled objects refuse to be pickled, each with an error of its own.
         return None
 
 
-def _listed(reduced: Any) -> list[Any]:
+def _contents_of_reduced(reduced: Any) -> list[Any]:
     return [*reduced[1:3], *(list(items or ()) for items in reduced[3:5])]
 
 

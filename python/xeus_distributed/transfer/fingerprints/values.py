@@ -44,6 +44,8 @@ _CHANGED_BY_USE = (
 
 
 class Fingerprint(NamedTuple):
+    """A value's digest, with the weights apart from the rest."""
+
     contents: bytes
     """The digest of everything but the numbers in models and in optimizers' state."""
     weights: bytes
@@ -81,7 +83,10 @@ def is_passing(attribute: str) -> bool:
 
 
 class Reader:
-    """Stored jobs and saves hold these digests, so what is read, and in which order, is part of the stored format."""
+    """Walks a value and computes its digest, which is the same in any process.
+
+    Stored jobs and saves hold these digests, so what is read, and in which order, is part of the stored format.
+    """
 
     def __init__(self, samples_weights: bool, with_traces_of_use: bool) -> None:
         self._samples_weights, self._with_traces_of_use = samples_weights, with_traces_of_use
@@ -101,6 +106,7 @@ class Reader:
             try:
                 digest = joined([name_of(kind), *self._parts_of(value)])
             except Exception:
+                # Reading runs the value's own code, which may raise anything. `is_complete` tells the caller.
                 digest, self.is_complete = name_of(kind), False
             finally:
                 self._is_in_model = was_in_model
@@ -127,7 +133,10 @@ class Reader:
             return [of_buffer(pickle.PickleBuffer(value).raw())]
         if issubclass(kind, ModuleType):
             names = vars(value) if is_users_module(value.__name__) and value.__name__ != "__main__" else {}
-            return [self.read(value.__name__), *self._of_mapping({n: v for n, v in names.items() if n[:1] != "_"})]
+            return [
+                self.read(value.__name__),
+                *self._of_mapping({name: member for name, member in names.items() if name[:1] != "_"}),
+            ]
         if issubclass(kind, type):
             return self._of_class(value)
         if kind is FunctionType:
@@ -169,11 +178,11 @@ class Reader:
             return [self.read([code, function.__defaults__, function.__kwdefaults__, variables])]
         if not is_users_module(module):
             return [self.read([module, code.co_qualname, variables])]
-        read = {name: home[name] for name in names_in(code).now + names_in(code).later if name in home}
-        return [self.read([code, function.__defaults__, function.__kwdefaults__, variables, read])]
+        used_globals = {name: home[name] for name in names_in(code).now + names_in(code).later if name in home}
+        return [self.read([code, function.__defaults__, function.__kwdefaults__, variables, used_globals])]
 
     def _of_code(self, code: CodeType) -> list[bytes]:
-        texts = [one for one in code.co_consts if type(one) is str and one.isidentifier()]
+        texts = [constant for constant in code.co_consts if type(constant) is str and constant.isidentifier()]
         variables = list(map(os.environ.get, texts)) if {"environ", "getenv"} & set(code.co_names) else []
         return [code.co_code, self.read([code.co_consts, code.co_names, code.co_varnames, variables])]
 
@@ -181,11 +190,11 @@ class Reader:
         kind = type(value)
         if instance_of(value, "torch", "Tensor"):
             return self._of_tensor(value)
-        if not self._with_traces_of_use and any(instance_of(value, *one) for one in _CHANGED_BY_USE):
+        if not self._with_traces_of_use and any(instance_of(value, *changing) for changing in _CHANGED_BY_USE):
             return []
         if has_class_named(value, "KerasSaveable"):
             # A Keras object's pickle is an archive with the time in it.
-            self.weights += [self.read(one.numpy()) for one in value.variables]
+            self.weights += [self.read(variable.numpy()) for variable in value.variables]
             return [self.read([value.get_config(), getattr(value, "optimizer", None)])]
         if instance_of(value, "torch.optim", "Optimizer"):
             self._is_in_model = True
@@ -200,6 +209,7 @@ class Reader:
             reduce = copyreg.dispatch_table.get(kind)
             reduced = reduce(value) if reduce else value.__reduce_ex__(5)
         except Exception:
+            # An object that refuses to be pickled still counts by its attributes, which may not be all of its state.
             self.is_complete = False
             reduced = kind, (), vars(value)
         if isinstance(reduced, str):
@@ -224,9 +234,9 @@ class Reader:
             numbers = torch.cat([numbers.indices().flatten().double(), numbers.values().flatten().double()])
         numbers = numbers.reshape(-1)[: _SAMPLED_WEIGHTS if is_weight and self._samples_weights else None]
         parts = (
-            one.to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for one in numbers.split(_COPIED_AT_ONCE)
-            if one.numel()
+            chunk.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            for chunk in numbers.split(_COPIED_AT_ONCE)
+            if chunk.numel()
         )
         # A subclass that only wraps other tensors has no memory of its own, and raises when asked for an array.
         digest = joined(of_buffer(part.view(torch.uint8).numpy()) for part in parts)

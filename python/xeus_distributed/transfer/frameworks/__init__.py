@@ -39,7 +39,7 @@ def in_use() -> list[Any]:
     """The modules that know how to send the values of a loaded framework."""
     return [
         import_module(f"{__name__}.{name}")
-        for name in dict.fromkeys(name for one, name in _REDUCERS.items() if one in sys.modules)
+        for name in dict.fromkeys(name for package, name in _REDUCERS.items() if package in sys.modules)
     ]
 
 

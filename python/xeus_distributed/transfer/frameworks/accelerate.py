@@ -13,7 +13,7 @@ _FOR_ITS_PROCESSES = (("accelerate.state", "AcceleratorState"), ("accelerate.dat
 
 
 def reduce(value: Any, pickler: Any) -> Any:
-    if not pickler.to_notebook and any(instance_of(value, *one) for one in _FOR_ITS_PROCESSES):
+    if not pickler.to_notebook and any(instance_of(value, *place) for place in _FOR_ITS_PROCESSES):
         refuse_launcher_object(value)
     if not pickler.to_notebook and instance_of(value, "accelerate.state", "PartialState"):
         return type(value), ()

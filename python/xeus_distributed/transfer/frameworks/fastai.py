@@ -13,18 +13,18 @@ from .. import rebuild
 def reduce(value: Any, pickler: Any) -> Any:
     if not (pickler.to_notebook and instance_of(value, "fastai.learner", "Learner")):
         return NotImplemented
-    if not (passing := _callbacks_of_running_fit(value)):
+    if not (temporary := _callbacks_of_running_fit(value)):
         return NotImplemented
-    state = {name: part for name, part in value.__getstate__().items() if id(part) not in passing}
-    state["cbs"] = type(value.cbs)([callback for callback in value.cbs if id(callback) not in passing])
+    state = {name: part for name, part in value.__getstate__().items() if id(part) not in temporary}
+    state["cbs"] = type(value.cbs)([callback for callback in value.cbs if id(callback) not in temporary])
     # MixUp and its kind stand in for the loss while they train.
-    if id(mixing := getattr(value.loss_func, "__self__", None)) in passing:
-        state["loss_func"] = getattr(mixing, "old_lf", value.loss_func)
+    if id(loss_owner := getattr(value.loss_func, "__self__", None)) in temporary:
+        state["loss_func"] = getattr(loss_owner, "old_lf", value.loss_func)
     return rebuild.blank, (type(value),), state
 
 
 def _callbacks_of_running_fit(learner: Any) -> set[int]:
-    """Their ids. One of them is the schedule, which would set the rates of every later `fit`."""
+    """The ids of the callbacks given to the running `fit`. Its schedule would set the rates of every later `fit`."""
     fit, as_list = sys.modules["fastai.learner"].Learner.fit.__code__, type(learner.cbs)
     frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
     calls = [frame.f_locals for frame in frames if frame.f_code is fit]

@@ -135,7 +135,10 @@ def shape_on_rank(holder: Any) -> tuple[int, ...]:
 
 
 def _own_stretch(flat: Any) -> Any:
-    """During a pass the flat parameter is a gathered copy, perhaps in a lower precision."""
+    """This rank's part of a flat parameter.
+
+    During a pass the parameter itself is a gathered copy, perhaps in a lower precision.
+    """
     return vars(flat).get("_local_shard", flat)
 
 

@@ -22,7 +22,9 @@ def reduce(value: Any, pickler: Any) -> Any:
     parts += [getattr(layer, "activation", None) for layer in layers]
     code = [part if hasattr(part, "__name__") else type(part) for part in parts]
     # Keras saves its own archive, which names the notebook's classes and functions but does not hold them.
-    custom = {one.__name__: one for one in code if getattr(one, "__module__", None) == "__main__"}
+    custom = {
+        definition.__name__: definition for definition in code if getattr(definition, "__module__", None) == "__main__"
+    }
     pickler.findings.runs_on_arrival |= bool(custom)
     if pickler.for_digest:
         # Keras's archive holds the time, so it never compares equal.
@@ -40,6 +42,6 @@ def _named_in_settings(layer: Any) -> list[Any]:
 def _rebuild(custom: dict[str, Any], load: Any, arguments: tuple[Any, ...]) -> Any:
     import keras
 
-    registered = {keras.saving.get_registered_name(one): one for one in custom.values()}
+    registered = {keras.saving.get_registered_name(definition): definition for definition in custom.values()}
     with keras.saving.custom_object_scope({**custom, **registered}):
         return load(*arguments)

@@ -15,20 +15,20 @@ def is_layer(value: Any) -> bool:
 
 
 def _optimizers_of(model: Any) -> dict[str, Any]:
-    """By attribute. A GAN has one for each of its parts."""
+    """The model's optimizers by attribute. There may be several, as in a GAN."""
     return {name: value for name, value in vars(model).items() if instance_of(value, "keras.optimizers", "Optimizer")}
 
 
 def of(model: Any) -> dict[str, Any]:
-    """By position, since Keras numbers its names by how many layers the process has made."""
-    positions = {id(variable): at for at, variable in enumerate(model.variables)}
-    found = {f"model.{at}": variable.value for at, variable in enumerate(model.variables)}
+    """The model's and its optimizers' variables by position, since Keras's names depend on the layers made so far."""
+    positions = {id(variable): index for index, variable in enumerate(model.variables)}
+    found = {f"model.{index}": variable.value for index, variable in enumerate(model.variables)}
     for name, optimizer in _optimizers_of(model).items():
         with relied_on("Keras", "an optimizer's state is not saved"):
             stepped = [positions.get(id(variable)) for variable in optimizer._trainable_variables]
             if optimizer.built and None not in stepped:
                 found[f"stepped by {name}"] = sys.modules["torch"].tensor(stepped)
-                found |= {f"{name}.{at}": variable.value for at, variable in enumerate(optimizer.variables)}
+                found |= {f"{name}.{index}": variable.value for index, variable in enumerate(optimizer.variables)}
     return found
 
 
@@ -40,7 +40,7 @@ def put_into(model: Any, weights: Mapping[str, Any]) -> bool:
     for name, optimizer in _optimizers_of(model).items():
         if (stepped := weights.get(f"stepped by {name}")) is not None:
             if not optimizer.built:
-                optimizer.build([variables[at] for at in stepped.tolist()])
+                optimizer.build([variables[index] for index in stepped.tolist()])
             _assign(optimizer.variables, _part_of(weights, name))
     return True
 
@@ -50,7 +50,7 @@ def _part_of(weights: Mapping[str, Any], owner: str) -> list[Any]:
 
 
 def _assign(variables: list[Any], values: list[Any]) -> bool:
-    if not variables or [tuple(one.shape) for one in variables] != [tuple(one.shape) for one in values]:
+    if not variables or [tuple(variable.shape) for variable in variables] != [tuple(value.shape) for value in values]:
         return False
     for variable, value in zip(variables, values, strict=True):
         if not getattr(value, "is_meta", False):
@@ -59,7 +59,10 @@ def _assign(variables: list[Any], values: list[Any]) -> bool:
 
 
 def take_over(own: Any, saved: Any, weights: Mapping[str, Any]) -> bool:
-    """Makes a model of the same design what `saved` is. A rebuilt one would share no layer with the other models."""
+    """Gives `own` the weights and settings of `saved`, if both have the same design.
+
+    Using `saved` itself would not do, since a rebuilt model shares no layer with the notebook's other models.
+    """
     if not (is_layer(own) and is_layer(saved)) or _design_of(own) != _design_of(saved):
         return False
     for layer, other in zip(own._flatten_layers(), saved._flatten_layers(), strict=True):
@@ -74,5 +77,9 @@ def take_over(own: Any, saved: Any, weights: Mapping[str, Any]) -> bool:
 def _design_of(model: Any) -> list[Any]:
     layers = model._flatten_layers()
     leaves = [layer.get_config() for layer in layers if len(layer._flatten_layers()) == 1]
-    settings = [{key: value for key, value in one.items() if key not in ("name", "trainable")} for one in leaves]
-    return [[type(layer).__name__ for layer in layers], [tuple(one.shape) for one in model.variables], settings]
+    settings = [{key: value for key, value in config.items() if key not in ("name", "trainable")} for config in leaves]
+    return [
+        [type(layer).__name__ for layer in layers],
+        [tuple(variable.shape) for variable in model.variables],
+        settings,
+    ]

@@ -19,11 +19,11 @@ def scan(tensors: list[Any], scanner: Any) -> list[Any]:
     """Scans the simple tensors, and returns the tensors that have to be pickled after all."""
     are_data = list(map(is_only_data, tensors))
     storages: list[Any] = [
-        one.untyped_storage() if is_data or is_dense(one) else None
-        for one, is_data in zip(tensors, are_data, strict=True)
+        tensor.untyped_storage() if is_data or is_dense(tensor) else None
+        for tensor, is_data in zip(tensors, are_data, strict=True)
     ]
     # Results are linked by position, so the order must not depend on which tensors are on a GPU.
-    scanner.note_objects([one for one in storages if one is not None])
+    scanner.note_objects([storage for storage in storages if storage is not None])
     findings, uses = scanner.findings, collections.Counter(map(id, storages))
     shared = findings.storages | {address for address, count in uses.items() if count > 1}
     are_simple = [

@@ -103,7 +103,9 @@ def _address(array: Any) -> int:
 def _bounds(array: Any) -> tuple[int, int]:
     reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
     first = _address(array)
-    return first + sum(min(one, 0) for one in reaches), first + sum(max(one, 0) for one in reaches) + array.itemsize
+    start = first + sum(min(reach, 0) for reach in reaches)
+    end = first + sum(max(reach, 0) for reach in reaches) + array.itemsize
+    return start, end
 
 
 def _as_view(array: Any, memory: Any, start: int) -> Any:
@@ -123,11 +125,12 @@ def _rebuild_view(memory: Any, offset: int, shape: Any, strides: Any, dtype: Any
     view = numpy.ndarray(shape, dtype, memory, offset, strides)
     if not is_writable:
         view.flags.writeable = False
-    # A view as a memmap keeps flush() on a slice of a file.
+    # A slice of a mapped file has to be a memmap too, or it would lack flush().
     if isinstance(memory, numpy.memmap):
         view = view.view(numpy.memmap)
         view.__array_finalize__(memory)
-    # A view refers only to the memory's first owner, and a group's next cell may point at this array.
+    # The finalizer keeps `memory` alive as long as the view, since a group's next cell may point at that array.
+    # The view itself refers only to the memory's first owner.
     if isinstance(memory, numpy.ndarray):
         weakref.finalize(view, id, memory)
     return view

@@ -34,5 +34,5 @@ def _may_share(frame: Any) -> bool:
 
 def _restore_as_shared(frame: Any, state: Any) -> None:
     frame.__setstate__(state)
-    # While a shallow copy lives, pandas counts the data as shared.
+    # pandas counts the data as shared while a shallow copy lives. The finalizer keeps one as long as the frame.
     weakref.finalize(frame, id, frame.copy(deep=False))

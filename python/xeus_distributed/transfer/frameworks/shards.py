@@ -99,9 +99,9 @@ def _whole(key: Any, shape: tuple[int, ...], dtype: Any, is_parameter: bool, req
 
 
 def own_class(module: Any) -> type:
-    """`fully_shard` gives a module a subclass of its own class."""
+    """The module's class from before `fully_shard`, which gives the module a subclass."""
     kinds = type(module).__mro__
-    return next(one for one in kinds if not any(base.__name__ == "FSDPModule" for base in one.__mro__))
+    return next(kind for kind in kinds if not any(base.__name__ == "FSDPModule" for base in kind.__mro__))
 
 
 def take_off_sharding(module: Any, state: dict[str, Any], memo: dict[Any, Any]) -> None:
@@ -110,11 +110,16 @@ def take_off_sharding(module: Any, state: dict[str, Any], memo: dict[Any, Any]) 
     if has_class_named(module, "FSDPModule"):
         twins |= _sharded_twins(module)
     if twins and not twins.keys().isdisjoint(map(id, state["_parameters"].values())):
-        state["_parameters"] = {name: twins.get(id(one), one) for name, one in state["_parameters"].items()}
-    tables = [name for name, one in state.items() if type(one) is collections.OrderedDict and one and "hooks" in name]
-    theirs = {number for name in tables for number, hook in state[name].items() if _is_for_sharding(hook)}
-    for name in tables if theirs else ():
-        state[name] = collections.OrderedDict(item for item in state[name].items() if item[0] not in theirs)
+        state["_parameters"] = {
+            name: twins.get(id(parameter), parameter) for name, parameter in state["_parameters"].items()
+        }
+    tables = [
+        name for name, value in state.items() if type(value) is collections.OrderedDict and value and "hooks" in name
+    ]
+    sharding_hooks = {number for name in tables for number, hook in state[name].items() if _is_for_sharding(hook)}
+    if sharding_hooks:
+        for name in tables:
+            state[name] = collections.OrderedDict(item for item in state[name].items() if item[0] not in sharding_hooks)
     for name in [name for name in state if name.startswith(_MARKS)]:
         del state[name]
 
@@ -125,10 +130,11 @@ def _sharded_twins(module: Any) -> dict[int, Any]:
         state = module._get_fsdp_state()
         groups = vars(state).get("_fsdp_param_groups") or [state._fsdp_param_group]
         return {
-            id(one._unsharded_param): one.sharded_param
+            id(parameter._unsharded_param): parameter.sharded_param
             for group in groups
-            for one in (group.fsdp_params if group else ())
-            if hasattr(one, "_unsharded_param")
+            if group
+            for parameter in group.fsdp_params
+            if hasattr(parameter, "_unsharded_param")
         }
     return {}
 

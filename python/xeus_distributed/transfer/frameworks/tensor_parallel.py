@@ -18,20 +18,20 @@ def take_off(module: Any, state: dict[str, Any]) -> None:
         raise PartialStateError("each rank has only its own stage of the pipeline")
     if not state.keys() & {"_is_hooked", "_hf_tp_plan", "_tp_size"}:
         return
-    if _is_added(state.get("forward")):
+    if _is_added_by_plan(state.get("forward")):
         _require_whole_parameters(state)
         _put_back_forward(module, state)
         _put_back_expert_count(state)
     # Before version 5, the plan is carried out by hooks, and some of its styles keep a slice as a plain parameter.
     if str(state.get("_hf_tp_plan")).startswith("local_") and state["_parameters"]:
         raise PartialStateError(f"its plan leaves each rank a slice of a weight as a plain tensor; {_CURE}")
-    if _is_added(state.get("__repr__")):
+    if _is_added_by_plan(state.get("__repr__")):
         del state["__repr__"]
     for name in _MARKS:
         state.pop(name, None)
 
 
-def _is_added(function: Any) -> bool:
+def _is_added_by_plan(function: Any) -> bool:
     return inspect.isfunction(function) and function.__module__ in _HOMES
 
 
@@ -47,7 +47,7 @@ def _is_sharded(weight: Any) -> bool:
 
 
 def _put_back_forward(module: Any, state: dict[str, Any]) -> None:
-    while _is_added(state["forward"]):
+    while _is_added_by_plan(state["forward"]):
         original = inspect.getclosurevars(state["forward"]).nonlocals.get("original_forward")
         if original is None:
             raise PartialStateError(f"this version of transformers ties its `forward` to the ranks; {_CURE}")

@@ -49,12 +49,15 @@ def reduce_storage(storage: Any, pickler: Any) -> Any:
         return lending.take_back, (way_back.lent[id(storage)], size)
     if gpu is not None and way_back.has_lost_gpu:
         raise pickle.PicklingError("it is on a GPU that has failed")
-    findings.gpu_of_tensors = gpu if findings.gpu_of_tensors is None else findings.gpu_of_tensors
+    if findings.gpu_of_tensors is None:
+        findings.gpu_of_tensors = gpu
     reduced = _reduce_contents(storage, gpu, pickler)
     if id(storage) in way_back.homes:
         return lending.to_its_gpu, (_Reduced(reduced), way_back.homes[id(storage)])
     if pickler.loans is not None:
-        is_weight = size > SMALL and any(one.has_parameters and id(storage) in one.storages for one in pickler.scanned)
+        is_weight = size > SMALL and any(
+            found.has_parameters and id(storage) in found.storages for found in pickler.scanned
+        )
         if is_weight or gpu is not None:
             return borrowing.borrow, (_Reduced(reduced), pickler.loans.lend(storage) if is_weight else 0, gpu)
     return reduced
@@ -134,8 +137,8 @@ def reduce_tensor(tensor: Any, pickler: Any) -> Any:
     if kind not in _PLAIN:
         if pickler.to_notebook and has_class_named(tensor, "DTensor"):
             return shards.reduce_tensor(tensor, pickler)
-        added = kind.__mro__[: kind.__mro__.index(torch.Tensor)]
-        if any(name in vars(cls) for cls in added if cls not in _PLAIN for name in _OWN_PICKLING):
+        subclasses = kind.__mro__[: kind.__mro__.index(torch.Tensor)]
+        if any(name in vars(cls) for cls in subclasses if cls not in _PLAIN for name in _OWN_PICKLING):
             return NotImplemented
     if isinstance(tensor, torch.nn.Parameter):
         pickler.findings.has_parameters = True
@@ -144,7 +147,7 @@ def reduce_tensor(tensor: Any, pickler: Any) -> Any:
     is_leaf = tensor.is_leaf
     if not is_leaf and (base := _leaf_under(tensor)) is not None:
         return _view_of, (base, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
-    extras = _extras(tensor, is_leaf, pickler)
+    extras = _extras_of(tensor, is_leaf, pickler)
     data: Any = tensor.data if kind in _PLAIN else tensor.as_subclass(torch.Tensor).data
     if is_dense(data):
         data = data.untyped_storage(), data.dtype, tuple(data.shape), data.stride(), data.storage_offset()
@@ -162,14 +165,20 @@ def reduce_tensor(tensor: Any, pickler: Any) -> Any:
 
 
 def _has_source_among(tensor: Any, pickler: Any) -> bool:
-    """Whether the tensor was computed from a parameter that the receiver gets too. A group may get any in time."""
-    storages = set().union(*(one.storages for one in pickler.scanned))
+    """Whether the tensor was computed from a parameter that the receiver gets too.
+
+    For a group any parameter counts, since a later cell may send it.
+    """
+    if not pickler.scanned:
+        return False
+    storages = set().union(*(found.storages for found in pickler.scanned))
     pending, seen = [tensor.grad_fn], {tensor.grad_fn, None}
-    for node in pending if pickler.scanned else ():
+    for node in pending:
         leaf = getattr(node, "variable", None)
         if leaf is not None and is_dense(leaf) and (id(leaf.untyped_storage()) in storages or pickler.for_group):
             return True
-        pending += (fresh := {one for one, _ in node.next_functions} - seen)
+        fresh = {source for source, _ in node.next_functions} - seen
+        pending += fresh
         seen |= fresh
     return False
 
@@ -228,11 +237,12 @@ def _view_of(base: Any, shape: tuple[int, ...], strides: tuple[int, ...], offset
         return base.as_strided(shape, strides, offset)
 
 
-def _extras(tensor: Any, is_leaf: bool, pickler: Any) -> dict[str, Any]:
+def _extras_of(tensor: Any, is_leaf: bool, pickler: Any) -> dict[str, Any]:
     # torch's own pickling asks a parameter for its state too, but then makes a plain Parameter of any subclass.
     state = vars(tensor) if type(tensor) in _PLAIN else tensor.__getstate__()
     # bitsandbytes marks memory that the GPU can reach, which a copy of it is not.
-    state = {} if type(tensor) in _PLAIN and state.keys() == {"is_paged", "page_deviceid"} else state
+    if type(tensor) in _PLAIN and state.keys() == {"is_paged", "page_deviceid"}:
+        state = {}
     extras = {"__dict__": state} if state else {}
     if not tensor.requires_grad and not (is_leaf and tensor.grad is not None):
         return extras

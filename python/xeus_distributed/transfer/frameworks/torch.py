@@ -110,6 +110,8 @@ def reduce_module(module: Any, pickler: Any, on_arrival: Callable[[Any], None] |
 
 
 class _DeviceMap:
+    """Pickles as a model's `hf_device_map` with the receiving rank's own devices in it."""
+
     def __init__(self, devices: dict[str, Any]) -> None:
         self._devices = devices
 
@@ -118,6 +120,8 @@ class _DeviceMap:
 
 
 class _OwnDeviceMap(dict[str, Any]):
+    """A rank's `hf_device_map`, which keeps the notebook's for the way back."""
+
     in_notebook: dict[str, Any]
 
 
@@ -136,7 +140,11 @@ def _own_device_map(devices: dict[str, Any]) -> dict[str, Any]:
     own = {}
     for name, device in devices.items():
         gpu = gpu_placement.gpu_named_by(device)
-        own[name] = device if gpu is None else "cpu" if (gpu := gpu_placement.place_of(gpu)) is None else gpu
+        if gpu is None:
+            own[name] = device
+        else:
+            own_gpu = gpu_placement.place_of(gpu)
+            own[name] = "cpu" if own_gpu is None else own_gpu
     arrived = _OwnDeviceMap({"": next(iter(own.values()))} if len(set(own.values())) == 1 else own)
     arrived.in_notebook = devices
     return arrived
@@ -180,7 +188,7 @@ def _reduce_device(device: Any, pickler: Any) -> Any:
         return NotImplemented
     pickler.findings.gpus[id(device)] = device.index
     # A value that names several GPUs chooses among them itself.
-    if any(id(device) in one.gpus and len(set(one.gpus.values()) - {None}) > 1 for one in pickler.scanned):
+    if any(id(device) in found.gpus and len(set(found.gpus.values()) - {None}) > 1 for found in pickler.scanned):
         return NotImplemented
     return _own_device, (device.index,)
 

@@ -14,6 +14,8 @@ from ...common.import_hooks import when_imported
 
 
 class _Making(NamedTuple):
+    """The arguments that one `TrainingArguments` was constructed with, and what the constructor made of them."""
+
     arguments: tuple[Any, ...]
     options: dict[str, Any]
     made: dict[str, str]
@@ -39,6 +41,7 @@ def _watch(base: Any) -> None:
 
 
 def _recording(original: Any) -> Any:
+    # A user's subclass gets `init` as a method, so its code and even its local names are part of stored digests.
     @functools.wraps(original)
     def init(self: Any, *arguments: Any, **options: Any) -> None:
         given = tuple(map(_copy_of, arguments)), {name: _copy_of(one) for name, one in options.items()}
@@ -61,14 +64,14 @@ def note(arguments: Any, making: _Making | None) -> None:
 def settings_of(arguments: Any) -> dict[str, Any]:
     """The attributes, apart from those that hold the process's devices."""
     own = vars(arguments).items()
-    return {name: one for name, one in own if name != "distributed_state" and not name.endswith("_setup_devices")}
+    return {name: value for name, value in own if name != "distributed_state" and not name.endswith("_setup_devices")}
 
 
 def reduce(value: Any) -> Any:
     """How a rank makes the arguments anew, or None where their settings can go as they are."""
     settings = settings_of(value)
     if (making := _makings.get(id(value))) is not None:
-        changed = {name: one for name, one in settings.items() if making.made.get(name) != repr(one)}
+        changed = {name: setting for name, setting in settings.items() if making.made.get(name) != repr(setting)}
         return _make, (type(value), making.arguments, making.options, changed)
     # These arguments were copied, or made before the extension was loaded, so only `__post_init__` can run again.
     has_own_step = any("__post_init__" in vars(cls) for cls in type(value).__mro__[:-2])

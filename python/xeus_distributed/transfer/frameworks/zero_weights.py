@@ -13,6 +13,8 @@ from . import parameters, pieces
 
 
 class _Managed(NamedTuple):
+    """What a rank has noted about a parameter that it gave to DeepSpeed."""
+
     own_attributes: frozenset[str]
     """Those that the parameter had before DeepSpeed added its own."""
     masters: list[weakref.ref[Any]]

@@ -17,6 +17,8 @@ from ..way_back import WayBack
 
 
 class _Origin:
+    """What a rank knows of one storage that came from the notebook: its key, its GPU there, and its first contents."""
+
     def __init__(self, storage: Any, key: int, gpu: int | None) -> None:
         self.key = key
         """0 for a storage that is not lent, and only has to go back to its GPU."""
@@ -34,6 +36,7 @@ class _Origin:
             _freed.append(self)
 
     def has_its_pages(self, storage: Any) -> bool:
+        """Whether the storage lies in its parcel's mapping, and is unchanged there."""
         if self.mappings is None:
             return False
         used, original = self.mappings
@@ -47,22 +50,23 @@ _arriving_in: list[tuple[_core.Mapping, _core.Mapping]] = []
 
 
 def expect(used: _core.Mapping | None, path: str = "") -> None:
-    """Names the parcel that is about to be loaded, and with None says that it has been."""
+    """Call with a parcel's mapping and path before loading it, and with None afterwards."""
     _arriving_in[:] = [] if used is None else [(used, _core.Mapping(path))]
 
 
 def borrow(storage: Any, key: int, gpu: int | None) -> Any:
     origin = _living[id(storage)] = _Origin(storage, key, gpu)
-    for used, original in _arriving_in if key and storage.device.type == "cpu" else ():
-        if 0 <= storage.data_ptr() - used.address < memoryview(used).nbytes:
-            origin.mappings = used, original
+    if key and storage.device.type == "cpu":
+        for used, original in _arriving_in:
+            if 0 <= storage.data_ptr() - used.address < memoryview(used).nbytes:
+                origin.mappings = used, original
     if key and (origin.mappings is None or os.environ["XEUS_DISTRIBUTED_GPUS"] != "0"):
         origin.digest = storage_digests.of(storage)
     return storage
 
 
 def digest_of(storage: Any) -> storage_digests.Digest:
-    """Reads no storage twice while nothing has written to it."""
+    """The storage's digest. It is computed only once for a storage that lies unchanged in its parcel."""
     origin = _living.get(id(storage))
     if origin is None or not origin.has_its_pages(storage):
         return storage_digests.of(storage)
@@ -71,7 +75,7 @@ def digest_of(storage: Any) -> storage_digests.Digest:
 
 
 def is_as_it_came(storage: Any) -> bool:
-    """True only where that is known without reading the storage."""
+    """Whether the storage is known to be unchanged since it arrived. False wherever only a digest could tell."""
     origin = _living.get(id(storage))
     return origin is not None and origin.has_its_pages(storage)
 
@@ -84,17 +88,23 @@ def plan_way_back(
     The notebook still has the storages with those `keys`, and had each of the names in `gpus` on that GPU.
     """
     valid, lacking = set(keys), []
-    _freed[:] = [one for one in _freed if one.key in valid]
-    moved = collections.defaultdict(list)
+    _freed[:] = [freed for freed in _freed if freed.key in valid]
+    freed_by_digest = collections.defaultdict(list)
     for freed in _freed:
-        moved[freed.digest].append(freed)
-    way_back.homes = {at: one.gpu for at, one in list(_living.items()) if at in storages and one.gpu is not None}
+        freed_by_digest[freed.digest].append(freed)
+    way_back.homes = {
+        address: living.gpu
+        for address, living in list(_living.items())
+        if address in storages and living.gpu is not None
+    }
     for name, model in pulled.items():
         if not instance_of(model, "torch.nn", "Module"):
             continue
-        for parameter in (one for one in model.parameters() if not one.requires_grad):
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                continue
             for position, storage in enumerate(storages_of(parameter)):
-                origin = _unchanged_origin(storage, moved) if id(storage) in storages else None
+                origin = _unchanged_origin(storage, freed_by_digest) if id(storage) in storages else None
                 if origin is not None and origin.key in valid:
                     way_back.lent[id(storage)] = origin.key
                     lacking.append(name)
@@ -131,8 +141,8 @@ def _follow_neighbours(module: Any, above: int | None, way_back: WayBack, wanted
         tensors = itertools.chain(module.parameters(recurse), module.buffers(recurse))
         return (id(storage) for tensor in tensors for storage in storages_of(tensor))
 
-    gpu = next((_living[at].gpu for at in storages(True) if at in _living), above)
+    gpu = next((_living[address].gpu for address in storages(True) if address in _living), above)
     if gpu is not None:
-        way_back.homes |= {at: gpu for at in storages(False) if at not in _living and at in wanted}
+        way_back.homes |= {address: gpu for address in storages(False) if address not in _living and address in wanted}
     for child in module.children():
         _follow_neighbours(child, gpu, way_back, wanted)

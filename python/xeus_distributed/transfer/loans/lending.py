@@ -18,7 +18,7 @@ _current: contextvars.ContextVar[Loans] = contextvars.ContextVar("loans")
 
 
 class Loans:
-    """What one set of ranks has borrowed."""
+    """The storages that the notebook has sent to one set of ranks, by key. An unchanged one returns as its key."""
 
     def __init__(self, outlast_cell: bool) -> None:
         self._outlast_cell = outlast_cell
@@ -56,7 +56,10 @@ class Loans:
 
 
 def take_back(key: int, size: int) -> Any:
-    """After the cell the storage has no contents, and `recover` looks for them among the notebook's models."""
+    """The notebook's own storage for the key.
+
+    After the cell it gives a storage without contents, and `recover` looks for them among the notebook's models.
+    """
     torch, loans = sys.modules["torch"], _current.get(None)
     own = None if loans is None else loans.held(key)
     return torch.empty(size, dtype=torch.uint8, device="meta").untyped_storage() if own is None else own
