@@ -41,6 +41,8 @@ def _skip_main_module(spawn: Any) -> None:
 
 
 class _ChildSetup:
+    """Sets a spawned child up as the child unpickles its preparation data."""
+
     def __reduce__(self) -> Any:
         return _set_up_child, snapshot.in_use()
 

@@ -19,6 +19,8 @@ _ABSENT = object()
 
 
 class Packed(NamedTuple):
+    """The globals that go to a child along with one function or class."""
+
     names: list[str]
     imports: list[str]
     stream: bytes | str
@@ -27,7 +29,7 @@ class Packed(NamedTuple):
 
 
 class _Shared(NamedTuple):
-    """Each task of a pool carries its function. Large globals are kept here for the workers that still lack them."""
+    """Large globals that are kept in shared memory for a pool's workers, so that each task carries only their path."""
 
     packed: Packed
     file: _core.MemoryFile
@@ -42,12 +44,15 @@ _per_thread = threading.local()
 
 
 def _shared_by_this_pool() -> dict[Any, _Shared] | None:
-    """The calling pool's large globals. Each pool pickles tasks on one thread, whose end after the last frees them."""
+    """The calling pool's large globals, or None if no pool is calling.
+
+    Each pool pickles its tasks on one thread. The globals are stored with that thread, and so are freed as it ends.
+    """
     thread = threading.current_thread()
     parts = (getattr(thread, "_target", None), *getattr(thread, "_args", ()))
-    signs = ("Pool._handle_tasks", "_SafeQueue._on_queue_feeder_error")
-    is_a_pools = any(callable(part) and getattr(part, "__qualname__", "") in signs for part in parts)
-    return vars(_per_thread).setdefault("shared", {}) if is_a_pools else None
+    pool_functions = ("Pool._handle_tasks", "_SafeQueue._on_queue_feeder_error")
+    is_pool_thread = any(callable(part) and getattr(part, "__qualname__", "") in pool_functions for part in parts)
+    return vars(_per_thread).setdefault("shared", {}) if is_pool_thread else None
 
 
 def pack(findings: Findings, covered: set[str], is_starting: bool) -> Packed | None:
