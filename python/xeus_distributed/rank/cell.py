@@ -25,7 +25,7 @@ from ..transfer.sources import Source
 from . import ending, errors, execution, frameworks, gpu_work, link, messages
 from .diagnosis import likenesses, observing, position
 from .front_end import colab_secrets, metrics, prompts
-from .map_team import RankTeam
+from .map_team import MapTeam
 from .receiving import library_settings
 from .receiving.namespace import Namespace
 from .results import expressions, owed, pausing, saving
@@ -42,6 +42,11 @@ _WAIT_FOR_REPORT = 1
 
 
 class Cell:
+    """One cell in this rank: it receives the names, runs the body, hands over the results and reports.
+
+    `run` is for the main thread. Other threads may ask the cell to save, or to give up a wait.
+    """
+
     def __init__(
         self,
         order: messages.RunCell,
@@ -67,7 +72,7 @@ class Cell:
         self._interruptible = False
         self.stop = Stop(order.cell)
         self.saver = saving.Saver(order, description, clock, trained)
-        self._link.team = RankTeam(order.cell, description, self.saver.folder, namespace.values)
+        self._link.team = MapTeam(order.cell, description, self.saver.folder, namespace.values)
         self._is_pruned = self._is_partial = False
         self._loaded = False
         self._value = b""
@@ -89,17 +94,17 @@ class Cell:
             functools.partial(self.saver.save_before_release, self._namespace.values),
         )
         self._hand_updates.begin_cell()
-        self._attempt(self._run_body)
+        self._run_catching_errors(self._run_body)
         self.stop.has_left_the_cell = True
         self._clock.landing.call_off()
         self._hand_updates.check(sys._getframe())
         self._save_if_failed()
         if self._group is None:
             self.stop.waits_for_threads = True
-            self._attempt(ending.join_threads)
+            self._run_catching_errors(ending.join_threads)
             self.stop.waits_for_threads = False
         if self.exit_code == 0 and self._order.selected:
-            self._attempt(self._collect)
+            self._run_catching_errors(self._collect)
         self._save_if_failed()
         if (
             self.exit_code == 0
@@ -132,7 +137,7 @@ class Cell:
         self._link.team.end_cell(self.exit_code == 0 and not self.stop.was_asked.is_set())
         if self._group is None:
             kept = [*self._description["needed_by_pulled"], *trained] if has_spare else ()
-            self._attempt(functools.partial(ending.finish, self._namespace.values, kept))
+            self._run_catching_errors(functools.partial(ending.finish, self._namespace.values, kept))
         ending.flush_streams()
         likenesses.report_files(self._order.cell, self._order.trial is not None)
         collectives = frameworks.loaded_collectives()
@@ -165,7 +170,10 @@ class Cell:
             )
 
     def give_up_waiting(self, reason: str) -> None:
-        """From another thread. The signal comes first, so that no code runs on what an aborted collective has left."""
+        """Makes the cell's wait in a collective raise `reason`. Call it on another thread.
+
+        The signal is sent before the abort, so that no code runs on what an aborted collective has left.
+        """
         self._why_given_up = reason
         signal.pthread_kill(threading.main_thread().ident or 0, _GIVE_UP_SIGNAL)
         _thread.start_new_thread(frameworks.load("collectives").abort, ())
@@ -201,10 +209,10 @@ class Cell:
             self.saver.save_before_exit(self._namespace.values)
         if self._group is None and self._has_spare():
             self.save_here()
-        self._attempt(functools.partial(ending.finish, self._namespace.values))
+        self._run_catching_errors(functools.partial(ending.finish, self._namespace.values))
 
     def autosave_at(self, step: int, number: int) -> None:
-        """If that step is not coming, the next call of `report` will do, and without one any moment."""
+        """Autosaves at that step. If the step does not come, at the next `report`, and failing that at any moment."""
         clock, values = self._clock, self._namespace.values
         work = functools.partial(self.saver.autosave, values, number)
 
@@ -212,7 +220,7 @@ class Cell:
             if clock.landing.take_over(work):
                 work()
 
-        def see_to_it() -> None:
+        def ensure_autosave() -> None:
             while clock.landing.is_waiting_to_do(work) and clock.patience():
                 time.sleep(0.1)
             if clock.landing.is_waiting_to_do(work):
@@ -222,13 +230,14 @@ class Cell:
                 self.saver.autosave_while_it_runs(values, number)
 
         clock.landing.choose(step, work)
-        _thread.start_new_thread(see_to_it, ())
+        _thread.start_new_thread(ensure_autosave, ())
 
     def _can_save(self) -> bool:
         return self._loaded and self._order.selected
 
     def _save_undisturbed(self, save: Callable[[], None]) -> None:
         if self.stop.has_left_the_cell:
+            # The cell's code has ended, so what a signal's handler raises must not cut off the last report.
             with contextlib.suppress(BaseException):
                 pausing.undisturbed(save)
         else:
@@ -236,7 +245,7 @@ class Cell:
 
     def release(self) -> None:
         if self._has_spare():
-            self._attempt(functools.partial(ending.drop_values, self._namespace.values))
+            self._run_catching_errors(functools.partial(ending.drop_values, self._namespace.values))
         os._exit(self.exit_code & 0xFF)
 
     def _has_spare(self) -> bool:
@@ -261,7 +270,8 @@ class Cell:
         if self._interruptible and not self.stop.was_raised:
             raise self.stop.interrupt()
 
-    def _attempt(self, step: Callable[[], None]) -> None:
+    def _run_catching_errors(self, step: Callable[[], None]) -> None:
+        """Runs `step` so that it can be interrupted. The cell's first error is reported, and sets the exit code."""
         # The blocks are nested, so that an interrupt which lands while another error unwinds is still caught.
         try:
             try:
@@ -322,8 +332,9 @@ class Cell:
             link.send(messages.Loaded(self._order.cell))
         if self._order.selected:
             code = execution.compile_cell(description, source, self._path)
-            for name in self._group["deleted"] if self._group else ():
-                references.release(values.get(name))
+            if self._group:
+                for name in self._group["deleted"]:
+                    references.release(values.get(name))
             with observing.cell_body(description, self._order.trial, self._folder, self.saver, self.stop):
                 likenesses.begin_cell(self._order.trial is not None)
                 try:

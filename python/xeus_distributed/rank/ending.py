@@ -54,6 +54,7 @@ def drop_values(namespace: dict[str, Any], kept: Container[str] = ()) -> None:
     # A compressed file is complete only once it is closed.
     for file in files:
         if type(file).__module__ in ("gzip", "bz2", "lzma", "compression.zstd"):
+            # As at Python's own exit, a file that cannot be closed must not keep the others open.
             with contextlib.suppress(Exception):
                 file.close()
     _flush(files)
@@ -69,7 +70,7 @@ def _open_files() -> list[io.IOBase]:
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if io.IOBase.__base__ in kind.__mro__}
     frozen = [file for reference in _frozen_files if (file := reference()) is not None]
-    return frozen + [one for one in objects if type(one) in kinds]
+    return frozen + [candidate for candidate in objects if type(candidate) in kinds]
 
 
 def _flush(files: list[Any]) -> None:

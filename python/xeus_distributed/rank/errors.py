@@ -16,7 +16,7 @@ from ..transfer.rebuild import main_namespace
 from ..transfer.scan import TransferError
 from . import frameworks, messages
 
-_LONGEST = 100_000
+_LONGEST_TEXT = 100_000
 _LARGEST_CODE = 2**31 - 1
 
 
@@ -44,8 +44,8 @@ def describe(cell: int, error: BaseException) -> messages.Error:
     shown = traceback.TracebackException.from_exception(
         error.__cause__ or error if isinstance(error, TransferError) else error
     )
-    for one in _all_of(shown):
-        _hide_launcher(one)
+    for exception in _with_linked_exceptions(shown):
+        _hide_launcher(exception)
     text = "".join(shown.format())
     if isinstance(error, TransferError):
         summary, text = str(error), text if error.__cause__ else ""
@@ -60,7 +60,7 @@ def describe(cell: int, error: BaseException) -> messages.Error:
     text, summary = sources.with_labels(text), sources.with_labels(summary)
     places = [(os.path.basename(frame.filename), frame.lineno) for frame in shown.stack]
     # Ranks with one signature share one traceback, which must not stand for another rank's cause.
-    causes = ["".join(one.format_exception_only()) for one in _all_of(shown)][1:]
+    causes = ["".join(exception.format_exception_only()) for exception in _with_linked_exceptions(shown)][1:]
     signature = repr([type(error).__name__, places, causes])
     return messages.Error(cell, _shorten(summary), _shorten(text), _shorten(signature), exit_code_of(error))
 
@@ -73,19 +73,19 @@ def _hide_launcher(shown: traceback.TracebackException) -> None:
     shown.stack[:] = own or frames
 
 
-def _all_of(shown: traceback.TracebackException) -> Iterator[traceback.TracebackException]:
+def _with_linked_exceptions(shown: traceback.TracebackException) -> Iterator[traceback.TracebackException]:
     """The exception, and then those that are printed with it."""
     yield shown
     context = None if shown.__suppress_context__ else shown.__context__
     for linked in (shown.__cause__ or context, *(shown.exceptions or ())):
         if linked is not None:
-            yield from _all_of(linked)
+            yield from _with_linked_exceptions(linked)
 
 
 def _shorten(text: str) -> str:
-    half = _LONGEST // 2
+    half = _LONGEST_TEXT // 2
     return (
         text
-        if len(text) <= _LONGEST
-        else f"{text[:half]}\n… {len(text) - _LONGEST} characters left out …\n{text[-half:]}"
+        if len(text) <= _LONGEST_TEXT
+        else f"{text[:half]}\n… {len(text) - _LONGEST_TEXT} characters left out …\n{text[-half:]}"
     )

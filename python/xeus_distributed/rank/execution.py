@@ -49,11 +49,11 @@ def magics_in(folder: str, values: dict[str, Any]) -> Iterator[None]:
         del main[name]
     main.update(before)
     values.setdefault("_dh", [os.getcwd()])
-    usual, ipython.user_ns = ipython.user_ns, values
+    usual_names, ipython.user_ns = ipython.user_ns, values
     try:
         yield
     finally:
-        ipython.user_ns = usual
+        ipython.user_ns = usual_names
 
 
 def compile_cell(description: Description, source: sources.Source, path: str, rewriter: Any = None) -> CodeType:
@@ -135,6 +135,7 @@ def _run_coroutine(body: Any) -> None:
     except KeyboardInterrupt:
         # Cancelling runs the cell's `finally` blocks, and keeps the cell from resuming under the group's next cell.
         if task.cancel():
+            # The cancelled task raises, and it is the interrupt that has to be reported.
             with contextlib.suppress(BaseException):
                 loop.run_until_complete(task)
         raise

@@ -24,12 +24,16 @@ def cuda_in_use() -> Any:
 
 
 def _gpus_in_use(cuda: Any) -> list[int]:
-    """Asking any other GPU anything would create a context on it. Each thread starts out on GPU 0, used or not."""
+    """The GPUs on which torch has reserved memory, this rank's own first.
+
+    Any query to another GPU would create a context on it. The current device is no guide, since each thread
+    starts out on GPU 0.
+    """
     return list(filter(cuda.memory_reserved, dict.fromkeys([own_gpu(), *range(cuda.device_count())])))
 
 
 def failure() -> str:
-    """After a fault such as a device-side assert, every call to CUDA raises until the process ends."""
+    """The GPU's error, or an empty text. After a fault such as a device-side assert, every call to CUDA raises."""
     try:
         _is_idle()
     except RuntimeError as error:
@@ -82,23 +86,23 @@ def wait_for_event(event: Any) -> None:
 
 
 def note_stream_of_step() -> None:
-    """A save has to wait for training on a side stream too."""
+    """Remembers the current stream, since a save has to wait for training on a side stream too."""
     if (cuda := cuda_in_use()) is not None and not _graphs_being_captured:
         _streams_of_steps.append(cuda.current_stream())
 
 
 @contextlib.contextmanager
 def beside_queued_work(seconds: float, still_working: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """Gives the queued work that long. Copies from the GPU in the block then do not wait for what is left of it."""
+    """Waits up to `seconds` for the queued work. Copies from the GPU in the block do not wait for the rest of it."""
     cuda, deadline, stream = cuda_in_use(), time.monotonic() + seconds, None
     with contextlib.suppress(RuntimeError):
         while not _is_idle() and time.monotonic() < deadline:
             still_working()
             time.sleep(0.01)
-        for gpu in _gpus_in_use(cuda)[:1] if cuda else ():
+        if cuda and (gpus := _gpus_in_use(cuda)):
             if threading.current_thread() is not threading.main_thread():
-                cuda.set_device(gpu)
-            stream = cuda.Stream(gpu)
+                cuda.set_device(gpus[0])
+            stream = cuda.Stream(gpus[0])
     with contextlib.nullcontext() if stream is None else cuda.stream(stream):
         yield
 

@@ -54,7 +54,7 @@ class CellLink:
         with _keeping_order:
             send(messages.Started(self.number))
             self.is_open = True
-            _cells[:] = [*(one for one in _cells if one.is_open), self]
+            _cells[:] = [*(earlier for earlier in _cells if earlier.is_open), self]
             _cell_of_context.set(self)
             while _held:
                 report = _held.popleft()
@@ -69,7 +69,10 @@ class CellLink:
     def notice(self, text: str) -> None:
         if text not in self._noticed:
             self._noticed.add(text)
-            (send if self.is_open else _held.append)(messages.Notice(self.number, text))
+            if self.is_open:
+                send(messages.Notice(self.number, text))
+            else:
+                _held.append(messages.Notice(self.number, text))
 
     def show(self, report: messages.Display | messages.ClearOutput) -> None:
         """Returns once the agent has passed the report on, so that text which is printed next cannot overtake it."""
@@ -87,11 +90,14 @@ _cell_of_context: contextvars.ContextVar[CellLink | None] = contextvars.ContextV
 
 def cell() -> CellLink:
     """The cell whose code is calling. A thread that cannot tell belongs to the oldest open cell."""
-    return next((one for one in (_cell_of_context.get(), *_cells) if one is not None and one.is_open), _cells[-1])
+    return next(
+        (candidate for candidate in (_cell_of_context.get(), *_cells) if candidate is not None and candidate.is_open),
+        _cells[-1],
+    )
 
 
 def speak_for_this_process() -> None:
-    """In a template, this makes the notices of its imports wait for each rank's cell."""
+    """Makes this process count as the rank. A template does so too, so that its imports' notices wait for a cell."""
     global _pid
     _pid = os.getpid()
     notices.send_by_default_to(notice)
@@ -163,7 +169,8 @@ def stop_waiting_for_answers() -> None:
 def deliver(answer: messages.Answer | messages.CaughtUp | messages.Met | messages.Claimed) -> None:
     if isinstance(answer, messages.Answer) and answer.request in _parcels_on_their_way:
         with _parcel_taken:
-            _refusals.extend([] if answer.text is None else [answer.text])
+            if answer.text is not None:
+                _refusals.append(answer.text)
             del _parcels_on_their_way[answer.request]
             _parcel_taken.notify_all()
     if (answers := _waiting_for_answers.get(answer.request)) is not None:

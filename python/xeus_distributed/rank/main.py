@@ -71,8 +71,8 @@ def _take_import_conditions() -> None:
 
 
 def _set_up_process() -> None:
-    """What a template can do for all its ranks."""
-    # A fork gives up our usual handler, and this one stays until the rank has that handler.
+    """The part of a rank's set-up that a template can do once for all its forks."""
+    # A fork drops the handler that `interrupts` installs. This empty one ignores SIGINT until the rank installs that.
     signal.signal(signal.SIGINT, lambda *_: None)
     stack_dumps.arm()
     # The only other thread is ours, and it holds no lock that a fork needs.
@@ -213,8 +213,8 @@ class _Listener:
             case messages.Stopping():
                 self._clock.landing.call_off()
                 cell.stop.watch(self._main_thread)
-                if (in_use := sys.modules.get(f"{__package__}.diagnosis.debugger")) is not None:
-                    in_use.current.resume_after_interrupt(cell.stop)
+                if (debugger := sys.modules.get(f"{__package__}.diagnosis.debugger")) is not None:
+                    debugger.current.resume_after_interrupt(cell.stop)
                 if self._inner_cells:
                     self._background.is_stopping.set()
             case messages.Save():

@@ -17,14 +17,14 @@ from ..mapping import team as teams
 from . import link, messages
 from .results.run_folder import RunFolder, stores_for
 
-_receiving: list[RankTeam] = []
+_receiving: list[MapTeam] = []
 _given_variables: set[str] = set()
-"""In a group, what an earlier cell's `env=` has set stays set."""
+"""The variables that `env=` has set in any cell so far, since in a group they stay set."""
 
 
 def install() -> None:
     def find() -> teams.Team | None:
-        """The ranks could not tell whose turn it is among the maps of several threads."""
+        """Only the main thread gets a team, since the ranks could not match up the maps of several threads."""
         is_cells_own = link.is_rank() and threading.current_thread() is threading.main_thread()
         return link.cell().team if is_cells_own else None
 
@@ -36,7 +36,9 @@ def receive(order: messages.PassedOn) -> None:
         team.on_received(order.sender, order.content)
 
 
-class RankTeam(teams.Team):
+class MapTeam(teams.Team):
+    """A `map`'s team in a rank: it meets the other ranks and claims items through the supervisor."""
+
     def __init__(self, number: int, cell: Description, folder: RunFolder | None, values: Mapping[str, Any]) -> None:
         self._number, self._cell, self._folder, self._values = number, cell, folder, values
         self.rank, self.node = place.rank, int(os.environ.get("GROUP_RANK", 0))
@@ -74,22 +76,22 @@ class RankTeam(teams.Team):
         return _given_variables
 
     def settings(self, resume: bool | str) -> list[Any]:
-        own = [self._values.get(name)] if (name := self._cell["item_name"]) else []
+        settings = [self._values.get(name)] if (name := self._cell["item_name"]) else []
         calls = [value for value in self._values.values() if self._cell["is_call"] and type(value) is functools.partial]
         for argument in (argument for call in calls for argument in (*call.args, *call.keywords.values())):
             if instance_of(argument, "torch.nn", "Module"):
-                own.append(list(argument.parameters()))
+                settings.append(list(argument.parameters()))
             # Other large arguments may be the items, whose bad rows the user has mended. A call may pass `resume` on.
             elif (
                 _is_setting(argument)
                 and type(argument) is not bool
                 and not (type(resume) is str and argument == resume)
             ):
-                own.append(argument)
-        return own
+                settings.append(argument)
+        return settings
 
     def stores(self) -> list[str]:
-        return [] if self._cell["run"] is None else [one.folder for one in stores_for(self._cell["run"])]
+        return [] if self._cell["run"] is None else [store.folder for store in stores_for(self._cell["run"])]
 
     def run_folder(self) -> str:
         if self._folder is None:
@@ -100,12 +102,13 @@ class RankTeam(teams.Team):
         self._drops.append(drop_batches)
 
     def end_cell(self, has_succeeded: bool) -> None:
-        """A cell that fails after its map can still resume that."""
-        for drop in self._drops if has_succeeded else ():
-            drop()
+        """Drops the stored batches only after a success, so that a cell which fails after its map can resume it."""
+        if has_succeeded:
+            for drop in self._drops:
+                drop()
 
 
 def _is_setting(value: Any) -> bool:
     return all(
-        isinstance(one, numbers.Number | str | None) for one in (value.values() if type(value) is dict else [value])
+        isinstance(part, numbers.Number | str | None) for part in (value.values() if type(value) is dict else [value])
     )

@@ -16,7 +16,10 @@ VERSION = 5
 
 @dataclass_transform()
 class Message:
-    """A type checker sees messages as dataclasses. Real ones would be slow to define, at the start of every rank."""
+    """The base of all orders and reports. A subclass's annotations are its fields.
+
+    A type checker sees messages as dataclasses. Real ones would be slow to define, at the start of every rank.
+    """
 
     def __init__(self, *values: Any, **named: Any) -> None:
         vars(self).update(zip(type(self).__annotations__, values, strict=not named), **named)
@@ -355,13 +358,13 @@ def decode(header: bytes, frames: list[bytes]) -> Order | BadMessage:
         return BadMessage("it is not a JSON object with a type")
     if kind is None:
         return BadMessage(f"it has the unknown type {name!r}")
-    left = frames[::-1]
+    unused_frames = frames[::-1]
     values: list[Any] = []
     for field, expected in kind.__annotations__.items():
-        values.append(left.pop() if expected is bytes and left else fields.get(field, ...))
+        values.append(unused_frames.pop() if expected is bytes and unused_frames else fields.get(field, ...))
         if type(values[-1]) not in (get_args(expected) or (expected,)):
             return BadMessage(f"the message {name!r} has no valid {field!r}")
-    return BadMessage(f"the message {name!r} has too many frames") if left else kind(*values)
+    return BadMessage(f"the message {name!r} has too many frames") if unused_frames else kind(*values)
 
 
 def read(descriptor: int) -> Iterator[Order | BadMessage]:

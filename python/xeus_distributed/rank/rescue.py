@@ -22,6 +22,8 @@ _TIME_TO_NOTICE = 3
 
 
 class Rescue:
+    """Stops the cell at a step, saves and exits, when the supervisor is gone or SIGTERM has come."""
+
     def __init__(
         self, clock: StepClock, signals: Signals, on_main_thread: Callable[[Callable[[], object]], None]
     ) -> None:
@@ -48,7 +50,7 @@ class Rescue:
         if not has_agent:
             self.land_at(0 if patience else -1)
         self._on_main_thread(self._after_cell)
-        _thread.start_new_thread(self._see_through, (patience,))
+        _thread.start_new_thread(self._stop_save_and_exit, (patience,))
 
     def land_at(self, step: int) -> None:
         if step < 0:
@@ -70,7 +72,7 @@ class Rescue:
     def _has_own_handler(self) -> bool:
         return signal.getsignal(signal.SIGTERM) != signal.SIG_DFL
 
-    def _see_through(self, patience: float) -> None:
+    def _stop_save_and_exit(self, patience: float) -> None:
         cell, stop = self._cell, self._cell.stop
         cell.saver.promise()
         if self._is_terminated and self._has_own_handler():
@@ -88,6 +90,7 @@ class Rescue:
         began_at = time.monotonic()
         while (waited := time.monotonic() - began_at) < cell.grace and self._deserves_time(waited):
             time.sleep(0.02)
+        # The process has to end even if the save fails, since no supervisor is left to end it.
         with contextlib.suppress(Exception):
             cell.save_now()
         self._end()

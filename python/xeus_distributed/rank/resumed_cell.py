@@ -15,14 +15,16 @@ from . import frameworks, link, messages
 from .results.run_folder import RunFolder
 
 
-class RankTeam(Team):
+class ResumingTeam(Team):
+    """Lets the ranks of a resumable cell share facts and agree on decisions, through the supervisor."""
+
     def __init__(self, cell: int, is_trial: bool) -> None:
         self._cell, self.is_trial, self.is_first = cell, is_trial, place.rank == 0
 
     def meet(self, facts: Any) -> list[Any]:
         if place.world_size == 1:
             return [facts]
-        return [one["facts"] for _, one in sorted(link.cell().team.meet({"facts": facts}).items())]
+        return [answer["facts"] for _, answer in sorted(link.cell().team.meet({"facts": facts}).items())]
 
     def decide(self, topic: str, proposal: Any) -> Any:
         if place.world_size == 1:
@@ -48,7 +50,7 @@ def run(
     """Returns whether the results are partial."""
     plan = description["resuming"]
     assert plan is not None and description["run"] is not None
-    course = Course(plan, description["run"], folder, RankTeam(order.cell, order.trial is not None))
+    course = Course(plan, description["run"], folder, ResumingTeam(order.cell, order.trial is not None))
     with course.running():
         if order.trial is None:
             execute(course.rewriter(description["file"]))

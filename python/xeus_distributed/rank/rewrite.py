@@ -14,7 +14,7 @@ ASSIGNED = "<assigned>"
 """A dictionary among the builtins, where a group's cell enters each name as it assigns it."""
 OWN = "<own>"
 """In a cell with `into=`, the prefix that stands before each name that is bound for the cell alone."""
-_TAKE_A_FILE = ("open", "copy", "save", "log_artifact", "upload", "add_file")
+_CALLS_THAT_TAKE_A_FILE = ("open", "copy", "save", "log_artifact", "upload", "add_file")
 
 
 def keep_last_value(tree: ast.Module) -> None:
@@ -79,7 +79,9 @@ def mark_own_targets(node: ast.AST, own: frozenset[str] = frozenset()) -> None:
         case ast.ImportFrom(module=module) if module != "__future__" and node.names[0].name != "*":
             node.names = [marked for alias in node.names for marked in _own_aliases(alias)]
     for _, block in ast.iter_fields(node):
-        for position, statement in enumerate(block if isinstance(block, list) else ()):
+        if not isinstance(block, list):
+            continue
+        for position, statement in enumerate(block):
             if isinstance(statement, ast.ImportFrom) and statement.names[0].name == "*":
                 block[position] = _own_star_import(statement)
     for child in ast.iter_child_nodes(node):
@@ -87,14 +89,14 @@ def mark_own_targets(node: ast.AST, own: frozenset[str] = frozenset()) -> None:
 
 
 def _own_aliases(alias: ast.alias) -> list[ast.alias]:
-    """`import a.b` binds `a`, which `import a.b as x` would not."""
+    """The aliases that bind an import under `OWN`. `import a.b` needs two, since it loads `a.b` and binds `a`."""
     bound = alias.name if alias.asname else alias.name.partition(".")[0]
     names = dict.fromkeys([alias.name, bound])
     return [ast.copy_location(ast.alias(name, OWN + (alias.asname or bound)), alias) for name in names]
 
 
 def _own_star_import(statement: ast.ImportFrom) -> ast.stmt:
-    """The name `OWN` alone is a function that runs a text among the cell's own names."""
+    """Turns the import into a call of `OWN`, which alone names a function that runs a text among the cell's names."""
     call = ast.Call(ast.Name(OWN, ast.Load()), [ast.Constant(ast.unparse(statement))], [])
     return ast.fix_missing_locations(ast.copy_location(ast.Expr(call), statement))
 
@@ -106,7 +108,7 @@ def let_it_read_its_own_file(tree: ast.Module, path: str) -> None:
         name = getattr(called, "attr", getattr(called, "id", ""))
         if isinstance(node, ast.List):
             _replace_file(node.elts, path)
-        elif isinstance(node, ast.Call) and name.startswith(_TAKE_A_FILE):
+        elif isinstance(node, ast.Call) and name.startswith(_CALLS_THAT_TAKE_A_FILE):
             _replace_file(node.args, path)
         if isinstance(called, ast.Attribute) and name in ("read_text", "read_bytes", "open"):
             _replace_file([called.value], path)

@@ -15,6 +15,8 @@ _TIME_FOR_OWN_COPY = 0.1
 
 
 class Signals:
+    """Notes when each signal came, and calls `on_termination` for a SIGTERM that would have ended the process."""
+
     def __init__(self, on_termination: Callable[[], None]) -> None:
         self._on_termination = on_termination
         self._seen_at: dict[int, float] = {}
@@ -34,6 +36,7 @@ class Signals:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while numbers := os.read(descriptor, 64):
             self._seen_at |= dict.fromkeys(numbers, time.monotonic())
+            # `catch_termination` writes a zero for such a SIGTERM.
             if 0 in numbers:
                 # A SIGTERM to every process reaches the agent too, whose order lets the ranks agree on a step.
                 time.sleep(_TIME_FOR_OWN_COPY)

@@ -29,6 +29,8 @@ class _Token:
 
 
 class Stop:
+    """The state of one cell's Stop: whether it was asked for and raised, and whether the cell is still handling it."""
+
     def __init__(self, cell: int) -> None:
         self._cell = cell
         self._token: weakref.ref[_Token] | None = None
@@ -65,8 +67,8 @@ class Stop:
         reported, call, since = (False, False), "", time.monotonic()
         while not self.is_over:
             frame, collectives = sys._current_frames()[main_thread], frameworks.loaded_collectives()
-            if (now_in := collectives.call_at(frame) if collectives else "") != call:
-                call, since = now_in, time.monotonic()
+            if (current_call := collectives.call_at(frame) if collectives else "") != call:
+                call, since = current_call, time.monotonic()
             state = self._is_handling(frame), bool(call) and time.monotonic() - since > _LONG_WAIT
             self.is_handling = state[0] and not state[1]
             del frame
@@ -84,10 +86,10 @@ class Stop:
 
     def _is_back_in_its_loop(self, frame: FrameType) -> bool:
         """Whether the innermost function that the interrupt did not end is still in the same loop."""
-        lines = {(id(one), one.f_code): line for one, line in traceback.walk_stack(frame)}
+        lines = {(id(caller), caller.f_code): line for caller, line in traceback.walk_stack(frame)}
         for address, code, line in self._places:
-            if (now := lines.get((address, code))) is not None:
-                return any(first <= line <= last and first <= now <= last for first, last in _loops_in(code))
+            if (current_line := lines.get((address, code))) is not None:
+                return any(first <= line <= last and first <= current_line <= last for first, last in _loops_in(code))
         return False
 
 
@@ -110,5 +112,5 @@ def _loops_in(code: CodeType) -> list[tuple[int, int]]:
     with contextlib.suppress(SyntaxError):
         nodes = ast.walk(ast.parse("".join(linecache.getlines(code.co_filename))))
         loops = (node for node in nodes if isinstance(node, ast.For | ast.AsyncFor | ast.While))
-        return [(one.lineno, one.end_lineno or one.lineno) for one in loops if one.lineno >= code.co_firstlineno]
+        return [(loop.lineno, loop.end_lineno or loop.lineno) for loop in loops if loop.lineno >= code.co_firstlineno]
     return []

@@ -15,6 +15,8 @@ from .steps import Steps
 
 
 class Background:
+    """Takes the supervisor's orders about cells with `into=`, and holds what those cells share."""
+
     def __init__(self, folder: str, values: dict[str, Any]) -> None:
         self.is_stopping = threading.Event()
         self._folder = folder

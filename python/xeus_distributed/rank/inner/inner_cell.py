@@ -13,7 +13,7 @@ from ...common.cell_format import Description
 from ...transfer import parcel
 from ...transfer.names import names_in
 from .. import ending, errors, execution, frameworks, link, messages, rewrite
-from ..map_team import RankTeam
+from ..map_team import MapTeam
 from ..results import expressions, owed
 from ..results.run_folder import new_entry
 from . import side_effects
@@ -28,11 +28,13 @@ class _Stopped(KeyboardInterrupt):
 
 
 class InnerCell:
+    """One cell with `into=` in this rank. The main thread runs it while it waits between two of the job's steps."""
+
     def __init__(self, order: messages.RunCell, description: Description, folder: str, names: InnerNames) -> None:
         self.number = order.cell
         self._order, self._description, self._folder, self._names = order, description, folder, names
         self._link = link.CellLink(order.cell, description["serial"], description["token"])
-        self._link.team = RankTeam(order.cell, description, None, names.values)
+        self._link.team = MapTeam(order.cell, description, None, names.values)
         self._is_interruptible = False
         self._was_stopped = False
         self._value = b""
@@ -64,7 +66,7 @@ class InnerCell:
         except BaseException as error:
             if link.is_rank() and errors.exit_code_of(error) != 0:
                 link.send(errors.describe(self.number, error))
-            # The word of the job's Stop comes just after its signal.
+            # A Stop of the whole job has to reach the job's code. Its order arrives just after its signal.
             if type(error) is KeyboardInterrupt and job_is_stopping.wait(1):
                 raise
         finally:

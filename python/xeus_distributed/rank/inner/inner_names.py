@@ -70,7 +70,7 @@ class InnerNames:
         return own[name]
 
     def roots(self) -> dict[str, Any]:
-        """All that the job holds directly, under words for a message."""
+        """The values of the job's variables, each under the words that name it in a message."""
         places = [*(() if self.running is None else self.running.places), *self._of_libraries]
         places += [vars(sys.modules[name]) for name in users_files()]
         found: dict[str, Any] = {}
@@ -222,7 +222,10 @@ class Scope(dict[str, Any]):
         return self.copy().values()
 
     def use_what_functions_read(self) -> None:
-        """A function may first be called by a later cell or by the job, where nothing checks what it was sent."""
+        """Runs the first-use checks of the names that the cell's functions read.
+
+        A function may first be called by a later cell or by the job, where nothing checks what it was sent.
+        """
         for name in self._read_later & self.on_first_use.keys():
             self.on_first_use.pop(name)()
 
@@ -237,7 +240,9 @@ class Scope(dict[str, Any]):
             if self.place_of(name) is None and name not in self.on_first_use:
                 self._names.kept[name] = value
         self.own = {name: value for name, value in self.own.items() if name in self._read_later}
-        self.places = [one for one in self.places if type(one) is dict or any(name in one for name in self._read_later)]
+        self.places = [
+            place for place in self.places if type(place) is dict or any(name in place for name in self._read_later)
+        ]
         self.on_first_use = {}
         if self._assigns_globals:
             self._follow_steps()
@@ -266,7 +271,7 @@ class Scope(dict[str, Any]):
 
 
 class _Builtins(dict[str, Any]):
-    """A class body does not ask its globals' methods for a name, but it does ask those of its builtins."""
+    """Builtins that look in the scope first. A class body skips its globals' `__getitem__`, but not its builtins'."""
 
     def __init__(self, scope: Scope) -> None:
         super().__init__(vars(builtins))
@@ -296,12 +301,15 @@ def _callers() -> tuple[list[FrameLocals], list[dict[str, Any]], list[FrameLocal
     of_libraries: list[FrameLocals] = []
     modules = {}
     stack = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    for frame in itertools.dropwhile(lambda one: one.f_globals is not vars(steps), stack):
+    for frame in itertools.dropwhile(lambda frame: frame.f_globals is not vars(steps), stack):
         file = frame.f_code.co_filename
         if file.startswith((PACKAGE_FOLDER, "<frozen")):
             continue
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-            (of_libraries if is_installed_file(file) else functions).append(FrameLocals(frame))
+            if is_installed_file(file):
+                of_libraries.append(FrameLocals(frame))
+            else:
+                functions.append(FrameLocals(frame))
         if not is_installed_file(file) and frame.f_globals.get("__file__") == file:
             modules[file] = frame.f_globals
     return functions, list(modules.values()), of_libraries

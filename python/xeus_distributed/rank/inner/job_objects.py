@@ -19,8 +19,10 @@ _MOST_OBJECTS = 300_000
 
 
 class JobObjects:
+    """The objects that a bounded search reaches from the job's variables, by type and with where each was found."""
+
     def __init__(self, roots: Mapping[str, Any]) -> None:
-        """The keys of `roots` are words for a message."""
+        """Each key of `roots` names its variable as a message would, in backquotes."""
         self.roots = roots
         self._root_of: dict[int, str] = {}
         self._by_type: dict[type, list[Any]] = collections.defaultdict(list)
@@ -48,13 +50,13 @@ class JobObjects:
         """A variable, an attribute or an entry of that name, or None."""
         variables = (value for root, value in self.roots.items() if root.split("`")[1].rpartition(".")[2] == name)
         candidates = itertools.chain(variables, self._attributes(name))
-        return next((one for one in candidates if one in self and is_wanted(one)), None)
+        return next((candidate for candidate in candidates if candidate in self and is_wanted(candidate)), None)
 
     def where(self, value: Any) -> str:
         root = self._root_of[id(value)]
         if self.roots[root] is value:
             return root
-        attributes = (name for name, one in _attributes_of(self.roots[root]).items() if one is value)
+        attributes = (name for name, attribute in _attributes_of(self.roots[root]).items() if attribute is value)
         _, variable, rest = root.split("`", 2)
         return next((f"`{variable}.{name}`{rest}" for name in attributes), f"the {type(value).__name__} inside {root}")
 

@@ -21,6 +21,8 @@ from .job_objects import JobObjects
 
 
 class SentCopies:
+    """Loads the notebook's values into a cell with `into=`, and objects if the cell takes a copy for the job's own."""
+
     def __init__(self, names: InnerNames, objects: JobObjects) -> None:
         self._names, self._objects = names, objects
         self._used: dict[str, tuple[Any, fingerprints.Fingerprint]] = {}
@@ -49,7 +51,7 @@ class SentCopies:
         with rebuild.classes_kept_as_they_are():
             sent.load(bind, functools.partial(_load_into, scope))
         for name, value in arrived.items():
-            held = [one for one in holds.get(name, ()) if one not in pushed]
+            held = [held_name for held_name in holds.get(name, ()) if held_name not in pushed]
             if name not in pushed:
                 scope.on_first_use[name] = functools.partial(self._before_use, name, value, held)
             elif not instance_of(value, "torch.nn", "Module"):
@@ -67,9 +69,9 @@ class SentCopies:
             for name, (value, before) in self._used.items()
             if name not in wanted and _fingerprint(value) != before
         }
-        now = JobObjects(self._names.roots() if changed else {})
+        held_by_job = JobObjects(self._names.roots() if changed else {})
         for name, value in changed.items():
-            if value in now:
+            if value in held_by_job:
                 continue
             problem = f"this cell changed only a copy of the notebook's `{name}`, which the job does not use"
             if (own := self._counterpart(name, value)) is not None:
@@ -94,14 +96,16 @@ class SentCopies:
     def _counterpart(self, name: str, value: Any) -> Any:
         """The job's object that the cell probably meant to change."""
         kind = type(value)
-        if (namesake := self._objects.named(name, lambda one: type(one).__name__ == kind.__name__)) is not None:
+        if (
+            namesake := self._objects.named(name, lambda candidate: type(candidate).__name__ == kind.__name__)
+        ) is not None:
             return namesake
         alike = self._objects.of_class(kind.__module__, kind.__name__) if is_model_or_optimizer(value) else []
         return next(iter(alike), None)
 
 
 def _say_if_different(name: str, sent: Any, own: Any, described: str) -> None:
-    """Nobody expects what the job trains to be as the notebook has it."""
+    """Models and optimizers get no notice, since nobody expects what the job trains to equal the notebook's."""
     if not is_model_or_optimizer(own) and not fingerprints.are_same(sent, own):
         link.notice(
             f"the job keeps its own {described}, which differs from the notebook's; for that one, add push={name}"

@@ -36,15 +36,15 @@ def _return_to(folder: str) -> None:
 
 
 def _keep_generators(objects: JobObjects, afterwards: contextlib.ExitStack) -> None:
-    for one in [random, *objects.of_class("random", "Random")]:
-        if not instance_of(one, "random", "SystemRandom"):
-            afterwards.callback(one.setstate, one.getstate())
+    for generator in [random, *objects.of_class("random", "Random")]:
+        if not instance_of(generator, "random", "SystemRandom"):
+            afterwards.callback(generator.setstate, generator.getstate())
     if (numpy := sys.modules.get("numpy.random")) is not None:
-        for one in [numpy, *objects.of_class("numpy", "RandomState")]:
-            afterwards.callback(one.set_state, one.get_state(legacy=False))
-        of_generators = (one.bit_generator for one in objects.of_class("numpy", "Generator"))
-        for one in [*of_generators, *objects.of_class("numpy", "BitGenerator")]:
-            afterwards.callback(setattr, one, "state", one.state)
+        for generator in [numpy, *objects.of_class("numpy", "RandomState")]:
+            afterwards.callback(generator.set_state, generator.get_state(legacy=False))
+        of_generators = (generator.bit_generator for generator in objects.of_class("numpy", "Generator"))
+        for bit_generator in [*of_generators, *objects.of_class("numpy", "BitGenerator")]:
+            afterwards.callback(setattr, bit_generator, "state", bit_generator.state)
 
 
 def keep_attributes(owner: Any, names: tuple[str, ...], afterwards: contextlib.ExitStack) -> None:

@@ -15,7 +15,10 @@ Work = Callable[[], None]
 
 
 class Steps:
-    """The main thread makes the steps, and the listener's thread brings the orders."""
+    """Counts the job's steps, and holds the main thread at the step that the supervisor asks for.
+
+    The main thread makes the steps, and the listener's thread brings the orders.
+    """
 
     def __init__(self, at_each_step: list[Work]) -> None:
         self._at_each_step = at_each_step
@@ -59,7 +62,7 @@ class Steps:
                     return
                 # The steps of a cell inside the job do not count, since not every rank need make them.
                 self._work, self._counting_thread = waiting, None
-                self._tell()
+                self._report_position()
             while work := waiting.get():
                 work()
         finally:
@@ -69,7 +72,7 @@ class Steps:
     def _has_come_far_enough(self) -> bool:
         return self._order is not None and self._position >= (self._order.steps, self._order.reports)
 
-    def _tell(self) -> None:
+    def _report_position(self) -> None:
         if self._order is not None:
             link.send(messages.AtStep(self._order.request, *self._position, self._has_reported, self._work is not None))
 
@@ -79,7 +82,7 @@ class Steps:
             if self._work is not None and not self._has_come_far_enough():
                 self._work.put(None)
                 self._work = None
-            self._tell()
+            self._report_position()
 
     def run_while_waiting(self, work: Work) -> bool:
         """Gives the work to the waiting main thread. Returns False if that thread is not waiting."""
