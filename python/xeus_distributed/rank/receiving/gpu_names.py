@@ -26,7 +26,7 @@ def with_own_gpu(value: Any) -> Any:
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         count = os.environ["CUDA_VISIBLE_DEVICES"].count(",") + 1
     holder = {"device": value}
-    found = [one for one in _settings(holder) if _gpu_in(one[0]) is not None]
+    found = [(setting, replace) for setting, replace in _settings(holder) if _gpu_in(setting) is not None]
     named = {_gpu_in(setting) for setting, _ in found}
     if len(named) == 1 and not (gpu_placement.keeps_placement() and max(filter(None, named), default=0) < count):
         own = place.local_rank % count
@@ -64,6 +64,7 @@ def _settings(top: dict[str, Any]) -> Iterator[tuple[Any, Callable[[Any], object
 
 
 def _parts(value: Any) -> Iterator[tuple[Any, Any, Callable[[Any], object]]]:
+    """Each part with its key and a function that replaces it. That is `id`, which does nothing, if there is no key."""
     kind = type(value)
     if issubclass(kind, dict) and len(value) <= _LONGEST_SEARCHED:
         yield from ((key, part, functools.partial(value.__setitem__, key)) for key, part in list(dict.items(value)))

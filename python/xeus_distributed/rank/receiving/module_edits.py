@@ -26,14 +26,19 @@ _OURS_OR_STANDARD = sys.stdlib_module_names | {"xeus_distributed"}
 Wanted = dict[str, Edit | PackedEdit]
 
 
-class _Loading(threading.local):
+class _ImportsUnderWay(threading.local):
     def __init__(self) -> None:
         self.contexts: list[contextlib.ExitStack] = []
         self.libraries = 0
         """How many installed modules are being imported. Unpickling an edit meanwhile could find one half made."""
 
 
-class Editor:
+class ModuleEditor:
+    """Keeps this rank's modules as the notebook's edits want them.
+
+    It makes each edit once its module has been imported, and undoes those that are no longer wanted.
+    """
+
     def __init__(self) -> None:
         self._wanted: Wanted = {}
         self._made: dict[str, tuple[Edit | PackedEdit, Undo | None]] = {}
@@ -41,7 +46,7 @@ class Editor:
         self._earlier: dict[str, str] = {}
         self._in_effect: str | None = None
         self._plugins: dict[str, list[str]] = {}
-        self._loading = _Loading()
+        self._loading = _ImportsUnderWay()
         self._settling = threading.Lock()
         around_loads(self._before_load, self._after_load)
 
@@ -79,7 +84,7 @@ class Editor:
         context = contextlib.ExitStack()
         if is_users_spec(spec):
             # A reload is about to wipe out the edits to the module.
-            self._made = {name: one for name, one in self._made.items() if one[0].root != spec.name}
+            self._made = {name: made for name, made in self._made.items() if made[0].root != spec.name}
             context.enter_context(self.as_before(spec.name))
         else:
             self._loading.libraries += 1
@@ -115,10 +120,10 @@ class Editor:
                     self._make(name, edit)
 
     def _due_plugin(self) -> str:
-        return next((one for one, packages in self._plugins.items() if any(map(_is_imported, packages))), "")
+        return next((plugin for plugin, packages in self._plugins.items() if any(map(_is_imported, packages))), "")
 
     def _due_edits(self) -> Wanted:
-        return {name: one for name, one in self._wanted.items() if name not in self._made and _is_imported(one.root)}
+        return {name: edit for name, edit in self._wanted.items() if name not in self._made and _is_imported(edit.root)}
 
     def _make(self, name: str, sent: Edit | PackedEdit) -> None:
         self._made[name] = sent, None
@@ -126,7 +131,7 @@ class Editor:
             return
         try:
             edit = unpack(sent) if isinstance(sent, PackedEdit) else sent
-            self._made[name] = sent, _make(edit)
+            self._made[name] = sent, _make_in_module(edit)
         except Exception as error:
             problem = (
                 f"the notebook's change to `{name[1:].partition('. ')[0]}` could not be made in this rank "
@@ -137,7 +142,8 @@ class Editor:
             if not isinstance(error, LookupError):
                 link.notice(problem)
         else:
-            self._called.update([name] if edit.path[-1].kind == "call" else [])
+            if edit.path[-1].kind == "call":
+                self._called.add(name)
 
 
 def _is_imported(name: str) -> bool:
@@ -147,7 +153,7 @@ def _is_imported(name: str) -> bool:
     )
 
 
-def _make(edit: Edit) -> Undo | None:
+def _make_in_module(edit: Edit) -> Undo | None:
     module = sys.modules[edit.root]
     before = edits.read(edits.follow(module, edit.path[:-1]), edit.path[-1])
     undo = edits.make(module, edit.path, edit.value)

@@ -22,7 +22,7 @@ from ...transfer.holders import still_holding
 from ...transfer.loans import borrowing
 from ...transfer.rebuild import main_namespace
 from .. import frameworks, link, rewrite
-from ..results.copies import Copies, digest_of
+from ..results.copies import ReceivedCopies, digest_of
 from ..results.saving import Saver
 from ..start import first_imports
 from . import setup_cells, variables
@@ -30,6 +30,8 @@ from .gpu_names import with_own_gpu
 
 
 class Namespace:
+    """Loads the notebook's names into `__main__`, and tracks which of them a group's cells have assigned or changed."""
+
     def __init__(self) -> None:
         self.values = main_namespace()
         self.values.update({name: getattr(place, name) for name in PREDEFINED}, __builtins__=builtins, __cached__=None)
@@ -43,7 +45,7 @@ class Namespace:
         """The digest of each value when the rank's and the notebook's copies were last the same."""
         self._editor: Any = None
         self._given_variables: dict[str, str | None] = {}
-        self.copies = Copies()
+        self.copies = ReceivedCopies()
         vars(builtins)[rewrite.ASSIGNED] = self._marked
 
     def expect_module_changes(self, description: Description) -> None:
@@ -55,9 +57,9 @@ class Namespace:
             import_conditions.expect(description["import_conditions"])
         if (changes := description["module_changes"]) is not None:
             # A rank whose notebook has changed no module starts sooner without this import.
-            from .module_edits import Editor
+            from .module_edits import ModuleEditor
 
-            self._editor = self._editor or Editor()
+            self._editor = self._editor or ModuleEditor()
             self._editor.begin_cell(changes)
 
     def names(self) -> list[str]:
@@ -122,7 +124,7 @@ class Namespace:
                 self._save_changed(replaced, saver)
                 self.assigned.difference_update(arrived)
                 self._digests.update(
-                    (one, digest_of(self.values[one])) for one in arrived if _is_work(self.values[one])
+                    (name, digest_of(self.values[name])) for name in arrived if _may_hold_work(self.values[name])
                 )
         self.copies.note_arrival(
             self.values,
@@ -153,7 +155,7 @@ class Namespace:
         changed = [
             name
             for name, old in replaced.items()
-            if _is_work(old) and (digest_of(old) or False) != self._digests.get(name)
+            if _may_hold_work(old) and (digest_of(old) or False) != self._digests.get(name)
         ]
         if changed:
             saver.save_replaced({**self.values, **replaced}, changed)
@@ -181,9 +183,9 @@ class Namespace:
     def note_assignments(self, moved: list[str]) -> set[str]:
         """Returns the names that this cell assigned. The `moved` names only changed their device."""
         rebound = {name for name, value in self.values.items() if self._before.get(name, (0,))[0] != id(value)}
-        now = (rebound.difference(moved) | self._marked.keys()) & self.values.keys()
-        self.assigned = (self.assigned | now) & self.values.keys()
-        return now
+        assigned_now = (rebound.difference(moved) | self._marked.keys()) & self.values.keys()
+        self.assigned = (self.assigned | assigned_now) & self.values.keys()
+        return assigned_now
 
     def assign(self, values: dict[str, Any]) -> None:
         self.values.update(values)
@@ -223,7 +225,7 @@ def _reload(modules: list[str]) -> None:
         superreload(sys.modules[name], importlib.reload, {})
 
 
-def _is_work(value: Any) -> bool:
+def _may_hold_work(value: Any) -> bool:
     return type(value) not in references.SCALARS and not issubclass(type(value), type | FunctionType | ModuleType)
 
 

@@ -29,7 +29,7 @@ def run(setups: list[dict[str, Any]], values: dict[str, Any], as_before: Callabl
 
 
 def own_copy(place: tuple[str, str]) -> Any:
-    """What this rank has at a module and an attribute."""
+    """This rank's value of a module's attribute. `place` has the names of both."""
     module, name = place
     return getattr(import_module(module), name, None)
 

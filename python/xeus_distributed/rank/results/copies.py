@@ -14,7 +14,7 @@ from ...transfer import fingerprints
 from .. import link, messages
 
 
-class Copies:
+class ReceivedCopies:
     """The type and digest with which each name arrived. Rank 0 keeps no digest, since its copy is always compared."""
 
     def __init__(self) -> None:
@@ -22,7 +22,9 @@ class Copies:
 
     def note_arrival(self, values: Mapping[str, Any], digests: Mapping[str, int | None]) -> None:
         """`digests` has the names that may be pulled, with the digests that are known already."""
-        for name, digest in digests.items() if place.world_size > 1 else ():
+        if place.world_size <= 1:
+            return
+        for name, digest in digests.items():
             if _is_data(value := values[name]):
                 self._as_sent[name] = type(value), (digest or digest_of(value)) if place.rank else None
             else:

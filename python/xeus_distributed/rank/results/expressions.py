@@ -25,6 +25,7 @@ def with_attributes(cell: Description, values: Mapping[str, Any]) -> Mapping[str
     found = {}
     for name, text in cell["expressions"].items():
         if path := re.fullmatch(r"(\w+)\.([\w.]+)", text):
+            # The cell may have ended before it made the object or the attribute, and the rest is still worth saving.
             with contextlib.suppress(Exception):
                 found[name] = operator.attrgetter(path[2])(values[path[1]])
     return {**values, **found} if found else values

@@ -19,7 +19,7 @@ def hand_over_saves(place_as_text: str) -> None:
     place: RunPlace = json.loads(place_as_text)
     run_id = place["notes"]["id"]
     found = (store.find(name) for store in stores_for(place) for name in (run_id, place["name"]))
-    if (run := next((one for one in found if one is not None and run_id in one.notes()), None)) is None:
+    if (run := next((job for job in found if job is not None and run_id in job.notes()), None)) is None:
         return
     folder = _core.SaveFolder(run)
     wait_for_saves(folder)

@@ -30,9 +30,12 @@ def hand_over(
     `entry` says when the results were made, and is filled in with what they are.
     """
     names = (cell["gather"] if order.owes_gathered else []) + (cell["pull"] if order.owes_pulled else [])
-    for name in (name for name in names if name not in values):
-        close = _core.nearest(name, [other for other in values if not other.startswith("__")])
-        raise scan.TransferError(f"cannot bring back `{name}`: this rank has no such name (the nearest is `{close}`)")
+    for name in names:
+        if name not in values:
+            nearest = _core.nearest(name, [other for other in values if not other.startswith("__")])
+            raise scan.TransferError(
+                f"cannot bring back `{name}`: this rank has no such name (the nearest is `{nearest}`)"
+            )
     if names:
         try:
             packing = _choose(values, names, cell)
@@ -111,10 +114,10 @@ def _through_disk(order: messages.RunCell, packing: Packing, entry: _core.Entry,
     assert folder is not None
     with contextlib.closing(folder.new_writer()) as writer:
         entry.place = _core.Place.BLOBS
-        entry.index = packing.to_disk(lambda data: writer.put(data, _nothing), only_shards=not entry.names)
-        writer.commit(entry, _nothing)
+        entry.index = packing.to_disk(lambda data: writer.put(data, _ignore_progress), only_shards=not entry.names)
+        writer.commit(entry, _ignore_progress)
     folder.announce(order.cell, entry)
 
 
-def _nothing() -> None:
+def _ignore_progress() -> None:
     pass

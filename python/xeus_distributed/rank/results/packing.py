@@ -42,7 +42,7 @@ class Packing:
         self.forget_scans()
 
     def forget_scans(self) -> None:
-        """Call after a change to the way back."""
+        """Call it after a change to `way_back`, on which the cached scans depend."""
         self._cache = scan.ScanCache(to_notebook=True, way_back=self.way_back)
 
     def measure(self, value: Any) -> scan.Scan:
@@ -54,8 +54,12 @@ class Packing:
         return found
 
     def leave_out_process_parts(self, name: str) -> list[str]:
-        """Training may hold a live loader, a trainer or a lock, and is worth having without. Returns what to say."""
+        """Lets a value that holds training go without its parts that cannot be pickled. Returns remarks for the user.
+
+        A model or an optimizer may hold a live loader, a trainer or a lock, and is worth having without them.
+        """
         value = self.values[name]
+        # Any error means that the value cannot go whole. If it cannot go in part either, the caller meets the error.
         with contextlib.suppress(Exception):
             self.measure(value)
             return []
@@ -66,7 +70,7 @@ class Packing:
             attributes := frameworks.load("process_parts").leave_out(value, self.way_back)
         ):
             self.forget_scans()
-            return [_without(name, [f"{name}.{attribute}" for attribute in attributes])]
+            return [_remark_on_missing_parts(name, [f"{name}.{attribute}" for attribute in attributes])]
         self.way_back.leaves_out_parts = True
         self._may_lack_parts.add(id(value))
         found = self.measure(value).findings
@@ -78,20 +82,24 @@ class Packing:
             self._may_lack_parts.discard(id(value))
             return []
         places = ((graph.path_to(part), type(part).__name__) for part, _ in left_out.values())
-        return [_without(name, [paths.text_of(path) if path else kind for path, kind in places])] if left_out else []
+        return (
+            [_remark_on_missing_parts(name, [paths.text_of(path) if path else kind for path, kind in places])]
+            if left_out
+            else []
+        )
 
     def choose(self, names: list[str], linked: Iterable[str] = ()) -> None:
         """For results: the names, those of `linked` that share their tensors, and their code's helpers."""
-        self._scans = self._close_over(names)
+        self._scans = self._scan_with_needs(names)
         pulled = self._storages_in(self._scans.keys() & self._cell["pull"])
         along = []
         for name in (name for name in linked if name in self.values and name not in names):
-            # What the ranks have spoilt stays behind, and the notebook then says that it holds the old model.
+            # A linked value that no longer pickles stays behind, and the notebook then says that it has the old model.
             with contextlib.suppress(Exception):
                 if pulled and not pulled.isdisjoint(self._storages_if_it_can_go(name)):
                     along.append(name)
         if along:
-            self._scans = self._close_over(names + along)
+            self._scans = self._scan_with_needs(names + along)
         self._describe(names, along)
 
     def _storages_if_it_can_go(self, name: str) -> set[int]:
@@ -101,14 +109,14 @@ class Packing:
 
     def choose_for_save(self, names: list[str], small: list[str], variables: Variables | None) -> None:
         """A large global that some code reads is left to the notebook, unless that code is a model's."""
-        self._scans = self._close_over(names + small)
+        self._scans = self._scan_with_needs(names + small)
         helpers = self._scans.keys() - {*names, *small} if variables is not None else set()
         too_large = {name for name in helpers if variables and variables.graph.is_larger(self.values[name], SMALL)}
         if too_large and variables is not None:
             models = {f"<{id(model)}>": model for model in variables.models}
             wants = [scan.Want(name, False) for name in models]
             too_large -= scan.scan_with_needs(self.values | models, wants, measure=self.measure).keys()
-            self._scans = self._close_over(names + small, too_large)
+            self._scans = self._scan_with_needs(names + small, too_large)
         self._describe(names, small)
         self.header = self.header._replace(ties=self._ties_among(names + small))
 
@@ -146,7 +154,7 @@ class Packing:
 
     def leave_to_notebook_what_it_has(self) -> None:
         """Gathered values share nothing with the notebook's, or changing one of them would change them all."""
-        cell, storages = self._cell, {name: one.findings.storages for name, one in self._scans.items()}
+        cell, storages = self._cell, {name: found.findings.storages for name, found in self._scans.items()}
         pulled = {name: self.values[name] for name in (*cell["pull"], *self.header.linked) if name in storages}
         # `recover` can give frozen weights back to a model, and not to a tensor or a state dict that shares them.
         whole = [*cell["gather"], *(name for name in cell["pull"] if _holds_bare_tensors(self.values.get(name)))]
@@ -156,12 +164,12 @@ class Packing:
         ):
             self.header = self.header._replace(lacks_frozen={name: frozen.digests_of(pulled[name]) for name in lacking})
 
-    def _close_over(self, wanted: list[str], left_out: Iterable[str] = ()) -> dict[str, scan.Scan]:
+    def _scan_with_needs(self, wanted: list[str], left_out: Iterable[str] = ()) -> dict[str, scan.Scan]:
         known = set(left_out if self.way_back.outlives_notebook else self._cell["notebook_names"])
         wanted_names = set(wanted)
         candidates = {
-            name: one
-            for name, one in self.values.items()
+            name: value
+            for name, value in self.values.items()
             if name in wanted_names or (name not in known and not str(name).startswith("__"))
         }
         wants = [scan.Want(name, True) for name in wanted]
@@ -178,14 +186,14 @@ class Packing:
     @property
     def size(self) -> int:
         """An estimate that counts twice what the values share."""
-        return sum(one.findings.size for one in self._scans.values())
+        return sum(found.findings.size for found in self._scans.values())
 
     def exact_size(self) -> int:
         return scan.scan(self.chosen(), to_notebook=True, way_back=self.way_back).findings.size
 
     @property
     def is_sharded(self) -> bool:
-        return any(one.findings.shards for one in self._scans.values())
+        return any(found.findings.shards for found in self._scans.values())
 
     def to_memory(self, entry: _core.Entry, progress: parcel.Progress, only_shards: bool = False) -> _core.MemoryFile:
         entry.place, entry.index = _core.Place.MEMORY, ""
@@ -196,7 +204,7 @@ class Packing:
         return stored_parcel.write(put, *self._contents(only_shards))
 
     def _contents(self, only_shards: bool) -> tuple[dict[str, Any], Header, Callable[..., Pickler], list[Later]]:
-        findings = {name: one.findings for name, one in self._scans.items()}
+        findings = {name: found.findings for name, found in self._scans.items()}
         table, extras = frameworks.load("own_shards").collect(findings, self.way_back) if self.is_sharded else ({}, [])
         header = self.header._replace(shards=table)
         make_pickler = functools.partial(Pickler, to_notebook=True, way_back=self.way_back, scanned=self.findings())
@@ -205,7 +213,7 @@ class Packing:
         return self.chosen() | self.unscanned, header, make_pickler, extras
 
 
-def _without(name: str, parts: list[str]) -> str:
+def _remark_on_missing_parts(name: str, parts: list[str]) -> str:
     parts = list(dict.fromkeys(parts))
     listed = notices.quoted(parts[:_NAMED_PARTS]) + (", …" if len(parts) > _NAMED_PARTS else "")
     return f"`{name}` comes back without {listed}, which cannot leave the rank's process"

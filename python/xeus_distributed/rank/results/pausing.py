@@ -28,7 +28,7 @@ def install(clock: StepClock) -> None:
 
 @contextlib.contextmanager
 def main_thread_paused(clock: StepClock, still_working: Callable[[], None]) -> Iterator[None]:
-    """For another thread. The main thread may be stuck, and one that is not first finishes its optimizer's update."""
+    """For another thread. Pauses the main thread, which first finishes its optimizer's update unless it is stuck."""
     with _saving:
         _clock_of_saver[:] = [time.pthread_getcpuclockid(_thread.get_ident())]
         signal.pthread_kill(threading.main_thread().ident or 0, _PAUSE_SIGNAL)
@@ -41,7 +41,7 @@ def main_thread_paused(clock: StepClock, still_working: Callable[[], None]) -> I
 
 @contextlib.contextmanager
 def only_save() -> Iterator[None]:
-    """Waits until no other thread is saving."""
+    """Makes the block the only save under way: it waits for other threads' saves, and keeps new ones out."""
     with _saving:
         yield
 
@@ -68,7 +68,7 @@ def undisturbed(work: Callable[[], None]) -> None:
 
 @contextlib.contextmanager
 def needing_no_lock() -> Iterator[None]:
-    """For a save's waits on the disk, which are no reason to let the main thread run on."""
+    """Marks a save's wait for the disk, so that `_pause` does not take it for a wait on the main thread's lock."""
     _is_on_disk.set()
     try:
         yield

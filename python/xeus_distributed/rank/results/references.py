@@ -35,7 +35,10 @@ _LIKE_A_LONG_KEY = re.compile(r"[\w+=-]{24,}", re.ASCII)
 
 
 class References:
-    """Fills `way_back.referred`, and `found` for the parcel's header. Paths may start at the `shared` names."""
+    """Picks the large values and texts that a save refers to instead of storing them.
+
+    It fills `way_back.referred`, and `found` for the parcel's header. Paths may start at the `shared` names.
+    """
 
     def __init__(self, variables: Variables, baseline: Baseline, shared: Set[str], way_back: WayBack) -> None:
         self._variables, self._baseline, self._shared, self._way_back = variables, baseline, shared, way_back
@@ -44,7 +47,10 @@ class References:
         self.found: list[Reference] = []
 
     def add_large_parts(self, asked: Iterable[Any]) -> None:
-        """What the notebook does not have is stored all the same, unless it is larger than what is trained."""
+        """Refers to unchanged large parts.
+
+        A part that the notebook lacks is stored all the same, unless it is larger than what is trained.
+        """
         parts = [part for part in self._variables.large_parts() if self._baseline.had_large_part(part)]
         if not parts:
             return
@@ -66,7 +72,7 @@ class References:
             left_out=self._large_parts,
         )
         holders = outside.texts()
-        code = _Code(cell_text, findings)
+        code = _StoredCode(cell_text, findings)
         secrets = self._possible_secrets()
         is_old = self._baseline.had_text
         texts = {text for text in holders if is_old(text) or any(secret in text for secret in secrets)}
@@ -76,9 +82,9 @@ class References:
             self._add(text, (key, (path,) if (path := secrets.get(text)) else (), None))
         if not texts:
             return
-        stored = _Contents([values[name] for name in whole], self._way_back).texts | self._in_models.texts
+        stored = _PickleContents([values[name] for name in whole], self._way_back).texts | self._in_models.texts
         stored -= named_secrets.keys()
-        texts -= stored | _Contents(list(values.values()), self._way_back).keys
+        texts -= stored | _PickleContents(list(values.values()), self._way_back).keys
         secrets = {text: path for text, path in secrets.items() if text not in stored and not code.has(text)}
         pattern = "|".join(map(re.escape, sorted(secrets, key=len, reverse=True)))
         first_holders = self._graph.texts(texts)
@@ -99,7 +105,10 @@ class References:
                 self._add(text, (label, tuple(known) if len(known) == len(pieces) else (), None))
 
     def _keys_in_models(self) -> dict[str, str]:
-        """Each with a name for it. A model needs its other texts, so these must give themselves away."""
+        """The secrets inside models and optimizers, each with a name for it.
+
+        A model needs its other texts, so only those count whose name or form shows them to be secrets.
+        """
         in_models = self._in_models
         variables = [*os.environ.items(), *((name, value) for name, value, _ in self._variables.candidates)]
         keys = {text: name for name, text in variables if type(text) is str and _is_key(name, text)}
@@ -119,15 +128,15 @@ class References:
         return found | {text: None for text in late if not any(known in text for known in found)}
 
     @functools.cached_property
-    def _in_models(self) -> _Contents:
-        return _Contents(self._graph.instances((*module_classes(), *optimizer_classes())), self._way_back)
+    def _in_models(self) -> _PickleContents:
+        return _PickleContents(self._graph.instances((*module_classes(), *optimizer_classes())), self._way_back)
 
     def _add(self, key: int | str, reference: Reference) -> None:
         self._way_back.referred[key] = len(self.found)
         self.found.append(reference)
 
 
-class _Contents:
+class _PickleContents:
     """What the pickle of some values would hold, apart from their functions."""
 
     def __init__(self, values: list[Any], way_back: WayBack) -> None:
@@ -135,7 +144,7 @@ class _Contents:
         self.texts: set[str] = set()
         self.keys: set[str] = set()
         self.secrets: dict[str, str] = {}
-        """Each with its key."""
+        """Each text that looks like a secret, with the dictionary key that it was found under."""
         self._referred = way_back.referred
         pickler = Pickler(Discard(), lambda buffer: False, to_notebook=True, way_back=way_back)
         pickler.persistent_id = self._note
@@ -159,7 +168,7 @@ class _Contents:
         return None
 
 
-class _Code:
+class _StoredCode:
     """The code that is stored with the save, and that of the libraries of its classes. No text in those is a secret."""
 
     def __init__(self, cell_text: str, findings: list[Findings]) -> None:
@@ -186,7 +195,7 @@ def _source_of(module: str) -> str:
 
 
 def _is_key(name: str, text: str) -> bool:
-    """A tokenizer's `eos_token` has such a name too, and a hash such a form."""
+    """Name and form must both fit, since a tokenizer's `eos_token` has a secret's name, and a hash a secret's form."""
     return is_name_of_secret(name) and (has_form_of_secret(text) or _LIKE_A_SHORT_KEY.fullmatch(text) is not None)
 
 

@@ -45,7 +45,7 @@ def new_entry(kind: _core.Kind, trial: int | None) -> _core.Entry:
 
 
 class RunFolder:
-    """The folder is made when it is first written to."""
+    """The folder in the store where this rank writes its run's saves. It is made when it is first written to."""
 
     def __init__(self, run: RunPlace, cell_text: str, trial: int | None = None) -> None:
         self._run, self._cell_text, self._trial = run, cell_text, trial
@@ -112,6 +112,6 @@ class RunFolder:
         )
 
     def keep_within_budget(self) -> None:
-        """The notebook looks after its own store, and nobody else after a node's."""
+        """Only on another machine, where nobody else would. The notebook keeps its own store within the budget."""
         if node_paths.is_on_other_machine() and place.local_rank == 0:
             _core.keep_within_budget(self._opened[0])

@@ -33,7 +33,10 @@ from .references import References
 
 
 class Savable:
-    """As much of a rank's work as can be pickled, in a form that any later kernel can open. It is for one moment."""
+    """The contents of one save: as much of a rank's work as can be pickled, in a form that any later kernel can open.
+
+    It describes the values at one moment, so each save needs a new one.
+    """
 
     def __init__(
         self,
@@ -129,6 +132,7 @@ class Savable:
             state = weights.of(value) if issubclass(type(value), module_classes()) else value.state_dict()
             self.packing.measure(state)
         except Exception:
+            # The value has no state dict that can be pickled, and the caller deals with the value's own error.
             return False
         self.packing.values[name] = state
         self.names.append(name)
@@ -184,6 +188,7 @@ class Savable:
 
     def _is_wrapper_of_saved(self, part: Any, reached: set[int]) -> bool:
         """A framework's wrapper is pickled as what it wraps."""
+        # A part that cannot be pickled counts as no wrapper, so the caller tries to add it and meets the error.
         with contextlib.suppress(Exception), notices.sent_to(id):
             inner = self.packing.measure(part).findings.modules_and_optimizers - {id(part)}
             return issubclass(type(part), optimizer_classes()) and bool(inner) and inner <= reached
@@ -229,8 +234,12 @@ class Savable:
             # Open files, bars and the like change at every step, and are no part of the training.
             return
         if is_copy or not is_sharded:
-            (self.names if is_copy else self.small_names).append(name := self._name_for(variable))
-            (self._copies_of_weights if is_copy else self._changed_small).extend([name] if has_changed else [])
+            names = self.names if is_copy else self.small_names
+            changed_names = self._copies_of_weights if is_copy else self._changed_small
+            name = self._name_for(variable)
+            names.append(name)
+            if has_changed:
+                changed_names.append(name)
 
     def holding(self, changed: list[Any], pulled: set[int]) -> list[str]:
         """The names that hold one of those tensors, or a changed copy of weights, outside the `pulled` storages."""
@@ -246,8 +255,8 @@ class Savable:
     def has_changed_copy_of_weights(self) -> bool:
         """Whether some tensors follow the stepped ones without being stepped, as a moving average does."""
         stepped = set(map(id, self._variables.stepped if self._variables else ()))
-        parameters = (one for one in self._changed if instance_of(one, "torch.nn", "Parameter"))
-        return bool(self._copies_of_weights) or any(id(one) not in stepped for one in parameters)
+        parameters = (tensor for tensor in self._changed if instance_of(tensor, "torch.nn", "Parameter"))
+        return bool(self._copies_of_weights) or any(id(parameter) not in stepped for parameter in parameters)
 
     def storages_in(self, names: list[str]) -> set[int]:
         saved = (self.packing.values[name] for name in names if name in self.names)
@@ -261,7 +270,7 @@ class Savable:
         return [name for name in names if id(self.packing.values[name]) not in companions] or names
 
     def note_changes(self) -> None:
-        """Leaves to `trained` what a group's later cells have to know."""
+        """Records in `trained` what has changed, since a group's later saves have to include it too."""
         assert self._trained is not None
         self._trained.stepped.add_unsaved([tensor for tensor in self._changed if tensor not in self._trained.stepped])
         self._trained.baseline.keep_as_changed(set(self.small_names + self.names) - set(self._of_functions))
@@ -318,10 +327,14 @@ class Savable:
         return digests
 
     def _may_be_a_share(self, name: str) -> bool:
+        """Whether the value may belong to this rank alone, as a loader does."""
         return name in self._cell["assigned"] and not plain_data.is_history(self.packing.values[name])
 
     def _bare_weights(self, variables: Variables) -> dict[Any, dict[str, Any]]:
-        """The pickle has the tensors anyway, so this adds only their names. Keras's, which it archives, go twice."""
+        """Each saved model's weights, by the name and the path that lead to the model.
+
+        The pickle has the tensors anyway, so this adds only their names. Only Keras's go twice, since it archives them.
+        """
         found = {}
         for name in self.names:
             findings = self.packing.measure(value := self.packing.values[name]).findings

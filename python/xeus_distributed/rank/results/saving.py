@@ -68,7 +68,10 @@ class Saver:
             self._promise = self.folder.new_writer() if self.has_work() and self.folder is not None else None
 
     def save_last(self, values: Mapping[str, Any], kind: _core.Kind, is_last_chance: bool = False) -> None:
-        """Once for each step, from whichever thread comes first. A group's last chance covers its earlier cells."""
+        """Saves at most once for each step, on whichever thread comes first.
+
+        With `is_last_chance` the save also covers what a group's earlier cells have trained.
+        """
         with pausing.only_save():
             if self._saved_at_step != self._clock.count:
                 self._saved_at_step = self._clock.count
@@ -84,7 +87,8 @@ class Saver:
     def save_unpulled(self, values: Mapping[str, Any], was_stopped: bool) -> None:
         """For a cell that has succeeded. A group's time counts from its last save."""
         trained = self._trained
-        trained.unsaved_seconds += self.seconds if trained.has_stepped else 0
+        if trained.has_stepped:
+            trained.unsaved_seconds += self.seconds
         with pausing.only_save(), notices.sent_to(id):
             savable = self._gather(values, with_training=True, is_silent=True)
             savable.note_changes()
@@ -104,7 +108,10 @@ class Saver:
             self.unsaved_names = savable.without_optimizers(lacking)
 
     def digest_if_worth_saving(self, was_stopped: bool) -> str:
-        """For the supervisor, which has this rank save its copy of the pulled names if that is not the pulled one."""
+        """A digest of the weights, or an empty text if the training is not worth a save.
+
+        The supervisor has this rank save its copy of the pulled names if the digest differs from the pulled copy's.
+        """
         is_worth_it = self._trained.has_stepped and (was_stopped or self.seconds >= LONG_CELL)
         return self._trained.stepped.digests_of_weights()[1] if is_worth_it and self._cell["pull"] else ""
 
@@ -226,10 +233,11 @@ class Saver:
                 self.folder.drop_unneeded(before_round)
 
     def on_first_step(self, values: Mapping[str, Any], variables: Variables) -> None:
-        """There is still time to choose another store. Most optimizers keep two more numbers for each weight."""
+        """Refuses pulls that cannot be met, and warns of a full store while there is still time to choose another."""
         self._refuse_launchers(values)
         frameworks.load("partial_values").refuse_pulls(values, self._cell["pull"])
         size = sum(map(tensors.size_of, variables.stepped))
+        # Most optimizers keep two more numbers for each weight.
         deadlines.watch(self._clock, 3 * size, self._cell["autosaves"])
         space = self.folder.free_space() if self.folder is not None and place.local_rank == 0 else None
         is_asked = bool(self._cell["pull"] or self._cell["gather"])
