@@ -18,8 +18,8 @@ from ...common.private_names import relied_on
 from .. import link, messages
 from ..stopping import Stop
 
-_OWN_REQUESTS = 1 << 30
-_BEGINNING: list[dict[str, Any]] = [
+_FIRST_OWN_REQUEST = 1 << 30
+_OPENING_REQUESTS: list[dict[str, Any]] = [
     {"command": "initialize", "arguments": {"adapterID": "python", "pathFormat": "path"}},
     # The rank's own threads have to go on while its main one is stopped, since they carry the debugger's messages.
     {
@@ -38,9 +38,11 @@ _BEGINNING: list[dict[str, Any]] = [
 
 
 class Debugger:
+    """Starts debugpy in this rank, and carries its requests and events to and from the notebook."""
+
     def __init__(self) -> None:
         self._ours, self._theirs = socket.socketpair()
-        self._numbers = itertools.count(_OWN_REQUESTS)
+        self._numbers = itertools.count(_FIRST_OWN_REQUEST)
         self._answered: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._label = ""
 
@@ -49,16 +51,16 @@ class Debugger:
         """Returns once the breakpoints are in place."""
         is_first, self._label = not self._label, label
         if is_first:
-            requests = [*_BEGINNING, *requests, {"command": "configurationDone", "arguments": {}}]
+            requests = [*_OPENING_REQUESTS, *requests, {"command": "configurationDone", "arguments": {}}]
             _thread.start_new_thread(self._read, ())
         numbered = [{**request, "type": "request", "seq": next(self._numbers)} for request in requests]
-        _thread.start_new_thread(self.pass_on, tuple(json.dumps(one).encode() for one in numbered))
+        _thread.start_new_thread(self.pass_on, tuple(json.dumps(request).encode() for request in numbered))
         if is_first:
             self._connect()
         while self._answered.get() != numbered[-1]["seq"]:
             pass
         # This event tells the notebook that there is a debugger here to send later changes to.
-        self._tell({"type": "event", "event": "initialized"})
+        self._tell_notebook({"type": "event", "event": "initialized"})
 
     def _connect(self) -> None:
         os.environ["PYDEVD_DISABLE_FILE_VALIDATION"] = "1"
@@ -80,19 +82,19 @@ class Debugger:
         _thread.start_new_thread(resume, ())
 
     def pass_on(self, *requests: bytes) -> None:
-        self._ours.sendall(b"".join(b"Content-Length: %d\r\n\r\n%s" % (len(one), one) for one in requests))
+        self._ours.sendall(b"".join(b"Content-Length: %d\r\n\r\n%s" % (len(request), request) for request in requests))
 
     def _read(self) -> None:
         stream = self._ours.makefile("rb")
         while header := stream.readline():
             stream.readline()
             message = json.loads(stream.read(int(header.partition(b":")[2])))
-            if message.get("request_seq", 0) >= _OWN_REQUESTS:
+            if message.get("request_seq", 0) >= _FIRST_OWN_REQUEST:
                 self._answered.put(message["request_seq"])
             elif message["type"] == "response" or message.get("event") in ("stopped", "continued"):
-                self._tell(message)
+                self._tell_notebook(message)
 
-    def _tell(self, message: dict[str, Any]) -> None:
+    def _tell_notebook(self, message: dict[str, Any]) -> None:
         link.send(messages.ForFrontEnd("debugger", json.dumps([self._label, message]).encode()))
 
 

@@ -39,8 +39,9 @@ def open_at(error: BaseException) -> None:
 def _without_launcher(entry: TracebackType | None) -> TracebackType | None:
     kept = []
     while entry is not None:
-        kept += [] if entry.tb_frame.f_code.co_filename.startswith(PACKAGE_FOLDER) else [entry]
+        if not entry.tb_frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+            kept.append(entry)
         entry = entry.tb_next
-    for one in reversed(kept):
-        entry = TracebackType(entry, one.tb_frame, one.tb_lasti, one.tb_lineno)
+    for original in reversed(kept):
+        entry = TracebackType(entry, original.tb_frame, original.tb_lasti, original.tb_lineno)
     return entry

@@ -39,7 +39,7 @@ def _watch_opens() -> None:
     def note(*event: Any) -> None:
         is_open = len(event) == 3 and type(event[2]) is int and not isinstance(event[1], int)
         if is_open and event[2] & os.O_TRUNC and not event[2] & (os.O_APPEND | os.O_EXCL):
-            _note(event[0])
+            _note_written(event[0])
 
     _core.watch_writes(note)
 
@@ -50,26 +50,30 @@ def _watch_torch_save(torch: Any) -> None:
 
     @functools.wraps(original)
     def save(obj: Any, f: Any, *arguments: Any, **options: Any) -> None:
-        _note(f)
+        _note_written(f)
         original(obj, f, *arguments, **options)
 
     torch.save = torch.serialization.save = save
 
 
-def _note(path: Any) -> None:
+def _note_written(path: Any) -> None:
     if _written is not None and len(_written) < _MOST_FILES and isinstance(path, str | bytes | os.PathLike):
         with contextlib.suppress(OSError):
             _written[os.path.abspath(os.fsdecode(path))] = None
 
 
 def report_files(cell: int, is_trial: bool) -> None:
-    """A file that all find empty, or that was renamed since, has cost nothing. One rank may find it just emptied."""
+    """Tells the supervisor which files the cell has written from their start.
+
+    A file that was renamed since is left out. An empty one is reported without a warning's text: it has cost
+    nothing if all ranks find it empty, but a peer may only just have emptied it.
+    """
     global _written
     paths, _written = _written or {}, None
     for path in paths:
         with contextlib.suppress(OSError):
             facts, shown = os.stat(path), path.removeprefix(os.path.join(os.getcwd(), ""))
-            is_users = not shown.endswith(".lock") and not any(one in f"/{shown}" for one in _NOT_THE_USERS)
+            is_users = not shown.endswith(".lock") and not any(marker in f"/{shown}" for marker in _NOT_THE_USERS)
             if is_users and stat.S_ISREG(facts.st_mode):
                 key = ascii([socket.gethostname(), facts.st_dev, facts.st_ino])
                 text = f"{{}} each wrote {shown!r} from its start, so it has only one's contents, or a mix. "
@@ -84,7 +88,10 @@ def report_files(cell: int, is_trial: bool) -> None:
 
 
 def report_trial(number: int, cell: Description, values: Mapping[str, Any]) -> None:
-    """Trials that vary their item draw the same numbers on purpose, and then differ in their results."""
+    """Tells the supervisor which random numbers this trial drew, so that it can point out trials that are alike.
+
+    Trials that read their item may draw the same numbers on purpose, so their results are compared too.
+    """
     generators = sys.modules.get("xeus_distributed.state.generators")
     if (
         generators is None
@@ -96,8 +103,9 @@ def report_trial(number: int, cell: Description, values: Mapping[str, Any]) -> N
 
     results = [digest_of(values[name]) for name in cell["gather"]] if cell["reads_item"] else []
     if None not in results:
+        same_results = " and gave the same results" if results else ""
         text = (
-            f"{{}} all drew the same random numbers{' and gave the same results' * bool(results)}, since each "
+            f"{{}} all drew the same random numbers{same_results}, since each "
             f"starts from the notebook's seed. To make them differ, seed in the cell from `{cell['item_name']}`"
         )
         link.send(messages.Likeness(number, ascii([drawn, results]), text, True, True))

@@ -19,8 +19,8 @@ def report(cell: int, main_thread: int, began_at_ns: int, is_final: bool) -> Non
     collectives = frameworks.loaded_collectives()
     # The stack is in faulthandler's format, so the core can read both in the same way.
     stack = "".join(
-        f'  File "{at.f_code.co_filename}", line {line} in {at.f_code.co_name}\n'
-        for at, line in traceback.walk_stack(frame)
+        f'  File "{caller.f_code.co_filename}", line {line} in {caller.f_code.co_name}\n'
+        for caller, line in traceback.walk_stack(frame)
     )
     call, recent, begun = "", [], {}
     # The main thread may be destroying a process group meanwhile, and an error here would end the rank's listener.
