@@ -13,13 +13,15 @@ from ...common.private_names import relied_on
 
 
 class Patch(NamedTuple):
+    """Once `module` is imported, `function` is called with it. That is "file.function", for a file in this folder."""
+
     module: str
     function: str
     consequence: str
     """What goes wrong without the patch."""
 
 
-_ALONE = "each rank may train alone; check the world size"
+_TRAINS_ALONE = "each rank may train alone; check the world size"
 _NO_CURVES = "what it logs is not drawn"
 PATCHES = [
     Patch("torch.distributed.rendezvous", "collectives.patch_rendezvous", "a second process group may not start"),
@@ -34,11 +36,13 @@ PATCHES = [
     Patch("keras.callbacks", "training_logs.patch_keras", _NO_CURVES),
     *(
         Patch(
-            f"{one}.trainer.connectors.logger_connector.logger_connector", "training_logs.patch_lightning", _NO_CURVES
+            f"{package}.trainer.connectors.logger_connector.logger_connector",
+            "training_logs.patch_lightning",
+            _NO_CURVES,
         )
-        for one in ("lightning.pytorch", "pytorch_lightning")
+        for package in ("lightning.pytorch", "pytorch_lightning")
     ),
-    Patch("accelerate.state", "accelerate.patch_state", _ALONE),
+    Patch("accelerate.state", "accelerate.patch_state", _TRAINS_ALONE),
     Patch("accelerate.accelerator", "accelerate.patch_accelerator", "a group cannot make a second Accelerator"),
     Patch("accelerate.launchers", "accelerate.patch_launcher", "notebook_launcher forks again in each rank"),
     Patch("keras.src.backend.config", "keras.patch_device", "every rank may use the first GPU"),
@@ -46,12 +50,15 @@ PATCHES = [
     Patch("jax._src.distributed", "jax.patch_initialize", "jax.distributed.initialize() needs its addresses"),
     Patch("tqdm.std", "tqdm.patch_cursor", "nested bars leave empty lines"),
     Patch("tqdm.notebook", "tqdm.patch_widget", "notebook bars do not show"),
-    *(Patch(f"{one}.connector", "lightning.patch_fabric", _ALONE) for one in ("lightning.fabric", "lightning_fabric")),
+    *(
+        Patch(f"{package}.connector", "lightning.patch_fabric", _TRAINS_ALONE)
+        for package in ("lightning.fabric", "lightning_fabric")
+    ),
     *(
         Patch(f"{package}.trainer.connectors.{module}", f"lightning.{function}", consequence)
         for package in ("lightning.pytorch", "pytorch_lightning")
         for module, function, consequence in (
-            ("accelerator_connector", "patch_trainer", _ALONE),
+            ("accelerator_connector", "patch_trainer", _TRAINS_ALONE),
             ("callback_connector", "patch_progress_bar", "its progress bar may show only at the end"),
             ("signal_connector", "patch_signals", "a Stop may not show where a rank was"),
         )

@@ -34,7 +34,7 @@ started_at_ns = 0
 """When the process group began. An earlier group had the same names."""
 _is_aborted = False
 _was_nccl_aborted = False
-_stale: weakref.WeakSet[Any] = weakref.WeakSet()
+_stale_models: weakref.WeakSet[Any] = weakref.WeakSet()
 """The models that still hold a process group which was lost."""
 _aborting = threading.Lock()
 
@@ -57,7 +57,7 @@ def patch_rendezvous(rendezvous: Any) -> None:
             and host in (link.master_address, "localhost")
             and (port, rank, world_size) == (link.master_port, place.rank, place.world_size)
         )
-        return _meet(timeout) if is_ours else original(host, port, rank, world_size, timeout, *more, **options)
+        return _meet_in_store(timeout) if is_ours else original(host, port, rank, world_size, timeout, *more, **options)
 
     rendezvous._create_c10d_store = create_store
 
@@ -71,14 +71,16 @@ def patch_destroy(c10d: Any) -> None:
 
     @functools.wraps(original)
     def destroy_process_group(group: Any = None) -> None:
-        ending = [one for one in groups() if group in (None, one) and "nccl" not in c10d.get_backend_config(one)]
+        ending = [
+            known for known in groups() if group in (None, known) and "nccl" not in c10d.get_backend_config(known)
+        ]
         original(group)
         _thread.start_new_thread(hold_until_idle, (ending,))
 
     c10d.destroy_process_group = destroy_process_group
 
 
-def _meet(timeout: timedelta) -> Any:
+def _meet_in_store(timeout: timedelta) -> Any:
     global _store, started_at_ns
     started_at_ns = time.time_ns()
     if _store is None:
@@ -152,7 +154,10 @@ def start(init: str) -> None:
     if has_gpu:
         torch.cuda.set_device(own_gpu())
     if not _is_running():
-        nccl.start() if init == "nccl" else torch.distributed.init_process_group(init)
+        if init == "nccl":
+            nccl.start()
+        else:
+            torch.distributed.init_process_group(init)
     elif init not in (backends := torch.distributed.get_backend_config()):
         link.notice(f"the group's process group already runs on {backends}, so init={init} does nothing")
 
@@ -198,7 +203,10 @@ def before_update(optimizer: Any) -> None:
 
 
 def abort_if_stuck() -> None:
-    """After an error. Equal counts of calls do not show that they met, since sends are not counted."""
+    """After an error, aborts the collectives if the GPU's queued work does not finish.
+
+    Equal counts of calls on all ranks would not show that the calls met, since sends are not counted.
+    """
     if are_queued() and gpu_work.is_stuck(1):
         abort()
     # Another thread's abort may still be putting weights back.
@@ -233,12 +241,12 @@ def call_at(frame: FrameType) -> str:
         or filename.endswith("/nn/parallel/distributed.py")
         or function == "_wait_until"
     )
-    is_collective |= any(at.f_code.co_name in _WAITS_FOR_GPU for at, _ in traceback.walk_stack(frame))
+    is_collective |= any(caller.f_code.co_name in _WAITS_FOR_GPU for caller, _ in traceback.walk_stack(frame))
     # DDP waits inside the backward pass, and NCCL's collectives block whoever next waits for the GPU.
-    waits_for_one = (
+    waits_indirectly = (
         _is_running() and "/torch/" in filename and function in ("_engine_run_backward", "backward", "synchronize")
     )
-    return f"{id(frame)}:{frame.f_lasti}:{sum(map(calls_made, groups()))}" if is_collective or waits_for_one else ""
+    return f"{id(frame)}:{frame.f_lasti}:{sum(map(calls_made, groups()))}" if is_collective or waits_indirectly else ""
 
 
 def abort() -> None:
@@ -253,7 +261,7 @@ def _abort() -> None:
     has_nccl = any("nccl" in names for names in backends.values())
     _is_aborted, _was_nccl_aborted = _is_aborted or bool(backends), _was_nccl_aborted or has_nccl
     for group in (group for group in backends if "gloo" in backends[group] and group.size() > 1):
-        # gloo cannot abort, but it closes all its connections when any wait times out.
+        # gloo cannot abort, but it closes all its connections when any wait times out. So this wait is meant to fail.
         with contextlib.suppress(Exception):
             nothing = [sys.modules["torch"].zeros(1, device="cpu")]
             group.recv(nothing, (group.rank() + 1) % group.size(), _UNUSED_TAG).wait(timedelta(milliseconds=10))
@@ -264,7 +272,9 @@ def _abort() -> None:
 def advice(values: dict[str, Any], only_stale: bool = False) -> list[str]:
     """What to do with each model that depends on the process group, once the group is lost."""
     found = ((name, value, _advice_for(value)) for name, value in list(values.items()))
-    return [text.format(name=name) for name, value, text in found if text and (not only_stale or value in _stale)]
+    return [
+        text.format(name=name) for name, value, text in found if text and (not only_stale or value in _stale_models)
+    ]
 
 
 def _advice_for(value: Any) -> str:
@@ -284,7 +294,7 @@ def discard() -> None:
     """Forgets a lost process group, so that a new one can start."""
     global _is_aborted, _was_nccl_aborted
     abort()
-    _stale.update(value for value in vars(sys.modules["__main__"]).values() if _advice_for(value))
+    _stale_models.update(value for value in vars(sys.modules["__main__"]).values() if _advice_for(value))
     if _is_running():
         _distributed().destroy_process_group()
     _is_aborted = _was_nccl_aborted = False

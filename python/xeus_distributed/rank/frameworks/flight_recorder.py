@@ -16,11 +16,11 @@ _SAME_SHAPES_EVERYWHERE = ("all_reduce", "broadcast", "reduce")
 
 def read(since_ns: int) -> tuple[list[dict[str, Any]], dict[str, int]]:
     """The `recent` and `begun` of the core's `position`. Before torch 2.8, gloo records nothing."""
-    groups = {one.group_name: one for one in collectives.groups()}
+    groups = {group.group_name: group for group in collectives.groups()}
     entries = _entries() if groups else []
     # Once the recorder has dropped entries, a group that has none may still have had calls.
-    is_whole = all(one["record_id"] == 0 for one in entries[:1])
-    begun = {_sequence_of(one, False): 0 for one in groups.values() if is_whole}
+    is_whole = all(entry["record_id"] == 0 for entry in entries[:1])
+    begun = {_sequence_of(group, False): 0 for group in groups.values() if is_whole}
     calls: dict[tuple[str, int], dict[str, Any]] = {}
     for entry in entries:
         group = groups.get(entry.get("process_group", ("",))[0])
@@ -31,10 +31,12 @@ def read(since_ns: int) -> tuple[list[dict[str, Any]], dict[str, int]]:
         if entry["time_created_ns"] >= since_ns:
             calls.setdefault((call["group"], call["number"]), call)
     begun |= {
-        _sequence_of(one, True): collectives.calls_made(one) for one in groups.values() if collectives.uses_nccl(one)
+        _sequence_of(group, True): collectives.calls_made(group)
+        for group in groups.values()
+        if collectives.uses_nccl(group)
     }
-    ordered = sorted(calls.values(), key=lambda one: one["began_at"])
-    oldest_unfinished = [one for one in ordered[:-_LATEST] if not one["is_done"]][:1]
+    ordered = sorted(calls.values(), key=lambda call: call["began_at"])
+    oldest_unfinished = [call for call in ordered[:-_LATEST] if not call["is_done"]][:1]
     return oldest_unfinished + ordered[-_LATEST:], begun
 
 
@@ -44,7 +46,8 @@ def _entries() -> list[dict[str, Any]]:
         c10d = sys.modules["torch"]._C._distributed_c10d
         # Reading NCCL's entries asks CUDA whether each has finished.
         with gpu_work.outside_captures() as may_ask:
-            for name in ("_dump_fr_trace", "_dump_nccl_trace")[: 1 + may_ask]:
+            dumpers = ("_dump_fr_trace", "_dump_nccl_trace") if may_ask else ("_dump_fr_trace",)
+            for name in dumpers:
                 # Stacks would take seconds to read.
                 if hasattr(c10d, name):
                     entries += pickle.loads(getattr(c10d, name)(True, False, False)).get("entries", ())

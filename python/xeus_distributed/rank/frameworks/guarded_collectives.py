@@ -57,4 +57,4 @@ def _guard(mode: Any, permission: Permission) -> Any:
 
 def _describe(name: str, first: Any) -> str:
     tensors = (first if isinstance(first, list) else [first]) if name in _SAME_SHAPES_EVERYWHERE else []
-    return f"{name.strip('_')}({', '.join(f'{one.dtype} {list(one.shape)}' for one in tensors)})"
+    return f"{name.strip('_')}({', '.join(f'{tensor.dtype} {list(tensor.shape)}' for tensor in tensors)})"

@@ -20,7 +20,7 @@ _ADVICE = (
 
 
 class Traffic:
-    """How often a rank has communicated while it trained. At the cell's end, its process group may be gone."""
+    """Counts a rank's collectives while it trains, since at the cell's end its process group may be gone."""
 
     def __init__(self) -> None:
         self._steps = self.calls = 0
@@ -47,7 +47,10 @@ def _calls_so_far() -> int:
 
 
 def report(cell: int, description: Description, stepped: Stepped, has_compared_a_model: bool) -> None:
-    """The supervisor speaks if the ranks' weights are all equal, or if they differ and no result tells them apart."""
+    """Tells the supervisor of a rank that has trained with hardly any collectives.
+
+    The supervisor warns if the ranks' weights are all equal, or if they differ and no result tells them apart.
+    """
     trained = stepped.tensors()
     # XLA's ranks communicate inside its own programs.
     is_observed = all(tensor.device.type != "xla" for tensor in trained)

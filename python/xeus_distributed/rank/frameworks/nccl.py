@@ -72,8 +72,8 @@ def _weights_kept() -> Iterator[None]:
 
 def _memory_on_gpus(torch: Any) -> list[Any]:
     """The bytes of what is trained, then of other tensors such as an optimizer's, and last of frozen weights."""
-    tensors = [one for one in gc.get_objects() if issubclass(type(one), torch.Tensor)]
-    tensors = [one for one in tensors if type(one) in (torch.nn.Parameter, torch.Tensor) and one.is_cuda]
-    tensors.sort(key=lambda one: (not one.requires_grad, type(one) is torch.nn.Parameter))
-    storages = (one.untyped_storage() for one in tensors if one.is_leaf and one.layout is torch.strided)
-    return [storage_digests.bytes_in(storage) for storage in {id(one): one for one in storages}.values()]
+    tensors = [value for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]
+    tensors = [tensor for tensor in tensors if type(tensor) in (torch.nn.Parameter, torch.Tensor) and tensor.is_cuda]
+    tensors.sort(key=lambda tensor: (not tensor.requires_grad, type(tensor) is torch.nn.Parameter))
+    storages = (tensor.untyped_storage() for tensor in tensors if tensor.is_leaf and tensor.layout is torch.strided)
+    return [storage_digests.bytes_in(storage) for storage in {id(storage): storage for storage in storages}.values()]

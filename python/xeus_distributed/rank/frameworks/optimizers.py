@@ -115,7 +115,7 @@ def call_before_training_pass(act: Callable[[], None]) -> Callable[[], None]:
 
     def stop() -> None:
         handle.remove()
-        warnings.filters[:] = [one for one in warnings.filters if one is not own_filter]  # type: ignore[index]
+        warnings.filters[:] = [entry for entry in warnings.filters if entry is not own_filter]  # type: ignore[index]
 
     # A compiled model warns that such a hook runs once more for its wrapper, which does this one no harm.
     warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
@@ -124,7 +124,7 @@ def call_before_training_pass(act: Callable[[], None]) -> Callable[[], None]:
 
 
 def call_when_memory_is_wanted(act: Callable[[], None]) -> None:
-    """As when a new model is built, or the GPU's cache is emptied."""
+    """Calls `act` whenever a module registers a parameter, as a new model does, or the GPU's cache is emptied."""
     torch = sys.modules["torch"]
     empty_cache = torch.cuda.empty_cache
 

@@ -13,13 +13,17 @@ from ...transfer.way_back import WayBack
 
 
 def leave_out(model: Any, way_back: WayBack) -> list[str]:
-    """Adds to `way_back` the fewest attributes that let the model go, and returns their paths. None, if none do."""
+    """Adds to `way_back` the fewest attributes without which the model can be pickled, and returns their paths.
+
+    The list is empty if leaving attributes out does not help.
+    """
 
     def can_go(value: Any) -> bool:
         try:
             with notices.sent_to(id):
                 return not scan.scan(value, to_notebook=True, way_back=way_back).findings.left_out
         except Exception:
+            # Pickling runs the value's own code, and any error from it means that the value cannot go.
             return False
 
     torchs_own = vars(torch.nn.Module()).keys()
@@ -31,11 +35,11 @@ def leave_out(model: Any, way_back: WayBack) -> list[str]:
     ]
     for _, names, name in suspects:
         names.add(name)
-    helps, paths = can_go(model), []
+    goes_without_all, paths = can_go(model), []
     # An attribute may have failed only because it refers back to the model.
     for path, names, name in suspects:
         names.discard(name)
-        if helps and not can_go(model):
+        if goes_without_all and not can_go(model):
             names.add(name)
             paths.append(path)
     if paths and not _has_its_weights(model, way_back):
@@ -46,7 +50,7 @@ def leave_out(model: Any, way_back: WayBack) -> list[str]:
 
 
 def _has_its_weights(model: Any, way_back: WayBack) -> bool:
-    """A TorchScript model keeps them in the very attribute that cannot be pickled."""
+    """Whether the pickle still has the weights. TorchScript keeps them in the attribute that cannot be pickled."""
     with notices.sent_to(id):
         kept = scan.scan(model, to_notebook=True, way_back=way_back).findings.storages
         needed = scan.scan(list(model.parameters()), to_notebook=True, way_back=way_back).findings.storages

@@ -16,11 +16,13 @@ from .. import gpu_work
 
 
 class _Update(NamedTuple):
+    """An optimizer's update that is queued on the GPU, and may not have run yet."""
+
     has_gradients: Any
     """The event after the work that the update is queued behind."""
     optimizer: weakref.ref[Any]
     weights: list[int]
-    """The ids of those that have a gradient."""
+    """The ids of the weights that have a gradient."""
 
 
 _next: _Update | None = None
@@ -36,7 +38,9 @@ def before_update(optimizer: Any) -> None:
         gpu_work.wait_for_event(_queued.has_gradients)
     _next, _queued, event = None, None, cuda.current_stream().record_event()
     if optimizer in _have_stepped and not has_class_named(optimizer, "Optimizer8bit"):
-        weights = [id(one) for group in optimizer.param_groups for one in group["params"] if one.grad is not None]
+        weights = [
+            id(weight) for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None
+        ]
         _next = _Update(event, weakref.ref(optimizer), weights)
     else:
         # The first update makes the optimizer's state, which cannot be taken back. bitsandbytes waits for the GPU after
@@ -57,7 +61,7 @@ def _stuck_update() -> _Update | None:
     return None
 
 
-def _count(update: _Update, steps: int) -> None:
+def _add_to_step_counts(update: _Update, steps: int) -> None:
     """Most optimizers count their steps on the host, and those that count on the GPU are stuck with the rest."""
     stepped = set(update.weights)
     for weight, state in list(getattr(update.optimizer(), "state", {}).items()):
@@ -67,19 +71,19 @@ def _count(update: _Update, steps: int) -> None:
 
 @contextlib.contextmanager
 def taken_back() -> Iterator[bool]:
-    """For a save. Gives whether an update is stuck, which in the block the optimizer has not counted."""
+    """For a save. Gives whether an update is stuck. If so, the optimizer's step counts leave it out in the block."""
     if (update := _stuck_update()) is not None:
-        _count(update, -1)
+        _add_to_step_counts(update, -1)
     try:
         yield update is not None
     finally:
         if update is not None and update is _queued:
-            _count(update, 1)
+            _add_to_step_counts(update, 1)
 
 
 def take_back_for_good() -> None:
     """Before an abort, after which the GPU's state is put back."""
     global _queued
     if (update := _stuck_update()) is not None:
-        _count(update, -1)
+        _add_to_step_counts(update, -1)
     _queued = None

@@ -15,14 +15,14 @@ from .. import link, messages
 from . import loaded_collectives
 
 _SAMPLES = 1024
-_UNSAID = "nothing says if the ranks' copies of a pulled model differ"
+_NOT_COMPARED = "nothing says if the ranks' copies of a pulled model differ"
 _layouts_as_sent: dict[str, str] = {}
 _versions_as_sent: dict[int, int] = {}
 """Each parameter's version on arrival, by id. Loading a parameter already counts as a change."""
 
 
 def _layout_of(model: Any) -> str:
-    shapes = [(name, tuple(one.shape)) for name, one in model.named_parameters() if _is_plain(one)]
+    shapes = [(name, tuple(parameter.shape)) for name, parameter in model.named_parameters() if _is_plain(parameter)]
     return hashlib.sha256(repr(shapes).encode()).hexdigest()[:16]
 
 
@@ -30,36 +30,42 @@ def _is_plain(parameter: Any) -> bool:
     return type(parameter) is sys.modules["torch"].nn.Parameter and not hasattr(parameter, "ds_id")
 
 
-@relied_on("torch", _UNSAID)
+@relied_on("torch", _NOT_COMPARED)
 def note_arrival(values: Mapping[str, Any], names: Iterable[str]) -> None:
     for name in names:
         if instance_of(values[name], "torch.nn", "Module"):
             _layouts_as_sent[name] = _layout_of(values[name])
-            _versions_as_sent.update({id(one): one._version for one in values[name].parameters()})
+            _versions_as_sent.update({id(parameter): parameter._version for parameter in values[name].parameters()})
 
 
 def _changes_to(parameter: Any) -> int:
     return abs(parameter._version - _versions_as_sent.get(id(parameter), 0))
 
 
-@relied_on("torch", _UNSAID)
+@relied_on("torch", _NOT_COMPARED)
 def report(cell: int, values: Mapping[str, Any], names: list[str], world_size: int) -> bool:
     """Returns whether any of the names is a model that is compared."""
     is_any_compared = False
-    for name in (name for name in names if instance_of(values.get(name), "torch.nn", "Module")):
+    for name in names:
+        if not instance_of(values.get(name), "torch.nn", "Module"):
+            continue
         model = values[name]
-        wrappers = [one for one in values.values() if _wraps(one, model)]
-        if _is_sharded(model) or any(one.process_group.size() != world_size for one in wrappers):
+        wrappers = [value for value in values.values() if _wraps(value, model)]
+        if _is_sharded(model) or any(wrapper.process_group.size() != world_size for wrapper in wrappers):
             continue
         if wrappers or _layouts_as_sent.get(name) == _layout_of(model) or _has_trained_in_silence(model):
-            own = {
-                id(one)
+            ignored_by_ddp = {
+                id(parameter)
                 for wrapper in wrappers
-                for key, one in wrapper.module.named_parameters()
+                for key, parameter in wrapper.module.named_parameters()
                 if key in wrapper.parameters_to_ignore
             }
             sums = array.array(
-                "d", (math.nan if id(one) in own else _sum_if_trained(one) for one in model.parameters())
+                "d",
+                (
+                    math.nan if id(parameter) in ignored_by_ddp else _sum_if_trained(parameter)
+                    for parameter in model.parameters()
+                ),
             )
             link.send(messages.Replica(cell, name, _layout_of(model), sums.tobytes()))
             is_any_compared = True

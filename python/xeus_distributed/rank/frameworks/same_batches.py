@@ -40,11 +40,13 @@ def _look_at_batch(model: Any, arguments: Any, options: Any) -> None:
     if torch.compiler.is_compiling() or not torch.is_grad_enabled() or gpu_work.is_capturing() or model not in _watched:
         return
     handle, digests = _watched[model]
-    flat = (one.detach().reshape(-1) for one in _tensors_in([arguments, options], 4))
+    flat = (tensor.detach().reshape(-1) for tensor in _tensors_in([arguments, options], 4))
     samples = (
-        one[:: len(one) // _SAMPLED + 1].to("cpu", copy=True).contiguous().view(torch.uint8) for one in flat if len(one)
+        tensor[:: len(tensor) // _SAMPLED + 1].to("cpu", copy=True).contiguous().view(torch.uint8)
+        for tensor in flat
+        if len(tensor)
     )
-    digests.append(_core.hash_bytes(b"".join(_core.read_memory(one.data_ptr(), len(one)) for one in samples)))
+    digests.append(_core.hash_bytes(b"".join(_core.read_memory(sample.data_ptr(), len(sample)) for sample in samples)))
     if len(digests) == _PASSES:
         handle.remove()
         # One batch again and again is a test, or all the data at once.
@@ -54,9 +56,8 @@ def _look_at_batch(model: Any, arguments: Any, options: Any) -> None:
 
 def _tensors_in(value: Any, depth: int) -> Iterator[Any]:
     if type(value) is sys.modules["torch"].Tensor:
-        yield from (
-            [value] if value.layout is sys.modules["torch"].strided and not (value.is_meta or value.is_nested) else []
-        )
+        if value.layout is sys.modules["torch"].strided and not (value.is_meta or value.is_nested):
+            yield value
     elif depth and isinstance(value, list | tuple | Mapping):
-        for one in list(value.values() if isinstance(value, Mapping) else value)[:20]:
-            yield from _tensors_in(one, depth - 1)
+        for part in list(value.values() if isinstance(value, Mapping) else value)[:20]:
+            yield from _tensors_in(part, depth - 1)

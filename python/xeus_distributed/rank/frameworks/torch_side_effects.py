@@ -23,14 +23,14 @@ _ABSENT = object()
 
 
 def keep(objects: JobObjects, afterwards: contextlib.ExitStack, changes: list[str]) -> None:
-    found = _with_submodules(objects.of_class("torch.nn", "Module"))
+    modules = _with_submodules(objects.of_class("torch.nn", "Module"))
     _keep_generators(objects, afterwards)
     _keep_modes(afterwards)
-    afterwards.callback(_put_back_training, [(one, one.training) for one in found])
-    _ForwardPasses(found).watch(afterwards)
-    _Gradients([one for one in objects.of_class("torch", "Tensor") if one.requires_grad and one.is_leaf]).watch(
-        afterwards
-    )
+    afterwards.callback(_put_back_training, [(module, module.training) for module in modules])
+    _ForwardPasses(modules).watch(afterwards)
+    _Gradients(
+        [tensor for tensor in objects.of_class("torch", "Tensor") if tensor.requires_grad and tensor.is_leaf]
+    ).watch(afterwards)
     for wrapper in objects.of_class("torch.nn", "DistributedDataParallel"):
         keep_attributes(wrapper, ("require_forward_param_sync",), afterwards)
     for sampler in objects.of_class("torch.utils.data", "Sampler"):
@@ -47,14 +47,14 @@ def _with_submodules(modules: list[Any]) -> list[Any]:
     found: dict[int, Any] = {}
     for module in modules:
         if id(module) not in found and hasattr(module, "training"):
-            found.update((id(one), one) for one in module.modules())
+            found.update((id(submodule), submodule) for submodule in module.modules())
     return list(found.values())
 
 
 def _keep_generators(objects: JobObjects, afterwards: contextlib.ExitStack) -> None:
     of_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    for one in [torch.default_generator, *of_gpus, *objects.of_class("torch", "Generator")]:
-        afterwards.callback(one.set_state, one.get_state())
+    for generator in [torch.default_generator, *of_gpus, *objects.of_class("torch", "Generator")]:
+        afterwards.callback(generator.set_state, generator.get_state())
 
 
 def _keep_modes(afterwards: contextlib.ExitStack) -> None:
@@ -106,7 +106,9 @@ def _set_workers_aside(loader: Any, afterwards: contextlib.ExitStack) -> None:
 
 
 def _settings_of(optimizer: Any) -> list[dict[str, str]]:
-    return [{name: repr(one) for name, one in group.items() if name != "params"} for group in optimizer.param_groups]
+    return [
+        {name: repr(value) for name, value in group.items() if name != "params"} for group in optimizer.param_groups
+    ]
 
 
 def _note_settings(optimizer: Any, before: list[dict[str, str]], objects: JobObjects, changes: list[str]) -> None:
@@ -115,7 +117,7 @@ def _note_settings(optimizer: Any, before: list[dict[str, str]], objects: JobObj
     changes += (f"the `{name}` of {objects.where(optimizer)}" for name in sorted(names))
 
 
-class _Part:
+class _WatchedAttribute:
     """A buffer or an attribute of a module, with the value that it had when it was last looked at."""
 
     def __init__(self, module: Any, name: str) -> None:
@@ -152,12 +154,12 @@ class _Part:
 
 
 class _ForwardPasses:
-    """What changes during a forward pass is put back, unless the cell also changes it outside one."""
+    """Puts back the buffers and attributes that forward passes change, unless the cell also changes them itself."""
 
     def __init__(self, modules: list[Any]) -> None:
         self._of_job = set(map(id, modules))
-        self._parts: dict[tuple[int, str], _Part] = {}
-        self._by_model: dict[int, list[_Part]] = {}
+        self._parts: dict[tuple[int, str], _WatchedAttribute] = {}
+        self._by_model: dict[int, list[_WatchedAttribute]] = {}
         self._outermost: list[Any] = []
         self._thread = _thread.get_ident()
 
@@ -190,7 +192,7 @@ class _ForwardPasses:
         for part in self._parts.values():
             part.put_back()
 
-    def _parts_of(self, model: Any) -> list[_Part]:
+    def _parts_of(self, model: Any) -> list[_WatchedAttribute]:
         candidates = []
         for module in model.modules():
             own = vars(module).items() if is_users_module(type(module).__module__) else ()
@@ -200,11 +202,11 @@ class _ForwardPasses:
                 elif type(value) in (*SCALARS, tuple) and name != "training" and not name.startswith("_"):
                     candidates.append((0, module, name))
         parts, total = [], 0
-        for size, module, name in sorted(candidates, key=lambda one: one[0]):
+        for size, module, name in sorted(candidates, key=lambda candidate: candidate[0]):
             if (total := total + size) > _WATCHED_BYTES:
                 break
             if (id(module), name) not in self._parts:
-                self._parts[id(module), name] = _Part(module, name)
+                self._parts[id(module), name] = _WatchedAttribute(module, name)
             parts.append(self._parts[id(module), name])
         return parts
 
@@ -213,7 +215,7 @@ class _Gradients:
     """If the cell makes a backward pass, the job gets the gradients back that it had."""
 
     def __init__(self, leaves: list[Any]) -> None:
-        self._before = [(one, one.grad) for one in leaves]
+        self._before = [(leaf, leaf.grad) for leaf in leaves]
         self._numbers: list[Any] | None = None
 
     def watch(self, afterwards: contextlib.ExitStack) -> None:
@@ -242,5 +244,5 @@ def _is_plain_tensor(value: Any) -> bool:
     return type(value) is torch.Tensor and value.layout == torch.strided and not value.is_meta
 
 
-def _is_same(one: Any, other: Any) -> bool:
-    return (one.device, one.dtype) == (other.device, other.dtype) and torch.equal(one, other)
+def _is_same(tensor: Any, other: Any) -> bool:
+    return (tensor.device, tensor.dtype) == (other.device, other.dtype) and torch.equal(tensor, other)

@@ -30,7 +30,7 @@ def recording_trainer_logs(original: Callable[..., Any]) -> Callable[..., Any]:
             if name not in _NOT_CURVES and not name.endswith(("_runtime", "_per_second", "_time"))
         }
         # A training that is shorter than `logging_steps` logs no loss but its mean, at its end.
-        if "train_loss" in logs and not any("loss" in one for one in state.log_history):
+        if "train_loss" in logs and not any("loss" in entry for entry in state.log_history):
             wanted["train_loss"] = logs["train_loss"]
         reporting.record(state.global_step, wanted)
         return original(self, args, state, control, logs, *more, **options)
@@ -44,7 +44,7 @@ def patch_trainer(callbacks: Any) -> None:
         if state.is_world_process_zero and logs is not None:
             print("[Trainer log]", dict(logs))
             drawn = _numbers_in(logs)
-            if others := {name: one for name, one in logs.items() if name not in drawn}:
+            if others := {name: value for name, value in logs.items() if name not in drawn}:
                 print(f"step {state.global_step}: {others}")
 
     callbacks.CallbackHandler.on_log = recording_trainer_logs(callbacks.CallbackHandler.on_log)

@@ -35,7 +35,10 @@ _calls: weakref.WeakKeyDictionary[Any, collections.Counter[int]] = weakref.WeakK
 
 @functools.cache
 def start() -> object:
-    """Returns what has to be kept. Every call of these operators passes that dispatch key, from C++ too."""
+    """Installs the checks, and returns torch's `Library`, which the cache keeps alive so that they stay installed.
+
+    Every call of these operators passes the dispatch key `BackendSelect`, from C++ too.
+    """
     torch = sys.modules["torch"]
     library = torch.library.Library("c10d", "IMPL")
     with relied_on("torch", "verify=on checks nothing"):
@@ -48,7 +51,7 @@ def start() -> object:
 
 def _check_and_call(name: str, operator: Any, below: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
     torch = sys.modules["torch"]
-    place = next(index for index, one in enumerate(arguments) if isinstance(one, torch.ScriptObject))
+    place = next(index for index, argument in enumerate(arguments) if isinstance(argument, torch.ScriptObject))
     group = torch.distributed.ProcessGroup.unbox(arguments[place])
     if group.size() > 1 and (store := _store_of(group)) is not None:
         _compare(group, store, _describe(name, arguments, place))
@@ -60,9 +63,11 @@ def _describe(name: str, arguments: tuple[Any, ...], place_of_group: int) -> str
     call, tensors = "_".join(filter(None, [_NAMES.get(first, first), rest])), arguments[place_of_group - 1]
     if name not in _SAME_TENSORS:
         return call
-    parts = [f"{one.dtype} {list(one.shape)}" for one in (tensors if isinstance(tensors, list) else [tensors])]
-    root = {"broadcast_": 1, "reduce_": 2}.get(name)
-    return f"{call}({', '.join(parts + ([] if root is None else [f'root {arguments[place_of_group + root]}']))})"
+    parts = [f"{tensor.dtype} {list(tensor.shape)}" for tensor in (tensors if isinstance(tensors, list) else [tensors])]
+    offset_of_root = {"broadcast_": 1, "reduce_": 2}.get(name)
+    if offset_of_root is not None:
+        parts.append(f"root {arguments[place_of_group + offset_of_root]}")
+    return f"{call}({', '.join(parts)})"
 
 
 def _store_of(group: Any) -> Any:
@@ -76,7 +81,7 @@ def _compare(group: Any, store: Any, call: str) -> None:
     keys = [f"verify/{serial}/{number}/{rank}" for rank in range(group.size())]
     store.set(keys[own], f"{call}\n{_own_line()}")
     _wait_for(keys, group, store, call)
-    said = [one.decode().split("\n") for one in store.multi_get(keys)]
+    said = [entry.decode().split("\n") for entry in store.multi_get(keys)]
     # Every rank has come to this call, so none still reads the keys of the call before.
     store.delete_key(f"verify/{serial}/{number - 1}/{own}")
     if any(theirs != call for theirs, _ in said):
@@ -92,7 +97,9 @@ def _wait_for(keys: list[str], group: Any, store: Any, call: str) -> None:
         time.sleep(min(waited / 20, 0.05))
         if collectives.is_aborted():
             raise RuntimeError(f"{call} was not started, since the process group was aborted")
-        for rank in range(group.size()) if waited > 2 else ():
+        if waited <= 2:
+            continue
+        for rank in range(group.size()):
             if store.check([f"verify/{link.cell().serial}/left/{rank}"]) and not store.check([keys[rank]]):
                 peer = sys.modules["torch"].distributed.get_global_rank(group, rank)
                 raise RuntimeError(f"rank {peer} has left the cell without calling {call}, which every rank has to")
