@@ -27,13 +27,13 @@ def _install() -> None:
 
 @relied_on("huggingface_hub", "ranks do not get Colab's HF_TOKEN")
 def _patch_hub(auth: Any) -> None:
-    """It looks for the secret only under Colab's own shell."""
+    """huggingface_hub looks for Colab's secret only under Colab's own shell, which a rank lacks."""
     if auth.is_google_colab:
         auth.is_google_colab = lambda: "HF_TOKEN" in _known or requests.can_ask()
 
 
 def _patch_userdata(userdata: Any) -> None:
-    own = userdata.get
+    original = userdata.get
 
     def get(key: str) -> str:
         if key not in _known:
@@ -41,7 +41,7 @@ def _patch_userdata(userdata: Any) -> None:
         return _known[key]
 
     # The notebook's `from google.colab.userdata import get` arrives by this name.
-    get.__module__, get.__qualname__, userdata.get = own.__module__, own.__qualname__, get
+    get.__module__, get.__qualname__, userdata.get = original.__module__, original.__qualname__, get
 
 
 def _ask(userdata: Any, key: str) -> str:

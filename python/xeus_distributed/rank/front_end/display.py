@@ -28,13 +28,13 @@ _FIGURE_BACKEND = "module://xeus_distributed.rank.front_end.figures"
 
 def install() -> None:
     vars(builtins)["display"] = display
-    when_imported("IPython.core.display_functions", _replace_ipythons)
+    when_imported("IPython.core.display_functions", _replace_ipythons_functions)
     # The notebook's backends need its kernel.
     if any(name in os.environ.get("MPLBACKEND", "inline") for name in ("inline", "ipympl", "widget")):
         os.environ["MPLBACKEND"] = _FIGURE_BACKEND
 
 
-def _replace_ipythons(functions: Any) -> None:
+def _replace_ipythons_functions(functions: Any) -> None:
     functions.display, functions.clear_output, functions.publish_display_data = (
         display,
         clear_output,
@@ -68,7 +68,9 @@ def _formatter() -> Any:
 
 def encode(data: Bundle, metadata: Bundle | None, display_id: str | None = None, update: bool = False) -> bytes:
     if not link.cell().has_widgets:
-        data = {mime: one for mime, one in data.items() if not mime.startswith("application/vnd.jupyter.widget")}
+        data = {
+            mime: content for mime, content in data.items() if not mime.startswith("application/vnd.jupyter.widget")
+        }
     text = json.dumps({"data": data, "metadata": metadata or {}, "id": display_id, "update": update}, default=as_json)
     if len(text) > _core.MESSAGE_LIMIT // 2:
         refusal = (

@@ -25,7 +25,7 @@ _ROWS_IN_A_MESSAGE = 20_000
 _PLAIN = frozenset((float, bool))
 
 
-class _Later(NamedTuple):
+class _PendingNumber(NamedTuple):
     """A number that a device has yet to compute."""
 
     is_ready: Callable[[], bool]
@@ -33,7 +33,7 @@ class _Later(NamedTuple):
 
 
 Batches = dict[tuple[str, ...], "array.array[float]"]
-"""By their names, rows of an order, a step and the numbers."""
+"""For each set of names, the rows of its reports. A row has the report's order, its step and then its numbers."""
 
 
 class Outbox:
@@ -47,7 +47,7 @@ class Outbox:
 
     def add(self, step: Any, numbers: dict[str, Any]) -> None:
         if not _PLAIN.issuperset(map(type, numbers.values())) or "rank" in numbers:
-            numbers = {name: read for name, one in numbers.items() if (read := _read(name, one)) is not None}
+            numbers = {name: read for name, value in numbers.items() if (read := _read(name, value)) is not None}
         self._pending.append((step if step is None or type(step) is int else _read("step", step), numbers))
 
     def take_batches(self, waits: bool) -> Batches:
@@ -56,10 +56,10 @@ class Outbox:
             step, numbers = self._pending[0]
             names = tuple(numbers)
             row = [self.calls[names] if step is None else step, *numbers.values()]
-            if _Later in map(type, row):
-                if not waits and not all(_has_ended(one) for one in row if type(one) is _Later):
+            if _PendingNumber in map(type, row):
+                if not waits and not all(_has_ended(number) for number in row if type(number) is _PendingNumber):
                     break
-                row = [_finish(one) if type(one) is _Later else one for one in row]
+                row = [_wait_for_number(number) if type(number) is _PendingNumber else number for number in row]
             self._pending.popleft()
             self.calls[names] += 1
             batches[names].fromlist([next(self.order), _as_float(row[0]), *row[1:]])
@@ -67,6 +67,8 @@ class Outbox:
 
 
 class _RanksOutbox(Outbox):
+    """An outbox whose own thread sends the reports to the supervisor."""
+
     def __init__(self) -> None:
         super().__init__()
         self.cell: int | None = None
@@ -92,15 +94,15 @@ class _RanksOutbox(Outbox):
                 )
 
 
-def _has_ended(number: _Later) -> bool:
+def _has_ended(number: _PendingNumber) -> bool:
     """Whether the device has computed the number, or has failed and never will."""
     with gpu_work.outside_captures() as may_ask, contextlib.suppress(RuntimeError):
         return may_ask and number.is_ready()
     return True
 
 
-def _finish(number: _Later) -> float:
-    """The host's copy holds anything until the device has filled it in."""
+def _wait_for_number(number: _PendingNumber) -> float:
+    """NaN if the device has failed, since the host's copy holds garbage until the device has filled it in."""
     try:
         while not _has_ended(number):
             time.sleep(0.001)
@@ -111,12 +113,13 @@ def _finish(number: _Later) -> float:
 
 
 def _as_float(value: Any) -> float:
+    # The conversion runs a framework's code, and an error in it must not end the thread that sends the reports.
     with contextlib.suppress(Exception):
         return float(value)
     return math.nan
 
 
-def _read(name: str, value: Any) -> float | _Later | None:
+def _read(name: str, value: Any) -> float | _PendingNumber | None:
     """A mistake in what is reported costs a notice, and not the run."""
     try:
         if name == "rank" or isinstance(value, str | bytes):
@@ -124,7 +127,7 @@ def _read(name: str, value: Any) -> float | _Later | None:
         if instance_of(value, "torch", "Tensor"):
             return _read_tensor(value)
         if hasattr(value, "is_ready") and value.size == 1:
-            return _Later(value.is_ready, value.reshape(()))
+            return _PendingNumber(value.is_ready, value.reshape(()))
         return float(value)
     except Exception:
         why = (
@@ -134,7 +137,7 @@ def _read(name: str, value: Any) -> float | _Later | None:
         return None
 
 
-def _read_tensor(tensor: Any) -> float | _Later:
+def _read_tensor(tensor: Any) -> float | _PendingNumber:
     tensor = tensor.detach()
     # Reading a sharded tensor whole would take a collective.
     tensor = (tensor.to_local() if hasattr(tensor, "to_local") else tensor).reshape(())
@@ -145,7 +148,7 @@ def _read_tensor(tensor: Any) -> float | _Later:
     # Reading the tensor at once would wait for all queued work, and so for the peers' part in that work.
     cuda = sys.modules["torch"].cuda
     copy = tensor.to("cpu", non_blocking=True)
-    return _Later(cuda.current_stream(tensor.device).record_event().query, copy)
+    return _PendingNumber(cuda.current_stream(tensor.device).record_event().query, copy)
 
 
 _outbox = _RanksOutbox()
@@ -176,6 +179,7 @@ def describe_numbers(values: dict[str, Any]) -> str:
         flat |= dict(itertools.islice(value.items(), 6)) if type(value) is dict else {name: value}
     words = []
     for name, value in flat.items():
+        # The line is only a summary, so a value whose `shape` or `item` raises is left out of it.
         with contextlib.suppress(Exception):
             number = value.item() if getattr(value, "shape", None) == () else value
             if isinstance(number, int | float):

@@ -28,7 +28,9 @@ def _patch(comm: Any) -> None:
         def publish_msg(self, kind: str, data: Any = None, metadata: Any = None, buffers: Any = None, **_: Any) -> None:
             if not link.cell().has_widgets or not link.is_rank() or self.target_name != "jupyter.widget":
                 return
-            content = pickle.dumps((kind, self.comm_id, data, [memoryview(one).tobytes() for one in buffers or ()]))
+            content = pickle.dumps(
+                (kind, self.comm_id, data, [memoryview(buffer).tobytes() for buffer in buffers or ()])
+            )
             if len(content) > _core.MESSAGE_LIMIT // 2:
                 return link.notice(
                     f"a widget's message is over {_core.format_bytes(_core.MESSAGE_LIMIT // 2)}, and is dropped"
@@ -46,7 +48,11 @@ def _handle_events(comm: Any) -> None:
         try:
             if (target := comm.get_comm_manager().comms.get(comm_id)) is not None:
                 target.handle_msg(
-                    {"content": {"comm_id": comm_id, "data": data}, "buffers": [memoryview(one) for one in buffers]}
+                    {
+                        "content": {"comm_id": comm_id, "data": data},
+                        "buffers": [memoryview(buffer) for buffer in buffers],
+                    }
                 )
         except Exception:
+            # A handler is the user's code, and its error must not end the thread that serves every widget.
             traceback.print_exc()
