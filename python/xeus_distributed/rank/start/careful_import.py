@@ -28,6 +28,8 @@ _ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 class Harm(enum.IntEnum):
+    """What an import has done to a template's process, from the mildest to the worst."""
+
     NO_FORKS = 1
     """The process can still become one rank."""
     HOLDS_DEVICE = 2
@@ -37,6 +39,8 @@ class Harm(enum.IntEnum):
 
 
 class Obstacle(NamedTuple):
+    """An import that keeps a template from forking ranks, and why."""
+
     entry: str
     harm: Harm
     reason: str
@@ -48,7 +52,7 @@ class Obstacle(NamedTuple):
 
 
 class _ReadOfOneRun(BaseException):
-    pass
+    """Ends an import that reads a variable which only the ranks will have. `except Exception` does not catch it."""
 
 
 def run(entry: str, variables_of_one_run: Collection[str]) -> Obstacle | None:

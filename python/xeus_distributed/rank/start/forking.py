@@ -15,8 +15,8 @@ from ..receiving import variables
 from . import random_streams
 from .orders import Order
 
-_NAME = Path("/proc/self/comm")
-_own_name = _NAME.read_bytes().strip()
+_PROCESS_NAME_FILE = Path("/proc/self/comm")
+_own_name = _PROCESS_NAME_FILE.read_bytes().strip()
 
 
 class IsRank(BaseException):
@@ -24,7 +24,7 @@ class IsRank(BaseException):
 
 
 def name_as_template() -> None:
-    _NAME.write_bytes(b"xdist-template")
+    _PROCESS_NAME_FILE.write_bytes(b"xdist-template")
 
 
 def fork_under_keeper(outlives_kernel: bool) -> socket.socket | None:
@@ -39,7 +39,7 @@ def fork_under_keeper(outlives_kernel: bool) -> socket.socket | None:
             os._exit(0)
         of_keeper, of_rank = socket.socketpair()
         if (rank := os.fork()) != 0:
-            _keep(rank, of_keeper)
+            _become_keeper(rank, of_keeper)
     except BaseException:
         os._exit(1)
     of_keeper.close()
@@ -54,7 +54,7 @@ def close_descriptors_except(*kept: int) -> None:
             os.close(descriptor)
 
 
-def _keep(rank: int, channel: socket.socket) -> NoReturn:
+def _become_keeper(rank: int, channel: socket.socket) -> NoReturn:
     """Waits for the agent's link, which comes when the child becomes a rank."""
     close_descriptors_except(channel.fileno())
     if links := socket.recv_fds(channel, 1, 1)[1]:
@@ -74,7 +74,7 @@ def become_rank(order: Order, keeper: socket.socket, printed: list[tuple[int, by
     os.environb.update(order.variables)
     variables.note_as_given(order.variables)
     _core.obey_termination_from(int(order.entries[b"sender"]))
-    _NAME.write_bytes(_own_name)
+    _PROCESS_NAME_FILE.write_bytes(_own_name)
     with keeper:
         socket.send_fds(keeper, [b"\0"], [link])
     order.close()

@@ -37,7 +37,7 @@ def _patch(torch: Any) -> None:
 
 
 def _answering(original: Callable[..., Any], answer: Callable[..., Any]) -> Callable[..., Any]:
-    """A module may keep the function, and call it in a rank."""
+    """Calls `answer` only during a template's import, since a module may keep the function and call it in a rank."""
 
     @functools.wraps(original)
     def ask(*arguments: Any, **options: Any) -> Any:
@@ -48,6 +48,8 @@ def _answering(original: Callable[..., Any], answer: Callable[..., Any]) -> Call
 
 
 class _Properties(SimpleNamespace):
+    """Stands in for torch's properties of a GPU, with the numbers and texts that the fork has read."""
+
     def __init__(self, index: int, known: dict[str, Any]) -> None:
         super().__init__(**known, _index=index)
 

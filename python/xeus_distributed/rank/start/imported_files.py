@@ -14,6 +14,8 @@ from ...common.installed import is_installed_file, is_users_spec
 
 
 class ImportedFiles:
+    """Records the folders on `sys.path` and the files that imports have read, to tell when a template is stale."""
+
     def __init__(self) -> None:
         self._path = [os.fspath(entry) or "." for entry in sys.path]
         self._folders = list(map(_contents, self._path))

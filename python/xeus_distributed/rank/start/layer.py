@@ -32,12 +32,16 @@ from .replaced_names import ReplacedNames
 
 
 class _Child(NamedTuple):
+    """A child layer: the socket to it, the packages that it imports, and the modules that it was forked with."""
+
     channel: socket.socket
     packages: list[str]
     modules_of_parent: frozenset[str]
 
 
 class Layer:
+    """One process of a template, with the imports that it has run. It serves an order by a fork or through a child."""
+
     def __init__(self, state_file: str, source: socket.socket) -> None:
         self.source = source
         """Where this layer's orders come from."""
@@ -73,7 +77,7 @@ class Layer:
         return entry not in self._done and not import_entries.is_loaded(entry)
 
     def load(self, entry: str, order: Order) -> Obstacle | None:
-        self._tell("importing")
+        self._write_state("importing")
         self._done.add(entry)
         self._is_settled = False
         with self.files.noting_reads(entry):
@@ -91,7 +95,7 @@ class Layer:
             if order.is_for_rank and (keeper := forking.fork_under_keeper(outlives_kernel)):
                 self._close_sockets()
                 forking.become_rank(order, keeper, self._printed, is_copy=True)
-            self._tell("ready")
+            self._write_state("ready")
         order.close()
 
     def _for_child(self, order: Order, outlives_kernel: bool) -> list[str]:
@@ -104,19 +108,21 @@ class Layer:
         # A child whose first import forbids forks has nothing more to lose by the next ones.
         limit = unbearable if missing and missing[0] in self.obstacles else Harm.NO_FORKS
         return list(
-            itertools.takewhile(lambda one: one not in self.obstacles or self.obstacles[one].harm < limit, missing)
+            itertools.takewhile(
+                lambda entry: entry not in self.obstacles or self.obstacles[entry].harm < limit, missing
+            )
         )
 
     def _hand_on(self, order: Order, missing: list[str]) -> None:
         wanted = packages_of(order.words("wanted"))
         if (child := self._child) is not None:
             # A package that this layer has imported since the fork would come too late in the child.
-            is_behind = any(one in sys.modules and one not in child.modules_of_parent for one in wanted)
+            is_behind = any(package in sys.modules and package not in child.modules_of_parent for package in wanted)
             if not is_behind and packages_of(missing)[: len(child.packages)] == child.packages:
                 with contextlib.suppress(OSError):
                     return order.pass_on(child.channel)
             child.channel.close()
-        self._tell("importing")
+        self._write_state("importing")
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._child, self._import_in_child = _Child(ours, packages_of(missing), frozenset(sys.modules)), ""
         if keeper := forking.fork_under_keeper(outlives_kernel=False):
@@ -136,15 +142,15 @@ class Layer:
                 # The first read reports the orders that the child left unread. Its last words are still there.
                 continue
             if message:
-                self._note(*json.loads(message))
+                self._note_childs_report(*json.loads(message))
             else:
                 if self._import_in_child:
-                    self._note(self._import_in_child, Harm.USELESS, "ends its process")
+                    self._note_childs_report(self._import_in_child, Harm.USELESS, "ends its process")
                 self._child.channel.close()
                 self._child = None
 
-    def _note(self, entry: str, harm: int | None, reason: str) -> None:
-        """A `harm` of None says that the child has begun the import, and 0 that the import did none."""
+    def _note_childs_report(self, entry: str, harm: int | None, reason: str) -> None:
+        """A `harm` of None says that the child has begun the import, and 0 that the import did no harm."""
         self._import_in_child = entry if harm is None else ""
         if harm is not None:
             self.obstacles.pop(entry, None)
@@ -152,7 +158,7 @@ class Layer:
             self.obstacles[entry] = Obstacle(entry, Harm(harm), reason)
 
     def _live_as_child(self, first: Order, entries: list[str]) -> NoReturn:
-        """Ending drops the orders in hand, which their agents then send again."""
+        """Runs the imports and serves orders. An exit drops the orders in hand, which their agents then send again."""
         link.speak_for_this_process()
         random_streams.renew()
         self.files.leave_to_parent()
@@ -160,7 +166,7 @@ class Layer:
         order: Order | None = first
         while order is not None and harm < Harm.USELESS and not self.is_stale(order):
             if obstacle := self._replaced.obstacle_to(order.words("wanted")):
-                self._report(obstacle)
+                self._report_to_parent(obstacle)
                 break
             if not harm:
                 self.serve(order)
@@ -168,13 +174,13 @@ class Layer:
                 break
             else:
                 self._settle()
-                self._tell("ready")
+                self._write_state("ready")
                 if order.is_for_rank and self._keeper is not None:
                     self.source.close()
                     forking.become_rank(order, self._keeper, self._printed, is_copy=False)
             self.wait_for_order(None)
             order = orders.receive(self.source)
-        self._tell("ready")
+        self._write_state("ready")
         os._exit(0)
 
     def _load_for_cell(self, entries: list[str], order: Order) -> int:
@@ -183,18 +189,18 @@ class Layer:
         with self._output_kept():
             for entry in filter(self.lacks, entries):
                 # An import can end the process without a word, so the parent hears of it beforehand.
-                self._report((entry, None, ""))
+                self._report_to_parent((entry, None, ""))
                 with self._replaced.watching(entry):
                     obstacle = self.load(entry, order)
                 is_news = obstacle is not None and obstacle.harm > worst
-                self._report(obstacle if obstacle is not None and is_news else (entry, 0, ""))
+                self._report_to_parent(obstacle if obstacle is not None and is_news else (entry, 0, ""))
                 if obstacle is not None and is_news:
                     self.obstacles[entry], worst = obstacle, obstacle.harm
                 if worst == Harm.USELESS:
                     break
         return worst
 
-    def _report(self, finding: tuple[str, int | None, str]) -> None:
+    def _report_to_parent(self, finding: tuple[str, int | None, str]) -> None:
         with contextlib.suppress(OSError):
             self.source.send(json.dumps(finding).encode(), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
@@ -220,7 +226,7 @@ class Layer:
 
         objects = gc.get_objects()
         random_streams.note_generators_among(objects)
-        finalizers = [one for one in objects if type(one) is weakref.finalize]
+        finalizers = [candidate for candidate in objects if type(candidate) is weakref.finalize]
         for finalizer in finalizers:
             # A folder of generated modules must outlast the first of the ranks that share it.
             if (waiting := finalizer.peek()) and careful_import.is_folder_of_code(waiting[0]):
@@ -231,11 +237,11 @@ class Layer:
         self.files.note_new_modules()
 
     def _close_sockets(self) -> None:
-        for one in (self.source, self._keeper, self._child and self._child.channel):
-            if one is not None:
-                one.close()
+        for connection in (self.source, self._keeper, self._child and self._child.channel):
+            if connection is not None:
+                connection.close()
 
-    def _tell(self, word: str) -> None:
+    def _write_state(self, word: str) -> None:
         """Writes what `%distributed status` shows."""
         state = f"{word}\n{next(reversed(self.obstacles.values())).describe() if self.obstacles else ''}"
         if state != self._state or self._child is not None:

@@ -11,6 +11,8 @@ _CHUNK = 1 << 18
 
 @dataclass
 class Order:
+    """A request to a template: to fork a rank, or only to prepare for one by importing."""
+
     entries: dict[bytes, bytes]
     descriptors: list[int]
     """A rank's descriptors 1 to 4, and then the link for its keeper. None come with an order that only prepares."""

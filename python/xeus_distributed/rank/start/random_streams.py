@@ -32,11 +32,15 @@ def watched() -> Iterator[list[str]]:
     def seed_instance(generator: random.Random, a: Any = None, *more: Any, **options: Any) -> None:
         of_instances(generator, a, *more, **options)
         with contextlib.suppress(TypeError):
-            (_unseeded.add if a is None else _unseeded.discard)(generator)
+            if a is None:
+                _unseeded.add(generator)
+            else:
+                _unseeded.discard(generator)
 
     def seed(a: Any = None, *more: Any, **options: Any) -> None:
         of_module(a, *more, **options)
-        seeded.extend(() if a is None else ["random"])
+        if a is not None:
+            seeded.append("random")
 
     module.Random.seed, module.seed = seed_instance, seed
     try:
@@ -52,7 +56,7 @@ def watched() -> Iterator[list[str]]:
 def note_generators_among(objects: list[Any]) -> None:
     if (numpy_random := sys.modules.get("numpy.random")) is not None:
         kinds = {kind for kind in set(map(type, objects)) if issubclass(kind, numpy_random.BitGenerator)}
-        for generator in (one for one in objects if type(one) in kinds):
+        for generator in (candidate for candidate in objects if type(candidate) in kinds):
             if isinstance(entropy := getattr(generator.seed_seq, "entropy", 0), int) and entropy > _LEAST_ENTROPY:
                 _unseeded_of_numpy.append(generator)
 

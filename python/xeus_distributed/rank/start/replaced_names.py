@@ -11,13 +11,17 @@ from .careful_import import Harm, Obstacle
 
 
 class ReplacedNames:
+    """Records which import replaced which attribute of a module that was already loaded."""
+
     def __init__(self) -> None:
         self._imports: dict[str, str] = {}
         """By "module:name", the import that replaced that name."""
 
     @contextlib.contextmanager
     def watching(self, entry: str) -> Iterator[None]:
-        modules = {name: vars(one) for name, one in sys.modules.copy().items() if issubclass(type(one), ModuleType)}
+        modules = {
+            name: vars(module) for name, module in sys.modules.copy().items() if issubclass(type(module), ModuleType)
+        }
         before = {name: members.copy() for name, members in modules.items()}
         yield
         for module, members in modules.items():

@@ -34,10 +34,12 @@ def serve(settings: str) -> None:
 
 
 class _Template:
+    """Accepts orders on the template's socket and gives them to the first layer, until it has been idle too long."""
+
     def __init__(self, settings: str) -> None:
         milliseconds, _, state_file = settings.partition(" ")
         self._socket_path = state_file.removesuffix(".state")
-        self._life = int(milliseconds) / 1000
+        self._idle_seconds = int(milliseconds) / 1000
         self._directory = os.getcwd()
         self._variables = Path("/proc/self/environ").read_bytes()
         os.set_inheritable(_LISTENER, False)
@@ -57,7 +59,7 @@ class _Template:
 
     def serve(self) -> NoReturn:
         layer, used_at = self._layer, time.monotonic()
-        while time.monotonic() < used_at + self._life:
+        while time.monotonic() < used_at + self._idle_seconds:
             if layer.wait_for_order(_LOOK_EVERY):
                 with layer.source.accept()[0] as connection:
                     order = orders.receive(connection)
@@ -104,7 +106,7 @@ class _Template:
         """An agent sends a dropped order again. An order to prepare is put back for the new process."""
         if not order.is_for_rank:
             self._put_back(order)
-        environment = dict(one.partition(b"=")[::2] for one in self._variables.split(b"\0") if one)
+        environment = dict(variable.partition(b"=")[::2] for variable in self._variables.split(b"\0") if variable)
         environment[_BARRIER.encode()] = json.dumps(barrier).encode()
         os.chdir(self._directory)
         os.set_inheritable(_LISTENER, True)
