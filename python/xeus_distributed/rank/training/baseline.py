@@ -20,7 +20,10 @@ _AS_IT_CAME = object()
 
 
 class Baseline:
-    """Digests only, so it keeps nothing alive. A group has one, which each cell that trains brings up to date."""
+    """Digests of the variables and weights at the first step, which a save compares with to find what has changed.
+
+    It keeps no value alive. A group has one, which each cell that trains brings up to date.
+    """
 
     def __init__(self, stepped: Stepped) -> None:
         self._stepped = stepped

@@ -39,7 +39,10 @@ class Scope(NamedTuple):
 
 
 class Calls:
-    """A function's variables end with it, so what holds training is kept from then until memory is wanted."""
+    """Gives a save the variables of the calls that train, both running and ended.
+
+    A function's variables end with it, so those that hold training are kept from then until memory is wanted.
+    """
 
     def __init__(self, namespace: Mapping[str, Any], stepped: Stepped, keeps_ended: bool) -> None:
         self._namespace, self._stepped, self._keeps_ended = namespace, stepped, keeps_ended
@@ -118,6 +121,7 @@ class Calls:
         self._ended = []
 
     def _listen(self) -> bool:
+        """Subscribes to the ends of calls, once. False if `sys.monitoring` is missing or our tool id is taken."""
         if self._is_told_of_ends is None:
             self._is_told_of_ends = _monitoring is not None and _monitoring.get_tool(_MONITORING_TOOL) is None
             if self._is_told_of_ends:
@@ -140,7 +144,10 @@ class Calls:
             self._note_end(self._worth_keeping(frame))
 
     def _worth_keeping(self, frame: FrameType) -> Scope:
-        """Anything else has to end with the call, since its end may close a file or free a GPU's memory."""
+        """The call's variables that hold training, and its plain data.
+
+        Anything else has to end with the call, since its end may close a file or free a GPU's memory.
+        """
         began_at = time.monotonic()
         outer = [self._namespace, *map(_variables_of, filter(_is_users, _frames_with_variables(frame.f_back)))]
         held_outside = {id(value) for variables in outer for value in list(variables.values())}

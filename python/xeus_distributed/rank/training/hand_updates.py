@@ -28,7 +28,10 @@ class Clock(Protocol):
 
 
 class HandUpdates:
-    """A backward pass counts as a step once the weights are seen to change between two passes."""
+    """Counts the steps of a loop that updates its weights without a torch optimizer.
+
+    A backward pass counts as a step once the weights are seen to change between two passes.
+    """
 
     def __init__(self, clock: Clock, trained: Trained) -> None:
         self._clock, self._trained = clock, trained
@@ -54,7 +57,7 @@ class HandUpdates:
             self._forget_passes()
 
     def wants_next_pass(self) -> bool:
-        """Checkpointing makes backward passes inside another."""
+        """Whether to watch the coming backward pass. One inside another, as checkpointing makes, is not watched."""
         self._passes_since_step += 1
         if self._passes_since_step <= self._passes_of_a_step:
             return False

@@ -15,7 +15,10 @@ Watch = Callable[[Callable[[], None]], Callable[[], None]]
 
 
 class Landing:
-    """The place is the start of the next forward pass, when the scheduler and the loop have dealt with the step too."""
+    """Runs a piece of work, such as an autosave, on the main thread once a chosen step has been made.
+
+    The work runs at the start of the next forward pass, when the scheduler and the loop have dealt with the step too.
+    """
 
     def __init__(self, count: Callable[[], int], watch: Watch) -> None:
         self._count, self._watch = count, watch
@@ -31,7 +34,7 @@ class Landing:
 
     @property
     def is_near(self) -> bool:
-        """Whether the step has been made, and only the place is still to come."""
+        """Whether the step has been made, and only the next forward pass is still to come."""
         return self._stop_watching is not None
 
     def begin_cell(self) -> None:
@@ -76,7 +79,7 @@ class Landing:
             self.after_step(id(optimizer), id(optimizer) == self._newest_optimizer)
 
     def after_step(self, optimizer: int, is_last: bool) -> None:
-        """With several optimizers, the place comes after the last of them, or once one of them has stepped twice."""
+        """With several optimizers, the work is due after the last of them, or once one of them has stepped twice."""
         if self._step is None or not self.is_due() or self.is_near:
             return
         if is_last or optimizer in self._stepped_since_due:

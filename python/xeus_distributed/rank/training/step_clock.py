@@ -20,7 +20,10 @@ _HANDLED_BETWEEN_STEPS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.
 
 
 class StepClock:
-    """A step is one of an optimizer. Without, it is a backward pass that trains, or else a call of `report`."""
+    """Counts and times a cell's steps, and puts signals' handlers off until an update is whole.
+
+    A step is an optimizer's. Without an optimizer it is a backward pass that trains, or else a call of `report`.
+    """
 
     def __init__(self) -> None:
         self.landing = Landing(lambda: self.count, _call_before_training_pass)
@@ -44,7 +47,7 @@ class StepClock:
 
     def before_update(self, frame: FrameType, note: Callable[[], None]) -> bool:
         """Returns False for an optimizer that steps inside another's step."""
-        if self._stepping is not None and any(one is self._stepping for one, _ in traceback.walk_stack(frame)):
+        if self._stepping is not None and any(caller is self._stepping for caller, _ in traceback.walk_stack(frame)):
             return False
         if self.landing.is_near and self._is_on_main_thread():
             self.landing.arrive()
@@ -54,7 +57,7 @@ class StepClock:
         return True
 
     def computing(self, closure: Callable[..., Any]) -> Callable[..., Any]:
-        """Lightning runs the whole forward and backward pass as the closure of a step."""
+        """Wraps a step's closure, whose first call counts as outside the update: Lightning runs both passes in it."""
         calls = 0
 
         def call(*arguments: Any, **options: Any) -> Any:
@@ -76,7 +79,7 @@ class StepClock:
                 self.count, self.counts_optimizers = 0, True
                 self._keep_handlers_out_of_steps()
             note()
-            self._count()
+            self._count_step()
             self.landing.after_update(optimizer)
         self._stepping = None
         self._run_what_was_put_off()
@@ -90,7 +93,7 @@ class StepClock:
 
     def count_passes(self, passes: int) -> None:
         self._counts_passes = True
-        self._count()
+        self._count_step()
         self.count = passes
         self.landing.after_step(0, is_last=True)
 
@@ -98,7 +101,7 @@ class StepClock:
         if not self._is_cells_own():
             return
         if not (self.counts_optimizers or self._counts_passes):
-            self._count()
+            self._count_step()
             if self.landing.is_due() and self._is_on_main_thread():
                 self.landing.arrive()
         if (act := self.at_next_report) is not None and self._is_on_main_thread() and not self.has_half_step():
@@ -112,7 +115,7 @@ class StepClock:
     def _is_on_main_thread(self) -> bool:
         return _thread.get_ident() == self._main_thread
 
-    def _count(self) -> None:
+    def _count_step(self) -> None:
         now = time.monotonic()
         if self.count:
             self.longest_step = max(now - self._last_at, 0.9 * self.longest_step)
@@ -138,12 +141,12 @@ class StepClock:
         """Whether some thread is inside an optimizer's update right now."""
         stepping = self._stepping if self.has_half_step() else None
         frames = sys._current_frames().values() if stepping else ()
-        return any(one is stepping for frame in frames for one, _ in traceback.walk_stack(frame))
+        return any(caller is stepping for frame in frames for caller, _ in traceback.walk_stack(frame))
 
     def between_steps(self, act: Callable[[], object]) -> None:
         """For a signal's handler: acts now, or else once the update that the signal came in is whole."""
         is_inside = self.has_half_step() and any(
-            one is self._stepping for one, _ in traceback.walk_stack(sys._getframe())
+            caller is self._stepping for caller, _ in traceback.walk_stack(sys._getframe())
         )
         if is_inside:
             self._put_off.append(act)
@@ -156,7 +159,9 @@ class StepClock:
 
     def _keep_handlers_out_of_steps(self) -> None:
         """The user's own handlers may exit or raise, which must not leave half a step either."""
-        for number in _HANDLED_BETWEEN_STEPS if self._is_on_main_thread() else ():
+        if not self._is_on_main_thread():
+            return
+        for number in _HANDLED_BETWEEN_STEPS:
             handler = signal.getsignal(number)
             if callable(handler) and not interrupts.is_ours(handler) and not isinstance(handler, _BetweenSteps):
                 signal.signal(number, _BetweenSteps(self, handler))
@@ -168,6 +173,8 @@ def _call_before_training_pass(act: Callable[[], None]) -> Callable[[], None]:
 
 
 class _BetweenSteps:
+    """Wraps a user's signal handler, so that it never runs in the middle of an optimizer's update."""
+
     def __init__(self, clock: StepClock, handler: Callable[..., Any]) -> None:
         self._clock, self.__wrapped__ = clock, handler
 

@@ -30,7 +30,7 @@ class Trained:
         self.baseline = Baseline(self.stepped)
         self._calls = Calls(values, self.stepped, keeps_ended_calls)
         self.has_stepped = False
-        """Whether the current cell has."""
+        """Whether the current cell has made a step."""
         self.is_unsaved = False
         self.unsaved_seconds = 0.0
         """How long the cells took that have trained since the last save."""

@@ -156,14 +156,18 @@ class Variables:
             if id(value) in seen or isinstance(value, (*module_classes(), *optimizer_classes())):
                 continue
             seen.add(id(value))
-            inner = [part for _, part in paths.parts_of(value) if part in self.graph] if self._opens(value) else []
+            inner = (
+                [part for _, part in paths.parts_of(value) if part in self.graph]
+                if self._is_pickled_as_parts(value)
+                else []
+            )
             inner = [part for part in inner if id(part) in self._holding or self.graph.is_larger(part, LARGE)]
             pending += inner
             if not inner and id(value) not in self._holding and not self.may_hold_weights(value):
                 found.append(value)
         return found
 
-    def _opens(self, value: Any) -> bool:
+    def _is_pickled_as_parts(self, value: Any) -> bool:
         """Whether the value is pickled as its parts, so that one of those can be left out."""
         kind = type(value)
         if id(value) in self._holding:
@@ -181,7 +185,7 @@ def _has_own_variables(function: FunctionType) -> bool:
 
 
 def _tensors_in(value: Any) -> list[Any]:
-    """Those of a model. Anything else stands for itself."""
+    """A model's parameters and buffers. Any other value stands for itself."""
     if not issubclass(type(value), module_classes()):
         return [value]
     return [*tensors.parameters_of(value), *(buffer for _, buffer in value.named_buffers())]
