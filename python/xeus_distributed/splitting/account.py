@@ -13,7 +13,10 @@ _WORTH_SAYING = 0.01
 
 
 class Account:
-    """Adds up arithmetic, in floating-point operations. Arithmetic outside any module's call is not counted."""
+    """Adds up how much of a cell's arithmetic was shared, and why the rest ran whole.
+
+    It counts floating-point operations, and only those inside a module's call.
+    """
 
     def __init__(self) -> None:
         self.total = 0.0
@@ -29,6 +32,7 @@ class Account:
         return min(1.0, max(0.0, self.shared / self.total)) if self.total else 0.0
 
     def parts_of(self, processes: int) -> list[float]:
+        """Each process's fraction of the arithmetic, the notebook's first."""
         of_helpers = [self._of_helpers[helper] / max(self.total, self.shared, 1) for helper in range(1, processes)]
         return [1 - sum(of_helpers), *of_helpers]
 
@@ -53,17 +57,17 @@ class Account:
             (name for name, flops in self._by_module.items() if flops > 0), key=lambda name: -self._by_module[name]
         )
         if names:
-            more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-            shared = f"shared {quoted(names[:_MOST_NAMES])}{more} over {self.most_pieces} {place}"
-            first = f"{shared}: {self.part:.0%} of the arithmetic"
+            others = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+            shared = f"shared {quoted(names[:_MOST_NAMES])}{others} over {self.most_pieces} {place}"
+            headline = f"{shared}: {self.part:.0%} of the arithmetic"
         else:
-            first = "nothing was shared" + (
+            headline = "nothing was shared" + (
                 "" if self._whole else ": the cell called no torch.nn.Module that has weights"
             )
         largest = sorted(self._whole.items(), key=lambda item: -item[1])[:_MOST_NAMES]
         parts = [(name, reason, flops / self.total if self.total else 1) for (name, reason), flops in largest]
         return [
-            first,
+            headline,
             *(
                 f"{part:.0%} ran whole in `{name}`, since {reason}"
                 for name, reason, part in parts

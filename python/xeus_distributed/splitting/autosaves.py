@@ -27,9 +27,10 @@ _REMINDER = signal.SIGRTMIN + 4
 
 
 class Autosaves:
-    """Counts the cell's steps too. A save that is due waits for the start of the loop's next turn, as a rank's does.
+    """Counts a split cell's steps, and saves its training at intervals and at its end.
 
-    If the cell has gone on to other work and none comes, a signal has it saved wherever it is.
+    A save that is due waits for the start of the loop's next turn, as a rank's does. If the cell has gone on to other
+    work and no turn comes, a signal makes it save wherever it is.
     """
 
     def __init__(
@@ -50,8 +51,9 @@ class Autosaves:
         self._began_at = self._saved_at = time.monotonic()
         self._landing = Landing(lambda: self.steps, self._watch)
         self._stepping: FrameType | None = None
+        """The frame of the optimizer's step that is running."""
         self._is_computing = False
-        """Whether that step is in the first call of its closure, and so has changed nothing yet."""
+        """Whether the running step is in the first call of its closure, and so has changed nothing yet."""
         self._thread = threading.get_ident()
         self._committing: threading.Thread | None = None
         self._has_ended, self._is_saving = threading.Event(), False
@@ -61,7 +63,7 @@ class Autosaves:
         self.is_at_rest: Callable[[], bool] = lambda: True
         """False while a shared call has put some of the model's state aside."""
         self.want_next_call: Callable[[], None] = lambda: None
-        """Has the next call of even a tiny module come to `before_pass`."""
+        """Makes the next call of a module reach `before_pass`, even if the module is tiny."""
 
     def _watch(self, _arrive: Callable[[], None]) -> Callable[[], None]:
         self.want_next_call()
@@ -91,7 +93,7 @@ class Autosaves:
         return True
 
     def computing(self, closure: Callable[..., Any]) -> Callable[..., Any]:
-        """Lightning runs the whole forward and backward pass as the closure of a step."""
+        """Wraps a step's closure, to know when it runs. Lightning runs its forward and backward pass in there."""
         calls = itertools.count()
 
         def call(*arguments: Any, **options: Any) -> Any:
@@ -126,7 +128,11 @@ class Autosaves:
         return self._interval is not None and self._stepping is None and threading.get_ident() == self._thread
 
     def before_pass(self) -> None:
-        """Also before a backward pass or a step, since a compiled step or bare tensors make no call that is seen."""
+        """Makes a save that is waiting for the loop's next turn.
+
+        It is called before a module's call, and also before a backward pass or a step, since a compiled step or bare
+        tensors make no call that is seen.
+        """
         if self._landing.is_near and threading.get_ident() == self._thread:
             self._landing.arrive()
 
@@ -146,7 +152,10 @@ class Autosaves:
             self._reminding.start()
 
     def _save_between_steps(self) -> None:
-        """Only such a save begins the next interval. An evaluation may have swapped in averaged weights for a while."""
+        """Saves, and begins the next interval.
+
+        A reminder's save begins none, since it may hold averaged weights that an evaluation has swapped in for a while.
+        """
         self._save()
         self._saved_at = time.monotonic()
 
@@ -169,24 +178,24 @@ class Autosaves:
             # A reminder that is still on its way would otherwise end the kernel.
             signal.signal(_REMINDER, self._handler_before or signal.SIG_IGN)
         is_long = self._round > 0 or time.monotonic() - self._began_at >= LONG_CELL
-        if is_worth_it := is_long and self._trained.has_stepped:
+        if is_worth_saving := is_long and self._trained.has_stepped:
             entry = self._new_entry(_core.Kind.UNPULLED if error is None else _core.Kind.CUT_SHORT)
             entry.is_mid_step = error is not None and self._stepping is not None and not self._is_computing
-            self._wait()
+            self._wait_for_commit()
             with self._trained.as_before(None if error is None else error.__traceback__):
                 self._write(entry)
         self._stepping = None
-        self._wait()
-        return is_worth_it
+        self._wait_for_commit()
+        return is_worth_saving
 
-    def _wait(self) -> None:
+    def _wait_for_commit(self) -> None:
         if self._committing is not None:
             self._committing.join()
 
     def _save(self) -> None:
         try:
             self._is_saving = True
-            self._wait()
+            self._wait_for_commit()
             self._round, self._saved_steps = self._round + 1, self.steps
             entry = self._new_entry(_core.Kind.AUTOSAVE)
             entry.round = self._round
@@ -214,13 +223,14 @@ class Autosaves:
                 self._committing = threading.Thread(target=self._commit, args=(commit, self._round), daemon=True)
                 self._committing.start()
 
-    def _commit(self, commit: Callable[[], None], number: int) -> None:
+    def _commit(self, commit: Callable[[], None], round_number: int) -> None:
         with self._reporting_failure():
             commit()
-            self._folder.drop_unneeded(number)
+            self._folder.drop_unneeded(round_number)
 
     @contextlib.contextmanager
     def _reporting_failure(self) -> Iterator[None]:
+        """Turns an error into a notice, since a failed save must not end the training."""
         try:
             yield
         except Exception as error:

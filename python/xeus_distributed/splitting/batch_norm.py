@@ -50,15 +50,15 @@ def _in_training(*arguments: Any) -> Any:
     bias = torch.zeros_like(mean) if bias is None else bias.to(dtype)
     if is_differentiable:
         scale = weight * (variance + eps).rsqrt()
-        return ((rows - _spread(mean, rows)) * _spread(scale, rows) + _spread(bias, rows)).to(rows.dtype)
+        return ((rows - _broadcast(mean, rows)) * _broadcast(scale, rows) + _broadcast(bias, rows)).to(rows.dtype)
     return _Normalised.apply(rows, weight, bias, mean, variance, eps)
 
 
-def _spread(by_channel: Tensor, like: Tensor) -> Tensor:
+def _broadcast(by_channel: Tensor, like: Tensor) -> Tensor:
     return by_channel.view(-1, *[1] * (like.dim() - 2))
 
 
-def _count_in(rows: Tensor, like: Tensor) -> Tensor:
+def _count_per_channel(rows: Tensor, like: Tensor) -> Tensor:
     return like.new_full((1,), rows.numel() // rows.shape[1])
 
 
@@ -68,10 +68,12 @@ def _moments(rows: Tensor, dtype: torch.dtype, is_differentiable: bool) -> Tenso
     else:
         # This kernel is several times quicker than var_mean, and computes in the type of its running statistics.
         mean, variance = torch.batch_norm_update_stats(rows, *rows.new_zeros(2, rows.shape[1], dtype=dtype), 0.0)
-    return torch.cat([_count_in(rows, mean), mean, variance])
+    return torch.cat([_count_per_channel(rows, mean), mean, variance])
 
 
 class _Normalised(torch.autograd.Function):
+    """Normalises a piece with the whole batch's statistics. Its backward pass exchanges sums with the other pieces."""
+
     @staticmethod
     def forward(
         context: Any, rows: Tensor, weight: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, eps: float
@@ -91,8 +93,8 @@ class _Normalised(torch.autograd.Function):
         )
         if not context.needs_input_grad[0]:
             return None, of_weight, of_bias, None, None, None
-        totals = exchange.gather(lambda: torch.cat([_count_in(rows, mean), of_weight, of_bias])).sum(0)
+        totals = exchange.gather(lambda: torch.cat([_count_per_channel(rows, mean), of_weight, of_bias])).sum(0)
         scale = weight * inverse
         slope, offset = totals[1:].view(2, -1) * (-scale / totals[0])
         through_statistics = torch.native_batch_norm(rows, slope, offset, mean, variance, False, 0.0, context.eps)[0]
-        return through_statistics.addcmul_(gradient, _spread(scale, rows)), of_weight, of_bias, None, None, None
+        return through_statistics.addcmul_(gradient, _broadcast(scale, rows)), of_weight, of_bias, None, None, None

@@ -20,7 +20,7 @@ from .redoing import Recipe
 from .state import checksums, generators
 from .transport import memory, messages
 
-_SMALL = 1 << 16
+_LARGEST_COPIED_BYTES = 1 << 16
 serials = itertools.count()
 
 
@@ -30,11 +30,14 @@ class Reports(NamedTuple):
     lose: Callable[[str], None]
     is_crew_busy: Callable[[], bool]
     redone: Callable[[str], None]
-    """The call was done again alone. It takes the reason if the user's own code needs that every time."""
+    """Says that the notebook did the call again alone. It takes a reason if later calls would need that too."""
 
 
 class SharedCall:
-    """Nothing that a helper sends reaches the user, a gradient or a buffer before every share has succeeded."""
+    """One call of a module whose rows are divided between the notebook and its helpers, forward and backward.
+
+    Nothing that a helper sends reaches the user, a gradient or a buffer before every share has succeeded.
+    """
 
     def __init__(
         self, crew: Crew, recipe: Recipe, setting: messages.Setting, guard: Guard | None, reports: Reports
@@ -81,9 +84,9 @@ class SharedCall:
     def _copy_unwritten(self) -> list[tuple[Tensor, Tensor]]:
         tensors, written = self.recipe.snapshot.tensors, set(self.recipe.verdict.written)
         small = (
-            one
-            for at, one in enumerate(tensors)
-            if at not in written and not one.requires_grad and one.nbytes <= _SMALL
+            tensor
+            for index, tensor in enumerate(tensors)
+            if index not in written and not tensor.requires_grad and tensor.nbytes <= _LARGEST_COPIED_BYTES
         )
         return [(tensor, memory.bare(tensor).clone()) for tensor in small]
 
@@ -111,13 +114,14 @@ class SharedCall:
         except HelperLost:
             raise
         except Exception as error:
+            # The failure is raised only once the helpers' answers have been read, or the links would be out of step.
             failure = error.with_traceback(None)
         answers, received = exchange.answers(), [link.take() for link in self._links]
         if is_checked and isinstance(failure, Strayed):
             raise Unshared(messages.DIFFERS, may_pass=True)
-        _raise_for(failure, answers, exchange)
+        _raise_if_a_share_failed(failure, answers, exchange)
         self._guard.review([self._share.reads, *(answer.reads for answer in answers)], is_checked)
-        # The compiler leaves marks on the weights. The check, which runs without it, has looked at those too.
+        # The weights' attributes are left out, since the compiler sets some. The check, uncompiled, has compared them.
         if change := recipe.snapshot.watch.name_a_change(apart_from=recipe.snapshot.tensors):
             raise Unshared(f"its forward changes {change}; keep that outside the forward", may_pass=True)
         recipe.statistics, self.need_grad = exchange.log, [output.requires_grad for output in parts.tensors]
@@ -135,11 +139,12 @@ class SharedCall:
     def _compare(self, pieces: list[list[Tensor]], extras: list[list[Tensor]]) -> None:
         """Compares what has to be equal in all shares. Each of `extras` is the written weights, and then an audit."""
         recipe, own = self.recipe, pieces[0]
-        written, same = recipe.written(), [at for at, dim in enumerate(recipe.verdict.output_dims) if dim is None]
-        expected = [*written, *(own[at] for at in same)]
+        written = recipe.written()
+        uncut = [index for index, dim in enumerate(recipe.verdict.output_dims) if dim is None]
+        expected = [*written, *(own[index] for index in uncut)]
         sums = checksums.of(expected)
         for piece, extra in zip(pieces[1:], extras, strict=True):
-            found, audited = [*extra[: len(written)], *(piece[at] for at in same)], extra[len(written) :]
+            found, audited = [*extra[: len(written)], *(piece[index] for index in uncut)], extra[len(written) :]
             if checksums.of(found) != sums and not self._are_close(expected, found):
                 raise Unshared("it returns or keeps a value of the whole batch", may_pass=True)
             if audited and not self._are_close(own, audited):
@@ -162,7 +167,7 @@ class SharedCall:
         )
         if self._share is not None and self._crew.links and not has_changed and not self._reports.is_crew_busy():
             written = recipe.copy_written()
-            with contextlib.suppress(Unshared), self._losing():
+            with contextlib.suppress(Unshared), self._reporting_loss():
                 return self._backward(self._share, gradients, how)
             recipe.set_written(written)
         self.drop_graphs()
@@ -178,7 +183,7 @@ class SharedCall:
             )
 
     @contextlib.contextmanager
-    def _losing(self) -> Iterator[None]:
+    def _reporting_loss(self) -> Iterator[None]:
         try:
             yield
         except HelperLost as error:
@@ -203,6 +208,7 @@ class SharedCall:
             except HelperLost:
                 raise
             except Exception as error:
+                # The helpers' answers have to be read first, or the links would be out of step.
                 failure = error
             answers = exchange.answers()
             self._crew.weights.doubt(recipe.snapshot.tensors[index] for index in recipe.verdict.written)
@@ -248,7 +254,7 @@ def _is_batched(tensor: Tensor) -> bool:
     return not torch._C._has_storage(tensor) or not memory.is_ordinary(tensor)
 
 
-def _raise_for(failure: BaseException | None, answers: list[Any], exchange: Round) -> None:
+def _raise_if_a_share_failed(failure: BaseException | None, answers: list[Any], exchange: Round) -> None:
     refusals = [answer for answer in answers if isinstance(answer, messages.Refusal)]
     if isinstance(failure, Strayed) or any(refusal.has_strayed for refusal in refusals):
         raise Strayed

@@ -28,7 +28,9 @@ class Deferred:
             self._task = task
             # Reading a saved tensor is what makes the checkpoint run again.
             _ = self._marker.grad_fn.saved_tensors
-        call, self.again = self.again or self._first, self.again if how.gives_held else None
+        call = self.again or self._first
+        if not how.gives_held:
+            self.again = None
         return call.backward(gradients, how)
 
 
@@ -73,7 +75,7 @@ class Tape:
 
 
 tapes: list[Tape] = []
-"""Those of the checkpoints that are running, the innermost last."""
+"""The tapes of the checkpoints that are running, the innermost last."""
 
 
 def with_tapes(steps_of_checkpoint: Callable[..., Iterator[None]]) -> Callable[..., Iterator[None]]:
@@ -98,7 +100,10 @@ def with_tapes(steps_of_checkpoint: Callable[..., Iterator[None]]) -> Callable[.
 
 
 def may_run_again() -> bool:
-    """A reentrant checkpoint runs its function inside an autograd function's forward, where forward mode is off."""
+    """Whether a checkpoint may run the present call again, or is doing so.
+
+    A reentrant checkpoint runs its function inside an autograd function's forward, where forward mode is off.
+    """
     is_in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
     return bool(tapes) or is_in_function or exchanges.is_in_backward()
 

@@ -21,7 +21,7 @@ from .. import _core
 from . import exchanges
 from .errors import HelperLost, Unshared
 from .state.snapshots import Snapshot
-from .state.weights import Weights
+from .state.weights import SentWeights
 from .transport import messages
 from .transport.link import Link
 from .transport.nccl import NcclPair
@@ -58,7 +58,10 @@ def _status_of(pid: int) -> list[bytes]:
 
 
 def _stopped_descendants() -> Iterator[int]:
-    """A helper that has not connected cannot beat, and may wait long for a slow disk, so only its state tells."""
+    """The suspended processes below this one.
+
+    A helper that has not connected sends no beats, and may wait long for a slow disk, so only its state shows a freeze.
+    """
     statuses = {int(name): _status_of(int(name)) for name in os.listdir("/proc") if name.isdecimal()}
     for pid in (pid for pid, status in statuses.items() if status[:1] == [b"T"]):
         ancestor = pid
@@ -73,20 +76,24 @@ class _Process:
 
     def __init__(self, pid: int, beats: socket.socket, job: Job) -> None:
         self.pid, self._beats, self._job = pid, beats, job
-        self._signs: Any = None
+        self._processor_times: Any = None
         self._seen_at = self._asked_at = self._waiting_since = 0.0
         beats.setblocking(False)
 
     def check(self) -> None:
-        """For a wait on this helper. A gap between two calls means that a new wait has begun."""
+        """Raises `HelperLost` if the helper is frozen, stuck or gone.
+
+        It is called repeatedly during a wait, so a gap between two calls means that a new wait has begun.
+        """
         now = time.monotonic()
         if now > self._asked_at + 1:
             self._seen_at = self._waiting_since = now
         self._asked_at = now
         with contextlib.suppress(BlockingIOError):
-            self._seen_at = now if self._read_beats() else self._seen_at
-        if (signs := _status_of(self.pid)[_PROCESSOR_TIMES]) != self._signs:
-            self._signs, self._seen_at = signs, now
+            if self._read_beats():
+                self._seen_at = now
+        if (times := _status_of(self.pid)[_PROCESSOR_TIMES]) != self._processor_times:
+            self._processor_times, self._seen_at = times, now
         if now > self._seen_at + _FROZEN_SECONDS:
             raise HelperLost(f"it stood still for {_FROZEN_SECONDS} s")
         if now > self._waiting_since + _STUCK_SECONDS:
@@ -104,7 +111,7 @@ class _Process:
         raise HelperLost(HelperLost.ENDED)
 
     def kill(self) -> None:
-        """While the connection is open, the number is still the helper's."""
+        """Signals the helper only if its connection is open, since its pid may otherwise be another process's."""
         with contextlib.suppress(HelperLost, ProcessLookupError):
             with contextlib.suppress(BlockingIOError):
                 while True:
@@ -121,7 +128,7 @@ class Crew:
         self.links: list[Link] = []
         self.pids: list[int] = []
         self._processes: dict[Link, _Process] = {}
-        self.weights = Weights()
+        self.weights = SentWeights()
         self._models: dict[tuple[Link, int], messages.Model] = {}
         self.ended_models: list[int] = []
         self.ended_calls: list[int] = []
@@ -144,15 +151,16 @@ class Crew:
         files = [folder and os.path.join(folder, str(rank)) for rank in range(count)]
         for link, file in zip(self.links, files, strict=True):
             link.send(messages.Connect(self.device, file))
-        for link, file in zip(self.links, files if folder else (), strict=False):
-            link.nccl = NcclPair(file, True, self.device, self._processes[link].check)
+        if folder:
+            for link, file in zip(self.links, files, strict=False):
+                link.nccl = NcclPair(file, True, self.device, self._processes[link].check)
 
     def _accept(
         self, listener: socket.socket, count: int, stopped_before: set[int]
     ) -> dict[bytes, tuple[socket.socket, int]]:
         connections: dict[bytes, tuple[socket.socket, int]] = {}
-        deadline, waiting = time.monotonic() + _START_SECONDS, select.poll()
-        waiting.register(listener, select.POLLIN)
+        deadline, poller = time.monotonic() + _START_SECONDS, select.poll()
+        poller.register(listener, select.POLLIN)
         look_at = time.monotonic() + _FROZEN_SECONDS
         while len(connections) < count:
             if why := self._job.why_ended():
@@ -163,7 +171,7 @@ class Crew:
                 look_at = time.monotonic() + _FROZEN_SECONDS
                 if set(_stopped_descendants()) - stopped_before:
                     raise HelperLost("it was suspended as it started")
-            if waiting.poll(50):
+            if poller.poll(50):
                 connection = listener.accept()[0]
                 pid, user, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
                 # Any user of the machine can see the address.
@@ -176,7 +184,7 @@ class Crew:
         return connections
 
     def explain(self, why: str) -> str:
-        """The job knows how a process ended, a moment after its connection has closed."""
+        """Replaces `why` with the job's own report, which comes a moment after a helper's connection has closed."""
         deadline = time.monotonic() + _REPORT_SECONDS
         while why == HelperLost.ENDED and not self._job.why_ended() and time.monotonic() < deadline:
             time.sleep(0.01)
@@ -194,9 +202,9 @@ class Crew:
 
     def send_weights(self, tensors: Sequence[Tensor], links: Sequence[Link]) -> list[int]:
         """Returns the tensors' checksums, as `send_model` does."""
-        lists = (self.weights.ended, self.ended_models, self.ended_calls)
+        ended_keys = (self.weights.ended, self.ended_models, self.ended_calls)
         # A finalizer may append at any moment.
-        ended = messages.Forget(*([keys.pop() for _ in range(len(keys))] for keys in lists))
+        ended = messages.Forget(*([keys.pop() for _ in range(len(keys))] for keys in ended_keys))
         for link in self.links:
             self._processes[link].note_answer()
             if any(ended):
@@ -250,7 +258,7 @@ class Round(exchanges.Exchange):
         return None
 
     def _check_is_in_step(self) -> None:
-        """The model's code may have caught the error that broke a transfer."""
+        """Raises again for a transfer that was broken off, since the model's code may have caught the first error."""
         if not self._is_in_step:
             raise HelperLost("a transfer was broken off")
 

@@ -12,6 +12,8 @@ from ..rank.front_end.metrics import Outbox
 
 
 class Curves:
+    """Collects the numbers that a split cell reports, from any thread, until they are handed to the cell's view."""
+
     def __init__(self, host: _core.NotebookHost, refresh: Callable[[], None]) -> None:
         self._host, self._refresh, self._outbox = host, refresh, Outbox()
         self._owner = os.getpid(), threading.get_ident()

@@ -67,9 +67,10 @@ def cut(tensors: Sequence[Tensor], dims: Dims, sizes: list[int]) -> list[list[Te
 
 
 def cut_gradients(gradients: Sequence[Any], dims: Dims, sizes: list[list[int]]) -> list[list[Any]]:
-    """`sizes` has each piece's length of each output. An output that all pieces have is the first's.
+    """Each piece's gradients of its outputs. `sizes` has each piece's length of each output.
 
-    The others get zeros for it, so that all pass through the same exchanges.
+    The gradient of an output that all pieces have goes to the first piece. The others get zeros for it, so that all
+    pass through the same exchanges.
     """
     pieces: list[list[Any]] = [[None] * len(gradients) for _ in sizes]
     for index, (gradient, dim) in enumerate(zip(gradients, dims, strict=True)):
@@ -90,14 +91,14 @@ def lengths_of(outputs: Sequence[Tensor], dims: Dims) -> list[int]:
 def join(parts: Sequence[Tensor], dim: int | None) -> Tensor:
     """The result has the first part's order in memory, since the caller may take views of it."""
     first = parts[0]
-    shapes = {(part.dtype, *(-1 if at == dim else size for at, size in enumerate(part.shape))) for part in parts}
+    shapes = {(part.dtype, *(-1 if axis == dim else size for axis, size in enumerate(part.shape))) for part in parts}
     if len(shapes) > 1 or (dim is not None and dim >= first.dim()):
         raise Unshared("the shapes of its outputs depend on which rows it gets", may_pass=True)
     if dim is None:
         return first.clone()
     order = memory.order_of(first)
     joined = torch.cat([part.permute(order) for part in parts], order.index(dim))
-    return joined.permute([order.index(at) for at in range(first.dim())])
+    return joined.permute([order.index(axis) for axis in range(first.dim())])
 
 
 def join_gradients(parts: Sequence[Any], dim: int | None, lengths: Sequence[int]) -> Tensor | None:

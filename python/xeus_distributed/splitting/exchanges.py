@@ -51,6 +51,8 @@ class Replay(Exchange):
 
 
 class _Running:
+    """The piece that this process is running, if any, with its exchange and its thread."""
+
     is_in_piece = False
     exchange: Exchange | None = None
     thread = 0
@@ -76,7 +78,10 @@ def is_in_backward() -> bool:
 
 
 def current() -> Exchange | None:
-    """Checkpointing runs a forward again on autograd's thread. Any other thread has a model of its own."""
+    """The running piece's exchange, on the piece's thread or in a backward pass.
+
+    Checkpointing runs a forward again on autograd's thread. Any other thread has a model of its own.
+    """
     return _running.exchange if threading.get_ident() == _running.thread or is_in_backward() else None
 
 

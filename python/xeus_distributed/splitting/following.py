@@ -13,7 +13,7 @@ from . import cuts
 from .errors import Unshared
 from .guards import Guard
 from .layouts import Parts
-from .state.snapshots import Patches, Snapshot, Variants
+from .state.snapshots import PatchWatch, Snapshot, Variants
 from .transport.messages import Verdict
 from .weighing import Work
 
@@ -26,7 +26,7 @@ _HISTORY = (
 
 
 @dataclasses.dataclass
-class Kind:
+class CallKind:
     """Calls that one check stands for: the same state of the model, switches, sorts of input and number of rows."""
 
     serial: int = dataclasses.field(default_factory=lambda: next(_serials))
@@ -67,18 +67,20 @@ class Kind:
         self.serial, self.guard = next(_serials), Guard()
 
 
-class Followed:
+class FollowedModule:
+    """What the cell knows of one module: its work, its snapshot, its kinds of call, and why it last ran whole."""
+
     def __init__(self, name: str) -> None:
         self.serial, self.name = next(_serials), name
         self.ending: Any = None
         """A weak reference to the module, which reports its end."""
         self.calls = self.checks = self.shared_calls = self.tiny_calls_left = 0
         self.work: Work | None = None
-        """Of a call with inputs of `size` numbers."""
+        """The work of a call whose inputs have `size` numbers."""
         self.size = 1
         self.measure_at = 0
         self.small_up_to = {False: -1, True: -1}
-        """By whether gradients are recorded, the largest size that was too small to gain."""
+        """The largest size that was too small to gain, without and with gradients."""
         self.axis: int | None = None
         """The dimension that has the rows, once a check has passed."""
         self.follows_all_methods = False
@@ -86,7 +88,7 @@ class Followed:
         self.reason = ""
         self.rests_until = 0
         self._refusals_in_a_row = 0
-        self._variants, self._kinds = Variants(), dict[Any, Kind]()
+        self._variants, self._kinds = Variants(), dict[Any, CallKind]()
         self._outlines: set[str] = set()
         self._outlines_of_earlier_run: set[str] = set()
 
@@ -105,7 +107,7 @@ class Followed:
         return (self.work or Work()).scaled(size / self.size)
 
     def note_work(self, work: Work, size: int) -> None:
-        """It is measured again at growing intervals, since the model or its inputs may have grown."""
+        """Sets the next measurement too. The work is measured again, since the model or its inputs may grow."""
         self.work, self.size, self.measure_at = work, size, 64 * self.calls + 1000
         self.small_up_to = {False: -1, True: -1}
 
@@ -114,7 +116,7 @@ class Followed:
         self.reason, self._refusals_in_a_row = reason, self._refusals_in_a_row + 1 if reason else 0
         self.rests_until = self.calls + min(_LONGEST_REST, 2 ** (self._refusals_in_a_row - 4))
 
-    def current_snapshot(self, module: Any, code: Sequence[Any], patches: Patches) -> Snapshot:
+    def current_snapshot(self, module: Any, code: Sequence[Any], patches: PatchWatch) -> Snapshot:
         patches.look()
         if (snapshot := self.snapshot) is None or not snapshot.is_current(module, code, patches.places):
             self.snapshot = None
@@ -127,19 +129,19 @@ class Followed:
             self._variants, self._kinds = Variants(), {}
         rows = cuts.rows_in(arguments.tensors, axis)
         inputs = tuple(
-            (*_sort_of(tensor), *((size == rows, size == 1) for size in tensor.shape[:2]))
+            (*_traits_of(tensor), *((size == rows, size == 1) for size in tensor.shape[:2]))
             for tensor in arguments.tensors
         )
-        shape = (
+        form = (
             snapshot.digest,
-            hash(tuple(map(_sort_of, snapshot.tensors))),
+            hash(tuple(map(_traits_of, snapshot.tensors))),
             arguments.layout.data,
             inputs,
             under,
         )
-        return self._variants.key_for(hash(shape), (rows, *arguments.layout.numbers, *snapshot.layout.numbers))
+        return self._variants.key_for(hash(form), (rows, *arguments.layout.numbers, *snapshot.layout.numbers))
 
-    def kind_for(self, key: Any, outline_of: Callable[[], str], waits: bool, known: Kind | None = None) -> Kind:
+    def kind_for(self, key: Any, outline_of: Callable[[], str], waits: bool, known: CallKind | None = None) -> CallKind:
         """With `waits`, a new kind is checked only at its second call, since it may never have one.
 
         `outline_of` gives as much of the key as is the same in another process.
@@ -149,9 +151,9 @@ class Followed:
                 self._outlines_of_earlier_run.remove(outline)
                 waits, self.checks = False, self.checks - 1
             self._outlines.add(outline)
-            self._kinds[key] = known or Kind(check_at=1 + waits, reason="each new kind of call runs whole once")
+            self._kinds[key] = known or CallKind(check_at=1 + waits, reason="each new kind of call runs whole once")
         return self._kinds[key]
 
 
-def _sort_of(tensor: Tensor) -> tuple[Any, ...]:
+def _traits_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.requires_grad, tensor.dim(), tensor.is_cuda, not tensor.numel()

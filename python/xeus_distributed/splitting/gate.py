@@ -21,22 +21,25 @@ from . import checkpoints, cuts, exchanges, graph, layouts, weighing
 from .account import Account
 from .calls import SharedCall
 from .errors import OwnTurn, Unshared, WithChildren
-from .following import Followed
-from .preparing import TOO_SMALL, Request
+from .following import FollowedModule
+from .preparing import TOO_SMALL, CallRequest
 from .relay import Relay
-from .replays import Replays, Way
+from .replays import CallWay, Replays
 from .sharing import Sharer
 from .state.cast_weights import CastWeights
 from .weighing import Meter, Work
 
-_TOO_SMALL = Way(1, TOO_SMALL)
-_TINY = 1e7
+_TOO_SMALL = CallWay(1, TOO_SMALL)
+_TINY_FLOPS = 1e7
 _TINY_CALLS_IN_A_ROW = 100
 _set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
 
 
 class Gate:
-    """A module that is refused runs whole, and the calls of its children then come here in its place."""
+    """Takes each call of a module, has it shared or runs it whole, and keeps the account of both.
+
+    While a module that was refused runs whole, the calls of its children come here in its place.
+    """
 
     def __init__(self, sharer: Sharer, relay: Relay, before_call: Callable[[], None]) -> None:
         self._sharer, self._relay, self._before_call = sharer, relay, before_call
@@ -45,8 +48,8 @@ class Gate:
         self.account, self._replays, self.cast_weights = Account(), Replays(), CastWeights()
         self._plain = torch.nn.Module.__call__
         self._thread, self._pid = threading.get_ident(), os.getpid()
-        self._followed: dict[int, Followed] = {}
-        self._running: list[tuple[Any, Followed]] = []
+        self._followed: dict[int, FollowedModule] = {}
+        self._running: list[tuple[Any, FollowedModule]] = []
         """The modules that are running whole, the outermost first."""
         self._closed_for = ""
         """While this is set, it is why no call is tried."""
@@ -76,7 +79,7 @@ class Gate:
         return functools.update_wrapper(call, plain)
 
     def close(self) -> None:
-        """A module that was compiled in the cell keeps calling the gate."""
+        """Makes all later calls run whole. A module that was compiled in the cell keeps calling the gate."""
         self._closed_for = "the cell has ended"
         self._followed.clear()
 
@@ -86,7 +89,7 @@ class Gate:
         return (threading.get_ident() != self._thread and not exchanges.is_in_backward()) or os.getpid() != self._pid
 
     def _passes_as_tiny(self, module: Any, arguments: tuple[Any, ...]) -> bool:
-        """The usual way takes some microseconds, which a tiny model feels. It still goes that way now and then."""
+        """Whether the call may skip `_take`, whose microseconds slow a tiny model. Now and then it may not."""
         followed = self._followed.get(id(module))
         if followed is None or followed.tiny_calls_left <= 0 or self._running or checkpoints.tapes:
             return False
@@ -111,7 +114,7 @@ class Gate:
         )
 
     def run_as_one(
-        self, module: Any, work: Work, share: Callable[[Request, Work], tuple[Any, int]], call: Callable[[], Any]
+        self, module: Any, work: Work, share: Callable[[CallRequest, Work], tuple[Any, int]], call: Callable[[], Any]
     ) -> Any:
         """For an adapter's function that calls the module many times. `share` gives the result and the pieces."""
         __tracebackhide__ = True
@@ -122,7 +125,7 @@ class Gate:
         try:
             if reason := self._why_none_is_tried():
                 raise Unshared(reason)
-            result, pieces = share(Request(followed, module, layouts.take_apart(()), 1, None, lambda _: None), work)
+            result, pieces = share(CallRequest(followed, module, layouts.take_apart(()), 1, None, lambda _: None), work)
         except Unshared as refusal:
             reason = refusal.reason
         else:
@@ -167,21 +170,21 @@ class Gate:
                 return call()
             return self._repeat(followed, module, (arguments, keywords), size, tape.shared[place]())
         key = self._replays.key_for(followed.serial) if self._may_be_replayed(followed) else None
-        first = self._replays.way_of(key)
-        way = first or self._way_without_trying(followed, size)
+        earlier_way = self._replays.way_of(key)
+        way = earlier_way or self._way_without_trying(followed, size)
         if way is None or way.pieces > 1:
             try:
                 return self._share(followed, module, (arguments, keywords), size, tape and (tape, place), key)
             except OwnTurn:
-                way = Way(1)
+                way = CallWay(1)
             except Unshared as error:
-                way = Way(1, error.reason, not isinstance(error, WithChildren))
+                way = CallWay(1, error.reason, not isinstance(error, WithChildren))
                 if way.tries_children:
                     followed.note_outcome(error.reason)
         result = self._run_whole(followed, module, call, size, way)
         if way is _TOO_SMALL and self._is_tiny(followed) and not self._running and not followed.tiny_calls_left:
             self._let_pass(followed, size)
-        if first is not None and first.pieces > 1 and key != self._replays.key_for(followed.serial):
+        if earlier_way is not None and earlier_way.pieces > 1 and key != self._replays.key_for(followed.serial):
             notices.say(
                 f"`{followed.name}` was called again from the same state of the generators, and could not be shared as "
                 f"before, since {way.reason}. Its draws may differ from the first call's"
@@ -189,27 +192,27 @@ class Gate:
         self._replays.note(key, way)
         return result
 
-    def _let_pass(self, followed: Followed, size: int) -> None:
+    def _let_pass(self, followed: FollowedModule, size: int) -> None:
         """Counts a tiny module's next calls in advance, which makes at most a tenth too many."""
         followed.tiny_calls_left = min(_TINY_CALLS_IN_A_ROW, followed.calls // 10)
         followed.calls += followed.tiny_calls_left
         self.account.total += (flops := self._flops_of(followed, size) * followed.tiny_calls_left)
         self.account.add_whole(followed.name, TOO_SMALL, flops)
 
-    def _is_tiny(self, followed: Followed) -> bool:
-        return followed.work is not None and followed.work.flops < _TINY and not self._sharer.is_always
+    def _is_tiny(self, followed: FollowedModule) -> bool:
+        return followed.work is not None and followed.work.flops < _TINY_FLOPS and not self._sharer.is_always
 
-    def _may_be_replayed(self, followed: Followed) -> bool:
+    def _may_be_replayed(self, followed: FollowedModule) -> bool:
         """A tiny module is never shared, and must not pay for a look at the generators."""
         return not (
             self._is_tiny(followed) or checkpoints.may_run_again() or self._relay.is_busy() or _is_transformed()
         )
 
-    def _follow(self, module: Any) -> Followed | None:
+    def _follow(self, module: Any) -> FollowedModule | None:
         """None for a module without weights, such as a loss or an activation."""
         if next(parameters_of(module), None) is None:
             return None
-        followed = self._followed[id(module)] = Followed(self._name_of(module))
+        followed = self._followed[id(module)] = FollowedModule(self._name_of(module))
         followed.ending = weakref.ref(module, functools.partial(self._forget, id(module)))
         return followed
 
@@ -226,17 +229,17 @@ class Gate:
         if (followed := self._followed.pop(address, None)) is not None and self._sharer.crew is not None:
             self._sharer.crew.ended_models.append(followed.serial)
 
-    def _way_without_trying(self, followed: Followed, size: int) -> Way | None:
+    def _way_without_trying(self, followed: FollowedModule, size: int) -> CallWay | None:
         if self._closed_for:
-            return Way(1, self._closed_for)
+            return CallWay(1, self._closed_for)
         if size <= followed.small_up_to[torch.is_grad_enabled()]:
             return _TOO_SMALL
         if reason := self._why_none_is_tried():
-            return Way(1, reason)
+            return CallWay(1, reason)
         if followed.work is None and not self._sharer.is_always:
-            return Way(1, "a module's first call measures it")
+            return CallWay(1, "a module's first call measures it")
         if followed.calls < followed.rests_until and not self._relay.is_busy():
-            return Way(1, followed.reason, tries_children=True)
+            return CallWay(1, followed.reason, tries_children=True)
         return None
 
     def _why_none_is_tried(self) -> str:
@@ -248,7 +251,7 @@ class Gate:
             return "a global hook of modules has to see every call whole"
         return "hooks take what it saves for the backward pass" if checkpoints.has_other_hooks() else ""
 
-    def _share(self, followed: Followed, module: Any, given: Any, size: int, taped: Any, key: Any = None) -> Any:
+    def _share(self, followed: FollowedModule, module: Any, given: Any, size: int, taped: Any, key: Any = None) -> Any:
         flops, sizes = [0.0], [1]
 
         def redone(reason: str) -> None:
@@ -258,21 +261,22 @@ class Gate:
 
         only_loss = module is self.only_loss_of and not self._running
         arguments, starts = layouts.take_apart(given), cuts.packed_starts(given[1].get("position_ids"))
-        request = Request(followed, module, arguments, size, _calling_place(), redone, only_loss, starts)
-        if (first := self._replays.way_of(key)) is not None:
-            request = request._replace(pieces=first.pieces)
+        request = CallRequest(followed, module, arguments, size, _calling_place(), redone, only_loss, starts)
+        if (earlier_way := self._replays.way_of(key)) is not None:
+            request = request._replace(pieces=earlier_way.pieces)
         with self._unmetered(), checkpoints.hidden() if taped else contextlib.nullcontext():
             relayed = None if self._running or taped else self._relay.share(request, given)
             call, outputs = relayed or self._sharer.share(request)
         followed.note_outcome("")
-        self._replays.note(key, Way(len(call.recipe.sizes)))
+        self._replays.note(key, CallWay(len(call.recipe.sizes)))
         if self._meter is not None:
             self._meter.flops += followed.work_for(size).flops
         if not exchanges.is_in_backward():
             flops[0] = self._flops_of(followed, size)
             sizes[:] = [1] * self._relay.processes() if relayed else call.recipe.sizes
             self.account.add_shared(followed.name, flops[0], sizes)
-            self.account.total += 0 if self._running else flops[0]
+            if not self._running:
+                self.account.total += flops[0]
         tensors, backward, recipe = outputs.tensors, call.backward, call.recipe
         if any(call.need_grad):
             if isinstance(taped, checkpoints.Deferred) and isinstance(call, SharedCall):
@@ -289,7 +293,7 @@ class Gate:
         return layouts.put_together(outputs.layout, tensors, outputs.code)
 
     def _repeat(
-        self, followed: Followed, module: Any, given: Any, size: int, first: checkpoints.Deferred | None
+        self, followed: FollowedModule, module: Any, given: Any, size: int, first: checkpoints.Deferred | None
     ) -> Any:
         """A checkpoint's second run of a shared call."""
         with contextlib.suppress(Unshared):
@@ -308,12 +312,14 @@ class Gate:
             if self._meter is not None and before is not None:
                 self._meter.set_back(before)
 
-    def _flops_of(self, followed: Followed, size: int) -> float:
+    def _flops_of(self, followed: FollowedModule, size: int) -> float:
         flops = 0 if followed.work is None else followed.work.flops * size / followed.size
         return flops * (weighing.WITH_BACKWARD if torch.is_grad_enabled() else 1)
 
-    def _run_whole(self, followed: Followed, module: Any, call: Callable[[], Any], size: int, way: Way) -> Any:
-        """A call with no reason is the notebook's own part of a shared step."""
+    def _run_whole(
+        self, followed: FollowedModule, module: Any, call: Callable[[], Any], size: int, way: CallWay
+    ) -> Any:
+        """Runs the call in the notebook. A `way` without a reason is the notebook's own part of a shared step."""
         __tracebackhide__ = True
         _, reason, tries_children = way
         account, closed_for = self.account, self._closed_for
@@ -336,7 +342,7 @@ class Gate:
                 account.add_shared(followed.name, flops)
         return result
 
-    def _measured(self, followed: Followed, call: Callable[[], Any], size: int) -> Any:
+    def _measured(self, followed: FollowedModule, call: Callable[[], Any], size: int) -> Any:
         __tracebackhide__ = True
         with contextlib.ExitStack() as stack:
             if (meter := self._meter) is None:
@@ -353,7 +359,7 @@ class Gate:
 
 
 def _leave_uncompiled(code: CodeType, compiler: Any) -> None:
-    """All compiled models would share this code's few places in the compiler's cache."""
+    """Keeps the gate's code from being compiled, or all models would share its few places in the compiler's cache."""
     compiler.skip_code(code)
 
 
@@ -365,7 +371,7 @@ def _calling_place() -> tuple[Any, int]:
 
 
 def _is_compiler_at_work() -> bool:
-    """It calls modules on tensors without numbers."""
+    """Whether torch's compiler is tracing, for which it calls modules on tensors without numbers."""
     return torch._guards.TracingContext.try_get() is not None
 
 

@@ -28,7 +28,7 @@ class _Watcher:
     """Tells whether the user looks at an output's gradient, through a hook, `retain_grad` or `autograd.grad`."""
 
     def __init__(self, output: Tensor) -> None:
-        # The table outlives the tensor, as its hooks do.
+        # Registering a hook makes the tensor's table of hooks, which outlives the tensor as the hooks do.
         output.register_hook(lambda _: None).remove()
         self._output, self._hooks, self.is_asked_for = weakref.ref(output), output._backward_hooks, False
 
@@ -37,7 +37,9 @@ class _Watcher:
         return self.is_asked_for or bool(self._hooks) or (output is not None and output.retains_grad)
 
 
-class _Call:
+class _AttachedCall:
+    """What the nodes of one shared call have in common: its backward function, and how its outputs are linked."""
+
     def __init__(self, backward: Backward, upstream: list[list[int]]) -> None:
         self.backward, self.upstream = backward, upstream
         self.inner = sorted({index for indices in upstream for index in indices})
@@ -46,18 +48,23 @@ class _Call:
         self._task, self._is_watched = -1, False
 
     def is_watched(self) -> bool:
-        """If so, what flows from one output into another has to pass through the user's graph."""
+        """Whether the user looks at an inner output's gradient, which then has to pass through the user's graph."""
         if self._task != (task := torch._C._current_graph_task_id()):
             self._task, self._is_watched = task, any(watcher.is_watching() for watcher in self.watchers)
         return self._is_watched
 
 
 def _keeps_graph() -> bool:
-    """Keeping a graph costs only memory, so that is done for a pass that began after the cell or beside another."""
+    """Whether the running pass keeps its graph.
+
+    In doubt it does, which costs only memory: for a pass that began after the cell, or beside one that keeps it.
+    """
     return not _running_passes or any(_running_passes)
 
 
 class _Whole(torch.autograd.Function):
+    """The node for the whole call, whose backward pass runs all shares'. Its results are only placeholders."""
+
     @staticmethod
     def forward(context: Any, outputs: list[Tensor], _anchor: Tensor, *sources: Tensor) -> tuple[Tensor, ...]:
         context.set_materialize_grads(False)
@@ -74,9 +81,11 @@ class _Whole(torch.autograd.Function):
 
 
 class _Output(torch.autograd.Function):
+    """The node for one output. It holds the call until that output has had its backward pass."""
+
     @staticmethod
     def forward(
-        context: Any, call: _Call, outputs: list[Tensor], index: int, _place: Tensor, *_upstream: Tensor
+        context: Any, call: _AttachedCall, outputs: list[Tensor], index: int, _place: Tensor, *_upstream: Tensor
     ) -> Tensor:
         context.set_materialize_grads(False)
         context.call, context.index, context.upstream = call, index, call.upstream[index]
@@ -105,7 +114,7 @@ def attach(
     upstream: list[list[int]],
 ) -> list[Tensor]:
     """The outputs with a graph, in which `backward` gives the gradients of the sources."""
-    call, attached = _Call(backward, upstream), dict[int, Tensor]()
+    call, attached = _AttachedCall(backward, upstream), dict[int, Tensor]()
     # An output may need a gradient although no source does, as under transformers' `enable_input_require_grads`.
     places = _Whole.apply(outputs, outputs[0].new_empty(0, dtype=torch.float32, requires_grad=True), *sources)
     pending = [index for index, needs in enumerate(need_grad) if needs]
@@ -114,7 +123,7 @@ def attach(
             pending.append(index)
             continue
         output = attached[index] = _Output.apply(
-            call, outputs, index, places[index], *(attached[at] for at in upstream[index])
+            call, outputs, index, places[index], *(attached[earlier] for earlier in upstream[index])
         )
         output.grad_fn.whole = places[index].grad_fn
         if index in call.inner:
@@ -124,7 +133,7 @@ def attach(
 
 
 def run_pass(run_engine: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """For the engine's entry, since a node cannot ask whether the graph is kept, or which gradients are wanted."""
+    """Runs autograd's engine, and notes what a node cannot ask: whether the graph is kept, and for which gradients."""
     __tracebackhide__ = True
     for wanted in arguments[4] if len(arguments) > 4 else options.get("inputs", ()):
         node = wanted.grad_fn if isinstance(wanted, Tensor) else wanted.node

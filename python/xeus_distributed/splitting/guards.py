@@ -24,10 +24,17 @@ _READING_METHODS = ("__bool__", "__int__", "__index__", "__float__", "item", "to
 
 
 class Guard:
+    """Remembers the lines and the reads of tensors that checks have seen for one kind of call.
+
+    A share that comes to anything else raises `Strayed`.
+    """
+
     def __init__(self) -> None:
         self.forward = _core.CodePaths(_is_in_signal_handler, _is_machinery)
         # A backward pass that strays costs a whole call, and torch's own bookkeeping differs from pass to pass.
-        self.backward = _core.CodePaths(lambda frame: _is_torchs(frame) or _is_in_signal_handler(frame), _is_machinery)
+        self.backward = _core.CodePaths(
+            lambda frame: _is_torch_or_stdlib(frame) or _is_in_signal_handler(frame), _is_machinery
+        )
         self.knows_backward = False
         self._seen: set[tuple[Site, bool | None]] = set()
 
@@ -48,7 +55,7 @@ class Guard:
             raise Strayed
 
 
-def _is_torchs(frame: FrameType) -> bool:
+def _is_torch_or_stdlib(frame: FrameType) -> bool:
     package = frame.f_globals.get("__name__", "").partition(".")[0]
     return package == "torch" or package in sys.stdlib_module_names
 
@@ -56,7 +63,7 @@ def _is_torchs(frame: FrameType) -> bool:
 def _is_machinery(innermost: FrameType) -> bool:
     """Whether the code may differ between the notebook and a check, which is uncompiled and shows no warnings."""
     package = innermost.f_globals.get("__name__", "torch").partition(".")[0]
-    if package == "xeus_distributed" or (_is_torchs(innermost) and package != "logging") or package == "torch":
+    if package == "xeus_distributed" or (_is_torch_or_stdlib(innermost) and package != "logging") or package == "torch":
         return True
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(innermost))
     return any(
@@ -88,6 +95,7 @@ def run_guarded(
     except _core.NewCode:
         raise Strayed from None
     except Exception:
+        # The model's code may have turned `NewCode` into another error. `Strayed` is raised in its place below.
         if not paths.has_strayed:
             raise
     if paths.has_strayed:
@@ -97,7 +105,10 @@ def run_guarded(
 
 @contextlib.contextmanager
 def noting_reads() -> Iterator[Reads]:
-    """Data can steer Python only through such reads, or through a shape, as that of packed sequences."""
+    """Notes each value that Python takes from a tensor in the block.
+
+    Data can steer Python only through such reads, or through a shape, as that of packed sequences.
+    """
     reads: Reads = {}
 
     def noting(read: Callable[..., Any], value_of: Callable[[Any], Any]) -> Callable[..., Any]:
@@ -123,6 +134,7 @@ def site_of(frame: FrameType) -> Site:
 
 @contextlib.contextmanager
 def tensor_methods(methods: dict[str, Any]) -> Iterator[None]:
+    """Replaces methods of `torch.Tensor` for the block."""
     own = {name: vars(torch.Tensor).get(name) for name in methods}
     try:
         for name, method in methods.items():
@@ -131,4 +143,7 @@ def tensor_methods(methods: dict[str, Any]) -> Iterator[None]:
     finally:
         for name, before in own.items():
             with contextlib.suppress(AttributeError):
-                delattr(torch.Tensor, name) if before is None else setattr(torch.Tensor, name, before)
+                if before is None:
+                    delattr(torch.Tensor, name)
+                else:
+                    setattr(torch.Tensor, name, before)

@@ -16,7 +16,7 @@ from .errors import Unshared, describe
 from .transport import memory
 
 NUMBER = "n"
-_LARGEST = 1 << 20
+_LARGEST_BYTES = 1 << 20
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -28,16 +28,20 @@ class Layout(NamedTuple):
 
 
 class Parts(NamedTuple):
+    """A value that has been taken apart. `put_together` makes it again, with these tensors or with others."""
+
     layout: Layout
     tensors: list[Tensor]
     code: list[Any]
     """The modules, and the user's classes and functions. They go to a helper with the model, and not with each call."""
 
 
-class _Taker(pickle.Pickler):
+class _LayoutPickler(pickle.Pickler):
+    """Pickles a value without its numbers, tensors and code, which it collects in lists."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)
-        # A memo would make equal values differ by which of their texts are one object.
+        # With a memo, the pickles of equal values would differ by which of their strings are the same object.
         self.fast = True
         self.numbers: list[int | float] = []
         self.tensors: list[Tensor] = []
@@ -81,6 +85,8 @@ def _as_it_was(plain: Tensor, kind: type, attributes: dict[str, Any]) -> Tensor:
 
 
 class Filler(pickle.Unpickler):
+    """Unpickles a layout, and fills its numbers, tensors and code back in."""
+
     def __init__(self, layout: Layout, tensors: Sequence[Tensor], code: Sequence[Any] = ()) -> None:
         super().__init__(io.BytesIO(layout.data))
         self._numbers, self._lists = iter(layout.numbers), {"t": tensors, "c": code}
@@ -90,16 +96,16 @@ class Filler(pickle.Unpickler):
 
 
 def take_apart(value: Any) -> Parts:
-    taker = _Taker(file := io.BytesIO())
+    pickler = _LayoutPickler(file := io.BytesIO())
     try:
-        taker.dump(value)
+        pickler.dump(value)
     except Unshared:
         raise
     except Exception as error:
         raise Unshared(f"it takes or gives something that cannot be pickled ({describe(error)})") from None
-    if file.tell() > _LARGEST:
+    if file.tell() > _LARGEST_BYTES:
         raise Unshared("it takes or gives much data that is not in tensors")
-    return Parts(Layout(file.getvalue(), tuple(taker.numbers)), taker.tensors, taker.code)
+    return Parts(Layout(file.getvalue(), tuple(pickler.numbers)), pickler.tensors, pickler.code)
 
 
 def put_together(layout: Layout, tensors: Sequence[Tensor], code: Sequence[Any]) -> Any:

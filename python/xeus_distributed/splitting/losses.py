@@ -22,7 +22,7 @@ _BY_CLASS = ("cross_entropy", "nll_loss")
 _BY_ELEMENT = ("mse_loss", "l1_loss", "smooth_l1_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits")
 
 
-def _joining(name: str) -> Callable[..., Any]:
+def _over_all_pieces(name: str) -> Callable[..., Any]:
     signature = inspect.signature(getattr(functional, name))
 
     @torch._disable_dynamo
@@ -114,4 +114,4 @@ class _Total(torch.autograd.Function):
 
 def install() -> None:
     for name in (*_BY_CLASS, *_BY_ELEMENT):
-        exchanges.replace(name, _joining(name))
+        exchanges.replace(name, _over_all_pieces(name))

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.fx  # It keeps `Module.__call__` as it is at its import.
+import torch.fx  # Imported before the patches, since it keeps the `Module.__call__` that it finds.
 import torch.utils.checkpoint
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -41,7 +41,10 @@ ADAPTERS: dict[str, Callable[[Any, Any], None]] = {
 
 
 class PatchedTorch:
-    """It is also the `Cell` that adapters get."""
+    """Puts a split cell's patches into torch and the frameworks, and takes them out again at `close`.
+
+    It owns the gate, the sharer and the relay, and is the `AdaptedCell` that adapters get.
+    """
 
     def __init__(self, job: Job, is_always: bool, autosaves: Autosaves, refresh: Callable[[], None]) -> None:
         self._autosaves = autosaves
@@ -107,7 +110,10 @@ class PatchedTorch:
 
     @contextlib.contextmanager
     def _lifted(self) -> Iterator[None]:
-        """Ranks get all that the notebook has changed in libraries, and helpers must not get this."""
+        """Takes the patches out for the block, in which helpers start or torch's compiler is imported.
+
+        Helpers get all that the notebook has changed in libraries, and must not get these patches.
+        """
         with self.lift_others():
             self._undo.close()
             try:

@@ -12,11 +12,11 @@ from ..rank.training.tensors import parameters_of
 from . import cuts, weighing
 from .crew import Job
 from .errors import Unshared, WithChildren
-from .following import Followed, Kind
+from .following import CallKind, FollowedModule
 from .layouts import Parts
 from .redoing import Recipe
 from .state import switches
-from .state.snapshots import Patches, Snapshot
+from .state.snapshots import PatchWatch, Snapshot
 from .transport import memory, messages
 from .weighing import Work
 
@@ -27,10 +27,10 @@ _SPREAD = (
 )
 
 
-class Request(NamedTuple):
+class CallRequest(NamedTuple):
     """One call of a module, as the gate has met it."""
 
-    followed: Followed
+    followed: FollowedModule
     module: Any
     arguments: Parts
     size: int
@@ -55,15 +55,20 @@ class Request(NamedTuple):
         return max(cuts.rows_in(self.arguments.tensors, axis) for axis in self.axes())
 
 
-class Prepared(NamedTuple):
-    request: Request
+class PreparedCall(NamedTuple):
+    """A call with all that it depends on, and the number of pieces that it would be cut into."""
+
+    request: CallRequest
     snapshot: Snapshot
     setting: messages.Setting
     device: torch.device
     pieces: int
 
-    def kind(self, waits: bool, known: Kind | None = None, manner: str = "") -> Kind:
-        """A helper keeps the environment that it started with, and only a check can tell whether a change matters."""
+    def kind(self, waits: bool, known: CallKind | None = None, manner: str = "") -> CallKind:
+        """The kind of call that this is, of which the environment's variables are part.
+
+        A helper keeps those that it started with, and only a check can tell whether a change matters.
+        """
         request = self.request
         under = self.setting.switches, hash(tuple(os.environb.items())), self.pieces, manner
         key = request.followed.key_of(self.snapshot, request.arguments, under, request.axes()[0])
@@ -71,7 +76,10 @@ class Prepared(NamedTuple):
 
     def _outline(self, manner: str) -> str:
         request = self.request
-        inputs = [(one.dtype, one.dim(), [size == 1 for size in one.shape[:2]]) for one in request.arguments.tensors]
+        inputs = [
+            (tensor.dtype, tensor.dim(), [size == 1 for size in tensor.shape[:2]])
+            for tensor in request.arguments.tensors
+        ]
         modes = request.module.training, torch.is_grad_enabled(), sum(self.setting.weights_need_grad)
         return repr((inputs, request.rows(), modes, self.pieces, manner))
 
@@ -95,14 +103,16 @@ class Prepared(NamedTuple):
 
 
 class Preparer:
+    """Reads what a call depends on, and chooses its device and its pieces. It raises `Unshared` if none would do."""
+
     def __init__(self, job: Job, is_always: bool) -> None:
         self._job, self._is_always = job, is_always
-        self._patches = Patches()
+        self._patches = PatchWatch()
         self._helpers: dict[int | None, int] = {}
         self.served: torch.device | None = None
         """The device that the helpers stand for, once they have started."""
 
-    def prepare(self, request: Request, parts: int, work: Work | None = None) -> Prepared:
+    def prepare(self, request: CallRequest, parts: int, work: Work | None = None) -> PreparedCall:
         """`parts` is the most pieces that the work has. `work` is given where it is not that of this one call."""
         inputs = request.arguments.tensors
         # The parameters alone say enough for this, and a small model is never pickled.
@@ -121,14 +131,14 @@ class Preparer:
             switches.read(),
             max(1, torch.get_num_threads() // pieces),
         )
-        return Prepared(request, snapshot, setting, device, pieces)
+        return PreparedCall(request, snapshot, setting, device, pieces)
 
     def processes_for(self, device: torch.device) -> int:
         if device.index not in self._helpers:
             self._helpers[device.index] = self._job.plan(device.index)[0]
         return 1 + self._helpers[device.index]
 
-    def _device_of(self, request: Request, weights: list[Any]) -> torch.device:
+    def _device_of(self, request: CallRequest, weights: list[Any]) -> torch.device:
         gpus = {memory.device_of(tensor) for tensor in (*weights, *request.arguments.tensors) if tensor.is_cuda}
         if len(gpus) > 1 or (isinstance(request.module, torch.nn.DataParallel) and len(request.module.device_ids) > 1):
             raise WithChildren(_SPREAD)
@@ -141,28 +151,28 @@ class Preparer:
         return device
 
     def _count_pieces(
-        self, request: Request, weights: list[Any], parts: int, work: Work | None
+        self, request: CallRequest, weights: list[Any], parts: int, work: Work | None
     ) -> tuple[torch.device, int]:
         weights = [weight for weight in weights if memory.is_ordinary(weight)]
         device = self._device_of(request, weights)
-        trained = sum(weight.nbytes for weight in weights if weight.requires_grad) if torch.is_grad_enabled() else 0
+        trained_bytes = (
+            sum(weight.nbytes for weight in weights if weight.requires_grad) if torch.is_grad_enabled() else 0
+        )
         is_on_gpu, most = device.type == "cuda", min(self.processes_for(device), parts)
         if (
             is_on_gpu
-            and any(one.is_leaf and one.grad is not None for one in weights)
-            and not _has_room(device, trained)
+            and any(weight.is_leaf and weight.grad is not None for weight in weights)
+            and not _has_room(device, trained_bytes)
         ):
             raise WithChildren("its GPU has no room for a second set of gradients")
         if self._is_always or request.pieces is not None:
             return device, min(most, request.pieces or most)
-        inputs = sum(tensor.nbytes for tensor in request.arguments.tensors)
-        load = weighing.Load(inputs, sum(weight.nbytes for weight in weights), trained, is_on_gpu)
+        input_bytes = sum(tensor.nbytes for tensor in request.arguments.tensors)
+        load = weighing.Load(input_bytes, sum(weight.nbytes for weight in weights), trained_bytes, is_on_gpu)
         weighed = work or request.followed.work_for(request.size)
-        if (
-            pieces := weighing.best_pieces(
-                weighed._replace(output_bytes=0) if request.wants_only_loss else weighed, load, most
-            )
-        ) == 1:
+        if request.wants_only_loss:
+            weighed = weighed._replace(output_bytes=0)
+        if (pieces := weighing.best_pieces(weighed, load, most)) == 1:
             if work is None:
                 request.followed.small_up_to[torch.is_grad_enabled()] = request.size
             raise WithChildren(TOO_SMALL)

@@ -60,7 +60,10 @@ class Recipe:
         return all(then == now or index in self.verdict.written for index, (then, now) in pairs)
 
     def training_as_then(self) -> contextlib.AbstractContextManager[None]:
-        """The user may have frozen or thawed weights since. Autograd drops a frozen weight's gradient by itself."""
+        """Gives the weights the `requires_grad` that they had in the forward, which the user may have changed since.
+
+        Autograd itself drops the gradient of a weight that is frozen now.
+        """
         return shares.requiring_grad(self.snapshot.tensors, self.weights_need_grad)
 
     def new_share(self, inputs: list[Tensor]) -> shares.Share:
@@ -138,7 +141,9 @@ class _NextLayer(BaseException):
     """Ends a piece's run at the first BatchNorm whose statistics are not known yet. It carries the piece's part."""
 
 
-class _SoFar(exchanges.Exchange):
+class _KnownStatistics(exchanges.Exchange):
+    """Gives a piece the statistics that earlier runs have found, and ends its run at the first that is not known."""
+
     is_differentiable = True
 
     def __init__(self, known: list[Tensor]) -> None:
@@ -159,7 +164,7 @@ def _in_one_graph(recipe: Recipe, inputs: list[Tensor]) -> list[shares.Share]:
         finished, parts = [], list[Tensor]()
         for index, piece in enumerate(pieces):
             try:
-                finished.append(_forward_as_then(recipe, piece, index, _SoFar(known)))
+                finished.append(_forward_as_then(recipe, piece, index, _KnownStatistics(known)))
             except _NextLayer as reached:
                 parts += reached.args
         if finished:
@@ -211,13 +216,16 @@ def differentiable_gradients(recipe: Recipe, gradients: Sequence[Any], how: Pass
 
 
 @contextlib.contextmanager
-def _apart(values: Sequence[Any]) -> Iterator[list[Any]]:
+def _detached(values: Sequence[Any]) -> Iterator[list[Any]]:
     with torch.enable_grad():
         yield [None if value is None else value.detach().requires_grad_(value.requires_grad) for value in values]
 
 
 class _Private(torch.autograd.Function):
-    """Computes on its values without their history, or a weight that also made those values would count twice."""
+    """Computes on copies of its values that have no history.
+
+    Otherwise a weight that also helped to make those values would count twice in the gradient.
+    """
 
     @staticmethod
     def forward(context: Any, compute: Compute, recipe: Recipe, *tensors: Any) -> tuple[Any, ...]:
@@ -225,7 +233,7 @@ class _Private(torch.autograd.Function):
         context.set_materialize_grads(False)
         context.compute, context.recipe = compute, recipe
         context.save_for_backward(*(values := tensors[: len(tensors) - len(recipe.trained)]))
-        with _apart(values) as copies:
+        with _detached(values) as copies:
             return tuple(None if result is None else result.detach() for result in compute(copies))
 
     @staticmethod

@@ -21,9 +21,9 @@ from ..rank.training.tensors import parameters_of
 from . import closeness, cuts, exchanges, guards, layouts, redoing, shares
 from .calls import Reports, serials
 from .errors import OwnTurn, Strayed, Unshared, WithChildren
-from .following import Kind
+from .following import CallKind
 from .layouts import Parts
-from .preparing import Prepared, Request
+from .preparing import CallRequest, PreparedCall
 from .redoing import Recipe
 from .sharing import Sharer
 from .state import checksums, generators
@@ -59,11 +59,13 @@ class _Lane:
 
 
 @dataclasses.dataclass
-class _Plan:
-    first: Prepared
+class _StepPlan:
+    """How one step's micro-batches are shared out, and the state of the weights that the helpers run them with."""
+
+    first: PreparedCall
     keywords: dict[str, Any]
     work: Work
-    kind: Kind
+    kind: CallKind
     lanes: list[_Lane]
     versions: list[int]
     checksums: list[int]
@@ -71,6 +73,8 @@ class _Plan:
 
 @dataclasses.dataclass
 class RelayedCall:
+    """A micro-batch's call whose forward a helper has run. Its backward pass goes to that helper if it can."""
+
     relay: Relay
     lane: _Lane
     serial: int
@@ -87,13 +91,16 @@ class RelayedCall:
 
 
 class Relay:
-    """An adapter says where a step and each of its micro-batches begin and end. The gate brings the calls."""
+    """Has helpers run a step's micro-batches ahead of time, and adds their gradients up at the step's end.
+
+    An adapter says where a step and each of its micro-batches begin and end. The gate brings the calls.
+    """
 
     def __init__(self, sharer: Sharer) -> None:
         self._sharer, sharer.is_relaying = sharer, self.is_busy
         self._batches: Sequence[Mapping[str, Any]] = ()
         self._trusts_versions = False
-        self._plan: _Plan | None = None
+        self._plan: _StepPlan | None = None
         self._index: int | None = None
         self._calls = self._misses = 0
         self._watching = contextlib.ExitStack()
@@ -107,7 +114,8 @@ class Relay:
         self._batches, self._trusts_versions = batches if self._misses < _MOST_MISSES else (), trusts_versions
 
     def enter(self, batch: Any) -> None:
-        self._index, self._calls = next((at for at, one in enumerate(self._batches) if one is batch), None), 0
+        self._index = next((index for index, known in enumerate(self._batches) if known is batch), None)
+        self._calls = 0
         if self._index is None:
             self.end_step()
 
@@ -133,13 +141,13 @@ class Relay:
         """While this holds, the helpers can take no other order."""
         return self._plan is not None
 
-    def share(self, request: Request, given: tuple[Any, ...]) -> tuple[RelayedCall, Parts] | None:
+    def share(self, request: CallRequest, given: tuple[Any, ...]) -> tuple[RelayedCall, Parts] | None:
         """For an outermost call. None leaves it to be shared by rows."""
         # A reentrant checkpoint calls layers again in the backward pass.
         if self._index is None or exchanges.is_in_backward():
             return None
         self._calls += 1
-        # The user's own loss may call the model again to repeat its draws, which it has not done if it calls it once.
+        # The user's own loss may call the model again to repeat its draws, so it first has to be seen to call it once.
         if self._plan is None and self._calls == 1 and (self._trusts_versions or self._had_one_call):
             self._batches, self._index = self._batches[self._index :], 0
             self._plan = self._plan_for(request, *given)
@@ -157,22 +165,24 @@ class Relay:
         except Unshared as refusal:
             raise WithChildren(refusal.reason) from None
 
-    def _plan_for(self, request: Request, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> _Plan | None:
+    def _plan_for(self, request: CallRequest, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> _StepPlan | None:
         count, inputs, sharer = len(self._batches), request.arguments.tensors, self._sharer
         if (
             count < 2
             or arguments
             or not inputs
             or not torch.is_grad_enabled()
-            or any(one.requires_grad for one in inputs)
+            or any(tensor.requires_grad for tensor in inputs)
         ):
             return None
         device = memory.device_of(next(parameters_of(request.module)))
         if sharer.why_alone or cuts.rows_in(inputs, 0) >= sharer.preparer.processes_for(device):
             return None
-        one = request.followed.work_for(request.size)
-        output_bytes = 0 if request.wants_only_loss else one.output_bytes * count
-        work = one._replace(flops=one.flops * count, operators=one.operators * count, output_bytes=output_bytes)
+        per_call = request.followed.work_for(request.size)
+        output_bytes = 0 if request.wants_only_loss else per_call.output_bytes * count
+        work = per_call._replace(
+            flops=per_call.flops * count, operators=per_call.operators * count, output_bytes=output_bytes
+        )
         prepared = sharer.preparer.prepare(request, count, work)
         kind, tensors = prepared.kind(waits=False, manner=_MANNER), prepared.snapshot.tensors
         kind.calls += 1
@@ -189,7 +199,7 @@ class Relay:
                 _Lane(link, [index for index in range(count) if (count - 1 - index) % prepared.pieces == place])
                 for place, link in enumerate(links, 1)
             ]
-            self._plan = _Plan(prepared, keywords, work, kind, lanes, [tensor._version for tensor in tensors], sums)
+            self._plan = _StepPlan(prepared, keywords, work, kind, lanes, [tensor._version for tensor in tensors], sums)
             for lane in lanes:
                 self._hand_on(lane)
         return self._plan
@@ -204,8 +214,8 @@ class Relay:
         elif call is not None:
             lane.link.send(messages.HandOn(call.serial, None), gradients)
 
-    def _foresee(self, plan: _Plan, index: int) -> _Ahead:
-        """The model gets the micro-batch's own values where it got the first's, and all else stays as it was."""
+    def _foresee(self, plan: _StepPlan, index: int) -> _Ahead:
+        """Predicts a micro-batch's call: the first one's keywords, with this batch's values for the first batch's."""
         first, batch = self._batches[0], self._batches[index]
         keywords = {name: batch.get(name) if name in first else value for name, value in plan.keywords.items()}
         arguments = layouts.take_apart(((), keywords))
@@ -218,7 +228,7 @@ class Relay:
         order = messages.Forward(setting, next(serials), plan.kind.serial, seed=seed, kept=kept, is_whole=True)
         return _Ahead(index, order, arguments)
 
-    def _pick_up(self, plan: _Plan, lane: _Lane, request: Request) -> tuple[RelayedCall, Parts]:
+    def _pick_up(self, plan: _StepPlan, lane: _Lane, request: CallRequest) -> tuple[RelayedCall, Parts]:
         assert lane.ahead is not None
         ahead, lane.ahead, kind = lane.ahead, None, plan.kind
         answer, outputs = lane.link.receive(), lane.link.take()
@@ -245,7 +255,7 @@ class Relay:
         call = RelayedCall(self, lane, order.call, recipe, answer.need_grad, self._sharer.reports_for(request, kind))
         return call, Parts(answer.layout, outputs, kind.output_code)
 
-    def _is_as_foreseen(self, plan: _Plan, ahead: _Ahead, now: Prepared) -> bool:
+    def _is_as_foreseen(self, plan: _StepPlan, ahead: _Ahead, now: PreparedCall) -> bool:
         then, tensors = plan.first.snapshot, now.snapshot.tensors
         return (
             (now.setting, now.snapshot.layout) == (ahead.order.setting, then.layout)
@@ -256,12 +266,14 @@ class Relay:
             and (self._trusts_versions or checksums.of(tensors) == plan.checksums)
         )
 
-    def _recipe(self, prepared: Prepared, verdict: messages.Verdict, order: messages.Forward) -> Recipe:
+    def _recipe(self, prepared: PreparedCall, verdict: messages.Verdict, order: messages.Forward) -> Recipe:
         recipe = prepared.recipe(verdict, [1], [order.seed])
         recipe.output_lengths = [[0] * len(verdict.output_dims)]
         return recipe
 
-    def _check(self, prepared: Prepared, kind: Kind, link: Link, order: messages.Forward) -> tuple[Any, list[Tensor]]:
+    def _check(
+        self, prepared: PreparedCall, kind: CallKind, link: Link, order: messages.Forward
+    ) -> tuple[Any, list[Tensor]]:
         """The notebook runs the forward too, with the helper's seed, and their outputs have to agree."""
         verdict = self._sharer.check(prepared, [], link)
         if verdict.written:
@@ -328,7 +340,9 @@ class Relay:
         """Afterwards each weight's `.grad` has all the micro-batches so far."""
         plan, self._plan, self._batches, self._index = self._plan, None, (), None
         self._watching.close()
-        for lane in plan.lanes if plan is not None else ():
+        if plan is None:
+            return
+        for lane in plan.lanes:
             try:
                 with self._sharer.talking():
                     totals = self._collect(lane)

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class _NotebookWithHelpers(Team):
+    """A split cell as resuming sees it: one process, whose history decides which calls are shared."""
+
     patched: PatchedTorch | None = None
 
     def arithmetic(self) -> str:
@@ -29,6 +31,8 @@ class _NotebookWithHelpers(Team):
 
 
 class SplitCourse(Course):
+    """Follows a split cell's loops, and keeps what the gate and the relay have learnt with each resume point."""
+
     def __init__(self, plan: Resuming, place: RunPlace, text: str) -> None:
         self._notebook = _NotebookWithHelpers()
         super().__init__(plan, place, RunFolder(place, text), self._notebook)

@@ -68,7 +68,9 @@ class Share:
             result = guards.run_guarded(self._call, paths, learns, vetted)
         parts = self.parts = layouts.take_apart(result)
         if kept is not None:
-            parts.tensors[:] = (one if index in kept else one.new_empty(0) for index, one in enumerate(parts.tensors))
+            parts.tensors[:] = (
+                output if index in kept else output.new_empty(0) for index, output in enumerate(parts.tensors)
+            )
         self.outputs = parts.tensors
         return parts
 

@@ -14,9 +14,9 @@ from . import checkpoints, cuts, shares
 from .calls import Reports, SharedCall, in_step
 from .crew import Crew, Job
 from .errors import HelperLost, Strayed, Unshared, WithChildren
-from .following import Kind
+from .following import CallKind
 from .layouts import Parts
-from .preparing import Prepared, Preparer, Request
+from .preparing import CallRequest, PreparedCall, Preparer
 from .state import generators
 from .transport import messages
 from .transport.link import Link
@@ -31,7 +31,10 @@ class _LacksNames(WithChildren):
 
 
 class Sharer:
-    """Starts the helpers at the first call that needs them. Once one is lost, every call runs whole."""
+    """Has a call checked when that is due, and shares its rows out.
+
+    It starts the helpers at the first call that needs them. Once one is lost, every call runs whole.
+    """
 
     def __init__(
         self, job: Job, is_always: bool, unpatched: Callable[[], contextlib.AbstractContextManager[None]]
@@ -58,7 +61,8 @@ class Sharer:
         if self.crew is not None and not self.why_alone:
             self.why_alone = "a helper was lost" if why else "an interrupt had ended the helpers"
             with contextlib.closing(self.crew):
-                why = why and self.crew.explain(why)
+                if why:
+                    why = self.crew.explain(why)
             if why:
                 self.has_lost_helper = True
                 notices.say(
@@ -87,8 +91,8 @@ class Sharer:
                 self.crew.start()
         return self.crew
 
-    def share(self, request: Request, work: Work | None = None) -> tuple[SharedCall, Parts]:
-        """Raises `Unshared`, and then has changed nothing. `work` is for a call that only tries a larger one out."""
+    def share(self, request: CallRequest, work: Work | None = None) -> tuple[SharedCall, Parts]:
+        """If it raises `Unshared`, it has changed nothing. `work` is for a call that only tries a larger one out."""
         if self.why_alone:
             raise WithChildren(self.why_alone)
         if self.is_relaying():
@@ -110,7 +114,7 @@ class Sharer:
             return self.share(request, work)
 
     def share_unchecked(
-        self, request: Request, work: Work, input_dims: cuts.Dims, output_dims: cuts.Dims
+        self, request: CallRequest, work: Work, input_dims: cuts.Dims, output_dims: cuts.Dims
     ) -> tuple[SharedCall, Parts]:
         """For a call without gradients whose rows an adapter knows to be independent."""
         prepared = self.preparer.prepare(request, request.rows(), work)
@@ -118,7 +122,7 @@ class Sharer:
         with self.talking():
             return self._forward(prepared, None, verdict, is_checked=False)
 
-    def _check_and_share(self, prepared: Prepared, kind: Kind) -> tuple[SharedCall, Parts]:
+    def _check_and_share(self, prepared: PreparedCall, kind: CallKind) -> tuple[SharedCall, Parts]:
         request, followed = prepared.request, prepared.request.followed
 
         def check_and_forward() -> tuple[SharedCall, Parts]:
@@ -138,7 +142,7 @@ class Sharer:
         return call, outputs
 
     @contextlib.contextmanager
-    def judging(self, prepared: Prepared, kind: Kind) -> Iterator[None]:
+    def judging(self, prepared: PreparedCall, kind: CallKind) -> Iterator[None]:
         """For a check that is due, whose outcome holds for the whole kind of call."""
         try:
             yield
@@ -158,7 +162,7 @@ class Sharer:
         kind.unchecked_since = None
         kind.check_at = kind.calls * 4 if self.is_always else max(100, kind.calls * 8)
 
-    def check(self, prepared: Prepared, candidates: list[cuts.Dims], link: Link | None = None) -> messages.Verdict:
+    def check(self, prepared: PreparedCall, candidates: list[cuts.Dims], link: Link | None = None) -> messages.Verdict:
         """Without candidates, it checks only that a helper can run the whole call with no effect on the notebook."""
         request, followed = prepared.request, prepared.request.followed
         crew = self.started(prepared.device)
@@ -179,7 +183,7 @@ class Sharer:
         raise Unshared(answer.reason, answer.may_pass)
 
     def _forward(
-        self, prepared: Prepared, kind: Kind | None, verdict: messages.Verdict, is_checked: bool
+        self, prepared: PreparedCall, kind: CallKind | None, verdict: messages.Verdict, is_checked: bool
     ) -> tuple[SharedCall, Parts]:
         request, snapshot, crew = prepared.request, prepared.snapshot, self.started(prepared.device)
         if verdict.draws and checkpoints.may_run_again():
@@ -205,14 +209,14 @@ class Sharer:
             kind.unchecked_since = kind.unchecked_since or self.steps + 1
         return call, outputs
 
-    def reports_for(self, request: Request, kind: Kind | None) -> Reports:
-        site, tell = request.site, request.redone
+    def reports_for(self, request: CallRequest, kind: CallKind | None) -> Reports:
+        site, tell_gate = request.site, request.redone
 
         def redone(lasting_reason: str) -> None:
             if kind is not None and lasting_reason:
                 kind.whole_sites[site] = lasting_reason
             elif kind is not None:
                 kind.check_at = 0
-            tell(lasting_reason or self.why_alone or "its backward pass took a path that no check had seen")
+            tell_gate(lasting_reason or self.why_alone or "its backward pass took a path that no check had seen")
 
         return Reports(self.lose, self.is_relaying, redone)

@@ -36,5 +36,5 @@ NAMES = (
 
 
 def require() -> None:
-    """Raises `AttributeError`."""
+    """Raises `AttributeError` if this version of torch lacks one of the names."""
     operator.attrgetter(*NAMES)(torch)

@@ -78,6 +78,8 @@ def best_pieces(work: Work, load: Load, most: int) -> int:
 
 
 class QuietMode(TorchDispatchMode):
+    """The base of our own dispatch modes. They do not import torch's compiler, and do not keep a call whole."""
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """By default, torch imports its compiler for any mode, which takes over a second."""
@@ -107,7 +109,7 @@ class Meter(QuietMode):
         result = operator(*arguments, **options)
         if not operator.is_view:
             self._operators += 1
-            self._batch_norms += "batch_norm" in operator.__name__ and True in (one is True for one in arguments)
+            self._batch_norms += "batch_norm" in operator.__name__ and any(argument is True for argument in arguments)
             self.flops += _flops_of(operator, arguments, options, result)
         return result
 
@@ -138,7 +140,7 @@ def tensors_in(value: Any, depth: int = 3) -> Iterator[Tensor]:
 
 @contextlib.contextmanager
 def uncompiled() -> Iterator[None]:
-    """A mode sees nothing of compiled code, and `fullgraph=True` refuses to run under one."""
+    """Turns the compiler off, since a mode sees nothing of compiled code, and `fullgraph=True` refuses a mode."""
     can_be_set = "_dynamo" in vars(torch) and hasattr(torch.compiler, "set_stance")
     with torch.compiler.set_stance("force_eager") if can_be_set else contextlib.nullcontext():
         yield

@@ -14,20 +14,20 @@ from .. import closeness, cuts, exchanges, weighing
 from ..cuts import Dims
 from ..errors import Unshared, describe
 from ..guards import Guard, Site
-from ..helper.replicas import Replica
+from ..helper.replicas import ModelReplica
 from ..transport import memory, messages
 from . import outputs
-from .draws import Draws
+from .draws import RunDraws
 from .observer import Originals
 from .probes import MIXES, Probes
-from .runs import Run
+from .runs import ObservedRun
 
 _LARGE_GRADIENT = 2**24
 _NOISE_FLOOR = 0.1
 """A gradient that is zero but for rounding is compared against this part of the mean gradient's norm."""
 
 
-def check(replica: Replica, order: messages.Check, inputs: list[Tensor]) -> messages.Verdict:
+def check(replica: ModelReplica, order: messages.Check, inputs: list[Tensor]) -> messages.Verdict:
     """Raises `Unshared` with the reason of the likeliest candidate, if none passes."""
     originals = Originals(replica.tensors, inputs)
     try:
@@ -49,9 +49,14 @@ def check(replica: Replica, order: messages.Check, inputs: list[Tensor]) -> mess
 
 
 class _Comparison:
-    """The whole run is made once. Each piece gets its draws and its BatchNorm statistics."""
+    """Runs a call whole, and then compares each candidate way to cut it with that run.
 
-    def __init__(self, replica: Replica, order: messages.Check, inputs: list[Tensor], originals: Originals) -> None:
+    Each piece gets the whole run's draws and BatchNorm statistics.
+    """
+
+    def __init__(
+        self, replica: ModelReplica, order: messages.Check, inputs: list[Tensor], originals: Originals
+    ) -> None:
         self._replica, self._order, self._inputs, self._originals = replica, order, inputs, originals
         self._paths = Guard().forward
         self._run_whole()
@@ -64,11 +69,11 @@ class _Comparison:
         self,
         inputs: Sequence[Tensor],
         exchange: exchanges.Exchange,
-        draws: Draws,
+        draws: RunDraws,
         poison: Any = None,
         cut: Sequence[Tensor] = (),
-    ) -> Run:
-        return Run(
+    ) -> ObservedRun:
+        return ObservedRun(
             self._replica,
             self._order.setting,
             self._originals,
@@ -82,7 +87,7 @@ class _Comparison:
 
     def _run_whole(self) -> None:
         with weighing.Meter() as meter:
-            whole = self._whole = self._run(self._inputs, exchanges.Exchange(), Draws())
+            whole = self._whole = self._run(self._inputs, exchanges.Exchange(), RunDraws())
         self._work = meter.reading()._replace(
             batch_norms=len(whole.exchange.log), output_bytes=sum(output.nbytes for output in whole.outputs)
         )
@@ -111,31 +116,32 @@ class _Comparison:
         self._least_norm = _NOISE_FLOOR * sum(norms) / max(1, len(norms))
 
     def first_to_pass(self) -> messages.Verdict:
-        reasons = []
+        refusals = []
         for dims in self._order.candidates:
             try:
                 return self._verdict_on(dims)
             except Unshared as refusal:
-                reasons.append(refusal.with_traceback(None))
+                refusals.append(refusal.with_traceback(None))
             except (torch.cuda.OutOfMemoryError, MemoryError, NameError):
                 raise
             except Exception as error:
-                reasons.append(Unshared(f"it fails on a part of the batch ({describe(error)})"))
+                # A wrong candidate can make the model fail in any way, and the next may still pass.
+                refusals.append(Unshared(f"it fails on a part of the batch ({describe(error)})"))
             self._originals.take_back()
-        raise reasons[0]
+        raise refusals[0]
 
     def find_sums(self) -> frozenset[Site]:
         """The sums over rows behind the outputs that are one number, as in a loss that is written out by hand."""
         if not any(output.numel() == 1 for output in self._whole.outputs):
             return frozenset()
         cut = [tensor for tensor, dim in zip(self._inputs, self._order.candidates[0], strict=True) if dim is not None]
-        run = Run(
+        run = ObservedRun(
             self._replica,
             self._order.setting,
             self._originals,
             self._inputs,
             exchanges.Exchange(),
-            Draws(),
+            RunDraws(),
             None,
             cut,
             True,
@@ -144,10 +150,8 @@ class _Comparison:
         return frozenset[Site]().union(*map(run.observer.lineage.sums_in, run.outputs))
 
     def _verdict_on(self, input_dims: Dims) -> messages.Verdict:
-        whole, sizes = (
-            self._whole,
-            cuts.sizes_for(self._inputs, input_dims, self._order.pieces, self._order.packed_starts),
-        )
+        whole = self._whole
+        sizes = cuts.sizes_for(self._inputs, input_dims, self._order.pieces, self._order.packed_starts)
         output_dims, lengths = self._compare_pieces(input_dims, sizes)
         if all(dim is None for dim in output_dims):
             raise Unshared("none of its outputs has a row for each row of the batch")
@@ -155,10 +159,10 @@ class _Comparison:
         # Packed sequences are kept apart by a mask, which lets NaN through, and which is made from single positions.
         is_packed = self._order.packed_starts is not None
 
-        def rerun(inputs: Sequence[Tensor], poison: Callable[[Tensor], None] | None) -> Run:
+        def rerun(inputs: Sequence[Tensor], poison: Callable[[Tensor], None] | None) -> ObservedRun:
             self._originals.take_back()
             cut = [tensor for tensor, dim in zip(inputs, input_dims, strict=True) if dim is not None and not is_packed]
-            return self._run(inputs, exchanges.Replay(whole.exchange.log), Draws(whole.draws.drawn), poison, cut)
+            return self._run(inputs, exchanges.Replay(whole.exchange.log), RunDraws(whole.draws.drawn), poison, cut)
 
         Probes(rerun, whole, self._after_forward, input_dims, output_dims, self._tolerance).run(
             sizes, lengths, not is_packed
@@ -169,7 +173,9 @@ class _Comparison:
         whole, count = self._whole, len(self._whole.need_grad)
         trained = [index for index, tensor in enumerate(self._replica.tensors) if tensor.requires_grad]
         unused = [
-            index for index, one in zip(trained, self._gradients[len(self._inputs) :], strict=True) if one is None
+            index
+            for index, gradient in zip(trained, self._gradients[len(self._inputs) :], strict=True)
+            if gradient is None
         ]
         return messages.Verdict(
             input_dims,
@@ -188,13 +194,13 @@ class _Comparison:
     def _compare_pieces(self, input_dims: Dims, sizes: list[int]) -> tuple[Dims, list[list[int]]]:
         whole, count = self._whole, len(self._inputs)
         output_dims: Dims = []
-        starts, lengths, runs = [0] * len(whole.outputs), list[list[int]](), list[Run]()
+        starts, lengths, runs = [0] * len(whole.outputs), list[list[int]](), list[ObservedRun]()
         of_inputs: list[list[Any]] = []
         of_weights: list[Any] = [None] * (len(self._gradients) - count)
         ends = list(itertools.accumulate(sizes))
         for piece, size, end in zip(cuts.cut(self._inputs, input_dims, sizes), sizes, ends, strict=True):
             run = self._run(
-                piece, exchanges.Replay(whole.exchange.log), Draws(whole.draws.drawn, end - size, end, ends[-1])
+                piece, exchanges.Replay(whole.exchange.log), RunDraws(whole.draws.drawn, end - size, end, ends[-1])
             )
             if (run.layout, run.need_grad, len(run.outputs)) != (whole.layout, whole.need_grad, len(whole.outputs)):
                 raise Unshared("what it returns besides tensors depends on the batch")
@@ -234,25 +240,31 @@ class _Comparison:
                 raise Unshared("its gradients on parts of the batch do not add up to the whole batch's")
 
     def _roundings_of_gradients(self, input_dims: Dims, output_dims: Dims) -> list[float]:
-        """Measured by a pass at a slightly other scale. That also follows the rows, to find a norm of all of them."""
+        """Measures each gradient's rounding error, by a second pass at a slightly different scale.
+
+        That pass also follows the rows, and refuses a backward pass that computes a norm over all of them.
+        """
         factor = 1 + self._tolerance / 8
-        cotangents = [None if one is None else one * factor for one in self._cotangents]
+        cotangents = [None if cotangent is None else cotangent * factor for cotangent in self._cotangents]
         pairs = (*zip(self._inputs, input_dims, strict=True), *zip(cotangents, output_dims, strict=False))
         cut = [tensor for tensor, dim in pairs if tensor is not None and dim is not None]
         is_packed = self._order.packed_starts is not None
         run = self._run(
-            self._inputs, exchanges.Exchange(), Draws(self._whole.draws.drawn), None, [] if is_packed else cut
+            self._inputs, exchanges.Exchange(), RunDraws(self._whole.draws.drawn), None, [] if is_packed else cut
         )
         gradients = run.backward(cotangents)
         run.end()
-        if any(one is not None and one.numel() > 1 and run.observer.lineage.is_pooled(one) for one in gradients):
+        if any(
+            gradient is not None and gradient.numel() > 1 and run.observer.lineage.is_pooled(gradient)
+            for gradient in gradients
+        ):
             raise Unshared("its backward pass computes a value of the whole batch, such as a norm")
         return [
             0.0 if first is None or second is None else closeness.norm_of(second / factor - first)
             for first, second in zip(self._gradients, gradients, strict=True)
         ]
 
-    def _compare_outputs(self, run: Run, dims: Dims, starts: list[int]) -> list[int]:
+    def _compare_outputs(self, run: ObservedRun, dims: Dims, starts: list[int]) -> list[int]:
         if any(own.dim() != of_whole.dim() for own, of_whole in zip(run.outputs, self._whole.outputs, strict=True)):
             raise Unshared("the shapes of its outputs depend on which rows it gets")
         lengths = cuts.lengths_of(run.outputs, dims)
@@ -267,7 +279,7 @@ class _Comparison:
                 raise Unshared(MIXES)
         return lengths
 
-    def _compare_effects(self, run: Run) -> None:
+    def _compare_effects(self, run: ObservedRun) -> None:
         if run.effect is not None:
             raise run.effect
         for index, value in run.end().items():
@@ -275,7 +287,7 @@ class _Comparison:
             if not closeness.are_close(expected, value, self._tolerance):
                 raise Unshared("it writes what it has seen of the batch into its own tensors")
 
-    def _compare_counts(self, runs: list[Run]) -> None:
+    def _compare_counts(self, runs: list[ObservedRun]) -> None:
         """A BatchNorm or loss over something that every piece has would count it several times."""
         counts = [[float(part[0, 0]) for part in run.exchange.log] for run in (self._whole, *runs)]
         if len(set(map(len, counts))) > 1 or not all(

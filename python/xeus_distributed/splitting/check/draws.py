@@ -15,6 +15,8 @@ _FOR_THE_BATCH = "it makes one random draw for the whole batch"
 
 
 class Drawn(NamedTuple):
+    """One random operator's result in the run of the whole batch."""
+
     operator: Any
     value: Tensor
     parameters: list[Tensor]
@@ -40,7 +42,7 @@ def without_dropout(
     return None
 
 
-class Draws:
+class RunDraws:
     """Records a run's draws, or with `given` repeats rows `start` to `end` of another run's `rows`."""
 
     def __init__(self, given: list[Drawn] | None = None, start: int = 0, end: int = 1, rows: int = 1) -> None:
@@ -63,7 +65,7 @@ class Draws:
             kept = self._take(operator, operator(*arguments)[1], [])
             return rows * kept * (1 if is_training is False or chance == 1 else 1 / (1 - chance)), kept
         is_filled = operator._schema.is_mutable or operator.overloadpacket.__name__.endswith("like")
-        parameters = [one.clone() for one in arguments[is_filled:] if isinstance(one, Tensor)]
+        parameters = [argument.clone() for argument in arguments[is_filled:] if isinstance(argument, Tensor)]
         result = operator(*arguments, **options)
         if not isinstance(result, Tensor) or operator.overloadpacket is torch.ops.aten.randperm:
             raise Unshared(_FOR_THE_BATCH)

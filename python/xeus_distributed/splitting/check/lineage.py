@@ -27,11 +27,16 @@ class _Origin(enum.IntEnum):
 
 
 def _memory_of(tensor: Tensor) -> StorageWeakRef:
-    """An address would not do: `torch.tensor(0)` may get that of a freed result, and no operator shows it."""
+    """A key for the tensor's memory.
+
+    An address would not do: `torch.tensor(0)` may get that of a freed result, and no operator shows it.
+    """
     return StorageWeakRef(tensor.untyped_storage())
 
 
 class Lineage:
+    """Knows of each tensor's memory whether it holds rows of the batch, one number pooled from them, or neither."""
+
     def __init__(self, cut_inputs: Iterable[Tensor]) -> None:
         self._origins = {_memory_of(tensor): _Origin.ROWS for tensor in cut_inputs}
         self._sums: dict[StorageWeakRef, frozenset[Site]] = {}

@@ -14,10 +14,10 @@ from .. import closeness
 from ..errors import Unshared
 from ..transport import memory
 from ..weighing import QuietMode, tensors_in
-from .draws import Draws, without_dropout
+from .draws import RunDraws, without_dropout
 from .lineage import Lineage
 
-_SMALL = 1 << 20
+_LARGEST_COPIED_BYTES = 1 << 20
 
 
 class Originals:
@@ -32,7 +32,7 @@ class Originals:
         self._copies = {
             index: memory.bare(weight).clone()
             for index, weight in enumerate(weights)
-            if not isinstance(weight, torch.nn.Parameter) and weight.nbytes <= _SMALL
+            if not isinstance(weight, torch.nn.Parameter) and weight.nbytes <= _LARGEST_COPIED_BYTES
         }
         self._data = [memory.bare(weight) for weight in weights]
 
@@ -70,8 +70,10 @@ class Originals:
 
 
 class Observer(QuietMode):
+    """Sees each operator of a check's run. It directs the draws, notes the writes, and follows rows and NaN."""
+
     def __init__(
-        self, originals: Originals, draws: Draws, poison: Callable[[Tensor], None] | None, lineage: Lineage
+        self, originals: Originals, draws: RunDraws, poison: Callable[[Tensor], None] | None, lineage: Lineage
     ) -> None:
         """`poison` gets each embedding's output, since token numbers cannot be NaN themselves."""
         super().__init__()
@@ -119,7 +121,8 @@ class Observer(QuietMode):
         results = [tensor for tensor in tensors_in(result) if memory.is_ordinary(tensor)]
         self.operators.append((name := operator.__name__, [tensor.shape for tensor in results]))
         self.lineage.note(operator, arguments, options, results)
-        self.made.update(() if operator._schema.is_mutable else map(memory.address_of, results))
+        if not operator._schema.is_mutable:
+            self.made.update(map(memory.address_of, results))
         if self._poison is not None and results and "empty" not in name:
             if operator is torch.ops.aten.embedding.default and self.lineage.has_rows(arguments[1]):
                 self._poison(result)

@@ -10,21 +10,24 @@ from torch import Tensor
 from .. import closeness
 from ..cuts import Dims
 from ..errors import Unshared
-from .runs import Run
+from .runs import ObservedRun
 
 MIXES = "its rows depend on each other"
 _POOLS = "it computes a value of the whole batch, such as a mean or a maximum"
-Rerun = Callable[[Sequence[Tensor], Callable[[Tensor], None] | None], Run]
+Rerun = Callable[[Sequence[Tensor], Callable[[Tensor], None] | None], ObservedRun]
 """Runs the whole batch again, with the first run's draws and statistics, on other inputs and with a poison."""
 
 
 class Probes:
-    """A tolerance cannot see weak mixing, and other values cannot see mixing behind a zero, which NaN can."""
+    """Runs the batch again with some rows replaced, by other rows and by NaN, and requires that the rest stay equal.
+
+    A comparison with a tolerance would miss weak mixing. Other rows miss mixing behind a zero, which NaN shows.
+    """
 
     def __init__(
         self,
         rerun: Rerun,
-        whole: Run,
+        whole: ObservedRun,
         written: dict[int, Tensor],
         input_dims: Dims,
         output_dims: Dims,
@@ -36,13 +39,14 @@ class Probes:
 
     def run(self, sizes: list[int], output_lengths: list[list[int]], uses_nan: bool) -> None:
         """Changes the first piece and then the last, since mixing may go in only one direction."""
-        pooled, has_run = [], False
+        all_nan, has_run = [], False
+        probes = [self._with_other_rows, self._with_nan] if uses_nan else [self._with_other_rows]
         for is_first in (True, False):
             side = 0 if is_first else -1
             start = 0 if is_first else sum(sizes[:-1])
-            for make in (self._with_other_rows, self._with_nan)[: 1 + uses_nan]:
+            for probe in probes:
                 try:
-                    run = make(start, sizes[side])
+                    run = probe(start, sizes[side])
                 except Unshared:
                     raise
                 except Exception:
@@ -50,14 +54,15 @@ class Probes:
                     continue
                 has_run = True
                 self._compare(run, is_first, output_lengths[side])
-                pooled += [run.observer.all_nan] if make == self._with_nan else []
+                if probe == self._with_nan:
+                    all_nan.append(run.observer.all_nan)
         if not has_run:
             raise Unshared("it refuses every batch that would show whether its rows are independent")
         # A value that either end of the batch spoils is of the whole batch, even if no output depends on it yet.
-        if len(pooled) == 2 and pooled[0] & pooled[1]:
+        if len(all_nan) == 2 and all_nan[0] & all_nan[1]:
             raise Unshared(_POOLS)
 
-    def _with_other_rows(self, start: int, count: int) -> Run:
+    def _with_other_rows(self, start: int, count: int) -> ObservedRun:
         """Copies of a row from elsewhere in the batch are valid input, which made-up numbers may not be."""
         inputs = [tensor.clone() for tensor in self._inputs]
         for tensor, dim in zip(inputs, self._input_dims, strict=True):
@@ -65,7 +70,7 @@ class Probes:
                 tensor.narrow(dim, start, count).copy_(tensor.narrow(dim, 0 if start else -1, 1).clone())
         return self._rerun(inputs, None)
 
-    def _with_nan(self, start: int, count: int) -> Run:
+    def _with_nan(self, start: int, count: int) -> ObservedRun:
         inputs, tokens = [tensor.clone() for tensor in self._inputs], {}
         for tensor, dim in zip(inputs, self._input_dims, strict=True):
             if dim is not None and tensor.is_floating_point():
@@ -79,7 +84,7 @@ class Probes:
 
         return self._rerun(inputs, poison)
 
-    def _compare(self, run: Run, is_first: bool, changed_lengths: list[int]) -> None:
+    def _compare(self, run: ObservedRun, is_first: bool, changed_lengths: list[int]) -> None:
         if any(map(run.observer.lineage.is_pooled, run.outputs)):
             raise Unshared(_POOLS)
         written = run.end()
@@ -93,7 +98,9 @@ class Probes:
                 kept = before.shape[dim] - length
                 if now.dim() != before.dim() or now.shape[dim] < kept:
                     raise Unshared(MIXES)
-                before, now = (one.narrow(dim, one.shape[dim] - kept if is_first else 0, kept) for one in (before, now))
+                before, now = (
+                    output.narrow(dim, output.shape[dim] - kept if is_first else 0, kept) for output in (before, now)
+                )
             pairs.append((before, now))
         # Other operators round in another way, as when a mask or an expert's number of tokens has changed.
         is_exact = run.observer.operators == self._whole.observer.operators[: len(run.observer.operators)]

@@ -14,11 +14,11 @@ from ... import _core
 from ...common.installed import is_installed_file
 from .. import exchanges, guards, layouts, losses, shares
 from ..errors import Unshared
-from ..helper.replicas import Replica
+from ..helper.replicas import ModelReplica
 from ..state import generators
 from ..transport import messages
 from . import effects
-from .draws import Draws
+from .draws import RunDraws
 from .lineage import Lineage
 from .observer import Observer, Originals
 
@@ -39,17 +39,20 @@ class _Unobserved(exchanges.Exchange):
             return self._inner.gather(part)
 
 
-class Run:
-    """Runs the forward at once. Any effect besides a write to the model's own tensors raises `Unshared`."""
+class ObservedRun:
+    """One run of a replica under an observer. Making it runs the forward.
+
+    An effect besides a write to the model's own tensors raises `Unshared`, or is kept in `effect`.
+    """
 
     def __init__(
         self,
-        replica: Replica,
+        replica: ModelReplica,
         setting: messages.Setting,
         originals: Originals,
         inputs: Sequence[Tensor],
         exchange: exchanges.Exchange,
-        draws: Draws,
+        draws: RunDraws,
         poison: Callable[[Tensor], None] | None = None,
         cut: Sequence[Tensor] = (),
         finds_sums: bool = False,
@@ -75,7 +78,7 @@ class Run:
         ):
             raise Unshared("it changes its arguments")
         self.outputs = [*(output.detach() for output in self.share.outputs), *unobserved.losses]
-        """Those of the call, and then each loss for each element, which has to be independent of other rows too."""
+        """The call's outputs, and then its unreduced losses, which have to be independent of other rows too."""
         self.need_grad = [output.requires_grad for output in self.share.outputs]
 
     @contextlib.contextmanager
@@ -89,7 +92,10 @@ class Run:
             self.effect = Unshared("its forward prints or displays something; do that outside it", may_pass=True)
 
     def _keeping_rows_in_torch(self) -> contextlib.AbstractContextManager[None]:
-        """What NumPy or Python makes of the rows cannot be followed. Libraries list lengths and counts all the time."""
+        """Refuses a forward that hands rows to NumPy or Python, where they cannot be followed.
+
+        Libraries may still call `tolist`, which they do all the time for lengths and counts.
+        """
 
         def refusing(name: str) -> Callable[..., Any]:
             plain = getattr(Tensor, name)

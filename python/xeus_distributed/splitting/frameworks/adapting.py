@@ -10,7 +10,9 @@ from ..relay import Relay
 from ..sharing import Sharer
 
 
-class Cell(Protocol):
+class AdaptedCell(Protocol):
+    """The running split cell, as a framework's adapter sees it."""
+
     gate: Gate
     relay: Relay
     sharer: Sharer

@@ -13,9 +13,9 @@ from torch import Tensor
 from ...rank.training.tensors import parameters_of
 from .. import layouts
 from ..errors import Unshared
-from ..preparing import Request
+from ..preparing import CallRequest
 from ..weighing import Work
-from .adapting import Cell
+from .adapting import AdaptedCell
 
 _TRIAL_ROWS, _TRIAL_TOKENS = 4, 8
 _OPERATORS_FOR_A_WEIGHT = 6
@@ -56,11 +56,11 @@ _UNUSED_ALONE = ("_", "transformers_version", "assistant_", "num_assistant_", "t
 _ROW_INPUTS = ("inputs", "attention_mask", "token_type_ids", "inputs_embeds", "labels")
 
 
-def adapt(cell: Cell, module: Any) -> None:
+def adapt(cell: AdaptedCell, module: Any) -> None:
     cell.replace(module.GenerationMixin, "generate", functools.partial(_sharing_rows, cell))
 
 
-def _sharing_rows(cell: Cell, generate: Callable[..., Any]) -> Callable[..., Any]:
+def _sharing_rows(cell: AdaptedCell, generate: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(generate)
     def generate_shared(model: Any, *arguments: Any, **options: Any) -> Any:
         __tracebackhide__ = True
@@ -77,9 +77,9 @@ def _sharing_rows(cell: Cell, generate: Callable[..., Any]) -> Callable[..., Any
 
 
 def _settings_of(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-    """Those that are in force. None among the arguments turns a setting off, and in a configuration it does not."""
-    configurations = (vars(one) for one in (model.generation_config, inputs.get("generation_config")) if one)
-    settings = {name: value for one in configurations for name, value in one.items() if value is not None}
+    """The settings in force. None among the arguments turns a setting off, and in a configuration it does not."""
+    configurations = (vars(config) for config in (model.generation_config, inputs.get("generation_config")) if config)
+    settings = {name: value for values in configurations for name, value in values.items() if value is not None}
     others = {*_ROW_INPUTS, model.main_input_name, "generation_config"}
     return settings | {name: value for name, value in inputs.items() if name not in others}
 
@@ -89,7 +89,7 @@ def _setting(model: Any, inputs: dict[str, Any], name: str) -> Any:
 
 
 def _tensors_in(model: Any, inputs: dict[str, Any]) -> dict[str, Tensor]:
-    """By the names that the model's forward knows them under."""
+    """The inputs that have rows, by the names that the model's forward knows them under."""
     given = {name: inputs.get(name) for name in (model.main_input_name, *_ROW_INPUTS)}
     tensors = {name: value for name, value in given.items() if isinstance(value, Tensor) and value.dim()}
     return {model.main_input_name if name == "inputs" else name: tensor for name, tensor in tensors.items()}
@@ -98,10 +98,8 @@ def _tensors_in(model: Any, inputs: dict[str, Any]) -> dict[str, Tensor]:
 def _work_of(model: Any, inputs: dict[str, Any]) -> Work:
     """An estimate, in which every row runs to the limit."""
     prompts = next(iter(_tensors_in(model, inputs).values()), torch.empty(1, 1))
-    rows, length = (
-        len(prompts) * (_setting(model, inputs, "num_beams") or 1),
-        prompts.shape[1] if prompts.dim() > 1 else 1,
-    )
+    rows = len(prompts) * (_setting(model, inputs, "num_beams") or 1)
+    length = prompts.shape[1] if prompts.dim() > 1 else 1
     steps = _setting(model, inputs, "max_new_tokens") or max(1, (_setting(model, inputs, "max_length") or 20) - length)
     weights = list(parameters_of(model))
     return Work(
@@ -138,7 +136,9 @@ def _trial_inputs(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     return {**tensors, "use_cache": False}
 
 
-def _share(cell: Cell, model: Any, inputs: dict[str, Any], request: Request, work: Work) -> tuple[Tensor, int]:
+def _share(
+    cell: AdaptedCell, model: Any, inputs: dict[str, Any], request: CallRequest, work: Work
+) -> tuple[Tensor, int]:
     """Returns the tokens, and over how many processes they were generated."""
     _refuse_what_joins_rows(model, inputs)
     trial = layouts.take_apart(((), _trial_inputs(model, inputs)))

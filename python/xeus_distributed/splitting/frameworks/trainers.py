@@ -15,17 +15,17 @@ from ...common import notices
 from ...common.installed import is_installed_file
 from ...rank.frameworks import training_logs
 from ..state.watch import ABSENT
-from .adapting import Cell
+from .adapting import AdaptedCell
 
 _SWITCH_OF_TRL = "disable_gradient_checkpointing"
 
 
-def adapt_arguments(cell: Cell, module: Any) -> None:
+def adapt_arguments(cell: AdaptedCell, module: Any) -> None:
     """With several GPUs, a trainer would wrap `DataParallel` and multiply its batch."""
     cell.replace(module.TrainingArguments, "n_gpu", lambda own: property(lambda self: min(1, own.fget(self))))
 
 
-def adapt_trainer(cell: Cell, module: Any) -> None:
+def adapt_trainer(cell: AdaptedCell, module: Any) -> None:
     cell.replace(module.Trainer, "train", functools.partial(_with_one_gpu, cell))
     cell.replace(module.Trainer, "compute_loss", functools.partial(_wanting_only_the_loss, cell))
     cell.replace(module.Trainer, "get_batch_samples", functools.partial(_beginning_a_step, cell))
@@ -34,7 +34,7 @@ def adapt_trainer(cell: Cell, module: Any) -> None:
     cell.replace(module.CallbackHandler, "on_log", training_logs.recording_trainer_logs)
 
 
-def _with_one_gpu(cell: Cell, train: Callable[..., Any]) -> Callable[..., Any]:
+def _with_one_gpu(cell: AdaptedCell, train: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(train)
     def train_on_one(self: Any, *arguments: Any, **options: Any) -> Any:
         __tracebackhide__ = True
@@ -59,7 +59,10 @@ def _with_one_gpu(cell: Cell, train: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _leaving_no_trace(switch: Callable[..., Any]) -> Callable[..., Any]:
-    """Switching checkpoints on again adds a hook each time, so the model would change before each backward pass."""
+    """Wraps TRL's switch for checkpoints, and takes back what it leaves in the model's modules.
+
+    Switching checkpoints on again adds a hook each time, so the model would change before each backward pass.
+    """
 
     @contextlib.contextmanager
     def switched(model: Any, *arguments: Any, **options: Any) -> Iterator[None]:
@@ -69,9 +72,12 @@ def _leaving_no_trace(switch: Callable[..., Any]) -> Callable[..., Any]:
             entered = list(map(dict, tables))
             yield
             left = list(map(dict, tables))
-        for table, first, second, third in zip(tables, before, entered, left, strict=True):
-            for name in {*_differing(first, second), *_differing(third, table)}:
-                table.update({name: first[name]}) if name in first else table.pop(name, None)
+        for table, original, on_entry, on_exit in zip(tables, before, entered, left, strict=True):
+            for name in {*_differing(original, on_entry), *_differing(on_exit, table)}:
+                if name in original:
+                    table.update({name: original[name]})
+                else:
+                    table.pop(name, None)
 
     return switched
 
@@ -80,7 +86,7 @@ def _differing(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> list[Any]:
     return [name for name in {*old, *new} if old.get(name, ABSENT) is not new.get(name, ABSENT)]
 
 
-def _wanting_only_the_loss(cell: Cell, compute_loss: Callable[..., Any]) -> Callable[..., Any]:
+def _wanting_only_the_loss(cell: AdaptedCell, compute_loss: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(compute_loss)
     def compute(self: Any, model: Any, inputs: Any, return_outputs: bool = False, *more: Any, **options: Any) -> Any:
         __tracebackhide__ = True
@@ -95,29 +101,33 @@ def _wanting_only_the_loss(cell: Cell, compute_loss: Callable[..., Any]) -> Call
     return compute
 
 
-def _is_libraries(owner: Any, name: str) -> bool:
+def _is_library_code(owner: Any, name: str) -> bool:
     """Whether none of the user's code stands in for the method."""
-    functions = [vars(one)[name] for one in (owner, *type(owner).__mro__) if name in getattr(one, "__dict__", ())]
-    codes = [getattr(one, "__code__", None) for function in functions for one in (function, inspect.unwrap(function))]
+    functions = [
+        vars(holder)[name] for holder in (owner, *type(owner).__mro__) if name in getattr(holder, "__dict__", ())
+    ]
+    codes = [
+        getattr(layer, "__code__", None) for function in functions for layer in (function, inspect.unwrap(function))
+    ]
     return all(code is not None and is_installed_file(code.co_filename) for code in codes)
 
 
-def _beginning_a_step(cell: Cell, get_batch_samples: Callable[..., Any]) -> Callable[..., Any]:
+def _beginning_a_step(cell: AdaptedCell, get_batch_samples: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(get_batch_samples)
     def get(self: Any, *arguments: Any, **options: Any) -> Any:
         __tracebackhide__ = True
         batches, *_ = found = get_batch_samples(self, *arguments, **options)
-        is_only_libraries = all(_is_libraries(self, name) for name in ("training_step", "compute_loss")) and all(
-            _is_libraries(callback, "on_substep_end") for callback in self.callback_handler.callbacks
+        is_only_library_code = all(_is_library_code(self, name) for name in ("training_step", "compute_loss")) and all(
+            _is_library_code(callback, "on_substep_end") for callback in self.callback_handler.callbacks
         )
         are_mappings = all(isinstance(batch, Mapping) for batch in batches)
-        cell.relay.begin_step(batches if are_mappings else (), is_only_libraries and self.compute_loss_func is None)
+        cell.relay.begin_step(batches if are_mappings else (), is_only_library_code and self.compute_loss_func is None)
         return found
 
     return get
 
 
-def _as_a_micro_batch(cell: Cell, training_step: Callable[..., Any]) -> Callable[..., Any]:
+def _as_a_micro_batch(cell: AdaptedCell, training_step: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(training_step)
     def step(self: Any, model: Any, inputs: Any, *arguments: Any, **options: Any) -> Any:
         __tracebackhide__ = True
@@ -133,7 +143,7 @@ def _as_a_micro_batch(cell: Cell, training_step: Callable[..., Any]) -> Callable
     return step
 
 
-def _marking_backward(cell: Cell, backward: Callable[..., Any]) -> Callable[..., Any]:
+def _marking_backward(cell: AdaptedCell, backward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(backward)
     def mark(*arguments: Any, **options: Any) -> Any:
         __tracebackhide__ = True

@@ -19,7 +19,9 @@ from ..transport import messages
 _assigned_globals: set[str] = set()
 
 
-class Replica:
+class ModelReplica:
+    """A helper's copy of one of the notebook's modules, with the globals that it reads and a watch for changes."""
+
     def __init__(self, layout: Layout, tensors: list[Tensor]) -> None:
         self.tensors = tensors
         self._module, self._code, variables = pickling.load(layout, tensors)
@@ -33,7 +35,7 @@ class Replica:
         """Whether a run has changed the copy, which then has to be loaded again."""
 
     def prepare(self, need_grad: Sequence[bool]) -> None:
-        """Another replica may have assigned the same globals, or filled the same classes, since this one last ran."""
+        """Restores this replica's globals and classes, which another may have changed, and sets `requires_grad`."""
         self._watch.take_back()
         # Another replica's global may be out of date here, and a missing one makes the notebook send it.
         for name in _assigned_globals - self._globals:

@@ -27,7 +27,7 @@ from ..state import generators, switches
 from ..transport import memory, messages
 from ..transport.link import Link
 from ..transport.nccl import NcclPair
-from .replicas import Replica
+from .replicas import ModelReplica
 
 BEAT_SECONDS = 0.5
 Answer = tuple[Any, Sequence[Tensor | None]]
@@ -61,6 +61,8 @@ def _beat(beats: socket.socket) -> None:
 
 
 class _ThroughNotebook(exchanges.Exchange):
+    """A helper's exchange: it sends its own statistics to the notebook, and gets those of all pieces back."""
+
     def __init__(self, link: Link, paths: _core.CodePaths) -> None:
         super().__init__()
         self._link, self._paths = link, paths
@@ -78,25 +80,27 @@ class _ThroughNotebook(exchanges.Exchange):
         return parts
 
 
-class _Call(NamedTuple):
+class _KeptShare(NamedTuple):
     """A share that may still get a backward pass."""
 
     share: shares.Share
-    replica: Replica
+    replica: ModelReplica
     trained: list[Tensor]
     guard: Guard
     is_checked: bool
 
 
 class _Helper:
+    """Holds a helper's tensors, replicas and unfinished calls, and carries out the notebook's orders on them."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._device = torch.device("cpu")
         self._tensors: dict[int, Tensor] = {}
         self._models: dict[int, messages.Model] = {}
-        self._replicas: dict[int, Replica] = {}
+        self._replicas: dict[int, ModelReplica] = {}
         self._guards: dict[int, Guard] = collections.defaultdict(Guard)
-        self._calls: dict[int, _Call] = {}
+        self._calls: dict[int, _KeptShare] = {}
         self._whole_calls: list[int] = []
         self._totals: list[Any] = []
         self._failure: messages.Refusal | None = None
@@ -151,11 +155,12 @@ class _Helper:
             try:
                 self._add_up(self._calls.pop(order.backward), tensors[count:])
             except Exception as error:
+                # This order has no answer. `Collect` reports the failure, and the notebook then does the passes itself.
                 self._failure = messages.Refusal(describe(error), may_pass=True)
         if order.forward is not None:
             self._link.send(*self._answer(order.forward, tensors[:count]))
 
-    def _add_up(self, call: _Call, gradients: list[Any]) -> None:
+    def _add_up(self, call: _KeptShare, gradients: list[Any]) -> None:
         learns, call.guard.knows_backward = call.is_checked or not call.guard.knows_backward, True
         how = messages.Pass(held=[], gives_held=False, keeps_graph=False)
         found = call.share.backward(gradients, how, call.trained, None, call.guard.backward, learns, self._totals)
@@ -182,21 +187,24 @@ class _Helper:
         except NameError as error:
             return messages.Refusal(f"{messages.LACKS_A_NAME} ({describe(error)})", may_pass=True), ()
         except Exception as error:
+            # After a refusal the notebook runs the call itself, so an error in the user's code is raised there.
             traceback.print_exc()
             return messages.Refusal(f"it failed in a helper ({describe(error)})", may_pass=True), ()
 
     @contextlib.contextmanager
-    def _prepared(self, setting: messages.Setting) -> Iterator[Replica]:
+    def _prepared(self, setting: messages.Setting) -> Iterator[ModelReplica]:
         if (replica := self._replicas.get(setting.model)) is None or replica.is_spoilt:
             model = self._models[setting.model]
-            replica = self._replicas[setting.model] = Replica(model.layout, [self._tensors[key] for key in model.keys])
+            replica = self._replicas[setting.model] = ModelReplica(
+                model.layout, [self._tensors[key] for key in model.keys]
+            )
         replica.prepare(setting.weights_need_grad)
         if torch.get_num_threads() != setting.threads:
             torch.set_num_threads(setting.threads)
         with switches.applied(setting.switches, for_good=True):
             yield replica
 
-    def _forward(self, replica: Replica, order: messages.Forward, tensors: list[Tensor]) -> Answer:
+    def _forward(self, replica: ModelReplica, order: messages.Forward, tensors: list[Tensor]) -> Answer:
         count, written = len(order.setting.inputs_need_grad), [replica.tensors[index] for index in order.written]
         before = [memory.bare(tensor).clone() for tensor in written] if order.audit else []
         if order.seed is not None:
@@ -207,8 +215,9 @@ class _Helper:
         with replica.unchanged(is_check=False):
             parts = share.forward(None if order.is_whole else exchange, paths, order.learns, order.kept)
         if any(need_grad := [output.requires_grad for output in parts.tensors]):
-            self._calls[order.call] = _Call(share, replica, replica.trained(), guard, order.learns)
-            self._whole_calls += [order.call] * order.is_whole
+            self._calls[order.call] = _KeptShare(share, replica, replica.trained(), guard, order.learns)
+            if order.is_whole:
+                self._whole_calls.append(order.call)
         answer = [*parts.tensors, *(memory.bare(tensor).clone() for tensor in written)]
         if order.audit:
             generators.start(self._device, tensors[2 * count :])

@@ -6,7 +6,10 @@ import torch
 
 
 class CastWeights:
-    """Tells when the notebook computes with such old copies, which no helper has. It steps a weight of its own."""
+    """Tells when autocast computes with copies of weights from before a step, which no helper has.
+
+    At a step it lets autocast copy a weight of its own, and zeroes that. A product that is not zero shows an old copy.
+    """
 
     def __init__(self) -> None:
         self._probe: torch.Tensor | None = None
@@ -21,5 +24,6 @@ class CastWeights:
     def are_stale(self) -> bool:
         if self._probe is not None:
             with torch.autocast("cpu"):
-                self._probe = self._probe if self._probe.mm(self._probe) else None
+                if not self._probe.mm(self._probe):
+                    self._probe = None
         return self._probe is not None

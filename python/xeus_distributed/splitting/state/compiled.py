@@ -15,7 +15,7 @@ _compilers: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
 
 
 def reduce(wrapper: Any, watched: dict[int, Any]) -> Any:
-    """The wrapper's own pickling would leave out its hooks."""
+    """Pickles a compiled module with its hooks, which the wrapper's own pickling would leave out."""
     if wrapper.dynamo_ctx not in _compilers:
         _compilers[wrapper.dynamo_ctx] = cloudpickle.dumps(wrapper.dynamo_ctx)
     watched[id(vars(wrapper))] = vars(wrapper)

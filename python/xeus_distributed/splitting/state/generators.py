@@ -32,7 +32,10 @@ def seed_for(piece: int, of_notebook: list[Tensor]) -> int:
 
 def start(device: torch.device, origin: int | list[Tensor]) -> None:
     for index, generator in enumerate(_of_torch(device)):
-        generator.manual_seed(origin) if isinstance(origin, int) else generator.set_state(origin[index])
+        if isinstance(origin, int):
+            generator.manual_seed(origin)
+        else:
+            generator.set_state(origin[index])
 
 
 @contextlib.contextmanager

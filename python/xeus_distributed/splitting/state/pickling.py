@@ -24,10 +24,10 @@ from ..errors import Unshared, describe
 from ..layouts import NUMBER, Filler, Layout
 from ..transport import memory
 from . import compiled
-from .watch import Variable, has_hidden_state
+from .watch import ModelVariable, has_hidden_state
 
 _MOST_OBJECTS = 2_000_000
-_LARGEST = 256 << 20
+_LARGEST_BYTES = 256 << 20
 _UNCHANGING = (str, bytes, bool, type(None), tuple)
 
 
@@ -57,8 +57,8 @@ class ModelPickler(Pickler):
         self.numbers: list[int | float] = []
         self.tensors: list[Tensor] = []
         self.objects: dict[int, Any] = {}
-        """Those that can change."""
-        self.variables: list[Variable] = []
+        """The objects met that can change, by id."""
+        self.variables: list[ModelVariable] = []
         self.namespaces: dict[int, Any] = {}
         """The imported classes and modules whose contents the model's code uses."""
         self.has_users_code = False
@@ -74,14 +74,19 @@ class ModelPickler(Pickler):
         described, wanted = 0, list(patched)
         while True:
             tensors, described = self.tensors[described:], len(self.tensors)
-            variables = [Variable.now(*place) for place in [*wanted, *self._places_read()] if self._is_new(*place)]
+            variables = [ModelVariable.now(*place) for place in [*wanted, *self._places_read()] if self._is_new(*place)]
             if not (tensors or variables or wanted):
                 break
-            self.dump(([(tensor, type(tensor), vars(tensor)) for tensor in tensors], [tuple(one) for one in variables]))
+            self.dump(
+                (
+                    [(tensor, type(tensor), vars(tensor)) for tensor in tensors],
+                    [tuple(variable) for variable in variables],
+                )
+            )
             self.variables += variables
             wanted = []
         self.dump(None)
-        if self._file.tell() > _LARGEST:
+        if self._file.tell() > _LARGEST_BYTES:
             raise Unshared("it holds or reads much data that is not in tensors")
         return Layout(self._file.getvalue(), tuple(self.numbers))
 
@@ -99,7 +104,7 @@ class ModelPickler(Pickler):
             if self._places.setdefault(id(value), len(self.tensors)) == len(self.tensors):
                 self.tensors.append(value)
             return f"t{self._places[id(value)]}"
-        # Only a helper meets these, as it looks through its copy.
+        # Only a helper meets a `Missing`, as it looks through its copy.
         if kind is Missing:
             return "missing"
         if kind not in _UNCHANGING and not issubclass(kind, type | ModuleType | Tensor):
@@ -140,6 +145,7 @@ class ModelPickler(Pickler):
         except RecursionError:
             raise
         except Exception as error:
+            # A model often holds what its forward never uses, so only a call that uses the value is refused.
             self.objects.pop(id(value), None)
             return Missing, (f"a {kind.__name__} that cannot be sent ({describe(error)})",)
         return reduced
@@ -170,7 +176,10 @@ class ModelPickler(Pickler):
                 self._note_namespace(torch.nn.functional, "torch")
 
     def _places_read(self) -> Iterator[tuple[Any, str]]:
-        """A model's method that no code names, such as `fit`, is not followed. It may read the whole data set."""
+        """The owner and name of each variable that the code met so far may read.
+
+        A model's method that no code names, such as `fit`, is not followed, since it may read the whole data set.
+        """
         while due := [function for function in self._functions if self._may_run(function)]:
             self._functions = [function for function in self._functions if function not in due]
             for function in due:
@@ -201,7 +210,7 @@ class ModelPickler(Pickler):
 
 def _reduce_object(value: Any) -> Any:
     kind = type(value)
-    base: Any = next(one for one in kind.__mro__ if one.__module__ in ("builtins", "collections"))
+    base: Any = next(cls for cls in kind.__mro__ if cls.__module__ in ("builtins", "collections"))
     pickles_as_base = all(getattr(kind, name) is getattr(base, name) for name in ("__reduce_ex__", "__reduce__"))
     # Pickle would fill such a container through its own methods, before it has the attributes that they use.
     if base in (list, dict, set) and kind.__dictoffset__ and pickles_as_base:
@@ -249,22 +258,22 @@ def _fill_module(module: Any, state: dict[str, Any]) -> None:
         _register_outputs(module)
 
 
-_as_imported: dict[tuple[Any, str], Variable] = {}
+_as_imported: dict[tuple[Any, str], ModelVariable] = {}
 
 
-def load(layout: Layout, tensors: list[Tensor]) -> tuple[Any, list[Any], list[Variable]]:
+def load(layout: Layout, tensors: list[Tensor]) -> tuple[Any, list[Any], list[ModelVariable]]:
     """In a helper: the module, the code that its arguments need, and the variables, which it assigns."""
     # A pickle names a library's function by its place, where an earlier model may have put the user's own.
     for variable in _as_imported.values():
         variable.assign()
-    filler, variables = Filler(layout, tensors), list[Variable]()
+    filler, variables = Filler(layout, tensors), list[ModelVariable]()
     module, code = filler.load(), filler.load()
     while (more := filler.load()) is not None:
         for tensor, kind, attributes in more[0]:
             tensor.__class__, tensor.__dict__ = kind, attributes
-        variables += map(Variable._make, more[1])
+        variables += map(ModelVariable._make, more[1])
     for variable in variables:
         if variable.owner is not sys.modules["__main__"]:
-            _as_imported.setdefault(variable[:2], Variable.now(*variable[:2]))
+            _as_imported.setdefault(variable[:2], ModelVariable.now(*variable[:2]))
         variable.assign()
     return module, code, variables

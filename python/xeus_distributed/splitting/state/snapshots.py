@@ -20,10 +20,10 @@ _MOST_VALUES = 4
 
 
 class OwnProperty(property):
-    """One that we put in a library's class for a while. It is no patch that helpers have to follow."""
+    """A property that we put in a library's class for a while. It is no patch that helpers have to follow."""
 
 
-class Patches:
+class PatchWatch:
     """Notices the names that the cell assigns in imported modules and classes, which a helper has imported itself."""
 
     def __init__(self) -> None:
@@ -32,9 +32,9 @@ class Patches:
         self.places: list[tuple[Any, str]] = []
 
     def follow(self, owners: Iterable[Any]) -> None:
-        # This class counts all hooks ever made, ours too.
+        # `RemovableHandle` counts all hooks ever made, ours too, so it always changes.
         owners = (owner for owner in owners if owner is not RemovableHandle)
-        if new := {id(dictionary_of(one)): one for one in owners if id(dictionary_of(one)) not in self._owners}:
+        if new := {id(dictionary_of(owner)): owner for owner in owners if id(dictionary_of(owner)) not in self._owners}:
             self.look()
             self._owners |= new
             self._watch = _core.ShallowWatch([dictionary_of(owner) for owner in self._owners.values()])
@@ -62,12 +62,15 @@ def _is_patch(name: str, before: Any, value: Any) -> bool:
 
 
 class Snapshot:
-    """It holds all that the module holds, and not the module, so that deleting a model still frees it."""
+    """A module's pickle, its tensors, and a watch that tells when the pickle is out of date.
+
+    It keeps alive all that the module holds, but not the module, so that deleting a model still frees it.
+    """
 
     def __init__(self, module: Any, code: Sequence[Any], patched: Sequence[tuple[Any, str]], follows_all: bool) -> None:
         pickler = ModelPickler(follows_all)
         try:
-            # The pickler's advice is for cells that run in ranks.
+            # The pickler's notices are advice for cells that run in ranks, so they are discarded.
             with notices.sent_to(id):
                 self.layout = pickler.pack(module, code, patched)
         except Unshared:
@@ -102,7 +105,10 @@ class Variants:
         self._values: dict[Any, set[Any]] = collections.defaultdict(set)
 
     def key_for(self, shape: Any, numbers: Sequence[int | float]) -> tuple[Any, ...]:
-        """Equal for calls that one check can stand for. Of a restless number, only the sign and magnitude count."""
+        """Equal for calls that one check can stand for.
+
+        Of a number that has had many values, only the sign and the magnitude count.
+        """
         first = self._first.setdefault(shape, numbers)
         key: list[Any] = [shape]
         if first == numbers:

@@ -19,6 +19,8 @@ _AUTOCAST_DEVICES = ("cpu", "cuda")
 
 
 class Switches(NamedTuple):
+    """The settings of torch, autocast and the modes that a call runs under."""
+
     settings: tuple[tuple[str, Any], ...]
     autocast: tuple[tuple[bool, torch.dtype], ...]
     is_inference: bool

@@ -18,7 +18,7 @@ import torch
 from ... import _core
 
 ABSENT = ...
-"""The value of a name that its owner does not have. It is one that pickles."""
+"""Stands for the value of a name that its owner does not have. Unlike `object()`, it is itself after pickling."""
 _HEAP_TYPE = 1 << 9
 _IMMUTABLE_TYPE = 1 << 8
 _WITH_VISIBLE_STATE = (
@@ -29,33 +29,37 @@ _WITH_VISIBLE_STATE = (
 )  # fmt: skip
 
 
-class Variable(NamedTuple):
-    """A name in a module or a class."""
+class ModelVariable(NamedTuple):
+    """A name in a module or a class, with the value that it had at some moment."""
 
     owner: Any
     name: str
     value: Any
 
     @staticmethod
-    def now(owner: Any, name: str) -> Variable:
-        return Variable(owner, name, vars(owner).get(name, ABSENT))
+    def now(owner: Any, name: str) -> ModelVariable:
+        return ModelVariable(owner, name, vars(owner).get(name, ABSENT))
 
     def is_current(self) -> bool:
         return vars(self.owner).get(self.name, ABSENT) is self.value
 
     def assign(self) -> None:
-        if not self.is_current():
-            delattr(self.owner, self.name) if self.value is ABSENT else setattr(self.owner, self.name, self.value)
+        if self.is_current():
+            return
+        if self.value is ABSENT:
+            delattr(self.owner, self.name)
+        else:
+            setattr(self.owner, self.name, self.value)
 
 
 def dictionary_of(owner: Any) -> dict[str, Any]:
-    """A class shows only a proxy of its dictionary."""
+    """The owner's real dictionary. For a class, `vars` gives only a proxy."""
     return gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner)
 
 
 def has_hidden_state(kind: type) -> bool:
     """Whether compiled code keeps part of such a value, as it does an array's numbers or a generator's state."""
-    compiled = next(one for one in kind.__mro__ if one.__flags__ & _IMMUTABLE_TYPE or not one.__flags__ & _HEAP_TYPE)
+    compiled = next(cls for cls in kind.__mro__ if cls.__flags__ & _IMMUTABLE_TYPE or not cls.__flags__ & _HEAP_TYPE)
     return (
         compiled not in _WITH_VISIBLE_STATE or issubclass(kind, random.Random) or type(kind).__name__ == "pybind11_type"
     )
@@ -74,9 +78,9 @@ def _digest_of(value: Any) -> int | None:
 
 
 class Watch:
-    """It keeps what it watches alive."""
+    """Remembers the contents of some objects and variables, to name a change or take it back. It keeps them alive."""
 
-    def __init__(self, objects: Iterable[Any], variables: list[Variable]) -> None:
+    def __init__(self, objects: Iterable[Any], variables: list[ModelVariable]) -> None:
         self._variables = variables
         self._classes: dict[int, type] = {}
         self._hidden: list[tuple[Any, int]] = []
@@ -100,10 +104,12 @@ class Watch:
             pair for pair in self._shallow.changed() if id(pair[0]) not in self._classes or self._differences(*pair)
         ]
 
-    def _differences(self, of_class: Mapping[str, Any], parts: list[Any]) -> list[Variable]:
-        """Pickle leaves a cache of its own in a class."""
+    def _differences(self, of_class: Mapping[str, Any], parts: list[Any]) -> list[ModelVariable]:
+        """The class's changed names, with their old values. `__slotnames__` is only a cache that pickle leaves."""
         before, owner = dict(zip(parts[::2], parts[1::2], strict=True)), self._classes[id(of_class)]
-        then = (Variable(owner, name, before.get(name, ABSENT)) for name in {*before, *of_class} - {"__slotnames__"})
+        then = (
+            ModelVariable(owner, name, before.get(name, ABSENT)) for name in {*before, *of_class} - {"__slotnames__"}
+        )
         return [variable for variable in then if not variable.is_current()]
 
     def has_changed(self, apart_from: Sequence[Any] = ()) -> bool:
@@ -123,7 +129,7 @@ class Watch:
             names = (name for name in (value if before else ()) if before.get(name, ABSENT) is not value[name])
             name = next((name for name in names if isinstance(name, str) and name.isidentifier()), None)
             return f"a {type(value).__name__}" if name is None else f"`{name}`"
-        return next((f"a {type(one).__name__}" for one, digest in self._hidden if _digest_of(one) != digest), "")
+        return next((f"a {type(held).__name__}" for held, digest in self._hidden if _digest_of(held) != digest), "")
 
     def take_back(self) -> None:
         """Restores variables, attributes and containers. What compiled code keeps stays as it is."""
@@ -142,16 +148,19 @@ class Watch:
                 value[key] = item
         elif isinstance(value, list):
             value[:] = parts
-        elif type(value) is set or type(value) is collections.deque:
+        elif type(value) is set:
             value.clear()
-            (value.update if type(value) is set else value.extend)(part for part in parts if part is not type(value))  # type: ignore[union-attr]
+            value.update(part for part in parts if part is not set)
+        elif type(value) is collections.deque:
+            value.clear()
+            value.extend(part for part in parts if part is not collections.deque)
         elif type(value) is types.CellType and parts:
             value.cell_contents = parts[0]
 
     @contextlib.contextmanager
     def as_it_was(self) -> Iterator[None]:
         changed = [self._classes.get(id(value), value) for value, _ in self._changed()]
-        present = Watch(changed, [Variable.now(owner, name) for owner, name, _ in self._variables])
+        present = Watch(changed, [ModelVariable.now(owner, name) for owner, name, _ in self._variables])
         try:
             self.take_back()
             yield

@@ -16,18 +16,21 @@ from . import checksums
 
 
 @dataclasses.dataclass
-class _Known:
+class _KnownTensor:
     key: int
     reference: weakref.ref[Tensor]
     sent: dict[Link, tuple[Any, int | None]] = dataclasses.field(default_factory=dict)
     """For each helper that has the tensor, the place and the checksum that it had when it was sent."""
 
 
-class Weights:
-    """Every tensor of a model counts as a weight here: parameters, buffers, and those in attributes and globals."""
+class SentWeights:
+    """Sends each helper the tensors that it lacks or that have changed, and notes those that the notebook has freed.
+
+    Every tensor of a model counts as a weight here: parameters, buffers, and those in attributes and globals.
+    """
 
     def __init__(self) -> None:
-        self._known: dict[int, _Known] = {}
+        self._known: dict[int, _KnownTensor] = {}
         self._keys = itertools.count()
         self.ended: list[int] = []
         """The keys of the tensors that the notebook no longer has. It is only ever appended to."""
@@ -35,10 +38,10 @@ class Weights:
     def keys_of(self, tensors: Sequence[Tensor]) -> list[int]:
         return [self._find(tensor).key for tensor in tensors]
 
-    def _find(self, tensor: Tensor) -> _Known:
+    def _find(self, tensor: Tensor) -> _KnownTensor:
         if (known := self._known.get(address := id(tensor))) is None:
             ending = weakref.ref(tensor, lambda _: self.ended.append(self._known.pop(address).key))
-            known = self._known[address] = _Known(next(self._keys), ending)
+            known = self._known[address] = _KnownTensor(next(self._keys), ending)
         return known
 
     def send_changes(self, tensors: Sequence[Tensor], links: Iterable[Link]) -> list[int]:
@@ -56,6 +59,6 @@ class Weights:
         return [state[1] for _, state, _ in rows]
 
     def doubt(self, tensors: Iterable[Tensor]) -> None:
-        """For tensors that helpers have written to themselves, which therefore go again."""
+        """Makes these tensors go again, since the helpers have written to their own copies."""
         for known in map(self._find, tensors):
             known.sent = {link: (place, None) for link, (place, _) in known.sent.items()}

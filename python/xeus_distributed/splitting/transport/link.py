@@ -43,7 +43,7 @@ class Link:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUCKET_BYTES[False])
         self._socket, self._check_peer = connection, check_peer
         self.nccl: NcclPair | None = None
-        """Without it, a GPU's tensors go through the host."""
+        """While this is None, a GPU's tensors go through the host."""
         self.coming: list[Form | None] = []
         """The tensors of the last message, which have to be taken before the next."""
 
@@ -135,12 +135,12 @@ class Link:
                 buffers[0] = buffers[0][count:]
 
     def _wait_for(self, event: int) -> None:
-        waiting, sleep_at = select.poll(), time.monotonic() + _SPIN_SECONDS
-        waiting.register(self._socket, event)
+        poller, sleep_at = select.poll(), time.monotonic() + _SPIN_SECONDS
+        poller.register(self._socket, event)
         # Most waits are short, and waking a core that has gone to sleep takes longer than they do.
-        while time.monotonic() < sleep_at and not waiting.poll(0):
+        while time.monotonic() < sleep_at and not poller.poll(0):
             os.sched_yield()
-        while not waiting.poll(_POLL_MILLISECONDS):
+        while not poller.poll(_POLL_MILLISECONDS):
             self._check_peer()
 
 

@@ -68,7 +68,7 @@ def bare(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def holding_other_data(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> Iterator[None]:
-    """The tensors' own memory is not touched, since a graph may have saved it."""
+    """Gives the tensors copies of the values for the block. Their own memory stays, since a graph may have saved it."""
     own = [bare(tensor) for tensor in tensors]
     try:
         for tensor, value in zip(tensors, values, strict=True):

@@ -30,7 +30,10 @@ _WITHOUT_WATCHDOGS = {
 
 
 class NcclPair:
-    """A transfer is polled until it has ended, and no stream waits for it before, so a lost peer blocks nothing."""
+    """Moves GPU tensors between the notebook and one helper.
+
+    A transfer is polled until it has ended, and no stream waits for it before, so a lost peer blocks nothing.
+    """
 
     def __init__(self, file: str, is_notebook: bool, device: torch.device, check_peer: Callable[[], None]) -> None:
         self._peer, self._device = int(is_notebook), device
@@ -38,7 +41,9 @@ class NcclPair:
         connected = concurrent.futures.Future[None]()
         deadline = time.monotonic() + _CONNECT_SECONDS
         # Connecting blocks inside NCCL, where no signal arrives, so a thread does it that can be left behind.
-        with _variables({**_WITHOUT_WATCHDOGS, "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", "lo")}):
+        with _with_environment(
+            {**_WITHOUT_WATCHDOGS, "NCCL_SOCKET_IFNAME": os.environ.get("NCCL_SOCKET_IFNAME", "lo")}
+        ):
             threading.Thread(target=self._connect, args=(file, connected), daemon=True).start()
             try:
                 while not concurrent.futures.wait([connected], timeout=0.1).done:
@@ -63,6 +68,7 @@ class NcclPair:
                 move(torch.empty(1, dtype=torch.uint8, device=self._device), lambda: None)
             connected.set_result(None)
         except Exception as error:
+            # The thread that waits for the connection raises it as `HelperLost`.
             connected.set_exception(error)
 
     def send(self, data: Tensor, check_peer: Callable[[], None]) -> None:
@@ -94,12 +100,15 @@ class NcclPair:
 
 
 @contextlib.contextmanager
-def _variables(values: dict[str, str]) -> Iterator[None]:
-    """torch reads these as it makes a group. The user's own later groups must not see them."""
+def _with_environment(values: dict[str, str]) -> Iterator[None]:
+    """Sets environment variables while torch makes our group. The user's own later groups must not see them."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
         yield
     finally:
         for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
+            if value is None:
+                os.environ.pop(name)
+            else:
+                os.environ[name] = value
