@@ -33,6 +33,7 @@ class ZMQInteractiveShell(XPythonShell):  # type: ignore[misc]
         try:
             message = str(error)
         except Exception:
+            # The user's `__str__` may raise anything, and the cell's own error still has to be shown.
             message = "<exception str() failed>"
         name, message, *lines = (text.encode(errors="replace").decode() for text in (kind.__name__, message, *lines))
         self.last_error = [name, message, lines]
@@ -56,6 +57,8 @@ class ZMQInteractiveShell(XPythonShell):  # type: ignore[misc]
 
 
 class KernelApp(XPythonShellApp):  # type: ignore[misc]
+    """The application that the C++ interpreter makes. It sets up the shell, and runs cells through its `cells`."""
+
     def initialize(self, use_jedi: bool = False, argv: list[str] | None = None) -> None:
         # A crash must be told to the terminal: nothing will be left to read the cell's pipes.
         faulthandler.enable(os.dup(2))
@@ -118,7 +121,9 @@ def _accept_any_buffer(comm: Any) -> None:
     def with_bytes(method: Callable[..., Any], position: int) -> Callable[..., Any]:
         def call(*arguments: Any, **options: Any) -> Any:
             given = arguments[position] if len(arguments) > position else options.pop("buffers", None)
-            return method(*arguments[:position], **options, buffers=[memoryview(one).tobytes() for one in given or ()])
+            return method(
+                *arguments[:position], **options, buffers=[memoryview(buffer).tobytes() for buffer in given or ()]
+            )
 
         return call
 

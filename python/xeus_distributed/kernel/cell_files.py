@@ -13,6 +13,8 @@ from ..common.import_hooks import when_imported
 
 
 class Compiler(XCachingCompiler):  # type: ignore[misc]
+    """Gives each plain cell a file name of ipykernel's form."""
+
     def get_code_name(self, raw_code: str, code: str, number: int) -> str:
         """The debugger writes cells under xeus-python's own names, so those names are used while it runs."""
         name = super().get_code_name(raw_code, code, number)

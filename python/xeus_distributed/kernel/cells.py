@@ -25,6 +25,8 @@ from ..common.private_names import relied_on
 
 
 class Cells:
+    """Runs the kernel's cells as tasks of one asyncio loop, and handles their interrupts and requests for input."""
+
     def __init__(self, shell: Any, ask_user: Callable[[str, bool], str | None]) -> None:
         self._shell = shell
         self._ask_user = ask_user
@@ -98,6 +100,7 @@ class Cells:
             try:
                 transformed = shell.transform_cell(code)
             except Exception:
+                # `run_cell` transforms the cell again below, and shows the error as the cell's own.
                 transformed = None
             if (
                 transformed is None
@@ -150,10 +153,10 @@ class Cells:
 
 
 def _is_ipython_noting_an_interrupt() -> bool:
-    """A further interrupt there can make IPython lose the first, and report the cell as a success."""
+    """Whether IPython is handling an interrupt. A second one then can make it report the cell as a success."""
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    interrupted = next((file for file in files if file not in (__file__, interrupts.__file__)), None)
-    return interrupted == interactiveshell.__file__ and isinstance(sys.exception(), KeyboardInterrupt)
+    interrupted_file = next((file for file in files if file not in (__file__, interrupts.__file__)), None)
+    return interrupted_file == interactiveshell.__file__ and isinstance(sys.exception(), KeyboardInterrupt)
 
 
 @relied_on("Python", "the handlers of widgets cannot start tasks")

@@ -17,7 +17,7 @@ def write_a_little_later(manager: Any) -> None:
     write = manager.writeout_cache
 
     def write_later(*connection: Any) -> None:
-        # Only that thread brings a connection of its own. Whoever else writes is about to read.
+        # Only IPython's thread passes a connection. Any other caller is about to read the history, and must not wait.
         if connection and manager.input_hist_raw[-1].startswith("%%distributed"):
             time.sleep(_WRITE_AFTER_SECONDS)
         write(*connection)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 Message = dict[str, Any]
 _IDS = ("threadId", "frameId", "variablesReference")
 _FIRST_ID = 1_000_000_000
-_PATIENCE = 20
+_ANSWER_SECONDS = 20
 
 
 class _Rank(NamedTuple):
@@ -25,6 +25,11 @@ class _Rank(NamedTuple):
 
 
 class RankDebugger:
+    """Passes a front end's debug requests to the ranks that they are about, and the ranks' events back.
+
+    It gives the ranks' threads, frames and variables ids of its own, since each rank's debugger counts by itself.
+    """
+
     def __init__(self, publish: Callable[[str], None]) -> None:
         self._publish = publish
         self.breakpoints: dict[str, Message] = {}
@@ -100,7 +105,7 @@ class RankDebugger:
             self._note_continued(thread)
 
     def end_cell(self) -> None:
-        """An interrupt takes a rank out of its stop without a word."""
+        """Reports all stopped threads as continued, since an interrupt ends a rank's stop without an event."""
         for thread in list(self._stopped):
             self._note_continued(thread)
 
@@ -111,9 +116,9 @@ class RankDebugger:
             threading.Timer(0.3, self._show_next_stop).start()
 
     def _show_next_stop(self) -> None:
-        """JupyterLab shows one thread, and none once that thread has gone on."""
-        for event in list(self._stopped.values())[-1:]:
-            self._publish(json.dumps(event))
+        """Announces the latest stop again. JupyterLab shows one thread, and none once that thread has gone on."""
+        if events := list(self._stopped.values()):
+            self._publish(json.dumps(events[-1]))
 
     def _send(self, key: Hashable, command: str, arguments: Message, number: int = 0) -> bool:
         request = {"type": "request", "seq": number or next(self._numbers), "command": command, "arguments": arguments}
@@ -127,7 +132,7 @@ class RankDebugger:
         try:
             with contextlib.suppress(queue.Empty):
                 if self._send(key, command, arguments, number):
-                    return answers.get(timeout=_PATIENCE)
+                    return answers.get(timeout=_ANSWER_SECONDS)
             return {"type": "response", "seq": 0, "success": False, "message": "the rank has ended, or does not answer"}
         finally:
             del self._answers[number]
@@ -139,10 +144,10 @@ class RankDebugger:
 
     def _with_our_ids(self, key: Hashable, part: Any) -> Any:
         if isinstance(part, list):
-            return [self._with_our_ids(key, one) for one in part]
+            return [self._with_our_ids(key, item) for item in part]
         if isinstance(part, dict):
             return {
-                name: self._id_of(key, one) if name in _IDS and one else self._with_our_ids(key, one)
-                for name, one in part.items()
+                name: self._id_of(key, value) if name in _IDS and value else self._with_our_ids(key, value)
+                for name, value in part.items()
             }
         return part
