@@ -29,6 +29,8 @@ class File(NamedTuple):
 
 
 class OwnModule(TypedDict):
+    """One of the user's own modules or packages, which a node may have to be sent."""
+
     name: str
     location: str
     """The notebook's file or folder."""
@@ -45,6 +47,8 @@ class OwnModule(TypedDict):
 
 
 class Package(TypedDict):
+    """An installed package that the cell uses, with the notebook's version."""
+
     module: str
     distribution: str
     version: str
@@ -53,6 +57,8 @@ class Package(TypedDict):
 
 
 class Manifest(TypedDict):
+    """All that a node is compared with: the notebook's Python, directory, path, packages and own modules."""
+
     python: str
     version: str
     directory: str

@@ -29,7 +29,7 @@ def start_in_directory() -> None:
 def fill_in_home(changed_variables: Iterable[str]) -> None:
     """The notebook leaves `~/` in `args=` and `env=` to a node whose home may be elsewhere."""
     if _notebook is not None and HAS_OWN_INSTALLATION:
-        sys.argv[1:] = [os.fsdecode(_core.text_with_home(os.fsencode(one))) for one in sys.argv[1:]]
+        sys.argv[1:] = [os.fsdecode(_core.text_with_home(os.fsencode(argument))) for argument in sys.argv[1:]]
         for name in os.environb.keys() & map(os.fsencode, [*_notebook["given_variables"], *changed_variables]):
             os.environb[name] = _core.text_with_home(os.environb[name])
 
@@ -81,7 +81,7 @@ def path_here(path: list[str]) -> list[str]:
         return path
     if not HAS_OWN_INSTALLATION:
         return [MODULES_FOLDER, *path]
-    prefixes = tuple(os.path.join(one, "") for one in _notebook["prefixes"])
+    prefixes = tuple(os.path.join(prefix, "") for prefix in _notebook["prefixes"])
     # The entries of this Python take the place of those of the notebook's.
-    entries = (one for entry in path for one in (_own_path if entry.startswith(prefixes) else [entry]))
+    entries = (folder for entry in path for folder in (_own_path if entry.startswith(prefixes) else [entry]))
     return [MODULES_FOLDER, *dict.fromkeys(entries)]

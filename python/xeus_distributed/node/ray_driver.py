@@ -14,9 +14,27 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypedDict
 
 _TIME_TO_CONNECT = 20
+
+
+class _Wanted(TypedDict):
+    """What the core asks of the driver. `src/launchers/ray.cpp` writes it."""
+
+    cluster: str
+    nodes: int
+    ranks: int
+    """The ranks on each node, or 0 if the cell has not said."""
+    gpus: int | None
+    """The GPUs on each node. None means all of them."""
+    needs_gpus: bool
+    python: str
+    code: str
+    """The Python code that starts an agent."""
+    address: str
+    port: int
+    credentials: str
 
 
 def _tell(**news: Any) -> None:
@@ -44,6 +62,7 @@ def _connect(cluster: str) -> Any:
             socket.create_connection((host, int(port))).close()
         ray.init(cluster, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
+        # Ray fails to connect with many kinds of error, and the core shows each as the cell's problem.
         _end_with(f"cannot reach Ray at {cluster}: {error}")
     watchdog.cancel()
     return ray
@@ -53,7 +72,7 @@ def _living_nodes(ray: Any) -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
-def _bundle_for(wanted: dict[str, Any], nodes: list[dict[str, Any]]) -> dict[str, float]:
+def _bundle_for(wanted: _Wanted, nodes: list[dict[str, Any]]) -> dict[str, float]:
     counts = sorted((int(node["Resources"]["GPU"]) for node in nodes if node["Resources"].get("GPU")), reverse=True)
     gpus = min(counts[: wanted["nodes"]], default=0) if wanted["gpus"] is None else wanted["gpus"]
     gpus = gpus if counts or wanted["needs_gpus"] else 0
@@ -61,10 +80,16 @@ def _bundle_for(wanted: dict[str, Any], nodes: list[dict[str, Any]]) -> dict[str
 
 
 def _why_pending(ray: Any, bundle: dict[str, float], count: int) -> str:
-    large = sum(all(node["Resources"].get(name, 0) >= bundle[name] for name in bundle) for node in _living_nodes(ray))
+    large_enough = sum(
+        all(node["Resources"].get(name, 0) >= bundle[name] for name in bundle) for node in _living_nodes(ray)
+    )
     free = ray.available_resources()
     asked, has = (" and ".join(f"{amounts.get(name, 0):g} {name}" for name in bundle) for amounts in (bundle, free))
-    why = f"the cluster has {has} free" if large >= count else f"the cluster has {large} so large, unless it grows"
+    why = (
+        f"the cluster has {has} free"
+        if large_enough >= count
+        else f"the cluster has {large_enough} so large, unless it grows"
+    )
     return f"waiting for Ray to give {count} node{'s' * (count > 1)} with {asked} each: {why}"
 
 
@@ -78,7 +103,7 @@ def _own_address_towards(host: str) -> str:
 def _agent_task() -> Callable[..., dict[str, Any]]:
     """An inner function goes to the node as code, so it runs even where our package is missing, and can say so."""
 
-    def run_agent(wanted: dict[str, Any], arguments: list[str], has_gpus: bool) -> dict[str, Any]:
+    def run_agent(wanted: _Wanted, arguments: list[str], has_gpus: bool) -> dict[str, Any]:
         import os
         import subprocess
         import sys
@@ -105,37 +130,41 @@ def _agent_task() -> Callable[..., dict[str, Any]]:
     return run_agent
 
 
-def _run_agents(ray: Any, group: Any, bundle: dict[str, float], wanted: dict[str, Any]) -> None:
+def _run_agents(ray: Any, group: Any, bundle: dict[str, float], wanted: _Wanted) -> None:
     nodes = {node["NodeID"]: node for node in ray.nodes()}
     task = ray.remote(num_cpus=bundle["CPU"], num_gpus=bundle.get("GPU", 0), max_retries=0)(_agent_task())
-    names = {}
+    hosts_by_task = {}
     for index, node_id in ray.util.placement_group_table(group)["bundles_to_node_id"].items():
         address = nodes[node_id]["NodeManagerAddress"]
         endpoint = f"tcp://{wanted['address'] or _own_address_towards(address)}:{wanted['port']}"
         place = ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(group, index)
         arguments = ["ray", endpoint, str(index), address]
         running = task.options(scheduling_strategy=place).remote(wanted, arguments, "GPU" in bundle)
-        names[running] = nodes[node_id]["NodeManagerHostname"]
-    while names:
-        for ended in ray.wait(list(names), timeout=1)[0]:
-            name = names.pop(ended)
+        hosts_by_task[running] = nodes[node_id]["NodeManagerHostname"]
+    while hosts_by_task:
+        for ended in ray.wait(list(hosts_by_task), timeout=1)[0]:
+            name = hosts_by_task.pop(ended)
             try:
                 ending = ray.get(ended)
             except ray.exceptions.RayError as error:
-                return _tell(problem=f"node {name} was lost: Ray says: {str(error).strip().splitlines()[0]}")
+                _tell(problem=f"node {name} was lost: Ray says: {str(error).strip().splitlines()[0]}")
+                return
             if ending["code"] != 0:
-                return _tell(node=name, **ending)
+                _tell(node=name, **ending)
+                return
 
 
 def main() -> None:
-    wanted = json.loads(sys.stdin.readline())
+    wanted: _Wanted = json.loads(sys.stdin.readline())
     ray = _connect(wanted["cluster"])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     bundle = _bundle_for(wanted, _living_nodes(ray))
     # `%distributed recover` asks for the very node that has a save.
     if name := os.environ.get("XEUS_DISTRIBUTED_RAY_NODE"):
-        addresses = [one["NodeManagerAddress"] for one in _living_nodes(ray) if one["NodeManagerHostname"] == name]
-        bundle[f"node:{addresses[0] if addresses else _end_with(f'Ray has no node {name} now')}"] = 0.001
+        addresses = [node["NodeManagerAddress"] for node in _living_nodes(ray) if node["NodeManagerHostname"] == name]
+        if not addresses:
+            _end_with(f"Ray has no node {name} now")
+        bundle[f"node:{addresses[0]}"] = 0.001
     # Ray also takes the group back if this process is killed.
     group = ray.util.placement_group([bundle] * wanted["nodes"], "STRICT_SPREAD")
     try:

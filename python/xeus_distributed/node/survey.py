@@ -23,6 +23,11 @@ _CONTROL_DESCRIPTOR = 4
 
 
 class Survey:
+    """Compares this node with a manifest, and writes the files of the user's modules that it has been sent.
+
+    It collects the problems, the notices, and in `wanted` the offset and size of each piece that it still lacks.
+    """
+
     def __init__(self, contents: dict[str, bytes]) -> None:
         self._contents = contents
         self.problems: list[str] = []
@@ -52,28 +57,34 @@ class Survey:
         for module in manifest["modules"]:
             self._provide(module, self._earlier if files is None else files)
         if files is not None:
-            self._write_snapshot({path: File(*one) for path, one in files.items()})
+            self._write_snapshot({path: File(*fields) for path, fields in files.items()})
 
     def _compare(self, package: Package) -> None:
-        name, theirs = package["distribution"] or package["module"], package["version"]
+        name, of_notebook = package["distribution"] or package["module"], package["version"]
         if importlib.util.find_spec(package["module"]) is None:
-            missing = f"{name} is not installed for {sys.executable}; the notebook has {theirs or 'it'}"
-            return (self.problems if package["is_certain"] else self.notices).append(missing)
+            missing = f"{name} is not installed for {sys.executable}; the notebook has {of_notebook or 'it'}"
+            if package["is_certain"]:
+                self.problems.append(missing)
+            else:
+                self.notices.append(missing)
+            return
         with contextlib.suppress(metadata.PackageNotFoundError):
             # A notebook's CPU build and a node's CUDA build differ after the plus sign, and are meant to.
-            if theirs and (own := metadata.version(name)).partition("+")[0] != theirs.partition("+")[0]:
-                self.notices.append(f"{name} is {own}, and {theirs} in the notebook")
+            if of_notebook and (own := metadata.version(name)).partition("+")[0] != of_notebook.partition("+")[0]:
+                self.notices.append(f"{name} is {own}, and {of_notebook} in the notebook")
 
     def _provide(self, module: OwnModule, in_snapshot: Container[str]) -> None:
         copy = Path(node_paths.MODULES_FOLDER, module["target"])
-        files, title = {name: File(*one) for name, one in module["files"].items()}, f"your module {module['name']}"
+        files = {name: File(*fields) for name, fields in module["files"].items()}
+        title = f"your module {module['name']}"
         if _is_found(module) and not copy.exists() and self._can_stay(module, files, in_snapshot):
             return
         if not module["can_go"]:
-            return self.problems.append(
+            self.problems.append(
                 f"{title} is not there or differs, and is too large to go along (the limit is 10,000 files, and "
                 f"{_core.format_bytes(_core.MODULES_LIMIT)} in all); copy it there, or move its data out"
             )
+            return
         if module["uses_own_path"]:
             self.notices.append(
                 f"{title} is a copy, so what it writes beside its __file__ is kept in {_place_for_files()}"
@@ -93,7 +104,8 @@ class Survey:
         for name, file in files.items():
             path = Path(module["location"], name)
             if str(path) in in_snapshot and (is_shared or path.exists()):
-                self._deleted.update([] if path.exists() else [str(path)])
+                if not path.exists():
+                    self._deleted.add(str(path))
             elif (not is_shared or path.suffix in (".py", ".so")) and not _has(path, file):
                 return False
         return True
@@ -105,7 +117,7 @@ class Survey:
         for path, file in files.items():
             own = snapshot.content_of(Path(path))
             versions = [own, bytes(self._earlier[path]) if path in self._earlier else None]
-            if same := [one for one in versions if one is not None and _digest_of(one) == file.digest]:
+            if same := [content for content in versions if content is not None and _digest_of(content) == file.digest]:
                 kept[path] = same[0]
             elif own is not None or path in self._deleted:
                 lacking[path] = file
@@ -121,7 +133,8 @@ class Survey:
         if _has(path, file):
             return
         if file.digest not in self._contents:
-            return self.wanted.append((file.offset, file.size))
+            self.wanted.append((file.offset, file.size))
+            return
         path.parent.mkdir(parents=True, exist_ok=True)
         _replace(path, self._contents[file.digest])
         # Python would trust its cache after an edit of the same size within the same second.
