@@ -20,6 +20,8 @@ _MOST_WRAPPERS = 5
 
 @dataclass
 class Mentions:
+    """The names that one code object reads and assigns, and a few facts about its control flow."""
+
     chains: set[Chain] = field(default_factory=set)
     """The globals, imports and receiver that the code reads, each with the attributes that it reads after them."""
     assigned: set[Chain] = field(default_factory=set)
@@ -28,7 +30,7 @@ class Mentions:
     stored: set[str] = field(default_factory=set)
     """The globals, attributes and closure variables that the code assigns. `loaded` has those that it reads."""
     tested: set[str] = field(default_factory=set)
-    """The names that the code reads, or has as a text, before a branch that comes before it assigns them."""
+    """The names that the code first reads or has as a text, and then assigns after a branch."""
     stored_constants: set[str] = field(default_factory=set)
     has_branch: bool = False
     has_loop: bool = False
@@ -38,54 +40,60 @@ class Mentions:
 
 @functools.lru_cache(maxsize=8192)
 def mentions_of(code: CodeType) -> Mentions:
-    found = Mentions()
-    starts: dict[str, Chain] = dict.fromkeys(code.co_varnames[: min(code.co_argcount, 1)], (RECEIVER,))
+    mentions = Mentions()
+    chains_of_locals: dict[str, Chain] = dict.fromkeys(code.co_varnames[: min(code.co_argcount, 1)], (RECEIVER,))
     chain: Chain = ()
     module: Chain = ()
     before_branch: set[str] = set()
-    last, before_chain, level = "", "", 0
+    last_opname, opname_before_chain, import_level = "", "", 0
     for instruction in dis.get_instructions(code):
-        name, value = instruction.opname, instruction.argval
+        opname, value = instruction.opname, instruction.argval
         # Later Pythons join two loads, or a store and a load, into one instruction.
-        value = value[-1] if type(value) is tuple and "FAST" in name else value
-        if name == "EXTENDED_ARG":
+        if type(value) is tuple and "FAST" in opname:
+            value = value[-1]
+        if opname == "EXTENDED_ARG":
             continue
-        if name in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"):
-            found.loaded.add(value)
-        elif name in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
-            found.stored.add(value)
-            found.tested |= before_branch & {value}
-            found.stored_constants.update([value] if before_chain in ("LOAD_CONST", "LOAD_SMALL_INT") else ())
-            found.assigned.update([(*chain, value)] if name == "STORE_ATTR" and chain else ())
-        elif name == "LOAD_CONST" and type(value) is str:
-            found.texts.add(value)
-        elif "JUMP_" in name and "IF" in name or name == "PUSH_EXC_INFO":
-            found.has_branch, before_branch = True, found.loaded | found.texts
-        found.returns_a_value |= name == "RETURN_VALUE" and last != "LOAD_CONST"
+        if opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD"):
+            mentions.loaded.add(value)
+        elif opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR"):
+            mentions.stored.add(value)
+            mentions.tested |= before_branch & {value}
+            if opname_before_chain in ("LOAD_CONST", "LOAD_SMALL_INT"):
+                mentions.stored_constants.add(value)
+            if opname == "STORE_ATTR" and chain:
+                mentions.assigned.add((*chain, value))
+        elif opname == "LOAD_CONST" and type(value) is str:
+            mentions.texts.add(value)
+        elif "JUMP_" in opname and "IF" in opname or opname == "PUSH_EXC_INFO":
+            mentions.has_branch, before_branch = True, mentions.loaded | mentions.texts
+        mentions.returns_a_value |= opname == "RETURN_VALUE" and last_opname != "LOAD_CONST"
         # An import's level is the last number that is loaded before it.
-        level = value if name in ("LOAD_CONST", "LOAD_SMALL_INT") and type(value) is int else level
-        found.has_loop |= name == "FOR_ITER"
-        found.stores_items |= name == "STORE_SUBSCR" or value == "setdefault"
-        if name in ("LOAD_ATTR", "LOAD_METHOD") and chain:
+        if opname in ("LOAD_CONST", "LOAD_SMALL_INT") and type(value) is int:
+            import_level = value
+        mentions.has_loop |= opname == "FOR_ITER"
+        mentions.stores_items |= opname == "STORE_SUBSCR" or value == "setdefault"
+        if opname in ("LOAD_ATTR", "LOAD_METHOD") and chain:
             chain += (value,)
             continue
-        if name in ("GET_ITER", "FOR_ITER") and chain:
-            chain += (EACH,) * (name == "FOR_ITER")
-            last = name
+        if opname in ("GET_ITER", "FOR_ITER") and chain:
+            if opname == "FOR_ITER":
+                chain += (EACH,)
+            last_opname = opname
             continue
-        found.chains.update([chain] if chain else ())
-        if name == "IMPORT_NAME":
-            module = (IMPORTED, "." * level + value)
-        elif name.startswith("STORE_FAST") and last in ("IMPORT_NAME", "IMPORT_FROM", "FOR_ITER"):
-            starts[value] = chain
-        if name in ("IMPORT_NAME", "IMPORT_FROM"):
-            chain = (*module, value) if name == "IMPORT_FROM" else (IMPORTED, value.partition(".")[0])
-        elif name in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF") or "LOAD_FAST" in name:
-            chain = starts.get(value, () if "FAST" in name else (value,))
+        if chain:
+            mentions.chains.add(chain)
+        if opname == "IMPORT_NAME":
+            module = (IMPORTED, "." * import_level + value)
+        elif opname.startswith("STORE_FAST") and last_opname in ("IMPORT_NAME", "IMPORT_FROM", "FOR_ITER"):
+            chains_of_locals[value] = chain
+        if opname in ("IMPORT_NAME", "IMPORT_FROM"):
+            chain = (*module, value) if opname == "IMPORT_FROM" else (IMPORTED, value.partition(".")[0])
+        elif opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF") or "LOAD_FAST" in opname:
+            chain = chains_of_locals.get(value, () if "FAST" in opname else (value,))
         else:
             chain = ()
-        last, before_chain = name, last if chain else name
-    return found
+        last_opname, opname_before_chain = opname, last_opname if chain else opname
+    return mentions
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
@@ -100,7 +108,8 @@ def top_level_names(module: Any, wanted: set[str]) -> set[str]:
     with contextlib.suppress(OSError, AttributeError, TypeError, ImportError):
         spec = module.__spec__
         # Searching the file is far quicker than loading its code.
-        if any(name.encode() in text for text in [Path(spec.origin).read_bytes()] for name in wanted):
+        text = Path(spec.origin).read_bytes()
+        if any(name.encode() in text for name in wanted):
             codes = codes_in(spec.loader.get_code(spec.name))
             return {
                 name for code in codes if not code.co_flags & inspect.CO_NEWLOCALS for name in code.co_names

@@ -1,4 +1,4 @@
-"""Sorts the differences in modules by whose they are, and leaves out those that a rank has its own way to."""
+"""Finds who is behind each difference in a module, and leaves out what a rank gets in another way."""
 
 from __future__ import annotations
 
@@ -68,7 +68,10 @@ class Difference:
 
 
 class Sorter:
-    """One pass over the changed holders, during which none of the user's code runs."""
+    """Lists the differences in changed holders that may become edits.
+
+    One instance serves one pass, during which none of the user's code runs.
+    """
 
     def __init__(self, evidence: Evidence, imports: Imports) -> None:
         self._evidence, self._imports, self._is_library = evidence, imports, functools.cache(imports.is_library)
@@ -97,13 +100,17 @@ class Sorter:
             own_place = f"{place}.{step.key}" if step.kind in ("attribute", "slot", "property") else place
             if is_of_one_process(own_place) or (before is Mark.UNKNOWN and self._is_each_process_own(now)):
                 continue
-            found = self._with_signs(Difference(holder, step, before, now))
-            is_patch = step.kind == "attribute" and (found.is_written or (found.holds_notebooks and callable(now)))
-            if (is_set_up_apart(own_place) and not is_patch) or (_is_from_an_import(found) and not found.is_written):
+            difference = self._with_signs(Difference(holder, step, before, now))
+            is_patch = step.kind == "attribute" and (
+                difference.is_written or (difference.holds_notebooks and callable(now))
+            )
+            if (is_set_up_apart(own_place) and not is_patch) or (
+                _is_from_an_import(difference) and not difference.is_written
+            ):
                 continue
-            is_setting = not is_partial or ((found.is_reached or not is_hidden) and self._is_a_setting(found))
-            if found.is_written or found.holds_notebooks or is_setting:
-                yield replace(found, now=Original.of(now)) if _takes_a_patch_back(found) else found
+            is_setting = not is_partial or ((difference.is_reached or not is_hidden) and self._is_a_setting(difference))
+            if difference.is_written or difference.holds_notebooks or is_setting:
+                yield replace(difference, now=Original.of(now)) if _takes_a_patch_back(difference) else difference
             elif step.kind == "item":
                 yield from _outdated_in(holder._replace(before={step: before}))
 
@@ -113,16 +120,18 @@ class Sorter:
         is_users = not self._is_library(package_of(holder.root))
         return is_mutable and (is_users or self._evidence.texts.issuperset(step.key) or id(result) in self._variables)
 
-    def _with_signs(self, found: Difference) -> Difference:
-        holder, step, evidence, package = found.holder, found.step, self._evidence, package_of(found.holder.root)
+    def _with_signs(self, difference: Difference) -> Difference:
+        """Fills in the fields that say whether the notebook is behind the difference."""
+        holder, step = difference.holder, difference.step
+        evidence, package = self._evidence, package_of(holder.root)
         name = step.key if step.kind in ("attribute", "slot", "property") else None
         is_spelt = step.kind == "item" and type(step.key) is str and step.key in evidence.texts
         is_written = (id(holder.owner), name) in evidence.written or (is_spelt and not self._is_library(package))
-        values = found.now if step.kind == "contents" else [found.now]
+        values = difference.now if step.kind == "contents" else [difference.now]
         parts = nearest_parts(step.key, *values[-_MANY_ENTRIES:])
         homes = (home for home in homes_of(parts) if package_of(home) != package)
         return replace(
-            found,
+            difference,
             is_written=is_written,
             holds_notebooks=any(map(is_users_module, homes)) or not self._variables.isdisjoint(map(id, parts)),
             is_reached=not evidence.reached.isdisjoint([(id(holder.owner), name), (id(holder.owner), None)]),
@@ -137,47 +146,49 @@ class Sorter:
 
     def _foreign_objects(self, holder: Holder) -> list[int]:
         """The positions, on the way to the holder, of the instances of another library's classes."""
-        others = {package_of(holder.root), *sys.stdlib_module_names, "__main__"}
+        exempt = {package_of(holder.root), *sys.stdlib_module_names, "__main__"}
         packages = (package_of(str(type(part).__module__)) for part in holder.line)
-        return [at for at, package in enumerate(packages) if at and package not in others and self._is_library(package)]
+        return [at for at, package in enumerate(packages) if at and package not in exempt and self._is_library(package)]
 
     def _as_a_whole(self, holder: Holder) -> Holder:
         """A library's object in a module of the user's, such as a data frame, goes as its class pickles it."""
-        for at in () if self._is_library(package_of(holder.root)) else self._foreign_objects(holder):
+        if self._is_library(package_of(holder.root)):
+            return holder
+        for at in self._foreign_objects(holder):
             if _has_own_pickling(type(part := holder.line[at])) and not is_model_or_optimizer(part):
                 return Holder(holder.root, holder.path[: at - 1], holder.line[:at], {holder.path[at - 1]: Mark.UNKNOWN})
         return holder
 
     def _can_travel_only_in_part(self, holder: Holder) -> bool:
-        """Whether the holder may have another half that stays: in compiled code, or in another library's objects."""
+        """Whether the holder may go with state that cannot be sent, in compiled code or another library's objects."""
         package, foreign = package_of(holder.root), self._foreign_objects(holder)
         if self._is_library(package):
             return bool(foreign) or self._imports.is_compiled_library(package)
         return any(issubclass(type(holder.line[at]), type) for at in foreign)
 
-    def _is_a_setting(self, found: Difference) -> bool:
-        """Whether the difference is anything but what a package has made for itself as it worked.
+    def _is_a_setting(self, difference: Difference) -> bool:
+        """Whether the difference is a setting, and not working state that a package has made for itself.
 
-        A rank makes that again, with its other half, and would trip over a flag or a table that says it is done.
+        A rank makes working state again. A copied flag or table would tell it that this is done already.
         """
-        step, now, package = found.step, found.now, package_of(found.holder.root)
+        step, now, package = difference.step, difference.now, package_of(difference.holder.root)
         function = now.__func__ if type(now) in (classmethod, staticmethod) else now
         if type(function) is FunctionType and step.kind == "attribute":
             home = package_of(home_of(function))
-            is_named = "<" not in function.__code__.co_qualname and found.before is not Mark.ABSENT
-            is_of_code = issubclass(type(found.holder.owner), type | ModuleType)
+            is_named = "<" not in function.__code__.co_qualname and difference.before is not Mark.ABSENT
+            is_of_code = issubclass(type(difference.holder.owner), type | ModuleType)
             return is_of_code and (is_named if home == package else home in sys.modules)
-        if found.is_spelt:
-            return found.is_reached or is_plain(now) or package not in sys.stdlib_module_names
+        if difference.is_spelt:
+            return difference.is_reached or is_plain(now) or package not in sys.stdlib_module_names
         if step.kind == "order":
-            return found.is_reached
+            return difference.is_reached
         if step.kind == "cached" or (step.kind in ("item", "member") and type(step.key) is tuple):
             return False
-        if found.is_reached:
-            return step.kind != "entries" or not found.habits.is_filled_on_demand()
+        if difference.is_reached:
+            return step.kind != "entries" or not difference.habits.is_filled_on_demand()
         is_flag = step.kind != "item" and (type(now) is bool or now is None)
-        replaces = found.before is not Mark.ABSENT and step.kind not in ("contents", "entries") and is_plain(now)
-        return replaces and not is_flag and (step.kind == "item" or not found.habits.is_filled_on_demand())
+        replaces = difference.before is not Mark.ABSENT and step.kind not in ("contents", "entries") and is_plain(now)
+        return replaces and not is_flag and (step.kind == "item" or not difference.habits.is_filled_on_demand())
 
     def _is_a_cache(self, holder: Holder) -> bool:
         """Whether the holder only keeps a function's results, and sending those would be slow or could go wrong.
@@ -186,8 +197,8 @@ class Sorter:
         """
         if not holder.path or (id(holder.owner), None) in self._evidence.written or not holder.before:
             return False
-        first, is_library = next(iter(holder.before)), self._is_library(package_of(holder.root))
-        if first.kind not in ("item", "contents") or holder.path[0].kind != "attribute":
+        first_step, is_library = next(iter(holder.before)), self._is_library(package_of(holder.root))
+        if first_step.kind not in ("item", "contents") or holder.path[0].kind != "attribute":
             return False
         values = _values_in(holder)
         is_large = len(values) > _LARGE_CACHE_ENTRIES or sum(map(_rough_size, values)) > _LARGE_CACHE_BYTES
@@ -199,12 +210,14 @@ class Sorter:
         else:
             may_stay = is_large and SCALARS.issuperset(map(type, values))
         of_global = Holder(holder.root, holder.path[:1], holder.line[:2], {})
-        return may_stay and (Habits(holder, first).is_a_memo() or Habits(of_global, Step("item")).is_a_memo())
+        return may_stay and (Habits(holder, first_step).is_a_memo() or Habits(of_global, Step("item")).is_a_memo())
 
 
 def _outdated_in(cache: Holder) -> Iterator[Difference]:
-    """Removes what a cache had after the import and has dropped or renewed since, as after a new setting."""
-    for step, before in () if package_of(cache.root) in sys.stdlib_module_names else cache.before.items():
+    """Differences that remove the entries which a cache had after the import, and has dropped or renewed since."""
+    if package_of(cache.root) in sys.stdlib_module_names:
+        return
+    for step, before in cache.before.items():
         is_known = step.kind == "cached" or (step.kind == "item" and type(step.key) is tuple and is_plain(step.key))
         if is_known and before is not Mark.ABSENT and not is_same(before, read(cache.owner, step)):
             yield Difference(cache, step, before, Mark.ABSENT)
@@ -246,25 +259,25 @@ def is_plain(value: Any) -> bool:
     return type(value) in (*SCALARS, Kept) or issubclass(type(value), type | enum.Enum | PurePath)
 
 
-def _takes_a_patch_back(found: Difference) -> bool:
+def _takes_a_patch_back(difference: Difference) -> bool:
     """Whether the place has its own function again, where another package's import had put one of its own."""
-    if type(found.before) is not FunctionType or (original := Original.of(found.now)) is None:
+    if type(difference.before) is not FunctionType or (original := Original.of(difference.now)) is None:
         return False
-    place = place_of(found.holder.root, (*found.holder.path, found.step))
-    is_at_home = place == f"{getattr(found.now, '__module__', '')}.{original.name}"
-    return is_at_home and package_of(original.module) == package_of(place) != package_of(home_of(found.before))
+    place = place_of(difference.holder.root, (*difference.holder.path, difference.step))
+    is_at_home = place == f"{getattr(difference.now, '__module__', '')}.{original.name}"
+    return is_at_home and package_of(original.module) == package_of(place) != package_of(home_of(difference.before))
 
 
-def _is_from_an_import(found: Difference) -> bool:
+def _is_from_an_import(difference: Difference) -> bool:
     """Whether the value is a submodule, a name that a package loads on demand, reloaded code, or a wrapper of ours."""
-    value, root = found.now, found.holder.root
+    value, root = difference.now, difference.holder.root
     if type(value) is CodeType:
-        return value.co_filename == getattr(found.before, "co_filename", None)
+        return value.co_filename == getattr(difference.before, "co_filename", None)
     if type(value) is FunctionType and package_of(home_of(value)) == "xeus_distributed":
         return True
-    if found.before is not Mark.ABSENT or found.step.kind != "attribute":
+    if difference.before is not Mark.ABSENT or difference.step.kind != "attribute":
         return False
     if issubclass(type(value), ModuleType):
-        return sys.modules.get(f"{root}.{found.step.key}") is value
+        return sys.modules.get(f"{root}.{difference.step.key}") is value
     is_code = issubclass(type(value), type | FunctionType)
-    return is_code and value.__name__ == found.step.key and package_of(home_of(value)) == package_of(root)
+    return is_code and value.__name__ == difference.step.key and package_of(home_of(value)) == package_of(root)

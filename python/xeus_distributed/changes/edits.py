@@ -26,6 +26,8 @@ _MOST_RESULTS = 100
 
 
 class Mark(enum.Enum):
+    """Stands in for a value where there is none to give."""
+
     ABSENT = "the place holds nothing"
     UNKNOWN = "the place held data, which nothing has kept alive"
 
@@ -44,7 +46,7 @@ class Original(NamedTuple):
 
     @classmethod
     def of(cls, value: Any) -> Original | None:
-        """A function's globals tell it from a wrapper that has taken its name."""
+        """None unless the value is a function. Its module comes from its globals, which a wrapper cannot copy."""
         if not callable(value) or issubclass(type(value), type):
             return None
         module = value.__globals__.get("__name__") if type(value) is FunctionType else getattr(value, "__module__", "")
@@ -54,10 +56,10 @@ class Original(NamedTuple):
         """Looks among what the patch holds, and then among what those functions hold, since patches stack."""
         level = [patch]
         for _ in range(_MOST_PATCHES):
-            for one in level:
-                if Original.of(one) == self:
-                    return one
-            level = [part for one in level if type(one) is FunctionType for part in _held_by(one)]
+            for candidate in level:
+                if Original.of(candidate) == self:
+                    return candidate
+            level = [part for candidate in level if type(candidate) is FunctionType for part in _held_by(candidate)]
         raise LookupError("an import has patched it, and has not kept the original")
 
 
@@ -75,9 +77,8 @@ class Step(NamedTuple):
     `functools.cache`, and `referent` a part of a compiled object.
 
     The other kinds only end a path. `member` is of a set, `contents` and `more` replace and extend a list, and
-    `entries` adds keys and their values to a dictionary, whose keys `order` sorts.
-    `setting` calls a setter, `call` repeats a call, and the
-    value of `several` has pairs of a path and a value.
+    `entries` adds keys and their values to a dictionary, whose keys `order` sorts. `setting` calls a setter, `call`
+    repeats a call, and the value of `several` has pairs of a path and a value.
     """
 
     kind: Literal[
@@ -94,6 +95,8 @@ _REGISTRY = Step("attribute", "registry"), Step("referent", 0)
 
 
 class Edit(NamedTuple):
+    """One change for a rank to make: the place, as a root and a path, and the value that it gets."""
+
     root: str
     """The module, or the notebook's variable, that the path starts at."""
     path: Path
@@ -144,10 +147,10 @@ def attributes_of(owner: Any) -> dict[Any, Any] | None:
     try:
         if issubclass(type(owner), threading.local):
             return threading.local.__getattribute__(owner, "__dict__")
-        found = object.__getattribute__(owner, "__dict__") if type(owner).__dictoffset__ else None
+        attributes = object.__getattribute__(owner, "__dict__") if type(owner).__dictoffset__ else None
     except (AttributeError, TypeError):
         return None
-    return found if issubclass(type(found), dict) else None
+    return attributes if issubclass(type(attributes), dict) else None
 
 
 def entries_of(mapping: Any) -> Any:
@@ -156,14 +159,14 @@ def entries_of(mapping: Any) -> Any:
 
 def results_in_cache(function: Any) -> dict[tuple[Any, ...], Any]:
     """What a function of `functools.cache` remembers, for the calls that had only plain positional arguments."""
-    if not 0 < (facts := CachedFunction.cache_info(function)).currsize <= _MOST_RESULTS:
+    if not 0 < (info := CachedFunction.cache_info(function)).currsize <= _MOST_RESULTS:
         return {}
     parts = _core.referents_of(function)
     cache = next(part for part in reversed(parts) if type(part) is dict)
-    if facts.maxsize is not None:
+    if info.maxsize is not None:
         # A bounded cache keeps its results in a linked list, which shows the collector each key before its result.
-        after = {id(key): result for key, result in reversed(list(itertools.pairwise(parts)))}
-        cache = {key: after[id(key)] for key in cache if id(key) in after}
+        result_of = {id(key): result for key, result in reversed(list(itertools.pairwise(parts)))}
+        cache = {key: result_of[id(key)] for key in cache if id(key) in result_of}
     calls = ((key if type(key) is tuple else (key,), result) for key, result in cache.items())
     return {call: result for call, result in calls if SCALARS.issuperset(map(type, call))}
 
@@ -230,13 +233,13 @@ def make(start: Any, path: Path, value: Any) -> Undo | None:
 def _make_several(start: Any, changes: Iterable[tuple[Path, Any]]) -> Undo:
     undos = []
     for path, value in changes:
-        # A library may have filled a place in the notebook whose holder it makes in a rank only when it needs it.
+        # A library may make a place's holder only on demand, so a rank may not have the holder yet.
         with contextlib.suppress(LookupError):
             undos.append(make(start, path, value))
 
     def undo() -> None:
-        for one in filter(None, reversed(undos)):
-            one()
+        for undo_change in filter(None, reversed(undos)):
+            undo_change()
 
     return undo
 
@@ -247,19 +250,26 @@ def _write(owner: Any, step: Step, value: Any, before: Any) -> None:
         return
     match step:
         case Step("attribute", name) if issubclass(type(owner), type):
-            # A metaclass in Python may refuse or act on the change. Python does not let one in C be passed over.
+            # A metaclass written in Python may refuse or act on the change, so the nearest compiled `__setattr__` is
+            # called. Python does not let that one be skipped.
             setters = (
-                one for one in type(owner).__mro__ if type(vars(one).get("__setattr__")) is type(type.__setattr__)
+                base for base in type(owner).__mro__ if type(vars(base).get("__setattr__")) is type(type.__setattr__)
             )
             meta: Any = next(setters)
-            meta.__delattr__(owner, name) if value is Mark.ABSENT else meta.__setattr__(owner, name, value)
+            if value is Mark.ABSENT:
+                meta.__delattr__(owner, name)
+            else:
+                meta.__setattr__(owner, name, value)
         case Step("attribute", name):
             _write_item(attributes_of(owner), name, value)
         case Step("item", key):
             _write_item(entries_of(owner), key, value)
         case Step("slot", name):
             slot = inspect.getattr_static(type(owner), name)
-            slot.__delete__(owner) if value is Mark.ABSENT else slot.__set__(owner, value)
+            if value is Mark.ABSENT:
+                slot.__delete__(owner)
+            else:
+                slot.__set__(owner, value)
         case Step("context") if value is not Mark.ABSENT:
             owner.set(value)
         case Step("cached") if value is Mark.ABSENT:
@@ -267,12 +277,18 @@ def _write(owner: Any, step: Step, value: Any, before: Any) -> None:
         case Step("cached", arguments):
             _put_in_cache(owner, arguments, value)
         case Step("property", name):
-            delattr(owner, name) if value is Mark.ABSENT else setattr(owner, name, value)
+            if value is Mark.ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, value)
         case Step("member", key):
-            owner.discard(key) if value is Mark.ABSENT else owner.add(key)
+            if value is Mark.ABSENT:
+                owner.discard(key)
+            else:
+                owner.add(key)
         case Step("contents"):
-            present = (one for one in value if type(one) is not Kept or one.position < len(before))
-            items = [before[one.position] if type(one) is Kept else one for one in present]
+            present = (entry for entry in value if type(entry) is not Kept or entry.position < len(before))
+            items = [before[entry.position] if type(entry) is Kept else entry for entry in present]
             owner.clear()
             owner.extend(items)
         case Step("entries"):
@@ -294,10 +310,13 @@ def _write(owner: Any, step: Step, value: Any, before: Any) -> None:
 
 
 def _write_item(container: Any, key: Any, value: Any) -> None:
-    plain: Any = type(container)
-    if plain is not dict:
-        plain = next(one for one in (collections.OrderedDict, dict, plain) if isinstance(container, one))
-    plain.__delitem__(container, key) if value is Mark.ABSENT else plain.__setitem__(container, key, value)
+    kind: Any = type(container)
+    if kind is not dict:
+        kind = next(base for base in (collections.OrderedDict, dict, kind) if isinstance(container, base))
+    if value is Mark.ABSENT:
+        kind.__delitem__(container, key)
+    else:
+        kind.__setitem__(container, key, value)
 
 
 def _put_in_cache(cached: Any, arguments: tuple[Any, ...], result: Any) -> None:
@@ -305,7 +324,7 @@ def _put_in_cache(cached: Any, arguments: tuple[Any, ...], result: Any) -> None:
     function, stub = cached.__wrapped__, (lambda *_: ...).__code__
     if arguments in results_in_cache(cached):
         cached.cache_clear()
-    code, constants = function.__code__, tuple(result if one is ... else one for one in stub.co_consts)
+    code, constants = function.__code__, tuple(result if constant is ... else constant for constant in stub.co_consts)
     function.__code__ = stub.replace(co_consts=constants, co_freevars=code.co_freevars)
     try:
         cached(*arguments)
@@ -314,7 +333,10 @@ def _put_in_cache(cached: Any, arguments: tuple[Any, ...], result: Any) -> None:
 
 
 def note_displaced(edit: Edit | None, before: Any) -> None:
-    """A patch often calls the function that it replaced, which can no longer be found under its own name."""
+    """Tells the pickler which function a patch has replaced.
+
+    A patch often calls that function, which can no longer be found under its own name.
+    """
     if edit is not None and all(step.kind == "attribute" for step in edit.path):
         standard.note_displaced(edit.root, ".".join(step.key for step in edit.path), before)
 
@@ -325,5 +347,5 @@ def is_same(one: Any, other: Any) -> bool:
         return one is other
     if type(one) in (tuple, Step, Kept, Original):
         return len(one) == len(other) and all(map(is_same, one, other))
-    # The two zeros are equal, and not the same.
+    # Floats are compared by `hex`, since 0.0 equals -0.0.
     return one.hex() == other.hex() if type(one) is float else type(one) in SCALARS and operator.eq(one, other)

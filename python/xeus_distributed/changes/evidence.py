@@ -31,12 +31,14 @@ _DEEPEST = 3
 
 
 class Assignment(NamedTuple):
+    """When the notebook assigned a place: the cell's serial, and whether that statement is certain to have run."""
+
     serial: int
     is_certain: bool
 
 
 class _Code(NamedTuple):
-    """Statements of the user's that have run."""
+    """What is known about some statements of the user's that have run: their variables and their cell's serial."""
 
     scope: Scope
     serial: int
@@ -45,10 +47,15 @@ class _Code(NamedTuple):
 
 
 class Evidence:
+    """Records what the plain cells, and the functions that they call, have assigned, called and spelt out.
+
+    It learns that by reading their code after it has run.
+    """
+
     def __init__(self) -> None:
         self.assignments: dict[tuple[str, Path], Assignment] = {}
         self.written: set[tuple[int, str | None]] = set()
-        """By owner's id and name, the assigned attributes. None stands for a container's entries."""
+        """The attributes that the notebook assigns, as the owner's id and a name. None means a container's entries."""
         self.reached: set[tuple[int, str | None]] = set()
         """As `written`, for what the functions that the notebook has called assign, and the data that they mention."""
         self._packages: set[str] = set()
@@ -79,14 +86,16 @@ class Evidence:
 
     def read_setup(self, tree: ast.Module, namespace: dict[str, Any]) -> list[tuple[str, Path]]:
         """Forgets what ranks do themselves as they run the set-up, and returns the places that it assigns."""
-        own = Evidence()
-        own.read(tree.body, _Code(Scope(namespace), 0, lambda name, line: False), 1 << 30)
-        assigned = [place for place, assignment in own.assignments.items() if assignment.is_certain]
+        of_setup = Evidence()
+        of_setup.read(tree.body, _Code(Scope(namespace), 0, lambda name, line: False), 1 << 30)
+        assigned = [place for place, assignment in of_setup.assignments.items() if assignment.is_certain]
         for place in assigned:
             self.assignments.pop(place, None)
-        setters = {edit.place for edit in (*own.calls.values(), *own.lost_calls.values())}
+        setters = {edit.place for edit in (*of_setup.calls.values(), *of_setup.lost_calls.values())}
         self.lost_calls = {text: edit for text, edit in self.lost_calls.items() if edit.place not in setters}
-        self.calls = {text: edit for text, edit in self.calls.items() if text not in own.calls | own.lost_calls}
+        self.calls = {
+            text: edit for text, edit in self.calls.items() if text not in of_setup.calls | of_setup.lost_calls
+        }
         return assigned
 
     def read(self, statements: list[ast.stmt], code: _Code, end: int) -> None:
@@ -100,34 +109,36 @@ class Evidence:
             return native.outcome_of(test, code.scope, lambda name: code.is_lost(name, test.lineno))
 
         for use in uses_in(statements, decide):
-            # Looking at a stranger's objects can raise anything, and one such object must not cost the cell.
+            # Following a use reads other libraries' objects, which can raise anything. That must not fail the cell.
             with contextlib.suppress(Exception):
                 if use.kind != "bind" and use.line <= end:
                     self._take(use._replace(is_certain=is_certain and use.is_certain and use.line < end), code)
 
     def _take(self, use: Use, code: _Code) -> None:
         if use.kind == "assign":
-            return self._take_assignment(use.chain, code.scope, Assignment(code.serial, use.is_certain))
+            self._take_assignment(use.chain, code.scope, Assignment(code.serial, use.is_certain))
+            return
         if len(found := resolve(use.chain, code.scope, may_run_code=True)) < len(use.chain):
-            return None
+            return
         if use.kind == "change":
-            return self.written.add((id(found[-1].value), None))
+            self.written.add((id(found[-1].value), None))
+            return
         if len(found) > 1 and type(found[-2].value) in (list, dict, set):
             self.written.add((id(found[-2].value), None))
         if not self._has_unseen_effect(found, Assignment(code.serial, use.is_certain), 0):
-            return None
+            return
         if not is_users_code(called := found[-1].value):
-            is_repeatable = found[-1].module and native.is_named_as_setter(use.chain[-1])
-            return self._keep_call(use, found[-1], code) if is_repeatable else None
+            if found[-1].module and native.is_named_as_setter(use.chain[-1]):
+                self._keep_call(use, found[-1], code)
+            return
         if type(called) is FunctionType and called not in self._followed:
             self._followed[called] = True
-            body: Any = parse(textwrap.dedent(inspect.getsource(called))).body[0]
-            own = {*called.__code__.co_varnames, *called.__code__.co_cellvars}
+            definition: Any = parse(textwrap.dedent(inspect.getsource(called))).body[0]
+            local_names = {*called.__code__.co_varnames, *called.__code__.co_cellvars}
             inner = _Code(
-                Scope.of(called, None), code.serial, lambda name, _: name in own or code.is_lost(name, use.line)
+                Scope.of(called, None), code.serial, lambda name, _: name in local_names or code.is_lost(name, use.line)
             )
-            self._read_uses(body.body, inner, 1 << 30, use.is_certain)
-        return None
+            self._read_uses(definition.body, inner, 1 << 30, use.is_certain)
 
     def _take_assignment(self, chain: Chain, scope: Scope, assignment: Assignment) -> None:
         if len(found := resolve(chain[:-1], scope, may_run_code=True)) == len(chain) - 1:
@@ -145,7 +156,9 @@ class Evidence:
         """Follows a call. Returns whether it may reach a compiled setter whose effect cannot be read back."""
         called = found[-1]
         places = called.place, f"{home_of(called.value)}.{getattr(called.value, '__qualname__', '')}"
-        if not is_users_code(called.value) and any(is_of_one_process(at) or is_set_up_apart(at) for at in places):
+        if not is_users_code(called.value) and any(
+            is_of_one_process(place) or is_set_up_apart(place) for place in places
+        ):
             return False
         if native.is_compiled_setter(called):
             if (setting := native.setting_of(found)) is not None:
@@ -161,16 +174,19 @@ class Evidence:
         if (key := (function, id(receiver and receiver.value), depth)) in self._followed:
             return self._followed[key]
         self._followed[key], scope, is_users = False, Scope.of(function, receiver), is_users_code(function)
-        # A library calls setters for its own ends all the time, so only its setters are taken to pass a setting on.
+        # Libraries often call setters for their own ends. Such a call counts as the user's setting only where the
+        # library's function is itself named like a setter.
         passes_on = is_users or native.is_named_as_setter(function.__name__)
         for mentions in map(mentions_of, codes_in(function.__code__)):
-            self.texts |= mentions.texts if is_users else set()
+            if is_users:
+                self.texts |= mentions.texts
             self._note_stores(function, mentions, scope)
-            for chain in mentions.assigned if is_users else ():
-                self._take_assignment(chain, scope, assignment)
+            if is_users:
+                for chain in mentions.assigned:
+                    self._take_assignment(chain, scope, assignment)
             for chain in mentions.chains:
                 found = resolve(chain, scope, may_run_code=False)
-                self.reached.update((id(one.value), None) for one in found if not _is_code(one.value))
+                self.reached.update((id(link.value), None) for link in found if not _is_code(link.value))
                 if len(found) == len(chain) and (passes_on or not native.is_compiled_setter(found[-1])):
                     deeper = depth + (scope.module != "__main__")
                     is_asked = is_users_code(found[-1].value) or native.is_named_as_setter(chain[-1]) or not is_users
@@ -187,12 +203,13 @@ class Evidence:
                 self.reached.add((id(found[-1].value), chain[-1]))
 
     def _keep_call(self, use: Use, called: Found, code: _Code) -> None:
-        given = native.arguments_of(use, code.scope, lambda name: code.is_lost(name, use.line))
+        arguments = native.arguments_of(use, code.scope, lambda name: code.is_lost(name, use.line))
         text = f"@{called.place} {use.decorates}" if use.call is None else ast.unparse(use.call)
         # The same text is another call once a class or a name in it has another value.
-        key = f"{text} {[one if type(one) in (str, int) else id(one) for one in given[0]] if given else ''}"
-        edit = Edit(called.module, (*called.path[:-1], Step("call", (called.path[-1].key, key))), given)
-        if given is not None and use.is_certain:
+        tokens = [value if type(value) in (str, int) else id(value) for value in arguments[0]] if arguments else ""
+        key = f"{text} {tokens}"
+        edit = Edit(called.module, (*called.path[:-1], Step("call", (called.path[-1].key, key))), arguments)
+        if arguments is not None and use.is_certain:
             self.calls[text] = edit
             self.lost_calls.pop(text, None)
         elif text not in self.calls:

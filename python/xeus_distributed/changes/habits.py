@@ -19,11 +19,14 @@ _SYSTEM_CALLS = {"open", "pipe", "dup", "read", "write", "close", "fstat", "fork
 
 
 class Habits:
-    """The functions that mention the last name on the way to a place: a global, an attribute or a closure variable."""
+    """Tells how a library uses one place, such as whether it is a cache or a flag, from its functions' bytecode.
+
+    It reads the functions that mention the last global, attribute or closure variable on the way to the place.
+    """
 
     def __init__(self, holder: Holder, step: Step) -> None:
         path = (*holder.path, step)
-        at = max((index for index, one in enumerate(path) if one.kind in ("attribute", "slot")), default=0)
+        at = max((index for index, path_step in enumerate(path) if path_step.kind in ("attribute", "slot")), default=0)
         self.name = str(path[at].key)
         self._is_entry = at < len(path) - 1
         owners = [holder.line[0], holder.line[at]]
@@ -43,17 +46,17 @@ class Habits:
 
     def is_filled_on_demand(self) -> bool:
         """Whether a function looks at the place first and then fills it, as it will in a rank that lacks the value."""
-        found = map(mentions_of, self._writers())
-        return any(one.has_branch if self._is_entry else self.name in one.tested for one in found)
+        writers = map(mentions_of, self._writers())
+        return any(writer.has_branch if self._is_entry else self.name in writer.tested for writer in writers)
 
     def is_a_memo(self) -> bool:
         """Whether one function looks its argument up in the table, computes what is missing, and keeps nothing else."""
         users = [code for code in self._codes if mentions_of(code).stores_items or "clear" not in code.co_names]
         if len(users) != 1 or not self.is_filled_on_demand():
             return False
-        found = mentions_of(users[0])
+        lookup = mentions_of(users[0])
         # A table that numbers its keys, or is filled in a loop, holds what a rank could not work out from a key.
-        return found.returns_a_value and not (found.has_loop or found.stored or {"len", "next"} & found.loaded)
+        return lookup.returns_a_value and not (lookup.has_loop or lookup.stored or {"len", "next"} & lookup.loaded)
 
     def is_a_note_of_work_done(self, changed: set[object]) -> bool:
         """Whether the place is a flag that keeps one function from running twice, and that nothing else reads.
@@ -63,17 +66,17 @@ class Habits:
         """
         if self._is_entry or len(self._codes) != 1:
             return False
-        found = mentions_of(self._codes[0])
-        starts = (self._globals.get(chain[0], chain[0]) for chain in found.chains if _may_call_out(chain))
+        guard = mentions_of(self._codes[0])
+        starts = (self._globals.get(chain[0], chain[0]) for chain in guard.chains if _may_call_out(chain))
         calls_out = any(callable(start) or isinstance(start, ModuleType | str) for start in starts)
-        return self.name in found.tested & found.stored_constants and calls_out and changed.isdisjoint(found.loaded)
+        return self.name in guard.tested & guard.stored_constants and calls_out and changed.isdisjoint(guard.loaded)
 
     def stored_beside(self) -> tuple[set[str], set[str]]:
         """The names that are assigned along with this one, and those of them that look like flags."""
-        found = [] if self._is_entry else list(map(mentions_of, self._writers()))
-        return set().union(*(one.stored for one in found)), set().union(
-            *(one.stored_constants | one.tested for one in found)
-        )
+        writers = [] if self._is_entry else list(map(mentions_of, self._writers()))
+        stored = set().union(*(writer.stored for writer in writers))
+        flags = set().union(*(writer.stored_constants | writer.tested for writer in writers))
+        return stored, flags
 
     def is_given_to_the_system(self) -> bool:
         """Whether a function that mentions the place makes a system call for a descriptor or a process."""
@@ -101,7 +104,7 @@ def _parameters_of(code: CodeType) -> tuple[str, ...]:
 
 
 def _codes_that_mention(name: str, owner: Any) -> Iterator[CodeType]:
-    """Among the code of a function, of an object's methods, or of a module's functions and classes."""
+    """The code that mentions the name, in a function, in an object's methods, or in a module and its classes."""
     holders = [owner]
     if not issubclass(type(owner), ModuleType):
         own = (code for function in functions_behind(owner) for code in codes_in(function.__code__))
@@ -112,7 +115,7 @@ def _codes_that_mention(name: str, owner: Any) -> Iterator[CodeType]:
 
 
 class _Identity:
-    """A key for a cache, since a metaclass may compare and hash classes in its own way."""
+    """A cache key that compares by identity, since a metaclass may compare and hash classes in its own way."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -126,11 +129,11 @@ class _Identity:
 
 @functools.lru_cache(maxsize=1024)
 def _codes_by_name(holder: _Identity) -> dict[str, list[CodeType]]:
-    found: dict[str, list[CodeType]] = {}
+    by_name: dict[str, list[CodeType]] = {}
     for code in _codes_in_members(holder.value):
         for name in code.co_names + code.co_freevars:
-            found.setdefault(name, []).append(code)
-    return found
+            by_name.setdefault(name, []).append(code)
+    return by_name
 
 
 def _codes_in_members(holder: Any) -> Iterator[CodeType]:

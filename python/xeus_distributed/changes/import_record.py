@@ -65,34 +65,34 @@ class ImportRecord:
     def conditions(self, set_by_imports: Mapping[str, str | None]) -> Iterator[ImportConditions]:
         """What was different for each module from what a rank has now."""
         moved_from = self.directory if self.directory != current_directory() else ""
-        own = self._own_modules() if moved_from or self.arguments else set()
-        for module in {*self.variables_read, *self.drawn_from, *self._settings_read, *own}:
+        own_modules = self._own_modules() if moved_from or self.arguments else set()
+        for module in {*self.variables_read, *self.drawn_from, *self._settings_read, *own_modules}:
             variables = {
                 name: (then, now)
                 for name, then in self.variables_read.get(module, {}).items()
                 if (now := os.environ.get(name)) not in (then, set_by_imports.get(name, then))
             }
             states, settings = self.drawn_from.get(module, {}), self._settings_read.get(module, [])
-            if variables or states or settings or module in own:
+            if variables or states or settings or module in own_modules:
                 yield {
                     "module": module,
                     "variables": variables,
                     "generators": base64.b64encode(pickle.dumps(states)).decode() if states else "",
                     "settings": settings,
-                    "arguments": self.arguments if module in own else None,
-                    "directory": moved_from if module in own else "",
+                    "arguments": self.arguments if module in own_modules else None,
+                    "directory": moved_from if module in own_modules else "",
                 }
 
     @functools.cached_property
     def may_depend_on_edits(self) -> bool:
         """Whether the user's modules in this import may have used an earlier edit that no condition carries."""
-        needed = {package_of(edit.root) for edit in self.edits_before.values() if not _can_come_later(edit)}
-        if not needed or not needed.isdisjoint(self.users_modules):
-            return bool(needed)
-        imports_one = re.compile(rf"\b(from|import)\b.*\b({'|'.join(map(re.escape, needed))})\b".encode())
+        edited_packages = {package_of(edit.root) for edit in self.edits_before.values() if not _can_come_later(edit)}
+        if not edited_packages or not edited_packages.isdisjoint(self.users_modules):
+            return bool(edited_packages)
+        import_of_needed = re.compile(rf"\b(from|import)\b.*\b({'|'.join(map(re.escape, edited_packages))})\b".encode())
         with contextlib.suppress(OSError, KeyError):
             files = (vars(sys.modules[name])["__file__"] for names in self.users_modules.values() for name in names)
-            return any(imports_one.search(Path(file).read_bytes()) for file in files)
+            return any(import_of_needed.search(Path(file).read_bytes()) for file in files)
         return True
 
     def _own_modules(self) -> set[str]:
@@ -105,16 +105,16 @@ class ImportRecord:
         if not self.settings_before:
             return {}
         words = {place: {place[1], *readers_of(*place)} for place in self.settings_before}
-        found = {}
+        by_module = {}
         for module in set(self.loaded) - self._own_modules():
             named = top_level_names(sys.modules.get(module), set().union(*words.values()))
             if used := [(*place, value) for place, value in self.settings_before.items() if words[place] & named]:
-                found[module] = used
-        return found
+                by_module[module] = used
+        return by_module
 
 
 class Recorder:
-    """Follows one outermost import from module to module."""
+    """Fills in the `ImportRecord` of one outermost import, as each of its modules begins and ends."""
 
     def __init__(self, name: str, edits_before: Mapping[str, Edit]) -> None:
         self.record = ImportRecord(name, edits_before, directory=current_directory())
@@ -129,7 +129,8 @@ class Recorder:
         self._starts: list[int] = []
         self._spans: dict[str, tuple[int, int]] = {}
         self._encode: Any = None
-        # Each use of `os.environ` encodes its key first, so a missing variable's error has no frame of ours.
+        # `encodekey` sees every use of `os.environ`, and has returned before a missing variable raises. So wrapping
+        # it puts no frame of ours into that error's traceback.
         with relied_on("Python", "a rank imports packages under the notebook's present environment variables"):
             self._encode, os.environ.encodekey = os.environ.encodekey, self._note_variable
 
@@ -170,8 +171,8 @@ class Recorder:
         for module, (start, end) in self._spans.items():
             before = states[start]
             moved = (name for name in before if pickle.dumps(before[name]) != pickle.dumps(states[end].get(name)))
-            if found := {name: before[name] for name in moved}:
-                self.record.drawn_from[module] = found
+            if first_states := {name: before[name] for name in moved}:
+                self.record.drawn_from[module] = first_states
 
 
 def _can_come_later(edit: Edit) -> bool:
@@ -198,9 +199,9 @@ def effects_among(events: Iterable[Event], record: ImportRecord, ledger: Ledger)
         if serial not in places:
             holder = ledger.holder_of(serial)
             places[serial] = holder and (holder.root, place_of(holder.root, holder.path))
-        if (found := places[serial]) is None:
+        if (root_and_place := places[serial]) is None:
             continue
-        module, place = found[0], f"{found[1]}.{key}" if kind == "attribute" else found[1]
+        module, place = root_and_place[0], f"{root_and_place[1]}.{key}" if kind == "attribute" else root_and_place[1]
         # Only code that has one of the import's classes can look up an entry under that class, or under its full name.
         home = key.rpartition(".")[0] if type(key) is str else home_of(key)
         is_behind_own_key = kind in ("item", "member") and home in loaded

@@ -58,10 +58,11 @@ class Imports:
         record.settings_before = self._settings
         self._set_by_imports |= recorder.end()
         self._ledger.note_import(events)
-        for serial, kind, key, _ in events if record.name in self._records or record.name in self._early else ():
+        if record.name in self._records or record.name in self._early:
             # A reload assigns a module's names anew, whatever the notebook had made of them.
-            if (holder := self._ledger.holder_of(serial)) is not None and holder.root == record.name:
-                self._ledger.remove(serial, Step(kind, key))
+            for serial, kind, key, _ in events:
+                if (holder := self._ledger.holder_of(serial)) is not None and holder.root == record.name:
+                    self._ledger.remove(serial, Step(kind, key))
         if record.name in sys.modules and not is_of_one_process(record.name):
             for effect in effects_among(events, record, self._ledger):
                 record.effects.setdefault(effect.module, []).append(effect)
@@ -112,7 +113,7 @@ class Imports:
         return not any(record.may_depend_on_edits for record in records)
 
     def _first_module_of(self, package: str) -> str:
-        """A folder without `__init__.py` has no file that would tell whose it is."""
+        """A module whose file tells whose the package is. A package without `__init__.py` has no file itself."""
         if getattr(sys.modules.get(package), "__dict__", {}).get("__file__") or package not in sys.modules:
             return package
         return max(self._modules[package], key=len, default=package)
@@ -127,8 +128,8 @@ class Imports:
 
     def conditions(self) -> list[ImportConditions]:
         if self._conditions[0] != (state := (current_variables(), current_directory(), len(sys.modules))):
-            found = (one for record in self._current() for one in record.conditions(self._set_by_imports))
-            self._conditions = state, sorted(found, key=lambda conditions: conditions["module"])
+            of_modules = (entry for record in self._current() for entry in record.conditions(self._set_by_imports))
+            self._conditions = state, sorted(of_modules, key=lambda conditions: conditions["module"])
         return self._conditions[1]
 
     def overridden_variables(self) -> list[str]:
@@ -148,13 +149,15 @@ class Imports:
             is_noticed = (effect.is_public and is_named) or (is_users and effect.step.kind != "item")
             return is_noticed or package_of(effect.module) not in _STANDARD
 
-        found = dict.fromkeys(early := self.early_imports(), [package_of(name) for name in early])
+        changed_by = dict.fromkeys(early := self.early_imports(), [package_of(name) for name in early])
         for record in self._current():
             is_users = is_users_module(record.name)
             reachable = (name for name in record.effects if name in used or package_of(name) not in _STANDARD)
-            if modules := [name for name in reachable if any(counts(one, is_users) for one in record.effects[name])]:
-                found[record.name] = modules
-        return found
+            if modules := [
+                name for name in reachable if any(counts(effect, is_users) for effect in record.effects[name])
+            ]:
+                changed_by[record.name] = modules
+        return changed_by
 
     def early_imports(self) -> list[str]:
         """What was imported before the extension. Nobody saw those imports, so each may have changed any other."""
@@ -180,10 +183,12 @@ class Imports:
         }
         values = [self._cells.namespace.get(name) for name in names]
         homes = {
-            one.__name__ if issubclass(type(one), ModuleType) else home_of(one) for one in values if one is not None
+            value.__name__ if issubclass(type(value), ModuleType) else home_of(value)
+            for value in values
+            if value is not None
         }
         touched = {package_of(home) for home in homes} | evidence.packages_reached_early
-        is_any_library_used = any(self.is_library(one) for one in used - sys.stdlib_module_names)
+        is_any_library_used = any(self.is_library(package) for package in used - sys.stdlib_module_names)
         due = {
             package
             for package in touched - {"builtins", "__main__"}

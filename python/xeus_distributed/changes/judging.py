@@ -28,6 +28,8 @@ _MANY_EDITS = 50
 
 @dataclass
 class Verdict:
+    """The outcome of one comparison of all modules: the edits to send, and what cannot be sent or read."""
+
     edits: list[Edit] = field(default_factory=list)
     lost: list[tuple[Edit, set[str]]] = field(default_factory=list)
     """What a call has made and a rank cannot have, each with the names of the functions that make it."""
@@ -44,16 +46,17 @@ def judge(holders: list[Holder], evidence: Evidence, watch: _core.ModuleWatch, i
     by_module: dict[str, dict[object, Difference]] = {}
     for holder in holders:
         try:
-            for found in sorter.differences_in(holder):
-                by_module.setdefault(holder.root, {})[found.holder.path, found.step] = found
+            for difference in sorter.differences_in(holder):
+                by_module.setdefault(holder.root, {})[difference.holder.path, difference.step] = difference
         except Exception as error:
+            # A library's object can raise anything as it is read. The other holders still have to be judged.
             why = f"reading it raised {type(error).__name__}: {error}"
             # What a compiled library has made for itself would stay behind anyway.
             if not imports.is_compiled_library(package_of(holder.root)):
                 verdict.unreadable.append(Edit(holder.root, holder.path, why))
     changed = {(holder.root, (*holder.path, step)) for holder in holders if holder.is_early for step in holder.before}
     for module, differences in by_module.items():
-        changed.update((module, (*found.holder.path, found.step)) for found in differences.values())
+        changed.update((module, (*difference.holder.path, difference.step)) for difference in differences.values())
     for module, differences in by_module.items():
         # A kernel in which nothing has changed is spared the import of the pickler.
         from .travelling import Trial
@@ -69,67 +72,81 @@ def judge(holders: list[Holder], evidence: Evidence, watch: _core.ModuleWatch, i
 def _that_can_go(differences: list[Difference], trial: Trial, verdict: Verdict) -> list[Difference]:
     """Leaves out what belongs to this process, and what one function has stored together with that."""
     going, beside = [], dict[tuple[int, object], bool]()
-    tables: set[object] = {found.holder.path[0].key for found in differences if found.holder.path}
-    for found in differences:
-        if (own := trial.own_place_of(found.now)) is not None:
-            found = replace(found, now=own)
+    tables: set[object] = {difference.holder.path[0].key for difference in differences if difference.holder.path}
+    for difference in differences:
+        if (own_place := trial.own_place_of(difference.now)) is not None:
+            difference = replace(difference, now=own_place)
         # What the notebook has asked for stays an edit, and refuses the cells that would miss it.
-        if not _belongs_here(found, trial, tables) or found.is_asked_for:
-            going.append(found)
-        elif found.step.kind == "entries":
-            going += (one for one in _one_by_one(found) if not _belongs_here(one, trial, tables))
-        elif found.is_spelt and type(found.now) not in SCALARS and not found.habits.is_filled_on_demand():
-            verdict.lost.append((found.as_edit(), set()))
-        elif found.step.kind in ("attribute", "slot"):
-            stored, flags = found.habits.stored_beside()
-            beside |= {(id(found.holder.owner), name): name in flags for name in stored}
-            makers = found.habits.writers_with_arguments()
-            if found.is_reached and makers and type(found.now) not in SCALARS:
-                verdict.lost.append((found.as_edit(), makers))
-    return [found for found in going if not _stays_beside(found, beside)]
+        if not _belongs_here(difference, trial, tables) or difference.is_asked_for:
+            going.append(difference)
+        elif difference.step.kind == "entries":
+            going += (entry for entry in _one_by_one(difference) if not _belongs_here(entry, trial, tables))
+        elif (
+            difference.is_spelt and type(difference.now) not in SCALARS and not difference.habits.is_filled_on_demand()
+        ):
+            verdict.lost.append((difference.as_edit(), set()))
+        elif difference.step.kind in ("attribute", "slot"):
+            stored, flags = difference.habits.stored_beside()
+            beside |= {(id(difference.holder.owner), name): name in flags for name in stored}
+            makers = difference.habits.writers_with_arguments()
+            if difference.is_reached and makers and type(difference.now) not in SCALARS:
+                verdict.lost.append((difference.as_edit(), makers))
+    return [difference for difference in going if not _stays_beside(difference, beside)]
 
 
-def _stays_beside(found: Difference, beside: dict[tuple[int, object], bool]) -> bool:
-    """A flag or an object stays with what it was stored beside. A number or text that the function was given goes."""
-    is_flag = beside.get((id(found.holder.owner), found.step.key)) if found.step.kind != "item" else None
-    if is_flag is None or found.is_written or found.holds_notebooks:
+def _stays_beside(difference: Difference, beside: dict[tuple[int, object], bool]) -> bool:
+    """Whether the difference stays behind, because one function stores it together with a value that stays.
+
+    That holds for a flag or an object. A number or a text that the function was given still goes.
+    """
+    is_flag = beside.get((id(difference.holder.owner), difference.step.key)) if difference.step.kind != "item" else None
+    if is_flag is None or difference.is_written or difference.holds_notebooks:
         return False
-    return not is_plain(found.now) or (is_flag and type(found.now) in (bool, int))
+    return not is_plain(difference.now) or (is_flag and type(difference.now) in (bool, int))
 
 
 def _one_by_one(entries: Difference) -> Iterator[Difference]:
     return (replace(entries, step=Step("item", key), now=value) for key, value in zip(*entries.now, strict=True))
 
 
-def _belongs_here(found: Difference, trial: Trial, changed_tables: set[object]) -> bool:
-    key, now = found.step.key, found.now
-    if found.is_written:
-        return is_lock(now) or not trial.succeeds((found.holder.path, key, now))
-    if is_a_descriptor_or_process(now) and found.habits.is_given_to_the_system():
+def _belongs_here(difference: Difference, trial: Trial, changed_tables: set[object]) -> bool:
+    """Whether the new value has a meaning only in this process, or cannot be pickled."""
+    key, now = difference.step.key, difference.now
+    if difference.is_written:
+        return is_lock(now) or not trial.succeeds((difference.holder.path, key, now))
+    if is_a_descriptor_or_process(now) and difference.habits.is_given_to_the_system():
         return True
-    if holds_an_address(key, *(now if found.step.kind == "entries" else [now])):
+    if holds_an_address(key, *(now if difference.step.kind == "entries" else [now])):
         return True
-    if type(now) in (bool, int) and found.step.kind != "item" and found.habits.is_a_note_of_work_done(changed_tables):
+    if (
+        type(now) in (bool, int)
+        and difference.step.kind != "item"
+        and difference.habits.is_a_note_of_work_done(changed_tables)
+    ):
         return True
-    return not trial.succeeds((found.holder.path, key, now))
+    return not trial.succeeds((difference.holder.path, key, now))
 
 
 def _as_edits(module: str, differences: list[Difference]) -> Iterator[Edit]:
-    """Each change of the notebook's is an edit, which a group can follow by itself, unless there are very many."""
-    for found in differences:
-        note_displaced(Edit(module, (*found.holder.path, found.step), found.now), found.before)
-    own = [found for found in differences if found.is_own]
+    """Makes one edit of each of the notebook's changes, so that a group can follow each by itself.
+
+    Very many changes share one edit, and so does all of a library's bookkeeping.
+    """
+    for difference in differences:
+        note_displaced(Edit(module, (*difference.holder.path, difference.step), difference.now), difference.before)
+    own = [difference for difference in differences if difference.is_own]
     if len(own) <= _MANY_EDITS:
-        yield from (found.as_edit() for found in own)
+        yield from (difference.as_edit() for difference in own)
     else:
-        is_sure, holds_notebooks = any(one.is_written for one in own), any(one.holds_notebooks for one in own)
+        is_sure = any(difference.is_written for difference in own)
+        holds_notebooks = any(difference.holds_notebooks for difference in own)
         yield Edit(module, (Step("several"),), _as_pairs(own), 0, is_sure, holds_notebooks)
-    if rest := [found for found in differences if not found.is_own]:
+    if rest := [difference for difference in differences if not difference.is_own]:
         yield Edit(module, BOOKKEEPING, _as_pairs(rest), is_sure=False)
 
 
 def _as_pairs(differences: list[Difference]) -> tuple[tuple[object, object], ...]:
-    return tuple(((*found.holder.path, found.step), found.now) for found in differences)
+    return tuple(((*difference.holder.path, difference.step), difference.now) for difference in differences)
 
 
 def _of_assignments(evidence: Evidence, imports: Imports) -> Iterator[Edit]:
@@ -144,7 +161,7 @@ def _of_assignments(evidence: Evidence, imports: Imports) -> Iterator[Edit]:
         if path[-1].kind == "property" and not imports.is_compiled_library(package_of(module)):
             continue
         now = Mark.ABSENT
-        # A getter of a stranger's can raise anything.
+        # Reading runs a library's getter, which can raise anything. The assignment then gives no edit.
         with contextlib.suppress(Exception):
             now = read(follow(sys.modules[module], path[:-1]), path[-1])
         if now is not Mark.ABSENT and (path[-1].kind != "attribute" or assignment.is_certain and type(now) in SCALARS):

@@ -48,7 +48,10 @@ class Holder(NamedTuple):
 
 
 class Ledger:
-    """The watch remembers only its last look. This adds up the looks between which the notebook's code ran."""
+    """Keeps the first value of each place that has changed outside imports.
+
+    The watch remembers only its last look, so this adds up the looks between which the notebook's code ran.
+    """
 
     def __init__(self, watch: _core.ModuleWatch) -> None:
         self._watch = watch
@@ -69,10 +72,10 @@ class Ledger:
     def note_import(self, events: Iterable[Event]) -> None:
         """What an import adds to a changed list, it adds in a rank too. Any other changed place stays changed."""
         for serial, kind, _, before in events:
-            if kind == "contents" and (first := self._before.get(serial, {}).get(_CONTENTS)) is not None:
+            if kind == "contents" and (first_contents := self._before.get(serial, {}).get(_CONTENTS)) is not None:
                 had = {address for address, _ in before}
                 if (holder := self.holder_of(serial)) is not None:
-                    first += [(id(item), item) for item in holder.owner if id(item) not in had]
+                    first_contents += [(id(item), item) for item in holder.owner if id(item) not in had]
 
     def remove(self, serial: int, step: Step) -> None:
         self._before.get(serial, {}).pop(step, None)
@@ -83,13 +86,15 @@ class Ledger:
                 holder.before.pop(path[-1], None)
 
     def holders(self) -> list[Holder]:
-        found = [holder and holder._replace(is_early=True) for holder in (holder_at(*early) for early in self._early)]
-        found += (self.holder_of(serial) for serial, before in self._before.items() if before)
-        return [part for holder in found if holder is not None for part in _writable(holder)]
+        holders = [holder and holder._replace(is_early=True) for holder in (holder_at(*early) for early in self._early)]
+        holders += (self.holder_of(serial) for serial, before in self._before.items() if before)
+        return [part for holder in holders if holder is not None for part in _writable(holder)]
 
     def forget_the_dropped(self) -> None:
         """Call it after a thorough look, which has found the way to every object that a module still holds."""
-        self._before = {at: steps for at, steps in self._before.items() if self._watch.place_of_serial(at) is not None}
+        self._before = {
+            serial: steps for serial, steps in self._before.items() if self._watch.place_of_serial(serial) is not None
+        }
 
     def holder_of(self, serial: int) -> Holder | None:
         if (place := self._watch.place_of_serial(serial)) is None:

@@ -20,6 +20,8 @@ EACH = "<each>"
 
 
 class Found(NamedTuple):
+    """The object that a name in code stands for, and the way to it from a module."""
+
     value: Any
     module: str = ""
     """The module where `path` starts. Empty for an object that lives in no module, as the notebook's own data."""
@@ -33,6 +35,8 @@ class Found(NamedTuple):
 
 
 class Scope(NamedTuple):
+    """Where a piece of code looks its names up: its globals, its closure, and a method's `self`."""
+
     variables: Mapping[str, Any]
     closure: Mapping[str, Any] = {}
     receiver: Found | None = None
@@ -59,7 +63,7 @@ def resolve(chain: Chain, scope: Scope, may_run_code: bool) -> list[Found]:
         if found[-1].value is Mark.ABSENT:
             break
         found.append(_first_item(found[-1]) if name == EACH else _attribute(found[-1], name, may_run_code))
-    return [one for one in found if one.value is not Mark.ABSENT]
+    return [link for link in found if link.value is not Mark.ABSENT]
 
 
 def _first(chain: Chain, scope: Scope) -> Found:
@@ -98,6 +102,7 @@ def _attribute(owner: Found, name: str, may_run_code: bool) -> Found:
     elif value is Mark.ABSENT or (inspect.isdatadescriptor(value) and not is_class):
         value = Mark.ABSENT
         if may_run_code and owner.module:
+            # A property or a `__getattr__` can raise anything. The attribute then counts as absent.
             with contextlib.suppress(Exception):
                 value = getattr(owner.value, name)
     return _at_home(Found(value, owner.module, (*owner.path, step), receiver))
@@ -109,7 +114,7 @@ def _inherits(cls: type, name: str) -> bool:
 
 
 def _at_home(found: Found) -> Found:
-    """Modules and classes know their own place, which is the same whichever name the code has for them."""
+    """Gives a module, class or function the place where it was defined, whichever name the code has for it."""
     value, kind = found.value, type(found.value)
     if kind is MethodType:
         return found._replace(value=value.__func__, receiver=_at_home(Found(value.__self__)))

@@ -35,9 +35,13 @@ def setting_of(found: list[Found]) -> tuple[Found, Step] | None:
     """The owner and the setting that go with the setter at the end of a chain, if the owner has a getter for it."""
     setter = found[-1].path[-1].key
     owner = found[-2] if len(found) > 1 else resolve((IMPORTED, found[-1].module), Scope({}), False)[-1]
-    lead, _, rest = setter.partition("set")
-    names = [f"{lead}get{rest}", f"{lead}is{rest}", rest.lstrip("_"), rest[:1].lower() + rest[1:]]
-    for getter in names if not lead.strip("_") else [setter] if setter.endswith("_limit") else []:
+    prefix, _, rest = setter.partition("set")
+    getters = [f"{prefix}get{rest}", f"{prefix}is{rest}", rest.lstrip("_"), rest[:1].lower() + rest[1:]]
+    if prefix.strip("_"):
+        # A function such as `csv.field_size_limit` is its own getter.
+        getters = [setter] if setter.endswith("_limit") else []
+    for getter in getters:
+        # The getter's name is a guess, so it may be missing, need arguments, or raise anything.
         with contextlib.suppress(Exception):
             if type(getattr(owner.value, getter)()) is not tuple:
                 return owner, Step("setting", (setter, getter))
@@ -49,6 +53,7 @@ def outcome_of(test: ast.expr, scope: Scope, is_lost: Callable[[str], bool]) -> 
     names = [part.id for part in ast.walk(test) if isinstance(part, ast.Name)]
     is_simple = not any(isinstance(part, ast.Call | ast.NamedExpr | ast.Attribute) for part in ast.walk(test))
     if is_simple and all(not is_lost(name) and type(scope.variables.get(name, ...)) in SCALARS for name in names):
+        # The user's expression can raise anything, and its outcome is then unknown.
         with contextlib.suppress(Exception):
             return bool(eval(compile(ast.Expression(test), "<test>", "eval"), {}, scope.variables))
     return None
@@ -57,13 +62,14 @@ def outcome_of(test: ast.expr, scope: Scope, is_lost: Callable[[str], bool]) -> 
 def arguments_of(use: Use, scope: Scope, is_lost: Callable[[str], bool]) -> tuple[Any, Any] | None:
     """Evaluates the call's arguments again, unless that could give another value or run anyone's code."""
     call = use.call or ast.Call(ast.Name(""), [ast.Name(use.decorates, ast.Load())], [])
-    nodes = [*call.args, *(one.value for one in call.keywords)]
+    nodes = [*call.args, *(keyword.value for keyword in call.keywords)]
     names = {part.id for node in nodes for part in _evaluated(node) if isinstance(part, ast.Name)}
     has_calls = any(isinstance(part, ast.Call | ast.NamedExpr) for node in nodes for part in _evaluated(node))
     if has_calls or (use.call and use.decorates) or any(map(is_lost, names)):
         return None
     collect = ast.Call(ast.Name("<collect>", ast.Load()), call.args, call.keywords)
     code = compile(ast.fix_missing_locations(ast.Expression(collect)), "<arguments>", "eval")
+    # The user's expressions can raise anything by now, and the call then counts as one that cannot be repeated.
     with contextlib.suppress(Exception):
         return eval(code, scope.variables, {**scope.closure, "<collect>": _collect})  # type: ignore[arg-type]
     return None

@@ -19,7 +19,7 @@ OF_KERNELS = frozenset(
     | {"debugpy", "nest_asyncio", "cloudpickle"}
 )
 """The packages that make this process a kernel."""
-# The interpreter's own plumbing, and the kernel's hold on it.
+# The interpreter's own state, and the hooks that a kernel puts into it.
 _OF_ONE_PROCESS = (
     "__main__.", "__mp_main__.", "importlib.", "_frozen_importlib", "linecache.",
     "weakref.", "threading.", "asyncio.", "_asyncio.", "concurrent.", "multiprocessing.util.", "atexit.", "signal.",
@@ -29,7 +29,7 @@ _OF_ONE_PROCESS = (
     "typing._overload_registry", "accelerate.state.",
     "matplotlib.use.", "matplotlib.backend", "matplotlib._pylab_helpers.",
 )  # fmt: skip
-# An adapter in `state` carries what these keep, or else it is the process's hold on a device or on its peers.
+# State that an adapter in `state` sends, or that ties one process to its device or to its peers.
 _SET_UP_APART = (
     "random._inst", "random.seed", "random.setstate", "numpy.random.", "torch.random.", "warnings.", "_warnings.",
     "logging.root", "logging.Logger.", "logging._handler", "logging.basicConfig", "logging.disable", "logging.config.",
@@ -88,16 +88,16 @@ def is_users_code(value: Any) -> bool:
 
 def nearest_parts(*values: Any) -> list[Any]:
     """The values, and what they hold through a few wrappers such as closures or small records."""
-    found, level = [], list(values)
+    parts, level = [], list(values)
     for _ in range(_DEEPEST):
-        found += (level := [value for value in level[:_WIDEST] if type(value) not in SCALARS])
-        closures = (value for value in level if type(value) is FunctionType)
+        parts += (level := [value for value in level[:_WIDEST] if type(value) not in SCALARS])
+        functions = (value for value in level if type(value) is FunctionType)
         others = (value for value in level if not issubclass(type(value), _OPAQUE) and not _are_globals(value))
         level = [
             *gc.get_referents(*others),
-            *(part for one in closures for part in (one.__closure__, one.__defaults__)),
+            *(part for function in functions for part in (function.__closure__, function.__defaults__)),
         ]
-    return found
+    return parts
 
 
 def _are_globals(value: Any) -> bool:

@@ -12,6 +12,8 @@ from .edits import Edit
 
 
 class PackedEdit(NamedTuple):
+    """A pickled edit, with the module whose import makes a rank unpack it."""
+
     root: str
     names: list[str]
     """The globals that the edit's code reads, and then the edit's own name."""

@@ -22,6 +22,8 @@ _MAGICS_THAT_RUN_CODE = {"time", "timeit", "capture", "prun"}
 
 
 class PlainCell:
+    """One cell that ran in the notebook itself. Its text is parsed only when someone asks for its code."""
+
     def __init__(self, text: str, serial: int, transform: Callable[[str], str]) -> None:
         self.text, self.serial, self._transform = text, serial, transform
         self.stopped_at = sys.maxsize
@@ -75,7 +77,9 @@ class PlainCells:
         return self.all[-1]
 
     def _line_in(self, frames: Iterable[tuple[FrameType, int]]) -> int:
-        lines = (line for at, line in frames if at.f_globals is self.namespace and at.f_code.co_name == "<module>")
+        lines = (
+            line for frame, line in frames if frame.f_globals is self.namespace and frame.f_code.co_name == "<module>"
+        )
         return next(lines, 0)
 
 
@@ -87,7 +91,11 @@ def parse(text: str | bytes) -> ast.Module:
 def _unwrapped(statement: ast.stmt) -> list[ast.stmt]:
     match statement:
         case ast.Expr(value=ast.Call(func=ast.Name(id=function) | ast.Attribute(attr=function), args=arguments)):
-            texts = [one.value for one in arguments if isinstance(one, ast.Constant) and isinstance(one.value, str)]
+            texts = [
+                argument.value
+                for argument in arguments
+                if isinstance(argument, ast.Constant) and isinstance(argument.value, str)
+            ]
             with contextlib.suppress(SyntaxError, ValueError, OSError, StopIteration):
                 if texts and (tree := _code_given_to(function, texts)) is not None:
                     for node in ast.walk(tree):

@@ -101,10 +101,12 @@ def _is_digested(kind: type) -> bool:
 
 
 def main(modules: dict[str, int]) -> None:
-    """In the new process. What the imports print must not get into the answer."""
+    """Runs in the new process: imports the modules, and writes their pickled outline to standard output."""
+    # What the imports print must not get into the answer.
     answer = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     for name in modules:
+        # An import can raise anything here. Such a module is left out of the outline, and so is not compared.
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     watch, outline = _core.ModuleWatch(watching.Rules()), Outline()

@@ -39,10 +39,10 @@ class _Loading(threading.local):
 
 
 class Tracker:
-    """Tells an import's changes from the notebook's by looking at all modules before and after each outermost import.
+    """Finds what the notebook has changed in modules, as edits for the ranks.
 
-    A rank repeats the imports, so only the rest become edits. Plain cells pay for nothing else: the edits are worked
-    out when a distributed cell asks for them.
+    It looks at all modules before and after each outermost import. A rank repeats the imports, so only the changes
+    between imports become edits. Those are worked out when a distributed cell asks, and plain cells pay only the looks.
     """
 
     def __init__(self, cells: PlainCells) -> None:
@@ -90,9 +90,13 @@ class Tracker:
     def digest_of_edits(self) -> str:
         """Changes with what the notebook has done to modules, and is the same in a new kernel that does the same."""
         if (verdict := self.verdict).digest is None:
-            own = (edit for edit in self._edits.values() if edit.is_notebooks and not watching.is_generator(edit.value))
-            found = fingerprints.of(sorted(((edit.place, edit.value) for edit in own), key=lambda pair: pair[0]))
-            verdict.digest = (found.contents + found.weights).hex()
+            of_notebook = (
+                edit for edit in self._edits.values() if edit.is_notebooks and not watching.is_generator(edit.value)
+            )
+            fingerprint = fingerprints.of(
+                sorted(((edit.place, edit.value) for edit in of_notebook), key=lambda pair: pair[0])
+            )
+            verdict.digest = (fingerprint.contents + fingerprint.weights).hex()
         return verdict.digest
 
     def lost_calls(self) -> list[Edit]:
@@ -115,11 +119,11 @@ class Tracker:
         """For each value that is a module's own data: that module, and the value's name there."""
         places = {}
         for name, value in values.items():
-            found = (
+            place = (
                 self._watch.place_of_address(id(value)) if stage_of(value) == 3 and type(value) is not tuple else None
             )
-            if found and len(found[1]) == 1 and read(sys.modules.get(found[0]), Step(*found[1][0])) is value:
-                places[name] = found[0], found[1][0][1]
+            if place and len(place[1]) == 1 and read(sys.modules.get(place[0]), Step(*place[1][0])) is value:
+                places[name] = place[0], place[1][0][1]
         return places
 
     @contextlib.contextmanager
@@ -175,7 +179,7 @@ class Tracker:
 
     def _before_load(self, spec: ModuleSpec) -> None:
         loading = self._loading
-        # Beside another thread's import, the notebook's own code goes on changing things.
+        # Only the main thread's imports are recorded, since the notebook's code runs on during another thread's.
         if not loading.stack and _is_main_thread() and not spec.name.startswith("xeus_distributed."):
             loading.recorder = self._begin_import(spec)
         loading.stack.append(spec.name)
@@ -207,6 +211,7 @@ class Tracker:
             self._waiting.append(loading.finished.pop(package))
             if spec.name == package and not is_users_spec(spec):
                 self.imports.note_importers(package, [name for name in loading.stack if "." not in name])
+            # Entering the block adds the waiting modules to the watch.
             with self._using_the_watch(waits=False):
                 pass
         if (recorder := loading.recorder) is not None:
@@ -261,7 +266,10 @@ def _has_own_spec(name: str, module: Any) -> bool:
 
 
 def name_of(edit: Edit) -> str:
-    """The name has no key of a dictionary, which may be a login, and which two edits may spell alike."""
+    """The edit's name in a parcel.
+
+    A hash stands for the keys of dictionaries, since a key may be a secret, and two keys may be spelt alike.
+    """
     if edit.is_bookkeeping:
         return f"<{edit.root}{cell_format.BOOKKEEPING}"
     path = [step for step in edit.path if step.kind not in ("item", "member")]

@@ -78,8 +78,8 @@ def _value_or_nothing(variable: contextvars.ContextVar[Any]) -> list[Any]:
 
 def _new_context_variable(name: str, default: list[Any], value: list[Any]) -> contextvars.ContextVar[Any]:
     variable = contextvars.ContextVar(name, default=default[0]) if default else contextvars.ContextVar(name)
-    for one in value:
-        variable.set(one)
+    if value:
+        variable.set(value[0])
     return variable
 
 
@@ -92,7 +92,10 @@ def _fill_in(local: threading.local, attributes: dict[str, Any]) -> None:
 
 
 class Trial(Pickler):
-    """Pickles the new values of one module without keeping the bytes, and notes which of their parts go as no copy."""
+    """Tries to pickle the new values of one module, without keeping the bytes.
+
+    `stands_for` collects the parts that are not copied: a module's own objects, and locks and the like.
+    """
 
     def __init__(self, watch: _core.ModuleWatch, changed: set[tuple[str, Path]]) -> None:
         """At the `changed` places and below, a rank has nothing or something else."""
@@ -101,8 +104,10 @@ class Trial(Pickler):
         self.stands_for: StandsFor = {}
 
     def succeeds(self, value: Any) -> bool:
+        """Whether the value can be pickled. Pickling runs its class's code, so any error means no."""
         earlier = dict(self.stands_for)
         try:
+            # `id` discards the notices, since nothing is being sent yet.
             with notices.sent_to(id):
                 self.dump(value)
         except Exception:
@@ -115,9 +120,9 @@ class Trial(Pickler):
     def own_place_of(self, value: Any) -> ModulesOwn | None:
         """The place of an object that a module has had since its import, from which a copy would be cut off."""
         is_code = callable(value) and not has_only_attributes(type(value))
-        if is_code or (found := self._watch.place_of_address(id(value))) is None:
+        if is_code or (place := self._watch.place_of_address(id(value))) is None:
             return None
-        module, path = found[0], tuple(map(Step._make, found[1]))
+        module, path = place[0], tuple(map(Step._make, place[1]))
         if any((module, path[:end]) in self._changed for end in range(1, len(path) + 1)):
             return None
         if not path or any(
@@ -145,5 +150,5 @@ class Trial(Pickler):
 
 
 def _has_destructor(kind: type) -> bool:
-    says_how = any("__getstate__" in vars(base) or "__reduce__" in vars(base) for base in kind.__mro__[:-1])
-    return any("__del__" in vars(base) for base in kind.__mro__) and not says_how
+    has_own_pickling = any("__getstate__" in vars(base) or "__reduce__" in vars(base) for base in kind.__mro__[:-1])
+    return any("__del__" in vars(base) for base in kind.__mro__) and not has_own_pickling

@@ -13,6 +13,8 @@ Decide = Callable[[ast.expr], bool | None]
 
 
 class Use(NamedTuple):
+    """One call or assignment in the source, with the chain of names that it calls or assigns."""
+
     kind: Literal["call", "assign", "change", "bind"]
     """`change` assigns an item, and `bind` a variable."""
     chain: Chain
@@ -28,9 +30,9 @@ def uses_in(statements: Iterable[ast.AST], decide: Decide) -> Iterator[Use]:
     for use in _uses(statements, decide, True):
         if use.kind == "bind":
             imports[use.chain[0]] = use.chain[1:] or use.chain
-        yield (
-            use if use.kind == "bind" else use._replace(chain=imports.get(use.chain[0], use.chain[:1]) + use.chain[1:])
-        )
+            yield use
+        else:
+            yield use._replace(chain=imports.get(use.chain[0], use.chain[:1]) + use.chain[1:])
 
 
 def _uses(nodes: Iterable[ast.AST], decide: Decide, is_certain: bool) -> Iterator[Use]:
@@ -39,25 +41,26 @@ def _uses(nodes: Iterable[ast.AST], decide: Decide, is_certain: bool) -> Iterato
         if isinstance(node, ast.If) and (outcome := decide(node.test)) is not None:
             yield from _uses(node.body if outcome else node.orelse, decide, is_certain)
         elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.ClassDef):
-            yield from _uses(node.body if isinstance(node, ast.ClassDef) else (), decide, False)
+            if isinstance(node, ast.ClassDef):
+                yield from _uses(node.body, decide, False)
         else:
             is_straight = not (hasattr(node, "orelse") or hasattr(node, "generators"))
             is_straight &= not isinstance(node, ast.BoolOp | ast.Match)
             yield from _uses(ast.iter_child_nodes(node), decide, is_certain and is_straight)
         # What follows a return that may have been taken is no longer certain.
-        is_certain &= not (hasattr(node, "orelse") and any(isinstance(one, ast.Return) for one in ast.walk(node)))
+        is_certain &= not (hasattr(node, "orelse") and any(isinstance(inner, ast.Return) for inner in ast.walk(node)))
 
 
 def _own_uses(node: ast.AST, is_certain: bool) -> Iterator[Use]:
     line = getattr(node, "lineno", 0)
     match node:
         case ast.Import(names=names):
-            for one in names:
-                module = one.name if one.asname else one.name.partition(".")[0]
-                yield Use("bind", (one.asname or module, IMPORTED, module), is_certain, line)
+            for alias in names:
+                module = alias.name if alias.asname else alias.name.partition(".")[0]
+                yield Use("bind", (alias.asname or module, IMPORTED, module), is_certain, line)
         case ast.ImportFrom(module=str(module), names=names, level=0):
-            for one in names:
-                yield Use("bind", (one.asname or one.name, IMPORTED, module, one.name), is_certain, line)
+            for alias in names:
+                yield Use("bind", (alias.asname or alias.name, IMPORTED, module, alias.name), is_certain, line)
         case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
             for decorator in node.decorator_list:
                 call = decorator if isinstance(decorator, ast.Call) else None

@@ -42,6 +42,8 @@ _GENERATORS = (
 
 
 class Treatment(enum.IntEnum):
+    """How the instances of a class are watched. The core's `module_watch::treatment` has the same numbers."""
+
     WHOLE = 0
     BY_PARTS = 1
     BY_DIGEST = 2
@@ -49,7 +51,10 @@ class Treatment(enum.IntEnum):
 
 
 class Rules:
-    """The core calls these methods, and reads the first two attributes, by their names."""
+    """Tells the core's `ModuleWatch` which objects to watch, and how.
+
+    The core calls these methods, and reads the first two attributes, by their names.
+    """
 
     IGNORED_NAMES = IGNORED_NAMES
     Mark = Mark
@@ -95,7 +100,10 @@ class Rules:
         return digest, id(value) in self._counted_as_drawn_from
 
     def count_generators_as_drawn_from(self, is_wanted: Callable[[int], bool]) -> None:
-        """Makes the next look report those of the generators, by id. Only one that goes to the ranks can move on."""
+        """Makes the next look report, as changed, each newly met generator whose id `is_wanted` accepts.
+
+        A generator has to go to the ranks as an edit, or their draws could not move the notebook's on.
+        """
         self._counted_as_drawn_from.update(filter(is_wanted, self._generators_met))
         self._generators_known |= self._generators_met
         self._generators_met.clear()
