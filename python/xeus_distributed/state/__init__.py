@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 
 class Entry(NamedTuple):
+    """One piece of a library's state. A rank sets it by calling `apply(*arguments)`."""
+
     module: str
     """The module whose import in a rank applies the entry."""
     apply: Callable[..., None]

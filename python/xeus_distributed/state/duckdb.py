@@ -47,8 +47,8 @@ def entries() -> Iterator[tuple[str, Entry]]:
 
 def _default_connection() -> Any:
     # Before DuckDB 1.2 it is an attribute.
-    found = sys.modules["duckdb"].default_connection
-    return found() if callable(found) else found
+    default = sys.modules["duckdb"].default_connection
+    return default() if callable(default) else default
 
 
 @functools.cache
@@ -89,7 +89,10 @@ def _apply(settings: dict[str, str], variables: dict[str, tuple[str, str]], tabl
 
 
 def _stand_in_for(tables: list[str], connection: Any) -> None:
-    """The stand-ins come last on the search path, so the cell or a set-up can make a table of the same name."""
+    """Makes a view for each of the notebook's tables, which fails with an explanation when it is read.
+
+    The views come last on the search path, so the cell or a set-up can make a table of the same name.
+    """
     if not tables:
         return
     connection.sql(f"CREATE SCHEMA IF NOT EXISTS {_SCHEMA}")

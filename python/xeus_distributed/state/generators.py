@@ -40,7 +40,7 @@ _METHODS = {"random": ("getstate", "setstate"), "numpy.random": ("get_state", "s
 
 
 def watch(earlier_cells: list[str]) -> None:
-    """Libraries put states back, and a seed may be given twice, so the functions that seed are wrapped."""
+    """Wraps the functions that seed, since a state alone shows neither a repeated seed nor a library's restore."""
     unseeded.watch(earlier_cells)
     if unseeded.has_seed(random.random.__self__):  # type: ignore[attr-defined]
         _seedings["random"] = next(_serials)
@@ -66,6 +66,8 @@ def _replace_earlier_references() -> None:
 
 
 def _after(module: Any, name: str, note: Callable[..., object]) -> Any:
+    """Replaces the module's function with a wrapper that passes each call's result and arguments to `note`."""
+
     @functools.wraps(getattr(module, name))
     def wrapper(*arguments: Any, **options: Any) -> Any:
         result = wrapper.__wrapped__(*arguments, **options)
@@ -80,7 +82,10 @@ def _after(module: Any, name: str, note: Callable[..., object]) -> Any:
 
 
 def _wrap(getter: str, setter: str, module: Any) -> None:
-    """Libraries seed for a moment and put the old state back, which must not count as the user's seed."""
+    """Wraps a module's `seed`, and the getter and setter of its state.
+
+    Libraries seed for a moment and put the old state back, which must not count as the user's seed.
+    """
     key = module.__name__
 
     def seeded(_result: Any, seed: Any = None, *_: Any) -> None:
@@ -101,7 +106,7 @@ def _wrap(getter: str, setter: str, module: Any) -> None:
 
 def _wrap_torch(was_imported: bool, torch: Any) -> None:
     global _unseeded_torch
-    # torch's own seeds have 53 bits or more.
+    # A seed that torch chose itself has 53 bits or more, so a short one is the user's.
     _unseeded_torch = None if was_imported and torch.initial_seed() < 1 << 32 else torch.initial_seed()
 
     def forget_seed(seed: int) -> None:
@@ -124,11 +129,13 @@ def _note_gpu_seed(_result: Any, seed: Any) -> None:
 
 def seedings() -> dict[str, object]:
     """For each module whose generator is seeded, what changes when it is seeded again."""
-    found: dict[str, object] = {module: _seedings[module] for module in (*_METHODS, _ON_GPU) if _seedings.get(module)}
+    by_module: dict[str, object] = {
+        module: _seedings[module] for module in (*_METHODS, _ON_GPU) if _seedings.get(module)
+    }
     torch: Any = sys.modules.get("torch")
     if torch is not None and (seed := torch.initial_seed()) != _unseeded_torch:
-        found["torch"] = seed, _seedings.get("torch")
-    return found
+        by_module["torch"] = seed, _seedings.get("torch")
+    return by_module
 
 
 def entries(sent: Mapping[str, Any] | None = None) -> Iterator[tuple[str, Entry]]:
@@ -154,19 +161,20 @@ def put_back(states: Mapping[str, Any]) -> None:
 
 
 def have_left(states: dict[str, Any]) -> bool:
+    """Whether any generator has moved on from these states."""
     return any(_digest_of(_read(module)) != _digest_of(state) for module, state in states.items())
 
 
 @contextlib.contextmanager
 def at(states: dict[str, Any]) -> Iterator[None]:
     """In a rank: the block draws what the notebook drew from these states, and leaves the generators as they were."""
-    own = {module: _read(import_module(module).__name__) for module in states}
+    present = {module: _read(import_module(module).__name__) for module in states}
     try:
         for module, state in states.items():
             _write(module, state)
         yield
     finally:
-        for module, state in own.items():
+        for module, state in present.items():
             _write(module, state)
 
 
@@ -203,7 +211,7 @@ def _write_to_gpus(state: int | bytes) -> None:
     if isinstance(state, int):
         inspect.unwrap(cuda.manual_seed_all)(state)
     elif gpu_placement.is_chosen_here() and cuda.is_available():
-        # As CUDA starts, torch sets the states that wait before the seeds that wait, whichever came first.
+        # CUDA is started first. Otherwise torch would defer the state, and let any deferred seed overwrite it.
         cuda.init()
         cuda.set_rng_state_all([_tensor_of(state)] * cuda.device_count())
     elif cuda.is_initialized():
@@ -219,7 +227,11 @@ def _tensor_of(state: bytes) -> Any:
 
 
 def _apply(module: str, state: Any, drawn_from: int | None) -> None:
-    """Where the notebook has only drawn numbers, a rank that has left rank 0's stream keeps its own stream."""
+    """In a rank: sets a generator to the notebook's state.
+
+    `drawn_from` is the digest of the state that the group was last at, if the notebook has not seeded since. A rank
+    other than 0 whose generator is elsewhere then keeps its own stream.
+    """
     if drawn_from is not None and place.rank > 0 and _digest_of(_read(module)) != drawn_from:
         return
     _write(module, state)
@@ -240,9 +252,9 @@ def states_in_rank() -> dict[str, Any]:
 
 
 def digests_if_moved() -> dict[str, int]:
-    """In a rank: where each of the notebook's generators is that the rank has drawn from or seeded."""
+    """In a rank: the digest of each of the notebook's generators that the rank has drawn from or seeded."""
     digests = {module: _digest_of(_read(module)) for module in _last_told}
-    return {module: one for module, one in digests.items() if one != _last_told[module] and module != _ON_GPU}
+    return {module: digest for module, digest in digests.items() if digest != _last_told[module] and module != _ON_GPU}
 
 
 def move_on(states: Mapping[str, Any]) -> None:

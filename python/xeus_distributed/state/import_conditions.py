@@ -24,19 +24,26 @@ _hooks: list[_Hooks] = []
 
 
 def as_variables(conditions: Iterable[ImportConditions]) -> dict[bytes, bytes]:
-    """For a template, which imports before any cell can tell it. One variable holds at most 128 KiB."""
-    return {f"{CONDITIONS_VARIABLE}{at}".encode(): json.dumps(one).encode() for at, one in enumerate(conditions)}
+    """The conditions as environment variables for a template, which imports before any cell can tell it.
+
+    Each module has a variable of its own, since a variable holds at most 128 KiB.
+    """
+    return {
+        f"{CONDITIONS_VARIABLE}{index}".encode(): json.dumps(entry).encode() for index, entry in enumerate(conditions)
+    }
 
 
 def expect(conditions: Iterable[ImportConditions]) -> None:
     _by_module.clear()
-    _by_module.update((one["module"], one) for one in conditions)
+    _by_module.update((entry["module"], entry) for entry in conditions)
     if _by_module and not _hooks:
         _hooks.append(hooks := _Hooks())
         around_loads(hooks.before, hooks.after)
 
 
 class _Hooks(threading.local):
+    """Sets a module's conditions before its code runs, and takes them back afterwards, on each thread apart."""
+
     def __init__(self) -> None:
         self._open: dict[str, contextlib.ExitStack] = {}
 
@@ -63,12 +70,12 @@ class _Hooks(threading.local):
 
 @contextlib.contextmanager
 def _setting_as_then(members: dict[str, Any], name: str, value: Any) -> Iterator[None]:
-    own, members[name] = members.get(name), value
+    present, members[name] = members.get(name), value
     try:
         yield
     finally:
         if members.get(name) is value:
-            members[name] = own
+            members[name] = present
 
 
 @contextlib.contextmanager

@@ -15,6 +15,8 @@ _ever_had_handlers: set[str] = set()
 
 
 class Handler(NamedTuple):
+    """A logging handler in a form that can be pickled. `destination` is a file's path, a stream's name, or empty."""
+
     kind: type[logging.Handler]
     destination: str
     attributes: dict[str, Any]
@@ -28,7 +30,7 @@ def entries() -> Iterator[tuple[str, Entry]]:
         # torch sets a hundred of its loggers up itself, from the environment.
         if package == "torch" and logger.level in (logging.NOTSET, logging.WARNING):
             continue
-        handlers = [one for one in logger.handlers if not isinstance(one, logging.NullHandler)]
+        handlers = [handler for handler in logger.handlers if not isinstance(handler, logging.NullHandler)]
         default_level = logging.WARNING if logger is logging.root else logging.NOTSET
         if handlers or logger.filters or logger.level != default_level or logger.disabled or not logger.propagate:
             _ever_set.add(name)
@@ -58,7 +60,7 @@ def _describe(handler: logging.Handler) -> Handler:
     destination = _destination(handler)
     left_out = ("lock", "flush", "stream") if destination else ("lock",)
     return Handler(
-        type(handler), destination, {name: one for name, one in vars(handler).items() if name not in left_out}
+        type(handler), destination, {name: value for name, value in vars(handler).items() if name not in left_out}
     )
 
 
@@ -73,8 +75,8 @@ def _set_flags(name: str, level: int, propagates: bool, is_disabled: bool) -> No
 def _set_handlers(name: str, filters: list[Any], handlers: list[Handler]) -> None:
     logger = logging.getLogger(name)
     logger.filters = filters
-    own = {(type(one), _destination(one)): one for one in logger.handlers}
-    logger.handlers = [one for one in logger.handlers if isinstance(one, logging.NullHandler)]
+    own = {(type(present), _destination(present)): present for present in logger.handlers}
+    logger.handlers = [present for present in logger.handlers if isinstance(present, logging.NullHandler)]
     for described in handlers:
         if (handler := own.pop((described.kind, described.destination), None)) is None:
             handler = _rebuild(described)

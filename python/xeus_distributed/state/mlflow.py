@@ -19,7 +19,7 @@ def entries() -> Iterator[tuple[str, Entry]]:
     if _MODULE in sys.modules:
         with relied_on("MLflow", _CONSEQUENCE):
             runs = list(_open_runs())
-            yield "MLflow's open run", Entry(_MODULE, _apply, (runs,), [one.info.run_id for one in runs])
+            yield "MLflow's open run", Entry(_MODULE, _apply, (runs,), [run.info.run_id for run in runs])
 
 
 def _open_runs() -> list[Any]:
@@ -35,4 +35,5 @@ def _apply(runs: list[Any]) -> None:
 
 
 def _let_go() -> None:
-    _open_runs()[:] = [one for one in _open_runs() if not any(one is run for run in _of_the_notebook)]
+    """Takes the notebook's runs off MLflow's stack of open runs, without ending them."""
+    _open_runs()[:] = [open_run for open_run in _open_runs() if not any(open_run is run for run in _of_the_notebook)]

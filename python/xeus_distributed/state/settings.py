@@ -16,6 +16,8 @@ from . import Entry
 
 
 class Settings(NamedTuple):
+    """How to read and write one library's global switches. Both functions take the library's module first."""
+
     read: Callable[[Any], dict[str, Any]]
     write: Callable[[Any, str, Any], object]
     decides_results: Callable[[str], bool] = lambda name: True
@@ -31,8 +33,8 @@ def _by_functions(*pairs: tuple[str, str]) -> Settings:
         for path, setter in pairs:
             # Not every version has every switch, and torch refuses its old flags once the new ones were used.
             with contextlib.suppress(AttributeError, RuntimeError):
-                found = operator.attrgetter(path)(module)
-                values[path] = found() if setter else found
+                member = operator.attrgetter(path)(module)
+                values[path] = member() if setter else member
         return values
 
     def write(module: Any, path: str, value: Any) -> None:
@@ -57,8 +59,8 @@ TORCH = _by_functions(
     ("backends.cuda.matmul.allow_bf16_reduced_precision_reduction", ""),
     *((f"backends.{owner}fp32_precision", "") for owner in ("", "cuda.matmul.", "cudnn.", "cudnn.conv.", "cudnn.rnn.")),
     *(
-        (f"backends.cuda.{one}_sdp_enabled", f"backends.cuda.enable_{one}_sdp")
-        for one in ("flash", "mem_efficient", "math", "cudnn")
+        (f"backends.cuda.{kernel}_sdp_enabled", f"backends.cuda.enable_{kernel}_sdp")
+        for kernel in ("flash", "mem_efficient", "math", "cudnn")
     ),
 )
 
@@ -71,7 +73,10 @@ def _read_torch(torch: Any) -> dict[str, Any]:
 
 
 def _write_torch(torch: Any, name: str, value: Any) -> None:
-    torch.set_printoptions(**value) if name == "print" else TORCH.write(torch, name, value)
+    if name == "print":
+        torch.set_printoptions(**value)
+    else:
+        TORCH.write(torch, name, value)
 
 
 def _read_numpy(numpy: Any) -> dict[str, Any]:
@@ -89,14 +94,14 @@ def _read_pandas(pandas: Any, prefix: str = "") -> dict[str, Any]:
 
 def _read_matplotlib(matplotlib: Any) -> dict[str, Any]:
     # Reading the backend would choose one, and a rank has its own.
-    own = ("backend", "interactive")
-    return {name: value for name, value in dict.items(matplotlib.rcParams) if not name.startswith(own)}
+    left_out = ("backend", "interactive")
+    return {name: value for name, value in dict.items(matplotlib.rcParams) if not name.startswith(left_out)}
 
 
 def _read_jax(jax: Any) -> dict[str, Any]:
     # These options are about one process's devices.
-    own = ("jax_platform", "jax_default_device", "jax_num_cpu", "jax_cuda_visible")
-    return {name: value for name, value in jax.config.values.items() if not name.startswith(own)}
+    left_out = ("jax_platform", "jax_default_device", "jax_num_cpu", "jax_cuda_visible")
+    return {name: value for name, value in jax.config.values.items() if not name.startswith(left_out)}
 
 
 def _read_decimal(decimal: Any) -> dict[str, Any]:
@@ -107,7 +112,7 @@ def _read_decimal(decimal: Any) -> dict[str, Any]:
 
 def _write_decimal(decimal: Any, name: str, value: Any) -> None:
     context = decimal.getcontext()
-    setattr(context, name, {one: one.__name__ in value for one in context.traps} if name == "traps" else value)
+    setattr(context, name, {signal: signal.__name__ in value for signal in context.traps} if name == "traps" else value)
 
 
 def _never(_name: str) -> bool:
@@ -160,7 +165,7 @@ def _read(module: str) -> dict[str, Any]:
 
 
 def deciding_results() -> Iterator[tuple[str, Any]]:
-    """What the loaded libraries compute under in this thread, each with words for a message."""
+    """The loaded libraries' settings that results depend on in this thread, each with a label for messages."""
     for module, settings in _LIBRARIES.items():
         if module in sys.modules and settings.decides_results is not _never:
             values = sorted(_read(module).items())
@@ -172,17 +177,19 @@ def deciding_results() -> Iterator[tuple[str, Any]]:
             module = torch.nn.modules.module
             hooks = [*module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()]
             # A rank has hooks of this package's own, which only watch.
-            own = __name__.partition(".")[0]
+            our_package = __name__.partition(".")[0]
             yield (
                 "list of global forward hooks",
-                [one for one in hooks if not getattr(one, "__module__", "").startswith(own)],
+                [hook for hook in hooks if not getattr(hook, "__module__", "").startswith(our_package)],
             )
 
 
 def readings() -> dict[tuple[str, str], Any]:
     """The loaded libraries' switches on which results depend."""
     modules = (
-        module for module, one in _LIBRARIES.items() if module in sys.modules and one.decides_results is not _never
+        module
+        for module, settings in _LIBRARIES.items()
+        if module in sys.modules and settings.decides_results is not _never
     )
     pairs = ((module, name, value) for module in modules for name, value in _read(module).items())
     return {(module, name): value for module, name, value in pairs if _LIBRARIES[module].decides_results(name)}

@@ -23,8 +23,8 @@ def entries() -> Iterator[tuple[str, Entry]]:
     yield "the warning filters", Entry("warnings", _apply, (list(map(_describe, warnings.filters)),))
 
 
-def _describe(one: Any) -> Filter:
-    action, message, category, module, line = one
+def _describe(warning_filter: Any) -> Filter:
+    action, message, category, module, line = warning_filter
     is_own = not isinstance(category, type) or category.__module__ == "__main__"
     place = category if is_own else (category.__module__, category.__qualname__)
     # A plain text has to match the whole name.
@@ -47,9 +47,9 @@ def _is_place(category: Any) -> bool:
 
 
 def _arrange(_module: Any) -> None:
-    present = {_describe(one): one for one in warnings.filters}
-    block = list(filter(None, (present.get(one) or _compile(one) for one in _wanted)))
-    others = [one for one in warnings.filters if one not in block and one not in _applied]
+    present = {_describe(entry): entry for entry in warnings.filters}
+    block = list(filter(None, (present.get(described) or _compile(described) for described in _wanted)))
+    others = [entry for entry in warnings.filters if entry not in block and entry not in _applied]
     _applied[:] = block
     warnings.filters[:] = [*others, *block]  # type: ignore[index]
     # An empty block tells `warnings` that what it has cached is out of date.
