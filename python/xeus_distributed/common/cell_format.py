@@ -13,7 +13,7 @@ SETUPS = "<setup>"
 POST_MORTEM = "__import__('importlib').import_module('xeus_distributed.rank.diagnosis.failed_frames').reopen()"
 """The cell that `%distributed debug` runs."""
 CALL_LABEL = "the call of "
-"""How the label starts of the cell that stands for a call of a `@distributed` function."""
+"""The start of a cell's label, where the cell stands for a call of a `@distributed` function."""
 MERGES = "<merges>"
 """The parcel's name for what the notebook changed inside values that a group's ranks have."""
 
@@ -46,6 +46,8 @@ class ImportConditions(TypedDict):
 
 
 class Libraries(TypedDict):
+    """What a rank needs to give its libraries the notebook's state: imports, settings, edits and set-ups."""
+
     imports: list[str]
     may_import: bool
     leading_imports: list[str]
@@ -60,6 +62,8 @@ class Libraries(TypedDict):
 
 
 class Group(TypedDict):
+    """What a group's ranks are told about the notebook's changes since their last cell."""
+
     changes: dict[str, Any]
     process_group_lost: bool
     rebound: list[str]
@@ -114,13 +118,15 @@ class RunNotes(TypedDict):
     gather: list[str]
     pull: list[str]
     text: NotRequired[str]
-    """The cell's. Ranks have it anyway, so it is added only as the notes are stored."""
+    """The cell's text. Ranks have it anyway, so it is added only as the notes are stored."""
     trials: int
     """0 unless the run is a sweep."""
     resume: NotRequired[WorkNotes]
 
 
 class RunPlace(TypedDict):
+    """Where a run is stored, and the notes that are stored with it."""
+
     store: str
     """The notebook's store. It is empty if the notebook has none."""
     is_default_store: bool

@@ -26,8 +26,8 @@ def _key_in(folder: str) -> bytes:
     if not os.path.exists(path):
         os.makedirs(folder, exist_ok=True)
         # A link appears whole or not at all, and fails if another kernel was first.
-        with tempfile.NamedTemporaryFile(dir=folder, buffering=0) as new, contextlib.suppress(FileExistsError):
-            new.write(os.urandom(32))
-            os.link(new.name, path)
+        with tempfile.NamedTemporaryFile(dir=folder, buffering=0) as draft, contextlib.suppress(FileExistsError):
+            draft.write(os.urandom(32))
+            os.link(draft.name, path)
     with open(path, "rb") as file:
         return file.read()

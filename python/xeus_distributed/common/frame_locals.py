@@ -11,6 +11,8 @@ from typing import Any
 
 
 class FrameLocals:
+    """The local variables of one running function, by name. They can be read and assigned, but not deleted."""
+
     def __init__(self, frame: FrameType) -> None:
         self._frame, code = frame, frame.f_code
         self.function = code.co_name
@@ -39,7 +41,10 @@ class FrameLocals:
 
 @contextlib.contextmanager
 def _variables_of(frame: FrameType) -> Iterator[MutableMapping[str, Any]]:
-    """Before Python 3.13, `f_locals` refills the dictionary that `locals()` gave, and the frame keeps what is in it."""
+    """Gives the frame's `f_locals`, and leaves the function's own `locals()` as it was.
+
+    Before Python 3.13 both are one dictionary, which reading `f_locals` refills and the frame keeps alive.
+    """
     if sys.version_info >= (3, 13):
         yield frame.f_locals
         return
@@ -53,11 +58,14 @@ def _variables_of(frame: FrameType) -> Iterator[MutableMapping[str, Any]]:
 
 
 def _given_by_locals(frame: FrameType) -> dict[str, Any]:
-    """The frame's `locals()` dictionary. Python 3.11 and 3.12 refill it in every call, but their layout is final."""
+    """The frame's `locals()` dictionary, read from the frame's memory.
+
+    In Python 3.11 and 3.12 every official way to it refills it. Their frames' layout will not change any more.
+    """
     words = ctypes.POINTER(ctypes.c_void_p)
     # The frame object has its header, the caller, and then the interpreter's record of the call.
     record = ctypes.cast(ctypes.cast(id(frame) + object.__basicsize__, words)[1], words)
-    at = 1 if sys.version_info < (3, 12) else 3
-    if (record[at], record[at + 1]) != (id(frame.f_globals), id(frame.f_builtins)):
+    globals_at = 1 if sys.version_info < (3, 12) else 3
+    if (record[globals_at], record[globals_at + 1]) != (id(frame.f_globals), id(frame.f_builtins)):
         raise RuntimeError("this build of Python lays its frames out in an unknown way")
-    return ctypes.cast(record[at + 2], ctypes.py_object).value if record[at + 2] else {}
+    return ctypes.cast(record[globals_at + 2], ctypes.py_object).value if record[globals_at + 2] else {}

@@ -44,5 +44,5 @@ def place_of(index: int) -> int | None:
 
 def gpu_named_by(device: object) -> int | None:
     """The index in 1, "cuda:1" or such a `torch.device`, as a device map may have it. None for any other device."""
-    found = re.fullmatch(r"(?:cuda:)?(\d+)|cuda", str(device))
-    return None if found is None else int(found[1] or 0)
+    match = re.fullmatch(r"(?:cuda:)?(\d+)|cuda", str(device))
+    return None if match is None else int(match[1] or 0)

@@ -43,6 +43,8 @@ def around_loads(before: Callable[[ModuleSpec], None], after: Callable[[ModuleSp
 
 
 class _Loader:
+    """Wraps a module's real loader, to run the module inside its context and call its hooks afterwards."""
+
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 
@@ -58,6 +60,8 @@ class _Loader:
 
 
 class _Finder:
+    """Lets the other finders find a module that hooks are waiting for, and wraps its loader in a `_Loader`."""
+
     def __init__(self) -> None:
         # The names being looked for. Other libraries' finders ask all the rest, and so would ask this finder again.
         self._finding: set[str] = set()

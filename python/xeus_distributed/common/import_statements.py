@@ -12,11 +12,11 @@ from typing import Any
 def imported_by(node: ast.AST, package: str) -> Iterator[str]:
     """The modules that an import statement names, with every imported name that may be a submodule."""
     if isinstance(node, ast.Import):
-        yield from (one.name for one in node.names)
+        yield from (alias.name for alias in node.names)
     elif isinstance(node, ast.ImportFrom):
         with contextlib.suppress(ImportError):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (module, *(f"{module}.{one.name}" for one in node.names))
+            yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
 
 
 def imports_in(block: Iterable[Any]) -> Iterator[str]:

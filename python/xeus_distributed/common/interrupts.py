@@ -11,12 +11,14 @@ from .. import _core
 from .private_names import relied_on
 
 _install_quickly: Any = signal.signal
-# signal.signal spends longer on looking for the old handler in an enum than on its work, for every cell.
+# Every cell installs a handler, and `signal.signal` spends most of its time looking the old one up in an enum.
 with relied_on("Python", "each cell starts a little later"):
     _install_quickly = signal._signal.signal  # type: ignore[attr-defined]
 
 
 class _Handler:
+    """Tells the core that Python has seen the interrupt, so that its reminders stop, and then calls `act`."""
+
     def __init__(self, act: Callable[[], None]) -> None:
         self._act = act
 

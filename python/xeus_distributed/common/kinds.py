@@ -32,7 +32,7 @@ def has_only_attributes(kind: type) -> bool:
 
 
 class _Plain:
-    pass
+    """Gives the size of an instance that has nothing but its dictionary."""
 
 
 def is_lock(value: Any) -> bool:
@@ -44,7 +44,10 @@ def is_model_or_optimizer(value: Any) -> bool:
 
 
 def stage_of(value: Any) -> int:
-    """Rebuilding an object can run its class's code, so the globals that code is likely to read go first."""
+    """A value's place in the order of sending: 0 for modules, 1 for scalars, 2 for code, and 3 for all other data.
+
+    Rebuilding an object can run its class's code, so the globals that code is likely to read go first.
+    """
     kind = type(value)
     if issubclass(kind, ModuleType):
         return 0

@@ -24,5 +24,5 @@ def is_key(text: str) -> bool:
 
 
 def secrets_of_environment() -> dict[str, str]:
-    """Each with the name of its variable."""
+    """The values of the environment variables that are named like secrets, each mapped to its variable's name."""
     return {text: name for name, text in os.environ.items() if is_name_of_secret(name) and len(text) > 7}

@@ -38,6 +38,8 @@ def pack(files: Mapping[str, bytes]) -> bytes:
 
 
 class _Snapshot:
+    """The user's source files as they were when the run began, and which of them the run has written since."""
+
     def __init__(self, path: str, list_of_writes: str, is_quiet: bool) -> None:
         self._file = io.FileIO(path)
         self.path = f"/proc/{os.getpid()}/fd/{self._file.fileno()}"
@@ -146,7 +148,11 @@ def _install() -> None:
 
 
 def _choose_source(path: str) -> bool:
-    """Returns False for a file that the run has written itself, whose bytecode may be of the same size and second."""
+    """Notes in `_loaded` the snapshot's bytes for a file that is about to be imported, if those are to be used.
+
+    Returns False for a file that the run has written itself. Its cached bytecode may be stale, and yet have the same
+    size and second.
+    """
     _loaded.pop(path, None)
     if _current is None or (file := os.path.abspath(path)) not in _current.files:
         return True
@@ -161,12 +167,12 @@ class _Finder:
     """Sees each reload, and finds a file that was deleted during the run, as by a switch to another branch."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        if _current is None or (last := name.rpartition(".")[2]) not in _current.last_names:
+        if _current is None or (last_name := name.rpartition(".")[2]) not in _current.last_names:
             return None
         _current.note_reload(getattr(target, "__file__", None) or "")
-        folders = [one for one in (sys.path if path is None else path) if isinstance(one, str)]
+        folders = [entry for entry in (sys.path if path is None else path) if isinstance(entry, str)]
         for index, folder in enumerate(folders):
-            for file in (os.path.abspath(os.path.join(folder, last + end)) for end in ("/__init__.py", ".py")):
+            for file in (os.path.abspath(os.path.join(folder, last_name + end)) for end in ("/__init__.py", ".py")):
                 if file in _current.files:
                     if os.path.exists(file) or _current.was_written(file):
                         return None
@@ -177,9 +183,11 @@ class _Finder:
 
 def _note_writes(*arguments: object) -> None:
     """Gets the arguments of each call that writes, renames or removes a file, or that starts a program."""
-    # An error here would come out of the call that is being watched.
+    # No error may escape, since it would come out of the user's own call, such as `open`.
     with contextlib.suppress(Exception):
-        for argument in (one for some in arguments for one in (some if isinstance(some, list | tuple) else [some])):
+        for argument in (
+            item for given in arguments for item in (given if isinstance(given, list | tuple) else [given])
+        ):
             if (
                 _current
                 and isinstance(argument, str | bytes | os.PathLike)

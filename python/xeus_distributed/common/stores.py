@@ -45,4 +45,4 @@ def wait_for_saves(folder: _core.SaveFolder) -> None:
 
 def unfetched_nodes(job: _core.Job) -> list[str]:
     fetched = job.words_in("fetched")
-    return [one for one in job.words_in("nodes") if one not in fetched]
+    return [node for node in job.words_in("nodes") if node not in fetched]

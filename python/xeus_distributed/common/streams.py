@@ -17,7 +17,7 @@ def use_line_writers(errors: str) -> None:
         raw = io.FileIO(descriptor, "w", closefd=False)
         raw.name = f"<{name}>"
         vars(raw)["write"] = _core.line_writer(raw)
-        # A template's streams are files at first, and pipes in its ranks.
+        # The descriptor may be a file in a template, and becomes a pipe in the ranks that it forks.
         vars(raw)["seekable"] = lambda: False
         stream = io.TextIOWrapper(raw, encoding="utf-8", errors=errors, write_through=True)
         vars(stream)["mode"] = "w"

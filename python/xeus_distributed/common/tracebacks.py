@@ -58,7 +58,7 @@ def _shown(text: str) -> list[str]:
 
 
 def _without_error(details: str, headline: str) -> str:
-    """The headline ends with the error. Among several tracebacks, each keeps its own."""
+    """Takes the error's line out of a single traceback, since the headline has it. Several tracebacks keep theirs."""
     error = f"\n{headline.partition(' failed: ')[2]}\n"
     before, found, after = details.rpartition(error)
     return f"{before}\n{after}" if found and error.strip() and len(_START.findall(details)) == 1 else details
@@ -80,7 +80,7 @@ def _folded(run: list[_Part], has_raised: bool) -> list[str]:
     if len(hidden) < 2:
         return [line for part in run for line in part.lines]
     frames = [part.frame for part in hidden if part.frame is not None]
-    packages = dict.fromkeys((re.findall(r"-packages/(\w+)", one["file"]) or ["Python"])[-1] for one in frames)
+    packages = dict.fromkeys((re.findall(r"-packages/(\w+)", frame["file"]) or ["Python"])[-1] for frame in frames)
     fold = f"{frames[0]['indent']}\x1b[2m… {len(hidden)} frames in {', '.join(packages)}\x1b[0m"
     return [fold, *(run[-1].lines if has_raised else ())]
 

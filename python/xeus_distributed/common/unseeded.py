@@ -24,11 +24,11 @@ _MOST_BLOCKS = 1 << 17
 _MOST_REPLAYED = 1 << 26
 _ENTROPY_BITS = 128
 _MARK = int.from_bytes(b"own stream")
-"""Stands above the entropy that `renew` gives, so that a pulled or recovered generator is still known as unseeded."""
+"""The high bits of each entropy that `renew` gives, by which a pulled or recovered generator is known as unseeded."""
 
 _is_unseeded: weakref.WeakKeyDictionary[random.Random, bool] = weakref.WeakKeyDictionary()
 _entropies: set[int] = set()
-"""What NumPy has taken from the system. A digest that serves as a seed looks just the same."""
+"""The entropies that NumPy has taken from the system. They are noted, since a seed from a digest looks the same."""
 _off_their_streams: set[tuple[int, int]] = set()
 """The id and entropy of each bit generator that a replay has missed, since a miss takes long."""
 
@@ -67,9 +67,12 @@ def _watch_numpy(numpy_random: Any) -> None:
 
 
 def _note_earlier_entropies(sequence_class: Any, earlier_cells: list[str]) -> None:
-    """Nobody saw these being made. One of the system's length counts as the system's, unless a cell has its digits."""
+    """Guesses which of the seed sequences from before the extension have their entropy from the system.
+
+    An entropy that is as long as the system's counts as such, unless an earlier cell spells out its digits.
+    """
     cells = "\n".join(earlier_cells).replace("_", "").lower()
-    for entropy in (found.entropy for found in gc.get_objects() if type(found) is sequence_class):
+    for entropy in (value.entropy for value in gc.get_objects() if type(value) is sequence_class):
         is_as_long = type(entropy) is int and _ENTROPY_BITS - 32 < entropy.bit_length() <= _ENTROPY_BITS
         if is_as_long and f"{entropy}" not in cells and f"{entropy:x}" not in cells:
             _entropies.add(entropy)
@@ -103,7 +106,10 @@ def has_seed(generator: random.Random, most_blocks: int = _MOST_BLOCKS) -> bool:
 
 
 def _is_on_its_stream(bits: Any) -> bool:
-    """A bit generator keeps its seed sequence when it is given another's state, as `jumped` and `set_state` do."""
+    """Whether the bit generator's state follows from its own seed sequence.
+
+    A bit generator keeps that sequence when it is given another's state, as by `jumped` or `set_state`.
+    """
     key = id(bits), bits.seed_seq.entropy
     if key in _off_their_streams:
         return False
