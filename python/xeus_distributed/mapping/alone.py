@@ -20,6 +20,8 @@ def _maps_in(_cell: object) -> CellMaps:
 
 
 class Alone(Team):
+    """The team of a map that one process runs by itself, as in a plain cell or a script."""
+
     def __init__(self, label: str) -> None:
         self._label, self._notes = label, new_run_notes("map")
         self._work = resumed_work()
@@ -32,7 +34,7 @@ class Alone(Team):
         return os.getcwd()
 
     def arguments(self) -> list[str]:
-        """Those that a kernel was started with name its connection file, and are not meant for the user's code."""
+        """`sys.argv`'s arguments, unless they are those that started the kernel, which name its connection file."""
         arguments = super().arguments()
         with contextlib.suppress(OSError):
             started_with = os.fsdecode(Path("/proc/self/cmdline").read_bytes()).split("\0")[:-1]

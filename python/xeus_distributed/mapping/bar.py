@@ -1,4 +1,4 @@
-"""One line for the whole map."""
+"""The progress bar of a map: one line for all its ranks."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def shown(team: Team, total: int, taken_over: int) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        sys.stderr.write("\n" * has_drawn.is_set())
+        sys.stderr.write("\n" if has_drawn.is_set() else "")
         raise
     finally:
         is_over.set()

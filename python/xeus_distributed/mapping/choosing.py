@@ -23,7 +23,10 @@ class Unclear(Exception):
 
 
 class Chooser:
-    """Compares one new map with the stored ones. A map that it returns goes to no other map of this cell."""
+    """Compares a new map with the stored ones, to pick the one whose batches it takes over.
+
+    The chosen map is claimed, so that no other map of this cell gets it.
+    """
 
     def __init__(self, team: Team, note: Note, digests: array.array[int]) -> None:
         self._team, self._note, self._now = team, note, note.states[0]
@@ -32,21 +35,21 @@ class Chooser:
         self._stored = stored_maps.all_in(team.stores_to_read())
 
     def of_own_run(self) -> StoredMap | None:
-        """For a restart that nobody has asked to resume."""
-        return self._claim_best(found for found in self._own() if found.run == self._note.run)
+        """The same map from an earlier attempt of this run. A restart takes it over without `resume=`."""
+        return self._claim_best(stored for stored in self._own() if stored.run == self._note.run)
 
     def of_any_run(self) -> StoredMap | None:
         if (chosen := self._claim_best(self._own())) is not None:
             return chosen
         similar = [
-            found for found in self._free() if found.note is None or found.note.directory == self._note.directory
+            stored for stored in self._free() if stored.note is None or stored.note.directory == self._note.directory
         ]
         similar.sort(key=self._distance_to)
-        for found in similar:
-            if self._has_same_settings(found) and self.differences(found) and self._count_in(found):
+        for stored in similar:
+            if self._has_same_settings(stored) and self.differences(stored) and self._count_in(stored):
                 notices.say(
-                    f"map took nothing over from {found.run}, since {self.why_not(found)}. If those results are "
-                    f'still right, resume="{found.run}" takes them'
+                    f"map took nothing over from {stored.run}, since {self.why_not(stored)}. If those results are "
+                    f'still right, resume="{stored.run}" takes them'
                 )
                 break
         return None
@@ -54,19 +57,21 @@ class Chooser:
     def of_named_run(self, words: str) -> StoredMap | None:
         """`words` are "RUN", or "RUN/N" for the run's Nth map."""
         run, _, wanted = words.partition("/")
-        maps = [found for found in self._stored if run in (found.run, found.folder.parents[1].name)]
+        maps = [stored for stored in self._stored if run in (stored.run, stored.folder.parents[1].name)]
         if not maps and not any(run in os.listdir(store) for store in self._team.stores() if os.path.isdir(store)):
             raise Unclear(f'resume="{words}": there is no such run. %distributed runs lists them')
-        numbers = _numbers_of([found for found in maps if self._has_same_settings(found)] or maps)
+        numbers = _numbers_of([stored for stored in maps if self._has_same_settings(stored)] or maps)
         if wanted and wanted not in numbers.values():
             raise Unclear(f'resume="{words}": the run has no such map')
-        usable = [found for found in self._free() if found.name in numbers and self._count_in(found)]
+        usable = [stored for stored in self._free() if stored.name in numbers and self._count_in(stored)]
         if wanted:
-            fitting = [found for found in usable if numbers[found.name] == wanted]
-        elif own := [found for found in self._own() if found.name in numbers and self._count_in(found)]:
+            fitting = [stored for stored in usable if numbers[stored.name] == wanted]
+        elif own := [stored for stored in self._own() if stored.name in numbers and self._count_in(stored)]:
             fitting = own
         else:
-            fitting = self._fitting(run, [found for found in usable if self._has_same_settings(found)], maps, numbers)
+            fitting = self._fitting(
+                run, [stored for stored in usable if self._has_same_settings(stored)], maps, numbers
+            )
         # A cell that has failed again has the named run's batches in a later run, and more besides.
         chosen = self._claim_best([*fitting, *self._own()])
         if chosen is None and usable:
@@ -81,18 +86,21 @@ class Chooser:
     def _fitting(
         self, run: str, usable: list[StoredMap], maps: list[StoredMap], numbers: dict[str, str]
     ) -> list[StoredMap]:
-        """The user has said that the function may differ, but not in what told the run's maps from each other."""
-        is_only_map = len(set(numbers.values())) == 1 and not any(found.number for found in maps)
-        if is_only_map and not (self._note.settings and any(found.note is None for found in usable)):
+        """Those of a named run's maps that this map may stand for. Raises `Unclear` if that is in doubt.
+
+        By naming the run, the user allows the function to differ, but not in an input that told the run's maps apart.
+        """
+        is_only_map = len(set(numbers.values())) == 1 and not any(stored.number for stored in maps)
+        if is_only_map and not (self._note.settings and any(stored.note is None for stored in usable)):
             return usable
-        notes = [found.note for found in maps if found.name in numbers and found.note is not None]
+        notes = [stored.note for stored in maps if stored.name in numbers and stored.note is not None]
         varying = {label for note in notes for label in note.varying}
         # Maps that looked alike may have differed in the very part that cannot be read.
         is_blind = bool(unreadable_in(self._now)) and any(note.repeat for note in notes)
         fitting, doubtful = list[StoredMap](), list[StoredMap]()
-        for found in usable:
-            if (note := found.note) is None:
-                is_sure = found.number < len(numbers) and not self._note.settings
+        for stored in usable:
+            if (note := stored.note) is None:
+                is_sure = stored.number < len(numbers) and not self._note.settings
             elif (note.name, note.repeat) != (self._note.name, self._note.repeat):
                 continue
             else:
@@ -100,8 +108,8 @@ class Chooser:
                 if any(label in self._now and not label.startswith(CODE) for label in differing):
                     continue
                 is_sure = not (differing or is_blind)
-            (fitting if is_sure else doubtful).append(found)
-        if len({numbers[found.name] for found in fitting}) > 1 or (doubtful and not fitting):
+            (fitting if is_sure else doubtful).append(stored)
+        if len({numbers[stored.name] for stored in fitting}) > 1 or (doubtful and not fitting):
             raise Unclear(
                 f'resume="{run}": the run had several maps, and it is not clear which of them this one is. Name it: '
                 f"{self._listed(run, fitting or doubtful, numbers)}"
@@ -109,9 +117,9 @@ class Chooser:
         return fitting
 
     def _listed(self, run: str, maps: list[StoredMap], numbers: dict[str, str]) -> str:
-        by_number = {numbers[found.name]: found for found in maps}
+        by_number = {numbers[stored.name]: stored for stored in maps}
         return " or ".join(
-            f'resume="{run}/{number}" ({found.items.total()} results)' for number, found in by_number.items()
+            f'resume="{run}/{number}" ({stored.items.total()} results)' for number, stored in by_number.items()
         )
 
     def differences(self, found: StoredMap) -> list[str]:
@@ -128,13 +136,16 @@ class Chooser:
         return f"{_in_words(unreadable_in(self._now))} cannot be compared"
 
     def _changed_since(self, note: Note) -> list[str]:
-        """A generator that a take-over has branched stands for the one that the earlier cell's next map found."""
+        """The labels of the inputs that differ from the note's.
+
+        A generator that an earlier take-over in this cell has branched counts as unchanged.
+        """
         stands_for = self._team.maps.stands_for
         return [
             label
             for label in note.differences(self._now)
             if stands_for.get((label, self._now.get(label, "")), set()).isdisjoint(
-                one.get(label) for one in note.states
+                state.get(label) for state in note.states
             )
         ]
 
@@ -142,13 +153,13 @@ class Chooser:
         """The maps whose batches have the right form, and are neither this cell's results nor taken by it."""
         cell, with_failures = self._note.cell, self._team.maps.with_failures
         return [
-            found
-            for found in self._stored
-            if found.written_at and not found.is_claimed_by(cell)
-            if found.note is None
+            stored
+            for stored in self._stored
+            if stored.written_at and not stored.is_claimed_by(cell)
+            if stored.note is None
             or (
-                found.note.is_batched == self._note.is_batched
-                and (found.note.cell != cell or found.name in with_failures)
+                stored.note.is_batched == self._note.is_batched
+                and (stored.note.cell != cell or stored.name in with_failures)
             )
         ]
 
@@ -156,33 +167,34 @@ class Chooser:
         """The maps that had this very function."""
         own = self._note.directory, self._note.settings, self._note.repeat
         return [
-            found
-            for found in self._free()
-            if found.note is not None and (found.note.directory, found.note.settings, found.note.repeat) == own
-            if not self.differences(found)
+            stored
+            for stored in self._free()
+            if stored.note is not None and (stored.note.directory, stored.note.settings, stored.note.repeat) == own
+            if not self.differences(stored)
         ]
 
-    def _distance_to(self, found: StoredMap) -> tuple[bool, int, int]:
-        has_other_name = found.note is not None and found.note.name != self._note.name
-        return has_other_name, len(self.differences(found)), -found.written_at
+    def _distance_to(self, stored: StoredMap) -> tuple[bool, int, int]:
+        has_other_name = stored.note is not None and stored.note.name != self._note.name
+        return has_other_name, len(self.differences(stored)), -stored.written_at
 
-    def _has_same_settings(self, found: StoredMap) -> bool:
-        return found.note is None or found.note.settings == self._note.settings
+    def _has_same_settings(self, stored: StoredMap) -> bool:
+        return stored.note is None or stored.note.settings == self._note.settings
 
-    def _count_in(self, found: StoredMap) -> int:
-        return (found.items & self._items).total()
+    def _count_in(self, stored: StoredMap) -> int:
+        """How many of this map's items the stored map has results for."""
+        return (stored.items & self._items).total()
 
     def _claim_best(self, maps: Iterable[StoredMap]) -> StoredMap | None:
-        ranked = sorted(maps, key=lambda found: (self._count_in(found), found.written_at), reverse=True)
-        return next((found for found in ranked if self._count_in(found) and found.claim(self._note.cell)), None)
+        ranked = sorted(maps, key=lambda stored: (self._count_in(stored), stored.written_at), reverse=True)
+        return next((stored for stored in ranked if self._count_in(stored) and stored.claim(self._note.cell)), None)
 
 
 def _numbers_of(maps: list[StoredMap]) -> dict[str, str]:
     """By name, the N of "RUN/N". The second format counted the calls of each function apart."""
-    if all(found.note is not None for found in maps):
-        return {found.name: str(found.number + 1) for found in maps}
-    calls = sorted({(found.number, found.folder.name.partition(".")[0]) for found in maps})
-    return {found.name: str(calls.index((found.number, found.folder.name.partition(".")[0])) + 1) for found in maps}
+    if all(stored.note is not None for stored in maps):
+        return {stored.name: str(stored.number + 1) for stored in maps}
+    calls = sorted({(stored.number, stored.folder.name.partition(".")[0]) for stored in maps})
+    return {stored.name: str(calls.index((stored.number, stored.folder.name.partition(".")[0])) + 1) for stored in maps}
 
 
 def _in_words(labels: list[str]) -> str:

@@ -26,7 +26,7 @@ class Draws:
 
     def __init__(self, of_inputs: Mapping[str, Any]) -> None:
         self._generators = {**_global_generators(), **of_inputs}
-        self._unmoved = {name: _pickled(one) for name, one in self._generators.items()}
+        self._unmoved = {name: _pickled(generator) for name, generator in self._generators.items()}
         self.moved: tuple[str, ...] = ()
 
     def look(self) -> None:
@@ -36,19 +36,19 @@ class Draws:
 
     def branch(self, names: Iterable[str], salt: str) -> None:
         """Gives these generators other streams. Those that were equal, as on two ranks, stay equal."""
-        for generator in {id(one): one for one in map(self._generators.get, names) if one is not None}.values():
+        for generator in {id(named): named for named in map(self._generators.get, names) if named is not None}.values():
             _branch(generator, hashlib.shake_256(salt.encode() + _pickled(generator)))
 
 
 def _global_generators() -> dict[str, Any]:
-    found = {"random": random.random.__self__}  # type: ignore[attr-defined]
+    generators = {"random": random.random.__self__}  # type: ignore[attr-defined]
     if "numpy.random" in sys.modules:
-        found["numpy"] = sys.modules["numpy.random"].random.__self__
+        generators["numpy"] = sys.modules["numpy.random"].random.__self__
     if (torch := sys.modules.get("torch")) is not None:
-        found["torch"] = torch.default_generator
+        generators["torch"] = torch.default_generator
         if torch.cuda.is_initialized():
-            found["torch.cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
-    return found
+            generators["torch.cuda"] = torch.cuda.default_generators[torch.cuda.current_device()]
+    return generators
 
 
 def _pickled(generator: Any) -> bytes:
@@ -60,7 +60,10 @@ def _pickled(generator: Any) -> bytes:
 
 
 def _branch(generator: Any, source: Any) -> None:
-    """What was unseeded must not look seeded afterwards, or the next cell's ranks would share its stream."""
+    """Seeds the generator from the hash `source`.
+
+    What was unseeded must not look seeded afterwards, or the next cell's ranks would share its stream.
+    """
     seed = int.from_bytes(source.digest(8))
     if isinstance(generator, random.Random):
         as_long_as_the_systems = int.from_bytes(source.digest(624 * 4))

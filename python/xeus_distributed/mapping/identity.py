@@ -29,6 +29,8 @@ State = dict[str, str]
 
 @dataclasses.dataclass
 class Note:
+    """Describes a map's function and its inputs. It is stored as JSON, for a later map to compare itself with."""
+
     run: str
     """The run's id, which a background job keeps when a later job takes its name."""
     cell: str
@@ -38,7 +40,7 @@ class Note:
     """A digest of a trial's item, or of a call's settings."""
     is_batched: bool
     name: str
-    """The function's name. It only tells the maps of a run apart that the user has asked for by its name."""
+    """The function's name. It helps to tell a run's maps apart, where `resume=` names that run."""
     states: list[State]
     """The function as the map found it, and as using it left it, also in the maps that this one took over from."""
     repeat: int = 0
@@ -61,46 +63,48 @@ class Note:
         self.states += [state for state in states if state not in self.states]
 
     def differences(self, now: State) -> list[str]:
-        """The inputs that are as this map never saw them. A function that was only renamed has none."""
+        """The labels of the inputs whose digests this map has never seen. Renaming a function changes none."""
         labels = {**own_part_of(now), **own_part_of(self.states[0])}
         if any(list(own_part_of(state).values()) == list(own_part_of(now).values()) for state in self.states):
             labels = {}
         # Which libraries are loaded differs between a notebook and its ranks, and is no reason to compute again.
-        around = [one for one in now if one.startswith(_AROUND) and any(one in state for state in self.states)]
-        return [one for one in (*labels, *around) if all(state.get(one) != now.get(one) for state in self.states)]
+        around = [label for label in now if label.startswith(_AROUND) and any(label in state for state in self.states)]
+        return [
+            label for label in (*labels, *around) if all(state.get(label) != now.get(label) for state in self.states)
+        ]
 
 
 def own_part_of(state: State) -> State:
-    return {label: found for label, found in state.items() if not label.startswith(_AROUND)}
+    return {label: value for label, value in state.items() if not label.startswith(_AROUND)}
 
 
 def surroundings(team: Team) -> list[exact.Input]:
     """What any code may read without having a variable for it."""
     variables = {name: os.environ.get(name) for name in sorted(team.given_variables())}
-    found = {"`sys.argv`": team.arguments(), "`env=`": variables, **dict(settings.deciding_results())}
-    found["changes to modules"] = team.digest_of_edits()
+    by_name = {"`sys.argv`": team.arguments(), "`env=`": variables, **dict(settings.deciding_results())}
+    by_name["changes to modules"] = team.digest_of_edits()
     with contextlib.suppress(OSError):
-        found["working directory"] = "" if resumed_work() else os.getcwd()
-    return [exact.Input(_AROUND + name, value) for name, value in found.items()]
+        by_name["working directory"] = "" if resumed_work() else os.getcwd()
+    return [exact.Input(_AROUND + name, value) for name, value in by_name.items()]
 
 
 def read(function: Any, more: Iterable[exact.Input]) -> tuple[State, dict[str, Any]]:
     """The function's state, and the random generators among its inputs."""
     with collection_paused():
-        found, generators = exact.of_function(function, more)
+        inputs, generators = exact.of_function(function, more)
     state = {
-        label: digest(contents) + ("" if is_whole else _UNREADABLE) for label, (contents, is_whole) in found.items()
+        label: digest(contents) + ("" if is_whole else _UNREADABLE) for label, (contents, is_whole) in inputs.items()
     }
     return state, generators
 
 
 def unreadable_in(state: State) -> list[str]:
-    return [label for label, found in state.items() if found.endswith(_UNREADABLE)]
+    return [label for label, value in state.items() if value.endswith(_UNREADABLE)]
 
 
 def digest(data: bytes) -> str:
-    """Keyed, since an input may be a password. Without a key it equals no other digest."""
-    # A session that goes on with another's work may lack that one's key.
+    """A digest for storing. It is keyed, since an input may be a password. Without a key it is random."""
+    # A later session may lack this machine's key, so work with `resume=on` has a key of its own.
     if (work := resumed_work()) is not None:
         return hmac.new(work.plan["key"].encode(), data, "sha256").hexdigest()[:16]
     try:

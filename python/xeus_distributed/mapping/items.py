@@ -40,7 +40,7 @@ class Items:
         return self._by_position[position]
 
     def part(self, start: int, stop: int) -> Any:
-        """An array's slice is copied, so that a call which changes it and then fails can be tried again."""
+        """The items of one batch. An array's slice is copied, so that a call which changes it can be tried again."""
         if not self._has_slices:
             return list(map(self.one, range(start, stop)))
         part = self._by_position[start:stop]
@@ -74,7 +74,7 @@ class Items:
         return _core.hash_bytes(contents) if is_complete else UNKNOWN
 
     def _contents(self) -> Iterator[Any]:
-        """A row's label counts, since a function's result may have it too."""
+        """What is digested for each item. It includes a row's label, since a function's result may have that too."""
         items = self._items
         if instance_of(items, "pandas", "DataFrame"):
             columns = self._digest_of([*map(str, items.columns), *_categories_in(items.dtypes)])
@@ -97,12 +97,12 @@ class Items:
         if instance_of(items, "torch", "Tensor"):
             torch, kind = sys.modules["torch"], f"{items.dtype}{items.shape[1:]}"
             return _rows_of(
-                kind, (one.cpu().contiguous().view(torch.uint8).numpy() for one in _blocks_of(items.detach()))
+                kind, (block.cpu().contiguous().view(torch.uint8).numpy() for block in _blocks_of(items.detach()))
             )
         if instance_of(items, "numpy", "ndarray") and not items.dtype.hasobject and not hasattr(items, "mask"):
             contiguous = sys.modules["numpy"].ascontiguousarray
             return _rows_of(
-                f"{items.dtype}{items.shape[1:]}", (contiguous(one).view("u1") for one in _blocks_of(items))
+                f"{items.dtype}{items.shape[1:]}", (contiguous(block).view("u1") for block in _blocks_of(items))
             )
         if isinstance(items, Sequence) or hasattr(items, "dtype"):
             return iter(items)
@@ -112,12 +112,14 @@ class Items:
 
 
 class _Unreadable:
-    pass
+    """Stands for an item that cannot be read in full."""
 
 
 def _categories_in(dtypes: Iterable[Any]) -> list[Any]:
     """A categorical value's code and order come from the other categories."""
-    return [(list(one.categories), one.ordered) for one in dtypes if instance_of(one, "pandas", "CategoricalDtype")]
+    return [
+        (list(dtype.categories), dtype.ordered) for dtype in dtypes if instance_of(dtype, "pandas", "CategoricalDtype")
+    ]
 
 
 def _blocks_of(rows: Any) -> Iterator[Any]:

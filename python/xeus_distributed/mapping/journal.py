@@ -37,7 +37,10 @@ def name_of(folder: Path) -> str:
 
 
 class Journal:
-    """Each rank writes one file. A node's first rank also writes one for each rank of the other nodes."""
+    """Appends a rank's finished batches to a file, and passes them on to the other nodes.
+
+    Each rank writes one file. A node's first rank also writes one for each rank of the other nodes.
+    """
 
     def __init__(self, team: Team, number: int) -> None:
         self._team, self._name = team, f"{team.trial}.{number}.{team.attempt}.{team.node}"
@@ -72,8 +75,9 @@ class Journal:
         pieces = [b"".join(pieces)] if sum(map(len, pieces)) <= _FEW_BYTES else pieces
         for piece in filter(len, pieces):
             self._write(name or f"{self._team.rank}.batches", memoryview(piece))
-            for start in range(0, len(piece), _SENT_AT_ONCE) if self.other_nodes else ():
-                self._team.pass_on(self.other_nodes, bytes(piece[start : start + _SENT_AT_ONCE]))
+            if self.other_nodes:
+                for start in range(0, len(piece), _SENT_AT_ONCE):
+                    self._team.pass_on(self.other_nodes, bytes(piece[start : start + _SENT_AT_ONCE]))
 
     def add_from(self, sender: int, content: bytes) -> None:
         self._write(f"{sender}.batches", memoryview(content))
@@ -103,8 +107,8 @@ class Journal:
         self._files[name] = in_memory
 
     def paths(self) -> list[str]:
-        """They are good on this node until `close`, even if the folder is deleted."""
-        return [f"/proc/{os.getpid()}/fd/{one.fileno()}" for one in list(self._files.values())]
+        """Paths to the journal's files. They work on this node until `close`, even if the folder is deleted."""
+        return [f"/proc/{os.getpid()}/fd/{file.fileno()}" for file in list(self._files.values())]
 
     def rename(self, name: str, new_name: str) -> None:
         with contextlib.suppress(OSError, _core.Refusal):

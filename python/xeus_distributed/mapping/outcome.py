@@ -31,12 +31,11 @@ def write(paths: Iterable[str], items: Items, keeps_errors: bool, kept_in: str) 
     `kept_in` is the run that has all the batches, if there is one.
     """
     batches = sorted(
-        (batch for path in paths for record in records.read(path) for batch in _load(record)), key=lambda b: b.start
+        (batch for path in paths for record in records.read(path) for batch in _load(record)),
+        key=lambda batch: batch.start,
     )
-    failed, good = (
-        [batch for batch in batches if batch.has_failed],
-        [batch for batch in batches if not batch.has_failed],
-    )
+    failed = [batch for batch in batches if batch.has_failed]
+    good = [batch for batch in batches if not batch.has_failed]
     done = sum(batch.stop - batch.start for batch in good)
     is_whole = done + len(failed) == items.count
     if not is_whole or (failed and not keeps_errors):
@@ -72,9 +71,10 @@ def _load(record: records.Record) -> list[_Batch]:
     try:
         return [_Batch(start, stop, has_failed, record.load())]
     except Exception as error:
+        # Unpickling runs the result's own code, which can raise anything. Each item of the batch then counts as failed.
         text = f"its result cannot be unpickled ({type(error).__name__}: {error})"
         failure = pickle.dumps(pickle.UnpicklingError(text)), f"UnpicklingError: {text}"
-        return [_Batch(one, one + 1, True, failure) for one in range(start, stop)]
+        return [_Batch(position, position + 1, True, failure) for position in range(start, stop)]
 
 
 def _error_in(batch: _Batch) -> Exception:
@@ -86,7 +86,7 @@ def _error_in(batch: _Batch) -> Exception:
 def _describe(failed: list[_Batch], done: int, count: int, kept_in: str) -> tuple[str, list[int], str]:
     if not failed:
         return f"only {done} of the {count} results arrived", [], ""
-    places = [one.start for one in failed]
+    places = [batch.start for batch in failed]
     named = ", ".join(map(str, places[:_NAMED_ITEMS])) + (", …" if len(places) > _NAMED_ITEMS else "")
     first = sources.with_labels(failed[0].value[1]).rstrip()
     cause = f"Item {places[0]}: {first.splitlines()[-1]}"

@@ -31,6 +31,8 @@ class JoinedArray:
 
 
 class _Call(NamedTuple):
+    """Pickles as the result of calling the function with the arguments."""
+
     function: Any
     arguments: tuple[Any, ...]
 
@@ -39,7 +41,7 @@ class _Call(NamedTuple):
 
 
 def array_of(tensor: Any) -> Any:
-    """NumPy has no bfloat16 or float8, so those are whole numbers of the same size."""
+    """The tensor as a NumPy array. NumPy has no bfloat16 or float8, so those become integers of the same size."""
     torch, tensor = sys.modules["torch"], tensor.detach().cpu().resolve_conj().contiguous()
     if tensor.is_floating_point() and tensor.dtype not in (torch.float16, torch.float32, torch.float64):
         tensor = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.int8)
@@ -51,6 +53,8 @@ def tensor_from(array: Any, dtype: Any) -> _Call:
 
 
 class _Pickler(pickle.Pickler):
+    """Collects large buffers beside the pickle, and writes a dense tensor as an array."""
+
     def __init__(self, stream: io.BytesIO) -> None:
         self.buffers: list[Sequence[Any]] = []
         """The pieces of each buffer."""
@@ -78,7 +82,7 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         numpy, first = sys.modules["numpy"], value.parts[0]
         stand_in = pickle.PickleBuffer(bytearray(1))
-        self._joined[id(stand_in)] = [numpy.ascontiguousarray(one).reshape(-1).view("u1").data for one in value.parts]
+        self._joined[id(stand_in)] = [numpy.ascontiguousarray(part).reshape(-1).view("u1").data for part in value.parts]
         return numpy.ndarray, ((sum(map(len, value.parts)), *first.shape[1:]), first.dtype, stand_in)
 
 
@@ -86,12 +90,12 @@ def encode(facts: Any, value: Any, has_checksum: bool = True) -> list[Any]:
     """The pieces of one record."""
     pickler = _Pickler(stream := io.BytesIO())
     pickler.dump(value)
-    sizes = [sum(one.nbytes for one in pieces) for pieces in pickler.buffers]
+    sizes = [sum(piece.nbytes for piece in pieces) for pieces in pickler.buffers]
     head = pickle.dumps((facts, stream.getvalue(), sizes))
     pieces = [head, bytes(-(_NUMBERS.size + len(head)) % _ALIGNMENT)]
-    for size, own in zip(sizes, pickler.buffers, strict=True):
-        pieces += [*own, bytes(-size % _ALIGNMENT)]
-    checksum = _checksum_of([head, *(own[0] for own in pickler.buffers)]) if has_checksum else 0
+    for size, buffer_pieces in zip(sizes, pickler.buffers, strict=True):
+        pieces += [*buffer_pieces, bytes(-size % _ALIGNMENT)]
+    checksum = _checksum_of([head, *(buffer_pieces[0] for buffer_pieces in pickler.buffers)]) if has_checksum else 0
     return [_NUMBERS.pack(len(head), _NUMBERS.size + sum(map(len, pieces)), checksum), *pieces]
 
 
@@ -100,6 +104,8 @@ def _checksum_of(parts: Iterable[Any]) -> int:
 
 
 class Record(NamedTuple):
+    """One record of a file. Its value stays pickled until `load` is called."""
+
     facts: Any
     stream: bytes
     buffers: list[memoryview]
@@ -119,6 +125,7 @@ def read(path: str, checks: bool = False) -> Iterator[Record]:
         try:
             facts, stream, sizes = pickle.loads(head)
         except Exception:
+            # Unpickling damaged bytes can raise anything. The records before this one are still good.
             return
         for length in sizes:
             start += -start % _ALIGNMENT

@@ -16,6 +16,8 @@ _TAKEN = "taken"
 
 
 class Taken(NamedTuple):
+    """What a map has taken over from an earlier one."""
+
     has_result: bytearray
     """A 1 for each item that has its result."""
     left: int
@@ -25,7 +27,7 @@ class Taken(NamedTuple):
 
 
 def take_over(earlier: StoredMap, digests: array.array[int], journal: Journal) -> Taken:
-    """Copies what can be used."""
+    """Copies into the journal each of the earlier map's results whose item is among `digests`."""
     has_result, left, drawn = bytearray(len(digests)), 0, set[str]()
     places = collections.defaultdict(list)
     for position in reversed(range(len(digests))):
@@ -35,18 +37,23 @@ def take_over(earlier: StoredMap, digests: array.array[int], journal: Journal) -
         try:
             value = record.load()
         except Exception:
+            # Unpickling can raise anything, as when a class is gone, and those items are then computed again. The large
+            # count keeps the earlier map from being deleted.
             left += len(digests)
             continue
         drawn.update(Facts(*record.facts).drawn)
-        olds = array.array("Q", Facts(*record.facts).digests)
-        matches = [(offset, places[one].pop()) for offset, one in enumerate(olds) if places.get(one)]
-        left += len(olds) - len(matches)
-        for _, group in itertools.groupby(enumerate(matches), lambda one: (one[1][0] - one[0], one[1][1] - one[0])):
-            run = [match for _, match in group]
-            (offset, start), stop = run[0], run[0][1] + len(run)
+        stored = array.array("Q", Facts(*record.facts).digests)
+        matches = [(offset, places[digest].pop()) for offset, digest in enumerate(stored) if places.get(digest)]
+        left += len(stored) - len(matches)
+        # A group is a stretch of matches that are consecutive both in the old batch and among the new items.
+        for _, group in itertools.groupby(
+            enumerate(matches), lambda pair: (pair[1][0] - pair[0], pair[1][1] - pair[0])
+        ):
+            stretch = [match for _, match in group]
+            (offset, start), stop = stretch[0], stretch[0][1] + len(stretch)
             facts = start, stop, digests[start:stop].tobytes(), False, tuple(drawn)
-            journal.add(records.encode(facts, rows.cut(value, offset, offset + len(run))), _TAKEN)
-            has_result[start:stop] = b"\1" * len(run)
-    # Until now, the next resume would have gone back to the earlier map.
+            journal.add(records.encode(facts, rows.cut(value, offset, offset + len(stretch))), _TAKEN)
+            has_result[start:stop] = b"\1" * len(stretch)
+    # Only a `.batches` file is read, so a resume after an unfinished copy goes back to the earlier map.
     journal.rename(_TAKEN, f"{_TAKEN}.batches")
     return Taken(has_result, left, sorted(drawn))

@@ -31,23 +31,26 @@ def problem_with(rows: Any, count: int) -> str:
     """Empty if `rows` has a row for each of `count` items."""
     kind = _kind_of(rows)
     if kind == "dict" and rows:
-        found = ((key, problem_with(one, count)) for key, one in rows.items())
-        return next((f"{problem} under {key!r}" for key, problem in found if problem), "")
+        problems = ((key, problem_with(column, count)) for key, column in rows.items())
+        return next((f"{problem} under {key!r}" for key, problem in problems if problem), "")
     if (
         isinstance(rows, tuple)
         and len(rows) > 1
-        and all(_kind_of(one) and not problem_with(one, count) for one in rows)
+        and all(_kind_of(column) and not problem_with(column, count) for column in rows)
     ):
         return "a tuple of columns, in place of a dict of them,"
     if kind in ("", "dict") or getattr(rows, "ndim", 1) == 0:
         return f"a {type(rows).__name__} that has no rows"
-    return "" if len(rows) == count else f"{len(rows)} row{'s' * (len(rows) != 1)}"
+    return "" if len(rows) == count else f"{len(rows)} row{'' if len(rows) == 1 else 's'}"
 
 
 def plain(rows: Any) -> Any:
-    """A tokenizer's or a model's output is a dictionary of a class of its own, and JAX's array is an array."""
+    """Turns a mapping, such as a tokenizer's output, into a dict, and JAX's array into NumPy's.
+
+    It also marks a pandas index that only counts the batch's rows.
+    """
     if isinstance(rows, Mapping):
-        return {key: plain(one) for key, one in rows.items()}
+        return {key: plain(column) for key, column in rows.items()}
     if _kind_of(rows) in _OF_PANDAS and _only_counts(rows.index):
         return rows.rename_axis(_NO_LABELS)
     return sys.modules["numpy"].asarray(rows) if instance_of(rows, "jax", "Array") else rows
@@ -74,7 +77,7 @@ def with_labels(batches: Sequence[Any], spans: Sequence[range], labels: Any) -> 
 
 def cut(rows: Any, start: int, stop: int) -> Any:
     if type(rows) is dict:
-        return {key: cut(one, start, stop) for key, one in rows.items()}
+        return {key: cut(column, start, stop) for key, column in rows.items()}
     return getattr(rows, "iloc", rows)[start:stop]
 
 
@@ -87,18 +90,21 @@ def one_by_one(rows: Any) -> list[Any]:
 
 
 def join(batches: Sequence[Any]) -> Any:
-    """For `outcome.write`, which copies arrays straight into the memory that the ranks share."""
+    """Joins the batches into one result, which is only fit for `records.encode`.
+
+    Arrays are joined as they are pickled, so that they are copied straight into the memory that the ranks share.
+    """
     kinds = set(map(_kind_of, batches))
     if len(kinds) == 1 and kinds != {"list"}:
         with contextlib.suppress(ValueError, TypeError):
             return _join_alike(kinds.pop(), batches)
-    if not all(isinstance(one, list | tuple) for one in batches):
+    if not all(isinstance(batch, list | tuple) for batch in batches):
         notices.say("map's batches differ in their kinds, shapes or keys, so their rows are in a list")
     return list(itertools.chain.from_iterable(map(one_by_one, batches)))
 
 
 def _join_polars(batches: Sequence[Any]) -> Any:
-    """A batch that has only nulls, or only whole numbers, has another type than the rest."""
+    """Joins with relaxed types, since a batch of only nulls or only integers has another type than the rest."""
     polars, is_series = sys.modules["polars"], _kind_of(batches[0]) == "polars.Series"
     try:
         frame = polars.concat([batch.to_frame() if is_series else batch for batch in batches], how="vertical_relaxed")
@@ -110,16 +116,16 @@ def _join_polars(batches: Sequence[Any]) -> Any:
 def _join_alike(kind: str, batches: Sequence[Any]) -> Any:
     first = batches[0]
     if kind == "dict":
-        if any(one.keys() != first.keys() for one in batches):
+        if any(batch.keys() != first.keys() for batch in batches):
             raise ValueError
-        return {key: join([one[key] for one in batches]) for key in first}
+        return {key: join([batch[key] for batch in batches]) for key in first}
     if kind in _OF_PANDAS:
         return sys.modules["pandas"].concat(batches)
     if kind in _OF_POLARS:
         return _join_polars(batches)
-    if any(one.shape[1:] != first.shape[1:] for one in batches):
+    if any(batch.shape[1:] != first.shape[1:] for batch in batches):
         raise ValueError
-    is_uniform = all(one.dtype == first.dtype for one in batches)
+    is_uniform = all(batch.dtype == first.dtype for batch in batches)
     if kind == "torch.Tensor":
         return (
             tensor_from(JoinedArray(list(map(array_of, batches))), first.dtype)
@@ -127,6 +133,6 @@ def _join_alike(kind: str, batches: Sequence[Any]) -> Any:
             else sys.modules["torch"].cat(batches)
         )
     numpy = sys.modules["numpy"]
-    if is_uniform and not first.dtype.hasobject and all(type(one) is numpy.ndarray for one in batches):
+    if is_uniform and not first.dtype.hasobject and all(type(batch) is numpy.ndarray for batch in batches):
         return JoinedArray(batches)
-    return (numpy.ma if any(hasattr(one, "mask") for one in batches) else numpy).concatenate(batches)
+    return (numpy.ma if any(hasattr(batch, "mask") for batch in batches) else numpy).concatenate(batches)

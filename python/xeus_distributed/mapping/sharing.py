@@ -81,8 +81,8 @@ class _Map:
     def run(self, resume: bool | str, keeps_errors: bool) -> Any:
         team, count, digests = self._team, self._items.count, self._items.digests()
         options = f"batch_size={self._batch_size}, resume={resume!r}, errors={'keep' if keeps_errors else 'raise'}"
-        own = {"node": team.node, "count": count, "digest": _core.hash_bytes(digests), "options": options}
-        everyone = team.meet(own, is_opening=True)
+        own_facts = {"node": team.node, "count": count, "digest": _core.hash_bytes(digests), "options": options}
+        everyone = team.meet(own_facts, is_opening=True)
         _check_that_they_agree(everyone)
         if not count:
             return []
@@ -198,13 +198,18 @@ class _Map:
         maps, as_found = self._team.maps, note.states[0]
         repeats = maps.repeats[self._key_of(self._as_left)] = maps.repeats[self._key_of(as_found)]
         repeats.add(digests, is_complete)
-        for label, found in self._as_left.items() if is_all_taken else ():
-            if (before := as_found.get(label, found)) != found:
+        if not is_all_taken:
+            return
+        for label, after in self._as_left.items():
+            if (before := as_found.get(label, after)) != after:
                 seen = {state[label] for state in note.states if label in state}
-                maps.stands_for[label, found] = seen | maps.stands_for.get((label, before), set())
+                maps.stands_for[label, after] = seen | maps.stands_for.get((label, before), set())
 
     def _note_use(self) -> None:
-        """Use changes a counter, a generator or a tokenizer, and the function is still the same one afterwards."""
+        """Adds the function's state after the work to the note.
+
+        Use changes a counter, a generator or a tokenizer, and a later map must still know the function as the same.
+        """
         if self._note is not None:
             self._as_left, _ = identity.read(self._function, self._further_inputs())
             self._note.add_states([self._as_left])

@@ -42,11 +42,13 @@ class StoredMap:
         return self.folder.parents[1].name if self.note is None else self.note.run
 
     def good_records(self, checks: bool) -> list[records.Record]:
-        found: list[records.Record] = []
+        stored: list[records.Record] = []
         for path in self.folder.glob("*.batches"):
             with contextlib.suppress(OSError, _core.Refusal):
-                found += records.read(os.fspath(path), checks)
-        return sorted((record for record in found if not Facts(*record.facts).has_failed), key=lambda r: r.facts[0])
+                stored += records.read(os.fspath(path), checks)
+        return sorted(
+            (record for record in stored if not Facts(*record.facts).has_failed), key=lambda record: record.facts[0]
+        )
 
     @functools.cached_property
     def items(self) -> collections.Counter[int]:
@@ -67,13 +69,13 @@ class StoredMap:
 
 
 def all_in(stores: Iterable[str]) -> list[StoredMap]:
-    found: dict[str, StoredMap] = {}
+    by_name: dict[str, StoredMap] = {}
     for folder in (folder for store in stores for folder in sorted(Path(store).glob("*/maps/*.*.*.*"))):
         with contextlib.suppress(OSError, ValueError):
             times = [status.st_mtime_ns for status in map(os.stat, folder.glob("*.batches")) if status.st_size]
-            if name_of(folder) not in found or not found[name_of(folder)].written_at:
-                found[name_of(folder)] = StoredMap(folder, int(folder.name.split(".")[1]), max(times, default=0))
-    return list(found.values())
+            if name_of(folder) not in by_name or not by_name[name_of(folder)].written_at:
+                by_name[name_of(folder)] = StoredMap(folder, int(folder.name.split(".")[1]), max(times, default=0))
+    return list(by_name.values())
 
 
 def drop(stores: Iterable[str], name: str, keeps_note: bool) -> None:

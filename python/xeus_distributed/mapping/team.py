@@ -17,6 +17,8 @@ _SAMPLED_ITEMS = 64
 
 
 class Claim(NamedTuple):
+    """The answer to a rank that asks for more batches, with how many items all ranks have done and failed so far."""
+
     first: int
     """The place of the first batch that the caller has got."""
     done: int
@@ -41,7 +43,7 @@ class Repeats:
         """By the digest of all the items. After such a map, one with mended items is a second try and no repeat."""
 
     def count(self, digests: array.array[int]) -> int:
-        counts = sorted(self._by_item[one] for one in _sample_of(digests))
+        counts = sorted(self._by_item[digest] for digest in _sample_of(digests))
         return counts[len(counts) // 2] + self._with_failures[hash(digests.tobytes())]
 
     def add(self, digests: array.array[int], is_complete: bool) -> None:
@@ -73,12 +75,16 @@ class CellMaps:
         self._varying: set[str] = set()
 
     def varying_with(self, state: dict[str, str]) -> list[str]:
-        """Notes one more map's function."""
-        self._varying.update(label for label, found in state.items() if self._first.setdefault(label, found) != found)
+        """Notes one more map's inputs, and returns the labels of those that have differed among the cell's maps."""
+        self._varying.update(
+            label for label, digest in state.items() if self._first.setdefault(label, digest) != digest
+        )
         return sorted(self._varying)
 
 
 class ResumedWork(NamedTuple):
+    """The work of the running cell with `resume=on`, and where its maps keep their batches."""
+
     plan: Resuming
     store: str
     run: str
@@ -103,7 +109,10 @@ def resumed_work() -> ResumedWork | None:
 
 
 class Team(abc.ABC):
-    """This base shares with nobody."""
+    """The processes that share a map: how they meet and claim batches, and where they store them.
+
+    The methods of this base are those of a single process.
+    """
 
     rank = node = trial = 0
     attempt = 0
@@ -116,10 +125,12 @@ class Team(abc.ABC):
 
     def meet(self, facts: dict[str, Any], is_opening: bool = False) -> dict[int, dict[str, Any]]:
         """Waits for every rank, and returns the facts of each."""
-        self._counts = Claim(0, 0, 0) if is_opening else self._counts
+        if is_opening:
+            self._counts = Claim(0, 0, 0)
         return {self.rank: facts}
 
     def claim(self, count: int, done: int = 0, failed: int = 0) -> Claim:
+        """Takes the next `count` batches, and adds the items that the caller has finished since its last claim."""
         first, so_far = self._counts.first, self._counts
         if count or done or failed:
             self._counts = so_far = Claim(first + count, so_far.done + done, so_far.failed + failed)

@@ -23,13 +23,21 @@ _LEAST_FAILURES = 32
 
 
 def batches_of(missing: Sequence[Sequence[int]], size: int) -> list[tuple[int, int]]:
-    """The first few are spread over all the items, so that a bad stretch does not look like a bad function."""
-    batches = [(one, min(one + size, stop)) for start, stop in missing for one in range(start, stop, size)]
+    """Cuts the missing stretches into batches.
+
+    The first few are spread over all the items, so that a bad stretch does not look like a bad function.
+    """
+    batches = [(first, min(first + size, stop)) for start, stop in missing for first in range(start, stop, size)]
     stride = max(1, len(batches) // _PROBES)
-    return batches[::stride] + [one for place, one in enumerate(batches) if place % stride]
+    return batches[::stride] + [batch for place, batch in enumerate(batches) if place % stride]
 
 
 class Worker:
+    """Calls the function on the batches that this rank claims, and writes each result or error to the journal.
+
+    A batch that fails is halved and tried again, to find the items at fault.
+    """
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -50,14 +58,14 @@ class Worker:
         while True:
             claim = team.claim(count, self._done, self._failed)
             self._done = self._failed = 0
-            own = batches[claim.first : claim.first + count]
-            if not own or (not claim.done and claim.failed >= hopeless_at):
+            claimed = batches[claim.first : claim.first + count]
+            if not claimed or (not claim.done and claim.failed >= hopeless_at):
                 return
-            began_at, self._end_of_claim = time.perf_counter(), own[-1][1]
-            for start, stop in own:
+            began_at, self._end_of_claim = time.perf_counter(), claimed[-1][1]
+            for start, stop in claimed:
                 self._do(start, stop)
             # Quick batches are claimed several at a time, and ever fewer towards the end.
-            fitting = len(own) * _SECONDS_IN_A_CLAIM / (time.perf_counter() - began_at)
+            fitting = len(claimed) * _SECONDS_IN_A_CLAIM / (time.perf_counter() - began_at)
             share = (len(batches) - claim.first - count) / (4 * ranks)
             count = max(1, int(min(fitting, share, 2 * count))) if claim.done or self._done else 1
 
@@ -69,6 +77,7 @@ class Worker:
             else:
                 value = rows.plain(self._function(self._items.part(start, stop)))
         except Exception as error:
+            # Whatever the user's function raises is kept as its items' failure, and the map goes on.
             failure = _portable(error)
         # The error is gone by now, and with it the batch's memory, which may be what was lacking.
         if failure is not None and stop - start > 1 and not self._items.have_changed(start, self._digests[start:stop]):
@@ -84,16 +93,16 @@ class Worker:
             self._write(start, stop, value)
 
     def _write(self, start: int, stop: int, value: Any) -> None:
-        # A look takes longer than a quick item does.
+        # The generators are checked once for each claim, since that takes longer than a quick item does.
         if stop == self._end_of_claim:
             self._draws.look()
         try:
             pieces = records.encode((start, stop, self._digests[start:stop].tobytes(), False, self._draws.moved), value)
         except Exception as error:
+            # Pickling a result can raise anything. The rows are tried one by one, so that only those at fault fail.
             if stop - start == 1:
-                return self._write_failure(
-                    start, _portable(pickle.PicklingError(f"its result cannot be pickled: {error}"))
-                )
+                self._write_failure(start, _portable(pickle.PicklingError(f"its result cannot be pickled: {error}")))
+                return
             for offset in range(stop - start):
                 self._write(start + offset, start + offset + 1, rows.cut(value, offset, offset + 1))
         else:
@@ -112,5 +121,6 @@ def _portable(error: Exception) -> tuple[bytes, str]:
     try:
         pickle.loads(pickled := pickle.dumps(error))
     except Exception:
+        # Pickling or unpickling an error can raise anything. A `RuntimeError` then carries its text.
         pickled = pickle.dumps(RuntimeError("".join(shown.format_exception_only()).strip()))
     return pickled, "".join(shown.format())
