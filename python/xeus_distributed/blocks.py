@@ -27,7 +27,8 @@ def split(**options: Unpack[Options]) -> contextlib.AbstractContextManager[None]
     The block runs once, in this process, and gives the result that it gives without this. It works in a notebook and in
     a script. Inside a rank or another split block, it changes nothing.
     """
-    for name in options.keys() - Options.__annotations__.keys():
+    if unknown := options.keys() - Options.__annotations__.keys():
+        name = next(iter(unknown))
         raise TypeError(f"split has no option {name}=; it takes {'=, '.join(Options.__annotations__)}=")
     if "XEUS_DISTRIBUTED_GPUS" in os.environ:
         return contextlib.nullcontext()

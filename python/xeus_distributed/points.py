@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, overload
 
 Batch = tuple[int, list[str], bytes]
-"""A rank, names, and rows as in the core's `metrics`."""
+"""A rank, names, and rows of doubles. A row has its order among the rank's reports, its step, and the numbers."""
 Point = dict[str, Any]
 
 
@@ -26,6 +26,7 @@ class _Stream:
         return self._starts[-1]
 
     def takes(self, names: list[str], rows: memoryview[float]) -> bool:
+        """Appends the rows and returns True, if they have this stream's names and come after its last row."""
         if names != self._names or (self._parts and rows[0] <= self.order_at(len(self) - 1)):
             return False
         self._parts.append(rows)
@@ -56,13 +57,13 @@ class _Stream:
 
 
 class Points(Sequence[Point]):
-    """By rank, and then in the order of the calls. It equals the list of the same dictionaries."""
+    """A run's reports, by rank and then in the order of the calls. It equals the list of the same dictionaries."""
 
     def __init__(self, reported: list[Batch]) -> None:
         by_rank: dict[int, list[_Stream]] = {}
-        for rank, names, data in (one for one in reported if one[2]):
+        for rank, names, data in (batch for batch in reported if batch[2]):
             streams, rows = by_rank.setdefault(rank, []), memoryview(data).cast("d")
-            if not any(one.takes(names, rows) for one in streams):
+            if not any(stream.takes(names, rows) for stream in streams):
                 streams.append(_Stream(rank, names))
                 streams[-1].takes(names, rows)
         self._ranks = [by_rank[rank] for rank in sorted(by_rank)]
@@ -73,7 +74,7 @@ class Points(Sequence[Point]):
 
     def __iter__(self) -> Iterator[Point]:
         for streams in self._ranks:
-            merged = heapq.merge(*(one.with_orders() for one in streams), key=operator.itemgetter(0))
+            merged = heapq.merge(*(stream.with_orders() for stream in streams), key=operator.itemgetter(0))
             yield from (point for _, point in merged)
 
     @overload
@@ -102,14 +103,15 @@ class Points(Sequence[Point]):
 
 
 def _point_among(streams: list[_Stream], index: int) -> Point:
-    """Searches for the order that has `index` reports before it."""
+    """The report at `index` among all of one rank's streams, found by bisecting the reports' orders."""
     if len(streams) == 1:
         return streams[0].point_at(index)
-    orders = range(
-        int(min(one.order_at(0) for one in streams)), int(max(one.order_at(len(one) - 1) for one in streams)) + 1
-    )
-    order = orders[bisect.bisect_right(orders, index, key=lambda at: sum(one.count_before(at) for one in streams)) - 1]
-    counts = [(one, one.count_before(order)) for one in streams]
-    tied = [(one, count) for one, count in counts if count < len(one) and one.order_at(count) == order]
+    first = int(min(stream.order_at(0) for stream in streams))
+    last = int(max(stream.order_at(len(stream) - 1) for stream in streams))
+    orders = range(first, last + 1)
+    beyond = bisect.bisect_right(orders, index, key=lambda at: sum(stream.count_before(at) for stream in streams))
+    order = orders[beyond - 1]
+    counts = [(stream, stream.count_before(order)) for stream in streams]
+    tied = [(stream, count) for stream, count in counts if count < len(stream) and stream.order_at(count) == order]
     stream, count = tied[index - sum(count for _, count in counts)]
     return stream.point_at(count)

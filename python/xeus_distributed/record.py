@@ -13,6 +13,8 @@ from .points import Batch, Points
 
 @dataclass(frozen=True)
 class Rank:
+    """How one rank, or one trial of a sweep, fared in a cell."""
+
     rank: int
     pid: int
     state: str
@@ -23,6 +25,8 @@ class Rank:
 
 @dataclass(frozen=True)
 class Run:
+    """What `last_run()` returns: a cell's logs, its ranks, and the numbers that they reported."""
+
     log_dir: Path
     """The folder that holds `rank-N.stdout` and `rank-N.stderr`."""
     ranks: list[Rank]
@@ -37,7 +41,7 @@ class Run:
 
 
 def ranks_of(tasks: Iterable[Any]) -> list[Rank]:
-    return [Rank(index, one.pid, one.state, one.duration) for index, one in enumerate(tasks)]
+    return [Rank(index, task.pid, task.state, task.duration) for index, task in enumerate(tasks)]
 
 
 _last: Run | tuple[Callable[[], str], list[Rank], list[Batch], float | None] | None = None

@@ -55,9 +55,9 @@ class StoredRun:
 
 
 def in_store(folder: str | os.PathLike[str] | None) -> list[StoredRun]:
-    store, found = stores.configured(folder), []
+    store, runs = stores.configured(folder), []
     for name in store.names():
-        # `%distributed runs` says what is wrong with these.
+        # A run that cannot be read is left out. `%distributed runs` says what is wrong with it.
         with contextlib.suppress(_core.Refusal, ValueError):
-            found.append(StoredRun(store.open(name)))
-    return sorted(found, key=lambda one: one.started, reverse=True)
+            runs.append(StoredRun(store.open(name)))
+    return sorted(runs, key=lambda run: run.started, reverse=True)
