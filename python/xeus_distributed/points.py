@@ -14,7 +14,7 @@ Batch = tuple[int, list[str], bytes]
 Point = dict[str, Any]
 
 
-class _Stream:
+class _ReportStream:
     """One rank's reports of the same names, in their order."""
 
     def __init__(self, rank: int, names: list[str]) -> None:
@@ -60,11 +60,11 @@ class Points(Sequence[Point]):
     """A run's reports, by rank and then in the order of the calls. It equals the list of the same dictionaries."""
 
     def __init__(self, reported: list[Batch]) -> None:
-        by_rank: dict[int, list[_Stream]] = {}
+        by_rank: dict[int, list[_ReportStream]] = {}
         for rank, names, data in (batch for batch in reported if batch[2]):
             streams, rows = by_rank.setdefault(rank, []), memoryview(data).cast("d")
             if not any(stream.takes(names, rows) for stream in streams):
-                streams.append(_Stream(rank, names))
+                streams.append(_ReportStream(rank, names))
                 streams[-1].takes(names, rows)
         self._ranks = [by_rank[rank] for rank in sorted(by_rank)]
         self._starts = [0, *itertools.accumulate(sum(map(len, streams)) for streams in self._ranks)]
@@ -102,7 +102,7 @@ class Points(Sequence[Point]):
         return repr(list(self)) if len(self) <= 1000 else f"[{self[0]}, … {len(self) - 2:,} more …, {self[-1]}]"
 
 
-def _point_among(streams: list[_Stream], index: int) -> Point:
+def _point_among(streams: list[_ReportStream], index: int) -> Point:
     """The report at `index` among all of one rank's streams, found by bisecting the reports' orders."""
     if len(streams) == 1:
         return streams[0].point_at(index)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-Record = Callable[[Any, dict[str, Any]], None]
+TakeReport = Callable[[Any, dict[str, Any]], None]
 
-_record: Record | None = None
+_record: TakeReport | None = None
 _after_each: list[Callable[[], None]] = []
 
 
@@ -28,7 +28,7 @@ def record(step: Any, numbers: dict[str, Any]) -> None:
         _record(step, numbers)
 
 
-def record_with(take: Record | None) -> None:
+def record_with(take: TakeReport | None) -> None:
     global _record
     _record = take
 

@@ -67,7 +67,7 @@ class Difference:
         return Edit(self.holder.root, (*self.holder.path, self.step), self.now, 0, is_sure, self.holds_notebooks)
 
 
-class Sorter:
+class DifferenceFinder:
     """Lists the differences in changed holders that may become edits.
 
     One instance serves one pass, during which none of the user's code runs.

@@ -21,7 +21,7 @@ from ..transfer.references import SCALARS
 from . import native
 from .bytecode import Mentions, codes_in, functions_behind, mentions_of
 from .edits import Edit, Path, Step, attributes_of
-from .lookup import Chain, Found, Scope, resolve
+from .lookup import Chain, CodeScope, Resolved, resolve
 from .ownership import home_of, is_of_one_process, is_set_up_apart, is_users_code
 from .plain_cells import PlainCell, PlainCells, parse
 from .uses import Use, uses_in
@@ -37,10 +37,10 @@ class Assignment(NamedTuple):
     is_certain: bool
 
 
-class _Code(NamedTuple):
+class _CodeContext(NamedTuple):
     """What is known about some statements of the user's that have run: their variables and their cell's serial."""
 
-    scope: Scope
+    scope: CodeScope
     serial: int
     is_lost: Callable[[str, int], bool]
     """Whether a variable may no longer have the value that it had at a line."""
@@ -79,7 +79,7 @@ class Evidence:
             return last_bound.get(name, (0, 0)) > (serial, line)
 
         for cell in unread:
-            code = _Code(Scope(cells.namespace), cell.serial, functools.partial(is_rebound, cell.serial))
+            code = _CodeContext(CodeScope(cells.namespace), cell.serial, functools.partial(is_rebound, cell.serial))
             self.read(cell.statements, code, cell.stopped_at)
             if cell.serial <= len(cells.early):
                 self.packages_reached_early |= self._packages
@@ -87,7 +87,7 @@ class Evidence:
     def read_setup(self, tree: ast.Module, namespace: dict[str, Any]) -> list[tuple[str, Path]]:
         """Forgets what ranks do themselves as they run the set-up, and returns the places that it assigns."""
         of_setup = Evidence()
-        of_setup.read(tree.body, _Code(Scope(namespace), 0, lambda name, line: False), 1 << 30)
+        of_setup.read(tree.body, _CodeContext(CodeScope(namespace), 0, lambda name, line: False), 1 << 30)
         assigned = [place for place, assignment in of_setup.assignments.items() if assignment.is_certain]
         for place in assigned:
             self.assignments.pop(place, None)
@@ -98,13 +98,13 @@ class Evidence:
         }
         return assigned
 
-    def read(self, statements: list[ast.stmt], code: _Code, end: int) -> None:
+    def read(self, statements: list[ast.stmt], code: _CodeContext, end: int) -> None:
         self._followed = {}
         nodes = (node for statement in statements for node in ast.walk(statement))
         self.texts.update(node.value for node in nodes if isinstance(node, ast.Constant) and type(node.value) is str)
         self._read_uses(statements, code, end, True)
 
-    def _read_uses(self, statements: list[ast.stmt], code: _Code, end: int, is_certain: bool) -> None:
+    def _read_uses(self, statements: list[ast.stmt], code: _CodeContext, end: int, is_certain: bool) -> None:
         def decide(test: ast.expr) -> bool | None:
             return native.outcome_of(test, code.scope, lambda name: code.is_lost(name, test.lineno))
 
@@ -114,7 +114,7 @@ class Evidence:
                 if use.kind != "bind" and use.line <= end:
                     self._take(use._replace(is_certain=is_certain and use.is_certain and use.line < end), code)
 
-    def _take(self, use: Use, code: _Code) -> None:
+    def _take(self, use: Use, code: _CodeContext) -> None:
         if use.kind == "assign":
             self._take_assignment(use.chain, code.scope, Assignment(code.serial, use.is_certain))
             return
@@ -135,24 +135,26 @@ class Evidence:
             self._followed[called] = True
             definition: Any = parse(textwrap.dedent(inspect.getsource(called))).body[0]
             local_names = {*called.__code__.co_varnames, *called.__code__.co_cellvars}
-            inner = _Code(
-                Scope.of(called, None), code.serial, lambda name, _: name in local_names or code.is_lost(name, use.line)
+            inner = _CodeContext(
+                CodeScope.of(called, None),
+                code.serial,
+                lambda name, _: name in local_names or code.is_lost(name, use.line),
             )
             self._read_uses(definition.body, inner, 1 << 30, use.is_certain)
 
-    def _take_assignment(self, chain: Chain, scope: Scope, assignment: Assignment) -> None:
+    def _take_assignment(self, chain: Chain, scope: CodeScope, assignment: Assignment) -> None:
         if len(found := resolve(chain[:-1], scope, may_run_code=True)) == len(chain) - 1:
             owner, name = found[-1], chain[-1]
             self.written.add((id(owner.value), name))
             is_raw = name in (attributes_of(owner.value) or {}) or issubclass(type(owner.value), type)
             self._note(owner, Step("attribute" if is_raw else "property", name), assignment)
 
-    def _note(self, owner: Found, step: Step, assignment: Assignment) -> None:
+    def _note(self, owner: Resolved, step: Step, assignment: Assignment) -> None:
         key = owner.module, (*owner.path, step)
         if owner.module and (assignment.is_certain or key not in self.assignments):
             self.assignments[key] = assignment
 
-    def _has_unseen_effect(self, found: list[Found], assignment: Assignment, depth: int) -> bool:
+    def _has_unseen_effect(self, found: list[Resolved], assignment: Assignment, depth: int) -> bool:
         """Follows a call. Returns whether it may reach a compiled setter whose effect cannot be read back."""
         called = found[-1]
         places = called.place, f"{home_of(called.value)}.{getattr(called.value, '__qualname__', '')}"
@@ -170,10 +172,10 @@ class Evidence:
                 has_unseen |= self._follow(function, receiver, assignment._replace(is_certain=False), depth)
         return has_unseen
 
-    def _follow(self, function: FunctionType, receiver: Found | None, assignment: Assignment, depth: int) -> bool:
+    def _follow(self, function: FunctionType, receiver: Resolved | None, assignment: Assignment, depth: int) -> bool:
         if (key := (function, id(receiver and receiver.value), depth)) in self._followed:
             return self._followed[key]
-        self._followed[key], scope, is_users = False, Scope.of(function, receiver), is_users_code(function)
+        self._followed[key], scope, is_users = False, CodeScope.of(function, receiver), is_users_code(function)
         # Libraries often call setters for their own ends. Such a call counts as the user's setting only where the
         # library's function is itself named like a setter.
         passes_on = is_users or native.is_named_as_setter(function.__name__)
@@ -193,7 +195,7 @@ class Evidence:
                     self._followed[key] |= self._has_unseen_effect(found, assignment, deeper) and passes_on and is_asked
         return self._followed[key]
 
-    def _note_stores(self, function: FunctionType, mentions: Mentions, scope: Scope) -> None:
+    def _note_stores(self, function: FunctionType, mentions: Mentions, scope: CodeScope) -> None:
         self._packages.add(package_of(scope.module))
         self.reached.update((id(sys.modules.get(scope.module)), name) for name in mentions.stored)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
@@ -202,7 +204,7 @@ class Evidence:
             if len(found := resolve(chain[:-1], scope, may_run_code=False)) == len(chain) - 1:
                 self.reached.add((id(found[-1].value), chain[-1]))
 
-    def _keep_call(self, use: Use, called: Found, code: _Code) -> None:
+    def _keep_call(self, use: Use, called: Resolved, code: _CodeContext) -> None:
         arguments = native.arguments_of(use, code.scope, lambda name: code.is_lost(name, use.line))
         text = f"@{called.place} {use.decorates}" if use.call is None else ast.unparse(use.call)
         # The same text is another call once a class or a name in it has another value.
@@ -224,13 +226,13 @@ def _finished_part(cell: PlainCell) -> list[ast.stmt]:
     return [statement for statement in cell.statements if statement.lineno <= cell.stopped_at]
 
 
-def _functions_of(called: Found) -> Iterator[tuple[FunctionType, Found | None]]:
+def _functions_of(called: Resolved) -> Iterator[tuple[FunctionType, Resolved | None]]:
     """The functions that a call may run first. For a class of the notebook's, all of its methods."""
     value = called.value
     if issubclass(type(value), type):
         members = attributes_of(value) or {}
         for member in list(members.values()) if home_of(value) == "__main__" else [members.get("__init__")]:
-            yield from ((function, Found(object())) for function in functions_behind(member))
+            yield from ((function, Resolved(object())) for function in functions_behind(member))
     elif callable(value) and not issubclass(type(value), ModuleType):
         if (
             type(value) is not FunctionType

@@ -13,7 +13,7 @@ from ..common.import_entries import package_of
 from ..common.kinds import is_lock
 from ..transfer import made_up
 from ..transfer.references import SCALARS
-from .differences import Difference, Sorter, is_plain
+from .differences import Difference, DifferenceFinder, is_plain
 from .edits import BOOKKEEPING, Edit, Mark, Step, follow, note_displaced, place_of, read
 from .evidence import Evidence
 from .imports import Imports
@@ -21,7 +21,7 @@ from .ledger import Holder
 from .ownership import holds_an_address, is_a_descriptor_or_process, is_of_one_process, is_set_up_apart
 
 if TYPE_CHECKING:
-    from .travelling import StandsFor, Trial
+    from .travelling import StandsFor, TrialPickler
 
 _MANY_EDITS = 50
 
@@ -42,11 +42,11 @@ class Verdict:
 
 
 def judge(holders: list[Holder], evidence: Evidence, watch: _core.ModuleWatch, imports: Imports) -> Verdict:
-    sorter, verdict = Sorter(evidence, imports), Verdict(list(evidence.calls.values()))
+    finder, verdict = DifferenceFinder(evidence, imports), Verdict(list(evidence.calls.values()))
     by_module: dict[str, dict[object, Difference]] = {}
     for holder in holders:
         try:
-            for difference in sorter.differences_in(holder):
+            for difference in finder.differences_in(holder):
                 by_module.setdefault(holder.root, {})[difference.holder.path, difference.step] = difference
         except Exception as error:
             # A library's object can raise anything as it is read. The other holders still have to be judged.
@@ -59,9 +59,9 @@ def judge(holders: list[Holder], evidence: Evidence, watch: _core.ModuleWatch, i
         changed.update((module, (*difference.holder.path, difference.step)) for difference in differences.values())
     for module, differences in by_module.items():
         # A kernel in which nothing has changed is spared the import of the pickler.
-        from .travelling import Trial
+        from .travelling import TrialPickler
 
-        trial = Trial(watch, changed)
+        trial = TrialPickler(watch, changed)
         verdict.edits += _as_edits(module, _that_can_go(list(differences.values()), trial, verdict))
         verdict.stands_for |= trial.stands_for
     seen = {(edit.root, edit.path) for edit in verdict.edits}
@@ -69,7 +69,7 @@ def judge(holders: list[Holder], evidence: Evidence, watch: _core.ModuleWatch, i
     return verdict
 
 
-def _that_can_go(differences: list[Difference], trial: Trial, verdict: Verdict) -> list[Difference]:
+def _that_can_go(differences: list[Difference], trial: TrialPickler, verdict: Verdict) -> list[Difference]:
     """Leaves out what belongs to this process, and what one function has stored together with that."""
     going, beside = [], dict[tuple[int, object], bool]()
     tables: set[object] = {difference.holder.path[0].key for difference in differences if difference.holder.path}
@@ -109,7 +109,7 @@ def _one_by_one(entries: Difference) -> Iterator[Difference]:
     return (replace(entries, step=Step("item", key), now=value) for key, value in zip(*entries.now, strict=True))
 
 
-def _belongs_here(difference: Difference, trial: Trial, changed_tables: set[object]) -> bool:
+def _belongs_here(difference: Difference, trial: TrialPickler, changed_tables: set[object]) -> bool:
     """Whether the new value has a meaning only in this process, or cannot be pickled."""
     key, now = difference.step.key, difference.now
     if difference.is_written:

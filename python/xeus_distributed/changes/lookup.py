@@ -19,14 +19,14 @@ EACH = "<each>"
 """In a chain, the item of a loop."""
 
 
-class Found(NamedTuple):
+class Resolved(NamedTuple):
     """The object that a name in code stands for, and the way to it from a module."""
 
     value: Any
     module: str = ""
     """The module where `path` starts. Empty for an object that lives in no module, as the notebook's own data."""
     path: Path = ()
-    receiver: Found | None = None
+    receiver: Resolved | None = None
     """The object or class that the value is called on, if the value is a method."""
 
     @property
@@ -34,15 +34,15 @@ class Found(NamedTuple):
         return place_of(self.module, self.path)
 
 
-class Scope(NamedTuple):
+class CodeScope(NamedTuple):
     """Where a piece of code looks its names up: its globals, its closure, and a method's `self`."""
 
     variables: Mapping[str, Any]
     closure: Mapping[str, Any] = {}
-    receiver: Found | None = None
+    receiver: Resolved | None = None
 
     @classmethod
-    def of(cls, function: FunctionType, receiver: Found | None) -> Scope:
+    def of(cls, function: FunctionType, receiver: Resolved | None) -> CodeScope:
         closure = {}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):
@@ -54,7 +54,7 @@ class Scope(NamedTuple):
         return str(self.variables.get("__name__", ""))
 
 
-def resolve(chain: Chain, scope: Scope, may_run_code: bool) -> list[Found]:
+def resolve(chain: Chain, scope: CodeScope, may_run_code: bool) -> list[Resolved]:
     """The object behind each name of the chain, as far as they can be found without an import."""
     found, names = [_first(chain, scope)], chain[1:]
     if chain[0] == IMPORTED:
@@ -66,28 +66,28 @@ def resolve(chain: Chain, scope: Scope, may_run_code: bool) -> list[Found]:
     return [link for link in found if link.value is not Mark.ABSENT]
 
 
-def _first(chain: Chain, scope: Scope) -> Found:
+def _first(chain: Chain, scope: CodeScope) -> Resolved:
     name = chain[0]
     if name == IMPORTED:
         module = chain[1]
         with contextlib.suppress(ImportError):
             module = importlib.util.resolve_name(module, scope.variables.get("__package__"))
-        return _at_home(Found(sys.modules.get(module, Mark.ABSENT)))
+        return _at_home(Resolved(sys.modules.get(module, Mark.ABSENT)))
     if name == RECEIVER:
-        return scope.receiver or Found(Mark.ABSENT)
+        return scope.receiver or Resolved(Mark.ABSENT)
     if name in scope.closure or scope.module == "__main__":
-        return _at_home(Found(scope.closure.get(name, scope.variables.get(name, Mark.ABSENT))))
-    return _at_home(Found(scope.variables.get(name, Mark.ABSENT), scope.module, (Step("attribute", name),)))
+        return _at_home(Resolved(scope.closure.get(name, scope.variables.get(name, Mark.ABSENT))))
+    return _at_home(Resolved(scope.variables.get(name, Mark.ABSENT), scope.module, (Step("attribute", name),)))
 
 
-def _first_item(items: Found) -> Found:
+def _first_item(items: Resolved) -> Resolved:
     """The first item of a list or tuple, which stands for all that a loop goes through."""
     if type(items.value) not in (list, tuple) or not items.value:
-        return Found(Mark.ABSENT)
-    return _at_home(Found(items.value[0], items.module, (*items.path, Step("item", 0))))
+        return Resolved(Mark.ABSENT)
+    return _at_home(Resolved(items.value[0], items.module, (*items.path, Step("item", 0))))
 
 
-def _attribute(owner: Found, name: str, may_run_code: bool) -> Found:
+def _attribute(owner: Resolved, name: str, may_run_code: bool) -> Resolved:
     is_module, is_class = (issubclass(type(owner.value), kind) for kind in (ModuleType, type))
     own = attributes_of(owner.value) or {}
     value = dict.get(own, name, Mark.ABSENT)
@@ -105,7 +105,7 @@ def _attribute(owner: Found, name: str, may_run_code: bool) -> Found:
             # A property or a `__getattr__` can raise anything. The attribute then counts as absent.
             with contextlib.suppress(Exception):
                 value = getattr(owner.value, name)
-    return _at_home(Found(value, owner.module, (*owner.path, step), receiver))
+    return _at_home(Resolved(value, owner.module, (*owner.path, step), receiver))
 
 
 def _inherits(cls: type, name: str) -> bool:
@@ -113,16 +113,16 @@ def _inherits(cls: type, name: str) -> bool:
     return any(name in vars(base) for base in cls.__mro__)
 
 
-def _at_home(found: Found) -> Found:
+def _at_home(found: Resolved) -> Resolved:
     """Gives a module, class or function the place where it was defined, whichever name the code has for it."""
     value, kind = found.value, type(found.value)
     if kind is MethodType:
-        return found._replace(value=value.__func__, receiver=_at_home(Found(value.__self__)))
+        return found._replace(value=value.__func__, receiver=_at_home(Resolved(value.__self__)))
     if issubclass(kind, ModuleType):
         name = (attributes_of(value) or {}).get("__name__")
-        return Found(value, name) if name != "__main__" and sys.modules.get(name) is value else found  # type: ignore[arg-type]
+        return Resolved(value, name) if name != "__main__" and sys.modules.get(name) is value else found  # type: ignore[arg-type]
     if issubclass(kind, type) or (not found.module and issubclass(kind, FunctionType | type(len))):
         module, name = getattr(value, "__module__", None), value.__name__
         if module != "__main__" and (attributes_of(sys.modules.get(module or "")) or {}).get(name) is value:
-            return Found(value, module or "", (Step("attribute", name),))
+            return Resolved(value, module or "", (Step("attribute", name),))
     return found

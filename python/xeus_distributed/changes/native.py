@@ -15,7 +15,7 @@ from typing import Any
 
 from ..transfer.references import SCALARS
 from .edits import Step
-from .lookup import IMPORTED, Found, Scope, resolve
+from .lookup import IMPORTED, CodeScope, Resolved, resolve
 from .uses import Use
 
 # Nothing shows what a compiled function keeps, so its name is the only sign that it keeps anything.
@@ -26,15 +26,15 @@ def is_named_as_setter(name: str) -> bool:
     return _SETTER.search(name) is not None
 
 
-def is_compiled_setter(found: Found) -> bool:
+def is_compiled_setter(found: Resolved) -> bool:
     is_compiled = type(found.value) is not FunctionType and inspect.isroutine(found.value)
     return is_compiled and bool(found.module and found.path) and is_named_as_setter(found.path[-1].key)
 
 
-def setting_of(found: list[Found]) -> tuple[Found, Step] | None:
+def setting_of(found: list[Resolved]) -> tuple[Resolved, Step] | None:
     """The owner and the setting that go with the setter at the end of a chain, if the owner has a getter for it."""
     setter = found[-1].path[-1].key
-    owner = found[-2] if len(found) > 1 else resolve((IMPORTED, found[-1].module), Scope({}), False)[-1]
+    owner = found[-2] if len(found) > 1 else resolve((IMPORTED, found[-1].module), CodeScope({}), False)[-1]
     prefix, _, rest = setter.partition("set")
     getters = [f"{prefix}get{rest}", f"{prefix}is{rest}", rest.lstrip("_"), rest[:1].lower() + rest[1:]]
     if prefix.strip("_"):
@@ -48,7 +48,7 @@ def setting_of(found: list[Found]) -> tuple[Found, Step] | None:
     return None
 
 
-def outcome_of(test: ast.expr, scope: Scope, is_lost: Callable[[str], bool]) -> bool | None:
+def outcome_of(test: ast.expr, scope: CodeScope, is_lost: Callable[[str], bool]) -> bool | None:
     """Evaluates the test of an `if` again, where it has only constants and variables that still hold plain values."""
     names = [part.id for part in ast.walk(test) if isinstance(part, ast.Name)]
     is_simple = not any(isinstance(part, ast.Call | ast.NamedExpr | ast.Attribute) for part in ast.walk(test))
@@ -59,7 +59,7 @@ def outcome_of(test: ast.expr, scope: Scope, is_lost: Callable[[str], bool]) -> 
     return None
 
 
-def arguments_of(use: Use, scope: Scope, is_lost: Callable[[str], bool]) -> tuple[Any, Any] | None:
+def arguments_of(use: Use, scope: CodeScope, is_lost: Callable[[str], bool]) -> tuple[Any, Any] | None:
     """Evaluates the call's arguments again, unless that could give another value or run anyone's code."""
     call = use.call or ast.Call(ast.Name(""), [ast.Name(use.decorates, ast.Load())], [])
     nodes = [*call.args, *(keyword.value for keyword in call.keywords)]

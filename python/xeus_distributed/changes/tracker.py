@@ -130,7 +130,7 @@ class Tracker:
     def repeated_in_ranks(self, filename: str, tree: ast.Module) -> Iterator[None]:
         """Wraps a block that runs a set-up, whose changes are no edits, since ranks run the set-up too."""
         self.forget()
-        self.edits_before_setups[filename] = _own(self.edits())
+        self.edits_before_setups[filename] = _without_bookkeeping(self.edits())
         try:
             yield
         finally:
@@ -198,7 +198,7 @@ class Tracker:
                 # An object that cannot be read must not break a plain import. The next distributed cell reports it.
                 with contextlib.suppress(Exception):
                     self._judge()
-            return Recorder(spec.name, _own(self._edits) if is_users_spec(spec) else {})
+            return Recorder(spec.name, _without_bookkeeping(self._edits) if is_users_spec(spec) else {})
 
     def _after_load(self, spec: ModuleSpec) -> None:
         loading, package = self._loading, package_of(spec.name)
@@ -253,7 +253,7 @@ class Tracker:
         self._edits = edits
 
 
-def _own(edits: Mapping[str, Edit]) -> dict[str, Edit]:
+def _without_bookkeeping(edits: Mapping[str, Edit]) -> dict[str, Edit]:
     return {name: edit for name, edit in edits.items() if not edit.is_bookkeeping}
 
 

@@ -91,7 +91,7 @@ def _fill_in(local: threading.local, attributes: dict[str, Any]) -> None:
     vars(local).update(attributes)
 
 
-class Trial(Pickler):
+class TrialPickler(Pickler):
     """Tries to pickle the new values of one module, without keeping the bytes.
 
     `stands_for` collects the parts that are not copied: a module's own objects, and locks and the like.

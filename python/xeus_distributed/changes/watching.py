@@ -120,21 +120,21 @@ class Rules:
     def _asked_parts_of(owner: Any) -> list[tuple[Step, Any]]:
         kind = type(owner)
         if kind is CachedFunction:
-            return [(_the_same("cached", call), result) for call, result in results_in_cache(owner).items()]
+            return [(_interned_step("cached", call), result) for call, result in results_in_cache(owner).items()]
         if kind is contextvars.ContextVar:
-            steps = [_the_same("context", None)]
+            steps = [_interned_step("context", None)]
         elif issubclass(kind, weakref.WeakSet):
-            steps = [_the_same("member", member) for member in list(owner) if is_users_code(member)]
+            steps = [_interned_step("member", member) for member in list(owner) if is_users_code(member)]
         elif issubclass(kind, _WEAK_TABLES):
             # Any other entry is a note about an object of this process, which dies with that object.
             entries = ((key, value) for key, value in list(owner.items()) if type(key) is str or is_users_code(key))
             steps = [
-                _the_same("item", key)
+                _interned_step("item", key)
                 for key, value in entries
                 if type(key) is not str or is_users_module(home_of(value))
             ]
         else:
-            steps = [_the_same("attribute", name) for name in attributes_of(owner) or ()]
+            steps = [_interned_step("attribute", name) for name in attributes_of(owner) or ()]
         return [(step, value) for step in steps if (value := read(owner, step)) is not Mark.ABSENT]
 
 
@@ -142,5 +142,5 @@ def is_generator(value: Any) -> bool:
     return any(instance_of(value, *kind) for kind in _GENERATORS)
 
 
-_the_same = functools.cache(Step)
+_interned_step = functools.cache(Step)
 """Gives one object for equal steps, since the watch compares keys by identity."""

@@ -16,7 +16,7 @@ _FRAME = re.compile(r'(?P<indent> +(?:\| +)?)(?:File "(?P<file>.*)"|Cell(?: In\[
 _START = re.compile(r"^\[(?:rank|trial)s? [\d, -]+\] ", re.MULTILINE)
 
 
-class _Part(NamedTuple):
+class _TracebackPart(NamedTuple):
     """A frame with its source lines, or one line of anything else."""
 
     lines: list[str]
@@ -64,18 +64,18 @@ def _without_error(details: str, headline: str) -> str:
     return f"{before}\n{after}" if found and error.strip() and len(_START.findall(details)) == 1 else details
 
 
-def _parts_of(details: str) -> list[_Part]:
-    parts: list[_Part] = []
+def _parts_of(details: str) -> list[_TracebackPart]:
+    parts: list[_TracebackPart] = []
     for line in details.splitlines():
         frame, above = _FRAME.match(line), parts[-1].frame if parts else None
         if frame is None and above is not None and line.startswith(f"{above['indent']}  "):
             parts[-1].lines.append(line)
         else:
-            parts.append(_Part([line], frame))
+            parts.append(_TracebackPart([line], frame))
     return parts
 
 
-def _folded(run: list[_Part], has_raised: bool) -> list[str]:
+def _folded(run: list[_TracebackPart], has_raised: bool) -> list[str]:
     hidden = run[:-1] if has_raised else run
     if len(hidden) < 2:
         return [line for part in run for line in part.lines]
@@ -85,7 +85,7 @@ def _folded(run: list[_Part], has_raised: bool) -> list[str]:
     return [fold, *(run[-1].lines if has_raised else ())]
 
 
-def _coloured(part: _Part) -> Iterator[str]:
+def _coloured(part: _TracebackPart) -> Iterator[str]:
     first, *rest = part.lines
     if part.frame is not None:
         yield f"\x1b[32m{first}\x1b[0m"

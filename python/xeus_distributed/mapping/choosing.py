@@ -36,13 +36,15 @@ class Chooser:
 
     def of_own_run(self) -> StoredMap | None:
         """The same map from an earlier attempt of this run. A restart takes it over without `resume=`."""
-        return self._claim_best(stored for stored in self._own() if stored.run == self._note.run)
+        return self._claim_best(stored for stored in self._with_same_function() if stored.run == self._note.run)
 
     def of_any_run(self) -> StoredMap | None:
-        if (chosen := self._claim_best(self._own())) is not None:
+        if (chosen := self._claim_best(self._with_same_function())) is not None:
             return chosen
         similar = [
-            stored for stored in self._free() if stored.note is None or stored.note.directory == self._note.directory
+            stored
+            for stored in self._available()
+            if stored.note is None or stored.note.directory == self._note.directory
         ]
         similar.sort(key=self._distance_to)
         for stored in similar:
@@ -63,17 +65,19 @@ class Chooser:
         numbers = _numbers_of([stored for stored in maps if self._has_same_settings(stored)] or maps)
         if wanted and wanted not in numbers.values():
             raise Unclear(f'resume="{words}": the run has no such map')
-        usable = [stored for stored in self._free() if stored.name in numbers and self._count_in(stored)]
+        usable = [stored for stored in self._available() if stored.name in numbers and self._count_in(stored)]
         if wanted:
             fitting = [stored for stored in usable if numbers[stored.name] == wanted]
-        elif own := [stored for stored in self._own() if stored.name in numbers and self._count_in(stored)]:
+        elif own := [
+            stored for stored in self._with_same_function() if stored.name in numbers and self._count_in(stored)
+        ]:
             fitting = own
         else:
             fitting = self._fitting(
                 run, [stored for stored in usable if self._has_same_settings(stored)], maps, numbers
             )
         # A cell that has failed again has the named run's batches in a later run, and more besides.
-        chosen = self._claim_best([*fitting, *self._own()])
+        chosen = self._claim_best([*fitting, *self._with_same_function()])
         if chosen is None and usable:
             notices.say(
                 f"map took nothing over from {run}, whose maps are others than this one. If one is the same after "
@@ -149,7 +153,7 @@ class Chooser:
             )
         ]
 
-    def _free(self) -> list[StoredMap]:
+    def _available(self) -> list[StoredMap]:
         """The maps whose batches have the right form, and are neither this cell's results nor taken by it."""
         cell, with_failures = self._note.cell, self._team.maps.with_failures
         return [
@@ -163,12 +167,12 @@ class Chooser:
             )
         ]
 
-    def _own(self) -> list[StoredMap]:
+    def _with_same_function(self) -> list[StoredMap]:
         """The maps that had this very function."""
         own = self._note.directory, self._note.settings, self._note.repeat
         return [
             stored
-            for stored in self._free()
+            for stored in self._available()
             if stored.note is not None and (stored.note.directory, stored.note.settings, stored.note.repeat) == own
             if not self.differences(stored)
         ]

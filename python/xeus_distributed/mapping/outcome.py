@@ -66,7 +66,7 @@ def read(path: str) -> Any:
     return record.load()
 
 
-def _load(record: records.Record) -> list[_Batch]:
+def _load(record: records.PickledRecord) -> list[_Batch]:
     start, stop, _, has_failed, _ = Facts(*record.facts)
     try:
         return [_Batch(start, stop, has_failed, record.load())]

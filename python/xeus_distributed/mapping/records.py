@@ -103,7 +103,7 @@ def _checksum_of(parts: Iterable[Any]) -> int:
     return sum(map(_core.hash_bytes, parts)) % 2**64
 
 
-class Record(NamedTuple):
+class PickledRecord(NamedTuple):
     """One record of a file. Its value stays pickled until `load` is called."""
 
     facts: Any
@@ -114,7 +114,7 @@ class Record(NamedTuple):
         return pickle.loads(self.stream, buffers=self.buffers)
 
 
-def read(path: str, checks: bool = False) -> Iterator[Record]:
+def read(path: str, checks: bool = False) -> Iterator[PickledRecord]:
     """Ends at a record that was cut short. With `checks` it also ends at a damaged one."""
     rest = memoryview(_core.Mapping(path) if os.path.getsize(path) else b"")
     while len(rest) >= _NUMBERS.size:
@@ -132,5 +132,5 @@ def read(path: str, checks: bool = False) -> Iterator[Record]:
             buffers.append(rest[start : (start := start + length)])
         if checks and _checksum_of([head, *buffers]) != checksum:
             return
-        yield Record(facts, stream, buffers)
+        yield PickledRecord(facts, stream, buffers)
         rest = rest[size:]

@@ -41,8 +41,8 @@ class StoredMap:
     def run(self) -> str:
         return self.folder.parents[1].name if self.note is None else self.note.run
 
-    def good_records(self, checks: bool) -> list[records.Record]:
-        stored: list[records.Record] = []
+    def good_records(self, checks: bool) -> list[records.PickledRecord]:
+        stored: list[records.PickledRecord] = []
         for path in self.folder.glob("*.batches"):
             with contextlib.suppress(OSError, _core.Refusal):
                 stored += records.read(os.fspath(path), checks)

@@ -65,7 +65,7 @@ def _replace_earlier_references() -> None:
             holder.update({name: wrappers[id(value)] for name, value in holder.items() if id(value) in wrappers})
 
 
-def _after(module: Any, name: str, note: Callable[..., object]) -> Any:
+def _note_calls_of(module: Any, name: str, note: Callable[..., object]) -> Any:
     """Replaces the module's function with a wrapper that passes each call's result and arguments to `note`."""
 
     @functools.wraps(getattr(module, name))
@@ -99,9 +99,9 @@ def _wrap(getter: str, setter: str, module: Any) -> None:
     def restored(_result: Any, state: Any) -> None:
         _seedings[key] = _seeding_of_state.get(hash(pickle.dumps(state)), next(_serials))
 
-    _after(module, "seed", seeded)
-    _after(module, getter, read)
-    _after(module, setter, restored)
+    _note_calls_of(module, "seed", seeded)
+    _note_calls_of(module, getter, read)
+    _note_calls_of(module, setter, restored)
 
 
 def _wrap_torch(was_imported: bool, torch: Any) -> None:
@@ -113,11 +113,11 @@ def _wrap_torch(was_imported: bool, torch: Any) -> None:
         global _unseeded_torch
         _unseeded_torch, _seedings[_ON_GPU] = seed, 0
 
-    torch.manual_seed = _after(torch.random, "manual_seed", lambda *_: _seedings.update(torch=next(_serials)))
-    torch.seed = _after(torch.random, "seed", forget_seed)
+    torch.manual_seed = _note_calls_of(torch.random, "manual_seed", lambda *_: _seedings.update(torch=next(_serials)))
+    torch.seed = _note_calls_of(torch.random, "seed", forget_seed)
     if torch.version.cuda or torch.version.hip:
         for name in ("manual_seed", "manual_seed_all"):
-            setattr(torch.cuda, name, _after(torch.cuda.random, name, _note_gpu_seed))
+            setattr(torch.cuda, name, _note_calls_of(torch.cuda.random, name, _note_gpu_seed))
         if _unseeded_torch is None:
             _note_gpu_seed(None, torch.initial_seed())
 

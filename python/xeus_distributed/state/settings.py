@@ -15,7 +15,7 @@ from ..common.private_names import relied_on
 from . import Entry
 
 
-class Settings(NamedTuple):
+class Switches(NamedTuple):
     """How to read and write one library's global switches. Both functions take the library's module first."""
 
     read: Callable[[Any], dict[str, Any]]
@@ -24,7 +24,7 @@ class Settings(NamedTuple):
     """False for a switch that only changes how something is shown or reported."""
 
 
-def _by_functions(*pairs: tuple[str, str]) -> Settings:
+def _by_functions(*pairs: tuple[str, str]) -> Switches:
     """Each pair is the path of a getter and that of its setter, or the path of an attribute and an empty text."""
     setters = dict(pairs)
 
@@ -44,7 +44,7 @@ def _by_functions(*pairs: tuple[str, str]) -> Settings:
             owner, _, name = path.rpartition(".")
             setattr(operator.attrgetter(owner)(module), name, value)
 
-    return Settings(read, write)
+    return Switches(read, write)
 
 
 TORCH = _by_functions(
@@ -120,20 +120,20 @@ def _never(_name: str) -> bool:
 
 
 _LIBRARIES = {
-    "torch": Settings(_read_torch, _write_torch, lambda name: name != "print"),
-    "numpy": Settings(_read_numpy, lambda numpy, name, value: getattr(numpy, name)(**value), _never),
-    "pandas": Settings(
+    "torch": Switches(_read_torch, _write_torch, lambda name: name != "print"),
+    "numpy": Switches(_read_numpy, lambda numpy, name, value: getattr(numpy, name)(**value), _never),
+    "pandas": Switches(
         _read_pandas,
         lambda pandas, name, value: pandas.set_option(name, value),
         lambda name: not name.startswith(("display.", "styler.", "plotting.")),
     ),
-    "matplotlib": Settings(_read_matplotlib, lambda module, name, value: module.rcParams.update({name: value}), _never),
-    "sklearn": Settings(
+    "matplotlib": Switches(_read_matplotlib, lambda module, name, value: module.rcParams.update({name: value}), _never),
+    "sklearn": Switches(
         lambda module: module.get_config(), lambda module, name, value: module.set_config(**{name: value})
     ),
-    "jax": Settings(_read_jax, lambda jax, name, value: jax.config.update(name, value)),
+    "jax": Switches(_read_jax, lambda jax, name, value: jax.config.update(name, value)),
     "keras": _by_functions(("config.floatx", "config.set_floatx"), ("config.dtype_policy", "config.set_dtype_policy")),
-    "decimal": Settings(_read_decimal, _write_decimal),
+    "decimal": Switches(_read_decimal, _write_decimal),
     "sys": _by_functions(("getrecursionlimit", "setrecursionlimit"))._replace(decides_results=_never),
 }
 # A kernel has imported decimal before the extension loads.
@@ -166,10 +166,10 @@ def _read(module: str) -> dict[str, Any]:
 
 def deciding_results() -> Iterator[tuple[str, Any]]:
     """The loaded libraries' settings that results depend on in this thread, each with a label for messages."""
-    for module, settings in _LIBRARIES.items():
-        if module in sys.modules and settings.decides_results is not _never:
+    for module, switches in _LIBRARIES.items():
+        if module in sys.modules and switches.decides_results is not _never:
             values = sorted(_read(module).items())
-            yield f"{module} configuration", repr([pair for pair in values if settings.decides_results(pair[0])])
+            yield f"{module} configuration", repr([pair for pair in values if switches.decides_results(pair[0])])
     if (torch := sys.modules.get("torch")) is not None:
         with relied_on("torch", "a resumed map does not notice another autocast or global hook"):
             devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
@@ -188,8 +188,8 @@ def readings() -> dict[tuple[str, str], Any]:
     """The loaded libraries' switches on which results depend."""
     modules = (
         module
-        for module, settings in _LIBRARIES.items()
-        if module in sys.modules and settings.decides_results is not _never
+        for module, switches in _LIBRARIES.items()
+        if module in sys.modules and switches.decides_results is not _never
     )
     pairs = ((module, name, value) for module in modules for name, value in _read(module).items())
     return {(module, name): value for module, name, value in pairs if _LIBRARIES[module].decides_results(name)}
