@@ -83,7 +83,7 @@ def test_logging_warnings_and_plot_settings_hold_in_ranks(own_kernel):
         import logging, warnings, matplotlib
         class Tagged(logging.Formatter):
             def format(self, record): return f"{tag} {record.getMessage()}"
-        tag, log = "tagged", logging.getLogger("train")
+        tag, log = "tagged", logging.getLogger("Common")
         logging.basicConfig(level=logging.INFO, format="%(levelname)s|%(message)s")
         log.addHandler(logging.FileHandler("train.log", "w")); log.handlers[0].setFormatter(Tagged())
         log.info("notebook")
@@ -111,7 +111,7 @@ def test_logging_warnings_and_plot_settings_hold_in_ranks(own_kernel):
     assert shown.out == "[rank 0] 1.5\n" and "DEBUG" not in shown.err
     kernel.ok("import threading\nlog.handlers[0].guard = threading.Lock()")
     for options in ("", "group=g", "group=g"):
-        kernel.fails(cell.format(options), "UsageError", "the logger train's handler cannot reach the ranks", "setup=")
+        kernel.fails(cell.format(options), "UsageError", "the logger Common's handler cannot reach the ranks", "setup=")
     kernel.ok(
         "%%distributed nprocs=1 standby=off\nimport sys\n"
         "assert not {'matplotlib', 'numpy', 'IPython'} & set(sys.modules)"

@@ -24,7 +24,7 @@ class Handler(NamedTuple):
 
 def entries() -> Iterator[tuple[str, Entry]]:
     for name, logger in [("root", logging.root), *logging.root.manager.loggerDict.items()]:
-        if not isinstance(logger, logging.Logger) or name.startswith(_OF_THE_KERNEL):
+        if not isinstance(logger, logging.Logger) or name.partition(".")[0] in _OF_THE_KERNEL:
             continue
         package = name.partition(".")[0]
         # torch sets a hundred of its loggers up itself, from the environment.
