@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor
 
 from .. import closeness
@@ -47,7 +48,7 @@ class Probes:
             for probe in probes:
                 try:
                     run = probe(start, sizes[side])
-                except Unshared:
+                except (Unshared, torch.cuda.OutOfMemoryError, MemoryError):
                     raise
                 except Exception:
                     # A model may refuse NaN, or lengths that are no longer sorted.
