@@ -15,7 +15,7 @@ from ..common import cell_format
 from ..common.import_entries import package_of
 from ..common.import_hooks import around_loads
 from ..common.installed import is_users_module, is_users_spec
-from ..common.kinds import stage_of
+from ..common.kinds import is_data
 from ..transfer import fingerprints
 from ..transfer.garbage import collection_paused
 from . import judging, watching
@@ -119,9 +119,7 @@ class Tracker:
         """For each value that is a module's own data: that module, and the value's name there."""
         places = {}
         for name, value in values.items():
-            place = (
-                self._watch.place_of_address(id(value)) if stage_of(value) == 3 and type(value) is not tuple else None
-            )
+            place = self._watch.place_of_address(id(value)) if is_data(value) and type(value) is not tuple else None
             if place and len(place[1]) == 1 and read(sys.modules.get(place[0]), Step(*place[1][0])) is value:
                 places[name] = place[0], place[1][0][1]
         return places

@@ -107,8 +107,7 @@ class TrialPickler(Pickler):
         """Whether the value can be pickled. Pickling runs its class's code, so any error means no."""
         earlier = dict(self.stands_for)
         try:
-            # `id` discards the notices, since nothing is being sent yet.
-            with notices.sent_to(id):
+            with notices.discarded():
                 self.dump(value)
         except Exception:
             self.stands_for = earlier

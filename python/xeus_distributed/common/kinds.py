@@ -54,3 +54,8 @@ def stage_of(value: Any) -> int:
     if issubclass(kind, str | int | float | None):
         return 1
     return 2 if issubclass(kind, type | FunctionType) else 3
+
+
+def is_data(value: Any) -> bool:
+    """Whether the value is none of a module, a scalar, a class and a function."""
+    return stage_of(value) == 3

@@ -40,5 +40,10 @@ def sent_to(show: Show) -> Iterator[None]:
         _print_once.cache_clear()
 
 
+def discarded() -> contextlib.AbstractContextManager[None]:
+    """For a block that only tries something out, and so has nothing to tell the user."""
+    return sent_to(lambda _text: None)
+
+
 def quoted(names: Iterable[object]) -> str:
     return ", ".join(f"`{name}`" for name in names)

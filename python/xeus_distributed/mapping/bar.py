@@ -35,7 +35,8 @@ def shown(team: Team, total: int, taken_over: int) -> Iterator[None]:
         while not is_over.wait(_REDRAW_SECONDS):
             draw()
 
-    threading.Thread(target=keep_drawing, daemon=True).start()
+    drawing = threading.Thread(target=keep_drawing, daemon=True)
+    drawing.start()
     try:
         yield
     except BaseException:
@@ -43,6 +44,7 @@ def shown(team: Team, total: int, taken_over: int) -> Iterator[None]:
         raise
     finally:
         is_over.set()
+    drawing.join()
     if has_drawn.is_set():
         draw("\n")
 

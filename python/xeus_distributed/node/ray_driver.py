@@ -147,7 +147,7 @@ def _run_agents(ray: Any, group: Any, bundle: dict[str, float], wanted: _Wanted)
             try:
                 ending = ray.get(ended)
             except ray.exceptions.RayError as error:
-                _tell(problem=f"node {name} was lost: Ray says: {str(error).strip().splitlines()[0]}")
+                _tell(problem=f"node {name} was lost: Ray says: {(str(error).strip() or repr(error)).splitlines()[0]}")
                 return
             if ending["code"] != 0:
                 _tell(node=name, **ending)

@@ -8,7 +8,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from ...common.installed import users_files
-from ...common.kinds import instance_of, is_model_or_optimizer, stage_of
+from ...common.kinds import instance_of, is_data, is_model_or_optimizer
 from ...transfer.header import Header
 from ...transfer.references import reachable
 
@@ -17,7 +17,7 @@ _OBJECTS_PER_VALUE = 100_000
 
 def describe(sent: Mapping[str, Any], values: Mapping[str, Any]) -> Header:
     """Describes the sent values for the parcel's header. `values` are all of the notebook's variables."""
-    data = {name: value for name, value in sent.items() if stage_of(value) == 3}
+    data = {name: value for name, value in sent.items() if is_data(value)}
     modules = {name: vars(sys.modules[name]) for name in users_files()} if data else {}
     in_modules = {id(value): (module, name) for module, names in modules.items() for name, value in list(names.items())}
     trained = {name: _ids_that_identify(value) for name, value in values.items() if is_model_or_optimizer(value)}

@@ -20,15 +20,16 @@ class PostMortem:
         self._session = session
         self._group = ""
         self._rank = 0
-        self._error_id = 0
-        """The id of the last error. Keeping the error itself would keep its traceback."""
+        self._mark: object | None = None
+        """What the last error carries. Keeping the error itself would keep its traceback."""
 
     def note(self, options: _core.Options, error: BaseException) -> None:
-        self._group, self._rank, self._error_id = options.group, getattr(error, "rank", None) or 0, id(error)
+        self._group, self._rank, self._mark = options.group, getattr(error, "rank", None) or 0, object()
+        vars(error)["_post_mortem"] = self._mark
 
     def option_line(self, words: list[str]) -> str:
         """The option line of the cell that opens the prompt, which overrides any defaults."""
-        if not self._error_id:
+        if self._mark is None:
             raise UsageError("no distributed cell has failed")
         if not self._session.has_group(self._group):
             raise UsageError("the ranks of the cell that failed are gone. Run it with debug=on, or in a group")
@@ -40,7 +41,7 @@ class PostMortem:
     def in_place_of(self, debugger: Callable[..., None], open_prompt: Callable[[], None]) -> Callable[..., None]:
         @functools.wraps(debugger)
         def debug(force: bool = False, **options: Any) -> None:
-            is_ours = force and id(getattr(sys, "last_value", None)) == self._error_id
+            is_ours = force and getattr(getattr(sys, "last_value", None), "_post_mortem", False) is self._mark
             return open_prompt() if is_ours else debugger(force, **options)
 
         return debug

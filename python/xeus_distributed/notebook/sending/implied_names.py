@@ -71,12 +71,17 @@ def _linked_to_results(
     sent = {name: found.findings.storages for name, found in scans.items() if found.findings.storages}
     if not sent:
         return
-    for result in results:
-        # The notebook may lack the result, or it may not pickle. That must not refuse a cell that never reads it.
+
+    def storages_of(name: str) -> set[Any]:
+        # The notebook may lack a result, or a value may not pickle. That must not refuse a cell that never reads it.
         with contextlib.suppress(Exception):
-            storages = measure(values[result]).findings.storages
-            if holding := [values[name] for name in sent if storages & sent[name]]:
-                yield result
-                parts = holders.parts_of(holding)
-                inside = [name for name in values if id(values[name]) in parts and not is_result(name)]
-                yield from (name for name in inside if storages & measure(values[name]).findings.storages)
+            return set(measure(values[name]).findings.storages)
+        return set()
+
+    for result in results:
+        storages = storages_of(result)
+        if holding := [values[name] for name in sent if storages & sent[name]]:
+            yield result
+            parts = holders.parts_of(holding)
+            inside = [name for name in values if id(values[name]) in parts and not is_result(name)]
+            yield from (name for name in inside if storages & storages_of(name))

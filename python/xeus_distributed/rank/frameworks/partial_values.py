@@ -40,7 +40,7 @@ def lacks_whole_state_dict(value: Any) -> bool:
 
 def _refusal_of(value: Any) -> PartialStateError | None:
     try:
-        with notices.sent_to(id):
+        with notices.discarded():
             scan.scan(value, to_notebook=True)
     except PartialStateError as error:
         return error

@@ -20,7 +20,7 @@ def leave_out(model: Any, way_back: WayBack) -> list[str]:
 
     def can_go(value: Any) -> bool:
         try:
-            with notices.sent_to(id):
+            with notices.discarded():
                 return not scan.scan(value, to_notebook=True, way_back=way_back).findings.left_out
         except Exception:
             # Pickling runs the value's own code, and any error from it means that the value cannot go.
@@ -51,7 +51,7 @@ def leave_out(model: Any, way_back: WayBack) -> list[str]:
 
 def _has_its_weights(model: Any, way_back: WayBack) -> bool:
     """Whether the pickle still has the weights. TorchScript keeps them in the attribute that cannot be pickled."""
-    with notices.sent_to(id):
+    with notices.discarded():
         kept = scan.scan(model, to_notebook=True, way_back=way_back).findings.storages
         needed = scan.scan(list(model.parameters()), to_notebook=True, way_back=way_back).findings.storages
     return needed <= kept

@@ -86,6 +86,11 @@ class _RanksOutbox(Outbox):
             time.sleep(_SEND_EVERY)
             self.send(waits=False)
 
+    def drop_unfinished(self) -> None:
+        """Numbers that a failed cell's device has not finished must not go into the next cell's curves."""
+        with self._sending:
+            self._pending.clear()
+
     def send(self, waits: bool) -> None:
         with self._sending:
             while self.cell is not None and self._pending and (batches := self.take_batches(waits)):
@@ -170,6 +175,7 @@ def end_cell(has_succeeded: bool) -> None:
     """Sends the last reports. Only a cell that succeeded waits for them, since a failed device may never finish."""
     _outbox.send(waits=has_succeeded)
     _outbox.cell = None
+    _outbox.drop_unfinished()
 
 
 def describe_numbers(values: dict[str, Any]) -> str:

@@ -11,7 +11,7 @@ from types import FunctionType
 from typing import Any
 
 from ... import _core
-from ...common.kinds import instance_of, is_model_or_optimizer, stage_of
+from ...common.kinds import instance_of, is_data, is_model_or_optimizer
 from ...transfer import fingerprints, parcel, rebuild
 from ...transfer.scan import TransferError
 from .. import link
@@ -80,7 +80,7 @@ class SentCopies:
 
     def _before_use(self, name: str, value: Any, held: list[str]) -> None:
         self._refuse_stale(name, held)
-        if stage_of(value) == 3:
+        if is_data(value):
             self._used[name] = value, _fingerprint(value)
 
     def _refuse_stale(self, name: str, held: list[str]) -> None:

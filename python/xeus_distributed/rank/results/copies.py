@@ -9,7 +9,7 @@ from typing import Any
 
 from ... import _core
 from ...common import place
-from ...common.kinds import instance_of, is_model_or_optimizer, stage_of
+from ...common.kinds import instance_of, is_data, is_model_or_optimizer
 from ...transfer import fingerprints
 from .. import link, messages
 
@@ -39,7 +39,7 @@ class ReceivedCopies:
 
 def _is_data(value: Any) -> bool:
     """Whether the value is compared by digest. Models and their parts have a comparison that allows for rounding."""
-    return stage_of(value) == 3 and not (is_model_or_optimizer(value) or instance_of(value, "torch.nn", "Parameter"))
+    return is_data(value) and not (is_model_or_optimizer(value) or instance_of(value, "torch.nn", "Parameter"))
 
 
 def digest_of(value: Any) -> int | None:

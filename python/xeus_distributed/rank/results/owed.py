@@ -48,7 +48,7 @@ def hand_over(
     others = [name for name in cell["pull"] + cell["gather"] if name not in names and name in values]
     if others and _may_have_shards():
         of_others = None
-        with contextlib.suppress(scan.TransferError), notices.sent_to(id):
+        with contextlib.suppress(scan.TransferError), notices.discarded():
             of_others = _choose(values, others, cell)
         if of_others is not None and of_others.is_sharded:
             shards = new_entry(_core.Kind.RESULTS, order.trial)

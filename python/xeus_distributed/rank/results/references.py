@@ -150,7 +150,7 @@ class _PickleContents:
         pickler.persistent_id = self._note
         for value in values:
             # What cannot be pickled is not stored either.
-            with contextlib.suppress(Exception), notices.sent_to(id):
+            with contextlib.suppress(Exception), notices.discarded():
                 pickler.dump(value)
 
     def _note(self, value: Any) -> int | None:

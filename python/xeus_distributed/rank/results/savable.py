@@ -189,7 +189,7 @@ class Savable:
     def _is_wrapper_of_saved(self, part: Any, reached: set[int]) -> bool:
         """A framework's wrapper is pickled as what it wraps."""
         # A part that cannot be pickled counts as no wrapper, so the caller tries to add it and meets the error.
-        with contextlib.suppress(Exception), notices.sent_to(id):
+        with contextlib.suppress(Exception), notices.discarded():
             inner = self.packing.measure(part).findings.modules_and_optimizers - {id(part)}
             return issubclass(type(part), optimizer_classes()) and bool(inner) and inner <= reached
         return False
@@ -213,7 +213,7 @@ class Savable:
     def _remark_if_unpicklable(self, variable: Variable) -> None:
         """Whether such an object has changed cannot be told, and a logger with an open file may hold the history."""
         try:
-            with notices.sent_to(id):
+            with notices.discarded():
                 self.packing.measure(variable.value)
         except Exception as error:
             self._remarks.append(f"`{variable.name}` was not saved ({type(error).__name__}: {error})")
@@ -228,7 +228,7 @@ class Savable:
 
     def _add_along(self, variable: Variable, is_copy: bool, has_changed: bool) -> None:
         try:
-            with notices.sent_to(id):
+            with notices.discarded():
                 is_sharded = bool(self.packing.measure(variable.value).findings.shards)
         except Exception:
             # Open files, bars and the like change at every step, and are no part of the training.

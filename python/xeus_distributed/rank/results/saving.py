@@ -89,7 +89,7 @@ class Saver:
         trained = self._trained
         if trained.has_stepped:
             trained.unsaved_seconds += self.seconds
-        with pausing.only_save(), notices.sent_to(id):
+        with pausing.only_save(), notices.discarded():
             savable = self._gather(values, with_training=True, is_silent=True)
             savable.note_changes()
             self.trained_names = savable.names

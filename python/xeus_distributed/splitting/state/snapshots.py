@@ -71,7 +71,7 @@ class Snapshot:
         pickler = ModelPickler(follows_all)
         try:
             # The pickler's notices are advice for cells that run in ranks, so they are discarded.
-            with notices.sent_to(id):
+            with notices.discarded():
                 self.layout = pickler.pack(module, code, patched)
         except Unshared:
             raise

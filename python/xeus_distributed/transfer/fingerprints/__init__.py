@@ -35,8 +35,7 @@ def with_objects(value: Any, *, to_notebook: bool = False) -> Scan | None:
     from ..scan import scan
 
     try:
-        # Nothing is being sent, so the pickler's notices are discarded.
-        with notices.sent_to(id):
+        with notices.discarded():
             return scan(value, compare=True, to_notebook=to_notebook)
     except Exception:
         # A value's own pickling may raise anything, and such a value has no digest.
