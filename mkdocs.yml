@@ -6,21 +6,17 @@ validation:
   unrecognized_links: warn
   anchors: warn
 nav:
-  - Start: [index.md, install.md, tutorial.md, split.md]
-  - Fine-tune: [fine-tuning.md, frameworks.md, curves.md, gpus.md]
-  - Run inference: [map.md]
-  - Search: [functions.md, interactive.md]
+  - Start: [index.md, install.md, hosted.md, tutorial.md, choosing.md, split.md]
+  - Fine-tune: [fine-tuning.md, frameworks.md, gpus.md]
+  - Predict and search: [map.md, interactive.md, functions.md]
   - Run long: [long-runs.md, recovery.md, background.md, runs.md]
   - Use a cluster: [clusters.md]
+  - Watch and debug: [output.md, diagnosis.md, troubleshooting.md]
   - Look things up:
       - reference.md
-      - troubleshooting.md
       - names.md
       - libraries.md
-      - output.md
-      - diagnosis.md
       - standby.md
-      - migrating.md
       - comparison.md
       - performance.md
       - reliability.md
