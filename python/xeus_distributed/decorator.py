@@ -49,7 +49,7 @@ class Options(TypedDict, total=False):
     store: _Path
     store_limit: str | None
     autosave: float | Literal[False]
-    resume: bool
+    resume: bool | Literal["always"]
     stop_after: float | None
     accelerate: _Path | None
 

@@ -74,6 +74,8 @@ struct cell_options
     std::string read_only_store;
     std::optional<std::uintmax_t> store_limit;
     bool resume = false;
+    /// Whether the cell goes on although its inputs differ from the earlier run's.
+    bool resumes_always = false;
     /// In hours.
     std::optional<double> stop_after;
     /// The path of a configuration for accelerate, or "default".

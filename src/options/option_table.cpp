@@ -473,7 +473,7 @@ const std::vector<option_spec>& option_table()
         {"autosave", plain, "autosave=MINUTES|off", "how often what is being trained is saved", "10",
          [](cell_options& o, value_text v) { o.autosave = minutes_or_off(v); }},
         {"resume", plain, "resume=on", "go on from where this cell's last run ended", "off",
-         [](cell_options& o, value_text v) { o.resume = is_on(v); }},
+         [](cell_options& o, value_text v) { o.resume = (o.resumes_always = lowercase(v) == "always") || is_on(v); }},
         {"stop_after", optional, "stop_after=HOURS", "end the training by then, at a step, and run the rest of the cell", "none",
          [](cell_options& o, value_text v) { o.stop_after = hours_or_none(v); }},
         {"accelerate", path, "accelerate=FILE|default", "give the ranks what accelerate launch makes of that configuration", "none",

@@ -222,7 +222,7 @@ bool splits(const settings& all)
 bool resumes(const settings& all)
 {
     const auto found = std::ranges::find(all, "resume", &setting::name);
-    return found != all.end() && as_switch(found->value).value_or(false);
+    return found != all.end() && as_switch(found->value).value_or(true);
 }
 
 /// Defaults that are meant for ordinary cells must not make every other kind of cell an error.

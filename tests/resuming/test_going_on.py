@@ -301,6 +301,53 @@ ODD_STATE = {
         plt.close("all")
         """,
     ),
+    "a training that is skipped if its result exists": (
+        "",
+        """
+        if not os.path.exists("model.pt"):
+            for turn in range(9):
+                step()
+            torch.save(model.state_dict(), "model.pt")
+        outcome = digests(model=torch.load("model.pt"))["model"]
+        """,
+    ),
+    "checkpoints that are deleted": (
+        "import glob",
+        """
+        for turn in range(9):
+            step()
+            torch.save(model.state_dict(), f"turn{turn}.pt")
+            turn and os.remove(f"turn{turn - 1}.pt")
+        outcome = digests(files=glob.glob("turn*"))
+        """,
+    ),
+    "a cache that draws, and the environment": (
+        "import functools\nnoise = functools.cache(lambda number: torch.randn(12))",
+        """
+        os.environ["BEST"] = "none"
+        for turn in range(9):
+            step(X + noise(turn % 2))
+            turn or os.environ.update(BEST=str(random.random()))
+        outcome = digests(model=model, best=os.environ.pop("BEST"))
+        """,
+    ),
+    "a study, a temporary folder and a mapped array": (
+        """
+        import optuna, tempfile
+        study, folder = optuna.create_study(sampler=optuna.samplers.RandomSampler(1)), tempfile.mkdtemp()
+        mapped = np.lib.format.open_memmap("mapped.npy", "w+", "f8", (9,))
+        """,
+        """
+        for turn in range(9):
+            step()
+            mapped[turn] = (trial := study.ask()).suggest_float("x", 0, 1)
+            study.tell(trial, mapped[turn])
+            turn or torch.save(model.state_dict(), f"{folder}/first.pt")
+        mapped.flush()
+        outcome = digests(values=[trial.value for trial in study.trials], mapped=np.load("mapped.npy"))
+        outcome |= digests(first=torch.load(f"{folder}/first.pt"))
+        """,
+    ),
     "updates by hand": (
         "weight = torch.zeros(12, requires_grad=True)",
         """
@@ -355,11 +402,13 @@ def test_lightning_goes_on_with_its_own_bar_and_logger(sessions):
         lit, trainer = Lit(), lightning.Trainer(max_epochs=8, log_every_n_steps=1)
         trainer.fit(lit, DataLoader(Noisy(), 12, shuffle=True), DataLoader(Noisy(), 48))
         best = os.path.relpath(trainer.checkpoint_callback.best_model_path)
-        rows = open(best.partition("checkpoints")[0] + "metrics.csv").readlines()
+        rows = open(trainer.logger.log_dir + "/metrics.csv").readlines()
         outcome = digests(model=lit), len(rows), best
     """
     notebook = NOTEBOOKS["lightning"]._replace(cell=cell)
     unbroken = sessions.run(notebook)
+    sessions.clear()
+    assert sessions.run(notebook, "stop_after=1e-9").steps == 1
     sessions.clear()
     sessions.lose_after(notebook, 40)
     last = sessions.run(notebook, RESUME)
@@ -372,6 +421,84 @@ def test_a_cell_that_was_stopped_before_any_point_starts_from_where_it_did(sessi
     (sessions.folder / ".probe" / "go").touch()
     last = sessions.run(notebook, "resume=on", runs_above=False)
     assert "left no resume point" in last.text and last.outcome == sessions.run(notebook).outcome
+
+
+@pytest.mark.parametrize("before", ["", "older\n"])
+def test_each_line_of_a_log_is_there_once(sessions, before):
+    cell = """
+        for fold in range(2):
+            with open("log.txt", "a") as log:
+                print(fold, file=log)
+            for turn in range(3):
+                step()
+        with open("log.txt", "a") as log:
+            outcome = print("end", file=log)
+    """
+    if before:
+        (sessions.folder / "log.txt").write_text(before)
+    for options in [AT_ONCE] * 4 + [RESUME]:
+        sessions.forget()
+        assert sessions.run(PLAIN._replace(cell=cell), options).status == "ok"
+    assert [path.read_text() for path in sessions.folder.glob("log*")] == [f"{before}0\n1\nend\n"]
+
+
+def test_a_cell_below_a_partial_one_does_not_keep_its_files(sessions):
+    cell = """
+        if not os.path.exists("tuned.pt"):
+            for more in range(3):
+                step()
+            torch.save(model.state_dict(), "tuned.pt")
+        outcome = digests(model=torch.load("tuned.pt"))
+    """
+
+    def run_all(options):
+        sessions.forget()
+        sessions.run(PLAIN, options)
+        return sessions.run(PLAIN._replace(cell=cell), RESUME, runs_above=False).outcome
+
+    unbroken = run_all(RESUME)
+    sessions.clear()
+    assert run_all(AT_ONCE) != unbroken == run_all(RESUME)
+
+
+def test_a_cell_that_passes_its_unfinished_loop_by_is_not_finished(sessions):
+    notebook = PLAIN._replace(cell=f"if not os.path.exists('.probe/skip'):\n{textwrap.indent(LOOP, '    ')}")
+    sessions.run(notebook, AT_ONCE)
+    sessions.forget()
+    (sessions.folder / ".probe" / "skip").touch()
+    assert "without coming to the loop" in sessions.run(notebook, RESUME).text
+
+
+def test_always_goes_on_despite_a_change(sessions):
+    notebook = Notebook(SPLIT, MODEL + "name = os.urandom(3).hex()", f"name\n{LOOP}")
+    unbroken = sessions.run(notebook)
+    sessions.run(notebook, AT_ONCE)
+    sessions.forget()
+    assert "write resume=always" in sessions.run(notebook, RESUME).text
+    last = sessions.run(notebook, "resume=always")
+    assert (last.outcome, last.steps) == (unbroken.outcome, 39) and "`name`" in last.text
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "trainer.train()",
+        "for turn in range(3):\n    step()\ntrainer.train()",
+    ],
+)
+def test_a_stop_leaves_the_bar_of_a_trainer_whole(sessions, cell):
+    above = """
+        import transformers
+        class Net(nn.Linear):
+            def forward(self, x, labels):
+                return {"loss": nn.functional.cross_entropy(super().forward(x), labels)}
+        arguments = transformers.TrainingArguments("out", max_steps=9, report_to=[], use_cpu=True, disable_tqdm=False)
+        rows = [{"x": x, "labels": y} for x, y in zip(X, Y)]
+        trainer = transformers.Trainer(Net(12, 2), arguments, train_dataset=rows)
+        outcome = [type(callback).__name__ for callback in trainer.callback_handler.callbacks]
+    """
+    stopped = sessions.run(Notebook(SPLIT, MODEL + textwrap.dedent(above), cell), AT_ONCE)
+    assert "partial" in stopped.text and "NotebookProgressCallback" in stopped.outcome, stopped.text
 
 
 def test_a_notebook_without_a_seed_goes_on(sessions):
@@ -598,7 +725,10 @@ def test_no_secret_is_stored(sessions):
     secret = os.urandom(12).hex()
     (sessions.folder / ".probe" / "secret").write_text(secret)
     above = MODEL + "settings = {'hub_token': open('.probe/secret').read(), 'turn': 0}"
-    cell = LOOP.replace("step()", "step(); settings['turn'] = turn; own = {**settings}; torch.save(own, 'own.pt')")
+    above += "\nlogin = settings['hub_token']"
+    cell = LOOP.replace(
+        "step()", "step(); settings['turn'] = turn; own = {**settings}; url = f'/{login}/'; torch.save(own, 'own.pt')"
+    )
     sessions.run(Notebook(SPLIT, above, cell), AT_ONCE)
     assert sessions.has_point()
     assert not [path for path in sessions.store.rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]

@@ -122,6 +122,8 @@ class RunNotes(TypedDict):
     trials: int
     """0 unless the run is a sweep."""
     resume: NotRequired[WorkNotes]
+    after_partial: NotRequired[str]
+    """A digest of the cell, if it ran with `resume=on` on results that `stop_after=` had left partial."""
 
 
 class RunPlace(TypedDict):

@@ -37,7 +37,12 @@ def sent_to(show: Show) -> Iterator[None]:
         yield
     finally:
         _of_context.reset(token)
-        _print_once.cache_clear()
+        begin_anew()
+
+
+def begin_anew() -> None:
+    """Lets a new cell say what an earlier one has said."""
+    _print_once.cache_clear()
 
 
 def discarded() -> contextlib.AbstractContextManager[None]:

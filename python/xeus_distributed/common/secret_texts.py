@@ -23,6 +23,10 @@ def is_key(text: str) -> bool:
     return _LIKE_A_KEY.fullmatch(text) is not None
 
 
+def may_be_secret(name: str, text: str) -> bool:
+    return 7 < len(text) < 1000 and (is_name_of_secret(name) or (has_form_of_secret(text) and " " not in text))
+
+
 def secrets_of_environment() -> dict[str, str]:
     """The values of the environment variables that are named like secrets, each mapped to its variable's name."""
-    return {text: name for name, text in os.environ.items() if is_name_of_secret(name) and len(text) > 7}
+    return {text: name for name, text in os.environ.items() if may_be_secret(name, text)}

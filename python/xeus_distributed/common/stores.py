@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import _core
-from .cell_format import WorkNotes
+from .cell_format import RunNotes, WorkNotes
 
 
 def running_shell() -> Any:
@@ -27,14 +27,18 @@ def configured(folder: str | os.PathLike[str] | None = None) -> _core.JobStore:
     return _core.JobStore(_core.Environment(dict(os.environb)), os.path.expanduser(folder))
 
 
-def resumable_runs(store: _core.JobStore) -> Iterator[tuple[_core.Job, WorkNotes]]:
-    """The runs of cells with `resume=on`."""
+def runs_with_notes(store: _core.JobStore) -> Iterator[tuple[_core.Job, RunNotes]]:
     for name in store.names():
         # A run may be damaged, or have just been deleted.
         with contextlib.suppress(_core.Refusal, ValueError):
             job = store.open(name)
-            if (notes := json.loads(job.notes() or "{}").get("run", {}).get("resume")) is not None:
+            if (notes := json.loads(job.notes() or "{}").get("run")) is not None:
                 yield job, notes
+
+
+def resumable_runs(store: _core.JobStore) -> Iterator[tuple[_core.Job, WorkNotes]]:
+    """The runs of cells with `resume=on`."""
+    return ((job, notes["resume"]) for job, notes in runs_with_notes(store) if "resume" in notes)
 
 
 def wait_for_saves(folder: _core.SaveFolder) -> None:

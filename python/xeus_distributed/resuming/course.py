@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import itertools
+import json
 import os
 import threading
 import time
@@ -20,6 +21,7 @@ from ..mapping import team as map_teams
 from ..transfer import sources
 from . import rewriting
 from .errors import CannotSave, ResumeError
+from .files import Event, Files
 from .keeper import Keeper
 from .liveness import Liveness
 from .loops import Abandoned, Loop, Site, State
@@ -44,6 +46,8 @@ class Course:
         self._plan, self._place, self._folder, self._team = plan, place, folder, team
         self._pace, self.patches = Pace(plan["minutes"], plan["deadline"]), Patches(self)
         self.keeper: Keeper | None = None
+        self._files: Files | None = None
+        """Follows the files of a cell that builds on partial results, and so has no keeper."""
         self.loops: list[Loop] = []
         self.steps = self._updates = 0
         self._entries: collections.Counter[str] = collections.Counter()
@@ -97,21 +101,25 @@ class Course:
             ending.enter_context(map_teams.resuming(work))
             if self._saves:
                 with self._refusing():
-                    self.keeper = Keeper(self._plan, self._folder, self._team, self._is_in_training_loop)
+                    self.keeper = Keeper(self._plan, self._folder, self._team, lambda: self.steps > 0)
                     ending.callback(self.keeper.close)
                     self.keeper.open()
                 self._say_what_happens(self.keeper)
+            elif "after_partial" in self._place["notes"]:
+                stores = [store.folder for store in self._folder.stores()]
+                self._files = ending.enter_context(contextlib.closing(Files(stores, lambda: True, self._record)))
             self._owner = os.getpid(), threading.get_ident()
             ending.callback(self.patches.close)
             self.patches.open()
             yield
             if self.keeper is not None and not self.is_partial and self._is_own_thread():
-                self.keeper.finish(self.steps)
+                with self._refusing():
+                    self.keeper.finish(self.steps)
         if self.is_partial:
             self._say_that_it_stopped()
 
-    def _is_in_training_loop(self) -> bool:
-        return any(loop.site.has_trained or self.steps > loop.steps_at_entry for loop in self.loops)
+    def _record(self, event: Event) -> None:
+        self._folder.job().add_word("files", json.dumps([None, *event]))
 
     def _close(self) -> None:
         self._owner, self._copies, self.loops = None, {}, []
@@ -191,8 +199,8 @@ class Course:
             )
 
     def note_written(self, path: Any) -> None:
-        if self.keeper is not None and self._is_own_thread():
-            self.keeper.note_written(path)
+        if (follower := self.keeper or self._files) is not None and self._is_own_thread():
+            follower.note_written(path)
 
     def current(self, site: Site) -> Loop | None:
         return self.loops[-1] if self.loops and self.loops[-1].site is site and self._is_own_thread() else None
@@ -377,6 +385,11 @@ class Course:
                 self.keeper.witness.note_optimizer(optimizer)
             self._count(is_update=True)
             self._updates, self._is_between_updates = self._updates + 1, True
+
+    def after_step(self) -> None:
+        """Lightning and LBFGS make their backward passes inside the step."""
+        if self._is_own_thread():
+            self._is_between_updates = True
 
     def _count(self, is_update: bool) -> None:
         __tracebackhide__ = True

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import json
 import os
 import re
 import shutil
@@ -25,6 +26,8 @@ _LEAST_ROOM_FOR_COPIES = 256 << 20
 _OF_THE_SYSTEM = ("/proc", "/sys", "/dev/null")
 _COMPRESSED = (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"))
 _ASIDE = ".superseded"
+_LARGEST_TO_CUT = 64 << 20
+_LATEST_SIGN_OF_LIFE = 30
 _listeners: list[Callable[[str, tuple[Any, ...]], None]] = []
 
 
@@ -36,7 +39,7 @@ class Listed(NamedTuple):
     copy: str
     """The name of a blob. Only the latest of many large files have one, since only those are written again."""
     is_new: bool
-    """Whether a loop has made the file."""
+    """Whether the training has made the file."""
 
 
 class Event(NamedTuple):
@@ -44,7 +47,9 @@ class Event(NamedTuple):
 
     name: str
     is_new: bool
-    """Otherwise the run has deleted the file."""
+    """Otherwise the run has deleted the file, or has begun to append to it."""
+    length: int | None = None
+    """What an appended file had before."""
 
 
 @functools.cache
@@ -79,6 +84,36 @@ def _is_temporary(name: str) -> bool:
     return os.path.isabs(name) and _is_inside(name, tempfile.gettempdir())
 
 
+def events_of(runs: Iterable[_core.Job]) -> Iterator[tuple[Any, Event]]:
+    """Each with the rank that wrote it, the earliest first. A run's last line may be torn."""
+    for run in sorted(runs, key=lambda run: run.started_at()):
+        for line in run.words_in("files"):
+            if line.endswith("]"):
+                writer, *fields = json.loads(line)
+                yield writer, Event(*fields)
+
+
+def first_lengths(events: Iterable[Event]) -> dict[str, int]:
+    """By name, what each appended file had before the work began."""
+    return {event.name: event.length for event in reversed(list(events)) if event.length is not None}
+
+
+def set_aside_files_of(run: _core.Job) -> list[str]:
+    """Undoes a run that began from partial results, whose files a later run must not take for finished ones."""
+    events, files = [event for _, event in events_of([run])], Files([], lambda: False, lambda _: None)
+    alive_at = last_sign_of_life([run])
+    with contextlib.closing(files):
+        made = sorted({event.name for event in events if event.is_new})
+        files.cut_back(first_lengths(events), lambda path: os.path.getmtime(path) > alive_at)
+        files.set_aside(made, lambda path: os.path.getmtime(path) > alive_at)
+    return made
+
+
+def last_sign_of_life(runs: Iterable[_core.Job]) -> float:
+    """A file that has changed since then is somebody else's."""
+    return max(entry.stat().st_mtime for run in runs for entry in os.scandir(run.folder)) + _LATEST_SIGN_OF_LIFE
+
+
 def is_archive_being_written(value: Any) -> bool:
     """Its writer has a state of its own, which would not fit the bytes of another run."""
     if instance_of(value, "zipfile", "ZipFile") or instance_of(value, "tarfile", "TarFile"):
@@ -91,9 +126,9 @@ def is_archive_being_written(value: Any) -> bool:
 class Files:
     """Follows what the cell's own thread writes and deletes."""
 
-    def __init__(self, stores: list[str], is_in_loop: Callable[[], bool], record: Callable[[Event], None]) -> None:
+    def __init__(self, stores: list[str], has_trained: Callable[[], bool], record: Callable[[Event], None]) -> None:
         self.folder = os.getcwd()
-        self._stores, self._is_in_loop, self._record = stores, is_in_loop, record
+        self._stores, self._has_trained, self._record = stores, has_trained, record
         self._set_aside: set[str] = set()
         self._new: set[str] = set()
         self._owner = os.getpid(), threading.get_ident()
@@ -112,20 +147,25 @@ class Files:
         # An error here would be raised in the user's call.
         with contextlib.suppress(OSError, TypeError, _core.Refusal):
             path = os.path.abspath(os.fsdecode(arguments[0]))
-            if event == "os.rename" and f"{path}{arguments[1]}".count(_ASIDE):
+            if path.endswith(_ASIDE) or (event == "os.rename" and str(arguments[1]).endswith(_ASIDE)):
                 return None
             if event == "open":
-                return self.note_written(path)
+                return self.note_written(path, appends=bool(arguments[2] & os.O_APPEND))
             inside = [one for one in self._written if one == path or one.startswith(path + os.sep)]
             for removed in self._listed.intersection(inside):
                 self._record(Event(self._name_of(removed), False))
+            for removed in self._set_aside.intersection(inside):
+                Path(removed + _ASIDE).unlink(missing_ok=True)
             if event == "os.rename":
                 target = os.path.abspath(os.fsdecode(arguments[1]))
                 for moved in inside or [path]:
                     self.note_written(target + moved.removeprefix(path))
 
-    def note_written(self, path: Any) -> None:
-        """Libraries keep their caches in hidden folders."""
+    def note_written(self, path: Any, appends: bool = False) -> None:
+        """A later run has to undo what was appended, and what was made from trained weights.
+
+        Libraries keep their caches in hidden folders.
+        """
         path = os.path.abspath(os.fsdecode(path))
         folders = Path(self._name_of(path)).parts[:-1]
         is_cache = any(folder.startswith(".") or folder == "__pycache__" for folder in folders)
@@ -137,9 +177,13 @@ class Files:
         ):
             return
         self._written.add(path)
-        if self._is_in_loop() and not os.path.exists(path) and not _is_temporary(self._name_of(path)):
+        if _is_temporary(name := self._name_of(path)):
+            return
+        if not os.path.exists(path) and (appends or self._has_trained()):
             self._new.add(path)
-            self._record(Event(self._name_of(path), True))
+            self._record(Event(name, True))
+        elif appends and (status := _status_of(path)) is not None:
+            self._record(Event(name, False, status[0]))
 
     def _name_of(self, path: str) -> str:
         return os.path.relpath(path, self.folder) if _is_inside(path, self.folder) else path
@@ -185,9 +229,6 @@ class Files:
         path = self.path_of(file)
         return os.path.isfile(path) and _core.hash_bytes(_contents_of(path)[: file.size]) == file.digest
 
-    def _is_as_listed(self, file: Listed) -> bool:
-        return self._starts_as_listed(file) and os.path.getsize(self.path_of(file)) == file.size
-
     def check(self, listed: Iterable[Listed], removed: list[str], moved_to: str | None) -> None:
         """`removed` are those that the earlier run deleted later. Its folder is `moved_to`, if its store has moved."""
         for file in listed:
@@ -200,7 +241,7 @@ class Files:
             if not os.path.exists(path):
                 if not (file.name in removed or _is_temporary(file.name) or (moved_to is not None and file.copy)):
                     raise ResumeError(f"the file {file.name} is missing, which that run wrote")
-            elif not file.copy and not self._is_as_listed(file):
+            elif not file.copy and not self._starts_as_listed(file):
                 raise ResumeError(f"the file {file.name} is no longer as that run wrote it")
 
     def set_aside(self, names: Iterable[str], is_others: Callable[[str], bool]) -> None:
@@ -209,6 +250,17 @@ class Files:
             if os.path.isfile(path) and not is_others(path):
                 os.replace(path, path + _ASIDE)
             self._set_aside.add(path)
+
+    def cut_back(self, lengths: dict[str, int], is_others: Callable[[str], bool]) -> None:
+        """For files that the cell has appended to, since its lines will do so again. Each returns with its point."""
+        for name, length in lengths.items():
+            path = os.path.join(self.folder, name)
+            status = _status_of(path)
+            if status is not None and length < status[0] < _LARGEST_TO_CUT and not is_others(path):
+                shutil.copyfile(path, path + _ASIDE)
+                os.truncate(path, length)
+                _move_writers_to_the_end(path)
+                self._set_aside.add(path)
 
     def _bring_back(self, path: str) -> None:
         if path in self._set_aside and os.path.exists(path + _ASIDE):
@@ -230,16 +282,16 @@ class Files:
             self._new.update([path] * file.is_new)
             if not os.path.exists(path):
                 self._bring_back(path)
-            if not file.copy:
-                continue
             if not self._starts_as_listed(file):
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                Path(path).write_bytes(get(file.copy))
-            elif os.path.getsize(path) > file.size and may_cut(file):
+                if file.copy:
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                    Path(path).write_bytes(get(file.copy))
+                elif os.path.exists(path + _ASIDE):
+                    shutil.copyfile(path + _ASIDE, path)
+                _move_writers_to_the_end(path)
+            if self._starts_as_listed(file) and os.path.getsize(path) > file.size and may_cut(file):
                 os.truncate(path, file.size)
-            else:
-                continue
-            _move_writers_to_the_end(path)
+                _move_writers_to_the_end(path)
 
     def redirect_writers(self, renamed: dict[str, str]) -> None:
         """The lines that ran again may have opened a file under a name that this session made up."""

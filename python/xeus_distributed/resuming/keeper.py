@@ -33,8 +33,6 @@ from .state.walk import Walk
 from .team import Folder, Team
 from .witness import Witness
 
-_LATEST_SIGN_OF_LIFE = 30
-
 
 class _Beside(NamedTuple):
     """What a point holds besides the changes to the loop's objects."""
@@ -42,12 +40,18 @@ class _Beside(NamedTuple):
     draws: dict[str, Any]
     fetches: dict[int, tuple[Any, ...]]
     settings: dict[tuple[str, str], Any]
+    environment: dict[str, str]
     names_of_files: bytes
     loaders: list[Any]
     buckets: list[tuple[Any, list[Any]]]
     hooks: int
     history: Any
     result: tuple[Any, ...]
+
+
+def _changed_variables(before: dict[str, str]) -> dict[str, str]:
+    secrets = secrets_of_environment()
+    return {name: text for name, text in os.environ.items() if before.get(name) != text and text not in secrets}
 
 
 def _files_in(walk: Walk) -> list[Any]:
@@ -62,7 +66,7 @@ class Keeper:
     that has ended on the way. A later run goes through the cell from its top, and applies each as it comes to its loop.
     """
 
-    def __init__(self, plan: Resuming, folder: Folder, team: Team, is_in_loop: Callable[[], bool]) -> None:
+    def __init__(self, plan: Resuming, folder: Folder, team: Team, has_trained: Callable[[], bool]) -> None:
         self._plan, self._folder, self._team = plan, folder, team
         self._points = Points(plan["work"], folder, team, plan["earlier_store"])
         pending, self.was_finished = self._points.choose()
@@ -78,7 +82,7 @@ class Keeper:
         self._is_alone = all(point.position.is_alone for point in pending)
         self._without_draws: set[int] = set()
         self.has_written = self._is_closed = False
-        self._files = Files([store.folder for store in self._points.stores], is_in_loop, self._record)
+        self._files = Files([store.folder for store in self._points.stores], has_trained, self._record)
         self._first_draws: dict[str, Any] = pending[-1].saved().first_draws if pending else {}
         self._modules_at_start = set(sys.modules).difference(pending[-1].saved().imports if pending else ())
         self._others_files: set[str] = set()
@@ -87,6 +91,9 @@ class Keeper:
         """Raises `ResumeError`. The lines that run again draw what they drew, also without a seed."""
         self._check_files(list(self.pending.values()))
         self._points.adopt(list(self.pending.values()))
+        if self._points.is_shared:
+            # No rank's lines may write to a file that another rank has yet to put aside.
+            self._team.meet(None)
         settle = weakref.WeakMethod(self._settle_first_draws)
         draws.when_each_starts(lambda library: living(library) if (living := settle()) is not None else None)
 
@@ -106,11 +113,10 @@ class Keeper:
         way_back = os.path.relpath(notes["folder"], notes["resume"]["store"])
         moved_to = os.path.join(store, way_back) if store != notes["resume"]["store"] else None
         listed = {file.name: file for point in chain for file in point.saved().files}
-        lines = (json.loads(line) for run in self._points.runs for line in run.words_in("files") if line.endswith("]"))
-        events = [Event(*fields) for writer, *fields in lines if writer == self._points.writer]
-        self._files.check(listed.values(), [event.name for event in events if not event.is_new], moved_to)
-        times = (one.stat().st_mtime for run in self._points.runs for one in os.scandir(run.folder))
-        alive_at = max(times) + _LATEST_SIGN_OF_LIFE
+        events = [event for writer, event in files.events_of(self._points.runs) if writer == self._points.writer]
+        removed = [event.name for event in events if not event.is_new and event.length is None]
+        self._files.check(listed.values(), removed, moved_to)
+        alive_at = files.last_sign_of_life(self._points.runs)
 
         def is_others(path: str) -> bool:
             return self.was_finished or (os.path.exists(path) and os.path.getmtime(path) > alive_at)
@@ -118,8 +124,10 @@ class Keeper:
         self._others_files = {
             name for name, file in listed.items() if self._team.is_trial or is_others(self._files.path_of(file))
         }
-        made = {one.name for one in events if one.is_new} | {one.name for one in listed.values() if one.is_new}
-        self._files.set_aside(() if self._team.is_trial else made, is_others)
+        if not self._team.is_trial:
+            made = {event.name for event in events if event.is_new} | {name for name in listed if listed[name].is_new}
+            self._files.set_aside(made, is_others)
+            self._files.cut_back(files.first_lengths(events), is_others)
 
     def _record(self, event: Event) -> None:
         self._folder.job().add_word("files", json.dumps([self._points.writer, *event]))
@@ -144,7 +152,7 @@ class Keeper:
         walk = self._walk(loop, with_assigned=False)
         values = [found.value for found in walk.found.values()]
         loop.before, loop.files_before = Observation(walk), self._files.statuses(_files_in(walk))
-        loop.settings_before = settings.readings()
+        loop.settings_before, loop.environment_before = settings.readings(), dict(os.environ)
         loop.generators = [one for one in values if is_generator(one) and walk.found[id(one)].digest is not None]
         self._collectives = self._team.collectives() if self._collectives is None else self._collectives
 
@@ -185,6 +193,7 @@ class Keeper:
             draws.read().of_libraries,
             {} if has_ended else {turn: tuple(one) for turn, one in loop.draws_of_fetches.items()},
             {key: value for key, value in readings if repr(loop.settings_before.get(key, value)) != repr(value)},
+            _changed_variables(loop.environment_before),
             # As bytes, since the pickler would put a path in place of each text.
             pickle.dumps((names_of_files.among(loop.scope, loop.before, self._files.names_of(written)), os.getcwd())),
             changes.old_among(of_torch.loaders_with_workers(walk)),
@@ -265,6 +274,7 @@ class Keeper:
             self._files.redirect_writers(renamed)
         changes.apply()
         settings.put_back(beside.settings)
+        os.environ.update(beside.environment)
         draws.put_back(beside.draws)
         loop.result = beside.result
         point.release()
@@ -282,6 +292,8 @@ class Keeper:
 
     def finish(self, steps: int) -> None:
         """Notes that the cell has run to its end, so that the store may let go of its points when it needs the room."""
+        if self.pending and not self.was_finished:
+            raise ResumeError("the cell has ended without coming to the loop that it had left unfinished")
         if self.was_finished and self._chain and not self.has_written and not self._plan["earlier_store"]:
             return
         self.discard_draft()

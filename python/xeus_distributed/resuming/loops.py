@@ -91,6 +91,7 @@ class Loop:
         self.source_remembers = False
         """Whether the source may keep what it drew in any fetch, as `itertools.cycle` and the user's generators do."""
         self.settings_before: dict[tuple[str, str], Any] = {}
+        self.environment_before: dict[str, str] = {}
         self.result: tuple[Any, ...] = ()
         """The value of a `return` inside the loop, if there has been one."""
         self.facts: dict[str, Any] = {}

@@ -81,6 +81,9 @@ class _Reader(exact.ExactReader):
     def _parts_of(self, value: Any) -> Iterable[bytes]:
         if issubclass(type(value), pathlib.PurePath):
             return [self.read(str(value))]
+        if instance_of(value, "numpy", "memmap") and value.flags.writeable:
+            # The training may write to it, and a resume point holds or checks its numbers.
+            return [self.read([value.shape, str(value.dtype)])]
         if has_class_named(value, "KerasSaveable"):
             # Keras numbers its names in the order in which the whole process has made layers.
             configs = [one.get_config() for one in (value, getattr(value, "optimizer", None)) if one is not None]

@@ -1,16 +1,18 @@
-"""Knows the values that only say when a session ran, as `START = time.time()` and a folder named after the date do."""
+"""Knows the values that only tell sessions apart: `START = time.time()`, a dated folder, a temporary one, a UUID."""
 
 from __future__ import annotations
 
 import datetime
 import os
 import re
+import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 _DAY = 86_400
+_RANDOM_UUID = r"\b[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}\b"
 
 
 class Times:
@@ -23,10 +25,14 @@ class Times:
         dates = {time.strftime(r"%Y\D?%m\D?%d", time.localtime(moment)) for moment in moments}
         seconds = {rf"(?<!\d){int(moment) // 100_000}\d{{5}}(?!\d)" for moment in moments}
         self._in_texts = re.compile("|".join(dates | seconds))
+        self._made_up_names = re.compile(rf"{_RANDOM_UUID}|^{re.escape(tempfile.gettempdir())}/tmp\w{{8}}\b")
 
     def without_time(self, value: Any) -> Any:
         if type(value) in (int, float):
             return "a time" if self._began_at <= value <= self._now else value
         if type(value) is datetime.datetime:
             return "a time" if self._began_at - _DAY <= value.timestamp() <= self._now + _DAY else value
-        return re.sub(r"\d+", "0", value) if type(value) is str and self._in_texts.search(value) else value
+        if type(value) is not str:
+            return value
+        value = self._made_up_names.sub("a new name", value)
+        return re.sub(r"\d+", "0", value) if self._in_texts.search(value) else value

@@ -17,6 +17,7 @@ from IPython.core.error import UsageError
 from ... import _core
 from ...common import notices, stores
 from ...common.cell_format import Resuming, RunPlace, WorkNotes
+from ...resuming import files
 from ...resuming.errors import ResumeError
 from ...resuming.state.draws import Draws
 from ...resuming.state.draws import read as read_draws
@@ -29,6 +30,8 @@ from .times import Times
 
 _NAMED_INPUTS = 5
 _ALIKE = 0.75
+_CODE = "the cell's code"
+_UNDONE = "undone"
 
 
 @dataclasses.dataclass
@@ -97,13 +100,15 @@ class Works:
             notices.say(
                 "resume=on: this cell takes no resume points, since stop_after= has left an earlier one partial"
             )
+            place["notes"]["after_partial"] = cell
             return plan, None
+        _undo_runs_on_partial_results(cell, options, place)
         if options.read_only_store:
             notices.say(f"{options.read_only_store} is read-only, so this run is stored in {place['store']}")
         found = _earlier_work(options, place)
         starts = [run.started_at() for one in found if one.notes["cell"] == cell for run in one.runs]
         now = inputs.read(self._values, body, options, more_inputs, Times(starts))
-        earlier, work, plan["why_anew"] = self._choose(body, now, found)
+        earlier, work, plan["why_anew"] = self._choose(body, now, found, options.resumes_always)
         if work is None:
             salt = os.urandom(16).hex()
             key = now.seal(now.digests, salt)
@@ -130,7 +135,9 @@ class Works:
         )
         return {**plan, "work": work.notes["work"], "key": work.key, "how_to_start_again": again}, work
 
-    def _choose(self, body: Body, now: Inputs, found: list[_Earlier]) -> tuple[_Earlier | None, Work | None, str]:
+    def _choose(
+        self, body: Body, now: Inputs, found: list[_Earlier], despite_changes: bool
+    ) -> tuple[_Earlier | None, Work | None, str]:
         """Two cells may have one text, as `trainer.train()` is, so any work that fits comes before a refusal."""
         cell, refusal = _digest_of(body), ""
         for earlier in found:
@@ -142,6 +149,9 @@ class Works:
             if own is not None and own.is_finished:
                 continue
             work, differences = _compare(earlier.notes, own, now)
+            if differences and despite_changes:
+                notices.say(f"resume=always: this has changed since the first run: {_listed(differences)}")
+                differences = []
             if not differences and not (
                 earlier.is_finished and any(_fits(one, cell, now) for one in self._own.values())
             ):
@@ -156,7 +166,7 @@ class Works:
                 refusal = _refusal(earlier, differences)
         for earlier in found if not (refusal or has_finished) else ():
             if earlier.has_points and not earlier.is_finished and _is_edit_of(earlier, body):
-                refusal = refusal or _refusal(earlier, ["the cell's code"])
+                refusal = refusal or _refusal(earlier, [_CODE])
         if refusal:
             raise UsageError(refusal)
         for own in reversed(self._own.values()):
@@ -258,6 +268,17 @@ def _earlier_work(options: _core.Options, place: RunPlace) -> list[_Earlier]:
     return list(reversed(found.values()))
 
 
+def _undo_runs_on_partial_results(cell: str, options: _core.Options, place: RunPlace) -> None:
+    for job, notes in stores.runs_with_notes(_core.JobStore(_core.Environment(dict(os.environb)), options.store)):
+        is_of_cell = notes.get("after_partial") == cell and notes["folder"] == place["notes"]["folder"]
+        if is_of_cell and _UNDONE not in job.words_in("files"):
+            if made := files.set_aside_files_of(job):
+                notices.say(
+                    f"resume=on: {made[0]} and what else was made from partial results is now named *.superseded"
+                )
+            job.add_word("files", _UNDONE)
+
+
 def _compare(notes: WorkNotes, own: Work | None, now: Inputs) -> tuple[Work, list[str]]:
     """Also returns the inputs that differ. In the kernel that ran the work, they may be as the run left them."""
     if own is not None:
@@ -296,10 +317,18 @@ def _is_edit_of(earlier: _Earlier, body: Body) -> bool:
     return difflib.SequenceMatcher(None, words, body.text.split(), autojunk=False).ratio() > _ALIKE
 
 
-def _refusal(earlier: _Earlier, differences: list[str]) -> str:
+def _listed(differences: list[str]) -> str:
     more = len(differences) - _NAMED_INPUTS
-    named = ", ".join(differences[:_NAMED_INPUTS]) + (f" and {more} more" if more > 0 else "")
+    return ", ".join(differences[:_NAMED_INPUTS]) + (f" and {more} more" if more > 0 else "")
+
+
+def _refusal(earlier: _Earlier, differences: list[str]) -> str:
+    named = _listed(differences)
+    cures = "Make it as it was"
+    if differences != [_CODE]:
+        cures += ": what is drawn at random needs a seed, and a list from a set needs sorted(). "
+        cures += "If the change does not matter to the training, write resume=always"
     return (
         f"resume=on cannot go on with the run {earlier.runs[-1].name}, since this has changed: {named}. "
-        f"Make it as it was; what is drawn at random needs a seed. {earlier.how_to_start_again}"
+        f"{cures}. {earlier.how_to_start_again}"
     )

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ... import _core, record, reporting
+from ...common import notices
 from ...common.cell_format import ForPacking, notes_as_text
 from ...common.import_hooks import when_imported
 from ...common.private_names import relied_on
@@ -41,6 +42,7 @@ class SplitRun:
         self, notebook: Notebook, options: _core.Options, body: Body, note_plain_code: Callable[[], None], is_cell: bool
     ) -> None:
         self._notebook, self._options, self._view = notebook, options, View(notebook.shell)
+        notices.begin_anew()
         self.helpers = Helpers(notebook, options, note_plain_code)
         variables, own_text = self._variables(), OwnText(notebook.tracker.cells.typed)
         inputs = settings.reached_from([*body.usage.reads, *body.usage.of_functions], variables)

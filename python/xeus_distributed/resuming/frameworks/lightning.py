@@ -24,8 +24,15 @@ def adapt(course: Any, patches: Any, module: Any) -> None:
     def after_start(start: Callable[[Any], None], fit: Any) -> None:
         start(fit)
         scope = Scope({}, given={"trainer": fit.trainer})
-        if (epochs := course.current(of_epochs)) is not None and (point := course.begin(epochs, scope)) is not None:
+        if (epochs := course.current(of_epochs)) is None:
+            return
+        numbered = [logger for logger in fit.trainer.loggers if type(vars(logger).get("_version")) is int]
+        if (point := course.begin(epochs, scope)) is not None:
             course.restore(epochs, point)
+            # A logger has taken the next free number for its folder, and the logs are in the first run's.
+            for logger, version in zip(numbered, point.position.facts["versions"], strict=False):
+                logger._version = version
+        epochs.facts["versions"] = [logger.version for logger in numbered]
 
     def around_test(is_done: Callable[[Any], bool], fit: Any) -> bool:
         if (has_ended := is_done(fit)) or (epochs := course.current(of_epochs)) is None or epochs.scope is None:

@@ -25,6 +25,10 @@ def adapt(course: Any, patches: Any, torch: Any) -> None:
         if is_real():
             course.before_step(optimizer)
 
+    def after_step(*_: Any) -> None:
+        if is_real():
+            course.after_step()
+
     def around_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(backward)
         def call(tensors: Any, *arguments: Any, **options: Any) -> Any:
@@ -35,7 +39,9 @@ def adapt(course: Any, patches: Any, torch: Any) -> None:
 
         return call
 
-    patches.undo.enter_context(sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(before_step))
+    optimizers = sys.modules["torch.optim.optimizer"]
+    patches.undo.enter_context(optimizers.register_optimizer_step_pre_hook(before_step))
+    patches.undo.enter_context(optimizers.register_optimizer_step_post_hook(after_step))
     patches.replace(torch.autograd, "backward", around_backward)
     patches.replace(torch.serialization._open_zipfile_writer_file, "__init__", _noting_file(course))
 

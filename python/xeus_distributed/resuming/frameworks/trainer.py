@@ -70,6 +70,7 @@ class _Training:
                 (handler, "on_epoch_begin", self._around_epoch),
                 (handler, "on_step_end", self._around_step),
                 (handler, "on_epoch_end", self._around_end_of_epoch),
+                (handler, "on_train_end", self._around_end),
                 (cls, "get_batch_samples", self._around_fetch),
                 (cls, "_maybe_log_save_evaluate", self._around_logging),
                 (cls, "_evaluate", self._around_evaluation),
@@ -170,6 +171,13 @@ class _Training:
         if self._steps is not None:
             self._course.leave(self._steps, None)
         self._steps, self._has_epoch_ended = None, True
+        return run()
+
+    def _around_end(self, run: Callable[[], Any]) -> Any:
+        """A notebook's bar fails if it still predicts a time, and the training ends after two steps of this session."""
+        for callback in self._trainer.callback_handler.callbacks:
+            if (bar := vars(callback).get("training_tracker")) is not None:
+                bar.predicted_remaining = None
         return run()
 
     def _around_logging(self, run: Callable[[], Any]) -> Any:

@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any
 
 from ...common.kinds import is_model_or_optimizer
+from ...common.secret_texts import is_key, is_name_of_secret
 from ...transfer.graph import Graph, module_classes, tensor_classes
 from ...transfer.stand_in import StandIn
 from ..errors import CannotSave, ResumeError
@@ -41,6 +42,9 @@ class Changes:
             if key in now.assigned or not comparison.is_as_before(value, before.variables.get(key))
             if key[0] != GIVEN
         }
+        for (namespace, name), value in self._variables.items():
+            if type(value) is str and name not in scope.reads and is_name_of_secret(name) and is_key(value):
+                self._variables[namespace, name] = _stand_in_for(name)
         figures = (key for key in before.variables if key[0] == FIGURES)
         self._removed = [key for key in (*now.assigned, *figures) if key not in now.variables]
         self.lacks_a_result = False

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Set
 from typing import Any, NamedTuple
 
-from ...common.secret_texts import is_key, is_name_of_secret
+from ...common.secret_texts import is_key, is_name_of_secret, may_be_secret
 from . import bulk
 from .kinds import Kind
 from .slots import Path, Slots, Step
@@ -16,7 +16,7 @@ from .walk import Found, Walk
 Mark = int | tuple[type, Any]
 """What a slot held: an object's id, or else an atom or a tuple of atoms, after its class."""
 _SHORTEST_SECRET = 8
-_LONGEST_CONSTANT = 100
+_LONGEST_CONSTANT = _MOST_SECRETS = 100
 
 
 class Seen(NamedTuple):
@@ -47,6 +47,8 @@ class Observation:
         """A path to each text, since a text that was there before may be a secret and must not be stored."""
         self.keys: set[str] = set()
         """Those of the texts that give themselves away as secrets."""
+        self.possible_secrets: list[str] = []
+        """The first few that may be secrets, which must not be stored inside a longer text either."""
         for address, found in walk.found.items():
             reference = None
             with contextlib.suppress(TypeError):
@@ -68,6 +70,8 @@ class Observation:
                 self.texts.setdefault(part, (holder, step))
                 if is_key(part) and is_name_of_secret(str(step[1])):
                     self.keys.add(part)
+                if len(self.possible_secrets) < _MOST_SECRETS and may_be_secret(str(step[1]), part):
+                    self.possible_secrets.append(part)
 
 
 class Comparison:

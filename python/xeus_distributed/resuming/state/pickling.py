@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import pickle
+import re
 import sys
 import warnings
 from collections.abc import Callable
@@ -75,6 +76,8 @@ class _Pickler(Pickler):
     def __init__(self, file: Any, buffer_callback: Any, before: Observation, comparison: Comparison) -> None:
         self._before, self._comparison = before, comparison
         self._secrets = secrets_of_environment()
+        secrets = sorted({*self._secrets, *before.possible_secrets, *before.keys}, key=len, reverse=True)
+        self._around_secrets = re.compile(f"({'|'.join(map(re.escape, secrets)) or '(?!)'})").split
         self.storages: dict[int, tuple[int, Any]] = {}
         super().__init__(file, buffer_callback)
 
@@ -84,7 +87,9 @@ class _Pickler(Pickler):
             if value in self._secrets:
                 return "variable", self._secrets[value]
             # A path has texts of its own, so it goes as bytes.
-            return ("text", pickle.dumps(self._before.texts[value])) if value in self._before.texts else None
+            if value in self._before.texts:
+                return "text", pickle.dumps(self._before.texts[value])
+            return ("joined", parts) if len(value) > 8 and len(parts := self._around_secrets(value)) > 1 else None
         if cls is int:
             # Keras and others find an object's state by its id.
             found = self._comparison.found_at(value)
@@ -205,6 +210,8 @@ def load(stored: tuple[Any, ...], get: Callable[[str], Any], finder: Finder) -> 
                     if name not in os.environ:
                         raise ResumeError(f"the environment has no {name}")
                     return os.environ[name]
+                case "joined", parts:
+                    return "".join(parts)
                 case "id", value:
                     return id(value)
                 case "contents", number:

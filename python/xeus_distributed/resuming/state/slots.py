@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import gc
 import itertools
 import sys
 from types import CellType, FunctionType, MemberDescriptorType, MethodType
@@ -71,6 +72,10 @@ def of(value: Any) -> Slots:
         attributes.pop("_iterator", None)
     elif instance_of(value, "numpy.random", "Generator"):
         slots["field", "bit_generator"] = value.bit_generator
+    elif cls is CachedFunction and value.cache_info().maxsize is None:
+        # A cached function may draw. A bounded cache keeps its results in links that only compiled code can make.
+        caches = (part for part in gc.get_referents(value) if type(part) is dict and part is not vars(value))
+        slots["field", "results"] = next(caches, None)
     slots.update((("attribute", name), part) for name, part in attributes.items())
     return slots
 
