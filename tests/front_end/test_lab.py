@@ -88,7 +88,7 @@ def page(tmp_path_factory):
         browser = playwright.chromium.launch(
             executable_path=shutil.which("chromium"), args=["--no-sandbox", loopback_only]
         )
-        page = browser.new_page(viewport={"width": 1100, "height": 900})
+        page = browser.new_page(viewport={"width": 1366, "height": 900})
         page.set_default_timeout(60_000)
         expect.set_options(timeout=60_000)
         page.goto(f"http://127.0.0.1:{port}/lab?token=test")
@@ -233,3 +233,40 @@ def test_the_panel_of_64_ranks_fits_on_the_screen_in_the_dark_theme(page):
     picture(cell, "dark")
     stop(page)
     expect(cell).to_contain_text("KeyboardInterrupt")
+
+
+SPLIT_ABOVE = """import torch, torch.nn.functional as F, torchvision
+from xeus_distributed import report
+torch.manual_seed(0)
+labels = torch.randint(4, (640,))
+rows = torch.utils.data.TensorDataset(torch.randn(640, 3, 32, 32) + labels.view(-1, 1, 1, 1) / 8, labels)
+loader, model = torch.utils.data.DataLoader(rows, 64, shuffle=True), torchvision.models.resnet18(num_classes=4)
+optimizer = torch.optim.SGD(model.parameters(), 0.003)"""
+SPLIT = """%%distributed split=on nprocs=2
+for epoch in range(3):
+    for images, labels in loader:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(model(images), labels)
+        loss.backward()
+        optimizer.step()
+        report(loss=loss)"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("theme", ["Light", "Dark"])
+def test_a_split_cell_the_advice_and_the_runs_in_both_themes(page, theme):
+    command_in(page, "apputils:change-theme", theme=f"JupyterLab {theme}")
+    expect(page.locator(f'body[data-jp-theme-name="JupyterLab {theme}"]')).to_be_attached()
+    expect(page.locator("#jupyterlab-splash")).to_have_count(0)
+    run(page, SPLIT_ABOVE)
+    cell = run(page, SPLIT)
+    expect(cell).to_contain_text("shared `model` over 2 processes")
+    picture(cell, f"split-{theme}")
+    cell = run(page, "%%distributed nprocs=2 pull=model\nimport numpy\nmodel.train(), numpy.mean([])\ntypo")
+    expect(cell.locator("code", has_text="%distributed recover")).to_be_visible()
+    expect(cell.locator("summary")).to_contain_text("from libraries")
+    picture(cell, f"advice-{theme}")
+    for command in ("runs", "show last"):
+        cell = run(page, f"%distributed {command}")
+        expect(cell.locator("table")).to_contain_text("failed")
+        picture(cell, f"{command.split()[0]}-{theme}")

@@ -53,3 +53,16 @@ def test_the_users_own_frames_stand_out(xkernel):
     cell = xkernel.fails("%%distributed nprocs=1\nimport json\njson.loads('{')", "RankError")
     marked = [line for line in cell.of_type("error")[0]["traceback"][:-1] if line.startswith("\x1b[")]
     assert len(marked) == 2 and "Cell In[" in marked[0] and "json.loads" in marked[1] and "decoder.py" in cell.traceback
+
+
+def test_libraries_warnings_are_folded_and_their_short_bars_leave_no_line(kernel):
+    cell = kernel.ok("""
+        %%distributed nprocs=2
+        import numpy, tqdm.auto, transformers, warnings
+        numpy.mean([]), warnings.warn("<mine>")
+        for _ in transformers.utils.logging.tqdm(range(3), desc="Writing shards"): pass
+        for _ in tqdm.auto.trange(3, desc="epoch"): pass
+    """)
+    (block,) = (data["text/html"] for data in cell.saved if "<details" in data.get("text/html", ""))
+    assert "RuntimeWarning" in block and "_methods.py" not in cell.err and "UserWarning: <mine>" in cell.err
+    assert "Writing shards" not in cell.saved_text and cell.saved_text.count("epoch: 100%") == 2

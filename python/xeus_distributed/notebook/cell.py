@@ -82,7 +82,7 @@ class Cell:
         self._notebook, self._options, self._body = notebook, options, body
         self._serial = next(_serials)
         self._is_remote = options.nodes is not None
-        self._view = View(notebook.shell)
+        self._view = View(notebook.shell, folds_warnings=options.view != "plain")
         self._libraries = Libraries(notebook, options, body)
         self.notices_at_launch: list[str] = []
         self.early_imports: list[str] | None = None

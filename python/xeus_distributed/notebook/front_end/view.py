@@ -9,13 +9,15 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from .folded_warnings import FoldedWarnings
+
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
 class View:
     """The output area of one cell: the ranks' lines and displays, our notices, and one panel that is redrawn."""
 
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: Any, folds_warnings: bool = False) -> None:
         self.shell, self._publisher = shell, shell.display_pub
         self.has_front_end = getattr(shell, "kernel", None) is not None
         self.notices = ""
@@ -23,6 +25,7 @@ class View:
         self._panel_id: str | None = None
         self._panel_text = ""
         self._has_failed = False
+        self._warnings = FoldedWarnings(self._publisher) if folds_warnings and self.has_front_end else None
 
     def show(self, outputs: list[tuple[str, str, str, int]]) -> None:
         for kind, text, detail, task in outputs:
@@ -31,6 +34,7 @@ class View:
                     self.show_panel(text, detail)
                 elif kind == "clear":
                     self._panel_id = None
+                    self._warnings = self._warnings and FoldedWarnings(self._publisher)
                     # Waiting avoids a flicker, but clears nothing until more is shown.
                     self._publisher.clear_output(wait=any(output[1] for output in outputs))
                 elif kind == "display":
@@ -38,6 +42,8 @@ class View:
                 elif kind == "still":
                     if self.has_front_end:
                         self._publisher.publish({"text/plain": text, "text/html": detail}, {})
+                elif kind == "stderr" and self._warnings is not None:
+                    _write(kind, self._warnings.take_from(text))
                 elif kind != "prompt":
                     _write(kind, text)
 

@@ -49,6 +49,7 @@ PATCHES = [
     Patch("keras.models", "keras.patch_fit", "nothing warns that fit() shares no gradients"),
     Patch("jax._src.distributed", "jax.patch_initialize", "jax.distributed.initialize() needs its addresses"),
     Patch("tqdm.std", "tqdm.patch_cursor", "nested bars leave empty lines"),
+    Patch("tqdm.std", "tqdm.patch_ending", "libraries' finished bars leave lines"),
     Patch("tqdm.notebook", "tqdm.patch_widget", "notebook bars do not show"),
     *(
         Patch(f"{package}.connector", "lightning.patch_fabric", _TRAINS_ALONE)
