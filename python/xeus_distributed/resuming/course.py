@@ -71,7 +71,7 @@ class Course:
         return Site(self, name, f"the loop in line {line} of {place}", names)
 
     def sites_for(self, *names: str) -> list[Site]:
-        """For a framework's loops."""
+        """The sites of a framework's loops, which have names and no place in the user's code."""
         return [self._sites.setdefault(name, Site(self, name, f"the loop over {name}")) for name in names]
 
     def run_trial(self, execute: Callable[[], None], values: dict[str, Any], gathered: list[str]) -> None:
@@ -82,14 +82,15 @@ class Course:
         point = self.begin(trial, Scope(values, assigned=set(gathered)))
         self.loops.clear()
         if point is not None:
-            return self.restore(trial, point)
+            self.restore(trial, point)
+            return
         if self._team.decide("trial", self._pace.seconds_to_stop() < 0):
             self.is_partial = True
-            return values.update(dict.fromkeys(gathered))
+            values.update(dict.fromkeys(gathered))
+            return
         execute()
         if self._can_save(trial):
             self._save(trial, has_ended=True)
-        return None
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -219,11 +220,10 @@ class Course:
     def points_inside(self, outer: Point, site: Site) -> list[Point]:
         """The point of that site in the turn that `outer` starts, if there is one."""
         address = site.name, outer.saved().entries.get(site.name, 0) + 1
-        return (
-            []
-            if self.keeper is None or outer.position.turn < 0
-            else [*filter(None, [self.keeper.pending.get(address)])]
-        )
+        if self.keeper is None or outer.position.turn < 0:
+            return []
+        point = self.keeper.pending.get(address)
+        return [] if point is None else [point]
 
     def begin(self, loop: Loop, scope: Scope) -> Point | None:
         """Returns the earlier run's point for this loop, which the caller then has to `restore`."""
@@ -297,7 +297,7 @@ class Course:
         return not self.has_stopped()
 
     def _stop(self, has_point: bool) -> None:
-        """A point counts only once the step after it has been seen."""
+        """With a point, the training makes one more step, since a point counts only once that step has been seen."""
         self._stop_after_step, self._has_last_point = self.steps - (not has_point), has_point
 
     def _seconds_of_step(self, loop: Loop, of_turn: float) -> float:
@@ -343,7 +343,7 @@ class Course:
 
     def _give_up(self, loop: Loop, why: str) -> None:
         loop.before = None
-        outer = [one for one in self.loops if one.serial < loop.serial and one.before is not None]
+        outer = [other for other in self.loops if other.serial < loop.serial and other.before is not None]
         then = (
             f"A later run goes on from a turn of {outer[-1].site.label}" if outer else "A later run does it all again"
         )
@@ -353,7 +353,7 @@ class Course:
         loop.state, self.is_partial = State.STOPPED, True
 
     def end(self, loop: Loop, result: tuple[Any, ...] = ()) -> None:
-        """For a loop that has run to its end."""
+        """Takes a point for a loop that has run to its end, if skipping it in a later run is worth the cost."""
         if self.steps == loop.steps_at_entry or not self._can_save(loop) or loop.needs_outer_point:
             return
         is_nested = any(outer.before is not None for outer in self.loops[:-1])
@@ -363,7 +363,7 @@ class Course:
             self._save(loop, has_ended=True)
 
     def leave(self, loop: Loop, error: BaseException | None) -> bool:
-        """Returns whether the error ends here."""
+        """Forgets the loop and those inside it. Returns whether its `with` statement is to swallow the error."""
         del self.loops[self.loops.index(loop) :]
         has_trained = self.steps > loop.steps_at_entry
         if has_trained or (loop.turn > 0 and not loop.is_late):
@@ -404,7 +404,7 @@ class Course:
             self._try_out(name)
 
     def _try_out(self, innermost: str) -> None:
-        """At the first step in a loop, while there is still time to change it."""
+        """Says at a loop's first step whether it cannot be saved, so that the user learns it before a long run."""
         assert self.keeper is not None
         self._tried.add(innermost)
         followed = [loop for loop in self.loops if loop.before is not None]

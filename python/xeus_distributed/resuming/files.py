@@ -32,12 +32,14 @@ _listeners: list[Callable[[str, tuple[Any, ...]], None]] = []
 
 
 class Listed(NamedTuple):
+    """A file that a loop has written, as it was at a resume point."""
+
     name: str
     """The path from the notebook's folder, if the file is inside it."""
     size: int
     digest: int
     copy: str
-    """The name of a blob. Only the latest of many large files have one, since only those are written again."""
+    """The name of the blob with its contents. It is empty if later files have taken all the room for copies."""
     is_new: bool
     """Whether the training has made the file."""
 
@@ -71,8 +73,9 @@ def _contents_of(path: str) -> Any:
 
 def _masked(contents: Any, keys: set[str]) -> Any:
     patterns = [re.compile(re.escape(key.encode())) for key in keys]
-    for pattern in (pattern for pattern in patterns if pattern.search(contents)):
-        contents = pattern.sub(lambda found: b"*" * len(found[0]), contents)
+    for pattern in patterns:
+        if pattern.search(contents):
+            contents = pattern.sub(lambda found: b"*" * len(found[0]), contents)
     return contents
 
 
@@ -110,12 +113,12 @@ def set_aside_files_of(run: _core.Job) -> list[str]:
 
 
 def last_sign_of_life(runs: Iterable[_core.Job]) -> float:
-    """A file that has changed since then is somebody else's."""
+    """The latest time at which the runs may have written. A file that has changed since then is somebody else's."""
     return max(entry.stat().st_mtime for run in runs for entry in os.scandir(run.folder)) + _LATEST_SIGN_OF_LIFE
 
 
 def is_archive_being_written(value: Any) -> bool:
-    """Its writer has a state of its own, which would not fit the bytes of another run."""
+    """An open archive cannot be resumed: its writer's own state would not fit the bytes of another run."""
     if instance_of(value, "zipfile", "ZipFile") or instance_of(value, "tarfile", "TarFile"):
         return bool(value.mode != "r" and getattr(value, "fp", True) and not getattr(value, "closed", False))
     stream = value.buffer if type(value) is io.TextIOWrapper and not value.closed else value
@@ -124,7 +127,7 @@ def is_archive_being_written(value: Any) -> bool:
 
 
 class Files:
-    """Follows what the cell's own thread writes and deletes."""
+    """Follows the files that the cell's own thread writes and deletes, copies them for a point, and puts them back."""
 
     def __init__(self, stores: list[str], has_trained: Callable[[], bool], record: Callable[[Event], None]) -> None:
         self.folder = os.getcwd()
@@ -151,7 +154,7 @@ class Files:
                 return None
             if event == "open":
                 return self.note_written(path, appends=bool(arguments[2] & os.O_APPEND))
-            inside = [one for one in self._written if one == path or one.startswith(path + os.sep)]
+            inside = [written for written in self._written if written == path or written.startswith(path + os.sep)]
             for removed in self._listed.intersection(inside):
                 self._record(Event(self._name_of(removed), False))
             for removed in self._set_aside.intersection(inside):
@@ -162,9 +165,9 @@ class Files:
                     self.note_written(target + moved.removeprefix(path))
 
     def note_written(self, path: Any, appends: bool = False) -> None:
-        """A later run has to undo what was appended, and what was made from trained weights.
+        """Follows the file, and records what a later run has to undo: an append, or a file made after training began.
 
-        Libraries keep their caches in hidden folders.
+        Files in hidden folders are left out, since libraries keep their caches there.
         """
         path = os.path.abspath(os.fsdecode(path))
         folders = Path(self._name_of(path)).parts[:-1]
@@ -173,7 +176,7 @@ class Files:
             path in self._written
             or path.endswith(_ASIDE)
             or is_cache
-            or any(_is_inside(path, one) for one in (*self._stores, *_OF_THE_SYSTEM))
+            or any(_is_inside(path, excluded) for excluded in (*self._stores, *_OF_THE_SYSTEM))
         ):
             return
         self._written.add(path)
@@ -190,7 +193,9 @@ class Files:
 
     def flush(self, values: Iterable[Any]) -> None:
         """Flushes the files among the values. Those that the process has open count too, whoever opened them."""
-        for file in (value for value in values if issubclass(type(value), io.IOBase)):
+        for file in values:
+            if not issubclass(type(file), io.IOBase):
+                continue
             # A file may be closed, or have no path.
             with contextlib.suppress(ValueError, OSError, AttributeError, TypeError):
                 if file.writable():
@@ -213,7 +218,8 @@ class Files:
             if self._digests.get(path, (None,))[0] != status:
                 self._digests[path] = status, _core.hash_bytes(_contents_of(path))
             fits = status[0] <= room
-            room -= status[0] * fits
+            if fits:
+                room -= status[0]
             copy = put(_masked(_contents_of(path), keys)) if fits else ""
             listed.append(Listed(self._name_of(path), status[0], self._digests[path][1], copy, path in self._new))
         self._listed.update(paths)
@@ -245,14 +251,14 @@ class Files:
                 raise ResumeError(f"the file {file.name} is no longer as that run wrote it")
 
     def set_aside(self, names: Iterable[str], is_others: Callable[[str], bool]) -> None:
-        """For files that loops have made, since the code may look whether they exist. Each returns with its point."""
+        """Renames the files that loops have made until `put_back`, since the code may look whether they exist."""
         for path in (os.path.join(self.folder, name) for name in names):
             if os.path.isfile(path) and not is_others(path):
                 os.replace(path, path + _ASIDE)
             self._set_aside.add(path)
 
     def cut_back(self, lengths: dict[str, int], is_others: Callable[[str], bool]) -> None:
-        """For files that the cell has appended to, since its lines will do so again. Each returns with its point."""
+        """Cuts appended files to their first lengths until `put_back`, since the cell's lines will append again."""
         for name, length in lengths.items():
             path = os.path.join(self.folder, name)
             status = _status_of(path)
@@ -267,7 +273,7 @@ class Files:
             os.replace(path + _ASIDE, path)
 
     def settle_what_was_set_aside(self, has_finished: bool) -> None:
-        """Once the cell has finished, a file that has been written again is of no more use. No other is lost."""
+        """Brings back each file that was not written again. If the cell has finished, deletes the others' copies."""
         for path in self._set_aside:
             if not os.path.exists(path):
                 self._bring_back(path)
@@ -279,7 +285,8 @@ class Files:
         for file in listed:
             self._written.add(path := self.path_of(file))
             self._listed.add(path)
-            self._new.update([path] * file.is_new)
+            if file.is_new:
+                self._new.add(path)
             if not os.path.exists(path):
                 self._bring_back(path)
             if not self._starts_as_listed(file):
@@ -294,7 +301,7 @@ class Files:
                 _move_writers_to_the_end(path)
 
     def redirect_writers(self, renamed: dict[str, str]) -> None:
-        """The lines that ran again may have opened a file under a name that this session made up."""
+        """Points open files at the first run's, where the lines that ran again have opened them under new names."""
         for number, path in list(_open_for_writing()):
             for first in {path.replace(now, before) for now, before in renamed.items()} & self._listed - {path}:
                 with open(first, "ab") as file:

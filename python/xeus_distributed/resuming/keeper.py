@@ -55,7 +55,7 @@ def _changed_variables(before: dict[str, str]) -> dict[str, str]:
 
 
 def _files_in(walk: Walk) -> list[Any]:
-    """Also those that a writer, such as that of `csv`, has to itself."""
+    """The objects that may be open files, including those that only a writer such as `csv.writer` holds."""
     opaque = (found.value for found in walk.found.values() if found.kind is Kind.FIXED)
     parts = (part for value in opaque for part in bulk.inside_of_iterator(value))
     return [part.__self__ if type(part) is BuiltinMethodType else part for part in parts]
@@ -88,7 +88,10 @@ class Keeper:
         self._others_files: set[str] = set()
 
     def open(self) -> None:
-        """Raises `ResumeError`. The lines that run again draw what they drew, also without a seed."""
+        """Prepares the files and the random generators for the lines that run again. Raises `ResumeError`.
+
+        Those lines draw the same numbers as in the first run, even without a seed.
+        """
         self._check_files(list(self.pending.values()))
         self._points.adopt(list(self.pending.values()))
         if self._points.is_shared:
@@ -153,8 +156,11 @@ class Keeper:
         values = [found.value for found in walk.found.values()]
         loop.before, loop.files_before = Observation(walk), self._files.statuses(_files_in(walk))
         loop.settings_before, loop.environment_before = settings.readings(), dict(os.environ)
-        loop.generators = [one for one in values if is_generator(one) and walk.found[id(one)].digest is not None]
-        self._collectives = self._team.collectives() if self._collectives is None else self._collectives
+        loop.generators = [
+            value for value in values if is_generator(value) and walk.found[id(value)].digest is not None
+        ]
+        if self._collectives is None:
+            self._collectives = self._team.collectives()
 
     def is_alone(self) -> bool:
         self._is_alone &= self._collectives in (None, self._team.collectives())
@@ -191,7 +197,7 @@ class Keeper:
         readings = settings.readings().items()
         beside = _Beside(
             draws.read().of_libraries,
-            {} if has_ended else {turn: tuple(one) for turn, one in loop.draws_of_fetches.items()},
+            {} if has_ended else {turn: tuple(states) for turn, states in loop.draws_of_fetches.items()},
             {key: value for key, value in readings if repr(loop.settings_before.get(key, value)) != repr(value)},
             _changed_variables(loop.environment_before),
             # As bytes, since the pickler would put a path in place of each text.
@@ -215,14 +221,15 @@ class Keeper:
             saved = Saved((), [], loop.steps_at_entry, dict(entries), self._first_draws, {}, imports)
             self._draft = loop, draft, saved
             keys = loop.before.keys | set(filter(is_key, secrets_of_environment()))
-            stored, files = pickled.store(draft.put), self._files.store(written, 2 * pickled.size, draft.put, keys)
-            self._draft = loop, draft, saved._replace(changes=stored, files=files)
+            stored, listed = pickled.store(draft.put), self._files.store(written, 2 * pickled.size, draft.put, keys)
+            self._draft = loop, draft, saved._replace(changes=stored, files=listed)
             self.witness = Witness(notes_loss=not of_torch.draws_unseen(modules))
             if has_ended:
                 self.confirm()
 
     @contextlib.contextmanager
     def _failure_reported(self) -> Iterator[None]:
+        """Waits for the last commit. Turns its failure, or the block's failure to write, into a notice."""
         try:
             self._points.wait()
             problem, self._points.problem = self._points.problem, ""
@@ -255,7 +262,9 @@ class Keeper:
         """`fetch` takes one item from the loop's iterator, which has to get to the point's turn."""
         assert loop.scope is not None
         saved = point.saved()
-        for name in (name for name in saved.imports if name not in sys.modules):
+        for name in saved.imports:
+            if name in sys.modules:
+                continue
             # A module that the code has made for itself cannot be imported, and does not have to be.
             with contextlib.suppress(Exception):
                 import_module(name)
@@ -263,7 +272,9 @@ class Keeper:
         beside = _Beside(*changes.extra)
         self._team.go_on_from(beside.history)
         if fetch is not None:
-            loop.replay(fetch, point.position.turn, {turn: draws.Draws(*one) for turn, one in beside.fetches.items()})
+            loop.replay(
+                fetch, point.position.turn, {turn: draws.Draws(*states) for turn, states in beside.fetches.items()}
+            )
         of_torch.start_workers(beside.loaders)
         of_torch.lay_out_buckets(beside.buckets)
         of_torch.skip_hooks(beside.hooks)
@@ -283,7 +294,8 @@ class Keeper:
             self._team.meet(None)
         self._chain = [*(pair for pair in self._chain if pair[0] < loop.serial), (loop.serial, point)]
         loop.turn = loop.turn_of_point = point.position.turn
-        loop.state = State.SKIPPED if point.position.turn < 0 else loop.state
+        if point.position.turn < 0:
+            loop.state = State.SKIPPED
         self.witness, self._expected = (Witness(), saved.witness) if saved.witness else (None, {})
         return saved
 
@@ -302,5 +314,6 @@ class Keeper:
         with self._failure_reported():
             draft = self._points.begin(_core.Kind.FINISHED, position, steps, [point for _, point in self._chain], 0)
             self._points.commit(draft, Saved((), [], 0, {}, {}, {}, []))
+        # Entering the block waits for the commit's thread, and reports its failure.
         with self._failure_reported():
             pass

@@ -10,7 +10,7 @@ _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
 class Liveness:
-    """In doubt a name counts as read, so that its value has to be saved."""
+    """The names that a loop's turn reads and assigns. In doubt a name counts as read, so that its value is saved."""
 
     def __init__(self, loop: ast.For | ast.While) -> None:
         self.reads: set[str] = set()
@@ -35,7 +35,8 @@ class Liveness:
                 case ast.AnnAssign() | ast.NamedExpr():
                     self._follow([node.value, node.target] if node.value else [], known)
                 case ast.AugAssign():
-                    self.reads.update({node.target.id} - known if isinstance(node.target, ast.Name) else ())
+                    if isinstance(node.target, ast.Name):
+                        self.reads.update({node.target.id} - known)
                     self._follow([node.value, node.target], known)
                 case ast.If():
                     self._follow([node.test], known)
@@ -65,13 +66,17 @@ class Liveness:
 
     def _follow_own_scope(self, node: ast.AST, known: set[str]) -> None:
         inner = list(ast.walk(node))
-        own = {one.arg for one in inner if isinstance(one, ast.arg)}
-        targets = (one.target for one in inner if isinstance(one, ast.comprehension))
-        own.update(one.id for target in targets for one in ast.walk(target) if isinstance(one, ast.Name))
+        own = {part.arg for part in inner if isinstance(part, ast.arg)}
+        targets = (part.target for part in inner if isinstance(part, ast.comprehension))
+        own.update(leaf.id for target in targets for leaf in ast.walk(target) if isinstance(leaf, ast.Name))
         outer = [node.generators[0].iter] if isinstance(node, _COMPREHENSIONS) else []
-        outer += (default for one in inner if isinstance(one, ast.arguments) for default in one.defaults)
+        outer += (default for part in inner if isinstance(part, ast.arguments) for default in part.defaults)
         self._follow(outer, known)
-        self.reads |= {one.id for one in inner if isinstance(one, ast.Name) and type(one.ctx) is ast.Load} - own - known
-        self.assigned.update(name for one in inner if isinstance(one, ast.Global | ast.Nonlocal) for name in one.names)
+        self.reads |= (
+            {part.id for part in inner if isinstance(part, ast.Name) and type(part.ctx) is ast.Load} - own - known
+        )
+        self.assigned.update(
+            name for part in inner if isinstance(part, ast.Global | ast.Nonlocal) for name in part.names
+        )
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             self._assign(node.name, known)

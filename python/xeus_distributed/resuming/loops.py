@@ -97,7 +97,10 @@ class Loop:
         self.facts: dict[str, Any] = {}
 
     def fetch(self, take: Callable[[], Any]) -> Any:
-        """A loader may draw for the next item while it fetches this one, and has to do so again in a later run."""
+        """Takes the next item, and notes the generators' states before it where a later run needs them.
+
+        A loader may draw for the next item while it fetches this one, and has to draw the same in a later run.
+        """
         __tracebackhide__ = True
         if self.before is None or not (self.source_remembers or self.turn + 1 >= self.next_question):
             return take()
@@ -179,7 +182,7 @@ class Site:
             self._follower.restore(loop, point)
             return ()
         loop.source = source = iter(items)
-        loop.source_remembers = any(map(_remembers, bulk.inside_of_iterator(source)))
+        loop.source_remembers = any(map(_may_remember_draws, bulk.inside_of_iterator(source)))
         if point is not None and type(items) in (range, list, tuple):
             self._follower.restore(loop, point)
             source.__setstate__(loop.turn)  # type: ignore[attr-defined]
@@ -220,13 +223,15 @@ class Site:
         return operator.attrgetter("result")(self._follower.current(self))[0]
 
 
-def _remembers(part: Any) -> bool:
+def _may_remember_draws(part: Any) -> bool:
     if type(part) is GeneratorType:
         return not is_installed_file(part.gi_code.co_filename)
     return type(part) is itertools.cycle
 
 
 class _Turns(Iterator[Any]):
+    """The iterator of a followed `for` loop. Before each item it lets the follower save or stop."""
+
     def __init__(self, follower: Follower, loop: Loop, fetches_ahead: bool) -> None:
         self._follower, self._loop, self._fetches_ahead = follower, loop, fetches_ahead
 

@@ -14,6 +14,8 @@ _FREE_SECONDS = 1
 
 
 class Pace:
+    """Spaces resume points by what the last one cost, and knows the time left until `stop_after=`."""
+
     def __init__(self, minutes: float | None, deadline: float | None) -> None:
         """`deadline` is a time of the wall clock."""
         self._interval = 60 * (minutes or 10)
@@ -22,11 +24,12 @@ class Pace:
         end = os.environ.get("SLURM_JOB_END_TIME", "")
         self._end_of_job = self._began_at + int(end) - time.time() if end.isdecimal() else math.inf
         self.cost = self._spent = 0.0
-        """How long the training stood still for the last point."""
+        """`cost` is how long the training stood still for the last point. `_spent` sums points and observations."""
 
     def note_point(self, seconds: float, is_turn: bool) -> None:
         self.cost, self._spent = seconds, self._spent + seconds
-        self._saved_at = time.monotonic() if is_turn else self._saved_at
+        if is_turn:
+            self._saved_at = time.monotonic()
 
     def note_observation(self, seconds: float) -> None:
         self._spent += seconds
@@ -35,7 +38,7 @@ class Pace:
         return self._spent < _FREE_SECONDS + (time.monotonic() - self._began_at) / 100
 
     def is_worth_a_point(self, seconds: float) -> bool:
-        """For so much training, which a later run would otherwise do again."""
+        """Whether a point pays for itself by sparing a later run so many seconds of training."""
         return seconds >= min(self._interval, _WORK_FOR_A_POINT / 2 * self.cost)
 
     def seconds_to_point(self) -> float:

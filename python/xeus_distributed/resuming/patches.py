@@ -24,6 +24,8 @@ _ADAPTERS = {
 
 
 class Patches:
+    """Patches each framework as it is imported, so that its steps and loops reach the `Course`. `close` undoes that."""
+
     def __init__(self, course: Any) -> None:
         self._course, self.undo = course, contextlib.ExitStack()
         self._adapted: dict[str, Any] = {}
@@ -49,7 +51,7 @@ class Patches:
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
-        """A split cell's helpers get all that the notebook has changed in libraries, and must not get this."""
+        """Removes the patches for the block, since a split cell's helpers would get them as changes to libraries."""
         self.undo.close()
         try:
             yield
@@ -60,14 +62,17 @@ class Patches:
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """A patch that the cell has made on top of ours stays."""
-    own, is_inherited = inspect.getattr_static(owner, name), name not in vars(owner)
-    setattr(owner, name, wrapped := wrap(own))
+    """Wraps an attribute for the block. If the cell has patched it again meanwhile, the cell's patch stays."""
+    original, is_inherited = inspect.getattr_static(owner, name), name not in vars(owner)
+    setattr(owner, name, wrapped := wrap(original))
     try:
         yield
     finally:
         if vars(owner).get(name) is wrapped:
-            delattr(owner, name) if is_inherited else setattr(owner, name, own)
+            if is_inherited:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
 
 
 def _adapt_if_open(patches: weakref.ref[Patches], name: str, module: Any) -> None:

@@ -18,6 +18,8 @@ from .team import Folder, Team
 
 
 class Position(NamedTuple):
+    """Where in the cell's loops a point was taken."""
+
     site: str
     entry: int
     """How often the cell had come to that loop."""
@@ -84,7 +86,7 @@ class Points:
         self._own = folder.new_entry(_core.Kind.RESUME_POINT)
         self.writer = [self._own.task, self._own.member]
         self._committing: threading.Thread | None = None
-        self._here: set[str] = set()
+        self._ids_in_own_folder: set[str] = set()
         self.runs: list[_core.Job] = []
         self.is_shared = False
         """Whether all ranks go on from the same turn."""
@@ -121,7 +123,7 @@ class Points:
                     notices.say(f"a resume point may be passed over, since {entry.damage.partition('. %')[0]}")
                 elif entry.position and entry.ranks != self._own.ranks:
                     raise ResumeError(f"the run {job.name} had {entry.ranks} ranks, and this one has {self._own.ranks}")
-            points = {one.id: Point(one, job, store.folder) for one in entries if self._is_own(one)}
+            points = {entry.id: Point(entry, job, store.folder) for entry in entries if self._is_own(entry)}
             whole = (point for point in points.values() if points.keys() >= set(point.entry.needs))
             chains += [[*(points[needed] for needed in point.entry.needs), point] for point in whole]
         return sorted(chains, key=_progress_of, reverse=True)
@@ -143,7 +145,7 @@ class Points:
         self._in_background(lambda: self._commit(draft))
 
     def adopt(self, chain: list[Point]) -> None:
-        """For points in a store that the next session may not have."""
+        """Copies the chain into this run's folder if it comes from a store that the next session may not have."""
         if any(point.store not in [store.folder for store in self._folder.stores()] for point in chain):
             self._in_background(lambda: self._copy(chain))
 
@@ -162,11 +164,13 @@ class Points:
         with contextlib.closing(draft.writer):
             self._copy(draft.chain)
             draft.writer.commit(draft.point.entry, lambda: None)
-        self._here.add(draft.point.entry.id)
+        self._ids_in_own_folder.add(draft.point.entry.id)
         self._folder.drop_unneeded()
-        # Once this run has a point that stands by, the earlier runs' are of no more use.
-        if len(self._here) > 1 or draft.point.entry.kind == _core.Kind.FINISHED:
-            for job in (job for job in self.runs if not os.path.samefile(job.folder, self._folder.path())):
+        # Once this run has a second point to fall back on, or has finished, the earlier runs' points can go.
+        if len(self._ids_in_own_folder) > 1 or draft.point.entry.kind == _core.Kind.FINISHED:
+            for job in self.runs:
+                if os.path.samefile(job.folder, self._folder.path()):
+                    continue
                 with contextlib.suppress(_core.Refusal):
                     if not job.is_read_only():
                         saves = _core.SaveFolder(job)
@@ -175,7 +179,9 @@ class Points:
 
     def _copy(self, chain: list[Point]) -> None:
         """Each run holds all that its points need, so that any other can be deleted."""
-        for point in (point for point in chain if point.entry.id not in self._here):
+        for point in chain:
+            if point.entry.id in self._ids_in_own_folder:
+                continue
             if not point.store:
                 raise _core.Refusal("a point that leads up to it was not written")
             saves, own = _core.SaveFolder(point.job), _core.SaveFolder(self._folder.job())
@@ -186,7 +192,7 @@ class Points:
                         os.link(saves.path_of(name), own.path_of(name))
                     writer.put(saves.load(name), lambda: None)
                 writer.commit(point.entry, lambda: None)
-            self._here.add(point.entry.id)
+            self._ids_in_own_folder.add(point.entry.id)
 
     def wait(self) -> None:
         if self._committing is not None:

@@ -37,7 +37,7 @@ _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENER
 
 
 class Rewriter(ast.NodeTransformer):
-    """For the statements of one cell or function. The hooks become constants of the code, and so need no names."""
+    """Puts hooks around the loops and calls of one cell or function. They become constants, and so need no names."""
 
     def __init__(self, owner: str, hooks: Any, new_site: NewSite) -> None:
         self._owner, self._new_site = owner, new_site
@@ -53,15 +53,13 @@ class Rewriter(ast.NodeTransformer):
         return [ast.fix_missing_locations(self.visit(statement)) for statement in statements]
 
     def with_hooks(self, code: CodeType) -> CodeType:
-        """For the code that the rewritten statements were compiled to."""
-        constants = (
-            self.with_hooks(one)
-            if type(one) is CodeType
-            else self._constants.get(one, one)
-            if type(one) is str
-            else one
-            for one in code.co_consts
-        )
+        """Puts the hooks in place of their placeholders, in the code that the rewritten statements were compiled to."""
+        constants = list(code.co_consts)
+        for index, constant in enumerate(code.co_consts):
+            if type(constant) is CodeType:
+                constants[index] = self.with_hooks(constant)
+            elif type(constant) is str:
+                constants[index] = self._constants.get(constant, constant)
         return code.replace(co_consts=tuple(constants))
 
     def visit(self, node: ast.AST) -> Any:
@@ -88,13 +86,15 @@ class Rewriter(ast.NodeTransformer):
 
     def _loop(self, loop: ast.For | ast.While) -> ast.stmt:
         inner = [node for statement in loop.body for node in ast.walk(statement)]
-        if not any(isinstance(node, ast.Call) for node in inner) or any(isinstance(one, ast.Await) for one in inner):
+        if not any(isinstance(node, ast.Call) for node in inner) or any(isinstance(node, ast.Await) for node in inner):
             return self.generic_visit(loop)  # type: ignore[return-value]
         site = self._constant(self._new_site(f"{self._owner} {len(self._constants)}", loop.lineno, Liveness(loop)))
-        returns = self._outermost is None and any(map(_returns, loop.body))
-        self._outermost = site if returns else self._outermost
+        returns = self._outermost is None and any(map(_has_return, loop.body))
+        if returns:
+            self._outermost = site
         self.generic_visit(loop)
-        self._outermost = None if returns else self._outermost
+        if returns:
+            self._outermost = None
         if isinstance(loop, ast.For):
             loop.iter = ast.copy_location(_call(site, "turns", loop.iter), loop.iter)
         else:
@@ -110,9 +110,9 @@ def _call(owner: ast.expr, method: str, *arguments: ast.expr) -> ast.Call:
     return ast.Call(ast.Attribute(ast.Constant(owner.value), method, ast.Load()), list(arguments), [])  # type: ignore[attr-defined]
 
 
-def _returns(node: ast.AST) -> bool:
+def _has_return(node: ast.AST) -> bool:
     is_own_scope = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-    return isinstance(node, ast.Return) or (not is_own_scope and any(map(_returns, ast.iter_child_nodes(node))))
+    return isinstance(node, ast.Return) or (not is_own_scope and any(map(_has_return, ast.iter_child_nodes(node))))
 
 
 def rewritten_function(code: CodeType, home: dict[str, Any], hooks: Any, new_site: NewSite) -> CodeType | None:
@@ -141,15 +141,15 @@ def _place(code: CodeType) -> tuple[str, int]:
     return code.co_name, code.co_firstlineno
 
 
-def _inside(code: CodeType) -> Iterator[CodeType]:
+def _nested_codes(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield constant
-            yield from _inside(constant)
+            yield from _nested_codes(constant)
 
 
 def _counterpart(code: CodeType, module: CodeType) -> CodeType | None:
-    return next((one for one in _inside(module) if _place(one) == _place(code)), None)
+    return next((inner for inner in _nested_codes(module) if _place(inner) == _place(code)), None)
 
 
 def _outline(code: CodeType) -> list[Any]:
@@ -157,8 +157,13 @@ def _outline(code: CodeType) -> list[Any]:
 
     skipped = ("PUSH_NULL", "EXTENDED_ARG", "NOP", "PRECALL")
     steps = [
-        (one.opname.replace("METHOD", "ATTR"), None if isinstance(one.argval, CodeType) else repr(one.argval))
-        for one in dis.get_instructions(code)
-        if one.opname not in skipped and one.opcode not in dis.hasjrel and not isinstance(one.argval, frozenset)
+        (
+            instruction.opname.replace("METHOD", "ATTR"),
+            None if isinstance(instruction.argval, CodeType) else repr(instruction.argval),
+        )
+        for instruction in dis.get_instructions(code)
+        if instruction.opname not in skipped
+        and instruction.opcode not in dis.hasjrel
+        and not isinstance(instruction.argval, frozenset)
     ]
     return [code.co_freevars, code.co_varnames, steps]

@@ -8,6 +8,8 @@ from .. import _core
 
 
 class Folder(Protocol):
+    """The run's folder in the store, as one rank writes its resume points into it."""
+
     def path(self) -> str: ...
 
     def job(self) -> _core.Job: ...
@@ -24,7 +26,7 @@ class Folder(Protocol):
 
 
 class Team:
-    """This base is a process that works alone, as a split cell's does."""
+    """How the ranks of a trial agree on points and stops. This base is for a lone process, such as a split cell's."""
 
     is_first = True
     is_trial = False
@@ -49,4 +51,4 @@ class Team:
         """What a later run has to know to compute with these modules exactly as this one will."""
 
     def go_on_from(self, history: Any) -> None:
-        """Comes before the point's state is put back."""
+        """Takes what `history` gave in the earlier run. It is called before the point's state is put back."""

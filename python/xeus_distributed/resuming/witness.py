@@ -17,13 +17,15 @@ _LOSS, _RATES, _ARITHMETIC = "<loss>", "<rates>", "<arithmetic>"
 
 
 class Witness:
+    """Notes the data, loss and learning rates of one step, to tell whether a resumed run repeats the first one."""
+
     def __init__(self, notes_loss: bool = True) -> None:
         self._notes_loss = notes_loss
         self.notes: dict[str, Any] = {}
         self._words: dict[str, str] = {}
 
     def note_data(self, what: str, value: Any, words: str = "") -> None:
-        """Only the first counts, since later ones may depend on a GPU's rounding."""
+        """Only the first value for each `what` is noted, since later ones may depend on a GPU's rounding."""
         if what not in self.notes:
             reader = exact.ExactReader(keeps_code_inside=True)
             digests = [reader.digest_of(part).contents for part in _numbers_in([value], [_MOST_PARTS])]
@@ -47,8 +49,8 @@ class Witness:
     def difference_from(self, first: Mapping[str, Any]) -> str:
         """Empty if the step saw what it did in the first run."""
         now = self.notes
-        for what in (what for what in first if what in now and not what.startswith("<")):
-            if first[what] != now[what]:
+        for what in first:
+            if what in now and not what.startswith("<") and first[what] != now[what]:
                 return f"{self._words[what]} differs from the first run's"
         if _RATES in first and _RATES in now and not all(map(math.isclose, first[_RATES], now[_RATES])):
             return f"the learning rate is {now[_RATES][0]:g}, and was {first[_RATES][0]:g} in the first run"

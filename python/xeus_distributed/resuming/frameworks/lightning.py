@@ -19,7 +19,8 @@ def adapt(course: Any, patches: Any, module: Any) -> None:
         try:
             run(fit)
         finally:
-            epochs and course.leave(epochs, None)
+            if epochs is not None:
+                course.leave(epochs, None)
 
     def after_start(start: Callable[[Any], None], fit: Any) -> None:
         start(fit)

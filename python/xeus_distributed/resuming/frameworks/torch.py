@@ -15,25 +15,25 @@ from ..state.walk import Found, Scope, Walk
 
 
 def adapt(course: Any, patches: Any, torch: Any) -> None:
-    def is_real() -> bool:
-        """Reading a tensor would spoil a graph that is being captured."""
+    def is_eager() -> bool:
+        """False while a graph is being compiled or captured, which reading a tensor would spoil."""
         if torch.compiler.is_compiling():
             return False
         return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
     def before_step(optimizer: Any, *_: Any) -> None:
-        if is_real():
+        if is_eager():
             course.before_step(optimizer)
 
     def after_step(*_: Any) -> None:
-        if is_real():
+        if is_eager():
             course.after_step()
 
     def around_backward(backward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(backward)
         def call(tensors: Any, *arguments: Any, **options: Any) -> Any:
             __tracebackhide__ = True
-            if is_real():
+            if is_eager():
                 course.before_backward(tensors)
             return backward(tensors, *arguments, **options)
 
@@ -70,7 +70,7 @@ def require_whole_state(walk: Walk, has_checked: set[int]) -> None:
             raise CannotSave(f"`{slots.text_of(found.path)}` keeps its state in a way of its own; FSDP2 can be resumed")
     for found in walk.instances("torch.utils.data", "DataLoader"):
         if _keeps_workers(found.value) and id(found.value) not in has_checked:
-            if _draws(found.value):
+            if _may_draw(found.value):
                 raise CannotSave(
                     f"the persistent workers of `{slots.text_of(found.path)}` draw random numbers, and their "
                     "generators cannot be saved; leave persistent_workers out"
@@ -82,7 +82,7 @@ def _keeps_workers(loader: Any) -> bool:
     return bool(vars(loader).get("persistent_workers") and vars(loader).get("num_workers"))
 
 
-def _draws(loader: Any) -> bool:
+def _may_draw(loader: Any) -> bool:
     """Fetches a few rows here, and looks whether that has moved a generator."""
     torch, rows = sys.modules["torch"], loader.dataset
     if isinstance(rows, torch.utils.data.IterableDataset) or not hasattr(rows, "__len__"):
@@ -113,7 +113,9 @@ def reshard(walk: Walk) -> bool:
 def loaders_with_workers(walk: Walk) -> list[Found]:
     """A loader draws its workers' seed only as it starts them, so a later run has to have started them too."""
     loaders = walk.instances("torch.utils.data", "DataLoader")
-    return [one for one in loaders if _keeps_workers(one.value) and vars(one.value).get("_iterator") is not None]
+    return [
+        found for found in loaders if _keeps_workers(found.value) and vars(found.value).get("_iterator") is not None
+    ]
 
 
 def start_workers(loaders: list[Any]) -> None:
@@ -124,14 +126,17 @@ def start_workers(loaders: list[Any]) -> None:
 
 def orders_of_buckets(modules: list[Any]) -> list[tuple[Any, list[Any]]]:
     """DDP lays its buckets out anew after its first step. From three ranks on, the sums' rounding follows that."""
-    found = []
-    for model in (one for one in modules if instance_of(one, "torch.nn.parallel", "DistributedDataParallel")):
+    orders = []
+    for model in modules:
+        if not instance_of(model, "torch.nn.parallel", "DistributedDataParallel"):
+            continue
         is_fixed = model.find_unused_parameters or model.static_graph
         if model.device_type == "cpu" and model.process_group.size() > 2 and not is_fixed:
             model._has_rebuilt_buckets |= model.reducer._rebuild_buckets()
             buckets = model.reducer._get_zeros_like_grad_buckets() if model._has_rebuilt_buckets else []
-            found += [(model, [weight for bucket in buckets for weight in bucket.parameters()])] * bool(buckets)
-    return found
+            if buckets:
+                orders.append((model, [weight for bucket in buckets for weight in bucket.parameters()]))
+    return orders
 
 
 def lay_out_buckets(orders: list[tuple[Any, list[Any]]]) -> None:

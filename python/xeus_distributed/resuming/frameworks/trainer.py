@@ -51,6 +51,8 @@ def adapt(course: Any, patches: Any, module: Any) -> None:
 
 
 class _Training:
+    """One call of a trainer's training loop, whose callbacks it turns into the `Course`'s loops and turns."""
+
     def __init__(self, course: Any, module: Any, trainer: Any, of_epochs: Site, of_steps: Site) -> None:
         self._course, self._module, self._trainer = course, module, trainer
         self._of_epochs, self._of_steps = of_epochs, of_steps
@@ -93,7 +95,8 @@ class _Training:
     def _checkpoint(self, patches: contextlib.ExitStack) -> dict[str, str]:
         outer = self._course.upcoming(self._of_epochs)
         if outer is None:
-            points = [*filter(None, [self._course.upcoming(self._of_steps)])]
+            inner = self._course.upcoming(self._of_steps)
+            points = [] if inner is None else [inner]
         else:
             points = [outer, *self._course.points_inside(outer, self._of_steps)]
         if not points:

@@ -28,7 +28,7 @@ class Digest(NamedTuple):
     """Whether an equal value has the same digest in a later run, so that a difference means other data."""
 
 
-class _Reader(exact.ExactReader):
+class _ArrayNoticingReader(exact.ExactReader):
     has_read_array = False
 
     def _of_array(self, array: Any) -> list[bytes]:
@@ -60,7 +60,7 @@ def digest_of(value: Any) -> Digest | None:
         return None if value.closed else Digest(hash((value.getvalue(), value.tell())), False)
     if sent_generators.is_generator(value) and not instance_of(value, "random", "SystemRandom"):
         return Digest(pickle.dumps(sent_generators.state_of(value)), False)
-    reader = _Reader(keeps_code_inside=True)
+    reader = _ArrayNoticingReader(keeps_code_inside=True)
     # Python warns of pickling the objects of itertools.
     with warnings.catch_warnings(action="ignore"):
         contents, is_complete = reader.digest_of(value)
@@ -71,9 +71,9 @@ def inside_of_iterator(iterator: Any) -> list[Any]:
     """The iterator and the objects just below it, among which are the iterators that it draws from."""
     found, level = [iterator], [iterator]
     for _ in range(_DEPTH_OF_ITERATORS):
-        opened = (one for one in level if not callable(one) and not isinstance(one, type(sys)))
-        small = (one for one in opened if type(one) not in (dict, list, tuple) or len(one) < MANY)
-        level = gc.get_referents(*(one for one in small if type(one) is not dict or "__builtins__" not in one))
+        opened = (part for part in level if not callable(part) and not isinstance(part, type(sys)))
+        small = (part for part in opened if type(part) not in (dict, list, tuple) or len(part) < MANY)
+        level = gc.get_referents(*(part for part in small if type(part) is not dict or "__builtins__" not in part))
         found += level
     return found
 

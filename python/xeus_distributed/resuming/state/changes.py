@@ -56,7 +56,8 @@ class Changes:
         unchanged = [found for found in old if found.kind is Kind.BULK and not comparison.has_new_contents(found)]
         weights = _smallest([found for found in unchanged if found.is_weight and bulk.is_storage(found.value)])
         self._refilled += weights.values()
-        self._refilled = [] if is_trial else self._refilled
+        if is_trial:
+            self._refilled = []
         self._checked = [
             (seen.path, found.digest.contents)
             for found in unchanged
@@ -78,11 +79,9 @@ class Changes:
         if is_sequence and isinstance(found.value, set):
             changed = dict(found.slots)
         needs_order = is_sequence or not is_in_order or seen.kind is Kind.BULK
-        return (
-            (found.value, changed, removed, order if needs_order else None)
-            if changed or removed or needs_order
-            else None
-        )
+        if not (changed or removed or needs_order):
+            return None
+        return found.value, changed, removed, order if needs_order else None
 
     def _only_drives_output(self, found: Found) -> bool:
         """A library's callback may keep its place in a bar. By its own account, it then has nothing worth saving."""
@@ -95,18 +94,19 @@ class Changes:
         for name in self._scope.assigned - self._scope.reads:
             key = self._scope.namespace_of(name), name
             inside = Graph({name: self._variables.get(key)})
-            outputs = [one for one in inside.instances(tensor_classes()) if one.grad_fn is not None]
-            if sum(one.numel() for one in outputs) > _LARGE_OUTPUT and not inside.instances(module_classes()):
+            outputs = [tensor for tensor in inside.instances(tensor_classes()) if tensor.grad_fn is not None]
+            if sum(tensor.numel() for tensor in outputs) > _LARGE_OUTPUT and not inside.instances(module_classes()):
                 self._variables[key] = _stand_in_for(name)
 
     def old_among(self, found: Iterable[Found]) -> list[Any]:
-        return [one.value for one in found if self._comparison.is_old(one.value)]
+        return [candidate.value for candidate in found if self._comparison.is_old(candidate.value)]
 
     def pickled(self, extra: Any) -> pickling.Pickled:
         """`extra` may hold old objects too. Raises `CannotSave`."""
         try:
             return self._dump_all(extra)
         except Exception:
+            # Pickling runs the objects' own code, which may raise anything. This finds the values at fault.
             self._leave_out_process_parts()
         try:
             return self._dump_all(extra)
@@ -119,7 +119,8 @@ class Changes:
         everything = self._variables, self._removed, edits, refills, pickle.dumps(self._checked), extra
         return pickling.dump(everything, self._before, self._comparison)
 
-    def _error_of(self, value: Any) -> Exception | None:
+    def _pickling_error_of(self, value: Any) -> Exception | None:
+        """Why the value cannot be pickled. Its own code may raise anything, and the caller decides what follows."""
         try:
             pickling.dump(value, self._before, self._comparison)
         except Exception as error:
@@ -128,7 +129,7 @@ class Changes:
 
     def _leave_out_process_parts(self) -> None:
         for (namespace, name), value in list(self._variables.items()):
-            if (error := self._error_of(value)) is None:
+            if (error := self._pickling_error_of(value)) is None:
                 continue
             is_loops_own = name in self._scope.assigned and namespace == self._scope.namespace_of(name)
             if is_loops_own and name not in self._scope.reads:
@@ -139,8 +140,10 @@ class Changes:
             else:
                 raise _refusal((namespace, ("item", name)), value, error)
         for found, (_, changed, _, order) in self._edits:
-            for step, part in list(changed.items()) if self._error_of(changed) else ():
-                if (error := self._error_of(part)) is None:
+            if not self._pickling_error_of(changed):
+                continue
+            for step, part in list(changed.items()):
+                if (error := self._pickling_error_of(part)) is None:
                     continue
                 # What a library cannot pickle of its own is a cache or a connection, which it makes again.
                 if not (self._is_output(part) if found.is_users else not is_model_or_optimizer(part)):
@@ -167,7 +170,7 @@ def _refusal(path: Path, value: Any, error: Exception) -> CannotSave:
 
 def _smallest(weights: Iterable[Found]) -> dict[int, Found]:
     chosen, room = {}, _UNCHANGED_WEIGHTS
-    for found in sorted(weights, key=lambda one: bulk.size_of(one.value)):
+    for found in sorted(weights, key=lambda weight: bulk.size_of(weight.value)):
         if (room := room - bulk.size_of(found.value)) >= 0:
             chosen[id(found.value)] = found
     return chosen
@@ -178,7 +181,10 @@ def _contents_of(value: Any) -> Any:
 
 
 class LoadedChanges:
-    """Raises `ResumeError` if the objects that the changes build on are not as they were."""
+    """An earlier run's `Changes`, which `apply` makes to this run's objects.
+
+    Loading raises `ResumeError` if the objects that the changes build on are not as they were.
+    """
 
     def __init__(self, scope: Scope, stored: tuple[Any, ...], get: Callable[[str], Any]) -> None:
         self._scope, finder = scope, Finder(scope)

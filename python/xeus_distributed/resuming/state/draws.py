@@ -16,13 +16,21 @@ _GPUS = "<gpus>"
 
 
 class Draws(NamedTuple):
+    """The states of the libraries' global random generators, and of some generator objects."""
+
     of_libraries: dict[str, Any]
     of_objects: list[tuple[Any, Any]]
 
     def are_current(self) -> bool:
         now = read(generator for generator, _ in self.of_objects)
         return (
-            len({pickle.dumps([one.of_libraries, [state for _, state in one.of_objects]]) for one in (self, now)}) == 1
+            len(
+                {
+                    pickle.dumps([moment.of_libraries, [state for _, state in moment.of_objects]])
+                    for moment in (self, now)
+                }
+            )
+            == 1
         )
 
     def put_back(self) -> None:
@@ -33,8 +41,12 @@ class Draws(NamedTuple):
 
 def read(objects: Iterable[Any] = ()) -> Draws:
     libraries = [module for module in _MODULES if module in sys.modules]
-    libraries += [_GPUS] if "torch" in libraries and sys.modules["torch"].cuda.is_initialized() else []
-    return Draws({one: state_of(one) for one in libraries}, [(one, sent_generators.state_of(one)) for one in objects])
+    if "torch" in libraries and sys.modules["torch"].cuda.is_initialized():
+        libraries.append(_GPUS)
+    return Draws(
+        {library: state_of(library) for library in libraries},
+        [(generator, sent_generators.state_of(generator)) for generator in objects],
+    )
 
 
 def state_of(library: str) -> Any:

@@ -79,7 +79,7 @@ def _native_base(cls: type) -> type:
 
 
 class Sorter:
-    """It remembers what it has found out, and so is for one moment."""
+    """Gives each object its `Kind`. It caches answers by id, so it is valid only while the objects do not change."""
 
     def __init__(self) -> None:
         self._of_class: dict[type, Kind] = {}

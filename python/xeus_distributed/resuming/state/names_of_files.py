@@ -22,9 +22,14 @@ Named = tuple[tuple[Path, slots.Step], str | pathlib.PurePath]
 def _in_variables(scope: Scope) -> list[Named]:
     """The lines below a loop may know its folder under a name that the loop does not use."""
     found: list[Named] = []
-    for namespace in sorted({scope.module, "__main__", *[LOCALS] * (scope.frame is not None)}):
+    namespaces = {scope.module, "__main__"}
+    if scope.frame is not None:
+        namespaces.add(LOCALS)
+    for namespace in sorted(namespaces):
         variables = scope.variables(namespace).copy().items()
-        found += (((namespace, ("item", name)), one) for name, one in variables if _is_text(one) and name[:1] != "_")
+        found += (
+            ((namespace, ("item", name)), value) for name, value in variables if _is_text(value) and name[:1] != "_"
+        )
     return found
 
 
@@ -33,13 +38,18 @@ def _is_text(value: Any) -> bool:
 
 
 def _in_objects(before: Observation) -> Iterator[Named]:
-    for seen in (seen for seen in before.seen.values() if not issubclass(seen.cls, set | tuple)):
+    for seen in before.seen.values():
+        if issubclass(seen.cls, set | tuple):
+            continue
         marks = seen.marks.items()
         yield from (((seen.path, step), mark[1]) for step, mark in marks if type(mark) is tuple and _is_text(mark[1]))
 
 
 def among(scope: Scope, before: Observation, files: Iterable[str]) -> list[Named]:
-    """`files` are paths from the working directory, or absolute ones. The texts are so stored anyway."""
+    """The variables and slots whose text is part of a file's path, which the point stores in any case.
+
+    `files` are paths from the working directory, or absolute ones.
+    """
     names, folder = "\0".join(files), os.getcwd()
 
     def is_part(text: str) -> bool:
@@ -69,6 +79,6 @@ def put_back(scope: Scope, named: list[Named], first_folder: str) -> dict[str, s
                 scope.variables(holder)[step[1]] = text
             else:
                 owner = finder.follow(holder)
-                order = [one for one in slots.of(owner) if slots.is_content(one)] if step[0] == "at" else None
+                order = [slot for slot in slots.of(owner) if slots.is_content(slot)] if step[0] == "at" else None
                 slots.assign(owner, {step: text}, [], order)
     return replaced

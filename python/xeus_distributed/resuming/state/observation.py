@@ -20,6 +20,8 @@ _LONGEST_CONSTANT = _MOST_SECRETS = 100
 
 
 class Seen(NamedTuple):
+    """What an observation keeps of one object, without keeping it alive."""
+
     cls: type
     kind: Kind
     reference: weakref.ref[Any] | None
@@ -40,6 +42,8 @@ def _is_constant(value: Any, walk: Walk) -> bool:
 
 
 class Observation:
+    """What a walk found as a loop began: ids, digests and paths, with which a later walk is compared."""
+
     def __init__(self, walk: Walk) -> None:
         self.seen: dict[int, Seen] = {}
         self.variables = {key: mark_of(value, walk) for key, value in walk.variables.items()}

@@ -31,19 +31,25 @@ _LEAST_BLOB = 64 << 10
 
 
 class Contents(NamedTuple):
-    """Is loaded as a function that gives a tensor of the storage's bytes."""
+    """Marks a storage whose bytes alone are wanted. It is loaded as a function that gives them as a tensor."""
 
     storage: Any
 
 
 class Pickled(NamedTuple):
+    """A pickle that is not stored yet. Its buffers and storages are still the live objects' memory."""
+
     stream: bytes
     buffers: list[pickle.PickleBuffer]
     storages: list[Any]
 
     @property
     def size(self) -> int:
-        return len(self.stream) + sum(one.raw().nbytes for one in self.buffers) + sum(map(bulk.size_of, self.storages))
+        return (
+            len(self.stream)
+            + sum(buffer.raw().nbytes for buffer in self.buffers)
+            + sum(map(bulk.size_of, self.storages))
+        )
 
     def store(self, put: Put) -> tuple[Any, ...]:
         """Returns what `load` needs. A GPU's storages are copied one at a time."""
@@ -73,6 +79,8 @@ def dump(value: Any, before: Observation, comparison: Comparison) -> Pickled:
 
 
 class _Pickler(Pickler):
+    """Writes old objects and secrets as references, which `load` resolves in the later run."""
+
     def __init__(self, file: Any, buffer_callback: Any, before: Observation, comparison: Comparison) -> None:
         self._before, self._comparison = before, comparison
         self._secrets = secrets_of_environment()
@@ -221,4 +229,4 @@ def load(stored: tuple[Any, ...], get: Callable[[str], Any], finder: Finder) -> 
                 made[number] = contents(number).to(device.decode(), copy=True).untyped_storage()
             return made[number]
 
-    return Unpickler(io.BytesIO(get(stream)), buffers=[bytearray(memory(one)) for one in buffers]).load()
+    return Unpickler(io.BytesIO(get(stream)), buffers=[bytearray(memory(buffer)) for buffer in buffers]).load()

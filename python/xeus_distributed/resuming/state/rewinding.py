@@ -21,7 +21,11 @@ class Start:
     def __init__(self, scope: Scope) -> None:
         self._scope, walk = scope, Walk(scope, with_assigned=False)
         self._before, self._copies, room = Observation(walk), dict[int, Any](), _MOST_BYTES
-        whole = (one.value for one in walk.found.values() if one.kind is Kind.BULK and bulk.can_be_refilled(one.value))
+        whole = (
+            found.value
+            for found in walk.found.values()
+            if found.kind is Kind.BULK and bulk.can_be_refilled(found.value)
+        )
         for value in sorted(whole, key=bulk.size_of):
             if (room := room - bulk.size_of(value)) >= 0:
                 self._copies[id(value)] = bulk.copy_of(value)
@@ -33,7 +37,9 @@ class Start:
         now = Walk(self._scope, with_assigned=False)
         comparison = Comparison(self._before, now)
         self._left_variables = {key: mark_of(value, now) for key, value in now.variables.items()}
-        self._left_at = {address: one.path for address, one in now.found.items() if comparison.is_same_object(one)}
+        self._left_at = {
+            address: found.path for address, found in now.found.items() if comparison.is_same_object(found)
+        }
         for address in self._left_at:
             if not comparison.has_new_contents(now.found[address]):
                 self._copies.pop(address, None)

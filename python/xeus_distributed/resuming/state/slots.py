@@ -56,8 +56,10 @@ def of(value: Any) -> Slots:
         return _contents_of(value)
     if issubclass(cls, type):
         members = vars(value).items()
-        named = ((name, one) for name, one in members if type(one) is FunctionType or not _is_pythons(name))
-        return {("attribute", name): one for name, one in named} | {("field", "__bases__"): value.__bases__}
+        named = (
+            (name, member) for name, member in members if type(member) is FunctionType or not _is_internal_name(name)
+        )
+        return {("attribute", name): member for name, member in named} | {("field", "__bases__"): value.__bases__}
     slots = _contents_of(value)
     for name in _fields_of(cls):
         # A cell or a slot may be empty.
@@ -80,7 +82,7 @@ def of(value: Any) -> Slots:
     return slots
 
 
-def _is_pythons(name: str) -> bool:
+def _is_internal_name(name: str) -> bool:
     return name.startswith(("__", "_abc_"))
 
 
@@ -129,7 +131,8 @@ def tensor_on(storage: Any, layout: tuple[Any, ...]) -> Any:
 def _of_tensor(tensor: Any) -> Slots:
     slots: Slots = {}
     try:
-        has_own_memory(tensor) and tensor.untyped_storage().data_ptr()
+        if has_own_memory(tensor):
+            tensor.untyped_storage().data_ptr()
     except RuntimeError:
         # A CUDA graph has taken the memory of its earlier output back.
         return slots

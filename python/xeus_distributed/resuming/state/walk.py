@@ -48,7 +48,7 @@ class Scope(NamedTuple):
         return LOCALS if is_local else self.module
 
     def variables(self, namespace: str) -> Any:
-        """What is assigned to the answer is assigned to the variables."""
+        """A live mapping of the namespace: assigning to an item assigns the variable."""
         if namespace == LOCALS and self.frame is not None:
             return FrameLocals(self.frame)
         if namespace == GIVEN:
@@ -59,6 +59,8 @@ class Scope(NamedTuple):
 
 
 class Found(NamedTuple):
+    """An object that a walk has reached, with the path to it and its state."""
+
     value: Any
     kind: Kind
     path: Path
@@ -96,9 +98,11 @@ class Walk:
                 self._enter_names(scope.namespace_of(name), [name])
             self._enter_all_if_reachable(scope.globals, scope.reads)
             self._look_into_all()
-            for name in sorted(scope.assigned) if with_assigned else ():
-                self._put_off.append((scope.namespace_of(name), name))
-            self._put_off += ((FIGURES, name) for name in (OpenFigures() if with_figures else ()))
+            if with_assigned:
+                for name in sorted(scope.assigned):
+                    self._put_off.append((scope.namespace_of(name), name))
+            if with_figures:
+                self._put_off += ((FIGURES, name) for name in OpenFigures())
             self._is_of_any_session = False
             while self._put_off:
                 namespace, name = self._put_off.popleft()
@@ -164,7 +168,9 @@ class Walk:
 
     def _look_into(self, holder: Found) -> None:
         # A set's order differs between processes, so no path can lead through one.
-        for place, (step, part) in enumerate(() if issubclass(type(holder.value), set) else holder.slots.items()):
+        if issubclass(type(holder.value), set):
+            return
+        for place, (step, part) in enumerate(holder.slots.items()):
             if part is not None and type(part) not in (bool, int, float, str):
                 self._enter(part, (holder.path, ("key", (step[1], place)) if step[0] == "item" else step), holder)
         if type(holder.value) is FunctionType:
