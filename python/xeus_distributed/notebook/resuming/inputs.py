@@ -41,6 +41,8 @@ _OF_LAUNCHERS = (
 
 
 class Inputs(NamedTuple):
+    """What a cell's work depends on: a digest of each input, samples of the weights, and torch's seed."""
+
     digests: dict[str, bytes]
     """By words for a message, such as "`rows`". Weights count by their shapes alone."""
     weights: dict[str, Samples]
@@ -53,10 +55,10 @@ class Inputs(NamedTuple):
 
     def hints(self, salt: str) -> dict[str, str]:
         """Digests that are long enough to say which input differs, and too short to give a password away."""
-        return {label: hashlib.sha256(salt.encode() + one).hexdigest()[:3] for label, one in self.digests.items()}
+        return {label: hashlib.sha256(salt.encode() + digest).hexdigest()[:3] for label, digest in self.digests.items()}
 
 
-class _Reader(exact.ExactReader):
+class _InputReader(exact.ExactReader):
     """Leaves out what differs between two sessions that do the same."""
 
     def __init__(self, left_out: set[str], times: Times) -> None:
@@ -86,7 +88,7 @@ class _Reader(exact.ExactReader):
             return [self.read([value.shape, str(value.dtype)])]
         if has_class_named(value, "KerasSaveable"):
             # Keras numbers its names in the order in which the whole process has made layers.
-            configs = [one.get_config() for one in (value, getattr(value, "optimizer", None)) if one is not None]
+            configs = [owner.get_config() for owner in (value, getattr(value, "optimizer", None)) if owner is not None]
             return [self.read(re.sub(r"_\d+\b|'shared_object_id': \d+", "", repr(configs)))]
         if issubclass(type(value), frameworks.launcher_classes()):
             settings = self._settings_of_launcher(value).items()
@@ -95,7 +97,9 @@ class _Reader(exact.ExactReader):
         if instance_of(value, "datasets.arrow_dataset", "Dataset"):
             tables = [table for table in (value.data, value._indices) if table is not None]
             chunks = (chunk for table in tables for column in table.columns for chunk in column.chunks)
-            parts = (part for one in chunks for part in (b"%d %d" % (one.offset, len(one)), *one.buffers()) if part)
+            parts = (
+                part for chunk in chunks for part in (b"%d %d" % (chunk.offset, len(chunk)), *chunk.buffers()) if part
+            )
             return [self.read([value.column_names, value.format]), *map(of_buffer, parts)]
         if sent_generators.is_generator(value) or self._sorter.is_machinery(value):
             return []
@@ -120,7 +124,7 @@ class _Reader(exact.ExactReader):
         if not (tensor.is_meta or tensor.is_sparse or tensor.is_complex()):
             numbers = tensor.data.reshape(-1)
             numbers = numbers[:: max(1, len(numbers) // _NUMBERS_OF_A_WEIGHT)][:_NUMBERS_OF_A_WEIGHT]
-            self.samples.append([float(f"{one:.7g}") if math.isfinite(one) else 0 for one in numbers.tolist()])
+            self.samples.append([float(f"{number:.7g}") if math.isfinite(number) else 0 for number in numbers.tolist()])
         return [self.read([tuple(tensor.shape), str(tensor.dtype), tensor.requires_grad])]
 
 
@@ -132,7 +136,7 @@ def text_of(body: Body) -> str:
 def read(values: dict[str, Any], body: Body, options: _core.Options, more: Mapping[str, Any], times: Times) -> Inputs:
     """A name that the cell may assign before it reads it is left out, since only some sessions have a value for it."""
     usage = body.usage
-    reader = _Reader((usage.stored | usage.stored_by_functions | {options.item_name}) - usage.required, times)
+    reader = _InputReader((usage.stored | usage.stored_by_functions | {options.item_name}) - usage.required, times)
     reader.attributes |= usage.attributes
     reader.add_names(values, {*usage.reads, *usage.of_functions, *options.push}, body.all_imports)
     reader.inputs += (exact.Input(label, value) for label, value in {**_settings(options), **more}.items())
@@ -167,16 +171,18 @@ def are_other_weights(first: Samples, now: Samples) -> bool:
 
     Two such draws have unrelated numbers. Training gives related ones, and moves those that began as a constant.
     """
-    pairs = [(one, other) for one, other in zip(first, now, strict=False) if one != other]
-    if any(len(one) > 1 and 1 in (len(set(one)), len(set(other))) for one, other in pairs):
+    pairs = [(old, new) for old, new in zip(first, now, strict=False) if old != new]
+    if any(len(old) > 1 and 1 in (len(set(old)), len(set(new))) for old, new in pairs):
         return True
     products = count = 0.0
-    for one, other in (pair for pair in pairs if len(pair[0]) > 3):
-        one, other = _centred(one), _centred(other)
+    for old, new in pairs:
+        if len(old) <= 3:
+            continue
+        old, new = _centred(old), _centred(new)
         products += (
-            len(one) * math.fsum(a * b for a, b in zip(one, other, strict=True)) / math.hypot(*one) / math.hypot(*other)
+            len(old) * math.fsum(a * b for a, b in zip(old, new, strict=True)) / math.hypot(*old) / math.hypot(*new)
         )
-        count += len(one)
+        count += len(old)
     return count > 0 and products / count > min(0.9999, 5 / math.sqrt(count))
 
 

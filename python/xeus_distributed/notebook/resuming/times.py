@@ -16,6 +16,8 @@ _RANDOM_UUID = r"\b[0-9a-f]{8}-[0-9a-f]{4}-4[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-
 
 
 class Times:
+    """Replaces this session's times and made-up names by constants, so that they do not count as changed inputs."""
+
     def __init__(self, earlier_starts: Iterable[float]) -> None:
         """A typed name may hold the date of an earlier run, and has to be read as it was then."""
         ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])

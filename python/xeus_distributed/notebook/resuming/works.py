@@ -35,7 +35,7 @@ _UNDONE = "undone"
 
 
 @dataclasses.dataclass
-class _Earlier:
+class _EarlierWork:
     """The runs of one piece of work, the latest last."""
 
     notes: WorkNotes
@@ -106,7 +106,7 @@ class Works:
         if options.read_only_store:
             notices.say(f"{options.read_only_store} is read-only, so this run is stored in {place['store']}")
         found = _earlier_work(options, place)
-        starts = [run.started_at() for one in found if one.notes["cell"] == cell for run in one.runs]
+        starts = [run.started_at() for candidate in found if candidate.notes["cell"] == cell for run in candidate.runs]
         now = inputs.read(self._values, body, options, more_inputs, Times(starts))
         earlier, work, plan["why_anew"] = self._choose(body, now, found, options.resumes_always)
         if work is None:
@@ -116,7 +116,7 @@ class Works:
                 work=salt,
                 cell=cell,
                 store="",
-                seal=_hex(key),
+                seal=_digest_of_key(key),
                 hints=now.hints(salt),
                 weights=now.weights,
                 seed=now.seed,
@@ -136,15 +136,17 @@ class Works:
         return {**plan, "work": work.notes["work"], "key": work.key, "how_to_start_again": again}, work
 
     def _choose(
-        self, body: Body, now: Inputs, found: list[_Earlier], despite_changes: bool
-    ) -> tuple[_Earlier | None, Work | None, str]:
+        self, body: Body, now: Inputs, found: list[_EarlierWork], despite_changes: bool
+    ) -> tuple[_EarlierWork | None, Work | None, str]:
         """Two cells may have one text, as `trainer.train()` is, so any work that fits comes before a refusal."""
         cell, refusal = _digest_of(body), ""
         for earlier in found:
             if (own := self._own.get(earlier.notes["work"])) is not None:
                 own.is_finished |= earlier.is_finished
         has_finished = any(own.is_finished and own.notes["cell"] == cell for own in self._own.values())
-        for earlier in (one for one in found if one.notes["cell"] == cell and one.has_points):
+        for earlier in found:
+            if earlier.notes["cell"] != cell or not earlier.has_points:
+                continue
             own = self._own.get(earlier.notes["work"])
             if own is not None and own.is_finished:
                 continue
@@ -153,7 +155,7 @@ class Works:
                 notices.say(f"resume=always: this has changed since the first run: {_listed(differences)}")
                 differences = []
             if not differences and not (
-                earlier.is_finished and any(_fits(one, cell, now) for one in self._own.values())
+                earlier.is_finished and any(_has_finished_with(known, cell, now) for known in self._own.values())
             ):
                 if running := [run.name for run in earlier.runs if run.is_running()]:
                     raise UsageError(f"resume=on: the run {running[0]} is still doing this work")
@@ -164,9 +166,10 @@ class Works:
                 )
             if differences and not refusal and not (earlier.is_finished and has_finished):
                 refusal = _refusal(earlier, differences)
-        for earlier in found if not (refusal or has_finished) else ():
-            if earlier.has_points and not earlier.is_finished and _is_edit_of(earlier, body):
-                refusal = refusal or _refusal(earlier, [_CODE])
+        if not (refusal or has_finished):
+            for earlier in found:
+                if earlier.has_points and not earlier.is_finished and _is_edit_of(earlier, body):
+                    refusal = refusal or _refusal(earlier, [_CODE])
         if refusal:
             raise UsageError(refusal)
         for own in reversed(self._own.values()):
@@ -176,7 +179,7 @@ class Works:
             return None, None, "this kernel has finished the cell before, so it trains again"
         return None, None, "there is no earlier run to go on from, so the cell starts from the beginning"
 
-    def _rewind(self, work: Work, earlier: _Earlier | None, body: Body) -> None:
+    def _rewind(self, work: Work, earlier: _EarlierWork | None, body: Body) -> None:
         if work.start is not None:
             try:
                 work.start.rewind(has_point=earlier is not None)
@@ -185,7 +188,8 @@ class Works:
                     f"resume=on cannot go on in this kernel: {error}. Restart it, and run all cells"
                 ) from None
         for other in self._own.values():
-            other.start = None if other.notes["cell"] == work.notes["cell"] else other.start
+            if other.notes["cell"] == work.notes["cell"]:
+                other.start = None
         usage = body.usage
         work.start = Start(
             Scope(self._values, None, {*usage.reads, *usage.of_functions} - (usage.assigned - set(usage.reads)))
@@ -237,28 +241,28 @@ def _digest_of(body: Body) -> str:
     return hashlib.sha256(inputs.text_of(body).encode(errors="replace")).hexdigest()[:32]
 
 
-def _hex(key: bytes) -> str:
+def _digest_of_key(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()[:32]
 
 
-def _earlier_work(options: _core.Options, place: RunPlace) -> list[_Earlier]:
+def _earlier_work(options: _core.Options, place: RunPlace) -> list[_EarlierWork]:
     """The latest first. The default store is every notebook's, so there only this folder's runs count."""
-    folders = [options.read_only_store] * bool(options.read_only_store) + [options.store]
+    folders = [options.read_only_store, options.store] if options.read_only_store else [options.store]
     runs = [
         (job, notes)
         for folder in folders
         for job, notes in stores.resumable_runs(_core.JobStore(_core.Environment(dict(os.environb)), folder))
         if folder or json.loads(job.notes())["run"]["folder"] == place["notes"]["folder"]
     ]
-    found: dict[str, _Earlier] = {}
+    found: dict[str, _EarlierWork] = {}
     for job, notes in sorted(runs, key=lambda run: run[0].started_at()):
-        earlier = found[notes["work"]] = found.pop(notes["work"], _Earlier(notes))
+        earlier = found[notes["work"]] = found.pop(notes["work"], _EarlierWork(notes))
         earlier.runs.append(job)
     for earlier in found.values():
         entries = [entry for run in earlier.runs for entry in _core.SaveFolder(run).list()]
         finished = {(entry.task, entry.member) for entry in entries if entry.kind == _core.Kind.FINISHED}
         expected = max(1, json.loads(earlier.runs[-1].notes())["run"]["trials"]) * max(
-            (one.ranks for one in entries), default=1
+            (entry.ranks for entry in entries), default=1
         )
         is_elsewhere = any(map(stores.unfetched_nodes, earlier.runs)) and not any(entry.position for entry in entries)
         earlier.has_points = is_elsewhere or any(
@@ -292,7 +296,7 @@ def _compare(notes: WorkNotes, own: Work | None, now: Inputs) -> tuple[Work, lis
         return own, differences + _other_seed([state.seed for state in states], now)
     key, hints = now.seal(notes["hints"], notes["work"]), now.hints(notes["work"])
     differences = [label for label, hint in notes["hints"].items() if hints.get(label) != hint]
-    if not differences and _hex(key) != notes["seal"]:
+    if not differences and _digest_of_key(key) != notes["seal"]:
         differences = ["one of the cell's inputs"]
     differences += (
         f"the weights in {label}"
@@ -303,16 +307,17 @@ def _compare(notes: WorkNotes, own: Work | None, now: Inputs) -> tuple[Work, lis
 
 
 def _other_seed(seeds: list[int | None], now: Inputs) -> list[str]:
-    """A kernel may have a seed only because it has run something else before."""
-    return ["torch's seed"] * (now.seed is not None and None not in seeds and now.seed not in seeds)
+    """Seeds differ only if both sides have one, since a kernel may have a seed merely from an earlier cell."""
+    differs = now.seed is not None and None not in seeds and now.seed not in seeds
+    return ["torch's seed"] if differs else []
 
 
-def _fits(work: Work, cell: str, now: Inputs) -> bool:
+def _has_finished_with(work: Work, cell: str, now: Inputs) -> bool:
     """Whether this kernel has finished the cell with these inputs."""
     return work.is_finished and work.notes["cell"] == cell and not _compare(work.notes, work, now)[1]
 
 
-def _is_edit_of(earlier: _Earlier, body: Body) -> bool:
+def _is_edit_of(earlier: _EarlierWork, body: Body) -> bool:
     words: list[str] = json.loads(earlier.runs[-1].notes())["run"].get("text", "").split()
     return difflib.SequenceMatcher(None, words, body.text.split(), autojunk=False).ratio() > _ALIKE
 
@@ -322,7 +327,7 @@ def _listed(differences: list[str]) -> str:
     return ", ".join(differences[:_NAMED_INPUTS]) + (f" and {more} more" if more > 0 else "")
 
 
-def _refusal(earlier: _Earlier, differences: list[str]) -> str:
+def _refusal(earlier: _EarlierWork, differences: list[str]) -> str:
     named = _listed(differences)
     cures = "Make it as it was"
     if differences != [_CODE]:
