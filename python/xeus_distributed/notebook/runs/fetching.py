@@ -25,16 +25,16 @@ _CALL = "__import__('importlib').import_module('xeus_distributed.rank.results.fo
 def fetch(notebook: Notebook, run: KeptRun, node: str) -> None:
     """Says why, if the node cannot be reached. An interrupt raises."""
     assert run.job is not None
-    had = run.notes["options"]
+    run_options = run.notes["options"]
     print(f"Fetching what {run.label} saved on {node}.", flush=True)
     place: RunPlace = {
         "store": os.path.dirname(run.job.folder),
-        "is_default_store": had.get("store", "none") == "none",
+        "is_default_store": run_options.get("store", "none") == "none",
         "store_limit": None,
-        "name": had.get("background", run.job.name),
+        "name": run_options.get("background", run.job.name),
         "notes": run.notes,
     }
-    line = " ".join(f"{name}={shlex.quote(value)}" for name, value in _options_for(had, node).items())
+    line = " ".join(f"{name}={shlex.quote(value)}" for name, value in _options_for(run_options, node).items())
     try:
         options = _core.options_alone(line.encode())
         with _pinned_for_ray(node):
@@ -43,14 +43,14 @@ def fetch(notebook: Notebook, run: KeptRun, node: str) -> None:
         print(f"What was saved on {node} cannot be fetched: {error}")
 
 
-def _options_for(had: dict[str, str], node: str) -> dict[str, str]:
+def _options_for(run_options: dict[str, str], node: str) -> dict[str, str]:
     options = {"nprocs": "1", "gpus": "none", "state": "off", "standby": "off", "autosave": "off"}
-    options |= {name: had[name] for name in ("python", "allocation") if name in had}
-    if had.get("hosts", "none") != "none":
+    options |= {name: run_options[name] for name in ("python", "allocation") if name in run_options}
+    if run_options.get("hosts", "none") != "none":
         return {**options, "hosts": node}
-    if had.get("ray", "none") != "none":
-        return {**options, "ray": had["ray"], "nodes": "1"}
-    flags = "" if had.get("slurm", "none") == "none" else had["slurm"]
+    if run_options.get("ray", "none") != "none":
+        return {**options, "ray": run_options["ray"], "nodes": "1"}
+    flags = "" if run_options.get("slurm", "none") == "none" else run_options["slurm"]
     return {**options, "nodes": "1", "slurm": f"{flags} {shlex.quote(f'--nodelist={node}')}"}
 
 
@@ -64,6 +64,8 @@ def _pinned_for_ray(node: str) -> Iterator[None]:
 
 
 class _FetchingCell(Cell):
+    """A cell that runs on one node, and writes the saves that it gets from there into the run's local folder."""
+
     has_run_folder = False
 
     def __init__(self, job: _core.Job, node: str, *arguments: Any) -> None:
@@ -86,7 +88,7 @@ class _FetchingCell(Cell):
             raise KeyboardInterrupt
         if outcome.error is not None:
             notices.say(f"what was saved on {self._node} cannot be fetched now: {outcome.error.headline}")
-        elif self._keep([one.data for one in outcome.parcels]):
+        elif self._keep([parcel.data for parcel in outcome.parcels]):
             self._job.add_word("fetched", self._node)
         return None
 

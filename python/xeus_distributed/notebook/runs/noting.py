@@ -44,13 +44,13 @@ def place_of_new_run(
     shown: dict[str, str] = {}
     for name, value in options.shown:
         is_secret = name == "args" and has_form_of_secret(value)
-        value = HIDDEN if is_secret else own_text.masked(_without(value, secrets), own_words)
+        value = HIDDEN if is_secret else own_text.masked(_hidden_if_secret(value, secrets), own_words)
         shown[name] = f"{shown[name]} {value}" if name in shown and name == "env" else value
 
     def small(values: Iterable[tuple[str, Any]], most: int) -> dict[str, str]:
         texts = ((label, _text_of(re.sub(r"\W", "_", label), value, 2, own_text)) for label, value in values)
         short = ((label, text) for label, text in texts if text is not None and len(text) <= _LONGEST_INPUT)
-        return {label: _without(text, secrets) for label, text in itertools.islice(short, most)}
+        return {label: _hidden_if_secret(text, secrets) for label, text in itertools.islice(short, most)}
 
     named = [(name, value) for name, value in inputs if name.isidentifier()]
     fields = (field for name, value in named for field in settings.fields_of(name, value))
@@ -71,8 +71,8 @@ def place_of_new_run(
     }
 
 
-def _without(text: str, secrets: list[str]) -> str:
-    return HIDDEN if any(one in text or repr(one)[1:-1] in text for one in secrets) else text
+def _hidden_if_secret(text: str, secrets: list[str]) -> str:
+    return HIDDEN if any(secret in text or repr(secret)[1:-1] in text for secret in secrets) else text
 
 
 def _text_of(name: str, value: Any, depth: int, own_text: OwnText) -> str | None:
@@ -89,8 +89,8 @@ def _text_of(name: str, value: Any, depth: int, own_text: OwnText) -> str | None
     parts = getattr(value, "__dict__", None) if is_record else value if kind in (list, tuple, dict) else None
     if parts is None or not depth or len(parts) > 20:
         return None
-    items = parts.items() if isinstance(parts, Mapping) else ((name, one) for one in parts)
-    texts = [(key, _text_of(key, one, depth - 1, own_text)) for key, one in items if type(key) is str]
+    items = parts.items() if isinstance(parts, Mapping) else ((name, part) for part in parts)
+    texts = [(key, _text_of(key, part, depth - 1, own_text)) for key, part in items if type(key) is str]
     if len(texts) < len(parts) or any(text is None for _, text in texts):
         return None
     if isinstance(parts, Mapping):

@@ -64,6 +64,8 @@ class OwnText:
 
 
 class _MaskedRepr(reprlib.Repr):
+    """A short repr in which each text that the notebook's code does not have is masked."""
+
     def __init__(self, own_text: OwnText) -> None:
         super().__init__()
         self._own_text = own_text
@@ -77,6 +79,7 @@ class _MaskedRepr(reprlib.Repr):
         try:
             text = re.sub(r" at 0x[0-9a-f]+", "", repr(value))
         except Exception:
+            # The user's `__repr__` may raise anything, and a label must not fail the sweep.
             return f"<{kind.__name__}>"
         shown = self._own_text.masked(text[: 10 * _LONGEST_PART], _words_of_code(value))
         return shown if len(shown) <= _LONGEST_PART else shown[: _LONGEST_PART - 3] + "..."

@@ -57,13 +57,13 @@ def _inputs(notes: RunNotes) -> dict[str, str]:
 
 
 def _settings(of_runs: list[dict[str, str]], form: str) -> Iterator[tuple[str, ...]]:
-    for name in dict.fromkeys(name for one in of_runs for name in one):
-        yield form.format(name), *(one.get(name, "") for one in of_runs)
+    for name in dict.fromkeys(name for of_run in of_runs for name in of_run):
+        yield form.format(name), *(of_run.get(name, "") for of_run in of_runs)
 
 
 def _code(jobs: list[_core.Job], notes: list[RunNotes]) -> Iterator[str]:
     """The first run's cell, and how each other's differs from it."""
-    first, *others = (one.get("text", "").strip("\n").splitlines() for one in notes)
+    first, *others = (of_run.get("text", "").strip("\n").splitlines() for of_run in notes)
     yield from first
     for job, lines in zip(jobs[1:], others, strict=True):
         if lines != first:
@@ -73,14 +73,15 @@ def _code(jobs: list[_core.Job], notes: list[RunNotes]) -> Iterator[str]:
 
 def _as_table(rows: list[tuple[str, ...]]) -> str:
     (_, _, *names), *rest = rows
-    colours = [f"color:{_core.colour_of_line(place)};" * (len(names) > 1) for place in range(len(names))]
+    colours = [f"color:{_core.colour_of_line(place)};" if len(names) > 1 else "" for place in range(len(names))]
     head = "".join(
-        f'<th style="{one}text-align:left">{html.escape(name)}</th>' for one, name in zip(colours, names, strict=True)
+        f'<th style="{colour}text-align:left">{html.escape(name)}</th>'
+        for colour, name in zip(colours, names, strict=True)
     )
     body = (
         "".join(
-            f'<td style="text-align:left{";font-weight:bold" * bool(mark)}">{html.escape(text)}</td>' for text in row
+            f'<td style="text-align:left{";font-weight:bold" if mark else ""}">{html.escape(text)}</td>' for text in row
         )
         for mark, *row in rest
     )
-    return f"<table><tr><th></th>{head}</tr>{''.join(f'<tr>{one}</tr>' for one in body)}</table>"
+    return f"<table><tr><th></th>{head}</tr>{''.join(f'<tr>{cells}</tr>' for cells in body)}</table>"

@@ -12,7 +12,7 @@ from ..results.kept_run import KeptRun, notes_of
 
 
 class Summary(NamedTuple):
-    """The texts are for people, and are empty where there is nothing to say."""
+    """One run's row in a listing. The texts are for people, and are empty where there is nothing to say."""
 
     name: str
     state: str
