@@ -30,7 +30,7 @@ class _ServingCell(Cell):
 
 
 class Helpers:
-    """Does what `splitting.crew.Job` describes. The ranks' output goes only to their logs."""
+    """Starts and stops a split cell's helpers, as `splitting.crew.Job` asks. Their output goes only to their logs."""
 
     def __init__(self, notebook: Notebook, options: _core.Options, note_plain_code: Callable[[], None]) -> None:
         self._notebook, self._options, self._note_plain_code = notebook, options, note_plain_code

@@ -21,7 +21,10 @@ _HEADINGS = ("", "share", "memory", "busy")
 
 
 class LoadTable:
-    """The share counts from the cell's start. How busy a process is, is its GPU's figure, or else its cores'."""
+    """Shows each process's share of the work since the cell's start, its memory, and how busy it is.
+
+    The last two are its GPU's figures, or the process's own if it has no GPU.
+    """
 
     def __init__(self, shell: Any) -> None:
         self._publisher, self._id = shell.display_pub, f"load-{os.urandom(8).hex()}"
