@@ -50,7 +50,7 @@ def forget_done(store: _core.JobStore) -> str:
 
 
 def _is_being_saved(store: _core.JobStore, name: str) -> bool:
-    """The ranks of a lost kernel go on saving."""
+    """A run that has ended may still be written to, since the ranks of a lost kernel go on saving."""
     return _core.SaveFolder(store.open(os.fsencode(name))).is_being_written()
 
 
