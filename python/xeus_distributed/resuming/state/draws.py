@@ -23,15 +23,10 @@ class Draws(NamedTuple):
 
     def are_current(self) -> bool:
         now = read(generator for generator, _ in self.of_objects)
-        return (
-            len(
-                {
-                    pickle.dumps([moment.of_libraries, [state for _, state in moment.of_objects]])
-                    for moment in (self, now)
-                }
-            )
-            == 1
-        )
+        pickles = {
+            pickle.dumps([moment.of_libraries, [state for _, state in moment.of_objects]]) for moment in (self, now)
+        }
+        return len(pickles) == 1
 
     def put_back(self) -> None:
         put_back(self.of_libraries)
