@@ -57,6 +57,7 @@ class Options:
     store: str
     read_only_store: str
     resume: bool
+    view: str
     resumes_always: bool
     stop_after: float | None
     store_limit: int | None

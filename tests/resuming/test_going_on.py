@@ -442,6 +442,38 @@ def test_each_line_of_a_log_is_there_once(sessions, before):
     assert [path.read_text() for path in sessions.folder.glob("log*")] == [f"{before}0\n1\nend\n"]
 
 
+def test_what_the_user_writes_between_sessions_is_not_lost(sessions):
+    cell = """
+        for turn in range(6):
+            step()
+            with open("log.txt", "a") as log, open("best.txt", "w") as best:
+                outcome = print(turn, file=log), print(turn, file=best)
+    """
+    for session, options in enumerate([AT_ONCE] * 3 + [RESUME]):
+        sessions.forget()
+        assert sessions.run(PLAIN._replace(cell=cell), options).status == "ok"
+        if session == 0:
+            sessions.kernel.ok("open('log.txt', 'a').write('mine'), open('best.txt', 'w').write('mine')")
+    assert all("mine" in (sessions.folder / name).read_text() for name in ("log.txt", "best.txt.edited"))
+
+
+def test_a_point_that_cannot_be_committed_fails_no_training_and_later_ones_count(sessions):
+    fails_once = """
+        import unittest.mock, xeus_distributed.resuming.points as points
+        def fail(self, *_):
+            patch.stop()
+            self.problem = "the disk is full"
+        (patch := unittest.mock.patch.object(points.Points, "commit", fail)).start()
+    """
+    unbroken = sessions.run(PLAIN)
+    sessions.kernel.ok(fails_once)
+    first = sessions.run(PLAIN, RESUME)
+    assert "the disk is full" in first.text and "cannot be resumed" not in first.text and first.status == "ok"
+    sessions.forget()
+    again = sessions.run(PLAIN, RESUME)
+    assert (again.outcome, again.steps) == (unbroken.outcome, 0)
+
+
 def test_a_cell_below_a_partial_one_does_not_keep_its_files(sessions):
     cell = """
         if not os.path.exists("tuned.pt"):

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import _core
+from ..common import notices
 from ..common.kinds import instance_of
 from .errors import ResumeError
 
@@ -25,7 +26,7 @@ Status = tuple[int, int]
 _LEAST_ROOM_FOR_COPIES = 256 << 20
 _OF_THE_SYSTEM = ("/proc", "/sys", "/dev/null")
 _COMPRESSED = (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"))
-_ASIDE = ".superseded"
+_ASIDE, _EDITED = ".superseded", ".edited"
 _LARGEST_TO_CUT = 64 << 20
 _LATEST_SIGN_OF_LIFE = 30
 _listeners: list[Callable[[str, tuple[Any, ...]], None]] = []
@@ -52,6 +53,8 @@ class Event(NamedTuple):
     """Otherwise the run has deleted the file, or has begun to append to it."""
     length: int | None = None
     """What an appended file had before."""
+    is_others: bool = False
+    """Whether the run has found that something else had changed the file, which no later run may then undo."""
 
 
 @functools.cache
@@ -113,8 +116,12 @@ def set_aside_files_of(run: _core.Job) -> list[str]:
 
 
 def last_sign_of_life(runs: Iterable[_core.Job]) -> float:
-    """The latest time at which the runs may have written. A file that has changed since then is somebody else's."""
-    return max(entry.stat().st_mtime for run in runs for entry in os.scandir(run.folder)) + _LATEST_SIGN_OF_LIFE
+    """A file that has changed since then is somebody else's. A lost run lived a little longer than its folder shows."""
+    return max(
+        entry.stat().st_mtime + (_LATEST_SIGN_OF_LIFE if run.state() == "lost" else 0)
+        for run in runs
+        for entry in os.scandir(run.folder)
+    )
 
 
 def is_archive_being_written(value: Any) -> bool:
@@ -149,6 +156,9 @@ class Files:
             return
         # An error here would be raised in the user's call.
         with contextlib.suppress(OSError, TypeError, _core.Refusal):
+            # `rmtree` removes each file by its name in an open folder, and has announced the whole folder before.
+            if event == "os.remove" and arguments[1] not in (None, -1):
+                return None
             path = os.path.abspath(os.fsdecode(arguments[0]))
             if path.endswith(_ASIDE) or (event == "os.rename" and str(arguments[1]).endswith(_ASIDE)):
                 return None
@@ -174,7 +184,7 @@ class Files:
         is_cache = any(folder.startswith(".") or folder == "__pycache__" for folder in folders)
         if (
             path in self._written
-            or path.endswith(_ASIDE)
+            or path.endswith((_ASIDE, _EDITED))
             or is_cache
             or any(_is_inside(path, excluded) for excluded in (*self._stores, *_OF_THE_SYSTEM))
         ):
@@ -263,10 +273,18 @@ class Files:
             path = os.path.join(self.folder, name)
             status = _status_of(path)
             if status is not None and length < status[0] < _LARGEST_TO_CUT and not is_others(path):
-                shutil.copyfile(path, path + _ASIDE)
+                # A run that was lost before it came to its point has left the longer file aside.
+                if (_status_of(path + _ASIDE) or (0, 0))[0] < status[0]:
+                    shutil.copyfile(path, path + _ASIDE)
                 os.truncate(path, length)
                 _move_writers_to_the_end(path)
                 self._set_aside.add(path)
+
+    def keep_others_version(self, file: Listed) -> None:
+        """For a file that something else has changed since the earlier run, and that a point may have to replace."""
+        if file.copy and os.path.isfile(path := self.path_of(file)) and not self._starts_as_listed(file):
+            shutil.copyfile(path, path + _EDITED)
+            notices.say(f"resume=on: {file.name} has changed since that run, and is kept as {file.name}{_EDITED}")
 
     def _bring_back(self, path: str) -> None:
         if path in self._set_aside and os.path.exists(path + _ASIDE):

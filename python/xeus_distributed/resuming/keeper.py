@@ -82,10 +82,10 @@ class Keeper:
         self._is_alone = all(point.position.is_alone for point in pending)
         self._without_draws: set[int] = set()
         self.has_written = self._is_closed = False
-        self._files = Files([store.folder for store in self._points.stores], has_trained, self._record)
         self._first_draws: dict[str, Any] = pending[-1].saved().first_draws if pending else {}
         self._modules_at_start = set(sys.modules).difference(pending[-1].saved().imports if pending else ())
         self._others_files: set[str] = set()
+        self._files = Files([store.folder for store in self._points.stores], has_trained, self._record)
 
     def open(self) -> None:
         """Prepares the files and the random generators for the lines that run again. Raises `ResumeError`.
@@ -117,12 +117,22 @@ class Keeper:
         moved_to = os.path.join(store, way_back) if store != notes["resume"]["store"] else None
         listed = {file.name: file for point in chain for file in point.saved().files}
         events = [event for writer, event in files.events_of(self._points.runs) if writer == self._points.writer]
-        removed = [event.name for event in events if not event.is_new and event.length is None]
+        removed = [event.name for event in events if event == Event(event.name, False)]
         self._files.check(listed.values(), removed, moved_to)
         alive_at = files.last_sign_of_life(self._points.runs)
 
+        paths = {name: os.path.join(self._files.folder, name) for name in {*listed, *(event.name for event in events)}}
+        of_others = {paths[event.name] for event in events if event.is_others}
+        for name, path in paths.items():
+            if os.path.exists(path) and os.path.getmtime(path) > alive_at:
+                of_others.add(path)
+                if not self.was_finished:
+                    self._record(Event(name, False, is_others=True))
+                if name in listed:
+                    self._files.keep_others_version(listed[name])
+
         def is_others(path: str) -> bool:
-            return self.was_finished or (os.path.exists(path) and os.path.getmtime(path) > alive_at)
+            return self.was_finished or path in of_others
 
         self._others_files = {
             name for name, file in listed.items() if self._team.is_trial or is_others(self._files.path_of(file))
@@ -214,6 +224,7 @@ class Keeper:
         self._serial += 1
         facts = {**loop.facts, "serial": self._serial}
         position = Position(loop.site.name, loop.entry, -1 if has_ended else loop.turn, self.is_alone(), facts)
+        self._wait_for_commit()
         chain = [point for serial, point in self._chain if serial < loop.serial]
         imports = [name for name in list(sys.modules) if name not in self._modules_at_start]
         with self._failure_reported():
@@ -229,17 +240,22 @@ class Keeper:
 
     @contextlib.contextmanager
     def _failure_reported(self) -> Iterator[None]:
-        """Waits for the last commit. Turns its failure, or the block's failure to write, into a notice."""
         try:
-            self._points.wait()
-            problem, self._points.problem = self._points.problem, ""
-            if problem:
-                self._chain = self._chain[:-1]
-                raise _core.Refusal(problem)
             yield
         except (_core.Refusal, OSError) as error:
-            self.discard_draft()
-            notices.say(f"a resume point could not be written, and the one before it stays ({error})")
+            self._report_failure(str(error))
+
+    def _report_failure(self, problem: str) -> None:
+        self.discard_draft()
+        notices.say(f"a resume point could not be written, and the one before it stays ({problem})")
+
+    def _wait_for_commit(self) -> None:
+        """A point that has not reached the disk leaves the chain, so that no later point needs it."""
+        self._points.wait()
+        problem, self._points.problem = self._points.problem, ""
+        if problem:
+            self._chain = self._chain[:-1]
+            self._report_failure(problem)
 
     def discard_draft(self) -> None:
         if self._draft is not None:
@@ -310,10 +326,9 @@ class Keeper:
             return
         self.discard_draft()
         self._files.settle_what_was_set_aside(has_finished=True)
+        self._wait_for_commit()
         position = Position("", 0, -1, self.is_alone(), {"serial": self._serial + 1})
         with self._failure_reported():
             draft = self._points.begin(_core.Kind.FINISHED, position, steps, [point for _, point in self._chain], 0)
             self._points.commit(draft, Saved((), [], 0, {}, {}, {}, []))
-        # Entering the block waits for the commit's thread, and reports its failure.
-        with self._failure_reported():
-            pass
+        self._wait_for_commit()
