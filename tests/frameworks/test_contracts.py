@@ -69,7 +69,9 @@ def test_dispatchers_parsers_and_random_states_show_their_parts():
 
 
 # The other stacks lack Optuna. Its contract is the test of its trials in `tests/sending/test_generators.py`.
-COVERED.add("_rng")
+COVERED.update(("_rng", "_trial_id", "_cached_frozen_trial"))
+# They lack matplotlib too, whose contract is the case of pyplot's figures in `tests/resuming/test_going_on.py`.
+COVERED.add("_pylab_helpers")
 
 
 @contract("_random", "_global_forward_hooks", "_global_forward_pre_hooks")

@@ -440,6 +440,7 @@ def test_each_line_of_a_log_is_there_once(sessions, before):
         sessions.forget()
         assert sessions.run(PLAIN._replace(cell=cell), options).status == "ok"
     assert [path.read_text() for path in sessions.folder.glob("log*")] == [f"{before}0\n1\nend\n"]
+    assert not (sessions.folder / ".superseded").exists()
 
 
 def test_what_the_user_writes_between_sessions_is_not_lost(sessions):
@@ -455,6 +456,50 @@ def test_what_the_user_writes_between_sessions_is_not_lost(sessions):
         if session == 0:
             sessions.kernel.ok("open('log.txt', 'a').write('mine'), open('best.txt', 'w').write('mine')")
     assert all("mine" in (sessions.folder / name).read_text() for name in ("log.txt", "best.txt.edited"))
+
+
+@pytest.mark.parametrize("has_points", [True, False])
+def test_a_file_that_the_cell_reads_and_then_overwrites_is_undone(sessions, has_points):
+    cell = """
+        total = float(open("total.txt").read())
+        for turn in range(3):
+            step()
+        outcome = open("total.txt", "w").write(str(total + 1))
+    """
+    (sessions.folder / "total.txt").write_text("10")
+    cell = cell.replace("range(3)", "range(9)" if has_points else "map(lambda _: step(), range(9))")
+    for options in (AT_ONCE, AT_ONCE, RESUME):
+        sessions.forget()
+        sessions.run(PLAIN._replace(cell=cell), options)
+    assert (sessions.folder / "total.txt").read_text() == "11.0"
+
+
+def test_two_cells_and_two_ranks_lose_no_line_of_a_shared_log(sessions):
+    cell = """
+        for turn in range(5):
+            step()
+            with open("log.txt", "a") as log:
+                outcome = log.write(f"NAME{rank}{turn} ")
+    """
+    for options in (AT_ONCE, AT_ONCE, RESUME):
+        sessions.forget()
+        for name in "AB":
+            notebook = Notebook(
+                "nprocs=2 gather=outcome", MODEL, cell.replace("NAME", name) + f"\n        {name!r};" * 9
+            )
+            assert sessions.run(notebook, options, runs_above=name == "A").status == "ok"
+    lines = {f"{name}{rank}{turn}" for name in "AB" for rank in range(2) for turn in range(5)}
+    assert set((sessions.folder / "log.txt").read_text().split()) == lines
+
+
+def test_a_stop_comes_in_time_when_steps_become_slow(sessions):
+    cell = """
+        import time
+        for outcome in range(5000):
+            model(X).sum().backward()
+            time.sleep(0.2 if outcome > 300 else 0)
+    """
+    assert sessions.run(PLAIN._replace(cell=cell), f"stop_after={2 / 3600}").outcome < 330
 
 
 def test_a_point_that_cannot_be_committed_fails_no_training_and_later_ones_count(sessions):

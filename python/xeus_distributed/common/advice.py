@@ -9,6 +9,7 @@ from .stores import running_shell
 
 _BLOCK = "border-left:3px solid #3b8ed0;background:#3b8ed01a;padding:6px 10px;margin:4px 0"
 _COMMAND = re.compile(r"(%distributed recover(?: [\w=-]+)*)|`([^`]+)`")
+_waiting: set[str] = set()
 
 
 def shown_apart(details: str, advice: str) -> str:
@@ -19,9 +20,13 @@ def shown_apart(details: str, advice: str) -> str:
 
     def publish() -> None:
         shell.events.unregister("post_execute", publish)
+        _waiting.discard(advice)
         lines = (_COMMAND.sub(r"<code>\1\2</code>", html.escape(line)) for line in advice.splitlines())
         block = f'<div class="tex2jax_ignore mathjax_ignore" style="{_BLOCK}">{"<br>".join(lines)}</div>'
         shell.display_pub.publish({"text/plain": advice.rstrip(), "text/html": block}, {"xeus_distributed": "advice"})
 
-    shell.events.register("post_execute", publish)
+    # IPython renders an error once for the cell and once for its history.
+    if advice not in _waiting:
+        _waiting.add(advice)
+        shell.events.register("post_execute", publish)
     return details.removesuffix(advice)

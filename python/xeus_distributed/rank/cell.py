@@ -308,7 +308,7 @@ class Cell:
         sys.argv[0], values["__file__"] = self._path, os.path.join(directory, _FILE_NAME)
         if description["may_import"]:
             invalidate_caches()
-        link.cell().has_notebook = description["kind"] == "ordinary"
+        self._link.has_notebook = description["kind"] == "ordinary"
         if description["colab_secrets"] is not None:
             colab_secrets.begin_cell(description["colab_secrets"])
         first_imports.expect(description["first_packages"])

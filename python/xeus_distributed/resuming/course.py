@@ -8,6 +8,7 @@ import functools
 import itertools
 import json
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -21,7 +22,8 @@ from ..mapping import team as map_teams
 from ..transfer import sources
 from . import rewriting
 from .errors import CannotSave, ResumeError
-from .files import Event, Files
+from .file_history import Event
+from .files import Files
 from .keeper import Keeper
 from .liveness import Liveness
 from .loops import Abandoned, Loop, Site, State
@@ -33,6 +35,7 @@ from .state.walk import Scope
 from .team import Folder, Team
 
 _LONGEST_WITHOUT_QUESTION = 1
+_MOST_TURNS_BEFORE_DEADLINE = 10
 
 
 class Course:
@@ -108,7 +111,8 @@ class Course:
                 self._say_what_happens(self.keeper)
             elif "after_partial" in self._place["notes"]:
                 stores = [store.folder for store in self._folder.stores()]
-                self._files = ending.enter_context(contextlib.closing(Files(stores, lambda: True, self._record)))
+                files = Files(stores, lambda: True, self._record, self._place["notes"]["id"])
+                self._files = ending.enter_context(contextlib.closing(files))
             self._owner = os.getpid(), threading.get_ident()
             ending.callback(self.patches.close)
             self.patches.open()
@@ -283,11 +287,13 @@ class Course:
         seconds = (now - asked_at) / max(1, loop.turn - turn)
         to_point, to_stop = self._pace.seconds_to_point(), self._pace.seconds_to_stop()
         to_next = min(_LONGEST_WITHOUT_QUESTION, to_point / 2 if self._can_save(loop) else to_stop, to_stop / 2)
+        # Turns may become far slower, as when a frozen model is thawed.
+        most_turns = sys.maxsize if self._plan["deadline"] is None else _MOST_TURNS_BEFORE_DEADLINE
         # A point inside a turn is of most use with one at its start, so that one comes before it is due.
         proposal = (
             min(to_point, to_stop) < 1.5 * seconds,
             to_stop < 2 * self._seconds_of_step(loop, seconds),
-            int(to_next / (seconds + 1e-9)),
+            min(most_turns, int(to_next / (seconds + 1e-9))),
         )
         saves, stops, turns = self._decide(loop, f"turn {loop.turn}", proposal)
         has_point = (saves or stops) and self._can_save(loop) and self._save(loop, has_ended=False)

@@ -21,7 +21,8 @@ from ..state import settings
 from ..transfer.sent_generators import is_generator
 from . import files
 from .errors import CannotSave, ResumeError
-from .files import Event, Files, Listed
+from .file_history import Event, FileHistory
+from .files import Files
 from .frameworks import torch as of_torch
 from .loops import Loop, State
 from .points import Draft, Point, Points, Position, Saved
@@ -84,8 +85,9 @@ class Keeper:
         self.has_written = self._is_closed = False
         self._first_draws: dict[str, Any] = pending[-1].saved().first_draws if pending else {}
         self._modules_at_start = set(sys.modules).difference(pending[-1].saved().imports if pending else ())
-        self._others_files: set[str] = set()
-        self._files = Files([store.folder for store in self._points.stores], has_trained, self._record)
+        # A sweep's trials run side by side, so none may undo a file.
+        original = "" if team.is_trial else plan["work"][:8]
+        self._files = Files([store.folder for store in self._points.stores], has_trained, self._record, original)
 
     def open(self) -> None:
         """Prepares the files and the random generators for the lines that run again. Raises `ResumeError`.
@@ -116,31 +118,9 @@ class Keeper:
         way_back = os.path.relpath(notes["folder"], notes["resume"]["store"])
         moved_to = os.path.join(store, way_back) if store != notes["resume"]["store"] else None
         listed = {file.name: file for point in chain for file in point.saved().files}
-        events = [event for writer, event in files.events_of(self._points.runs) if writer == self._points.writer]
-        removed = [event.name for event in events if event == Event(event.name, False)]
-        self._files.check(listed.values(), removed, moved_to)
-        alive_at = files.last_sign_of_life(self._points.runs)
-
-        paths = {name: os.path.join(self._files.folder, name) for name in {*listed, *(event.name for event in events)}}
-        of_others = {paths[event.name] for event in events if event.is_others}
-        for name, path in paths.items():
-            if os.path.exists(path) and os.path.getmtime(path) > alive_at:
-                of_others.add(path)
-                if not self.was_finished:
-                    self._record(Event(name, False, is_others=True))
-                if name in listed:
-                    self._files.keep_others_version(listed[name])
-
-        def is_others(path: str) -> bool:
-            return self.was_finished or path in of_others
-
-        self._others_files = {
-            name for name, file in listed.items() if self._team.is_trial or is_others(self._files.path_of(file))
-        }
-        if not self._team.is_trial:
-            made = {event.name for event in events if event.is_new} | {name for name in listed if listed[name].is_new}
-            self._files.set_aside(made, is_others)
-            self._files.cut_back(files.first_lengths(events), is_others)
+        history = FileHistory(self._points.runs, self._files.folder)
+        undoes = not (self.was_finished or self._team.is_trial)
+        self._files.go_back(history, self._points.writer, list(listed.values()), moved_to, undoes)
 
     def _record(self, event: Event) -> None:
         self._folder.job().add_word("files", json.dumps([self._points.writer, *event]))
@@ -150,7 +130,7 @@ class Keeper:
 
     def close(self) -> None:
         self._files.close()
-        self._files.settle_what_was_set_aside(has_finished=False)
+        self._files.settle(has_finished=False)
         self.discard_draft()
         self._points.wait()
         self._is_closed = True
@@ -297,7 +277,7 @@ class Keeper:
         if saved.files:
             self._files.flush(_files_in(Walk(loop.scope, with_assigned=False)))
             renamed = names_of_files.put_back(loop.scope, *pickle.loads(beside.names_of_files))
-            self._files.put_back(saved.files, point.blob, self._may_cut)
+            self._files.put_back(saved.files, point.blob)
             self._files.redirect_writers(renamed)
         changes.apply()
         settings.put_back(beside.settings)
@@ -315,9 +295,6 @@ class Keeper:
         self.witness, self._expected = (Witness(), saved.witness) if saved.witness else (None, {})
         return saved
 
-    def _may_cut(self, file: Listed) -> bool:
-        return file.name not in self._others_files
-
     def finish(self, steps: int) -> None:
         """Notes that the cell has run to its end, so that the store may let go of its points when it needs the room."""
         if self.pending and not self.was_finished:
@@ -325,7 +302,7 @@ class Keeper:
         if self.was_finished and self._chain and not self.has_written and not self._plan["earlier_store"]:
             return
         self.discard_draft()
-        self._files.settle_what_was_set_aside(has_finished=True)
+        self._files.settle(has_finished=True)
         self._wait_for_commit()
         position = Position("", 0, -1, self.is_alone(), {"serial": self._serial + 1})
         with self._failure_reported():

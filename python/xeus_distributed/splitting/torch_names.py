@@ -8,6 +8,7 @@ import torch
 import torch.utils.checkpoint
 
 NAMES = (
+    "utils.data.dataloader._BaseDataLoaderIter",
     "_C._are_functorch_transforms_active",
     "_C._current_graph_task_id",
     "_C._dynamo.eval_frame.set_eval_frame",

@@ -46,7 +46,8 @@ def forget_done(store: _core.JobStore) -> str:
     for run in spare:
         store.forget(os.fsencode(run.name))
     freed = _core.format_bytes(sum(run.size for run in spare))
-    return f"Forgot {len(spare):,} of {len(runs):,} runs, which frees {freed}."
+    rest = " The others run, or hold something that only `forget NAME` deletes." if len(spare) < len(runs) else ""
+    return f"Forgot {len(spare):,} of {len(runs):,} runs, which frees {freed}.{rest}"
 
 
 def _is_being_saved(store: _core.JobStore, name: str) -> bool:

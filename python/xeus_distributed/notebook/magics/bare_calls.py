@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from types import FunctionType
 from typing import Any
 
-from ... import decorator
 from ...changes.plain_cells import parse
 
 _START = re.compile(r"\s*(?:\w+\s*=\s*)?(\w+)\(")
@@ -16,7 +15,7 @@ _START = re.compile(r"\s*(?:\w+\s*=\s*)?(\w+)\(")
 
 def is_bare_call(text: str, values: Mapping[str, Any]) -> bool:
     called = values.get(start[1]) if (start := _START.match(text)) else None
-    if type(called) is not FunctionType or called.__globals__ is not vars(decorator):
+    if type(called) is not FunctionType or called.__globals__.get("__name__") != "xeus_distributed.decorator":
         return False
     try:
         statements = parse(text).body

@@ -25,7 +25,7 @@ class PostMortem:
 
     def note(self, options: _core.Options, error: BaseException) -> None:
         self._group, self._rank, self._mark = options.group, getattr(error, "rank", None) or 0, object()
-        vars(error)["_post_mortem"] = self._mark
+        vars(error)["post_mortem_mark"] = self._mark
 
     def option_line(self, words: list[str]) -> str:
         """The option line of the cell that opens the prompt, which overrides any defaults."""
@@ -41,7 +41,7 @@ class PostMortem:
     def in_place_of(self, debugger: Callable[..., None], open_prompt: Callable[[], None]) -> Callable[..., None]:
         @functools.wraps(debugger)
         def debug(force: bool = False, **options: Any) -> None:
-            is_ours = force and getattr(getattr(sys, "last_value", None), "_post_mortem", False) is self._mark
+            is_ours = force and getattr(getattr(sys, "last_value", None), "post_mortem_mark", False) is self._mark
             return open_prompt() if is_ours else debugger(force, **options)
 
         return debug

@@ -17,7 +17,7 @@ from IPython.core.error import UsageError
 from ... import _core
 from ...common import notices, stores
 from ...common.cell_format import Resuming, RunPlace, WorkNotes
-from ...resuming import files
+from ...resuming import file_history
 from ...resuming.errors import ResumeError
 from ...resuming.state.draws import Draws
 from ...resuming.state.draws import read as read_draws
@@ -31,7 +31,6 @@ from .times import Times
 _NAMED_INPUTS = 5
 _ALIKE = 0.75
 _CODE = "the cell's code"
-_UNDONE = "undone"
 
 
 @dataclasses.dataclass
@@ -102,7 +101,6 @@ class Works:
             )
             place["notes"]["after_partial"] = cell
             return plan, None
-        _undo_runs_on_partial_results(cell, options, place)
         if options.read_only_store:
             notices.say(f"{options.read_only_store} is read-only, so this run is stored in {place['store']}")
         found = _earlier_work(options, place)
@@ -122,6 +120,7 @@ class Works:
                 seed=now.seed,
             )
             work = Work(notes, key.hex(), now)
+        _undo_runs_without_points(cell, found, options, place)
         work.draws.put_back()
         if options.split:
             self._rewind(work, earlier, body)
@@ -251,7 +250,7 @@ def _earlier_work(options: _core.Options, place: RunPlace) -> list[_EarlierWork]
     runs = [
         (job, notes)
         for folder in folders
-        for job, notes in stores.resumable_runs(_core.JobStore(_core.Environment(dict(os.environb)), folder))
+        for job, notes in stores.resumable_runs(_store(folder))
         if folder or json.loads(job.notes())["run"]["folder"] == place["notes"]["folder"]
     ]
     found: dict[str, _EarlierWork] = {}
@@ -272,15 +271,24 @@ def _earlier_work(options: _core.Options, place: RunPlace) -> list[_EarlierWork]
     return list(reversed(found.values()))
 
 
-def _undo_runs_on_partial_results(cell: str, options: _core.Options, place: RunPlace) -> None:
-    for job, notes in stores.runs_with_notes(_core.JobStore(_core.Environment(dict(os.environb)), options.store)):
-        is_of_cell = notes.get("after_partial") == cell and notes["folder"] == place["notes"]["folder"]
-        if is_of_cell and _UNDONE not in job.words_in("files"):
-            if made := files.set_aside_files_of(job):
-                notices.say(
-                    f"resume=on: {made[0]} and what else was made from partial results is now named *.superseded"
-                )
-            job.add_word("files", _UNDONE)
+def _undo_runs_without_points(cell: str, found: list[_EarlierWork], options: _core.Options, place: RunPlace) -> None:
+    """Undoes the files of the cell's runs that ended before any point, or that built on partial results."""
+    runs = [
+        run
+        for earlier in found
+        if earlier.notes["cell"] == cell and not (earlier.has_points or earlier.is_finished)
+        for run in earlier.runs
+    ]
+    runs += (job for job, notes in stores.runs_with_notes(_store(options.store)) if notes.get("after_partial") == cell)
+    for run in sorted(runs, key=lambda run: run.started_at(), reverse=True):
+        notes = json.loads(run.notes())["run"]
+        is_here = notes["folder"] == place["notes"]["folder"] and not notes["trials"]
+        if is_here and not (run.is_read_only() or run.is_running()):
+            file_history.undo_run(run)
+
+
+def _store(folder: str) -> _core.JobStore:
+    return _core.JobStore(_core.Environment(dict(os.environb)), folder)
 
 
 def _compare(notes: WorkNotes, own: Work | None, now: Inputs) -> tuple[Work, list[str]]:

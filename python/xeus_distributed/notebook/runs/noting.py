@@ -53,7 +53,7 @@ def place_of_new_run(
         return {label: _hidden_if_secret(text, secrets) for label, text in itertools.islice(short, most)}
 
     named = [(name, value) for name, value in inputs if name.isidentifier()]
-    fields = (field for name, value in named for field in settings.fields_of(name, value))
+    fields = (field for name, value in named for field in settings.fields_of(name, value, own_text.has))
     return {
         "store": "" if store is None else store.folder,
         "is_default_store": not options.store,

@@ -6,7 +6,7 @@ import contextlib
 import enum
 import functools
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FunctionType
 from typing import Any
 
@@ -29,8 +29,8 @@ def reached_from(names: Iterable[str], variables: Mapping[str, Any]) -> Iterator
             pending += [other for other in dict.fromkeys([*used.now, *used.later]) if other not in pending]
 
 
-def fields_of(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Each with a label such as `CFG.lr`. None of the user's code runs."""
+def fields_of(name: str, value: Any, is_typed: Callable[[str], bool]) -> Iterator[tuple[str, Any]]:
+    """Each with a label such as `CFG.lr`. A field's name has to be in the notebook's text, or it may be a secret."""
     kind = type(value)
     if kind is functools.partial and type(value.func) is FunctionType:
         # A call with the wrong arguments fails in the ranks, with Python's own message.
@@ -39,13 +39,13 @@ def fields_of(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             bound.apply_defaults()
             for parameter, argument in bound.arguments.items():
                 yield f"{value.func.__name__}({parameter})", argument
-                yield from fields_of(parameter, argument)
+                yield from fields_of(parameter, argument, is_typed)
         return
     for field, part in _named_parts(value).items():
-        if type(field) is str and not field.startswith("_"):
+        if type(field) is str and not field.startswith("_") and (_is_dataclass(value) or is_typed(field)):
             yield f"{name}.{field}", part._value_ if issubclass(type(part), enum.Enum) else part
     if _is_dataclass(arguments := dict(attributes_of(value)).get("args")):
-        yield from fields_of(f"{name}.args", arguments)
+        yield from fields_of(f"{name}.args", arguments, is_typed)
 
 
 def _is_dataclass(value: Any) -> bool:

@@ -46,16 +46,16 @@ def read(objects: Iterable[Any] = ()) -> Draws:
 
 def state_of(library: str) -> Any:
     if library == _GPUS:
-        return list(map(sent_generators.state_of, sys.modules["torch"].cuda.default_generators))
+        return [bytes(generator.get_state().tolist()) for generator in sys.modules["torch"].cuda.default_generators]
     return generators.states_of([library])[library]
 
 
 def put_back(states: Mapping[str, Any]) -> None:
     generators.put_back({library: state for library, state in states.items() if library != _GPUS})
-    if _GPUS in states and (cuda := sys.modules["torch"].cuda).is_available():
-        cuda.init()
-        for generator, state in zip(cuda.default_generators, states[_GPUS], strict=False):
-            sent_generators.set_state(generator, state)
+    if _GPUS in states and (torch := sys.modules["torch"]).cuda.is_available():
+        torch.cuda.init()
+        for generator, state in zip(torch.cuda.default_generators, states[_GPUS], strict=False):
+            generator.set_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))
 
 
 def when_each_starts(act: Callable[[str], None]) -> None:

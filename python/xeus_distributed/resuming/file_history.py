@@ -1,0 +1,122 @@
+"""What earlier runs did to files, and how that is undone before the cell's lines run again.
+
+A version that is out of use waits in a hidden folder beside its file, so that the user's listings do not find it.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from .. import _core
+
+_HIDDEN_FOLDER = ".superseded"
+_LARGEST_ORIGINAL = 2 << 30
+_LATEST_SIGN_OF_LIFE = 30
+
+
+class Event(NamedTuple):
+    """A line of a run's list of files. That list also has what came after the run's last point."""
+
+    name: str
+    """The path from the notebook's folder, if the file is inside it."""
+    what: Literal["made", "overwritten", "deleted", "changed by others"]
+    appends: bool = False
+    original: str = ""
+    """What tells the copy of an overwritten file from other works' copies."""
+
+
+def aside(path: str, original: str = "") -> Path:
+    """Where the file's latest version waits, or else the one that a piece of work found."""
+    return Path(path).parent / _HIDDEN_FOLDER / (os.path.basename(path) + (f".before-{original}" if original else ""))
+
+
+def keep_original(path: str, original: str) -> None:
+    """Copies a file that is about to be written for the first time, unless it would take much of the disk."""
+    kept = aside(path, original)
+    if not kept.exists() and os.path.getsize(path) <= min(_LARGEST_ORIGINAL, shutil.disk_usage(path).free // 4):
+        kept.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, draft := kept.with_name(f"{kept.name}.{os.getpid()}"))
+        draft.replace(kept)
+
+
+def drop_versions(path: str, originals: Iterable[str]) -> None:
+    for original in ("", *originals):
+        aside(path, original).unlink(missing_ok=True)
+    # The folder may hold other files' versions.
+    with contextlib.suppress(OSError):
+        aside(path).parent.rmdir()
+
+
+class FileHistory:
+    """The events of some runs, by path, and which of the files are no longer theirs to undo."""
+
+    def __init__(self, runs: list[_core.Job], folder: str) -> None:
+        self.events = collections.defaultdict[str, list[Event]](list)
+        self._writers = collections.defaultdict[str, list[Any]](list)
+        for run in runs:
+            # A run's last line may be torn.
+            for writer, *fields in (json.loads(line) for line in run.words_in("files") if line.endswith("]")):
+                self.events[path := os.path.join(folder, fields[0])].append(Event(*fields))
+                if fields[1] in ("made", "overwritten") and writer not in self._writers[path]:
+                    self._writers[path].append(writer)
+        # A run that was lost has lived a little longer than its folder shows.
+        self._alive_at = max(
+            (
+                entry.stat().st_mtime + (_LATEST_SIGN_OF_LIFE if run.state() == "lost" else 0)
+                for run in runs
+                for entry in os.scandir(run.folder)
+            ),
+            default=0,
+        )
+
+    def has(self, path: str, what: str) -> bool:
+        return any(event.what == what for event in self.events.get(path, ()))
+
+    def is_appended_to(self, path: str) -> bool:
+        return any(event.appends for event in self.events.get(path, ()))
+
+    def has_changed_since(self, path: str) -> bool:
+        return os.path.isfile(path) and os.path.getmtime(path) > self._alive_at
+
+    def is_shared(self, path: str) -> bool:
+        """Whether more than one rank, or something outside the runs, has ever written to the file."""
+        return len(self._writers.get(path, ())) > 1 or self.has(path, "changed by others")
+
+    def paths_of(self, writer: Any) -> list[str]:
+        return [path for path, writers in self._writers.items() if writer in writers]
+
+    def undo(self, path: str, was_made: bool = False) -> bool:
+        """Leaves the file as the work found it, with its latest version aside. Returns whether it did."""
+        if not os.path.isfile(path):
+            return False
+        originals = [aside(path, event.original) for event in self.events.get(path, ()) if event.original]
+        if was_made or self.has(path, "made"):
+            aside(path).parent.mkdir(exist_ok=True)
+            os.replace(path, aside(path))
+            return True
+        if not (originals and originals[0].exists()):
+            return False
+        # Copying keeps the file's permissions, and whatever has it open.
+        shutil.copyfile(path, aside(path))
+        shutil.copyfile(originals[0], path)
+        return True
+
+
+def undo_run(run: _core.Job) -> None:
+    """For a run that no later one goes on from. Its files must not pass for those of a finished training."""
+    if "undone" in run.words_in("files"):
+        return
+    history = FileHistory([run], os.getcwd())
+    for path, events in history.events.items():
+        if not history.has_changed_since(path) and not history.is_shared(path) and history.undo(path):
+            for event in events:
+                if event.original:
+                    aside(path, event.original).unlink(missing_ok=True)
+    run.add_word("files", "undone")
