@@ -22,7 +22,7 @@ def main() -> int:
     )
     serve = commands.add_parser("colab", help='start a runtime for Colab\'s "Connect to a local runtime"')
     serve.add_argument("--port", type=_port, default=8888)
-    parser.set_defaults(name="", follow=False)
+    parser.set_defaults(name="", follow=False, done=False)
     jobs = commands.add_parser("jobs", help="list your background jobs")
     runs = commands.add_parser("runs", help="list the kept runs, and what can be recovered from each")
     logs = commands.add_parser("logs", help="print a background job's output")
@@ -33,7 +33,7 @@ def main() -> int:
         command.add_argument("name")
     runs.add_argument("count", nargs="?", type=int, default=20, help="how many of the latest")
     forgotten = forget.add_mutually_exclusive_group(required=True)
-    forgotten.add_argument("name", nargs="?", default=job_commands.DONE)
+    forgotten.add_argument("name", nargs="?", default="")
     forgotten.add_argument("--done", action="store_true", help="every run that has nothing to recover")
     parser.add_argument("--store", default="", help="the folder of store=")
     for command in (jobs, runs, logs, stop, forget):
@@ -44,11 +44,13 @@ def main() -> int:
             print(f"Registered the kernel in {kernelspec.register(arguments.prefix)}")
         elif arguments.command == "colab":
             colab.serve(arguments.port)
-        elif arguments.command == "runs":
-            from .notebook.runs import listing
+        elif arguments.command == "runs" or arguments.done:
+            from .notebook.runs import forgetting, listing
 
             store = _core.JobStore(_core.Environment(dict(os.environb)), os.fsencode(arguments.store))
-            print(listing.describe(store, max(0, arguments.count))[0])
+            print(
+                forgetting.forget_done(store) if arguments.done else listing.describe(store, max(0, arguments.count))[0]
+            )
         else:
             # As for any filter, a reader such as `head` may leave early.
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)

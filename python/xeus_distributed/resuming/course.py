@@ -6,7 +6,6 @@ import collections
 import contextlib
 import functools
 import itertools
-import json
 import os
 import sys
 import threading
@@ -22,7 +21,7 @@ from ..mapping import team as map_teams
 from ..transfer import sources
 from . import rewriting
 from .errors import CannotSave, ResumeError
-from .file_history import Event
+from .file_history import EventList
 from .files import Files
 from .keeper import Keeper
 from .liveness import Liveness
@@ -111,7 +110,8 @@ class Course:
                 self._say_what_happens(self.keeper)
             elif "after_partial" in self._place["notes"]:
                 stores = [store.folder for store in self._folder.stores()]
-                files = Files(stores, lambda: True, self._record, self._place["notes"]["id"])
+                events = ending.enter_context(contextlib.closing(EventList(self._folder.job, os.getpid())))
+                files = Files(stores, lambda: True, events.add, self._place["notes"]["id"])
                 self._files = ending.enter_context(contextlib.closing(files))
             self._owner = os.getpid(), threading.get_ident()
             ending.callback(self.patches.close)
@@ -122,9 +122,6 @@ class Course:
                     self.keeper.finish(self.steps)
         if self.is_partial:
             self._say_that_it_stopped()
-
-    def _record(self, event: Event) -> None:
-        self._folder.job().add_word("files", json.dumps([None, *event]))
 
     def _close(self) -> None:
         self._owner, self._copies, self.loops = None, {}, []

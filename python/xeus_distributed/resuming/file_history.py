@@ -10,7 +10,8 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -18,7 +19,8 @@ from .. import _core
 
 _HIDDEN_FOLDER = ".superseded"
 _LARGEST_ORIGINAL = 2 << 30
-_LATEST_SIGN_OF_LIFE = 30
+_SHOW_LIFE_EVERY = 0.5
+_LIST, _CLOSED, _UNDONE = "files", "closed", "undone"
 
 
 class Event(NamedTuple):
@@ -54,6 +56,37 @@ def drop_versions(path: str, originals: Iterable[str]) -> None:
         aside(path).parent.rmdir()
 
 
+class EventList:
+    """Writes one rank's events, and shows for how long the rank has lived, so that later changes count as others'."""
+
+    def __init__(self, job: Callable[[], _core.Job], writer: Any) -> None:
+        """`job` makes the run's folder, so it is only called for the first event."""
+        self._job, self._writer = job, writer
+        self._is_closed, self._has_events = threading.Event(), False
+
+    def add(self, event: Event) -> None:
+        (job := self._job()).add_word(_LIST, json.dumps([self._writer, *event]))
+        if not self._has_events:
+            self._has_events = True
+            threading.Thread(target=self._show_life, args=[os.path.join(job.folder, _LIST)], daemon=True).start()
+
+    def _show_life(self, path: str) -> None:
+        # The run may have been deleted.
+        with contextlib.suppress(OSError):
+            while not self._is_closed.wait(_SHOW_LIFE_EVERY):
+                os.utime(path)
+
+    def close(self) -> None:
+        self._is_closed.set()
+        if self._has_events:
+            self._job().add_word(_LIST, _CLOSED)
+
+
+def _last_sign_of_life(run: _core.Job) -> float:
+    was_lost = run.state() == "lost" and run.words_in(_LIST)[-1:] not in ([_CLOSED], [_UNDONE])
+    return max(entry.stat().st_mtime for entry in os.scandir(run.folder)) + (3 * _SHOW_LIFE_EVERY if was_lost else 0)
+
+
 class FileHistory:
     """The events of some runs, by path, and which of the files are no longer theirs to undo."""
 
@@ -62,19 +95,11 @@ class FileHistory:
         self._writers = collections.defaultdict[str, list[Any]](list)
         for run in runs:
             # A run's last line may be torn.
-            for writer, *fields in (json.loads(line) for line in run.words_in("files") if line.endswith("]")):
+            for writer, *fields in (json.loads(line) for line in run.words_in(_LIST) if line.endswith("]")):
                 self.events[path := os.path.join(folder, fields[0])].append(Event(*fields))
                 if fields[1] in ("made", "overwritten") and writer not in self._writers[path]:
                     self._writers[path].append(writer)
-        # A run that was lost has lived a little longer than its folder shows.
-        self._alive_at = max(
-            (
-                entry.stat().st_mtime + (_LATEST_SIGN_OF_LIFE if run.state() == "lost" else 0)
-                for run in runs
-                for entry in os.scandir(run.folder)
-            ),
-            default=0,
-        )
+        self._alive_at = max(map(_last_sign_of_life, runs), default=0)
 
     def has(self, path: str, what: str) -> bool:
         return any(event.what == what for event in self.events.get(path, ()))
@@ -111,7 +136,7 @@ class FileHistory:
 
 def undo_run(run: _core.Job) -> None:
     """For a run that no later one goes on from. Its files must not pass for those of a finished training."""
-    if "undone" in run.words_in("files"):
+    if _UNDONE in run.words_in(_LIST):
         return
     history = FileHistory([run], os.getcwd())
     for path, events in history.events.items():
@@ -119,4 +144,4 @@ def undo_run(run: _core.Job) -> None:
             for event in events:
                 if event.original:
                     aside(path, event.original).unlink(missing_ok=True)
-    run.add_word("files", "undone")
+    run.add_word(_LIST, _UNDONE)

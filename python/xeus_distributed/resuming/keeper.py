@@ -21,7 +21,7 @@ from ..state import settings
 from ..transfer.sent_generators import is_generator
 from . import files
 from .errors import CannotSave, ResumeError
-from .file_history import Event, FileHistory
+from .file_history import EventList, FileHistory
 from .files import Files
 from .frameworks import torch as of_torch
 from .loops import Loop, State
@@ -85,9 +85,10 @@ class Keeper:
         self.has_written = self._is_closed = False
         self._first_draws: dict[str, Any] = pending[-1].saved().first_draws if pending else {}
         self._modules_at_start = set(sys.modules).difference(pending[-1].saved().imports if pending else ())
+        self._events = EventList(folder.job, self._points.writer)
         # A sweep's trials run side by side, so none may undo a file.
         original = "" if team.is_trial else plan["work"][:8]
-        self._files = Files([store.folder for store in self._points.stores], has_trained, self._record, original)
+        self._files = Files([store.folder for store in self._points.stores], has_trained, self._events.add, original)
 
     def open(self) -> None:
         """Prepares the files and the random generators for the lines that run again. Raises `ResumeError`.
@@ -122,9 +123,6 @@ class Keeper:
         undoes = not (self.was_finished or self._team.is_trial)
         self._files.go_back(history, self._points.writer, list(listed.values()), moved_to, undoes)
 
-    def _record(self, event: Event) -> None:
-        self._folder.job().add_word("files", json.dumps([self._points.writer, *event]))
-
     def note_written(self, path: Any) -> None:
         self._files.note_written(path)
 
@@ -133,6 +131,7 @@ class Keeper:
         self._files.settle(has_finished=False)
         self.discard_draft()
         self._points.wait()
+        self._events.close()
         self._is_closed = True
 
     def _walk(self, loop: Loop, with_assigned: bool) -> Walk:

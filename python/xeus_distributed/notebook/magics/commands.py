@@ -13,7 +13,7 @@ from ...common.cell_format import POST_MORTEM
 from ...common.installed import PACKAGE_FOLDER
 from ...errors import error_of
 from ...terminal import stopping_jobs
-from ...terminal.job_commands import DONE, forget, forget_done
+from ...terminal.job_commands import forget
 from ..environment import configured_store, environment
 from ..runs.own_text import OwnText
 from ..text.expansion import Expand, unfilled
@@ -88,7 +88,9 @@ def _attach(call: Call) -> BaseException | None:
 
 def _forget(call: Call) -> None:
     store = configured_store(call.state.session)
-    if call.words == [DONE]:
+    if call.words == ["--done"]:
+        from ..runs.forgetting import forget_done
+
         print(forget_done(store))
         return
     for name in (name for word in call.words for name in word.split(",") if name):
