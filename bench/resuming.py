@@ -39,7 +39,7 @@ def _cell(options: str, epochs: int) -> str:
 def _percent_beside_steps(options: str, _round: int) -> float:
     with new_kernel() as kernel:
         kernel.ok(SET_UP)
-        seconds = timed(kernel, _cell(options, 40))
+        seconds = timed(kernel, _cell(options, 100))
         return 100 * (seconds / float(kernel.value("sum(in_steps)")) - 1)
 
 
@@ -49,7 +49,7 @@ def resume_overhead(rounds: int) -> Iterator[Result]:
         min(rounds, 3), {who: functools.partial(_percent_beside_steps, one) for who, one in contenders.items()}, False
     )
     added = [ours - theirs for ours, theirs in zip(samples[OURS], samples[WITHOUT], strict=True)]
-    yield Result("400 steps of ResNet-18: the time that resume=on adds", {OURS: added}, "%", limit=2)
+    yield Result("1,000 steps of ResNet-18: the time that resume=on adds", {OURS: added}, "%", limit=2)
 
 
 def _time_to_go_on(kernel: Any, epochs: int, _round: int) -> float:
