@@ -312,13 +312,13 @@ ODD_STATE = {
         """,
     ),
     "checkpoints that are deleted": (
-        "import glob",
+        "os.makedirs('saves', exist_ok=True)\nos.path.exists('saves/last.pt') or torch.save(0, 'saves/last.pt')",
         """
         for turn in range(9):
             step()
-            torch.save(model.state_dict(), f"turn{turn}.pt")
-            turn and os.remove(f"turn{turn - 1}.pt")
-        outcome = digests(files=glob.glob("turn*"))
+            torch.save(model.state_dict(), f"saves/turn{turn}.pt"), torch.save(turn, "saves/last.pt")
+            turn and os.remove(f"saves/turn{turn - 1}.pt")
+        outcome = digests(files={name: torch.load(f"saves/{name}") for name in sorted(os.listdir("saves"))})
         """,
     ),
     "a cache that draws, and the environment": (

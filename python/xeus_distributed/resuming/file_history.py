@@ -1,7 +1,4 @@
-"""What earlier runs did to files, and how that is undone before the cell's lines run again.
-
-A version that is out of use waits in a hidden folder beside its file, so that the user's listings do not find it.
-"""
+"""What earlier runs did to files, and how that is undone before the cell's lines run again."""
 
 from __future__ import annotations
 
@@ -11,14 +8,12 @@ import json
 import os
 import shutil
 import threading
-from collections.abc import Callable, Iterable
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from .. import _core
+from .shelf import Shelf
 
-_HIDDEN_FOLDER = ".superseded"
-_LARGEST_ORIGINAL = 2 << 30
 _SHOW_LIFE_EVERY = 0.5
 _LIST, _CLOSED, _UNDONE = "files", "closed", "undone"
 
@@ -32,28 +27,6 @@ class Event(NamedTuple):
     appends: bool = False
     original: str = ""
     """What tells the copy of an overwritten file from other works' copies."""
-
-
-def aside(path: str, original: str = "") -> Path:
-    """Where the file's latest version waits, or else the one that a piece of work found."""
-    return Path(path).parent / _HIDDEN_FOLDER / (os.path.basename(path) + (f".before-{original}" if original else ""))
-
-
-def keep_original(path: str, original: str) -> None:
-    """Copies a file that is about to be written for the first time, unless it would take much of the disk."""
-    kept = aside(path, original)
-    if not kept.exists() and os.path.getsize(path) <= min(_LARGEST_ORIGINAL, shutil.disk_usage(path).free // 4):
-        kept.parent.mkdir(exist_ok=True)
-        shutil.copyfile(path, draft := kept.with_name(f"{kept.name}.{os.getpid()}"))
-        draft.replace(kept)
-
-
-def drop_versions(path: str, originals: Iterable[str]) -> None:
-    for original in ("", *originals):
-        aside(path, original).unlink(missing_ok=True)
-    # The folder may hold other files' versions.
-    with contextlib.suppress(OSError):
-        aside(path).parent.rmdir()
 
 
 class EventList:
@@ -91,6 +64,7 @@ class FileHistory:
     """The events of some runs, by path, and which of the files are no longer theirs to undo."""
 
     def __init__(self, runs: list[_core.Job], folder: str) -> None:
+        self.shelf = Shelf(folder)
         self.events = collections.defaultdict[str, list[Event]](list)
         self._writers = collections.defaultdict[str, list[Any]](list)
         for run in runs:
@@ -121,15 +95,14 @@ class FileHistory:
         """Leaves the file as the work found it, with its latest version aside. Returns whether it did."""
         if not os.path.isfile(path):
             return False
-        originals = [aside(path, event.original) for event in self.events.get(path, ()) if event.original]
+        originals = [self.shelf.place_of(path, event.original) for event in self.events.get(path, ()) if event.original]
         if was_made or self.has(path, "made"):
-            aside(path).parent.mkdir(exist_ok=True)
-            os.replace(path, aside(path))
+            self.shelf.put(path)
             return True
         if not (originals and originals[0].exists()):
             return False
         # Copying keeps the file's permissions, and whatever has it open.
-        shutil.copyfile(path, aside(path))
+        self.shelf.put(path, keeps_file=True)
         shutil.copyfile(originals[0], path)
         return True
 
@@ -141,7 +114,5 @@ def undo_run(run: _core.Job) -> None:
     history = FileHistory([run], os.getcwd())
     for path, events in history.events.items():
         if not history.has_changed_since(path) and not history.is_shared(path) and history.undo(path):
-            for event in events:
-                if event.original:
-                    aside(path, event.original).unlink(missing_ok=True)
+            history.shelf.drop(path, [event.original for event in events if event.original])
     run.add_word(_LIST, _UNDONE)

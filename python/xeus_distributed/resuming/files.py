@@ -19,7 +19,8 @@ from .. import _core
 from ..common import notices
 from ..common.kinds import instance_of
 from .errors import ResumeError
-from .file_history import Event, FileHistory, aside, drop_versions, keep_original
+from .file_history import Event, FileHistory
+from .shelf import Shelf
 
 Status = tuple[int, int]
 """A file's size, and the time of its last change."""
@@ -98,7 +99,7 @@ class Files:
         """`original` names this work's copies of the files that it overwrites. Without it, none are made."""
         self.folder = os.getcwd()
         self._stores, self._has_trained, self._record, self._original = stores, has_trained, record, original
-        self._history = FileHistory([], self.folder)
+        self._history, self._shelf = FileHistory([], self.folder), Shelf(self.folder)
         self._undone: set[str] = set()
         self._of_others: set[str] = set()
         """The files that are not this rank's to cut, since what was added to them may be somebody else's."""
@@ -139,7 +140,7 @@ class Files:
                 self._record(Event(self._name_of(removed), "deleted"))
             with self._unheard():
                 for removed in self._undone.intersection(inside):
-                    drop_versions(removed, [])
+                    self._shelf.drop(removed, [""])
             if event == "os.rename":
                 target = os.path.abspath(os.fsdecode(arguments[1]))
                 for moved in inside or [path]:
@@ -172,7 +173,7 @@ class Files:
             if self._original:
                 # Without room for the copy, the file is only not undone.
                 with self._unheard(), contextlib.suppress(OSError):
-                    keep_original(path, self._original)
+                    self._shelf.keep_original(path, self._original)
                 self._overwritten.add(path)
 
     def _name_of(self, path: str) -> str:
@@ -251,10 +252,9 @@ class Files:
 
     def _check(self, file: Listed, moved_to: str | None) -> None:
         path = self.path_of(file)
-        if not os.path.exists(path) and aside(path).exists():
-            aside(path).replace(path)
+        self._shelf.bring_back(path)
         if not file.copy and not _starts_as(path, file):
-            for other in (str(aside(path)), os.path.join(moved_to or self.folder, file.name)):
+            for other in (str(self._shelf.place_of(path)), os.path.join(moved_to or self.folder, file.name)):
                 if _starts_as(other, file) and not self._history.has_changed_since(path):
                     os.makedirs(os.path.dirname(path), exist_ok=True)
                     shutil.copyfile(other, path)
@@ -270,11 +270,10 @@ class Files:
         """Brings back each file that was not written again. Finished work needs no other versions any more."""
         with self._unheard():
             for path in self._undone:
-                if not os.path.exists(path) and aside(path).exists():
-                    aside(path).replace(path)
-            for path in {*self._undone, *self._written, *self._overwritten, *self._history.events}:
-                if has_finished and aside(path).parent.exists():
-                    drop_versions(path, [self._original])
+                self._shelf.bring_back(path)
+            if has_finished:
+                for path in {*self._undone, *self._written, *self._overwritten, *self._history.events}:
+                    self._shelf.drop(path, ["", self._original])
 
     def put_back(self, listed: Iterable[Listed], get: Callable[[str], Any]) -> None:
         with self._unheard():
@@ -287,14 +286,14 @@ class Files:
                     self._put_back(path, file, get)
 
     def _put_back(self, path: str, file: Listed, get: Callable[[str], Any]) -> None:
-        if not os.path.exists(path) and path in self._undone and aside(path).exists():
-            aside(path).replace(path)
+        if path in self._undone:
+            self._shelf.bring_back(path)
         if not _starts_as(path, file):
             if file.copy:
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 Path(path).write_bytes(get(file.copy))
-            elif _starts_as(str(aside(path)), file):
-                shutil.copyfile(aside(path), path)
+            elif _starts_as(str(self._shelf.place_of(path)), file):
+                shutil.copyfile(self._shelf.place_of(path), path)
             _move_writers_to_the_end(path)
         if path not in self._of_others and _starts_as(path, file) and os.path.getsize(path) > file.size:
             os.truncate(path, file.size)
