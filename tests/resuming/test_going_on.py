@@ -321,6 +321,29 @@ ODD_STATE = {
         outcome = digests(files={name: torch.load(f"saves/{name}") for name in sorted(os.listdir("saves"))})
         """,
     ),
+    "a log whose header a cell above writes": (
+        "open('log.csv', 'w').write('turn')",
+        """
+        for turn in range(9):
+            step()
+            with open("log.csv", "a") as log:
+                log.write(f" {turn}")
+        outcome = digests(log=open("log.csv").read())
+        """,
+    ),
+    "links": (
+        "import pathlib\npathlib.Path('first.txt').write_text('first')",
+        """
+        def point_at(name):
+            for link, make in (("soft.txt", os.symlink), ("hard.txt", os.link)):
+                pathlib.Path(link).unlink(missing_ok=True), make(name, link)
+        point_at("first.txt")
+        for turn in range(9):
+            step()
+            turn or (pathlib.Path("best.txt").write_text("the best"), point_at("best.txt"))
+        outcome = digests(texts=[open(f"{name}.txt").read() for name in ("first", "soft", "hard", "best")])
+        """,
+    ),
     "a cache that draws, and the environment": (
         "import functools\nnoise = functools.cache(lambda number: torch.randn(12))",
         """
@@ -453,9 +476,12 @@ def test_what_the_user_writes_between_sessions_is_not_lost(sessions):
     for session, options in enumerate([AT_ONCE] * 3 + [RESUME]):
         sessions.forget()
         assert sessions.run(PLAIN._replace(cell=cell), options).status == "ok"
-        if session == 0:
-            sessions.kernel.ok("open('log.txt', 'a').write('mine'), open('best.txt', 'w').write('mine')")
-    assert all("mine" in (sessions.folder / name).read_text() for name in ("log.txt", "best.txt.edited"))
+        if session < 2:
+            sessions.kernel.ok(
+                f"open('log.txt', 'a').write('mine{session}'), open('best.txt', 'w').write('mine{session}')"
+            )
+    assert (sessions.folder / "log.txt").read_text().count("mine") == 2
+    assert sorted(path.read_text() for path in sessions.folder.glob("best.txt.edited*")) == ["mine0", "mine1"]
 
 
 @pytest.mark.parametrize("has_points", [True, False])
@@ -675,6 +701,8 @@ def test_a_missing_file_is_refused_by_its_name(sessions):
     sessions.forget()
     refused = sessions.run(NOTEBOOKS["folds"], RESUME)
     assert refused.ename == "UsageError" and "fold0.pt is missing" in refused.text
+    sessions.forget()
+    assert sessions.run(NOTEBOOKS["folds"], "resume=always").status == "ok" and (sessions.folder / "fold0.pt").exists()
 
 
 @pytest.mark.parametrize("notebook", [PLAIN, NOTEBOOKS["ddp"]], ids=["split", "ranks"])

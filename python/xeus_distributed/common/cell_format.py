@@ -98,6 +98,7 @@ class Resuming(TypedDict):
     """For the digests of the cell's maps. It follows from the inputs, and is never stored."""
     earlier_store: str
     """A read-only store that may have earlier runs."""
+    is_always: bool
     why_anew: str
     how_to_start_again: str
     minutes: float | None

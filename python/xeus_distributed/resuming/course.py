@@ -60,6 +60,7 @@ class Course:
         self._stop_after_step: int | None = None
         self._has_last_point = False
         self._tried: set[str] = set()
+        self._said: set[str] = set()
         self._saves = bool(plan["work"])
         self._sites: dict[str, Site] = {}
         self.is_partial = False
@@ -127,7 +128,8 @@ class Course:
         self._owner, self._copies, self.loops = None, {}, []
 
     def _say(self, text: str) -> None:
-        if self._team.is_first:
+        if self._team.is_first and text not in self._said:
+            self._said.add(text)
             notices.say(text)
 
     def _say_what_happens(self, keeper: Keeper) -> None:
@@ -403,6 +405,10 @@ class Course:
             with self._refusing():
                 self.keeper.confirm()
         self.steps += 1
+        if not self.loops and self._plan["deadline"] is not None:
+            self._say(
+                "stop_after= cannot end a training that is outside any for or while loop of yours, as this one is"
+            )
         if self._saves and (name := self.loops[-1].site.name if self.loops else "") not in self._tried:
             self._try_out(name)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import itertools
 import os
 import re
 import shutil
@@ -27,7 +28,6 @@ Status = tuple[int, int]
 _LEAST_ROOM_FOR_COPIES = 256 << 20
 _OF_THE_SYSTEM = ("/proc", "/sys", "/dev/null")
 _COMPRESSED = (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"))
-_EDITED = ".edited"
 _listeners: list[Callable[[str, tuple[Any, ...]], None]] = []
 
 
@@ -42,6 +42,19 @@ class Listed(NamedTuple):
     """The name of the blob with its contents. It is empty if later files have taken all the room for copies."""
     is_new: bool
     """Whether the training has made the file."""
+    changed_at_ns: int
+    link: str
+    """The target, if the file is a symbolic link."""
+
+
+class EarlierFiles(NamedTuple):
+    """The files that an earlier run's points list."""
+
+    listed: list[Listed]
+    read_copy: Callable[[Listed], Any]
+    moved_to: str | None
+    """Where that run's folder is now, if its store has moved."""
+    replaces_missing: bool
 
 
 @functools.cache
@@ -103,6 +116,7 @@ class Files:
         self._undone: set[str] = set()
         self._of_others: set[str] = set()
         """The files that are not this rank's to cut, since what was added to them may be somebody else's."""
+        self._reset: set[str] = set()
         self._new: set[str] = set()
         self._overwritten: set[str] = set()
         self._owner = os.getpid(), threading.get_ident()
@@ -134,6 +148,9 @@ class Files:
             path = os.path.abspath(os.fsdecode(arguments[0]))
             if event == "open":
                 self.note_written(path, appends=bool(arguments[2] & os.O_APPEND))
+                return
+            if event in ("os.symlink", "os.link"):
+                self.note_written(arguments[1])
                 return
             inside = [written for written in self._written if written == path or written.startswith(path + os.sep)]
             for removed in self._listed.intersection(inside):
@@ -209,7 +226,8 @@ class Files:
             if fits:
                 room -= status[0]
             copy = put(_masked(_contents_of(path), keys)) if fits else ""
-            listed.append(Listed(self._name_of(path), status[0], self._digests[path][1], copy, path in self._new))
+            digest, link = self._digests[path][1], os.readlink(path) if os.path.islink(path) else ""
+            listed.append(Listed(self._name_of(path), status[0], digest, copy, path in self._new, status[1], link))
         self._listed.update(paths)
         return listed
 
@@ -219,39 +237,46 @@ class Files:
     def path_of(self, file: Listed) -> str:
         return os.path.join(self.folder, file.name)
 
-    def go_back(
-        self, history: FileHistory, writer: Any, listed: list[Listed], moved_to: str | None, undoes: bool
-    ) -> None:
-        """Leaves the files as the work found them, until each returns with its point. Raises `ResumeError`.
-
-        The earlier run's folder is `moved_to`, if its store has moved.
-        """
-        self._history, by_path = history, {self.path_of(file): file for file in listed}
+    def go_back(self, history: FileHistory, writer: Any, earlier: EarlierFiles, undoes: bool) -> None:
+        """Leaves the files as the work found them, until each returns with its point. Raises `ResumeError`."""
+        self._history, by_path = history, {self.path_of(file): file for file in earlier.listed}
         paths = {*by_path, *history.paths_of(writer)}
         changed = {path for path in paths if history.has_changed_since(path)}
+        # A cell above may start a log anew, with its header.
+        self._reset = {path for path in changed & by_path.keys() if os.path.getsize(path) < by_path[path].size}
         self._of_others = {path for path in paths if not undoes or path in changed or history.is_shared(path)}
         with self._unheard():
             for path in changed:
                 if undoes:
                     self._record(Event(self._name_of(path), "changed by others"))
                 if path in by_path:
-                    self._keep_others_version(by_path[path])
-            for file in listed:
-                self._check(file, moved_to)
+                    self._keep_others_version(by_path[path], earlier.read_copy)
+            for file in earlier.listed:
+                self._check(file, earlier)
             for path in paths - self._of_others:
                 if history.undo(path, path in by_path and by_path[path].is_new):
                     _move_writers_to_the_end(path)
                 self._undone.add(path)
 
-    def _keep_others_version(self, file: Listed) -> None:
+    def _is_others_log(self, path: str) -> bool:
+        return path in self._of_others and path not in self._reset and self._history.is_appended_to(path)
+
+    def _keep_others_version(self, file: Listed, read_copy: Callable[[Listed], Any]) -> None:
         path = self.path_of(file)
         is_open = any(target == path for _, target in _open_for_writing())
-        if file.copy and not (is_open or self._history.is_appended_to(path) or _starts_as(path, file)):
-            shutil.copyfile(path, path + _EDITED)
-            notices.say(f"resume=on: {file.name} has changed since that run, and is kept as {file.name}{_EDITED}")
+        if not file.copy or file.link or is_open or self._is_others_log(path) or _starts_as(path, file):
+            return
+        if memoryview(read_copy(file))[: os.path.getsize(path)] == _contents_of(path):
+            return
+        for kept in (f"{path}.edited{number or ''}" for number in itertools.count()):
+            if not os.path.exists(kept):
+                shutil.copyfile(path, kept)
+                notices.say(f"resume=on: {file.name} has changed since that run, and is kept as {self._name_of(kept)}")
+            if _contents_of(kept) == _contents_of(path):
+                return
 
-    def _check(self, file: Listed, moved_to: str | None) -> None:
-        path = self.path_of(file)
+    def _check(self, file: Listed, earlier: EarlierFiles) -> None:
+        path, moved_to = self.path_of(file), earlier.moved_to
         self._shelf.bring_back(path)
         if not file.copy and not _starts_as(path, file):
             for other in (str(self._shelf.place_of(path)), os.path.join(moved_to or self.folder, file.name)):
@@ -260,9 +285,10 @@ class Files:
                     shutil.copyfile(other, path)
                     break
         if not os.path.exists(path):
-            may_lack = self._history.has(path, "deleted") or _is_temporary(file.name)
-            if not (may_lack or (moved_to is not None and file.copy)):
-                raise ResumeError(f"the file {file.name} is missing, which that run wrote")
+            may_lack = self._history.has(path, "deleted") or _is_temporary(file.name) or file.link
+            if not (may_lack or (file.copy and (moved_to is not None or earlier.replaces_missing))):
+                cure = "; resume=always takes the point's copy" if file.copy else ""
+                raise ResumeError(f"the file {file.name} is missing, which that run wrote{cure}")
         elif not file.copy and not _starts_as(path, file):
             raise ResumeError(f"the file {file.name} is no longer as that run wrote it")
 
@@ -282,16 +308,24 @@ class Files:
                 self._listed.add(path)
                 if file.is_new:
                     self._new.add(path)
-                if not (path in self._of_others and self._history.is_appended_to(path) and os.path.exists(path)):
+                if not (self._is_others_log(path) and os.path.exists(path)):
                     self._put_back(path, file, get)
 
     def _put_back(self, path: str, file: Listed, get: Callable[[str], Any]) -> None:
         if path in self._undone:
             self._shelf.bring_back(path)
+        is_other_link = (os.readlink(path) if os.path.islink(path) else "") != file.link
+        # Writing through another link, hard or symbolic, would spoil the file that it leads to now.
+        if is_other_link or (os.path.isfile(path) and os.stat(path).st_nlink > 1 and not _starts_as(path, file)):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            Path(path).unlink(missing_ok=True)
+            if file.link:
+                os.symlink(file.link, path)
         if not _starts_as(path, file):
             if file.copy:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
+                os.makedirs(os.path.dirname(os.path.realpath(path)), exist_ok=True)
                 Path(path).write_bytes(get(file.copy))
+                os.utime(path, ns=(file.changed_at_ns, file.changed_at_ns))
             elif _starts_as(str(self._shelf.place_of(path)), file):
                 shutil.copyfile(self._shelf.place_of(path), path)
             _move_writers_to_the_end(path)

@@ -22,7 +22,7 @@ from ..transfer.sent_generators import is_generator
 from . import files
 from .errors import CannotSave, ResumeError
 from .file_history import EventList, FileHistory
-from .files import Files
+from .files import EarlierFiles, Files
 from .frameworks import torch as of_torch
 from .loops import Loop, State
 from .points import Draft, Point, Points, Position, Saved
@@ -118,10 +118,14 @@ class Keeper:
         notes = json.loads(job.notes())["run"]
         way_back = os.path.relpath(notes["folder"], notes["resume"]["store"])
         moved_to = os.path.join(store, way_back) if store != notes["resume"]["store"] else None
-        listed = {file.name: file for point in chain for file in point.saved().files}
+        points = {file.name: (file, point) for point in chain for file in point.saved().files}
+        listed = [file for file, _ in points.values()]
+        earlier = EarlierFiles(
+            listed, lambda file: points[file.name][1].blob(file.copy), moved_to, self._plan["is_always"]
+        )
         history = FileHistory(self._points.runs, self._files.folder)
         undoes = not (self.was_finished or self._team.is_trial)
-        self._files.go_back(history, self._points.writer, list(listed.values()), moved_to, undoes)
+        self._files.go_back(history, self._points.writer, earlier, undoes)
 
     def note_written(self, path: Any) -> None:
         self._files.note_written(path)

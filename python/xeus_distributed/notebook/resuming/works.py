@@ -85,6 +85,7 @@ class Works:
             work="",
             key="",
             earlier_store=options.read_only_store,
+            is_always=options.resumes_always,
             why_anew="",
             how_to_start_again="",
             minutes=options.autosave,
