@@ -82,6 +82,24 @@ def test_a_split_cell_trains_a_learner_on_fastais_own_tensors(xkernel):
     assert compare(xkernel, setup, loop, tolerance=1e-3)[1] == 1
 
 
+def test_a_split_cell_trains_on_loaders_from_a_data_block(xkernel):
+    setup = """
+        import pandas
+        from fastai.collab import CollabDataLoaders, collab_learner, set_seed
+        torch.set_default_dtype(torch.float32)
+        set_seed(0)
+        ratings = pandas.DataFrame([(row % 7, row % 5, row % 3 + 1.0) for row in range(60)], columns=list("uir"))
+        learner = collab_learner(CollabDataLoaders.from_df(ratings, bs=8, seed=0), n_factors=4, y_range=(0, 4))
+        model = learner.model
+    """
+    loop = """
+        with learner.no_logging():
+            learner.fit_one_cycle(2, 0.01)
+        scores = list(learner.recorder.values[-1])
+    """
+    assert compare(xkernel, setup, loop, tolerance=1e-3)[1] == 1
+
+
 def test_a_learner_that_is_autosaved_inside_its_fit_comes_back_without_that_calls_callbacks():
     setup = """
         import torch

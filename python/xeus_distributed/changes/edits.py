@@ -289,8 +289,8 @@ def _write(owner: Any, step: Step, value: Any, before: Any) -> None:
         case Step("contents"):
             present = (entry for entry in value if type(entry) is not Kept or entry.position < len(before))
             items = [before[entry.position] if type(entry) is Kept else entry for entry in present]
-            owner.clear()
-            owner.extend(items)
+            _base_of_list(owner).clear(owner)
+            _base_of_list(owner).extend(owner, items)
         case Step("entries"):
             for key, item in zip(*value, strict=True):
                 _write_item(owner, key, item)
@@ -300,13 +300,18 @@ def _write(owner: Any, step: Step, value: Any, before: Any) -> None:
                 _write_item(owner, key, Mark.ABSENT)
                 _write_item(owner, key, item)
         case Step("more"):
-            owner.extend(value)
+            _base_of_list(owner).extend(owner, value)
         case Step("setting" | "call", (name, _)):
             arguments, options = (value, ()) if step.kind == "setting" else value
             # A getter that gives a dictionary belongs to a setter that takes keywords.
             if step.kind == "setting" and type(value[0]) is dict:
                 arguments, options = (), value[0]
             getattr(owner, name)(*arguments, **dict(options))
+
+
+def _base_of_list(items: Any) -> Any:
+    """A subclass's own methods have run in the notebook, and may refuse or convert the items if they run again."""
+    return next(base for base in (list, collections.deque, type(items)) if isinstance(items, base))
 
 
 def _write_item(container: Any, key: Any, value: Any) -> None:

@@ -18,6 +18,7 @@ from ..common import notices
 from ..common.installed import is_installed_file
 from . import (
     classes,
+    containers,
     frameworks,
     graph,
     instances,
@@ -213,8 +214,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         for reduce in self._reducers:
             if (reduced := reduce(value, self)) is not NotImplemented:
                 return reduced
-        if (reduced := instances.reduce(value)) is not NotImplemented:
-            return reduced
+        for reduce_instance in (containers.reduce, instances.reduce):
+            if (reduced := reduce_instance(value)) is not NotImplemented:
+                return reduced
         reduced = nested.plain_reducer(self, value)
         if issubclass(kind, type) and reduced is not NotImplemented and len(reduced) == 6:
             return self._reduce_class(value, reduced)

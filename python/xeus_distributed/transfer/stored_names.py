@@ -17,6 +17,7 @@ _PACKAGE = "xeus_distributed"
 # Each row has the first part of some stored names, the module that holds them, and their last parts.
 _TABLE = (
     ("addresses", "transfer.addresses", "_rebuild"),
+    ("containers", "transfer.containers", "_fill"),
     ("frameworks.jax", "transfer.frameworks.jax", "_arrive"),
     ("frameworks.keras", "transfer.frameworks.keras", "_rebuild"),
     ("frameworks.numpy", "transfer.frameworks.numpy", "_open_file _rebuild_view _restore"),
@@ -43,7 +44,6 @@ _TABLE = (
     ("referred", "transfer.referred", "Absent"),
     ("reporting", "reporting", "report"),
     ("resuming", "resuming.state.pickling", "_fill_tensor _paged_tensor _sharded_tensor _tensor"),
-    ("resuming", "resuming.state.pickling", "_empty_container _fill_container"),
     ("sources", "transfer.sources", "Source"),
     ("stand_in", "transfer.stand_in", "StandIn"),
     ("standard", "transfer.standard", "_alias _attribute _cached _original _register _restore_action _sentinel"),

@@ -129,8 +129,6 @@ class _Pickler(Pickler):
                 return _tensor, layout, state, None, None, _fill_tensor
         if has_class_named(value, "FSDPModule") or has_class_named(value, "DeviceMesh"):
             raise pickle.PicklingError(f"a {type(value).__name__} belongs to its process group")
-        if (base := _base_with_own_methods(type(value))) is not None:
-            return _empty_container, (type(value), base), slots.of(value), None, None, _fill_container
         if bulk.is_array(value) and self._is_view_of_old(value):
             offset = value.ctypes.data - value.base.ctypes.data
             return type(value), (value.shape, value.dtype, value.base, offset, value.strides)
@@ -139,17 +137,6 @@ class _Pickler(Pickler):
     def _is_view_of_old(self, array: Any) -> bool:
         is_plain = type(array) is type(array.base) is sys.modules["numpy"].ndarray and not array.dtype.hasobject
         return is_plain and array.size and array.base.flags.c_contiguous and self._comparison.is_old(array.base)
-
-
-def _base_with_own_methods(cls: type) -> type | None:
-    """pickle would fill such a container through its own methods, before it has its attributes."""
-    for base, method in ((list, "append"), (dict, "__setitem__")):
-        has_own_pickling = any(
-            getattr(cls, name) is not getattr(base, name) for name in ("__reduce__", "__reduce_ex__")
-        )
-        if issubclass(cls, base) and getattr(cls, method) is not getattr(base, method) and not has_own_pickling:
-            return base
-    return None
 
 
 def _tensor(cls: type, storage: Any, layout: tuple[Any, ...]) -> Any:
@@ -174,14 +161,6 @@ def _fill_tensor(tensor: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> N
     for name, part in state[1].items():
         if part is not None:
             setattr(tensor, name, part)
-
-
-def _empty_container(cls: type, base: Any) -> Any:
-    return base.__new__(cls)
-
-
-def _fill_container(container: Any, contents: slots.Slots) -> None:
-    slots.assign(container, contents, [], list(filter(slots.is_content, contents)))
 
 
 def load(stored: tuple[Any, ...], get: Callable[[str], Any], finder: Finder) -> Any:
