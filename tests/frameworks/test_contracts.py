@@ -510,6 +510,7 @@ def test_a_missing_name_or_module_costs_one_line_and_not_the_run(tmp_path):
         "Python has no `_run_exitfuncs`, so atexit handlers do not run in ranks",
         "accelerate has no `_prepare_backend`, so each rank may train alone; check the world size",
         "accelerate has no `accelerate.accelerator`, so a group cannot make a second Accelerator",
+        "tqdm has no `close`, so libraries' finished bars leave lines",
         "tqdm has no `tqdm.notebook`, so notebook bars do not show",
     ]
 
