@@ -53,14 +53,7 @@ public:
         return fmt::format("Slurm job {} is queued{}{}", job, reason.empty() ? "" : ": ", reason);
     }
 
-    std::string loss() const override
-    {
-        const bool has_lost_task = std::ranges::any_of(
-            split(output(), '\n'), [](const std::string& line)
-            { return contains(line, "error") && (contains(line, ": task") || contains(line, "Node failure")); });
-        return has_lost_task ? why_srun_ended(output()) : "";
-    }
-
+    std::string loss() const override { return loss_reported_by_srun(output()); }
     void on_agents_present() override { send_signal(agents_present_signal); }
     bool kills_ranks() const override { return true; }
 

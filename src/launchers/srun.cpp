@@ -1,5 +1,6 @@
 #include "launchers/srun.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "errors.hpp"
@@ -9,6 +10,16 @@ namespace xdist
 {
 namespace
 {
+bool reports_lost_task(const std::string& line)
+{
+    return contains(line, ": task") && contains(line, "error");
+}
+
+bool reports_cancellation(const std::string& line)
+{
+    return contains(line, " CANCELLED AT ") || contains(line, "Job step aborted") || contains(line, "ended by SIGTERM");
+}
+
 void refuse_own_flags(const strings& flags)
 {
     constexpr std::array long_flags{"--nodes", "--ntasks", "--ntasks-per-node", "--ntasks-per-gpu",
@@ -165,18 +176,28 @@ std::string why_srun_ended(std::string_view srun_output)
     const auto cancellation = line_with(" CANCELLED AT ");
     for (const auto& line : lines)
     {
-        if (!cancellation.empty() &&
-            (line == cancellation || contains(line, "Job step aborted") || contains(line, "ended by SIGTERM")))
+        if (!cancellation.empty() && reports_cancellation(line))
         {
             return fmt::format("the Slurm job was cancelled ({})", cancellation);
         }
-        if (contains(line, ": task") && contains(line, "error"))
+        if (reports_lost_task(line))
         {
             return fmt::format("a node's agent was lost ({})", line);
         }
     }
     const auto error = line_with("error");
     return "srun ended: " + (error.empty() ? lines.front() : error);
+}
+
+std::string loss_reported_by_srun(std::string_view srun_output)
+{
+    const auto lines = split(srun_output, '\n');
+    const auto lost_task = std::ranges::find_if(lines, reports_lost_task);
+    // Tasks also end because their job was cancelled, and the line that says why may still be on its way.
+    const bool awaits_reason =
+        std::any_of(lines.begin(), lost_task, reports_cancellation) && !contains(srun_output, " CANCELLED AT ");
+    const bool has_loss = contains(srun_output, "error: Node failure") || (lost_task != lines.end() && !awaits_reason);
+    return has_loss ? why_srun_ended(srun_output) : "";
 }
 
 std::string queue_reason(const std::string& job, const environment& variables)

@@ -13,6 +13,8 @@ environment srun_variables(const cell_options& options, environment variables);
 std::string queued_job(std::string_view srun_output);
 /// One line on why a job ended unasked, from what srun printed.
 std::string why_srun_ended(std::string_view srun_output);
+/// The cause if srun, while it still runs, has reported a lost task or node. Empty until the cause is known.
+std::string loss_reported_by_srun(std::string_view srun_output);
 /// squeue's word for why a job waits. Takes at most a second, and is empty if squeue fails.
 std::string queue_reason(const std::string& job, const environment& variables);
 /// Cancels the job with scancel, which gets at most two seconds.

@@ -145,6 +145,11 @@ TEST_CASE("srun's words are understood")
         why_srun_ended("srun: Job step aborted\nsrun: error: b: task 1: Exited\n*** STEP 1.0 ON a CANCELLED AT 1 ***"),
         "was cancelled (*** STEP");
     CHECK_SAYS(why_srun_ended("*** STEP 1.0 ON a CANCELLED AT 1 DUE TO TIME LIMIT ***"), "time limit");
+    const std::string aborted = "srun: Job step aborted\nsrun: error: b: task 1: Exited\n";
+    CHECK(loss_reported_by_srun(aborted).empty());
+    CHECK_SAYS(loss_reported_by_srun(aborted + "*** STEP 1.0 ON a CANCELLED AT 1 ***"), "was cancelled");
+    CHECK_SAYS(loss_reported_by_srun("srun: error: b: task 1: Killed\nsrun: Job step aborted"), "agent was lost");
+    CHECK_SAYS(loss_reported_by_srun("srun: error: Node failure on b"), "Node failure");
     CHECK_REFUSED(srun_command(parse("nodes=2"), {}), "not on PATH");
     CHECK_REFUSED(srun_command(parse("slurm=-N4"), {}), "-N4");
 }
