@@ -247,3 +247,19 @@ def test_destroying_a_gloo_group_straight_after_a_collective_does_not_hang(kerne
             dist.all_gather([torch.empty(1), torch.empty(1)], torch.ones(1))
             dist.destroy_process_group()
     """)
+
+
+def test_no_rank_leaves_init_process_group_before_all_are_connected(xkernel):
+    xkernel.ok("""
+        %%distributed nprocs=2
+        import pathlib, time, torch.distributed as dist
+        connected, finish = pathlib.Path("connected"), dist.distributed_c10d._update_default_pg
+        def finish_late(group):
+            time.sleep(0.5)
+            connected.touch()
+            finish(group)
+        if rank == 1:
+            dist.distributed_c10d._update_default_pg = finish_late
+        dist.init_process_group("gloo")
+        assert connected.exists()
+    """)

@@ -25,6 +25,7 @@ _TRAINS_ALONE = "each rank may train alone; check the world size"
 _NO_CURVES = "what it logs is not drawn"
 PATCHES = [
     Patch("torch.distributed.rendezvous", "collectives.patch_rendezvous", "a second process group may not start"),
+    Patch("torch.distributed.distributed_c10d", "collectives.patch_init", "a very short cell may fail to connect"),
     Patch("torch.distributed.distributed_c10d", "collectives.patch_destroy", "destroying a gloo group may hang"),
     Patch("torch.nn.parallel.distributed", "same_batches.patch_ddp", "nothing says if ranks get the same batches"),
     Patch("torch.distributed.fsdp", "sharding.patch_fsdp", "a model from FullyShardedDataParallel cannot come back"),

@@ -29,6 +29,8 @@ from . import nccl, queued_updates
 _WAITS_FOR_GPU = ("wait_for_queued_work", "wait_for_event")
 _UNUSED_TAG = 0x78646973
 _store: Any = None
+_latest_meeting: Any = None
+"""The part of the store that the latest rendezvous used."""
 _inits_by_cell: collections.Counter[int] = collections.Counter()
 started_at_ns = 0
 """When the process group began. An earlier group had the same names."""
@@ -62,6 +64,20 @@ def patch_rendezvous(rendezvous: Any) -> None:
     rendezvous._create_c10d_store = create_store
 
 
+def patch_init(c10d: Any) -> None:
+    """gloo lets a rank go on while its peers still connect to it. If its cell then ends, their call fails."""
+    original = c10d.init_process_group
+
+    @functools.wraps(original)
+    def init_process_group(*arguments: Any, **options: Any) -> None:
+        earlier = _latest_meeting
+        original(*arguments, **options)
+        if _latest_meeting is not earlier:
+            _leave_together(_latest_meeting)
+
+    c10d.init_process_group = init_process_group
+
+
 def patch_destroy(c10d: Any) -> None:
     """Freeing a gloo group just after a collective can hang: torch holds the GIL, and joins a thread that needs it."""
     original = c10d.destroy_process_group
@@ -81,17 +97,30 @@ def patch_destroy(c10d: Any) -> None:
 
 
 def _meet_in_store(timeout: timedelta) -> Any:
-    global _store, started_at_ns
+    global _store, _latest_meeting, started_at_ns
     started_at_ns = time.time_ns()
     if _store is None:
         _store = _open_store(timeout)
     _store.set_timeout(timeout)
     serial = link.cell().serial
     _inits_by_cell[serial] += 1
-    store = _distributed().PrefixStore(f"{serial}.{_inits_by_cell[serial]}", _store)
-    store.add("arrived", 1)
-    _wait_until(lambda: store.add("arrived", 0) >= place.world_size, timeout)
-    return store
+    _latest_meeting = _distributed().PrefixStore(f"{serial}.{_inits_by_cell[serial]}", _store)
+    _wait_for_all(_latest_meeting, "arrived")
+    return _latest_meeting
+
+
+def _wait_for_all(meeting: Any, stage: str) -> None:
+    meeting.add(stage, 1)
+    _wait_until(lambda: meeting.add(stage, 0) >= place.world_size, _store.timeout)
+
+
+def _leave_together(meeting: Any) -> None:
+    _wait_for_all(meeting, "connected")
+    # The store ends with rank 0, which therefore leaves last.
+    if place.rank == 0:
+        _wait_for_all(meeting, "left")
+    else:
+        meeting.add("left", 1)
 
 
 def _open_store(timeout: timedelta) -> Any:
