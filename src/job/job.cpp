@@ -132,7 +132,7 @@ void job::take_turn(time_point now)
     receive(now);
     if (const auto loss = exit ? "" : m_launcher->loss(); !loss.empty())
     {
-        m_supervisor.fail(loss, now);
+        m_supervisor.on_launcher_loss(loss, now);
     }
     m_supervisor.tick(now);
     if (exit)

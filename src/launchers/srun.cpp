@@ -12,7 +12,7 @@ namespace
 {
 bool reports_lost_task(const std::string& line)
 {
-    return contains(line, ": task") && contains(line, "error");
+    return contains(line, "error") && (contains(line, ": task") || contains(line, "Node failure"));
 }
 
 bool reports_cancellation(const std::string& line)
@@ -196,8 +196,7 @@ std::string loss_reported_by_srun(std::string_view srun_output)
     // Tasks also end because their job was cancelled, and the line that says why may still be on its way.
     const bool awaits_reason =
         std::any_of(lines.begin(), lost_task, reports_cancellation) && !contains(srun_output, " CANCELLED AT ");
-    const bool has_loss = contains(srun_output, "error: Node failure") || (lost_task != lines.end() && !awaits_reason);
-    return has_loss ? why_srun_ended(srun_output) : "";
+    return lost_task != lines.end() && !awaits_reason ? why_srun_ended(srun_output) : "";
 }
 
 std::string queue_reason(const std::string& job, const environment& variables)

@@ -473,6 +473,12 @@ void supervisor::fail(const std::string& why, time_point now)
     wind_down(now);
 }
 
+void supervisor::on_launcher_loss(const std::string& why, time_point now)
+{
+    m_launcher_told_loss = m_launcher_told_loss || m_lost.empty();
+    fail(why, now);
+}
+
 void supervisor::wind_down(time_point now)
 {
     if (m_state >= state::winding_down)
@@ -523,7 +529,8 @@ void supervisor::close(time_point now)
 
 void supervisor::on_agents_gone(const launcher_exit& exit, time_point now)
 {
-    if (m_state < state::winding_down || (m_lost.empty() && (exit.was_cancelled || m_wound_down_at != never)))
+    if (m_state < state::winding_down || m_launcher_told_loss ||
+        (m_lost.empty() && (exit.was_cancelled || m_wound_down_at != never)))
     {
         m_lost = exit.cause;
     }

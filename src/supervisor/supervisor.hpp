@@ -44,6 +44,8 @@ public:
     void on_connection_broken(const std::string& why, time_point now);
     /// Ends the job with that error, once its ranks have saved.
     void fail(const std::string& why, time_point now);
+    /// As `fail`, but the launcher's exit has the last word, since its nodes' messages arrive in any order.
+    void on_launcher_loss(const std::string& why, time_point now);
     void set_waiting(const std::string& reason);
     /// Call after any method above, and by `next_deadline`.
     void tick(time_point now);
@@ -117,6 +119,7 @@ private:
     stop_plan m_ending;
     /// Why the agents went away, or had to be sent away.
     std::string m_lost;
+    bool m_launcher_told_loss = false;
     std::optional<failure_report> m_death_between_cells;
     bool m_ended_during_cell = false;
     time_point m_heartbeat_at = never;
