@@ -201,6 +201,12 @@ def test_the_cell_ends_as_a_script_does(kernel):
     )
 
 
+def test_a_file_left_open_whose_end_cannot_be_written_is_named(xkernel):
+    (xkernel.folder / "scores.csv").symlink_to("/dev/full")
+    cell = xkernel.ok("%%distributed nprocs=1\nscores = open('scores.csv', 'w')\nprint(0.9, file=scores)")
+    assert cell.err.count("scores.csv was left open, and its end could not be written (No space left") == 1, cell.text
+
+
 def test_a_library_that_refuses_forks_is_fresh_in_every_rank(kernel):
     (kernel.folder / "fussy.py").write_text(
         "import os, threading\nlock, owner = threading.Lock(), None\n"

@@ -6,14 +6,16 @@ import atexit
 import contextlib
 import gc
 import io
+import os
 import sys
 import threading
 import weakref
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
 from .. import _core
+from ..common import notices
 from ..common.private_names import relied_on
 
 _frozen_files: list[weakref.ref[io.IOBase]] = []
@@ -54,8 +56,7 @@ def drop_values(namespace: dict[str, Any], kept: Container[str] = ()) -> None:
     # A compressed file is complete only once it is closed.
     for file in files:
         if type(file).__module__ in ("gzip", "bz2", "lzma", "compression.zstd"):
-            # As at Python's own exit, a file that cannot be closed must not keep the others open.
-            with contextlib.suppress(Exception):
+            with _reporting_lost_writes(file):
                 file.close()
     _flush(files)
     flush_streams()
@@ -75,7 +76,21 @@ def _open_files() -> list[io.IOBase]:
 
 def _flush(files: list[Any]) -> None:
     for file in files:
-        # Closed and read-only files refuse, and a reader that another thread is blocked in would hold its lock.
-        with contextlib.suppress(Exception):
+        with _reporting_lost_writes(file):
+            # A reader that another thread is blocked in would hold its lock.
             if file.writable():
                 file.flush()
+
+
+@contextlib.contextmanager
+def _reporting_lost_writes(file: Any) -> Iterator[None]:
+    """Names a file that the disk refuses. As at Python's own exit, no file's error keeps the others from being written.
+
+    Other errors come from files that are closed or half built, and from pipes whose reader has gone.
+    """
+    with contextlib.suppress(Exception):
+        try:
+            yield
+        except OSError as error:
+            if error.errno is not None and os.path.exists(os.fspath(file.name)):
+                notices.say(f"{file.name} was left open, and its end could not be written ({error.strerror})")
