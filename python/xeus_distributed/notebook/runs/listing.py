@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 
 from ... import _core
+from ..front_end.text_table import aligned_lines
 from . import summary
 from .summary import Summary, cut
 
@@ -35,8 +36,7 @@ def _row_of(run: Summary) -> list[str]:
 
 def _as_text(runs: list[Summary]) -> str:
     rows = [[heading.upper() for heading in _HEADINGS], *map(_row_of, runs)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "".join("  ".join(map(str.ljust, row, widths)).rstrip() + "\n" for row in rows)
+    return "\n".join(aligned_lines(rows)) + "\n"
 
 
 def _as_html(runs: list[Summary]) -> str:

@@ -10,6 +10,7 @@ from IPython.core.error import UsageError
 
 from ... import _core
 from ...common.cell_format import RunNotes
+from ..front_end.text_table import aligned_lines
 from ..results.kept_run import notes_of
 from . import summary
 
@@ -37,9 +38,7 @@ def describe(jobs: list[_core.Job]) -> tuple[str, str]:
     marked += [("*" if len(set(row[1:])) > 1 else "", *row) for row in compared]
     code = "\n".join(_code(jobs, notes))
     lines, charts = _core.draw_runs(jobs)
-    widths = [max(len(row[column]) for row in marked) for column in range(len(marked[0]))]
-    table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in marked)
-    plain = _core.printable("\n".join([*table, "", code, "", *lines]).rstrip())
+    plain = _core.printable("\n".join([*aligned_lines(marked), "", code, "", *lines]).rstrip())
     return plain, f"{_as_table(marked)}<pre>{html.escape(code)}</pre>{charts}"
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from ... import _core
 from ..environment import environment
+from ..front_end.text_table import aligned_lines
 
 if TYPE_CHECKING:
     from ...splitting.patching import PatchedTorch
@@ -76,8 +77,7 @@ class LoadTable:
     def _show(self, rows: list[tuple[str, ...]], waiting: float) -> None:
         loader = f"The loop waits for its DataLoader {waiting:.0%} of the time"
         loader += ", which limits it. Give it more num_workers." if waiting >= _LOADER_LIMITS else "."
-        widths = [max(map(len, column)) for column in zip(_HEADINGS, *rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (_HEADINGS, *rows)]
+        lines = aligned_lines([_HEADINGS, *rows])
         cells = ("".join(f"<td>{html.escape(text)}</td>" for text in row) for row in rows)
         head = "".join(f"<th>{heading}</th>" for heading in _HEADINGS)
         table = f"<table><tr>{head}</tr>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
