@@ -53,9 +53,12 @@ class RankDebugger:
         if not owned:
             return "null"
         key = next(iter(owned.values()))[0]
+        # The rank may end, and be forgotten, right after it has answered.
+        rank = self._ranks.get(key)
         reply = self._ask(key, request["command"], arguments | {name: own for name, (_, own) in owned.items()})
-        for frame in (reply.get("body") or {}).get("stackFrames", ()):
-            frame.update(id=self._id_of(key, frame["id"]), name=f"{frame['name']} [{self._ranks[key].label}]")
+        if rank is not None:
+            for frame in (reply.get("body") or {}).get("stackFrames", ()):
+                frame.update(id=self._id_of(key, frame["id"]), name=f"{frame['name']} [{rank.label}]")
         if request["command"] == "continue":
             reply["body"] = {"allThreadsContinued": False}
         return json.dumps(
