@@ -171,7 +171,7 @@ class Autosaves:
             self._save()
 
     def end(self, error: BaseException | None) -> bool:
-        """Makes the last save, as a rank does. Returns whether the run has one."""
+        """Makes the last save, as a rank does. Returns whether the cell has trained enough to need one."""
         self._has_ended.set()
         if self._reminding is not None:
             self._reminding.join()
