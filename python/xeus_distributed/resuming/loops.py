@@ -117,7 +117,9 @@ class Loop:
         return item
 
     def replayed(self) -> set[int]:
-        return set() if self.source is None else set(map(id, bulk.inside_of_iterator(self.source)))
+        """The ids of the iterators that `replay` moves on. The data that they go over may be changed by the turns."""
+        parts = [] if self.source is None else bulk.inside_of_iterator(self.source)
+        return {id(part) for part in parts if hasattr(type(part), "__next__")}
 
     def replay(self, fetch: Any, turns: int, draws_of_fetches: dict[int, draws.Draws]) -> None:
         self.draws_of_fetches = draws_of_fetches
