@@ -705,6 +705,82 @@ def test_a_missing_file_is_refused_by_its_name(sessions):
     assert sessions.run(NOTEBOOKS["folds"], "resume=always").status == "ok" and (sessions.folder / "fold0.pt").exists()
 
 
+ROWS_IN_FILES = """
+for row in range(8):
+    torch.save(X[row] * SIGN, f"{row}.pt")
+
+class Rows(torch.utils.data.Dataset):
+    def __len__(self): return 8
+    def __getitem__(self, row): return torch.load(f"{row}.pt"), Y[row]
+
+loader = torch.utils.data.DataLoader(Rows(), 4, num_workers=WORKERS)
+"""
+
+
+@pytest.mark.parametrize(("workers", "first"), [(0, RESUME), (1, RESUME), (0, AT_ONCE)])
+def test_a_changed_data_file_is_refused_and_a_rewritten_one_is_not(sessions, workers, first):
+    def notebook(sign):
+        above = MODEL + ROWS_IN_FILES.replace("SIGN", sign).replace("WORKERS", str(workers))
+        return Notebook(SPLIT, above, LOOP.replace("40", "3").replace("step()", "for x, y in loader: step(x, y)"))
+
+    assert sessions.run(notebook("1"), first).status == "ok"
+    sessions.forget()
+    refused = sessions.run(notebook("-1"), RESUME)
+    assert refused.ename == "UsageError" and "the file 0.pt has changed" in refused.text, refused.text
+    sessions.forget()
+    again = sessions.run(notebook("1"), RESUME)
+    assert again.status == "ok" and again.steps < 6, again.text
+    sessions.forget()
+    assert sessions.run(notebook("-1"), "resume=always").status == "ok"
+
+
+@pytest.mark.parametrize(
+    ("data", "loop"),
+    [
+        (
+            "frame = pd.DataFrame({'x': np.arange(6.0), 'y': np.arange(6) % 2})",
+            "for _, rows in StratifiedKFold(3).split(frame, frame.y):\n    frame.loc[rows, 'score'] = fit()",
+        ),
+        ("frame = np.zeros((3, 2))", "for at, _ in enumerate(frame):\n    frame[at] = fit()"),
+    ],
+    ids=["frame", "array"],
+)
+def test_a_loop_may_write_to_the_data_that_it_goes_over(sessions, data, loop):
+    imports = "import numpy as np, pandas as pd\nfrom sklearn.model_selection import StratifiedKFold\n"
+    fit = "def fit():\n    for _ in range(2): step()\n    return model(X).sum().item()\n"
+    notebook = Notebook(SPLIT, MODEL + imports + fit + data, f"{loop}\noutcome = pd.DataFrame(frame).to_csv()")
+    unbroken = sessions.run(notebook)
+    for _ in range(4):
+        sessions.forget()
+        assert sessions.run(notebook, AT_ONCE).status == "ok"
+    sessions.forget()
+    last = sessions.run(notebook, RESUME)
+    assert last.outcome == unbroken.outcome and last.steps < 4, last.text
+
+
+@pytest.mark.parametrize("removal", ["os.remove('first/model.pt')", "shutil.rmtree('first')"])
+def test_a_later_phase_may_delete_an_earlier_ones_checkpoint(sessions, removal):
+    above = f"{MODEL}import os, shutil\nos.makedirs('first', exist_ok=True)"
+    first = Notebook(
+        SPLIT, above, "for turn in range(3):\n    step()\n    torch.save(turn, 'first/model.pt')\noutcome = 0"
+    )
+    second = Notebook(SPLIT, "", LOOP.replace("step()", f"step()\n    if turn == 1: {removal}"))
+    outcomes = []
+    for _ in range(2):
+        sessions.forget()
+        assert (cell := sessions.run(first, RESUME)).status == "ok", cell.text
+        outcomes.append(sessions.run(second, RESUME, runs_above=False).outcome)
+    assert cell.steps == 0 and outcomes[0] == outcomes[1] is not None
+
+
+def test_taking_finished_work_over_leaves_no_other_versions(sessions):
+    notebook = PLAIN._replace(cell=f"{LOOP}\ntorch.save(model.state_dict(), 'final.pt')")
+    for _ in range(2):
+        sessions.forget()
+        assert (cell := sessions.run(notebook, RESUME)).status == "ok", cell.text
+    assert cell.steps == 0 and not (sessions.folder / ".superseded").exists()
+
+
 @pytest.mark.parametrize("notebook", [PLAIN, NOTEBOOKS["ddp"]], ids=["split", "ranks"])
 def test_a_damaged_point_falls_back_to_the_one_before(sessions, notebook):
     unbroken = sessions.run(notebook)

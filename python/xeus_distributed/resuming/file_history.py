@@ -9,6 +9,7 @@ import os
 import shutil
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from .. import _core
@@ -23,7 +24,8 @@ class Event(NamedTuple):
 
     name: str
     """The path from the notebook's folder, if the file is inside it."""
-    what: Literal["made", "overwritten", "deleted", "changed by others"]
+    what: Literal["made", "overwritten", "deleted", "cleared away", "changed by others"]
+    """A run deletes what it has written itself, and clears away other files or folders."""
     appends: bool = False
     original: str = ""
     """What tells the copy of an overwritten file from other works' copies."""
@@ -67,16 +69,24 @@ class FileHistory:
         self.shelf = Shelf(folder)
         self.events = collections.defaultdict[str, list[Event]](list)
         self._writers = collections.defaultdict[str, list[Any]](list)
+        self._cleared_away: set[str] = set()
         for run in runs:
             # A run's last line may be torn.
             for writer, *fields in (json.loads(line) for line in run.words_in(_LIST) if line.endswith("]")):
-                self.events[path := os.path.join(folder, fields[0])].append(Event(*fields))
+                path = os.path.join(folder, fields[0])
+                if fields[1] == "cleared away":
+                    self._cleared_away.add(path)
+                    continue
+                self.events[path].append(Event(*fields))
                 if fields[1] in ("made", "overwritten") and writer not in self._writers[path]:
                     self._writers[path].append(writer)
         self._alive_at = max(map(_last_sign_of_life, runs), default=0)
 
     def has(self, path: str, what: str) -> bool:
         return any(event.what == what for event in self.events.get(path, ()))
+
+    def has_touched(self, path: str) -> bool:
+        return path in self.events or any(map(Path(path).is_relative_to, self._cleared_away))
 
     def is_appended_to(self, path: str) -> bool:
         return any(event.appends for event in self.events.get(path, ()))

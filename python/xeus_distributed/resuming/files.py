@@ -55,6 +55,8 @@ class EarlierFiles(NamedTuple):
     moved_to: str | None
     """Where that run's folder is now, if its store has moved."""
     replaces_missing: bool
+    of_other_work: Callable[[], FileHistory]
+    """What the notebook's other cells with `resume=on` have done to files."""
 
 
 @functools.cache
@@ -155,6 +157,8 @@ class Files:
             inside = [written for written in self._written if written == path or written.startswith(path + os.sep)]
             for removed in self._listed.intersection(inside):
                 self._record(Event(self._name_of(removed), "deleted"))
+            if not inside and self.is_unwritten(path) and not _is_temporary(name := self._name_of(path)):
+                self._record(Event(name, "cleared away"))
             with self._unheard():
                 for removed in self._undone.intersection(inside):
                     self._shelf.drop(removed, [""])
@@ -164,18 +168,8 @@ class Files:
                     self.note_written(target + moved.removeprefix(path))
 
     def note_written(self, path: Any, appends: bool = False, is_open: bool = False) -> None:
-        """Follows a file that is about to be written, or that `is_open` already, and records how to undo that.
-
-        Files in hidden folders are left out, since libraries keep their caches there.
-        """
-        path = os.path.abspath(os.fsdecode(path))
-        folders = Path(self._name_of(path)).parts[:-1]
-        is_cache = any(folder.startswith(".") or folder == "__pycache__" for folder in folders)
-        if (
-            path in self._written
-            or is_cache
-            or any(_is_inside(path, excluded) for excluded in (*self._stores, *_OF_THE_SYSTEM))
-        ):
+        """Follows a file that is about to be written, or that `is_open` already, and records how to undo that."""
+        if not self.is_unwritten(path := os.path.abspath(os.fsdecode(path))):
             return
         self._written.add(path)
         if is_open or _is_temporary(name := self._name_of(path)):
@@ -192,6 +186,15 @@ class Files:
                 with self._unheard(), contextlib.suppress(OSError):
                     self._shelf.keep_original(path, self._original)
                 self._overwritten.add(path)
+
+    def is_unwritten(self, path: str) -> bool:
+        """Whether it is a path of the user's that the cell has not written. Libraries' caches are in hidden folders."""
+        folders = Path(self._name_of(path)).parts[:-1]
+        return not (
+            path in self._written
+            or any(folder.startswith(".") or folder == "__pycache__" for folder in folders)
+            or any(_is_inside(path, excluded) for excluded in (*self._stores, *_OF_THE_SYSTEM))
+        )
 
     def _name_of(self, path: str) -> str:
         return os.path.relpath(path, self.folder) if _is_inside(path, self.folder) else path
@@ -286,7 +289,9 @@ class Files:
                     break
         if not os.path.exists(path):
             may_lack = self._history.has(path, "deleted") or _is_temporary(file.name) or file.link
-            if not (may_lack or (file.copy and (moved_to is not None or earlier.replaces_missing))):
+            may_lack = may_lack or (file.copy and (moved_to is not None or earlier.replaces_missing))
+            # Phases of one training take over each other's checkpoints.
+            if not (may_lack or earlier.of_other_work().has_touched(path)):
                 cure = "; resume=always takes the point's copy" if file.copy else ""
                 raise ResumeError(f"the file {file.name} is missing, which that run wrote{cure}")
         elif not file.copy and not _starts_as(path, file):

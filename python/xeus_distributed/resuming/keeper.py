@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import pickle
@@ -26,6 +27,7 @@ from .files import EarlierFiles, Files
 from .frameworks import torch as of_torch
 from .loops import Loop, State
 from .points import Draft, Point, Points, Position, Saved
+from .read_files import ReadFile, ReadFiles
 from .state import bulk, draws, names_of_files, slots
 from .state.changes import Changes, LoadedChanges
 from .state.kinds import Kind
@@ -89,6 +91,7 @@ class Keeper:
         # A sweep's trials run side by side, so none may undo a file.
         original = "" if team.is_trial else plan["work"][:8]
         self._files = Files([store.folder for store in self._points.stores], has_trained, self._events.add, original)
+        self._reads = ReadFiles(self._files.folder, self._files.is_unwritten)
 
     def open(self) -> None:
         """Prepares the files and the random generators for the lines that run again. Raises `ResumeError`.
@@ -120,10 +123,15 @@ class Keeper:
         moved_to = os.path.join(store, way_back) if store != notes["resume"]["store"] else None
         points = {file.name: (file, point) for point in chain for file in point.saved().files}
         listed = [file for file, _ in points.values()]
+        folder, is_always = self._files.folder, self._plan["is_always"]
+        of_other_work = functools.cache(lambda: FileHistory(self._points.runs_of_other_work(folder), folder))
         earlier = EarlierFiles(
-            listed, lambda file: points[file.name][1].blob(file.copy), moved_to, self._plan["is_always"]
+            listed, lambda file: points[file.name][1].blob(file.copy), moved_to, is_always, of_other_work
         )
-        history = FileHistory(self._points.runs, self._files.folder)
+        history, written = FileHistory(self._points.runs, folder), set(map(self._files.path_of, listed))
+        if not is_always:
+            reads = [ReadFile(*fields) for fields in chain[-1].saved().reads]
+            self._reads.go_on_from(reads, lambda path: path in written or history.has_touched(path))
         undoes = not (self.was_finished or self._team.is_trial)
         self._files.go_back(history, self._points.writer, earlier, undoes)
 
@@ -131,6 +139,7 @@ class Keeper:
         self._files.note_written(path)
 
     def close(self) -> None:
+        self._reads.close()
         self._files.close()
         self._files.settle(has_finished=False)
         self.discard_draft()
@@ -212,7 +221,8 @@ class Keeper:
         imports = [name for name in list(sys.modules) if name not in self._modules_at_start]
         with self._failure_reported():
             draft = self._points.begin(_core.Kind.RESUME_POINT, position, steps, chain, pickled.size)
-            saved = Saved((), [], loop.steps_at_entry, dict(entries), self._first_draws, {}, imports)
+            reads = [(*file,) for file in self._reads.listed()]
+            saved = Saved((), [], loop.steps_at_entry, dict(entries), self._first_draws, {}, imports, reads)
             self._draft = loop, draft, saved
             keys = loop.before.keys | set(filter(is_key, secrets_of_environment()))
             stored, listed = pickled.store(draft.put), self._files.store(written, 2 * pickled.size, draft.put, keys)
@@ -302,13 +312,13 @@ class Keeper:
         """Notes that the cell has run to its end, so that the store may let go of its points when it needs the room."""
         if self.pending and not self.was_finished:
             raise ResumeError("the cell has ended without coming to the loop that it had left unfinished")
-        if self.was_finished and self._chain and not self.has_written and not self._plan["earlier_store"]:
-            return
         self.discard_draft()
         self._files.settle(has_finished=True)
+        if self.was_finished and self._chain and not self.has_written and not self._plan["earlier_store"]:
+            return
         self._wait_for_commit()
         position = Position("", 0, -1, self.is_alone(), {"serial": self._serial + 1})
         with self._failure_reported():
             draft = self._points.begin(_core.Kind.FINISHED, position, steps, [point for _, point in self._chain], 0)
-            self._points.commit(draft, Saved((), [], 0, {}, {}, {}, []))
+            self._points.commit(draft, Saved((), [], 0, {}, {}, {}, [], []))
         self._wait_for_commit()

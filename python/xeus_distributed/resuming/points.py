@@ -42,6 +42,8 @@ class Saved(NamedTuple):
     witness: dict[str, Any]
     imports: list[str]
     """What the cell had imported by then. An import may draw, which must not happen after the point a second time."""
+    reads: list[tuple[Any, ...]]
+    """The fields of each `ReadFile`."""
 
 
 class Point:
@@ -127,6 +129,14 @@ class Points:
             whole = (point for point in points.values() if points.keys() >= set(point.entry.needs))
             chains += [[*(points[needed] for needed in point.entry.needs), point] for point in whole]
         return sorted(chains, key=_progress_of, reverse=True)
+
+    def runs_of_other_work(self, notebooks_folder: str) -> list[_core.Job]:
+        return [
+            job
+            for store in self.stores
+            for job, notes in stores.resumable_runs(store)
+            if notes["work"] != self._work and json.loads(job.notes())["run"]["folder"] == notebooks_folder
+        ]
 
     def _is_own(self, entry: _core.Entry) -> bool:
         return bool(entry.position) and [entry.task, entry.member] == self.writer
