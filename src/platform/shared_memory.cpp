@@ -127,7 +127,9 @@ mapping::mapping(const std::string& path)
         throw_errno("cannot measure shared memory");
     }
     m_size = static_cast<std::size_t>(info.st_size);
-    void* address = ::mmap(nullptr, m_size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.get(), 0);
+    // mmap refuses a length of 0, so an empty file gets a page that nothing reads.
+    void* address = ::mmap(nullptr, std::max<std::size_t>(m_size, 1), PROT_READ | PROT_WRITE,
+                           MAP_PRIVATE | MAP_NORESERVE, file.get(), 0);
     if (address == MAP_FAILED)
     {
         throw_errno("cannot map shared memory");
@@ -137,7 +139,7 @@ mapping::mapping(const std::string& path)
 
 mapping::~mapping()
 {
-    ::munmap(m_data, m_size);
+    ::munmap(m_data, std::max<std::size_t>(m_size, 1));
 }
 
 std::shared_ptr<memory_file> copy_to_memory(std::string_view bytes)

@@ -137,7 +137,7 @@ std::string put_blob(const fs::path& folder, std::string_view bytes, const prese
 std::shared_ptr<mapping> map_blob(const fs::path& folder, const std::string& name)
 {
     std::error_code missing;
-    if (fs::file_size(folder / name, missing) == 0 || missing)
+    if ((fs::file_size(folder / name, missing) == 0 && name != blob_name_of("")) || missing)
     {
         throw std::runtime_error(missing ? missing.message() : "it is empty");
     }

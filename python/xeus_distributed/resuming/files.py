@@ -73,7 +73,7 @@ def _status_of(path: str) -> Status | None:
 
 
 def _contents_of(path: str) -> Any:
-    return memoryview(_core.Mapping(path)) if os.path.getsize(path) else b""
+    return memoryview(_core.Mapping(path))
 
 
 def _starts_as(path: str, file: Listed) -> bool:
