@@ -773,6 +773,59 @@ def test_a_later_phase_may_delete_an_earlier_ones_checkpoint(sessions, removal):
     assert cell.steps == 0 and outcomes[0] == outcomes[1] is not None
 
 
+@pytest.mark.parametrize(
+    ("read", "change", "named"),
+    [
+        ("[open(path).read() for path in glob.glob('data/*.csv')]", "os.remove('data/b.csv')", "the folder data"),
+        (
+            "[open(path).read() for path in glob.glob('data/*.csv')]",
+            "open('data/c.csv', 'w').close()",
+            "the folder data",
+        ),
+        ("load_file('base.safetensors')", "save_file({'w': X + 1}, 'base.safetensors')", "the file base.safetensors"),
+    ],
+)
+def test_other_files_in_a_folder_and_other_base_weights_are_refused(sessions, read, change, named):
+    sessions.kernel.ok(f"""{MODEL}
+import glob, os, pathlib
+from safetensors.torch import load_file, save_file
+os.mkdir("data")
+pathlib.Path("data/a.csv").write_text("1"), pathlib.Path("data/b.csv").write_text("2")
+save_file({{"w": X}}, "base.safetensors")
+""")
+    above = f"{MODEL}import glob, os\nfrom safetensors.torch import load_file, save_file\n"
+    notebook = Notebook(SPLIT, above, f"for turn in range(3):\n    {read}\n    step()\noutcome = 0")
+    for steps in (3, 0):
+        sessions.forget()
+        cell = sessions.run(notebook, RESUME)
+        assert (cell.status, cell.steps) == ("ok", steps), cell.text
+    sessions.forget()
+    refused = sessions.run(notebook._replace(above=above + change), RESUME)
+    assert refused.ename == "UsageError" and f"{named} has changed" in refused.text, refused.text
+
+
+def test_an_earlier_phases_file_may_get_other_bytes_until_that_phase_is_trained_anew(sessions):
+    above = f"{MODEL}import pathlib, time\nsummary = pathlib.Path('summary')"
+    first = Notebook(SPLIT, above, "for turn in range(3): step()\noutcome = summary.write_text(str(time.time()))")
+    second = Notebook(SPLIT, "", "for later in range(2):\n    outcome = bool(summary.read_text())\n    step()")
+    for steps in (2, 0):
+        sessions.forget()
+        sessions.run(first, RESUME)
+        cell = sessions.run(second, RESUME, runs_above=False)
+        assert (cell.status, cell.steps) == ("ok", steps), cell.text
+    sessions.forget()
+    assert sessions.run(first._replace(cell=f"anew = True\n{first.cell}"), RESUME).steps == 3
+    assert "the file summary has changed" in sessions.run(second, "resume=on", runs_above=False).text
+
+
+def test_an_empty_file_comes_back_with_its_point(sessions):
+    notebook = PLAIN._replace(cell=LOOP.replace("step()", "step()\n    open('done', 'w').close()"))
+    for _ in range(2):
+        sessions.forget()
+        cell = sessions.run(notebook, RESUME)
+    assert (cell.status, cell.steps) == ("ok", 0) and (sessions.folder / "done").read_text() == "", cell.text
+
+
 def test_taking_finished_work_over_leaves_no_other_versions(sessions):
     notebook = PLAIN._replace(cell=f"{LOOP}\ntorch.save(model.state_dict(), 'final.pt')")
     for _ in range(2):

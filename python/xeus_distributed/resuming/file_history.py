@@ -86,7 +86,9 @@ class FileHistory:
         return any(event.what == what for event in self.events.get(path, ()))
 
     def has_touched(self, path: str) -> bool:
-        return path in self.events or any(map(Path(path).is_relative_to, self._cleared_away))
+        """Whether the runs have changed the file, or anything in the folder."""
+        is_around = any(Path(other).is_relative_to(path) for other in (*self.events, *self._cleared_away))
+        return is_around or any(map(Path(path).is_relative_to, self._cleared_away))
 
     def is_appended_to(self, path: str) -> bool:
         return any(event.appends for event in self.events.get(path, ()))

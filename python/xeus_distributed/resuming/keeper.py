@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import pickle
@@ -11,6 +12,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from importlib import import_module
+from pathlib import Path
 from types import BuiltinMethodType
 from typing import Any, NamedTuple
 
@@ -124,16 +126,36 @@ class Keeper:
         points = {file.name: (file, point) for point in chain for file in point.saved().files}
         listed = [file for file, _ in points.values()]
         folder, is_always = self._files.folder, self._plan["is_always"]
-        of_other_work = functools.cache(lambda: FileHistory(self._points.runs_of_other_work(folder), folder))
+        of_other_work = functools.cache(
+            lambda: FileHistory([*itertools.chain(*self._points.other_works(folder))], folder)
+        )
         earlier = EarlierFiles(
             listed, lambda file: points[file.name][1].blob(file.copy), moved_to, is_always, of_other_work
         )
-        history, written = FileHistory(self._points.runs, folder), set(map(self._files.path_of, listed))
+        history = FileHistory(self._points.runs, folder)
         if not is_always:
             reads = [ReadFile(*fields) for fields in chain[-1].saved().reads]
-            self._reads.go_on_from(reads, lambda path: path in written or history.has_touched(path))
+            self._reads.go_on_from(reads, functools.partial(self._is_result, history, listed))
         undoes = not (self.was_finished or self._team.is_trial)
         self._files.go_back(history, self._points.writer, earlier, undoes)
+
+    def _is_result(self, history: FileHistory, listed: list[files.Listed], path: str) -> bool:
+        """Whether this work writes the path, or an earlier phase does that has not been trained anew since.
+
+        That phase's lines outside its loops have just written it again, maybe with other bytes for the same values.
+        """
+        if history.has_touched(path) or any(Path(self._files.path_of(file)).is_relative_to(path) for file in listed):
+            return True
+        folder = self._files.folder
+        starts = [
+            min(run.started_at() for run in runs)
+            for runs in self._points.other_works(folder)
+            if FileHistory(runs, folder).has_touched(path)
+        ]
+        return bool(starts) and max(starts) < min(run.started_at() for run in self._points.runs)
+
+    def note_read(self, path: Any) -> None:
+        self._reads.note_read(path)
 
     def note_written(self, path: Any) -> None:
         self._files.note_written(path)

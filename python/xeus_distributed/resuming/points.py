@@ -130,13 +130,14 @@ class Points:
             chains += [[*(points[needed] for needed in point.entry.needs), point] for point in whole]
         return sorted(chains, key=_progress_of, reverse=True)
 
-    def runs_of_other_work(self, notebooks_folder: str) -> list[_core.Job]:
-        return [
-            job
-            for store in self.stores
-            for job, notes in stores.resumable_runs(store)
-            if notes["work"] != self._work and json.loads(job.notes())["run"]["folder"] == notebooks_folder
-        ]
+    def other_works(self, notebooks_folder: str) -> list[list[_core.Job]]:
+        """The runs of each other piece of work that was done in that folder."""
+        found: dict[str, list[_core.Job]] = {}
+        for store in self.stores:
+            for job, notes in stores.resumable_runs(store):
+                if notes["work"] != self._work and json.loads(job.notes())["run"]["folder"] == notebooks_folder:
+                    found.setdefault(notes["work"], []).append(job)
+        return list(found.values())
 
     def _is_own(self, entry: _core.Entry) -> bool:
         return bool(entry.position) and [entry.task, entry.member] == self.writer
