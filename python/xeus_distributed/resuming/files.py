@@ -289,9 +289,9 @@ class Files:
                     break
         if not os.path.exists(path):
             may_lack = self._history.has(path, "deleted") or _is_temporary(file.name) or file.link
-            may_lack = may_lack or (file.copy and (moved_to is not None or earlier.replaces_missing))
+            takes_copy = file.copy and (moved_to is not None or earlier.replaces_missing)
             # Phases of one training take over each other's checkpoints.
-            if not (may_lack or earlier.of_other_work().has_touched(path)):
+            if not (may_lack or takes_copy or earlier.of_other_work().has_touched(path)):
                 cure = "; resume=always takes the point's copy" if file.copy else ""
                 raise ResumeError(f"the file {file.name} is missing, which that run wrote{cure}")
         elif not file.copy and not _starts_as(path, file):
