@@ -92,10 +92,6 @@ def _is_inside(path: str, folder: str) -> bool:
     return Path(path).is_relative_to(folder)
 
 
-def _is_temporary(name: str) -> bool:
-    return os.path.isabs(name) and _is_inside(name, tempfile.gettempdir())
-
-
 def is_archive_being_written(value: Any) -> bool:
     """An open archive cannot be resumed: its writer's own state would not fit the bytes of another run."""
     if instance_of(value, "zipfile", "ZipFile") or instance_of(value, "tarfile", "TarFile"):
@@ -113,6 +109,8 @@ class Files:
     ) -> None:
         """`original` names this work's copies of the files that it overwrites. Without it, none are made."""
         self.folder = os.getcwd()
+        # The first call writes a file while it holds a lock, so it must not be made for that file's event.
+        self._temporary_folder = tempfile.gettempdir()
         self._stores, self._has_trained, self._record, self._original = stores, has_trained, record, original
         self._history, self._shelf = FileHistory([], self.folder), Shelf(self.folder)
         self._undone: set[str] = set()
@@ -157,7 +155,7 @@ class Files:
             inside = [written for written in self._written if written == path or written.startswith(path + os.sep)]
             for removed in self._listed.intersection(inside):
                 self._record(Event(self._name_of(removed), "deleted"))
-            if not inside and self.is_unwritten(path) and not _is_temporary(name := self._name_of(path)):
+            if not inside and self.is_unwritten(path) and not self._is_temporary(name := self._name_of(path)):
                 self._record(Event(name, "cleared away"))
             with self._unheard():
                 for removed in self._undone.intersection(inside):
@@ -172,7 +170,7 @@ class Files:
         if not self.is_unwritten(path := os.path.abspath(os.fsdecode(path))):
             return
         self._written.add(path)
-        if is_open or _is_temporary(name := self._name_of(path)):
+        if is_open or self._is_temporary(name := self._name_of(path)):
             return
         if not os.path.exists(path):
             # What the first lines make, as a download, is the same in every run and can stay.
@@ -195,6 +193,9 @@ class Files:
             or any(folder.startswith(".") or folder == "__pycache__" for folder in folders)
             or any(_is_inside(path, excluded) for excluded in (*self._stores, *_OF_THE_SYSTEM))
         )
+
+    def _is_temporary(self, name: str) -> bool:
+        return os.path.isabs(name) and _is_inside(name, self._temporary_folder)
 
     def _name_of(self, path: str) -> str:
         return os.path.relpath(path, self.folder) if _is_inside(path, self.folder) else path
@@ -288,7 +289,7 @@ class Files:
                     shutil.copyfile(other, path)
                     break
         if not os.path.exists(path):
-            may_lack = self._history.has(path, "deleted") or _is_temporary(file.name) or file.link
+            may_lack = self._history.has(path, "deleted") or self._is_temporary(file.name) or file.link
             takes_copy = file.copy and (moved_to is not None or earlier.replaces_missing)
             # Phases of one training take over each other's checkpoints.
             if not (may_lack or takes_copy or earlier.of_other_work().has_touched(path)):
