@@ -276,6 +276,20 @@ ONE = "%%distributed nprocs=1"
 FIT = "model = torch.nn.Linear(600, 600); optimizer = torch.optim.Adam(model.parameters()); step(model, optimizer)"
 
 
+def test_a_short_training_that_its_own_sigterm_handler_ends_is_saved(kernel):
+    kernel.ok(f"""
+        {ONE}
+        import signal, time
+        asked = []
+        signal.signal(signal.SIGTERM, lambda *_: asked.append(True))
+        {FIT}
+        signal.raise_signal(signal.SIGTERM)
+        step(model, optimizer)
+        time.sleep(0.05)
+    """)
+    assert "`model`" in kernel.ok("%distributed recover").text
+
+
 def test_recovering_again_undoes_what_the_notebook_did_since(kernel):
     kernel.fails(f"{ONE}\n{FIT}\n1 / 0", "RankError")
     kernel.ok("%distributed recover\nsaved = model.weight.clone()\nstep(model, optimizer)")

@@ -30,6 +30,7 @@ from .receiving import library_settings
 from .receiving.namespace import Namespace
 from .results import expressions, owed, pausing, saving
 from .start import first_imports, runtimes
+from .signals import Signals
 from .stopping import Stop
 from .training.hand_updates import HandUpdates
 from .training.step_clock import StepClock
@@ -56,8 +57,10 @@ class Cell:
         clock: StepClock,
         trained: Trained,
         hand_updates: HandUpdates,
+        signals: Signals,
     ) -> None:
         self._clock, self._trained, self._hand_updates = clock, trained, hand_updates
+        self._signals = signals
         self.grace = description["grace"]
         self.is_in_rescue = False
         self._order = order
@@ -84,6 +87,7 @@ class Cell:
         self.began_at_ns = time.time_ns()
 
     def run(self) -> None:
+        began_at = time.monotonic()
         # The handler is installed for each cell, since Lightning leaves SIGINT ignored after an interrupt.
         interrupts.handle_with(self._on_interrupt)
         signal.signal(_GIVE_UP_SIGNAL, lambda *_: self._clock.between_steps(self._raise_for_lone_wait))
@@ -112,9 +116,9 @@ class Cell:
             and not self._is_pruned
             and (self._trained.has_stepped or (self._trained.is_unsaved and self._description["pull"]))
         ):
-            self._save_undisturbed(
-                lambda: self.saver.save_unpulled(self._namespace.values, self.stop.was_asked.is_set())
-            )
+            # A handler of SIGTERM, such as Lightning's, may end the cell cleanly before the agent's order has come.
+            was_stopped = self.stop.was_asked.is_set() or self._signals.has_come_since(signal.SIGTERM, began_at)
+            self._save_undisturbed(lambda: self.saver.save_unpulled(self._namespace.values, was_stopped))
         self.saver.wait()
         has_spare = self._has_spare()
         weights = self.saver.digest_if_worth_saving(self.stop.was_asked.is_set()) if has_spare else ""

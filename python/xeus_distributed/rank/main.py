@@ -177,7 +177,16 @@ class _Listener:
         if description["kind"] == "background":
             self.work_for_main_thread.put(self._background.prepare)
         self._cells = {number: cell for number, cell in self._cells.items() if not cell.stop.is_over}
-        cell = Cell(order, description, self._folder, self._namespace, self._clock, self._trained, self._hand_updates)
+        cell = Cell(
+            order,
+            description,
+            self._folder,
+            self._namespace,
+            self._clock,
+            self._trained,
+            self._hand_updates,
+            self._signals,
+        )
         self._latest = self._cells[order.cell] = cell
         self.work_for_main_thread.put(self._signals.watch)
         self.work_for_main_thread.put(cell.run)

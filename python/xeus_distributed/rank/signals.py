@@ -47,6 +47,9 @@ class Signals:
         if not self.has_just_come(number):
             signal.pthread_kill(_main_thread, number)
 
+    def has_come_since(self, number: int, moment: float) -> bool:
+        return self._seen_at.get(number, 0) > moment
+
     def has_just_come(self, number: int) -> bool:
         """Waits a moment, since a signal to every process reaches them one by one."""
         time.sleep(_TIME_FOR_OWN_COPY)
