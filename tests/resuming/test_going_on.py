@@ -663,7 +663,7 @@ def test_other_data_in_a_file_stops_the_run_before_a_step(sessions, cell, cause)
     sessions.run(notebook, AT_ONCE)
     sessions.forget()
     sessions.kernel.ok("import torch; torch.save(torch.rand(96, 12) + 1, 'rows.pt')")
-    stopped = sessions.run(notebook, RESUME)
+    stopped = sessions.run(notebook, "resume=always")
     assert (stopped.ename, stopped.steps) == ("UsageError", 0) and cause in stopped.text, stopped.text
 
 
@@ -984,7 +984,9 @@ def test_the_models_of_earlier_folds_are_freed(sessions):
             living.append(sum(type(one) is nn.Sequential for one in gc.get_objects()))
         outcome = living
     """
-    assert len(set(sessions.run(Notebook(SPLIT, MODEL, cell), RESUME).outcome)) == 1
+    # An earlier test's model may be freed on the way.
+    living = sessions.run(Notebook(SPLIT, MODEL, cell), RESUME).outcome
+    assert living == sorted(living, reverse=True)
 
 
 @pytest.mark.parametrize(
