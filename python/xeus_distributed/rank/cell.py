@@ -29,8 +29,8 @@ from .map_team import MapTeam
 from .receiving import library_settings
 from .receiving.namespace import Namespace
 from .results import expressions, owed, pausing, saving
-from .start import first_imports, runtimes
 from .signals import Signals
+from .start import first_imports, runtimes
 from .stopping import Stop
 from .training.hand_updates import HandUpdates
 from .training.step_clock import StepClock
