@@ -818,6 +818,11 @@ def test_an_earlier_phases_file_may_get_other_bytes_until_that_phase_is_trained_
     assert "the file summary has changed" in sessions.run(second, "resume=on", runs_above=False).text
 
 
+@pytest.mark.slow
+def test_three_ranks_keep_their_buckets_layout_over_many_sessions(sessions):
+    assert_goes_on(sessions, NOTEBOOKS["ddp on three"], stops=10)
+
+
 def test_an_empty_file_comes_back_with_its_point(sessions):
     notebook = PLAIN._replace(cell=LOOP.replace("step()", "step()\n    open('done', 'w').close()"))
     for _ in range(2):

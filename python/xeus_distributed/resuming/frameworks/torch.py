@@ -153,7 +153,9 @@ def lay_out_buckets(orders: list[tuple[Any, list[Any]]]) -> None:
     """Shows each DDP a pass whose gradients arrive in that order."""
     torch = sys.modules["torch"]
     for model, weights in orders:
-        if not model._has_rebuilt_buckets and not model.reducer._rebuild_buckets():
+        # The reducer says only once that it has laid them out, as it may do for an outer loop's point.
+        model._has_rebuilt_buckets |= model.reducer._rebuild_buckets()
+        if not model._has_rebuilt_buckets:
             gradients = [None if weight.grad is None else weight.grad.clone() for weight in weights]
             model.reducer.prepare_for_forward()
             model.reducer.prepare_for_backward([])
