@@ -823,6 +823,26 @@ def test_three_ranks_keep_their_buckets_layout_over_many_sessions(sessions):
     assert_goes_on(sessions, NOTEBOOKS["ddp on three"], stops=10)
 
 
+def test_a_rank_may_delete_a_folder_with_another_ranks_file_after_the_last_point(sessions):
+    cell = """
+        os.makedirs("old", exist_ok=True)
+        for turn in range(3):
+            step()
+            open(f"old/{rank}", "w").write("state")
+        dist.barrier()
+        if rank == 0:
+            shutil.rmtree("old")
+        outcome = 0
+    """
+    for steps in (3, 0):
+        sessions.forget()
+        last = sessions.run(
+            Notebook("nprocs=2 init=gloo pull=outcome", f"{MODEL}import shutil, torch.distributed as dist", cell),
+            RESUME,
+        )
+        assert (last.status, last.steps) == ("ok", steps), last.text
+
+
 def test_an_empty_file_comes_back_with_its_point(sessions):
     notebook = PLAIN._replace(cell=LOOP.replace("step()", "step()\n    open('done', 'w').close()"))
     for _ in range(2):

@@ -25,7 +25,7 @@ class Event(NamedTuple):
     name: str
     """The path from the notebook's folder, if the file is inside it."""
     what: Literal["made", "overwritten", "deleted", "cleared away", "changed by others"]
-    """A run deletes what it has written itself, and clears away other files or folders."""
+    """A run deletes what it has written itself, and clears away folders and others' files."""
     appends: bool = False
     original: str = ""
     """What tells the copy of an overwritten file from other works' copies."""
@@ -88,7 +88,10 @@ class FileHistory:
     def has_touched(self, path: str) -> bool:
         """Whether the runs have changed the file, or anything in the folder."""
         is_around = any(Path(other).is_relative_to(path) for other in (*self.events, *self._cleared_away))
-        return is_around or any(map(Path(path).is_relative_to, self._cleared_away))
+        return is_around or self.has_cleared_away(path)
+
+    def has_cleared_away(self, path: str) -> bool:
+        return any(map(Path(path).is_relative_to, self._cleared_away))
 
     def is_appended_to(self, path: str) -> bool:
         return any(event.appends for event in self.events.get(path, ()))

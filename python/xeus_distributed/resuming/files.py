@@ -155,7 +155,7 @@ class Files:
             inside = [written for written in self._written if written == path or written.startswith(path + os.sep)]
             for removed in self._listed.intersection(inside):
                 self._record(Event(self._name_of(removed), "deleted"))
-            if not inside and self.is_unwritten(path) and not self._is_temporary(name := self._name_of(path)):
+            if self.is_unwritten(path) and not self._is_temporary(name := self._name_of(path)):
                 self._record(Event(name, "cleared away"))
             with self._unheard():
                 for removed in self._undone.intersection(inside):
@@ -289,7 +289,9 @@ class Files:
                     shutil.copyfile(other, path)
                     break
         if not os.path.exists(path):
-            may_lack = self._history.has(path, "deleted") or self._is_temporary(file.name) or file.link
+            # The first rank deletes an old checkpoint's folder, with the other ranks' files in it.
+            was_deleted = self._history.has(path, "deleted") or self._history.has_cleared_away(path)
+            may_lack = was_deleted or self._is_temporary(file.name) or file.link
             takes_copy = file.copy and (moved_to is not None or earlier.replaces_missing)
             # Phases of one training take over each other's checkpoints.
             if not (may_lack or takes_copy or earlier.of_other_work().has_touched(path)):
