@@ -80,6 +80,7 @@ class FileHistory:
                 self.events[path].append(Event(*fields))
                 if fields[1] in ("made", "overwritten") and writer not in self._writers[path]:
                     self._writers[path].append(writer)
+        self.began_at = min((run.started_at() for run in runs), default=0)
         self._alive_at = max(map(_last_sign_of_life, runs), default=0)
 
     def has(self, path: str, what: str) -> bool:

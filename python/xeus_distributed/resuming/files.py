@@ -55,8 +55,8 @@ class EarlierFiles(NamedTuple):
     moved_to: str | None
     """Where that run's folder is now, if its store has moved."""
     replaces_missing: bool
-    of_other_work: Callable[[], FileHistory]
-    """What the notebook's other cells with `resume=on` have done to files."""
+    others_that_touched: Callable[[str], list[FileHistory]]
+    """The histories of the notebook's other cells with `resume=on` that have changed a path."""
 
 
 @functools.cache
@@ -294,7 +294,7 @@ class Files:
             may_lack = was_deleted or self._is_temporary(file.name) or file.link
             takes_copy = file.copy and (moved_to is not None or earlier.replaces_missing)
             # Phases of one training take over each other's checkpoints.
-            if not (may_lack or takes_copy or earlier.of_other_work().has_touched(path)):
+            if not (may_lack or takes_copy or earlier.others_that_touched(path)):
                 cure = "; resume=always takes the point's copy" if file.copy else ""
                 raise ResumeError(f"the file {file.name} is missing, which that run wrote{cure}")
         elif not file.copy and not _starts_as(path, file):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import json
 import os
 import pickle
@@ -125,14 +124,11 @@ class Keeper:
         moved_to = os.path.join(store, way_back) if store != notes["resume"]["store"] else None
         points = {file.name: (file, point) for point in chain for file in point.saved().files}
         listed = [file for file, _ in points.values()]
-        folder, is_always = self._files.folder, self._plan["is_always"]
-        of_other_work = functools.cache(
-            lambda: FileHistory([*itertools.chain(*self._points.other_works(folder))], folder)
-        )
+        is_always = self._plan["is_always"]
         earlier = EarlierFiles(
-            listed, lambda file: points[file.name][1].blob(file.copy), moved_to, is_always, of_other_work
+            listed, lambda file: points[file.name][1].blob(file.copy), moved_to, is_always, self._others_that_touched
         )
-        history = FileHistory(self._points.runs, folder)
+        history = FileHistory(self._points.runs, self._files.folder)
         if not is_always:
             reads = [ReadFile(*fields) for fields in chain[-1].saved().reads]
             self._reads.go_on_from(reads, functools.partial(self._is_result, history, listed))
@@ -146,13 +142,15 @@ class Keeper:
         """
         if history.has_touched(path) or any(Path(self._files.path_of(file)).is_relative_to(path) for file in listed):
             return True
-        folder = self._files.folder
-        starts = [
-            min(run.started_at() for run in runs)
-            for runs in self._points.other_works(folder)
-            if FileHistory(runs, folder).has_touched(path)
-        ]
-        return bool(starts) and max(starts) < min(run.started_at() for run in self._points.runs)
+        others = self._others_that_touched(path)
+        return bool(others) and all(other.began_at < history.began_at for other in others)
+
+    @functools.cached_property
+    def _histories_of_other_work(self) -> list[FileHistory]:
+        return [FileHistory(runs, self._files.folder) for runs in self._points.other_works(self._files.folder)]
+
+    def _others_that_touched(self, path: str) -> list[FileHistory]:
+        return [history for history in self._histories_of_other_work if history.has_touched(path)]
 
     def note_read(self, path: Any) -> None:
         self._reads.note_read(path)
