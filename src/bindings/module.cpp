@@ -82,6 +82,19 @@ PYBIND11_MODULE(_core, module)
     module.def("has_started_cuda", has_started_cuda);
     module.def("holds_cuda_context", holds_cuda_context);
     module.def("remind_of_interrupts", remind_of_interrupts);
+    module.def("remind_of_signal",
+               []
+               {
+                   remind_of_signal();
+                   // The main thread makes pending calls just after it has run the handlers that are due.
+                   Py_AddPendingCall(
+                       [](void* /*nothing*/)
+                       {
+                           interrupt_taken();
+                           return 0;
+                       },
+                       nullptr);
+               });
     module.def("interrupt_taken", interrupt_taken);
     // `write_whole` lets no interrupt be raised halfway through, and no other thread's bytes come between.
     module.def("write_whole",

@@ -89,6 +89,11 @@ void remind_of_interrupts()
     }
 }
 
+void remind_of_signal()
+{
+    remind_after(first_delay_ms);
+}
+
 void interrupt_taken()
 {
     remind_after(0);

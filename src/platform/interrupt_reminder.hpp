@@ -8,5 +8,7 @@ namespace xdist
 /// `remind_of_interrupts` wraps the current SIGINT handler. After each interrupt the wrapper cuts the calling thread's
 /// system calls short, at growing intervals, until `interrupt_taken`. Installing another handler removes the wrapper.
 void remind_of_interrupts();
+/// Starts the same reminders for any other signal. Any thread may call it.
+void remind_of_signal();
 void interrupt_taken();
 } // namespace xdist

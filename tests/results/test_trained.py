@@ -272,6 +272,17 @@ def test_a_users_sigterm_handler_runs_once_and_to_its_end(does_kernel_die_first)
         kernel.ok("%distributed recover\nassert x == ['handled']")
 
 
+def test_a_users_handler_runs_although_its_signal_missed_the_blocked_call(kernel):
+    cell = kernel.ok(f"""
+        {D}
+        import signal, sys, threading, time
+        signal.signal(signal.SIGTERM, lambda *_: (print("handled"), sys.exit()))
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGTERM]).start()
+        time.sleep(600)
+    """)
+    assert cell.text.count("handled") == 2
+
+
 ONE = "%%distributed nprocs=1"
 FIT = "model = torch.nn.Linear(600, 600); optimizer = torch.optim.Adam(model.parameters()); step(model, optimizer)"
 

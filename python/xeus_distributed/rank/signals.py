@@ -36,6 +36,9 @@ class Signals:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while numbers := os.read(descriptor, 64):
             self._seen_at |= dict.fromkeys(numbers, time.monotonic())
+            if any(numbers):
+                # The user's handler would otherwise wait for the end of a call that the main thread was just entering.
+                _core.remind_of_signal()
             # `catch_termination` writes a zero for such a SIGTERM.
             if 0 in numbers:
                 # A SIGTERM to every process reaches the agent too, whose order lets the ranks agree on a step.
