@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "catalogue/catalogue.hpp"
+#include "plan/launch_plan.hpp"
 
 namespace xdist
 {
