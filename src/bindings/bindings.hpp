@@ -42,6 +42,7 @@ void bind_outcome(pybind11::module_& module);
 void bind_session(pybind11::module_& module);
 void bind_shared_memory(pybind11::module_& module);
 void bind_own_modules(pybind11::module_& module);
+void bind_read_log(pybind11::module_& module);
 void bind_line_writer(pybind11::module_& module);
 void bind_splitting(pybind11::module_& module);
 void bind_shallow_watch(pybind11::module_& module);

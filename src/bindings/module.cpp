@@ -34,6 +34,7 @@ PYBIND11_MODULE(_core, module)
     bind_line_writer(module);
     bind_module_state(module);
     bind_own_modules(module);
+    bind_read_log(module);
     bind_twister(module);
     bind_splitting(module);
     bind_shallow_watch(module);

@@ -34,11 +34,6 @@ bool opens(std::string_view event, PyObject* /*arguments*/)
     return event == "open";
 }
 
-bool opens_or_lists(std::string_view event, PyObject* /*arguments*/)
-{
-    return event == "open" || event == "os.listdir" || event == "os.scandir";
-}
-
 /// The hook is in C++, since a Python hook would run for every audit event, and `id()` raises such an event.
 template <bool (*IsWanted)(std::string_view, PyObject*)>
 int pass_on(const char* event, PyObject* arguments, void* listener)
@@ -84,7 +79,6 @@ void bind_own_modules(py::module_& module)
         .def("take", &module_snapshots::take, unlocked());
     module.def("watch_file_changes", watch_events<pass_on_file_changes>);
     module.def("watch_opens", watch_events<pass_on<opens>>);
-    module.def("watch_opens_and_listings", watch_events<pass_on<opens_or_lists>>);
     module.def("watch_writes", watch_events<pass_on<may_write>>);
     module.def("watch_temporary_paths", watch_events<pass_on<makes_temporary_path>>);
 }

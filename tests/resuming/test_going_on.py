@@ -804,6 +804,31 @@ save_file({{"w": X}}, "base.safetensors")
     assert refused.ename == "UsageError" and f"{named} has changed" in refused.text, refused.text
 
 
+@pytest.mark.parametrize("options", [SPLIT, "nprocs=1"])
+@pytest.mark.parametrize(
+    "read",
+    [
+        "import torchvision\n    torchvision.io.read_file('data/4999.csv')",
+        "import polars\n    polars.read_csv('data/4999.csv')",
+        "list(ThreadPoolExecutor(2).map(Path.read_bytes, sorted(Path('data').iterdir())))",
+    ],
+    ids=["C++", "Rust", "threads"],
+)
+def test_a_change_to_one_of_many_files_is_refused_whatever_code_reads_it(sessions, options, read):
+    (data := sessions.folder / "data").mkdir()
+    for row in range(5000):
+        (data / f"{row:04}.csv").write_text("x\n1\n")
+    above = f"{MODEL}from concurrent.futures import ThreadPoolExecutor\nfrom pathlib import Path\noutcome = 0"
+    notebook = Notebook(options, above, f"for turn in range(2):\n    {read}\n    step()")
+    for steps in (2, 0):
+        (data / "4999.csv").touch()
+        cell = sessions.run(notebook, RESUME)
+        assert (cell.status, cell.steps) == ("ok", steps), cell.text
+        sessions.forget()
+    (data / "4999.csv").write_text("x\n2\n")
+    assert "the file data/4999.csv has changed" in sessions.run(notebook, RESUME).text
+
+
 def test_an_earlier_phases_file_may_get_other_bytes_until_that_phase_is_trained_anew(sessions):
     above = f"{MODEL}import pathlib, time\nsummary = pathlib.Path('summary')"
     first = Notebook(SPLIT, above, "for turn in range(3): step()\noutcome = summary.write_text(str(time.time()))")

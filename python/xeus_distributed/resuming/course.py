@@ -202,10 +202,6 @@ class Course:
                 f"the item of the loop {loop.site.name}", item, f"the item of {loop.site.label}"
             )
 
-    def note_read(self, path: Any) -> None:
-        if self.keeper is not None:
-            self.keeper.note_read(path)
-
     def note_written(self, path: Any) -> None:
         if (follower := self.keeper or self._files) is not None and self._is_own_thread():
             follower.note_written(path)

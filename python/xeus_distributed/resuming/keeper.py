@@ -28,7 +28,7 @@ from .files import EarlierFiles, Files
 from .frameworks import torch as of_torch
 from .loops import Loop, State
 from .points import Draft, Point, Points, Position, Saved
-from .read_files import ReadFile, ReadFiles
+from .read_files import ReadFiles
 from .state import bulk, draws, names_of_files, slots
 from .state.changes import Changes, LoadedChanges
 from .state.kinds import Kind
@@ -130,8 +130,8 @@ class Keeper:
         )
         history = FileHistory(self._points.runs, self._files.folder)
         if not is_always:
-            reads = [ReadFile(*fields) for fields in chain[-1].saved().reads]
-            self._reads.go_on_from(reads, functools.partial(self._is_result, history, listed))
+            pages = map(chain[-1].blob, chain[-1].saved().reads)
+            self._reads.go_on_from(pages, functools.partial(self._is_result, history, listed))
         undoes = not (self.was_finished or self._team.is_trial)
         self._files.go_back(history, self._points.writer, earlier, undoes)
 
@@ -151,9 +151,6 @@ class Keeper:
 
     def _others_that_touched(self, path: str) -> list[FileHistory]:
         return [history for history in self._histories_of_other_work if history.has_touched(path)]
-
-    def note_read(self, path: Any) -> None:
-        self._reads.note_read(path)
 
     def note_written(self, path: Any) -> None:
         self._files.note_written(path)
@@ -241,12 +238,11 @@ class Keeper:
         imports = [name for name in list(sys.modules) if name not in self._modules_at_start]
         with self._failure_reported():
             draft = self._points.begin(_core.Kind.RESUME_POINT, position, steps, chain, pickled.size)
-            reads = [(*file,) for file in self._reads.listed()]
-            saved = Saved((), [], loop.steps_at_entry, dict(entries), self._first_draws, {}, imports, reads)
+            saved = Saved((), [], loop.steps_at_entry, dict(entries), self._first_draws, {}, imports, [])
             self._draft = loop, draft, saved
             keys = loop.before.keys | set(filter(is_key, secrets_of_environment()))
             stored, listed = pickled.store(draft.put), self._files.store(written, 2 * pickled.size, draft.put, keys)
-            self._draft = loop, draft, saved._replace(changes=stored, files=listed)
+            self._draft = loop, draft, saved._replace(changes=stored, files=listed, reads=self._reads.store(draft.put))
             self.witness = Witness(notes_loss=not of_torch.draws_unseen(modules))
             if has_ended:
                 self.confirm()

@@ -42,8 +42,8 @@ class Saved(NamedTuple):
     witness: dict[str, Any]
     imports: list[str]
     """What the cell had imported by then. An import may draw, which must not happen after the point a second time."""
-    reads: list[tuple[Any, ...]]
-    """The fields of each `ReadFile`."""
+    reads: list[str]
+    """The blobs that list the data files which the cell had read."""
 
 
 class Point:

@@ -39,16 +39,6 @@ def adapt(course: Any, patches: Any, torch: Any) -> None:
 
         return call
 
-    def around_mapping(from_file: Callable[..., Any]) -> Any:
-        """safetensors opens its files in compiled code, and has torch map them."""
-
-        def call(filename: Any, *arguments: Any, **options: Any) -> Any:
-            course.note_read(filename)
-            return from_file(filename, *arguments, **options)
-
-        return staticmethod(call)
-
-    patches.replace(torch.UntypedStorage, "from_file", around_mapping)
     optimizers = sys.modules["torch.optim.optimizer"]
     patches.undo.enter_context(optimizers.register_optimizer_step_pre_hook(before_step))
     patches.undo.enter_context(optimizers.register_optimizer_step_post_hook(after_step))

@@ -1,0 +1,258 @@
+#include "reads/read_log.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cerrno>
+#include <chrono>
+#include <cstdio>
+#include <cstring>
+#include <filesystem>
+#include <thread>
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "platform/redirected_calls.hpp"
+
+namespace xdist
+{
+namespace
+{
+constexpr std::size_t claim_slots = 2 * read_log::most_files;
+
+/// What stands before each path in the file of notes.
+struct note_header
+{
+    std::size_t path_size;
+    std::int64_t size;
+    std::int64_t changed_at_ns;
+    std::uint64_t digest;
+};
+
+// The replacements of libc's functions can reach nothing but globals. They take no lock, since a fork would keep it.
+std::atomic<read_log*> latest_log;
+std::atomic<int> threads_taking_notes;
+
+void note_in_latest_log(const char* path)
+{
+    if (latest_log.load() != nullptr)
+    {
+        ++threads_taking_notes;
+        if (read_log* log = latest_log)
+        {
+            log->note(path);
+        }
+        --threads_taking_notes;
+    }
+}
+
+int open_and_note(const char* path, int flags, mode_t mode)
+{
+    const int file = ::open(path, flags, mode);
+    if (file >= 0 && (flags & (O_ACCMODE | O_PATH | O_DIRECTORY)) == O_RDONLY)
+    {
+        note_in_latest_log(path);
+    }
+    return file;
+}
+
+std::FILE* fopen_and_note(const char* path, const char* mode)
+{
+    std::FILE* file = std::fopen(path, mode);
+    if (file != nullptr && mode[0] == 'r' && std::strchr(mode, '+') == nullptr)
+    {
+        note_in_latest_log(path);
+    }
+    return file;
+}
+
+DIR* opendir_and_note(const char* path)
+{
+    DIR* folder = ::opendir(path);
+    if (folder != nullptr)
+    {
+        note_in_latest_log(path);
+    }
+    return folder;
+}
+
+std::int64_t time_of_day_ns()
+{
+    return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+std::shared_ptr<std::uint64_t[]> zeros_shared_with_forks(std::size_t count)
+{
+    const auto size = count * sizeof(std::uint64_t);
+    void* memory = ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED)
+    {
+        throw_errno("map memory for the list of files");
+    }
+    return {static_cast<std::uint64_t*>(memory), [size](std::uint64_t* start) { ::munmap(start, size); }};
+}
+
+std::string read_at(const descriptor& file, std::int64_t offset, std::int64_t most)
+{
+    std::string bytes(static_cast<std::size_t>(most), '\0');
+    const auto size = ::pread(file.get(), bytes.data(), bytes.size(), offset);
+    if (size < 0)
+    {
+        throw_errno("read a file");
+    }
+    bytes.resize(static_cast<std::size_t>(size));
+    return bytes;
+}
+} // namespace
+
+std::uint64_t digest_of_file(const std::string& path)
+{
+    constexpr std::int64_t piece = 1 << 20;
+    constexpr std::int64_t most_pieces = 32;
+    const descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC), "open " + path);
+    const std::int64_t size = ::lseek(file.get(), 0, SEEK_END);
+    auto digest = ~static_cast<std::uint64_t>(size);
+    for (std::int64_t start = 0; start < size; start += std::max(piece, size / most_pieces))
+    {
+        const auto bytes = read_at(file, start, std::min(piece, size - start));
+        digest = XXH3_64bits_withSeed(bytes.data(), bytes.size(), digest);
+    }
+    return digest;
+}
+
+read_log::read_log(std::vector<std::string> ignored)
+    : m_ignored(std::move(ignored)), m_began_at_ns(time_of_day_ns()),
+      m_notes(static_cast<int>(::syscall(SYS_memfd_create, "reads", 1U /*MFD_CLOEXEC*/)), "make the list of files"),
+      m_claims(zeros_shared_with_forks(1 + claim_slots)), m_outer(latest_log), m_owner(::getpid())
+{
+    ::fcntl(m_notes.get(), F_SETFL, O_APPEND);
+    latest_log = this;
+    cover_new_libraries();
+}
+
+void read_log::cover_new_libraries()
+{
+    // Large-file and fortified builds call the same functions by other names.
+    static redirected_calls calls({{"open", std::bit_cast<void*>(&open_and_note)},
+                                   {"open64", std::bit_cast<void*>(&open_and_note)},
+                                   {"__open_2", std::bit_cast<void*>(&open_and_note)},
+                                   {"__open64_2", std::bit_cast<void*>(&open_and_note)},
+                                   {"fopen", std::bit_cast<void*>(&fopen_and_note)},
+                                   {"fopen64", std::bit_cast<void*>(&fopen_and_note)},
+                                   {"opendir", std::bit_cast<void*>(&opendir_and_note)}});
+    if (latest_log.load() != nullptr)
+    {
+        calls.cover_new_libraries();
+    }
+}
+
+void read_log::close()
+{
+    if (!m_notes)
+    {
+        return;
+    }
+    read_log* later = this;
+    if (!latest_log.compare_exchange_strong(later, m_outer))
+    {
+        while (later->m_outer != this)
+        {
+            later = later->m_outer;
+        }
+        later->m_outer = m_outer;
+    }
+    // A fork has the count of its parent's threads, but not the threads.
+    while (threads_taking_notes > 0 && ::getpid() == m_owner)
+    {
+        std::this_thread::yield();
+    }
+    m_notes.close();
+    m_claims.reset();
+}
+
+void read_log::note(const char* opened) noexcept
+{
+    const int errno_before = errno;
+    try
+    {
+        add(opened);
+    }
+    catch (const std::exception&) // NOLINT(bugprone-empty-catch)
+    {
+        // The caller is a library that has opened its file, and expects no exception.
+    }
+    errno = errno_before;
+}
+
+void read_log::add(const char* opened)
+{
+    const std::string path = std::filesystem::absolute(opened).lexically_normal();
+    if (std::ranges::any_of(m_ignored, [&](const std::string& start) { return path.starts_with(start); }) ||
+        !claim(path))
+    {
+        return;
+    }
+    struct stat status{};
+    if (::stat(path.c_str(), &status) != 0 || !(S_ISREG(status.st_mode) || S_ISDIR(status.st_mode)))
+    {
+        return;
+    }
+    const std::int64_t changed_at_ns = (status.st_mtim.tv_sec * 1'000'000'000) + status.st_mtim.tv_nsec;
+    if (S_ISREG(status.st_mode) && changed_at_ns >= m_began_at_ns && changed_at_ns <= time_of_day_ns())
+    {
+        return;
+    }
+    const note_header header{path.size(), status.st_size, changed_at_ns,
+                             S_ISREG(status.st_mode) ? digest_of_file(path) : 0};
+    write_all(m_notes.get(), std::string(std::bit_cast<const char*>(&header), sizeof(header)) + path, "note a file");
+}
+
+bool read_log::claim(const std::string& path)
+{
+    std::atomic_ref count(m_claims[0]);
+    const std::uint64_t hash = XXH3_64bits(path.data(), path.size()) | 1U;
+    for (auto slot = hash / 2 % claim_slots; count < most_files; slot = (slot + 1) % claim_slots)
+    {
+        std::uint64_t found = 0;
+        if (std::atomic_ref(m_claims.get()[1 + slot]).compare_exchange_strong(found, hash))
+        {
+            ++count;
+            return true;
+        }
+        if (found == hash)
+        {
+            break;
+        }
+    }
+    return false;
+}
+
+std::vector<noted_file> read_log::take()
+{
+    const auto notes = read_at(m_notes, m_taken, ::lseek(m_notes.get(), 0, SEEK_END) - m_taken);
+    std::vector<noted_file> files;
+    note_header header{};
+    for (std::string_view rest = notes; rest.size() >= sizeof(header);)
+    {
+        std::memcpy(&header, rest.data(), sizeof(header));
+        const auto size = sizeof(header) + header.path_size;
+        if (size > rest.size())
+        {
+            break;
+        }
+        files.push_back({std::string(rest.substr(sizeof(header), header.path_size)), header.size, header.changed_at_ns,
+                         header.digest});
+        rest.remove_prefix(size);
+        m_taken += static_cast<std::int64_t>(size);
+    }
+    return files;
+}
+} // namespace xdist
