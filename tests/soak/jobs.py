@@ -162,7 +162,8 @@ class Round:
             self.check(self.other.run(ATTACH), True, True)
         jobs.wait_until_nothing_is_left(kernel)
         if ending != "not started":
-            kernel.ok("%distributed forget soak")
+            # A dying process leaves the list of processes a moment before its locks go.
+            wait_until(lambda: kernel.run("%distributed forget soak").status == "ok", 10, "the run to be forgotten")
         assert kernel.value("precious == list(range(100))"), "the notebook's variable has changed"
         wait_until(lambda: all(path.name.startswith(("logs", "template")) for path in kernel.temp.glob("xdist-*/*")))
         for one in (kernel, self.other):
