@@ -39,6 +39,14 @@ PYBIND11_MODULE(_core, module)
     bind_splitting(module);
     bind_shallow_watch(module);
     bind_code_paths(module);
+    // A context manager in Python could be interrupted as it leaves, and the collector would stay off.
+    struct collection_pause
+    {
+    };
+    pybind11::class_<collection_pause>(module, "CollectionPause")
+        .def(pybind11::init<>())
+        .def("__enter__", [](const collection_pause&) { PyGC_Disable(); })
+        .def("__exit__", [](const collection_pause&, const pybind11::args&) { PyGC_Enable(); });
     pybind11::enum_<field_use>(module, "FieldUse")
         .value("VALUE", field_use::value)
         .value("LIST", field_use::list)

@@ -70,6 +70,25 @@ def test_further_interrupts_while_ipython_notes_the_first_do_not_hide_it(xkernel
     assert cell.ename == "KeyboardInterrupt"
 
 
+def test_a_second_interrupt_in_a_look_at_the_modules_leaves_nothing_held(kernel):
+    kernel.fails(
+        """
+        import functools, json, sys
+        json.setting = 1
+        def interrupt_in(function, frame, *_):
+            if frame.f_code.co_name == function and frame.f_back.f_code.co_qualname == "Tracker.edits":
+                raise KeyboardInterrupt
+        # A hook that has raised is removed, so each interrupt needs its own.
+        sys.settrace(functools.partial(interrupt_in, "_judge"))
+        sys.setprofile(functools.partial(interrupt_in, "__exit__"))
+        get_ipython().run_cell_magic("distributed", "nprocs=1", "json.setting")
+        """,
+        "KeyboardInterrupt",
+    )
+    assert kernel.value("sys.setprofile(None) or __import__('gc').isenabled()")
+    kernel.ok("%%distributed nprocs=1\npass")
+
+
 def test_an_interrupt_of_an_idle_kernel_does_nothing(kernel):
     kernel.ok("import os; kept = 1")
     wait_until(lambda: psutil.Process(kernel.pid).status() == psutil.STATUS_SLEEPING)

@@ -54,7 +54,10 @@ class Tracker:
         self._watched: dict[str, Any] = {}
         self._waiting: list[list[str]] = []
         self._in_use = threading.Lock()
-        """Held while the watch works. Reading a value can import a module, and so can another thread."""
+        """Held while the watch works. Reading a value can import a module, and so can another thread.
+
+        No helper takes it for its caller, since a Stop can come between any two lines of Python and leave it held.
+        """
         self._loading = _Loading()
         self._imported = {name for name, module in sys.modules.items() if _has_own_spec(name, module)}
         self._evidence = Evidence()
@@ -66,7 +69,8 @@ class Tracker:
         for name in list(sys.modules):
             by_package.setdefault(name if is_users_module(name) else package_of(name), []).append(name)
         self._waiting += by_package.values()
-        with self._using_the_watch():
+        with self._in_use, collection_paused():
+            self._add_waiting()
             self._watch.look(is_quick=True, adopts=True)
             around_loads(self._before_load, self._after_load)
 
@@ -77,7 +81,8 @@ class Tracker:
     def edits(self) -> Mapping[str, Edit]:
         """The edits, by a name that no variable can have. An edit stays the same object for as long as it holds."""
         if not self._is_current:
-            with self._using_the_watch():
+            with self._in_use, collection_paused():
+                self._add_waiting()
                 self._judge()
             self._is_current = True
         return self._edits
@@ -110,7 +115,8 @@ class Tracker:
             # Of a compiled library only settings can travel, and those lie near the top.
             is_compiled = self.imports.is_compiled_library
             depths = {name: 2 if is_compiled(package_of(name)) else 100 for name in modules if name in self._watched}
-            with self._using_the_watch():
+            with self._in_use, collection_paused():
+                self._add_waiting()
                 for difference in reference.differences(depths, self._watch):
                     self._ledger.add_early(*difference)
             self._is_current = False
@@ -132,7 +138,8 @@ class Tracker:
         try:
             yield
         finally:
-            with self._using_the_watch():
+            with self._in_use, collection_paused():
+                self._add_waiting()
                 for serial, kind, key, _ in self._watch.look(is_quick=False, adopts=True):
                     self._ledger.remove(serial, Step(kind, key))
                 self._watch.take_captured()
@@ -140,19 +147,9 @@ class Tracker:
                     self._ledger.remove_at(module, path)
             self.forget()
 
-    @contextlib.contextmanager
-    def _using_the_watch(self, waits: bool = True) -> Iterator[bool]:
-        """Gives False where the watch is in use and the caller cannot wait."""
-        if not self._in_use.acquire(waits):
-            yield False
-            return
-        try:
-            with collection_paused():
-                while self._waiting:
-                    self._add(self._waiting.pop(0))
-                yield True
-        finally:
-            self._in_use.release()
+    def _add_waiting(self) -> None:
+        while self._waiting:
+            self._add(self._waiting.pop(0))
 
     def _add(self, names: list[str]) -> None:
         modules = {}
@@ -185,9 +182,10 @@ class Tracker:
             loading.recorder.begin_module(spec.name)
 
     def _begin_import(self, spec: ModuleSpec) -> Recorder | None:
-        with self._using_the_watch(waits=False) as is_free:
-            if not is_free:
-                return None
+        if self._in_use.locked():
+            return None
+        with self._in_use, collection_paused():
+            self._add_waiting()
             self._ledger.add(events := self._watch.look(is_quick=True, adopts=False))
             self.imports.note_settings(events)
             # What one of the user's modules computes as it is imported may depend on any edit so far.
@@ -209,9 +207,9 @@ class Tracker:
             self._waiting.append(loading.finished.pop(package))
             if spec.name == package and not is_users_spec(spec):
                 self.imports.note_importers(package, [name for name in loading.stack if "." not in name])
-            # Entering the block adds the waiting modules to the watch.
-            with self._using_the_watch(waits=False):
-                pass
+            if not self._in_use.locked():
+                with self._in_use, collection_paused():
+                    self._add_waiting()
         if (recorder := loading.recorder) is not None:
             recorder.end_module(spec.name, is_users_spec(spec))
             if not loading.stack:
@@ -220,8 +218,12 @@ class Tracker:
 
     def _end_import(self, recorder: Recorder) -> None:
         self._is_current = False
-        with self._using_the_watch(waits=False) as is_free:
-            self.imports.add(recorder, self._watch.look(is_quick=True, adopts=True) if is_free else [])
+        if self._in_use.locked():
+            self.imports.add(recorder, [])
+            return
+        with self._in_use, collection_paused():
+            self._add_waiting()
+            self.imports.add(recorder, self._watch.look(is_quick=True, adopts=True))
 
     def _read_evidence(self) -> Evidence:
         self._evidence.read_cells(self.cells)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from .. import _core
 from ..errors import MapError
 from ..transfer import sources
-from ..transfer.garbage import collection_paused
+from ..transfer.garbage import without_collection
 from . import records, rows
 from .items import Items
 from .journal import Facts
@@ -24,7 +24,7 @@ class _Batch(NamedTuple):
     value: Any
 
 
-@collection_paused()
+@without_collection
 def write(paths: Iterable[str], items: Items, keeps_errors: bool, kept_in: str) -> tuple[_core.MemoryFile, bool]:
     """One record, whose value is the result or the error to raise, and whether every item has its result.
 
@@ -58,7 +58,7 @@ def _with_errors(batches: list[_Batch], results: Iterator[Any]) -> list[Any]:
     return [row for part in parts for row in part]
 
 
-@collection_paused()
+@without_collection
 def read(path: str) -> Any:
     (record,) = records.read(path)
     if not record.facts:

@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from .. import _core
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
-@contextlib.contextmanager
-def collection_paused() -> Iterator[None]:
+def collection_paused() -> contextlib.AbstractContextManager[None]:
     """Pauses the collector for work that keeps all it makes: collections would walk through torch and free nothing."""
     # current_thread() would register a kernel's own thread with Python, and the debugger would then halt that thread.
     pauses = gc.isenabled() and threading.get_ident() == threading.main_thread().ident
-    try:
-        if pauses:
-            gc.disable()
-        yield
-    finally:
-        if pauses:
-            gc.enable()
+    return _core.CollectionPause() if pauses else contextlib.nullcontext()
+
+
+def without_collection(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    @functools.wraps(function)
+    def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        with collection_paused():
+            return function(*arguments, **options)
+
+    return call

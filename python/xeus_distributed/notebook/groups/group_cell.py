@@ -14,7 +14,7 @@ from ...common import notices
 from ...common.cell_format import MERGES, Description, GroupNotes, Notes
 from ...errors import RankError
 from ...transfer import references, scan, sent_objects
-from ...transfer.garbage import collection_paused
+from ...transfer.garbage import without_collection
 from ...transfer.header import Header
 from ..cell import Cell
 from ..environment import Surroundings
@@ -120,7 +120,7 @@ class GroupCell(Cell):
         }
         return description
 
-    @collection_paused()
+    @without_collection
     def _pack(self, selection: outgoing.Selection, values: dict[str, Any]) -> _core.MemoryFile | None:
         group, collected = self._group, list[Any]()
         merges = [
@@ -149,7 +149,7 @@ class GroupCell(Cell):
         ]
         return data
 
-    @collection_paused()
+    @without_collection
     def _record_end(self, selection: outgoing.Selection, notes: list[Notes | None], has_failed: bool) -> None:
         of_group = [of_rank["group"] for of_rank in notes if of_rank is not None and of_rank["group"] is not None]
         if of_group and self._notebook.session.has_group(self._options.group):
@@ -188,7 +188,7 @@ class GroupCell(Cell):
     def _advice_on_failure(self) -> str:
         return self._advice
 
-    @collection_paused()
+    @without_collection
     def _bind(self, unbound: Unbound) -> dict[int, RankError]:
         errors = super()._bind(unbound)
         self._group.record_pulled(self._serial, unbound.run.bound, self._options.gather)

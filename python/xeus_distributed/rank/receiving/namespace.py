@@ -17,7 +17,7 @@ from ...common.cell_format import ITEMS, MERGES, PREDEFINED, SETUPS, Description
 from ...common.environment_variables import set_variables
 from ...node import node_paths
 from ...transfer import fingerprints, parcel, references, sent_objects
-from ...transfer.garbage import collection_paused
+from ...transfer.garbage import collection_paused, without_collection
 from ...transfer.holders import still_holding
 from ...transfer.loans import borrowing
 from ...transfer.rebuild import main_namespace
@@ -143,7 +143,7 @@ class Namespace:
             merge(name, value, *changes)
             self._digests[name] = digest_of(value) if was_as_sent else None
 
-    @collection_paused()
+    @without_collection
     def note_as_pulled(self, serial: int, names: Iterable[str]) -> None:
         """Notes that the notebook has the same values, and that its later values may point at objects in them."""
         for name in names:
