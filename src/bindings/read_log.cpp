@@ -32,7 +32,8 @@ py::list take_read_files(read_log& log)
     py::list files;
     for (const auto& file : log.take())
     {
-        files.append(py::make_tuple(py::bytes(file.path), file.size, file.changed_at_ns, file.digest));
+        files.append(
+            py::make_tuple(py::bytes(file.path), file.size, file.changed_at_ns, file.digest, file.is_writable));
     }
     return files;
 }

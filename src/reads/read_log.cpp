@@ -35,20 +35,21 @@ struct note_header
     std::int64_t size;
     std::int64_t changed_at_ns;
     std::uint64_t digest;
+    bool is_writable;
 };
 
 // The replacements of libc's functions can reach nothing but globals. They take no lock, since a fork would keep it.
 std::atomic<read_log*> latest_log;
 std::atomic<int> threads_taking_notes;
 
-void note_in_latest_log(const char* path)
+void note_in_latest_log(const char* path, int flags)
 {
     if (latest_log.load() != nullptr)
     {
         ++threads_taking_notes;
         if (read_log* log = latest_log)
         {
-            log->note(path);
+            log->note(path, flags);
         }
         --threads_taking_notes;
     }
@@ -57,9 +58,9 @@ void note_in_latest_log(const char* path)
 int open_and_note(const char* path, int flags, mode_t mode)
 {
     const int file = ::open(path, flags, mode);
-    if (file >= 0 && (flags & (O_ACCMODE | O_PATH | O_DIRECTORY)) == O_RDONLY)
+    if (file >= 0)
     {
-        note_in_latest_log(path);
+        note_in_latest_log(path, flags);
     }
     return file;
 }
@@ -67,9 +68,9 @@ int open_and_note(const char* path, int flags, mode_t mode)
 std::FILE* fopen_and_note(const char* path, const char* mode)
 {
     std::FILE* file = std::fopen(path, mode);
-    if (file != nullptr && mode[0] == 'r' && std::strchr(mode, '+') == nullptr)
+    if (file != nullptr && mode[0] == 'r')
     {
-        note_in_latest_log(path);
+        note_in_latest_log(path, std::strchr(mode, '+') == nullptr ? O_RDONLY : O_RDWR);
     }
     return file;
 }
@@ -79,7 +80,7 @@ DIR* opendir_and_note(const char* path)
     DIR* folder = ::opendir(path);
     if (folder != nullptr)
     {
-        note_in_latest_log(path);
+        note_in_latest_log(path, O_RDONLY);
     }
     return folder;
 }
@@ -134,6 +135,17 @@ read_log::read_log(std::vector<std::string> ignored)
       m_claims(zeros_shared_with_forks(1 + claim_slots)), m_outer(latest_log), m_owner(::getpid())
 {
     ::fcntl(m_notes.get(), F_SETFL, O_APPEND);
+    for (const auto& link : std::filesystem::directory_iterator("/proc/self/fd"))
+    {
+        std::error_code closed;
+        const auto target = std::filesystem::read_symlink(link, closed);
+        // A file that is kept open for writing is some record, such as the kernel's history.
+        const int flags = ::fcntl(std::stoi(link.path().filename()), F_GETFL);
+        if (target.is_absolute() && (flags & O_ACCMODE) == O_RDONLY)
+        {
+            note(target.c_str(), flags);
+        }
+    }
     latest_log = this;
     cover_new_libraries();
 }
@@ -178,12 +190,16 @@ void read_log::close()
     m_claims.reset();
 }
 
-void read_log::note(const char* opened) noexcept
+void read_log::note(const char* opened, int flags) noexcept
 {
+    if ((flags & O_ACCMODE) == O_WRONLY || (flags & (O_APPEND | O_PATH | O_DIRECTORY)) != 0)
+    {
+        return;
+    }
     const int errno_before = errno;
     try
     {
-        add(opened);
+        add(opened, (flags & O_ACCMODE) == O_RDWR);
     }
     catch (const std::exception&) // NOLINT(bugprone-empty-catch)
     {
@@ -192,7 +208,7 @@ void read_log::note(const char* opened) noexcept
     errno = errno_before;
 }
 
-void read_log::add(const char* opened)
+void read_log::add(const char* opened, bool is_writable)
 {
     const std::string path = std::filesystem::absolute(opened).lexically_normal();
     if (std::ranges::any_of(m_ignored, [&](const std::string& start) { return path.starts_with(start); }) ||
@@ -211,7 +227,7 @@ void read_log::add(const char* opened)
         return;
     }
     const note_header header{path.size(), status.st_size, changed_at_ns,
-                             S_ISREG(status.st_mode) ? digest_of_file(path) : 0};
+                             S_ISREG(status.st_mode) ? digest_of_file(path) : 0, is_writable};
     write_all(m_notes.get(), std::string(std::bit_cast<const char*>(&header), sizeof(header)) + path, "note a file");
 }
 
@@ -249,7 +265,7 @@ std::vector<noted_file> read_log::take()
             break;
         }
         files.push_back({std::string(rest.substr(sizeof(header), header.path_size)), header.size, header.changed_at_ns,
-                         header.digest});
+                         header.digest, header.is_writable});
         rest.remove_prefix(size);
         m_taken += static_cast<std::int64_t>(size);
     }

@@ -17,6 +17,8 @@ struct noted_file
     std::int64_t changed_at_ns = 0;
     /// Zero for a folder.
     std::uint64_t digest = 0;
+    /// Whether it was opened for writing too, as SQLite opens even a database that it only reads.
+    bool is_writable = false;
 };
 
 /// Reads a file of over 32 MiB only in evenly spaced pieces. Throws `std::system_error`.
@@ -31,7 +33,7 @@ class read_log
 public:
     static constexpr std::size_t most_files = 2'000'000;
 
-    /// Leaves out the paths that start with one of `ignored`.
+    /// Begins with the files that are open for reading. Leaves out the paths that start with one of `ignored`.
     explicit read_log(std::vector<std::string> ignored);
     read_log(const read_log&) = delete;
     read_log& operator=(const read_log&) = delete;
@@ -40,8 +42,8 @@ public:
     /// A library's reads are seen only after this has been called with the library loaded.
     static void cover_new_libraries();
 
-    /// Any thread may call it, and a fork too.
-    void note(const char* opened) noexcept;
+    /// Takes the flags of `open`. Any thread may call it, and a fork too.
+    void note(const char* opened, int flags) noexcept;
     /// Returns whether the path is new to the log, which will not note it again.
     bool claim(const std::string& path);
     /// What has been noted since the last call.
@@ -49,7 +51,7 @@ public:
     void close();
 
 private:
-    void add(const char* opened);
+    void add(const char* opened, bool is_writable);
 
     std::vector<std::string> m_ignored;
     std::int64_t m_began_at_ns;

@@ -829,6 +829,39 @@ def test_a_change_to_one_of_many_files_is_refused_whatever_code_reads_it(session
     assert "the file data/4999.csv has changed" in sessions.run(notebook, RESUME).text
 
 
+@pytest.mark.parametrize(
+    ("prepare", "read"),
+    [
+        ("np.savez('rows.npz', x=[VALUE]); rows = np.load('rows.npz')", "rows['x']"),
+        (
+            "import h5py\npathlib.Path('rows.h5').unlink(True)\n"
+            "with h5py.File('rows.h5', 'w') as file: file['x'] = [VALUE]\nrows = h5py.File('rows.h5')['x']",
+            "rows[0]",
+        ),
+        ("np.full(4, VALUE).tofile('rows.bin')", "np.memmap('rows.bin')[0]"),
+        (
+            "pathlib.Path('rows.db').unlink(True); sql(f'create table rows as select {VALUE}')",
+            "sql('select * from rows')",
+        ),
+        ("np.save('rows.npy', VALUE)", "list(DataLoader(X, 48, num_workers=1)), np.load('rows.npy')"),
+    ],
+    ids=["opened above", "a handle", "mapped for writing", "a database", "after a loader's workers"],
+)
+def test_data_is_compared_however_it_was_opened(sessions, prepare, read):
+    above = f"{MODEL}import numpy as np, pathlib, sqlite3\n"
+    above += "sql = lambda text: sqlite3.connect('rows.db').execute(text)\n"
+    loop = LOOP.replace("40", "4").replace("step()", f"{read}; step()")
+
+    def run(value, options):
+        sessions.forget()
+        return sessions.run(Notebook(SPLIT, f"{above}VALUE = {value}\n{prepare}", loop), options)
+
+    cells = [run(1, AT_ONCE), run(1, AT_ONCE), run(2, RESUME), run(1, RESUME)]
+    assert "the file rows." in cells[2].text and cells[2].ename == "UsageError", cells[2].text
+    assert [cell.steps for cell in cells] == [2, 2, 0, 2], "".join(cell.text for cell in cells)
+    assert not list(sessions.folder.glob("*.edited"))
+
+
 def test_an_earlier_phases_file_may_get_other_bytes_until_that_phase_is_trained_anew(sessions):
     above = f"{MODEL}import pathlib, time\nsummary = pathlib.Path('summary')"
     first = Notebook(SPLIT, above, "for turn in range(3): step()\noutcome = summary.write_text(str(time.time()))")

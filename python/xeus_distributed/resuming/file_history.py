@@ -16,6 +16,7 @@ from .. import _core
 from .shelf import Shelf
 
 _SHOW_LIFE_EVERY = 0.5
+_LAG_OF_FILE_TIMES = 0.01
 _LIST, _CLOSED, _UNDONE = "files", "closed", "undone"
 
 
@@ -55,6 +56,14 @@ class EventList:
         self._is_closed.set()
         if self._has_events:
             self._job().add_word(_LIST, _CLOSED)
+
+
+def is_untouched(path: str, since: float) -> bool:
+    """Whether nothing has written, moved or linked the file. Its time comes from a clock that lags a little."""
+    try:
+        return max(os.lstat(path).st_ctime, os.stat(path).st_ctime) < since - _LAG_OF_FILE_TIMES
+    except OSError:
+        return False
 
 
 def _last_sign_of_life(run: _core.Job) -> float:
@@ -109,7 +118,7 @@ class FileHistory:
 
     def undo(self, path: str, was_made: bool = False) -> bool:
         """Leaves the file as the work found it, with its latest version aside. Returns whether it did."""
-        if not os.path.isfile(path):
+        if not os.path.isfile(path) or is_untouched(path, self.began_at):
             return False
         originals = [self.shelf.place_of(path, event.original) for event in self.events.get(path, ()) if event.original]
         if was_made or self.has(path, "made"):

@@ -12,6 +12,7 @@ import shutil
 import stat
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +21,7 @@ from .. import _core
 from ..common import notices
 from ..common.kinds import instance_of
 from .errors import ResumeError
-from .file_history import Event, FileHistory
+from .file_history import Event, FileHistory, is_untouched
 from .shelf import Shelf
 
 Status = tuple[int, int]
@@ -64,7 +65,7 @@ def _watch() -> None:
     _core.watch_file_changes(lambda event, arguments: _listeners[-1](event, arguments) if _listeners else None)
 
 
-def _status_of(path: str) -> Status | None:
+def status_of(path: str) -> Status | None:
     try:
         status = os.stat(path)
     except OSError:
@@ -108,7 +109,7 @@ class Files:
         self, stores: list[str], has_trained: Callable[[], bool], record: Callable[[Event], None], original: str
     ) -> None:
         """`original` names this work's copies of the files that it overwrites. Without it, none are made."""
-        self.folder = os.getcwd()
+        self.folder, self._began_at = os.getcwd(), time.time()
         # The first call writes a file while it holds a lock, so it must not be made for that file's event.
         self._temporary_folder = tempfile.gettempdir()
         self._stores, self._has_trained, self._record, self._original = stores, has_trained, record, original
@@ -194,6 +195,10 @@ class Files:
             or any(_is_inside(path, excluded) for excluded in (*self._stores, *_OF_THE_SYSTEM))
         )
 
+    def has_opened(self, path: str) -> bool:
+        """Whether the cell has opened the file for writing."""
+        return path in self._written
+
     def _is_temporary(self, name: str) -> bool:
         return os.path.isabs(name) and _is_inside(name, self._temporary_folder)
 
@@ -215,10 +220,15 @@ class Files:
                 self.note_written(path, is_open=True)
 
     def statuses(self, values: Iterable[Any]) -> dict[str, Status]:
+        """Of the files that the cell has written. `np.memmap` also opens for writing what it only reads."""
         self.flush(values)
-        found = {path: status for path in self._written if (status := _status_of(path)) is not None}
+        found = {path: status for path in self._written if (status := status_of(path)) is not None}
         self._written = set(found)
-        return found
+        return {
+            path: status
+            for path, status in found.items()
+            if path in self._listed or not is_untouched(path, self._began_at)
+        }
 
     def store(self, paths: dict[str, Status], room: int, put: Callable[[Any], str], keys: set[str]) -> list[Listed]:
         """Copies the latest files that fit in `room`, without the `keys`. A trainer saves its `hub_token`."""

@@ -92,7 +92,7 @@ class Keeper:
         # A sweep's trials run side by side, so none may undo a file.
         original = "" if team.is_trial else plan["work"][:8]
         self._files = Files([store.folder for store in self._points.stores], has_trained, self._events.add, original)
-        self._reads = ReadFiles(self._files.folder, self._files.is_unwritten)
+        self._reads = ReadFiles(self._files)
 
     def open(self) -> None:
         """Prepares the files and the random generators for the lines that run again. Raises `ResumeError`.
@@ -131,7 +131,7 @@ class Keeper:
         history = FileHistory(self._points.runs, self._files.folder)
         if not is_always:
             pages = map(chain[-1].blob, chain[-1].saved().reads)
-            self._reads.go_on_from(pages, functools.partial(self._is_result, history, listed))
+            self._reads.go_on_from(pages, history, functools.partial(self._is_result, history, listed))
         undoes = not (self.was_finished or self._team.is_trial)
         self._files.go_back(history, self._points.writer, earlier, undoes)
 

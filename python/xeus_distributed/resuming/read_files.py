@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import json
 import os
 import sys
@@ -14,6 +13,8 @@ from typing import Any, NamedTuple
 from .. import _core
 from ..common.installed import is_installed_file
 from .errors import ResumeError
+from .file_history import FileHistory
+from .files import Files, status_of
 
 _FILES_IN_A_PAGE = 4096
 _NOT_DATA = ("/proc", "/sys", "/etc", "/usr", "/lib", "/run", "/var/lib", "/var/cache", sys.prefix)
@@ -27,17 +28,19 @@ class _ReadFile(NamedTuple):
     size: int
     changed_at_ns: int
     digest: int
+    is_writable: bool
 
 
-def _digest_of(path: str) -> int:
-    if os.path.isdir(path):
-        return _core.hash_bytes(json.dumps(sorted(name for name in os.listdir(path) if name[0] != ".")).encode())
-    return _core.digest_of_file(os.fsencode(path))
+def _digest_of_folder(path: str) -> int:
+    return _core.hash_bytes(json.dumps(sorted(name for name in os.listdir(path) if name[0] != ".")).encode())
 
 
-def _has_changed(path: str, file: _ReadFile) -> bool:
+def _as_it_is_now(path: str, file: _ReadFile) -> _ReadFile:
     status = os.stat(path)
-    return (status.st_size, status.st_mtime_ns) != (file.size, file.changed_at_ns) and _digest_of(path) != file.digest
+    if (status.st_size, status.st_mtime_ns) == (file.size, file.changed_at_ns):
+        return file
+    digest = _digest_of_folder(path) if os.path.isdir(path) else _core.digest_of_file(os.fsencode(path))
+    return file._replace(size=status.st_size, changed_at_ns=status.st_mtime_ns, digest=digest)
 
 
 class ReadFiles:
@@ -46,47 +49,57 @@ class ReadFiles:
     The list is kept in pages, so that all points share the blobs of the full ones.
     """
 
-    def __init__(self, folder: str, is_followed: Callable[[str], bool]) -> None:
-        self._folder, self._is_followed = os.path.join(folder, ""), is_followed
-        self._has_data = functools.cache(self._may_have_data)
+    def __init__(self, files: Files) -> None:
+        self._files, self._folder = files, os.path.join(files.folder, "")
+        self._has_data: dict[str, bool] = {}
         self._full_pages: list[bytes] = []
         self._last_page: list[_ReadFile] = []
-        self._log = _core.ReadLog([os.fsencode(f"{top}/") for top in _NOT_DATA if not Path(folder).is_relative_to(top)])
+        self._writable: list[_ReadFile] = []
+        """These are data only for as long as the cell has not written to them."""
+        ignored = (top for top in _NOT_DATA if not Path(self._folder).is_relative_to(top))
+        self._log = _core.ReadLog([os.fsencode(f"{top}/") for top in ignored])
 
     def close(self) -> None:
         self._log.close()
-        del self._has_data
 
     def _may_have_data(self, folder: str) -> bool:
-        is_of_system = not Path(folder).is_relative_to(self._folder) and any(
-            map(Path(folder).is_relative_to, _NOT_DATA)
-        )
-        return not (is_of_system or is_installed_file(f"{folder}/")) and self._is_followed(f"{folder}/*")
+        if folder not in self._has_data:
+            is_inside = Path(folder).is_relative_to(self._folder)
+            is_of_system = not is_inside and any(map(Path(folder).is_relative_to, _NOT_DATA))
+            is_users = not (is_of_system or is_installed_file(f"{folder}/"))
+            self._has_data[folder] = is_users and self._files.is_unwritten(f"{folder}/*")
+        return self._has_data[folder]
 
-    def _add_if_data(self, path: str, size: int, changed_at_ns: int, digest: int) -> None:
+    def _add_if_data(self, path: str, size: int, changed_at_ns: int, digest: int, is_writable: bool) -> None:
         # Code is compared before the cell starts, and there its comments do not count.
-        if path.endswith((".py", ".ipynb")) or not self._has_data(os.path.dirname(path) if digest else path):
+        if path.endswith((".py", ".ipynb")) or not self._may_have_data(os.path.dirname(path) if digest else path):
             return
+        name = path.removeprefix(self._folder)
         if digest:
-            self._add(_ReadFile(path.removeprefix(self._folder), size, changed_at_ns, digest))
+            self._add(_ReadFile(name, size, changed_at_ns, digest, is_writable or self._files.has_opened(path)))
         elif f"{path}/" != self._folder and path not in sys.path:
             # The cell may have deleted the folder since.
-            with contextlib.suppress(OSError, RuntimeError):
-                self._add(_ReadFile(path.removeprefix(self._folder), size, changed_at_ns, _digest_of(path)))
+            with contextlib.suppress(OSError):
+                self._add(_ReadFile(name, size, changed_at_ns, _digest_of_folder(path), False))
 
     def _add(self, file: _ReadFile) -> None:
-        self._last_page.append(file)
+        (self._writable if file.is_writable else self._last_page).append(file)
         if len(self._last_page) == _FILES_IN_A_PAGE:
             self._full_pages.append(json.dumps(self._last_page).encode())
             self._last_page = []
 
     def store(self, put: Callable[[Any], str]) -> list[str]:
         """Returns the names of the blobs with the list."""
-        for path, *facts in self._log.take():
-            self._add_if_data(os.fsdecode(path).rstrip("/"), *facts)
-        return [put(page) for page in (*self._full_pages, json.dumps(self._last_page).encode())]
+        for path, size, changed_at_ns, digest, is_writable in self._log.take():
+            self._add_if_data(os.fsdecode(path).rstrip("/"), size, changed_at_ns, digest, is_writable)
+        self._writable = [
+            file
+            for file in self._writable
+            if status_of(os.path.join(self._folder, file.name)) == (file.size, file.changed_at_ns)
+        ]
+        return [put(page) for page in (*self._full_pages, json.dumps(self._last_page + self._writable).encode())]
 
-    def go_on_from(self, pages: Iterable[Any], is_result: Callable[[str], bool]) -> None:
+    def go_on_from(self, pages: Iterable[Any], history: FileHistory, is_result: Callable[[str], bool]) -> None:
         """Takes an earlier run's list over. Raises `ResumeError` if its data has changed.
 
         A folder counts only if the run has read from it, since libraries list folders for ends of their own.
@@ -99,9 +112,12 @@ class ReadFiles:
         for path, file in by_path.items():
             self._log.claim(os.fsencode(path))
             counts = path in read_from if path in folders else os.path.isfile(path)
-            if counts and _has_changed(path, file) and not is_result(path):
+            now = _as_it_is_now(path, file) if counts else file
+            is_same = now.digest == file.digest
+            # The run may have written to a writable file after its last point.
+            if not is_same and (history.has_changed_since(path) if file.is_writable else not is_result(path)):
                 raise ResumeError(
                     f"the {'folder' if path in folders else 'file'} {file.name} has changed since that run read it; "
                     "if that does not matter to the training, write resume=always"
                 )
-            self._add(file)
+            self._add(now if is_same else file)

@@ -108,6 +108,15 @@ class _InputReader(exact.ExactReader):
             return [self.read(list(value.values()))]
         return super()._parts_of(value)
 
+    def _of_unpicklable(self, value: Any) -> Any:
+        """A library's handle, such as h5py's, holds its process's addresses. The file behind it is compared apart."""
+        kind, arguments, state = super()._of_unpicklable(value)
+        compiled = {name for name, part in state.items() if hasattr(type(part), "__reduce_cython__")}
+        if not compiled or self._sorter.is_users_class(type(value)):
+            return kind, arguments, state
+        description = re.sub(r"0x[0-9a-f]+", "", repr(value))
+        return kind, (description,), {name: part for name, part in state.items() if name not in compiled}
+
     def _settings_of_launcher(self, launcher: Any) -> dict[str, Any]:
         callbacks = getattr(getattr(launcher, "callback_handler", launcher), "callbacks", [])
         users = [callback for callback in callbacks if self._sorter.is_users_class(type(callback))]

@@ -209,9 +209,8 @@ class Reader:
             reduce = copyreg.dispatch_table.get(kind)
             reduced = reduce(value) if reduce else value.__reduce_ex__(5)
         except Exception:
-            # An object that refuses to be pickled still counts by its attributes, which may not be all of its state.
             self.is_complete = False
-            reduced = kind, (), vars(value)
+            reduced = self._of_unpicklable(value)
         if isinstance(reduced, str):
             return [self.read(reduced)]
         make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
@@ -220,6 +219,10 @@ class Reader:
         pairs = list(pairs or ())
         contents = pairs if issubclass(kind, collections.OrderedDict) else dict(pairs)
         return [self.read([make, arguments, state, list(items or ()), contents])]
+
+    def _of_unpicklable(self, value: Any) -> Any:
+        """An object that refuses to be pickled still counts by its attributes, which may not be all of its state."""
+        return type(value), (), vars(value)
 
     def _lasting_state(self, value: Any, state: dict[Any, Any]) -> dict[Any, Any]:
         return {name: part for name, part in state.items() if not is_passing(str(name))}
