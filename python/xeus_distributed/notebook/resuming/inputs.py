@@ -12,6 +12,8 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from IPython.core.interactiveshell import InteractiveShell
+
 from ... import _core
 from ...common.kinds import has_class_named, instance_of
 from ...resuming.state.kinds import Sorter
@@ -101,7 +103,11 @@ class _InputReader(exact.ExactReader):
                 part for chunk in chunks for part in (b"%d %d" % (chunk.offset, len(chunk)), *chunk.buffers()) if part
             )
             return [self.read([value.column_names, value.format]), *map(of_buffer, parts)]
-        if sent_generators.is_generator(value) or self._sorter.is_machinery(value):
+        if (
+            sent_generators.is_generator(value)
+            or self._sorter.is_machinery(value)
+            or issubclass(type(value), InteractiveShell)
+        ):
             return []
         if type(value) is collections.OrderedDict and value and all(type(key) is int for key in value):
             # torch numbers hooks in the order in which the whole process has registered them.
@@ -123,7 +129,10 @@ class _InputReader(exact.ExactReader):
         return {"callbacks": users, **{name: getattr(launcher, name, None) for name in _OF_LAUNCHERS}}
 
     def _lasting_state(self, value: Any, state: dict[Any, Any]) -> dict[Any, Any]:
-        passing = _OF_THE_SESSION if has_class_named(value, "TrainingArguments") else ()
+        passing = _OF_THE_SESSION if has_class_named(value, "TrainingArguments") else set()
+        if has_class_named(value, "Callback") and not self._sorter.is_users_class(type(value)):
+            # Lightning's callbacks keep readings of the clock.
+            passing = {name for name, part in state.items() if name.startswith("_") and type(part) is float}
         lasting = super()._lasting_state(value, state).items()
         return {name: part for name, part in lasting if name not in passing and not is_passing(str(name))}
 
