@@ -37,6 +37,16 @@ py::list take_read_files(read_log& log)
     }
     return files;
 }
+
+py::list take_written_paths(read_log& log)
+{
+    py::list paths;
+    for (const auto& path : log.take_written())
+    {
+        paths.append(py::bytes(path));
+    }
+    return paths;
+}
 } // namespace
 
 void bind_read_log(py::module_& module)
@@ -45,6 +55,7 @@ void bind_read_log(py::module_& module)
         .def(py::init(&begin_read_log))
         .def("claim", &read_log::claim)
         .def("take", take_read_files)
+        .def("take_written", take_written_paths)
         .def("close", &read_log::close);
     module.def("digest_of_file", digest_of_file, unlocked());
 }

@@ -2,13 +2,11 @@
 
 #include <algorithm>
 #include <atomic>
-#include <bit>
 #include <cerrno>
 #include <chrono>
 #include <cstdio>
 #include <cstring>
 #include <filesystem>
-#include <thread>
 
 #include <dirent.h>
 #include <fcntl.h>
@@ -68,9 +66,9 @@ int open_and_note(const char* path, int flags, mode_t mode)
 std::FILE* fopen_and_note(const char* path, const char* mode)
 {
     std::FILE* file = std::fopen(path, mode);
-    if (file != nullptr && mode[0] == 'r')
+    if (file != nullptr)
     {
-        note_in_latest_log(path, std::strchr(mode, '+') == nullptr ? O_RDONLY : O_RDWR);
+        note_in_latest_log(path, ::fcntl(::fileno(file), F_GETFL));
     }
     return file;
 }
@@ -153,13 +151,13 @@ read_log::read_log(std::vector<std::string> ignored)
 void read_log::cover_new_libraries()
 {
     // Large-file and fortified builds call the same functions by other names.
-    static redirected_calls calls({{"open", std::bit_cast<void*>(&open_and_note)},
-                                   {"open64", std::bit_cast<void*>(&open_and_note)},
-                                   {"__open_2", std::bit_cast<void*>(&open_and_note)},
-                                   {"__open64_2", std::bit_cast<void*>(&open_and_note)},
-                                   {"fopen", std::bit_cast<void*>(&fopen_and_note)},
-                                   {"fopen64", std::bit_cast<void*>(&fopen_and_note)},
-                                   {"opendir", std::bit_cast<void*>(&opendir_and_note)}});
+    static redirected_calls calls({{"open", reinterpret_cast<void*>(&open_and_note)},
+                                   {"open64", reinterpret_cast<void*>(&open_and_note)},
+                                   {"__open_2", reinterpret_cast<void*>(&open_and_note)},
+                                   {"__open64_2", reinterpret_cast<void*>(&open_and_note)},
+                                   {"fopen", reinterpret_cast<void*>(&fopen_and_note)},
+                                   {"fopen64", reinterpret_cast<void*>(&fopen_and_note)},
+                                   {"opendir", reinterpret_cast<void*>(&opendir_and_note)}});
     if (latest_log.load() != nullptr)
     {
         calls.cover_new_libraries();
@@ -192,14 +190,19 @@ void read_log::close()
 
 void read_log::note(const char* opened, int flags) noexcept
 {
-    if ((flags & O_ACCMODE) == O_WRONLY || (flags & (O_APPEND | O_PATH | O_DIRECTORY)) != 0)
-    {
-        return;
-    }
     const int errno_before = errno;
     try
     {
-        add(opened, (flags & O_ACCMODE) == O_RDWR);
+        const std::string path = std::filesystem::absolute(opened).lexically_normal();
+        const int access = flags & O_ACCMODE;
+        if (access != O_RDONLY && std::this_thread::get_id() == m_thread && ::getpid() == m_owner)
+        {
+            m_written.insert(path);
+        }
+        if (access != O_WRONLY && (flags & (O_APPEND | O_PATH | O_DIRECTORY)) == 0)
+        {
+            add(path, access == O_RDWR);
+        }
     }
     catch (const std::exception&) // NOLINT(bugprone-empty-catch)
     {
@@ -208,16 +211,15 @@ void read_log::note(const char* opened, int flags) noexcept
     errno = errno_before;
 }
 
-void read_log::add(const char* opened, bool is_writable)
+void read_log::add(const std::string& path, bool is_writable)
 {
-    const std::string path = std::filesystem::absolute(opened).lexically_normal();
     if (std::ranges::any_of(m_ignored, [&](const std::string& start) { return path.starts_with(start); }) ||
         !claim(path))
     {
         return;
     }
     struct stat status{};
-    if (::stat(path.c_str(), &status) != 0 || !(S_ISREG(status.st_mode) || S_ISDIR(status.st_mode)))
+    if (::stat(path.c_str(), &status) != 0 || (!S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode)))
     {
         return;
     }
@@ -228,7 +230,7 @@ void read_log::add(const char* opened, bool is_writable)
     }
     const note_header header{path.size(), status.st_size, changed_at_ns,
                              S_ISREG(status.st_mode) ? digest_of_file(path) : 0, is_writable};
-    write_all(m_notes.get(), std::string(std::bit_cast<const char*>(&header), sizeof(header)) + path, "note a file");
+    write_all(m_notes.get(), std::string(reinterpret_cast<const char*>(&header), sizeof(header)) + path, "note a file");
 }
 
 bool read_log::claim(const std::string& path)

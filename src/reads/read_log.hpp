@@ -2,7 +2,10 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <string>
+#include <thread>
+#include <utility>
 #include <vector>
 
 #include "platform/descriptor.hpp"
@@ -48,10 +51,12 @@ public:
     bool claim(const std::string& path);
     /// What has been noted since the last call.
     std::vector<noted_file> take();
+    /// The paths that the log's own thread has opened for writing since the last call, which only it may make.
+    std::set<std::string> take_written() { return std::exchange(m_written, {}); }
     void close();
 
 private:
-    void add(const char* opened, bool is_writable);
+    void add(const std::string& path, bool is_writable);
 
     std::vector<std::string> m_ignored;
     std::int64_t m_began_at_ns;
@@ -62,5 +67,7 @@ private:
     std::shared_ptr<std::uint64_t[]> m_claims;
     read_log* m_outer;
     int m_owner;
+    std::thread::id m_thread = std::this_thread::get_id();
+    std::set<std::string> m_written;
 };
 } // namespace xdist

@@ -420,6 +420,16 @@ def test_the_stopped_cell_runs_again_in_its_own_kernel(sessions, options):
     assert (last.outcome, last.steps) == (unbroken.outcome, 38), last.text
 
 
+@pytest.mark.slow
+def test_a_later_phase_may_read_lightnings_checkpoint_callback(sessions):
+    second = Notebook(SPLIT, "", f"path = best.best_model_path\n{MODEL}{LOOP}")
+    for options, steps in ((AT_ONCE, 2), (RESUME, 39)):
+        sessions.lose()
+        assert sessions.run(NOTEBOOKS["lightning"], RESUME).status == "ok"
+        cell = sessions.run(second, options, runs_above=False)
+        assert (cell.status, cell.steps) == ("ok", steps), cell.text
+
+
 def test_lightning_goes_on_with_its_own_bar_and_logger(sessions):
     cell = """
         lit, trainer = Lit(), lightning.Trainer(max_epochs=8, log_every_n_steps=1)
@@ -860,6 +870,38 @@ def test_data_is_compared_however_it_was_opened(sessions, prepare, read):
     assert "the file rows." in cells[2].text and cells[2].ename == "UsageError", cells[2].text
     assert [cell.steps for cell in cells] == [2, 2, 0, 2], "".join(cell.text for cell in cells)
     assert not list(sessions.folder.glob("*.edited"))
+
+
+@pytest.mark.parametrize(
+    ("make", "write", "read"),
+    [
+        (
+            "import h5py\nwith h5py.File('rows', 'w') as file: file['x'] = np.zeros(4)",
+            "with h5py.File('rows', 'a') as file: file['x'][turn] = turn + 1",
+            "h5py.File('rows')['x'][:].tolist()",
+        ),
+        (
+            "rows = sqlite3.connect('rows')\n"
+            "rows.executescript('pragma journal_mode=wal; create table if not exists x(v unique)')",
+            "rows.execute('insert or ignore into x values (?)', [turn + 1]); rows.commit()",
+            "[value for value, in rows.execute('select * from x')]; rows.close()",
+        ),
+        (
+            "np.memmap('rows', mode='w+', shape=(300 << 20,)).flush()",
+            "if turn == 0: np.memmap('rows')[:4] = 1, 2, 3, 4",
+            "np.memmap('rows')[:4].tolist()",
+        ),
+        ("!echo 1 2 3 4 > rows", "pass", "%sx cat rows\noutcome = list(map(int, outcome[0].split()))"),
+    ],
+    ids=["HDF5", "SQLite", "too large for a copy", "shell"],
+)
+def test_a_file_that_the_cell_makes_and_fills_ends_whole(sessions, make, write, read):
+    cell = f"{make}\nfor turn in range(4):\n    step()\n    {write}\noutcome = {read}"
+    notebook = Notebook(SPLIT, f"{MODEL}import numpy as np, sqlite3", cell)
+    assert sessions.run(notebook, AT_ONCE).status == "ok"
+    sessions.lose()
+    last = sessions.run(notebook, RESUME)
+    assert (last.outcome, last.steps) == ([1, 2, 3, 4], 3), last.text
 
 
 def test_an_earlier_phases_file_may_get_other_bytes_until_that_phase_is_trained_anew(sessions):

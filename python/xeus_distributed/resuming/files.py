@@ -9,7 +9,6 @@ import itertools
 import os
 import re
 import shutil
-import stat
 import tempfile
 import threading
 import time
@@ -22,6 +21,7 @@ from ..common import notices
 from ..common.kinds import instance_of
 from .errors import ResumeError
 from .file_history import Event, FileHistory, is_untouched
+from .open_files import can_read, is_locked, move_writers_to_the_end, open_for_writing
 from .shelf import Shelf
 
 Status = tuple[int, int]
@@ -123,6 +123,8 @@ class Files:
         self._owner = os.getpid(), threading.get_ident()
         self._written: set[str] = set()
         self._listed: set[str] = set()
+        self._without_copy: dict[str, Listed] = {}
+        """The files that have to return with a point, and of which the one in the folder is the only copy."""
         self._digests: dict[str, tuple[Status, int]] = {}
         _watch()
         _listeners.append(self._on_event)
@@ -179,6 +181,9 @@ class Files:
                 self._new.add(path)
                 self._record(Event(name, "made", appends))
         elif os.path.isfile(path):
+            if path in self._without_copy and _starts_as(path, self._without_copy[path]):
+                with self._unheard():
+                    self._shelf.put(path, keeps_file=True)
             self._record(Event(name, "overwritten", appends, self._original))
             if self._original:
                 # Without room for the copy, the file is only not undone.
@@ -215,7 +220,7 @@ class Files:
                 if file.writable():
                     file.flush()
                     self.note_written(file.name, is_open=True)
-        for number, path in _open_for_writing():
+        for number, path in open_for_writing():
             if number > 2 and _is_inside(path, self.folder):
                 self.note_written(path, is_open=True)
 
@@ -224,10 +229,12 @@ class Files:
         self.flush(values)
         found = {path: status for path in self._written if (status := status_of(path)) is not None}
         self._written = set(found)
+        # A database that is in use keeps its lock, and its journals beside it. Copies of them would not fit together.
+        databases = tuple(path for number, path in open_for_writing() if is_locked(number))
         return {
             path: status
             for path, status in found.items()
-            if path in self._listed or not is_untouched(path, self._began_at)
+            if not path.startswith(databases) and (path in self._listed or not is_untouched(path, self._began_at))
         }
 
     def store(self, paths: dict[str, Status], room: int, put: Callable[[Any], str], keys: set[str]) -> list[Listed]:
@@ -254,6 +261,7 @@ class Files:
     def go_back(self, history: FileHistory, writer: Any, earlier: EarlierFiles, undoes: bool) -> None:
         """Leaves the files as the work found them, until each returns with its point. Raises `ResumeError`."""
         self._history, by_path = history, {self.path_of(file): file for file in earlier.listed}
+        self._without_copy = {path: file for path, file in by_path.items() if not file.copy}
         paths = {*by_path, *history.paths_of(writer)}
         changed = {path for path in paths if history.has_changed_since(path)}
         # A cell above may start a log anew, with its header.
@@ -269,7 +277,7 @@ class Files:
                 self._check(file, earlier)
             for path in paths - self._of_others:
                 if history.undo(path, path in by_path and by_path[path].is_new):
-                    _move_writers_to_the_end(path)
+                    move_writers_to_the_end(path)
                 self._undone.add(path)
 
     def _is_others_log(self, path: str) -> bool:
@@ -277,8 +285,8 @@ class Files:
 
     def _keep_others_version(self, file: Listed, read_copy: Callable[[Listed], Any]) -> None:
         path = self.path_of(file)
-        is_open = any(target == path for _, target in _open_for_writing())
-        if not file.copy or file.link or is_open or self._is_others_log(path) or _starts_as(path, file):
+        is_open_log = any(target == path and not can_read(number) for number, target in open_for_writing())
+        if not file.copy or file.link or is_open_log or self._is_others_log(path) or _starts_as(path, file):
             return
         if memoryview(read_copy(file))[: os.path.getsize(path)] == _contents_of(path):
             return
@@ -346,29 +354,16 @@ class Files:
                 os.utime(path, ns=(file.changed_at_ns, file.changed_at_ns))
             elif _starts_as(str(self._shelf.place_of(path)), file):
                 shutil.copyfile(self._shelf.place_of(path), path)
-            _move_writers_to_the_end(path)
+            elif os.path.isfile(path) and self._without_copy.get(path) == file:
+                raise ResumeError(f"the cell has written {file.name} anew, which was too large for a point to keep")
+            move_writers_to_the_end(path)
         if path not in self._of_others and _starts_as(path, file) and os.path.getsize(path) > file.size:
             os.truncate(path, file.size)
-            _move_writers_to_the_end(path)
+            move_writers_to_the_end(path)
 
     def redirect_writers(self, renamed: dict[str, str]) -> None:
         """Points open files at the first run's, where the lines that ran again have opened them under new names."""
-        for number, path in list(_open_for_writing()):
+        for number, path in list(open_for_writing()):
             for first in {path.replace(now, before) for now, before in renamed.items()} & self._listed - {path}:
                 with open(first, "ab") as file:
                     os.dup2(file.fileno(), number, inheritable=False)
-
-
-def _open_for_writing() -> Iterator[tuple[int, str]]:
-    for number in os.listdir("/proc/self/fd"):
-        # The listing has its own descriptor, which is closed by now.
-        with contextlib.suppress(OSError):
-            if os.lstat(link := f"/proc/self/fd/{number}").st_mode & stat.S_IWUSR and os.path.isfile(link):
-                yield int(number), os.readlink(link)
-
-
-def _move_writers_to_the_end(path: str) -> None:
-    """The lines that ran again may have opened the file, to go on writing from its start."""
-    for number, target in _open_for_writing():
-        if target == os.path.realpath(path):
-            os.lseek(number, 0, os.SEEK_END)

@@ -169,11 +169,15 @@ class Keeper:
         walk = Walk(loop.scope, with_assigned, with_figures=True)
         return Walk(loop.scope, with_assigned, with_figures=True) if of_torch.reshard(walk) else walk
 
+    def _statuses_of_files(self, walk: Walk) -> dict[str, files.Status]:
+        self._reads.pass_on_writes()
+        return self._files.statuses(_files_in(walk))
+
     def observe(self, loop: Loop) -> None:
         assert loop.scope is not None
         walk = self._walk(loop, with_assigned=False)
         values = [found.value for found in walk.found.values()]
-        loop.before, loop.files_before = Observation(walk), self._files.statuses(_files_in(walk))
+        loop.before, loop.files_before = Observation(walk), self._statuses_of_files(walk)
         loop.settings_before, loop.environment_before = settings.readings(), dict(os.environ)
         loop.generators = [
             value for value in values if is_generator(value) and walk.found[id(value)].digest is not None
@@ -210,7 +214,7 @@ class Keeper:
         changes = Changes(loop.scope, loop.before, walk, replayed)
         if not has_ended:
             changes.leave_out_activations()
-        statuses = self._files.statuses(_files_in(walk))
+        statuses = self._statuses_of_files(walk)
         written = {path: status for path, status in statuses.items() if loop.files_before.get(path) != status}
         modules = changes.old_among(walk.instances("torch.nn", "Module"))
         readings = settings.readings().items()

@@ -62,6 +62,12 @@ class ReadFiles:
     def close(self) -> None:
         self._log.close()
 
+    def pass_on_writes(self) -> None:
+        """Has `Files` follow what compiled code has written in the notebook's folder, which raises no audit event."""
+        for path in map(os.fsdecode, self._log.take_written()):
+            if path.startswith(self._folder):
+                self._files.note_written(path, is_open=True)
+
     def _may_have_data(self, folder: str) -> bool:
         if folder not in self._has_data:
             is_inside = Path(folder).is_relative_to(self._folder)

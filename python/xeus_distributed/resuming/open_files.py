@@ -1,0 +1,37 @@
+"""The files that this process has open, whoever opened them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def open_for_writing() -> Iterator[tuple[int, str]]:
+    for number in os.listdir("/proc/self/fd"):
+        # The listing has its own descriptor, which is closed by now.
+        with contextlib.suppress(OSError):
+            if os.lstat(link := f"/proc/self/fd/{number}").st_mode & stat.S_IWUSR and os.path.isfile(link):
+                yield int(number), os.readlink(link)
+
+
+def can_read(descriptor: int) -> bool:
+    return bool(os.lstat(f"/proc/self/fd/{descriptor}").st_mode & stat.S_IRUSR)
+
+
+def is_locked(descriptor: int) -> bool:
+    """Whether the process holds a lock on a part of the file."""
+    try:
+        return "POSIX" in Path(f"/proc/self/fdinfo/{descriptor}").read_text()
+    except OSError:
+        # Another thread has closed it.
+        return False
+
+
+def move_writers_to_the_end(path: str) -> None:
+    """The lines that ran again may have opened the file, to go on writing from its start."""
+    for number, target in open_for_writing():
+        if target == os.path.realpath(path):
+            os.lseek(number, 0, os.SEEK_END)
