@@ -574,6 +574,15 @@ def test_a_cell_below_a_partial_one_does_not_keep_its_files(sessions):
     assert run_all(AT_ONCE) != unbroken == run_all(RESUME)
 
 
+def test_a_checkpoint_of_partial_results_stays_aside(sessions):
+    save = "import os\nos.makedirs(f'checkpoint-{turn}', exist_ok=True)\ntorch.save(0, f'checkpoint-{turn}/model.pt')"
+    for options in (AT_ONCE, RESUME, RESUME):
+        sessions.forget()
+        assert sessions.run(PLAIN._replace(cell=f"{LOOP}\n{save}"), options).status == "ok"
+    assert [path.name for path in sessions.folder.glob("checkpoint-*")] == ["checkpoint-39"]
+    assert (sessions.folder / ".superseded/checkpoint-1/model.pt").exists()
+
+
 def test_a_cell_that_passes_its_unfinished_loop_by_is_not_finished(sessions):
     notebook = PLAIN._replace(cell=f"if not os.path.exists('.probe/skip'):\n{textwrap.indent(LOOP, '    ')}")
     sessions.run(notebook, AT_ONCE)
@@ -694,6 +703,11 @@ def test_other_data_in_a_file_stops_the_run_before_a_step(sessions, cell, cause)
             "import gzip\nlog = gzip.open('log.gz', 'wt')",
             "for turn in range(4):\n    step()\n    print(turn, file=log)\n    say()",
             "`log` is an archive that stays open",
+        ),
+        (
+            "import h5py\nlog = h5py.File('log.h5', 'w')",
+            "for turn in range(4):\n    step()\n    log[str(turn)] = turn\n    say()\nlog.close()",
+            "the file log.h5 stays open for writing",
         ),
         ("", "list(map(lambda _: (step(), say()), range(4)))", "outside any loop"),
     ],

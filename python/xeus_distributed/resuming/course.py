@@ -22,7 +22,7 @@ from ..transfer import sources
 from . import rewriting
 from .errors import CannotSave, ResumeError
 from .file_history import EventList
-from .files import Files
+from .files import Files, Progress
 from .keeper import Keeper
 from .liveness import Liveness
 from .loops import Abandoned, Loop, Site, State
@@ -105,14 +105,15 @@ class Course:
             ending.enter_context(map_teams.resuming(work))
             if self._saves:
                 with self._refusing():
-                    self.keeper = Keeper(self._plan, self._folder, self._team, lambda: self.steps > 0)
+                    progress = Progress(lambda: self.steps > 0, self.has_stopped)
+                    self.keeper = Keeper(self._plan, self._folder, self._team, progress)
                     ending.callback(self.keeper.close)
                     self.keeper.open()
                 self._say_what_happens(self.keeper)
             elif "after_partial" in self._place["notes"]:
                 stores = [store.folder for store in self._folder.stores()]
                 events = ending.enter_context(contextlib.closing(EventList(self._folder.job, os.getpid())))
-                files = Files(stores, lambda: True, events.add, self._place["notes"]["id"])
+                files = Files(stores, Progress(lambda: True, lambda: True), events.add, self._place["notes"]["id"])
                 self._files = ending.enter_context(contextlib.closing(files))
             self._owner = os.getpid(), threading.get_ident()
             ending.callback(self.patches.close)

@@ -30,6 +30,8 @@ class Event(NamedTuple):
     appends: bool = False
     original: str = ""
     """What tells the copy of an overwritten file from other works' copies."""
+    is_partial: bool = False
+    """Whether `stop_after=` had ended the training."""
 
 
 class EventList:
@@ -102,6 +104,9 @@ class FileHistory:
 
     def has_cleared_away(self, path: str) -> bool:
         return any(map(Path(path).is_relative_to, self._cleared_away))
+
+    def of_partial_results(self) -> list[str]:
+        return [path for path, events in self.events.items() if events[-1].is_partial]
 
     def is_appended_to(self, path: str) -> bool:
         return any(event.appends for event in self.events.get(path, ()))

@@ -21,7 +21,7 @@ from ..common import notices
 from ..common.kinds import instance_of
 from .errors import ResumeError
 from .file_history import Event, FileHistory, is_untouched
-from .open_files import can_read, is_locked, move_writers_to_the_end, open_for_writing
+from .open_files import can_read, has_lock, move_writers_to_the_end, open_for_writing
 from .shelf import Shelf
 
 Status = tuple[int, int]
@@ -46,6 +46,13 @@ class Listed(NamedTuple):
     changed_at_ns: int
     link: str
     """The target, if the file is a symbolic link."""
+
+
+class Progress(NamedTuple):
+    """How far the cell has come."""
+
+    has_trained: Callable[[], bool]
+    has_stopped: Callable[[], bool]
 
 
 class EarlierFiles(NamedTuple):
@@ -105,14 +112,12 @@ def is_archive_being_written(value: Any) -> bool:
 class Files:
     """Follows the files that the cell's own thread writes and deletes, copies them for a point, and puts them back."""
 
-    def __init__(
-        self, stores: list[str], has_trained: Callable[[], bool], record: Callable[[Event], None], original: str
-    ) -> None:
+    def __init__(self, stores: list[str], progress: Progress, record: Callable[[Event], None], original: str) -> None:
         """`original` names this work's copies of the files that it overwrites. Without it, none are made."""
         self.folder, self._began_at = os.getcwd(), time.time()
         # The first call writes a file while it holds a lock, so it must not be made for that file's event.
         self._temporary_folder = tempfile.gettempdir()
-        self._stores, self._has_trained, self._record, self._original = stores, has_trained, record, original
+        self._stores, self._progress, self._record, self._original = stores, progress, record, original
         self._history, self._shelf = FileHistory([], self.folder), Shelf(self.folder)
         self._undone: set[str] = set()
         self._of_others: set[str] = set()
@@ -177,9 +182,9 @@ class Files:
             return
         if not os.path.exists(path):
             # What the first lines make, as a download, is the same in every run and can stay.
-            if appends or self._has_trained():
+            if appends or self._progress.has_trained():
                 self._new.add(path)
-                self._record(Event(name, "made", appends))
+                self._record(Event(name, "made", appends, is_partial=self._progress.has_stopped()))
         elif os.path.isfile(path):
             if path in self._without_copy and _starts_as(path, self._without_copy[path]):
                 with self._unheard():
@@ -224,13 +229,24 @@ class Files:
             if number > 2 and _is_inside(path, self.folder):
                 self.note_written(path, is_open=True)
 
+    def held_by_libraries(self) -> set[str]:
+        """The names of the files that a library has taken for itself to write to, as HDF5 does until it closes one."""
+        return {
+            self._name_of(path)
+            for number, path in open_for_writing()
+            if (path in self._written or self.is_unwritten(path))
+            and can_read(number)
+            and has_lock(number, "FLOCK")
+            and os.path.getsize(path) > 0
+        }
+
     def statuses(self, values: Iterable[Any]) -> dict[str, Status]:
         """Of the files that the cell has written. `np.memmap` also opens for writing what it only reads."""
         self.flush(values)
         found = {path: status for path in self._written if (status := status_of(path)) is not None}
         self._written = set(found)
         # A database that is in use keeps its lock, and its journals beside it. Copies of them would not fit together.
-        databases = tuple(path for number, path in open_for_writing() if is_locked(number))
+        databases = tuple(path for number, path in open_for_writing() if has_lock(number, "POSIX"))
         return {
             path: status
             for path, status in found.items()
@@ -319,12 +335,20 @@ class Files:
             raise ResumeError(f"the file {file.name} is no longer as that run wrote it")
 
     def settle(self, has_finished: bool) -> None:
-        """Brings back each file that was not written again. Finished work needs no other versions any more."""
+        """Brings back each file that was not written again. Finished work needs no other versions any more.
+
+        What was made from partial results stays aside, or it would pass for a result of the whole training.
+        """
+        partial = {path for path in self._history.of_partial_results() if not os.path.exists(path)}
         with self._unheard():
-            for path in self._undone:
+            for path in self._undone - partial:
                 self._shelf.bring_back(path)
+            for folder in set(map(os.path.dirname, partial & self._undone)) - {self.folder}:
+                # Only an empty folder goes.
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)
             if has_finished:
-                for path in {*self._undone, *self._written, *self._overwritten, *self._history.events}:
+                for path in {*self._undone, *self._written, *self._overwritten, *self._history.events} - partial:
                     self._shelf.drop(path, ["", self._original])
 
     def put_back(self, listed: Iterable[Listed], get: Callable[[str], Any]) -> None:

@@ -70,7 +70,7 @@ class Keeper:
     that has ended on the way. A later run goes through the cell from its top, and applies each as it comes to its loop.
     """
 
-    def __init__(self, plan: Resuming, folder: Folder, team: Team, has_trained: Callable[[], bool]) -> None:
+    def __init__(self, plan: Resuming, folder: Folder, team: Team, progress: files.Progress) -> None:
         self._plan, self._folder, self._team = plan, folder, team
         self._points = Points(plan["work"], folder, team, plan["earlier_store"])
         pending, self.was_finished = self._points.choose()
@@ -91,7 +91,7 @@ class Keeper:
         self._events = EventList(folder.job, self._points.writer)
         # A sweep's trials run side by side, so none may undo a file.
         original = "" if team.is_trial else plan["work"][:8]
-        self._files = Files([store.folder for store in self._points.stores], has_trained, self._events.add, original)
+        self._files = Files([store.folder for store in self._points.stores], progress, self._events.add, original)
         self._reads = ReadFiles(self._files)
 
     def open(self) -> None:
@@ -178,6 +178,7 @@ class Keeper:
         walk = self._walk(loop, with_assigned=False)
         values = [found.value for found in walk.found.values()]
         loop.before, loop.files_before = Observation(walk), self._statuses_of_files(walk)
+        loop.files_held = self._files.held_by_libraries()
         loop.settings_before, loop.environment_before = settings.readings(), dict(os.environ)
         loop.generators = [
             value for value in values if is_generator(value) and walk.found[id(value)].digest is not None
@@ -191,6 +192,9 @@ class Keeper:
 
     def _require_whole_state(self, loop: Loop, walk: Walk) -> None:
         assert loop.before is not None
+        # A library's own picture of such a file would not fit the bytes of another run.
+        if loop.files_held and (held := loop.files_held & self._files.held_by_libraries()):
+            raise CannotSave(f"the file {min(held)} stays open for writing")
         of_torch.require_whole_state(walk, self._without_draws)
         for found in walk.found.values():
             is_old = id(found.value) in loop.before.seen and found.is_needed

@@ -78,6 +78,7 @@ class Loop:
         self.before: Observation | None = None
         """None if the loop takes no resume points."""
         self.files_before: dict[str, Status] = {}
+        self.files_held: set[str] = set()
         self.generators: list[Any] = []
         self.source: Any = None
         """The iterator of the loop's items."""

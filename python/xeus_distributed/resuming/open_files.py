@@ -7,6 +7,7 @@ import os
 import stat
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 
 def open_for_writing() -> Iterator[tuple[int, str]]:
@@ -21,10 +22,10 @@ def can_read(descriptor: int) -> bool:
     return bool(os.lstat(f"/proc/self/fd/{descriptor}").st_mode & stat.S_IRUSR)
 
 
-def is_locked(descriptor: int) -> bool:
-    """Whether the process holds a lock on a part of the file."""
+def has_lock(descriptor: int, kind: Literal["POSIX", "FLOCK"]) -> bool:
+    """A POSIX lock is on a part of the file, and an FLOCK on all of it."""
     try:
-        return "POSIX" in Path(f"/proc/self/fdinfo/{descriptor}").read_text()
+        return kind in Path(f"/proc/self/fdinfo/{descriptor}").read_text()
     except OSError:
         # Another thread has closed it.
         return False
