@@ -11,8 +11,8 @@ from typing import ParamSpec, TypeVar
 
 from .. import _core
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def collection_paused() -> contextlib.AbstractContextManager[None]:
@@ -22,9 +22,9 @@ def collection_paused() -> contextlib.AbstractContextManager[None]:
     return _core.CollectionPause() if pauses else contextlib.nullcontext()
 
 
-def without_collection(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def without_collection(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     @functools.wraps(function)
-    def call(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         with collection_paused():
             return function(*arguments, **options)
 
