@@ -574,6 +574,14 @@ def test_a_cell_below_a_partial_one_does_not_keep_its_files(sessions):
     assert run_all(AT_ONCE) != unbroken == run_all(RESUME)
 
 
+def test_ranks_that_start_again_after_a_stop_draw_as_they_did(sessions):
+    loop = "import gzip\nlog = gzip.open('log.gz', 'wt')\nfor turn in range(4):\n    step()\n    print(turn, file=log)"
+    notebook = Notebook("nprocs=1 gather=outcome", MODEL, f"outcome = torch.rand(1).item()\n{loop}")
+    stopped = sessions.run(notebook, AT_ONCE)
+    again = sessions.run(notebook, RESUME, runs_above=False)
+    assert "has left no resume point" in again.text and again.outcome == stopped.outcome, stopped.text + again.text
+
+
 def test_a_checkpoint_of_partial_results_stays_aside(sessions):
     save = "import os\nos.makedirs(f'checkpoint-{turn}', exist_ok=True)\ntorch.save(0, f'checkpoint-{turn}/model.pt')"
     for options in (AT_ONCE, RESUME, RESUME):

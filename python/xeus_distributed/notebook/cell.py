@@ -143,6 +143,10 @@ class Cell:
             "the set-up cells": [setup.body.text for setup in selection.setups],
         }
         self._resuming, work = works.plan(self._body, options, self._place, other_inputs, self._began_at)
+        if work is not None:
+            # Planning has put the generators back to where the work began.
+            self._notebook.library_state.forget()
+            self._libraries.read_state({})
         error = self._launch(selection, self._request(selection))
         if not options.background:
             works.note_end(work, self._body, options, error is not None, self._is_partial)
