@@ -55,6 +55,18 @@ def test_the_users_own_frames_stand_out(xkernel):
     assert len(marked) == 2 and "Cell In[" in marked[0] and "json.loads" in marked[1] and "decoder.py" in cell.traceback
 
 
+def test_the_count_of_a_librarys_repeated_warning_is_folded_with_it(kernel):
+    cell = kernel.ok("""
+        %%distributed nprocs=1
+        import numpy, warnings
+        warnings.simplefilter("always")
+        for _ in range(3): numpy.nanmax([numpy.nan]), numpy.mean([])
+    """)
+    (block,) = (data["text/html"] for data in cell.saved if "<details" in data.get("text/html", ""))
+    assert "2 warnings from libraries" in block and "(2 more times)" in block and "-packages/" not in cell.err
+    assert "(2 more times) <ipython-input" in cell.err
+
+
 def test_libraries_warnings_are_folded_and_their_short_bars_leave_no_line(kernel):
     cell = kernel.ok("""
         %%distributed nprocs=2
