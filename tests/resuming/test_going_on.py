@@ -926,6 +926,22 @@ def test_a_file_that_the_cell_makes_and_fills_ends_whole(sessions, make, write, 
     assert (last.outcome, last.steps) == ([1, 2, 3, 4], 3), last.text
 
 
+def test_a_log_that_is_named_after_an_open_database_has_each_line_once(sessions):
+    cell = """
+        database = sqlite3.connect("log.db")
+        database.executescript("pragma journal_mode=wal; create table if not exists x(v)")
+        for turn in range(4):
+            step()
+            with open("log.db.csv", "a") as log: print(turn, file=log)
+        outcome = open("log.db.csv").read().split()
+    """
+    notebook = Notebook(SPLIT, f"{MODEL}import sqlite3", cell)
+    assert sessions.run(notebook, AT_ONCE).status == "ok"
+    sessions.lose()
+    last = sessions.run(notebook, RESUME)
+    assert (last.outcome, last.steps) == (["0", "1", "2", "3"], 3), last.text
+
+
 def test_an_earlier_phases_file_may_get_other_bytes_until_that_phase_is_trained_anew(sessions):
     above = f"{MODEL}import pathlib, time\nsummary = pathlib.Path('summary')"
     first = Notebook(SPLIT, above, "for turn in range(3): step()\noutcome = summary.write_text(str(time.time()))")

@@ -127,6 +127,8 @@ class Files:
         self._overwritten: set[str] = set()
         self._owner = os.getpid(), threading.get_ident()
         self._written: set[str] = set()
+        self._announced: set[str] = set()
+        """The files that Python has opened for writing, unlike those that compiled code keeps for itself."""
         self._listed: set[str] = set()
         self._without_copy: dict[str, Listed] = {}
         """The files that have to return with a point, and of which the one in the folder is the only copy."""
@@ -180,6 +182,7 @@ class Files:
         self._written.add(path)
         if is_open or self._is_temporary(name := self._name_of(path)):
             return
+        self._announced.add(path)
         if not os.path.exists(path):
             # What the first lines make, as a download, is the same in every run and can stay.
             if appends or self._progress.has_trained():
@@ -247,10 +250,11 @@ class Files:
         self._written = set(found)
         # A database that is in use keeps its lock, and its journals beside it. Copies of them would not fit together.
         databases = tuple(path for number, path in open_for_writing() if has_lock(number, "POSIX"))
+        journals = {path for path in found.keys() - self._announced if path.startswith(databases)}
         return {
-            path: status
-            for path, status in found.items()
-            if not path.startswith(databases) and (path in self._listed or not is_untouched(path, self._began_at))
+            path: found[path]
+            for path in found.keys() - {*databases, *journals}
+            if path in self._listed or not is_untouched(path, self._began_at)
         }
 
     def store(self, paths: dict[str, Status], room: int, put: Callable[[Any], str], keys: set[str]) -> list[Listed]:
@@ -356,6 +360,7 @@ class Files:
             for file in listed:
                 self._written.add(path := self.path_of(file))
                 self._listed.add(path)
+                self._announced.add(path)
                 if file.is_new:
                     self._new.add(path)
                 if not (self._is_others_log(path) and os.path.exists(path)):
