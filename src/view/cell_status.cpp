@@ -10,7 +10,7 @@ namespace xdist
 {
 cell_status::cell_status(const cell_options& options, strings items, time_point now)
     : m_noun(options.noun()), m_grace(options.grace), m_is_in_background(!options.background.empty()),
-      m_items(std::move(items)), m_started_at(now), m_curves(options.is_sweep())
+      m_is_split(!options.split.empty()), m_items(std::move(items)), m_started_at(now), m_curves(options.is_sweep())
 {
 }
 
@@ -52,8 +52,8 @@ panel cell_status::as_panel(time_point now) const
     state.straggler = m_straggler;
     state.charts = draw_charts(m_curves);
     state.evaluations = draw_evaluations(m_curves);
-    // A short cell gets no panel.
-    if (now - m_started_at < 2s && !is_sweep() && !m_is_in_background)
+    const bool is_short = now - m_started_at < 2s && !is_sweep() && !m_is_in_background;
+    if (is_short || m_is_split)
     {
         return state;
     }

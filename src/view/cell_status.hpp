@@ -36,6 +36,8 @@ private:
     std::string m_noun;
     double m_grace;
     bool m_is_in_background;
+    /// A split cell's one task is the notebook itself. Its helpers have a display of their own.
+    bool m_is_split;
     strings m_items;
     time_point m_started_at;
     std::string m_waiting;

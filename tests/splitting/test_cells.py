@@ -111,7 +111,9 @@ optimizer = torch.optim.AdamW(model.parameters(), eps=1e-3)
 for step in range({}):
     fit(model, data[:1], optimizer)
     xeus_distributed.report(step, loss=1 / (1 + step), length=len(token))"""
-        cell = kernel.ok(ALWAYS + loop.format(3))
+        # A cell of under two seconds lists no ranks in any case.
+        cell = kernel.ok(f"{ALWAYS}{loop.format(3)}\nimport time; time.sleep(2)")
+        assert "1 rank" not in cell.panels[-1]["text/plain"]
         assert "<img" in cell.panels[-1]["text/html"] and last(kernel, "metrics[2]['loss']") == pytest.approx(1 / 3)
         assert kernel.value("[run.state for run in xeus_distributed.runs()]") == ["done"]
         kernel.ok(f"{COMMON}model, data = mlp(norm=True), batches()")
