@@ -130,9 +130,9 @@ std::optional<stored_job> run_recorder::finish(const cell_outcome& outcome)
             const bool has_mapped = found && fs::exists(found->folder() / "maps");
             has_only_had_maps = has_mapped && fs::is_empty(found->folder() / "maps") &&
                                 !fs::exists(found->folder() / "saves") && !outcome.was_cut_off;
-            const bool has_entries =
-                found && (has_failed || m_resumes || !parcels.empty()) && !save_folder(*found).list().empty();
-            has_folder = found && !has_only_had_maps && (has_mapped || has_entries);
+            const bool has_entries = found && (has_failed || !parcels.empty()) && !save_folder(*found).list().empty();
+            // With resume=on, even a folder without entries has the list of the files that the cell wrote.
+            has_folder = found && !has_only_had_maps && (has_mapped || has_entries || m_resumes);
         });
     const bool left_something =
         has_folder || std::ranges::any_of(parcels, &parcel::is_save) || (has_failed && !parcels.empty());

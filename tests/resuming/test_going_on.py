@@ -1014,8 +1014,10 @@ def test_a_stop_starts_no_further_training_and_no_point_holds_partial_results(se
     stopped = sessions.run(phases, AT_ONCE)
     assert (stopped.status, stopped.steps) == ("ok", 2)
     points = sessions.points()
-    below = sessions.run(PLAIN._replace(cell="for more in range(30):\n    step()"), RESUME, runs_above=False)
+    more = PLAIN._replace(cell="for more in range(30):\n    step()\nopen('report', 'w').close()")
+    below = sessions.run(more, "resume=on", runs_above=False)
     assert "takes no resume points" in below.text and sessions.points() == points
+    assert sessions.kernel.value("[run.state for run in __import__('xeus_distributed').runs()]") == ["done", "done"]
 
 
 def test_stop_after_needs_no_resuming(sessions):
