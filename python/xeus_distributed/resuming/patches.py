@@ -21,6 +21,9 @@ _ADAPTERS = {
     "lightning.pytorch.loops.fit_loop": "lightning.adapt",
     "pytorch_lightning.loops.fit_loop": "lightning.adapt",
 }
+_INHERITED = object()
+_covered: dict[tuple[int, str], tuple[Any, Any]] = {}
+"""By its owner's id and its name, each patch that is in place, with what the owner itself had there."""
 
 
 class Patches:
@@ -64,15 +67,30 @@ class Patches:
 def replaced(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
     """Wraps an attribute for the block. If the cell has patched it again meanwhile, the cell's patch stays."""
     original, is_inherited = inspect.getattr_static(owner, name), name not in vars(owner)
+    own, outer = without_patches(owner).get(name, _INHERITED), _covered.get(key := (id(owner), name))
     setattr(owner, name, wrapped := wrap(original))
+    _covered[key] = wrapped, own
     try:
         yield
     finally:
+        if outer is None:
+            del _covered[key]
+        else:
+            _covered[key] = outer
         if vars(owner).get(name) is wrapped:
             if is_inherited:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
+
+
+def without_patches(owner: Any) -> dict[str, Any]:
+    """Its own members. A patch on one of the user's classes, such as a trainer's, is no change that a loop has made."""
+    members = dict(vars(owner))
+    for (owner_id, name), (patch, own) in _covered.items():
+        if owner_id == id(owner) and members.get(name) is patch:
+            members[name] = own
+    return {name: member for name, member in members.items() if member is not _INHERITED}
 
 
 def _adapt_if_open(patches: weakref.ref[Patches], name: str, module: Any) -> None:

@@ -13,6 +13,7 @@ from typing import Any
 
 from ...common.kinds import CachedFunction, instance_of
 from ...transfer import paths
+from ..patches import without_patches
 from .kinds import is_dtensor, is_users_class
 
 Step = tuple[str, Any]
@@ -55,7 +56,7 @@ def of(value: Any) -> Slots:
     if cls in (dict, collections.OrderedDict, list, tuple):
         return _contents_of(value)
     if issubclass(cls, type):
-        members = vars(value).items()
+        members = without_patches(value).items()
         named = (
             (name, member) for name, member in members if type(member) is FunctionType or not _is_internal_name(name)
         )
