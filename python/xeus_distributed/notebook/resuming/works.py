@@ -336,11 +336,19 @@ def _listed(differences: list[str]) -> str:
     return ", ".join(differences[:_NAMED_INPUTS]) + (f" and {more} more" if more > 0 else "")
 
 
+def _files_left_by(earlier: _EarlierWork) -> list[str]:
+    """The latest first."""
+    paths = filter(os.path.isfile, file_history.FileHistory(earlier.runs, os.getcwd()).events)
+    return [os.path.relpath(path) for path in sorted(paths, key=os.path.getmtime, reverse=True)]
+
+
 def _refusal(earlier: _EarlierWork, differences: list[str]) -> str:
     named = _listed(differences)
     cures = "Make it as it was"
     if differences != [_CODE]:
         cures += ": what is drawn at random needs a seed, and a list from a set needs sorted(). "
+        if written := _files_left_by(earlier):
+            cures += f"If a cell above loads what that run wrote ({_listed(written)}), leave the loading out. "
         cures += "If the change does not matter to the training, write resume=always"
     return (
         f"resume=on cannot go on with the run {earlier.runs[-1].name}, since this has changed: {named}. "
