@@ -610,6 +610,52 @@ def test_always_goes_on_despite_a_change(sessions):
 
 
 @pytest.mark.parametrize(
+    ("turn", "epochs", "cause"),
+    [("for turn in range(4): step()", 9, "is at 2, and was at 0"), ("step()", 3, "has fewer items")],
+    ids=["another epoch", "no epoch is left"],
+)
+def test_a_first_epoch_from_the_runs_own_checkpoint_drops_no_epoch(sessions, turn, epochs, cause):
+    above = f"{MODEL}outcome, first = None, 0"
+    loading = f"{above}\nif os.path.exists('last.pt'): first = 2"
+    cell = f"for epoch in range(first, {epochs}):\n    {turn}\n    torch.save(epoch, 'last.pt')"
+    notebook = Notebook(SPLIT, above, cell)
+    for _ in range(3 if epochs == 9 else 1):
+        sessions.forget()
+        assert "partial" in sessions.run(notebook, AT_ONCE).text
+    sessions.forget()
+    assert "loads what that run wrote (last.pt)" in sessions.run(notebook._replace(above=loading), RESUME).text
+    sessions.forget()
+    forced = sessions.run(notebook._replace(above=loading), "resume=always")
+    assert forced.status == "error" and cause in forced.text + forced.traceback, forced.text
+    sessions.forget()
+    assert sessions.run(notebook, RESUME).status == "ok"
+
+
+def test_folds_with_a_subclass_of_trainer_can_be_resumed(sessions):
+    above = """
+        import transformers
+        class Net(nn.Linear):
+            def forward(self, x, labels):
+                return {"loss": nn.functional.mse_loss(super().forward(x), labels)}
+        class Own(transformers.Trainer):
+            def _evaluate(self, *arguments, **options): ...
+        arguments = transformers.TrainingArguments("out", max_steps=3, report_to=[], use_cpu=True, save_strategy="no")
+        rows = [dict(x=row, labels=row) for row in torch.randn(16, 2)]
+    """
+    cell = """
+        outcome = []
+        for fold in range(2):
+            outcome.append(Own(Net(2, 2), arguments, train_dataset=rows).train().training_loss)
+    """
+    notebook = Notebook(SPLIT, MODEL + textwrap.dedent(above), cell)
+    unbroken, stopped = sessions.run(notebook), sessions.run(notebook, AT_ONCE)
+    sessions.forget()
+    last = sessions.run(notebook, RESUME)
+    assert "cannot be resumed" not in stopped.text + last.text and "going on" in last.text, stopped.text + last.text
+    assert last.outcome == unbroken.outcome
+
+
+@pytest.mark.parametrize(
     "cell",
     [
         "trainer.train()",

@@ -199,9 +199,7 @@ class Course:
 
     def note_item(self, loop: Loop, item: Any) -> None:
         if self.keeper is not None and self.keeper.witness is not None:
-            self.keeper.witness.note_data(
-                f"the item of the loop {loop.site.name}", item, f"the item of {loop.site.label}"
-            )
+            self.keeper.witness.note_data(loop.key_of_item, item, f"the item of {loop.site.label}")
 
     def note_written(self, path: Any) -> None:
         if (follower := self.keeper or self._files) is not None and self._is_own_thread():
@@ -258,6 +256,10 @@ class Course:
                 raise ResumeError(
                     f"{loop.site.label} began after {loop.steps_at_entry} steps, and before after {before}"
                 )
+            # The witness sees no item that was fetched before the point, as those of the outer loops were.
+            for outer, first in zip(self.loops[:-1], point.position.facts["numbers"], strict=False):
+                if None not in (first, outer.number) and first != outer.number:
+                    raise ResumeError(f"{outer.site.label} is at {outer.number}, and was at {first} in the first run")
             saved = self.keeper.restore(loop, point, replay)
         self.steps, self._updates = point.entry.step, point.position.facts["updates"]
         self._entries = collections.Counter(saved.entries)
@@ -330,7 +332,8 @@ class Course:
         assert self.keeper is not None
         if not (has_ended or (loop.can_skip_turns and self.keeper.witness is None)):
             return False
-        began_at, loop.facts["updates"] = time.monotonic(), self._updates
+        began_at, numbers = time.monotonic(), [outer.number for outer in self.loops if outer.serial < loop.serial]
+        loop.facts.update(updates=self._updates, numbers=numbers)
         with self._giving_up_on_errors(loop):
             self.keeper.write(loop, self.steps, self._entries, self._replayed(loop), has_ended)
         self._pace.note_point(time.monotonic() - began_at, is_turn=not has_ended)
@@ -360,6 +363,9 @@ class Course:
 
     def end(self, loop: Loop, result: tuple[Any, ...] = ()) -> None:
         """Takes a point for a loop that has run to its end, if skipping it in a later run is worth the cost."""
+        if self.keeper is not None and self.keeper.has_missed(loop.key_of_item):
+            with self._refusing():
+                raise ResumeError(f"{loop.site.label} has fewer items than in the first run")
         if self.steps == loop.steps_at_entry or not self._can_save(loop) or loop.needs_outer_point:
             return
         is_nested = any(outer.before is not None for outer in self.loops[:-1])

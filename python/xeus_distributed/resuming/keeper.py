@@ -279,6 +279,10 @@ class Keeper:
             self._draft[1].writer.close()
             self._draft = self.witness = None
 
+    def has_missed(self, what: str) -> bool:
+        """Whether the first run met this between the restored point and its next step, and this run has not yet."""
+        return self.witness is not None and what in self._expected and what not in self.witness.notes
+
     def confirm(self) -> None:
         """At a step. Raises `ResumeError` if the first one after a restored point differs from the first run's."""
         witness, expected, self.witness, self._expected = self.witness, self._expected, None, {}

@@ -82,6 +82,8 @@ class Loop:
         self.generators: list[Any] = []
         self.source: Any = None
         """The iterator of the loop's items."""
+        self.number: int | None = None
+        """The present item or its first part, if that is a number such as the epoch or the fold."""
         self.can_skip_turns = True
         self.needs_outer_point = False
         """Whether the loop can only be reached from a point at the start of the turn around it."""
@@ -96,6 +98,11 @@ class Loop:
         self.result: tuple[Any, ...] = ()
         """The value of a `return` inside the loop, if there has been one."""
         self.facts: dict[str, Any] = {}
+
+    @property
+    def key_of_item(self) -> str:
+        """The name under which a `Witness` notes the loop's next item."""
+        return f"the item of the loop {self.site.name} at entry {self.entry}"
 
     def fetch(self, take: Callable[[], Any]) -> Any:
         """Takes the next item, and notes the generators' states before it where a later run needs them.
@@ -250,6 +257,7 @@ class _Turns(Iterator[Any]):
         if not goes_on:
             follower.note_stop(loop)
             raise StopIteration
-        loop.turn += 1
+        first = item[0] if type(item) is tuple and item else item
+        loop.turn, loop.number = loop.turn + 1, first if type(first) is int else None
         follower.note_item(loop, item)
         return item
