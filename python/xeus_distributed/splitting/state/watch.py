@@ -101,16 +101,16 @@ class Watch:
 
     def _changed(self) -> list[tuple[Any, list[Any]]]:
         return [
-            pair for pair in self._shallow.changed() if id(pair[0]) not in self._classes or self._differences(*pair)
+            pair
+            for pair in self._shallow.changed()
+            if id(pair[0]) not in self._classes or not all(map(ModelVariable.is_current, self._members_then(*pair)))
         ]
 
-    def _differences(self, of_class: Mapping[str, Any], parts: list[Any]) -> list[ModelVariable]:
-        """The class's changed names, with their old values. `__slotnames__` is only a cache that pickle leaves."""
+    def _members_then(self, of_class: Mapping[str, Any], parts: list[Any]) -> list[ModelVariable]:
+        """The class's names with their old values, in their old order. `__slotnames__` is only pickle's cache."""
         before, owner = dict(zip(parts[::2], parts[1::2], strict=True)), self._classes[id(of_class)]
-        then = (
-            ModelVariable(owner, name, before.get(name, ABSENT)) for name in {*before, *of_class} - {"__slotnames__"}
-        )
-        return [variable for variable in then if not variable.is_current()]
+        names = (name for name in {**before, **of_class} if name != "__slotnames__")
+        return [ModelVariable(owner, name, before.get(name, ABSENT)) for name in names]
 
     def has_changed(self, apart_from: Sequence[Any] = ()) -> bool:
         return bool(self.name_a_change(apart_from))
@@ -140,7 +140,8 @@ class Watch:
 
     def _refill(self, value: Any, parts: list[Any]) -> None:
         if id(value) in self._classes:
-            for variable in self._differences(value, parts):
+            # One assignment may undo a later member: from Python 3.13 on, `__module__` deletes `__firstlineno__`.
+            for variable in self._members_then(value, parts):
                 variable.assign()
         elif isinstance(value, dict):
             value.clear()
