@@ -1146,6 +1146,55 @@ def test_a_sweep_runs_only_its_unfinished_trials(sessions):
     assert (sessions.folder / ".probe" / "trials").read_text() == "0.2 "
 
 
+def files_of(sessions):
+    paths = (path for path in sessions.folder.iterdir() if path.suffix in (".log", ".pt"))
+    return {path.name: sorted(path.read_text().splitlines()) for path in paths}
+
+
+@pytest.mark.parametrize(("ending", "last_turn"), [("stop_after", 25), ("error", 25), ("error", 0)])
+def test_a_sweeps_files_end_as_an_unbroken_runs(sessions, ending, last_turn):
+    cell = f"""
+        import pathlib, time
+        torch.manual_seed(fold)
+        model.apply(lambda layer: getattr(layer, "reset_parameters", int)())
+        if not os.path.exists(f"best{{fold}}.pt"):
+            for turn in range(40):
+                step()
+                pathlib.Path(f"best{{fold}}.pt").write_text(str(turn))
+                with open(f"own{{fold}}.log", "a") as log: print(turn, file=log)
+                if turn == {last_turn} and fold > 0 and os.path.exists(".probe/breaks"):
+                    assert {ending == "stop_after"}
+                    time.monotonic = lambda now=time.monotonic: now() + 7200
+            pathlib.Path(f"last{{fold}}-{{turn}}.pt").touch()
+        with open("results.log", "a") as log: print(fold, turn, file=log)
+        outcome = digests(model=model)
+    """
+    notebook = Notebook("nprocs=2 each=range(4) as=fold gather=outcome", MODEL, cell)
+    unbroken, files = sessions.run(notebook), files_of(sessions)
+    sessions.clear()
+    (sessions.folder / ".probe" / "breaks").touch()
+    broken = sessions.run(notebook, f"{RESUME} stop_after=1")
+    assert "partial" in broken.text or broken.ename == "RankError"
+    (sessions.folder / ".probe" / "breaks").unlink()
+    sessions.forget()
+    last = sessions.run(notebook, RESUME)
+    assert (last.outcome, files_of(sessions)) == (unbroken.outcome, files) and last.steps <= 120, last.text
+
+
+def test_partial_results_leave_a_log_that_all_ranks_write(sessions):
+    cell = """
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        for turn in range(9):
+            wrapped(X).sum().backward(); optimizer.step(); tick()
+        with open("results.log", "a") as log: print(turn, file=log)
+        outcome = None
+    """
+    notebook = Notebook("nprocs=2 init=gloo gather=outcome", MODEL, cell)
+    assert "partial" in sessions.run(notebook, AT_ONCE).text
+    sessions.forget()
+    assert sessions.run(notebook, RESUME).status == "ok" and files_of(sessions) == {"results.log": ["8", "8"]}
+
+
 @pytest.mark.parametrize("options", [SPLIT, "nprocs=2 pull=outcome"])
 def test_a_map_takes_its_batches_over_without_the_earlier_sessions_key(sessions, options):
     above = """

@@ -31,6 +31,7 @@ from .patches import Patches
 from .points import Point
 from .state.kinds import is_users_function
 from .state.walk import Scope
+from .stop_line import StopLine, has_any_stopped
 from .team import Folder, Team
 
 _LONGEST_WITHOUT_QUESTION = 1
@@ -50,6 +51,7 @@ class Course:
         self.keeper: Keeper | None = None
         self._files: Files | None = None
         """Follows the files of a cell that builds on partial results, and so has no keeper."""
+        self._stop_line: StopLine | None = None
         self.loops: list[Loop] = []
         self.steps = self._updates = 0
         self._entries: collections.Counter[str] = collections.Counter()
@@ -87,7 +89,8 @@ class Course:
         if point is not None:
             self.restore(trial, point)
             return
-        if self._team.decide("trial", self._pace.seconds_to_stop() < 0):
+        is_too_late = self._pace.seconds_to_stop() < 0 or (self._saves and has_any_stopped(self._folder.job()))
+        if self._team.decide("trial", is_too_late):
             self.is_partial = True
             values.update(dict.fromkeys(gathered))
             return
@@ -103,6 +106,8 @@ class Course:
                 self._plan, self._place["store"], self._place["notes"]["id"], self._folder.path
             )
             ending.enter_context(map_teams.resuming(work))
+            if self._saves and self._team.is_trial and self._team.is_first and self._plan["deadline"] is not None:
+                self._stop_line = ending.enter_context(contextlib.closing(StopLine(self._folder.job())))
             if self._saves:
                 with self._refusing():
                     progress = Progress(lambda: self.steps > 0, self.has_stopped)
@@ -359,7 +364,20 @@ class Course:
         self._say(f"resume=on: {loop.site.label} cannot be resumed, since {why}. {then}")
 
     def note_stop(self, loop: Loop) -> None:
-        loop.state, self.is_partial = State.STOPPED, True
+        loop.state = State.STOPPED
+        self._become_partial()
+
+    def _become_partial(self) -> None:
+        was_partial, self.is_partial = self.is_partial, True
+        if was_partial or self.keeper is None:
+            return
+        if self._stop_line is not None:
+            self.keeper.flush_files(self.loops)
+            self._stop_line.wait_for_others()
+        elif self._team.is_trial or self.keeper.is_alone():
+            # Other ranks may go on for long, and add to the same logs.
+            return
+        self.keeper.mark_ends_of_logs()
 
     def end(self, loop: Loop, result: tuple[Any, ...] = ()) -> None:
         """Takes a point for a loop that has run to its end, if skipping it in a later run is worth the cost."""
@@ -406,7 +424,7 @@ class Course:
     def _count(self, is_update: bool) -> None:
         __tracebackhide__ = True
         if self._stop_after_step is not None and is_update and any(loop.is_late for loop in self.loops):
-            self.is_partial = True
+            self._become_partial()
             raise Abandoned
         if self.keeper is not None and self.keeper.witness is not None and is_update:
             with self._refusing():

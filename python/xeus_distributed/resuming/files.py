@@ -113,7 +113,7 @@ class Files:
     """Follows the files that the cell's own thread writes and deletes, copies them for a point, and puts them back."""
 
     def __init__(self, stores: list[str], progress: Progress, record: Callable[[Event], None], original: str) -> None:
-        """`original` names this work's copies of the files that it overwrites. Without it, none are made."""
+        """`original` names this work's copies of the files that it overwrites."""
         self.folder, self._began_at = os.getcwd(), time.time()
         # The first call writes a file while it holds a lock, so it must not be made for that file's event.
         self._temporary_folder = tempfile.gettempdir()
@@ -129,6 +129,9 @@ class Files:
         self._written: set[str] = set()
         self._announced: set[str] = set()
         """The files that Python has opened for writing, unlike those that compiled code keeps for itself."""
+        self._logs: set[str] | None = set()
+        """The files that the cell has appended to. It is None once their ends have been marked."""
+        self._marked_logs: set[str] = set()
         self._listed: set[str] = set()
         self._without_copy: dict[str, Listed] = {}
         """The files that have to return with a point, and of which the one in the folder is the only copy."""
@@ -177,7 +180,10 @@ class Files:
 
     def note_written(self, path: Any, appends: bool = False, is_open: bool = False) -> None:
         """Follows a file that is about to be written, or that `is_open` already, and records how to undo that."""
-        if not self.is_unwritten(path := os.path.abspath(os.fsdecode(path))):
+        is_first_write = self.is_unwritten(path := os.path.abspath(os.fsdecode(path)))
+        if appends and (is_first_write or path in self._written):
+            self._note_log(path)
+        if not is_first_write:
             return
         self._written.add(path)
         if is_open or self._is_temporary(name := self._name_of(path)):
@@ -193,11 +199,23 @@ class Files:
                 with self._unheard():
                     self._shelf.put(path, keeps_file=True)
             self._record(Event(name, "overwritten", appends, self._original))
-            if self._original:
-                # Without room for the copy, the file is only not undone.
-                with self._unheard(), contextlib.suppress(OSError):
-                    self._shelf.keep_original(path, self._original)
-                self._overwritten.add(path)
+            # Without room for the copy, the file is only not undone.
+            with self._unheard(), contextlib.suppress(OSError):
+                self._shelf.keep_original(path, self._original)
+            self._overwritten.add(path)
+
+    def mark_ends_of_logs(self) -> None:
+        """All that is added to a log from now on comes from partial results."""
+        self._logs, logs = None, self._logs or ()
+        for path in logs:
+            self._note_log(path)
+
+    def _note_log(self, path: str) -> None:
+        if self._logs is not None:
+            self._logs.add(path)
+        elif path not in self._marked_logs:
+            self._marked_logs.add(path)
+            self._record(Event(self._name_of(path), "partial from", size=(status_of(path) or (0, 0))[0]))
 
     def is_unwritten(self, path: str) -> bool:
         """Whether it is a path of the user's that the cell has not written. Libraries' caches are in hidden folders."""
@@ -278,7 +296,7 @@ class Files:
     def path_of(self, file: Listed) -> str:
         return os.path.join(self.folder, file.name)
 
-    def go_back(self, history: FileHistory, writer: Any, earlier: EarlierFiles, undoes: bool) -> None:
+    def go_back(self, history: FileHistory, writer: Any, earlier: EarlierFiles, undoes: bool, is_trial: bool) -> None:
         """Leaves the files as the work found them, until each returns with its point. Raises `ResumeError`."""
         self._history, by_path = history, {self.path_of(file): file for file in earlier.listed}
         self._without_copy = {path: file for path, file in by_path.items() if not file.copy}
@@ -296,6 +314,11 @@ class Files:
             for file in earlier.listed:
                 self._check(file, earlier)
             for path in paths - self._of_others:
+                if is_trial and path in by_path and history.is_appended_to(path):
+                    # Another trial may begin to add to the log before this one has come to its point.
+                    self._put_back(path, by_path[path], lambda _, file=by_path[path]: earlier.read_copy(file))
+                    self._of_others.add(path)
+                    continue
                 if history.undo(path, path in by_path and by_path[path].is_new):
                     move_writers_to_the_end(path)
                 self._undone.add(path)
@@ -352,7 +375,8 @@ class Files:
                 with contextlib.suppress(OSError):
                     os.rmdir(folder)
             if has_finished:
-                for path in {*self._undone, *self._written, *self._overwritten, *self._history.events} - partial:
+                # Another trial's versions stay, since it may not have come to its point yet.
+                for path in {*self._undone, *self._of_others, *self._written, *self._overwritten} - partial:
                     self._shelf.drop(path, ["", self._original])
 
     def put_back(self, listed: Iterable[Listed], get: Callable[[str], Any]) -> None:

@@ -65,6 +65,13 @@ def _files_in(walk: Walk) -> list[Any]:
     return [part.__self__ if type(part) is BuiltinMethodType else part for part in parts]
 
 
+def _moved_folder_of(point: Point) -> str | None:
+    """Where the notebook's folder of the point's run is now, if its store has moved."""
+    notes = json.loads(point.job.notes())["run"]
+    way_back = os.path.relpath(notes["folder"], notes["resume"]["store"])
+    return os.path.join(point.store, way_back) if point.store != notes["resume"]["store"] else None
+
+
 class Keeper:
     """Holds the chain of points that leads to the present turn: one for each loop around it, and one for each loop
     that has ended on the way. A later run goes through the cell from its top, and applies each as it comes to its loop.
@@ -89,8 +96,7 @@ class Keeper:
         self._first_draws: dict[str, Any] = pending[-1].saved().first_draws if pending else {}
         self._modules_at_start = set(sys.modules).difference(pending[-1].saved().imports if pending else ())
         self._events = EventList(folder.job, self._points.writer)
-        # A sweep's trials run side by side, so none may undo a file.
-        original = "" if team.is_trial else plan["work"][:8]
+        original = plan["work"][:8]
         self._files = Files([store.folder for store in self._points.stores], progress, self._events.add, original)
         self._reads = ReadFiles(self._files)
 
@@ -116,24 +122,22 @@ class Keeper:
             self._first_draws[library] = draws.state_of(library)
 
     def _check_files(self, chain: list[Point]) -> None:
-        if not chain:
+        # The notebook undoes the files of work without any point, but one trial may lack a point where others have one.
+        if not (chain or self._team.is_trial):
             return
-        job, store = chain[-1].job, chain[-1].store
-        notes = json.loads(job.notes())["run"]
-        way_back = os.path.relpath(notes["folder"], notes["resume"]["store"])
-        moved_to = os.path.join(store, way_back) if store != notes["resume"]["store"] else None
+        moved_to = _moved_folder_of(chain[-1]) if chain else None
         points = {file.name: (file, point) for point in chain for file in point.saved().files}
         listed = [file for file, _ in points.values()]
         is_always = self._plan["is_always"]
         earlier = EarlierFiles(
             listed, lambda file: points[file.name][1].blob(file.copy), moved_to, is_always, self._others_that_touched
         )
-        history = FileHistory(self._points.runs, self._files.folder)
-        if not is_always:
+        present = self._folder.job() if self._team.is_trial else None
+        history = FileHistory(self._points.runs, self._files.folder, present)
+        if chain and not is_always:
             pages = map(chain[-1].blob, chain[-1].saved().reads)
             self._reads.go_on_from(pages, history, functools.partial(self._is_result, history, listed))
-        undoes = not (self.was_finished or self._team.is_trial)
-        self._files.go_back(history, self._points.writer, earlier, undoes)
+        self._files.go_back(history, self._points.writer, earlier, not self.was_finished, self._team.is_trial)
 
     def _is_result(self, history: FileHistory, listed: list[files.Listed], path: str) -> bool:
         """Whether this work writes the path, or an earlier phase does that has not been trained anew since.
@@ -154,6 +158,14 @@ class Keeper:
 
     def note_written(self, path: Any) -> None:
         self._files.note_written(path)
+
+    def flush_files(self, loops: list[Loop]) -> None:
+        for loop in loops:
+            if loop.scope is not None:
+                self._files.flush(_files_in(Walk(loop.scope, with_assigned=True)))
+
+    def mark_ends_of_logs(self) -> None:
+        self._files.mark_ends_of_logs()
 
     def close(self) -> None:
         self._reads.close()

@@ -122,6 +122,9 @@ class Works:
             )
             work = Work(notes, key.hex(), now)
         _undo_runs_without_points(cell, found, options, place)
+        for run in earlier.runs if earlier else ():
+            if _is_ours_to_undo(run, place):
+                file_history.cut_partial_results(run)
         work.draws.put_back()
         if options.split:
             self._rewind(work, earlier, body)
@@ -282,10 +285,14 @@ def _undo_runs_without_points(cell: str, found: list[_EarlierWork], options: _co
     ]
     runs += (job for job, notes in stores.runs_with_notes(_store(options.store)) if notes.get("after_partial") == cell)
     for run in sorted(runs, key=lambda run: run.started_at(), reverse=True):
-        notes = json.loads(run.notes())["run"]
-        is_here = notes["folder"] == place["notes"]["folder"] and not notes["trials"]
-        if is_here and not (run.is_read_only() or run.is_running()):
+        if _is_ours_to_undo(run, place):
+            file_history.cut_partial_results(run)
             file_history.undo_run(run)
+
+
+def _is_ours_to_undo(run: _core.Job, place: RunPlace) -> bool:
+    is_here = json.loads(run.notes())["run"]["folder"] == place["notes"]["folder"]
+    return is_here and not (run.is_read_only() or run.is_running())
 
 
 def _store(folder: str) -> _core.JobStore:
