@@ -78,6 +78,12 @@ tapes: list[Tape] = []
 """The tapes of the checkpoints that are running, the innermost last."""
 
 
+def name_of_generator() -> str:
+    """Newer versions of torch keep the first name only as a wrapper, which `checkpoint` does not call."""
+    name = "_checkpoint_without_reentrant_generator"
+    return f"{name}_impl" if hasattr(torch.utils.checkpoint, f"{name}_impl") else name
+
+
 def with_tapes(steps_of_checkpoint: Callable[..., Iterator[None]]) -> Callable[..., Iterator[None]]:
     """Wraps the generator that `checkpoint` runs around its function when it is not reentrant."""
 

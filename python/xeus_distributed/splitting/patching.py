@@ -84,7 +84,7 @@ class PatchedTorch:
         self._undo.close()
         self.replace(torch.nn.Module, "__call__", lambda _: self._call)
         self.replace(torch.autograd, "_engine_run_backward", self._around_passes)
-        self.replace(torch.utils.checkpoint, "_checkpoint_without_reentrant_generator", checkpoints.with_tapes)
+        self.replace(torch.utils.checkpoint, checkpoints.name_of_generator(), checkpoints.with_tapes)
         self.replace(torch.utils.data.dataloader._BaseDataLoaderIter, "__next__", self._timed)
         self._undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
         self._undo.enter_context(register_optimizer_step_post_hook(self._after_step))
