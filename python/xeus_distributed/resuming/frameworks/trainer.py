@@ -33,6 +33,7 @@ _PAST_THE_END = 1 << 50
 def adapt(course: Any, patches: Any, module: Any) -> None:
     # A name that has moved must be missed now, and not in the middle of the user's call.
     operator.attrgetter(*_LOADERS, "get_batch_samples", "_maybe_log_save_evaluate", "_evaluate")(module.Trainer)
+    operator.attrgetter("init_training_references")(module.TrainerState)
     sites = course.sites_for("Trainer's epochs", "Trainer's steps")
 
     def around_training(train: Callable[..., Any]) -> Callable[..., Any]:
@@ -107,9 +108,19 @@ class _Training:
             self._trainer.state.global_step = step
             return self._trainer.state
 
+        def from_the_start(note_references: Callable[..., None]) -> Callable[..., None]:
+            """By then the trainer has chosen its epoch. What it notes of the step afterwards is as in the first run."""
+
+            def call(state: Any, *arguments: Any) -> None:
+                state.global_step = 0
+                note_references(state, *arguments)
+
+            return call
+
         folder = patches.enter_context(tempfile.TemporaryDirectory())
         pathlib.Path(folder, self._module.TRAINER_STATE_NAME).touch()
         patches.enter_context(replaced(self._module.TrainerState, "load_from_json", lambda _: own_state))
+        patches.enter_context(replaced(self._module.TrainerState, "init_training_references", from_the_start))
         patches.enter_context(replaced(self._module, "skip_first_batches", lambda _: lambda loader, _count: loader))
         for name in _LOADERS:
             patches.enter_context(replaced(type(self._trainer), name, lambda _: lambda *_, **__: None))
@@ -117,7 +128,6 @@ class _Training:
 
     def _around_beginning(self, run: Callable[[], Any]) -> Any:
         trainer, frame = self._trainer, sys._getframe(2)
-        trainer.state.global_step = trainer._globalstep_last_logged = 0
         trainer.control = run()
         # Before version 5, the loss since the last log is a variable of the loop.
         names = {"tr_loss"} & set(frame.f_code.co_varnames)
