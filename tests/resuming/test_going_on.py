@@ -631,6 +631,14 @@ def test_a_first_epoch_from_the_runs_own_checkpoint_drops_no_epoch(sessions, tur
     assert sessions.run(notebook, RESUME).status == "ok"
 
 
+def test_a_tensor_that_a_point_holds_can_still_grow(sessions):
+    cell = "for turn in range(9):\n    step()\n    torch.arange(turn * 99.0, out=grown)\noutcome = len(grown)"
+    notebook = Notebook(SPLIT, f"{MODEL}grown = torch.zeros(1)", cell)
+    assert sessions.run(notebook, AT_ONCE).status == "ok"
+    sessions.forget()
+    assert (last := sessions.run(notebook, RESUME)).outcome == 8 * 99, last.text
+
+
 def test_folds_with_a_subclass_of_trainer_can_be_resumed(sessions):
     above = """
         import transformers

@@ -58,7 +58,10 @@ class Pickled(NamedTuple):
 
 
 def _bytes_of(storage: Any) -> memoryview:
-    return memoryview(storage_digests.bytes_in(storage).to("cpu").numpy())
+    """`Tensor.numpy` would forbid the storage to be resized ever after, which FSDP and `out=` do."""
+    import numpy
+
+    return memoryview(numpy.from_dlpack(storage_digests.bytes_in(storage).to("cpu")))
 
 
 def _stored(data: memoryview, put: Put) -> bytes | str:
