@@ -1165,6 +1165,7 @@ def test_a_sweeps_files_end_as_an_unbroken_runs(sessions, ending, last_turn):
         import pathlib, time
         torch.manual_seed(fold)
         model.apply(lambda layer: getattr(layer, "reset_parameters", int)())
+        with open(f"own{{fold}}.log", "a") as log: print("header", file=log)
         if not os.path.exists(f"best{{fold}}.pt"):
             for turn in range(40):
                 step()
@@ -1187,6 +1188,31 @@ def test_a_sweeps_files_end_as_an_unbroken_runs(sessions, ending, last_turn):
     sessions.forget()
     last = sessions.run(notebook, RESUME)
     assert (last.outcome, files_of(sessions)) == (unbroken.outcome, files) and last.steps <= 120, last.text
+
+
+@pytest.mark.parametrize("is_moved", [False, True], ids=["begun anew above", "in another session"])
+def test_files_that_all_trials_write_keep_every_finished_trials_rows(sessions, tmp_path, is_moved):
+    above = f"{MODEL}import pathlib\ntable = pathlib.Path('table.pt')\n"
+    above += "" if is_moved else "pathlib.Path('results.log').write_text('header\\n'); table.write_text('')"
+    cell = """
+        for turn in range(3): step()
+        assert fold < 3 or not os.path.exists(".probe/fails")
+        with open("results.log", "a") as log: print(fold, file=log)
+        outcome = table.write_text(f"{table.read_text() if table.exists() else ''}{fold}\\n")
+    """
+    notebook = Notebook("nprocs=1 each=range(4) as=fold gather=outcome", above, cell)
+    (sessions.folder / ".probe" / "fails").touch()
+    assert sessions.run(notebook, f"{RESUME} store=runs").ename == "RankError"
+    (sessions.folder / ".probe" / "fails").unlink()
+    if is_moved:
+        shutil.copytree(sessions.folder, tmp_path / "input")
+        subprocess.run(["chmod", "-R", "a-w", tmp_path / "input"], check=True)
+        sessions.clear()
+    sessions.forget()
+    last = sessions.run(notebook, f"{RESUME} store={tmp_path / 'input/runs' if is_moved else 'runs'}")
+    rows = ["0", "1", "2", "3"]
+    assert files_of(sessions) == {"results.log": rows if is_moved else [*rows, "header"], "table.pt": rows}, last.text
+    assert last.steps <= 3
 
 
 def test_partial_results_leave_a_log_that_all_ranks_write(sessions):

@@ -369,15 +369,8 @@ class Course:
 
     def _become_partial(self) -> None:
         was_partial, self.is_partial = self.is_partial, True
-        if was_partial or self.keeper is None:
-            return
-        if self._stop_line is not None:
-            self.keeper.flush_files(self.loops)
+        if self._stop_line is not None and not was_partial:
             self._stop_line.wait_for_others()
-        elif self._team.is_trial or self.keeper.is_alone():
-            # Other ranks may go on for long, and add to the same logs.
-            return
-        self.keeper.mark_ends_of_logs()
 
     def end(self, loop: Loop, result: tuple[Any, ...] = ()) -> None:
         """Takes a point for a loop that has run to its end, if skipping it in a later run is worth the cost."""

@@ -18,7 +18,7 @@ from .shelf import Shelf
 
 _SHOW_LIFE_EVERY = 0.5
 _LAG_OF_FILE_TIMES = 0.01
-_LIST, _CLOSED, _UNDONE, _CUT = "files", "closed", "undone", "cut"
+_LIST, _CLOSED, _UNDONE = "files", "closed", "undone"
 
 
 class Event(NamedTuple):
@@ -26,15 +26,13 @@ class Event(NamedTuple):
 
     name: str
     """The path from the notebook's folder, if the file is inside it."""
-    what: Literal["made", "overwritten", "deleted", "cleared away", "changed by others", "partial from"]
+    what: Literal["made", "overwritten", "deleted", "cleared away", "changed by others"]
     """A run deletes what it has written itself, and clears away folders and others' files."""
     appends: bool = False
     original: str = ""
     """What tells the copy of an overwritten file from other works' copies."""
     is_partial: bool = False
     """Whether `stop_after=` had ended the training."""
-    size: int = 0
-    """Of a log, before partial results were added to it."""
 
 
 class EventList:
@@ -72,7 +70,7 @@ def is_untouched(path: str, since: float) -> bool:
 
 
 def _last_sign_of_life(run: _core.Job) -> float:
-    was_lost = run.state() == "lost" and run.words_in(_LIST)[-1:] not in ([_CLOSED], [_UNDONE], [_CUT])
+    was_lost = run.state() == "lost" and run.words_in(_LIST)[-1:] not in ([_CLOSED], [_UNDONE])
     return max(entry.stat().st_mtime for entry in os.scandir(run.folder)) + (3 * _SHOW_LIFE_EVERY if was_lost else 0)
 
 
@@ -87,16 +85,12 @@ class FileHistory:
         self.events = collections.defaultdict[str, list[Event]](list)
         self._writers = collections.defaultdict[str, list[Any]](list)
         self._cleared_away: set[str] = set()
-        self.partial_from: dict[str, int] = {}
         for run in runs:
             # A run's last line may be torn.
             for writer, *fields in (json.loads(line) for line in run.words_in(_LIST) if line.endswith("]")):
                 path = os.path.join(folder, fields[0])
                 if fields[1] == "cleared away":
                     self._cleared_away.add(path)
-                    continue
-                if fields[1] == "partial from":
-                    self.partial_from[path] = min(fields[-1], self.partial_from.get(path, fields[-1]))
                     continue
                 self.events[path].append(Event(*fields))
                 if fields[1] in ("made", "overwritten") and writer not in self._writers[path]:
@@ -125,9 +119,15 @@ class FileHistory:
     def has_changed_since(self, path: str) -> bool:
         return os.path.isfile(path) and self._alive_at < os.path.getmtime(path) < self._alive_again_at
 
+    def has_many_writers(self, path: str) -> bool:
+        return len(self._writers.get(path, ())) > 1
+
     def is_shared(self, path: str) -> bool:
         """Whether more than one rank, or something outside the runs, has ever written to the file."""
-        return len(self._writers.get(path, ())) > 1 or self.has(path, "changed by others")
+        return self.has_many_writers(path) or self.has(path, "changed by others")
+
+    def others_of(self, path: str, writer: Any) -> list[Any]:
+        return [other for other in self._writers.get(path, ()) if other != writer]
 
     def paths_of(self, writer: Any) -> list[str]:
         return [path for path, writers in self._writers.items() if writer in writers]
@@ -154,21 +154,6 @@ def undo_run(run: _core.Job) -> None:
         return
     history = FileHistory([run], os.getcwd())
     for path, events in history.events.items():
-        if not history.has_changed_since(path) and not history.is_shared(path) and history.undo(path):
+        if not (history.has_changed_since(path) or history.has(path, "changed by others")) and history.undo(path):
             history.shelf.drop(path, [event.original for event in events if event.original])
     run.add_word(_LIST, _UNDONE)
-
-
-def cut_partial_results(run: _core.Job) -> None:
-    """Takes them out of the logs that several ranks or trials share, which none of those may cut while others run."""
-    history = FileHistory([run], os.getcwd())
-    if not history.partial_from or _CUT in run.words_in(_LIST):
-        return
-    for path, size in history.partial_from.items():
-        if os.path.isfile(path) and os.path.getsize(path) > size and not history.has_changed_since(path):
-            status = os.stat(path)
-            os.truncate(path, size)
-            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-            if size == 0 and history.has(path, "made"):
-                os.remove(path)
-    run.add_word(_LIST, _CUT)

@@ -84,8 +84,20 @@ def _contents_of(path: str) -> Any:
     return memoryview(_core.Mapping(path))
 
 
-def _starts_as(path: str, file: Listed) -> bool:
+def starts_as(path: str, file: Listed) -> bool:
     return os.path.isfile(path) and _core.hash_bytes(_contents_of(path)[: file.size]) == file.digest
+
+
+def keep_edited_version(path: str, name: str, replacement: Any) -> None:
+    """Copies a file that somebody else has changed, unless its replacement has all that it has."""
+    if memoryview(replacement)[: os.path.getsize(path)] == _contents_of(path):
+        return
+    for ending in (f".edited{number or ''}" for number in itertools.count()):
+        if not os.path.exists(path + ending):
+            shutil.copyfile(path, path + ending)
+            notices.say(f"resume=on: {name} has changed since that run, and is kept as {name}{ending}")
+        if _contents_of(path + ending) == _contents_of(path):
+            return
 
 
 def _masked(contents: Any, keys: set[str]) -> Any:
@@ -122,6 +134,8 @@ class Files:
         self._undone: set[str] = set()
         self._of_others: set[str] = set()
         """The files that are not this rank's to cut, since what was added to them may be somebody else's."""
+        self._of_all_trials: set[str] = set()
+        """The shared files that the notebook has put back, and that this trial has not written since."""
         self._reset: set[str] = set()
         self._new: set[str] = set()
         self._overwritten: set[str] = set()
@@ -129,9 +143,6 @@ class Files:
         self._written: set[str] = set()
         self._announced: set[str] = set()
         """The files that Python has opened for writing, unlike those that compiled code keeps for itself."""
-        self._logs: set[str] | None = set()
-        """The files that the cell has appended to. It is None once their ends have been marked."""
-        self._marked_logs: set[str] = set()
         self._listed: set[str] = set()
         self._without_copy: dict[str, Listed] = {}
         """The files that have to return with a point, and of which the one in the folder is the only copy."""
@@ -180,10 +191,10 @@ class Files:
 
     def note_written(self, path: Any, appends: bool = False, is_open: bool = False) -> None:
         """Follows a file that is about to be written, or that `is_open` already, and records how to undo that."""
-        is_first_write = self.is_unwritten(path := os.path.abspath(os.fsdecode(path)))
-        if appends and (is_first_write or path in self._written):
-            self._note_log(path)
-        if not is_first_write:
+        path = os.path.abspath(os.fsdecode(path))
+        if not is_open:
+            self._of_all_trials.discard(path)
+        if not self.is_unwritten(path):
             return
         self._written.add(path)
         if is_open or self._is_temporary(name := self._name_of(path)):
@@ -195,7 +206,7 @@ class Files:
                 self._new.add(path)
                 self._record(Event(name, "made", appends, is_partial=self._progress.has_stopped()))
         elif os.path.isfile(path):
-            if path in self._without_copy and _starts_as(path, self._without_copy[path]):
+            if path in self._without_copy and starts_as(path, self._without_copy[path]):
                 with self._unheard():
                     self._shelf.put(path, keeps_file=True)
             self._record(Event(name, "overwritten", appends, self._original))
@@ -203,19 +214,6 @@ class Files:
             with self._unheard(), contextlib.suppress(OSError):
                 self._shelf.keep_original(path, self._original)
             self._overwritten.add(path)
-
-    def mark_ends_of_logs(self) -> None:
-        """All that is added to a log from now on comes from partial results."""
-        self._logs, logs = None, self._logs or ()
-        for path in logs:
-            self._note_log(path)
-
-    def _note_log(self, path: str) -> None:
-        if self._logs is not None:
-            self._logs.add(path)
-        elif path not in self._marked_logs:
-            self._marked_logs.add(path)
-            self._record(Event(self._name_of(path), "partial from", size=(status_of(path) or (0, 0))[0]))
 
     def is_unwritten(self, path: str) -> bool:
         """Whether it is a path of the user's that the cell has not written. Libraries' caches are in hidden folders."""
@@ -305,6 +303,7 @@ class Files:
         # A cell above may start a log anew, with its header.
         self._reset = {path for path in changed & by_path.keys() if os.path.getsize(path) < by_path[path].size}
         self._of_others = {path for path in paths if not undoes or path in changed or history.is_shared(path)}
+        self._of_all_trials = set(filter(history.has_many_writers, paths)) if is_trial else set()
         with self._unheard():
             for path in changed:
                 if undoes:
@@ -314,11 +313,6 @@ class Files:
             for file in earlier.listed:
                 self._check(file, earlier)
             for path in paths - self._of_others:
-                if is_trial and path in by_path and history.is_appended_to(path):
-                    # Another trial may begin to add to the log before this one has come to its point.
-                    self._put_back(path, by_path[path], lambda _, file=by_path[path]: earlier.read_copy(file))
-                    self._of_others.add(path)
-                    continue
                 if history.undo(path, path in by_path and by_path[path].is_new):
                     move_writers_to_the_end(path)
                 self._undone.add(path)
@@ -329,23 +323,16 @@ class Files:
     def _keep_others_version(self, file: Listed, read_copy: Callable[[Listed], Any]) -> None:
         path = self.path_of(file)
         is_open_log = any(target == path and not can_read(number) for number, target in open_for_writing())
-        if not file.copy or file.link or is_open_log or self._is_others_log(path) or _starts_as(path, file):
+        if not file.copy or file.link or is_open_log or self._is_others_log(path) or starts_as(path, file):
             return
-        if memoryview(read_copy(file))[: os.path.getsize(path)] == _contents_of(path):
-            return
-        for kept in (f"{path}.edited{number or ''}" for number in itertools.count()):
-            if not os.path.exists(kept):
-                shutil.copyfile(path, kept)
-                notices.say(f"resume=on: {file.name} has changed since that run, and is kept as {self._name_of(kept)}")
-            if _contents_of(kept) == _contents_of(path):
-                return
+        keep_edited_version(path, file.name, read_copy(file))
 
     def _check(self, file: Listed, earlier: EarlierFiles) -> None:
         path, moved_to = self.path_of(file), earlier.moved_to
         self._shelf.bring_back(path)
-        if not file.copy and not _starts_as(path, file):
+        if not file.copy and not starts_as(path, file):
             for other in (str(self._shelf.place_of(path)), os.path.join(moved_to or self.folder, file.name)):
-                if _starts_as(other, file) and not self._history.has_changed_since(path):
+                if starts_as(other, file) and not self._history.has_changed_since(path):
                     os.makedirs(os.path.dirname(path), exist_ok=True)
                     shutil.copyfile(other, path)
                     break
@@ -358,7 +345,7 @@ class Files:
             if not (may_lack or takes_copy or earlier.others_that_touched(path)):
                 cure = "; resume=always takes the point's copy" if file.copy else ""
                 raise ResumeError(f"the file {file.name} is missing, which that run wrote{cure}")
-        elif not file.copy and not _starts_as(path, file):
+        elif not file.copy and not starts_as(path, file):
             raise ResumeError(f"the file {file.name} is no longer as that run wrote it")
 
     def settle(self, has_finished: bool) -> None:
@@ -379,7 +366,9 @@ class Files:
                 for path in {*self._undone, *self._of_others, *self._written, *self._overwritten} - partial:
                     self._shelf.drop(path, ["", self._original])
 
-    def put_back(self, listed: Iterable[Listed], get: Callable[[str], Any]) -> None:
+    def put_back(
+        self, listed: Iterable[Listed], get: Callable[[str], Any], is_shared_now: Callable[[str], bool]
+    ) -> None:
         with self._unheard():
             for file in listed:
                 self._written.add(path := self.path_of(file))
@@ -387,30 +376,42 @@ class Files:
                 self._announced.add(path)
                 if file.is_new:
                     self._new.add(path)
-                if not (self._is_others_log(path) and os.path.exists(path)):
+                if not os.path.exists(path):
                     self._put_back(path, file, get)
+                elif self._is_others_log(path) or path in self._of_all_trials:
+                    continue
+                elif file.copy and self._history.is_appended_to(path) and is_shared_now(path):
+                    self._put_in_front(path, file, get(file.copy))
+                else:
+                    self._put_back(path, file, get)
+
+    def _put_in_front(self, path: str, file: Listed, earlier_lines: Any) -> None:
+        """For a log that was this writer's alone, and to which another has added while it was out of use."""
+        self._of_others.add(path)
+        if not starts_as(path, file):
+            Path(path).write_bytes(bytes(earlier_lines) + Path(path).read_bytes())
 
     def _put_back(self, path: str, file: Listed, get: Callable[[str], Any]) -> None:
         if path in self._undone:
             self._shelf.bring_back(path)
         is_other_link = (os.readlink(path) if os.path.islink(path) else "") != file.link
         # Writing through another link, hard or symbolic, would spoil the file that it leads to now.
-        if is_other_link or (os.path.isfile(path) and os.stat(path).st_nlink > 1 and not _starts_as(path, file)):
+        if is_other_link or (os.path.isfile(path) and os.stat(path).st_nlink > 1 and not starts_as(path, file)):
             os.makedirs(os.path.dirname(path), exist_ok=True)
             Path(path).unlink(missing_ok=True)
             if file.link:
                 os.symlink(file.link, path)
-        if not _starts_as(path, file):
+        if not starts_as(path, file):
             if file.copy:
                 os.makedirs(os.path.dirname(os.path.realpath(path)), exist_ok=True)
                 Path(path).write_bytes(get(file.copy))
                 os.utime(path, ns=(file.changed_at_ns, file.changed_at_ns))
-            elif _starts_as(str(self._shelf.place_of(path)), file):
+            elif starts_as(str(self._shelf.place_of(path)), file):
                 shutil.copyfile(self._shelf.place_of(path), path)
             elif os.path.isfile(path) and self._without_copy.get(path) == file:
                 raise ResumeError(f"the cell has written {file.name} anew, which was too large for a point to keep")
             move_writers_to_the_end(path)
-        if path not in self._of_others and _starts_as(path, file) and os.path.getsize(path) > file.size:
+        if path not in self._of_others and starts_as(path, file) and os.path.getsize(path) > file.size:
             os.truncate(path, file.size)
             move_writers_to_the_end(path)
 

@@ -159,14 +159,6 @@ class Keeper:
     def note_written(self, path: Any) -> None:
         self._files.note_written(path)
 
-    def flush_files(self, loops: list[Loop]) -> None:
-        for loop in loops:
-            if loop.scope is not None:
-                self._files.flush(_files_in(Walk(loop.scope, with_assigned=True)))
-
-    def mark_ends_of_logs(self) -> None:
-        self._files.mark_ends_of_logs()
-
     def close(self) -> None:
         self._reads.close()
         self._files.close()
@@ -330,7 +322,7 @@ class Keeper:
         if saved.files:
             self._files.flush(_files_in(Walk(loop.scope, with_assigned=False)))
             renamed = names_of_files.put_back(loop.scope, *pickle.loads(beside.names_of_files))
-            self._files.put_back(saved.files, point.blob)
+            self._files.put_back(saved.files, point.blob, self._is_shared_now)
             self._files.redirect_writers(renamed)
         changes.apply()
         settings.put_back(beside.settings)
@@ -347,6 +339,10 @@ class Keeper:
             loop.state = State.SKIPPED
         self.witness, self._expected = (Witness(), saved.witness) if saved.witness else (None, {})
         return saved
+
+    def _is_shared_now(self, path: str) -> bool:
+        """Whether another rank or trial has written the file in this run."""
+        return bool(FileHistory([self._folder.job()], self._files.folder).others_of(path, self._points.writer))
 
     def finish(self, steps: int) -> None:
         """Notes that the cell has run to its end, so that the store may let go of its points when it needs the room."""

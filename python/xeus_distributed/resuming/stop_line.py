@@ -16,7 +16,7 @@ def has_any_stopped(run: _core.Job) -> bool:
 
 
 class StopLine:
-    """Keeps partial results out of a shared file until every trial has written what is there to stay.
+    """Keeps partial results out of a shared file until no trial will take another point, which would copy them.
 
     A trial holds a shared lock for as long as it trains. A store that has no locks lets each trial pass at once.
     """

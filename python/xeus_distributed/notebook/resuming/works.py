@@ -17,7 +17,7 @@ from IPython.core.error import UsageError
 from ... import _core
 from ...common import notices, stores
 from ...common.cell_format import Resuming, RunPlace, WorkNotes
-from ...resuming import file_history
+from ...resuming import file_history, shared_files
 from ...resuming.errors import ResumeError
 from ...resuming.state.draws import Draws
 from ...resuming.state.draws import read as read_draws
@@ -122,9 +122,11 @@ class Works:
             )
             work = Work(notes, key.hex(), now)
         _undo_runs_without_points(cell, found, options, place)
-        for run in earlier.runs if earlier else ():
-            if _is_ours_to_undo(run, place):
-                file_history.cut_partial_results(run)
+        if earlier is not None and not any(map(stores.unfetched_nodes, earlier.runs)):
+            replaces_missing = bool(options.read_only_store) or options.resumes_always
+            shared_files.put_back(
+                earlier.runs, bool(place["notes"]["trials"]), not earlier.is_finished, replaces_missing
+            )
         work.draws.put_back()
         if options.split:
             self._rewind(work, earlier, body)
@@ -285,14 +287,9 @@ def _undo_runs_without_points(cell: str, found: list[_EarlierWork], options: _co
     ]
     runs += (job for job, notes in stores.runs_with_notes(_store(options.store)) if notes.get("after_partial") == cell)
     for run in sorted(runs, key=lambda run: run.started_at(), reverse=True):
-        if _is_ours_to_undo(run, place):
-            file_history.cut_partial_results(run)
+        is_here = json.loads(run.notes())["run"]["folder"] == place["notes"]["folder"]
+        if is_here and not (run.is_read_only() or run.is_running()):
             file_history.undo_run(run)
-
-
-def _is_ours_to_undo(run: _core.Job, place: RunPlace) -> bool:
-    is_here = json.loads(run.notes())["run"]["folder"] == place["notes"]["folder"]
-    return is_here and not (run.is_read_only() or run.is_running())
 
 
 def _store(folder: str) -> _core.JobStore:

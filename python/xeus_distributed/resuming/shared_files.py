@@ -1,0 +1,69 @@
+"""Puts back the files that several ranks or trials write. None of those can do it while the others run."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+
+from .. import _core
+from .file_history import FileHistory
+from .files import Listed, keep_edited_version, starts_as
+from .points import Point
+
+
+def put_back(runs: list[_core.Job], is_sweep: bool, cuts: bool, replaces_missing: bool) -> None:
+    """Gives each such file the latest version that any point holds, which has all that skipped code has written.
+
+    Without `cuts`, a file that has more than that stays as it is.
+    """
+    history = FileHistory(runs, os.getcwd())
+    logs, shared = (set(filter(test, history.events)) for test in (history.is_appended_to, history.has_many_writers))
+    if not (paths := logs | shared if is_sweep else logs & shared):
+        return
+    latest, is_whole = _latest_versions(runs)
+    for path in paths:
+        has_changed = history.has_changed_since(path)
+        may_cut = cuts and is_whole and not (has_changed or history.has(path, "changed by others"))
+        if path not in latest:
+            if may_cut and history.undo(path) and os.path.exists(path):
+                os.utime(path, (history.began_at, history.began_at))
+            continue
+        file, point = latest[path]
+        if not os.path.exists(path):
+            if replaces_missing:
+                _write(path, file, point)
+        elif path in logs and os.path.getsize(path) >= file.size:
+            if may_cut and starts_as(path, file):
+                os.truncate(path, file.size)
+                os.utime(path, ns=(file.changed_at_ns, file.changed_at_ns))
+        elif has_changed or may_cut:
+            if has_changed and file.copy:
+                keep_edited_version(path, file.name, point.blob(file.copy))
+            _write(path, file, point)
+
+
+def _latest_versions(runs: list[_core.Job]) -> tuple[dict[str, tuple[Listed, Point]], bool]:
+    """By path, and whether every point could be read."""
+    versions, is_whole = [], True
+    for run in runs:
+        for entry in _core.SaveFolder(run).list():
+            is_whole &= not entry.damage
+            try:
+                if entry.position:
+                    point = Point(entry, run, "")
+                    versions += [(file, point) for file in point.saved().files if not file.link]
+            except _core.Refusal:
+                is_whole = False
+    versions.sort(key=lambda version: (version[0].changed_at_ns, version[0].size))
+    return {os.path.abspath(file.name): (file, point) for file, point in versions}, is_whole
+
+
+def _write(path: str, file: Listed, point: Point) -> None:
+    # The rank that needs a damaged copy says so.
+    with contextlib.suppress(_core.Refusal):
+        if file.copy:
+            contents = point.blob(file.copy)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            Path(path).write_bytes(contents)
+            os.utime(path, ns=(file.changed_at_ns, file.changed_at_ns))
