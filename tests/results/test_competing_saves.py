@@ -90,6 +90,15 @@ def test_a_run_that_trained_nothing_hides_none_that_did(kernel):
     kernel.ok("%distributed recover\nassert same(model, further)")
 
 
+def test_a_model_that_a_split_cell_saved_untrained_hides_no_trained_one(kernel):
+    kernel.ok(f"model, other = nn.Linear(2, 1), nn.Linear(2, 1); {PLAIN}")
+    kernel.fails(f"{D}\n{SGD}; step(model, opt)\n1 / 0", "RankError")
+    loop = "for _ in range(3): time.sleep(0.1); step(other, of_other)"
+    kernel.ok(f"%%distributed split=on autosave=0.001\nof_other = torch.optim.SGD(other.parameters(), 0.1)\n{loop}")
+    assert "did not train `model`" in kernel.ok("%distributed recover\nassert not same(model, plain)").out
+    kernel.ok("%distributed recover model\nassert same(model, plain)")
+
+
 def test_a_groups_short_cells_add_up_to_a_save(kernel):
     kernel.ok(f"model = nn.Linear(2, 1); {SGD}")
     said = [kernel.ok(f"{D} group=g\nstep(model, opt); time.sleep(3.5)").err for _ in range(3)]

@@ -47,7 +47,7 @@ class Recovery:
         self._shell, self._binder, self._store = shell, binder, store
         self._recovered: dict[str, tuple[str, references.Reference]] = {}
         self._bound_at: dict[str, float] = {}
-        """When a cell or `recover` last bound each name."""
+        """When a cell last bound each name, or `recover` a trained value of it."""
         self._newer_work = NewerWork()
         self._unsettled: list[Unbound] = []
         self._runs: dict[str, KeptRun] = {}
@@ -251,12 +251,19 @@ class Recovery:
         """Restores the names from the run. One that it did not train may come from an earlier run that did."""
         wish = Wish(None, request.rank, request.step, bool(request.run) or request.rank is not None)
         may_hide = not (wish.with_everything or request.step is not None)
-        may_hide &= not (is_whole_save and any(map(contents.is_trained, names)))
+        stays_together = is_whole_save and any(map(contents.is_trained, names))
         others = itertools.dropwhile(lambda other: other.notes["id"] != run.notes["id"], self._candidates())
         untrained = [name for name in names if may_hide and contents.ways(name) and not contents.is_trained(name)]
         earlier = [(other, other.contents()) for other in others][1:] if untrained else []
+        hints = []
         for name in untrained:
-            if name in names and (trained := self._trained_earlier(name, contents, earlier)) is not None:
+            if name not in names or (trained := self._trained_earlier(name, contents, earlier)) is None:
+                continue
+            if stays_together:
+                hints.append(
+                    f"That run did not train `{name}`, and {trained[0].label} did: %distributed recover {name}"
+                )
+            else:
                 offer = trained[1].offer()
                 taken = offer.names if is_whole_save and offer is not None else [name]
                 self._restore(trained[0], taken, wish, is_whole_save)
@@ -265,14 +272,18 @@ class Recovery:
             if run.notes["id"] not in self._runs:
                 self._remember(run)
             self._restore(run, names, wish, is_whole_save)
+        for hint in hints:
+            print(_core.printable(hint))
 
     def _restore(self, run: KeptRun, names: list[str], wish: Wish, is_whole_save: bool) -> None:
         destination = Destination(
             self._shell.user_ns, UserNames(self._shell), self._binder, self._recovered, self._newer_work
         )
+        # An untrained copy must not keep `recover` from an earlier run that trained the name.
+        trained = list(filter(run.contents().is_trained, names))
         for line in Restoring(destination, run, wish).bind(names, is_whole_save):
             print(_core.printable(line))
-        self._bound_at.update(dict.fromkeys(names, time.time()))
+        self._bound_at.update(dict.fromkeys(trained, time.time()))
 
     def _discard(self, runs: list[KeptRun], names: list[str]) -> None:
         """Stops offering the names, and frees their memory. The files stay, for `run=` and for other kernels."""
