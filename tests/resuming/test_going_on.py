@@ -631,6 +631,19 @@ def test_a_first_epoch_from_the_runs_own_checkpoint_drops_no_epoch(sessions, tur
     assert sessions.run(notebook, RESUME).status == "ok"
 
 
+@pytest.mark.parametrize("options", [SPLIT, "nprocs=1 pull=model,outcome"])
+def test_a_resumed_runs_save_counts_the_skipped_steps(sessions, options):
+    fails = "assert turn < 39 or not os.path.exists('.probe/fails')"
+    notebook = Notebook(options, MODEL, LOOP.replace("step()", f"step(); {fails}"))
+    for _ in range(3):
+        sessions.forget()
+        sessions.run(notebook, AT_ONCE)
+    (sessions.folder / ".probe" / "fails").touch()
+    sessions.forget()
+    assert (last := sessions.run(notebook, RESUME)).status == "error" and last.steps < 40
+    assert "at step 40" in sessions.kernel.ok("%distributed recover model").out
+
+
 def test_a_tensor_that_a_point_holds_can_still_grow(sessions):
     cell = "for turn in range(9):\n    step()\n    torch.arange(turn * 99.0, out=grown)\noutcome = len(grown)"
     notebook = Notebook(SPLIT, f"{MODEL}grown = torch.zeros(1)", cell)

@@ -362,7 +362,7 @@ class Cell:
             self._value = execution.execute(description, code, values)
 
         assert self.saver.folder is not None
-        self._is_partial = resumed_cell.run(description, self._order, self.saver.folder, values, execute)
+        self._is_partial = resumed_cell.run(description, self._order, self.saver.folder, self._clock, values, execute)
 
     def _prepare_runtime(self) -> None:
         description = self._description

@@ -13,13 +13,17 @@ from ..resuming.rewriting import Rewriter
 from ..resuming.team import Team
 from . import frameworks, link, messages
 from .results.run_folder import RunFolder
+from .training.step_clock import StepClock
 
 
 class ResumingTeam(Team):
     """Lets the ranks of a resumable cell share facts and agree on decisions, through the supervisor."""
 
-    def __init__(self, cell: int, is_trial: bool) -> None:
-        self._cell, self.is_trial, self.is_first = cell, is_trial, place.rank == 0
+    def __init__(self, cell: int, is_trial: bool, clock: StepClock) -> None:
+        self._cell, self._clock, self.is_trial, self.is_first = cell, clock, is_trial, place.rank == 0
+
+    def note_skipped(self, steps: int) -> None:
+        self._clock.skipped += steps
 
     def meet(self, facts: Any) -> list[Any]:
         if place.world_size == 1:
@@ -44,13 +48,14 @@ def run(
     description: Description,
     order: messages.RunCell,
     folder: RunFolder,
+    clock: StepClock,
     values: dict[str, Any],
     execute: Callable[[Rewriter], None],
 ) -> bool:
     """Returns whether the results are partial."""
     plan = description["resuming"]
     assert plan is not None and description["run"] is not None
-    course = Course(plan, description["run"], folder, ResumingTeam(order.cell, order.trial is not None))
+    course = Course(plan, description["run"], folder, ResumingTeam(order.cell, order.trial is not None, clock))
     with course.running():
         if order.trial is None:
             execute(course.rewriter(description["file"]))

@@ -266,7 +266,9 @@ class Course:
                 if None not in (first, outer.number) and first != outer.number:
                     raise ResumeError(f"{outer.site.label} is at {outer.number}, and was at {first} in the first run")
             saved = self.keeper.restore(loop, point, replay)
+        counted = self._updates or self.steps
         self.steps, self._updates = point.entry.step, point.position.facts["updates"]
+        self._team.note_skipped((self._updates or self.steps) - counted)
         self._entries = collections.Counter(saved.entries)
         loop.steps_at_point, loop.next_question = self.steps, loop.turn + 1
         loop.last_question = loop.turn, time.monotonic()

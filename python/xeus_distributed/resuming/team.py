@@ -43,6 +43,9 @@ class Team:
         """Changes whenever this rank has taken part in a collective."""
         return 0
 
+    def note_skipped(self, steps: int) -> None:
+        """Takes the number of steps that a point has just stood in for, which saves count with those that are made."""
+
     def arithmetic(self) -> str:
         """Differs between runs whose models draw other numbers, as split cells on other numbers of GPUs do."""
         return ""

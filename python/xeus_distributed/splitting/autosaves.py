@@ -62,6 +62,8 @@ class Autosaves:
         self._handler_before: Any = None
         self.is_at_rest: Callable[[], bool] = lambda: True
         """False while a shared call has put some of the model's state aside."""
+        self.skipped_steps: Callable[[], int] = lambda: 0
+        """Those that an earlier run has made, if the cell goes on from a resume point."""
         self.want_next_call: Callable[[], None] = lambda: None
         """Makes the next call of a module reach `before_pass`, even if the module is tiny."""
 
@@ -205,7 +207,8 @@ class Autosaves:
 
     def _new_entry(self, kind: _core.Kind) -> _core.Entry:
         entry = new_entry(kind, None)
-        entry.step, entry.milliseconds = self.steps, round(1000 * (time.monotonic() - self._began_at))
+        entry.step = self.steps + self.skipped_steps() if self.steps else 0
+        entry.milliseconds = round(1000 * (time.monotonic() - self._began_at))
         return entry
 
     def _write(self, entry: _core.Entry) -> None:

@@ -17,6 +17,10 @@ class _NotebookWithHelpers(Team):
     """A split cell as resuming sees it: one process, whose history decides which calls are shared."""
 
     patched: PatchedTorch | None = None
+    skipped = 0
+
+    def note_skipped(self, steps: int) -> None:
+        self.skipped += steps
 
     def arithmetic(self) -> str:
         return "" if self.patched is None else self.patched.sharer.describe_crew()
@@ -36,6 +40,9 @@ class SplitCourse(Course):
     def __init__(self, plan: Resuming, place: RunPlace, text: str) -> None:
         self._notebook = _NotebookWithHelpers()
         super().__init__(plan, place, RunFolder(place, text), self._notebook)
+
+    def skipped_steps(self) -> int:
+        return self._notebook.skipped
 
     def follow(self, patched: PatchedTorch) -> None:
         self._notebook.patched, patched.lift_others = patched, self.patches.lifted

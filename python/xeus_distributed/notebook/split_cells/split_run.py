@@ -64,6 +64,8 @@ class SplitRun:
             gpus_of_pulled={}, notebook_names=[],
         )  # fmt: skip
         self._autosaves = Autosaves(self._variables, cell, body.text, place, options.autosave)
+        if self.course is not None:
+            self._autosaves.skipped_steps = self.course.skipped_steps
         self._torch: PatchedTorch | None = None
         self._load = LoadTable(notebook.shell)
         self._is_open = self._has_said_why = False

@@ -53,7 +53,8 @@ class Saver:
         entry = new_entry(kind, self._order.trial)
         entry.milliseconds = round(1000 * self.seconds)
         if kind != _core.Kind.REPLACED:
-            entry.step, entry.is_mid_step = self._clock.count, self._clock.has_half_step()
+            entry.step = self._clock.count + self._clock.skipped if self._clock.count else 0
+            entry.is_mid_step = self._clock.has_half_step()
         return entry
 
     def _asked(self, values: Mapping[str, Any]) -> list[str]:

@@ -28,6 +28,8 @@ class StepClock:
     def __init__(self) -> None:
         self.landing = Landing(lambda: self.count, _call_before_training_pass)
         self.count = 0
+        self.skipped = 0
+        """The steps that an earlier run has made, if the cell goes on from a resume point."""
         self.counts_optimizers = False
         self._counts_passes = False
         self.at_next_report: Callable[[], None] | None = None
@@ -42,7 +44,7 @@ class StepClock:
 
     def begin_cell(self, number: int) -> None:
         self._cell, self.count, self.counts_optimizers, self.longest_step, self._stepping = number, 0, False, 0.0, None
-        self._counts_passes, self.at_next_report = False, None
+        self._counts_passes, self.at_next_report, self.skipped = False, None, 0
         self.landing.begin_cell()
 
     def before_update(self, frame: FrameType, note: Callable[[], None]) -> bool:
