@@ -88,6 +88,12 @@ def starts_as(path: str, file: Listed) -> bool:
     return os.path.isfile(path) and _core.hash_bytes(_contents_of(path)[: file.size]) == file.digest
 
 
+def write_copy(path: str, file: Listed, contents: Any) -> None:
+    os.makedirs(os.path.dirname(os.path.realpath(path)), exist_ok=True)
+    Path(path).write_bytes(contents)
+    os.utime(path, ns=(file.changed_at_ns, file.changed_at_ns))
+
+
 def keep_edited_version(path: str, name: str, replacement: Any) -> None:
     """Copies a file that somebody else has changed, unless its replacement has all that it has."""
     if memoryview(replacement)[: os.path.getsize(path)] == _contents_of(path):
@@ -403,9 +409,7 @@ class Files:
                 os.symlink(file.link, path)
         if not starts_as(path, file):
             if file.copy:
-                os.makedirs(os.path.dirname(os.path.realpath(path)), exist_ok=True)
-                Path(path).write_bytes(get(file.copy))
-                os.utime(path, ns=(file.changed_at_ns, file.changed_at_ns))
+                write_copy(path, file, get(file.copy))
             elif starts_as(str(self._shelf.place_of(path)), file):
                 shutil.copyfile(self._shelf.place_of(path), path)
             elif os.path.isfile(path) and self._without_copy.get(path) == file:

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-from pathlib import Path
 
 from .. import _core
 from .file_history import FileHistory
-from .files import Listed, keep_edited_version, starts_as
+from .files import Listed, keep_edited_version, starts_as, write_copy
 from .points import Point
 
 
@@ -63,7 +62,4 @@ def _write(path: str, file: Listed, point: Point) -> None:
     # The rank that needs a damaged copy says so.
     with contextlib.suppress(_core.Refusal):
         if file.copy:
-            contents = point.blob(file.copy)
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            Path(path).write_bytes(contents)
-            os.utime(path, ns=(file.changed_at_ns, file.changed_at_ns))
+            write_copy(path, file, point.blob(file.copy))
