@@ -15,7 +15,7 @@ import pytest
 from xeus_distributed import _core
 from xeus_distributed.common.kinds import has_class_named
 from xeus_distributed.rank.frameworks import PATCHES
-from xeus_distributed.splitting import torch_names
+from xeus_distributed.splitting import checkpoints, torch_names
 
 from ..support.kernel import Kernel
 
@@ -99,6 +99,23 @@ def test_what_a_split_cell_uses_of_torch():
     torch_names.require()
     assert all(importlib.util.find_spec(f"torch.{name}") for name in ("_inductor", "_functorch", "_subclasses"))
     assert hasattr(torch.distributed.ProcessGroupGloo._Options(), "_timeout")
+
+
+@contract("_impl")
+def test_a_checkpoint_runs_the_generator_that_a_split_cell_wraps(monkeypatch):
+    import torch
+    from torch.utils import checkpoint
+
+    name, functions = checkpoints.name_of_generator(), []
+    steps = getattr(checkpoint, name)
+
+    def seeing(function, *arguments, **options):
+        functions.append(function)
+        return steps(function, *arguments, **options)
+
+    monkeypatch.setattr(checkpoint, name, seeing)
+    checkpoint.checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=False)
+    assert functions == [torch.sin]
 
 
 @contract("_n_gpu", "_train_batch_size")
