@@ -79,6 +79,7 @@ class WorkNotes(TypedDict):
 
     work: str
     """A random name, which every run that goes on with the work has too. It salts the digests."""
+    began_at: float
     cell: str
     store: str
     seal: str

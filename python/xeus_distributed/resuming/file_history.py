@@ -18,7 +18,8 @@ from .shelf import Shelf
 
 _SHOW_LIFE_EVERY = 0.5
 _LAG_OF_FILE_TIMES = 0.01
-_LIST, _CLOSED, _UNDONE = "files", "closed", "undone"
+_LIST, _EARLIER_LISTS = "files", "earlier_files"
+_CLOSED, _UNDONE = "closed", "undone"
 
 
 class Event(NamedTuple):
@@ -74,6 +75,39 @@ def _last_sign_of_life(run: _core.Job) -> float:
     return max(entry.stat().st_mtime for entry in os.scandir(run.folder)) + (3 * _SHOW_LIFE_EVERY if was_lost else 0)
 
 
+class _Lists(NamedTuple):
+    """The lists of some runs, joined."""
+
+    began_at: float
+    lines: list[str]
+
+
+def _inherited_by(run: _core.Job) -> _Lists | None:
+    for line in run.words_in(_EARLIER_LISTS):
+        # The line may be torn, or another rank may be writing it.
+        with contextlib.suppress(ValueError):
+            return _Lists(*json.loads(line))
+    return None
+
+
+def _lists_of(runs: list[_core.Job]) -> _Lists:
+    lists = None
+    for run in sorted(runs, key=lambda run: run.started_at()):
+        lists = _inherited_by(run) or lists or _Lists(run.started_at(), [])
+        # A run's last line may be torn.
+        lists.lines.extend(line for line in run.words_in(_LIST) if line.endswith("]"))
+    return lists or _Lists(0, [])
+
+
+def inherit(runs: list[_core.Job], heir: _core.Job) -> None:
+    """Copies the other runs' lists into `heir`, since those runs may be deleted or left out of the next session."""
+    earlier = [run for run in runs if run.name != heir.name]
+    if earlier and _inherited_by(heir) is None:
+        began_at, lines = _lists_of(earlier)
+        # Of equal lines the last one stays, since a file's last event tells whether it is of partial results.
+        heir.add_word(_EARLIER_LISTS, json.dumps([began_at, list(dict.fromkeys(reversed(lines)))[::-1]]))
+
+
 class FileHistory:
     """The events of some runs, by path, and which of the files are no longer theirs to undo."""
 
@@ -85,17 +119,15 @@ class FileHistory:
         self.events = collections.defaultdict[str, list[Event]](list)
         self._writers = collections.defaultdict[str, list[Any]](list)
         self._cleared_away: set[str] = set()
-        for run in runs:
-            # A run's last line may be torn.
-            for writer, *fields in (json.loads(line) for line in run.words_in(_LIST) if line.endswith("]")):
-                path = os.path.join(folder, fields[0])
-                if fields[1] == "cleared away":
-                    self._cleared_away.add(path)
-                    continue
-                self.events[path].append(Event(*fields))
-                if fields[1] in ("made", "overwritten") and writer not in self._writers[path]:
-                    self._writers[path].append(writer)
-        self.began_at = min((run.started_at() for run in runs), default=0)
+        self.began_at, lines = _lists_of(runs)
+        for writer, *fields in map(json.loads, lines):
+            path = os.path.join(folder, fields[0])
+            if fields[1] == "cleared away":
+                self._cleared_away.add(path)
+                continue
+            self.events[path].append(Event(*fields))
+            if fields[1] in ("made", "overwritten") and writer not in self._writers[path]:
+                self._writers[path].append(writer)
         self._alive_at = max(map(_last_sign_of_life, earlier), default=0)
         self._alive_again_at = math.inf if present is None else present.started_at()
 
@@ -148,9 +180,14 @@ class FileHistory:
         return True
 
 
+def has_files_to_undo(run: _core.Job) -> bool:
+    words = run.words_in(_LIST)
+    return bool(words) and _UNDONE not in words
+
+
 def undo_run(run: _core.Job) -> None:
     """For a run that no later one goes on from. Its files must not pass for those of a finished training."""
-    if _UNDONE in run.words_in(_LIST):
+    if not has_files_to_undo(run):
         return
     history = FileHistory([run], os.getcwd())
     for path, events in history.events.items():

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from .. import _core
 from ..common import notices, stores
+from . import file_history
 from .errors import ResumeError
 from .files import Listed
 from .team import Folder, Team
@@ -190,6 +191,8 @@ class Points:
 
     def _copy(self, chain: list[Point]) -> None:
         """Each run holds all that its points need, so that any other can be deleted."""
+        if not self._ids_in_own_folder:
+            file_history.inherit(self.runs, self._folder.job())
         for point in chain:
             if point.entry.id in self._ids_in_own_folder:
                 continue

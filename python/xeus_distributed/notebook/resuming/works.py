@@ -43,6 +43,11 @@ class _EarlierWork:
     is_finished: bool = False
 
     @property
+    def starts(self) -> list[float]:
+        """The first run may have been deleted."""
+        return [self.notes["began_at"], *(run.started_at() for run in self.runs)]
+
+    @property
     def how_to_start_again(self) -> str:
         if any(run.is_read_only() for run in self.runs):
             return "To start from the beginning, give store= another folder"
@@ -105,7 +110,7 @@ class Works:
         if options.read_only_store:
             notices.say(f"{options.read_only_store} is read-only, so this run is stored in {place['store']}")
         found = _earlier_work(options, place)
-        starts = [run.started_at() for candidate in found if candidate.notes["cell"] == cell for run in candidate.runs]
+        starts = [start for candidate in found if candidate.notes["cell"] == cell for start in candidate.starts]
         now = inputs.read(self._values, body, options, more_inputs, Times(starts))
         earlier, work, plan["why_anew"] = self._choose(body, now, found, options.resumes_always)
         if work is None:
@@ -113,6 +118,7 @@ class Works:
             key = now.seal(now.digests, salt)
             notes = WorkNotes(
                 work=salt,
+                began_at=began_at,
                 cell=cell,
                 store="",
                 seal=_digest_of_key(key),
@@ -182,6 +188,8 @@ class Works:
                 return None, own, "the stopped run has left no resume point, so the cell starts from the beginning"
         if has_finished:
             return None, None, "this kernel has finished the cell before, so it trains again"
+        if any(run.words_in("dropped") for earlier in found if earlier.notes["cell"] == cell for run in earlier.runs):
+            return None, None, "the store has deleted the cell's results for room, so it trains again; see store_limit="
         return None, None, "there is no earlier run to go on from, so the cell starts from the beginning"
 
     def _rewind(self, work: Work, earlier: _EarlierWork | None, body: Body) -> None:
