@@ -280,7 +280,7 @@ worth worth_of(const entries& run)
         return worth::irreplaceable;
     }
     const bool has_finished = std::ranges::any_of(run, is_of_resuming);
-    auto value = has_finished ? worth::only_copy : worth::bound;
+    auto value = has_finished ? worth::finished_work : worth::bound;
     for (const auto& saved : run)
     {
         if (!saved.damage.empty() || (saved.what == entry::kind::batches && !has_finished))
@@ -301,7 +301,7 @@ worth worth_of(const entries& run)
             {
                 return worth::irreplaceable;
             }
-            value = worth::only_copy;
+            value = std::max(value, worth::only_copy);
         }
     }
     return value;
@@ -320,7 +320,7 @@ std::vector<eviction> to_evict(std::span<const run_in_store> runs, std::uintmax_
         {
             bound.push_back(run);
         }
-        else if (runs[run].value == worth::only_copy && is_large(run))
+        else if (runs[run].value != worth::irreplaceable && is_large(run))
         {
             only_copies.push_back(run);
         }
@@ -346,6 +346,8 @@ std::vector<eviction> to_evict(std::span<const run_in_store> runs, std::uintmax_
             small_bound.push_back({.run = run, .is_whole = false});
         }
     }
+    std::ranges::stable_partition(only_copies | std::views::drop(1),
+                                  [&](std::size_t run) { return runs[run].value == worth::finished_work; });
     for (; total > budget && only_copies.size() > 1; only_copies.pop_back())
     {
         std::ranges::move(std::exchange(small_bound, {}), std::back_inserter(evicted));

@@ -44,6 +44,8 @@ enum class worth : std::uint8_t
     bound,
     /// Some entry is the only copy of something that nobody asked for.
     only_copy,
+    /// The results that `resume=on` takes over, in place of training again.
+    finished_work,
     /// The only copy of something that was asked for, of one rank's part of a model, of a map's batches,
     /// or of the resume points of unfinished work.
     irreplaceable
@@ -64,6 +66,6 @@ struct eviction
     bool operator==(const eviction&) const = default;
 };
 /// What to delete, in order, so that all but the irreplaceable runs fit in `budget`. `runs` are the newest first.
-/// No only copy goes while a bound one stays, and the newest large only copy never goes.
+/// The less a run is worth, the sooner it goes. The newest large one that is not bound never goes.
 std::vector<eviction> to_evict(std::span<const run_in_store> runs, std::uintmax_t budget);
 } // namespace xdist

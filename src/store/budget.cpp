@@ -91,14 +91,20 @@ std::vector<eviction> plan_evictions(const store_survey& survey)
     return to_evict(standings, std::max(std::min(survey.budget, left), std::uintmax_t{limits::mib}));
 }
 
-void evict(const job_store& store, const std::string& name, bool is_whole)
+void evict(const job_store& store, const surveyed_run& found, bool is_whole)
 {
     // Another kernel may be deleting the same run.
     ignoring_errors(
         [&]
         {
-            const save_folder saves(store.open(name));
-            is_whole ? store.remove(name) : saves.drop(saves.list());
+            const auto run = store.open(found.name);
+            const save_folder saves(run);
+            // `resume=on` needs a run's list of files to undo what the run wrote.
+            is_whole&& run.words_in("files").empty() ? store.remove(found.name) : saves.drop(saves.list());
+            if (found.standing.value != worth::bound)
+            {
+                run.add_word("dropped", "saves");
+            }
         });
 }
 
@@ -141,7 +147,7 @@ void keep_within_budget(const job_store& store) noexcept
             const auto survey = survey_store(store);
             for (const auto& [run, is_whole] : plan_evictions(survey))
             {
-                evict(store, survey.runs[run].name, is_whole);
+                evict(store, survey.runs[run], is_whole);
             }
         });
 }
@@ -183,7 +189,7 @@ void make_room(const job_store& store, const stored_job& run, const entry& comin
         const bool is_needed = is_unasked || size > store.space().available;
         if (is_needed || survey.runs[position].standing.value == worth::bound)
         {
-            evict(store, survey.runs[position].name, is_whole);
+            evict(store, survey.runs[position], is_whole);
         }
     }
 }

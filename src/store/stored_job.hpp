@@ -57,7 +57,7 @@ public:
     /// If the disk refuses the mark, the results stay protected, which does no harm.
     void mark_collected() const noexcept;
 
-    /// Short lists of words beside the run's other files: "numbers", "nodes", "fetched", "recovered" and "files".
+    /// Short lists of words beside the run's other files, such as "numbers". docs/runs.md has them all.
     strings words_in(const std::string& list) const;
     /// Where the disk refuses, the word is left out.
     void add_word(const std::string& list, const std::string& word) const noexcept;

@@ -157,7 +157,7 @@ TEST_CASE("the latest resume points stay with all that leads up to them, and are
     CHECK(to_keep(run, 7, 0) == std::vector{true, false, false, true, true});
     CHECK(worth_of(run) == worth::irreplaceable);
     run.emplace_back(saved_by(0, 5, kind::finished)).names = {};
-    CHECK(worth_of(run) == worth::only_copy);
+    CHECK(worth_of(run) == worth::finished_work);
     run.emplace_back(saved_by(1, 5, kind::resume_point)).names = {};
     CHECK(worth_of(run) == worth::irreplaceable);
 }
@@ -196,12 +196,12 @@ TEST_CASE("an only copy is never evicted while a bound one stays, nor anything w
         std::vector<run_in_store> runs(static_cast<std::size_t>(chance.below(9)));
         for (auto& run : runs)
         {
-            run = {.value = static_cast<worth>(chance.below(3)),
+            run = {.value = static_cast<worth>(chance.below(4)),
                    .size = static_cast<std::uintmax_t>(chance.below(3) == 0 ? 1 : 1000 * (1 + chance.below(9)))};
         }
         const auto budget = 4000 + static_cast<std::uintmax_t>(chance.below(20'000));
         const auto is_large_only_copy = [](const run_in_store& run)
-        { return run.value == worth::only_copy && run.size > 1; };
+        { return (run.value == worth::only_copy || run.value == worth::finished_work) && run.size > 1; };
         const auto newest = static_cast<std::size_t>(std::ranges::find_if(runs, is_large_only_copy) - runs.begin());
         for (const auto& [position, is_whole] : to_evict(runs, budget))
         {
@@ -211,9 +211,12 @@ TEST_CASE("an only copy is never evicted while a bound one stays, nor anything w
                 spare += run.value == worth::irreplaceable ? 0 : run.size;
             }
             const auto is_bound = [](const run_in_store& run) { return run.value == worth::bound && run.size > 0; };
-            const bool is_only_copy = runs[position].value == worth::only_copy;
+            const bool is_only_copy = runs[position].value != worth::bound;
             REQUIRE((spare > budget && runs[position].value != worth::irreplaceable && position != newest));
             REQUIRE(!(is_only_copy && (is_whole || std::ranges::any_of(runs, is_bound))));
+            const auto is_cheaper = [&](const run_in_store& run)
+            { return is_large_only_copy(run) && run.value < runs[position].value; };
+            REQUIRE(std::ranges::none_of(runs | std::views::drop(newest + 1), is_cheaper));
             evicted_only_copies += is_only_copy ? 1 : 0;
             runs[position].size = 0;
         }
