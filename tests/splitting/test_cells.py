@@ -164,6 +164,17 @@ def test_a_long_cell_on_default_settings_is_saved_at_its_end_and_recover_keeps_n
         assert kernel.value("model[0].weight.tolist(), before_recover['model'] is newer") == (expected, True)
 
 
+def test_a_failed_cell_says_that_a_functions_model_is_saved():
+    with Kernel() as kernel:
+        kernel.ok(f"{COMMON}import time\nmodel = mlp()")
+        cell = "%%distributed split=on autosave=0.001\n"
+        train = "def train(net):\n    for _ in range(3): time.sleep(0.1), fit(net, batches())\n    1 / 0\n"
+        assert kernel.fails(f"{cell}{train}train(model)", "ZeroDivisionError").advice == []
+        (block,) = kernel.fails(f"{cell}train(mlp())", "ZeroDivisionError").advice
+        assert "`net`" in block["text/plain"]
+        kernel.ok("%distributed recover\nassert net is not model")
+
+
 def test_a_second_recover_takes_the_split_cell_that_ran_after_the_first():
     cell = "%%distributed split=on\nfit(model, data)\nlog.rows.append(0)\ntime.sleep(10)"
     with Kernel() as kernel:

@@ -14,9 +14,14 @@ _waiting: set[str] = set()
 
 def shown_apart(details: str, advice: str) -> str:
     """For an error that is being shown. Returns the details that the traceback keeps."""
+    return details.removesuffix(advice) if advice and show_below_error(advice) else details
+
+
+def show_below_error(advice: str) -> bool:
+    """Shows the advice once the running cell has ended. Returns False where there is no front end."""
     shell = running_shell()
-    if not advice or getattr(shell, "kernel", None) is None:
-        return details
+    if getattr(shell, "kernel", None) is None:
+        return False
 
     def publish() -> None:
         shell.events.unregister("post_execute", publish)
@@ -29,4 +34,4 @@ def shown_apart(details: str, advice: str) -> str:
     if advice not in _waiting:
         _waiting.add(advice)
         shell.events.register("post_execute", publish)
-    return details.removesuffix(advice)
+    return True

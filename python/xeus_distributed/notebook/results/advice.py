@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Container
 
 from ... import _core
 from ...common import notices
@@ -48,6 +49,16 @@ def on_unsaved(unbound: Unbound) -> list[str]:
     names = list(dict.fromkeys(name for of_rank in notes for name in of_rank.get("unsaved", ())))
     line = f"the cell trained {listed(names)} and did not pull it. The training took under 10 s, so nothing was saved"
     return [line] if names else []
+
+
+def on_split_cell(contents: Contents, notebook_names: Container[str]) -> str:
+    """The notebook's own variables are still there after an error, and those of its functions are only in the save."""
+    if (offer := contents.offer()) is None:
+        return ""
+    trained, step = list(filter(contents.is_trained, offer.names)), offer.lead.entry.step
+    if not trained or any(name in notebook_names for name in trained):
+        return ""
+    return f"The cell saved its functions' {listed(trained)} at step {step}. To get that back, run: {_COMMAND}"
 
 
 def listed(names: list[str]) -> str:

@@ -88,11 +88,12 @@ class Recovery:
             _core.keep_within_budget(unbound.store)
         return lines
 
-    def note_split_run(self, job: _core.Job) -> None:
-        """A split cell has saved from the notebook's own variables, and is now this kernel's latest run."""
+    def note_split_run(self, job: _core.Job) -> str:
+        """A split cell has saved, and is now this kernel's latest run. Returns the advice, should it have failed."""
         self._settle_all()
         run = KeptRun(notes_of(job), job, started_at=job.started_at())
-        self._keep(run, run.contents())
+        self._keep(run, contents := run.contents())
+        return advice.on_split_cell(contents, UserNames(self._shell))
 
     def _keep(self, run: KeptRun, contents: Contents) -> None:
         self._remember(run)
@@ -146,6 +147,10 @@ class Recovery:
     def has(self, name: str) -> bool:
         self._settle_all()
         return any(name in run.contents().names() for run in self._runs.values())
+
+    def held_runs(self) -> list[KeptRun]:
+        self._settle_all()
+        return list(self._runs.values())
 
     def describe(self) -> str:
         self._settle_all()

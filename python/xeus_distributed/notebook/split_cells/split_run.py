@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ... import _core, record, reporting
-from ...common import notices
+from ...common import advice, notices
 from ...common.cell_format import ForPacking, notes_as_text
 from ...common.import_hooks import when_imported
 from ...common.private_names import relied_on
@@ -154,7 +154,9 @@ class SplitRun:
         if self._autosaves.end(error) and self._store is not None:
             # A save that failed has said so, and may have left no folder.
             with contextlib.suppress(_core.Refusal):
-                self._notebook.recovery.note_split_run(self._store.open(self._name))
+                line = self._notebook.recovery.note_split_run(self._store.open(self._name))
+                if line and error is not None and not advice.show_below_error(line):
+                    self._view.notice(line)
             _core.keep_within_budget(self._store)
 
     def _finish(self, error: BaseException | None) -> None:
