@@ -232,6 +232,9 @@ def test_a_save_that_nobody_asked_for_leaves_half_of_the_disk(cramped):
     cell = f"{ONE}\nnet = nn.Linear(2, 800_000); step(net, torch.optim.SGD(net.parameters(), 1))\n1 / 0"
     cramped.fails(cell, "RankError", "over half", "kept in memory")
     assert shutil.disk_usage(cramped.disk.root).free > 15 << 20
+    cramped.ok("%distributed forget --done")
+    for command in ("runs", "show last"):
+        assert "in this kernel's memory" in cramped.ok(f"%distributed {command}").saved_text
     cramped.ok("%distributed recover\nassert net.out_features == 800_000")
 
 

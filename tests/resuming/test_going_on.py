@@ -510,6 +510,71 @@ def test_a_file_that_the_cell_reads_and_then_overwrites_is_undone(sessions, has_
     assert (sessions.folder / "total.txt").read_text() == "11.0"
 
 
+@pytest.mark.parametrize("options", [SPLIT, "nprocs=2 pull=outcome"])
+def test_the_latest_run_alone_is_enough_to_put_files_back(sessions, options):
+    cell = """
+        import os
+        seen = [open("total.txt").read()]
+        for fold in range(2):
+            seen.append(os.path.exists(f"{fold}.txt"))
+            for turn in range(4):
+                step()
+                if (fold, turn, globals().get("rank", 0)) == (0, 0, 0):
+                    open("total.txt", "w").write("changed"), open("0.txt", "w").close(), open("old.txt", "w").close()
+                if (fold, turn, globals().get("rank", 0)) == (0, 1, 0):
+                    os.remove("old.txt")
+        outcome = seen + sorted(name for name in os.listdir() if name.endswith(".txt"))
+    """
+    (sessions.folder / "total.txt").write_text("first")
+    for stop in [AT_ONCE] * 6 + [RESUME]:
+        sessions.forget()
+        last = sessions.run(Notebook(options, MODEL, cell), stop)
+        assert last.status == "ok", last.text
+        for name in sessions.kernel.value("[run.name for run in __import__('xeus_distributed').runs()[1:]]"):
+            sessions.kernel.ok(f"%distributed forget {name}")
+    assert last.outcome == ["first", False, False, "0.txt", "total.txt"] and last.steps <= 4
+
+
+def test_forgetting_done_runs_takes_overtaken_ones_and_leaves_what_undoes_a_file(sessions):
+    cell = """
+        import os
+        for turn in range(6):
+            assert not os.path.exists(f"{turn}.txt")
+            step()
+            open(f"{turn}.txt", "w").close()
+            1 / (str(turn) != os.environ["FAIL_AT"])
+        outcome = turn
+    """
+    notebook, listed = Notebook("nprocs=1 pull=outcome,model", MODEL, cell), []
+    for options, fail_at in [(AT_ONCE, ""), ("resume=on autosave=off", "1"), ("resume=on", "3"), (RESUME, "")]:
+        sessions.forget()
+        sessions.kernel.ok(f"import os; os.environ['FAIL_AT'] = {fail_at!r}")
+        last = sessions.run(notebook, options)
+        assert "AssertionError" not in last.text
+        listed.append(sessions.kernel.ok("%distributed forget --done\n%distributed runs").saved_text)
+    assert "files that resume=on puts back" in listed[1]
+    assert last.outcome == 5 and last.steps == 5 and "Forgot 3 of 4" in listed[3]
+
+
+def test_finished_work_goes_last_for_room_and_is_then_named(sessions):
+    def train(width, options="resume=on"):
+        cell = f"net = nn.Linear({width}, 1000)\nfor turn in range(3):\n    step()\noutcome = turn\n"
+        ran = sessions.run(PLAIN._replace(cell=cell), f"{options} store_limit=4MB autosave=0.0001")
+        assert ran.status == "ok", ran.text
+        return ran
+
+    train(400)
+    for _ in range(2):
+        train(401, options="")
+    sessions.forget()
+    assert train(400).steps == 0
+    for width in (402, 403):
+        train(width)
+    sessions.forget()
+    assert "deleted for room" in sessions.kernel.ok("%distributed runs").saved_text
+    assert "deleted the cell's results for room" in train(400).text
+
+
 def test_two_cells_and_two_ranks_lose_no_line_of_a_shared_log(sessions):
     cell = """
         for turn in range(5):

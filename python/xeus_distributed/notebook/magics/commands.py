@@ -91,7 +91,7 @@ def _forget(call: Call) -> None:
     if call.words == ["--done"]:
         from ..runs.forgetting import forget_done
 
-        print(forget_done(store))
+        print(forget_done(store, call.state.notebook.recovery.held_runs()))
         return
     for name in (name for word in call.words for name in word.split(",") if name):
         print(forget(store, name))
@@ -156,7 +156,8 @@ def _runs(call: Call) -> None:
 
     if call.words and not (call.words[0].isdecimal() and len(call.words[0]) < 10):
         raise UsageError("%distributed runs takes the number of runs to list, as in %distributed runs 50")
-    plain, html = listing.describe(configured_store(call.state.session), *map(int, call.words))
+    held = call.state.notebook.recovery.held_runs()
+    plain, html = listing.describe(configured_store(call.state.session), *map(int, call.words), held=held)
     call.state.shell.display_pub.publish({"text/plain": plain, "text/html": html}, {})
 
 
@@ -166,7 +167,8 @@ def _show(call: Call) -> None:
     store = configured_store(call.state.session)
     names = (name for word in call.words for name in word.removeprefix("run=").split(",") if name)
     jobs = (showing.latest_in(store) if name == "last" and not store.find(name) else store.open(name) for name in names)
-    plain, html = showing.describe(list({job.name: job for job in jobs}.values()))
+    held = call.state.notebook.recovery.held_runs()
+    plain, html = showing.describe(list({job.name: job for job in jobs}.values()), held)
     call.state.shell.display_pub.publish({"text/plain": plain, "text/html": html}, {})
 
 

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import html
+from collections.abc import Iterable
 
 from ... import _core
 from ..front_end.text_table import aligned_lines
+from ..results.kept_run import KeptRun
 from . import summary
 from .summary import Summary, cut
 
@@ -14,9 +16,9 @@ _HEADINGS = ("name", "started", "took", "state", "cell", "trained", "last number
 _ATTENTION = "box-shadow:inset 3px 0 #e8912d;font-weight:600"
 
 
-def describe(store: _core.JobStore, most: int = MOST_RUNS) -> tuple[str, str]:
+def describe(store: _core.JobStore, most: int = MOST_RUNS, *, held: Iterable[KeptRun] = ()) -> tuple[str, str]:
     """As plain text and as HTML. A run that was cut short with something to get back is listed however old it is."""
-    runs = summary.of_store(store)
+    runs = summary.of_store(store, held)
     if not runs:
         text = _core.printable(f"No runs are kept in {store.folder}.")
         return text, html.escape(text)
@@ -30,7 +32,7 @@ def describe(store: _core.JobStore, most: int = MOST_RUNS) -> tuple[str, str]:
 def _row_of(run: Summary) -> list[str]:
     size = _core.format_bytes(run.size) if run.size else ""
     shortened = cut(run.cell, 32), cut(run.trained, 24), cut(run.numbers, 40)
-    texts = run.name, run.started, run.took, run.state, *shortened, size, run.left
+    texts = run.name, run.started, run.took, run.state, *shortened, size, run.saves
     return [_core.printable(text).replace("\n", " ") for text in texts]
 
 

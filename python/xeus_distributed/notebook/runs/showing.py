@@ -11,18 +11,18 @@ from IPython.core.error import UsageError
 from ... import _core
 from ...common.cell_format import RunNotes
 from ..front_end.text_table import aligned_lines
-from ..results.kept_run import notes_of
+from ..results.kept_run import KeptRun, notes_of
 from . import summary
 
 _MOST_RUNS = 8
 
 
-def describe(jobs: list[_core.Job]) -> tuple[str, str]:
+def describe(jobs: list[_core.Job], held: list[KeptRun]) -> tuple[str, str]:
     """As plain text and as HTML."""
     if len(jobs) > _MOST_RUNS:
         raise UsageError(f"show takes at most {_MOST_RUNS} runs, since no more colours can be told apart")
     notes = [notes_of(job) for job in jobs]
-    runs = [summary.of_run(job, set()) for job in jobs]
+    runs = [summary.of_run(job, held) for job in jobs]
     facts = [
         ("", *(run.name for run in runs)),
         ("started", *(run.started for run in runs)),
@@ -30,7 +30,7 @@ def describe(jobs: list[_core.Job]) -> tuple[str, str]:
         ("state", *(run.state for run in runs)),
         ("error", *(summary.cut(job.error().partition("\n")[0], 120) for job in jobs)),
         ("last", *(run.numbers for run in runs)),
-        ("saves", *(run.left for run in runs)),
+        ("saves", *(run.saves for run in runs)),
         ("size", *(_core.format_bytes(run.size) for run in runs)),
     ]
     compared = [*_settings([of_run["options"] for of_run in notes], "{}="), *_settings(list(map(_inputs, notes)), "{}")]

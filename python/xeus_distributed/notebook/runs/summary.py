@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ... import _core
 from ...common.cell_format import CALL_LABEL, RunNotes
+from ...resuming.file_history import has_files_to_undo
 from ..results.contents import Contents
 from ..results.kept_run import KeptRun, notes_of
 
@@ -24,20 +26,26 @@ class Summary(NamedTuple):
     size: int = 0
     left: str = ""
     """What can be recovered or resumed."""
+    was_dropped: bool = False
+    """Whether the store has deleted saves that were the only copy."""
 
     @property
     def started(self) -> str:
         return time.strftime("%Y-%m-%d %H:%M", time.localtime(self.started_at)) if self.started_at else ""
 
     @property
+    def saves(self) -> str:
+        return self.left or ("deleted for room" if self.was_dropped else "")
+
+    @property
     def needs_attention(self) -> bool:
         return bool(self.left) and self.state not in ("done", "running", "unreadable")
 
 
-def of_store(store: _core.JobStore) -> list[Summary]:
-    """The latest first."""
-    summaries, resumed_work = [], set[str]()
-    jobs = []
+def of_store(store: _core.JobStore, held: Iterable[KeptRun] = ()) -> list[Summary]:
+    """The latest first. `held` are the runs that this kernel knows, whose saves may be only in its memory."""
+    summaries, jobs = [], []
+    known, later_steps = {run.notes["id"]: run for run in held}, dict[str, int]()
     for name in store.names():
         try:
             jobs.append(((job := store.open(name)).started_at(), job))
@@ -45,18 +53,28 @@ def of_store(store: _core.JobStore) -> list[Summary]:
             summaries.append(Summary(name, "unreadable", left=str(error)))
     for _, job in sorted(jobs, key=lambda pair: pair[0], reverse=True):
         try:
-            summaries.append(of_run(job, resumed_work))
+            summaries.append(_of_run(job, known, later_steps))
         except (_core.Refusal, ValueError) as error:
             summaries.append(Summary(job.name, "unreadable", left=str(error)))
     return sorted(summaries, key=lambda summary: (summary.started_at, summary.name), reverse=True)
 
 
-def of_run(job: _core.Job, resumed_work: set[str]) -> Summary:
-    """`resumed_work` has the work that later runs have resume points of, and gets this run's."""
+def of_run(job: _core.Job, held: Iterable[KeptRun]) -> Summary:
+    return _of_run(job, {run.notes["id"]: run for run in held}, {})
+
+
+def _of_run(job: _core.Job, known: Mapping[str, KeptRun], later_steps: dict[str, int]) -> Summary:
+    """`later_steps` has the furthest resume point of each piece of work in later runs, and gets this run's."""
     run, state = KeptRun(notes_of(job), job), job.state()
+    if (own := known.get(run.notes["id"])) is not None:
+        run.in_memory = {key: held for key, held in own.in_memory.items() if held[1] is not None}
     contents = run.contents()
     trained = dict.fromkeys(name for entry in contents.entries for name in entry.trained)
-    left = [*_to_recover(run, contents, state), _to_resume(run.notes, contents, resumed_work)]
+    work = run.notes["resume"]["work"] if "resume" in run.notes else ""
+    left = [] if _is_overtaken(run.notes, contents, later_steps.get(work)) else _to_recover(run, contents, state)
+    left.append(_to_resume(job, contents, is_continued=work in later_steps))
+    if steps := [entry.step for entry in contents.entries if entry.kind == _core.Kind.RESUME_POINT]:
+        later_steps[work] = max(*steps, later_steps.get(work, 0))
     return Summary(
         name=job.name,
         state=state,
@@ -67,6 +85,7 @@ def of_run(job: _core.Job, resumed_work: set[str]) -> Summary:
         numbers=" ".join(job.words_in("numbers")),
         size=job.size(),
         left="; ".join(filter(None, left)),
+        was_dropped=bool(job.words_in("dropped")),
     )
 
 
@@ -81,7 +100,8 @@ def _to_recover(run: KeptRun, contents: Contents, state: str) -> list[str]:
     said = []
     if (offer := contents.offer()) is not None:
         step = offer.lead.entry.step
-        said.append(cut(", ".join(offer.names), 60) + (f" at step {step}" if step else ""))
+        where = " in this kernel's memory" if offer.lead.entry.place == _core.Place.MEMORY else ""
+        said.append(cut(", ".join(offer.names), 60) + (f" at step {step}" if step else "") + where)
     elif state not in ("done", "running") and (nodes := run.unfetched_nodes()):
         said.append(f"perhaps on {cut(', '.join(nodes), 40)}")
     if contents.damage:
@@ -91,13 +111,20 @@ def _to_recover(run: KeptRun, contents: Contents, state: str) -> list[str]:
     return said
 
 
-def _to_resume(notes: RunNotes, contents: Contents, resumed_work: set[str]) -> str:
+def _is_overtaken(notes: RunNotes, contents: Contents, later_step: int | None) -> bool:
+    """Whether a later run has taken the same training further. The steps of a sweep's trials cannot be compared."""
+    if later_step is None or notes["trials"] or not contents.entries:
+        return False
+    return all(0 < entry.step < later_step for entry in contents.entries)
+
+
+def _to_resume(job: _core.Job, contents: Contents, is_continued: bool) -> str:
     kinds = {entry.kind for entry in contents.entries}
-    if _core.Kind.RESUME_POINT not in kinds or "resume" not in notes:
-        return ""
-    if notes["resume"]["work"] in resumed_work:
+    if _core.Kind.RESUME_POINT not in kinds:
+        is_needed = not is_continued and _core.Kind.FINISHED not in kinds and has_files_to_undo(job)
+        return "files that resume=on puts back" if is_needed else ""
+    if is_continued:
         return "a later run went on from it"
-    resumed_work.add(notes["resume"]["work"])
     return "results for resume=on" if _core.Kind.FINISHED in kinds else "can be resumed"
 
 
