@@ -448,6 +448,56 @@ def test_lightning_goes_on_with_its_own_bar_and_logger(sessions):
     assert last.outcome == unbroken.outcome and last.steps < unbroken.steps, last.text
 
 
+@pytest.mark.parametrize("options", [RESUME, "resume=on"])
+def test_lightnings_folds_end_in_the_folders_of_an_unbroken_run(sessions, options):
+    cell = """
+        for fold in range(3):
+            trainer = lightning.Trainer(max_epochs=3, log_every_n_steps=1, enable_progress_bar=False)
+            trainer.fit(Lit(), DataLoader(Noisy(), 12), DataLoader(Noisy(), 48))
+        outcome = sorted(glob.glob("lightning_logs/**", recursive=True))
+    """
+    notebook = NOTEBOOKS["lightning"]._replace(above=f"import glob\n{NOTEBOOKS['lightning'].above}", cell=cell)
+    unbroken = sessions.run(notebook)
+    sessions.clear()
+    sessions.lose_after(notebook, unbroken.steps // 2, options)
+    assert sessions.run(notebook, options).outcome == unbroken.outcome
+
+
+def test_folders_return_with_their_point_and_a_download_stays(sessions):
+    cell = """
+        import os
+        if not os.path.exists("work"):
+            os.makedirs("work/checkpoints")
+            open("work/data", "wb").write(bytes(2 << 20)), open(".probe/downloads", "a").write("x")
+        for turn in range(6):
+            os.mkdir(f"turn{turn}")
+            step()
+            open(f"work/checkpoints/{turn}", "w").close()
+        outcome = sorted(name for name in os.listdir() if name.startswith("turn"))
+    """
+    assert_goes_on(sessions, PLAIN._replace(cell=cell))
+    assert (sessions.folder / ".probe" / "downloads").read_text() == "x"
+
+
+def test_a_file_that_another_rank_has_deleted_does_not_return(sessions):
+    cell = """
+        for turn in range(4):
+            step()
+            dist.barrier()
+        for name in ("old", "new"):
+            os.makedirs(name, exist_ok=True)
+            open(f"{name}/{rank}", "w").close()
+        dist.barrier()
+        outcome = 1 / os.path.exists(".probe/go") and rank == 0 and shutil.rmtree("old")
+        dist.barrier()
+    """
+    notebook = Notebook("nprocs=2 init=gloo pull=outcome", f"{MODEL}import shutil, torch.distributed as dist", cell)
+    assert "ZeroDivisionError" in sessions.run(notebook, RESUME).text
+    (sessions.folder / ".probe" / "go").touch()
+    assert sessions.run(notebook, RESUME, runs_above=False).status == "ok"
+    assert not (sessions.folder / "old").exists() and len(list(sessions.folder.glob("new/*"))) == 2
+
+
 def test_a_cell_that_was_stopped_before_any_point_starts_from_where_it_did(sessions):
     notebook = PLAIN._replace(cell=LOOP.replace("step()", "step(); assert turn < 5 or os.path.exists('.probe/go')"))
     sessions.run(notebook, "resume=on")
@@ -469,7 +519,7 @@ def test_each_line_of_a_log_is_there_once(sessions, before):
     """
     if before:
         (sessions.folder / "log.txt").write_text(before)
-    for options in [AT_ONCE] * 4 + [RESUME]:
+    for options in [AT_ONCE] * 4 + [RESUME] * 3:
         sessions.forget()
         assert sessions.run(PLAIN._replace(cell=cell), options).status == "ok"
     assert [path.read_text() for path in sessions.folder.glob("log*")] == [f"{before}0\n1\nend\n"]

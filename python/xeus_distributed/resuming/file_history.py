@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from .. import _core
+from . import folders
 from .shelf import Shelf
 
 _SHOW_LIFE_EVERY = 0.5
@@ -27,8 +28,9 @@ class Event(NamedTuple):
 
     name: str
     """The path from the notebook's folder, if the file is inside it."""
-    what: Literal["made", "overwritten", "deleted", "cleared away", "changed by others"]
-    """A run deletes what it has written itself, and clears away folders and others' files."""
+    what: Literal["made", "overwritten", "deleted", "cleared away", "changed by others", "made folder", "prepared"]
+    """A run deletes what it has written itself, and clears away folders and others' files. Before its first step, it
+    prepares folders and the files in them."""
     appends: bool = False
     original: str = ""
     """What tells the copy of an overwritten file from other works' copies."""
@@ -119,13 +121,20 @@ class FileHistory:
         self.events = collections.defaultdict[str, list[Event]](list)
         self._writers = collections.defaultdict[str, list[Any]](list)
         self._cleared_away: set[str] = set()
+        self.folders = collections.defaultdict[str, list[Any]](list)
+        """The folders that the runs have made, each with the ranks that did."""
+        self.prepared: set[str] = set()
         self.began_at, lines = _lists_of(runs)
         for writer, *fields in map(json.loads, lines):
             path = os.path.join(folder, fields[0])
             if fields[1] == "cleared away":
                 self._cleared_away.add(path)
-                continue
-            self.events[path].append(Event(*fields))
+            elif fields[1] == "made folder":
+                self.folders[path].append(writer)
+            elif fields[1] == "prepared":
+                self.prepared.add(path)
+            else:
+                self.events[path].append(Event(*fields))
             if fields[1] in ("made", "overwritten") and writer not in self._writers[path]:
                 self._writers[path].append(writer)
         self._alive_at = max(map(_last_sign_of_life, earlier), default=0)
@@ -185,7 +194,7 @@ def has_files_to_undo(run: _core.Job) -> bool:
     return bool(words) and _UNDONE not in words
 
 
-def undo_run(run: _core.Job) -> None:
+def undo_run(run: _core.Job, keeps_folders: bool) -> None:
     """For a run that no later one goes on from. Its files must not pass for those of a finished training."""
     if not has_files_to_undo(run):
         return
@@ -193,4 +202,6 @@ def undo_run(run: _core.Job) -> None:
     for path, events in history.events.items():
         if not (history.has_changed_since(path) or history.has(path, "changed by others")) and history.undo(path):
             history.shelf.drop(path, [event.original for event in events if event.original])
+    if not keeps_folders:
+        folders.undo(history, set(history.folders))
     run.add_word(_LIST, _UNDONE)

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from .. import _core
 from ..common import notices
 from ..common.kinds import instance_of
+from . import folders
 from .errors import ResumeError
 from .file_history import Event, FileHistory, is_untouched
 from .open_files import can_read, has_lock, move_writers_to_the_end, open_for_writing
@@ -27,6 +28,7 @@ from .shelf import Shelf
 Status = tuple[int, int]
 """A file's size, and the time of its last change."""
 _LEAST_ROOM_FOR_COPIES = 256 << 20
+_MOST_PREPARED = 100
 _OF_THE_SYSTEM = ("/proc", "/sys", "/dev/null")
 _COMPRESSED = (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"))
 _listeners: list[Callable[[str, tuple[Any, ...]], None]] = []
@@ -46,6 +48,13 @@ class Listed(NamedTuple):
     changed_at_ns: int
     link: str
     """The target, if the file is a symbolic link."""
+
+
+class Made(NamedTuple):
+    """The names of the folders that the cell had made by a point, and of the files that its first lines put there."""
+
+    folders: list[str]
+    prepared: list[str]
 
 
 class Progress(NamedTuple):
@@ -106,6 +115,14 @@ def keep_edited_version(path: str, name: str, replacement: Any) -> None:
             return
 
 
+def _cut_repeated_lines(path: str, size: int) -> None:
+    """Takes away what follows the first `size` bytes, if those have each of its lines."""
+    if os.path.getsize(path) > size:
+        contents = Path(path).read_bytes()
+        if set(contents[size:].splitlines(keepends=True)) <= set(contents[:size].splitlines(keepends=True)):
+            os.truncate(path, size)
+
+
 def _masked(contents: Any, keys: set[str]) -> Any:
     patterns = [re.compile(re.escape(key.encode())) for key in keys]
     for pattern in patterns:
@@ -145,6 +162,11 @@ class Files:
         self._reset: set[str] = set()
         self._new: set[str] = set()
         self._overwritten: set[str] = set()
+        self._folders: set[str] = set()
+        """Those that the cell has made."""
+        self._prepared: set[str] = set()
+        """The files that it has made in them before its first step."""
+        self._sizes_of_finished_logs: dict[str, int] = {}
         self._owner = os.getpid(), threading.get_ident()
         self._written: set[str] = set()
         self._announced: set[str] = set()
@@ -179,6 +201,10 @@ class Files:
             if event == "open":
                 self.note_written(path, appends=bool(arguments[2] & os.O_APPEND))
                 return
+            if event == "os.mkdir":
+                if arguments[2] in (None, -1):
+                    self._note_folder(path)
+                return
             if event in ("os.symlink", "os.link"):
                 self.note_written(arguments[1])
                 return
@@ -194,6 +220,14 @@ class Files:
                 target = os.path.abspath(os.fsdecode(arguments[1]))
                 for moved in inside or [path]:
                     self.note_written(target + moved.removeprefix(path))
+
+    def _note_folder(self, path: str) -> None:
+        is_users = self.is_unwritten(os.path.join(path, "file")) and not self._is_temporary(name := self._name_of(path))
+        if is_users and not os.path.lexists(path):
+            self._folders.add(path)
+            self._record(Event(name, "made folder"))
+            if not self._progress.has_trained():
+                self._record(Event(name, "prepared"))
 
     def note_written(self, path: Any, appends: bool = False, is_open: bool = False) -> None:
         """Follows a file that is about to be written, or that `is_open` already, and records how to undo that."""
@@ -211,6 +245,9 @@ class Files:
             if appends or self._progress.has_trained():
                 self._new.add(path)
                 self._record(Event(name, "made", appends, is_partial=self._progress.has_stopped()))
+            elif os.path.dirname(path) in self._folders and len(self._prepared) < _MOST_PREPARED:
+                self._prepared.add(path)
+                self._record(Event(name, "prepared"))
         elif os.path.isfile(path):
             if path in self._without_copy and starts_as(path, self._without_copy[path]):
                 with self._unheard():
@@ -297,6 +334,20 @@ class Files:
     def names_of(self, paths: Iterable[str]) -> list[str]:
         return list(map(self._name_of, paths))
 
+    def made_so_far(self) -> Made:
+        return Made(*(self.names_of(filter(os.path.exists, paths)) for paths in (self._folders, self._prepared)))
+
+    def make_again(self, made: Made) -> None:
+        with self._unheard():
+            for name in made.folders:
+                self._folders.add(path := os.path.join(self.folder, name))
+                # A folder outside the notebook's may be on a disk that this session lacks.
+                with contextlib.suppress(OSError):
+                    os.makedirs(path, exist_ok=True)
+            for name in made.prepared:
+                self._prepared.add(path := os.path.join(self.folder, name))
+                self._shelf.bring_back(path)
+
     def path_of(self, file: Listed) -> str:
         return os.path.join(self.folder, file.name)
 
@@ -310,6 +361,8 @@ class Files:
         self._reset = {path for path in changed & by_path.keys() if os.path.getsize(path) < by_path[path].size}
         self._of_others = {path for path in paths if not undoes or path in changed or history.is_shared(path)}
         self._of_all_trials = set(filter(history.has_many_writers, paths)) if is_trial else set()
+        logs = () if undoes else filter(os.path.isfile, filter(history.is_appended_to, paths))
+        self._sizes_of_finished_logs = {path: os.path.getsize(path) for path in logs}
         with self._unheard():
             for path in changed:
                 if undoes:
@@ -322,6 +375,12 @@ class Files:
                 if history.undo(path, path in by_path and by_path[path].is_new):
                     move_writers_to_the_end(path)
                 self._undone.add(path)
+
+    def undo_folders(self, writer: Any) -> None:
+        """For when every rank has gone back."""
+        own = {path for path, writers in self._history.folders.items() if writer in writers}
+        with self._unheard():
+            self._undone.update(folders.undo(self._history, own))
 
     def _is_others_log(self, path: str) -> bool:
         return path in self._of_others and path not in self._reset and self._history.is_appended_to(path)
@@ -354,23 +413,27 @@ class Files:
         elif not file.copy and not starts_as(path, file):
             raise ResumeError(f"the file {file.name} is no longer as that run wrote it")
 
-    def settle(self, has_finished: bool) -> None:
-        """Brings back each file that was not written again. Finished work needs no other versions any more.
+    def bring_back_the_rest(self) -> None:
+        """For a cell that ends unfinished: each file that was not written again returns.
 
         What was made from partial results stays aside, or it would pass for a result of the whole training.
         """
-        partial = {path for path in self._history.of_partial_results() if not os.path.exists(path)}
         with self._unheard():
-            for path in self._undone - partial:
+            for path in self._undone.difference(self._history.of_partial_results()):
                 self._shelf.bring_back(path)
-            for folder in set(map(os.path.dirname, partial & self._undone)) - {self.folder}:
-                # Only an empty folder goes.
+
+    def finish(self) -> None:
+        """Drops the other versions. A file that is absent now is none of the finished work's, and stays aside."""
+        absent = {path for path in (*self._undone, *self._history.of_partial_results()) if not os.path.exists(path)}
+        with self._unheard():
+            # Another trial's versions stay, since it may not have come to its point yet.
+            for path in {*self._undone, *self._of_others, *self._written, *self._overwritten} - absent:
+                self._shelf.drop(path, ["", self._original])
+            for path, size in self._sizes_of_finished_logs.items():
+                # The cell may have deleted its log.
                 with contextlib.suppress(OSError):
-                    os.rmdir(folder)
-            if has_finished:
-                # Another trial's versions stay, since it may not have come to its point yet.
-                for path in {*self._undone, *self._of_others, *self._written, *self._overwritten} - partial:
-                    self._shelf.drop(path, ["", self._original])
+                    _cut_repeated_lines(path, size)
+        self._undone = set()
 
     def put_back(
         self, listed: Iterable[Listed], get: Callable[[str], Any], is_shared_now: Callable[[str], bool]

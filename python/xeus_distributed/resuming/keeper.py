@@ -51,6 +51,7 @@ class _Beside(NamedTuple):
     hooks: int
     history: Any
     result: tuple[Any, ...]
+    made: bytes
 
 
 def _changed_variables(before: dict[str, str]) -> dict[str, str]:
@@ -110,6 +111,10 @@ class Keeper:
         if self._points.is_shared:
             # No rank's lines may write to a file that another rank has yet to put aside.
             self._team.meet(None)
+        # Trials, and ranks that train apart, may be writing to each other's folders by now.
+        if not (self.was_finished or self._team.is_trial) and (self._points.is_shared or self._points.ranks == 1):
+            self._files.undo_folders(self._points.writer)
+            self._team.meet(None)
         settle = weakref.WeakMethod(self._settle_first_draws)
         draws.when_each_starts(lambda library: living(library) if (living := settle()) is not None else None)
 
@@ -162,7 +167,7 @@ class Keeper:
     def close(self) -> None:
         self._reads.close()
         self._files.close()
-        self._files.settle(has_finished=False)
+        self._files.bring_back_the_rest()
         self.discard_draft()
         self._points.wait()
         self._events.close()
@@ -238,6 +243,7 @@ class Keeper:
             of_torch.count_of_hooks(),
             self._team.history(modules),
             loop.result,
+            pickle.dumps(tuple(self._files.made_so_far())),
         )
         pickled = changes.pickled(tuple(beside))
         if has_ended and changes.lacks_a_result:
@@ -319,6 +325,7 @@ class Keeper:
         of_torch.start_workers(beside.loaders)
         of_torch.lay_out_buckets(beside.buckets)
         of_torch.skip_hooks(beside.hooks)
+        self._files.make_again(files.Made(*pickle.loads(beside.made)))
         if saved.files:
             self._files.flush(_files_in(Walk(loop.scope, with_assigned=False)))
             renamed = names_of_files.put_back(loop.scope, *pickle.loads(beside.names_of_files))
@@ -349,7 +356,7 @@ class Keeper:
         if self.pending and not self.was_finished:
             raise ResumeError("the cell has ended without coming to the loop that it had left unfinished")
         self.discard_draft()
-        self._files.settle(has_finished=True)
+        self._files.finish()
         if self.was_finished and self._chain and not self.has_written and not self._plan["earlier_store"]:
             return
         self._wait_for_commit()

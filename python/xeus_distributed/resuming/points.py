@@ -87,7 +87,7 @@ class Points:
         self._work, self._folder, self._team = work, folder, team
         self.stores = folder.stores() + ([stores.configured(earlier_store)] if earlier_store else [])
         self._own = folder.new_entry(_core.Kind.RESUME_POINT)
-        self.writer = [self._own.task, self._own.member]
+        self.writer, self.ranks = [self._own.task, self._own.member], self._own.ranks
         self._committing: threading.Thread | None = None
         self._ids_in_own_folder: set[str] = set()
         self.runs: list[_core.Job] = []

@@ -77,7 +77,7 @@ class Works:
     """The cells with `resume=on` or `stop_after=` of one kernel."""
 
     def __init__(self, values: dict[str, Any]) -> None:
-        self._values = values
+        self._values, self._began_at = values, time.time()
         self._own: dict[str, Work] = {}
         self._partial_cells: set[str] = set()
 
@@ -127,7 +127,9 @@ class Works:
                 seed=now.seed,
             )
             work = Work(notes, key.hex(), now)
-        _undo_runs_without_points(cell, found, options, place)
+        for run in _runs_without_points(cell, found, options, place):
+            # A logger that a split cell has used in this kernel does not make its folder again.
+            file_history.undo_run(run, keeps_folders=bool(options.split) and run.started_at() >= self._began_at)
         if earlier is not None and not any(map(stores.unfetched_nodes, earlier.runs)):
             replaces_missing = bool(options.read_only_store) or options.resumes_always
             shared_files.put_back(
@@ -285,8 +287,10 @@ def _earlier_work(options: _core.Options, place: RunPlace) -> list[_EarlierWork]
     return list(reversed(found.values()))
 
 
-def _undo_runs_without_points(cell: str, found: list[_EarlierWork], options: _core.Options, place: RunPlace) -> None:
-    """Undoes the files of the cell's runs that ended before any point, or that built on partial results."""
+def _runs_without_points(
+    cell: str, found: list[_EarlierWork], options: _core.Options, place: RunPlace
+) -> Iterator[_core.Job]:
+    """The cell's runs that ended before any point, or that built on partial results. The latest is first."""
     runs = [
         run
         for earlier in found
@@ -297,7 +301,7 @@ def _undo_runs_without_points(cell: str, found: list[_EarlierWork], options: _co
     for run in sorted(runs, key=lambda run: run.started_at(), reverse=True):
         is_here = json.loads(run.notes())["run"]["folder"] == place["notes"]["folder"]
         if is_here and not (run.is_read_only() or run.is_running()):
-            file_history.undo_run(run)
+            yield run
 
 
 def _store(folder: str) -> _core.JobStore:

@@ -1,0 +1,48 @@
+"""Takes away the folders that earlier runs made, since code may count them, as Lightning does to name `version_N`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .file_history import FileHistory
+
+_LARGEST_PREPARATION = 1 << 20
+
+
+def undo(history: FileHistory, folders: set[str]) -> set[str]:
+    """For when the training's files have been put aside. Returns the other files that went aside with a folder.
+
+    A folder that the first lines made goes whole or stays whole, since its existence may tell them to skip a download.
+    """
+    aside, gone = set[str](), folders - history.prepared
+    prepared = folders & history.prepared
+    for folder in (folder for folder in prepared if os.path.dirname(folder) not in prepared):
+        # Another rank may be taking the same folder away.
+        with contextlib.suppress(OSError):
+            if (files := _files_to_put_aside(history, folder)) is not None:
+                gone.update(inner for inner in prepared if Path(inner).is_relative_to(folder))
+                aside.update(files)
+                for path in files:
+                    history.shelf.put(path)
+    for folder in sorted(gone, reverse=True):
+        # Only an empty folder goes.
+        with contextlib.suppress(OSError):
+            os.rmdir(folder)
+    return aside
+
+
+def _files_to_put_aside(history: FileHistory, folder: str) -> list[str] | None:
+    """None unless the training wrote to the folder, and all else in it is little and from the cell's first lines."""
+    if not any(path.startswith(folder + os.sep) and history.has(path, "made") for path in history.events):
+        return None
+    files = []
+    for parent, _, names in os.walk(folder):
+        files += (paths := [os.path.join(parent, name) for name in names])
+        is_known = parent in history.folders and history.prepared.issuperset(paths)
+        if not is_known or any(map(history.has_changed_since, paths)):
+            return None
+    return files if sum(map(os.path.getsize, files)) <= _LARGEST_PREPARATION else None
