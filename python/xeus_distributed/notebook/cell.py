@@ -131,7 +131,7 @@ class Cell:
             notices.say(notice)
         inputs = ((name, selection.values[name]) for name in selection.scans)
         self._place = noting.place_of_new_run(
-            options, self._store, self._body.label, inputs, len(selection.items), self._own_text
+            options, self._store, self._body, inputs, len(selection.items), self._own_text
         )
         self._check_room(selection)
         # A split cell's helpers get its options, but run none of its loops, so they have nothing to resume.

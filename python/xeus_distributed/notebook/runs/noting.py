@@ -5,12 +5,16 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterable, Mapping
+from pathlib import PosixPath
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 from ... import _core
 from ...common.cell_format import RunPlace, new_run_notes
+from ...common.kinds import instance_of
 from ...common.secret_texts import has_form_of_secret, is_name_of_secret
 from ..environment import environment
+from ..text.body import Body
 from . import settings
 from .own_text import HIDDEN, OwnText, stand_in
 
@@ -32,12 +36,12 @@ def store_for(options: _core.Options) -> _core.JobStore | None:
 def place_of_new_run(
     options: _core.Options,
     store: _core.JobStore | None,
-    label: str,
+    body: Body,
     inputs: Iterable[tuple[str, Any]],
     trials: int,
     own_text: OwnText,
 ) -> RunPlace:
-    notes = new_run_notes(label)
+    notes = new_run_notes(body.label)
     secrets = [value for name, value in options.env.items() if options.env_stand_ins.get(name) and len(value) > 3]
     # The parser has these words for what was typed, and a call of a `@distributed` function makes up these names.
     own_words = [HIDDEN, "none", "auto", *options.pull, *options.gather, options.item_name, *options.env]
@@ -47,13 +51,18 @@ def place_of_new_run(
         value = HIDDEN if is_secret else own_text.masked(_hidden_if_secret(value, secrets), own_words)
         shown[name] = f"{shown[name]} {value}" if name in shown and name == "env" else value
 
-    def small(values: Iterable[tuple[str, Any]], most: int) -> dict[str, str]:
-        texts = ((label, _text_of(re.sub(r"\W", "_", label), value, 2, own_text)) for label, value in values)
-        short = ((label, text) for label, text in texts if text is not None and len(text) <= _LONGEST_INPUT)
-        return {label: _hidden_if_secret(text, secrets) for label, text in itertools.islice(short, most)}
+    def short_text(label: str, value: Any) -> str:
+        text = _text_of(re.sub(r"\W", "_", label), value, 2, own_text)
+        return _hidden_if_secret(text, secrets) if text is not None and len(text) <= _LONGEST_INPUT else ""
 
-    named = [(name, value) for name, value in inputs if name.isidentifier()]
-    fields = (field for name, value in named for field in settings.fields_of(name, value, own_text.has))
+    named, assigned = [(name, value) for name, value in inputs if name.isidentifier()], settings.assigned_in(body.tree)
+    small = ((name, text) for name, value in named if (text := short_text(name, value)))
+    fields = (
+        (label, short_text(label, part) or _kind_of(part))
+        for name, value in named
+        for label, part in settings.fields_of(name, value, own_text.has)
+        if label not in assigned
+    )
     return {
         "store": "" if store is None else store.folder,
         "is_default_store": not options.store,
@@ -62,8 +71,8 @@ def place_of_new_run(
         "notes": {
             **notes,
             "options": shown,
-            "inputs": small(named, _MOST_INPUTS),
-            "settings": small(fields, _MOST_SETTINGS),
+            "inputs": dict(itertools.islice(small, _MOST_INPUTS)),
+            "settings": dict(itertools.islice(fields, _MOST_SETTINGS)),
             "gather": options.gather,
             "pull": options.pull,
             "trials": trials,
@@ -75,8 +84,19 @@ def _hidden_if_secret(text: str, secrets: list[str]) -> str:
     return HIDDEN if any(secret in text or repr(secret)[1:-1] in text for secret in secrets) else text
 
 
+def _kind_of(value: Any) -> str:
+    """For a setting that has no short text, so that a comparison does not pass it over in silence."""
+    is_named = issubclass(type(value), type) or type(value) in (FunctionType, BuiltinFunctionType)
+    return value.__name__ if is_named else f"<{type(value).__name__}>"
+
+
 def _text_of(name: str, value: Any, depth: int, own_text: OwnText) -> str | None:
     """None unless the value is made of a few numbers and short texts. None of the user's code runs."""
+    if instance_of(value, "torch", "dtype") or instance_of(value, "torch", "device"):
+        return str(value)
+    if instance_of(value, "numpy", "generic"):
+        value = value.item()
+    value = str(value) if type(value) is PosixPath else value
     kind = type(value)
     if kind in _PLAIN:
         return None if kind is int and value.bit_length() > 256 else repr(value)

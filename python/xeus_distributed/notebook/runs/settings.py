@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import enum
 import functools
@@ -14,7 +15,7 @@ from ...transfer.names import names_in
 from ...transfer.paths import attributes_of
 from ...transfer.references import SCALARS
 
-_MOST_FIELDS = 40
+_MOST_FIELDS, _DEEPEST = 40, 2
 
 
 def reached_from(names: Iterable[str], variables: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -41,11 +42,30 @@ def fields_of(name: str, value: Any, is_typed: Callable[[str], bool]) -> Iterato
                 yield f"{value.func.__name__}({parameter})", argument
                 yield from fields_of(parameter, argument, is_typed)
         return
-    for field, part in _named_parts(value).items():
-        if type(field) is str and not field.startswith("_") and (_is_dataclass(value) or is_typed(field)):
-            yield f"{name}.{field}", part._value_ if issubclass(type(part), enum.Enum) else part
+    yield from _fields_in(name, value, is_typed, _DEEPEST, only_changed=False)
     if _is_dataclass(arguments := dict(attributes_of(value)).get("args")):
         yield from fields_of(f"{name}.args", arguments, is_typed)
+
+
+def _fields_in(
+    name: str, value: Any, is_typed: Callable[[str], bool], depth: int, only_changed: bool
+) -> Iterator[tuple[str, Any]]:
+    fields = type(value).__dataclass_fields__ if _is_dataclass(value) else {}
+    # `TrainingArguments` has over a hundred.
+    only_changed |= len(fields) > _MOST_FIELDS
+    for field, part in _named_parts(value).items():
+        if type(field) is not str or field.startswith("_") or not (fields or is_typed(field)):
+            continue
+        if depth and (inner := list(_fields_in(f"{name}.{field}", part, is_typed, depth - 1, only_changed))):
+            yield from inner
+        elif not (only_changed and field in fields and _is_default(part, fields[field].default)):
+            yield f"{name}.{field}", part._value_ if issubclass(type(part), enum.Enum) else part
+
+
+def assigned_in(tree: ast.AST) -> set[str]:
+    """The labels of the fields that a cell assigns. What they held before it is none of its settings."""
+    stored = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+    return set(map(ast.unparse, stored))
 
 
 def _is_dataclass(value: Any) -> bool:
@@ -57,12 +77,8 @@ def _named_parts(value: Any) -> Mapping[Any, Any]:
     if kind is type and value.__module__ == "__main__":
         return {name: part for base in reversed(value.__mro__) for name, part in vars(base).items()}
     if _is_dataclass(value):
-        fields, attributes = kind.__dataclass_fields__, dict(attributes_of(value))
-        given = {name: attributes[name] for name in fields if name in attributes}
-        if len(fields) <= _MOST_FIELDS:
-            return given
-        # `TrainingArguments` has over a hundred.
-        return {name: part for name, part in given.items() if not _is_default(part, fields[name].default)}
+        attributes = dict(attributes_of(value))
+        return {name: attributes[name] for name in kind.__dataclass_fields__ if name in attributes}
     if kind.__name__ in ("Namespace", "SimpleNamespace"):
         return dict(attributes_of(value))
     return {}
@@ -72,4 +88,7 @@ def _is_default(value: Any, default: Any) -> bool:
     value = value._value_ if issubclass(type(value), enum.Enum) else value
     if type(value) in (list, dict):
         return not value
+    if _is_dataclass(value):
+        # Those of its fields that differ have been listed.
+        return True
     return type(value) in SCALARS and type(default) in SCALARS and value == default

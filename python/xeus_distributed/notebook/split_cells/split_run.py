@@ -47,7 +47,7 @@ class SplitRun:
         variables, own_text = self._variables(), OwnText(notebook.tracker.cells.typed)
         inputs = settings.reached_from([*body.usage.reads, *body.usage.of_functions], variables)
         self._store = noting.store_for(options)
-        place = noting.place_of_new_run(options, self._store, body.label, inputs, 0, own_text)
+        place = noting.place_of_new_run(options, self._store, body, inputs, 0, own_text)
         self._body, self._work = body, None
         self.course: SplitCourse | None = None
         if is_cell and (options.resume or options.stop_after is not None):
@@ -162,7 +162,9 @@ class SplitRun:
     def _finish(self, error: BaseException | None) -> None:
         session, patched = self._notebook.session, self._torch
         self._curves.hand_over(waits=error is None)
-        self._host.end("" if error is None else type(error).__name__, isinstance(error, KeyboardInterrupt))
+        # Lightning answers a Stop with an exit.
+        cause = error.__context__ if isinstance(error, SystemExit) else error
+        self._host.end("" if error is None else type(error).__name__, isinstance(cause, KeyboardInterrupt))
         is_finished = False
         while not is_finished:
             outputs, is_finished = self._running.wait(0)
