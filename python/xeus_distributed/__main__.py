@@ -49,7 +49,9 @@ def main() -> int:
 
             store = _core.JobStore(_core.Environment(dict(os.environb)), os.fsencode(arguments.store))
             print(
-                forgetting.forget_done(store) if arguments.done else listing.describe(store, max(0, arguments.count))[0]
+                forgetting.forget_done(store, {})
+                if arguments.done
+                else listing.describe(store, {}, max(0, arguments.count))[0]
             )
         else:
             # As for any filter, a reader such as `head` may leave early.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING
 
 from .common.advice import shown_apart
@@ -73,3 +74,8 @@ def error_of(failure: Failure, lead: str = "") -> RankError:
         remote_traceback=failure.remote_traceback,
         details=failure.details,
     )
+
+
+def is_pruning(headline: str) -> bool:
+    """Whether ranks ended with Optuna's `TrialPruned`, which is no failure."""
+    return re.search(r"failed: optuna\.\S*TrialPruned\b", headline) is not None

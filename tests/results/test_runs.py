@@ -99,6 +99,49 @@ def test_show_has_the_fields_of_configurations_and_a_calls_arguments(xkernel, st
     assert start.startswith("%%") or (shown["train(rate)"], shown["train(decay)"]) == ("0.5", "0.1")
 
 
+def test_show_passes_over_no_setting_and_gives_none_that_the_cell_replaces(xkernel):
+    xkernel.ok("""
+        import numpy, torch, xeus_distributed
+        class CFG:
+            rate, decay, layer, precision, folds = numpy.float32(0.5), 1, torch.nn.ReLU, torch.half, [0] * 99
+            class optimizer:
+                momentum = 0.9
+    """)
+    xkernel.ok("%%distributed split=on\nCFG.decay = 2\nxeus_distributed.report(loss=CFG.rate)")
+    rows = (line.split() for line in xkernel.ok("%distributed show last").saved_text.splitlines())
+    assert dict(row for row in rows if len(row) == 2 and row[0].startswith("CFG.")) == {
+        "CFG.rate": "0.5", "CFG.layer": "ReLU", "CFG.precision": "torch.float16", "CFG.folds": "<list>",
+        "CFG.optimizer.momentum": "0.9",
+    }  # fmt: skip
+
+
+def test_results_count_as_done_only_in_the_kernel_that_has_them(own_kernel):
+    kernel, cell = own_kernel, f"{D} pull=x\nlr = x = 1\n{CURVE}"
+    kernel.ok(cell)
+    kernel.restart()
+    kernel.ok(cell)
+    assert "Forgot 1 of 2" in kernel.ok("%distributed forget --done").out
+    kernel.ok("del x\n%distributed recover\nassert x == 1")
+
+
+def test_a_pruned_call_hides_no_failed_one_and_a_failed_sweep_says_where_its_results_are(own_kernel):
+    kernel = own_kernel
+    kernel.ok("""
+        import optuna, torch, xeus_distributed
+        @xeus_distributed.distributed(nprocs=1)
+        def objective(trial):
+            weights = torch.full([1], float(trial.number), requires_grad=True)
+            weights.sum().backward()
+            torch.optim.SGD([weights], 0.5).step()
+            raise optuna.TrialPruned if trial.number else ValueError
+        optuna.create_study().optimize(objective, 2, catch=[Exception])
+    """)
+    assert re.findall("pruned|failed", kernel.ok("%distributed runs").saved_text) == ["pruned", "failed"]
+    kernel.ok("%distributed recover\nassert weights.item() == -0.5")
+    call = "def invert(number): return 1 / number\nxeus_distributed.distributed(nprocs=1, each=[2, 0])(invert)()"
+    assert "`invert_returned`" in kernel.fails(call, "RankError").err and kernel.value("invert_returned[0]") == 0.5
+
+
 def test_store_limit_replaces_the_budget_and_spares_what_was_asked_for(own_kernel):
     kernel = own_kernel
     kernel.fails(f"{D} store_limit=5\npass", "UsageError", "with its unit")

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ...common import stores
-from ...errors import RankError
+from ...common import notices, stores
+from ...errors import RankError, is_pruning
 from ..text import callers
 from ..text.expansion import expander
 from . import extension, script_shell
@@ -49,7 +49,7 @@ def run(function: Callable[..., Any], arguments: Any, keywords: Any, options: Ma
     variables[call] = functools.partial(function, *arguments, **keywords)
     text = f"{result} = {call}({item if 'each' in options else ''})\ndel {call}\n"
     with _one_at_a_time, callers.having(variables):
-        state = _state()
+        state, began_at = _state(), time.time()
         values = state.shell.user_ns
         previous = values.pop(result, _ABSENT)
         try:
@@ -57,18 +57,15 @@ def run(function: Callable[..., Any], arguments: Any, keywords: Any, options: Ma
                 error = state.run_cell(line, text, has_magic_line=False, call=name)
             if error is None:
                 return values.pop(result, None)
-            # The trials of a sweep that did finish stay bound under this name.
             if result in values:
                 previous = _ABSENT
+                notices.say(f"the call raises, and what it would have returned is in the notebook's `{result}`")
         finally:
             if previous is not _ABSENT:
                 values[result] = previous
-    if (
-        isinstance(error, RankError)
-        and "optuna" in sys.modules
-        and re.search(r"failed: optuna\.\S*TrialPruned\b", str(error))
-    ):
-        raise sys.modules["optuna"].TrialPruned from None
+        if isinstance(error, RankError) and "optuna" in sys.modules and is_pruning(str(error)):
+            state.notebook.recovery.drop_saves_since(began_at)
+            raise sys.modules["optuna"].TrialPruned from None
     raise error
 
 

@@ -157,7 +157,7 @@ def _runs(call: Call) -> None:
     if call.words and not (call.words[0].isdecimal() and len(call.words[0]) < 10):
         raise UsageError("%distributed runs takes the number of runs to list, as in %distributed runs 50")
     held = call.state.notebook.recovery.held_runs()
-    plain, html = listing.describe(configured_store(call.state.session), *map(int, call.words), held=held)
+    plain, html = listing.describe(configured_store(call.state.session), held, *map(int, call.words))
     call.state.shell.display_pub.publish({"text/plain": plain, "text/html": html}, {})
 
 

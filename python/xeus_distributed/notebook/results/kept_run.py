@@ -7,7 +7,7 @@ import json
 import os
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ... import _core
 from ...common.cell_format import RunNotes
@@ -45,6 +45,13 @@ class LoadedEntry:
     values: dict[str, Any] = field(default_factory=dict)
     bound: set[str] = field(default_factory=set)
     """The names whose values the notebook has had, and may have changed."""
+
+
+class Held(NamedTuple):
+    """What this kernel has of a run, which the run's folder does not show."""
+
+    in_memory: dict[str, tuple[_core.Entry, Parcel | None]]
+    bound_tasks: set[int]
 
 
 class KeptRun:

@@ -20,7 +20,7 @@ from ..user_names import UserNames
 from . import advice
 from .binding import Binder
 from .contents import Contents
-from .kept_run import KeptRun, notes_of
+from .kept_run import Held, KeptRun, notes_of
 from .newer_work import NewerWork
 from .restoring import Destination, Restoring, Wish
 from .unbound import Unbound
@@ -53,8 +53,8 @@ class Recovery:
         self._runs: dict[str, KeptRun] = {}
         """By id, the runs that this kernel has started, attached to or recovered from. The latest is last."""
         self._discarded: dict[str, set[str]] = {}
-        self._bound: set[str] = set()
-        """The ids of the runs that left this kernel nothing but their bound results."""
+        self._bound: dict[str, set[int]] = {}
+        """By id, the runs that left this kernel nothing but their bound results, each with those results' tasks."""
 
     def hold(self, unbound: Unbound) -> Unbound:
         """Takes the cell's results, so that whatever goes wrong afterwards leaves them to `recover`."""
@@ -81,7 +81,7 @@ class Recovery:
             self._keep(run, contents)
             lines += self._on_earlier_runs(run, contents)
         else:
-            self._bound.add(run.notes["id"])
+            self._bound[run.notes["id"]] = run.bound_tasks
         # Checking the store's budget takes a moment, so a run that added little does it only if its id ends in 0.
         is_small = not run.in_memory and not run.bound and max(task.duration for task in outcome.tasks) < 10
         if unbound.store is not None and run.job is not None and (not is_small or run.notes["id"].endswith("0")):
@@ -148,9 +148,22 @@ class Recovery:
         self._settle_all()
         return any(name in run.contents().names() for run in self._runs.values())
 
-    def held_runs(self) -> list[KeptRun]:
+    def held_runs(self) -> dict[str, Held]:
+        """By id."""
         self._settle_all()
-        return list(self._runs.values())
+        held = {run_id: Held({}, tasks) for run_id, tasks in self._bound.items()}
+        for run_id, run in self._runs.items():
+            held[run_id] = Held(
+                {key: pair for key, pair in run.in_memory.items() if pair[1] is not None}, run.bound_tasks
+            )
+        return held
+
+    def drop_saves_since(self, began_at: float) -> None:
+        """For a pruned call, whose model nobody wants. Its save would hide that of a call that really failed."""
+        for run in [run for run in self._runs.values() if run.started_at >= began_at]:
+            del self._runs[run.notes["id"]]
+            if run.job is not None and not run.job.was_deleted():
+                _core.SaveFolder(run.job).drop([entry for entry in run.stored() if not entry.position])
 
     def describe(self) -> str:
         self._settle_all()

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from ... import _core
-from ..results.kept_run import KeptRun
+from ..results.kept_run import Held
 from . import summary
 
 
-def forget_done(store: _core.JobStore, held: Iterable[KeptRun] = ()) -> str:
+def forget_done(store: _core.JobStore, held: Mapping[str, Held]) -> str:
     """Deletes every run that has ended with nothing to recover or resume, and returns the line that says so."""
     runs = summary.of_store(store, held)
     spare = [run for run in runs if not run.left and run.state != "running" and not _is_being_saved(store, run.name)]

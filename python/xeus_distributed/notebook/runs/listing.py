@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from ... import _core
 from ..front_end.text_table import aligned_lines
-from ..results.kept_run import KeptRun
+from ..results.kept_run import Held
 from . import summary
 from .summary import Summary, cut
 
@@ -16,7 +16,7 @@ _HEADINGS = ("name", "started", "took", "state", "cell", "trained", "last number
 _ATTENTION = "box-shadow:inset 3px 0 #e8912d;font-weight:600"
 
 
-def describe(store: _core.JobStore, most: int = MOST_RUNS, *, held: Iterable[KeptRun] = ()) -> tuple[str, str]:
+def describe(store: _core.JobStore, held: Mapping[str, Held], most: int = MOST_RUNS) -> tuple[str, str]:
     """As plain text and as HTML. A run that was cut short with something to get back is listed however old it is."""
     runs = summary.of_store(store, held)
     if not runs:

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import difflib
 import html
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from IPython.core.error import UsageError
 
 from ... import _core
 from ...common.cell_format import RunNotes
 from ..front_end.text_table import aligned_lines
-from ..results.kept_run import KeptRun, notes_of
+from ..results.kept_run import Held, notes_of
 from . import summary
 
 _MOST_RUNS = 8
 
 
-def describe(jobs: list[_core.Job], held: list[KeptRun]) -> tuple[str, str]:
+def describe(jobs: list[_core.Job], held: Mapping[str, Held]) -> tuple[str, str]:
     """As plain text and as HTML."""
     if len(jobs) > _MOST_RUNS:
         raise UsageError(f"show takes at most {_MOST_RUNS} runs, since no more colours can be told apart")
     notes = [notes_of(job) for job in jobs]
-    runs = [summary.of_run(job, held) for job in jobs]
+    runs = [summary.of_run(job, held, {}) for job in jobs]
     facts = [
         ("", *(run.name for run in runs)),
         ("started", *(run.started for run in runs)),
@@ -43,7 +43,7 @@ def describe(jobs: list[_core.Job], held: list[KeptRun]) -> tuple[str, str]:
 
 
 def latest_in(store: _core.JobStore) -> _core.Job:
-    if not (runs := summary.of_store(store)):
+    if not (runs := summary.of_store(store, {})):
         raise UsageError(f"no runs are kept in {store.folder}")
     return store.open(runs[0].name)
 
@@ -62,7 +62,9 @@ def _settings(of_runs: list[dict[str, str]], form: str) -> Iterator[tuple[str, .
 
 def _code(jobs: list[_core.Job], notes: list[RunNotes]) -> Iterator[str]:
     """The first run's cell, and how each other's differs from it."""
-    first, *others = (of_run.get("text", "").strip("\n").splitlines() for of_run in notes)
+    # The text of a function's call is made up.
+    texts = (summary.call_of(of_run) or of_run.get("text", "") for of_run in notes)
+    first, *others = (text.strip("\n").splitlines() for text in texts)
     yield from first
     for job, lines in zip(jobs[1:], others, strict=True):
         if lines != first:

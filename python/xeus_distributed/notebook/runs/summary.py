@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ... import _core
 from ...common.cell_format import CALL_LABEL, RunNotes
+from ...errors import is_pruning
 from ...resuming.file_history import has_files_to_undo
 from ..results.contents import Contents
-from ..results.kept_run import KeptRun, notes_of
+from ..results.kept_run import Held, KeptRun, notes_of
 
 
 class Summary(NamedTuple):
@@ -42,10 +43,9 @@ class Summary(NamedTuple):
         return bool(self.left) and self.state not in ("done", "running", "unreadable")
 
 
-def of_store(store: _core.JobStore, held: Iterable[KeptRun] = ()) -> list[Summary]:
-    """The latest first. `held` are the runs that this kernel knows, whose saves may be only in its memory."""
-    summaries, jobs = [], []
-    known, later_steps = {run.notes["id"]: run for run in held}, dict[str, int]()
+def of_store(store: _core.JobStore, held: Mapping[str, Held]) -> list[Summary]:
+    """The latest first."""
+    summaries, jobs, later_steps = [], [], dict[str, int]()
     for name in store.names():
         try:
             jobs.append(((job := store.open(name)).started_at(), job))
@@ -53,21 +53,16 @@ def of_store(store: _core.JobStore, held: Iterable[KeptRun] = ()) -> list[Summar
             summaries.append(Summary(name, "unreadable", left=str(error)))
     for _, job in sorted(jobs, key=lambda pair: pair[0], reverse=True):
         try:
-            summaries.append(_of_run(job, known, later_steps))
+            summaries.append(of_run(job, held, later_steps))
         except (_core.Refusal, ValueError) as error:
             summaries.append(Summary(job.name, "unreadable", left=str(error)))
     return sorted(summaries, key=lambda summary: (summary.started_at, summary.name), reverse=True)
 
 
-def of_run(job: _core.Job, held: Iterable[KeptRun]) -> Summary:
-    return _of_run(job, {run.notes["id"]: run for run in held}, {})
-
-
-def _of_run(job: _core.Job, known: Mapping[str, KeptRun], later_steps: dict[str, int]) -> Summary:
+def of_run(job: _core.Job, held: Mapping[str, Held], later_steps: dict[str, int]) -> Summary:
     """`later_steps` has the furthest resume point of each piece of work in later runs, and gets this run's."""
     run, state = KeptRun(notes_of(job), job), job.state()
-    if (own := known.get(run.notes["id"])) is not None:
-        run.in_memory = {key: held for key, held in own.in_memory.items() if held[1] is not None}
+    run.in_memory, run.bound_tasks = held.get(run.notes["id"], Held({}, set()))
     contents = run.contents()
     trained = dict.fromkeys(name for entry in contents.entries for name in entry.trained)
     work = run.notes["resume"]["work"] if "resume" in run.notes else ""
@@ -77,10 +72,10 @@ def _of_run(job: _core.Job, known: Mapping[str, KeptRun], later_steps: dict[str,
         later_steps[work] = max(*steps, later_steps.get(work, 0))
     return Summary(
         name=job.name,
-        state=state,
+        state="pruned" if state == "failed" and is_pruning(job.error()) else state,
         started_at=job.started_at(),
         took=job.duration(),
-        cell=_first_line(run.notes),
+        cell=call_of(run.notes) or _first_line(run.notes),
         trained=", ".join(trained),
         numbers=" ".join(job.words_in("numbers")),
         size=job.size(),
@@ -89,9 +84,12 @@ def _of_run(job: _core.Job, known: Mapping[str, KeptRun], later_steps: dict[str,
     )
 
 
+def call_of(notes: RunNotes) -> str:
+    """Empty unless the run is the call of a `@distributed` function."""
+    return label if (label := notes.get("label", "")).startswith(CALL_LABEL) else ""
+
+
 def _first_line(notes: RunNotes) -> str:
-    if (label := notes.get("label", "")).startswith(CALL_LABEL):
-        return label
     lines = (line.strip() for line in notes.get("text", "").splitlines())
     return next((line for line in lines if line and not line.startswith(("#", "%", "import ", "from "))), "")
 
