@@ -61,9 +61,10 @@ def assert_goes_on(sessions, notebook, stops=3):
     sessions.forget()
     last = sessions.run(notebook, RESUME)
     assert last.outcome == unbroken.outcome and 0 < last.steps <= unbroken.steps - stops, last.text
+    assert "cannot be resumed" not in last.text and "could not be written" not in last.text, last.text
     sessions.forget()
     again = sessions.run(notebook, RESUME)
-    assert (again.outcome, again.steps) == (unbroken.outcome, 0) and "taken over" in again.text, again.text
+    assert (again.outcome, again.steps) == (unbroken.outcome, 0) and "taken over" in again.text, last.text + again.text
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
@@ -496,6 +497,21 @@ def test_a_file_that_another_rank_has_deleted_does_not_return(sessions):
     (sessions.folder / ".probe" / "go").touch()
     assert sessions.run(notebook, RESUME, runs_above=False).status == "ok"
     assert not (sessions.folder / "old").exists() and len(list(sessions.folder.glob("new/*"))) == 2
+
+
+def test_a_file_that_is_closed_while_a_point_looks_at_it_costs_no_point(sessions):
+    above = """
+        from xeus_distributed.resuming import files
+        def closing_each(listing=(listing := files.open_for_writing)):
+            with open("of_a_thread", "w+") as file:
+                found = list(listing())
+            return found
+        files.open_for_writing = closing_each
+    """
+    sessions.kernel.ok(textwrap.dedent(above))
+    last = sessions.run(PLAIN, RESUME)
+    sessions.kernel.ok("files.open_for_writing = listing")
+    assert last.status == "ok" and "cannot be resumed" not in last.text and sessions.has_point(), last.text
 
 
 def test_a_cell_that_was_stopped_before_any_point_starts_from_where_it_did(sessions):

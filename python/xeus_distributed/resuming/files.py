@@ -299,7 +299,7 @@ class Files:
             if (path in self._written or self.is_unwritten(path))
             and can_read(number)
             and has_lock(number, "FLOCK")
-            and os.path.getsize(path) > 0
+            and (status_of(path) or (0,))[0] > 0
         }
 
     def statuses(self, values: Iterable[Any]) -> dict[str, Status]:

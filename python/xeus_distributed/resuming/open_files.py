@@ -1,4 +1,4 @@
-"""The files that this process has open, whoever opened them."""
+"""The files that this process has open, whoever opened them. Another thread may close one at any time."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ def open_for_writing() -> Iterator[tuple[int, str]]:
 
 
 def can_read(descriptor: int) -> bool:
-    return bool(os.lstat(f"/proc/self/fd/{descriptor}").st_mode & stat.S_IRUSR)
+    try:
+        return bool(os.lstat(f"/proc/self/fd/{descriptor}").st_mode & stat.S_IRUSR)
+    except OSError:
+        return False
 
 
 def has_lock(descriptor: int, kind: Literal["POSIX", "FLOCK"]) -> bool:
@@ -27,7 +30,6 @@ def has_lock(descriptor: int, kind: Literal["POSIX", "FLOCK"]) -> bool:
     try:
         return kind in Path(f"/proc/self/fdinfo/{descriptor}").read_text()
     except OSError:
-        # Another thread has closed it.
         return False
 
 
@@ -35,4 +37,5 @@ def move_writers_to_the_end(path: str) -> None:
     """The lines that ran again may have opened the file, to go on writing from its start."""
     for number, target in open_for_writing():
         if target == os.path.realpath(path):
-            os.lseek(number, 0, os.SEEK_END)
+            with contextlib.suppress(OSError):
+                os.lseek(number, 0, os.SEEK_END)
