@@ -480,6 +480,46 @@ def test_folders_return_with_their_point_and_a_download_stays(sessions):
     assert (sessions.folder / ".probe" / "downloads").read_text() == "x"
 
 
+@pytest.mark.parametrize("options", [SPLIT, "nprocs=1 pull=outcome"])
+@pytest.mark.parametrize("first", ["pass", "shutil.rmtree('out', ignore_errors=True)"])
+def test_finished_work_is_taken_over_by_lines_that_find_no_file_of_it(sessions, options, first):
+    cell = f"""
+        {first}
+        if not os.path.exists("final.pt"):
+            os.mkdir("out")
+            for turn in range(3):
+                step()
+                open(f"out/{{turn}}", "wb").truncate(130 << 20 if {first != "pass"} else 9)
+                print(turn, file=open("out/log", "a"))
+            torch.save(0, "final.pt"), print(time.time(), file=open("out/log", "a"))
+            open(f"at{{time.time()}}", "w").close()
+        outcome = digests(model=model)
+    """
+    notebook, seen = Notebook(options, f"{MODEL}import shutil, time", cell), []
+    for session in range(1, 4):
+        sessions.forget()
+        last = sessions.run(notebook, "resume=on")
+        assert last.status == "ok" and len(list(sessions.folder.glob("at*"))) == session, last.text
+        seen.append(
+            (last.outcome, sorted(os.listdir(sessions.folder / "out")), (sessions.folder / "out/log").read_text())
+        )
+        sessions.kernel.ok("%distributed forget --done")
+    assert seen == [seen[0]] * 3 and sessions.steps == 3 and not (sessions.folder / ".superseded").exists()
+
+
+def test_a_cell_that_passes_its_finished_loop_by_says_so_and_keeps_its_points(sessions):
+    notebook = PLAIN._replace(
+        cell=f"outcome = 0\nif not os.path.exists('.probe/skip'):\n{textwrap.indent(LOOP, '    ')}"
+    )
+    first = sessions.run(notebook, RESUME)
+    sessions.forget()
+    (sessions.folder / ".probe" / "skip").touch()
+    assert "has passed its training by" in sessions.run(notebook, RESUME).text
+    sessions.forget()
+    (sessions.folder / ".probe" / "skip").unlink()
+    assert sessions.run(notebook, RESUME).outcome == first.outcome and sessions.steps == 40
+
+
 def test_a_file_that_another_rank_has_deleted_does_not_return(sessions):
     cell = """
         for turn in range(4):

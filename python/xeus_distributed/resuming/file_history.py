@@ -74,7 +74,9 @@ def is_untouched(path: str, since: float) -> bool:
 
 def _last_sign_of_life(run: _core.Job) -> float:
     was_lost = run.state() == "lost" and run.words_in(_LIST)[-1:] not in ([_CLOSED], [_UNDONE])
-    return max(entry.stat().st_mtime for entry in os.scandir(run.folder)) + (3 * _SHOW_LIFE_EVERY if was_lost else 0)
+    # The run's other files also change later, as when it is recovered from.
+    own = (entry for entry in os.scandir(run.folder) if entry.name in (_LIST, "job.json", "lock", "outcome"))
+    return max(entry.stat().st_mtime for entry in own) + (3 * _SHOW_LIFE_EVERY if was_lost else 0)
 
 
 class _Lists(NamedTuple):
@@ -142,6 +144,10 @@ class FileHistory:
 
     def has(self, path: str, what: str) -> bool:
         return any(event.what == what for event in self.events.get(path, ()))
+
+    def is_own(self, path: str) -> bool:
+        """Whether the file did not exist before the runs."""
+        return self.has(path, "made") or path in self.prepared
 
     def has_touched(self, path: str) -> bool:
         """Whether the runs have changed the file, or anything in the folder."""

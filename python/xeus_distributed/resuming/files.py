@@ -29,6 +29,8 @@ Status = tuple[int, int]
 """A file's size, and the time of its last change."""
 _LEAST_ROOM_FOR_COPIES = 256 << 20
 _MOST_PREPARED = 100
+_FINISHED = "takeover"
+"""Names the copy of a finished log, which the lines that run again must not add to."""
 _OF_THE_SYSTEM = ("/proc", "/sys", "/dev/null")
 _COMPRESSED = (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"))
 _listeners: list[Callable[[str, tuple[Any, ...]], None]] = []
@@ -214,6 +216,9 @@ class Files:
             if self.is_unwritten(path) and not self._is_temporary(name := self._name_of(path)):
                 self._record(Event(name, "cleared away"))
             with self._unheard():
+                for needed in self._without_copy.keys() - self._written:
+                    if _is_inside(needed, path) and os.path.isfile(needed):
+                        self._shelf.put(needed, keeps_file=True)
                 for removed in self._undone.intersection(inside):
                     self._shelf.drop(removed, [""])
             if event == "os.rename":
@@ -351,7 +356,9 @@ class Files:
     def path_of(self, file: Listed) -> str:
         return os.path.join(self.folder, file.name)
 
-    def go_back(self, history: FileHistory, writer: Any, earlier: EarlierFiles, undoes: bool, is_trial: bool) -> None:
+    def go_back(
+        self, history: FileHistory, writer: Any, earlier: EarlierFiles, is_finished: bool, is_trial: bool
+    ) -> None:
         """Leaves the files as the work found them, until each returns with its point. Raises `ResumeError`."""
         self._history, by_path = history, {self.path_of(file): file for file in earlier.listed}
         self._without_copy = {path: file for path, file in by_path.items() if not file.copy}
@@ -359,9 +366,13 @@ class Files:
         changed = {path for path in paths if history.has_changed_since(path)}
         # A cell above may start a log anew, with its header.
         self._reset = {path for path in changed & by_path.keys() if os.path.getsize(path) < by_path[path].size}
-        self._of_others = {path for path in paths if not undoes or path in changed or history.is_shared(path)}
+        self._of_others = {path for path in paths if path in changed or history.is_shared(path)}
+        undoes = not (is_finished and is_trial)
+        if is_finished:
+            # Finished work has dropped its copies of the files that it found.
+            self._of_others.update(path for path in paths if not (undoes and history.is_own(path)))
         self._of_all_trials = set(filter(history.has_many_writers, paths)) if is_trial else set()
-        logs = () if undoes else filter(os.path.isfile, filter(history.is_appended_to, paths))
+        logs = filter(os.path.isfile, filter(history.is_appended_to, paths)) if is_finished else ()
         self._sizes_of_finished_logs = {path: os.path.getsize(path) for path in logs}
         with self._unheard():
             for path in changed:
@@ -372,6 +383,8 @@ class Files:
             for file in earlier.listed:
                 self._check(file, earlier)
             for path in paths - self._of_others:
+                if path in self._sizes_of_finished_logs:
+                    self._shelf.keep_original(path, _FINISHED)
                 if history.undo(path, path in by_path and by_path[path].is_new):
                     move_writers_to_the_end(path)
                 self._undone.add(path)
@@ -414,25 +427,34 @@ class Files:
             raise ResumeError(f"the file {file.name} is no longer as that run wrote it")
 
     def bring_back_the_rest(self) -> None:
-        """For a cell that ends unfinished: each file that was not written again returns.
+        """Each file that was not written again returns, and the logs of finished work become as they were.
 
         What was made from partial results stays aside, or it would pass for a result of the whole training.
         """
         with self._unheard():
             for path in self._undone.difference(self._history.of_partial_results()):
                 self._shelf.bring_back(path)
+            for path in self._undone.intersection(self._sizes_of_finished_logs):
+                if (finished := self._shelf.place_of(path, _FINISHED)).exists() and os.path.exists(path):
+                    shutil.copyfile(finished, path)
+                    move_writers_to_the_end(path)
 
-    def finish(self) -> None:
-        """Drops the other versions. A file that is absent now is none of the finished work's, and stays aside."""
+    def finish(self, was_finished: bool) -> None:
+        """Drops the other versions. A file that is absent now is none of the finished work's, and stays aside.
+
+        Work that was finished before gets back all that it had.
+        """
+        if was_finished:
+            self.bring_back_the_rest()
         absent = {path for path in (*self._undone, *self._history.of_partial_results()) if not os.path.exists(path)}
         with self._unheard():
             # Another trial's versions stay, since it may not have come to its point yet.
             for path in {*self._undone, *self._of_others, *self._written, *self._overwritten} - absent:
-                self._shelf.drop(path, ["", self._original])
-            for path, size in self._sizes_of_finished_logs.items():
+                self._shelf.drop(path, ["", self._original, _FINISHED])
+            for path in self._of_others.intersection(self._sizes_of_finished_logs):
                 # The cell may have deleted its log.
                 with contextlib.suppress(OSError):
-                    _cut_repeated_lines(path, size)
+                    _cut_repeated_lines(path, self._sizes_of_finished_logs[path])
         self._undone = set()
 
     def put_back(
@@ -474,6 +496,7 @@ class Files:
             if file.copy:
                 write_copy(path, file, get(file.copy))
             elif starts_as(str(self._shelf.place_of(path)), file):
+                os.makedirs(os.path.dirname(path), exist_ok=True)
                 shutil.copyfile(self._shelf.place_of(path), path)
             elif os.path.isfile(path) and self._without_copy.get(path) == file:
                 raise ResumeError(f"the cell has written {file.name} anew, which was too large for a point to keep")

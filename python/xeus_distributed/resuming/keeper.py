@@ -112,7 +112,7 @@ class Keeper:
             # No rank's lines may write to a file that another rank has yet to put aside.
             self._team.meet(None)
         # Trials, and ranks that train apart, may be writing to each other's folders by now.
-        if not (self.was_finished or self._team.is_trial) and (self._points.is_shared or self._points.ranks == 1):
+        if not self._team.is_trial and (self._points.is_shared or self._points.ranks == 1):
             self._files.undo_folders(self._points.writer)
             self._team.meet(None)
         settle = weakref.WeakMethod(self._settle_first_draws)
@@ -142,7 +142,7 @@ class Keeper:
         if chain and not is_always:
             pages = map(chain[-1].blob, chain[-1].saved().reads)
             self._reads.go_on_from(pages, history, functools.partial(self._is_result, history, listed))
-        self._files.go_back(history, self._points.writer, earlier, not self.was_finished, self._team.is_trial)
+        self._files.go_back(history, self._points.writer, earlier, self.was_finished, self._team.is_trial)
 
     def _is_result(self, history: FileHistory, listed: list[files.Listed], path: str) -> bool:
         """Whether this work writes the path, or an earlier phase does that has not been trained anew since.
@@ -356,7 +356,11 @@ class Keeper:
         if self.pending and not self.was_finished:
             raise ResumeError("the cell has ended without coming to the loop that it had left unfinished")
         self.discard_draft()
-        self._files.finish()
+        self._files.finish(self.was_finished)
+        if self.pending:
+            # The finished run's points have to stay, since this run has nothing to put in their place.
+            notices.say("resume=on: the cell has passed its training by, so not all of the results were taken over")
+            return
         if self.was_finished and self._chain and not self.has_written and not self._plan["earlier_store"]:
             return
         self._wait_for_commit()
