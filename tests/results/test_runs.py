@@ -106,9 +106,12 @@ def test_show_passes_over_no_setting_and_gives_none_that_the_cell_replaces(xkern
             rate, decay, layer, precision, folds = numpy.float32(0.5), 1, torch.nn.ReLU, torch.half, [0] * 99
             class optimizer:
                 momentum = 0.9
+        cfg = CFG()
+        cfg.rate = 0.25
     """)
-    xkernel.ok("%%distributed split=on\nCFG.decay = 2\nxeus_distributed.report(loss=CFG.rate)")
-    rows = (line.split() for line in xkernel.ok("%distributed show last").saved_text.splitlines())
+    xkernel.ok("%%distributed split=on\nCFG.decay = 2\nxeus_distributed.report(loss=cfg.rate)")
+    rows = [line.split() for line in xkernel.ok("%distributed show last").saved_text.splitlines()]
+    assert ["cfg.rate", "0.25"] in rows and ["cfg.layer", "ReLU"] in rows
     assert dict(row for row in rows if len(row) == 2 and row[0].startswith("CFG.")) == {
         "CFG.rate": "0.5", "CFG.layer": "ReLU", "CFG.precision": "torch.float16", "CFG.folds": "<list>",
         "CFG.optimizer.momentum": "0.9",

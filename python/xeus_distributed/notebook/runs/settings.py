@@ -81,6 +81,9 @@ def _named_parts(value: Any) -> Mapping[Any, Any]:
         return {name: attributes[name] for name in kind.__dataclass_fields__ if name in attributes}
     if kind.__name__ in ("Namespace", "SimpleNamespace"):
         return dict(attributes_of(value))
+    if kind.__module__ == "__main__" and all(base.__module__ == "__main__" for base in kind.__mro__[:-1]):
+        of_class = {name: part for name, part in _named_parts(kind).items() if type(part) is not FunctionType}
+        return of_class | dict(attributes_of(value))
     return {}
 
 
