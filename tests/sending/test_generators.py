@@ -107,15 +107,15 @@ def test_optuna_trials_in_ranks(xkernel):
     """)
 
 
-@pytest.mark.parametrize("storage", [None, "sqlite:///pruning.db"])
-def test_optuna_prunes_from_a_function_as_it_does_plainly(kernel, storage):
+@pytest.mark.parametrize(("storage", "asking"), [(None, "0"), ("sqlite:///one.db", "0"), ("sqlite:///all.db", "01")])
+def test_optuna_prunes_from_a_function_as_it_does_plainly(kernel, storage, asking):
     kernel.ok(f"""
         import optuna, os
         from xeus_distributed import distributed
         def objective(trial):
             x = trial.suggest_float("x", 0, 1)
             trial.set_user_attr("double", 2 * x)
-            for step in range(3) if os.environ.get("RANK", "0") == "0" else ():
+            for step in range(3) if os.environ.get("RANK", "0") in {asking!r} else ():
                 trial.report(x + 1 / (1 + step), step)
                 if trial.should_prune():
                     raise optuna.TrialPruned

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import contextvars
 import itertools
+import json
 import os
 import queue
 import threading
@@ -175,3 +176,10 @@ def deliver(answer: messages.Answer | messages.CaughtUp | messages.Met | message
             _parcel_taken.notify_all()
     if (answers := _waiting_for_answers.get(answer.request)) is not None:
         answers.put(answer)
+
+
+def decide(cell_number: int, topic: str, proposal: Any) -> Any:
+    """Returns the proposal of the first rank that came to the topic."""
+    with new_request() as (request, answers):
+        send(messages.Propose(cell_number, request, topic, json.dumps(proposal)))
+        return json.loads(answers.get().text)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -31,11 +30,7 @@ class ResumingTeam(Team):
         return [answer["facts"] for _, answer in sorted(link.cell().team.meet({"facts": facts}).items())]
 
     def decide(self, topic: str, proposal: Any) -> Any:
-        if place.world_size == 1:
-            return proposal
-        with link.new_request() as (request, answers):
-            link.send(messages.Propose(self._cell, request, topic, json.dumps(proposal)))
-            return json.loads(answers.get().text)
+        return proposal if place.world_size == 1 else link.decide(self._cell, topic, proposal)
 
     def collectives(self) -> int:
         collectives = frameworks.loaded_collectives()

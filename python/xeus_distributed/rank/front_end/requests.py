@@ -6,6 +6,7 @@ import json
 import pickle
 from typing import Any
 
+from ...common import place
 from ...common.import_hooks import when_imported
 from .. import link, messages
 
@@ -36,6 +37,11 @@ def _serve_trials(_optuna: Any) -> None:
     from ...transfer.frameworks import optuna
 
     optuna.repeat_writes_with(_record_in_study)
+    optuna.choose_ranks_with(_first_rank_at)
+
+
+def _first_rank_at(topic: str) -> int:
+    return link.decide(link.cell().number, topic, place.rank) if link.is_rank() else place.rank
 
 
 def _record_in_study(*write: Any) -> None:

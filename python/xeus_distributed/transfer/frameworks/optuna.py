@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 import os
+import time
 import weakref
 from collections.abc import Callable
 from types import FunctionType, ModuleType
@@ -21,11 +22,34 @@ _sent: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """The notebook's trials that ranks have got, by id."""
 _written_by_first_rank: weakref.WeakKeyDictionary[Any, set[tuple[str, Any]]] = weakref.WeakKeyDictionary()
 _repeat_write: list[Callable[..., None]] = []
+_choose_rank: list[Callable[[str], int]] = []
+_ANSWERS = "xeus_distributed:should_prune"
 
 
 def repeat_writes_with(send: Callable[..., None]) -> None:
     """In a rank. `send` has `record_in_notebook` called with its arguments."""
     _repeat_write[:] = [send]
+
+
+def choose_ranks_with(choose: Callable[[str], int]) -> None:
+    """In a rank. `choose` gives every rank the one that first came to a topic."""
+    _choose_rank[:] = [choose]
+
+
+def _should_prune(trial: Any, sending: int | None, got: list[bool]) -> bool:
+    """For a storage that the ranks share. A pruner may record its verdict there, and give it only to who asks first."""
+    if place.world_size == 1 or not _choose_rank:
+        return type(trial).should_prune(trial)
+    call, key = len(got), f"{_ANSWERS}:{sending}"
+    is_asker = _choose_rank[0](f"{key} {trial.number} {call}") == place.rank
+    while len(answers := trial.storage.get_trial_system_attrs(trial._trial_id).get(key, "")) <= call:
+        if is_asker:
+            answers += "1" if type(trial).should_prune(trial) else "0"
+            trial.storage.set_trial_system_attr(trial._trial_id, key, answers)
+        else:
+            time.sleep(0.02)
+    got.append(answers[call] == "1")
+    return got[-1]
 
 
 class _CopiedStorage:
@@ -97,6 +121,8 @@ def _arrive(trial: Any, contents: tuple[dict[str, Any], int, int | None, list[bo
                 trial.study._storage = _CopiedStorage(trial.storage)
             trial.storage = trial.study._storage
             trial.storage.sent_trials[trial._trial_id] = address
+    elif _choose_rank:
+        trial.should_prune = functools.partial(_should_prune, trial, seed, [])
     if seed is None:
         # A sweep's trials would all draw the same. Optuna's own `n_jobs` seeds anew too.
         trial.study.sampler.reseed_rng()
