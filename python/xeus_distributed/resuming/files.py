@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-import itertools
 import os
-import re
 import shutil
 import tempfile
 import threading
@@ -17,16 +15,24 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import _core
-from ..common import notices
 from ..common.kinds import instance_of
 from . import folders
 from .errors import ResumeError
 from .file_history import Event, FileHistory, is_untouched
+from .file_versions import (
+    Listed,
+    Status,
+    contents_of,
+    cut_repeated_lines,
+    keep_edited_version,
+    masked,
+    starts_as,
+    status_of,
+    write_copy,
+)
 from .open_files import can_read, has_lock, move_writers_to_the_end, open_for_writing
 from .shelf import Shelf
 
-Status = tuple[int, int]
-"""A file's size, and the time of its last change."""
 _LEAST_ROOM_FOR_COPIES = 256 << 20
 _MOST_PREPARED = 100
 _FINISHED = "takeover"
@@ -34,22 +40,6 @@ _FINISHED = "takeover"
 _OF_THE_SYSTEM = ("/proc", "/sys", "/dev/null")
 _COMPRESSED = (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"))
 _listeners: list[Callable[[str, tuple[Any, ...]], None]] = []
-
-
-class Listed(NamedTuple):
-    """A file that a loop has written, as it was at a resume point."""
-
-    name: str
-    """The path from the notebook's folder, if the file is inside it."""
-    size: int
-    digest: int
-    copy: str
-    """The name of the blob with its contents. It is empty if later files have taken all the room for copies."""
-    is_new: bool
-    """Whether the training has made the file."""
-    changed_at_ns: int
-    link: str
-    """The target, if the file is a symbolic link."""
 
 
 class Made(NamedTuple):
@@ -81,56 +71,6 @@ class EarlierFiles(NamedTuple):
 @functools.cache
 def _watch() -> None:
     _core.watch_file_changes(lambda event, arguments: _listeners[-1](event, arguments) if _listeners else None)
-
-
-def status_of(path: str) -> Status | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return (status.st_size, status.st_mtime_ns) if os.path.isfile(path) else None
-
-
-def _contents_of(path: str) -> Any:
-    return memoryview(_core.Mapping(path))
-
-
-def starts_as(path: str, file: Listed) -> bool:
-    return os.path.isfile(path) and _core.hash_bytes(_contents_of(path)[: file.size]) == file.digest
-
-
-def write_copy(path: str, file: Listed, contents: Any) -> None:
-    os.makedirs(os.path.dirname(os.path.realpath(path)), exist_ok=True)
-    Path(path).write_bytes(contents)
-    os.utime(path, ns=(file.changed_at_ns, file.changed_at_ns))
-
-
-def keep_edited_version(path: str, name: str, replacement: Any) -> None:
-    """Copies a file that somebody else has changed, unless its replacement has all that it has."""
-    if memoryview(replacement)[: os.path.getsize(path)] == _contents_of(path):
-        return
-    for ending in (f".edited{number or ''}" for number in itertools.count()):
-        if not os.path.exists(path + ending):
-            shutil.copyfile(path, path + ending)
-            notices.say(f"resume=on: {name} has changed since that run, and is kept as {name}{ending}")
-        if _contents_of(path + ending) == _contents_of(path):
-            return
-
-
-def _cut_repeated_lines(path: str, size: int) -> None:
-    """Takes away what follows the first `size` bytes, if those have each of its lines."""
-    if os.path.getsize(path) > size:
-        contents = Path(path).read_bytes()
-        if set(contents[size:].splitlines(keepends=True)) <= set(contents[:size].splitlines(keepends=True)):
-            os.truncate(path, size)
-
-
-def _masked(contents: Any, keys: set[str]) -> Any:
-    patterns = [re.compile(re.escape(key.encode())) for key in keys]
-    for pattern in patterns:
-        if pattern.search(contents):
-            contents = pattern.sub(lambda found: b"*" * len(found[0]), contents)
-    return contents
 
 
 def _is_inside(path: str, folder: str) -> bool:
@@ -326,11 +266,11 @@ class Files:
         room, listed = max(room, _LEAST_ROOM_FOR_COPIES), []
         for path, status in sorted(paths.items(), key=lambda pair: -pair[1][1]):
             if self._digests.get(path, (None,))[0] != status:
-                self._digests[path] = status, _core.hash_bytes(_contents_of(path))
+                self._digests[path] = status, _core.hash_bytes(contents_of(path))
             fits = status[0] <= room
             if fits:
                 room -= status[0]
-            copy = put(_masked(_contents_of(path), keys)) if fits else ""
+            copy = put(masked(contents_of(path), keys)) if fits else ""
             digest, link = self._digests[path][1], os.readlink(path) if os.path.islink(path) else ""
             listed.append(Listed(self._name_of(path), status[0], digest, copy, path in self._new, status[1], link))
         self._listed.update(paths)
@@ -454,7 +394,7 @@ class Files:
             for path in self._of_others.intersection(self._sizes_of_finished_logs):
                 # The cell may have deleted its log.
                 with contextlib.suppress(OSError):
-                    _cut_repeated_lines(path, self._sizes_of_finished_logs[path])
+                    cut_repeated_lines(path, self._sizes_of_finished_logs[path])
         self._undone = set()
 
     def put_back(

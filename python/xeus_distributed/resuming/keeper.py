@@ -24,6 +24,7 @@ from ..transfer.sent_generators import is_generator
 from . import files
 from .errors import CannotSave, ResumeError
 from .file_history import EventList, FileHistory
+from .file_versions import Listed, Status
 from .files import EarlierFiles, Files
 from .frameworks import torch as of_torch
 from .loops import Loop, State
@@ -144,7 +145,7 @@ class Keeper:
             self._reads.go_on_from(pages, history, functools.partial(self._is_result, history, listed))
         self._files.go_back(history, self._points.writer, earlier, self.was_finished, self._team.is_trial)
 
-    def _is_result(self, history: FileHistory, listed: list[files.Listed], path: str) -> bool:
+    def _is_result(self, history: FileHistory, listed: list[Listed], path: str) -> bool:
         """Whether this work writes the path, or an earlier phase does that has not been trained anew since.
 
         That phase's lines outside its loops have just written it again, maybe with other bytes for the same values.
@@ -178,7 +179,7 @@ class Keeper:
         walk = Walk(loop.scope, with_assigned, with_figures=True)
         return Walk(loop.scope, with_assigned, with_figures=True) if of_torch.reshard(walk) else walk
 
-    def _statuses_of_files(self, walk: Walk) -> dict[str, files.Status]:
+    def _statuses_of_files(self, walk: Walk) -> dict[str, Status]:
         self._reads.pass_on_writes()
         return self._files.statuses(_files_in(walk))
 

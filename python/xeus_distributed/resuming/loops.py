@@ -21,7 +21,7 @@ from .state.observation import Observation
 from .state.walk import Scope
 
 if TYPE_CHECKING:
-    from .files import Status
+    from .file_versions import Status
     from .points import Point
 
 _SHORT_ENTRIES = 3

@@ -14,7 +14,7 @@ from .. import _core
 from ..common import notices, stores
 from . import file_history
 from .errors import ResumeError
-from .files import Listed
+from .file_versions import Listed
 from .team import Folder, Team
 
 

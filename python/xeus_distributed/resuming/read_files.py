@@ -14,7 +14,8 @@ from .. import _core
 from ..common.installed import is_installed_file
 from .errors import ResumeError
 from .file_history import FileHistory
-from .files import Files, status_of
+from .file_versions import status_of
+from .files import Files
 
 _FILES_IN_A_PAGE = 4096
 _NOT_DATA = ("/proc", "/sys", "/etc", "/usr", "/lib", "/run", "/var/lib", "/var/cache", sys.prefix)

@@ -7,7 +7,7 @@ import os
 
 from .. import _core
 from .file_history import FileHistory
-from .files import Listed, keep_edited_version, starts_as, write_copy
+from .file_versions import Listed, keep_edited_version, starts_as, write_copy
 from .points import Point
 
 

@@ -1,0 +1,82 @@
+"""One version of a user's file: how a point lists it, and how it is compared, masked and written back."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .. import _core
+from ..common import notices
+
+Status = tuple[int, int]
+"""A file's size, and the time of its last change."""
+
+
+class Listed(NamedTuple):
+    """A file that a loop has written, as it was at a resume point."""
+
+    name: str
+    """The path from the notebook's folder, if the file is inside it."""
+    size: int
+    digest: int
+    copy: str
+    """The name of the blob with its contents. It is empty if later files have taken all the room for copies."""
+    is_new: bool
+    """Whether the training has made the file."""
+    changed_at_ns: int
+    link: str
+    """The target, if the file is a symbolic link."""
+
+
+def status_of(path: str) -> Status | None:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return (status.st_size, status.st_mtime_ns) if os.path.isfile(path) else None
+
+
+def contents_of(path: str) -> Any:
+    return memoryview(_core.Mapping(path))
+
+
+def starts_as(path: str, file: Listed) -> bool:
+    return os.path.isfile(path) and _core.hash_bytes(contents_of(path)[: file.size]) == file.digest
+
+
+def write_copy(path: str, file: Listed, contents: Any) -> None:
+    os.makedirs(os.path.dirname(os.path.realpath(path)), exist_ok=True)
+    Path(path).write_bytes(contents)
+    os.utime(path, ns=(file.changed_at_ns, file.changed_at_ns))
+
+
+def keep_edited_version(path: str, name: str, replacement: Any) -> None:
+    """Copies a file that somebody else has changed, unless its replacement has all that it has."""
+    if memoryview(replacement)[: os.path.getsize(path)] == contents_of(path):
+        return
+    for ending in (f".edited{number or ''}" for number in itertools.count()):
+        if not os.path.exists(path + ending):
+            shutil.copyfile(path, path + ending)
+            notices.say(f"resume=on: {name} has changed since that run, and is kept as {name}{ending}")
+        if contents_of(path + ending) == contents_of(path):
+            return
+
+
+def cut_repeated_lines(path: str, size: int) -> None:
+    """Takes away what follows the first `size` bytes, if those have each of its lines."""
+    if os.path.getsize(path) > size:
+        contents = Path(path).read_bytes()
+        if set(contents[size:].splitlines(keepends=True)) <= set(contents[:size].splitlines(keepends=True)):
+            os.truncate(path, size)
+
+
+def masked(contents: Any, keys: set[str]) -> Any:
+    patterns = [re.compile(re.escape(key.encode())) for key in keys]
+    for pattern in patterns:
+        if pattern.search(contents):
+            contents = pattern.sub(lambda found: b"*" * len(found[0]), contents)
+    return contents
