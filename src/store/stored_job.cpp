@@ -128,7 +128,12 @@ bool stored_job::has_supervisor() const
 time_point stored_job::last_seen_at() const
 {
     std::error_code missing;
-    const auto touched = fs::last_write_time(folder() / "lock", missing);
+    auto touched = fs::last_write_time(folder() / "lock", missing);
+    if (missing)
+    {
+        // A folder that a rank made, in a run too short for its supervisor to store, has no lock.
+        touched = fs::last_write_time(folder() / "job.json", missing);
+    }
     return clock::now() - (missing ? 0s : fs::file_time_type::clock::now() - touched);
 }
 

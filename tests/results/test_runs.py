@@ -195,6 +195,9 @@ def test_finished_work_outlasts_the_kernel(own_kernel):
     wait_until(lambda: len(list(kernel.state.rglob("save.*"))) == 2)
     kernel.restart()
     kernel.ok("%distributed recover\nassert [one and one.get() for one in score] == [0, 1, None]")
+    (lock,) = kernel.state.rglob("lock")
+    lock.unlink()
+    assert len({kernel.ok("import time; time.sleep(0.3)\n%distributed runs").saved_text for _ in range(2)}) == 1
 
 
 def test_a_damaged_save_is_named_and_the_one_before_it_is_used():
