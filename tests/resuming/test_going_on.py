@@ -745,6 +745,28 @@ def test_a_cell_below_a_partial_one_does_not_keep_its_files(sessions):
     assert run_all(AT_ONCE) != unbroken == run_all(RESUME)
 
 
+def test_a_log_below_two_partial_sessions_has_only_the_whole_trainings_line(sessions):
+    below = PLAIN._replace(cell="for _ in range(2):\n    step()\noutcome = print(turn, file=open('log', 'a'))")
+    for options in (AT_ONCE, AT_ONCE, RESUME):
+        sessions.forget()
+        sessions.run(PLAIN, options)
+        assert sessions.run(below, RESUME, runs_above=False).status == "ok"
+    assert (sessions.folder / "log").read_text() == "39\n"
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "%%distributed nprocs=1 resume=on each=trials as=trial\ntrial",
+        "%%distributed split=on resume=on\ntrials",
+        "xeus_distributed.distributed(nprocs=1, resume=True)(lambda trial: 0)(trials[0])",
+    ],
+)
+def test_optunas_trials_are_refused(sessions, cell):
+    sessions.kernel.ok("import optuna, xeus_distributed\ntrials = [optuna.create_study().ask()]")
+    assert "cannot go on with Optuna's trials" in sessions.kernel.run(cell).text
+
+
 def test_ranks_that_start_again_after_a_stop_draw_as_they_did(sessions):
     loop = "import gzip\nlog = gzip.open('log.gz', 'wt')\nfor turn in range(4):\n    step()\n    print(turn, file=log)"
     notebook = Notebook("nprocs=1 gather=outcome", MODEL, f"outcome = torch.rand(1).item()\n{loop}")

@@ -49,6 +49,8 @@ class Inputs(NamedTuple):
     """By words for a message, such as "`rows`". Weights count by their shapes alone."""
     weights: dict[str, Samples]
     seed: int | None
+    has_trial: bool
+    """Whether one of the inputs is a trial of Optuna's."""
 
     def seal(self, labels: Iterable[str], salt: str) -> bytes:
         """A digest that is too slow to try passwords with."""
@@ -68,6 +70,7 @@ class _InputReader(exact.ExactReader):
         self._left_out, self._times, self._sorter = left_out, times, Sorter()
         self._with_traces_of_use = False
         self.samples: Samples = []
+        self.has_trial = False
 
     def _add_global(self, home: dict[str, Any], name: str) -> None:
         if home.get("__name__") != "__main__" or name not in self._left_out:
@@ -83,6 +86,7 @@ class _InputReader(exact.ExactReader):
         return super().read(self._times.without_time(value))
 
     def _parts_of(self, value: Any) -> Iterable[bytes]:
+        self.has_trial |= instance_of(value, "optuna.trial", "Trial")
         if issubclass(type(value), pathlib.PurePath):
             return [self.read(str(value))]
         if instance_of(value, "numpy", "memmap") and value.flags.writeable:
@@ -165,7 +169,8 @@ def read(values: dict[str, Any], body: Body, options: _core.Options, more: Mappi
             digests[label] += reader.digest_of(value).contents
             samples, reader.samples = reader.samples, []
             weights[label] += samples[:: len(samples) // _MOST_WEIGHTS + 1]
-    return Inputs(dict(digests), {label: samples for label, samples in weights.items() if samples}, _seed())
+    sampled = {label: samples for label, samples in weights.items() if samples}
+    return Inputs(dict(digests), sampled, _seed(), reader.has_trial)
 
 
 def _seed() -> int | None:

@@ -31,6 +31,11 @@ from .times import Times
 _NAMED_INPUTS = 5
 _ALIKE = 0.75
 _CODE = "the cell's code"
+_OPTUNA = (
+    "resume=on cannot go on with Optuna's trials, since a later session would suggest other values for them. Leave it "
+    "out, and keep the finished trials with create_study(storage=..., load_if_exists=True). Or suggest the values "
+    "in the notebook, and sweep over those"
+)
 
 
 @dataclasses.dataclass
@@ -106,12 +111,15 @@ class Works:
                 "resume=on: this cell takes no resume points, since stop_after= has left an earlier one partial"
             )
             place["notes"]["after_partial"] = cell
+            self._undo_runs_without_points(cell, [], options, place)
             return plan, None
         if options.read_only_store:
             notices.say(f"{options.read_only_store} is read-only, so this run is stored in {place['store']}")
         found = _earlier_work(options, place)
         starts = [start for candidate in found if candidate.notes["cell"] == cell for start in candidate.starts]
         now = inputs.read(self._values, body, options, more_inputs, Times(starts))
+        if now.has_trial:
+            raise UsageError(_OPTUNA)
         earlier, work, plan["why_anew"] = self._choose(body, now, found, options.resumes_always)
         if work is None:
             salt = os.urandom(16).hex()
@@ -127,9 +135,7 @@ class Works:
                 seed=now.seed,
             )
             work = Work(notes, key.hex(), now)
-        for run in _runs_without_points(cell, found, options, place):
-            # A logger that a split cell has used in this kernel does not make its folder again.
-            file_history.undo_run(run, keeps_folders=bool(options.split) and run.started_at() >= self._began_at)
+        self._undo_runs_without_points(cell, found, options, place)
         if earlier is not None and not any(map(stores.unfetched_nodes, earlier.runs)):
             replaces_missing = bool(options.read_only_store) or options.resumes_always
             shared_files.put_back(
@@ -147,6 +153,13 @@ class Works:
             else f"To start from the beginning, run %distributed forget {place['name']}"
         )
         return {**plan, "work": work.notes["work"], "key": work.key, "how_to_start_again": again}, work
+
+    def _undo_runs_without_points(
+        self, cell: str, found: list[_EarlierWork], options: _core.Options, place: RunPlace
+    ) -> None:
+        for run in _runs_without_points(cell, found, options, place):
+            # A logger that a split cell has used in this kernel does not make its folder again.
+            file_history.undo_run(run, keeps_folders=bool(options.split) and run.started_at() >= self._began_at)
 
     def _choose(
         self, body: Body, now: Inputs, found: list[_EarlierWork], despite_changes: bool
