@@ -1536,3 +1536,29 @@ def test_a_function_goes_on(sessions):
         sessions.kernel.ok(f"{above}\noutcome = {call.format(options)}")
         outcomes.append(sessions.kernel.value("outcome"))
     assert outcomes[0] == outcomes[2] != outcomes[1] and sessions.steps == 5 + 2 + 4
+
+
+def test_a_functions_arguments_tell_its_calls_apart(sessions):
+    above = f"""{MODEL}
+import xeus_distributed
+@xeus_distributed.distributed(nprocs=1, resume=True)
+def train(scale, turns=3):
+    for turn in range(turns):
+        step(X * scale)
+    assert os.path.exists(".probe/go") or scale != 2
+    return digests(model=model)["model"]
+"""
+
+    def run(calls):
+        sessions.forget()
+        sessions.kernel.ok(above)
+        return sessions.kernel.run(f"outcome = {calls}")
+
+    assert "AssertionError" in run("train(1), train(2)").text
+    (sessions.folder / ".probe" / "go").touch()
+    assert "has changed: the call's function or arguments" in run("train(3)").text
+    assert "`X`" in run("(X := X + 1), train(2)").text
+    assert run("train(1), train(2), train(3)").status == "ok" and sessions.steps == 9
+    outcome = sessions.kernel.value("outcome")
+    assert run("train(3), train(2), train(1)").status == "ok" and sessions.steps == 9
+    assert sessions.kernel.value("outcome") == outcome[::-1] and len(set(outcome)) == 3
