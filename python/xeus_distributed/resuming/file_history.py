@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from .. import _core
-from . import folders
 from .shelf import Shelf
 
 _SHOW_LIFE_EVERY = 0.5
@@ -200,14 +199,5 @@ def has_files_to_undo(run: _core.Job) -> bool:
     return bool(words) and _UNDONE not in words
 
 
-def undo_run(run: _core.Job, keeps_folders: bool) -> None:
-    """For a run that no later one goes on from. Its files must not pass for those of a finished training."""
-    if not has_files_to_undo(run):
-        return
-    history = FileHistory([run], os.getcwd())
-    for path, events in history.events.items():
-        if not (history.has_changed_since(path) or history.has(path, "changed by others")) and history.undo(path):
-            history.shelf.drop(path, [event.original for event in events if event.original])
-    if not keeps_folders:
-        folders.undo(history, set(history.folders))
+def note_undone(run: _core.Job) -> None:
     run.add_word(_LIST, _UNDONE)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from .. import _core
 from ..common.kinds import instance_of
-from . import folders
+from . import undoing
 from .errors import ResumeError
 from .file_history import Event, FileHistory, is_untouched
 from .file_versions import (
@@ -333,7 +333,7 @@ class Files:
         """For when every rank has gone back."""
         own = {path for path, writers in self._history.folders.items() if writer in writers}
         with self._unheard():
-            self._undone.update(folders.undo(self._history, own))
+            self._undone.update(undoing.undo_folders(self._history, own))
 
     def _is_others_log(self, path: str) -> bool:
         return path in self._of_others and path not in self._reset and self._history.is_appended_to(path)

@@ -17,7 +17,7 @@ from IPython.core.error import UsageError
 from ... import _core
 from ...common import notices, stores
 from ...common.cell_format import Resuming, RunPlace, WorkNotes
-from ...resuming import file_history, shared_files
+from ...resuming import file_history, shared_files, undoing
 from ...resuming.errors import ResumeError
 from ...resuming.state.draws import Draws
 from ...resuming.state.draws import read as read_draws
@@ -159,7 +159,7 @@ class Works:
     ) -> None:
         for run in _runs_without_points(cell, found, options, place):
             # A logger that a split cell has used in this kernel does not make its folder again.
-            file_history.undo_run(run, keeps_folders=bool(options.split) and run.started_at() >= self._began_at)
+            undoing.undo_run(run, keeps_folders=bool(options.split) and run.started_at() >= self._began_at)
 
     def _choose(
         self, body: Body, now: Inputs, found: list[_EarlierWork], despite_changes: bool

@@ -1,19 +1,31 @@
-"""Takes away the folders that earlier runs made, since code may count them, as Lightning does to name `version_N`."""
+"""Takes away what earlier runs made. That includes folders, which Lightning counts to name `version_N`."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from .file_history import FileHistory
+from .. import _core
+from .file_history import FileHistory, has_files_to_undo, note_undone
 
 _LARGEST_PREPARATION = 1 << 20
 
 
-def undo(history: FileHistory, folders: set[str]) -> set[str]:
+def undo_run(run: _core.Job, keeps_folders: bool) -> None:
+    """For a run that no later one goes on from. Its files must not pass for those of a finished training."""
+    if not has_files_to_undo(run):
+        return
+    history = FileHistory([run], os.getcwd())
+    for path, events in history.events.items():
+        if not (history.has_changed_since(path) or history.has(path, "changed by others")) and history.undo(path):
+            history.shelf.drop(path, [event.original for event in events if event.original])
+    if not keeps_folders:
+        undo_folders(history, set(history.folders))
+    note_undone(run)
+
+
+def undo_folders(history: FileHistory, folders: set[str]) -> set[str]:
     """For when the training's files have been put aside. Returns the other files that went aside with a folder.
 
     A folder that the first lines made goes whole or stays whole, since its existence may tell them to skip a download.
