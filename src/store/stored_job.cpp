@@ -133,6 +133,11 @@ time_point stored_job::last_seen_at() const
     {
         // A folder that a rank made, in a run too short for its supervisor to store, has no lock.
         touched = fs::last_write_time(folder() / "job.json", missing);
+        for (const auto& file : files_in(folder() / "saves"))
+        {
+            std::error_code gone;
+            touched = file.is_regular_file(gone) ? std::max(touched, file.last_write_time(gone)) : touched;
+        }
     }
     return clock::now() - (missing ? 0s : fs::file_time_type::clock::now() - touched);
 }
