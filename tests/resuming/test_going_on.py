@@ -520,6 +520,37 @@ def test_a_cell_that_passes_its_finished_loop_by_says_so_and_keeps_its_points(se
     assert sessions.run(notebook, RESUME).outcome == first.outcome and sessions.steps == 40
 
 
+@pytest.mark.parametrize("options", [SPLIT, "nprocs=1 pull=outcome"])
+@pytest.mark.parametrize("first", ["", "open('rows', 'w').write('0')"])
+def test_cells_that_add_to_one_table_add_their_rows_once(sessions, options, first):
+    cell = """
+        for turn in range(TURNS):
+            step()
+        rows = open("rows").read() if os.path.exists("rows") else "0"
+        outcome = open("rows", "w").write(rows + "TURNS")
+    """
+    for counts in ("23", "234", "234"):
+        sessions.forget()
+        sessions.kernel.ok(MODEL + first)
+        for turns in counts:
+            assert sessions.run(Notebook(options, "", cell.replace("TURNS", turns)), RESUME, False).status == "ok"
+        assert (sessions.folder / "rows").read_text() == f"0{counts}"
+    assert sessions.steps == 9 and not (sessions.folder / ".superseded").exists()
+
+
+def test_what_a_later_phases_skipped_turns_deleted_stays_deleted(sessions):
+    save = (
+        "for turn in range(2):\n    step()\n    os.mkdir(f'old{turn}'), torch.save(0, f'old{turn}/model')\noutcome = 0"
+    )
+    rotate = "import shutil\nfor later in range(3):\n    step()\n    later or shutil.rmtree('old0')"
+    for _ in range(3):
+        sessions.forget()
+        assert sessions.run(PLAIN._replace(cell=save), RESUME).status == "ok"
+        assert (sessions.folder / "old0" / "model").exists()
+        assert sessions.run(PLAIN._replace(cell=rotate), RESUME, runs_above=False).status == "ok"
+        assert [path.name for path in sessions.folder.glob("old*")] == ["old1"]
+
+
 def test_a_file_that_another_rank_has_deleted_does_not_return(sessions):
     cell = """
         for turn in range(4):

@@ -121,7 +121,7 @@ class FileHistory:
         self.shelf = Shelf(folder)
         self.events = collections.defaultdict[str, list[Event]](list)
         self._writers = collections.defaultdict[str, list[Any]](list)
-        self._cleared_away: set[str] = set()
+        self.cleared_away: set[str] = set()
         self.folders = collections.defaultdict[str, list[Any]](list)
         """The folders that the runs have made, each with the ranks that did."""
         self.prepared: set[str] = set()
@@ -129,7 +129,7 @@ class FileHistory:
         for writer, *fields in map(json.loads, lines):
             path = os.path.join(folder, fields[0])
             if fields[1] == "cleared away":
-                self._cleared_away.add(path)
+                self.cleared_away.add(path)
             elif fields[1] == "made folder":
                 self.folders[path].append(writer)
             elif fields[1] == "prepared":
@@ -150,11 +150,11 @@ class FileHistory:
 
     def has_touched(self, path: str) -> bool:
         """Whether the runs have changed the file, or anything in the folder."""
-        is_around = any(Path(other).is_relative_to(path) for other in (*self.events, *self._cleared_away))
+        is_around = any(Path(other).is_relative_to(path) for other in (*self.events, *self.cleared_away))
         return is_around or self.has_cleared_away(path)
 
     def has_cleared_away(self, path: str) -> bool:
-        return any(map(Path(path).is_relative_to, self._cleared_away))
+        return any(map(Path(path).is_relative_to, self.cleared_away))
 
     def of_partial_results(self) -> list[str]:
         return [path for path, events in self.events.items() if events[-1].is_partial]
@@ -164,6 +164,12 @@ class FileHistory:
 
     def has_changed_since(self, path: str) -> bool:
         return os.path.isfile(path) and self._alive_at < os.path.getmtime(path) < self._alive_again_at
+
+    def is_in_order(self, path: str, others_that_touched: Callable[[str], list[FileHistory]]) -> bool:
+        """Whether the file is as these runs left it, or as work that began after them did."""
+        return not self.has_changed_since(path) or any(
+            other.began_at > self.began_at and not other.has_changed_since(path) for other in others_that_touched(path)
+        )
 
     def has_many_writers(self, path: str) -> bool:
         return len(self._writers.get(path, ())) > 1

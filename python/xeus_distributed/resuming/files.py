@@ -32,6 +32,7 @@ from .file_versions import (
 )
 from .open_files import can_read, has_lock, move_writers_to_the_end, open_for_writing
 from .shelf import Shelf
+from .tables import Tables
 
 _LEAST_ROOM_FOR_COPIES = 256 << 20
 _MOST_PREPARED = 100
@@ -109,6 +110,7 @@ class Files:
         self._prepared: set[str] = set()
         """The files that it has made in them before its first step."""
         self._sizes_of_finished_logs: dict[str, int] = {}
+        self._tables: Tables | None = None
         self._owner = os.getpid(), threading.get_ident()
         self._written: set[str] = set()
         self._announced: set[str] = set()
@@ -328,6 +330,17 @@ class Files:
                 if history.undo(path, path in by_path and by_path[path].is_new):
                     move_writers_to_the_end(path)
                 self._undone.add(path)
+        if is_finished:
+            kept = filter(os.path.isfile, self._of_others - self._sizes_of_finished_logs.keys())
+            tables = (path for path in kept if history.is_in_order(path, earlier.others_that_touched))
+            self._tables = Tables(history, tables, self._is_cells_read, self._unheard)
+
+    def _is_cells_read(self, path: str) -> bool:
+        return (os.getpid(), threading.get_ident()) == self._owner and path not in self._written
+
+    def clear_away_again(self, others_that_touched: Callable[[str], list[FileHistory]]) -> None:
+        with self._unheard():
+            undoing.clear_away_again(self._history, others_that_touched)
 
     def undo_folders(self, writer: Any) -> None:
         """For when every rank has gone back."""
@@ -372,6 +385,8 @@ class Files:
         What was made from partial results stays aside, or it would pass for a result of the whole training.
         """
         with self._unheard():
+            if self._tables is not None:
+                self._tables.put_back(self._overwritten)
             for path in self._undone.difference(self._history.of_partial_results()):
                 self._shelf.bring_back(path)
             for path in self._undone.intersection(self._sizes_of_finished_logs):

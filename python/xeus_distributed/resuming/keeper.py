@@ -358,6 +358,7 @@ class Keeper:
             raise ResumeError("the cell has ended without coming to the loop that it had left unfinished")
         self.discard_draft()
         self._files.finish(self.was_finished)
+        self._files.clear_away_again(self._others_that_touched)
         if self.pending:
             # The finished run's points have to stay, since this run has nothing to put in their place.
             notices.say("resume=on: the cell has passed its training by, so not all of the results were taken over")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from .. import _core
@@ -58,3 +59,18 @@ def _files_to_put_aside(history: FileHistory, folder: str) -> list[str] | None:
         if not is_known or any(map(history.has_changed_since, paths)):
             return None
     return files if sum(map(os.path.getsize, files)) <= _LARGEST_PREPARATION else None
+
+
+def clear_away_again(history: FileHistory, others_that_touched: Callable[[str], list[FileHistory]]) -> None:
+    """Deletes the files that skipped turns deleted, and that the points of an earlier cell have brought back."""
+    for top in history.cleared_away:
+        inside = [os.path.join(parent, name) for parent, _, names in os.walk(top) for name in names]
+        for path in inside or filter(os.path.isfile, [top]):
+            # Another rank may be deleting the same file.
+            with contextlib.suppress(OSError):
+                is_older = path not in history.events and os.path.getmtime(path) < history.began_at
+                if is_older and any(path in other.events for other in others_that_touched(path)):
+                    os.remove(path)
+                    if inside:
+                        # Only an empty folder goes.
+                        os.rmdir(os.path.dirname(path))
