@@ -538,6 +538,19 @@ def test_cells_that_add_to_one_table_add_their_rows_once(sessions, options, firs
     assert sessions.steps == 9 and not (sessions.folder / ".superseded").exists()
 
 
+@pytest.mark.parametrize("rename", ["", "os.replace('first', 'state')"])
+def test_each_phase_leaves_its_own_checkpoint_where_it_loaded_the_last(sessions, rename):
+    first = f"for turn in range(2):\n    outcome = step(), open({'first' if rename else 'state'!r}, 'w').write('1')"
+    later = "open('state').read()\nfor turn in range({}):\n    step()\noutcome = open('state', 'w').write({!r})"
+    phases = {"1": f"{first}\n{rename}", "22": later.format(3, "22"), "33": later.format(4, "33")}
+    for _ in range(3):
+        sessions.forget()
+        for state, cell in phases.items():
+            ran = sessions.run(PLAIN._replace(cell=cell), RESUME, runs_above=state == "1")
+            assert ran.status == "ok" and (sessions.folder / "state").read_text() == state, ran.text
+    assert sessions.steps == 9
+
+
 def test_what_a_later_phases_skipped_turns_deleted_stays_deleted(sessions):
     save = (
         "for turn in range(2):\n    step()\n    os.mkdir(f'old{turn}'), torch.save(0, f'old{turn}/model')\noutcome = 0"

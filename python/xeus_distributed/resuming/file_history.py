@@ -167,6 +167,9 @@ class FileHistory:
 
     def is_in_order(self, path: str, others_that_touched: Callable[[str], list[FileHistory]]) -> bool:
         """Whether the file is as these runs left it, or as work that began after them did."""
+        if os.path.getmtime(path) < self.began_at:
+            # An earlier cell's point has put its own version back.
+            return False
         return not self.has_changed_since(path) or any(
             other.began_at > self.began_at and not other.has_changed_since(path) for other in others_that_touched(path)
         )

@@ -29,7 +29,7 @@ def _watch() -> None:
 
 
 class Tables:
-    """Keeps a copy of each file that the lines of finished work read, and puts it back if they overwrite the file."""
+    """Keeps a copy of each file that the lines of finished work read, and puts it back if they make it longer."""
 
     def __init__(
         self, history: FileHistory, paths: Iterable[str], is_cells_read: Callable[[str], bool], unheard: Unheard
@@ -53,7 +53,9 @@ class Tables:
         if self._on_read in _listeners:
             _listeners.remove(self._on_read)
         for path, found in self._found.items():
-            if path in overwritten and (copy := self._shelf.place_of(path, _COPY)).exists():
+            # A checkpoint that is loaded and saved again has not grown, and is right as it is.
+            has_grown = path in overwritten and os.path.isfile(path) and os.path.getsize(path) > found.st_size
+            if has_grown and (copy := self._shelf.place_of(path, _COPY)).exists():
                 shutil.copyfile(copy, path)
                 # The time tells later cells which work wrote the file last.
                 os.utime(path, ns=(found.st_atime_ns, found.st_mtime_ns))
