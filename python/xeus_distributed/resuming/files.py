@@ -325,6 +325,9 @@ class Files:
             for file in earlier.listed:
                 self._check(file, earlier)
             for path in paths - self._of_others:
+                # A version that waits aside while finished work lacks the file is one that the work has deleted.
+                if is_finished and not os.path.exists(path):
+                    continue
                 if path in self._sizes_of_finished_logs:
                     self._shelf.keep_original(path, _FINISHED)
                 if history.undo(path, path in by_path and by_path[path].is_new):
