@@ -551,6 +551,20 @@ def test_each_phase_leaves_its_own_checkpoint_where_it_loaded_the_last(sessions,
     assert sessions.steps == 9
 
 
+def test_a_takeover_brings_back_no_file_of_a_run_that_left_no_point(sessions):
+    cell = """
+        for turn in range(4):
+            outcome = step(), open(f"last{turn}", "w").close(), turn and os.remove(f"last{turn - 1}")
+            assert os.path.exists(".probe/go")
+    """
+    assert "AssertionError" in sessions.run(PLAIN._replace(cell=cell), "resume=on").text
+    (sessions.folder / ".probe" / "go").touch()
+    for _ in range(2):
+        sessions.forget()
+        assert sessions.run(PLAIN._replace(cell=cell), "resume=on").status == "ok"
+        assert [path.name for path in sessions.folder.glob("last*")] == ["last3"]
+
+
 def test_what_a_later_phases_skipped_turns_deleted_stays_deleted(sessions):
     save = (
         "for turn in range(2):\n    step()\n    os.mkdir(f'old{turn}'), torch.save(0, f'old{turn}/model')\noutcome = 0"
@@ -1600,9 +1614,14 @@ def train(scale, turns=3):
 
     assert "AssertionError" in run("train(1), train(2)").text
     (sessions.folder / ".probe" / "go").touch()
-    assert "has changed: the call's function or arguments" in run("train(3)").text
+    assert "there is no earlier run" in run("train(3)").text
     assert "`X`" in run("(X := X + 1), train(2)").text
     assert run("train(1), train(2), train(3)").status == "ok" and sessions.steps == 9
     outcome = sessions.kernel.value("outcome")
     assert run("train(3), train(2), train(1)").status == "ok" and sessions.steps == 9
     assert sessions.kernel.value("outcome") == outcome[::-1] and len(set(outcome)) == 3
+    above = above.replace("scale != 2", "scale < 9")
+    assert "has changed: the code of `train`" in run("train(1)").text
+    above = above.replace("resume=True", "resume='always'")
+    assert run("train(1), train(2), train(3), train(4)").status == "ok" and sessions.steps == 12
+    assert sessions.kernel.value("outcome")[:3] == outcome

@@ -81,6 +81,8 @@ class WorkNotes(TypedDict):
     """A random name, which every run that goes on with the work has too. It salts the digests."""
     began_at: float
     cell: str
+    arguments: str
+    """A call with other arguments is other work, such as the next fold, and no change to this work."""
     store: str
     seal: str
     """A slow digest of all the inputs."""

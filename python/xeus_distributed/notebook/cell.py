@@ -52,7 +52,7 @@ from .sending.libraries import Libraries
 from .sending.own_modules import imports_in
 from .settings import Settings
 from .standby import early_imports
-from .text import callers, stray_options
+from .text import stray_options
 from .text.body import Body
 
 _serials = itertools.count(1)
@@ -138,12 +138,10 @@ class Cell:
         if options.split or (not options.resume and options.stop_after is None):
             return self._launch(selection, self._request(selection))
         works = self._notebook.works
-        other_inputs: dict[str, object] = {
+        other_inputs = {
             "the sweep's items": selection.items,
             "the set-up cells": [setup.body.text for setup in selection.setups],
         }
-        if of_caller := callers.variables_for(self._body.usage, options.push):
-            other_inputs["the call's function or arguments"] = [*of_caller.items()]
         self._resuming, work = works.plan(self._body, options, self._place, other_inputs, self._began_at)
         if work is not None:
             # Planning has put the generators back to where the work began.

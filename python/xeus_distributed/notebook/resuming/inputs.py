@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import collections
+import functools
 import hashlib
 import math
 import pathlib
@@ -21,11 +22,13 @@ from ...transfer import frameworks, sent_generators, stored_code
 from ...transfer.fingerprints import exact
 from ...transfer.fingerprints.values import is_passing, joined, of_buffer
 from ...transfer.garbage import collection_paused
+from ..text import callers
 from ..text.body import Body
 from .times import Times
 
 Samples = list[list[float]]
 """A few numbers of each of a value's weights."""
+_ARGUMENTS = "the call's arguments"
 _NUMBERS_OF_A_WEIGHT = 24
 _MOST_WEIGHTS = 200
 _OF_THE_SESSION = {
@@ -56,6 +59,10 @@ class Inputs(NamedTuple):
         """A digest that is too slow to try passwords with."""
         everything = joined(label.encode() + self.digests.get(label, b"") for label in sorted(labels))
         return hashlib.scrypt(everything, salt=salt.encode(), n=1 << 14, r=8, p=1, dklen=32)
+
+    def of_arguments(self, cell: str) -> str:
+        """A slow digest of a call's arguments. It is empty for a cell that no call stands behind."""
+        return self.seal([_ARGUMENTS], cell).hex()[:16] if _ARGUMENTS in self.digests else ""
 
     def hints(self, salt: str) -> dict[str, str]:
         """Digests that are long enough to say which input differs, and too short to give a password away."""
@@ -161,7 +168,8 @@ def read(values: dict[str, Any], body: Body, options: _core.Options, more: Mappi
     reader = _InputReader((usage.stored | usage.stored_by_functions | {options.item_name}) - usage.required, times)
     reader.attributes |= usage.attributes
     reader.add_names(values, {*usage.reads, *usage.of_functions, *options.push}, body.all_imports)
-    reader.inputs += (exact.Input(label, value) for label, value in {**_settings(options), **more}.items())
+    labelled = {**_settings(options), **more, **_of_call(callers.variables_for(usage, options.push))}
+    reader.inputs += (exact.Input(label, value) for label, value in labelled.items())
     digests, weights = collections.defaultdict[str, bytes](bytes), collections.defaultdict[str, Samples](list)
     with collection_paused():
         # Reading one input may add others.
@@ -171,6 +179,16 @@ def read(values: dict[str, Any], body: Body, options: _core.Options, more: Mappi
             weights[label] += samples[:: len(samples) // _MOST_WEIGHTS + 1]
     sampled = {label: samples for label, samples in weights.items() if samples}
     return Inputs(dict(digests), sampled, _seed(), reader.has_trial)
+
+
+def _of_call(variables: dict[str, Any]) -> dict[str, Any]:
+    """`variables` has the call of a `@distributed` function, or what the cell reads of a function that runs it."""
+    match [*variables.values()]:
+        case []:
+            return {}
+        case [functools.partial() as call]:
+            return {"the function": call.func, _ARGUMENTS: [call.args, sorted(call.keywords.items())]}
+    return {_ARGUMENTS: sorted(variables.items())}
 
 
 def _seed() -> int | None:

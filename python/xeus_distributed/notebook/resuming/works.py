@@ -120,7 +120,9 @@ class Works:
         now = inputs.read(self._values, body, options, more_inputs, Times(starts))
         if now.has_trial:
             raise UsageError(_OPTUNA)
-        earlier, work, plan["why_anew"] = self._choose(body, now, found, options.resumes_always)
+        arguments = now.of_arguments(cell)
+        found = [candidate for candidate in found if candidate.notes["arguments"] == arguments]
+        earlier, work, plan["why_anew"] = self._choose(body, now, arguments, found, options.resumes_always)
         if work is None:
             salt = os.urandom(16).hex()
             key = now.seal(now.digests, salt)
@@ -128,6 +130,7 @@ class Works:
                 work=salt,
                 began_at=began_at,
                 cell=cell,
+                arguments=arguments,
                 store="",
                 seal=_digest_of_key(key),
                 hints=now.hints(salt),
@@ -162,14 +165,15 @@ class Works:
             undoing.undo_run(run, keeps_folders=bool(options.split) and run.started_at() >= self._began_at)
 
     def _choose(
-        self, body: Body, now: Inputs, found: list[_EarlierWork], despite_changes: bool
+        self, body: Body, now: Inputs, arguments: str, found: list[_EarlierWork], despite_changes: bool
     ) -> tuple[_EarlierWork | None, Work | None, str]:
         """Two cells may have one text, as `trainer.train()` is, so any work that fits comes before a refusal."""
         cell, refusal = _digest_of(body), ""
         for earlier in found:
             if (own := self._own.get(earlier.notes["work"])) is not None:
                 own.is_finished |= earlier.is_finished
-        has_finished = any(own.is_finished and own.notes["cell"] == cell for own in self._own.values())
+        finished = (own.notes for own in self._own.values() if own.is_finished)
+        has_finished = any((notes["cell"], notes["arguments"]) == (cell, arguments) for notes in finished)
         for earlier in found:
             if earlier.notes["cell"] != cell or not earlier.has_points:
                 continue
