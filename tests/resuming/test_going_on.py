@@ -1625,3 +1625,22 @@ def train(scale, turns=3):
     above = above.replace("resume=True", "resume='always'")
     assert run("train(1), train(2), train(3), train(4)").status == "ok" and sessions.steps == 12
     assert sessions.kernel.value("outcome")[:3] == outcome
+
+
+def test_equal_calls_of_one_cell_are_taken_over_in_their_order(sessions):
+    cell = f"""{MODEL}
+import xeus_distributed
+@xeus_distributed.distributed(nprocs=1, resume=True)
+def replicate():
+    for turn in range(2):
+        step()
+        drawn = os.urandom(4).hex()
+    return drawn
+outcome = [replicate() for _ in range(3)]
+"""
+    outcomes = []
+    for _ in range(2):
+        sessions.forget()
+        sessions.kernel.ok(cell)
+        outcomes.append(sessions.kernel.value("outcome"))
+    assert outcomes[0] == outcomes[1] and len(set(outcomes[0])) == 3 and sessions.steps == 6

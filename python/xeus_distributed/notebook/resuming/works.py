@@ -76,6 +76,8 @@ class Work:
     replaced: dict[str, tuple[Any, int]] = dataclasses.field(default_factory=dict)
     """The inputs that partial results have replaced, each with the id of the result."""
     is_finished: bool = False
+    call: tuple[int, str] = (0, "")
+    """The number of the notebook's cell that last made the call, and the digest of its arguments."""
 
 
 class Works:
@@ -120,7 +122,10 @@ class Works:
         now = inputs.read(self._values, body, options, more_inputs, Times(starts))
         if now.has_trial:
             raise UsageError(_OPTUNA)
-        arguments = now.of_arguments(cell)
+        call = getattr(stores.running_shell(), "execution_count", 0), now.of_arguments(cell)
+        # One cell may make the same call again, for another round or replicate.
+        repeats = sum(own.is_finished and own.call == call for own in self._own.values())
+        arguments = call[1] and f"{call[1]} {repeats}"
         found = [candidate for candidate in found if candidate.notes["arguments"] == arguments]
         earlier, work, plan["why_anew"] = self._choose(body, now, arguments, found, options.resumes_always)
         if work is None:
@@ -147,7 +152,7 @@ class Works:
         work.draws.put_back()
         if options.split:
             self._rewind(work, earlier, body)
-        self._own[work.notes["work"]], work.is_finished = work, False
+        self._own[work.notes["work"]], work.is_finished, work.call = work, False, call
         work.earlier_starts = [*starts, time.time()]
         place["notes"]["resume"] = {**work.notes, "store": place["store"]}
         again = (
@@ -172,8 +177,8 @@ class Works:
         for earlier in found:
             if (own := self._own.get(earlier.notes["work"])) is not None:
                 own.is_finished |= earlier.is_finished
-        finished = (own.notes for own in self._own.values() if own.is_finished)
-        has_finished = any((notes["cell"], notes["arguments"]) == (cell, arguments) for notes in finished)
+        alike = [own for own in self._own.values() if (own.notes["cell"], own.notes["arguments"]) == (cell, arguments)]
+        has_finished = any(own.is_finished for own in alike)
         for earlier in found:
             if earlier.notes["cell"] != cell or not earlier.has_points:
                 continue
@@ -185,7 +190,8 @@ class Works:
                 notices.say(f"resume=always: this has changed since the first run: {_listed(differences)}")
                 differences = []
             if not differences and not (
-                earlier.is_finished and any(_has_finished_with(known, cell, now) for known in self._own.values())
+                earlier.is_finished
+                and any(known.is_finished and not _compare(known.notes, known, now)[1] for known in alike)
             ):
                 if running := [run.name for run in earlier.runs if run.is_running()]:
                     raise UsageError(f"resume=on: the run {running[0]} is still doing this work")
@@ -352,11 +358,6 @@ def _other_seed(seeds: list[int | None], now: Inputs) -> list[str]:
     """Seeds differ only if both sides have one, since a kernel may have a seed merely from an earlier cell."""
     differs = now.seed is not None and None not in seeds and now.seed not in seeds
     return ["torch's seed"] if differs else []
-
-
-def _has_finished_with(work: Work, cell: str, now: Inputs) -> bool:
-    """Whether this kernel has finished the cell with these inputs."""
-    return work.is_finished and work.notes["cell"] == cell and not _compare(work.notes, work, now)[1]
 
 
 def _is_edit_of(earlier: _EarlierWork, body: Body) -> bool:
