@@ -100,7 +100,8 @@ void evict(const job_store& store, const surveyed_run& found, bool is_whole)
             const auto run = store.open(found.name);
             const save_folder saves(run);
             // `resume=on` needs a run's list of files to undo what the run wrote.
-            is_whole&& run.words_in("files").empty() ? store.remove(found.name) : saves.drop(saves.list());
+            const bool goes_whole = is_whole && run.words_in("files").empty();
+            goes_whole ? store.remove(found.name) : saves.drop(saves.list());
             if (found.standing.value != worth::bound)
             {
                 run.add_word("dropped", "saves");
