@@ -134,10 +134,13 @@ class Files:
         finally:
             self._owner = owner
 
+    def _is_cells_thread(self) -> bool:
+        return (os.getpid(), threading.get_ident()) == self._owner
+
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         # `rmtree` removes each file by its name in an open folder, and has announced the whole folder before.
         is_inside_tree = event == "os.remove" and arguments[1] not in (None, -1)
-        if (os.getpid(), threading.get_ident()) != self._owner or is_inside_tree:
+        if not self._is_cells_thread() or is_inside_tree:
             return
         # An error here would be raised in the user's call.
         with contextlib.suppress(OSError, TypeError, _core.Refusal):
@@ -339,7 +342,7 @@ class Files:
             self._tables = Tables(history, tables, self._is_cells_read, self._unheard)
 
     def _is_cells_read(self, path: str) -> bool:
-        return (os.getpid(), threading.get_ident()) == self._owner and path not in self._written
+        return self._is_cells_thread() and path not in self._written
 
     def clear_away_again(self, others_that_touched: Callable[[str], list[FileHistory]]) -> None:
         with self._unheard():
