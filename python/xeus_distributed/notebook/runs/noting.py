@@ -55,14 +55,11 @@ def place_of_new_run(
         text = _text_of(re.sub(r"\W", "_", label), value, 2, own_text)
         return _hidden_if_secret(text, secrets) if text is not None and len(text) <= _LONGEST_INPUT else ""
 
-    named, assigned = [(name, value) for name, value in inputs if name.isidentifier()], settings.assigned_in(body.tree)
+    named = [(name, value) for name, value in inputs if name.isidentifier()]
     small = ((name, text) for name, value in named if (text := short_text(name, value)))
-    fields = (
-        (label, short_text(label, part) or _kind_of(part))
-        for name, value in named
-        for label, part in settings.fields_of(name, value, own_text.has)
-        if label not in assigned
-    )
+    parts = [part for name, value in named for part in settings.fields_of(name, value, own_text.has)]
+    assigned = settings.assigned_in(body.tree) if parts else set()
+    fields = ((label, short_text(label, part) or _kind_of(part)) for label, part in parts if label not in assigned)
     return {
         "store": "" if store is None else store.folder,
         "is_default_store": not options.store,
