@@ -377,3 +377,18 @@ trainer = trl.SFTTrainer(
     "lightning": Notebook(SPLIT, "import lightning" + DATA + LIGHTNING, FIT),
     "lightning on ranks": Notebook("nprocs=2 gather=outcome", "import lightning" + DATA + LIGHTNING, FIT),
 }
+MODEL = (
+    DATA
+    + """
+model = make_model()
+optimizer = torch.optim.Adam(model.parameters(), 0.01)
+
+def step(x=X, y=Y):
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(model(x), y).backward()
+    optimizer.step()
+    tick()
+"""
+)
+LOOP = "for turn in range(40):\n    step()\noutcome = digests(model=model)"
+PLAIN = Notebook(SPLIT, MODEL, LOOP)

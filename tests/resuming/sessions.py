@@ -15,6 +15,8 @@ from .notebooks import PROBE, TRAINING_MODULE
 
 # A point is due every 0.12 s, which is about ten steps.
 RESUME = "resume=on autosave=0.002"
+# This stops at the first turn that it can, and so needs no timing.
+AT_ONCE = f"{RESUME} stop_after=1e-9"
 
 
 class Sessions:
@@ -103,3 +105,20 @@ class Sessions:
         assert self.wait_for_steps(cell, steps), cell.text
         self.lose()
         return cell
+
+
+def assert_goes_on(sessions, notebook, stops=3):
+    unbroken = sessions.run(notebook)
+    assert unbroken.status == "ok", unbroken.text
+    sessions.clear()
+    for _ in range(stops):
+        sessions.forget()
+        stopped = sessions.run(notebook, AT_ONCE)
+        assert "results are partial" in stopped.text and "cannot be resumed" not in stopped.text, stopped.text
+    sessions.forget()
+    last = sessions.run(notebook, RESUME)
+    assert last.outcome == unbroken.outcome and 0 < last.steps <= unbroken.steps - stops, last.text
+    assert "cannot be resumed" not in last.text and "could not be written" not in last.text, last.text
+    sessions.forget()
+    again = sessions.run(notebook, RESUME)
+    assert (again.outcome, again.steps) == (unbroken.outcome, 0) and "taken over" in again.text, last.text + again.text

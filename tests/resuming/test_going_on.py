@@ -12,59 +12,12 @@ import pytest
 from ..soak import resuming
 from ..soak.playing import play_all
 from ..support.kernel import KERNELS, wait_until
-from .notebooks import DATA, NOTEBOOKS, SPLIT, Notebook
-from .sessions import RESUME, Sessions
+from .notebooks import LOOP, MODEL, NOTEBOOKS, PLAIN, SPLIT, Notebook
+from .sessions import AT_ONCE, RESUME, Sessions, assert_goes_on
 
 pytestmark = pytest.mark.recovery
 
-MODEL = (
-    DATA
-    + """
-model = make_model()
-optimizer = torch.optim.Adam(model.parameters(), 0.01)
-
-def step(x=X, y=Y):
-    optimizer.zero_grad()
-    nn.functional.cross_entropy(model(x), y).backward()
-    optimizer.step()
-    tick()
-"""
-)
-LOOP = "for turn in range(40):\n    step()\noutcome = digests(model=model)"
-PLAIN = Notebook(SPLIT, MODEL, LOOP)
 SAY = "import sys\noutcome, say = 0, lambda: print('stepped', file=sys.stderr)\n"
-# This stops at the first turn that it can, and so needs no timing.
-AT_ONCE = f"{RESUME} stop_after=1e-9"
-
-
-@pytest.fixture(scope="module")
-def shared_sessions():
-    with Sessions() as sessions:
-        yield sessions
-
-
-@pytest.fixture
-def sessions(shared_sessions):
-    shared_sessions.clear()
-    shared_sessions.forget()
-    return shared_sessions
-
-
-def assert_goes_on(sessions, notebook, stops=3):
-    unbroken = sessions.run(notebook)
-    assert unbroken.status == "ok", unbroken.text
-    sessions.clear()
-    for _ in range(stops):
-        sessions.forget()
-        stopped = sessions.run(notebook, AT_ONCE)
-        assert "results are partial" in stopped.text and "cannot be resumed" not in stopped.text, stopped.text
-    sessions.forget()
-    last = sessions.run(notebook, RESUME)
-    assert last.outcome == unbroken.outcome and 0 < last.steps <= unbroken.steps - stops, last.text
-    assert "cannot be resumed" not in last.text and "could not be written" not in last.text, last.text
-    sessions.forget()
-    again = sessions.run(notebook, RESUME)
-    assert (again.outcome, again.steps) == (unbroken.outcome, 0) and "taken over" in again.text, last.text + again.text
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)

@@ -118,8 +118,9 @@ class Course:
             elif "after_partial" in self._place["notes"]:
                 stores = [store.folder for store in self._folder.stores()]
                 events = ending.enter_context(contextlib.closing(EventList(self._folder.job, os.getpid())))
-                files = Files(stores, Progress(lambda: True, lambda: True), events.add, self._place["notes"]["id"])
+                files = Files(stores, Progress(lambda: True, lambda: True), events, self._place["notes"]["id"])
                 self._files = ending.enter_context(contextlib.closing(files))
+                files.follow_open_logs()
             self._owner = os.getpid(), threading.get_ident()
             ending.callback(self.patches.close)
             self.patches.open()

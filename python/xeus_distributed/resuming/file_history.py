@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import json
 import math
 import os
-import shutil
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from .. import _core
-from .shelf import Shelf
+from . import log_ends
+from .file_versions import digest_if_small
+from .shelf import Shelf, copy_with_time
 
 _SHOW_LIFE_EVERY = 0.5
 _LAG_OF_FILE_TIMES = 0.01
 _LIST, _EARLIER_LISTS = "files", "earlier_files"
-_CLOSED, _UNDONE = "closed", "undone"
+_OPENED, _CLOSED, _UNDONE = "opened", "closed", "undone"
 
 
 class Event(NamedTuple):
@@ -35,6 +37,9 @@ class Event(NamedTuple):
     """What tells the copy of an overwritten file from other works' copies."""
     is_partial: bool = False
     """Whether `stop_after=` had ended the training."""
+    size: int = 0
+    digest: int = 0
+    """Both are of an overwritten file, before that. A log and a large file have no digest."""
 
 
 class EventList:
@@ -43,23 +48,34 @@ class EventList:
     def __init__(self, job: Callable[[], _core.Job], writer: Any) -> None:
         """`job` makes the run's folder, so it is only called for the first event."""
         self._job, self._writer = job, writer
-        self._is_closed, self._has_events = threading.Event(), False
+        self._is_closed, self._shows_life = threading.Event(), False
+        self._log_ends = log_ends.LogEnds()
 
     def add(self, event: Event) -> None:
-        (job := self._job()).add_word(_LIST, json.dumps([self._writer, *event]))
-        if not self._has_events:
-            self._has_events = True
-            threading.Thread(target=self._show_life, args=[os.path.join(job.folder, _LIST)], daemon=True).start()
+        self._job().add_word(_LIST, json.dumps([self._writer, *event]))
+        self.show_life()
 
-    def _show_life(self, path: str) -> None:
+    def follow_log(self, name: str, path: str) -> None:
+        self._log_ends.follow(name, path)
+        self.show_life()
+
+    def show_life(self) -> None:
+        if not self._shows_life:
+            self._shows_life = True
+            self._job().add_word(_LIST, _OPENED)
+            threading.Thread(target=self._keep_showing_life, args=[self._job()], daemon=True).start()
+
+    def _keep_showing_life(self, job: _core.Job) -> None:
         # The run may have been deleted.
         with contextlib.suppress(OSError):
             while not self._is_closed.wait(_SHOW_LIFE_EVERY):
-                os.utime(path)
+                self._log_ends.note(job)
+                os.utime(os.path.join(job.folder, _LIST))
 
     def close(self) -> None:
         self._is_closed.set()
-        if self._has_events:
+        if self._shows_life:
+            self._log_ends.note(self._job())
             self._job().add_word(_LIST, _CLOSED)
 
 
@@ -72,10 +88,26 @@ def is_untouched(path: str, since: float) -> bool:
 
 
 def _last_sign_of_life(run: _core.Job) -> float:
-    was_lost = run.state() == "lost" and run.words_in(_LIST)[-1:] not in ([_CLOSED], [_UNDONE])
     # The run's other files also change later, as when it is recovered from.
     own = (entry for entry in os.scandir(run.folder) if entry.name in (_LIST, "job.json", "lock", "outcome"))
-    return max(entry.stat().st_mtime for entry in own) + (3 * _SHOW_LIFE_EVERY if was_lost else 0)
+    return max(entry.stat().st_mtime for entry in own)
+
+
+class _Life(NamedTuple):
+    """When a run was alive. One that was lost may have outlived its last sign."""
+
+    start: float
+    last_sign: float
+    latest_end: float
+
+
+def _life_of(run: _core.Job) -> _Life:
+    last_word, last_sign = run.words_in(_LIST)[-1:], _last_sign_of_life(run)
+    if last_word == [_UNDONE]:
+        # Writing that word was no sign of life, and no file is the run's any more.
+        return _Life(last_sign, 0, last_sign)
+    was_lost = run.state() == "lost" and last_word != [_CLOSED]
+    return _Life(run.started_at(), last_sign, last_sign + (3 * _SHOW_LIFE_EVERY if was_lost else 0))
 
 
 class _Lists(NamedTuple):
@@ -138,7 +170,8 @@ class FileHistory:
                 self.events[path].append(Event(*fields))
             if fields[1] in ("made", "overwritten") and writer not in self._writers[path]:
                 self._writers[path].append(writer)
-        self._alive_at = max(map(_last_sign_of_life, earlier), default=0)
+        self._runs, self._lives = earlier, list(map(_life_of, earlier))
+        self._alive_at = max((life.latest_end for life in self._lives), default=0)
         self._alive_again_at = math.inf if present is None else present.started_at()
 
     def has(self, path: str, what: str) -> bool:
@@ -164,6 +197,26 @@ class FileHistory:
 
     def has_changed_since(self, path: str) -> bool:
         return os.path.isfile(path) and self._alive_at < os.path.getmtime(path) < self._alive_again_at
+
+    def is_as_found(self, path: str) -> bool:
+        """Whether the file has the bytes that the runs have overwritten, as when a cell above has made it again."""
+        found = {(event.size, event.digest) for event in self.events.get(path, ()) if event.digest}
+        return bool(found) and (os.path.getsize(path), digest_if_small(path)) in found
+
+    def has_left(self, path: str) -> bool:
+        """Whether one of the runs has written the file's present version."""
+        at = os.path.getmtime(path)
+        is_within = (life.start - _LAG_OF_FILE_TIMES <= at <= life.latest_end for life in self._lives)
+        return path in self.events and any(is_within)
+
+    def ran_beside(self, other: FileHistory) -> bool:
+        pairs = itertools.product(self._lives, other._lives)
+        return any(max(one.start, two.start) < min(one.last_sign, two.last_sign) for one, two in pairs)
+
+    def end_of_log(self, path: str) -> log_ends.End | None:
+        """None unless the file still starts with what the runs have left in it."""
+        events = self.events.get(path)
+        return log_ends.end_as_left(self._runs, events[0].name, path) if events else None
 
     def is_in_order(self, path: str, others_that_touched: Callable[[str], list[FileHistory]]) -> bool:
         """Whether the file is as these runs left it, or as work that began after them did."""
@@ -191,21 +244,25 @@ class FileHistory:
         """Leaves the file as the work found it, with its latest version aside. Returns whether it did."""
         if not os.path.isfile(path) or is_untouched(path, self.began_at):
             return False
-        originals = [self.shelf.place_of(path, event.original) for event in self.events.get(path, ()) if event.original]
         if was_made or self.has(path, "made"):
             self.shelf.put(path)
             return True
-        if not (originals and originals[0].exists()):
+        if (first := next((event for event in self.events.get(path, ()) if event.original), None)) is None:
             return False
-        # Copying keeps the file's permissions, and whatever has it open.
+        original = self.shelf.place_of(path, first.original)
+        if not (original.exists() or (first.appends and first.size <= os.path.getsize(path))):
+            return False
         self.shelf.put(path, keeps_file=True)
-        shutil.copyfile(originals[0], path)
+        if original.exists():
+            copy_with_time(original, path)
+        else:
+            os.truncate(path, first.size)
         return True
 
 
 def has_files_to_undo(run: _core.Job) -> bool:
     words = run.words_in(_LIST)
-    return bool(words) and _UNDONE not in words
+    return bool(set(words) - {_OPENED, _CLOSED}) and _UNDONE not in words
 
 
 def note_undone(run: _core.Job) -> None:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from .. import _core
 from ..common import notices
 
+_LARGEST_SMALL_FILE = 256 << 20
+
 Status = tuple[int, int]
 """A file's size, and the time of its last change."""
 
@@ -44,6 +46,10 @@ def contents_of(path: str) -> Any:
     return memoryview(_core.Mapping(path))
 
 
+def digest_if_small(path: str) -> int:
+    return _core.hash_bytes(contents_of(path)) if os.path.getsize(path) <= _LARGEST_SMALL_FILE else 0
+
+
 def starts_as(path: str, file: Listed) -> bool:
     return os.path.isfile(path) and _core.hash_bytes(contents_of(path)[: file.size]) == file.digest
 
@@ -64,14 +70,6 @@ def keep_edited_version(path: str, name: str, replacement: Any) -> None:
             notices.say(f"resume=on: {name} has changed since that run, and is kept as {name}{ending}")
         if contents_of(path + ending) == contents_of(path):
             return
-
-
-def cut_repeated_lines(path: str, size: int) -> None:
-    """Takes away what follows the first `size` bytes, if those have each of its lines."""
-    if os.path.getsize(path) > size:
-        contents = Path(path).read_bytes()
-        if set(contents[size:].splitlines(keepends=True)) <= set(contents[:size].splitlines(keepends=True)):
-            os.truncate(path, size)
 
 
 def masked(contents: Any, keys: set[str]) -> Any:

@@ -10,34 +10,34 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import _core
 from ..common.kinds import instance_of
 from . import undoing
+from .additions import Additions
 from .errors import ResumeError
-from .file_history import Event, FileHistory, is_untouched
+from .file_history import Event, EventList, FileHistory, is_untouched
 from .file_versions import (
     Listed,
     Status,
     contents_of,
-    cut_repeated_lines,
+    digest_if_small,
     keep_edited_version,
     masked,
     starts_as,
     status_of,
     write_copy,
 )
-from .open_files import can_read, has_lock, move_writers_to_the_end, open_for_writing
+from .open_files import can_read, has_lock, is_appending, move_writers_to_the_end, open_for_writing
 from .shelf import Shelf
-from .tables import Tables
+from .takeover import Takeover
 
 _LEAST_ROOM_FOR_COPIES = 256 << 20
 _MOST_PREPARED = 100
-_FINISHED = "takeover"
-"""Names the copy of a finished log, which the lines that run again must not add to."""
+_ROOM_FOR_TABLES = 4 << 20
 _OF_THE_SYSTEM = ("/proc", "/sys", "/dev/null")
 _COMPRESSED = (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"))
 _listeners: list[Callable[[str, tuple[Any, ...]], None]] = []
@@ -48,6 +48,8 @@ class Made(NamedTuple):
 
     folders: list[str]
     prepared: list[str]
+    cleared_away: dict[str, int]
+    """Others' files and folders that it had deleted, each with the time."""
 
 
 class Progress(NamedTuple):
@@ -67,6 +69,8 @@ class EarlierFiles(NamedTuple):
     replaces_missing: bool
     others_that_touched: Callable[[str], list[FileHistory]]
     """The histories of the notebook's other cells with `resume=on` that have changed a path."""
+    tables: Mapping[str, Callable[[], Any]]
+    """By name, what reads a table as the finished work found it."""
 
 
 @functools.cache
@@ -90,13 +94,15 @@ def is_archive_being_written(value: Any) -> bool:
 class Files:
     """Follows the files that the cell's own thread writes and deletes, copies them for a point, and puts them back."""
 
-    def __init__(self, stores: list[str], progress: Progress, record: Callable[[Event], None], original: str) -> None:
+    def __init__(self, stores: list[str], progress: Progress, events: EventList, original: str) -> None:
         """`original` names this work's copies of the files that it overwrites."""
         self.folder, self._began_at = os.getcwd(), time.time()
         # The first call writes a file while it holds a lock, so it must not be made for that file's event.
         self._temporary_folder = tempfile.gettempdir()
-        self._stores, self._progress, self._record, self._original = stores, progress, record, original
+        self._stores, self._progress, self._record, self._original = stores, progress, events.add, original
         self._history, self._shelf = FileHistory([], self.folder), Shelf(self.folder)
+        self._follow_log, self._additions = events.follow_log, Additions(self._shelf, original)
+        self._takeover: Takeover | None = None
         self._undone: set[str] = set()
         self._of_others: set[str] = set()
         """The files that are not this rank's to cut, since what was added to them may be somebody else's."""
@@ -109,8 +115,7 @@ class Files:
         """Those that the cell has made."""
         self._prepared: set[str] = set()
         """The files that it has made in them before its first step."""
-        self._sizes_of_finished_logs: dict[str, int] = {}
-        self._tables: Tables | None = None
+        self._cleared_away: dict[str, int] = {}
         self._owner = os.getpid(), threading.get_ident()
         self._written: set[str] = set()
         self._announced: set[str] = set()
@@ -160,6 +165,7 @@ class Files:
                 self._record(Event(self._name_of(removed), "deleted"))
             if self.is_unwritten(path) and not self._is_temporary(name := self._name_of(path)):
                 self._record(Event(name, "cleared away"))
+                self._cleared_away[path] = time.time_ns()
             with self._unheard():
                 for needed in self._without_copy.keys() - self._written:
                     if _is_inside(needed, path) and os.path.isfile(needed):
@@ -184,6 +190,9 @@ class Files:
         path = os.path.abspath(os.fsdecode(path))
         if not is_open:
             self._of_all_trials.discard(path)
+        is_users_log = appends and (path in self._written or self.is_unwritten(path))
+        if is_users_log and self._takeover is None and not self._is_temporary(self._name_of(path)):
+            self._follow_log(self._name_of(path), path)
         if not self.is_unwritten(path):
             return
         self._written.add(path)
@@ -202,11 +211,18 @@ class Files:
             if path in self._without_copy and starts_as(path, self._without_copy[path]):
                 with self._unheard():
                     self._shelf.put(path, keeps_file=True)
-            self._record(Event(name, "overwritten", appends, self._original))
+            size, digest = os.path.getsize(path), 0 if appends else digest_if_small(path)
+            self._record(Event(name, "overwritten", appends, self._original, size=size, digest=digest))
             # Without room for the copy, the file is only not undone.
             with self._unheard(), contextlib.suppress(OSError):
                 self._shelf.keep_original(path, self._original)
             self._overwritten.add(path)
+
+    def follow_open_logs(self) -> None:
+        """A cell above may have opened the log, as `logging` does."""
+        for number, path in open_for_writing():
+            if number > 2 and _is_inside(path, self.folder) and is_appending(number):
+                self.note_written(path, appends=True)
 
     def is_unwritten(self, path: str) -> bool:
         """Whether it is a path of the user's that the cell has not written. Libraries' caches are in hidden folders."""
@@ -285,7 +301,22 @@ class Files:
         return list(map(self._name_of, paths))
 
     def made_so_far(self) -> Made:
-        return Made(*(self.names_of(filter(os.path.exists, paths)) for paths in (self._folders, self._prepared)))
+        folders, prepared = (self.names_of(filter(os.path.exists, paths)) for paths in (self._folders, self._prepared))
+        gone = {self._name_of(path): at for path, at in self._cleared_away.items() if not os.path.exists(path)}
+        return Made(folders, prepared, gone)
+
+    def store_tables(self, put: Callable[[Any], str], keys: set[str]) -> list[Listed]:
+        """Copies the smallest files that the work has rewritten at greater length, as the work found them."""
+        grown, listed, room = [], [], _ROOM_FOR_TABLES
+        for path in {*self._overwritten, *self._undone}:
+            before, now = status_of(original := str(self._shelf.place_of(path, self._original))), status_of(path)
+            if before and now and before[0] < now[0]:
+                grown.append((before, path, original))
+        for (size, changed_at_ns), path, original in sorted(grown):
+            if (room := room - size) >= 0:
+                copy = put(masked(contents_of(original), keys))
+                listed.append(Listed(self._name_of(path), size, 0, copy, False, changed_at_ns, ""))
+        return listed
 
     def make_again(self, made: Made) -> None:
         with self._unheard():
@@ -308,45 +339,72 @@ class Files:
         self._history, by_path = history, {self.path_of(file): file for file in earlier.listed}
         self._without_copy = {path: file for path, file in by_path.items() if not file.copy}
         paths = {*by_path, *history.paths_of(writer)}
+        self._takeover = Takeover(history, self._original, self._unheard) if is_finished else None
+        undoes = not (is_finished and is_trial)
+        logs = set(filter(history.is_appended_to, paths))
+        shared = {path for path in paths if history.is_shared(path)}
+        shared.update(path for path in logs if any(map(history.ran_beside, earlier.others_that_touched(path))))
+        with self._unheard():
+            own_logs = self._part_logs_from_others(paths, logs, shared) if undoes else set()
         changed = {path for path in paths if history.has_changed_since(path)}
         # A cell above may start a log anew, with its header.
         self._reset = {path for path in changed & by_path.keys() if os.path.getsize(path) < by_path[path].size}
-        self._of_others = {path for path in paths if path in changed or history.is_shared(path)}
-        undoes = not (is_finished and is_trial)
+        self._reset.update(path for path in logs if not (os.path.exists(path) or history.has_many_writers(path)))
+        self._of_others = changed | shared
         if is_finished:
             # Finished work has dropped its copies of the files that it found.
-            self._of_others.update(path for path in paths if not (undoes and history.is_own(path)))
+            self._of_others.update(path for path in paths - own_logs if not (undoes and history.is_own(path)))
+            self._of_others.update(filter(os.path.exists, logs - own_logs))
         self._of_all_trials = set(filter(history.has_many_writers, paths)) if is_trial else set()
-        logs = filter(os.path.isfile, filter(history.is_appended_to, paths)) if is_finished else ()
-        self._sizes_of_finished_logs = {path: os.path.getsize(path) for path in logs}
         with self._unheard():
             for path in changed:
                 if undoes:
                     self._record(Event(self._name_of(path), "changed by others"))
                 if path in by_path:
-                    self._keep_others_version(by_path[path], earlier.read_copy)
+                    self._keep_others_version(by_path[path], earlier)
             for file in earlier.listed:
                 self._check(file, earlier)
             for path in paths - self._of_others:
                 # A version that waits aside while finished work lacks the file is one that the work has deleted.
                 if is_finished and not os.path.exists(path):
                     continue
-                if path in self._sizes_of_finished_logs:
-                    self._shelf.keep_original(path, _FINISHED)
                 if history.undo(path, path in by_path and by_path[path].is_new):
                     move_writers_to_the_end(path)
                 self._undone.add(path)
-        if is_finished:
-            kept = filter(os.path.isfile, self._of_others - self._sizes_of_finished_logs.keys())
+        if self._takeover is not None:
+            kept = filter(os.path.isfile, self._of_others - logs)
             tables = (path for path in kept if history.is_in_order(path, earlier.others_that_touched))
-            self._tables = Tables(history, tables, self._is_cells_read, self._unheard)
+            originals = {os.path.join(self.folder, name): read for name, read in earlier.tables.items()}
+            self._takeover.watch_tables(tables, originals, self._is_cells_read)
+
+    def _part_logs_from_others(self, paths: set[str], logs: set[str], shared: set[str]) -> set[str]:
+        """Takes out of the logs what others have added. Returns those that a takeover may then undo."""
+        if self._takeover is None:
+            for path in logs - shared:
+                self._additions.take_out(self._history, path)
+            for path in logs:
+                self._follow_log(self._name_of(path), path)
+            return set()
+        for path in paths - shared:
+            self._takeover.mend(path)
+        return {path for path in filter(os.path.isfile, logs) if self._takeover.keep_log(path, path in shared)}
+
+    def put_in_additions(self, only_existing: bool = False) -> None:
+        """For when the logs are as far as the earlier runs' points take them."""
+        with self._unheard():
+            for path in filter(self._history.is_appended_to, self._history.events):
+                if os.path.exists(path) or not only_existing:
+                    self._additions.put_in(path)
 
     def _is_cells_read(self, path: str) -> bool:
         return self._is_cells_thread() and path not in self._written
 
-    def clear_away_again(self, others_that_touched: Callable[[str], list[FileHistory]]) -> None:
+    def clear_away_again(self, made: Made, others_that_touched: Callable[[str], list[FileHistory]]) -> None:
+        """For when every rank has put its point's files back."""
+        times = {os.path.join(self.folder, name): at for name, at in made.cleared_away.items()}
+        self._cleared_away.update(times)
         with self._unheard():
-            undoing.clear_away_again(self._history, others_that_touched)
+            undoing.clear_away_again(times, self._history, others_that_touched)
 
     def undo_folders(self, writer: Any) -> None:
         """For when every rank has gone back."""
@@ -357,12 +415,16 @@ class Files:
     def _is_others_log(self, path: str) -> bool:
         return path in self._of_others and path not in self._reset and self._history.is_appended_to(path)
 
-    def _keep_others_version(self, file: Listed, read_copy: Callable[[Listed], Any]) -> None:
+    def _keep_others_version(self, file: Listed, earlier: EarlierFiles) -> None:
         path = self.path_of(file)
         is_open_log = any(target == path and not can_read(number) for number, target in open_for_writing())
         if not file.copy or file.link or is_open_log or self._is_others_log(path) or starts_as(path, file):
             return
-        keep_edited_version(path, file.name, read_copy(file))
+        # Another cell's version returns with that cell's point, if it fits into one.
+        is_small = os.path.getsize(path) < _LEAST_ROOM_FOR_COPIES
+        is_of_other_cell = is_small and any(other.has_left(path) for other in earlier.others_that_touched(path))
+        if not (is_of_other_cell or self._history.is_as_found(path)):
+            keep_edited_version(path, file.name, earlier.read_copy(file))
 
     def _check(self, file: Listed, earlier: EarlierFiles) -> None:
         path, moved_to = self.path_of(file), earlier.moved_to
@@ -386,36 +448,31 @@ class Files:
             raise ResumeError(f"the file {file.name} is no longer as that run wrote it")
 
     def bring_back_the_rest(self) -> None:
-        """Each file that was not written again returns, and the logs of finished work become as they were.
+        """Each file that was not written again returns, with what others had added to it.
 
         What was made from partial results stays aside, or it would pass for a result of the whole training.
         """
         with self._unheard():
-            if self._tables is not None:
-                self._tables.put_back(self._overwritten)
             for path in self._undone.difference(self._history.of_partial_results()):
                 self._shelf.bring_back(path)
-            for path in self._undone.intersection(self._sizes_of_finished_logs):
-                if (finished := self._shelf.place_of(path, _FINISHED)).exists() and os.path.exists(path):
-                    shutil.copyfile(finished, path)
-                    move_writers_to_the_end(path)
+            if self._takeover is not None:
+                self._takeover.end(self._overwritten)
+        self.put_in_additions()
 
-    def finish(self, was_finished: bool) -> None:
+    def finish(self, is_trial: bool) -> None:
         """Drops the other versions. A file that is absent now is none of the finished work's, and stays aside.
 
         Work that was finished before gets back all that it had.
         """
-        if was_finished:
+        if self._takeover is not None:
             self.bring_back_the_rest()
         absent = {path for path in (*self._undone, *self._history.of_partial_results()) if not os.path.exists(path)}
         with self._unheard():
             # Another trial's versions stay, since it may not have come to its point yet.
             for path in {*self._undone, *self._of_others, *self._written, *self._overwritten} - absent:
-                self._shelf.drop(path, ["", self._original, _FINISHED])
-            for path in self._of_others.intersection(self._sizes_of_finished_logs):
-                # The cell may have deleted its log.
-                with contextlib.suppress(OSError):
-                    cut_repeated_lines(path, self._sizes_of_finished_logs[path])
+                self._shelf.drop(path, ["", self._original])
+                if not (is_trial and self._history.has_many_writers(path)):
+                    self._additions.drop(path)
         self._undone = set()
 
     def put_back(

@@ -82,7 +82,8 @@ class Keeper:
     def __init__(self, plan: Resuming, folder: Folder, team: Team, progress: files.Progress) -> None:
         self._plan, self._folder, self._team = plan, folder, team
         self._points = Points(plan["work"], folder, team, plan["earlier_store"])
-        pending, self.was_finished = self._points.choose()
+        pending, self._end_of_work = self._points.choose()
+        self.was_finished = self._end_of_work is not None
         self.pending = {point.position[:2]: point for point in pending}
         self.last_of_earlier_run = pending[-1] if pending else None
         self._chain: list[tuple[int, Point]] = []
@@ -99,7 +100,7 @@ class Keeper:
         self._modules_at_start = set(sys.modules).difference(pending[-1].saved().imports if pending else ())
         self._events = EventList(folder.job, self._points.writer)
         original = plan["work"][:8]
-        self._files = Files([store.folder for store in self._points.stores], progress, self._events.add, original)
+        self._files = Files([store.folder for store in self._points.stores], progress, self._events, original)
         self._reads = ReadFiles(self._files)
 
     def open(self) -> None:
@@ -108,6 +109,8 @@ class Keeper:
         Those lines draw the same numbers as in the first run, even without a seed.
         """
         self._check_files(list(self.pending.values()))
+        self._reads.forget_writes()
+        self._files.follow_open_logs()
         self._points.adopt(list(self.pending.values()))
         if self._points.is_shared:
             # No rank's lines may write to a file that another rank has yet to put aside.
@@ -135,11 +138,23 @@ class Keeper:
         points = {file.name: (file, point) for point in chain for file in point.saved().files}
         listed = [file for file, _ in points.values()]
         is_always = self._plan["is_always"]
+        end = self._end_of_work
+        tables = (
+            {} if end is None else {file.name: functools.partial(end.blob, file.copy) for file in end.saved().files}
+        )
         earlier = EarlierFiles(
-            listed, lambda file: points[file.name][1].blob(file.copy), moved_to, is_always, self._others_that_touched
+            listed,
+            lambda file: points[file.name][1].blob(file.copy),
+            moved_to,
+            is_always,
+            self._others_that_touched,
+            tables,
         )
         present = self._folder.job() if self._team.is_trial else None
         history = FileHistory(self._points.runs, self._files.folder, present)
+        if history.events:
+            # Putting files back is no event, and must not pass for somebody else's change either.
+            self._events.show_life()
         if chain and not is_always:
             pages = map(chain[-1].blob, chain[-1].saved().reads)
             self._reads.go_on_from(pages, history, functools.partial(self._is_result, history, listed))
@@ -326,7 +341,7 @@ class Keeper:
         of_torch.start_workers(beside.loaders)
         of_torch.lay_out_buckets(beside.buckets)
         of_torch.skip_hooks(beside.hooks)
-        self._files.make_again(files.Made(*pickle.loads(beside.made)))
+        self._files.make_again(made := files.Made(*pickle.loads(beside.made)))
         if saved.files:
             self._files.flush(_files_in(Walk(loop.scope, with_assigned=False)))
             renamed = names_of_files.put_back(loop.scope, *pickle.loads(beside.names_of_files))
@@ -341,6 +356,9 @@ class Keeper:
         if self._points.is_shared:
             # A rank may read a file that another has put back.
             self._team.meet(None)
+        self._files.clear_away_again(made, self._others_that_touched)
+        if not self.pending:
+            self._files.put_in_additions(only_existing=True)
         self._chain = [*(pair for pair in self._chain if pair[0] < loop.serial), (loop.serial, point)]
         loop.turn = loop.turn_of_point = point.position.turn
         if point.position.turn < 0:
@@ -357,8 +375,11 @@ class Keeper:
         if self.pending and not self.was_finished:
             raise ResumeError("the cell has ended without coming to the loop that it had left unfinished")
         self.discard_draft()
-        self._files.finish(self.was_finished)
-        self._files.clear_away_again(self._others_that_touched)
+        self._files.put_in_additions()
+        self._note_end(steps)
+        self._files.finish(self._team.is_trial)
+
+    def _note_end(self, steps: int) -> None:
         if self.pending:
             # The finished run's points have to stay, since this run has nothing to put in their place.
             notices.say("resume=on: the cell has passed its training by, so not all of the results were taken over")
@@ -369,5 +390,7 @@ class Keeper:
         position = Position("", 0, -1, self.is_alone(), {"serial": self._serial + 1})
         with self._failure_reported():
             draft = self._points.begin(_core.Kind.FINISHED, position, steps, [point for _, point in self._chain], 0)
-            self._points.commit(draft, Saved((), [], 0, {}, {}, {}, [], []))
+            keys = set(filter(is_key, secrets_of_environment()))
+            tables = [] if self.was_finished else self._files.store_tables(draft.put, keys)
+            self._points.commit(draft, Saved((), tables, 0, {}, {}, {}, [], []))
         self._wait_for_commit()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import stat
 from collections.abc import Iterator
@@ -21,6 +22,13 @@ def open_for_writing() -> Iterator[tuple[int, str]]:
 def can_read(descriptor: int) -> bool:
     try:
         return bool(os.lstat(f"/proc/self/fd/{descriptor}").st_mode & stat.S_IRUSR)
+    except OSError:
+        return False
+
+
+def is_appending(descriptor: int) -> bool:
+    try:
+        return bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
     except OSError:
         return False
 

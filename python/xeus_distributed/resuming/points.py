@@ -37,6 +37,7 @@ class Saved(NamedTuple):
 
     changes: tuple[Any, ...]
     files: list[Listed]
+    """For the entry of finished work, the tables as the work found them."""
     steps_at_entry: int
     entries: dict[str, int]
     first_draws: dict[str, Any]
@@ -96,8 +97,8 @@ class Points:
         self.problem = ""
         """Why the last point could not be written."""
 
-    def choose(self) -> tuple[list[Point], bool]:
-        """The latest sound point that every rank has, after those that it needs, and whether the work is finished."""
+    def choose(self) -> tuple[list[Point], Point | None]:
+        """The latest sound point that every rank has, after those that it needs, and the entry of finished work."""
         chains, damage = self._chains(), ""
         while True:
             is_alone = all(chain[-1].position.is_alone for chain in chains[:1])
@@ -114,7 +115,7 @@ class Points:
             notices.say(f"a resume point is passed over, since {damage.partition('. %')[0]}")
         chain = chains[0] if chains else []
         is_finished = bool(chain) and chain[-1].entry.kind == _core.Kind.FINISHED
-        return chain[: len(chain) - is_finished], is_finished
+        return (chain[:-1], chain[-1]) if is_finished else (chain, None)
 
     def _chains(self) -> list[list[Point]]:
         chains = []

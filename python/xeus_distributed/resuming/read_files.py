@@ -63,6 +63,10 @@ class ReadFiles:
     def close(self) -> None:
         self._log.close()
 
+    def forget_writes(self) -> None:
+        """For after we have put files back ourselves."""
+        self._log.take_written()
+
     def pass_on_writes(self) -> None:
         """Has `Files` follow what compiled code has written in the notebook's folder, which raises no audit event."""
         for path in map(os.fsdecode, self._log.take_written()):

@@ -4,14 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import os
+from typing import NamedTuple
 
 from .. import _core
+from .additions import Additions
 from .file_history import FileHistory
 from .file_versions import Listed, keep_edited_version, starts_as, write_copy
 from .points import Point
 
 
-def put_back(runs: list[_core.Job], is_sweep: bool, cuts: bool, replaces_missing: bool) -> None:
+class _State(NamedTuple):
+    """What decides how a file gets to a point's version."""
+
+    is_log: bool
+    has_changed: bool
+    may_cut: bool
+    replaces_missing: bool
+
+
+def put_back(runs: list[_core.Job], work: str, is_sweep: bool, cuts: bool, replaces_missing: bool) -> None:
     """Gives each such file the latest version that any point holds, which has all that skipped code has written.
 
     Without `cuts`, a file that has more than that stays as it is.
@@ -21,25 +32,35 @@ def put_back(runs: list[_core.Job], is_sweep: bool, cuts: bool, replaces_missing
     if not (paths := logs | shared if is_sweep else logs & shared):
         return
     latest, is_whole = _latest_versions(runs)
+    additions = Additions(history.shelf, work)
     for path in paths:
+        may_cut = cuts and is_whole and not history.has(path, "changed by others")
+        if may_cut:
+            additions.take_out(history, path)
         has_changed = history.has_changed_since(path)
-        may_cut = cuts and is_whole and not (has_changed or history.has(path, "changed by others"))
-        if path not in latest:
-            if may_cut and history.undo(path) and os.path.exists(path):
-                os.utime(path, (history.began_at, history.began_at))
-            continue
-        file, point = latest[path]
-        if not os.path.exists(path):
-            if replaces_missing:
-                _write(path, file, point)
-        elif path in logs and os.path.getsize(path) >= file.size:
-            if may_cut and starts_as(path, file):
-                os.truncate(path, file.size)
-                os.utime(path, ns=(file.changed_at_ns, file.changed_at_ns))
-        elif has_changed or may_cut:
-            if has_changed and file.copy:
-                keep_edited_version(path, file.name, point.blob(file.copy))
+        if path in latest:
+            _to_version(path, *latest[path], _State(path in logs, has_changed, may_cut, replaces_missing))
+        elif may_cut and not has_changed:
+            history.undo(path)
+        if may_cut and not has_changed and os.path.exists(path):
+            status = os.stat(path)
+            additions.put_in(path)
+            # The ranks must not take our change for somebody else's.
+            os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def _to_version(path: str, file: Listed, point: Point, state: _State) -> None:
+    if not os.path.exists(path):
+        if state.replaces_missing:
             _write(path, file, point)
+    elif state.is_log and os.path.getsize(path) >= file.size:
+        if state.may_cut and not state.has_changed and starts_as(path, file):
+            os.truncate(path, file.size)
+            os.utime(path, ns=(file.changed_at_ns, file.changed_at_ns))
+    elif state.has_changed or state.may_cut:
+        if state.has_changed and file.copy:
+            keep_edited_version(path, file.name, point.blob(file.copy))
+        _write(path, file, point)
 
 
 def _latest_versions(runs: list[_core.Job]) -> tuple[dict[str, tuple[Listed, Point]], bool]:
@@ -49,7 +70,7 @@ def _latest_versions(runs: list[_core.Job]) -> tuple[dict[str, tuple[Listed, Poi
         for entry in _core.SaveFolder(run).list():
             is_whole &= not entry.damage
             try:
-                if entry.position:
+                if entry.kind == _core.Kind.RESUME_POINT:
                     point = Point(entry, run, "")
                     versions += [(file, point) for file in point.saved().files if not file.link]
             except _core.Refusal:

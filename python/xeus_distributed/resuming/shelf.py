@@ -12,6 +12,16 @@ _NAME = ".superseded"
 _LARGEST_ORIGINAL = 2 << 30
 
 
+def copy_with_time(source: str | Path, target: str | Path) -> None:
+    """Writes in place, which keeps the target's permissions, and whatever has it open."""
+    status = os.stat(source)
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    shutil.copyfile(source, target)
+    # Only the file's owner may set its time.
+    with contextlib.suppress(PermissionError):
+        os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 class Shelf:
     """A hidden folder in the notebook's, so that code which lists a folder of checkpoints finds only those.
 
@@ -45,8 +55,7 @@ class Shelf:
         """Copies a file that is about to be written for the first time, unless it would take much of the disk."""
         place, room = self.place_of(path, original), shutil.disk_usage(self._root_for(Path(path))).free // 4
         if not place.exists() and os.path.getsize(path) <= min(_LARGEST_ORIGINAL, room):
-            place.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, draft := place.with_name(f"{place.name}.{os.getpid()}"))
+            copy_with_time(path, draft := place.with_name(f"{place.name}.{os.getpid()}"))
             draft.replace(place)
 
     def drop(self, path: str, originals: Iterable[str]) -> None:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from .. import _core
+from .additions import Additions
 from .file_history import FileHistory, has_files_to_undo, note_undone
 
 _LARGEST_PREPARATION = 1 << 20
@@ -18,12 +19,31 @@ def undo_run(run: _core.Job, keeps_folders: bool) -> None:
     if not has_files_to_undo(run):
         return
     history = FileHistory([run], os.getcwd())
-    for path, events in history.events.items():
-        if not (history.has_changed_since(path) or history.has(path, "changed by others")) and history.undo(path):
-            history.shelf.drop(path, [event.original for event in events if event.original])
+    _undo_files(history, history.events)
     if not keeps_folders:
         undo_folders(history, set(history.folders))
     note_undone(run)
+
+
+def undo_later_changes(run: _core.Job, earlier: FileHistory) -> None:
+    """Undoes what a run has done to earlier runs' files, which are then as those left them."""
+    if has_files_to_undo(run):
+        history = FileHistory([run], os.getcwd())
+        _undo_files(history, history.events.keys() & earlier.events.keys())
+
+
+def _undo_files(history: FileHistory, paths: Iterable[str]) -> None:
+    additions = Additions(history.shelf, "undone")
+    for path in paths:
+        if history.has(path, "changed by others"):
+            continue
+        # Others' lines would lose their header with a log that the run has begun.
+        if not history.is_own(path):
+            additions.take_out(history, path)
+        if not history.has_changed_since(path) and history.undo(path):
+            history.shelf.drop(path, [event.original for event in history.events[path] if event.original])
+        additions.put_in(path)
+        additions.drop(path)
 
 
 def undo_folders(history: FileHistory, folders: set[str]) -> set[str]:
@@ -61,15 +81,18 @@ def _files_to_put_aside(history: FileHistory, folder: str) -> list[str] | None:
     return files if sum(map(os.path.getsize, files)) <= _LARGEST_PREPARATION else None
 
 
-def clear_away_again(history: FileHistory, others_that_touched: Callable[[str], list[FileHistory]]) -> None:
-    """Deletes the files that skipped turns deleted, and that the points of an earlier cell have brought back."""
-    for top in history.cleared_away:
+def clear_away_again(
+    times: Mapping[str, int], history: FileHistory, others_that_touched: Callable[[str], list[FileHistory]]
+) -> None:
+    """Deletes the files that skipped turns deleted at those times, and that another rank or cell has brought back."""
+    for top, cleared_at_ns in times.items():
         inside = [os.path.join(parent, name) for parent, _, names in os.walk(top) for name in names]
         for path in inside or filter(os.path.isfile, [top]):
             # Another rank may be deleting the same file.
             with contextlib.suppress(OSError):
-                is_older = path not in history.events and os.path.getmtime(path) < history.began_at
-                if is_older and any(path in other.events for other in others_that_touched(path)):
+                others = [other for other in others_that_touched(path) if path in other.events]
+                is_old = os.stat(path).st_mtime_ns <= cleared_at_ns and bool(others or path in history.events)
+                if is_old or any(other.began_at < history.began_at and other.has_left(path) for other in others):
                     os.remove(path)
                     if inside:
                         # Only an empty folder goes.

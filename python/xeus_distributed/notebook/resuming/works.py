@@ -113,7 +113,7 @@ class Works:
                 "resume=on: this cell takes no resume points, since stop_after= has left an earlier one partial"
             )
             place["notes"]["after_partial"] = cell
-            self._undo_runs_without_points(cell, [], options, place)
+            self._undo(cell, [], None, options, place)
             return plan, None
         if options.read_only_store:
             notices.say(f"{options.read_only_store} is read-only, so this run is stored in {place['store']}")
@@ -140,15 +140,14 @@ class Works:
                 seal=_digest_of_key(key),
                 hints=now.hints(salt),
                 weights=now.weights,
-                seed=now.seed,
+                generator=now.generator,
             )
             work = Work(notes, key.hex(), now)
-        self._undo_runs_without_points(cell, found, options, place)
+        self._undo(cell, found, earlier, options, place)
         if earlier is not None and not any(map(stores.unfetched_nodes, earlier.runs)):
             replaces_missing = bool(options.read_only_store) or options.resumes_always
-            shared_files.put_back(
-                earlier.runs, bool(place["notes"]["trials"]), not earlier.is_finished, replaces_missing
-            )
+            name, is_sweep = earlier.notes["work"][:8], bool(place["notes"]["trials"])
+            shared_files.put_back(earlier.runs, name, is_sweep, not earlier.is_finished, replaces_missing)
         work.draws.put_back()
         if options.split:
             self._rewind(work, earlier, body)
@@ -162,10 +161,28 @@ class Works:
         )
         return {**plan, "work": work.notes["work"], "key": work.key, "how_to_start_again": again}, work
 
-    def _undo_runs_without_points(
-        self, cell: str, found: list[_EarlierWork], options: _core.Options, place: RunPlace
+    def _undo(
+        self,
+        cell: str,
+        found: list[_EarlierWork],
+        earlier: _EarlierWork | None,
+        options: _core.Options,
+        place: RunPlace,
     ) -> None:
-        for run in _runs_without_points(cell, found, options, place):
+        """Undoes the cell's runs that left no point, after what later cells have made of its partial results."""
+        after_partial = _runs_after_partial_results(options, place)
+        lost = [run for run, of_cell in after_partial if of_cell == cell]
+        for work in found:
+            if work.notes["cell"] == cell and not (work.has_points or work.is_finished):
+                lost += (run for run in work.runs if _can_be_undone(run, place))
+        lost = sorted(filter(file_history.has_files_to_undo, lost), key=_core.Job.started_at, reverse=True)
+        unfinished = lost + ([] if earlier is None or earlier.is_finished else earlier.runs)
+        if unfinished and after_partial:
+            history = file_history.FileHistory(unfinished, os.getcwd())
+            for run, of_cell in after_partial:
+                if of_cell != cell and run.started_at() > history.began_at:
+                    undoing.undo_later_changes(run, history)
+        for run in lost:
             # A logger that a split cell has used in this kernel does not make its folder again.
             undoing.undo_run(run, keeps_folders=bool(options.split) and run.started_at() >= self._began_at)
 
@@ -310,21 +327,17 @@ def _earlier_work(options: _core.Options, place: RunPlace) -> list[_EarlierWork]
     return list(reversed(found.values()))
 
 
-def _runs_without_points(
-    cell: str, found: list[_EarlierWork], options: _core.Options, place: RunPlace
-) -> Iterator[_core.Job]:
-    """The cell's runs that ended before any point, or that built on partial results. The latest is first."""
-    runs = [
-        run
-        for earlier in found
-        if earlier.notes["cell"] == cell and not (earlier.has_points or earlier.is_finished)
-        for run in earlier.runs
-    ]
-    runs += (job for job, notes in stores.runs_with_notes(_store(options.store)) if notes.get("after_partial") == cell)
-    for run in sorted(runs, key=lambda run: run.started_at(), reverse=True):
-        is_here = json.loads(run.notes())["run"]["folder"] == place["notes"]["folder"]
-        if is_here and not (run.is_read_only() or run.is_running()):
-            yield run
+def _can_be_undone(run: _core.Job, place: RunPlace) -> bool:
+    is_here = json.loads(run.notes())["run"]["folder"] == place["notes"]["folder"]
+    return is_here and not (run.is_read_only() or run.is_running())
+
+
+def _runs_after_partial_results(options: _core.Options, place: RunPlace) -> list[tuple[_core.Job, str]]:
+    """Each with its cell, the latest first."""
+    runs = stores.runs_with_notes(_store(options.store))
+    found = [(run, notes["after_partial"]) for run, notes in runs if "after_partial" in notes]
+    found = [(run, cell) for run, cell in found if _can_be_undone(run, place)]
+    return sorted(found, key=lambda pair: pair[0].started_at(), reverse=True)
 
 
 def _store(folder: str) -> _core.JobStore:

@@ -1,0 +1,216 @@
+"""Files that a cell with resume=on shares with the notebook's other cells."""
+
+import textwrap
+
+import pytest
+
+from ..support.kernel import wait_until
+from .notebooks import MODEL, PLAIN, SPLIT, Notebook
+from .sessions import AT_ONCE, RESUME
+
+pytestmark = pytest.mark.recovery
+
+ABOVE = f"""{MODEL}
+import pathlib, shutil, time
+def log(*words):
+    with open("log", "a") as file:
+        file.write(" ".join(map(str, words)) + "\\n")
+def rows():
+    return open("log").read().splitlines()
+"""
+FIRST = """
+    os.path.exists("log") or log("header")
+    for turn in range(4):
+        step()
+        EACH_TURN
+    log("first ended at", turn)
+    outcome = rows()
+"""
+SECOND = "for later in range(3):\n    step()\n    log('second', later, 'after', turn)\noutcome = rows()"
+
+
+def run_all(sessions, *cells, above=ABOVE):
+    """Takes plain cells as text, and others as a notebook with options. Returns the outcomes of those."""
+    sessions.forget()
+    sessions.kernel.ok(above)
+    outcomes = []
+    for cell in cells:
+        if isinstance(cell, str):
+            sessions.kernel.ok(cell)
+        else:
+            ran = sessions.run(*cell, runs_above=False)
+            assert ran.status == "ok", ran.text
+            outcomes.append(ran.outcome)
+    return outcomes
+
+
+def rows_of(sessions):
+    return (sessions.folder / "log").read_text().splitlines()
+
+
+def assert_no_other_versions(sessions):
+    assert not [*sessions.folder.glob(".superseded/*"), *sessions.folder.glob("*.edited*")]
+
+
+@pytest.mark.parametrize("options", [SPLIT, "nprocs=1 pull=outcome,turn"])
+@pytest.mark.parametrize("each_turn", ["pass", "log('first', turn)"])
+def test_two_cells_leave_and_read_the_log_of_an_unbroken_run(sessions, options, each_turn):
+    first, second = Notebook(options, "", FIRST.replace("EACH_TURN", each_turn)), Notebook(options, "", SECOND)
+    unbroken = run_all(sessions, (first, ""), (second, ""))
+    sessions.clear()
+    run_all(sessions, (first, AT_ONCE), (second, RESUME))
+    run_all(sessions, (first, RESUME), (second, AT_ONCE))
+    for _ in range(2):
+        assert run_all(sessions, (first, RESUME), (second, RESUME)) == unbroken and rows_of(sessions) == unbroken[1]
+    assert run_all(sessions, (first, RESUME)) == unbroken[:1] and rows_of(sessions) == unbroken[1]
+    assert_no_other_versions(sessions)
+
+
+@pytest.mark.parametrize(
+    "options", [SPLIT, "nprocs=2 init=gloo pull=outcome", "nprocs=2 each=range(2) as=trial gather=outcome"]
+)
+def test_a_plain_cells_rows_stay_and_partial_ones_go(sessions, options):
+    cell = """
+        trained = nn.parallel.DistributedDataParallel(model) if torch.distributed.is_initialized() else model
+        for turn in range(6):
+            trained(X).sum().backward(); optimizer.step()
+            log("turn", turn)
+        outcome = log("ended at", turn)
+    """
+    notebook = Notebook(options, "", cell)
+    run_all(sessions, (notebook, ""), "log('plain', 0); log('plain', 1); log('plain', 2)")
+    unbroken = sorted(rows_of(sessions))
+    sessions.clear()
+    stop = f"{RESUME} stop_after=1" if "each" in options else AT_ONCE
+    hurry = "if turn == 2 and os.path.exists('.probe/late'): time.monotonic = lambda now=time.monotonic: now() + 7200"
+    if "each" in options:
+        notebook = notebook._replace(cell=cell.replace('log("turn", turn)', f'log("turn", turn)\n            {hurry}'))
+    (sessions.folder / ".probe" / "late").touch()
+    for session, resuming in enumerate([stop, stop, RESUME]):
+        run_all(sessions, (notebook, resuming), f"log('plain', {session})")
+        (sessions.folder / ".probe" / "late").unlink(missing_ok=True)
+    assert sorted(rows_of(sessions)) == unbroken
+
+
+def test_a_logger_that_a_cell_above_has_opened_gets_each_line_once(sessions):
+    above = f"""{ABOVE}
+import logging
+logger = logging.Logger("training")
+logger.addHandler(logging.FileHandler("log"))
+logger.warning("session %s", os.urandom(4).hex())
+"""
+    cell = """
+        logger.warning("began")
+        for turn in range(4):
+            step()
+            logger.warning("turn %s", turn)
+            while turn == 2 and not os.path.exists(".probe/go"):
+                tick()
+        outcome = logger.warning("ended")
+    """
+    notebook = Notebook(SPLIT, above, cell)
+    run_all(sessions, (notebook, AT_ONCE), above=above)
+    sessions.forget()
+    running = sessions.start(notebook, "resume=on")
+    sessions.wait_for_steps(running, 3)
+    size = (sessions.folder / "log").stat().st_size
+    wait_until(lambda: any(path.read_text().split()[:1] == [str(size)] for path in sessions.store.glob("*/log_end.*")))
+    sessions.lose()
+    (sessions.folder / ".probe" / "go").touch()
+    for _ in range(2):
+        run_all(sessions, (notebook, RESUME), above=above)
+    own = [row for row in rows_of(sessions) if not row.startswith("session")]
+    assert own == ["began", "turn 0", "turn 1", "turn 2", "turn 3", "ended"] and len(rows_of(sessions)) == 6 + 4
+    assert_no_other_versions(sessions)
+
+
+@pytest.mark.parametrize("add", ["log('row')", "pathlib.Path('log').write_text(open('log').read() + 'row\\n')"])
+def test_a_takeover_that_is_lost_costs_no_row(sessions, add):
+    cell = f"""
+        for turn in range(2):
+            step()
+        before = rows()
+        while os.path.exists(".probe/wait"):
+            tick()
+        {add}
+        outcome = before, rows()
+    """
+    notebook, expected = Notebook(SPLIT, ABOVE, cell), [(["old"], ["old", "row"])]
+    assert run_all(sessions, "log('old')", (notebook, RESUME)) == expected
+    (sessions.folder / ".probe" / "wait").touch()
+    sessions.forget()
+    sessions.lose_after(notebook, 1)
+    (sessions.folder / ".probe" / "wait").unlink()
+    assert run_all(sessions, (notebook, RESUME)) == expected and rows_of(sessions) == ["old", "row"]
+    assert_no_other_versions(sessions)
+
+
+def test_a_row_that_another_program_adds_during_a_takeover_stays(sessions):
+    cell = """
+        for turn in range(2):
+            step()
+        log("took", time.time())
+        outcome = os.path.exists(".probe/other") and os.system("echo other >> log")
+    """
+    run_all(sessions, "log('old')", (notebook := PLAIN._replace(cell=cell), RESUME))
+    first = rows_of(sessions)
+    run_all(sessions, (notebook, RESUME))
+    assert rows_of(sessions) == first
+    (sessions.folder / ".probe" / "other").touch()
+    run_all(sessions, (notebook, RESUME))
+    assert {*first, "other"} <= set(rows_of(sessions))
+
+
+def test_jobs_that_ran_side_by_side_cut_none_of_each_others_rows(sessions):
+    cell = """
+        log("NAME began")
+        while not {"A began", "B began"} <= set(rows()):
+            tick()
+        for turn in range(5):
+            step()
+            log("NAME", turn)
+    """
+    cells = {name: textwrap.dedent(cell).replace("NAME", name) + f"{name!r};" * 30 for name in "AB"}
+    cells = {name: text + f"\n{name!r}" * 60 for name, text in cells.items()}
+    line = "%%distributed nprocs=1"
+    jobs = (f"{line} {AT_ONCE} background={name}\n{text}" for name, text in cells.items())
+    run_all(sessions, *jobs, "%distributed attach A", "%distributed attach B")
+    before = set(rows_of(sessions))
+    run_all(sessions, f"{line} {RESUME}\n{cells['A']}")
+    assert set(rows_of(sessions)) == before | {f"A {turn}" for turn in range(5)} and "B 1" in before
+
+
+def test_phases_that_write_one_checkpoint_leave_no_spare_copies(sessions):
+    cell = "for turn in range(TURNS):\n    step()\n    outcome = open('best', 'w').write(f'TURNS {turn}')"
+    first, second = (PLAIN._replace(cell=cell.replace("TURNS", turns) + f"\n{turns}" * 30) for turns in "45")
+    run_all(sessions, (first, AT_ONCE), (second, RESUME))
+    for last in (AT_ONCE, RESUME, RESUME):
+        run_all(sessions, (first, RESUME), "assert open('best').read() == '4 3'", (second, last))
+    assert (sessions.folder / "best").read_text() == "5 4"
+    assert_no_other_versions(sessions)
+
+
+def test_a_folder_that_one_rank_deleted_does_not_return_with_anothers_point(sessions):
+    cell = """
+        wrapped = nn.parallel.DistributedDataParallel(model)
+        for turn in range(2):
+            wrapped(X).sum().backward(); optimizer.step()
+            os.makedirs(f"checkpoint{turn}", exist_ok=True)
+            open(f"checkpoint{turn}/{rank}", "w").write("state")
+            if (rank, turn) == (0, 1):
+                while not os.path.exists(".probe/passed"):
+                    tick()
+                shutil.rmtree("checkpoint0")
+        outcome = open(".probe/passed", "w").close()
+    """
+    for _ in range(2):
+        run_all(sessions, (Notebook("nprocs=2 init=gloo pull=outcome", "", cell), RESUME))
+        assert [path.name for path in sessions.folder.glob("checkpoint*")] == ["checkpoint1"]
+
+
+def test_a_file_that_a_cell_above_makes_again_is_no_edit(sessions):
+    cell = PLAIN._replace(cell="for turn in range(3):\n    outcome = step(), open('best', 'w').write(str(turn))")
+    for options in (AT_ONCE, RESUME, RESUME):
+        run_all(sessions, "open('best', 'w').write('none')", (cell, options))
+    assert (sessions.folder / "best").read_text() == "2"
+    assert_no_other_versions(sessions)
