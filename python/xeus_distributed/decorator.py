@@ -6,6 +6,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import FunctionType
 from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 Arguments = ParamSpec("Arguments")
@@ -82,7 +83,7 @@ def distributed(function: Any = None, /, **options: Any) -> Any:
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        if "XEUS_DISTRIBUTED_GPUS" in os.environ:
+        if is_in_rank():
             return function(*arguments, **keywords)
         from .notebook.magics import calls
 
@@ -92,6 +93,16 @@ def distributed(function: Any = None, /, **options: Any) -> Any:
         )
 
     return call
+
+
+def is_in_rank() -> bool:
+    return "XEUS_DISTRIBUTED_GPUS" in os.environ
+
+
+def undecorated(function: Any) -> Any:
+    """The user's function, if `function` is what `distributed` has made of it. Anything else comes back as it is."""
+    is_ours = type(function) is FunctionType and function.__code__.co_filename == __file__
+    return getattr(function, "__wrapped__", function) if is_ours else function
 
 
 def _check(options: Mapping[str, Any]) -> None:
