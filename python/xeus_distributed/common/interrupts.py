@@ -19,12 +19,19 @@ with relied_on("Python", "each cell starts a little later"):
 class _Handler:
     """Tells the core that Python has seen the interrupt, so that its reminders stop, and then calls `act`."""
 
+    calls = 0
+
     def __init__(self, act: Callable[[], None]) -> None:
         self._act = act
 
     def __call__(self, *_: object) -> None:
         _core.interrupt_taken()
+        _Handler.calls += 1
         self._act()
+
+
+def count_so_far() -> int:
+    return _Handler.calls
 
 
 def handle_with(act: Callable[[], None]) -> Any:

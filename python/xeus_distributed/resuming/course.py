@@ -68,6 +68,11 @@ class Course:
         self._sites: dict[str, Site] = {}
         self.is_partial = False
         """Whether `stop_after=` has kept some of the training from running."""
+        self._interrupts_before, self._has_met_interrupt = interrupts.count_so_far(), False
+
+    def was_interrupted(self) -> bool:
+        """The cell may have caught the Stop. What it computes after that is not what an unbroken run does."""
+        return self._has_met_interrupt or interrupts.count_so_far() > self._interrupts_before
 
     def rewriter(self, file: str) -> rewriting.Rewriter:
         return rewriting.Rewriter("cell", self, functools.partial(self._new_site, file))
@@ -111,7 +116,7 @@ class Course:
                 self._stop_line = ending.enter_context(contextlib.closing(StopLine(self._folder.job())))
             if self._saves:
                 with self._refusing():
-                    progress = Progress(lambda: self.steps > 0, self.has_stopped)
+                    progress = Progress(lambda: self.steps > 0, lambda: self.has_stopped() or self.was_interrupted())
                     self.keeper = Keeper(self._plan, self._folder, self._team, progress)
                     ending.callback(self.keeper.close)
                     self.keeper.open()
@@ -126,7 +131,9 @@ class Course:
             ending.callback(self.patches.close)
             self.patches.open()
             yield
-            if self.keeper is not None and not self.is_partial and self._is_own_thread():
+            if self.keeper is not None and self.was_interrupted():
+                self._say("resume=on: a Stop has cut the training short. Run the cell again to go on")
+            elif self.keeper is not None and not self.is_partial and self._is_own_thread():
                 with self._refusing():
                     self.keeper.finish(self.steps)
         if self.is_partial:
@@ -332,6 +339,8 @@ class Course:
     def _can_save(self, loop: Loop) -> bool:
         if self.keeper is None or not self._saves or loop.before is None or self.keeper.pending or self.is_partial:
             return False
+        if self.was_interrupted():
+            return False
         outer = self.loops[-2] if loop.needs_outer_point else None
         return outer is None or outer.turn_of_point == outer.turn - 1
 
@@ -393,6 +402,8 @@ class Course:
     def leave(self, loop: Loop, error: BaseException | None) -> bool:
         """Forgets the loop and those inside it. Returns whether its `with` statement is to swallow the error."""
         del self.loops[self.loops.index(loop) :]
+        # ipykernel's interrupts do not come through our handler.
+        self._has_met_interrupt |= isinstance(error, KeyboardInterrupt)
         has_trained = self.steps > loop.steps_at_entry
         if has_trained or (loop.turn > 0 and not loop.is_late):
             loop.site.note_run(has_trained, not self._pace.is_worth_a_point(time.monotonic() - loop.began_at))

@@ -147,8 +147,8 @@ class SplitRun:
 
     def _note_end_of_work(self, error: BaseException | None) -> None:
         if self.course is not None:
-            works = self._notebook.works
-            works.note_end(self._work, self._body, self._options, error is not None, self.course.is_partial)
+            works, has_failed = self._notebook.works, error is not None or self.course.was_interrupted()
+            works.note_end(self._work, self._body, self._options, has_failed, self.course.is_partial)
 
     def _save(self, error: BaseException | None) -> None:
         if self._autosaves.end(error) and self._store is not None:
