@@ -1597,3 +1597,81 @@ outcome = [replicate() for _ in range(3)]
         sessions.kernel.ok(cell)
         outcomes.append(sessions.kernel.value("outcome"))
     assert outcomes[0] == outcomes[1] and len(set(outcomes[0])) == 3 and sessions.steps == 6
+
+
+def test_equal_calls_of_two_cells_each_take_their_own_work_over(sessions):
+    above = f"""{MODEL}
+import xeus_distributed
+@xeus_distributed.distributed(nprocs=1, resume=True)
+def replicate():
+    for turn in range(2):
+        step()
+        drawn = os.urandom(4).hex()
+    return drawn
+"""
+    outcomes = []
+    for _ in range(2):
+        sessions.forget()
+        for cell in (above, "first = replicate()", "second = replicate()"):
+            sessions.kernel.ok(cell)
+        outcomes.append(sessions.kernel.value("first, second"))
+    assert outcomes[0] == outcomes[1] and len(set(outcomes[0])) == 2 and sessions.steps == 4
+    assert "trains again" in sessions.kernel.ok("second = replicate()").text and sessions.steps == 6
+
+
+def test_always_takes_the_work_that_fits_best(sessions):
+    cell = PLAIN._replace(cell="for turn in range(turns):\n    step()\noutcome = turn, bool(run_name)")
+    for session in "ab":
+        sessions.forget()
+        sessions.kernel.ok(f"{MODEL}run_name = {session!r}")
+        for turns in (2, 3):
+            sessions.kernel.ok(f"turns = {turns}")
+            assert sessions.run(cell, "resume=always", runs_above=False).outcome == (turns - 1, True)
+    assert sessions.steps == 5
+
+
+def test_a_function_of_a_module_goes_on(sessions):
+    module = f"""{MODEL}
+import xeus_distributed
+@xeus_distributed.distributed(nprocs=1, resume=True, stop_after=1e-9 if os.path.exists(".probe/stop") else 1)
+def train():
+    for turn in range(5):
+        step()
+    return turn
+"""
+    (sessions.folder / "phases.py").write_text(module)
+    (sessions.folder / ".probe" / "stop").touch()
+    for last_turn in (1, 4):
+        sessions.forget()
+        sessions.kernel.ok("import sys; sys.modules.pop('phases', None)\nimport phases\noutcome = phases.train()")
+        (sessions.folder / ".probe" / "stop").unlink(missing_ok=True)
+        assert sessions.kernel.value("outcome") == last_turn
+    assert sessions.steps == 2 + 4
+    (sessions.folder / "phases.py").write_text(module.replace("range(5)", "range(15)"))
+    sessions.forget()
+    assert "has changed" in sessions.kernel.run("import importlib, phases\nimportlib.reload(phases).train()").text
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_a_stop_that_the_cell_catches_leaves_its_work_unfinished(name):
+    cell = """
+        outcome = []
+        for fold in range(3):
+            try:
+                for turn in range(20):
+                    step()
+                    while (fold, turn) == (1, 0) and not os.path.exists(".probe/go"):
+                        tick()
+                outcome.append(digests(model=model))
+            except:
+                continue
+    """
+    notebook = PLAIN._replace(cell=cell)
+    with Sessions(name) as sessions:
+        running = sessions.start(notebook, RESUME)
+        sessions.wait_for_steps(running, 23)
+        sessions.kernel.interrupt()
+        assert "a Stop has cut the training short" in running.finish().text
+        (sessions.folder / ".probe" / "go").touch()
+        last = sessions.run(notebook, RESUME, runs_above=False)
+        assert last.steps < 60 and last.outcome == sessions.run(notebook).outcome, last.text

@@ -83,13 +83,16 @@ class WorkNotes(TypedDict):
     cell: str
     arguments: str
     """A call with other arguments is other work, such as the next fold, and no change to this work."""
+    caller: str
+    """A few bits of the digest of the cell that made the call, since two cells may make the same one."""
     store: str
     seal: str
     """A slow digest of all the inputs."""
     hints: dict[str, str]
     """A few bits of each input's digest."""
-    weights: dict[str, list[list[float]]]
-    seed: int | None
+    weights: dict[str, list[Any]]
+    generator: Any
+    """Both are as in `notebook/resuming/weights.py`."""
 
 
 class Resuming(TypedDict):

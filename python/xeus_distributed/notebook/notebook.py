@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .. import _core
@@ -22,7 +23,15 @@ if TYPE_CHECKING:
 class Notebook:
     """The shell, the core's session and the Python state that last from one distributed cell to the next."""
 
-    def __init__(self, shell: Any, session: _core.Session, tracker: Tracker, imports: NotebookImports) -> None:
+    def __init__(
+        self,
+        shell: Any,
+        session: _core.Session,
+        tracker: Tracker,
+        imports: NotebookImports,
+        text_of_running_cell: Callable[[], str],
+    ) -> None:
+        self._text_of_running_cell = text_of_running_cell
         self.shell, self.session, self.tracker, self.imports = shell, session, tracker, imports
         self.bodies = BodyReader(shell)
         self.binder = Binder(shell.user_ns, lambda: session.new_folder(environment()))
@@ -35,4 +44,4 @@ class Notebook:
         # Only cells with resume=on or stop_after= pay for this import.
         from .resuming.works import Works
 
-        return Works(self.shell.user_ns)
+        return Works(self.shell.user_ns, self._text_of_running_cell)

@@ -105,7 +105,9 @@ class KernelState:
         # `Notebook` is imported at the first cell, to keep cloudpickle and the rest out of the kernel's start.
         from ..notebook import Notebook
 
-        return Notebook(self.shell, self.session, self._tracker, self._imports)
+        return Notebook(
+            self.shell, self.session, self._tracker, self._imports, lambda: getattr(self._begun, "raw_cell", "")
+        )
 
     def _digest_of_edits_now(self) -> str:
         self._tracker.forget()

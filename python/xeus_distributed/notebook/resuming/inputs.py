@@ -4,32 +4,33 @@ from __future__ import annotations
 
 import ast
 import collections
+import dis
 import functools
 import hashlib
-import math
+import itertools
+import os
 import pathlib
 import re
-import sys
 from collections.abc import Iterable, Mapping
+from types import CodeType
 from typing import Any, NamedTuple
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from ... import _core
+from ... import _core, decorator
 from ...common.kinds import has_class_named, instance_of
+from ...common.secret_texts import secrets_of_environment
 from ...resuming.state.kinds import Sorter
 from ...transfer import frameworks, sent_generators, stored_code
 from ...transfer.fingerprints import exact
-from ...transfer.fingerprints.values import is_passing, joined, of_buffer
+from ...transfer.fingerprints.values import environment_names_in, is_passing, joined, of_buffer
 from ...transfer.garbage import collection_paused
 from ..text import callers
 from ..text.body import Body
 from .times import Times
+from .weights import Generator, Weight, generator_now, weight_of
 
-Samples = list[list[float]]
-"""A few numbers of each of a value's weights."""
 _ARGUMENTS = "the call's arguments"
-_NUMBERS_OF_A_WEIGHT = 24
 _MOST_WEIGHTS = 200
 _OF_THE_SESSION = {
     "logging_dir", "run_name", "hub_token", "distributed_state", "__cached__setup_devices", "_n_gpu", "local_rank",
@@ -46,12 +47,12 @@ _OF_LAUNCHERS = (
 
 
 class Inputs(NamedTuple):
-    """What a cell's work depends on: a digest of each input, samples of the weights, and torch's seed."""
+    """What a cell's work depends on: a digest of each input, samples of the weights, and torch's generator."""
 
     digests: dict[str, bytes]
     """By words for a message, such as "`rows`". Weights count by their shapes alone."""
-    weights: dict[str, Samples]
-    seed: int | None
+    weights: dict[str, list[Weight]]
+    generator: Generator | None
     has_trial: bool
     """Whether one of the inputs is a trial of Optuna's."""
 
@@ -76,7 +77,8 @@ class _InputReader(exact.ExactReader):
         super().__init__(keeps_code_inside=False)
         self._left_out, self._times, self._sorter = left_out, times, Sorter()
         self._with_traces_of_use = False
-        self.samples: Samples = []
+        self.samples: list[Weight] = []
+        self.environment: dict[str, str] = {}
         self.has_trial = False
 
     def _add_global(self, home: dict[str, Any], name: str) -> None:
@@ -91,6 +93,15 @@ class _InputReader(exact.ExactReader):
 
     def read(self, value: Any) -> bytes:
         return super().read(self._times.without_time(value))
+
+    def _environment_of(self, code: CodeType) -> list[str | None]:
+        """Makes each variable an input of its own. One that the code only sets is none, and a key may be renewed."""
+        steps = itertools.pairwise(dis.get_instructions(code)) if (names := environment_names_in(code)) else ()
+        loaded = [step.argval for step, then in steps if then.opname != "STORE_SUBSCR"]
+        found = {name: os.environ[name] for name in names if name in os.environ and name in loaded}
+        secrets = secrets_of_environment() if found else ()
+        self.environment.update((name, text) for name, text in found.items() if text not in secrets)
+        return []
 
     def _parts_of(self, value: Any) -> Iterable[bytes]:
         self.has_trial |= instance_of(value, "optuna.trial", "Trial")
@@ -151,9 +162,7 @@ class _InputReader(exact.ExactReader):
         if not (self._is_in_model or tensor.requires_grad or instance_of(tensor, "torch.nn", "Parameter")):
             return super()._of_tensor(tensor)
         if not (tensor.is_meta or tensor.is_sparse or tensor.is_complex()):
-            numbers = tensor.data.reshape(-1)
-            numbers = numbers[:: max(1, len(numbers) // _NUMBERS_OF_A_WEIGHT)][:_NUMBERS_OF_A_WEIGHT]
-            self.samples.append([float(f"{number:.7g}") if math.isfinite(number) else 0 for number in numbers.tolist()])
+            self.samples.append(weight_of(tensor))
         return [self.read([tuple(tensor.shape), str(tensor.dtype), tensor.requires_grad])]
 
 
@@ -170,15 +179,19 @@ def read(values: dict[str, Any], body: Body, options: _core.Options, more: Mappi
     reader.add_names(values, {*usage.reads, *usage.of_functions, *options.push}, body.all_imports)
     labelled = {**_settings(options), **more, **_of_call(callers.variables_for(usage, options.push))}
     reader.inputs += (exact.Input(label, value) for label, value in labelled.items())
-    digests, weights = collections.defaultdict[str, bytes](bytes), collections.defaultdict[str, Samples](list)
+    digests, weights = collections.defaultdict[str, bytes](bytes), collections.defaultdict[str, list[Weight]](list)
     with collection_paused():
         # Reading one input may add others.
         for label, value in reader.inputs:
             digests[label] += reader.digest_of(value).contents
             samples, reader.samples = reader.samples, []
             weights[label] += samples[:: len(samples) // _MOST_WEIGHTS + 1]
+        reader.read(compile(body.tree, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True))
+    for name, text in reader.environment.items():
+        digests[f"the environment variable {name}"] = reader.read(text)
+    digests["which environment variables are set"] = reader.read(sorted(reader.environment))
     sampled = {label: samples for label, samples in weights.items() if samples}
-    return Inputs(dict(digests), sampled, _seed(), reader.has_trial)
+    return Inputs(dict(digests), sampled, generator_now(), reader.has_trial)
 
 
 def _of_call(variables: dict[str, Any]) -> dict[str, Any]:
@@ -187,14 +200,9 @@ def _of_call(variables: dict[str, Any]) -> dict[str, Any]:
         case []:
             return {}
         case [functools.partial() as call]:
-            return {"the function": call.func, _ARGUMENTS: [call.args, sorted(call.keywords.items())]}
+            function = decorator.undecorated(call.func)
+            return {"the function": function, _ARGUMENTS: [call.args, sorted(call.keywords.items())]}
     return {_ARGUMENTS: sorted(variables.items())}
-
-
-def _seed() -> int | None:
-    """The seed that torch chooses for itself has 53 bits or more."""
-    torch = sys.modules.get("torch")
-    return None if torch is None or torch.initial_seed() >= 1 << 32 else int(torch.initial_seed())
 
 
 def _settings(options: _core.Options) -> dict[str, Any]:
@@ -205,27 +213,3 @@ def _settings(options: _core.Options) -> dict[str, Any]:
         "env=": sorted(options.env.items()),
         "accelerate=": options.accelerate,
     }
-
-
-def are_other_weights(first: Samples, now: Samples) -> bool:
-    """False also for a second draw of the same initialisation, which a notebook without a seed makes in each session.
-
-    Two such draws have unrelated numbers. Training gives related ones, and moves those that began as a constant.
-    """
-    pairs = [(old, new) for old, new in zip(first, now, strict=False) if old != new]
-    if any(len(old) > 1 and 1 in (len(set(old)), len(set(new))) for old, new in pairs):
-        return True
-    products = count = 0.0
-    for old, new in pairs:
-        if len(old) <= 3:
-            continue
-        old, new = _centred(old), _centred(new)
-        products += (
-            len(old) * math.fsum(a * b for a, b in zip(old, new, strict=True)) / math.hypot(*old) / math.hypot(*new)
-        )
-        count += len(old)
-    return count > 0 and products / count > min(0.9999, 5 / math.sqrt(count))
-
-
-def _centred(numbers: list[float]) -> list[float]:
-    return [number - math.fsum(numbers) / len(numbers) for number in numbers]

@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from IPython.core.error import UsageError
@@ -24,7 +24,7 @@ from ...resuming.state.draws import read as read_draws
 from ...resuming.state.rewinding import Start
 from ...resuming.state.walk import Scope
 from ..text.body import Body
-from . import inputs
+from . import inputs, weights
 from .inputs import Inputs
 from .times import Times
 
@@ -83,8 +83,8 @@ class Work:
 class Works:
     """The cells with `resume=on` or `stop_after=` of one kernel."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
-        self._values, self._began_at = values, time.time()
+    def __init__(self, values: dict[str, Any], text_of_running_cell: Callable[[], str]) -> None:
+        self._values, self._text_of_running_cell, self._began_at = values, text_of_running_cell, time.time()
         self._own: dict[str, Work] = {}
         self._partial_cells: set[str] = set()
 
@@ -127,7 +127,8 @@ class Works:
         repeats = sum(own.is_finished and own.call == call for own in self._own.values())
         arguments = call[1] and f"{call[1]} {repeats}"
         found = [candidate for candidate in found if candidate.notes["arguments"] == arguments]
-        earlier, work, plan["why_anew"] = self._choose(body, now, arguments, found, options.resumes_always)
+        caller = _hint_at(self._text_of_running_cell()) if arguments else ""
+        earlier, work, plan["why_anew"] = self._choose(body, now, arguments, caller, found, options.resumes_always)
         if work is None:
             salt = os.urandom(16).hex()
             key = now.seal(now.digests, salt)
@@ -136,6 +137,7 @@ class Works:
                 began_at=began_at,
                 cell=cell,
                 arguments=arguments,
+                caller=caller,
                 store="",
                 seal=_digest_of_key(key),
                 hints=now.hints(salt),
@@ -187,7 +189,7 @@ class Works:
             undoing.undo_run(run, keeps_folders=bool(options.split) and run.started_at() >= self._began_at)
 
     def _choose(
-        self, body: Body, now: Inputs, arguments: str, found: list[_EarlierWork], despite_changes: bool
+        self, body: Body, now: Inputs, arguments: str, caller: str, found: list[_EarlierWork], despite_changes: bool
     ) -> tuple[_EarlierWork | None, Work | None, str]:
         """Two cells may have one text, as `trainer.train()` is, so any work that fits comes before a refusal."""
         cell, refusal = _digest_of(body), ""
@@ -196,20 +198,14 @@ class Works:
                 own.is_finished |= earlier.is_finished
         alike = [own for own in self._own.values() if (own.notes["cell"], own.notes["arguments"]) == (cell, arguments)]
         has_finished = any(own.is_finished for own in alike)
-        for earlier in found:
-            if earlier.notes["cell"] != cell or not earlier.has_points:
-                continue
-            own = self._own.get(earlier.notes["work"])
-            if own is not None and own.is_finished:
-                continue
-            work, differences = _compare(earlier.notes, own, now)
+        done_here = [known for known in alike if known.is_finished and not _compare(known.notes, known, now)[1]]
+        for earlier, work, differences in self._by_fit(cell, now, caller, found):
             if differences and despite_changes:
                 notices.say(f"resume=always: this has changed since the first run: {_listed(differences)}")
-                differences = []
-            if not differences and not (
-                earlier.is_finished
-                and any(known.is_finished and not _compare(known.notes, known, now)[1] for known in alike)
-            ):
+                differences.clear()
+            # A cell that runs a second time trains again, and another cell that makes the same call has its own work.
+            is_repeat = any(caller == known.notes["caller"] or caller != earlier.notes["caller"] for known in done_here)
+            if not differences and not (earlier.is_finished and is_repeat):
                 if running := [run.name for run in earlier.runs if run.is_running()]:
                     raise UsageError(f"resume=on: the run {running[0]} is still doing this work")
                 return (
@@ -233,6 +229,17 @@ class Works:
         if any(run.words_in("dropped") for earlier in found if earlier.notes["cell"] == cell for run in earlier.runs):
             return None, None, "the store has deleted the cell's results for room, so it trains again; see store_limit="
         return None, None, "there is no earlier run to go on from, so the cell starts from the beginning"
+
+    def _by_fit(
+        self, cell: str, now: Inputs, caller: str, found: list[_EarlierWork]
+    ) -> list[tuple[_EarlierWork, Work, list[str]]]:
+        """The work that the cell might go on with, each with the inputs that differ. The latest wins a tie."""
+        fits = []
+        for earlier in found:
+            own = self._own.get(earlier.notes["work"])
+            if earlier.notes["cell"] == cell and earlier.has_points and not (own is not None and own.is_finished):
+                fits.append((earlier, *_compare(earlier.notes, own, now)))
+        return sorted(fits, key=lambda fit: (len(fit[2]), fit[0].notes["caller"] != caller))
 
     def _rewind(self, work: Work, earlier: _EarlierWork | None, body: Body) -> None:
         if work.start is not None:
@@ -296,6 +303,11 @@ def _digest_of(body: Body) -> str:
     return hashlib.sha256(inputs.text_of(body).encode(errors="replace")).hexdigest()[:32]
 
 
+def _hint_at(text: str) -> str:
+    """Is too short to give away a password in the text."""
+    return hashlib.sha256("".join(text.split()).encode(errors="replace")).hexdigest()[:3]
+
+
 def _digest_of_key(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()[:32]
 
@@ -350,26 +362,35 @@ def _compare(notes: WorkNotes, own: Work | None, now: Inputs) -> tuple[Work, lis
         states = [own.first, *filter(None, [own.left])]
 
         def is_as_in(state: Inputs, label: str) -> bool:
-            has_other_weights = inputs.are_other_weights(state.weights.get(label, []), now.weights.get(label, []))
+            has_other_weights = _has_other_weights(now, label, state.weights.get(label, []), state.generator)
             return state.digests.get(label) == now.digests.get(label) and not has_other_weights
 
         differences = [label for label in own.first.digests if not any(is_as_in(state, label) for state in states)]
-        return own, differences + _other_seed([state.seed for state in states], now)
+        return own, differences + _other_seed([state.generator for state in states], now)
     key, hints = now.seal(notes["hints"], notes["work"]), now.hints(notes["work"])
     differences = [label for label, hint in notes["hints"].items() if hints.get(label) != hint]
     if not differences and _digest_of_key(key) != notes["seal"]:
         differences = ["one of the cell's inputs"]
+    generator = notes["generator"] and weights.Generator(*notes["generator"])
     differences += (
         f"the weights in {label}"
         for label, samples in notes["weights"].items()
-        if label not in differences and inputs.are_other_weights(samples, now.weights.get(label, []))
+        if label not in differences
+        and _has_other_weights(now, label, [weights.Weight(*sample) for sample in samples], generator)
     )
-    return Work(notes, key.hex(), now), differences + _other_seed([notes["seed"]], now)
+    return Work(notes, key.hex(), now), differences + _other_seed([generator], now)
 
 
-def _other_seed(seeds: list[int | None], now: Inputs) -> list[str]:
+def _has_other_weights(
+    now: Inputs, label: str, first: list[weights.Weight], generator: weights.Generator | None
+) -> bool:
+    repeated_draws = generator.draws if generator is not None and generator == now.generator else 0
+    return weights.are_other(first, now.weights.get(label, []), repeated_draws)
+
+
+def _other_seed(generators: list[weights.Generator | None], now: Inputs) -> list[str]:
     """Seeds differ only if both sides have one, since a kernel may have a seed merely from an earlier cell."""
-    differs = now.seed is not None and None not in seeds and now.seed not in seeds
+    differs = now.generator is not None and all(first and first.seed != now.generator.seed for first in generators)
     return ["torch's seed"] if differs else []
 
 

@@ -82,6 +82,12 @@ def is_passing(attribute: str) -> bool:
     return attribute in ("training", "_iterator") or (attribute.startswith("_") and attribute.endswith("hash"))
 
 
+def environment_names_in(code: CodeType) -> list[str]:
+    """The texts in the code that may name environment variables."""
+    texts = [constant for constant in code.co_consts if type(constant) is str and constant.isidentifier()]
+    return texts if {"environ", "getenv"} & set(code.co_names) else []
+
+
 class Reader:
     """Walks a value and computes its digest, which is the same in any process.
 
@@ -182,9 +188,11 @@ class Reader:
         return [self.read([code, function.__defaults__, function.__kwdefaults__, variables, used_globals])]
 
     def _of_code(self, code: CodeType) -> list[bytes]:
-        texts = [constant for constant in code.co_consts if type(constant) is str and constant.isidentifier()]
-        variables = list(map(os.environ.get, texts)) if {"environ", "getenv"} & set(code.co_names) else []
+        variables = self._environment_of(code)
         return [code.co_code, self.read([code.co_consts, code.co_names, code.co_varnames, variables])]
+
+    def _environment_of(self, code: CodeType) -> list[str | None]:
+        return list(map(os.environ.get, environment_names_in(code)))
 
     def _of_object(self, value: Any) -> list[bytes]:
         kind = type(value)
