@@ -25,11 +25,11 @@ from . import files
 from .errors import CannotSave, ResumeError
 from .file_history import EventList, FileHistory
 from .file_versions import Listed, Status
-from .files import EarlierFiles, Files
 from .frameworks import torch as of_torch
 from .loops import Loop, State
 from .points import Draft, Point, Points, Position, Saved
 from .read_files import ReadFiles
+from .returning_files import EarlierFiles, ReturningFiles
 from .state import bulk, draws, names_of_files, slots
 from .state.changes import Changes, LoadedChanges
 from .state.kinds import Kind
@@ -100,7 +100,7 @@ class Keeper:
         self._modules_at_start = set(sys.modules).difference(pending[-1].saved().imports if pending else ())
         self._events = EventList(folder.job, self._points.writer)
         original = plan["work"][:8]
-        self._files = Files([store.folder for store in self._points.stores], progress, self._events, original)
+        self._files = ReturningFiles([store.folder for store in self._points.stores], progress, self._events, original)
         self._reads = ReadFiles(self._files)
 
     def open(self) -> None:
