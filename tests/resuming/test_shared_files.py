@@ -214,3 +214,30 @@ def test_a_file_that_a_cell_above_makes_again_is_no_edit(sessions):
         run_all(sessions, "open('best', 'w').write('none')", (cell, options))
     assert (sessions.folder / "best").read_text() == "2"
     assert_no_other_versions(sessions)
+
+
+@pytest.mark.parametrize("write", ["log(turn)", "print(turn, file=held, flush=True)"])
+def test_a_row_that_another_program_adds_during_the_training_stays(sessions, write):
+    cell = f"""
+        held = open("log", "a") if {"held" in write} else None
+        for turn in range(3):
+            step()
+            {write}
+            while turn == 1 and not os.path.exists(".probe/go"):
+                tick()
+        outcome = turn
+    """
+    running = sessions.start(notebook := Notebook(SPLIT, ABOVE, cell), "resume=on")
+    sessions.wait_for_steps(running, 3)
+
+    def is_noticed():
+        with open(sessions.folder / "log", "a") as log:
+            log.write("other\n")
+        return any("grew unseen" in path.read_text() for path in sessions.store.glob("*/files"))
+
+    wait_until(is_noticed)
+    sessions.lose()
+    added = rows_of(sessions).count("other")
+    (sessions.folder / ".probe" / "go").touch()
+    run_all(sessions, (notebook, RESUME))
+    assert rows_of(sessions).count("other") == added and rows_of(sessions)[-1] == "2"

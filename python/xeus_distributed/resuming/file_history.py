@@ -29,7 +29,9 @@ class Event(NamedTuple):
 
     name: str
     """The path from the notebook's folder, if the file is inside it."""
-    what: Literal["made", "overwritten", "deleted", "cleared away", "changed by others", "made folder", "prepared"]
+    what: Literal[
+        "made", "overwritten", "deleted", "cleared away", "changed by others", "grew unseen", "made folder", "prepared"
+    ]
     """A run deletes what it has written itself, and clears away folders and others' files. Before its first step, it
     prepares folders and the files in them."""
     appends: bool = False
@@ -49,14 +51,15 @@ class EventList:
         """`job` makes the run's folder, so it is only called for the first event."""
         self._job, self._writer = job, writer
         self._is_closed, self._shows_life = threading.Event(), False
-        self._log_ends = log_ends.LogEnds()
+        self.log_ends = log_ends.LogEnds()
+        self._grown_unseen: set[str] = set()
 
     def add(self, event: Event) -> None:
         self._job().add_word(_LIST, json.dumps([self._writer, *event]))
         self.show_life()
 
     def follow_log(self, name: str, path: str) -> None:
-        self._log_ends.follow(name, path)
+        self.log_ends.follow(name, path)
         self.show_life()
 
     def show_life(self) -> None:
@@ -69,13 +72,18 @@ class EventList:
         # The run may have been deleted.
         with contextlib.suppress(OSError):
             while not self._is_closed.wait(_SHOW_LIFE_EVERY):
-                self._log_ends.note(job)
+                self._look_at_logs()
                 os.utime(os.path.join(job.folder, _LIST))
+
+    def _look_at_logs(self) -> None:
+        for name in set(self.log_ends.look(self._job())) - self._grown_unseen:
+            self._grown_unseen.add(name)
+            self.add(Event(name, "grew unseen"))
 
     def close(self) -> None:
         self._is_closed.set()
         if self._shows_life:
-            self._log_ends.note(self._job())
+            self._look_at_logs()
             self._job().add_word(_LIST, _CLOSED)
 
 
@@ -230,9 +238,15 @@ class FileHistory:
     def has_many_writers(self, path: str) -> bool:
         return len(self._writers.get(path, ())) > 1
 
+    def has_outside_writer(self, path: str) -> bool:
+        """A log that grows unseen by one of its several writers may have grown by another."""
+        return self.has(path, "changed by others") or (
+            self.has(path, "grew unseen") and not self.has_many_writers(path)
+        )
+
     def is_shared(self, path: str) -> bool:
         """Whether more than one rank, or something outside the runs, has ever written to the file."""
-        return self.has_many_writers(path) or self.has(path, "changed by others")
+        return self.has_many_writers(path) or self.has_outside_writer(path)
 
     def others_of(self, path: str, writer: Any) -> list[Any]:
         return [other for other in self._writers.get(path, ()) if other != writer]

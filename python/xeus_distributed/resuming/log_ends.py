@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from .. import _core
+from .file_versions import Status
+from .open_files import open_for_writing, position_in
 
 _COMPARED_BYTES = 4096
+_LOOKS_AFTER_OPENING = 2
+"""A write follows its opening, maybe after one more look."""
 
 
 class End(NamedTuple):
@@ -33,26 +38,67 @@ def _record_of(run: _core.Job, name: str) -> Path:
 
 
 class LogEnds:
-    """Keeps the ends of one rank's logs in its run's folder."""
+    """Keeps the ends of one rank's logs in its run's folder, and notices when another program makes one longer."""
 
     def __init__(self) -> None:
-        self._paths: dict[str, str] = {}
-        self._noted: dict[str, tuple[int, int]] = {}
+        self._names: dict[str, str] = {}
+        self._noted: dict[str, Status] = {}
+        self._descriptors: dict[str, list[int]] = {}
+        self._looks = 0
+        self._opened_at: dict[str, int] = {}
+        """By path, the number of the look during which the cell last opened the log."""
+        self._changing, self._changed_at = 0, 0
 
     def follow(self, name: str, path: str) -> None:
-        self._paths[name] = path
+        self._opened_at[path], self._names[path] = self._looks, name
 
-    def note(self, run: _core.Job) -> None:
-        for name, path in self._paths.copy().items():
+    def note_opening(self, path: str) -> None:
+        if path in self._names:
+            self._opened_at[path] = self._looks
+
+    @contextlib.contextmanager
+    def changing(self) -> Iterator[None]:
+        """For our own changes to the user's files."""
+        self._changing += 1
+        try:
+            yield
+        finally:
+            self._changed_at = self._looks
+            self._changing -= 1
+
+    def look(self, run: _core.Job) -> list[str]:
+        """Returns the names of the logs that have grown without a write of the cell's."""
+        self._looks, grown = self._looks + 1, []
+        for path, name in self._names.copy().items():
             # The cell may have deleted the log.
             with contextlib.suppress(OSError):
-                status = os.stat(path)
-                if self._noted.get(name) != (now := (status.st_size, status.st_mtime_ns)):
-                    # Ranks that share a log overwrite each other's record, which therefore has a fixed length.
-                    text = " ".join(f"{number:20}" for number in End(*now, _digest_before(path, status.st_size)))
-                    with open(os.open(_record_of(run, name), os.O_WRONLY | os.O_CREAT, 0o600), "w") as record:
-                        record.write(text)
-                    self._noted[name] = now
+                status, before = os.stat(path), self._noted.get(path)
+                now, is_own = (status.st_size, status.st_mtime_ns), self._may_have_written(path, status)
+                if now != before:
+                    self._noted[path] = now
+                    _write(_record_of(run, name), End(*now, _digest_before(path, status.st_size)))
+                    if before is not None and before[0] < now[0] and not is_own:
+                        grown.append(name)
+        return grown
+
+    def _may_have_written(self, path: str, status: os.stat_result) -> bool:
+        """Looks for the log's descriptors only once after an opening, since that takes the GIL from the training."""
+        looks_since_opening = self._looks - self._opened_at[path]
+        if looks_since_opening == _LOOKS_AFTER_OPENING:
+            target = os.path.realpath(path)
+            self._descriptors[path] = [number for number, file in open_for_writing() if file == target]
+        positions = {number: position_in(number, status) for number in self._descriptors.get(path, ())}
+        self._descriptors[path] = [number for number, position in positions.items() if position is not None]
+        if self._changing or min(looks_since_opening, self._looks - self._changed_at) <= _LOOKS_AFTER_OPENING:
+            return True
+        # A descriptor that has been closed since the last look may have written then.
+        return any(position is None or position >= status.st_size for position in positions.values())
+
+
+def _write(record: Path, end: End) -> None:
+    # Ranks that share a log overwrite each other's record, which therefore has a fixed length.
+    with open(os.open(record, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+        file.write(" ".join(f"{number:20}" for number in end))
 
 
 def end_as_left(runs: list[_core.Job], name: str, path: str) -> End | None:

@@ -19,6 +19,14 @@ def open_for_writing() -> Iterator[tuple[int, str]]:
                 yield int(number), os.readlink(link)
 
 
+def position_in(descriptor: int, file: os.stat_result) -> int | None:
+    """None if the descriptor no longer leads to that file."""
+    try:
+        return os.lseek(descriptor, 0, os.SEEK_CUR) if os.path.samestat(os.fstat(descriptor), file) else None
+    except OSError:
+        return None
+
+
 def can_read(descriptor: int) -> bool:
     try:
         return bool(os.lstat(f"/proc/self/fd/{descriptor}").st_mode & stat.S_IRUSR)

@@ -34,7 +34,7 @@ def put_back(runs: list[_core.Job], work: str, is_sweep: bool, cuts: bool, repla
     latest, is_whole = _latest_versions(runs)
     additions = Additions(history.shelf, work)
     for path in paths:
-        may_cut = cuts and is_whole and not history.has(path, "changed by others")
+        may_cut = cuts and is_whole and not history.has_outside_writer(path)
         if may_cut:
             additions.take_out(history, path)
         has_changed = history.has_changed_since(path)

@@ -35,7 +35,7 @@ def undo_later_changes(run: _core.Job, earlier: FileHistory) -> None:
 def _undo_files(history: FileHistory, paths: Iterable[str]) -> None:
     additions = Additions(history.shelf, "undone")
     for path in paths:
-        if history.has(path, "changed by others"):
+        if history.has_outside_writer(path):
             continue
         # Others' lines would lose their header with a log that the run has begun.
         if not history.is_own(path):
