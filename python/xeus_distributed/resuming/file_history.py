@@ -155,7 +155,7 @@ class FileHistory:
     """The events of some runs, by path, and which of the files are no longer theirs to undo."""
 
     def __init__(self, runs: list[_core.Job], folder: str, present: _core.Job | None = None) -> None:
-        """`present` is the run that asks, if its other trials may be writing already."""
+        """`present` is the run that asks. Changes since it began are those of its other trials or attempts."""
         earlier = [run for run in runs if present is None or run.name != present.name]
         runs = earlier if present is None else [*earlier, present]
         self.shelf = Shelf(folder)
@@ -179,7 +179,7 @@ class FileHistory:
             if fields[1] in ("made", "overwritten") and writer not in self._writers[path]:
                 self._writers[path].append(writer)
         self._runs, self._lives = earlier, list(map(_life_of, earlier))
-        self._alive_at = max((life.latest_end for life in self._lives), default=0)
+        self._alive_at = max((life.latest_end for life in self._lives), default=math.inf)
         self._alive_again_at = math.inf if present is None else present.started_at()
 
     def has(self, path: str, what: str) -> bool:

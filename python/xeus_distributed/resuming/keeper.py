@@ -150,8 +150,7 @@ class Keeper:
             self._others_that_touched,
             tables,
         )
-        present = self._folder.job() if self._team.is_trial else None
-        history = FileHistory(self._points.runs, self._files.folder, present)
+        history = FileHistory(self._points.runs, self._files.folder, self._folder.job())
         if history.events:
             # Putting files back is no event, and must not pass for somebody else's change either.
             self._events.show_life()
