@@ -659,13 +659,13 @@ def test_forgetting_done_runs_takes_overtaken_ones_and_leaves_what_undoes_a_file
             assert not os.path.exists(f"{turn}.txt")
             step()
             open(f"{turn}.txt", "w").close()
-            1 / (str(turn) != os.environ["FAIL_AT"])
+            1 / (str(turn) != open(".probe/fail_at").read())
         outcome = turn
     """
     notebook, listed = Notebook("nprocs=1 pull=outcome,model", MODEL, cell), []
     for options, fail_at in [(AT_ONCE, ""), ("resume=on autosave=off", "1"), ("resume=on", "3"), (RESUME, "")]:
         sessions.forget()
-        sessions.kernel.ok(f"import os; os.environ['FAIL_AT'] = {fail_at!r}")
+        (sessions.folder / ".probe" / "fail_at").write_text(fail_at)
         last = sessions.run(notebook, options)
         assert "AssertionError" not in last.text
         listed.append(sessions.kernel.ok("%distributed forget --done\n%distributed runs").saved_text)

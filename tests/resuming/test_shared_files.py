@@ -67,7 +67,7 @@ def test_two_cells_leave_and_read_the_log_of_an_unbroken_run(sessions, options, 
 
 
 @pytest.mark.parametrize(
-    "options", [SPLIT, "nprocs=2 init=gloo pull=outcome", "nprocs=2 each=range(2) as=trial gather=outcome"]
+    "options", [SPLIT, "nprocs=2 init=gloo pull=outcome", "nprocs=1 each=range(2) as=trial gather=outcome"]
 )
 def test_a_plain_cells_rows_stay_and_partial_ones_go(sessions, options):
     cell = """
@@ -82,7 +82,8 @@ def test_a_plain_cells_rows_stay_and_partial_ones_go(sessions, options):
     unbroken = sorted(rows_of(sessions))
     sessions.clear()
     stop = f"{RESUME} stop_after=1" if "each" in options else AT_ONCE
-    hurry = "if turn == 2 and os.path.exists('.probe/late'): time.monotonic = lambda now=time.monotonic: now() + 7200"
+    hurry = "if (trial, turn) == (1, 2) and os.path.exists('.probe/late'): "
+    hurry += "time.monotonic = lambda now=time.monotonic: now() + 7200"
     if "each" in options:
         notebook = notebook._replace(cell=cell.replace('log("turn", turn)', f'log("turn", turn)\n            {hurry}'))
     (sessions.folder / ".probe" / "late").touch()
@@ -241,3 +242,46 @@ def test_a_row_that_another_program_adds_during_the_training_stays(sessions, wri
     (sessions.folder / ".probe" / "go").touch()
     run_all(sessions, (notebook, RESUME))
     assert rows_of(sessions).count("other") == added and rows_of(sessions)[-1] == "2"
+
+
+RECORD = """
+    for turn in range(TURNS):
+        step()
+        pathlib.Path("best").write_text(f"TURNS {turn}")
+    table = pathlib.Path("log")
+    outcome = table.write_text(f"{table.read_text() if table.exists() else ''}TURNS ended at {turn}\\n")
+"""
+
+
+def phases(*options):
+    cells = (textwrap.dedent(RECORD).replace("TURNS", turns) + f"{turns}\n" * 60 for turns in "456")
+    return [Notebook(of_cell, "", cell) for of_cell, cell in zip(options, cells, strict=False)]
+
+
+@pytest.mark.parametrize("stopped", range(3))
+def test_a_table_of_three_phases_keeps_no_partial_row(sessions, stopped):
+    cells = phases(SPLIT, SPLIT, SPLIT)
+    run_all(sessions, *((cell, AT_ONCE if number == stopped else RESUME) for number, cell in enumerate(cells)))
+    for _ in range(2):
+        run_all(sessions, *((cell, RESUME) for cell in cells))
+        assert rows_of(sessions) == ["4 ended at 3", "5 ended at 4", "6 ended at 5"]
+    assert (sessions.folder / "best").read_text() == "6 5" and not list(sessions.folder.glob("*.edited*"))
+
+
+def test_a_table_that_a_sweep_shares_with_other_cells_stays_as_it_is(sessions):
+    cells = phases(SPLIT, "nprocs=1 each=range(2) as=trial gather=outcome", SPLIT)
+    for _ in range(2):
+        run_all(sessions, *((cell, RESUME) for cell in cells))
+        assert rows_of(sessions) == ["4 ended at 3", "5 ended at 4", "5 ended at 4", "6 ended at 5"]
+    assert not list(sessions.folder.glob("*.edited*"))
+
+
+def test_a_background_job_sees_what_has_changed_since_its_last_run(sessions):
+    cells = []
+    for name, phase in zip("AB", phases("", ""), strict=True):
+        cells += [f"%%distributed nprocs=1 resume=on background={name}\n{phase.cell}", f"%distributed attach {name}"]
+    for _ in range(2):
+        run_all(sessions, *cells)
+        assert rows_of(sessions) == ["4 ended at 3", "5 ended at 4"]
+    run_all(sessions, "open('best', 'w').write('mine')", *cells)
+    assert (sessions.folder / "best.edited").read_text() == "mine"

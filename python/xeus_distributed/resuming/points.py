@@ -133,12 +133,13 @@ class Points:
         return sorted(chains, key=_progress_of, reverse=True)
 
     def other_works(self, notebooks_folder: str) -> list[list[_core.Job]]:
-        """The runs of each other piece of work that was done in that folder."""
+        """The runs of each other piece of work in that folder, and each run there that has built on partial results."""
         found: dict[str, list[_core.Job]] = {}
         for store in self.stores:
-            for job, notes in stores.resumable_runs(store):
-                if notes["work"] != self._work and json.loads(job.notes())["run"]["folder"] == notebooks_folder:
-                    found.setdefault(notes["work"], []).append(job)
+            for job, notes in stores.runs_with_notes(store):
+                work = notes["id"] if "after_partial" in notes else notes.get("resume", {}).get("work")
+                if work and work != self._work and notes["folder"] == notebooks_folder:
+                    found.setdefault(work, []).append(job)
         return list(found.values())
 
     def _is_own(self, entry: _core.Entry) -> bool:

@@ -17,15 +17,16 @@ class _State(NamedTuple):
     """What decides how a file gets to a point's version."""
 
     is_log: bool
+    is_finished: bool
     has_changed: bool
     may_cut: bool
     replaces_missing: bool
 
 
-def put_back(runs: list[_core.Job], work: str, is_sweep: bool, cuts: bool, replaces_missing: bool) -> None:
+def put_back(runs: list[_core.Job], work: str, is_sweep: bool, is_finished: bool, replaces_missing: bool) -> None:
     """Gives each such file the latest version that any point holds, which has all that skipped code has written.
 
-    Without `cuts`, a file that has more than that stays as it is.
+    A file of finished work that has more than that stays as it is.
     """
     history = FileHistory(runs, os.getcwd())
     logs, shared = (set(filter(test, history.events)) for test in (history.is_appended_to, history.has_many_writers))
@@ -34,12 +35,12 @@ def put_back(runs: list[_core.Job], work: str, is_sweep: bool, cuts: bool, repla
     latest, is_whole = _latest_versions(runs)
     additions = Additions(history.shelf, work)
     for path in paths:
-        may_cut = cuts and is_whole and not history.has_outside_writer(path)
+        may_cut = not is_finished and is_whole and not history.has_outside_writer(path)
         if may_cut:
             additions.take_out(history, path)
         has_changed = history.has_changed_since(path)
         if path in latest:
-            _to_version(path, *latest[path], _State(path in logs, has_changed, may_cut, replaces_missing))
+            _to_version(path, *latest[path], _State(path in logs, is_finished, has_changed, may_cut, replaces_missing))
         elif may_cut and not has_changed:
             history.undo(path)
         if may_cut and not has_changed and os.path.exists(path):
@@ -53,7 +54,7 @@ def _to_version(path: str, file: Listed, point: Point, state: _State) -> None:
     if not os.path.exists(path):
         if state.replaces_missing:
             _write(path, file, point)
-    elif state.is_log and os.path.getsize(path) >= file.size:
+    elif (state.is_log or state.is_finished) and os.path.getsize(path) >= file.size:
         if state.may_cut and not state.has_changed and starts_as(path, file):
             os.truncate(path, file.size)
             os.utime(path, ns=(file.changed_at_ns, file.changed_at_ns))

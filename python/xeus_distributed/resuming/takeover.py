@@ -104,7 +104,7 @@ class Takeover:
             found = self._shelf.place_of(path, self._copy).stat().st_size
             size = os.path.getsize(path) if os.path.isfile(path) else 0
             # A checkpoint that is loaded and saved again keeps its size, and is right as it is.
-            if size != found if was_undone else path in overwritten and size > found:
+            if size < found if was_undone else path in overwritten and size > found:
                 self._put_back(path)
             self._shelf.drop(path, [self._copy])
         while self._own_lines:

@@ -149,7 +149,7 @@ class Works:
         if earlier is not None and not any(map(stores.unfetched_nodes, earlier.runs)):
             replaces_missing = bool(options.read_only_store) or options.resumes_always
             name, is_sweep = earlier.notes["work"][:8], bool(place["notes"]["trials"])
-            shared_files.put_back(earlier.runs, name, is_sweep, not earlier.is_finished, replaces_missing)
+            shared_files.put_back(earlier.runs, name, is_sweep, earlier.is_finished, replaces_missing)
         work.draws.put_back()
         if options.split:
             self._rewind(work, earlier, body)
