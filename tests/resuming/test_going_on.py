@@ -1675,3 +1675,12 @@ def test_a_stop_that_the_cell_catches_leaves_its_work_unfinished(name):
         (sessions.folder / ".probe" / "go").touch()
         last = sessions.run(notebook, RESUME, runs_above=False)
         assert last.steps < 60 and last.outcome == sessions.run(notebook).outcome, last.text
+
+
+def test_a_partial_cell_counts_no_more_once_the_notebook_is_run_from_its_top():
+    edited = PLAIN._replace(cell=LOOP.replace("40", "4"))
+    with Sessions() as sessions:
+        sessions.run(PLAIN, "stop_after=1e-9")
+        assert "takes no resume points" in sessions.run(edited, RESUME, runs_above=False).text
+        sessions.kernel.ok(sessions.kernel.value("get_ipython().history_manager.input_hist_raw[1]"))
+        assert "no earlier run" in sessions.run(edited, RESUME).text and sessions.has_point()

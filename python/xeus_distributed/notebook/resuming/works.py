@@ -26,6 +26,7 @@ from ...resuming.state.walk import Scope
 from ..text.body import Body
 from . import inputs, weights
 from .inputs import Inputs
+from .partial_cells import PartialCells
 from .times import Times
 
 _NAMED_INPUTS = 5
@@ -86,7 +87,7 @@ class Works:
     def __init__(self, values: dict[str, Any], text_of_running_cell: Callable[[], str]) -> None:
         self._values, self._text_of_running_cell, self._began_at = values, text_of_running_cell, time.time()
         self._own: dict[str, Work] = {}
-        self._partial_cells: set[str] = set()
+        self._partial_cells = PartialCells()
 
     def plan(
         self, body: Body, options: _core.Options, place: RunPlace, more_inputs: Mapping[str, Any], began_at: float
@@ -108,9 +109,10 @@ class Works:
         cell = _digest_of(body)
         if not place["store"]:
             raise UsageError("resume=on needs a store; give store= a folder")
-        if self._partial_cells - {cell}:
+        if self._partial_cells.come_before(cell):
             notices.say(
-                "resume=on: this cell takes no resume points, since stop_after= has left an earlier one partial"
+                "resume=on: this cell takes no resume points, since stop_after= has left an earlier one partial. "
+                "If you have edited or deleted that one, restart the kernel and run all cells"
             )
             place["notes"]["after_partial"] = cell
             self._undo(cell, [], None, options, place)
