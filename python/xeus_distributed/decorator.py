@@ -6,8 +6,9 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import FunctionType
 from typing import Any, Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+from .common.decorated import is_plain_call
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -83,7 +84,7 @@ def distributed(function: Any = None, /, **options: Any) -> Any:
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
-        if is_in_rank():
+        if is_plain_call():
             return function(*arguments, **keywords)
         from .notebook.magics import calls
 
@@ -93,16 +94,6 @@ def distributed(function: Any = None, /, **options: Any) -> Any:
         )
 
     return call
-
-
-def is_in_rank() -> bool:
-    return "XEUS_DISTRIBUTED_GPUS" in os.environ
-
-
-def undecorated(function: Any) -> Any:
-    """The user's function, if `function` is what `distributed` has made of it. Anything else comes back as it is."""
-    is_ours = type(function) is FunctionType and function.__code__.co_filename == __file__
-    return getattr(function, "__wrapped__", function) if is_ours else function
 
 
 def _check(options: Mapping[str, Any]) -> None:

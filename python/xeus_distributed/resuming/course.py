@@ -14,8 +14,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from .. import decorator
-from ..common import interrupts, notices
+from ..common import decorated, interrupts, notices
 from ..common.cell_format import Resuming, RunPlace
 from ..common.kinds import instance_of
 from ..mapping import team as map_teams
@@ -197,8 +196,8 @@ class Course:
             copy = rewriting.rewritten_function(code, function.__globals__, self, new_site) if is_wanted else None
             self._copies[code] = copy
         if copy is None:
-            inner = decorator.undecorated(function)
-            return self.callee(inner) if inner is not function and decorator.is_in_rank() else function
+            inner = decorated.users_function_in(function)
+            return self.callee(inner) if inner is not function and decorated.is_plain_call() else function
         made = FunctionType(copy, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
         made.__kwdefaults__ = function.__kwdefaults__
         return made

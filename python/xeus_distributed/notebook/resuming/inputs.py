@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from ... import _core, decorator
+from ... import _core
+from ...common.decorated import users_function_in
 from ...common.kinds import has_class_named, instance_of
 from ...common.secret_texts import secrets_of_environment
 from ...resuming.state.kinds import Sorter
@@ -200,7 +201,7 @@ def _of_call(variables: dict[str, Any]) -> dict[str, Any]:
         case []:
             return {}
         case [functools.partial() as call]:
-            function = decorator.undecorated(call.func)
+            function = users_function_in(call.func)
             return {"the function": function, _ARGUMENTS: [call.args, sorted(call.keywords.items())]}
     return {_ARGUMENTS: sorted(variables.items())}
 
