@@ -285,3 +285,19 @@ def test_a_background_job_sees_what_has_changed_since_its_last_run(sessions):
         assert rows_of(sessions) == ["4 ended at 3", "5 ended at 4"]
     run_all(sessions, "open('best', 'w').write('mine')", *cells)
     assert (sessions.folder / "best.edited").read_text() == "mine"
+
+
+@pytest.mark.parametrize("target", ["best", "tuned"])
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_a_changed_file_is_refused_even_if_the_cell_overwrites_it(sessions, target, is_plain):
+    first, more = (phase._replace(cell=phase.cell.replace('"log"', '".probe/log"')) for phase in phases(SPLIT, SPLIT))
+    tuning = (
+        f"start = open('best').read()\nfor later in range(3):\n    outcome = step(), open({target!r}, 'w').write('')"
+    )
+    fresh, tuning = f"{MODEL}\ndel turn", PLAIN._replace(cell=tuning)
+    for options in (AT_ONCE, RESUME):
+        run_all(sessions, (first, RESUME), fresh, (tuning, options))
+    for _ in range(2):
+        run_all(sessions, (first, RESUME), "open('best', 'w').write('more')" if is_plain else (more, RESUME), fresh)
+        for _ in range(2):
+            assert "the file best has changed" in sessions.run(tuning, RESUME, runs_above=False).text

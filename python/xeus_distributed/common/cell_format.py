@@ -109,6 +109,8 @@ class Resuming(TypedDict):
     how_to_start_again: str
     minutes: float | None
     deadline: float | None
+    session_began_at: float
+    """When the kernel came to its first such cell."""
 
 
 class RunNotes(TypedDict):

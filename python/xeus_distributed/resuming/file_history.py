@@ -95,6 +95,11 @@ def is_untouched(path: str, since: float) -> bool:
         return False
 
 
+def _has_shown_life(run: _core.Job) -> bool:
+    """A run that was refused has not, so what had changed before it still counts as changed."""
+    return os.path.exists(os.path.join(run.folder, _LIST))
+
+
 def _last_sign_of_life(run: _core.Job) -> float:
     # The run's other files also change later, as when it is recovered from.
     own = (entry for entry in os.scandir(run.folder) if entry.name in (_LIST, "job.json", "lock", "outcome"))
@@ -178,7 +183,7 @@ class FileHistory:
                 self.events[path].append(Event(*fields))
             if fields[1] in ("made", "overwritten") and writer not in self._writers[path]:
                 self._writers[path].append(writer)
-        self._runs, self._lives = earlier, list(map(_life_of, earlier))
+        self._runs, self._lives = earlier, [_life_of(run) for run in earlier if _has_shown_life(run)]
         self._alive_at = max((life.latest_end for life in self._lives), default=math.inf)
         self._alive_again_at = math.inf if present is None else present.started_at()
 
@@ -216,6 +221,9 @@ class FileHistory:
         at = os.path.getmtime(path)
         is_within = (life.start - _LAG_OF_FILE_TIMES <= at <= life.latest_end for life in self._lives)
         return path in self.events and any(is_within)
+
+    def has_run_since(self, moment: float) -> bool:
+        return any(life.last_sign > moment for life in self._lives)
 
     def ran_beside(self, other: FileHistory) -> bool:
         pairs = itertools.product(self._lives, other._lives)

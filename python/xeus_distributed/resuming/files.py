@@ -78,7 +78,8 @@ class Files:
         self._temporary_folder = tempfile.gettempdir()
         self._stores, self._progress, self._record, self._original = stores, progress, events.add, original
         self._shelf, self._follow_log = Shelf(self.folder), events.follow_log
-        self._log_ends = events.log_ends
+        self._log_ends, self.show_life = events.log_ends, events.show_life
+        self.before_overwriting: Callable[[], None] = lambda: None
         self._new: set[str] = set()
         self._overwritten: set[str] = set()
         self._folders: set[str] = set()
@@ -173,6 +174,8 @@ class Files:
                 self._prepared.add(path)
                 self._record(Event(name, "prepared"))
         elif os.path.isfile(path):
+            with self._unheard():
+                self.before_overwriting()
             size, digest = os.path.getsize(path), 0 if appends else digest_if_small(path)
             self._record(Event(name, "overwritten", appends, self._original, size=size, digest=digest))
             # Without room for the copy, the file is only not undone.
@@ -204,9 +207,9 @@ class Files:
             or any(_is_inside(path, excluded) for excluded in (*self._stores, *_OF_THE_SYSTEM))
         )
 
-    def has_opened(self, path: str) -> bool:
-        """Whether the cell has opened the file for writing."""
-        return path in self._written
+    def has_overwritten(self, path: str) -> bool:
+        """Whether the cell has opened the existing file for writing."""
+        return path in self._overwritten
 
     def _is_temporary(self, name: str) -> bool:
         return os.path.isabs(name) and _is_inside(name, self._temporary_folder)
@@ -266,6 +269,8 @@ class Files:
             digest, link = self._digests[path][1], os.readlink(path) if os.path.islink(path) else ""
             listed.append(Listed(self._name_of(path), status[0], digest, copy, path in self._new, status[1], link))
         self._listed.update(paths)
+        if paths:
+            self.show_life()
         return listed
 
     def names_of(self, paths: Iterable[str]) -> list[str]:

@@ -109,7 +109,7 @@ class Keeper:
         Those lines draw the same numbers as in the first run, even without a seed.
         """
         self._check_files(list(self.pending.values()))
-        self._reads.forget_writes()
+        self._reads.open(self._files.path_of(file) for point in self.pending.values() for file in point.saved().files)
         self._files.follow_open_logs()
         self._points.adopt(list(self.pending.values()))
         if self._points.is_shared:
@@ -151,23 +151,34 @@ class Keeper:
             tables,
         )
         history = FileHistory(self._points.runs, self._files.folder, self._folder.job())
-        if history.events:
-            # Putting files back is no event, and must not pass for somebody else's change either.
-            self._events.show_life()
         if chain and not is_always:
             pages = map(chain[-1].blob, chain[-1].saved().reads)
             self._reads.go_on_from(pages, history, functools.partial(self._is_result, history, listed))
+        if history.events or listed:
+            # Putting files back is no event, and must not pass for somebody else's change either.
+            self._events.show_life()
         self._files.go_back(history, self._points.writer, earlier, self.was_finished, self._team.is_trial)
 
     def _is_result(self, history: FileHistory, listed: list[Listed], path: str) -> bool:
-        """Whether this work writes the path, or an earlier phase does that has not been trained anew since.
+        """Whether the path's change is this work's, or an earlier phase's that has not been trained anew since.
 
         That phase's lines outside its loops have just written it again, maybe with other bytes for the same values.
         """
-        if history.has_touched(path) or any(Path(self._files.path_of(file)).is_relative_to(path) for file in listed):
+        is_written = history.has_touched(path) or any(
+            Path(self._files.path_of(file)).is_relative_to(path) for file in listed
+        )
+        if is_written and (not history.has_changed_since(path) or history.is_appended_to(path)):
             return True
         others = self._others_that_touched(path)
-        return bool(others) and all(other.began_at < history.began_at for other in others)
+        if not os.path.isfile(path):
+            return bool(others) and all(other.began_at < history.began_at for other in others)
+        # Newer work that has run in this session stands above the cell. Otherwise it has built on the cell's version.
+        return any(
+            other.began_at < history.began_at
+            or (is_written and not other.has_run_since(self._plan["session_began_at"]))
+            for other in others
+            if other.has_left(path)
+        )
 
     @functools.cached_property
     def _histories_of_other_work(self) -> list[FileHistory]:

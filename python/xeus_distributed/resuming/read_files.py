@@ -57,18 +57,30 @@ class ReadFiles:
         self._last_page: list[_ReadFile] = []
         self._writable: list[_ReadFile] = []
         """These are data only for as long as the cell has not written to them."""
+        self._inherited: list[str] = []
+        self._log: _core.ReadLog | None = None
+
+    def open(self, results: Iterable[str]) -> None:
+        """For when we have put files back ourselves. `results` are the paths that points will put back."""
         ignored = (top for top in _NOT_DATA if not Path(self._folder).is_relative_to(top))
         self._log = _core.ReadLog([os.fsencode(f"{top}/") for top in ignored])
+        for path in (*self._inherited, *results):
+            self._log.claim(os.fsencode(path))
+        # The copy that we make of such a file reads it too, which must not hide that the cell has read it.
+        self._inherited, self._files.before_overwriting = [], self._take_notes
 
     def close(self) -> None:
-        self._log.close()
+        if self._log is not None:
+            self._log.close()
 
-    def forget_writes(self) -> None:
-        """For after we have put files back ourselves."""
-        self._log.take_written()
+    def _take_notes(self) -> None:
+        assert self._log is not None
+        for path, size, changed_at_ns, digest, is_writable in self._log.take():
+            self._add_if_data(os.fsdecode(path).rstrip("/"), size, changed_at_ns, digest, is_writable)
 
     def pass_on_writes(self) -> None:
         """Has `Files` follow what compiled code has written in the notebook's folder, which raises no audit event."""
+        assert self._log is not None
         for path in map(os.fsdecode, self._log.take_written()):
             if path.startswith(self._folder):
                 self._files.note_written(path, is_open=True)
@@ -87,7 +99,7 @@ class ReadFiles:
             return
         name = path.removeprefix(self._folder)
         if digest:
-            self._add(_ReadFile(name, size, changed_at_ns, digest, is_writable or self._files.has_opened(path)))
+            self._add(_ReadFile(name, size, changed_at_ns, digest, is_writable or self._files.has_overwritten(path)))
         elif f"{path}/" != self._folder and path not in sys.path:
             # The cell may have deleted the folder since.
             with contextlib.suppress(OSError):
@@ -101,13 +113,15 @@ class ReadFiles:
 
     def store(self, put: Callable[[Any], str]) -> list[str]:
         """Returns the names of the blobs with the list."""
-        for path, size, changed_at_ns, digest, is_writable in self._log.take():
-            self._add_if_data(os.fsdecode(path).rstrip("/"), size, changed_at_ns, digest, is_writable)
+        self._take_notes()
         self._writable = [
             file
             for file in self._writable
             if status_of(os.path.join(self._folder, file.name)) == (file.size, file.changed_at_ns)
         ]
+        if self._writable:
+            # Only the time tells the run's own later writes from somebody else's.
+            self._files.show_life()
         return [put(page) for page in (*self._full_pages, json.dumps(self._last_page + self._writable).encode())]
 
     def go_on_from(self, pages: Iterable[Any], history: FileHistory, is_result: Callable[[str], bool]) -> None:
@@ -120,8 +134,8 @@ class ReadFiles:
         folders = set(filter(os.path.isdir, by_path))
         with_files = {Path(folder) for folder in set(map(os.path.dirname, by_path.keys() - folders))}
         read_from = {str(folder) for inner in with_files for folder in (inner, *inner.parents)}
+        self._inherited = list(by_path)
         for path, file in by_path.items():
-            self._log.claim(os.fsencode(path))
             counts = path in read_from if path in folders else os.path.isfile(path)
             now = _as_it_is_now(path, file) if counts else file
             is_same = now.digest == file.digest

@@ -103,6 +103,7 @@ class Works:
             how_to_start_again="",
             minutes=options.autosave,
             deadline=deadline,
+            session_began_at=self._began_at,
         )
         if not options.resume:
             return plan, None
