@@ -44,6 +44,11 @@ def _as_it_is_now(path: str, file: _ReadFile) -> _ReadFile:
     return file._replace(size=status.st_size, changed_at_ns=status.st_mtime_ns, digest=digest)
 
 
+def _may_be_own_write(history: FileHistory, path: str) -> bool:
+    """The run may have written to the file after its last point. What others add to its log is no data either."""
+    return not history.has_changed_since(path) or history.is_appended_to(path)
+
+
 class ReadFiles:
     """Picks the data from what the core sees the process and its forks read, as a loader's workers are.
 
@@ -139,8 +144,7 @@ class ReadFiles:
             counts = path in read_from if path in folders else os.path.isfile(path)
             now = _as_it_is_now(path, file) if counts else file
             is_same = now.digest == file.digest
-            # The run may have written to a writable file after its last point.
-            if not is_same and (history.has_changed_since(path) if file.is_writable else not is_result(path)):
+            if not is_same and not (_may_be_own_write(history, path) if file.is_writable else is_result(path)):
                 raise ResumeError(
                     f"the {'folder' if path in folders else 'file'} {file.name} has changed since that run read it; "
                     "if that does not matter to the training, write resume=always"
