@@ -301,3 +301,31 @@ def test_a_changed_file_is_refused_even_if_the_cell_overwrites_it(sessions, targ
         run_all(sessions, (first, RESUME), "open('best', 'w').write('more')" if is_plain else (more, RESUME), fresh)
         for _ in range(2):
             assert "the file best has changed" in sessions.run(tuning, RESUME, runs_above=False).text
+
+
+@pytest.mark.parametrize(
+    ("add", "between"),
+    [
+        ("log(ROW)", ""),
+        ("log(ROW)", "log('plain')"),
+        ("pathlib.Path('log').write_text(open('log').read() + f'{ROW}\\n')", ""),
+    ],
+)
+def test_a_cell_between_two_trainings_reads_no_row_of_the_unfinished_one(sessions, add, between):
+    first, second = (
+        PLAIN._replace(cell=f"for {name} in range({turns}):\n    step()\n    {add.replace('ROW', row)}\noutcome = 0")
+        for name, turns, row in [("turn", 2, "turn"), ("later", 6, "10 + later")]
+    )
+    look = f"assert [row for row in rows() if row != 'plain'] == ['header', '0', '1'], rows()\n{between}"
+    run_all(sessions, "log('header')")
+    for options in (AT_ONCE, AT_ONCE, RESUME):
+        run_all(sessions, (first, RESUME), look, (second, options))
+    assert [row for row in rows_of(sessions) if row != "plain"] == ["header", "0", "1", *map(str, range(10, 16))]
+    assert_no_other_versions(sessions)
+
+
+def test_a_log_that_the_cell_has_yet_to_write_to_is_none_of_its_data(sessions):
+    above = f"{ABOVE}held = open('log', 'a'); print('session', time.time(), file=held, flush=True)"
+    for options in (AT_ONCE, RESUME):
+        run_all(sessions, (PLAIN, options), above=above)
+    assert len(rows_of(sessions)) == 2

@@ -113,6 +113,11 @@ def end_as_left(runs: list[_core.Job], name: str, path: str) -> End | None:
     return None
 
 
+def note_end(run: _core.Job, name: str, path: str) -> None:
+    status = os.stat(path)
+    _write(_record_of(run, name), End(status.st_size, status.st_mtime_ns, _digest_before(path, status.st_size)))
+
+
 def cut_at(path: str, end: End) -> None:
     os.truncate(path, end.size)
     os.utime(path, ns=(end.changed_at_ns, end.changed_at_ns))

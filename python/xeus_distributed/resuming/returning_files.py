@@ -124,7 +124,7 @@ class ReturningFiles(Files):
         shared.update(path for path in logs if any(map(history.ran_beside, earlier.others_that_touched(path))))
         with self._unheard():
             own_logs = self._part_logs_from_others(paths, logs, shared) if undoes else set()
-        changed = {path for path in paths if history.has_changed_since(path)}
+        changed = {path for path in paths if history.has_changed_since(path) and not history.is_as_found(path)}
         # A cell above may start a log anew, with its header.
         self._reset = {path for path in changed & by_path.keys() if os.path.getsize(path) < by_path[path].size}
         self._reset.update(path for path in logs if not (os.path.exists(path) or history.has_many_writers(path)))
@@ -200,8 +200,7 @@ class ReturningFiles(Files):
             return
         # Another cell's version returns with that cell's point, if it fits into one.
         is_small = os.path.getsize(path) < LEAST_ROOM_FOR_COPIES
-        is_of_other_cell = is_small and any(other.has_left(path) for other in earlier.others_that_touched(path))
-        if not (is_of_other_cell or self._history.is_as_found(path)):
+        if not (is_small and any(other.has_left(path) for other in earlier.others_that_touched(path))):
             keep_edited_version(path, file.name, earlier.read_copy(file))
 
     def _check(self, file: Listed, earlier: EarlierFiles) -> None:

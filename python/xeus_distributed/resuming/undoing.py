@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from .. import _core
+from . import log_ends
 from .additions import Additions
 from .file_history import FileHistory, has_files_to_undo, note_undone
 
 _LARGEST_PREPARATION = 1 << 20
+_LARGEST_TABLE = 16 << 20
 
 
 def undo_run(run: _core.Job, keeps_folders: bool) -> None:
@@ -19,7 +21,7 @@ def undo_run(run: _core.Job, keeps_folders: bool) -> None:
     if not has_files_to_undo(run):
         return
     history = FileHistory([run], os.getcwd())
-    _undo_files(history, history.events)
+    _undo_for_good(history, history.events)
     if not keeps_folders:
         undo_folders(history, set(history.folders))
     note_undone(run)
@@ -29,19 +31,39 @@ def undo_later_changes(run: _core.Job, earlier: FileHistory) -> None:
     """Undoes what a run has done to earlier runs' files, which are then as those left them."""
     if has_files_to_undo(run):
         history = FileHistory([run], os.getcwd())
-        _undo_files(history, history.events.keys() & earlier.events.keys())
+        _undo_for_good(history, history.events.keys() & earlier.events.keys())
 
 
-def _undo_files(history: FileHistory, paths: Iterable[str]) -> None:
-    additions = Additions(history.shelf, "undone")
+def hold_back_rows(runs: list[_core.Job], finished: FileHistory) -> None:
+    """Takes unfinished work's rows out of earlier work's logs and tables. They return when that work goes on.
+
+    The cells between the two then read what they read in an unbroken run.
+    """
+    history = FileHistory(runs, os.getcwd())
+    for path in filter(os.path.isfile, history.events.keys() & finished.events.keys()):
+        if os.path.getsize(path) <= _LARGEST_TABLE and not history.is_own(path):
+            with _others_lines_aside(history, path) as may_undo:
+                if may_undo and history.undo(path) and history.is_appended_to(path):
+                    log_ends.note_end(runs[-1], history.events[path][0].name, path)
+
+
+def _undo_for_good(history: FileHistory, paths: Iterable[str]) -> None:
     for path in paths:
-        if history.has_outside_writer(path):
-            continue
-        # Others' lines would lose their header with a log that the run has begun.
-        if not history.is_own(path):
-            additions.take_out(history, path)
-        if not history.has_changed_since(path) and history.undo(path):
-            history.shelf.drop(path, [event.original for event in history.events[path] if event.original])
+        with _others_lines_aside(history, path) as may_undo:
+            if may_undo and history.undo(path):
+                history.shelf.drop(path, [event.original for event in history.events[path] if event.original])
+
+
+@contextlib.contextmanager
+def _others_lines_aside(history: FileHistory, path: str) -> Iterator[bool]:
+    """Gives whether the file is then the runs' to undo."""
+    additions, is_shared = Additions(history.shelf, "undone"), history.has_outside_writer(path)
+    # Others' lines would lose their header with a log that the runs have begun.
+    if not (is_shared or history.is_own(path)):
+        additions.take_out(history, path)
+    try:
+        yield not (is_shared or history.has_changed_since(path))
+    finally:
         additions.put_in(path)
         additions.drop(path)
 

@@ -120,7 +120,7 @@ class Works:
             return plan, None
         if options.read_only_store:
             notices.say(f"{options.read_only_store} is read-only, so this run is stored in {place['store']}")
-        found = _earlier_work(options, place)
+        found = everything = _earlier_work(options, place)
         starts = [start for candidate in found if candidate.notes["cell"] == cell for start in candidate.starts]
         now = inputs.read(self._values, body, options, more_inputs, Times(starts))
         if now.has_trial:
@@ -149,6 +149,8 @@ class Works:
             )
             work = Work(notes, key.hex(), now)
         self._undo(cell, found, earlier, options, place)
+        if earlier is not None and earlier.is_finished:
+            self._hold_back_later_rows(earlier, everything, options, place)
         if earlier is not None and not any(map(stores.unfetched_nodes, earlier.runs)):
             replaces_missing = bool(options.read_only_store) or options.resumes_always
             name, is_sweep = earlier.notes["work"][:8], bool(place["notes"]["trials"])
@@ -190,6 +192,20 @@ class Works:
         for run in lost:
             # A logger that a split cell has used in this kernel does not make its folder again.
             undoing.undo_run(run, keeps_folders=bool(options.split) and run.started_at() >= self._began_at)
+
+    def _hold_back_later_rows(
+        self, finished: _EarlierWork, everything: list[_EarlierWork], options: _core.Options, place: RunPlace
+    ) -> None:
+        later = [[run] for run, _ in _runs_after_partial_results(options, place)]
+        later += (work.runs for work in everything if not work.is_finished)
+        history = file_history.FileHistory(finished.runs, os.getcwd())
+        for runs in sorted(later, key=lambda runs: runs[-1].started_at(), reverse=True):
+            is_of_lost_session = finished.notes["began_at"] < runs[-1].started_at() < self._began_at
+            can_go_back = all(_can_be_undone(run, place) for run in runs) and any(
+                map(file_history.has_files_to_undo, runs)
+            )
+            if is_of_lost_session and can_go_back:
+                undoing.hold_back_rows(runs, history)
 
     def _choose(
         self, body: Body, now: Inputs, arguments: str, caller: str, found: list[_EarlierWork], despite_changes: bool
