@@ -144,6 +144,12 @@ def test_imports_that_add_to_what_travels_run_in_the_ranks_and_others_do_not(lib
     assert (cell.out, cell.err) == ("[rank 0] fitted {'plugin': 1}\n", "")
 
 
+def test_a_library_that_patches_a_submodule_finds_it_in_its_package(own_kernel):
+    own_kernel.ok("import torch, numpy; numpy.random.seed(0)")
+    own_kernel.ok("import pandas")
+    assert own_kernel.ok("%%distributed nprocs=1 standby=off\nprint(torch.ones(1).item())").out == "[rank 0] 1.0\n"
+
+
 def test_a_setup_carries_a_patch_that_cannot_travel(library):
     library.ok("import threading\nfactor, lock = 3, threading.Lock()\ncore.guard = lock")
     library.fails("%%distributed\ncore.scaled(1);", "UsageError", "`core.guard`", "setup=")

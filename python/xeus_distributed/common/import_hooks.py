@@ -42,6 +42,13 @@ def around_loads(before: Callable[[ModuleSpec], None], after: Callable[[ModuleSp
     machinery._exec = _core.bracketed(machinery._exec, before, after)
 
 
+def bind_in_package(name: str) -> None:
+    """Python gives a package its new submodule only after `after` has returned, which may import code that needs it."""
+    package, _, last = name.rpartition(".")
+    if name in sys.modules and type(sys.modules.get(package)) is ModuleType:
+        vars(sys.modules[package]).setdefault(last, sys.modules[name])
+
+
 class _Loader:
     """Wraps a module's real loader, to run the module inside its context and call its hooks afterwards."""
 

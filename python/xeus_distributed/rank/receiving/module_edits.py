@@ -17,7 +17,7 @@ from ...changes.edits import Edit, Undo
 from ...changes.packed import PackedEdit, unpack
 from ...common.cell_format import BOOKKEEPING, ModuleChanges
 from ...common.import_entries import package_of
-from ...common.import_hooks import around_loads
+from ...common.import_hooks import around_loads, bind_in_package
 from ...common.installed import is_users_spec
 from ...transfer.scan import TransferError
 from .. import link
@@ -92,6 +92,8 @@ class ModuleEditor:
 
     def _after_load(self, spec: ModuleSpec) -> None:
         self._loading.libraries -= not is_users_spec(spec)
+        if not self._loading.libraries:
+            bind_in_package(spec.name)
         self._loading.contexts.pop().close()
         # Our own threads import too, and a plugin that one of them began could meet the cell's import half-way.
         is_ours_or_standard = package_of(spec.name) in _OURS_OR_STANDARD
