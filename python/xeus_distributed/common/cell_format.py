@@ -244,6 +244,8 @@ def package_for(init: str) -> str:
     return {"jax": "jax", "xla": "torch_xla"}.get(init, "torch")
 
 
+PARTIAL = "partial"
+"""The list, in a run's folder, of the ranks that `stop_after=` has ended."""
 BOOKKEEPING = ". bookkeeping>"
 """Ends the name of the edit that holds what a library has made for itself in one module."""
 

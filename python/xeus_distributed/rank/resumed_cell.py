@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from .. import _core
 from ..common import place
-from ..common.cell_format import Description
+from ..common.cell_format import PARTIAL, Description
 from ..resuming.course import Course
 from ..resuming.rewriting import Rewriter
 from ..resuming.team import Team
@@ -56,4 +58,8 @@ def run(
             execute(course.rewriter(description["file"]))
         else:
             course.run_trial(lambda: execute(course.rewriter(description["file"])), values, description["gather"])
+    if course.is_partial:
+        # A background job's results may go to any later kernel. A run may also have no store.
+        with contextlib.suppress(_core.Refusal):
+            folder.job().add_word(PARTIAL, str(place.rank))
     return course.is_partial

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ... import _core
 from ...common import notices
+from ...common.cell_format import PARTIAL
 from ...errors import RankError
 from .. import supervise
 from ..environment import environment
@@ -36,4 +37,7 @@ def attach(notebook: Notebook, job: _core.Job, view: View) -> BaseException | No
         unbound = supervise.show(
             session, lambda: session.attach(job, environment(), view.notices, view.has_front_end), view, hold
         )
+        is_partial = bool(job.words_in(PARTIAL))
+        if job.is_background() and (is_partial or (options.resume and unbound.outcome.error is None)):
+            notebook.works.note_attached(job, is_partial)
         return outcomes.take(unbound, notebook.recovery, bind)
