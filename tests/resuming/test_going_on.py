@@ -1455,7 +1455,9 @@ def test_a_map_takes_its_batches_over_without_the_earlier_sessions_key(sessions,
             open(".probe/steps", "a").write(".")
             return number**2
     """
-    notebook = Notebook(options, above, "outcome = xeus_distributed.map(square, range(20))")
+    notebook = Notebook(
+        options, above, "outcome = xeus_distributed.map(square, range(20))\nprint(0, file=open('log', 'a'))"
+    )
     (sessions.folder / ".probe" / "fails").touch()
     assert sessions.run(notebook, "resume=on").status == "error"
     (sessions.folder / ".probe" / "fails").unlink()
@@ -1464,6 +1466,7 @@ def test_a_map_takes_its_batches_over_without_the_earlier_sessions_key(sessions,
         sessions.lose()
         last = sessions.run(notebook, "resume=on")
         assert last.outcome == [number**2 for number in range(20)] and last.steps <= most, last.text
+        assert (sessions.folder / "log").read_text() == "0\n" * (1 if options == SPLIT else 2)
 
 
 def test_no_secret_is_stored(sessions):

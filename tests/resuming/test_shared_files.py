@@ -329,3 +329,39 @@ def test_a_log_that_the_cell_has_yet_to_write_to_is_none_of_its_data(sessions):
     for options in (AT_ONCE, RESUME):
         run_all(sessions, (PLAIN, options), above=above)
     assert len(rows_of(sessions)) == 2
+
+
+@pytest.mark.parametrize(
+    "add", ["log(ROW)", "pathlib.Path('log').write_text(open('log').read() + f'{ROW}\\n')"], ids=["log", "table"]
+)
+def test_run_all_in_the_stopped_kernel_and_then_in_another_loses_no_row(sessions, add):
+    first, second = (
+        PLAIN._replace(cell=f"for {name} in range({turns}):\n    step()\n    {add.replace('ROW', row)}\noutcome = 0")
+        for name, turns, row in [("turn", 2, "turn"), ("later", 4, "10 + later")]
+    )
+    stopped = "\n    assert later < 2 or os.path.exists('.probe/go')\noutcome"
+    second = second._replace(cell=second.cell.replace("\noutcome", stopped))
+    run_all(sessions, "log('header')", (first, RESUME))
+    assert sessions.run(second, RESUME, runs_above=False).ename == "AssertionError"
+    (sessions.folder / ".probe" / "go").touch()
+    assert "trains again" in sessions.run(first._replace(above=ABOVE), RESUME).text
+    assert sessions.run(second, RESUME, runs_above=False).status == "ok"
+    rows = rows_of(sessions)
+    assert [row for row in rows if len(row) == 2] == ["10", "11", "12", "13"]
+    run_all(sessions, (first, RESUME), (second, RESUME))
+    assert rows_of(sessions) == rows
+
+
+def test_a_takeover_keeps_the_lines_of_a_log_that_has_become_shorter(sessions):
+    cell = PLAIN._replace(cell="for turn in range(3):\n    outcome = step(), log('turn', turn)")
+    run_all(sessions, (cell, RESUME))
+    run_all(sessions, "pathlib.Path('log').write_text('mine\\nturn 1\\n')", (cell, RESUME))
+    assert sorted(rows_of(sessions)) == ["mine", "turn 0", "turn 1", "turn 2"]
+
+
+def test_a_cell_below_a_partial_job_takes_no_points(sessions):
+    job = "%%distributed nprocs=1 background=job pull=turn {}\nfor turn in range(4):\n    step()"
+    below = PLAIN._replace(cell="for _ in range(2):\n    outcome = step(), log('after', turn)")
+    for options in (AT_ONCE, RESUME):
+        run_all(sessions, job.format(options), "%distributed attach job", (below, RESUME))
+    assert rows_of(sessions) == ["after 3"] * 2

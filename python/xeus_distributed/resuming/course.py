@@ -157,7 +157,8 @@ class Course:
 
     def _say_that_it_stopped(self) -> None:
         has_point = self.keeper is not None and (self.keeper.has_written or self.keeper.last_of_earlier_run)
-        then = "Run the cell again to go on" if has_point else "It has left no resume point"
+        goes_on = has_point or (self._team.is_trial and self._saves)
+        then = "Run the cell again to go on" if goes_on else "It has left no resume point"
         step = self._updates or self.steps
         self._say(f"stop_after= ended the training at step {step:,}, so the results are partial. {then}")
 

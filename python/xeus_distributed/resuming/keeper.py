@@ -133,6 +133,8 @@ class Keeper:
     def _check_files(self, chain: list[Point]) -> None:
         # The notebook undoes the files of work without any point, but one trial may lack a point where others have one.
         if not (chain or self._team.is_trial):
+            if self.was_finished:
+                self._files.repeat_no_lines(FileHistory(self._points.runs, self._files.folder))
             return
         moved_to = _moved_folder_of(chain[-1]) if chain else None
         points = {file.name: (file, point) for point in chain for file in point.saved().files}

@@ -124,7 +124,8 @@ class ReturningFiles(Files):
         shared.update(path for path in logs if any(map(history.ran_beside, earlier.others_that_touched(path))))
         with self._unheard():
             own_logs = self._part_logs_from_others(paths, logs, shared) if undoes else set()
-        changed = {path for path in paths if history.has_changed_since(path) and not history.is_as_found(path)}
+        changed = set(filter(history.has_changed_since, paths))
+        changed -= (as_found := set(filter(history.is_as_found, changed)))
         # A cell above may start a log anew, with its header.
         self._reset = {path for path in changed & by_path.keys() if os.path.getsize(path) < by_path[path].size}
         self._reset.update(path for path in logs if not (os.path.exists(path) or history.has_many_writers(path)))
@@ -135,6 +136,9 @@ class ReturningFiles(Files):
             self._of_others.update(filter(os.path.exists, logs - own_logs))
         self._of_all_trials = set(filter(history.has_many_writers, paths)) if is_trial else set()
         with self._unheard():
+            if self._takeover is not None and undoes:
+                for path in filter(os.path.isfile, logs & self._reset):
+                    self._takeover.keep_short_log(path)
             for path in changed:
                 if undoes:
                     self._record(Event(self._name_of(path), "changed by others"))
@@ -146,7 +150,7 @@ class ReturningFiles(Files):
                 # A version that waits aside while finished work lacks the file is one that the work has deleted.
                 if is_finished and not os.path.exists(path):
                     continue
-                if history.undo(path, path in by_path and by_path[path].is_new):
+                if path not in as_found and history.undo(path, path in by_path and by_path[path].is_new):
                     move_writers_to_the_end(path)
                 self._undone.add(path)
         if self._takeover is not None:
@@ -154,6 +158,12 @@ class ReturningFiles(Files):
             tables = (path for path in kept if history.is_in_order(path, earlier.others_that_touched))
             originals = {os.path.join(self.folder, name): read for name, read in earlier.tables.items()}
             self._takeover.watch_tables(tables, originals, self._is_cells_read)
+
+    def repeat_no_lines(self, history: FileHistory) -> None:
+        """For finished work without any point, as a map is. It undoes no file, since nothing would put one back."""
+        self._takeover = Takeover(history, self._original, self._unheard)
+        for path in filter(os.path.isfile, filter(history.is_appended_to, history.events)):
+            self._takeover.keep_log(path, is_shared=True)
 
     def _part_logs_from_others(self, paths: set[str], logs: set[str], shared: set[str]) -> set[str]:
         """Takes out of the logs what others have added. Returns those that a takeover may then undo."""
@@ -196,6 +206,8 @@ class ReturningFiles(Files):
     def _keep_others_version(self, file: Listed, earlier: EarlierFiles) -> None:
         path = self.path_of(file)
         is_open_log = any(target == path and not can_read(number) for number, target in open_for_writing())
+        if self._takeover is not None and self._takeover.has_log(path):
+            return
         if not file.copy or file.link or is_open_log or self._is_others_log(path) or starts_as(path, file):
             return
         # Another cell's version returns with that cell's point, if it fits into one.

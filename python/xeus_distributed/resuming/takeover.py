@@ -75,6 +75,17 @@ class Takeover:
         self._own_lines[path] = len(_lines_of(Path(path).read_bytes()))
         return True
 
+    def keep_short_log(self, path: str) -> None:
+        """For a log that a point's longer copy is going to replace. It may have lines that the copy lacks."""
+        self._shelf.keep_original(path, self._copy)
+        if self._shelf.place_of(path, self._copy).exists():
+            self._shared_logs.pop(path, None)
+            self._own_lines[path] = 0
+
+    def has_log(self, path: str) -> bool:
+        """Whether the log is sure to get all of its present lines back."""
+        return path in self._own_lines
+
     def watch_tables(
         self, paths: Iterable[str], originals: Mapping[str, Callable[[], Any]], is_cells_read: Callable[[str], bool]
     ) -> None:
@@ -124,9 +135,10 @@ class Takeover:
         lines = _lines_of(Path(path).read_bytes()) if os.path.isfile(path) else []
         self._put_back(path)
         if len(lines) > own_lines:
-            known = set(_lines_of(Path(path).read_bytes()))
+            found = _lines_of(Path(path).read_bytes())
+            known, was_emptied = set(found), own_lines == 0 and lines[: len(found)] == found
             with open(path, "ab") as log:
-                log.writelines(line for line in lines if line not in known)
+                log.writelines(lines[len(found) :] if was_emptied else (line for line in lines if line not in known))
 
 
 def _cut_repeated_lines(path: str, found: os.stat_result) -> None:

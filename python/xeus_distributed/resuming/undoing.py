@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from .. import _core
+from ..common import notices
 from . import log_ends
 from .additions import Additions
 from .file_history import FileHistory, has_files_to_undo, note_undone
@@ -43,8 +44,14 @@ def hold_back_rows(runs: list[_core.Job], finished: FileHistory) -> None:
     for path in filter(os.path.isfile, history.events.keys() & finished.events.keys()):
         if os.path.getsize(path) <= _LARGEST_TABLE and not history.is_own(path):
             with _others_lines_aside(history, path) as may_undo:
-                if may_undo and history.undo(path) and history.is_appended_to(path):
-                    log_ends.note_end(runs[-1], history.events[path][0].name, path)
+                size, name = os.path.getsize(path), history.events[path][0].name
+                if not (may_undo and history.undo(path)):
+                    continue
+                if history.is_appended_to(path):
+                    log_ends.note_end(runs[-1], name, path)
+                if os.path.getsize(path) < size:
+                    place = os.path.relpath(history.shelf.place_of(path))
+                    notices.say(f"resume=on: what the unfinished run {runs[-1].name} added to {name} waits in {place}")
 
 
 def _undo_for_good(history: FileHistory, paths: Iterable[str]) -> None:

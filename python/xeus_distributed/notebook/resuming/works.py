@@ -46,6 +46,7 @@ class _EarlierWork:
     notes: WorkNotes
     runs: list[_core.Job] = dataclasses.field(default_factory=list)
     has_points: bool = False
+    has_batches: bool = False
     is_finished: bool = False
 
     @property
@@ -149,8 +150,12 @@ class Works:
             )
             work = Work(notes, key.hex(), now)
         self._undo(cell, found, earlier, options, place)
-        if earlier is not None and earlier.is_finished:
-            self._hold_back_later_rows(earlier, everything, options, place)
+        # A cell that trains again in this kernel stands where its finished work did.
+        finished = earlier or next(
+            (other for other in found if other.notes["cell"] == cell and other.is_finished), None
+        )
+        if finished is not None and finished.is_finished:
+            _hold_back_later_rows(finished, everything, options, place)
         if earlier is not None and not any(map(stores.unfetched_nodes, earlier.runs)):
             replaces_missing = bool(options.read_only_store) or options.resumes_always
             name, is_sweep = earlier.notes["work"][:8], bool(place["notes"]["trials"])
@@ -193,20 +198,6 @@ class Works:
             # A logger that a split cell has used in this kernel does not make its folder again.
             undoing.undo_run(run, keeps_folders=bool(options.split) and run.started_at() >= self._began_at)
 
-    def _hold_back_later_rows(
-        self, finished: _EarlierWork, everything: list[_EarlierWork], options: _core.Options, place: RunPlace
-    ) -> None:
-        later = [[run] for run, _ in _runs_after_partial_results(options, place)]
-        later += (work.runs for work in everything if not work.is_finished)
-        history = file_history.FileHistory(finished.runs, os.getcwd())
-        for runs in sorted(later, key=lambda runs: runs[-1].started_at(), reverse=True):
-            is_of_lost_session = finished.notes["began_at"] < runs[-1].started_at() < self._began_at
-            can_go_back = all(_can_be_undone(run, place) for run in runs) and any(
-                map(file_history.has_files_to_undo, runs)
-            )
-            if is_of_lost_session and can_go_back:
-                undoing.hold_back_rows(runs, history)
-
     def _choose(
         self, body: Body, now: Inputs, arguments: str, caller: str, found: list[_EarlierWork], despite_changes: bool
     ) -> tuple[_EarlierWork | None, Work | None, str]:
@@ -227,11 +218,10 @@ class Works:
             if not differences and not (earlier.is_finished and is_repeat):
                 if running := [run.name for run in earlier.runs if run.is_running()]:
                     raise UsageError(f"resume=on: the run {running[0]} is still doing this work")
-                return (
-                    earlier,
-                    work,
-                    f"the cell runs from its top, since the run {earlier.runs[-1].name} has left no resume point",
-                )
+                name = earlier.runs[-1].name
+                if earlier.has_batches:
+                    return earlier, work, f"the cell runs from its top, and takes over the batches of the run {name}"
+                return earlier, work, f"the cell runs from its top, since the run {name} has left no resume point"
             if differences and not refusal and not (earlier.is_finished and has_finished):
                 refusal = _refusal(earlier, differences)
         if not (refusal or has_finished):
@@ -294,6 +284,12 @@ class Works:
         if work.start is not None:
             work.start.note_end()
 
+    def note_attached(self, job: _core.Job, is_partial: bool) -> None:
+        """For a background job whose results the notebook has got."""
+        notes = json.loads(job.notes())["run"]
+        cell = notes["resume"]["cell"] if "resume" in notes else job.name
+        (self._partial_cells.add if is_partial else self._partial_cells.discard)(cell)
+
     @contextlib.contextmanager
     def without_partial_results(self, body: Body) -> Iterator[None]:
         """In the block, the notebook has the inputs that a partial run on ranks has replaced with its results."""
@@ -354,6 +350,7 @@ def _earlier_work(options: _core.Options, place: RunPlace) -> list[_EarlierWork]
         earlier.has_points = is_elsewhere or any(
             entry.kind in (_core.Kind.RESUME_POINT, _core.Kind.BATCHES) for entry in entries
         )
+        earlier.has_batches = any(entry.kind == _core.Kind.BATCHES for entry in entries)
         earlier.is_finished = len(finished) >= expected
     return list(reversed(found.values()))
 
@@ -369,6 +366,18 @@ def _runs_after_partial_results(options: _core.Options, place: RunPlace) -> list
     found = [(run, notes["after_partial"]) for run, notes in runs if "after_partial" in notes]
     found = [(run, cell) for run, cell in found if _can_be_undone(run, place)]
     return sorted(found, key=lambda pair: pair[0].started_at(), reverse=True)
+
+
+def _hold_back_later_rows(
+    finished: _EarlierWork, everything: list[_EarlierWork], options: _core.Options, place: RunPlace
+) -> None:
+    later = [[run] for run, _ in _runs_after_partial_results(options, place)]
+    later += (work.runs for work in everything if not work.is_finished)
+    history = file_history.FileHistory(finished.runs, os.getcwd())
+    for runs in sorted(later, key=lambda runs: runs[-1].started_at(), reverse=True):
+        can_go_back = all(_can_be_undone(run, place) for run in runs) and any(map(file_history.has_files_to_undo, runs))
+        if can_go_back and finished.notes["began_at"] < runs[-1].started_at():
+            undoing.hold_back_rows(runs, history)
 
 
 def _store(folder: str) -> _core.JobStore:
