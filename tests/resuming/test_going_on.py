@@ -20,7 +20,12 @@ pytestmark = pytest.mark.recovery
 SAY = "import sys\noutcome, say = 0, lambda: print('stepped', file=sys.stderr)\n"
 
 
-@pytest.mark.parametrize("name", NOTEBOOKS)
+LEFT_TO_A_RELEASE = ("lightning on ranks", "ddp on three", "wide")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in LEFT_TO_A_RELEASE)) for name in NOTEBOOKS]
+)
 def test_a_sample_of_the_soak(name):
     number = list(NOTEBOOKS).index(name)
     ((_, ending),) = play_all("resuming", [(name, resuming.FAULTS[number % len(resuming.FAULTS)], number)])
@@ -402,7 +407,7 @@ def test_lightning_goes_on_with_its_own_bar_and_logger(sessions):
     assert last.outcome == unbroken.outcome and last.steps < unbroken.steps, last.text
 
 
-@pytest.mark.parametrize("options", [RESUME, "resume=on"])
+@pytest.mark.parametrize("options", [pytest.param(RESUME, marks=pytest.mark.slow), "resume=on"])
 def test_lightnings_folds_end_in_the_folders_of_an_unbroken_run(sessions, options):
     cell = """
         for fold in range(3):
