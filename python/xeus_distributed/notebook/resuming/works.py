@@ -17,7 +17,7 @@ from IPython.core.error import UsageError
 from ... import _core
 from ...common import notices, stores
 from ...common.cell_format import Resuming, RunPlace, WorkNotes
-from ...resuming import file_history, shared_files, undoing
+from ...resuming import file_history, shared_files
 from ...resuming.errors import ResumeError
 from ...resuming.state.draws import Draws
 from ...resuming.state.draws import read as read_draws
@@ -25,6 +25,8 @@ from ...resuming.state.rewinding import Start
 from ...resuming.state.walk import Scope
 from ..text.body import Body
 from . import inputs, weights
+from .clearing import hold_back_later_rows, undo_lost_runs
+from .earlier_work import EarlierWork, earlier_work
 from .inputs import Inputs
 from .partial_cells import PartialCells
 from .times import Times
@@ -37,28 +39,6 @@ _OPTUNA = (
     "out, and keep the finished trials with create_study(storage=..., load_if_exists=True). Or suggest the values "
     "in the notebook, and sweep over those"
 )
-
-
-@dataclasses.dataclass
-class _EarlierWork:
-    """The runs of one piece of work, the latest last."""
-
-    notes: WorkNotes
-    runs: list[_core.Job] = dataclasses.field(default_factory=list)
-    has_points: bool = False
-    has_batches: bool = False
-    is_finished: bool = False
-
-    @property
-    def starts(self) -> list[float]:
-        """The first run may have been deleted."""
-        return [self.notes["began_at"], *(run.started_at() for run in self.runs)]
-
-    @property
-    def how_to_start_again(self) -> str:
-        if any(run.is_read_only() for run in self.runs):
-            return "To start from the beginning, give store= another folder"
-        return f"To start from the beginning, run %distributed forget {' '.join(run.name for run in self.runs)}"
 
 
 @dataclasses.dataclass
@@ -117,11 +97,11 @@ class Works:
                 "If you have edited or deleted that one, restart the kernel and run all cells"
             )
             place["notes"]["after_partial"] = cell
-            self._undo(cell, [], None, options, place)
+            undo_lost_runs(cell, [], None, options, place, self._began_at)
             return plan, None
         if options.read_only_store:
             notices.say(f"{options.read_only_store} is read-only, so this run is stored in {place['store']}")
-        found = everything = _earlier_work(options, place)
+        found = everything = earlier_work(options, place)
         starts = [start for candidate in found if candidate.notes["cell"] == cell for start in candidate.starts]
         now = inputs.read(self._values, body, options, more_inputs, Times(starts))
         if now.has_trial:
@@ -149,13 +129,11 @@ class Works:
                 generator=now.generator,
             )
             work = Work(notes, key.hex(), now)
-        self._undo(cell, found, earlier, options, place)
+        undo_lost_runs(cell, found, earlier, options, place, self._began_at)
         # A cell that trains again in this kernel stands where its finished work did.
-        finished = earlier or next(
-            (other for other in found if other.notes["cell"] == cell and other.is_finished), None
-        )
-        if finished is not None and finished.is_finished:
-            _hold_back_later_rows(finished, everything, options, place)
+        done = earlier or next((other for other in found if other.notes["cell"] == cell and other.is_finished), None)
+        if done is not None and done.is_finished:
+            hold_back_later_rows(done, everything, options, place)
         if earlier is not None and not any(map(stores.unfetched_nodes, earlier.runs)):
             replaces_missing = bool(options.read_only_store) or options.resumes_always
             name, is_sweep = earlier.notes["work"][:8], bool(place["notes"]["trials"])
@@ -173,34 +151,9 @@ class Works:
         )
         return {**plan, "work": work.notes["work"], "key": work.key, "how_to_start_again": again}, work
 
-    def _undo(
-        self,
-        cell: str,
-        found: list[_EarlierWork],
-        earlier: _EarlierWork | None,
-        options: _core.Options,
-        place: RunPlace,
-    ) -> None:
-        """Undoes the cell's runs that left no point, after what later cells have made of its partial results."""
-        after_partial = _runs_after_partial_results(options, place)
-        lost = [run for run, of_cell in after_partial if of_cell == cell]
-        for work in found:
-            if work.notes["cell"] == cell and not (work.has_points or work.is_finished):
-                lost += (run for run in work.runs if _can_be_undone(run, place))
-        lost = sorted(filter(file_history.has_files_to_undo, lost), key=_core.Job.started_at, reverse=True)
-        unfinished = lost + ([] if earlier is None or earlier.is_finished else earlier.runs)
-        if unfinished and after_partial:
-            history = file_history.FileHistory(unfinished, os.getcwd())
-            for run, of_cell in after_partial:
-                if of_cell != cell and run.started_at() > history.began_at:
-                    undoing.undo_later_changes(run, history)
-        for run in lost:
-            # A logger that a split cell has used in this kernel does not make its folder again.
-            undoing.undo_run(run, keeps_folders=bool(options.split) and run.started_at() >= self._began_at)
-
     def _choose(
-        self, body: Body, now: Inputs, arguments: str, caller: str, found: list[_EarlierWork], despite_changes: bool
-    ) -> tuple[_EarlierWork | None, Work | None, str]:
+        self, body: Body, now: Inputs, arguments: str, caller: str, found: list[EarlierWork], despite_changes: bool
+    ) -> tuple[EarlierWork | None, Work | None, str]:
         """Two cells may have one text, as `trainer.train()` is, so any work that fits comes before a refusal."""
         cell, refusal = _digest_of(body), ""
         for earlier in found:
@@ -240,8 +193,8 @@ class Works:
         return None, None, "there is no earlier run to go on from, so the cell starts from the beginning"
 
     def _by_fit(
-        self, cell: str, now: Inputs, caller: str, found: list[_EarlierWork]
-    ) -> list[tuple[_EarlierWork, Work, list[str]]]:
+        self, cell: str, now: Inputs, caller: str, found: list[EarlierWork]
+    ) -> list[tuple[EarlierWork, Work, list[str]]]:
         """The work that the cell might go on with, each with the inputs that differ. The latest wins a tie."""
         fits = []
         for earlier in found:
@@ -250,7 +203,7 @@ class Works:
                 fits.append((earlier, *_compare(earlier.notes, own, now)))
         return sorted(fits, key=lambda fit: (len(fit[2]), fit[0].notes["caller"] != caller))
 
-    def _rewind(self, work: Work, earlier: _EarlierWork | None, body: Body) -> None:
+    def _rewind(self, work: Work, earlier: EarlierWork | None, body: Body) -> None:
         if work.start is not None:
             try:
                 work.start.rewind(has_point=earlier is not None)
@@ -327,63 +280,6 @@ def _digest_of_key(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()[:32]
 
 
-def _earlier_work(options: _core.Options, place: RunPlace) -> list[_EarlierWork]:
-    """The latest first. The default store is every notebook's, so there only this folder's runs count."""
-    folders = [options.read_only_store, options.store] if options.read_only_store else [options.store]
-    runs = [
-        (job, notes)
-        for folder in folders
-        for job, notes in stores.resumable_runs(_store(folder))
-        if folder or json.loads(job.notes())["run"]["folder"] == place["notes"]["folder"]
-    ]
-    found: dict[str, _EarlierWork] = {}
-    for job, notes in sorted(runs, key=lambda run: run[0].started_at()):
-        earlier = found[notes["work"]] = found.pop(notes["work"], _EarlierWork(notes))
-        earlier.runs.append(job)
-    for earlier in found.values():
-        entries = [entry for run in earlier.runs for entry in _core.SaveFolder(run).list()]
-        finished = {(entry.task, entry.member) for entry in entries if entry.kind == _core.Kind.FINISHED}
-        expected = max(1, json.loads(earlier.runs[-1].notes())["run"]["trials"]) * max(
-            (entry.ranks for entry in entries), default=1
-        )
-        is_elsewhere = any(map(stores.unfetched_nodes, earlier.runs)) and not any(entry.position for entry in entries)
-        earlier.has_points = is_elsewhere or any(
-            entry.kind in (_core.Kind.RESUME_POINT, _core.Kind.BATCHES) for entry in entries
-        )
-        earlier.has_batches = any(entry.kind == _core.Kind.BATCHES for entry in entries)
-        earlier.is_finished = len(finished) >= expected
-    return list(reversed(found.values()))
-
-
-def _can_be_undone(run: _core.Job, place: RunPlace) -> bool:
-    is_here = json.loads(run.notes())["run"]["folder"] == place["notes"]["folder"]
-    return is_here and not (run.is_read_only() or run.is_running())
-
-
-def _runs_after_partial_results(options: _core.Options, place: RunPlace) -> list[tuple[_core.Job, str]]:
-    """Each with its cell, the latest first."""
-    runs = stores.runs_with_notes(_store(options.store))
-    found = [(run, notes["after_partial"]) for run, notes in runs if "after_partial" in notes]
-    found = [(run, cell) for run, cell in found if _can_be_undone(run, place)]
-    return sorted(found, key=lambda pair: pair[0].started_at(), reverse=True)
-
-
-def _hold_back_later_rows(
-    finished: _EarlierWork, everything: list[_EarlierWork], options: _core.Options, place: RunPlace
-) -> None:
-    later = [[run] for run, _ in _runs_after_partial_results(options, place)]
-    later += (work.runs for work in everything if not work.is_finished)
-    history = file_history.FileHistory(finished.runs, os.getcwd())
-    for runs in sorted(later, key=lambda runs: runs[-1].started_at(), reverse=True):
-        can_go_back = all(_can_be_undone(run, place) for run in runs) and any(map(file_history.has_files_to_undo, runs))
-        if can_go_back and finished.notes["began_at"] < runs[-1].started_at():
-            undoing.hold_back_rows(runs, history)
-
-
-def _store(folder: str) -> _core.JobStore:
-    return _core.JobStore(_core.Environment(dict(os.environb)), folder)
-
-
 def _compare(notes: WorkNotes, own: Work | None, now: Inputs) -> tuple[Work, list[str]]:
     """Also returns the inputs that differ. In the kernel that ran the work, they may be as the run left them."""
     if own is not None:
@@ -422,7 +318,7 @@ def _other_seed(generators: list[weights.Generator | None], now: Inputs) -> list
     return ["torch's seed"] if differs else []
 
 
-def _is_edit_of(earlier: _EarlierWork, body: Body) -> bool:
+def _is_edit_of(earlier: EarlierWork, body: Body) -> bool:
     words: list[str] = json.loads(earlier.runs[-1].notes())["run"].get("text", "").split()
     return difflib.SequenceMatcher(None, words, body.text.split(), autojunk=False).ratio() > _ALIKE
 
@@ -432,13 +328,13 @@ def _listed(differences: list[str]) -> str:
     return ", ".join(differences[:_NAMED_INPUTS]) + (f" and {more} more" if more > 0 else "")
 
 
-def _files_left_by(earlier: _EarlierWork) -> list[str]:
+def _files_left_by(earlier: EarlierWork) -> list[str]:
     """The latest first."""
     paths = filter(os.path.isfile, file_history.FileHistory(earlier.runs, os.getcwd()).events)
     return [os.path.relpath(path) for path in sorted(paths, key=os.path.getmtime, reverse=True)]
 
 
-def _refusal(earlier: _EarlierWork, differences: list[str]) -> str:
+def _refusal(earlier: EarlierWork, differences: list[str]) -> str:
     named = _listed(differences)
     cures = "Make it as it was"
     if differences != [_CODE]:
