@@ -318,7 +318,10 @@ def test_a_cell_between_two_trainings_reads_no_row_of_the_unfinished_one(session
     )
     look = f"assert [row for row in rows() if row != 'plain'] == ['header', '0', '1'], rows()\n{between}"
     run_all(sessions, "log('header')")
-    for options in (AT_ONCE, AT_ONCE, RESUME):
+    run_all(sessions, (first, RESUME), look, (second, AT_ONCE))
+    run_all(sessions, (first, RESUME))
+    assert any("\n11\n" in path.read_text() for path in sessions.folder.glob(".superseded/*"))
+    for options in (AT_ONCE, RESUME):
         run_all(sessions, (first, RESUME), look, (second, options))
     assert [row for row in rows_of(sessions) if row != "plain"] == ["header", "0", "1", *map(str, range(10, 16))]
     assert_no_other_versions(sessions)

@@ -259,7 +259,7 @@ class ReturningFiles(Files):
         with self._unheard():
             # Another trial's versions stay, since it may not have come to its point yet.
             for path in {*self._undone, *self._of_others, *self._written, *self._overwritten} - absent:
-                self._shelf.drop(path, ["", self._original])
+                self._shelf.drop(path, ["", self._original, undoing.held_back(self._original)])
                 if not (is_trial and self._history.has_many_writers(path)):
                     self._additions.drop(path)
         self._undone = set()

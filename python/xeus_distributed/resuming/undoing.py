@@ -44,21 +44,35 @@ def hold_back_rows(runs: list[_core.Job], finished: FileHistory) -> None:
     for path in filter(os.path.isfile, history.events.keys() & finished.events.keys()):
         if os.path.getsize(path) <= _LARGEST_TABLE and not history.is_own(path):
             with _others_lines_aside(history, path) as may_undo:
-                size, name = os.path.getsize(path), history.events[path][0].name
-                if not (may_undo and history.undo(path)):
-                    continue
-                if history.is_appended_to(path):
-                    log_ends.note_end(runs[-1], name, path)
-                if os.path.getsize(path) < size:
-                    place = os.path.relpath(history.shelf.place_of(path))
-                    notices.say(f"resume=on: what the unfinished run {runs[-1].name} added to {name} waits in {place}")
+                if may_undo:
+                    _hold_back(history, path, runs[-1])
+
+
+def _hold_back(history: FileHistory, path: str, run: _core.Job) -> None:
+    first, size = history.events[path][0], os.path.getsize(path)
+    if not history.undo(path):
+        return
+    if history.is_appended_to(path):
+        log_ends.note_end(run, first.name, path)
+    if os.path.getsize(path) < size:
+        # The earlier work drops the file's latest version, and the unfinished work may never go on.
+        place = history.shelf.place_of(path).replace(history.shelf.place_of(path, held_back(first.original)))
+        notices.say(
+            f"resume=on: what the unfinished run {run.name} added to {first.name} waits in {os.path.relpath(place)}"
+        )
+
+
+def held_back(work: str) -> str:
+    """The label, on the shelf, of a file with the rows of unfinished work."""
+    return f"{work}-held"
 
 
 def _undo_for_good(history: FileHistory, paths: Iterable[str]) -> None:
     for path in paths:
         with _others_lines_aside(history, path) as may_undo:
             if may_undo and history.undo(path):
-                history.shelf.drop(path, [event.original for event in history.events[path] if event.original])
+                works = {event.original for event in history.events[path] if event.original}
+                history.shelf.drop(path, [*works, *map(held_back, works)])
 
 
 @contextlib.contextmanager
