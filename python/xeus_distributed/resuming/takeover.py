@@ -131,11 +131,14 @@ class Takeover:
         self._shelf.drop(path, [self._copy])
 
     def _put_back_log(self, path: str, own_lines: int) -> None:
-        """More lines than the work had written show that somebody else has added some meanwhile. Those stay."""
+        """More lines than the work had written show that somebody else has added some meanwhile. Those stay.
+
+        If `own_lines` is 0 for unknown, a log that was found with as many lines has only been edited.
+        """
         lines = _lines_of(Path(path).read_bytes()) if os.path.isfile(path) else []
         self._put_back(path)
-        if len(lines) > own_lines:
-            found = _lines_of(Path(path).read_bytes())
+        found = _lines_of(Path(path).read_bytes())
+        if len(lines) > (own_lines or len(found)):
             known, was_emptied = set(found), own_lines == 0 and lines[: len(found)] == found
             with open(path, "ab") as log:
                 log.writelines(lines[len(found) :] if was_emptied else (line for line in lines if line not in known))
