@@ -368,3 +368,34 @@ def test_a_cell_below_a_partial_job_takes_no_points(sessions):
     for options in (AT_ONCE, RESUME):
         run_all(sessions, job.format(options), "%distributed attach job", (below, RESUME))
     assert rows_of(sessions) == ["after 3"] * 2
+
+
+def test_a_log_that_is_moved_between_two_trainings_has_each_ones_lines_alone(sessions):
+    first, second = (
+        PLAIN._replace(cell=f"for {name} in range({turns}):\n    outcome = step(), log({name!r}, {name})")
+        for name, turns in [("turn", 2), ("later", 4)]
+    )
+    for options in (AT_ONCE, RESUME, RESUME):
+        run_all(sessions, (first, RESUME), "os.replace('log', 'first')", (second, options))
+        assert (sessions.folder / "first").read_text() == "turn 0\nturn 1\n"
+    assert rows_of(sessions) == [f"later {turn}" for turn in range(4)]
+    assert_no_other_versions(sessions)
+
+
+def test_a_cell_between_two_trainings_finds_no_checkpoint_of_the_unfinished_one(sessions):
+    first, second = (
+        PLAIN._replace(cell=f"for {name} in range{turns}:\n    outcome = step(), torch.save(0, f'{{{name}}}.pt')")
+        for name, turns in [("turn", (0, 2)), ("later", (2, 7))]
+    )
+    look = "assert sorted(map(str, pathlib.Path().glob('*.pt'))) == ['0.pt', '1.pt']"
+    for options in (AT_ONCE, AT_ONCE, RESUME):
+        run_all(sessions, (first, RESUME), look, (second, options))
+    assert len(list(sessions.folder.glob("*.pt"))) == 7
+    assert_no_other_versions(sessions)
+
+
+def test_a_takeover_adds_nothing_to_a_log_whose_lines_were_shortened(sessions):
+    cell = PLAIN._replace(cell="for turn in range(3):\n    outcome = step(), log('turn', turn)")
+    run_all(sessions, (cell, RESUME), "pathlib.Path('log').write_text('0\\n1\\n2\\n')")
+    run_all(sessions, (cell, RESUME))
+    assert rows_of(sessions) == ["0", "1", "2"]

@@ -86,6 +86,8 @@ class WorkNotes(TypedDict):
     caller: str
     """A few bits of the digest of the cell that made the call, since two cells may make the same one."""
     store: str
+    session: float
+    """Is the same for the runs of one kernel."""
     seal: str
     """A slow digest of all the inputs."""
     hints: dict[str, str]

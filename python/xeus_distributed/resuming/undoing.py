@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -35,35 +36,46 @@ def undo_later_changes(run: _core.Job, earlier: FileHistory) -> None:
         _undo_for_good(history, history.events.keys() & earlier.events.keys())
 
 
-def hold_back_rows(runs: list[_core.Job], finished: FileHistory) -> None:
-    """Takes unfinished work's rows out of earlier work's logs and tables. They return when that work goes on.
+def hold_back(runs: list[_core.Job], earlier: FileHistory, is_finished: bool, is_of_same_notebook: bool) -> None:
+    """Takes a later cell's files and rows out of the sight of the cells above it. They return when that cell runs.
 
-    The cells between the two then read what they read in an unbroken run.
+    Finished work may not be run again, so it gives up only the files that it has begun anew under the earlier's names.
     """
-    history = FileHistory(runs, os.getcwd())
-    for path in filter(os.path.isfile, history.events.keys() & finished.events.keys()):
-        if os.path.getsize(path) <= _LARGEST_TABLE and not history.is_own(path):
-            with _others_lines_aside(history, path) as may_undo:
-                if may_undo:
-                    _hold_back(history, path, runs[-1])
-
-
-def _hold_back(history: FileHistory, path: str, run: _core.Job) -> None:
-    first, size = history.events[path][0], os.path.getsize(path)
-    if not history.undo(path):
-        return
-    if history.is_appended_to(path):
-        log_ends.note_end(run, first.name, path)
-    if os.path.getsize(path) < size:
-        # The earlier work drops the file's latest version, and the unfinished work may never go on.
-        place = history.shelf.place_of(path).replace(history.shelf.place_of(path, held_back(first.original)))
+    history, names = FileHistory(runs, os.getcwd()), []
+    folders = set(map(os.path.dirname, earlier.events))
+    for path in filter(os.path.isfile, history.events):
+        is_made = history.has(path, "made")
+        if path in earlier.events:
+            if os.path.getsize(path) <= _LARGEST_TABLE and (is_made or not is_finished):
+                with _others_lines_aside(history, path) as may_undo:
+                    names += [path] * (may_undo and _take_rows_out(history, path, runs[-1]))
+        elif is_made and is_of_same_notebook and not is_finished and os.path.dirname(path) in folders:
+            is_others = history.has_outside_writer(path) or history.has_changed_since(path)
+            names += [path] * (not is_others and history.undo(path))
+    if names:
         notices.say(
-            f"resume=on: what the unfinished run {run.name} added to {first.name} waits in {os.path.relpath(place)}"
+            f"resume=on: what the later run {runs[-1].name} wrote to {os.path.relpath(names[0])}"
+            f"{f' and {len(names) - 1} more files' if names[1:] else ''} waits in .superseded until its cell runs"
         )
 
 
+def _take_rows_out(history: FileHistory, path: str, run: _core.Job) -> bool:
+    first, size = history.events[path][0], os.path.getsize(path)
+    if not history.undo(path):
+        return False
+    if os.path.exists(path) and history.is_appended_to(path):
+        log_ends.note_end(run, first.name, path)
+    if os.path.exists(path) and os.path.getsize(path) >= size:
+        return False
+    # The earlier work drops the file's latest version, and the later work may never run again.
+    work = json.loads(run.notes())["run"]
+    label = held_back(work["resume"]["work"][:8] if "resume" in work else work["id"])
+    history.shelf.place_of(path).replace(history.shelf.place_of(path, label))
+    return True
+
+
 def held_back(work: str) -> str:
-    """The label, on the shelf, of a file with the rows of unfinished work."""
+    """The label, on the shelf, of a file as a later cell has left it."""
     return f"{work}-held"
 
 

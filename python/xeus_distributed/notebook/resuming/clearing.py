@@ -51,13 +51,20 @@ def _runs_after_partial_results(options: _core.Options, place: RunPlace) -> list
     return sorted(found, key=lambda pair: pair[0].started_at(), reverse=True)
 
 
-def hold_back_later_rows(
+def hold_back_later_work(
     finished: EarlierWork, everything: list[EarlierWork], options: _core.Options, place: RunPlace
 ) -> None:
-    later = [[run] for run, _ in _runs_after_partial_results(options, place)]
-    later += (work.runs for work in everything if not work.is_finished)
-    history = file_history.FileHistory(finished.runs, os.getcwd())
-    for runs in sorted(later, key=lambda runs: runs[-1].started_at(), reverse=True):
+    later = [([run], False) for run, _ in _runs_after_partial_results(options, place)]
+    later += (
+        (work.runs, work.is_finished) for work in everything if work.notes["began_at"] > finished.notes["began_at"]
+    )
+    history, sessions = file_history.FileHistory(finished.runs, os.getcwd()), _sessions_of(finished.runs)
+    for runs, is_finished in sorted(later, key=lambda work: work[0][-1].started_at(), reverse=True):
         can_go_back = all(_can_be_undone(run, place) for run in runs) and any(map(file_history.has_files_to_undo, runs))
         if can_go_back and finished.notes["began_at"] < runs[-1].started_at():
-            undoing.hold_back_rows(runs, history)
+            undoing.hold_back(runs, history, is_finished, not sessions.isdisjoint(_sessions_of(runs)))
+
+
+def _sessions_of(runs: list[_core.Job]) -> set[float]:
+    notes = (json.loads(run.notes())["run"] for run in runs)
+    return {of_run["resume"]["session"] for of_run in notes if "resume" in of_run}

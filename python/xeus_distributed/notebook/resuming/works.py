@@ -25,7 +25,7 @@ from ...resuming.state.rewinding import Start
 from ...resuming.state.walk import Scope
 from ..text.body import Body
 from . import inputs, weights
-from .clearing import hold_back_later_rows, undo_lost_runs
+from .clearing import hold_back_later_work, undo_lost_runs
 from .earlier_work import EarlierWork, earlier_work
 from .inputs import Inputs
 from .partial_cells import PartialCells
@@ -123,6 +123,7 @@ class Works:
                 arguments=arguments,
                 caller=caller,
                 store="",
+                session=0,
                 seal=_digest_of_key(key),
                 hints=now.hints(salt),
                 weights=now.weights,
@@ -133,7 +134,7 @@ class Works:
         # A cell that trains again in this kernel stands where its finished work did.
         done = earlier or next((other for other in found if other.notes["cell"] == cell and other.is_finished), None)
         if done is not None and done.is_finished:
-            hold_back_later_rows(done, everything, options, place)
+            hold_back_later_work(done, everything, options, place)
         if earlier is not None and not any(map(stores.unfetched_nodes, earlier.runs)):
             replaces_missing = bool(options.read_only_store) or options.resumes_always
             name, is_sweep = earlier.notes["work"][:8], bool(place["notes"]["trials"])
@@ -143,7 +144,7 @@ class Works:
             self._rewind(work, earlier, body)
         self._own[work.notes["work"]], work.is_finished, work.call = work, False, call
         work.earlier_starts = [*starts, time.time()]
-        place["notes"]["resume"] = {**work.notes, "store": place["store"]}
+        place["notes"]["resume"] = {**work.notes, "store": place["store"], "session": self._began_at}
         again = (
             earlier.how_to_start_again
             if earlier
