@@ -334,10 +334,11 @@ def test_a_log_that_the_cell_has_yet_to_write_to_is_none_of_its_data(sessions):
     assert len(rows_of(sessions)) == 2
 
 
-@pytest.mark.parametrize(
-    "add", ["log(ROW)", "pathlib.Path('log').write_text(open('log').read() + f'{ROW}\\n')"], ids=["log", "table"]
-)
-def test_run_all_in_the_stopped_kernel_and_then_in_another_loses_no_row(sessions, add):
+ADD_TO_TABLE = "pathlib.Path('log').write_text(open('log').read() + f'{ROW}\\n')"
+
+
+def fail_and_train_the_first_again(sessions, add, options):
+    """Returns the two cells."""
     first, second = (
         PLAIN._replace(cell=f"for {name} in range({turns}):\n    step()\n    {add.replace('ROW', row)}\noutcome = 0")
         for name, turns, row in [("turn", 2, "turn"), ("later", 4, "10 + later")]
@@ -345,14 +346,28 @@ def test_run_all_in_the_stopped_kernel_and_then_in_another_loses_no_row(sessions
     stopped = "\n    assert later < 2 or os.path.exists('.probe/go')\noutcome"
     second = second._replace(cell=second.cell.replace("\noutcome", stopped))
     run_all(sessions, "log('header')", (first, RESUME))
-    assert sessions.run(second, RESUME, runs_above=False).ename == "AssertionError"
+    assert sessions.run(second, options, runs_above=False).ename == "AssertionError"
     (sessions.folder / ".probe" / "go").touch()
     assert "trains again" in sessions.run(first._replace(above=ABOVE), RESUME).text
+    return first, second
+
+
+# On default settings, three quick steps leave no point. The test after this one has the table with a point.
+@pytest.mark.parametrize(("add", "options"), [("log(ROW)", RESUME), (ADD_TO_TABLE, "resume=on")], ids=["log", "table"])
+def test_run_all_in_the_stopped_kernel_and_then_in_another_loses_no_row(sessions, add, options):
+    first, second = fail_and_train_the_first_again(sessions, add, options)
     assert sessions.run(second, RESUME, runs_above=False).status == "ok"
     rows = rows_of(sessions)
     assert [row for row in rows if len(row) == 2] == ["10", "11", "12", "13"]
     run_all(sessions, (first, RESUME), (second, RESUME))
     assert rows_of(sessions) == rows
+
+
+def test_a_point_is_refused_if_a_cell_above_has_trained_again_and_changed_its_table(sessions):
+    # Each turn outlasts the gap between two points.
+    _, second = fail_and_train_the_first_again(sessions, f"time.sleep(0.3); {ADD_TO_TABLE}", RESUME)
+    assert "the file log has changed" in sessions.run(second, RESUME, runs_above=False).text
+    assert any(path.read_text().endswith("10\n11\n12\n") for path in sessions.folder.glob(".superseded/*"))
 
 
 def test_a_takeover_keeps_the_lines_of_a_log_that_has_become_shorter(sessions):
