@@ -1588,8 +1588,7 @@ def train(scale, turns=3):
     assert sessions.kernel.value("outcome")[:3] == outcome
 
 
-def test_equal_calls_of_one_cell_are_taken_over_in_their_order(sessions):
-    cell = f"""{MODEL}
+REPLICATE = f"""{MODEL}
 import xeus_distributed
 @xeus_distributed.distributed(nprocs=1, resume=True)
 def replicate():
@@ -1597,8 +1596,11 @@ def replicate():
         step()
         drawn = os.urandom(4).hex()
     return drawn
-outcome = [replicate() for _ in range(3)]
 """
+
+
+def test_equal_calls_of_one_cell_are_taken_over_in_their_order(sessions):
+    cell = f"{REPLICATE}outcome = [replicate() for _ in range(3)]"
     outcomes = []
     for _ in range(2):
         sessions.forget()
@@ -1608,19 +1610,10 @@ outcome = [replicate() for _ in range(3)]
 
 
 def test_equal_calls_of_two_cells_each_take_their_own_work_over(sessions):
-    above = f"""{MODEL}
-import xeus_distributed
-@xeus_distributed.distributed(nprocs=1, resume=True)
-def replicate():
-    for turn in range(2):
-        step()
-        drawn = os.urandom(4).hex()
-    return drawn
-"""
     outcomes = []
     for _ in range(2):
         sessions.forget()
-        for cell in (above, "first = replicate()", "second = replicate()"):
+        for cell in (REPLICATE, "first = replicate()", "second = replicate()"):
             sessions.kernel.ok(cell)
         outcomes.append(sessions.kernel.value("first, second"))
     assert outcomes[0] == outcomes[1] and len(set(outcomes[0])) == 2 and sessions.steps == 4

@@ -76,9 +76,8 @@ class Files:
         self.folder, self._began_at = os.getcwd(), time.time()
         # The first call writes a file while it holds a lock, so it must not be made for that file's event.
         self._temporary_folder = tempfile.gettempdir()
-        self._stores, self._progress, self._record, self._original = stores, progress, events.add, original
-        self._shelf, self._follow_log = Shelf(self.folder), events.follow_log
-        self._log_ends, self.show_life = events.log_ends, events.show_life
+        self._stores, self._progress, self.events, self._original = stores, progress, events, original
+        self._shelf = Shelf(self.folder)
         self.before_overwriting: Callable[[], None] = lambda: None
         self._new: set[str] = set()
         self._overwritten: set[str] = set()
@@ -104,7 +103,7 @@ class Files:
         """For our own changes to the user's files."""
         owner, self._owner = self._owner, (0, 0)
         try:
-            with self._log_ends.changing():
+            with self.events.log_ends.changing():
                 yield
         finally:
             self._owner = owner
@@ -132,9 +131,9 @@ class Files:
                 return
             inside = [written for written in self._written if written == path or written.startswith(path + os.sep)]
             for removed in self._listed.intersection(inside):
-                self._record(Event(self._name_of(removed), "deleted"))
+                self.events.add(Event(self._name_of(removed), "deleted"))
             if self.is_unwritten(path) and not self._is_temporary(name := self._name_of(path)):
-                self._record(Event(name, "cleared away"))
+                self.events.add(Event(name, "cleared away"))
                 self._cleared_away[path] = time.time_ns()
             with self._unheard():
                 self._before_removal(path, inside)
@@ -147,9 +146,9 @@ class Files:
         is_users = self.is_unwritten(os.path.join(path, "file")) and not self._is_temporary(name := self._name_of(path))
         if is_users and not os.path.lexists(path):
             self._folders.add(path)
-            self._record(Event(name, "made folder"))
+            self.events.add(Event(name, "made folder"))
             if not self._progress.has_trained():
-                self._record(Event(name, "prepared"))
+                self.events.add(Event(name, "prepared"))
 
     def note_written(self, path: Any, appends: bool = False, is_open: bool = False) -> None:
         """Follows a file that is about to be written, or that `is_open` already, and records how to undo that."""
@@ -158,7 +157,7 @@ class Files:
         if is_log and not self._is_temporary(self._name_of(path)):
             self._note_log(path)
         elif not is_open:
-            self._log_ends.note_opening(path)
+            self.events.log_ends.note_opening(path)
         if not self.is_unwritten(path):
             return
         self._written.add(path)
@@ -169,22 +168,22 @@ class Files:
             # What the first lines make, as a download, is the same in every run and can stay.
             if appends or self._progress.has_trained():
                 self._new.add(path)
-                self._record(Event(name, "made", appends, is_partial=self._progress.has_stopped()))
+                self.events.add(Event(name, "made", appends, is_partial=self._progress.has_stopped()))
             elif os.path.dirname(path) in self._folders and len(self._prepared) < _MOST_PREPARED:
                 self._prepared.add(path)
-                self._record(Event(name, "prepared"))
+                self.events.add(Event(name, "prepared"))
         elif os.path.isfile(path):
             with self._unheard():
                 self.before_overwriting()
             size, digest = os.path.getsize(path), 0 if appends else digest_if_small(path)
-            self._record(Event(name, "overwritten", appends, self._original, size=size, digest=digest))
+            self.events.add(Event(name, "overwritten", appends, self._original, size=size, digest=digest))
             # Without room for the copy, the file is only not undone.
             with self._unheard(), contextlib.suppress(OSError):
                 self._keep_before_overwriting(path)
             self._overwritten.add(path)
 
     def _note_log(self, path: str) -> None:
-        self._follow_log(self._name_of(path), path)
+        self.events.follow_log(self._name_of(path), path)
 
     def _keep_before_overwriting(self, path: str) -> None:
         self._shelf.keep_original(path, self._original)
@@ -270,7 +269,7 @@ class Files:
             listed.append(Listed(self._name_of(path), status[0], digest, copy, path in self._new, status[1], link))
         self._listed.update(paths)
         if paths:
-            self.show_life()
+            self.events.show_life()
         return listed
 
     def names_of(self, paths: Iterable[str]) -> list[str]:

@@ -76,7 +76,7 @@ class LogEnds:
                 now, is_own = (status.st_size, status.st_mtime_ns), self._may_have_written(path, status)
                 if now != before:
                     self._noted[path] = now
-                    _write(_record_of(run, name), End(*now, _digest_before(path, status.st_size)))
+                    note_end(run, name, path, status)
                     if before is not None and before[0] < now[0] and not is_own:
                         grown.append(name)
         return grown
@@ -95,9 +95,10 @@ class LogEnds:
         return any(position is None or position >= status.st_size for position in positions.values())
 
 
-def _write(record: Path, end: End) -> None:
+def note_end(run: _core.Job, name: str, path: str, status: os.stat_result) -> None:
+    end = End(status.st_size, status.st_mtime_ns, _digest_before(path, status.st_size))
     # Ranks that share a log overwrite each other's record, which therefore has a fixed length.
-    with open(os.open(record, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+    with open(os.open(_record_of(run, name), os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
         file.write(" ".join(f"{number:20}" for number in end))
 
 
@@ -111,11 +112,6 @@ def end_as_left(runs: list[_core.Job], name: str, path: str) -> End | None:
                 return end if _digest_before(path, end.size) == end.digest else None
             break
     return None
-
-
-def note_end(run: _core.Job, name: str, path: str) -> None:
-    status = os.stat(path)
-    _write(_record_of(run, name), End(status.st_size, status.st_mtime_ns, _digest_before(path, status.st_size)))
 
 
 def cut_at(path: str, end: End) -> None:

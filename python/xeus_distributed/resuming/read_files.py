@@ -126,7 +126,7 @@ class ReadFiles:
         ]
         if self._writable:
             # Only the time tells the run's own later writes from somebody else's.
-            self._files.show_life()
+            self._files.events.show_life()
         return [put(page) for page in (*self._full_pages, json.dumps(self._last_page + self._writable).encode())]
 
     def go_on_from(self, pages: Iterable[Any], history: FileHistory, is_result: Callable[[str], bool]) -> None:

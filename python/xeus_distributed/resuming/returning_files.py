@@ -141,7 +141,7 @@ class ReturningFiles(Files):
                     self._takeover.keep_short_log(path)
             for path in changed:
                 if undoes:
-                    self._record(Event(self._name_of(path), "changed by others"))
+                    self.events.add(Event(self._name_of(path), "changed by others"))
                 if path in by_path:
                     self._keep_others_version(by_path[path], earlier)
             for file in earlier.listed:
@@ -205,9 +205,9 @@ class ReturningFiles(Files):
 
     def _keep_others_version(self, file: Listed, earlier: EarlierFiles) -> None:
         path = self.path_of(file)
-        is_open_log = any(target == path and not can_read(number) for number, target in open_for_writing())
         if self._takeover is not None and self._takeover.has_log(path):
             return
+        is_open_log = any(target == path and not can_read(number) for number, target in open_for_writing())
         if not file.copy or file.link or is_open_log or self._is_others_log(path) or starts_as(path, file):
             return
         # Another cell's version returns with that cell's point, if it fits into one.

@@ -48,10 +48,12 @@ def hold_back(runs: list[_core.Job], earlier: FileHistory, is_finished: bool, is
         if path in earlier.events:
             if os.path.getsize(path) <= _LARGEST_TABLE and (is_made or not is_finished):
                 with _others_lines_aside(history, path) as may_undo:
-                    names += [path] * (may_undo and _take_rows_out(history, path, runs[-1]))
+                    if may_undo and _take_rows_out(history, path, runs[-1]):
+                        names.append(path)
         elif is_made and is_of_same_notebook and not is_finished and os.path.dirname(path) in folders:
             is_others = history.has_outside_writer(path) or history.has_changed_since(path)
-            names += [path] * (not is_others and history.undo(path))
+            if not is_others and history.undo(path):
+                names.append(path)
     if names:
         notices.say(
             f"resume=on: what the later run {runs[-1].name} wrote to {os.path.relpath(names[0])}"
@@ -64,7 +66,7 @@ def _take_rows_out(history: FileHistory, path: str, run: _core.Job) -> bool:
     if not history.undo(path):
         return False
     if os.path.exists(path) and history.is_appended_to(path):
-        log_ends.note_end(run, first.name, path)
+        log_ends.note_end(run, first.name, path, os.stat(path))
     if os.path.exists(path) and os.path.getsize(path) >= size:
         return False
     # The earlier work drops the file's latest version, and the later work may never run again.

@@ -9,7 +9,7 @@ from ... import _core
 from ...common import stores
 from ...common.cell_format import RunPlace
 from ...resuming import file_history, undoing
-from .earlier_work import EarlierWork, store_in
+from .earlier_work import EarlierWork
 
 
 def undo_lost_runs(
@@ -45,7 +45,7 @@ def _can_be_undone(run: _core.Job, place: RunPlace) -> bool:
 
 def _runs_after_partial_results(options: _core.Options, place: RunPlace) -> list[tuple[_core.Job, str]]:
     """Each with its cell, the latest first."""
-    runs = stores.runs_with_notes(store_in(options.store))
+    runs = stores.runs_with_notes(stores.configured(options.store))
     found = [(run, notes["after_partial"]) for run, notes in runs if "after_partial" in notes]
     found = [(run, cell) for run, cell in found if _can_be_undone(run, place)]
     return sorted(found, key=lambda pair: pair[0].started_at(), reverse=True)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import os
 
 from ... import _core
 from ...common import stores
@@ -39,7 +38,7 @@ def earlier_work(options: _core.Options, place: RunPlace) -> list[EarlierWork]:
     runs = [
         (job, notes)
         for folder in folders
-        for job, notes in stores.resumable_runs(store_in(folder))
+        for job, notes in stores.resumable_runs(stores.configured(folder))
         if folder or json.loads(job.notes())["run"]["folder"] == place["notes"]["folder"]
     ]
     found: dict[str, EarlierWork] = {}
@@ -59,7 +58,3 @@ def earlier_work(options: _core.Options, place: RunPlace) -> list[EarlierWork]:
         earlier.has_batches = any(entry.kind == _core.Kind.BATCHES for entry in entries)
         earlier.is_finished = len(finished) >= expected
     return list(reversed(found.values()))
-
-
-def store_in(folder: str) -> _core.JobStore:
-    return _core.JobStore(_core.Environment(dict(os.environb)), folder)
