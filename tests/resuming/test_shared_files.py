@@ -1,5 +1,6 @@
 """Files that a cell with resume=on shares with the notebook's other cells."""
 
+import os
 import textwrap
 
 import pytest
@@ -414,3 +415,13 @@ def test_a_takeover_adds_nothing_to_a_log_whose_lines_were_shortened(sessions):
     run_all(sessions, (cell, RESUME), "pathlib.Path('log').write_text('0\\n1\\n2\\n')")
     run_all(sessions, (cell, RESUME))
     assert rows_of(sessions) == ["0", "1", "2"]
+
+
+def test_a_row_from_the_tick_in_which_the_cell_ended_stays(sessions):
+    cell = PLAIN._replace(cell="for turn in range(3):\n    outcome = step(), log('turn', turn)")
+    run_all(sessions, (cell, AT_ONCE), "log('plain')")
+    signs = (path for name in ("files", "job.json", "lock", "outcome") for path in sessions.store.glob(f"*/{name}"))
+    ended_at = max(path.stat().st_mtime_ns for path in signs)
+    os.utime(sessions.folder / "log", ns=(ended_at, ended_at))
+    run_all(sessions, (cell, RESUME))
+    assert sorted(rows_of(sessions)) == ["plain", "turn 0", "turn 1", "turn 2"]

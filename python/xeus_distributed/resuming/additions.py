@@ -28,7 +28,7 @@ class Additions:
 
     def take_out(self, history: FileHistory, path: str) -> None:
         """Leaves the log as the work did, if others have done nothing but add to it."""
-        if not history.has_changed_since(path) or (end := history.end_of_log(path)) is None:
+        if not history.may_have_changed_since(path) or (end := history.end_of_log(path)) is None:
             return
         with open(path, "rb") as log:
             log.seek(end.size)

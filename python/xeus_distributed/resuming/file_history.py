@@ -50,7 +50,8 @@ class EventList:
     def __init__(self, job: Callable[[], _core.Job], writer: Any) -> None:
         """`job` makes the run's folder, so it is only called for the first event."""
         self._job, self._writer = job, writer
-        self._is_closed, self._shows_life = threading.Event(), False
+        self._is_closed = threading.Event()
+        self._life: threading.Thread | None = None
         self.log_ends = log_ends.LogEnds()
         self._grown_unseen: set[str] = set()
 
@@ -63,10 +64,11 @@ class EventList:
         self.show_life()
 
     def show_life(self) -> None:
-        if not self._shows_life:
-            self._shows_life = True
+        if self._life is None:
             self._job().add_word(_LIST, _OPENED)
-            threading.Thread(target=self._keep_showing_life, args=[self._job()], daemon=True).start()
+            life = threading.Thread(target=self._keep_showing_life, args=[self._job()], daemon=True)
+            life.start()
+            self._life = life
 
     def _keep_showing_life(self, job: _core.Job) -> None:
         # The run may have been deleted.
@@ -82,7 +84,9 @@ class EventList:
 
     def close(self) -> None:
         self._is_closed.set()
-        if self._shows_life:
+        if self._life is not None:
+            # A look that came after the cell's end would take the next cell's lines for this one's.
+            self._life.join()
             self._look_at_logs()
             self._job().add_word(_LIST, _CLOSED)
 
@@ -210,6 +214,10 @@ class FileHistory:
 
     def has_changed_since(self, path: str) -> bool:
         return os.path.isfile(path) and self._alive_at < os.path.getmtime(path) < self._alive_again_at
+
+    def may_have_changed_since(self, path: str) -> bool:
+        """Also if the file's time equals the last sign of life, as when the next cell writes in the same tick."""
+        return os.path.isfile(path) and self._alive_at <= os.path.getmtime(path) < self._alive_again_at
 
     def is_as_found(self, path: str) -> bool:
         """Whether the file has the bytes that the runs have overwritten, as when a cell above has made it again."""
