@@ -13,6 +13,8 @@ from .. import _core
 from ..common import notices
 
 _LARGEST_SMALL_FILE = 256 << 20
+_LONGEST_HEADER = 4096
+_NOT_ZERO = re.compile(rb"[^\0]")
 
 Status = tuple[int, int]
 """A file's size, and the time of its last change."""
@@ -60,9 +62,15 @@ def write_copy(path: str, file: Listed, contents: Any) -> None:
     os.utime(path, ns=(file.changed_at_ns, file.changed_at_ns))
 
 
+def _without_blank_rest(contents: Any) -> Any:
+    """An array that a cell above has made anew is all zeros after its header."""
+    return contents if _NOT_ZERO.search(contents, _LONGEST_HEADER) else bytes(contents[:_LONGEST_HEADER]).rstrip(b"\0")
+
+
 def keep_edited_version(path: str, name: str, replacement: Any) -> None:
     """Copies a file that somebody else has changed, unless its replacement has all that it has."""
-    if memoryview(replacement)[: os.path.getsize(path)] == contents_of(path):
+    contents, kept = contents_of(path), memoryview(replacement)
+    if len(contents) <= len(kept) and kept[: len(filled := _without_blank_rest(contents))] == filled:
         return
     for ending in (f".edited{number or ''}" for number in itertools.count()):
         if not os.path.exists(path + ending):
