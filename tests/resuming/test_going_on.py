@@ -986,7 +986,7 @@ def test_other_data_in_a_file_stops_the_run_before_a_step(sessions, cell, cause)
         (
             "import gzip\nlog = gzip.open('log.gz', 'wt')",
             "for turn in range(4):\n    step()\n    print(turn, file=log)\n    say()",
-            "`log` is an archive that stays open",
+            "`log` keeps its file open",
         ),
         (
             "import h5py\nlog = h5py.File('log.h5', 'w')",
@@ -1179,9 +1179,8 @@ def test_data_is_compared_however_it_was_opened(sessions, prepare, read):
             "h5py.File('rows')['x'][:].tolist()",
         ),
         (
-            "rows = sqlite3.connect('rows')\n"
-            "rows.executescript('pragma journal_mode=wal; create table if not exists x(v unique)')",
-            "rows.execute('insert or ignore into x values (?)', [turn + 1]); rows.commit()",
+            "rows = sqlite3.connect('rows')\nrows.execute('create table if not exists x(v)')",
+            "rows.execute('insert into x values (?)', [turn + 1]); rows.commit()",
             "[value for value, in rows.execute('select * from x')]; rows.close()",
         ),
         (

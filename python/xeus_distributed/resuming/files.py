@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import _core
-from ..common.kinds import instance_of
 from .file_history import Event, EventList, is_untouched
 from .file_versions import (
     Listed,
@@ -24,13 +23,12 @@ from .file_versions import (
     masked,
     status_of,
 )
-from .open_files import can_read, has_lock, is_appending, open_for_writing
+from .open_files import has_lock, is_appending, open_for_writing
 from .shelf import Shelf
 
 LEAST_ROOM_FOR_COPIES = 256 << 20
 _MOST_PREPARED = 100
 _OF_THE_SYSTEM = ("/proc", "/sys", "/dev/null")
-_COMPRESSED = (("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile"))
 _listeners: list[Callable[[str, tuple[Any, ...]], None]] = []
 
 
@@ -57,15 +55,6 @@ def _watch() -> None:
 
 def _is_inside(path: str, folder: str) -> bool:
     return Path(path).is_relative_to(folder)
-
-
-def is_archive_being_written(value: Any) -> bool:
-    """An open archive cannot be resumed: its writer's own state would not fit the bytes of another run."""
-    if instance_of(value, "zipfile", "ZipFile") or instance_of(value, "tarfile", "TarFile"):
-        return bool(value.mode != "r" and getattr(value, "fp", True) and not getattr(value, "closed", False))
-    stream = value.buffer if type(value) is io.TextIOWrapper and not value.closed else value
-    is_compressed = any(instance_of(stream, *name) for name in _COMPRESSED)
-    return is_compressed and not stream.closed and bool(stream.writable())
 
 
 class Files:
@@ -153,8 +142,7 @@ class Files:
     def note_written(self, path: Any, appends: bool = False, is_open: bool = False) -> None:
         """Follows a file that is about to be written, or that `is_open` already, and records how to undo that."""
         path = os.path.abspath(os.fsdecode(path))
-        is_log = appends and (path in self._written or self.is_unwritten(path))
-        if is_log and not self._is_temporary(self._name_of(path)):
+        if appends and self.is_users(path):
             self._note_log(path)
         elif not is_open:
             self.events.log_ends.note_opening(path)
@@ -206,6 +194,9 @@ class Files:
             or any(_is_inside(path, excluded) for excluded in (*self._stores, *_OF_THE_SYSTEM))
         )
 
+    def is_users(self, path: str) -> bool:
+        return (path in self._written or self.is_unwritten(path)) and not self._is_temporary(self._name_of(path))
+
     def has_overwritten(self, path: str) -> bool:
         """Whether the cell has opened the existing file for writing."""
         return path in self._overwritten
@@ -229,17 +220,6 @@ class Files:
         for number, path in open_for_writing():
             if number > 2 and _is_inside(path, self.folder):
                 self.note_written(path, is_open=True)
-
-    def held_by_libraries(self) -> set[str]:
-        """The names of the files that a library has taken for itself to write to, as HDF5 does until it closes one."""
-        return {
-            self._name_of(path)
-            for number, path in open_for_writing()
-            if (path in self._written or self.is_unwritten(path))
-            and can_read(number)
-            and has_lock(number, "FLOCK")
-            and (status_of(path) or (0,))[0] > 0
-        }
 
     def statuses(self, values: Iterable[Any]) -> dict[str, Status]:
         """Of the files that the cell has written. `np.memmap` also opens for writing what it only reads."""

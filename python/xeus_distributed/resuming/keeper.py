@@ -22,7 +22,7 @@ from ..common.secret_texts import is_key, secrets_of_environment
 from ..state import settings
 from ..transfer.sent_generators import is_generator
 from . import files
-from .errors import CannotSave, ResumeError
+from .errors import ResumeError
 from .file_history import EventList, FileHistory
 from .file_versions import Listed, Status
 from .frameworks import torch as of_torch
@@ -30,13 +30,14 @@ from .loops import Loop, State
 from .points import Draft, Point, Points, Position, Saved
 from .read_files import ReadFiles
 from .returning_files import EarlierFiles, ReturningFiles
-from .state import bulk, draws, names_of_files, slots
+from .state import bulk, draws, names_of_files
 from .state.changes import Changes, LoadedChanges
 from .state.kinds import Kind
 from .state.observation import Observation
 from .state.walk import Walk
 from .team import Folder, Team
 from .witness import Witness
+from .writers import Writers
 
 
 class _Beside(NamedTuple):
@@ -101,7 +102,7 @@ class Keeper:
         self._events = EventList(folder.job, self._points.writer)
         original = plan["work"][:8]
         self._files = ReturningFiles([store.folder for store in self._points.stores], progress, self._events, original)
-        self._reads = ReadFiles(self._files)
+        self._reads, self._writers = ReadFiles(self._files), Writers(self._files.is_users)
 
     def open(self) -> None:
         """Prepares the files and the random generators for the lines that run again. Raises `ResumeError`.
@@ -208,14 +209,14 @@ class Keeper:
 
     def _statuses_of_files(self, walk: Walk) -> dict[str, Status]:
         self._reads.pass_on_writes()
-        return self._files.statuses(_files_in(walk))
+        return self._files.statuses([*_files_in(walk), *self._writers.streams()])
 
     def observe(self, loop: Loop) -> None:
         assert loop.scope is not None
         walk = self._walk(loop, with_assigned=False)
         values = [found.value for found in walk.found.values()]
         loop.before, loop.files_before = Observation(walk), self._statuses_of_files(walk)
-        loop.files_held = self._files.held_by_libraries()
+        loop.files_held = self._writers.held(walk)
         loop.settings_before, loop.environment_before = settings.readings(), dict(os.environ)
         loop.generators = [
             value for value in values if is_generator(value) and walk.found[id(value)].digest is not None
@@ -227,31 +228,23 @@ class Keeper:
         self._is_alone &= self._collectives in (None, self._team.collectives())
         return self._is_alone
 
-    def _require_whole_state(self, loop: Loop, walk: Walk) -> None:
-        assert loop.before is not None
-        # A library's own picture of such a file would not fit the bytes of another run.
-        if loop.files_held and (held := loop.files_held & self._files.held_by_libraries()):
-            raise CannotSave(f"the file {min(held)} stays open for writing")
-        of_torch.require_whole_state(walk, self._without_draws)
-        for found in walk.found.values():
-            is_old = id(found.value) in loop.before.seen and found.is_needed
-            if is_old and files.is_archive_being_written(found.value):
-                raise CannotSave(f"`{slots.text_of(found.path)}` is an archive that stays open for writing")
-
     def try_out(self, loop: Loop, replayed: set[int]) -> None:
         """In the middle of a turn. Raises `CannotSave` for what would keep the loop from being saved."""
-        assert loop.scope is not None and loop.before is not None
-        walk = Walk(loop.scope, with_assigned=True)
-        self._require_whole_state(loop, walk)
+        assert loop.scope is not None and loop.before is not None and loop.files_held is not None
+        walk, old = Walk(loop.scope, with_assigned=True), loop.before.seen
+        self._writers.require_whole_files(loop.files_held, walk, lambda found: id(found.value) in old)
+        of_torch.require_whole_state(walk, self._without_draws)
         Changes(loop.scope, loop.before, walk, replayed, is_trial=True).pickled(None)
 
     def write(self, loop: Loop, steps: int, entries: dict[str, int], replayed: set[int], has_ended: bool) -> None:
         """Raises `CannotSave`. The point of a turn counts once `confirm` has seen the step after it."""
-        assert loop.scope is not None and loop.before is not None
+        assert loop.scope is not None and loop.before is not None and loop.files_held is not None
         self.discard_draft()
         self._expected = {}
         walk = self._walk(loop, with_assigned=True)
-        self._require_whole_state(loop, walk)
+        self._writers.require_whole_files(loop.files_held, walk, lambda _: True)
+        self._writers.require_whole_compiled_files(loop.files_held)
+        of_torch.require_whole_state(walk, self._without_draws)
         changes = Changes(loop.scope, loop.before, walk, replayed)
         if not has_ended:
             changes.leave_out_activations()
@@ -355,7 +348,7 @@ class Keeper:
         of_torch.skip_hooks(beside.hooks)
         self._files.make_again(made := files.Made(*pickle.loads(beside.made)))
         if saved.files:
-            self._files.flush(_files_in(Walk(loop.scope, with_assigned=False)))
+            self._files.flush([*_files_in(Walk(loop.scope, with_assigned=False)), *self._writers.streams()])
             renamed = names_of_files.put_back(loop.scope, *pickle.loads(beside.names_of_files))
             self._files.put_back(saved.files, point.blob, self._is_shared_now)
             self._files.redirect_writers(renamed)

@@ -23,6 +23,7 @@ from .state.walk import Scope
 if TYPE_CHECKING:
     from .file_versions import Status
     from .points import Point
+    from .writers import Held
 
 _SHORT_ENTRIES = 3
 _MOST_DRAWING_FETCHES = 5000
@@ -78,7 +79,7 @@ class Loop:
         self.before: Observation | None = None
         """None if the loop takes no resume points."""
         self.files_before: dict[str, Status] = {}
-        self.files_held: set[str] = set()
+        self.files_held: Held | None = None
         self.generators: list[Any] = []
         self.source: Any = None
         """The iterator of the loop's items."""

@@ -55,3 +55,8 @@ def move_writers_to_the_end(path: str) -> None:
         if target == os.path.realpath(path):
             with contextlib.suppress(OSError):
                 os.lseek(number, 0, os.SEEK_END)
+
+
+def mapped_files() -> set[str]:
+    lines = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
+    return {line[line.index("/") :] for line in lines if "/" in line}
