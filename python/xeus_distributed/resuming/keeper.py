@@ -30,6 +30,7 @@ from .loops import Loop, State
 from .points import Draft, Point, Points, Position, Saved
 from .read_files import ReadFiles
 from .returning_files import EarlierFiles, ReturningFiles
+from .shelf import label_of
 from .state import bulk, draws, names_of_files
 from .state.changes import Changes, LoadedChanges
 from .state.kinds import Kind
@@ -100,7 +101,7 @@ class Keeper:
         self._first_draws: dict[str, Any] = pending[-1].saved().first_draws if pending else {}
         self._modules_at_start = set(sys.modules).difference(pending[-1].saved().imports if pending else ())
         self._events = EventList(folder.job, self._points.writer)
-        original = plan["work"][:8]
+        original = label_of(plan["work"])
         self._files = ReturningFiles([store.folder for store in self._points.stores], progress, self._events, original)
         self._reads, self._writers = ReadFiles(self._files), Writers(self._files.is_users)
 

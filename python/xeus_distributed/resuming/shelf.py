@@ -12,6 +12,11 @@ _NAME = ".superseded"
 _LARGEST_ORIGINAL = 2 << 30
 
 
+def label_of(work: str) -> str:
+    """What tells a work's versions of a file from other works'."""
+    return work[:8]
+
+
 def copy_with_time(source: str | Path, target: str | Path) -> None:
     """Writes in place, which keeps the target's permissions, and whatever has it open."""
     status = os.stat(source)

@@ -44,8 +44,8 @@ class Takeover:
     def __init__(self, history: FileHistory, work: str, unheard: Unheard) -> None:
         self._history, self._shelf, self._unheard = history, history.shelf, unheard
         self._copy = f"{work}-takeover"
-        self._own_lines: dict[str, int] = {}
-        """How many lines the finished work has left in each log that can be undone."""
+        self._own_lines: dict[str, int | None] = {}
+        """How many lines the finished work has left in each log that can be undone, if that is known."""
         self._shared_logs: dict[str, os.stat_result] = {}
         self._unread_tables: dict[str, Callable[[], Any] | None] = {}
         self._read_tables: dict[str, bool] = {}
@@ -58,7 +58,7 @@ class Takeover:
             return
         if self._history.has_changed_since(path):
             if self._history.is_appended_to(path):
-                self._put_back_log(path, 0)
+                self._put_back_log(path, None)
                 return
             keep_edited_version(path, os.path.relpath(path), contents_of(str(copy)))
         self._put_back(path)
@@ -80,7 +80,7 @@ class Takeover:
         self._shelf.keep_original(path, self._copy)
         if self._shelf.place_of(path, self._copy).exists():
             self._shared_logs.pop(path, None)
-            self._own_lines[path] = 0
+            self._own_lines[path] = None
 
     def has_log(self, path: str) -> bool:
         """Whether the log is sure to get all of its present lines back."""
@@ -130,16 +130,16 @@ class Takeover:
         move_writers_to_the_end(path)
         self._shelf.drop(path, [self._copy])
 
-    def _put_back_log(self, path: str, own_lines: int) -> None:
+    def _put_back_log(self, path: str, own_lines: int | None) -> None:
         """More lines than the work had written show that somebody else has added some meanwhile. Those stay.
 
-        If `own_lines` is 0 for unknown, a log that was found with as many lines has only been edited.
+        Without `own_lines`, a log that was found with as many lines has only been edited.
         """
         lines = _lines_of(Path(path).read_bytes()) if os.path.isfile(path) else []
         self._put_back(path)
         found = _lines_of(Path(path).read_bytes())
         if len(lines) > (own_lines or len(found)):
-            known, was_emptied = set(found), own_lines == 0 and lines[: len(found)] == found
+            known, was_emptied = set(found), not own_lines and lines[: len(found)] == found
             with open(path, "ab") as log:
                 log.writelines(lines[len(found) :] if was_emptied else (line for line in lines if line not in known))
 

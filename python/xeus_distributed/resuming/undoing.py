@@ -13,6 +13,7 @@ from ..common import notices
 from . import log_ends
 from .additions import Additions
 from .file_history import FileHistory, has_files_to_undo, note_undone
+from .shelf import label_of
 
 _LARGEST_PREPARATION = 1 << 20
 _LARGEST_TABLE = 16 << 20
@@ -71,7 +72,7 @@ def _take_rows_out(history: FileHistory, path: str, run: _core.Job) -> bool:
         return False
     # The earlier work drops the file's latest version, and the later work may never run again.
     work = json.loads(run.notes())["run"]
-    label = held_back(work["resume"]["work"][:8] if "resume" in work else work["id"])
+    label = held_back(label_of(work["resume"]["work"]) if "resume" in work else work["id"])
     history.shelf.place_of(path).replace(history.shelf.place_of(path, label))
     return True
 

@@ -19,6 +19,7 @@ from ...common import notices, stores
 from ...common.cell_format import Resuming, RunPlace, WorkNotes
 from ...resuming import file_history, shared_files
 from ...resuming.errors import ResumeError
+from ...resuming.shelf import label_of
 from ...resuming.state.draws import Draws
 from ...resuming.state.draws import read as read_draws
 from ...resuming.state.rewinding import Start
@@ -137,7 +138,7 @@ class Works:
             hold_back_later_work(done, everything, options, place)
         if earlier is not None and not any(map(stores.unfetched_nodes, earlier.runs)):
             replaces_missing = bool(options.read_only_store) or options.resumes_always
-            name, is_sweep = earlier.notes["work"][:8], bool(place["notes"]["trials"])
+            name, is_sweep = label_of(earlier.notes["work"]), bool(place["notes"]["trials"])
             shared_files.put_back(earlier.runs, name, is_sweep, earlier.is_finished, replaces_missing)
         work.draws.put_back()
         if options.split:
