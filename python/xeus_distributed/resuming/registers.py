@@ -1,0 +1,73 @@
+"""SQLite databases that have entries under random ids, as the runs in MLflow's have.
+
+Lines that run again make up other ids, and a library goes on using those. A point's copy would take them away.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .errors import ResumeError
+
+_HEADER = b"SQLite format 3\0"
+_RANDOM_UUID = re.compile(r"[0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}")
+
+
+@contextlib.contextmanager
+def _beside_copy(path: str, copy: Any) -> Iterator[sqlite3.Connection]:
+    """Connects to the database as `main`, and to the copy as `copy`."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.closing(sqlite3.connect(path)) as connection:
+        (file := Path(folder, "copy")).write_bytes(copy)
+        connection.execute("attach ? as copy", [str(file)])
+        connection.text_factory = lambda text: text.decode(errors="replace")
+        yield connection
+
+
+def _tables_of(connection: sqlite3.Connection, database: str) -> dict[str, str]:
+    """By its quoted name, the statement that makes each."""
+    found = connection.execute(
+        f"select name, sql from {database}.sqlite_master where type = 'table' and name not glob 'sqlite_*'"
+    )
+    return {'"{}"'.format(name.replace('"', '""')): statement for name, statement in found}
+
+
+def _ids_in(connection: sqlite3.Connection, database: str) -> set[str]:
+    tables = _tables_of(connection, database)
+    values = (value for name in tables for row in connection.execute(f"select * from {database}.{name}") for value in row)
+    return {value for value in values if type(value) is str and _RANDOM_UUID.fullmatch(value)}
+
+
+def has_new_ids(path: str, copy: Any) -> bool:
+    """Whether the file is a database with a random id that a point's copy lacks."""
+    if memoryview(copy)[: len(_HEADER)] != _HEADER:
+        return False
+    try:
+        with _beside_copy(path, copy) as connection:
+            ids = _ids_in(connection, "main")
+            return bool(ids and ids - _ids_in(connection, "copy"))
+    except sqlite3.DatabaseError:
+        # The file is no database any more, and the copy is all that is left of it.
+        return False
+
+
+def add_missing_rows(path: str, copy: Any) -> None:
+    """For a database that this session has begun anew, as on another machine. Raises `ResumeError`."""
+    try:
+        with _beside_copy(path, copy) as connection, connection:
+            if _ids_in(connection, "copy") <= _ids_in(connection, "main"):
+                return
+            present = _tables_of(connection, "main")
+            for name, statement in _tables_of(connection, "copy").items():
+                if name not in present:
+                    connection.execute(statement)
+                connection.execute(
+                    f"insert or ignore into main.{name} select * from copy.{name} except select * from main.{name}"
+                )
+    except sqlite3.DatabaseError as error:
+        raise ResumeError(f"the database {Path(path).name} does not take that run's rows ({error})") from None
