@@ -3,7 +3,7 @@
 import pytest
 
 from .notebooks import MODEL, SPLIT, Notebook
-from .sessions import AT_ONCE, RESUME
+from .sessions import AT_ONCE, RESUME, assert_goes_on
 
 pytestmark = pytest.mark.recovery
 
@@ -103,3 +103,8 @@ def test_an_array_that_a_cell_above_makes_anew_leaves_no_spare_copy(sessions):
         sessions.forget()
         last = sessions.run(notebook, options)
     assert (last.outcome, last.steps) == ([1] * 4, 0) and not list(sessions.folder.glob("*.edited*")), last.text
+
+
+def test_a_database_that_a_cell_above_has_opened_goes_on_more_than_once(sessions):
+    cell = f"for turn in range(6):\n    step()\n    {INSERT}; rows.commit()\n{SELECT}"
+    assert_goes_on(sessions, Notebook(SPLIT, f"{ABOVE}rows = sqlite3.connect('rows'){TABLE}", cell))

@@ -15,7 +15,7 @@ from typing import Any
 
 from .errors import ResumeError
 
-_HEADER = b"SQLite format 3\0"
+HEADER = b"SQLite format 3\0"
 _RANDOM_UUID = re.compile(r"[0-9a-f]{8}-?[0-9a-f]{4}-?4[0-9a-f]{3}-?[89ab][0-9a-f]{3}-?[0-9a-f]{12}")
 
 
@@ -39,13 +39,15 @@ def _tables_of(connection: sqlite3.Connection, database: str) -> dict[str, str]:
 
 def _ids_in(connection: sqlite3.Connection, database: str) -> set[str]:
     tables = _tables_of(connection, database)
-    values = (value for name in tables for row in connection.execute(f"select * from {database}.{name}") for value in row)
+    values = (
+        value for name in tables for row in connection.execute(f"select * from {database}.{name}") for value in row
+    )
     return {value for value in values if type(value) is str and _RANDOM_UUID.fullmatch(value)}
 
 
 def has_new_ids(path: str, copy: Any) -> bool:
     """Whether the file is a database with a random id that a point's copy lacks."""
-    if memoryview(copy)[: len(_HEADER)] != _HEADER:
+    if memoryview(copy)[: len(HEADER)] != HEADER:
         return False
     try:
         with _beside_copy(path, copy) as connection:

@@ -15,6 +15,7 @@ from types import BuiltinMethodType, FrameType, FunctionType, MethodType, Module
 from typing import Any, NamedTuple
 
 from ..common.kinds import instance_of
+from . import registers
 from .errors import CannotSave
 from .file_versions import Status, status_of
 from .open_files import can_read, has_lock, mapped_files, open_for_writing
@@ -88,10 +89,11 @@ def _amount_in_memory(value: Any) -> int | None:
     return None
 
 
-def _is_binary(path: str) -> bool:
+def _may_be_binary_stream(path: str) -> bool:
+    """SQLite writes by offsets, so its descriptor's position means nothing."""
     # With O_APPEND, the core does not take the file for the cell's data.
     with open(os.open(path, os.O_RDONLY | os.O_APPEND), "rb") as file:
-        return b"\0" in file.read(_SNIFFED_BYTES)
+        return b"\0" in (start := file.read(_SNIFFED_BYTES)) and not start.startswith(registers.HEADER)
 
 
 class Writers:
@@ -151,7 +153,7 @@ class Writers:
             # The file may have been deleted.
             with contextlib.suppress(OSError):
                 is_stream = not can_read(number) or os.lseek(number, 0, os.SEEK_CUR) > 0 and path in changed
-                if is_stream and _is_binary(path):
+                if is_stream and _may_be_binary_stream(path):
                     raise CannotSave(f"the file {os.path.relpath(path)} stays open for writing")
 
 
