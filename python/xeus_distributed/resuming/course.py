@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -20,7 +20,7 @@ from ..common.kinds import instance_of
 from ..mapping import team as map_teams
 from ..transfer import sources
 from . import rewriting
-from .errors import CannotSave, ResumeError
+from .errors import SORT_THEM, CannotSave, ResumeError
 from .file_history import EventList
 from .files import Files, Progress
 from .keeper import Keeper
@@ -29,6 +29,7 @@ from .loops import Abandoned, Loop, Site, State
 from .pace import Pace
 from .patches import Patches
 from .points import Point
+from .state import orders
 from .state.kinds import is_users_function
 from .state.walk import Scope
 from .stop_line import StopLine, has_any_stopped
@@ -53,6 +54,8 @@ class Course:
         """Follows the files of a cell that builds on partial results, and so has no keeper."""
         self._stop_line: StopLine | None = None
         self.loops: list[Loop] = []
+        self._comprehended: list[Any] = []
+        """What the running comprehensions go over."""
         self.steps = self._updates = 0
         self._entries: collections.Counter[str] = collections.Counter()
         self._serials = itertools.count()
@@ -203,6 +206,19 @@ class Course:
         made.__kwdefaults__ = function.__kwdefaults__
         return made
 
+    def comprehend(self, items: Iterable[Any]) -> Iterable[Any]:
+        """A loop in a function that a comprehension calls is known only by how often it has been entered."""
+        return self._while_noted(items) if self._is_own_thread() and type(items) is not range else items
+
+    def _while_noted(self, items: Iterable[Any]) -> Iterator[Any]:
+        __tracebackhide__ = True
+        self._comprehended.append(items)
+        try:
+            # `yield from` would close the user's generator or file after an error.
+            yield from itertools.chain(items)
+        finally:
+            self._comprehended = [other for other in self._comprehended if other is not items]
+
     def _call_with_witness(self, model: Any, /, *arguments: Any, **options: Any) -> Any:
         __tracebackhide__ = True
         self.note_data("the model's input", (arguments, options))
@@ -242,7 +258,7 @@ class Course:
         point = self.keeper.pending.get(address)
         return [] if point is None else [point]
 
-    def begin(self, loop: Loop, scope: Scope) -> Point | None:
+    def begin(self, loop: Loop, scope: Scope, items: Any = None) -> Point | None:
         """Returns the earlier run's point for this loop, which the caller then has to `restore`."""
         site, keeper, loop.scope = loop.site, self.keeper, scope
         point = None if keeper is None or self.is_partial else keeper.pending.pop((site.name, loop.entry), None)
@@ -256,6 +272,7 @@ class Course:
                 return None
         loop.is_followed = True
         if keeper is not None and self._saves:
+            loop.orders, loop.has_loose_order = orders.of_sources([*self._comprehended, items])
             began_at = time.monotonic()
             with self._giving_up_on_errors(loop):
                 keeper.observe(loop)
@@ -275,6 +292,9 @@ class Course:
             for outer, first in zip(self.loops[:-1], point.position.facts["numbers"], strict=False):
                 if None not in (first, outer.number) and first != outer.number:
                     raise ResumeError(f"{outer.site.label} is at {outer.number}, and was at {first} in the first run")
+            for each, first in zip(self.loops, point.position.facts["orders"], strict=False):
+                if first and each.orders and first != each.orders:
+                    raise ResumeError(f"{each.site.label} has its items in another order; {SORT_THEM}")
             saved = self.keeper.restore(loop, point, replay)
         counted = self._updates or self.steps
         self.steps, self._updates = point.entry.step, point.position.facts["updates"]
@@ -339,20 +359,24 @@ class Course:
     def _can_save(self, loop: Loop) -> bool:
         if self.keeper is None or not self._saves or loop.before is None or self.keeper.pending or self.is_partial:
             return False
-        if self.was_interrupted():
+        if self.was_interrupted() or any(each.has_loose_order for each in self._down_to(loop)):
             return False
         outer = self.loops[-2] if loop.needs_outer_point else None
         return outer is None or outer.turn_of_point == outer.turn - 1
 
+    def _down_to(self, loop: Loop) -> list[Loop]:
+        """The loops around it, and itself."""
+        return [each for each in self.loops if each.serial <= loop.serial]
+
     def _replayed(self, loop: Loop) -> set[int]:
-        return set().union(*(outer.replayed() for outer in self.loops if outer.serial <= loop.serial))
+        return set().union(*(each.replayed() for each in self._down_to(loop)))
 
     def _save(self, loop: Loop, has_ended: bool) -> bool:
         assert self.keeper is not None
         if not (has_ended or (loop.can_skip_turns and self.keeper.witness is None)):
             return False
         began_at, numbers = time.monotonic(), [outer.number for outer in self.loops if outer.serial < loop.serial]
-        loop.facts.update(updates=self._updates, numbers=numbers)
+        loop.facts.update(updates=self._updates, numbers=numbers, orders=[each.orders for each in self._down_to(loop)])
         with self._giving_up_on_errors(loop):
             self.keeper.write(loop, self.steps, self._entries, self._replayed(loop), has_ended)
         self._pace.note_point(time.monotonic() - began_at, is_turn=not has_ended)
@@ -457,5 +481,8 @@ class Course:
                 "are the loops of the cell, of functions that it calls directly, of Trainer and of Lightning"
             )
         for loop in followed:
+            if loop.has_loose_order:
+                self._give_up(loop, "it follows the order of a set, which differs in each session; use sorted()")
+                return
             with self._giving_up_on_errors(loop):
                 self.keeper.try_out(loop, self._replayed(loop))

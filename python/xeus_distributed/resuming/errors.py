@@ -1,5 +1,7 @@
 """Why a cell cannot go on."""
 
+SORT_THEM = "what comes from a set or a folder needs sorted(), and what is shuffled needs a seed"
+
 
 class ResumeError(RuntimeError):
     """The cell does not do what it did in the run that it goes on from."""

@@ -337,7 +337,7 @@ class Keeper:
             # A module that the code has made for itself cannot be imported, and does not have to be.
             with contextlib.suppress(Exception):
                 import_module(name)
-        changes = LoadedChanges(loop.scope, saved.changes, point.blob)
+        changes = LoadedChanges(loop.scope, saved.changes, point.blob, checks_orders=not self._plan["is_always"])
         beside = _Beside(*changes.extra)
         self._team.go_on_from(beside.history)
         if fetch is not None:

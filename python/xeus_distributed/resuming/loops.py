@@ -47,7 +47,7 @@ class Follower(Protocol):
 
     def enter(self, site: Site) -> Loop | None: ...
 
-    def begin(self, loop: Loop, scope: Scope) -> Point | None: ...
+    def begin(self, loop: Loop, scope: Scope, items: Any = None) -> Point | None: ...
 
     def restore(self, loop: Loop, point: Point, replay: Any = None) -> Any: ...
 
@@ -85,6 +85,9 @@ class Loop:
         """The iterator of the loop's items."""
         self.number: int | None = None
         """The present item or its first part, if that is a number such as the epoch or the fold."""
+        self.orders: list[int] = []
+        self.has_loose_order = False
+        """Whether it or a comprehension around it goes over a set, so that no count tells which item it is at."""
         self.can_skip_turns = True
         self.needs_outer_point = False
         """Whether the loop can only be reached from a point at the start of the turn around it."""
@@ -175,18 +178,18 @@ class Site:
             is_handled = self._follower.leave(loop, error)
         return is_handled
 
-    def _begin(self, loop: Loop) -> Point | None:
+    def _begin(self, loop: Loop, items: Any = None) -> Point | None:
         assert self._names is not None
         frame = sys._getframe(2)
         own = frame if frame.f_code.co_flags & inspect.CO_OPTIMIZED else None
-        return self._follower.begin(loop, Scope(frame.f_globals, own, self._names.reads, self._names.assigned))
+        return self._follower.begin(loop, Scope(frame.f_globals, own, self._names.reads, self._names.assigned), items)
 
     def turns(self, items: Iterable[Any]) -> Iterable[Any]:
         if (loop := self._follower.current(self)) is None:
             return items
         if type(items) is range and (length := len(items[: sys.maxsize])) != self._length:
             self._length, self._short_entries, self.quiet_until = length, 0, 0
-        point = self._begin(loop)
+        point = self._begin(loop, items)
         if not loop.is_followed:
             return items
         if point is not None and point.position.turn < 0:

@@ -63,7 +63,7 @@ class Rewriter(ast.NodeTransformer):
         return code.replace(co_consts=tuple(constants))
 
     def visit(self, node: ast.AST) -> Any:
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda | ast.GeneratorExp):
             return node
         # An annotation may be kept as text.
         if isinstance(node, ast.AnnAssign):
@@ -76,6 +76,12 @@ class Rewriter(ast.NodeTransformer):
         # Python compiles `super()` by its name.
         if not (isinstance(node.func, ast.Name) and node.func.id == "super"):
             node.func = ast.copy_location(_call(self._hooks, "callee", node.func), node.func)
+        return node
+
+    def visit_comprehension(self, node: ast.comprehension) -> ast.comprehension:
+        self.generic_visit(node)
+        if not node.is_async:
+            node.iter = ast.copy_location(_call(self._hooks, "comprehend", node.iter), node.iter)
         return node
 
     def visit_Return(self, node: ast.Return) -> ast.Return:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+import itertools
 import pickle
 from collections.abc import Callable, Iterable, Set
 from types import FunctionType
@@ -12,8 +14,8 @@ from ...common.kinds import is_model_or_optimizer
 from ...common.secret_texts import is_key, is_name_of_secret
 from ...transfer.graph import Graph, module_classes, tensor_classes
 from ...transfer.stand_in import StandIn
-from ..errors import CannotSave, ResumeError
-from . import bulk, pickling, slots
+from ..errors import SORT_THEM, CannotSave, ResumeError
+from . import bulk, orders, pickling, slots
 from .kinds import Kind
 from .observation import Comparison, Observation
 from .slots import Path, Slots, Step
@@ -22,6 +24,7 @@ from .walk import FIGURES, GIVEN, LOCALS, Finder, Found, Scope, Walk
 _UNCHANGED_WEIGHTS = 256 << 20
 """The bytes of weights that are stored although they have not changed. A notebook without a seed draws others."""
 _LARGE_OUTPUT = 4 << 20
+_MOST_ORDERS = 100
 
 Edit = tuple[Any, Slots, list[Step], list[Step] | None]
 """An old object, and what `slots.assign` takes."""
@@ -64,6 +67,17 @@ class Changes:
             if (seen := before.seen[id(found.value)]).is_needed
             if found.digest is not None and found.digest.is_data and id(found.value) not in weights
         ]
+        self._orders = [
+            (before.seen[id(found.value)].path, order)
+            for found in itertools.islice(filter(self._is_users_unchanged_container, old), _MOST_ORDERS)
+            if (order := orders.of_container(found.value)) is not None
+        ]
+
+    def _is_users_unchanged_container(self, found: Found) -> bool:
+        seen = self._before.seen[id(found.value)]
+        if not (found.is_users and seen.is_needed and found.slots and seen.cls in (list, tuple, dict)):
+            return False
+        return not self._comparison.changed_slots(found) and not self._comparison.removed_slots(found)
 
     def _edit_of(self, found: Found) -> Edit | None:
         seen = self._before.seen[id(found.value)]
@@ -116,7 +130,8 @@ class Changes:
     def _dump_all(self, extra: Any) -> pickling.Pickled:
         refills = [(found.value, _contents_of(found.value)) for found in self._refilled]
         edits = [edit for _, edit in self._edits]
-        everything = self._variables, self._removed, edits, refills, pickle.dumps(self._checked), extra
+        checks = pickle.dumps((self._checked, self._orders))
+        everything = self._variables, self._removed, edits, refills, checks, extra
         return pickling.dump(everything, self._before, self._comparison)
 
     def _pickling_error_of(self, value: Any) -> Exception | None:
@@ -186,11 +201,16 @@ class LoadedChanges:
     Loading raises `ResumeError` if the objects that the changes build on are not as they were.
     """
 
-    def __init__(self, scope: Scope, stored: tuple[Any, ...], get: Callable[[str], Any]) -> None:
+    def __init__(self, scope: Scope, stored: tuple[Any, ...], get: Callable[[str], Any], checks_orders: bool) -> None:
         self._scope, finder = scope, Finder(scope)
         loaded = pickling.load(stored, get, finder)
-        self._variables, self._removed, self._edits, self._refills, checked, self.extra = loaded
-        for path, digest in pickle.loads(checked):
+        self._variables, self._removed, self._edits, self._refills, checks, self.extra = loaded
+        digests, first_orders = pickle.loads(checks)
+        for path, order in first_orders if checks_orders else ():
+            with contextlib.suppress(LookupError):
+                if orders.of_container(finder.follow(path)) != order:
+                    raise ResumeError(f"`{slots.text_of(path)}` has other items, or another order; {SORT_THEM}")
+        for path, digest in digests:
             try:
                 value = finder.follow(path)
             except LookupError:
