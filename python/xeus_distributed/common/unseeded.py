@@ -24,7 +24,7 @@ _MOST_BLOCKS = 1 << 17
 _MOST_REPLAYED = 1 << 26
 _ENTROPY_BITS = 128
 _MARK = int.from_bytes(b"own stream")
-"""The high bits of each entropy that `renew` gives, by which a pulled or recovered generator is known as unseeded."""
+"""The high bits of each entropy that we give, by which a pulled or recovered generator is known as unseeded."""
 
 _is_unseeded: weakref.WeakKeyDictionary[random.Random, bool] = weakref.WeakKeyDictionary()
 _entropies: set[int] = set()
@@ -128,6 +128,11 @@ def _is_on_its_stream(bits: Any) -> bool:
     return False
 
 
+def marked(entropy: int) -> int:
+    """For an entropy that we give in the system's place."""
+    return _MARK << _ENTROPY_BITS | entropy
+
+
 def renew(generator: Any, salt: bytes) -> None:
     """Gives an unseeded generator another stream. Under one salt, generators that were equal stay equal.
 
@@ -141,7 +146,7 @@ def renew(generator: Any, salt: bytes) -> None:
     elif instance_of(generator, "numpy.random", "BitGenerator"):
         generator.state = _first_state(generator)
     else:
-        entropy = _MARK << _ENTROPY_BITS | _derived(salt, generator.entropy, _ENTROPY_BITS // 8)
+        entropy = marked(_derived(salt, generator.entropy, _ENTROPY_BITS // 8))
         generator.__init__(**{**generator.state, "entropy": entropy})
 
 

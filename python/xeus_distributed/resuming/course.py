@@ -29,7 +29,7 @@ from .loops import Abandoned, Loop, Site, State
 from .pace import Pace
 from .patches import Patches
 from .points import Point
-from .state import orders
+from .state import draws, orders
 from .state.kinds import is_users_function
 from .state.walk import Scope
 from .stop_line import StopLine, has_any_stopped
@@ -271,6 +271,8 @@ class Course:
                 site.quiet_until = 2 * loop.entry if is_nested else 0
                 return None
         loop.is_followed = True
+        if point is not None:
+            draws.give_first_streams(scope, point.saved().generators)
         if keeper is not None and self._saves:
             loop.orders, loop.has_loose_order = orders.of_sources([*self._comprehended, items])
             began_at = time.monotonic()

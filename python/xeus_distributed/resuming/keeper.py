@@ -215,13 +215,14 @@ class Keeper:
     def observe(self, loop: Loop) -> None:
         assert loop.scope is not None
         walk = self._walk(loop, with_assigned=False)
-        values = [found.value for found in walk.found.values()]
         loop.before, loop.files_before = Observation(walk), self._statuses_of_files(walk)
         loop.files_held = self._writers.held(walk)
         loop.settings_before, loop.environment_before = settings.readings(), dict(os.environ)
-        loop.generators = [
-            value for value in values if is_generator(value) and walk.found[id(value)].digest is not None
-        ]
+        generators = [found for found in walk.found.values() if is_generator(found.value) and found.digest is not None]
+        loop.generators = [found.value for found in generators]
+        loop.states_of_generators = tuple(
+            (found.path, found.digest.contents) for found in of_torch.in_data_sets(walk, generators) if found.digest
+        )
         if self._collectives is None:
             self._collectives = self._team.collectives()
 
@@ -279,7 +280,7 @@ class Keeper:
         with self._failure_reported():
             draft = self._points.begin(_core.Kind.RESUME_POINT, position, steps, chain, pickled.size)
             saved = Saved((), [], loop.steps_at_entry, dict(entries), self._first_draws, {}, imports, [])
-            self._draft = loop, draft, saved
+            self._draft = loop, draft, (saved := saved._replace(generators=loop.states_of_generators))
             keys = loop.before.keys | set(filter(is_key, secrets_of_environment()))
             stored, listed = pickled.store(draft.put), self._files.store(written, 2 * pickled.size, draft.put, keys)
             self._draft = loop, draft, saved._replace(changes=stored, files=listed, reads=self._reads.store(draft.put))

@@ -9,7 +9,7 @@ import operator
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from types import GeneratorType
+from types import FrameType, GeneratorType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..common import notices
@@ -47,6 +47,8 @@ class Follower(Protocol):
 
     def enter(self, site: Site) -> Loop | None: ...
 
+    def upcoming(self, site: Site) -> Point | None: ...
+
     def begin(self, loop: Loop, scope: Scope, items: Any = None) -> Point | None: ...
 
     def restore(self, loop: Loop, point: Point, replay: Any = None) -> Any: ...
@@ -81,6 +83,7 @@ class Loop:
         self.files_before: dict[str, Status] = {}
         self.files_held: Held | None = None
         self.generators: list[Any] = []
+        self.states_of_generators: tuple[tuple[Any, bytes], ...] = ()
         self.source: Any = None
         """The iterator of the loop's items."""
         self.number: int | None = None
@@ -166,6 +169,9 @@ class Site:
         self._short_entries = self._short_entries + 1 if is_short else 0
 
     def __enter__(self) -> None:
+        # `enumerate(loader)` starts the workers before `turns` is called.
+        if (point := self._follower.upcoming(self)) is not None:
+            draws.give_first_streams(self._scope_of(sys._getframe(1)), point.saved().generators)
         self._follower.enter(self)
 
     def __exit__(self, _kind: Any, error: BaseException | None, _trace: Any) -> bool:
@@ -179,10 +185,12 @@ class Site:
         return is_handled
 
     def _begin(self, loop: Loop, items: Any = None) -> Point | None:
+        return self._follower.begin(loop, self._scope_of(sys._getframe(2)), items)
+
+    def _scope_of(self, frame: FrameType) -> Scope:
         assert self._names is not None
-        frame = sys._getframe(2)
         own = frame if frame.f_code.co_flags & inspect.CO_OPTIMIZED else None
-        return self._follower.begin(loop, Scope(frame.f_globals, own, self._names.reads, self._names.assigned), items)
+        return Scope(frame.f_globals, own, self._names.reads, self._names.assigned)
 
     def turns(self, items: Iterable[Any]) -> Iterable[Any]:
         if (loop := self._follower.current(self)) is None:

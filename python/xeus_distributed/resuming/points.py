@@ -46,6 +46,8 @@ class Saved(NamedTuple):
     """What the cell had imported by then. An import may draw, which must not happen after the point a second time."""
     reads: list[str]
     """The blobs that list the data files which the cell had read."""
+    generators: tuple[tuple[Any, bytes], ...] = ()
+    """The path to each generator of a data set, with its pickled state as the loop began."""
 
 
 class Point:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...common.kinds import has_class_named, instance_of
+from ...transfer.graph import Graph, tensor_classes
 from ...transfer.sent_generators import is_generator
 from ..errors import CannotSave
 from ..state import draws, slots
@@ -76,6 +77,19 @@ def require_whole_state(walk: Walk, has_checked: set[int]) -> None:
                     "generators cannot be saved; leave persistent_workers out"
                 )
             has_checked.add(id(found.value))
+
+
+def in_data_sets(walk: Walk, candidates: list[Found]) -> list[Found]:
+    """Those that a loader's workers may get copies of."""
+    if not candidates:
+        return []
+    loaders = [vars(found.value) for found in walk.instances("torch.utils.data", "DataLoader")]
+    parts = [loader.get(name) for loader in loaders if loader.get("num_workers") for name in ("dataset", "collate_fn")]
+    # A loader that the loop's own line makes is not in the walk. A stream's `__iter__` may draw in this process.
+    data_sets = [found.value for found in walk.instances("torch.utils.data", "Dataset")]
+    data_sets = [rows for rows in data_sets if not instance_of(rows, "torch.utils.data", "IterableDataset")]
+    graph = Graph({"": [*parts, *data_sets]}, leaves=tensor_classes())
+    return [found for found in candidates if found.value in graph]
 
 
 def _keeps_workers(loader: Any) -> bool:

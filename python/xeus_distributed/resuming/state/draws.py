@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
+import random
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from ...common import unseeded
 from ...common.import_hooks import when_imported
 from ...state import generators
 from ...transfer import sent_generators
+from .slots import Path
+from .walk import Finder, Scope
 
 _MODULES = ("random", "numpy.random", "torch")
-_GPUS = "<gpus>"
+_GPUS, _ENTROPY = "<gpus>", "<entropy>"
+ENTROPY = random.Random()
+"""Stands in for the system's entropy, and counts as one of the global generators."""
 
 
 class Draws(NamedTuple):
@@ -35,7 +42,7 @@ class Draws(NamedTuple):
 
 
 def read(objects: Iterable[Any] = ()) -> Draws:
-    libraries = [module for module in _MODULES if module in sys.modules]
+    libraries = [_ENTROPY, *(module for module in _MODULES if module in sys.modules)]
     if "torch" in libraries and sys.modules["torch"].cuda.is_initialized():
         libraries.append(_GPUS)
     return Draws(
@@ -45,21 +52,38 @@ def read(objects: Iterable[Any] = ()) -> Draws:
 
 
 def state_of(library: str) -> Any:
+    if library == _ENTROPY:
+        return ENTROPY.getstate()
     if library == _GPUS:
         return [bytes(generator.get_state().tolist()) for generator in sys.modules["torch"].cuda.default_generators]
     return generators.states_of([library])[library]
 
 
 def put_back(states: Mapping[str, Any]) -> None:
-    generators.put_back({library: state for library, state in states.items() if library != _GPUS})
+    generators.put_back({library: state for library, state in states.items() if library in _MODULES})
+    if _ENTROPY in states:
+        ENTROPY.setstate(states[_ENTROPY])
     if _GPUS in states and (torch := sys.modules["torch"]).cuda.is_available():
         torch.cuda.init()
         for generator, state in zip(torch.cuda.default_generators, states[_GPUS], strict=False):
             generator.set_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))
 
 
+def give_first_streams(scope: Scope, states: Iterable[tuple[Path, bytes]]) -> None:
+    """For generators without a seed. A loop that lets only a loader's workers draw from one does not change it."""
+    finder = Finder(scope)
+    for path, state in states:
+        with contextlib.suppress(LookupError):
+            generator, first = finder.follow(path), pickle.loads(state)
+            if unseeded.is_unseeded(generator):
+                sent_generators.set_state(generator, first)
+
+
 def when_each_starts(act: Callable[[str], None]) -> None:
     """Calls `act` with each library's name before its first draw from now on."""
+    # A rank may be a fork, and so have the stream of its siblings.
+    ENTROPY.seed()
+    act(_ENTROPY)
     for module in _MODULES:
         when_imported(module, lambda _, module=module: act(module))  # type: ignore[misc]
     when_imported("torch", lambda torch: torch.version.cuda and torch.cuda._lazy_call(lambda: act(_GPUS)))

@@ -20,7 +20,7 @@ _DEEPEST = 6
 
 
 def _label_of(item: Any, may_have_parts: bool = True) -> str | None:
-    if issubclass(type(item), str | numbers.Integral | pathlib.PurePath):
+    if issubclass(type(item), str | numbers.Real | pathlib.PurePath):
         return str(item)
     if may_have_parts and type(item) in (tuple, list, dict):
         parts = itertools.islice(item.values() if type(item) is dict else item, _DEEPEST)
@@ -29,7 +29,7 @@ def _label_of(item: Any, may_have_parts: bool = True) -> str | None:
 
 
 def _order_of(items: Iterable[Any]) -> int | None:
-    """None unless all are names or whole numbers."""
+    """None unless all are names or numbers."""
     labels = list(map(_label_of, itertools.islice(items, MANY)))
     if len(labels) < 2 or None in labels:
         return None
