@@ -28,6 +28,7 @@ from ...transfer.fingerprints.values import environment_names_in, is_passing, jo
 from ...transfer.garbage import collection_paused
 from ..text import callers
 from ..text.body import Body
+from .bookkeeping import in_lasting_order, is_registry
 from .times import Times
 from .weights import Generator, Weight, generator_now, weight_of
 
@@ -156,8 +157,14 @@ class _InputReader(exact.ExactReader):
         if has_class_named(value, "Callback") and not self._sorter.is_users_class(type(value)):
             # Lightning's callbacks keep readings of the clock.
             passing = {name for name, part in state.items() if name.startswith("_") and type(part) is float}
-        lasting = super()._lasting_state(value, state).items()
-        return {name: part for name, part in lasting if name not in passing and not is_passing(str(name))}
+        return {
+            name: in_lasting_order(value, name, part)
+            for name, part in super()._lasting_state(value, state).items()
+            if name not in passing and not is_passing(str(name))
+        }
+
+    def _of_mapping(self, mapping: Mapping[Any, Any]) -> list[bytes]:
+        return list(map(self.read, list(mapping.values()))) if is_registry(mapping) else super()._of_mapping(mapping)
 
     def _of_tensor(self, tensor: Any) -> list[bytes]:
         if not (self._is_in_model or tensor.requires_grad or instance_of(tensor, "torch.nn", "Parameter")):

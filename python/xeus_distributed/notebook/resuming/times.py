@@ -22,7 +22,9 @@ class Times:
         """A typed name may hold the date of an earlier run, and has to be read as it was then."""
         ticks = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19])
         self._now = time.time()
-        self._began_at = self._now - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK") - 1
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK") + 1
+        self._began_at = self._now - age
+        self._stopwatch = time.monotonic() - age, time.monotonic()
         moments = [start - ago for start in (*earlier_starts, self._now) for ago in (0, _DAY)]
         dates = {time.strftime(r"%Y\D?%m\D?%d", time.localtime(moment)) for moment in moments}
         seconds = {rf"(?<!\d){int(moment) // 100_000}\d{{5}}(?!\d)" for moment in moments}
@@ -31,10 +33,18 @@ class Times:
 
     def without_time(self, value: Any) -> Any:
         if type(value) in (int, float):
-            return "a time" if self._began_at <= value <= self._now else value
+            return "a time" if self._is_time(value) else value
+        if type(value).__name__ == "ndarray" and value.dtype == float and value.size:
+            return "a time" if all(self._is_time(float(number)) for number in value.flat) else value
         if type(value) is datetime.datetime:
             return "a time" if self._began_at - _DAY <= value.timestamp() <= self._now + _DAY else value
         if type(value) is not str:
             return value
         value = self._made_up_names.sub("a new name", value)
         return re.sub(r"\d+", "0", value) if self._in_texts.search(value) else value
+
+    def _is_time(self, number: float) -> bool:
+        if self._began_at <= number <= self._now:
+            return True
+        # `perf_counter()` gives small numbers on a new machine. A typed one has fewer decimals, a computed one more.
+        return self._stopwatch[0] <= number <= self._stopwatch[1] and round(number, 4) != number == round(number, 9)

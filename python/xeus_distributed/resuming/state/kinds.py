@@ -116,6 +116,9 @@ class Sorter:
             return Kind.BULK
         if issubclass(cls, (*_HANDLES, *weakref.ProxyTypes, weakref.ref)) or is_lock(value):
             return Kind.FIXED
+        if all(hasattr(cls, level) for level in ("debug", "info", "warning")) and not self.is_users_class(cls):
+            # Another library's logger, such as loguru's.
+            return Kind.FIXED
         if issubclass(cls, (*_FROZEN, *classes_named("numpy.random.Generator"))):
             return Kind.FROZEN
         is_holder = _native_base(cls) in _HOLDERS and not is_generator(value)
