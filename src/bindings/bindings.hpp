@@ -48,4 +48,5 @@ void bind_splitting(pybind11::module_& module);
 void bind_shallow_watch(pybind11::module_& module);
 void bind_code_paths(pybind11::module_& module);
 void bind_twister(pybind11::module_& module);
+void bind_set_table(pybind11::module_& module);
 } // namespace xdist

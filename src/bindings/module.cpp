@@ -36,6 +36,7 @@ PYBIND11_MODULE(_core, module)
     bind_own_modules(module);
     bind_read_log(module);
     bind_twister(module);
+    bind_set_table(module);
     bind_splitting(module);
     bind_shallow_watch(module);
     bind_code_paths(module);
