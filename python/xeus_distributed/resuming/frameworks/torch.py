@@ -139,13 +139,17 @@ def start_workers(loaders: list[Any]) -> None:
 
 
 def orders_of_buckets(modules: list[Any]) -> list[tuple[Any, list[Any]]]:
-    """DDP lays its buckets out anew after its first step. From three ranks on, the sums' rounding follows that."""
+    """DDP lays its buckets out anew after its first step. From three ranks on, the sums' rounding follows that.
+
+    So does what a hook such as PowerSGD's keeps of each bucket.
+    """
     orders = []
     for model in modules:
         if not instance_of(model, "torch.nn.parallel", "DistributedDataParallel"):
             continue
         is_fixed = model.find_unused_parameters or model.static_graph
-        if model.device_type == "cpu" and model.process_group.size() > 2 and not is_fixed:
+        has_hook = bool(getattr(model, "_comm_hooks", ()))
+        if (has_hook or (model.device_type == "cpu" and model.process_group.size() > 2)) and not is_fixed:
             model._has_rebuilt_buckets |= model.reducer._rebuild_buckets()
             buckets = model.reducer._get_zeros_like_grad_buckets() if model._has_rebuilt_buckets else []
             if buckets:

@@ -27,7 +27,7 @@ Path = tuple[Any, Step] | str
 
 _STORAGE, _LAYOUT = ("memory", "storage"), ("memory", "layout")
 OF_LEAVES = ("requires_grad", "grad", "_backward_hooks", "_post_accumulate_grad_hooks")
-_OF_DDP = ("training", "_modules", "require_forward_param_sync")
+_OF_DDP = ("training", "_modules", "require_forward_param_sync", "_comm_hooks")
 """All that DDP's wrapper has besides the state of its reducer, which belongs to the process."""
 _FIELDS: dict[type, tuple[str, ...]] = {
     CellType: ("cell_contents",),
