@@ -6,6 +6,7 @@ import abc
 import array
 import collections
 import contextlib
+import dataclasses
 import heapq
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -82,13 +83,15 @@ class CellMaps:
         return sorted(self._varying)
 
 
-class ResumedWork(NamedTuple):
+@dataclasses.dataclass
+class ResumedWork:
     """The work of the running cell with `resume=on`, and where its maps keep their batches."""
 
     plan: Resuming
     store: str
     run: str
     run_folder: Callable[[], str]
+    has_map: bool = False
 
 
 _resumed: list[ResumedWork] = []
@@ -105,6 +108,9 @@ def resuming(work: ResumedWork) -> Iterator[None]:
 
 
 def resumed_work() -> ResumedWork | None:
+    """For a map, of which the work then knows."""
+    for work in _resumed:
+        work.has_map = True
     return _resumed[-1] if _resumed and _resumed[-1].plan["work"] else None
 
 

@@ -49,6 +49,7 @@ class Course:
     def __init__(self, plan: Resuming, place: RunPlace, folder: Folder, team: Team) -> None:
         self._plan, self._place, self._folder, self._team = plan, place, folder, team
         self._pace, self.patches = Pace(plan["minutes"], plan["deadline"]), Patches(self)
+        self._work = map_teams.ResumedWork(plan, place["store"], place["notes"]["id"], folder.path)
         self.keeper: Keeper | None = None
         self._files: Files | None = None
         """Follows the files of a cell that builds on partial results, and so has no keeper."""
@@ -110,10 +111,7 @@ class Course:
     def running(self) -> Iterator[None]:
         with contextlib.ExitStack() as ending:
             ending.callback(self._close)
-            work = map_teams.ResumedWork(
-                self._plan, self._place["store"], self._place["notes"]["id"], self._folder.path
-            )
-            ending.enter_context(map_teams.resuming(work))
+            ending.enter_context(map_teams.resuming(self._work))
             if self._saves and self._team.is_trial and self._team.is_first and self._plan["deadline"] is not None:
                 self._stop_line = ending.enter_context(contextlib.closing(StopLine(self._folder.job())))
             if self._saves:
@@ -132,7 +130,9 @@ class Course:
             self._owner = os.getpid(), threading.get_ident()
             ending.callback(self.patches.close)
             self.patches.open()
+            began_at = time.monotonic()
             yield
+            self._say_if_idle(began_at)
             if self.keeper is not None and self.was_interrupted():
                 self._say("resume=on: a Stop has cut the training short. Run the cell again to go on")
             elif self.keeper is not None and not self.is_partial and self._is_own_thread():
@@ -157,6 +157,14 @@ class Course:
             self._say(f"resume=on: going on from step {updates:,} of the run {last.job.name}")
         elif not self._team.is_trial:
             self._say(f"resume=on: {self._plan['why_anew']}")
+
+    def _say_if_idle(self, since: float) -> None:
+        is_idle = not (self.steps or self._team.is_trial or self._work.has_map)
+        if is_idle and self._pace.is_long(time.monotonic() - since):
+            self._say(
+                "torch has made no backward pass or optimizer step so far. "
+                "Until it does, resume=on saves nothing and stop_after= ends nothing"
+            )
 
     def _say_that_it_stopped(self) -> None:
         has_point = self.keeper is not None and (self.keeper.has_written or self.keeper.last_of_earlier_run)
@@ -320,6 +328,8 @@ class Course:
             if not self._has_last_point and self.steps > loop.steps_at_point and self._can_save(loop):
                 self._stop(self._save(loop, has_ended=False))
             return not (self.has_stopped() and self.steps > loop.steps_at_entry)
+        if not self.steps and len(self.loops) == 1 and loop.is_followed:
+            self._say_if_idle(loop.began_at)
         if loop.turn < loop.next_question or self.steps == loop.steps_at_point:
             return True
         if self.keeper is not None and self.keeper.pending:

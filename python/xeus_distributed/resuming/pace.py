@@ -41,6 +41,10 @@ class Pace:
         """Whether a point pays for itself by sparing a later run so many seconds of training."""
         return seconds >= min(self._interval, _WORK_FOR_A_POINT / 2 * self.cost)
 
+    def is_long(self, seconds: float) -> bool:
+        """Whether a training of that length would have had a point."""
+        return seconds > min(self._interval, _LEAST_SPACING)
+
     def seconds_to_point(self) -> float:
         spacing = min(self._interval, max(_LEAST_SPACING, _WORK_FOR_A_POINT * self.cost))
         if self._interval >= 60:
