@@ -11,6 +11,7 @@ from typing import Any
 from .. import _core
 from ..common.kinds import instance_of
 from ..transfer.fingerprints import exact
+from .state.slots import has_own_memory
 
 _MOST_PARTS = 256
 _LOSS, _RATES, _ARITHMETIC = "<loss>", "<rates>", "<arithmetic>"
@@ -64,7 +65,8 @@ class Witness:
 def _numbers_in(value: Any, room: list[int]) -> Iterator[Any]:
     """Texts are left out, since a path may have the time in it."""
     if instance_of(value, "torch", "Tensor"):
-        yield value.detach()
+        # A subclass's notes may hold addresses, as those of MONAI's tensors do.
+        yield value.detach().as_subclass(sys.modules["torch"].Tensor) if has_own_memory(value) else value.detach()
     elif instance_of(value, "numpy", "ndarray") or type(value) in (int, float):
         yield value
     elif isinstance(value, Mapping | list | tuple):
