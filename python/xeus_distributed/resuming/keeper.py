@@ -31,7 +31,7 @@ from .points import Draft, Point, Points, Position, Saved
 from .read_files import ReadFiles
 from .returning_files import EarlierFiles, ReturningFiles
 from .shelf import label_of
-from .state import bulk, draws, names_of_files
+from .state import bulk, draws, guarded, names_of_files
 from .state.changes import Changes, LoadedChanges
 from .state.kinds import Kind
 from .state.observation import Observation
@@ -206,7 +206,8 @@ class Keeper:
     def _walk(self, loop: Loop, with_assigned: bool) -> Walk:
         assert loop.scope is not None
         walk = Walk(loop.scope, with_assigned, with_figures=True)
-        return Walk(loop.scope, with_assigned, with_figures=True) if of_torch.reshard(walk) else walk
+        has_waited = guarded.wait_for_futures(found.value for found in walk.found.values())
+        return Walk(loop.scope, with_assigned, with_figures=True) if of_torch.reshard(walk) or has_waited else walk
 
     def _statuses_of_files(self, walk: Walk) -> dict[str, Status]:
         self._reads.pass_on_writes()

@@ -12,7 +12,7 @@ import os
 import pathlib
 import re
 from collections.abc import Iterable, Mapping
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from IPython.core.interactiveshell import InteractiveShell
@@ -21,7 +21,8 @@ from ... import _core
 from ...common.decorated import users_function_in
 from ...common.kinds import has_class_named, instance_of
 from ...common.secret_texts import secrets_of_environment
-from ...resuming.state.kinds import Sorter
+from ...resuming.state.guarded import shared_bytes_of
+from ...resuming.state.kinds import Kind, Sorter
 from ...transfer import frameworks, sent_generators, stored_code
 from ...transfer.fingerprints import exact
 from ...transfer.fingerprints.values import environment_names_in, is_passing, joined, of_buffer
@@ -133,6 +134,12 @@ class _InputReader(exact.ExactReader):
             or issubclass(type(value), InteractiveShell)
         ):
             return []
+        if self._sorter.kind_of(value) is Kind.BULK:
+            if (shared := shared_bytes_of(value)) is not None:
+                return [of_buffer(shared)]
+            if type(compiled := getattr(value, "__wrapped__", None)) is FunctionType:
+                # numba's and JAX's wrappers hold what they have compiled so far, and a random name.
+                return [self.read(compiled)]
         if type(value) is collections.OrderedDict and value and all(type(key) is int for key in value):
             # torch numbers hooks in the order in which the whole process has registered them.
             return [self.read(list(value.values()))]

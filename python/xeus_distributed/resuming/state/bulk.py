@@ -16,6 +16,7 @@ from ...common.kinds import instance_of
 from ...transfer import sent_generators
 from ...transfer.fingerprints import exact, storage_digests
 from ...transfer.references import SCALARS
+from .guarded import shared_bytes_of
 from .kinds import CONTAINERS, MANY
 
 _DEPTH_OF_ITERATORS = 4
@@ -56,6 +57,8 @@ def digest_of(value: Any) -> Digest | None:
         return Digest(storage_digests.of(value), True)
     if instance_of(value, "numpy", "memmap") and not value.flags.writeable:
         return None
+    if (shared := shared_bytes_of(value)) is not None:
+        return Digest(_core.hash_bytes(shared), True)
     if type(value) in _BUFFERS:
         return None if value.closed else Digest(hash((value.getvalue(), value.tell())), False)
     if sent_generators.is_generator(value) and not instance_of(value, "random", "SystemRandom"):
@@ -94,6 +97,7 @@ def can_be_refilled(value: Any) -> bool:
         or is_writable
         or type(value) in (*CONTAINERS, *_BUFFERS)
         or sent_generators.is_generator(value)
+        or shared_bytes_of(value) is not None
     )
 
 
@@ -107,6 +111,8 @@ def copy_of(value: Any) -> Any:
         return storage_digests.bytes_in(value).to("cpu", copy=True)
     if is_array(value):
         return sys.modules["numpy"].array(value, subok=not instance_of(value, "numpy", "memmap"))
+    if (shared := shared_bytes_of(value)) is not None:
+        return bytes(shared)
     return sent_generators.state_of(value) if sent_generators.is_generator(value) else copy.deepcopy(value)
 
 
@@ -119,6 +125,8 @@ def refill(value: Any, contents: Any) -> None:
         value[...] = contents
     elif type(value) in _BUFFERS:
         value.__setstate__(contents.__getstate__())
+    elif (shared := shared_bytes_of(value)) is not None:
+        shared[:] = contents
     elif type(value) is list:
         value[:] = contents
     elif type(value) in CONTAINERS:

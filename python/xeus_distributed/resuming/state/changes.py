@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Set
 from types import FunctionType
 from typing import Any
 
+from ... import _core
 from ...common.kinds import is_model_or_optimizer
 from ...common.secret_texts import is_key, is_name_of_secret
 from ...transfer.graph import Graph, module_classes, tensor_classes
@@ -19,6 +20,7 @@ from . import bulk, orders, pickling, slots
 from .kinds import Kind
 from .observation import Comparison, Observation
 from .slots import Path, Slots, Step
+from .views import Views
 from .walk import FIGURES, GIVEN, LOCALS, Finder, Found, Scope, Walk
 
 _UNCHANGED_WEIGHTS = 256 << 20
@@ -53,6 +55,10 @@ class Changes:
         self.lacks_a_result = False
         """Whether a variable that later code may want has a stand-in. No later turn reads it."""
         old = [found for found in now.found.values() if comparison.is_old(found.value)]
+        self._views = Views(
+            (found.value for found in now.found.values() if found.kind is Kind.BULK),
+            {id(found.value) for found in old if before.seen[id(found.value)].is_needed},
+        )
         edits = ((found, self._edit_of(found)) for found in old if found.kind is Kind.HOLDER)
         self._edits = [(found, edit) for found, edit in edits if edit is not None]
         self._refilled = [found for found in old if comparison.has_new_contents(found)]
@@ -132,12 +138,12 @@ class Changes:
         edits = [edit for _, edit in self._edits]
         checks = pickle.dumps((self._checked, self._orders))
         everything = self._variables, self._removed, edits, refills, checks, extra
-        return pickling.dump(everything, self._before, self._comparison)
+        return pickling.dump(everything, self._before, self._comparison, self._views)
 
     def _pickling_error_of(self, value: Any) -> Exception | None:
         """Why the value cannot be pickled. Its own code may raise anything, and the caller decides what follows."""
         try:
-            pickling.dump(value, self._before, self._comparison)
+            pickling.dump(value, self._before, self._comparison, self._views)
         except Exception as error:
             return error
         return None
@@ -203,7 +209,7 @@ class LoadedChanges:
 
     def __init__(self, scope: Scope, stored: tuple[Any, ...], get: Callable[[str], Any], checks_orders: bool) -> None:
         self._scope, finder = scope, Finder(scope)
-        loaded = pickling.load(stored, get, finder)
+        loaded, self._layouts_of_sets = pickling.load(stored, get, finder)
         self._variables, self._removed, self._edits, self._refills, checks, self.extra = loaded
         digests, first_orders = pickle.loads(checks)
         for path, order in first_orders if checks_orders else ():
@@ -226,6 +232,9 @@ class LoadedChanges:
         for value, changed, removed, order in self._edits:
             if type(value) is not StandIn:
                 slots.assign(value, changed, removed, order)
+        for items, layout in self._layouts_of_sets:
+            if type(items) is not StandIn:
+                _core.lay_out_set(items, layout)
         for (namespace, name), value in self._variables.items():
             self._scope.variables(namespace)[name] = value
         for namespace, name in self._removed:

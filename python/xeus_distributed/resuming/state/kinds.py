@@ -29,6 +29,7 @@ from ...common.kinds import CachedFunction, is_lock
 from ...transfer import frameworks, paths
 from ...transfer.graph import classes_named, module_classes, optimizer_classes, tensor_classes
 from ...transfer.sent_generators import is_generator
+from . import guarded
 
 MANY = 1000
 """The items from which a container of plain data is read as a whole."""
@@ -102,6 +103,8 @@ class Sorter:
             is_users = is_users_function(value) if cls is FunctionType else False
             is_users |= issubclass(cls, type) and self.is_users_class(value) and not issubclass(value, enum.Enum)
             return Kind.HOLDER if is_users else kind
+        if issubclass(cls, guarded.CLASSES):
+            return Kind.FIXED if guarded.is_channel(value) else kind
         return Kind.FIXED if cls in self._may_be_machinery and self._holds_handle(value, 0) else kind
 
     def _kind_of_instances(self, value: Any) -> Kind:
@@ -112,7 +115,7 @@ class Sorter:
             return Kind.CODE
         if issubclass(cls, self._stateful):
             return Kind.HOLDER
-        if cls in (io.BytesIO, io.StringIO):
+        if cls in (io.BytesIO, io.StringIO) or guarded.shared_bytes_of(value) is not None:
             return Kind.BULK
         if issubclass(cls, (*_HANDLES, *weakref.ProxyTypes, weakref.ref)) or is_lock(value):
             return Kind.FIXED

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from ... import _core
 from ...common import notices
 from ...common.kinds import has_class_named, instance_of
 from ...common.secret_texts import secrets_of_environment
@@ -20,9 +21,10 @@ from ...transfer.fingerprints import storage_digests
 from ...transfer.pickler import Pickler
 from ...transfer.stand_in import StandIn
 from ..errors import ResumeError
-from . import bulk, slots
+from . import bulk, guarded, slots
 from .kinds import is_dtensor
 from .observation import Comparison, Observation
+from .views import Views
 from .walk import Finder
 
 Put = Callable[[Any], str]
@@ -68,24 +70,28 @@ def _stored(data: memoryview, put: Put) -> bytes | str:
     return put(data) if data.nbytes >= _LEAST_BLOB else bytes(data)
 
 
-def dump(value: Any, before: Observation, comparison: Comparison) -> Pickled:
+def dump(value: Any, before: Observation, comparison: Comparison, views: Views) -> Pickled:
     """Raises unless all of the value can be pickled."""
 
     def refuse(what_is_lost: str) -> None:
         raise pickle.PicklingError(what_is_lost)
 
     stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-    pickler = _Pickler(stream, buffers.append, before, comparison)
+    pickler = _Pickler(stream, buffers.append, before, comparison, views)
     with notices.sent_to(refuse), warnings.catch_warnings(action="ignore"):
         pickler.dump(value)
+        pickler.dump([(items, _core.layout_of_set(items)) for items in pickler.sets.values()])
     return Pickled(stream.getvalue(), buffers, [storage for _, storage in pickler.storages.values()])
 
 
 class _Pickler(Pickler):
     """Writes old objects and secrets as references, which `load` resolves in the later run."""
 
-    def __init__(self, file: Any, buffer_callback: Any, before: Observation, comparison: Comparison) -> None:
-        self._before, self._comparison = before, comparison
+    def __init__(
+        self, file: Any, buffer_callback: Any, before: Observation, comparison: Comparison, views: Views
+    ) -> None:
+        self._before, self._comparison, self._views = before, comparison, views
+        self.sets: dict[int, Any] = {}
         self._secrets = secrets_of_environment()
         secrets = sorted({*self._secrets, *before.possible_secrets, *before.keys}, key=len, reverse=True)
         self._around_secrets = re.compile(f"({'|'.join(map(re.escape, secrets)) or '(?!)'})").split
@@ -107,10 +113,16 @@ class _Pickler(Pickler):
             return None if found is None else ("id", found.value)
         if cls is Contents:
             return "contents", self._number_of(value.storage)
+        if cls in (set, frozenset):
+            self.sets[id(value)] = value
         if cls is not tuple and self._comparison.is_old(value):
             seen = self._before.seen[id(value)]
             return "old", pickle.dumps(seen.path), cls.__name__.encode(), seen.is_needed
-        return ("storage", self._number_of(value), str(value.device).encode()) if bulk.is_storage(value) else None
+        if not bulk.is_storage(value):
+            return None
+        if (view := self._views.reduce(value)) is not NotImplemented:
+            return "view", *view
+        return "storage", self._number_of(value), str(value.device).encode()
 
     def _number_of(self, storage: Any) -> int:
         return self.storages.setdefault(id(storage), (len(self.storages), storage))[0]
@@ -132,14 +144,10 @@ class _Pickler(Pickler):
                 return _tensor, layout, state, None, None, _fill_tensor
         if has_class_named(value, "FSDPModule") or has_class_named(value, "DeviceMesh"):
             raise pickle.PicklingError(f"a {type(value).__name__} belongs to its process group")
-        if bulk.is_array(value) and self._is_view_of_old(value):
-            offset = value.ctypes.data - value.base.ctypes.data
-            return type(value), (value.shape, value.dtype, value.base, offset, value.strides)
+        for reduce in (self._views.reduce, guarded.reduce):
+            if (reduced := reduce(value)) is not NotImplemented:
+                return reduced
         return super().reducer_override(value)
-
-    def _is_view_of_old(self, array: Any) -> bool:
-        is_plain = type(array) is type(array.base) is sys.modules["numpy"].ndarray and not array.dtype.hasobject
-        return is_plain and array.size and array.base.flags.c_contiguous and self._comparison.is_old(array.base)
 
 
 def _tensor(cls: type, storage: Any, layout: tuple[Any, ...]) -> Any:
@@ -166,8 +174,8 @@ def _fill_tensor(tensor: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> N
             setattr(tensor, name, part)
 
 
-def load(stored: tuple[Any, ...], get: Callable[[str], Any], finder: Finder) -> Any:
-    """`get` gives a blob's memory. Loading changes no old object."""
+def load(stored: tuple[Any, ...], get: Callable[[str], Any], finder: Finder) -> tuple[Any, list[tuple[Any, bytes]]]:
+    """`get` gives a blob's memory. Loading changes no old object, so the value comes with the layouts of its sets."""
     stream, buffers, storages = stored
     made: dict[int, Any] = {}
 
@@ -204,6 +212,8 @@ def load(stored: tuple[Any, ...], get: Callable[[str], Any], finder: Finder) -> 
                     return "".join(parts)
                 case "id", value:
                     return id(value)
+                case "view", make, arguments:
+                    return make(*arguments)
                 case "contents", number:
                     return lambda: contents(number)
             _, number, device = key
@@ -211,4 +221,5 @@ def load(stored: tuple[Any, ...], get: Callable[[str], Any], finder: Finder) -> 
                 made[number] = contents(number).to(device.decode(), copy=True).untyped_storage()
             return made[number]
 
-    return Unpickler(io.BytesIO(get(stream)), buffers=[bytearray(memory(buffer)) for buffer in buffers]).load()
+    unpickler = Unpickler(io.BytesIO(get(stream)), buffers=[bytearray(memory(buffer)) for buffer in buffers])
+    return unpickler.load(), unpickler.load()

@@ -40,14 +40,14 @@ def reduce(value: Any, pickler: Any) -> Any:
             return _open_file, (value.filename, value.dtype, mode, value.offset, value.shape, order)
         # A rank's file may be a temporary one, which ends with it.
         if not pickler.to_notebook:
-            return _as_view(value, base, _bounds(base)[0])
+            return _as_view(value, base, bounds_of(base)[0])
     if type(buffer := getattr(base.base, "obj", None)) is bytearray and pickler.is_a_global(buffer):
         return _as_view(value, buffer, _address(numpy.frombuffer(buffer, "u1")))
     # A group's later cell may send the base, or another view of it.
     is_linked = pickler.for_group and base is not value and base.flags.forc and type(base) is numpy.ndarray
     if is_linked and (base.nbytes <= _LARGEST_BASE_SENT or pickler.is_known(base)) and not base.dtype.hasobject:
-        return _as_view(value, base, _bounds(base)[0])
-    start, end = _bounds(value)
+        return _as_view(value, base, bounds_of(base)[0])
+    start, end = bounds_of(value)
     pickler.findings.regions.append((start, end, value))
     pickler.findings.bases.append(base)
     if (block := pickler.shared_blocks.around(start, end)) is not None:
@@ -64,7 +64,7 @@ def reduce(value: Any, pickler: Any) -> Any:
         _core.require_memory(value.nbytes if pickler.for_digest else 2 * value.nbytes)
     whole = numpy.ascontiguousarray(value)
     return _rebuild_view, (
-        Block(*_bounds(whole), [whole]),
+        Block(*bounds_of(whole), [whole]),
         0,
         whole.shape,
         whole.strides,
@@ -100,7 +100,7 @@ def _address(array: Any) -> int:
     return array.__array_interface__["data"][0]
 
 
-def _bounds(array: Any) -> tuple[int, int]:
+def bounds_of(array: Any) -> tuple[int, int]:
     reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
     first = _address(array)
     start = first + sum(min(reach, 0) for reach in reaches)

@@ -1,0 +1,142 @@
+"""State that is more than its values: shared memory, the order of a set, and what a queue or a future holds."""
+
+import pickle
+import random
+
+import pytest
+
+from xeus_distributed import _core
+
+from .notebooks import MODEL, RANKS, SPLIT, Notebook
+from .sessions import AT_ONCE, RESUME, assert_goes_on
+
+pytestmark = pytest.mark.recovery
+
+# Each has the cells above, what a turn does, and what must end as in an unbroken run.
+CASES = {
+    "a new tensor on a new array": (
+        "kept = {}",
+        "if not kept: kept.update(array=(array := np.zeros(8, 'f')), tensor=torch.from_numpy(array[2:]))\n"
+        "kept['array'][turn + 2] = turn + 1",
+        "kept['tensor'].tolist()",
+    ),
+    "a new array on old weights": (
+        "kept = []",
+        "if not kept: kept.append(model[0].weight.detach().numpy().T[::-1])",
+        "float(kept[0].sum())",
+    ),
+    "a new tensor on an old array": (
+        "array, kept = np.zeros((6, 2)), []",
+        "kept.append(torch.from_numpy(array[:, 1])); array[turn] = turn + 1",
+        "[tensor.tolist() for tensor in kept]",
+    ),
+    "two new views of a new array": (
+        "kept = []",
+        "if not kept: kept += [(array := np.zeros(9))[:6], array[2:]]; del array\nkept[0][turn] = turn + 1",
+        "kept[1].tolist()",
+    ),
+    "a set that shrinks": (
+        "pool, picks = set(range(3000)), []",
+        "for item in random.sample(list(pool), 495): pool.remove(item)\npicks.append(list(pool)[:9])",
+        "picks",
+    ),
+    "a set that grows": (
+        "import types; kept = types.SimpleNamespace(old=set(), new=None)",
+        "kept.new = kept.new or set()\n"
+        "for items in (kept.old, kept.new): items.update(np.random.randint(9999, size=30)); items.pop()",
+        "[[*map(int, items)] for items in (kept.old, kept.new)]",
+    ),
+    "a queue": (
+        "import queue; best, kept = queue.PriorityQueue(), []",
+        "best.put(-turn); kept = kept or [queue.LifoQueue(9)]; kept[0].put(turn)",
+        "[[items.get_nowait() for _ in range(items.qsize())] for items in (best, kept[0])]",
+    ),
+    "futures": (
+        "import concurrent.futures, time; pool, kept = concurrent.futures.ThreadPoolExecutor(1), []",
+        "kept.append(pool.submit(lambda turn: time.sleep(0.05) or turn, turn))",
+        "[future.result() for future in kept]",
+    ),
+    "shared values": (
+        "import multiprocessing as mp; total, row, raw = mp.Value('d', 1), mp.Array('i', 6), mp.RawValue('i', 0)",
+        "total.value *= 1.5; row[turn] = turn; raw.value += 1",
+        "total.value, row[:], raw.value",
+    ),
+    "a queue that a thread empties": (
+        "import queue, threading; lines = queue.Queue()\n"
+        "threading.Thread(target=lambda: [lines.task_done() for _ in iter(lines.get, None)], daemon=True).start()",
+        "lines.put(turn)",
+        "lines.join(), lines.put(None)",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_loop_goes_on_with(sessions, case):
+    above, turn, result = CASES[case]
+    lines = "".join(f"    {line}\n" for line in turn.splitlines())
+    cell = f"for turn in range(6):\n{lines}    step()\noutcome = digests(model=model), {result}"
+    assert_goes_on(sessions, Notebook(SPLIT, MODEL + above, cell), stops=2)
+
+
+def test_the_state_of_a_hook_that_compresses_gradients_goes_on(sessions):
+    cell = """
+        from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
+        model = nn.parallel.DistributedDataParallel(model)
+        model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.5), powerSGD_hook)
+        for turn in range(9):
+            step(X[rank::2], Y[rank::2])
+        outcome = digests(model=model)
+    """
+    assert_goes_on(sessions, Notebook(RANKS, MODEL, cell), stops=4)
+
+
+def test_a_batch_counts_by_its_numbers_and_a_compiled_function_by_its_code(sessions):
+    above = f"""import numba{MODEL}
+class Noted(torch.Tensor):
+    pass
+
+def batches():
+    for index in range(4):
+        batch = X.clone().as_subclass(Noted)
+        batch.origin = os.urandom(4)
+        yield batch
+
+@numba.njit
+def doubled(number):
+    return 2 * number
+"""
+    cell = "for batch in batches():\n    step(X * doubled(1))\noutcome = digests(model=model)"
+    notebook = Notebook(SPLIT, above, cell)
+    assert_goes_on(sessions, notebook, stops=1)
+    sessions.clear()
+    sessions.forget()
+    sessions.run(notebook, AT_ONCE)
+    sessions.forget()
+    refused = sessions.run(notebook._replace(above=above.replace("2 * number", "3 * number")), RESUME)
+    assert "this has changed: the code of `doubled`" in refused.text, refused.text
+
+
+@pytest.mark.parametrize("cell", ["for turn in range(30):\n    tick()\nstep()", "list(map(tick, range(30)))"])
+def test_work_without_a_step_says_that_it_is_not_saved(sessions, cell):
+    last = sessions.run(Notebook(SPLIT, f"{MODEL}outcome = None", cell), RESUME)
+    assert "resume=on saves nothing" in last.text, last.text
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_set_that_is_laid_out_behaves_as_the_first_did(seed):
+    def change(items, draws):
+        for _ in range(draws.randrange(300)):
+            item = draws.randrange(-3, 500) * draws.choice([1, 64])
+            draws.choice([items.add, items.add, items.discard, lambda _: items and items.pop()])(item)
+
+    first = set()
+    change(first, random.Random(seed))
+    second = pickle.loads(pickle.dumps(first))
+    _core.lay_out_set(second, _core.layout_of_set(first))
+    for items in (first, second):
+        change(items, random.Random(-seed))
+    assert [*map(hash, first)] == [*map(hash, second)] and first == second
+    _core.lay_out_set(other := {"a", "b"}, _core.layout_of_set(first))
+    assert other == {"b", "a"}
+    with pytest.raises(ValueError, match="no layout"):
+        _core.lay_out_set(second, b"\xff" * 40)
