@@ -54,7 +54,12 @@ CASES = {
     "futures": (
         "import concurrent.futures, time; pool, kept = concurrent.futures.ThreadPoolExecutor(1), []",
         "kept.append(pool.submit(lambda turn: time.sleep(0.05) or turn, turn))",
-        "[future.result() for future in kept]",
+        "[future.result(9) for future in kept]",
+    ),
+    "a pool's results": (
+        "import multiprocessing.pool, time; pool, kept = multiprocessing.pool.ThreadPool(1), []",
+        "kept.append(pool.apply_async(lambda turn: time.sleep(0.05) or turn, [turn]))",
+        "[result.get(9) for result in kept], pool.close()",
     ),
     "shared values": (
         "import multiprocessing as mp; total, row, raw = mp.Value('d', 1), mp.Array('i', 6), mp.RawValue('i', 0)",

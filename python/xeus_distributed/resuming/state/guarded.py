@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import pickle
 import queue
 import sys
 import threading
@@ -42,22 +43,39 @@ def shared_bytes_of(value: Any) -> memoryview | None:
 
 def wait_for_futures(values: Iterable[Any]) -> bool:
     """Returns whether any had yet to end. Raises `CannotSave`."""
-    running = [value for value in values if issubclass(type(value), futures.Future) and not value.done()]
-    if futures.wait(running, _LONGEST_WAIT).not_done:
-        raise CannotSave(f"it holds a future that has not ended within {_LONGEST_WAIT} s")
-    return bool(running)
+    has_waited = False
+    for value in values:
+        if _is_running(value, seconds=0):
+            has_waited = True
+            if _is_running(value, _LONGEST_WAIT):
+                raise CannotSave(f"it holds a future that has not ended within {_LONGEST_WAIT} s")
+    return has_waited
+
+
+def _is_pools_result(value: Any) -> bool:
+    return instance_of(value, "multiprocessing.pool", "ApplyResult")
+
+
+def _is_running(value: Any, seconds: float) -> bool:
+    if _is_pools_result(value):
+        value.wait(seconds)
+        return not value.ready()
+    return issubclass(type(value), futures.Future) and not (value.done() or futures.wait([value], seconds).done)
 
 
 def reduce(value: Any) -> Any:
-    """The later run gives the object new locks."""
-    if not issubclass(type(value), CLASSES) or is_channel(value):
-        return NotImplemented
-    attributes = vars(value).items()
-    state = {name: part for name, part in attributes if not (is_lock(part) or type(part) is threading.Condition)}
-    return _empty, (type(value),), state
+    """A later run makes new locks, so that a new object is saved even though it has one."""
+    if issubclass(type(value), threading.Thread) or is_channel(value):
+        raise pickle.PicklingError("a thread belongs to its process")
+    if _is_pools_result(value) and value.ready():
+        # The table of the pool's open jobs leads to its pipes.
+        return object.__new__, (type(value),), vars(value) | {"_cache": None}
+    if type(value) is threading.Condition:
+        return threading.Condition, (vars(value)["_lock"],)
+    if is_lock(value):
+        return _new_lock, (type(value) is type(threading.RLock()),)
+    return NotImplemented
 
 
-def _empty(cls: Any) -> Any:
-    value = cls.__new__(cls)
-    next(base for base in CLASSES if issubclass(cls, base)).__init__(value)
-    return value
+def _new_lock(is_reentrant: bool) -> Any:
+    return threading.RLock() if is_reentrant else threading.Lock()
