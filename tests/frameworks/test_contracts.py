@@ -5,8 +5,11 @@ import ast
 import functools
 import gc
 import importlib.util
+import multiprocessing.heap
+import multiprocessing.pool
 import re
 import sys
+import threading
 import types
 from pathlib import Path
 
@@ -158,6 +161,16 @@ def test_what_a_resume_point_uses_of_torch():
     assert "_has_rebuilt_buckets" in torch.nn.parallel.DistributedDataParallel.__init__.__code__.co_names
     assert "_local_tensor" in DTensor.__slots__ and torch.ones(1)._post_accumulate_grad_hooks is None
     assert torch.serialization._open_zipfile_writer_file.__init__.__code__.co_varnames[1] == "name"
+
+
+@contract("_comm_hooks", "_cache", "_lock", "_wrapper")
+def test_where_hooks_results_conditions_and_shared_values_keep_their_parts():
+    import torch
+
+    assert "_comm_hooks" in torch.nn.parallel.DistributedDataParallel.register_comm_hook.__code__.co_names
+    assert "_cache" in multiprocessing.pool.ApplyResult.__init__.__code__.co_names
+    assert vars(threading.Condition(lock := threading.Lock()))["_lock"] is lock
+    assert isinstance(multiprocessing.RawValue("i")._wrapper, multiprocessing.heap.BufferWrapper)
 
 
 @contract("_indices", "_auth", "_utils", "_get_device_index", "_lazy_call")
