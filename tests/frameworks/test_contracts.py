@@ -73,7 +73,7 @@ def test_dispatchers_parsers_and_random_states_show_their_parts():
 
 # The other stacks lack Optuna. Its contract is the test of its trials in `tests/sending/test_generators.py`.
 COVERED.update(("_rng", "_trial_id", "_cached_frozen_trial"))
-# They lack matplotlib too, whose contract is the case of pyplot's figures in `tests/resuming/test_going_on.py`.
+# They lack matplotlib too, whose contract is the case of pyplot's figures in `tests/resuming/test_odd_state.py`.
 COVERED.add("_pylab_helpers")
 
 
