@@ -404,3 +404,18 @@ def test_taking_finished_work_over_leaves_no_other_versions(sessions):
         sessions.forget()
         assert (cell := sessions.run(notebook, RESUME)).status == "ok", cell.text
     assert cell.steps == 0 and not (sessions.folder / ".superseded").exists()
+
+
+@pytest.mark.parametrize("key", ["getctime", "getmtime"])
+def test_checkpoints_return_in_the_order_of_their_times(sessions, key):
+    cell = f"""
+        import glob, time
+        def save(name):
+            os.makedirs(f"ck{{name}}", exist_ok=True)
+            torch.save(model.state_dict(), f"ck{{name}}/model.pt"); time.sleep(0.02)
+        save("untrained")
+        for turn in range(8):
+            step(); save(5 * turn % 8)
+        outcome = [sorted(glob.glob(pattern), key=os.path.{key}) for pattern in ("ck*/model.pt", "ck*")]
+    """
+    assert_goes_on(sessions, Notebook(SPLIT, MODEL, cell), stops=5)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import re
 import shutil
+import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +16,9 @@ from ..common import notices
 
 _LARGEST_SMALL_FILE = 256 << 20
 _LONGEST_HEADER = 4096
+_TICK_OF_FILE_TIMES = 0.01
+_MOST_IN_ORDER = 200
+"""`getctime` cannot be set, so its order costs a tick for each file. Files before the latest may get equal ones."""
 _NOT_ZERO = re.compile(rb"[^\0]")
 
 Status = tuple[int, int]
@@ -56,10 +61,24 @@ def starts_as(path: str, file: Listed) -> bool:
     return os.path.isfile(path) and _core.hash_bytes(contents_of(path)[: file.size]) == file.digest
 
 
-def write_copy(path: str, file: Listed, contents: Any) -> None:
+def write_copy(path: str, contents: Any) -> None:
     os.makedirs(os.path.dirname(os.path.realpath(path)), exist_ok=True)
     Path(path).write_bytes(contents)
-    os.utime(path, ns=(file.changed_at_ns, file.changed_at_ns))
+
+
+def touch_in_order(paths: list[list[str]]) -> None:
+    """Gives each group of paths the present time, as if they had been written one group after the other.
+
+    Code finds its latest checkpoint by `getmtime` or `getctime`, also among files that the lines above have just made.
+    """
+    for number, group in enumerate(paths):
+        if len(paths) - number <= _MOST_IN_ORDER:
+            time.sleep(_TICK_OF_FILE_TIMES)
+        for path in group:
+            # The file may be another user's.
+            with contextlib.suppress(OSError):
+                os.utime(path, ns=(now := time.time_ns(), now))
+    time.sleep(2 * _TICK_OF_FILE_TIMES if paths else 0)
 
 
 def _without_blank_rest(contents: Any) -> Any:

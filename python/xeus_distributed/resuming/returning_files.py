@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from .file_versions import (
     masked,
     starts_as,
     status_of,
+    touch_in_order,
     write_copy,
 )
 from .files import LEAST_ROOM_FOR_COPIES, Files, Made, Progress
@@ -267,9 +269,7 @@ class ReturningFiles(Files):
                     self._additions.drop(path)
         self._undone = set()
 
-    def put_back(
-        self, listed: Iterable[Listed], get: Callable[[str], Any], is_shared_now: Callable[[str], bool]
-    ) -> None:
+    def put_back(self, listed: list[Listed], get: Callable[[str], Any], is_shared_now: Callable[[str], bool]) -> None:
         with self._unheard():
             for file in listed:
                 self._written.add(path := self.path_of(file))
@@ -291,6 +291,15 @@ class ReturningFiles(Files):
                     )
                 else:
                     self._put_back(path, file, get)
+            self._touch(listed)
+
+    def _touch(self, listed: list[Listed]) -> None:
+        """A log keeps its time, which tells who has written to it last."""
+        moments = collections.defaultdict[int, list[str]](list)
+        for file in listed:
+            if not (file.link or self._history.is_appended_to(path := self.path_of(file))):
+                moments[file.changed_at_ns] += [path, *self._folders.intersection(map(str, Path(path).parents))]
+        touch_in_order([moments[moment] for moment in sorted(moments)])
 
     def _put_in_front(self, path: str, file: Listed, earlier_lines: Any) -> None:
         """For a log that was this writer's alone, and to which another has added while it was out of use."""
@@ -310,7 +319,7 @@ class ReturningFiles(Files):
                 os.symlink(file.link, path)
         if not starts_as(path, file):
             if file.copy:
-                write_copy(path, file, get(file.copy))
+                write_copy(path, get(file.copy))
             elif starts_as(str(self._shelf.place_of(path)), file):
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 shutil.copyfile(self._shelf.place_of(path), path)
