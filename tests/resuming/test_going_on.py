@@ -12,7 +12,7 @@ import pytest
 from ..soak import resuming
 from ..soak.playing import play_all
 from ..support.kernel import KERNELS, wait_until
-from .notebooks import LOOP, MODEL, NOTEBOOKS, PLAIN, SPLIT, Notebook
+from .notebooks import LANGUAGE, LOOP, MODEL, NOTEBOOKS, PLAIN, SPLIT, Notebook
 from .sessions import AT_ONCE, RESUME, Sessions, assert_goes_on
 
 pytestmark = pytest.mark.recovery
@@ -349,3 +349,20 @@ def test_a_stop_that_the_cell_catches_leaves_its_work_unfinished(name):
         (sessions.folder / ".probe" / "go").touch()
         last = sessions.run(notebook, RESUME, runs_above=False)
         assert last.steps < 60 and last.outcome == sessions.run(notebook).outcome, last.text
+
+
+@pytest.mark.parametrize("rows", ["rows.to_iterable_dataset(4).shuffle(seed=1, buffer_size=9)", "rows"])
+def test_a_trainer_goes_on_after_epochs_that_ended_early(sessions, rows):
+    above = f"""{LANGUAGE}
+class Short(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_epoch_stop |= state.global_step == 1
+
+rows = rows.select(range(16)).map(lambda row: dict(labels=row["input_ids"]))
+trainer = transformers.Trainer(
+    transformers.LlamaForCausalLM(config), transformers.TrainingArguments(**settings, max_steps=9),
+    train_dataset={rows}, callbacks=[Counting(), Short()],
+)
+"""
+    cell = "trainer.train()\noutcome = digests(model=trainer.model), trainer.state.epoch, trainer.state.global_step"
+    assert_goes_on(sessions, Notebook(SPLIT, above, cell))

@@ -258,13 +258,10 @@ class Course:
         """The point that the site's next run would go on from."""
         return None if self.keeper is None else self.keeper.pending.get((site.name, self._entries[site.name] + 1))
 
-    def points_inside(self, outer: Point, site: Site) -> list[Point]:
+    def point_inside(self, outer: Point, site: Site) -> Point | None:
         """The point of that site in the turn that `outer` starts, if there is one."""
         address = site.name, outer.saved().entries.get(site.name, 0) + 1
-        if self.keeper is None or outer.position.turn < 0:
-            return []
-        point = self.keeper.pending.get(address)
-        return [] if point is None else [point]
+        return None if self.keeper is None or outer.position.turn < 0 else self.keeper.pending.get(address)
 
     def begin(self, loop: Loop, scope: Scope, items: Any = None) -> Point | None:
         """Returns the earlier run's point for this loop, which the caller then has to `restore`."""

@@ -27,12 +27,12 @@ _LOADERS = (
     "_load_callback_state",
     "_load_from_checkpoint",
 )
-_PAST_THE_END = 1 << 50
 
 
 def adapt(course: Any, patches: Any, module: Any) -> None:
     # A name that has moved must be missed now, and not in the middle of the user's call.
     operator.attrgetter(*_LOADERS, "get_batch_samples", "_maybe_log_save_evaluate", "_evaluate")(module.Trainer)
+    operator.attrgetter("set_initial_training_values")(module.Trainer)
     operator.attrgetter("init_training_references")(module.TrainerState)
     sites = course.sites_for("Trainer's epochs", "Trainer's steps")
 
@@ -94,18 +94,23 @@ class _Training:
         return call
 
     def _checkpoint(self, patches: contextlib.ExitStack) -> dict[str, str]:
-        outer = self._course.upcoming(self._of_epochs)
-        if outer is None:
+        if (outer := self._course.upcoming(self._of_epochs)) is None:
             inner = self._course.upcoming(self._of_steps)
-            points = [] if inner is None else [inner]
         else:
-            points = [outer, *self._course.points_inside(outer, self._of_steps)]
-        if not points:
+            inner = self._course.point_inside(outer, self._of_steps)
+        if outer is None and inner is None:
             return {}
-        step = _PAST_THE_END if points[-1].position.turn < 0 else points[-1].position.facts["global_step"]
+        epoch, step = (0 if point is None else point.position.turn for point in (outer, inner))
+        plan: list[Any] = []
+
+        def note_plan(make_plan: Callable[[], Any]) -> Any:
+            plan[:] = make_plan()
+            return tuple(plan)
 
         def own_state(*_: Any) -> Any:
-            self._trainer.state.global_step = step
+            """The trainer counts in whole epochs, although a stream or a callback may have ended some early."""
+            epochs, steps_per_epoch = plan[:2]
+            self._trainer.state.global_step = (epochs if epoch < 0 else epoch) * steps_per_epoch + step
             return self._trainer.state
 
         def from_the_start(note_references: Callable[..., None]) -> Callable[..., None]:
@@ -119,6 +124,8 @@ class _Training:
 
         folder = patches.enter_context(tempfile.TemporaryDirectory())
         pathlib.Path(folder, self._module.TRAINER_STATE_NAME).touch()
+        notes_plan = functools.partial(self._only_for_ours, note_plan)
+        patches.enter_context(replaced(type(self._trainer), "set_initial_training_values", notes_plan))
         patches.enter_context(replaced(self._module.TrainerState, "load_from_json", lambda _: own_state))
         patches.enter_context(replaced(self._module.TrainerState, "init_training_references", from_the_start))
         patches.enter_context(replaced(self._module, "skip_first_batches", lambda _: lambda loader, _count: loader))
@@ -144,7 +151,7 @@ class _Training:
 
     def _around_epoch(self, run: Callable[[], Any]) -> Any:
         if (epochs := self._epochs) is not None:
-            epochs.facts["global_step"], self._has_epoch_ended = self._trainer.state.global_step, False
+            self._has_epoch_ended = False
             if epochs.is_followed:
                 self._course.before_turn(epochs)
             epochs.turn += 1
@@ -161,7 +168,6 @@ class _Training:
                 whole = functools.partial(run.func, trainer, source, trainer.args.gradient_accumulation_steps, *rest)
                 self._course.restore(self._steps, point, whole)
         steps = self._steps
-        steps.facts["global_step"] = self._trainer.state.global_step
         if steps.is_followed:
             self._course.before_turn(steps)
         if steps.is_late:
