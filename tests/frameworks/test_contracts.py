@@ -163,6 +163,18 @@ def test_what_a_resume_point_uses_of_torch():
     assert torch.serialization._open_zipfile_writer_file.__init__.__code__.co_varnames[1] == "name"
 
 
+@contract("_inject_new_class", "_inject_property")
+def test_a_parametrized_layers_class_can_be_made_again():
+    import torch
+
+    from xeus_distributed.transfer.frameworks import parametrized
+
+    layer = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(2, 3))
+    make, arguments = parametrized.reduce_class(first := type(layer))
+    weight, layer.__class__ = layer.weight, make(*arguments)
+    assert type(layer) is not first and parametrized.is_class_of_layer(first) and layer.weight.equal(weight)
+
+
 @contract("_comm_hooks", "_cache", "_lock", "_wrapper")
 def test_where_hooks_results_conditions_and_shared_values_keep_their_parts():
     import torch

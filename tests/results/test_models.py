@@ -137,3 +137,19 @@ def test_a_sharded_tensor_comes_back_whole(kernel):
         whole = distribute_tensor(inputs, init_device_mesh("cpu", (2,)), [Shard(0)])
     """)
     assert kernel.value("type(whole) is torch.Tensor and whole.equal(inputs)")
+
+
+def test_parametrized_layers_are_sent_and_pulled(kernel):
+    kernel.ok("""
+        import copy, torch
+        from torch.nn.utils import parametrizations
+        layers = torch.nn.Conv1d(2, 2, 1), torch.nn.Linear(3, 3)
+        net = torch.nn.Sequential(parametrizations.weight_norm(layers[0]), parametrizations.spectral_norm(layers[1]))
+        def train(net):
+            optimizer = torch.optim.SGD(net.parameters(), 0.1)
+            for _ in range(3):
+                optimizer.zero_grad(); net(torch.ones(2, 3)).sum().backward(); optimizer.step()
+        train(expected := copy.deepcopy(net))
+    """)
+    kernel.ok("%%distributed nprocs=2 pull=net\ntrain(net)")
+    kernel.ok("train(net); train(expected); torch.testing.assert_close(net.state_dict(), expected.state_dict())")

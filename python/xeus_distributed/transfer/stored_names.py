@@ -28,6 +28,7 @@ _TABLE = (
     ("frameworks.tensors", "transfer.frameworks.tensors", "_refuse_gradients _say_that_gradients_stop"),
     ("frameworks.tensors", "transfer.frameworks.tensors", "_absent_parameter _tensor_on _view_of"),
     ("frameworks.parameters", "transfer.frameworks.parameters", "_rebuild"),
+    ("frameworks.parametrized", "transfer.frameworks.parametrized", "_make_class"),
     ("frameworks.pieces", "transfer.frameworks.pieces", "_joined_tensor"),
     ("frameworks.sharded_optimizers", "transfer.frameworks.sharded_optimizers", "_joined_state"),
     ("frameworks.shards", "transfer.frameworks.shards", "_whole"),

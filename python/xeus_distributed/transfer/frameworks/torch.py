@@ -13,7 +13,7 @@ from ...common import gpu_placement, notices
 from ...common.kinds import has_class_named, instance_of
 from ...common.private_names import relied_on
 from .. import partial_state, rebuild, sent_generators
-from . import accelerate, flat_parameters, in_use, many_tensors, optimizers, shards, tensors, zero_weights
+from . import accelerate, flat_parameters, in_use, many_tensors, optimizers, parametrized, shards, tensors, zero_weights
 
 
 def _reduce_tensor(tensor: Any, pickler: Any) -> Any:
@@ -43,6 +43,8 @@ def reduce(value: Any, pickler: Any) -> Any:
         return _reduce_hook_table(value)
     if issubclass(kind, torch.nn.Module):
         return reduce_module(value, pickler)
+    if issubclass(kind, type) and parametrized.is_class_of_layer(value):
+        return parametrized.reduce_class(value)
     if issubclass(kind, torch.optim.Optimizer):
         return optimizers.reduce(value, pickler)
     if issubclass(kind, torch.amp.GradScaler):
@@ -97,9 +99,10 @@ def reduce_module(module: Any, pickler: Any, on_arrival: Callable[[Any], None] |
     changed |= dict.fromkeys(pickler.way_back.left_out.get(id(module), ()))
     if isinstance(vars(module).get("hf_device_map"), dict):
         _carry_device_map(vars(module), pickler, removed, changed)
-    if not (removed or changed or on_arrival):
+    is_parametrized = parametrized.is_class_of_layer(type(module))
+    if not (removed or changed or on_arrival or is_parametrized):
         return NotImplemented
-    reduced = module.__reduce_ex__(5)
+    reduced = parametrized.reduce_layer(module) if is_parametrized else module.__reduce_ex__(5)
     if len(reduced) < 3 or not isinstance(reduced[2], dict):
         return reduced
     make, arguments, own_state = reduced[:3]
