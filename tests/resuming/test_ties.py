@@ -1,4 +1,4 @@
-"""State that is more than its values: shared memory, the order of a set, and what a queue or a future holds."""
+"""State that is more than its values: shared memory, classes, hooks, the order of a set, and what a queue holds."""
 
 import pickle
 import random
@@ -65,6 +65,34 @@ CASES = {
         "import multiprocessing as mp; total, row, raw = mp.Value('d', 1), mp.Array('i', 6), mp.RawValue('i', 0)",
         "total.value *= 1.5; row[turn] = turn; raw.value += 1",
         "total.value, row[:], raw.value",
+    ),
+    "a lazy layer": (
+        "model = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d(), nn.LazyLinear(2))\n"
+        "optimizer = torch.optim.Adam(model.parameters(), 0.01)",
+        "pass",
+        "repr(model)",
+    ),
+    "a layer that is parametrized": (
+        "",
+        "if turn == 0: nn.utils.parametrizations.spectral_norm(model[0])",
+        "type(model[0]).__name__",
+    ),
+    "a copy of a parametrized layer": (
+        "nn.utils.parametrizations.weight_norm(model[0]); kept = []\n"
+        "optimizer = torch.optim.Adam(model.parameters(), 0.01)",
+        "kept.append(copy.deepcopy(model))",
+        "[each[0].weight.sum().item() for each in kept]",
+    ),
+    "a layer that gets another class": (
+        "class Halved(nn.Linear):\n    forward = lambda self, rows: nn.Linear.forward(self, rows) / 2",
+        "model[0].__class__ = Halved if turn < 3 else nn.Linear",
+        "type(model[0]).__name__",
+    ),
+    "a hook that is removed": (
+        "handles = [model.register_forward_hook(lambda *call, by=by: call[2] * by) for by in (2, 3)][::-1]\n"
+        "for _ in range(9): model.register_forward_hook(print).remove()",
+        "if turn == 0: handles.pop().remove()",
+        "len(handles)",
     ),
     "a queue that a thread empties": (
         "import queue, threading; lines = queue.Queue()\n"

@@ -132,6 +132,7 @@ class _InputReader(exact.ExactReader):
             sent_generators.is_generator(value)
             or self._sorter.is_machinery(value)
             or issubclass(type(value), InteractiveShell)
+            or instance_of(value, "torch.utils.hooks", "RemovableHandle")
         ):
             return []
         if self._sorter.kind_of(value) is Kind.BULK:
@@ -178,7 +179,7 @@ class _InputReader(exact.ExactReader):
             return super()._of_tensor(tensor)
         if not (tensor.is_meta or tensor.is_sparse or tensor.is_complex()):
             self.samples.append(weight_of(tensor))
-        return [self.read([tuple(tensor.shape), str(tensor.dtype), tensor.requires_grad])]
+        return [self.read([tuple(tensor.size()), str(tensor.dtype), tensor.requires_grad])]
 
 
 def text_of(body: Body) -> str:

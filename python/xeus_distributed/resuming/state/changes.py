@@ -92,6 +92,9 @@ class Changes:
             return None
         if ("memory", "version") in changed:
             raise CannotSave(f"`{slots.text_of(found.path)}` is a kind of tensor that cannot be put back")
+        if type(found.value) is not seen.cls:
+            # A lazy layer and its weights change their classes at the first call, and a parametrized layer does too.
+            changed["field", "__class__"] = type(found.value)
         order = [step for step in found.slots if slots.is_content(step)]
         earlier = [step for step in seen.marks if slots.is_content(step)]
         is_in_order = order == [step for step in dict.fromkeys(earlier + order) if step in found.slots]
@@ -101,6 +104,8 @@ class Changes:
         needs_order = is_sequence or not is_in_order or seen.kind is Kind.BULK
         if not (changed or removed or needs_order):
             return None
+        places = {step: place for place, step in enumerate(seen.marks)} if removed else {}
+        removed = [slots.in_path(step, places[step]) for step in removed if step not in changed]
         return found.value, changed, removed, order if needs_order else None
 
     def _only_drives_output(self, found: Found) -> bool:
@@ -167,7 +172,8 @@ class Changes:
                 if (error := self._pickling_error_of(part)) is None:
                     continue
                 # What a library cannot pickle of its own is a cache or a connection, which it makes again.
-                if not (self._is_output(part) if found.is_users else not is_model_or_optimizer(part)):
+                is_cache = not (is_model_or_optimizer(part) or issubclass(type(part), type))
+                if not (self._is_output(part) if found.is_users else is_cache):
                     raise _refusal((found.path, step), part, error)
                 del changed[step]
                 if order is not None and step in order and step not in self._before.seen[id(found.value)].marks:

@@ -117,7 +117,7 @@ class _Pickler(Pickler):
             self.sets[id(value)] = value
         if cls is not tuple and self._comparison.is_old(value):
             seen = self._before.seen[id(value)]
-            return "old", pickle.dumps(seen.path), cls.__name__.encode(), seen.is_needed
+            return "old", pickle.dumps(seen.path), seen.cls.__name__.encode(), seen.is_needed
         if not bulk.is_storage(value):
             return None
         if (view := self._views.reduce(value)) is not NotImplemented:

@@ -7,7 +7,9 @@ import contextlib
 import functools
 import gc
 import itertools
+import re
 import sys
+from collections.abc import Iterator
 from types import CellType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
@@ -49,6 +51,27 @@ def text_of(path: Path) -> str:
     if isinstance(holder, str):
         return f"{text_of(holder)}{key}"
     return text_of(holder) + ("" if how == "memory" else f"[{key!r}]" if how in ("item", "at") else f".{key}")
+
+
+def in_path(step: Step, place: int) -> Step:
+    return ("key", (step[1], place)) if step[0] == "item" else step
+
+
+def among(slots: Slots, step: Step) -> Step:
+    """The slot that a step of an earlier run's path stands for. Raises `LookupError`."""
+    if step[0] != "key":
+        return step
+    key, place = step[1]
+    if ("item", key) in slots:
+        return "item", key
+    # Keras and torch number their keys in the order in which the whole process has made layers and hooks.
+    if _without_numbers((other := list(slots)[place])[1]) != _without_numbers(key):
+        raise KeyError(key)
+    return other
+
+
+def _without_numbers(key: Any) -> str:
+    return re.sub(r"_?\d+", "", str(key))
 
 
 def of(value: Any) -> Slots:
@@ -122,7 +145,7 @@ def has_own_memory(tensor: Any) -> bool:
 
 
 def layout_of(tensor: Any) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    return tensor.dtype, tensor.storage_offset(), tuple(tensor.size()), tensor.stride()
 
 
 def tensor_on(storage: Any, layout: tuple[Any, ...]) -> Any:
@@ -130,6 +153,12 @@ def tensor_on(storage: Any, layout: tuple[Any, ...]) -> Any:
 
 
 def _of_tensor(tensor: Any) -> Slots:
+    # A subclass may refuse to be looked at, as a lazy layer's weight does.
+    with sys.modules["torch"]._C.DisableTorchFunctionSubclass():
+        return _of_plain_tensor(tensor)
+
+
+def _of_plain_tensor(tensor: Any) -> Slots:
     slots: Slots = {}
     try:
         if has_own_memory(tensor):
@@ -158,6 +187,7 @@ def assign(value: Any, changed: Slots, removed: list[Step], order: list[Step] | 
         memory = _of_tensor(value) | changed
         value.data = tensor_on(memory[_STORAGE], memory[_LAYOUT])
     base, is_class = _base_of(value), issubclass(type(value), type)
+    removed = list(_all_among(_contents_of(value), removed)) if removed else []
     if order is not None:
         contents = _contents_of(value) | changed
         _fill(value, base, [(step, contents[step]) for step in order if step in contents])
@@ -176,6 +206,12 @@ def assign(value: Any, changed: Slots, removed: list[Step], order: list[Step] | 
             (type if is_class else object).__setattr__(value, key, part)
         elif order is None and how == "item":
             base.__setitem__(value, key, part)
+
+
+def _all_among(slots: Slots, steps: list[Step]) -> Iterator[Step]:
+    for step in steps:
+        with contextlib.suppress(LookupError):
+            yield among(slots, step)
 
 
 def _fill(container: Any, base: Any, contents: list[tuple[Step, Any]]) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import re
 import sys
 from collections.abc import Iterable, Mapping, Set
 from importlib import import_module
@@ -172,7 +171,7 @@ class Walk:
             return
         for place, (step, part) in enumerate(holder.slots.items()):
             if part is not None and type(part) not in (bool, int, float, str):
-                self._enter(part, (holder.path, ("key", (step[1], place)) if step[0] == "item" else step), holder)
+                self._enter(part, (holder.path, slots.in_path(step, place)), holder)
         if type(holder.value) is FunctionType:
             home, names = holder.value.__globals__, names_in(holder.value.__code__)
             module = sys.modules.get(home.get("__name__", ""))
@@ -198,16 +197,4 @@ class Finder:
         if id(value) not in self._slots:
             self._slots[id(value)] = value, slots.of(value)
         parts = self._slots[id(value)][1]
-        if step[0] != "key":
-            return parts[step]
-        key, place = step[1]
-        if ("item", key) in parts:
-            return parts["item", key]
-        # Keras and torch number their keys in the order in which the whole process has made layers and hooks.
-        if _without_numbers((other := list(parts)[place])[1]) != _without_numbers(key):
-            raise KeyError(key)
-        return parts[other]
-
-
-def _without_numbers(key: Any) -> str:
-    return re.sub(r"_?\d+", "", str(key))
+        return parts[slots.among(parts, step)]
