@@ -47,6 +47,56 @@ py::list take_written_paths(read_log& log)
     }
     return paths;
 }
+
+/// The logs' callbacks. It is never destroyed, since Python may have ended by then.
+py::dict& followers()
+{
+    static auto* const by_log = new py::dict;
+    return *by_log;
+}
+
+int call_followers(void* /*nothing*/)
+{
+    try
+    {
+        for (const auto follower : py::list(followers().attr("values")()))
+        {
+            follower();
+        }
+    }
+    catch (py::error_already_set& error)
+    {
+        error.restore();
+        return -1;
+    }
+    return 0;
+}
+
+void follow_rewrites(read_log& log, std::string folder, const py::function& then)
+{
+    followers()[py::cast(&log)] = then;
+    // Another Python thread may be in the middle of a file at a resume point. A library's own works for its caller.
+    const auto works_for_cell = [cell = std::this_thread::get_id()]
+    { return std::this_thread::get_id() == cell || PyGILState_GetThisThreadState() == nullptr; };
+    log.rewrites.begin(std::move(folder), works_for_cell, [] { Py_AddPendingCall(call_followers, nullptr); });
+}
+
+py::list take_rewrites(read_log& log)
+{
+    py::list files;
+    for (const auto& file : log.rewrites.take())
+    {
+        const auto contents = file.contents ? py::object(py::bytes(*file.contents)) : py::none();
+        files.append(py::make_tuple(py::bytes(file.path), file.existed, contents, file.changed_at_ns));
+    }
+    return files;
+}
+
+void close_read_log(read_log& log)
+{
+    log.close();
+    followers().attr("pop")(py::cast(&log), py::none());
+}
 } // namespace
 
 void bind_read_log(py::module_& module)
@@ -56,7 +106,9 @@ void bind_read_log(py::module_& module)
         .def("claim", &read_log::claim)
         .def("take", take_read_files)
         .def("take_written", take_written_paths)
-        .def("close", &read_log::close);
+        .def("follow_rewrites", follow_rewrites)
+        .def("take_rewrites", take_rewrites)
+        .def("close", close_read_log);
     module.def("digest_of_file", digest_of_file, unlocked());
 }
 } // namespace xdist

@@ -40,21 +40,36 @@ struct note_header
 std::atomic<read_log*> latest_log;
 std::atomic<int> threads_taking_notes;
 
-void note_in_latest_log(const char* path, int flags)
+template <class Use>
+void with_latest_log(const Use& use)
 {
     if (latest_log.load() != nullptr)
     {
         ++threads_taking_notes;
         if (read_log* log = latest_log)
         {
-            log->note(path, flags);
+            use(*log);
         }
         --threads_taking_notes;
     }
 }
 
+void note_in_latest_log(const char* path, int flags)
+{
+    with_latest_log([&](read_log& log) { log.note(path, flags); });
+}
+
+void note_rewrite(const char* path)
+{
+    with_latest_log([&](read_log& log) { log.rewrites.note(path); });
+}
+
 int open_and_note(const char* path, int flags, mode_t mode)
 {
+    if ((flags & O_TRUNC) != 0)
+    {
+        note_rewrite(path);
+    }
     const int file = ::open(path, flags, mode);
     if (file >= 0)
     {
@@ -65,6 +80,10 @@ int open_and_note(const char* path, int flags, mode_t mode)
 
 std::FILE* fopen_and_note(const char* path, const char* mode)
 {
+    if (*mode == 'w')
+    {
+        note_rewrite(path);
+    }
     std::FILE* file = std::fopen(path, mode);
     if (file != nullptr)
     {

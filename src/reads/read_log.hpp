@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "platform/descriptor.hpp"
+#include "reads/rewrite_log.hpp"
 
 namespace xdist
 {
@@ -54,6 +55,8 @@ public:
     /// The paths that the log's own thread has opened for writing since the last call, which only it may make.
     std::set<std::string> take_written() { return std::exchange(m_written, {}); }
     void close();
+
+    rewrite_log rewrites;
 
 private:
     void add(const std::string& path, bool is_writable);

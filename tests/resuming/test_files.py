@@ -419,3 +419,58 @@ def test_checkpoints_return_in_the_order_of_their_times(sessions, key):
         outcome = [sorted(glob.glob(pattern), key=os.path.{key}) for pattern in ("ck*/model.pt", "ck*")]
     """
     assert_goes_on(sessions, Notebook(SPLIT, MODEL, cell), stops=5)
+
+
+def test_a_folder_that_the_cell_moves_is_not_there_before(sessions):
+    cell = """
+        import glob, shutil
+        for fold in range(3):
+            os.makedirs("latest/inner")
+            for turn in range(3):
+                step()
+            torch.save(model.state_dict(), "latest/inner/model.pt")
+            shutil.move("latest", f"fold{fold}")
+        outcome = sorted(glob.glob("fold*/**", recursive=True))
+    """
+    assert_goes_on(sessions, Notebook(SPLIT, MODEL, cell), stops=4)
+
+
+ADD_ROW = """
+import pandas, polars
+def rows():
+    return {0}.read_csv("rows.csv")["row"].to_list() if os.path.exists("rows.csv") else []
+def add(row):
+    {0}.DataFrame(dict(row=[*rows(), row])).{1}("rows.csv")
+"""
+
+
+@pytest.mark.parametrize("library", ["pandas to_csv", "polars write_csv"])
+@pytest.mark.parametrize("first", ["", "rows() or add(-1)"])
+def test_a_table_that_the_loop_and_the_last_lines_rewrite_has_each_row_once(sessions, library, first):
+    cell = "for epoch in range(3):\n    for turn in range(3): step()\n    add(epoch)\nadd(9); outcome = rows()"
+    notebook = Notebook(SPLIT, MODEL + ADD_ROW.format(*library.split()) + first, cell)
+    for options in [AT_ONCE] * 4 + [RESUME] * 3:
+        sessions.forget()
+        last = sessions.run(notebook, options)
+        assert last.status == "ok", last.text
+    assert sessions.kernel.value("rows()") == [-1] * bool(first) + [0, 1, 2, 9]
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        "polars.DataFrame({'row': [turn]}).write_parquet(name)",
+        "safetensors.torch.save_file({'row': torch.tensor(turn)}, name)",
+        "pyarrow.parquet.write_table(pyarrow.table({'row': [turn]}), name)",
+    ],
+)
+def test_compiled_codes_file_of_a_partial_fold_does_not_pass_for_a_finished_one(sessions, save):
+    cell = f"""
+        for name in "ab":
+            if not os.path.exists(name):
+                for turn in range(4):
+                    step()
+                {save}
+        outcome = digests(model=model)
+    """
+    assert_goes_on(sessions, Notebook(SPLIT, f"import polars, pyarrow.parquet, safetensors.torch{MODEL}", cell))

@@ -29,6 +29,7 @@ from .loops import Abandoned, Loop, Site, State
 from .pace import Pace
 from .patches import Patches
 from .points import Point
+from .read_files import ReadFiles
 from .state import draws, orders
 from .state.kinds import is_users_function
 from .state.walk import Scope
@@ -126,6 +127,7 @@ class Course:
                 events = ending.enter_context(contextlib.closing(EventList(self._folder.job, os.getpid())))
                 files = Files(stores, Progress(lambda: True, lambda: True), events, self._place["notes"]["id"])
                 self._files = ending.enter_context(contextlib.closing(files))
+                ending.enter_context(contextlib.closing(ReadFiles(files))).open([])
                 files.follow_open_logs()
             self._owner = os.getpid(), threading.get_ident()
             ending.callback(self.patches.close)

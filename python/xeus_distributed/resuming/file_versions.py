@@ -61,9 +61,10 @@ def starts_as(path: str, file: Listed) -> bool:
     return os.path.isfile(path) and _core.hash_bytes(contents_of(path)[: file.size]) == file.digest
 
 
-def write_copy(path: str, contents: Any) -> None:
+def write_copy(path: str, file: Listed, contents: Any) -> None:
     os.makedirs(os.path.dirname(os.path.realpath(path)), exist_ok=True)
     Path(path).write_bytes(contents)
+    os.utime(path, ns=(file.changed_at_ns, file.changed_at_ns))
 
 
 def touch_in_order(paths: list[list[str]]) -> None:

@@ -24,7 +24,7 @@ from .file_versions import (
     status_of,
 )
 from .open_files import has_lock, is_appending, open_for_writing
-from .shelf import Shelf
+from .shelf import Overwritten, Shelf
 
 LEAST_ROOM_FOR_COPIES = 256 << 20
 _MOST_PREPARED = 100
@@ -128,6 +128,8 @@ class Files:
                 self._before_removal(path, inside)
             if event == "os.rename":
                 target = os.path.abspath(os.fsdecode(arguments[1]))
+                for folder, _, _ in os.walk(path):
+                    self._note_folder(target + folder.removeprefix(path))
                 for moved in inside or [path]:
                     self.note_written(target + moved.removeprefix(path))
 
@@ -153,13 +155,7 @@ class Files:
             return
         self._announced.add(path)
         if not os.path.exists(path):
-            # What the first lines make, as a download, is the same in every run and can stay.
-            if appends or self._progress.has_trained():
-                self._new.add(path)
-                self.events.add(Event(name, "made", appends, is_partial=self._progress.has_stopped()))
-            elif os.path.dirname(path) in self._folders and len(self._prepared) < _MOST_PREPARED:
-                self._prepared.add(path)
-                self.events.add(Event(name, "prepared"))
+            self._note_new(path, appends)
         elif os.path.isfile(path):
             with self._unheard():
                 self.before_overwriting()
@@ -169,6 +165,33 @@ class Files:
             with self._unheard(), contextlib.suppress(OSError):
                 self._keep_before_overwriting(path)
             self._overwritten.add(path)
+
+    def _note_new(self, path: str, appends: bool) -> None:
+        # What the first lines make, as a download, is the same in every run and can stay.
+        if appends or self._progress.has_trained():
+            self._new.add(path)
+            self.events.add(Event(self._name_of(path), "made", appends, is_partial=self._progress.has_stopped()))
+        elif os.path.dirname(path) in self._folders and len(self._prepared) < _MOST_PREPARED:
+            self._prepared.add(path)
+            self.events.add(Event(self._name_of(path), "prepared"))
+
+    def note_rewritten(self, path: str, before: Overwritten | None) -> None:
+        """Follows a file that compiled code has just begun anew, which raises no audit event."""
+        if not (self._is_cells_thread() and self.is_unwritten(path)):
+            return
+        self._written.add(path)
+        if before is None:
+            self._note_new(path, appends=False)
+        elif before.contents is not None:
+            size, digest = len(before.contents), _core.hash_bytes(before.contents)
+            self.events.add(Event(self._name_of(path), "overwritten", False, self._original, size=size, digest=digest))
+            with self._unheard(), contextlib.suppress(OSError):
+                self.before_overwriting()
+                self._keep_overwritten(path, before)
+            self._overwritten.add(path)
+
+    def _keep_overwritten(self, path: str, before: Overwritten) -> None:
+        self._shelf.keep_overwritten(path, self._original, before)
 
     def _note_log(self, path: str) -> None:
         self.events.follow_log(self._name_of(path), path)
@@ -224,7 +247,7 @@ class Files:
     def statuses(self, values: Iterable[Any]) -> dict[str, Status]:
         """Of the files that the cell has written. `np.memmap` also opens for writing what it only reads."""
         self.flush(values)
-        found = {path: status for path in self._written if (status := status_of(path)) is not None}
+        found = {path: status for path in list(self._written) if (status := status_of(path)) is not None}
         self._written = set(found)
         # A database that is in use keeps its lock, and its journals beside it. Copies of them would not fit together.
         databases = tuple(path for number, path in open_for_writing() if has_lock(number, "POSIX"))

@@ -361,10 +361,10 @@ class Keeper:
         draws.put_back(beside.draws)
         loop.result = beside.result
         point.release()
-        if self._points.is_shared:
-            # A rank may read a file that another has put back.
-            self._team.meet(None)
-        self._files.clear_away_again(made, self._others_that_touched)
+        own_times = self._files.first_times
+        # A rank may read a file that another has put back.
+        first_times = self._team.meet(own_times) if self._points.is_shared else [own_times]
+        self._files.clear_away_again(made, first_times, self._others_that_touched)
         if not self.pending:
             self._files.put_in_additions(only_existing=True)
         self._chain = [*(pair for pair in self._chain if pair[0] < loop.serial), (loop.serial, point)]

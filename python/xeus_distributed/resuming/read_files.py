@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from .errors import ResumeError
 from .file_history import FileHistory
 from .file_versions import status_of
 from .files import Files
+from .shelf import Overwritten
 
 _FILES_IN_A_PAGE = 4096
 _NOT_DATA = ("/proc", "/sys", "/etc", "/usr", "/lib", "/run", "/var/lib", "/var/cache", sys.prefix)
@@ -64,11 +66,13 @@ class ReadFiles:
         """These are data only for as long as the cell has not written to them."""
         self._inherited: list[str] = []
         self._log: _core.ReadLog | None = None
+        self._thread = threading.get_ident()
 
     def open(self, results: Iterable[str]) -> None:
         """For when we have put files back ourselves. `results` are the paths that points will put back."""
         ignored = (top for top in _NOT_DATA if not Path(self._folder).is_relative_to(top))
         self._log = _core.ReadLog([os.fsencode(f"{top}/") for top in ignored])
+        self._log.follow_rewrites(os.fsencode(self._folder), self._pass_on_rewrites)
         for path in (*self._inherited, *results):
             self._log.claim(os.fsencode(path))
         # The copy that we make of such a file reads it too, which must not hide that the cell has read it.
@@ -76,7 +80,16 @@ class ReadFiles:
 
     def close(self) -> None:
         if self._log is not None:
+            self._pass_on_rewrites()
             self._log.close()
+
+    def _pass_on_rewrites(self) -> None:
+        """Python's main thread calls it as soon as the compiled code has returned."""
+        assert self._log is not None
+        for path, existed, contents, at in self._log.take_rewrites() if threading.get_ident() == self._thread else ():
+            # An error here would be raised in the user's code.
+            with contextlib.suppress(OSError, _core.Refusal):
+                self._files.note_rewritten(os.fsdecode(path), Overwritten(contents, at) if existed else None)
 
     def _take_notes(self) -> None:
         assert self._log is not None
@@ -86,6 +99,7 @@ class ReadFiles:
     def pass_on_writes(self) -> None:
         """Has `Files` follow what compiled code has written in the notebook's folder, which raises no audit event."""
         assert self._log is not None
+        self._pass_on_rewrites()
         for path in map(os.fsdecode, self._log.take_written()):
             if path.startswith(self._folder):
                 self._files.note_written(path, is_open=True)

@@ -27,6 +27,7 @@ from .file_versions import (
 )
 from .files import LEAST_ROOM_FOR_COPIES, Files, Made, Progress
 from .open_files import can_read, move_writers_to_the_end, open_for_writing
+from .shelf import Overwritten
 from .takeover import Takeover
 
 _ROOM_FOR_TABLES = 4 << 20
@@ -62,12 +63,24 @@ class ReturningFiles(Files):
         """The logs that have lost the work's lines, so that a point's copy has to replace them."""
         self._without_copy: dict[str, Listed] = {}
         """The files that have to return with a point, and of which the one in the folder is the only copy."""
+        self.first_times: dict[str, int] = {}
+        """When the earlier run wrote each file that has come back with a new time."""
         super().__init__(stores, progress, events, original)
 
     def note_written(self, path: Any, appends: bool = False, is_open: bool = False) -> None:
         if not is_open:
             self._of_all_trials.discard(os.path.abspath(os.fsdecode(path)))
         super().note_written(path, appends, is_open)
+
+    def note_rewritten(self, path: str, before: Overwritten | None) -> None:
+        if self._is_cells_thread():
+            self._of_all_trials.discard(path)
+        super().note_rewritten(path, before)
+
+    def _keep_overwritten(self, path: str, before: Overwritten) -> None:
+        super()._keep_overwritten(path, before)
+        if self._takeover is not None:
+            self._takeover.note_rewritten(path, before)
 
     def _note_log(self, path: str) -> None:
         # A takeover leaves each log with the end that the finished run has noted.
@@ -190,12 +203,14 @@ class ReturningFiles(Files):
     def _is_cells_read(self, path: str) -> bool:
         return self._is_cells_thread() and path not in self._written
 
-    def clear_away_again(self, made: Made, others_that_touched: Callable[[str], list[FileHistory]]) -> None:
-        """For when every rank has put its point's files back."""
+    def clear_away_again(
+        self, made: Made, first_times: list[dict[str, int]], others_that_touched: Callable[[str], list[FileHistory]]
+    ) -> None:
+        """For when every rank has put its point's files back. `first_times` has each rank's."""
         times = {os.path.join(self.folder, name): at for name, at in made.cleared_away.items()}
         self._cleared_away.update(times)
         with self._unheard():
-            undoing.clear_away_again(times, self._history, others_that_touched)
+            undoing.clear_away_again(times, collections.ChainMap(*first_times), self._history, others_that_touched)
 
     def undo_folders(self, writer: Any) -> None:
         """For when every rank has gone back."""
@@ -290,15 +305,19 @@ class ReturningFiles(Files):
                         "also those of turns that are made again"
                     )
                 else:
+                    if self._takeover is not None:
+                        self._takeover.cut_table(path, file)
                     self._put_back(path, file, get)
             self._touch(listed)
 
     def _touch(self, listed: list[Listed]) -> None:
-        """A log keeps its time, which tells who has written to it last."""
+        """A log keeps its time, which tells who has written to it last. So does a file with others' rows."""
         moments = collections.defaultdict[int, list[str]](list)
         for file in listed:
-            if not (file.link or self._history.is_appended_to(path := self.path_of(file))):
+            is_others = (path := self.path_of(file)) in self._of_all_trials or self._history.is_appended_to(path)
+            if not (file.link or is_others) and (status_of(path) or (-1,))[0] == file.size:
                 moments[file.changed_at_ns] += [path, *self._folders.intersection(map(str, Path(path).parents))]
+                self.first_times[path] = file.changed_at_ns
         touch_in_order([moments[moment] for moment in sorted(moments)])
 
     def _put_in_front(self, path: str, file: Listed, earlier_lines: Any) -> None:
@@ -319,7 +338,7 @@ class ReturningFiles(Files):
                 os.symlink(file.link, path)
         if not starts_as(path, file):
             if file.copy:
-                write_copy(path, get(file.copy))
+                write_copy(path, file, get(file.copy))
             elif starts_as(str(self._shelf.place_of(path)), file):
                 os.makedirs(os.path.dirname(path), exist_ok=True)
                 shutil.copyfile(self._shelf.place_of(path), path)

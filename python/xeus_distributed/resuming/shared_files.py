@@ -84,5 +84,4 @@ def _write(path: str, file: Listed, point: Point) -> None:
     # The rank that needs a damaged copy says so.
     with contextlib.suppress(_core.Refusal):
         if file.copy:
-            write_copy(path, point.blob(file.copy))
-            os.utime(path, ns=(file.changed_at_ns, file.changed_at_ns))
+            write_copy(path, file, point.blob(file.copy))

@@ -7,9 +7,18 @@ import os
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 _NAME = ".superseded"
 _LARGEST_ORIGINAL = 2 << 30
+
+
+class Overwritten(NamedTuple):
+    """What a file held until compiled code began it anew."""
+
+    contents: bytes | None
+    """None if it was too large to keep."""
+    changed_at_ns: int
 
 
 def label_of(work: str) -> str:
@@ -61,6 +70,13 @@ class Shelf:
         place, room = self.place_of(path, original), shutil.disk_usage(self._root_for(Path(path))).free // 4
         if not place.exists() and os.path.getsize(path) <= min(_LARGEST_ORIGINAL, room):
             copy_with_time(path, draft := place.with_name(f"{place.name}.{os.getpid()}"))
+            draft.replace(place)
+
+    def keep_overwritten(self, path: str, original: str, before: Overwritten) -> None:
+        if before.contents is not None and not (place := self.place_of(path, original)).exists():
+            place.parent.mkdir(parents=True, exist_ok=True)
+            (draft := place.with_name(f"{place.name}.{os.getpid()}")).write_bytes(before.contents)
+            os.utime(draft, ns=(before.changed_at_ns, before.changed_at_ns))
             draft.replace(place)
 
     def drop(self, path: str, originals: Iterable[str]) -> None:

@@ -12,9 +12,9 @@ from typing import Any
 from .. import _core
 from . import log_ends
 from .file_history import FileHistory
-from .file_versions import contents_of, keep_edited_version
+from .file_versions import Listed, contents_of, keep_edited_version, starts_as
 from .open_files import move_writers_to_the_end
-from .shelf import copy_with_time
+from .shelf import Overwritten, copy_with_time
 
 Unheard = Callable[[], contextlib.AbstractContextManager[None]]
 _listeners: list[Callable[[str], None]] = []
@@ -106,6 +106,22 @@ class Takeover:
                 if read_original is not None:
                     original, self._read_tables[path] = read_original(), True
                     Path(path).write_bytes(original)
+
+    def cut_table(self, path: str, file: Listed) -> None:
+        """Takes out the rows that came after a point, since the lines after its loop add theirs again."""
+        if path in self._unread_tables and starts_as(path, file) and os.path.getsize(path) > file.size:
+            del self._unread_tables[path]
+            self._shelf.keep_original(path, self._copy)
+            if self._shelf.place_of(path, self._copy).exists():
+                self._read_tables[path] = True
+                os.truncate(path, file.size)
+
+    def note_rewritten(self, path: str, before: Overwritten) -> None:
+        """Compiled code's reads raise no event, so a file that it makes longer counts as a table."""
+        if path in self._unread_tables:
+            del self._unread_tables[path]
+            self._shelf.keep_overwritten(path, self._copy, before)
+            self._read_tables[path] = False
 
     def end(self, overwritten: Container[str]) -> None:
         if self._on_read in _listeners:

@@ -140,7 +140,10 @@ def _files_to_put_aside(history: FileHistory, folder: str) -> list[str] | None:
 
 
 def clear_away_again(
-    times: Mapping[str, int], history: FileHistory, others_that_touched: Callable[[str], list[FileHistory]]
+    times: Mapping[str, int],
+    first_times: Mapping[str, int],
+    history: FileHistory,
+    others_that_touched: Callable[[str], list[FileHistory]],
 ) -> None:
     """Deletes the files that skipped turns deleted at those times, and that another rank or cell has brought back."""
     for top, cleared_at_ns in times.items():
@@ -149,7 +152,8 @@ def clear_away_again(
             # Another rank may be deleting the same file.
             with contextlib.suppress(OSError):
                 others = [other for other in others_that_touched(path) if path in other.events]
-                is_old = os.stat(path).st_mtime_ns <= cleared_at_ns and bool(others or path in history.events)
+                written_at_ns = first_times.get(path) or os.stat(path).st_mtime_ns
+                is_old = written_at_ns <= cleared_at_ns and bool(others or path in history.events)
                 if is_old or any(other.began_at < history.began_at and other.has_left(path) for other in others):
                     os.remove(path)
                     if inside:
