@@ -274,3 +274,37 @@ def test_other_numbers_of_ranks_are_refused_and_a_split_cell_may_have_them(sessi
 )
 def test_bad_options(sessions, line, message):
     sessions.kernel.fails(f"%%distributed {line}\npass", "UsageError", message)
+
+
+# Each has the cells above, with a 1 that becomes a 2, what a turn does first, and words of the refusal.
+INDIRECT = [
+    ("np.random.seed({})", "pass", "the seed of numpy.random"),
+    ("random.seed({})", "pass", "the seed of random"),
+    ("draws = np.random.default_rng({})", "draws.random()", "the seed in `draws`"),
+    ("draws = np.random.RandomState({})", "draws.rand()", "the seed in `draws`"),
+    ("draws = random.Random({})", "draws.random()", "the seed in `draws`"),
+    ("rows = DataLoader(X, 48, True, generator=torch.Generator().manual_seed({}))", "list(rows)", "the seed in `rows`"),
+    ("model[1].train({} == 1)", "pass", "are in eval mode"),
+    ("model[0].weight.register_hook(lambda gradient: gradient * {});", "pass", "the code of `<lambda>`"),
+    ("def scale(): return {}\nname = 'scale'", "globals()[name]()", "the code of `scale`"),
+    ("class Scale:\n    by = {}\nname = 'Scale()'", "eval(name)", "the code of `Scale`"),
+    (
+        "import functools, statistics\nvars(statistics).pop('extra', None)\n"
+        "if {} == 2: statistics.extra = functools.partial(int)",
+        "hasattr(statistics, 'extra') and statistics.extra()",
+        "functions are replaced",
+    ),
+    ("import statistics; statistics.extra = lambda: {}", "statistics.extra()", "the code of `<lambda>`"),
+]
+
+
+@pytest.mark.parametrize(("above", "turn", "named"), INDIRECT)
+def test_a_change_that_no_variable_shows_is_refused(sessions, above, turn, named):
+    def run(number, options):
+        sessions.forget()
+        cell = f"for turn in range(3):\n    {turn}\n    step()\noutcome = None"
+        return sessions.run(Notebook(SPLIT, MODEL + above.format(number), cell), options)
+
+    assert "partial" in run(1, AT_ONCE).text
+    assert named in (refused := run(2, RESUME)).text and refused.steps == 0, refused.text
+    assert "going on from" in (last := run(1, RESUME)).text and last.status == "ok", last.text

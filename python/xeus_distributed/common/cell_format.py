@@ -92,6 +92,8 @@ class WorkNotes(TypedDict):
     """A slow digest of all the inputs."""
     hints: dict[str, str]
     """A few bits of each input's digest."""
+    optional_hints: dict[str, str]
+    """The same for the inputs that count only if both sessions have them."""
     weights: dict[str, list[Any]]
     generator: Any
     """Both are as in `notebook/resuming/weights.py`."""

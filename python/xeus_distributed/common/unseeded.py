@@ -27,6 +27,7 @@ _MARK = int.from_bytes(b"own stream")
 """The high bits of each entropy that we give, by which a pulled or recovered generator is known as unseeded."""
 
 _is_unseeded: weakref.WeakKeyDictionary[random.Random, bool] = weakref.WeakKeyDictionary()
+_seeds: weakref.WeakKeyDictionary[random.Random, Any] = weakref.WeakKeyDictionary()
 _entropies: set[int] = set()
 """The entropies that NumPy has taken from the system. They are noted, since a seed from a digest looks the same."""
 _off_their_streams: set[tuple[int, int]] = set()
@@ -41,13 +42,14 @@ def watch(earlier_cells: list[str]) -> None:
         seed(self, a, *more, **options)
         # A subclass may have no hash.
         with contextlib.suppress(TypeError):
-            _is_unseeded[self] = a is None
+            _is_unseeded[self], _seeds[self] = a is None, a
 
     @functools.wraps(setstate)
     def noting_state(self: random.Random, state: Any) -> None:
         setstate(self, state)
         with contextlib.suppress(TypeError):
             _is_unseeded.pop(self, None)
+            _seeds.pop(self, None)
 
     random.Random.seed, random.Random.setstate = noting_seed, noting_state  # type: ignore[method-assign]
     if "numpy.random" in sys.modules:
@@ -98,6 +100,11 @@ def _is_unseeded_twister(generator: random.Random) -> bool:
     if generator not in _is_unseeded:
         _is_unseeded[generator] = not has_seed(generator)
     return _is_unseeded[generator]
+
+
+def seed_given_to(generator: random.Random) -> Any:
+    """None if that is not known."""
+    return _seeds.get(generator) if type(generator).__hash__ is object.__hash__ else None
 
 
 def has_seed(generator: random.Random, most_blocks: int = _MOST_BLOCKS) -> bool:

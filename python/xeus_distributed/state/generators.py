@@ -27,6 +27,8 @@ from . import Entry
 _serials = itertools.count(1)
 _seedings: dict[str, int] = {}
 """For each seeded module, a number that changes when it is seeded again, even with the same seed."""
+_last_seeds: dict[str, tuple[int, Any]] = {}
+"""By module, the latest seed after its number in `_seedings`."""
 _seeding_of_state: dict[int, int] = {}
 _MOST_STATES = 1000
 _unseeded_torch: int | None = None
@@ -90,6 +92,7 @@ def _wrap(getter: str, setter: str, module: Any) -> None:
 
     def seeded(_result: Any, seed: Any = None, *_: Any) -> None:
         _seedings[key] = 0 if seed is None else next(_serials)
+        _last_seeds[key] = _seedings[key], seed
 
     def read(state: Any, *_: Any) -> None:
         if len(_seeding_of_state) >= _MOST_STATES:
@@ -125,6 +128,11 @@ def _wrap_torch(was_imported: bool, torch: Any) -> None:
 def _note_gpu_seed(_result: Any, seed: Any) -> None:
     global _gpu_state
     _gpu_state, _seedings[_ON_GPU] = int(seed), next(_serials)
+
+
+def last_seeds() -> dict[str, Any]:
+    """The seeds of `random` and NumPy, unless their generators have been given another state since."""
+    return {module: seed for module, (seeding, seed) in _last_seeds.items() if _seedings[module] == seeding}
 
 
 def seedings() -> dict[str, object]:

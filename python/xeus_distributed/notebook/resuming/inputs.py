@@ -11,14 +11,15 @@ import itertools
 import os
 import pathlib
 import re
-from collections.abc import Iterable, Mapping
-from types import CodeType, FunctionType
+from collections.abc import Iterable, Iterator, Mapping, Set
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from IPython.core.interactiveshell import InteractiveShell
 
 from ... import _core
 from ...common.decorated import users_function_in
+from ...common.installed import is_users_module
 from ...common.kinds import has_class_named, instance_of
 from ...common.secret_texts import secrets_of_environment
 from ...resuming.state.guarded import shared_bytes_of
@@ -29,6 +30,7 @@ from ...transfer.fingerprints.values import environment_names_in, is_passing, jo
 from ...transfer.garbage import collection_paused
 from ..text import callers
 from ..text.body import Body
+from . import indirect
 from .bookkeeping import in_lasting_order, is_registry
 from .times import Times
 from .weights import Generator, Weight, generator_now, weight_of
@@ -58,6 +60,10 @@ class Inputs(NamedTuple):
     generator: Generator | None
     has_trial: bool
     """Whether one of the inputs is a trial of Optuna's."""
+    optional: dict[str, bytes]
+    """Digests that count only if both sessions have them, since a seed or a function may be left from another cell."""
+    modes: dict[str, bytes]
+    """Which layers are in eval mode. They count only in another kernel, since a user evaluates after a Stop."""
 
     def seal(self, labels: Iterable[str], salt: str) -> bytes:
         """A digest that is too slow to try passwords with."""
@@ -70,19 +76,33 @@ class Inputs(NamedTuple):
 
     def hints(self, salt: str) -> dict[str, str]:
         """Digests that are long enough to say which input differs, and too short to give a password away."""
-        return {label: hashlib.sha256(salt.encode() + digest).hexdigest()[:3] for label, digest in self.digests.items()}
+        return _hints_at(self.digests, salt)
+
+    def optional_hints(self, salt: str) -> dict[str, str]:
+        return _hints_at(self.optional | self.modes, salt)
+
+
+def _hints_at(digests: dict[str, bytes], salt: str) -> dict[str, str]:
+    return {label: hashlib.sha256(salt.encode() + digest).hexdigest()[:3] for label, digest in digests.items()}
 
 
 class _InputReader(exact.ExactReader):
     """Leaves out what differs between two sessions that do the same."""
 
-    def __init__(self, left_out: set[str], times: Times) -> None:
+    def __init__(self, left_out: set[str], times: Times, own_code: Set[str] = frozenset()) -> None:
+        """`own_code` has the names of the notebook's functions and classes."""
         super().__init__(keeps_code_inside=False)
         self._left_out, self._times, self._sorter = left_out, times, Sorter()
         self._with_traces_of_use = False
         self.samples: list[Weight] = []
         self.environment: dict[str, str] = {}
         self.has_trial = False
+        self._own_code = own_code
+        self.named_code: set[str] = set()
+        """The code that a text names, as for `globals()[name]` or a library's registry."""
+        self.libraries: list[ModuleType] = []
+        self.seeds: list[int] = []
+        self.modes: list[bool] = []
 
     def _add_global(self, home: dict[str, Any], name: str) -> None:
         if home.get("__name__") != "__main__" or name not in self._left_out:
@@ -95,7 +115,18 @@ class _InputReader(exact.ExactReader):
             self._add_imported(module, "")
 
     def read(self, value: Any) -> bytes:
+        if type(value) is str and (name := value.partition("(")[0]) in self._own_code:
+            self.named_code.add(name)
         return super().read(self._times.without_time(value))
+
+    def _of_code(self, code: CodeType) -> list[bytes]:
+        self.named_code |= self._own_code & {text.partition("(")[0] for text in code.co_consts if type(text) is str}
+        return super()._of_code(code)
+
+    def _of_module(self, module: ModuleType) -> list[bytes]:
+        if not is_users_module(module.__name__):
+            self.libraries.append(module)
+        return super()._of_module(module)
 
     def _environment_of(self, code: CodeType) -> list[str | None]:
         """Makes each variable an input of its own. One that the code only sets is none, and a key may be renewed."""
@@ -108,6 +139,8 @@ class _InputReader(exact.ExactReader):
 
     def _parts_of(self, value: Any) -> Iterable[bytes]:
         self.has_trial |= instance_of(value, "optuna.trial", "Trial")
+        if instance_of(value, "torch.nn", "Module"):
+            self.modes.append(bool(vars(value).get("training")))
         if issubclass(type(value), pathlib.PurePath):
             return [self.read(str(value))]
         if instance_of(value, "numpy", "memmap") and value.flags.writeable:
@@ -128,9 +161,13 @@ class _InputReader(exact.ExactReader):
                 part for chunk in chunks for part in (b"%d %d" % (chunk.offset, len(chunk)), *chunk.buffers()) if part
             )
             return [self.read([value.column_names, value.format]), *map(of_buffer, parts)]
+        if sent_generators.is_generator(value):
+            self.seeds += [seed] if (seed := indirect.typed_seed_of(value)) is not None else []
+            return []
+        if instance_of(value, "numpy.random", "Generator"):
+            self.read(value.bit_generator)
         if (
-            sent_generators.is_generator(value)
-            or self._sorter.is_machinery(value)
+            self._sorter.is_machinery(value)
             or issubclass(type(value), InteractiveShell)
             or instance_of(value, "torch.utils.hooks", "RemovableHandle")
         ):
@@ -179,7 +216,8 @@ class _InputReader(exact.ExactReader):
             return super()._of_tensor(tensor)
         if not (tensor.is_meta or tensor.is_sparse or tensor.is_complex()):
             self.samples.append(weight_of(tensor))
-        return [self.read([tuple(tensor.size()), str(tensor.dtype), tensor.requires_grad])]
+        hooks = indirect.users_hooks_on(tensor)
+        return [self.read([tuple(tensor.size()), str(tensor.dtype), tensor.requires_grad, *hooks])]
 
 
 def text_of(body: Body) -> str:
@@ -190,24 +228,56 @@ def text_of(body: Body) -> str:
 def read(values: dict[str, Any], body: Body, options: _core.Options, more: Mapping[str, Any], times: Times) -> Inputs:
     """A name that the cell may assign before it reads it is left out, since only some sessions have a value for it."""
     usage = body.usage
-    reader = _InputReader((usage.stored | usage.stored_by_functions | {options.item_name}) - usage.required, times)
+    left_out = (usage.stored | usage.stored_by_functions | {options.item_name}) - usage.required
+    own_code = {name for name, value in values.items() if _is_own_code(value)} - left_out
+    reader = _InputReader(left_out, times, own_code)
     reader.attributes |= usage.attributes
     reader.add_names(values, {*usage.reads, *usage.of_functions, *options.push}, body.all_imports)
     labelled = {**_settings(options), **more, **_of_call(callers.variables_for(usage, options.push))}
     reader.inputs += (exact.Input(label, value) for label, value in labelled.items())
     digests, weights = collections.defaultdict[str, bytes](bytes), collections.defaultdict[str, list[Weight]](list)
+    seeds, modes = collections.defaultdict[str, list[int]](list), collections.defaultdict[str, bytes](bytes)
     with collection_paused():
         # Reading one input may add others.
-        for label, value in reader.inputs:
+        for label, value in itertools.chain(reader.inputs, _patches_for(reader)):
             digests[label] += reader.digest_of(value).contents
-            samples, reader.samples = reader.samples, []
-            weights[label] += samples[:: len(samples) // _MOST_WEIGHTS + 1]
+            weights[label] += reader.samples[:: len(reader.samples) // _MOST_WEIGHTS + 1]
+            seeds[f"the seed in {label}"] += reader.seeds
+            modes[f"which layers of {label} are in eval mode"] += bytes(reader.modes)
+            reader.samples, reader.seeds, reader.modes = [], [], []
         reader.read(compile(body.tree, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True))
+    optional = {label: reader.read(found) for label, found in seeds.items() if found}
+    optional.update((label, reader.read(seed)) for label, seed in indirect.typed_global_seeds().items())
+    for name in sorted(reader.named_code):
+        optional[f"{exact.CODE}`{name}`"] = _digest_of_code(values[name], _InputReader(left_out, times))
     for name, text in reader.environment.items():
         digests[f"the environment variable {name}"] = reader.read(text)
     digests["which environment variables are set"] = reader.read(sorted(reader.environment))
     sampled = {label: samples for label, samples in weights.items() if samples}
-    return Inputs(dict(digests), sampled, generator_now(), reader.has_trial)
+    of_models = {label: found for label, found in modes.items() if found}
+    return Inputs(dict(digests), sampled, generator_now(), reader.has_trial, optional, of_models)
+
+
+def _is_own_code(value: Any) -> bool:
+    return issubclass(type(value), FunctionType | type) and indirect.is_users_code(value)
+
+
+def _patches_for(reader: _InputReader) -> Iterator[exact.Input]:
+    """For when all other inputs have been read, since their code names the places."""
+    patches, known = dict(indirect.patches_in(reader.libraries, reader.attributes)), len(reader.inputs)
+    yield exact.Input("which of the libraries' functions are replaced", sorted(patches))
+    reader.inputs += (exact.Input(f"`{place}`", patch) for place, patch in patches.items())
+    yield from itertools.islice(reader.inputs, known, None)
+
+
+def _digest_of_code(code: Any, reader: _InputReader) -> bytes:
+    """Leaves out the variables that it reads, since the cell may never call it."""
+    reader.inputs.append(exact.Input("", code))
+    return joined(
+        reader.digest_of(value).contents
+        for label, value in reader.inputs
+        if not label.startswith("`") or _is_own_code(value)
+    )
 
 
 def _of_call(variables: dict[str, Any]) -> dict[str, Any]:

@@ -127,6 +127,7 @@ class Works:
                 session=0,
                 seal=_digest_of_key(key),
                 hints=now.hints(salt),
+                optional_hints=now.optional_hints(salt),
                 weights=now.weights,
                 generator=now.generator,
             )
@@ -292,11 +293,19 @@ def _compare(notes: WorkNotes, own: Work | None, now: Inputs) -> tuple[Work, lis
             return state.digests.get(label) == now.digests.get(label) and not has_other_weights
 
         differences = [label for label in own.first.digests if not any(is_as_in(state, label) for state in states)]
+        for label, digest in now.optional.items():
+            if label not in differences and all(state.optional.get(label, digest) != digest for state in states):
+                differences.append(label)
         return own, differences + _other_seed([state.generator for state in states], now)
     key, hints = now.seal(notes["hints"], notes["work"]), now.hints(notes["work"])
     differences = [label for label, hint in notes["hints"].items() if hints.get(label) != hint]
     if not differences and _digest_of_key(key) != notes["seal"]:
         differences = ["one of the cell's inputs"]
+    differences += (
+        label
+        for label, hint in now.optional_hints(notes["work"]).items()
+        if label not in differences and notes["optional_hints"].get(label, hint) != hint
+    )
     generator = notes["generator"] and weights.Generator(*notes["generator"])
     differences += (
         f"the weights in {label}"
