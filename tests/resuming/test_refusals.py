@@ -308,3 +308,11 @@ def test_a_change_that_no_variable_shows_is_refused(sessions, above, turn, named
     assert "partial" in run(1, AT_ONCE).text
     assert named in (refused := run(2, RESUME)).text and refused.steps == 0, refused.text
     assert "going on from" in (last := run(1, RESUME)).text and last.status == "ok", last.text
+
+
+def test_the_mode_that_a_failed_attempt_has_left_is_no_change(sessions):
+    notebook = Notebook(SPLIT, MODEL, "model.eval()\nfor turn in range(3):\n    step()\noutcome = None")
+    assert sessions.run(notebook._replace(cell="model.eval(); stap()"), RESUME).ename == "NameError"
+    assert "partial" in sessions.run(notebook, AT_ONCE, runs_above=False).text
+    sessions.forget()
+    assert "going on from" in (last := sessions.run(notebook, RESUME)).text and last.status == "ok", last.text

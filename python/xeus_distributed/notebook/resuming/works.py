@@ -117,6 +117,8 @@ class Works:
         if work is None:
             salt = os.urandom(16).hex()
             key = now.seal(now.digests, salt)
+            # A failed attempt may have left a model in another mode than Run All will.
+            lasting = now if all(own.is_finished for own in self._own.values()) else now._replace(modes={})
             notes = WorkNotes(
                 work=salt,
                 began_at=began_at,
@@ -127,7 +129,7 @@ class Works:
                 session=0,
                 seal=_digest_of_key(key),
                 hints=now.hints(salt),
-                optional_hints=now.optional_hints(salt),
+                optional_hints=lasting.optional_hints(salt),
                 weights=now.weights,
                 generator=now.generator,
             )
