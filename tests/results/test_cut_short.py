@@ -13,7 +13,7 @@ pytestmark = pytest.mark.recovery
 CASES = [
     *((framework, fault) for framework in ("plain", "ddp") for fault in training.FAULTS),
     *(("fsdp", fault) for fault in ("error", "kill kernel", "kill rank", "terminate all")),
-    *(("fsdp1", fault) for fault in ("error", "kill rank")),
+    *(pytest.param("fsdp1", fault, marks=pytest.mark.slow) for fault in ("error", "kill rank")),
     ("trainer", "stop"),
     ("lightning", "terminate all"),
 ]

@@ -18,7 +18,7 @@ from .sessions import AT_ONCE, RESUME, Sessions, assert_goes_on
 pytestmark = pytest.mark.recovery
 
 
-LEFT_TO_A_RELEASE = ("lightning on ranks", "ddp on three", "wide")
+LEFT_TO_A_RELEASE = ("trainer on ranks", "lightning on ranks", "ddp on three", "phases", "wide")
 
 
 @pytest.mark.parametrize(
