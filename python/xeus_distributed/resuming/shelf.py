@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,6 +34,14 @@ def copy_with_time(source: str | Path, target: str | Path) -> None:
     # Only the file's owner may set its time.
     with contextlib.suppress(PermissionError):
         os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+@contextlib.contextmanager
+def _draft_of(place: Path) -> Iterator[Path]:
+    """A version takes its place only once it is whole, since a session may be lost while it is written."""
+    place.parent.mkdir(parents=True, exist_ok=True)
+    yield (draft := place.with_name(f"{place.name}.{os.getpid()}"))
+    draft.replace(place)
 
 
 class Shelf:
@@ -69,15 +77,14 @@ class Shelf:
         """Copies a file that is about to be written for the first time, unless it would take much of the disk."""
         place, room = self.place_of(path, original), shutil.disk_usage(self._root_for(Path(path))).free // 4
         if not place.exists() and os.path.getsize(path) <= min(_LARGEST_ORIGINAL, room):
-            copy_with_time(path, draft := place.with_name(f"{place.name}.{os.getpid()}"))
-            draft.replace(place)
+            with _draft_of(place) as draft:
+                copy_with_time(path, draft)
 
     def keep_overwritten(self, path: str, original: str, before: Overwritten) -> None:
         if before.contents is not None and not (place := self.place_of(path, original)).exists():
-            place.parent.mkdir(parents=True, exist_ok=True)
-            (draft := place.with_name(f"{place.name}.{os.getpid()}")).write_bytes(before.contents)
-            os.utime(draft, ns=(before.changed_at_ns, before.changed_at_ns))
-            draft.replace(place)
+            with _draft_of(place) as draft:
+                draft.write_bytes(before.contents)
+                os.utime(draft, ns=(before.changed_at_ns, before.changed_at_ns))
 
     def drop(self, path: str, originals: Iterable[str]) -> None:
         """Deletes those versions, of which the empty name is the latest, and the folders that are then empty."""

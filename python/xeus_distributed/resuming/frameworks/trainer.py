@@ -31,8 +31,8 @@ _LOADERS = (
 
 def adapt(course: Any, patches: Any, module: Any) -> None:
     # A name that has moved must be missed now, and not in the middle of the user's call.
-    operator.attrgetter(*_LOADERS, "get_batch_samples", "_maybe_log_save_evaluate", "_evaluate")(module.Trainer)
-    operator.attrgetter("set_initial_training_values")(module.Trainer)
+    wrapped = "set_initial_training_values", "get_batch_samples", "_maybe_log_save_evaluate", "_evaluate"
+    operator.attrgetter(*_LOADERS, *wrapped)(module.Trainer)
     operator.attrgetter("init_training_references")(module.TrainerState)
     sites = course.sites_for("Trainer's epochs", "Trainer's steps")
 
