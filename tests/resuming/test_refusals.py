@@ -33,6 +33,15 @@ def test_always_goes_on_despite_a_change(sessions):
     assert (last.outcome, last.steps) == (unbroken.outcome, 39) and "`name`" in last.text
 
 
+def test_an_item_that_has_gone_already_is_not_taken_for_its_neighbour(sessions):
+    cell = "for fold in range(5):\n    step()\n    pending.pop(fold, None)\noutcome = list(pending)"
+    notebook = Notebook(SPLIT, MODEL + "pending = dict.fromkeys([0, 7, 8])", cell)
+    sessions.run(notebook, AT_ONCE)
+    sessions.forget()
+    last = sessions.run(notebook._replace(above=notebook.above.replace("[0, 7", "[7")), "resume=always")
+    assert (last.outcome, last.steps) == ([7, 8], 4), last.text
+
+
 @pytest.mark.parametrize(
     ("turn", "epochs", "cause"),
     [("for turn in range(4): step()", 9, "is at 2, and was at 0"), ("step()", 3, "has fewer items")],

@@ -105,7 +105,7 @@ class Changes:
         if not (changed or removed or needs_order):
             return None
         places = {step: place for place, step in enumerate(seen.marks)} if removed else {}
-        removed = [slots.in_path(step, places[step]) for step in removed if step not in changed]
+        removed = [slots.in_path(step, places[step], len(places)) for step in removed if step not in changed]
         return found.value, changed, removed, order if needs_order else None
 
     def _only_drives_output(self, found: Found) -> bool:

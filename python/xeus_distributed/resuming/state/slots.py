@@ -21,7 +21,7 @@ from .kinds import is_dtensor, is_users_class
 Step = tuple[str, Any]
 """How a slot is reached, and its name or number. The ways are "attribute", "field", "item", "at" and "memory".
 
-In a path, an item is reached by "key", which has the item's place too.
+In a path, an item is reached by "key", which has the item's place and the number of the holder's slots too.
 """
 Slots = dict[Step, Any]
 Path = tuple[Any, Step] | str
@@ -53,19 +53,19 @@ def text_of(path: Path) -> str:
     return text_of(holder) + ("" if how == "memory" else f"[{key!r}]" if how in ("item", "at") else f".{key}")
 
 
-def in_path(step: Step, place: int) -> Step:
-    return ("key", (step[1], place)) if step[0] == "item" else step
+def in_path(step: Step, place: int, count: int) -> Step:
+    return ("key", (step[1], place, count)) if step[0] == "item" else step
 
 
 def among(slots: Slots, step: Step) -> Step:
     """The slot that a step of an earlier run's path stands for. Raises `LookupError`."""
     if step[0] != "key":
         return step
-    key, place = step[1]
+    key, place, count = step[1]
     if ("item", key) in slots:
         return "item", key
     # Keras and torch number their keys in the order in which the whole process has made layers and hooks.
-    if _without_numbers((other := list(slots)[place])[1]) != _without_numbers(key):
+    if len(slots) != count or _without_numbers((other := list(slots)[place])[1]) != _without_numbers(key):
         raise KeyError(key)
     return other
 
@@ -187,7 +187,7 @@ def assign(value: Any, changed: Slots, removed: list[Step], order: list[Step] | 
         memory = _of_tensor(value) | changed
         value.data = tensor_on(memory[_STORAGE], memory[_LAYOUT])
     base, is_class = _base_of(value), issubclass(type(value), type)
-    removed = list(_all_among(_contents_of(value), removed)) if removed else []
+    removed = list(_all_among(of(value), removed)) if removed else []
     if order is not None:
         contents = _contents_of(value) | changed
         _fill(value, base, [(step, contents[step]) for step in order if step in contents])

@@ -171,7 +171,7 @@ class Walk:
             return
         for place, (step, part) in enumerate(holder.slots.items()):
             if part is not None and type(part) not in (bool, int, float, str):
-                self._enter(part, (holder.path, slots.in_path(step, place)), holder)
+                self._enter(part, (holder.path, slots.in_path(step, place, len(holder.slots))), holder)
         if type(holder.value) is FunctionType:
             home, names = holder.value.__globals__, names_in(holder.value.__code__)
             module = sys.modules.get(home.get("__name__", ""))
