@@ -20,6 +20,18 @@ def test_a_stop_comes_in_time_when_steps_become_slow(sessions):
     assert sessions.run(PLAIN._replace(cell=cell), f"stop_after={2 / 3600}").outcome < 330
 
 
+def test_the_step_of_a_wrapped_optimizer_counts_once(sessions):
+    wrapper = """
+class Wrapper(torch.optim.Optimizer):
+    def step(self):
+        inner.step()
+
+inner, optimizer = optimizer, Wrapper(model.parameters(), {})
+"""
+    stopped = sessions.run(PLAIN._replace(above=MODEL + wrapper), AT_ONCE)
+    assert f"ended the training at step {stopped.steps}," in stopped.text, stopped.text
+
+
 def test_a_cell_below_a_partial_one_does_not_keep_its_files(sessions):
     cell = """
         if not os.path.exists("tuned.pt"):

@@ -63,7 +63,7 @@ class Course:
         self._serials = itertools.count()
         self._copies: dict[CodeType, CodeType | None] = {}
         self._owner: tuple[int, int] | None = None
-        self._is_between_updates = True
+        self._is_between_updates, self._is_in_update = True, False
         self._stop_after_step: int | None = None
         self._has_last_point = False
         self._tried: set[str] = set()
@@ -458,12 +458,14 @@ class Course:
             if self.keeper is not None and self.keeper.witness is not None:
                 self.keeper.witness.note_optimizer(optimizer)
             self._count(is_update=True)
-            self._updates, self._is_between_updates = self._updates + 1, True
+            # The step of an optimizer that wraps another, as ZeRO's does, is one update.
+            self._updates += not self._is_in_update
+            self._is_between_updates = self._is_in_update = True
 
     def after_step(self) -> None:
         """Lightning and LBFGS make their backward passes inside the step."""
         if self._is_own_thread():
-            self._is_between_updates = True
+            self._is_between_updates, self._is_in_update = True, False
 
     def _count(self, is_update: bool) -> None:
         __tracebackhide__ = True

@@ -192,7 +192,7 @@ class Works:
             if own.notes["cell"] == cell and own.left is not None and not _compare(own.notes, own, now)[1]:
                 return None, own, "the stopped run has left no resume point, so the cell starts from the beginning"
         if has_finished:
-            return None, None, "this kernel has finished the cell before, so it trains again"
+            return None, None, "this kernel has finished a cell with this text, so this one trains again"
         if any(run.words_in("dropped") for earlier in found if earlier.notes["cell"] == cell for run in earlier.runs):
             return None, None, "the store has deleted the cell's results for room, so it trains again; see store_limit="
         return None, None, "there is no earlier run to go on from, so the cell starts from the beginning"
