@@ -71,6 +71,37 @@ def test_dispatchers_parsers_and_random_states_show_their_parts():
     assert show(1) == "a number"
 
 
+@contract("_rand", "_inst")
+def test_every_draw_changes_the_mark_of_its_generator():
+    import random
+
+    import numpy
+    import torch
+
+    from xeus_distributed.resuming.state import draws
+
+    kinds = "MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"
+    modern = [numpy.random.Generator(getattr(numpy.random, kind)()) for kind in kinds]
+    own, legacy, seeds, of_torch = (
+        random.Random(),
+        numpy.random.RandomState(),
+        numpy.random.SeedSequence(),
+        torch.Generator(),
+    )
+    for source, draw in [
+        ("random", random.gauss),
+        ("numpy.random", numpy.random.randn),
+        ("torch", lambda: torch.rand(1)),
+        (own, own.gauss),
+        (legacy, legacy.rand),
+        (seeds, lambda: seeds.spawn(1)),
+        (of_torch, lambda: torch.rand(1, generator=of_torch)),
+        *((one.bit_generator, functools.partial(one.random, dtype="f")) for one in modern),
+    ]:
+        assert draws.mark_of(source) == draws.mark_of(source)
+        assert len({(draw(), draws.mark_of(source))[1] for _ in range(9)}) == 9, source
+
+
 # The other stacks lack Optuna. Its contract is the test of its trials in `tests/sending/test_generators.py`.
 COVERED.update(("_rng", "_trial_id", "_cached_frozen_trial"))
 # They lack matplotlib too, whose contract is the case of pyplot's figures in `tests/resuming/test_odd_state.py`.

@@ -21,6 +21,7 @@ from ..mapping import team as map_teams
 from ..transfer import sources
 from . import rewriting
 from .errors import SORT_THEM, CannotSave, ResumeError
+from .fetches import FetchLog
 from .file_history import EventList
 from .files import Files, Progress
 from .keeper import Keeper
@@ -443,7 +444,7 @@ class Course:
         if has_trained or (loop.turn > 0 and not loop.is_late):
             loop.site.note_run(has_trained, not self._pace.is_worth_a_point(time.monotonic() - loop.began_at))
         loop.source = loop.scope = loop.before = None
-        loop.generators, loop.result, loop.draws_of_fetches = [], (), {}
+        loop.result, loop.fetches = (), FetchLog([])
         return isinstance(error, Abandoned) and not any(outer.is_late for outer in self.loops)
 
     def before_backward(self, loss: Any) -> None:

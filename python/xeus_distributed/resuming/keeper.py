@@ -23,6 +23,7 @@ from ..state import settings
 from ..transfer.sent_generators import is_generator
 from . import files
 from .errors import ResumeError
+from .fetches import FetchLog, Stored
 from .file_history import EventList, FileHistory
 from .file_versions import Listed, Status
 from .frameworks import torch as of_torch
@@ -45,7 +46,7 @@ class _Beside(NamedTuple):
     """What a point holds besides the changes to the loop's objects."""
 
     draws: dict[str, Any]
-    fetches: dict[int, tuple[Any, ...]]
+    fetches: Stored
     settings: dict[tuple[str, str], Any]
     environment: dict[str, str]
     names_of_files: bytes
@@ -220,7 +221,7 @@ class Keeper:
         loop.files_held = self._writers.held(walk)
         loop.settings_before, loop.environment_before = settings.readings(), dict(os.environ)
         generators = [found for found in walk.found.values() if is_generator(found.value) and found.digest is not None]
-        loop.generators = [found.value for found in generators]
+        loop.fetches = FetchLog([found.value for found in generators])
         loop.states_of_generators = tuple(
             (found.path, found.digest.contents) for found in of_torch.in_data_sets(walk, generators) if found.digest
         )
@@ -257,7 +258,7 @@ class Keeper:
         readings = settings.readings().items()
         beside = _Beside(
             draws.read().of_libraries,
-            {} if has_ended else {turn: tuple(states) for turn, states in loop.draws_of_fetches.items()},
+            ([], b"") if has_ended else loop.fetches.stored(),
             {key: value for key, value in readings if repr(loop.settings_before.get(key, value)) != repr(value)},
             _changed_variables(loop.environment_before),
             # As bytes, since the pickler would put a path in place of each text.
@@ -343,9 +344,7 @@ class Keeper:
         beside = _Beside(*changes.extra)
         self._team.go_on_from(beside.history)
         if fetch is not None:
-            loop.replay(
-                fetch, point.position.turn, {turn: draws.Draws(*states) for turn, states in beside.fetches.items()}
-            )
+            loop.replay(fetch, point.position.turn, beside.fetches)
         of_torch.start_workers(beside.loaders)
         of_torch.lay_out_buckets(beside.buckets)
         of_torch.skip_hooks(beside.hooks)

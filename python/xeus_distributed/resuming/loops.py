@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import enum
 import inspect
-import itertools
 import operator
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType, GeneratorType
+from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..common import notices
-from ..common.installed import is_installed_file
 from .errors import ResumeError
+from .fetches import FetchLog, Stored
 from .liveness import Liveness
 from .state import bulk, draws
 from .state.observation import Observation
@@ -26,7 +25,6 @@ if TYPE_CHECKING:
     from .writers import Held
 
 _SHORT_ENTRIES = 3
-_MOST_DRAWING_FETCHES = 5000
 
 
 class Abandoned(BaseException):
@@ -82,7 +80,6 @@ class Loop:
         """None if the loop takes no resume points."""
         self.files_before: dict[str, Status] = {}
         self.files_held: Held | None = None
-        self.generators: list[Any] = []
         self.states_of_generators: tuple[tuple[Any, bytes], ...] = ()
         self.source: Any = None
         """The iterator of the loop's items."""
@@ -96,10 +93,7 @@ class Loop:
         """Whether the loop can only be reached from a point at the start of the turn around it."""
         self.steps_at_point, self.turn_of_point = steps, 0
         self.next_question, self.last_question = 1, (0, self.began_at)
-        self.draws_of_fetches: dict[int, draws.Draws] = {}
-        """By turn, the generators' states before a fetch whose draws outlast its item."""
-        self.source_remembers = False
-        """Whether the source may keep what it drew in any fetch, as `itertools.cycle` and the user's generators do."""
+        self.fetches = FetchLog([])
         self.settings_before: dict[tuple[str, str], Any] = {}
         self.environment_before: dict[str, str] = {}
         self.result: tuple[Any, ...] = ()
@@ -112,23 +106,14 @@ class Loop:
         return f"the item of the loop {self.site.name} at entry {self.entry}"
 
     def fetch(self, take: Callable[[], Any]) -> Any:
-        """Takes the next item, and notes the generators' states before it where a later run needs them.
-
-        A loader may draw for the next item while it fetches this one, and has to draw the same in a later run.
-        """
+        """Takes the next item."""
         __tracebackhide__ = True
-        if self.before is None or not (self.source_remembers or self.turn + 1 >= self.next_question):
+        if self.before is None or not self.can_skip_turns:
             return take()
-        states, item = draws.read(self.generators), take()
-        if not self.source_remembers:
-            self.draws_of_fetches = {self.turn: states}
-        elif not states.are_current():
-            self.draws_of_fetches[self.turn] = states
-            if len(self.draws_of_fetches) > _MOST_DRAWING_FETCHES:
-                self.draws_of_fetches, self.source_remembers, self.can_skip_turns = {}, False, False
-                notices.say(
-                    f"resume=on: {self.site.label} takes no more points, since its iterator draws for each item"
-                )
+        item = self.fetches.watch(self.turn, take)
+        if self.fetches.is_full:
+            self.fetches, self.can_skip_turns = FetchLog([]), False
+            notices.say(f"resume=on: {self.site.label} takes no more points, since its iterator has drawn so often")
         return item
 
     def replayed(self) -> set[int]:
@@ -136,11 +121,8 @@ class Loop:
         parts = [] if self.source is None else bulk.inside_of_iterator(self.source)
         return {id(part) for part in parts if hasattr(type(part), "__next__")}
 
-    def replay(self, fetch: Any, turns: int, draws_of_fetches: dict[int, draws.Draws]) -> None:
-        self.draws_of_fetches = draws_of_fetches
-        for turn in range(turns):
-            if turn in draws_of_fetches:
-                draws_of_fetches[turn].put_back()
+    def replay(self, fetch: Any, turns: int, fetches: Stored) -> None:
+        for turn in self.fetches.replay(fetches, turns):
             try:
                 fetch()
             except StopIteration:
@@ -204,7 +186,6 @@ class Site:
             self._follower.restore(loop, point)
             return ()
         loop.source = source = iter(items)
-        loop.source_remembers = any(map(_may_remember_draws, bulk.inside_of_iterator(source)))
         if point is not None and type(items) in (range, list, tuple):
             self._follower.restore(loop, point)
             source.__setstate__(loop.turn)  # type: ignore[attr-defined]
@@ -243,12 +224,6 @@ class Site:
 
     def result(self) -> Any:
         return operator.attrgetter("result")(self._follower.current(self))[0]
-
-
-def _may_remember_draws(part: Any) -> bool:
-    if type(part) is GeneratorType:
-        return not is_installed_file(part.gi_code.co_filename)
-    return type(part) is itertools.cycle
 
 
 class _Turns(Iterator[Any]):

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from ... import _core
 from ...common import unseeded
 from ...common.import_hooks import when_imported
 from ...state import generators
@@ -41,22 +42,49 @@ class Draws(NamedTuple):
             sent_generators.set_state(generator, state)
 
 
+def libraries() -> list[str]:
+    """The names of the global generators that are in use."""
+    names = [_ENTROPY, *filter(sys.modules.__contains__, _MODULES)]
+    return [*names, _GPUS] if "torch" in names and sys.modules["torch"].cuda.is_initialized() else names
+
+
 def read(objects: Iterable[Any] = ()) -> Draws:
-    libraries = [_ENTROPY, *(module for module in _MODULES if module in sys.modules)]
-    if "torch" in libraries and sys.modules["torch"].cuda.is_initialized():
-        libraries.append(_GPUS)
-    return Draws(
-        {library: state_of(library) for library in libraries},
-        [(generator, sent_generators.state_of(generator)) for generator in objects],
-    )
+    return Draws({name: state_of(name) for name in libraries()}, [(one, state_of(one)) for one in objects])
 
 
-def state_of(library: str) -> Any:
-    if library == _ENTROPY:
+def state_of(source: Any) -> Any:
+    """A source is a generator object, or the name of a global one."""
+    if not isinstance(source, str):
+        return sent_generators.state_of(source)
+    if source == _ENTROPY:
         return ENTROPY.getstate()
-    if library == _GPUS:
+    if source == _GPUS:
         return [bytes(generator.get_state().tolist()) for generator in sys.modules["torch"].cuda.default_generators]
-    return generators.states_of([library])[library]
+    return generators.states_of([source])[source]
+
+
+def set_state(source: Any, state: Any) -> None:
+    put_back({source: state}) if isinstance(source, str) else sent_generators.set_state(source, state)
+
+
+def mark_of(source: Any) -> Any:
+    """Changes with the source's state, and is far quicker to read: Python and NumPy keep that inside the object."""
+    if isinstance(source, str):
+        if source == "numpy.random":
+            source = sys.modules[source].mtrand._rand
+        elif source in (_ENTROPY, "random"):
+            source = ENTROPY if source == _ENTROPY else random._inst
+        else:
+            return state_of(source)
+    if type(source) is random.Random:
+        return _bytes_in(source), source.gauss_next  # type: ignore[attr-defined]
+    if type(source).__module__.startswith("numpy.random"):
+        return _bytes_in(source), _bytes_in(getattr(source, "_bit_generator", source))
+    return pickle.dumps(state_of(source))
+
+
+def _bytes_in(value: Any) -> bytes:
+    return _core.read_memory(id(value) + object.__basicsize__, type(value).__basicsize__ - object.__basicsize__)
 
 
 def put_back(states: Mapping[str, Any]) -> None:

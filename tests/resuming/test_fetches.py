@@ -1,0 +1,73 @@
+"""Iterators whose random draws outlast an item, behind the wrappers that people put around them."""
+
+import pytest
+
+from .notebooks import LANGUAGE, MODEL, SPLIT, Notebook
+from .sessions import assert_goes_on
+
+pytestmark = pytest.mark.recovery
+
+SOURCES = """
+import itertools
+from tqdm import tqdm
+
+loader, own = DataLoader(Noisy(), 48, shuffle=True), np.random.default_rng(1)
+
+def endless():
+    while True:
+        yield from loader
+
+class Buffered(torch.utils.data.IterableDataset):
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __iter__(self):
+        waiting = []
+        for row in zip(X, Y):
+            waiting.append(row)
+            if len(waiting) > 16:
+                yield waiting.pop(self.draw(16))
+"""
+BATCHES = {
+    "a cycle": "tqdm(itertools.islice(zip(itertools.cycle(loader)), 9))",
+    "a generator": "tqdm(zip(endless(), range(9)))",
+    "a buffer": "tqdm(zip(DataLoader(Buffered(random.randrange), 8)))",
+    "a buffer with its own generator": "tqdm(zip(DataLoader(Buffered(lambda count: own.integers(count)), 8)))",
+}
+
+
+@pytest.mark.parametrize("name", BATCHES)
+def test_a_loop_goes_on_over(sessions, name):
+    turn = "step(x * random.random() * own.random(), y)"
+    cell = f"for number, ((x, y), *_) in enumerate({BATCHES[name]}):\n    {turn}\noutcome = digests(model=model)"
+    assert_goes_on(sessions, Notebook(SPLIT, MODEL + SOURCES, cell), stops=4)
+
+
+def test_a_trainer_goes_on_over_a_buffer(sessions):
+    above = f"""{LANGUAGE}
+class Buffered(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        waiting = []
+        for row in rows:
+            waiting.append(dict(row, labels=row["input_ids"]))
+            if len(waiting) > 8:
+                yield waiting.pop(torch.randint(8, ()))
+
+trainer = transformers.Trainer(
+    transformers.LlamaForCausalLM(config), transformers.TrainingArguments(**settings, max_steps=6),
+    train_dataset=Buffered(), callbacks=[Counting()],
+)
+"""
+    assert_goes_on(sessions, Notebook(SPLIT, above, "trainer.train()\noutcome = digests(model=trainer.model)"))
+
+
+def test_a_loop_whose_draws_fill_the_log_says_so_and_ends_alike(sessions):
+    cell = """
+        for number in (random.randrange(96) for _ in range(12_000)):
+            for source in sources:
+                source.random()
+        outcome = random.random()
+    """
+    notebook = Notebook(SPLIT, MODEL + "sources = [random.Random(seed) for seed in range(9)]", cell)
+    plain, followed = sessions.run(notebook), sessions.run(notebook, "resume=on")
+    assert "takes no more points" in followed.text and followed.outcome == plain.outcome
