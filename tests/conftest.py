@@ -69,9 +69,16 @@ def _lacks(file):
 collect_ignore = [] if os.environ.get("CI") else [file for file in NEEDS if _lacks(file)]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--third", type=int, choices=range(3), help="run every third test, from this one on")
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The longest files go first, so that the workers finish together."""
+    if (first := config.getoption("third")) is not None:
+        config.hook.pytest_deselected(items=[item for place, item in enumerate(items) if place % 3 != first])
+        items[:] = items[first::3]
     longest = ("clusters", "notebooks", "torch", "templates", "trained", "faults", "module_state", "cases")
     longest += ("queued_work", "map", "diagnosis", "looks", "lab", "cut_short", "nothing_lost", "ssh", "slurm")
     items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in longest)
