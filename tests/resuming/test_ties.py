@@ -94,6 +94,51 @@ CASES = {
         "if turn == 0: handles.pop().remove()",
         "len(handles)",
     ),
+    "rows that long lists share": (
+        "rows = [dict(label=0, tags=[]) for _ in range(1500)]; train, picked = rows[:1200], []",
+        "random.shuffle(train); train[0]['label'] += 1; train[1]['tags'].append(turn)\n"
+        "picked.append(train.pop()); picked[0]['label'] += 1",
+        "digests(rows=rows, train=train), [any(row is one for one in rows) for row in picked]",
+    ),
+    "rows of a long list that is replaced": (
+        "rows = [[0] for _ in range(1003)]; pool = rows[:]",
+        "pool[0][0] = turn + 1; pool[9].append(torch.ones(1)); pool = pool[1:]",
+        "digests(rows=rows), pool[-1] is rows[-1]",
+    ),
+    "a decorated function": (
+        "average = copy.deepcopy(model)\n"
+        "@torch.no_grad()\n@torch.autocast('cpu')\ndef update(): average[0].weight.lerp_(model[0].weight, 0.1)",
+        "update()",
+        "digests(average=average)",
+    ),
+    "a function behind a library's dispatch": (
+        "import contextlib, functools; seen, note = [], functools.singledispatch(print)\n"
+        "note.register(int, contextlib.contextmanager(lambda turn: (yield seen.append(turn))))",
+        "with note(turn): pass",
+        "seen",
+    ),
+    "a list's own method": ("kept = []; keep = kept.append", "keep(turn)", "kept"),
+    "a library's object in a library's closure": (
+        "from torch.optim.lr_scheduler import StepLR\n"
+        "schedule = StepLR(torch.optim.SGD([nn.Parameter(X[0])]), 1); advance = torch.no_grad()(schedule.step)",
+        "advance()",
+        "schedule.last_epoch",
+    ),
+    "a global hook": (
+        "calls = []\ndef count(*_): calls.append(0)\nhook = nn.modules.module.register_module_forward_hook(count)",
+        "pass",
+        "len(calls), hook.remove()",
+    ),
+    "a hook that has noted something before it is removed": (
+        "seen = []; handles = [model.register_forward_pre_hook(lambda *_: seen.append(0))]",
+        "if turn == 0: model(X); handles.pop().remove()",
+        "seen",
+    ),
+    "a model that is trained and then replaced": (
+        "first = model",
+        "if turn == 0: step(); model = copy.deepcopy(model); optimizer = torch.optim.Adam(model.parameters())",
+        "digests(first=first)",
+    ),
     "a queue that a thread empties": (
         "import queue, threading; lines = queue.Queue()\n"
         "threading.Thread(target=lambda: [lines.task_done() for _ in iter(lines.get, None)], daemon=True).start()",

@@ -206,9 +206,11 @@ class Keeper:
 
     def _walk(self, loop: Loop, with_assigned: bool) -> Walk:
         assert loop.scope is not None
-        walk = Walk(loop.scope, with_assigned, with_figures=True)
+        more = loop.scope.called_by_libraries() if loop.before is None else loop.before.all_that_is_left()
+        new_walk = functools.partial(Walk, loop.scope, with_assigned, with_figures=True, more=more)
+        walk = new_walk()
         has_waited = guarded.wait_for_futures(found.value for found in walk.found.values())
-        return Walk(loop.scope, with_assigned, with_figures=True) if of_torch.reshard(walk) or has_waited else walk
+        return new_walk() if of_torch.reshard(walk) or has_waited else walk
 
     def _statuses_of_files(self, walk: Walk) -> dict[str, Status]:
         self._reads.pass_on_writes()

@@ -106,14 +106,14 @@ def size_of(value: Any) -> int:
 
 
 def copy_of(value: Any) -> Any:
-    """What `refill` takes. A storage's is a tensor of its bytes on the CPU."""
+    """What `refill` takes. A storage's is a tensor of its bytes on the CPU, and a container's shares its rows."""
     if is_storage(value):
         return storage_digests.bytes_in(value).to("cpu", copy=True)
     if is_array(value):
         return sys.modules["numpy"].array(value, subok=not instance_of(value, "numpy", "memmap"))
     if (shared := shared_bytes_of(value)) is not None:
         return bytes(shared)
-    return sent_generators.state_of(value) if sent_generators.is_generator(value) else copy.deepcopy(value)
+    return sent_generators.state_of(value) if sent_generators.is_generator(value) else copy.copy(value)
 
 
 def refill(value: Any, contents: Any) -> None:

@@ -61,10 +61,13 @@ class Changes:
         )
         edits = ((found, self._edit_of(found)) for found in old if found.kind is Kind.HOLDER)
         self._edits = [(found, edit) for found, edit in edits if edit is not None]
-        self._refilled = [found for found in old if comparison.has_new_contents(found)]
+        self._refilled = [found.value for found in old if comparison.has_new_contents(found)]
         unchanged = [found for found in old if found.kind is Kind.BULK and not comparison.has_new_contents(found)]
-        weights = _smallest([found for found in unchanged if found.is_weight and bulk.is_storage(found.value)])
-        self._refilled += weights.values()
+        inputs = (found for found in unchanged if before.seen[id(found.value)].is_needed)
+        weights = _smallest([found for found in inputs if found.is_weight and bulk.is_storage(found.value)])
+        self._refilled += (found.value for found in weights.values())
+        for address, rows in comparison.changed_rows().items():
+            self._refilled += rows.all if before.seen[address].is_needed else ()
         if is_trial:
             self._refilled = []
         self._checked = [
@@ -139,7 +142,7 @@ class Changes:
             raise CannotSave(f"its state cannot be pickled ({type(error).__name__}: {error})") from None
 
     def _dump_all(self, extra: Any) -> pickling.Pickled:
-        refills = [(found.value, _contents_of(found.value)) for found in self._refilled]
+        refills = [(value, _contents_of(value)) for value in self._refilled]
         edits = [edit for _, edit in self._edits]
         checks = pickle.dumps((self._checked, self._orders))
         everything = self._variables, self._removed, edits, refills, checks, extra

@@ -1,4 +1,4 @@
-"""How things stood as a loop began. It keeps nothing alive, so that a fold's model is freed as it always is."""
+"""How things stood as a loop began. It keeps only plain data alive, so that a fold's model is freed as it always is."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 from ...common.secret_texts import is_key, is_name_of_secret, may_be_secret
 from . import bulk
 from .kinds import Kind
+from .rows import Rows
 from .slots import Path, Slots, Step
-from .walk import Found, Walk
+from .walk import Found, More, Walk
 
 Mark = int | tuple[type, Any]
 """What a slot held: an object's id, or else an atom or a tuple of atoms, after its class."""
@@ -53,7 +54,12 @@ class Observation:
         """Those of the texts that give themselves away as secrets."""
         self.possible_secrets: list[str] = []
         """The first few that may be secrets, which must not be stored inside a longer text either."""
+        self.rows: dict[int, Rows] = {}
+        """By the address of their container."""
         for address, found in walk.found.items():
+            is_plain = type(found.value) in (dict, list, tuple)
+            if is_plain and found.digest is not None and (rows := Rows(found.value, found.digest)).all:
+                self.rows[address] = rows
             reference = None
             with contextlib.suppress(TypeError):
                 reference = weakref.ref(found.value)
@@ -67,6 +73,11 @@ class Observation:
         for found in walk.found.values():
             if not issubclass(type(found.value), set):
                 self._note_texts(found.path, found.slots)
+
+    def all_that_is_left(self) -> More:
+        """A turn may change an object and then let go of it, while a cell above still has it."""
+        living = ((seen.reference(), seen.path) for seen in self.seen.values() if seen.reference is not None)
+        return More(self.variables, [(value, path) for value, path in living if value is not None])
 
     def _note_texts(self, holder: Path, slots: Slots) -> None:
         for step, part in slots.items():
@@ -117,6 +128,15 @@ class Comparison:
 
     def has_new_contents(self, found: Found) -> bool:
         return found.kind is Kind.BULK and not self._is_whole_unchanged(found)
+
+    def changed_rows(self) -> dict[int, Rows]:
+        """Those that have been changed in place, of which a container that is as before has none."""
+        return {
+            address: rows
+            for address, rows in self._before.rows.items()
+            if (found := self._now.found.get(address)) is None or found.digest != rows.digest
+            if rows.have_changed()
+        }
 
     def is_as_before(self, value: Any, mark: Mark | None) -> bool:
         if mark_of(value, self._now) != mark:

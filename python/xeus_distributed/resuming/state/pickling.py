@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import io
 import os
 import pickle
@@ -21,7 +23,7 @@ from ...transfer.fingerprints import storage_digests
 from ...transfer.pickler import Pickler
 from ...transfer.stand_in import StandIn
 from ..errors import ResumeError
-from . import bulk, guarded, slots
+from . import bulk, guarded, rows, slots
 from .kinds import is_dtensor
 from .observation import Comparison, Observation
 from .views import Views
@@ -92,6 +94,11 @@ class _Pickler(Pickler):
     ) -> None:
         self._before, self._comparison, self._views = before, comparison, views
         self.sets: dict[int, Any] = {}
+        self._rows = [
+            (pickle.dumps((seen.path, known.digest)), known)
+            for address, known in before.rows.items()
+            if (seen := before.seen[address]).is_needed
+        ]
         self._secrets = secrets_of_environment()
         secrets = sorted({*self._secrets, *before.possible_secrets, *before.keys}, key=len, reverse=True)
         self._around_secrets = re.compile(f"({'|'.join(map(re.escape, secrets)) or '(?!)'})").split
@@ -118,6 +125,10 @@ class _Pickler(Pickler):
         if cls is not tuple and self._comparison.is_old(value):
             seen = self._before.seen[id(value)]
             return "old", pickle.dumps(seen.path), seen.cls.__name__.encode(), seen.is_needed
+        if cls in rows.CLASSES:
+            for holder, known in self._rows:
+                if (place := known.places.get(id(value))) is not None:
+                    return "row", holder, place
         if not bulk.is_storage(value):
             return None
         if (view := self._views.reduce(value)) is not NotImplemented:
@@ -197,11 +208,21 @@ def load(stored: tuple[Any, ...], get: Callable[[str], Any], finder: Finder) -> 
             raise ResumeError(f"`{slots.text_of(path)}` was a {class_name}, and is now a {type(value).__name__}")
         return value
 
+    @functools.cache
+    def rows_in(holder: bytes) -> list[Any]:
+        path, digest = pickle.loads(holder)
+        with contextlib.suppress(LookupError):
+            if bulk.digest_if_long_and_plain(container := finder.follow(path)) == digest:
+                return rows.inside(container)
+        raise ResumeError(f"`{slots.text_of(path)}` holds other data")
+
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, key: Any) -> Any:
             match key:
                 case "old", path, class_name, is_needed:
                     return old(pickle.loads(path), class_name.decode(), is_needed)
+                case "row", holder, place:
+                    return rows_in(holder)[place]
                 case "text", path:
                     return old(pickle.loads(path), "str")
                 case "variable", name:

@@ -19,7 +19,7 @@ class Start:
     """How a cell's inputs were as it began. It has copies of their numbers, the smallest first, and no object."""
 
     def __init__(self, scope: Scope) -> None:
-        self._scope, walk = scope, Walk(scope, with_assigned=False)
+        self._scope, walk = scope, Walk(scope, with_assigned=False, more=scope.called_by_libraries())
         self._before, self._copies, room = Observation(walk), dict[int, Any](), _MOST_BYTES
         whole = (
             found.value
@@ -29,13 +29,18 @@ class Start:
         for value in sorted(whole, key=bulk.size_of):
             if (room := room - bulk.size_of(value)) >= 0:
                 self._copies[id(value)] = bulk.copy_of(value)
+        self._rows = {at: list(map(bulk.copy_of, rows.all)) for at, rows in self._before.rows.items()}
         self._left_at: dict[int, Path] = {}
         self._left_variables: dict[tuple[str, str], Mark] = {}
 
+    def _walk_again(self) -> Walk:
+        return Walk(self._scope, with_assigned=False, more=self._before.all_that_is_left())
+
     def note_end(self) -> None:
         """Frees the copies of what the cell has not changed."""
-        now = Walk(self._scope, with_assigned=False)
+        now = self._walk_again()
         comparison = Comparison(self._before, now)
+        self._rows = {address: self._rows[address] for address in comparison.changed_rows() if address in self._rows}
         self._left_variables = {key: mark_of(value, now) for key, value in now.variables.items()}
         self._left_at = {
             address: found.path for address, found in now.found.items() if comparison.is_same_object(found)
@@ -46,7 +51,7 @@ class Start:
 
     def rewind(self, has_point: bool) -> None:
         """Leaves alone what the notebook has made anew since. Raises `ResumeError` before it has changed anything."""
-        now = Walk(self._scope, with_assigned=False)
+        now = self._walk_again()
         comparison = Comparison(self._before, now)
         living = {
             address: found
@@ -70,6 +75,8 @@ class Start:
             for key, mark in self._before.variables.items()
             if key not in now.variables or mark_of(now.variables[key], now) == self._left_variables.get(key)
         }
+        for address, copies in self._rows.items():
+            refills += zip(self._before.rows[address].all, copies, strict=True)
         for value, contents in refills:
             bulk.refill(value, contents)
         for edit in edits:

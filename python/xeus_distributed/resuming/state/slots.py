@@ -10,7 +10,7 @@ import itertools
 import re
 import sys
 from collections.abc import Iterator
-from types import CellType, FunctionType, MemberDescriptorType, MethodType
+from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 from ...common.kinds import CachedFunction, instance_of
@@ -28,6 +28,8 @@ Path = tuple[Any, Step] | str
 """The path of the holder with the step from there, or else the name of a namespace."""
 
 _STORAGE, _LAYOUT = ("memory", "storage"), ("memory", "layout")
+DROPPED = ("memory", "dropped")
+"""Ends the path of an object that is no longer at its place."""
 OF_LEAVES = ("requires_grad", "grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 _OF_DDP = ("training", "_modules", "require_forward_param_sync", "_comm_hooks")
 """All that DDP's wrapper has besides the state of its reducer, which belongs to the process."""
@@ -35,6 +37,7 @@ _FIELDS: dict[type, tuple[str, ...]] = {
     CellType: ("cell_contents",),
     FunctionType: ("__closure__", "__defaults__", "__kwdefaults__"),
     MethodType: ("__self__", "__func__"),
+    BuiltinFunctionType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),

@@ -6,7 +6,7 @@ import collections
 import sys
 from collections.abc import Iterable, Mapping, Set
 from importlib import import_module
-from types import FrameType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ...common import stores
@@ -16,7 +16,7 @@ from ...common.kinds import instance_of
 from ...transfer import frameworks
 from ...transfer.garbage import collection_paused
 from ...transfer.names import names_in
-from . import bulk, slots
+from . import behind, bulk, slots
 from .figures import OpenFigures
 from .kinds import CONTAINERS, Kind, Sorter
 from .slots import Path, Slots
@@ -46,6 +46,10 @@ class Scope(NamedTuple):
         is_local = code is not None and name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
         return LOCALS if is_local else self.module
 
+    def called_by_libraries(self) -> More:
+        homes = sorted({self.module, "__main__"})
+        return More([(home, name) for home in homes for name in behind.functions_held_elsewhere(self.variables(home))])
+
     def variables(self, namespace: str) -> Any:
         """A live mapping of the namespace: assigning to an item assigns the variable."""
         if namespace == LOCALS and self.frame is not None:
@@ -72,13 +76,23 @@ class Found(NamedTuple):
     """False for what a later run may lack: a trainer's prepared loaders, or what an earlier cell happened to leave."""
 
 
+class More(NamedTuple):
+    """What a walk takes in although no name of the loop leads to it."""
+
+    variables: Iterable[tuple[str, str]] = ()
+    objects: Iterable[tuple[Any, Path]] = ()
+
+
+_NO_MORE = More()
+
+
 class Walk:
     """The objects at one moment, each with the shortest path to it. It keeps them all alive.
 
     The user's functions lead to the globals that they name, and so do the methods of the user's classes.
     """
 
-    def __init__(self, scope: Scope, with_assigned: bool, with_figures: bool = False) -> None:
+    def __init__(self, scope: Scope, with_assigned: bool, with_figures: bool = False, more: More = _NO_MORE) -> None:
         """Without `with_assigned`, a variable is left out if every turn assigns it before reading it."""
         self._scope, self.sorter = scope, Sorter()
         self._launchers = frameworks.launcher_classes()
@@ -87,6 +101,9 @@ class Walk:
         """By namespace and name."""
         self.assigned = {(scope.namespace_of(name), name) for name in scope.assigned}
         self._pending: collections.deque[Found] = collections.deque()
+        self._opaque: collections.deque[Found] = collections.deque()
+        """Libraries' functions and machinery. No path leads through one if there is another."""
+        self._functions: set[int] = set()
         self._put_off: collections.deque[tuple[str, str]] = collections.deque()
         """The variables that only some sessions may have. No path leads through one if there is another."""
         self._is_of_any_session = True
@@ -102,15 +119,27 @@ class Walk:
                     self._put_off.append((scope.namespace_of(name), name))
             if with_figures:
                 self._put_off += ((FIGURES, name) for name in OpenFigures())
+            self._put_off += more.variables
             self._is_of_any_session = False
-            while self._put_off:
-                namespace, name = self._put_off.popleft()
-                self._enter_names(namespace, [name])
+            self._look_into_all()
+            for value, path in more.objects:
+                nobody = Found(None, Kind.FIXED, path, {}, None, is_users=False, is_weight=False, is_needed=False)
+                self._enter(value, (path, slots.DROPPED), nobody)
                 self._look_into_all()
 
     def _look_into_all(self) -> None:
-        while self._pending:
-            self._look_into(self._pending.popleft())
+        while True:
+            if self._pending:
+                self._look_into(self._pending.popleft())
+            elif self._opaque:
+                opaque = self._opaque.popleft()
+                for part, path in behind.state_behind(opaque.value, opaque.path, self.sorter):
+                    self._enter(part, path, opaque)
+            elif self._put_off and not self._is_of_any_session:
+                namespace, name = self._put_off.popleft()
+                self._enter_names(namespace, [name])
+            else:
+                return
 
     def instances(self, module: str, name: str) -> list[Found]:
         return [found for found in self.found.values() if instance_of(found.value, module, name)]
@@ -144,6 +173,9 @@ class Walk:
         if kind is Kind.CODE:
             if issubclass(cls, ModuleType) and is_users_module(name := value.__name__) and name != "__main__":
                 self._enter_names(name, sorted(vars(value)))
+            elif cls in (FunctionType, BuiltinFunctionType) and id(value) not in self._functions:
+                self._functions.add(id(value))
+                self._opaque.append(Found(value, kind, path, {}, None, is_users, False, is_needed))
             return
         if kind in (Kind.BULK, Kind.ITERATOR):
             if (digest := bulk.digest_of(value)) is not None:
@@ -164,6 +196,8 @@ class Walk:
         self.found[id(value)] = found
         if has_slots:
             self._pending.append(found)
+        elif kind is Kind.FIXED:
+            self._opaque.append(found)
 
     def _look_into(self, holder: Found) -> None:
         # A set's order differs between processes, so no path can lead through one.
