@@ -139,6 +139,33 @@ CASES = {
         "if turn == 0: step(); model = copy.deepcopy(model); optimizer = torch.optim.Adam(model.parameters())",
         "digests(first=first)",
     ),
+    "layers that only a compiled object holds": (
+        "import itertools; one, two = nn.Linear(2, 2), nn.Linear(2, 2); layers = itertools.cycle([one, two])",
+        "next(layers).weight.data += 1",
+        "digests(one=one, two=two)",
+    ),
+    "a list that loses its name": (
+        "logs = {'first': []}; log = logs['first']",
+        "log.append(turn); log = log if turn else []",
+        "logs",
+    ),
+    "a handler of a logger": (
+        "import logging; lines, log = [], logging.Logger('own')\n"
+        "log.addHandler(type('Keeping', (logging.Handler,), {'emit': lambda _, line: lines.append(line.msg)})())",
+        "log.warning(turn)",
+        "lines",
+    ),
+    "a module that a function imports": (
+        "import fitting\ndef count():\n    from fitting import SEEN\n    SEEN['turns'] += 1",
+        "count()",
+        "dict(fitting.SEEN)",
+    ),
+    "a vocabulary that numbers itself": (
+        "import collections, itertools; words = collections.defaultdict(itertools.count().__next__)",
+        "words[str(turn)]",
+        "dict(words)",
+    ),
+    "a traced model": ("model = torch.jit.trace(model, X, check_trace=False)", "pass", "0"),
     "a queue that a thread empties": (
         "import queue, threading; lines = queue.Queue()\n"
         "threading.Thread(target=lambda: [lines.task_done() for _ in iter(lines.get, None)], daemon=True).start()",
@@ -154,6 +181,18 @@ def test_a_loop_goes_on_with(sessions, case):
     lines = "".join(f"    {line}\n" for line in turn.splitlines())
     cell = f"for turn in range(6):\n{lines}    step()\noutcome = digests(model=model), {result}"
     assert_goes_on(sessions, Notebook(SPLIT, MODEL + above, cell), stops=2)
+
+
+def test_a_second_try_undoes_what_a_hook_has_noted_and_keeps_the_users_own_changes(sessions):
+    above = f"{MODEL}calls, notes = [], []\n"
+    above += "hook = nn.modules.module.register_module_forward_hook(lambda *_: calls.append(0))"
+    notebook = Notebook(SPLIT, above, "model(X)\nfor turn in range(6):\n    step()\noutcome = len(calls)")
+    unbroken = sessions.run(notebook)
+    sessions.kernel.ok("hook.remove()")
+    sessions.run(notebook, AT_ONCE)
+    sessions.kernel.ok("notes.append('mine')")
+    last = sessions.run(notebook, RESUME, runs_above=False)
+    assert (last.outcome, sessions.kernel.value("hook.remove() or notes")) == (unbroken.outcome, ["mine"])
 
 
 def test_the_state_of_a_hook_that_compresses_gradients_goes_on(sessions):

@@ -32,10 +32,9 @@ from .points import Draft, Point, Points, Position, Saved
 from .read_files import ReadFiles
 from .returning_files import EarlierFiles, ReturningFiles
 from .shelf import label_of
-from .state import bulk, draws, guarded, names_of_files
+from .state import bulk, bystanders, draws, guarded, names_of_files
 from .state.changes import Changes, LoadedChanges
 from .state.kinds import Kind
-from .state.observation import Observation
 from .state.walk import Walk
 from .team import Folder, Team
 from .witness import Witness
@@ -206,11 +205,9 @@ class Keeper:
 
     def _walk(self, loop: Loop, with_assigned: bool) -> Walk:
         assert loop.scope is not None
-        more = loop.scope.called_by_libraries() if loop.before is None else loop.before.all_that_is_left()
-        new_walk = functools.partial(Walk, loop.scope, with_assigned, with_figures=True, more=more)
-        walk = new_walk()
+        walk = Walk(loop.scope, with_assigned, with_figures=True)
         has_waited = guarded.wait_for_futures(found.value for found in walk.found.values())
-        return new_walk() if of_torch.reshard(walk) or has_waited else walk
+        return Walk(loop.scope, with_assigned, with_figures=True) if of_torch.reshard(walk) or has_waited else walk
 
     def _statuses_of_files(self, walk: Walk) -> dict[str, Status]:
         self._reads.pass_on_writes()
@@ -219,14 +216,14 @@ class Keeper:
     def observe(self, loop: Loop) -> None:
         assert loop.scope is not None
         walk = self._walk(loop, with_assigned=False)
-        loop.before, loop.files_before = Observation(walk), self._statuses_of_files(walk)
-        loop.files_held = self._writers.held(walk)
+        loop.files_before, loop.files_held = self._statuses_of_files(walk), self._writers.held(walk)
         loop.settings_before, loop.environment_before = settings.readings(), dict(os.environ)
         generators = [found for found in walk.found.values() if is_generator(found.value) and found.digest is not None]
         loop.fetches = FetchLog([found.value for found in generators])
         loop.states_of_generators = tuple(
             (found.path, found.digest.contents) for found in of_torch.in_data_sets(walk, generators) if found.digest
         )
+        loop.before = bystanders.observe(walk)
         if self._collectives is None:
             self._collectives = self._team.collectives()
 
@@ -251,12 +248,14 @@ class Keeper:
         self._writers.require_whole_files(loop.files_held, walk, lambda _: True)
         self._writers.require_whole_compiled_files(loop.files_held)
         of_torch.require_whole_state(walk, self._without_draws)
+        statuses, layers = self._statuses_of_files(walk), walk.instances("torch.nn", "Module")
+        loaders = of_torch.loaders_with_workers(walk)
+        bystanders.catch_up(walk, loop.before)
         changes = Changes(loop.scope, loop.before, walk, replayed)
         if not has_ended:
             changes.leave_out_activations()
-        statuses = self._statuses_of_files(walk)
         written = {path: status for path, status in statuses.items() if loop.files_before.get(path) != status}
-        modules = changes.old_among(walk.instances("torch.nn", "Module"))
+        modules = changes.old_among(layers)
         readings = settings.readings().items()
         beside = _Beside(
             draws.read().of_libraries,
@@ -265,7 +264,7 @@ class Keeper:
             _changed_variables(loop.environment_before),
             # As bytes, since the pickler would put a path in place of each text.
             pickle.dumps((names_of_files.among(loop.scope, loop.before, self._files.names_of(written)), os.getcwd())),
-            changes.old_among(of_torch.loaders_with_workers(walk)),
+            changes.old_among(loaders),
             of_torch.orders_of_buckets(modules),
             of_torch.count_of_hooks(),
             self._team.history(modules),

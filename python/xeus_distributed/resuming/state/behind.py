@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
@@ -10,9 +9,6 @@ from typing import Any
 from . import slots
 from .kinds import MANY, Kind, Sorter
 from .slots import Path
-
-_OWN_REFERENCES = 2
-"""Those of the namespace and of the call that counts them."""
 
 
 def state_behind(start: Any, path: Path, sorter: Sorter) -> Iterator[tuple[Any, Path]]:
@@ -40,13 +36,3 @@ def _is_passable(value: Any) -> bool:
     if type(value) in (dict, list, tuple):
         return len(value) < MANY and not (type(value) is dict and "__builtins__" in value)
     return not issubclass(type(value), set)
-
-
-def functions_held_elsewhere(namespace: dict[str, Any]) -> list[str]:
-    """The namespace's own functions that a library may call, as it does a patch, a global hook or a registered one."""
-    own = [
-        name
-        for name in list(namespace)
-        if type(namespace.get(name)) is FunctionType and namespace[name].__module__ == namespace.get("__name__")
-    ]
-    return [name for name in own if sys.getrefcount(namespace[name]) > _OWN_REFERENCES]

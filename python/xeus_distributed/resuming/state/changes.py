@@ -86,7 +86,7 @@ class Changes:
         seen = self._before.seen[id(found.value)]
         if not (found.is_users and seen.is_needed and found.slots and seen.cls in (list, tuple, dict)):
             return False
-        return not self._comparison.changed_slots(found) and not self._comparison.removed_slots(found)
+        return not self._comparison.has_changed(found)
 
     def _edit_of(self, found: Found) -> Edit | None:
         seen = self._before.seen[id(found.value)]

@@ -38,8 +38,8 @@ def _is_text(value: Any) -> bool:
 
 
 def _in_objects(before: Observation) -> Iterator[Named]:
-    for seen in before.seen.values():
-        if issubclass(seen.cls, set | tuple):
+    for address, seen in before.seen.items():
+        if issubclass(seen.cls, set | tuple) or address in before.bystanders:
             continue
         marks = seen.marks.items()
         yield from (((seen.path, step), mark[1]) for step, mark in marks if type(mark) is tuple and _is_text(mark[1]))

@@ -12,7 +12,7 @@ from . import bulk
 from .kinds import Kind
 from .rows import Rows
 from .slots import Path, Slots, Step
-from .walk import Found, More, Walk
+from .walk import Found, Walk
 
 Mark = int | tuple[type, Any]
 """What a slot held: an object's id, or else an atom or a tuple of atoms, after its class."""
@@ -47,6 +47,7 @@ class Observation:
 
     def __init__(self, walk: Walk) -> None:
         self.seen: dict[int, Seen] = {}
+        self.bystanders = walk.bystanders
         self.variables = {key: mark_of(value, walk) for key, value in walk.variables.items()}
         self.texts: dict[str, Path] = {}
         """A path to each text, since a text that was there before may be a secret and must not be stored."""
@@ -68,16 +69,11 @@ class Observation:
                 type(found.value), found.kind, reference, found.path, marks, found.digest, found.is_needed
             )
         for (namespace, name), value in walk.variables.items():
-            if (namespace, name) not in walk.assigned:
+            if (namespace, name) not in walk.assigned and (namespace, name) not in walk.bystanders:
                 self._note_texts(namespace, {("item", name): value})
-        for found in walk.found.values():
-            if not issubclass(type(found.value), set):
+        for address, found in walk.found.items():
+            if not issubclass(type(found.value), set) and address not in walk.bystanders:
                 self._note_texts(found.path, found.slots)
-
-    def all_that_is_left(self) -> More:
-        """A turn may change an object and then let go of it, while a cell above still has it."""
-        living = ((seen.reference(), seen.path) for seen in self.seen.values() if seen.reference is not None)
-        return More(self.variables, [(value, path) for value, path in living if value is not None])
 
     def _note_texts(self, holder: Path, slots: Slots) -> None:
         for step, part in slots.items():
@@ -128,6 +124,10 @@ class Comparison:
 
     def has_new_contents(self, found: Found) -> bool:
         return found.kind is Kind.BULK and not self._is_whole_unchanged(found)
+
+    def has_changed(self, found: Found) -> bool:
+        """For an object that was observed."""
+        return bool(self.has_new_contents(found) or self.changed_slots(found) or self.removed_slots(found))
 
     def changed_rows(self) -> dict[int, Rows]:
         """Those that have been changed in place, of which a container that is as before has none."""

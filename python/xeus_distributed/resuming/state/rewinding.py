@@ -6,9 +6,9 @@ import collections
 from typing import Any
 
 from ..errors import ResumeError
-from . import bulk, slots
+from . import bulk, bystanders, slots
 from .kinds import Kind
-from .observation import Comparison, Mark, Observation, mark_of
+from .observation import Comparison, Mark, mark_of
 from .slots import Path, Slots, Step
 from .walk import Found, Scope, Walk
 
@@ -19,8 +19,8 @@ class Start:
     """How a cell's inputs were as it began. It has copies of their numbers, the smallest first, and no object."""
 
     def __init__(self, scope: Scope) -> None:
-        self._scope, walk = scope, Walk(scope, with_assigned=False, more=scope.called_by_libraries())
-        self._before, self._copies, room = Observation(walk), dict[int, Any](), _MOST_BYTES
+        self._scope, walk = scope, Walk(scope, with_assigned=False)
+        self._before, self._copies, room = bystanders.observe(walk), dict[int, Any](), _MOST_BYTES
         whole = (
             found.value
             for found in walk.found.values()
@@ -32,9 +32,12 @@ class Start:
         self._rows = {at: list(map(bulk.copy_of, rows.all)) for at, rows in self._before.rows.items()}
         self._left_at: dict[int, Path] = {}
         self._left_variables: dict[tuple[str, str], Mark] = {}
+        self._untouched: set[int | tuple[str, str]] = set()
+        """The bystanders that the cell has not changed, and that the user is free to change."""
 
     def _walk_again(self) -> Walk:
-        return Walk(self._scope, with_assigned=False, more=self._before.all_that_is_left())
+        bystanders.catch_up(walk := Walk(self._scope, with_assigned=False), self._before)
+        return walk
 
     def note_end(self) -> None:
         """Frees the copies of what the cell has not changed."""
@@ -45,6 +48,10 @@ class Start:
         self._left_at = {
             address: found.path for address, found in now.found.items() if comparison.is_same_object(found)
         }
+        changed = {address for address in self._left_at if comparison.has_changed(now.found[address])}
+        constants = ((key, mark) for key, mark in self._before.variables.items() if not isinstance(mark, int))
+        rebound = {key for key, mark in constants if self._left_variables.get(key, mark) != mark}
+        self._untouched = self._before.bystanders - changed - rebound
         for address in self._left_at:
             if not comparison.has_new_contents(now.found[address]):
                 self._copies.pop(address, None)
@@ -63,6 +70,8 @@ class Start:
         refills, edits = [], []
         for address, found in living.items():
             seen = self._before.seen[address]
+            if address in self._untouched:
+                continue
             if seen.kind is Kind.HOLDER and found.kind is not Kind.FIXED:
                 edits.append((found.value, *self._edit_of(found, comparison, values)))
             elif found.digest != seen.digest and address in self._copies:
@@ -73,6 +82,7 @@ class Start:
         variables = {
             key: self._value_of(mark, values)
             for key, mark in self._before.variables.items()
+            if key not in self._untouched
             if key not in now.variables or mark_of(now.variables[key], now) == self._left_variables.get(key)
         }
         for address, copies in self._rows.items():

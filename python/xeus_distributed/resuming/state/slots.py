@@ -19,8 +19,9 @@ from ..patches import without_patches
 from .kinds import is_dtensor, is_users_class
 
 Step = tuple[str, Any]
-"""How a slot is reached, and its name or number. The ways are "attribute", "field", "item", "at" and "memory".
+"""How a slot is reached, and its name or number.
 
+The ways are "attribute", "field", "item", "at", "memory", and "script" for the parts of a TorchScript module.
 In a path, an item is reached by "key", which has the item's place and the number of the holder's slots too.
 """
 Slots = dict[Step, Any]
@@ -34,6 +35,7 @@ OF_LEAVES = ("requires_grad", "grad", "_backward_hooks", "_post_accumulate_grad_
 _OF_DDP = ("training", "_modules", "require_forward_param_sync", "_comm_hooks")
 """All that DDP's wrapper has besides the state of its reducer, which belongs to the process."""
 _FIELDS: dict[type, tuple[str, ...]] = {
+    collections.defaultdict: ("default_factory",),
     CellType: ("cell_contents",),
     FunctionType: ("__closure__", "__defaults__", "__kwdefaults__"),
     MethodType: ("__self__", "__func__"),
@@ -97,6 +99,9 @@ def of(value: Any) -> Slots:
         slots = _of_tensor(value)
     elif instance_of(value, "torch.nn.parallel", "DistributedDataParallel"):
         attributes = {name: attributes[name] for name in _OF_DDP if name in attributes}
+    elif instance_of(value, "torch.jit", "RecursiveScriptModule"):
+        parts = *value.named_parameters(recurse=False), *value.named_buffers(recurse=False)
+        slots.update((("script", name), part) for name, part in (*parts, ("training", value.training)))
     elif instance_of(value, "torch.utils.data", "DataLoader"):
         attributes.pop("_iterator", None)
     elif instance_of(value, "numpy.random", "Generator"):
@@ -207,6 +212,8 @@ def assign(value: Any, changed: Slots, removed: list[Step], order: list[Step] | 
             object.__getattribute__(value, "__dict__")[key] = part
         elif how in ("attribute", "field"):
             (type if is_class else object).__setattr__(value, key, part)
+        elif how == "script":
+            setattr(value, key, part)
         elif order is None and how == "item":
             base.__setitem__(value, key, part)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import sys
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from importlib import import_module
 from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -22,6 +22,8 @@ from .kinds import CONTAINERS, Kind, Sorter
 from .slots import Path, Slots
 
 LOCALS, GIVEN, FIGURES = "<locals>", "<given>", "<figures>"
+Root = tuple[Any, tuple[Any, slots.Step]]
+"""An object with its path."""
 _REACH_ANY_GLOBAL = {"globals", "eval", "exec", "vars"}
 
 
@@ -46,10 +48,6 @@ class Scope(NamedTuple):
         is_local = code is not None and name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars)
         return LOCALS if is_local else self.module
 
-    def called_by_libraries(self) -> More:
-        homes = sorted({self.module, "__main__"})
-        return More([(home, name) for home in homes for name in behind.functions_held_elsewhere(self.variables(home))])
-
     def variables(self, namespace: str) -> Any:
         """A live mapping of the namespace: assigning to an item assigns the variable."""
         if namespace == LOCALS and self.frame is not None:
@@ -59,6 +57,11 @@ class Scope(NamedTuple):
         if namespace == FIGURES:
             return OpenFigures()
         return self.globals if namespace == self.module else vars(import_module(namespace))
+
+
+def users_names_in(namespace: dict[str, Any]) -> list[str]:
+    of_shell = getattr(stores.running_shell(), "user_ns_hidden", {})
+    return [name for name in sorted(namespace) if not name.startswith("_") and name not in of_shell]
 
 
 class Found(NamedTuple):
@@ -76,14 +79,7 @@ class Found(NamedTuple):
     """False for what a later run may lack: a trainer's prepared loaders, or what an earlier cell happened to leave."""
 
 
-class More(NamedTuple):
-    """What a walk takes in although no name of the loop leads to it."""
-
-    variables: Iterable[tuple[str, str]] = ()
-    objects: Iterable[tuple[Any, Path]] = ()
-
-
-_NO_MORE = More()
+_NOBODY = Found(None, Kind.FIXED, "", {}, None, is_users=False, is_weight=False, is_needed=False)
 
 
 class Walk:
@@ -92,9 +88,9 @@ class Walk:
     The user's functions lead to the globals that they name, and so do the methods of the user's classes.
     """
 
-    def __init__(self, scope: Scope, with_assigned: bool, with_figures: bool = False, more: More = _NO_MORE) -> None:
+    def __init__(self, scope: Scope, with_assigned: bool, with_figures: bool = False) -> None:
         """Without `with_assigned`, a variable is left out if every turn assigns it before reading it."""
-        self._scope, self.sorter = scope, Sorter()
+        self.scope, self.sorter = scope, Sorter()
         self._launchers = frameworks.launcher_classes()
         self.found: dict[int, Found] = {}
         self.variables: dict[tuple[str, str], Any] = {}
@@ -108,6 +104,9 @@ class Walk:
         """The variables that only some sessions may have. No path leads through one if there is another."""
         self._is_of_any_session = True
         self._namespaces: dict[str, Mapping[str, Any]] = {}
+        self._admits: Callable[[Any, Kind], bool] | None = None
+        self.bystanders: set[int | tuple[str, str]] = set()
+        """The ids and variables that `take_in` has added."""
         with collection_paused():
             self._enter_names(GIVEN, scope.given)
             for name in sorted(scope.reads):
@@ -119,13 +118,20 @@ class Walk:
                     self._put_off.append((scope.namespace_of(name), name))
             if with_figures:
                 self._put_off += ((FIGURES, name) for name in OpenFigures())
-            self._put_off += more.variables
             self._is_of_any_session = False
             self._look_into_all()
-            for value, path in more.objects:
-                nobody = Found(None, Kind.FIXED, path, {}, None, is_users=False, is_weight=False, is_needed=False)
-                self._enter(value, (path, slots.DROPPED), nobody)
-                self._look_into_all()
+
+    def take_in(self, roots: Iterable[Root], admits: Callable[[Any, Kind], bool]) -> None:
+        """Adds what no name of the loop leads to, as far as `admits` agrees. Code leads to nothing here."""
+        known, self._admits = {*self.found, *self.variables}, admits
+        with collection_paused():
+            for value, (holder, step) in roots:
+                if isinstance(holder, str):
+                    self.variables.setdefault((holder, step[1]), value)
+                self._enter(value, (holder, step), None if isinstance(holder, str) else _NOBODY)
+                while self._pending:
+                    self._look_into(self._pending.popleft())
+        self.bystanders.update(*(keys - known for keys in (self.found.keys(), self.variables.keys())))
 
     def _look_into_all(self) -> None:
         while True:
@@ -146,11 +152,11 @@ class Walk:
 
     def _enter_names(self, namespace: str, names: Iterable[str]) -> None:
         if namespace not in self._namespaces:
-            variables = self._scope.variables(namespace)
+            variables = self.scope.variables(namespace)
             self._namespaces[namespace] = variables.copy() if namespace == LOCALS else variables
         values = self._namespaces[namespace]
         for name in names:
-            if self._is_of_any_session and (namespace, name) in self.assigned and name not in self._scope.reads:
+            if self._is_of_any_session and (namespace, name) in self.assigned and name not in self.scope.reads:
                 self._put_off.append((namespace, name))
             elif name in values and (namespace, name) not in self.variables and not name.startswith("__"):
                 self.variables[namespace, name] = values[name]
@@ -158,14 +164,13 @@ class Walk:
 
     def _enter_all_if_reachable(self, home: dict[str, Any], names: Iterable[str]) -> None:
         if not _REACH_ANY_GLOBAL.isdisjoint(names):
-            of_shell = getattr(stores.running_shell(), "user_ns_hidden", {})
-            own = (name for name in sorted(home) if not name.startswith("_") and name not in of_shell)
-            self._put_off += (
-                (home["__name__"], name) for name in own if (home["__name__"], name) not in self.variables
-            )
+            keys = ((home["__name__"], name) for name in users_names_in(home))
+            self._put_off += (key for key in keys if key not in self.variables)
 
     def _enter(self, value: Any, path: Path, holder: Found | None) -> None:
         if id(value) in self.found or (kind := self.sorter.kind_of(value)) is Kind.ATOM:
+            return
+        if self._admits is not None and (kind is Kind.CODE or not self._admits(value, kind)):
             return
         cls, digest = type(value), None
         is_users, is_weight = holder is None or holder.is_users, holder is not None and holder.is_weight
@@ -206,10 +211,10 @@ class Walk:
         for place, (step, part) in enumerate(holder.slots.items()):
             if part is not None and type(part) not in (bool, int, float, str):
                 self._enter(part, (holder.path, slots.in_path(step, place, len(holder.slots))), holder)
-        if type(holder.value) is FunctionType:
+        if type(holder.value) is FunctionType and self._admits is None:
             home, names = holder.value.__globals__, names_in(holder.value.__code__)
             module = sys.modules.get(home.get("__name__", ""))
-            if home is self._scope.globals or getattr(module, "__dict__", None) is home:
+            if home is self.scope.globals or getattr(module, "__dict__", None) is home:
                 self.assigned.update((home["__name__"], name) for name in names.stores)
                 self._enter_names(home["__name__"], [*names.now, *names.later, *sorted(names.stores)])
                 self._enter_all_if_reachable(home, (*names.now, *names.later))
@@ -226,7 +231,10 @@ class Finder:
         assert not isinstance(path, str)
         holder, step = path
         if isinstance(holder, str):
-            return self._scope.variables(holder)[step[1]]
+            try:
+                return self._scope.variables(holder)[step[1]]
+            except ImportError:
+                raise KeyError(holder) from None
         value = self.follow(holder)
         if id(value) not in self._slots:
             self._slots[id(value)] = value, slots.of(value)
