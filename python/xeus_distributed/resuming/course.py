@@ -39,6 +39,7 @@ from .team import Folder, Team
 
 _LONGEST_WITHOUT_QUESTION = 1
 _MOST_TURNS_BEFORE_DEADLINE = 10
+_MOST_VAIN_POINTS = 3
 
 
 class Course:
@@ -474,6 +475,8 @@ class Course:
             self._become_partial()
             raise Abandoned
         if self.keeper is not None and self.keeper.witness is not None and is_update:
+            if (loop := self.keeper.discard_draft_inside_graph()) is not None:
+                self._try_next_turn(loop)
             with self._refusing():
                 self.keeper.confirm()
         self.steps += 1
@@ -483,6 +486,13 @@ class Course:
             )
         if self._saves and (name := self.loops[-1].site.name if self.loops else "") not in self._tried:
             self._try_out(name)
+
+    def _try_next_turn(self, loop: Loop) -> None:
+        """A loop that sums the losses of several turns is free of their graphs just after its step."""
+        loop.vain_points, loop.next_question, self._has_last_point = loop.vain_points + 1, 0, False
+        self._pace.hurry()
+        if loop.vain_points == _MOST_VAIN_POINTS:
+            self._give_up(loop, "each step's gradients go back into earlier turns")
 
     def _try_out(self, innermost: str) -> None:
         """Says at a loop's first step whether it cannot be saved, so that the user learns it before a long run."""

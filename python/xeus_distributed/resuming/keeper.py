@@ -32,7 +32,7 @@ from .points import Draft, Point, Points, Position, Saved
 from .read_files import ReadFiles
 from .returning_files import EarlierFiles, ReturningFiles
 from .shelf import label_of
-from .state import bulk, bystanders, draws, guarded, names_of_files
+from .state import bulk, bystanders, draws, graphs, guarded, names_of_files
 from .state.changes import Changes, LoadedChanges
 from .state.kinds import Kind
 from .state.walk import Walk
@@ -93,6 +93,8 @@ class Keeper:
         self._draft: tuple[Loop, Draft, Saved] | None = None
         self.witness: Witness | None = None
         self._expected: dict[str, Any] = {}
+        self._late_gradients: list[Any] = []
+        """Those that have reached a graph from before the draft."""
         self._serial = max((point.position.facts["serial"] for point in pending), default=0)
         self._collectives: int | None = None
         self._is_alone = all(point.position.is_alone for point in pending)
@@ -288,6 +290,7 @@ class Keeper:
             stored, listed = pickled.store(draft.put), self._files.store(written, 2 * pickled.size, draft.put, keys)
             self._draft = loop, draft, saved._replace(changes=stored, files=listed, reads=self._reads.store(draft.put))
             self.witness = Witness(notes_loss=not of_torch.draws_unseen(modules))
+            self._late_gradients = [] if has_ended else graphs.watch(changes.tensors_with_graphs())
             if has_ended:
                 self.confirm()
 
@@ -315,6 +318,14 @@ class Keeper:
             self._draft[1].writer.close()
             self._draft = self.witness = None
 
+    def discard_draft_inside_graph(self) -> Loop | None:
+        """Returns the draft's loop if the turns after it have needed a graph of the turns before."""
+        if self._draft is None or not self._late_gradients:
+            return None
+        loop = self._draft[0]
+        self.discard_draft()
+        return loop
+
     def has_missed(self, what: str) -> bool:
         """Whether the first run met this between the restored point and its next step, and this run has not yet."""
         return self.witness is not None and what in self._expected and what not in self.witness.notes
@@ -329,7 +340,7 @@ class Keeper:
             with self._failure_reported():
                 self._points.commit(draft, saved._replace(witness=witness.notes))
                 self._chain = [*(pair for pair in self._chain if pair[0] < loop.serial), (loop.serial, draft.point)]
-                loop.turn_of_point, self.has_written = draft.point.position.turn, True
+                loop.turn_of_point, loop.vain_points, self.has_written = draft.point.position.turn, 0, True
 
     def restore(self, loop: Loop, point: Point, fetch: Callable[[], Any] | None) -> Saved:
         """`fetch` takes one item from the loop's iterator, which has to get to the point's turn."""

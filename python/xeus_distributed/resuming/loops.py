@@ -92,6 +92,8 @@ class Loop:
         self.needs_outer_point = False
         """Whether the loop can only be reached from a point at the start of the turn around it."""
         self.steps_at_point, self.turn_of_point = steps, 0
+        self.vain_points = 0
+        """How many in a row have been discarded, since a gradient went back across them."""
         self.next_question, self.last_question = 1, (0, self.began_at)
         self.fetches = FetchLog([])
         self.settings_before: dict[tuple[str, str], Any] = {}

@@ -31,6 +31,10 @@ class Pace:
         if is_turn:
             self._saved_at = time.monotonic()
 
+    def hurry(self) -> None:
+        """Makes a point due."""
+        self._saved_at -= max(self._interval, _LEAST_WORK_FOR_A_POINT * self.cost)
+
     def note_observation(self, seconds: float) -> None:
         self._spent += seconds
 

@@ -126,6 +126,12 @@ class Changes:
             if sum(tensor.numel() for tensor in outputs) > _LARGE_OUTPUT and not inside.instances(module_classes()):
                 self._variables[key] = _stand_in_for(name)
 
+    def tensors_with_graphs(self) -> list[Any]:
+        """Those that the loop has made, or has given their graphs."""
+        tensors = (found for found in self._now.instances("torch", "Tensor") if slots.has_graph(found.slots))
+        comparison = self._comparison
+        return [found.value for found in tensors if not comparison.is_old(found.value) or comparison.has_changed(found)]
+
     def old_among(self, found: Iterable[Found]) -> list[Any]:
         return [candidate.value for candidate in found if self._comparison.is_old(candidate.value)]
 

@@ -23,7 +23,7 @@ from ...transfer.fingerprints import storage_digests
 from ...transfer.pickler import Pickler
 from ...transfer.stand_in import StandIn
 from ..errors import ResumeError
-from . import bulk, guarded, rows, slots
+from . import bulk, graphs, guarded, rows, slots
 from .kinds import is_dtensor
 from .observation import Comparison, Observation
 from .views import Views
@@ -183,6 +183,8 @@ def _fill_tensor(tensor: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> N
     for name, part in state[1].items():
         if part is not None:
             setattr(tensor, name, part)
+    if not state[1]:
+        graphs.mark_as_cut_off(tensor)
 
 
 def load(stored: tuple[Any, ...], get: Callable[[str], Any], finder: Finder) -> tuple[Any, list[tuple[Any, bytes]]]:

@@ -185,6 +185,10 @@ def _of_plain_tensor(tensor: Any) -> Slots:
     return slots
 
 
+def has_graph(of_tensor: Slots) -> bool:
+    return bool(of_tensor) and ("field", "requires_grad") not in of_tensor
+
+
 def is_content(step: Step) -> bool:
     return step[0] in ("item", "at")
 
