@@ -3,7 +3,7 @@
 import pytest
 
 from .notebooks import MODEL, SPLIT, Notebook
-from .sessions import AT_ONCE, RESUME
+from .sessions import AT_ONCE, RESUME, assert_goes_on
 
 pytestmark = pytest.mark.recovery
 
@@ -46,8 +46,30 @@ def test_a_loop_that_always_carries_one_says_so(sessions):
     assert last.outcome == sessions.run(notebook).outcome, last.text
 
 
-def test_a_gradient_for_a_skipped_loop_stops_the_run(sessions):
-    notebook = summing(6, after="(total + model(X).sum()).backward()\n")
-    assert sessions.run(notebook, RESUME).status == "ok"
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_a_sum_that_is_left_over_after_the_loop_gets_its_gradients(sessions, is_lost):
+    notebook = summing(6, after="assert not os.path.exists('.probe/lost')\ntotal.backward()\noptimizer.step()\n")
+    unbroken = sessions.run(notebook)
+    if is_lost:
+        (sessions.folder / ".probe" / "lost").touch()
+        assert sessions.run(notebook, RESUME).ename == "AssertionError"
+        (sessions.folder / ".probe" / "lost").unlink()
     sessions.forget()
-    assert "a tensor from a skipped turn" in sessions.run(notebook, RESUME).text
+    assert ("from an earlier point" in sessions.run(notebook, RESUME).text) == is_lost
+    sessions.forget()
+    assert sessions.run(notebook, RESUME).outcome == unbroken.outcome
+
+
+def test_a_generator_learns_from_the_last_fake_of_its_critics_loop(sessions):
+    cell = """
+        maker = nn.Linear(12, 12)
+        of_maker = torch.optim.SGD(maker.parameters(), 0.1)
+        for batch in range(5):
+            for _ in range(2):
+                fake = maker(torch.randn(96, 12))
+                step(fake.detach())
+            model(fake).square().mean().backward()
+            of_maker.step()
+        outcome = digests(model=model, maker=maker)
+    """
+    assert_goes_on(sessions, Notebook(SPLIT, MODEL, cell), stops=4)

@@ -20,7 +20,7 @@ from ..common.kinds import instance_of
 from ..mapping import team as map_teams
 from ..transfer import sources
 from . import rewriting
-from .errors import SORT_THEM, CannotSave, ResumeError
+from .errors import SORT_THEM, CannotSave, GraphIsGone, ResumeError
 from .fetches import FetchLog
 from .file_history import EventList
 from .files import Files, Progress
@@ -135,7 +135,12 @@ class Course:
             ending.callback(self.patches.close)
             self.patches.open()
             began_at = time.monotonic()
-            yield
+            try:
+                yield
+            except GraphIsGone:
+                if self.keeper is not None:
+                    self.keeper.drop_last_point()
+                raise
             self._say_if_idle(began_at)
             if self.keeper is not None and self.was_interrupted():
                 self._say("resume=on: a Stop has cut the training short. Run the cell again to go on")
@@ -474,9 +479,9 @@ class Course:
         if self._stop_after_step is not None and is_update and any(loop.is_late for loop in self.loops):
             self._become_partial()
             raise Abandoned
+        if self.keeper is not None and is_update and (crossed := self.keeper.take_back_crossed_points()) is not None:
+            self._try_next_turn(crossed)
         if self.keeper is not None and self.keeper.witness is not None and is_update:
-            if (loop := self.keeper.discard_draft_inside_graph()) is not None:
-                self._try_next_turn(loop)
             with self._refusing():
                 self.keeper.confirm()
         self.steps += 1

@@ -9,3 +9,7 @@ class ResumeError(RuntimeError):
 
 class CannotSave(Exception):
     """Some of a loop's state cannot be stored. The message says which."""
+
+
+class GraphIsGone(ResumeError):
+    """The earlier run was lost between a point and the backward pass that would have taken it back."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 import os
 import pickle
@@ -93,8 +94,8 @@ class Keeper:
         self._draft: tuple[Loop, Draft, Saved] | None = None
         self.witness: Witness | None = None
         self._expected: dict[str, Any] = {}
-        self._late_gradients: list[Any] = []
-        """Those that have reached a graph from before the draft."""
+        self._watched: list[tuple[Loop, Point, list[Any]]] = []
+        """The points since the last step, each with the gradients that have gone back across it."""
         self._serial = max((point.position.facts["serial"] for point in pending), default=0)
         self._collectives: int | None = None
         self._is_alone = all(point.position.is_alone for point in pending)
@@ -290,7 +291,7 @@ class Keeper:
             stored, listed = pickled.store(draft.put), self._files.store(written, 2 * pickled.size, draft.put, keys)
             self._draft = loop, draft, saved._replace(changes=stored, files=listed, reads=self._reads.store(draft.put))
             self.witness = Witness(notes_loss=not of_torch.draws_unseen(modules))
-            self._late_gradients = [] if has_ended else graphs.watch(changes.tensors_with_graphs())
+            self._watched.append((loop, draft.point, graphs.watch(changes.tensors_with_graphs())))
             if has_ended:
                 self.confirm()
 
@@ -318,13 +319,21 @@ class Keeper:
             self._draft[1].writer.close()
             self._draft = self.witness = None
 
-    def discard_draft_inside_graph(self) -> Loop | None:
-        """Returns the draft's loop if the turns after it have needed a graph of the turns before."""
-        if self._draft is None or not self._late_gradients:
+    def take_back_crossed_points(self) -> Loop | None:
+        """At a step. Returns the first loop whose point lacks a graph that a backward pass has needed since."""
+        crossed, self._watched = [(loop, point) for loop, point, gradients in self._watched if gradients], []
+        if not crossed:
             return None
-        loop = self._draft[0]
         self.discard_draft()
-        return loop
+        for _, point in crossed:
+            self._points.drop(point)
+        ids = [point.entry.id for _, point in crossed]
+        self._chain = list(itertools.takewhile(lambda pair: pair[1].entry.id not in ids, self._chain))
+        return crossed[0][0]
+
+    def drop_last_point(self) -> None:
+        for _, point in self._chain[-1:]:
+            self._points.drop(point)
 
     def has_missed(self, what: str) -> bool:
         """Whether the first run met this between the restored point and its next step, and this run has not yet."""
@@ -393,6 +402,7 @@ class Keeper:
         """Notes that the cell has run to its end, so that the store may let go of its points when it needs the room."""
         if self.pending and not self.was_finished:
             raise ResumeError("the cell has ended without coming to the loop that it had left unfinished")
+        self.take_back_crossed_points()
         self.discard_draft()
         self._files.put_in_additions()
         self._note_end(steps)

@@ -212,6 +212,14 @@ class Points:
                 writer.commit(point.entry, lambda: None)
             self._ids_in_own_folder.add(point.entry.id)
 
+    def drop(self, point: Point) -> None:
+        """The points that need it can then not be chosen either."""
+        self.wait()
+        for job in (*self.runs, self._folder.job()):
+            with contextlib.suppress(_core.Refusal):
+                saves = _core.SaveFolder(job)
+                saves.drop([entry for entry in saves.list() if entry.id == point.entry.id and not job.is_read_only()])
+
     def wait(self) -> None:
         if self._committing is not None:
             self._committing.join()

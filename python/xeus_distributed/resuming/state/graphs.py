@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from ..errors import ResumeError
+from ..errors import GraphIsGone
 
 
 def watch(tensors: Iterable[Any]) -> list[Any]:
@@ -38,9 +38,9 @@ def _cut() -> Any:
 
         @staticmethod
         def backward(*_: Any) -> None:
-            raise ResumeError(
-                "resume=on cannot go on: a gradient has reached a tensor from a skipped turn, whose graph is gone. "
-                "Call backward() inside the loop that computes the loss"
+            raise GraphIsGone(
+                "resume=on: a gradient has reached a tensor from a skipped turn, whose graph is gone. "
+                "Run all cells again to go on from an earlier point"
             )
 
     return Cut
