@@ -33,6 +33,14 @@ def test_always_goes_on_despite_a_change(sessions):
     assert (last.outcome, last.steps) == (unbroken.outcome, 39) and "`name`" in last.text
 
 
+def test_another_setting_of_the_optimizer_stops_the_run(sessions):
+    first_line = "optimizer.param_groups[0]['weight_decay'] = 1e-9 * os.path.getsize('.probe/steps')\n"
+    notebook = PLAIN._replace(cell=first_line + LOOP)
+    sessions.run(notebook, AT_ONCE)
+    sessions.forget()
+    assert "the optimizer's weight_decay is 2e-09, and was 0" in sessions.run(notebook, RESUME).text
+
+
 def test_an_item_that_has_gone_already_is_not_taken_for_its_neighbour(sessions):
     cell = "for fold in range(5):\n    step()\n    pending.pop(fold, None)\noutcome = list(pending)"
     notebook = Notebook(SPLIT, MODEL + "pending = dict.fromkeys([0, 7, 8])", cell)

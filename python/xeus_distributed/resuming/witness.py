@@ -14,11 +14,11 @@ from ..transfer.fingerprints import exact
 from .state.slots import has_own_memory
 
 _MOST_PARTS = 256
-_LOSS, _RATES, _ARITHMETIC = "<loss>", "<rates>", "<arithmetic>"
+_LOSS, _SETTINGS, _ARITHMETIC = "<loss>", "<settings>", "<arithmetic>"
 
 
 class Witness:
-    """Notes the data, loss and learning rates of one step, to tell whether a resumed run repeats the first one."""
+    """Notes the data, loss and optimizer's settings of one step, to tell whether a resumed run repeats it."""
 
     def __init__(self, notes_loss: bool = True) -> None:
         self._notes_loss = notes_loss
@@ -45,7 +45,12 @@ class Witness:
 
     def note_optimizer(self, optimizer: Any) -> None:
         with contextlib.suppress(KeyError, TypeError):
-            self.notes[_RATES] = [float(group["lr"]) for group in optimizer.param_groups]
+            self.notes[_SETTINGS] = {
+                (place, name): float(setting)
+                for place, group in enumerate(optimizer.param_groups)
+                for name, setting in group.items()
+                if name == "lr" or isinstance(setting, float)
+            }
 
     def difference_from(self, first: Mapping[str, Any]) -> str:
         """Empty if the step saw what it did in the first run."""
@@ -53,8 +58,10 @@ class Witness:
         for what in first:
             if what in now and not what.startswith("<") and first[what] != now[what]:
                 return f"{self._words[what]} differs from the first run's"
-        if _RATES in first and _RATES in now and not all(map(math.isclose, first[_RATES], now[_RATES])):
-            return f"the learning rate is {now[_RATES][0]:g}, and was {first[_RATES][0]:g} in the first run"
+        for key, before in first.get(_SETTINGS, {}).items():
+            if math.isfinite(before) and not math.isclose(before, setting := now.get(_SETTINGS, {}).get(key, before)):
+                name = "the learning rate" if key[1] == "lr" else f"the optimizer's {key[1]}"
+                return f"{name} is {setting:g}, and was {before:g} in the first run"
         if _LOSS in first and _LOSS in now and first[_ARITHMETIC] == now[_ARITHMETIC]:
             (before, tolerance), loss = first[_LOSS], now[_LOSS][0]
             if math.isfinite(before) and not math.isclose(before, loss, rel_tol=tolerance, abs_tol=tolerance / 100):
