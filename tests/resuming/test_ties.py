@@ -183,6 +183,20 @@ def test_a_loop_goes_on_with(sessions, case):
     assert_goes_on(sessions, Notebook(SPLIT, MODEL + above, cell), stops=2)
 
 
+def test_a_new_dict_at_the_address_of_a_freed_one_is_new(sessions):
+    cell = """
+        for fold in range(4):
+            unused.clear()
+            groups = [{} for _ in range(500)]
+            for group, weight in zip(groups, [*model.parameters(), *torch.zeros(500)]):
+                group["params"] = [weight]
+            optimizer = torch.optim.Adam(groups)
+            step()
+        outcome = digests(model=model)
+    """
+    assert_goes_on(sessions, Notebook(SPLIT, MODEL + "unused = [{'other': 1} for _ in range(99)]", cell), stops=1)
+
+
 def test_a_second_try_undoes_what_a_hook_has_noted_and_keeps_the_users_own_changes(sessions):
     above = f"{MODEL}calls, notes = [], []\n"
     above += "hook = nn.modules.module.register_module_forward_hook(lambda *_: calls.append(0))"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Set
 from typing import Any, NamedTuple
@@ -88,7 +89,8 @@ class Observation:
 class Comparison:
     """Tells which of the objects of a later walk are old ones, and which of their slots have changed.
 
-    A list that has got the address of a dead one passes for that one, changed in place, which comes to the same.
+    A list or dict takes no weak reference, and a new one often has the address of a dead one. It passes for that one
+    only in that one's place, or with most of its contents, and then it comes to the same.
     """
 
     def __init__(self, before: Observation, now: Walk, replayed: Set[int] = frozenset()) -> None:
@@ -100,6 +102,26 @@ class Comparison:
         return self._now.found.get(address)
 
     def is_same_object(self, found: Found) -> bool:
+        if not self._has_old_address(found):
+            return False
+        seen = self._before.seen[id(found.value)]
+        if seen.reference is not None or not issubclass(seen.cls, dict | list) or id(found.value) in self._in_place:
+            return True
+        marks = seen.marks
+        kept = sum(mark_of(part, self._now) == marks.get(step) for step, part in found.slots.items())
+        return 2 * kept > len(marks) or seen.kind is found.kind is Kind.BULK
+
+    @functools.cached_property
+    def _in_place(self) -> set[int]:
+        """The ids that a variable or a holder has, and had before."""
+        before = self._before
+        held = {id(value) for key, value in self._now.variables.items() if before.variables.get(key) == id(value)}
+        for found in filter(self._has_old_address, self._now.found.values()):
+            earlier = {mark for mark in before.seen[id(found.value)].marks.values() if type(mark) is int}
+            held |= earlier.intersection(map(id, found.slots.values()))
+        return held
+
+    def _has_old_address(self, found: Found) -> bool:
         seen = self._before.seen.get(id(found.value))
         if seen is None or (seen.reference is not None and seen.reference() is not found.value):
             return False
