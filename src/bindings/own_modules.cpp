@@ -47,13 +47,13 @@ int pass_on(const char* event, PyObject* arguments, void* listener)
     return result ? 0 : -1;
 }
 
-/// Passes on what makes, writes, links, moves or deletes a file or folder, with the event's name before its arguments.
+/// Passes on what may make, write, link, move or delete a file or folder, with the event's name before its arguments.
 int pass_on_file_changes(const char* event, PyObject* arguments, void* listener)
 {
     const std::string_view name = event;
     const bool is_change = name == "os.rename" || name == "os.remove" || name == "shutil.rmtree" ||
                            name == "os.symlink" || name == "os.link" || name == "os.mkdir" ||
-                           (name == "open" && may_write(name, arguments));
+                           name == "sqlite3.connect" || (name == "open" && may_write(name, arguments));
     if (!is_change || Py_IsInitialized() == 0)
     {
         return 0;

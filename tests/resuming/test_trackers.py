@@ -64,7 +64,8 @@ def test_a_training_that_logs_to_mlflow_goes_on(notebook):
 def test_a_database_keeps_the_entry_of_each_session(sessions, is_lost):
     cell = """
         name, rows = uuid.uuid4().hex, sqlite3.connect("runs.db", isolation_level=None)
-        rows.executescript("create table if not exists runs(id primary key); create table if not exists log(id, turn)")
+        rows.execute("create table if not exists runs(id primary key, size as (length(id)))")
+        rows.execute("create table if not exists log(id, turn)")
         rows.execute("insert into runs values (?)", [name])
         for turn in range(4):
             step()

@@ -108,3 +108,21 @@ def test_an_array_that_a_cell_above_makes_anew_leaves_no_spare_copy(sessions):
 def test_a_database_that_a_cell_above_has_opened_goes_on_more_than_once(sessions):
     cell = f"for turn in range(6):\n    step()\n    {INSERT}; rows.commit()\n{SELECT}"
     assert_goes_on(sessions, Notebook(SPLIT, f"{ABOVE}rows = sqlite3.connect('rows'){TABLE}", cell))
+
+
+@pytest.mark.parametrize("options", [SPLIT, "nprocs=1 pull=outcome"])
+def test_a_database_that_the_first_lines_begin_has_their_rows_once(sessions, options):
+    cell = """
+        import contextlib, sqlite3
+        def sql(text):
+            with contextlib.closing(sqlite3.connect("study.db")) as database, database:
+                return database.execute(text).fetchall()
+        sql("create table trials (rate)")
+        sql("insert into trials values (0.1)")
+        for turn in range(6):
+            step()
+            if turn == 2:
+                sql("insert into trials values (0.2)")
+        outcome = digests(model=model), sql("select * from trials")
+    """
+    assert_goes_on(sessions, Notebook(options, MODEL, cell), stops=4)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from .. import _core
-from . import log_ends
+from . import databases, log_ends
 from .file_versions import digest_if_small
 from .shelf import Shelf, copy_with_time
 
@@ -274,7 +274,10 @@ class FileHistory:
         """Leaves the file as the work found it, with its latest version aside. Returns whether it did."""
         if not os.path.isfile(path) or is_untouched(path, self.began_at):
             return False
+        databases.settle(path)
         if was_made or self.has(path, "made"):
+            if databases.must_stay(path):
+                return False
             self.shelf.put(path)
             return True
         if (first := next((event for event in self.events.get(path, ()) if event.original), None)) is None:

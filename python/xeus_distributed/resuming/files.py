@@ -68,6 +68,8 @@ class Files:
         self._stores, self._progress, self.events, self._original = stores, progress, events, original
         self._shelf = Shelf(self.folder)
         self.before_overwriting: Callable[[], None] = lambda: None
+        self.is_only_writer = False
+        """Whether no other rank or trial may be using a database of the cell's."""
         self._new: set[str] = set()
         self._overwritten: set[str] = set()
         self._folders: set[str] = set()
@@ -111,6 +113,11 @@ class Files:
             if event == "open":
                 self.note_written(path, appends=bool(arguments[2] & os.O_APPEND))
                 return
+            if event == "sqlite3.connect":
+                # The other names are those of a database in memory, and URIs.
+                if os.fsdecode(arguments[0]).partition(":")[0] not in ("", "file"):
+                    self._note_database(path)
+                return
             if event == "os.mkdir":
                 if arguments[2] in (None, -1):
                     self._note_folder(path)
@@ -132,6 +139,13 @@ class Files:
                     self._note_folder(target + folder.removeprefix(path))
                 for moved in inside or [path]:
                     self.note_written(target + moved.removeprefix(path))
+
+    def _note_database(self, path: str) -> None:
+        """Unlike a download, a database of the first lines' is undone, or they would add their rows again."""
+        if self.is_only_writer and not os.path.lexists(path) and self.is_unwritten(path) and self.is_users(path):
+            self._written.add(path)
+            self._new.add(path)
+            self.events.add(Event(self._name_of(path), "made", is_partial=self._progress.has_stopped()))
 
     def _note_folder(self, path: str) -> None:
         is_users = self.is_unwritten(os.path.join(path, "file")) and not self._is_temporary(name := self._name_of(path))

@@ -106,6 +106,7 @@ class Keeper:
         self._events = EventList(folder.job, self._points.writer)
         original = label_of(plan["work"])
         self._files = ReturningFiles([store.folder for store in self._points.stores], progress, self._events, original)
+        self._files.is_only_writer = self._points.ranks == 1 and not team.is_trial
         self._reads, self._writers = ReadFiles(self._files), Writers(self._files.is_users)
 
     def open(self) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..common import notices
-from . import registers, undoing
+from . import databases, undoing
 from .additions import Additions
 from .errors import ResumeError
 from .file_history import Event, EventList, FileHistory
@@ -228,7 +228,7 @@ class ReturningFiles(Files):
         is_open_log = any(target == path and not can_read(number) for number, target in open_for_writing())
         if not file.copy or file.link or is_open_log or self._is_others_log(path) or starts_as(path, file):
             return
-        if registers.has_new_ids(path, earlier.read_copy(file)):
+        if databases.has_new_ids(path, earlier.read_copy(file)):
             return
         # Another cell's version returns with that cell's point, if it fits into one.
         is_small = os.path.getsize(path) < LEAST_ROOM_FOR_COPIES
@@ -298,8 +298,8 @@ class ReturningFiles(Files):
                     continue
                 elif file.copy and self._history.is_appended_to(path) and is_shared_now(path):
                     self._put_in_front(path, file, get(file.copy))
-                elif file.copy and not starts_as(path, file) and registers.has_new_ids(path, get(file.copy)):
-                    registers.add_missing_rows(path, get(file.copy))
+                elif file.copy and not starts_as(path, file) and databases.has_new_ids(path, get(file.copy)):
+                    databases.add_missing_rows(path, get(file.copy))
                     notices.say(
                         f"resume=on: {file.name} has entries with new ids, so it keeps all of its rows, "
                         "also those of turns that are made again"

@@ -15,7 +15,7 @@ from types import BuiltinMethodType, FrameType, FunctionType, MethodType, Module
 from typing import Any, NamedTuple
 
 from ..common.kinds import instance_of
-from . import registers
+from . import databases
 from .errors import CannotSave
 from .file_versions import Status, status_of
 from .open_files import can_read, has_lock, mapped_files, open_for_writing
@@ -93,7 +93,7 @@ def _may_be_binary_stream(path: str) -> bool:
     """SQLite writes by offsets, so its descriptor's position means nothing."""
     # With O_APPEND, the core does not take the file for the cell's data.
     with open(os.open(path, os.O_RDONLY | os.O_APPEND), "rb") as file:
-        return b"\0" in (start := file.read(_SNIFFED_BYTES)) and not start.startswith(registers.HEADER)
+        return b"\0" in (start := file.read(_SNIFFED_BYTES)) and not start.startswith(databases.HEADER)
 
 
 class Writers:
