@@ -71,6 +71,19 @@ def test_dispatchers_parsers_and_random_states_show_their_parts():
     assert show(1) == "a number"
 
 
+@contract("_call_impl")
+def test_a_layers_call_shows_in_a_profile():
+    import torch
+
+    from xeus_distributed.resuming.consulted_models import ConsultedModels
+
+    layer, models = torch.nn.Linear(2, 2), ConsultedModels()
+    models.watch(lambda: torch.compile(layer, backend="eager")(torch.ones(2)) + layer(torch.ones(2)))
+    assert not models.have_been_trained()
+    torch.nn.init.ones_(layer.weight)
+    assert models.have_been_trained()
+
+
 @contract("_rand", "_inst")
 def test_every_draw_changes_the_mark_of_its_generator():
     import random

@@ -3,7 +3,7 @@
 import pytest
 
 from .notebooks import LANGUAGE, MODEL, SPLIT, Notebook
-from .sessions import assert_goes_on
+from .sessions import AT_ONCE, RESUME, assert_goes_on
 
 pytestmark = pytest.mark.recovery
 
@@ -41,6 +41,58 @@ def test_a_loop_goes_on_over(sessions, name):
     turn = "step(x * random.random() * own.random(), y)"
     cell = f"for number, ((x, y), *_) in enumerate({BATCHES[name]}):\n    {turn}\noutcome = digests(model=model)"
     assert_goes_on(sessions, Notebook(SPLIT, MODEL + SOURCES, cell), stops=4)
+
+
+CHUNKS = """
+def chunks():
+    rows = X.clone()
+    while True:
+        yield from zip(rows.split(48), Y.split(48))
+
+def hardest(judge):
+    while True:
+        for rows in judge(X)[:, 0].argsort().split(32):
+            yield X[rows], Y[rows]
+
+teacher = make_model().eval()
+"""
+
+
+def over(batches, change):
+    cell = f"for turn, batch in zip(range(9), {batches}):\n    {change}\n    step(*batch)\n"
+    return Notebook(SPLIT, MODEL + SOURCES + CHUNKS, f"{cell}outcome = digests(model=model)")
+
+
+@pytest.mark.parametrize(
+    ("batches", "change"), [("itertools.cycle(loader)", "batch[0] = batch[0] / 2"), ("chunks()", "batch[0].div_(2)")]
+)
+def test_a_turn_that_changes_a_kept_item_says_so(sessions, batches, change):
+    notebook = over(batches, change)
+    assert "change items in place" in sessions.run(notebook, AT_ONCE).text
+    sessions.forget()
+    assert sessions.run(notebook, RESUME).outcome == sessions.run(notebook).outcome
+
+
+def test_an_iterator_that_calls_the_trained_model_says_so(sessions):
+    (sessions.folder / ".probe" / "lost").touch()
+    notebook = over("hardest(model)", "assert turn < 7 or not os.path.exists('.probe/lost')")
+    assert "calls a model that its turns train" in sessions.run(notebook, "resume=on autosave=0.0001").text
+    (sessions.folder / ".probe" / "lost").unlink()
+    sessions.forget()
+    assert sessions.run(notebook, RESUME).outcome == sessions.run(notebook).outcome
+
+
+@pytest.mark.parametrize(
+    ("batches", "change"),
+    [
+        ("hardest(teacher)", "pass"),
+        ("endless()", "batch[0] = batch[0] / 2"),
+        ("itertools.cycle(loader)", "batch[0] = batch[0].clone()"),
+        ("itertools.cycle([(X, Y)])", "batch[0].div_(2)"),
+    ],
+)
+def test_a_loop_goes_on_if_a_replay_gives_what_later_turns_need(sessions, batches, change):
+    assert_goes_on(sessions, over(batches, change), stops=2)
 
 
 def test_a_trainer_goes_on_over_a_buffer(sessions):

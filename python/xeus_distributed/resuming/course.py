@@ -336,7 +336,7 @@ class Course:
             return not (self.has_stopped() and self.steps > loop.steps_at_entry)
         if not self.steps and len(self.loops) == 1 and loop.is_followed:
             self._say_if_idle(loop.began_at)
-        if loop.turn < loop.next_question or self.steps == loop.steps_at_point:
+        if loop.turn < loop.next_question or self.steps == loop.steps_at_point or loop.has_changed_item:
             return True
         if self.keeper is not None and self.keeper.pending:
             self._forget_points_that_were_passed(self.keeper)
@@ -391,7 +391,7 @@ class Course:
 
     def _save(self, loop: Loop, has_ended: bool) -> bool:
         assert self.keeper is not None
-        if not (has_ended or (loop.can_skip_turns and self.keeper.witness is None)):
+        if not (has_ended or (loop.can_skip_turns and not loop.has_changed_item and self.keeper.witness is None)):
             return False
         began_at, numbers = time.monotonic(), [outer.number for outer in self.loops if outer.serial < loop.serial]
         loop.facts.update(updates=self._updates, numbers=numbers, orders=[each.orders for each in self._down_to(loop)])

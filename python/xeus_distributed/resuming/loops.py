@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import inspect
 import operator
 import sys
@@ -12,8 +13,10 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from ..common import notices
+from .consulted_models import ConsultedModels
 from .errors import ResumeError
 from .fetches import FetchLog, Stored
+from .kept_items import KeptItems
 from .liveness import Liveness
 from .state import bulk, draws
 from .state.observation import Observation
@@ -89,6 +92,8 @@ class Loop:
         self.has_loose_order = False
         """Whether it or a comprehension around it goes over a set, so that no count tells which item it is at."""
         self.can_skip_turns = True
+        self.has_changed_item = False
+        """Whether the last turn has changed its item, which the iterator may have kept."""
         self.needs_outer_point = False
         """Whether the loop can only be reached from a point at the start of the turn around it."""
         self.steps_at_point, self.turn_of_point = steps, 0
@@ -233,15 +238,18 @@ class _Turns(Iterator[Any]):
 
     def __init__(self, follower: Follower, loop: Loop, fetches_ahead: bool) -> None:
         self._follower, self._loop, self._fetches_ahead = follower, loop, fetches_ahead
+        self._kept = KeptItems(loop.source, loop.before.seen) if loop.before is not None and fetches_ahead else None
+        self._models = ConsultedModels()
 
     def __next__(self) -> Any:
         __tracebackhide__ = True
         follower, loop = self._follower, self._loop
+        loop.has_changed_item = self._kept is not None and self._kept.has_doubt()
         goes_on = follower.before_turn(loop)
         steps, item = follower.steps, None
         # A loop that has no more items is whole, also after a stop. Asking one that trains as it fetches would train.
         if goes_on or loop.can_skip_turns:
-            item = loop.fetch(loop.source.__next__) if self._fetches_ahead else next(loop.source)
+            item = self._fetch() if self._fetches_ahead else next(loop.source)
         loop.can_skip_turns &= follower.steps == steps
         if not goes_on:
             follower.note_stop(loop)
@@ -250,3 +258,21 @@ class _Turns(Iterator[Any]):
         loop.turn, loop.number = loop.turn + 1, first if type(first) is int else None
         follower.note_item(loop, item)
         return item
+
+    def _fetch(self) -> Any:
+        """Looks closely only at the turns 0, 1, 3, 7 and so on, since that is slow."""
+        __tracebackhide__ = True
+        loop, kept = self._loop, self._kept
+        take, is_followed = loop.source.__next__, loop.turn & (loop.turn + 1) == 0
+        if kept is None:
+            return loop.fetch(take)
+        item = loop.fetch(functools.partial(self._models.watch, take) if is_followed and kept.keepers() else take)
+        if kept.has_kept_a_changed_one(item, is_followed):
+            self._skip_no_turns("its turns change items in place that its iterator keeps")
+        elif is_followed and self._models.have_been_trained():
+            self._skip_no_turns("its iterator calls a model that its turns train")
+        return item
+
+    def _skip_no_turns(self, why: str) -> None:
+        self._kept, self._loop.can_skip_turns = None, False
+        notices.say(f"resume=on: {self._loop.site.label} takes no points between its turns, since {why}")
