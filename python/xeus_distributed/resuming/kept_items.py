@@ -26,6 +26,9 @@ class KeptItems:
         self._source, self._saved = source, saved
         self._given: list[tuple[Any, Any]] = []
         self._changed: list[Any] = []
+        self.keepers = self._find_keepers()
+        """The user's own iterators behind the source, and any `itertools.cycle`."""
+        self._has_fetched = False
 
     def has_doubt(self) -> bool:
         """Between two turns. Any iterator holds its last item, so only the next fetch tells whether it keeps that."""
@@ -33,18 +36,19 @@ class KeptItems:
         self._given = []
         return bool(self._changed)
 
-    def keepers(self) -> list[Any]:
-        """The user's own iterators behind the source, and any `itertools.cycle`."""
+    def _find_keepers(self) -> list[Any]:
         return list(filter(_may_give_again, self._behind([self._source])))
 
     def has_kept_a_changed_one(self, item: Any, is_followed: bool) -> bool:
         """After a fetch."""
         changed, self._changed = set(map(_memory_of, self._changed)), []
-        keepers = self.keepers() if changed or is_followed else []
-        if keepers and is_followed:
+        if not self._has_fetched:
+            # A bar or a loader makes its iterators in the first fetch.
+            self.keepers, self._has_fetched = self._find_keepers(), True
+        if self.keepers and is_followed:
             parts = itertools.islice(_parts_of(item), _MOST_PARTS)
             self._given = [(part, _digest_of(part)) for part in parts if _memory_of(part) not in self._saved]
-        return bool(changed) and not changed.isdisjoint(map(_memory_of, self._behind(keepers)))
+        return bool(changed) and not changed.isdisjoint(map(_memory_of, self._behind(self.keepers)))
 
     def _behind(self, starts: Iterable[Any]) -> list[Any]:
         found = list(starts)

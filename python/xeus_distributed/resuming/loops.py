@@ -266,7 +266,7 @@ class _Turns(Iterator[Any]):
         take, is_followed = loop.source.__next__, loop.turn & (loop.turn + 1) == 0
         if kept is None:
             return loop.fetch(take)
-        item = loop.fetch(functools.partial(self._models.watch, take) if is_followed and kept.keepers() else take)
+        item = loop.fetch(functools.partial(self._models.watch, take) if is_followed and kept.keepers else take)
         if kept.has_kept_a_changed_one(item, is_followed):
             self._skip_no_turns("its turns change items in place that its iterator keeps")
         elif is_followed and self._models.have_been_trained():

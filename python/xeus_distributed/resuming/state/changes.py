@@ -63,7 +63,7 @@ class Changes:
         self._edits = [(found, edit) for found, edit in edits if edit is not None]
         self._refilled = [found.value for found in old if comparison.has_new_contents(found)]
         unchanged = [found for found in old if found.kind is Kind.BULK and not comparison.has_new_contents(found)]
-        inputs = (found for found in unchanged if before.seen[id(found.value)].is_needed)
+        inputs = (found for found in unchanged if id(found.value) not in before.bystanders)
         weights = _smallest([found for found in inputs if found.is_weight and bulk.is_storage(found.value)])
         self._refilled += (found.value for found in weights.values())
         for address, rows in comparison.changed_rows().items():
