@@ -28,14 +28,14 @@ def summing(turns, below="pass", after=""):
 
 
 def test_a_point_comes_where_no_graph_is_carried_on(sessions):
-    # The slow turn makes a point due in the middle of a sum, and the fault comes after the next step.
-    below = "time.sleep(0.5 * (turn == 5)); assert turn < 12 or os.path.exists('.probe/go')"
-    notebook = summing(16, f"import time; {below}")
-    assert sessions.run(notebook, "resume=on autosave=0.004").status == "error"
+    # A point is due after every step, and the other optimizer makes one in the middle of the second sum.
+    other = "turn == 5 and torch.optim.SGD([torch.ones(1)]).step()"
+    notebook = summing(16, f"import time; time.sleep(0.05); {other}; assert turn < 8 or os.path.exists('.probe/go')")
+    assert sessions.run(notebook, "resume=on autosave=0.0001").ename == "AssertionError"
     (sessions.folder / ".probe" / "go").touch()
     sessions.forget()
     last = sessions.run(notebook, RESUME)
-    assert last.steps == 2 and last.outcome == sessions.run(notebook).outcome, last.text
+    assert last.steps == 3 and last.outcome == sessions.run(notebook).outcome, last.text
 
 
 def test_a_loop_that_always_carries_one_says_so(sessions):
