@@ -194,6 +194,20 @@ ODD_STATE = {
         outcome = digests(model=model)
         """,
     ),
+    "endless loaders": (
+        """
+        import itertools
+        loader = DataLoader(Noisy(), 48, shuffle=True)
+        def endless():
+            while True:
+                yield from loader
+        """,
+        """
+        for turn, cached, fresh in zip(range(9), itertools.cycle(loader), endless()):
+            step(torch.cat([cached[0], fresh[0]]), torch.cat([cached[1], fresh[1]]))
+        outcome = digests(model=model)
+        """,
+    ),
     "a loop around Keras": (
         """
         os.environ["KERAS_BACKEND"] = "torch"
