@@ -144,8 +144,7 @@ class Files:
         """Unlike a download, a database of the first lines' is undone, or they would add their rows again."""
         if self.is_only_writer and not os.path.lexists(path) and self.is_unwritten(path) and self.is_users(path):
             self._written.add(path)
-            self._new.add(path)
-            self.events.add(Event(self._name_of(path), "made", is_partial=self._progress.has_stopped()))
+            self._note_made(path, appends=False)
 
     def _note_folder(self, path: str) -> None:
         is_users = self.is_unwritten(os.path.join(path, "file")) and not self._is_temporary(name := self._name_of(path))
@@ -183,11 +182,14 @@ class Files:
     def _note_new(self, path: str, appends: bool) -> None:
         # What the first lines make, as a download, is the same in every run and can stay.
         if appends or self._progress.has_trained():
-            self._new.add(path)
-            self.events.add(Event(self._name_of(path), "made", appends, is_partial=self._progress.has_stopped()))
+            self._note_made(path, appends)
         elif os.path.dirname(path) in self._folders and len(self._prepared) < _MOST_PREPARED:
             self._prepared.add(path)
             self.events.add(Event(self._name_of(path), "prepared"))
+
+    def _note_made(self, path: str, appends: bool) -> None:
+        self._new.add(path)
+        self.events.add(Event(self._name_of(path), "made", appends, is_partial=self._progress.has_stopped()))
 
     def note_rewritten(self, path: str, before: Overwritten | None) -> None:
         """Follows a file that compiled code has just begun anew, which raises no audit event."""

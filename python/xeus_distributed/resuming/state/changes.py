@@ -66,10 +66,11 @@ class Changes:
         inputs = (found for found in unchanged if id(found.value) not in before.bystanders)
         weights = _smallest([found for found in inputs if found.is_weight and bulk.is_storage(found.value)])
         self._refilled += (found.value for found in weights.values())
-        for address, rows in comparison.changed_rows().items():
-            self._refilled += rows.all if before.seen[address].is_needed else ()
         if is_trial:
             self._refilled = []
+        else:
+            for address, rows in comparison.changed_rows().items():
+                self._refilled += rows.all if before.seen[address].is_needed else ()
         self._checked = [
             (seen.path, found.digest.contents)
             for found in unchanged
