@@ -1,4 +1,8 @@
+import contextlib
+import os
 import random
+import re
+from pathlib import Path
 
 import psutil
 import pytest
@@ -34,16 +38,30 @@ def test_a_round_whose_fault_hits_nothing_does_not_pass():
     assert ending.startswith("BROKEN") and MISSED in ending
 
 
+def open_in(kernel):
+    """What the descriptors are open on. IPython's history and the front end's heartbeat reopen theirs at any time."""
+    ports, history = kernel.manager.ports, str(kernel.root / "ipython")
+    of_front_end = {one.fd for one in psutil.Process(kernel.pid).net_connections("tcp") if one.laddr.port in ports}
+    names = []
+    for path in Path(f"/proc/{kernel.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if not (name := os.readlink(path)).startswith(history) and int(path.name) not in of_front_end:
+                names.append(re.sub(r"\d+", "", name))
+    return sorted(names)
+
+
 def test_cells_leave_no_descriptor_or_thread_behind(xkernel):
     def after_cells():
         xkernel.ok("%%distributed nprocs=2 standby=on pull=data\nimport psutil\ndata += b'x'")
         xkernel.fails("%%distributed nprocs=1 group=g\ndata.nothing", "RankError")
         xkernel.ok("%distributed stop")
         process = psutil.Process(xkernel.pid)
-        return process.num_fds(), process.num_threads(), len(process.children())
+        return open_in(xkernel), process.num_threads(), len(process.children())
 
     xkernel.ok("data = bytearray(2 << 20)")
-    assert len({after_cells() for _ in range(5)}) == 1
+    first = after_cells()
+    for _ in range(4):
+        assert after_cells() == first
 
 
 def test_a_group_survives_a_kernel_that_can_start_no_thread():
