@@ -160,6 +160,19 @@ CASES = {
         "count()",
         "dict(fitting.SEEN)",
     ),
+    "a module that a turn imports first": (
+        "import sys; sys.modules.pop('late', None)\n"
+        "open('late.py', 'w').write('import torch\\nNOISE, _seen, NONE = torch.randn(3), [], object()\\n'\n"
+        "    'def note(turn, seen=_seen, by=NONE): seen.append(turn * (by is NONE))')\n"
+        "def count(turn):\n    import late\n    late.note(turn)",
+        "count(turn)",
+        "sys.modules['late']._seen, sys.modules['late'].NOISE.tolist()",
+    ),
+    "a thread's own variables": (
+        "import threading; own = threading.local()",
+        "own.sum = vars(own).get('sum', 1) + turn",
+        "own.sum",
+    ),
     "a vocabulary that numbers itself": (
         "import collections, itertools; words = collections.defaultdict(itertools.count().__next__)",
         "words[str(turn)]",

@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -31,9 +31,9 @@ from .pace import Pace
 from .patches import Patches
 from .points import Point
 from .read_files import ReadFiles
-from .state import draws, orders
+from .state import bystanders, draws, orders
 from .state.kinds import is_users_function
-from .state.walk import Scope
+from .state.walk import Scope, Walk
 from .stop_line import StopLine, has_any_stopped
 from .team import Folder, Team
 
@@ -144,7 +144,7 @@ class Course:
             self._say_if_idle(began_at)
             if self.keeper is not None and self.was_interrupted():
                 self._say("resume=on: a Stop has cut the training short. Run the cell again to go on")
-            elif self.keeper is not None and not self.is_partial and self._is_own_thread():
+            elif self.keeper is not None and not self.is_partial and self.is_own_thread():
                 with self._refusing():
                     self.keeper.finish(self.steps)
         if self.is_partial:
@@ -190,7 +190,7 @@ class Course:
             self._saves = False
             raise ResumeError(f"resume=on cannot go on: {error}. {self._plan['how_to_start_again']}") from None
 
-    def _is_own_thread(self) -> bool:
+    def is_own_thread(self) -> bool:
         return self._owner == (os.getpid(), threading.get_ident())
 
     def callee(self, called: Any) -> Any:
@@ -225,7 +225,7 @@ class Course:
 
     def comprehend(self, items: Iterable[Any]) -> Iterable[Any]:
         """A loop in a function that a comprehension calls is known only by how often it has been entered."""
-        return self._while_noted(items) if self._is_own_thread() and type(items) is not range else items
+        return self._while_noted(items) if self.is_own_thread() and type(items) is not range else items
 
     def _while_noted(self, items: Iterable[Any]) -> Iterator[Any]:
         __tracebackhide__ = True
@@ -250,14 +250,20 @@ class Course:
             self.keeper.witness.note_data(loop.key_of_item, item, f"the item of {loop.site.label}")
 
     def note_written(self, path: Any) -> None:
-        if (follower := self.keeper or self._files) is not None and self._is_own_thread():
+        if (follower := self.keeper or self._files) is not None and self.is_own_thread():
             follower.note_written(path)
 
+    def note_imports(self, modules: Set[str]) -> None:
+        for loop in self.loops:
+            if loop.before is not None and loop.scope is not None:
+                with self._giving_up_on_errors(loop):
+                    bystanders.observe_imports(Walk(loop.scope, with_assigned=False), loop.before, modules)
+
     def current(self, site: Site) -> Loop | None:
-        return self.loops[-1] if self.loops and self.loops[-1].site is site and self._is_own_thread() else None
+        return self.loops[-1] if self.loops and self.loops[-1].site is site and self.is_own_thread() else None
 
     def enter(self, site: Site) -> Loop | None:
-        if not self._is_own_thread():
+        if not self.is_own_thread():
             return None
         self._entries[site.name] += 1
         self.loops.append(Loop(site, self._entries[site.name], next(self._serials), self.steps, self.has_stopped()))
@@ -454,14 +460,14 @@ class Course:
         return isinstance(error, Abandoned) and not any(outer.is_late for outer in self.loops)
 
     def before_backward(self, loss: Any) -> None:
-        if self._is_own_thread():
+        if self.is_own_thread():
             if self.keeper is not None and self.keeper.witness is not None:
                 self.keeper.witness.note_loss(loss, self._team.arithmetic())
             self._count(is_update=not self._updates and self.steps > 0)
             self._is_between_updates = not self._updates
 
     def before_step(self, optimizer: Any) -> None:
-        if self._is_own_thread():
+        if self.is_own_thread():
             if self.keeper is not None and self.keeper.witness is not None:
                 self.keeper.witness.note_optimizer(optimizer)
             self._count(is_update=True)
@@ -471,7 +477,7 @@ class Course:
 
     def after_step(self) -> None:
         """Lightning and LBFGS make their backward passes inside the step."""
-        if self._is_own_thread():
+        if self.is_own_thread():
             self._is_between_updates, self._is_in_update = True, False
 
     def _count(self, is_update: bool) -> None:

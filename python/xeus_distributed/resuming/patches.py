@@ -15,6 +15,7 @@ from ..common.import_hooks import when_imported
 from ..common.private_names import relied_on
 
 _ADAPTERS = {
+    "importlib._bootstrap": "python.adapt",
     "numpy.random": "numpy.adapt",
     "torch": "torch.adapt",
     "safetensors.torch": "torch.adapt_safetensors",

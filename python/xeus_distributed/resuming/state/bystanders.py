@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Set, Sized
 from types import FunctionType
 from typing import Any
 
@@ -11,7 +11,7 @@ from ...common.installed import users_files
 from ...transfer.sent_generators import is_generator
 from . import bulk, slots
 from .kinds import CONTAINERS, Kind
-from .observation import Observation
+from .observation import Comparison, Observation
 from .walk import Root, Walk, users_names_in
 
 _FOR_A_VARIABLE, _FOR_ALL = 1000, 20_000
@@ -60,6 +60,19 @@ def observe(walk: Walk) -> Observation:
     budget = _Budget()
     walk.take_in(_other_variables(walk, budget), budget.admits)
     return Observation(walk)
+
+
+def observe_imports(walk: Walk, before: Observation, modules: Set[str]) -> None:
+    """Adds modules that a turn has just imported. A later run imports them before it applies a point."""
+    later, is_known = observe(walk), Comparison(before, walk).is_same_object
+    for address, seen in later.seen.items():
+        if slots.namespace_of(seen.path) in modules and not is_known(walk.found[address]):
+            # Without a digest, an array counts as changed. The later import may draw other numbers for it.
+            before.seen[address] = seen._replace(digest=None) if seen.kind is Kind.BULK else seen
+            before.bystanders.update(later.bystanders & {address})
+    variables = {key: mark for key, mark in later.variables.items() if key[0] in modules}
+    before.variables.update(variables)
+    before.bystanders.update(later.bystanders & variables.keys())
 
 
 def catch_up(walk: Walk, before: Observation) -> None:

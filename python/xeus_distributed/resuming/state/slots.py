@@ -9,6 +9,7 @@ import gc
 import itertools
 import re
 import sys
+import threading
 from collections.abc import Iterator
 from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
@@ -56,6 +57,10 @@ def text_of(path: Path) -> str:
     if isinstance(holder, str):
         return f"{text_of(holder)}{key}"
     return text_of(holder) + ("" if how == "memory" else f"[{key!r}]" if how in ("item", "at") else f".{key}")
+
+
+def namespace_of(path: Path) -> str:
+    return path if isinstance(path, str) else namespace_of(path[0])
 
 
 def in_path(step: Step, place: int, count: int) -> Step:
@@ -106,6 +111,8 @@ def of(value: Any) -> Slots:
         attributes.pop("_iterator", None)
     elif instance_of(value, "numpy.random", "Generator"):
         slots["field", "bit_generator"] = value.bit_generator
+    elif issubclass(cls, threading.local):
+        slots["field", "__dict__"] = threading.local.__getattribute__(value, "__dict__")
     elif cls is CachedFunction and value.cache_info().maxsize is None:
         # A cached function may draw. A bounded cache keeps its results in links that only compiled code can make.
         caches = (part for part in gc.get_referents(value) if type(part) is dict and part is not vars(value))

@@ -162,6 +162,10 @@ class Walk:
                 self.variables[namespace, name] = values[name]
                 self._enter(values[name], (namespace, ("item", name)), None)
 
+    def _enter_module(self, name: str) -> None:
+        if name != "__main__" and is_users_module(name):
+            self._enter_names(name, sorted(vars(sys.modules[name])))
+
     def _enter_all_if_reachable(self, home: dict[str, Any], names: Iterable[str]) -> None:
         if not _REACH_ANY_GLOBAL.isdisjoint(names):
             keys = ((home["__name__"], name) for name in users_names_in(home))
@@ -176,8 +180,8 @@ class Walk:
         is_users, is_weight = holder is None or holder.is_users, holder is not None and holder.is_weight
         is_needed = holder is None or (holder.is_needed and not issubclass(type(holder.value), self._launchers))
         if kind is Kind.CODE:
-            if issubclass(cls, ModuleType) and is_users_module(name := value.__name__) and name != "__main__":
-                self._enter_names(name, sorted(vars(value)))
+            if issubclass(cls, ModuleType):
+                self._enter_module(value.__name__)
             elif cls in (FunctionType, BuiltinFunctionType) and id(value) not in self._functions:
                 self._functions.add(id(value))
                 self._opaque.append(Found(value, kind, path, {}, None, is_users, False, is_needed))
@@ -218,6 +222,8 @@ class Walk:
                 self.assigned.update((home["__name__"], name) for name in names.stores)
                 self._enter_names(home["__name__"], [*names.now, *names.later, *sorted(names.stores)])
                 self._enter_all_if_reachable(home, (*names.now, *names.later))
+                for name in sorted(names.imports):
+                    self._enter_module(name)
 
 
 class Finder:
