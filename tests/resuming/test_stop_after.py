@@ -102,6 +102,14 @@ def test_a_stop_starts_no_further_training_and_no_point_holds_partial_results(se
     assert sessions.kernel.value("[run.state for run in __import__('xeus_distributed').runs()]") == ["done", "done"]
 
 
+def test_a_later_cell_with_the_same_code_is_told_how_to_differ(sessions):
+    sessions.run(PLAIN, AT_ONCE)
+    sessions.kernel.ok("optimizer = torch.optim.SGD(model.parameters(), 0.5)")
+    assert "add a line such as `phase = 2`" in sessions.run(PLAIN, AT_ONCE, runs_above=False).text
+    below = sessions.run(PLAIN._replace(cell=f"phase = 2\n{LOOP}"), AT_ONCE, runs_above=False)
+    assert below.status == "ok" and "takes no resume points" in below.text, below.text
+
+
 def test_stop_after_needs_no_resuming(sessions):
     stopped = sessions.run(NOTEBOOKS["ddp"], "stop_after=1e-9")
     assert stopped.steps == 1 and "partial" in stopped.text and not sessions.has_point()

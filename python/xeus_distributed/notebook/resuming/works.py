@@ -181,7 +181,7 @@ class Works:
                     return earlier, work, f"the cell runs from its top, and takes over the batches of the run {name}"
                 return earlier, work, f"the cell runs from its top, since the run {name} has left no resume point"
             if differences and not refusal and not (earlier.is_finished and has_finished):
-                refusal = _refusal(earlier, differences)
+                refusal = _refusal(earlier, differences, is_own=earlier.notes["work"] in self._own)
         if not (refusal or has_finished):
             for earlier in found:
                 if earlier.has_points and not earlier.is_finished and _is_edit_of(earlier, body):
@@ -347,13 +347,15 @@ def _files_left_by(earlier: EarlierWork) -> list[str]:
     return [os.path.relpath(path) for path in sorted(paths, key=os.path.getmtime, reverse=True)]
 
 
-def _refusal(earlier: EarlierWork, differences: list[str]) -> str:
+def _refusal(earlier: EarlierWork, differences: list[str], is_own: bool = False) -> str:
     named = _listed(differences)
     cures = "Make it as it was"
     if differences != [_CODE]:
         cures += ": what is drawn at random needs a seed, and a list from a set needs sorted(). "
         if written := _files_left_by(earlier):
             cures += f"If a cell above loads what that run wrote ({_listed(written)}), leave the loading out. "
+        if is_own:
+            cures += "If that run is of another cell with the same code, add a line such as `phase = 2` to this one. "
         cures += "If the change does not matter to the training, write resume=always"
     return (
         f"resume=on cannot go on with the run {earlier.runs[-1].name}, since this has changed: {named}. "
