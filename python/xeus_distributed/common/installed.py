@@ -24,7 +24,9 @@ _INSTALL_FOLDERS = tuple(
 )
 
 
-def is_installed_file(path: str) -> bool:
+def is_installed_file(place: str | os.PathLike[str]) -> bool:
+    """A module's spec may list its folders as `Path` objects, as that of transformers does."""
+    path = os.fspath(place)
     # A .pth file can add another environment's packages.
     return path.startswith(_INSTALL_FOLDERS) or "/site-packages/" in path or "/dist-packages/" in path
 
