@@ -173,6 +173,18 @@ CASES = {
         "own.sum = vars(own).get('sum', 1) + turn",
         "own.sum",
     ),
+    "polars's frames": (
+        "import polars as pl; scores, log = pl.DataFrame({'p': [0] * 6}), pl.DataFrame({'p': [9]})\n"
+        "row, same = pl.Series([0] * 6), (scores,)",
+        "scores[turn, 'p'] = row[turn] = turn + 1; log.extend(scores[turn])",
+        "same[0].rows(), log.rows(), row.to_list()",
+    ),
+    "a package whose spec has a Path": (
+        "import email, pathlib; email.__spec__.submodule_search_locations = [pathlib.Path(*email.__path__)]\n"
+        "def quote(turn):\n    from email import utils\n    return utils.quote(str(turn))",
+        "last = quote(turn)",
+        "last",
+    ),
     "a vocabulary that numbers itself": (
         "import collections, itertools; words = collections.defaultdict(itertools.count().__next__)",
         "words[str(turn)]",

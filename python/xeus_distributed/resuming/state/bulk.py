@@ -17,7 +17,7 @@ from ...transfer import sent_generators
 from ...transfer.fingerprints import exact, storage_digests
 from ...transfer.references import SCALARS
 from .guarded import shared_bytes_of
-from .kinds import CONTAINERS, MANY
+from .kinds import CONTAINERS, MANY, Sorter
 
 _DEPTH_OF_ITERATORS = 4
 _BUFFERS = (io.BytesIO, io.StringIO)
@@ -98,6 +98,7 @@ def can_be_refilled(value: Any) -> bool:
         or type(value) in (*CONTAINERS, *_BUFFERS)
         or sent_generators.is_generator(value)
         or shared_bytes_of(value) is not None
+        or Sorter().is_wrapper(value)
     )
 
 
@@ -123,8 +124,6 @@ def refill(value: Any, contents: Any) -> None:
         storage_digests.bytes_in(value).copy_(contents)
     elif is_array(value):
         value[...] = contents
-    elif type(value) in _BUFFERS:
-        value.__setstate__(contents.__getstate__())
     elif (shared := shared_bytes_of(value)) is not None:
         shared[:] = contents
     elif type(value) is list:
@@ -132,5 +131,7 @@ def refill(value: Any, contents: Any) -> None:
     elif type(value) in CONTAINERS:
         value.clear()
         value.update(contents)
-    else:
+    elif sent_generators.is_generator(value):
         sent_generators.set_state(value, contents)
+    else:
+        value.__setstate__(contents.__getstate__())

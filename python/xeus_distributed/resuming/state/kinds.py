@@ -35,13 +35,16 @@ MANY = 1000
 """The items from which a container of plain data is read as a whole."""
 CONTAINERS = (dict, list, collections.deque, set)
 _DEEPEST = 12
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_IMMUTABLE_TYPE = 1 << 8
+_OF_CLASS_STATEMENTS = 1 << 9 | 1 << 10 | 1 << 14
+"""The flags of a class that is on the heap, can be a base, and is known to the collector."""
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, pathlib.PurePath)
 _FROZEN = (tuple, MethodType, functools.partial, staticmethod, classmethod, property, CachedFunction, threading.local)
 _HOLDERS = (object, *CONTAINERS, collections.OrderedDict, collections.defaultdict, SimpleNamespace, CellType)
 _HANDLES = (io.IOBase, socket.socket, threading.Thread, logging.Logger, logging.Handler)
 _OF_THE_LAUNCH = ("torch.distributed.", "accelerate.state")
 """The modules whose objects say how this process was started, and what it is connected to."""
+_refusing_classes: dict[type, bool] = {}
 
 
 class Kind(enum.Enum):
@@ -74,9 +77,20 @@ def _native_base(cls: type) -> type:
     return next(
         base
         for base in cls.__mro__
-        if base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE
+        if base.__flags__ & (_OF_CLASS_STATEMENTS | _IMMUTABLE_TYPE) != _OF_CLASS_STATEMENTS
         or type(vars(base).get("__new__")) is BuiltinFunctionType
     )
+
+
+def _refuses_pickling(compiled: Any) -> bool:
+    """One object answers for its class, since pickling may take long."""
+    if (cls := type(compiled)) not in _refusing_classes:
+        try:
+            compiled.__reduce_ex__(5)
+        except Exception:
+            # Compiled classes refuse with errors of all kinds.
+            _refusing_classes[cls] = True
+    return _refusing_classes.setdefault(cls, False)
 
 
 class Sorter:
@@ -85,6 +99,7 @@ class Sorter:
     def __init__(self) -> None:
         self._of_class: dict[type, Kind] = {}
         self._may_be_machinery: set[type] = set()
+        self._may_wrap: set[type] = set()
         self._is_machinery: dict[int, bool] = {}
         self.is_users_class: Callable[[Any], bool] = functools.cache(is_users_class)
         self._training = (*module_classes(), *optimizer_classes())
@@ -97,15 +112,20 @@ class Sorter:
 
     def kind_of(self, value: Any) -> Kind:
         cls = type(value)
-        if (kind := self._of_class.get(cls)) is None:
-            kind = self._of_class[cls] = self._kind_of_instances(value)
-        if kind is Kind.CODE:
+        if (kind := self._of_class.get(cls) or self._kind_of_class(value)) is Kind.CODE:
             is_users = is_users_function(value) if cls is FunctionType else False
             is_users |= issubclass(cls, type) and self.is_users_class(value) and not issubclass(value, enum.Enum)
             return Kind.HOLDER if is_users else kind
         if issubclass(cls, guarded.CLASSES):
             return Kind.FIXED if guarded.is_channel(value) else kind
+        if cls in self._may_wrap and self.is_wrapper(value):
+            return Kind.BULK
         return Kind.FIXED if cls in self._may_be_machinery and self._holds_handle(value, 0) else kind
+
+    def _kind_of_class(self, value: Any) -> Kind:
+        if (cls := type(value)) not in self._of_class:
+            self._of_class[cls] = self._kind_of_instances(value)
+        return self._of_class[cls]
 
     def _kind_of_instances(self, value: Any) -> Kind:
         cls = type(value)
@@ -136,7 +156,16 @@ class Sorter:
             if str(cls.__module__).startswith(_OF_THE_LAUNCH):
                 return Kind.FIXED
             self._may_be_machinery.add(cls)
+        elif hasattr(cls, "__setstate__"):
+            self._may_wrap.add(cls)
         return Kind.HOLDER
+
+    def is_wrapper(self, value: Any) -> bool:
+        """Whether its state is in one compiled part that only its own methods can store, as a polars frame's is."""
+        if self._kind_of_class(value) is not Kind.HOLDER or type(value) not in self._may_wrap:
+            return False
+        parts = [part for part in paths.attributes_of(value).values() if self._kind_of_class(part) is not Kind.ATOM]
+        return len(parts) == 1 and self._kind_of_class(parts[0]) is Kind.BULK and _refuses_pickling(parts[0])
 
     def is_machinery(self, value: Any) -> bool:
         return self.kind_of(value) is Kind.FIXED
@@ -154,8 +183,7 @@ class Sorter:
         cls = type(part)
         if issubclass(cls, _HANDLES) or is_lock(part):
             return not issubclass(cls, logging.Logger)
-        if cls not in self._of_class:
-            self._of_class[cls] = self._kind_of_instances(part)
+        self._kind_of_class(part)
         is_small_container = cls in (dict, list, tuple) and len(part) < MANY
         return (is_small_container or cls in self._may_be_machinery) and self._holds_handle(part, depth)
 
