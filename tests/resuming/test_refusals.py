@@ -144,6 +144,16 @@ def test_other_data_in_a_file_stops_the_run_before_a_step(sessions, cell, cause)
             "for turn in range(4):\n    step()\n    log[str(turn)] = turn\n    say()\nlog.close()",
             "the file log.h5 stays open for writing",
         ),
+        (
+            "from PIL import Image, ImageDraw\npen = ImageDraw.Draw(Image.new('L', (4, 1)))",
+            "for turn in range(4):\n    pen.point((turn, 0), 9)\n    step()\n    say()",
+            "`pen.im` is part of a changing Image",
+        ),
+        (
+            "import weakref\nturns = weakref.WeakKeyDictionary()",
+            "for turn in range(4):\n    turns[model] = turn\n    step()\n    say()",
+            "`turns.data[0]` cannot be saved",
+        ),
         ("", "list(map(lambda _: (step(), say()), range(4)))", "outside any loop"),
     ],
 )

@@ -185,6 +185,11 @@ CASES = {
         "last = quote(turn)",
         "last",
     ),
+    "an image": (
+        "from PIL import Image, ImageDraw; sheet = Image.new('L', (6, 1))",
+        "pen = ImageDraw.Draw(sheet); pen.point((turn, 0), turn + 1); del pen",
+        "sheet.tobytes()",
+    ),
     "a vocabulary that numbers itself": (
         "import collections, itertools; words = collections.defaultdict(itertools.count().__next__)",
         "words[str(turn)]",

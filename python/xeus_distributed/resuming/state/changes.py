@@ -62,6 +62,8 @@ class Changes:
         edits = ((found, self._edit_of(found)) for found in old if found.kind is Kind.HOLDER)
         self._edits = [(found, edit) for found, edit in edits if edit is not None]
         self._refilled = [found.value for found in old if comparison.has_new_contents(found)]
+        for wrapper in filter(now.sorter.is_wrapper, self._refilled):
+            self._require_sole_holder(wrapper)
         unchanged = [found for found in old if found.kind is Kind.BULK and not comparison.has_new_contents(found)]
         inputs = (found for found in unchanged if id(found.value) not in before.bystanders)
         weights = _smallest([found for found in inputs if found.is_weight and bulk.is_storage(found.value)])
@@ -82,6 +84,12 @@ class Changes:
             for found in itertools.islice(filter(self._is_users_unchanged_container, old), _MOST_ORDERS)
             if (order := orders.of_container(found.value)) is not None
         ]
+
+    def _require_sole_holder(self, wrapper: Any) -> None:
+        """A wrapper is refilled with a new compiled part, and a PIL image's `Draw` would go on using the old one."""
+        for part in vars(wrapper).values():
+            if (seen := self._before.seen.get(id(part))) and seen.kind is Kind.FIXED and seen.cls is type(part):
+                raise CannotSave(f"`{slots.text_of(seen.path)}` is part of a changing {type(wrapper).__name__}")
 
     def _is_users_unchanged_container(self, found: Found) -> bool:
         seen = self._before.seen[id(found.value)]
@@ -178,15 +186,17 @@ class Changes:
         for found, (_, changed, _, order) in self._edits:
             if not self._pickling_error_of(changed):
                 continue
+            marks = self._before.seen[id(found.value)].marks
             for step, part in list(changed.items()):
                 if (error := self._pickling_error_of(part)) is None:
                     continue
                 # What a library cannot pickle of its own is a cache or a connection, which it makes again.
                 is_cache = not (is_model_or_optimizer(part) or issubclass(type(part), type))
-                if not (self._is_output(part) if found.is_users else is_cache):
+                is_half_of_new_pair = isinstance(found.value, dict) and step[0] == "at" and step not in marks
+                if is_half_of_new_pair or not (self._is_output(part) if found.is_users else is_cache):
                     raise _refusal((found.path, step), part, error)
                 del changed[step]
-                if order is not None and step in order and step not in self._before.seen[id(found.value)].marks:
+                if order is not None and step in order and step not in marks:
                     order.remove(step)
 
     def _is_output(self, value: Any) -> bool:

@@ -27,6 +27,7 @@ from typing import Any
 from ...common.installed import is_installed_file, is_users_module
 from ...common.kinds import CachedFunction, is_lock
 from ...transfer import frameworks, paths
+from ...transfer.fingerprints.exact import as_plain_data
 from ...transfer.graph import classes_named, module_classes, optimizer_classes, tensor_classes
 from ...transfer.sent_generators import is_generator
 from . import guarded
@@ -80,6 +81,10 @@ def _native_base(cls: type) -> type:
         if base.__flags__ & (_OF_CLASS_STATEMENTS | _IMMUTABLE_TYPE) != _OF_CLASS_STATEMENTS
         or type(vars(base).get("__new__")) is BuiltinFunctionType
     )
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (dict, list, tuple) and len(value) < MANY and as_plain_data(value) is not None
 
 
 def _refuses_pickling(compiled: Any) -> bool:
@@ -164,7 +169,8 @@ class Sorter:
         """Whether its state is in one compiled part that only its own methods can store, as a polars frame's is."""
         if self._kind_of_class(value) is not Kind.HOLDER or type(value) not in self._may_wrap:
             return False
-        parts = [part for part in paths.attributes_of(value).values() if self._kind_of_class(part) is not Kind.ATOM]
+        attributes = paths.attributes_of(value).values()
+        parts = [part for part in attributes if self._kind_of_class(part) is not Kind.ATOM and not _is_plain(part)]
         return len(parts) == 1 and self._kind_of_class(parts[0]) is Kind.BULK and _refuses_pickling(parts[0])
 
     def is_machinery(self, value: Any) -> bool:
