@@ -52,7 +52,7 @@ int pass_on_file_changes(const char* event, PyObject* arguments, void* listener)
 {
     const std::string_view name = event;
     const bool is_change = name == "os.rename" || name == "os.remove" || name == "shutil.rmtree" ||
-                           name == "os.symlink" || name == "os.link" || name == "os.mkdir" ||
+                           name == "os.symlink" || name == "os.link" || name == "os.mkdir" || name == "os.rmdir" ||
                            name == "sqlite3.connect" || (name == "open" && may_write(name, arguments));
     if (!is_change || Py_IsInitialized() == 0)
     {

@@ -435,6 +435,21 @@ def test_a_folder_that_the_cell_moves_is_not_there_before(sessions):
     assert_goes_on(sessions, Notebook(SPLIT, MODEL, cell), stops=4)
 
 
+@pytest.mark.parametrize("clearing", ["shutil.rmtree('out')", "os.remove('out/new/model.pt'); os.rmdir('out/new')"])
+def test_a_folder_that_turns_empty_stays(sessions, clearing):
+    cell = f"""
+        for fold in range(3):
+            for turn in range(2):
+                step()
+                torch.save(model.state_dict(), "out/new/model.pt")
+            {clearing}
+            os.makedirs("out/new")
+        outcome = digests(model=model), os.listdir("out/new")
+    """
+    above = f"{MODEL}import shutil; os.makedirs('out/new', exist_ok=True)"
+    assert_goes_on(sessions, Notebook(SPLIT, above, cell), stops=4)
+
+
 ADD_ROW = """
 import pandas, polars
 def rows():

@@ -30,10 +30,18 @@ class Event(NamedTuple):
     name: str
     """The path from the notebook's folder, if the file is inside it."""
     what: Literal[
-        "made", "overwritten", "deleted", "cleared away", "changed by others", "grew unseen", "made folder", "prepared"
+        "made",
+        "overwritten",
+        "deleted",
+        "cleared away",
+        "changed by others",
+        "grew unseen",
+        "made folder",
+        "emptied folder",
+        "prepared",
     ]
     """A run deletes what it has written itself, and clears away folders and others' files. Before its first step, it
-    prepares folders and the files in them."""
+    prepares folders and the files in them. It empties a folder that it has found by clearing it away and making it."""
     appends: bool = False
     original: str = ""
     """What tells the copy of an overwritten file from other works' copies."""
@@ -175,18 +183,25 @@ class FileHistory:
         """The folders that the runs have made, each with the ranks that did."""
         self.prepared: set[str] = set()
         self.began_at, lines = _lists_of(runs)
+        emptied = []
         for writer, *fields in map(json.loads, lines):
             path = os.path.join(folder, fields[0])
             if fields[1] == "cleared away":
                 self.cleared_away.add(path)
             elif fields[1] == "made folder":
                 self.folders[path].append(writer)
+            elif fields[1] == "emptied folder":
+                emptied.append((path, writer))
             elif fields[1] == "prepared":
                 self.prepared.add(path)
             else:
                 self.events[path].append(Event(*fields))
             if fields[1] in ("made", "overwritten") and writer not in self._writers[path]:
                 self._writers[path].append(writer)
+        for path, writer in emptied:
+            # A later run has such a folder from its point, and takes it for one of its own.
+            if others := [other for other in self.folders.pop(path, ()) if other != writer]:
+                self.folders[path] = others
         self._runs, self._lives = earlier, [_life_of(run) for run in earlier if _has_shown_life(run)]
         self._alive_at = max((life.latest_end for life in self._lives), default=math.inf)
         self._alive_again_at = math.inf if present is None else present.started_at()

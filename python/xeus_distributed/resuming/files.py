@@ -74,6 +74,8 @@ class Files:
         self._overwritten: set[str] = set()
         self._folders: set[str] = set()
         """Those that the cell has made."""
+        self._found_folders: set[str] = set()
+        """Those that were there before the cell, and that it has deleted or moved."""
         self._prepared: set[str] = set()
         """The files that it has made in them before its first step."""
         self._cleared_away: dict[str, int] = {}
@@ -104,7 +106,7 @@ class Files:
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         # `rmtree` removes each file by its name in an open folder, and has announced the whole folder before.
-        is_inside_tree = event == "os.remove" and arguments[1] not in (None, -1)
+        is_inside_tree = event in ("os.remove", "os.rmdir") and arguments[1] not in (None, -1)
         if not self._is_cells_thread() or is_inside_tree:
             return
         # An error here would be raised in the user's call.
@@ -122,6 +124,9 @@ class Files:
                 if arguments[2] in (None, -1):
                     self._note_folder(path)
                 return
+            if event == "os.rmdir":
+                self._found_folders.update({path} - self._folders if os.path.isdir(path) else ())
+                return
             if event in ("os.symlink", "os.link"):
                 self.note_written(arguments[1])
                 return
@@ -131,6 +136,7 @@ class Files:
             if self.is_unwritten(path) and not self._is_temporary(name := self._name_of(path)):
                 self.events.add(Event(name, "cleared away"))
                 self._cleared_away[path] = time.time_ns()
+                self._found_folders.update({folder for folder, _, _ in os.walk(path)} - self._folders)
             with self._unheard():
                 self._before_removal(path, inside)
             if event == "os.rename":
@@ -150,7 +156,7 @@ class Files:
         is_users = self.is_unwritten(os.path.join(path, "file")) and not self._is_temporary(name := self._name_of(path))
         if is_users and not os.path.lexists(path):
             self._folders.add(path)
-            self.events.add(Event(name, "made folder"))
+            self.events.add(Event(name, "emptied folder" if path in self._found_folders else "made folder"))
             if not self._progress.has_trained():
                 self.events.add(Event(name, "prepared"))
 
