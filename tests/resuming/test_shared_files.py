@@ -210,6 +210,21 @@ def test_a_folder_that_one_rank_deleted_does_not_return_with_anothers_point(sess
         assert [path.name for path in sessions.folder.glob("checkpoint*")] == ["checkpoint1"]
 
 
+def test_a_log_that_a_turn_begins_with_its_header_has_each_row_once(sessions):
+    cell = """
+        for turn in range(6):
+            step()
+            if turn == 0:
+                open("table", "w").write("header\\n")
+            outcome = open("table", "a").write(f"{turn}\\n")
+    """
+    for number, options in enumerate((AT_ONCE, AT_ONCE, RESUME)):
+        run_all(sessions, (PLAIN._replace(cell=cell), options), f"open('table', 'a').write('below{number}\\n')")
+    rows = (sessions.folder / "table").read_text().split()
+    assert sorted(rows) == [*"012345", "below0", "below1", "below2", "header"]
+    assert_no_other_versions(sessions)
+
+
 def test_a_file_that_a_cell_above_makes_again_is_no_edit(sessions):
     cell = PLAIN._replace(cell="for turn in range(3):\n    outcome = step(), open('best', 'w').write(str(turn))")
     for options in (AT_ONCE, RESUME, RESUME):

@@ -184,6 +184,9 @@ class ReturningFiles(Files):
     def _part_logs_from_others(self, paths: set[str], logs: set[str], shared: set[str]) -> set[str]:
         """Takes out of the logs what others have added. Returns those that a takeover may then undo."""
         if self._takeover is None:
+            # A turn may begin a file with its header, and only then append to it, as Lightning's logger does.
+            made = (path for path in paths if self._history.has(path, "made"))
+            logs = logs | set(filter(self._history.end_of_log, made))
             for path in logs - shared:
                 self._additions.take_out(self._history, path)
             for path in logs:
@@ -196,7 +199,7 @@ class ReturningFiles(Files):
     def put_in_additions(self, only_existing: bool = False) -> None:
         """For when the logs are as far as the earlier runs' points take them."""
         with self._unheard():
-            for path in filter(self._history.is_appended_to, self._history.events):
+            for path in self._history.events:
                 if os.path.exists(path) or not only_existing:
                     self._additions.put_in(path)
 
