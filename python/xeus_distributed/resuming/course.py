@@ -160,7 +160,8 @@ class Course:
 
     def _say_what_happens(self, keeper: Keeper) -> None:
         if (last := keeper.last_of_earlier_run) is not None and keeper.was_finished:
-            self._say(f"resume=on: the run {last.job.name} has finished this training, so its results are taken over")
+            work = "a trial" if self._team.is_trial else "this training"
+            self._say(f"resume=on: the run {last.job.name} has finished {work}, so its results are taken over")
         elif last is not None:
             updates = last.position.facts["updates"] or last.entry.step
             self._say(f"resume=on: going on from step {updates:,} of the run {last.job.name}")

@@ -402,7 +402,10 @@ class Keeper:
     def finish(self, steps: int) -> None:
         """Notes that the cell has run to its end, so that the store may let go of its points when it needs the room."""
         if self.pending and not self.was_finished:
-            raise ResumeError("the cell has ended without coming to the loop that it had left unfinished")
+            raise ResumeError(
+                "the cell has ended without coming to the loop that it had left unfinished. If it skips the training "
+                "when a file exists, and another cell has saved partial results there, delete that file"
+            )
         self.take_back_crossed_points()
         self.discard_draft()
         self._files.put_in_additions()
