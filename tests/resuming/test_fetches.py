@@ -95,6 +95,32 @@ def test_a_loop_goes_on_if_a_replay_gives_what_later_turns_need(sessions, batche
     assert_goes_on(sessions, over(batches, change), stops=2)
 
 
+MINING = """
+class Caching(Dataset):
+    def __init__(self):
+        self.cache, self.visits = {}, [{"count": 0} for _ in X]
+        self.rows = [row.clone() for row in X]
+
+    def __getitem__(self, index):
+        self.visits[index]["count"] += 1
+        self.rows[index] *= 2
+        return self.cache.setdefault(index, torch.randn(12)) + self.rows[index], Y[index], index
+
+losses, rows = np.ones(96), Caching()
+draws = lambda: (np.random.choice(96, 8, p=losses / losses.sum()).tolist() for _ in range(8))
+"""
+
+
+def test_fetches_that_depend_on_the_turns_leave_nothing_of_their_replay(sessions):
+    cell = """
+        for x, y, indices in DataLoader(rows, batch_sampler=draws()):
+            losses[indices] = 5
+            step(x, y)
+        outcome = digests(model=model, rows=vars(rows))
+    """
+    assert_goes_on(sessions, Notebook(SPLIT, MODEL + MINING, cell), stops=4)
+
+
 def test_a_trainer_goes_on_over_a_buffer(sessions):
     above = f"""{LANGUAGE}
 class Buffered(torch.utils.data.IterableDataset):

@@ -36,6 +36,7 @@ from .shelf import label_of
 from .state import bulk, bystanders, draws, graphs, guarded, names_of_files
 from .state.changes import Changes, LoadedChanges
 from .state.kinds import Kind
+from .state.replaying import side_effects_undone
 from .state.walk import Walk
 from .team import Folder, Team
 from .witness import Witness
@@ -366,7 +367,8 @@ class Keeper:
         beside = _Beside(*changes.extra)
         self._team.go_on_from(beside.history)
         if fetch is not None:
-            loop.replay(fetch, point.position.turn, beside.fetches)
+            with side_effects_undone(loop.scope):
+                loop.replay(fetch, point.position.turn, beside.fetches)
         of_torch.start_workers(beside.loaders)
         of_torch.lay_out_buckets(beside.buckets)
         of_torch.skip_hooks(beside.hooks)

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
 import gc
 import io
+import itertools
 import operator
 import pickle
 import sys
 import warnings
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ... import _core
@@ -104,6 +107,12 @@ def can_be_refilled(value: Any) -> bool:
 
 def size_of(value: Any) -> int:
     return int(value.nbytes() if is_storage(value) else value.nbytes if is_array(value) else sys.getsizeof(value))
+
+
+def smallest(values: Iterable[Any], room: int) -> list[Any]:
+    """As many as fit into that many bytes."""
+    ordered = sorted(values, key=size_of)
+    return ordered[: bisect.bisect_right(list(itertools.accumulate(map(size_of, ordered))), room)]
 
 
 def copy_of(value: Any) -> Any:

@@ -66,8 +66,9 @@ class Changes:
             self._require_sole_holder(wrapper)
         unchanged = [found for found in old if found.kind is Kind.BULK and not comparison.has_new_contents(found)]
         inputs = (found for found in unchanged if id(found.value) not in before.bystanders)
-        weights = _smallest([found for found in inputs if found.is_weight and bulk.is_storage(found.value)])
-        self._refilled += (found.value for found in weights.values())
+        storages = (found.value for found in inputs if found.is_weight and bulk.is_storage(found.value))
+        weights = {id(storage): storage for storage in bulk.smallest(storages, _UNCHANGED_WEIGHTS)}
+        self._refilled += weights.values()
         if is_trial:
             self._refilled = []
         else:
@@ -95,7 +96,11 @@ class Changes:
         seen = self._before.seen[id(found.value)]
         if not (found.is_users and seen.is_needed and found.slots and seen.cls in (list, tuple, dict)):
             return False
-        return not self._comparison.has_changed(found)
+        if self._comparison.has_changed(found):
+            return False
+        # An order also follows from what the rows hold.
+        rows = (self._now.found.get(id(row)) for row in found.slots.values() if type(row) in (list, dict))
+        return not any(row is not None and self._comparison.has_changed(row) for row in rows)
 
     def _edit_of(self, found: Found) -> Edit | None:
         seen = self._before.seen[id(found.value)]
@@ -213,14 +218,6 @@ def _refusal(path: Path, value: Any, error: Exception) -> CannotSave:
     if hasattr(type(value), "__next__"):
         return CannotSave(f"`{slots.text_of(path)}` is an iterator whose place cannot be saved")
     return CannotSave(f"`{slots.text_of(path)}` cannot be saved ({type(error).__name__}: {error})")
-
-
-def _smallest(weights: Iterable[Found]) -> dict[int, Found]:
-    chosen, room = {}, _UNCHANGED_WEIGHTS
-    for found in sorted(weights, key=lambda weight: bulk.size_of(weight.value)):
-        if (room := room - bulk.size_of(found.value)) >= 0:
-            chosen[id(found.value)] = found
-    return chosen
 
 
 def _contents_of(value: Any) -> Any:

@@ -20,15 +20,13 @@ class Start:
 
     def __init__(self, scope: Scope) -> None:
         self._scope, walk = scope, Walk(scope, with_assigned=False)
-        self._before, self._copies, room = bystanders.observe(walk), dict[int, Any](), _MOST_BYTES
+        self._before = bystanders.observe(walk)
         whole = (
             found.value
             for found in walk.found.values()
             if found.kind is Kind.BULK and bulk.can_be_refilled(found.value)
         )
-        for value in sorted(whole, key=bulk.size_of):
-            if (room := room - bulk.size_of(value)) >= 0:
-                self._copies[id(value)] = bulk.copy_of(value)
+        self._copies = {id(value): bulk.copy_of(value) for value in bulk.smallest(whole, _MOST_BYTES)}
         self._rows = {at: list(map(bulk.copy_of, rows.all)) for at, rows in self._before.rows.items()}
         self._left_at: dict[int, Path] = {}
         self._left_variables: dict[tuple[str, str], Mark] = {}
