@@ -102,12 +102,21 @@ def test_a_stop_starts_no_further_training_and_no_point_holds_partial_results(se
     assert sessions.kernel.value("[run.state for run in __import__('xeus_distributed').runs()]") == ["done", "done"]
 
 
-def test_a_later_cell_with_the_same_code_is_told_how_to_differ(sessions):
-    sessions.run(PLAIN, AT_ONCE)
-    sessions.kernel.ok("optimizer = torch.optim.SGD(model.parameters(), 0.5)")
-    assert "add a line such as `phase = 2`" in sessions.run(PLAIN, AT_ONCE, runs_above=False).text
-    below = sessions.run(PLAIN._replace(cell=f"phase = 2\n{LOOP}"), AT_ONCE, runs_above=False)
-    assert below.status == "ok" and "takes no resume points" in below.text, below.text
+@pytest.mark.parametrize("options", [SPLIT, "nprocs=1 pull=model,optimizer,outcome"])
+def test_a_later_cell_with_the_same_code_waits_for_a_partial_one(sessions, options):
+    notebook = PLAIN._replace(options=options, cell=LOOP.replace("40", "3"))
+
+    def run_all(resuming):
+        sessions.forget()
+        sessions.run(notebook, resuming)
+        sessions.kernel.ok("optimizer = torch.optim.SGD(model.parameters(), 0.5)")
+        return sessions.run(notebook, resuming, runs_above=False)
+
+    unbroken = run_all("")
+    waiting = run_all(AT_ONCE)
+    assert (waiting.status, waiting.steps) == ("ok", 0) and "changed: `optimizer`" in waiting.text, waiting.text
+    assert [run_all(AT_ONCE).status for _ in range(3)] == ["ok"] * 3
+    assert run_all(RESUME).outcome == unbroken.outcome
 
 
 def test_stop_after_needs_no_resuming(sessions):

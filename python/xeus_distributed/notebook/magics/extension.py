@@ -10,7 +10,9 @@ from typing import Any
 from IPython.core.magic import no_var_expand
 
 from ... import _core, children
+from ...common import notices
 from ...transfer import sources
+from ..left_out import LeftOut
 from ..text.expansion import expander
 from . import commands, completion
 from .first_line import join_continued, move_magic_to_top
@@ -76,8 +78,11 @@ class Magics:
             __tracebackhide__ = True
             if line.strip() in _ASKS_FOR_HELP:
                 return print(_CELL_HELP)
-            with self.state.plain_errors():
-                error = state.run_cell(*join_continued(line, cell))
+            try:
+                with self.state.plain_errors():
+                    error = state.run_cell(*join_continued(line, cell))
+            except LeftOut as refusal:
+                return notices.say(str(refusal))
             if error is not None:
                 raise error
 

@@ -18,6 +18,9 @@ class PartialCells:
         self._places: dict[str, int] = {}
         """By its digest, how many cells came before each."""
 
+    def __contains__(self, cell: str) -> bool:
+        return cell in self._places
+
     def add(self, cell: str) -> None:
         self._places[cell] = len(_cells_so_far()) - 1
 

@@ -24,6 +24,7 @@ from ...resuming.state.draws import Draws
 from ...resuming.state.draws import read as read_draws
 from ...resuming.state.rewinding import Start
 from ...resuming.state.walk import Scope
+from ..left_out import LeftOut
 from ..text.body import Body
 from . import inputs, weights
 from .clearing import hold_back_later_work, undo_lost_runs
@@ -113,7 +114,7 @@ class Works:
         arguments = call[1] and f"{call[1]} {repeats}"
         found = [candidate for candidate in found if candidate.notes["arguments"] == arguments]
         caller = _hint_at(self._text_of_running_cell()) if arguments else ""
-        earlier, work, plan["why_anew"] = self._choose(body, now, arguments, caller, found, options.resumes_always)
+        earlier, work, plan["why_anew"] = self._choose(body, now, arguments, caller, found, options)
         if work is None:
             salt = os.urandom(16).hex()
             key = now.seal(now.digests, salt)
@@ -157,10 +158,10 @@ class Works:
         return {**plan, "work": work.notes["work"], "key": work.key, "how_to_start_again": again}, work
 
     def _choose(
-        self, body: Body, now: Inputs, arguments: str, caller: str, found: list[EarlierWork], despite_changes: bool
+        self, body: Body, now: Inputs, arguments: str, caller: str, found: list[EarlierWork], options: _core.Options
     ) -> tuple[EarlierWork | None, Work | None, str]:
         """Two cells may have one text, as `trainer.train()` is, so any work that fits comes before a refusal."""
-        cell, refusal = _digest_of(body), ""
+        cell, refusal = _digest_of(body), None
         for earlier in found:
             if (own := self._own.get(earlier.notes["work"])) is not None:
                 own.is_finished |= earlier.is_finished
@@ -168,7 +169,7 @@ class Works:
         has_finished = any(own.is_finished for own in alike)
         done_here = [known for known in alike if known.is_finished and not _compare(known.notes, known, now)[1]]
         for earlier, work, differences in self._by_fit(cell, now, caller, found):
-            if differences and despite_changes:
+            if differences and options.resumes_always:
                 notices.say(f"resume=always: this has changed since the first run: {_listed(differences)}")
                 differences.clear()
             # A cell that runs a second time trains again, and another cell that makes the same call has its own work.
@@ -181,13 +182,14 @@ class Works:
                     return earlier, work, f"the cell runs from its top, and takes over the batches of the run {name}"
                 return earlier, work, f"the cell runs from its top, since the run {name} has left no resume point"
             if differences and not refusal and not (earlier.is_finished and has_finished):
-                refusal = _refusal(earlier, differences, is_own=earlier.notes["work"] in self._own)
+                may_be_later_cell = cell in self._partial_cells and options.stop_after is not None
+                refusal = (_left_out if may_be_later_cell else _refusal)(earlier, differences)
         if not (refusal or has_finished):
             for earlier in found:
                 if earlier.has_points and not earlier.is_finished and _is_edit_of(earlier, body):
                     refusal = refusal or _refusal(earlier, [_CODE])
         if refusal:
-            raise UsageError(refusal)
+            raise refusal
         for own in reversed(self._own.values()):
             if own.notes["cell"] == cell and own.left is not None and not _compare(own.notes, own, now)[1]:
                 return None, own, "the stopped run has left no resume point, so the cell starts from the beginning"
@@ -347,17 +349,24 @@ def _files_left_by(earlier: EarlierWork) -> list[str]:
     return [os.path.relpath(path) for path in sorted(paths, key=os.path.getmtime, reverse=True)]
 
 
-def _refusal(earlier: EarlierWork, differences: list[str], is_own: bool = False) -> str:
+def _left_out(earlier: EarlierWork, differences: list[str]) -> UsageError:
+    """Nothing tells a cell that runs again from a later one with its code, whose error would end Run All."""
+    return LeftOut(
+        f"resume=on: this cell has not run. It has the code of the one that stop_after= has left partial, but this has "
+        f"changed: {_listed(differences)}. A later cell runs once that one has finished. If this is the same cell, "
+        f"undo the change. {earlier.how_to_start_again}"
+    )
+
+
+def _refusal(earlier: EarlierWork, differences: list[str]) -> UsageError:
     named = _listed(differences)
     cures = "Make it as it was"
     if differences != [_CODE]:
         cures += ": what is drawn at random needs a seed, and a list from a set needs sorted(). "
         if written := _files_left_by(earlier):
             cures += f"If a cell above loads what that run wrote ({_listed(written)}), leave the loading out. "
-        if is_own:
-            cures += "If that run is of another cell with the same code, add a line such as `phase = 2` to this one. "
         cures += "If the change does not matter to the training, write resume=always"
-    return (
+    return UsageError(
         f"resume=on cannot go on with the run {earlier.runs[-1].name}, since this has changed: {named}. "
         f"{cures}. {earlier.how_to_start_again}"
     )
