@@ -47,7 +47,9 @@ def on_the_rest(unbound: Unbound, contents: Contents) -> list[str]:
 def on_unsaved(unbound: Unbound) -> list[str]:
     notes = (json.loads(task.notes or b"{}") for task in unbound.outcome.tasks)
     names = list(dict.fromkeys(name for of_rank in notes for name in of_rank.get("unsaved", ())))
-    line = f"the cell trained {listed(names)} and did not pull it. The training took under 10 s, so nothing was saved"
+    line = (
+        f"the cell trained {listed(names)} and did not pull it. It trained under 10 s, so nothing was saved to recover"
+    )
     return [line] if names else []
 
 
