@@ -31,9 +31,9 @@ from .pace import Pace
 from .patches import Patches
 from .points import Point
 from .read_files import ReadFiles
-from .state import bystanders, draws, orders
+from .state import draws, orders
 from .state.kinds import is_users_function
-from .state.walk import Scope, Walk
+from .state.walk import Scope
 from .stop_line import StopLine, has_any_stopped
 from .team import Folder, Team
 
@@ -256,9 +256,9 @@ class Course:
 
     def note_imports(self, modules: Set[str]) -> None:
         for loop in self.loops:
-            if loop.before is not None and loop.scope is not None:
+            if self.keeper is not None and loop.before is not None:
                 with self._giving_up_on_errors(loop):
-                    bystanders.observe_imports(Walk(loop.scope, with_assigned=False), loop.before, modules)
+                    self.keeper.observe_imports(loop, modules)
 
     def current(self, site: Site) -> Loop | None:
         return self.loops[-1] if self.loops and self.loops[-1].site is site and self.is_own_thread() else None

@@ -10,7 +10,7 @@ import os
 import pickle
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from importlib import import_module
 from pathlib import Path
 from types import BuiltinMethodType
@@ -231,6 +231,10 @@ class Keeper:
         loop.before = bystanders.observe(walk)
         if self._collectives is None:
             self._collectives = self._team.collectives()
+
+    def observe_imports(self, loop: Loop, modules: Set[str]) -> None:
+        assert loop.scope is not None and loop.before is not None
+        bystanders.observe_imports(Walk(loop.scope, with_assigned=False), loop.before, modules)
 
     def is_alone(self) -> bool:
         self._is_alone &= self._collectives in (None, self._team.collectives())
