@@ -189,9 +189,9 @@ class Sorter:
         cls = type(part)
         if issubclass(cls, _HANDLES) or is_lock(part):
             return not issubclass(cls, logging.Logger)
-        self._kind_of_class(part)
         is_small_container = cls in (dict, list, tuple) and len(part) < MANY
-        return (is_small_container or cls in self._may_be_machinery) and self._holds_handle(part, depth)
+        is_librarys_holder = self._kind_of_class(part) is Kind.HOLDER and cls in self._may_be_machinery
+        return (is_small_container or is_librarys_holder) and self._holds_handle(part, depth)
 
 
 def is_dtensor(value: Any) -> bool:
