@@ -73,6 +73,11 @@ def digest_of(value: Any) -> Digest | None:
     return Digest(contents, reader.has_read_array) if is_complete else None
 
 
+def digest_again(value: Any) -> Digest | None:
+    """For a value that a walk has read as a whole, in either way."""
+    return digest_if_long_and_plain(value) or digest_of(value)
+
+
 def inside_of_iterator(iterator: Any) -> list[Any]:
     """The iterator and the objects just below it, among which are the iterators that it draws from."""
     found, level = [iterator], [iterator]
@@ -93,7 +98,7 @@ def place_of_iterator(iterator: Any) -> Digest:
     return Digest(hash(tuple(marks)), False)
 
 
-def can_be_refilled(value: Any) -> bool:
+def can_be_refilled(value: Any, sorter: Sorter) -> bool:
     is_writable = is_array(value) and value.flags.writeable
     return (
         is_storage(value)
@@ -101,18 +106,36 @@ def can_be_refilled(value: Any) -> bool:
         or type(value) in (*CONTAINERS, *_BUFFERS)
         or sent_generators.is_generator(value)
         or shared_bytes_of(value) is not None
-        or Sorter().is_wrapper(value)
+        or sorter.is_wrapper(value)
     )
 
 
 def size_of(value: Any) -> int:
-    return int(value.nbytes() if is_storage(value) else value.nbytes if is_array(value) else sys.getsizeof(value))
+    """The bytes of its copy, for a value that can be refilled."""
+    if is_storage(value):
+        return int(value.nbytes())
+    if is_array(value):
+        return int(value.nbytes)
+    if (shared := shared_bytes_of(value)) is not None:
+        return len(shared)
+    if type(value) in (*CONTAINERS, *_BUFFERS) or sent_generators.is_generator(value):
+        return sys.getsizeof(value)
+    # Python knows nothing of the memory behind a wrapper, such as an image's pixels.
+    state = value.__getstate__()
+    return sum(map(sys.getsizeof, (state, *gc.get_referents(state))))
 
 
 def smallest(values: Iterable[Any], room: int) -> list[Any]:
     """As many as fit into that many bytes."""
-    ordered = sorted(values, key=size_of)
-    return ordered[: bisect.bisect_right(list(itertools.accumulate(map(size_of, ordered))), room)]
+    ordered = sorted(((size_of(value), value) for value in values), key=operator.itemgetter(0))
+    count = bisect.bisect_right(list(itertools.accumulate(size for size, _ in ordered)), room)
+    return [value for _, value in ordered[:count]]
+
+
+def copies_of_smallest(values: Iterable[Any], room: int, sorter: Sorter) -> dict[int, Any]:
+    """By the value's id, for those that can be refilled."""
+    whole = (value for value in values if can_be_refilled(value, sorter))
+    return {id(value): copy_of(value) for value in smallest(whole, room)}
 
 
 def copy_of(value: Any) -> Any:

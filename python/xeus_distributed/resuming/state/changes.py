@@ -244,7 +244,7 @@ class LoadedChanges:
                 value = finder.follow(path)
             except LookupError:
                 raise ResumeError(f"this run has no `{slots.text_of(path)}`") from None
-            now = bulk.digest_if_long_and_plain(value) or bulk.digest_of(value)
+            now = bulk.digest_again(value)
             if now is None or now.contents != digest:
                 raise ResumeError(f"`{slots.text_of(path)}` holds other data")
 

@@ -142,7 +142,9 @@ class Comparison:
         if found.kind is Kind.FROZEN:
             return not self.changed_slots(found) and not self.removed_slots(found)
         # A container may have shrunk until it is no longer read as a whole.
-        return found.kind is Kind.HOLDER or (found.kind is Kind.BULK and bulk.can_be_refilled(found.value))
+        return found.kind is Kind.HOLDER or (
+            found.kind is Kind.BULK and bulk.can_be_refilled(found.value, self._now.sorter)
+        )
 
     def has_new_contents(self, found: Found) -> bool:
         return found.kind is Kind.BULK and not self._is_whole_unchanged(found)

@@ -18,19 +18,16 @@ def side_effects_undone(scope: Scope) -> Iterator[None]:
     """A point has only what differed from the loop's beginning, so the objects must be as they were then."""
     walk = Walk(scope, with_assigned=False)
     data = (found.value for found in walk.found.values() if found.kind is Kind.BULK and not found.is_weight)
-    copies = [
-        (value, bulk.copy_of(value))
-        for value in bulk.smallest(filter(bulk.can_be_refilled, data), _MOST_BYTES)
-        if not is_generator(value)
-    ]
+    copies = bulk.copies_of_smallest((value for value in data if not is_generator(value)), _MOST_BYTES, walk.sorter)
     yield
     sorter = Sorter()
     for found in walk.found.values():
         if found.kind is Kind.HOLDER and found.is_users:
             _put_back(found, sorter)
-    for value, contents in copies:
-        if (bulk.digest_if_long_and_plain(value) or bulk.digest_of(value)) != walk.found[id(value)].digest:
-            bulk.refill(value, contents)
+    for address, contents in copies.items():
+        found = walk.found[address]
+        if bulk.digest_again(found.value) != found.digest:
+            bulk.refill(found.value, contents)
 
 
 def _put_back(found: Found, sorter: Sorter) -> None:

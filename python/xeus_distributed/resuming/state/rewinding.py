@@ -21,12 +21,8 @@ class Start:
     def __init__(self, scope: Scope) -> None:
         self._scope, walk = scope, Walk(scope, with_assigned=False)
         self._before = bystanders.observe(walk)
-        whole = (
-            found.value
-            for found in walk.found.values()
-            if found.kind is Kind.BULK and bulk.can_be_refilled(found.value)
-        )
-        self._copies = {id(value): bulk.copy_of(value) for value in bulk.smallest(whole, _MOST_BYTES)}
+        whole = (found.value for found in walk.found.values() if found.kind is Kind.BULK)
+        self._copies = bulk.copies_of_smallest(whole, _MOST_BYTES, walk.sorter)
         self._rows = {at: list(map(bulk.copy_of, rows.all)) for at, rows in self._before.rows.items()}
         self._left_at: dict[int, Path] = {}
         self._left_variables: dict[tuple[str, str], Mark] = {}
